@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.installed
+	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
+		--output-file-path outputs/demo.png
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-bench
+	$(BIN)/python benchmarks/plans.py scenes
+	$(BIN)/python benchmarks/plans.py cifar
+	$(BIN)/python benchmarks/plans.py cifar-ddim
+	$(BIN)/python benchmarks/overhead.py
+
+.venv/.installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv; the first time takes a few minutes."
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	touch $@

@@ -1,0 +1,95 @@
+"""Each contender runs in a process of its own, so that none shares threads, patches or memory with another."""
+
+import multiprocessing
+import os
+import platform
+import random
+import resource
+import statistics
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+DEMO = str(Path(__file__).parents[1] / "src/impasto/models/scenes-flux")
+STANDARD_CALL = dict(
+    height=64, width=64, max_sequence_length=8, num_inference_steps=50, true_cfg_scale=3.0, negative_prompt=""
+)
+
+
+def stock(model, device, cache=None):
+    """Stock diffusers, with cache-dit if `cache` gives its settings."""
+    import diffusers
+    import torch
+
+    pipe = diffusers.DiffusionPipeline.from_pretrained(model, dtype=torch.float32).to(device)
+    pipe.set_progress_bar_config(disable=True)
+    if cache:
+        import cache_dit
+
+        order = cache.pop("taylorseer_order", None)
+        cache_dit.enable_cache(
+            pipe,
+            cache_config=cache_dit.DBCacheConfig(enable_separate_cfg=True, **cache),
+            calibrator_config=cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=order) if order else None,
+        )
+
+    def run(seed, **call):
+        return pipe(generator=torch.Generator().manual_seed(seed), **call).images[0]
+
+    return run
+
+
+def impasto(model, device):
+    from impasto import Engine
+
+    engine = Engine.from_pretrained(model, device=device, dit_precision="fp32")
+
+    def run(**call):
+        return engine.generate(**call).images[0]
+
+    return run
+
+
+def _serve(pipe, factory, args):
+    os.environ.update(CACHE_DIT_LOG_LEVEL="error", TQDM_DISABLE="1", DIFFUSERS_VERBOSITY="error")
+    run = factory(*args)
+    while call := pipe.recv():
+        start = time.perf_counter()
+        picture = run(**call)
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if platform.system() == "Darwin" else 2**10)
+        pipe.send(dict(seconds=seconds, pixels=np.asarray(picture), peak_mb=peak))
+
+
+class Contender:
+    def __init__(self, factory, *args):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, factory, args), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def __call__(self, **call):
+        self._pipe.send(call)
+        return self._pipe.recv()
+
+    def close(self):
+        self._pipe.send(None)
+        self._process.join()
+
+
+def interval(values, statistic=statistics.fmean):
+    """A 95% bootstrap interval."""
+    draw = random.Random(0)
+    estimates = sorted(statistic(draw.choices(values, k=len(values))) for _ in range(2000))
+    return estimates[50], estimates[-51]
+
+
+def setting(device):
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "diffusers"))
+    return f"device {device}; {cpu}, {os.cpu_count()} cores; {libraries}"

@@ -1,0 +1,58 @@
+"""Impasto: an inference engine for generative media."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from impasto.errors import (
+    CancelledError,
+    GenerationError,
+    ImpastoError,
+    ImpastoWarning,
+    ModelError,
+    OutputError,
+    RequestError,
+)
+from impasto.version import __version__
+
+if TYPE_CHECKING:
+    from impasto.cache.plan import Plan
+    from impasto.engine.engine import Engine
+    from impasto.engine.job import Job, Progress
+    from impasto.request import Request
+    from impasto.result import Result
+    from impasto.sglang import DiffGenerator
+
+__all__ = [
+    "CancelledError",
+    "DiffGenerator",
+    "Engine",
+    "GenerationError",
+    "ImpastoError",
+    "ImpastoWarning",
+    "Job",
+    "ModelError",
+    "OutputError",
+    "Plan",
+    "Progress",
+    "Request",
+    "RequestError",
+    "Result",
+    "__version__",
+]
+
+# Imported on first use, so that `impasto --help` does not wait for torch.
+_HOMES = {
+    "DiffGenerator": "sglang",
+    "Engine": "engine.engine",
+    "Job": "engine.job",
+    "Plan": "cache.plan",
+    "Progress": "engine.job",
+    "Request": "request",
+    "Result": "result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'impasto' has no attribute {name!r}")
+    return getattr(import_module(f"impasto.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Skipping denoiser work: forecasts and their plans."""

@@ -1,0 +1,1 @@
+"""The command line: it translates flags into calls of the engine."""

@@ -1,0 +1,78 @@
+"""`--config`: a flat map of flag names, from JSON, from YAML, or from a PNG or MP4 that Impasto wrote."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from impasto.errors import RequestError, one_line, suggestion
+from impasto.files import read_text
+from impasto.media.record import CARRIERS, read_record
+from impasto.request import NOT_STORED, Request
+
+# Pictures get passed around, so one may say what to make, but never to trust code or where to write.
+_RECORDED = {*Request.model_fields, "model_path", "revision", "variant", "dit_precision", "vae_precision"} - {
+    "prompt_path"
+}
+
+# Typing a flag also overrides the file's other ways of saying the same thing.
+_RIVALS = {
+    "prompt": ("prompt_path",),
+    "prompt_path": ("prompt",),
+    "speedup": ("cache_plan", "min_psnr"),
+    "cache_plan": ("speedup",),
+    "min_psnr": ("speedup",),
+    "output_file_path": ("output_path", "output_file_name"),
+}
+
+
+def with_config(typed: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """The typed flags, laid over the file that they name, if any."""
+    if "config" not in typed:
+        return typed
+    typed = dict(typed)
+    path = Path(typed.pop("config")).expanduser()
+    is_media = path.suffix.lower() in CARRIERS
+    stored = _options(
+        read_record(path) if is_media else _parse(path), path, _RECORDED & {*fields} if is_media else fields
+    )
+    if {"output_path", "output_file_name"} & typed.keys() and isinstance(stored.get("output_file_path"), str):
+        whole = Path(stored.pop("output_file_path"))
+        stored |= {"output_path": whole.parent, "output_file_name": whole.name}
+    overridden = {*typed, *(rival for name in typed for rival in _RIVALS.get(name, ()))}
+    kept = {name: value for name, value in stored.items() if name not in overridden}
+    for name, value in kept.items():
+        if is_media and NOT_STORED in json.dumps(value) and name not in ("prompt", "negative_prompt"):
+            raise RequestError(f"came from memory, so {path} does not hold it; give it again", name)
+    return kept | typed
+
+
+def _parse(path: Path) -> Any:
+    import yaml
+
+    text = read_text(path, "config")
+    is_json = path.suffix.lower() == ".json"
+    try:
+        # YAML 1.1 is nearly, but not quite, a superset of JSON.
+        return json.loads(text) if is_json else yaml.safe_load(text) or {}
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        kind = "JSON" if is_json else "YAML"
+        raise RequestError(f"{path} is not valid {kind} ({one_line(error)}); correct it", "config") from error
+
+
+def _options(data: Any, path: Path, fields: Collection[str]) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise RequestError(f"{path} is not a map of flag names to values; write it as one", "config")
+    options: dict[str, Any] = {}
+    for key, value in data.items():
+        name = str(key).strip().lstrip("-").replace("-", "_")
+        if name == "no_save_output" and isinstance(value, bool):
+            name, value = "save_output", not value
+        if name not in fields:
+            raise RequestError(
+                f"{path} sets {key}, which is no option here; {suggestion(name, fields, 'drop it')}", "config"
+            )
+        if name in options:
+            raise RequestError(f"{path} sets {name} twice; keep one", "config")
+        options[name] = value
+    return options

@@ -1,0 +1,94 @@
+"""The `impasto` command. Help and flag errors are answered before torch is imported."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from impasto.cli.config import with_config
+from impasto.cli.flags import Parser, flag
+from impasto.errors import ImpastoError, RequestError, one_line, suggestion
+from impasto.media.formats import check_format
+from impasto.options import ModelOptions, OutputOptions, TuneOptions
+from impasto.request import Request, read_prompts
+from impasto.version import __version__
+
+_COMMANDS = {
+    "generate": "make pictures, video or sound with any diffusers pipeline",
+    "tune": "fit a plan that runs a model faster, and measure its fidelity",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    fields: list[str] = []
+    try:
+        words = list(sys.argv[1:] if argv is None else argv)
+        command = _command(words)
+        parser = _parser(command)
+        fields = [*parser.fields, "config"]
+        _dispatch(command, with_config(parser.parse(words[1:]), parser.fields))
+    except RequestError as error:
+        named = flag(error.field) if error.field in fields else None
+        return _fail(f"{named}: {error.reason}" if named else str(error), 2)
+    except ImpastoError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+        os._exit(130)  # the device's thread may be deep in a download or a decode
+    return 0
+
+
+def _command(words: list[str]) -> str:
+    if words and words[0] in _COMMANDS:
+        return words[0]
+    parser = Parser(prog="impasto", description="An inference engine for generative media.")
+    parser.add_argument("--version", action="version", version=f"impasto {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if not words or words[0].startswith("-"):
+        parser.parse_known_args(words[:1] or ["--help"])
+    hint = suggestion(words[0], _COMMANDS, f"start with one of: {', '.join(_COMMANDS)}")
+    raise RequestError(f"there is no command {words[0]}; {hint}")
+
+
+def _parser(command: str) -> Parser:
+    usage = "%(prog)s --model-path MODEL [flags]"
+    parser = Parser(prog=f"impasto {command}", usage=usage, description=_COMMANDS[command].capitalize() + ".")
+    parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
+    if command == "generate":
+        parser.add_schema("model", ModelOptions)
+        parser.add_schema("sampling and speed", Request)
+        parser.add_schema("output", OutputOptions)
+    else:
+        parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
+        parser.add_schema("model", ModelOptions, without=["served_model_name"])
+        parser.add_schema("sampling and speed", Request, without=["cache_plan"])
+    return parser
+
+
+def _dispatch(command: str, values: dict[str, Any]) -> None:
+    request = Request.parse(Request.pick(values))
+    model = ModelOptions.parse(ModelOptions.pick(values))
+    if request.prompt_path is not None:
+        request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
+    if command == "generate":
+        output = OutputOptions.parse(OutputOptions.pick(values))
+        if output.file_name:
+            check_format(Path(output.file_name), None)
+        from impasto.cli.generate import run_generate
+
+        run_generate(model, request, output)
+    else:
+        tuning = TuneOptions.parse(TuneOptions.pick(values))
+        if (request.speedup is None) == (tuning.min_psnr is None):
+            raise RequestError("give one goal: either --speedup or --min-psnr")
+        from impasto.cli.tune import run_tune
+
+        run_tune(model, request, tuning)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"impasto: error: {one_line(message, limit=1000)}", file=sys.stderr, flush=True)
+    return status

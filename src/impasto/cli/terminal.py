@@ -1,0 +1,85 @@
+"""What a command shows while it works. All of it goes to standard error."""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from impasto.errors import one_line
+
+_LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
+_LOG_INTERVAL = 10.0
+
+
+class Terminal:
+    def __init__(self, bar: Progress, logs: BufferingHandler) -> None:
+        self._bar = bar
+        self._logs = logs
+        self._task = bar.add_task("", total=1, visible=False)
+        self._label: str | None = None
+        self._logged_at = time.monotonic()
+        self._warned: set[str] = set()
+
+    def progress(self, label: str, done: float) -> None:
+        """A bar on a terminal. Elsewhere a line now and then, and one when the label changes."""
+        changed, self._label = self._label not in (None, label), label
+        if self._bar.console.is_terminal:
+            self._bar.start()
+            if changed or self._bar.tasks[0].completed > done:
+                self._bar.reset(self._task)
+            self._bar.update(self._task, description=label, completed=done, visible=True, refresh=True)
+        elif changed or time.monotonic() - self._logged_at > _LOG_INTERVAL:
+            self._logged_at = time.monotonic()
+            self.say(f"{label}: {done:.0%}")
+
+    def say(self, text: str) -> None:
+        self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def result(self, text: str) -> None:
+        """A line for standard output."""
+        if self._bar.live.is_started:
+            self._bar.stop()
+        print(text, flush=True)
+
+    def warn(self, *messages: str) -> None:
+        """Say each of these once, with whatever the libraries have logged so far."""
+        logged = [one_line(record.getMessage()) for record in self._logs.buffer]
+        self._logs.buffer.clear()
+        for message in [*logged, *messages]:
+            if message not in self._warned:
+                self._warned.add(message)
+                self.say(f"impasto: warning: {message}")
+
+
+@contextmanager
+def terminal() -> Iterator[Terminal]:
+    """Hold the libraries' logs back until work has succeeded, so that a failure is one line."""
+    import diffusers
+    import transformers
+    from huggingface_hub.utils.tqdm import enable_progress_bars
+
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()
+    if sys.stderr.isatty():  # downloads are long, and worth a bar
+        enable_progress_bars()
+    logs = BufferingHandler(capacity=1000)
+    logs.setLevel(logging.WARNING)
+    before = {name: logging.getLogger(name).handlers for name in _LIBRARIES}
+    for name in _LIBRARIES:
+        logging.getLogger(name).handlers = [logs]
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield Terminal(bar, logs)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+        for name, handlers in before.items():
+            logging.getLogger(name).handlers = handlers

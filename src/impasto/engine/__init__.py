@@ -1,0 +1,1 @@
+"""Jobs, the device loop and the seam."""

@@ -1,0 +1,62 @@
+"""State that torch and diffusers keep on the thread or on shared modules, kept apart for each run.
+
+Runs take turns on one thread. Without this, one run's grad mode, autocast, attention processors or
+draws from the global generator would reach the others, and would outlive a run that was cancelled.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+class Ambient:
+    def __init__(self, device: torch.device, attention_layers: list[Any], seed: int) -> None:
+        self._device = device.type
+        self._layers = attention_layers
+        self._stock = self._processors = [layer.processor for layer in attention_layers]
+        self._inference, self._grad = False, False
+        self._autocast = False, torch.get_autocast_dtype(device.type)
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+        self._random = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        # Leaving inference_mode also puts back the grad mode and autocast, whatever the run did to them.
+        with torch.inference_mode(self._inference):
+            torch.set_grad_enabled(self._grad)
+            torch.set_autocast_enabled(self._device, self._autocast[0])
+            torch.set_autocast_dtype(self._device, self._autocast[1])
+            self._install(self._processors, over=self._stock)
+            try:
+                yield
+            finally:
+                self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+                self._autocast = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
+                self._processors = [layer.processor for layer in self._layers]
+                self._install(self._stock, over=self._processors)
+
+    @contextmanager
+    def randomness(self, keep: bool = True) -> Iterator[None]:
+        """Lend the run the global generators. Unless `keep`, its draws are forgotten."""
+        outside = self._swap(self._random)
+        try:
+            yield
+        finally:
+            inside = self._swap(outside)
+            if keep:
+                self._random = inside
+
+    def _swap(self, states: list[torch.Tensor]) -> list[torch.Tensor]:
+        before = [generator.get_state() for generator in self._generators]
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)
+        return before
+
+    def _install(self, processors: list[Any], over: list[Any]) -> None:
+        if processors != over:
+            for layer, processor in zip(self._layers, processors, strict=True):
+                layer.processor = processor

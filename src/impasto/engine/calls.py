@@ -1,0 +1,118 @@
+"""The two calls that the engine intercepts: to the denoiser, and to the scheduler."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from impasto.engine.ambient import Ambient
+
+
+@dataclass(frozen=True)
+class DenoiserCall:
+    """What a run hands to the device loop, and waits on."""
+
+    denoiser: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    ambient: Ambient
+
+    def run(self) -> Any:
+        with self.ambient.modes():
+            return self.denoiser(*self.args, **self.kwargs)
+
+
+def layout(value: Any) -> Hashable:
+    """Shapes and switches without the numbers: calls of one layout return outputs of one layout."""
+    if isinstance(value, torch.Tensor):
+        return value.shape
+    if isinstance(value, Mapping):
+        return tuple((key, layout(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(layout(item) for item in value)
+    return value if isinstance(value, bool | str | None) else type(value).__name__
+
+
+def only_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(only_tensors, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor | None)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+class SchedulerCall:
+    def __init__(
+        self, scheduler: Any, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], generator: torch.Generator
+    ) -> None:
+        self.scheduler = scheduler
+        self._step = step
+        signature = _signature(step)
+        self._bound = signature.bind(scheduler, *args, **kwargs)
+        self._self, self._output = list(signature.parameters)[:2]
+        arguments = self._bound.arguments
+        if "generator" in signature.parameters and arguments.get("generator") is None:
+            arguments["generator"] = generator  # some pipelines leave a stochastic sampler to the global one
+        self.output: Any = arguments.get(self._output)
+        self.latent: Any = arguments.get("sample")
+        self._variance: torch.Tensor | None = None
+        self.can_forecast = False
+        if isinstance(self.output, torch.Tensor) and isinstance(self.latent, torch.Tensor):
+            if self.output.ndim > 1 and self.output.shape[1] == 2 * self.latent.shape[1]:
+                self.output, self._variance = self.output.chunk(2, dim=1)  # a learned variance is held, not forecast
+            self.can_forecast = self.output.shape == self.latent.shape
+
+    def run(self, output: torch.Tensor | None = None) -> Any:
+        """Take the step, with `output` in place of the pipeline's if given."""
+        return self._run({} if output is None else {self._output: self._whole(output)})
+
+    def trial(self, output: torch.Tensor) -> torch.Tensor:
+        """The next latent in float32, from copies of the scheduler and the generator."""
+        # A noise sampler gives the same noise for the same interval, and is costly to copy.
+        shared = (getattr(self.scheduler, name, None) for name in ("config", "noise_sampler"))
+        scheduler = copy.deepcopy(self.scheduler, {id(part): part for part in shared})
+        changes = {
+            self._self: scheduler,
+            self._output: self._whole(output.float()),
+            "sample": self.latent.to(torch.float32, copy=True),
+        }
+        if generator := self._generator():
+            changes["generator"] = generator.clone_state()
+        return next_latent(self._run(changes))
+
+    def steps_ahead(self) -> int:
+        """How many steps this loop has, counting this one. Picture-to-picture starts part of the way in."""
+        timesteps = torch.as_tensor(getattr(self.scheduler, "timesteps", ())).cpu()
+        start = getattr(self.scheduler, "begin_index", None)
+        if start is None and (timestep := self._bound.arguments.get("timestep")) is not None and timesteps.ndim == 1:
+            matches = (timesteps == torch.as_tensor(timestep).max().cpu()).nonzero()
+            start = int(matches[0]) if len(matches) else 0
+        return max(1, len(timesteps) - (start or 0))
+
+    def noise_state(self) -> Hashable:
+        """Changes across a step if the sampler draws noise."""
+        generator = self._generator()
+        state = generator.get_state().numpy().tobytes() if generator else None
+        return state, getattr(self.scheduler, "noise_sampler", None) is not None
+
+    def _whole(self, output: torch.Tensor) -> torch.Tensor:
+        return output if self._variance is None else torch.cat([output, self._variance], dim=1)
+
+    def _generator(self) -> torch.Generator | None:
+        generator = self._bound.arguments.get("generator")
+        return generator if isinstance(generator, torch.Generator) else None
+
+    def _run(self, changes: dict[str, Any]) -> Any:
+        bound = copy.copy(self._bound)
+        bound.arguments = self._bound.arguments | changes
+        return self._step(*bound.args, **bound.kwargs)
+
+
+def next_latent(result: Any) -> torch.Tensor:
+    latent: torch.Tensor = result if isinstance(result, torch.Tensor) else result[0]
+    return latent

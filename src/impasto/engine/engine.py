@@ -1,0 +1,118 @@
+"""The Python entrance."""
+
+import functools
+import gc
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+
+from impasto.engine.admission import CACHE_FIELDS, Admission
+from impasto.engine.generation import generate
+from impasto.engine.job import Job, T, Work
+from impasto.engine.loop import DeviceLoop
+from impasto.errors import ImpastoError, RequestError
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.model import Model
+from impasto.models.resolve import Call
+from impasto.models.signature import signature_of
+from impasto.options import ModelOptions
+from impasto.request import Request
+from impasto.result import Result
+
+
+def open_model(options: Mapping[str, Any]) -> Admission:
+    """Check load and cache options, and read the model's configuration. No weights are loaded."""
+    cache = {key: value for key, value in options.items() if key in CACHE_FIELDS}
+    load = {key: value for key, value in options.items() if key not in CACHE_FIELDS}
+    if misplaced := Request.pick(load):
+        raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
+    return Admission(Checkpoint(ModelOptions.parse(load)), cache)
+
+
+class Engine:
+    """A loaded model and the loop that runs it. Any number of threads may share one."""
+
+    def __init__(self, admission: Admission) -> None:
+        self.admission = admission
+        warmup = _warmup_call(admission)
+        self._loop = DeviceLoop()
+        self._stop = weakref.finalize(self, self._loop.close)
+        self._model: Model | None = None
+        try:
+            # Loaded on the device's thread: a second thread that computes would start a rival OpenMP pool.
+            loading = Job(functools.partial(_load, admission.checkpoint))
+            self._loop.add(loading)
+            self._model = loading.result()
+            if warmup:
+                self.submit_call(warmup).result()
+        except BaseException:
+            self._stop.detach()
+            self._loop.close(wait=False)
+            raise
+
+    @classmethod
+    def from_pretrained(cls, model_path: str | os.PathLike[str], **options: Any) -> Self:
+        """Load a hub id, a folder or "demo". `options` are the load and cache flags, with underscores."""
+        return cls(open_model({"model_path": model_path, **options}))
+
+    def generate(self, prompt: str | list[str] | None = None, **options: Any) -> Result:
+        """Run a request to its end. `options` are the sampling and cache flags, with underscores."""
+        job = self.submit(prompt, **options)
+        try:
+            return job.result()
+        finally:
+            job.cancel()  # on Ctrl-C
+
+    def submit(self, prompt: str | list[str] | None = None, **options: Any) -> Job[Result]:
+        """Check a request and queue it. A bad one raises here."""
+        return self.submit_call(self.admission.admit({"prompt": prompt, **options}))
+
+    def submit_call(self, call: Call) -> Job[Result]:
+        return self.submit_work(lambda model, job: generate(model, call, job))
+
+    def submit_work(self, work: Callable[[Model, Job[T]], Work[T]]) -> Job[T]:
+        """Queue any work that yields denoiser calls."""
+        if self._model is None:
+            raise ImpastoError("the engine is closed; make a new one")
+        job = Job(functools.partial(self._holding, work, self._model))
+        self._loop.add(job)
+        return job
+
+    def close(self) -> None:
+        """Cancel what is unfinished, and free the device."""
+        self._stop()
+        self._model = None
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _holding(self, work: Callable[[Model, Job[T]], Work[T]], model: Model, job: Job[T]) -> Work[T]:
+        # Being a method, this keeps the engine alive for as long as a job needs it.
+        return (yield from work(model, job))
+
+
+def _load(checkpoint: Checkpoint, job: Job[Model]) -> Work[Model]:
+    yield from ()
+    return Model(checkpoint)
+
+
+def _warmup_call(admission: Admission) -> Call | None:
+    values = admission.checkpoint.options.warmup_request
+    if values is None:
+        return None
+    signature = signature_of(admission.checkpoint.pipeline_class)
+    short = {"prompt": "warm-up", "num_inference_steps": 2}
+    defaults = {field: value for field, value in short.items() if signature.parameter(field)}
+    try:
+        return admission.admit(defaults | ({} if values.get("cache_plan") else {"speedup": 1}) | values)
+    except RequestError as error:
+        raise RequestError(str(error), "warmup_request") from error

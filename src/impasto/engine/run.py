@@ -1,0 +1,135 @@
+"""One call of a pipeline, for one output, paused wherever it needs the denoiser."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import greenlet
+import torch
+
+from impasto.cache.forecast import Forecast
+from impasto.engine.ambient import Ambient
+from impasto.engine.meter import Meter
+from impasto.engine.seam import Seam
+from impasto.engine.view import make_view
+from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
+from impasto.models.model import Model
+from impasto.models.outputs import Media, NotFiniteError, read_output
+from impasto.models.resolve import Call
+from impasto.request import Request
+
+
+class Run:
+    def __init__(self, model: Model, call: Call, request: Request, forecast: Forecast | None, meter: Meter) -> None:
+        """`request` is one of `call.request.outputs()`."""
+        assert request.seed is not None
+        self._model = model
+        self._call = call
+        self._request = request
+        self._meter = meter
+        self._warnings = _Warnings()
+        self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
+        # Not the seed itself: noise from the global generator would then repeat the starting noise.
+        self._ambient = Ambient(model.device, model.attention_layers, request.seed ^ 0x9E3779B9)
+        self.seam = Seam(forecast, self._ambient, meter, self._generator)
+
+    def work(self, report: Callable[[int, int | None], None] | None = None) -> Generator[Any, Any, Media]:
+        """Yields what the pipeline waits for, and is sent each answer. Closing it unwinds the pipeline."""
+        pipeline = greenlet.greenlet(self._call_pipeline)
+        answer: tuple[Any, ...] = ()
+        try:
+            while True:
+                with self._turn():
+                    question = pipeline.switch(*answer)
+                if pipeline.dead:
+                    media: Media = question
+                    return media
+                if report:
+                    report(self.seam.steps, self.seam.expected)
+                answer = ((yield question),)
+        except RequestError:
+            raise
+        except Exception as error:
+            raise self._explain(error) from error
+        finally:
+            if not pipeline.dead:
+                with self._turn():
+                    pipeline.throw()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        logger = logging.getLogger("diffusers")
+        logger.addHandler(self._warnings)
+        try:
+            with self._ambient.modes(), self._ambient.randomness():
+                yield
+        finally:
+            logger.removeHandler(self._warnings)
+
+    def _call_pipeline(self) -> Media:
+        call, model = self._call, self._model
+        self._meter.begin_run()
+        pipeline = model.pipeline_as(call.signature.pipeline_class)
+        view = make_view(pipeline, model.denoisers, call.scheduler_changes, self.seam)
+        # Pipelines write into the dicts and lists that they are given.
+        arguments = {
+            key: value.copy() if type(value) in (dict, list) else value for key, value in call.arguments.items()
+        }
+        if "prompt" in arguments:
+            arguments["prompt"] = self._request.prompt
+        if "generator" in call.signature.defaults:
+            arguments["generator"] = self._generator
+        output = view(**arguments)
+        if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
+            raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
+        media = read_output(output, view)
+        media.warnings += self._warnings.messages
+        self._meter.end_run()
+        return media
+
+    def _explain(self, error: Exception) -> ImpastoError:
+        name, text = self._call.signature.name, one_line(error)
+        if isinstance(error, NotFiniteError):
+            wider = "--dit-precision and --vae-precision fp32"
+            if {self._model.precision, self._model.vae_precision} == {"fp32"}:
+                wider = "less guidance, or check the weights, as the precision is fp32 already"
+            return GenerationError(f"the output is not finite (NaN or infinity); try {wider}")
+        if isinstance(error, ImpastoError):
+            return GenerationError(str(error))
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+            return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
+        if isinstance(error, ValueError) and self.seam.index < 0:
+            return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
+        suspects = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]
+        cure = f"check that this model supports the {', '.join(suspects) or 'arguments'} given"
+        return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {cure}")
+
+
+def _nearest_size(complaint: str, request: Request) -> str:
+    rule = re.search(r"(?:divisible by|multiples? of) ([1-9]\d*)", complaint)
+    if not rule or "height" not in complaint:
+        return ""
+    unit = int(rule[1])
+    sides = {"height": request.height, "width": request.width}
+    nearest = [
+        f"{name} {' or '.join(str(n) for n in (side - side % unit, side - side % unit + unit) if n)}"
+        for name, side in sides.items()
+        if side and side % unit
+    ]
+    return f"; try {' and '.join(nearest)}" if nearest else ""
+
+
+class _Warnings(logging.Handler):
+    """Collects what the pipeline logs, such as a truncated prompt or an argument that it ignores."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        self._thread = threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self._thread:
+            self.messages.append(one_line(record.getMessage()))

@@ -1,0 +1,126 @@
+"""Where the engine takes over from the pipeline: it counts steps, and answers or passes on each denoiser call."""
+
+import functools
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, Self
+
+import greenlet
+import torch
+
+from impasto.cache.forecast import Forecast, Step
+from impasto.engine.ambient import Ambient
+from impasto.engine.calls import DenoiserCall, SchedulerCall, layout, next_latent, only_tensors
+from impasto.engine.meter import Meter
+
+_MAX_CALLS_A_STEP = 64
+
+
+def wait_for(question: Any) -> Any:
+    """Pause this run until whoever drives it answers."""
+    driver = greenlet.getcurrent().parent
+    assert driver is not None
+    return driver.switch(question)
+
+
+class Seam:
+    """A step is the denoiser calls since a scheduler last stepped, and the scheduler calls that follow them.
+
+    At a skipped step the pipeline gets each call's last real output, only so that its guidance code has
+    something of the right shape to work on. The forecast replaces the result on its way into the scheduler.
+    """
+
+    def __init__(self, forecast: Forecast | None, ambient: Ambient, meter: Meter, generator: torch.Generator) -> None:
+        self.forecast = forecast
+        self.index = -1  # of the current step, over all loops
+        self.expected: int | None = None  # the steps of the loops so far
+        self.latent: torch.Tensor | None = None
+        self._ambient = ambient
+        self._meter = meter
+        self._generator = generator
+        self._stepped = True
+        self._new_loop = True
+        self._real = True
+        self._opening: Hashable = None  # the first call of the step before
+        self._seen: Counter[Hashable] = Counter()  # within this step
+        self._streams: dict[Hashable, int] = {}
+        self._last_outputs: dict[Hashable, Any] = {}
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # a pipeline's copy of its scheduler reports here too
+
+    @property
+    def steps(self) -> int:
+        """How many are finished."""
+        return self.index + 1 if self._stepped else self.index
+
+    def schedule_changed(self) -> None:
+        self._new_loop = True
+
+    def denoise(self, denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        first = self._stepped
+        if first:
+            self.index += 1
+            self._stepped = False
+            self._seen.clear()
+            self._meter.denoising()
+        key = self._nth((id(denoiser), layout(args), layout(kwargs))) if self.forecast else None
+        if first and self.forecast:
+            self._decide(self.forecast, key)
+        skip = not self._real and key in self._last_outputs
+        self._meter.count(denoiser, computed=not skip)
+        if skip:
+            return self._last_outputs[key]
+        output = wait_for(DenoiserCall(denoiser, args, kwargs, self._ambient))
+        # An output that holds a cache object cannot be reused. Nor is a loop with no scheduler worth remembering.
+        if self.forecast and only_tensors(output) and self._seen.total() <= _MAX_CALLS_A_STEP:
+            self._last_outputs[key] = output
+        return output
+
+    def step(self, scheduler: Any, stock_step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = SchedulerCall(scheduler, stock_step, args, kwargs, self._generator)
+        if self.index < 0:  # no denoiser that we know of
+            return call.run()
+        forecast = self.forecast if call.can_forecast else None
+        if self._new_loop and not self._stepped:
+            self._new_loop = False
+            length = call.steps_ahead()
+            self.expected = self.index + length
+            if forecast:
+                forecast.begin_loop(self.index, length)
+        self._stepped = True
+        result = self._forecast_step(forecast, call) if forecast else call.run()
+        self.latent = result[0] if isinstance(result, tuple | dict) else None
+        self._meter.stepped(self.index)
+        return result
+
+    def _decide(self, forecast: Forecast, key: Hashable) -> None:
+        """Settle, at its first call, whether a step is real."""
+        self._real = self._new_loop or not forecast.skips(self.index)
+        changed = key != self._opening  # another transformer, or other shapes
+        if not self._new_loop and (changed or not (self._real or key in self._last_outputs)):
+            forecast.restart(self.index)
+            self._real = True
+        self._opening = key
+        if self._real:
+            self._last_outputs.clear()
+
+    def _forecast_step(self, forecast: Forecast, call: SchedulerCall) -> Any:
+        stream = self._streams.setdefault(self._nth(id(call.scheduler)), len(self._streams))
+        step = Step(self.index, stream, call.output, call.latent, self._real, functools.partial(self._trial, call))
+        output = forecast.output(step)
+        watch = self._real and not forecast.noisy
+        before = call.noise_state() if watch else None
+        result = call.run(output)
+        if watch:
+            forecast.noisy = call.noise_state() != before
+        forecast.observe(step, next_latent(result))
+        return result
+
+    def _trial(self, call: SchedulerCall, output: torch.Tensor) -> torch.Tensor:
+        with self._ambient.randomness(keep=False):
+            return call.trial(output)
+
+    def _nth(self, key: Hashable) -> Hashable:
+        self._seen[key] += 1
+        return key, self._seen[key]

@@ -1,0 +1,76 @@
+"""A run's own view of a pipeline: the weights are shared, and all that a call changes is not."""
+
+import copy
+import functools
+from typing import Any, Protocol
+
+import diffusers
+
+
+class Hooks(Protocol):
+    def denoise(self, denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def step(self, scheduler: Any, stock_step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def schedule_changed(self) -> None: ...
+
+
+def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, Any], hooks: Hooks) -> Any:
+    made: dict[int, Any] = {}  # a combined pipeline shares its parts with the pipelines inside it
+
+    def own(name: str, part: Any) -> Any:
+        if id(part) in made:
+            return made[id(part)]
+        if isinstance(part, diffusers.DiffusionPipeline):
+            mine = copy.copy(part)
+            vars(mine).update({key: own(key, value) for key, value in vars(part).items()})
+            vars(mine)["_progress_bar_config"] = {"disable": True}
+        elif any(part is denoiser for denoiser in denoisers):
+            mine = copy.copy(part)
+            mine.__class__ = _stand_in(part.__class__)
+            vars(mine)["_impasto"] = hooks, part
+            vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
+        elif "scheduler" in name and callable(getattr(part, "step", None)):
+            changed = name == "scheduler" and scheduler_changes
+            mine = part.from_config(part.config, **scheduler_changes) if changed else copy.deepcopy(part)
+            mine.__class__ = _watched(part.__class__)
+            mine._impasto = hooks
+        elif "guider" in name or type(part) in (list, dict):
+            mine = copy.deepcopy(part) if "guider" in name else part.copy()
+        else:
+            return part
+        made[id(part)] = mine
+        return mine
+
+    return own("", pipeline)
+
+
+# Both are subclasses under the same name, since pipelines check types, names and signatures.
+
+
+@functools.cache
+def _stand_in(stock: Any) -> type:
+    @functools.wraps(stock.forward)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks, denoiser = self._impasto
+        return hooks.denoise(denoiser, args, kwargs)
+
+    return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
+
+
+@functools.cache
+def _watched(stock: Any) -> type:
+    @functools.wraps(stock.step)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._impasto.step(self, stock.step, args, kwargs)
+
+    members = {"step": step, "__module__": stock.__module__}
+    if hasattr(stock, "set_timesteps"):
+
+        @functools.wraps(stock.set_timesteps)
+        def set_timesteps(self: Any, *args: Any, **kwargs: Any) -> Any:
+            self._impasto.schedule_changed()
+            return stock.set_timesteps(self, *args, **kwargs)
+
+        members["set_timesteps"] = set_timesteps
+    return type(stock.__name__, (stock,), members)

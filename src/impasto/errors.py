@@ -1,0 +1,48 @@
+"""Every failure that a user can cause or cure. A message is one line: the cause, then the cure."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ImpastoError(Exception):
+    """The base of all of Impasto's errors."""
+
+
+class RequestError(ImpastoError, ValueError):
+    """An option is wrong, or this model cannot apply it."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.field = field
+        self.reason = message
+
+
+class ModelError(ImpastoError):
+    """The model cannot be found or loaded."""
+
+
+class GenerationError(ImpastoError, RuntimeError):
+    """The run failed, or gave no usable output."""
+
+
+class OutputError(ImpastoError):
+    """A file cannot be written."""
+
+
+class CancelledError(ImpastoError):
+    """The job was cancelled, or its engine was closed."""
+
+
+class ImpastoWarning(UserWarning):
+    """The job ran, but not quite as asked. The same text is in `Result.warnings`."""
+
+
+def one_line(error: BaseException | str, limit: int = 400) -> str:
+    """A library's error, short enough to quote."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"did you mean {close[0]}?" if close else otherwise

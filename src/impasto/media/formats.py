@@ -1,0 +1,40 @@
+"""Which file formats hold which kind of output, and what the files are called."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Literal
+
+from impasto.errors import RequestError
+
+Kind = Literal["picture", "video", "sound", "video with sound"]
+
+# The first of each is the default.
+FORMATS: dict[Kind, tuple[str, ...]] = {
+    "picture": (".png", ".jpg", ".jpeg", ".webp", ".gif"),
+    "video": (".mp4", ".gif", ".webp"),
+    "sound": (".wav", ".flac"),
+    "video with sound": (".mp4", ".gif", ".webp", ".wav", ".flac"),
+}
+
+
+def check_format(path: Path, kind: Kind | None) -> None:
+    """Refuse an extension that cannot hold `kind`; with no kind known, one that holds nothing."""
+    known = FORMATS[kind] if kind else sorted({suffix for suffixes in FORMATS.values() for suffix in suffixes})
+    if path.suffix and path.suffix.lower() not in known:
+        raise RequestError(f"cannot save {kind or 'output'} as {path.name}; end the name in {', '.join(known)}")
+
+
+def with_format(path: Path, kind: Kind) -> Path:
+    check_format(path, kind)
+    return path if path.suffix else path.with_name(path.name + FORMATS[kind][0])
+
+
+def numbered(path: Path, index: int, count: int) -> Path:
+    return path if count == 1 else path.with_name(f"{path.stem}_{index}{path.suffix}")
+
+
+def stem_for(prompt: str | None) -> str:
+    """A short name that any file system takes, whatever the prompt holds."""
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFC", prompt or "").lower())
+    return "-".join(words).encode()[:80].decode(errors="ignore").strip("-") or "output"

@@ -1,0 +1,31 @@
+"""The request that a PNG or MP4 carries, as a JSON map of option names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from impasto.errors import RequestError
+from impasto.files import reason
+
+PNG_KEY = "impasto"
+MP4_TAG = "comment"
+CARRIERS = (".png", ".mp4")
+
+
+def read_record(path: Path) -> Any:
+    import av
+    from PIL import Image
+
+    try:
+        with path.open("rb") as file:  # an open file, so that FFmpeg cannot take the name for a URL
+            if path.suffix.lower() == ".png":
+                text = Image.open(file).info.get(PNG_KEY)
+            else:
+                with av.open(file, "r", format="mp4") as container:
+                    text = container.metadata.get(MP4_TAG)
+    except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
+        raise RequestError(f"cannot read {path} ({reason(error)}); check the file", "config") from error
+    try:
+        return json.loads(text or "")
+    except ValueError:
+        raise RequestError(f"{path} carries no request; give a file as Impasto wrote it", "config") from None

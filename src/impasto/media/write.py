@@ -1,0 +1,123 @@
+"""Encoding one output to a file, in the format of its extension."""
+
+import json
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, PngImagePlugin
+
+from impasto.errors import OutputError, one_line
+from impasto.files import atomic
+from impasto.media.record import MP4_TAG, PNG_KEY
+
+_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+_BT709 = 1  # FFmpeg's code for these primaries, this transfer curve and this matrix
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: NDArray[np.uint8]  # time x height x width x 3
+    fps: float
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: NDArray[np.float32]  # channels x samples
+    rate: int
+
+
+def write_picture(path: Path, picture: Image.Image, record: dict[str, Any]) -> None:
+    with atomic(path) as scratch:
+        match path.suffix.lower():
+            case ".png":
+                info = PngImagePlugin.PngInfo()
+                info.add_itxt(PNG_KEY, json.dumps(record))
+                picture.save(scratch, "PNG", pnginfo=info)
+            case ".jpg" | ".jpeg":
+                picture.convert("RGB").save(scratch, "JPEG", quality=95, subsampling=0)
+            case suffix:
+                picture.save(scratch, suffix[1:], quality=95)
+
+
+def write_clip(path: Path, video: Video | None, sound: Sound | None, record: dict[str, Any]) -> None:
+    """Write the tracks that the format can hold."""
+    suffix = path.suffix.lower()
+    with atomic(path) as scratch:
+        try:
+            if suffix == ".mp4" and video:
+                _write_mp4(scratch, video, sound, record)
+            elif suffix in (".wav", ".flac") and sound:
+                _write_sound(scratch, suffix[1:], sound)
+            else:
+                assert video
+                _write_animation(scratch, suffix[1:], video)
+        except av.FFmpegError as error:
+            if isinstance(error, OSError):
+                raise
+            raise OutputError(f"cannot encode {path} ({one_line(error)}); try another format") from error
+
+
+def _write_animation(path: Path, format: str, video: Video) -> None:
+    # Delays are whole ticks. Rounding each frame's end, not its length, keeps the clip's duration.
+    tick = 10 if format == "gif" else 1
+    ends = np.round(np.arange(len(video.frames) + 1) * 1000 / video.fps / tick).astype(int) * tick
+    first, *rest = map(Image.fromarray, video.frames)
+    durations = np.diff(ends).tolist()
+    first.save(path, format, save_all=True, append_images=rest, duration=durations, loop=0, quality=95)
+
+
+def _write_sound(path: Path, format: str, sound: Sound) -> None:
+    with av.open(str(path), "w", format=format) as container:
+        codec = "pcm_s16le" if format == "wav" else "flac"
+        stream = _audio_stream(container, codec, sound, sound.rate)
+        container.mux([*stream.encode(_audio_frame(sound)), *stream.encode(None)])
+
+
+def _write_mp4(path: Path, video: Video, sound: Sound | None, record: dict[str, Any]) -> None:
+    height, width = video.frames.shape[1:3]
+    with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
+        container.metadata[MP4_TAG] = json.dumps(record)
+        stream = container.add_stream("libx264", rate=_exact_rate(video.fps), options={"crf": "17"})
+        # Browsers play only 4:2:0, which needs even sides.
+        stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        if sound:
+            rate = next((rate for rate in _AAC_RATES if rate >= sound.rate), _AAC_RATES[-1])
+            audio = _audio_stream(container, "aac", sound, rate)
+            container.mux([*audio.encode(_audio_frame(sound)), *audio.encode(None)])
+        for pixels in video.frames:
+            even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+            frame = av.VideoFrame.from_ndarray(even, format="rgb24")
+            container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709")))
+        container.mux(stream.encode(None))
+
+
+def _exact_rate(fps: float) -> Fraction:
+    """23.976 and its kin are short for a whole rate times 1000/1001."""
+    broadcast = Fraction(round(fps) * 1000, 1001)
+    return broadcast if fps != round(fps) and abs(broadcast - fps) < 1e-3 else Fraction(fps).limit_denominator(1001)
+
+
+def _layout(sound: Sound) -> str:
+    channels = len(sound.samples)
+    return {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
+
+
+def _audio_stream(container: Any, codec: str, sound: Sound, rate: int) -> Any:
+    stream = container.add_stream(codec, rate=rate, layout=_layout(sound))
+    if codec == "aac":
+        stream.bit_rate = 96_000 * len(sound.samples)
+    return stream
+
+
+def _audio_frame(sound: Sound) -> av.AudioFrame:
+    samples = np.ascontiguousarray(sound.samples.clip(-1, 1), dtype=np.float32)
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=_layout(sound))
+    frame.sample_rate, frame.pts, frame.time_base = sound.rate, 0, Fraction(1, sound.rate)
+    return frame

@@ -1,0 +1,1 @@
+"""Finding and loading a model, and fitting a request to its pipeline."""

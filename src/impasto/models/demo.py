@@ -1,0 +1,16 @@
+"""The bundled model: a 3M-parameter FluxPipeline, trained by scripts/train_scenes.py."""
+
+from pathlib import Path
+from typing import Any, Final
+
+NAME = "demo"
+FOLDER = Path(__file__).with_name("scenes-flux")
+PRECISION: Final = "fp32"
+DEFAULTS: dict[str, Any] = {
+    "height": 64,
+    "width": 64,
+    "max_sequence_length": 8,
+    "num_inference_steps": 50,
+    "true_cfg_scale": 3.0,
+    "negative_prompt": "",
+}

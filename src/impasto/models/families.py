@@ -1,0 +1,32 @@
+"""What cannot be learnt by watching a pipeline. A model with no row here runs all the same."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from impasto.options import Precision
+
+
+@dataclass(frozen=True)
+class Family:
+    prefix: str  # of the pipeline's class name
+    flag: str | None = None  # a key of model_index.json that must be true
+    fps: float = 24  # the rate it was trained at, for pipelines that take none
+    vae_precision: Precision | None = None
+
+
+# The first match wins.
+FAMILIES = (
+    Family("Wan", flag="expand_timesteps", fps=24, vae_precision="fp32"),
+    Family("Wan", fps=16, vae_precision="fp32"),
+    Family("Allegro", fps=15, vae_precision="fp32"),
+    Family("AnimateDiff", fps=8),
+    Family("CogVideoX", fps=8),
+    Family("Latte", fps=8),
+    Family("Mochi", fps=30),
+    Family(""),
+)
+
+
+def family_of(class_name: str, index: Mapping[str, Any]) -> Family:
+    return next(f for f in FAMILIES if class_name.startswith(f.prefix) and (f.flag is None or index.get(f.flag)))

@@ -1,0 +1,100 @@
+"""Taking media out of a pipeline's output. Layout and range follow from the output type, never from values."""
+
+import operator
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from impasto.errors import GenerationError
+from impasto.models.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
+
+# Where pipelines keep the rate of the sound that they return, the last stage first.
+_SAMPLE_RATES = (
+    "vocoder.config.output_sampling_rate",
+    "vocoder.config.sampling_rate",
+    "sound_tokenizer.config.sampling_rate",
+    "audio_sample_rate",
+    "sample_rate",
+    "vae.config.sampling_rate",
+    "vae.config.sample_rate",
+    "unet.config.sample_rate",
+)
+
+
+class NotFiniteError(GenerationError):
+    """The output holds NaN or infinity."""
+
+
+@dataclass
+class Media:
+    images: list[Image.Image] = field(default_factory=list)
+    frames: list[NDArray[np.uint8]] = field(default_factory=list)
+    audio: list[NDArray[np.float32]] = field(default_factory=list)
+    sample_rate: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return max(len(self.images), len(self.frames), len(self.audio))
+
+
+def read_output(output: Any, pipeline: Any) -> Media:
+    """`output` is what `pipeline` returned for output_type="np"."""
+    fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+
+    def entries(names: tuple[str, ...]) -> Any:
+        return next((fields[name] for name in names if fields.get(name) is not None), [])
+
+    media = Media(frames=[_clip(clip) for clip in entries(VIDEO_FIELDS)])
+    if not media.frames:
+        media.images = [_picture(picture) for picture in entries(PICTURE_FIELDS)]
+    media.audio = [np.atleast_2d(_floats(sound)) for sound in entries(SOUND_FIELDS)]
+    if not media:
+        found = ", ".join(fields) or type(output).__name__
+        raise GenerationError(f"{type(pipeline).__name__} returns no picture, video or sound ({found}); use another")
+    if media.audio:
+        media.sample_rate = _sample_rate(pipeline)
+    if any(entries(("nsfw_content_detected", "nsfw_detected"))):
+        media.warnings.append("the model's safety checker blacked out a picture")
+    return media
+
+
+def _floats(values: Any) -> NDArray[np.float32]:
+    array = values.float().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values, dtype=np.float32)
+    if not np.isfinite(array).all():
+        raise NotFiniteError
+    return array
+
+
+def _pixels(picture: Any) -> NDArray[np.uint8]:
+    if isinstance(picture, Image.Image) or picture.dtype == np.uint8:
+        return np.asarray(picture)
+    if isinstance(picture, torch.Tensor):  # from a pipeline that ignores output_type; torch puts channels first
+        picture = picture.movedim(0, -1)
+    return np.rint(_floats(picture).clip(0, 1) * 255).astype(np.uint8)
+
+
+def _picture(picture: Any) -> Image.Image:
+    pixels = _pixels(picture)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _clip(frames: Any) -> NDArray[np.uint8]:
+    # A frame at a time, to hold no second copy of the clip in floats.
+    clip = np.empty((len(frames), *_pixels(frames[0]).shape[:2], 3), np.uint8)
+    for index, frame in enumerate(frames):
+        clip[index] = np.atleast_3d(_pixels(frame))[..., :3]
+    return clip
+
+
+def _sample_rate(pipeline: Any) -> int:
+    for place in _SAMPLE_RATES:
+        with suppress(AttributeError):
+            if rate := operator.attrgetter(place)(pipeline):
+                return int(rate)
+    raise GenerationError(f"{type(pipeline).__name__} does not state its sample rate; give it a sample_rate attribute")

@@ -1,0 +1,172 @@
+"""Fitting a request to a pipeline: every option reaches it, or is refused by name."""
+
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from impasto.errors import RequestError, suggestion
+from impasto.media.pictures import read_mask, read_picture
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.signature import REQUIRED, SPELLINGS, Signature, signature_of
+from impasto.request import Request, read_prompts
+
+# Fields that the engine applies itself, whatever the pipeline.
+_ENGINE_FIELDS = ("prompt_path", "seed", "generator_device", "diffusers_kwargs", "speedup", "cache_plan")
+_PIPELINE_FIELDS = tuple(field for field in Request.model_fields if field not in _ENGINE_FIELDS)
+_RESERVED = {
+    "generator": "give seed",
+    "output_type": "the result has pictures, frames and sound",
+    "return_dict": "drop it",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """How to run a request. Each output adds its own prompt and generator to `arguments`."""
+
+    request: Request
+    signature: Signature
+    arguments: dict[str, Any]
+    scheduler_changes: dict[str, Any]
+    warnings: list[str]
+
+
+def resolve(request: Request, checkpoint: Checkpoint) -> Call:
+    signature = signature_of(checkpoint.pipeline_class)
+    values, extras = _lift_extras(request, signature)
+    signature = signature.for_inputs("image_path" in values, "mask_path" in values)
+    if path := values.pop("prompt_path", None):
+        values["prompt"] = read_prompts(path)
+    _check_extras(extras, signature)
+    _count_given_schedule(values, extras)
+    scheduler_changes = _scheduler_changes(values, signature, checkpoint)
+    _refuse_unused(values, signature)
+    asked = dict(values)
+    values = {field: value for field, value in checkpoint.defaults.items() if signature.parameter(field)} | values
+    arguments = _arguments(values, signature) | extras
+    if "audio_end_in_s" in arguments:  # an end, where the request has a length
+        arguments["audio_end_in_s"] += extras.get("audio_start_in_s") or 0
+    _require_inputs(arguments, signature)
+
+    values = _defaults(signature, checkpoint) | values | {"diffusers_kwargs": extras or None}
+    warnings = _check_guidance(asked, values, arguments, signature)
+    return Call(Request.parse(values), signature, arguments, scheduler_changes, warnings)
+
+
+def _lift_extras(request: Request, signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Move the extra arguments that have a field into it, so that they pass the same checks."""
+    values = request.given()
+    extras = dict(values.pop("diffusers_kwargs", {}))
+    for field in _PIPELINE_FIELDS:
+        parameter = signature.parameter(field)
+        for key in [parameter] if parameter else SPELLINGS.get(field, (field,))[:1]:
+            if key not in extras:
+                continue
+            if field in values:
+                raise RequestError(f"is given twice, also as {key} in diffusers_kwargs; drop one", field)
+            values[field] = extras.pop(key)
+    return Request.parse(values).given(), extras
+
+
+def _check_extras(extras: dict[str, Any], signature: Signature) -> None:
+    for key in extras:
+        if key in _RESERVED:
+            raise RequestError(f"{key} is set by the engine; {_RESERVED[key]}", "diffusers_kwargs")
+        if key not in signature.defaults:
+            hint = suggestion(key, signature.defaults, "drop it")
+            raise RequestError(f"{signature.name} has no argument {key}; {hint}", "diffusers_kwargs")
+
+
+def _count_given_schedule(values: dict[str, Any], extras: dict[str, Any]) -> None:
+    """A list of sigmas or timesteps overrides the step count inside the pipeline."""
+    for key in ("sigmas", "timesteps"):
+        if isinstance(schedule := extras.get(key), list | tuple):
+            steps = values.setdefault("num_inference_steps", len(schedule))
+            if steps != len(schedule):
+                raise RequestError(f"is {steps}, but {key} lists {len(schedule)}; drop one", "num_inference_steps")
+
+
+def _scheduler_changes(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
+    if "flow_shift" not in values or signature.parameter("flow_shift"):
+        return {}
+    name, settings = checkpoint.scheduler
+    key = "flow_shift" if settings.get("use_flow_sigmas") else "shift"
+    if key not in settings:
+        raise RequestError(f"this model's {name or 'scheduler'} has no flow shift; drop it", "flow_shift")
+    changes = {key: values["flow_shift"]}
+    if settings.get("use_dynamic_shifting"):  # which would ignore a fixed shift
+        changes["use_dynamic_shifting"] = False
+    return changes
+
+
+def _refuse_unused(values: dict[str, Any], signature: Signature) -> None:
+    served = {"num_outputs_per_prompt", "flow_shift"}
+    if signature.kind not in ("picture", "sound"):
+        served.add("fps")
+    if signature.kind == "picture" and values.get("num_frames") == 1:
+        served.add("num_frames")
+    for field in reversed(_PIPELINE_FIELDS):  # a mask is blamed before its picture
+        if field in values and field not in served and not signature.parameter(field):
+            cure = "add image_path or drop it" if field == "strength" and "image_path" not in values else "drop it"
+            raise RequestError(f"{signature.name} does not take it; {cure}", field)
+
+
+def _arguments(values: dict[str, Any], signature: Signature) -> dict[str, Any]:
+    values = dict(values)
+    values.pop("num_outputs_per_prompt", None)  # each output is a call of its own
+    if "image_path" in values:
+        pictures = [read_picture(source) for source in values["image_path"]]
+        values["image_path"] = pictures[0] if len(pictures) == 1 else pictures
+    if "mask_path" in values:
+        values["mask_path"] = read_mask(values["mask_path"])
+    if "fps" in values and values["fps"].is_integer():
+        values["fps"] = int(values["fps"])  # some pipelines index by it
+    named = {signature.parameter(field): values[field] for field in _PIPELINE_FIELDS if field in values}
+    arguments = {name: value for name, value in named.items() if name}
+    return arguments | {k: v for k, v in (("output_type", "np"), ("return_dict", True)) if k in signature.defaults}
+
+
+def _require_inputs(arguments: dict[str, Any], signature: Signature) -> None:
+    for name, default in signature.defaults.items():
+        if default is REQUIRED and name not in arguments and name != "generator":
+            field = next((field for field in _PIPELINE_FIELDS if signature.parameter(field) == name), None)
+            where = "give it" if field else f"give {name} there"
+            raise RequestError(f"is required by {signature.name}; {where}", field or "diffusers_kwargs")
+    # With a picture or embeddings there may be something to go on; the pipeline will say if not.
+    has_input = any(key in ("prompt", signature.parameter("image_path")) or "embeds" in key for key in arguments)
+    if signature.defaults.get("prompt", "") is None and not has_input:
+        raise RequestError(f"is required by {signature.name}; give prompt or prompt_path", "prompt")
+
+
+def _defaults(signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the pipeline and the engine choose for fields that are not given, so that the result can echo it."""
+    defaults: dict[str, Any] = {"seed": secrets.randbelow(2**32), "generator_device": "cpu"}
+    if signature.kind in ("video", "video with sound"):
+        defaults["fps"] = checkpoint.family.fps
+    for field in _PIPELINE_FIELDS:
+        default = signature.defaults.get(signature.parameter(field) or "")
+        if isinstance(default, str | int | float):
+            with suppress(RequestError):  # such as -1 for "automatic"
+                defaults |= Request.parse({field: default}).given()
+    return defaults | {"num_outputs_per_prompt": 1}
+
+
+def _check_guidance(
+    asked: dict[str, Any], values: dict[str, Any], arguments: dict[str, Any], signature: Signature
+) -> list[str]:
+    """Pipelines drop a negative prompt, or its scale, without a word when the other is missing."""
+
+    def changed(field: str) -> bool:
+        return field in asked and asked[field] != signature.defaults.get(field)
+
+    has_negative = changed("negative_prompt") and asked["negative_prompt"].strip()
+    if (scale := values.get("true_cfg_scale")) is not None:
+        if has_negative and scale <= 1:
+            raise RequestError(f"has no effect at true_cfg_scale {scale:g}; raise that above 1", "negative_prompt")
+        no_negative = not any(key.startswith("negative_prompt") for key in arguments)
+        if changed("true_cfg_scale") and scale > 1 and no_negative and "negative_prompt" not in values:
+            raise RequestError('has no effect without a negative prompt; give one, even ""', "true_cfg_scale")
+    elif has_negative and values.get("guidance_scale", 2) <= 1:
+        return [f"negative_prompt is ignored by most pipelines at guidance_scale {values['guidance_scale']:g}"]
+    return []

@@ -1,0 +1,84 @@
+"""What a pipeline class takes and gives, read from its signature."""
+
+import dataclasses
+import inspect
+import typing
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import diffusers
+
+from impasto.media.formats import Kind
+
+REQUIRED = inspect.Parameter.empty
+
+# Request fields that pipelines know by other names, in order of preference.
+SPELLINGS = {
+    "image_path": ("image", "images", "control_image"),
+    "mask_path": ("mask_image", "mask"),
+    "num_frames": ("num_frames", "video_length"),
+    "fps": ("frame_rate", "fps"),
+    "audio_length": ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration"),
+    "flow_shift": ("flow_shift", "shift"),
+    "num_outputs_per_prompt": ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt"),
+}
+
+# The fields of a pipeline's output that hold each medium.
+PICTURE_FIELDS = ("images", "image")
+VIDEO_FIELDS = ("frames", "video", "videos")
+SOUND_FIELDS = ("audios", "audio", "sound")
+
+
+class Signature:
+    def __init__(self, pipeline_class: type) -> None:
+        self.pipeline_class = pipeline_class
+        self.name = pipeline_class.__name__
+        self.defaults: dict[str, Any] = {}  # of every parameter
+        self.kind: Kind | None = None  # unknown until it has run, if the class does not say
+        for base in pipeline_class.__mro__:
+            if (call := vars(base).get("__call__")) is None:
+                continue
+            parameters = list(inspect.signature(call).parameters.values())[1:]
+            named = {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+            self.defaults = named | self.defaults
+            self.kind = self.kind or _annotated_kind(call)
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+                break  # **kwargs may be passed on to a base class, but never counts as taking anything itself
+
+    def parameter(self, field: str) -> str | None:
+        """The pipeline's name for a request field, if it takes it."""
+        names = SPELLINGS.get(field, (field,))
+        if field == "num_outputs_per_prompt" and "prompt" not in self.defaults:
+            names = (*names, "batch_size")
+        return next((name for name in names if name in self.defaults), None)
+
+    def for_inputs(self, picture: bool, mask: bool) -> "Signature":
+        """This pipeline, or if it does not take these inputs, the one that diffusers has for them on its weights."""
+        if not picture or self.parameter("mask_path" if mask else "image_path"):
+            return self
+        if self.pipeline_class.__module__.startswith("diffusers."):
+            stem = self.name.removesuffix("Pipeline").removesuffix("Img2Img")
+            for task in ("Inpaint", "Inpainting") if mask else ("Img2Img", "ImageToVideo"):
+                if sibling := getattr(diffusers, f"{stem}{task}Pipeline", None):
+                    return signature_of(sibling)
+        return self
+
+
+@cache
+def signature_of(pipeline_class: type) -> Signature:
+    return Signature(pipeline_class)
+
+
+def _annotated_kind(call: Any) -> Kind | None:
+    returned = inspect.signature(call).return_annotation
+    if isinstance(returned, str):
+        with suppress(NameError, TypeError, AttributeError):
+            returned = typing.get_type_hints(call)["return"]
+    classes = [c for c in typing.get_args(returned) or [returned] if dataclasses.is_dataclass(c)]
+    fields = {field.name for c in classes for field in dataclasses.fields(c)}
+    if fields & set(VIDEO_FIELDS):
+        return "video with sound" if fields & set(SOUND_FIELDS) else "video"
+    if fields & set(SOUND_FIELDS):
+        return "sound"
+    return "picture" if fields & set(PICTURE_FIELDS) else None

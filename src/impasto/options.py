@@ -1,0 +1,74 @@
+"""How to load a model, and where its outputs go."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from impasto.errors import RequestError
+from impasto.schema import Float, Int, Schema, UserPath
+
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _SPELLINGS.get(str(v), v))]
+
+
+class ModelOptions(Schema):
+    model_path: str = Field(min_length=1, description="a hub id, a folder, or demo")
+    revision: str | None = Field(None, min_length=1, description="the hub branch, tag or commit to download")
+    variant: str | None = Field(None, pattern=r"^\w+$", description="load weight files of this variant, such as fp16")
+    trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
+    served_model_name: str | None = Field(None, description="the model's name in the performance dump")
+    backend: Literal["auto", "diffusers"] = Field("auto", description="both mean diffusers")
+    device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
+    dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
+    vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
+    num_gpus: Int = Field(1, ge=1, le=1, description="devices to run on; only 1 is supported")
+    warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
+
+    @field_validator("model_path", mode="before")
+    @classmethod
+    def _folder(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _device(cls, value: Any) -> str:
+        if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
+            raise ValueError(f"should be auto, cpu, mps, cuda or cuda:N, not {value!r}")
+        return str(value)
+
+
+class OutputOptions(Schema):
+    output_path: UserPath | None = Field(None, description="the folder for outputs (default: outputs)")
+    output_file_name: str | None = Field(None, min_length=1, description="a name in that folder")
+    output_file_path: UserPath | None = Field(None, description="folder and name in one; the extension is the format")
+    save_output: bool = Field(True, description="write the outputs to files")
+    perf_dump_path: UserPath | None = Field(None, description="write timings and memory use to this JSON file")
+
+    @model_validator(mode="after")
+    def _one_destination(self) -> Self:
+        if self.output_file_path is not None and (self.output_path, self.output_file_name) != (None, None):
+            raise RequestError("is a whole path; drop it, or output_path and output_file_name", "output_file_path")
+        if not self.save_output and (self.output_file_path or self.output_file_name):
+            raise RequestError("is off, so the file name given would not be written; drop one", "save_output")
+        if self.output_file_name is not None and Path(self.output_file_name).name != self.output_file_name:
+            raise RequestError("is a name with no folder; use output_file_path for a path", "output_file_name")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return self.output_file_path.parent if self.output_file_path else self.output_path or Path("outputs")
+
+    @property
+    def file_name(self) -> str | None:
+        return self.output_file_path.name if self.output_file_path else self.output_file_name
+
+
+class TuneOptions(Schema):
+    min_psnr: Float | None = Field(None, gt=0, lt=100, description="find the fastest plan with this mean PSNR, in dB")
+    output: UserPath = Field(Path("plan.json"), description="where to write the plan (default: plan.json)")
+    report: UserPath | None = Field(None, description="an HTML file for the curve and pictures side by side")

@@ -1,0 +1,128 @@
+"""What a user asks for. A request is checked and resolved once, and never gains working state."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from impasto.errors import RequestError
+from impasto.files import read_text
+from impasto.schema import Float, Int, Schema, UserPath
+
+MAX_SIDE = 8192
+MAX_PIXELS = 2**32  # over all frames of all outputs of one prompt
+MAX_STEPS = 4000
+MAX_PROMPT_CHARS = 100_000
+MAX_SEED = 2**63 - 1
+
+
+class Request(Schema):
+    """A field left at None takes the pipeline's own default."""
+
+    prompt: str | list[str] | None = Field(None, description="one prompt or several")
+    prompt_path: UserPath | None = Field(None, description="a text file with a prompt on each line")
+    negative_prompt: str | None = Field(None, description="what to steer away from")
+    image_path: list[Any] | None = Field(None, min_length=1, max_length=16, description="input pictures")
+    mask_path: Any = Field(None, description="a mask for the input picture: white, or transparent, is repainted")
+    strength: Float | None = Field(None, ge=0, le=1, description="how far to move from the input picture, 0 to 1")
+    height: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
+    width: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
+    num_frames: Int | None = Field(None, ge=1, le=4096, description="frames of video")
+    fps: Float | None = Field(None, ge=0.1, le=240, description="frames a second; 23.976 is fine")
+    audio_length: Float | None = Field(None, gt=0, le=3600, description="seconds of sound")
+    num_inference_steps: Int | None = Field(None, ge=1, le=MAX_STEPS, description="denoising steps")
+    guidance_scale: Float | None = Field(None, ge=0, le=1000, description="guidance strength")
+    guidance_scale_2: Float | None = Field(None, ge=0, le=1000, description="guidance for a second transformer")
+    true_cfg_scale: Float | None = Field(None, ge=0, le=1000, description="guidance against the negative prompt")
+    guidance_rescale: Float | None = Field(None, ge=0, le=1, description="damps the overexposure of strong guidance")
+    flow_shift: Float | None = Field(None, gt=0, le=1000, description="the shift of a flow scheduler")
+    max_sequence_length: Int | None = Field(None, ge=1, le=16384, description="prompt length in tokens")
+    seed: Int | None = Field(None, ge=0, le=MAX_SEED, description="output i uses seed + i (default: random)")
+    generator_device: Literal["cpu", "cuda", "mps"] | None = Field(None, description="draws the noise (default: cpu)")
+    num_outputs_per_prompt: Int | None = Field(None, ge=1, le=100, description="outputs for each prompt")
+    diffusers_kwargs: dict[str, Any] | None = Field(None, description="any other arguments of the pipeline")
+    speedup: Float | None = Field(None, ge=1, le=100, description="call the denoiser this many times less often")
+    cache_plan: Any = Field(None, description="a plan from `impasto tune`")
+
+    @field_validator("prompt", "negative_prompt")
+    @classmethod
+    def _text(cls, value: str | list[str] | None) -> str | list[str] | None:
+        if value == []:
+            raise ValueError("is an empty list; give at least one")
+        for text in [value] if isinstance(value, str) else value or []:
+            if len(text) > MAX_PROMPT_CHARS:
+                raise ValueError(f"is over the limit of {MAX_PROMPT_CHARS} characters; shorten it")
+            if text != text.encode(errors="replace").decode():
+                raise ValueError("holds bytes that are not text; give it as UTF-8")
+        return value
+
+    @field_validator("image_path", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return value if value is None or isinstance(value, list | tuple) else [value]
+
+    @field_validator("diffusers_kwargs")
+    @classmethod
+    def _sane_extras(cls, extras: dict[str, Any] | None) -> dict[str, Any] | None:
+        for key, value in (extras or {}).items():
+            values = value if isinstance(value, list | tuple) else [value]
+            if any(isinstance(v, float) and not math.isfinite(v) for v in values):
+                raise ValueError(f"{key} must be finite")
+            if len(values) > MAX_STEPS or (key.endswith("_steps") and isinstance(value, int) and value > MAX_STEPS):
+                raise ValueError(f"{key} is over the limit of {MAX_STEPS}")
+        return extras
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.prompt is not None and self.prompt_path is not None:
+            raise RequestError("cannot be given with prompt; drop one", "prompt_path")
+        if self.speedup is not None and self.cache_plan is not None:
+            raise RequestError("cannot be given with cache_plan, which has its own; drop one", "speedup")
+        if self.mask_path is not None and self.image_path is None:
+            raise RequestError("needs a picture to mask; add image_path", "mask_path")
+        sizes = ("height", "width", "num_frames", "num_outputs_per_prompt")
+        if (pixels := math.prod(getattr(self, name) or 1 for name in sizes)) > MAX_PIXELS:
+            raise RequestError(f"{' x '.join(sizes)} is {pixels:,} pixels, over the limit of {MAX_PIXELS:,}; lower one")
+        return self
+
+    @property
+    def prompts(self) -> list[str | None]:
+        return [*self.prompt] if isinstance(self.prompt, list) else [self.prompt]
+
+    def outputs(self) -> list[Self]:
+        """A resolved request as one request for each output, each of which makes that output alone."""
+        assert self.seed is not None
+        prompts = [prompt for prompt in self.prompts for _ in range(self.num_outputs_per_prompt or 1)]
+        return [self.but(prompt=p, seed=self.seed + i, num_outputs_per_prompt=1) for i, p in enumerate(prompts)]
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with `changes`, which are not validated."""
+        return self.model_copy(update=changes)
+
+
+def read_prompts(path: Path) -> list[str]:
+    prompts = [line.strip() for line in read_text(path, "prompt_path").split("\n") if line.strip()]
+    if not prompts:
+        raise RequestError(f"{path} has no prompts; write one on each line", "prompt_path")
+    return prompts
+
+
+NOT_STORED = "<not stored>"
+
+
+def storable(value: Any) -> Any:
+    """`value` as JSON data. Pictures and tensors that came from memory leave a mark in their place."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Schema):
+        return storable(value.given())
+    if isinstance(value, Mapping):
+        return {str(key): storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [storable(item) for item in value]
+    return NOT_STORED

@@ -1,0 +1,61 @@
+"""What a job delivers."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from impasto.media.formats import FORMATS, Kind, numbered, with_format
+from impasto.media.write import Sound, Video, write_clip, write_picture
+from impasto.request import Request, storable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """`images`, `frames` and `audio` have an entry for each output, or are empty if the model makes no such thing."""
+
+    images: list[Image.Image] = field(repr=False)
+    frames: list[NDArray[np.uint8]] = field(repr=False)  # time x height x width x 3
+    audio: list[NDArray[np.float32]] = field(repr=False)  # channels x samples
+    fps: float | None
+    sample_rate: int | None
+    request: Request  # resolved: defaults filled in, and the size as delivered
+    requests: list[Request] = field(repr=False)  # for each output, the request that makes it alone
+    model: dict[str, str]  # the load options that shape the output
+    metrics: dict[str, Any] = field(repr=False)
+    warnings: list[str]
+
+    @property
+    def seeds(self) -> list[int]:
+        return [request.seed for request in self.requests if request.seed is not None]
+
+    @property
+    def kind(self) -> Kind:
+        if self.frames:
+            return "video with sound" if self.audio else "video"
+        return "sound" if self.audio else "picture"
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write every output in the format of the extension, and return the files. Several are numbered from 0."""
+        count = len(self.requests)
+        return [file for i in range(count) for file in self.save_output(i, numbered(Path(path), i, count))]
+
+    def save_output(self, index: int, path: str | os.PathLike[str]) -> list[Path]:
+        """Write one output. A track that the format cannot hold goes into a second file of the same stem."""
+        path = with_format(Path(path).expanduser(), self.kind)
+        record = self.model | storable(self.requests[index])
+        if self.kind == "picture":
+            write_picture(path, self.images[index], record)
+            return [path]
+        video = Video(self.frames[index], self.fps) if self.frames and self.fps else None
+        sound = Sound(self.audio[index], self.sample_rate) if self.audio and self.sample_rate else None
+        files = [path]
+        if video and sound and path.suffix.lower() != ".mp4":
+            files.append(path.with_suffix(".mp4" if path.suffix.lower() in FORMATS["sound"] else ".wav"))
+        for file in files:
+            write_clip(file, video, sound, record)
+        return files

@@ -1,0 +1,63 @@
+"""The strict base of every set of options."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from impasto.errors import RequestError, suggestion
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {value}")
+    return value
+
+
+def _path(value: Any) -> Any:
+    if value == "":
+        raise ValueError("is empty; give a path")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_no_bool)]
+Float = Annotated[float, BeforeValidator(_no_bool)]
+UserPath = Annotated[Path, BeforeValidator(_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+
+
+class Schema(BaseModel):
+    """Frozen, and unknown keys are refused. Only None means "not given"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, raising a RequestError that names the first bad field."""
+        for key in values:
+            if key not in cls.model_fields:
+                hint = suggestion(str(key), cls.model_fields, f"the options are {', '.join(cls.model_fields)}")
+                raise RequestError(f"no such option; {hint}", str(key))
+        try:
+            return cls.model_validate({key: value for key, value in values.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+                raise cause from None
+            if cause is not None:
+                message = str(cause)
+            elif first["type"] == "missing":
+                message = "is required; give it a value"
+            else:
+                message = f"{first['msg'].removeprefix('Input ')}, not {reprlib.repr(first['input'])}"
+            raise RequestError(message, str(first["loc"][0]) if first["loc"] else None) from None
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that are this schema's."""
+        return {key: value for key, value in values.items() if key in cls.model_fields}
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in self if value is not None}

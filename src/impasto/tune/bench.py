@@ -1,0 +1,163 @@
+"""The test bench of a tuning: its full runs, and the fitting and scoring of candidates against them."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from impasto.cache.plan import Plan, Score
+from impasto.cache.schedule import Bend
+from impasto.engine.engine import Engine
+from impasto.engine.job import Job, T
+from impasto.errors import GenerationError, RequestError
+from impasto.models.outputs import NotFiniteError
+from impasto.models.resolve import Call
+from impasto.request import Request
+from impasto.result import Result
+from impasto.tune.fidelity import Tracks, psnr, tracks
+from impasto.tune.fit import Fit, fit
+from impasto.tune.trajectory import Trajectory, record
+
+Reporter = Callable[[str, float], None]  # what is being done, and the share of it that is finished
+
+# Runs that are fitted together all hold their latents, history and sampler state on the device.
+_FIT_BYTES = 2**30
+_LATENTS_A_RUN = 16
+_MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
+_SHOWN = 6
+_THUMBNAIL = (256, 256)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    method: str
+    score: Score
+    plan: Plan | None  # none for a baseline
+    psnrs: list[float]
+    thumbnails: list[Image.Image] = field(repr=False)
+
+
+def split(request: Request) -> tuple[list[Request], list[Request]]:
+    """Outputs to fit on, and outputs to score on: no prompt and no seed is in both."""
+    prompts = list(dict.fromkeys(request.prompts))
+    if prompts == [None]:
+        outputs = request.outputs()
+        if len(outputs) < 2:
+            raise RequestError("must be 2 or more, to fit on some seeds and score on others", "num_outputs_per_prompt")
+        return outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
+    if len(prompts) < 2:
+        raise RequestError("tuning needs 2 different prompts or more, to fit on some and score on others", "prompt")
+    outputs = request.but(prompt=prompts).outputs()
+    each = len(outputs) // len(prompts)
+    fitted = len(prompts) // 2 * each
+    # Every prompt's first seed comes before any second, in case only some are used.
+    return [output for k in range(each) for output in outputs[k:fitted:each]], outputs[fitted:]
+
+
+class Bench:
+    def __init__(self, engine: Engine, call: Call, scratch: Path, report: Reporter) -> None:
+        self.call = call
+        self._engine = engine
+        self._scratch = scratch
+        self._report = report
+        self._to_fit, self.held_out = split(call.request)
+        self.trajectories = [self._record(0, len(self._to_fit))]
+        self.steps = self.trajectories[0].steps
+        self.thumbnails: list[Image.Image] = []
+        self._full_calls = self._full_ms = 0.0
+
+    def run_references(self) -> None:
+        room = _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values)
+        count = min(len(self._to_fit), max(_MIN_FIT_RUNS, room), _MAX_FIT_RUNS)
+        self.trajectories += [self._record(number, count) for number in range(1, count)]
+        for number, request in enumerate(self.held_out):
+            result = self._generate("Full runs to score against", number, replace(self.call, request=request))
+            self._full_calls += result.metrics["denoiser_calls_computed"]
+            self._full_ms += result.metrics["total_duration_ms"]
+            found = tracks(result)
+            self.thumbnails += _thumbnail(number, found)
+            for name, values in found.items():  # on disk, since each may be a long video
+                np.save(self._scratch / f"{number}-{name}.npy", values)
+
+    def fit(self, count: int, bend: Bend) -> Fit:
+        work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend)
+        job: Job[Fit] = self._engine.submit_work(work)
+        return self._await(job, f"Fitting {count} of {self.steps} steps")
+
+    def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
+        plan = Plan(
+            fitted_for=self._engine.admission.target(self.call),
+            steps=self.steps,
+            first_loop=self.trajectories[0].first_loop,
+            computed=fitted.computed,
+            weights=fitted.weights if weighted else [],
+        )
+        label = f"Scoring {len(plan.computed)} of {self.steps} steps"
+        return self._score("fitted" if weighted else "unfitted", label, self.call.arguments, plan)
+
+    def score_fewer_steps(self, cut: float) -> Candidate | None:
+        """The baseline of simply asking for fewer steps, where the pipeline lets one ask."""
+        steps = self.call.request.num_inference_steps
+        if steps is None or {"sigmas", "timesteps"} & set(self.call.arguments):
+            return None
+        fewer = max(1, round(steps / cut))
+        arguments = self.call.arguments | {"num_inference_steps": fewer}
+        try:
+            return self._score("fewer steps", f"Scoring simply {fewer} steps", arguments, None)
+        except RequestError:
+            return None
+
+    def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:
+        psnrs, thumbnails, calls, duration = [], [], 0, 0.0
+        for number, request in enumerate(self.held_out):
+            call = replace(self.call, request=request.but(cache_plan=plan), arguments=arguments)
+            try:
+                result = self._generate(label, number, call)
+            except GenerationError as error:
+                if plan and not isinstance(error.__cause__, NotFiniteError):
+                    raise
+                return None  # it diverged, or the sampler cannot take so few steps
+            found = tracks(result)
+            reference = {name: np.load(self._scratch / f"{number}-{name}.npy", mmap_mode="r") for name in found}
+            psnrs.append(psnr(found, reference))
+            thumbnails += _thumbnail(number, found)
+            calls += result.metrics["denoiser_calls_computed"]
+            duration += result.metrics["total_duration_ms"]
+        score = Score(
+            samples=len(psnrs),
+            cut=self._full_calls / calls,
+            speed=self._full_ms / duration,
+            mean_psnr=statistics.fmean(psnrs),
+            worst_psnr=min(psnrs),
+        )
+        return Candidate(method, score, plan and plan.model_copy(update={"score": score}), psnrs, thumbnails)
+
+    def _record(self, number: int, count: int) -> Trajectory:
+        job: Job[Trajectory] = self._engine.submit_work(functools.partial(record, self.call, self._to_fit[number]))
+        return self._await(job, "Full runs to fit on", number, count)
+
+    def _generate(self, label: str, number: int, call: Call) -> Result:
+        return self._await(self._engine.submit_call(call), label, number, len(self.held_out))
+
+    def _await(self, job: Job[T], label: str, number: int = 0, count: int = 1) -> T:
+        try:
+            while True:
+                done = job.wait(0.2)
+                self._report(label, (number + (1 if done else job.progress.fraction)) / count)
+                if done:
+                    return job.result()
+        finally:
+            job.cancel()
+
+
+def _thumbnail(number: int, found: Tracks) -> list[Image.Image]:
+    if number >= _SHOWN or "pixels" not in found:
+        return []
+    picture = Image.fromarray(np.array(found["pixels"][len(found["pixels"]) // 2]))
+    picture.thumbnail(_THUMBNAIL)
+    return [picture]

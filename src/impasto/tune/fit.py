@@ -1,0 +1,104 @@
+"""Fitting a plan in closed loop: all runs advance together, and each step's weights are solved as it is reached."""
+
+import math
+import statistics
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from impasto.cache.forecast import Forecast, Point, Step, basis, line_weights, weighted_sum
+from impasto.cache.plan import Weights
+from impasto.cache.schedule import Bend
+from impasto.engine.job import Job, Progress, Work
+from impasto.engine.meter import Meter
+from impasto.engine.run import Run
+from impasto.engine.seam import wait_for
+from impasto.errors import RequestError
+from impasto.models.model import Model
+from impasto.models.resolve import Call
+from impasto.tune.solve import Probe, solve
+from impasto.tune.trajectory import Trajectory, sketch
+
+_UNEVEN = "the runs differ in their steps, so no one plan fits them; fix the size and length with flags"
+
+
+@dataclass(frozen=True)
+class Fit:
+    computed: list[int]
+    weights: list[list[Weights | None]]
+    closeness: float  # of the last latents to the full runs', in dB; only for ranking fits
+
+
+class _Fitting(Forecast):
+    depth = 3
+
+    def __init__(self, speedup: float, bend: Bend, trajectory: Trajectory) -> None:
+        super().__init__(speedup, bend)
+        self.errors: dict[int, float] = {}
+        self._targets = trajectory.latents
+        self._last = max(trajectory.latents)
+
+    def observe(self, step: Step, next_latent: torch.Tensor) -> None:
+        target = self._target(step)
+        self.errors[step.stream] = float((sketch(next_latent, len(target)) - target).square().mean())
+        if (step.index, step.stream) == self._last:
+            wait_for(None)  # never answered: there is no need to decode
+
+    def _predict(self, step: Step, history: Sequence[Point]) -> torch.Tensor:
+        vectors = basis(step, history)
+        start = line_weights(step, history) + [0.0] * (len(history) + 1)
+        return weighted_sum(wait_for(Probe(step, vectors, start, self._target(step))), vectors)
+
+    def _target(self, step: Step) -> torch.Tensor:
+        if (step.index, step.stream) not in self._targets:
+            raise RequestError(_UNEVEN)
+        return self._targets[step.index, step.stream]
+
+
+def fit(
+    call: Call, trajectories: Sequence[Trajectory], speedup: float, bend: Bend, model: Model, job: Job[Fit]
+) -> Work[Fit]:
+    steps = trajectories[0].steps
+    forecasts = [_Fitting(speedup, bend, trajectory) for trajectory in trajectories]
+    rows: list[list[Weights | None]] = [[] for _ in range(steps)]
+    with ExitStack() as stack:
+        runs = [
+            Run(model, call, t.request, f, Meter(model.device)) for t, f in zip(trajectories, forecasts, strict=True)
+        ]
+        works = [stack.enter_context(closing(run.work())) for run in runs]
+        answer = None
+        while True:
+            paused = []
+            for work in works:
+                paused.append((yield from _until_paused(work, answer)))
+            places = {(p.step.index, p.step.stream, len(p.start)) if p else None for p in paused}
+            if len(places) > 1:
+                raise RequestError(_UNEVEN)
+            if (place := places.pop()) is None:
+                break
+            index, stream, size = place
+            answer = solve([probe for probe in paused if probe])
+            rows[index] += [None] * (stream + 1 - len(rows[index]))
+            rows[index][stream] = Weights(outputs=answer[: size // 2], latents=answer[size // 2 :])
+            job.progress = Progress(step=index + 1, steps=steps)
+    closeness = statistics.fmean(-10 * math.log10(error + 1e-12) for f in forecasts for error in f.errors.values())
+    return Fit(forecasts[0].computed, rows, closeness if math.isfinite(closeness) else -math.inf)
+
+
+def _until_paused(work: Generator[Any, Any, Any], answer: Any) -> Work[Probe | None]:
+    """Pass the run's denoiser calls on to the device loop until it asks for weights, or has none left to ask for."""
+    try:
+        question = work.send(answer)
+        while not isinstance(question, Probe | None):
+            try:
+                output = yield question
+            except Exception as error:
+                question = work.throw(error)
+            else:
+                question = work.send(output)
+    except StopIteration:
+        return None
+    return question

@@ -1,0 +1,179 @@
+"""Choosing which plans to try, and which to keep."""
+
+import math
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from impasto.cache.plan import Plan
+from impasto.cache.schedule import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
+from impasto.engine.admission import Admission
+from impasto.engine.engine import Engine
+from impasto.errors import GenerationError, RequestError
+from impasto.models.resolve import Call
+from impasto.request import Request
+from impasto.tune.bench import Bench, Candidate, Reporter, split
+from impasto.tune.fit import Fit
+
+_SEEDS_WITHOUT_PROMPTS = 16
+_BEND_STEP = 0.2
+_MAX_BEND_STEPS = 4
+_FINALISTS = 2
+
+
+@dataclass(frozen=True)
+class Goal:
+    call: Call
+    speedup: float | None
+    min_psnr: float | None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    best: Candidate
+    rivals: list[Candidate]  # the unfitted rule and fewer steps, at the same cut
+    curve: list[Candidate]  # the best of each method at each cut that was tried
+    fitted_on: int
+    held_out: list[Request]
+    thumbnails: list[Image.Image]  # of the full runs
+
+    @property
+    def plan(self) -> Plan:
+        assert self.best.plan is not None
+        return self.best.plan
+
+
+def admit_goal(admission: Admission, values: Mapping[str, Any], min_psnr: float | None) -> Goal:
+    """Check a tuning's request, which needs no weights."""
+    request = Request.parse(values)
+    if (request.speedup is None) == (min_psnr is None):
+        raise RequestError("give one goal: either speedup or min_psnr")
+    if request.speedup == 1:
+        raise RequestError("must be above 1 for there to be anything to tune", "speedup")
+    if request.cache_plan is not None:
+        raise RequestError("is what tuning makes, not what it takes; drop it", "cache_plan")
+    defaults = {"seed": 0}
+    if request.prompt is None and request.prompt_path is None:
+        defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS
+    call = admission.admit(defaults | request.given() | {"speedup": 1})
+    split(call.request)
+    return Goal(call, request.speedup, min_psnr)
+
+
+def tune(engine: Engine, goal: Goal, report: Reporter = lambda label, done: None, curve: bool = False) -> Tuning:
+    """With `curve`, also measure a few other cuts."""
+    with tempfile.TemporaryDirectory(prefix="impasto-tune-") as scratch:
+        bench = Bench(engine, goal.call, Path(scratch), report)
+        most = bench.steps / MIN_COMPUTED
+        if bench.steps < MIN_STEPS or (goal.speedup or 1) > most:
+            cure = "use it as it is" if bench.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"
+            raise RequestError(f"a run of {bench.steps} steps is too short to gain that from a plan; {cure}")
+        bench.run_references()
+        search = _Search(bench)
+        count = search.for_speedup(goal.speedup) if goal.speedup else search.for_floor(goal.min_psnr or 0)
+        best = search.best(count)
+        if curve:
+            for factor in (0.7, 1.4, 2):
+                search.even(min(max(round(count * factor), MIN_COMPUTED), bench.steps - 1))
+        for tried in list(search.scored) if curve else [count]:
+            search.baseline(tried)
+        rivals = [c for c in search.leaders(count) if c.method != best.method]
+        points = [c for tried in sorted(search.scored) for c in search.leaders(tried)]
+        return Tuning(best, rivals, points, len(bench.trajectories), bench.held_out, bench.thumbnails)
+
+
+class _Search:
+    """Candidates by the number of steps that they set out to compute."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.scored: dict[int, list[Candidate]] = {}
+        self._bench = bench
+        self._fits: dict[tuple[int, ...], Fit] = {}
+        self._refined: set[int] = set()
+        self._min_cut = 0.0
+
+    def for_speedup(self, speedup: float) -> int:
+        self._min_cut = speedup - 1e-6
+        # A change of transformer forces a step, and steps may differ in their calls, so the cut is measured.
+        for count in range(budget(self._bench.steps, speedup), MIN_COMPUTED - 1, -1):
+            self.even(count)
+            if self._plans(count):
+                self.refine(count)
+                return count
+        raise GenerationError(f"no plan cuts this model's work by {speedup:g}x and stays finite; ask for less")
+
+    def for_floor(self, floor: float) -> int:
+        def psnr(count: int) -> float:
+            return max((plan.score.mean_psnr for plan in self._plans(count)), default=-math.inf)
+
+        fails, passes = MIN_COMPUTED - 1, self._bench.steps
+        while passes - fails > 1:
+            count = min(max(round(math.sqrt(fails * passes)), fails + 1), passes - 1)
+            self.even(count)
+            fails, passes = (fails, count) if psnr(count) >= floor else (count, passes)
+        while passes > MIN_COMPUTED:  # better placed steps may do with fewer
+            self.refine(passes - 1)
+            if psnr(passes - 1) < floor:
+                break
+            passes -= 1
+        if passes == self._bench.steps:
+            closest = max(map(psnr, self.scored))
+            raise RequestError(
+                f"no plan reaches {floor:g} dB, and the best gave {closest:.1f}; ask for less", "min_psnr"
+            )
+        return passes
+
+    def even(self, count: int) -> None:
+        if count not in self.scored:
+            self.scored[count] = []
+            for weighted in (False, True):
+                self._keep(count, self._bench.score_plan(self._fit(count, EVEN), weighted))
+
+    def refine(self, count: int) -> None:
+        """Move the real steps, one way of bending at a time, for as long as the closed loop ends closer."""
+        self.even(count)
+        if count in self._refined:
+            return
+        self._refined.add(count)
+        bend = EVEN
+        for axis in (0, 1):
+            for sign in (-1, 1):
+                start = bend
+                for _ in range(_MAX_BEND_STEPS):
+                    moved = (bend[0] + sign * _BEND_STEP * (axis == 0), bend[1] + sign * _BEND_STEP * (axis == 1))
+                    if self._fit(count, moved).closeness <= self._fit(count, bend).closeness:
+                        break
+                    bend = moved
+                if bend != start:
+                    break
+        even = self._fit(count, EVEN)
+        others = [fit for steps, fit in self._fits.items() if len(steps) == count and fit.computed != even.computed]
+        for fit in sorted(others, key=lambda fit: -fit.closeness)[:_FINALISTS]:
+            self._keep(count, self._bench.score_plan(fit, weighted=True))
+
+    def baseline(self, count: int) -> None:
+        self._keep(count, self._bench.score_fewer_steps(self._bench.steps / count))
+
+    def best(self, count: int) -> Candidate:
+        return max(self._plans(count), key=lambda candidate: candidate.score.mean_psnr)
+
+    def leaders(self, count: int) -> list[Candidate]:
+        ranked = sorted(self.scored[count], key=lambda candidate: candidate.score.mean_psnr)
+        return list({candidate.method: candidate for candidate in ranked}.values())[::-1]
+
+    def _plans(self, count: int) -> list[Candidate]:
+        return [c for c in self.scored[count] if c.plan and c.score.cut > 1 and c.score.cut >= self._min_cut]
+
+    def _keep(self, count: int, candidate: Candidate | None) -> None:
+        if candidate:
+            self.scored[count].append(candidate)
+
+    def _fit(self, count: int, bend: Bend) -> Fit:
+        steps = tuple(spread(count, self._bench.steps, bend))
+        if steps not in self._fits:
+            self._fits[steps] = self._bench.fit(count, bend)
+        return self._fits[steps]
