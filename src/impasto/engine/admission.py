@@ -1,5 +1,6 @@
 """Everything that is checked and settled about a request before it runs. None of it needs loaded weights."""
 
+import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -59,7 +60,9 @@ class Admission:
         """What a plan fitted on this call would be fitted for."""
         scheduler, settings = self.checkpoint.scheduler
         values = storable(call.request.but(cache_plan=None))
-        schedule = {k: v for k, v in values.get("diffusers_kwargs", {}).items() if k in ("sigmas", "timesteps", "eta")}
+        schedule = {key: values.get("diffusers_kwargs", {}).get(key) for key in ("sigmas", "timesteps")}
+        if call.signature.parameter("flow_shift"):
+            schedule["flow_shift"] = call.request.flow_shift
         return Target(
             model=self.checkpoint.name,
             fingerprint=self.checkpoint.fingerprint,
@@ -89,8 +92,8 @@ def _compare(fitted: Target, asked: Target) -> list[str]:
         raise _misfit(f"num_inference_steps {steps}, not {asked.num_inference_steps}", f"ask for {steps} steps")
     for key, value in asked.scheduler_settings.items():
         # A setting that only one side knows came or went with a diffusers release.
-        if fitted.scheduler_settings.get(key, value) != value:
-            raise _misfit(f"a scheduler with {key} {fitted.scheduler_settings[key]}, not {value}", "match it")
+        if (then := fitted.scheduler_settings.get(key, value)) != value:
+            raise _misfit(f"a scheduler with {key} {reprlib.repr(then)}, not {reprlib.repr(value)}", "match it")
     changes = [
         f"{field} {fitted.settings.get(field, 'unset')}, not {asked.settings.get(field, 'unset')}"
         for field in _SOFT_FIELDS

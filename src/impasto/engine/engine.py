@@ -77,7 +77,7 @@ class Engine:
         """Queue any work that yields denoiser calls."""
         if self._model is None:
             raise ImpastoError("the engine is closed; make a new one")
-        job = Job(functools.partial(self._holding, work, self._model))
+        job = Job(functools.partial(work, self._model), owner=self)
         self._loop.add(job)
         return job
 
@@ -94,10 +94,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _holding(self, work: Callable[[Model, Job[T]], Work[T]], model: Model, job: Job[T]) -> Work[T]:
-        # Being a method, this keeps the engine alive for as long as a job needs it.
-        return (yield from work(model, job))
 
 
 def _load(checkpoint: Checkpoint, job: Job[Model]) -> Work[Model]:

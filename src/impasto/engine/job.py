@@ -31,11 +31,13 @@ class Progress:
 class Job(Generic[T]):
     """Safe to use from any thread."""
 
-    def __init__(self, work: Callable[["Job[T]"], Work[T]]) -> None:
+    def __init__(self, work: Callable[["Job[T]"], Work[T]], owner: object = None) -> None:
+        """`owner` is kept alive until the job ends."""
         self.id = uuid.uuid4().hex
         self.progress = Progress()
         self.warnings: list[str] = []
         self._work: Work[T] | None = work(self)
+        self._owner = owner
         self._started = False
         self._pending: DenoiserCall | None = None
         # Never marked as running, so that a cancel takes effect at once, even during a long decode.
@@ -88,7 +90,7 @@ class Job(Generic[T]):
             _drop_tensors(error)
             with suppress(futures.InvalidStateError):
                 self._future.set_exception(error)
-        self._work = self._pending = None
+        self._work = self._pending = self._owner = None
         return False
 
     def _answer(self, work: Work[T]) -> DenoiserCall:

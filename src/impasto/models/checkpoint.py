@@ -37,7 +37,7 @@ class Checkpoint:
         self.defaults = demo.DEFAULTS if self.is_demo else {}
         self._local = _local_folder(options)
         with self.loading():
-            self._configs = self._local or self._download(INDEX, "*scheduler_config.json")
+            self._configs = self._local or self._download(INDEX, "*scheduler_config.json", "transformer/config.json")
             self.index = self._read_index()
             self.components = {
                 name: entry
@@ -95,6 +95,11 @@ class Checkpoint:
             samples = sorted(sample for file in self.denoiser_files for sample in _sample_weights(file))
         return hashlib.sha256(json.dumps(samples).encode()).hexdigest()[:16]
 
+    def config_of(self, component: str) -> dict[str, Any]:
+        file = self._configs / component / "config.json"
+        with self.loading():
+            return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+
     def _download(self, *patterns: str) -> Path:
         return Path(hub.snapshot_download(self.name, revision=self.options.revision, allow_patterns=list(patterns)))
 
@@ -122,7 +127,9 @@ class Checkpoint:
             found = getattr(diffusers, name)
         else:
             module, name = ("pipeline", name) if isinstance(name, str) else name
-            found = get_class_from_dynamic_module(str(self.folder), f"{module}.py", name, trust_remote_code=True)
+            found = get_class_from_dynamic_module(
+                str(self.folder), f"{module}.py", class_name=name, trust_remote_code=True
+            )
         if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
             raise ModelError(f"{self.name} names {name}, which is not a DiffusionPipeline; give a model that is one")
         return found

@@ -76,7 +76,7 @@ def _pixels(picture: Any) -> NDArray[np.uint8]:
         return np.asarray(picture)
     if isinstance(picture, torch.Tensor):  # from a pipeline that ignores output_type; torch puts channels first
         picture = picture.movedim(0, -1)
-    return np.rint(_floats(picture).clip(0, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(_floats(picture).clip(0, 1) * 255), dtype=np.uint8)
 
 
 def _picture(picture: Any) -> Image.Image:

@@ -51,6 +51,11 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
 
     values = _defaults(signature, checkpoint) | values | {"diffusers_kwargs": extras or None}
     warnings = _check_guidance(asked, values, arguments, signature)
+    if "true_cfg_scale" in values and asked.get("guidance_scale") not in (
+        None,
+        signature.defaults.get("guidance_scale"),
+    ):
+        warnings += _check_embedded_guidance(checkpoint)
     return Call(Request.parse(values), signature, arguments, scheduler_changes, warnings)
 
 
@@ -170,3 +175,10 @@ def _check_guidance(
     elif has_negative and values.get("guidance_scale", 2) <= 1:
         return [f"negative_prompt is ignored by most pipelines at guidance_scale {values['guidance_scale']:g}"]
     return []
+
+
+def _check_embedded_guidance(checkpoint: Checkpoint) -> list[str]:
+    """Beside true_cfg_scale, guidance_scale is an input of the transformer, and not every checkpoint has it."""
+    if checkpoint.config_of("transformer").get("guidance_embeds", True):
+        return []
+    return ["guidance_scale is ignored by these weights, which have no guidance input; true_cfg_scale guides them"]

@@ -1,0 +1,83 @@
+import functools
+import json
+import shutil
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import transformers
+
+from impasto import Engine
+from impasto.cli.main import main
+from impasto.models.demo import FOLDER
+
+import tiny
+
+diffusers.utils.logging.disable_progress_bar()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """The folder of a tiny family or of "demo", with another scheduler if one is named."""
+
+    @functools.cache
+    def build(family, scheduler=None, **settings):
+        if family == "demo" and not scheduler:
+            return FOLDER
+        path = tmp_path_factory.mktemp(family)
+        if scheduler is None:
+            tiny.build(family, path)
+            return path
+        shutil.copytree(build(family), path, dirs_exist_ok=True)
+        index = json.loads((path / "model_index.json").read_text())
+        (path / "model_index.json").write_text(json.dumps(index | {"scheduler": ["diffusers", scheduler]}))
+        getattr(diffusers, scheduler)(**settings).save_pretrained(path / "scheduler")
+        return path
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def engine(folder):
+    """A shared engine on the CPU, for the same arguments as `folder`."""
+    engines = []
+
+    @functools.cache
+    def load(family, *args, **settings):
+        path = "demo" if family == "demo" and not args else folder(family, *args, **settings)
+        engines.append(Engine.from_pretrained(path, device="cpu"))
+        return engines[-1]
+
+    yield load
+    for loaded in engines:
+        loaded.close()
+
+
+@pytest.fixture(scope="session")
+def demo(engine):
+    return engine("demo")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any weights are loaded."""
+
+    def refuse(*args, **kwargs):
+        pytest.fail("weights were loaded")
+
+    monkeypatch.setattr("impasto.engine.engine.Model", refuse)

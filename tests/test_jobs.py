@@ -1,0 +1,141 @@
+"""Jobs share a model and nothing else."""
+
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from impasto import CancelledError, Engine, GenerationError, ImpastoError
+
+import tiny
+from helpers import QUICK, Gate, arrays, same, watching
+
+pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+
+
+def fail_at(nth, error):
+    def on_call(count):
+        if count == nth:
+            raise error
+
+    return on_call
+
+
+@pytest.mark.parametrize(
+    ("family", "sampler", "extra"),
+    [
+        ("wan22", {}, {"guidance_scale": 1}),
+        ("sd-pag", {}, {"pag_scale": 0}),  # it swaps attention processors on the shared UNet
+        ("flux", dict(stochastic_sampling=True), {"guidance_scale": 1}),  # it ignores the generator
+    ],
+)
+def test_sixteen_threads_each_get_their_solo_result(family, sampler, extra, engine):
+    shared = engine(family, "FlowMatchEulerDiscreteScheduler", **sampler) if sampler else engine(family)
+
+    def request(i):
+        call = tiny.CALLS[family] | dict(prompt=f"fox {i}", num_inference_steps=2 + i % 5, width=32 * (1 + i % 2))
+        return dict(seed=i, speedup=2 if i % 3 == 0 else None, diffusers_kwargs=call | (extra if i % 4 == 1 else {}))
+
+    with ThreadPoolExecutor(16) as pool:
+        together = list(pool.map(lambda i: shared.generate(**request(i)), range(16)))
+    assert len({result.metrics["request_id"] for result in together}) == 16
+    for i, result in enumerate(together):
+        assert same(arrays(result), arrays(shared.generate(**request(i))))
+
+
+@pytest.mark.parametrize(("family", "extra"), [("wan22", {}), ("sd-pag", {"pag_scale": 0})])
+def test_a_result_equals_fresh_after_anything(family, extra, folder):
+    call = tiny.CALLS[family]
+    with Engine.from_pretrained(folder(family), device="cpu") as engine:
+        fresh = arrays(engine.generate(seed=1, diffusers_kwargs=call | extra))
+        engine.generate(**call | dict(width=32, num_inference_steps=9, guidance_scale=1, speedup=3))
+        with watching(engine, fail_at(3, RuntimeError("boom"))), pytest.raises(GenerationError, match="boom"):
+            engine.generate(**call)
+        gate = Gate(3)
+        with watching(engine, gate):
+            job = engine.submit(**call)
+            assert gate.reached.wait(60)
+            job.cancel()
+            gate.opened.set()
+            assert same(arrays(engine.generate(seed=1, diffusers_kwargs=call | extra)), fresh)
+
+
+def test_progress_and_cancel(demo):
+    gate = Gate(7)
+    with watching(demo, gate) as calls:
+        running = demo.submit(**QUICK | dict(num_inference_steps=10))
+        assert gate.reached.wait(60)
+        queued = demo.submit(**QUICK)
+        assert (running.state, queued.state) == ("running", "queued")
+        assert (running.progress.step, running.progress.steps, running.progress.fraction) == (3, 10, 0.3)
+        with pytest.raises(TimeoutError):
+            running.result(timeout=0.01)
+        assert running.cancel() and queued.cancel()
+        with pytest.raises(CancelledError):  # at once, while the device is still busy
+            running.result()
+        gate.opened.set()
+        last = demo.submit(**QUICK)
+        last.result()
+    assert len(calls) == 7 + 6
+    assert (queued.state, last.state, last.progress.fraction, last.cancel()) == ("cancelled", "done", 1, False)
+
+
+def test_a_short_job_passes_a_long_one(demo):
+    long = demo.submit(**QUICK | dict(num_inference_steps=1000))
+    demo.generate(**QUICK)
+    assert long.progress.step < 500
+    assert long.cancel()
+
+
+def test_running_out_of_memory_fails_that_job_alone(demo):
+    with watching(demo, fail_at(1, torch.OutOfMemoryError())):
+        first, second = demo.submit(**QUICK), demo.submit(**QUICK)
+        with pytest.raises(GenerationError, match="ran out of memory"):
+            first.result()
+        assert same(arrays(second.result()), arrays(demo.generate(**QUICK)))
+    assert first.state == "failed"
+
+
+def test_the_callers_global_state_is_left_alone(engine):
+    stochastic = engine("flux", "FlowMatchEulerDiscreteScheduler", stochastic_sampling=True)
+    before = torch.get_rng_state()
+    stochastic.generate(**tiny.CALLS["flux"])
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.is_grad_enabled()
+
+
+def test_closing_cancels_jobs_and_frees_the_model():
+    threads = set(threading.enumerate())
+    engine = Engine.from_pretrained("demo", device="cpu")
+    weights = weakref.ref(engine._model.denoisers[0])
+    jobs = [engine.submit(**QUICK | dict(num_inference_steps=1000)) for _ in range(12)]
+    engine.close()
+    gc.collect()
+    assert {job.state for job in jobs} == {"cancelled"}
+    assert weights() is None
+    assert not [thread for thread in set(threading.enumerate()) - threads if "impasto" in thread.name]
+    with pytest.raises(ImpastoError, match="closed"):
+        engine.submit(**QUICK)
+
+
+def test_a_job_keeps_its_engine_alive():
+    job = Engine.from_pretrained("demo", device="cpu").submit(**QUICK)
+    gc.collect()
+    assert job.result().images[0].size == (64, 64)
+
+
+def test_ready_means_warm(monkeypatch):
+    import diffusers
+
+    sizes, forward = [], diffusers.FluxTransformer2DModel.forward
+
+    def counting(self, hidden_states, **kwargs):
+        sizes.append(hidden_states.shape[1])
+        return forward(self, hidden_states, **kwargs)
+
+    monkeypatch.setattr(diffusers.FluxTransformer2DModel, "forward", counting)
+    with Engine.from_pretrained("demo", device="cpu", warmup_request={"width": 32}):
+        assert sizes == [32] * 4

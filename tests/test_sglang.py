@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from impasto import DiffGenerator, ImpastoError, RequestError
+
+import tiny
+from helpers import PROMPT, QUICK
+
+
+def test_one_result_or_a_list(demo, tmp_path):
+    with DiffGenerator.from_pretrained(model_path="demo", local_mode=True, num_gpus=1, device="cpu") as generator:
+        one = generator.generate(sampling_params_kwargs=dict(QUICK, output_path=tmp_path))
+        two = generator.generate(sampling_params_kwargs=dict(QUICK, num_outputs_per_prompt=2, save_output=False))
+    expected = demo.generate(**QUICK).images[0]
+    assert np.array_equal(one.frames, [expected]) and np.array_equal(Image.open(one.output_file_path), expected)
+    assert (one.prompt, one.audio, len(one.metrics["steps"])) == (PROMPT, None, 3)
+    assert one.generation_time > 0 and one.peak_memory_mb > 0
+    assert {"request_id", "stages", "total_duration_ms", "memory_snapshots"} <= set(one.metrics)
+    assert [(result.seed, result.output_file_path) for result in two] == [(1, None), (2, None)]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_server_args_and_shutdown(folder, tmp_path):
+    generator = DiffGenerator.from_pretrained(server_args={"model_path": folder("ltx2"), "output_path": tmp_path})
+    result = generator.generate({"diffusers_kwargs": tiny.CALLS["ltx2"], "output_file_name": "clip"})
+    assert (len(result.frames), len(result.audio), result.output_file_path) == (9, 2, str(tmp_path / "clip.mp4"))
+    generator.shutdown()
+    with pytest.raises(ImpastoError, match="closed"):
+        generator.generate({"prompt": "a"})
+
+
+def test_remote_mode_is_refused():
+    with pytest.raises(RequestError, match="local_mode"):
+        DiffGenerator.from_pretrained(model_path="demo", local_mode=False)
