@@ -18,6 +18,10 @@ MAX_STEPS = 4000
 MAX_PROMPT_CHARS = 100_000
 MAX_SEED = 2**63 - 1
 
+# Options that may be given when loading too, as defaults for requests.
+CACHE_FIELDS = ("speedup", "cache_plan")
+LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname")
+
 
 class Request(Schema):
     """A field left at None takes the pipeline's own default."""
@@ -44,6 +48,10 @@ class Request(Schema):
     generator_device: Literal["cpu", "cuda", "mps"] | None = Field(None, description="draws the noise (default: cpu)")
     num_outputs_per_prompt: Int | None = Field(None, ge=1, le=100, description="outputs for each prompt")
     diffusers_kwargs: dict[str, Any] | None = Field(None, description="any other arguments of the pipeline")
+    lora_path: list[str] | None = Field(None, max_length=16, description="LoRAs: files, folders or hub ids")
+    lora_scale: list[Float] | None = Field(None, description="one for all, or one for each (default: 1)")
+    lora_weight_name: list[str] | None = Field(None, description="the file within each folder or hub id")
+    lora_nickname: list[str] | None = Field(None, description="names for LoRAs, by which later requests choose them")
     speedup: Float | None = Field(None, ge=1, le=100, description="call the denoiser this many times less often")
     cache_plan: Any = Field(None, description="a plan from `impasto tune`")
 
@@ -63,6 +71,12 @@ class Request(Schema):
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
         return value if value is None or isinstance(value, list | tuple) else [value]
+
+    @field_validator(*LORA_FIELDS, mode="before")
+    @classmethod
+    def _one_for_each_lora(cls, value: Any) -> Any:
+        values = cls._one_or_more(value)
+        return values and [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
 
     @field_validator("diffusers_kwargs")
     @classmethod

@@ -10,10 +10,9 @@ from impasto.cache.plan import Plan, Target
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
+from impasto.models.lora import LoraShelf
 from impasto.models.resolve import Call, resolve
-from impasto.request import Request, storable
-
-CACHE_FIELDS = ("speedup", "cache_plan")
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, storable
 
 # A plan still works when these differ, but its score no longer holds.
 _SOFT_FIELDS = (
@@ -31,11 +30,13 @@ _SOFT_FIELDS = (
 
 
 class Admission:
-    def __init__(self, checkpoint: Checkpoint, cache: Mapping[str, Any]) -> None:
-        """`cache` holds the cache options for requests that bring none."""
+    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
+        """`defaults` holds the cache and LoRA options for requests that bring none."""
         self.checkpoint = checkpoint
         self._device = choose_device(checkpoint.options.device)
-        self._cache = Request.parse(cache).given()
+        given = Request.parse(defaults).given()
+        self.loras = LoraShelf(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
+        self._cache = {field: given[field] for field in CACHE_FIELDS if field in given}
         if "cache_plan" in self._cache:
             plan = self._cache["cache_plan"] = Plan.load(self._cache["cache_plan"])
             self._check_model(plan.fitted_for)
@@ -48,7 +49,7 @@ class Admission:
             raise RequestError(
                 f"is {request.generator_device}, but the device is {self._device}; use cpu", "generator_device"
             )
-        call = resolve(request, self.checkpoint)
+        call = resolve(self.loras.admit(request), self.checkpoint)
         if request.cache_plan is None:
             return call
         plan = Plan.load(request.cache_plan)

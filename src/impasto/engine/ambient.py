@@ -10,9 +10,16 @@ from typing import Any
 
 import torch
 
+from impasto.models.model import Model
+from impasto.request import Request
+
 
 class Ambient:
-    def __init__(self, device: torch.device, attention_layers: list[Any], seed: int) -> None:
+    def __init__(self, model: Model, request: Request) -> None:
+        assert request.seed is not None
+        device, attention_layers = model.device, model.attention_layers
+        # Not the seed itself: noise from the global generator would then repeat the starting noise.
+        seed = request.seed ^ 0x9E3779B9
         self._device = device.type
         self._layers = attention_layers
         self._stock = self._processors = [layer.processor for layer in attention_layers]

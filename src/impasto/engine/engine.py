@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from impasto.engine.admission import CACHE_FIELDS, Admission
+from impasto.engine.admission import Admission
 from impasto.engine.generation import generate
 from impasto.engine.job import Job, T, Work
 from impasto.engine.loop import DeviceLoop
@@ -19,14 +19,14 @@ from impasto.models.model import Model
 from impasto.models.resolve import Call
 from impasto.models.signature import signature_of
 from impasto.options import ModelOptions
-from impasto.request import Request
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request
 from impasto.result import Result
 
 
 def open_model(options: Mapping[str, Any]) -> Admission:
     """Check load and cache options, and read the model's configuration. No weights are loaded."""
-    cache = {key: value for key, value in options.items() if key in CACHE_FIELDS}
-    load = {key: value for key, value in options.items() if key not in CACHE_FIELDS}
+    cache = {key: value for key, value in options.items() if key in CACHE_FIELDS + LORA_FIELDS}
+    load = {key: value for key, value in options.items() if key not in cache}
     if misplaced := Request.pick(load):
         raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
     return Admission(Checkpoint(ModelOptions.parse(load)), cache)

@@ -32,8 +32,7 @@ class Run:
         self._meter = meter
         self._warnings = _Warnings()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
-        # Not the seed itself: noise from the global generator would then repeat the starting noise.
-        self._ambient = Ambient(model.device, model.attention_layers, request.seed ^ 0x9E3779B9)
+        self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, self._ambient, meter, self._generator)
 
     def work(self, report: Callable[[int, int | None], None] | None = None) -> Generator[Any, Any, Media]:

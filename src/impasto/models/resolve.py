@@ -9,10 +9,10 @@ from impasto.errors import RequestError, suggestion
 from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.signature import REQUIRED, SPELLINGS, Signature, signature_of
-from impasto.request import Request, read_prompts
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
 
 # Fields that the engine applies itself, whatever the pipeline.
-_ENGINE_FIELDS = ("prompt_path", "seed", "generator_device", "diffusers_kwargs", "speedup", "cache_plan")
+_ENGINE_FIELDS = ("prompt_path", "seed", "generator_device", "diffusers_kwargs", *CACHE_FIELDS, *LORA_FIELDS)
 _PIPELINE_FIELDS = tuple(field for field in Request.model_fields if field not in _ENGINE_FIELDS)
 _RESERVED = {
     "generator": "give seed",
