@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import redirect_stdout
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from unittest import mock
@@ -275,3 +276,17 @@ def test_psnr_does_not_wrap_around():
     assert tuned_psnr(black, white) == tuned_psnr(white, black) == 0
     sound = np.array([[0.01, -0.01]], np.float32)
     assert tuned_psnr(white | {"samples": sound * 0.9}, white | {"samples": sound}) == pytest.approx(20, abs=1e-3)
+
+
+def test_the_block_cache_is_a_candidate(cli, folder, monkeypatch):
+    monkeypatch.setattr(
+        Bench, "score_plan", lambda *args, score=Bench.score_plan, **named: spoilt(score(*args, **named))
+    )
+    command = ["--model-path", folder("flux"), *TINY, "--num-inference-steps", 12]
+    assert "Wrote the block cache plan" in cli("tune", *command, "--speedup", 2).out
+    assert Plan.load("plan.json").score.cut == pytest.approx(96 / 47)  # 5 steps of 8 blocks, and 7 of 1
+    assert "94 of 192 blocks" in cli("generate", *command, "--cache-plan", "plan.json").err
+
+
+def spoilt(candidate):
+    return replace(candidate, score=candidate.score.model_copy(update={"mean_psnr": 0}))

@@ -38,6 +38,18 @@ def read_json(path: Path, field: str) -> Any:
         raise RequestError(f"{path} is not valid JSON ({one_line(error)}); correct it", field) from error
 
 
+def read_data(path: Path, field: str) -> Any:
+    """JSON or YAML, by the extension: YAML 1.1 is nearly, but not quite, a superset of JSON."""
+    import yaml
+
+    if path.suffix.lower() == ".json":
+        return read_json(path, field)
+    try:
+        return yaml.safe_load(read_text(path, field)) or {}
+    except (RecursionError, yaml.YAMLError) as error:
+        raise RequestError(f"{path} is not valid YAML ({one_line(error)}); correct it", field) from error
+
+
 def check_writable(path: Path) -> None:
     """Make the folder for `path` and prove that it takes files, before any work is spent on filling it."""
     try:

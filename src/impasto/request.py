@@ -19,7 +19,7 @@ MAX_PROMPT_CHARS = 100_000
 MAX_SEED = 2**63 - 1
 
 # Options that may be given when loading too, as defaults for requests.
-CACHE_FIELDS = ("speedup", "cache_plan")
+CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config")
 LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname")
 
 
@@ -54,6 +54,14 @@ class Request(Schema):
     lora_nickname: list[str] | None = Field(None, description="names for LoRAs, by which later requests choose them")
     speedup: Float | None = Field(None, ge=1, le=100, description="call the denoiser this many times less often")
     cache_plan: Any = Field(None, description="a plan from `impasto tune`")
+    cache_backend: Literal["none", "cache_dit"] | None = Field(None, description="cache_dit is the block cache")
+    cache_config: dict[str, Any] | None = Field(None, description="the block cache's settings")
+    cache_dit_config: Any = Field(None, description="the block cache's settings, as cache-dit's YAML file")
+
+    @field_validator("cache_backend", mode="before")
+    @classmethod
+    def _dash(cls, value: Any) -> Any:
+        return "cache_dit" if value == "cache-dit" else value
 
     @field_validator("prompt", "negative_prompt")
     @classmethod
@@ -93,8 +101,15 @@ class Request(Schema):
     def _consistent(self) -> Self:
         if self.prompt is not None and self.prompt_path is not None:
             raise RequestError("cannot be given with prompt; drop one", "prompt_path")
-        if self.speedup is not None and self.cache_plan is not None:
-            raise RequestError("cannot be given with cache_plan, which has its own; drop one", "speedup")
+        methods = [field for field in CACHE_FIELDS if getattr(self, field) not in (None, "none")]
+        if self.cache_backend == "cache_dit" and methods[-1] in ("cache_config", "cache_dit_config"):
+            methods.remove("cache_backend")
+        if len(methods) > 1:
+            raise RequestError(
+                f"cannot be given with {methods[1]}, as a run skips work in one way; drop one", methods[0]
+            )
+        if self.cache_backend == "none" and (self.cache_config, self.cache_dit_config) != (None, None):
+            raise RequestError("is none, so the cache's settings would do nothing; drop one", "cache_backend")
         if self.mask_path is not None and self.image_path is None:
             raise RequestError("needs a picture to mask; add image_path", "mask_path")
         sizes = ("height", "width", "num_frames", "num_outputs_per_prompt")

@@ -56,6 +56,7 @@ class Plan(Schema):
     first_loop: int = Field(ge=1)  # the steps that the sampler announces for its first loop
     computed: list[int]
     weights: list[list[Weights | None]] = Field([], repr=False)  # [step][stream]; else the unfitted rule
+    cache_config: dict[str, Any] | None = None  # the block cache's settings, where that scored best
     score: Score | None = None
 
     @model_validator(mode="after")

@@ -38,8 +38,9 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
 
 
 def _summary(metrics: list[dict[str, Any]], outputs: list[Request]) -> str:
-    keys = ("total_duration_ms", "denoiser_calls_computed", "denoiser_calls_total")
-    duration, computed, total = (sum(m[key] for m in metrics) for key in keys)
+    keys = ("total_duration_ms", "denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
+    duration, computed, total, blocks, all_blocks = (sum(m[key] for m in metrics) for key in keys)
     first, last = outputs[0].seed, outputs[-1].seed
     made = f"1 output, seed {first}," if len(outputs) == 1 else f"{len(outputs)} outputs, seeds {first} to {last},"
-    return f"Made {made} in {duration / 1000:.2f} s with {computed} of {total} denoiser calls."
+    work = f"{computed} of {total} denoiser calls and {blocks} of {all_blocks} blocks"
+    return f"Made {made} in {duration / 1000:.2f} s with {work}."

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from impasto.cache.forecast import Forecast, PlannedForecast
+from impasto.cache.block_settings import read_cache_file
+from impasto.cache.blocks import NO_STACK
 from impasto.cache.plan import Plan, Target
+from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
@@ -36,15 +38,15 @@ class Admission:
         self._device = choose_device(checkpoint.options.device)
         given = Request.parse(defaults).given()
         self.loras = LoraShelf(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
-        self._cache = {field: given[field] for field in CACHE_FIELDS if field in given}
-        if "cache_plan" in self._cache:
-            plan = self._cache["cache_plan"] = Plan.load(self._cache["cache_plan"])
-            self._check_model(plan.fitted_for)
+        cache = Request.parse({field: given.get(field) for field in CACHE_FIELDS})
+        self._cache = self._read_cache(cache).given()
 
     def admit(self, values: Mapping[str, Any]) -> Call:
-        if all(values.get(field) is None for field in CACHE_FIELDS):
-            values = {**values, **self._cache}
         request = Request.parse(values)
+        asked = {field: value for field, value in request.given().items() if field in CACHE_FIELDS}
+        if asked.items() <= self._cache.items():
+            request = request.but(**self._cache)
+        request = self._read_cache(request)
         if request.generator_device not in (None, "cpu", self._device.type):
             raise RequestError(
                 f"is {request.generator_device}, but the device is {self._device}; use cpu", "generator_device"
@@ -52,10 +54,7 @@ class Admission:
         call = resolve(self.loras.admit(request), self.checkpoint)
         if request.cache_plan is None:
             return call
-        plan = Plan.load(request.cache_plan)
-        self._check_model(plan.fitted_for)
-        warnings = _compare(plan.fitted_for, self.target(call))
-        return replace(call, request=call.request.but(cache_plan=plan), warnings=call.warnings + warnings)
+        return replace(call, warnings=call.warnings + _compare(request.cache_plan.fitted_for, self.target(call)))
 
     def target(self, call: Call) -> Target:
         """What a plan fitted on this call would be fitted for."""
@@ -73,18 +72,28 @@ class Admission:
             settings={field: values[field] for field in _SOFT_FIELDS if field in values},
         )
 
+    def _read_cache(self, request: Request) -> Request:
+        """Put the contents of the cache options' files in their place, and check them against the model."""
+        if request.cache_plan is not None:
+            request = request.but(cache_plan=Plan.load(request.cache_plan))
+            self._check_model(request.cache_plan.fitted_for)
+        if request.cache_dit_config is not None:
+            request = request.but(cache_dit_config=read_cache_file(request.cache_dit_config))
+        if block_config_for(request, self.checkpoint):
+            if "unet" in self.checkpoint.components:
+                raise RequestError(NO_STACK, "cache_backend")
+            if "secondary" in (request.cache_config or {}) and "transformer_2" not in self.checkpoint.components:
+                raise RequestError("has secondary, but this model has one transformer; drop that", "cache_config")
+            if request.cache_plan is None:
+                request = request.but(cache_backend="cache_dit")
+        return request
+
     def _check_model(self, fitted: Target) -> None:
         name, scheduler = self.checkpoint.name, self.checkpoint.scheduler[0]
         if fitted.fingerprint != self.checkpoint.fingerprint:
             raise _misfit(f"the model {fitted.model}, and {name} has other weights")
         if fitted.scheduler != scheduler:
             raise _misfit(f"the scheduler {fitted.scheduler}, not {scheduler}")
-
-
-def forecast_for(request: Request) -> Forecast | None:
-    if request.cache_plan is not None:
-        return PlannedForecast(request.cache_plan)
-    return Forecast(request.speedup) if request.speedup is not None and request.speedup > 1 else None
 
 
 def _compare(fitted: Target, asked: Target) -> list[str]:

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,10 @@ class DenoiserCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     ambient: Ambient
+    around: AbstractContextManager[None]  # the block cache, if any
 
     def run(self) -> Any:
-        with self.ambient.modes():
+        with self.ambient.modes(), self.around:
             return self.denoiser(*self.args, **self.kwargs)
 
 
@@ -85,14 +87,15 @@ class SchedulerCall:
             changes["generator"] = generator.clone_state()
         return next_latent(self._run(changes))
 
-    def steps_ahead(self) -> int:
-        """How many steps this loop has, counting this one. Picture-to-picture starts part of the way in."""
+    def levels_ahead(self) -> list[float]:
+        """This loop's timesteps from this one on, as shares of the range. Picture-to-picture starts part way in."""
         timesteps = torch.as_tensor(getattr(self.scheduler, "timesteps", ())).cpu()
         start = getattr(self.scheduler, "begin_index", None)
         if start is None and (timestep := self._bound.arguments.get("timestep")) is not None and timesteps.ndim == 1:
             matches = (timesteps == torch.as_tensor(timestep).max().cpu()).nonzero()
             start = int(matches[0]) if len(matches) else 0
-        return max(1, len(timesteps) - (start or 0))
+        scale = getattr(self.scheduler, "config", {}).get("num_train_timesteps", 1)
+        return [float(timestep.max()) / scale for timestep in timesteps[start:]] or [1.0]
 
     def noise_state(self) -> Hashable:
         """Changes across a step if the sampler draws noise."""

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from impasto.cache.forecast import Forecast
-from impasto.engine.admission import forecast_for
 from impasto.engine.job import Job, Progress, Work
 from impasto.engine.meter import Meter
 from impasto.engine.run import Run
+from impasto.engine.shortcuts import forecast_for
 from impasto.models.model import Model
 from impasto.models.outputs import Media
 from impasto.models.resolve import Call
@@ -34,6 +34,8 @@ def generate(model: Model, call: Call, job: Job[Result]) -> Work[Result]:
         requests += [request.but(**delivered | request.given())] * len(media)
         warnings += _adjustments(request, delivered, media) + media.warnings
         warnings += _forecast_warnings(forecast, run.seam.steps)
+        if run.seam.blocks and not (run.seam.blocks.usable and run.seam.steps):
+            warnings.append("cache_backend: this pipeline's blocks or steps cannot be cached; try --speedup")
 
     job.warnings = list(dict.fromkeys(warnings))
     job.progress = Progress(len(outputs), len(outputs), run.seam.steps, run.seam.steps)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from impasto.cache.blocks import block_lists
 from impasto.models.devices import memory_mb
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
@@ -19,11 +20,13 @@ class Meter:
         self._counts: Counter[str] = Counter()
         self._stages = {"encode": 0.0, "denoise": 0.0, "decode": 0.0}
         self._steps: list[float] = []
+        self._skipped: list[list[int]] = []
         self._memory = {"before_forward": memory_mb(device)}
         self._marks: list[Any] = []  # of this run: its start, its first denoiser call, and each step's end
 
     def begin_run(self) -> None:
         self._marks = [self._now()]
+        self._skipped.append([])
 
     def denoising(self) -> None:
         if len(self._marks) == 1:
@@ -32,9 +35,11 @@ class Meter:
     def stepped(self, index: int) -> None:
         self._marks[index + 2 :] = [self._now()]
 
-    def count(self, denoiser: Any, computed: bool) -> None:
-        blocks = _blocks(denoiser)
-        self._counts.update(dict(zip(_COUNTS, (1, computed, blocks, blocks * computed), strict=True)))
+    def count(self, denoiser: Any, step: int, computed: bool, skipped_blocks: int = 0) -> None:
+        blocks = sum(map(len, block_lists(denoiser).values()))
+        self._counts.update(dict(zip(_COUNTS, (1, computed, blocks, blocks * computed - skipped_blocks), strict=True)))
+        if (skipped_blocks or not computed) and self._skipped[-1][-1:] != [step]:
+            self._skipped[-1].append(step)
 
     def end_run(self) -> None:
         spans = [self._between(*pair) for pair in pairwise([*self._marks, self._now()])]
@@ -49,6 +54,7 @@ class Meter:
     def metrics(self) -> dict[str, Any]:
         return {name: int(self._counts[name]) for name in _COUNTS} | {
             "total_duration_ms": (time.perf_counter() - self._started) * 1000,
+            "steps_skipped": self._skipped,
             "stages": self._stages,
             "steps": self._steps,
             "memory_snapshots": self._memory | {"after_forward": memory_mb(self._device)},
@@ -65,8 +71,3 @@ class Meter:
             return float(end - start) * 1000
         end.synchronize()
         return float(start.elapsed_time(end))
-
-
-def _blocks(denoiser: Any) -> int:
-    lists = [(name, child) for name, child in denoiser.named_children() if isinstance(child, torch.nn.ModuleList)]
-    return sum(len(child) for name, child in lists if "block" in name or "layer" in name)

@@ -14,6 +14,7 @@ from impasto.cache.forecast import Forecast
 from impasto.engine.ambient import Ambient
 from impasto.engine.meter import Meter
 from impasto.engine.seam import Seam
+from impasto.engine.shortcuts import block_cache_for
 from impasto.engine.view import make_view
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models.model import Model
@@ -33,7 +34,7 @@ class Run:
         self._warnings = _Warnings()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
         self._ambient = Ambient(model, request)
-        self.seam = Seam(forecast, self._ambient, meter, self._generator)
+        self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
 
     def work(self, report: Callable[[int, int | None], None] | None = None) -> Generator[Any, Any, Media]:
         """Yields what the pipeline waits for, and is sent each answer. Closing it unwinds the pipeline."""

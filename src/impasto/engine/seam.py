@@ -3,11 +3,13 @@
 import functools
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any, Self
 
 import greenlet
 import torch
 
+from impasto.cache.blocks import BlockCache
 from impasto.cache.forecast import Forecast, Step
 from impasto.engine.ambient import Ambient
 from impasto.engine.calls import DenoiserCall, SchedulerCall, layout, next_latent, only_tensors
@@ -30,8 +32,16 @@ class Seam:
     something of the right shape to work on. The forecast replaces the result on its way into the scheduler.
     """
 
-    def __init__(self, forecast: Forecast | None, ambient: Ambient, meter: Meter, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        forecast: Forecast | None,
+        blocks: BlockCache | None,
+        ambient: Ambient,
+        meter: Meter,
+        generator: torch.Generator,
+    ) -> None:
         self.forecast = forecast
+        self.blocks = blocks
         self.index = -1  # of the current step, over all loops
         self.expected: int | None = None  # the steps of the loops so far
         self.latent: torch.Tensor | None = None
@@ -64,14 +74,19 @@ class Seam:
             self._stepped = False
             self._seen.clear()
             self._meter.denoising()
-        key = self._nth((id(denoiser), layout(args), layout(kwargs))) if self.forecast else None
+            if self.blocks and self._new_loop:
+                self.blocks.begin_loop()
+        # A call's branch: its layout, and how many like it came before in this step. Parity would not do.
+        key = self._nth((id(denoiser), layout(args), layout(kwargs))) if self.forecast or self.blocks else None
         if first and self.forecast:
             self._decide(self.forecast, key)
-        skip = not self._real and key in self._last_outputs
-        self._meter.count(denoiser, computed=not skip)
-        if skip:
+        if not self._real and key in self._last_outputs:
+            self._meter.count(denoiser, self.index, computed=False)
             return self._last_outputs[key]
-        output = wait_for(DenoiserCall(denoiser, args, kwargs, self._ambient))
+        blocks = self.blocks if self._seen.total() <= _MAX_CALLS_A_STEP else None
+        around = blocks.during(denoiser, key, self.index) if blocks else nullcontext()
+        output = wait_for(DenoiserCall(denoiser, args, kwargs, self._ambient, around))
+        self._meter.count(denoiser, self.index, computed=True, skipped_blocks=blocks.skipped if blocks else 0)
         # An output that holds a cache object cannot be reused. Nor is a loop with no scheduler worth remembering.
         if self.forecast and only_tensors(output) and self._seen.total() <= _MAX_CALLS_A_STEP:
             self._last_outputs[key] = output
@@ -84,10 +99,12 @@ class Seam:
         forecast = self.forecast if call.can_forecast else None
         if self._new_loop and not self._stepped:
             self._new_loop = False
-            length = call.steps_ahead()
-            self.expected = self.index + length
+            levels = call.levels_ahead()
+            self.expected = self.index + len(levels)
+            if self.blocks:
+                self.blocks.announce(self.index, levels)
             if forecast:
-                forecast.begin_loop(self.index, length)
+                forecast.begin_loop(self.index, len(levels))
         self._stepped = True
         result = self._forecast_step(forecast, call) if forecast else call.run()
         self.latent = result[0] if isinstance(result, tuple | dict) else None

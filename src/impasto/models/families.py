@@ -1,7 +1,7 @@
 """What cannot be learnt by watching a pipeline. A model with no row here runs all the same."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from impasto.options import Precision
@@ -13,12 +13,21 @@ class Family:
     flag: str | None = None  # a key of model_index.json that must be true
     fps: float = 24  # the rate it was trained at, for pipelines that take none
     vae_precision: Precision | None = None
+    block_cache: Mapping[str, Any] = field(default_factory=dict)  # over the servers' defaults
+    second_block_cache: Mapping[str, Any] = field(default_factory=dict)  # for the second transformer
+    one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
+
+
+_SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
 
 
 # The first match wins.
 FAMILIES = (
     Family("Wan", flag="expand_timesteps", fps=24, vae_precision="fp32"),
-    Family("Wan", fps=16, vae_precision="fp32"),
+    Family("Wan", fps=16, vae_precision="fp32", second_block_cache=_SECOND_EXPERT),
+    Family("Flux2Klein", block_cache={"Fn_compute_blocks": 2}),
+    Family("Flux2"),
+    Family("Flux", one_stack=True),
     Family("Allegro", fps=15, vae_precision="fp32"),
     Family("AnimateDiff", fps=8),
     Family("CogVideoX", fps=8),

@@ -1,6 +1,7 @@
 """The test bench of a tuning: its full runs, and the fitting and scoring of candidates against them."""
 
 import functools
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from impasto.cache.plan import Plan, Score
-from impasto.cache.schedule import Bend
+from impasto.cache.schedule import MIN_COMPUTED, Bend, spread
 from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
 from impasto.errors import GenerationError, RequestError
@@ -69,7 +70,8 @@ class Bench:
         self.trajectories = [self._record(0, len(self._to_fit))]
         self.steps = self.trajectories[0].steps
         self.thumbnails: list[Image.Image] = []
-        self._full_calls = self._full_ms = 0.0
+        self._full_work = self._full_ms = 0.0
+        self._always_run: float | None = None  # the share of a cached call's blocks
 
     def run_references(self) -> None:
         room = _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values)
@@ -77,7 +79,7 @@ class Bench:
         self.trajectories += [self._record(number, count) for number in range(1, count)]
         for number, request in enumerate(self.held_out):
             result = self._generate("Full runs to score against", number, replace(self.call, request=request))
-            self._full_calls += result.metrics["denoiser_calls_computed"]
+            self._full_work += _work(result)
             self._full_ms += result.metrics["total_duration_ms"]
             found = tracks(result)
             self.thumbnails += _thumbnail(number, found)
@@ -90,15 +92,32 @@ class Bench:
         return self._await(job, f"Fitting {count} of {self.steps} steps")
 
     def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
-        plan = Plan(
-            fitted_for=self._engine.admission.target(self.call),
-            steps=self.steps,
-            first_loop=self.trajectories[0].first_loop,
-            computed=fitted.computed,
-            weights=fitted.weights if weighted else [],
-        )
+        plan = self._plan(computed=fitted.computed, weights=fitted.weights if weighted else [])
         label = f"Scoring {len(plan.computed)} of {self.steps} steps"
         return self._score("fitted" if weighted else "unfitted", label, self.call.arguments, plan)
+
+    def score_block_cache(self, cut: float, order: int) -> Candidate | None:
+        """TaylorSeer on evenly spread steps, as many as `cut` leaves after the first block of every call."""
+        settings: dict[str, Any] = {"Fn_compute_blocks": 1, "enable_taylorseer": True, "taylorseer_order": order}
+        settings |= {"steps_computation_policy": "static"}
+        try:
+            if self._always_run is None:  # measured, since a model may have several stacks
+                probe = self.held_out[0].but(speedup=None, cache_config=settings | {"steps_computation_mask": [1, 0]})
+                metrics = self._generate("Trying the block cache", 0, replace(self.call, request=probe)).metrics
+                cached = len(metrics["steps_skipped"][0]) / self.steps
+                self._always_run = (
+                    1 - (1 - metrics["blocks_computed"] / metrics["blocks_total"]) / cached if cached else 1
+                )
+        except (RequestError, GenerationError):
+            self._always_run = 1
+        share = self._always_run
+        count = math.floor(self.steps * (1 / cut - share) / (1 - share) + 1e-6) if share < 1 else 0
+        if count < MIN_COMPUTED:
+            return None
+        computed = spread(count, self.steps)
+        mask = [int(step in computed) for step in range(self.steps)]
+        plan = self._plan(computed=computed, cache_config=settings | {"steps_computation_mask": mask})
+        return self._score("block cache", "Scoring the block cache", self.call.arguments, plan)
 
     def score_fewer_steps(self, cut: float) -> Candidate | None:
         """The baseline of simply asking for fewer steps, where the pipeline lets one ask."""
@@ -112,8 +131,12 @@ class Bench:
         except RequestError:
             return None
 
+    def _plan(self, **fields: Any) -> Plan:
+        target = self._engine.admission.target(self.call)
+        return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
+
     def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:
-        psnrs, thumbnails, calls, duration = [], [], 0, 0.0
+        psnrs, thumbnails, work, duration = [], [], 0, 0.0
         for number, request in enumerate(self.held_out):
             call = replace(self.call, request=request.but(cache_plan=plan), arguments=arguments)
             try:
@@ -126,11 +149,11 @@ class Bench:
             reference = {name: np.load(self._scratch / f"{number}-{name}.npy", mmap_mode="r") for name in found}
             psnrs.append(psnr(found, reference))
             thumbnails += _thumbnail(number, found)
-            calls += result.metrics["denoiser_calls_computed"]
+            work += _work(result)
             duration += result.metrics["total_duration_ms"]
         score = Score(
             samples=len(psnrs),
-            cut=self._full_calls / calls,
+            cut=self._full_work / work,
             speed=self._full_ms / duration,
             mean_psnr=statistics.fmean(psnrs),
             worst_psnr=min(psnrs),
@@ -153,6 +176,10 @@ class Bench:
                     return job.result()
         finally:
             job.cancel()
+
+
+def _work(result: Result) -> int:
+    return int(result.metrics["blocks_computed"] or result.metrics["denoiser_calls_computed"])
 
 
 def _thumbnail(number: int, found: Tracks) -> list[Image.Image]:

@@ -12,7 +12,7 @@ from impasto.tune.bench import Candidate
 from impasto.tune.search import Tuning
 
 COLUMNS = ("Method", "Work cut", "Measured speed", "Mean PSNR", "Worst PSNR")
-_COLOURS = {"fitted": "#c2410c", "unfitted": "#2563eb", "fewer steps": "#6b7280"}
+_COLOURS = {"fitted": "#c2410c", "unfitted": "#2563eb", "block cache": "#15803d", "fewer steps": "#6b7280"}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1f2937 }
 table { border-collapse: collapse; margin: 1rem 0 }
@@ -44,7 +44,7 @@ def render(tuning: Tuning) -> str:
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1>
-<p>The {tuning.best.method} plan was kept. It calls the denoiser at {len(plan.computed)} of {plan.steps} steps:
+<p>The {tuning.best.method} plan was kept. It runs the whole denoiser at {len(plan.computed)} of {plan.steps} steps:
 {", ".join(map(str, plan.computed))}. Weights were fitted on {tuning.fitted_on} runs.
 Every figure here is from {len(tuning.held_out)} other runs, against the same runs in full.</p>
 {_table(COLUMNS, [cells(candidate) for candidate in shown])}

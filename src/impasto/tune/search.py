@@ -15,7 +15,7 @@ from impasto.engine.admission import Admission
 from impasto.engine.engine import Engine
 from impasto.errors import GenerationError, RequestError
 from impasto.models.resolve import Call
-from impasto.request import Request
+from impasto.request import CACHE_FIELDS, Request
 from impasto.tune.bench import Bench, Candidate, Reporter, split
 from impasto.tune.fit import Fit
 
@@ -54,8 +54,9 @@ def admit_goal(admission: Admission, values: Mapping[str, Any], min_psnr: float 
         raise RequestError("give one goal: either speedup or min_psnr")
     if request.speedup == 1:
         raise RequestError("must be above 1 for there to be anything to tune", "speedup")
-    if request.cache_plan is not None:
-        raise RequestError("is what tuning makes, not what it takes; drop it", "cache_plan")
+    for field in CACHE_FIELDS:
+        if field != "speedup" and getattr(request, field) is not None:
+            raise RequestError("is for tuning to choose; drop it", field)
     defaults = {"seed": 0}
     if request.prompt is None and request.prompt_path is None:
         defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS
@@ -75,6 +76,7 @@ def tune(engine: Engine, goal: Goal, report: Reporter = lambda label, done: None
         bench.run_references()
         search = _Search(bench)
         count = search.for_speedup(goal.speedup) if goal.speedup else search.for_floor(goal.min_psnr or 0)
+        search.block_cache(count)
         best = search.best(count)
         if curve:
             for factor in (0.7, 1.4, 2):
@@ -154,6 +156,13 @@ class _Search:
         others = [fit for steps, fit in self._fits.items() if len(steps) == count and fit.computed != even.computed]
         for fit in sorted(others, key=lambda fit: -fit.closeness)[:_FINALISTS]:
             self._keep(count, self._bench.score_plan(fit, weighted=True))
+
+    def block_cache(self, count: int) -> None:
+        """At no more work than the best forecast does."""
+        cut = self._min_cut or self.best(count).score.cut
+        for order in (1, 2):
+            candidate = self._bench.score_block_cache(cut, order)
+            self._keep(count, candidate if candidate and candidate.score.cut >= cut - 1e-6 else None)
 
     def baseline(self, count: int) -> None:
         self._keep(count, self._bench.score_fewer_steps(self._bench.steps / count))

@@ -1,0 +1,168 @@
+"""One stack of blocks under the block cache.
+
+Which of a block's outputs feeds which argument of the next is learnt by watching the run's first call, so no model
+needs an adapter.
+"""
+
+import functools
+import inspect
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from impasto.cache.block_policy import Branch, Residual, Segment
+from impasto.cache.block_settings import BlockSettings
+
+
+@dataclass
+class _Call:
+    """Where the current denoiser call stands."""
+
+    entry: Any = None  # the main stream, on entering the stack
+    previous: Any = None  # the last block's output, while the wiring is being learnt
+    # Of the open segment:
+    start: dict[str, Any] = field(default_factory=dict)
+    last: int = -1
+    signal: Any = None
+    skipping: bool = False
+    passed_on: Any = None
+
+
+class _StandIn:
+    def __init__(self, stack: "Stack", place: int) -> None:
+        self._stack = stack
+        self._place = place
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stack.run(self._place, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stack.blocks[self._place], name)
+
+
+class Stack:
+    def __init__(self, lists: dict[str, Any], settings: BlockSettings, extrapolate_all: bool, index: int) -> None:
+        self.blocks = [block for blocks in lists.values() for block in blocks]
+        places = iter(range(len(self.blocks)))
+        self.places = {name: [next(places) for _ in blocks] for name, blocks in lists.items()}
+        middle = range(settings.Fn_compute_blocks, len(self.blocks) - settings.Bn_compute_blocks)
+        # The last block of each segment, by its first. Pruning decides block by block.
+        self._prunes = settings.cache_type == "DBPrune"
+        self.segments = {i: i for i in middle} if self._prunes else {middle[0]: middle[-1]} if middle else {}
+        names = _parameters(self.blocks[0].__class__)
+        self._main = "hidden_states" if "hidden_states" in names else names[0]
+        self._settings = settings
+        self._order = settings.taylorseer_order if settings.enable_taylorseer else 0
+        self._extrapolate_all = extrapolate_all
+        self._wiring: dict[int, str] = {}  # which argument each place of a block's output becomes
+        self._single = True  # whether blocks return a bare tensor
+        self._learning = True
+        self._first = index
+        self._mask: list[int] | None = None
+        self._branches: dict[Hashable, tuple[Branch, int]] = {}  # each with the step that it counts from
+        self._calls, self._refresh_at, self._refreshed = 0, settings.force_refresh_step_hint, False
+        self._call = _Call()
+        self.skipped = 0
+
+    def stand_ins(self) -> dict[str, list[Any]]:
+        return {name: [_StandIn(self, place) for place in places] for name, places in self.places.items()}
+
+    def begin_call(self, branch: Hashable, index: int, end: int | None) -> None:
+        if self._calls == self._refresh_at:
+            self._branches.clear()
+            self._calls, self._refreshed = 0, True
+            if self._settings.force_refresh_step_policy == "once":
+                self._refresh_at = None
+        self._calls += 1
+        if branch not in self._branches:
+            self._branches[branch] = Branch(self._settings), index if self._refreshed else self._first
+        self._branch, origin = self._branches[branch]
+        self._step = index - origin
+        if self._mask is None and end is not None:
+            self._mask = self._settings.mask(end - self._first)
+        self.skipped = 0
+        self._call = _Call()
+
+    def end_call(self) -> bool:
+        """Whether anything can be reused."""
+        self._learning = not self._wiring
+        self._call = _Call()
+        return any(segment.signal is not None for segment in self._branch.segments.values())
+
+    def run(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        block = self.blocks[place]
+        if place == 0 or place in self.segments or self._learning:
+            inputs = dict(zip(_parameters(block.__class__), args, strict=False)) | kwargs
+            self._learn(inputs)
+            if place == 0:
+                self._call.entry = inputs.get(self._main)
+            elif place in self.segments:
+                self._open(place, inputs)
+        if self._call.skipping:
+            self.skipped += 1
+            return self._close_skipped() if place == self._call.last else self._call.passed_on
+        output = block(*args, **kwargs)
+        if self._learning:
+            self._call.previous = output
+        if place == self._call.last:
+            self._close_computed(output)
+        return output
+
+    def _learn(self, inputs: dict[str, Any]) -> None:
+        if self._call.previous is None:
+            return
+        self._single = not isinstance(self._call.previous, tuple | list)
+        for place, output in enumerate(_as_tuple(self._call.previous)):
+            if name := next((name for name, value in inputs.items() if value is output is not None), None):
+                self._wiring[place] = name
+
+    def _open(self, place: int, inputs: dict[str, Any]) -> None:
+        main: Any = inputs.get(self._main)
+        if (
+            not all(isinstance(t, torch.Tensor) for t in (main, self._call.entry))
+            or main.shape != self._call.entry.shape
+        ):
+            return
+        self._segment = self._branch.segments.setdefault(place, Segment())
+        self._call.start, self._call.last = inputs, self.segments[place]
+        self._call.signal = main if self._prunes else main - self._call.entry
+        self._call.skipping = self._branch.reuses(self._segment, self._call.signal, self._step, self._mask)
+        if self._call.skipping:
+            self._call.passed_on = self._packed([inputs[self._wiring[place]] for place in sorted(self._wiring)])
+
+    def _close_skipped(self) -> Any:
+        # From the segment's own input: whatever the model adds between blocks is in the residual already.
+        self._call.skipping = False
+        residuals = self._segment.residuals
+        return self._packed(
+            [name and self._call.start[name] + residuals[name].at(self._step) for name in self._segment.outputs]
+        )
+
+    def _close_computed(self, output: Any) -> None:
+        segment, outputs = self._segment, _as_tuple(output)
+        streams = {self._wiring.get(place, ""): value for place, value in enumerate(outputs) if value is not None}
+        starts = {name: self._call.start.get(name) for name in streams}
+        if not all(isinstance(t, torch.Tensor) and t.shape == streams[name].shape for name, t in starts.items()):
+            segment.signal = None
+            return
+        for name, value in streams.items():
+            if name not in segment.residuals:
+                order = self._order if self._extrapolate_all or name == self._main else 0
+                segment.residuals[name] = Residual(order, self._step)
+            segment.residuals[name].update(value - starts[name], self._step)
+        segment.signal = self._call.signal
+        segment.outputs = tuple(None if value is None else self._wiring[place] for place, value in enumerate(outputs))
+
+    def _packed(self, values: list[Any]) -> Any:
+        return values[0] if self._single else tuple(values)
+
+
+def _as_tuple(output: Any) -> tuple[Any, ...]:
+    return tuple(output) if isinstance(output, tuple | list) else (output,)
+
+
+@functools.cache
+def _parameters(block_class: Any) -> list[str]:
+    return list(inspect.signature(block_class.forward).parameters)[1:]

@@ -1,0 +1,88 @@
+"""The block cache: inside a denoiser call, skip the middle blocks and add what they added before.
+
+For the length of one call, the denoiser's lists of blocks are shadowed by lists of stand-ins.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from impasto.cache.block_settings import BlockConfig
+from impasto.cache.block_stack import Stack
+from impasto.errors import RequestError
+
+NO_STACK = "this model has no stack of transformer blocks to cache; use --speedup, which needs none"
+
+
+def block_lists(denoiser: Any) -> dict[str, torch.nn.ModuleList]:
+    lists = {name: child for name, child in denoiser.named_children() if isinstance(child, torch.nn.ModuleList)}
+    return {name: blocks for name, blocks in lists.items() if ("block" in name or "layer" in name) and len(blocks)}
+
+
+def stack_names(denoiser: Any, joined: bool) -> list[list[str]]:
+    """The lists that make up each stack. A UNet's change the shape, and so have no residual."""
+    names = list(block_lists(denoiser))
+    if "down_blocks" in names:
+        return []
+    return [names] if joined and names else [[name] for name in names]
+
+
+class BlockCache:
+    """One run's cache, with a history for each transformer, stack and guidance branch."""
+
+    def __init__(self, config: BlockConfig, joined: bool, second: Any, boundary_ratio: float | None) -> None:
+        """`joined` makes one stack of all lists. `second` is the transformer that takes over at `boundary_ratio`."""
+        self._config = config
+        self._joined = joined
+        self._second = second
+        self._boundary_ratio = boundary_ratio
+        self._stacks: dict[int, list[Stack]] = {}
+        self._ends: list[int] = []
+        self.skipped = 0  # blocks, in the last call
+        self.usable = False  # whether any stack's blocks turned out to hand their streams straight on
+
+    def begin_loop(self) -> None:
+        self._stacks.clear()
+        self._ends = []
+
+    def announce(self, index: int, noise_levels: list[float]) -> None:
+        """The loop's timesteps from step `index`, from 1 down to 0. They tell how many steps each transformer has."""
+        self._ends = [index + len(noise_levels)]
+        if self._boundary_ratio is not None:
+            self._ends.insert(0, index + sum(level >= self._boundary_ratio for level in noise_levels))
+
+    @contextmanager
+    def during(self, denoiser: Any, branch: Hashable, index: int) -> Iterator[None]:
+        """Around the denoiser's call for `branch` at step `index`."""
+        if id(denoiser) not in self._stacks:
+            self._stacks[id(denoiser)] = self._find_stacks(denoiser, index)
+        stacks = self._stacks[id(denoiser)]
+        end = next((end for end in self._ends if end > index), None)
+        for stack in stacks:
+            stack.begin_call(branch, index, end)
+            vars(denoiser).update(stack.stand_ins())  # found before the module's own children
+        try:
+            yield
+        finally:
+            self.skipped = sum(stack.skipped for stack in stacks)
+            for stack in stacks:
+                self.usable |= stack.end_call()
+                for name in stack.places:
+                    del vars(denoiser)[name]
+
+    def _find_stacks(self, denoiser: Any, index: int) -> list[Stack]:
+        settings = self._config.second if denoiser is self._second else self._config.first
+        stacks = [
+            Stack({name: getattr(denoiser, name) for name in names}, settings, self._config.extrapolate_all, index)
+            for names in stack_names(denoiser, self._joined)
+        ]
+        if not stacks:
+            raise RequestError(NO_STACK, "cache_backend")
+        if not any(stack.segments for stack in stacks):
+            most = max(len(stack.blocks) for stack in stacks)
+            raise RequestError(
+                f"with Bn_compute_blocks it leaves none of {most} blocks to skip; lower it", "Fn_compute_blocks"
+            )
+        return [stack for stack in stacks if stack.segments]

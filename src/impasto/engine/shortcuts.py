@@ -1,0 +1,28 @@
+"""The ways that a run may skip work, made afresh for each run from its resolved request."""
+
+from impasto.cache.block_settings import BlockConfig, block_config
+from impasto.cache.blocks import BlockCache
+from impasto.cache.forecast import Forecast, PlannedForecast
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.model import Model
+from impasto.request import Request
+
+
+def forecast_for(request: Request) -> Forecast | None:
+    if request.cache_plan is not None:
+        return None if request.cache_plan.cache_config else PlannedForecast(request.cache_plan)
+    return Forecast(request.speedup) if request.speedup is not None and request.speedup > 1 else None
+
+
+def block_config_for(request: Request, checkpoint: Checkpoint) -> BlockConfig | None:
+    if request.cache_plan is not None:
+        request = request.but(cache_config=request.cache_plan.cache_config)
+    return block_config(request, checkpoint.family.block_cache, checkpoint.family.second_block_cache)
+
+
+def block_cache_for(request: Request, model: Model) -> BlockCache | None:
+    checkpoint = model.checkpoint
+    if (config := block_config_for(request, checkpoint)) is None:
+        return None
+    second = getattr(model.pipeline, "transformer_2", None)
+    return BlockCache(config, checkpoint.family.one_stack, second, checkpoint.index.get("boundary_ratio"))
