@@ -1,0 +1,31 @@
+"""Autoencoders and schedulers that several families use."""
+
+import diffusers as D
+
+
+def image_vae(model=D.AutoencoderKL, channels=(8,) * 4, latent_channels=4, **extra):
+    """Every level after the first halves the image, so the default gives one eighth of its size."""
+    return model(
+        down_block_types=["DownEncoderBlock2D"] * len(channels),
+        up_block_types=["UpDecoderBlock2D"] * len(channels),
+        block_out_channels=list(channels),
+        layers_per_block=1,
+        latent_channels=latent_channels,
+        norm_num_groups=2,
+        **extra,
+    )
+
+
+def causal_vae(model, **changes):
+    settings = dict(
+        base_dim=4, z_dim=4, dim_mult=[1] * 4, num_res_blocks=1, latents_mean=[0.0] * 4, latents_std=[1.0] * 4
+    )
+    return model(**settings | changes)
+
+
+def flux_vae(**extra):
+    return image_vae(scaling_factor=1.0, shift_factor=0.0, **extra)
+
+
+def flow(**extra):
+    return D.FlowMatchEulerDiscreteScheduler(**extra)
