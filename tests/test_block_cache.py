@@ -20,7 +20,7 @@ from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, error_line, psnr, s
 
 SERVERS = dict(Fn_compute_blocks=1, residual_diff_threshold=0.24, max_warmup_steps=4, max_continuous_cached_steps=3)
 ALWAYS = dict(residual_diff_threshold=1, max_warmup_steps=2, max_continuous_cached_steps=2)
-TRANSFORMERS = [family for family in tiny.CALLS if not family.startswith(("sd-", "ddpm")) and family != "sd"]
+TRANSFORMERS = [family for family in tiny.ALL_CALLS if family not in tiny.UNETS]
 
 
 @contextmanager
@@ -113,6 +113,8 @@ def test_cache_dits_yaml_has_its_own_defaults(nested, demo, folder, tmp_path):
         ("wan21", True),
         ("wan22-ti2v", True),
         ("longcat", True),
+        ("glm", True),
+        ("wan22-ti2v-i2v", True),
         ("qwenimage", True),
         ("ernie", False),
         ("stableaudio", False),
@@ -153,7 +155,7 @@ def test_the_second_transformers_settings(engine):
 @pytest.mark.parametrize("family", TRANSFORMERS)
 def test_every_family_skips_blocks_and_threshold_zero_is_no_cache(family, engine):
     model = engine(family)
-    call = dict(seed=0, diffusers_kwargs=tiny.CALLS[family] | dict(num_inference_steps=10))
+    call = dict(seed=0, diffusers_kwargs=tiny.ALL_CALLS[family] | dict(num_inference_steps=10))
     plain = model.generate(**call)
     with blocks_run(model._model.pipeline) as ran:
         cached = model.generate(cache_config=ALWAYS, **call)

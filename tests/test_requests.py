@@ -67,7 +67,7 @@ def test_the_pipelines_own_defaults_are_used_and_echoed(engine, folder):
         (dict(diffusers_kwargs={"num_inference_steps": 3}), "num_inference_steps: is given twice"),
         (dict(diffusers_kwargs={"height": 99999}), "height: .* 8192"),
         (dict(diffusers_kwargs={"num_images_per_prompt": 10**6}), "num_outputs_per_prompt: .* 100"),
-        (dict(diffusers_kwargs={"generator": 1}), "generator is set by the engine; give seed"),
+        (dict(diffusers_kwargs={"generator": 1}), "generator: should be one torch.Generator"),
     ],
 )
 def test_refused_at_submission(options, message, demo):

@@ -12,9 +12,9 @@ import tiny
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, watching
 
 
-@pytest.mark.parametrize("family", tiny.CALLS)
+@pytest.mark.parametrize("family", tiny.ALL_CALLS)
 def test_every_family_makes_a_third_of_its_calls(family, engine):
-    call = dict(seed=0, diffusers_kwargs=tiny.CALLS[family] | {"num_inference_steps": 12})
+    call = dict(seed=0, diffusers_kwargs=tiny.ALL_CALLS[family] | {"num_inference_steps": 12})
     with watching(engine(family)) as full_calls:
         full = engine(family).generate(**call)
     with watching(engine(family)) as calls:

@@ -12,18 +12,21 @@ from impasto.errors import OutputError, RequestError
 from impasto.files import check_writable, write_text
 from impasto.media.formats import Kind, check_format, numbered, stem_for
 from impasto.options import OutputOptions
-from impasto.result import Result
+from impasto.request import Request
+from impasto.result import Result, check_savable
 
 
 class Delivery:
-    def __init__(self, options: OutputOptions, kind: Kind | None, count: int) -> None:
-        """For `count` outputs of `kind`, if that is known."""
+    def __init__(self, options: OutputOptions, request: Request, kind: Kind | None) -> None:
+        """For a resolved request whose outputs are of `kind`, if that is known."""
+        count = len(request.outputs())
         self._options = options
         self._count = count
         self._saved = 0
         if options.perf_dump_path:
             check_writable(options.perf_dump_path)
         if options.save_output:
+            check_savable(request)
             path = options.folder / (options.file_name or uuid.uuid4().hex)
             check_format(path, kind)
             check_writable(numbered(path, count - 1, count))

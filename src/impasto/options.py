@@ -26,10 +26,11 @@ class ModelOptions(Schema):
     device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
+    upsampler_path: str | None = Field(None, min_length=1, description="a latent upsampler, for LTX-2 in two stages")
     num_gpus: Int = Field(1, ge=1, le=1, description="devices to run on; only 1 is supported")
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
 
-    @field_validator("model_path", mode="before")
+    @field_validator("model_path", "upsampler_path", mode="before")
     @classmethod
     def _folder(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value

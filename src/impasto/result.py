@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from impasto.errors import RequestError
 from impasto.media.formats import FORMATS, Kind, numbered, with_format
 from impasto.media.write import Sound, Video, write_clip, write_picture
 from impasto.request import Request, storable
@@ -21,6 +22,8 @@ class Result:
     images: list[Image.Image] = field(repr=False)
     frames: list[NDArray[np.uint8]] = field(repr=False)  # time x height x width x 3
     audio: list[NDArray[np.float32]] = field(repr=False)  # channels x samples
+    latents: list[Any] = field(repr=False)  # tensors, in place of the media, for output_type="latent"
+    audio_latents: list[Any] = field(repr=False)
     fps: float | None
     sample_rate: int | None
     request: Request  # resolved: defaults filled in, and the size as delivered
@@ -46,6 +49,7 @@ class Result:
 
     def save_output(self, index: int, path: str | os.PathLike[str]) -> list[Path]:
         """Write one output. A track that the format cannot hold goes into a second file of the same stem."""
+        check_savable(self.request)
         path = with_format(Path(path).expanduser(), self.kind)
         record = self.model | storable(self.requests[index])
         if self.kind == "picture":
@@ -59,3 +63,8 @@ class Result:
         for file in files:
             write_clip(file, video, sound, record)
         return files
+
+
+def check_savable(request: Request) -> None:
+    if (request.diffusers_kwargs or {}).get("output_type") == "latent":
+        raise RequestError("latents have no file format; take them from the result in Python", "output_type")

@@ -53,7 +53,7 @@ class DiffGenerator:
         if output.get("output_file_path"):
             defaults.pop("output_path", None)
         call = self.engine.admission.admit({key: value for key, value in values.items() if key not in output})
-        delivery = Delivery(OutputOptions.parse(defaults | output), call.signature.kind, len(call.request.outputs()))
+        delivery = Delivery(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
         result = self.engine.submit_call(call).result()
         files = delivery.save(result)
         delivery.dump([result.metrics], call.request.prompt, self.engine.admission.checkpoint.served_name)

@@ -23,7 +23,17 @@ from .pictures import (
 from .two_stage import build_upsampler, stock_two_stage
 from .videos import ltx2, wan21, wan22, wan22_i2v, wan22_ti2v
 
-__all__ = ["CALLS", "GRADIENT", "MODULAR_CALLS", "build", "build_upsampler", "load_modular", "stock_two_stage"]
+__all__ = [
+    "ALL_CALLS",
+    "CALLS",
+    "GRADIENT",
+    "MODULAR_CALLS",
+    "UNETS",
+    "build",
+    "build_upsampler",
+    "load_modular",
+    "stock_two_stage",
+]
 
 GRADIENT = Image.linear_gradient("L").resize((64, 64)).convert("RGB")
 BASE = dict(prompt="a red fox", num_inference_steps=4)
@@ -82,6 +92,8 @@ MODULAR_FAMILIES = {
     "anima": (anima, SHORT),
 }
 MODULAR_CALLS = {name: kwargs for name, (_, kwargs) in MODULAR_FAMILIES.items()}
+ALL_CALLS = CALLS | MODULAR_CALLS
+UNETS = ("sd", "sd-pag", "ddpm", "ddpm-variance")
 
 
 def build(family, folder):

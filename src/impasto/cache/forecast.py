@@ -82,7 +82,7 @@ class Forecast:
         count = budget(length, self.speedup)
         self._end = index + length
         self._due = {index + step for step in spread(count, length, self.bend)}
-        if count * self.speedup > length + 1e-6:
+        if index == 0 and count * self.speedup > length + 1e-6:
             outcome = "ran in full" if count == length else f"was cut by {length / count:.3g}x"
             self.warnings.append(f"speedup: a run of {length} steps is too short for {self.speedup:g}x, and {outcome}")
 

@@ -15,7 +15,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         admission = open_model(model.given())
         call = admission.admit(request.given())
         outputs = call.request.outputs()
-        delivery = Delivery(output, call.signature.kind, len(outputs))
+        delivery = Delivery(output, call.request, call.signature.kind)
         metrics: list[dict[str, Any]] = []
         with Engine(admission) as engine:
             if call.warnings:

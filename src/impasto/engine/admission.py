@@ -12,6 +12,7 @@ from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
+from impasto.models.extras import gather
 from impasto.models.lora import LoraShelf
 from impasto.models.resolve import Call, resolve
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, storable
@@ -42,7 +43,7 @@ class Admission:
         self._cache = self._read_cache(cache).given()
 
     def admit(self, values: Mapping[str, Any]) -> Call:
-        request = Request.parse(values)
+        request = Request.parse(gather(values))
         asked = {field: value for field, value in request.given().items() if field in CACHE_FIELDS}
         if asked.items() <= self._cache.items():
             request = request.but(**self._cache)
@@ -61,6 +62,7 @@ class Admission:
         scheduler, settings = self.checkpoint.scheduler
         values = storable(call.request.but(cache_plan=None))
         schedule = {key: values.get("diffusers_kwargs", {}).get(key) for key in ("sigmas", "timesteps")}
+        schedule["stages"] = 2 if self.checkpoint.two_stages else 1
         if call.signature.parameter("flow_shift"):
             schedule["flow_shift"] = call.request.flow_shift
         return Target(

@@ -58,7 +58,7 @@ class Engine:
         """Load a hub id, a folder or "demo". `options` are the load and cache flags, with underscores."""
         return cls(open_model({"model_path": model_path, **options}))
 
-    def generate(self, prompt: str | list[str] | None = None, **options: Any) -> Result:
+    def generate(self, prompt: Any = None, **options: Any) -> Result:
         """Run a request to its end. `options` are the sampling and cache flags, with underscores."""
         job = self.submit(prompt, **options)
         try:
@@ -66,7 +66,7 @@ class Engine:
         finally:
             job.cancel()  # on Ctrl-C
 
-    def submit(self, prompt: str | list[str] | None = None, **options: Any) -> Job[Result]:
+    def submit(self, prompt: Any = None, **options: Any) -> Job[Result]:
         """Check a request and queue it. A bad one raises here."""
         return self.submit_call(self.admission.admit({"prompt": prompt, **options}))
 

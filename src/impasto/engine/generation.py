@@ -28,6 +28,8 @@ def generate(model: Model, call: Call, job: Job[Result]) -> Work[Result]:
         everything.images += media.images
         everything.frames += media.frames
         everything.audio += media.audio
+        everything.latents += media.latents
+        everything.audio_latents += media.audio_latents
         everything.sample_rate = media.sample_rate
         delivered = _delivered(media, call, model)
         # The request as asked is the one sure to make this output again; only its gaps are filled.
@@ -44,6 +46,8 @@ def generate(model: Model, call: Call, job: Job[Result]) -> Work[Result]:
         images=everything.images,
         frames=everything.frames,
         audio=everything.audio,
+        latents=everything.latents,
+        audio_latents=everything.audio_latents,
         fps=resolved.fps if everything.frames else None,
         sample_rate=everything.sample_rate,
         request=resolved,

@@ -18,8 +18,9 @@ from impasto.engine.shortcuts import block_cache_for
 from impasto.engine.view import make_view
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models.model import Model
-from impasto.models.outputs import Media, NotFiniteError, read_output
+from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.resolve import Call
+from impasto.models.two_stage import in_two_stages
 from impasto.request import Request
 
 
@@ -33,6 +34,8 @@ class Run:
         self._meter = meter
         self._warnings = _Warnings()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
+        if "generator" in call.arguments:
+            self._generator = call.arguments["generator"].clone_state()
         self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
 
@@ -82,10 +85,13 @@ class Run:
             arguments["prompt"] = self._request.prompt
         if "generator" in call.signature.defaults:
             arguments["generator"] = self._generator
-        output = view(**arguments)
+        if model.upsampler is None:
+            output = view(**arguments)
+        else:
+            output = in_two_stages(view, model.upsampler, arguments, call.signature.defaults)
         if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
             raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
-        media = read_output(output, view)
+        media = read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, view)
         media.warnings += self._warnings.messages
         self._meter.end_run()
         return media

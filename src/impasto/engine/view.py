@@ -21,7 +21,7 @@ def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, 
     def own(name: str, part: Any) -> Any:
         if id(part) in made:
             return made[id(part)]
-        if isinstance(part, diffusers.DiffusionPipeline):
+        if isinstance(part, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
             mine = copy.copy(part)
             vars(mine).update({key: own(key, value) for key, value in vars(part).items()})
             vars(mine)["_progress_bar_config"] = {"disable": True}
@@ -35,6 +35,9 @@ def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, 
             mine = part.from_config(part.config, **scheduler_changes) if changed else copy.deepcopy(part)
             mine.__class__ = _watched(part.__class__)
             mine._impasto = hooks
+        elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
+            mine = object.__new__(part.__class__)
+            vars(mine).update(vars(part))
         elif "guider" in name or type(part) in (list, dict):
             mine = copy.deepcopy(part) if "guider" in name else part.copy()
         else:

@@ -18,11 +18,12 @@ import torch
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from impasto.errors import ImpastoError, ModelError, RequestError, one_line
-from impasto.models import demo
+from impasto.models import demo, modular
 from impasto.models.families import family_of
 from impasto.options import ModelOptions
 
 INDEX = "model_index.json"
+_CONFIG_FILES = (INDEX, modular.INDEX, modular.BLOCKS_CONFIG, "*scheduler_config.json", "transformer/config.json")
 VAE_NAMES = ("vae", "movq", "vqvae", "vqgan")
 
 
@@ -37,8 +38,9 @@ class Checkpoint:
         self.defaults = demo.DEFAULTS if self.is_demo else {}
         self._local = _local_folder(options)
         with self.loading():
-            self._configs = self._local or self._download(INDEX, "*scheduler_config.json", "transformer/config.json")
-            self.index = self._read_index()
+            self._configs = self._local or self._download(*_CONFIG_FILES)
+            self.is_modular = not (self._configs / INDEX).is_file() and (self._configs / modular.INDEX).is_file()
+            self.index = modular.read_index(self._configs) if self.is_modular else self._read_index()
             self.components = {
                 name: entry
                 for name, entry in self.index.items()
@@ -47,6 +49,9 @@ class Checkpoint:
             self.pipeline_class = self._pipeline_class()
             self.scheduler = self._scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
+        self.two_stages = options.upsampler_path is not None
+        if self.two_stages and (self.is_modular or not self.family.has_second_stage):
+            raise RequestError(f"{self.pipeline_class.__name__} has no second stage; drop it", "upsampler_path")
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -71,7 +76,7 @@ class Checkpoint:
         if self._local:
             return self._local
         with self.loading():
-            if self._brings_code:
+            if self._brings_code or self.is_modular:
                 return self._download("*.json", "*.py", *(f"{name}/*" for name in self.components))
             options = self.options
             return Path(self.pipeline_class.download(self.name, revision=options.revision, variant=options.variant))
@@ -93,7 +98,8 @@ class Checkpoint:
         """Names the weights, wherever the folder lies and at whatever precision they are loaded."""
         with self.loading():
             samples = sorted(sample for file in self.denoiser_files for sample in _sample_weights(file))
-        return hashlib.sha256(json.dumps(samples).encode()).hexdigest()[:16]
+        # With no weights of its own, a modular index is named by the repositories that it points to.
+        return hashlib.sha256(json.dumps(samples or self.index).encode()).hexdigest()[:16]
 
     def config_of(self, component: str) -> dict[str, Any]:
         file = self._configs / component / "config.json"
@@ -117,6 +123,8 @@ class Checkpoint:
         stock = {"diffusers", "transformers"}
         libraries = {library for library, _ in self.components.values()} - stock
         stock_pipeline = isinstance(name, str) and hasattr(diffusers, name)
+        if self.is_modular and modular.has_own_blocks(self._configs):
+            return True
         return not (stock_pipeline and all(hasattr(diffusers.pipelines, library) for library in libraries))
 
     def _pipeline_class(self) -> Any:
@@ -130,6 +138,8 @@ class Checkpoint:
             found = get_class_from_dynamic_module(
                 str(self.folder), f"{module}.py", class_name=name, trust_remote_code=True
             )
+        if self.is_modular:
+            return modular.pipeline_class(found, self.folder if self._brings_code else self._configs)
         if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
             raise ModelError(f"{self.name} names {name}, which is not a DiffusionPipeline; give a model that is one")
         return found
@@ -146,7 +156,11 @@ class Checkpoint:
             return "", {}
         name = self.components["scheduler"][1]
         folder = self._configs / "scheduler" if (self._configs / "scheduler").is_dir() else self._configs
-        saved = json.loads((folder / "scheduler_config.json").read_bytes())
+        if self.is_modular and not (folder / "scheduler_config.json").is_file():
+            source, subfolder, revision = self.index["_source_of_scheduler"]
+            saved = getattr(diffusers, name).load_config(source, subfolder=subfolder, revision=revision)
+        else:
+            saved = json.loads((folder / "scheduler_config.json").read_bytes())
         if not hasattr(diffusers, name):
             return name, {key: value for key, value in saved.items() if not key.startswith("_")}
         parameters = inspect.signature(getattr(diffusers, name)).parameters.values()

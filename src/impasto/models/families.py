@@ -16,6 +16,13 @@ class Family:
     block_cache: Mapping[str, Any] = field(default_factory=dict)  # over the servers' defaults
     second_block_cache: Mapping[str, Any] = field(default_factory=dict)  # for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
+    lists_pictures: bool = False  # whether even a single input picture goes in a list
+    size_step: int = 1  # height and width are multiples of this
+    frame_step: int = 1  # the frame count is a multiple of this, plus 1
+    min_steps: int = 1
+    batches_embeddings: bool = False  # so that the positive and the negative must agree in shape
+    takes_only_sigmas: bool = False  # its `timesteps` argument fails
+    has_second_stage: bool = False
 
 
 _SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
@@ -31,6 +38,17 @@ FAMILIES = (
     Family("Allegro", fps=15, vae_precision="fp32"),
     Family("AnimateDiff", fps=8),
     Family("CogVideoX", fps=8),
+    Family("GlmImage", lists_pictures=True),
+    Family(
+        "LTX2",
+        size_step=32,
+        frame_step=8,
+        min_steps=2,
+        batches_embeddings=True,
+        takes_only_sigmas=True,
+        has_second_stage=True,
+    ),
+    Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),
     Family("Latte", fps=8),
     Family("Mochi", fps=30),
     Family(""),

@@ -12,6 +12,7 @@ from impasto.errors import RequestError
 from impasto.models import demo
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.devices import DTYPES, choose_device, default_precision
+from impasto.models.two_stage import load_upsampler
 from impasto.options import Precision
 
 
@@ -40,10 +41,13 @@ class Model:
         modules = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
         self.denoisers: list[Any] = [module for name, module in modules.items() if _is_denoiser(name, module)]
         self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
+        path = options.upsampler_path
+        self.upsampler = load_upsampler(path, DTYPES[self.precision], self.device) if path else None
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
         record = {"model_path": options.model_path, "revision": options.revision, "variant": options.variant}
         record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
+        record |= {"upsampler_path": path}
         self.record = {key: value for key, value in record.items() if value is not None}
 
     def pipeline_as(self, pipeline_class: Any) -> Any:

@@ -1,5 +1,6 @@
 """Taking media out of a pipeline's output. Layout and range follow from the output type, never from values."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,20 +37,19 @@ class Media:
     images: list[Image.Image] = field(default_factory=list)
     frames: list[NDArray[np.uint8]] = field(default_factory=list)
     audio: list[NDArray[np.float32]] = field(default_factory=list)
+    latents: list[torch.Tensor] = field(default_factory=list)
+    audio_latents: list[torch.Tensor] = field(default_factory=list)
     sample_rate: int | None = None
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return max(len(self.images), len(self.frames), len(self.audio))
+        return max(len(self.images), len(self.frames), len(self.audio), len(self.latents), len(self.audio_latents))
 
 
 def read_output(output: Any, pipeline: Any) -> Media:
     """`output` is what `pipeline` returned for output_type="np"."""
-    fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-
-    def entries(names: tuple[str, ...]) -> Any:
-        return next((fields[name] for name in names if fields.get(name) is not None), [])
-
+    fields = _fields(output)
+    entries = functools.partial(_entries, fields)
     media = Media(frames=[_clip(clip) for clip in entries(VIDEO_FIELDS)])
     if not media.frames:
         media.images = [_picture(picture) for picture in entries(PICTURE_FIELDS)]
@@ -58,10 +58,25 @@ def read_output(output: Any, pipeline: Any) -> Media:
         found = ", ".join(fields) or type(output).__name__
         raise GenerationError(f"{type(pipeline).__name__} returns no picture, video or sound ({found}); use another")
     if media.audio:
-        media.sample_rate = _sample_rate(pipeline)
+        media.sample_rate = int(fields.get("sampling_rate") or _sample_rate(pipeline))
     if any(entries(("nsfw_content_detected", "nsfw_detected"))):
         media.warnings.append("the model's safety checker blacked out a picture")
     return media
+
+
+def read_latents(output: Any) -> Media:
+    """`output` is what a pipeline returned for output_type="latent". Each entry keeps its batch axis."""
+    found = (_entries(_fields(output), names) for names in (VIDEO_FIELDS + PICTURE_FIELDS, SOUND_FIELDS))
+    latents, audio_latents = ([row[None].cpu() for row in batch] for batch in found)
+    return Media(latents=latents, audio_latents=audio_latents)
+
+
+def _fields(output: Any) -> Mapping[str, Any]:
+    return output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+
+
+def _entries(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), [])
 
 
 def _floats(values: Any) -> NDArray[np.float32]:

@@ -5,20 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from impasto.errors import RequestError, suggestion
+from impasto.errors import RequestError
 from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.extras import check_extras
+from impasto.models.families import Family
+from impasto.models.rules import check_rules, timesteps_as_sigmas
 from impasto.models.signature import REQUIRED, SPELLINGS, Signature, signature_of
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
 
 # Fields that the engine applies itself, whatever the pipeline.
 _ENGINE_FIELDS = ("prompt_path", "seed", "generator_device", "diffusers_kwargs", *CACHE_FIELDS, *LORA_FIELDS)
 _PIPELINE_FIELDS = tuple(field for field in Request.model_fields if field not in _ENGINE_FIELDS)
-_RESERVED = {
-    "generator": "give seed",
-    "output_type": "the result has pictures, frames and sound",
-    "return_dict": "drop it",
-}
 
 
 @dataclass(frozen=True)
@@ -38,18 +36,24 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     signature = signature.for_inputs("image_path" in values, "mask_path" in values)
     if path := values.pop("prompt_path", None):
         values["prompt"] = read_prompts(path)
-    _check_extras(extras, signature)
-    _count_given_schedule(values, extras)
+    check_extras(values, extras, signature)
+    check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
     scheduler_changes = _scheduler_changes(values, signature, checkpoint)
     _refuse_unused(values, signature)
     asked = dict(values)
-    values = {field: value for field, value in checkpoint.defaults.items() if signature.parameter(field)} | values
-    arguments = _arguments(values, signature) | extras
+    usable = [field for field in checkpoint.defaults if signature.parameter(field) and f"{field}_embeds" not in extras]
+    values = {field: checkpoint.defaults[field] for field in usable} | values
+    arguments = _arguments(values, signature, checkpoint.family) | extras
+    if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
+        scheduler_changes = timesteps_as_sigmas(arguments, scheduler_changes, checkpoint.scheduler[1])
     if "audio_end_in_s" in arguments:  # an end, where the request has a length
         arguments["audio_end_in_s"] += extras.get("audio_start_in_s") or 0
     _require_inputs(arguments, signature)
 
-    values = _defaults(signature, checkpoint) | values | {"diffusers_kwargs": extras or None}
+    defaults = {
+        field: value for field, value in _defaults(signature, checkpoint).items() if f"{field}_embeds" not in extras
+    }
+    values = defaults | values | {"diffusers_kwargs": extras or None}
     warnings = _check_guidance(asked, values, arguments, signature)
     if "true_cfg_scale" in values and asked.get("guidance_scale") not in (
         None,
@@ -72,24 +76,6 @@ def _lift_extras(request: Request, signature: Signature) -> tuple[dict[str, Any]
                 raise RequestError(f"is given twice, also as {key} in diffusers_kwargs; drop one", field)
             values[field] = extras.pop(key)
     return Request.parse(values).given(), extras
-
-
-def _check_extras(extras: dict[str, Any], signature: Signature) -> None:
-    for key in extras:
-        if key in _RESERVED:
-            raise RequestError(f"{key} is set by the engine; {_RESERVED[key]}", "diffusers_kwargs")
-        if key not in signature.defaults:
-            hint = suggestion(key, signature.defaults, "drop it")
-            raise RequestError(f"{signature.name} has no argument {key}; {hint}", "diffusers_kwargs")
-
-
-def _count_given_schedule(values: dict[str, Any], extras: dict[str, Any]) -> None:
-    """A list of sigmas or timesteps overrides the step count inside the pipeline."""
-    for key in ("sigmas", "timesteps"):
-        if isinstance(schedule := extras.get(key), list | tuple):
-            steps = values.setdefault("num_inference_steps", len(schedule))
-            if steps != len(schedule):
-                raise RequestError(f"is {steps}, but {key} lists {len(schedule)}; drop one", "num_inference_steps")
 
 
 def _scheduler_changes(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -117,12 +103,12 @@ def _refuse_unused(values: dict[str, Any], signature: Signature) -> None:
             raise RequestError(f"{signature.name} does not take it; {cure}", field)
 
 
-def _arguments(values: dict[str, Any], signature: Signature) -> dict[str, Any]:
+def _arguments(values: dict[str, Any], signature: Signature, family: Family) -> dict[str, Any]:
     values = dict(values)
     values.pop("num_outputs_per_prompt", None)  # each output is a call of its own
     if "image_path" in values:
         pictures = [read_picture(source) for source in values["image_path"]]
-        values["image_path"] = pictures[0] if len(pictures) == 1 else pictures
+        values["image_path"] = pictures[0] if len(pictures) == 1 and not family.lists_pictures else pictures
     if "mask_path" in values:
         values["mask_path"] = read_mask(values["mask_path"])
     if "fps" in values and values["fps"].is_integer():
@@ -139,7 +125,9 @@ def _require_inputs(arguments: dict[str, Any], signature: Signature) -> None:
             where = "give it" if field else f"give {name} there"
             raise RequestError(f"is required by {signature.name}; {where}", field or "diffusers_kwargs")
     # With a picture or embeddings there may be something to go on; the pipeline will say if not.
-    has_input = any(key in ("prompt", signature.parameter("image_path")) or "embeds" in key for key in arguments)
+    has_input = any(
+        key in ("prompt", "prompt_embeds", "image_embeds", signature.parameter("image_path")) for key in arguments
+    )
     if signature.defaults.get("prompt", "") is None and not has_input:
         raise RequestError(f"is required by {signature.name}; give prompt or prompt_path", "prompt")
 

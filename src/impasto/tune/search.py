@@ -16,6 +16,7 @@ from impasto.engine.engine import Engine
 from impasto.errors import GenerationError, RequestError
 from impasto.models.resolve import Call
 from impasto.request import CACHE_FIELDS, Request
+from impasto.result import check_savable
 from impasto.tune.bench import Bench, Candidate, Reporter, split
 from impasto.tune.fit import Fit
 
@@ -61,6 +62,7 @@ def admit_goal(admission: Admission, values: Mapping[str, Any], min_psnr: float 
     if request.prompt is None and request.prompt_path is None:
         defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS
     call = admission.admit(defaults | request.given() | {"speedup": 1})
+    check_savable(call.request)
     split(call.request)
     return Goal(call, request.speedup, min_psnr)
 

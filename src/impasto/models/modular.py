@@ -1,0 +1,98 @@
+"""A ModularPipeline, given the shape of an ordinary pipeline: a signature, an output, and loading that can fail."""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from impasto.models.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
+
+INDEX = "modular_model_index.json"
+BLOCKS_CONFIG = "modular_config.json"
+
+_GUIDERS = {"guidance_scale": "guider", "guidance_scale_2": "guider_2"}
+_OUTPUTS = (*PICTURE_FIELDS, *VIDEO_FIELDS, *SOUND_FIELDS, "sampling_rate")
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """The modular index, with its components as [library, class] like an ordinary one's."""
+    index: dict[str, Any] = json.loads((folder / INDEX).read_bytes())
+    for name, entry in list(index.items()):
+        if isinstance(entry, list) and len(entry) == 3:
+            source = entry[2].get("pretrained_model_name_or_path") or entry[2].get("repo")
+            index[name] = entry[2].get("type_hint") or entry[:2] if source else None
+            index[f"_source_of_{name}"] = [source, entry[2].get("subfolder"), entry[2].get("revision")]
+    return index
+
+
+def has_own_blocks(folder: Path) -> bool:
+    return (folder / BLOCKS_CONFIG).is_file() and "auto_map" in json.loads((folder / BLOCKS_CONFIG).read_bytes())
+
+
+def pipeline_class(stock: Any, folder: Path) -> Any:
+    """A subclass of `stock` for this checkpoint. Blocks of its own are imported, so consent must be had by now."""
+    own = has_own_blocks(folder)
+    blocks = diffusers.ModularPipelineBlocks.from_pretrained(str(folder), trust_remote_code=True) if own else None
+    empty = stock(blocks=blocks, pretrained_model_name_or_path=str(folder))
+    inputs = {item.name: item for item in empty.blocks.inputs if item.name}
+    # Many inputs are marked as required although an earlier block makes them.
+    defaults = {name: item.default for name, item in inputs.items()}
+    defaults |= {
+        name: inspect.Parameter.empty for name in ("prompt", "image") if name in inputs and inputs[name].required
+    }
+    guiders = {key: name for key, name in _GUIDERS.items() if key not in inputs and getattr(empty, name, None)}
+    defaults |= {key: getattr(empty, name).config.get("guidance_scale") for key, name in guiders.items()}
+    output = dataclasses.make_dataclass("Output", [item.name for item in empty.blocks.outputs if item.name in _OUTPUTS])
+
+    def call(self: Any, **arguments: Any) -> Any:
+        for key in guiders.keys() & arguments.keys():  # `self` is a run's own view
+            setattr(self, guiders[key], getattr(self, guiders[key]).new(guidance_scale=arguments.pop(key)))
+        return output(**stock.__call__(self, output=[item.name for item in dataclasses.fields(output)], **arguments))
+
+    def from_pretrained(cls: Any, /, path: str, **options: Any) -> Any:
+        pipeline = cls(blocks=empty.blocks, pretrained_model_name_or_path=path)
+        _load_components(pipeline, path, **options)
+        _silence(pipeline._blocks)
+        return pipeline
+
+    parameter = inspect.Parameter
+    keywords = [parameter(name, parameter.KEYWORD_ONLY, default=default) for name, default in defaults.items()]
+    signature = inspect.Signature([parameter("self", parameter.POSITIONAL_ONLY), *keywords], return_annotation=output)
+    vars(call)["__signature__"] = signature
+    return type(stock.__name__, (stock,), {"__call__": call, "from_pretrained": classmethod(from_pretrained)})
+
+
+def _load_components(
+    pipeline: Any,
+    path: str,
+    dtype: dict[str, torch.dtype],
+    variant: str | None,
+    trust_remote_code: bool,
+    quantization_config: Any = None,
+    **ready: Any,
+) -> None:
+    """As load_components does, except that it only logs a component that fails to load."""
+    for name in pipeline.pretrained_component_names:
+        spec = pipeline.get_component_spec(name)
+        if name in ready or not spec.pretrained_model_name_or_path:
+            continue
+        # Consent to one repository's code does not extend to the others that it names.
+        options: dict[str, Any] = {
+            "trust_remote_code": trust_remote_code and spec.pretrained_model_name_or_path == path
+        }
+        if spec.type_hint is None or issubclass(spec.type_hint, torch.nn.Module):
+            options |= {"dtype": dtype.get(name, dtype["default"])} | ({"variant": variant} if variant else {})
+        if quantization_config and name in quantization_config.quant_mapping:
+            options["quantization_config"] = quantization_config.quant_mapping[name]
+        ready[name] = spec.load(**options)
+    pipeline.register_components(**ready)
+
+
+def _silence(block: Any) -> None:
+    block._progress_bar_config = {"disable": True}
+    for inner in getattr(block, "sub_blocks", {}).values():
+        _silence(inner)
