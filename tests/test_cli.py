@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +67,12 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
         (["--output-file-path", "taken/a.png"], "cannot write taken/a.png"),
         (["--output-file-path", "a.png", "--output-path", "b"], "--output-file-path: is a whole path"),
         (["--output-file-name", "../a.png"], "--output-file-name: is a name with no folder"),
+        (["--output-file-path", "."], "folder"),
+        (["--output-file-path", "new/"], "folder"),
+        (["--output-file-path", "..", "--num-outputs-per-prompt", 2], "folder"),
+        (["--output-file-path", "p.png", "--perf-dump-path", "./p.png"], "--perf-dump-path: is the output's own file"),
+        (["--config", "~nobody-at-all.yaml"], "--config: cannot read"),
+        (["--cache-plan", "~nobody-at-all/p.json"], "--cache-plan: cannot read"),
         (["--perf-dump-path", "."], "which is a folder"),
         (["--model-path", "./nowhere"], "./nowhere is not a folder"),
         (["--model-path", "."], "has no model_index.json"),
@@ -95,7 +102,7 @@ def test_damaged_weights_leave_no_file(damage, cli, folder):
 
 
 def test_a_failed_warm_up_fails_the_command(cli):
-    error_line(cli(*GENERATE, "--prompt", PROMPT, "--warmup-request", '{"height": 1}'))
+    assert "FluxPipeline failed" in error_line(cli(*GENERATE, "--prompt", PROMPT, "--warmup-request", '{"height": 1}'))
     assert not os.listdir("outputs")
 
 
@@ -205,6 +212,12 @@ def test_help_and_flag_errors_do_not_import_torch(words, status):
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert run.returncode == status
     assert "pydantic" in imported and not imported & {"torch", "diffusers", "numpy"}
+
+
+def test_a_late_error_is_one_line_in_a_real_process(tmp_path):
+    command = [sys.executable, "-m", "impasto", *map(str, GENERATE), "--prompt", PROMPT, "--height", "1"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "FluxPipeline failed" in error_line(SimpleNamespace(status=run.returncode, err=run.stderr))
 
 
 def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):

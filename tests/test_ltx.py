@@ -120,7 +120,7 @@ def test_two_stages(family, folder, upsampler):
         cached = engine.generate(
             cache_config=dict(max_warmup_steps=2, residual_diff_threshold=1), diffusers_kwargs=call
         )
-        assert (fast.metrics["steps_skipped"], fast.warnings) == ([[1, 3, 5]], [])
+        assert fast.metrics["steps_skipped"] == [[1, 3, 5]] and "a cut of 1.5x" in fast.warnings[0]
         assert cached.metrics["steps_skipped"] == [[2, 3, 4, 8]]
         with pytest.raises(RequestError, match="height: must be a multiple of 64"):
             engine.submit(diffusers_kwargs=call | dict(height=96))

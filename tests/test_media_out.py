@@ -31,6 +31,11 @@ def test_layout_and_range_are_not_guessed(count, value, level):
     assert np.array_equal(video.frames, np.full((1, count, 3, 4, 3), level)) and not video.images
 
 
+def test_a_video_and_its_sound_without_a_batch_axis():
+    media = read_output({"video": np.zeros((9, 8, 6, 3)), "sound": torch.zeros(2, 50), "sampling_rate": 100}, None)
+    assert [entry.shape for entry in media.frames + media.audio] == [(9, 8, 6, 3), (2, 50)]
+
+
 @pytest.mark.parametrize(
     ("family", "part"), [("flux", "transformer"), ("flux", "vae"), ("ltx2", "vocoder"), ("stableaudio", "vae")]
 )

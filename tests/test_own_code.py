@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 
+import diffusers
 import pytest
 from PIL import Image
 
@@ -87,6 +88,21 @@ def test_arguments_of_a_subclass_and_of_its_base(own_model):
             for invert in (False, True)
         )
     assert abs(arrays(plain)[0].astype(int) + arrays(inverted)[0] - 255).max() <= 1
+
+
+def test_what_a_pipeline_sets_on_its_denoiser_holds_for_that_job_alone(own_model, folder):
+    code = SUBCLASS.replace(
+        "        output = super",
+        "        self.unet.register_to_config(center_input_sample=invert)\n        output = super",
+    )
+    path = own_model("own_sets.py", code, _class_name=["own_sets", "Own"])
+    with Engine.from_pretrained(path, trust_remote_code=True, device="cpu") as engine:
+        jobs = [engine.submit(seed=0, num_inference_steps=9, diffusers_kwargs={"invert": on}) for on in (True, False)]
+        centred, plain = (arrays(job.result())[0] for job in jobs)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder("ddpm"))
+    assert same([plain], stock(pipe, 0, num_inference_steps=9))
+    pipe.unet.register_to_config(center_input_sample=True)
+    assert abs(centred.astype(int) + stock(pipe, 0, num_inference_steps=9)[0] - 255).max() <= 1
 
 
 def test_a_pipeline_with_its_own_loop_modes_and_randomness(own_model):

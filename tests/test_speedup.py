@@ -19,7 +19,8 @@ def test_every_family_makes_a_third_of_its_calls(family, engine):
         full = engine(family).generate(**call)
     with watching(engine(family)) as calls:
         fast = engine(family).generate(speedup=3, **call)
-    assert 3 * len(calls) == len(full_calls)
+    prefills = family == "glm-edit"
+    assert 3 * (len(calls) - prefills) == len(full_calls) - prefills
     assert (fast.metrics["denoiser_calls_computed"], fast.metrics["denoiser_calls_total"]) == (
         len(calls),
         len(full_calls),

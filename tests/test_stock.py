@@ -77,6 +77,29 @@ def test_audio_length(engine):
     assert (result.audio[0].shape, result.audio[0].dtype, result.sample_rate) == ((2, 4000), np.float32, 8000)
 
 
+def test_a_start_and_an_end_of_sound(engine, folder):
+    call = tiny.CALLS["stableaudio"] | dict(audio_start_in_s=0.25, audio_end_in_s=0.5)
+    result = engine("stableaudio").generate(seed=0, diffusers_kwargs=call)
+    assert same(arrays(result), stock(stock_pipeline(folder("stableaudio")), 0, **call))
+    assert result.request.audio_length == 0.25
+
+
+def test_a_second_named_picture_may_be_a_path(engine, folder, tmp_path):
+    (last := tiny.GRADIENT.rotate(90)).save(tmp_path / "last.png")
+    call = tiny.CALLS["wan22-i2v"]
+    result = engine("wan22-i2v").generate(seed=0, diffusers_kwargs=call | {"last_image": str(tmp_path / "last.png")})
+    assert same(arrays(result), stock(stock_pipeline(folder("wan22-i2v")), 0, last_image=last, **call))
+
+
+def test_inpainting_a_crop(demo, folder):
+    mask = Image.new("L", (64, 64))
+    mask.paste(255, (8, 8, 24, 24))
+    call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=3, image=tiny.GRADIENT, mask_image=mask)
+    call |= dict(padding_mask_crop=4)
+    expected = stock(stock_pipeline(folder("demo"), diffusers.FluxInpaintPipeline), 0, **call)
+    assert same(arrays(demo.generate(seed=0, diffusers_kwargs=call)), expected)
+
+
 def test_bfloat16_equals_stock(folder):
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("flux"), dtype=torch.bfloat16)
     with Engine.from_pretrained(folder("flux"), device="cpu", dit_precision="bf16") as engine:

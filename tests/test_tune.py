@@ -155,6 +155,22 @@ def test_a_plan_follows_the_weights_and_not_their_path_or_precision(plan, demo, 
         assert same(arrays(moved.generate(**call)), arrays(demo.generate(cache_plan=plan, **call)))
 
 
+def test_a_plan_knows_the_size_that_came_out_its_guidance_and_its_variant(cli, folder):
+    shutil.copytree(folder("flux"), "model")
+    diffusers.DiffusionPipeline.from_pretrained("model", dtype=torch.float16).save_pretrained("model", variant="fp16")
+    with Engine.from_pretrained("model", variant="fp16") as half, Engine.from_pretrained("model") as full:
+        assert half.admission.checkpoint.fingerprint == full.admission.checkpoint.fingerprint
+
+    common = ["--model-path", folder("sd3"), "--num-inference-steps", 6, "--prompt", "a", "b"]
+    cli("tune", *common, "--speedup", 2)
+    assert "warning" not in cli("generate", *common, "--cache-plan", "plan.json", "--height", 64).err
+
+    common = ["--model-path", folder("qwenimage"), "--num-inference-steps", 6, *TINY]
+    cli("tune", *common, "--speedup", 2)
+    run = cli("generate", *common, "--cache-plan", "plan.json", "--negative-prompt", "bad")
+    assert "fitted for true_cfg_scale 1.0, not 4.0" in run.err
+
+
 def test_other_weights_of_the_same_shape_are_refused(plan, folder, tmp_path, no_weights):
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)
     pipe.transformer.proj_out.weight.data *= 1.05
@@ -244,6 +260,7 @@ def test_a_model_without_prompts_is_tuned_on_seeds(cli, folder):
         (["--speedup", 2, "--min-psnr", 30], "either --speedup or --min-psnr"),
         (["--speedup", 2, "--num-inference-steps", 4], "4 steps is too short"),
         (["--speedup", 9, "--num-inference-steps", 8], "ask for at most 4"),
+        (["--speedup", 2, "--report", "plan.json"], "--report: is the plan's own file"),
         (["--speedup", 2, "--output", "."], "which is a folder"),
     ],
 )

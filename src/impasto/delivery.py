@@ -27,7 +27,11 @@ class Delivery:
             check_writable(options.perf_dump_path)
         if options.save_output:
             check_savable(request)
-            path = options.folder / (options.file_name or uuid.uuid4().hex)
+            path = options.folder / (uuid.uuid4().hex if options.file_name is None else options.file_name)
+            if path.is_dir():
+                raise OutputError(f"cannot write {path}, which is a folder; give a file name, or use --output-path")
+            if options.perf_dump_path and options.perf_dump_path.resolve() == path.resolve():
+                raise RequestError("is the output's own file; give another", "perf_dump_path")
             check_format(path, kind)
             check_writable(numbered(path, count - 1, count))
 

@@ -17,7 +17,7 @@ MAX_TEXT_BYTES = 16 * 2**20
 
 def read_text(path: Path, field: str) -> str:
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
     except (OSError, ValueError) as error:
         raise RequestError(f"cannot read {path} ({reason(error)}); check the path", field) from error

@@ -50,7 +50,7 @@ class Result:
     def save_output(self, index: int, path: str | os.PathLike[str]) -> list[Path]:
         """Write one output. A track that the format cannot hold goes into a second file of the same stem."""
         check_savable(self.request)
-        path = with_format(Path(path).expanduser(), self.kind)
+        path = with_format(Path(os.path.expanduser(path)), self.kind)
         record = self.model | storable(self.requests[index])
         if self.kind == "picture":
             write_picture(path, self.images[index], record)

@@ -37,6 +37,7 @@ class Target(Schema):
     scheduler_settings: dict[str, Any]
     num_inference_steps: int | None = None
     settings: dict[str, Any]  # size, guidance and the like
+    delivered: dict[str, Any] = {}  # the size that came out, which the settings may leave to the pipeline
 
 
 class Score(Schema):

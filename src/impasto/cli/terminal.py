@@ -1,6 +1,7 @@
 """What a command shows while it works. All of it goes to standard error."""
 
 import logging
+import os
 import sys
 import time
 import warnings
@@ -45,7 +46,10 @@ class Terminal:
         """A line for standard output."""
         if self._bar.live.is_started:
             self._bar.stop()
-        print(text, flush=True)
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # the reader has left, but the files are still wanted
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def warn(self, *messages: str) -> None:
         """Say each of these once, with whatever the libraries have logged so far."""

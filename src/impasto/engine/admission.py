@@ -18,17 +18,17 @@ from impasto.models.resolve import Call, resolve
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, storable
 
 # A plan still works when these differ, but its score no longer holds.
+_SIZE_FIELDS = ("height", "width", "num_frames", "audio_length")
 _SOFT_FIELDS = (
-    "height",
-    "width",
-    "num_frames",
-    "audio_length",
+    *_SIZE_FIELDS,
     "strength",
     "guidance_scale",
     "guidance_scale_2",
     "true_cfg_scale",
     "guidance_rescale",
     "diffusers_kwargs",
+    "lora_path",
+    "lora_scale",
 )
 
 
@@ -57,7 +57,7 @@ class Admission:
             return call
         return replace(call, warnings=call.warnings + _compare(request.cache_plan.fitted_for, self.target(call)))
 
-    def target(self, call: Call) -> Target:
+    def target(self, call: Call, delivered: Request | None = None) -> Target:
         """What a plan fitted on this call would be fitted for."""
         scheduler, settings = self.checkpoint.scheduler
         values = storable(call.request.but(cache_plan=None))
@@ -65,13 +65,17 @@ class Admission:
         schedule["stages"] = 2 if self.checkpoint.two_stages else 1
         if call.signature.parameter("flow_shift"):
             schedule["flow_shift"] = call.request.flow_shift
+        soft = {field: values[field] for field in _SOFT_FIELDS if field in values} | {"pipeline": call.signature.name}
+        if "true_cfg_scale" in soft and not any(key.startswith("negative_prompt") for key in call.arguments):
+            soft["true_cfg_scale"] = 1.0  # it is off without a negative prompt
         return Target(
             model=self.checkpoint.name,
             fingerprint=self.checkpoint.fingerprint,
             scheduler=scheduler,
             scheduler_settings=settings | call.scheduler_changes | schedule,
             num_inference_steps=call.request.num_inference_steps,
-            settings={field: values[field] for field in _SOFT_FIELDS if field in values},
+            settings=soft,
+            delivered={field: getattr(delivered, field) for field in _SIZE_FIELDS} if delivered else {},
         )
 
     def _read_cache(self, request: Request) -> Request:
@@ -108,8 +112,9 @@ def _compare(fitted: Target, asked: Target) -> list[str]:
             raise _misfit(f"a scheduler with {key} {reprlib.repr(then)}, not {reprlib.repr(value)}", "match it")
     changes = [
         f"{field} {fitted.settings.get(field, 'unset')}, not {asked.settings.get(field, 'unset')}"
-        for field in _SOFT_FIELDS
-        if fitted.settings.get(field) != asked.settings.get(field)
+        for field in fitted.settings | asked.settings
+        if asked.settings.get(field)
+        not in (fitted.settings.get(field), fitted.delivered.get(field) or fitted.settings.get(field))
     ]
     return [f"cache_plan: it was fitted for {'; '.join(changes)}, so fidelity may be lower"] if changes else []
 

@@ -18,14 +18,23 @@ class DenoiserCall:
     """What a run hands to the device loop, and waits on."""
 
     denoiser: Any
+    attributes: dict[str, Any]  # that the pipeline has set on its stand-in
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     ambient: Ambient
     around: AbstractContextManager[None]  # the block cache, if any
 
     def run(self) -> Any:
-        with self.ambient.modes(), self.around:
-            return self.denoiser(*self.args, **self.kwargs)
+        members = vars(self.denoiser)
+        shared = {key: members[key] for key in self.attributes if key in members}
+        members.update(self.attributes)
+        try:
+            with self.ambient.modes(), self.around:
+                return self.denoiser(*self.args, **self.kwargs)
+        finally:
+            for key in self.attributes:
+                del members[key]
+            members.update(shared)
 
 
 def layout(value: Any) -> Hashable:

@@ -91,6 +91,9 @@ def _forecast_warnings(forecast: Forecast | None, steps: int) -> list[str]:
         return []
     if not forecast.loops:
         return ["speedup: this pipeline passes no denoiser output to a scheduler's step, so it ran in full"]
-    if not forecast.warnings and len(forecast.computed) == steps:
-        return ["speedup: no step of this pipeline can stand in for the next, so it ran in full"]
+    computed = len(forecast.computed)
+    if not forecast.warnings and computed * forecast.speedup > steps + 1e-6:
+        return [
+            f"speedup: {computed} of this pipeline's {steps} steps had to be computed, a cut of {steps / computed:.3g}x"
+        ]
     return forecast.warnings

@@ -67,7 +67,7 @@ class Seam:
     def schedule_changed(self) -> None:
         self._new_loop = True
 
-    def denoise(self, denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def denoise(self, denoiser: Any, attributes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = self._stepped
         if first:
             self.index += 1
@@ -85,7 +85,7 @@ class Seam:
             return self._last_outputs[key]
         blocks = self.blocks if self._seen.total() <= _MAX_CALLS_A_STEP else None
         around = blocks.during(denoiser, key, self.index) if blocks else nullcontext()
-        output = wait_for(DenoiserCall(denoiser, args, kwargs, self._ambient, around))
+        output = wait_for(DenoiserCall(denoiser, attributes, args, kwargs, self._ambient, around))
         self._meter.count(denoiser, self.index, computed=True, skipped_blocks=blocks.skipped if blocks else 0)
         # An output that holds a cache object cannot be reused. Nor is a loop with no scheduler worth remembering.
         if self.forecast and only_tensors(output) and self._seen.total() <= _MAX_CALLS_A_STEP:

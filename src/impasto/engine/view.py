@@ -6,9 +6,13 @@ from typing import Any, Protocol
 
 import diffusers
 
+_OWN = {"_impasto", "_diffusers_hook"}
+
 
 class Hooks(Protocol):
-    def denoise(self, denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def denoise(
+        self, denoiser: Any, attributes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
 
     def step(self, scheduler: Any, stock_step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
@@ -28,7 +32,7 @@ def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, 
         elif any(part is denoiser for denoiser in denoisers):
             mine = copy.copy(part)
             mine.__class__ = _stand_in(part.__class__)
-            vars(mine)["_impasto"] = hooks, part
+            vars(mine)["_impasto"] = hooks, part, dict(vars(part))
             vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
         elif "scheduler" in name and callable(getattr(part, "step", None)):
             changed = name == "scheduler" and scheduler_changes
@@ -55,8 +59,9 @@ def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, 
 def _stand_in(stock: Any) -> type:
     @functools.wraps(stock.forward)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        hooks, denoiser = self._impasto
-        return hooks.denoise(denoiser, args, kwargs)
+        hooks, denoiser, original = self._impasto
+        changes = {key: value for key, value in vars(self).items() if original.get(key, self) is not value}
+        return hooks.denoise(denoiser, {key: changes[key] for key in changes.keys() - _OWN}, args, kwargs)
 
     return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
 

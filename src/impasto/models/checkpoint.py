@@ -185,10 +185,10 @@ def _local_folder(options: ModelOptions) -> Path | None:
 
 
 def _sample_weights(file: Path) -> Iterator[tuple[str, list[float]]]:
-    """The first few values of every tensor, rounded so that a copy saved at a wider precision gives the same."""
+    """The first few values of every tensor, rounded so that an fp16 variant or a wider copy gives the same."""
 
     def head(tensor: torch.Tensor) -> list[float]:
-        return tensor.flatten()[:8].to(torch.bfloat16).tolist()
+        return tensor.flatten()[:8].to(torch.float16).to(torch.bfloat16).tolist()
 
     if file.suffix == ".bin":
         yield from ((key, head(tensor)) for key, tensor in torch.load(file, "cpu", weights_only=True).items())

@@ -1,11 +1,13 @@
 """Arguments that have no flag: tensors, generators and schedules, under the names that other engines give them."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from impasto.errors import RequestError, suggestion
+from impasto.media.pictures import read_picture
 from impasto.models.signature import Signature
 
 # Python callers may give these as keywords, as well as in diffusers_kwargs.
@@ -52,6 +54,20 @@ def check_extras(values: dict[str, Any], extras: dict[str, Any], signature: Sign
         _take_generator(values, extras)
     _count_schedule(values, extras)
     _check_embeddings(values, extras, signature)
+
+
+def with_pictures(extras: dict[str, Any]) -> dict[str, Any]:
+    """`extras` as the pipeline takes them: arguments such as last_image are read from their files."""
+
+    def read(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [read(key, item) for item in value]
+        return read_picture(value, key) if isinstance(value, str | bytes | os.PathLike) else value
+
+    arguments = {key: read(key, value) if key.endswith(("image", "images")) else value for key, value in extras.items()}
+    if extras.get("padding_mask_crop") is not None:  # pasting the crop back is done on PIL images
+        arguments["output_type"] = "pil"
+    return arguments
 
 
 def _merge(into: dict[str, Any], more: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class Family:
     block_cache: Mapping[str, Any] = field(default_factory=dict)  # over the servers' defaults
     second_block_cache: Mapping[str, Any] = field(default_factory=dict)  # for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
+    text_only: bool = False  # its text-to-video weights do not fit its picture-to-video pipeline
     lists_pictures: bool = False  # whether even a single input picture goes in a list
     size_step: int = 1  # height and width are multiples of this
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
@@ -31,7 +32,7 @@ _SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
 # The first match wins.
 FAMILIES = (
     Family("Wan", flag="expand_timesteps", fps=24, vae_precision="fp32"),
-    Family("Wan", fps=16, vae_precision="fp32", second_block_cache=_SECOND_EXPERT),
+    Family("Wan", fps=16, vae_precision="fp32", text_only=True, second_block_cache=_SECOND_EXPERT),
     Family("Flux2Klein", block_cache={"Fn_compute_blocks": 2}),
     Family("Flux2"),
     Family("Flux", one_stack=True),

@@ -50,10 +50,13 @@ def read_output(output: Any, pipeline: Any) -> Media:
     """`output` is what `pipeline` returned for output_type="np"."""
     fields = _fields(output)
     entries = functools.partial(_entries, fields)
-    media = Media(frames=[_clip(clip) for clip in entries(VIDEO_FIELDS)])
+    clips, sounds = entries(VIDEO_FIELDS), entries(SOUND_FIELDS)
+    if len(clips) and (isinstance(clips[0], Image.Image) or getattr(clips[0], "ndim", 4) == 3):  # no batch axis
+        clips, sounds = [clips], [sounds] if getattr(sounds, "ndim", 3) < 3 else sounds
+    media = Media(frames=[_clip(clip) for clip in clips])
     if not media.frames:
         media.images = [_picture(picture) for picture in entries(PICTURE_FIELDS)]
-    media.audio = [np.atleast_2d(_floats(sound)) for sound in entries(SOUND_FIELDS)]
+    media.audio = [np.atleast_2d(_floats(sound)) for sound in sounds]
     if not media:
         found = ", ".join(fields) or type(output).__name__
         raise GenerationError(f"{type(pipeline).__name__} returns no picture, video or sound ({found}); use another")

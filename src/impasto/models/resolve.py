@@ -8,11 +8,11 @@ from typing import Any
 from impasto.errors import RequestError
 from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.extras import check_extras
+from impasto.models.extras import check_extras, with_pictures
 from impasto.models.families import Family
 from impasto.models.rules import check_rules, timesteps_as_sigmas
 from impasto.models.signature import REQUIRED, SPELLINGS, Signature, signature_of
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_SEED, Request, read_prompts
 
 # Fields that the engine applies itself, whatever the pipeline.
 _ENGINE_FIELDS = ("prompt_path", "seed", "generator_device", "diffusers_kwargs", *CACHE_FIELDS, *LORA_FIELDS)
@@ -33,7 +33,8 @@ class Call:
 def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     signature = signature_of(checkpoint.pipeline_class)
     values, extras = _lift_extras(request, signature)
-    signature = signature.for_inputs("image_path" in values, "mask_path" in values)
+    if not checkpoint.family.text_only:
+        signature = signature.for_inputs("image_path" in values, "mask_path" in values)
     if path := values.pop("prompt_path", None):
         values["prompt"] = read_prompts(path)
     check_extras(values, extras, signature)
@@ -43,11 +44,11 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     asked = dict(values)
     usable = [field for field in checkpoint.defaults if signature.parameter(field) and f"{field}_embeds" not in extras]
     values = {field: checkpoint.defaults[field] for field in usable} | values
-    arguments = _arguments(values, signature, checkpoint.family) | extras
+    arguments = _arguments(values, signature, checkpoint.family) | with_pictures(extras)
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
         scheduler_changes = timesteps_as_sigmas(arguments, scheduler_changes, checkpoint.scheduler[1])
     if "audio_end_in_s" in arguments:  # an end, where the request has a length
-        arguments["audio_end_in_s"] += extras.get("audio_start_in_s") or 0
+        arguments["audio_end_in_s"] += _audio_start(extras)
     _require_inputs(arguments, signature)
 
     defaults = {
@@ -60,7 +61,13 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
         signature.defaults.get("guidance_scale"),
     ):
         warnings += _check_embedded_guidance(checkpoint)
-    return Call(Request.parse(values), signature, arguments, scheduler_changes, warnings)
+    resolved = Request.parse(values)
+    outputs = len(resolved.prompts) * (resolved.num_outputs_per_prompt or 1)
+    if values["seed"] + outputs - 1 > MAX_SEED:
+        raise RequestError(f"plus the number of outputs is over the limit of {MAX_SEED}; lower it", "seed")
+    if "latents" in extras and (resolved.num_outputs_per_prompt or 1) > 1:
+        warnings.append("latents: every output starts from these, whatever its seed")
+    return Call(resolved, signature, arguments, scheduler_changes, warnings)
 
 
 def _lift_extras(request: Request, signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -75,7 +82,16 @@ def _lift_extras(request: Request, signature: Signature) -> tuple[dict[str, Any]
             if field in values:
                 raise RequestError(f"is given twice, also as {key} in diffusers_kwargs; drop one", field)
             values[field] = extras.pop(key)
+            if key == "audio_end_in_s" and isinstance(values[field], int | float):
+                values[field] -= _audio_start(extras)
     return Request.parse(values).given(), extras
+
+
+def _audio_start(extras: dict[str, Any]) -> float:
+    start = extras.get("audio_start_in_s") or 0
+    if not isinstance(start, int | float):
+        raise RequestError("audio_start_in_s should be a number", "diffusers_kwargs")
+    return start
 
 
 def _scheduler_changes(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -107,6 +123,8 @@ def _arguments(values: dict[str, Any], signature: Signature, family: Family) -> 
     values = dict(values)
     values.pop("num_outputs_per_prompt", None)  # each output is a call of its own
     if "image_path" in values:
+        if len(values["image_path"]) > 1 and signature.parameter("strength"):
+            raise RequestError(f"{signature.name} starts from one picture; give one", "image_path")
         pictures = [read_picture(source) for source in values["image_path"]]
         values["image_path"] = pictures[0] if len(pictures) == 1 and not family.lists_pictures else pictures
     if "mask_path" in values:

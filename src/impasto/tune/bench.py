@@ -16,6 +16,7 @@ from impasto.cache.schedule import MIN_COMPUTED, Bend, spread
 from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
 from impasto.errors import GenerationError, RequestError
+from impasto.files import atomic
 from impasto.models.outputs import NotFiniteError
 from impasto.models.resolve import Call
 from impasto.request import Request
@@ -70,6 +71,7 @@ class Bench:
         self.trajectories = [self._record(0, len(self._to_fit))]
         self.steps = self.trajectories[0].steps
         self.thumbnails: list[Image.Image] = []
+        self._delivered = call.request
         self._full_work = self._full_ms = 0.0
         self._always_run: float | None = None  # the share of a cached call's blocks
 
@@ -81,10 +83,12 @@ class Bench:
             result = self._generate("Full runs to score against", number, replace(self.call, request=request))
             self._full_work += _work(result)
             self._full_ms += result.metrics["total_duration_ms"]
+            self._delivered = result.request
             found = tracks(result)
             self.thumbnails += _thumbnail(number, found)
             for name, values in found.items():  # on disk, since each may be a long video
-                np.save(self._scratch / f"{number}-{name}.npy", values)
+                with atomic(self._scratch / f"{number}-{name}.npy") as path, path.open("wb") as file:
+                    np.save(file, values)
 
     def fit(self, count: int, bend: Bend) -> Fit:
         work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend)
@@ -132,7 +136,7 @@ class Bench:
             return None
 
     def _plan(self, **fields: Any) -> Plan:
-        target = self._engine.admission.target(self.call)
+        target = self._engine.admission.target(self.call, self._delivered)
         return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
 
     def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:

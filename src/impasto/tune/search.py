@@ -108,7 +108,7 @@ class _Search:
             if self._plans(count):
                 self.refine(count)
                 return count
-        raise GenerationError(f"no plan cuts this model's work by {speedup:g}x and stays finite; ask for less")
+        raise GenerationError(f"no plan cuts this model's work by {speedup:g}x; ask for less")
 
     def for_floor(self, floor: float) -> int:
         def psnr(count: int) -> float:
