@@ -99,6 +99,7 @@ class Run:
         if isinstance(error, ImpastoError):
             return GenerationError(str(error))
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+            error.__traceback__ = None  # a hooked module's frame holds its tensors in a closure, even when cleared
             return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
         if isinstance(error, ValueError) and self.seam.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
