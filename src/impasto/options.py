@@ -15,6 +15,20 @@ _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _SPELLINGS.get(str(v), v))]
 
+# The load options that shape the output, and so go into the record of a file.
+RECORDED = (
+    "model_path",
+    "revision",
+    "variant",
+    "dit_precision",
+    "vae_precision",
+    "quantization",
+    "transformer_weights_path",
+    "attention_backend",
+    "vae_tiling",
+    "enable_torch_compile",
+)
+
 
 class ModelOptions(Schema):
     model_path: str = Field(min_length=1, description="a hub id, a folder, or demo")
@@ -26,6 +40,21 @@ class ModelOptions(Schema):
     device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
+    quantization: Literal["int8", "fp8", "bnb-8bit", "bnb-4bit"] | None = Field(
+        None, description="store the denoiser's weights in fewer bits"
+    )
+    transformer_weights_path: list[str] | None = Field(
+        None, min_length=1, description="a .safetensors or .gguf file for each denoiser, in place of its own weights"
+    )
+    attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
+    dit_cpu_offload: bool = Field(False, description="keep the denoiser on the device only while it works")
+    dit_layerwise_offload: bool = Field(False, description="keep one block of the denoiser on the device at a time")
+    text_encoder_cpu_offload: bool = Field(False, description="keep text encoders on the device only while they work")
+    image_encoder_cpu_offload: bool = Field(False, description="the same for the image encoder")
+    vae_cpu_offload: bool = Field(False, description="the same for the VAE")
+    vae_tiling: bool = Field(False, description="encode and decode large outputs in tiles")
+    vae_slicing: bool = Field(False, description="encode and decode a batch one item at a time")
+    enable_torch_compile: bool = Field(False, description="compile the denoiser, during a warm-up")
     num_gpus: Int = Field(1, ge=1, le=1, description="devices to run on; only 1 is supported")
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
 
@@ -33,6 +62,11 @@ class ModelOptions(Schema):
     @classmethod
     def _folder(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("transformer_weights_path", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return [cls._folder(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
     @field_validator("device", mode="before")
     @classmethod

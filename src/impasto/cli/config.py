@@ -8,12 +8,11 @@ from typing import Any
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.files import read_text
 from impasto.media.record import CARRIERS, read_record
+from impasto.options import RECORDED
 from impasto.request import NOT_STORED, Request
 
 # Pictures get passed around, so one may say what to make, but never to trust code or where to write.
-_RECORDED = {*Request.model_fields, "model_path", "revision", "variant", "dit_precision", "vae_precision"} - {
-    "prompt_path"
-}
+_RECORDED = {*Request.model_fields, *RECORDED} - {"prompt_path"}
 
 # Typing a flag also overrides the file's other ways of saying the same thing.
 _RIVALS = {
@@ -21,6 +20,7 @@ _RIVALS = {
     "prompt_path": ("prompt",),
     "speedup": ("cache_plan", "min_psnr"),
     "cache_plan": ("speedup",),
+    "lora_path": ("lora_scale", "lora_weight_name", "lora_nickname"),
     "min_psnr": ("speedup",),
     "output_file_path": ("output_path", "output_file_name"),
 }

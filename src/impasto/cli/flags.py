@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             if bool in types:
                 settings = {"nargs": "?", "const": True, "metavar": "BOOL"}
             elif list in types:
-                settings |= {"nargs": "+", "action": "extend"}
+                settings |= {"nargs": "*" if name == "lora_path" else "+", "action": "extend"}
             elif dict in types:
                 settings = {"type": _json_object, "metavar": "JSON"}
             elif int in types or float in types:
@@ -54,13 +54,17 @@ class Parser(argparse.ArgumentParser):
                 raise RequestError(f"{unknown[0]!r} belongs to no flag; put quotes around text, or {see}")
             raise RequestError(f"there is no flag {word}; {suggestion(word, self._option_string_actions, see)}")
         values = vars(typed)
+        if "model" in values:
+            if "model_path" in values:
+                raise RequestError(f"is given twice, also as {values['model']!r}; drop one", "model_path")
+            values["model_path"] = values.pop("model")
         if len(values.get("prompt", ())) == 1:
             values["prompt"] = values["prompt"][0]
         return values
 
     @property
     def fields(self) -> list[str]:
-        return [action.dest for action in self._actions if action.dest not in ("help", "config")]
+        return [action.dest for action in self._actions if action.dest not in ("help", "config", "model")]
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:

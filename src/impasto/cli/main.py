@@ -1,5 +1,6 @@
 """The `impasto` command. Help and flag errors are answered before torch is imported."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,12 @@ from impasto.version import __version__
 _COMMANDS = {
     "generate": "make pictures, video or sound with any diffusers pipeline",
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
+    "info": "say what a model makes, what it takes, and how to fit it on this device",
 }
+# The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
+_SHAPES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "guidance_scale", "image_path")
+# Where torchao is installed these log at every start, about nothing that a user can change.
+_NOISY_AT_IMPORT = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,13 +60,16 @@ def _command(words: list[str]) -> str:
 
 
 def _parser(command: str) -> Parser:
-    usage = "%(prog)s --model-path MODEL [flags]"
+    usage = "%(prog)s MODEL [flags]" if command == "info" else "%(prog)s --model-path MODEL [flags]"
     parser = Parser(prog=f"impasto {command}", usage=usage, description=_COMMANDS[command].capitalize() + ".")
     parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
     if command == "generate":
         parser.add_schema("model", ModelOptions)
         parser.add_schema("sampling and speed", Request)
         parser.add_schema("output", OutputOptions)
+    elif command == "info":
+        parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
+        parser.add_schema("model", ModelOptions)
     else:
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("model", ModelOptions, without=["served_model_name"])
@@ -73,7 +82,16 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
     model = ModelOptions.parse(ModelOptions.pick(values))
     if request.prompt_path is not None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
-    if command == "generate":
+    if model.enable_torch_compile and model.warmup_request is None:
+        sizes = {field: value for field, value in request.given().items() if field in _SHAPES}
+        model = model.model_copy(update={"warmup_request": sizes})
+    for name in _NOISY_AT_IMPORT:
+        logging.getLogger(name).addFilter(_not_about_torchao)
+    if command == "info":
+        from impasto.cli.info import run_info
+
+        run_info(model)
+    elif command == "generate":
         output = OutputOptions.parse(OutputOptions.pick(values))
         if output.file_name:
             check_format(Path(output.file_name), None)
@@ -87,6 +105,10 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
         from impasto.cli.tune import run_tune
 
         run_tune(model, request, tuning)
+
+
+def _not_about_torchao(record: logging.LogRecord) -> bool:
+    return not any(text in record.getMessage() for text in ("register_constant()", "Unable to import `torchao`"))
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,7 +1,7 @@
 """State that torch and diffusers keep on the thread or on shared modules, kept apart for each run.
 
-Runs take turns on one thread. Without this, one run's grad mode, autocast, attention processors or
-draws from the global generator would reach the others, and would outlive a run that was cancelled.
+Runs take turns on one thread. Without this, one run's grad mode, autocast, attention processors, LoRAs
+or draws from the global generator would reach the others, and would outlive a run that was cancelled.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from impasto.models.lora import loras_of
 from impasto.models.model import Model
 from impasto.request import Request
 
@@ -21,6 +22,8 @@ class Ambient:
         # Not the seed itself: noise from the global generator would then repeat the starting noise.
         seed = request.seed ^ 0x9E3779B9
         self._device = device.type
+        self._adapters, self._loras = model.adapters, loras_of(request)
+        self._adapters.use(self._loras)  # one that does not fit is refused before the pipeline starts
         self._layers = attention_layers
         self._stock = self._processors = [layer.processor for layer in attention_layers]
         self._inference, self._grad = False, False
@@ -32,6 +35,7 @@ class Ambient:
 
     @contextmanager
     def modes(self) -> Iterator[None]:
+        self._adapters.use(self._loras)  # and left on, since the next turn most often wants the same
         # Leaving inference_mode also puts back the grad mode and autocast, whatever the run did to them.
         with torch.inference_mode(self._inference):
             torch.set_grad_enabled(self._grad)

@@ -3,11 +3,13 @@
 import functools
 import gc
 import os
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
+from PIL import Image
 
 from impasto.engine.admission import Admission
 from impasto.engine.generation import generate
@@ -15,9 +17,9 @@ from impasto.engine.job import Job, T, Work
 from impasto.engine.loop import DeviceLoop
 from impasto.errors import ImpastoError, RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.model import Model
+from impasto.models.model import Model, check_options
 from impasto.models.resolve import Call
-from impasto.models.signature import signature_of
+from impasto.models.signature import REQUIRED, signature_of
 from impasto.options import ModelOptions
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request
 from impasto.result import Result
@@ -29,7 +31,9 @@ def open_model(options: Mapping[str, Any]) -> Admission:
     load = {key: value for key, value in options.items() if key not in cache}
     if misplaced := Request.pick(load):
         raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
-    return Admission(Checkpoint(ModelOptions.parse(load)), cache)
+    checkpoint = Checkpoint(ModelOptions.parse(load))
+    check_options(checkpoint)
+    return Admission(checkpoint, cache)
 
 
 class Engine:
@@ -43,7 +47,7 @@ class Engine:
         self._model: Model | None = None
         try:
             # Loaded on the device's thread: a second thread that computes would start a rival OpenMP pool.
-            loading = Job(functools.partial(_load, admission.checkpoint))
+            loading = Job(functools.partial(_load, admission))
             self._loop.add(loading)
             self._model = loading.result()
             if warmup:
@@ -96,18 +100,22 @@ class Engine:
         self.close()
 
 
-def _load(checkpoint: Checkpoint, job: Job[Model]) -> Work[Model]:
+def _load(admission: Admission, job: Job[Model]) -> Work[Model]:
     yield from ()
-    return Model(checkpoint)
+    return Model(admission.checkpoint, admission.loras.close())
 
 
 def _warmup_call(admission: Admission) -> Call | None:
-    values = admission.checkpoint.options.warmup_request
-    if values is None:
+    options = admission.checkpoint.options
+    if options.warmup_request is None and not options.enable_torch_compile:
         return None
+    values = options.warmup_request or {}
     signature = signature_of(admission.checkpoint.pipeline_class)
-    short = {"prompt": "warm-up", "num_inference_steps": 2}
+    short: dict[str, Any] = {"prompt": "warm-up", "num_inference_steps": 2}
     defaults = {field: value for field, value in short.items() if signature.parameter(field)}
+    picture = signature.parameter("image_path")
+    if picture and (signature.defaults[picture] is REQUIRED or re.search("Edit|Img2Img|ImageTo", signature.name)):
+        defaults["image_path"] = Image.new("RGB", (512, 512), "grey")
     try:
         return admission.admit(defaults | ({} if values.get("cache_plan") else {"speedup": 1}) | values)
     except RequestError as error:

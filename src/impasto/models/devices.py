@@ -32,6 +32,10 @@ def default_precision(device: torch.device, weight_bytes: int) -> Precision:
     return "bf16" if weight_bytes >= _LARGE_MODEL_BYTES and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def free_bytes(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+
+
 def memory_mb(device: torch.device) -> dict[str, float]:
     """The CUDA allocator's figures, or elsewhere the process's resident memory. Peaks are since its start."""
     if device.type == "cuda":

@@ -1,50 +1,75 @@
 """A loaded pipeline on its device."""
 
-import functools
 import inspect
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from impasto.errors import RequestError
+from impasto.errors import ModelError
 from impasto.models import demo
-from impasto.models.checkpoint import VAE_NAMES, Checkpoint
+from impasto.models.adapters import Adapters
+from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.compile import check_compile, compile_denoiser
 from impasto.models.devices import DTYPES, choose_device, default_precision
-from impasto.options import Precision
+from impasto.models.lora import Lora
+from impasto.models.offload import Offload, check_offload
+from impasto.models.parts import role_of
+from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
+from impasto.models.weights import check_weights, load_denoisers
+from impasto.options import RECORDED, Precision
+
+
+def check_options(checkpoint: Checkpoint) -> None:
+    """Refuse the load options that this model cannot take, as far as its configuration tells."""
+    check_weights(checkpoint, choose_device(checkpoint.options.device))
+    for check in (check_vae, check_offload, check_attention, check_compile):
+        check(checkpoint)
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, loras: Sequence[Lora] = ()) -> None:
         options = checkpoint.options
         self.checkpoint = checkpoint
         self.device = choose_device(options.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        vaes = [name for name in checkpoint.components if name in VAE_NAMES]
-        if options.vae_precision and not vaes:
-            raise RequestError(f"{checkpoint.name} has no VAE; drop it", "vae_precision")
+        vaes = vae_names(checkpoint)
         with checkpoint.loading():
             self.precision = options.dit_precision or self._default_precision()
             self.vae_precision = options.vae_precision or checkpoint.family.vae_precision or self.precision
+            if backend := backend_of(options):
+                try_attention(backend, self.device, DTYPES[self.precision])
             self.pipeline = checkpoint.pipeline_class.from_pretrained(
                 str(checkpoint.folder),
                 dtype={"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision]),
                 variant=options.variant,
                 trust_remote_code=options.trust_remote_code,
-            ).to(self.device, silence_dtype_warnings=True)
-        if self.vae_precision != self.precision:
-            for name in vaes:
-                _cast_at_boundary(getattr(self.pipeline, name), DTYPES[self.vae_precision])
-        modules = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
-        self.denoisers: list[Any] = [module for name, module in modules.items() if _is_denoiser(name, module)]
+                **load_denoisers(checkpoint, DTYPES[self.precision]),
+            )
+            parts = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
+            modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+            offload = self._place(modules)
+        for name in vaes:
+            split_work(modules[name], options)
+            clear_after_failure(modules[name])
+            if self.vae_precision != self.precision:
+                cast_at_boundary(modules[name], DTYPES[self.vae_precision])
+        self.denoisers: list[Any] = [part for name, part in modules.items() if role_of(name, type(part)) == "denoiser"]
         self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
+        self.adapters = Adapters(self.pipeline, modules, offload, self.device)
+        self.adapters.preload(loras, options.enable_torch_compile)
+        for denoiser in self.denoisers:
+            if backend:
+                set_attention(denoiser, backend)
+            if options.enable_torch_compile:
+                compile_denoiser(denoiser)
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
-        record = {"model_path": options.model_path, "revision": options.revision, "variant": options.variant}
+        record = {field: getattr(options, field) for field in RECORDED}
         record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
-        self.record = {key: value for key, value in record.items() if value is not None}
+        self.record: dict[str, Any] = {key: value for key, value in record.items() if value}
 
     def pipeline_as(self, pipeline_class: Any) -> Any:
         """The same weights in the pipeline for another task."""
@@ -61,35 +86,9 @@ class Model:
             return demo.PRECISION
         return default_precision(self.device, sum(file.stat().st_size for file in self.checkpoint.denoiser_files))
 
-
-def _is_denoiser(name: str, module: Any) -> bool:
-    if not isinstance(module, torch.nn.Module) or re.search("vae|controlnet|encoder", name):
-        return False
-    takes_time = any(re.fullmatch("t|timestep.*", p) for p in inspect.signature(module.forward).parameters)
-    return takes_time or bool(re.search("transformer|unet|denoiser", name))
-
-
-def _cast_at_boundary(vae: Any, dtype: torch.dtype) -> None:
-    """Let a VAE have its own precision: most pipelines assume that it shares the denoiser's."""
-
-    def casting(method: Callable[..., Any], cast_back: bool) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            output = method(tensor.to(dtype), *args, **kwargs)
-            return _cast_encoding(output, tensor.dtype) if cast_back else output
-
-        return wrapper
-
-    vae.encode, vae.decode = casting(vae.encode, cast_back=True), casting(vae.decode, cast_back=False)
-
-
-def _cast_encoding(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(dtype)
-    if isinstance(value, tuple):
-        return tuple(_cast_encoding(item, dtype) for item in value)
-    if isinstance(value, dict):  # diffusers' output classes
-        return type(value)(**{key: _cast_encoding(item, dtype) for key, item in value.items()})
-    tensors = {key: item.to(dtype) for key, item in vars(value).items() if isinstance(item, torch.Tensor)}
-    vars(value).update(tensors)  # a latent distribution
-    return value
+    def _place(self, modules: dict[str, Any]) -> Offload:
+        try:
+            return Offload(modules, self.checkpoint.options, self.device)
+        except torch.OutOfMemoryError as error:
+            name = self.checkpoint.name
+            raise ModelError(f"{name} does not fit on {self.device}; `impasto info {name}` gives flags") from error

@@ -1,0 +1,168 @@
+"""Keeping weights in host memory, with a copy on the device only while they compute.
+
+Diffusers' own offload is all components or none, expects them in the order of one request, and is undone and redone
+by every LoRA load. Here a module's own call fetches it, so any order of calls is right. Weights never change, so the
+host keeps its copy and nothing is copied back.
+"""
+
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from accelerate.hooks import ModelHook
+from accelerate.utils import send_to_device
+
+from impasto.errors import RequestError
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.parts import Role, layers_of, parts_for, role_of, skeleton
+from impasto.options import ModelOptions
+
+FLAGS: dict[Role, str] = {
+    "text encoder": "text_encoder_cpu_offload",
+    "image encoder": "image_encoder_cpu_offload",
+    "denoiser": "dit_cpu_offload",
+    "VAE": "vae_cpu_offload",
+}
+LAYERWISE = "dit_layerwise_offload"
+
+
+def check_offload(checkpoint: Checkpoint) -> None:
+    options = checkpoint.options
+    for role, field in [*FLAGS.items(), ("denoiser", LAYERWISE)]:
+        if getattr(options, field) and not parts_for(checkpoint, role):
+            raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
+    for name in parts_for(checkpoint, "denoiser") if options.dit_layerwise_offload else ():
+        if (shape := skeleton(checkpoint, name)) is not None:
+            _layers(name, shape)
+
+
+def offloads(options: ModelOptions, role: Role | None) -> bool:
+    return role is not None and getattr(options, FLAGS[role])
+
+
+class Offload:
+    """Puts components on the device. An offloaded one stays from its call until another component is called."""
+
+    def __init__(self, modules: dict[str, Any], options: ModelOptions, device: torch.device) -> None:
+        self._device = device
+        self._guest: _Weights | None = None
+        active = any(getattr(options, field) for field in (*FLAGS.values(), LAYERWISE))
+        for name, module in modules.items():
+            role = role_of(name, type(module))
+            layerwise = role == "denoiser" and options.dit_layerwise_offload
+            weights = None
+            if layerwise or offloads(options, role):
+                _refuse_immovable(name, module, LAYERWISE if layerwise else FLAGS[role or "denoiser"])
+                layers = _layers(name, module) if layerwise else []
+                for layer in layers:
+                    _Weights(layer, device).fetch_for_each_call()
+                weights = _Weights(module, device, without=layers)
+                if not offloads(options, role):
+                    weights.move()
+                    weights = None
+            else:
+                module.to(device)
+            if active:
+                self._watch(module, role, weights)
+
+    def release(self) -> None:
+        """Leave every offloaded weight on the host alone."""
+        if self._guest is not None:
+            self._guest.release()
+            self._guest = None
+
+    def _watch(self, module: Any, role: Role | None, weights: "_Weights | None") -> None:
+        # A helper with no role, such as a ControlNet, runs beside the denoiser and must not send it away.
+        enter = functools.partial(self._enter, weights) if role else lambda *_: None
+        module._hf_hook = _Hook(self._device, enter)
+        # Pipelines call the insides of encoders and VAEs too.
+        for part in module.modules() if weights and role != "denoiser" else [module]:
+            part.register_forward_pre_hook(enter, prepend=True)
+        if weights and role != "denoiser":  # some send their inputs to `encoder.device`, which is the host
+            module.register_forward_pre_hook(lambda _, *inputs: send_to_device(inputs, self._device), with_kwargs=True)
+
+    def _enter(self, weights: "_Weights | None", *_: Any) -> None:
+        if weights is not self._guest:
+            self.release()
+            if weights is not None:
+                weights.fetch()
+                self._guest = weights
+
+
+class _Hook(ModelHook):  # type: ignore[misc]
+    """Where pipelines look for the device to compute on, and what a VAE calls before it encodes or decodes."""
+
+    def __init__(self, device: torch.device, enter: Any) -> None:
+        self.execution_device = device
+        self._enter = enter
+
+    def pre_forward(self, module: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._enter()
+        return args, kwargs
+
+
+class _Weights:
+    """The parameters under a module. They are looked up at each fetch, since LoRAs come and go."""
+
+    def __init__(self, root: torch.nn.Module, device: torch.device, without: Collection[torch.nn.Module] = ()) -> None:
+        self._root = root
+        self._device = device
+        self._without = set(without)
+        self._lent: list[tuple[Any, str, torch.Tensor]] = []
+
+    def fetch(self) -> None:
+        copies: dict[int, torch.Tensor] = {}  # tied weights stay tied
+        try:
+            with torch.inference_mode(False), torch.no_grad():  # the next run may be in another mode
+                for module in dict.fromkeys(self._modules(self._root)):
+                    for name, host in module._parameters.items():
+                        if host is not None:
+                            if id(host) not in copies:
+                                copies[id(host)] = _copy(host, self._device)
+                            self._lent.append((module, name, host))
+                            module._parameters[name] = copies[id(host)]
+                    for name, buffer in module._buffers.items():  # small, so they stay
+                        if buffer is not None:
+                            module._buffers[name] = buffer.to(self._device)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        for module, name, host in self._lent:
+            if (dtype := module._parameters[name].dtype) != host.dtype:  # some pipelines cast their VAE to and fro
+                host.data = host.data.to(dtype)
+            module._parameters[name] = host
+        self._lent.clear()
+
+    def move(self) -> None:
+        self.fetch()
+        self._lent.clear()
+
+    def fetch_for_each_call(self) -> None:
+        self._root.register_forward_pre_hook(lambda *_: self.fetch(), prepend=True)
+        self._root.register_forward_hook(lambda *_: self.release(), always_call=True)
+
+    def _modules(self, module: torch.nn.Module) -> Iterator[Any]:
+        if module not in self._without:
+            yield module
+            for child in module.children():
+                yield from self._modules(child)
+
+
+def _copy(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # A real copy on a CPU too, so that every device takes the same path.
+    copy = host.clone() if host.device == device else host.to(device)
+    return copy if isinstance(copy, torch.nn.Parameter) else torch.nn.Parameter(copy, requires_grad=False)
+
+
+def _layers(name: str, denoiser: torch.nn.Module) -> list[torch.nn.Module]:
+    if not (layers := list(dict.fromkeys(layers_of(denoiser)))):
+        raise RequestError(f"the {name} has no list of blocks; use dit_cpu_offload", LAYERWISE)
+    return layers
+
+
+def _refuse_immovable(name: str, module: torch.nn.Module, field: str) -> None:
+    if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
+        raise RequestError(f"the {name} is quantized by bitsandbytes, which holds it on the GPU; drop it", field)

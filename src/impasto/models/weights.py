@@ -1,0 +1,145 @@
+"""Denoisers that are not loaded as the checkpoint has them: quantized, or from a file of their own."""
+
+import importlib.util
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import huggingface_hub as hub
+import torch
+
+from impasto.errors import ModelError, RequestError, one_line
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.parts import parts_for
+
+_FILES = "transformer_weights_path"
+_PACKAGES = {"int8": "torchao", "fp8": "torchao", "bnb-8bit": "bitsandbytes", "bnb-4bit": "bitsandbytes"}
+
+
+def check_weights(checkpoint: Checkpoint, device: torch.device) -> None:
+    options = checkpoint.options
+    if not (options.quantization or options.transformer_weights_path):
+        return
+    field = _FILES if options.transformer_weights_path else "quantization"
+    if not (denoisers := parts_for(checkpoint, "denoiser")):
+        raise RequestError(f"{checkpoint.name} has no denoiser; drop it", field)
+    for name, found in denoisers.items():
+        if found is None or not issubclass(found, diffusers.ModelMixin):
+            raise RequestError(f"the {name} is not one of diffusers' own models; drop it", field)
+    if options.transformer_weights_path:
+        _check_files(checkpoint, options.transformer_weights_path, denoisers)
+    if options.quantization:
+        _check_quantization(checkpoint, options.quantization, denoisers, device)
+
+
+def load_denoisers(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+    """The components to give the pipeline in place of its own. With neither option there are none."""
+    options = checkpoint.options
+    if sources := options.transformer_weights_path:
+        pairs = zip(parts_for(checkpoint, "denoiser").items(), sources, strict=True)
+        return {name: _from_file(checkpoint, name, found, source, dtype) for (name, found), source in pairs}
+    if not options.quantization:
+        return {}
+    return {
+        name: found.from_pretrained(
+            _folder(checkpoint, name),
+            dtype=dtype,
+            variant=options.variant,
+            quantization_config=_quantizer(options.quantization, dtype),
+        )
+        for name, found in parts_for(checkpoint, "denoiser").items()
+    }
+
+
+def _check_files(checkpoint: Checkpoint, sources: list[str], denoisers: dict[str, Any]) -> None:
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    if len(sources) != len(denoisers):
+        raise RequestError(f"names {len(sources)} of them; give a file for each of {', '.join(denoisers)}", _FILES)
+    for found in denoisers.values():
+        if not any(base.__name__ in SINGLE_FILE_LOADABLE_CLASSES for base in found.__mro__):
+            raise RequestError(f"diffusers cannot read a {found.__name__} from a single file; drop it", _FILES)
+    for source in sources:
+        if not source.endswith((".safetensors", ".gguf")):
+            raise RequestError(f"{source} is not a .safetensors or .gguf file; give one", _FILES)
+        if not os.path.isfile(os.path.expanduser(source)) and not _on_hub(source):
+            raise RequestError(f"{source} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub", _FILES)
+        if source.endswith(".gguf"):
+            _require("gguf", _FILES)
+            if checkpoint.options.quantization:
+                raise RequestError("a GGUF file is quantized already; drop it", "quantization")
+
+
+def _check_quantization(checkpoint: Checkpoint, method: str, denoisers: dict[str, Any], device: torch.device) -> None:
+    options = checkpoint.options
+    _require(_PACKAGES[method], "quantization")
+    for name in denoisers:
+        if "quantization_config" in checkpoint.config_of(name):
+            raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", "quantization")
+    if _PACKAGES[method] == "bitsandbytes":
+        if options.dit_cpu_offload or options.dit_layerwise_offload:
+            raise RequestError(f"{method} weights cannot be offloaded; use int8 or fp8", "quantization")
+        if options.transformer_weights_path:
+            raise RequestError(f"{method} does not apply to {_FILES}; use int8 or fp8", "quantization")
+        if device.type != "cuda":
+            raise RequestError(f"{method} needs a CUDA GPU, and the device is {device}; use int8", "quantization")
+
+
+def _require(package: str, field: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise RequestError(f"needs {package}; install it with `pip install 'impasto[quant]'`", field)
+
+
+def _quantizer(method: str, dtype: torch.dtype) -> Any:
+    if method == "bnb-4bit":
+        return diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    if method == "bnb-8bit":
+        return diffusers.BitsAndBytesConfig(load_in_8bit=True)
+    return diffusers.TorchAoConfig(_torchao_scheme(method))
+
+
+def _torchao_scheme(method: str) -> Any:
+    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
+
+    scheme = Int8WeightOnlyConfig if method == "int8" else Float8WeightOnlyConfig
+    return scheme(set_inductor_config=False)  # or it changes float32 products for the whole process
+
+
+def _from_file(checkpoint: Checkpoint, name: str, found: Any, source: str, dtype: torch.dtype) -> Any:
+    quantizer = diffusers.GGUFQuantizationConfig(compute_dtype=dtype) if source.endswith(".gguf") else None
+    config = _folder(checkpoint, name)
+    try:
+        denoiser = found.from_single_file(_file(source), config=config, dtype=dtype, quantization_config=quantizer)
+        if missing := [key for key, weight in denoiser.named_parameters() if weight.is_meta]:
+            raise ValueError(f"it lacks {missing[0]}")
+    except Exception as error:
+        cure = f"give a file of weights for this model's {found.__name__}"
+        raise ModelError(f"cannot load {source} as the {name} ({one_line(error, 200)}); {cure}") from error
+    if method := checkpoint.options.quantization:
+        # Given a quantizer, the single-file loader takes the file for quantized already and changes nothing.
+        from torchao.quantization import quantize_
+
+        delicate = set(found._keep_in_fp32_modules or ())
+
+        def wanted(layer: Any, path: str) -> bool:
+            return isinstance(layer, torch.nn.Linear) and delicate.isdisjoint(path.split("."))
+
+        quantize_(denoiser, _torchao_scheme(method), wanted)
+    return denoiser
+
+
+def _folder(checkpoint: Checkpoint, name: str) -> str:
+    return str(checkpoint.folder / name if (checkpoint.folder / name).is_dir() else checkpoint.folder)
+
+
+def _on_hub(source: str) -> re.Match[str] | None:
+    is_local = os.path.isdir(Path(source).parts[0])
+    return None if is_local else re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", source)
+
+
+def _file(source: str) -> str:
+    if match := _on_hub(source):
+        return str(hub.hf_hub_download(match[1], match[2]))
+    return os.path.expanduser(source)

@@ -1,0 +1,40 @@
+"""What the tests of load options share."""
+
+import diffusers
+import safetensors.torch
+import torch
+
+from impasto import Engine
+
+import tiny
+from helpers import arrays
+
+
+def load(path, **options):
+    return Engine.from_pretrained(path, device="cpu", **options)
+
+
+def made(engine, family, **options):
+    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.CALLS[family], **options))
+
+
+def own_pipeline(path, **options):
+    """A stock pipeline that a test may change."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(path, dtype=torch.float32, **options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def write_lora(file, pipe, seed, endings=("to_q", "to_v"), parts=("transformer",), rank=2):
+    generator, state = torch.Generator().manual_seed(seed), {}
+    for part in parts:
+        for name, layer in getattr(pipe, part).named_modules():
+            if name.endswith(endings):
+                for key, shape in (("A", (rank, layer.in_features)), ("B", (layer.out_features, rank))):
+                    state[f"{part}.{name}.lora_{key}.weight"] = 0.3 * torch.randn(shape, generator=generator)
+    safetensors.torch.save_file(state, file)
+    return file
+
+
+def addresses(module):
+    return [weight.data_ptr() for weight in module.parameters()]

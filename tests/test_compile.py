@@ -1,0 +1,90 @@
+"""Compiling. One test builds real kernels (`make test-slow`); the others trace, and run the graphs as they are."""
+
+import functools
+
+import pytest
+import torch
+
+from impasto import RequestError
+from impasto.models.compile import compiles_whole
+
+import tiny
+from helpers import arrays, psnr, same, stock_pipeline
+from loading import load, made, write_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+
+OFFLOAD = dict(dit_cpu_offload=True, dit_layerwise_offload=True)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Counts the graphs that are built, and their runs."""
+    counts = {"built": 0, "run": 0}
+
+    def backend(graph, inputs):
+        def run(*arguments):
+            counts["run"] += 1
+            return graph(*arguments)
+
+        counts["built"] += 1
+        return run
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    return counts
+
+
+@pytest.mark.slow
+def test_real_kernels_are_ready_after_loading(folder, engine):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    before = counters["stats"]["unique_graphs"]
+    with load(folder("ernie"), enable_torch_compile=True, warmup_request=dict(height=64, width=64)) as ours:
+        ready = counters["stats"]["unique_graphs"]
+        assert psnr(made(ours, "ernie"), made(engine("ernie"), "ernie")) > 50  # with a prompt of another length
+    assert before < ready == counters["stats"]["unique_graphs"]
+
+
+def test_with_offload_loras_and_speedup(graphs, folder, tmp_path):
+    path, sizes = folder("wan22"), {key: tiny.WAN[key] for key in ("height", "width", "num_frames")}
+    x, y, z = (write_lora(tmp_path / f"{seed}.safetensors", stock_pipeline(path), seed) for seed in range(3))
+    requests = [
+        tiny.WAN | dict(seed=1) | more
+        for more in (
+            {},
+            dict(lora_path=[]),
+            dict(lora_path=y, lora_scale=0.3),
+            dict(num_inference_steps=12, speedup=2),
+        )
+    ]
+    with load(path, lora_path=[x, y]) as plain:
+        expected = [arrays(plain.generate(**request)) for request in requests]
+    with load(path, lora_path=[x, y], enable_torch_compile=True, warmup_request=sizes, **OFFLOAD) as engine:
+        built, graphs["run"] = graphs["built"], 0
+        results = [job.result() for job in [engine.submit(**request) for request in requests]]
+        assert not any(map(compiles_whole, engine._model.denoisers))
+        with pytest.raises(RequestError, match=r"lora_path: .* compiled in"):
+            engine.submit(**tiny.WAN, lora_path=z)
+    assert all(map(same, map(arrays, results), expected))
+    assert graphs["built"] == built
+    assert graphs["run"] == sum(result.metrics["blocks_computed"] for result in results)  # of both transformers
+
+
+def test_a_denoiser_that_declares_no_blocks_compiles_whole(graphs, folder, engine):
+    with load(folder("sd3"), enable_torch_compile=True, dit_cpu_offload=True) as ours:
+        built, graphs["run"] = graphs["built"], 0
+        assert compiles_whole(ours._model.denoisers[0])
+        assert same(made(ours, "sd3"), made(engine("sd3"), "sd3"))
+    assert graphs == {"built": built, "run": 4}
+
+
+def test_whole_and_layer_by_layer_are_refused_together(folder, no_weights):
+    with pytest.raises(RequestError, match=r"enable_torch_compile: .*dit_layerwise_offload"):
+        load(folder("sd3"), enable_torch_compile=True, dit_layerwise_offload=True)
+
+
+def test_a_model_that_needs_a_picture_warms_up_with_one(folder):
+    with load(folder("wan22-i2v"), warmup_request=dict(height=32, width=32, num_frames=5)):
+        pass
