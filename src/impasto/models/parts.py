@@ -55,12 +55,14 @@ def skeleton(checkpoint: Checkpoint, name: str) -> Any:
             patterns = ["config.json", "*/config.json"]
             hub.snapshot_download(checkpoint.name, revision=checkpoint.options.revision, allow_patterns=patterns)
         config = checkpoint.config_of(name) or checkpoint.config_of("")  # old checkpoints have no subfolders
+    if not config:
+        return None
     try:
         with torch.device("meta"):
             if issubclass(found, diffusers.ModelMixin):
                 return found.from_config(config)
             return found(found.config_class.from_dict(config))
-    except (RuntimeError, NotImplementedError):  # it reads a tensor's values while it is built
+    except Exception:  # such as one that reads a tensor's values while it is built; loading reports a bad config
         return None
 
 
