@@ -6,6 +6,7 @@ import diffusers
 import numpy as np
 import torch
 
+CIFAR = dict(model_path="google/ddpm-cifar10-32", revision="267b167dc01f0e4e61923ea244e8b988f84deb80")
 PROMPT = "a large red ring on sand"
 STANDARD_CALL = dict(
     height=64, width=64, max_sequence_length=8, num_inference_steps=50, true_cfg_scale=3.0, negative_prompt=""

@@ -9,7 +9,7 @@ from impasto import Engine, ImpastoWarning
 from impasto.cache.schedule import spread
 
 import tiny
-from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, watching
+from helpers import CIFAR, PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, watching
 
 
 @pytest.mark.parametrize("family", tiny.ALL_CALLS)
@@ -86,7 +86,7 @@ def test_calls_that_begin_midway(engine):
 
 
 def test_fresh_noise_is_not_left_in_the_picture():
-    with Engine.from_pretrained("google/ddpm-cifar10-32", device="cpu") as engine:
+    with Engine.from_pretrained(**CIFAR, device="cpu") as engine:
         full, fast = (engine.generate(seed=0, num_inference_steps=30, speedup=speedup) for speedup in (1, 3))
 
     def roughness(result):

@@ -9,7 +9,7 @@ from PIL import Image
 from impasto import Engine, RequestError
 
 import tiny
-from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, stock_pipeline
+from helpers import CIFAR, PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, stock_pipeline
 
 
 @pytest.mark.parametrize("family", tiny.CALLS)
@@ -30,10 +30,10 @@ def test_the_demo_has_its_standard_call_as_defaults(demo, folder):
 
 
 def test_pretrained_weights_from_the_hub():
-    name = "google/ddpm-cifar10-32"
-    with Engine.from_pretrained(name, device="cpu") as engine:
+    pipe = diffusers.DiffusionPipeline.from_pretrained(CIFAR["model_path"], revision=CIFAR["revision"])
+    with Engine.from_pretrained(**CIFAR, device="cpu") as engine:
         result = engine.generate(seed=5, num_inference_steps=5)
-    assert same(arrays(result), stock(stock_pipeline(name), 5, num_inference_steps=5))
+    assert same(arrays(result), stock(pipe, 5, num_inference_steps=5))
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -112,6 +112,12 @@ def test_the_vae_may_have_its_own_precision(demo):
         mixed = engine.generate(**call)
         assert engine._model.pipeline.vae.dtype == torch.bfloat16
     assert 15 < psnr(mixed.images[0], demo.generate(**call).images[0]) < 100
+
+
+def test_a_pipeline_cannot_recast_a_vae_that_has_its_own_precision():
+    with Engine.from_pretrained("demo", device="cpu", dit_precision="bf16", vae_precision="fp32") as engine:
+        vae = engine._model.pipeline.vae
+        assert vae.to(torch.bfloat16).to(dtype=torch.float16).to("cpu", torch.float16).dtype == torch.float32
 
 
 def test_a_missing_device_is_refused(no_weights):

@@ -28,7 +28,7 @@ class Result:
     sample_rate: int | None
     request: Request  # resolved: defaults filled in, and the size as delivered
     requests: list[Request] = field(repr=False)  # for each output, the request that makes it alone
-    model: dict[str, str]  # the load options that shape the output
+    model: dict[str, Any]  # the load options that shape the output
     metrics: dict[str, Any] = field(repr=False)
     warnings: list[str]
 

@@ -26,7 +26,8 @@ _SPELLINGS = {
     "scm_steps_policy": "steps_computation_policy",
     "scm_policy": "steps_computation_policy",
 }
-LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
+_QUANT_TYPES = {"float8_weight_only": "fp8", "int8_weight_only": "int8", "bitsandbytes_4bit": "bnb-4bit"}
+_LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
 
 
 class BlockSettings(Schema):
@@ -84,13 +85,29 @@ def read_cache_file(source: Any) -> dict[str, Any]:
     data = read_data(Path(source), "cache_dit_config") if isinstance(source, str | os.PathLike) else source
     if not isinstance(data, Mapping):
         raise RequestError("should be a map of cache-dit's settings, or a file of one", "cache_dit_config")
-    sections = {key: value for key, value in data.items() if key in LOAD_SECTIONS}
-    rest = {key: value for key, value in data.items() if key not in LOAD_SECTIONS}
+    sections = {key: value for key, value in data.items() if key in _LOAD_SECTIONS}
+    rest = {key: value for key, value in data.items() if key not in _LOAD_SECTIONS}
     if "cache_config" not in rest:
         return sections | ({"cache_config": rest} if rest or not sections else {})
     if len(rest) > 1 or not isinstance(rest["cache_config"], Mapping):
         raise RequestError(f"has {', '.join(map(str, rest))}; put every setting under cache_config", "cache_dit_config")
     return sections | rest
+
+
+def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The load options that the other sections of cache-dit's YAML stand for."""
+    sections = [data.get(name) or {} for name in ("quantize_config", "parallelism_config")]
+    if not all(isinstance(section, Mapping) for section in sections):
+        raise RequestError("quantize_config and parallelism_config should be maps", "cache_dit_config")
+    quantize, parallel = map(dict, sections)
+    options = {"attention_backend": data.get("attention_backend") or parallel.pop("attention_backend", None)}
+    if (method := quantize.pop("quant_type", None)) is not None:
+        if str(method) not in _QUANT_TYPES:
+            raise RequestError(f"quant_type {method} is not one of {', '.join(_QUANT_TYPES)}", "cache_dit_config")
+        options["quantization"] = _QUANT_TYPES[method]
+    for key in [*quantize, *(key for key, degree in parallel.items() if not key.endswith("_size") or degree != 1)]:
+        raise RequestError(f"{key} is not supported; drop it", "cache_dit_config")
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def block_config(request: Request, family: Mapping[str, Any], family_second: Mapping[str, Any]) -> BlockConfig | None:

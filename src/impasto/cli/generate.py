@@ -12,7 +12,7 @@ from impasto.request import Request
 
 def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -> None:
     with terminal() as screen:
-        admission = open_model(model.given())
+        admission = open_model(model.given() | {"cache_dit_config": request.cache_dit_config})
         call = admission.admit(request.given())
         outputs = call.request.outputs()
         delivery = Delivery(output, call.request, call.signature.kind)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from impasto.cache.block_settings import read_cache_file
+from impasto.cache.block_settings import load_options_in, read_cache_file
 from impasto.cache.blocks import NO_STACK
 from impasto.cache.plan import Plan, Target
 from impasto.engine.shortcuts import block_config_for
@@ -66,6 +66,8 @@ class Admission:
         if call.signature.parameter("flow_shift"):
             schedule["flow_shift"] = call.request.flow_shift
         soft = {field: values[field] for field in _SOFT_FIELDS if field in values} | {"pipeline": call.signature.name}
+        if quantization := self.checkpoint.options.quantization:
+            soft["quantization"] = quantization
         if "true_cfg_scale" in soft and not any(key.startswith("negative_prompt") for key in call.arguments):
             soft["true_cfg_scale"] = 1.0  # it is off without a negative prompt
         return Target(
@@ -85,6 +87,9 @@ class Admission:
             self._check_model(request.cache_plan.fitted_for)
         if request.cache_dit_config is not None:
             request = request.but(cache_dit_config=read_cache_file(request.cache_dit_config))
+            for option in load_options_in(request.cache_dit_config):
+                if getattr(self.checkpoint.options, option) is None:
+                    raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         if block_config_for(request, self.checkpoint):
             if "unet" in self.checkpoint.components:
                 raise RequestError(NO_STACK, "cache_backend")

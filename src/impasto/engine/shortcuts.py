@@ -3,7 +3,9 @@
 from impasto.cache.block_settings import BlockConfig, block_config
 from impasto.cache.blocks import BlockCache
 from impasto.cache.forecast import Forecast, PlannedForecast
+from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.compile import compiles_whole
 from impasto.models.model import Model
 from impasto.request import Request
 
@@ -24,5 +26,7 @@ def block_cache_for(request: Request, model: Model) -> BlockCache | None:
     checkpoint = model.checkpoint
     if (config := block_config_for(request, checkpoint)) is None:
         return None
+    if any(map(compiles_whole, model.denoisers)):
+        raise RequestError("this denoiser is compiled whole, so no block can be skipped; use speedup", "cache_backend")
     second = getattr(model.pipeline, "transformer_2", None)
     return BlockCache(config, checkpoint.family.one_stack, second, checkpoint.index.get("boundary_ratio"))

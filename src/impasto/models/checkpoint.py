@@ -36,6 +36,7 @@ class Checkpoint:
         self.served_name = options.served_model_name or self.name
         self.is_demo = self.name == demo.NAME
         self.defaults = demo.DEFAULTS if self.is_demo else {}
+        self._revision = options.revision
         self._local = _local_folder(options)
         with self.loading():
             self._configs = self._local or self._download(*_CONFIG_FILES)
@@ -78,8 +79,7 @@ class Checkpoint:
         with self.loading():
             if self._brings_code or self.is_modular:
                 return self._download("*.json", "*.py", *(f"{name}/*" for name in self.components))
-            options = self.options
-            return Path(self.pipeline_class.download(self.name, revision=options.revision, variant=options.variant))
+            return Path(self.pipeline_class.download(self.name, revision=self._revision, variant=self.options.variant))
 
     @cached_property
     def denoiser_files(self) -> list[Path]:
@@ -98,6 +98,9 @@ class Checkpoint:
         """Names the weights, wherever the folder lies and at whatever precision they are loaded."""
         with self.loading():
             samples = sorted(sample for file in self.denoiser_files for sample in _sample_weights(file))
+        if sources := self.options.transformer_weights_path:
+            files = [Path(os.path.expanduser(source)) for source in sources]
+            samples = [(file.name, [file.stat().st_size if file.is_file() else 0]) for file in files]
         # With no weights of its own, a modular index is named by the repositories that it points to.
         return hashlib.sha256(json.dumps(samples or self.index).encode()).hexdigest()[:16]
 
@@ -107,7 +110,9 @@ class Checkpoint:
             return dict(json.loads(file.read_bytes())) if file.is_file() else {}
 
     def _download(self, *patterns: str) -> Path:
-        return Path(hub.snapshot_download(self.name, revision=self.options.revision, allow_patterns=list(patterns)))
+        snapshot = Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=list(patterns)))
+        self._revision = snapshot.name  # the commit, so that the weights belong to the configuration that was read
+        return snapshot
 
     def _read_index(self) -> dict[str, Any]:
         if not (self._configs / INDEX).is_file():

@@ -72,7 +72,6 @@ def _load_components(
     dtype: dict[str, torch.dtype],
     variant: str | None,
     trust_remote_code: bool,
-    quantization_config: Any = None,
     **ready: Any,
 ) -> None:
     """As load_components does, except that it only logs a component that fails to load."""
@@ -86,8 +85,6 @@ def _load_components(
         }
         if spec.type_hint is None or issubclass(spec.type_hint, torch.nn.Module):
             options |= {"dtype": dtype.get(name, dtype["default"])} | ({"variant": variant} if variant else {})
-        if quantization_config and name in quantization_config.quant_mapping:
-            options["quantization_config"] = quantization_config.quant_mapping[name]
         ready[name] = spec.load(**options)
     pipeline.register_components(**ready)
 
