@@ -1,4 +1,4 @@
-"""Tuned plans beside stock diffusers, fewer steps and cache-dit: speed and fidelity, in one run.
+"""Tuned plans and the block cache beside stock diffusers, fewer steps and cache-dit: speed and fidelity, in one run.
 
     python benchmarks/plans.py {scenes,cifar,cifar-ddim} [--samples N] [--device cpu]
 
@@ -31,9 +31,9 @@ def dbcache(warmup, threshold, in_a_row, **more):
 
 # The last two are the best of a sweep of 28 settings: the fastest above 40 dB, and the most faithful near a 5x cut.
 CACHE_DIT = {
-    "cache-dit, the servers' defaults": dbcache(4, 0.24, 3),
-    "cache-dit, TaylorSeer 2, 4 cached in a row": dbcache(3, 1.0, 4, taylorseer_order=2),
-    "cache-dit, TaylorSeer 1, 6 cached in a row": dbcache(2, 9.0, 6, taylorseer_order=1),
+    "the servers' defaults": dbcache(4, 0.24, 3),
+    "TaylorSeer 2, 4 cached in a row": dbcache(3, 1.0, 4, taylorseer_order=2),
+    "TaylorSeer 1, 6 cached in a row": dbcache(2, 9.0, 6, taylorseer_order=1),
 }
 
 
@@ -78,7 +78,10 @@ def compare(model, call, samples, speedups, tune_flags, peers, device, folder):
         methods[f"`tune --speedup {speedup}`"] = ours, dict(cache_plan=plan)
         methods[f"`--speedup {speedup}`, no fitting"] = ours, dict(speedup=speedup)
         methods[f"simply {fewer} steps"] = theirs, dict(num_inference_steps=fewer)
-    methods |= {name: (Contender(stock, model, device, settings), {}) for name, settings in peers.items()}
+    for name, settings in peers.items():
+        methods[f"cache-dit, {name}"] = Contender(stock, model, device, settings), {}
+        taylor = dict(enable_taylorseer="taylorseer_order" in settings)
+        methods[f"Impasto's block cache, {name}"] = ours, dict(cache_config=settings | taylor)
 
     runs = {name: [] for name in methods}
     for number, sample in enumerate([samples[0], *samples]):

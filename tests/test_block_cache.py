@@ -265,3 +265,15 @@ def test_from_the_command_line_and_again_from_the_picture(cli):
     assert np.array_equal(Image.open("a.png"), Image.open("b.png"))
     assert "100 of 160 blocks" in cli(*flags, "--cache-backend", "cache_dit", "--cache-config", json.dumps(ALWAYS)).err
     assert "--cache-config: Fn: no such option" in error_line(cli(*flags, "--cache-config", '{"Fn": 1}'))
+
+
+def test_the_yamls_other_sections_are_load_options(folder, engine):
+    sections = {"attention_backend": "native", "quantize_config": {"quant_type": "int8_weight_only"}}
+    data = sections | {"cache_config": {"Fn_compute_blocks": 1}, "parallelism_config": {"ulysses_size": 1}}
+    with Engine.from_pretrained(folder("flux"), cache_dit_config=data, device="cpu") as model:
+        record = model.generate(**tiny.CALLS["flux"]).model
+    assert (record["quantization"], record["attention_backend"]) == ("int8", "native")
+    with pytest.raises(RequestError, match="sets attention_backend, a load option"):
+        engine("flux").submit(cache_dit_config=data, **tiny.CALLS["flux"])
+    with pytest.raises(RequestError, match="ulysses_size is not supported"):
+        Engine.from_pretrained(folder("flux"), cache_dit_config={"parallelism_config": {"ulysses_size": 2}})

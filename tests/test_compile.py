@@ -15,6 +15,7 @@ from loading import load, made, write_lora
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
 OFFLOAD = dict(dit_cpu_offload=True, dit_layerwise_offload=True)
+CACHE = dict(residual_diff_threshold=1, max_warmup_steps=1, Bn_compute_blocks=1)
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_real_kernels_are_ready_after_loading(folder, engine):
     assert before < ready == counters["stats"]["unique_graphs"]
 
 
-def test_with_offload_loras_and_speedup(graphs, folder, tmp_path):
+def test_with_offload_loras_and_caches(graphs, folder, tmp_path):
     path, sizes = folder("wan22"), {key: tiny.WAN[key] for key in ("height", "width", "num_frames")}
     x, y, z = (write_lora(tmp_path / f"{seed}.safetensors", stock_pipeline(path), seed) for seed in range(3))
     requests = [
@@ -57,6 +58,8 @@ def test_with_offload_loras_and_speedup(graphs, folder, tmp_path):
             dict(lora_path=[]),
             dict(lora_path=y, lora_scale=0.3),
             dict(num_inference_steps=12, speedup=2),
+            dict(num_inference_steps=12, lora_path=y, cache_config=CACHE),
+            dict(num_inference_steps=12, cache_config=CACHE | dict(cache_type="DBPrune")),
         )
     ]
     with load(path, lora_path=[x, y]) as plain:
@@ -77,6 +80,8 @@ def test_a_denoiser_that_declares_no_blocks_compiles_whole(graphs, folder, engin
         built, graphs["run"] = graphs["built"], 0
         assert compiles_whole(ours._model.denoisers[0])
         assert same(made(ours, "sd3"), made(engine("sd3"), "sd3"))
+        with pytest.raises(RequestError, match="cache_backend: this denoiser is compiled whole"):
+            made(ours, "sd3", cache_backend="cache_dit")
     assert graphs == {"built": built, "run": 4}
 
 

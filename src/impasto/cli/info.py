@@ -32,7 +32,7 @@ def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     yield f"{checkpoint.name} makes {kinds.get(signature.kind, signature.kind)}."
     yield f"It is a {signature.name}" + (f" with a {checkpoint.scheduler[0]}." if checkpoint.scheduler[0] else ".")
     for field, mask in (("image_path", False), ("mask_path", True)):
-        if (sibling := signature.for_inputs(True, mask)) is not signature:
+        if (sibling := signature.for_inputs(True, mask)) is not signature and not checkpoint.family.text_only:
             yield f"With {flag(field)} it runs as a {sibling.name}."
 
 
