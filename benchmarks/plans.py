@@ -88,6 +88,9 @@ def compare(model, call, samples, speedups, tune_flags, peers, device, folder):
             if number:  # the first warms up
                 runs[name].append(run)
 
+    for contender in {contender for contender, _ in methods.values()}:
+        contender.close()
+
     full = runs.pop("stock diffusers")
     seconds = sum(run["seconds"] for run in full)
     print(f"{len(samples)} samples; stock takes {seconds / len(full):.2f} s each; {setting(device)}\n")
