@@ -44,7 +44,7 @@ def answer(attempt):
 
 
 @pytest.mark.parametrize("name", TABLE)
-def test_a_row(name, families, engine, folder, tmp_path, monkeypatch):
+def test_a_row(name, families, engine, folder, tmp_path):
     family = families[name]
     plain, call = engine(family), tiny.ALL_CALLS[family] | {"num_inference_steps": 2}
     denoiser = "unet" if family in tiny.UNETS else "transformer"
@@ -73,7 +73,6 @@ def test_a_row(name, families, engine, folder, tmp_path, monkeypatch):
         return not same(loaded(lora_path=file), base)
 
     def compiles():
-        monkeypatch.setattr(compile.torch, "compile", lambda forward, **options: forward)
         module = getattr(plain._model.pipeline, denoiser)
         compile.compile_denoiser(module := type(module).from_config(module.config))
         return "whole" if compile.compiles_whole(module) else "blocks"
