@@ -133,9 +133,9 @@ def test_a_plan_beats_no_fitting_and_fewer_steps_on_unseen_prompts(plan, demo):
 
 def test_the_printout_and_the_report(tuned):
     out, page = (tuned / "out.txt").read_text(), (tuned / "r.html").read_text()
-    for text in ("unfitted", "fewer steps", "Measured speed", "Worst PSNR"):
+    for text in ("unfitted", "block cache", "fewer steps", "Measured speed", "Worst PSNR"):
         assert text in out and text in page
-    assert page.count("data:image/png") == 1 + 4 * 4
+    assert page.count("data:image/png") == 1 + 4 * 5
     assert "&lt;b&gt;a large" in page and "://" not in page
 
 
@@ -243,6 +243,7 @@ def test_a_fidelity_floor_is_met_or_nothing_is_saved(cli, folder):
 
 def test_the_unfitted_rule_is_kept_when_it_scores_best(cli, folder, monkeypatch):
     monkeypatch.setattr("impasto.tune.fit.solve", lambda probes: [0.0] * len(probes[0].start))
+    monkeypatch.setattr(Bench, "score_block_cache", lambda *args: None)
     run = cli("tune", "--model-path", folder("flux"), *TINY, "--num-inference-steps", 8, "--speedup", 2)
     assert "Wrote the unfitted plan" in run.out
     assert Plan.load("plan.json").weights == []

@@ -20,15 +20,19 @@ from .pictures import (
     sd3,
     stable_diffusion,
 )
+from .sizes import DEPTH, HEADS, WIDTH
 from .two_stage import build_upsampler, stock_two_stage
 from .videos import ltx2, wan21, wan22, wan22_i2v, wan22_ti2v
 
 __all__ = [
     "ALL_CALLS",
     "CALLS",
+    "DEPTH",
     "GRADIENT",
+    "HEADS",
     "MODULAR_CALLS",
     "UNETS",
+    "WIDTH",
     "build",
     "build_upsampler",
     "load_modular",
