@@ -12,7 +12,7 @@ import torch
 import yaml
 from PIL import Image
 
-from impasto import Engine, RequestError
+from impasto import Engine, ImpastoWarning, RequestError
 from impasto.cache.masks import named_mask
 
 import tiny
@@ -87,6 +87,7 @@ def assert_matches(engine, call, oracle, **cache):
     ],
     ids=json.dumps,
 )
+@pytest.mark.filterwarnings("ignore:steps_computation_mask")
 def test_settings_match_cache_dit_on_trained_weights(settings, demo, folder):
     call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=14, height=32, width=32)
     oracle = with_cache_dit(folder("demo"), call, True, SERVERS | settings)
@@ -149,6 +150,8 @@ def test_the_second_transformers_settings(engine):
 
     assert skipped() == [4, 5, 6, *range(9, 20)]  # the second takes over at step 7
     assert skipped(max_warmup_steps=5) == [5, 6, *range(12, 20)]
+    bins = dict(scm_compute_bins=[11], scm_cache_bins=[2])
+    assert skipped(steps_computation_mask=[1] * 7, secondary=bins) == [18, 19]
     assert skipped(secondary={"max_cached_steps": 1}) == [4, 5, 6, 9]
 
 
@@ -216,6 +219,12 @@ def test_masks_work_on_short_runs(steps, engine):
     assert steps - 1 not in pair.metrics["steps_skipped"][0]
 
 
+def test_a_static_mask_that_runs_out_warns(engine):
+    config = dict(steps_computation_mask=[1, 1, 0], steps_computation_policy="static")
+    with pytest.warns(ImpastoWarning, match="shorter than the run"):
+        engine("flux").generate(cache_config=config, **tiny.CALLS["flux"])
+
+
 def test_concurrent_jobs_have_their_own_cache(engine):
     model = engine("wan22")
     requests = [
@@ -245,6 +254,7 @@ def test_the_request_overrides_the_engine(folder):
         ("flux", dict(cache_config={"scm_preset": "quick"}), "'slow', 'medium', 'fast' or 'ultra'"),
         ("flux", dict(cache_config={"scm_compute_bins": [1]}), "give both"),
         ("flux", dict(cache_config={"secondary": {}}), "this model has one transformer"),
+        ("flux", dict(cache_dit_config={"secondary": {}}), "this model has one transformer"),
         ("flux", dict(cache_config={}, cache_backend="none"), "would do nothing"),
         ("flux", dict(cache_backend="cache_dit", speedup=2), "speedup: cannot be given with cache_backend"),
         ("flux", dict(cache_dit_config={"cache_config": {}, "rel_l1_thresh": 1}), "rel_l1_thresh"),
@@ -272,6 +282,8 @@ def test_the_yamls_other_sections_are_load_options(folder, engine):
     data = sections | {"cache_config": {"Fn_compute_blocks": 1}, "parallelism_config": {"ulysses_size": 1}}
     with Engine.from_pretrained(folder("flux"), cache_dit_config=data, device="cpu") as model:
         record = model.generate(**tiny.CALLS["flux"]).model
+        with pytest.raises(RequestError, match="sets quantization"):
+            model.submit(cache_dit_config={"quantize_config": {"quant_type": "float8_weight_only"}}, prompt="a")
     assert (record["quantization"], record["attention_backend"]) == ("int8", "native")
     with pytest.raises(RequestError, match="sets attention_backend, a load option"):
         engine("flux").submit(cache_dit_config=data, **tiny.CALLS["flux"])

@@ -25,6 +25,7 @@ POSITIVE = dict(prompt=None, prompt_embeds=EMBEDS, prompt_attention_mask=MASK)
         (dict(num_frames=12), "num_frames: must be a multiple of 8, plus 1, not 12; try 9 or 17"),
         (dict(num_inference_steps=1), "2 steps or more"),
         (dict(timesteps=[900]), "2 steps or more"),
+        (dict(timesteps=[100, 5000, -3]), "timesteps: must fall from at most 1000"),
         (dict(fps=24, frame_rate=25), "fps: is given twice"),
         (dict(seed=1, generator=torch.Generator()), "generator: cannot be given with seed"),
         (POSITIVE | dict(prompt="a"), "prompt_embeds: cannot be given with prompt"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,7 +37,17 @@ def test_guidance_goes_to_each_jobs_own_guider(engine, folder):
     assert not same(arrays(jobs[9].result()), arrays(jobs[2].result()))
 
 
-def test_an_unknown_argument_is_refused(engine):
+def test_inpainting(engine, folder):
+    call = tiny.MODULAR_CALLS["qwenimage-modular"] | dict(image=tiny.GRADIENT, mask_image=tiny.GRADIENT.rotate(90))
+    result = engine("qwenimage-modular").generate(seed=0, diffusers_kwargs=call)
+    assert same(arrays(result), stock(tiny.load_modular(folder("qwenimage-modular")), 0, **call))
+
+
+def test_what_would_do_nothing_is_refused(engine):
+    with pytest.raises(RequestError, match="strength: has no effect without a picture"):
+        engine("anima").submit(prompt="a", strength=0.3)
+    with pytest.raises(RequestError, match="output_type: "):
+        engine("anima").submit(prompt="a", output_type="latent")
     with pytest.raises(RequestError, match="has no argument sigma; did you mean sigmas"):
         engine("anima").submit(prompt="a", diffusers_kwargs={"sigma": 1})
 
@@ -62,3 +73,16 @@ def test_blocks_of_its_own_need_consent(folder, tmp_path):
     with Engine.from_pretrained(model, trust_remote_code=True, device="cpu") as engine:
         assert type(engine._model.pipeline.blocks).__name__ == "Own"
         assert engine.generate(**tiny.MODULAR_CALLS["anima"]).images
+
+
+def test_components_that_lie_elsewhere(cli, engine, folder):
+    index = json.loads((folder("anima") / "modular_model_index.json").read_text())
+    for entry in index.values():
+        if isinstance(entry, list):
+            entry[2]["pretrained_model_name_or_path"] = str(folder("anima"))
+    Path("index").mkdir()
+    Path("index/modular_model_index.json").write_text(json.dumps(index))
+    assert "Whether the whole model fits is not known" in cli("info", "index").out
+    call = dict(tiny.MODULAR_CALLS["anima"], seed=0)
+    with Engine.from_pretrained("index", device="cpu") as pointing:
+        assert same(arrays(pointing.generate(**call)), arrays(engine("anima").generate(**call)))

@@ -308,3 +308,10 @@ def test_the_block_cache_is_a_candidate(cli, folder, monkeypatch):
 
 def spoilt(candidate):
     return replace(candidate, score=candidate.score.model_copy(update={"mean_psnr": 0}))
+
+
+def test_a_block_cache_plans_mask_spans_both_transformers(engine, tmp_path):
+    call = tiny.CALLS["wan22"] | dict(prompt=["a", "b"], num_inference_steps=20, height=32, width=32)
+    plan = bench_for(engine("wan22"), tmp_path, **call).score_block_cache(1.7, order=1).plan
+    skipped = engine("wan22").generate(cache_plan=plan, **call).metrics["steps_skipped"][0]
+    assert set(range(20)) - set(skipped) == {*plan.computed, 7}  # the second takes over at step 7

@@ -26,6 +26,7 @@ _SPELLINGS = {
     "scm_steps_policy": "steps_computation_policy",
     "scm_policy": "steps_computation_policy",
 }
+_MASK_KEYS = {"steps_computation_mask", "scm_compute_bins", "scm_cache_bins"}
 _QUANT_TYPES = {"float8_weight_only": "fp8", "int8_weight_only": "int8", "bitsandbytes_4bit": "bnb-4bit"}
 _LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
 
@@ -78,6 +79,7 @@ class BlockConfig:
     first: BlockSettings
     second: BlockSettings  # for a second transformer
     extrapolate_all: bool  # cache-dit's YAML has TaylorSeer hold the text stream; the servers extrapolate it too
+    mask_spans_run: bool = False  # a plan's does; otherwise each transformer and loop starts the mask afresh
 
 
 def read_cache_file(source: Any) -> dict[str, Any]:
@@ -105,7 +107,7 @@ def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
         if str(method) not in _QUANT_TYPES:
             raise RequestError(f"quant_type {method} is not one of {', '.join(_QUANT_TYPES)}", "cache_dit_config")
         options["quantization"] = _QUANT_TYPES[method]
-    for key in [*quantize, *(key for key, degree in parallel.items() if not key.endswith("_size") or degree != 1)]:
+    for key in [*quantize, *(key for key, degree in parallel.items() if not str(key).endswith("_size") or degree != 1)]:
         raise RequestError(f"{key} is not supported; drop it", "cache_dit_config")
     return {name: value for name, value in options.items() if value is not None}
 
@@ -123,10 +125,13 @@ def block_config(request: Request, family: Mapping[str, Any], family_second: Map
         second = first.pop("secondary", {})
         if not isinstance(second, Mapping):
             raise RequestError("should be a map of settings", "secondary")
+        second = _respelt(second)
+        shared = {key: value for key, value in first.items() if key not in _MASK_KEYS or not _MASK_KEYS & second.keys()}
         return BlockConfig(
             BlockSettings.parse(base | first),
-            BlockSettings.parse(base | dict(family_second) | first | _respelt(second)),
+            BlockSettings.parse(base | dict(family_second) | shared | second),
             extrapolate_all=field == "cache_config",
+            mask_spans_run=request.cache_plan is not None,
         )
     except RequestError as error:
         raise RequestError(str(error), field) from error

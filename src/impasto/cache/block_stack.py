@@ -66,6 +66,11 @@ class Stack:
         self._call = _Call()
         self.skipped = 0
 
+    @property
+    def mask_ran_out(self) -> bool:
+        static = self._settings.steps_computation_policy == "static"
+        return static and self._mask is not None and self._step >= len(self._mask)
+
     def stand_ins(self) -> dict[str, list[Any]]:
         return {name: [_StandIn(self, place) for place in places] for name, places in self.places.items()}
 

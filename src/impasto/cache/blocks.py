@@ -41,7 +41,16 @@ class BlockCache:
         self._stacks: dict[int, list[Stack]] = {}
         self._ends: list[int] = []
         self.skipped = 0  # blocks, in the last call
-        self.usable = False  # whether any stack's blocks turned out to hand their streams straight on
+        self._usable = False  # whether any stack's blocks turned out to hand their streams straight on
+        self._mask_ran_out = False
+
+    @property
+    def warnings(self) -> list[str]:
+        if not (self._usable and self._ends):
+            return ["cache_backend: this pipeline's blocks or steps cannot be cached; try --speedup"]
+        if self._mask_ran_out:
+            return ["steps_computation_mask: it is shorter than the run, and being static it cached every later step"]
+        return []
 
     def begin_loop(self) -> None:
         self._stacks.clear()
@@ -68,12 +77,15 @@ class BlockCache:
         finally:
             self.skipped = sum(stack.skipped for stack in stacks)
             for stack in stacks:
-                self.usable |= stack.end_call()
+                self._usable |= stack.end_call()
+                self._mask_ran_out |= stack.mask_ran_out
                 for name in stack.places:
                     del vars(denoiser)[name]
 
     def _find_stacks(self, denoiser: Any, index: int) -> list[Stack]:
         settings = self._config.second if denoiser is self._second else self._config.first
+        if self._config.mask_spans_run and isinstance(mask := settings.steps_computation_mask, list):
+            settings = settings.model_copy(update={"steps_computation_mask": mask[index:]})
         stacks = [
             Stack({name: getattr(denoiser, name) for name in names}, settings, self._config.extrapolate_all, index)
             for names in stack_names(denoiser, self._joined)

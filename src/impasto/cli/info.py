@@ -61,12 +61,14 @@ def _memory(checkpoint: Checkpoint, device: torch.device) -> Iterator[str]:
         rows.append((part.name, f"{part.values:,}", precision, decimal(footprint.size(part, options))))
     yield "Weights:"
     yield from _table(rows)
-    if footprint.unknown:
-        yield f"Not counted, as they cannot be measured without loading: {', '.join(footprint.unknown)}."
+    if unknown := footprint.unknown + ["the upsampler"] * checkpoint.two_stages:
+        yield f"Not counted, as they cannot be measured without loading: {', '.join(unknown)}."
     yield f"They need {decimal(footprint.peak(options))} on {device}, which has {decimal(free)} free."
     room = f"with {1 - WEIGHTS_SHARE:.0%} left for activations"
     if (changes := footprint.fitting(options, free)) is None:
         yield f"No flags make them fit {room}; use a larger device, or a GGUF file in --transformer-weights-path."
+    elif not changes and unknown:
+        yield "Whether the whole model fits is not known."
     elif not changes:
         yield f"They fit, {room}."
     else:

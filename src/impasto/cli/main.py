@@ -23,6 +23,7 @@ _COMMANDS = {
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SHAPES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "guidance_scale", "image_path")
 # Where torchao is installed these log at every start, about nothing that a user can change.
+_TORCHAO_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported")
 _NOISY_AT_IMPORT = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
 
 
@@ -108,7 +109,7 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
 
 
 def _not_about_torchao(record: logging.LogRecord) -> bool:
-    return not any(text in record.getMessage() for text in ("register_constant()", "Unable to import `torchao`"))
+    return not any(text in record.getMessage() for text in _TORCHAO_NOISE)
 
 
 def _fail(message: str, status: int) -> int:

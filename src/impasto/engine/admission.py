@@ -48,6 +48,10 @@ class Admission:
         if asked.items() <= self._cache.items():
             request = request.but(**self._cache)
         request = self._read_cache(request)
+        if request.cache_dit_config not in (None, self._cache.get("cache_dit_config")):
+            for option, value in load_options_in(request.cache_dit_config).items():
+                if getattr(self.checkpoint.options, option) != value:
+                    raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         if request.generator_device not in (None, "cpu", self._device.type):
             raise RequestError(
                 f"is {request.generator_device}, but the device is {self._device}; use cpu", "generator_device"
@@ -87,14 +91,12 @@ class Admission:
             self._check_model(request.cache_plan.fitted_for)
         if request.cache_dit_config is not None:
             request = request.but(cache_dit_config=read_cache_file(request.cache_dit_config))
-            for option in load_options_in(request.cache_dit_config):
-                if getattr(self.checkpoint.options, option) is None:
-                    raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         if block_config_for(request, self.checkpoint):
             if "unet" in self.checkpoint.components:
                 raise RequestError(NO_STACK, "cache_backend")
-            if "secondary" in (request.cache_config or {}) and "transformer_2" not in self.checkpoint.components:
-                raise RequestError("has secondary, but this model has one transformer; drop that", "cache_config")
+            given = request.cache_config or (request.cache_dit_config or {}).get("cache_config", {})
+            if "secondary" in given and "transformer_2" not in self.checkpoint.components:
+                raise RequestError("this model has one transformer; drop it from the cache's settings", "secondary")
             if request.cache_plan is None:
                 request = request.but(cache_backend="cache_dit")
         return request

@@ -36,8 +36,7 @@ def generate(model: Model, call: Call, job: Job[Result]) -> Work[Result]:
         requests += [request.but(**delivered | request.given())] * len(media)
         warnings += _adjustments(request, delivered, media) + media.warnings
         warnings += _forecast_warnings(forecast, run.seam.steps)
-        if run.seam.blocks and not (run.seam.blocks.usable and run.seam.steps):
-            warnings.append("cache_backend: this pipeline's blocks or steps cannot be cached; try --speedup")
+        warnings += run.seam.blocks.warnings if run.seam.blocks else []
 
     job.warnings = list(dict.fromkeys(warnings))
     job.progress = Progress(len(outputs), len(outputs), run.seam.steps, run.seam.steps)

@@ -1,5 +1,6 @@
 """Fitting a request to a pipeline: every option reaches it, or is refused by name."""
 
+import re
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.extras import check_extras, with_pictures
 from impasto.models.families import Family
+from impasto.models.guidance import check_embedded_guidance, check_guidance
 from impasto.models.rules import check_rules, timesteps_as_sigmas
 from impasto.models.signature import REQUIRED, SPELLINGS, Signature, signature_of
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_SEED, Request, read_prompts
@@ -41,12 +43,18 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
     scheduler_changes = _scheduler_changes(values, signature, checkpoint)
     _refuse_unused(values, signature)
+    _refuse_idle_strength(values, extras, signature)
     asked = dict(values)
     usable = [field for field in checkpoint.defaults if signature.parameter(field) and f"{field}_embeds" not in extras]
     values = {field: checkpoint.defaults[field] for field in usable} | values
     arguments = _arguments(values, signature, checkpoint.family) | with_pictures(extras)
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
         scheduler_changes = timesteps_as_sigmas(arguments, scheduler_changes, checkpoint.scheduler[1])
+    if checkpoint.is_modular:
+        if "output_type" in extras:
+            raise RequestError("a modular pipeline's last block always decodes; drop it", "output_type")
+        if "mask_path" in values:  # its inpainting may paste the original back, which is done on PIL images
+            arguments["output_type"] = "pil"
     if "audio_end_in_s" in arguments:  # an end, where the request has a length
         arguments["audio_end_in_s"] += _audio_start(extras)
     _require_inputs(arguments, signature)
@@ -55,12 +63,8 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
         field: value for field, value in _defaults(signature, checkpoint).items() if f"{field}_embeds" not in extras
     }
     values = defaults | values | {"diffusers_kwargs": extras or None}
-    warnings = _check_guidance(asked, values, arguments, signature)
-    if "true_cfg_scale" in values and asked.get("guidance_scale") not in (
-        None,
-        signature.defaults.get("guidance_scale"),
-    ):
-        warnings += _check_embedded_guidance(checkpoint)
+    warnings = check_guidance(asked, values, arguments, signature)
+    warnings += check_embedded_guidance(asked, signature, checkpoint)
     resolved = Request.parse(values)
     outputs = len(resolved.prompts) * (resolved.num_outputs_per_prompt or 1)
     if values["seed"] + outputs - 1 > MAX_SEED:
@@ -119,6 +123,13 @@ def _refuse_unused(values: dict[str, Any], signature: Signature) -> None:
             raise RequestError(f"{signature.name} does not take it; {cure}", field)
 
 
+def _refuse_idle_strength(values: dict[str, Any], extras: dict[str, Any], signature: Signature) -> None:
+    """A pipeline for several tasks takes a strength even when there is nothing to start from."""
+    starts = "image_path" in values or any(re.search("image|video|audio|latents", key) for key in extras)
+    if not starts and values.get("strength") not in (None, signature.defaults.get("strength")):
+        raise RequestError("has no effect without a picture; add image_path or drop it", "strength")
+
+
 def _arguments(values: dict[str, Any], signature: Signature, family: Family) -> dict[str, Any]:
     values = dict(values)
     values.pop("num_outputs_per_prompt", None)  # each output is a call of its own
@@ -161,30 +172,3 @@ def _defaults(signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
             with suppress(RequestError):  # such as -1 for "automatic"
                 defaults |= Request.parse({field: default}).given()
     return defaults | {"num_outputs_per_prompt": 1}
-
-
-def _check_guidance(
-    asked: dict[str, Any], values: dict[str, Any], arguments: dict[str, Any], signature: Signature
-) -> list[str]:
-    """Pipelines drop a negative prompt, or its scale, without a word when the other is missing."""
-
-    def changed(field: str) -> bool:
-        return field in asked and asked[field] != signature.defaults.get(field)
-
-    has_negative = changed("negative_prompt") and asked["negative_prompt"].strip()
-    if (scale := values.get("true_cfg_scale")) is not None:
-        if has_negative and scale <= 1:
-            raise RequestError(f"has no effect at true_cfg_scale {scale:g}; raise that above 1", "negative_prompt")
-        no_negative = not any(key.startswith("negative_prompt") for key in arguments)
-        if changed("true_cfg_scale") and scale > 1 and no_negative and "negative_prompt" not in values:
-            raise RequestError('has no effect without a negative prompt; give one, even ""', "true_cfg_scale")
-    elif has_negative and values.get("guidance_scale", 2) <= 1:
-        return [f"negative_prompt is ignored by most pipelines at guidance_scale {values['guidance_scale']:g}"]
-    return []
-
-
-def _check_embedded_guidance(checkpoint: Checkpoint) -> list[str]:
-    """Beside true_cfg_scale, guidance_scale is an input of the transformer, and not every checkpoint has it."""
-    if checkpoint.config_of("transformer").get("guidance_embeds", True):
-        return []
-    return ["guidance_scale is ignored by these weights, which have no guidance input; true_cfg_scale guides them"]

@@ -25,7 +25,10 @@ def timesteps_as_sigmas(arguments: dict[str, Any], changes: dict[str, Any], sett
     """Respell `timesteps` in place, and return the scheduler changes under which they are run as given."""
     if "sigmas" in arguments or changes:
         raise RequestError("cannot be given with sigmas or flow_shift; drop one", "timesteps")
-    arguments["sigmas"] = [timestep / settings["num_train_timesteps"] for timestep in arguments.pop("timesteps")]
+    top, timesteps = settings["num_train_timesteps"], list(arguments.pop("timesteps"))
+    if timesteps != sorted(set(timesteps), reverse=True) or not 0 < timesteps[-1] <= timesteps[0] <= top:
+        raise RequestError(f"must fall from at most {top} to above 0", "timesteps")
+    arguments["sigmas"] = [timestep / top for timestep in timesteps]
     return {"shift": 1.0, "use_dynamic_shifting": False, "shift_terminal": None}
 
 

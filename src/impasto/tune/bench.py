@@ -106,7 +106,8 @@ class Bench:
         settings |= {"steps_computation_policy": "static"}
         try:
             if self._always_run is None:  # measured, since a model may have several stacks
-                probe = self.held_out[0].but(speedup=None, cache_config=settings | {"steps_computation_mask": [1, 0]})
+                once = {"steps_computation_mask": [1] + [0] * self.steps}
+                probe = self.held_out[0].but(speedup=None, cache_config=settings | once)
                 metrics = self._generate("Trying the block cache", 0, replace(self.call, request=probe)).metrics
                 cached = len(metrics["steps_skipped"][0]) / self.steps
                 self._always_run = (
