@@ -96,8 +96,10 @@ def test_a_pipeline_computes_on_the_device_while_its_weights_are_elsewhere(folde
 
 
 def tensor_bytes():
+    """Of weights and activations. A generator's state, 5 kB of bytes on the host, is neither."""
     gc.collect()
-    return sum(thing.nbytes for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter))
+    tensors = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
+    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != torch.uint8)
 
 
 @pytest.mark.parametrize("place", ["a block", "a fetch", "the decoder"])

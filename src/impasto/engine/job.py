@@ -1,5 +1,6 @@
 """The handle on submitted work."""
 
+import functools
 import traceback
 import uuid
 import warnings
@@ -76,6 +77,7 @@ class Job(Generic[T]):
         """For the device loop: take one turn, and say whether the job wants another."""
         work = self._work
         assert work is not None
+        settle: Callable[[], object] = self._future.cancel
         try:
             if self._future.cancelled():
                 work.close()
@@ -84,13 +86,14 @@ class Job(Generic[T]):
                 self._pending = self._answer(work)
                 return True
         except StopIteration as stop:
-            with suppress(futures.InvalidStateError):  # cancelled in its last turn
-                self._future.set_result(stop.value)
+            settle = functools.partial(self._future.set_result, stop.value)
         except BaseException as error:  # even SystemExit from a model's own code must not end the loop
             _drop_tensors(error)
-            with suppress(futures.InvalidStateError):
-                self._future.set_exception(error)
-        self._work = self._pending = self._owner = None
+            settle = functools.partial(self._future.set_exception, error)
+        self._work = self._pending = None  # first, so that whoever wakes finds the job's tensors gone
+        with suppress(futures.InvalidStateError):  # cancelled in its last turn
+            settle()
+        self._owner = None
         return False
 
     def _answer(self, work: Work[T]) -> DenoiserCall:
