@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from impasto.cache.plan import Plan
     from impasto.engine.engine import Engine
     from impasto.engine.job import Job, Progress
+    from impasto.graph.config import GraphConfig
+    from impasto.graph.graph import Graph
     from impasto.request import Request
     from impasto.result import Result
     from impasto.sglang import DiffGenerator
@@ -27,6 +29,8 @@ __all__ = [
     "DiffGenerator",
     "Engine",
     "GenerationError",
+    "Graph",
+    "GraphConfig",
     "ImpastoError",
     "ImpastoWarning",
     "Job",
@@ -44,6 +48,8 @@ __all__ = [
 _HOMES = {
     "DiffGenerator": "sglang",
     "Engine": "engine.engine",
+    "Graph": "graph.graph",
+    "GraphConfig": "graph.config",
     "Job": "engine.job",
     "Plan": "cache.plan",
     "Progress": "engine.job",

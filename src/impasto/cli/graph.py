@@ -1,0 +1,60 @@
+"""`impasto graph check|show`. Neither calls a factory or loads weights."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from impasto.cli.flags import Parser
+from impasto.errors import RequestError, one_line
+from impasto.graph import draw
+from impasto.graph.factory import import_code
+from impasto.graph.graph import unsupported
+from impasto.graph.hooks import import_hook
+from impasto.graph.load import load_config
+from impasto.graph.plan import make_plan
+
+_OVERRIDES = "Any other flag overrides a field, an option or a role's setting: --model-path PATH, --talker-gpu 1."
+
+
+def run_graph(words: Sequence[str]) -> int:
+    parser = Parser(prog="impasto graph", description="Check or draw a stage graph.", epilog=_OVERRIDES)
+    parser.add_argument("action", choices=["check", "show"], help="validate it and print its placement, or draw it")
+    parser.add_argument("graph", metavar="GRAPH", help="a YAML or JSON file, a built-in graph's name, or a checkpoint")
+    parser.add_argument("--mermaid", action="store_true", default=False, help="draw it as a Mermaid flowchart")
+    args, others = parser.parse_known_args(words)
+    if args.mermaid and args.action != "show":
+        raise RequestError("--mermaid is for `impasto graph show`; drop it")
+    config = load_config(args.graph, **parse_overrides(others))
+    plan = make_plan(config)
+    if args.action == "show":
+        print((draw.mermaid if args.mermaid else draw.text)(config, plan))
+        return 0
+    for stage in plan.stages.values():
+        import_code(stage, config.folder)
+    if config.terminal_stages_fn:
+        import_hook(config.terminal_stages_fn, "terminal_stages_fn", config.folder)
+    print(f"{config.name or args.graph} is valid.\n\n{draw.placement(config, plan)}")
+    for refusal in unsupported(config):
+        print(f"note: {refusal}")
+    return 0
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`--some-name VALUE` as keywords for `load_config`. Lists and maps are YAML; the schema converts other text."""
+    overrides: dict[str, Any] = {}
+    pending = list(words)
+    while pending:
+        word, equals, value = pending.pop(0).partition("=")
+        if not word.startswith("--"):
+            raise RequestError(f"{word!r} belongs to no flag; see `impasto graph --help`")
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        name = word[2:].replace("-", "_")
+        value = f"[{value}]" if name.endswith("_gpu") and re.fullmatch(r"\d+(,\d+)+", value) else value
+        try:
+            overrides[name] = yaml.safe_load(value) if value.startswith(("[", "{")) else value
+        except yaml.YAMLError as error:
+            raise RequestError(f"is not valid YAML ({one_line(error, 120)}); correct it", word) from error
+    return overrides

@@ -1,0 +1,44 @@
+"""Stage graphs: several models, in several processes, as one service."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from impasto.graph.api import Context, stage
+
+if TYPE_CHECKING:
+    from impasto.graph.config import GraphConfig
+    from impasto.graph.fields import Capabilities, StageConfig
+    from impasto.graph.graph import Graph
+    from impasto.graph.handle import Chunk, DeadlineError, Handle
+    from impasto.graph.load import load_config
+
+__all__ = [
+    "Capabilities",
+    "Chunk",
+    "Context",
+    "DeadlineError",
+    "Graph",
+    "GraphConfig",
+    "Handle",
+    "StageConfig",
+    "load_config",
+    "stage",
+]
+
+# Imported on first use, so that a stage's process starts without pydantic.
+_HOMES = {
+    "Capabilities": "fields",
+    "Chunk": "handle",
+    "DeadlineError": "handle",
+    "Graph": "graph",
+    "GraphConfig": "config",
+    "Handle": "handle",
+    "StageConfig": "fields",
+    "load_config": "load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'impasto.graph' has no attribute {name!r}")
+    return getattr(import_module(f"impasto.graph.{_HOMES[name]}"), name)

@@ -1,0 +1,13 @@
+"""The built-in graphs. A row's module is imported only when that graph is asked for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Builtin:
+    config_cls: str  # the import path of its GraphConfig subclass
+    architectures: tuple[str, ...] = ()  # of the checkpoints that pick it, aliases included
+
+
+# A row reads: "name": Builtin("impasto.graph.builtin.module.Class", ("Architecture", "Alias")),
+BUILTINS: dict[str, Builtin] = {}

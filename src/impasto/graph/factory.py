@@ -1,0 +1,103 @@
+"""From a stage's description to the callable and the hooks that do its work."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from impasto.errors import RequestError, suggestion
+from impasto.graph.api import Settings, settings_of
+from impasto.graph.hooks import import_hook
+from impasto.graph.spec import StageSpec
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Code:
+    """All that a stage imports. Nothing has been called yet."""
+
+    factory: functools.partial[Any]
+    hooks: dict[str, Function]
+    projections: dict[str, Function]
+
+
+@dataclass(frozen=True)
+class Built:
+    call: Function
+    settings: Settings
+    takes_chunks: bool
+    takes_context: bool
+
+
+def import_code(spec: StageSpec, folder: Path | None = None) -> Code:
+    field = f"stages.{spec.name}"
+    factory = import_hook(spec.factory, f"{field}.factory", folder)
+    return Code(
+        functools.partial(factory, **_arguments(spec, factory)),
+        {name: import_hook(path, f"{field}.{name}", folder) for name, path in spec.hooks.items()},
+        {name: import_hook(path, f"{field}.project_payload", folder) for name, path in spec.projections.items()},
+    )
+
+
+def build(spec: StageSpec, code: Code) -> Built:
+    call = code.factory()
+    field = f"stages.{spec.name}.factory"
+    if not callable(call):
+        raise RequestError(f"{spec.factory} returned a {type(call).__name__}; return a function of the payload", field)
+    named = _parameters(call)
+    built = Built(
+        call, settings_of(call) or settings_of(code.factory) or Settings(), "chunks" in named, "context" in named
+    )
+    if spec.streamers and not built.takes_chunks:
+        raise RequestError(f"{', '.join(spec.streamers)} streams to this stage; give it a `chunks` parameter", field)
+    if built.settings.batch and (built.takes_chunks or inspect.isgeneratorfunction(call)):
+        raise RequestError("a stage that batches cannot stream; use @stage(concurrency=...) instead", field)
+    if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
+        raise RequestError("the stage is async; write a plain function, with @stage(concurrency=...)", field)
+    return built
+
+
+def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # some built-in functions have no signature
+        return {}
+
+
+def _arguments(spec: StageSpec, factory: Function) -> dict[str, Any]:
+    parameters, field = _parameters(factory), f"stages.{spec.name}"
+    named = {
+        name: each for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    offered = {
+        "model_path": spec.model_path,
+        "device": "cpu" if spec.gpu is None else f"cuda:{spec.gpu}",
+        "gpu_id": spec.gpu,
+        "total_gpu_memory_fraction": spec.memory_fraction,
+        "mem_fraction_static": spec.static_fraction,
+    }
+    arguments = {
+        name: value
+        for name, value in offered.items()
+        if name in named and (value is not None or (name != "model_path" and named[name].default is named[name].empty))
+    }
+    if spec.static_fraction is not None:
+        if "mem_fraction_static" not in named and not takes_any:
+            raise RequestError(f"{spec.factory} takes no mem_fraction_static; drop the setting", f"{field}.runtime")
+        arguments["mem_fraction_static"] = spec.static_fraction
+    if spec.memory_fraction is not None and spec.gpu is None and "total_gpu_memory_fraction" not in named:
+        raise RequestError("has a total_gpu_memory_fraction but no gpu; give it one, or drop the fraction", field)
+    arguments |= spec.arguments
+    for name in arguments:
+        if name not in named and not takes_any:
+            hint = suggestion(name, named, f"it takes {', '.join(named) or 'nothing'}")
+            raise RequestError(f"{spec.factory} takes no {name}; {hint}", f"{field}.factory_args")
+    if missing := ", ".join(
+        name for name, each in named.items() if each.default is each.empty and name not in arguments
+    ):
+        raise RequestError(f"{spec.factory} needs {missing}; give it a value", f"{field}.factory_args")
+    return arguments

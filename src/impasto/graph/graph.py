@@ -1,0 +1,152 @@
+"""A running graph, as its client sees it."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import impasto
+from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
+from impasto.graph.codec import NotPlainError, pack
+from impasto.graph.config import GraphConfig
+from impasto.graph.coordinator import Coordinator
+from impasto.graph.folder import SocketFolder
+from impasto.graph.handle import Chunk, Handle
+from impasto.graph.hooks import chosen, import_hook
+from impasto.graph.link import Hello, SocketLink
+from impasto.graph.load import Source, load_config
+from impasto.graph.plan import ProcessPlan, make_plan
+from impasto.graph.port import Port
+from impasto.graph.process import StageProcess
+from impasto.graph.relay import BACKENDS
+from impasto.graph.spec import CLIENT, ProcessSpec
+
+_STATS_SECONDS = 1.0
+
+
+class Graph:
+    """Safe to use from any thread."""
+
+    @classmethod
+    def load(cls, source: Source, /, **overrides: Any) -> Self:
+        """Start a graph from a file, a built-in's name, a checkpoint, a dict or a config, and wait until it is ready."""
+        return cls(load_config(source, **overrides))
+
+    def __init__(self, config: GraphConfig) -> None:
+        self.config, self.plan = config, make_plan(config)
+        if refusals := unsupported(config):
+            raise refusals[0]
+        topology, path = config.topology, config.terminal_stages_fn
+        self._entry, self._terminals = topology.entry, topology.terminals
+        self._pick_terminals = import_hook(path, "terminal_stages_fn", config.folder) if path else None
+        self._coordinator = Coordinator(self._entry, self._terminals)
+        self._closing = threading.RLock()
+        with ExitStack() as stack:
+            self._start(stack)
+            self._cleanup = stack.pop_all()
+        atexit.register(self.close)
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every stage is up. While one restarts, new requests wait for it."""
+        return self._coordinator.healthy
+
+    def submit(
+        self, payload: Any, *, timeout: float | None = None, listener: Callable[[Chunk], object] | None = None
+    ) -> Handle:
+        """Returns at once. A `listener` gets the chunks in place of the handle, on one of the graph's threads."""
+        if timeout is not None and (
+            isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0
+        ):
+            raise RequestError(f"must be a number of seconds above 0, not {timeout!r}", "timeout")
+        try:
+            packed = pack(payload, "payload")
+        except NotPlainError as error:
+            raise RequestError(str(error)) from None
+        return self._coordinator.submit(packed, self._named_terminals(payload), timeout, listener)
+
+    def run(self, payload: Any, *, timeout: float | None = None) -> Any:
+        """Submit and wait. Chunks are dropped."""
+        handle = self.submit(payload, timeout=timeout, listener=lambda chunk: None)
+        try:
+            return handle.result()
+        finally:
+            if not handle.done():  # Ctrl-C
+                handle.cancel()
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """Each stage's figures, by its name."""
+        deadline, stats = time.monotonic() + _STATS_SECONDS, {}
+        for process, question in [(process, process.ask_stats()) for process in self._coordinator.processes]:
+            stats |= process.stats(question, max(0, deadline - time.monotonic()))
+        stats[self._entry]["queue"] += self._coordinator.backlog
+        return {name: stats[name] for name in self.plan.stages}
+
+    def close(self) -> None:
+        """Cancel what is in flight, and end every process."""
+        atexit.unregister(self.close)
+        with self._closing:
+            self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, stack: ExitStack) -> None:
+        coordinator, stages = self._coordinator, self.plan.stages
+        folder = SocketFolder(self.config.endpoints.base_path)
+        stack.callback(folder.close)
+        ours, listeners = folder.listen(), [(process, folder.listen()) for process in self.plan.processes]
+        addresses = {name: listener.getsockname() for process, listener in listeners for name in process.stages}
+        stack.callback(Port(ours, {CLIENT: coordinator}).close)
+        stack.callback(coordinator.close)
+        beside = [self.config.folder] if self.config.folder else []
+        for process, listener in listeners:
+            spec = ProcessSpec(
+                stages=[stages[name] for name in process.stages],
+                memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
+                addresses=addresses | {CLIENT: ours.getsockname()},
+                folder=str(folder.path),
+                import_path=[os.path.abspath(path) for path in (*beside, *sys.path)],
+            )
+            coordinator.processes.append(StageProcess(spec, listener, self._environment(process), coordinator))
+        coordinator.start(
+            {name: SocketLink(addresses[name], Hello(CLIENT, name, stages[name].relay)) for name in stages}
+        )
+
+    def _environment(self, process: ProcessPlan) -> dict[str, str]:
+        # The maths libraries all fall back on OMP_NUM_THREADS.
+        ours = {"OMP_NUM_THREADS": str(process.threads), "ORT_DISABLE_TELEMETRY": "1"}
+        env = ours | self.config.env_defaults | dict(os.environ)
+        home = Path(impasto.__file__).parents[1]
+        if home.name not in ("site-packages", "dist-packages"):  # a checkout, which the child might not find
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), env.get("PYTHONPATH")]))
+        return env
+
+    def _named_terminals(self, payload: Any) -> list[str] | None:
+        try:
+            answer = self._pick_terminals(payload) if self._pick_terminals else None
+        except ImpastoError:
+            raise
+        except Exception as error:
+            raise GenerationError(f"terminal_stages_fn failed: {type(error).__name__}: {one_line(error)}") from error
+        return None if answer is None else chosen(answer, self._terminals, "terminal_stages_fn")
+
+
+def unsupported(config: GraphConfig) -> list[RequestError]:
+    """What can be planned, but not run."""
+    refusals = [
+        RequestError("a stage cannot run tensor-parallel yet; set it to 1", f"stages.{stage.name}.tp_size")
+        for stage in config.stages
+        if stage.tp_size > 1
+    ]
+    if config.relay_backend not in BACKENDS:
+        refusals.append(RequestError(f"{config.relay_backend} cannot run yet; use shm", "relay_backend"))
+    return refusals

@@ -1,0 +1,172 @@
+"""The coordinator's hold on one stage process: it starts it, hears from it, and starts it again when it dies."""
+
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+import msgspec
+
+from impasto.errors import GenerationError, ImpastoError, ModelError, RequestError, one_line
+from impasto.graph import wire
+from impasto.graph.spec import COUNTERS, GAUGES, Failure, ProcessSpec
+
+_STARTS = 3  # failed restarts in a row, after which the graph gives up
+_GRACE_SECONDS = 2
+
+
+class Owner(Protocol):
+    def floor(self) -> int: ...
+    def fail(self, number: int, error: BaseException) -> None: ...
+    def process_ready(self) -> None: ...
+    def process_died(self, error: ImpastoError) -> None: ...
+    def process_lost(self, error: ImpastoError) -> None: ...
+
+
+class StageProcess:
+    def __init__(self, spec: ProcessSpec, listener: socket.socket, env: Mapping[str, str], owner: Owner) -> None:
+        self._spec, self._listener, self._env, self._owner = spec, listener, env, owner
+        self.stages = [stage.name for stage in spec.stages]
+        self.ready = False
+        self.wants_request: list[str] = []
+        self._restarts = 0
+        self._child: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+        self._orders: queue.SimpleQueue[Any] | None = None
+        self._fault: ImpastoError | None = None
+        self._started = False
+        self._stopping = threading.Event()
+        self._changed = threading.Condition()
+        self._asked = self._answered = 0
+        self._stats: dict[str, dict[str, float]] = {}
+        self._earlier = {name: dict.fromkeys(COUNTERS, 0.0) for name in self.stages}
+        # The kernel ties a child to the thread that started it, so that thread must be one that lasts.
+        self._keeper = wire.spawn("keeper", self._keep)
+
+    def tell(self, *order: Any) -> None:
+        """Never waits, even for a process that is stuck."""
+        if orders := self._orders:
+            orders.put(order)
+
+    def ask_stats(self) -> int:
+        with self._changed:
+            self._asked += 1
+            self.tell("stats", self._asked)
+            return self._asked
+
+    def stats(self, question: int, timeout: float) -> dict[str, dict[str, Any]]:
+        """The answer to `ask_stats`, or the last one if the process is too busy to give it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._answered >= question or not self.ready, timeout)
+            process = {"restarts": self._restarts, "pid": self._child.pid if self._child else None, "ready": self.ready}
+            return {name: self._totals(name) | process for name in self.stages}
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping.set()
+            if self._control:
+                wire.hang_up(self._control)
+
+    def join(self) -> None:
+        if self._keeper is not threading.current_thread():
+            self._keeper.join(_GRACE_SECONDS)
+            self._kill()
+            self._keeper.join(_GRACE_SECONDS * 5)
+
+    def _totals(self, name: str) -> dict[str, Any]:
+        now = self._stats.get(name, {})
+        totals = {key: self._earlier[name].get(key, 0) + now.get(key, 0) for key in (*COUNTERS, *GAUGES)}
+        return {key: value if key.endswith("seconds") else int(value) for key, value in totals.items()}
+
+    def _keep(self) -> None:
+        failures = 0
+        while not self._stopping.wait(0.5 * failures):
+            self._started, self._fault = False, None
+            try:
+                ending = _describe(self._run())
+            except Exception as error:
+                ending = f"could not be run ({one_line(error)})"
+            if self._stopping.is_set():
+                return
+            who = f"stage {', '.join(self.stages)}"
+            failures = 0 if self._started else failures + 1
+            if self._started:
+                self._restarts += 1
+                self._owner.process_died(GenerationError(f"{who} {ending}, and is restarting; send the request again"))
+            elif not self._restarts or failures == _STARTS:
+                self._owner.process_lost(self._fault or ModelError(f"{who} could not start: its process {ending}"))
+                return
+
+    def _run(self) -> int:
+        """One life of the process."""
+        ours, theirs = map(wire.blocking, socket.socketpair())
+        orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        orders.put(msgspec.Raw(msgspec.msgpack.encode((self._spec, self._owner.floor()))))
+        with ours:
+            with theirs, self._changed:
+                if self._stopping.is_set():
+                    return 0
+                fds = (theirs.fileno(), self._listener.fileno())
+                command = [sys.executable, "-P", "-m", "impasto.graph.worker", *map(str, fds)]
+                # In a session of its own, so that Ctrl-C reaches the coordinator alone.
+                child = subprocess.Popen(
+                    command, env=self._env, pass_fds=fds, stdin=subprocess.DEVNULL, start_new_session=True
+                )
+                self._child, self._control, self._orders = child, ours, orders
+            threads = [wire.spawn("orders", _write_orders, ours, orders), wire.spawn("reports", self._listen, ours)]
+            status = child.wait()
+            self._kill()  # whatever its stages started
+            orders.put(None)
+            wire.hang_up(ours)
+            for thread in threads:
+                thread.join(_GRACE_SECONDS)
+            with self._changed:
+                self._earlier = {name: {key: self._totals(name)[key] for key in COUNTERS} for name in self.stages}
+                self._child, self._control, self._orders, self._stats, self.ready = None, None, None, {}, False
+                self._changed.notify_all()
+        return status
+
+    def _kill(self) -> None:
+        if child := self._child:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+    def _listen(self, control: socket.socket) -> None:
+        with suppress(EOFError):
+            while True:
+                kind, *details = wire.read(control)[0]
+                if kind == "stats":
+                    with self._changed:
+                        self._stats, self._answered = details[0], max(self._answered, details[1])
+                        self._changed.notify_all()
+                elif kind == "failed":
+                    self._owner.fail(details[0], _error(details[1], GenerationError))
+                elif kind == "ready":
+                    self.wants_request, self._started, self.ready = details[0], True, True
+                    self._owner.process_ready()
+                else:
+                    self._fault = _error(details[0], ModelError)
+                    self._kill()
+
+
+def _write_orders(control: socket.socket, orders: queue.SimpleQueue[Any]) -> None:
+    with suppress(OSError):
+        while (order := orders.get()) is not None:
+            wire.write(control, order)
+
+
+def _error(data: Any, otherwise: type[ImpastoError]) -> ImpastoError:
+    failure = msgspec.convert(data, Failure)
+    error = RequestError(failure.message, failure.field) if failure.is_request_error else otherwise(failure.message)
+    error.__cause__ = RuntimeError(f"in the stage's process:\n{failure.trace}")
+    return error
+
+
+def _describe(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

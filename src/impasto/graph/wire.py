@@ -1,0 +1,65 @@
+"""Frames on a Unix socket: a length, then MessagePack, with any file descriptors beside them."""
+
+import array
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+_LENGTH = struct.Struct("!Q")
+_ROOM = socket.CMSG_SPACE(4 * 8)
+
+
+def write(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
+    body = msgspec.msgpack.encode(message)
+    frame = _LENGTH.pack(len(body)) + body
+    sent = socket.send_fds(sock, [frame[:1]], fds) if fds else 0
+    sock.sendall(memoryview(frame)[sent:])
+
+
+def read(sock: socket.socket, kind: Any = Any) -> tuple[Any, list[int]]:
+    """The next message, as a `kind`. Raises EOFError once the other end is gone."""
+    fds = array.array("i")
+    try:
+        head, extras, _, _ = sock.recvmsg(_LENGTH.size, _ROOM)
+        for _, _, data in extras:
+            fds.frombytes(data)
+        (length,) = _LENGTH.unpack(head + exactly(sock, _LENGTH.size - len(head)))
+        return msgspec.msgpack.decode(exactly(sock, length), type=kind), list(fds)
+    except (OSError, EOFError):
+        for fd in fds:
+            os.close(fd)
+        raise EOFError from None
+
+
+def exactly(sock: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := sock.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return data
+
+
+def blocking(sock: socket.socket) -> socket.socket:
+    """Undo any default time-out of the host program."""
+    sock.settimeout(None)
+    return sock
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Unlike closing, this wakes the threads that wait on the socket."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+def spawn(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"impasto-graph-{name}", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,135 @@
+"""A stage process: `python -m impasto.graph.worker CONTROL_FD LISTENER_FD`."""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from impasto.errors import ImpastoError, RequestError, one_line
+from impasto.graph import wire
+from impasto.graph.codec import NotPlainError
+from impasto.graph.factory import build, import_code
+from impasto.graph.inbox import Ended
+from impasto.graph.link import Hello, Link, LocalLink, SocketLink
+from impasto.graph.port import Port
+from impasto.graph.runner import Runner
+from impasto.graph.spec import CLIENT, Failure, ProcessSpec, StageSpec
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, control: socket.socket, spec: ProcessSpec, floor: int) -> None:
+        self._control, self._spec, self._ended = control, spec, Ended(floor)
+        self._writing = threading.Lock()
+        self._runners: dict[str, Runner] = {}
+
+    def start(self, listener: socket.socket) -> None:
+        runners = {}
+        for stage in self._spec.stages:
+            try:
+                self._claim_gpu(stage)
+                code = import_code(stage)
+                runners[stage.name] = Runner(stage, code, build(stage, code), self._ended, self._report)
+            except BaseException as error:
+                self._tell("broken", _failure(f"stage {stage.name} could not start", error))
+                return
+        for runner in runners.values():
+            stage = runner.spec
+            targets = {*stage.targets, *(stage.stream_to or [CLIENT])}
+            runner.outbox.links = {target: self._link(stage, target, runners.get(target)) for target in targets}
+            for _ in range(runner.built.settings.concurrency):
+                wire.spawn(stage.name, runner.work)
+        self._runners = runners
+        Port(listener, runners)
+        self._tell("ready", [name for name, runner in runners.items() if runner.built.takes_context])
+
+    def obey(self) -> NoReturn:
+        """Follow the coordinator until it hangs up or dies."""
+        try:
+            with suppress(EOFError):
+                while True:
+                    kind, *details = wire.read(self._control)[0]
+                    if kind == "drop":
+                        self._ended.add(*details)
+                        for runner in self._runners.values():
+                            runner.drop(details[0])
+                    stats = {name: runner.stats() for name, runner in self._runners.items()}
+                    self._tell("stats", stats, details[0] if kind == "stats" else 0)
+            shutil.rmtree(self._spec.folder, ignore_errors=True)  # a killed coordinator cannot
+            sys.stdout.flush()
+        finally:
+            os.killpg(os.getpid(), signal.SIGKILL)  # this process, and any that its stages started
+            os._exit(1)
+
+    def _claim_gpu(self, stage: StageSpec) -> None:
+        if stage.gpu is None:
+            return
+        import torch
+
+        if stage.gpu >= (count := torch.cuda.device_count()):
+            cause = f"GPU {stage.gpu} is not available, as torch finds {count}"
+            raise RequestError(f"{cause}; choose another, or drop it to use the CPU", f"stages.{stage.name}.gpu")
+        torch.cuda.set_device(stage.gpu)
+        if fraction := self._spec.memory_fractions.get(stage.gpu):
+            torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
+
+    def _link(self, stage: StageSpec, target: str, neighbour: Runner | None) -> Link:
+        if neighbour:
+            return LocalLink(stage.name, neighbour, stage.relay, fused=target == stage.fused_to)
+        return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay))
+
+    def _report(self, stage: str, number: int, error: BaseException) -> None:
+        self._tell("failed", number, _failure(f"stage {stage} failed", error))
+        traceback.clear_frames(error.__traceback__)
+
+    def _tell(self, *message: Any) -> None:
+        with self._writing, suppress(OSError):
+            wire.write(self._control, message)
+
+
+def _failure(what: str, error: BaseException) -> Failure:
+    trace = _sendable("".join(traceback.format_exception(error)))
+    if isinstance(error, RequestError):
+        return Failure(_sendable(error.reason), True, error.field and _sendable(error.field), trace)
+    kind = "" if isinstance(error, ImpastoError | NotPlainError) or not str(error) else f"{type(error).__name__}: "
+    return Failure(_sendable(f"{what}: {kind}{one_line(error)}"), trace=trace)
+
+
+def _sendable(text: object) -> str:
+    return str(text).encode(errors="replace").decode()
+
+
+def _die_with_parent() -> None:
+    """`obey` cannot act while a stage holds the GIL. So the parent's death, as signal 1, calls C's `alarm(1)`."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        libc.signal(signal.SIGHUP, libc.alarm)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGHUP)
+
+
+def main() -> None:
+    _die_with_parent()
+    control, listener = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
+    control.set_inheritable(False)
+    listener.set_inheritable(False)
+    try:
+        spec, floor = wire.read(control, tuple[ProcessSpec, int])[0]
+    except EOFError:
+        return
+    sys.path[:] = spec.import_path
+    worker = Worker(control, spec, floor)
+    obeying = wire.spawn("control", worker.obey)
+    worker.start(listener)
+    obeying.join()
+
+
+if __name__ == "__main__":
+    main()
