@@ -19,6 +19,7 @@ _COMMANDS = {
     "generate": "make pictures, video or sound with any diffusers pipeline",
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
     "info": "say what a model makes, what it takes, and how to fit it on this device",
+    "graph": "check or draw a stage graph",
 }
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SHAPES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "guidance_scale", "image_path")
@@ -32,6 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         words = list(sys.argv[1:] if argv is None else argv)
         command = _command(words)
+        if command == "graph":
+            from impasto.cli.graph import run_graph
+
+            return run_graph(words[1:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
         _dispatch(command, with_config(parser.parse(words[1:]), parser.fields))

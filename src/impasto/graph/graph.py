@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-import impasto
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.graph.codec import NotPlainError, pack
 from impasto.graph.config import GraphConfig
@@ -34,7 +33,7 @@ class Graph:
 
     @classmethod
     def load(cls, source: Source, /, **overrides: Any) -> Self:
-        """Start a graph from a file, a built-in's name, a checkpoint, a dict or a config, and wait until it is ready."""
+        """Start a graph from a file, a built-in's name, a checkpoint, a dict or a config. Returns once it is ready."""
         return cls(load_config(source, **overrides))
 
     def __init__(self, config: GraphConfig) -> None:
@@ -81,7 +80,8 @@ class Graph:
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """Each stage's figures, by its name."""
-        deadline, stats = time.monotonic() + _STATS_SECONDS, {}
+        deadline = time.monotonic() + _STATS_SECONDS
+        stats: dict[str, dict[str, Any]] = {}
         for process, question in [(process, process.ask_stats()) for process in self._coordinator.processes]:
             stats |= process.stats(question, max(0, deadline - time.monotonic()))
         stats[self._entry]["queue"] += self._coordinator.backlog
@@ -107,7 +107,7 @@ class Graph:
         addresses = {name: listener.getsockname() for process, listener in listeners for name in process.stages}
         stack.callback(Port(ours, {CLIENT: coordinator}).close)
         stack.callback(coordinator.close)
-        beside = [self.config.folder] if self.config.folder else []
+        beside = [str(self.config.folder)] if self.config.folder else []
         for process, listener in listeners:
             spec = ProcessSpec(
                 stages=[stages[name] for name in process.stages],
@@ -125,7 +125,7 @@ class Graph:
         # The maths libraries all fall back on OMP_NUM_THREADS.
         ours = {"OMP_NUM_THREADS": str(process.threads), "ORT_DISABLE_TELEMETRY": "1"}
         env = ours | self.config.env_defaults | dict(os.environ)
-        home = Path(impasto.__file__).parents[1]
+        home = Path(__file__).parents[2]
         if home.name not in ("site-packages", "dist-packages"):  # a checkout, which the child might not find
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), env.get("PYTHONPATH")]))
         return env

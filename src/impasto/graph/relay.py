@@ -23,7 +23,7 @@ class Outlet(Protocol):
 
 
 class Inlet(Protocol):
-    """The receiving end, built from the sender's RelaySpec, the receiver's, and a way to call the outlet's `release`."""
+    """The receiving end, built from the sender's RelaySpec, the receiver's, and a way to the outlet's `release`."""
 
     def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
         """The tensors, at the last ticket of a `put`."""

@@ -90,7 +90,7 @@ class Runner:
         output = self.built.call(payload, **extras)
         return self._stream(visit, output) if inspect.isgenerator(output) else output
 
-    def _stream(self, visit: Visit, generator: Generator[Any, None, Any]) -> Any:
+    def _stream(self, visit: Visit, generator: Generator[Any, Any, Any]) -> Any:
         try:
             with closing(generator):
                 while not visit.cancelled.is_set():
