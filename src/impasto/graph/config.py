@@ -57,7 +57,7 @@ class GraphConfig(Schema):
     _folder: Path | None = PrivateAttr(default=None)
 
     def build(self) -> dict[str, Any]:
-        """For a subclass: `stages` and any other fields that follow from its options. Called when none are listed."""
+        """For a subclass: `stages` and any other fields that follow from its options. What was given wins."""
         return {}
 
     def tensor_parallel_args(self, stage: StageConfig) -> dict[str, Any]:
@@ -96,6 +96,8 @@ class GraphConfig(Schema):
         if "stages" not in given:
             given = merged(draft.build(), given)
             draft = validate(given)
+        elif "capabilities" not in given and (declared := draft.build().get("capabilities")):
+            given["capabilities"] = declared
         if not draft.stages:
             raise RequestError("a graph needs at least one stage; list them", "stages")
         defaults = {"name": draft.model_path, "entry_stage": draft.stages[0].name, "config_cls": cls._own_name()}

@@ -105,8 +105,8 @@ class Graph:
         stack.callback(folder.close)
         ours, listeners = folder.listen(), [(process, folder.listen()) for process in self.plan.processes]
         addresses = {name: listener.getsockname() for process, listener in listeners for name in process.stages}
-        stack.callback(Port(ours, {CLIENT: coordinator}).close)
         stack.callback(coordinator.close)
+        stack.callback(Port(ours, {CLIENT: coordinator}).close)
         beside = [str(self.config.folder)] if self.config.folder else []
         for process, listener in listeners:
             spec = ProcessSpec(

@@ -44,7 +44,7 @@ class Inbox:
         self._visits: dict[int, Visit] = {}
         self._queue: dict[int, Visit] = {}
         self._running: set[Visit] = set()
-        self._starved: list[Visit] = []
+        self._starved: dict[Callable[[], bool], Visit] = {}  # by what each waits for
 
     def add(self, source: str, header: Header, value: Any, ack: Ack) -> Visit | None:
         """Returns the visit if this message shows that it will never run, for the caller to tell those downstream."""
@@ -57,6 +57,7 @@ class Inbox:
             try:
                 visit.add(source, header, value, ack, self._choose)
             except BaseException:
+                visit.failed = True
                 self._stop(visit)
                 raise
             if visit.state != "done" and visit.left_out:
@@ -67,8 +68,7 @@ class Inbox:
                 visit.state, visit.queued_at = "queued", time.perf_counter()
                 self._queue[visit.number] = visit
                 self._work.notify()
-            if visit.state != "queued" or self._starved:
-                visit.give_credits(chunks_too=visit.state != "running" or visit in self._starved)
+            self._return_credits(visit)
             self._fill_batch()
             visit.changed.notify_all()
             return None
@@ -122,6 +122,12 @@ class Inbox:
         visit.clear()
         self._fill_batch()
 
+    def _return_credits(self, visit: Visit) -> None:
+        if visit.state == "running":
+            visit.give_credits(chunks_too=any(each is visit and not fed() for fed, each in self._starved.items()))
+        elif visit.state == "done" or not visit.ready or not all(fed() for fed in self._starved):
+            visit.give_credits()
+
     def _fill_batch(self) -> None:
         """The next batch may gather, however few credits its senders have."""
         for visit in itertools.islice(self._queue.values(), self._batch or 0):
@@ -131,6 +137,6 @@ class Inbox:
         if not fed():
             for each in (visit, *self._queue.values()):
                 each.give_credits()
-            self._starved.append(visit)
+            self._starved[fed] = visit
             visit.changed.wait_for(lambda: fed() or visit.state == "done")
-            self._starved.remove(visit)
+            del self._starved[fed]

@@ -90,7 +90,7 @@ def _known(word: str, by_name: bool = False) -> type[GraphConfig] | None:
 
 
 def _subclasses(cls: type[GraphConfig]) -> Iterator[type[GraphConfig]]:
-    for child in cls.__subclasses__():
+    for child in reversed(cls.__subclasses__()):  # one that was defined again wins
         yield child
         yield from _subclasses(child)
 

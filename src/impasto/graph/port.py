@@ -68,11 +68,15 @@ def _receive(sock: socket.socket, source: str, inlet: Inlet, receiver: Receiver)
             failure = failure or error
         frame, fds = wire.read(sock, Frame)
     ack = functools.partial(_reply, sock, True, frame.header.lane)
-    if failure is None:
-        receiver.deliver(source, frame.header, None if frame.body is None else unpack(frame.body, found), ack)
-    else:
+    try:
+        if failure:
+            raise failure
+        value = None if frame.body is None else unpack(frame.body, found)
+    except Exception as error:
         ack()
-        receiver.fail(frame.header.number, failure)
+        receiver.fail(frame.header.number, error)
+    else:
+        receiver.deliver(source, frame.header, value, ack)
 
 
 def _reply(sock: socket.socket, is_credit: bool, number: int | None) -> None:

@@ -72,7 +72,7 @@ class Runner:
             self._inbox.payloads(visit)  # one that started on a chunk may yet be left out by a route
         self._inbox.finish(visit)
         if visit.cancelled.is_set():
-            if visit.number not in self._ended:
+            if not visit.failed and visit.number not in self._ended:  # left out, and the request goes on
                 self.outbox.skip(visit)
         elif isinstance(output, BaseException):
             self.fail(visit.number, output)

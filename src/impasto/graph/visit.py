@@ -26,6 +26,7 @@ class Visit:
         self.complete = False  # the payloads are all that it waits for
         self.chunks: deque[Any] = deque()
         self.streamed = False
+        self.failed = False
         self._heard: set[str] = set()
         self._wanted: list[str] | None = None
         self._endings: dict[str, str] = {}

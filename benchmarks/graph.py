@@ -1,0 +1,98 @@
+"""What a stage graph costs: a hop between processes, and a large tensor against a plain copy of it.
+
+python benchmarks/graph.py [--messages 2000] [--tensors 30] [--megabytes 64]
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+
+import numpy as np
+
+from impasto.graph import Graph
+
+STAGES = 4
+
+
+def echo():
+    return lambda payload: payload
+
+
+def source(megabytes, library):
+    tensor = np.random.default_rng(0).random(megabytes * 2**18, np.float32)
+    if library == "torch":
+        import torch
+
+        tensor = torch.from_numpy(tensor)
+
+    def send(number):
+        tensor[::1024] = number
+        return {"tensor": tensor, "sent": time.monotonic()}  # one clock for every process
+
+    return send
+
+
+def sink():
+    def receive(payload):
+        marks = np.asarray(payload["tensor"][::1024])  # one value from each page, so that all must be mapped
+        low, high = marks.min(), marks.max()
+        return {"seconds": time.monotonic() - payload["sent"], "marks": [low, high]}
+
+    return receive
+
+
+def timed(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def hops(messages):
+    """Seconds for each hop of a round trip from the client through every stage, all overhead included."""
+    ends = [{"next": f"s{index + 1}"} for index in range(STAGES - 1)] + [{"terminal": True}]
+    stages = [{"name": f"s{index}", "factory": "graph.echo", **end} for index, end in enumerate(ends)]
+    with Graph.load({"stages": stages}) as graph:
+        times = [timed(graph.run, {"text": "a small message", "number": n}) for n in range(messages + 100)]
+    return [seconds / (STAGES + 1) for seconds in times[100:]]
+
+
+def relays(count, megabytes, library):
+    """Seconds for a relay and for a copy between arrays that are already in memory, taken in turns."""
+    arguments = {"megabytes": megabytes, "library": library}
+    stages = [
+        {"name": "source", "factory": "graph.source", "factory_args": arguments, "next": "sink"},
+        {"name": "sink", "factory": "graph.sink", "terminal": True},
+    ]
+    here, there, pairs = np.ones(megabytes * 2**20, np.uint8), np.ones(megabytes * 2**20, np.uint8), []
+    with Graph.load({"stages": stages}) as graph:
+        for number in range(count + 2):
+            result = graph.run(number)
+            assert result["marks"] == [number, number], "the tensor did not arrive"
+            pairs.append((result["seconds"], timed(np.copyto, there, here)))
+    return pairs[2:]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--messages", type=int, default=2000)
+    parser.add_argument("--tensors", type=int, default=30)
+    parser.add_argument("--megabytes", type=int, default=64)
+    args = parser.parse_args()
+    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
+    times = hops(args.messages)
+    hop, tail = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+    print(f"hop: {hop * 1e3:.3f} ms, 99th percentile {tail * 1e3:.3f} ms (goal: under 1 ms)")
+    met = hop < 1e-3
+    for library in ("numpy", "torch"):
+        pairs = relays(args.tensors, args.megabytes, library)
+        relay, copy = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
+        ratio = statistics.median(copied / relayed for relayed, copied in pairs)
+        print(f"{args.megabytes} MB, {library}: {relay:.1f} ms, copy {copy:.1f} ms, {ratio:.2f}x its speed (goal: 0.5)")
+        met &= ratio >= 0.5
+    sys.exit(0 if met else "a goal was missed")
+
+
+if __name__ == "__main__":
+    main()
