@@ -17,7 +17,7 @@ from impasto.version import __version__
 if TYPE_CHECKING:
     from impasto.cache.plan import Plan
     from impasto.engine.engine import Engine
-    from impasto.engine.job import Job, Progress
+    from impasto.engine.job import Job, Preview, Progress
     from impasto.request import Request
     from impasto.result import Result
     from impasto.sglang import DiffGenerator
@@ -33,6 +33,7 @@ __all__ = [
     "ModelError",
     "OutputError",
     "Plan",
+    "Preview",
     "Progress",
     "Request",
     "RequestError",
@@ -46,6 +47,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Job": "engine.job",
     "Plan": "cache.plan",
+    "Preview": "engine.job",
     "Progress": "engine.job",
     "Request": "request",
     "Result": "result",

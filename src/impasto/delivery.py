@@ -54,8 +54,8 @@ class Delivery:
             kept = result.save_output(index, own_name)
             raise OutputError(f"{error}; it is kept as {kept[0]}") from error
 
-    def dump(self, metrics: Sequence[dict[str, Any]], prompt: Any, model: str) -> None:
-        """Write SGLang's performance dump for jobs that ran one after another."""
+    def dump(self, metrics: Sequence[dict[str, Any]], duration_ms: float, prompt: Any, model: str) -> None:
+        """Write SGLang's performance dump for jobs that took `duration_ms` together."""
         if self._options.perf_dump_path is None:
             return
         stages = {name: sum(m["stages"][name] for m in metrics) for name in metrics[0]["stages"]}
@@ -66,7 +66,7 @@ class Delivery:
             "request_id": metrics[0]["request_id"],
             "commit_hash": _commit_hash(),
             "tag": "cli_generate",
-            "total_duration_ms": sum(m["total_duration_ms"] for m in metrics),
+            "total_duration_ms": duration_ms,
             "steps": [{"name": name, "duration_ms": duration} for name, duration in stages.items()],
             "denoise_steps_ms": [{"step": step, "duration_ms": duration} for step, duration in enumerate(steps)],
             "memory_checkpoints": last | {"before_forward": first["before_forward"]},

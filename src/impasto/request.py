@@ -17,6 +17,8 @@ MAX_PIXELS = 2**32  # over all frames of all outputs of one prompt
 MAX_STEPS = 4000
 MAX_PROMPT_CHARS = 100_000
 MAX_SEED = 2**63 - 1
+MAX_PRIORITY = 5
+MAX_PREVIEWS = 16
 
 # Options that may be given when loading too, as defaults for requests.
 CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config")

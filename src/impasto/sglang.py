@@ -56,7 +56,8 @@ class DiffGenerator:
         delivery = Delivery(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
         result = self.engine.submit_call(call).result()
         files = delivery.save(result)
-        delivery.dump([result.metrics], call.request.prompt, self.engine.admission.checkpoint.served_name)
+        duration, name = result.metrics["total_duration_ms"], self.engine.admission.checkpoint.served_name
+        delivery.dump([result.metrics], duration, call.request.prompt, name)
         clips = [list(clip) for clip in result.frames] or [[np.asarray(image)] for image in result.images]
         results = [
             GenerationResult(
@@ -64,7 +65,7 @@ class DiffGenerator:
                 audio=result.audio[index] if result.audio else None,
                 prompt=request.prompts[0],
                 seed=result.seeds[index],
-                generation_time=result.metrics["total_duration_ms"] / 1000,
+                generation_time=duration / 1000,
                 peak_memory_mb=result.metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
                 metrics=result.metrics,
                 output_file_path=str(files[index][0]) if files[index] else None,

@@ -1,7 +1,9 @@
 """When the block cache may reuse a residual, and what it then adds. No model and no hook is known here."""
 
+import copy
 import math
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 
@@ -48,6 +50,16 @@ class Branch:
         self._cached: list[int] = []
         self._in_a_row = 0
         self._changes: dict[int, float] = {}
+
+    def copy(self) -> Self:
+        """Tensors are never written into, so the copy shares them."""
+        twin = copy.copy(self)
+        twin._cached, twin._changes = list(self._cached), dict(self._changes)
+        twin.segments = {
+            place: Segment(segment.signal, {k: copy.copy(v) for k, v in segment.residuals.items()}, segment.outputs)
+            for place, segment in self.segments.items()
+        }
+        return twin
 
     def reuses(self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None) -> bool:
         """Decide, and count the step as cached if so."""

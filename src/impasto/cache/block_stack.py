@@ -30,8 +30,8 @@ class _Call:
     passed_on: Any = None
 
 
-class _StandIn:
-    def __init__(self, stack: "Stack", place: int) -> None:
+class StandIn:
+    def __init__(self, stack: Any, place: int) -> None:
         self._stack = stack
         self._place = place
 
@@ -56,7 +56,7 @@ class Stack:
         self._settings = settings
         self._order = settings.taylorseer_order if settings.enable_taylorseer else 0
         self._extrapolate_all = extrapolate_all
-        self._wiring: dict[int, str] = {}  # which argument each place of a block's output becomes
+        self.wiring: dict[int, str] = {}  # which argument each place of a block's output becomes
         self._single = True  # whether blocks return a bare tensor
         self._learning = True
         self._first = index
@@ -64,7 +64,18 @@ class Stack:
         self._branches: dict[Hashable, tuple[Branch, int]] = {}  # each with the step that it counts from
         self._calls, self._refresh_at, self._refreshed = 0, settings.force_refresh_step_hint, False
         self._call = _Call()
+        self._outlines: dict[Hashable, dict[int, tuple[Any, Any]]] = {}
+        self.outlines: dict[int, tuple[Any, Any]] = {}  # each block's inputs and output when this branch ran alone
         self.skipped = 0
+
+    @property
+    def learning(self) -> bool:
+        """Whether the coming call must run alone."""
+        return self._learning or len(self.outlines) < len(self.blocks)
+
+    @property
+    def skipping(self) -> bool:
+        return self._call.skipping
 
     @property
     def mask_ran_out(self) -> bool:
@@ -72,7 +83,7 @@ class Stack:
         return static and self._mask is not None and self._step >= len(self._mask)
 
     def stand_ins(self) -> dict[str, list[Any]]:
-        return {name: [_StandIn(self, place) for place in places] for name, places in self.places.items()}
+        return {name: [StandIn(self, place) for place in places] for name, places in self.places.items()}
 
     def begin_call(self, branch: Hashable, index: int, end: int | None) -> None:
         if self._calls == self._refresh_at:
@@ -83,35 +94,57 @@ class Stack:
         self._calls += 1
         if branch not in self._branches:
             self._branches[branch] = Branch(self._settings), index if self._refreshed else self._first
-        self._branch, origin = self._branches[branch]
+        self.branch, origin = self._branches[branch]
         self._step = index - origin
         if self._mask is None and end is not None:
             self._mask = self._settings.mask(end - self._first)
+        self._key = branch
+        self.outlines = self._outlines.setdefault(branch, {})
         self.skipped = 0
         self._call = _Call()
 
+    def restore(self, branch: Branch) -> None:
+        """Go back to a copy of the history, to make a call again."""
+        self._branches[self._key] = branch, self._branches[self._key][1]
+        self.branch, self.skipped, self._call = branch, 0, _Call()
+
     def end_call(self) -> bool:
         """Whether anything can be reused."""
-        self._learning = not self._wiring
+        self._learning = not self.wiring
         self._call = _Call()
-        return any(segment.signal is not None for segment in self._branch.segments.values())
+        return any(segment.signal is not None for segment in self.branch.segments.values())
 
     def run(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block = self.blocks[place]
-        if place == 0 or place in self.segments or self._learning:
-            inputs = dict(zip(_parameters(block.__class__), args, strict=False)) | kwargs
-            self._learn(inputs)
-            if place == 0:
-                self._call.entry = inputs.get(self._main)
-            elif place in self.segments:
-                self._open(place, inputs)
-        if self._call.skipping:
-            self.skipped += 1
-            return self._close_skipped() if place == self._call.last else self._call.passed_on
-        output = block(*args, **kwargs)
+        if self.looks_at(place):
+            self.enter(place, named_inputs(block, args, kwargs))
+        output = self.skip(place) if self.skipping else self.leave(place, block(*args, **kwargs))
+        if place not in self.outlines:
+            self.outlines[place] = _outline(named_inputs(block, args, kwargs)), _outline(output)
+        return output
+
+    def looks_at(self, place: int) -> bool:
+        return place == 0 or place in self.segments or self._learning
+
+    def closes_at(self, place: int) -> bool:
+        return place == self._call.last
+
+    def enter(self, place: int, inputs: dict[str, Any]) -> None:
+        self._learn(inputs)
+        if place == 0:
+            self._call.entry = inputs.get(self._main)
+        elif place in self.segments:
+            self._open(place, inputs)
+
+    def skip(self, place: int) -> Any:
+        """What stands for the output of a skipped block."""
+        self.skipped += 1
+        return self._close_skipped() if self.closes_at(place) else self._call.passed_on
+
+    def leave(self, place: int, output: Any) -> Any:
         if self._learning:
             self._call.previous = output
-        if place == self._call.last:
+        if self.closes_at(place):
             self._close_computed(output)
         return output
 
@@ -119,9 +152,9 @@ class Stack:
         if self._call.previous is None:
             return
         self._single = not isinstance(self._call.previous, tuple | list)
-        for place, output in enumerate(_as_tuple(self._call.previous)):
+        for place, output in enumerate(as_tuple(self._call.previous)):
             if name := next((name for name, value in inputs.items() if value is output is not None), None):
-                self._wiring[place] = name
+                self.wiring[place] = name
 
     def _open(self, place: int, inputs: dict[str, Any]) -> None:
         main: Any = inputs.get(self._main)
@@ -130,24 +163,24 @@ class Stack:
             or main.shape != self._call.entry.shape
         ):
             return
-        self._segment = self._branch.segments.setdefault(place, Segment())
+        self._segment = self.branch.segments.setdefault(place, Segment())
         self._call.start, self._call.last = inputs, self.segments[place]
         self._call.signal = main if self._prunes else main - self._call.entry
-        self._call.skipping = self._branch.reuses(self._segment, self._call.signal, self._step, self._mask)
+        self._call.skipping = self.branch.reuses(self._segment, self._call.signal, self._step, self._mask)
         if self._call.skipping:
-            self._call.passed_on = self._packed([inputs[self._wiring[place]] for place in sorted(self._wiring)])
+            self._call.passed_on = self.packed([inputs[self.wiring[place]] for place in sorted(self.wiring)])
 
     def _close_skipped(self) -> Any:
         # From the segment's own input: whatever the model adds between blocks is in the residual already.
         self._call.skipping = False
         residuals = self._segment.residuals
-        return self._packed(
+        return self.packed(
             [name and self._call.start[name] + residuals[name].at(self._step) for name in self._segment.outputs]
         )
 
     def _close_computed(self, output: Any) -> None:
-        segment, outputs = self._segment, _as_tuple(output)
-        streams = {self._wiring.get(place, ""): value for place, value in enumerate(outputs) if value is not None}
+        segment, outputs = self._segment, as_tuple(output)
+        streams = {self.wiring.get(place, ""): value for place, value in enumerate(outputs) if value is not None}
         starts = {name: self._call.start.get(name) for name in streams}
         if not all(isinstance(t, torch.Tensor) and t.shape == streams[name].shape for name, t in starts.items()):
             segment.signal = None
@@ -158,14 +191,27 @@ class Stack:
                 segment.residuals[name] = Residual(order, self._step)
             segment.residuals[name].update(value - starts[name], self._step)
         segment.signal = self._call.signal
-        segment.outputs = tuple(None if value is None else self._wiring[place] for place, value in enumerate(outputs))
+        segment.outputs = tuple(None if value is None else self.wiring[place] for place, value in enumerate(outputs))
 
-    def _packed(self, values: list[Any]) -> Any:
+    def packed(self, values: list[Any]) -> Any:
         return values[0] if self._single else tuple(values)
 
 
-def _as_tuple(output: Any) -> tuple[Any, ...]:
+def as_tuple(output: Any) -> tuple[Any, ...]:
     return tuple(output) if isinstance(output, tuple | list) else (output,)
+
+
+def named_inputs(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [*_parameters(block.__class__), *map(str, range(len(args)))]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _outline(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _outline(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_outline, value))
+    return value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, int) else None
 
 
 @functools.cache

@@ -3,12 +3,13 @@
 For the length of one call, the denoiser's lists of blocks are shadowed by lists of stand-ins.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from impasto.cache.block_rows import SharedStack
 from impasto.cache.block_settings import BlockConfig
 from impasto.cache.block_stack import Stack
 from impasto.errors import RequestError
@@ -40,9 +41,18 @@ class BlockCache:
         self._boundary_ratio = boundary_ratio
         self._stacks: dict[int, list[Stack]] = {}
         self._ends: list[int] = []
-        self.skipped = 0  # blocks, in the last call
+        self.stacks: list[Stack] = []  # of the current call
         self._usable = False  # whether any stack's blocks turned out to hand their streams straight on
         self._mask_ran_out = False
+
+    @property
+    def skipped(self) -> int:
+        """Blocks, in the current call."""
+        return sum(stack.skipped for stack in self.stacks)
+
+    @property
+    def learning(self) -> bool:
+        return any(stack.learning for stack in self.stacks)
 
     @property
     def warnings(self) -> list[str]:
@@ -62,25 +72,19 @@ class BlockCache:
         if self._boundary_ratio is not None:
             self._ends.insert(0, index + sum(level >= self._boundary_ratio for level in noise_levels))
 
-    @contextmanager
-    def during(self, denoiser: Any, branch: Hashable, index: int) -> Iterator[None]:
-        """Around the denoiser's call for `branch` at step `index`."""
+    def begin_call(self, denoiser: Any, branch: Hashable, index: int) -> None:
+        """Before the denoiser's call for `branch` at step `index`."""
         if id(denoiser) not in self._stacks:
             self._stacks[id(denoiser)] = self._find_stacks(denoiser, index)
-        stacks = self._stacks[id(denoiser)]
+        self.stacks = self._stacks[id(denoiser)]
         end = next((end for end in self._ends if end > index), None)
-        for stack in stacks:
+        for stack in self.stacks:
             stack.begin_call(branch, index, end)
-            vars(denoiser).update(stack.stand_ins())  # found before the module's own children
-        try:
-            yield
-        finally:
-            self.skipped = sum(stack.skipped for stack in stacks)
-            for stack in stacks:
-                self._usable |= stack.end_call()
-                self._mask_ran_out |= stack.mask_ran_out
-                for name in stack.places:
-                    del vars(denoiser)[name]
+
+    def end_call(self) -> None:
+        for stack in self.stacks:
+            self._usable |= stack.end_call()
+            self._mask_ran_out |= stack.mask_ran_out
 
     def _find_stacks(self, denoiser: Any, index: int) -> list[Stack]:
         settings = self._config.second if denoiser is self._second else self._config.first
@@ -98,3 +102,24 @@ class BlockCache:
                 f"with Bn_compute_blocks it leaves none of {most} blocks to skip; lower it", "Fn_compute_blocks"
             )
         return [stack for stack in stacks if stack.segments]
+
+
+@contextmanager
+def caching(denoiser: Any, caches: Sequence[BlockCache | None], rows: int = 1) -> Iterator[None]:
+    """Around one call of the denoiser, for jobs of `rows` rows each. A batch that fails leaves no trace."""
+    by_names = [{tuple(stack.places): stack for stack in cache.stacks} if cache else {} for cache in caches]
+    stand_ins: dict[str, list[Any]] = {}
+    for names in {names for stacks in by_names for names in stacks}:
+        shared = by_names[0][names] if len(caches) == 1 else SharedStack([s.get(names) for s in by_names], rows)
+        stand_ins |= shared.stand_ins()
+    saved = [(stack, stack.branch.copy()) for stacks in by_names for stack in stacks.values() if len(caches) > 1]
+    vars(denoiser).update(stand_ins)  # found before the module's own children
+    try:
+        yield
+    except BaseException:
+        for stack, branch in saved:
+            stack.restore(branch)
+        raise
+    finally:
+        for name in stand_ins:
+            del vars(denoiser)[name]

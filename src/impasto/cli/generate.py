@@ -1,45 +1,60 @@
 """`impasto generate`."""
 
+import time
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from impasto.cli.terminal import terminal
+from impasto.cli.terminal import Terminal, terminal
 from impasto.delivery import Delivery
 from impasto.engine.engine import Engine, open_model
+from impasto.models.resolve import Call
 from impasto.options import ModelOptions, OutputOptions
 from impasto.request import Request
+from impasto.result import Result
 
 
 def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -> None:
     with terminal() as screen:
-        admission = open_model(model.given() | {"cache_dit_config": request.cache_dit_config})
+        outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
+        alone = {"batching_max_size": 1} if outputs == 1 and not request.diffusers_kwargs else {}  # less to compile
+        admission = open_model(model.given() | alone | {"cache_dit_config": request.cache_dit_config})
         call = admission.admit(request.given())
-        outputs = call.request.outputs()
         delivery = Delivery(output, call.request, call.signature.kind)
         metrics: list[dict[str, Any]] = []
         with Engine(admission) as engine:
             if call.warnings:
                 screen.warn(*call.warnings)
-            # A job for each output: each is on disk as soon as it is made, while the next one runs.
-            jobs = (engine.submit_call(replace(call, request=single)) for single in outputs)
-            job = next(jobs, None)
-            while job:
-                while not job.wait(0.2):
-                    screen.progress("Generating", (len(metrics) + job.progress.fraction) / len(outputs))
-                result = job.result()
-                job = next(jobs, None)
+            started = time.perf_counter()
+            for result in _results(engine, call, screen):
+                duration = (time.perf_counter() - started) * 1000
                 for files in delivery.save(result):
                     for file in files:
                         screen.result(str(file))
                 screen.warn(*result.warnings)
                 metrics.append(result.metrics)
-        delivery.dump(metrics, call.request.prompt, admission.checkpoint.served_name)
-        screen.say(_summary(metrics, outputs))
+            screen.warn(*(f"outputs took turns: {reason}" for reason in engine.stats()["batch_obstacles"]))
+        delivery.dump(metrics, duration, call.request.prompt, admission.checkpoint.served_name)
+        screen.say(_summary(metrics, duration, call.request.outputs()))
 
 
-def _summary(metrics: list[dict[str, Any]], outputs: list[Request]) -> str:
-    keys = ("total_duration_ms", "denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
-    duration, computed, total, blocks, all_blocks = (sum(m[key] for m in metrics) for key in keys)
+def _results(engine: Engine, call: Call, screen: Terminal) -> Iterator[Result]:
+    """A job for each output, in order: each is on disk as soon as it is made, while the next ones run in batches."""
+    outputs = call.request.outputs()
+    jobs = (engine.submit_call(replace(call, request=single)) for single in outputs)
+    ahead = deque(islice(jobs, 2 * engine.admission.checkpoint.options.batching_max_size))
+    for finished in range(len(outputs)):
+        while not ahead[0].wait(0.2):
+            screen.progress("Generating", (finished + sum(job.progress.fraction for job in ahead)) / len(outputs))
+        ahead.extend(islice(jobs, 1))
+        yield ahead.popleft().result()
+
+
+def _summary(metrics: list[dict[str, Any]], duration: float, outputs: list[Request]) -> str:
+    keys = ("denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
+    computed, total, blocks, all_blocks = (sum(m[key] for m in metrics) for key in keys)
     first, last = outputs[0].seed, outputs[-1].seed
     made = f"1 output, seed {first}," if len(outputs) == 1 else f"{len(outputs)} outputs, seeds {first} to {last},"
     work = f"{computed} of {total} denoiser calls and {blocks} of {all_blocks} blocks"

@@ -4,7 +4,7 @@ Runs take turns on one thread. Without this, one run's grad mode, autocast, atte
 or draws from the global generator would reach the others, and would outlive a run that was cancelled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,12 @@ class Ambient:
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self._random = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+
+    @property
+    def state(self) -> Hashable:
+        """Runs of equal state get equal outputs from the shared weights."""
+        own = None if self._processors == self._stock else tuple(map(id, self._processors))
+        return tuple(self._loras.items()), own, self._inference, self._grad, self._autocast
 
     @contextmanager
     def modes(self) -> Iterator[None]:

@@ -4,16 +4,26 @@ import copy
 import functools
 import inspect
 from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import greenlet
 import torch
 
+from impasto.cache.blocks import BlockCache
 from impasto.engine.ambient import Ambient
+from impasto.engine.rows import Rows
+from impasto.models.compile import is_compiled
 
 
-@dataclass(frozen=True)
+def wait_for(question: Any) -> Any:
+    """Pause this run until whoever drives it answers."""
+    driver = greenlet.getcurrent().parent
+    assert driver is not None
+    return driver.switch(question)
+
+
+@dataclass(eq=False)
 class DenoiserCall:
     """What a run hands to the device loop, and waits on."""
 
@@ -22,19 +32,40 @@ class DenoiserCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     ambient: Ambient
-    around: AbstractContextManager[None]  # the block cache, if any
+    blocks: BlockCache | None = None
+    seconds: float | None = None  # its share of the device's time, if others were waiting
 
-    def run(self) -> Any:
+    @functools.cached_property
+    def rows(self) -> Rows:
+        # Padding would change the shapes in a block cache's history, and make a compiled model compile again.
+        return Rows(self.denoiser, self.args, self.kwargs, may_pad=not (self.blocks or is_compiled(self.denoiser)))
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.denoiser), self.rows.key
+
+    def same_state(self, other: "DenoiserCall") -> bool:
+        """Whether both want the shared weights as the other does."""
+        mine, theirs = self.attributes, other.attributes
+        same_attributes = mine.keys() == theirs.keys() and all(mine[key] is theirs[key] for key in mine)
+        return same_attributes and self.ambient.state == other.ambient.state
+
+    def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the denoiser in the state that this call wants it in."""
         members = vars(self.denoiser)
         shared = {key: members[key] for key in self.attributes if key in members}
         members.update(self.attributes)
         try:
-            with self.ambient.modes(), self.around:
-                return self.denoiser(*self.args, **self.kwargs)
+            with self.ambient.modes():
+                return self.denoiser(*args, **kwargs)
         finally:
             for key in self.attributes:
                 del members[key]
             members.update(shared)
+
+
+def call_layout(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    return id(denoiser), layout(args), layout(kwargs)
 
 
 def layout(value: Any) -> Hashable:
@@ -80,7 +111,27 @@ class SchedulerCall:
 
     def run(self, output: torch.Tensor | None = None) -> Any:
         """Take the step, with `output` in place of the pipeline's if given."""
-        return self._run({} if output is None else {self._output: self._whole(output)})
+        if output is None:
+            return self._run({})
+        self.output = output
+        return self._run({self._output: self._whole(output)})
+
+    def clean_latent(self, result: Any) -> torch.Tensor:
+        """After the step: the sampler's best guess at the end of its path, or else the latent as it is."""
+        scheduler, latent = self.scheduler, next_latent(result)
+        config = getattr(scheduler, "config", {})
+        if not isinstance(result, torch.Tensor) and len(result) > 1 and getattr(result[1], "shape", 0) == latent.shape:
+            guess = result[1]
+        elif config.get("predict_x0") or config.get("algorithm_type", "").endswith("++"):
+            guess = scheduler.model_outputs[-1]
+        elif "FlowMatch" in type(scheduler).__name__ and self.can_forecast and getattr(scheduler, "step_index", None):
+            guess = self.latent + (scheduler.sigmas[-1] - scheduler.sigmas[scheduler.step_index - 1]) * self.output
+        elif config.get("prediction_type") == "epsilon" and self.can_forecast and not hasattr(scheduler, "sigmas"):
+            signal = scheduler.alphas_cumprod[int(self._bound.arguments["timestep"])]
+            guess = (self.latent - (1 - signal).sqrt() * self.output) / signal.sqrt()
+        else:
+            guess = latent
+        return torch.as_tensor(guess).to(latent.dtype, copy=True)
 
     def trial(self, output: torch.Tensor) -> torch.Tensor:
         """The next latent in float32, from copies of the scheduler and the generator."""

@@ -1,29 +1,35 @@
 """The Python entrance."""
 
 import functools
-import gc
 import os
 import re
+import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from PIL import Image
+from pydantic import Field
 
 from impasto.cache.block_settings import load_options_in, read_cache_file
 from impasto.engine.admission import Admission
-from impasto.engine.generation import generate
-from impasto.engine.job import Job, T, Work
+from impasto.engine.generation import Generation
+from impasto.engine.job import Job, Listener, T, Work
 from impasto.engine.loop import DeviceLoop
-from impasto.errors import ImpastoError, RequestError
+from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.devices import choose_device, memory_mb, release_memory
+from impasto.models.embeddings import Embeddings
 from impasto.models.model import Model, check_options
+from impasto.models.offload import Sleep
 from impasto.models.resolve import Call
 from impasto.models.signature import REQUIRED, signature_of
 from impasto.options import ModelOptions
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
+from impasto.schema import Int, Schema
 
 
 def open_model(options: Mapping[str, Any]) -> Admission:
@@ -46,16 +52,18 @@ class Engine:
     def __init__(self, admission: Admission) -> None:
         self.admission = admission
         warmup = _warmup_call(admission)
-        self._loop = DeviceLoop()
+        options = admission.checkpoint.options
+        self._device = choose_device(options.device)
+        self._loop = DeviceLoop(options.batching_max_size, self._device)
         self._stop = weakref.finalize(self, self._loop.close)
         self._model: Model | None = None
+        self._sleep: Sleep | None = None
+        self._awake = True
+        self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            # Loaded on the device's thread: a second thread that computes would start a rival OpenMP pool.
-            loading = Job(functools.partial(_load, admission))
-            self._loop.add(loading)
-            self._model = loading.result()
+            self._model = self._on_device(lambda: Model(admission.checkpoint, admission.loras.close()))
             if warmup:
-                self.submit_call(warmup).result()
+                self._warm_up(warmup)
         except BaseException:
             self._stop.detach()
             self._loop.close(wait=False)
@@ -74,28 +82,109 @@ class Engine:
         finally:
             job.cancel()  # on Ctrl-C
 
-    def submit(self, prompt: Any = None, **options: Any) -> Job[Result]:
-        """Check a request and queue it. A bad one raises here."""
-        return self.submit_call(self.admission.admit({"prompt": prompt, **options}))
+    def submit(
+        self,
+        prompt: Any = None,
+        *,
+        priority: int = 0,
+        previews: int = 0,
+        listener: Listener | None = None,
+        **options: Any,
+    ) -> Job[Result]:
+        """Check a request and queue it. A bad one raises here.
 
-    def submit_call(self, call: Call) -> Job[Result]:
-        return self.submit_work(lambda model, job: generate(model, call, job))
+        `listener` is given each change of progress, and `previews` pictures of each output, on the device's thread.
+        """
+        return self.submit_call(self.admission.admit({"prompt": prompt, **options}), priority, previews, listener)
+
+    def submit_call(
+        self, call: Call, priority: int = 0, previews: int = 0, listener: Listener | None = None
+    ) -> Job[Result]:
+        _Handling.parse({"priority": priority, "previews": previews})
+        if previews and listener is None:
+            raise RequestError("would reach nobody; give a listener", "previews")
+        if previews and (call.signature.kind == "sound" or call.arguments.get("output_type") == "latent"):
+            raise RequestError("this request makes no picture to preview; drop it", "previews")
+        with self._state:
+            model = self._awake_model()
+            job: Job[Result] = Job(lambda job: Generation(call, previews, model, job).parts(), self, listener)
+            self._loop.add(job, priority, _kind(call.request))
+        return job
 
     def submit_work(self, work: Callable[[Model, Job[T]], Work[T]]) -> Job[T]:
         """Queue any work that yields denoiser calls."""
-        if self._model is None:
-            raise ImpastoError("the engine is closed; make a new one")
-        job = Job(functools.partial(work, self._model), owner=self)
-        self._loop.add(job)
+        with self._state:
+            job = Job(functools.partial(work, self._awake_model()), owner=self)
+            self._loop.add(job)
         return job
+
+    def sleep(self) -> None:
+        """Finish the jobs that were submitted, then move the weights to host memory and free the device."""
+        with self._switching:
+            if self._sleep is not None:
+                return
+            with self._state:
+                model, self._awake = self._awake_model(), False
+            try:
+                self._loop.drain()
+                self._sleep = self._on_device(model.sleep)
+            finally:
+                self._awake = self._sleep is None
+
+    def wake_up(self) -> None:
+        with self._switching:
+            if self._sleep is None:
+                return
+            try:
+                self._on_device(self._sleep.wake)
+            except torch.OutOfMemoryError:
+                raise ModelError(f"the weights no longer fit on {self._device}; free it, and wake up again") from None
+            self._sleep, self._awake = None, True
+
+    def stats(self) -> dict[str, Any]:
+        """Counts since loading, and the state now."""
+        cache = self._model.embeddings if self._model else Embeddings(0)
+        return {
+            "active": self._loop.turns.active,
+            "queued": self._loop.turns.waiting,
+            "batch_sizes": dict(self._loop.batcher.sizes),
+            "batch_obstacles": list(self._loop.batcher.obstacles),
+            "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
+            "memory": memory_mb(self._device),
+        }
 
     def close(self) -> None:
         """Cancel what is unfinished, and free the device."""
         self._stop()
-        self._model = None
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+        self._model = self._sleep = None
+        if self._device.type != "cpu":
+            release_memory(self._device)
+
+    def _warm_up(self, call: Call) -> None:
+        self.submit_call(call).result()
+        options = self.admission.checkpoint.options
+        if options.enable_torch_compile and options.batching_max_size > 1:  # a batch has graphs of its own
+            self._loop.batcher.rehearsing = True
+            self.submit_call(replace(call, request=call.request.but(num_outputs_per_prompt=2))).result()
+            self._loop.batcher.rehearsing = False
+
+    def _awake_model(self) -> Model:
+        if self._model is None:
+            raise ImpastoError("the engine is closed; make a new one")
+        if not self._awake:
+            raise ImpastoError("the engine is asleep; call wake_up first")
+        return self._model
+
+    def _on_device(self, function: Callable[[], T]) -> T:
+        """A second thread that computes would start a rival OpenMP pool."""
+
+        def work(job: Job[T]) -> Work[T]:
+            yield from ()
+            return function()
+
+        job = Job(work)
+        self._loop.add(job)
+        return job.result()
 
     def __enter__(self) -> Self:
         return self
@@ -104,9 +193,17 @@ class Engine:
         self.close()
 
 
-def _load(admission: Admission, job: Job[Model]) -> Work[Model]:
-    yield from ()
-    return Model(admission.checkpoint, admission.loras.close())
+class _Handling(Schema):
+    priority: Int = Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)
+    previews: Int = Field(ge=0, le=MAX_PREVIEWS)
+
+
+def _kind(request: Request) -> Hashable:
+    """The size, and the rest of the cost to within a factor of four."""
+    speedup = request.cache_plan.steps / len(request.cache_plan.computed) if request.cache_plan else request.speedup
+    steps = len(request.prompts) * (request.num_outputs_per_prompt or 1) * (request.num_inference_steps or 1)
+    size = request.height, request.width, request.num_frames, request.audio_length
+    return size, int(steps / (speedup or 1)).bit_length() // 2
 
 
 def _warmup_call(admission: Admission) -> Call | None:

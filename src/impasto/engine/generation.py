@@ -1,13 +1,19 @@
-"""The work of a generation job: a run for each output, gathered into a result."""
+"""The work of a generation job: a run for each output, side by side, gathered into a result."""
 
 import functools
+import time
+from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from impasto.cache.forecast import Forecast
-from impasto.engine.job import Job, Progress, Work
-from impasto.engine.meter import Meter
+from impasto.engine.job import Job, Parts, Preview, Progress, Work
+from impasto.engine.meter import Meter, totals
+from impasto.engine.replay import Glimpse
 from impasto.engine.run import Run
 from impasto.engine.shortcuts import forecast_for
+from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
 from impasto.models.resolve import Call
@@ -15,50 +21,84 @@ from impasto.request import Request
 from impasto.result import Result
 
 
-def generate(model: Model, call: Call, job: Job[Result]) -> Work[Result]:
-    meter, everything = Meter(model.device), Media()
-    outputs = call.request.outputs()
-    requests: list[Request] = []
-    delivered: dict[str, Any] = {}
-    warnings = list(call.warnings)
-    for number, request in enumerate(outputs):
-        forecast = forecast_for(request)
-        run = Run(model, call, request, forecast, meter)
-        media = yield from run.work(functools.partial(_report, job, number, len(outputs)))
-        everything.images += media.images
-        everything.frames += media.frames
-        everything.audio += media.audio
-        everything.latents += media.latents
-        everything.audio_latents += media.audio_latents
-        everything.sample_rate = media.sample_rate
-        delivered = _delivered(media, call, model)
+@dataclass(frozen=True)
+class _Output:
+    media: Media
+    request: Request
+    delivered: dict[str, Any]
+    meter: Meter
+    warnings: list[str]
+
+
+class Generation:
+    def __init__(self, call: Call, previews: int, model: Model, job: Job[Result]) -> None:
+        self._model = model
+        self._call = call
+        self._previews = previews
+        self._job = job
+        self._requests = call.request.outputs()
+        self._running: dict[int, tuple[int, int | None]] = {}  # steps finished and expected
+        self._finished = 0
+        self._steps = 0
+        self._start: tuple[float, dict[str, float]] | None = None
+
+    def parts(self) -> Parts[Result]:
+        return Parts([self._make(number) for number in range(len(self._requests))], self._gather)
+
+    def _make(self, number: int) -> Work[_Output]:
+        model, request = self._model, self._requests[number]
+        self._start = self._start or (time.perf_counter(), memory_mb(model.device))
+        forecast, meter = forecast_for(request), Meter(model.device)
+        run = Run(model, self._call, request, forecast, meter)
+        run.seam.previews = self._previews
+        media = yield from run.work(functools.partial(self._report, number), functools.partial(self._show, number))
+        self._running.pop(number, None)
+        self._finished, self._steps = self._finished + 1, run.seam.steps
+        if self._finished < len(self._requests):
+            self._tell_progress()
+        delivered = _delivered(media, self._call, model)
+        warnings = _adjustments(request, delivered, media) + media.warnings
+        warnings += _forecast_warnings(forecast, run.seam.steps) + (run.seam.blocks.warnings if run.seam.blocks else [])
         # The request as asked is the one sure to make this output again; only its gaps are filled.
-        requests += [request.but(**delivered | request.given())] * len(media)
-        warnings += _adjustments(request, delivered, media) + media.warnings
-        warnings += _forecast_warnings(forecast, run.seam.steps)
-        warnings += run.seam.blocks.warnings if run.seam.blocks else []
+        return _Output(media, request.but(**delivered | request.given()), delivered, meter, warnings)
 
-    job.warnings = list(dict.fromkeys(warnings))
-    job.progress = Progress(len(outputs), len(outputs), run.seam.steps, run.seam.steps)
-    resolved = call.request.but(**delivered)
-    return Result(
-        images=everything.images,
-        frames=everything.frames,
-        audio=everything.audio,
-        latents=everything.latents,
-        audio_latents=everything.audio_latents,
-        fps=resolved.fps if everything.frames else None,
-        sample_rate=everything.sample_rate,
-        request=resolved,
-        requests=requests,
-        model=model.record,
-        metrics={"request_id": job.id} | meter.metrics(),
-        warnings=job.warnings,
-    )
+    def _report(self, number: int, step: int, steps: int | None) -> None:
+        self._running[number] = step, steps
+        self._tell_progress()
 
+    def _tell_progress(self) -> None:
+        first, *others = [*self._running.values()] or [(0, None)]
+        beside = sum(min(1.0, step / steps) for step, steps in others if steps)
+        self._job._tell(Progress(self._finished, len(self._requests), *first, beside))
 
-def _report(job: Job[Result], output: int, outputs: int, step: int, steps: int | None) -> None:
-    job.progress = Progress(output, outputs, step, steps)
+    def _show(self, number: int, index: int, glimpse: Glimpse) -> Work[None]:
+        model = self._model
+        media = yield from Run(model, self._call, self._requests[number], None, Meter(model.device), glimpse).work()
+        if pictures := media.images or [Image.fromarray(clip[len(clip) // 2]) for clip in media.frames]:
+            self._job._tell(Preview(number, index, pictures[0]))
+
+    def _gather(self, outputs: list[_Output]) -> Result:
+        assert self._start is not None
+        job, media, (started, memory) = self._job, [output.media for output in outputs], self._start
+        job.warnings = list(dict.fromkeys([*self._call.warnings, *(w for output in outputs for w in output.warnings)]))
+        job._tell(Progress(len(outputs), len(outputs), self._steps, self._steps))
+        resolved = self._call.request.but(**outputs[-1].delivered)
+        metrics = {"request_id": job.id, "total_duration_ms": (time.perf_counter() - started) * 1000}
+        metrics["memory_snapshots"] = {"before_forward": memory, "after_forward": memory_mb(self._model.device)}
+        return Result(
+            images=[image for made in media for image in made.images],
+            frames=[clip for made in media for clip in made.frames],
+            audio=[sound for made in media for sound in made.audio],
+            latents=[latent for made in media for latent in made.latents],
+            audio_latents=[latent for made in media for latent in made.audio_latents],
+            fps=resolved.fps if media[-1].frames else None,
+            sample_rate=media[-1].sample_rate,
+            request=resolved,
+            requests=[output.request for output in outputs for _ in range(len(output.media))],
+            model=self._model.record,
+            metrics=metrics | totals([output.meter for output in outputs]),
+            warnings=job.warnings,
+        )
 
 
 def _delivered(media: Media, call: Call, model: Model) -> dict[str, Any]:

@@ -1,14 +1,15 @@
-"""The handle on submitted work."""
+"""The handle on submitted work, and the tasks that do it."""
 
-import functools
 import traceback
 import uuid
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from PIL import Image
 
 from impasto.engine.calls import DenoiserCall
 from impasto.errors import CancelledError, ImpastoWarning
@@ -18,31 +19,59 @@ Work = Generator[DenoiserCall, Any, T]
 
 
 @dataclass(frozen=True)
+class Parts(Generic[T]):
+    """Work that can run side by side, and how its values become the job's result."""
+
+    works: Sequence[Work[Any]]
+    gather: Callable[[list[Any]], T]
+
+
+@dataclass(frozen=True)
 class Progress:
     output: int = 0  # outputs finished
     outputs: int = 1
     step: int = 0  # steps finished of the next one
     steps: int | None = None  # known after the first step
+    beside: float = 0.0  # how far the outputs that run beside it have come, summed
 
     @property
     def fraction(self) -> float:
-        return min(1.0, (self.output + (min(1.0, self.step / self.steps) if self.steps else 0)) / self.outputs)
+        share = min(1.0, self.step / self.steps) if self.steps else 0
+        return min(1.0, (self.output + share + self.beside) / self.outputs)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What an output looks set to become. Of a video, it is the middle frame."""
+
+    output: int
+    index: int
+    image: Image.Image
+
+
+Listener = Callable[[Progress | Preview], None]
 
 
 class Job(Generic[T]):
     """Safe to use from any thread."""
 
-    def __init__(self, work: Callable[["Job[T]"], Work[T]], owner: object = None) -> None:
+    def __init__(
+        self, work: Callable[["Job[T]"], Work[T] | Parts[T]], owner: object = None, listener: Listener | None = None
+    ) -> None:
         """`owner` is kept alive until the job ends."""
         self.id = uuid.uuid4().hex
         self.progress = Progress()
         self.warnings: list[str] = []
-        self._work: Work[T] | None = work(self)
         self._owner = owner
+        self._listener = listener
         self._started = False
-        self._pending: DenoiserCall | None = None
         # Never marked as running, so that a cancel takes effect at once, even during a long decode.
         self._future: futures.Future[T] = futures.Future()
+        made = work(self)
+        parts = made if isinstance(made, Parts) else Parts([made], lambda values: values[0])
+        self._gather: Callable[[list[Any]], T] | None = parts.gather
+        self._tasks = {Task(self, work): number for number, work in enumerate(parts.works)}  # the unfinished ones
+        self._values: list[Any] = [None] * len(self._tasks)
 
     @property
     def state(self) -> Literal["queued", "running", "done", "failed", "cancelled"]:
@@ -52,6 +81,11 @@ class Job(Generic[T]):
 
     def done(self) -> bool:
         return self._future.done()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Call it with this job once that has ended, in any way. It may run on the device's thread: be quick."""
+        waiting = [self]  # a future keeps its callbacks, and the cycle would keep the result until a collection
+        self._future.add_done_callback(lambda _: callback(waiting.pop()))
 
     def cancel(self) -> bool:
         """Stop the job; the device is free within one denoiser call. False if it had already ended otherwise."""
@@ -73,35 +107,66 @@ class Job(Generic[T]):
             warnings.warn(message, ImpastoWarning, stacklevel=2)
         return result
 
-    def _advance(self) -> bool:
-        """For the device loop: take one turn, and say whether the job wants another."""
-        work = self._work
-        assert work is not None
-        settle: Callable[[], object] = self._future.cancel
-        try:
-            if self._future.cancelled():
-                work.close()
-            else:
-                self._started = True
-                self._pending = self._answer(work)
-                return True
-        except StopIteration as stop:
-            settle = functools.partial(self._future.set_result, stop.value)
-        except BaseException as error:  # even SystemExit from a model's own code must not end the loop
-            _drop_tensors(error)
-            settle = functools.partial(self._future.set_exception, error)
-        self._work = self._pending = None  # first, so that whoever wakes finds the job's tensors gone
-        with suppress(futures.InvalidStateError):  # cancelled in its last turn
-            settle()
-        self._owner = None
-        return False
+    # The rest is for the device's thread.
 
-    def _answer(self, work: Work[T]) -> DenoiserCall:
+    def _tell(self, event: Progress | Preview) -> None:
+        if event == self.progress:
+            return
+        if isinstance(event, Progress):
+            self.progress = event
+        if self._listener:
+            self._listener(event)
+
+    def _finish(self, task: "Task") -> None:
+        self._values[self._tasks.pop(task)] = task.value
+        if self._tasks:
+            return
+        assert self._gather is not None
         try:
-            answer = self._pending.run() if self._pending else None
-        except Exception as error:
-            return work.throw(error)
-        return work.send(answer)
+            result = self._gather(self._values)
+        except BaseException as error:
+            self._fail(error)
+            return
+        self._abandon()
+        with suppress(futures.InvalidStateError):  # cancelled in its last turn
+            self._future.set_result(result)
+
+    def _fail(self, error: BaseException) -> None:
+        _drop_tensors(error)
+        with suppress(futures.InvalidStateError):
+            self._future.set_exception(error)
+
+    def _abandon(self) -> list["Task"]:
+        """Unwind the unfinished tasks, and let go of all that they made."""
+        tasks = list(self._tasks)
+        self._tasks, self._values, self._gather, self._listener = {}, [], None, None
+        for task in tasks:
+            task.close()
+        return tasks
+
+
+class Task:
+    """One part of a job, paused at the denoiser call that it waits for."""
+
+    def __init__(self, job: Job[Any], work: Work[Any]) -> None:
+        self.job = job
+        self.call: DenoiserCall | None = None  # none before its first turn
+        self.value: Any = None
+        self._work = work
+
+    def advance(self, output: Any, error: Exception | None) -> bool:
+        """Give it the call's answer, and say whether it has finished."""
+        self.job._started, self.call = True, None
+        try:
+            self.call = self._work.throw(error) if error else self._work.send(output)
+        except StopIteration as stop:
+            self.value = stop.value
+        return self.call is None
+
+    def close(self) -> None:
+        self.call = None
+        with suppress(BaseException):  # the job has its outcome already, whatever a pipeline raises as it unwinds
+            self._work.close()
 
 
 def _drop_tensors(error: BaseException | None) -> None:

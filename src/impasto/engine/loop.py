@@ -1,61 +1,134 @@
 """The one thread that owns the device."""
 
 import threading
-from collections import deque
+import time
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from impasto.engine.job import Job
+from impasto.engine.batcher import Answer, Batcher
+from impasto.engine.job import Job, Task
+from impasto.engine.turns import Turns
 from impasto.errors import ImpastoError
-
-MAX_ACTIVE = 8  # each holds its embeddings and latents on the device
 
 
 class DeviceLoop:
-    """Active jobs take turns, a denoiser call each, so a short job passes a long one. The rest wait in order."""
+    """At each turn the most deserving task's call runs, in one batch with every other that can join it."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest_batch: int, device: torch.device) -> None:
+        self.batcher = Batcher(largest_batch, device)
+        self.turns: Turns[Task] = Turns(largest_batch)
         self._changed = threading.Condition()
-        self._queued: deque[Job[Any]] = deque()
-        self._active: deque[Job[Any]] = deque()
+        self._jobs: set[Job[Any]] = set()
+        self._arrived: list[tuple[Job[Any], int, Hashable]] = []
+        self._ended: list[Job[Any]] = []
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="impasto-device", daemon=True)
         self._thread.start()
 
-    def add(self, job: Job[Any]) -> None:
+    def add(self, job: Job[Any], priority: int = 0, kind: Hashable = None) -> None:
+        """Jobs of one `kind` cost about the same, and start in the order that they came."""
         with self._changed:
             if self._closed:
                 raise ImpastoError("the engine is closed; make a new one")
-            self._queued.append(job)
-            self._changed.notify()
+            self._jobs.add(job)
+            self._arrived.append((job, priority, kind))
+            self._changed.notify_all()
+        job.add_done_callback(self._on_end)
+
+    def drain(self) -> None:
+        """Wait until no job is left."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._jobs)
 
     def close(self, wait: bool = True) -> None:
         """Cancel every job and end the thread."""
         with self._changed:
             self._closed = True
-            for job in (*self._active, *self._queued):
-                job.cancel()
-            self._changed.notify()
+            jobs = list(self._jobs)
+            self._changed.notify_all()
+        for job in jobs:
+            job.cancel()
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _on_end(self, job: Job[Any]) -> None:
+        with self._changed:
+            self._ended.append(job)
+            self._changed.notify_all()
+
     def _run(self) -> None:
         torch.set_grad_enabled(False)
-        while self._turn():
-            pass
+        while self._take_news():
+            self._turn()
 
-    def _turn(self) -> bool:
+    def _take_news(self) -> bool:
+        """Wait for something to do. False once there will be nothing more."""
         with self._changed:
-            self._changed.wait_for(lambda: self._active or self._queued or self._closed)
-            while self._queued and len(self._active) < MAX_ACTIVE:
-                self._active.append(self._queued.popleft())
-            if not self._active:
-                return False
-            job = self._active[0]
-        more = job._advance()
+            self._changed.wait_for(
+                lambda: self._arrived or self._ended or self.turns.active or self.turns.waiting or self._closed
+            )
+            arrived, ended = self._arrived, self._ended
+            self._arrived, self._ended = [], []
+        for job, priority, kind in arrived:
+            for task in job._tasks:
+                self.turns.add(task, priority, kind)
+        for job in ended:
+            self._stop(job)
+            job._owner = None
         with self._changed:
-            self._active.popleft()
-            if more:
-                self._active.append(job)
-        return True
+            if ended:
+                self._jobs.difference_update(ended)
+                self._changed.notify_all()
+            return bool(self._jobs) or not self._closed
+
+    def _turn(self) -> None:
+        if not (order := self.turns.order()):
+            return
+        started = time.perf_counter()
+        # Newcomers go as far as their first call, so that they can join the next batch.
+        tasks = [next((task for task in order if task.call is None), order[0])]
+        try:
+            tasks, answers = self._answer(tasks[0], order)
+        except BaseException as error:  # even SystemExit from a model's own code must not end the loop
+            self._fail(tasks[0].job, error)
+            return
+        self.turns.charge(tasks, time.perf_counter() - started)
+        for task in tasks:
+            self._resume(task, answers.pop(0))
+
+    def _answer(self, first: Task, order: list[Task]) -> tuple[list[Task], list[Answer]]:
+        if first.call is None or first.job.done():
+            return [first], [Answer()]
+        others = {task.call: task for task in order if task.call and task is not first and not task.job.done()}
+        batch = self.batcher.gather(first.call, others) if others else [first.call]
+        answers = self.batcher.run(batch, contended=bool(others))
+        if others:
+            self.turns.batches_hold(first, self.batcher.limit(first.call))
+        return [first, *(others[call] for call in batch[1:])], answers
+
+    def _resume(self, task: Task, answer: Answer) -> None:
+        job, started = task.job, time.perf_counter()
+        if job.done():
+            self._stop(job)
+            return
+        try:
+            finished = task.advance(answer.output, answer.error)
+        except BaseException as error:
+            del answer
+            self._fail(job, error)
+            return
+        self.turns.charge([task], time.perf_counter() - started)
+        if finished:
+            del answer  # first, so that whoever wakes finds the job's tensors gone
+            self.turns.remove(task)
+            job._finish(task)
+
+    def _fail(self, job: Job[Any], error: BaseException) -> None:
+        self._stop(job)
+        job._fail(error)
+
+    def _stop(self, job: Job[Any]) -> None:
+        for task in job._abandon():
+            self.turns.remove(task)

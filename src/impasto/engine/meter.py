@@ -1,32 +1,34 @@
-"""A job's counts, timings and memory readings."""
+"""A run's counts and timings."""
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from impasto.cache.blocks import block_lists
-from impasto.models.devices import memory_mb
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
+_STAGES = ("encode", "denoise", "decode")
 
 
 class Meter:
+    """Its times are the run's own share of the device: what others took while it waited is left out."""
+
     def __init__(self, device: torch.device) -> None:
+        self.counts: Counter[str] = Counter()
+        self.stages = dict.fromkeys(_STAGES, 0.0)
+        self.steps: list[float] = []
+        self.skipped: list[int] = []
         self._device = device
-        self._started = time.perf_counter()
-        self._counts: Counter[str] = Counter()
-        self._stages = {"encode": 0.0, "denoise": 0.0, "decode": 0.0}
-        self._steps: list[float] = []
-        self._skipped: list[list[int]] = []
-        self._memory = {"before_forward": memory_mb(device)}
-        self._marks: list[Any] = []  # of this run: its start, its first denoiser call, and each step's end
+        self._blocks: dict[int, int] = {}
+        self._away = 0.0
+        self._marks: list[Any] = []  # the start, the first denoiser call, and each step's end
 
     def begin_run(self) -> None:
         self._marks = [self._now()]
-        self._skipped.append([])
 
     def denoising(self) -> None:
         if len(self._marks) == 1:
@@ -35,39 +37,42 @@ class Meter:
     def stepped(self, index: int) -> None:
         self._marks[index + 2 :] = [self._now()]
 
+    def waited(self, seconds: float) -> None:
+        self._away += seconds * 1000
+
     def count(self, denoiser: Any, step: int, computed: bool, skipped_blocks: int = 0) -> None:
-        blocks = sum(map(len, block_lists(denoiser).values()))
-        self._counts.update(dict(zip(_COUNTS, (1, computed, blocks, blocks * computed - skipped_blocks), strict=True)))
-        if (skipped_blocks or not computed) and self._skipped[-1][-1:] != [step]:
-            self._skipped[-1].append(step)
+        if (blocks := self._blocks.get(id(denoiser))) is None:
+            blocks = self._blocks[id(denoiser)] = sum(map(len, block_lists(denoiser).values()))
+        for name, amount in zip(_COUNTS, (1, computed, blocks, blocks * computed - skipped_blocks), strict=True):
+            self.counts[name] += amount
+        if (skipped_blocks or not computed) and self.skipped[-1:] != [step]:
+            self.skipped.append(step)
 
     def end_run(self) -> None:
         spans = [self._between(*pair) for pair in pairwise([*self._marks, self._now()])]
         if len(spans) < 3:  # no scheduler stepped, so nothing marks where decoding began
             spans = [*[0.0, *spans][-2:], 0.0]
         else:
-            self._steps += spans[1:-1]
-        self._stages["encode"] += spans[0]
-        self._stages["denoise"] += sum(spans[1:-1])
-        self._stages["decode"] += spans[-1]
+            self.steps = spans[1:-1]
+        self.stages = dict(zip(_STAGES, (spans[0], sum(spans[1:-1]), spans[-1]), strict=True))
 
-    def metrics(self) -> dict[str, Any]:
-        return {name: int(self._counts[name]) for name in _COUNTS} | {
-            "total_duration_ms": (time.perf_counter() - self._started) * 1000,
-            "steps_skipped": self._skipped,
-            "stages": self._stages,
-            "steps": self._steps,
-            "memory_snapshots": self._memory | {"after_forward": memory_mb(self._device)},
-        }
-
-    def _now(self) -> Any:
+    def _now(self) -> tuple[Any, float]:
         if self._device.type != "cuda":
-            return time.perf_counter()
+            return time.perf_counter(), self._away
         # An event times the queued work without making the host wait for it.
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True)), self._away
 
-    def _between(self, start: Any, end: Any) -> float:
-        if self._device.type != "cuda":
-            return float(end - start) * 1000
-        end.synchronize()
-        return float(start.elapsed_time(end))
+    def _between(self, first: tuple[Any, float], last: tuple[Any, float]) -> float:
+        (start, away_before), (end, away) = first, last
+        if self._device.type == "cuda":
+            end.synchronize()
+        elapsed = start.elapsed_time(end) if self._device.type == "cuda" else (end - start) * 1000
+        return max(0.0, float(elapsed) - (away - away_before))
+
+
+def totals(meters: Sequence[Meter]) -> dict[str, Any]:
+    return {name: int(sum(meter.counts[name] for meter in meters)) for name in _COUNTS} | {
+        "steps_skipped": [meter.skipped for meter in meters],
+        "stages": {stage: sum(meter.stages[stage] for meter in meters) for stage in _STAGES},
+        "steps": [duration for meter in meters for duration in meter.steps],
+    }

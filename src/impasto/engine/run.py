@@ -1,8 +1,10 @@
 """One call of a pipeline, for one output, paused wherever it needs the denoiser."""
 
+import itertools
 import logging
 import re
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +15,12 @@ import torch
 from impasto.cache.forecast import Forecast
 from impasto.engine.ambient import Ambient
 from impasto.engine.meter import Meter
+from impasto.engine.replay import Glimpse, Replay
 from impasto.engine.seam import Seam
 from impasto.engine.shortcuts import block_cache_for
-from impasto.engine.view import make_view
+from impasto.engine.view import Hooks, make_view
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
+from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.resolve import Call
@@ -25,8 +29,16 @@ from impasto.request import Request
 
 
 class Run:
-    def __init__(self, model: Model, call: Call, request: Request, forecast: Forecast | None, meter: Meter) -> None:
-        """`request` is one of `call.request.outputs()`."""
+    def __init__(
+        self,
+        model: Model,
+        call: Call,
+        request: Request,
+        forecast: Forecast | None,
+        meter: Meter,
+        glimpse: Glimpse | None = None,
+    ) -> None:
+        """`request` is one of `call.request.outputs()`. With a `glimpse`, the run only decodes that."""
         assert request.seed is not None
         self._model = model
         self._call = call
@@ -38,11 +50,17 @@ class Run:
             self._generator = call.arguments["generator"].clone_state()
         self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
+        self._hooks: Hooks = Replay(glimpse, self._ambient, self._generator) if glimpse else self.seam
 
-    def work(self, report: Callable[[int, int | None], None] | None = None) -> Generator[Any, Any, Media]:
+    def work(
+        self,
+        report: Callable[[int, int | None], None] | None = None,
+        show: Callable[[int, Glimpse], Generator[Any, Any, None]] | None = None,
+    ) -> Generator[Any, Any, Media]:
         """Yields what the pipeline waits for, and is sent each answer. Closing it unwinds the pipeline."""
         pipeline = greenlet.greenlet(self._call_pipeline)
         answer: tuple[Any, ...] = ()
+        shown = itertools.count()
         try:
             while True:
                 with self._turn():
@@ -52,7 +70,15 @@ class Run:
                     return media
                 if report:
                     report(self.seam.steps, self.seam.expected)
+                paused = time.perf_counter()
+                if show and isinstance(question, Glimpse):
+                    yield from show(next(shown), question)
+                    self._meter.waited(time.perf_counter() - paused)
+                    answer = ()
+                    continue
                 answer = ((yield question),)
+                if (own := getattr(question, "seconds", None)) is not None:
+                    self._meter.waited(time.perf_counter() - paused - own)
         except RequestError:
             raise
         except Exception as error:
@@ -76,7 +102,7 @@ class Run:
         call, model = self._call, self._model
         self._meter.begin_run()
         pipeline = model.pipeline_as(call.signature.pipeline_class)
-        view = make_view(pipeline, model.denoisers, call.scheduler_changes, self.seam)
+        view = make_view(pipeline, model, call.scheduler_changes, self._hooks, self._encode)
         # Pipelines write into the dicts and lists that they are given.
         arguments = {
             key: value.copy() if type(value) in (dict, list) else value for key, value in call.arguments.items()
@@ -96,6 +122,9 @@ class Run:
         self._meter.end_run()
         return media
 
+    def _encode(self, encoder: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._model.embeddings.encode(encoder, self._ambient.state, args, kwargs)
+
     def _explain(self, error: Exception) -> ImpastoError:
         name, text = self._call.signature.name, one_line(error)
         if isinstance(error, NotFiniteError):
@@ -105,7 +134,7 @@ class Run:
             return GenerationError(f"the output is not finite (NaN or infinity); try {wider}")
         if isinstance(error, ImpastoError):
             return GenerationError(str(error))
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        if out_of_memory(error):
             error.__traceback__ = None  # a hooked module's frame holds its tensors in a closure, even when cleared
             return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
         if isinstance(error, ValueError) and self.seam.index < 0:

@@ -3,26 +3,18 @@
 import functools
 from collections import Counter
 from collections.abc import Hashable
-from contextlib import nullcontext
 from typing import Any, Self
 
-import greenlet
 import torch
 
 from impasto.cache.blocks import BlockCache
 from impasto.cache.forecast import Forecast, Step
 from impasto.engine.ambient import Ambient
-from impasto.engine.calls import DenoiserCall, SchedulerCall, layout, next_latent, only_tensors
+from impasto.engine.calls import DenoiserCall, SchedulerCall, call_layout, next_latent, only_tensors, wait_for
 from impasto.engine.meter import Meter
+from impasto.engine.replay import Glimpse
 
 _MAX_CALLS_A_STEP = 64
-
-
-def wait_for(question: Any) -> Any:
-    """Pause this run until whoever drives it answers."""
-    driver = greenlet.getcurrent().parent
-    assert driver is not None
-    return driver.switch(question)
 
 
 class Seam:
@@ -45,6 +37,9 @@ class Seam:
         self.index = -1  # of the current step, over all loops
         self.expected: int | None = None  # the steps of the loops so far
         self.latent: torch.Tensor | None = None
+        self.previews = 0  # how many times to pause with a glimpse of the end
+        self._guesses: dict[torch.Size, torch.Tensor] = {}
+        self._first_loop = 0
         self._ambient = ambient
         self._meter = meter
         self._generator = generator
@@ -54,7 +49,7 @@ class Seam:
         self._opening: Hashable = None  # the first call of the step before
         self._seen: Counter[Hashable] = Counter()  # within this step
         self._streams: dict[Hashable, int] = {}
-        self._last_outputs: dict[Hashable, Any] = {}
+        self._last_outputs: dict[tuple[Hashable, int], Any] = {}
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a pipeline's copy of its scheduler reports here too
@@ -76,19 +71,26 @@ class Seam:
             self._meter.denoising()
             if self.blocks and self._new_loop:
                 self.blocks.begin_loop()
+        if first and self._guesses:
+            guesses, self._guesses = self._guesses, {}
+            wait_for(Glimpse(guesses, {branch[0]: output for branch, output in self._last_outputs.items()}))
         # A call's branch: its layout, and how many like it came before in this step. Parity would not do.
-        key = self._nth((id(denoiser), layout(args), layout(kwargs))) if self.forecast or self.blocks else None
+        remembers = self.forecast or self.previews
+        key = self._nth(call_layout(denoiser, args, kwargs)) if remembers or self.blocks else (None, 0)
         if first and self.forecast:
             self._decide(self.forecast, key)
         if not self._real and key in self._last_outputs:
             self._meter.count(denoiser, self.index, computed=False)
             return self._last_outputs[key]
         blocks = self.blocks if self._seen.total() <= _MAX_CALLS_A_STEP else None
-        around = blocks.during(denoiser, key, self.index) if blocks else nullcontext()
-        output = wait_for(DenoiserCall(denoiser, attributes, args, kwargs, self._ambient, around))
+        if blocks:
+            blocks.begin_call(denoiser, key, self.index)
+        output = wait_for(DenoiserCall(denoiser, attributes, args, kwargs, self._ambient, blocks))
+        if blocks:
+            blocks.end_call()
         self._meter.count(denoiser, self.index, computed=True, skipped_blocks=blocks.skipped if blocks else 0)
         # An output that holds a cache object cannot be reused. Nor is a loop with no scheduler worth remembering.
-        if self.forecast and only_tensors(output) and self._seen.total() <= _MAX_CALLS_A_STEP:
+        if remembers and only_tensors(output) and self._seen.total() <= _MAX_CALLS_A_STEP:
             self._last_outputs[key] = output
         return output
 
@@ -101,6 +103,7 @@ class Seam:
             self._new_loop = False
             levels = call.levels_ahead()
             self.expected = self.index + len(levels)
+            self._first_loop = self._first_loop or self.expected
             if self.blocks:
                 self.blocks.announce(self.index, levels)
             if forecast:
@@ -108,8 +111,15 @@ class Seam:
         self._stepped = True
         result = self._forecast_step(forecast, call) if forecast else call.run()
         self.latent = result[0] if isinstance(result, tuple | dict) else None
+        if self.previews and self._previews_now() and isinstance(call.latent, torch.Tensor):
+            self._guesses[call.latent.shape] = call.clean_latent(result)
         self._meter.stepped(self.index)
         return result
+
+    def _previews_now(self) -> bool:
+        """They are spread evenly over the first loop."""
+        shares = ((self.index + after) * (self.previews + 1) // self._first_loop for after in (0, 1))
+        return next(shares) < min(self.previews, next(shares))
 
     def _decide(self, forecast: Forecast, key: Hashable) -> None:
         """Settle, at its first call, whether a step is real."""
@@ -138,6 +148,6 @@ class Seam:
         with self._ambient.randomness(keep=False):
             return call.trial(output)
 
-    def _nth(self, key: Hashable) -> Hashable:
+    def _nth(self, key: Hashable) -> tuple[Hashable, int]:
         self._seen[key] += 1
         return key, self._seen[key]

@@ -2,9 +2,12 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import diffusers
+
+from impasto.models.model import Model
 
 _OWN = {"_impasto", "_diffusers_hook"}
 
@@ -19,7 +22,10 @@ class Hooks(Protocol):
     def schedule_changed(self) -> None: ...
 
 
-def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, Any], hooks: Hooks) -> Any:
+def make_view(
+    pipeline: Any, model: Model, scheduler_changes: dict[str, Any], hooks: Hooks, encode: Callable[..., Any]
+) -> Any:
+    """`encode` is called in place of a text encoder, with that encoder and its arguments."""
     made: dict[int, Any] = {}  # a combined pipeline shares its parts with the pipelines inside it
 
     def own(name: str, part: Any) -> Any:
@@ -29,11 +35,16 @@ def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, 
             mine = copy.copy(part)
             vars(mine).update({key: own(key, value) for key, value in vars(part).items()})
             vars(mine)["_progress_bar_config"] = {"disable": True}
-        elif any(part is denoiser for denoiser in denoisers):
+        elif any(part is denoiser for denoiser in model.denoisers):
             mine = copy.copy(part)
             mine.__class__ = _stand_in(part.__class__)
             vars(mine)["_impasto"] = hooks, part, dict(vars(part))
             vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
+        elif any(part is encoder for encoder in model.text_encoders):
+            mine = object.__new__(_relayed(part.__class__))
+            object.__setattr__(mine, "__dict__", vars(part))
+            object.__setattr__(mine, "_relay", functools.partial(encode, part))
+            object.__setattr__(mine, "_real", part)
         elif "scheduler" in name and callable(getattr(part, "step", None)):
             changed = name == "scheduler" and scheduler_changes
             mine = part.from_config(part.config, **scheduler_changes) if changed else copy.deepcopy(part)
@@ -52,7 +63,7 @@ def make_view(pipeline: Any, denoisers: list[Any], scheduler_changes: dict[str, 
     return own("", pipeline)
 
 
-# Both are subclasses under the same name, since pipelines check types, names and signatures.
+# All are subclasses under the same name, since pipelines check types, names and signatures.
 
 
 @functools.cache
@@ -64,6 +75,16 @@ def _stand_in(stock: Any) -> type:
         return hooks.denoise(denoiser, {key: changes[key] for key in changes.keys() - _OWN}, args, kwargs)
 
     return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
+
+
+@functools.cache
+def _relayed(stock: Any) -> type:
+    """The very module, down to its attributes, but for a plain call. Text that it writes is never cached."""
+    members: dict[str, Any] = {"__slots__": ("_relay", "_real"), "__module__": stock.__module__}
+    members["__call__"] = lambda self, *args, **kwargs: self._relay(*args, **kwargs)
+    if hasattr(stock, "generate"):
+        members["generate"] = property(lambda self: self._real.generate)
+    return type(stock.__name__, (stock,), members)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from impasto.errors import GenerationError, RequestError, one_line
+from impasto.models.devices import out_of_memory
 from impasto.models.lora import Lora
 from impasto.models.offload import Offload
 from impasto.models.parts import role_of
@@ -81,7 +82,7 @@ class Adapters:
                 self._inject(lora, name)
         except Exception as error:
             self._remove(name)
-            if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            if out_of_memory(error):
                 raise GenerationError(f"{self._device} ran out of memory for {lora.file}; use fewer LoRAs") from error
             cause = f"{lora.file} does not fit this model ({one_line(error, 200)})"
             raise RequestError(f"{cause}; give a LoRA that was made for it", "lora_path") from error

@@ -41,6 +41,10 @@ def compile_denoiser(denoiser: Any) -> None:
     denoiser._impasto_compiles_whole = not blocks
 
 
+def is_compiled(denoiser: Any) -> bool:
+    return "_impasto_compiles_whole" in vars(denoiser)
+
+
 def compiles_whole(denoiser: Any) -> bool:
     """Whether it is compiled in one piece, so that nothing may come between its blocks."""
     return bool(getattr(denoiser, "_impasto_compiles_whole", False))

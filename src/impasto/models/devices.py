@@ -1,5 +1,8 @@
 """Choosing a device and a precision, and measuring memory."""
 
+import ctypes
+import gc
+import platform
 import sys
 
 import psutil
@@ -30,6 +33,27 @@ def default_precision(device: torch.device, weight_bytes: int) -> Precision:
         return "bf16" if torch.backends.mps.is_macos_or_newer(14, 0) else "fp16"
     # Emulated bfloat16 is up to 100 times slower, and a small model is not bound by arithmetic anyway.
     return "bf16" if weight_bytes >= _LARGE_MODEL_BYTES and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    texts = ("can't allocate memory", "MPS backend out of memory")  # these allocators raise a plain RuntimeError
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand the allocator's spare memory back to the system."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -12,9 +12,10 @@ from impasto.models.adapters import Adapters
 from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.compile import check_compile, compile_denoiser
-from impasto.models.devices import DTYPES, choose_device, default_precision
+from impasto.models.devices import DTYPES, choose_device, default_precision, release_memory
+from impasto.models.embeddings import Embeddings
 from impasto.models.lora import Lora
-from impasto.models.offload import Offload, check_offload
+from impasto.models.offload import Offload, Sleep, check_offload
 from impasto.models.parts import role_of
 from impasto.models.two_stage import load_upsampler
 from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
@@ -58,6 +59,8 @@ class Model:
             if self.vae_precision != self.precision:
                 cast_at_boundary(modules[name], DTYPES[self.vae_precision])
         self.denoisers: list[Any] = [part for name, part in modules.items() if role_of(name, type(part)) == "denoiser"]
+        self.text_encoders = [part for name, part in modules.items() if role_of(name, type(part)) == "text encoder"]
+        self.embeddings = Embeddings(options.embedding_cache_mb)
         self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
         path = options.upsampler_path
         self.upsampler = load_upsampler(path, DTYPES[self.precision], self.device) if path else None
@@ -68,6 +71,7 @@ class Model:
                 set_attention(denoiser, backend)
             if options.enable_torch_compile:
                 compile_denoiser(denoiser)
+        self._offload, self._modules = offload, [*modules.values(), *filter(None, [self.upsampler])]
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
         record = {field: getattr(options, field) for field in RECORDED}
@@ -83,6 +87,12 @@ class Model:
             arguments = {p.name: parts.get(p.name) for p in parameters if p.name in parts or p.default is p.empty}
             self._siblings[pipeline_class] = pipeline_class(**arguments)
         return self._siblings[pipeline_class]
+
+    def sleep(self) -> Sleep:
+        self._offload.release()
+        asleep = Sleep(self._modules, self.device)
+        release_memory(self.device)
+        return asleep
 
     def _default_precision(self) -> Precision:
         if self.checkpoint.is_demo:

@@ -6,6 +6,7 @@ host keeps its copy and nothing is copied back.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -88,6 +89,33 @@ class Offload:
             if weights is not None:
                 weights.fetch()
                 self._guest = weights
+
+
+class Sleep:
+    """Weights that have left the device for host memory, and know the way back."""
+
+    def __init__(self, modules: Collection[torch.nn.Module], device: torch.device) -> None:
+        self._device = device
+        tables: list[Any] = [t for root in modules for m in root.modules() for t in (m._parameters, m._buffers)]
+        self._places = [(t, name) for t in tables for name in t if t[name] is not None and not t[name].is_cpu]
+        self._move(torch.device("cpu"))
+
+    def wake(self) -> None:
+        try:
+            self._move(self._device)
+        except BaseException:
+            self._move(torch.device("cpu"))  # asleep as a whole, so that waking can be tried again
+            raise
+
+    def _move(self, device: torch.device) -> None:
+        ties = defaultdict(list)
+        for table, name in self._places:
+            ties[id(table[name])].append((table, name))
+        for places in ties.values():
+            old = places[0][0][places[0][1]]
+            new = _copy(old, device) if isinstance(old, torch.nn.Parameter) else old.to(device)
+            for table, name in places:
+                table[name] = new
 
 
 class _Hook(ModelHook):  # type: ignore[misc]

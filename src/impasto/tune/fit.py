@@ -12,10 +12,10 @@ import torch
 from impasto.cache.forecast import Forecast, Point, Step, basis, line_weights, weighted_sum
 from impasto.cache.plan import Weights
 from impasto.cache.schedule import Bend
+from impasto.engine.calls import wait_for
 from impasto.engine.job import Job, Progress, Work
 from impasto.engine.meter import Meter
 from impasto.engine.run import Run
-from impasto.engine.seam import wait_for
 from impasto.errors import RequestError
 from impasto.models.model import Model
 from impasto.models.resolve import Call

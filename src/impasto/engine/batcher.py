@@ -1,0 +1,131 @@
+"""Choosing which waiting calls run as one, and running them."""
+
+import functools
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from impasto.cache.block_rows import UnevenRowsError
+from impasto.cache.blocks import caching
+from impasto.engine.calls import DenoiserCall
+from impasto.engine.gain import Gain
+from impasto.engine.trust import Trust
+from impasto.errors import one_line
+from impasto.models.devices import out_of_memory, synchronize
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answer:
+    output: Any = None
+    error: Exception | None = None
+
+
+class Batcher:
+    """For the device's thread only."""
+
+    def __init__(self, most: int, device: torch.device) -> None:
+        self.sizes: Counter[int] = Counter()  # how many calls of the denoiser there were of each
+        self.obstacles: tuple[str, ...] = ()  # why jobs that look alike have had to take turns
+        self.rehearsing = False  # while set, pairs are batched whether that pays or not
+        self._most = most
+        self._device = device
+        self._trusts: dict[Hashable, Trust] = defaultdict(Trust)
+        self._gains = functools.lru_cache(maxsize=256)(lambda size: Gain(most))
+
+    def limit(self, call: DenoiserCall) -> int:
+        if self._most == 1 or not call.rows.count or self._trust(call).refusal:
+            return 1
+        return 2 if self.rehearsing else self._gain(call).limit
+
+    def gather(self, first: DenoiserCall, others: Iterable[DenoiserCall]) -> list[DenoiserCall]:
+        """`first`, and as many of the others as can and should run with it."""
+        batch = [first]
+        if (limit := self.limit(first)) == 1 or not self._may_join(first):
+            return batch
+        try:
+            for call in others:
+                if len(batch) == limit:
+                    break
+                if self._fits(first, call):
+                    batch.append(call)
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
+            self._gain(first).overflowed(2)
+            return [first]
+        return batch
+
+    def run(self, batch: Sequence[DenoiserCall], contended: bool) -> list[Answer]:
+        """An error belongs to one call alone. While others wait, the device is timed, which means waiting for it."""
+        started = time.perf_counter()
+        try:
+            outputs = self._invoke(batch)
+        except Exception as error:
+            if len(batch) == 1:
+                return [Answer(error=error)]
+            self._blame(batch, error)
+        else:
+            self.sizes[len(batch)] += 1
+            if contended:
+                synchronize(self._device)
+                self._account(batch, time.perf_counter() - started)
+            return [Answer(output) for output in outputs]
+        # Outside the handler, whose traceback holds the failed call's memory.
+        half = len(batch) // 2
+        return self.run(batch[:half], contended) + self.run(batch[half:], contended)
+
+    def _fits(self, first: DenoiserCall, call: DenoiserCall) -> bool:
+        if call.key != first.key:
+            if call.rows.size == first.rows.size and (objects := first.rows.objects):
+                self._note(f"each passes the denoiser an object of its own ({', '.join(objects)})")
+            return False
+        if not (self._may_join(call) and call.same_state(first)):
+            return False
+        trust = self._trust(first)
+        if not (allowed := trust.allows(first, call)) and trust.obstacle:
+            self._note(trust.obstacle)
+        return allowed
+
+    def _note(self, obstacle: str) -> None:
+        if obstacle not in self.obstacles:
+            self.obstacles = (*self.obstacles, obstacle)
+            _log.info("jobs take turns instead of sharing a batch: %s", obstacle)
+
+    def _invoke(self, batch: Sequence[DenoiserCall]) -> list[Any]:
+        first = batch[0]
+        if len(batch) == 1:
+            with caching(first.denoiser, [first.blocks]):
+                return [first.invoke(first.args, first.kwargs)]
+        arguments = first.rows.joined([call.rows for call in batch], self._trust(first).shared)
+        with caching(first.denoiser, [call.blocks for call in batch], first.rows.count):
+            return first.rows.parted(first.invoke(*arguments), len(batch))
+
+    def _account(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
+        for call in batch:
+            call.seconds = seconds / len(batch)
+        whole = not any(call.blocks and call.blocks.skipped for call in batch)
+        if whole and self._most > 1 and not self.rehearsing:
+            self._gain(batch[0]).measured(len(batch), seconds)
+
+    def _blame(self, batch: Sequence[DenoiserCall], error: Exception) -> None:
+        _log.info("a batch of %d runs again in halves: %s", len(batch), one_line(error))
+        if out_of_memory(error):
+            self._gain(batch[0]).overflowed(len(batch))
+        elif isinstance(error, UnevenRowsError):
+            self._trust(batch[0]).with_block_cache = False
+
+    def _may_join(self, call: DenoiserCall) -> bool:
+        return call.blocks is None or (self._trust(call).with_block_cache and not call.blocks.learning)
+
+    def _trust(self, call: DenoiserCall) -> Trust:
+        return self._trusts[id(call.denoiser), call.rows.form]
+
+    def _gain(self, call: DenoiserCall) -> Gain:
+        return self._gains((id(call.denoiser), call.rows.size))

@@ -1,0 +1,124 @@
+"""What a denoiser has been seen to do in a batch.
+
+A model may mix its rows, or read an argument from the first row alone. So no argument may differ within a batch
+until a trial in which it differed has matched the single calls.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from impasto.engine.calls import DenoiserCall
+from impasto.engine.rows import TEXT_LENGTH, Place, Rows
+from impasto.errors import one_line
+from impasto.models.devices import out_of_memory
+
+
+class _NoVerdictError(Exception):
+    """A call failed by itself, which says nothing about batches."""
+
+
+class Trust:
+    """For calls of one form."""
+
+    def __init__(self) -> None:
+        self.refusal: str | None = None  # why no batch works
+        self.shared: set[Place] = set()  # they look like rows, but are given once
+        self.pinned: set[Place] = set()  # they are rows, but must be equal
+        self.with_block_cache = True
+        self._free: set[Place] = set()
+        self._tried = False
+
+    @property
+    def obstacle(self) -> str | None:
+        names = ", ".join(sorted({place[0] for place in self.pinned}))
+        return self.refusal or (f"a batch is right only if its calls agree in {names}" if names else None)
+
+    def allows(self, first: DenoiserCall, second: DenoiserCall) -> bool:
+        """Whether two calls of one key may share a batch. It runs a trial if that is not known yet."""
+        if self.refusal:
+            return False
+        differences = first.rows.differences(second.rows, self._free)
+        if differences & (self.pinned | self.shared) or differences - first.rows.stacked - {TEXT_LENGTH}:
+            return False
+        if self._tried and not differences:
+            return True
+        shorter, longer = sorted((first.rows, second.rows), key=lambda rows: rows.text_length)
+        try:
+            self._try(_Trial(first), shorter, longer, differences)
+        except _NoVerdictError:
+            return False
+        return self.allows(first, second)
+
+    def _try(self, trial: "_Trial", other: Rows, rows: Rows, differences: set[Place]) -> None:
+        if not self._tried:
+            ones = [place for place in rows.values if place in rows.stacked - differences] if rows.count == 1 else []
+            guesses = (set(), *({place} for place in ones))
+            if (shared := next((guess for guess in guesses if trial.passes(rows, rows, guess)), None)) is None:
+                self.refusal = trial.faults[0]
+                return
+            self._tried, self.shared = True, shared
+        if not differences or trial.passes(other, rows, self.shared):
+            self._free |= differences
+            return
+        suspects = differences - {TEXT_LENGTH}
+        guilty = {place for place in suspects if not trial.passes(rows.borrowing(place, other), rows, self.shared)}
+        self.pinned |= guilty or (differences & {TEXT_LENGTH}) or differences
+
+
+class _Trial:
+    """Real calls whose outputs are compared and then dropped."""
+
+    def __init__(self, call: DenoiserCall) -> None:
+        self.faults: list[str] = []
+        self._call = call
+        self._outputs: dict[Any, Any] = {}
+
+    def passes(self, first: Rows, second: Rows, shared: Collection[Place]) -> bool:
+        alone = [self._alone(rows) for rows in (first, second)]
+        try:
+            together, twins = self._together([first, second], shared), self._together([second, second], shared)
+            errors = list(_errors(together, alone))
+            # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is sharp.
+            errors += [error * 10 for error in _errors(together[1], twins[1])]
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            self.faults.append(f"a batch fails ({one_line(error, 120)})")
+            return False
+        if not (passed := all(error <= 1 for error in errors)):
+            self.faults.append("a batch gives other outputs than single calls")
+        return passed
+
+    def _alone(self, rows: Rows) -> Any:
+        if rows not in self._outputs:
+            try:
+                self._outputs[rows] = self._call.invoke(*rows.joined([rows], ()))
+            except Exception as error:
+                raise _NoVerdictError from error
+            if not all(tensor.isfinite().all() for tensor in _tensors(self._outputs[rows])):
+                raise _NoVerdictError
+        return self._outputs[rows]
+
+    def _together(self, pair: Sequence[Rows], shared: Collection[Place]) -> Any:
+        key = (*pair, frozenset(shared))
+        if key not in self._outputs:
+            self._outputs[key] = pair[0].parted(self._call.invoke(*pair[0].joined(pair, shared)), 2)
+        return self._outputs[key]
+
+
+def _errors(found: Any, expected: Any) -> Iterator[float]:
+    """Each tensor's relative error, where 1 is what another kernel's rounding can explain."""
+    for ours, theirs in zip(_tensors(found), _tensors(expected), strict=True):
+        # A GPU may round float32 products to ten bits.
+        allowed = 3e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
+        yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

@@ -1,0 +1,86 @@
+"""Whose turn it is. Plain bookkeeping: no tensor and no thread is known here.
+
+Tasks of one priority and about one cost form a lane, and enter the device in order, a few at a time. Those on the
+device share its time, twice as much for each level of priority. So a short job passes a long one, and none starves.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_FEWEST_IN_A_LANE = 2
+_HEAD_START = 10.0  # seconds of waiting that a level of priority is worth, when the device is full
+
+
+@dataclass
+class _Lane(Generic[T]):
+    priority: int
+    waiting: OrderedDict[T, float] = field(default_factory=OrderedDict)  # with the time that each came
+    active: int = 0
+    room: int = _FEWEST_IN_A_LANE
+
+    @property
+    def due(self) -> float:
+        return next(iter(self.waiting.values())) - self.priority * _HEAD_START
+
+
+class Turns(Generic[T]):
+    def __init__(self, largest_batch: int) -> None:
+        self._widest = max(_FEWEST_IN_A_LANE, largest_batch)
+        self._room = max(16, 2 * largest_batch)  # each active task holds its embeddings and latents on the device
+        self._lanes: dict[Hashable, _Lane[T]] = {}
+        self._homes: dict[T, Hashable] = {}
+        self._used: dict[T, float] = {}  # the weighted device time of each active task
+        self._clock = 0.0
+
+    @property
+    def active(self) -> int:
+        return len(self._used)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._homes) - len(self._used)
+
+    def add(self, task: T, priority: int, kind: Hashable) -> None:
+        self._homes[task] = home = priority, kind
+        self._lanes.setdefault(home, _Lane(priority)).waiting[task] = time.monotonic()
+
+    def remove(self, task: T) -> None:
+        home = self._homes.pop(task)
+        lane = self._lanes[home]
+        if self._used.pop(task, None) is None:
+            del lane.waiting[task]
+        else:
+            lane.active -= 1
+        if not (lane.active or lane.waiting):
+            del self._lanes[home]
+
+    def order(self) -> list[T]:
+        """The active tasks, the most deserving first."""
+        while len(self._used) < self._room and (lane := self._next_lane()):
+            lane.active += 1
+            self._used[lane.waiting.popitem(last=False)[0]] = self._clock
+        order = sorted(self._used, key=lambda task: (self._used[task], -self._lane(task).priority))
+        self._clock = self._used[order[0]] if order else 0.0
+        return order
+
+    def charge(self, tasks: list[T], seconds: float) -> None:
+        """Each of a batch pays for all of it, or a crowd would take the device from a lone task."""
+        weight = 2.0 ** max(self._lane(task).priority for task in tasks)
+        for task in tasks:
+            self._used[task] += seconds / weight
+
+    def batches_hold(self, task: T, calls: int) -> None:
+        """Let enough of this task's lane in to fill batches, even if not all of them can share one."""
+        self._lane(task).room = min(self._widest, 4 * calls) if calls > 1 else _FEWEST_IN_A_LANE
+
+    def _lane(self, task: T) -> _Lane[T]:
+        return self._lanes[self._homes[task]]
+
+    def _next_lane(self) -> _Lane[T] | None:
+        lanes = [lane for lane in self._lanes.values() if lane.waiting and lane.active < lane.room]
+        return min(lanes, key=lambda lane: lane.due, default=None)
