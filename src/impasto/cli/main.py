@@ -1,6 +1,5 @@
 """The `impasto` command. Help and flag errors are answered before torch is imported."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -9,22 +8,23 @@ from typing import Any
 
 from impasto.cli.config import with_config
 from impasto.cli.flags import Parser, flag
+from impasto.cli.serve import run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
+from impasto.noise import hush_imports
 from impasto.options import ModelOptions, OutputOptions, TuneOptions
-from impasto.request import CACHE_FIELDS, Request, read_prompts
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.server.options import ServeOptions
 from impasto.version import __version__
 
 _COMMANDS = {
     "generate": "make pictures, video or sound with any diffusers pipeline",
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
+    "serve": "serve a model over OpenAI's media API",
     "info": "say what a model makes, what it takes, and how to fit it on this device",
 }
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SHAPES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "guidance_scale", "image_path")
-# Where torchao is installed these log at every start, about nothing that a user can change.
-_TORCHAO_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported")
-_NOISY_AT_IMPORT = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +61,7 @@ def _command(words: list[str]) -> str:
 
 
 def _parser(command: str) -> Parser:
-    usage = "%(prog)s MODEL [flags]" if command == "info" else "%(prog)s --model-path MODEL [flags]"
+    usage = "%(prog)s MODEL [flags]" if command in ("info", "serve") else "%(prog)s --model-path MODEL [flags]"
     parser = Parser(prog=f"impasto {command}", usage=usage, description=_COMMANDS[command].capitalize() + ".")
     parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
     if command == "generate":
@@ -71,6 +71,12 @@ def _parser(command: str) -> Parser:
     elif command == "info":
         parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
         parser.add_schema("model", ModelOptions)
+    elif command == "serve":
+        parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
+        parser.add_schema("serving", ServeOptions)
+        parser.add_schema("model", ModelOptions)
+        per_request = [name for name in Request.model_fields if name not in CACHE_FIELDS + LORA_FIELDS]
+        parser.add_schema("LoRAs, and the speed of requests that choose none", Request, without=per_request)
     else:
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("model", ModelOptions, without=["served_model_name"])
@@ -86,12 +92,13 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
     if model.enable_torch_compile and model.warmup_request is None:
         sizes = {field: value for field, value in request.given().items() if field in _SHAPES}
         model = model.model_copy(update={"warmup_request": sizes})
-    for name in _NOISY_AT_IMPORT:
-        logging.getLogger(name).addFilter(_not_about_torchao)
+    hush_imports()
     if command == "info":
         from impasto.cli.info import run_info
 
         run_info(model)
+    elif command == "serve":
+        run_serve(model, request, serve_options(values))
     elif command == "generate":
         output = OutputOptions.parse(OutputOptions.pick(values))
         if output.file_name:
@@ -106,10 +113,6 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
         from impasto.cli.tune import run_tune
 
         run_tune(model, request, tuning)
-
-
-def _not_about_torchao(record: logging.LogRecord) -> bool:
-    return not any(text in record.getMessage() for text in _TORCHAO_NOISE)
 
 
 def _fail(message: str, status: int) -> int:

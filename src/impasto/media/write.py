@@ -1,5 +1,6 @@
-"""Encoding one output to a file, in the format of its extension."""
+"""Encoding one output: as bytes, or to a file in the format of its extension."""
 
+import io
 import json
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,6 +17,15 @@ from impasto.files import atomic
 from impasto.media.record import MP4_TAG, PNG_KEY
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+_SOUND_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if it is choosy
+    "wav": ("wav", "pcm_s16le", ()),
+    "flac": ("flac", "flac", ()),
+    "pcm": ("s16le", "pcm_s16le", ()),
+    "mp3": ("mp3", "libmp3lame", _AAC_RATES),
+    "aac": ("adts", "aac", _AAC_RATES),
+    "opus": ("ogg", "libopus", (48000,)),
+}
+_QUALITY = 95
 _BT709 = 1  # FFmpeg's code for these primaries, this transfer curve and this matrix
 
 
@@ -33,15 +43,43 @@ class Sound:
 
 def write_picture(path: Path, picture: Image.Image, record: dict[str, Any]) -> None:
     with atomic(path) as scratch:
-        match path.suffix.lower():
-            case ".png":
-                info = PngImagePlugin.PngInfo()
+        _save_picture(scratch, picture, path.suffix.lower()[1:], record, _QUALITY)
+
+
+def encode_picture(
+    picture: Image.Image, format: str, record: dict[str, Any] | None = None, quality: int | None = None
+) -> bytes:
+    file = io.BytesIO()
+    _save_picture(file, picture, format, record, _QUALITY if quality is None else quality)
+    return file.getvalue()
+
+
+def _save_picture(
+    file: Path | io.BytesIO, picture: Image.Image, format: str, record: dict[str, Any] | None, quality: int
+) -> None:
+    match format:
+        case "png":
+            info = PngImagePlugin.PngInfo()
+            if record is not None:
                 info.add_itxt(PNG_KEY, json.dumps(record))
-                picture.save(scratch, "PNG", pnginfo=info)
-            case ".jpg" | ".jpeg":
-                picture.convert("RGB").save(scratch, "JPEG", quality=95, subsampling=0)
-            case suffix:
-                picture.save(scratch, suffix[1:], quality=95)
+            picture.save(file, "PNG", pnginfo=info)
+        case "jpg" | "jpeg":
+            picture.convert("RGB").save(file, "JPEG", quality=quality, subsampling=0)
+        case _:
+            picture.save(file, format, quality=quality)
+
+
+def encode_sound(sound: Sound, format: str) -> bytes:
+    """As wav, flac, mp3, opus, aac, or pcm, which is bare 16-bit samples. A codec may need a higher rate."""
+    muxer, codec, rates = _SOUND_FORMATS[format]
+    file = io.BytesIO()
+    try:
+        with av.open(file, "w", format=muxer) as container:
+            stream = _audio_stream(container, codec, sound, _rate_among(rates, sound))
+            container.mux([*stream.encode(_audio_frame(sound)), *stream.encode(None)])
+    except av.FFmpegError as error:
+        raise OutputError(f"cannot encode this sound as {format} ({one_line(error)}); try another format") from error
+    return file.getvalue()
 
 
 def write_clip(path: Path, video: Video | None, sound: Sound | None, record: dict[str, Any]) -> None:
@@ -50,9 +88,9 @@ def write_clip(path: Path, video: Video | None, sound: Sound | None, record: dic
     with atomic(path) as scratch:
         try:
             if suffix == ".mp4" and video:
-                _write_mp4(scratch, video, sound, record)
+                write_mp4(scratch, video, sound, record)
             elif suffix in (".wav", ".flac") and sound:
-                _write_sound(scratch, suffix[1:], sound)
+                scratch.write_bytes(encode_sound(sound, suffix[1:]))
             else:
                 assert video
                 _write_animation(scratch, suffix[1:], video)
@@ -68,17 +106,14 @@ def _write_animation(path: Path, format: str, video: Video) -> None:
     ends = np.round(np.arange(len(video.frames) + 1) * 1000 / video.fps / tick).astype(int) * tick
     first, *rest = map(Image.fromarray, video.frames)
     durations = np.diff(ends).tolist()
-    first.save(path, format, save_all=True, append_images=rest, duration=durations, loop=0, quality=95)
+    first.save(path, format, save_all=True, append_images=rest, duration=durations, loop=0, quality=_QUALITY)
 
 
-def _write_sound(path: Path, format: str, sound: Sound) -> None:
-    with av.open(str(path), "w", format=format) as container:
-        codec = "pcm_s16le" if format == "wav" else "flac"
-        stream = _audio_stream(container, codec, sound, sound.rate)
-        container.mux([*stream.encode(_audio_frame(sound)), *stream.encode(None)])
+def _rate_among(rates: tuple[int, ...], sound: Sound) -> int:
+    return next((rate for rate in rates if rate >= sound.rate), rates[-1]) if rates else sound.rate
 
 
-def _write_mp4(path: Path, video: Video, sound: Sound | None, record: dict[str, Any]) -> None:
+def write_mp4(path: Path, video: Video, sound: Sound | None, record: dict[str, Any]) -> None:
     height, width = video.frames.shape[1:3]
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
@@ -88,8 +123,7 @@ def _write_mp4(path: Path, video: Video, sound: Sound | None, record: dict[str, 
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         if sound:
-            rate = next((rate for rate in _AAC_RATES if rate >= sound.rate), _AAC_RATES[-1])
-            audio = _audio_stream(container, "aac", sound, rate)
+            audio = _audio_stream(container, "aac", sound, _rate_among(_AAC_RATES, sound))
             container.mux([*audio.encode(_audio_frame(sound)), *audio.encode(None)])
         for pixels in video.frames:
             even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")

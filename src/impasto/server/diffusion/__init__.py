@@ -1,0 +1,1 @@
+"""The service that puts one engine behind the worker. Only the worker imports it."""

@@ -1,0 +1,38 @@
+"""What a model makes and takes, for clients that build a form from it."""
+
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.signature import REQUIRED, Signature, signature_of
+from impasto.server.protocol import Data
+
+_FIELDS = (
+    *("prompt", "negative_prompt", "width", "height", "num_frames", "fps", "audio_length", "num_inference_steps"),
+    *("guidance_scale", "guidance_scale_2", "true_cfg_scale", "guidance_rescale", "strength", "max_sequence_length"),
+)
+
+
+def card_of(checkpoint: Checkpoint) -> Data:
+    plain = signature_of(checkpoint.pipeline_class)
+    edit, masked = (plain.for_inputs(not checkpoint.family.text_only, mask) for mask in (False, True))
+    return {
+        "output": plain.kind,
+        "pipeline": plain.name,
+        "fields": defaults_of(plain, checkpoint),
+        "edit_fields": defaults_of(edit, checkpoint) if edit.parameter("image_path") else None,
+        "takes_image": bool(edit.parameter("image_path")),
+        "needs_image": plain.defaults.get(plain.parameter("image_path") or "") is REQUIRED,
+        "takes_mask": bool(masked.parameter("mask_path")),
+        "size_step": checkpoint.family.size_step * (2 if checkpoint.two_stages else 1),
+        "frame_step": checkpoint.family.frame_step,
+    }
+
+
+def defaults_of(signature: Signature, checkpoint: Checkpoint) -> Data:
+    """The fields that a pipeline takes. None stands for a default that it works out as it runs."""
+    fields: Data = {}
+    for field in _FIELDS:
+        if parameter := signature.parameter(field):
+            default = checkpoint.defaults.get(field, signature.defaults[parameter])
+            fields[field] = default if isinstance(default, str | int | float) else None
+    if signature.kind not in ("picture", "sound") and not fields.get("fps"):
+        fields["fps"] = checkpoint.family.fps
+    return fields

@@ -1,0 +1,112 @@
+"""From a client's order to the engine's call: names become plans and LoRAs, and the limits are applied."""
+
+from collections.abc import Mapping
+
+from impasto.cache.plan import Plan
+from impasto.engine.admission import Admission
+from impasto.errors import RequestError, suggestion
+from impasto.media.formats import Kind
+from impasto.models.resolve import Call
+from impasto.models.signature import signature_of
+from impasto.request import CACHE_FIELDS
+from impasto.server.diffusion.card import defaults_of
+from impasto.server.diffusion.screening import check_limits, screen_extras
+from impasto.server.options import AUTO, EXACT, Limits
+from impasto.server.protocol import Data, Order
+
+_TASKS: dict[Kind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
+_ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
+_SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
+
+
+def check_task(kind: Kind | None, task: str) -> None:
+    if kind and _TASKS[kind] != task:
+        raise RequestError(f"makes {kind.replace('picture', 'pictures')}; use {_ROUTES[_TASKS[kind]]}", "model")
+
+
+class Intake:
+    def __init__(self, admission: Admission, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
+        self._admission = admission
+        self._checkpoint = admission.checkpoint
+        self._signature = signature_of(self._checkpoint.pipeline_class)
+        self._limits = limits
+        self._accelerated = any(options.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
+        self._default_plan = Plan.load(options["cache_plan"]) if "cache_plan" in options else None
+        self._plans = {name: None if file == EXACT else self._read_plan(name, file) for name, file in plans.items()}
+        names, scales = options.get("lora_nickname", []), options.get("lora_scale", [1.0])
+        self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
+
+    def describe(self) -> Data:
+        return {
+            "accelerated_by_default": self._accelerated,
+            "default_plan": _summary(self._default_plan) if self._default_plan else None,
+            "plans": [{"name": name} | _summary(plan) for name, plan in self._plans.items()],
+            "loras": [{"name": name, "scale": scale} for name, scale in self._loras.items()],
+        }
+
+    def admit(self, order: Order) -> Call:
+        check_task(self._signature.kind, order.task)
+        values = dict(order.values)
+        extras = values.get("diffusers_kwargs", {})
+        screen_extras(extras, self._signature)
+        if values.get("prompt") == "" and not self._signature.parameter("prompt"):
+            del values["prompt"]  # the SDK insists on one
+        self._choose_plan(values, values.pop("quality"))
+        self._choose_loras(values, values.pop("lora"))
+        self._place_boundary(values, values.pop("boundary_ratio", None))
+        if (seconds := values.pop("seconds", None)) is not None:
+            values["num_frames"] = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
+        call = self._admission.admit(values)
+        check_limits(call.request, self._limits)
+        return call
+
+    def _read_plan(self, name: str, file: str) -> Plan:
+        try:
+            plan = Plan.load(file)
+            Admission(self._checkpoint, {"cache_plan": plan})  # which refuses a plan for other weights
+        except RequestError as error:
+            raise RequestError(f"{name}: {error.reason}", "plan") from error
+        return plan
+
+    def _choose_plan(self, values: Data, quality: str) -> None:
+        if quality == AUTO:
+            plan = None if values.keys() & CACHE_FIELDS else self._default_plan
+        elif quality == EXACT or quality in self._plans:
+            plan = self._plans.get(quality)
+            values |= {"cache_plan": plan} if plan else {"cache_backend": "none"}
+        else:
+            choices = ", ".join([AUTO, EXACT, *self._plans])
+            raise RequestError(f"this server has no plan named {quality!r}; choose from {choices}", "quality")
+        if plan and _SCHEDULES.isdisjoint([*values, *values.get("diffusers_kwargs", {})]):
+            values["num_inference_steps"] = plan.fitted_for.num_inference_steps
+
+    def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
+        for name in (lora["name"] for lora in chosen):
+            if name not in self._loras:
+                hint = suggestion(name[:100], self._loras, "see /v1/list_loras")
+                raise RequestError(f"no LoRA is named {name[:100]!r}; {hint}", "lora")
+        if chosen:
+            values["lora_nickname"] = [lora["name"] for lora in chosen]
+            values["lora_scale"] = [lora["scale"] for lora in chosen]
+        elif self._loras:
+            values["lora_path"] = []
+
+    def _place_boundary(self, values: Data, ratio: float | None) -> None:
+        own = self._checkpoint.index.get("boundary_ratio")
+        if ratio is None or ratio == own:
+            return
+        if "boundary_ratio" not in self._signature.defaults:
+            fixed = "this model has one transformer" if own is None else f"is fixed at {own:g} by the model's files"
+            raise RequestError(f"{fixed}; drop it", "boundary_ratio")
+        values["diffusers_kwargs"] = values.get("diffusers_kwargs", {}) | {"boundary_ratio": ratio}
+
+    def _frames_in(self, seconds: float, fps: object) -> int:
+        rate = fps if isinstance(fps, int | float) else defaults_of(self._signature, self._checkpoint)["fps"]
+        step = self._checkpoint.family.frame_step
+        return max(0, round((seconds * float(rate) - 1) / step)) * step + 1
+
+
+def _summary(plan: Plan | None) -> Data:
+    if plan is None:
+        return {"exact": True, "steps": None, "score": None}
+    return {"exact": False, "steps": plan.fitted_for.num_inference_steps, "score": plan.score and plan.score.given()}

@@ -1,0 +1,53 @@
+"""What the engine says, put in the client's words and with the server's paths taken out."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from impasto.models.checkpoint import Checkpoint
+from impasto.request import NOT_STORED
+from impasto.server.errors import ApiError, explain
+from impasto.server.protocol import Data, Order
+
+_FILES = ("upsampler_path", "transformer_weights_path", "lora_path", "lora_weight_name", "cache_plan")
+_NAMES = {
+    "cache_plan": "quality",
+    "cache_backend": "cache_dit_params",
+    **dict.fromkeys(("lora_path", "lora_nickname", "lora_scale", "lora_weight_name"), "lora"),
+}
+_PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")
+
+
+class Privacy:
+    def __init__(self, name: str, checkpoint: Checkpoint, options: Data) -> None:
+        local = not checkpoint.is_demo and os.path.isdir(os.path.expanduser(checkpoint.name))
+        self._hidden = (*_FILES, "model_path") if local else _FILES
+        aliases = dict(zip(options.get("lora_path", []), options.get("lora_nickname", []), strict=True))
+        aliases |= {checkpoint.name: name} if local else {}
+        aliases |= {os.path.abspath(os.path.expanduser(path)): alias for path, alias in aliases.items()}
+        # These are known whole, spaces and all. The longest goes first, as one may lie within another.
+        self._aliases = sorted(((p, a) for p, a in aliases.items() if "/" in p.strip("./")), key=lambda e: -len(e[0]))
+
+    def record(self, record: Data) -> Data:
+        """The request that a file carries."""
+        return {key: NOT_STORED if key in self._hidden else value for key, value in record.items()}
+
+    def text(self, text: str, order: Order) -> str:
+        for path, alias in self._aliases:
+            text = text.replace(path, alias)
+        names = _NAMES | order.names
+        text = _PATH.sub("<path>", text).replace(" or prompt_path", "")
+        return re.sub(r"^\w+(?=:)|\b[a-z]+_\w+", lambda word: names.get(word[0], word[0]), text)
+
+    def explain(self, error: BaseException, order: Order) -> ApiError:
+        told = explain(error)
+        param = told.param and (_NAMES | order.names).get(told.param, told.param)
+        return ApiError(told.status, told.code, self.text(str(told), order), param)
+
+    @contextmanager
+    def errors(self, order: Order) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.explain(error, order) from None

@@ -1,0 +1,67 @@
+"""What a client may ask of a pipeline, which is less than its owner may."""
+
+import re
+from typing import Any
+
+from impasto.errors import RequestError
+from impasto.models.signature import Signature
+from impasto.request import Request
+from impasto.server.options import Limits
+from impasto.server.protocol import Data
+
+_CLOSED = {
+    r"(^|_)(paths?|files?|dir|folder|urls?)$": "names a place on the server",
+    r"^callback|^generator$|^output_type$|^return_dict$": "is set by the server",
+    r"(latents|embeds)$": "is a tensor, which a request cannot carry",
+    r"_per_prompt$|^batch_size$": "counts outputs, which n does",
+}
+_WORDS = re.compile(r"prompt|text|lyrics|caption|instruction|language|transcription|(mode|type|method)$")
+
+
+def screen_extras(extras: Data, signature: Signature) -> None:
+    for key, value in extras.items():
+        for pattern, reason in _CLOSED.items():
+            if re.search(pattern, key):
+                raise RequestError(f"{key[:100]} {reason}; drop it", "diffusers_kwargs")
+        if key == "prompt" and not isinstance(value, str):
+            raise RequestError("prompt should be one text", "diffusers_kwargs")
+        # Some pipelines open any text that is given for a video or a sound, as a path or a URL.
+        is_text = _WORDS.search(key) or isinstance(signature.defaults.get(key), str)
+        if not is_text and _has_text(value):
+            raise RequestError(f"{key[:100]} might read its text as a path; drop it", "diffusers_kwargs")
+
+
+def check_limits(request: Request, limits: Limits) -> None:
+    """`request` is resolved, so whatever diffusers_kwargs said of these fields is in them."""
+    width, height = request.width or request.height or 0, request.height or request.width or 0
+    _within("width" if width >= height else "height", width * height, limits.max_pixels, "pixels")
+    _within("num_frames", request.num_frames, limits.max_frames, "frames")
+    _within("num_inference_steps", request.num_inference_steps, limits.max_steps, "steps")
+    _within("num_outputs_per_prompt", request.num_outputs_per_prompt, limits.max_outputs, "outputs")
+    _within("audio_length", request.audio_length, limits.max_audio_length, "seconds")
+    by_name = {
+        r"(^|_)steps$": (limits.max_steps, "steps"),
+        r"frames$|video_length$": (limits.max_frames, "frames"),
+        r"(height|width|resolution)$": (int(limits.max_pixels**0.5), "pixels a side"),
+        r"area$|pixels$": (limits.max_pixels, "pixels"),
+        r"_in_s$|duration|seconds": (limits.max_audio_length, "seconds"),
+    }
+    for key, value in (request.diffusers_kwargs or {}).items():
+        items = value if isinstance(value, list) else [value]
+        numbers = [abs(item) for item in items if isinstance(item, int | float)]
+        for pattern, (limit, unit) in by_name.items():
+            if re.search(pattern, key) and max(numbers, default=0) > limit:
+                raise RequestError(f"{key} is over the limit of {limit:,} {unit}; lower it", "diffusers_kwargs")
+        if key.endswith(("sigmas", "timesteps")) and len(numbers) > limits.max_steps:
+            raise RequestError(f"{key} is over the limit of {limits.max_steps} steps; shorten it", "diffusers_kwargs")
+
+
+def _within(field: str, amount: float | None, limit: float, unit: str) -> None:
+    if amount is not None and amount > limit:
+        raise RequestError(f"{amount:,.10g} {unit} is over the limit of {limit:,.10g}; lower it", field)
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)

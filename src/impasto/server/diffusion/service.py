@@ -1,0 +1,95 @@
+"""One engine, as the worker's service."""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from impasto.engine.engine import Engine, open_model
+from impasto.engine.job import Job, Preview, Progress
+from impasto.result import Result
+from impasto.server.diffusion.card import card_of
+from impasto.server.diffusion.encoding import Encoder, preview_of
+from impasto.server.diffusion.intake import Intake
+from impasto.server.diffusion.privacy import Privacy
+from impasto.server.options import Limits
+from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, Data, Emit, Order
+
+_ENCODERS = 4  # so that pictures pass a long video
+_FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
+
+
+class EngineService:
+    def __init__(self, settings: Data) -> None:
+        admission = open_model(settings["options"])
+        self._intake = Intake(admission, settings["options"], settings["plans"], Limits.parse(settings["limits"]))
+        self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
+        self._encoder = Encoder(Path(settings["scratch"]), self._privacy)
+        self._engine = Engine(admission)
+        self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
+        self._jobs: dict[str, Job[Result]] = {}
+
+    def describe(self) -> Data:
+        return card_of(self._engine.admission.checkpoint) | self._intake.describe()
+
+    def admit(self, order: Order) -> Data:
+        with self._privacy.errors(order):
+            request = self._intake.admit(order).request
+        facts = {name: getattr(request, name) for name in _FACTS} | {"quality": order.values["quality"]}
+        return {"pinned": {"seed": request.seed}, "facts": facts}
+
+    def submit(self, id: str, order: Order, emit: Emit) -> None:
+        with self._privacy.errors(order):
+            call = self._intake.admit(order)
+            if order.stream:
+                emit(ACCEPTED, {})
+            relay = _Relay(order, emit, self._pool)
+            listener = relay.hear if order.progress or order.previews else None
+            job = self._engine.submit_call(call, priority=order.priority, previews=order.previews, listener=listener)
+        self._jobs[id] = job
+        job.add_done_callback(lambda job: self._pool.submit(self._deliver, id, relay, job))
+
+    def cancel(self, id: str) -> None:
+        if job := self._jobs.pop(id, None):
+            job.cancel()
+
+    def stats(self) -> Data:
+        return self._engine.stats()
+
+    def sleep(self) -> None:
+        self._engine.sleep()
+
+    def wake(self) -> None:
+        self._engine.wake_up()
+
+    def _deliver(self, id: str, relay: "_Relay", job: Job[Result]) -> None:
+        relay.flush()
+        if self._jobs.pop(id, None) is None:  # cancelled, so nobody listens
+            return
+        try:
+            relay.emit(DONE, self._encoder.outcome(job.result(), relay.order))
+        except BaseException as error:  # a model's own code may raise even SystemExit
+            relay.emit(FAILED, self._privacy.explain(error, relay.order).plain())
+
+
+class _Relay:
+    """Takes a job's events off the device's thread. Previews are encoded in the pool, and leave in order."""
+
+    def __init__(self, order: Order, emit: Emit, pool: ThreadPoolExecutor) -> None:
+        self.order, self.emit = order, emit
+        self._pool = pool
+        self._last: list[Future[Any]] = []
+
+    def hear(self, event: Progress | Preview) -> None:
+        if isinstance(event, Preview):
+            self._last = [self._pool.submit(self._send, event, self._last)]
+        elif self.order.progress:
+            names = ("output", "outputs", "step", "steps", "fraction")
+            self.emit(PROGRESS, {name: getattr(event, name) for name in names})
+
+    def flush(self) -> None:
+        wait(self._last)
+
+    def _send(self, preview: Preview, before: list[Future[Any]]) -> None:
+        data = preview_of(preview, self.order)
+        wait(before)
+        self.emit(PREVIEW, data)

@@ -1,0 +1,49 @@
+"""A failure as a client sees it."""
+
+import logging
+from typing import Any
+
+from impasto.errors import ImpastoError, OutputError, RequestError
+
+log = logging.getLogger("impasto.server")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(ImpastoError):
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, retry_after: int | None = None
+    ) -> None:
+        """Only a failure that may pass has `retry_after`, in seconds."""
+        super().__init__(message)
+        self.status, self.code, self.param, self.retry_after = status, code, param, retry_after
+
+    def plain(self) -> dict[str, Any]:
+        """The arguments that make it again."""
+        return vars(self) | {"message": str(self)}
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": 'Basic realm="Impasto: any name, and the API key as the password"'}
+        return {"x-should-retry": "false"} if self.retry_after is None else {"Retry-After": str(self.retry_after)}
+
+
+def explain(error: BaseException) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        return ApiError(400, "invalid_value", str(error), error.field)
+    if isinstance(error, OutputError):
+        return ApiError(507, "storage_failed", str(error))
+    if isinstance(error, ImpastoError):
+        return ApiError(500, "generation_failed", str(error))
+    log.error("Unexpected failure", exc_info=error)
+    return ApiError(500, "internal_error", f"the server failed ({type(error).__name__}); its log has the details")
+
+
+def not_found(what: str, id: str) -> ApiError:
+    return ApiError(404, "not_found", f"there is no {what} {id[:80]!r}; it may have expired or been deleted", "id")

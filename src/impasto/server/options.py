@@ -1,0 +1,88 @@
+"""How to serve."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from impasto.schema import Float, Int, Schema, UserPath
+
+KEY_VARIABLE = "IMPASTO_API_KEY"
+AUTO, EXACT = "auto", "exact"  # the qualities that need no plan
+
+Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Limits(Schema):
+    max_body_mb: Float = Field(64, gt=0, description="of a request's body, and of all that it fetches (default: 64)")
+    max_pixels: Int = Field(4096**2, ge=1, description="of a picture or frame, made or sent (default: 4096 x 4096)")
+    max_frames: Int = Field(512, ge=1, description="of a video (default: 512)")
+    max_steps: Int = Field(1000, ge=1, description="denoising steps (default: 1000)")
+    max_outputs: Int = Field(10, ge=1, description="of one request (default: 10)")
+    max_audio_length: Float = Field(600, gt=0, description="in seconds (default: 600)")
+    max_queue_size: Int = Field(256, ge=1, description="unfinished jobs, past which the answer is 429 (default: 256)")
+
+    @property
+    def body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)
+
+
+class ServeOptions(Limits):
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
+    port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
+    api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")
+    state_dir: UserPath | None = Field(None, description="for jobs and outputs (default: in ~/.local/state/impasto)")
+    plan: Words = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
+    allowed_media_domains: Words = Field([], description="HOST or HOST:PORT, from which input URLs may be fetched")
+    retention_hours: Float = Field(24, gt=0, le=1e6, description="how long a finished job is kept (default: 24)")
+    retention_gb: Float = Field(10, gt=0, le=1e6, description="past this, the oldest outputs go first (default: 10)")
+    drain_timeout: Float = Field(60, ge=0, description="seconds that SIGTERM leaves for jobs to finish (default: 60)")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="info logs each request")
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str) -> str:
+        if not re.fullmatch(r"[!-~]+", key):
+            raise ValueError("should be one or more ASCII characters, with no spaces")
+        return key
+
+    @field_validator("plan")
+    @classmethod
+    def _named(cls, entries: list[str]) -> list[str]:
+        taken = {AUTO, EXACT}
+        for entry in entries:
+            if not (found := re.fullmatch(r"([\w.-]+)=.+", entry)):
+                raise ValueError(f"should be NAME=FILE, such as low=plan.json, not {entry!r}")
+            if found[1] in taken:
+                raise ValueError(f"the name {found[1]} is taken; choose another")
+            taken.add(found[1])
+        return entries
+
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _hosts(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host):
+                raise ValueError(f"should be HOST or HOST:PORT, not {host!r}")
+        return [host.lower() for host in hosts]
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _any_case(cls, level: Any) -> Any:
+        return level.lower() if isinstance(level, str) else level
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return Limits.pick(self.given())
+
+    @property
+    def plans(self) -> dict[str, str]:
+        return dict(entry.split("=", 1) for entry in self.plan)
+
+    def folder_for(self, model: str, port: int) -> Path:
+        """By default one for each model and port, so that a restart finds its jobs and two servers can run."""
+        home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+        stem = re.sub(r"[^\w.-]+", "-", model)[-80:]
+        return (self.state_dir or home / "impasto" / f"{stem}-{port}").absolute()

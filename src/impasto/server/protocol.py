@@ -1,0 +1,78 @@
+"""What passes between the HTTP process and its worker: plain data and bytes, as msgpack."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+Data = dict[str, Any]
+Emit = Callable[[str, Data], None]  # the kind of an event, and its data
+
+HEADER = struct.Struct("!Q")  # a message's length
+DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and the answer to a question
+ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
+
+
+class Message(msgspec.Struct, array_like=True):
+    kind: str
+    id: str = ""
+    data: Data = {}
+
+
+class Order(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A job as a route asks for it. Those of unfinished jobs are stored, so a change here is a change of schema."""
+
+    task: str  # image, video or audio
+    values: Data
+    names: dict[str, str] = {}  # what the client calls a value, where that differs, for errors
+    format: str = ""
+    compression: int | None = None
+    priority: int = 0
+    stream: bool = False  # whether to say that it is accepted
+    progress: bool = False
+    previews: int = 0
+
+
+class Output(msgspec.Struct, frozen=True):
+    format: str
+    data: bytes
+    facts: Data  # its seed, size and length
+    thumbnail: bytes = b""
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    outputs: list[Output]
+    report: Data  # times, counts and warnings
+
+
+class Service(Protocol):
+    """What a worker serves. It is made from plain settings, and is warm once it is made."""
+
+    def describe(self) -> Data:
+        """What /v1/models says of it."""
+
+    def admit(self, order: Order) -> Data:
+        """Check an order. Gives `pinned`, the values that make a rerun the same, and `facts` about its outputs."""
+
+    def submit(self, id: str, order: Order, emit: Emit) -> None:
+        """Check an order and start it. `emit` never blocks, and any thread may call it."""
+
+    def cancel(self, id: str) -> None:
+        """Stop a job, if there is such a one. Must not block."""
+
+    def stats(self) -> Data: ...
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+def frame(message: Message) -> bytearray:
+    buffer = bytearray(HEADER.size)
+    msgspec.msgpack.Encoder().encode_into(message, buffer, HEADER.size)
+    HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
+    return buffer
+
+
+unframe = msgspec.msgpack.Decoder(Message).decode

@@ -1,0 +1,1 @@
+"""A router for each family of routes. They only translate: bodies into orders, and outcomes into replies."""

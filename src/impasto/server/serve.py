@@ -1,0 +1,125 @@
+"""The server's life: listening, supervising, and draining at a signal."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+
+import uvicorn
+from fastapi import APIRouter
+
+from impasto.errors import RequestError
+from impasto.files import reason
+from impasto.server.app import make_app
+from impasto.server.archive import Archive
+from impasto.server.broker import Broker
+from impasto.server.context import Context
+from impasto.server.errors import log
+from impasto.server.jobs import Jobs
+from impasto.server.logs import start_log
+from impasto.server.metrics import Metrics
+from impasto.server.options import ServeOptions
+from impasto.server.protocol import Data
+from impasto.server.store import Store
+from impasto.server.supervisor import Supervisor
+
+
+def serve(options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter]) -> None:
+    """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
+    start_log(options.log_level)
+    with _listen(options.host, options.port) as listener:
+        store = Store(options.folder_for(model, listener.getsockname()[1]))
+        with closing(Archive(store, options.retention_hours, options.retention_gb)) as archive:
+            settings = settings | {"name": model, "limits": options.limits, "scratch": str(store.scratch)}
+            worker = Supervisor({"service": service, "settings": settings, "log_level": options.log_level})
+            broker = Broker(worker, options.max_queue_size)
+            metrics = Metrics(broker)
+            context = Context(model, options, broker, archive, Jobs(model, broker, archive, metrics), metrics)
+            asyncio.run(_Server(context, routers, listener).live())
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, context: Context, routers: Sequence[APIRouter], listener: socket.socket) -> None:
+        self._context = context
+        self._listener = listener
+        self._loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        self._signals: asyncio.Queue[None] = asyncio.Queue()
+        self._failure: BaseException | None = None
+        config = uvicorn.Config(
+            make_app(context, routers, self._loopback),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients and balancers keep an idle connection, so that they close it
+            timeout_graceful_shutdown=10,
+        )
+        super().__init__(config)
+
+    async def live(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        if resumed := self._context.jobs.resume():
+            log.info("Resuming %d unfinished jobs", resumed)
+        await self.serve([self._listener])
+        if self._failure:
+            raise self._failure
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+    async def main_loop(self) -> None:
+        """In place of uvicorn's, which wakes ten times a second."""
+        broker = self._context.broker
+        tasks = [
+            asyncio.create_task(broker.worker.run(self._on_ready, broker.on_message, self._on_death)),
+            asyncio.create_task(self._context.archive.expire_forever()),
+            asyncio.create_task(self._drain_at_a_signal()),
+        ]
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        self._failure = ended.pop().exception()
+        broker.close()
+        await self._context.jobs.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _drain_at_a_signal(self) -> None:
+        await self._signals.get()
+        broker = self._context.broker
+        log.info("Stopping once %d jobs have finished. A second signal stops at once", broker.unfinished)
+        waits = [broker.drain(self._context.options.drain_timeout), self._signals.get()]
+        _, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+
+    def _on_ready(self) -> None:
+        host, port = self._listener.getsockname()[:2]
+        log.info("Serving %s at http://%s:%d", self._context.model, f"[{host}]" if ":" in host else host, port)
+        if not self._loopback and not self._context.options.api_key:
+            log.warning("Anyone who can reach this address can use the server; set --api-key")
+        self._context.broker.on_ready()
+
+    def _on_death(self, status: int) -> None:
+        self._context.broker.on_death(status)
+        self._context.archive.store.clear_scratch()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port that is taken is known at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise RequestError(f"cannot find {host} ({reason(error)}); give an address of this machine", "host") from error
+    listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if the protocol is named
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise RequestError(f"cannot listen on {host}:{port} ({reason(error)}); choose another", "port") from error
+    return listener

@@ -1,0 +1,221 @@
+"""Jobs in SQLite, and their outputs in files. Calls block, and come from one thread at a time."""
+
+import fcntl
+import os
+import re
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from impasto.errors import ImpastoError, OutputError
+from impasto.files import reason
+from impasto.server.protocol import Data, Order, Outcome
+
+VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    listed INTEGER NOT NULL,
+    key TEXT UNIQUE,
+    ended_at REAL,
+    bytes INTEGER NOT NULL,
+    record BLOB NOT NULL
+);
+CREATE INDEX by_age ON jobs (ended_at, bytes);
+CREATE TABLE orders (id TEXT PRIMARY KEY REFERENCES jobs (id) ON DELETE CASCADE, body BLOB NOT NULL);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_SETTINGS = (
+    "auto_vacuum = FULL",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "foreign_keys = ON",
+    "wal_autocheckpoint = 64",
+    "journal_size_limit = 1048576",
+)
+_ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
+
+
+class Record(msgspec.Struct, kw_only=True):
+    id: str
+    model: str
+    created_at: float
+    listed: bool = False  # an asynchronous job, and not just the kept reply to a request
+    key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
+    digest: str | None = None
+    facts: Data = {}  # the prompt, and what admission knew of the outputs
+    deaths: int = 0  # of workers that had the job
+    blame: int = 0  # for those that had no other
+    ended_at: float | None = None
+    outcome: Outcome | None = None  # stored without its bytes, which are in files
+    error: Data | None = None
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.scratch = folder / "job-scratch"
+        self._outputs = folder / "job-outputs"
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = _lock(folder)
+            self._db = _connect(folder / "jobs.sqlite")
+            self._outputs.mkdir(mode=0o700, exist_ok=True)
+            self.scratch.mkdir(mode=0o700, exist_ok=True)
+            self.clear_scratch()
+            self._remove_orphans()
+        except (OSError, sqlite3.Error) as error:
+            raise ImpastoError(f"cannot keep jobs in {folder} ({reason(error)}); give another --state-dir") from error
+
+    def close(self) -> None:
+        self._db.close()
+        os.close(self._lock)
+
+    def clear_scratch(self) -> None:
+        for entry in self.scratch.glob("*"):
+            shutil.rmtree(entry, ignore_errors=True)
+
+    def add(self, record: Record, order: Order) -> None:
+        with self._transaction():
+            self._put(record, 0)
+            self._db.execute("INSERT INTO orders VALUES (?, ?)", (record.id, msgspec.msgpack.encode(order)))
+
+    def save(self, record: Record) -> Record:
+        """Write the files and then the row, so that a row never promises what is not there. Gives the row."""
+        try:
+            with self._transaction():
+                size = self._write(record.id, record.outcome) if record.outcome else 0
+                if record.outcome:
+                    outputs = [replace(output, data=b"", thumbnail=b"") for output in record.outcome.outputs]
+                    record = replace(record, outcome=replace(record.outcome, outputs=outputs))
+                self._put(record, size)
+                if record.ended_at is not None:
+                    self._db.execute("DELETE FROM orders WHERE id = ?", (record.id,))
+        except OutputError:
+            shutil.rmtree(self._outputs / record.id, ignore_errors=True)
+            raise
+        return record
+
+    def get(self, id: str) -> Record | None:
+        return next(iter(self._select("WHERE id = ?", id)), None)
+
+    def with_key(self, key: str) -> Record | None:
+        return next(iter(self._select("WHERE key = ?", key)), None)
+
+    def unfinished(self) -> list[tuple[Record, Order]]:
+        rows = self._db.execute("SELECT record, body FROM jobs JOIN orders USING (id) ORDER BY number")
+        return [(_decode(record), msgspec.msgpack.decode(order, type=Order)) for record, order in rows]
+
+    def page(self, after: str | None, count: int, ascending: bool) -> list[Record] | None:
+        """None if there is no job `after`."""
+        row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
+        if after is not None and row is None:
+            return None
+        start = row[0] if row else 0 if ascending else 2**62
+        beyond = "> ? ORDER BY number" if ascending else "< ? ORDER BY number DESC"
+        return self._select(f"WHERE listed AND number {beyond} LIMIT ?", start, count)
+
+    def file(self, id: str, index: int, format: str) -> Path:
+        return self._outputs / id / f"{index}.{format}"
+
+    def delete(self, *ids: str) -> None:
+        for id in ids:  # first, since on a full disk even deleting a row needs room
+            shutil.rmtree(self._outputs / id, ignore_errors=True)
+        with self._transaction():
+            self._db.executemany("DELETE FROM jobs WHERE id = ?", [(id,) for id in ids])
+
+    def expire(self, seconds: float, most_bytes: float) -> float | None:
+        """Delete what is too old or too much, but never the newest for its size. Gives the time of the next expiry."""
+        (total,) = self._db.execute("SELECT total(bytes) FROM jobs WHERE ended_at NOT NULL").fetchone()
+        rows = self._db.execute("SELECT id, ended_at, bytes FROM jobs WHERE ended_at NOT NULL ORDER BY ended_at")
+        expired, due = [], None
+        for id, ended_at, size in rows:
+            if ended_at + seconds > time.time() and (total <= most_bytes or total == size):
+                due = ended_at + seconds
+                break
+            expired.append(id)
+            total -= size
+        rows.close()
+        if expired:
+            self.delete(*expired)
+        return due
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._db:
+                yield
+        except (OSError, sqlite3.Error) as error:
+            raise OutputError(f"the server cannot write to its disk ({reason(error)}); free some space") from error
+
+    def _put(self, record: Record, size: int) -> None:
+        self._db.execute(
+            "INSERT INTO jobs (id, listed, key, ended_at, bytes, record) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
+            "DO UPDATE SET ended_at = excluded.ended_at, bytes = excluded.bytes, record = excluded.record",
+            (record.id, record.listed, record.key, record.ended_at, size, msgspec.msgpack.encode(record)),
+        )
+
+    def _select(self, clause: str, *values: object) -> list[Record]:
+        return [_decode(record) for (record,) in self._db.execute(f"SELECT record FROM jobs {clause}", values)]
+
+    def _write(self, id: str, outcome: Outcome) -> int:
+        (self._outputs / id).mkdir(exist_ok=True)
+        size = 0
+        for index, output in enumerate(outcome.outputs):
+            for format, data in ((output.format, output.data), ("thumbnail", output.thumbnail)):
+                if data:
+                    size += self.file(id, index, format).write_bytes(data)
+                    _sync(self.file(id, index, format))
+        _sync(self._outputs / id)
+        _sync(self._outputs)
+        return size
+
+    def _remove_orphans(self) -> None:
+        kept = {id for (id,) in self._db.execute("SELECT id FROM jobs WHERE bytes")}
+        for entry in self._outputs.iterdir():
+            if entry.name not in kept and _ID.fullmatch(entry.name):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def _lock(folder: Path) -> int:
+    lock = os.open(folder / "jobs.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise ImpastoError(f"another server is using {folder}; stop it, or give another --state-dir") from None
+    return lock
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    path.touch(mode=0o600)  # it holds prompts and pictures
+    db = sqlite3.connect(path, check_same_thread=False)
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > VERSION:
+        db.close()
+        found = f"{path} has schema version {version}, and this Impasto reads {VERSION}"
+        raise ImpastoError(f"{found}; upgrade, or give another --state-dir")
+    for setting in _SETTINGS:
+        db.execute(f"PRAGMA {setting}")
+    if version == 0:
+        db.executescript(_SCHEMA)
+    return db
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,135 @@
+"""The worker process: it joins one inherited socket to one service, and ends when the socket does."""
+
+import contextlib
+import functools
+import os
+import pkgutil
+import queue
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from impasto.errors import ImpastoError, RequestError, one_line
+from impasto.server.errors import explain, log
+from impasto.server.logs import start_log
+from impasto.server.protocol import DONE, FAILED, HEADER, PROGRESS, Data, Message, Order, Service, frame, unframe
+
+
+class Outbox:
+    """Sends from a thread of its own, so that the device never waits for the socket."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._queue: queue.SimpleQueue[Message] = queue.SimpleQueue()
+
+    def put(self, id: str, kind: str, data: Data) -> None:
+        self._queue.put(Message(kind, id, data))
+
+    def run(self) -> None:
+        while True:
+            self._send([self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))])
+
+    def _send(self, messages: list[Message]) -> None:
+        latest = {message.id: message for message in messages if message.kind == PROGRESS}
+        for message in messages:
+            if message.kind != PROGRESS or latest[message.id] is message:
+                self._channel.sendall(frame(message))
+
+
+class Worker:
+    _service: Service
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._input = channel.makefile("rb")
+        self._outbox = Outbox(channel)
+        self._admission = ThreadPoolExecutor(1, "impasto-admit")  # one, so that jobs keep their order
+        self._control = ThreadPoolExecutor(2, "impasto-control")  # stats are answered during a long sleep
+        self._wanted: set[str] = set()  # jobs on their way through admission
+
+    def run(self) -> None:
+        start = self._receive()
+        start_log(start.data["log_level"])
+        # The socket is watched from the first, so that a worker that is still loading also ends with its parent.
+        for loop in (self._outbox.run, self._listen):
+            threading.Thread(target=_or_exit, args=(loop,), daemon=True).start()
+        try:
+            self._service = pkgutil.resolve_name(start.data["service"])(start.data["settings"])
+            self._outbox.put(start.id, DONE, self._service.describe())
+        except Exception as error:
+            log.debug("Loading failed", exc_info=error)
+            field, text = (error.field, error.reason) if isinstance(error, RequestError) else (None, str(error))
+            if not isinstance(error, ImpastoError):
+                text = f"cannot load the model ({type(error).__name__}: {one_line(error)}); try --log-level debug"
+            self._outbox.put(start.id, FAILED, {"message": text, "field": field})
+        threading.Event().wait()
+
+    def _receive(self) -> Message:
+        header = self._input.read(HEADER.size)
+        if len(header) == HEADER.size and len(body := self._input.read(size := HEADER.unpack(header)[0])) == size:
+            return unframe(body)
+        os._exit(0)
+
+    def _listen(self) -> None:
+        while True:
+            self._take(self._receive())
+
+    def _take(self, message: Message) -> None:
+        id = message.id
+        match message.kind:
+            case "submit":
+                self._wanted.add(id)
+                self._admission.submit(self._submit, id, _order(message))
+            case "cancel":
+                self._wanted.discard(id)
+                self._service.cancel(id)
+            case "admit":
+                self._admission.submit(self._answer, id, lambda: self._service.admit(_order(message)))
+            case kind:
+                methods = {"stats": self._service.stats, "sleep": self._service.sleep, "wake": self._service.wake}
+                self._control.submit(self._answer, id, methods[kind])
+
+    def _submit(self, id: str, order: Order) -> None:
+        try:
+            if id in self._wanted:
+                self._service.submit(id, order, functools.partial(self._outbox.put, id))
+        except Exception as error:
+            self._outbox.put(id, FAILED, explain(error).plain())
+        try:
+            self._wanted.remove(id)
+        except KeyError:  # cancelled during its admission
+            self._service.cancel(id)
+
+    def _answer(self, id: str, method: Callable[[], Data | None]) -> None:
+        try:
+            self._outbox.put(id, DONE, method() or {})
+        except Exception as error:
+            self._outbox.put(id, FAILED, explain(error).plain())
+
+
+def _order(message: Message) -> Order:
+    return msgspec.convert(message.data["order"], Order)
+
+
+def _or_exit(loop: Callable[[], None]) -> None:
+    """A worker that can no longer hear or speak must not look alive."""
+    try:
+        with contextlib.suppress(ConnectionError):
+            loop()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    # Ctrl-C and service managers signal the whole group. The parent drains, and then closes the socket.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    inherited = socket.socket(fileno=int(sys.argv[1]))
+    inherited.set_inheritable(False)
+    Worker(inherited).run()

@@ -1,0 +1,125 @@
+"""A real `impasto serve` process, for tests."""
+
+import base64
+import io
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE = 180  # seconds; nothing waits this long unless it has failed
+
+
+def wait_for(condition, what="the condition"):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def picture_of(entry):
+    """The picture in an entry of a reply, or in an event."""
+    return Image.open(io.BytesIO(base64.b64decode(entry.b64_json)))
+
+
+def png(picture):
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
+
+
+def data_url(picture):
+    return "data:image/png;base64," + base64.b64encode(png(picture)).decode()
+
+
+class Server:
+    """`with Server(tmp_path, "demo", "--max-steps", 9) as server` gives one that is warm. Its files go in `folder`."""
+
+    def __init__(self, folder, *words, key=None, env=None, device="cpu"):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.state_dir = Path(folder) / "state"
+        self.log_file = Path(folder) / f"server-{self.port}.log"
+        flags = ["--port", self.port, "--state-dir", self.state_dir, *(["--device", device] if device else [])]
+        self.command = [sys.executable, "-m", "impasto", "serve", *map(str, [*words, *flags])]
+        self.env = {name: value for name, value in os.environ.items() if name != "IMPASTO_API_KEY"}
+        self.env |= ({"IMPASTO_API_KEY": key} if key else {}) | (env or {})
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE)
+        self.process = None
+
+    def start(self, *more_words):
+        with self.log_file.open("ab") as log:
+            self.process = subprocess.Popen([*self.command, *map(str, more_words)], stderr=log, env=self.env)
+        return self
+
+    def health(self):
+        """Its status, or None while nothing listens."""
+        assert self.process.poll() is None, f"the server has exited:\n{self.log}"
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").json()["status"]
+
+    def ready(self):
+        wait_for(lambda: self.health() in ("ok", "asleep"), "a warm server")
+        return self
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            children = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.kill()
+            self.process.wait()
+            wait_for(lambda: all(map(has_ended, children)), "the worker to follow its parent")
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    @property
+    def worker(self):
+        return wait_for(lambda: psutil.Process(self.process.pid).children(), "a worker")[0]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of impasto_NAME that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == f"impasto_{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def idle(self):
+        names = ("queue_jobs", "active_runs", "queued_runs")
+        wait_for(lambda: not any(map(self.metric, names)), "an empty queue")
+
+    def __enter__(self):
+        try:
+            return (self if self.process else self.start()).ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *exception):
+        self.stop()
+        self.http.close()
+        self.client.close()
