@@ -37,6 +37,12 @@ def same(ours, theirs):
     return len(ours) == len(theirs) > 0 and all(map(np.array_equal, ours, theirs))
 
 
+def close(ours, theirs):
+    """Equal but for the rounding of a batch."""
+    peaks = (255 if b.dtype == np.uint8 else np.abs(b).max() for b in theirs)
+    return len(ours) == len(theirs) > 0 and min(map(psnr, ours, theirs, peaks)) > 65
+
+
 def psnr(a, b, peak=255):
     return 10 * np.log10(peak**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-20))
 
@@ -65,6 +71,21 @@ def watching(engine, on_call=None):
     finally:
         for handle in handles:
             handle.remove()
+
+
+def together(engine, requests):
+    """Jobs that all reach the device at once."""
+    submitted = threading.Event()
+
+    def hold(model, job):
+        yield from ()
+        submitted.wait(60)
+
+    engine.submit_work(hold)
+    try:
+        return [engine.submit(**request) for request in requests]
+    finally:
+        submitted.set()
 
 
 class Gate:

@@ -16,7 +16,7 @@ from impasto import Engine, ImpastoWarning, RequestError
 from impasto.cache.masks import named_mask
 
 import tiny
-from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, error_line, psnr, same, stock
+from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, close, error_line, psnr, same, stock
 
 SERVERS = dict(Fn_compute_blocks=1, residual_diff_threshold=0.24, max_warmup_steps=4, max_continuous_cached_steps=3)
 ALWAYS = dict(residual_diff_threshold=1, max_warmup_steps=2, max_continuous_cached_steps=2)
@@ -232,7 +232,7 @@ def test_concurrent_jobs_have_their_own_cache(engine):
         for i in range(6)
     ]
     together = [job.result() for job in [model.submit(**request) for request in requests]]
-    assert all(same(arrays(a), arrays(model.generate(**r))) for a, r in zip(together, requests, strict=True))
+    assert all(close(arrays(a), arrays(model.generate(**r))) for a, r in zip(together, requests, strict=True))
 
 
 def test_the_request_overrides_the_engine(folder):

@@ -17,7 +17,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import tiny
-from helpers import GENERATE, PROMPT, QUICK, error_line
+from helpers import GENERATE, PROMPT, QUICK, close, error_line
 
 
 def stored(path):
@@ -31,7 +31,7 @@ def test_prompts_and_outputs_match_the_engine(cli, demo):
     assert run.out.split() == [f"outputs/x_{i}.png" for i in range(4)]
     assert "seeds 7 to 10" in run.err
     expected = demo.generate(prompt=prompts, num_outputs_per_prompt=2, seed=7, num_inference_steps=2)
-    assert np.array_equal([Image.open(path) for path in run.out.split()], expected.images)
+    assert close([np.asarray(Image.open(path)) for path in run.out.split()], list(map(np.asarray, expected.images)))
 
 
 def test_any_prompt_gives_a_safe_distinct_name(cli):
@@ -156,6 +156,7 @@ def test_a_bad_config(name, data, message, cli, no_weights):
 def test_a_png_is_made_again_from_itself(cli):
     tiny.GRADIENT.save("in.png")
     flags = ["--num-inference-steps", 10, "--speedup", 2, "--image-path", "in.png", "--num-outputs-per-prompt", 2]
+    flags += ["--batching-max-size", 1]
     cli(*GENERATE, "--prompt", "猫", PROMPT, *flags, "--output-file-path", "a.png")
     assert cli("generate", "--config", "a_3.png", "--device", "cpu", "--output-file-path", "b.png").status == 0
     assert Path("b.png").read_bytes() == Path("a_3.png").read_bytes()

@@ -9,7 +9,7 @@ from impasto import RequestError
 from impasto.models.compile import compiles_whole
 
 import tiny
-from helpers import arrays, psnr, same, stock_pipeline
+from helpers import arrays, close, psnr, same, stock_pipeline
 from loading import load, made, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -65,14 +65,17 @@ def test_with_offload_loras_and_caches(graphs, folder, tmp_path):
     with load(path, lora_path=[x, y]) as plain:
         expected = [arrays(plain.generate(**request)) for request in requests]
     with load(path, lora_path=[x, y], enable_torch_compile=True, warmup_request=sizes, **OFFLOAD) as engine:
-        built, graphs["run"] = graphs["built"], 0
+        built = graphs["built"]
         results = [job.result() for job in [engine.submit(**request) for request in requests]]
+        batches = engine.stats()["batch_sizes"]
+        graphs["run"] = 0
+        assert engine.generate(**requests[0]).metrics["blocks_computed"] == graphs["run"]  # of both transformers
         assert not any(map(compiles_whole, engine._model.denoisers))
         with pytest.raises(RequestError, match=r"lora_path: .* compiled in"):
             engine.submit(**tiny.WAN, lora_path=z)
-    assert all(map(same, map(arrays, results), expected))
+    assert all(map(close, map(arrays, results), expected))
     assert graphs["built"] == built
-    assert graphs["run"] == sum(result.metrics["blocks_computed"] for result in results)  # of both transformers
+    assert batches.keys() - {1}
 
 
 def test_a_denoiser_that_declares_no_blocks_compiles_whole(graphs, folder, engine):

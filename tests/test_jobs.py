@@ -1,6 +1,7 @@
 """Jobs share a model and nothing else."""
 
 import gc
+import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import torch
 from impasto import CancelledError, Engine, GenerationError, ImpastoError
 
 import tiny
-from helpers import QUICK, Gate, arrays, same, watching
+from helpers import QUICK, Gate, arrays, close, same, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
@@ -43,7 +44,7 @@ def test_sixteen_threads_each_get_their_solo_result(family, sampler, extra, engi
         together = list(pool.map(lambda i: shared.generate(**request(i)), range(16)))
     assert len({result.metrics["request_id"] for result in together}) == 16
     for i, result in enumerate(together):
-        assert same(arrays(result), arrays(shared.generate(**request(i))))
+        assert close(arrays(result), arrays(shared.generate(**request(i))))
 
 
 @pytest.mark.parametrize(("family", "extra"), [("wan22", {}), ("sd-pag", {"pag_scale": 0})])
@@ -91,12 +92,61 @@ def test_a_short_job_passes_a_long_one(demo):
 
 
 def test_running_out_of_memory_fails_that_job_alone(demo):
-    with watching(demo, fail_at(1, torch.OutOfMemoryError())):
-        first, second = demo.submit(**QUICK), demo.submit(**QUICK)
+    def exhaust(count):
+        if calls[-1]["hidden_states"].shape[1] > 64:
+            raise torch.OutOfMemoryError
+
+    with watching(demo, exhaust) as calls:
+        first, second = demo.submit(**QUICK, width=128), demo.submit(**QUICK)
         with pytest.raises(GenerationError, match="ran out of memory"):
             first.result()
         assert same(arrays(second.result()), arrays(demo.generate(**QUICK)))
     assert first.state == "failed"
+
+
+def test_a_listener_hears_every_step_of_every_output(demo):
+    heard = []
+    demo.submit(**QUICK | dict(num_inference_steps=5), listener=heard.append).result()
+    assert [(event.step, event.steps) for event in heard] == [(step, 5) for step in range(1, 6)]
+    heard.clear()
+    demo.submit(**QUICK, num_outputs_per_prompt=5, listener=heard.append).result()
+    steps = [round(event.fraction * 15) for event in heard]
+    assert steps == sorted(steps) and set(steps) >= set(range(1, 16))
+
+
+def test_one_failed_output_stops_the_others(demo):
+    with watching(demo, fail_at(1, RuntimeError("boom"))) as calls:
+        with pytest.raises(GenerationError, match="boom"):
+            demo.generate(**QUICK, num_outputs_per_prompt=20, width=48, height=16)
+        demo.generate(**QUICK)
+    assert len(calls) == 1 + 6
+    assert (demo.stats()["active"], demo.stats()["queued"]) == (0, 0)
+
+
+def test_sleep_lets_jobs_finish_and_waking_reads_no_file(folder, tmp_path):
+    path = shutil.copytree(folder("wan22"), tmp_path / "model")
+    with Engine.from_pretrained(path) as engine:
+        job = engine.submit(seed=1, **tiny.WAN)
+        engine.sleep()
+        engine.sleep()
+        assert job.state == "done"
+        assert all(weight.is_cpu for denoiser in engine._model.denoisers for weight in denoiser.parameters())
+        with pytest.raises(ImpastoError, match="asleep"):
+            engine.submit(**tiny.WAN)
+        shutil.rmtree(path)
+        engine.wake_up()
+        assert same(arrays(engine.generate(seed=1, **tiny.WAN)), arrays(job.result()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_sleep_frees_the_gpu():
+    with Engine.from_pretrained("demo", device="cuda") as engine:
+        before, weights = engine.generate(**QUICK), sum(w.nbytes for w in engine._model.denoisers[0].parameters())
+        awake = torch.cuda.memory_allocated()
+        engine.sleep()
+        assert torch.cuda.memory_allocated() <= awake - weights
+        engine.wake_up()
+        assert same(arrays(engine.generate(**QUICK)), arrays(before))
 
 
 def test_the_callers_global_state_is_left_alone(engine):

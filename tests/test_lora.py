@@ -12,7 +12,7 @@ from impasto import RequestError
 from impasto.models import adapters
 
 import tiny
-from helpers import GENERATE, PROMPT, Gate, arrays, same, stock, stock_pipeline, watching
+from helpers import GENERATE, PROMPT, Gate, arrays, close, same, stock, stock_pipeline, watching
 from loading import load, made, own_pipeline, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -53,7 +53,7 @@ def test_each_request_gets_stocks_output_in_turn_and_together(options, flux):
         assert same(made(engine, "flux", lora_path=[flux.x, flux.y], lora_scale=0), flux.outputs["base"])
         jobs = {name: engine.submit(seed=1, **tiny.CALLS["flux"], **asked) for name, asked in flux.requests.items()}
         for name, job in jobs.items():
-            assert same(arrays(job.result()), flux.outputs[name]), name
+            assert close(arrays(job.result()), flux.outputs[name]), name
 
 
 def test_the_request_wins_over_the_loads_default(flux):

@@ -8,7 +8,7 @@ import torch
 from impasto import Engine, ModelError, RequestError
 
 import tiny
-from helpers import arrays, same, stock, stock_pipeline, watching
+from helpers import arrays, close, same, stock, stock_pipeline, watching
 
 CALL = tiny.CALLS["ltx2"]
 SIZES = {key: value for key, value in CALL.items() if key != "prompt"}
@@ -72,8 +72,7 @@ def test_concurrent_requests_keep_their_own_tensors(engine, folder):
         jobs.append(ways[seed] | dict(seed=seed))
     results = [job.result() for job in [engine("ltx2").submit(**job) for job in jobs]]
     for result, outputs in zip(results, expected, strict=True):
-        for ours, theirs in zip(arrays(result), outputs, strict=True):
-            np.testing.assert_array_equal(ours, theirs)
+        assert close(arrays(result), outputs)
 
 
 @pytest.mark.parametrize("draws", [0, 5])

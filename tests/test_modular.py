@@ -11,7 +11,7 @@ import torch
 from impasto import Engine, ModelError, RequestError
 
 import tiny
-from helpers import arrays, same
+from helpers import arrays, close, same
 
 
 def stock(pipe, seed, **call):
@@ -33,7 +33,7 @@ def test_guidance_goes_to_each_jobs_own_guider(engine, folder):
     assert jobs[None].result().request.guidance_scale == 4
     for scale, job in jobs.items():
         pipe.update_components(guider=pipe.guider.new(guidance_scale=scale or 4))
-        assert same(arrays(job.result()), stock(pipe, 0, **call))
+        assert close(arrays(job.result()), stock(pipe, 0, **call))
     assert not same(arrays(jobs[9].result()), arrays(jobs[2].result()))
 
 

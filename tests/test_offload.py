@@ -11,7 +11,7 @@ from impasto.models import offload
 from impasto.options import ModelOptions
 
 import tiny
-from helpers import arrays, same, stock, stock_pipeline
+from helpers import arrays, close, same, stock, stock_pipeline
 from loading import addresses, load, made, own_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -60,7 +60,7 @@ def test_a_component_is_on_the_device_only_for_its_own_work(options, offloaded, 
     assert {name for name, _ in seen} == set(names)
     assert all(present == {name} & offloaded for name, present in seen)
     for request, result in zip(requests, results, strict=True):
-        assert same(arrays(result), arrays(engine("wan22").generate(**request)))
+        assert close(arrays(result), arrays(engine("wan22").generate(**request)))
 
 
 def test_one_block_is_on_the_device_at_a_time(folder):

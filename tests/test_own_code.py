@@ -13,7 +13,7 @@ from PIL import Image
 
 from impasto import Engine, ImpastoWarning, ModelError
 
-from helpers import arrays, error_line, same, stock, stock_pipeline
+from helpers import arrays, close, error_line, same, stock, stock_pipeline
 
 MARK = "import pathlib; pathlib.Path({!r}).touch()\n"
 SUBCLASS = """
@@ -111,7 +111,7 @@ def test_a_pipeline_with_its_own_loop_modes_and_randomness(own_model):
     with Engine.from_pretrained(path, trust_remote_code=True, device="cpu") as engine:
         alone = [arrays(engine.generate(**request)) for request in requests]
         jobs = [engine.submit(**request) for request in requests]
-        assert all(same(arrays(job.result()), solo) for job, solo in zip(jobs, alone, strict=True))
+        assert all(close(arrays(job.result()), solo) for job, solo in zip(jobs, alone, strict=True))
         assert not same(alone[0], arrays(engine.generate(**requests[0] | dict(seed=9))))
         with pytest.warns(ImpastoWarning, match="ran in full"):
             assert same(arrays(engine.generate(speedup=2, **requests[0])), alone[0])

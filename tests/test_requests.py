@@ -7,7 +7,7 @@ import pytest
 from impasto import Engine, GenerationError, ImpastoWarning, RequestError
 
 import tiny
-from helpers import PROMPT, QUICK, arrays, same, stock, stock_pipeline, watching
+from helpers import PROMPT, QUICK, arrays, close, same, stock, stock_pipeline, watching
 
 
 def test_zero_and_empty_reach_the_pipeline(engine, folder):
@@ -145,7 +145,7 @@ def test_any_output_can_be_made_again_alone(demo):
     result = demo.generate(**QUICK | dict(prompt=prompts, num_outputs_per_prompt=2, seed=10))
     assert result.seeds == [10, 11, 12, 13]
     assert len({image.tobytes() for image in result.images}) == 4
-    assert same(arrays(result, 2), arrays(demo.generate(**QUICK | dict(prompt=prompts[1], seed=12))))
+    assert close(arrays(result, 2), arrays(demo.generate(**QUICK | dict(prompt=prompts[1], seed=12))))
 
 
 def test_no_seed_is_a_random_one_that_is_reported(demo):
@@ -157,4 +157,4 @@ def test_no_seed_is_a_random_one_that_is_reported(demo):
 def test_every_video_and_its_sound_is_returned(engine, folder):
     result = engine("ltx2").generate(seed=4, num_outputs_per_prompt=3, diffusers_kwargs=tiny.CALLS["ltx2"])
     assert len(result.frames) == len(result.audio) == 3
-    assert same(arrays(result, 2), stock(stock_pipeline(folder("ltx2")), 6, **tiny.CALLS["ltx2"]))
+    assert close(arrays(result, 2), stock(stock_pipeline(folder("ltx2")), 6, **tiny.CALLS["ltx2"]))

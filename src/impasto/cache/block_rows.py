@@ -58,7 +58,7 @@ class SharedStack:
                 return value
             axis = self._axis(value, lone, count)
             parts = [value.narrow(axis, job * self._rows, self._rows) for job in jobs]
-            return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+            return torch.cat(parts, axis)  # a copy even of one: a view would hold the whole batch
         if type(value) is dict and type(lone) is dict and value.keys() == lone.keys():
             return {key: self._take(item, lone[key], jobs, count) for key, item in value.items()}
         if type(value) in (list, tuple) and type(lone) is type(value) and len(value) == len(lone):

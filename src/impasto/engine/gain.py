@@ -17,7 +17,11 @@ class Gain:
         self._most = self._fits = most
         self._times: dict[int, deque[float]] = {}  # of a call, by the size of its batch
         self._batches = 0
-        self._best = self.limit = 1
+        self._best = self._limit = 1
+
+    @property
+    def limit(self) -> int:
+        return self._limit
 
     def measured(self, calls: int, seconds: float) -> None:
         size = min(self._most, 1 << (calls - 1).bit_length())
@@ -37,10 +41,12 @@ class Gain:
 
     def _choose(self) -> None:
         times = {size: statistics.median_low(found) for size, found in self._times.items() if size <= self._fits}
-        self._best = self.limit = min(times, key=lambda size: times[size] * _LEAST_GAIN ** size.bit_length(), default=1)
+        self._best = self._limit = min(
+            times, key=lambda size: times[size] * _LEAST_GAIN ** size.bit_length(), default=1
+        )
         larger = self._larger()
         if times and len(self._times.get(larger, ())) < _SAMPLES and times[self._best] * larger <= _LONGEST_BATCH:
-            self.limit = larger
+            self._limit = larger
 
     def _larger(self) -> int:
         return min(self._fits, self._best * 2)

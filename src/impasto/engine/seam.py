@@ -39,7 +39,7 @@ class Seam:
         self.latent: torch.Tensor | None = None
         self.previews = 0  # how many times to pause with a glimpse of the end
         self._guesses: dict[torch.Size, torch.Tensor] = {}
-        self._first_loop = 0
+        self._first_loop = self._previews_passed = 0
         self._ambient = ambient
         self._meter = meter
         self._generator = generator
@@ -72,7 +72,7 @@ class Seam:
             if self.blocks and self._new_loop:
                 self.blocks.begin_loop()
         if first and self._guesses:
-            guesses, self._guesses = self._guesses, {}
+            guesses, self._guesses, self._previews_passed = self._guesses, {}, self._previews_passed + 1
             wait_for(Glimpse(guesses, {branch[0]: output for branch, output in self._last_outputs.items()}))
         # A call's branch: its layout, and how many like it came before in this step. Parity would not do.
         remembers = self.forecast or self.previews
@@ -111,15 +111,14 @@ class Seam:
         self._stepped = True
         result = self._forecast_step(forecast, call) if forecast else call.run()
         self.latent = result[0] if isinstance(result, tuple | dict) else None
-        if self.previews and self._previews_now() and isinstance(call.latent, torch.Tensor):
+        if self._real and self._previews_due() > self._previews_passed and isinstance(call.latent, torch.Tensor):
             self._guesses[call.latent.shape] = call.clean_latent(result)
         self._meter.stepped(self.index)
         return result
 
-    def _previews_now(self) -> bool:
-        """They are spread evenly over the first loop."""
-        shares = ((self.index + after) * (self.previews + 1) // self._first_loop for after in (0, 1))
-        return next(shares) < min(self.previews, next(shares))
+    def _previews_due(self) -> int:
+        """They are spread evenly over the first loop. A forecast step is too rough for one, so it waits."""
+        return min(self.previews, self.steps * (self.previews + 1) // self._first_loop) if self.previews else 0
 
     def _decide(self, forecast: Forecast, key: Hashable) -> None:
         """Settle, at its first call, whether a step is real."""

@@ -1,6 +1,11 @@
 """torch.compile for denoisers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
@@ -37,8 +42,19 @@ def compile_denoiser(denoiser: Any) -> None:
     for module in blocks or [denoiser]:
         # `forward` alone, so that offload's hooks stay outside. Dynamic, since a prompt's length is part of the
         # shape in some models, and so that a result does not depend on the sizes that came before it.
-        module.forward = torch.compile(module.forward, dynamic=True)
+        module.forward = _without_views(torch.compile(module.forward, dynamic=True))
     denoiser._impasto_compiles_whole = not blocks
+
+
+def _without_views(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph for a view does not serve a copy, and which of the two a block gets depends on its batch."""
+
+    @functools.wraps(forward)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+        return forward(*args, **kwargs)
+
+    return wrapper
 
 
 def is_compiled(denoiser: Any) -> bool:
