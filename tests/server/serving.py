@@ -1,13 +1,15 @@
 """A real `impasto serve` process, for tests."""
 
 import base64
+import http.client
 import io
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -123,3 +125,32 @@ class Server:
         self.stop()
         self.http.close()
         self.client.close()
+
+
+def refusal(reply, status=400):
+    """The error in a reply, which must be in OpenAI's envelope."""
+    assert reply.status_code == status, reply.text
+    error = reply.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+@contextmanager
+def hanging_up(server, path, body, headers=None):
+    """Sends a request, and closes the connection at the end of the block without reading the answer."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    try:
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json", **(headers or {})})
+        yield
+    finally:
+        connection.close()
+
+
+def finished(server, id):
+    """A video job, once it has completed or failed."""
+
+    def ended():
+        job = server.http.get(f"/v1/videos/{id}").json()
+        return job if job["status"] in ("completed", "failed") else None
+
+    return wait_for(ended, f"{id} to end")

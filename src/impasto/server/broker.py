@@ -57,7 +57,7 @@ class Broker:
         if self.draining:
             return "draining"
         if not self.worker.ready:
-            return "restarting" if self.worker.description else "loading"
+            return "loading" if self.worker.description is None else "restarting"
         return "asleep" if self.asleep else "ok"
 
     @property
@@ -135,7 +135,7 @@ class Broker:
     async def drain(self, timeout: float) -> None:
         """Take nothing new, and give the rest time to finish. Stored jobs that do not are resumed at the next start."""
         self.draining = True
-        if self.worker.description:
+        if self.worker.description is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self._until(lambda: self.unfinished <= (self.held if self.asleep else 0))

@@ -12,7 +12,7 @@ from impasto.server.bodies import STRUCTURED, Body, Sampling
 from impasto.server.context import Context, context
 from impasto.server.forms import read_values
 from impasto.server.idempotency import HEADER, Key
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import PICTURE_KEYS, Data, Order
 from impasto.server.uploads import Loader
 
 B = TypeVar("B", bound=Body)
@@ -69,7 +69,7 @@ async def _load_pictures(values: Data, names: dict[str, str], loader: Loader) ->
     if extras := values.get("diffusers_kwargs"):
         values["diffusers_kwargs"] = extras = dict(extras)
         for key, value in extras.items():
-            if key.endswith(("image", "images", "mask")) and not isinstance(value, int | float | None):
+            if key.endswith(PICTURE_KEYS) and not isinstance(value, int | float | None):
                 try:
                     extras[key] = await loader.pictures(value, key)
                 except RequestError as error:

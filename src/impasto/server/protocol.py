@@ -12,6 +12,7 @@ Emit = Callable[[str, Data], None]  # the kind of an event, and its data
 HEADER = struct.Struct("!Q")  # a message's length
 DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and the answer to a question
 ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
+PICTURE_KEYS = ("image", "images", "mask")  # the endings of those diffusers_kwargs that an order holds as bytes
 
 
 class Message(msgspec.Struct, array_like=True):

@@ -41,7 +41,7 @@ class Images(Report):
     data: list[ImageEntry]
     size: str
     output_format: str
-    quality: str
+    quality: str | None = Field(description="as asked, if it is one of OpenAI's words")
     background: Literal["opaque"] = "opaque"
 
 

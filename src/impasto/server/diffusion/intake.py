@@ -103,7 +103,7 @@ class Intake:
     def _frames_in(self, seconds: float, fps: object) -> int:
         rate = fps if isinstance(fps, int | float) else defaults_of(self._signature, self._checkpoint)["fps"]
         step = self._checkpoint.family.frame_step
-        return max(0, round((seconds * float(rate) - 1) / step)) * step + 1
+        return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
 
 
 def _summary(plan: Plan | None) -> Data:

@@ -7,7 +7,7 @@ from impasto.errors import RequestError
 from impasto.models.signature import Signature
 from impasto.request import Request
 from impasto.server.options import Limits
-from impasto.server.protocol import Data
+from impasto.server.protocol import PICTURE_KEYS, Data
 
 _CLOSED = {
     r"(^|_)(paths?|files?|dir|folder|urls?)$": "names a place on the server",
@@ -27,8 +27,11 @@ def screen_extras(extras: Data, signature: Signature) -> None:
             raise RequestError("prompt should be one text", "diffusers_kwargs")
         # Some pipelines open any text that is given for a video or a sound, as a path or a URL.
         is_text = _WORDS.search(key) or isinstance(signature.defaults.get(key), str)
-        if not is_text and _has_text(value):
-            raise RequestError(f"{key[:100]} might read its text as a path; drop it", "diffusers_kwargs")
+        is_picture = key.endswith(PICTURE_KEYS)  # and so has been through the loader
+        if (not is_text and _holds(value, str)) or (not is_picture and _holds(value, bytes)):
+            raise RequestError(
+                f"{key[:100]} might be read as a path, so it takes no text or file; drop it", "diffusers_kwargs"
+            )
 
 
 def check_limits(request: Request, limits: Limits) -> None:
@@ -61,7 +64,7 @@ def _within(field: str, amount: float | None, limit: float, unit: str) -> None:
         raise RequestError(f"{amount:,.10g} {unit} is over the limit of {limit:,.10g}; lower it", field)
 
 
-def _has_text(value: Any) -> bool:
+def _holds(value: Any, kind: type) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str)
+        return any(_holds(item, kind) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, kind)

@@ -1,16 +1,22 @@
 """One engine, as the worker's service."""
 
+import os
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Job, Preview, Progress
+from impasto.errors import one_line
+from impasto.models.devices import choose_device
 from impasto.result import Result
 from impasto.server.diffusion.card import card_of
 from impasto.server.diffusion.encoding import Encoder, preview_of
 from impasto.server.diffusion.intake import Intake
 from impasto.server.diffusion.privacy import Privacy
+from impasto.server.errors import log
 from impasto.server.options import Limits
 from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, Data, Emit, Order
 
@@ -25,6 +31,7 @@ class EngineService:
         self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
         self._encoder = Encoder(Path(settings["scratch"]), self._privacy)
         self._engine = Engine(admission)
+        self._device = choose_device(admission.checkpoint.options.device)
         self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
         self._jobs: dict[str, Job[Result]] = {}
 
@@ -68,7 +75,17 @@ class EngineService:
         try:
             relay.emit(DONE, self._encoder.outcome(job.result(), relay.order))
         except BaseException as error:  # a model's own code may raise even SystemExit
+            self._exit_if_broken()
             relay.emit(FAILED, self._privacy.explain(error, relay.order).plain())
+
+    def _exit_if_broken(self) -> None:
+        """After some CUDA errors every later call fails too. Only a new process cures that, and finds the culprit."""
+        if self._device.type == "cuda":
+            try:
+                torch.cuda.synchronize(self._device)
+            except RuntimeError as error:
+                log.error("The device has failed: %s", one_line(error))
+                os._exit(1)
 
 
 class _Relay:

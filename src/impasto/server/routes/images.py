@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from impasto.server.bodies import ImageEdit, ImageGeneration
 from impasto.server.context import context
 from impasto.server.openapi import gives, takes
+from impasto.server.options import AUTO
 from impasto.server.orders import order_for, read_body
 from impasto.server.protocol import PREVIEW, PROGRESS, Data
 from impasto.server.replies import ImageEntry, Images, Report, b64, json_reply, size_of
@@ -18,6 +19,10 @@ from impasto.server.streams import EventStream, attended
 
 router = APIRouter(prefix="/v1/images")
 _EVENTS = gives("text/event-stream")
+# Strict clients take no other quality in a reply, and demand a count of tokens in a completed event.
+_QUALITIES = {name: name for name in ("low", "medium", "high", "xhigh", "max")}
+_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
+_USAGE_DETAILS = {"input_tokens_details": {"image_tokens": 0, "text_tokens": 0}}
 
 
 @router.post("/generations", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageGeneration))
@@ -55,7 +60,7 @@ async def _answer(request: Request, schema: type[ImageGeneration], family: str) 
     )
     work = functools.partial(server.jobs.run, make, key, body.response_format == "url")
     if body.stream:
-        common = {"model": server.model, "background": "opaque", "quality": body.quality}
+        common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
         each, last = functools.partial(_event, family, common), functools.partial(_completed, family, common)
         return await EventStream(work, each, last).opened(request)
     return json_reply(_images(request, body, await attended(request, work())), exclude_none=True)
@@ -76,7 +81,7 @@ def _images(request: Request, body: ImageGeneration, record: Record) -> Images:
         data=entries,
         size=size_of(outputs[0].facts),
         output_format=body.output_format,
-        quality=body.quality,
+        quality=_QUALITIES.get(body.quality),
         **record.outcome.report,
     )
 
@@ -92,7 +97,8 @@ def _event(family: str, common: Data, kind: str, data: Data) -> Data | None:
 
 def _completed(family: str, common: Data, record: Record) -> Iterator[Data]:
     assert record.outcome
-    common = {"type": f"{family}.completed"} | common | Report(**record.outcome.report).model_dump()
+    common = {"type": f"{family}.completed", "usage": _USAGE | _USAGE_DETAILS} | common
+    common |= Report(**record.outcome.report).model_dump()
     for index, output in enumerate(record.outcome.outputs):
         place = {"output_index": index, "seed": output.facts["seed"]}
         yield common | place | _picture(output.data, output.format, output.facts)

@@ -1,0 +1,64 @@
+import functools
+import http.server
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from impasto.cache.plan import Plan, Score
+
+import tiny
+from helpers import PROMPT
+from loading import own_pipeline, write_lora
+from serving import Server, png
+
+
+@contextmanager
+def web_site():
+    """A site on loopback that lists what it is asked for."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            path, _, target = self.path.partition("?to=")
+            self.send_response({"/picture": 200, "/huge": 200, "/away": 302, "/loop": 302}.get(path, 404))
+            self.send_header("Location", target or path)
+            self.end_headers()
+            self.wfile.write({"/picture": png(tiny.GRADIENT), "/huge": bytes(2**20 + 1)}.get(path, b""))
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=functools.partial(site.serve_forever, 0.05), daemon=True).start()
+        host = f"127.0.0.1:{site.server_port}"
+        yield SimpleNamespace(host=host, url=f"http://{host}", asked=asked)
+        site.shutdown()
+
+
+@pytest.fixture(scope="session")
+def sites():
+    with web_site() as allowed, web_site() as other:
+        yield SimpleNamespace(allowed=allowed, other=other)
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory, folder, demo, sites):
+    """The demo, with two LoRAs that are off by default, a plan, and low limits."""
+    files = tmp_path_factory.mktemp("private")
+    pipe = own_pipeline(folder("demo"))
+    loras = [write_lora(files / f"{name}.safetensors", pipe, seed) for seed, name in enumerate(("ink", "oil"))]
+    target = demo.admission.target(demo.admission.admit({"prompt": PROMPT, "num_inference_steps": 12}))
+    score = Score(samples=4, cut=3, speed=2.5, mean_psnr=31, worst_psnr=29)
+    target = target.model_copy(update={"model": str(folder("demo"))})
+    Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9], score=score).save(files / "plan.json")
+    flags = [
+        *("--lora-path", *loras, "--lora-scale", 0, "--plan", f"low={files / 'plan.json'}", "high=exact"),
+        *("--max-body-mb", 1, "--max-pixels", 128 * 128, "--max-steps", 500, "--max-outputs", 4),
+        *("--allowed-media-domains", sites.allowed.host),
+    ]
+    with Server(files, "demo", *flags) as server:
+        server.files = files
+        yield server

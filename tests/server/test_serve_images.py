@@ -1,0 +1,252 @@
+"""The image routes, through OpenAI's SDK, against stock diffusers."""
+
+import io
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import diffusers
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+import tiny
+from helpers import PROMPT, STANDARD_CALL, psnr, same, stock, stock_pipeline
+from loading import own_pipeline
+from serving import data_url, hanging_up, picture_of, png, refusal, wait_for
+
+ROUTE = "/v1/images/generations"
+QUICK = dict(seed=1, num_inference_steps=3)
+
+
+@pytest.fixture
+def expected(folder):
+    def run(seed=1, pipeline=diffusers.DiffusionPipeline, **call):
+        call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=3) | call
+        return stock(stock_pipeline(folder("demo"), pipeline), seed, **call)[0]
+
+    return run
+
+
+def generate(server, extra=None, **fields):
+    return server.client.images.generate(**{"prompt": PROMPT} | fields, extra_body=QUICK | (extra or {}))
+
+
+def first(reply):
+    return np.asarray(picture_of(reply.data[0]))
+
+
+def test_a_picture_is_stocks(pictures, expected):
+    reply = generate(pictures, model="demo", size="48x32")
+    assert same([first(reply)], [expected(width=48, height=32)])
+    assert (reply.size, reply.data[0].seed, reply.denoiser_calls_total, reply.warnings) == ("48x32", 1, 6, [])
+    assert reply.inference_time_s > 0 and reply.peak_memory_mb > 0
+
+
+def test_each_output_reports_the_seed_that_makes_it_again(pictures, expected):
+    reply = generate(pictures, {"seed": None}, n=3, response_format="url")
+    assert len({entry.seed for entry in reply.data}) == 3
+    for entry in reply.data:
+        assert entry.b64_json is None
+        assert psnr(Image.open(io.BytesIO(pictures.http.get(entry.url).content)), expected(entry.seed)) > 50
+
+
+def test_a_plain_request_leaves_the_disk_alone(pictures):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in pictures.state_dir.rglob("*")}
+
+    before = files()
+    generate(pictures)
+    assert files() == before
+
+
+@pytest.mark.parametrize("format", ["jpeg", "webp"])
+def test_formats_and_compression(format, pictures, expected):
+    fine, coarse = (
+        picture_of(generate(pictures, output_format=format, output_compression=q).data[0]) for q in (100, 0)
+    )
+    assert fine.format.lower() == format
+    assert psnr(fine, expected()) > max(30, psnr(coarse, expected()) + 5)
+
+
+def test_a_stream_has_progress_previews_and_the_same_picture(pictures, expected):
+    events = list(generate(pictures, {"progress": True, "num_inference_steps": 12}, stream=True, partial_images=4))
+    previews = [event for event in events if event.type == "image_generation.partial_image"]
+    steps = [event.step for event in events if event.type == "image_generation.progress"]
+    assert [event.partial_image_index for event in previews] == [0, 1, 2, 3]
+    assert steps == sorted(steps) and steps[0] < steps[-1] == 12
+    assert (events[-1].type, events[-1].seed, events[-1].denoiser_calls_computed) == (
+        "image_generation.completed",
+        1,
+        24,
+    )
+    openai.types.ImageGenPartialImageEvent.model_validate(previews[0].to_dict())
+    openai.types.ImageGenCompletedEvent.model_validate(events[-1].to_dict())
+    final = expected(num_inference_steps=12)
+    assert same([picture_of(events[-1])], [final])
+    assert psnr(picture_of(previews[-1]), final) > psnr(picture_of(previews[0]), final)
+
+
+def test_a_stream_has_only_what_was_asked_for(pictures):
+    events = generate(pictures, stream=True, n=2)
+    assert [(e.type, e.output_index, e.seed) for e in events] == [
+        ("image_generation.completed", i, 1 + i) for i in (0, 1)
+    ]
+
+
+def test_a_refused_stream_has_its_status(pictures):
+    with pytest.raises(openai.BadRequestError) as caught:
+        generate(pictures, stream=True, quality="hd")
+    assert caught.value.param == "quality"
+    assert "auto, exact, low, high" in caught.value.message
+
+
+def test_edits_by_upload_and_by_url(pictures, expected):
+    want = expected(pipeline=diffusers.FluxImg2ImgPipeline, image=tiny.GRADIENT, strength=0.7)
+    edit, extra = pictures.client.images.edit, QUICK | {"strength": 0.7}
+    for source in (
+        dict(image=png(tiny.GRADIENT)),
+        dict(image=[("../../escape.png", png(tiny.GRADIENT))]),
+        dict(images=[{"image_url": data_url(tiny.GRADIENT)}]),
+    ):
+        assert same([first(edit(prompt=PROMPT, extra_body=extra, **source))], [want])
+    assert not list(pictures.files.parent.rglob("escape.png"))
+    (event,) = edit(prompt=PROMPT, image=png(tiny.GRADIENT), stream=True, extra_body=extra)
+    assert event.type == "image_edit.completed" and same([picture_of(event)], [want])
+
+
+def test_a_mask_is_transparent_where_it_repaints(pictures, expected):
+    white = Image.new("L", (64, 64))
+    white.paste(255, (0, 0, 32, 64))
+    clear = Image.new("RGBA", (64, 64), "black")
+    clear.paste((0, 0, 0, 0), (0, 0, 32, 64))
+    want = expected(pipeline=diffusers.FluxInpaintPipeline, image=tiny.GRADIENT, mask_image=white)
+    edit = dict(prompt=PROMPT, image=png(tiny.GRADIENT))
+    assert same([first(pictures.client.images.edit(**edit, mask=png(clear), extra_body=QUICK))], [want])
+    peers = QUICK | {"mask_image": data_url(white)}
+    assert same([first(pictures.client.images.edit(**edit, extra_body=peers))], [want])
+
+
+def test_loras_by_name(pictures, expected, folder):
+    pipe = own_pipeline(folder("demo"))
+    for name in ("ink", "oil"):
+        pipe.load_lora_weights(pictures.files / f"{name}.safetensors", adapter_name=name)
+
+    def with_loras(**scales):
+        pipe.set_adapters(list(scales), list(scales.values()))
+        return stock(pipe, 1, **STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=3))[0]
+
+    ink, both = with_loras(ink=1), with_loras(ink=0.5, oil=-0.3)
+    assert psnr(ink, expected()) < 40 and psnr(ink, both) < 40
+    pair = [{"name": "ink", "scale": 0.5}, {"name": "oil", "scale": -0.3}]
+    assert psnr(first(generate(pictures, {"lora": {"name": "ink"}})), ink) > 60
+    assert psnr(first(generate(pictures, {"lora": pair})), both) > 60
+    form = {"prompt": PROMPT, **QUICK, "lora[][name]": ["ink", "oil"], "lora[][scale]": [0.5, -0.3]}
+    for fields in (form, {"prompt": PROMPT, **QUICK, "lora": json.dumps(pair)}):
+        reply = pictures.http.post(ROUTE, data=fields, files={"user": (None, "a form")})
+        assert psnr(first(openai.types.ImagesResponse(**reply.json())), both) > 60
+
+    try:
+        listed = pictures.http.post("/v1/set_lora", json={"lora_nickname": ["ink", "oil"], "strength": [0.5, -0.3]})
+        assert listed.json()["data"] == pictures.http.get("/v1/list_loras").json()["data"] == pair
+        assert psnr(first(generate(pictures)), both) > 60
+        assert same([first(generate(pictures, {"lora": []}))], [expected()])
+    finally:
+        pictures.http.post("/v1/set_lora", json={"lora_nickname": []})
+    assert same([first(generate(pictures))], [expected()])
+
+
+def test_quality_picks_a_plan_and_its_steps(pictures, expected, demo):
+    low = generate(pictures, {"num_inference_steps": None}, quality="low")
+    assert (low.num_inference_steps, low.denoiser_calls_computed, low.denoiser_calls_total) == (12, 8, 24)
+    local = demo.generate(PROMPT, seed=1, num_inference_steps=12, cache_plan=pictures.files / "plan.json")
+    assert psnr(first(low), local.images[0]) > 60
+    for quality in ("auto", "exact", "high"):
+        assert same([first(generate(pictures, quality=quality))], [expected()])
+    error = refusal(pictures.http.post(ROUTE, json={"prompt": PROMPT, "quality": "low", **QUICK}))
+    assert error["param"] == "quality" and "ask for 12 steps" in error["message"]
+
+
+def test_a_cache_for_each_request(pictures):
+    skipped = pictures.metric("denoiser_calls_total", how="skipped")
+    fast = generate(pictures, {"speedup": 2, "num_inference_steps": 10})
+    assert (fast.denoiser_calls_computed, fast.denoiser_calls_total) == (10, 20)
+    assert pictures.metric("denoiser_calls_total", how="skipped") == skipped + 10
+    settings = {"residual_diff_threshold": 10, "max_warmup_steps": 2}
+    cached = generate(pictures, {"cache_dit_params": settings, "num_inference_steps": 10})
+    assert cached.blocks_computed < cached.blocks_total / 2
+
+
+def test_sixteen_at_once_each_match_their_solo_run(pictures, expected):
+    calls = [dict(prompt=f"a {colour} ring", seed=i, num_inference_steps=4 + i % 3, true_cfg_scale=2 + i % 2)
+             for i, colour in enumerate(["red", "blue", "green", "white"] * 4)]  # fmt: skip
+    runs, batches = pictures.metric("batch_size_sum"), pictures.metric("batch_size_count")
+    with ThreadPoolExecutor(16) as pool:
+        replies = list(pool.map(lambda call: generate(pictures, call), calls))
+    assert all(psnr(first(reply), expected(**call)) >= 50 for reply, call in zip(replies, calls, strict=True))
+    assert pictures.metric("batch_size_sum") - runs > pictures.metric("batch_size_count") - batches
+    assert pictures.metric("embedding_cache_hits_total") > 0
+    assert pictures.metric("stage_seconds_count", stage="denoise") >= 16
+    assert pictures.metric("memory_bytes", kind="allocated") > 2**20
+
+
+def test_a_hundred_disconnects_leave_nothing_behind(pictures, expected):
+    def descriptors():
+        return pictures.worker.num_fds() + pictures.worker.parent().num_fds()
+
+    generate(pictures)
+    before, cancelled = descriptors(), pictures.metric("jobs_total", outcome="cancelled")
+    completed = pictures.metric("jobs_total", outcome="completed")
+
+    def leave(number):
+        body = {"prompt": PROMPT, "num_inference_steps": 500 if number % 4 else 1, "stream": number % 3 == 0}
+        with hanging_up(pictures, ROUTE, body):
+            time.sleep(random.Random(number).uniform(0, 0.15))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(leave, range(100)))
+    pictures.idle()
+    assert pictures.metric("jobs_total", outcome="cancelled") > cancelled
+    assert pictures.metric("jobs_total", outcome="completed") <= completed + 25
+    assert same([first(generate(pictures))], [expected()])
+    wait_for(lambda: descriptors() <= before, "descriptors to close")
+    assert "ERROR" not in pictures.log
+
+
+def test_a_repeated_key_gets_the_same_reply(pictures):
+    def send(prompt=PROMPT):
+        body = {"prompt": prompt, "num_inference_steps": 8}
+        return pictures.http.post(ROUTE, json=body, headers={"Idempotency-Key": "picture"})
+
+    completed = pictures.metric("jobs_total", outcome="completed")
+    with ThreadPoolExecutor(3) as pool:
+        replies = [reply.json() for reply in pool.map(send, [PROMPT] * 3)]
+    assert replies == [send().json()] * 3 and replies[0]["data"][0]["b64_json"]
+    assert pictures.metric("jobs_total", outcome="completed") == completed + 1
+    assert refusal(send("another"), 422)["param"] == "Idempotency-Key"
+
+
+def test_sleeping_and_waking(pictures, expected):
+    worker = pictures.worker
+    try:
+        assert pictures.http.post("/sleep").json() == {"status": "asleep"}
+        assert "/wake_up" in refusal(pictures.http.post(ROUTE, json={"prompt": PROMPT}), 503)["message"]
+    finally:
+        assert pictures.http.post("/wake_up").json() == {"status": "ok"}
+    assert same([first(generate(pictures))], [expected()])
+    assert pictures.worker == worker
+
+
+def test_the_model_says_what_it_takes(pictures):
+    (model,) = pictures.client.models.list()
+    assert model == pictures.client.models.retrieve("demo")
+    assert (model.output, model.takes_image, model.takes_mask) == ("picture", True, True)
+    assert STANDARD_CALL.items() <= model.fields.items()
+    assert [(plan["name"], plan["steps"]) for plan in model.plans] == [("low", 12), ("high", None)]
+    assert model.plans[0]["score"]["mean_psnr"] == 31
+    assert model.loras == [{"name": "ink", "scale": 0}, {"name": "oil", "scale": 0}]
+    assert model.limits["max_steps"] == 500
+    with pytest.raises(openai.NotFoundError):
+        pictures.client.models.retrieve("dall-e-3")

@@ -1,0 +1,228 @@
+"""Bad input, limits, and what a client may never reach or see."""
+
+import json
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+import pytest
+from openai.types import image_edit_params, image_generate_params, video_create_params
+from PIL import Image
+
+from impasto.server import bodies
+
+import tiny
+from helpers import PROMPT
+from serving import data_url, picture_of, png, refusal
+
+ROUTE, EDITS = "/v1/images/generations", "/v1/images/edits"
+QUICK = dict(prompt=PROMPT, seed=1, num_inference_steps=2)
+LARGE = Image.new("RGB", (129, 128))
+
+BAD = [
+    ({"num_inferense_steps": 3}, "num_inferense_steps", "did you mean num_inference_steps"),
+    ({"prompt": None}, "prompt", "required"),
+    ({"prompt": ["a", "b"]}, "prompt", "string"),
+    ({"prompt": "\ud800"}, "prompt", "UTF-8"),
+    ({"seed": 2**64}, "seed", "limit"),
+    ({"seed": True}, "seed", "number"),
+    ({"guidance_scale": float("nan")}, "guidance_scale", "finite"),
+    ({"num_inference_steps": 0}, "num_inference_steps", "1"),
+    ({"num_inference_steps": 501}, "num_inference_steps", "limit of 500"),
+    ({"n": 5}, "n", "limit of 4"),
+    ({"n": 10**6}, "n", "100"),
+    ({"size": "-32x64"}, "size", "WIDTHxHEIGHT"),
+    ({"size": "0x64"}, "size", "1"),
+    ({"size": "99999x99999"}, "size", "8192"),
+    ({"size": "256x128"}, "size", "limit of 16,384"),
+    ({"size": "64x64", "width": 64}, "width", "size"),
+    ({"priority": 6}, "priority", "5"),
+    ({"partial_images": 2}, "partial_images", "stream"),
+    ({"partial_images": 17, "stream": True}, "partial_images", "16"),
+    ({"stream": True, "response_format": "url"}, "response_format", "stream"),
+    ({"output_compression": 50}, "output_compression", "jpeg"),
+    ({"output_format": "svg"}, "output_format", "png"),
+    ({"background": "transparent"}, "background", "opaque"),
+    ({"style": "vivid"}, "style", "not supported"),
+    ({"guidance_scale_2": 2}, "guidance_scale_2", "does not take it"),
+    ({"quality": "low", "speedup": 2}, "speedup", "quality"),
+    ({"cache_dit_params": {"treshold": 1}}, "cache_dit_params", "treshold"),
+    ({"lora": "inc"}, "lora", "did you mean ink"),
+    ({"lora": ["ink", "ink"]}, "lora", "twice"),
+    ({"lora": {"name": "ink", "scale": 1000}}, "lora", "100"),
+    ({"diffusers_kwargs": {"height": 512}}, "height", "limit of 16,384"),
+    ({"diffusers_kwargs": {"sigmas": [0.5] * 501}, "num_inference_steps": None}, "num_inference_steps", "500"),
+    ({"diffusers_kwargs": {"num_images_per_prompt": 50}}, "diffusers_kwargs", "n does"),
+    ({"diffusers_kwargs": {"prompt": ["a"] * 50}, "prompt": None}, "diffusers_kwargs", "one text"),
+    ({"diffusers_kwargs": {"output_type": "latent"}}, "diffusers_kwargs", "set by the server"),
+    ({"diffusers_kwargs": {"callback_on_step_end": 1}}, "diffusers_kwargs", "set by the server"),
+    ({"diffusers_kwargs": {"latents": [0]}}, "diffusers_kwargs", "tensor"),
+    ({"diffusers_kwargs": {"ip_adapter_image": data_url(LARGE)}}, "diffusers_kwargs", "16,384 pixels"),
+    ({"diffusers_kwargs": json.loads('{"a":' * 20 + "1" + "}" * 20)}, "diffusers_kwargs", "nested"),
+]
+
+
+@pytest.mark.parametrize(("fields", "param", "words"), BAD, ids=[f"{n}-{row[1]}" for n, row in enumerate(BAD)])
+def test_a_bad_field_is_named(fields, param, words, pictures):
+    reply = pictures.http.post(ROUTE, content=json.dumps(QUICK | fields))
+    error = refusal(reply)
+    assert error["param"] == param and error["message"].startswith(f"{param}: ") and words in error["message"]
+    assert reply.headers["x-should-retry"] == "false"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (image_generate_params.ImageGenerateParamsStreaming, bodies.ImageGeneration),
+        (image_edit_params.ImageEditParamsStreaming, bodies.ImageEdit),
+        (video_create_params.VideoCreateParams, bodies.VideoCreation),
+    ],
+)
+def test_each_field_of_the_sdk_is_taken_or_refused_with_a_reason(theirs, ours):
+    assert theirs.__annotations__.keys() <= {*ours.model_fields, *ours.unsupported}
+
+
+def test_bodies_and_routes_that_make_no_sense(pictures):
+    post = pictures.http.post
+    for body in (b"{", b"[]", b"[" * 100_000, b"\xff\xfe\x00"):
+        assert "body" in refusal(post(ROUTE, content=body, headers={"Content-Type": "application/json"}))["message"]
+    for kind in ("multipart/form-data", "multipart/form-data; boundary=x"):
+        assert "form" in refusal(post(ROUTE, content=b"nonsense", headers={"Content-Type": kind}))["message"]
+    refusal(post(ROUTE, content=b"a", headers={"Content-Type": "text/csv"}), 415)
+    refusal(post("/v1/images/variations"), 404)
+    refusal(pictures.http.get(ROUTE), 405)
+    assert refusal(post(ROUTE, json=QUICK | {"model": "dall-e-3"}), 404)["param"] == "model"
+    assert ROUTE in refusal(post("/v1/videos", json=QUICK))["message"]
+    assert refusal(pictures.http.get("/v1/videos?limit=many"))["param"] == "limit"
+    assert refusal(post("/sleep?level=2"))["param"] == "level"
+    uneven = {"lora[][name]": ["ink", "oil"], "lora[][scale]": [2]}
+    assert refusal(post(ROUTE, data=QUICK | uneven))["param"] == "lora"
+
+
+def test_the_size_of_a_body_is_limited_however_it_comes(pictures):
+    for content in (bytes(2**20 + 1), iter([bytes(2**19)] * 3)):
+        assert "1 MB" in refusal(pictures.http.post(ROUTE, content=content), 413)["message"]
+
+
+@pytest.mark.parametrize(
+    ("files", "param", "words"),
+    [
+        ({"image": png(LARGE)}, "image", "16,384 pixels"),
+        ({"image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n"}, "image", "not a picture"),
+        ({"image": png(tiny.GRADIENT)[:60]}, "image", "cannot read"),
+        ({"image": png(tiny.GRADIENT), "mask": png(LARGE)}, "mask", "16,384 pixels"),
+        ({"mask": png(tiny.GRADIENT)}, "image", "required"),
+    ],
+    ids=["large", "postscript", "cut short", "large mask", "none"],
+)
+def test_bad_uploads(files, param, words, pictures):
+    error = refusal(pictures.http.post(EDITS, data=QUICK, files=files))
+    assert error["param"] == param and words in error["message"]
+
+
+def test_no_field_names_a_file_on_the_server(pictures):
+    picture, plan, lora = (str(pictures.files / name) for name in ("secret.png", "plan.json", "ink.safetensors"))
+    tiny.GRADIENT.save(picture)
+    attempts = [
+        (EDITS, {"image": picture}),
+        (EDITS, {"images": [{"image_url": f"file://{picture}"}]}),
+        (EDITS, {"image": data_url(tiny.GRADIENT), "mask": picture}),
+        *((ROUTE, {field: picture}) for field in ("image_path", "prompt_path", "output_file_path")),
+        *((ROUTE, {field: plan}) for field in ("quality", "cache_plan", "cache_dit_config", "cache_dit_params")),
+        *((ROUTE, {"lora": choice}) for choice in (lora, {"path": lora}, {"name": "x", "local_path": lora})),
+        *((ROUTE, {"diffusers_kwargs": {key: picture}}) for key in ("image", "image_path", "prompt_path", "video")),
+        (ROUTE, {"diffusers_kwargs": {"ip_adapter_image": [[picture]]}}),
+        (ROUTE, {"diffusers_kwargs": {"joint_attention_kwargs": {"a": [picture]}}}),
+    ]
+    for route, fields in attempts:
+        assert refusal(pictures.http.post(route, json=QUICK | fields))["param"] in fields, fields
+    assert refusal(pictures.http.post("/v1/set_lora", json={"lora_nickname": "x", "lora_path": lora}))["param"]
+    for path in ("/v1/images/..%2F..%2Fsecret.png/content", "/playground/..%2Fapp.py", "/v1/videos/%2E%2E/content"):
+        refusal(pictures.http.get(path), 404)
+
+
+def test_no_reply_shows_a_path(pictures, folder):
+    reply = pictures.client.images.generate(prompt=PROMPT, quality="low", extra_body={"lora": "ink"})
+    record = picture_of(reply.data[0]).info["impasto"]
+    assert json.loads(record)["seed"] == reply.data[0].seed
+    assert "fitted for lora" in reply.warnings[0]
+    for text in (record, str(reply.warnings), pictures.http.get("/v1/models").text):
+        assert pictures.files.name not in text and str(folder("demo")) not in text
+
+
+def test_urls_are_fetched_from_allowed_hosts_only(pictures, sites):
+    def edit(url):
+        return pictures.http.post(EDITS, json=QUICK | {"images": [{"image_url": url}]})
+
+    allowed, other = sites.allowed, sites.other
+    want = edit(data_url(tiny.GRADIENT)).json()["data"]
+    assert edit(f"{allowed.url}/picture").json()["data"] == want
+    assert edit(f"{allowed.url}/away?to=/picture").json()["data"] == want
+    for url in (
+        f"{other.url}/picture",
+        f"{allowed.url}/away?to={other.url}/picture",
+        f"http://{allowed.host}@{other.host}/picture",
+    ):
+        assert "--allowed-media-domains" in refusal(edit(url))["message"]
+    assert other.asked == []
+    for path, words in (("huge", "1 MB"), ("loop", "redirects"), ("missing", "404")):
+        assert words in refusal(edit(f"{allowed.url}/{path}"))["message"]
+
+
+def test_other_sites_pages_are_turned_away(pictures, sites):
+    def post(**headers):
+        return pictures.http.post(ROUTE, json=QUICK, headers={k.replace("_", "-"): v for k, v in headers.items()})
+
+    assert refusal(post(Origin=sites.other.url), 403)["code"] == "cross_origin"
+    assert refusal(post(Origin="null"), 403)["code"] == "cross_origin"
+    assert refusal(post(Sec_Fetch_Site="same-site"), 403)["code"] == "cross_origin"
+    rebound = f"site.invalid:{pictures.port}"
+    assert refusal(post(Host=rebound, Origin=f"http://{rebound}"), 403)["code"] == "unknown_host"
+    assert post(Origin=pictures.url).status_code == post(Host=f"localhost:{pictures.port}").status_code == 200
+
+
+def test_a_clients_text_stays_text(pictures):
+    forged = "\n2030-01-01 ERROR forged\x1b[2J<script>"
+    assert pictures.http.post(ROUTE, json=QUICK | {"prompt": forged * 50, "user": forged}).status_code == 200
+    reply = pictures.http.get(httpx.URL("/v1/videos/%0A2030-01-01%1B<script>"))
+    assert reply.headers["content-type"] == "application/json" and reply.headers["x-content-type-options"] == "nosniff"
+    assert "forged" in pictures.log
+    assert "\n2030" not in pictures.log and "\x1b" not in pictures.log
+
+
+def test_the_pages_need_nothing_from_elsewhere(pictures):
+    for path in ("/", "/docs"):
+        page = pictures.http.get(path)
+        assert page.headers["content-type"].startswith("text/html")
+        assert "default-src 'none'" in page.headers["content-security-policy"]
+        assert 'src="http' not in page.text and 'href="http' not in page.text
+    assert "cache_dit_params" in page.text
+    paths = pictures.http.get("/openapi.json").json()["paths"]
+    body = paths[EDITS]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
+    assert body["properties"].keys() == bodies.ImageEdit.model_fields.keys()
+    assert body["properties"]["priority"]["maximum"] == 5 and "$ref" not in json.dumps(body)
+
+
+def test_only_the_http_port_listens(pictures):
+    processes = [pictures.worker, pictures.worker.parent()]
+    sockets = [found for process in processes for found in process.net_connections("all")]
+    assert [tuple(s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN] == [("127.0.0.1", pictures.port)]
+    assert not [found for found in sockets if isinstance(found.laddr, str) and found.laddr]  # no named Unix socket
+    assert (pictures.state_dir.stat().st_mode & 0o077) == 0
+
+
+def test_the_http_process_does_not_import_torch():
+    code = "import sys, impasto.cli.main, impasto.server.serve; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_idle_means_no_work(pictures):
+    def ticks():
+        return sum(sum(process.cpu_times()[:2]) for process in (pictures.worker, pictures.worker.parent()))
+
+    pictures.idle()
+    before = ticks()
+    time.sleep(1)
+    assert ticks() - before < 0.035

@@ -1,0 +1,149 @@
+"""The video routes, on a tiny LTX-2, which makes sound too."""
+
+import io
+import json
+
+import av
+import diffusers
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+import tiny
+from helpers import psnr, stock, stock_pipeline
+from serving import Server, png, refusal, wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
+CALL = tiny.CALLS["ltx2"]
+GUIDED = {"spatio_temporal_guidance_blocks": CALL["spatio_temporal_guidance_blocks"]}
+EXTRA = dict(seed=1, num_inference_steps=4, num_frames=9, max_sequence_length=32, diffusers_kwargs=GUIDED)
+BODY = dict(prompt=CALL["prompt"], size="64x64", **EXTRA)
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    warmup = json.dumps(
+        {"diffusers_kwargs": {key: CALL[key] for key in CALL.keys() - {"prompt", "num_inference_steps"}}}
+    )
+    flags = ["--warmup-request", warmup, "--max-frames", 33, "--speedup", 2]
+    with Server(tmp_path_factory.mktemp("videos"), folder("ltx2"), *flags) as server:
+        yield server
+
+
+def create(server, extra=None, **fields):
+    fields = {"prompt": CALL["prompt"], "size": "64x64"} | fields
+    return server.client.videos.create(**fields, extra_body=EXTRA | (extra or {}))
+
+
+def done(server, video):
+    video = server.client.videos.poll(video.id, poll_interval_ms=20)
+    assert (video.status, video.progress, video.error) == ("completed", 100, None)
+    return video
+
+
+def frames_of(data):
+    with av.open(io.BytesIO(data)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def shows(data, frames, other):
+    """MP4 loses much of a random model's noise, so it is held against another clip as well."""
+    return psnr(frames_of(data), frames) > psnr(frames_of(data), other) + 2
+
+
+def test_a_video_from_creation_to_deletion(server, folder):
+    created = create(server, {"n": 2}, model=folder("ltx2").name)
+    assert (created.status in ("queued", "in_progress"), created.seed, created.size) == (True, 1, "64x64")
+    video = done(server, created)
+    assert (video.seconds, [output["seed"] for output in video.outputs]) == ("0.375", [1, 2])
+    openai.types.Video.model_validate(video.to_dict() | {"size": "720x1280"})  # the SDK knows only Sora's sizes
+    assert video.expires_at == video.completed_at + 24 * 3600
+
+    one, two = (stock(stock_pipeline(folder("ltx2")), seed, **CALL)[0] for seed in (1, 2))
+    data = server.client.videos.download_content(video.id).read()
+    assert shows(data, one, two) and shows(server.http.get(video.outputs[1]["url"]).content, two, one)
+    with av.open(io.BytesIO(data)) as container:
+        assert (container.streams.video[0].average_rate, len(container.streams.audio)) == (24, 1)
+        assert json.loads(container.metadata["comment"])["seed"] == 1
+    assert str(folder("ltx2").parent).encode() not in data
+    thumbnail = Image.open(io.BytesIO(server.client.videos.download_content(video.id, variant="thumbnail").read()))
+    assert psnr(thumbnail, one[0]) > psnr(thumbnail, two[0]) + 2
+    content = f"/v1/videos/{video.id}/content"
+    assert server.http.get(content, headers={"Range": "bytes=4-11"}).content == data[4:12]
+    assert refusal(server.http.get(content, params={"index": 2}))["param"] == "index"
+    assert refusal(server.http.get(content, params={"variant": "spritesheet"}))["param"] == "variant"
+
+    assert server.client.videos.delete(video.id).deleted
+    with pytest.raises(openai.NotFoundError):
+        server.client.videos.retrieve(video.id)
+    assert not list(server.state_dir.rglob(video.id)) and not list((server.state_dir / "job-scratch").iterdir())
+
+
+def test_from_a_picture(server, folder):
+    video = done(server, create(server, input_reference=png(tiny.GRADIENT)))
+    pipe = stock_pipeline(folder("ltx2"), diffusers.LTX2ImageToVideoPipeline)
+    want, other = (stock(pipe, 1, **CALL, image=image)[0] for image in (tiny.GRADIENT, Image.new("RGB", (64, 64))))
+    assert shows(server.client.videos.download_content(video.id).read(), want, other)
+
+
+def test_seconds_become_the_nearest_frame_count(server):
+    video = done(server, create(server, {"num_frames": None, "fps": 16}, seconds="1"))
+    assert (video.num_frames, video.fps, video.seconds) == (17, 16, "1.062")
+    assert len(frames_of(server.client.videos.download_content(video.id).read())) == 17
+
+
+def test_waiting_for_the_mp4_and_the_default_speed(server):
+    def calls(**fields):
+        reply = server.http.post("/v1/videos/sync", json=BODY | {"num_inference_steps": 6} | fields)
+        assert (reply.headers["content-type"], reply.headers["x-seed"]) == ("video/mp4", "1")
+        assert frames_of(reply.content).shape == (9, 64, 64, 3)
+        return int(reply.headers["x-denoiser-calls-computed"])
+
+    assert 2 * calls() == calls(quality="exact")
+    assert refusal(server.http.post("/v1/videos/sync", json=BODY | {"n": 2}))["param"] == "n"
+
+
+def test_progress_previews_and_a_delete_that_stops_the_work(server):
+    video = create(server, {"num_inference_steps": 1000, "partial_images": 16, "quality": "exact"})
+    running = wait_for(lambda: (now := server.client.videos.retrieve(video.id)).previews and now)
+    assert (running.status, running.steps, running.progress) == ("in_progress", 1000, running.step // 10)
+    content = f"/v1/videos/{video.id}/content"
+    assert Image.open(io.BytesIO(server.http.get(content, params={"variant": "preview"}).content)).size == (64, 64)
+    assert refusal(server.http.get(content), 409)["code"] == "not_ready"
+    done(server, create(server))  # a short job passes it
+    assert server.client.videos.retrieve(video.id).status == "in_progress"
+    calls = server.metric("batch_size_sum")
+    server.client.videos.delete(video.id)
+    server.idle()
+    assert server.metric("batch_size_sum") < calls + 500
+
+
+def test_pages_in_both_orders(server):
+    ids = [done(server, create(server, {"num_inference_steps": 2})).id for _ in range(3)]
+    newest = [video.id for video in server.client.videos.list(limit=2)]
+    assert newest[:3] == ids[::-1]
+    assert [video.id for video in server.client.videos.list(limit=1, order="asc")] == newest[::-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"num_frames": 10}, "num_frames", "try 9 or 17"),
+        ({"num_frames": 41}, "num_frames", "limit of 33"),
+        ({"num_frames": None, "seconds": "4"}, "seconds", "limit of 33"),
+        ({"seconds": "4"}, "num_frames", "seconds"),
+        ({"size": "65x64"}, "size", "try 64 or 96"),
+        ({"boundary_ratio": 0.5}, "boundary_ratio", "one transformer"),
+        ({"input_reference": {"file_id": "file-1"}}, "input_reference", "file_id"),
+    ],
+)
+def test_a_bad_job_is_refused_before_it_is_accepted(fields, param, words, server):
+    error = refusal(server.http.post("/v1/videos", json=BODY | fields))
+    assert error["param"] == param and words in error["message"]
+
+
+def test_a_folder_goes_by_its_last_name(server, folder):
+    (model,) = server.client.models.list()
+    assert (model.id, model.output, model.accelerated_by_default) == (folder("ltx2").name, "video with sound", True)
+    assert str(folder("ltx2").parent) not in model.to_json()
