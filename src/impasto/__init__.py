@@ -17,7 +17,7 @@ from impasto.version import __version__
 if TYPE_CHECKING:
     from impasto.cache.plan import Plan
     from impasto.engine.engine import Engine
-    from impasto.engine.job import Job, Progress
+    from impasto.engine.job import Job, Preview, Progress
     from impasto.graph.config import GraphConfig
     from impasto.graph.graph import Graph
     from impasto.request import Request
@@ -37,6 +37,7 @@ __all__ = [
     "ModelError",
     "OutputError",
     "Plan",
+    "Preview",
     "Progress",
     "Request",
     "RequestError",
@@ -52,6 +53,7 @@ _HOMES = {
     "GraphConfig": "graph.config",
     "Job": "engine.job",
     "Plan": "cache.plan",
+    "Preview": "engine.job",
     "Progress": "engine.job",
     "Request": "request",
     "Result": "result",
