@@ -9,7 +9,7 @@ from loading import load, made, own_pipeline, write_lora
 
 def encodings(engine):
     calls = []
-    for encoder in engine._model.text_encoders:
+    for encoder in engine._model.text_encoders.values():
         encoder.register_forward_hook(lambda *_: calls.append(None))
     return calls
 

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -18,10 +18,12 @@ from impasto.engine.admission import Admission
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, Work
 from impasto.engine.loop import DeviceLoop
+from impasto.engine.tape import Tape, tap
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, memory_mb, release_memory
 from impasto.models.embeddings import Embeddings
+from impasto.models.hollow import Part
 from impasto.models.model import Model, check_options
 from impasto.models.offload import Sleep
 from impasto.models.resolve import Call
@@ -49,9 +51,10 @@ def open_model(options: Mapping[str, Any]) -> Admission:
 class Engine:
     """A loaded model and the loop that runs it. Any number of threads may share one."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, part: Part | None = None) -> None:
+        """An engine with one `part` of the weights runs requests from tapes, and cannot warm up alone."""
         self.admission = admission
-        warmup = _warmup_call(admission)
+        warmup = None if part else warmup_call(admission)
         options = admission.checkpoint.options
         self._device = choose_device(options.device)
         self._loop = DeviceLoop(options.batching_max_size, self._device)
@@ -61,7 +64,9 @@ class Engine:
         self._awake = True
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            self._model = self._on_device(lambda: Model(admission.checkpoint, admission.loras.close()))
+            self._model = self._on_device(lambda: Model(admission.checkpoint, admission.loras.close(), part))
+            if part:
+                tap(self._model, part)
             if warmup:
                 self._warm_up(warmup)
         except BaseException:
@@ -98,7 +103,12 @@ class Engine:
         return self.submit_call(self.admission.admit({"prompt": prompt, **options}), priority, previews, listener)
 
     def submit_call(
-        self, call: Call, priority: int = 0, previews: int = 0, listener: Listener | None = None
+        self,
+        call: Call,
+        priority: int = 0,
+        previews: int = 0,
+        listener: Listener | None = None,
+        tapes: Sequence[Tape] = (),
     ) -> Job[Result]:
         _Handling.parse({"priority": priority, "previews": previews})
         if previews and listener is None:
@@ -107,7 +117,7 @@ class Engine:
             raise RequestError("this request makes no picture to preview; drop it", "previews")
         with self._state:
             model = self._awake_model()
-            job: Job[Result] = Job(lambda job: Generation(call, previews, model, job).parts(), self, listener)
+            job: Job[Result] = Job(lambda job: Generation(call, previews, model, job, tapes).parts(), self, listener)
             self._loop.add(job, priority, _kind(call.request))
         return job
 
@@ -206,7 +216,7 @@ def _kind(request: Request) -> Hashable:
     return size, int(steps / (speedup or 1)).bit_length() // 2
 
 
-def _warmup_call(admission: Admission) -> Call | None:
+def warmup_call(admission: Admission) -> Call | None:
     options = admission.checkpoint.options
     if options.warmup_request is None and not options.enable_torch_compile:
         return None

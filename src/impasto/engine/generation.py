@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from impasto.engine.meter import Meter, totals
 from impasto.engine.replay import Glimpse
 from impasto.engine.run import Run
 from impasto.engine.shortcuts import forecast_for
+from impasto.engine.tape import Tape
 from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
@@ -31,7 +33,9 @@ class _Output:
 
 
 class Generation:
-    def __init__(self, call: Call, previews: int, model: Model, job: Job[Result]) -> None:
+    def __init__(self, call: Call, previews: int, model: Model, job: Job[Result], tapes: Sequence[Tape] = ()) -> None:
+        """In a model that is split among processes, each output has a tape."""
+        self._tapes = tapes
         self._model = model
         self._call = call
         self._previews = previews
@@ -49,7 +53,7 @@ class Generation:
         model, request = self._model, self._requests[number]
         self._start = self._start or (time.perf_counter(), memory_mb(model.device))
         forecast, meter = forecast_for(request), Meter(model.device)
-        run = Run(model, self._call, request, forecast, meter)
+        run = Run(model, self._call, request, forecast, meter, tape=self._tapes[number] if self._tapes else None)
         run.seam.previews = self._previews
         media = yield from run.work(functools.partial(self._report, number), functools.partial(self._show, number))
         self._running.pop(number, None)

@@ -1,5 +1,6 @@
 """One call of a pipeline, for one output, paused wherever it needs the denoiser."""
 
+import functools
 import itertools
 import logging
 import re
@@ -18,6 +19,7 @@ from impasto.engine.meter import Meter
 from impasto.engine.replay import Glimpse, Replay
 from impasto.engine.seam import Seam
 from impasto.engine.shortcuts import block_cache_for
+from impasto.engine.tape import Handover, Tape, TapedSeam, playing
 from impasto.engine.view import Hooks, make_view
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models.devices import out_of_memory
@@ -37,8 +39,12 @@ class Run:
         forecast: Forecast | None,
         meter: Meter,
         glimpse: Glimpse | None = None,
+        tape: Tape | None = None,
     ) -> None:
-        """`request` is one of `call.request.outputs()`. With a `glimpse`, the run only decodes that."""
+        """`request` is one of `call.request.outputs()`. With a `glimpse`, the run only decodes that.
+
+        With a `tape`, it does one process's part, and gives no media unless that is the last.
+        """
         assert request.seed is not None
         self._model = model
         self._call = call
@@ -50,7 +56,10 @@ class Run:
             self._generator = call.arguments["generator"].clone_state()
         self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
-        self._hooks: Hooks = Replay(glimpse, self._ambient, self._generator) if glimpse else self.seam
+        if tape and tape.part == "decode":
+            glimpse = Glimpse({latent.shape: latent.to(model.device) for latent in tape.latents}, {})
+        hooks: Hooks = Replay(glimpse, self._ambient, self._generator) if glimpse else self.seam
+        self._tape, self._hooks = tape, TapedSeam(tape, hooks) if tape else hooks
 
     def work(
         self,
@@ -68,6 +77,10 @@ class Run:
                 if pipeline.dead:
                     media: Media = question
                     return media
+                if isinstance(question, Handover):
+                    self._check_latent()
+                    self._meter.end_run()
+                    return Media(warnings=self._warnings.messages)
                 if report:
                     report(self.seam.steps, self.seam.expected)
                 paused = time.perf_counter()
@@ -101,6 +114,7 @@ class Run:
     def _call_pipeline(self) -> Media:
         call, model = self._call, self._model
         self._meter.begin_run()
+        playing.set(self._tape)
         pipeline = model.pipeline_as(call.signature.pipeline_class)
         view = make_view(pipeline, model, call.scheduler_changes, self._hooks, self._encode)
         # Pipelines write into the dicts and lists that they are given.
@@ -115,15 +129,22 @@ class Run:
             output = view(**arguments)
         else:
             output = in_two_stages(view, model.upsampler, arguments, call.signature.defaults)
-        if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
-            raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
+        self._check_latent()
         media = read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, view)
         media.warnings += self._warnings.messages
         self._meter.end_run()
         return media
 
-    def _encode(self, encoder: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._model.embeddings.encode(encoder, self._ambient.state, args, kwargs)
+    def _check_latent(self) -> None:
+        if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
+            raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
+
+    def _encode(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        model, tape = self._model, self._tape
+        encode = functools.partial(
+            model.embeddings.encode, model.text_encoders[name], self._ambient.state, args, kwargs
+        )
+        return tape.call(name, tape.part == "encode", encode) if tape else encode()
 
     def _explain(self, error: Exception) -> ImpastoError:
         name, text = self._call.signature.name, one_line(error)

@@ -25,7 +25,7 @@ class Hooks(Protocol):
 def make_view(
     pipeline: Any, model: Model, scheduler_changes: dict[str, Any], hooks: Hooks, encode: Callable[..., Any]
 ) -> Any:
-    """`encode` is called in place of a text encoder, with that encoder and its arguments."""
+    """`encode` is called in place of a text encoder, with that encoder's name and its arguments."""
     made: dict[int, Any] = {}  # a combined pipeline shares its parts with the pipelines inside it
 
     def own(name: str, part: Any) -> Any:
@@ -40,10 +40,10 @@ def make_view(
             mine.__class__ = _stand_in(part.__class__)
             vars(mine)["_impasto"] = hooks, part, dict(vars(part))
             vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
-        elif any(part is encoder for encoder in model.text_encoders):
+        elif (encoder := next((key for key, found in model.text_encoders.items() if found is part), None)) is not None:
             mine = object.__new__(_relayed(part.__class__))
             object.__setattr__(mine, "__dict__", vars(part))
-            object.__setattr__(mine, "_relay", functools.partial(encode, part))
+            object.__setattr__(mine, "_relay", functools.partial(encode, encoder))
             object.__setattr__(mine, "_real", part)
         elif "scheduler" in name and callable(getattr(part, "step", None)):
             changed = name == "scheduler" and scheduler_changes

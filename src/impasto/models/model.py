@@ -14,6 +14,7 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.models.compile import check_compile, compile_denoiser
 from impasto.models.devices import DTYPES, choose_device, default_precision, release_memory
 from impasto.models.embeddings import Embeddings
+from impasto.models.hollow import Part, holds, keep_part, unloaded
 from impasto.models.lora import Lora
 from impasto.models.offload import Offload, Sleep, check_offload
 from impasto.models.parts import role_of
@@ -31,7 +32,8 @@ def check_options(checkpoint: Checkpoint) -> None:
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, loras: Sequence[Lora] = ()) -> None:
+    def __init__(self, checkpoint: Checkpoint, loras: Sequence[Lora] = (), part: Part | None = None) -> None:
+        """With a `part`, the other parts' components have shapes and no weights."""
         options = checkpoint.options
         self.checkpoint = checkpoint
         self.device = choose_device(options.device)
@@ -48,30 +50,35 @@ class Model:
                 dtype={"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision]),
                 variant=options.variant,
                 trust_remote_code=options.trust_remote_code,
-                **load_denoisers(checkpoint, DTYPES[self.precision]),
+                **(load_denoisers(checkpoint, DTYPES[self.precision]) if part in (None, "denoise") else {}),
+                **(unloaded(checkpoint, part, DTYPES[self.precision], self.device) if part else {}),
             )
             parts = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
-            modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
-            offload = self._place(modules)
+            modules = self.modules = {name: m for name, m in parts.items() if isinstance(m, torch.nn.Module)}
+            offload = self._place({name: m for name, m in modules.items() if not part or holds(part, name, type(m))})
+            if part:
+                keep_part(modules, part, self.device)
         for name in vaes:
             split_work(modules[name], options)
             clear_after_failure(modules[name])
             if self.vae_precision != self.precision:
                 cast_at_boundary(modules[name], DTYPES[self.vae_precision])
-        self.denoisers: list[Any] = [part for name, part in modules.items() if role_of(name, type(part)) == "denoiser"]
-        self.text_encoders = [part for name, part in modules.items() if role_of(name, type(part)) == "text encoder"]
+        self.denoisers: list[Any] = [m for name, m in modules.items() if role_of(name, type(m)) == "denoiser"]
+        self.text_encoders = {name: m for name, m in modules.items() if role_of(name, type(m)) == "text encoder"}
         self.embeddings = Embeddings(options.embedding_cache_mb)
         self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
         path = options.upsampler_path
         self.upsampler = load_upsampler(path, DTYPES[self.precision], self.device) if path else None
         self.adapters = Adapters(self.pipeline, modules, offload, self.device)
         self.adapters.preload(loras, options.enable_torch_compile)
-        for denoiser in self.denoisers:
+        for denoiser in self.denoisers if part in (None, "denoise") else ():
             if backend:
                 set_attention(denoiser, backend)
             if options.enable_torch_compile:
                 compile_denoiser(denoiser)
-        self._offload, self._modules = offload, [*modules.values(), *filter(None, [self.upsampler])]
+        self._offload = offload
+        self._held = [m for name, m in modules.items() if not part or holds(part, name, type(m))]
+        self._held += filter(None, [self.upsampler])
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
         record = {field: getattr(options, field) for field in RECORDED}
@@ -90,7 +97,7 @@ class Model:
 
     def sleep(self) -> Sleep:
         self._offload.release()
-        asleep = Sleep(self._modules, self.device)
+        asleep = Sleep(self._held, self.device)
         release_memory(self.device)
         return asleep
 

@@ -30,6 +30,7 @@ class Call:
     arguments: dict[str, Any]
     scheduler_changes: dict[str, Any]
     warnings: list[str]
+    asked: Request  # before the pipeline's defaults were filled in
 
 
 def resolve(request: Request, checkpoint: Checkpoint) -> Call:
@@ -71,7 +72,7 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
         raise RequestError(f"plus the number of outputs is over the limit of {MAX_SEED}; lower it", "seed")
     if "latents" in extras and (resolved.num_outputs_per_prompt or 1) > 1:
         warnings.append("latents: every output starts from these, whatever its seed")
-    return Call(resolved, signature, arguments, scheduler_changes, warnings)
+    return Call(resolved, signature, arguments, scheduler_changes, warnings, request)
 
 
 def _lift_extras(request: Request, signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Any diffusers model in three processes: text encoding, denoising and decoding."""

@@ -1,0 +1,52 @@
+"""The diffusion graph with an engine's face, so that whatever drives an engine can drive it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from impasto.engine.admission import Admission
+from impasto.engine.engine import warmup_call
+from impasto.engine.job import Listener, Progress
+from impasto.errors import RequestError
+from impasto.graph.builtin.diffusion.plain import plain_values, result_from
+from impasto.graph.graph import Graph
+from impasto.graph.handle import Chunk, Handle
+from impasto.models.resolve import Call
+from impasto.request import Request
+from impasto.result import Result
+
+
+class SplitJob:
+    def __init__(self, handle: Handle, request: Request) -> None:
+        self._handle = handle
+        self._request = request
+
+    def cancel(self) -> bool:
+        return self._handle.cancel()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        self._handle.add_done_callback(lambda _: callback(self))
+
+    def result(self) -> Result:
+        return result_from(self._handle.result(), self._request)
+
+
+class SplitEngine:
+    def __init__(self, admission: Admission, graph: Graph) -> None:
+        """`admission` is for the same model and options as the graph's stages."""
+        self.admission = admission
+        self.graph = graph
+        if warmup := warmup_call(admission):
+            self.submit_call(warmup).result()
+
+    def submit_call(
+        self, call: Call, priority: int = 0, previews: int = 0, listener: Listener | None = None
+    ) -> SplitJob:
+        if previews:
+            raise RequestError("a model that is split into stages gives no previews; drop it", "previews")
+
+        def hear(chunk: Chunk) -> None:
+            if listener:
+                listener(Progress(**chunk.data))
+
+        payload: dict[str, Any] = plain_values(call.asked.but(seed=call.request.seed)) | {"priority": priority}
+        return SplitJob(self.graph.submit(payload, listener=hear), call.request)

@@ -1,0 +1,52 @@
+"""Requests and results as plain data."""
+
+import io
+import os
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from impasto.errors import RequestError
+from impasto.request import Request, storable
+from impasto.result import Result
+from impasto.schema import Schema
+
+
+def plain_values(value: Any) -> Any:
+    """A request, with its pictures as PNG files in memory."""
+    if isinstance(value, Schema):
+        return plain_values(value.given())
+    if isinstance(value, dict):
+        return {key: plain_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_values(item) for item in value]
+    if isinstance(value, Image.Image):
+        value.save(file := io.BytesIO(), "TIFF" if value.mode in ("CMYK", "F") else "PNG", exif=value.getexif())
+        return file.getvalue()
+    if isinstance(value, torch.Generator):
+        raise RequestError("has been drawn from, and cannot go to other processes; give seed", "generator")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def plain_result(result: Result) -> dict[str, Any]:
+    return {field.name: getattr(result, field.name) for field in fields(result)} | {
+        "images": [np.asarray(image) for image in result.images],
+        "request": storable(result.request),
+        "requests": storable(result.requests),
+        "seeds": result.seeds,
+    }
+
+
+def result_from(data: dict[str, Any], asked: Request) -> Result:
+    """`asked` has what plain data could not carry back: the pictures, tensors and plan."""
+    kept = {field: getattr(asked, field) for field in ("image_path", "mask_path", "cache_plan")}
+
+    def request(values: dict[str, Any]) -> Request:
+        return asked.but(**{key: value for key, value in values.items() if key != "diffusers_kwargs"} | kept)
+
+    values = {field.name: data[field.name] for field in fields(Result)}
+    values["images"] = [Image.fromarray(pixels) for pixels in data["images"]]
+    return Result(**values | {"request": request(data["request"]), "requests": list(map(request, data["requests"]))})

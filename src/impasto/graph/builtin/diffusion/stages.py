@@ -1,0 +1,95 @@
+"""One part of a model as a stage: an engine that holds only that part's weights."""
+
+import queue
+import time
+from collections.abc import Generator
+from dataclasses import asdict, replace
+from typing import Any
+
+from impasto.errors import RequestError
+from impasto.graph.api import Context, stage
+from impasto.noise import hush_imports
+
+hush_imports()
+
+import diffusers
+import transformers
+
+from impasto.engine.engine import Engine, open_model
+from impasto.engine.tape import Tape
+from impasto.graph.builtin.diffusion.plain import plain_result, plain_values
+from impasto.models.devices import choose_device
+from impasto.models.hollow import Part
+from impasto.models.resolve import Call
+from impasto.request import CACHE_FIELDS
+from impasto.result import Result
+
+_CANCEL_SECONDS = 0.05  # how soon a waiting request notices a cancel
+
+
+class PartStage:
+    def __init__(self, model_path: str, part: Part, options: dict[str, Any], gpu_id: int | None = None) -> None:
+        diffusers.utils.logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()
+        placed = {} if gpu_id is None else {"device": f"cuda:{gpu_id}"}
+        self._part = part
+        self._engine = Engine(open_model(options | placed | {"model_path": model_path}), part)
+        self._device = choose_device(self._engine.admission.checkpoint.options.device)
+
+    @stage(concurrency=64)
+    def __call__(self, payload: Any, context: Context) -> Generator[dict[str, Any], None, dict[str, Any]]:
+        """The payload is a request's keywords, as for `Engine.submit`. The denoiser's stage yields its progress."""
+        if not isinstance(payload, dict):
+            raise RequestError("should be a map of a request's options, such as prompt and seed", "payload")
+        if self._part == "encode":
+            values = {key: value for key, value in payload.items() if key != "priority"}
+            payload = {"values": values, "priority": payload.get("priority", 0), "started": time.time()}
+        call = self._engine.admission.admit(payload["values"])
+        earlier = payload.get("tapes") or [{}] * len(call.request.outputs())
+        tapes = [Tape(self._part, self._device, **tape) for tape in earlier]
+        result = yield from self._run(call, payload["priority"], tapes, context)
+        warnings = list(dict.fromkeys([*payload.get("warnings", []), *result.warnings]))
+        metrics = self._metrics(payload.get("metrics", {}), result.metrics)
+        if self._part == "decode":
+            metrics |= {"total_duration_ms": (time.time() - payload["started"]) * 1000}
+            outputs = [output.but(**_caches(call)) for output in result.requests]
+            whole = replace(result, request=result.request.but(**_caches(call)), requests=outputs)
+            return plain_result(replace(whole, warnings=warnings, metrics=metrics))
+        values = plain_values(call.asked.but(seed=call.request.seed))
+        return payload | {
+            "values": values,
+            "tapes": [t.plain() for t in tapes],
+            "warnings": warnings,
+            "metrics": metrics,
+        }
+
+    def _run(
+        self, call: Call, priority: int, tapes: list[Tape], context: Context
+    ) -> Generator[dict[str, Any], None, Result]:
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        if self._part != "denoise":
+            call = replace(call, request=call.request.but(**dict.fromkeys(CACHE_FIELDS)))
+        job = self._engine.submit_call(call, priority, 0, events.put if self._part == "denoise" else None, tapes)
+        job.add_done_callback(events.put)
+        try:
+            while not context.cancelled.is_set():
+                try:
+                    event = events.get(timeout=_CANCEL_SECONDS)
+                except queue.Empty:
+                    continue
+                if event is job:
+                    break
+                yield asdict(event)
+        finally:
+            job.cancel()
+        job.warnings = []  # they travel with the result
+        return job.result()
+
+    def _metrics(self, earlier: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """The counts and the memory are the denoiser's, and each part's time is all that its process spent."""
+        stages = earlier.get("stages", {}) | {self._part: sum(own["stages"].values())}
+        return (earlier if self._part == "decode" else own) | {"stages": stages}
+
+
+def _caches(call: Call) -> dict[str, Any]:
+    return {field: getattr(call.request, field) for field in CACHE_FIELDS}
