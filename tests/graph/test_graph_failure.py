@@ -21,6 +21,7 @@ import psutil
 import pytest
 
 from impasto import CancelledError, GenerationError, Graph, RequestError
+from impasto.graph.inbox import Ended
 
 from graph_kit import LONG, gone, node, notes, pids, slots, until, until_idle
 
@@ -196,3 +197,13 @@ def test_an_idle_graph_never_wakes(base):
         tasks = [task for process in processes for task in Path(f"/proc/{process.pid}/task").iterdir()]
         tasks += [Path(f"/proc/self/task/{thread.native_id}") for thread in set(threading.enumerate()) - others]
         until(asleep)
+
+
+def test_the_memory_of_ended_requests_empties_when_none_is_in_flight():
+    ended = Ended(floor=1)
+    ended.add(3, floor=1)
+    assert [number in ended for number in (1, 2, 3, 4)] == [False, False, True, False]
+    ended.add(2, floor=4)  # these two ended on different threads, and are told out of order
+    ended.add(1, floor=2)
+    assert [number in ended for number in (1, 2, 3, 4)] == [True, True, True, False]
+    assert not ended._above

@@ -111,8 +111,8 @@ def test_concurrency_and_credits_bound_what_is_in_flight(diamond, tmp_path):
         stats = diamond.stats()
         return stats["left"]["running"], stats["left"]["queue"], stats["fork"]["count"] - before, stats["fork"]["queue"]
 
-    # Three are inside left, two wait on its credits, and fork holds a sixth. One of the rest is on its way to fork.
-    until(lambda: state() == (3, 2, 6, 5) and notes(tmp_path / "in") == 3)
+    # Three are inside left, two wait on its credits, and fork holds a sixth. The rest wait for fork.
+    until(lambda: state() == (3, 2, 6, 6) and notes(tmp_path / "in") == 3)
     (tmp_path / "go").touch()
     assert all(handle.result(LONG) for handle in handles)
     assert diamond.stats()["left"]["seconds"] > 0 < diamond.stats()["left"]["queue_seconds"]

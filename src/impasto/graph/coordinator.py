@@ -39,6 +39,7 @@ class Coordinator:
         self._next = 1
         self._flights: dict[int, _Flight] = {}
         self._backlog: dict[int, Packed] = {}  # not yet sent to any stage
+        self._feeding = False  # one more is on its way, or waits for a credit
         self._deadlines: dict[int, tuple[float, float]] = {}
         self._refusal: ImpastoError | None = None  # why it takes no more requests
         self._threads: list[threading.Thread] = []
@@ -49,7 +50,7 @@ class Coordinator:
 
     @property
     def backlog(self) -> int:
-        return len(self._backlog)
+        return len(self._backlog) + self._feeding
 
     def start(self, links: Mapping[str, SocketLink]) -> None:
         """Wait until every process is ready."""
@@ -171,6 +172,7 @@ class Coordinator:
                 return False
             number = next(iter(self._backlog))
             packed, flight = self._backlog.pop(number), self._flights[number]
+            self._feeding = True
         try:
             for name in (name for process in self.processes for name in process.wants_request):
                 self._links[name].send(Header("request", number, flight.handle.id), packed, flight.over)
@@ -179,6 +181,7 @@ class Coordinator:
             )
         except Exception as error:
             self.fail(number, error)
+        self._feeding = False
         return True
 
     def _watch_clock(self) -> None:
