@@ -25,6 +25,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/plans.py cifar-ddim
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/graph.py
+	$(BIN)/python benchmarks/voice.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes."

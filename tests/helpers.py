@@ -1,5 +1,6 @@
 import functools
 import threading
+import time
 from contextlib import contextmanager
 
 import diffusers
@@ -98,3 +99,12 @@ class Gate:
         if count == self.nth:
             self.reached.set()
             assert self.opened.wait(60)
+
+
+def idle_stats(graph):
+    """A graph's figures, once no stage holds an earlier request."""
+    deadline = time.monotonic() + 120
+    while any(each["held"] for each in graph.stats().values()):
+        assert time.monotonic() < deadline, graph.stats()
+        time.sleep(0.02)
+    return graph.stats()

@@ -14,7 +14,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_writes_a_picture(code, tmp_path, monkeypatch):
+def test_an_example_writes_a_picture_or_a_sound(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
-    assert list(tmp_path.rglob("*.png"))
+    assert [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.wav")]

@@ -53,11 +53,13 @@ Names = Annotated[list[str], BeforeValidator(_listed), AfterValidator(_distinct)
 Arguments = Annotated[dict[str, Any], AfterValidator(_plain)]
 Index = Annotated[Int, Field(ge=0)]
 Media = Annotated[frozenset[Literal["text", "image", "audio", "video"]], PlainSerializer(sorted)]
+Tasks = Annotated[frozenset[Literal["chat", "speech", "transcribe"]], PlainSerializer(sorted)]
 
 
 class Capabilities(Schema):
     """What a server may send to the graph, and ask of it."""
 
+    tasks: Tasks = frozenset()  # of the conversation contract
     inputs: Media = frozenset()
     outputs: Media = frozenset()
     voices: Names = Field(default_factory=list)

@@ -10,4 +10,10 @@ class Builtin:
 
 
 # A row reads: "name": Builtin("impasto.graph.builtin.module.Class", ("Architecture", "Alias")),
-BUILTINS: dict[str, Builtin] = {}
+BUILTINS: dict[str, Builtin] = {
+    "voice": Builtin("impasto.graph.builtin.voice.config.VoiceConfig"),
+    "qwen-omni": Builtin(
+        "impasto.graph.builtin.qwen_omni.config.QwenOmniConfig",
+        ("Qwen3OmniMoeForConditionalGeneration", "qwen3_omni_moe"),
+    ),
+}

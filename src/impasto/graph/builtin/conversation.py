@@ -1,0 +1,137 @@
+"""The conversation contract: what a graph that chats, speaks or transcribes is asked. docs/voice.md has the tables."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from impasto.errors import RequestError, suggestion
+from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
+from impasto.schema import Float, Int, Schema
+
+MAX_SECONDS = 4 * 3600
+DEFAULT_VOICE = "default"
+
+_REQUIRED = {"chat": "messages", "speech": "text", "transcribe": "audio"}
+_SPEECH_FIELDS = ("voice", "speed", "ref_audio", "ref_text")
+
+
+class Sound(Schema):
+    type: Literal["audio"] = "audio"
+    samples: Any
+    rate: Int = Field(ge=1000, le=768_000)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        samples = self.samples
+        if not (isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
+            raise ValueError("samples should be a float array with one dimension; mix it down to mono")
+        if self.seconds > MAX_SECONDS:
+            raise ValueError(f"the sound is over the limit of {MAX_SECONDS} seconds; send it in pieces")
+        if not np.isfinite(samples).all():
+            raise ValueError("the sound holds NaN or infinity; send samples from -1 to 1")
+        return self
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+
+class Picture(Schema):
+    type: Literal["image"]
+    pixels: Any
+
+    @field_validator("pixels")
+    @classmethod
+    def _check(cls, pixels: Any) -> Any:
+        if not (
+            isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.size
+        ):
+            raise ValueError("pixels should be a uint8 array of height x width x 3")
+        return pixels
+
+
+class Text(Schema):
+    type: Literal["text"]
+    text: str = Field(max_length=10 * MAX_PROMPT_CHARS)
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Message(Schema):
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[list[Annotated[Text | Sound | Picture, Field(discriminator="type")]], BeforeValidator(_as_parts)]
+
+
+class Conversation(Schema):
+    """One request. A field left at None takes the model's own default."""
+
+    task: Literal["chat", "speech", "transcribe"] = "chat"
+    messages: list[Message] | None = Field(None, min_length=1)
+    modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
+    text: str | None = Field(None, min_length=1, max_length=MAX_PROMPT_CHARS)
+    audio: Sound | None = None
+    voice: str | None = None
+    speed: Float | None = Field(None, ge=0.25, le=4)
+    language: str | None = None
+    prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARS)
+    timestamps: bool | None = None
+    ref_audio: Sound | None = None
+    ref_text: str | None = Field(None, max_length=MAX_PROMPT_CHARS)
+    max_tokens: Int | None = Field(None, ge=1, le=2**24)
+    temperature: Float | None = Field(None, ge=0, le=2)
+    top_p: Float | None = Field(None, ge=0, le=1)
+    stop: Annotated[list[str] | None, BeforeValidator(_as_list)] = Field(None, max_length=16)
+    seed: Int | None = Field(None, ge=0, le=MAX_SEED)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if getattr(self, _REQUIRED[self.task]) is None:
+            raise RequestError(f"is required for the task {self.task}; give it a value", _REQUIRED[self.task])
+        if self.stop and "" in self.stop:
+            raise RequestError("holds an empty text, which would end every reply at once; drop it", "stop")
+        return self
+
+    @property
+    def parts(self) -> list[Text | Sound | Picture]:
+        return [part for message in self.messages or () for part in message.content]
+
+    @property
+    def hears(self) -> bool:
+        return self.audio is not None or any(isinstance(part, Sound) for part in self.parts)
+
+    @property
+    def speaks(self) -> bool:
+        return self.task == "speech" or "audio" in (self.modalities or ())
+
+
+def admit(
+    payload: Any, tasks: Mapping[str, Collection[str]], inputs: Collection[str], voices: Collection[str]
+) -> Conversation:
+    """Check a request for a graph that applies the fields `tasks[task]`, and refuse all else by name."""
+    if not isinstance(payload, Mapping):
+        raise RequestError(f"a request is a dict with messages or a task, not {type(payload).__name__}")
+    request = Conversation.parse(payload)
+    if request.task not in tasks:
+        raise RequestError(f"this graph cannot do {request.task}; it does {', '.join(tasks)}", "task")
+    for field in request.given():
+        if field not in ("task", _REQUIRED[request.task], *tasks[request.task]):
+            raise RequestError(f"this graph cannot apply it to the task {request.task}; drop it", field)
+        if field in _SPEECH_FIELDS and not request.speaks:
+            raise RequestError("has no effect on a written reply; add audio to modalities, or drop it", field)
+    for part in request.parts:
+        if part.type not in inputs:
+            raise RequestError(f"this graph takes no {part.type}; send {' or '.join(inputs)}", "messages")
+    if request.speaks and not voices:
+        raise RequestError("this model makes no sound; ask for text alone", "modalities")
+    if request.voice is not None and request.voice not in voices:
+        hint = suggestion(request.voice, voices, f"the voices are {', '.join(voices)}")
+        raise RequestError(f"there is no voice {request.voice}; {hint}", "voice")
+    return request

@@ -1,0 +1,1 @@
+"""Qwen3-Omni: its thinker, talker and code2wav as streaming stages."""

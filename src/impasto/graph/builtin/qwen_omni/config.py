@@ -1,0 +1,78 @@
+"""The qwen-omni graph's options and shape."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from impasto.errors import RequestError, one_line
+from impasto.files import read_json
+from impasto.graph.builtin import ends
+from impasto.graph.builtin.conversation import DEFAULT_VOICE
+from impasto.graph.config import GraphConfig
+from impasto.options import Precision
+from impasto.schema import Int
+
+_STAGES = "impasto.graph.builtin.qwen_omni.stages"
+
+
+class QwenOmniConfig(GraphConfig):
+    architecture: ClassVar[str | None] = "Qwen3OmniMoeForConditionalGeneration"
+    architecture_aliases: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe",)
+    roles: ClassVar[Mapping[str, str]] = {name: name for name in ("thinker", "talker", "code2wav")}
+
+    precision: Precision | None = Field(None, description="of all three models")
+    max_seq_len: Int | None = Field(None, ge=2, description="tokens in a conversation, with its reply")
+
+    def build(self) -> dict[str, Any]:
+        voices = self._voices()
+        thinker = self._stage(
+            "thinker",
+            next="reply",
+            stream_to=["reply", "talker"] if voices else ["reply"],
+            relay=ends.RUNS_AHEAD,
+            runtime={"max_seq_len": self.max_seq_len},
+            runtime_arg_map={"max_seq_len": "max_seq_len"},
+        )
+        follows = {"can_accept_stream_before_payload": True}
+        speech = [
+            self._stage("talker", next="code2wav", stream_to="code2wav", relay={"credits": 64}, **follows),
+            self._stage("code2wav", next="reply", **follows),
+        ]
+        first, last = (["thinker", "talker"], ["thinker", "code2wav"]) if voices else (["thinker"], ["thinker"])
+        stages = [
+            ends.intake_stage(f"{_STAGES}.intake", {"voices": voices}, first, process="thinker"),
+            thinker,
+            *(speech if voices else ()),
+            ends.reply_stage(last, process="thinker"),
+        ]
+        inputs, outputs = ["text", "image", "audio"], ["text", "audio"] if voices else ["text"]
+        capabilities = {"tasks": ["chat"], "inputs": inputs, "outputs": outputs, "voices": voices}
+        return {"stages": stages, "capabilities": capabilities}
+
+    def _stage(self, name: str, **fields: Any) -> dict[str, Any]:
+        return {"name": name, "factory": f"{_STAGES}.{name}", "factory_args": {"precision": self.precision}, **fields}
+
+    def _voices(self) -> list[str]:
+        """None if the checkpoint has no talker."""
+        if not self.model_path:
+            raise RequestError("is required; give a Qwen3-Omni checkpoint's folder or hub id", "model_path")
+        settings = read_json(_config_file(self.model_path), "model_path")
+        if not isinstance(settings, dict) or settings.get("model_type") not in self.architecture_aliases:
+            raise RequestError(f"{self.model_path} is not a Qwen3-Omni checkpoint; give one", "model_path")
+        speakers = (settings.get("talker_config") or {}).get("speaker_id")
+        return [DEFAULT_VOICE, *speakers] if speakers and settings.get("enable_audio_output", True) else []
+
+
+def _config_file(model_path: str) -> Path:
+    if os.path.isdir(folder := os.path.expanduser(model_path)):
+        return Path(folder, "config.json")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model_path, "config.json"))
+    except Exception as error:
+        cause = f"{model_path} is no folder, and its config.json cannot be fetched ({one_line(error, 120)})"
+        raise RequestError(f"{cause}; check the name", "model_path") from error

@@ -1,0 +1,73 @@
+"""Piper's voices. Piper is under the GPL, so it comes only with the speech extra."""
+
+import importlib.util
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from impasto.errors import ModelError, RequestError, one_line
+from impasto.graph.builtin.sound import Samples
+from impasto.graph.builtin.voice.sentences import speakable
+
+_REPOSITORY = "rhasspy/piper-voices"
+_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
+
+
+def require_piper() -> None:
+    if not all(importlib.util.find_spec(name) for name in ("piper", "onnxruntime")):
+        raise ModelError("the voice graph speaks with Piper, which is not installed; pip install 'impasto[speech]'")
+
+
+def voice_name(source: str) -> str:
+    return Path(source).name.removesuffix(".onnx")
+
+
+class Voice:
+    """`source` is a voice's name, such as en_US-ljspeech-medium, or an .onnx file with its .onnx.json beside it."""
+
+    def __init__(self, source: str, threads: int) -> None:
+        require_piper()
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
+        import onnxruntime
+        import piper
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other stages want the cores
+        try:
+            weights, settings = _files(source)
+            config = piper.PiperConfig.from_dict(json.loads(settings.read_bytes()))
+            session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            cure = f"give a name from {_REPOSITORY}, or an .onnx file with its .onnx.json"
+            raise ModelError(f"cannot load the voice {source} ({one_line(error)}); {cure}") from error
+        self._voice = piper.PiperVoice(session, config)
+        self.rate: int = config.sample_rate
+        self._language: str = config.espeak_voice.split("-")[0]
+        list(self.say("Ready."))  # warms up
+
+    def require(self, language: str) -> None:
+        if re.split("[-_]", language.lower())[0] != self._language:
+            raise RequestError(f"this voice speaks {self._language}, not {language}; choose another voice", "language")
+
+    def say(self, text: str, speed: float = 1.0) -> Iterator[Samples]:
+        from piper import SynthesisConfig
+
+        text = speakable(text)
+        if any(character.isalnum() for character in text):
+            config = SynthesisConfig(length_scale=self._voice.config.length_scale / speed)
+            for chunk in self._voice.synthesize(text, config):
+                yield chunk.audio_float_array
+
+
+def _files(source: str) -> tuple[Path, Path]:
+    if not (name := _NAME.fullmatch(source)):
+        weights = Path(source).expanduser()
+        return weights, weights.with_name(f"{weights.name}.json")
+    from huggingface_hub import hf_hub_download
+
+    locale, language, speaker, quality = name.groups()
+    stem = f"{language}/{locale}/{speaker}/{quality}/{source}.onnx"
+    return Path(hf_hub_download(_REPOSITORY, stem)), Path(hf_hub_download(_REPOSITORY, f"{stem}.json"))
