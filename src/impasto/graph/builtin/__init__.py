@@ -9,5 +9,11 @@ class Builtin:
     architectures: tuple[str, ...] = ()  # of the checkpoints that pick it, aliases included
 
 
-# A row reads: "name": Builtin("impasto.graph.builtin.module.Class", ("Architecture", "Alias")),
-BUILTINS: dict[str, Builtin] = {}
+BUILTINS: dict[str, Builtin] = {
+    "diffusion": Builtin("impasto.graph.builtin.diffusion.config.DiffusionConfig"),
+    "voice": Builtin("impasto.graph.builtin.voice.config.VoiceConfig"),
+    "qwen-omni": Builtin(
+        "impasto.graph.builtin.qwen_omni.config.QwenOmniConfig",
+        ("Qwen3OmniMoeForConditionalGeneration", "qwen3_omni_moe"),
+    ),
+}

@@ -50,3 +50,9 @@ class SplitEngine:
 
         payload: dict[str, Any] = plain_values(call.asked.but(seed=call.request.seed)) | {"priority": priority}
         return SplitJob(self.graph.submit(payload, listener=hear), call.request)
+
+    def stats(self) -> dict[str, Any]:
+        """As an engine's, from the stages that are up."""
+        own = {name: stage.get("own", {}) for name, stage in self.graph.stats().items()}
+        sizes = {int(size): count for size, count in own["denoise"].get("batch_sizes", {}).items()}
+        return dict(own["denoise"], batch_sizes=sizes, embedding_cache=own["encode"].get("embedding_cache"))

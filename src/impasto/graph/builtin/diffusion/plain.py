@@ -49,4 +49,5 @@ def result_from(data: dict[str, Any], asked: Request) -> Result:
 
     values = {field.name: data[field.name] for field in fields(Result)}
     values["images"] = [Image.fromarray(pixels) for pixels in data["images"]]
-    return Result(**values | {"request": request(data["request"]), "requests": list(map(request, data["requests"]))})
+    values["request"], values["requests"] = request(data["request"]), list(map(request, data["requests"]))
+    return Result(**values)

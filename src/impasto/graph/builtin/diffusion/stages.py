@@ -6,17 +6,13 @@ from collections.abc import Generator
 from dataclasses import asdict, replace
 from typing import Any
 
-from impasto.errors import RequestError
-from impasto.graph.api import Context, stage
-from impasto.noise import hush_imports
-
-hush_imports()
-
 import diffusers
 import transformers
 
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.tape import Tape
+from impasto.errors import RequestError
+from impasto.graph.api import Context, stage
 from impasto.graph.builtin.diffusion.plain import plain_result, plain_values
 from impasto.models.devices import choose_device
 from impasto.models.hollow import Part
@@ -56,12 +52,15 @@ class PartStage:
             whole = replace(result, request=result.request.but(**_caches(call)), requests=outputs)
             return plain_result(replace(whole, warnings=warnings, metrics=metrics))
         values = plain_values(call.asked.but(seed=call.request.seed))
-        return payload | {
+        return dict(payload) | {
             "values": values,
             "tapes": [t.plain() for t in tapes],
             "warnings": warnings,
             "metrics": metrics,
         }
+
+    def stats(self) -> dict[str, Any]:
+        return self._engine.stats()
 
     def _run(
         self, call: Call, priority: int, tapes: list[Tape], context: Context
