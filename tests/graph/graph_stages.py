@@ -123,6 +123,15 @@ class Batcher:
         ]
 
 
+class Boastful:
+    def __call__(self, payload):
+        yield payload
+        return payload
+
+    def stats(self):
+        return {"served": 2**64}
+
+
 def fragile(flag):
     if Path(flag).exists():
         raise OSError("the weights\nare gone")

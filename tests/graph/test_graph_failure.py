@@ -1,5 +1,6 @@
 """Killed processes, leaks, privacy and idleness."""
 
+import asyncio
 import json
 import os
 import pickle
@@ -69,6 +70,64 @@ def test_a_killed_stage_fails_its_requests_restarts_and_leaks_nothing(base, tmp_
         children = pids(graph).values()
     assert all(map(gone, children)) and not list(base.iterdir())
     until(lambda: me.num_fds() <= before[0] and set(threading.enumerate()) <= before[1] and slots(me.pid) <= before[2])
+
+
+def test_a_killed_stage_spares_the_requests_that_had_passed_it_or_left_it_out(base, tmp_path):
+    stages = [
+        node("a", next=["left", "right"], route_fn="by_route"),
+        node("left", "counter", {"concurrency": 4}, stream_to=["right"]),
+        node("right", "doubler", {"concurrency": 4}),
+    ]
+    with load(base, stages) as graph:
+        payload = {"count": 9, "pause": str(tmp_path / "go")}
+        spared, cancelled, inside = (graph.submit(payload | way) for way in [{"route": "left"}] * 2 + [{}])
+        flights = graph._coordinator._flights.values()
+        until(lambda: [flight.passed for flight in flights] == [{"a", "right"}, {"a", "right"}, {"a"}])
+        cancelled.cancel()
+        os.kill(pids(graph)["right"], signal.SIGKILL)
+        with pytest.raises(GenerationError, match="stage right was killed"):
+            inside.result(LONG)
+        os.kill(pids(graph)["a"], signal.SIGKILL)
+        until(lambda: graph.stats()["a"]["restarts"] and graph.healthy)
+        (tmp_path / "go").touch()
+        assert spared.result(LONG) == {"left": payload | {"route": "left", "trail": ["a"]}}
+        assert graph.run({"count": 3}, timeout=LONG)["right"]["total"] == 3
+        until_idle(graph)
+        assert graph.stats()["right"]["count"] == 1  # their late chunks started nothing in the new process
+
+
+def test_neither_a_listener_nor_a_stages_figures_can_take_the_graph_down(base):
+    def listener(chunk):
+        raise asyncio.CancelledError
+
+    with load(base, [node("a", "Boastful")]) as graph:
+        with pytest.raises(asyncio.CancelledError):
+            graph.submit(1, listener=listener, timeout=LONG).result()
+        assert graph.run(2, timeout=LONG) == 2
+        stats = graph.stats()["a"]
+        assert (list(stats["own"]), stats["restarts"]) == (["error"], 0)
+
+
+SCRIPT = """
+import os, impasto
+
+def shouter():
+    return str.upper
+
+depth = os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "."
+if {condition}:
+    with impasto.Graph.load(dict(stages=[dict(name="a", factory=shouter, terminal=True)])) as graph:
+        print(graph.run("hello"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "said"), [("__name__ == '__main__'", "HELLO\n"), ("len(depth) < 4", "do that under `if __name__")]
+)
+def test_a_script_may_hold_its_own_stages_and_never_starts_graphs_without_end(condition, said, tmp_path):
+    (tmp_path / "app.py").write_text(SCRIPT.format(condition=condition))
+    done = subprocess.run([sys.executable, tmp_path / "app.py"], capture_output=True, text=True, timeout=LONG)
+    assert said in done.stdout + done.stderr
 
 
 def test_aborts_fill_no_memory(base):

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -196,7 +197,7 @@ def test_a_batch_takes_what_waits_and_only_a_culprit_fails(tmp_path):
 def test_settings_reach_the_factory_and_the_process(monkeypatch):
     monkeypatch.setenv("ALREADY", "mine")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(6), raising=False)
+    monkeypatch.setattr("impasto.graph.plan._cores", lambda: 6)
     runtime = {"max_seq_len": 64, "video_fps": 2.5, "sglang_server_args": {"mem_fraction_static": 0.4}}
     mapping = {"max_seq_len": "length", "video_fps": "rate"}
     config = {
@@ -208,7 +209,7 @@ def test_settings_reach_the_factory_and_the_process(monkeypatch):
         "runtime_overrides": {"b": {"y": 2}},
     }
     with Graph.load(config, model_path="org/model", b_memory_fraction=0.5, runtime_overrides={"b": {"z": 3}}) as graph:
-        handle = graph.submit({"n": 1})
+        handle = graph.submit(UserDict(n=1))  # as a tokenizer's output is
         seen = handle.result(LONG)
     mapped = {"length": 64, "rate": 2.5, "mem_fraction_static": 0.4, "fraction": 0.5}
     assert seen["args"] == {"model_path": "org/model", "device": "cpu", "x": 1, "y": 2, "z": 3, **mapped}

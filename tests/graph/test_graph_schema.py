@@ -22,6 +22,16 @@ from graph_kit import node
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture
+def quota(monkeypatch, tmp_path):
+    """Nine cores, and the file in which a container could limit them."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(9), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("impasto.graph.plan._CPU_QUOTA", file := tmp_path / "cpu.max")
+    file.write_text("max 100000\n")
+    return file
+
+
 def share(fraction):
     return {"resources": {"total_gpu_memory_fraction": fraction}}
 
@@ -138,8 +148,22 @@ def test_yaml_json_and_python_agree_and_survive_a_round_trip(tmp_path):
         assert load_config(source).to_dict() == config.to_dict()
 
 
-def test_the_plan_follows_process_names_fusing_and_ranks(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(9), raising=False)
+def test_cores_go_by_weight_within_a_containers_quota(quota):
+    def threads(graph, **overrides):
+        return {process.name: process.threads for process in make_plan(load_config(graph, **overrides)).processes}
+
+    assert threads("voice") == {"chat": 5, "listen": 2, "speak": 2}
+    assert threads(chain(env_defaults={"OMP_NUM_THREADS": 7})) == {"a": 7, "b": 7}
+    quota.write_text("350000 100000\n")
+    assert threads(chain()) == {"a": 2, "b": 2}
+
+
+def test_a_variable_may_be_written_as_yamls_false():
+    config = load_config(chain(env_defaults=yaml.safe_load("TOKENIZERS_PARALLELISM: false")))
+    assert config.env_defaults == {"TOKENIZERS_PARALLELISM": "false"}
+
+
+def test_the_plan_follows_process_names_fusing_and_ranks(quota):
     config = stages(
         node("a", next="b", gpu=0, runtime=share(0.1), process="front"),
         node("b", next="c", gpu=0, runtime=share(0.2), process="other"),
@@ -266,6 +290,9 @@ def test_check_plans_for_absent_gpus_and_calls_no_factory(cli, tmp_path):
     [
         (stages(node("a", "absent")), "stages.a.factory: cannot import graph_stages.absent"),
         (chain({"route_fn": "absent.f"}), "stages.a.route_fn: cannot import"),
+        (chain({"route_fn": "graph_stages.merge"}), "route_fn: is called with (request_id, output), but takes"),
+        (chain({"project_payload": {"b": "graph_stages.by_route"}}), "project_payload: is called with (payload)"),
+        (stages(node("a", "mark_left")), "takes a payload, so it is a stage"),
         (chain(terminal_stages_fn="absent.f"), "terminal_stages_fn: cannot import"),
         (stages(node("a", "sized", {"sise": 1})), "takes no sise; did you mean size?"),
         (stages(node("a", "report")), "needs model_path"),

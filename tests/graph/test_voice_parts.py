@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from impasto import CancelledError, GenerationError, ModelError, RequestError
+from impasto import CancelledError, GenerationError, ImpastoWarning, ModelError, RequestError
 from impasto.graph.builtin.conversation import Conversation
 from impasto.graph.builtin.sound import resample
 from impasto.graph.builtin.tokens import Reply, Sampling, seeded
@@ -77,6 +77,12 @@ def test_requests_that_join_and_leave_at_any_token_equal_generate(chat, tiny_cha
     assert texts == [stock(tiny_chat, prompt, length) for prompt, length in zip(PROMPTS, lengths, strict=True)]
     assert max(chat.batches) == 4
     assert len(chat.batches) < sum(lengths) / 2
+
+
+def test_a_model_says_when_it_leaves_a_gpu_unused(tiny_chat, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.warns(ImpastoWarning, match="loading on the CPU; to use the GPU"):
+        Chat(tiny_chat)
 
 
 def test_sixteen_threads_each_get_their_own_sampling_and_seed(chat):

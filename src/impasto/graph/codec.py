@@ -1,6 +1,7 @@
 """Payloads as MessagePack with their tensors set apart. Nothing is pickled, so decoding runs no code."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,7 @@ def unpack(body: bytes, found: list[Any]) -> Any:
 def _split(value: Any, found: list[Any], place: str) -> Any:
     if type(value) in _SCALARS:
         return value
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         if odd := [key for key in value if type(key) not in _SCALARS]:
             raise NotPlainError(f"{place} has a key of type {type(odd[0]).__name__}; use text or numbers as keys")
         return {k: v if type(v) in _SCALARS else _split(v, found, f"{place}[{k!r}]") for k, v in value.items()}

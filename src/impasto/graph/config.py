@@ -16,7 +16,9 @@ from impasto.schema import Schema
 
 
 def _text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value) if type(value) in (int, float) else value
+    if type(value) in (int, float, bool):  # YAML reads these for what was meant as text
+        return str(value).lower()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 Text = Annotated[str, BeforeValidator(_text)]
@@ -38,6 +40,7 @@ class GraphConfig(Schema):
     architecture: ClassVar[str | None] = None  # as in a checkpoint's config.json
     architecture_aliases: ClassVar[tuple[str, ...]] = ()
     roles: ClassVar[Mapping[str, str]] = {}  # the stage that plays each role
+    core_weights: ClassVar[Mapping[str, float]] = {}  # a stage's claim on the cores, where it is not 1
 
     model_path: Text | None = None
     stages: list[StageConfig] = Field(default_factory=list)

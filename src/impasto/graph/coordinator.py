@@ -23,6 +23,7 @@ class _Flight:
     named: bool  # terminal_stages_fn chose them, so each must answer
     results: dict[str, Any] = field(default_factory=dict)
     heard: set[str] = field(default_factory=set)
+    passed: set[str] = field(default_factory=set)  # the stages that have sent all that they will for it
     over: threading.Event = field(default_factory=threading.Event)
 
 
@@ -117,19 +118,23 @@ class Coordinator:
     def fail(self, number: int, error: BaseException) -> None:
         self._end(number, error if isinstance(error, ImpastoError) else GenerationError(one_line(error)))
 
-    def floor(self) -> int:
-        """Every request below this number is over."""
+    def passed(self, number: int, stage: str) -> None:
+        if flight := self._flights.get(number):
+            flight.passed.add(stage)
+
+    def first_unsent(self) -> int:
         with self._lock:
-            return next(iter(self._flights), self._next)
+            return next(iter(self._backlog), self._next)
 
     def process_ready(self) -> None:
         with self._lock:
             self._changed.notify_all()
 
-    def process_died(self, error: ImpastoError) -> None:
-        """Any request that was sent may have lost a message with it. The others wait for the restart."""
+    def process_died(self, stages: list[str], error: ImpastoError) -> None:
+        """A request that was sent may have lost a message with it, unless it had passed all of its stages."""
         with self._lock:
-            numbers = [number for number in self._flights if number not in self._backlog]
+            sent = {number: flight for number, flight in self._flights.items() if number not in self._backlog}
+            numbers = [number for number, flight in sent.items() if not flight.passed.issuperset(stages)]
         for number in numbers:
             self._end(number, error)
 
@@ -152,7 +157,7 @@ class Coordinator:
                 return False
             self._backlog.pop(number, None)
             self._deadlines.pop(number, None)
-            floor = self.floor()
+            floor = next(iter(self._flights), self._next)  # every request below it is over
         flight.over.set()
         for process in self.processes:
             process.tell("drop", number, floor)

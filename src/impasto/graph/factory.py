@@ -13,6 +13,13 @@ from impasto.graph.hooks import import_hook
 from impasto.graph.spec import StageSpec
 
 Function = Callable[..., Any]
+_HOOKS = {
+    "route_fn": ("request_id", "output"),
+    "wait_for_fn": ("request_id", "from_stage", "payload"),
+    "merge_fn": ("payloads",),
+    "stream_done_to_fn": ("request_id", "output"),
+    "project_payload": ("payload",),
+}
 
 
 @dataclass(frozen=True)
@@ -35,11 +42,26 @@ class Built:
 def import_code(spec: StageSpec, folder: Path | None = None) -> Code:
     field = f"stages.{spec.name}"
     factory = import_hook(spec.factory, f"{field}.factory", folder)
-    return Code(
+    code = Code(
         functools.partial(factory, **_arguments(spec, factory)),
         {name: import_hook(path, f"{field}.{name}", folder) for name, path in spec.hooks.items()},
         {name: import_hook(path, f"{field}.project_payload", folder) for name, path in spec.projections.items()},
     )
+    for name, hook in code.hooks.items():
+        _check_hook(hook, name, field)
+    for hook in code.projections.values():
+        _check_hook(hook, "project_payload", field)
+    return code
+
+
+def _check_hook(hook: Function, name: str, owner: str) -> None:
+    try:
+        inspect.signature(hook).bind(*_HOOKS[name])
+    except TypeError:
+        cause = f"is called with ({', '.join(_HOOKS[name])}), but takes {inspect.signature(hook)}"
+        raise RequestError(f"{cause}; change its parameters", f"{owner}.{name}") from None
+    except ValueError:  # some built-in functions have no signature
+        pass
 
 
 def build(spec: StageSpec, code: Code) -> Built:
@@ -96,6 +118,9 @@ def _arguments(spec: StageSpec, factory: Function) -> dict[str, Any]:
         if name not in named and not takes_any:
             hint = suggestion(name, named, f"it takes {', '.join(named) or 'nothing'}")
             raise RequestError(f"{spec.factory} takes no {name}; {hint}", f"{field}.factory_args")
+    if "payload" in named and "payload" not in arguments:
+        cause = f"{spec.factory} takes a payload, so it is a stage"
+        raise RequestError(f"{cause}; name a function that returns it", f"{field}.factory")
     if missing := ", ".join(
         name for name, each in named.items() if each.default is each.empty and name not in arguments
     ):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
@@ -11,12 +12,23 @@ from impasto.schema import Float, Int, Schema, UserPath
 
 def _hook(value: Any) -> Any:
     if callable(value) and hasattr(value, "__qualname__"):
-        if value.__module__ == "__main__" or "<" in value.__qualname__:
-            raise ValueError(f"other processes cannot import {value.__qualname__}; put it at the top of a module")
-        return f"{value.__module__}.{value.__qualname__}"
+        module = _main_module() if value.__module__ == "__main__" else value.__module__
+        if not module or "<" in value.__qualname__:
+            cure = "define it at the top level of a file with a name like my_stages.py"
+            raise ValueError(f"other processes cannot import {value.__qualname__}; {cure}")
+        return f"{module}.{value.__qualname__}"
     if not isinstance(value, str) or not re.fullmatch(r"\w+(\.\w+)*[.:]\w+(\.\w+)*", value):
         raise ValueError(f"{value!r} is not an import path; write it like my_module.my_function")
     return value
+
+
+def _main_module() -> str | None:
+    """The name by which another process can import the running script."""
+    main = sys.modules["__main__"]
+    if main.__spec__:
+        return None if main.__spec__.name == "__main__" else main.__spec__.name
+    name = os.path.basename(getattr(main, "__file__", "")).removesuffix(".py")
+    return name if name.isidentifier() and getattr(main, "__file__", "").endswith(".py") else None
 
 
 def _name(value: str) -> str:

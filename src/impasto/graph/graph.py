@@ -16,7 +16,7 @@ from impasto.graph.config import GraphConfig
 from impasto.graph.coordinator import Coordinator
 from impasto.graph.folder import SocketFolder
 from impasto.graph.handle import Chunk, Handle
-from impasto.graph.hooks import chosen, import_hook
+from impasto.graph.hooks import chosen, import_hook, importing
 from impasto.graph.link import Hello, SocketLink
 from impasto.graph.load import Source, load_config
 from impasto.graph.plan import ProcessPlan, make_plan
@@ -37,6 +37,8 @@ class Graph:
         return cls(load_config(source, **overrides))
 
     def __init__(self, config: GraphConfig) -> None:
+        if importing.get():  # its stages would import that module again, and so on without end
+            raise RequestError('a stage\'s module starts a graph; do that under `if __name__ == "__main__":`')
         self.config, self.plan = config, make_plan(config)
         if refusals := unsupported(config):
             raise refusals[0]

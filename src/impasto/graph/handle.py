@@ -92,7 +92,7 @@ class Handle:
                 with self._listening:
                     if not self._over:
                         self._listener(chunk)
-            except Exception as error:
+            except BaseException as error:  # even asyncio's CancelledError must not take the edge's thread down
                 self._end(error)
         ack()
 

@@ -6,22 +6,27 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
 
 from impasto.errors import GenerationError, RequestError, one_line
 
 _IMPORTING = threading.RLock()
+importing: ContextVar[bool] = ContextVar("importing", default=False)  # this thread is inside a hook's module
 
 
 def import_hook(path: str, field: str, folder: Path | None = None) -> Callable[..., Any]:
     """`path` is `module.name` or `module:name`. A module in `folder` comes first."""
+    token = importing.set(True)
     try:
         with _beside(folder, path.replace(":", ".").partition(".")[0]):
             hook = pkgutil.resolve_name(path)
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {one_line(error)}"
         raise RequestError(f"cannot import {path} ({cause}); correct the path or the module", field) from error
+    finally:
+        importing.reset(token)
     if not callable(hook):
         raise RequestError(f"{path} is a {type(hook).__name__}; name a function", field)
     return cast(Callable[..., Any], hook)

@@ -1,7 +1,10 @@
 """Placement: which stages share a process, and what each takes of the GPUs and the cores."""
 
+import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from impasto.errors import RequestError, one_line
@@ -11,6 +14,7 @@ from impasto.graph.hooks import import_hook
 from impasto.graph.spec import CLIENT, RelaySpec, StageSpec
 
 _HOOKS = ("route_fn", "wait_for_fn", "merge_fn", "stream_done_to_fn")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,14 @@ class PlacementPlan:
 def make_plan(config: GraphConfig) -> PlacementPlan:
     """Needs no GPU, and imports nothing but the placement policy."""
     ranks = [(name, stages, rank) for name, stages in _groups(config).items() for rank in range(stages[0].tp_size)]
-    each, spare = divmod(_cores(), len(ranks))
+    threads = _threads(config, [stages for _, stages, _ in ranks])
     processes = [
         ProcessPlan(
             name=f"{name}[{rank}]" if stages[0].tp_size > 1 else name,
             stages=[stage.name for stage in stages],
             tp_rank=rank,
             gpus=_shares(stages, rank),
-            threads=max(1, each + (index < spare)),
+            threads=threads[index],
         )
         for index, (name, stages, rank) in enumerate(ranks)
     ]
@@ -55,8 +59,23 @@ def make_plan(config: GraphConfig) -> PlacementPlan:
     return plan
 
 
+def _threads(config: GraphConfig, processes: list[list[StageConfig]]) -> list[int]:
+    """Each process has one, and each further core goes to the one with the most weight for what it has."""
+    if (given := (config.env_defaults | dict(os.environ)).get("OMP_NUM_THREADS", "")).isdecimal():
+        return [int(given)] * len(processes)
+    weights = [max(config.core_weights.get(stage.name, 1) for stage in stages) for stages in processes]
+    threads = [1] * len(processes)
+    for _ in range(_cores() - len(processes)):
+        threads[max(range(len(threads)), key=lambda index: weights[index] / threads[index])] += 1
+    return threads
+
+
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container sees all of its host's cores, however few it may use
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def _fraction(stage: StageConfig) -> float | None:

@@ -22,10 +22,11 @@ _GRACE_SECONDS = 2
 
 
 class Owner(Protocol):
-    def floor(self) -> int: ...
+    def first_unsent(self) -> int: ...
+    def passed(self, number: int, stage: str) -> None: ...
     def fail(self, number: int, error: BaseException) -> None: ...
     def process_ready(self) -> None: ...
-    def process_died(self, error: ImpastoError) -> None: ...
+    def process_died(self, stages: list[str], error: ImpastoError) -> None: ...
     def process_lost(self, error: ImpastoError) -> None: ...
 
 
@@ -99,7 +100,8 @@ class StageProcess:
             failures = 0 if self._started else failures + 1
             if self._started:
                 self._restarts += 1
-                self._owner.process_died(GenerationError(f"{who} {ending}, and is restarting; send the request again"))
+                death = GenerationError(f"{who} {ending}, and is restarting; send the request again")
+                self._owner.process_died(self.stages, death)
             elif not self._restarts or failures == _STARTS:
                 self._owner.process_lost(self._fault or ModelError(f"{who} could not start: its process {ending}"))
                 return
@@ -108,7 +110,8 @@ class StageProcess:
         """One life of the process."""
         ours, theirs = map(wire.blocking, socket.socketpair())
         orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        orders.put(msgspec.Raw(msgspec.msgpack.encode((self._spec, self._owner.floor()))))
+        # A request that was sent before this life has either failed, or needs nothing more from it.
+        orders.put(msgspec.Raw(msgspec.msgpack.encode((self._spec, self._owner.first_unsent()))))
         with ours:
             with theirs, self._changed:
                 if self._stopping.is_set():
@@ -146,6 +149,8 @@ class StageProcess:
                     with self._changed:
                         self._stats, self._answered = details[0], max(self._answered, details[1])
                         self._changed.notify_all()
+                elif kind == "passed":
+                    self._owner.passed(*details)
                 elif kind == "failed":
                     self._owner.fail(details[0], _error(details[1], GenerationError))
                 elif kind == "ready":

@@ -19,7 +19,7 @@ from impasto.graph.outbox import Outbox
 from impasto.graph.spec import CLIENT, COUNTERS, StageSpec
 from impasto.graph.visit import Visit
 
-Report = Callable[[str, int, BaseException], None]
+Report = Callable[[str, int, BaseException | None], None]  # a request failed in a stage, or passed it
 
 
 class Runner:
@@ -34,7 +34,7 @@ class Runner:
     def deliver(self, source: str, header: Header, value: Any, ack: Ack) -> None:
         try:
             if left_out := self._inbox.add(source, header, value, ack):
-                self.outbox.skip(left_out)
+                self._skip(left_out)
             elif header.kind in ("skip", "cut", "unused"):
                 self.outbox.wake()
         except BaseException as error:
@@ -49,10 +49,10 @@ class Runner:
         self.outbox.wake()
 
     def stats(self) -> dict[str, Any]:
-        own = {}
+        own: dict[str, Any] = {}
         if callable(report := getattr(self.built.call, "stats", None)):
             try:
-                own = {"own": msgspec.to_builtins(report())}
+                own = {"own": msgspec.Raw(msgspec.msgpack.encode(report()))}
             except Exception as error:  # which must not take the control channel down
                 own = {"own": {"error": one_line(error)}}
         return {**self._counters, **self._inbox.gauges(), **own}
@@ -81,11 +81,16 @@ class Runner:
         self._inbox.finish(visit)
         if visit.cancelled.is_set():
             if not visit.failed and visit.number not in self._ended:  # left out, and the request goes on
-                self.outbox.skip(visit)
+                self._skip(visit)
         elif isinstance(output, BaseException):
             self.fail(visit.number, output)
         else:
             self.outbox.output(visit, output)
+            self._report(self.spec.name, visit.number, None)
+
+    def _skip(self, visit: Visit) -> None:
+        self.outbox.skip(visit)
+        self._report(self.spec.name, visit.number, None)
 
     def _call(self, visit: Visit) -> Any:
         context = self._context(visit)

@@ -87,9 +87,12 @@ class Worker:
             return LocalLink(stage.name, neighbour, stage.relay, fused=target == stage.fused_to)
         return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay))
 
-    def _report(self, stage: str, number: int, error: BaseException) -> None:
-        self._tell("failed", number, _failure(f"stage {stage} failed", error))
-        traceback.clear_frames(error.__traceback__)
+    def _report(self, stage: str, number: int, error: BaseException | None) -> None:
+        if error is None:
+            self._tell("passed", number, stage)
+        else:
+            self._tell("failed", number, _failure(f"stage {stage} failed", error))
+            traceback.clear_frames(error.__traceback__)
 
     def _tell(self, *message: Any) -> None:
         with self._writing, suppress(OSError):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import psutil
 import torch
 import transformers
 
-from impasto.errors import ImpastoError, ModelError, RequestError, one_line
+from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError, one_line
 from impasto.models.devices import DTYPES, choose_device, default_precision
 from impasto.options import Precision
 
@@ -43,6 +44,9 @@ def load(kind: Any, name: str, device: str, precision: Precision | None, **optio
     place = choose_device(str(device))
     if precision is not None and precision not in DTYPES:
         raise RequestError(f"should be one of {', '.join(DTYPES)}, not {precision}", "precision")
+    if place.type == "cpu" and torch.cuda.device_count():
+        cure = "to use the GPU, give its stage one with ROLE_gpu"
+        warnings.warn(f"{name} is loading on the CPU; {cure}", ImpastoWarning, stacklevel=1)
     dtype = DTYPES[precision or default_precision(place, weight_bytes=0)]
     with loading(name), hushed():
         model, report = kind.from_pretrained(

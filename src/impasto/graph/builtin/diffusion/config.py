@@ -16,6 +16,7 @@ PARTS = ("encode", "denoise", "decode")
 
 class DiffusionConfig(GraphConfig):
     roles: ClassVar[Mapping[str, str]] = {part: part for part in PARTS}
+    core_weights: ClassVar[Mapping[str, float]] = {"denoise": 4}
 
     options: Arguments = Field(default_factory=dict, description="the load, cache and LoRA options of an engine")
 

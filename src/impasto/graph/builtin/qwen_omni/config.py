@@ -22,6 +22,7 @@ class QwenOmniConfig(GraphConfig):
     architecture: ClassVar[str | None] = "Qwen3OmniMoeForConditionalGeneration"
     architecture_aliases: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe",)
     roles: ClassVar[Mapping[str, str]] = {name: name for name in ("thinker", "talker", "code2wav")}
+    core_weights: ClassVar[Mapping[str, float]] = {"thinker": 2}
 
     precision: Precision | None = Field(None, description="of all three models")
     max_seq_len: Int | None = Field(None, ge=2, description="tokens in a conversation, with its reply")

@@ -19,6 +19,7 @@ _STAGES = "impasto.graph.builtin.voice.stages"
 
 class VoiceConfig(GraphConfig):
     roles: ClassVar[Mapping[str, str]] = {name: name for name in ("listen", "chat", "speak")}
+    core_weights: ClassVar[Mapping[str, float]] = {"chat": 2}
 
     model_path: Text | None = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="the chat model")
     speech_to_text: Text = Field("openai/whisper-tiny", description="a Whisper model")
