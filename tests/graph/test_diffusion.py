@@ -4,8 +4,11 @@ import os
 import signal
 import threading
 
+import diffusers
 import numpy as np
+import psutil
 import pytest
+import torch
 from test_own_code import OWN_LOOP, own_model  # noqa: F401 (a fixture)
 
 from impasto import GenerationError, Graph, RequestError
@@ -15,6 +18,7 @@ from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
 from impasto.graph.builtin.diffusion.plain import plain_values, result_from
 from impasto.graph.builtin.diffusion.stages import PartStage
+from impasto.request import storable
 
 import tiny
 from graph_kit import pids, until, until_idle
@@ -78,6 +82,27 @@ def test_pictures_plans_and_batches(graph, demo):
     assert max(engine.stats()["batch_sizes"]) > 1
 
 
+def test_a_request_reads_its_files_once(graph, demo, tmp_path):
+    files = {name: tmp_path / f"{name}.png" for name in ("image_path", "mask_path")} | {"prompt_path": tmp_path / "p"}
+    tiny.GRADIENT.save(files["image_path"])
+    tiny.GRADIENT.rotate(90).save(files["mask_path"])
+    files["prompt_path"].write_text("a large red ring on sand")
+    request = dict(seed=1, num_inference_steps=8) | {name: str(file) for name, file in files.items()}
+    expected = demo.generate(**request)
+    decode = psutil.Process(pids(graph)["decode"])
+    decode.suspend()
+    try:
+        handle = graph.submit(request)
+        next(iter(handle))
+        for file in files.values():
+            file.unlink()
+    finally:
+        decode.resume()
+    result = handle.result()
+    assert same(result["images"], arrays(expected))
+    assert result["request"] == storable(expected.request)
+
+
 def test_a_bad_request_a_cancel_and_a_killed_stage(graph):
     fresh = graph.run(QUICK)["images"]
     with pytest.raises(RequestError, match="num_inference_steps"):
@@ -96,6 +121,24 @@ def test_every_kind_of_pipeline(family, folder, engine):
     request = dict(seed=1, speedup=2, diffusers_kwargs=tiny.ALL_CALLS[family] | dict(num_inference_steps=6))
     expected = engine(family).generate(**request)
     assert same(arrays(result_from(through_stages(folder(family), request), expected.request)), arrays(expected))
+
+
+def test_a_controlnet_runs_with_the_denoiser(folder, tmp_path):
+    parts = own_pipeline(folder("sd")).components
+    controlnet = diffusers.ControlNetModel.from_unet(parts["unet"], conditioning_embedding_out_channels=(4,) * 4)
+    for weight in controlnet.parameters():  # many start at zero, which would hide it
+        weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+    pipe = diffusers.StableDiffusionControlNetPipeline(**parts, controlnet=controlnet, requires_safety_checker=False)
+    pipe.save_pretrained(tmp_path)
+    call = tiny.CALLS["sd"] | dict(image=tiny.GRADIENT)
+    assert same(through_stages(tmp_path, dict(seed=1, diffusers_kwargs=call))["images"], stock(pipe, 1, **call))
+
+
+def test_stand_ins_are_made_without_a_warning(folder, monkeypatch):
+    logged = []
+    monkeypatch.setattr(diffusers.models.modeling_utils.logger, "warning", logged.append)
+    PartStage(str(folder("sd")), "encode", CPU)._engine.close()
+    assert not logged
 
 
 def test_each_stage_holds_only_its_own_weights(folder):

@@ -85,6 +85,15 @@ def test_a_model_says_when_it_leaves_a_gpu_unused(tiny_chat, monkeypatch):
         Chat(tiny_chat)
 
 
+def test_samples_that_were_never_scaled_are_refused():
+    def parse(peak):
+        return Conversation.parse({"task": "transcribe", "audio": {"samples": np.array([0, peak]), "rate": 16000}})
+
+    assert parse(-1.5).hears
+    with pytest.raises(RequestError, match="a sample reaches 32768; scale them"):
+        parse(-32768.0)
+
+
 def test_sixteen_threads_each_get_their_own_sampling_and_seed(chat):
     def ask(index):
         return whole(start(chat, PROMPTS[0], seed=index, temperature=0.8 + index / 20, top_p=1 - index / 100))

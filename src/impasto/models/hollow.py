@@ -33,7 +33,7 @@ def unloaded(checkpoint: Checkpoint, part: Part, dtype: torch.dtype, device: tor
         part_class = class_of(checkpoint, name)
         large = role_of(name, part_class) not in (None, "VAE")
         if large and not holds(part, name, part_class) and (shape := skeleton(checkpoint, name)) is not None:
-            found[name] = shape.to(dtype).eval()
+            found[name] = torch.nn.Module.to(shape, dtype).eval()  # diffusers' own `to` warns of every cast
             _hollow(shape, device)
     return found
 

@@ -13,6 +13,7 @@ from impasto.schema import Float, Int, Schema
 MAX_SECONDS = 4 * 3600
 DEFAULT_VOICE = "default"
 
+_LOUDEST = 16  # decoders and mixers overshoot 1, but beyond this the samples are unscaled integers
 _REQUIRED = {"chat": "messages", "speech": "text", "transcribe": "audio"}
 _SPEECH_FIELDS = ("voice", "speed", "ref_audio", "ref_text")
 
@@ -31,6 +32,8 @@ class Sound(Schema):
             raise ValueError(f"the sound is over the limit of {MAX_SECONDS} seconds; send it in pieces")
         if not np.isfinite(samples).all():
             raise ValueError("the sound holds NaN or infinity; send samples from -1 to 1")
+        if samples.size and (peak := max(samples.max(), -samples.min())) > _LOUDEST:
+            raise ValueError(f"a sample reaches {peak:g}; scale them to lie from -1 to 1")
         return self
 
     @property

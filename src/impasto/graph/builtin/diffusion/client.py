@@ -7,7 +7,7 @@ from impasto.engine.admission import Admission
 from impasto.engine.engine import warmup_call
 from impasto.engine.job import Listener, Progress
 from impasto.errors import RequestError
-from impasto.graph.builtin.diffusion.plain import plain_values, result_from
+from impasto.graph.builtin.diffusion.plain import result_from, sealed
 from impasto.graph.graph import Graph
 from impasto.graph.handle import Chunk, Handle
 from impasto.models.resolve import Call
@@ -48,7 +48,7 @@ class SplitEngine:
             if listener:
                 listener(Progress(**chunk.data))
 
-        payload: dict[str, Any] = plain_values(call.asked.but(seed=call.request.seed)) | {"priority": priority}
+        payload = sealed(call) | {"priority": priority}
         return SplitJob(self.graph.submit(payload, listener=hear), call.request)
 
     def stats(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import io
 import os
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from impasto.errors import RequestError
+from impasto.models.resolve import Call
 from impasto.request import Request, storable
 from impasto.result import Result
 from impasto.schema import Schema
@@ -29,6 +31,24 @@ def plain_values(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         raise RequestError("has been drawn from, and cannot go to other processes; give seed", "generator")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def sealed(call: Call) -> dict[str, Any]:
+    """A call's keywords for the next process, with its seed and its files' contents, as the files may change."""
+    values = call.asked.but(seed=call.request.seed).given()
+    if values.pop("prompt_path", None):
+        values["prompt"] = call.request.prompt
+    if extras := values.get("diffusers_kwargs"):
+        pictures = {key: _contents(value) for key, value in extras.items() if key.endswith(("image", "images"))}
+        values["diffusers_kwargs"] = extras | pictures
+    values |= {field: _contents(values[field]) for field in ("image_path", "mask_path") if field in values}
+    return dict(plain_values(values))
+
+
+def _contents(source: Any) -> Any:
+    if isinstance(source, list):
+        return list(map(_contents, source))
+    return Path(source).expanduser().read_bytes() if isinstance(source, str | os.PathLike) else source
 
 
 def plain_result(result: Result) -> dict[str, Any]:

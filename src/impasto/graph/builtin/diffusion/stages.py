@@ -13,14 +13,15 @@ from impasto.engine.engine import Engine, open_model
 from impasto.engine.tape import Tape
 from impasto.errors import RequestError
 from impasto.graph.api import Context, stage
-from impasto.graph.builtin.diffusion.plain import plain_result, plain_values
+from impasto.graph.builtin.diffusion.plain import plain_result, sealed
 from impasto.models.devices import choose_device
 from impasto.models.hollow import Part
 from impasto.models.resolve import Call
-from impasto.request import CACHE_FIELDS
+from impasto.request import CACHE_FIELDS, storable
 from impasto.result import Result
 
 _CANCEL_SECONDS = 0.05  # how soon a waiting request notices a cancel
+_NAME_FILES = ("image_path", "mask_path", "diffusers_kwargs")  # the result gives these as they were asked
 
 
 class PartStage:
@@ -41,6 +42,9 @@ class PartStage:
             values = {key: value for key, value in payload.items() if key != "priority"}
             payload = {"values": values, "priority": payload.get("priority", 0), "started": time.time()}
         call = self._engine.admission.admit(payload["values"])
+        if self._part == "encode":
+            named = {key: value for key, value in storable(call.request).items() if key in _NAME_FILES}
+            payload |= {"values": sealed(call), "named": named}
         earlier = payload.get("tapes") or [{}] * len(call.request.outputs())
         tapes = [Tape(self._part, self._device, **tape) for tape in earlier]
         result = yield from self._run(call, payload["priority"], tapes, context)
@@ -50,14 +54,11 @@ class PartStage:
             metrics |= {"total_duration_ms": (time.time() - payload["started"]) * 1000}
             outputs = [output.but(**_caches(call)) for output in result.requests]
             whole = replace(result, request=result.request.but(**_caches(call)), requests=outputs)
-            return plain_result(replace(whole, warnings=warnings, metrics=metrics))
-        values = plain_values(call.asked.but(seed=call.request.seed))
-        return dict(payload) | {
-            "values": values,
-            "tapes": [t.plain() for t in tapes],
-            "warnings": warnings,
-            "metrics": metrics,
-        }
+            data = plain_result(replace(whole, warnings=warnings, metrics=metrics))
+            for request in (data["request"], *data["requests"]):
+                request |= payload["named"]
+            return data
+        return dict(payload) | {"tapes": [tape.plain() for tape in tapes], "warnings": warnings, "metrics": metrics}
 
     def stats(self) -> dict[str, Any]:
         return self._engine.stats()
