@@ -68,6 +68,18 @@ def test_an_innocent_job_survives_four_kills(echo, tmp_path):
     assert completes(server, job)
 
 
+def test_a_job_that_is_there_each_time_the_whole_server_dies_fails_alone(echo):
+    server = echo().start().ready()
+    job = create(server, "hold")
+    for _ in range(5):
+        running(server, job)
+        server.http.get("/v1/videos")  # which waits its turn at the database, behind the note that the job runs
+        server.stop()
+        server.start().ready()
+    assert finished(server, job["id"])["error"]["code"] == "worker_died"
+    assert completes(server, create(server, "next"))
+
+
 def test_suspects_run_one_at_a_time_and_at_last_alone(echo, tmp_path):
     server = echo().start().ready()
     first, second = create(server, "hold 1"), create(server, "hold 2")
@@ -151,6 +163,7 @@ def test_what_outlasts_the_drain_is_resumed_and_keys_last_too(echo, tmp_path):
 
     server.start().ready()
     assert create(server, "hold", key="a")["id"] == job["id"]
+    assert "Resuming 1 " in server.log
     assert server.http.post(SYNC, **keyed).text == kept == "hold briefly 0;"
     refusal(server.http.post("/v1/videos", json={"prompt": "other"}, headers={"Idempotency-Key": "a"}), 422)
     (tmp_path / "free hold").touch()

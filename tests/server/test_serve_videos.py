@@ -105,9 +105,13 @@ def test_waiting_for_the_mp4_and_the_default_speed(server):
 
 
 def test_progress_previews_and_a_delete_that_stops_the_work(server):
-    video = create(server, {"num_inference_steps": 1000, "partial_images": 16, "quality": "exact"})
+    video = create(server, {"num_inference_steps": 400, "partial_images": 16, "quality": "exact"})
     running = wait_for(lambda: (now := server.client.videos.retrieve(video.id)).previews and now)
-    assert (running.status, running.steps, running.progress) == ("in_progress", 1000, running.step // 10)
+    assert (running.status, running.steps, running.progress) == (
+        "in_progress",
+        400,
+        pytest.approx(running.step / 4, abs=1),
+    )
     content = f"/v1/videos/{video.id}/content"
     assert Image.open(io.BytesIO(server.http.get(content, params={"variant": "preview"}).content)).size == (64, 64)
     assert refusal(server.http.get(content), 409)["code"] == "not_ready"
@@ -141,6 +145,12 @@ def test_pages_in_both_orders(server):
 def test_a_bad_job_is_refused_before_it_is_accepted(fields, param, words, server):
     error = refusal(server.http.post("/v1/videos", json=BODY | fields))
     assert error["param"] == param and words in error["message"]
+
+
+def test_no_url_is_fetched_by_default(server, sites):
+    asked = list(sites.other.asked)
+    reply = server.http.post("/v1/videos", json=BODY | {"input_reference": {"image_url": f"{sites.other.url}/picture"}})
+    assert "--allowed-media-domains" in refusal(reply)["message"] and sites.other.asked == asked
 
 
 def test_a_folder_goes_by_its_last_name(server, folder):

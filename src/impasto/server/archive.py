@@ -1,6 +1,7 @@
 """The store as the event loop uses it: on a thread of its own, and with old jobs expiring."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,9 +27,13 @@ class Archive:
         """Calls run in the order in which they are made."""
         return asyncio.wrap_future(self._thread.submit(method, *arguments))
 
-    async def save(self, record: Record) -> Record:
+    def note(self, record: Record) -> None:
+        """Nobody waits for this."""
+        self._thread.submit(self.store.note, copy.copy(record))
+
+    async def save(self, record: Record) -> None:
         try:
-            return await self.call(self.store.save, record)
+            await self.call(self.store.save, record)
         finally:
             self._grown.set()
 

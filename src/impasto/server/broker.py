@@ -32,6 +32,7 @@ class Ticket:
     listener: Emit | None = None
     stored: bool = False  # nobody waits on the line, so it can wait for a worker
     deaths: int = 0  # of workers that had it; with any, it is a suspect
+    on_sent: Callable[[], None] = lambda: None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     answer: asyncio.Future[Data] = field(default_factory=asyncio.Future)
 
@@ -190,6 +191,7 @@ class Broker:
             if ticket.deaths >= _ISOLATED and self._running:
                 return  # and nothing passes it, so that the worker empties
             self._running[ticket.id] = self._held.pop(ticket.id)
+            ticket.on_sent()
             self.worker.send(Message("submit", ticket.id, {"order": ticket.order}))
             worst = max(worst, ticket.deaths)
 

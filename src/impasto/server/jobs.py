@@ -1,10 +1,10 @@
 """The life of a job: one that a client waits for, or one that is stored first and survives any death."""
 
 import asyncio
+import functools
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -91,6 +91,10 @@ class Jobs:
 
     def resume(self) -> int:
         unfinished = self._store.unfinished()
+        # A job may take the server down with its worker: out of memory, a container is killed whole.
+        suspects = [record for record, _ in unfinished if record.in_worker]
+        for record in suspects:
+            self._count_death(record, alone=len(suspects) == 1, crashed=False)
         for record, order in unfinished:
             self._start(record, order)
         return len(unfinished)
@@ -117,6 +121,9 @@ class Jobs:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        for live in self.live.values():
+            if live.record.in_worker and live.record.ended_at is None:
+                self._mark(live.record, False)
 
     def _new(self, order: Order, key: Key | None) -> Record:
         record = Record(id=f"{order.task}_{uuid.uuid4().hex}", model=self._model, created_at=time.time())
@@ -151,18 +158,24 @@ class Jobs:
         if record.model != self._model:
             message = f"the job was for {record.model}, and the server now runs {self._model}; send it again"
             raise ApiError(500, "model_changed", message)
-        while True:
+        while record.blame < _MOST_BLAME:
+            on_sent = functools.partial(self._mark, record, True)
             try:
-                return await self._outcome(Ticket(order, live.hear, stored=True, deaths=record.deaths))
+                return await self._outcome(Ticket(order, live.hear, stored=True, deaths=record.deaths, on_sent=on_sent))
             except WorkerDiedError as death:
-                live.progress = None
-                record.deaths += 1
-                record.blame += death.alone * (_FOR_A_CRASH if death.crashed else _FOR_A_KILL)
-            if record.blame >= _MOST_BLAME:
-                message = f"the worker died {record.deaths} times while running this job; try a smaller request"
-                raise ApiError(500, "worker_died", message)
-            with suppress(OutputError):
-                await self._archive.save(record)
+                live.progress, live.preview, live.previews = None, None, 0
+                self._count_death(record, death.alone, death.crashed)
+        message = f"the worker died {record.deaths} times while running this job; try a smaller request"
+        raise ApiError(500, "worker_died", message)
+
+    def _count_death(self, record: Record, alone: bool, crashed: bool) -> None:
+        record.deaths += 1
+        record.blame += alone * (_FOR_A_CRASH if crashed else _FOR_A_KILL)
+        self._mark(record, False)
+
+    def _mark(self, record: Record, in_worker: bool) -> None:
+        record.in_worker = in_worker
+        self._archive.note(record)
 
     async def _outcome(self, ticket: Ticket) -> Outcome:
         outcome = msgspec.convert(await self._broker.run(ticket), Outcome)

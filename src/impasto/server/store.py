@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -53,6 +53,7 @@ class Record(msgspec.Struct, kw_only=True):
     key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
     digest: str | None = None
     facts: Data = {}  # the prompt, and what admission knew of the outputs
+    in_worker: bool = False  # if it is found so at a start, the whole server died with it
     deaths: int = 0  # of workers that had the job
     blame: int = 0  # for those that had no other
     ended_at: float | None = None
@@ -88,8 +89,14 @@ class Store:
             self._put(record, 0)
             self._db.execute("INSERT INTO orders VALUES (?, ?)", (record.id, msgspec.msgpack.encode(order)))
 
-    def save(self, record: Record) -> Record:
-        """Write the files and then the row, so that a row never promises what is not there. Gives the row."""
+    def note(self, record: Record) -> None:
+        """Update an unfinished job, if it is still there and the disk has room."""
+        with suppress(OutputError), self._transaction():
+            change = "UPDATE jobs SET record = ? WHERE id = ? AND ended_at IS NULL"
+            self._db.execute(change, (msgspec.msgpack.encode(record), record.id))
+
+    def save(self, record: Record) -> None:
+        """Write an ended job's files and then its row, so that a row never promises what is not there."""
         try:
             with self._transaction():
                 size = self._write(record.id, record.outcome) if record.outcome else 0
@@ -97,12 +104,10 @@ class Store:
                     outputs = [replace(output, data=b"", thumbnail=b"") for output in record.outcome.outputs]
                     record = replace(record, outcome=replace(record.outcome, outputs=outputs))
                 self._put(record, size)
-                if record.ended_at is not None:
-                    self._db.execute("DELETE FROM orders WHERE id = ?", (record.id,))
+                self._db.execute("DELETE FROM orders WHERE id = ?", (record.id,))
         except OutputError:
             shutil.rmtree(self._outputs / record.id, ignore_errors=True)
             raise
-        return record
 
     def get(self, id: str) -> Record | None:
         return next(iter(self._select("WHERE id = ?", id)), None)
