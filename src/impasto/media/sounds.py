@@ -1,0 +1,86 @@
+"""Mono sound on its way in from any file, and on its way out piece by piece."""
+
+import io
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.errors import RequestError
+from impasto.media.write import Sound, open_track
+
+_LOWEST_RATE, _HIGHEST_RATE = 8000, 48000
+_NO_LINKS = {"protocol_whitelist": "none"}  # a playlist would have FFmpeg open the files and URLs that it names
+
+
+def read_sound(data: bytes, field: str, max_seconds: float) -> Sound:
+    """The first sound track of a file, mixed down. Its length is counted while decoding, as a header can lie."""
+    pieces, count, rate = [], 0, 0
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=_NO_LINKS, metadata_errors="ignore") as container:
+            for frame in _frames(container):
+                pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
+                count, rate = count + frame.samples, frame.sample_rate
+                if count > max_seconds * rate:
+                    raise RequestError(f"is over the limit of {max_seconds:g} seconds; send a shorter sound", field)
+    except RequestError:
+        raise
+    except (av.FFmpegError, ValueError, OSError) as error:
+        raise RequestError("is not a sound that can be read; give a WAV, MP3, FLAC or Ogg file", field) from error
+    if not count:
+        raise RequestError("holds no sound; check the file", field)
+    samples = np.concatenate(pieces)
+    if not np.isfinite(samples).all():
+        raise RequestError("holds NaN or infinity; check the file", field)
+    return Sound(samples.clip(-1, 1)[None], rate)
+
+
+def _frames(container: Any) -> Iterator[av.AudioFrame]:
+    resampler = None
+    for frame in container.decode(audio=0) if container.streams.audio else ():
+        rate = min(max(frame.sample_rate, _LOWEST_RATE), _HIGHEST_RATE)
+        resampler = resampler or av.AudioResampler("flt", rate=rate)
+        yield from resampler.resample(frame)
+    if resampler:
+        yield from resampler.resample(None)
+
+
+class SoundWriter:
+    """What `add` and then `end` give joins into one file. Its header cannot state its length."""
+
+    def __init__(self, format: str, rate: int, new_rate: int) -> None:
+        self._pipe = _Pipe()
+        self._rate, self._count = rate, 0
+        self._container, self._stream = open_track(self._pipe, format, new_rate)
+
+    def add(self, samples: NDArray[np.float32]) -> bytes:
+        if len(samples):
+            planes = np.ascontiguousarray(samples.clip(-1, 1)[None], np.float32)
+            frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout="mono")
+            frame.sample_rate, frame.pts, frame.time_base = self._rate, self._count, Fraction(1, self._rate)
+            self._count += len(samples)
+            self._container.mux(self._stream.encode(frame))
+        return self._pipe.take()
+
+    def end(self) -> bytes:
+        with self._container:
+            self._container.mux(self._stream.encode(None))
+        return self._pipe.take()
+
+
+class _Pipe:
+    """It cannot seek, so FFmpeg never goes back to bytes that have left."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def write(self, data: bytes) -> int:
+        self._pieces.append(data)
+        return len(data)
+
+    def take(self) -> bytes:
+        data, self._pieces = b"".join(self._pieces), []
+        return data

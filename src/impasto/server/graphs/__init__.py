@@ -1,0 +1,1 @@
+"""The services that put a stage graph behind the worker. Only the worker imports them."""

@@ -1,0 +1,33 @@
+"""The diffusion graph, served as an engine is."""
+
+from impasto.engine.admission import Admission
+from impasto.errors import RequestError
+from impasto.graph.builtin.diffusion.client import SplitEngine
+from impasto.server.diffusion.service import EngineService
+from impasto.server.graphs.host import GraphHost
+from impasto.server.protocol import Data, Emit, Order
+
+
+class SplitService(GraphHost, EngineService):
+    def _start(self, admission: Admission, settings: Data) -> SplitEngine:  # type: ignore[override]
+        self._load(settings)
+        return SplitEngine(admission, self._graph)
+
+    def describe(self) -> Data:
+        return super().describe() | self._card()
+
+    def admit(self, order: Order) -> Data:
+        _refuse_previews(order)
+        return super().admit(order)
+
+    def submit(self, id: str, order: Order, emit: Emit) -> None:
+        _refuse_previews(order)
+        super().submit(id, order, emit)
+
+    def _exit_if_broken(self) -> None:
+        """This process does not use the device."""
+
+
+def _refuse_previews(order: Order) -> None:
+    if order.previews:
+        raise RequestError("a model that is split into stages gives no previews; drop it", "partial_images")
