@@ -44,7 +44,7 @@ class StageProcess:
         self._stopping = threading.Event()
         self._changed = threading.Condition()
         self._asked = self._answered = 0
-        self._stats: dict[str, dict[str, float]] = {}
+        self._stats: dict[str, dict[str, Any]] = {}
         self._earlier = {name: dict.fromkeys(COUNTERS, 0.0) for name in self.stages}
         # The kernel ties a child to the thread that started it, so that thread must be one that lasts.
         self._keeper = wire.spawn("keeper", self._keep)
@@ -82,7 +82,8 @@ class StageProcess:
     def _totals(self, name: str) -> dict[str, Any]:
         now = self._stats.get(name, {})
         totals = {key: self._earlier[name].get(key, 0) + now.get(key, 0) for key in (*COUNTERS, *GAUGES)}
-        return {key: value if key.endswith("seconds") else int(value) for key, value in totals.items()}
+        own = {"own": now["own"]} if "own" in now else {}
+        return {key: value if key.endswith("seconds") else int(value) for key, value in totals.items()} | own
 
     def _keep(self) -> None:
         failures = 0

@@ -8,7 +8,9 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
-from impasto.errors import GenerationError
+import msgspec
+
+from impasto.errors import GenerationError, one_line
 from impasto.graph.api import Context
 from impasto.graph.factory import Built, Code
 from impasto.graph.inbox import Ended, Inbox
@@ -46,8 +48,14 @@ class Runner:
         self._inbox.drop(number)
         self.outbox.wake()
 
-    def stats(self) -> dict[str, float]:
-        return {**self._counters, **self._inbox.gauges()}
+    def stats(self) -> dict[str, Any]:
+        own = {}
+        if callable(report := getattr(self.built.call, "stats", None)):
+            try:
+                own = {"own": msgspec.to_builtins(report())}
+            except Exception as error:  # which must not take the control channel down
+                own = {"own": {"error": one_line(error)}}
+        return {**self._counters, **self._inbox.gauges(), **own}
 
     def work(self) -> None:
         if self.spec.gpu is not None:

@@ -20,6 +20,7 @@ from impasto.graph.link import Hello, Link, LocalLink, SocketLink
 from impasto.graph.port import Port
 from impasto.graph.runner import Runner
 from impasto.graph.spec import CLIENT, Failure, ProcessSpec, StageSpec
+from impasto.noise import hush_imports
 
 _PR_SET_PDEATHSIG = 1
 
@@ -35,6 +36,7 @@ class Worker:
         for stage in self._spec.stages:
             try:
                 self._claim_gpu(stage)
+                hush_imports()
                 code = import_code(stage)
                 runners[stage.name] = Runner(stage, code, build(stage, code), self._ended, self._report)
             except BaseException as error:

@@ -1,0 +1,131 @@
+"""A model in three processes makes what one engine makes."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from test_own_code import OWN_LOOP, own_model  # noqa: F401 (a fixture)
+
+from impasto import GenerationError, Graph, RequestError
+from impasto.engine.engine import open_model
+from impasto.graph import Context, load_config
+from impasto.graph.builtin.diffusion.client import SplitEngine
+from impasto.graph.builtin.diffusion.config import PARTS
+from impasto.graph.builtin.diffusion.plain import plain_values, result_from
+from impasto.graph.builtin.diffusion.stages import PartStage
+
+import tiny
+from graph_kit import pids, until, until_idle
+from helpers import QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline
+from loading import load, made, own_pipeline, write_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+CPU = {"device": "cpu"}
+FAMILIES = ["flux2", "sd3", "wan22-i2v", "ltx2", "stableaudio-sde", "qwenimage-edit", "glm-edit", "ddpm", "anima"]
+
+
+@pytest.fixture(scope="module")
+def graph():
+    with Graph.load("diffusion", model_path="demo", options=CPU) as running:
+        yield running
+
+
+def through_stages(path, request, **options):
+    """The stages one after another, in this process."""
+    payload = plain_values(request)
+    for part in PARTS:
+        stage = PartStage(str(path), part, CPU | options)
+        work = stage(payload, Context("id", request, threading.Event(), None))
+        try:
+            while True:
+                next(work)
+        except StopIteration as stop:
+            payload = stop.value
+        finally:
+            stage._engine.close()
+    return payload
+
+
+def test_the_output_is_stock(graph, folder):
+    request = STANDARD_CALL | QUICK
+    handle = graph.submit(request)
+    assert [(chunk.stage, chunk.data["step"]) for chunk in handle] == [("denoise", step) for step in (1, 2, 3)]
+    result = handle.result()
+    assert same(result["images"], stock(stock_pipeline(folder("demo")), **request))
+    assert result["seeds"] == [1] and result["metrics"]["denoiser_calls_computed"] == 6
+    assert len({*pids(graph).values(), os.getpid()}) == 4
+
+
+def test_pictures_plans_and_batches(graph, demo):
+    plan = dict(steps=8, first_loop=8, computed=[0, 1, 4, 7], version=1)
+    plan["fitted_for"] = demo.admission.target(demo.admission.admit(QUICK | dict(num_inference_steps=8))).model_dump()
+    ways = [
+        dict(cache_plan=plan),
+        dict(speedup=2, num_outputs_per_prompt=3),
+        dict(cache_backend="cache_dit"),
+        dict(image_path=tiny.GRADIENT, mask_path=tiny.GRADIENT.rotate(90), strength=0.8),
+        dict(seed=None),
+    ]
+    engine = SplitEngine(open_model(CPU | {"model_path": "demo"}), graph)
+    calls = [engine.admission.admit(QUICK | dict(num_inference_steps=8) | way) for way in ways]
+    for call, job in [(call, engine.submit_call(call)) for call in calls]:
+        ours, theirs = job.result(), demo.submit_call(call).result()
+        assert all(close(arrays(ours, i), arrays(theirs, i)) for i in range(len(theirs.images)))
+        assert (ours.requests, ours.warnings) == (theirs.requests, theirs.warnings)
+        assert ours.metrics["steps_skipped"] == theirs.metrics["steps_skipped"]
+    assert max(engine.stats()["batch_sizes"]) > 1
+
+
+def test_a_bad_request_a_cancel_and_a_killed_stage(graph):
+    fresh = graph.run(QUICK)["images"]
+    with pytest.raises(RequestError, match="num_inference_steps"):
+        graph.run(QUICK | dict(num_inference_steps=0))
+    handle = graph.submit(QUICK | dict(num_inference_steps=4000))
+    next(iter(handle))
+    assert handle.cancel()
+    until_idle(graph)
+    os.kill(pids(graph)["decode"], signal.SIGKILL)
+    until(lambda: graph.stats()["decode"]["restarts"])
+    assert np.array_equal(graph.run(QUICK)["images"], fresh)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kind_of_pipeline(family, folder, engine):
+    request = dict(seed=1, speedup=2, diffusers_kwargs=tiny.ALL_CALLS[family] | dict(num_inference_steps=6))
+    expected = engine(family).generate(**request)
+    assert same(arrays(result_from(through_stages(folder(family), request), expected.request)), arrays(expected))
+
+
+def test_each_stage_holds_only_its_own_weights(folder):
+    def held(part):
+        with (engine := PartStage(str(folder("ltx2")), part, CPU)._engine):
+            weights = [(f"{n}.{key}", w) for n, m in engine._model.modules.items() for key, w in m.named_parameters()]
+            return {name for name, weight in weights if weight.untyped_storage().nbytes() > weight.element_size()}
+
+    encode, denoise, decode = map(held, PARTS)
+    assert {name.split(".")[0] for name in denoise} == {"transformer"}
+    assert {name.split(".")[0] for name in encode} == {"text_encoder", "connectors", "vae", "audio_vae"}
+    assert {name.split(".")[0] for name in decode} == {"vae", "audio_vae", "vocoder"}
+    assert not encode & decode
+
+
+def test_load_options_go_to_the_stage_that_they_concern(folder, tmp_path):
+    parts = ("unet", "text_encoder")
+    file = write_lora(tmp_path / "x.safetensors", own_pipeline(folder("sd")), 0, ("to_v", "v_proj"), parts)
+    options = dict(lora_path=str(file), dit_layerwise_offload=True, text_encoder_cpu_offload=True, vae_cpu_offload=True)
+    with load(folder("sd"), **options) as engine:
+        expected = made(engine, "sd")
+    request = dict(seed=1, diffusers_kwargs=tiny.CALLS["sd"])
+    assert same(through_stages(folder("sd"), request, **options)["images"], expected)
+
+
+def test_what_cannot_be_split_is_refused(own_model):  # noqa: F811
+    path = own_model("own_split.py", OWN_LOOP, _class_name=["own_split", "Own"])
+    with pytest.raises(GenerationError, match="cannot be split"):
+        through_stages(path, dict(seed=1), trust_remote_code=True)
+    with pytest.raises(RequestError, match="upsampler_path"):
+        load_config("diffusion", model_path="demo", options={"upsampler_path": "x"})
+    with pytest.raises(RequestError, match="vae_tilling"):
+        load_config("diffusion", model_path="demo", options={"vae_tilling": True})
