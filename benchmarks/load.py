@@ -1,0 +1,97 @@
+"""The server under load, beside a stock diffusers loop in the same run.
+
+    python benchmarks/load.py [--clients 16] [--rounds 4] [--plan FILE] [--device cpu]
+
+Each client is the openai SDK, and sends its next request when it has the last one's picture. Clients, server and
+worker share the machine. The plan comes from `impasto tune --speedup 5`, and has seen none of these prompts.
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import openai
+from plans import FIRST_SEED, PROMPTS, psnr, tune, unseen_prompts
+
+from contenders import DEMO, STANDARD_CALL, Contender, interval, setting, stock
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
+from serving import Server, picture_of
+
+SCORED = 16  # pictures a round, which stock makes too
+# Each method's fields, and the requests that a client sends in a round.
+METHODS = {
+    "uncached": ({"quality": "exact"}, 2),
+    "block cache, the servers' defaults": ({"cache_dit_params": {}}, 3),
+    "a plan": ({"quality": "low"}, 8),
+}
+
+
+async def under_load(url, clients, samples, fields):
+    """The seconds that it all took, and each sample's latency and picture."""
+    waiting, answers = list(enumerate(samples))[::-1], {}
+
+    async def client(sdk):
+        while waiting:
+            number, (prompt, seed) = waiting.pop()
+            start = time.perf_counter()
+            reply = await sdk.images.generate(prompt=prompt, extra_body=STANDARD_CALL | fields | {"seed": seed})
+            answers[number] = time.perf_counter() - start, reply.data[0]
+
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as sdk:
+        start = time.perf_counter()
+        await asyncio.gather(*(client(sdk) for _ in range(clients)))
+        return time.perf_counter() - start, [answers[number] for number in range(len(samples))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--plan", help="one that was tuned already")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    prompts = unseen_prompts(SCORED * options.rounds)
+    stock_seconds, found = [], {name: {"seconds": 0, "latencies": [], "psnrs": [], "ratios": []} for name in METHODS}
+
+    with tempfile.TemporaryDirectory() as folder:
+        plan = options.plan or tune(DEMO, STANDARD_CALL, 5, options.device, [f"--prompt-path={PROMPTS}"], Path(folder))
+        # The prompts repeat, and stock encodes each every time.
+        flags = ["--plan", f"low={plan}", "--dit-precision=fp32", "--embedding-cache-mb=0"]
+        with Server(folder, DEMO, *flags, device=options.device) as server:
+            peer = Contender(stock, DEMO, options.device)
+            peer(prompt=prompts[0], seed=0, **STANDARD_CALL)
+            for first in range(0, len(prompts), SCORED):
+                count = max(SCORED, options.clients * max(each for _, each in METHODS.values()))
+                samples = [(prompts[(first + i) % len(prompts)], FIRST_SEED + first + i) for i in range(count)]
+                theirs = [peer(prompt=prompt, seed=seed, **STANDARD_CALL) for prompt, seed in samples[:SCORED]]
+                stock_seconds += [sample["seconds"] for sample in theirs]
+                for name, (fields, each) in METHODS.items():
+                    asked = samples[: max(SCORED, options.clients * each)]
+                    seconds, answers = asyncio.run(under_load(server.url, options.clients, asked, fields))
+                    found[name]["seconds"] += seconds
+                    found[name]["ratios"].append(statistics.fmean(stock_seconds[-SCORED:]) * len(asked) / seconds)
+                    found[name]["latencies"] += [latency for latency, _ in answers]
+                    pairs = zip(answers, theirs, strict=False)
+                    found[name]["psnrs"] += [psnr(np.asarray(picture_of(a)), b["pixels"]) for (_, a), b in pairs]
+            peer.close()
+
+    alone = statistics.fmean(stock_seconds)
+    print(f"{setting(options.device)}; {options.clients} clients; stock takes {alone:.2f} s a picture\n")
+    print("| Method | Requests | Throughput (range of rounds) | p50 | p99 | Mean PSNR (95% interval) | Worst |")
+    print("|---|---|---|---|---|---|---|")
+    for name, figures in found.items():
+        latencies, psnrs, ratios = figures["latencies"], figures["psnrs"], figures["ratios"]
+        speed = f"{alone * len(latencies) / figures['seconds']:.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+        p50, p99 = np.percentile(latencies, [50, 99])
+        fidelity = "{:.1f} dB ({:.1f} to {:.1f})".format(statistics.fmean(psnrs), *interval(psnrs))
+        print(f"| {name} | {len(latencies)} | {speed} | {p50:.1f} s | {p99:.1f} s | {fidelity} | {min(psnrs):.1f} dB |")
+
+
+if __name__ == "__main__":
+    main()
