@@ -51,12 +51,24 @@ def with_config(typed: dict[str, Any], fields: Collection[str]) -> dict[str, Any
     return kept | typed
 
 
+def stored_flags(file: str | None) -> dict[str, Any]:
+    """What a JSON or YAML config file sets, under any names."""
+    if file is None or (path := Path(os.path.expanduser(file))).suffix.lower() in CARRIERS:
+        return {}
+    data = read_data(path, "config")
+    return {_name(key): value for key, value in data.items()} if isinstance(data, dict) else {}
+
+
+def _name(key: Any) -> str:
+    return str(key).strip().lstrip("-").replace("-", "_")
+
+
 def _options(data: Any, path: Path, fields: Collection[str]) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise RequestError(f"{path} is not a map of flag names to values; write it as one", "config")
     options: dict[str, Any] = {}
     for key, value in data.items():
-        name = str(key).strip().lstrip("-").replace("-", "_")
+        name = _name(key)
         if name == "no_save_output" and isinstance(value, bool):
             name, value = "save_output", not value
         if name not in fields:

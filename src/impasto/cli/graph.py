@@ -48,7 +48,7 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
     while pending:
         word, equals, value = pending.pop(0).partition("=")
         if not word.startswith("--"):
-            raise RequestError(f"{word!r} belongs to no flag; see `impasto graph --help`")
+            raise RequestError(f"{word!r} belongs to no flag; write several values as one list, like '[a, b]'")
         if not equals:
             value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
         name = word[2:].replace("-", "_")

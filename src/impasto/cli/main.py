@@ -8,7 +8,7 @@ from typing import Any
 
 from impasto.cli.config import with_config
 from impasto.cli.flags import Parser, flag
-from impasto.cli.serve import run_serve, serve_options
+from impasto.cli.serve import graph_named, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
@@ -20,10 +20,11 @@ from impasto.version import __version__
 _COMMANDS = {
     "generate": "make pictures, video or sound with any diffusers pipeline",
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
-    "serve": "serve a model over OpenAI's media API",
+    "serve": "serve a model or a stage graph over OpenAI's media API",
     "info": "say what a model makes, what it takes, and how to fit it on this device",
     "graph": "check or draw a stage graph",
 }
+_GRAPH = "serve a stage graph; its options and roles are then flags too, such as --talker-gpu 1"
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SHAPES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "guidance_scale", "image_path")
 
@@ -39,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run_graph(words[1:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
+        if command == "serve" and (graph := graph_named(words[1:])) is not None:
+            from impasto.cli.serve_graph import run_serve_graph
+
+            run_serve_graph(graph, words[1:], parser)
+            return 0
         _dispatch(command, with_config(parser.parse(words[1:]), parser.fields))
     except RequestError as error:
         named = flag(error.field) if error.field in fields else None
@@ -78,6 +84,7 @@ def _parser(command: str) -> Parser:
         parser.add_schema("model", ModelOptions)
     elif command == "serve":
         parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
+        parser.add_argument("--graph", metavar="FILE_OR_NAME", help=_GRAPH)
         parser.add_schema("serving", ServeOptions)
         parser.add_schema("model", ModelOptions)
         per_request = [name for name in Request.model_fields if name not in CACHE_FIELDS + LORA_FIELDS]

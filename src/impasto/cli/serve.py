@@ -1,14 +1,30 @@
 """`impasto serve`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from impasto.cli.config import stored_flags
+from impasto.cli.flags import Parser
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.request import Request, storable
 from impasto.server.options import KEY_VARIABLE, ServeOptions
+
+ENGINE = "impasto.server.diffusion.load:load"
+
+
+def graph_named(words: Sequence[str]) -> str | None:
+    """The graph that is typed, or set in the config file. It decides which other flags there are."""
+    parser = Parser(prog="impasto serve", add_help=False)
+    for name in ("--graph", "--config"):
+        parser.add_argument(name)
+    typed = vars(parser.parse_known_args(words)[0])
+    if {"-h", "--help"} & {*words}:
+        return None
+    graph = typed.get("graph", stored_flags(typed.get("config")).get("graph"))
+    return None if graph is None else str(graph)
 
 
 def serve_options(values: Mapping[str, Any]) -> ServeOptions:
@@ -20,16 +36,24 @@ def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> 
     from impasto.server.app import MEDIA_ROUTERS
     from impasto.server.serve import serve
 
+    settings = engine_settings(model, named_loras(defaults), options)
+    serve(options, model.served_model_name or public_name(model.model_path), ENGINE, settings, MEDIA_ROUTERS)
+
+
+def named_loras(defaults: Request) -> Request:
     if defaults.lora_path and not defaults.lora_nickname:
         names = [Path(os.path.abspath(path)).name.removesuffix(".safetensors") for path in defaults.lora_path]
         if len(set(names)) < len(names):
             raise RequestError("is needed, as two LoRAs have the same file name; give each a name", "lora_nickname")
         defaults = defaults.but(lora_nickname=names)
-    settings = {"options": {"warmup_request": {}} | storable(model) | storable(defaults), "plans": options.plans}
-    serve(options, _public_name(model), "impasto.server.diffusion.load:load", settings, MEDIA_ROUTERS)
+    return defaults
 
 
-def _public_name(model: ModelOptions) -> str:
+def engine_settings(model: ModelOptions, defaults: Request, options: ServeOptions) -> dict[str, Any]:
+    return {"options": {"warmup_request": {}} | storable(model) | storable(defaults), "plans": options.plans}
+
+
+def public_name(model_path: str) -> str:
     """A folder goes by its last name, as clients are never shown a path."""
-    folder = os.path.abspath(os.path.expanduser(model.model_path))
-    return model.served_model_name or (os.path.basename(folder) if os.path.isdir(folder) else model.model_path)
+    folder = os.path.abspath(os.path.expanduser(model_path))
+    return os.path.basename(folder) if os.path.isdir(folder) else model_path

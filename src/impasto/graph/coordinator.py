@@ -15,6 +15,8 @@ from impasto.graph.link import PAYLOAD_LANE, Ack, Header, SocketLink
 from impasto.graph.process import StageProcess
 from impasto.graph.spec import RelaySpec
 
+Watcher = Callable[[list[str], ImpastoError | None], object]
+
 
 @dataclass
 class _Flight:
@@ -43,6 +45,7 @@ class Coordinator:
         self._deadlines: dict[int, tuple[float, float]] = {}
         self._refusal: ImpastoError | None = None  # why it takes no more requests
         self._threads: list[threading.Thread] = []
+        self._watchers: list[Watcher] = []
 
     @property
     def healthy(self) -> bool:
@@ -122,13 +125,20 @@ class Coordinator:
         with self._lock:
             return next(iter(self._flights), self._next)
 
+    def watch(self, watcher: Watcher) -> None:
+        with self._lock:
+            self._watchers.append(watcher)
+            watcher(self._down(), self._refusal)
+
     def process_ready(self) -> None:
         with self._lock:
+            self._tell_watchers(None)
             self._changed.notify_all()
 
     def process_died(self, error: ImpastoError) -> None:
         """Any request that was sent may have lost a message with it. The others wait for the restart."""
         with self._lock:
+            self._tell_watchers(error)
             numbers = [number for number in self._flights if number not in self._backlog]
         for number in numbers:
             self._end(number, error)
@@ -136,6 +146,16 @@ class Coordinator:
     def process_lost(self, error: ImpastoError) -> None:
         if self._refusal is None:
             self.refuse(GenerationError(f"{error}; load the graph again") if self._threads else error)
+            with self._lock:
+                self._tell_watchers(error)
+
+    def _down(self) -> list[str]:
+        return [name for process in self.processes if not process.ready for name in process.stages]
+
+    def _tell_watchers(self, error: ImpastoError | None) -> None:
+        """With the lock held, so that they hear of changes in order."""
+        for watcher in self._watchers:
+            watcher(self._down(), error)
 
     def _answer(self, number: int, flight: _Flight) -> None:
         results = {name: flight.results[name] for name in flight.terminals if name in flight.results}

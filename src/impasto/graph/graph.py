@@ -13,7 +13,7 @@ from typing import Any, Self
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.graph.codec import NotPlainError, pack
 from impasto.graph.config import GraphConfig
-from impasto.graph.coordinator import Coordinator
+from impasto.graph.coordinator import Coordinator, Watcher
 from impasto.graph.folder import SocketFolder
 from impasto.graph.handle import Chunk, Handle
 from impasto.graph.hooks import chosen, import_hook
@@ -54,6 +54,13 @@ class Graph:
     def healthy(self) -> bool:
         """Whether every stage is up. While one restarts, new requests wait for it."""
         return self._coordinator.healthy
+
+    def watch(self, watcher: Watcher) -> None:
+        """Calls `watcher(stages that are down, error)` now and at each change. It must not wait for the graph.
+
+        The error is a StageDiedError at a death, any other once the graph has given up, and otherwise None.
+        """
+        self._coordinator.watch(watcher)
 
     def submit(
         self, payload: Any, *, timeout: float | None = None, listener: Callable[[Chunk], object] | None = None

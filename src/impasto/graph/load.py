@@ -30,6 +30,12 @@ def load_config(source: Source, **overrides: Any) -> GraphConfig:
     return config
 
 
+def config_class(source: Source) -> type[GraphConfig]:
+    """The class that `source` names by itself, without checking its fields."""
+    cls, values, folder = _read(source)
+    return cls or _class_for(values, folder)
+
+
 def _read(source: Source) -> tuple[type[GraphConfig] | None, dict[str, Any], Path | None]:
     if isinstance(source, GraphConfig):
         return type(source), source.model_dump(), source.folder

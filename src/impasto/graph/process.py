@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -19,6 +19,14 @@ from impasto.graph.spec import COUNTERS, GAUGES, Failure, ProcessSpec
 
 _STARTS = 3  # failed restarts in a row, after which the graph gives up
 _GRACE_SECONDS = 2
+
+
+class StageDiedError(GenerationError):
+    """A process of the graph died, and is being started again."""
+
+    def __init__(self, message: str, stages: Sequence[str] = (), status: int = 1) -> None:
+        super().__init__(message)
+        self.stages, self.status = list(stages), status
 
 
 class Owner(Protocol):
@@ -88,9 +96,9 @@ class StageProcess:
     def _keep(self) -> None:
         failures = 0
         while not self._stopping.wait(0.5 * failures):
-            self._started, self._fault = False, None
+            self._started, self._fault, status = False, None, 1
             try:
-                ending = _describe(self._run())
+                ending = _describe(status := self._run())
             except Exception as error:
                 ending = f"could not be run ({one_line(error)})"
             if self._stopping.is_set():
@@ -99,7 +107,8 @@ class StageProcess:
             failures = 0 if self._started else failures + 1
             if self._started:
                 self._restarts += 1
-                self._owner.process_died(GenerationError(f"{who} {ending}, and is restarting; send the request again"))
+                message = f"{who} {ending}, and is restarting; send the request again"
+                self._owner.process_died(StageDiedError(message, self.stages, status))
             elif not self._restarts or failures == _STARTS:
                 self._owner.process_lost(self._fault or ModelError(f"{who} could not start: its process {ending}"))
                 return

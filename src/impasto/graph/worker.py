@@ -119,6 +119,8 @@ def _die_with_parent() -> None:
 
 def main() -> None:
     _die_with_parent()
+    # A service manager signals every process. A stage is ended by its coordinator, which may want to drain first.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     control, listener = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
     control.set_inheritable(False)
     listener.set_inheritable(False)

@@ -82,6 +82,16 @@ def encode_sound(sound: Sound, format: str) -> bytes:
     return file.getvalue()
 
 
+def open_track(file: Any, format: str, rate: int) -> tuple[Any, Any]:
+    """A container and its mono stream, for sound whose bytes should leave as soon as they are encoded."""
+    muxer, codec, rates = _SOUND_FORMATS[format]
+    soon = {"flush_packets": "1"} | ({"page_duration": "100000"} if muxer == "ogg" else {})
+    container, shape = av.open(file, "w", format=muxer, options=soon), Sound(np.zeros((1, 0), np.float32), rate)
+    stream = _audio_stream(container, codec, shape, _rate_among(rates, shape))
+    container.start_encoding()
+    return container, stream
+
+
 def write_clip(path: Path, video: Video | None, sound: Sound | None, record: dict[str, Any]) -> None:
     """Write the tracks that the format can hold."""
     suffix = path.suffix.lower()

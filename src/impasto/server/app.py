@@ -1,9 +1,10 @@
 """The HTTP application."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
@@ -12,11 +13,29 @@ from impasto.server.context import Context
 from impasto.server.errors import ApiError, explain
 from impasto.server.guard import Guard, error_response
 from impasto.server.replies import Failure
-from impasto.server.routes import audio, control, images, models, pages, videos
+from impasto.server.routes import (
+    audio,
+    chat,
+    control,
+    graph,
+    images,
+    models,
+    pages,
+    speech,
+    transcriptions,
+    videos,
+    voices,
+)
 from impasto.version import __version__
 
 MEDIA_ROUTERS = (images.router, videos.router, audio.router)
 _ABOUT = "OpenAI's media API. If the server has a key, send it as Authorization: Bearer KEY."
+
+
+def graph_routers(tasks: Collection[str], speaks: bool) -> list[APIRouter]:
+    by_task = {"chat": chat.router, "speech": speech.router, "transcribe": transcriptions.router}
+    routers = [router for task, router in by_task.items() if task in tasks]
+    return [*routers, *([voices.router] if speaks else [])] if routers else [graph.router]
 
 
 def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> FastAPI:
@@ -30,6 +49,8 @@ def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> F
         responses={"default": {"model": Failure, "description": "An error"}},
     )
     app.state.context = server
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    app.state.entrances = [route.path for route in routes if "POST" in (route.methods or ())]
     for router in (*routers, models.router, control.router, pages.router):
         app.include_router(router)
     app.mount("/playground", StaticFiles(directory=pages.PLAYGROUND))
@@ -44,5 +65,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         first = error.errors()[0]
         error = RequestError(first["msg"].removeprefix("Input "), str(first["loc"][-1]))
     elif isinstance(error, HTTPException):
-        error = ApiError(error.status_code, "unknown_route", f"{error.detail}; /docs lists the routes")
+        served = f"this model takes POST {', '.join(request.app.state.entrances)}, and " * (error.status_code == 404)
+        error = ApiError(error.status_code, "unknown_route", f"{error.detail}; {served}/docs lists the routes")
     return error_response(explain(error))

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from impasto.server.errors import ApiError, log
-from impasto.server.protocol import DONE, FAILED, Data, Emit, Message, Order
+from impasto.server.protocol import DONE, FAILED, STAGES, Data, Emit, Message, Order
 from impasto.server.supervisor import Supervisor, cause_of
 
 _ISOLATED = 2  # a job that was there at this many deaths runs with nothing beside it
@@ -17,12 +17,12 @@ _RETRY_AFTER = 5
 
 
 class WorkerDiedError(ApiError):
-    def __init__(self, status: int, alone: bool) -> None:
+    def __init__(self, status: int, alone: bool, who: str = "the worker") -> None:
         self.alone = alone
         self.crashed = status != -signal.SIGKILL  # a kill may have come from anyone
         guilty = alone and self.crashed
         cure = "change the request" if guilty else "send the request again"
-        message = f"the worker died ({cause_of(status)}) and is being restarted; {cure}"
+        message = f"{who} died ({cause_of(status)}) and is being restarted; {cure}"
         super().__init__(500 if guilty else 503, "worker_died", message, retry_after=None if guilty else _RETRY_AFTER)
 
 
@@ -43,6 +43,7 @@ class Broker:
         self.unfinished = 0
         self.asleep = False
         self.draining = False
+        self.stages_down: list[str] = []  # of a graph, while they restart
         self._capacity = capacity
         self._held: dict[str, Ticket] = {}
         self._running: dict[str, Ticket] = {}
@@ -57,7 +58,7 @@ class Broker:
     def state(self) -> str:
         if self.draining:
             return "draining"
-        if not self.worker.ready:
+        if not self.worker.ready or self.stages_down:
             return "loading" if self.worker.description is None else "restarting"
         return "asleep" if self.asleep else "ok"
 
@@ -153,6 +154,9 @@ class Broker:
         self._dispatch()
 
     def on_message(self, message: Message) -> None:
+        if message.kind == STAGES:
+            self._on_stages(message.data)
+            return
         ticket = self._running.get(message.id)
         if message.kind not in (DONE, FAILED):
             if ticket and ticket.listener:
@@ -169,18 +173,33 @@ class Broker:
             _settle(self._questions[message.id], result)
 
     def on_death(self, status: int) -> None:
-        running, self._running = self._running, {}
-        for ticket in running.values():
-            _settle(ticket.answer, WorkerDiedError(status, alone=len(running) == 1))
+        self.stages_down = []
         for answer in self._questions.values():
             _settle(answer, WorkerDiedError(status, alone=False))
+        self._lose_jobs(status, "the worker")
+
+    def _on_stages(self, news: Data) -> None:
+        """To the jobs, a stage's death is the worker's: stored ones start over once it is back."""
+        self.stages_down = news["down"]
+        if "died" in news:
+            who = f"stage {', '.join(news['died'])}"
+            log.error("The process of %s died (%s). Starting another", who, cause_of(news["status"]))
+            for id in self._running:
+                self.worker.send(Message("cancel", id))
+            self._lose_jobs(news["status"], who)
+        self._dispatch()
+
+    def _lose_jobs(self, status: int, who: str) -> None:
+        running, self._running = self._running, {}
+        for ticket in running.values():
+            _settle(ticket.answer, WorkerDiedError(status, len(running) == 1, who))
         self._turn_away(_unavailable("restarting"))
         self._changed.set()
 
     def _dispatch(self) -> None:
         """The engine has a fair queue of its own, so only suspects wait here: they run one at a time."""
         self._changed.set()
-        if self.asleep or not self.worker.ready or not self._held:
+        if self.asleep or self.stages_down or not self.worker.ready or not self._held:
             return
         worst = max((ticket.deaths for ticket in self._running.values()), default=0)
         for ticket in list(self._held.values()):

@@ -12,6 +12,7 @@ from impasto.server.jobs import Jobs
 from impasto.server.metrics import Metrics
 from impasto.server.options import ServeOptions
 from impasto.server.protocol import Data
+from impasto.server.voices import Voices
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Context:
     archive: Archive
     jobs: Jobs
     metrics: Metrics
+    voices: Voices
     started_at: int = field(default_factory=lambda: int(time.time()))
     chosen_loras: list[Data] | None = None  # by set_lora, in place of those of the command line
 

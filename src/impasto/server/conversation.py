@@ -44,7 +44,7 @@ def require_uploads(server: Context, field: str) -> None:
 
 async def voice_values(server: Context, given: Data, voice: Any, field: str, loader: Loader) -> Data:
     """The contract's `voice`, or else its `ref_audio` and `ref_text`. `field` is the client's name for `voice`."""
-    values = {key: given[key] for key in ("ref_audio", "ref_text") if key in given}
+    values: Data = {key: given[key] for key in ("ref_audio", "ref_text") if key in given}
     for key in values:
         require_uploads(server, key)
     if voice not in (None, DEFAULT_VOICE):

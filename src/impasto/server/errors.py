@@ -1,6 +1,7 @@
 """A failure as a client sees it."""
 
 import logging
+import re
 from typing import Any
 
 from impasto.errors import ImpastoError, OutputError, RequestError
@@ -8,6 +9,7 @@ from impasto.errors import ImpastoError, OutputError, RequestError
 log = logging.getLogger("impasto.server")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")
 
 
 class ApiError(ImpastoError):
@@ -43,6 +45,14 @@ def explain(error: BaseException) -> ApiError:
         return ApiError(500, "generation_failed", str(error))
     log.error("Unexpected failure", exc_info=error)
     return ApiError(500, "internal_error", f"the server failed ({type(error).__name__}); its log has the details")
+
+
+def without_paths(text: str) -> str:
+    return _PATH.sub("<path>", text)
+
+
+def cannot_sleep() -> ApiError:
+    return ApiError(400, "not_supported", "a stage graph cannot sleep; stop the server to free the device")
 
 
 def not_found(what: str, id: str) -> ApiError:

@@ -16,6 +16,16 @@ from impasto.server.protocol import Data
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, float("inf"))
 _PATIENCE = 5  # seconds that a scrape waits for the worker
+_GRAPH: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str], ...] = (
+    ("count", CounterMetricFamily, "requests", "Requests that a stage has run"),
+    ("errors", CounterMetricFamily, "errors", "Requests that failed in a stage"),
+    ("seconds", CounterMetricFamily, "run_seconds", "Time that requests spent inside a stage"),
+    ("queue_seconds", CounterMetricFamily, "wait_seconds", "Time that requests waited for a stage"),
+    ("queue", GaugeMetricFamily, "queued", "Requests that wait for a stage"),
+    ("running", GaugeMetricFamily, "running", "Requests inside a stage"),
+    ("restarts", CounterMetricFamily, "restarts", "Deaths of a stage's process"),
+    ("ready", GaugeMetricFamily, "up", "Whether a stage is ready"),
+)
 
 
 class Metrics(Collector):
@@ -83,6 +93,12 @@ class Metrics(Collector):
         for name, megabytes in stats.get("memory", {}).items():
             memory.add_metric([name.removesuffix("_mb")], round(megabytes * 2**20))
         yield memory
+        if stages := stats.get("stages"):
+            for key, family, name, meaning in _GRAPH:
+                metric = family(f"impasto_graph_stage_{name}", meaning, labels=["stage"])
+                for stage, figures in stages.items():
+                    metric.add_metric([stage], figures[key])
+                yield metric
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(f"impasto_{name}", meaning, labels, registry=self._registry)

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
@@ -12,6 +12,8 @@ Emit = Callable[[str, Data], None]  # the kind of an event, and its data
 HEADER = struct.Struct("!Q")  # a message's length
 DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and the answer to a question
 ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
+CHUNK = "chunk"  # a piece of a graph's answer
+STAGES = "stages"  # of no job: which stages are `down`, and after a death, those that `died` and their `status`
 PICTURE_KEYS = ("image", "images", "mask")  # the endings of those diffusers_kwargs that an order holds as bytes
 
 
@@ -24,7 +26,7 @@ class Message(msgspec.Struct, array_like=True):
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job as a route asks for it. Those of unfinished jobs are stored, so a change here is a change of schema."""
 
-    task: str  # image, video or audio
+    task: str  # image, video or audio; for a graph chat, speech, transcribe, voice or graph
     values: Data
     names: dict[str, str] = {}  # what the client calls a value, where that differs, for errors
     format: str = ""
@@ -67,6 +69,14 @@ class Service(Protocol):
     def sleep(self) -> None: ...
 
     def wake(self) -> None: ...
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """A service with processes of its own, which may die while the worker lives."""
+
+    def watch(self, emit: Emit) -> None:
+        """Emit STAGES now, and at each change."""
 
 
 def frame(message: Message) -> bytearray:

@@ -24,19 +24,21 @@ from impasto.server.options import ServeOptions
 from impasto.server.protocol import Data
 from impasto.server.store import Store
 from impasto.server.supervisor import Supervisor
+from impasto.server.voices import Voices
 
 
 def serve(options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter]) -> None:
     """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
     start_log(options.log_level)
     with _listen(options.host, options.port) as listener:
-        store = Store(options.folder_for(model, listener.getsockname()[1]))
+        store = Store(folder := options.folder_for(model, listener.getsockname()[1]))
         with closing(Archive(store, options.retention_hours, options.retention_gb)) as archive:
             settings = settings | {"name": model, "limits": options.limits, "scratch": str(store.scratch)}
             worker = Supervisor({"service": service, "settings": settings, "log_level": options.log_level})
             broker = Broker(worker, options.max_queue_size)
             metrics = Metrics(broker)
-            context = Context(model, options, broker, archive, Jobs(model, broker, archive, metrics), metrics)
+            jobs = Jobs(model, broker, archive, metrics)
+            context = Context(model, options, broker, archive, jobs, metrics, Voices(folder))
             asyncio.run(_Server(context, routers, listener).live())
 
 

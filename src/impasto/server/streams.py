@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from impasto.server.errors import explain
+from impasto.server.errors import explain, log
 from impasto.server.protocol import PROGRESS, Data, Emit
 
 T = TypeVar("T")
@@ -40,11 +40,14 @@ async def _departure(request: Request) -> None:
 class EventStream(StreamingResponse, Generic[T]):
     """A job's events as server-sent events. `each` translates those on the way, and `last` the job's result."""
 
+    _filler = b": waiting\n\n"
+
     def __init__(
         self,
         work: Callable[[Emit], Coroutine[Any, Any, T]],
         each: Callable[[str, Data], Data | None],
         last: Callable[[T], Iterable[Data]],
+        media_type: str = "text/event-stream",
     ) -> None:
         self._events: deque[tuple[str, Data]] = deque()
         self._news = asyncio.Event()
@@ -52,7 +55,7 @@ class EventStream(StreamingResponse, Generic[T]):
         self._task = asyncio.create_task(work(self._hear))
         self._task.add_done_callback(self._ended)
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        super().__init__(self._chunks(), media_type="text/event-stream", headers=headers)
+        super().__init__(self._chunks(), media_type=media_type, headers=headers)
 
     async def opened(self, request: Request) -> "EventStream[T]":
         """Wait until the job is accepted, so that a refusal still has its HTTP status."""
@@ -90,15 +93,39 @@ class EventStream(StreamingResponse, Generic[T]):
                     async with asyncio.timeout(_KEEP_ALIVE):
                         await self._news.wait()
                 if not self._news.is_set():
-                    yield b": waiting\n\n"
+                    yield self._filler
             elif event := self._each(*self._events.popleft()):
-                yield _encode(event)
+                yield self._encode(event)
         if error := self._task.exception():
-            yield _encode({"type": "error", "error": explain(error).body()})
+            yield self._encode({"type": "error", "error": explain(error).body()})
         else:
             for event in self._last(self._task.result()):
-                yield _encode(event)
+                yield self._encode(event)
+
+    def _encode(self, event: Data) -> bytes:
+        return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
 
 
-def _encode(event: Data) -> bytes:
-    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
+class ChatStream(EventStream[T]):
+    """A chat's events have no names, and a mark follows the last."""
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        async for chunk in super()._chunks():
+            yield chunk
+        yield b"data: [DONE]\n\n"
+
+    def _encode(self, event: Data) -> bytes:
+        return f"data: {json.dumps(event)}\n\n".encode()
+
+
+class SoundStream(EventStream[T]):
+    """The bare bytes of a sound. A failure can only be told by breaking the connection before the body's end."""
+
+    _filler = b""
+
+    def _encode(self, event: Data) -> bytes:
+        if "error" in event:
+            log.warning("A stream of sound was cut short: %s", event["error"]["message"])
+            raise ClientDisconnect
+        sound: bytes = event.get("audio", b"")
+        return sound

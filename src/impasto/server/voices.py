@@ -71,7 +71,7 @@ class Voices:
             if db.execute("SELECT 1 FROM voices WHERE ? IN (id, name)", (voice.name,)).fetchone():
                 raise name_taken()
             if db.execute("SELECT count(*) FROM voices").fetchone()[0] >= MOST_VOICES:
-                raise ApiError(409, "too_many_voices", f"the server is at its limit of {MOST_VOICES} voices; delete one")
+                raise ApiError(409, "too_many_voices", f"there is a limit of {MOST_VOICES} voices; delete one")
             db.execute("INSERT INTO voices VALUES (?, ?, ?, ?, ?, ?, ?)", (*voice, sample))
 
     async def _rows(self, query: str, *values: str) -> list[sqlite3.Row]:

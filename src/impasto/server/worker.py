@@ -18,7 +18,19 @@ import msgspec
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.server.errors import explain, log
 from impasto.server.logs import start_log
-from impasto.server.protocol import DONE, FAILED, HEADER, PROGRESS, Data, Message, Order, Service, frame, unframe
+from impasto.server.protocol import (
+    DONE,
+    FAILED,
+    HEADER,
+    PROGRESS,
+    Data,
+    Message,
+    Order,
+    Service,
+    Staged,
+    frame,
+    unframe,
+)
 
 
 class Outbox:
@@ -61,6 +73,8 @@ class Worker:
         try:
             self._service = pkgutil.resolve_name(start.data["service"])(start.data["settings"])
             self._outbox.put(start.id, DONE, self._service.describe())
+            if isinstance(self._service, Staged):
+                self._service.watch(functools.partial(self._outbox.put, ""))
         except Exception as error:
             log.debug("Loading failed", exc_info=error)
             field, text = (error.field, error.reason) if isinstance(error, RequestError) else (None, str(error))

@@ -29,8 +29,9 @@ def load(settings: Data) -> Service:
         logging.getLogger(name).handlers = [held]
         logging.getLogger(name).propagate = False
     from impasto.server.diffusion.service import EngineService
+    from impasto.server.graphs.split import SplitService
 
-    service = EngineService(settings)
+    service = (SplitService if "graph" in settings else EngineService)(settings)
     for message in dict.fromkeys(record.getMessage() for record in held.buffer):
         log.warning("%s", message)
     for name in _LIBRARIES:  # from now on they may quote prompts

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import NOT_STORED
-from impasto.server.errors import ApiError, explain
+from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.protocol import Data, Order
 
 _FILES = ("upsampler_path", "transformer_weights_path", "lora_path", "lora_weight_name", "cache_plan")
@@ -16,7 +16,6 @@ _NAMES = {
     "cache_backend": "cache_dit_params",
     **dict.fromkeys(("lora_path", "lora_nickname", "lora_scale", "lora_weight_name"), "lora"),
 }
-_PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")
 
 
 class Privacy:
@@ -37,7 +36,7 @@ class Privacy:
         for path, alias in self._aliases:
             text = text.replace(path, alias)
         names = _NAMES | order.names
-        text = _PATH.sub("<path>", text).replace(" or prompt_path", "")
+        text = without_paths(text).replace(" or prompt_path", "")
         return re.sub(r"^\w+(?=:)|\b[a-z]+_\w+", lambda word: names.get(word[0], word[0]), text)
 
     def explain(self, error: BaseException, order: Order) -> ApiError:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from impasto.engine.admission import Admission
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Job, Preview, Progress
 from impasto.errors import one_line
@@ -30,7 +31,7 @@ class EngineService:
         self._intake = Intake(admission, settings["options"], settings["plans"], Limits.parse(settings["limits"]))
         self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
         self._encoder = Encoder(Path(settings["scratch"]), self._privacy)
-        self._engine = Engine(admission)
+        self._engine = self._start(admission, settings)
         self._device = choose_device(admission.checkpoint.options.device)
         self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
         self._jobs: dict[str, Job[Result]] = {}
@@ -67,6 +68,9 @@ class EngineService:
 
     def wake(self) -> None:
         self._engine.wake_up()
+
+    def _start(self, admission: Admission, settings: Data) -> Engine:
+        return Engine(admission)
 
     def _deliver(self, id: str, relay: "_Relay", job: Job[Result]) -> None:
         relay.flush()

@@ -3,10 +3,10 @@
 import os
 import threading
 
-from impasto.errors import ImpastoError, RequestError
+from impasto.errors import ImpastoError
 from impasto.graph.graph import Graph
 from impasto.graph.process import StageDiedError
-from impasto.server.errors import log
+from impasto.server.errors import cannot_sleep, log
 from impasto.server.protocol import STAGES, Data, Emit
 
 
@@ -31,7 +31,7 @@ class GraphHost:
         return {"stages": self._graph.stats()}
 
     def sleep(self) -> None:
-        raise RequestError("a stage graph cannot sleep; stop the server to free the device", "sleep")
+        raise cannot_sleep()
 
     def wake(self) -> None:
         """It is always awake."""

@@ -10,7 +10,8 @@ from impasto.server.protocol import Data, Order
 
 
 def payload_of(order: Order, limits: Limits) -> Data:
-    reader, payload = _Reader(limits), order.values | {"task": order.task}
+    reader = _Reader(limits)
+    payload: Data = order.values | {"task": order.task}
     for field in ("audio", "ref_audio"):
         if field in payload:
             payload[field] = reader.sound(payload[field], order.names.get(field, field))

@@ -16,6 +16,9 @@ class SplitService(GraphHost, EngineService):
     def describe(self) -> Data:
         return super().describe() | self._card()
 
+    def stats(self) -> Data:
+        return self._engine.stats() | super().stats()
+
     def admit(self, order: Order) -> Data:
         _refuse_previews(order)
         return super().admit(order)

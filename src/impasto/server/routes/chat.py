@@ -50,7 +50,8 @@ async def _order(server: Context, body: Chat) -> Order:
     if body.speaks:
         audio = body.audio or ChatAudio()
         format = (audio.format or ("pcm16" if body.stream else "wav")).removesuffix("16")
-        values |= {"modalities": body.modalities} | await voice_values(server, given, audio.voice, "audio.voice", loader)
+        values["modalities"] = body.modalities
+        values |= await voice_values(server, given, audio.voice, "audio.voice", loader)
     values["messages"] = await read_messages(body.messages, declared["inputs"], loader)
     return Order("chat", values, names, format, stream=body.stream)
 

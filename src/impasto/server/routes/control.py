@@ -6,6 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from impasto.errors import RequestError
 from impasto.server.context import context
+from impasto.server.errors import cannot_sleep
 from impasto.server.forms import read_values
 from impasto.server.openapi import gives
 
@@ -16,8 +17,9 @@ router = APIRouter()
 @router.get("/health")
 async def health(request: Request) -> JSONResponse:
     """200 while a warm worker lives, and 503 while loading, restarting or draining. It needs no key."""
-    state = context(request).broker.state
-    return JSONResponse({"status": state}, 200 if state in ("ok", "asleep") else 503)
+    broker = context(request).broker
+    state, down = broker.state, {"stages_down": broker.stages_down} if broker.stages_down else {}
+    return JSONResponse({"status": state} | down, 200 if state in ("ok", "asleep") else 503)
 
 
 @router.get("/metrics", response_class=Response, responses=gives("text/plain"))
@@ -30,6 +32,8 @@ async def metrics(request: Request) -> Response:
 async def sleep(request: Request) -> JSONResponse:
     """Let running jobs finish, then move the weights off the device."""
     await _refuse_options(request)
+    if "stages" in context(request).description:  # before any request is turned away for it
+        raise cannot_sleep()
     await context(request).broker.sleep()
     return await health(request)
 

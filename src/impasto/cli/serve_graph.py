@@ -1,0 +1,104 @@
+"""`impasto serve --graph`. The graph is checked here, and loaded again by the worker."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from impasto.cli.config import stored_flags, with_config
+from impasto.cli.flags import Parser, flag
+from impasto.cli.graph import parse_overrides
+from impasto.cli.serve import ENGINE, engine_settings, named_loras, public_name, serve_options
+from impasto.errors import RequestError
+from impasto.graph.builtin.diffusion.config import DiffusionConfig
+from impasto.graph.config import GraphConfig
+from impasto.graph.graph import unsupported
+from impasto.graph.load import config_class, load_config
+from impasto.graph.plan import make_plan
+from impasto.options import ModelOptions
+from impasto.request import Request
+from impasto.server.options import ServeOptions
+
+Values = dict[str, Any]
+
+_SERVICE = "impasto.server.graphs.service:GraphService"
+_SERVING = (*ServeOptions.model_fields, "graph", "served_model_name")
+_FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
+
+
+def run_serve_graph(source: str, words: Sequence[str], parser: Parser) -> None:
+    """`parser` is that of `impasto serve`. The engine's flags in it are only for the graph that splits an engine."""
+    is_split = issubclass(config_class(source), DiffusionConfig)
+    values, overrides = _read_flags(words, parser, parser.fields if is_split else _SERVING)
+    try:
+        (_serve_split if is_split else _serve_whole)(source, values, overrides)
+    except RequestError as error:
+        if error.field and error.field in overrides:
+            raise RequestError(error.reason, flag(error.field)) from None
+        raise
+
+
+def _read_flags(words: Sequence[str], parser: Parser, known: Sequence[str]) -> tuple[Values, Values]:
+    """The values of the `known` flags, and the others as the graph's overrides."""
+    ours: list[str] = []
+    theirs = [] if words[0].startswith("--") else ["--model-path"]
+    current = theirs
+    for word in words:
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0].replace("-", "_")
+            current = ours if name in (*known, "config") and name != "model_path" else theirs
+        current.append(word)
+    typed = parser.parse(ours)
+    if "model_path" in typed:  # a word that followed the value of another flag
+        theirs = ["--model-path", typed.pop("model_path"), *theirs]
+    if theirs.count("--model-path") > 1:
+        raise RequestError("is given twice; drop one", "model_path")
+    values = with_config(typed | parse_overrides(theirs), [*known, *stored_flags(typed.get("config"))])
+    overrides = {name: values.pop(name) for name in list(values) if name not in known or name == "model_path"}
+    return values, overrides
+
+
+def _checked(source: str, overrides: Values) -> GraphConfig:
+    config = load_config(source, **overrides)
+    make_plan(config)
+    for refusal in unsupported(config):
+        raise refusal
+    return config
+
+
+def _serve_whole(source: str, values: Values, overrides: Values) -> None:
+    options = serve_options(values)
+    for name in _FOR_MEDIA:
+        if values.get(name) is not None:
+            raise RequestError("is for a diffusion model, which this graph is not; drop it", name)
+    config = _checked(source, overrides)
+    from impasto.server.app import graph_routers
+    from impasto.server.serve import serve
+
+    tasks, outputs = config.capabilities.tasks, config.capabilities.outputs
+    name = str(values.get("served_model_name") or public_name(config.name or Path(source).stem))
+    routers = graph_routers(tasks, speaks="speech" in tasks or "audio" in outputs)
+    serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers)
+
+
+def _serve_split(source: str, values: Values, overrides: Values) -> None:
+    options = serve_options(values)
+    if engine := {name: value for name, value in values.items() if name not in _SERVING}:
+        overrides |= {"options": _with(overrides, engine)}
+    config = _checked(source, overrides)
+    assert isinstance(config, DiffusionConfig)
+    model = ModelOptions.parse(ModelOptions.pick(config.options) | {"model_path": config.model_path})
+    defaults = named_loras(Request.parse(Request.pick(config.options)))
+    if defaults.lora_nickname and "lora_nickname" not in config.options:
+        overrides |= {"options": _with(overrides, {"lora_nickname": defaults.lora_nickname})}
+    from impasto.server.app import MEDIA_ROUTERS
+    from impasto.server.serve import serve
+
+    name = str(values.get("served_model_name") or model.served_model_name or public_name(model.model_path))
+    settings = engine_settings(model, defaults, options) | {"graph": source, "overrides": overrides}
+    serve(options, name, ENGINE, settings, MEDIA_ROUTERS)
+
+
+def _with(overrides: Values, engine: Values) -> Values:
+    if not isinstance(options := overrides.get("options", {}), dict):
+        raise RequestError("should be a map of the engine's options; give them as flags", "options")
+    return options | engine
