@@ -44,6 +44,8 @@ class Faulty(DiffusionPipeline):
         self.scheduler.set_timesteps(num_inference_steps)
         for t in self.scheduler.timesteps:
             x = self.scheduler.step(self.unet(x, t).sample, t, x, generator=generator).prev_sample
+        with (marks / "ended").open("a") as file:
+            print(prompt, file=file)
         noise = torch.rand(1, num_frames, 64, 64, 3, generator=generator)
         return Clip(frames=((noise + x.mean().cpu().round()) % 1).numpy())
 """
@@ -146,6 +148,14 @@ def test_running_out_of_memory_fails_that_request_alone(server):
 def test_a_failure_shows_no_path(server):
     message = finished(server, create(server, "tell")["id"])["error"]["message"]
     assert "no file <path>" in message and server.marks.name not in message
+
+
+def test_a_higher_priority_finishes_first(server):
+    server.http.post("/sleep")
+    jobs = [create(server, f"priority {level}", priority=level, num_inference_steps=100) for level in (-5, 5)]
+    server.http.post("/wake_up")
+    assert [finished(server, job["id"])["status"] for job in jobs] == ["completed"] * 2
+    assert (server.marks / "ended").read_text().splitlines()[-2:] == ["priority 5", "priority -5"]
 
 
 def test_leaving_or_deleting_frees_the_device(server):

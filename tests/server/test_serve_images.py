@@ -55,6 +55,11 @@ def test_each_output_reports_the_seed_that_makes_it_again(pictures, expected):
         assert psnr(Image.open(io.BytesIO(pictures.http.get(entry.url).content)), expected(entry.seed)) > 50
 
 
+def test_an_adjusted_size_is_stated(pictures):
+    reply = generate(pictures, size="50x32")
+    assert reply.size == "48x32" and reply.warnings[0].startswith("width: 50 was asked for")
+
+
 def test_a_plain_request_leaves_the_disk_alone(pictures):
     def files():
         return {path: path.stat().st_mtime_ns for path in pictures.state_dir.rglob("*")}

@@ -36,6 +36,8 @@ class LoraChoice(Schema):
     def _by_name(cls, value: Any) -> Any:
         if isinstance(value, dict) and (unknown := value.keys() - cls.model_fields.keys()):
             raise ValueError(f"takes name and scale, not {min(unknown)[:100]!r}; choose a LoRA by its registered name")
+        if not isinstance(value.get("name") if isinstance(value, dict) else value, str):
+            raise ValueError('should be a name, {"name": NAME, "scale": SCALE}, or a list of them')
         return {"name": value} if isinstance(value, str) else value
 
 

@@ -33,7 +33,7 @@ class Encoder:
             "inference_time_s": round(metrics["total_duration_ms"] / 1000, 4),
             "peak_memory_mb": metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
             "num_inference_steps": result.request.num_inference_steps,
-            "warnings": [self._privacy.text(warning, order) for warning in result.warnings],
+            "warnings": [self._privacy.warning(warning, order) for warning in result.warnings],
             "stages": metrics["stages"] | {"media": (time.perf_counter() - started) * 1000},
         }
         return {"outputs": outputs, "report": report}

@@ -33,17 +33,21 @@ class Privacy:
         """The request that a file carries."""
         return {key: NOT_STORED if key in self._hidden else value for key, value in record.items()}
 
-    def text(self, text: str, order: Order) -> str:
+    def warning(self, text: str, order: Order) -> str:
+        """One about a side or a frame count keeps that name, as its numbers are not a size or seconds."""
+        return self._text(text, {field: name for field, name in order.names.items() if name not in ("size", "seconds")})
+
+    def _text(self, text: str, names: dict[str, str]) -> str:
         for path, alias in self._aliases:
             text = text.replace(path, alias)
-        names = _NAMES | order.names
+        names = _NAMES | names
         text = _PATH.sub("<path>", text).replace(" or prompt_path", "")
         return re.sub(r"^\w+(?=:)|\b[a-z]+_\w+", lambda word: names.get(word[0], word[0]), text)
 
     def explain(self, error: BaseException, order: Order) -> ApiError:
         told = explain(error)
         param = told.param and (_NAMES | order.names).get(told.param, told.param)
-        return ApiError(told.status, told.code, self.text(str(told), order), param)
+        return ApiError(told.status, told.code, self._text(str(told), order.names), param)
 
     @contextmanager
     def errors(self, order: Order) -> Iterator[None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from impasto.errors import RequestError
 from impasto.models.signature import Signature
-from impasto.request import Request
+from impasto.request import MAX_PROMPT_CHARS, Request
 from impasto.server.options import Limits
 from impasto.server.protocol import PICTURE_KEYS, Data
 
@@ -15,6 +15,11 @@ _CLOSED = {
     r"(latents|embeds)$": "is a tensor, which a request cannot carry",
     r"_per_prompt$|^batch_size$": "counts outputs, which n does",
 }
+_SHAPES: dict[str, tuple[type, str]] = {
+    r"^(negative_)?prompt(_\d)?$": (str, "one text"),  # a list would make a batch, past the limit on outputs
+    r"^(sigmas|timesteps)$": (list, "a list of numbers"),
+    r"_kwargs$": (dict, "an object"),
+}
 _WORDS = re.compile(r"prompt|text|lyrics|caption|instruction|language|transcription|(mode|type|method)$")
 
 
@@ -23,8 +28,12 @@ def screen_extras(extras: Data, signature: Signature) -> None:
         for pattern, reason in _CLOSED.items():
             if re.search(pattern, key):
                 raise RequestError(f"{key[:100]} {reason}; drop it", "diffusers_kwargs")
-        if key == "prompt" and not isinstance(value, str):
-            raise RequestError("prompt should be one text", "diffusers_kwargs")
+        for pattern, (kind, words) in _SHAPES.items():
+            if re.search(pattern, key) and not isinstance(value, kind | None):
+                raise RequestError(f"{key[:100]} should be {words}", "diffusers_kwargs")
+        if isinstance(value, str) and len(value) > MAX_PROMPT_CHARS:
+            message = f"{key[:100]} is over the limit of {MAX_PROMPT_CHARS} characters; shorten it"
+            raise RequestError(message, "diffusers_kwargs")
         # Some pipelines open any text that is given for a video or a sound, as a path or a URL.
         is_text = _WORDS.search(key) or isinstance(signature.defaults.get(key), str)
         is_picture = key.endswith(PICTURE_KEYS)  # and so has been through the loader
