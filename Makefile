@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench soak
 
 demo: .venv/.installed
 	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
 		--output-file-path outputs/demo.png
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
@@ -24,6 +24,11 @@ bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/plans.py cifar
 	$(BIN)/python benchmarks/plans.py cifar-ddim
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/load.py
+
+soak: .venv/.installed-dev
+	$(BIN)/python benchmarks/soak.py pictures
+	$(BIN)/python benchmarks/soak.py videos
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes."

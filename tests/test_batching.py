@@ -89,6 +89,18 @@ def test_each_job_makes_its_own_cache_decisions(demo):
     assert_solo(demo, requests, results)
 
 
+@pytest.mark.parametrize(("family", "largest"), [("qwenimage", 4), ("qwenimage-modular", 4), ("ernie", 1)])
+def test_prompts_of_other_lengths_with_the_block_cache(family, largest, engine):
+    """ERNIE joins its text to the picture's tokens, so there only uncached jobs are padded."""
+    calls = [tiny.ALL_CALLS[family] | dict(prompt="a fox" + " runs" * i, num_inference_steps=9) for i in range(4)]
+    caches = [dict(residual_diff_threshold=1, max_warmup_steps=2, max_continuous_cached_steps=i) for i in range(4)]
+    requests = [dict(seed=1, diffusers_kwargs=c, cache_config=cache) for c, cache in zip(calls, caches, strict=True)]
+    results, sizes = batched(engine(family), requests)
+    assert max(sizes) == largest
+    assert_solo(engine(family), requests, results)
+    assert max(batched(engine(family), [dict(diffusers_kwargs=call) for call in calls])[1]) == 4
+
+
 def test_the_outputs_of_one_request_share_batches(demo):
     (result,), sizes = batched(demo, [QUICK | dict(num_outputs_per_prompt=6, num_inference_steps=6)])
     assert max(sizes) == 6

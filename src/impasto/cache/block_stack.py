@@ -52,7 +52,7 @@ class Stack:
         self._prunes = settings.cache_type == "DBPrune"
         self.segments = {i: i for i in middle} if self._prunes else {middle[0]: middle[-1]} if middle else {}
         names = _parameters(self.blocks[0].__class__)
-        self._main = "hidden_states" if "hidden_states" in names else names[0]
+        self.main = "hidden_states" if "hidden_states" in names else names[0]
         self._settings = settings
         self._order = settings.taylorseer_order if settings.enable_taylorseer else 0
         self._extrapolate_all = extrapolate_all
@@ -132,7 +132,7 @@ class Stack:
     def enter(self, place: int, inputs: dict[str, Any]) -> None:
         self._learn(inputs)
         if place == 0:
-            self._call.entry = inputs.get(self._main)
+            self._call.entry = inputs.get(self.main)
         elif place in self.segments:
             self._open(place, inputs)
 
@@ -157,7 +157,7 @@ class Stack:
                 self.wiring[place] = name
 
     def _open(self, place: int, inputs: dict[str, Any]) -> None:
-        main: Any = inputs.get(self._main)
+        main: Any = inputs.get(self.main)
         if (
             not all(isinstance(t, torch.Tensor) for t in (main, self._call.entry))
             or main.shape != self._call.entry.shape
@@ -187,7 +187,7 @@ class Stack:
             return
         for name, value in streams.items():
             if name not in segment.residuals:
-                order = self._order if self._extrapolate_all or name == self._main else 0
+                order = self._order if self._extrapolate_all or name == self.main else 0
                 segment.residuals[name] = Residual(order, self._step)
             segment.residuals[name].update(value - starts[name], self._step)
         segment.signal = self._call.signal
@@ -198,7 +198,7 @@ class Stack:
 
 
 def as_tuple(output: Any) -> tuple[Any, ...]:
-    return tuple(output) if isinstance(output, tuple | list) else (output,)
+    return tuple(output) if isinstance(output, tuple | list) and not isinstance(output, torch.Size) else (output,)
 
 
 def named_inputs(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

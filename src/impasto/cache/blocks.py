@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from impasto.cache.block_rows import SharedStack
+from impasto.cache.block_rows import Layout, SharedStack
 from impasto.cache.block_settings import BlockConfig
 from impasto.cache.block_stack import Stack
 from impasto.errors import RequestError
@@ -105,14 +105,14 @@ class BlockCache:
 
 
 @contextmanager
-def caching(denoiser: Any, caches: Sequence[BlockCache | None], rows: int = 1) -> Iterator[None]:
-    """Around one call of the denoiser, for jobs of `rows` rows each. A batch that fails leaves no trace."""
+def caching(denoiser: Any, caches: Sequence[BlockCache | None], layout: Layout | None = None) -> Iterator[None]:
+    """Around one call of the denoiser, for one job or for several in a `layout`. A batch that fails leaves no trace."""
     by_names = [{tuple(stack.places): stack for stack in cache.stacks} if cache else {} for cache in caches]
     stand_ins: dict[str, list[Any]] = {}
     for names in {names for stacks in by_names for names in stacks}:
-        shared = by_names[0][names] if len(caches) == 1 else SharedStack([s.get(names) for s in by_names], rows)
+        shared = SharedStack([stacks.get(names) for stacks in by_names], layout) if layout else by_names[0][names]
         stand_ins |= shared.stand_ins()
-    saved = [(stack, stack.branch.copy()) for stacks in by_names for stack in stacks.values() if len(caches) > 1]
+    saved = [(stack, stack.branch.copy()) for stacks in by_names for stack in stacks.values() if layout]
     vars(denoiser).update(stand_ins)  # found before the module's own children
     try:
         yield

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from impasto.cache.block_rows import UnevenRowsError
+from impasto.cache.block_rows import Layout, UnevenRowsError
 from impasto.cache.blocks import caching
 from impasto.engine.calls import DenoiserCall
 from impasto.engine.gain import Gain
@@ -53,7 +53,7 @@ class Batcher:
             for call in others:
                 if len(batch) == limit:
                     break
-                if self._fits(first, call):
+                if self._fits(first, call) and not self._pads_a_cache([*batch, call]):
                     batch.append(call)
         except Exception as error:
             if not out_of_memory(error):
@@ -104,7 +104,9 @@ class Batcher:
             with caching(first.denoiser, [first.blocks]):
                 return [first.invoke(first.args, first.kwargs)]
         arguments = first.rows.joined([call.rows for call in batch], self._trust(first).shared)
-        with caching(first.denoiser, [call.blocks for call in batch], first.rows.count):
+        longest = max(call.rows.text_length for call in batch)
+        layout = Layout(first.rows.count, [longest - call.rows.text_length for call in batch])
+        with caching(first.denoiser, [call.blocks for call in batch], layout):
             return first.rows.parted(first.invoke(*arguments), len(batch))
 
     def _account(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
@@ -119,7 +121,18 @@ class Batcher:
         if out_of_memory(error):
             self._gain(batch[0]).overflowed(len(batch))
         elif isinstance(error, UnevenRowsError):
-            self._trust(batch[0]).with_block_cache = False
+            trust = self._trust(batch[0])
+            if len({call.rows.text_length for call in batch}) > 1:
+                trust.pads_with_block_cache = False
+            else:
+                trust.with_block_cache = False
+            self._note(f"with the block cache, {error}")
+
+    def _pads_a_cache(self, batch: Sequence[DenoiserCall]) -> bool:
+        """Where that is known to fail."""
+        if self._trust(batch[0]).pads_with_block_cache:
+            return False
+        return any(call.blocks for call in batch) and len({call.rows.text_length for call in batch}) > 1
 
     def _may_join(self, call: DenoiserCall) -> bool:
         return call.blocks is None or (self._trust(call).with_block_cache and not call.blocks.learning)

@@ -37,8 +37,8 @@ class DenoiserCall:
 
     @functools.cached_property
     def rows(self) -> Rows:
-        # Padding would change the shapes in a block cache's history, and make a compiled model compile again.
-        return Rows(self.denoiser, self.args, self.kwargs, may_pad=not (self.blocks or is_compiled(self.denoiser)))
+        # Padding brings a mask, for which a compiled model would compile again.
+        return Rows(self.denoiser, self.args, self.kwargs, may_pad=not is_compiled(self.denoiser))
 
     @property
     def key(self) -> Hashable:

@@ -26,7 +26,7 @@ class Trust:
         self.refusal: str | None = None  # why no batch works
         self.shared: set[Place] = set()  # they look like rows, but are given once
         self.pinned: set[Place] = set()  # they are rows, but must be equal
-        self.with_block_cache = True
+        self.with_block_cache = self.pads_with_block_cache = True
         self._free: set[Place] = set()
         self._tried = False
 
