@@ -8,6 +8,7 @@ from impasto import Engine, GenerationError, ImpastoWarning, RequestError
 
 import tiny
 from helpers import PROMPT, QUICK, arrays, close, same, stock, stock_pipeline, watching
+from loading import own_pipeline
 
 
 def test_zero_and_empty_reach_the_pipeline(engine, folder):
@@ -158,3 +159,12 @@ def test_every_video_and_its_sound_is_returned(engine, folder):
     result = engine("ltx2").generate(seed=4, num_outputs_per_prompt=3, diffusers_kwargs=tiny.CALLS["ltx2"])
     assert len(result.frames) == len(result.audio) == 3
     assert close(arrays(result, 2), stock(stock_pipeline(folder("ltx2")), 6, **tiny.CALLS["ltx2"]))
+
+
+def test_each_request_may_move_the_boundary_between_two_transformers(engine, folder):
+    call = tiny.CALLS["wan22"]
+    moved, own = (arrays(engine("wan22").generate(seed=1, boundary_ratio=ratio, **call)) for ratio in (0, None))
+    assert same(moved, stock(own_pipeline(folder("wan22"), boundary_ratio=0.0), 1, **call))
+    assert same(own, stock(stock_pipeline(folder("wan22")), 1, **call)) and not same(own, moved)
+    with pytest.raises(RequestError, match="boundary_ratio: this model has one transformer"):
+        engine("wan21").submit(boundary_ratio=0.5, **call)

@@ -36,7 +36,7 @@ class ModelOptions(Schema):
     revision: str | None = Field(None, min_length=1, description="the hub branch, tag or commit to download")
     variant: str | None = Field(None, pattern=r"^\w+$", description="load weight files of this variant, such as fp16")
     trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
-    served_model_name: str | None = Field(None, description="the model's name in the performance dump")
+    served_model_name: str | None = Field(None, description="the model's id in the API and the performance dump")
     backend: Literal["auto", "diffusers"] = Field("auto", description="both mean diffusers")
     device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")

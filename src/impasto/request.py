@@ -42,6 +42,7 @@ class Request(Schema):
     num_inference_steps: Int | None = Field(None, ge=1, le=MAX_STEPS, description="denoising steps")
     guidance_scale: Float | None = Field(None, ge=0, le=1000, description="guidance strength")
     guidance_scale_2: Float | None = Field(None, ge=0, le=1000, description="guidance for a second transformer")
+    boundary_ratio: Float | None = Field(None, ge=0, le=1, description="where a second transformer takes over")
     true_cfg_scale: Float | None = Field(None, ge=0, le=1000, description="guidance against the negative prompt")
     guidance_rescale: Float | None = Field(None, ge=0, le=1, description="damps the overexposure of strong guidance")
     flow_shift: Float | None = Field(None, gt=0, le=1000, description="the shift of a flow scheduler")

@@ -24,6 +24,7 @@ _SOFT_FIELDS = (
     "strength",
     "guidance_scale",
     "guidance_scale_2",
+    "boundary_ratio",
     "true_cfg_scale",
     "guidance_rescale",
     "diffusers_kwargs",

@@ -103,6 +103,8 @@ class Run:
         self._meter.begin_run()
         pipeline = model.pipeline_as(call.signature.pipeline_class)
         view = make_view(pipeline, model, call.scheduler_changes, self._hooks, self._encode)
+        if self._request.boundary_ratio is not None and not call.signature.parameter("boundary_ratio"):
+            view.register_to_config(boundary_ratio=self._request.boundary_ratio)
         # Pipelines write into the dicts and lists that they are given.
         arguments = {
             key: value.copy() if type(value) in (dict, list) else value for key, value in call.arguments.items()

@@ -29,4 +29,5 @@ def block_cache_for(request: Request, model: Model) -> BlockCache | None:
     if any(map(compiles_whole, model.denoisers)):
         raise RequestError("this denoiser is compiled whole, so no block can be skipped; use speedup", "cache_backend")
     second = getattr(model.pipeline, "transformer_2", None)
-    return BlockCache(config, checkpoint.family.one_stack, second, checkpoint.index.get("boundary_ratio"))
+    boundary = checkpoint.index.get("boundary_ratio") if request.boundary_ratio is None else request.boundary_ratio
+    return BlockCache(config, checkpoint.family.one_stack, second, boundary)

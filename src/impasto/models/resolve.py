@@ -42,7 +42,7 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     check_extras(values, extras, signature)
     check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
     scheduler_changes = _scheduler_changes(values, signature, checkpoint)
-    _refuse_unused(values, signature)
+    _refuse_unused(values, signature, checkpoint)
     _refuse_idle_strength(values, extras, signature)
     asked = dict(values)
     usable = [field for field in checkpoint.defaults if signature.parameter(field) and f"{field}_embeds" not in extras]
@@ -111,10 +111,14 @@ def _scheduler_changes(values: dict[str, Any], signature: Signature, checkpoint:
     return changes
 
 
-def _refuse_unused(values: dict[str, Any], signature: Signature) -> None:
+def _refuse_unused(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> None:
     served = {"num_outputs_per_prompt", "flow_shift"}
     if signature.kind not in ("picture", "sound"):
         served.add("fps")
+    if "transformer_2" in checkpoint.components and checkpoint.index.get("boundary_ratio") is not None:
+        served.add("boundary_ratio")  # a setting of the pipeline, which each run's view has for itself
+    elif "boundary_ratio" in values and not signature.parameter("boundary_ratio"):
+        raise RequestError("this model has one transformer, or no boundary to move; drop it", "boundary_ratio")
     if signature.kind == "picture" and values.get("num_frames") == 1:
         served.add("num_frames")
     for field in reversed(_PIPELINE_FIELDS):  # a mask is blamed before its picture

@@ -179,7 +179,7 @@ class VideoCreation(Visual):
     num_frames: Int | None = _like("num_frames")
     fps: Float | None = _like("fps")
     strength: Float | None = _like("strength")
-    boundary_ratio: Float | None = Field(None, ge=0, le=1, description="where a second transformer takes over")
+    boundary_ratio: Float | None = _like("boundary_ratio")
 
 
 class AudioGeneration(Streamable, Sampling):

@@ -25,7 +25,7 @@ _SPELLINGS = {
     "mask_path": ("mask", "mask_image"),
     "cache_config": ("cache_dit_params",),
 }
-_FOR_THE_SERVICE = ("quality", "seconds", "boundary_ratio")
+_FOR_THE_SERVICE = ("quality", "seconds")
 _LONGEST_KEY = 255
 
 

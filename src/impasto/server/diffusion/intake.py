@@ -53,7 +53,6 @@ class Intake:
             del values["prompt"]  # the SDK insists on one
         self._choose_plan(values, values.pop("quality"))
         self._choose_loras(values, values.pop("lora"))
-        self._place_boundary(values, values.pop("boundary_ratio", None))
         if (seconds := values.pop("seconds", None)) is not None:
             values["num_frames"] = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
         call = self._admission.admit(values)
@@ -90,15 +89,6 @@ class Intake:
             values["lora_scale"] = [lora["scale"] for lora in chosen]
         elif self._loras:
             values["lora_path"] = []
-
-    def _place_boundary(self, values: Data, ratio: float | None) -> None:
-        own = self._checkpoint.index.get("boundary_ratio")
-        if ratio is None or ratio == own:
-            return
-        if "boundary_ratio" not in self._signature.defaults:
-            fixed = "this model has one transformer" if own is None else f"is fixed at {own:g} by the model's files"
-            raise RequestError(f"{fixed}; drop it", "boundary_ratio")
-        values["diffusers_kwargs"] = values.get("diffusers_kwargs", {}) | {"boundary_ratio": ratio}
 
     def _frames_in(self, seconds: float, fps: object) -> int:
         rate = fps if isinstance(fps, int | float) else defaults_of(self._signature, self._checkpoint)["fps"]
