@@ -5,10 +5,9 @@ import base64
 import numpy as np
 import openai
 import pytest
-import torch
 from graph_serving import asking
 
-from helpers import PROMPT
+from helpers import PROMPT, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import Server, picture_of, refusal
 
@@ -52,18 +51,17 @@ def test_the_graphs_own_refusals_keep_their_fields(voice):
 
 
 def test_the_diffusion_graph_equals_stock_diffusers(tmp_path, folder):
-    pipe = own_pipeline(folder("demo"))
-    lora = write_lora(tmp_path / "ink.safetensors", pipe, 0)
-    pipe = own_pipeline(folder("demo"))
-    stock = pipe(prompt=PROMPT, num_inference_steps=4, generator=torch.Generator().manual_seed(1)).images[0]
+    lora = write_lora(tmp_path / "ink.safetensors", own_pipeline(folder("demo")), 0)
+    call = {"num_inference_steps": 4, "height": 64, "width": 64, "guidance_scale": 3.0}
+    (expected,) = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **call)
     with Server(tmp_path, "demo", "--graph", "diffusion", "--lora-path", lora, "--lora-scale", 0) as server:
 
         def generate(**fields):
-            extra = {"seed": 1, "num_inference_steps": 4} | fields
+            extra = {"seed": 1} | call | fields
             return picture_of(server.client.images.generate(prompt=PROMPT, extra_body=extra).data[0])
 
-        assert np.array_equal(generate(), stock)
-        assert not np.array_equal(generate(lora="ink"), stock)
+        assert np.array_equal(generate(), expected)
+        assert not np.array_equal(generate(lora="ink"), expected)
         assert server.client.models.retrieve("demo").stages == ["encode", "denoise", "decode"]
         assert server.metric("graph_stage_run_seconds_total", stage="denoise") > 0
         assert server.metric("batch_size_count") > 0
