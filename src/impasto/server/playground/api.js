@@ -1,0 +1,50 @@
+// Calling the server. The browser adds the API key itself, once its user has signed in.
+
+export class ApiError extends Error {
+  constructor({ message, param = null, code = null }) {
+    super(message);
+    Object.assign(this, { param, code });
+  }
+}
+
+const unreachable = () => new ApiError({ message: "The connection to the server was lost.", code: "unreachable" });
+
+/** A seed has 63 bits, which a number would round, so it is kept as text. */
+const parse = (text) => JSON.parse(text, (key, value, raw) => (key === "seed" ? (raw?.source ?? `${value}`) : value));
+
+/** Not relative, as fetch refuses that on a page whose address holds a password. */
+export const address = (path) => location.origin + path;
+
+export async function call(path, { body, method = body ? "POST" : "GET", signal } = {}) {
+  const json = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+  const reply = await fetch(address(path), { method, signal, ...json }).catch(() => {
+    throw unreachable();
+  });
+  if (reply.ok) return reply;
+  const refusal = await reply.json().catch(() => null); // a proxy answers in its own way
+  throw refusal?.error ? new ApiError(refusal.error) : new ApiError({ message: `The server answered ${reply.status}.` });
+}
+
+export const json = async (path, options) => parse(await (await call(path, options)).text());
+
+/** The server-sent events in the answer to a POST. Aborting closes the connection, which stops the job. */
+export async function* events(path, body, signal) {
+  const reader = (await call(path, { body, signal })).body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  while (true) {
+    const { value, done } = await reader.read().catch(() => {
+      throw unreachable();
+    });
+    if (done) return;
+    const lines = value.split("\n");
+    lines[0] = rest + lines[0];
+    rest = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      const event = parse(line.slice("data: ".length));
+      if (event.type === "error") throw new ApiError(event.error);
+      yield event;
+    }
+  }
+}
+
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));

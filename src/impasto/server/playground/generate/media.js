@@ -1,0 +1,40 @@
+// Showing or playing one output.
+
+import { h } from "../dom.js";
+
+const SMALL = 256; // up to this width, a picture is enlarged as crisp pixels
+const BARS = 96;
+
+export function picture(src, alt) {
+  return h("img", { src, alt, onload: ({ target }) => target.classList.toggle("small", target.naturalWidth <= SMALL) });
+}
+
+export function mediaOf({ task, url, poster, settings }) {
+  const name = settings.prompt ?? "The output";
+  if (task === "image") return picture(url, name);
+  const player = { src: url, controls: true, "aria-label": name };
+  if (task === "video") return h("video", { ...player, poster, loop: true, playsinline: true, preload: "none" });
+  return h("div.sound", {}, waveform(url), h("audio", player));
+}
+
+function waveform(url) {
+  const element = h("div.waveform", { "aria-hidden": "true" });
+  peaksOf(url).then(
+    (peaks) => {
+      const top = Math.max(...peaks) || 1;
+      for (const peak of peaks) element.appendChild(h("i")).style.height = `${(100 * peak) / top}%`;
+    },
+    () => element.remove(), // the player may still manage a file that Web Audio cannot decode
+  );
+  return element;
+}
+
+async function peaksOf(url) {
+  const sound = await new OfflineAudioContext(1, 1, 16_000).decodeAudioData(await (await fetch(url)).arrayBuffer());
+  const peaks = new Float32Array(BARS);
+  sound.getChannelData(0).forEach((sample, index) => {
+    const bar = Math.floor((index * BARS) / sound.length);
+    peaks[bar] = Math.max(peaks[bar], Math.abs(sample));
+  });
+  return peaks;
+}
