@@ -8,7 +8,9 @@ export const seconds = (time) => `${time.toFixed(time < 10 ? 2 : 1)} s`;
 /** The block cache makes every call, and skips blocks within them. */
 export function workOf(report) {
   const { blocks_computed: blocks, blocks_total, denoiser_calls_computed: calls, denoiser_calls_total } = report;
-  if (blocks_total) return { unit: "Blocks", amount: `${blocks} of ${blocks_total}` };
+  if (calls === denoiser_calls_total && blocks < blocks_total) {
+    return { unit: "Blocks", amount: `${blocks} of ${blocks_total}` };
+  }
   return { unit: "Calls", amount: denoiser_calls_total ? `${calls} of ${denoiser_calls_total}` : "–" };
 }
 

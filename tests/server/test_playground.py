@@ -1,0 +1,317 @@
+"""The playground page, in headless Chromium, against real servers."""
+
+import base64
+import io
+import json
+import os
+import re
+import shutil
+import wave
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from impasto.cache.plan import Plan
+
+import tiny
+from helpers import PROMPT, psnr, stock, stock_pipeline
+from loading import own_pipeline, write_lora
+from serving import PATIENCE, Server, png, wait_for
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+FLAGS += ["--disable-background-networking", "--disable-component-update"]
+GUIDED = {"spatio_temporal_guidance_blocks": tiny.CALLS["ltx2"]["spatio_temporal_guidance_blocks"]}
+CLIP = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 4, "max_sequence_length": 32}
+KEY = "s3cret-key"
+ENDLESS = 4000  # steps
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if "CI" in os.environ else pytest.skip)("chromium is not on PATH")
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture(scope="module")
+def picture_server(browser, tmp_path_factory, folder, demo):
+    files = tmp_path_factory.mktemp("page")
+    lora = write_lora(files / "ink.safetensors", own_pipeline(folder("demo")), 0)
+    target = demo.admission.target(demo.admission.admit({"prompt": PROMPT, "num_inference_steps": 12}))
+    Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9]).save(files / "plan.json")
+    flags = ["--lora-path", lora, "--lora-scale", 0, "--plan", f"low={files / 'plan.json'}", "--max-steps", ENDLESS]
+    with Server(files, "demo", *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def video_server(browser, tmp_path_factory, folder):
+    warmup = json.dumps(CLIP | {"num_inference_steps": 1, "diffusers_kwargs": GUIDED})
+    flags = ["--warmup-request", warmup, "--max-steps", ENDLESS]
+    with Server(tmp_path_factory.mktemp("page"), folder("ltx2"), *flags) as server:
+        yield server
+
+
+class Page:
+    """The page as its user sees it. `refusals` matches the failed requests that a test provokes."""
+
+    def __init__(self, tab):
+        self.tab, self.refusals = tab, None
+        self.stage, self.gallery = tab.get_by_role("region", name="Output"), tab.get_by_role("region", name="Gallery")
+        self.state, self.message = tab.locator("#state"), tab.locator(".message")
+
+    def field(self, label):
+        return self.tab.get_by_label(label, exact=True)
+
+    def fill(self, values):
+        for label, value in values.items():
+            self.field(label).fill(str(value))
+
+    def press(self, name, within=None):
+        (within or self.tab.locator("form")).get_by_role("button", name=name, exact=True).click()
+
+    def more(self):
+        self.tab.get_by_text("More settings").click()
+
+    def run(self, button="Generate"):
+        self.press(button)
+        expect(self.tab.locator("form .stop")).to_be_hidden()
+        assert self.message.inner_text() == "Done.", self.tab.locator(".error:visible").all_inner_texts()
+        return self.stage.locator(".result").all()
+
+    def download(self, result):
+        with self.tab.expect_download() as download:
+            result.get_by_role("link", name="Download").click()
+        return io.BytesIO(download.value.path().read_bytes())
+
+    def pixels(self, result):
+        return np.asarray(Image.open(self.download(result)))
+
+
+@contextmanager
+def visit(browser, server, **options):
+    """Fails on any error in the console, and on any request for another origin, which is not sent."""
+    with browser.new_context(**options) as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        page, errors = Page(context.new_page()), []
+        page.tab.on("console", lambda line: line.type == "error" and errors.append(f"{line.text} {line.location}"))
+        page.tab.on("pageerror", lambda error: errors.append(str(error)))
+        elsewhere = re.compile(rf"^(?!(blob:)?{re.escape(server.url)}/|data:)")
+        context.route(elsewhere, lambda route: (errors.append(route.request.url), route.abort()))
+        page.tab.goto(server.url)
+        yield page
+    provoked = f"Failed to load resource: .*({page.refusals})"
+    assert [error for error in errors if not (page.refusals and re.match(provoked, error))] == []
+
+
+@pytest.fixture
+def page(browser, picture_server):
+    with visit(browser, picture_server) as page:
+        page.fill({"Prompt": PROMPT})
+        yield page
+
+
+@pytest.fixture
+def video_page(browser, video_server):
+    with visit(browser, video_server) as page:
+        page.refusals = "404.*variant=preview"  # a job may end while its preview is being asked for
+        page.more()
+        page.fill({"Prompt": PROMPT, "Width": 64, "Height": 64, "Frames": 9, "Steps": 4, "Prompt tokens": 32})
+        page.fill({"Other pipeline arguments (JSON)": json.dumps(GUIDED)})
+        yield page
+
+
+def facts(element):
+    return dict(zip(element.locator("dt").all_inner_texts(), element.locator("dd").all_inner_texts(), strict=True))
+
+
+def from_api(server, route="generations", **body):
+    reply = server.http.post(f"/v1/images/{route}", json={"prompt": PROMPT} | body).raise_for_status()
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"]))))
+
+
+def plays(player):
+    """Plays it until its clock moves and some of its sound has been decoded."""
+    player.evaluate("player => player.play()")
+    return wait_for(lambda: player.evaluate("p => p.played.length && p.webkitAudioDecodedByteCount"), "playback")
+
+
+def test_the_form_follows_the_card(page, picture_server):
+    defaults = picture_server.http.get("/v1/models").json()["data"][0]["fields"]
+    expect(page.field("Steps")).to_have_attribute("placeholder", str(defaults["num_inference_steps"]))
+    for label in ("Frames", "Seconds", "Strength", "Mask (white is repainted)"):
+        expect(page.field(label)).to_be_hidden()
+    page.field("Acceleration").select_option(label="Plan: low")
+    expect(page.field("Steps")).to_have_attribute("placeholder", "12")
+
+
+def test_outputs_are_stocks_and_can_be_made_again(page, folder):
+    seed = 2**62 + 1  # which a JavaScript number would round
+    page.fill({"Seed": seed, "Outputs": 2, "Steps": 4})
+    second = page.run()[1]
+    assert (facts(second)["Seed"], facts(second)["Calls"]) == (str(seed + 1), "8 of 8")  # two guidance branches
+    (expected,) = stock(stock_pipeline(folder("demo")), seed + 1, prompt=PROMPT, num_inference_steps=4)
+    assert psnr(page.pixels(second), expected) > 50
+
+    page.fill({"Prompt": "something else", "Steps": 2, "Guidance": 9})
+    page.press("Reuse", page.gallery.locator(".result").nth(1))
+    (again,) = page.run()
+    assert psnr(page.pixels(again), expected) > 50
+    assert again.locator("img").bounding_box()["width"] >= 400
+    expect(page.gallery.locator("img")).to_have_count(3)
+
+
+def test_a_lora_and_the_block_cache_are_applied(page, picture_server):
+    page.fill({"Seed": 1, "Steps": 8})
+    page.field("ink").check()
+    page.fill({"Scale of ink": 0.5})
+    page.field("Acceleration").select_option(label="Block cache")
+    page.fill({"Threshold": 1})
+    (result,) = page.run()
+    asked = dict(seed=1, num_inference_steps=8, cache_dit_params={"residual_diff_threshold": 1})
+    assert np.array_equal(page.pixels(result), from_api(picture_server, lora={"name": "ink", "scale": 0.5}, **asked))
+    computed, total = map(int, facts(result)["Blocks"].split(" of "))
+    assert computed < total
+
+
+def test_a_picture_and_its_mask_are_sent(page, picture_server):
+    mask = Image.new("L", tiny.GRADIENT.size)
+    mask.paste(255, (0, 0, 32, 32))
+    files = {"Input picture": png(tiny.GRADIENT), "Mask (white is repainted)": png(mask)}
+    for label, data in files.items():
+        page.field(label).set_input_files({"name": "file.png", "mimeType": "image/png", "buffer": data})
+    page.fill({"Seed": 1, "Steps": 4, "Strength": 0.75})
+    image, mask = ("data:image/png;base64," + base64.b64encode(data).decode() for data in files.values())
+    expected = from_api(picture_server, "edits", image=image, mask=mask, seed=1, num_inference_steps=4, strength=0.75)
+    assert np.array_equal(page.pixels(page.run()[0]), expected)
+
+
+@pytest.mark.parametrize(("method", "steps", "calls"), [("Exact", 9, "6 of 18"), ("Plan: low", "", "8 of 24")])
+def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, calls):
+    page.field("Acceleration").select_option(label=method)
+    if method == "Exact":  # which Compare cannot use, so it takes the first other way
+        page.fill({"Steps": 12})
+        page.run("Compare")
+        expect(page.field("Acceleration")).to_have_value("plan:low")
+        page.field("Acceleration").select_option(label="Speedup")
+    page.fill({"Steps": steps})
+    exact, fast = page.run("Compare")
+    total = calls.split()[-1]
+    assert (facts(exact)["Calls"], facts(fast)["Calls"]) == (f"{total} of {total}", calls)
+    assert facts(exact)["Seed"] == facts(fast)["Seed"]
+    verdict = facts(page.stage.locator(".verdict"))
+    assert float(verdict["PSNR"][:-3]) == pytest.approx(psnr(page.pixels(exact), page.pixels(fast)), abs=0.051)
+    before, after = (float(facts(result)["Time"][:-2]) for result in (exact, fast))
+    assert float(verdict["Speed-up"][:-1]) == pytest.approx(before / after, rel=0.3, abs=0.06)  # all three are rounded
+
+
+def test_the_keyboard_starts_a_job_and_stops_its_work(page, picture_server):
+    cancelled = picture_server.metric("jobs_total", outcome="cancelled")
+    page.fill({"Steps": ENDLESS})
+    page.tab.keyboard.press("Control+Enter")
+    expect(page.stage).to_contain_text(re.compile(rf"Step [1-9]\d* of {ENDLESS}"))
+    page.tab.keyboard.press("Escape")
+    expect(page.message).to_have_text("Cancelled.")
+    picture_server.idle()
+    assert picture_server.metric("jobs_total", outcome="cancelled") == cancelled + 1
+
+
+def test_a_preview_shows_while_the_job_runs(page):
+    page.fill({"Steps": 200})
+    page.press("Generate")
+    page.stage.get_by_alt_text("Preview").wait_for()
+    page.press("Cancel")
+    expect(page.message).to_have_text("Cancelled.")
+    expect(page.gallery).to_be_hidden()
+
+
+@pytest.mark.parametrize(
+    ("label", "value", "words"),
+    [("Steps", "many", "integer"), ("Outputs", 11, "limit of 10"), ("Other pipeline arguments (JSON)", "{", "not JSON")],
+)
+def test_an_error_shows_beside_its_field(page, label, value, words):
+    page.refusals = "400"
+    page.more()
+    page.fill({label: value})
+    page.more()
+    page.press("Generate")
+    expect(page.field(label)).to_have_accessible_description(re.compile(words))
+    expect(page.field(label)).to_be_focused()
+    page.fill({label: "", "Steps": 1})
+    page.run()
+    expect(page.tab.locator(".error:visible")).to_have_count(0)
+
+
+def test_text_stays_text_and_fits_a_phone(browser, picture_server):
+    words = "<img src=x onerror=alert(1)><b>" + "long" * 40
+    with visit(browser, picture_server, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
+        page.fill({"Prompt": words, "Steps": 12})
+        page.run("Compare")
+        expect(page.gallery.locator(".words")).to_have_text([words, words])
+        assert page.tab.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_video_plays_with_sound_and_is_listed_after_a_reload(video_page):
+    page = video_page
+    (result,) = page.run()
+    seed = facts(result)["Seed"]
+    assert plays(result.locator("video"))
+    page.tab.reload()
+    stored = page.gallery.locator(".result").first
+    expect(stored).to_contain_text(seed)
+    assert plays(stored.locator("video"))
+    assert stored.locator("video").evaluate("video => video.videoWidth") == 64
+    page.press("Reuse", stored)
+    for label, value in {"Prompt": PROMPT, "Seed": seed, "Frames": "9", "Steps": "4"}.items():
+        expect(page.field(label)).to_have_value(value)
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_cancel_deletes_a_running_video(video_page, video_server, reload):
+    page = video_page
+    page.fill({"Steps": ENDLESS})
+    with page.tab.expect_response(lambda reply: reply.request.method == "POST") as created:
+        page.press("Generate")
+    job = f"/v1/videos/{created.value.json()['id']}"
+    if reload:
+        page.tab.reload()
+    expect(page.tab.locator(".running")).to_contain_text(f"of {ENDLESS}")
+    page.press("Cancel", page.gallery if reload else None)
+    expect(page.tab.locator(".running")).to_have_count(0)
+    assert video_server.http.get(job).status_code == 404
+    video_server.idle()
+
+
+def test_sound_behind_a_key_through_the_servers_states(browser, folder, tmp_path):
+    server = Server(tmp_path, folder("stableaudio"), "--warmup-request", '{"audio_length": 1}', key=KEY).start()
+    try:
+        server.worker.suspend()  # so that it is still loading, however slow the browser is
+        wait_for(server.health)
+        with visit(browser, server, http_credentials={"username": "anyone", "password": KEY}) as page:
+            page.refusals = "/health"
+            expect(page.state).to_have_text("Warming up")
+            server.worker.resume()
+            page.fill({"Prompt": "rain", "Seconds": 1, "Steps": 4})
+            expect(page.field("Width")).to_be_hidden()
+
+            server.http.post("/sleep").raise_for_status()
+            expect(page.state).to_have_text("Asleep")
+            expect(page.tab.get_by_role("button", name="Generate")).to_be_disabled()
+            page.press("Wake it", page.tab)
+
+            (result,) = page.run()
+            assert plays(result.locator("audio"))
+            with wave.open(page.download(result)) as sound:
+                assert sound.getnframes() == sound.getframerate()
+            expect(result.locator(".waveform i")).not_to_have_count(0)
+
+            server.stop()
+            expect(page.state).to_have_text("Unreachable")
+            expect(page.gallery.locator("audio")).to_have_count(1)
+    finally:
+        server.__exit__()
