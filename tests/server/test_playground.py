@@ -51,7 +51,7 @@ def picture_server(browser, tmp_path_factory, folder, demo):
 
 @pytest.fixture(scope="module")
 def video_server(browser, tmp_path_factory, folder):
-    warmup = json.dumps(CLIP | {"num_inference_steps": 1, "diffusers_kwargs": GUIDED})
+    warmup = json.dumps(CLIP | {"diffusers_kwargs": GUIDED})
     flags = ["--warmup-request", warmup, "--max-steps", ENDLESS]
     with Server(tmp_path_factory.mktemp("page"), folder("ltx2"), *flags) as server:
         yield server
@@ -150,12 +150,14 @@ def test_the_form_follows_the_card(page, picture_server):
     expect(page.field("Steps")).to_have_attribute("placeholder", "12")
 
 
-def test_outputs_are_stocks_and_can_be_made_again(page, folder):
+def test_outputs_are_stocks_and_can_be_made_again(page, picture_server, folder):
     seed = 2**62 + 1  # which a JavaScript number would round
     page.fill({"Seed": seed, "Outputs": 2, "Steps": 4})
     second = page.run()[1]
-    assert (facts(second)["Seed"], facts(second)["Calls"]) == (str(seed + 1), "8 of 8")  # two guidance branches
-    (expected,) = stock(stock_pipeline(folder("demo")), seed + 1, prompt=PROMPT, num_inference_steps=4)
+    assert (facts(second)["Seed"], facts(second)["Calls"]) == (str(seed + 1), "16 of 16")  # 2 outputs, 2 branches
+    defaults = picture_server.http.get("/v1/models").json()["data"][0]["fields"]
+    call = defaults | {"prompt": PROMPT, "num_inference_steps": 4}
+    (expected,) = stock(stock_pipeline(folder("demo")), seed + 1, **call)
     assert psnr(page.pixels(second), expected) > 50
 
     page.fill({"Prompt": "something else", "Steps": 2, "Guidance": 9})
@@ -191,14 +193,10 @@ def test_a_picture_and_its_mask_are_sent(page, picture_server):
     assert np.array_equal(page.pixels(page.run()[0]), expected)
 
 
-@pytest.mark.parametrize(("method", "steps", "calls"), [("Exact", 9, "6 of 18"), ("Plan: low", "", "8 of 24")])
+@pytest.mark.parametrize(("method", "steps", "calls"), [("Speedup", 9, "6 of 18"), ("Exact", "", "8 of 24")])
 def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, calls):
+    """With Exact chosen, Compare takes the first other way, which is the plan."""
     page.field("Acceleration").select_option(label=method)
-    if method == "Exact":  # which Compare cannot use, so it takes the first other way
-        page.fill({"Steps": 12})
-        page.run("Compare")
-        expect(page.field("Acceleration")).to_have_value("plan:low")
-        page.field("Acceleration").select_option(label="Speedup")
     page.fill({"Steps": steps})
     exact, fast = page.run("Compare")
     total = calls.split()[-1]

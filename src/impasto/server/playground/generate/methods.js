@@ -14,7 +14,7 @@ export function methodsOf(card) {
   const speedup = {
     id: "speedup",
     label: "Speedup",
-    hint: "Computes one step in N, and forecasts the others.",
+    hint: "Computes one step in N; forecasts the rest.",
     setting: "speedup",
     body: ({ speedup }) => ({ speedup: speedup ?? "" }),
   };
