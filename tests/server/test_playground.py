@@ -230,7 +230,11 @@ def test_a_preview_shows_while_the_job_runs(page):
 
 @pytest.mark.parametrize(
     ("label", "value", "words"),
-    [("Steps", "many", "integer"), ("Outputs", 11, "limit of 10"), ("Other pipeline arguments (JSON)", "{", "not JSON")],
+    [
+        ("Steps", "many", "integer"),
+        ("Outputs", 11, "limit of 10"),
+        ("Other pipeline arguments (JSON)", "{", "not JSON"),
+    ],
 )
 def test_an_error_shows_beside_its_field(page, label, value, words):
     page.refusals = "400"
