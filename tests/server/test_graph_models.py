@@ -7,7 +7,7 @@ import openai
 import pytest
 from graph_serving import asking
 
-from helpers import PROMPT, stock, stock_pipeline
+from helpers import PROMPT, STANDARD_CALL, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import Server, picture_of, refusal
 
@@ -52,7 +52,7 @@ def test_the_graphs_own_refusals_keep_their_fields(voice):
 
 def test_the_diffusion_graph_equals_stock_diffusers(tmp_path, folder):
     lora = write_lora(tmp_path / "ink.safetensors", own_pipeline(folder("demo")), 0)
-    call = {"num_inference_steps": 4, "height": 64, "width": 64, "guidance_scale": 3.0}
+    call = STANDARD_CALL | {"num_inference_steps": 4}
     (expected,) = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **call)
     with Server(tmp_path, "demo", "--graph", "diffusion", "--lora-path", lora, "--lora-scale", 0) as server:
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from impasto.graph.graph import Graph
     from impasto.graph.handle import Chunk, DeadlineError, Handle
     from impasto.graph.load import load_config
+    from impasto.graph.process import StageDiedError
 
 __all__ = [
     "Capabilities",
@@ -21,6 +22,7 @@ __all__ = [
     "GraphConfig",
     "Handle",
     "StageConfig",
+    "StageDiedError",
     "load_config",
     "stage",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "GraphConfig": "config",
     "Handle": "handle",
     "StageConfig": "fields",
+    "StageDiedError": "process",
     "load_config": "load",
 }
 

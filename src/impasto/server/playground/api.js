@@ -40,6 +40,7 @@ export async function* events(path, body, signal) {
     lines[0] = rest + lines[0];
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
       const event = parse(line.slice("data: ".length));
       if (event.type === "error") throw new ApiError(event.error);
       yield event;

@@ -4,9 +4,11 @@ import { json } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as generate from "./generate/panel.js";
 import { watchHealth } from "./health.js";
+import * as voice from "./voice/panel.js";
 
 // A panel is a module that exports `title`, `suits(card)` and `mount(card)`, which gives `{element, setReady(bool)}`.
-const PANELS = [generate];
+const PANELS = [generate, voice];
+const NO_PANEL = "This page has no panel for this model. Call it through ";
 
 let panels = [];
 let mounted;
@@ -20,6 +22,7 @@ function mount(card) {
   }));
   fill(document.querySelector("#tabs"), panels.map((panel) => panel.tab));
   fill(document.querySelector("main"), panels.map((panel) => panel.element));
+  if (!panels.length) fill(document.querySelector("main"), h("p", {}, NO_PANEL, h("a", { href: "/docs" }, "its routes"), "."));
   showTab();
 }
 

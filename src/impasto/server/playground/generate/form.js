@@ -42,7 +42,7 @@ export class Form {
     this.card = card;
     this.methods = methodsOf(card);
     this.hint = h("p.hint");
-    this.previews = h("input", { type: "checkbox", checked: true });
+    this.previews = h("input", { type: "checkbox", checked: !card.stages }); // a split model gives none
     this.fields = this.#fields();
     const place = (...names) => names.map((name) => this.fields[name].element);
     for (const element of place("prompt", "negative_prompt", "image", "mask", "diffusers_kwargs", "task")) {
@@ -50,7 +50,7 @@ export class Form {
     }
     const main = place("task", "prompt", "image", "mask", ...Object.keys(MAIN), "seed", "n", "lora");
     const more = place("negative_prompt", ...Object.keys(MORE), "diffusers_kwargs");
-    const live = h("label.check.wide", {}, this.previews, "Live preview, which takes some time");
+    const live = h("label.check.wide", { hidden: Boolean(card.stages) }, this.previews, "Live preview, which takes some time");
     this.element = h(
       "div.settings",
       { onchange: () => this.#refresh() },
