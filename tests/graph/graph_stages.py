@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import random
 import subprocess
@@ -47,6 +48,12 @@ def step(name, concurrency=1):
             return {"deep": [object()]}
         if "child" in orders:
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+        if "fork" in orders:
+            child = multiprocessing.get_context("fork").Process(target=lambda: note(orders["fork"]) or time.sleep(120))
+            child.start()
+            wait(orders["fork"])
+            child.terminate()
+            child.join()
         if "hold_gil" in orders:
             ctypes.PyDLL(None).sleep(120)
             ctypes.PyDLL(None).sleep(120)  # a signal cuts the first short

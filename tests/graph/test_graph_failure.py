@@ -130,6 +130,11 @@ def test_a_script_may_hold_its_own_stages_and_never_starts_graphs_without_end(co
     assert said in done.stdout + done.stderr
 
 
+def test_a_stage_can_terminate_a_process_that_it_forked(base, tmp_path):
+    with load(base, [node("a")]) as graph:
+        assert graph.run({"a": {"fork": str(tmp_path / "in")}}, timeout=LONG)["trail"] == ["a"]
+
+
 def test_aborts_fill_no_memory(base):
     with load(base) as graph:
         for delay in range(100):

@@ -3,8 +3,10 @@
 import io
 import json
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -51,6 +53,11 @@ def test_each_output_reports_the_seed_that_makes_it_again(pictures, expected):
     for entry in reply.data:
         assert entry.b64_json is None
         assert psnr(Image.open(io.BytesIO(pictures.http.get(entry.url).content)), expected(entry.seed)) > 50
+
+
+def test_an_adjusted_size_is_stated(pictures):
+    reply = generate(pictures, size="50x32")
+    assert reply.size == "48x32" and reply.warnings[0].startswith("width: 50 was asked for")
 
 
 def test_a_plain_request_leaves_the_disk_alone(pictures):
@@ -250,3 +257,9 @@ def test_the_model_says_what_it_takes(pictures):
     assert model.limits["max_steps"] == 500
     with pytest.raises(openai.NotFoundError):
         pictures.client.models.retrieve("dall-e-3")
+
+
+def test_the_example_in_the_docs(pictures, capsys):
+    (code,) = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[2] / "docs/api.md").read_text(), re.DOTALL)
+    exec(code.replace("http://localhost:30000", pictures.url), {})
+    assert capsys.readouterr().out.startswith("[1, 2] ")

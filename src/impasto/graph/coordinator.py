@@ -12,8 +12,10 @@ from impasto.graph import wire
 from impasto.graph.codec import Packed
 from impasto.graph.handle import Chunk, DeadlineError, Handle
 from impasto.graph.link import PAYLOAD_LANE, Ack, Header, SocketLink
-from impasto.graph.process import StageProcess
+from impasto.graph.process import StageDiedError, StageProcess
 from impasto.graph.spec import RelaySpec
+
+Watcher = Callable[[list[str], ImpastoError | None], object]
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Coordinator:
         self._deadlines: dict[int, tuple[float, float]] = {}
         self._refusal: ImpastoError | None = None  # why it takes no more requests
         self._threads: list[threading.Thread] = []
+        self._watchers: list[Watcher] = []
 
     @property
     def healthy(self) -> bool:
@@ -126,21 +129,38 @@ class Coordinator:
         with self._lock:
             return next(iter(self._backlog), self._next)
 
+    def watch(self, watcher: Watcher) -> None:
+        with self._lock:
+            self._watchers.append(watcher)
+            watcher(self._down(), self._refusal)
+
     def process_ready(self) -> None:
         with self._lock:
+            self._tell_watchers(None)
             self._changed.notify_all()
 
-    def process_died(self, stages: list[str], error: ImpastoError) -> None:
+    def process_died(self, error: StageDiedError) -> None:
         """A request that was sent may have lost a message with it, unless it had passed all of its stages."""
         with self._lock:
+            self._tell_watchers(error)
             sent = {number: flight for number, flight in self._flights.items() if number not in self._backlog}
-            numbers = [number for number, flight in sent.items() if not flight.passed.issuperset(stages)]
+            numbers = [number for number, flight in sent.items() if not flight.passed.issuperset(error.stages)]
         for number in numbers:
             self._end(number, error)
 
     def process_lost(self, error: ImpastoError) -> None:
         if self._refusal is None:
             self.refuse(GenerationError(f"{error}; load the graph again") if self._threads else error)
+            with self._lock:
+                self._tell_watchers(error)
+
+    def _down(self) -> list[str]:
+        return [name for process in self.processes if not process.ready for name in process.stages]
+
+    def _tell_watchers(self, error: ImpastoError | None) -> None:
+        """With the lock held, so that they hear of changes in order."""
+        for watcher in self._watchers:
+            watcher(self._down(), error)
 
     def _answer(self, number: int, flight: _Flight) -> None:
         results = {name: flight.results[name] for name in flight.terminals if name in flight.results}

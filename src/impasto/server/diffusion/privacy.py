@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import NOT_STORED
-from impasto.server.errors import ApiError, explain
+from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.protocol import Data, Order
 
 _FILES = ("upsampler_path", "transformer_weights_path", "lora_path", "lora_weight_name", "cache_plan")
@@ -16,7 +16,6 @@ _NAMES = {
     "cache_backend": "cache_dit_params",
     **dict.fromkeys(("lora_path", "lora_nickname", "lora_scale", "lora_weight_name"), "lora"),
 }
-_PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")
 
 
 class Privacy:
@@ -33,17 +32,21 @@ class Privacy:
         """The request that a file carries."""
         return {key: NOT_STORED if key in self._hidden else value for key, value in record.items()}
 
-    def text(self, text: str, order: Order) -> str:
+    def warning(self, text: str, order: Order) -> str:
+        """One about a side or a frame count keeps that name, as its numbers are not a size or seconds."""
+        return self._text(text, {field: name for field, name in order.names.items() if name not in ("size", "seconds")})
+
+    def _text(self, text: str, names: dict[str, str]) -> str:
         for path, alias in self._aliases:
             text = text.replace(path, alias)
-        names = _NAMES | order.names
-        text = _PATH.sub("<path>", text).replace(" or prompt_path", "")
+        names = _NAMES | names
+        text = without_paths(text).replace(" or prompt_path", "")
         return re.sub(r"^\w+(?=:)|\b[a-z]+_\w+", lambda word: names.get(word[0], word[0]), text)
 
     def explain(self, error: BaseException, order: Order) -> ApiError:
         told = explain(error)
         param = told.param and (_NAMES | order.names).get(told.param, told.param)
-        return ApiError(told.status, told.code, self.text(str(told), order), param)
+        return ApiError(told.status, told.code, self._text(str(told), order.names), param)
 
     @contextmanager
     def errors(self, order: Order) -> Iterator[None]:
