@@ -75,11 +75,12 @@ def test_a_killed_stage_fails_its_requests_restarts_and_leaks_nothing(base, tmp_
 def test_a_killed_stage_spares_the_requests_that_had_passed_it_or_left_it_out(base, tmp_path):
     stages = [
         node("a", next=["left", "right"], route_fn="by_route"),
-        node("left", "counter", {"concurrency": 4}, stream_to=["right"]),
+        node("left", "counter", {"concurrency": 4}, next="tail", stream_to=["right"]),
+        node("tail", args={"concurrency": 4}),
         node("right", "doubler", {"concurrency": 4}),
     ]
     with load(base, stages) as graph:
-        payload = {"count": 9, "pause": str(tmp_path / "go")}
+        payload = {"count": 9, "pause": str(tmp_path / "go"), "tail": {"wait": str(tmp_path / "end")}}
         spared, cancelled, inside = (graph.submit(payload | way) for way in [{"route": "left"}] * 2 + [{}])
         flights = graph._coordinator._flights.values()
         until(lambda: [flight.passed for flight in flights] == [{"a", "right"}, {"a", "right"}, {"a"}])
@@ -90,10 +91,12 @@ def test_a_killed_stage_spares_the_requests_that_had_passed_it_or_left_it_out(ba
         os.kill(pids(graph)["a"], signal.SIGKILL)
         until(lambda: graph.stats()["a"]["restarts"] and graph.healthy)
         (tmp_path / "go").touch()
-        assert spared.result(LONG) == {"left": payload | {"route": "left", "trail": ["a"]}}
+        until(lambda: graph.stats()["tail"]["running"])
         assert graph.run({"count": 3}, timeout=LONG)["right"]["total"] == 3
+        until(lambda: not graph.stats()["right"]["held"])  # the new process ignores a spared request's late chunks
+        (tmp_path / "end").touch()
+        assert spared.result(LONG)["tail"]["trail"] == ["a", "tail"]
         until_idle(graph)
-        assert graph.stats()["right"]["count"] == 1  # their late chunks started nothing in the new process
 
 
 def test_neither_a_listener_nor_a_stages_figures_can_take_the_graph_down(base):
