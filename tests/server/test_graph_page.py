@@ -73,9 +73,9 @@ def test_a_recording_an_upload_and_a_refusal(browser, server, tmp_path):
     with browser.browser_type.launch(executable_path=executable, args=FLAGS + fake) as own, visit(own, server) as page:
         tab, page.refusals = page.tab, "400"
         press(tab, "Record")
-        expect(tab.get_by_role("button", name="Send recording")).to_be_visible()
+        expect(tab.get_by_role("button", name="Done")).to_be_visible()
         tab.wait_for_timeout(1500)  # the length of the recording
-        press(tab, "Send recording")
+        press(tab, "Send")
         answered(tab, 1)
         assert server.request["messages"][0]["content"][0]["seconds"] > 0
 

@@ -121,6 +121,7 @@ def main() -> None:
     _die_with_parent()
     # A service manager signals every process. A stage is ended by its coordinator, which may want to drain first.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # for a stage's own pool
     control, listener = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
     control.set_inheritable(False)
     listener.set_inheritable(False)

@@ -31,12 +31,12 @@ class Talk {
     });
     this.record = button("Record", () => this.#toggleRecording(), { hidden: !hears });
     this.upload = button("Upload", () => this.#free && file.click(), { hidden: !hears });
-    this.send = button("Send", () => this.#send(null), { class: "primary" });
+    this.send = button("Send", () => this.#submit(), { class: "primary" });
     this.stop = button("Stop", () => this.#stop(), { class: "stop", hidden: true });
     this.text.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
-      this.#send(null);
+      this.#submit();
     });
     const choices = h("div.choices", { hidden: !speaks }, h("label", {}, this.speak, "Speak the reply"), this.voice);
     const buttons = [this.send, this.record, this.upload, this.stop, choices, button("Clear", () => this.#clear())];
@@ -59,6 +59,10 @@ class Talk {
   async #listVoices() {
     const { voices } = await json("/v1/audio/voices");
     fill(this.voice, voices.map((name) => h("option", { value: name }, name)));
+  }
+
+  #submit() {
+    return this.#endRecording ? this.#toggleRecording() : this.#send(null);
   }
 
   async #toggleRecording() {
@@ -129,7 +133,7 @@ class Talk {
 
   #refresh() {
     for (const starter of [this.send, this.record, this.upload]) starter.setAttribute("aria-disabled", !this.#free);
-    fill(this.record, this.#endRecording ? "Send recording" : "Record").classList.toggle("live", !!this.#endRecording);
+    fill(this.record, this.#endRecording ? "Done" : "Record").classList.toggle("live", !!this.#endRecording);
     this.stop.hidden = !(this.#control || this.#player || this.#endRecording);
   }
 }
