@@ -1,5 +1,6 @@
 """One part of a model as a stage: an engine that holds only that part's weights."""
 
+import logging
 import queue
 import time
 from collections.abc import Generator
@@ -31,6 +32,9 @@ class PartStage:
         self._part = part
         self._engine = Engine(open_model(options | placed | {"model_path": model_path}), part)
         self._device = choose_device(self._engine.admission.checkpoint.options.device)
+        for library in (diffusers.utils, transformers):  # from now on they may quote prompts; results carry warnings
+            library.logging.disable_default_handler()
+            library.logging.add_handler(logging.NullHandler())
 
     @stage(concurrency=64)
     def __call__(self, payload: Any, context: Context) -> Generator[dict[str, Any], None, dict[str, Any]]:
