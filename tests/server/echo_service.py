@@ -14,6 +14,8 @@ class Echo:
 
     def __init__(self, settings):
         self.marks, self.stops = Path(os.environ["MARKS"]), {}
+        if (self.marks / "slow").exists():
+            threading.Event().wait()
         if (self.marks / "unloadable").exists():
             raise OSError("the weights have gone")
 

@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,7 +14,7 @@ import torch
 from serving import Server, finished, hanging_up, has_ended, refusal, wait_for
 
 FAULTY = """
-import dataclasses, os, pathlib, time, torch
+import dataclasses, logging, os, pathlib, time, torch
 from diffusers import DiffusionPipeline
 
 @dataclasses.dataclass
@@ -30,6 +31,8 @@ class Faulty(DiffusionPipeline):
         x = torch.randn(1, 3, 16, 16, generator=generator).to(self.device)
         if prompt == "crash":
             os._exit(7)
+        if prompt == "hang":
+            time.sleep(1000)
         if prompt == "bad index":
             x[torch.tensor([9], device=self.device)].sum().item()
         if prompt == "greedy":
@@ -37,6 +40,7 @@ class Faulty(DiffusionPipeline):
             self.unet(x, 0)
             torch.empty(2**50)
         if prompt == "tell":
+            logging.getLogger("impasto.engine.batcher").info("jobs take turns")
             raise RuntimeError(f"no file {marks / 'weights.bin'}")
         while prompt.startswith("hold") and not (marks / f"free {prompt}").exists():
             self.unet(x, 0)
@@ -145,9 +149,21 @@ def test_running_out_of_memory_fails_that_request_alone(server):
     assert is_as_if_undisturbed(server, neighbour) and server.worker == worker
 
 
+def test_a_worker_is_replaced_when_it_makes_no_steps_and_not_while_it_does(folder, tmp_path):
+    with faulty_server(folder, tmp_path, "--stall-timeout", 5) as server:
+        assert "--warmup-request" in server.log
+        with hanging_up(server, SYNC, {"prompt": "hold"}):
+            began(server, "hold")
+            time.sleep(8)
+            assert server.metric("worker_deaths_total") == 0
+        assert refusal(server.http.post(SYNC, json={"prompt": "hang"}), 503)["code"] == "worker_died"
+        assert "--stall-timeout" in server.log
+
+
 def test_a_failure_shows_no_path(server):
     message = finished(server, create(server, "tell")["id"])["error"]["message"]
     assert "no file <path>" in message and server.marks.name not in message
+    assert f"no file {server.marks}" in server.log and "INFO jobs take turns" in server.log
 
 
 def test_a_higher_priority_finishes_first(server):
@@ -196,7 +212,8 @@ def test_a_failed_warm_up_exits_with_one_line(folder, tmp_path):
         assert server.process.wait(180) == 1
     finally:
         server.stop()
-    (line,) = server.log.splitlines()
+    loading, line = server.log.splitlines()
+    assert loading.endswith("Loading model and warming up")
     assert line.startswith("impasto: error: ") and "out of memory" in line
 
 

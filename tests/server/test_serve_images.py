@@ -105,7 +105,7 @@ def test_a_stream_has_only_what_was_asked_for(pictures):
 
 def test_a_refused_stream_has_its_status(pictures):
     with pytest.raises(openai.BadRequestError) as caught:
-        generate(pictures, stream=True, quality="hd")
+        generate(pictures, stream=True, quality="best")
     assert caught.value.param == "quality"
     assert "auto, exact, low, high" in caught.value.message
 
@@ -174,6 +174,28 @@ def test_quality_picks_a_plan_and_its_steps(pictures, expected, demo):
         assert same([first(generate(pictures, quality=quality))], [expected()])
     error = refusal(pictures.http.post(ROUTE, json={"prompt": PROMPT, "quality": "low", **QUICK}))
     assert error["param"] == "quality" and "ask for 12 steps" in error["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"quality": "standard", "style": "vivid", "background": "auto", "output_compression": 100},
+        {"size": "64x64", "width": 64, "height": 64, "n": 1, "num_outputs_per_prompt": 1},
+        {"seed": None, "extra_body": {"seed": 1, "num_inference_steps": 3}},
+    ],
+)
+def test_what_other_clients_always_send(fields, pictures, expected):
+    body = {key: value for key, value in ({"prompt": PROMPT} | QUICK | fields).items() if value is not None}
+    form = {key: (None, value if isinstance(value, str) else json.dumps(value)) for key, value in body.items()}
+    for reply in (pictures.http.post(ROUTE, json=body), pictures.http.post(ROUTE, files=form)):
+        assert reply.status_code == 200, reply.text
+        assert same([first(openai.types.ImagesResponse(**reply.json()))], [expected()])
+
+
+def test_other_clients_spellings(pictures):
+    assert picture_of(generate(pictures, output_format="jpg").data[0]).format == "JPEG"
+    assert pictures.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "all"}).status_code == 200
+    assert refusal(pictures.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "a"}))["param"] == "target"
 
 
 def test_a_cache_for_each_request(pictures):

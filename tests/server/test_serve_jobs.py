@@ -119,6 +119,65 @@ def test_a_worker_that_fails_to_load_again_is_tried_again(echo, tmp_path):
     assert completes(server, job)
 
 
+def test_a_job_is_accepted_while_the_worker_restarts(echo, tmp_path):
+    server = echo().start().ready()
+    (tmp_path / "unloadable").touch()
+    kill_worker(server)
+    jobs = [create(server, "early"), create(server, "early", seed=0)]
+    assert server.health() == "restarting" and jobs[1]["seed"] == 0
+    (tmp_path / "unloadable").unlink()
+    assert all(completes(server, job) for job in jobs)
+
+
+def test_a_frozen_worker_is_replaced(echo):
+    server = echo("--stall-timeout", 1).start().ready()
+    worker = server.worker
+    worker.suspend()
+    assert refusal(server.http.post(SYNC, json={"prompt": "a"}), 503)["code"] == "worker_died"
+    assert has_ended(worker) and server.ready().worker != worker
+
+
+@pytest.mark.filterwarnings("ignore:The Sora API")
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_deleting_each_job_while_paging(order, echo):
+    server = echo().start().ready()
+    ids = [create(server, "hold")["id"] for _ in range(5)]
+    seen = []
+    for video in server.client.videos.list(limit=2, order=order):
+        seen.append(video.id)
+        if len(seen) > 1:
+            server.client.videos.delete(video.id)
+    assert seen == (ids if order == "asc" else ids[::-1])
+    assert refusal(server.http.get("/v1/videos?after=a"))["param"] == "after"
+
+
+@pytest.mark.parametrize("damage", ["a row", "an index"])
+def test_a_damaged_database_is_one_line_and_costs_no_file(damage, echo, cli):
+    server = echo().start().ready()
+    job = finished(server, create(server, "kept")["id"])
+    create(server, "hold")
+    server.stop()
+    with closing(sqlite3.connect(path := server.state_dir / "jobs.sqlite")) as db, db:
+        (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'sqlite_autoindex_jobs_2'").fetchone()
+        if damage == "a row":
+            db.execute("UPDATE orders SET body = x'c1'")
+    if damage == "an index":
+        with path.open("r+b") as file:
+            file.seek((page - 1) * 4096)
+            file.write(bytes(4096))
+    assert "cannot keep jobs" in error_line(cli("serve", "demo", "--port", 0, "--state-dir", server.state_dir))
+    assert (server.state_dir / "job-outputs" / job["id"] / "0.mp4").exists()
+
+
+def test_sigterm_while_loading(echo, tmp_path):
+    (tmp_path / "slow").touch()
+    server = echo().start()
+    assert wait_for(server.health) == "loading"
+    worker = server.worker
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 0 and has_ended(worker) and "Traceback" not in server.log
+
+
 def test_the_queue_is_bounded(echo, tmp_path):
     server = echo("--max-queue-size", 3).start().ready()
     with ThreadPoolExecutor(8) as pool:

@@ -37,7 +37,13 @@ BAD = [
     ({"size": "0x64"}, "size", "1"),
     ({"size": "99999x99999"}, "size", "8192"),
     ({"size": "256x128"}, "size", "limit of 16,384"),
-    ({"size": "64x64", "width": 64}, "width", "size"),
+    ({"size": "64x64", "width": 64, "height": 32}, "width", "size"),
+    ({"size": "1x1"}, "size", "cannot take it"),
+    ({"n": 1, "num_outputs_per_prompt": 2}, "num_outputs_per_prompt", "with n"),
+    ({"extra_body": {"seed": 2}}, "seed", "twice"),
+    ({"extra_body": {"sed": 2}}, "sed", "did you mean seed"),
+    ({"extra_body": [1]}, "extra_body", "object"),
+    ({"diffusers_kwargs": {"ip_adapter_image": 3}}, "diffusers_kwargs", "cannot take it"),
     ({"priority": 6}, "priority", "5"),
     ({"partial_images": 2}, "partial_images", "stream"),
     ({"partial_images": 17, "stream": True}, "partial_images", "16"),
@@ -45,7 +51,7 @@ BAD = [
     ({"output_compression": 50}, "output_compression", "jpeg"),
     ({"output_format": "svg"}, "output_format", "png"),
     ({"background": "transparent"}, "background", "opaque"),
-    ({"style": "vivid"}, "style", "not supported"),
+    ({"style": "natural"}, "style", "not supported"),
     ({"guidance_scale_2": 2}, "guidance_scale_2", "does not take it"),
     ({"quality": "low", "speedup": 2}, "speedup", "quality"),
     ({"cache_dit_params": {"treshold": 1}}, "cache_dit_params", "treshold"),
@@ -94,6 +100,8 @@ def test_bodies_and_routes_that_make_no_sense(pictures):
         assert "body" in refusal(post(ROUTE, content=body, headers={"Content-Type": "application/json"}))["message"]
     for kind in ("multipart/form-data", "multipart/form-data; boundary=x"):
         assert "form" in refusal(post(ROUTE, content=b"nonsense", headers={"Content-Type": kind}))["message"]
+    cut = b'--x\r\nContent-Disposition: form-data; name="seed"\r\n\r\n1'
+    assert "closing" in refusal(post(ROUTE, content=cut, headers={"Content-Type": kind}))["message"]
     refusal(post(ROUTE, content=b"a", headers={"Content-Type": "text/csv"}), 415)
     refusal(post("/v1/images/variations"), 404)
     refusal(pictures.http.get(ROUTE), 405)

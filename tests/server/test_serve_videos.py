@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import av
 import diffusers
@@ -93,6 +94,17 @@ def test_seconds_become_the_nearest_frame_count(server):
     assert len(frames_of(server.client.videos.download_content(video.id).read())) == 17
 
 
+def test_a_frame_count_beats_seconds_and_says_so(server):
+    video = done(server, create(server, seconds="4"))
+    assert video.num_frames == 9 and any(text.startswith("seconds: asks for 97") for text in video.warnings)
+
+
+def test_the_folders_may_be_deleted_to_free_the_disk(server):
+    for folder in server.state_dir.glob("job-*"):
+        shutil.rmtree(folder)
+    assert len(frames_of(server.client.videos.download_content(done(server, create(server)).id).read())) == 9
+
+
 def test_waiting_for_the_mp4_and_the_default_speed(server):
     def calls(**fields):
         reply = server.http.post("/v1/videos/sync", json=BODY | {"num_inference_steps": 6} | fields)
@@ -100,7 +112,8 @@ def test_waiting_for_the_mp4_and_the_default_speed(server):
         assert frames_of(reply.content).shape == (9, 64, 64, 3)
         return int(reply.headers["x-denoiser-calls-computed"])
 
-    assert 2 * calls() == calls(quality="exact")
+    assert 2 * calls() == calls(quality="exact") == calls(quality="high") == 2 * calls(quality="standard")
+    assert "no plan named low" in done(server, create(server, {"quality": "low"})).warnings[0]
     assert refusal(server.http.post("/v1/videos/sync", json=BODY | {"n": 2}))["param"] == "n"
 
 
@@ -136,7 +149,6 @@ def test_pages_in_both_orders(server):
         ({"num_frames": 10}, "num_frames", "try 9 or 17"),
         ({"num_frames": 41}, "num_frames", "limit of 33"),
         ({"num_frames": None, "seconds": "4"}, "seconds", "limit of 33"),
-        ({"seconds": "4"}, "num_frames", "seconds"),
         ({"size": "65x64"}, "size", "try 64 or 96"),
         ({"boundary_ratio": 0.5}, "boundary_ratio", "one transformer"),
         ({"input_reference": {"file_id": "file-1"}}, "input_reference", "file_id"),

@@ -12,7 +12,7 @@ from impasto.request import MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.schema import Float, Int, Schema
 from impasto.server.options import AUTO
 
-STRUCTURED = ("diffusers_kwargs", "cache_dit_params", "lora", "images", "input_reference")
+STRUCTURED = ("diffusers_kwargs", "cache_dit_params", "lora", "images", "input_reference", "extra_body")
 
 Rivals = tuple[tuple[str, ...], ...]  # groups of fields, of which only one may be given
 
@@ -43,6 +43,7 @@ class LoraChoice(Schema):
 
 class Body(Schema):
     unsupported: ClassVar[Mapping[str, str]] = {}  # OpenAI's fields that cannot be applied, and why
+    no_choice: ClassVar[Mapping[str, str]] = {}  # their default values, which some clients always send
     rivals: ClassVar[Rivals] = ()
 
     model: str | None = Field(None, description="the served model's id")
@@ -51,7 +52,7 @@ class Body(Schema):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        values = {key: value for key, value in values.items() if value is not None or key not in cls.unsupported}
+        values = {k: v for k, v in values.items() if k not in cls.unsupported or v not in (None, cls.no_choice.get(k))}
         for key in values:
             if key in cls.unsupported:
                 raise RequestError(f"is not supported, as {cls.unsupported[key]}", key)
@@ -99,6 +100,16 @@ class Visual(Sampling):
     guidance_scale_2: Float | None = _like("guidance_scale_2")
     partial_images: Int = Field(0, ge=0, le=MAX_PREVIEWS, description="previews of each output, evenly spread")
 
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Two spellings may both be given if they agree."""
+        values = dict(values)
+        if values.get("size") == f"{values.get('width')}x{values.get('height')}":
+            values |= {"width": None, "height": None}
+        if str(values.get("n")) == str(values.get("num_outputs_per_prompt")):
+            values.pop("num_outputs_per_prompt", None)
+        return super().parse(values)
+
     @field_validator("size")
     @classmethod
     def _two_sides(cls, size: str) -> str | None:
@@ -130,6 +141,7 @@ class ImageGeneration(Streamable, Visual):
         **dict.fromkeys(("complexity", "svg"), _PIXELS),
         **dict.fromkeys(("frame_count", "frame_duration_ms"), _STILL),
     }
+    no_choice: ClassVar[Mapping[str, str]] = {"style": "vivid", "input_fidelity": "low"}
 
     response_format: Literal["b64_json", "url"] = Field("b64_json", description="a url lasts as long as a job is kept")
     output_format: Literal["png", "jpeg", "webp", "gif"] = Field("png", description="png carries its request")
@@ -137,9 +149,15 @@ class ImageGeneration(Streamable, Visual):
     background: Literal["auto", "opaque"] = Field("auto", description="pictures are never transparent")
     moderation: Literal["auto"] = Field("auto", description="the model's own safety checker, if it has one")
 
+    @field_validator("output_format", mode="before")
+    @classmethod
+    def _jpg(cls, format: Any) -> Any:
+        return "jpeg" if format == "jpg" else format
+
     @model_validator(mode="after")
     def _applicable(self) -> Self:
-        if self.output_compression is not None and self.output_format not in ("jpeg", "webp"):
+        lossless = (self.output_format, self.output_compression) == ("png", 100)
+        if self.output_compression is not None and self.output_format not in ("jpeg", "webp") and not lossless:
             raise RequestError("applies to jpeg and webp; set output_format, or drop it", "output_compression")
         if self.stream and self.response_format == "url":
             raise RequestError("is url, but a stream carries the pictures themselves; drop it", "response_format")
@@ -172,8 +190,6 @@ class ImageEdit(ImageGeneration):
 
 
 class VideoCreation(Visual):
-    rivals: ClassVar[Rivals] = (*Visual.rivals, ("seconds", "num_frames"))
-
     input_reference: Picture = Field(None, description="a picture to start from")
     seconds: Float | None = Field(None, gt=0, le=3600, description="the length, to the nearest that the model makes")
     num_frames: Int | None = _like("num_frames")

@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from impasto.server.errors import ApiError, log
-from impasto.server.protocol import DONE, FAILED, Data, Emit, Message, Order
+from impasto.server.protocol import ACCEPTED, DONE, FAILED, Data, Emit, Message, Order
 from impasto.server.supervisor import Supervisor, cause_of
 
 _ISOLATED = 2  # a job that was there at this many deaths runs with nothing beside it
 _RETRY_AFTER = 5
+_LOOKS = 5  # at a busy worker, within the time that it may stand still
 
 
 class WorkerDiedError(ApiError):
@@ -52,6 +53,7 @@ class Broker:
         self._dozing: asyncio.Task[None] | None = None
         self._pace = 1.0  # seconds from one finished job to the next, smoothed
         self._last_end = 0.0
+        self._heard = 0  # messages that show work going on
 
     @property
     def state(self) -> str:
@@ -117,13 +119,13 @@ class Broker:
     async def sleep(self) -> None:
         async with self._switching:
             self.require("ok", "asleep")
-            self.asleep = True
+            was_asleep, self.asleep = self.asleep, True
             self._turn_away(_unavailable("asleep"))
             try:
                 await self._until(lambda: not self._running)
                 await self.ask("sleep")
             except BaseException:
-                self.asleep = False
+                self.asleep = was_asleep
                 self._dispatch()
                 raise
 
@@ -141,6 +143,24 @@ class Broker:
                 async with asyncio.timeout(timeout):
                     await self._until(lambda: self.unfinished <= (self.held if self.asleep else 0))
 
+    async def watch(self, seconds: float) -> None:
+        """Kill a worker that has work and stands still for so long. To its jobs, that is a death like any other."""
+        while True:
+            await self._until(lambda: bool(self._running))
+            last, still, deaths = None, 0, self.worker.deaths
+            while still < _LOOKS:
+                await asyncio.sleep(seconds / _LOOKS)
+                stats = {"active": True}
+                with suppress(ApiError, TimeoutError):
+                    stats = await asyncio.wait_for(self.ask("stats"), seconds / _LOOKS)
+                if not (self._running or stats.get("active")) or not self.worker.ready or self.worker.deaths > deaths:
+                    break
+                pulse = self._heard, stats.get("batch_sizes")
+                last, still = pulse, still + 1 if pulse == last else 0
+            else:
+                log.error("The worker has made no step in %g s, the --stall-timeout", seconds)
+                self.worker.kill()
+
     def close(self) -> None:
         error = _unavailable("draining")
         self._turn_away(error)
@@ -154,6 +174,7 @@ class Broker:
 
     def on_message(self, message: Message) -> None:
         ticket = self._running.get(message.id)
+        self._heard += bool(ticket) and message.kind not in (ACCEPTED, FAILED)  # which need no device
         if message.kind not in (DONE, FAILED):
             if ticket and ticket.listener:
                 ticket.listener(message.kind, message.data)

@@ -24,6 +24,10 @@ Pairs = list[tuple[list[str], Any]]
 
 class _InMemory(MultiPartParser):
     spool_max_size = 2**62  # the guard limits the body
+    whole = False
+
+    def on_end(self) -> None:
+        self.whole = True
 
 
 async def read_values(request: Request, structured: Collection[str] = ()) -> dict[str, Any]:
@@ -57,11 +61,14 @@ def _json(body: bytes) -> dict[str, Any]:
 
 
 async def _multipart(request: Request) -> list[tuple[str, Any]]:
+    parser = _InMemory(request.headers, request.stream(), max_files=64, max_part_size=2**62)
     try:
-        form = await _InMemory(request.headers, request.stream(), max_files=64, max_part_size=2**62).parse()
+        form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"the body is not a valid form ({one_line(error)}); correct it") from error
     try:
+        if not parser.whole:  # the parser would drop the last field without a word
+            raise RequestError("the body is not a valid form (it has no closing boundary); correct it")
         return [(name, part if isinstance(part, str) else await part.read()) for name, part in form.multi_items()]
     finally:
         await form.close()

@@ -2,8 +2,8 @@
 
 import asyncio
 import functools
+import secrets
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -74,13 +74,13 @@ class Jobs:
         return record if record.outcome.outputs[0].data else await asyncio.to_thread(self._with_bytes, record)
 
     async def create(self, make: MakeOrder, key: Key | None) -> Record:
-        """An asynchronous job. By the time this returns, it is admitted and on the disk."""
+        """An asynchronous job. By the time this returns, it has its seed and is on the disk."""
 
         async def start() -> Record:
-            self._broker.require("ok", "asleep")
+            self._broker.require("ok", "asleep", "restarting")
             with self._broker.place():
                 order = await make()
-                admitted = await self._broker.ask("admit", order=order)
+                admitted = await self._admit(order)
                 order = replace(order, values=order.values | admitted["pinned"])
                 record = replace(self._new(order, key), listed=True, facts=admitted["facts"])
                 await self._archive.call(self._store.add, record, order)
@@ -125,8 +125,19 @@ class Jobs:
             if live.record.in_worker and live.record.ended_at is None:
                 self._mark(live.record, False)
 
+    async def _admit(self, order: Order) -> Data:
+        try:
+            return await self._broker.ask("admit", order=order)
+        except ApiError as error:
+            if error.status != 503:
+                raise
+        # A new worker takes longer to load than clients keep trying, so the job is checked when it starts instead.
+        pinned = {"seed": order.values.get("seed", secrets.randbelow(2**32))}
+        return {"pinned": pinned, "facts": pinned | {name: order.values.get(name) for name in ("prompt", "quality")}}
+
     def _new(self, order: Order, key: Key | None) -> Record:
-        record = Record(id=f"{order.task}_{uuid.uuid4().hex}", model=self._model, created_at=time.time())
+        id = f"{order.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
+        record = Record(id=id, model=self._model, created_at=time.time())
         return replace(record, key=key.text, digest=key.digest) if key else record
 
     def _freshest(self, record: Record) -> Record:

@@ -30,7 +30,7 @@ _LONGEST_KEY = 255
 
 
 async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | None]:
-    body = schema.parse(await read_values(request, STRUCTURED))
+    body = schema.parse(_flat(await read_values(request, STRUCTURED)))
     context(request).check_model(body.model)
     if user := body.user or body.safety_identifier:
         request.scope["impasto.user"] = user
@@ -40,6 +40,17 @@ async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | Non
         raise RequestError(f"should be 1 to {_LONGEST_KEY} characters long", HEADER)
     meaning = [request.scope["path"], body.model_dump(exclude_defaults=True)]
     return body, Key(text, hashlib.sha256(msgspec.msgpack.encode(meaning, order="sorted")).hexdigest())
+
+
+def _flat(values: Data) -> Data:
+    """The SDK merges extra_body into the body, and other clients send it as a field."""
+    extra = values.pop("extra_body", None) or {}
+    if not isinstance(extra, dict):
+        raise RequestError("should be an object of more fields", "extra_body")
+    for field, value in extra.items():
+        if values.setdefault(field, value) is not value and str(values[field]) != str(value):
+            raise RequestError("is given twice, also in extra_body; drop one", field[:100])
+    return values
 
 
 async def order_for(server: Context, body: Sampling, task: str, **delivery: Any) -> Order:
@@ -54,7 +65,7 @@ async def order_for(server: Context, body: Sampling, task: str, **delivery: Any)
     if "size" in given:
         values["width"], values["height"] = map(int, given["size"].split("x"))
         names |= {"width": "size", "height": "size"}
-    if "seconds" in given:
+    if "seconds" in given and "num_frames" not in given:
         names["num_frames"] = "seconds"
     values["lora"] = server.default_loras if body.lora is None else [choice.given() for choice in body.lora]
     await _load_pictures(values, names, Loader(server.options))

@@ -77,6 +77,7 @@ class _Server(uvicorn.Server):
         tasks = [
             asyncio.create_task(broker.worker.run(self._on_ready, broker.on_message, self._on_death)),
             asyncio.create_task(self._context.archive.expire_forever()),
+            asyncio.create_task(broker.watch(self._context.options.stall_timeout)),
             asyncio.create_task(self._drain_at_a_signal()),
         ]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

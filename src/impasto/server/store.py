@@ -72,8 +72,9 @@ class Store:
             self._outputs.mkdir(mode=0o700, exist_ok=True)
             self.scratch.mkdir(mode=0o700, exist_ok=True)
             self.clear_scratch()
+            self._check()
             self._remove_orphans()
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
             raise ImpastoError(f"cannot keep jobs in {folder} ({reason(error)}); give another --state-dir") from error
 
     def close(self) -> None:
@@ -120,13 +121,13 @@ class Store:
         return [(_decode(record), msgspec.msgpack.decode(order, type=Order)) for record, order in rows]
 
     def page(self, after: str | None, count: int, ascending: bool) -> list[Record] | None:
-        """None if there is no job `after`."""
-        row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
-        if after is not None and row is None:
+        """None if `after` is no id. Its job may have gone since the last page, and then its age says where it was."""
+        if after is not None and not _ID.fullmatch(after):
             return None
-        start = row[0] if row else 0 if ascending else 2**62
+        row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
+        column, start = ("number", row[0]) if row else ("id", after) if after else ("number", 0 if ascending else 2**62)
         beyond = "> ? ORDER BY number" if ascending else "< ? ORDER BY number DESC"
-        return self._select(f"WHERE listed AND number {beyond} LIMIT ?", start, count)
+        return self._select(f"WHERE listed AND {column} {beyond} LIMIT ?", start, count)
 
     def file(self, id: str, index: int, format: str) -> Path:
         return self._outputs / id / f"{index}.{format}"
@@ -172,6 +173,7 @@ class Store:
         return [_decode(record) for (record,) in self._db.execute(f"SELECT record FROM jobs {clause}", values)]
 
     def _write(self, id: str, outcome: Outcome) -> int:
+        self._outputs.mkdir(mode=0o700, exist_ok=True)  # someone may have deleted it to free the disk
         (self._outputs / id).mkdir(exist_ok=True)
         size = 0
         for index, output in enumerate(outcome.outputs):
@@ -182,6 +184,12 @@ class Store:
         _sync(self._outputs / id)
         _sync(self._outputs)
         return size
+
+    def _check(self) -> None:
+        """Damage is met now, and not while serving or while deciding which files are orphans."""
+        if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("jobs.sqlite is damaged")
+        self.unfinished()
 
     def _remove_orphans(self) -> None:
         kept = {id for (id,) in self._db.execute("SELECT id FROM jobs WHERE bytes")}

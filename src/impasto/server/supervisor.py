@@ -21,6 +21,7 @@ class Supervisor:
         """`start` names the service, and holds its settings."""
         self._start = start
         self._writer: asyncio.StreamWriter | None = None
+        self._process: asyncio.subprocess.Process | None = None
         self.description: Data | None = None  # from the last worker that became ready
         self.deaths = 0
 
@@ -31,6 +32,11 @@ class Supervisor:
     def send(self, message: Message) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(frame(message))
+
+    def kill(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
 
     async def run(
         self, on_ready: Callable[[], None], on_message: Callable[[Message], None], on_death: Callable[[int], None]
@@ -57,7 +63,7 @@ class Supervisor:
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
         try:
             with theirs:
-                process = await _spawn(theirs.fileno())
+                process = self._process = await _spawn(theirs.fileno())
         except BaseException:
             writer.close()
             raise
@@ -75,8 +81,7 @@ class Supervisor:
             self._writer = None
             writer.close()
             if not (await asyncio.wait([ended], timeout=2))[0]:
-                with suppress(ProcessLookupError):
-                    process.kill()
+                self.kill()
             status = await ended
         if first is None:
             raise ModelError(f"the worker died while loading ({cause_of(status)}); check that the model fits in memory")

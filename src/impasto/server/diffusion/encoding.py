@@ -57,6 +57,7 @@ class Encoder:
 
     def _video(self, video: Video, sound: Sound | None, record: Data, facts: Data) -> Output:
         try:
+            self._scratch.mkdir(mode=0o700, exist_ok=True)  # someone may have deleted it to free the disk
             # A file, because FFmpeg reads an MP4 back by its name to put the index first.
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
                 write_mp4(path := Path(folder, "video.mp4"), video, sound, record)

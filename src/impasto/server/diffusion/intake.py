@@ -1,6 +1,7 @@
 """From a client's order to the engine's call: names become plans and LoRAs, and the limits are applied."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from impasto.cache.plan import Plan
 from impasto.engine.admission import Admission
@@ -17,6 +18,9 @@ from impasto.server.protocol import Data, Order
 _TASKS: dict[Kind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
 _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
+# What OpenAI's words mean until the operator registers plans for them.
+_BEST, _LESSER = ("high", "hd", "xhigh", "max"), ("low", "medium")
+_UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LESSER, AUTO)
 
 
 def check_task(kind: Kind | None, task: str) -> None:
@@ -51,13 +55,20 @@ class Intake:
         screen_extras(extras, self._signature)
         if values.get("prompt") == "" and not self._signature.parameter("prompt"):
             del values["prompt"]  # the SDK insists on one
-        self._choose_plan(values, values.pop("quality"))
+        quality, warnings = values.pop("quality"), []
+        if quality not in self._plans:
+            if quality in _LESSER:
+                warnings.append(f"quality: this server has no plan named {quality}, so it ran as {AUTO}")
+            quality = _UNREGISTERED.get(quality, quality)
+        self._choose_plan(values, quality)
         self._choose_loras(values, values.pop("lora"))
         if (seconds := values.pop("seconds", None)) is not None:
-            values["num_frames"] = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
+            frames = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
+            if values.setdefault("num_frames", frames) != frames:
+                warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
         call = self._admission.admit(values)
         check_limits(call.request, self._limits)
-        return call
+        return replace(call, warnings=[*call.warnings, *warnings])
 
     def _read_plan(self, name: str, file: str) -> Plan:
         try:

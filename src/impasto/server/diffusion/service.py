@@ -1,6 +1,7 @@
 """One engine, as the worker's service."""
 
 import os
+import re
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ import torch
 
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Job, Preview, Progress
-from impasto.errors import one_line
-from impasto.models.devices import choose_device
+from impasto.errors import GenerationError, RequestError, one_line
+from impasto.models.devices import choose_device, out_of_memory
 from impasto.result import Result
 from impasto.server.diffusion.card import card_of
 from impasto.server.diffusion.encoding import Encoder, preview_of
@@ -22,12 +23,16 @@ from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, D
 
 _ENCODERS = 4  # so that pictures pass a long video
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
+_SHAPING = ("diffusers_kwargs", "width", "height", "num_frames", "image_path")
+_SLOW = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
 
 
 class EngineService:
     def __init__(self, settings: Data) -> None:
         admission = open_model(settings["options"])
         self._intake = Intake(admission, settings["options"], settings["plans"], Limits.parse(settings["limits"]))
+        hint = "" if admission.checkpoint.options.warmup_request else f". {_SLOW}"
+        log.info("Loading %s and warming up%s", settings["name"], hint)
         self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
         self._encoder = Encoder(Path(settings["scratch"]), self._privacy)
         self._engine = Engine(admission)
@@ -76,7 +81,9 @@ class EngineService:
             relay.emit(DONE, self._encoder.outcome(job.result(), relay.order))
         except BaseException as error:  # a model's own code may raise even SystemExit
             self._exit_if_broken()
-            relay.emit(FAILED, self._privacy.explain(error, relay.order).plain())
+            if isinstance(error, GenerationError):
+                log.warning("A job failed: %s", error)
+            relay.emit(FAILED, self._privacy.explain(_blamed(error, relay.order), relay.order).plain())
 
     def _exit_if_broken(self) -> None:
         """After some CUDA errors every later call fails too. Only a new process cures that, and finds the culprit."""
@@ -86,6 +93,21 @@ class EngineService:
             except RuntimeError as error:
                 log.error("The device has failed: %s", one_line(error))
                 os._exit(1)
+
+
+def _blamed(error: BaseException, order: Order) -> BaseException:
+    """The model ran its warm-up, so when it trips over a type or a shape, the request is at fault."""
+    cause = error.__cause__
+    if not isinstance(error, GenerationError) or not isinstance(cause, Exception) or out_of_memory(cause):
+        return error
+    suspects: tuple[str, ...] = ()
+    if isinstance(cause, TypeError | ValueError | AttributeError | LookupError):
+        suspects = ("diffusers_kwargs",)
+    elif isinstance(cause, RuntimeError) and re.search(r"\b(sizes?|shapes?)\b", str(cause), re.IGNORECASE):
+        suspects = _SHAPING
+    if field := next((field for field in suspects if order.values.get(field)), None):
+        return RequestError(f"the model cannot take it ({type(cause).__name__}: {one_line(cause)}); change it", field)
+    return error
 
 
 class _Relay:

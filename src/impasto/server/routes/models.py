@@ -17,7 +17,11 @@ router = APIRouter(prefix="/v1")
 
 
 class LoraDefault(Body):
-    unsupported: ClassVar[Mapping[str, str]] = {"lora_path": "only the operator registers LoRAs; give lora_nickname"}
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "lora_path": "only the operator registers LoRAs; give lora_nickname",
+        "target": "a LoRA applies to all that it was trained for; drop it",
+    }
+    no_choice: ClassVar[Mapping[str, str]] = {"target": "all"}
 
     lora_nickname: Annotated[list[str], listed] = Field(description="one name or several; [] for none")
     strength: Annotated[list[Annotated[Float, Field(ge=-100, le=100)]], listed] = Field(
