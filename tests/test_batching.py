@@ -160,6 +160,30 @@ def test_a_batch_that_runs_out_of_memory_shrinks(folder):
         assert_solo(engine, requests, results)
 
 
+def test_a_job_that_fits_alone_does_not_fail_for_the_others_memory():
+    def exhaust(layer, inputs):
+        if engine.stats()["active"] > 3:
+            failures.append(None)
+            raise torch.OutOfMemoryError
+
+    requests, failures = [QUICK | dict(seed=i) for i in range(12)], []
+    with load("demo") as engine:
+        engine._model.pipeline.vae.decoder.register_forward_pre_hook(exhaust)
+        assert_solo(engine, requests, batched(engine, requests)[0])
+        first, failures[:] = len(failures), []
+        batched(engine, requests)
+    assert len(failures) < first
+
+
+def test_a_trial_holds_only_for_the_processors_that_it_ran_with(folder):
+    with load(folder("sd-pag")) as engine:
+        for scale in (0, 3, 0):
+            requests = [dict(seed=i, diffusers_kwargs=tiny.CALLS["sd-pag"] | dict(pag_scale=scale)) for i in range(3)]
+            results, sizes = batched(engine, requests)
+            assert_solo(engine, requests, results)
+            assert max(sizes) == (1 if scale else 3)
+
+
 def test_a_job_that_breaks_its_batch_fails_alone(demo):
     def refuse_huge(count):
         if calls[-1]["hidden_states"].abs().max() > 1e5:

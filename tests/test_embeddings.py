@@ -9,7 +9,7 @@ from loading import load, made, own_pipeline, write_lora
 
 def encodings(engine):
     calls = []
-    for encoder in engine._model.text_encoders:
+    for encoder in engine._model.readers.values():
         encoder.register_forward_hook(lambda *_: calls.append(None))
     return calls
 
@@ -47,3 +47,13 @@ def test_it_is_bounded_and_keeps_the_recent(folder):
         assert (len(calls), engine.stats()["embedding_cache"]["bytes"]) == (5, 2**20)
         encode("b")
         assert len(calls) == 6
+
+
+def test_a_hook_that_a_pipeline_reads_its_encoder_through_is_called(folder):
+    with load(folder("qwenimage")) as engine:
+        made(engine, "qwenimage")
+        for _ in range(2):
+            seen = []
+            with engine._model.readers["text_encoder"].lm_head.register_forward_hook(lambda *_, s=seen: s.append(1)):
+                made(engine, "qwenimage")
+            assert seen

@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from impasto import CancelledError, Engine, GenerationError, ImpastoError
+from impasto import CancelledError, Engine, GenerationError, ImpastoError, RequestError
 
 import tiny
-from helpers import QUICK, Gate, arrays, close, same, watching
+from helpers import QUICK, Gate, arrays, close, same, together, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
@@ -41,9 +42,9 @@ def test_sixteen_threads_each_get_their_solo_result(family, sampler, extra, engi
         return dict(seed=i, speedup=2 if i % 3 == 0 else None, diffusers_kwargs=call | (extra if i % 4 == 1 else {}))
 
     with ThreadPoolExecutor(16) as pool:
-        together = list(pool.map(lambda i: shared.generate(**request(i)), range(16)))
-    assert len({result.metrics["request_id"] for result in together}) == 16
-    for i, result in enumerate(together):
+        results = list(pool.map(lambda i: shared.generate(**request(i)), range(16)))
+    assert len({result.metrics["request_id"] for result in results}) == 16
+    for i, result in enumerate(results):
         assert close(arrays(result), arrays(shared.generate(**request(i))))
 
 
@@ -112,6 +113,42 @@ def test_a_listener_hears_every_step_of_every_output(demo):
     demo.submit(**QUICK, num_outputs_per_prompt=5, listener=heard.append).result()
     steps = [round(event.fraction * 15) for event in heard]
     assert steps == sorted(steps) and set(steps) >= set(range(1, 16))
+
+
+def test_a_callback_cannot_stop_or_block_the_device(demo):
+    errors = []
+
+    def wait_inside(event):
+        for blocking in (demo.sleep, lambda: demo.generate(**QUICK)):
+            with pytest.raises(ImpastoError, match="another thread") as caught:
+                blocking()
+            errors.append(caught)
+
+    (job,) = together(demo, [QUICK | dict(num_inference_steps=1, listener=wait_inside)])
+    job.add_done_callback(lambda job: threading.current_thread() is threading.main_thread() or sys.exit(1))
+    assert job.result().images and len(errors) >= 2
+    with pytest.raises(RequestError, match="listener: raised ZeroDivisionError"):
+        demo.generate(**QUICK, listener=lambda event: 1 / 0)
+    with pytest.raises(RequestError, match="listener: should be a function"):
+        demo.submit(**QUICK, listener=5)
+
+
+@pytest.mark.parametrize("more", [dict(speedup=2), dict(cache_backend="cache_dit"), dict(previews=2, listener=id)])
+def test_a_jobs_tensors_go_with_it_and_wait_for_no_collection(more, demo):
+    def tensors():
+        demo.submit_work(lambda model, job: (call for call in ())).result()  # the device's thread has moved on
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    request = QUICK | dict(num_inference_steps=8) | more
+    demo.generate(**request)
+    gc.collect()
+    gc.disable()
+    try:
+        before = tensors()
+        demo.generate(**request)
+        assert tensors() == before
+    finally:
+        gc.enable()
 
 
 def test_one_failed_output_stops_the_others(demo):

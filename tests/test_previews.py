@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from impasto import Preview, RequestError
 
@@ -45,6 +47,42 @@ def test_each_output_of_any_family_has_its_own(family, engine):
     assert sorted(preview.output for preview in previews) == [0, 1]
     for preview in previews:
         assert np.argmax([psnr(preview.image, final) for final in finals]) == preview.output
+
+
+def test_they_repeat_no_writing_and_no_callback(engine):
+    def counted(count):
+        calls, steps = [], []
+        call = tiny.CALLS["glm"] | dict(callback_on_step_end=lambda pipe, step, time, values: steps.append(step) or {})
+        with engine("glm")._model.readers["vision_language_encoder"].register_forward_hook(lambda *_: calls.append(1)):
+            assert len(previewed(engine("glm"), count, seed=1, diffusers_kwargs=call)[1]) == count
+        return len(calls), steps
+
+    assert counted(2) == counted(0)
+
+
+def test_outside_a_mask_they_show_the_picture(demo):
+    mask = np.zeros((64, 64), np.uint8)
+    mask[:, 48:] = 255
+    edit = dict(image_path=demo.generate(**QUICK).images[0], mask_path=Image.fromarray(mask), strength=1)
+    result, (preview,) = previewed(demo, 1, **QUICK | dict(num_inference_steps=8) | edit)
+    assert psnr(np.asarray(preview.image)[:, :24], np.asarray(result.images[0])[:, :24]) > 30
+
+
+def test_one_that_fails_costs_only_itself(demo):
+    def exhaust(layer, inputs):
+        hook.remove()
+        raise torch.OutOfMemoryError
+
+    hook = demo._model.pipeline.vae.decoder.register_forward_pre_hook(exhaust)
+    result, previews = previewed(demo, 2, **QUICK)
+    assert len(previews) == 1 and "out of memory" in result.warnings[0]
+
+
+def test_two_stages_show_the_first(folder, tmp_path):
+    tiny.build_upsampler(tmp_path)
+    with load(folder("ltx2"), upsampler_path=tmp_path) as engine:
+        result, previews = previewed(engine, 2, diffusers_kwargs=tiny.CALLS["ltx2"] | dict(height=128, width=128))
+    assert [preview.image.size for preview in previews] == [(64, 64)] * 2 and result.frames[0].shape[1] == 128
 
 
 def test_a_short_run_has_fewer(demo):

@@ -68,7 +68,20 @@ def test_the_device_holds_a_bounded_number_whatever_their_kinds():
     turns = Turns(1)
     for task in range(100):
         turns.add(task, 1 if task == 99 else 0, task)
-    assert sorted(turns.order()) == [*range(15), 99]
+    assert sorted(turns.order()) == [*range(23), 99]
+    turns.add("urgent", 2, 0)
+    assert "urgent" in turns.order()
+
+
+def test_full_lanes_leave_room_for_a_short_job():
+    turns = Turns(32)
+    for task in range(200):
+        turns.add(task, 0, task % 2)
+    for task in turns.order():
+        turns.batches_hold(task, 32)
+    assert len(turns.order()) == 64
+    turns.add("short", 0, "short")
+    assert len(turns.order()) == 65 and "short" in turns.order()
 
 
 def usual_size(gain, seconds, turns=200):
@@ -90,17 +103,17 @@ def usual_size(gain, seconds, turns=200):
     ],
 )
 def test_batches_grow_while_that_pays(seconds, most, size):
-    assert usual_size(Gain(most), seconds) == size
+    assert usual_size(Gain(most, 2), seconds) == size
 
 
 def test_a_bad_moment_is_not_held_against_batches():
-    gain = Gain(32)
+    gain = Gain(32, 2)
     assert usual_size(gain, lambda n: 0.02 * n * n, turns=20) == 1
     assert usual_size(gain, lambda n: 0.02 + 0.0001 * n) == 32
 
 
 def test_batches_stay_under_what_ran_out_of_memory():
-    gain = Gain(32)
+    gain = Gain(32, 2)
     usual_size(gain, lambda n: 0.02)
     gain.overflowed(12)
     assert usual_size(gain, lambda n: 0.02) == 8

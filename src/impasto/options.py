@@ -58,7 +58,7 @@ class ModelOptions(Schema):
     vae_slicing: bool = Field(False, description="encode and decode a batch one item at a time")
     enable_torch_compile: bool = Field(False, description="compile the denoiser, during a warm-up")
     batching_max_size: Int = Field(32, ge=1, le=1024, description="the most denoiser calls in a batch; 1 is off")
-    embedding_cache_mb: Int = Field(512, ge=0, description="host memory for recent prompts' embeddings; 0 is off")
+    embedding_cache_mb: Int = Field(1024, ge=0, description="host memory for recent prompts' embeddings; 0 is off")
     num_gpus: Int = Field(1, ge=1, le=1, description="devices to run on; only 1 is supported")
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
 

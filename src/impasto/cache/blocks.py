@@ -42,6 +42,7 @@ class BlockCache:
         self._stacks: dict[int, list[Stack]] = {}
         self._ends: list[int] = []
         self.stacks: list[Stack] = []  # of the current call
+        self.alone = False  # set once a batch could not be parted among its jobs
         self._usable = False  # whether any stack's blocks turned out to hand their streams straight on
         self._mask_ran_out = False
 

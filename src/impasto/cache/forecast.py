@@ -4,7 +4,7 @@ The forecast is of the output after guidance. So it is the same for one, two or 
 or not, and it has the latent's shape even where the denoiser's input does not.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -48,7 +48,7 @@ class Forecast:
         self.warnings: list[str] = []
         self._due: set[int] = set()
         self._end = 0
-        self._history: dict[int, deque[Point]] = defaultdict(lambda: deque(maxlen=self.depth))
+        self._history: dict[int, deque[Point]] = {}
 
     def begin_loop(self, index: int, length: int) -> None:
         self.loops.append(length)
@@ -66,7 +66,7 @@ class Forecast:
 
     def output(self, step: Step) -> torch.Tensor:
         """What the scheduler gets at this step."""
-        history = self._history[step.stream]
+        history = self._history.setdefault(step.stream, deque(maxlen=self.depth))
         if history and history[0].latent.shape != step.latent.shape:
             history.clear()
         if step.real:

@@ -39,6 +39,11 @@ class Ambient:
         own = None if self._processors == self._stock else tuple(map(id, self._processors))
         return tuple(self._loras.items()), own, self._inference, self._grad, self._autocast
 
+    @property
+    def kind(self) -> Hashable:
+        """Runs of one kind take the same path through the denoiser's code."""
+        return None if self._processors == self._stock else tuple(map(type, self._processors)), self._autocast
+
     @contextmanager
     def modes(self) -> Iterator[None]:
         self._adapters.use(self._loras)  # and left on, since the next turn most often wants the same

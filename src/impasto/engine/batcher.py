@@ -3,8 +3,8 @@
 import functools
 import logging
 import time
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from impasto.errors import one_line
 from impasto.models.devices import out_of_memory, synchronize
 
 _log = logging.getLogger(__name__)
+_MAX_OBSTACLES = 16
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,14 @@ class Answer:
 class Batcher:
     """For the device's thread only."""
 
-    def __init__(self, most: int, device: torch.device) -> None:
+    def __init__(self, most: int, longest: float, device: torch.device) -> None:
         self.sizes: Counter[int] = Counter()  # how many calls of the denoiser there were of each
         self.obstacles: tuple[str, ...] = ()  # why jobs that look alike have had to take turns
         self.rehearsing = False  # while set, pairs are batched whether that pays or not
         self._most = most
         self._device = device
-        self._trusts: dict[Hashable, Trust] = defaultdict(Trust)
-        self._gains = functools.lru_cache(maxsize=256)(lambda size: Gain(most))
+        self._trusts = functools.lru_cache(maxsize=256)(lambda form: Trust())
+        self._gains = functools.lru_cache(maxsize=256)(lambda size: Gain(most, longest))
 
     def limit(self, call: DenoiserCall) -> int:
         if self._most == 1 or not call.rows.count or self._trust(call).refusal:
@@ -47,13 +48,13 @@ class Batcher:
     def gather(self, first: DenoiserCall, others: Iterable[DenoiserCall]) -> list[DenoiserCall]:
         """`first`, and as many of the others as can and should run with it."""
         batch = [first]
-        if (limit := self.limit(first)) == 1 or not self._may_join(first):
+        if (limit := self.limit(first)) == 1 or not _may_join(first):
             return batch
         try:
             for call in others:
                 if len(batch) == limit:
                     break
-                if self._fits(first, call) and not self._pads_a_cache([*batch, call]):
+                if self._fits(first, call):
                     batch.append(call)
         except Exception as error:
             if not out_of_memory(error):
@@ -66,7 +67,7 @@ class Batcher:
         """An error belongs to one call alone. While others wait, the device is timed, which means waiting for it."""
         started = time.perf_counter()
         try:
-            outputs = self._invoke(batch)
+            outputs = self._invoke(batch, contended)
         except Exception as error:
             if len(batch) == 1:
                 return [Answer(error=error)]
@@ -74,7 +75,6 @@ class Batcher:
         else:
             self.sizes[len(batch)] += 1
             if contended:
-                synchronize(self._device)
                 self._account(batch, time.perf_counter() - started)
             return [Answer(output) for output in outputs]
         # Outside the handler, whose traceback holds the failed call's memory.
@@ -86,7 +86,7 @@ class Batcher:
             if call.rows.size == first.rows.size and (objects := first.rows.objects):
                 self._note(f"each passes the denoiser an object of its own ({', '.join(objects)})")
             return False
-        if not (self._may_join(call) and call.same_state(first)):
+        if not (_may_join(call) and call.same_state(first)):
             return False
         trust = self._trust(first)
         if not (allowed := trust.allows(first, call)) and trust.obstacle:
@@ -94,20 +94,22 @@ class Batcher:
         return allowed
 
     def _note(self, obstacle: str) -> None:
-        if obstacle not in self.obstacles:
+        if obstacle not in self.obstacles and len(self.obstacles) < _MAX_OBSTACLES:
             self.obstacles = (*self.obstacles, obstacle)
             _log.info("jobs take turns instead of sharing a batch: %s", obstacle)
 
-    def _invoke(self, batch: Sequence[DenoiserCall]) -> list[Any]:
-        first = batch[0]
-        if len(batch) == 1:
-            with caching(first.denoiser, [first.blocks]):
-                return [first.invoke(first.args, first.kwargs)]
-        arguments = first.rows.joined([call.rows for call in batch], self._trust(first).shared)
-        longest = max(call.rows.text_length for call in batch)
-        layout = Layout(first.rows.count, [longest - call.rows.text_length for call in batch])
+    def _invoke(self, batch: Sequence[DenoiserCall], wait: bool) -> list[Any]:
+        first, layout = batch[0], None
+        arguments = first.args, first.kwargs
+        if len(batch) > 1:
+            arguments = first.rows.joined([call.rows for call in batch], self._trust(first).stacked or set())
+            longest = max(call.rows.text_length for call in batch)
+            layout = Layout(first.rows.count, [longest - call.rows.text_length for call in batch])
         with caching(first.denoiser, [call.blocks for call in batch], layout):
-            return first.rows.parted(first.invoke(*arguments), len(batch))
+            output = first.invoke(*arguments)
+            if wait:
+                synchronize(self._device)
+            return first.rows.parted(output, len(batch)) if layout else [output]
 
     def _account(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
         for call in batch:
@@ -121,24 +123,16 @@ class Batcher:
         if out_of_memory(error):
             self._gain(batch[0]).overflowed(len(batch))
         elif isinstance(error, UnevenRowsError):
-            trust = self._trust(batch[0])
-            if len({call.rows.text_length for call in batch}) > 1:
-                trust.pads_with_block_cache = False
-            else:
-                trust.with_block_cache = False
-            self._note(f"with the block cache, {error}")
-
-    def _pads_a_cache(self, batch: Sequence[DenoiserCall]) -> bool:
-        """Where that is known to fail."""
-        if self._trust(batch[0]).pads_with_block_cache:
-            return False
-        return any(call.blocks for call in batch) and len({call.rows.text_length for call in batch}) > 1
-
-    def _may_join(self, call: DenoiserCall) -> bool:
-        return call.blocks is None or (self._trust(call).with_block_cache and not call.blocks.learning)
+            for cache in filter(None, (call.blocks for call in batch)):
+                cache.alone = True
+            self._note("with the block cache, their blocks' arguments cannot be told apart")
 
     def _trust(self, call: DenoiserCall) -> Trust:
-        return self._trusts[id(call.denoiser), call.rows.form]
+        return self._trusts(call.form)
 
     def _gain(self, call: DenoiserCall) -> Gain:
         return self._gains((id(call.denoiser), call.rows.size))
+
+
+def _may_join(call: DenoiserCall) -> bool:
+    return call.blocks is None or not (call.blocks.alone or call.blocks.learning)

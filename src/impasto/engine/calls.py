@@ -44,6 +44,11 @@ class DenoiserCall:
     def key(self) -> Hashable:
         return id(self.denoiser), self.rows.key
 
+    @functools.cached_property
+    def form(self) -> Hashable:
+        """What a trial shows of one call holds for others of its form, whatever their sizes."""
+        return id(self.denoiser), self.rows.form, self.ambient.kind, frozenset(self.attributes)
+
     def same_state(self, other: "DenoiserCall") -> bool:
         """Whether both want the shared weights as the other does."""
         mine, theirs = self.attributes, other.attributes

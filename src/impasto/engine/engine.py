@@ -16,7 +16,7 @@ from pydantic import Field
 from impasto.cache.block_settings import load_options_in, read_cache_file
 from impasto.engine.admission import Admission
 from impasto.engine.generation import Generation
-from impasto.engine.job import Job, Listener, T, Work
+from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
 from impasto.engine.loop import DeviceLoop
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
@@ -54,7 +54,8 @@ class Engine:
         warmup = _warmup_call(admission)
         options = admission.checkpoint.options
         self._device = choose_device(options.device)
-        self._loop = DeviceLoop(options.batching_max_size, self._device)
+        # A call of seconds fills the device already, unless it spends them waiting for its weights.
+        self._loop = DeviceLoop(options.batching_max_size, 30 if options.dit_layerwise_offload else 2, self._device)
         self._stop = weakref.finalize(self, self._loop.close)
         self._model: Model | None = None
         self._sleep: Sleep | None = None
@@ -101,6 +102,8 @@ class Engine:
         self, call: Call, priority: int = 0, previews: int = 0, listener: Listener | None = None
     ) -> Job[Result]:
         _Handling.parse({"priority": priority, "previews": previews})
+        if not (listener is None or callable(listener)):
+            raise RequestError(f"should be a function, not {type(listener).__name__}", "listener")
         if previews and listener is None:
             raise RequestError("would reach nobody; give a listener", "previews")
         if previews and (call.signature.kind == "sound" or call.arguments.get("output_type") == "latent"):
@@ -120,6 +123,7 @@ class Engine:
 
     def sleep(self) -> None:
         """Finish the jobs that were submitted, then move the weights to host memory and free the device."""
+        refuse_to_block()
         with self._switching:
             if self._sleep is not None:
                 return
@@ -132,6 +136,7 @@ class Engine:
                 self._awake = self._sleep is None
 
     def wake_up(self) -> None:
+        refuse_to_block()
         with self._switching:
             if self._sleep is None:
                 return

@@ -5,7 +5,6 @@ from collections import deque
 
 _SAMPLES = 3  # before a size is judged
 _LEAST_GAIN = 1.03  # for each doubling
-_LONGEST_BATCH = 2.0  # seconds. A call this long fills the device already, and holds up cancels and short jobs
 _SECOND_LOOK = 64  # batches, after which the next size is measured again
 _MEMORY_SECOND_LOOK = 1024
 
@@ -13,7 +12,9 @@ _MEMORY_SECOND_LOOK = 1024
 class Gain:
     """For calls of one size. The limit doubles for as long as that lowers the time of a call."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, longest: float) -> None:
+        """No batch should take more than `longest` seconds, as it holds up cancels and short jobs."""
+        self._longest = longest
         self._most = self._fits = most
         self._times: dict[int, deque[float]] = {}  # of a call, by the size of its batch
         self._batches = 0
@@ -45,7 +46,7 @@ class Gain:
             times, key=lambda size: times[size] * _LEAST_GAIN ** size.bit_length(), default=1
         )
         larger = self._larger()
-        if times and len(self._times.get(larger, ())) < _SAMPLES and times[self._best] * larger <= _LONGEST_BATCH:
+        if times and len(self._times.get(larger, ())) < _SAMPLES and times[self._best] * larger <= self._longest:
             self._limit = larger
 
     def _larger(self) -> int:

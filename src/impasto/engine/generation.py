@@ -13,6 +13,7 @@ from impasto.engine.meter import Meter, totals
 from impasto.engine.replay import Glimpse
 from impasto.engine.run import Run
 from impasto.engine.shortcuts import forecast_for
+from impasto.errors import GenerationError
 from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
@@ -38,12 +39,14 @@ class Generation:
         self._job = job
         self._requests = call.request.outputs()
         self._running: dict[int, tuple[int, int | None]] = {}  # steps finished and expected
+        self._warnings = list(call.warnings)
         self._finished = 0
         self._steps = 0
         self._start: tuple[float, dict[str, float]] | None = None
 
     def parts(self) -> Parts[Result]:
-        return Parts([self._make(number) for number in range(len(self._requests))], self._gather)
+        works = [functools.partial(self._make, number) for number in range(len(self._requests))]
+        return Parts(works, self._gather, repeatable=True)
 
     def _make(self, number: int) -> Work[_Output]:
         model, request = self._model, self._requests[number]
@@ -73,14 +76,18 @@ class Generation:
 
     def _show(self, number: int, index: int, glimpse: Glimpse) -> Work[None]:
         model = self._model
-        media = yield from Run(model, self._call, self._requests[number], None, Meter(model.device), glimpse).work()
+        try:
+            media = yield from Run(model, self._call, self._requests[number], None, Meter(model.device), glimpse).work()
+        except GenerationError as error:
+            self._warnings.append(f"previews: one was left out, as {error}")
+            return
         if pictures := media.images or [Image.fromarray(clip[len(clip) // 2]) for clip in media.frames]:
             self._job._tell(Preview(number, index, pictures[0]))
 
     def _gather(self, outputs: list[_Output]) -> Result:
         assert self._start is not None
         job, media, (started, memory) = self._job, [output.media for output in outputs], self._start
-        job.warnings = list(dict.fromkeys([*self._call.warnings, *(w for output in outputs for w in output.warnings)]))
+        job.warnings = list(dict.fromkeys([*self._warnings, *(w for output in outputs for w in output.warnings)]))
         job._tell(Progress(len(outputs), len(outputs), self._steps, self._steps))
         resolved = self._call.request.but(**outputs[-1].delivered)
         metrics = {"request_id": job.id, "total_duration_ms": (time.perf_counter() - started) * 1000}

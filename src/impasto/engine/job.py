@@ -1,5 +1,7 @@
 """The handle on submitted work, and the tasks that do it."""
 
+import logging
+import threading
 import traceback
 import uuid
 import warnings
@@ -12,7 +14,10 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from PIL import Image
 
 from impasto.engine.calls import DenoiserCall
-from impasto.errors import CancelledError, ImpastoWarning
+from impasto.errors import CancelledError, ImpastoError, ImpastoWarning, RequestError, one_line
+
+DEVICE_THREAD = "impasto-device"
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Work = Generator[DenoiserCall, Any, T]
@@ -22,8 +27,9 @@ Work = Generator[DenoiserCall, Any, T]
 class Parts(Generic[T]):
     """Work that can run side by side, and how its values become the job's result."""
 
-    works: Sequence[Work[Any]]
+    works: Sequence[Callable[[], Work[Any]]]
     gather: Callable[[list[Any]], T]
+    repeatable: bool = False  # whether a part may be started again
 
 
 @dataclass(frozen=True)
@@ -68,9 +74,10 @@ class Job(Generic[T]):
         # Never marked as running, so that a cancel takes effect at once, even during a long decode.
         self._future: futures.Future[T] = futures.Future()
         made = work(self)
-        parts = made if isinstance(made, Parts) else Parts([made], lambda values: values[0])
+        parts = made if isinstance(made, Parts) else Parts([lambda: made], lambda values: values[0])
         self._gather: Callable[[list[Any]], T] | None = parts.gather
-        self._tasks = {Task(self, work): number for number, work in enumerate(parts.works)}  # the unfinished ones
+        # The unfinished ones, each with its place among the values.
+        self._tasks = {Task(self, work, parts.repeatable): place for place, work in enumerate(parts.works)}
         self._values: list[Any] = [None] * len(self._tasks)
 
     @property
@@ -85,7 +92,14 @@ class Job(Generic[T]):
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Call it with this job once that has ended, in any way. It may run on the device's thread: be quick."""
         waiting = [self]  # a future keeps its callbacks, and the cycle would keep the result until a collection
-        self._future.add_done_callback(lambda _: callback(waiting.pop()))
+
+        def call(_: object) -> None:
+            try:
+                callback(waiting.pop())
+            except BaseException:  # not even SystemExit may end the device's thread
+                _log.exception("a job's callback failed")
+
+        self._future.add_done_callback(call)
 
     def cancel(self) -> bool:
         """Stop the job; the device is free within one denoiser call. False if it had already ended otherwise."""
@@ -93,12 +107,16 @@ class Job(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the job ended, in any way, within `timeout` seconds."""
+        if not self.done():
+            refuse_to_block()
         with suppress(TimeoutError, futures.CancelledError):
             self._future.exception(timeout)
         return self.done()
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the result. After a TimeoutError the job goes on."""
+        if not self.done():
+            refuse_to_block()
         try:
             result = self._future.result(timeout)
         except futures.CancelledError:
@@ -114,8 +132,11 @@ class Job(Generic[T]):
             return
         if isinstance(event, Progress):
             self.progress = event
-        if self._listener:
-            self._listener(event)
+        try:
+            if self._listener:
+                self._listener(event)
+        except Exception as error:
+            raise RequestError(f"raised {type(error).__name__}: {one_line(error)}; correct it", "listener") from error
 
     def _finish(self, task: "Task") -> None:
         self._values[self._tasks.pop(task)] = task.value
@@ -132,7 +153,7 @@ class Job(Generic[T]):
             self._future.set_result(result)
 
     def _fail(self, error: BaseException) -> None:
-        _drop_tensors(error)
+        drop_tensors(error)
         with suppress(futures.InvalidStateError):
             self._future.set_exception(error)
 
@@ -148,11 +169,16 @@ class Job(Generic[T]):
 class Task:
     """One part of a job, paused at the denoiser call that it waits for."""
 
-    def __init__(self, job: Job[Any], work: Work[Any]) -> None:
+    def __init__(self, job: Job[Any], start: Callable[[], Work[Any]], repeatable: bool) -> None:
         self.job = job
+        self.repeatable = repeatable
         self.call: DenoiserCall | None = None  # none before its first turn
         self.value: Any = None
-        self._work = work
+        self._start, self._work = start, start()
+
+    def restart(self) -> None:
+        self.close()
+        self._work = self._start()
 
     def advance(self, output: Any, error: Exception | None) -> bool:
         """Give it the call's answer, and say whether it has finished."""
@@ -169,7 +195,12 @@ class Task:
             self._work.close()
 
 
-def _drop_tensors(error: BaseException | None) -> None:
+def refuse_to_block() -> None:
+    if threading.current_thread().name == DEVICE_THREAD:
+        raise ImpastoError("a listener or callback cannot wait for the engine, which waits for it; use another thread")
+
+
+def drop_tensors(error: BaseException | None) -> None:
     """A traceback would keep every activation of the failed call alive."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)

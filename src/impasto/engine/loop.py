@@ -8,23 +8,24 @@ from typing import Any
 import torch
 
 from impasto.engine.batcher import Answer, Batcher
-from impasto.engine.job import Job, Task
+from impasto.engine.job import DEVICE_THREAD, Job, Task, drop_tensors
 from impasto.engine.turns import Turns
 from impasto.errors import ImpastoError
+from impasto.models.devices import out_of_memory
 
 
 class DeviceLoop:
     """At each turn the most deserving task's call runs, in one batch with every other that can join it."""
 
-    def __init__(self, largest_batch: int, device: torch.device) -> None:
-        self.batcher = Batcher(largest_batch, device)
+    def __init__(self, largest_batch: int, longest_batch: float, device: torch.device) -> None:
+        self.batcher = Batcher(largest_batch, longest_batch, device)
         self.turns: Turns[Task] = Turns(largest_batch)
         self._changed = threading.Condition()
         self._jobs: set[Job[Any]] = set()
         self._arrived: list[tuple[Job[Any], int, Hashable]] = []
         self._ended: list[Job[Any]] = []
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="impasto-device", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=DEVICE_THREAD, daemon=True)
         self._thread.start()
 
     def add(self, job: Job[Any], priority: int = 0, kind: Hashable = None) -> None:
@@ -117,12 +118,16 @@ class DeviceLoop:
             finished = task.advance(answer.output, answer.error)
         except BaseException as error:
             del answer
-            self._fail(job, error)
+            if task.repeatable and out_of_memory(error.__cause__ or error) and self.turns.retry_alone(task):
+                drop_tensors(error)
+                task.restart()
+            else:
+                self._fail(job, error)
             return
         self.turns.charge([task], time.perf_counter() - started)
         if finished:
             del answer  # first, so that whoever wakes finds the job's tensors gone
-            self.turns.remove(task)
+            self.turns.finish(task)
             job._finish(task)
 
     def _fail(self, job: Job[Any], error: BaseException) -> None:

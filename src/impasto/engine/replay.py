@@ -1,6 +1,6 @@
 """Decoding latents without knowing how: the pipeline runs again, idly, and its sampler is made to end on them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ class Glimpse:
 
     latents: dict[torch.Size, torch.Tensor]  # video and its sound each have one
     outputs: dict[Hashable, Any]  # a denoiser output for each layout of call, to keep the pipeline's code content
+    writings: Sequence[Any] = ()  # what the pipeline's language models generated, in order
 
 
 class Replay:
@@ -26,6 +27,7 @@ class Replay:
         self._outputs = dict(glimpse.outputs)
         self._ambient = ambient
         self._generator = generator
+        self.on_step: Callable[[], None] = lambda: None
 
     def __deepcopy__(self, memo: Any) -> "Replay":
         return self
@@ -43,6 +45,7 @@ class Replay:
         result = call.run()
         if not isinstance(call.latent, torch.Tensor) or call.latent.shape not in self._latents:
             return result
+        self.on_step()
         latent = self._latents[call.latent.shape].clone()
         # A sampler's other results are guesses at the clean latent, which some pipelines decode instead.
         if isinstance(result, dict):

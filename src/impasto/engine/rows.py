@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence, Set
 from typing import Any, Self
 
 import torch
@@ -34,10 +34,13 @@ class Rows:
         self._listed = isinstance(main, list)  # some denoisers take a list of samples, and return one
         for name, value in self._arguments.items():
             self._sort((name,), self._time_rows(value, main) if self.count and _TIME.fullmatch(name) else value)
-        self._text, self._mask = self._find_text(parameters) if may_pad else (None, None)
-        outline = {place: self._outline(place) for place in self.values if place != self._mask}
+        self._text, self.mask = self._find_text(parameters) if may_pad else (None, None)
+        outline = {place: self._outline(place) for place in self.values if place != self.mask}
         self.key: Hashable = tuple(outline.items())  # calls with one key can be joined
-        self.form: Hashable = tuple(outline), frozenset(self.stacked - {self._mask})  # whatever the sizes
+        switches = tuple(
+            (place, value if isinstance(value, bool | str | None) else 0) for place, value in outline.items()
+        )
+        self.form: Hashable = switches, frozenset(self.stacked - {self.mask}), self.count
         self.size: Hashable = outline.get((names[0],)) if names else None
 
     @property
@@ -53,7 +56,7 @@ class Rows:
     def differences(self, other: "Rows", known: Collection[Place]) -> set[Place]:
         """Where a call of the same key has other values, apart from the places that are `known` to vary."""
         padded = self.text_length != other.text_length
-        places = self.values.keys() - known - ({self._text, self._mask, *self._lengths()} if padded else set())
+        places = self.values.keys() - known - ({self._text, self.mask, *self._lengths()} if padded else set())
         found = {place for place in places if not _equal(self.values[place], other.values.get(place))}
         return found | {TEXT_LENGTH} if padded and TEXT_LENGTH not in known else found
 
@@ -62,16 +65,16 @@ class Rows:
         mine.values = self.values | {place: other.values[place]}
         return mine
 
-    def joined(self, calls: Sequence["Rows"], shared: Collection[Place]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments of one call that does all of `calls`, which have this one's key."""
+    def joined(self, calls: Sequence["Rows"], stacked: Set[Place]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of one call that does all of `calls`, which have this one's key and agree outside `stacked`."""
         values = dict(self.values)
-        for place in self.stacked.difference(shared, (self._text, self._mask)):
+        for place in stacked - {self._text, self.mask}:
             parts = [call.values[place] for call in calls]
             values[place] = [row for part in parts for row in part] if type(parts[0]) is list else torch.cat(parts)
         arguments = dict(self._arguments)
         if self._text:
             values |= self._padded(self._text, calls)
-            arguments |= {self._mask[0]: None} if self._mask in values and self._mask else {}
+            arguments |= {self.mask[0]: None} if self.mask in values and self.mask else {}
         arguments = {name: _rebuilt((name,), value, values) for name, value in arguments.items()}
         return tuple(arguments.pop(name) for name in self._positional), arguments
 
@@ -125,13 +128,13 @@ class Rows:
     def _padded(self, text: Place, calls: Sequence["Rows"]) -> dict[Place, torch.Tensor]:
         length, pad = max(call.text_length for call in calls), torch.nn.functional.pad
         padded = {text: torch.cat([pad(call.values[text], (0, 0, 0, length - call.text_length)) for call in calls])}
-        if self._mask and any(c.text_length < length or c.values.get(self._mask) is not None for c in calls):
+        if self.mask and any(c.text_length < length or c.values.get(self.mask) is not None for c in calls):
             masks = []
             for call in calls:
-                if (mask := call.values.get(self._mask)) is None:
+                if (mask := call.values.get(self.mask)) is None:
                     mask = torch.ones_like(call.values[text][..., 0], dtype=torch.bool)
                 masks.append(pad(mask, (0, length - call.text_length)))
-            padded[self._mask] = torch.cat(masks)
+            padded[self.mask] = torch.cat(masks)
         return padded
 
     def _outline(self, place: Place) -> Hashable:

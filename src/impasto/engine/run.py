@@ -1,5 +1,6 @@
 """One call of a pipeline, for one output, paused wherever it needs the denoiser."""
 
+import functools
 import itertools
 import logging
 import re
@@ -7,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import greenlet
@@ -18,13 +20,13 @@ from impasto.engine.meter import Meter
 from impasto.engine.replay import Glimpse, Replay
 from impasto.engine.seam import Seam
 from impasto.engine.shortcuts import block_cache_for
-from impasto.engine.view import Hooks, make_view
+from impasto.engine.view import Hooks, viewing
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.resolve import Call
-from impasto.models.two_stage import in_two_stages
+from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
 
 
@@ -50,6 +52,8 @@ class Run:
             self._generator = call.arguments["generator"].clone_state()
         self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
+        self._glimpse = glimpse
+        self._writings: list[Any] = []
         self._hooks: Hooks = Replay(glimpse, self._ambient, self._generator) if glimpse else self.seam
 
     def work(
@@ -72,7 +76,7 @@ class Run:
                     report(self.seam.steps, self.seam.expected)
                 paused = time.perf_counter()
                 if show and isinstance(question, Glimpse):
-                    yield from show(next(shown), question)
+                    yield from show(next(shown), replace(question, writings=self._writings))
                     self._meter.waited(time.perf_counter() - paused)
                     answer = ()
                     continue
@@ -102,30 +106,49 @@ class Run:
         call, model = self._call, self._model
         self._meter.begin_run()
         pipeline = model.pipeline_as(call.signature.pipeline_class)
-        view = make_view(pipeline, model, call.scheduler_changes, self._hooks, self._encode)
-        if self._request.boundary_ratio is not None and not call.signature.parameter("boundary_ratio"):
-            view.register_to_config(boundary_ratio=self._request.boundary_ratio)
-        # Pipelines write into the dicts and lists that they are given.
-        arguments = {
-            key: value.copy() if type(value) in (dict, list) else value for key, value in call.arguments.items()
-        }
-        if "prompt" in arguments:
-            arguments["prompt"] = self._request.prompt
-        if "generator" in call.signature.defaults:
-            arguments["generator"] = self._generator
-        if model.upsampler is None:
-            output = view(**arguments)
-        else:
-            output = in_two_stages(view, model.upsampler, arguments, call.signature.defaults)
-        if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
-            raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
-        media = read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, view)
+        with viewing(pipeline, model, call.scheduler_changes, self._hooks, self._read) as view:
+            media = self._call_view(view)
         media.warnings += self._warnings.messages
         self._meter.end_run()
         return media
 
-    def _encode(self, encoder: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._model.embeddings.encode(encoder, self._ambient.state, args, kwargs)
+    def _call_view(self, view: Any) -> Media:
+        call, upsampler, arguments = self._call, self._model.upsampler, self._arguments()
+        if self._request.boundary_ratio is not None and not call.signature.parameter("boundary_ratio"):
+            view.register_to_config(boundary_ratio=self._request.boundary_ratio)
+        # A preview needs one step, but a mask's outside is clean only at the last.
+        if self._glimpse and isinstance(self._hooks, Replay) and self._request.mask_path is None:
+            self._hooks.on_step = functools.partial(setattr, view, "_interrupt", True)
+        if upsampler is None:
+            output = view(**arguments)
+        elif self._glimpse:
+            output = view(**first_stage(arguments, call.signature.defaults))
+        else:
+            output = in_two_stages(view, upsampler, arguments, call.signature.defaults)
+        if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
+            raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
+        return read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, view)
+
+    def _arguments(self) -> dict[str, Any]:
+        # Pipelines write into the dicts and lists that they are given.
+        arguments = {
+            key: value.copy() if type(value) in (dict, list) else value
+            for key, value in self._call.arguments.items()
+            if not (self._glimpse and key.startswith("callback"))
+        }
+        if "prompt" in arguments:
+            arguments["prompt"] = self._request.prompt
+        if "generator" in self._call.signature.defaults:
+            arguments["generator"] = self._generator
+        return arguments
+
+    def _read(self, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        reader, place = self._model.readers[name], len(self._writings)
+        if method != "generate":
+            return self._model.embeddings.encode(reader, self._ambient.state, args, kwargs)
+        earlier = self._glimpse.writings[place:] if self._glimpse else ()
+        self._writings.append(earlier[0] if earlier else reader.generate(*args, **kwargs))
+        return self._writings[-1]
 
     def _explain(self, error: Exception) -> ImpastoError:
         name, text = self._call.signature.name, one_line(error)

@@ -118,7 +118,9 @@ class Seam:
 
     def _previews_due(self) -> int:
         """They are spread evenly over the first loop. A forecast step is too rough for one, so it waits."""
-        return min(self.previews, self.steps * (self.previews + 1) // self._first_loop) if self.previews else 0
+        if self.expected != self._first_loop:
+            return 0
+        return min(self.previews, self.steps * (self.previews + 1) // self._first_loop)
 
     def _decide(self, forecast: Forecast, key: Hashable) -> None:
         """Settle, at its first call, whether a step is real."""

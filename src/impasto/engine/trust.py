@@ -4,7 +4,7 @@ A model may mix its rows, or read an argument from the first row alone. So no ar
 until a trial in which it differed has matched the single calls.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,15 +24,13 @@ class Trust:
 
     def __init__(self) -> None:
         self.refusal: str | None = None  # why no batch works
-        self.shared: set[Place] = set()  # they look like rows, but are given once
-        self.pinned: set[Place] = set()  # they are rows, but must be equal
-        self.with_block_cache = self.pads_with_block_cache = True
+        self.stacked: frozenset[Place] | None = None  # the arguments that were seen to take a row for each sample
+        self._pinned: set[Place] = set()  # must be equal
         self._free: set[Place] = set()
-        self._tried = False
 
     @property
     def obstacle(self) -> str | None:
-        names = ", ".join(sorted({place[0] for place in self.pinned}))
+        names = ", ".join(sorted({place[0] for place in self._pinned}))
         return self.refusal or (f"a batch is right only if its calls agree in {names}" if names else None)
 
     def allows(self, first: DenoiserCall, second: DenoiserCall) -> bool:
@@ -40,9 +38,9 @@ class Trust:
         if self.refusal:
             return False
         differences = first.rows.differences(second.rows, self._free)
-        if differences & (self.pinned | self.shared) or differences - first.rows.stacked - {TEXT_LENGTH}:
+        if differences & self._pinned:
             return False
-        if self._tried and not differences:
+        if self.stacked is not None and not differences:
             return True
         shorter, longer = sorted((first.rows, second.rows), key=lambda rows: rows.text_length)
         try:
@@ -52,19 +50,33 @@ class Trust:
         return self.allows(first, second)
 
     def _try(self, trial: "_Trial", other: Rows, rows: Rows, differences: set[Place]) -> None:
-        if not self._tried:
-            ones = [place for place in rows.values if place in rows.stacked - differences] if rows.count == 1 else []
-            guesses = (set(), *({place} for place in ones))
-            if (shared := next((guess for guess in guesses if trial.passes(rows, rows, guess)), None)) is None:
-                self.refusal = trial.faults[0]
+        if self.stacked is None:
+            self.stacked = next((guess for guess in _guesses(rows) if trial.passes(rows, rows, guess)), None)
+        if self.stacked is None:
+            self.refusal = trial.faults[0]
+            return
+        unstacked = differences - self.stacked - {TEXT_LENGTH, rows.mask}
+        for place in filter(None, unstacked):
+            if trial.passes(rows, rows, self.stacked | {place}):
+                self.stacked |= {place}
+            else:
+                self._pinned.add(place)
                 return
-            self._tried, self.shared = True, shared
-        if not differences or trial.passes(other, rows, self.shared):
+        if not differences or trial.passes(other, rows, self.stacked):
             self._free |= differences
             return
         suspects = differences - {TEXT_LENGTH}
-        guilty = {place for place in suspects if not trial.passes(rows.borrowing(place, other), rows, self.shared)}
-        self.pinned |= guilty or (differences & {TEXT_LENGTH}) or differences
+        guilty = {place for place in suspects if not trial.passes(rows.borrowing(place, other), rows, self.stacked)}
+        self._pinned |= guilty or (differences & {TEXT_LENGTH}) or differences
+
+
+def _guesses(rows: Rows) -> Iterator[frozenset[Place]]:
+    """What its shapes suggest. Then that, less one that a batch takes once, or plus one with several rows a sample."""
+    likely = frozenset(rows.stacked)
+    yield likely
+    for place, value in rows.values.items():
+        if isinstance(value, torch.Tensor) and value.ndim and (place not in likely or rows.count == 1):
+            yield likely ^ {place}
 
 
 class _Trial:
@@ -75,10 +87,10 @@ class _Trial:
         self._call = call
         self._outputs: dict[Any, Any] = {}
 
-    def passes(self, first: Rows, second: Rows, shared: Collection[Place]) -> bool:
+    def passes(self, first: Rows, second: Rows, stacked: frozenset[Place]) -> bool:
         alone = [self._alone(rows) for rows in (first, second)]
         try:
-            together, twins = self._together([first, second], shared), self._together([second, second], shared)
+            together, twins = self._together([first, second], stacked), self._together([second, second], stacked)
             errors = list(_errors(together, alone))
             # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is sharp.
             errors += [error * 10 for error in _errors(together[1], twins[1])]
@@ -94,17 +106,17 @@ class _Trial:
     def _alone(self, rows: Rows) -> Any:
         if rows not in self._outputs:
             try:
-                self._outputs[rows] = self._call.invoke(*rows.joined([rows], ()))
+                self._outputs[rows] = self._call.invoke(*rows.joined([rows], rows.stacked))
             except Exception as error:
                 raise _NoVerdictError from error
             if not all(tensor.isfinite().all() for tensor in _tensors(self._outputs[rows])):
                 raise _NoVerdictError
         return self._outputs[rows]
 
-    def _together(self, pair: Sequence[Rows], shared: Collection[Place]) -> Any:
-        key = (*pair, frozenset(shared))
+    def _together(self, pair: Sequence[Rows], stacked: frozenset[Place]) -> Any:
+        key = (*pair, stacked)
         if key not in self._outputs:
-            self._outputs[key] = pair[0].parted(self._call.invoke(*pair[0].joined(pair, shared)), 2)
+            self._outputs[key] = pair[0].parted(self._call.invoke(*pair[0].joined(pair, stacked)), 2)
         return self._outputs[key]
 
 

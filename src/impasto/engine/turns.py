@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _FEWEST_IN_A_LANE = 2
+_REGROWTH = 1 / 16  # of room, for each task that finishes, after memory ran out
 _HEAD_START = 10.0  # seconds of waiting that a level of priority is worth, when the device is full
 
 
@@ -31,7 +32,9 @@ class _Lane(Generic[T]):
 class Turns(Generic[T]):
     def __init__(self, largest_batch: int) -> None:
         self._widest = max(_FEWEST_IN_A_LANE, largest_batch)
-        self._room = max(16, 2 * largest_batch)  # each active task holds its embeddings and latents on the device
+        # Each active task holds its embeddings and latents on the device.
+        self._room = self._most_room = float(max(16, 2 * largest_batch))
+        self._crowded: OrderedDict[T, int] = OrderedDict()  # tasks to run alone, and how many were active with each
         self._lanes: dict[Hashable, _Lane[T]] = {}
         self._homes: dict[T, Hashable] = {}
         self._used: dict[T, float] = {}  # the weighted device time of each active task
@@ -52,6 +55,7 @@ class Turns(Generic[T]):
     def remove(self, task: T) -> None:
         home = self._homes.pop(task)
         lane = self._lanes[home]
+        self._crowded.pop(task, None)
         if self._used.pop(task, None) is None:
             del lane.waiting[task]
         else:
@@ -59,11 +63,29 @@ class Turns(Generic[T]):
         if not (lane.active or lane.waiting):
             del self._lanes[home]
 
+    def finish(self, task: T) -> None:
+        if crowd := self._crowded.get(task):  # it fits alone, so the others were too many
+            self._room = min(self._room, crowd // 2)
+        else:
+            self._room = min(self._most_room, self._room + _REGROWTH)
+        self.remove(task)
+
+    def retry_alone(self, task: T) -> bool:
+        """For an active task that ran out of memory. False if it was alone already."""
+        if self.active == 1 and (task in self._crowded or not self._crowded):
+            return False
+        self._crowded[task] = max(self.active, *self._crowded.values(), 0)
+        del self._used[task]
+        self._lane(task).active -= 1
+        self._lane(task).waiting[task] = time.monotonic()
+        return True
+
     def order(self) -> list[T]:
         """The active tasks, the most deserving first."""
-        while len(self._used) < self._room and (lane := self._next_lane()):
-            lane.active += 1
-            self._used[lane.waiting.popitem(last=False)[0]] = self._clock
+        if self._crowded and not self._used:
+            self._admit(next(iter(self._crowded)))
+        while not self._crowded and (lane := self._next_lane()):
+            self._admit(next(iter(lane.waiting)))
         order = sorted(self._used, key=lambda task: (self._used[task], -self._lane(task).priority))
         self._clock = self._used[order[0]] if order else 0.0
         return order
@@ -82,5 +104,16 @@ class Turns(Generic[T]):
         return self._lanes[self._homes[task]]
 
     def _next_lane(self) -> _Lane[T] | None:
-        lanes = [lane for lane in self._lanes.values() if lane.waiting and lane.active < lane.room]
+        lanes = [lane for lane in self._lanes.values() if lane.waiting and self._has_room(lane)]
         return min(lanes, key=lambda lane: lane.due, default=None)
+
+    def _has_room(self, lane: _Lane[T]) -> bool:
+        """Half as much again is kept for lanes with nothing on the device, and there is always a place for urgency."""
+        if lane.active:
+            return lane.active < lane.room and self.active + 1 <= self._room
+        return self.active < 1.5 * self._room or all(lane.priority > self._lane(task).priority for task in self._used)
+
+    def _admit(self, task: T) -> None:
+        del self._lane(task).waiting[task]
+        self._lane(task).active += 1
+        self._used[task] = self._clock

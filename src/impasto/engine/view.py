@@ -2,7 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import diffusers
@@ -22,34 +24,52 @@ class Hooks(Protocol):
     def schedule_changed(self) -> None: ...
 
 
-def make_view(
-    pipeline: Any, model: Model, scheduler_changes: dict[str, Any], hooks: Hooks, encode: Callable[..., Any]
-) -> Any:
-    """`encode` is called in place of a text encoder, with that encoder and its arguments."""
-    made: dict[int, Any] = {}  # a combined pipeline shares its parts with the pipelines inside it
+Relay = Callable[..., Any]  # called with a component's name, the name of its method, and that method's arguments
 
-    def own(name: str, part: Any) -> Any:
-        if id(part) in made:
-            return made[id(part)]
+
+@contextmanager
+def viewing(
+    pipeline: Any, model: Model, scheduler_changes: dict[str, Any], hooks: Hooks, relay: Relay
+) -> Iterator[Any]:
+    """`relay` stands in for calling a text encoder, and for a language model's `generate`."""
+    maker = _Maker(model, scheduler_changes, hooks, relay)
+    try:
+        yield maker.own("", pipeline)
+    finally:
+        for mine in maker.made.values():  # they form cycles, which would keep the run's tensors until a collection
+            if "_impasto" in getattr(mine, "__dict__", ()):
+                vars(mine).clear()
+
+
+@dataclass
+class _Maker:
+    model: Model
+    scheduler_changes: dict[str, Any]
+    hooks: Hooks
+    relay: Relay
+    made: dict[int, Any] = field(default_factory=dict)  # a combined pipeline shares its parts with those inside it
+
+    def own(self, name: str, part: Any) -> Any:
+        if id(part) in self.made:
+            return self.made[id(part)]
         if isinstance(part, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
             mine = copy.copy(part)
-            vars(mine).update({key: own(key, value) for key, value in vars(part).items()})
-            vars(mine)["_progress_bar_config"] = {"disable": True}
-        elif any(part is denoiser for denoiser in model.denoisers):
+            vars(mine).update({key: self.own(key, value) for key, value in vars(part).items()})
+            vars(mine).update(_progress_bar_config={"disable": True}, _impasto=None)
+        elif any(part is denoiser for denoiser in self.model.denoisers):
             mine = copy.copy(part)
             mine.__class__ = _stand_in(part.__class__)
-            vars(mine)["_impasto"] = hooks, part, dict(vars(part))
+            vars(mine)["_impasto"] = self.hooks, part, dict(vars(part))
             vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
-        elif any(part is encoder for encoder in model.text_encoders):
+        elif readers := [key for key, module in self.model.readers.items() if module is part]:
             mine = object.__new__(_relayed(part.__class__))
             object.__setattr__(mine, "__dict__", vars(part))
-            object.__setattr__(mine, "_relay", functools.partial(encode, part))
-            object.__setattr__(mine, "_real", part)
+            object.__setattr__(mine, "_relay", functools.partial(self.relay, readers[0]))
         elif "scheduler" in name and callable(getattr(part, "step", None)):
-            changed = name == "scheduler" and scheduler_changes
-            mine = part.from_config(part.config, **scheduler_changes) if changed else copy.deepcopy(part)
+            changes = self.scheduler_changes if name == "scheduler" else None
+            mine = part.from_config(part.config, **changes) if changes else copy.deepcopy(part)
             mine.__class__ = _watched(part.__class__)
-            mine._impasto = hooks
+            mine._impasto = self.hooks
         elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
             mine = object.__new__(part.__class__)
             vars(mine).update(vars(part))
@@ -57,10 +77,8 @@ def make_view(
             mine = copy.deepcopy(part) if "guider" in name else part.copy()
         else:
             return part
-        made[id(part)] = mine
+        self.made[id(part)] = mine
         return mine
-
-    return own("", pipeline)
 
 
 # All are subclasses under the same name, since pipelines check types, names and signatures.
@@ -79,11 +97,11 @@ def _stand_in(stock: Any) -> type:
 
 @functools.cache
 def _relayed(stock: Any) -> type:
-    """The very module, down to its attributes, but for a plain call. Text that it writes is never cached."""
-    members: dict[str, Any] = {"__slots__": ("_relay", "_real"), "__module__": stock.__module__}
-    members["__call__"] = lambda self, *args, **kwargs: self._relay(*args, **kwargs)
+    """The very module, down to its attributes, but for these two methods."""
+    members: dict[str, Any] = {"__slots__": ("_relay",), "__module__": stock.__module__}
+    members["__call__"] = lambda self, *args, **kwargs: self._relay("__call__", *args, **kwargs)
     if hasattr(stock, "generate"):
-        members["generate"] = property(lambda self: self._real.generate)
+        members["generate"] = property(lambda self: functools.partial(self._relay, "generate"))
     return type(stock.__name__, (stock,), members)
 
 

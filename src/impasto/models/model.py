@@ -59,7 +59,9 @@ class Model:
             if self.vae_precision != self.precision:
                 cast_at_boundary(modules[name], DTYPES[self.vae_precision])
         self.denoisers: list[Any] = [part for name, part in modules.items() if role_of(name, type(part)) == "denoiser"]
-        self.text_encoders = [part for name, part in modules.items() if role_of(name, type(part)) == "text encoder"]
+        self.readers: dict[str, Any] = {  # of text: the encoders, and language models that rewrite a prompt
+            name: m for name, m in modules.items() if role_of(name, type(m)) == "text encoder" or hasattr(m, "generate")
+        }
         self.embeddings = Embeddings(options.embedding_cache_mb)
         self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
         path = options.upsampler_path

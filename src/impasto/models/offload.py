@@ -98,13 +98,16 @@ class Sleep:
         self._device = device
         tables: list[Any] = [t for root in modules for m in root.modules() for t in (m._parameters, m._buffers)]
         self._places = [(t, name) for t in tables for name in t if t[name] is not None and not t[name].is_cpu]
-        self._move(torch.device("cpu"))
+        self._move_all(torch.device("cpu"), back=device)
 
     def wake(self) -> None:
+        self._move_all(self._device, back=torch.device("cpu"))
+
+    def _move_all(self, device: torch.device, back: torch.device) -> None:
         try:
-            self._move(self._device)
+            self._move(device)
         except BaseException:
-            self._move(torch.device("cpu"))  # asleep as a whole, so that waking can be tried again
+            self._move(back)
             raise
 
     def _move(self, device: torch.device) -> None:
@@ -113,6 +116,8 @@ class Sleep:
             ties[id(table[name])].append((table, name))
         for places in ties.values():
             old = places[0][0][places[0][1]]
+            if old.device == device:
+                continue
             new = _copy(old, device) if isinstance(old, torch.nn.Parameter) else old.to(device)
             for table, name in places:
                 table[name] = new

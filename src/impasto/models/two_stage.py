@@ -33,12 +33,16 @@ def load_upsampler(path: str, dtype: torch.dtype, device: torch.device) -> Any:
         raise ModelError(f"cannot load the upsampler {path} ({one_line(error)}); check --upsampler-path") from error
 
 
+def first_stage(arguments: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {side: arguments.get(side, defaults[side]) // 2 for side in ("height", "width")}
+
+
 def in_two_stages(view: Any, upsampler: Any, arguments: dict[str, Any], defaults: dict[str, Any]) -> Any:
     """`height` and `width` are those of the result."""
     from diffusers.pipelines.ltx2.utils import STAGE_2_DISTILLED_SIGMA_VALUES as SIGMAS
 
     size = {side: arguments.get(side, defaults[side]) for side in ("height", "width")}
-    first = view(**arguments | {side: length // 2 for side, length in size.items()} | {"output_type": "latent"})
+    first = view(**first_stage(arguments, defaults) | {"output_type": "latent"})
     upsample = diffusers.LTX2LatentUpsamplePipeline(vae=view.vae, latent_upsampler=upsampler)
     latents = upsample(latents=first.frames, output_type="latent").frames
 
