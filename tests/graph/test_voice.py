@@ -162,3 +162,5 @@ def test_each_model_can_be_swapped():
     assert stages["speak"].factory_args["voices"] == ["/x/me.onnx", "you"]
     assert config.capabilities.voices == ["default", "me", "you"]
     assert load_config(config.to_dict()) == config
+    with pytest.raises(RequestError, match="speech_to_text: cannot apply"):
+        load_config(config.to_dict() | {"speech_to_text": "openai/whisper-small"})

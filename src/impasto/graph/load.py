@@ -9,6 +9,7 @@ from impasto.errors import RequestError, one_line, suggestion
 from impasto.files import read_data, read_json
 from impasto.graph.builtin import BUILTINS
 from impasto.graph.config import GraphConfig, merged
+from impasto.graph.fields import StageConfig
 from impasto.graph.hooks import import_hook
 from impasto.graph.roles import with_roles
 
@@ -25,6 +26,8 @@ def load_config(source: Source, **overrides: Any) -> GraphConfig:
     if "stages" in values and (options := [key for key in fields if key not in GraphConfig.model_fields]):
         raise RequestError("cannot apply, as the stages are already listed; use runtime_overrides", options[0])
     config = cls.parse(merged(values, fields))
+    if "stages" in values:
+        _refuse_idle_options(config)
     config = with_roles(config, {key: value for key, value in overrides.items() if key not in fields})
     config._folder = folder
     return config
@@ -34,6 +37,24 @@ def config_class(source: Source) -> type[GraphConfig]:
     """The class that `source` names by itself, without checking its fields."""
     cls, values, folder = _read(source)
     return cls or _class_for(values, folder)
+
+
+def _refuse_idle_options(config: GraphConfig) -> None:
+    """A saved graph has both its options and its stages. An option that was changed afterwards would do nothing."""
+    listed = {stage.name: stage.factory_args for stage in config.stages}
+    for option, field in type(config).model_fields.items():
+        default = field.get_default(call_default_factory=True)
+        if option in GraphConfig.model_fields or field.is_required() or getattr(config, option) == default:
+            continue
+        usual = _arguments(config.model_copy(update={option: default}))
+        for (stage, key), value in _arguments(config).items():
+            if value != usual.get((stage, key)) and value != listed.get(stage, {}).get(key):
+                raise RequestError("cannot apply, as the stages are already listed; use runtime_overrides", option)
+
+
+def _arguments(config: GraphConfig) -> dict[tuple[str, str], Any]:
+    stages = map(StageConfig.model_validate, config.build().get("stages", ()))
+    return {(stage.name, key): value for stage in stages for key, value in stage.factory_args.items()}
 
 
 def _read(source: Source) -> tuple[type[GraphConfig] | None, dict[str, Any], Path | None]:

@@ -91,7 +91,7 @@ def _check_quantization(checkpoint: Checkpoint, method: str, denoisers: dict[str
 
 def _require(package: str, field: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise RequestError(f"needs {package}; install it with `pip install 'impasto[quant]'`", field)
+        raise RequestError(f"needs {package}; run `pip install '.[quant]'` in Impasto's folder", field)
 
 
 def _quantizer(method: str, dtype: torch.dtype) -> Any:
