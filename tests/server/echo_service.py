@@ -48,6 +48,9 @@ class Echo:
         return {}
 
     def sleep(self):
+        if (mark := self.marks / "crash at sleep").exists():
+            mark.unlink()
+            os._exit(7)
         (self.marks / f"asleep {os.getpid()}").touch()
 
     def wake(self):

@@ -129,6 +129,14 @@ def test_a_job_is_accepted_while_the_worker_restarts(echo, tmp_path):
     assert all(completes(server, job) for job in jobs)
 
 
+def test_a_second_sleep_that_fails_does_not_wake_the_server(echo, tmp_path):
+    server = echo().start().ready()
+    server.http.post("/sleep")
+    (tmp_path / "crash at sleep").touch()
+    assert refusal(server.http.post("/sleep"), 503)["code"] == "worker_died"
+    assert server.ready().health() == "asleep"
+
+
 def test_a_frozen_worker_is_replaced(echo):
     server = echo("--stall-timeout", 1).start().ready()
     worker = server.worker
