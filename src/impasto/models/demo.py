@@ -5,6 +5,7 @@ from typing import Any, Final
 
 NAME = "demo"
 FOLDER = Path(__file__).with_name("scenes-flux")
+PROMPT = "a large red ring on sand"
 PRECISION: Final = "fp32"
 DEFAULTS: dict[str, Any] = {
     "height": 64,

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from impasto.errors import ImpastoError, RequestError
@@ -53,7 +52,7 @@ def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> F
     app.state.entrances = [route.path for route in routes if "POST" in (route.methods or ())]
     for router in (*routers, models.router, control.router, pages.router):
         app.include_router(router)
-    app.mount("/playground", StaticFiles(directory=pages.PLAYGROUND))
+    app.mount("/playground", pages.PlaygroundFiles(directory=pages.PLAYGROUND))
     for kind in (ImpastoError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, options=server.options, metrics=server.metrics, loopback=loopback)

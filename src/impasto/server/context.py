@@ -12,7 +12,7 @@ from impasto.server.jobs import Jobs
 from impasto.server.metrics import Metrics
 from impasto.server.options import ServeOptions
 from impasto.server.protocol import Data
-from impasto.server.voices import Voices
+from impasto.server.talk.voices import Voices
 
 
 @dataclass

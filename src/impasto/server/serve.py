@@ -24,7 +24,7 @@ from impasto.server.options import ServeOptions
 from impasto.server.protocol import Data
 from impasto.server.store import Store
 from impasto.server.supervisor import Supervisor
-from impasto.server.voices import Voices
+from impasto.server.talk.voices import Voices
 
 
 def serve(options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter]) -> None:

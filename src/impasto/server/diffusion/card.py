@@ -1,5 +1,6 @@
 """What a model makes and takes, for clients that build a form from it."""
 
+from impasto.models import demo
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.signature import REQUIRED, Signature, signature_of
 from impasto.server.protocol import Data
@@ -21,6 +22,8 @@ def card_of(checkpoint: Checkpoint) -> Data:
         "takes_image": bool(edit.parameter("image_path")),
         "needs_image": plain.defaults.get(plain.parameter("image_path") or "") is REQUIRED,
         "takes_mask": bool(masked.parameter("mask_path")),
+        "takes_block_cache": "unet" not in checkpoint.components,
+        "example_prompt": demo.PROMPT if checkpoint.is_demo else None,
         "size_step": checkpoint.family.size_step * (2 if checkpoint.two_stages else 1),
         "frame_step": checkpoint.family.frame_step,
     }

@@ -10,15 +10,15 @@ from fastapi.responses import JSONResponse
 
 from impasto.errors import RequestError
 from impasto.server.context import Context, context
-from impasto.server.conversation import capabilities, run_order, voice_values
-from impasto.server.graph_bodies import Chat, ChatAudio
-from impasto.server.messages import read_messages
 from impasto.server.openapi import gives, takes
 from impasto.server.orders import read_body
 from impasto.server.protocol import Data, Order
 from impasto.server.replies import b64
-from impasto.server.results import GraphResult
 from impasto.server.streams import ChatStream, attended
+from impasto.server.talk.bodies import Chat, ChatAudio
+from impasto.server.talk.conversation import capabilities, run_order, voice_values
+from impasto.server.talk.messages import read_messages
+from impasto.server.talk.results import GraphResult
 from impasto.server.uploads import Loader
 
 router = APIRouter(prefix="/v1/chat")

@@ -5,13 +5,13 @@ import functools
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from impasto.server.conversation import run_order
-from impasto.server.graph_bodies import GraphRun
 from impasto.server.openapi import gives, takes
 from impasto.server.orders import read_body
 from impasto.server.protocol import Data, Order
-from impasto.server.results import GraphResult
 from impasto.server.streams import EventStream, attended
+from impasto.server.talk.bodies import GraphRun
+from impasto.server.talk.conversation import run_order
+from impasto.server.talk.results import GraphResult
 
 router = APIRouter(prefix="/v1/graph")
 

@@ -5,14 +5,14 @@ import functools
 from fastapi import APIRouter, Request, Response
 
 from impasto.server.context import Context, context
-from impasto.server.conversation import run_order, voice_values
-from impasto.server.graph_bodies import Speech
 from impasto.server.openapi import gives, takes
 from impasto.server.orders import read_body
 from impasto.server.protocol import Data, Order
 from impasto.server.replies import MEDIA_TYPES, b64
-from impasto.server.results import GraphResult
 from impasto.server.streams import EventStream, SoundStream, attended
+from impasto.server.talk.bodies import Speech
+from impasto.server.talk.conversation import run_order, voice_values
+from impasto.server.talk.results import GraphResult
 from impasto.server.uploads import Loader
 
 router = APIRouter(prefix="/v1/audio")

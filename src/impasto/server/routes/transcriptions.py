@@ -6,14 +6,14 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from impasto.server import subtitles
-from impasto.server.conversation import run_order
-from impasto.server.graph_bodies import Transcription
 from impasto.server.openapi import gives, takes
 from impasto.server.orders import read_body
 from impasto.server.protocol import Data, Order
-from impasto.server.results import GraphResult
 from impasto.server.streams import EventStream, attended
+from impasto.server.talk import subtitles
+from impasto.server.talk.bodies import Transcription
+from impasto.server.talk.conversation import run_order
+from impasto.server.talk.results import GraphResult
 
 router = APIRouter(prefix="/v1/audio")
 _REPLIES = gives("text/plain", "text/vtt", "text/event-stream")

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request
 
 from impasto.errors import RequestError
 from impasto.server.context import context
-from impasto.server.conversation import capabilities, own_voices, require_uploads
 from impasto.server.errors import not_found
-from impasto.server.graph_bodies import VoiceUpload
 from impasto.server.openapi import takes
 from impasto.server.orders import read_body
 from impasto.server.protocol import Data, Order
-from impasto.server.voices import Voice, name_taken
+from impasto.server.talk.bodies import VoiceUpload
+from impasto.server.talk.conversation import capabilities, own_voices, require_uploads
+from impasto.server.talk.voices import Voice, name_taken
 
 router = APIRouter(prefix="/v1/audio/voices")
 _LONGEST_SAMPLE = 60  # seconds

@@ -17,9 +17,7 @@ _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
 
 def require_piper() -> None:
     if not all(importlib.util.find_spec(name) for name in ("piper", "onnxruntime")):
-        raise ModelError(
-            "the voice graph speaks with Piper, which is not installed; run pip install '.[speech]' in Impasto's folder"
-        )
+        raise ModelError("the voice graph needs Piper; run pip install '.[speech]' in Impasto's folder")
 
 
 def voice_name(source: str) -> str:

@@ -66,10 +66,11 @@ export class Form {
     const numbers = Object.entries({ ...MAIN, ...MORE }).map(([name, label]) => [name, field(label, numberInput())]);
     const extras = h("textarea.code", { rows: 2, spellcheck: "false", placeholder: '{"name": value}' });
     const refresh = () => this.#refresh();
+    const example = this.card.example_prompt ?? "";
     return {
       ...Object.fromEntries(numbers),
       task: field("The model makes", select([["image", "Pictures"], ["video", "Video"], ["audio", "Sound"]])),
-      prompt: field("Prompt", h("textarea.prompt", { rows: 3, placeholder: "Describe what to make" })),
+      prompt: field("Prompt", h("textarea.prompt", { rows: 3, placeholder: "Describe what to make" }, example)),
       negative_prompt: field("Negative prompt", h("textarea", { rows: 2 })),
       image: pictureField("Input picture", TASKS[this.card.output] !== "video", refresh),
       mask: pictureField("Mask (white is repainted)", false, refresh),

@@ -25,7 +25,8 @@ export function methodsOf(card) {
     setting: "threshold",
     body: ({ threshold }) => ({ cache_dit_params: { residual_diff_threshold: threshold } }),
   };
-  return [...(card.accelerated_by_default ? [standard] : []), EXACT, ...card.plans.map(planMethod), speedup, cache];
+  const first = card.accelerated_by_default ? [standard] : [];
+  return [...first, EXACT, ...card.plans.map(planMethod), speedup, ...(card.takes_block_cache ? [cache] : [])];
 }
 
 function planMethod({ name, exact, steps, score }) {

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from impasto.errors import RequestError
 from impasto.schema import Schema
-from impasto.server.graph_bodies import nested
 from impasto.server.protocol import Data
+from impasto.server.talk.bodies import nested
 from impasto.server.uploads import Loader
 
 _KINDS = {"text": "text", "image_url": "image", "input_audio": "audio", "audio_url": "audio"}

@@ -10,7 +10,7 @@ from impasto.errors import RequestError, suggestion
 from impasto.server.context import Context, context
 from impasto.server.idempotency import HEADER, Key
 from impasto.server.protocol import Data, Emit, Order
-from impasto.server.results import GraphResult
+from impasto.server.talk.results import GraphResult
 from impasto.server.uploads import Loader
 
 DEFAULT_VOICE = "default"

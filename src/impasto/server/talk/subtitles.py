@@ -3,7 +3,7 @@
 import html
 import re
 
-from impasto.server.results import Segment
+from impasto.server.talk.results import Segment
 
 _JOINER = "\u2060"  # SubRip has no escapes, but this character is not drawn
 
