@@ -226,7 +226,11 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
     flags = ["--num-inference-steps", "12", "--prompt", PROMPT, "--num-outputs-per-prompt", "100"]
     command = [Path(sys.executable).with_name("impasto"), *map(str, GENERATE), *flags]
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs) as process:
+    settings = dict(cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs)
+    # A shell's background job inherits an ignored SIGINT.
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **settings
+    ) as process:
         os.close(theirs)
         first = process.stdout.readline().decode().strip()
         process.send_signal(signal.SIGINT)

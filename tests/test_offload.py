@@ -99,7 +99,7 @@ def tensor_bytes():
     """Of weights and activations. A generator's state, 5 kB of bytes on the host, is neither."""
     gc.collect()
     tensors = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
-    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != torch.uint8)
+    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != torch.uint8 and tensor.layout == torch.strided)
 
 
 @pytest.mark.parametrize("place", ["a block", "a fetch", "the decoder"])

@@ -84,6 +84,25 @@ def test_full_lanes_leave_room_for_a_short_job():
     assert len(turns.order()) == 65 and "short" in turns.order()
 
 
+def test_a_task_that_never_fits_is_given_up_and_holds_up_no_short_job():
+    turns = Turns(32)
+    for task in range(12):
+        turns.add(task, 0, task)
+    turns.order()
+    assert turns.retry_with_fewer(0) and 0 not in turns.order()
+    turns.add("urgent", 1, None)
+    assert "urgent" in turns.order()
+    for task in (*range(1, 10), "urgent"):
+        turns.finish(task)
+    assert 0 in turns.order() and turns.retry_with_fewer(0)
+    turns.finish(10)
+    assert 0 in turns.order() and not turns.retry_with_fewer(0)
+    turns.remove(0)
+    for task in range(20, 40):
+        turns.add(task, 0, task)
+    assert len(turns.order()) == 21
+
+
 def usual_size(gain, seconds, turns=200):
     sizes = []
     for _ in range(turns):

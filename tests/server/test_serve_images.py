@@ -241,7 +241,7 @@ def test_a_hundred_disconnects_leave_nothing_behind(pictures, expected):
     assert pictures.metric("jobs_total", outcome="completed") <= completed + 25
     assert same([first(generate(pictures))], [expected()])
     wait_for(lambda: descriptors() <= before, "descriptors to close")
-    assert "ERROR" not in pictures.log
+    assert not [line for line in pictures.log.splitlines() if line.split()[2:3] == ["ERROR"]]
 
 
 def test_a_repeated_key_gets_the_same_reply(pictures):

@@ -118,7 +118,7 @@ class DeviceLoop:
             finished = task.advance(answer.output, answer.error)
         except BaseException as error:
             del answer
-            if task.repeatable and out_of_memory(error.__cause__ or error) and self.turns.retry_alone(task):
+            if task.repeatable and out_of_memory(error.__cause__ or error) and self.turns.retry_with_fewer(task):
                 drop_tensors(error)
                 task.restart()
             else:

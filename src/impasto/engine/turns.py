@@ -34,7 +34,7 @@ class Turns(Generic[T]):
         self._widest = max(_FEWEST_IN_A_LANE, largest_batch)
         # Each active task holds its embeddings and latents on the device.
         self._room = self._most_room = float(max(16, 2 * largest_batch))
-        self._crowded: OrderedDict[T, int] = OrderedDict()  # tasks to run alone, and how many were active with each
+        self._crowded: dict[T, int] = {}  # tasks that ran out of memory, each with the room for its next try
         self._lanes: dict[Hashable, _Lane[T]] = {}
         self._homes: dict[T, Hashable] = {}
         self._used: dict[T, float] = {}  # the weighted device time of each active task
@@ -64,27 +64,27 @@ class Turns(Generic[T]):
             del self._lanes[home]
 
     def finish(self, task: T) -> None:
-        if crowd := self._crowded.get(task):  # it fits alone, so the others were too many
-            self._room = min(self._room, crowd // 2)
+        if task in self._crowded:  # it fits now, so the others were too many
+            self._room = min(self._room, self._crowded[task])
         else:
             self._room = min(self._most_room, self._room + _REGROWTH)
         self.remove(task)
 
-    def retry_alone(self, task: T) -> bool:
-        """For an active task that ran out of memory. False if it was alone already."""
-        if self.active == 1 and (task in self._crowded or not self._crowded):
+    def retry_with_fewer(self, task: T) -> bool:
+        """For an active task that ran out of memory. False if too few others were there to be the cause."""
+        if (crowd := min(self.active, self._crowded.get(task, self.active))) <= _FEWEST_IN_A_LANE:
             return False
-        self._crowded[task] = max(self.active, *self._crowded.values(), 0)
+        self._crowded[task] = crowd // 2
         del self._used[task]
-        self._lane(task).active -= 1
-        self._lane(task).waiting[task] = time.monotonic()
+        lane = self._lane(task)
+        lane.active -= 1
+        lane.waiting[task] = time.monotonic()
+        lane.waiting.move_to_end(task, last=False)
         return True
 
     def order(self) -> list[T]:
         """The active tasks, the most deserving first."""
-        if self._crowded and not self._used:
-            self._admit(next(iter(self._crowded)))
-        while not self._crowded and (lane := self._next_lane()):
+        while lane := self._next_lane():
             self._admit(next(iter(lane.waiting)))
         order = sorted(self._used, key=lambda task: (self._used[task], -self._lane(task).priority))
         self._clock = self._used[order[0]] if order else 0.0
@@ -109,9 +109,10 @@ class Turns(Generic[T]):
 
     def _has_room(self, lane: _Lane[T]) -> bool:
         """Half as much again is kept for lanes with nothing on the device, and there is always a place for urgency."""
+        room = min([self._room, *self._crowded.values()])
         if lane.active:
-            return lane.active < lane.room and self.active + 1 <= self._room
-        return self.active < 1.5 * self._room or all(lane.priority > self._lane(task).priority for task in self._used)
+            return lane.active < lane.room and self.active + 1 <= room
+        return self.active < 1.5 * room or all(lane.priority > self._lane(task).priority for task in self._used)
 
     def _admit(self, task: T) -> None:
         del self._lane(task).waiting[task]

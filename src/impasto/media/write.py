@@ -127,7 +127,9 @@ def write_mp4(path: Path, video: Video, sound: Sound | None, record: dict[str, A
     height, width = video.frames.shape[1:3]
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
-        stream = container.add_stream("libx264", rate=_exact_rate(video.fps), options={"crf": "17"})
+        # Without the second, x264's AVX-512 code gives other bytes from one run to the next.
+        options = {"crf": "17", "x264-params": "cpu-independent=1"}
+        stream = container.add_stream("libx264", rate=_exact_rate(video.fps), options=options)
         # Browsers play only 4:2:0, which needs even sides.
         stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
         codec = stream.codec_context
