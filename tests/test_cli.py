@@ -227,10 +227,8 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
     command = [Path(sys.executable).with_name("impasto"), *map(str, GENERATE), *flags]
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     settings = dict(cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs)
-    # A shell's background job inherits an ignored SIGINT.
-    with subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **settings
-    ) as process:
+    settings["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, **settings) as process:
         os.close(theirs)
         first = process.stdout.readline().decode().strip()
         process.send_signal(signal.SIGINT)

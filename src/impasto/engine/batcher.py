@@ -79,7 +79,10 @@ class Batcher:
             return [Answer(output) for output in outputs]
         # Outside the handler, whose traceback holds the failed call's memory.
         half = len(batch) // 2
-        return self.run(batch[:half], contended) + self.run(batch[half:], contended)
+        answers = self.run(batch[:half], contended) + self.run(batch[half:], contended)
+        if all(map(_may_join, batch)) and not any(answer.error for answer in answers):
+            self._gain(batch[0]).overflowed(len(batch))  # no job is at fault, so the size is
+        return answers
 
     def _fits(self, first: DenoiserCall, call: DenoiserCall) -> bool:
         if call.key != first.key:
@@ -120,9 +123,7 @@ class Batcher:
 
     def _blame(self, batch: Sequence[DenoiserCall], error: Exception) -> None:
         _log.info("a batch of %d runs again in halves: %s", len(batch), one_line(error))
-        if out_of_memory(error):
-            self._gain(batch[0]).overflowed(len(batch))
-        elif isinstance(error, UnevenRowsError):
+        if isinstance(error, UnevenRowsError):
             for cache in filter(None, (call.blocks for call in batch)):
                 cache.alone = True
             self._note("with the block cache, their blocks' arguments cannot be told apart")

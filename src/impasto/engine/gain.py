@@ -36,8 +36,8 @@ class Gain:
         self._choose()
 
     def overflowed(self, calls: int) -> None:
-        """A batch of this many ran out of memory."""
-        self._fits, self._batches = 1 << max(0, (calls - 1).bit_length() - 1), 0
+        """A batch of this many failed, most likely for want of memory."""
+        self._fits, self._batches = min(self._fits, 1 << max(0, (calls - 1).bit_length() - 1)), 0
         self._choose()
 
     def _choose(self) -> None:
