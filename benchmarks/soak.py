@@ -3,7 +3,7 @@
     python benchmarks/soak.py {pictures,videos} [--requests 2000] [--seed 0]
 
 The worker is killed, and the server too, only in the first half. So the second half shows one worker's memory.
-Every output is compared with stock diffusers'.
+Uncached outputs that are not streamed are compared with stock diffusers'.
 """
 
 import argparse
