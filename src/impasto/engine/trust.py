@@ -55,8 +55,8 @@ class Trust:
         if self.stacked is None:
             self.refusal = trial.faults[0]
             return
-        unstacked = differences - self.stacked - {TEXT_LENGTH, rows.mask}
-        for place in filter(None, unstacked):
+        # One that differs and seemed shared may have rows after all, such as text that is repeated for each frame.
+        for place in [place for place in differences - self.stacked if place not in (TEXT_LENGTH, rows.mask)]:
             if trial.passes(rows, rows, self.stacked | {place}):
                 self.stacked |= {place}
             else:
