@@ -138,8 +138,16 @@ def test_the_fields_of_speech(server):
 
 
 @pytest.mark.parametrize("format", CODECS)
-def test_nothing_to_say_is_no_failure(server, format):
-    assert len(server.speech(" ", response_format=format)) < 9000  # at most a header
+@pytest.mark.parametrize("fields", [{}, {"stream_format": "audio"}])
+def test_nothing_to_say_is_a_moment_of_silence(server, format, fields):
+    data = server.speech(" ", response_format=format, **fields)
+    if format == "pcm":
+        assert data == bytes(4800)
+        return
+    with av.open(io.BytesIO(data)) as container:
+        frames = list(container.decode(audio=0))
+    assert 0.05 < sum(frame.samples / frame.sample_rate for frame in frames) < 0.3
+    assert all(abs(frame.to_ndarray()).max() < 1e-4 for frame in frames)
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,11 @@ class SpokenAnswer:
             self._send_text(plain.text[self._letters :])
         if self._order.format:
             samples, rate = self._sound(result)
+            if not len(samples):  # an MP3, Opus or AAC file without samples cannot be opened
+                samples = np.zeros(rate // 10, np.float32)
             if self._order.stream:
                 self._send_sound(samples[self._samples :], rate, last=True)
-            elif self._order.format == "pcm" or not len(samples):
+            elif self._order.format == "pcm":
                 writer = self._new_writer(rate)
                 plain.audio = writer.add(samples) + writer.end()
             else:
