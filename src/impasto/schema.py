@@ -48,6 +48,8 @@ class Schema(BaseModel):
                 raise cause from None
             if cause is not None:
                 message = str(cause)
+            elif first["type"] in ("too_short", "too_long"):  # the message has the length already
+                message = first["msg"].replace(" after validation", "")
             elif first["type"] == "missing":
                 message = "is required; give it a value"
             else:
