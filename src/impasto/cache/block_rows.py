@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from impasto.cache.block_stack import Stack, StandIn, as_tuple, named_inputs
+from impasto.cache.block_stack import Stack, as_tuple, named_inputs
 
 
 class UnevenRowsError(Exception):
@@ -34,7 +34,7 @@ class SharedStack:
         self.blocks = self._guide.blocks
 
     def stand_ins(self) -> dict[str, list[Any]]:
-        return {name: [StandIn(self, place) for place in places] for name, places in self._guide.places.items()}
+        return self._guide.stand_ins(self)
 
     def run(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block, count = self.blocks[place], len(self._stacks)

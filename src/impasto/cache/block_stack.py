@@ -30,7 +30,7 @@ class _Call:
     passed_on: Any = None
 
 
-class StandIn:
+class _StandIn:
     def __init__(self, stack: Any, place: int) -> None:
         self._stack = stack
         self._place = place
@@ -82,8 +82,9 @@ class Stack:
         static = self._settings.steps_computation_policy == "static"
         return static and self._mask is not None and self._step >= len(self._mask)
 
-    def stand_ins(self) -> dict[str, list[Any]]:
-        return {name: [StandIn(self, place) for place in places] for name, places in self.places.items()}
+    def stand_ins(self, runner: Any = None) -> dict[str, list[Any]]:
+        """They call this stack's `run`, or `runner`'s."""
+        return {name: [_StandIn(runner or self, place) for place in places] for name, places in self.places.items()}
 
     def begin_call(self, branch: Hashable, index: int, end: int | None) -> None:
         if self._calls == self._refresh_at:

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from impasto.errors import one_line
+from impasto.noise import LIBRARIES, hush_progress_bars
 
-_LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
 _LOG_INTERVAL = 10.0
 
 
@@ -64,18 +64,11 @@ class Terminal:
 @contextmanager
 def terminal() -> Iterator[Terminal]:
     """Hold the libraries' logs back until work has succeeded, so that a failure is one line."""
-    import diffusers
-    import transformers
-    from huggingface_hub.utils.tqdm import enable_progress_bars
-
-    diffusers.utils.logging.disable_progress_bar()
-    transformers.logging.disable_progress_bar()
-    if sys.stderr.isatty():  # downloads are long, and worth a bar
-        enable_progress_bars()
+    hush_progress_bars()
     logs = BufferingHandler(capacity=1000)
     logs.setLevel(logging.WARNING)
-    before = {name: logging.getLogger(name).handlers for name in _LIBRARIES}
-    for name in _LIBRARIES:
+    before = {name: logging.getLogger(name).handlers for name in LIBRARIES}
+    for name in LIBRARIES:
         logging.getLogger(name).handlers = [logs]
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)

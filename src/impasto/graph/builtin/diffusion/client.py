@@ -54,5 +54,4 @@ class SplitEngine:
     def stats(self) -> dict[str, Any]:
         """As an engine's, from the stages that are up."""
         own = {name: stage.get("own", {}) for name, stage in self.graph.stats().items()}
-        sizes = {int(size): count for size, count in own["denoise"].get("batch_sizes", {}).items()}
-        return dict(own["denoise"], batch_sizes=sizes, embedding_cache=own["encode"].get("embedding_cache"))
+        return {"batch_sizes": {}, **own["denoise"], "embedding_cache": own["encode"].get("embedding_cache")}
