@@ -28,6 +28,7 @@ RECORDED = (
     "attention_backend",
     "vae_tiling",
     "enable_torch_compile",
+    "performance_mode",
 )
 
 
@@ -57,10 +58,20 @@ class ModelOptions(Schema):
     vae_tiling: bool = Field(False, description="encode and decode large outputs in tiles")
     vae_slicing: bool = Field(False, description="encode and decode a batch one item at a time")
     enable_torch_compile: bool = Field(False, description="compile the denoiser, during a warm-up")
+    performance_mode: Literal["manual", "speed"] = Field(
+        "manual", description="speed turns on whatever is lossless and measures as faster, during a warm-up"
+    )
     batching_max_size: Int = Field(32, ge=1, le=1024, description="the most denoiser calls in a batch; 1 is off")
     embedding_cache_mb: Int = Field(1024, ge=0, description="host memory for recent prompts' embeddings; 0 is off")
     num_gpus: Int = Field(1, ge=1, le=1, description="devices to run on; only 1 is supported")
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
+
+    @property
+    def compiling_option(self) -> str | None:
+        """The one that has the denoiser compiled, if any."""
+        if self.enable_torch_compile:
+            return "enable_torch_compile"
+        return "performance_mode" if self.performance_mode == "speed" else None
 
     @field_validator("model_path", "upsampler_path", mode="before")
     @classmethod

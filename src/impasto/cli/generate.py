@@ -19,7 +19,8 @@ from impasto.result import Result
 def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -> None:
     with terminal() as screen:
         outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
-        alone = {"batching_max_size": 1} if outputs == 1 and not request.diffusers_kwargs else {}  # less to compile
+        most = min(model.batching_max_size, 2 if model.performance_mode == "speed" else 1)  # its two guidance calls
+        alone = {"batching_max_size": most} if outputs == 1 and not request.diffusers_kwargs else {}  # less to compile
         admission = open_model(model.given() | alone | {"cache_dit_config": request.cache_dit_config})
         call = admission.admit(request.given())
         delivery = Delivery(output, call.request, call.signature.kind)

@@ -26,7 +26,8 @@ _COMMANDS = {
 }
 _GRAPH = "serve a stage graph; its options and roles are then flags too, such as --talker-gpu 1"
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
-_SHAPES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "guidance_scale", "image_path")
+_SIZES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "image_path")
+_SHAPES = (*_SIZES, "guidance_scale", "true_cfg_scale", "negative_prompt")  # guidance adds calls, or rows
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -101,7 +102,7 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
     model = ModelOptions.parse(ModelOptions.pick(values))
     if request.prompt_path is not None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
-    if model.enable_torch_compile and model.warmup_request is None:
+    if model.compiling_option and model.warmup_request is None:
         sizes = {field: value for field, value in request.given().items() if field in _SHAPES}
         model = model.model_copy(update={"warmup_request": sizes})
     hush_imports()

@@ -34,15 +34,19 @@ class Ambient:
         self._random = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
 
     @property
+    def swaps_processors(self) -> bool:
+        return self._processors != self._stock
+
+    @property
     def state(self) -> Hashable:
         """Runs of equal state get equal outputs from the shared weights."""
-        own = None if self._processors == self._stock else tuple(map(id, self._processors))
+        own = tuple(map(id, self._processors)) if self.swaps_processors else None
         return tuple(self._loras.items()), own, self._inference, self._grad, self._autocast
 
     @property
     def kind(self) -> Hashable:
         """Runs of one kind take the same path through the denoiser's code."""
-        return None if self._processors == self._stock else tuple(map(type, self._processors)), self._autocast
+        return tuple(map(type, self._processors)) if self.swaps_processors else None, self._autocast
 
     @contextmanager
     def modes(self) -> Iterator[None]:

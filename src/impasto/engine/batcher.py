@@ -16,7 +16,8 @@ from impasto.engine.calls import DenoiserCall
 from impasto.engine.gain import Gain
 from impasto.engine.trust import Trust
 from impasto.errors import one_line
-from impasto.models.devices import out_of_memory, synchronize
+from impasto.models.devices import out_of_memory
+from impasto.speed.race import synchronize
 
 _log = logging.getLogger(__name__)
 _MAX_OBSTACLES = 16
@@ -34,7 +35,7 @@ class Batcher:
     def __init__(self, most: int, longest: float, device: torch.device) -> None:
         self.sizes: Counter[int] = Counter()  # how many calls of the denoiser there were of each
         self.obstacles: tuple[str, ...] = ()  # why jobs that look alike have had to take turns
-        self.rehearsing = False  # while set, pairs are batched whether that pays or not
+        self.rehearsing = 0  # while set, batches are of this size whether that pays or not
         self._most = most
         self._device = device
         self._trusts = functools.lru_cache(maxsize=256)(lambda form: Trust())
@@ -43,7 +44,12 @@ class Batcher:
     def limit(self, call: DenoiserCall) -> int:
         if self._most == 1 or not call.rows.count or self._trust(call).refusal:
             return 1
-        return 2 if self.rehearsing else self._gain(call).limit
+        return self.rehearsing or self._gain(call).limit
+
+    def weighs_guesses(self, call: DenoiserCall) -> bool:
+        """Whether a call should be timed for its guesses' sake. Once they are seen not to pay, a GPU is spared that."""
+        gain = self._gain(call) if call.guesses else None
+        return gain is not None and (self._device.type == "cpu" or gain.limit > 1 or not gain.measured_any)
 
     def gather(self, first: DenoiserCall, others: Iterable[DenoiserCall]) -> list[DenoiserCall]:
         """`first`, and as many of the others as can and should run with it."""
@@ -109,7 +115,7 @@ class Batcher:
             longest = max(call.rows.text_length for call in batch)
             layout = Layout(first.rows.count, [longest - call.rows.text_length for call in batch])
         with caching(first.denoiser, [call.blocks for call in batch], layout):
-            output = first.invoke(*arguments)
+            output = first.invoke(*arguments, skips_blocks=any(call.blocks for call in batch))
             if wait:
                 synchronize(self._device)
             return first.rows.parted(output, len(batch)) if layout else [output]

@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from impasto.cache.blocks import BlockCache
 from impasto.engine.ambient import Ambient
 from impasto.engine.rows import Rows
 from impasto.models.compile import is_compiled
+from impasto.models.speed import fast_route
 
 
 def wait_for(question: Any) -> Any:
@@ -34,6 +36,8 @@ class DenoiserCall:
     ambient: Ambient
     blocks: BlockCache | None = None
     seconds: float | None = None  # its share of the device's time, if others were waiting
+    guesses: Sequence["DenoiserCall"] = ()  # at the calls that will follow it, which may run if they fit in a batch
+    output: Any = None  # of a guess that ran
 
     @functools.cached_property
     def rows(self) -> Rows:
@@ -55,14 +59,27 @@ class DenoiserCall:
         same_attributes = mine.keys() == theirs.keys() and all(mine[key] is theirs[key] for key in mine)
         return same_attributes and self.ambient.state == other.ambient.state
 
-    def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any], skips_blocks: bool) -> Any:
         """Call the denoiser in the state that this call wants it in."""
+        if (fast := fast_route(self.denoiser)) is None:
+            return self.invoke_plainly(args, kwargs)
+        altered = skips_blocks or self.attributes or self.ambient.swaps_processors
+        with self._state():
+            return fast(args, kwargs, None if altered else self.ambient.state)
+
+    def invoke_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call that is made once, and is worth no compiling."""
+        with self._state():
+            return self.denoiser(*args, **kwargs)
+
+    @contextmanager
+    def _state(self) -> Iterator[None]:
         members = vars(self.denoiser)
         shared = {key: members[key] for key in self.attributes if key in members}
         members.update(self.attributes)
         try:
             with self.ambient.modes():
-                return self.denoiser(*args, **kwargs)
+                yield
         finally:
             for key in self.attributes:
                 del members[key]

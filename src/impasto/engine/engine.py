@@ -1,9 +1,11 @@
 """The Python entrance."""
 
 import functools
+import logging
 import os
 import re
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +21,7 @@ from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
 from impasto.engine.loop import DeviceLoop
 from impasto.engine.tape import Tape, tap
-from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, memory_mb, release_memory
 from impasto.models.embeddings import Embeddings
@@ -32,6 +34,8 @@ from impasto.options import ModelOptions
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
 from impasto.schema import Int, Schema
+
+_log = logging.getLogger(__name__)
 
 
 def open_model(options: Mapping[str, Any]) -> Admission:
@@ -58,7 +62,8 @@ class Engine:
         options = admission.checkpoint.options
         self._device = choose_device(options.device)
         # A call of seconds fills the device already, unless it spends them waiting for its weights.
-        self._loop = DeviceLoop(options.batching_max_size, 30 if options.dit_layerwise_offload else 2, self._device)
+        self._longest_batch = 30 if options.dit_layerwise_offload else 2
+        self._loop = DeviceLoop(options.batching_max_size, self._longest_batch, self._device)
         self._stop = weakref.finalize(self, self._loop.close)
         self._model: Model | None = None
         self._sleep: Sleep | None = None
@@ -159,6 +164,7 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """Counts since loading, and the state now."""
         cache = self._model.embeddings if self._model else Embeddings(0)
+        speed = self._model.speed if self._model else None
         return {
             "active": self._loop.turns.active,
             "queued": self._loop.turns.waiting,
@@ -166,6 +172,7 @@ class Engine:
             "batch_obstacles": list(self._loop.batcher.obstacles),
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
+            "speed": [race.report() for race in speed.races] if speed else [],
         }
 
     def close(self) -> None:
@@ -176,12 +183,30 @@ class Engine:
             release_memory(self._device)
 
     def _warm_up(self, call: Call) -> None:
-        self.submit_call(call).result()
-        options = self.admission.checkpoint.options
-        if options.enable_torch_compile and options.batching_max_size > 1:  # a batch has graphs of its own
-            self._loop.batcher.rehearsing = True
-            self.submit_call(replace(call, request=call.request.but(num_outputs_per_prompt=2))).result()
-            self._loop.batcher.rehearsing = False
+        """A batch has compiled graphs of its own, so one is rehearsed too."""
+        options, speed = self.admission.checkpoint.options, self._awake_model().speed
+        self._rehearse(call, batch=1, outputs=None)
+        if speed is None:
+            if options.enable_torch_compile:
+                self._rehearse(call, batch=2, outputs=2)
+            return
+        batches = 2 * speed.longest_call <= self._longest_batch
+        if batches:
+            self._rehearse(call, batch=2, outputs=None)  # a step's guidance calls
+        speed.settle()
+        if batches:
+            self._rehearse(call, batch=3, outputs=3)
+        for race in speed.races:
+            _log.info("%s", race)
+            for name, fault in race.faults.items():
+                warnings.warn(f"performance_mode: no {name} for the {race.what}: {fault}", ImpastoWarning, 4)
+
+    def _rehearse(self, call: Call, batch: int, outputs: int | None) -> None:
+        if batch <= self.admission.checkpoint.options.batching_max_size:
+            self._loop.batcher.rehearsing = batch
+            request = call.request.but(num_outputs_per_prompt=outputs) if outputs else call.request
+            self.submit_call(replace(call, request=request)).result()
+            self._loop.batcher.rehearsing = 0
 
     def _awake_model(self) -> Model:
         if self._model is None:
@@ -223,7 +248,7 @@ def _kind(request: Request) -> Hashable:
 
 def warmup_call(admission: Admission) -> Call | None:
     options = admission.checkpoint.options
-    if options.warmup_request is None and not options.enable_torch_compile:
+    if options.warmup_request is None and not options.compiling_option:
         return None
     values = options.warmup_request or {}
     signature = signature_of(admission.checkpoint.pipeline_class)

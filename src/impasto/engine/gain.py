@@ -24,6 +24,10 @@ class Gain:
     def limit(self) -> int:
         return self._limit
 
+    @property
+    def measured_any(self) -> bool:
+        return bool(self._times)
+
     def measured(self, calls: int, seconds: float) -> None:
         size = min(self._most, 1 << (calls - 1).bit_length())
         if calls * 4 >= size * 3:

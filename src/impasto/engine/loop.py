@@ -102,12 +102,19 @@ class DeviceLoop:
     def _answer(self, first: Task, order: list[Task]) -> tuple[list[Task], list[Answer]]:
         if first.call is None or first.job.done():
             return [first], [Answer()]
-        others = {task.call: task for task in order if task.call and task is not first and not task.job.done()}
-        batch = self.batcher.gather(first.call, others) if others else [first.call]
-        answers = self.batcher.run(batch, contended=bool(others))
-        if others:
+        tasks = {task.call: task for task in (first, *order) if task.call and (task is first or not task.job.done())}
+        # A guess comes right after its call, so that a full batch holds whole steps.
+        others = (
+            call for own in tasks for call in (own, *own.guesses) if call is not first.call and call.output is None
+        )
+        batch = self.batcher.gather(first.call, others) if len(tasks) > 1 or first.call.guesses else [first.call]
+        answers = self.batcher.run(batch, contended=len(tasks) > 1 or self.batcher.weighs_guesses(first.call))
+        if len(tasks) > 1:
             self.turns.batches_hold(first, self.batcher.limit(first.call))
-        return [first, *(others[call] for call in batch[1:])], answers
+        answered = dict(zip(batch, answers, strict=True))
+        for guess in answered.keys() - tasks:
+            guess.output = answered.pop(guess).output
+        return [tasks[call] for call in answered], list(answered.values())
 
     def _resume(self, task: Task, answer: Answer) -> None:
         job, started = task.job, time.perf_counter()

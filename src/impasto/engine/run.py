@@ -16,7 +16,9 @@ import torch
 
 from impasto.cache.forecast import Forecast
 from impasto.engine.ambient import Ambient
+from impasto.engine.calls import DenoiserCall
 from impasto.engine.meter import Meter
+from impasto.engine.pairing import Pairing
 from impasto.engine.replay import Glimpse, Replay
 from impasto.engine.seam import Seam
 from impasto.engine.shortcuts import block_cache_for
@@ -58,6 +60,7 @@ class Run:
             self._generator = call.arguments["generator"].clone_state()
         self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
+        self._pairing = Pairing() if model.speed and model.checkpoint.options.batching_max_size > 1 else None
         self._glimpse = glimpse
         self._writings: list[Any] = []
         if tape and tape.part == "decode":
@@ -93,8 +96,11 @@ class Run:
                     self._meter.waited(time.perf_counter() - paused)
                     answer = ()
                     continue
-                answer = ((yield question),)
+                answer = (self._guessed(question),)
+                if answer[0] is None:
+                    answer = ((yield question),)
                 if (own := getattr(question, "seconds", None)) is not None:
+                    own += sum(guess.seconds or 0 for guess in question.guesses)
                     self._meter.waited(time.perf_counter() - paused - own)
         except RequestError:
             raise
@@ -104,6 +110,11 @@ class Run:
             if not pipeline.dead:
                 with self._turn():
                     pipeline.throw()
+
+    def _guessed(self, question: Any) -> Any:
+        if self._pairing and isinstance(question, DenoiserCall) and self.seam.index >= 0:
+            return self._pairing.answer(question, self.seam.index)
+        return None
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

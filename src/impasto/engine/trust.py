@@ -13,6 +13,7 @@ from impasto.engine.calls import DenoiserCall
 from impasto.engine.rows import TEXT_LENGTH, Place, Rows
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
+from impasto.speed.race import errors, tensors_in
 
 
 class _NoVerdictError(Exception):
@@ -91,46 +92,30 @@ class _Trial:
         alone = [self._alone(rows) for rows in (first, second)]
         try:
             together, twins = self._together([first, second], stacked), self._together([second, second], stacked)
-            errors = list(_errors(together, alone))
+            found = list(errors(together, alone))
             # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is sharp.
-            errors += [error * 10 for error in _errors(together[1], twins[1])]
+            found += [error * 10 for error in errors(together[1], twins[1])]
         except Exception as error:
             if out_of_memory(error):
                 raise
             self.faults.append(f"a batch fails ({one_line(error, 120)})")
             return False
-        if not (passed := all(error <= 1 for error in errors)):
+        if not (passed := all(error <= 1 for error in found)):
             self.faults.append("a batch gives other outputs than single calls")
         return passed
 
     def _alone(self, rows: Rows) -> Any:
         if rows not in self._outputs:
             try:
-                self._outputs[rows] = self._call.invoke(*rows.joined([rows], rows.stacked))
+                self._outputs[rows] = self._call.invoke_plainly(*rows.joined([rows], rows.stacked))
             except Exception as error:
                 raise _NoVerdictError from error
-            if not all(tensor.isfinite().all() for tensor in _tensors(self._outputs[rows])):
+            if not all(tensor.isfinite().all() for tensor in tensors_in(self._outputs[rows])):
                 raise _NoVerdictError
         return self._outputs[rows]
 
     def _together(self, pair: Sequence[Rows], stacked: frozenset[Place]) -> Any:
         key = (*pair, stacked)
         if key not in self._outputs:
-            self._outputs[key] = pair[0].parted(self._call.invoke(*pair[0].joined(pair, stacked)), 2)
+            self._outputs[key] = pair[0].parted(self._call.invoke_plainly(*pair[0].joined(pair, stacked)), 2)
         return self._outputs[key]
-
-
-def _errors(found: Any, expected: Any) -> Iterator[float]:
-    """Each tensor's relative error, where 1 is what another kernel's rounding can explain."""
-    for ours, theirs in zip(_tensors(found), _tensors(expected), strict=True):
-        # A GPU may round float32 products to ten bits.
-        allowed = 3e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
-        yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)

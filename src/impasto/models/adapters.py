@@ -40,13 +40,13 @@ class Adapters:
         self._active: list[tuple[Lora, float]] | None = []  # None while the layers are in no known state
         self._fixed: list[Lora] = []
 
-    def preload(self, loras: Sequence[Lora], compiled: bool) -> None:
+    def preload(self, loras: Sequence[Lora], compiling_option: str | None) -> None:
         """In a compiled model these stay switched on, at scale 0 when not wanted, so that one graph serves all."""
         for lora in loras:
             self._load(lora, keep=loras)
-        if compiled:
+        if compiling_option:
             if any(any(getattr(layer, "use_dora", {}).values()) for layer in self._layers):
-                raise RequestError("a DoRA cannot be switched off once compiled; drop one", "enable_torch_compile")
+                raise RequestError("a DoRA cannot be switched off once compiled; drop one", compiling_option)
             self._fixed = list(loras)
 
     def use(self, scales: Mapping[Lora, float]) -> None:

@@ -35,11 +35,6 @@ def default_precision(device: torch.device, weight_bytes: int) -> Precision:
     return "bf16" if weight_bytes >= _LARGE_MODEL_BYTES and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
 def out_of_memory(error: BaseException) -> bool:
     texts = ("can't allocate memory", "MPS backend out of memory")  # these allocators raise a plain RuntimeError
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)

@@ -106,8 +106,8 @@ class LoraShelf:
         for lora in loras:
             if not self._closed:
                 self._early[lora] = None
-            elif self._checkpoint.options.enable_torch_compile and lora not in self._early:
-                cure = "give it when loading, or drop enable_torch_compile"
+            elif (option := self._checkpoint.options.compiling_option) and lora not in self._early:
+                cure = f"give it when loading, or drop {option}"
                 raise RequestError(f"{lora.file} is not among the LoRAs that were compiled in; {cure}", "lora_path")
 
 

@@ -18,6 +18,7 @@ from impasto.models.hollow import Part, holds, keep_part, unloaded
 from impasto.models.lora import Lora
 from impasto.models.offload import Offload, Sleep, check_offload
 from impasto.models.parts import role_of
+from impasto.models.speed import Speed
 from impasto.models.two_stage import load_upsampler
 from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
 from impasto.models.weights import check_weights, load_denoisers
@@ -55,7 +56,8 @@ class Model:
             )
             parts = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
             modules = self.modules = {name: m for name, m in parts.items() if isinstance(m, torch.nn.Module)}
-            offload = self._place({name: m for name, m in modules.items() if not part or holds(part, name, type(m))})
+            held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
+            offload = self._place(held)
             if part:
                 keep_part(modules, part, self.device)
         for name in vaes:
@@ -72,20 +74,20 @@ class Model:
         path = options.upsampler_path
         self.upsampler = load_upsampler(path, DTYPES[self.precision], self.device) if path else None
         self.adapters = Adapters(self.pipeline, modules, offload, self.device)
-        self.adapters.preload(loras, options.enable_torch_compile)
+        self.adapters.preload(loras, options.compiling_option)
         for denoiser in self.denoisers if part in (None, "denoise") else ():
             if backend:
                 set_attention(denoiser, backend)
-            if options.enable_torch_compile:
+            if options.enable_torch_compile and options.performance_mode != "speed":
                 compile_denoiser(denoiser)
+        self.speed = Speed(held, options, self.device) if options.performance_mode == "speed" else None
         self._offload = offload
-        self._held = [m for name, m in modules.items() if not part or holds(part, name, type(m))]
-        self._held += filter(None, [self.upsampler])
+        self._held = [*held.values(), *filter(None, [self.upsampler])]
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
         record = {field: getattr(options, field) for field in RECORDED}
         record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
-        self.record: dict[str, Any] = {key: value for key, value in record.items() if value}
+        self.record: dict[str, Any] = {key: value for key, value in record.items() if value and value != "manual"}
 
     def pipeline_as(self, pipeline_class: Any) -> Any:
         """The same weights in the pipeline for another task."""
@@ -99,6 +101,8 @@ class Model:
 
     def sleep(self) -> Sleep:
         self._offload.release()
+        if self.speed:
+            self.speed.release()
         asleep = Sleep(self._held, self.device)
         release_memory(self.device)
         return asleep

@@ -1,0 +1,96 @@
+"""Timing several ways to compute one thing, and dropping those that compute something else."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from impasto.errors import one_line
+
+_LEAST_GAIN = 1.01  # below which the simpler way stays
+_ROUNDS = range(2, 16)
+_SECONDS = 0.3  # for each entrant, unless the fewest rounds take longer
+
+
+@dataclass
+class Race:
+    """The first entrant is the stock way, and the others follow from the simplest on."""
+
+    what: str
+    seconds: dict[str, float] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    barred: set[str] = field(default_factory=set)  # by the user's choice
+
+    @property
+    def winner(self) -> str:
+        best, *others = (name for name in self.seconds if name not in self.barred)
+        for name in others:
+            if self.seconds[name] * _LEAST_GAIN < self.seconds[best]:
+                best = name
+        return best
+
+    def __str__(self) -> str:
+        times = ", ".join(f"{name} {seconds * 1000:.3g} ms" for name, seconds in self.seconds.items())
+        return f"{self.what}: {self.winner} ({times})"
+
+    def report(self) -> dict[str, Any]:
+        times = {name: round(seconds * 1000, 3) for name, seconds in self.seconds.items()}
+        return {"what": self.what, "chosen": self.winner, "ms": times, "failed": self.faults}
+
+
+def race(what: str, entrants: Mapping[str, Callable[[], Any]], device: torch.device, slack: float = 1) -> Race:
+    """An error in the stock way is raised. `slack` widens what counts as rounding."""
+    result, (stock, *others) = Race(what), entrants
+    expected = entrants[stock]()
+    for name in others:
+        try:
+            if not all(error <= slack for error in errors(entrants[name](), expected)):
+                result.faults[name] = "its output differs by more than rounding"
+        except Exception as error:
+            result.faults[name] = one_line(error, 200)
+    del expected
+    result.seconds = {name: math.inf for name in entrants if name not in result.faults}
+    # In turns, and the best of each, since whatever else the machine does can only slow one down.
+    for finished in range(_ROUNDS.stop):
+        if finished >= _ROUNDS.start and finished * result.seconds[stock] > _SECONDS:
+            break
+        for name, best in result.seconds.items():
+            result.seconds[name] = min(best, timed(entrants[name], device))
+    return result
+
+
+def size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Of a call's first sample, to name its race."""
+    return " x ".join(map(str, next((t.shape for t in tensors_in((args, kwargs)) if t.ndim > 1), ())))
+
+
+def timed(function: Callable[[], Any], device: torch.device) -> float:
+    synchronize(device)
+    started = time.perf_counter()
+    function()
+    synchronize(device)
+    return time.perf_counter() - started
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def errors(found: Any, expected: Any) -> Iterator[float]:
+    """Each tensor's relative error, where 1 is what another kernel's rounding can explain."""
+    for ours, theirs in zip(tensors_in(found), tensors_in(expected), strict=True):
+        # A GPU may round float32 products to ten bits.
+        allowed = 3e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
+        yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
