@@ -65,7 +65,7 @@ def test_on_a_gpu_offload_comes_before_anything_lossy(bare, folder):
     assert peak() == encoder + vae + 2 * dit
     assert peak(dit_cpu_offload=True) == encoder + vae + dit
     assert peak(dit_cpu_offload=True, text_encoder_cpu_offload=True, vae_cpu_offload=True) == max(encoder, vae, dit)
-    assert peak(dit_layerwise_offload=True) == encoder + vae + 2 * dit - 7 * block
+    assert peak(dit_layerwise_offload=True) == encoder + vae + 2 * dit - 6 * block
     assert footprint.fitting(checkpoint.options, (encoder + vae + dit + 1) / 0.8) == {"dit_cpu_offload": True}
 
 

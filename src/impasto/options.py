@@ -50,7 +50,7 @@ class ModelOptions(Schema):
     )
     attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
     dit_cpu_offload: bool = Field(False, description="keep the denoiser on the device only while it works")
-    dit_layerwise_offload: bool = Field(False, description="keep one block of the denoiser on the device at a time")
+    dit_layerwise_offload: bool = Field(False, description="keep only two of the denoiser's blocks on the device")
     text_encoder_cpu_offload: bool = Field(False, description="keep text encoders on the device only while they work")
     image_encoder_cpu_offload: bool = Field(False, description="the same for the image encoder")
     vae_cpu_offload: bool = Field(False, description="the same for the VAE")

@@ -10,7 +10,7 @@ import torch
 from impasto.models import demo
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.devices import DTYPES, default_precision
-from impasto.models.offload import FLAGS, LAYERWISE, offloads
+from impasto.models.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
 from impasto.models.parts import Role, class_of, layers_of, role_of, skeleton
 from impasto.options import ModelOptions, Precision
 
@@ -68,7 +68,7 @@ class Footprint:
             whole = size
             if part.role == "denoiser" and options.dit_layerwise_offload and part.layers:
                 size, block = size * (1 - sum(part.layers) / part.values), size * max(part.layers) / part.values
-            visiting.append(block + size * offloads(options, part.role))
+            visiting.append(BLOCKS_ON_DEVICE * block + size * offloads(options, part.role))
             if self._device.type != "cuda":  # the host's copy is in the same memory
                 staying += whole
             elif not offloads(options, part.role):

@@ -17,6 +17,7 @@ from accelerate.utils import send_to_device
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import Role, layers_of, parts_for, role_of, skeleton
+from impasto.models.pinned import pin
 from impasto.options import ModelOptions
 
 FLAGS: dict[Role, str] = {
@@ -26,6 +27,9 @@ FLAGS: dict[Role, str] = {
     "VAE": "vae_cpu_offload",
 }
 LAYERWISE = "dit_layerwise_offload"
+BLOCKS_ON_DEVICE = 2  # the one that computes, and the next
+
+_Copies = dict[int, tuple[torch.Tensor, torch.Tensor]]  # a host's weight and the device's, by the id of the first
 
 
 def check_offload(checkpoint: Checkpoint) -> None:
@@ -48,6 +52,7 @@ class Offload:
     def __init__(self, modules: dict[str, Any], options: ModelOptions, device: torch.device) -> None:
         self._device = device
         self._guest: _Weights | None = None
+        self._blocks = _Blocks(device)
         active = any(getattr(options, field) for field in (*FLAGS.values(), LAYERWISE))
         for name, module in modules.items():
             role = role_of(name, type(module))
@@ -57,7 +62,7 @@ class Offload:
                 _refuse_immovable(name, module, LAYERWISE if layerwise else FLAGS[role or "denoiser"])
                 layers = _layers(name, module) if layerwise else []
                 for layer in layers:
-                    _Weights(layer, device).fetch_for_each_call()
+                    self._blocks.add(layer)
                 weights = _Weights(module, device, without=layers)
                 if not offloads(options, role):
                     weights.move()
@@ -69,13 +74,14 @@ class Offload:
 
     def release(self) -> None:
         """Leave every offloaded weight on the host alone."""
+        self._blocks.release()
         if self._guest is not None:
             self._guest.release()
             self._guest = None
 
     def _watch(self, module: Any, role: Role | None, weights: "_Weights | None") -> None:
         # A helper with no role, such as a ControlNet, runs beside the denoiser and must not send it away.
-        enter = functools.partial(self._enter, weights) if role else lambda *_: None
+        enter = functools.partial(self._enter, role, weights) if role else lambda *_: None
         module._hf_hook = _Hook(self._device, enter)
         # Pipelines call the insides of encoders and VAEs too.
         for part in module.modules() if weights and role != "denoiser" else [module]:
@@ -83,7 +89,9 @@ class Offload:
         if weights and role != "denoiser":  # some send their inputs to `encoder.device`, which is the host
             module.register_forward_pre_hook(lambda _, *inputs: send_to_device(inputs, self._device), with_kwargs=True)
 
-    def _enter(self, weights: "_Weights | None", *_: Any) -> None:
+    def _enter(self, role: Role, weights: "_Weights | None", *_: Any) -> None:
+        if role != "denoiser":
+            self._blocks.release()
         if weights is not self._guest:
             self.release()
             if weights is not None:
@@ -135,6 +143,64 @@ class _Hook(ModelHook):  # type: ignore[misc]
         return args, kwargs
 
 
+class _Blocks:
+    """Lends each block its weights for one call, and meanwhile copies those of the block that followed it last time.
+
+    On a GPU the copies are made on a second stream, and the host waits for neither. Torch gives memory that a stream
+    allocated to that stream alone, and each round of copies first waits for the computing that is queued. So memory
+    is overwritten only after its last reader, and is reused however far the host runs ahead.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = None
+        self._pins = device.type == "cuda"
+        self._next: dict[_Weights, _Weights] = {}
+        self._last: _Weights | None = None
+        self._ahead: dict[_Weights, _Copies] = {}  # of one block at most
+
+    def add(self, layer: torch.nn.Module) -> None:
+        if self._device.type == "cuda" and self._stream is None:
+            self._stream = torch.cuda.Stream(self._device)
+        block = _Weights(layer, self._device)
+        self._pin(block)
+        layer.register_forward_pre_hook(lambda *_: self._enter(block), prepend=True)
+        layer.register_forward_hook(lambda _, __, output: self._leave(block, output), always_call=True)
+
+    def release(self) -> None:
+        self._ahead = {}
+
+    def _enter(self, block: "_Weights") -> None:
+        if self._last is not None:
+            self._next[self._last] = block
+        self._last = block
+        copies = self._ahead.get(block)
+        self.release()  # before a wrong guess is made good, so that it takes no room
+        if copies is None:
+            copies = self._start_copying(block)
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        if following := self._next.get(block):  # itself, while the block cache skips all the others
+            self._ahead = {following: copies if following is block else self._start_copying(following)}
+        block.fetch(copies)
+
+    def _leave(self, block: "_Weights", output: Any) -> None:
+        block.release()
+        if output is None:  # it failed, perhaps for want of memory
+            self.release()
+
+    def _start_copying(self, block: "_Weights") -> _Copies:
+        if self._stream is None:
+            return block.copies()
+        self._pin(block)  # a LoRA may have come since
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            return block.copies(non_blocking=True)
+
+    def _pin(self, block: "_Weights") -> None:
+        self._pins = self._pins and pin(block.parameters(), self._device)
+
+
 class _Weights:
     """The parameters under a module. They are looked up at each fetch, since LoRAs come and go."""
 
@@ -144,8 +210,16 @@ class _Weights:
         self._without = set(without)
         self._lent: list[tuple[Any, str, torch.Tensor]] = []
 
-    def fetch(self) -> None:
-        copies: dict[int, torch.Tensor] = {}  # tied weights stay tied
+    def parameters(self) -> list[torch.Tensor]:
+        found = (weight for module in self._modules(self._root) for weight in module._parameters.values())
+        return list({id(weight): weight for weight in found if weight is not None}.values())
+
+    def copies(self, non_blocking: bool = False) -> _Copies:
+        with torch.inference_mode(False), torch.no_grad():
+            return {id(host): (host, _copy(host, self._device, non_blocking)) for host in self.parameters()}
+
+    def fetch(self, ready: _Copies | None = None) -> None:
+        copies = {key: copy for key, (_, copy) in (ready or {}).items()}  # tied weights stay tied
         try:
             with torch.inference_mode(False), torch.no_grad():  # the next run may be in another mode
                 for module in dict.fromkeys(self._modules(self._root)):
@@ -173,10 +247,6 @@ class _Weights:
         self.fetch()
         self._lent.clear()
 
-    def fetch_for_each_call(self) -> None:
-        self._root.register_forward_pre_hook(lambda *_: self.fetch(), prepend=True)
-        self._root.register_forward_hook(lambda *_: self.release(), always_call=True)
-
     def _modules(self, module: torch.nn.Module) -> Iterator[Any]:
         if module not in self._without:
             yield module
@@ -184,9 +254,9 @@ class _Weights:
                 yield from self._modules(child)
 
 
-def _copy(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _copy(host: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
     # A real copy on a CPU too, so that every device takes the same path.
-    copy = host.clone() if host.device == device else host.to(device)
+    copy = host.clone() if host.device == device else host.to(device, non_blocking=non_blocking)
     return copy if isinstance(copy, torch.nn.Parameter) else torch.nn.Parameter(copy, requires_grad=False)
 
 
