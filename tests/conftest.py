@@ -1,10 +1,12 @@
 import functools
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
 import diffusers
 import pytest
+import torch
 import transformers
 
 from impasto import Engine
@@ -57,6 +59,22 @@ def engine(folder):
 @pytest.fixture(scope="session")
 def demo(engine):
     return engine("demo")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Of the GPU tests. IMPASTO_TEST_DEVICE=cpu checks their logic where there is no GPU."""
+    name = os.environ.get("IMPASTO_TEST_DEVICE", "cuda")
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return name
+
+
+@pytest.fixture(scope="session")
+def cuda(device):
+    """For tests that no other device can stand in for."""
+    if device != "cuda":
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture

@@ -27,7 +27,8 @@ def stock(pipe, seed, **call):
     """The first output of stock diffusers: its pixels as stock rounds them, then its sound, whichever it has."""
     output_type = "np" if "audio_end_in_s" in call else "pil"
     output = pipe(generator=torch.Generator().manual_seed(seed), output_type=output_type, **call)
-    return [np.asarray(output[name][0]) for name in ("images", "frames", "audio", "audios") if name in output]
+    tracks = [output[name][0] for name in ("images", "frames", "audio", "audios") if name in output]
+    return [np.asarray(track.float().cpu() if torch.is_tensor(track) else track) for track in tracks]
 
 
 def arrays(result, index=0):

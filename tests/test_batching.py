@@ -7,7 +7,7 @@ from impasto import GenerationError, RequestError
 from impasto.engine.gain import Gain
 
 import tiny
-from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, close, psnr, same, stock, stock_pipeline, together, watching
+from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline, together, watching
 from loading import load, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -225,16 +225,3 @@ def test_priority_overtakes_a_queue():
         assert ended.index(jobs[-1]) < 5
         with pytest.raises(RequestError, match=r"priority: .* 5"):
             engine.submit(PROMPT, priority=6)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_on_a_gpu(precision):
-    from impasto import Engine
-
-    requests = [QUICK | dict(seed=i, num_inference_steps=8 + i, cache_config=CACHES[0]) for i in range(8)]
-    with Engine.from_pretrained("demo", device="cuda", dit_precision=precision) as engine:
-        results, sizes = batched(engine, requests)
-        assert max(sizes) > 2
-        for request, result in zip(requests, results, strict=True):
-            assert psnr(result.images[0], engine.generate(**request).images[0]) > (50 if precision == "fp32" else 25)

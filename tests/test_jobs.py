@@ -175,17 +175,6 @@ def test_sleep_lets_jobs_finish_and_waking_reads_no_file(folder, tmp_path):
         assert same(arrays(engine.generate(seed=1, **tiny.WAN)), arrays(job.result()))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_sleep_frees_the_gpu():
-    with Engine.from_pretrained("demo", device="cuda") as engine:
-        before, weights = engine.generate(**QUICK), sum(w.nbytes for w in engine._model.denoisers[0].parameters())
-        awake = torch.cuda.memory_allocated()
-        engine.sleep()
-        assert torch.cuda.memory_allocated() <= awake - weights
-        engine.wake_up()
-        assert same(arrays(engine.generate(**QUICK)), arrays(before))
-
-
 def test_the_callers_global_state_is_left_alone(engine):
     stochastic = engine("flux", "FlowMatchEulerDiscreteScheduler", stochastic_sampling=True)
     before = torch.get_rng_state()

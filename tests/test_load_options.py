@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
-from impasto import Engine, ModelError, RequestError
+from impasto import ModelError, RequestError
 
 import tiny
 from helpers import QUICK, arrays, psnr, same, stock, stock_pipeline
@@ -43,14 +43,6 @@ def test_a_quantized_model_keeps_its_picture_and_takes_a_lora(demo, folder, tmp_
         assert psnr(arrays(changed), arrays(exact.generate(**QUICK, **lora))) > 35 > psnr(arrays(changed), arrays(base))
     assert 35 < psnr(arrays(base), arrays(demo.generate(**QUICK))) < 100
     assert base.model["quantization"] == "int8"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("method", ["int8", "fp8", "bnb-8bit", "bnb-4bit"])
-def test_quantization_on_a_gpu(method, demo):
-    with Engine.from_pretrained("demo", device="cuda", quantization=method) as engine:
-        assert engine._model.denoisers[0].is_quantized
-        assert psnr(arrays(engine.generate(**QUICK)), arrays(demo.generate(**QUICK))) > 18
 
 
 def test_a_file_for_each_transformer(folder):

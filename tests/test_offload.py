@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from impasto import Engine, GenerationError, RequestError
+from impasto import GenerationError, RequestError
 from impasto.models import offload
 from impasto.options import ModelOptions
 
@@ -135,13 +135,3 @@ def test_memory_returns_after_running_out(place, folder, monkeypatch):
 def test_offloading_what_is_not_there_is_refused(family, field, folder, no_weights):
     with pytest.raises(RequestError, match=f"{field}: .* has no"):
         load(folder(family), **{field: True})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("family", ["flux", "wan22-i2v", "ltx2"])
-def test_on_a_gpu(family, folder):
-    with Engine.from_pretrained(folder(family), device="cuda") as engine:
-        expected = made(engine, family)
-    with Engine.from_pretrained(folder(family), device="cuda", **EVERYTHING) as engine:
-        assert same(made(engine, family), expected)
-        assert {weight.device.type for part in engine._model.denoisers for weight in part.parameters()} == {"cpu"}

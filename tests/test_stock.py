@@ -123,18 +123,3 @@ def test_a_pipeline_cannot_recast_a_vae_that_has_its_own_precision():
 def test_a_missing_device_is_refused(no_weights):
     with pytest.raises(RequestError, match="device: cuda:99 is not available"):
         Engine.from_pretrained("demo", device="cuda:99")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["flux", "wan22", "ltx2", "sd"])
-def test_on_a_gpu(family, folder):
-    call = tiny.CALLS[family] | {"num_inference_steps": 12}
-    pipe = diffusers.DiffusionPipeline.from_pretrained(folder(family)).to("cuda")
-    with Engine.from_pretrained(folder(family), dit_precision="fp32") as engine:
-        result = engine.generate(seed=0, diffusers_kwargs=call)
-    expected = pipe(generator=torch.Generator().manual_seed(0), output_type="pil", **call)[0][0]
-    assert psnr(arrays(result)[0], expected) > 50
-    assert result.metrics["stages"]["denoise"] > 0
-    with Engine.from_pretrained(folder(family)) as engine:
-        fast = engine.generate(seed=0, speedup=2, diffusers_kwargs=call).metrics
-    assert fast["denoiser_calls_computed"] * 2 == fast["denoiser_calls_total"]

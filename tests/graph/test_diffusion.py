@@ -11,7 +11,7 @@ import pytest
 import torch
 from test_own_code import OWN_LOOP, own_model  # noqa: F401 (a fixture)
 
-from impasto import GenerationError, Graph, RequestError
+from impasto import Engine, GenerationError, Graph, RequestError
 from impasto.engine.engine import open_model
 from impasto.graph import Context, load_config
 from impasto.graph.builtin.diffusion.client import SplitEngine
@@ -162,6 +162,16 @@ def test_load_options_go_to_the_stage_that_they_concern(folder, tmp_path):
         expected = made(engine, "sd")
     request = dict(seed=1, diffusers_kwargs=tiny.CALLS["sd"])
     assert same(through_stages(folder("sd"), request, **options)["images"], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["flux", "wan22-i2v", "ltx2", "qwenimage-edit"])
+def test_parts_on_a_gpu_make_what_the_whole_makes(family, device, folder):
+    request = dict(seed=1, diffusers_kwargs=tiny.CALLS[family])
+    with Engine.from_pretrained(folder(family), device=device) as engine:
+        expected = engine.generate(**request)
+    result = through_stages(folder(family), request, device=device)
+    assert same(arrays(result_from(result, expected.request)), arrays(expected))
 
 
 def test_what_cannot_be_split_is_refused(own_model):  # noqa: F811

@@ -116,7 +116,8 @@ def test_only_fused_stages_share_a_tensor(fused):
         assert (first == second) == fused
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda")
 def test_a_gpu_stage_gets_its_tensors_there_and_keeps_to_its_fraction():
     runtime = {"resources": {"total_gpu_memory_fraction": 0.1}}
     stages = [node("a", "gpu_user", next="b", gpu=0, runtime=runtime), node("b", "gpu_user", gpu=0, runtime=runtime)]

@@ -98,6 +98,17 @@ def frames_of(checkpoint, request, chunks, **options):
     return talker.speak(next(chunks)["prompt"], embeddings, request, threading.Event())
 
 
+@pytest.mark.gpu
+def test_three_stages_share_a_gpu(device, checkpoint, stock):
+    roles = ("thinker", "talker", "code2wav") if device == "cuda" else ()
+    places = {f"{role}_{key}": value for role in roles for key, value in (("gpu", 0), ("memory_fraction", 0.1))}
+    with Graph.load(checkpoint, precision="fp32", runtime_overrides={"talker": GREEDY}, **places) as graph:
+        heard, result = graph.run(asking("all")), graph.run(asking("text"))
+    text, _, wave = stock(asking("text"))
+    assert result["text"] == text and distance(result["audio"], wave) < 0.1
+    assert heard["text"] == stock(asking("all"))[0]
+
+
 def test_concurrent_requests_each_match_generate(graph, stock):
     requests = [*map(asking, CONVERSATIONS), asking("text", voice="chelsie")]
     waves = []

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-import torch
 
 from serving import Server, finished, hanging_up, has_ended, refusal, wait_for
 
@@ -130,7 +129,8 @@ def test_a_job_that_keeps_killing_the_worker_fails_alone(server):
     assert is_as_if_undisturbed(server.ready(), before) and is_as_if_undisturbed(server, after)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda")
 def test_a_broken_cuda_context_gets_a_new_worker(folder, tmp_path):
     with faulty_server(folder, tmp_path, device="cuda") as server:
         assert refusal(server.http.post(SYNC, json={"prompt": "bad index"}), 500)["code"] == "worker_died"

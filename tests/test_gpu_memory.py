@@ -1,0 +1,200 @@
+"""What a GPU holds: offload, sleep, and running out."""
+
+import gc
+from contextlib import contextmanager
+
+import diffusers
+import pytest
+import torch
+import transformers
+
+from impasto import Engine, GenerationError, ModelError
+from impasto.models.offload import FLAGS, LAYERWISE, Offload
+from impasto.models.parts import layers_of, role_of
+from impasto.options import ModelOptions
+
+import tiny
+from helpers import QUICK, arrays, same
+from loading import made
+from tiny.text import VISION
+from tiny.videos import wan_dit, wan_parts
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
+
+EVERYTHING = dict(dit_cpu_offload=True, text_encoder_cpu_offload=True, vae_cpu_offload=True, dit_layerwise_offload=True)
+WIDTH, DEPTH = 2048, 8
+BLOCK_BYTES = 4 * WIDTH**2
+
+
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+def size(modules):
+    return sum(weight.nbytes for module in modules for weight in module.parameters())
+
+
+@contextmanager
+def room_for(spare):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("family", ["flux", "flux2klein", "sd3", "wan22-i2v", "ltx2", "stableaudio", "qwenimage", "sd"])
+def test_offloading_everything_keeps_the_output(family, device, folder):
+    with Engine.from_pretrained(folder(family), device=device) as engine:
+        expected = made(engine, family)
+    with Engine.from_pretrained(folder(family), device=device, **EVERYTHING) as engine:
+        assert same(made(engine, family), expected)
+        assert all(weight.is_cpu for part in engine._model.denoisers for weight in part.parameters())
+
+
+@pytest.fixture(scope="module")
+def every_role(tmp_path_factory):
+    """The folder of a pipeline that has an image encoder too."""
+    path, dit = tmp_path_factory.mktemp("roles"), wan_dit(12)
+    diffusers.WanImageToVideoPipeline(
+        transformer=type(dit).from_config(dit.config, image_dim=16, added_kv_proj_dim=tiny.WIDTH),
+        image_encoder=transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**VISION)),
+        image_processor=transformers.CLIPImageProcessor(size=16, crop_size=16),
+        **wan_parts(),
+    ).save_pretrained(path)
+    return path
+
+
+@pytest.mark.parametrize("flag", [*FLAGS.values(), LAYERWISE])
+def test_each_flag_frees_its_component(flag, device, every_role):
+    call = tiny.CALLS["wan22-i2v"] | dict(max_sequence_length=512)  # the model counts on it to find the picture
+
+    def load(**options):
+        before = allocated()
+        with Engine.from_pretrained(every_role, device=device, **options) as engine:
+            taken, model = allocated() - before, engine._model
+            parts = [part for name, part in model.modules.items() if FLAGS.get(role_of(name, type(part))) == flag]
+            blocks = [block for denoiser in model.denoisers for block in layers_of(denoiser)]
+            output = arrays(engine.generate(seed=1, diffusers_kwargs=call))
+            return taken, size(blocks if flag == LAYERWISE else parts), output
+
+    (whole, weights, expected), (less, _, output) = load(), load(**{flag: True})
+    assert same(output, expected)
+    if device == "cuda":
+        assert whole - less >= weights > 0
+
+
+def test_blocks_that_the_cache_skips_are_not_mistaken_for_others(device):
+    request = QUICK | dict(num_inference_steps=16, cache_config=dict(residual_diff_threshold=0.3, max_warmup_steps=2))
+    with Engine.from_pretrained("demo", device=device) as engine:
+        expected = engine.generate(**request)
+    assert expected.metrics["blocks_computed"] < expected.metrics["blocks_total"]
+    with Engine.from_pretrained("demo", device=device, dit_layerwise_offload=True) as engine:
+        assert same(arrays(engine.generate(**request)), arrays(expected))
+
+
+class Slow(torch.nn.Linear):
+    """It reads its weights late, so that a copy which did not wait for it would have overwritten them."""
+
+    cycles = 0
+
+    def forward(self, x):
+        if x.is_cuda:
+            torch.cuda._sleep(self.cycles)
+        return super().forward(x)
+
+
+class Chain(torch.nn.Module):
+    def __init__(self, method):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = torch.nn.ModuleList(Slow(WIDTH, WIDTH) for _ in range(DEPTH)).requires_grad_(False)
+        if method:
+            quantization = pytest.importorskip("torchao.quantization")
+            quantization.quantize_(self, getattr(quantization, method)(set_inductor_config=False))
+
+    def forward(self, x, order):
+        for index in order:
+            x = x + self.blocks[index](x)
+        return x
+
+
+@pytest.mark.parametrize("cycles", [0, 10**7], ids=["slow copies", "slow blocks"])
+@pytest.mark.parametrize("method", [None, "Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
+def test_the_host_runs_ahead_of_two_blocks(method, cycles, device, monkeypatch):
+    monkeypatch.setattr(Slow, "cycles", cycles)
+    orders = [range(DEPTH), range(DEPTH), [0, 7], [0], [0], [5, 2, 2, 6], range(DEPTH)]
+    chain, resident, x = Chain(method), Chain(method).to(device), torch.ones(1, WIDTH, device=device)
+    Offload({"transformer": chain}, ModelOptions(model_path="any", **{LAYERWISE: True}), x.device)
+    expected = [resident(x, order) for order in orders]
+    with never_waiting(device, most=(4 if method else 2.2) * BLOCK_BYTES):  # quantized weights are widened for use
+        outputs = [chain(x, order) for order in orders]
+    assert all(map(torch.equal, outputs, expected))
+
+
+@contextmanager
+def never_waiting(device, most):
+    if device != "cuda":
+        yield
+        return
+    before, reserved = allocated(), torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before < most
+    assert torch.cuda.max_memory_reserved() - reserved < most + BLOCK_BYTES
+
+
+def test_offloaded_blocks_are_locked_outside_torchs_allocator(cuda):
+    def pooled():
+        return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+
+    chain, before = Chain(None), pooled()
+    Offload({"transformer": chain}, ModelOptions(model_path="any", **{LAYERWISE: True}), torch.device("cuda", 0))
+    assert all(weight.is_pinned() for weight in chain.parameters())
+    assert pooled() - before < BLOCK_BYTES
+
+
+@pytest.mark.parametrize("options", [{}, dict(dit_layerwise_offload=True)])
+def test_sleeping_and_closing_free_every_weight(options, device):
+    with Engine.from_pretrained("demo", device=device, **options) as engine:
+        before = engine.generate(**QUICK)
+        weights = sum(w.nbytes for part in engine._model.modules.values() for w in part.parameters() if w.is_cuda)
+        awake = allocated()
+        engine.sleep()
+        asleep = allocated()
+        assert asleep <= awake - weights
+        engine.wake_up()
+        assert same(arrays(engine.generate(**QUICK)), arrays(before))
+    assert allocated() <= asleep
+
+
+@pytest.mark.parametrize("options", [{}, EVERYTHING])
+def test_a_request_that_does_not_fit_fails_alone(options, cuda):
+    with Engine.from_pretrained("demo", device="cuda", **options) as engine:
+        before, baseline = engine.generate(**QUICK), allocated()
+        with room_for(2**27):
+            for _ in range(2):
+                with pytest.raises(GenerationError, match="ran out of memory"):
+                    engine.generate(**QUICK | dict(num_inference_steps=1, height=2048, width=2048))
+            assert same(arrays(engine.generate(**QUICK)), arrays(before))
+        assert allocated() <= baseline
+
+
+def test_waking_on_a_full_device_fails_and_can_be_tried_again(cuda):
+    with Engine.from_pretrained("demo", device="cuda") as engine:
+        before = engine.generate(**QUICK)
+        engine._model.denoisers[0].ballast = torch.nn.Parameter(torch.empty(2**27, device="cuda"))
+        engine.sleep()
+        asleep = allocated()
+        with room_for(2**26), pytest.raises(ModelError, match="no longer fit"):
+            engine.wake_up()
+        assert allocated() <= asleep
+        engine.wake_up()
+        assert same(arrays(engine.generate(**QUICK)), arrays(before))
