@@ -106,6 +106,15 @@ def test_bfloat16_equals_stock(folder):
         assert same(arrays(engine.generate(seed=0, **tiny.CALLS["flux"])), stock(pipe, 0, **tiny.CALLS["flux"]))
 
 
+def test_a_pipeline_that_fails_in_bfloat16_is_never_given_it(folder, monkeypatch):
+    monkeypatch.setattr("impasto.models.model.default_precision", lambda *_: "bf16")  # as on a GPU
+    with Engine.from_pretrained(folder("ddpm"), device="cpu") as engine:
+        result = engine.generate(seed=0, **tiny.CALLS["ddpm"])
+    assert same(arrays(result), stock(stock_pipeline(folder("ddpm")), 0, **tiny.CALLS["ddpm"]))
+    with pytest.raises(RequestError, match=r"dit_precision: .* fails in bf16"):
+        Engine.from_pretrained(folder("ddpm"), dit_precision="bf16")
+
+
 def test_the_vae_may_have_its_own_precision(demo):
     call = dict(QUICK, image_path=tiny.GRADIENT, strength=0.7)
     with Engine.from_pretrained("demo", device="cpu", vae_precision="bf16") as engine:

@@ -13,6 +13,7 @@ class Family:
     flag: str | None = None  # a key of model_index.json that must be true
     fps: float = 24  # the rate it was trained at, for pipelines that take none
     vae_precision: Precision | None = None
+    takes_bf16: bool = True  # not if it hands its output to NumPy uncast. Those are small, and run in float32
     block_cache: Mapping[str, Any] = field(default_factory=dict)  # over the servers' defaults
     second_block_cache: Mapping[str, Any] = field(default_factory=dict)  # for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
@@ -52,6 +53,7 @@ FAMILIES = (
     Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),
     Family("Latte", fps=8),
     Family("Mochi", fps=30),
+    *(Family(prefix, takes_bf16=False) for prefix in ("ConsistencyModel", "DDIM", "DDPM", "LDM", "PNDM")),
     Family(""),
 )
 

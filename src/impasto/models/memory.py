@@ -46,6 +46,8 @@ class Footprint:
         own = options.vae_precision or self._checkpoint.family.vae_precision if part.name in VAE_NAMES else None
         if self._checkpoint.is_demo:
             return own or options.dit_precision or demo.PRECISION
+        if not self._checkpoint.family.takes_bf16:
+            return own or options.dit_precision or "fp32"
         file_bytes = 2 * sum(part.values for part in self.parts if part.role == "denoiser")
         return own or options.dit_precision or default_precision(self._device, file_bytes)
 
@@ -80,7 +82,7 @@ class Footprint:
         roles = {part.role for part in self.parts}
         lossy: list[dict[str, Any]] = [{}]
         precisions = {self.precision(part, options) for part in self.parts if part.role == "denoiser"}
-        if "fp32" in precisions and not options.dit_precision:
+        if "fp32" in precisions and not options.dit_precision and self._checkpoint.family.takes_bf16:
             lossy.append({"dit_precision": "bf16"})
         if not (options.quantization or options.transformer_weights_path):
             lossy.append(lossy[-1] | {"quantization": "int8"})

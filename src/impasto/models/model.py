@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from impasto.errors import ModelError
+from impasto.errors import ModelError, RequestError
 from impasto.models import demo
 from impasto.models.adapters import Adapters
 from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
@@ -26,6 +26,8 @@ from impasto.options import RECORDED, Precision
 
 def check_options(checkpoint: Checkpoint) -> None:
     """Refuse the load options that this model cannot take, as far as its configuration tells."""
+    if checkpoint.options.dit_precision == "bf16" and not checkpoint.family.takes_bf16:
+        raise RequestError(f"the pipeline of {checkpoint.name} fails in bf16; use fp32 or fp16", "dit_precision")
     check_weights(checkpoint, choose_device(checkpoint.options.device))
     for check in (check_vae, check_offload, check_attention, check_compile):
         check(checkpoint)
@@ -106,6 +108,8 @@ class Model:
     def _default_precision(self) -> Precision:
         if self.checkpoint.is_demo:
             return demo.PRECISION
+        if not self.checkpoint.family.takes_bf16:
+            return "fp32"
         return default_precision(self.device, sum(file.stat().st_size for file in self.checkpoint.denoiser_files))
 
     def _place(self, modules: dict[str, Any]) -> Offload:
