@@ -19,7 +19,6 @@ from impasto.tune.search import admit_goal, tune
 import tiny
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, together
 from loading import made, own_pipeline, write_lora
-from serving import Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
@@ -53,6 +52,8 @@ def stock_like(engine, path):
 
 
 def test_a_server_draws_sleeps_and_wakes(device, demo, tmp_path):
+    from serving import Server  # here, so that the other tests need none of its packages
+
     def draw(**more):
         reply = server.http.post("/v1/images/generations", json=QUICK | {"response_format": "b64_json"} | more)
         assert reply.status_code == 200, reply.text
