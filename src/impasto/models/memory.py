@@ -10,7 +10,7 @@ import torch
 from impasto.models import demo
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.devices import DTYPES, default_precision
-from impasto.models.offload import FLAGS, LAYERWISE, offloads
+from impasto.models.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
 from impasto.models.parts import Role, class_of, layers_of, role_of, skeleton
 from impasto.options import ModelOptions, Precision
 
@@ -46,6 +46,8 @@ class Footprint:
         own = options.vae_precision or self._checkpoint.family.vae_precision if part.name in VAE_NAMES else None
         if self._checkpoint.is_demo:
             return own or options.dit_precision or demo.PRECISION
+        if not self._checkpoint.family.takes_bf16:
+            return own or options.dit_precision or "fp32"
         file_bytes = 2 * sum(part.values for part in self.parts if part.role == "denoiser")
         return own or options.dit_precision or default_precision(self._device, file_bytes)
 
@@ -68,7 +70,7 @@ class Footprint:
             whole = size
             if part.role == "denoiser" and options.dit_layerwise_offload and part.layers:
                 size, block = size * (1 - sum(part.layers) / part.values), size * max(part.layers) / part.values
-            visiting.append(block + size * offloads(options, part.role))
+            visiting.append(BLOCKS_ON_DEVICE * block + size * offloads(options, part.role))
             if self._device.type != "cuda":  # the host's copy is in the same memory
                 staying += whole
             elif not offloads(options, part.role):
@@ -80,7 +82,7 @@ class Footprint:
         roles = {part.role for part in self.parts}
         lossy: list[dict[str, Any]] = [{}]
         precisions = {self.precision(part, options) for part in self.parts if part.role == "denoiser"}
-        if "fp32" in precisions and not options.dit_precision:
+        if "fp32" in precisions and not options.dit_precision and self._checkpoint.family.takes_bf16:
             lossy.append({"dit_precision": "bf16"})
         if not (options.quantization or options.transformer_weights_path):
             lossy.append(lossy[-1] | {"quantization": "int8"})
