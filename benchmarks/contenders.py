@@ -36,18 +36,20 @@ def stock(model, device, cache=None):
         )
 
     def run(seed, **call):
-        return pipe(generator=torch.Generator().manual_seed(seed), **call).images[0]
+        output = pipe(generator=torch.Generator().manual_seed(seed), **call)
+        return (output.frames[0] * 255).round().astype(np.uint8) if "frames" in output else output.images[0]
 
     return run
 
 
-def impasto(model, device):
+def impasto(model, device, options=None):
     from impasto import Engine
 
-    engine = Engine.from_pretrained(model, device=device, dit_precision="fp32")
+    engine = Engine.from_pretrained(model, device=device, dit_precision="fp32", **options or {})
 
     def run(**call):
-        return engine.generate(**call).images[0]
+        result = engine.generate(**call)
+        return (result.frames or result.images)[0]
 
     return run
 

@@ -1,18 +1,25 @@
-"""Tuned plans and the block cache beside stock diffusers, fewer steps and cache-dit: speed and fidelity, in one run.
+"""Tuned plans and the block cache beside stock diffusers, fewer steps and cache-dit: speed and fidelity.
 
-    python benchmarks/plans.py {scenes,cifar,cifar-ddim} [--samples N] [--device cpu]
+    python benchmarks/plans.py {scenes,clips,cifar,cifar-ddim} [--plans DIR] [--samples N] [--timed N] [--device cpu]
 
 Plans come from `impasto tune`. They are then scored on prompts and seeds that the tuning never saw, against stock
-diffusers' pictures. The contenders take turns at each sample, so that a slow spell of the machine hits them all.
+diffusers' outputs. In the timed samples the contenders take turns, so that a slow spell of the machine hits them all.
+
+DIR/CASE keeps the plans, stock's outputs, the scores and results.json, which plot_plans.py draws. A later run reuses
+them, and scores a method afresh if its timed samples do not bear its kept scores out. Delete a plan to tune it again.
 """
 
 import argparse
+import functools
+import hashlib
 import itertools
+import json
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +28,11 @@ from contenders import DEMO, STANDARD_CALL, Contender, impasto, interval, settin
 
 PROMPTS = Path(__file__).parents[1] / "examples/prompts.txt"
 CIFAR = "google/ddpm-cifar10-32"
+CLIPS = str(Path(__file__).parent / "clips-wan")
+CLIPS_CALL = dict(height=32, width=32, num_frames=9, max_sequence_length=8, num_inference_steps=50, guidance_scale=3.0)
 FIRST_SEED = 10_000  # tuning counts from 0
+STOCK = "stock diffusers"
+AGREEMENT_DB = 0.2  # thread counts change the rounding
 
 
 def dbcache(warmup, threshold, in_a_row, **more):
@@ -48,20 +59,62 @@ def unseen_prompts(count):
     return random.Random(0).sample(sorted(every - set(PROMPTS.read_text().splitlines())), count)
 
 
-def with_ddim(folder):
-    import diffusers
+def clip_prompts():
+    words = (
+        ["red", "yellow", "blue", "white", "black", "purple"],
+        ["circle", "square", "triangle"],
+        ["left", "right", "up", "down"],
+        ["grass", "sand", "water", "stone"],
+    )
+    every = ["a {} {} moving {} on {}".format(*choice) for choice in itertools.product(*words)]
+    return random.Random(0).sample(every, len(every))
 
-    pipe = diffusers.DiffusionPipeline.from_pretrained(CIFAR)
-    pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
-    pipe.save_pretrained(folder)
+
+def with_ddim(folder):
+    if not (folder / "unet").exists():
+        import diffusers
+
+        pipe = diffusers.DiffusionPipeline.from_pretrained(CIFAR)
+        pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
+        pipe.save_pretrained(folder)
     return str(folder)
 
 
-def tune(model, call, speedup, device, flags, folder):
-    plan = folder / f"plan-{speedup}.json"
+@dataclass
+class Case:
+    model: str
+    call: dict
+    prompts: list  # one for each sample; None where the model takes none
+    speedups: list
+    tune_flags: list = field(default_factory=list)
+    peers: dict = field(default_factory=dict)
+    speed_mode: bool = False
+
+    def sample(self, number):
+        prompt = self.prompts[number]
+        return self.call | dict(seed=FIRST_SEED + number) | (dict(prompt=prompt) if prompt else {})
+
+
+def case_named(name, samples, folder):
+    if name == "scenes":
+        prompts = unseen_prompts(samples or 64)
+        return Case(DEMO, STANDARD_CALL, prompts, [5, 6, 7], [f"--prompt-path={PROMPTS}"], CACHE_DIT, speed_mode=True)
+    if name == "clips":
+        tuned_on, unseen = clip_prompts()[:24], clip_prompts()[24:]
+        return Case(CLIPS, CLIPS_CALL, unseen[: samples or 32], [5, 7], ["--prompt", *tuned_on], CACHE_DIT)
+    # cache-dit needs a stack of transformer blocks, which a UNet lacks.
+    model = CIFAR if name == "cifar" else with_ddim(folder / "model")
+    return Case(model, dict(num_inference_steps=50), [None] * (samples or 24), [5, 7])
+
+
+def tune(model, call, speedups, device, flags, folder):
+    """The file of a plan for each speed, made unless `folder` has it."""
+    speedups = [str(speedup) for speedup in np.atleast_1d(speedups)]
+    plan = folder / f"plan-{'-'.join(speedups)}.json"
     flags = [*flags, *(f"--{name}={value}" for name, value in call.items()), f"--device={device}"]
-    flags += [f"--model-path={model}", f"--speedup={speedup}", f"--output={plan}", "--dit-precision=fp32"]
-    subprocess.run([sys.executable, "-m", "impasto", "tune", *flags], check=True, stdout=sys.stderr)
+    flags += [f"--model-path={model}", "--speedup", *speedups, f"--output={plan}", "--dit-precision=fp32"]
+    if not plan.exists():
+        subprocess.run([sys.executable, "-m", "impasto", "tune", *flags], check=True, stdout=sys.stderr)
     return plan
 
 
@@ -69,57 +122,127 @@ def psnr(a, b):
     return 10 * np.log10(255**2 / max(np.mean((a.astype(float) - b) ** 2), 255**2 * 1e-10))
 
 
-def compare(model, call, samples, speedups, tune_flags, peers, device, folder):
-    plans = {speedup: tune(model, call, speedup, device, tune_flags, folder) for speedup in speedups}
-    theirs, ours = Contender(stock, model, device), Contender(impasto, model, device)
-    methods = {"stock diffusers": (theirs, {})}
-    for speedup, plan in plans.items():
-        fewer = round(call["num_inference_steps"] / speedup)
-        methods[f"`tune --speedup {speedup}`"] = ours, dict(cache_plan=plan)
-        methods[f"`--speedup {speedup}`, no fitting"] = ours, dict(speedup=speedup)
-        methods[f"simply {fewer} steps"] = theirs, dict(num_inference_steps=fewer)
-    for name, settings in peers.items():
-        methods[f"cache-dit, {name}"] = Contender(stock, model, device, settings), {}
-        taylor = dict(enable_taylorseer="taylorseer_order" in settings)
-        methods[f"Impasto's block cache, {name}"] = ours, dict(cache_config=settings | taylor)
+@dataclass
+class Method:
+    name: str
+    family: str  # a line of the plot
+    factory: object
+    loading: dict | None = None
+    options: dict = field(default_factory=dict)
 
-    runs = {name: [] for name in methods}
-    for number, sample in enumerate([samples[0], *samples]):
-        print(f"sample {number} of {len(samples)}", file=sys.stderr)
-        for name, (contender, options) in methods.items():
-            run = contender(**call | sample | options)
-            if number:  # the first warms up
-                runs[name].append(run)
 
-    for contender in {contender for contender, _ in methods.values()}:
-        contender.close()
+def methods_of(case):
+    speed_mode = dict(performance_mode="speed", warmup_request=case.call | dict(num_inference_steps=2))
+    for speedup in case.speedups:
+        fewer, asked = round(case.call["num_inference_steps"] / speedup), dict(speedup=speedup)
+        tuned, planned = f"`tune --speedup {speedup}`", asked | dict(cache_plan=None)  # the file comes later
+        yield Method(tuned, "tuned plan", impasto, None, planned)
+        if case.speed_mode:
+            yield Method(f"{tuned}, speed mode", "tuned plan, speed mode", impasto, speed_mode, planned)
+        yield Method(f"`--speedup {speedup}`, no fitting", "no fitting", impasto, None, asked)
+        yield Method(f"simply {fewer} steps", "fewer steps", stock, None, dict(num_inference_steps=fewer))
+    for name, settings in case.peers.items():
+        yield Method(f"cache-dit, {name}", "cache-dit", stock, settings)
+        config = settings | dict(enable_taylorseer="taylorseer_order" in settings)
+        yield Method(f"Impasto's block cache, {name}", "block cache", impasto, None, dict(cache_config=config))
 
-    full = runs.pop("stock diffusers")
-    seconds = sum(run["seconds"] for run in full)
-    print(f"{len(samples)} samples; stock takes {seconds / len(full):.2f} s each; {setting(device)}\n")
+
+class Runner:
+    """Runs methods on a case's samples, and keeps in `folder` what needs no timing."""
+
+    def __init__(self, case, device, folder):
+        self.case, self.device, self.folder = case, device, folder
+        self.stock = Method(STOCK, STOCK, stock)
+        self._contenders = {}
+        self._file = folder / "scores.json"
+        self._scores = json.loads(self._file.read_text()) if self._file.exists() else {}
+
+    def run(self, method, number):
+        key = method.factory, json.dumps(method.loading)
+        if key not in self._contenders:
+            self._contenders[key] = Contender(method.factory, self.case.model, self.device, method.loading)
+        return self._contenders[key](**self.case.sample(number) | method.options)
+
+    def reference(self, number):
+        path = self.folder / f"stock-{self._key(self.stock, number)}.npy"
+        if not path.exists():
+            np.save(path, self.run(self.stock, number)["pixels"])
+        return np.load(path)
+
+    def scores(self, method, timed, timed_stock):
+        keys = [self._key(method, number) for number in range(len(self.case.prompts))]
+        fresh = {key: psnr(a["pixels"], b["pixels"]) for key, a, b in zip(keys, timed, timed_stock, strict=False)}
+        if any(abs(self._scores.get(key, score) - score) > AGREEMENT_DB for key, score in fresh.items()):
+            print(f"{method.name}: its kept scores no longer hold", file=sys.stderr)
+            self._scores = {key: score for key, score in self._scores.items() if key not in keys}
+        self._scores |= fresh
+        for number, key in enumerate(keys):
+            if key not in self._scores:
+                self._scores[key] = psnr(self.run(method, number)["pixels"], self.reference(number))
+        self._file.write_text(json.dumps(self._scores))
+        return [self._scores[key] for key in keys]
+
+    def close(self):
+        for contender in self._contenders.values():
+            contender.close()
+
+    def _key(self, method, number):
+        what = [method.family, method.loading, method.options, self.case.sample(number), self.device]
+        return hashlib.sha256(json.dumps(what, default=Path.read_text).encode()).hexdigest()[:16]
+
+
+def compare(case, methods, timed, device, folder):
+    plan = functools.cache(lambda: tune(case.model, case.call, case.speedups, device, case.tune_flags, folder))
+    for method in methods:
+        if "cache_plan" in method.options:
+            method.options["cache_plan"] = plan()
+    runner = Runner(case, device, folder)
+    runs = {method.name: [] for method in (runner.stock, *methods)}
+    for turn, number in enumerate([0, *range(timed)] if timed else []):
+        print(f"timing {turn} of {timed}", file=sys.stderr)
+        for method in (runner.stock, *methods):
+            run = runner.run(method, number)
+            if turn:  # the first warms up
+                runs[method.name].append(run)
+    seconds = {name: statistics.fmean(run["seconds"] for run in own) if own else None for name, own in runs.items()}
+    rows = []
+    for method in methods:
+        print(f"scoring {method.name}", file=sys.stderr)
+        scores = runner.scores(method, runs[method.name], runs[STOCK])
+        speed = seconds[STOCK] / seconds[method.name] if timed else None
+        fidelity = dict(mean=statistics.fmean(scores), interval=interval(scores), worst=min(scores))
+        rows.append(dict(method=method.name, family=method.family, speed=speed, **fidelity))
+    runner.close()
+    return dict(samples=len(case.prompts), timed=timed, seconds=seconds[STOCK], setting=setting(device), rows=rows)
+
+
+def show(results):
+    timing = f"{results['timed']} timed, of which stock takes {results['seconds']:.2f} s each" if results["timed"] else ""
+    print(f"{results['samples']} samples; {timing or 'none timed'}; {results['setting']}\n")
     print("| Method | Speed | Mean PSNR (95% interval) | Worst |\n|---|---|---|---|")
-    for name, own in runs.items():
-        scores = [psnr(run["pixels"], reference["pixels"]) for run, reference in zip(own, full, strict=True)]
-        speed = seconds / sum(run["seconds"] for run in own)
-        mean = "{:.1f} dB ({:.1f} to {:.1f})".format(statistics.fmean(scores), *interval(scores))
-        print(f"| {name} | {speed:.2f}x | {mean} | {min(scores):.1f} dB |")
+    for row in results["rows"]:
+        speed = f"{row['speed']:.2f}x" if row["speed"] else ""
+        mean = "{:.1f} dB ({:.1f} to {:.1f})".format(row["mean"], *row["interval"])
+        print(f"| {row['method']} | {speed} | {mean} | {row['worst']:.1f} dB |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["scenes", "cifar", "cifar-ddim"])
-    parser.add_argument("--samples", type=int, help="default: 64 for scenes, 24 for CIFAR")
+    parser.add_argument("case", choices=["scenes", "clips", "cifar", "cifar-ddim"])
+    parser.add_argument("--plans", type=Path, metavar="DIR", help="default: a temporary folder")
+    parser.add_argument("--samples", type=int, help="to score; default: 64 for scenes, 32 for clips, 24 for CIFAR")
+    parser.add_argument("--timed", type=int, default=8, help="how many of them to time (default: 8)")
+    parser.add_argument("--without", nargs="+", default=[], metavar="TEXT", help="leave out methods named with this")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        if args.case == "scenes":
-            samples = [dict(prompt=p, seed=FIRST_SEED + i) for i, p in enumerate(unseen_prompts(args.samples or 64))]
-            compare(DEMO, STANDARD_CALL, samples, [5, 7], [f"--prompt-path={PROMPTS}"], CACHE_DIT, args.device, folder)
-        else:  # cache-dit needs a stack of transformer blocks, which a UNet lacks
-            model = CIFAR if args.case == "cifar" else with_ddim(folder / "model")
-            samples = [dict(seed=FIRST_SEED + i) for i in range(args.samples or 24)]
-            compare(model, dict(num_inference_steps=50), samples, [5], [], {}, args.device, folder)
+        folder = (args.plans or Path(scratch)) / args.case
+        folder.mkdir(parents=True, exist_ok=True)
+        case = case_named(args.case, args.samples, folder)
+        methods = [method for method in methods_of(case) if not any(text in method.name for text in args.without)]
+        results = compare(case, methods, min(args.timed, len(case.prompts)), args.device, folder)
+        (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    show(results)
 
 
 if __name__ == "__main__":
