@@ -20,9 +20,11 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/.installed-bench
-	$(BIN)/python benchmarks/plans.py scenes
+	$(BIN)/python benchmarks/plans.py scenes --plans outputs/plans
+	$(BIN)/python benchmarks/plans.py clips --plans outputs/plans
+	$(BIN)/python benchmarks/plans.py cifar-ddim --plans outputs/plans
+	$(BIN)/python benchmarks/plot_plans.py outputs/plans
 	$(BIN)/python benchmarks/plans.py cifar
-	$(BIN)/python benchmarks/plans.py cifar-ddim
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/graph.py
 	$(BIN)/python benchmarks/voice.py

@@ -217,7 +217,9 @@ def compare(case, methods, timed, device, folder):
 
 
 def show(results):
-    timing = f"{results['timed']} timed, of which stock takes {results['seconds']:.2f} s each" if results["timed"] else ""
+    timing = (
+        f"{results['timed']} timed, of which stock takes {results['seconds']:.2f} s each" if results["timed"] else ""
+    )
     print(f"{results['samples']} samples; {timing or 'none timed'}; {results['setting']}\n")
     print("| Method | Speed | Mean PSNR (95% interval) | Worst |\n|---|---|---|---|")
     for row in results["rows"]:

@@ -32,7 +32,7 @@ TINY = ["--device", "cpu", "--prompt", "a fox", "two boats", "--height", 32, "--
 
 
 def bench_for(engine, scratch, **values):
-    goal = admit_goal(engine.admission, dict(values, speedup=2), None)
+    goal = admit_goal(engine.admission, values, [2], None)
     bench = Bench(engine, goal.call, scratch, lambda label, done: None)
     bench.run_references()
     return bench
@@ -87,6 +87,40 @@ def test_a_plan_replays_what_was_fitted(family, scheduler, settings, engine, tmp
     assert candidate.score.cut >= 3
     assert closeness(cache_plan=tmp_path / "plan.json") == pytest.approx(fit.closeness, abs=0.01)
     assert fit.closeness > closeness(speedup=3)
+
+
+@pytest.mark.parametrize(
+    ("family", "guidance", "gaps"),
+    [("flux", {}, 0), ("wan21", dict(guidance_scale=4), 1), ("sd3", dict(guidance_scale=4), 1), ("ltx2", {}, 2)],
+)
+def test_each_guidance_branch_but_the_last_is_weighted(family, guidance, gaps, engine, tmp_path):
+    call = tiny.CALLS[family] | guidance | {"num_inference_steps": 6}
+    bench = bench_for(engine(family), tmp_path, prompt=[call.pop("prompt"), "two boats"], diffusers_kwargs=call)
+    for weights in bench.fit(2, EVEN).weights[3]:
+        assert [np.count_nonzero(own) for own in weights.branches] == ([gaps] * 2 if gaps else [])
+
+
+def test_a_plan_is_the_sum_that_its_file_states(plan, demo, folder):
+    """The oracle: the stock pipeline, with the documented sum put into its scheduler."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)
+    data, answers, history, step = json.loads(plan.read_text()), [], [], pipe.scheduler.step
+    pipe.transformer.register_forward_hook(lambda module, args, output: answers.append(output[0]))
+
+    def planned(output, timestep, latent, **more):
+        index = len(answers) // 2 - 1
+        if index in data["computed"]:
+            history.insert(0, (output, latent, answers[-2] - output))
+        (weights,) = data["weights"][index]
+        total = weights["latents"][0] * latent
+        for a, b, (c,), then in zip(
+            weights["outputs"], weights["latents"][1:], weights["branches"], history, strict=False
+        ):
+            total += a * then[0] + b * then[1] + c * then[2]
+        return step(total, timestep, latent, **more)
+
+    pipe.scheduler.step = planned
+    expected = stock(pipe, 1, prompt=PROMPT, **STANDARD_CALL | STEPS)[0]
+    assert psnr(demo.generate(prompt=PROMPT, seed=1, cache_plan=plan, **STEPS).images[0], expected) > 65
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +245,7 @@ def test_another_size_or_guidance_warns(options, message, calls, plan, demo):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"computed": [1, 2]}, "computed must rise from 0"),
         ({"computed": [0, 99]}, "stay under 16"),
         ({"weights": [[]]}, "1 rows for 16 steps"),
@@ -279,7 +313,7 @@ def test_no_prompt_or_seed_is_both_fitted_on_and_scored():
 
 
 def test_what_is_held_does_not_grow_with_the_latent(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(bench_module, "_FIT_BYTES", 3 * 2**17)
+    monkeypatch.setattr(bench_module, "_FIT_BYTES", 15 * 2**15)
     monkeypatch.setattr("impasto.tune.trajectory._VALUES_A_RUN", 1)
     call = tiny.CALLS["wan21"] | dict(prompt=list("abcdefgh"), height=128, width=128, num_frames=5, guidance_scale=1)
     bench = bench_for(engine("wan21"), tmp_path, **call | dict(num_inference_steps=6))

@@ -125,6 +125,17 @@ class OutputOptions(Schema):
 
 
 class TuneOptions(Schema):
+    speedup: list[Annotated[Float, Field(ge=1, le=100)]] | None = Field(
+        None, min_length=1, description="find the most faithful plan with this cut in work; several give a plan each"
+    )
+    num_inference_steps: list[Int] | None = Field(
+        None, min_length=1, description="denoising steps; several give plans for each"
+    )
     min_psnr: Float | None = Field(None, gt=0, lt=100, description="find the fastest plan with this mean PSNR, in dB")
     output: UserPath = Field(Path("plan.json"), description="where to write the plan (default: plan.json)")
     report: UserPath | None = Field(None, description="an HTML file for the curve and pictures side by side")
+
+    @field_validator("speedup", "num_inference_steps", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return value if value is None or isinstance(value, list | tuple) else [value]

@@ -56,7 +56,9 @@ class Request(Schema):
     lora_weight_name: list[str] | None = Field(None, description="the file within each folder or hub id")
     lora_nickname: list[str] | None = Field(None, description="names for LoRAs, by which later requests choose them")
     speedup: Float | None = Field(None, ge=1, le=100, description="call the denoiser this many times less often")
-    cache_plan: Any = Field(None, description="a plan from `impasto tune`")
+    cache_plan: Any = Field(
+        None, description="a file from `impasto tune`; of several plans, the speedup and steps pick one"
+    )
     cache_backend: Literal["none", "cache_dit"] | None = Field(None, description="cache_dit is the block cache")
     cache_config: dict[str, Any] | None = Field(None, description="the block cache's settings")
     cache_dit_config: Any = Field(None, description="the block cache's settings, as cache-dit's YAML file")
@@ -107,6 +109,8 @@ class Request(Schema):
         methods = [field for field in CACHE_FIELDS if getattr(self, field) not in (None, "none")]
         if self.cache_backend == "cache_dit" and methods[-1] in ("cache_config", "cache_dit_config"):
             methods.remove("cache_backend")
+        if methods[:2] == ["speedup", "cache_plan"]:
+            methods.remove("speedup")  # it picks among the file's plans
         if len(methods) > 1:
             raise RequestError(
                 f"cannot be given with {methods[1]}, as a run skips work in one way; drop one", methods[0]

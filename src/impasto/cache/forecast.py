@@ -7,9 +7,11 @@ or not, and it has the latent's shape even where the denoiser's input does not.
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from impasto.cache.branches import branch_gaps
 from impasto.cache.plan import Plan
 from impasto.cache.schedule import EVEN, Bend, budget, spread
 from impasto.errors import RequestError
@@ -25,6 +27,7 @@ class Step:
     latent: torch.Tensor
     real: bool
     trial: Callable[[torch.Tensor], torch.Tensor]  # the next latent for a given output, with no side effect
+    answers: Sequence[Any] = ()  # the denoiser's own outputs, before guidance
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,14 @@ class Point:
     index: int
     output: torch.Tensor
     latent: torch.Tensor
+    gaps: Sequence[torch.Tensor] = ()  # from the output to its branches
 
 
 class Forecast:
     """The unfitted rule: evenly spread real steps, and a straight line through the last two."""
 
     depth = 2
+    reads_branches = False
 
     def __init__(self, speedup: float, bend: Bend = EVEN) -> None:
         self.speedup = speedup
@@ -70,7 +75,8 @@ class Forecast:
         if history and history[0].latent.shape != step.latent.shape:
             history.clear()
         if step.real:
-            history.appendleft(Point(step.index, step.output.clone(), step.latent.clone()))
+            gaps = branch_gaps(step.answers, step.output) if self.reads_branches else ()
+            history.appendleft(Point(step.index, step.output.clone(), step.latent.clone(), gaps))
             if self.computed[-1:] != [step.index]:
                 self.computed.append(step.index)
         return self._predict(step, history).to(step.output.dtype) if history else step.output
@@ -111,7 +117,9 @@ class PlannedForecast(Forecast):
         super().__init__(plan.steps / len(plan.computed))
         self.plan = plan
         self._weights = plan.weights
-        self.depth = max([self.depth, *(len(weights.outputs) for row in plan.weights for weights in row if weights)])
+        entries = [weights for row in plan.weights for weights in row if weights]
+        self.depth = max([self.depth, *(len(weights.outputs) for weights in entries)])
+        self.reads_branches = any(weights.branches for weights in entries)
 
     def _schedule(self, index: int, length: int) -> None:
         if index == 0 and length != self.plan.first_loop:
@@ -131,7 +139,14 @@ class PlannedForecast(Forecast):
         row = self._weights[step.index] if step.index < len(self._weights) else []
         weights = row[step.stream] if step.stream < len(row) else None
         if weights and len(weights.outputs) == len(history):
-            return weighted_sum([*weights.outputs, *weights.latents], basis(step, history))
+            # A request with no guidance has no gaps, which is the same as gaps of nothing.
+            gaps = [
+                term
+                for own, point in zip(weights.branches, history, strict=False)
+                for term in zip(own, point.gaps, strict=False)
+            ]
+            factors = [*weights.outputs, *weights.latents, *(factor for factor, _ in gaps)]
+            return weighted_sum(factors, [*basis(step, history), *(gap for _, gap in gaps)])
         return super()._predict(step, history)
 
 
@@ -148,7 +163,7 @@ def line_weights(step: Step, history: Sequence[Point]) -> list[float]:
 
 
 def basis(step: Step, history: Sequence[Point]) -> list[torch.Tensor]:
-    """The vectors that a plan's weights multiply, in the order of `Weights`."""
+    """The vectors that the `outputs` and `latents` of a plan's weights multiply."""
     return [*(point.output for point in history), step.latent, *(point.latent for point in history)]
 
 

@@ -34,6 +34,8 @@ class Parser(argparse.ArgumentParser):
                 settings = {"nargs": "?", "const": True, "metavar": "BOOL"}
             elif list in types:
                 settings |= {"nargs": "*" if name == "lora_path" else "+", "action": "extend"}
+                if name in ("speedup", "num_inference_steps"):
+                    settings["metavar"] = "N"
             elif dict in types:
                 settings = {"type": _json_object, "metavar": "JSON"}
             elif int in types or float in types:

@@ -93,12 +93,13 @@ def _parser(command: str) -> Parser:
     else:
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("model", ModelOptions, without=["served_model_name"])
-        parser.add_schema("sampling and speed", Request, without=[name for name in CACHE_FIELDS if name != "speedup"])
+        parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
     return parser
 
 
 def _dispatch(command: str, values: dict[str, Any]) -> None:
-    request = Request.parse(Request.pick(values))
+    ranges = TuneOptions.pick(values) if command == "tune" else {}
+    request = Request.parse(Request.pick(values) | dict.fromkeys(Request.pick(ranges)))
     model = ModelOptions.parse(ModelOptions.pick(values))
     if request.prompt_path is not None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
@@ -120,8 +121,8 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
 
         run_generate(model, request, output)
     else:
-        tuning = TuneOptions.parse(TuneOptions.pick(values))
-        if (request.speedup is None) == (tuning.min_psnr is None):
+        tuning = TuneOptions.parse(ranges)
+        if (tuning.speedup is None) == (tuning.min_psnr is None):
             raise RequestError("give one goal: either --speedup or --min-psnr")
         from impasto.cli.tune import run_tune
 

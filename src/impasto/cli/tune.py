@@ -3,6 +3,7 @@
 from rich.console import Console
 from rich.table import Table
 
+from impasto.cache.plan import PlanSet
 from impasto.cli.terminal import terminal
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import RequestError
@@ -16,24 +17,35 @@ from impasto.tune.search import Tuning, admit_goal, tune
 def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> None:
     with terminal() as screen:
         admission = open_model(model.given())
-        goal = admit_goal(admission, request.given(), options.min_psnr)
+        counts = [{"num_inference_steps": steps} for steps in dict.fromkeys(options.num_inference_steps or ())]
+        speedups = options.speedup or ()
+        goals = [admit_goal(admission, request.given() | count, speedups, options.min_psnr) for count in counts or [{}]]
         if options.report and options.report.resolve() == options.output.resolve():
             raise RequestError("is the plan's own file; give another", "report")
         for path in filter(None, (options.output, options.report)):
             check_writable(path)
         with Engine(admission) as engine:
-            tuning = tune(engine, goal, screen.progress, curve=options.report is not None)
-        tuning.plan.save(options.output)
-        screen.warn(*goal.call.warnings)
-        screen.result(f"Fitted on {tuning.fitted_on} runs, and scored on {len(tuning.held_out)} others:")
-        Console().print(_table(tuning))
-        if any(rival.score.mean_psnr > tuning.best.score.mean_psnr for rival in tuning.rivals if rival.plan is None):
-            screen.warn("simply asking for fewer steps came closer to the full run than any plan did")
-        if all(rival.plan for rival in tuning.rivals):
-            screen.warn("this request cannot simply be run with fewer steps, so that comparison is missing")
-        screen.result(f"Wrote the {tuning.best.method} plan to {options.output}. Use it with --cache-plan.")
+            tunings = tune(engine, goals, screen.progress, curve=options.report is not None)
+        plans = [tuning.plan for tuning in tunings]
+        (PlanSet(plans=plans) if len(plans) > 1 else plans[0]).save(options.output)
+        screen.warn(*dict.fromkeys(warning for goal in goals for warning in goal.call.warnings))
+        for tuning in tunings:
+            screen.result(
+                f"{tuning.title}. Fitted on {tuning.fitted_on} runs, and scored on {len(tuning.held_out)} others:"
+            )
+            Console().print(_table(tuning))
+            fewer = [rival.score.mean_psnr for rival in tuning.rivals if rival.plan is None]
+            if not fewer:
+                screen.warn("this request cannot simply be run with fewer steps, so that comparison is missing")
+            elif max(fewer) > tuning.best.score.mean_psnr:
+                screen.warn("simply asking for fewer steps came closer to the full run than any plan did")
+        if len(plans) > 1:
+            use = "Use them with --cache-plan, and pick one with --num-inference-steps and --speedup."
+            screen.result(f"Wrote {len(plans)} plans to {options.output}. {use}")
+        else:
+            screen.result(f"Wrote the {tunings[0].best.method} plan to {options.output}. Use it with --cache-plan.")
         if options.report:
-            write_text(options.report, report.render(tuning))
+            write_text(options.report, report.render(tunings))
             screen.result(f"Wrote the report to {options.report}.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from impasto.cache.block_settings import load_options_in, read_cache_file
 from impasto.cache.blocks import NO_STACK
-from impasto.cache.plan import Plan, Target
+from impasto.cache.plan import PlanSet, Target, for_speedup, load_plans, pick
 from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
@@ -42,12 +42,15 @@ class Admission:
         self.loras = LoraShelf(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
         cache = Request.parse({field: given.get(field) for field in CACHE_FIELDS})
         self._cache = self._read_cache(cache).given()
+        self._plans = self._cache.get("cache_plan")
 
     def admit(self, values: Mapping[str, Any]) -> Call:
         request = Request.parse(gather(values))
         asked = {field: value for field, value in request.given().items() if field in CACHE_FIELDS}
         if asked.items() <= self._cache.items():
             request = request.but(**self._cache)
+        elif asked.keys() == {"speedup"} and request.speedup != 1 and isinstance(self._plans, PlanSet):
+            request = request.but(cache_plan=self._plans)
         request = self._read_cache(request)
         if request.cache_dit_config not in (None, self._cache.get("cache_dit_config")):
             for option, value in load_options_in(request.cache_dit_config).items():
@@ -60,7 +63,10 @@ class Admission:
         call = resolve(self.loras.admit(request), self.checkpoint)
         if request.cache_plan is None:
             return call
-        return replace(call, warnings=call.warnings + _compare(request.cache_plan.fitted_for, self.target(call)))
+        plan = pick(request.cache_plan, request.speedup, call.request.num_inference_steps)
+        request, given = (each.but(cache_plan=plan, speedup=None) for each in (call.request, call.asked))
+        call = replace(call, request=request, asked=given)
+        return replace(call, warnings=call.warnings + _compare(plan.fitted_for, self.target(call)))
 
     def target(self, call: Call, delivered: Request | None = None) -> Target:
         """What a plan fitted on this call would be fitted for."""
@@ -88,7 +94,12 @@ class Admission:
     def _read_cache(self, request: Request) -> Request:
         """Put the contents of the cache options' files in their place, and check them against the model."""
         if request.cache_plan is not None:
-            request = request.but(cache_plan=Plan.load(request.cache_plan))
+            request = request.but(cache_plan=load_plans(request.cache_plan))
+            for_speedup(request.cache_plan, request.speedup)
+            if isinstance(request.cache_plan, PlanSet):
+                for plan in request.cache_plan.plans:
+                    self._read_cache(request.but(cache_plan=plan, speedup=None))
+                return request
             self._check_model(request.cache_plan.fitted_for)
         if request.cache_dit_config is not None:
             request = request.but(cache_dit_config=read_cache_file(request.cache_dit_config))
@@ -112,8 +123,6 @@ class Admission:
 
 def _compare(fitted: Target, asked: Target) -> list[str]:
     """Refuse another schedule, and return warnings for the rest."""
-    if (steps := fitted.num_inference_steps) != asked.num_inference_steps:
-        raise _misfit(f"num_inference_steps {steps}, not {asked.num_inference_steps}", f"ask for {steps} steps")
     for key, value in asked.scheduler_settings.items():
         # A setting that only one side knows came or went with a diffusers release.
         if (then := fitted.scheduler_settings.get(key, value)) != value:

@@ -135,7 +135,8 @@ class Seam:
 
     def _forecast_step(self, forecast: Forecast, call: SchedulerCall) -> Any:
         stream = self._streams.setdefault(self._nth(id(call.scheduler)), len(self._streams))
-        step = Step(self.index, stream, call.output, call.latent, self._real, functools.partial(self._trial, call))
+        trial, answers = functools.partial(self._trial, call), list(self._last_outputs.values())
+        step = Step(self.index, stream, call.output, call.latent, self._real, trial, answers)
         output = forecast.output(step)
         watch = self._real and not forecast.noisy
         before = call.noise_state() if watch else None

@@ -29,7 +29,7 @@ Reporter = Callable[[str, float], None]  # what is being done, and the share of 
 
 # Runs that are fitted together all hold their latents, history and sampler state on the device.
 _FIT_BYTES = 2**30
-_LATENTS_A_RUN = 16
+_LATENTS_A_RUN = 20
 _MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
 _SHOWN = 6
 _THUMBNAIL = (256, 256)

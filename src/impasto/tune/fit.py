@@ -1,5 +1,6 @@
 """Fitting a plan in closed loop: all runs advance together, and each step's weights are solved as it is reached."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Generator, Sequence
@@ -34,6 +35,7 @@ class Fit:
 
 class _Fitting(Forecast):
     depth = 3
+    reads_branches = True
 
     def __init__(self, speedup: float, bend: Bend, trajectory: Trajectory) -> None:
         super().__init__(speedup, bend)
@@ -48,9 +50,10 @@ class _Fitting(Forecast):
             wait_for(None)  # never answered: there is no need to decode
 
     def _predict(self, step: Step, history: Sequence[Point]) -> torch.Tensor:
-        vectors = basis(step, history)
-        start = line_weights(step, history) + [0.0] * (len(history) + 1)
-        return weighted_sum(wait_for(Probe(step, vectors, start, self._target(step))), vectors)
+        vectors = [*basis(step, history), *(gap for point in history for gap in point.gaps)]
+        start = line_weights(step, history) + [0.0] * (len(vectors) - len(history))
+        gaps = tuple(len(point.gaps) for point in history)
+        return weighted_sum(wait_for(Probe(step, vectors, start, self._target(step), gaps)), vectors)
 
     def _target(self, step: Step) -> torch.Tensor:
         if (step.index, step.stream) not in self._targets:
@@ -74,18 +77,24 @@ def fit(
             paused = []
             for work in works:
                 paused.append((yield from _until_paused(work, answer)))
-            places = {(p.step.index, p.step.stream, len(p.start)) if p else None for p in paused}
+            places = {(p.step.index, p.step.stream, p.gaps) if p else None for p in paused}
             if len(places) > 1:
                 raise RequestError(_UNEVEN)
             if (place := places.pop()) is None:
                 break
-            index, stream, size = place
+            index, stream, gaps = place
             answer = solve([probe for probe in paused if probe])
             rows[index] += [None] * (stream + 1 - len(rows[index]))
-            rows[index][stream] = Weights(outputs=answer[: size // 2], latents=answer[size // 2 :])
+            rows[index][stream] = _weights(answer, gaps)
             job.progress = Progress(step=index + 1, steps=steps)
     closeness = statistics.fmean(-10 * math.log10(error + 1e-12) for f in forecasts for error in f.errors.values())
     return Fit(forecasts[0].computed, rows, closeness if math.isfinite(closeness) else -math.inf)
+
+
+def _weights(answer: list[float], gaps: Sequence[int]) -> Weights:
+    values = iter(answer)
+    outputs, latents, *branches = (list(itertools.islice(values, size)) for size in (len(gaps), len(gaps) + 1, *gaps))
+    return Weights(outputs=outputs, latents=latents, branches=branches if any(gaps) else [])
 
 
 def _until_paused(work: Generator[Any, Any, Any], answer: Any) -> Work[Probe | None]:

@@ -29,9 +29,17 @@ def cells(candidate: Candidate) -> list[str]:
     return [candidate.method, *speeds, *(f"{value:.1f} dB" for value in (score.mean_psnr, score.worst_psnr))]
 
 
-def render(tuning: Tuning) -> str:
+def render(tunings: Sequence[Tuning]) -> str:
+    title = escape(f"Plans for {tunings[0].plan.fitted_for.model}")
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>
+<h1>{title}</h1>
+{"".join(map(_section, tunings))}</html>
+"""
+
+
+def _section(tuning: Tuning) -> str:
     plan, shown = tuning.plan, [tuning.best, *tuning.rivals]
-    title = escape(f"A plan for {plan.fitted_for.model}")
     pictures = [
         [
             escape(f"{request.prompt or ''} (seed {request.seed})"),
@@ -40,20 +48,17 @@ def render(tuning: Tuning) -> str:
         ]
         for row, (request, full) in enumerate(zip(tuning.held_out, tuning.thumbnails, strict=False))
     ]
-    side_by_side = "<h2>Side by side</h2>" + _table(["Prompt", "full run", *(c.method for c in shown)], pictures)
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>
-<h1>{title}</h1>
+    side_by_side = "<h3>Side by side</h3>" + _table(["Prompt", "full run", *(c.method for c in shown)], pictures)
+    return f"""<h2>{tuning.title}</h2>
 <p>The {tuning.best.method} plan was kept. It runs the whole denoiser at {len(plan.computed)} of {plan.steps} steps:
 {", ".join(map(str, plan.computed))}. Weights were fitted on {tuning.fitted_on} runs.
 Every figure here is from {len(tuning.held_out)} other runs, against the same runs in full.</p>
 {_table(COLUMNS, [cells(candidate) for candidate in shown])}
-<h2>Fidelity against work</h2>
+<h3>Fidelity against work</h3>
 <figure><img alt="Mean PSNR against the cut in denoiser work" src="{_curve(tuning)}"></figure>
 {side_by_side if pictures else ""}
-<h2>Every cut tried</h2>
+<h3>Every cut tried</h3>
 {_table(COLUMNS, [cells(candidate) for candidate in tuning.curve])}
-</html>
 """
 
 

@@ -2,8 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ _FINALISTS = 2
 @dataclass(frozen=True)
 class Goal:
     call: Call
-    speedup: float | None
+    speedups: Sequence[float]  # empty if there is a floor
     min_psnr: float | None
 
 
@@ -43,20 +43,27 @@ class Tuning:
     thumbnails: list[Image.Image]  # of the full runs
 
     @property
+    def title(self) -> str:
+        steps, speedup = self.plan.fitted_for.num_inference_steps or self.plan.steps, self.plan.speedup
+        return f"{steps} steps" + (f" at {speedup:g}x" if speedup else "")
+
+    @property
     def plan(self) -> Plan:
         assert self.best.plan is not None
         return self.best.plan
 
 
-def admit_goal(admission: Admission, values: Mapping[str, Any], min_psnr: float | None) -> Goal:
-    """Check a tuning's request, which needs no weights."""
+def admit_goal(
+    admission: Admission, values: Mapping[str, Any], speedups: Sequence[float], min_psnr: float | None
+) -> Goal:
+    """Check the tuning of one step count, which needs no weights."""
     request = Request.parse(values)
-    if (request.speedup is None) == (min_psnr is None):
+    if bool(speedups) == (min_psnr is not None):
         raise RequestError("give one goal: either speedup or min_psnr")
-    if request.speedup == 1:
+    if 1 in speedups:
         raise RequestError("must be above 1 for there to be anything to tune", "speedup")
     for field in CACHE_FIELDS:
-        if field != "speedup" and getattr(request, field) is not None:
+        if getattr(request, field) is not None:
             raise RequestError("is for tuning to choose; drop it", field)
     defaults = {"seed": 0}
     if request.prompt is None and request.prompt_path is None:
@@ -64,30 +71,49 @@ def admit_goal(admission: Admission, values: Mapping[str, Any], min_psnr: float 
     call = admission.admit(defaults | request.given() | {"speedup": 1})
     check_savable(call.request)
     split(call.request)
-    return Goal(call, request.speedup, min_psnr)
+    return Goal(call, list(dict.fromkeys(speedups)), min_psnr)
 
 
-def tune(engine: Engine, goal: Goal, report: Reporter = lambda label, done: None, curve: bool = False) -> Tuning:
-    """With `curve`, also measure a few other cuts."""
+def tune(
+    engine: Engine, goals: Sequence[Goal], report: Reporter = lambda label, done: None, curve: bool = False
+) -> list[Tuning]:
+    """One for each speed of each goal, in their order. With `curve`, also measure a few other cuts."""
     with tempfile.TemporaryDirectory(prefix="impasto-tune-") as scratch:
-        bench = Bench(engine, goal.call, Path(scratch), report)
-        most = bench.steps / MIN_COMPUTED
-        if bench.steps < MIN_STEPS or (goal.speedup or 1) > most:
-            cure = "use it as it is" if bench.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"
-            raise RequestError(f"a run of {bench.steps} steps is too short to gain that from a plan; {cure}")
-        bench.run_references()
-        search = _Search(bench)
-        count = search.for_speedup(goal.speedup) if goal.speedup else search.for_floor(goal.min_psnr or 0)
+        # Each makes one run first, so that a goal out of reach is refused before the long work begins.
+        benches = [_bench_for(engine, goal, Path(scratch), report) for goal in goals]
+        return [tuning for goal in goals for tuning in _tune(benches.pop(0), goal, curve)]
+
+
+def _bench_for(engine: Engine, goal: Goal, scratch: Path, report: Reporter) -> Bench:
+    bench = Bench(engine, goal.call, scratch, report)
+    most = bench.steps / MIN_COMPUTED
+    if bench.steps < MIN_STEPS or max(goal.speedups, default=1) > most:
+        cure = "use it as it is" if bench.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"
+        raise RequestError(f"a run of {bench.steps} steps is too short to gain that from a plan; {cure}")
+    return bench
+
+
+def _tune(bench: Bench, goal: Goal, curve: bool) -> list[Tuning]:
+    """The speeds share the full runs, and every fit and score."""
+    bench.run_references()
+    search = _Search(bench)
+    tunings = []
+    for speedup in goal.speedups or [0]:
+        count = search.for_speedup(speedup) if speedup else search.for_floor(goal.min_psnr or 0)
         search.block_cache(count)
+        search.baseline(count)
         best = search.best(count)
-        if curve:
-            for factor in (0.7, 1.4, 2):
-                search.even(min(max(round(count * factor), MIN_COMPUTED), bench.steps - 1))
-        for tried in list(search.scored) if curve else [count]:
-            search.baseline(tried)
+        assert best.plan is not None
+        best = replace(best, plan=best.plan.model_copy(update={"speedup": speedup or None}))
         rivals = [c for c in search.leaders(count) if c.method != best.method]
-        points = [c for tried in sorted(search.scored) for c in search.leaders(tried)]
-        return Tuning(best, rivals, points, len(bench.trajectories), bench.held_out, bench.thumbnails)
+        tunings.append(Tuning(best, rivals, [], len(bench.trajectories), bench.held_out, bench.thumbnails))
+    if curve:
+        for factor in (0.7, 1.4, 2) if len(tunings) == 1 else ():
+            search.even(min(max(round(count * factor), MIN_COMPUTED), bench.steps - 1))
+        for tried in search.scored:
+            search.baseline(tried)
+    points = [c for tried in sorted(search.scored) for c in search.leaders(tried)]
+    return [replace(tuning, curve=points) for tuning in tunings]
 
 
 class _Search:
@@ -167,7 +193,8 @@ class _Search:
             self._keep(count, candidate if candidate and candidate.score.cut >= cut - 1e-6 else None)
 
     def baseline(self, count: int) -> None:
-        self._keep(count, self._bench.score_fewer_steps(self._bench.steps / count))
+        if all(candidate.plan for candidate in self.scored[count]):
+            self._keep(count, self._bench.score_fewer_steps(self._bench.steps / count))
 
     def best(self, count: int) -> Candidate:
         return max(self._plans(count), key=lambda candidate: candidate.score.mean_psnr)

@@ -25,6 +25,7 @@ class Probe:
     vectors: list[torch.Tensor]
     start: list[float]  # the unfitted weights
     target: torch.Tensor
+    gaps: tuple[int, ...]  # how many of the last vectors belong to each real output
 
     def sketch(self, tensor: torch.Tensor) -> torch.Tensor:
         return sketch(tensor, len(self.target)).double()

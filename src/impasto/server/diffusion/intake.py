@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from impasto.cache.plan import Plan
+from impasto.cache.plan import Plan, PlanSet, for_speedup, load_plans, plans_in
 from impasto.engine.admission import Admission
 from impasto.errors import RequestError, suggestion
 from impasto.media.formats import Kind
@@ -35,7 +35,8 @@ class Intake:
         self._signature = signature_of(self._checkpoint.pipeline_class)
         self._limits = limits
         self._accelerated = any(options.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
-        self._default_plan = Plan.load(options["cache_plan"]) if "cache_plan" in options else None
+        self._default_plans = load_plans(options["cache_plan"]) if "cache_plan" in options else None
+        self._default_plan = self._default_plans and for_speedup(self._default_plans, options.get("speedup"))[0]
         self._plans = {name: None if file == EXACT else self._read_plan(name, file) for name, file in plans.items()}
         names, scales = options.get("lora_nickname", []), options.get("lora_scale", [1.0])
         self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
@@ -70,17 +71,20 @@ class Intake:
         check_limits(call.request, self._limits)
         return replace(call, warnings=[*call.warnings, *warnings])
 
-    def _read_plan(self, name: str, file: str) -> Plan:
+    def _read_plan(self, name: str, file: str) -> Plan | PlanSet:
         try:
-            plan = Plan.load(file)
+            plan = load_plans(file)
             Admission(self._checkpoint, {"cache_plan": plan})  # which refuses a plan for other weights
         except RequestError as error:
             raise RequestError(f"{name}: {error.reason}", "plan") from error
         return plan
 
     def _choose_plan(self, values: Data, quality: str) -> None:
+        plan: Plan | PlanSet | None
         if quality == AUTO:
             plan = None if values.keys() & CACHE_FIELDS else self._default_plan
+            if isinstance(self._default_plans, PlanSet) and values.get("speedup") not in (None, 1):
+                plan = for_speedup(self._default_plans, values["speedup"])[0]
         elif quality == EXACT or quality in self._plans:
             plan = self._plans.get(quality)
             values |= {"cache_plan": plan} if plan else {"cache_backend": "none"}
@@ -88,7 +92,7 @@ class Intake:
             choices = ", ".join([AUTO, EXACT, *self._plans])
             raise RequestError(f"this server has no plan named {quality!r}; choose from {choices}", "quality")
         if plan and _SCHEDULES.isdisjoint([*values, *values.get("diffusers_kwargs", {})]):
-            values["num_inference_steps"] = plan.fitted_for.num_inference_steps
+            values["num_inference_steps"] = plans_in(plan)[0].fitted_for.num_inference_steps
 
     def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
         for name in (lora["name"] for lora in chosen):
@@ -107,7 +111,8 @@ class Intake:
         return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
 
 
-def _summary(plan: Plan | None) -> Data:
-    if plan is None:
+def _summary(source: Plan | PlanSet | None) -> Data:
+    if source is None:
         return {"exact": True, "steps": None, "score": None}
+    plan = plans_in(source)[0]
     return {"exact": False, "steps": plan.fitted_for.num_inference_steps, "score": plan.score and plan.score.given()}
