@@ -1,7 +1,5 @@
 """Compiling. One test builds real kernels (`make test-slow`); the others trace, and run the graphs as they are."""
 
-import functools
-
 import pytest
 import torch
 
@@ -32,7 +30,7 @@ def graphs(monkeypatch):
         return run
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr("impasto.speed.compiler.build", backend)
     return counts
 
 

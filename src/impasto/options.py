@@ -43,8 +43,8 @@ class ModelOptions(Schema):
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
     upsampler_path: str | None = Field(None, min_length=1, description="a latent upsampler, for LTX-2 in two stages")
-    quantization: Literal["int8", "fp8", "bnb-8bit", "bnb-4bit"] | None = Field(
-        None, description="store the denoiser's weights in fewer bits"
+    quantization: Literal["int8", "fp8", "fp8-matmul", "bnb-8bit", "bnb-4bit"] | None = Field(
+        None, description="store the denoiser's weights in fewer bits; fp8-matmul also multiplies in them"
     )
     transformer_weights_path: list[str] | None = Field(
         None, min_length=1, description="a .safetensors or .gguf file for each denoiser, in place of its own weights"

@@ -55,8 +55,13 @@ def open_model(options: Mapping[str, Any]) -> Admission:
 class Engine:
     """A loaded model and the loop that runs it. Any number of threads may share one."""
 
-    def __init__(self, admission: Admission, part: Part | None = None) -> None:
-        """An engine with one `part` of the weights runs requests from tapes, and cannot warm up alone."""
+    def __init__(
+        self, admission: Admission, part: Part | None = None, components: Mapping[str, Any] | None = None
+    ) -> None:
+        """An engine with one `part` of the weights runs requests from tapes, and cannot warm up alone.
+
+        `components` are modules that are in memory already, and take the place of the checkpoint's.
+        """
         self.admission = admission
         warmup = None if part else warmup_call(admission)
         options = admission.checkpoint.options
@@ -70,7 +75,8 @@ class Engine:
         self._awake = True
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            self._model = self._on_device(lambda: Model(admission.checkpoint, admission.loras.close(), part))
+            loras = admission.loras.close()
+            self._model = self._on_device(lambda: Model(admission.checkpoint, loras, part, components or {}))
             if part:
                 tap(self._model, part)
             if warmup:

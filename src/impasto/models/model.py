@@ -1,13 +1,13 @@
 """A loaded pipeline on its device."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from impasto.errors import ModelError, RequestError
-from impasto.models import demo
+from impasto.models import demo, fp8
 from impasto.models.adapters import Adapters
 from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
 from impasto.models.checkpoint import Checkpoint
@@ -35,14 +35,16 @@ def check_options(checkpoint: Checkpoint) -> None:
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, loras: Sequence[Lora] = (), part: Part | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, loras: Sequence[Lora], part: Part | None, components: Mapping[str, Any]
+    ) -> None:
         """With a `part`, the other parts' components have shapes and no weights."""
         options = checkpoint.options
         self.checkpoint = checkpoint
         self.device = choose_device(options.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        vaes = vae_names(checkpoint)
+        vaes, denoises = vae_names(checkpoint), part in (None, "denoise")
         with checkpoint.loading():
             self.precision = options.dit_precision or self._default_precision()
             self.vae_precision = options.vae_precision or checkpoint.family.vae_precision or self.precision
@@ -53,12 +55,15 @@ class Model:
                 dtype={"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision]),
                 variant=options.variant,
                 trust_remote_code=options.trust_remote_code,
-                **(load_denoisers(checkpoint, DTYPES[self.precision]) if part in (None, "denoise") else {}),
+                **(components or (load_denoisers(checkpoint, DTYPES[self.precision]) if denoises else {})),
                 **(unloaded(checkpoint, part, DTYPES[self.precision], self.device) if part else {}),
             )
             parts = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
             modules = self.modules = {name: m for name, m in parts.items() if isinstance(m, torch.nn.Module)}
             held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
+            for name, module in held.items():
+                if options.quantization == fp8.METHOD and role_of(name, type(module)) == "denoiser":
+                    fp8.quantize(name, module, self.device)
             offload = self._place(held)
             if part:
                 keep_part(modules, part, self.device)
@@ -77,7 +82,7 @@ class Model:
         self.upsampler = load_upsampler(path, DTYPES[self.precision], self.device) if path else None
         self.adapters = Adapters(self.pipeline, modules, offload, self.device)
         self.adapters.preload(loras, options.compiling_option)
-        for denoiser in self.denoisers if part in (None, "denoise") else ():
+        for denoiser in self.denoisers if denoises else ():
             if backend:
                 set_attention(denoiser, backend)
             if options.enable_torch_compile and options.performance_mode != "speed":

@@ -11,11 +11,18 @@ import huggingface_hub as hub
 import torch
 
 from impasto.errors import ModelError, RequestError, one_line
+from impasto.models import fp8
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import parts_for
 
 _FILES = "transformer_weights_path"
-_PACKAGES = {"int8": "torchao", "fp8": "torchao", "bnb-8bit": "bitsandbytes", "bnb-4bit": "bitsandbytes"}
+_PACKAGES = {
+    "int8": "torchao",
+    "fp8": "torchao",
+    fp8.METHOD: "torchao",
+    "bnb-8bit": "bitsandbytes",
+    "bnb-4bit": "bitsandbytes",
+}
 
 
 def check_weights(checkpoint: Checkpoint, device: torch.device) -> None:
@@ -42,7 +49,7 @@ def load_denoisers(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]
     if sources := options.transformer_weights_path:
         pairs = zip(parts_for(checkpoint, "denoiser").items(), sources, strict=True)
         return {name: _from_file(checkpoint, name, found, source, dtype) for (name, found), source in pairs}
-    if not options.quantization:
+    if not options.quantization or options.quantization == fp8.METHOD:  # which is applied to the loaded pipeline
         return {}
     return {
         name: found.from_pretrained(
@@ -80,6 +87,8 @@ def _check_quantization(checkpoint: Checkpoint, method: str, denoisers: dict[str
     for name in denoisers:
         if "quantization_config" in checkpoint.config_of(name):
             raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", "quantization")
+    if method == fp8.METHOD:
+        fp8.check(checkpoint, device)
     if _PACKAGES[method] == "bitsandbytes":
         if options.dit_cpu_offload or options.dit_layerwise_offload:
             raise RequestError(f"{method} weights cannot be offloaded; use int8 or fp8", "quantization")
@@ -119,7 +128,7 @@ def _from_file(checkpoint: Checkpoint, name: str, found: Any, source: str, dtype
     except Exception as error:
         cure = f"give a file of weights for this model's {found.__name__}"
         raise ModelError(f"cannot load {source} as the {name} ({one_line(error, 200)}); {cure}") from error
-    if method := checkpoint.options.quantization:
+    if (method := checkpoint.options.quantization) and method != fp8.METHOD:
         # Given a quantizer, the single-file loader takes the file for quantized already and changes nothing.
         from torchao.quantization import quantize_
 

@@ -1,0 +1,227 @@
+"""How fast a large model's steps run, beside stock diffusers and cache-dit. The weights are random: nothing downloads.
+
+    python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds 3] [--only NAME ...]
+
+flux is FLUX.1 (12B) at 1024 x 1024, and needs 80 GB. wan is Wan 2.1 (1.3B) at 832 x 480 x 81, left undecoded. wide has
+FLUX's blocks 1,024 wide, for a CPU. The contenders take turns. The error is the last latent's, relative to stock's.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+
+import diffusers
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from contenders import setting
+from large_models import PROMPT, RECIPES
+
+STOCK = "stock diffusers"
+BLOCK_CACHE = dict(Fn_compute_blocks=1, residual_diff_threshold=0.24, max_warmup_steps=4, max_continuous_cached_steps=3)
+SPEED = dict(performance_mode="speed")
+
+for library in (diffusers, transformers):
+    library.utils.logging.disable_progress_bar()
+    library.utils.logging.set_verbosity_error()
+
+
+class Site:
+    """A process. Its contenders share one copy of the denoiser's weights."""
+
+    def __init__(self, recipe, folder, device):
+        self.recipe, self.folder, self.device = recipe, folder, device
+        self.dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        self.weights = recipe.denoiser_on(device, self.dtype)
+        self._engines = {}
+
+    def stock(self, compile=None, cache=False):
+        denoiser = self.recipe.twin(self.weights)
+        kind = type(self.recipe.pipeline, (getattr(diffusers, self.recipe.pipeline),), {})  # cache-dit patches it
+        dtypes = {"default": self.dtype} | ({"vae": torch.float32} if "num_frames" in self.recipe.call else {})
+        pipe = kind.from_pretrained(self.folder, transformer=denoiser, dtype=dtypes).to(self.device)
+        pipe.set_progress_bar_config(disable=True)
+        if cache:
+            import cache_dit
+
+            separate = "num_frames" in self.recipe.call
+            cache_dit.enable_cache(
+                pipe, cache_config=cache_dit.DBCacheConfig(enable_separate_cfg=separate, **BLOCK_CACHE)
+            )
+        if compile == "whole":
+            denoiser.compile(dynamic=False)
+        elif compile:
+            denoiser.compile_repeated_blocks(dynamic=False)
+        return lambda **call: pipe(PROMPT, generator=torch.Generator().manual_seed(1), **call)
+
+    def impasto(self, request=None, **options):
+        from impasto.engine.engine import Engine, open_model
+
+        if (key := str(options)) not in self._engines:
+            warmup = self._request(self.recipe.call | {"num_inference_steps": 2})
+            precision = "bf16" if self.device == "cuda" else "fp32"
+            common = dict(device=self.device, dit_precision=precision, batching_max_size=2, embedding_cache_mb=0)
+            admission = open_model(dict(model_path=self.folder, warmup_request=warmup, **common, **options))
+            # The speed mode rearranges or quantizes the weights, so it has a site to itself.
+            denoiser = self.weights if options else self.recipe.twin(self.weights)
+            self._engines[key] = Engine(admission, components={"transformer": denoiser})
+            for race in self._engines[key].stats()["speed"]:
+                print(f"{options}: {race}", flush=True)
+        return lambda **call: self._engines[key].generate(PROMPT, seed=1, **self._request(call), **request or {})
+
+    def _request(self, call):
+        extra = {key: call[key] for key in ("output_type", "callback_on_step_end") if key in call}
+        return {key: call[key] for key in call.keys() - extra} | {"diffusers_kwargs": extra}
+
+
+# Each contender's site, and how that makes it.
+CONTENDERS = {
+    STOCK: (0, "stock", {}),
+    "stock, blocks compiled": (0, "stock", dict(compile="blocks")),
+    "stock, compiled whole": (0, "stock", dict(compile="whole")),
+    "Impasto": (0, "impasto", {}),
+    "Impasto, speed mode": (1, "impasto", SPEED),
+    "Impasto, speed mode, FP8 products": (2, "impasto", SPEED | dict(quantization="fp8-matmul")),
+    "cache-dit": (0, "stock", dict(cache=True)),
+    "cache-dit, blocks compiled": (0, "stock", dict(cache=True, compile="blocks")),
+    "Impasto, speed mode, block cache": (1, "impasto", SPEED | dict(request=dict(cache_config=BLOCK_CACHE))),
+}
+
+
+def measure(run, call, device):
+    marks, last = [], {}
+
+    def on_step(pipe, index, timestep, tensors):
+        marks.append(torch.cuda.Event(enable_timing=True) if device == "cuda" else time.perf_counter())
+        if device == "cuda":
+            marks[-1].record()
+        last.update(tensors)
+        return {}
+
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    run(**call, callback_on_step_end=on_step)
+    latent = last["latents"].float().cpu()
+    seconds = time.perf_counter() - start
+    if device == "cuda":
+        span, peak = marks[0].elapsed_time(marks[-1]), torch.cuda.max_memory_reserved()
+        torch.cuda.empty_cache()
+    else:
+        span, peak = (marks[-1] - marks[0]) * 1000, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return dict(step=span / (len(marks) - 1), seconds=seconds, peak=peak / 2**30, latent=latent.numpy())
+
+
+def serve(pipe, built, names, recipe, folder, device):
+    os.environ.update(CACHE_DIT_LOG_LEVEL="error", TQDM_DISABLE="1")
+    site, runs = Site(recipe, folder, device), {}
+    if "FP8" in names[0]:  # three copies in bfloat16 would leave no room to run
+        site.weights.cpu()
+        torch.cuda.empty_cache()
+    if built:
+        built.wait()
+    for name in names:
+        start, (_, maker, arguments) = time.perf_counter(), CONTENDERS[name]
+        runs[name] = functools.partial(measure, getattr(site, maker)(**arguments), device=device)
+        runs[name](recipe.call | {"num_inference_steps": 6 if "cache" in name else 2})
+        print(f"{name}: ready in {time.perf_counter() - start:.0f} s", flush=True)
+    pipe.send(None)
+    while name := pipe.recv():
+        pipe.send(runs[name](recipe.call) if name in runs else matrix_rate(site))
+
+
+def matrix_rate(site):
+    """Operations a second in square products, kept up for as long as a request takes, since a hot GPU slows down."""
+    size = 8192 if site.device == "cuda" else 2048
+    a, b = torch.randn(2, size, size, device=site.device, dtype=site.dtype)
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < 2:
+        count += len([a @ b for _ in range(3)])
+        float((a[0] @ b[0]).item())
+    return 2 * size**3 * count / (time.perf_counter() - start)
+
+
+def operations_in_a_step(recipe, folder):
+    """Of its matrix products and attention, counted on tensors that have no values."""
+    real, counter = recipe.denoiser_on("meta", torch.float32), FlopCounterMode(display=False)
+    forward = real.forward
+
+    def counted(**arguments):
+        with counter:
+            output = forward(**{k: v.to("meta") if torch.is_tensor(v) else v for k, v in arguments.items()})
+        return (torch.zeros(output[0].shape),)
+
+    real.forward = counted
+    pipe = getattr(diffusers, recipe.pipeline).from_pretrained(folder, transformer=real)
+    pipe.__class__ = type(recipe.pipeline, (type(pipe),), {"_execution_device": torch.device("cpu")})
+    pipe.set_progress_bar_config(disable=True)
+    pipe(PROMPT, **recipe.call | {"num_inference_steps": 2, "output_type": "latent"})
+    return counter.get_total_flops() / 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=RECIPES)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="contenders besides stock")
+    options = parser.parse_args()
+    recipe, context = RECIPES[options.model], multiprocessing.get_context("spawn")
+    names = [name for name in CONTENDERS if name in (STOCK, *(options.only or CONTENDERS))]
+    names = [name for name in names if "FP8" not in name or options.device == "cuda"]
+    pipes, found, rates = {}, {name: [] for name in names}, []
+
+    def ask(site, question):
+        pipes[site].send(question)
+        return pipes[site].recv()
+
+    with tempfile.TemporaryDirectory() as folder:
+        recipe.save_all_but_weights(folder)
+        sites = dict.fromkeys(CONTENDERS[name][0] for name in names)
+        built = context.Barrier(len(sites)) if options.device == "cuda" else None
+        for site in sites:
+            pipes[site], theirs = context.Pipe()
+            own = [name for name in names if CONTENDERS[name][0] == site]
+            context.Process(
+                target=serve, args=(theirs, built, own, recipe, folder, options.device), daemon=True
+            ).start()
+            theirs.close()
+            if options.device == "cpu":  # or one's compiling would upset what another measures in its warm-up
+                pipes[site].poll(None)
+        operations = operations_in_a_step(recipe, folder)
+        for pipe in pipes.values():
+            pipe.recv()
+        for _ in range(options.rounds):
+            for name in names:
+                found[name].append(ask(CONTENDERS[name][0], name))
+            rates.append(ask(0, "matrix rate"))
+        for pipe in pipes.values():
+            pipe.send(None)
+    report(found, operations, statistics.median(rates), options.device)
+
+
+def report(found, operations, rate, device):
+    card = f"{torch.cuda.get_device_name()}; " if device == "cuda" else ""
+    print(f"\n{card}{setting(device)}")
+    print(f"A step is {operations / 1e12:.3g} TFLOP, and products run at {rate / 1e12:.3g} TFLOP/s\n")
+    print("| Method | A step | Speed (range of rounds) | Share of the matrix rate | A request | Peak memory | Error |")
+    print("|---|---|---|---|---|---|---|")
+    expected = torch.tensor(found[STOCK][0]["latent"])
+    for name, runs in found.items():
+        step, seconds = (statistics.median(run[key] for run in runs) for key in ("step", "seconds"))
+        ratios = [theirs["step"] / ours["step"] for ours, theirs in zip(runs, found[STOCK], strict=True)]
+        speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        share = "" if "cache" in name else f"{operations / rate / step * 1000:.0%}"
+        error = (torch.tensor(runs[-1]["latent"]) - expected).norm() / expected.norm()
+        peak = max(run["peak"] for run in runs)
+        print(f"| {name} | {step:.1f} ms | {speed} | {share} | {seconds:.2f} s | {peak:.1f} GiB | {error:.1e} |")
+
+
+if __name__ == "__main__":
+    main()
