@@ -36,8 +36,16 @@ def stock(model, device, cache=None):
         )
 
     def run(seed, **call):
-        output = pipe(generator=torch.Generator().manual_seed(seed), **call)
-        return (output.frames[0] * 255).round().astype(np.uint8) if "frames" in output else output.images[0]
+        """A list of seeds, with a list of prompts, makes a batch."""
+        many = isinstance(seed, list)
+        generator = [torch.Generator().manual_seed(each) for each in seed] if many else torch.Generator().manual_seed(seed)
+        if many and "prompt" not in call:
+            call["batch_size"] = len(seed)
+        if many and "negative_prompt" in call:
+            call["negative_prompt"] = [call["negative_prompt"]] * len(seed)
+        output = pipe(generator=generator, **call)
+        made = (output.frames * 255).round().astype(np.uint8) if "frames" in output else output.images
+        return made if many else made[0]
 
     return run
 
@@ -47,9 +55,13 @@ def impasto(model, device, options=None):
 
     engine = Engine.from_pretrained(model, device=device, dit_precision="fp32", **options or {})
 
-    def run(**call):
-        result = engine.generate(**call)
-        return (result.frames or result.images)[0]
+    def run(seed, **call):
+        many = isinstance(seed, list)  # which count up by one, as a request's do
+        if many and "prompt" not in call:
+            call["num_outputs_per_prompt"] = len(seed)
+        result = engine.generate(seed=seed[0] if many else seed, **call)
+        made = result.frames or result.images
+        return made if many else made[0]
 
     return run
 

@@ -32,7 +32,8 @@ CLIPS = str(Path(__file__).parent / "clips-wan")
 CLIPS_CALL = dict(height=32, width=32, num_frames=9, max_sequence_length=8, num_inference_steps=50, guidance_scale=3.0)
 FIRST_SEED = 10_000  # tuning counts from 0
 STOCK = "stock diffusers"
-AGREEMENT_DB = 0.2  # thread counts change the rounding
+BATCH = 8  # of samples that are not timed
+AGREEMENT_DB = 0.2  # batches and thread counts change the rounding
 
 
 def dbcache(warmup, threshold, in_a_row, **more):
@@ -91,8 +92,9 @@ class Case:
     speed_mode: bool = False
 
     def sample(self, number):
-        prompt = self.prompts[number]
-        return self.call | dict(seed=FIRST_SEED + number) | (dict(prompt=prompt) if prompt else {})
+        """The call for a number, or for a slice of them."""
+        seeds = list(range(FIRST_SEED, FIRST_SEED + len(self.prompts)))
+        return self.call | dict(seed=seeds[number]) | (dict(prompt=self.prompts[number]) if self.prompts[0] else {})
 
 
 def case_named(name, samples, folder):
@@ -163,11 +165,18 @@ class Runner:
             self._contenders[key] = Contender(method.factory, self.case.model, self.device, method.loading)
         return self._contenders[key](**self.case.sample(number) | method.options)
 
-    def reference(self, number):
-        path = self.folder / f"stock-{self._key(self.stock, number)}.npy"
-        if not path.exists():
-            np.save(path, self.run(self.stock, number)["pixels"])
-        return np.load(path)
+    def batch(self, method, part):
+        if method.family == "cache-dit":  # it decides for a batch as a whole
+            return [self.run(method, number)["pixels"] for number in range(len(self.case.prompts))[part]]
+        return self.run(method, part)["pixels"]
+
+    def references(self, part):
+        numbers = range(len(self.case.prompts))[part]
+        paths = [self.folder / f"stock-{self._key(self.stock, number)}.npy" for number in numbers]
+        if not all(path.exists() for path in paths):
+            for path, pixels in zip(paths, self.batch(self.stock, part), strict=True):
+                np.save(path, pixels)
+        return map(np.load, paths)
 
     def scores(self, method, timed, timed_stock):
         keys = [self._key(method, number) for number in range(len(self.case.prompts))]
@@ -175,10 +184,10 @@ class Runner:
         if any(abs(self._scores.get(key, score) - score) > AGREEMENT_DB for key, score in fresh.items()):
             print(f"{method.name}: its kept scores no longer hold", file=sys.stderr)
             self._scores = {key: score for key, score in self._scores.items() if key not in keys}
-        self._scores |= fresh
-        for number, key in enumerate(keys):
-            if key not in self._scores:
-                self._scores[key] = psnr(self.run(method, number)["pixels"], self.reference(number))
+        for part in (slice(start, start + BATCH) for start in range(0, len(keys), BATCH)):
+            if not self._scores.keys() >= set(keys[part]):
+                found = map(psnr, self.batch(method, part), self.references(part))
+                self._scores |= dict(zip(keys[part], found, strict=True))
         self._file.write_text(json.dumps(self._scores))
         return [self._scores[key] for key in keys]
 

@@ -100,9 +100,11 @@ def test_each_guidance_branch_but_the_last_is_weighted(family, guidance, gaps, e
         assert [np.count_nonzero(own) for own in weights.branches] == ([gaps] * 2 if gaps else [])
 
 
-def test_a_plan_is_the_sum_that_its_file_states(plan, demo, folder):
+def test_a_plan_is_the_sum_that_its_file_states(demo, folder, tmp_path):
     """The oracle: the stock pipeline, with the documented sum put into its scheduler."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)
+    bench, plan = bench_for(demo, tmp_path, prompt=PROMPTS[:2], num_inference_steps=8), tmp_path / "plan.json"
+    bench.score_plan(bench.fit(4, EVEN), weighted=True).plan.save(plan)
     data, answers, history, step = json.loads(plan.read_text()), [], [], pipe.scheduler.step
     pipe.transformer.register_forward_hook(lambda module, args, output: answers.append(output[0]))
 
@@ -112,15 +114,14 @@ def test_a_plan_is_the_sum_that_its_file_states(plan, demo, folder):
             history.insert(0, (output, latent, answers[-2] - output))
         (weights,) = data["weights"][index]
         total = weights["latents"][0] * latent
-        for a, b, (c,), then in zip(
-            weights["outputs"], weights["latents"][1:], weights["branches"], history, strict=False
-        ):
+        terms = zip(weights["outputs"], weights["latents"][1:], weights["branches"], history, strict=False)
+        for a, b, (c,), then in terms:
             total += a * then[0] + b * then[1] + c * then[2]
         return step(total, timestep, latent, **more)
 
     pipe.scheduler.step = planned
-    expected = stock(pipe, 1, prompt=PROMPT, **STANDARD_CALL | STEPS)[0]
-    assert psnr(demo.generate(prompt=PROMPT, seed=1, cache_plan=plan, **STEPS).images[0], expected) > 65
+    call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=8)
+    assert psnr(demo.generate(seed=1, cache_plan=plan, **call).images[0], stock(pipe, 1, **call)[0]) > 65
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +157,7 @@ def test_the_stated_score_is_true_against_stock(plan, demo, folder):
 
 
 def test_a_plan_beats_no_fitting_and_fewer_steps_on_unseen_prompts(plan, demo):
-    call = dict(prompt=PROMPTS[16:22], seed=100, **STEPS)
+    call = dict(prompt=PROMPTS[16:28], seed=100, **STEPS)
     full = demo.generate(**call).images
 
     def fidelity(**options):

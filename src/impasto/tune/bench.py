@@ -3,7 +3,8 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ Reporter = Callable[[str, float], None]  # what is being done, and the share of 
 _FIT_BYTES = 2**30
 _LATENTS_A_RUN = 20
 _MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
+_MAX_TOGETHER = 16
+_TIMED = 3  # runs that have the device to themselves; the rest share batches
 _SHOWN = 6
 _THUMBNAIL = (256, 256)
 
@@ -68,7 +71,9 @@ class Bench:
         self._scratch = scratch
         self._report = report
         self._to_fit, self.held_out = split(call.request)
-        self.trajectories = [self._record(0, len(self._to_fit))]
+        self._room = 1  # how many runs' latents fit on the device together
+        self.trajectories = self._record(self._to_fit[:1])
+        self._room = max(1, _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values))
         self.steps = self.trajectories[0].steps
         self.thumbnails: list[Image.Image] = []
         self._delivered = call.request
@@ -76,13 +81,12 @@ class Bench:
         self._always_run: float | None = None  # the share of a cached call's blocks
 
     def run_references(self) -> None:
-        room = _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values)
-        count = min(len(self._to_fit), max(_MIN_FIT_RUNS, room), _MAX_FIT_RUNS)
-        self.trajectories += [self._record(number, count) for number in range(1, count)]
-        for number, request in enumerate(self.held_out):
-            result = self._generate("Full runs to score against", number, replace(self.call, request=request))
+        count = min(max(_MIN_FIT_RUNS, self._room), _MAX_FIT_RUNS)
+        self.trajectories += self._record(self._to_fit[1:count])
+        calls = [replace(self.call, request=request) for request in self.held_out]
+        for number, result in enumerate(self._generate("Full runs to score against", calls)):
             self._full_work += _work(result)
-            self._full_ms += result.metrics["total_duration_ms"]
+            self._full_ms += result.metrics["total_duration_ms"] if number < _TIMED else 0
             self._delivered = result.request
             found = tracks(result)
             self.thumbnails += _thumbnail(number, found)
@@ -90,8 +94,8 @@ class Bench:
                 with atomic(self._scratch / f"{number}-{name}.npy") as path, path.open("wb") as file:
                     np.save(file, values)
 
-    def fit(self, count: int, bend: Bend) -> Fit:
-        work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend)
+    def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
+        work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
         job: Job[Fit] = self._engine.submit_work(work)
         return self._await(job, f"Fitting {count} of {self.steps} steps")
 
@@ -108,7 +112,8 @@ class Bench:
             if self._always_run is None:  # measured, since a model may have several stacks
                 once = {"steps_computation_mask": [1] + [0] * self.steps}
                 probe = self.held_out[0].but(speedup=None, cache_config=settings | once)
-                metrics = self._generate("Trying the block cache", 0, replace(self.call, request=probe)).metrics
+                (result,) = self._generate("Trying the block cache", [replace(self.call, request=probe)])
+                metrics = result.metrics
                 cached = len(metrics["steps_skipped"][0]) / self.steps
                 self._always_run = (
                     1 - (1 - metrics["blocks_computed"] / metrics["blocks_total"]) / cached if cached else 1
@@ -142,20 +147,19 @@ class Bench:
 
     def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:
         psnrs, thumbnails, work, duration = [], [], 0, 0.0
-        for number, request in enumerate(self.held_out):
-            call = replace(self.call, request=request.but(cache_plan=plan), arguments=arguments)
-            try:
-                result = self._generate(label, number, call)
-            except GenerationError as error:
-                if plan and not isinstance(error.__cause__, NotFiniteError):
-                    raise
-                return None  # it diverged, or the sampler cannot take so few steps
-            found = tracks(result)
-            reference = {name: np.load(self._scratch / f"{number}-{name}.npy", mmap_mode="r") for name in found}
-            psnrs.append(psnr(found, reference))
-            thumbnails += _thumbnail(number, found)
-            work += _work(result)
-            duration += result.metrics["total_duration_ms"]
+        calls = [replace(self.call, request=each.but(cache_plan=plan), arguments=arguments) for each in self.held_out]
+        try:
+            for number, result in enumerate(self._generate(label, calls)):
+                found = tracks(result)
+                reference = {name: np.load(self._scratch / f"{number}-{name}.npy", mmap_mode="r") for name in found}
+                psnrs.append(psnr(found, reference))
+                thumbnails += _thumbnail(number, found)
+                work += _work(result)
+                duration += result.metrics["total_duration_ms"] if number < _TIMED else 0
+        except GenerationError as error:
+            if plan and not isinstance(error.__cause__, NotFiniteError):
+                raise
+            return None  # it diverged, or the sampler cannot take so few steps
         score = Score(
             samples=len(psnrs),
             cut=self._full_work / work,
@@ -165,12 +169,26 @@ class Bench:
         )
         return Candidate(method, score, plan and plan.model_copy(update={"score": score}), psnrs, thumbnails)
 
-    def _record(self, number: int, count: int) -> Trajectory:
-        job: Job[Trajectory] = self._engine.submit_work(functools.partial(record, self.call, self._to_fit[number]))
-        return self._await(job, "Full runs to fit on", number, count)
+    def _record(self, requests: Sequence[Request]) -> list[Trajectory]:
+        works = [functools.partial(record, self.call, request) for request in requests]
+        return list(self._run("Full runs to fit on", self._engine.submit_work, works, alone=0))
 
-    def _generate(self, label: str, number: int, call: Call) -> Result:
-        return self._await(self._engine.submit_call(call), label, number, len(self.held_out))
+    def _generate(self, label: str, calls: Sequence[Call]) -> Iterator[Result]:
+        return self._run(label, self._engine.submit_call, calls, alone=_TIMED)
+
+    def _run(self, label: str, submit: Callable[[Any], Job[T]], items: Sequence[Any], alone: int) -> Iterator[T]:
+        """The results in order: of the first `alone` one at a time, and of the rest in groups."""
+        number = 0
+        while number < len(items):
+            size = 1 if number < alone else min(self._room, _MAX_TOGETHER)
+            with ExitStack() as stack:
+                jobs = []
+                for item in items[number : number + size]:
+                    jobs.append(submit(item))
+                    stack.callback(jobs[-1].cancel)
+                for job in jobs:
+                    yield self._await(job, label, number, len(items))
+                    number += 1
 
     def _await(self, job: Job[T], label: str, number: int = 0, count: int = 1) -> T:
         try:

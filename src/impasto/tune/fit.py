@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -32,13 +32,17 @@ class Fit:
     weights: list[list[Weights | None]]
     closeness: float  # of the last latents to the full runs', in dB; only for ranking fits
 
+    @property
+    def has_branches(self) -> bool:
+        return any(weights and weights.branches for row in self.weights for weights in row)
+
 
 class _Fitting(Forecast):
     depth = 3
-    reads_branches = True
 
-    def __init__(self, speedup: float, bend: Bend, trajectory: Trajectory) -> None:
+    def __init__(self, speedup: float, bend: Bend, branches: bool, trajectory: Trajectory) -> None:
         super().__init__(speedup, bend)
+        self.reads_branches = branches
         self.errors: dict[int, float] = {}
         self._targets = trajectory.latents
         self._last = max(trajectory.latents)
@@ -62,10 +66,10 @@ class _Fitting(Forecast):
 
 
 def fit(
-    call: Call, trajectories: Sequence[Trajectory], speedup: float, bend: Bend, model: Model, job: Job[Fit]
+    call: Call, trajectories: Sequence[Trajectory], speedup: float, bend: Bend, branches: bool, model: Model, job: Job[Fit]
 ) -> Work[Fit]:
     steps = trajectories[0].steps
-    forecasts = [_Fitting(speedup, bend, trajectory) for trajectory in trajectories]
+    forecasts = [_Fitting(speedup, bend, branches, trajectory) for trajectory in trajectories]
     rows: list[list[Weights | None]] = [[] for _ in range(steps)]
     with ExitStack() as stack:
         runs = [
@@ -74,9 +78,7 @@ def fit(
         works = [stack.enter_context(closing(run.work())) for run in runs]
         answer = None
         while True:
-            paused = []
-            for work in works:
-                paused.append((yield from _until_paused(work, answer)))
+            paused = yield from _until_paused(works, answer)
             places = {(p.step.index, p.step.stream, p.gaps) if p else None for p in paused}
             if len(places) > 1:
                 raise RequestError(_UNEVEN)
@@ -97,17 +99,27 @@ def _weights(answer: list[float], gaps: Sequence[int]) -> Weights:
     return Weights(outputs=outputs, latents=latents, branches=branches if any(gaps) else [])
 
 
-def _until_paused(work: Generator[Any, Any, Any], answer: Any) -> Work[Probe | None]:
-    """Pass the run's denoiser calls on to the device loop until it asks for weights, or has none left to ask for."""
+def _until_paused(works: Sequence[Generator[Any, Any, Any]], answer: Any) -> Work[list[Probe | None]]:
+    """Pass the runs' denoiser calls on to the device loop until each asks for weights, or has none left to ask for."""
+    questions = [_resume(work.send, answer) for work in works]
+    while waiting := [number for number, question in enumerate(questions) if not isinstance(question, Probe | None)]:
+        first, *others = waiting
+        # As guesses, the other runs' calls share the first's batch wherever that is safe and pays.
+        questions[first].guesses = [*questions[first].guesses, *(questions[number] for number in others)]
+        try:
+            output = yield questions[first]
+        except Exception as error:
+            questions[first] = _resume(works[first].throw, error)
+        else:
+            questions[first] = _resume(works[first].send, output)
+        for number in others:
+            if (output := questions[number].output) is not None:
+                questions[number] = _resume(works[number].send, output)
+    return questions
+
+
+def _resume(how: Callable[[Any], Any], value: Any) -> Any:
     try:
-        question = work.send(answer)
-        while not isinstance(question, Probe | None):
-            try:
-                output = yield question
-            except Exception as error:
-                question = work.throw(error)
-            else:
-                question = work.send(output)
+        return how(value)
     except StopIteration:
         return None
-    return question

@@ -184,6 +184,8 @@ class _Search:
         others = [fit for steps, fit in self._fits.items() if len(steps) == count and fit.computed != even.computed]
         for fit in sorted(others, key=lambda fit: -fit.closeness)[:_FINALISTS]:
             self._keep(count, self._bench.score_plan(fit, weighted=True))
+        if even.has_branches:  # they bring the latents closer, but with few runs to fit on not always the pixels
+            self._keep(count, self._bench.score_plan(self._bench.fit(count, bend, branches=False), weighted=True))
 
     def block_cache(self, count: int) -> None:
         """At no more work than the best forecast does."""
