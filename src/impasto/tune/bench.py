@@ -96,8 +96,8 @@ class Bench:
 
     def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
         work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
-        job: Job[Fit] = self._engine.submit_work(work)
-        return self._await(job, f"Fitting {count} of {self.steps} steps")
+        fits: list[Fit] = list(self._run(f"Fitting {count} of {self.steps} steps", self._engine.submit_work, [work], alone=1))
+        return fits[0]
 
     def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
         plan = self._plan(computed=fitted.computed, weights=fitted.weights if weighted else [])
@@ -178,27 +178,23 @@ class Bench:
 
     def _run(self, label: str, submit: Callable[[Any], Job[T]], items: Sequence[Any], alone: int) -> Iterator[T]:
         """The results in order: of the first `alone` one at a time, and of the rest in groups."""
-        number = 0
-        while number < len(items):
-            size = 1 if number < alone else min(self._room, _MAX_TOGETHER)
+        start = 0
+        while start < len(items):
+            size = 1 if start < alone else min(self._room, _MAX_TOGETHER)
             with ExitStack() as stack:
                 jobs = []
-                for item in items[number : number + size]:
+                for item in items[start : start + size]:
                     jobs.append(submit(item))
                     stack.callback(jobs[-1].cancel)
                 for job in jobs:
-                    yield self._await(job, label, number, len(items))
-                    number += 1
-
-    def _await(self, job: Job[T], label: str, number: int = 0, count: int = 1) -> T:
-        try:
-            while True:
-                done = job.wait(0.2)
-                self._report(label, (number + (1 if done else job.progress.fraction)) / count)
-                if done:
-                    return job.result()
-        finally:
-            job.cancel()
+                    while True:
+                        done = job.wait(0.2)
+                        shares = [1 if each.done() else each.progress.fraction for each in jobs]
+                        self._report(label, (start + sum(shares)) / len(items))
+                        if done:
+                            break
+                    yield job.result()
+            start += size
 
 
 def _work(result: Result) -> int:
