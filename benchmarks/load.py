@@ -8,6 +8,7 @@ worker share the machine. The plan comes from `impasto tune --speedup 5`, and ha
 
 import argparse
 import asyncio
+import contextlib
 import statistics
 import sys
 import tempfile
@@ -21,14 +22,19 @@ from plans import FIRST_SEED, PROMPTS, psnr, tune, unseen_prompts
 from contenders import DEMO, STANDARD_CALL, Contender, interval, setting, stock
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
+import serving
 from serving import Server, picture_of
 
+serving.PATIENCE = 900  # the first compilation takes minutes
+
 SCORED = 16  # pictures a round, which stock makes too
-# Each method's fields, and the requests that a client sends in a round.
+# Each method's performance mode, its fields, and the requests that a client sends in a round.
 METHODS = {
-    "uncached": ({"quality": "exact"}, 2),
-    "block cache, the servers' defaults": ({"cache_dit_params": {}}, 3),
-    "a plan": ({"quality": "low"}, 8),
+    "nothing skipped": ("manual", {"quality": "exact"}, 1),
+    "the plan": ("manual", {"quality": "low"}, 4),
+    "speed mode, nothing skipped": ("speed", {"quality": "exact"}, 2),
+    "speed mode, block cache with the servers' defaults": ("speed", {"cache_dit_params": {}}, 2),
+    "speed mode, the plan": ("speed", {"quality": "low"}, 8),
 }
 
 
@@ -63,17 +69,24 @@ def main():
         plan = options.plan or tune(DEMO, STANDARD_CALL, 5, options.device, [f"--prompt-path={PROMPTS}"], Path(folder))
         # The prompts repeat, and stock encodes each every time.
         flags = ["--plan", f"low={plan}", "--dit-precision=fp32", "--embedding-cache-mb=0"]
-        with Server(folder, DEMO, *flags, device=options.device) as server:
+        with contextlib.ExitStack() as stack:
+            servers = {}
+            for mode in ("manual", "speed"):
+                server = Server(stack.enter_context(tempfile.TemporaryDirectory()), DEMO, *flags, device=options.device)
+                server.command.append(f"--performance-mode={mode}")
+                servers[mode] = stack.enter_context(server)
+            for mode, fields, _ in METHODS.values():  # so that each has learnt its batch size
+                asyncio.run(under_load(servers[mode].url, options.clients, [(prompts[0], 0)] * options.clients, fields))
             peer = Contender(stock, DEMO, options.device)
             peer(prompt=prompts[0], seed=0, **STANDARD_CALL)
             for first in range(0, len(prompts), SCORED):
-                count = max(SCORED, options.clients * max(each for _, each in METHODS.values()))
+                count = max(SCORED, options.clients * max(each for *_, each in METHODS.values()))
                 samples = [(prompts[(first + i) % len(prompts)], FIRST_SEED + first + i) for i in range(count)]
                 theirs = [peer(prompt=prompt, seed=seed, **STANDARD_CALL) for prompt, seed in samples[:SCORED]]
                 stock_seconds += [sample["seconds"] for sample in theirs]
-                for name, (fields, each) in METHODS.items():
+                for name, (mode, fields, each) in METHODS.items():
                     asked = samples[: max(SCORED, options.clients * each)]
-                    seconds, answers = asyncio.run(under_load(server.url, options.clients, asked, fields))
+                    seconds, answers = asyncio.run(under_load(servers[mode].url, options.clients, asked, fields))
                     found[name]["seconds"] += seconds
                     found[name]["ratios"].append(statistics.fmean(stock_seconds[-SCORED:]) * len(asked) / seconds)
                     found[name]["latencies"] += [latency for latency, _ in answers]

@@ -27,7 +27,8 @@ class Speed:
 
     @property
     def races(self) -> list[Race]:
-        return [race for part in self._parts for race in part.races]
+        attention = [part.attention for part in self._denoisers if part.attention]
+        return attention + [race for part in self._parts for race in part.races]
 
     @property
     def longest_call(self) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import pkgutil
 import queue
@@ -72,6 +73,8 @@ class Worker:
             threading.Thread(target=_or_exit, args=(loop,), daemon=True).start()
         try:
             self._service = pkgutil.resolve_name(start.data["service"])(start.data["settings"])
+            gc.collect()
+            gc.freeze()  # or each full collection stalls every job while it walks the libraries' objects
             self._outbox.put(start.id, DONE, self._service.describe())
             if isinstance(self._service, Staged):
                 self._service.watch(functools.partial(self._outbox.put, ""))

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from impasto.errors import ModelError
+from impasto.speed.attention import preferring, race_attention
 from impasto.speed.compiler import compiled, repeated_blocks, replacing, shape_of
 from impasto.speed.cuda_graph import Call, CudaGraph
 from impasto.speed.race import Race, race, size_of, timed
 
-STOCK, BLOCKS, WHOLE, GRAPH = "stock", "compiled blocks", "compiled whole", "CUDA graph"
+STOCK, BLOCKS, GRAPH = "stock", "compiled blocks", "CUDA graph"
+FIXED, WHOLE = "blocks compiled for this size", "compiled whole"  # these hold for one shape
 
 _SHORT_CALL = 0.1  # seconds, under which the Python code between a CPU's kernels counts
 _LONG_CALL = 0.5  # seconds, over which launching a GPU's kernels does not
@@ -35,10 +37,12 @@ class FastDenoiser:
         self._device = device
         self._moves = moves
         self._must_compile = must_compile
+        self.attention: Race | None = None
         blocks = repeated_blocks(module) or ([] if moves else [module])
         self._forwards = {
             STOCK: {},
             BLOCKS: {block: compiled(block.forward, dynamic=True) for block in blocks},
+            FIXED: {block: compiled(block.forward, dynamic=False) for block in blocks},
             WHOLE: {module: compiled(module.forward, dynamic=False)},
         }
         self._routes: dict[Hashable, str] = {}
@@ -49,8 +53,9 @@ class FastDenoiser:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], state: Hashable) -> Any:
         """`state` is whatever else shapes the output, or None if the call is not the module's alone to answer."""
-        if state is None or (shape := shape_of((args, kwargs))) is None:
-            return self._run(self._otherwise if self._module not in self._forwards[BLOCKS] else STOCK, args, kwargs)
+        if (shape := shape_of((args, kwargs))) is None or state is None:
+            route = FIXED if self._routes.get(shape) == FIXED else self._otherwise
+            return self._run(STOCK if self._module in self._forwards[route] else route, args, kwargs)
         if self.learning and shape not in self._routes and len(self.races) < _MAX_RACES:
             self._routes[shape] = self._race((shape, state), args, kwargs)
         call = functools.partial(self._run, self._routes.get(shape, self._otherwise))
@@ -62,31 +67,38 @@ class FastDenoiser:
         self._graphs.clear()
 
     def _run(self, route: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with replacing(self._forwards[route]):
+        with replacing(self._forwards[route]), preferring(self.attention.winner if self.attention else None):
             return self._module(*args, **kwargs)
 
     def _race(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         stock = functools.partial(self._run, STOCK, args, kwargs)
-        stock()
-        seconds = timed(stock, self._device)
-        route = WHOLE if self._suits_whole(seconds) else BLOCKS
-        call = functools.partial(self._run, route)
-        entrants: dict[str, Callable[[], Any]] = {STOCK: stock, route: lambda: call(args, kwargs)}
-        record = functools.cache(lambda: self._record(call, args, kwargs))
+        if self._device.type == "cuda" and not self.races:
+            self.attention = race_attention(self._name, stock, self._device)
+        if (seconds := timed(stock, self._device)) < _LONG_CALL:
+            seconds = timed(stock, self._device)  # the first may have filled caches
+        routes = [STOCK, BLOCKS]
+        if self._suits_whole(seconds):
+            routes.append(WHOLE)
+        elif self._device.type != "cpu":
+            routes.append(FIXED)
+        entrants: dict[str, Callable[[], Any]] = {
+            way: functools.partial(self._run, way, args, kwargs) for way in routes
+        }
+        record = functools.cache(lambda: self._record(functools.partial(self._run, routes[-1]), args, kwargs))
         if self._device.type == "cuda" and not self._moves and seconds < _LONG_CALL:
             entrants[GRAPH] = lambda: record()(args, kwargs)
         result = race(f"{self._name} on {size_of(args, kwargs)}", entrants, self._device, _slack(self._module))
         self.races.append(result)
         if self._must_compile:
-            if fault := result.faults.get(route):
+            if fault := result.faults.get(BLOCKS):
                 raise ModelError(f"the {self._name} does not compile ({fault}); drop enable_torch_compile")
             result.barred.add(STOCK)
-        if result.winner == GRAPH:
-            self._graphs_pay, self._graphs[key] = True, record()
-        if result.winner == STOCK:
-            return STOCK
-        self._otherwise = BLOCKS
-        return route
+        elif result.beats(BLOCKS, STOCK):
+            self._otherwise = BLOCKS
+        if result.winner != GRAPH:
+            return result.winner
+        self._graphs_pay, self._graphs[key] = True, record()
+        return routes[-1]
 
     def _suits_whole(self, seconds: float) -> bool:
         """Compiling whole takes far longer, and holds for one shape, so it must promise more."""

@@ -12,7 +12,8 @@ from impasto.errors import one_line
 
 _LEAST_GAIN = 1.01  # below which the simpler way stays
 _ROUNDS = range(2, 16)
-_SECONDS = 0.3  # for each entrant, unless the fewest rounds take longer
+_SECONDS = 0.3  # for each entrant, unless two rounds take longer
+_ONE_IS_ENOUGH = 1  # seconds
 
 
 @dataclass
@@ -28,9 +29,12 @@ class Race:
     def winner(self) -> str:
         best, *others = (name for name in self.seconds if name not in self.barred)
         for name in others:
-            if self.seconds[name] * _LEAST_GAIN < self.seconds[best]:
+            if self.beats(name, best):
                 best = name
         return best
+
+    def beats(self, name: str, other: str) -> bool:
+        return name in self.seconds and self.seconds[name] * _LEAST_GAIN < self.seconds[other]
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {seconds * 1000:.3g} ms" for name, seconds in self.seconds.items())
@@ -55,7 +59,7 @@ def race(what: str, entrants: Mapping[str, Callable[[], Any]], device: torch.dev
     result.seconds = {name: math.inf for name in entrants if name not in result.faults}
     # In turns, and the best of each, since whatever else the machine does can only slow one down.
     for finished in range(_ROUNDS.stop):
-        if finished >= _ROUNDS.start and finished * result.seconds[stock] > _SECONDS:
+        if finished and finished * result.seconds[stock] > (_SECONDS if finished in _ROUNDS else _ONE_IS_ENOUGH):
             break
         for name, best in result.seconds.items():
             result.seconds[name] = min(best, timed(entrants[name], device))
