@@ -27,6 +27,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/graph.py
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py
+	$(BIN)/python benchmarks/scaling.py
 
 soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py pictures

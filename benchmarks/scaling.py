@@ -1,0 +1,159 @@
+"""Time and memory at the usual size of a piece of work, and at ten times that.
+
+    python benchmarks/scaling.py [steps] [outputs] [queue] [server]
+
+Every figure comes from a fresh process on the CPU, after a warm-up. Work is the transformer blocks that were computed,
+and memory is the peak above the warm process's. Tiny jobs are one step of 16 x 16 pixels in a hundred or a thousand
+places of the queue, so that any cost of a long queue shows. It fails if time or memory outgrows the work.
+"""
+
+import argparse
+import asyncio
+import functools
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import psutil
+
+from contenders import STANDARD_CALL, setting
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
+from serving import Server
+
+CALL = STANDARD_CALL | dict(prompt="a large red ring on sand", seed=0)
+SHORT = CALL | dict(num_inference_steps=10)
+TINY = CALL | dict(num_inference_steps=1, height=16, width=16, true_cfg_scale=1.0)
+METHODS = {"uncached": {}, "speedup 5": dict(speedup=5), "block cache": dict(cache_backend="cache_dit")}
+NOISE = 1.3  # by which a ratio may pass the work's
+NOISE_MB = 5  # by which the usual peak may be too low
+
+
+def requests_for(grows, size, call):
+    if grows == "steps":
+        return [call | dict(num_inference_steps=size)]
+    if grows == "outputs":
+        return [call | dict(num_outputs_per_prompt=size)]
+    return [call | dict(seed=seed) for seed in range(size)]
+
+
+def measure(run, processes):
+    """The blocks that `run` says it computed, its seconds, and the processes' peak in MB."""
+
+    def resident():
+        return sum(process.memory_info().rss for process in processes) / 2**20
+
+    def timed():
+        start = time.perf_counter()
+        return run(), time.perf_counter() - start
+
+    idle = peak = resident()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(timed)
+        while wait([future], timeout=0.02).not_done:
+            peak = max(peak, resident())
+    return *future.result(), peak - idle
+
+
+def on_engine(requests):
+    import diffusers
+    import torch
+    import transformers
+
+    from impasto import Engine
+    from impasto.models.devices import release_memory
+
+    def run():
+        jobs = [engine.submit(**request) for request in requests]
+        return sum(job.result().metrics["blocks_computed"] for job in jobs)
+
+    warnings.simplefilter("ignore")
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()
+    with Engine.from_pretrained("demo", device="cpu") as engine:
+        engine.generate(**requests[0] | dict(num_inference_steps=2, num_outputs_per_prompt=1))
+        release_memory(torch.device("cpu"))  # or what the warm-up left spare would hide the usual peak
+        return measure(run, [psutil.Process()])
+
+
+def in_fresh_process(requests):
+    context = multiprocessing.get_context("forkserver")  # which imports torch once for all of them
+    context.set_forkserver_preload(["impasto.engine.engine", "diffusers.pipelines.flux.pipeline_flux"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(on_engine, requests).result()
+
+
+async def post_all(port, requests):
+    """On bare sockets, since a client's pool of a thousand connections would cost more than the server does."""
+
+    async def post(body):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        head = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+        writer.write(f"POST /v1/images/generations HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        reply = await reader.read()
+        writer.close()
+        assert reply.startswith(b"HTTP/1.1 200"), reply
+
+    await asyncio.gather(*(post(json.dumps(request)) for request in requests))
+
+
+def on_server(requests):
+    def run():
+        asyncio.run(post_all(server.port, requests))
+        return computed() - before
+
+    with tempfile.TemporaryDirectory() as folder, Server(folder, "demo", "--max-queue-size", len(requests)) as server:
+        asyncio.run(post_all(server.port, requests[:1]))
+        computed = functools.partial(server.metric, "blocks_total", how="computed")
+        before = computed()
+        return measure(run, [psutil.Process(server.process.pid), server.worker])
+
+
+def each_method(call):
+    return {name: call | options for name, options in METHODS.items()}
+
+
+# What grows: where it runs, and each case's usual size and request.
+CASES = {
+    "steps": (in_fresh_process, {name: (50, call) for name, call in each_method(CALL).items()}),
+    "outputs": (in_fresh_process, {name: (4, call) for name, call in each_method(SHORT).items()}),
+    "queue": (in_fresh_process, {n: (16, call) for n, call in each_method(SHORT).items()} | {"tiny jobs": (100, TINY)}),
+    "server": (on_server, {"speedup 5": (16, SHORT | METHODS["speedup 5"]), "tiny jobs": (100, TINY)}),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("grows", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
+    chosen = parser.parse_args().grows or list(CASES)
+    if unknown := set(chosen) - set(CASES):
+        parser.error(f"{unknown.pop()} is none of {', '.join(CASES)}")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, most_files))
+    print(f"{setting('cpu')}\n\n| What grows | Method | Work | Time | Memory |\n|---|---|---|---|---|")
+    outgrown = []
+    for grows in chosen:
+        place, cases = CASES[grows]
+        for name, (size, call) in cases.items():
+            usual, tenfold = (place(requests_for(grows, size * times, call)) for times in (1, 10))
+            work, seconds = tenfold[0] / usual[0], tenfold[1] / usual[1]
+            memory = tenfold[2] / max(usual[2], 1)
+            label = f"{grows.replace('server', 'served queue')}, {size} to {10 * size} | {name}"
+            print(
+                f"| {label} | {work:.1f}x | {seconds:.1f}x ({usual[1]:.1f} to {tenfold[1]:.1f} s) "
+                f"| {memory:.1f}x ({usual[2]:.0f} to {tenfold[2]:.0f} MB) |",
+                flush=True,
+            )
+            if max(seconds, tenfold[2] / (usual[2] + NOISE_MB)) > NOISE * max(work, 10):
+                outgrown.append(f"{grows} ({name})")
+    sys.exit(f"These outgrew their work: {', '.join(outgrown)}" if outgrown else 0)
+
+
+if __name__ == "__main__":
+    main()
