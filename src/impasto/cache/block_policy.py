@@ -47,14 +47,14 @@ class Branch:
     def __init__(self, settings: BlockSettings) -> None:
         self._settings = settings
         self.segments: dict[int, Segment] = {}
-        self._cached: list[int] = []
-        self._in_a_row = 0
-        self._changes: dict[int, float] = {}
+        self._cached = self._in_a_row = 0  # steps
+        self._last_cached: int | None = None
+        self._changes = 0.0  # the sum of each step's first
+        self._last_changed: int | None = None
 
     def copy(self) -> Self:
         """Tensors are never written into, so the copy shares them."""
         twin = copy.copy(self)
-        twin._cached, twin._changes = list(self._cached), dict(self._changes)
         twin.segments = {
             place: Segment(segment.signal, {k: copy.copy(v) for k, v in segment.residuals.items()}, segment.outputs)
             for place, segment in self.segments.items()
@@ -63,12 +63,13 @@ class Branch:
 
     def reuses(self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None) -> bool:
         """Decide, and count the step as cached if so."""
-        if self._cached[-1:] not in ([step - 1], [step]):
+        if self._last_cached not in (step - 1, step):
             self._in_a_row = 0
         if segment.signal is None or not self._allows(segment.signal, signal, step, mask):
             return False
-        if self._cached[-1:] != [step]:
-            self._cached.append(step)
+        if self._last_cached != step:
+            self._last_cached = step
+            self._cached += 1
             self._in_a_row += 1
         return True
 
@@ -84,16 +85,17 @@ class Branch:
                 return False
             if settings.steps_computation_policy == "static":
                 return True
-        earlier_in_a_row = self._in_a_row - (self._cached[-1:] == [step])
-        if 0 <= settings.max_cached_steps <= len(self._cached):
+        earlier_in_a_row = self._in_a_row - (self._last_cached == step)
+        if 0 <= settings.max_cached_steps <= self._cached:
             return False
         if 0 <= settings.max_continuous_cached_steps <= earlier_in_a_row:
             return False
-        if 0 < (settings.max_accumulated_residual_diff_threshold or 0) <= sum(self._changes.values()):
+        if 0 < (settings.max_accumulated_residual_diff_threshold or 0) <= self._changes:
             return False
         threshold = settings.residual_diff_threshold
         if not 0 < threshold < 1:
             return threshold >= 1
         change = float((signal - before).abs_().mean() / before.abs().mean())
-        self._changes.setdefault(step, change)
+        if self._last_changed != step:
+            self._changes, self._last_changed = self._changes + change, step
         return change < threshold

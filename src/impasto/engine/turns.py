@@ -39,6 +39,7 @@ class Turns(Generic[T]):
         self._homes: dict[T, Hashable] = {}
         self._used: dict[T, float] = {}  # the weighted device time of each active task
         self._clock = 0.0
+        self._settled = True  # no lane has room, and need not be asked at every turn
 
     @property
     def active(self) -> int:
@@ -49,10 +50,12 @@ class Turns(Generic[T]):
         return len(self._homes) - len(self._used)
 
     def add(self, task: T, priority: int, kind: Hashable) -> None:
+        self._settled = False
         self._homes[task] = home = priority, kind
         self._lanes.setdefault(home, _Lane(priority)).waiting[task] = time.monotonic()
 
     def remove(self, task: T) -> None:
+        self._settled = False
         home = self._homes.pop(task)
         lane = self._lanes[home]
         self._crowded.pop(task, None)
@@ -74,6 +77,7 @@ class Turns(Generic[T]):
         """For an active task that ran out of memory. False if too few others were there to be the cause."""
         if (crowd := min(self.active, self._crowded.get(task, self.active))) <= _FEWEST_IN_A_LANE:
             return False
+        self._settled = False
         self._crowded[task] = crowd // 2
         del self._used[task]
         lane = self._lane(task)
@@ -84,8 +88,9 @@ class Turns(Generic[T]):
 
     def order(self) -> list[T]:
         """The active tasks, the most deserving first."""
-        while lane := self._next_lane():
+        while not self._settled and (lane := self._next_lane()):
             self._admit(next(iter(lane.waiting)))
+        self._settled = True
         order = sorted(self._used, key=lambda task: (self._used[task], -self._lane(task).priority))
         self._clock = self._used[order[0]] if order else 0.0
         return order
@@ -98,7 +103,9 @@ class Turns(Generic[T]):
 
     def batches_hold(self, task: T, calls: int) -> None:
         """Let enough of this task's lane in to fill batches, even if not all of them can share one."""
-        self._lane(task).room = min(self._widest, 4 * calls) if calls > 1 else _FEWEST_IN_A_LANE
+        lane, room = self._lane(task), min(self._widest, 4 * calls) if calls > 1 else _FEWEST_IN_A_LANE
+        self._settled &= room <= lane.room
+        lane.room = room
 
     def _lane(self, task: T) -> _Lane[T]:
         return self._lanes[self._homes[task]]

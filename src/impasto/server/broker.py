@@ -48,6 +48,7 @@ class Broker:
         self._capacity = capacity
         self._held: dict[str, Ticket] = {}
         self._running: dict[str, Ticket] = {}
+        self._suspects: list[Ticket] = []  # those that may be running, so that no job's start looks at all the others
         self._questions: dict[str, asyncio.Future[Data]] = {}
         self._changed = asyncio.Event()
         self._switching = asyncio.Lock()
@@ -222,7 +223,8 @@ class Broker:
         self._changed.set()
         if self.asleep or self.stages_down or not self.worker.ready or not self._held:
             return
-        worst = max((ticket.deaths for ticket in self._running.values()), default=0)
+        self._suspects = [ticket for ticket in self._suspects if ticket.id in self._running]
+        worst = max((ticket.deaths for ticket in self._suspects), default=0)
         for ticket in list(self._held.values()):
             if worst >= _ISOLATED:
                 return
@@ -233,7 +235,9 @@ class Broker:
             self._running[ticket.id] = self._held.pop(ticket.id)
             ticket.on_sent()
             self.worker.send(Message("submit", ticket.id, {"order": ticket.order}))
-            worst = max(worst, ticket.deaths)
+            if ticket.deaths:
+                self._suspects.append(ticket)
+                worst = ticket.deaths
 
     def _turn_away(self, error: ApiError) -> None:
         for ticket in [ticket for ticket in self._held.values() if not ticket.stored]:
