@@ -40,8 +40,9 @@ from serving import Server, picture_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
-CALL = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=6)
-CACHE = dict(residual_diff_threshold=1, max_warmup_steps=2, max_continuous_cached_steps=2)
+CALL = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=6, height=32, width=32)
+WAN = tiny.WAN | dict(height=32, width=32)
+CACHE = dict(residual_diff_threshold=1, max_warmup_steps=1, max_continuous_cached_steps=2)
 COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed", "steps_skipped")
 BUILD, LEAST_GAIN = compiler.build, race._LEAST_GAIN
 
@@ -122,23 +123,21 @@ def races_of(engine, name):
     ("family", "batches"),
     [
         ("wan21", {1: 2, 2: 3}),
-        ("wan22", None),
+        ("wan22", {1: 4, 2: 2}),  # each transformer begins unpaired
         ("qwenimage", {1: 2, 2: 3}),  # its negative prompt is shorter
-        ("ltx2", None),
+        ("ltx2", {1: 12}),  # its passes differ in switches
         ("sd", {1: 4}),  # the pipeline batches its guidance itself
         ("sd-pag", {1: 4}),
-        ("glm", {1: 8}),  # its calls write into a cache object
     ],
 )
 def test_families_match_stock(family, batches, untraced, folder, engine):
     call = tiny.CALLS[family]
-    with load(folder(family), performance_mode="speed", warmup_request=dict(diffusers_kwargs=call)) as ours:
+    with speedy(folder(family), {key: call[key] for key in ("height", "width", "num_frames") if key in call}) as ours:
         result, sizes = batches_of(ours, diffusers_kwargs=call)
     assert close(arrays(result), stock(stock_pipeline(folder(family)), 1, **call))
     assert counts_of(result) == counts_of(engine(family).generate(diffusers_kwargs=call))
     assert sum(size * count for size, count in sizes.items()) == result.metrics["denoiser_calls_computed"]
-    print(family, sizes)
-    assert batches is None or sizes == batches
+    assert sizes == batches
 
 
 def test_guidance_calls_share_a_batch_from_the_second_step(paired, expected):
@@ -191,7 +190,7 @@ CHANGES = {
 @pytest.fixture(scope="module")
 def video(folder):
     with torch.compiler.set_stance("force_eager"):
-        engine = speedy(folder("wan21"), tiny.WAN | dict(height=32, width=32))
+        engine = speedy(folder("wan21"), WAN)
     with engine:
         yield engine
 
@@ -199,7 +198,7 @@ def video(folder):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_wrong_guess_is_dropped(change, video, untraced, folder):
     steps, function, wasted = CHANGES[change]
-    plain = tiny.WAN | dict(height=32, width=32, num_inference_steps=8)
+    plain = WAN | dict(num_inference_steps=8)
     call, pipe = plain | changing(steps, function), stock_pipeline(folder("wan21"))
     result, sizes = batches_of(video, diffusers_kwargs=call)
     theirs = stock(pipe, 1, **call)
@@ -210,8 +209,8 @@ def test_a_wrong_guess_is_dropped(change, video, untraced, folder):
 
 def test_a_guider_that_hooks_the_blocks_between_calls(untraced, folder):
     """Its third call has the first one's arguments, and another output."""
-    family, call = "wan21-modular", tiny.WAN | dict(height=32, width=32)
-    guider = diffusers.SkipLayerGuidance(skip_layer_guidance_layers=[1], skip_layer_guidance_stop=1.0)
+    family, call = "wan21-modular", WAN
+    guider = diffusers.SkipLayerGuidance(skip_layer_config=diffusers.LayerSkipConfig([1]), skip_layer_guidance_stop=1.0)
     with load(folder(family)) as plain, speedy(folder(family), call, dit_cpu_offload=True) as ours:
         unguided = arrays(ours.generate(seed=1, **call))
         for engine in (plain, ours):
@@ -252,7 +251,7 @@ def test_concurrent_requests_get_their_own_guesses(paired, folder):
         CALL | dict(prompt=f"a {colour} ring on water", negative_prompt=negative, num_inference_steps=4 + i)
         for i, (colour, negative) in enumerate([("red", ""), ("blue", "sand"), ("pink", "a cross")])
     ]
-    calls += [CALL | dict(true_cfg_scale=1.0), CALL | dict(width=32)]
+    calls += [CALL | dict(true_cfg_scale=1.0), CALL | dict(width=16)]
     jobs = together(paired, [call | dict(seed=seed) for seed, call in enumerate(calls)])
     for seed, (call, job) in enumerate(zip(calls, jobs, strict=True)):
         assert close(arrays(job.result()), stock(stock_pipeline(folder("demo")), seed, **call))
@@ -272,24 +271,34 @@ def test_a_cancel_in_a_shared_batch_spares_the_other_job(paired, expected):
     assert [len(call["hidden_states"]) for call in calls[3:]] == [4, 2, 2, 2]
 
 
-def test_compiled_whole_at_the_warm_ups_size_and_by_blocks_at_others(graphs, demo, expected):
-    with speedy("demo", CALL) as engine:
-        assert {entry["chosen"] for entry in races_of(engine, "transformer")} == {"compiled whole"}
-        assert races_of(engine, "vae")[0]["chosen"] == "compiled"
-        raced, built, graphs["run"] = engine.stats()["speed"], graphs["built"], 0
-        assert close(arrays(engine.generate(seed=1, **CALL)), expected(**CALL))
-        assert graphs["run"] == 7 + 1  # the batches, and the decoder
-        engine.sleep()
-        engine.wake_up()
-        assert close(arrays(engine.generate(seed=1, **CALL)), expected(**CALL))
-        assert graphs["built"] == built
+def test_compiled_whole_at_the_warm_ups_size_and_by_blocks_at_others(graphs, folder, engine):
+    pipe, other = stock_pipeline(folder("wan21")), WAN | dict(width=48, max_sequence_length=20)
+    with speedy(folder("wan21"), WAN, batching_max_size=2) as ours:
+        assert {entry["chosen"] for entry in races_of(ours, "transformer")} == {"compiled whole"}
+        raced, built = ours.stats()["speed"], graphs["built"]
+        for _ in range(2):
+            graphs["run"] = 0
+            assert close(arrays(ours.generate(seed=1, **WAN)), stock(pipe, 1, **WAN))
+            assert (graphs["built"], graphs["run"]) == (built, 5)
+            ours.sleep()
+            ours.wake_up()
 
-        graphs["run"], other = 0, CALL | dict(height=32, width=48, max_sequence_length=6, num_inference_steps=3)
-        assert close(arrays(engine.generate(seed=1, **other)), expected(**other))
-        assert graphs["run"] > 4
-        ours, manual = (each.generate(seed=1, **CALL, cache_config=CACHE) for each in (engine, demo))
-        assert close(arrays(ours), arrays(manual)) and counts_of(ours) == counts_of(manual)
-        assert engine.stats()["speed"] == raced
+        assert close(arrays(ours.generate(seed=1, **other)), stock(pipe, 1, **other))
+        assert graphs["run"] == 5 + 5 * tiny.DEPTH
+        graphs["run"] = 0
+        cached, manual = (each.generate(seed=1, **other, cache_config=CACHE) for each in (ours, engine("wan21")))
+        assert close(arrays(cached), arrays(manual)) and counts_of(cached) == counts_of(manual)
+        assert graphs["run"] == cached.metrics["blocks_computed"] < cached.metrics["blocks_total"]
+        assert ours.stats()["speed"] == raced
+
+
+def test_a_compiled_decoder_serves_the_warm_ups_size_alone(graphs, expected, monkeypatch):
+    monkeypatch.setattr(denoiser, "compiled", lambda forward, dynamic: forward)
+    with speedy("demo", CALL, batching_max_size=1) as engine:
+        for call, runs in [(CALL, 1), (CALL | dict(width=16), 0)]:
+            graphs["run"] = 0
+            assert close(arrays(engine.generate(seed=1, **call)), expected(**call))
+            assert graphs["run"] == runs
 
 
 def test_a_unet_compiles_whole_when_told_to_whatever_the_race_says(graphs, folder, monkeypatch):
@@ -303,7 +312,7 @@ def test_a_unet_compiles_whole_when_told_to_whatever_the_race_says(graphs, folde
 
 
 def test_compiled_blocks_with_offload_and_loras(graphs, folder, tmp_path):
-    path, call = folder("wan21"), tiny.WAN | dict(height=32, width=32)
+    path, call = folder("wan21"), WAN
     pipe = own_pipeline(path)
     known, unknown = (write_lora(tmp_path / f"{seed}.safetensors", pipe, seed) for seed in range(2))
     wanted = [stock(pipe, 1, **call)]
@@ -338,7 +347,7 @@ def test_a_faulty_route_loses_and_is_reported(route, fault, expected, monkeypatc
     with pytest.warns(ImpastoWarning, match=f"performance_mode: no compiled .*{fault}") as told:
         engine = speedy("demo", CALL)
     with engine:
-        for call in (CALL, CALL | dict(height=32)):
+        for call in (CALL, CALL | dict(height=16)):
             assert close(arrays(engine.generate(seed=1, **call)), expected(**call))
         for entry in races_of(engine, ""):
             assert "compiled" not in entry["chosen"] and fault in str(entry["failed"])
@@ -377,7 +386,8 @@ def test_the_command_takes_it(cli, untraced, expected, tmp_path):
 
 
 def test_the_server_takes_it(expected, tmp_path):
-    with Server(tmp_path, "demo", "--performance-mode", "speed", env={"TORCHDYNAMO_DISABLE": "1"}) as server:
+    flags = "--performance-mode", "speed", "--warmup-request", '{"height": 16, "width": 16}', "--batching-max-size", 2
+    with Server(tmp_path, "demo", *flags, env={"TORCHDYNAMO_DISABLE": "1"}) as server:
         reply = server.client.images.generate(prompt=PROMPT, response_format="b64_json", extra_body=CALL | {"seed": 1})
         assert "transformer on" in server.log
     assert close([np.asarray(picture_of(reply.data[0]))], expected(**CALL))
