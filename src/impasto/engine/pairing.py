@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from impasto.engine.calls import DenoiserCall
+from impasto.models.speed import fast_route
 
 _MAX_GUESSES = 3  # in a step
 _MAX_MISSES = 3  # in a run, since each is a call wasted
@@ -56,7 +57,8 @@ class Pairing:
 
     def answer(self, call: DenoiserCall, step: int) -> Any:
         """The output, if a guess has computed it. Otherwise None, and a step's first call is given its guesses."""
-        if call.blocks is not None or self._misses >= _MAX_MISSES:
+        # Without its fast route, a denoiser has hooks of the pipeline's, which no argument shows.
+        if call.blocks is not None or self._misses >= _MAX_MISSES or fast_route(call.denoiser) is None:
             return None
         arguments = _Arguments(call)
         if step != self._step:

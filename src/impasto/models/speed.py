@@ -20,8 +20,9 @@ class Speed:
         for name, module in modules.items():
             role = role_of(name, type(module))
             if role == "denoiser":
-                module._impasto_fast = FastDenoiser(name, module, device, moves, options.enable_torch_compile)
-                self._denoisers.append(module._impasto_fast)
+                self._denoisers.append(FastDenoiser(name, module, device, moves, options.enable_torch_compile))
+                parts = list(module.modules())
+                module._impasto_fast = self._denoisers[-1], parts, [part.forward for part in parts]
             elif role == "VAE" and hasattr(module, "decoder") and not offloads(options, role):
                 self._decoders.append(FastDecoder(name, module, device))
 
@@ -48,5 +49,6 @@ class Speed:
 
 
 def fast_route(denoiser: Any) -> FastDenoiser | None:
-    route: FastDenoiser | None = vars(denoiser).get("_impasto_fast")
-    return route
+    """None too while a pipeline has hooked one of its layers, as skip-layer guidance does between a step's calls."""
+    route, parts, forwards = vars(denoiser).get("_impasto_fast", (None, [], []))
+    return route if [part.forward for part in parts] == forwards else None
