@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -228,14 +229,19 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     settings = dict(cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs)
     settings["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(command, **settings) as process:
-        os.close(theirs)
-        first = process.stdout.readline().decode().strip()
-        process.send_signal(signal.SIGINT)
-        screen = b""
+    screen = bytearray()
+
+    def watch():  # from the start, since a full terminal would stop the command before its first file
         with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
             while chunk := terminal.read(4096):
-                screen += chunk
+                screen.extend(chunk)
+
+    with ThreadPoolExecutor(1) as pool, subprocess.Popen(command, **settings) as process:
+        os.close(theirs)
+        watcher = pool.submit(watch)
+        first = process.stdout.readline().decode().strip()
+        process.send_signal(signal.SIGINT)
+        watcher.result()
     assert process.returncode == 130
     assert b"Generating" in screen and b"interrupted" in screen and b"Traceback" not in screen
     assert tmp_path / first in list((tmp_path / "outputs").iterdir())
