@@ -1,10 +1,10 @@
 """Time and memory at the usual size of a piece of work, and at ten times that.
 
-    python benchmarks/scaling.py [steps] [outputs] [queue] [server]
+    python benchmarks/scaling.py [steps] [outputs] [queue] [server] [--cpu-time]
 
 Every figure comes from a fresh process on the CPU, after a warm-up. Work is the transformer blocks that were computed,
-and memory is the peak above the warm process's. Tiny jobs are one step of 16 x 16 pixels in a hundred or a thousand
-places of the queue, so that any cost of a long queue shows. It fails if time or memory outgrows the work.
+and memory is the peak above the warm process's. Pictures are 32 x 32, and tiny jobs are one step of 16 x 16, so that
+arithmetic does not hide the cost of a long history or queue. It fails if time or memory outgrows the work.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import namedtuple
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -27,12 +28,14 @@ from contenders import STANDARD_CALL, setting
 sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
 from serving import Server
 
-CALL = STANDARD_CALL | dict(prompt="a large red ring on sand", seed=0)
+CALL = STANDARD_CALL | dict(prompt="a large red ring on sand", seed=0, height=32, width=32)
 SHORT = CALL | dict(num_inference_steps=10)
 TINY = CALL | dict(num_inference_steps=1, height=16, width=16, true_cfg_scale=1.0)
 METHODS = {"uncached": {}, "speedup 5": dict(speedup=5), "block cache": dict(cache_backend="cache_dit")}
 NOISE = 1.3  # by which a ratio may pass the work's
 NOISE_MB = 5  # by which the usual peak may be too low
+
+Cost = namedtuple("Cost", "blocks seconds cpu_seconds mb")
 
 
 def requests_for(grows, size, call):
@@ -44,21 +47,24 @@ def requests_for(grows, size, call):
 
 
 def measure(run, processes):
-    """The blocks that `run` says it computed, its seconds, and the processes' peak in MB."""
+    """The blocks that `run` says it computed, its seconds by the clock and of the CPU, and the processes' peak in MB."""
 
     def resident():
         return sum(process.memory_info().rss for process in processes) / 2**20
 
+    def cpu():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
     def timed():
-        start = time.perf_counter()
-        return run(), time.perf_counter() - start
+        start, used = time.perf_counter(), cpu()
+        return run(), time.perf_counter() - start, cpu() - used
 
     idle = peak = resident()
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(timed)
         while wait([future], timeout=0.02).not_done:
             peak = max(peak, resident())
-    return *future.result(), peak - idle
+    return Cost(*future.result(), peak - idle)
 
 
 def on_engine(requests):
@@ -131,26 +137,29 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("grows", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
-    chosen = parser.parse_args().grows or list(CASES)
+    parser.add_argument("--cpu-time", action="store_true", help="in place of the clock's, for a busy machine")
+    options = parser.parse_args()
+    chosen = options.grows or list(CASES)
     if unknown := set(chosen) - set(CASES):
         parser.error(f"{unknown.pop()} is none of {', '.join(CASES)}")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, most_files))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(4096, most_files), most_files))
     print(f"{setting('cpu')}\n\n| What grows | Method | Work | Time | Memory |\n|---|---|---|---|---|")
     outgrown = []
     for grows in chosen:
         place, cases = CASES[grows]
         for name, (size, call) in cases.items():
             usual, tenfold = (place(requests_for(grows, size * times, call)) for times in (1, 10))
-            work, seconds = tenfold[0] / usual[0], tenfold[1] / usual[1]
-            memory = tenfold[2] / max(usual[2], 1)
+            short, long = (cost.cpu_seconds if options.cpu_time else cost.seconds for cost in (usual, tenfold))
+            work, seconds = tenfold.blocks / usual.blocks, long / short
+            memory = tenfold.mb / max(usual.mb, 1)
             label = f"{grows.replace('server', 'served queue')}, {size} to {10 * size} | {name}"
             print(
-                f"| {label} | {work:.1f}x | {seconds:.1f}x ({usual[1]:.1f} to {tenfold[1]:.1f} s) "
-                f"| {memory:.1f}x ({usual[2]:.0f} to {tenfold[2]:.0f} MB) |",
+                f"| {label} | {work:.1f}x | {seconds:.1f}x ({short:.1f} to {long:.1f} s) "
+                f"| {memory:.1f}x ({usual.mb:.0f} to {tenfold.mb:.0f} MB) |",
                 flush=True,
             )
-            if max(seconds, tenfold[2] / (usual[2] + NOISE_MB)) > NOISE * max(work, 10):
+            if max(seconds, tenfold.mb / (usual.mb + NOISE_MB)) > NOISE * max(work, 10):
                 outgrown.append(f"{grows} ({name})")
     sys.exit(f"These outgrew their work: {', '.join(outgrown)}" if outgrown else 0)
 
