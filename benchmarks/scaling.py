@@ -1,15 +1,15 @@
 """Time and memory at the usual size of a piece of work, and at ten times that.
 
-    python benchmarks/scaling.py [steps] [outputs] [queue] [server] [--cpu-time]
+    python benchmarks/scaling.py [steps] [outputs] [queue] [--cpu-time]
 
-Every figure comes from a fresh process on the CPU, after a warm-up. Work is the transformer blocks that were computed,
-and memory is the peak above the warm process's. Pictures are 32 x 32, and tiny jobs are one step of 16 x 16, so that
-arithmetic does not hide the cost of a long history or queue. It fails if time or memory outgrows the work.
+Each row has a fresh process on the CPU: an engine, or for a queue a real server that is sent every request at once.
+Work is the transformer blocks that were computed, and memory is the peak above that after a warm-up. Pictures are
+32 x 32, and tiny jobs are one step of 16 x 16, so that arithmetic does not hide the cost of a long history or queue.
+It fails if time or memory outgrows the work.
 """
 
 import argparse
 import asyncio
-import functools
 import json
 import multiprocessing
 import resource
@@ -46,8 +46,8 @@ def requests_for(grows, size, call):
     return [call | dict(seed=seed) for seed in range(size)]
 
 
-def measure(run, processes):
-    """The blocks that `run` says it computed, its seconds by the clock and of the CPU, and the processes' peak in MB."""
+def measure(run, loads, processes):
+    """The cost of each list of requests, the smaller first. `run` returns the blocks that it computed."""
 
     def resident():
         return sum(process.memory_info().rss for process in processes) / 2**20
@@ -55,19 +55,21 @@ def measure(run, processes):
     def cpu():
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    def timed():
+    def timed(requests):
         start, used = time.perf_counter(), cpu()
-        return run(), time.perf_counter() - start, cpu() - used
+        return run(requests), time.perf_counter() - start, cpu() - used
 
-    idle = peak = resident()
+    costs, idle = [], resident()
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(timed)
-        while wait([future], timeout=0.02).not_done:
-            peak = max(peak, resident())
-    return Cost(*future.result(), peak - idle)
+        for requests in loads:
+            future, peak = pool.submit(timed, requests), resident()
+            while wait([future], timeout=0.02).not_done:
+                peak = max(peak, resident())
+            costs.append(Cost(*future.result(), peak - idle))
+    return costs
 
 
-def on_engine(requests):
+def on_engine(loads):
     import diffusers
     import torch
     import transformers
@@ -75,7 +77,7 @@ def on_engine(requests):
     from impasto import Engine
     from impasto.models.devices import release_memory
 
-    def run():
+    def run(requests):
         jobs = [engine.submit(**request) for request in requests]
         return sum(job.result().metrics["blocks_computed"] for job in jobs)
 
@@ -83,16 +85,16 @@ def on_engine(requests):
     diffusers.utils.logging.disable_progress_bar()
     transformers.logging.disable_progress_bar()
     with Engine.from_pretrained("demo", device="cpu") as engine:
-        engine.generate(**requests[0] | dict(num_inference_steps=2, num_outputs_per_prompt=1))
+        engine.generate(**loads[0][0] | dict(num_inference_steps=10, num_outputs_per_prompt=1))
         release_memory(torch.device("cpu"))  # or what the warm-up left spare would hide the usual peak
-        return measure(run, [psutil.Process()])
+        return measure(run, loads, [psutil.Process()])
 
 
-def in_fresh_process(requests):
+def in_fresh_process(loads):
     context = multiprocessing.get_context("forkserver")  # which imports torch once for all of them
     context.set_forkserver_preload(["impasto.engine.engine", "diffusers.pipelines.flux.pipeline_flux"])
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(on_engine, requests).result()
+        return pool.submit(on_engine, loads).result()
 
 
 async def post_all(port, requests):
@@ -109,16 +111,15 @@ async def post_all(port, requests):
     await asyncio.gather(*(post(json.dumps(request)) for request in requests))
 
 
-def on_server(requests):
-    def run():
+def on_server(loads):
+    def run(requests):
+        before = server.metric("blocks_total", how="computed")
         asyncio.run(post_all(server.port, requests))
-        return computed() - before
+        return server.metric("blocks_total", how="computed") - before
 
-    with tempfile.TemporaryDirectory() as folder, Server(folder, "demo", "--max-queue-size", len(requests)) as server:
-        asyncio.run(post_all(server.port, requests[:1]))
-        computed = functools.partial(server.metric, "blocks_total", how="computed")
-        before = computed()
-        return measure(run, [psutil.Process(server.process.pid), server.worker])
+    with tempfile.TemporaryDirectory() as folder, Server(folder, "demo", "--max-queue-size", len(loads[-1])) as server:
+        run(loads[0][:2])
+        return measure(run, loads, [psutil.Process(server.process.pid), server.worker])
 
 
 def each_method(call):
@@ -129,8 +130,7 @@ def each_method(call):
 CASES = {
     "steps": (in_fresh_process, {name: (50, call) for name, call in each_method(CALL).items()}),
     "outputs": (in_fresh_process, {name: (4, call) for name, call in each_method(SHORT).items()}),
-    "queue": (in_fresh_process, {n: (16, call) for n, call in each_method(SHORT).items()} | {"tiny jobs": (100, TINY)}),
-    "server": (on_server, {"speedup 5": (16, SHORT | METHODS["speedup 5"]), "tiny jobs": (100, TINY)}),
+    "queue": (on_server, {name: (8, call) for name, call in each_method(SHORT).items()} | {"tiny jobs": (100, TINY)}),
 }
 
 
@@ -149,11 +149,11 @@ def main():
     for grows in chosen:
         place, cases = CASES[grows]
         for name, (size, call) in cases.items():
-            usual, tenfold = (place(requests_for(grows, size * times, call)) for times in (1, 10))
+            usual, tenfold = place([requests_for(grows, size * times, call) for times in (1, 10)])
             short, long = (cost.cpu_seconds if options.cpu_time else cost.seconds for cost in (usual, tenfold))
             work, seconds = tenfold.blocks / usual.blocks, long / short
             memory = tenfold.mb / max(usual.mb, 1)
-            label = f"{grows.replace('server', 'served queue')}, {size} to {10 * size} | {name}"
+            label = f"{grows}, {size} to {10 * size} | {name}"
             print(
                 f"| {label} | {work:.1f}x | {seconds:.1f}x ({short:.1f} to {long:.1f} s) "
                 f"| {memory:.1f}x ({usual.mb:.0f} to {tenfold.mb:.0f} MB) |",
