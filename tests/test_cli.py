@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import shutil
+import re
 import signal
 import subprocess
 import sys
@@ -219,7 +220,8 @@ def test_help_and_flag_errors_do_not_import_torch(words, status):
 def test_a_late_error_is_one_line_in_a_real_process(tmp_path):
     command = [sys.executable, "-m", "impasto", *map(str, GENERATE), "--prompt", PROMPT, "--height", "1"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "FluxPipeline failed" in error_line(SimpleNamespace(status=run.returncode, err=run.stderr))
+    err = re.sub(r"Generating: \d+%\n", "", run.stderr)  # a slow start earns a line of progress
+    assert "FluxPipeline failed" in error_line(SimpleNamespace(status=run.returncode, err=err))
 
 
 def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
