@@ -42,7 +42,7 @@ def _norm_and_rotate(  # type: ignore[no-untyped-def]
     groups: tl.constexpr = (heads + group - 1) // group
     sample, token = tl.program_id(1).to(tl.int64), (tl.program_id(0) // groups).to(tl.int64)
     head = (tl.program_id(0) % groups * group + tl.arange(0, group))[:, None]
-    value = tl.arange(0, width)[None, :]
+    value = tl.broadcast_to(tl.arange(0, width)[None, :], (group, width))  # so that all loads share one layout
     source = piece + sample * per_sample + token * per_token + head * per_head + value * per_value
     x = tl.load(source, head < heads, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps) * tl.load(weight + value).to(tl.float32)

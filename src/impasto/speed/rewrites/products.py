@@ -33,7 +33,7 @@ def gelu_in_the_product(node: Node) -> None:
     """cuBLAS applies it before it writes, which saves a pass over a block's widest tensor."""
 
     def together(x: Any, weight: Any, bias: Any) -> Any:
-        rows = torch._addmm_activation(bias, x.flatten(0, -2), weight.t(), use_gelu=True)
+        rows = torch.ops.aten._addmm_activation.default(bias, x.flatten(0, -2), weight.t(), use_gelu=True)
         return rows.unflatten(0, x.shape[:-1])
 
     if layer := _activated_layer(node):
