@@ -117,7 +117,11 @@ def on_server(loads):
         asyncio.run(post_all(server.port, requests))
         return server.metric("blocks_total", how="computed") - before
 
-    with tempfile.TemporaryDirectory() as folder, Server(folder, "demo", "--max-queue-size", len(loads[-1])) as server:
+    flags = ["--max-queue-size", len(loads[-1]), "--warmup-request", '{"height": 16, "width": 16}']
+    if backend := loads[0][0].get("cache_backend"):  # which is the server's to choose
+        flags += ["--cache-backend", backend]
+        loads = [[{k: v for k, v in request.items() if k != "cache_backend"} for request in load] for load in loads]
+    with tempfile.TemporaryDirectory() as folder, Server(folder, "demo", *flags) as server:
         run(loads[0][:2])
         return measure(run, loads, [psutil.Process(server.process.pid), server.worker])
 
