@@ -61,11 +61,12 @@ def load(folder, dtype, device, name):
 
 
 def in_turn(load, files):
-    """As Impasto loads. Transformers has threads of its own."""
+    """As Impasto loads by default. Transformers has threads of its own."""
     list(map(load, PARTS))
 
 
 def shards_in_threads(load, files):
+    """As it loads in speed mode."""
     with mock.patch("diffusers.models.modeling_utils.HF_ENABLE_PARALLEL_LOADING", True):
         in_turn(load, files)
 

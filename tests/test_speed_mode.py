@@ -6,6 +6,7 @@ last route that is right wins every race, and every batch pays, so that nothing 
 
 import functools
 import math
+import threading
 import time
 from collections import Counter
 
@@ -326,6 +327,22 @@ def test_compiled_blocks_with_offload_and_loras(graphs, folder, tmp_path):
         with pytest.raises(RequestError, match=r"lora_path: .* drop performance_mode"):
             engine.submit(**call, lora_path=unknown)
     assert not close(wanted[1], wanted[2])
+
+
+def test_shards_load_in_threads(untraced, folder, tmp_path, monkeypatch):
+    def read(*args, **kwargs):
+        threads.add(threading.current_thread().name)
+        return stock_read(*args, **kwargs)
+
+    pipe, utilities = stock_pipeline(folder("wan21")), diffusers.models.model_loading_utils
+    pipe.save_pretrained(tmp_path, max_shard_size="100KB")
+    threads, stock_read = set(), utilities.load_state_dict
+    monkeypatch.setattr(utilities, "load_state_dict", read)
+    monkeypatch.delenv("HF_ENABLE_PARALLEL_LOADING", raising=False)
+    with speedy(tmp_path, WAN, batching_max_size=1) as engine:
+        assert close(arrays(engine.generate(seed=1, **WAN)), stock(pipe, 1, **WAN))
+    assert any(name.startswith("ThreadPool") for name in threads)
+    assert not diffusers.models.modeling_utils.HF_ENABLE_PARALLEL_LOADING
 
 
 def broken(forward, dynamic):

@@ -21,7 +21,7 @@ from impasto.models.parts import role_of
 from impasto.models.speed import Speed
 from impasto.models.two_stage import load_upsampler
 from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
-from impasto.models.weights import check_weights, load_denoisers
+from impasto.models.weights import check_weights, load_denoisers, shards_in_threads
 from impasto.options import RECORDED, Precision
 
 
@@ -45,7 +45,7 @@ class Model:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         vaes, denoises = vae_names(checkpoint), part in (None, "denoise")
-        with checkpoint.loading():
+        with checkpoint.loading(), shards_in_threads(options.performance_mode == "speed"):
             self.precision = options.dit_precision or self._default_precision()
             self.vae_precision = options.vae_precision or checkpoint.family.vae_precision or self.precision
             if backend := backend_of(options):

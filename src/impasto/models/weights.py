@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,20 @@ def load_denoisers(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]
         )
         for name, found in parts_for(checkpoint, "denoiser").items()
     }
+
+
+@contextmanager
+def shards_in_threads(wanted: bool) -> Iterator[None]:
+    """Diffusers reads its switch from the environment on import. A value that the user put there stands."""
+    from diffusers.models import modeling_utils
+
+    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
+    if wanted and "HF_ENABLE_PARALLEL_LOADING" not in os.environ:
+        modeling_utils.HF_ENABLE_PARALLEL_LOADING = True
+    try:
+        yield
+    finally:
+        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before
 
 
 def _check_files(checkpoint: Checkpoint, sources: list[str], denoisers: dict[str, Any]) -> None:
