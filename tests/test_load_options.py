@@ -121,6 +121,7 @@ def test_vae_tiling_and_slicing(folder, engine):
     ("family", "options", "message"),
     [
         ("flux", dict(quantization="int3"), "quantization: should be"),
+        ("flux", dict(quantization="fp8-matmul"), "quantization: fp8-matmul needs an NVIDIA GPU"),
         ("flux", dict(quantization="bnb-4bit"), "quantization: bnb-4bit needs a CUDA GPU"),
         ("flux", dict(quantization="bnb-8bit", dit_cpu_offload=True), "quantization: .* cannot be offloaded"),
         ("flux", dict(quantization="int8", transformer_weights_path="a.gguf"), "quantization: .* already"),

@@ -88,5 +88,7 @@ def test_the_rotary_kernel_agrees_with_diffusers(tmp_path):
     arguments = pieces, list(torch.randn(3, 16)), [0.1, 0.2, 0.3], *torch.randn(2, 1, 5, 1, 16)
     torch.save(arguments, file := tmp_path / "tensors.pt")
     script = "from impasto.speed.rewrites.kernels import *; torch.save(norm_and_rotate(*torch.load(f := input())), f)"
-    subprocess.run([sys.executable, "-c", script], input=bytes(file), env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], input=bytes(file), env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
     torch.testing.assert_close(torch.load(file), norm_and_rotate(*arguments))

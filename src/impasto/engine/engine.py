@@ -133,6 +133,8 @@ class Engine:
             model = self._awake_model()
             job: Job[Result] = Job(lambda job: Generation(call, previews, model, job, tapes).parts(), self, listener)
             self._loop.add(job, priority, _kind(call.request))
+        if tapes and (speed := model.speed):  # a part's first job is the warm-up
+            job.add_done_callback(lambda job: speed.settle())
         return job
 
     def submit_work(self, work: Callable[[Model, Job[T]], Work[T]]) -> Job[T]:

@@ -76,10 +76,10 @@ class FastDenoiser:
             self.attention = race_attention(self._name, stock, self._device)
         if (seconds := timed(stock, self._device)) < _LONG_CALL:
             seconds = timed(stock, self._device)  # the first may have filled caches
-        routes = [STOCK, BLOCKS]
+        routes = [STOCK, BLOCKS] if self._forwards[BLOCKS] else [STOCK]
         if self._suits_whole(seconds):
             routes.append(WHOLE)
-        elif self._device.type != "cpu":
+        elif self._device.type != "cpu" and self._forwards[FIXED]:
             routes.append(FIXED)
         entrants: dict[str, Callable[[], Any]] = {
             way: functools.partial(self._run, way, args, kwargs) for way in routes
