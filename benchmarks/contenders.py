@@ -38,7 +38,9 @@ def stock(model, device, cache=None):
     def run(seed, **call):
         """A list of seeds, with a list of prompts, makes a batch."""
         many = isinstance(seed, list)
-        generator = [torch.Generator().manual_seed(each) for each in seed] if many else torch.Generator().manual_seed(seed)
+        generator = (
+            [torch.Generator().manual_seed(each) for each in seed] if many else torch.Generator().manual_seed(seed)
+        )
         if many and "prompt" not in call:
             call["batch_size"] = len(seed)
         if many and "negative_prompt" in call:

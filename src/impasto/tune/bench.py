@@ -96,7 +96,9 @@ class Bench:
 
     def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
         work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
-        fits: list[Fit] = list(self._run(f"Fitting {count} of {self.steps} steps", self._engine.submit_work, [work], alone=1))
+        fits: list[Fit] = list(
+            self._run(f"Fitting {count} of {self.steps} steps", self._engine.submit_work, [work], alone=1)
+        )
         return fits[0]
 
     def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:

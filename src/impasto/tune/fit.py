@@ -66,7 +66,13 @@ class _Fitting(Forecast):
 
 
 def fit(
-    call: Call, trajectories: Sequence[Trajectory], speedup: float, bend: Bend, branches: bool, model: Model, job: Job[Fit]
+    call: Call,
+    trajectories: Sequence[Trajectory],
+    speedup: float,
+    bend: Bend,
+    branches: bool,
+    model: Model,
+    job: Job[Fit],
 ) -> Work[Fit]:
     steps = trajectories[0].steps
     forecasts = [_Fitting(speedup, bend, branches, trajectory) for trajectory in trajectories]
