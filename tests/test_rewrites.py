@@ -83,6 +83,18 @@ def test_what_only_looks_alike_is_left(rewritten):
     assert "flip" not in code and "_addmm_activation" not in code
 
 
+@pytest.mark.parametrize("device", RULES)
+def test_writes_in_place_are_kept_in_their_order(device, rewritten):
+    def function(x, weight, bias):
+        x = x.clone()
+        x.clamp_(max=0.5)
+        hidden = linear(x, weight, bias)
+        x[1:].mul_(3)
+        return gelu(hidden, approximate="tanh"), x
+
+    rewritten(device, function, (torch.randn(3, 8), torch.randn(8, 8), torch.randn(8)))
+
+
 def test_the_rotary_kernel_agrees_with_diffusers(tmp_path):
     pieces = [torch.randn(2, tokens, 3, 9, 16)[:, :, 1] for tokens in (2, 0, 3)]
     arguments = pieces, list(torch.randn(3, 16)), [0.1, 0.2, 0.3], *torch.randn(2, 1, 5, 1, 16)

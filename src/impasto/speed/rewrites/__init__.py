@@ -18,5 +18,4 @@ def rewrite(module: GraphModule) -> None:
                 value = node.meta.get("example_value")
                 if isinstance(value, torch.Tensor) and value.device.type == device:
                     rule(node)
-            module.graph.eliminate_dead_code()
     module.recompile()

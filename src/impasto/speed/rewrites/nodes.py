@@ -1,11 +1,14 @@
 """Reading and replacing the nodes of a graph as dynamo traced it."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node, Proxy
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_WRITES = re.compile(r"[^_].*_(\.\w+)?|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)")
 
 
 def arguments(node: Any, *targets: Any) -> tuple[Any, ...]:
@@ -32,11 +35,35 @@ def joined(node: Any, dim: int) -> list[Node]:
 
 
 def replace(node: Node, function: Callable[..., Any], *args: Any) -> None:
-    """Put what `function` does with `args` in a node's place."""
+    """Put what `function` does with `args` in a node's place, unless it might then read other values."""
+    inner = _inner(node, {arg for arg in tree_leaves(args) if isinstance(arg, Node)})
+    if inner is None:
+        return
     graph = node.graph
     tracer = torch.fx.proxy.GraphAppendingTracer(graph)
     with graph.inserting_before(node):
         new = function(*tree_map_only(Node, lambda arg: Proxy(arg, tracer), args)).node
     new.meta["example_value"] = example(node)
     node.replace_all_uses_with(new)
-    graph.erase_node(node)
+    for old in inner:  # not eliminate_dead_code, which takes a write in place for dead too
+        if not old.users:
+            graph.erase_node(old)
+
+
+def _inner(node: Node, inputs: set[Node]) -> list[Node] | None:
+    """The nodes that lead from `inputs` to `node`, last first. None if something is written in place meanwhile."""
+    found, wanted = [], {node}
+    while wanted:
+        if node.op.startswith("call") and _WRITES.fullmatch(getattr(node.target, "__name__", str(node.target))):
+            return None
+        if node in wanted:
+            found.append(node)
+            sources = (source for source in node.all_input_nodes if source.op.startswith("call"))
+            wanted |= {source for source in sources if not _is_size(source)} - inputs
+            wanted.remove(node)
+        node = node.prev
+    return found
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)
