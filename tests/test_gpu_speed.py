@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from impasto import Engine
-from impasto.speed import compiler
+from impasto.speed import compiler, race
 from impasto.speed.cuda_graph import CudaGraph
 
 import tiny
@@ -50,6 +50,8 @@ def test_a_cuda_graph_answers_new_values_and_refuses_what_it_cannot_repeat():
         record(lambda x: x * float(x.sum()))
     with pytest.raises(ValueError, match="between the host and the device"):
         record(lambda x: x + torch.ones(8).cuda())
+    with pytest.raises(ValueError, match="reads a value back"):
+        record(lambda x: x.index_put((x[:, 0] > 0,), x[0]))
 
 
 def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
@@ -58,7 +60,7 @@ def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
         Engine.from_pretrained("demo", device="cuda", performance_mode="speed") as fast,
         Engine.from_pretrained("demo", device="cuda") as plain,
     ):
-        assert not any(race["failed"] for race in fast.stats()["speed"]), fast.stats()["speed"]
+        assert not any(entry["failed"] for entry in fast.stats()["speed"]), fast.stats()["speed"]
         results = [job.result() for job in together(fast, requests)]
         fast.sleep()
         fast.wake_up()
@@ -70,6 +72,7 @@ def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
 @pytest.mark.parametrize("family", ["wan21", "qwenimage", "sd3", "sd"])
 def test_a_family_in_graphs(family, folder, monkeypatch):
     monkeypatch.setattr(compiler, "build", lambda graph, inputs: graph)
+    monkeypatch.setattr(race, "_LEAST_GAIN", 0)  # the last way that is right wins
     options, warmup = dict(device="cuda", dit_precision="fp32"), dict(diffusers_kwargs=tiny.CALLS[family])
     with (
         Engine.from_pretrained(folder(family), performance_mode="speed", warmup_request=warmup, **options) as fast,
@@ -77,6 +80,8 @@ def test_a_family_in_graphs(family, folder, monkeypatch):
     ):
         for _ in range(3):
             assert psnr(made(fast, family)[0], made(plain, family)[0]) > 45
+        races = [entry for entry in fast.stats()["speed"] if "compiled blocks" in entry["ms"] | entry["failed"]]
+        assert {entry["chosen"] for entry in races} == {"CUDA graph"}, races
 
 
 def test_fp8_products_keep_the_picture_offloaded_and_after_sleep():

@@ -11,6 +11,10 @@ from impasto.speed.race import tensors_in
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
+_aten = torch.ops.aten
+_COPIES = _aten._to_copy, _aten.copy_, _aten.to  # the last comes whole in inference mode
+_INDEXING = _aten.index, _aten.index_put, _aten.index_put_
+
 
 class CudaGraph:
     def __init__(self, call: Call, stock: Call, args: tuple[Any, ...], kwargs: dict[str, Any], pool: Any) -> None:
@@ -25,7 +29,8 @@ class CudaGraph:
             stock(*inputs)
         self._held = rehearsal.outside  # a graph has only addresses, and a model may drop a table that it cached
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local")
+        with torch.cuda.stream(torch.cuda.current_stream()), recording:  # one that fails stays on its own stream
             self._output = call(*inputs)
         self.pool = self._graph.pool()
 
@@ -47,21 +52,21 @@ class _Rehearsal(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         read = list(tensors_in((args, kwargs)))
         on_device = any(tensor.is_cuda for tensor in read)
-        if on_device and _needs_values(func, read):
+        if on_device and _needs_values(func, args):
             raise ValueError(f"the model reads a value back from the device ({func})")
         self.outside |= {id(tensor): tensor for tensor in read if id(tensor) not in self._made}
         output = func(*args, **kwargs or {})
         written = list(tensors_in(output))
-        copies = func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
+        copies = func.overloadpacket in _COPIES
         if (copies and len({tensor.device for tensor in read + written}) > 1) or (
-            on_device and func is torch.ops.aten.lift_fresh.default
+            on_device and func is _aten.lift_fresh.default
         ):
             raise ValueError("the model copies between the host and the device")
         self._made |= set(map(id, written))
         return output
 
 
-def _needs_values(func: Any, read: list[torch.Tensor]) -> bool:
-    if func is torch.ops.aten.index.Tensor:  # tagged so for the sake of masks
-        return any(index.dtype == torch.bool for index in read[1:])
+def _needs_values(func: Any, args: Any) -> bool:
+    if func.overloadpacket in _INDEXING:  # a mask is counted on the host, and indices there are copied
+        return any(index.dtype == torch.bool or index.is_cpu for index in tensors_in(args[1]))
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))

@@ -121,7 +121,7 @@ class FastDenoiser:
             self._graphs[key] = None
             try:
                 self._graphs[key] = self._record(call, args, kwargs)
-            except (ValueError, torch.OutOfMemoryError):
+            except (ValueError, RuntimeError):  # refused, or out of memory
                 return None  # the same kernels still run, launched one by one
         self._graphs.move_to_end(key)
         return self._graphs[key]
