@@ -7,6 +7,8 @@ FLUX's blocks 1,024 wide, for a CPU. The contenders take turns. The error is the
 """
 
 import argparse
+import contextlib
+import fcntl
 import functools
 import multiprocessing
 import os
@@ -14,9 +16,11 @@ import resource
 import statistics
 import tempfile
 import time
+import traceback
 
 import diffusers
 import torch
+import torch._dynamo
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -126,14 +130,54 @@ def serve(pipe, built, names, recipe, folder, device):
         torch.cuda.empty_cache()
     if built:
         built.wait()
-    for name in names:
+
+    def prepare(name):
         start, (_, maker, arguments) = time.perf_counter(), CONTENDERS[name]
-        runs[name] = functools.partial(measure, getattr(site, maker)(**arguments), device=device)
-        runs[name](recipe.call | {"num_inference_steps": 6 if "cache" in name else 2})
+        with in_turns(folder):
+            run = functools.partial(measure, getattr(site, maker)(**arguments), device=device)
+            run(recipe.call | {"num_inference_steps": 6 if "cache" in name else 2})
         print(f"{name}: ready in {time.perf_counter() - start:.0f} s", flush=True)
+        return run
+
+    for name in names:
+        runs[name] = attempt(name, prepare, name)
     pipe.send(None)
     while name := pipe.recv():
-        pipe.send(runs[name](recipe.call) if name in runs else matrix_rate(site))
+        pipe.send(runs[name] and attempt(name, runs[name], recipe.call) if name in runs else matrix_rate(site))
+
+
+def attempt(name, function, argument):
+    """None if it fails, so that the other contenders are still measured."""
+    try:
+        return function(argument)
+    except Exception:
+        print(f"{name} failed:\n{traceback.format_exc()}", flush=True)
+    torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def in_turns(folder):
+    """Sites compile side by side, but only one computes at a time, since the speed mode's warm-up times its ways."""
+    with open(os.path.join(folder, "turn"), "w") as file:
+
+        def take(_=None):
+            fcntl.flock(file, fcntl.LOCK_EX)
+
+        def give(_=None):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+        compiling = torch._dynamo.callback_handler
+        compiling.register_start_callback(give)
+        compiling.register_end_callback(take)
+        take()
+        try:
+            yield
+        finally:
+            compiling.remove_start_callback(give)
+            compiling.remove_end_callback(take)
 
 
 def matrix_rate(site):
@@ -199,11 +243,17 @@ def main():
             pipe.recv()
         for _ in range(options.rounds):
             for name in names:
-                found[name].append(ask(CONTENDERS[name][0], name))
+                found[name].append(run := ask(CONTENDERS[name][0], name))
+                if run:
+                    print(f"{name}: {run['step']:.1f} ms a step, {run['peak']:.1f} GiB", flush=True)
             rates.append(ask(0, "matrix rate"))
         for pipe in pipes.values():
             pipe.send(None)
-    report(found, operations, statistics.median(rates), options.device)
+    whole = {name: runs for name, runs in found.items() if all(runs)}
+    if STOCK in whole:
+        report(whole, operations, statistics.median(rates), options.device)
+    if failed := found.keys() - whole:
+        raise SystemExit(f"These failed: {'; '.join(sorted(failed))}")
 
 
 def report(found, operations, rate, device):
