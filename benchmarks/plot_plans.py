@@ -56,7 +56,7 @@ def main():
     for axes, (title, results) in zip(panels, cases.items(), strict=True):
         draw(axes, title, results)
         lines |= {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    panels[0].set_ylabel("Mean PSNR against stock, with 95% interval (dB)")
+    panels[0].set_ylabel("Mean PSNR and 95% interval (dB)")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(args.output, dpi=120)
 
