@@ -36,8 +36,13 @@ class ModelOptions(Schema):
     revision: str | None = Field(None, min_length=1, description="the hub branch, tag or commit to download")
     variant: str | None = Field(None, pattern=r"^\w+$", description="load weight files of this variant, such as fp16")
     trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
+    code_path: UserPath | None = Field(
+        None, description="a checkout of the makers' code, for a model outside diffusers"
+    )
     served_model_name: str | None = Field(None, description="the model's id in the API and the performance dump")
-    backend: Literal["auto", "diffusers"] = Field("auto", description="both mean diffusers")
+    backend: Literal["auto", "diffusers"] = Field(
+        "auto", description="auto also finds the adapter of a model outside diffusers"
+    )
     device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
@@ -78,6 +83,10 @@ class ModelOptions(Schema):
         if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
             raise ValueError(f"should be auto, cpu, mps, cuda or cuda:N, not {value!r}")
         return str(value)
+
+
+class WorkerOptions(Schema):
+    worker_python: str | None = Field(None, min_length=1, description="run the model in this Python's environment")
 
 
 class OutputOptions(Schema):

@@ -133,6 +133,8 @@ class Stack:
     def enter(self, place: int, inputs: dict[str, Any]) -> None:
         self._learn(inputs)
         if place == 0:
+            if self.main not in inputs:  # a `forward` of *args and **kwargs names nothing
+                self.main = next((name for name, value in inputs.items() if isinstance(value, torch.Tensor)), self.main)
             self._call.entry = inputs.get(self.main)
         elif place in self.segments:
             self._open(place, inputs)
@@ -166,7 +168,7 @@ class Stack:
             return
         self._segment = self.branch.segments.setdefault(place, Segment())
         self._call.start, self._call.last = inputs, self.segments[place]
-        self._call.signal = main if self._prunes else main - self._call.entry
+        self._call.signal = main if self._prunes else main - self._call.entry.to(main.device)
         self._call.skipping = self.branch.reuses(self._segment, self._call.signal, self._step, self._mask)
         if self._call.skipping:
             self._call.passed_on = self.packed([inputs[self.wiring[place]] for place in sorted(self.wiring)])
@@ -174,23 +176,26 @@ class Stack:
     def _close_skipped(self) -> Any:
         # From the segment's own input: whatever the model adds between blocks is in the residual already.
         self._call.skipping = False
-        residuals = self._segment.residuals
-        return self.packed(
-            [name and self._call.start[name] + residuals[name].at(self._step) for name in self._segment.outputs]
-        )
+        values = dict(self._call.start)
+        for name, residual in self._segment.residuals.items():
+            added = residual.at(self._step)
+            values[name] = values[name].to(added.device) + added
+        return self.packed([name and values[name] for name in self._segment.outputs])
 
     def _close_computed(self, output: Any) -> None:
         segment, outputs = self._segment, as_tuple(output)
         streams = {self.wiring.get(place, ""): value for place, value in enumerate(outputs) if value is not None}
-        starts = {name: self._call.start.get(name) for name in streams}
-        if not all(isinstance(t, torch.Tensor) and t.shape == streams[name].shape for name, t in starts.items()):
+        # An object that is handed on as it came, such as a KV cache, is no stream, and has no residual.
+        streams = {k: v for k, v in streams.items() if isinstance(v, torch.Tensor) or v is not self._call.start.get(k)}
+        starts: dict[str, Any] = {name: self._call.start.get(name) for name in streams}
+        if not all(_alike(start, streams[name]) for name, start in starts.items()):
             segment.signal = None
             return
         for name, value in streams.items():
             if name not in segment.residuals:
                 order = self._order if self._extrapolate_all or name == self.main else 0
                 segment.residuals[name] = Residual(order, self._step)
-            segment.residuals[name].update(value - starts[name], self._step)
+            segment.residuals[name].update(value - starts[name].to(value.device), self._step)
         segment.signal = self._call.signal
         segment.outputs = tuple(None if value is None else self.wiring[place] for place, value in enumerate(outputs))
 
@@ -205,6 +210,10 @@ def as_tuple(output: Any) -> tuple[Any, ...]:
 def named_inputs(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = [*_parameters(block.__class__), *map(str, range(len(args)))]
     return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _alike(first: Any, second: Any) -> bool:
+    return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and first.shape == second.shape
 
 
 def _outline(value: Any) -> Any:

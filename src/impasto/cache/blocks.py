@@ -17,7 +17,18 @@ from impasto.errors import RequestError
 NO_STACK = "this model has no stack of transformer blocks to cache; use --speedup, which needs none"
 
 
+def point_at_stack(denoiser: torch.nn.Module, blocks: torch.nn.ModuleList) -> None:
+    """For a denoiser whose one stack may lie deep inside it, beside other models' blocks."""
+    paths = [path for path, module in denoiser.named_modules() if module is blocks]
+    if not (paths and isinstance(blocks, torch.nn.ModuleList)):
+        raise ValueError("its blocks are no ModuleList inside its denoiser")
+    vars(denoiser)["_impasto_stack"] = {paths[0]: blocks}
+
+
 def block_lists(denoiser: Any) -> dict[str, torch.nn.ModuleList]:
+    """By their paths from the denoiser."""
+    if stack := vars(denoiser).get("_impasto_stack"):
+        return dict(stack)
     lists = {name: child for name, child in denoiser.named_children() if isinstance(child, torch.nn.ModuleList)}
     return {name: blocks for name, blocks in lists.items() if ("block" in name or "layer" in name) and len(blocks)}
 
@@ -91,8 +102,9 @@ class BlockCache:
         settings = self._config.second if denoiser is self._second else self._config.first
         if self._config.mask_spans_run and isinstance(mask := settings.steps_computation_mask, list):
             settings = settings.model_copy(update={"steps_computation_mask": mask[index:]})
+        lists = block_lists(denoiser)
         stacks = [
-            Stack({name: getattr(denoiser, name) for name in names}, settings, self._config.extrapolate_all, index)
+            Stack({name: lists[name] for name in names}, settings, self._config.extrapolate_all, index)
             for names in stack_names(denoiser, self._joined)
         ]
         if not stacks:
@@ -114,7 +126,9 @@ def caching(denoiser: Any, caches: Sequence[BlockCache | None], layout: Layout |
         shared = SharedStack([stacks.get(names) for stacks in by_names], layout) if layout else by_names[0][names]
         stand_ins |= shared.stand_ins()
     saved = [(stack, stack.branch.copy()) for stacks in by_names for stack in stacks.values() if layout]
-    vars(denoiser).update(stand_ins)  # found before the module's own children
+    homes = {path: _home(denoiser, path) for path in stand_ins}
+    for path, (members, name) in homes.items():
+        members[name] = stand_ins[path]  # found before the module's own children
     try:
         yield
     except BaseException:
@@ -122,5 +136,10 @@ def caching(denoiser: Any, caches: Sequence[BlockCache | None], layout: Layout |
             stack.restore(branch)
         raise
     finally:
-        for name in stand_ins:
-            del vars(denoiser)[name]
+        for members, name in homes.values():
+            del members[name]
+
+
+def _home(denoiser: Any, path: str) -> tuple[dict[str, Any], str]:
+    owner, _, name = path.rpartition(".")
+    return vars(denoiser.get_submodule(owner)), name

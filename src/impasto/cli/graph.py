@@ -10,7 +10,7 @@ from impasto.cli.flags import Parser
 from impasto.errors import RequestError, one_line
 from impasto.graph import draw
 from impasto.graph.factory import import_code
-from impasto.graph.graph import unsupported
+from impasto.graph.graph import check_pythons, unsupported
 from impasto.graph.hooks import import_hook
 from impasto.graph.load import load_config
 from impasto.graph.plan import make_plan
@@ -31,11 +31,16 @@ def run_graph(words: Sequence[str]) -> int:
     if args.action == "show":
         print((draw.mermaid if args.mermaid else draw.text)(config, plan))
         return 0
+    check_pythons(plan)
+    elsewhere = [name for process in plan.processes if process.python for name in process.stages]
     for stage in plan.stages.values():
-        import_code(stage, config.folder)
+        if stage.name not in elsewhere:
+            import_code(stage, config.folder)
     if config.terminal_stages_fn:
         import_hook(config.terminal_stages_fn, "terminal_stages_fn", config.folder)
     print(f"{config.name or args.graph} is valid.\n\n{draw.placement(config, plan)}")
+    if elsewhere:
+        print(f"note: the code of {', '.join(elsewhere)} is for another environment, and was not imported")
     for refusal in unsupported(config):
         print(f"note: {refusal}")
     return 0

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from impasto.cli.flags import flag
 from impasto.cli.terminal import terminal
 from impasto.engine.engine import open_model
+from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, free_bytes
 from impasto.models.memory import WEIGHTS_SHARE, Footprint
@@ -54,6 +55,10 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _memory(checkpoint: Checkpoint, device: torch.device) -> Iterator[str]:
+    if isinstance(checkpoint, ExternalCheckpoint):
+        size = decimal(sum(file.stat().st_size for file in checkpoint.denoiser_files))
+        yield f"Its weights are {size} on disk, and {device} has {decimal(free_bytes(device))} free."
+        return
     options, footprint, free = checkpoint.options, Footprint(checkpoint, device), free_bytes(device)
     rows = [("", "values", "precision", "size")]
     for part in footprint.parts:

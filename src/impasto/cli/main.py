@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from impasto import interpreter
 from impasto.cli.config import with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import graph_named, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
-from impasto.options import ModelOptions, OutputOptions, TuneOptions
+from impasto.options import ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.server.options import ServeOptions
 from impasto.version import __version__
@@ -45,7 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             run_serve_graph(graph, words[1:], parser)
             return 0
-        _dispatch(command, with_config(parser.parse(words[1:]), parser.fields))
+        values = with_config(parser.parse(words[1:]), parser.fields)
+        if command != "serve":
+            _move_to_worker_python(values, words)
+        _dispatch(command, values)
     except RequestError as error:
         named = flag(error.field) if error.field in fields else None
         return _fail(f"{named}: {error.reason}" if named else str(error), 2)
@@ -93,7 +97,19 @@ def _parser(command: str) -> Parser:
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("model", ModelOptions, without=["served_model_name"])
         parser.add_schema("sampling and speed", Request, without=[name for name in CACHE_FIELDS if name != "speedup"])
+    if command != "serve":
+        parser.add_schema("environment", WorkerOptions)
     return parser
+
+
+def _move_to_worker_python(values: dict[str, Any], words: list[str]) -> None:
+    """A command that has no worker starts afresh in the other environment, as the same process."""
+    if (python := WorkerOptions.parse(WorkerOptions.pick(values)).worker_python) is None:
+        return
+    needs = {**interpreter.ENGINE_NEEDS, **({"matplotlib": "matplotlib"} if words[0] == "tune" else {})}
+    if interpreter.check_python(python, needs) != sys.executable:
+        command = interpreter.command(python, "impasto", *words)
+        os.execv(command[0], command)
 
 
 def _dispatch(command: str, values: dict[str, Any]) -> None:

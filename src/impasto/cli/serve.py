@@ -8,6 +8,7 @@ from typing import Any
 from impasto.cli.config import stored_flags
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
+from impasto.interpreter import ENGINE_NEEDS, Needs, check_python
 from impasto.options import ModelOptions
 from impasto.request import Request, storable
 from impasto.server.options import KEY_VARIABLE, ServeOptions
@@ -27,9 +28,13 @@ def graph_named(words: Sequence[str]) -> str | None:
     return None if graph is None else str(graph)
 
 
-def serve_options(values: Mapping[str, Any]) -> ServeOptions:
+def serve_options(values: Mapping[str, Any], needs: Needs = ENGINE_NEEDS) -> ServeOptions:
+    """`needs` is what the worker imports."""
     given = {name: value for name, value in ServeOptions.pick(values).items() if value is not None}
-    return ServeOptions.parse({"api_key": os.environ.get(KEY_VARIABLE)} | given)
+    options = ServeOptions.parse({"api_key": os.environ.get(KEY_VARIABLE)} | given)
+    if options.worker_python:
+        check_python(options.worker_python, needs)
+    return options
 
 
 def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> None:

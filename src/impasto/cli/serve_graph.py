@@ -14,6 +14,7 @@ from impasto.graph.config import GraphConfig
 from impasto.graph.graph import unsupported
 from impasto.graph.load import config_class, load_config
 from impasto.graph.plan import make_plan
+from impasto.interpreter import GRAPH_NEEDS
 from impasto.options import ModelOptions
 from impasto.request import Request
 from impasto.server.options import ServeOptions
@@ -66,7 +67,7 @@ def _checked(source: str, overrides: Values) -> GraphConfig:
 
 
 def _serve_whole(source: str, values: Values, overrides: Values) -> None:
-    options = serve_options(values)
+    options = serve_options(values, GRAPH_NEEDS)
     for name in _FOR_MEDIA:
         if values.get(name) is not None:
             raise RequestError("is for a diffusion model, which this graph is not; drop it", name)

@@ -20,7 +20,8 @@ from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
 from impasto.engine.loop import DeviceLoop
 from impasto.engine.tape import Tape, tap
 from impasto.errors import ImpastoError, ModelError, RequestError
-from impasto.models.checkpoint import Checkpoint
+from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
+from impasto.external.model import LoadedExternal
 from impasto.models.devices import choose_device, memory_mb, release_memory
 from impasto.models.embeddings import Embeddings
 from impasto.models.hollow import Part
@@ -43,7 +44,7 @@ def open_model(options: Mapping[str, Any]) -> Admission:
     if cache.get("cache_dit_config") is not None:
         cache["cache_dit_config"] = read_cache_file(cache["cache_dit_config"])
         load = load_options_in(cache["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
-    checkpoint = Checkpoint(ModelOptions.parse(load))
+    checkpoint = open_checkpoint(ModelOptions.parse(load))
     check_options(checkpoint)
     return Admission(checkpoint, cache)
 
@@ -65,7 +66,7 @@ class Engine:
         self._awake = True
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            self._model = self._on_device(lambda: Model(admission.checkpoint, admission.loras.close(), part))
+            self._model = self._on_device(lambda: _load(admission, part))
             if part:
                 tap(self._model, part)
             if warmup:
@@ -206,6 +207,14 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _load(admission: Admission, part: Part | None) -> Model:
+    if not isinstance(checkpoint := admission.checkpoint, ExternalCheckpoint):
+        return Model(checkpoint, admission.loras.close(), part)
+    if part:
+        raise ModelError(f"{checkpoint.name} is no diffusers pipeline, and cannot be split; run it in one engine")
+    return LoadedExternal(checkpoint)
 
 
 class _Handling(Schema):

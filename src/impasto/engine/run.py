@@ -16,6 +16,7 @@ import torch
 
 from impasto.cache.forecast import Forecast
 from impasto.engine.ambient import Ambient
+from impasto.engine.external_view import viewing_external
 from impasto.engine.meter import Meter
 from impasto.engine.replay import Glimpse, Replay
 from impasto.engine.seam import Seam
@@ -23,6 +24,7 @@ from impasto.engine.shortcuts import block_cache_for
 from impasto.engine.tape import Handover, Tape, TapedSeam, playing
 from impasto.engine.view import Hooks, viewing
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
+from impasto.external import ExternalModel
 from impasto.models.devices import out_of_memory
 from impasto.models.hollow import holds
 from impasto.models.model import Model
@@ -120,7 +122,11 @@ class Run:
         self._meter.begin_run()
         playing.set(self._tape)
         pipeline = model.pipeline_as(call.signature.pipeline_class)
-        with viewing(pipeline, model, call.scheduler_changes, self._hooks, self._read) as view:
+        with (
+            viewing_external(pipeline, self._hooks, self._ambient)
+            if isinstance(pipeline, ExternalModel)
+            else viewing(pipeline, model, call.scheduler_changes, self._hooks, self._read)
+        ) as view:
             media = self._call_view(view)
         media.warnings += self._warnings.messages
         self._meter.end_run()

@@ -138,6 +138,7 @@ class StageConfig(Schema):
     tp_size: Int = Field(default=1, ge=1, le=1024)
     parallelism: Parallelism = Parallelism()
     process: Name | None = None
+    worker_python: str | None = Field(default=None, min_length=1)
     runtime: Runtime = Runtime()
     runtime_arg_map: dict[Literal["max_seq_len", "video_fps"], str] = Field(default_factory=dict)
     wait_for: Names | None = None

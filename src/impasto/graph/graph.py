@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
@@ -19,11 +18,12 @@ from impasto.graph.handle import Chunk, Handle
 from impasto.graph.hooks import chosen, import_hook, importing
 from impasto.graph.link import Hello, SocketLink
 from impasto.graph.load import Source, load_config
-from impasto.graph.plan import ProcessPlan, make_plan
+from impasto.graph.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.port import Port
 from impasto.graph.process import StageProcess
 from impasto.graph.relay import BACKENDS
 from impasto.graph.spec import CLIENT, ProcessSpec
+from impasto.interpreter import STAGE_NEEDS, check_python
 
 _STATS_SECONDS = 1.0
 
@@ -42,6 +42,7 @@ class Graph:
         self.config, self.plan = config, make_plan(config)
         if refusals := unsupported(config):
             raise refusals[0]
+        check_pythons(self.plan)
         topology, path = config.topology, config.terminal_stages_fn
         self._entry, self._terminals = topology.entry, topology.terminals
         self._pick_terminals = import_hook(path, "terminal_stages_fn", config.folder) if path else None
@@ -123,9 +124,10 @@ class Graph:
                 memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
                 addresses=addresses | {CLIENT: ours.getsockname()},
                 folder=str(folder.path),
-                import_path=[os.path.abspath(path) for path in (*beside, *sys.path)],
+                import_path=[os.path.abspath(path) for path in beside + ([] if process.python else sys.path)],
             )
-            coordinator.processes.append(StageProcess(spec, listener, self._environment(process), coordinator))
+            env = self._environment(process)
+            coordinator.processes.append(StageProcess(spec, listener, env, coordinator, process.python))
         coordinator.start(
             {name: SocketLink(addresses[name], Hello(CLIENT, name, stages[name].relay)) for name in stages}
         )
@@ -133,11 +135,7 @@ class Graph:
     def _environment(self, process: ProcessPlan) -> dict[str, str]:
         # The maths libraries all fall back on OMP_NUM_THREADS.
         ours = {"OMP_NUM_THREADS": str(process.threads), "ORT_DISABLE_TELEMETRY": "1"}
-        env = ours | self.config.env_defaults | dict(os.environ)
-        home = Path(__file__).parents[2]
-        if home.name not in ("site-packages", "dist-packages"):  # a checkout, which the child might not find
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), env.get("PYTHONPATH")]))
-        return env
+        return ours | self.config.env_defaults | dict(os.environ)
 
     def _named_terminals(self, payload: Any) -> list[str] | None:
         try:
@@ -147,6 +145,12 @@ class Graph:
         except Exception as error:
             raise GenerationError(f"terminal_stages_fn failed: {type(error).__name__}: {one_line(error)}") from error
         return None if answer is None else chosen(answer, self._terminals, "terminal_stages_fn")
+
+
+def check_pythons(plan: PlacementPlan) -> None:
+    for process in plan.processes:
+        if process.python:
+            check_python(process.python, STAGE_NEEDS, f"stages.{process.stages[0]}.worker_python")
 
 
 def unsupported(config: GraphConfig) -> list[RequestError]:

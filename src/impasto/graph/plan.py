@@ -24,6 +24,7 @@ class ProcessPlan:
     tp_rank: int
     gpus: dict[int, float | None]  # its share of each GPU's memory; None unless all its stages there declare one
     threads: int
+    python: str | None = None  # of another environment
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def make_plan(config: GraphConfig) -> PlacementPlan:
             tp_rank=rank,
             gpus=_shares(stages, rank),
             threads=threads[index],
+            python=stages[0].worker_python,
         )
         for index, (name, stages, rank) in enumerate(ranks)
     ]
@@ -96,6 +98,9 @@ def _groups(config: GraphConfig) -> dict[str, list[StageConfig]]:
                 others = ", ".join(other.name for other in stages if other is not stage)
                 cause = f"has a process for each rank, so it cannot share one with {others}"
                 raise RequestError(f"{cause}; give it its own", f"stages.{stage.name}.process")
+            if stage.worker_python != stages[0].worker_python:
+                cause = f"differs from that of {stages[0].name}, which shares its process"
+                raise RequestError(f"{cause}; give both the same", f"stages.{stage.name}.worker_python")
     return groups
 
 

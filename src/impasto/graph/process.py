@@ -5,7 +5,6 @@ import queue
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from impasto import interpreter
 from impasto.errors import GenerationError, ImpastoError, ModelError, RequestError, one_line
 from impasto.graph import wire
 from impasto.graph.spec import COUNTERS, GAUGES, Failure, ProcessSpec
@@ -39,7 +39,15 @@ class Owner(Protocol):
 
 
 class StageProcess:
-    def __init__(self, spec: ProcessSpec, listener: socket.socket, env: Mapping[str, str], owner: Owner) -> None:
+    def __init__(
+        self,
+        spec: ProcessSpec,
+        listener: socket.socket,
+        env: Mapping[str, str],
+        owner: Owner,
+        python: str | None = None,
+    ) -> None:
+        self._python = python
         self._spec, self._listener, self._env, self._owner = spec, listener, env, owner
         self.stages = [stage.name for stage in spec.stages]
         self.ready = False
@@ -125,7 +133,7 @@ class StageProcess:
                 if self._stopping.is_set():
                     return 0
                 fds = (theirs.fileno(), self._listener.fileno())
-                command = [sys.executable, "-P", "-m", "impasto.graph.worker", *map(str, fds)]
+                command = interpreter.command(self._python, "impasto.graph.worker", *fds)
                 # In a session of its own, so that Ctrl-C reaches the coordinator alone.
                 child = subprocess.Popen(
                     command, env=self._env, pass_fds=fds, stdin=subprocess.DEVNULL, start_new_session=True

@@ -17,6 +17,7 @@ class RoleSettings(Schema):
     memory_fraction: Float | None = Field(default=None, gt=0, le=1)
     mem_fraction_static: Float | None = Field(default=None, gt=0, lt=1)
     encoder_mem_reserve: Float | None = Field(default=None, ge=0, lt=1)
+    worker_python: str | None = Field(default=None, min_length=1)
 
 
 def with_roles(config: GraphConfig, overrides: Mapping[str, Any]) -> GraphConfig:
@@ -54,4 +55,5 @@ def _applied(stage: dict[str, Any], settings: RoleSettings) -> dict[str, Any]:
         if static <= 0:
             raise RequestError(f"leaves nothing of the stage's share of {share:g}; lower it", "encoder_mem_reserve")
     runtime = {"resources": {"total_gpu_memory_fraction": total}, "sglang_server_args": {"mem_fraction_static": static}}
+    stage = stage | {"worker_python": settings.worker_python or stage["worker_python"]}
     return merged(stage, {"gpu": gpu, "tp_size": size, "parallelism": {"tp": size}, "runtime": runtime})

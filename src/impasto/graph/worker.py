@@ -1,4 +1,4 @@
-"""A stage process: `python -m impasto.graph.worker CONTROL_FD LISTENER_FD`."""
+"""A stage process: its arguments are CONTROL_FD and LISTENER_FD."""
 
 import ctypes
 import os
@@ -132,7 +132,7 @@ def main() -> None:
         spec, floor = wire.read(control, tuple[ProcessSpec, int])[0]
     except EOFError:
         return
-    sys.path[:] = spec.import_path
+    sys.path[:] = dict.fromkeys([*spec.import_path, *sys.path])
     worker = Worker(control, spec, floor)
     obeying = wire.spawn("control", worker.obey)
     worker.start(listener)

@@ -116,7 +116,8 @@ class Checkpoint:
 
     def _read_index(self) -> dict[str, Any]:
         if not (self._configs / INDEX).is_file():
-            raise ModelError(f"{self.name} has no {INDEX}; give a pipeline that diffusers' save_pretrained wrote")
+            cure = "give a pipeline that diffusers' save_pretrained wrote, or a folder that an installed adapter knows"
+            raise ModelError(f"{self.name} has no {INDEX}; {cure}")
         index = json.loads((self._configs / INDEX).read_bytes())
         if not isinstance(index, dict) or "_class_name" not in index:
             raise ValueError(f"{INDEX} has no _class_name")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from impasto.options import WorkerOptions
 from impasto.schema import Float, Int, Schema, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
@@ -29,7 +30,7 @@ class Limits(Schema):
         return int(self.max_body_mb * 2**20)
 
 
-class ServeOptions(Limits):
+class ServeOptions(WorkerOptions, Limits):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
     port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
     api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")

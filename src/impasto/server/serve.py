@@ -34,7 +34,8 @@ def serve(options: ServeOptions, model: str, service: str, settings: Data, route
         store = Store(folder := options.folder_for(model, listener.getsockname()[1]))
         with closing(Archive(store, options.retention_hours, options.retention_gb)) as archive:
             settings = settings | {"name": model, "limits": options.limits, "scratch": str(store.scratch)}
-            worker = Supervisor({"service": service, "settings": settings, "log_level": options.log_level})
+            start = {"service": service, "settings": settings, "log_level": options.log_level}
+            worker = Supervisor(start, options.worker_python)
             broker = Broker(worker, options.max_queue_size)
             metrics = Metrics(broker)
             jobs = Jobs(model, broker, archive, metrics)

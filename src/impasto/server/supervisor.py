@@ -4,10 +4,10 @@ import asyncio
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from impasto import interpreter
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.server.errors import log
 from impasto.server.options import KEY_VARIABLE
@@ -17,9 +17,10 @@ _LONGEST_PAUSE = 60  # seconds between attempts to load again
 
 
 class Supervisor:
-    def __init__(self, start: Data) -> None:
+    def __init__(self, start: Data, python: str | None = None) -> None:
         """`start` names the service, and holds its settings."""
         self._start = start
+        self._python = python
         self._writer: asyncio.StreamWriter | None = None
         self._process: asyncio.subprocess.Process | None = None
         self.description: Data | None = None  # from the last worker that became ready
@@ -63,7 +64,7 @@ class Supervisor:
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
         try:
             with theirs:
-                process = self._process = await _spawn(theirs.fileno())
+                process = self._process = await _spawn(self._python, theirs.fileno())
         except BaseException:
             writer.close()
             raise
@@ -95,9 +96,9 @@ def cause_of(status: int) -> str:
     return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
 
 
-async def _spawn(channel: int) -> asyncio.subprocess.Process:
+async def _spawn(python: str | None, channel: int) -> asyncio.subprocess.Process:
     environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
-    command = (sys.executable, "-P", "-m", "impasto.server.worker", str(channel))
+    command = interpreter.command(python, "impasto.server.worker", channel)
     return await asyncio.create_subprocess_exec(
         *command, pass_fds=[channel], stdin=asyncio.subprocess.DEVNULL, env=environment
     )

@@ -1,0 +1,101 @@
+"""HunyuanImage-3, through its makers' own `generate_image`."""
+
+import functools
+import importlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from impasto.errors import RequestError
+from impasto.external.api import ExternalModel, Pictures, Setup
+from impasto.external.builtin.common import OneField, altered, check_choice, check_number, require_cuda
+
+_SETTINGS = {  # request fields, and their names in generation_config.json
+    "num_inference_steps": "diff_infer_steps",
+    "guidance_scale": "diff_guidance_scale",
+    "flow_shift": "flow_shift",
+}
+
+
+class HunyuanImage3(ExternalModel):
+    files = ("generation_config.json", "tokenizer_config.json", "*.safetensors")
+    files_source = "huggingface.co/tencent/HunyuanImage-3.0"
+    code_file = "hunyuan_image_3/hunyuan.py"
+    code_source = "github.com/Tencent-Hunyuan/HunyuanImage-3.0"
+    requires = ("transformers>=4.56,<5",)
+    precisions = ("bf16",)
+
+    @classmethod
+    def recognizes(cls, folder: Path) -> bool:
+        config = folder / "config.json"
+        return config.is_file() and b'"HunyuanImage3ForCausalMM"' in config.read_bytes()
+
+    @classmethod
+    def defaults(cls, folder: Path) -> Mapping[str, Any]:
+        settings = json.loads((folder / "generation_config.json").read_bytes())
+        return {field: settings[key] for field, key in _SETTINGS.items()}
+
+    def __init__(self, setup: Setup) -> None:
+        require_cuda(setup.device, "HunyuanImage-3")
+        self._code = importlib.import_module("hunyuan_image_3.hunyuan")
+        vars(self._code)["print"] = lambda *_, **__: None  # standard output is for the names of the files made
+        self.model = self._code.HunyuanImage3ForCausalMM.from_pretrained(
+            setup.folder, attn_implementation="sdpa", dtype="auto", device_map=setup.device_map
+        )
+        self.model.load_tokenizer(str(setup.folder))
+        self.denoiser = OneField(self.model, "diffusion_prediction")
+        self.blocks = self.model.model.layers
+
+    def __call__(
+        self,
+        prompt: str,
+        generator: torch.Generator,
+        height: int | None = None,
+        width: int | None = None,
+        num_inference_steps: int = 50,
+        guidance_scale: float = 5.0,
+        flow_shift: float = 3.0,
+        bot_task: str = "image",
+        system_prompt: str | None = None,
+        max_new_tokens: int = 8192,
+    ) -> Pictures:
+        if guidance_scale <= 1:
+            raise RequestError("must be above 1, as the makers' code cannot run unguided", "guidance_scale")
+        check_choice("bot_task", bot_task, ("image", "think", "recaption"))
+        check_number("max_new_tokens", max_new_tokens, 1, 8192, whole=True)
+        if not isinstance(system_prompt, str | None):
+            raise RequestError("system_prompt should be one text", "diffusers_kwargs")
+        settings = dict(zip(_SETTINGS.values(), (num_inference_steps, guidance_scale, flow_shift), strict=True))
+        model = altered(
+            self.model,
+            generation_config=altered(self.model.generation_config, **settings),
+            forward=functools.wraps(self.model.forward)(lambda **inputs: self._forward(inputs)),
+        )
+        pipeline = model.pipeline  # made now, for this copy
+        pipeline.set_progress_bar_config(disable=True)
+        pipeline.set_scheduler(self.follow(pipeline.scheduler))
+        model._pipeline = lambda **call: pipeline(**call | {"generator": [generator], "output_type": "np"})
+        torch.manual_seed(generator.initial_seed())  # text is sampled from the global generator, which is this run's
+        side = self.model.config.image_base_size
+        picture = model.generate_image(
+            prompt,
+            seed=generator.initial_seed(),
+            image_size=(height or side, width or side) if height or width else "auto",
+            use_system_prompt=None if system_prompt is None else "custom",
+            system_prompt=system_prompt,
+            bot_task=bot_task,
+            max_new_tokens=max_new_tokens,
+        )
+        return Pictures([picture])
+
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        if inputs["mode"] != "gen_image":
+            self.pause()
+            return self.model(**inputs)
+        # The layers write into the cache in place. Only the prompt's part outlasts a step, and the first fills that.
+        return self._code.CausalMMOutputWithPast(
+            diffusion_prediction=self.denoiser(**inputs), past_key_values=inputs["past_key_values"]
+        )

@@ -1,0 +1,104 @@
+"""An external model's folder, and all that is checked before its code runs."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from impasto.errors import ModelError, RequestError
+from impasto.external.api import ExternalModel
+from impasto.external.registry import adapter_for
+from impasto.models import demo, modular
+from impasto.models.checkpoint import INDEX, Checkpoint
+from impasto.models.families import Family
+from impasto.options import ModelOptions
+
+# Any other load option is refused, so one that is added later cannot be ignored here.
+_APPLIED = (
+    *("model_path", "code_path", "trust_remote_code", "served_model_name"),
+    *("device", "dit_precision", "batching_max_size", "warmup_request"),
+)
+_ELSEWHERE = "give --worker-python the Python of an environment that has it"
+
+
+def open_checkpoint(options: ModelOptions) -> Checkpoint:
+    folder = Path(os.path.expanduser(options.model_path))
+    is_pipeline = options.model_path == demo.NAME or any(os.path.isfile(folder / i) for i in (INDEX, modular.INDEX))
+    if not is_pipeline and os.path.isdir(folder) and (adapter := adapter_for(folder)):
+        return ExternalCheckpoint(options, folder.absolute(), adapter)
+    if options.code_path is not None:
+        cause = f"{options.model_path} is no folder of a model that an adapter knows"
+        raise RequestError(f"{cause}; download the model's files into one, or drop it", "code_path")
+    return Checkpoint(options)
+
+
+class ExternalCheckpoint(Checkpoint):
+    """It has no components that diffusers knows, and its adapter stands for the pipeline's class."""
+
+    def __init__(self, options: ModelOptions, folder: Path, adapter: type[ExternalModel]) -> None:
+        self.options = options
+        self.name = options.model_path
+        self.served_name = options.served_model_name or self.name
+        self.is_demo = self.is_modular = self.two_stages = False
+        self.index, self.components, self.scheduler = {}, {}, (f"sampler of {adapter.__name__}", {})
+        self.pipeline_class = self.adapter = adapter
+        self.family = Family(adapter.__name__, size_step=adapter.size_step)
+        self._local = self._configs = folder
+        for check in (self._check_options, self._check_files, self._check_code, self._check_environment):
+            check()
+        self.precision = options.dit_precision or adapter.precisions[0]
+        with self.loading():
+            self.defaults = dict(adapter.defaults(folder))
+
+    @cached_property
+    def denoiser_files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("*.bin"))
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        with super().loading():
+            try:
+                yield
+            except ModuleNotFoundError as error:
+                cause = f"{self.adapter.__name__} imports {error.name}, which {sys.executable} lacks"
+                raise ModelError(f"{cause}; install it there, or {_ELSEWHERE}") from error
+
+    def _check_options(self) -> None:
+        name = self.adapter.__name__
+        for field, value in self.options:
+            if field not in _APPLIED and value != ModelOptions.model_fields[field].default:
+                raise RequestError(f"{name} is no diffusers pipeline, and cannot apply it; drop it", field)
+        if self.options.dit_precision not in (None, *self.adapter.precisions):
+            raise RequestError(f"{name} runs only in {' or '.join(self.adapter.precisions)}; drop it", "dit_precision")
+
+    def _check_files(self) -> None:
+        if missing := [pattern for pattern in self.adapter.files if not any(self.folder.glob(pattern))]:
+            cure = f"download the files of {self.adapter.files_source} into it"
+            raise ModelError(f"the folder {self.name} has no {', '.join(missing)}; {cure}")
+
+    def _check_code(self) -> None:
+        name, file, code = self.adapter.__name__, self.adapter.code_file, self.options.code_path
+        if file is None:
+            if code is not None:
+                raise RequestError(f"{name} needs no checkout; drop it", "code_path")
+            return
+        if code is None or not os.path.isfile(code / file):
+            cause = f"{code} has no {file}" if code else f"is needed, as {name} runs on its makers' code"
+            raise RequestError(f"{cause}; give a checkout of {self.adapter.code_source}", "code_path")
+        if not self.options.trust_remote_code:
+            raise ModelError(f"{name} would run the code in {code}; if you trust its authors, pass --trust-remote-code")
+
+    def _check_environment(self) -> None:
+        for wanted in map(Requirement, self.adapter.requires):
+            try:
+                found = metadata.version(wanted.name)
+            except metadata.PackageNotFoundError:
+                found = None
+            if found is None or not wanted.specifier.contains(found, prereleases=True):
+                cause = f"{self.adapter.__name__} needs {wanted}, and {sys.executable} has {found or 'none'}"
+                raise ModelError(f"{cause}; {_ELSEWHERE}")

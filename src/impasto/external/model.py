@@ -1,0 +1,56 @@
+"""An external model on its device."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+
+from impasto.cache.blocks import point_at_stack
+from impasto.errors import ImpastoError, ModelError
+from impasto.external.api import Setup
+from impasto.external.checkpoint import ExternalCheckpoint
+from impasto.models.adapters import Adapters
+from impasto.models.devices import DTYPES, choose_device, out_of_memory
+from impasto.models.embeddings import Embeddings
+from impasto.models.model import Model
+from impasto.models.offload import Offload, Sleep
+
+
+class LoadedExternal(Model):
+    def __init__(self, checkpoint: ExternalCheckpoint) -> None:
+        options = checkpoint.options
+        self.checkpoint = checkpoint
+        self.device = choose_device(options.device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        self.precision = self.vae_precision = checkpoint.precision
+        with checkpoint.loading():
+            self.pipeline = self._load(checkpoint)
+            point_at_stack(self.pipeline.denoiser, self.pipeline.blocks)
+        self.modules = {name: m for name, m in vars(self.pipeline).items() if isinstance(m, torch.nn.Module)}
+        self.denoisers = [self.pipeline.denoiser]
+        self.readers, self.attention_layers, self.upsampler = {}, [], None
+        self.embeddings = Embeddings(0)
+        self._offload = Offload({}, options, self.device)
+        self.adapters = Adapters(self.pipeline, {}, self._offload, self.device)
+        self._held = list(self.modules.values())
+        self._siblings = {checkpoint.pipeline_class: self.pipeline}
+        self.record = {"model_path": options.model_path, "dit_precision": self.precision}
+
+    def sleep(self) -> Sleep:
+        if len({weight.device for module in self._held for weight in module.parameters()}) > 1:
+            raise ImpastoError("a model that lies on several devices cannot sleep; load it with --device cuda:N")
+        return super().sleep()
+
+    def _load(self, checkpoint: ExternalCheckpoint) -> Any:
+        options = checkpoint.options
+        if options.code_path and (code := os.path.abspath(options.code_path)) not in sys.path:
+            sys.path.insert(0, code)
+        device_map = "auto" if options.device == "auto" and self.device.type == "cuda" else str(self.device)
+        try:
+            return checkpoint.adapter(Setup(checkpoint.folder, self.device, DTYPES[self.precision], device_map))
+        except Exception as error:
+            if out_of_memory(error):
+                raise ModelError(f"{checkpoint.name} does not fit on {self.device}; use a larger device") from error
+            raise

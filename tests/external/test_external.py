@@ -1,0 +1,224 @@
+"""Models that are no diffusers pipelines, in the engine. The expected pictures come from the adapter with no engine."""
+
+import functools
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from impasto import CancelledError, Engine, ModelError, Preview, Progress, RequestError
+from impasto.engine.engine import open_model
+from impasto.external import Setup
+from impasto.external.builtin.bagel import Bagel
+from impasto.external.builtin.hunyuan_image_3 import HunyuanImage3
+
+from helpers import Gate, error_line, psnr, together, watching
+from painter import LAYERS, Painter, build, paint
+
+STYLES = ("stock", "tuple", "cache")
+CALLS = 8 * 3 + 2  # three branches for eight steps, and then one
+ASK = {"prompt": "a fox", "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def painter(tmp_path_factory):
+    engines = []
+
+    @functools.cache
+    def load(style="stock"):
+        folder = build(tmp_path_factory.mktemp(style), style)
+        engines.append(Engine.from_pretrained(folder, device="cpu"))
+        alone = Painter(Setup(folder, torch.device("cpu"), torch.float32, "cpu"))
+        return SimpleNamespace(folder=folder, engine=engines[-1], alone=alone)
+
+    yield load
+    for engine in engines:
+        engine.close()
+
+
+def picture(result):
+    return np.asarray(result.images[0])
+
+
+def paint_reusing(model, mask):
+    """The block cache's arithmetic by hand: every layer runs, and at a cached step the last one's output is replaced."""
+    residuals, calls, now = {}, {}, SimpleNamespace(branch=None)
+
+    def begin(module, args):
+        now.branch = id(args[2])
+        now.step = calls[now.branch] = calls.get(now.branch, -1) + 1
+
+    def first(module, args, output):
+        now.start = output[0] if isinstance(output, tuple) else output
+
+    def last(module, args, output):
+        states, *rest = output if isinstance(output, tuple) else (output,)
+        if now.branch is None:  # text
+            return output
+        if mask[now.step] or residuals[now.branch].shape != states.shape:
+            residuals[now.branch] = states - now.start
+            return output
+        states = now.start + residuals[now.branch]
+        return (states, *rest) if isinstance(output, tuple) else states
+
+    with (
+        model.denoiser.register_forward_pre_hook(begin),
+        model.blocks[0].register_forward_hook(first),
+        model.blocks[-1].register_forward_hook(last),
+    ):
+        return paint(model, **ASK)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_uncached_output_is_the_models_own_and_text_is_not_counted(painter, style):
+    made = painter(style)
+    for cache in ({}, {"cache_config": {"residual_diff_threshold": 0}}):
+        result = made.engine.generate(**ASK, **cache)
+        assert np.array_equal(picture(result), paint(made.alone, **ASK))
+        assert (result.request.num_inference_steps, result.metrics["denoiser_calls_total"]) == (10, CALLS)
+        assert result.metrics["blocks_computed"] == result.metrics["blocks_total"] == CALLS * LAYERS
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_block_cache_skips_layers_and_keeps_each_branch_apart(painter, style):
+    made, mask, ran = painter(style), [1, 0, 1, 0, 0, 1, 0, 1, 0, 1], []
+    settings = {"steps_computation_mask": mask, "steps_computation_policy": "static"}
+    with made.engine._model.pipeline.blocks[2].register_forward_hook(lambda *_: ran.append(1)):
+        result = made.engine.generate(**ASK, cache_config=settings)
+    assert np.array_equal(picture(result), paint_reusing(made.alone, mask))
+    assert not np.array_equal(picture(result), paint(made.alone, **ASK))
+    # A first step of another shape leaves the second nothing to reuse.
+    steps, cached, text = ([3, 4, 6, 8], 10, 0) if style == "tuple" else ([1, 3, 4, 6, 8], 13, 6)
+    assert (result.metrics["steps_skipped"], result.warnings) == ([steps], [])
+    assert result.metrics["blocks_computed"] == CALLS * LAYERS - cached * (LAYERS - 1)
+    assert len(ran) == CALLS - cached + text
+
+
+def test_jobs_at_once_each_match_their_run_alone(painter):
+    engine = painter("cache").engine
+    speeds = [{}, {"cache_backend": "cache_dit"}, {"speedup": 2}, {}]
+    requests = [{"prompt": f"fox {n}", "seed": n} | speed for n, speed in enumerate(speeds)]
+    results = [job.result() for job in together(engine, requests)]
+    for request, result in zip(requests, results, strict=True):
+        assert np.array_equal(picture(result), picture(engine.generate(**request)))
+
+
+def test_a_plan_is_tuned_applied_and_refused_for_other_weights(painter, cli):
+    made = painter("tuple")
+    flags = ["--model-path", made.folder, "--device", "cpu", "--num-inference-steps", 24]
+    assert cli("tune", *flags, "--prompt", "a cat", "a tree", "--seed", 1, "--speedup", 2).status == 0
+    with watching(made.engine) as calls:
+        result = made.engine.generate(**ASK, num_inference_steps=24, cache_plan="plan.json")
+    assert len(calls) == result.metrics["denoiser_calls_computed"]
+    assert result.metrics["blocks_computed"] < 0.7 * result.metrics["blocks_total"]
+    assert psnr(picture(result), paint(made.alone, **ASK, steps=24)) > 25
+    with pytest.raises(RequestError, match="other weights"):
+        painter().engine.generate(**ASK, num_inference_steps=24, cache_plan="plan.json")
+
+
+def test_progress_and_previews(painter):
+    made, events = painter(), []
+    result = made.engine.submit(**ASK, previews=2, listener=events.append).result()
+    assert {event.step for event in events if isinstance(event, Progress)} == set(range(11))
+    assert [event.image.size for event in events if isinstance(event, Preview)] == [(8, 8)] * 2
+    assert np.array_equal(picture(result), paint(made.alone, **ASK))
+
+
+@pytest.mark.parametrize("phase", [{"diffusers_kwargs": {"thoughts": 10**9}}, {"num_inference_steps": 4000}])
+def test_a_long_job_lets_another_pass_and_is_cancelled_at_once(painter, phase):
+    made, ran, gate = painter(), [], Gate(nth=1)
+    layer = made.engine._model.pipeline.blocks[0]
+    job = made.engine.submit(**ASK, **phase)
+    assert np.array_equal(picture(made.engine.generate(**ASK)), paint(made.alone, **ASK))
+    with layer.register_forward_hook(lambda *_: ran.append(1) or gate(len(ran))):
+        assert gate.reached.wait(60)
+        job.cancel()
+        gate.opened.set()
+        made.engine.sleep()
+    made.engine.wake_up()
+    assert len(ran) == 1
+    with pytest.raises(CancelledError):
+        job.result()
+
+
+def test_info_and_generate_from_the_command_line(painter, cli):
+    made = painter()
+    out = cli("info", made.folder).out
+    assert "makes pictures" in out and "thoughts=2" in out and "on disk" in out
+    assert cli("generate", "--model-path", made.folder, "--device", "cpu", "--prompt", "a fox").out.endswith(".png\n")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        *({name: True} for name in ("dit_cpu_offload", "dit_layerwise_offload", "vae_tiling", "enable_torch_compile")),
+        *({name: "fp16"} for name in ("dit_precision", "vae_precision", "variant", "revision", "code_path")),
+        {"quantization": "int8"},
+        {"attention_backend": "native"},
+        {"backend": "diffusers"},
+        {"lora_path": "a.safetensors"},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_a_load_option_that_cannot_apply_is_refused_by_name(painter, option):
+    with pytest.raises(RequestError, match="drop it") as caught:
+        Engine.from_pretrained(painter().folder, **option)
+    assert caught.value.field in option
+
+
+@pytest.mark.parametrize("field", [{"negative_prompt": "blur"}, {"height": 9}, {"diffusers_kwargs": {"thought": 1}}])
+def test_a_request_that_cannot_apply_is_refused_by_name(painter, field):
+    with pytest.raises(RequestError) as caught:
+        painter().engine.submit(**ASK, **field)
+    assert caught.value.field in field
+
+
+def test_it_cannot_be_split_among_processes(painter):
+    with pytest.raises(ModelError, match="cannot be split"):
+        Engine(open_model({"model_path": painter().folder}), "denoise")
+
+
+def test_faults_of_loading_say_what_to_do(painter, tmp_path, monkeypatch):
+    folder = shutil.copytree(painter().folder, tmp_path / "model")
+    (folder / "painter.safetensors").write_text("cut short")
+    with pytest.raises(ModelError, match="check its files"):
+        Engine.from_pretrained(folder)
+    monkeypatch.setattr(Painter, "__init__", lambda self, setup: __import__("absent_kernels"))
+    with pytest.raises(ModelError, match=r"imports absent_kernels.*install it.*--worker-python"):
+        Engine.from_pretrained(folder)
+    with pytest.raises(RequestError, match=r"^code_path: demo is no folder"):
+        Engine.from_pretrained("demo", code_path=folder)
+
+
+def test_a_broken_entry_point_stands_in_no_others_way(painter, tmp_path, monkeypatch):
+    (record := tmp_path / "broken-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[impasto.models]\nbroken = absent_module:Model\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert open_model({"model_path": painter().folder}).checkpoint.pipeline_class is Painter
+    with pytest.raises(ModelError, match="absent_module:Model cannot be imported"):
+        open_model({"model_path": tmp_path})
+
+
+@pytest.mark.parametrize(("adapter", "marker"), [(Bagel, "llm_config.json"), (HunyuanImage3, "config.json")])
+def test_each_missing_piece_is_named_before_any_of_the_makers_code_runs(adapter, marker, cli, tmp_path):
+    folder, code = tmp_path / "model", tmp_path / "code"
+    (code / adapter.code_file).parent.mkdir(parents=True)
+    folder.mkdir()
+    (folder / marker).write_text(json.dumps({"architectures": ["HunyuanImage3ForCausalMM"]}))
+
+    def complaint(*flags):
+        return error_line(cli("generate", "--model-path", folder, "--prompt", "a fox", *flags))
+
+    assert f"download the files of {adapter.files_source}" in complaint()
+    for pattern in adapter.files:
+        (folder / pattern.replace("*", "model")).touch()
+    assert "--code-path: is needed" in complaint() and adapter.code_source in complaint()
+    assert f"has no {adapter.code_file}" in complaint("--code-path", code)
+    (code / adapter.code_file).write_text("raise SystemExit('it ran')")
+    assert "pass --trust-remote-code" in complaint("--code-path", code)
+    said = complaint("--code-path", code, "--trust-remote-code")
+    assert "needs transformers" in said and "--worker-python" in said

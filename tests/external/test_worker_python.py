@@ -1,0 +1,126 @@
+"""A second interpreter. Its environment has packages that ours lacks, another version of one of ours, and no Impasto."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from impasto import Graph, RequestError
+from impasto.external import Setup
+from impasto.interpreter import command
+
+from helpers import error_line
+from painter import Painter, build, paint
+from serving import Server, picture_of
+
+PLUGIN = """
+import painter
+
+class Guest(painter.Painter):
+    requires = ("ftfy<1",)
+"""
+STAGES = """
+import sys
+from importlib import metadata
+
+def report():
+    return lambda payload: {"seen": [*payload["seen"], [sys.prefix, metadata.version("ftfy")]]}
+
+def foreign():
+    import only_there
+    return report()
+"""
+
+
+def environment(folder):
+    venv.create(folder, symlinks=True)
+    return folder / "bin" / "python", next(folder.glob("lib/*/site-packages"))
+
+
+def install(packages, name, version, entry_points=""):
+    (record := packages / f"{name}-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (record / "entry_points.txt").write_text(entry_points)
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    python, packages = environment(tmp_path_factory.mktemp("other"))
+    for library in Path(sysconfig.get_path("purelib")).iterdir():
+        if not library.name.startswith(("impasto", "ftfy", "fastapi", "torchao")) and library.suffix != ".pth":
+            (packages / library.name).symlink_to(library)
+    install(packages, "ftfy", "0.1")
+    install(packages, "guest", "1", "[impasto.models]\nguest = guest:Guest\n")
+    shutil.copy(Path(__file__).with_name("painter.py"), packages)
+    (packages / "guest.py").write_text(PLUGIN)
+    (packages / "only_there.py").touch()
+    return python
+
+
+@pytest.fixture(autouse=True)
+def no_shared_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+def test_a_model_that_only_the_other_environment_has_is_served_and_generated(python, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    build(folder, "cache")
+    expected = paint(Painter(Setup(folder, torch.device("cpu"), torch.float32, "cpu")), "a fox", 3)
+    assert subprocess.run([python, "-P", "-c", "import impasto"], capture_output=True).returncode
+    server = Server(tmp_path, folder, "--worker-python", python)
+    server.command[:3] = command(None, "impasto")
+    with server.start():
+        assert server.worker.cmdline()[0] == str(python)
+        assert np.array_equal(
+            picture_of(server.client.images.generate(prompt="a fox", extra_body={"seed": 3}).data[0]), expected
+        )
+        fields = {"prompt": "a fox", "cache_dit_params": {"residual_diff_threshold": 1}}
+        report = server.http.post("/v1/images/generations", json=fields).json()
+        assert report["blocks_computed"] < report["blocks_total"]
+    flags = ["--model-path", folder, "--device", "cpu", "--prompt", "a fox", "--seed", 3, "--output-file-path", "a.png"]
+    relative = os.path.relpath(python, tmp_path)
+    subprocess.run(command(None, "impasto", "generate", *flags, "--worker-python", relative), cwd=tmp_path, check=True)
+    assert np.array_equal(Image.open(tmp_path / "a.png"), expected)
+
+
+@pytest.fixture
+def graph_file(tmp_path):
+    (tmp_path / "two_worlds.py").write_text(STAGES)
+    stages = "{name: here, factory: two_worlds.report, next: there}, "
+    stages += "{name: there, factory: two_worlds.foreign, terminal: true}"
+    (tmp_path / "graph.yaml").write_text(f"stages: [{stages}]")
+    return tmp_path / "graph.yaml"
+
+
+def test_one_stage_of_a_graph_runs_in_the_other_environment(python, graph_file, cli):
+    with Graph.load(graph_file, there_worker_python=str(python)) as graph:
+        here, there = graph.submit({"seen": []}).result()["seen"]
+    assert here[0] == sys.prefix and here[1] != "0.1"
+    assert there == [str(python.parents[1]), "0.1"]
+    assert "there is for another environment" in cli("graph", "check", graph_file, "--there-worker-python", python).out
+    with pytest.raises(RequestError, match=r"stages\.there\.worker_python: differs"):
+        Graph.load(graph_file, there_worker_python=str(python), fused_stages=[["here", "there"]])
+
+
+def test_an_interpreter_that_cannot_do_the_work_is_refused(graph_file, tmp_path, cli):
+    bare, _ = environment(tmp_path / "bare")
+    faults = {
+        tmp_path / "absent": "No such file",
+        tmp_path / "bare": "VENV/bin/python",
+        shutil.which("true"): "does not answer as Python",
+        bare: f"run `{bare} -m pip install msgspec",
+    }
+    for python, fault in faults.items():
+        for words in (["serve", "demo"], ["generate", "--model-path", "demo"], ["serve", "--graph", graph_file]):
+            said = error_line(cli(*words, "--worker-python", python))
+            assert "--worker-python: " in said and fault in said
+        with pytest.raises(RequestError, match=r"stages\.there\.worker_python"):
+            Graph.load(graph_file, there_worker_python=str(python))

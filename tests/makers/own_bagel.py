@@ -1,0 +1,49 @@
+"""`own_bagel.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
+
+import ast
+import json
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import load_checkpoint_and_dispatch
+from PIL import Image
+from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import ByteLevel
+
+checkout, folder, calls = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
+sys.path.insert(0, str(checkout))
+torch.manual_seed(0)
+
+words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+files = {
+    "vocab.json": {word: index for index, word in enumerate(words)},
+    "llm_config.json": sizes | {"vocab_size": len(words) + 4, "num_hidden_layers": 4, "num_key_value_heads": 2},
+    "vit_config.json": sizes | {"num_hidden_layers": 2, "patch_size": 14, "image_size": 980},
+}
+for name, data in files.items():
+    (folder / name).write_text(json.dumps(data))
+(folder / "merges.txt").write_text("#version: 0.2\n")
+save_file(__import__("modeling").autoencoder.load_ae(None)[0].state_dict(), folder / "ae.safetensors")
+
+# Their demo puts the model together. Its lines are run as far as the choice of GPUs, without the web page.
+app = {}
+sys.argv[1:] = ["--model_path", str(folder)]
+for statement in ast.parse((checkout / "app.py").read_text()).body:
+    if (line := ast.unparse(statement)).startswith("device_map"):
+        break
+    if "gradio" not in line:
+        exec(line, app)
+
+shapes = app["model"].state_dict()
+weights = {key: torch.randn(like.shape) / like.shape[-1] ** 0.5 + ("norm" in key) for key, like in shapes.items()}
+save_file({key: value.bfloat16() for key, value in weights.items()}, folder / "ema.safetensors", {"format": "pt"})
+model = load_checkpoint_and_dispatch(app["model"], str(folder / "ema.safetensors"), {"": "cpu"}, dtype=torch.bfloat16)
+parts = {name: app[name] for name in ("vae_model", "tokenizer", "vae_transform", "vit_transform", "new_token_ids")}
+inferencer = app["InterleaveInferencer"](model.eval(), **parts)
+
+for name, call in calls.items():
+    torch.manual_seed(call.pop("seed"))
+    picture = Image.open(call.pop("image")) if "image" in call else None
+    inferencer(image=picture, **call)["image"].save(folder.parent / f"{name}.png")

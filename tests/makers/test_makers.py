@@ -1,0 +1,167 @@
+"""The adapters on their makers' real code, at tiny size with random weights, behind a real server.
+
+Opt in with IMPASTO_TEST_BAGEL or IMPASTO_TEST_HUNYUAN, a checkout, and the same name plus _PYTHON, its interpreter.
+"""
+
+import base64
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from helpers import psnr
+from serving import Server, data_url, hanging_up, refusal, wait_for
+
+HERE = Path(__file__).parent
+PROMPT, STEPS, LAYERS = "a red fox", 8, 4
+SOURCE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8))
+ASK = {"prompt": PROMPT, "seed": 5, "num_inference_steps": STEPS}
+SMALL = {"width": 64, "height": 64}
+
+# For each case: the request, and the same in the makers' words.
+_BAGEL = {"text": PROMPT, "seed": 5, "num_timesteps": STEPS + 1, "cfg_text_scale": 4.0, "image_shapes": [64, 64]}
+_HUNYUAN = {"prompt": PROMPT, "seed": 5, "image_size": "64x64"}
+CASES = {
+    "bagel": {
+        "plain": (SMALL, _BAGEL),
+        "other": (
+            {"width": 96, "height": 48, "guidance_scale": 2, "flow_shift": 1.5, "seed": 6},
+            _BAGEL | {"image_shapes": [48, 96], "cfg_text_scale": 2, "timestep_shift": 1.5, "seed": 6},
+        ),
+        "think": (
+            SMALL | {"diffusers_kwargs": {"think": True, "max_think_tokens": 6}},
+            _BAGEL | {"think": True, "max_think_token_n": 6},
+        ),
+        "edit": (
+            {"image": data_url(SOURCE)},
+            _BAGEL | {"image": "in.png", "cfg_img_scale": 2, "cfg_interval": [0, 1], "cfg_renorm_type": "text_channel"},
+        ),
+    },
+    "hunyuan": {
+        "plain": (SMALL, _HUNYUAN),
+        "other": (
+            {"width": 80, "height": 48, "guidance_scale": 2, "flow_shift": 1.5, "seed": 6},
+            _HUNYUAN | {"image_size": "48x80", "seed": 6, "settings": {"diff_guidance_scale": 2, "flow_shift": 1.5}},
+        ),
+        "think": (
+            SMALL | {"diffusers_kwargs": {"bot_task": "think", "max_new_tokens": 6, "system_prompt": "Draw."}},
+            _HUNYUAN
+            | {"bot_task": "think", "max_new_tokens": 6, "use_system_prompt": "custom", "system_prompt": "Draw."},
+        ),
+        "own size": ({}, _HUNYUAN | {"image_size": "auto"}),
+    },
+}
+# Bagel has three branches while the noise level is above 0.4, which is for seven of these steps, and always in an edit.
+CALLS = {"bagel": {"plain": 22, "think": 22, "edit": 24}, "hunyuan": dict.fromkeys(("plain", "think", "own size"), 8)}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def maker(request, tmp_path_factory):
+    name, variable = request.param, f"IMPASTO_TEST_{request.param.upper()}"
+    if variable not in os.environ:
+        pytest.skip(f"set {variable} to a checkout, and {variable}_PYTHON to its interpreter")
+    checkout, python = os.path.abspath(os.environ[variable]), os.environ[f"{variable}_PYTHON"]
+    home = tmp_path_factory.mktemp(name)
+    (home / "model").mkdir()
+    SOURCE.save(home / "in.png")
+    env = {"PYTHONPATH": os.pathsep.join([str(HERE / "stand_ins"), str(HERE.parents[1] / "src")])}
+    calls = json.dumps({case: theirs for case, (_, theirs) in CASES[name].items()})
+    own = [os.path.abspath(python), HERE / f"own_{name}.py", checkout, home / "model", calls]
+    subprocess.run(own, env=os.environ | env, cwd=home, check=True)
+    flags = ["--code-path", checkout, "--trust-remote-code", "--worker-python", python]
+
+    def command(verb, *words):
+        words = [verb, "--model-path", home / "model", "--device", "cpu", *flags, *words]
+        run = subprocess.run(
+            [sys.executable, "-m", "impasto", *map(str, words)], env=os.environ | env, capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stderr
+        return run
+
+    with Server(home, home / "model", *flags, "--warmup-request", json.dumps(SMALL), env=env) as server:
+        yield SimpleNamespace(name=name, home=home, server=server, command=command)
+
+
+def ask(maker, case, **more):
+    body = ASK | CASES[maker.name][case][0] | more
+    reply = maker.server.http.post("/v1/images/" + ("edits" if "image" in body else "generations"), json=body)
+    assert reply.status_code == 200, reply.text
+    report = reply.json()
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(report.pop("data")[0]["b64_json"])))), report
+
+
+def their(maker, case):
+    return np.asarray(Image.open(maker.home / f"{case}.png"))
+
+
+def test_uncached_output_is_the_makers_own(maker):
+    for case in CASES[maker.name]:
+        picture, report = ask(maker, case)
+        assert picture.std() > 10
+        assert np.array_equal(picture, their(maker, case)), case
+        assert report["blocks_computed"] == report["blocks_total"]
+    assert not np.array_equal(their(maker, "plain"), their(maker, "think"))
+
+
+def test_the_block_cache_skips_blocks_of_denoising_alone(maker):
+    mask = {"steps_computation_mask": [1, 1, 1, 0, 1, 0, 1, 1], "steps_computation_policy": "static"}
+    for case, calls in CALLS[maker.name].items():
+        picture, report = ask(maker, case, cache_dit_params=mask)
+        skipped = 2 * {"bagel": 3, "hunyuan": 1}[maker.name] * (LAYERS - 1)
+        print(maker.name, case, report, psnr(picture, their(maker, case)))
+        assert (report["blocks_total"], report["blocks_computed"]) == (calls * LAYERS, calls * LAYERS - skipped)
+        assert not report["warnings"]
+        assert 20 < psnr(picture, their(maker, case)) < 100
+
+
+def test_a_threshold_of_zero_changes_nothing(maker):
+    picture, _ = ask(maker, "think", cache_dit_params={"residual_diff_threshold": 0})
+    assert np.array_equal(picture, their(maker, "think"))
+
+
+def test_progress_and_previews_leave_the_picture_as_it_is(maker):
+    body = ASK | SMALL | {"stream": True, "partial_images": 2}
+    lines = maker.server.http.post("/v1/images/generations", json=body).text.splitlines()
+    events = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+    pictures = [Image.open(io.BytesIO(base64.b64decode(event["b64_json"]))) for event in events if "b64_json" in event]
+    assert len(pictures) == 3
+    assert np.array_equal(pictures[-1], their(maker, "plain"))
+
+
+def test_a_job_passes_a_long_one_which_is_then_cancelled(maker):
+    server = maker.server
+    with hanging_up(server, "/v1/images/generations", ASK | SMALL | {"num_inference_steps": 1000, "n": 4}):
+        wait_for(lambda: server.metric("active_runs"))
+        assert np.array_equal(ask(maker, "think")[0], their(maker, "think"))
+        assert server.metric("queue_jobs")
+    server.idle()
+    assert np.array_equal(ask(maker, "plain")[0], their(maker, "plain"))
+
+
+def test_what_the_model_cannot_do_is_refused(maker):
+    wrong = {
+        "bagel": [{"width": 1040, "height": 64}, {"width": 72, "height": 64}, {"diffusers_kwargs": {"think": 2}}],
+        "hunyuan": [{"guidance_scale": 1}, {"diffusers_kwargs": {"bot_task": "auto"}}],
+    }
+    for body in [*wrong[maker.name], {"negative_prompt": "blur"}]:
+        error = refusal(maker.server.http.post("/v1/images/generations", json=ASK | body))
+        assert error["param"] == next(iter(body))
+
+
+def test_a_plan_is_tuned_and_skips_calls(maker):
+    plan, output = maker.home / "plan.json", maker.home / "planned.png"
+    shape = ["--width", 64, "--height", 64, "--num-inference-steps", 16, "--seed", 5]
+    print(maker.command("tune", "--prompt", PROMPT, "a tree", "--speedup", 2, "--output", plan, *shape).stdout)
+    run = maker.command("generate", "--prompt", PROMPT, "--cache-plan", plan, "--output-file-path", output, *shape)
+    print(run.stderr)
+    assert run.stdout == f"{output}\n"
+    computed, total = map(int, re.search(r"(\d+) of (\d+) blocks", run.stderr).groups())
+    assert computed < 0.7 * total
