@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from impasto.errors import ModelError
+from impasto.errors import ModelError, RequestError
 from impasto.models import demo
 from impasto.models.adapters import Adapters
 from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
@@ -18,6 +18,7 @@ from impasto.models.hollow import Part, holds, keep_part, unloaded
 from impasto.models.lora import Lora
 from impasto.models.offload import Offload, Sleep, check_offload
 from impasto.models.parts import role_of
+from impasto.models.speed import Speed
 from impasto.models.two_stage import load_upsampler
 from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
 from impasto.models.weights import check_weights, load_denoisers
@@ -26,6 +27,8 @@ from impasto.options import RECORDED, Precision
 
 def check_options(checkpoint: Checkpoint) -> None:
     """Refuse the load options that this model cannot take, as far as its configuration tells."""
+    if checkpoint.options.dit_precision == "bf16" and not checkpoint.family.takes_bf16:
+        raise RequestError(f"the pipeline of {checkpoint.name} fails in bf16; use fp32 or fp16", "dit_precision")
     check_weights(checkpoint, choose_device(checkpoint.options.device))
     for check in (check_vae, check_offload, check_attention, check_compile):
         check(checkpoint)
@@ -55,7 +58,8 @@ class Model:
             )
             parts = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
             modules = self.modules = {name: m for name, m in parts.items() if isinstance(m, torch.nn.Module)}
-            offload = self._place({name: m for name, m in modules.items() if not part or holds(part, name, type(m))})
+            held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
+            offload = self._place(held)
             if part:
                 keep_part(modules, part, self.device)
         for name in vaes:
@@ -72,20 +76,20 @@ class Model:
         path = options.upsampler_path
         self.upsampler = load_upsampler(path, DTYPES[self.precision], self.device) if path else None
         self.adapters = Adapters(self.pipeline, modules, offload, self.device)
-        self.adapters.preload(loras, options.enable_torch_compile)
+        self.adapters.preload(loras, options.compiling_option)
         for denoiser in self.denoisers if part in (None, "denoise") else ():
             if backend:
                 set_attention(denoiser, backend)
-            if options.enable_torch_compile:
+            if options.enable_torch_compile and options.performance_mode != "speed":
                 compile_denoiser(denoiser)
+        self.speed = Speed(held, options, self.device) if options.performance_mode == "speed" else None
         self._offload = offload
-        self._held = [m for name, m in modules.items() if not part or holds(part, name, type(m))]
-        self._held += filter(None, [self.upsampler])
+        self._held = [*held.values(), *filter(None, [self.upsampler])]
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
         record = {field: getattr(options, field) for field in RECORDED}
         record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
-        self.record: dict[str, Any] = {key: value for key, value in record.items() if value}
+        self.record: dict[str, Any] = {key: value for key, value in record.items() if value and value != "manual"}
 
     def pipeline_as(self, pipeline_class: Any) -> Any:
         """The same weights in the pipeline for another task."""
@@ -99,6 +103,8 @@ class Model:
 
     def sleep(self) -> Sleep:
         self._offload.release()
+        if self.speed:
+            self.speed.release()
         asleep = Sleep(self._held, self.device)
         release_memory(self.device)
         return asleep
@@ -106,6 +112,8 @@ class Model:
     def _default_precision(self) -> Precision:
         if self.checkpoint.is_demo:
             return demo.PRECISION
+        if not self.checkpoint.family.takes_bf16:
+            return "fp32"
         return default_precision(self.device, sum(file.stat().st_size for file in self.checkpoint.denoiser_files))
 
     def _place(self, modules: dict[str, Any]) -> Offload:
