@@ -24,9 +24,7 @@ GRAPH_NEEDS: Needs = {
 }
 ENGINE_NEEDS: Needs = {
     **GRAPH_NEEDS,
-    **{name: name for name in ("accelerate", "greenlet", "psutil", "rich", "safetensors", "torch")},
-    "transformers": "transformers",
-    "diffusers": "diffusers==0.35.*",  # later ones rule out transformers 4, by the hub library that they need
+    **{name: name for name in ("accelerate", "diffusers", "greenlet", "psutil", "rich", "torch", "transformers")},
 }
 
 _OLDEST = [3, 11]
@@ -34,8 +32,14 @@ _PATIENCE = 120
 _PROBE = """
 import sys
 sys.path[:] = filter(None, sys.path)
-import importlib.util, json
-print(json.dumps([sys.version_info[:2], sys.executable, [n for n in sys.argv[1:] if not importlib.util.find_spec(n)]]))
+import json
+missing = pins = []
+if sys.version_info >= (3, 8):
+    import importlib.metadata, importlib.util
+    missing = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
+    found = [next(iter(importlib.metadata.distributions(name=name)), None) for name in ("torch", "transformers")]
+    pins = [library.metadata["Name"] + "==" + library.version for library in found if library]
+print(json.dumps([sys.version_info[:2], missing, pins]))
 """
 
 
@@ -45,24 +49,24 @@ def command(python: str | None, module: str, *arguments: object) -> list[str]:
     return [_find(python) if python else sys.executable, "-P", str(launcher), module, *map(str, arguments)]
 
 
-def check_python(python: str, needs: Needs, field: str = "worker_python") -> str:
-    """Refuse an interpreter that cannot run the work. Gives its `sys.executable`, as `python` may be a wrapper."""
+def check_python(python: str, needs: Needs, field: str = "worker_python") -> None:
+    """Refuse an interpreter that cannot run the work."""
     cure = "give the Python of an environment, such as VENV/bin/python"
     try:
         probe = [_find(python), "-c", _PROBE, *needs]
         answer = subprocess.run(probe, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PATIENCE, check=True)
-        version, executable, missing = json.loads(answer.stdout.splitlines()[-1])
+        version, missing, pins = json.loads(answer.stdout.splitlines()[-1])
     except OSError as error:
         raise RequestError(f"cannot run {python} ({error.strerror or one_line(error)}); {cure}", field) from error
     except (subprocess.SubprocessError, ValueError, IndexError, TypeError) as error:
-        raise RequestError(f"{python} does not answer as Python 3 does; {cure}", field) from error
+        raise RequestError(f"{python} does not answer as Python does; {cure}", field) from error
     if version < _OLDEST:
         found, oldest = ("{}.{}".format(*numbers) for numbers in (version, _OLDEST))
         raise RequestError(f"{python} is Python {found}; make its environment with {oldest} or newer", field)
     if missing:
-        install = shlex.join([python, "-m", "pip", "install", *(needs[name] for name in missing)])
+        # Unless pip is told of them, it upgrades what they depend on and so breaks them.
+        install = shlex.join([python, "-m", "pip", "install", *(needs[name] for name in missing), *pins])
         raise RequestError(f"its environment lacks {', '.join(missing)}; run `{install}`", field)
-    return str(executable)
 
 
 def _find(python: str) -> str:

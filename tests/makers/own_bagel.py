@@ -11,6 +11,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from by_hand import reusing
+
 checkout, folder, calls = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
 sys.path.insert(0, str(checkout))
 torch.manual_seed(0)
@@ -43,7 +45,13 @@ model = load_checkpoint_and_dispatch(app["model"], str(folder / "ema.safetensors
 parts = {name: app[name] for name in ("vae_model", "tokenizer", "vae_transform", "vit_transform", "new_token_ids")}
 inferencer = app["InterleaveInferencer"](model.eval(), **parts)
 
+
+def denoising(inputs):
+    return None if inputs["update_past_key_values"] else inputs["past_key_values"]
+
+
 for name, call in calls.items():
     torch.manual_seed(call.pop("seed"))
     picture = Image.open(call.pop("image")) if "image" in call else None
-    inferencer(image=picture, **call)["image"].save(folder.parent / f"{name}.png")
+    with reusing(model.language_model.model.layers, call.pop("mask", None), denoising):
+        inferencer(image=picture, **call)["image"].save(folder.parent / f"{name}.png")

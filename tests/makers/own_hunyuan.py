@@ -9,6 +9,8 @@ import tokenizers
 import torch
 import transformers
 
+from by_hand import reusing
+
 checkout, folder, calls = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
 sys.path.insert(0, checkout)
 code = importlib.import_module("hunyuan_image_3.hunyuan")
@@ -62,9 +64,15 @@ model.generation_config = transformers.GenerationConfig(
 )
 model.bfloat16().save_pretrained(folder)
 
+
+def denoising(inputs):
+    return inputs["past_key_value"] if inputs["mode"] == "gen_image" else None
+
+
 for name, call in calls.items():
     model = code.HunyuanImage3ForCausalMM.from_pretrained(folder, attn_implementation="sdpa", dtype="auto")
     model.load_tokenizer(str(folder))
     model.generation_config.update(**call.pop("settings", {}))
     torch.manual_seed(call["seed"])
-    model.generate_image(**call).save(folder.parent / f"{name}.png")
+    with reusing(model.model.layers, call.pop("mask", None), denoising):
+        model.generate_image(**call).save(folder.parent / f"{name}.png")

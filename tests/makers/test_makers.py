@@ -17,6 +17,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from impasto.interpreter import command
+
 from helpers import psnr
 from serving import Server, data_url, hanging_up, refusal, wait_for
 
@@ -63,39 +65,48 @@ CASES = {
 CALLS = {"bagel": {"plain": 22, "think": 22, "edit": 24}, "hunyuan": dict.fromkeys(("plain", "think", "own size"), 8)}
 
 
+MASK = [1, 1, 1, 0, 1, 0, 1, 1]
+
+
 @pytest.fixture(scope="module", params=CASES)
 def maker(request, tmp_path_factory):
     name, variable = request.param, f"IMPASTO_TEST_{request.param.upper()}"
     if variable not in os.environ:
         pytest.skip(f"set {variable} to a checkout, and {variable}_PYTHON to its interpreter")
-    checkout, python = os.path.abspath(os.environ[variable]), os.environ[f"{variable}_PYTHON"]
+    checkout, python = (os.path.abspath(os.environ[key]) for key in (variable, f"{variable}_PYTHON"))
     home = tmp_path_factory.mktemp(name)
     (home / "model").mkdir()
     SOURCE.save(home / "in.png")
-    env = {"PYTHONPATH": os.pathsep.join([str(HERE / "stand_ins"), str(HERE.parents[1] / "src")])}
-    calls = json.dumps({case: theirs for case, (_, theirs) in CASES[name].items()})
-    own = [os.path.abspath(python), HERE / f"own_{name}.py", checkout, home / "model", calls]
+    env = {"PYTHONPATH": str(HERE / "stand_ins")}
+    calls = {case: theirs for case, (_, theirs) in CASES[name].items()}
+    calls |= {f"{case} cached": calls[case] | {"mask": MASK} for case in CALLS[name]}
+    own = [python, HERE / f"own_{name}.py", checkout, home / "model", json.dumps(calls)]
     subprocess.run(own, env=os.environ | env, cwd=home, check=True)
     flags = ["--code-path", checkout, "--trust-remote-code", "--worker-python", python]
 
-    def command(verb, *words):
-        words = [verb, "--model-path", home / "model", "--device", "cpu", *flags, *words]
-        run = subprocess.run(
-            [sys.executable, "-m", "impasto", *map(str, words)], env=os.environ | env, capture_output=True, text=True
-        )
-        assert run.returncode == 0, run.stderr
-        return run
+    def run(verb, *words, stand_ins=True):
+        words = command(None, "impasto", verb, "--model-path", home / "model", "--device", "cpu", *flags, *words)
+        variables = os.environ | (env if stand_ins else {"PYTHONPATH": ""})
+        done = subprocess.run(words, env=variables, cwd=home, capture_output=True, text=True)
+        assert (done.returncode == 0) == stand_ins, done.stderr
+        return done
 
-    with Server(home, home / "model", *flags, "--warmup-request", json.dumps(SMALL), env=env) as server:
-        yield SimpleNamespace(name=name, home=home, server=server, command=command)
+    server = Server(home, home / "model", *flags, "--warmup-request", json.dumps(SMALL), env=env)
+    server.command[:3] = command(None, "impasto")
+    with server:
+        assert server.worker.cmdline()[0] == python
+        yield SimpleNamespace(name=name, home=home, server=server, run=run)
+
+
+def decoded(entry):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(entry["b64_json"]))))
 
 
 def ask(maker, case, **more):
     body = ASK | CASES[maker.name][case][0] | more
     reply = maker.server.http.post("/v1/images/" + ("edits" if "image" in body else "generations"), json=body)
     assert reply.status_code == 200, reply.text
-    report = reply.json()
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(report.pop("data")[0]["b64_json"])))), report
+    return decoded(reply.json()["data"][0]), reply.json()
 
 
 def their(maker, case):
@@ -112,37 +123,46 @@ def test_uncached_output_is_the_makers_own(maker):
 
 
 def test_the_block_cache_skips_blocks_of_denoising_alone(maker):
-    mask = {"steps_computation_mask": [1, 1, 1, 0, 1, 0, 1, 1], "steps_computation_policy": "static"}
+    settings = {"steps_computation_mask": MASK, "steps_computation_policy": "static"}
+    skipped = MASK.count(0) * {"bagel": 3, "hunyuan": 1}[maker.name] * (LAYERS - 1)
     for case, calls in CALLS[maker.name].items():
-        picture, report = ask(maker, case, cache_dit_params=mask)
-        skipped = 2 * {"bagel": 3, "hunyuan": 1}[maker.name] * (LAYERS - 1)
-        print(maker.name, case, report, psnr(picture, their(maker, case)))
+        picture, report = ask(maker, case, cache_dit_params=settings)
         assert (report["blocks_total"], report["blocks_computed"]) == (calls * LAYERS, calls * LAYERS - skipped)
         assert not report["warnings"]
-        assert 20 < psnr(picture, their(maker, case)) < 100
+        assert np.array_equal(picture, their(maker, f"{case} cached")), case
+        assert not np.array_equal(picture, their(maker, case))
 
 
-def test_a_threshold_of_zero_changes_nothing(maker):
+def test_the_threshold_decides_what_is_skipped(maker):
     picture, _ = ask(maker, "think", cache_dit_params={"residual_diff_threshold": 0})
     assert np.array_equal(picture, their(maker, "think"))
+    # With no warm-up the second step asks to reuse the first, which may be of another shape.
+    settings = {"residual_diff_threshold": 1, "max_warmup_steps": 0, "enable_taylorseer": True}
+    picture, report = ask(maker, "think", cache_dit_params=settings)
+    assert report["blocks_computed"] < 0.7 * report["blocks_total"]
+    assert psnr(picture, their(maker, "think")) > 20
 
 
 def test_progress_and_previews_leave_the_picture_as_it_is(maker):
-    body = ASK | SMALL | {"stream": True, "partial_images": 2}
+    body = ASK | CASES[maker.name]["think"][0] | {"stream": True, "partial_images": 2, "progress": True}
     lines = maker.server.http.post("/v1/images/generations", json=body).text.splitlines()
     events = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
-    pictures = [Image.open(io.BytesIO(base64.b64decode(event["b64_json"]))) for event in events if "b64_json" in event]
-    assert len(pictures) == 3
-    assert np.array_equal(pictures[-1], their(maker, "plain"))
+    steps = [event["step"] for event in events if event.get("steps") == STEPS]
+    assert steps == sorted(steps) and len(set(steps)) > 2  # events that wait are merged
+    first, second, last = [decoded(event) for event in events if "b64_json" in event]
+    assert np.array_equal(last, their(maker, "think"))
+    assert psnr(first, last) < psnr(second, last)
 
 
 def test_a_job_passes_a_long_one_which_is_then_cancelled(maker):
     server = maker.server
-    with hanging_up(server, "/v1/images/generations", ASK | SMALL | {"num_inference_steps": 1000, "n": 4}):
+    with hanging_up(server, "/v1/images/generations", ASK | SMALL | {"num_inference_steps": 1000, "n": 10}):
         wait_for(lambda: server.metric("active_runs"))
         assert np.array_equal(ask(maker, "think")[0], their(maker, "think"))
         assert server.metric("queue_jobs")
+        before = server.metric("batch_size_count")
     server.idle()
+    assert 0 < before <= server.metric("batch_size_count") < before + 1000  # of 10,000 steps
     assert np.array_equal(ask(maker, "plain")[0], their(maker, "plain"))
 
 
@@ -154,14 +174,23 @@ def test_what_the_model_cannot_do_is_refused(maker):
     for body in [*wrong[maker.name], {"negative_prompt": "blur"}]:
         error = refusal(maker.server.http.post("/v1/images/generations", json=ASK | body))
         assert error["param"] == next(iter(body))
+    assert "runs only on CUDA" in maker.run("generate", "--prompt", PROMPT, stand_ins=False).stderr
+
+
+def test_the_command_line_draws_the_makers_own(maker):
+    case, *words = {"bagel": ("edit", "--image-path", "in.png"), "hunyuan": ("own size",)}[maker.name]
+    words += ["--prompt", PROMPT, "--seed", 5, "--num-inference-steps", STEPS, "--output-file-path", "ours.png"]
+    assert maker.run("generate", *words).stdout == "ours.png\n"
+    assert np.array_equal(their(maker, "ours"), their(maker, case))
 
 
 def test_a_plan_is_tuned_and_skips_calls(maker):
-    plan, output = maker.home / "plan.json", maker.home / "planned.png"
-    shape = ["--width", 64, "--height", 64, "--num-inference-steps", 16, "--seed", 5]
-    print(maker.command("tune", "--prompt", PROMPT, "a tree", "--speedup", 2, "--output", plan, *shape).stdout)
-    run = maker.command("generate", "--prompt", PROMPT, "--cache-plan", plan, "--output-file-path", output, *shape)
-    print(run.stderr)
-    assert run.stdout == f"{output}\n"
-    computed, total = map(int, re.search(r"(\d+) of (\d+) blocks", run.stderr).groups())
+    shape = ["--width", 64, "--height", 64, "--num-inference-steps", 20, "--seed", 5]
+    maker.run("tune", "--prompt", "a cat", "a tree", "--speedup", 2, *shape)
+    run = maker.run("generate", "--prompt", PROMPT, "--cache-plan", "plan.json", "--output-file-path", "a.png", *shape)
+    computed, total = map(int, re.search(r"(\d+) of (\d+) denoiser calls", run.stderr).groups())
     assert computed < 0.7 * total
+    full, _ = ask(maker, "plain", num_inference_steps=20)
+    assert psnr(their(maker, "a"), full) > 25
+    picture, report = ask(maker, "plain", num_inference_steps=20, speedup=2)
+    assert report["denoiser_calls_computed"] < 0.7 * total and psnr(picture, full) > 25

@@ -29,6 +29,7 @@ _GRAPH = "serve a stage graph; its options and roles are then flags too, such as
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SIZES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "image_path")
 _SHAPES = (*_SIZES, "guidance_scale", "true_cfg_scale", "negative_prompt")  # guidance adds calls, or rows
+_MOVED = "_IMPASTO_IN_WORKER_PYTHON"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{named}: {error.reason}" if named else str(error), 2)
     except (ImpastoError, OSError) as error:
         return _fail(str(error), 1)
+    except ImportError as error:
+        cure = f"repair the environment, starting from `{sys.executable} -m pip check`"
+        return _fail(f"a library cannot be imported ({one_line(error)}); {cure}", 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
         os._exit(130)  # the device's thread may be deep in a download or a decode
@@ -105,12 +109,13 @@ def _parser(command: str) -> Parser:
 
 def _move_to_worker_python(values: dict[str, Any], words: list[str]) -> None:
     """A command that has no worker starts afresh in the other environment, as the same process."""
-    if (python := WorkerOptions.parse(WorkerOptions.pick(values)).worker_python) is None:
+    python = WorkerOptions.parse(WorkerOptions.pick(values)).worker_python
+    if os.environ.pop(_MOVED, None) or python is None:
         return
     needs = {**interpreter.ENGINE_NEEDS, **({"matplotlib": "matplotlib"} if words[0] == "tune" else {})}
-    if interpreter.check_python(python, needs) != sys.executable:
-        command = interpreter.command(python, "impasto", *words)
-        os.execv(command[0], command)
+    interpreter.check_python(python, needs)
+    command = interpreter.command(python, "impasto", *words)
+    os.execve(command[0], command, os.environ | {_MOVED: "1"})
 
 
 def _dispatch(command: str, values: dict[str, Any]) -> None:

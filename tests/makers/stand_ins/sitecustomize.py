@@ -7,8 +7,8 @@ from importlib.machinery import SourceFileLoader
 def cpu_for_cuda(torch):
     start = torch.autocast.__init__
 
-    def on_cpu(self, device_type, *args, **kwargs):
-        start(self, "cpu", *args, **kwargs)
+    def on_cpu(self, device_type, dtype=None, *args, **kwargs):  # float16 convolutions crawl on a CPU
+        start(self, "cpu", torch.bfloat16, *args, **kwargs)
 
     def wide_group_norm(values, groups, weight, bias, eps):  # as CUDA's autocast has it
         return torch.group_norm(values.float(), groups, weight.float(), bias.float(), eps)
