@@ -56,8 +56,13 @@ def open_model(options: Mapping[str, Any]) -> Admission:
 class Engine:
     """A loaded model and the loop that runs it. Any number of threads may share one."""
 
-    def __init__(self, admission: Admission, part: Part | None = None) -> None:
-        """An engine with one `part` of the weights runs requests from tapes, and cannot warm up alone."""
+    def __init__(
+        self, admission: Admission, part: Part | None = None, components: Mapping[str, Any] | None = None
+    ) -> None:
+        """An engine with one `part` of the weights runs requests from tapes, and cannot warm up alone.
+
+        `components` are modules that are in memory already, and take the place of the checkpoint's.
+        """
         self.admission = admission
         warmup = None if part else warmup_call(admission)
         options = admission.checkpoint.options
@@ -71,7 +76,7 @@ class Engine:
         self._awake = True
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            self._model = self._on_device(lambda: _load(admission, part))
+            self._model = self._on_device(lambda: _load(admission, part, components or {}))
             if part:
                 tap(self._model, part)
             if warmup:
@@ -234,10 +239,10 @@ class Engine:
         self.close()
 
 
-def _load(admission: Admission, part: Part | None) -> Model:
+def _load(admission: Admission, part: Part | None, components: Mapping[str, Any]) -> Model:
     if not isinstance(checkpoint := admission.checkpoint, ExternalCheckpoint):
-        return Model(checkpoint, admission.loras.close(), part)
-    if part:
+        return Model(checkpoint, admission.loras.close(), part, components)
+    if part or components:
         raise ModelError(f"{checkpoint.name} is no diffusers pipeline, and cannot be split; run it in one engine")
     return LoadedExternal(checkpoint)
 
