@@ -37,7 +37,8 @@ missing = pins = []
 if sys.version_info >= (3, 8):
     import importlib.metadata, importlib.util
     missing = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
-    found = [next(iter(importlib.metadata.distributions(name=name)), None) for name in ("torch", "transformers")]
+    kept = "numpy", "torch", "transformers"
+    found = [next(iter(importlib.metadata.distributions(name=name)), None) for name in kept]
     pins = [library.metadata["Name"] + "==" + library.version for library in found if library]
 print(json.dumps([sys.version_info[:2], missing, pins]))
 """
@@ -64,7 +65,7 @@ def check_python(python: str, needs: Needs, field: str = "worker_python") -> Non
         found, oldest = ("{}.{}".format(*numbers) for numbers in (version, _OLDEST))
         raise RequestError(f"{python} is Python {found}; make its environment with {oldest} or newer", field)
     if missing:
-        # Unless pip is told of them, it upgrades what they depend on and so breaks them.
+        # Unless pip is told to keep the environment's own versions, it upgrades them or what they depend on.
         install = shlex.join([python, "-m", "pip", "install", *(needs[name] for name in missing), *pins])
         raise RequestError(f"its environment lacks {', '.join(missing)}; run `{install}`", field)
 

@@ -65,7 +65,6 @@ class Network(torch.nn.Module):
 
 class Painter(ExternalModel):
     files = ("painter.safetensors",)
-    files_source = "the test"
     precisions = ("fp32",)
     size_step = 2
 

@@ -157,6 +157,7 @@ def test_info_and_generate_from_the_command_line(painter, cli):
         *({name: True} for name in ("dit_cpu_offload", "dit_layerwise_offload", "vae_tiling", "enable_torch_compile")),
         *({name: "fp16"} for name in ("dit_precision", "vae_precision", "variant", "revision", "code_path")),
         {"quantization": "int8"},
+        {"performance_mode": "speed"},
         {"attention_backend": "native"},
         {"backend": "diffusers"},
         {"lora_path": "a.safetensors"},
@@ -193,6 +194,21 @@ def test_faults_of_loading_say_what_to_do(painter, tmp_path, monkeypatch):
         Engine.from_pretrained("demo", code_path=folder)
 
 
+def test_a_model_with_no_stack_and_weights_of_another_format(painter, tmp_path, monkeypatch):
+    source, load, fingerprints = painter().folder, Painter.__init__, set()
+    monkeypatch.setattr(Painter, "__init__", lambda self, setup: load(self, setup) or delattr(self, "blocks"))
+    monkeypatch.setattr(Painter, "files", ("*.pt",))
+    for weights in ("one", "two"):
+        folder = shutil.copytree(source, tmp_path / weights)
+        (folder / "weights.pt").write_text(weights)
+        fingerprints.add(open_model({"model_path": folder}).checkpoint.fingerprint)
+    assert len(fingerprints) == 2
+    with Engine.from_pretrained(folder, device="cpu") as engine:
+        assert engine.generate(**ASK, speedup=1.5).metrics["denoiser_calls_computed"] < CALLS
+        with pytest.raises(RequestError, match="no stack"):
+            engine.generate(**ASK, cache_backend="cache_dit")
+
+
 def test_a_broken_entry_point_stands_in_no_others_way(painter, tmp_path, monkeypatch):
     (record := tmp_path / "broken-1.dist-info").mkdir()
     (record / "METADATA").write_text("Name: broken\nVersion: 1\n")
@@ -213,7 +229,9 @@ def test_each_missing_piece_is_named_before_any_of_the_makers_code_runs(adapter,
     def complaint(*flags):
         return error_line(cli("generate", "--model-path", folder, "--prompt", "a fox", *flags))
 
-    assert f"download the files of {adapter.files_source}" in complaint()
+    download = f"`hf download {adapter.hub_id} --local-dir "
+    assert download in error_line(cli("generate", "--model-path", adapter.hub_id, "--prompt", "a fox"))
+    assert f"{download}{folder}`" in complaint()
     for pattern in adapter.files:
         (folder / pattern.replace("*", "model")).touch()
     assert "--code-path: is needed" in complaint() and adapter.code_source in complaint()

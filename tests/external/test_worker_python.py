@@ -8,12 +8,13 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from impasto import Graph, RequestError
+from impasto import Engine, Graph, RequestError
 from impasto.external import Setup
 from impasto.interpreter import command
 
@@ -61,7 +62,6 @@ def python(tmp_path_factory):
     install(packages, "guest", "1", "[impasto.models]\nguest = guest:Guest\n")
     shutil.copy(Path(__file__).with_name("painter.py"), packages)
     (packages / "guest.py").write_text(PLUGIN)
-    (packages / "only_there.py").touch()
     return python
 
 
@@ -100,7 +100,11 @@ def graph_file(tmp_path):
     return tmp_path / "graph.yaml"
 
 
-def test_one_stage_of_a_graph_runs_in_the_other_environment(python, graph_file, cli):
+def test_one_stage_of_a_graph_runs_in_an_environment_with_next_to_nothing(graph_file, tmp_path, cli):
+    python, packages = environment(tmp_path / "lean")
+    (packages / "msgspec").symlink_to(Path(msgspec.__file__).parent)
+    (packages / "only_there.py").touch()
+    install(packages, "ftfy", "0.1")
     with Graph.load(graph_file, there_worker_python=str(python)) as graph:
         here, there = graph.submit({"seen": []}).result()["seen"]
     assert here[0] == sys.prefix and here[1] != "0.1"
@@ -111,7 +115,8 @@ def test_one_stage_of_a_graph_runs_in_the_other_environment(python, graph_file, 
 
 
 def test_an_interpreter_that_cannot_do_the_work_is_refused(graph_file, tmp_path, cli):
-    bare, _ = environment(tmp_path / "bare")
+    bare, packages = environment(tmp_path / "bare")
+    install(packages, "transformers", "4.49.0")
     faults = {
         tmp_path / "absent": "No such file",
         tmp_path / "bare": "VENV/bin/python",
@@ -124,3 +129,17 @@ def test_an_interpreter_that_cannot_do_the_work_is_refused(graph_file, tmp_path,
             assert "--worker-python: " in said and fault in said
         with pytest.raises(RequestError, match=r"stages\.there\.worker_python"):
             Graph.load(graph_file, there_worker_python=str(python))
+    assert "transformers==4.49.0`" in said  # or pip would break it
+    with pytest.raises(RequestError, match="worker_python: an Engine runs in the process"):
+        Engine.from_pretrained("demo", worker_python=bare)
+
+
+def test_libraries_that_clash_there_are_reported_in_a_line(tmp_path):
+    python, packages = environment(tmp_path / "broken")
+    for library in Path(sysconfig.get_path("purelib")).iterdir():
+        if library.name != "torch" and library.suffix != ".pth":
+            (packages / library.name).symlink_to(library)
+    (packages / "torch.py").write_text("raise ImportError('it wants another numpy')")
+    run = subprocess.run(command(None, "impasto", "info", "demo", "--worker-python", python), capture_output=True)
+    (line,) = run.stderr.decode().splitlines()
+    assert run.returncode == 1 and "it wants another numpy" in line and f"{python} -m pip check" in line

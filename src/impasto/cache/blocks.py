@@ -17,17 +17,17 @@ from impasto.errors import RequestError
 NO_STACK = "this model has no stack of transformer blocks to cache; use --speedup, which needs none"
 
 
-def point_at_stack(denoiser: torch.nn.Module, blocks: torch.nn.ModuleList) -> None:
-    """For a denoiser whose one stack may lie deep inside it, beside other models' blocks."""
+def point_at_stack(denoiser: torch.nn.Module, blocks: torch.nn.ModuleList | None) -> None:
+    """For a denoiser whose one stack, if any, may lie deep inside it, beside other models' blocks."""
     paths = [path for path, module in denoiser.named_modules() if module is blocks]
-    if not (paths and isinstance(blocks, torch.nn.ModuleList)):
+    if blocks is not None and not (paths and isinstance(blocks, torch.nn.ModuleList)):
         raise ValueError("its blocks are no ModuleList inside its denoiser")
-    vars(denoiser)["_impasto_stack"] = {paths[0]: blocks}
+    vars(denoiser)["_impasto_stack"] = dict.fromkeys(paths[:1], blocks)
 
 
 def block_lists(denoiser: Any) -> dict[str, torch.nn.ModuleList]:
     """By their paths from the denoiser."""
-    if stack := vars(denoiser).get("_impasto_stack"):
+    if (stack := vars(denoiser).get("_impasto_stack")) is not None:
         return dict(stack)
     lists = {name: child for name, child in denoiser.named_children() if isinstance(child, torch.nn.ModuleList)}
     return {name: blocks for name, blocks in lists.items() if ("block" in name or "layer" in name) and len(blocks)}

@@ -56,8 +56,8 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
 
 def _memory(checkpoint: Checkpoint, device: torch.device) -> Iterator[str]:
     if isinstance(checkpoint, ExternalCheckpoint):
-        size = decimal(sum(file.stat().st_size for file in checkpoint.denoiser_files))
-        yield f"Its weights are {size} on disk, and {device} has {decimal(free_bytes(device))} free."
+        size = decimal(sum(file.stat().st_size for file in checkpoint.files))
+        yield f"Its files are {size} on disk, and {device} has {decimal(free_bytes(device))} free."
         return
     options, footprint, free = checkpoint.options, Footprint(checkpoint, device), free_bytes(device)
     rows = [("", "values", "precision", "size")]

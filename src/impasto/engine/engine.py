@@ -45,6 +45,8 @@ def open_model(options: Mapping[str, Any]) -> Admission:
     load = {key: value for key, value in options.items() if key not in cache}
     if misplaced := Request.pick(load):
         raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
+    if "worker_python" in load:
+        raise RequestError("an Engine runs in the process that makes it; start that with this Python", "worker_python")
     if cache.get("cache_dit_config") is not None:
         cache["cache_dit_config"] = read_cache_file(cache["cache_dit_config"])
         load = load_options_in(cache["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}

@@ -9,7 +9,7 @@ import torch
 
 from impasto.engine.ambient import Ambient
 from impasto.engine.calls import DenoiserCall, wait_for
-from impasto.engine.view import Hooks, _watched
+from impasto.engine.view import Hooks, watched
 from impasto.external import ExternalModel
 
 
@@ -33,7 +33,7 @@ def viewing_external(model: ExternalModel, hooks: Hooks, ambient: Ambient) -> It
 
     def follow(scheduler: Any) -> Any:
         mine = copy.copy(scheduler)
-        mine.__class__, mine._impasto = _watched(scheduler.__class__), hooks
+        mine.__class__, mine._impasto = watched(scheduler.__class__), hooks
         made.append(mine)
         hooks.schedule_changed()
         return mine

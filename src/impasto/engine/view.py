@@ -68,7 +68,7 @@ class _Maker:
         elif "scheduler" in name and callable(getattr(part, "step", None)):
             changes = self.scheduler_changes if name == "scheduler" else None
             mine = part.from_config(part.config, **changes) if changes else copy.deepcopy(part)
-            mine.__class__ = _watched(part.__class__)
+            mine.__class__ = watched(part.__class__)
             mine._impasto = self.hooks
         elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
             mine = object.__new__(part.__class__)
@@ -106,7 +106,7 @@ def _relayed(stock: Any) -> type:
 
 
 @functools.cache
-def _watched(stock: Any) -> type:
+def watched(stock: Any) -> type:
     @functools.wraps(stock.step)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._impasto.step(self, stock.step, args, kwargs)

@@ -33,7 +33,7 @@ class ExternalModel(ABC):
     """
 
     files: ClassVar[Sequence[str]] = ("*.safetensors",)  # patterns that must each match a file of the model's folder
-    files_source: ClassVar[str] = "the model's makers"
+    hub_id: ClassVar[str | None] = None  # where those files are published
     code_file: ClassVar[str | None] = None  # a file of the makers' checkout, if the adapter imports from one
     code_source: ClassVar[str] = "the makers' code"
     requires: ClassVar[Sequence[str]] = ()  # as pip spells them
@@ -41,7 +41,7 @@ class ExternalModel(ABC):
     size_step: ClassVar[int] = 1  # height and width are multiples of this
 
     denoiser: torch.nn.Module  # calls through this attribute are denoising, and return only tensors
-    blocks: torch.nn.ModuleList  # the stack, anywhere inside the denoiser
+    blocks: torch.nn.ModuleList | None = None  # the stack for the block cache, anywhere inside the denoiser
     __call__: Callable[..., Any]
 
     @classmethod

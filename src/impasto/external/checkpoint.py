@@ -1,6 +1,8 @@
 """An external model's folder, and all that is checked before its code runs."""
 
+import hashlib
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from packaging.requirements import Requirement
 
 from impasto.errors import ModelError, RequestError
 from impasto.external.api import ExternalModel
-from impasto.external.registry import adapter_for
+from impasto.external.registry import adapter_for, adapter_of_hub_id
 from impasto.models import demo, modular
 from impasto.models.checkpoint import INDEX, Checkpoint
 from impasto.models.families import Family
@@ -31,6 +33,9 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
     is_pipeline = options.model_path == demo.NAME or any(os.path.isfile(folder / i) for i in (INDEX, modular.INDEX))
     if not is_pipeline and os.path.isdir(folder) and (adapter := adapter_for(folder)):
         return ExternalCheckpoint(options, folder.absolute(), adapter)
+    if not (is_pipeline or os.path.exists(folder)) and (adapter := adapter_of_hub_id(options.model_path)):
+        cure = f"run `hf download {adapter.hub_id} --local-dir FOLDER`, and give that"
+        raise ModelError(f"{options.model_path} is no diffusers pipeline, and loads only from a folder; {cure}")
     if options.code_path is not None:
         cause = f"{options.model_path} is no folder of a model that an adapter knows"
         raise RequestError(f"{cause}; download the model's files into one, or drop it", "code_path")
@@ -56,8 +61,22 @@ class ExternalCheckpoint(Checkpoint):
             self.defaults = dict(adapter.defaults(folder))
 
     @cached_property
+    def files(self) -> list[Path]:
+        return sorted({file for pattern in self.adapter.files for file in self.folder.glob(pattern) if file.is_file()})
+
+    @cached_property
     def denoiser_files(self) -> list[Path]:
-        return sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("*.bin"))
+        return [file for file in self.files if file.suffix == ".safetensors"]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if self.denoiser_files:
+            return super().fingerprint
+        digest = hashlib.sha256(self.adapter.__name__.encode())
+        for file in self.files:  # weights of a format that cannot be sampled
+            with self.loading(), file.open("rb") as contents:
+                hashlib.file_digest(contents, lambda: digest)
+        return digest.hexdigest()[:16]
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -78,7 +97,8 @@ class ExternalCheckpoint(Checkpoint):
 
     def _check_files(self) -> None:
         if missing := [pattern for pattern in self.adapter.files if not any(self.folder.glob(pattern))]:
-            cure = f"download the files of {self.adapter.files_source} into it"
+            download = f"run `hf download {self.adapter.hub_id} --local-dir {shlex.quote(self.name)}`"
+            cure = download if self.adapter.hub_id else "put the model's files there"
             raise ModelError(f"the folder {self.name} has no {', '.join(missing)}; {cure}")
 
     def _check_code(self) -> None:

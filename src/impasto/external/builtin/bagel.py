@@ -24,7 +24,7 @@ _FOR_EDITS = 2.0, 0.0, "text_channel"
 
 class Bagel(ExternalModel):
     files = ("ema.safetensors", "ae.safetensors", "vit_config.json", "vocab.json", "merges.txt")
-    files_source = "huggingface.co/ByteDance-Seed/BAGEL-7B-MoT"
+    hub_id = "ByteDance-Seed/BAGEL-7B-MoT"
     code_file = "modeling/bagel/bagel.py"
     code_source = "github.com/ByteDance-Seed/Bagel"
     requires = ("transformers==4.49.*",)

@@ -22,9 +22,9 @@ _SETTINGS = {  # request fields, and their names in generation_config.json
 
 class HunyuanImage3(ExternalModel):
     files = ("generation_config.json", "tokenizer_config.json", "*.safetensors")
-    files_source = "huggingface.co/tencent/HunyuanImage-3.0"
+    hub_id = "tencent/HunyuanImage-3.0"
     code_file = "hunyuan_image_3/hunyuan.py"
-    code_source = "github.com/Tencent-Hunyuan/HunyuanImage-3.0"
+    code_source = "github.com/Tencent-Hunyuan/HunyuanImage-3.0 at commit 1d011c8"  # later ones are laid out anew
     requires = ("transformers>=4.56,<5",)
     precisions = ("bf16",)
 
@@ -43,7 +43,7 @@ class HunyuanImage3(ExternalModel):
         self._code = importlib.import_module("hunyuan_image_3.hunyuan")
         vars(self._code)["print"] = lambda *_, **__: None  # standard output is for the names of the files made
         self.model = self._code.HunyuanImage3ForCausalMM.from_pretrained(
-            setup.folder, attn_implementation="sdpa", dtype="auto", device_map=setup.device_map
+            setup.folder, attn_implementation="sdpa", moe_impl="eager", dtype="auto", device_map=setup.device_map
         )
         self.model.load_tokenizer(str(setup.folder))
         self.denoiser = OneField(self.model, "diffusion_prediction")
