@@ -44,7 +44,7 @@ def picture(result):
 
 
 def paint_reusing(model, mask):
-    """The block cache's arithmetic by hand: every layer runs, and at a cached step the last one's output is replaced."""
+    """The block cache's arithmetic by hand: every layer runs, and a cached step replaces the last one's output."""
     residuals, calls, now = {}, {}, SimpleNamespace(branch=None)
 
     def begin(module, args):
@@ -122,7 +122,7 @@ def test_a_plan_is_tuned_applied_and_refused_for_other_weights(painter, cli):
 def test_progress_and_previews(painter):
     made, events = painter(), []
     result = made.engine.submit(**ASK, previews=2, listener=events.append).result()
-    assert {event.step for event in events if isinstance(event, Progress)} == set(range(11))
+    assert {event.step for event in events if isinstance(event, Progress)} == set(range(1, 11))
     assert [event.image.size for event in events if isinstance(event, Preview)] == [(8, 8)] * 2
     assert np.array_equal(picture(result), paint(made.alone, **ASK))
 

@@ -1,4 +1,4 @@
-"""A second interpreter. Its environment has packages that ours lacks, another version of one of ours, and no Impasto."""
+"""A second interpreter. It has packages that ours lacks, another version of one of ours, and no Impasto."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""The block cache's arithmetic with no Impasto: every layer runs, and at a cached step the last one's output is replaced."""
+"""The block cache's arithmetic with no Impasto: every layer runs, and a cached step replaces the last one's output."""
 
 from collections import Counter
 from contextlib import contextmanager

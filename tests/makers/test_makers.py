@@ -41,6 +41,7 @@ CASES = {
             SMALL | {"diffusers_kwargs": {"think": True, "max_think_tokens": 6}},
             _BAGEL | {"think": True, "max_think_token_n": 6},
         ),
+        "unguided": (SMALL | {"guidance_scale": 1}, _BAGEL | {"cfg_text_scale": 1}),
         "edit": (
             {"image": data_url(SOURCE)},
             _BAGEL | {"image": "in.png", "cfg_img_scale": 2, "cfg_interval": [0, 1], "cfg_renorm_type": "text_channel"},
@@ -56,6 +57,10 @@ CASES = {
             SMALL | {"diffusers_kwargs": {"bot_task": "think", "max_new_tokens": 6, "system_prompt": "Draw."}},
             _HUNYUAN
             | {"bot_task": "think", "max_new_tokens": 6, "use_system_prompt": "custom", "system_prompt": "Draw."},
+        ),
+        "recaption": (
+            SMALL | {"diffusers_kwargs": {"bot_task": "recaption", "max_new_tokens": 6}},
+            _HUNYUAN | {"bot_task": "recaption", "max_new_tokens": 6},
         ),
         "own size": ({}, _HUNYUAN | {"image_size": "auto"}),
     },
@@ -191,5 +196,11 @@ def test_a_plan_is_tuned_and_skips_calls(maker):
     assert computed < 0.7 * total
     full, _ = ask(maker, "plain", num_inference_steps=20)
     assert psnr(their(maker, "a"), full) > 25
-    picture, report = ask(maker, "plain", num_inference_steps=20, speedup=2)
-    assert report["denoiser_calls_computed"] < 0.7 * total and psnr(picture, full) > 25
+
+
+def test_a_speedup_skips_calls(maker):
+    for case in ("think", "edit") if maker.name == "bagel" else ("think",):
+        full, _ = ask(maker, case, num_inference_steps=20, **SMALL)
+        picture, report = ask(maker, case, num_inference_steps=20, speedup=2, **SMALL)
+        assert report["denoiser_calls_computed"] < 0.7 * report["denoiser_calls_total"]
+        assert picture.shape == (64, 64, 3) and psnr(picture, full) > 25
