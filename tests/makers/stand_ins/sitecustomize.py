@@ -25,7 +25,13 @@ def narrow_vae(module):
     module.AutoEncoderParams = lambda **values: settings(**values | {"ch": 32, "ch_mult": [1, 1, 1, 1]})
 
 
-CHANGES = {"torch": cpu_for_cuda, "modeling.autoencoder": narrow_vae}
+def small_inputs(module):
+    """Bagel enlarges an input picture to 512 pixels, and an edit is then of that size."""
+    transform = module.ImageTransform
+    module.ImageTransform = lambda longest, shortest, stride: transform(longest // 4, shortest // 4, stride)
+
+
+CHANGES = {"torch": cpu_for_cuda, "modeling.autoencoder": narrow_vae, "data.transforms": small_inputs}
 run_module = SourceFileLoader.exec_module
 
 
