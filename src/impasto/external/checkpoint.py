@@ -50,7 +50,7 @@ class ExternalCheckpoint(Checkpoint):
         self.name = options.model_path
         self.served_name = options.served_model_name or self.name
         self.is_demo = self.is_modular = self.two_stages = False
-        self.index, self.components, self.scheduler = {}, {}, (f"sampler of {adapter.__name__}", {})
+        self.index, self.components, self.scheduler = {}, {}, ("", {})
         self.pipeline_class = self.adapter = adapter
         self.family = Family(adapter.__name__, size_step=adapter.size_step)
         self._local = self._configs = folder
