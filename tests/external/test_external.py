@@ -119,6 +119,16 @@ def test_a_plan_is_tuned_applied_and_refused_for_other_weights(painter, cli):
         painter().engine.generate(**ASK, num_inference_steps=24, cache_plan="plan.json")
 
 
+def test_pauses_are_counted_apart_from_denoiser_calls(painter):
+    with Engine.from_pretrained(painter().folder, device="cpu") as engine:
+        engine.generate(**ASK, diffusers_kwargs={"thoughts": 5})
+        assert (engine.stats()["batch_sizes"], engine.stats()["pauses"]) == ({1: CALLS}, 3 * 5)
+
+
+def test_it_has_all_that_the_engine_may_ask_of_a_loaded_pipeline(painter, engine):
+    assert vars(painter().engine._model).keys() == vars(engine("flux")._model).keys()
+
+
 def test_progress_and_previews(painter):
     made, events = painter(), []
     result = made.engine.submit(**ASK, previews=2, listener=events.append).result()
@@ -217,6 +227,12 @@ def test_a_broken_entry_point_stands_in_no_others_way(painter, tmp_path, monkeyp
     assert open_model({"model_path": painter().folder}).checkpoint.pipeline_class is Painter
     with pytest.raises(ModelError, match="absent_module:Model cannot be imported"):
         open_model({"model_path": tmp_path})
+
+
+def test_a_distilled_hunyuan_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"cfg_distilled": True}))
+    with pytest.raises(ModelError, match="is distilled"):
+        HunyuanImage3(Setup(tmp_path, torch.device("cpu"), torch.bfloat16, "cpu"))
 
 
 @pytest.mark.parametrize(("adapter", "marker"), [(Bagel, "llm_config.json"), (HunyuanImage3, "config.json")])

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from impasto.interpreter import command
 
 from helpers import error_line
 from painter import Painter, build, paint
-from serving import Server, picture_of
+from serving import Server, hanging_up, picture_of
 
 PLUGIN = """
 import painter
@@ -75,7 +76,7 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
     build(folder, "cache")
     expected = paint(Painter(Setup(folder, torch.device("cpu"), torch.float32, "cpu")), "a fox", 3)
     assert subprocess.run([python, "-P", "-c", "import impasto"], capture_output=True).returncode
-    server = Server(tmp_path, folder, "--worker-python", python)
+    server = Server(tmp_path, folder, "--worker-python", python, "--stall-timeout", 3)
     server.command[:3] = command(None, "impasto")
     with server.start():
         assert server.worker.cmdline()[0] == str(python)
@@ -85,6 +86,10 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
         fields = {"prompt": "a fox", "cache_dit_params": {"residual_diff_threshold": 1}}
         report = server.http.post("/v1/images/generations", json=fields).json()
         assert report["blocks_computed"] < report["blocks_total"]
+        endless = {"prompt": "a fox", "diffusers_kwargs": {"thoughts": 10**9}}
+        with hanging_up(server, "/v1/images/generations", endless):
+            time.sleep(5)  # a long text phase makes no steps, and is no stall
+            assert server.metric("active_runs") and not server.metric("worker_deaths_total")
     flags = ["--model-path", folder, "--device", "cpu", "--prompt", "a fox", "--seed", 3, "--output-file-path", "a.png"]
     relative = os.path.relpath(python, tmp_path)
     subprocess.run(command(None, "impasto", "generate", *flags, "--worker-python", relative), cwd=tmp_path, check=True)

@@ -21,6 +21,7 @@ words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
 sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
 files = {
     "vocab.json": {word: index for index, word in enumerate(words)},
+    "tokenizer_config.json": {},
     "llm_config.json": sizes | {"vocab_size": len(words) + 4, "num_hidden_layers": 4, "num_key_value_heads": 2},
     "vit_config.json": sizes | {"num_hidden_layers": 2, "patch_size": 14, "image_size": 980},
 }

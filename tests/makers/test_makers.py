@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -84,15 +85,17 @@ def maker(request, tmp_path_factory):
     env = {"PYTHONPATH": str(HERE / "stand_ins")}
     calls = {case: theirs for case, (_, theirs) in CASES[name].items()}
     calls |= {f"{case} cached": calls[case] | {"mask": MASK} for case in CALLS[name]}
+    if name == "hunyuan":
+        calls["base"] = _HUNYUAN | {"image_size": "auto", "settings": {"sequence_template": "pretrain"}}
     own = [python, HERE / f"own_{name}.py", checkout, home / "model", json.dumps(calls)]
     subprocess.run(own, env=os.environ | env, cwd=home, check=True)
     flags = ["--code-path", checkout, "--trust-remote-code", "--worker-python", python]
 
-    def run(verb, *words, stand_ins=True):
-        words = command(None, "impasto", verb, "--model-path", home / "model", "--device", "cpu", *flags, *words)
+    def run(verb, *words, stand_ins=True, model="model", fails=False):
+        words = command(None, "impasto", verb, "--model-path", home / model, "--device", "cpu", *flags, *words)
         variables = os.environ | (env if stand_ins else {"PYTHONPATH": ""})
         done = subprocess.run(words, env=variables, cwd=home, capture_output=True, text=True)
-        assert (done.returncode == 0) == stand_ins, done.stderr
+        assert bool(done.returncode) == fails, done.stderr
         return done
 
     server = Server(home, home / "model", *flags, "--warmup-request", json.dumps(SMALL), env=env)
@@ -178,7 +181,25 @@ def test_what_the_model_cannot_do_is_refused(maker):
     for body in [*wrong[maker.name], {"negative_prompt": "blur"}]:
         error = refusal(maker.server.http.post("/v1/images/generations", json=ASK | body))
         assert error["param"] == next(iter(body))
-    assert "runs only on CUDA" in maker.run("generate", "--prompt", PROMPT, stand_ins=False).stderr
+    idle = {"bagel": ["max_think_tokens", "cfg_renorm_min", "cfg_img_scale"], "hunyuan": ["max_new_tokens"]}
+    for key in idle[maker.name]:
+        body = ASK | CASES[maker.name].get("unguided", (SMALL,))[0] | {"diffusers_kwargs": {key: 2}}
+        error = refusal(maker.server.http.post("/v1/images/generations", json=body))
+        assert f"{key} has no effect" in error["message"]
+    assert "runs only on CUDA" in maker.run("generate", "--prompt", PROMPT, stand_ins=False, fails=True).stderr
+
+
+def test_the_template_of_the_released_hunyuan_draws_and_cannot_write(maker):
+    if maker.name != "hunyuan":
+        pytest.skip("only HunyuanImage-3 has templates")
+    settings = shutil.copytree(maker.home / "model", maker.home / "base") / "generation_config.json"
+    settings.write_text(settings.read_text().replace('"instruct"', '"pretrain"'))
+    words = ["generate", "--prompt", PROMPT, "--seed", 5, "--output-file-path", "ours base.png"]
+    maker.run(*words, model="base")
+    assert np.array_equal(their(maker, "ours base"), their(maker, "base"))
+    assert not np.array_equal(their(maker, "base"), their(maker, "own size"))
+    words += ["--diffusers-kwargs", '{"bot_task": "think", "max_new_tokens": 6}']
+    assert "bot_task think needs weights" in maker.run(*words, model="base", fails=True).stderr
 
 
 def test_the_command_line_draws_the_makers_own(maker):

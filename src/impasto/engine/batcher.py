@@ -34,6 +34,7 @@ class Batcher:
 
     def __init__(self, most: int, longest: float, device: torch.device) -> None:
         self.sizes: Counter[int] = Counter()  # how many calls of the denoiser there were of each
+        self.pauses = 0  # turns that ended with no such call
         self.obstacles: tuple[str, ...] = ()  # why jobs that look alike have had to take turns
         self.rehearsing = 0  # while set, batches are of this size whether that pays or not
         self._most = most
@@ -79,7 +80,10 @@ class Batcher:
                 return [Answer(error=error)]
             self._blame(batch, error)
         else:
-            self.sizes[len(batch)] += 1
+            if batch[0].is_pause:
+                self.pauses += 1
+            else:
+                self.sizes[len(batch)] += 1
             if contended:
                 self._account(batch, time.perf_counter() - started)
             return [Answer(output) for output in outputs]

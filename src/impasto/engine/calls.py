@@ -38,6 +38,7 @@ class DenoiserCall:
     seconds: float | None = None  # its share of the device's time, if others were waiting
     guesses: Sequence["DenoiserCall"] = ()  # at the calls that will follow it, which may run if they fit in a batch
     output: Any = None  # of a guess that ran
+    is_pause: bool = False  # it only ends the run's turn
 
     @functools.cached_property
     def rows(self) -> Rows:

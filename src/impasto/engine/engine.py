@@ -78,7 +78,9 @@ class Engine:
         self._awake = True
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            self._model = self._on_device(lambda: _load(admission, part, components or {}))
+            loras = admission.loras.close()
+            kind = LoadedExternal if isinstance(admission.checkpoint, ExternalCheckpoint) else Model
+            self._model = self._on_device(lambda: kind(admission.checkpoint, loras, part, components or {}))
             if part:
                 tap(self._model, part)
             if warmup:
@@ -180,6 +182,7 @@ class Engine:
             "queued": self._loop.turns.waiting,
             "batch_sizes": dict(self._loop.batcher.sizes),
             "batch_obstacles": list(self._loop.batcher.obstacles),
+            "pauses": self._loop.batcher.pauses,
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
             "speed": [race.report() for race in speed.races] if speed else [],
@@ -241,14 +244,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _load(admission: Admission, part: Part | None, components: Mapping[str, Any]) -> Model:
-    if not isinstance(checkpoint := admission.checkpoint, ExternalCheckpoint):
-        return Model(checkpoint, admission.loras.close(), part, components)
-    if part or components:
-        raise ModelError(f"{checkpoint.name} is no diffusers pipeline, and cannot be split; run it in one engine")
-    return LoadedExternal(checkpoint)
 
 
 class _Handling(Schema):

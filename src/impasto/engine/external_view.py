@@ -38,9 +38,10 @@ def viewing_external(model: ExternalModel, hooks: Hooks, ambient: Ambient) -> It
         hooks.schedule_changed()
         return mine
 
-    vars(view).update(
-        denoiser=denoise, follow=follow, pause=lambda: wait_for(DenoiserCall(_NOTHING, {}, (), {}, ambient))
-    )
+    def pause() -> None:
+        wait_for(DenoiserCall(_NOTHING, {}, (), {}, ambient, is_pause=True))
+
+    vars(view).update(denoiser=denoise, follow=follow, pause=pause)
     try:
         yield view
     finally:

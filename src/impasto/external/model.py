@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,22 +12,24 @@ from impasto.errors import ImpastoError, ModelError
 from impasto.external.api import Setup
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.adapters import Adapters
-from impasto.models.devices import DTYPES, choose_device, out_of_memory
+from impasto.models.devices import DTYPES, out_of_memory
 from impasto.models.embeddings import Embeddings
+from impasto.models.hollow import Part
+from impasto.models.lora import Lora
 from impasto.models.model import Model
 from impasto.models.offload import Offload, Sleep
 
 
 class LoadedExternal(Model):
-    def __init__(self, checkpoint: ExternalCheckpoint) -> None:
-        options = checkpoint.options
-        self.checkpoint = checkpoint
-        self.device = choose_device(options.device)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+    checkpoint: ExternalCheckpoint
+
+    def _load(self, loras: Sequence[Lora], part: Part | None, components: Mapping[str, Any]) -> None:
+        checkpoint, options = self.checkpoint, self.checkpoint.options
+        if part or components:
+            raise ModelError(f"{checkpoint.name} is no diffusers pipeline, and cannot be split; run it in one engine")
         self.precision = self.vae_precision = checkpoint.precision
         with checkpoint.loading():
-            self.pipeline = self._load(checkpoint)
+            self.pipeline = self._make_adapter()
             point_at_stack(self.pipeline.denoiser, self.pipeline.blocks)
         self.modules = {name: m for name, m in vars(self.pipeline).items() if isinstance(m, torch.nn.Module)}
         self.denoisers = [self.pipeline.denoiser]
@@ -43,8 +46,8 @@ class LoadedExternal(Model):
             raise ImpastoError("a model that lies on several devices cannot sleep; load it with --device cuda:N")
         return super().sleep()
 
-    def _load(self, checkpoint: ExternalCheckpoint) -> Any:
-        options = checkpoint.options
+    def _make_adapter(self) -> Any:
+        checkpoint, options = self.checkpoint, self.checkpoint.options
         if options.code_path and (code := os.path.abspath(options.code_path)) not in sys.path:
             sys.path.insert(0, code)
         device_map = "auto" if options.device == "auto" and self.device.type == "cuda" else str(self.device)

@@ -39,11 +39,14 @@ class Model:
         self, checkpoint: Checkpoint, loras: Sequence[Lora], part: Part | None, components: Mapping[str, Any]
     ) -> None:
         """With a `part`, the other parts' components have shapes and no weights."""
-        options = checkpoint.options
         self.checkpoint = checkpoint
-        self.device = choose_device(options.device)
+        self.device = choose_device(checkpoint.options.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        self._load(loras, part, components)
+
+    def _load(self, loras: Sequence[Lora], part: Part | None, components: Mapping[str, Any]) -> None:
+        checkpoint, options = self.checkpoint, self.checkpoint.options
         vaes, denoises = vae_names(checkpoint), part in (None, "denoise")
         with checkpoint.loading(), shards_in_threads(options.performance_mode == "speed"):
             self.precision = options.dit_precision or self._default_precision()

@@ -157,7 +157,7 @@ class Broker:
                     stats = await asyncio.wait_for(self.ask("stats"), seconds / _LOOKS)
                 if not (self._running or stats.get("active")) or not self.worker.ready or self.worker.deaths > deaths:
                     break
-                pulse = self._heard, stats.get("batch_sizes")
+                pulse = self._heard, stats.get("batch_sizes"), stats.get("pauses")
                 last, still = pulse, still + 1 if pulse == last else 0
             else:
                 log.error("The worker has made no step in %g s, the --stall-timeout", seconds)

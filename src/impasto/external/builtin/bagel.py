@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from impasto.errors import RequestError
 from impasto.external.api import ExternalModel, Pictures, Setup
-from impasto.external.builtin.common import OneField, altered, check_choice, check_number, require_cuda
+from impasto.external.builtin.common import OneField, altered, check_choice, check_number, refuse_unless, require_cuda
 
 _MAX_SIDE = 1024  # its table of positions ends there
 # The settings of the makers' demo: image guidance, the noise level at which guidance ends, and how it is rescaled.
@@ -23,7 +23,11 @@ _FOR_EDITS = 2.0, 0.0, "text_channel"
 
 
 class Bagel(ExternalModel):
-    files = ("ema.safetensors", "ae.safetensors", "vit_config.json", "vocab.json", "merges.txt")
+    # Without tokenizer_config.json the tokenizer still loads, and gives the marks around a picture the wrong ids.
+    files = (
+        *("ema.safetensors", "ae.safetensors", "vit_config.json"),
+        *("vocab.json", "merges.txt", "tokenizer_config.json"),
+    )
     hub_id = "ByteDance-Seed/BAGEL-7B-MoT"
     code_file = "modeling/bagel/bagel.py"
     code_source = "github.com/ByteDance-Seed/Bagel"
@@ -67,9 +71,9 @@ class Bagel(ExternalModel):
         cfg_img_scale: float | None = None,
         cfg_interval: list[float] | None = None,
         cfg_renorm_type: str | None = None,
-        cfg_renorm_min: float = 0.0,
+        cfg_renorm_min: float | None = None,
         think: bool = False,
-        max_think_tokens: int = 1024,
+        max_think_tokens: int | None = None,
     ) -> Pictures:
         pictures = [image] if isinstance(image, Image.Image) else image or []
         if generator.device.type != "cpu":
@@ -78,8 +82,13 @@ class Bagel(ExternalModel):
             if (side or 0) > _MAX_SIDE:
                 raise RequestError(f"is over Bagel's limit of {_MAX_SIDE}; lower it", field)
         guidance = _guidance(bool(pictures), guidance_scale, cfg_img_scale, cfg_interval, cfg_renorm_type)
-        check_number("cfg_renorm_min", cfg_renorm_min, 0, 1)
         check_choice("think", think, (True, False))
+        refuse_unless(think, "think is true", max_think_tokens=max_think_tokens)
+        shaping = {"cfg_interval": cfg_interval, "cfg_renorm_type": cfg_renorm_type, "cfg_renorm_min": cfg_renorm_min}
+        refuse_unless(guidance_scale > 1, "guidance_scale is above 1", **shaping)
+        cfg_renorm_min = 0.0 if cfg_renorm_min is None else cfg_renorm_min
+        max_think_tokens = 1024 if max_think_tokens is None else max_think_tokens
+        check_number("cfg_renorm_min", cfg_renorm_min, 0, 1)
         check_number("max_think_tokens", max_think_tokens, 1, 8192, whole=True)
 
         model = altered(self.model, language_model=altered(self.model.language_model, forward_inference=self._forward))
@@ -145,8 +154,7 @@ def _guidance(edits: bool, text: float, picture: Any, interval: Any, rescaling: 
     usual_picture, start, usual_rescaling = _FOR_EDITS if edits else _FOR_TEXT
     if picture is not None:
         check_number("cfg_img_scale", picture, 1, 1000)
-        if picture > 1 >= text:
-            raise RequestError("cfg_img_scale has no effect unless guidance_scale is above 1", "diffusers_kwargs")
+        refuse_unless(text > 1 or picture == 1, "guidance_scale is above 1", cfg_img_scale=picture)
     interval = [start, 1.0] if interval is None else interval
     if not isinstance(interval, list | tuple) or len(interval) != 2:
         raise RequestError("cfg_interval should be two noise levels, like [0.4, 1]", "diffusers_kwargs")

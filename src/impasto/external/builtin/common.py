@@ -35,6 +35,12 @@ def require_cuda(device: torch.device, name: str) -> None:
         raise RequestError(f"is {device}, and the code of {name} runs only on CUDA; use a GPU", "device") from None
 
 
+def refuse_unless(applies: bool, condition: str, **arguments: Any) -> None:
+    for key, value in arguments.items():
+        if value is not None and not applies:
+            raise RequestError(f"{key} has no effect unless {condition}", "diffusers_kwargs")
+
+
 def check_choice(key: str, value: Any, choices: Collection[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise RequestError(f"{key} should be one of {', '.join(map(str, choices))}", "diffusers_kwargs")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from impasto.errors import RequestError
+from impasto.errors import ModelError, RequestError
 from impasto.external.api import ExternalModel, Pictures, Setup
-from impasto.external.builtin.common import OneField, altered, check_choice, check_number, require_cuda
+from impasto.external.builtin.common import OneField, altered, check_choice, check_number, refuse_unless, require_cuda
 
 _SETTINGS = {  # request fields, and their names in generation_config.json
     "num_inference_steps": "diff_infer_steps",
@@ -39,6 +39,9 @@ class HunyuanImage3(ExternalModel):
         return {field: settings[key] for field, key in _SETTINGS.items()}
 
     def __init__(self, setup: Setup) -> None:
+        config = json.loads((setup.folder / "config.json").read_bytes())
+        if config.get("cfg_distilled") or config.get("use_meanflow"):  # this code would drop their extra weights
+            raise ModelError(f"{setup.folder} is distilled, and needs later code than this adapter; use {self.hub_id}")
         require_cuda(setup.device, "HunyuanImage-3")
         self._code = importlib.import_module("hunyuan_image_3.hunyuan")
         vars(self._code)["print"] = lambda *_, **__: None  # standard output is for the names of the files made
@@ -60,11 +63,17 @@ class HunyuanImage3(ExternalModel):
         flow_shift: float = 3.0,
         bot_task: str = "image",
         system_prompt: str | None = None,
-        max_new_tokens: int = 8192,
+        max_new_tokens: int | None = None,
     ) -> Pictures:
         if guidance_scale <= 1:
             raise RequestError("must be above 1, as the makers' code cannot run unguided", "guidance_scale")
         check_choice("bot_task", bot_task, ("image", "think", "recaption"))
+        if bot_task != "image" and self.model.generation_config.sequence_template == "pretrain":
+            # The makers' code would write all the text, and then fail to find an assistant's turn in it.
+            cause = f"bot_task {bot_task} needs weights whose sequence_template is instruct, and these are pretrain"
+            raise RequestError(f"{cause}; drop it", "diffusers_kwargs")
+        refuse_unless(bot_task != "image", "bot_task is think or recaption", max_new_tokens=max_new_tokens)
+        max_new_tokens = 8192 if max_new_tokens is None else max_new_tokens
         check_number("max_new_tokens", max_new_tokens, 1, 8192, whole=True)
         if not isinstance(system_prompt, str | None):
             raise RequestError("system_prompt should be one text", "diffusers_kwargs")
