@@ -16,7 +16,7 @@ from impasto.speed.race import Race, race, size_of, timed
 STOCK, BLOCKS, GRAPH = "stock", "compiled blocks", "CUDA graph"
 FIXED, WHOLE = "blocks compiled for this size", "compiled whole"  # these hold for one shape
 
-_SHORT_CALL = 0.1  # seconds, under which the Python code between a CPU's kernels counts
+_SHORT_CALL = 0.1  # seconds, under which the Python code between kernels counts
 _LONG_CALL = 0.5  # seconds, over which launching a GPU's kernels does not
 _BLOCKS_SHARE = 0.8  # of the weights; with less, as in a UNet, too much would stay uncompiled
 _MAX_RACES = 6
@@ -93,6 +93,8 @@ class FastDenoiser:
             if fault := result.faults.get(BLOCKS):
                 raise ModelError(f"the {self._name} does not compile ({fault}); drop enable_torch_compile")
             result.barred.add(STOCK)
+        elif any(BLOCKS in earlier.faults for earlier in self.races):
+            self._otherwise = STOCK
         elif result.beats(BLOCKS, STOCK):
             self._otherwise = BLOCKS
         if result.winner != GRAPH:
@@ -119,6 +121,8 @@ class FastDenoiser:
             if len(self._graphs) == _MAX_GRAPHS:
                 self._graphs.popitem(last=False)
             self._graphs[key] = None
+            if timed(lambda: call(args, kwargs), self._device) > _SHORT_CALL:
+                return None  # it would gain little, and a graph holds its activations' memory for good
             try:
                 self._graphs[key] = self._record(call, args, kwargs)
             except (ValueError, RuntimeError):  # refused, or out of memory
@@ -133,4 +137,4 @@ class FastDenoiser:
 
 def _slack(module: Any) -> float:
     """Quantized activations turn a difference in the last bit into one in the third."""
-    return 5 if any(type(weight) is not torch.nn.Parameter for weight in module.parameters()) else 1
+    return 4 if any(type(weight) is not torch.nn.Parameter for weight in module.parameters()) else 1

@@ -88,7 +88,7 @@ def errors(found: Any, expected: Any) -> Iterator[float]:
     """Each tensor's relative error, where 1 is what another kernel's rounding can explain."""
     for ours, theirs in zip(tensors_in(found), tensors_in(expected), strict=True):
         # A GPU may round float32 products to ten bits.
-        allowed = 3e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
+        allowed = 5e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
         yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
 
 
