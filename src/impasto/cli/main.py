@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from impasto import interpreter
 from impasto.cli.config import with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import graph_named, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
-from impasto.options import ModelOptions, OutputOptions, TuneOptions
+from impasto.options import ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.server.options import ServeOptions
 from impasto.version import __version__
@@ -28,6 +29,7 @@ _GRAPH = "serve a stage graph; its options and roles are then flags too, such as
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SIZES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "image_path")
 _SHAPES = (*_SIZES, "guidance_scale", "true_cfg_scale", "negative_prompt")  # guidance adds calls, or rows
+_MOVED = "_IMPASTO_IN_WORKER_PYTHON"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,12 +48,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             run_serve_graph(graph, words[1:], parser)
             return 0
-        _dispatch(command, with_config(parser.parse(words[1:]), parser.fields))
+        values = with_config(parser.parse(words[1:]), parser.fields)
+        if command != "serve":
+            _move_to_worker_python(values, words)
+        _dispatch(command, values)
     except RequestError as error:
         named = flag(error.field) if error.field in fields else None
         return _fail(f"{named}: {error.reason}" if named else str(error), 2)
     except (ImpastoError, OSError) as error:
         return _fail(str(error), 1)
+    except ImportError as error:
+        cure = f"repair the environment, starting from `{sys.executable} -m pip check`"
+        return _fail(f"a library cannot be imported ({one_line(error)}); {cure}", 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
         os._exit(130)  # the device's thread may be deep in a download or a decode
@@ -94,7 +102,20 @@ def _parser(command: str) -> Parser:
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("model", ModelOptions, without=["served_model_name"])
         parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
+    if command != "serve":
+        parser.add_schema("environment", WorkerOptions)
     return parser
+
+
+def _move_to_worker_python(values: dict[str, Any], words: list[str]) -> None:
+    """A command that has no worker starts afresh in the other environment, as the same process."""
+    python = WorkerOptions.parse(WorkerOptions.pick(values)).worker_python
+    if os.environ.pop(_MOVED, None) or python is None:
+        return
+    needs = {**interpreter.ENGINE_NEEDS, **({"matplotlib": "matplotlib"} if words[0] == "tune" else {})}
+    interpreter.check_python(python, needs)
+    command = interpreter.command(python, "impasto", *words)
+    os.execve(command[0], command, os.environ | {_MOVED: "1"})
 
 
 def _dispatch(command: str, values: dict[str, Any]) -> None:

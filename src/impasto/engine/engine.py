@@ -22,7 +22,8 @@ from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
 from impasto.engine.loop import DeviceLoop
 from impasto.engine.tape import Tape, tap
 from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
-from impasto.models.checkpoint import Checkpoint
+from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
+from impasto.external.model import LoadedExternal
 from impasto.models.devices import choose_device, memory_mb, release_memory
 from impasto.models.embeddings import Embeddings
 from impasto.models.hollow import Part
@@ -44,10 +45,12 @@ def open_model(options: Mapping[str, Any]) -> Admission:
     load = {key: value for key, value in options.items() if key not in cache}
     if misplaced := Request.pick(load):
         raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
+    if "worker_python" in load:
+        raise RequestError("an Engine runs in the process that makes it; start that with this Python", "worker_python")
     if cache.get("cache_dit_config") is not None:
         cache["cache_dit_config"] = read_cache_file(cache["cache_dit_config"])
         load = load_options_in(cache["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
-    checkpoint = Checkpoint(ModelOptions.parse(load))
+    checkpoint = open_checkpoint(ModelOptions.parse(load))
     check_options(checkpoint)
     return Admission(checkpoint, cache)
 
@@ -76,7 +79,8 @@ class Engine:
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
             loras = admission.loras.close()
-            self._model = self._on_device(lambda: Model(admission.checkpoint, loras, part, components or {}))
+            kind = LoadedExternal if isinstance(admission.checkpoint, ExternalCheckpoint) else Model
+            self._model = self._on_device(lambda: kind(admission.checkpoint, loras, part, components or {}))
             if part:
                 tap(self._model, part)
             if warmup:
@@ -178,6 +182,7 @@ class Engine:
             "queued": self._loop.turns.waiting,
             "batch_sizes": dict(self._loop.batcher.sizes),
             "batch_obstacles": list(self._loop.batcher.obstacles),
+            "pauses": self._loop.batcher.pauses,
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
             "speed": [race.report() for race in speed.races] if speed else [],
