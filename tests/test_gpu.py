@@ -141,7 +141,7 @@ def test_skipping_work_keeps_the_picture(options, demo):
 
 def test_a_plan_is_tuned_and_used(demo):
     prompts = [PROMPT, "a small blue square on grass", "a large green ring on snow"]
-    plan = tune(demo, admit_goal(demo.admission, dict(prompt=prompts, num_inference_steps=10, speedup=2), None)).plan
+    plan = tune(demo, [admit_goal(demo.admission, dict(prompt=prompts, num_inference_steps=10), [2], None)])[0].plan
     request = QUICK | dict(num_inference_steps=10, seed=99)
     fast = demo.generate(**request, cache_plan=plan)
     assert fast.metrics["blocks_computed"] < 0.7 * fast.metrics["blocks_total"]
