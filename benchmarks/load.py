@@ -3,7 +3,7 @@
     python benchmarks/load.py [--clients 16] [--rounds 4] [--plan FILE] [--device cpu]
 
 Each client is the openai SDK, and sends its next request when it has the last one's picture. Clients, server and
-worker share the machine. The plan comes from `impasto tune --speedup 5`, and has seen none of these prompts.
+worker share the machine. The plan comes from `impasto tune --speedup 6`, and has seen none of these prompts.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main():
     stock_seconds, found = [], {name: {"seconds": 0, "latencies": [], "psnrs": [], "ratios": []} for name in METHODS}
 
     with tempfile.TemporaryDirectory() as folder:
-        plan = options.plan or tune(DEMO, STANDARD_CALL, 5, options.device, [f"--prompt-path={PROMPTS}"], Path(folder))
+        plan = options.plan or tune(DEMO, STANDARD_CALL, 6, options.device, [f"--prompt-path={PROMPTS}"], Path(folder))
         # The prompts repeat, and stock encodes each every time.
         flags = ["--plan", f"low={plan}", "--dit-precision=fp32", "--embedding-cache-mb=0"]
         with contextlib.ExitStack() as stack:
