@@ -135,6 +135,8 @@ class Method:
 
 def methods_of(case):
     speed_mode = dict(performance_mode="speed", warmup_request=case.call | dict(num_inference_steps=2))
+    if case.speed_mode:
+        yield Method("speed mode, nothing skipped", "speed mode", impasto, speed_mode)
     for speedup in case.speedups:
         fewer, asked = round(case.call["num_inference_steps"] / speedup), dict(speedup=speedup)
         tuned, planned = f"`tune --speedup {speedup}`", asked | dict(cache_plan=None)  # the file comes later
