@@ -30,6 +30,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/large.py wide --device cpu
 
 soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py pictures
