@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from impasto import Engine, Plan, RequestError
+from impasto.cli.config import with_config
 from impasto.cli.main import main
 from impasto.server.diffusion.intake import Intake
 from impasto.server.options import Limits
@@ -103,6 +104,14 @@ def test_a_picture_carries_only_the_plan_that_made_it(plans, cli, folder):
     assert "plans" not in json.loads(Image.open("a.png").text["impasto"])["cache_plan"]
     cli("generate", "--config", "a.png", "--device", "cpu", "--output-file-path", "b.png")
     assert np.array_equal(Image.open("a.png"), Image.open("b.png"))
+
+
+def test_a_typed_speedup_picks_from_a_config_files_plans(plans, tmp_path):
+    def kept(file, speedup):
+        (config := tmp_path / "config.json").write_text(json.dumps({"cache-plan": str(file)}))
+        return "cache_plan" in with_config({"config": str(config), "speedup": speedup}, ["cache_plan", "speedup"])
+
+    assert [kept(plans, "4"), kept(plans, "1"), kept(DATA / "plan-v1.json", "4")] == [True, False, False]
 
 
 def test_a_goal_out_of_reach_is_refused_before_any_fitting(cli, folder, monkeypatch):

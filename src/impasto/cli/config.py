@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from impasto.cache.plan import PlanSet, load_plans
 from impasto.errors import RequestError, suggestion
 from impasto.files import read_data
 from impasto.media.record import CARRIERS, read_record
@@ -44,6 +46,8 @@ def with_config(typed: dict[str, Any], fields: Collection[str]) -> dict[str, Any
     overridden = {*typed, *(rival for name in typed for rival in _RIVALS.get(name, ()))}
     if [typed.get(name) for name in CACHE_FIELDS if name in typed] in (["cache_dit"], ["cache-dit"]):
         overridden -= {"cache_config", "cache_dit_config"}  # the back end alone leaves the file's settings for it
+    if not is_media and _picks_a_plan(typed, stored.get("cache_plan")):
+        overridden.remove("cache_plan")
     kept = {name: value for name, value in stored.items() if name not in overridden}
     for name, value in kept.items():
         if is_media and NOT_STORED in json.dumps(value) and name not in ("prompt", "negative_prompt"):
@@ -57,6 +61,15 @@ def stored_flags(file: str | None) -> dict[str, Any]:
         return {}
     data = read_data(path, "config")
     return {_name(key): value for key, value in data.items()} if isinstance(data, dict) else {}
+
+
+def _picks_a_plan(typed: dict[str, Any], plans: Any) -> bool:
+    """Whether a typed speedup chooses among the file's several plans, and so does not replace them."""
+    if plans is None or typed.keys() & CACHE_FIELDS != {"speedup"}:
+        return False
+    with suppress(RequestError):  # a bad speedup is refused later, and a replaced plan need not open
+        return Request.parse({"speedup": typed["speedup"]}).speedup != 1 and isinstance(load_plans(plans), PlanSet)
+    return False
 
 
 def _name(key: Any) -> str:
