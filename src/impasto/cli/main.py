@@ -145,6 +145,8 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
         tuning = TuneOptions.parse(ranges)
         if (tuning.speedup is None) == (tuning.min_psnr is None):
             raise RequestError("give one goal: either --speedup or --min-psnr")
+        for steps in tuning.num_inference_steps or ():
+            Request.parse({"num_inference_steps": steps})  # its limits, before torch is imported
         from impasto.cli.tune import run_tune
 
         run_tune(model, request, tuning)

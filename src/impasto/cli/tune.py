@@ -40,7 +40,8 @@ def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> Non
             elif max(fewer) > tuning.best.score.mean_psnr:
                 screen.warn("simply asking for fewer steps came closer to the full run than any plan did")
         if len(plans) > 1:
-            use = "Use them with --cache-plan, and pick one with --num-inference-steps and --speedup."
+            flags = "--num-inference-steps and --speedup" if speedups else "--num-inference-steps"
+            use = f"Use them with --cache-plan, and pick one with {flags}."
             screen.result(f"Wrote {len(plans)} plans to {options.output}. {use}")
         else:
             screen.result(f"Wrote the {tunings[0].best.method} plan to {options.output}. Use it with --cache-plan.")
