@@ -7,6 +7,7 @@ diffusers' outputs. In the timed samples the contenders take turns, so that a sl
 
 DIR/CASE keeps the plans, stock's outputs, the scores and results.json, which plot_plans.py draws. A later run reuses
 them, and scores a method afresh if its timed samples do not bear its kept scores out. Delete a plan to tune it again.
+With --timed 0 nothing that was kept is checked.
 """
 
 import argparse
@@ -34,6 +35,7 @@ FIRST_SEED = 10_000  # tuning counts from 0
 STOCK = "stock diffusers"
 BATCH = 8  # of samples that are not timed
 AGREEMENT_DB = 0.2  # batches and thread counts change the rounding
+SAME_DB = 55  # two outputs that differ only by that rounding
 
 
 def dbcache(warmup, threshold, in_a_row, **more):
@@ -174,11 +176,21 @@ class Runner:
 
     def references(self, part):
         numbers = range(len(self.case.prompts))[part]
-        paths = [self.folder / f"stock-{self._key(self.stock, number)}.npy" for number in numbers]
+        paths = [self._reference(number) for number in numbers]
         if not all(path.exists() for path in paths):
             for path, pixels in zip(paths, self.batch(self.stock, part), strict=True):
                 np.save(path, pixels)
         return map(np.load, paths)
+
+    def check_references(self, timed_stock):
+        """Once stock's outputs have changed, nothing that was kept holds."""
+        paths = [self._reference(number) for number in range(len(timed_stock))]
+        pairs = zip(paths, timed_stock, strict=True)
+        if any(path.exists() and psnr(np.load(path), run["pixels"]) < SAME_DB for path, run in pairs):
+            print("stock's kept outputs no longer hold", file=sys.stderr)
+            self._scores = {}
+            for path in [self._file, *self.folder.glob("stock-*.npy")]:
+                path.unlink(missing_ok=True)
 
     def scores(self, method, timed, timed_stock):
         keys = [self._key(method, number) for number in range(len(self.case.prompts))]
@@ -196,6 +208,9 @@ class Runner:
     def close(self):
         for contender in self._contenders.values():
             contender.close()
+
+    def _reference(self, number):
+        return self.folder / f"stock-{self._key(self.stock, number)}.npy"
 
     def _key(self, method, number):
         what = [method.family, method.loading, method.options, self.case.sample(number), self.device]
@@ -216,6 +231,7 @@ def compare(case, methods, timed, device, folder):
             if turn:  # the first warms up
                 runs[method.name].append(run)
     seconds = {name: statistics.fmean(run["seconds"] for run in own) if own else None for name, own in runs.items()}
+    runner.check_references(runs[STOCK])
     rows = []
     for method in methods:
         print(f"scoring {method.name}", file=sys.stderr)
