@@ -55,7 +55,8 @@ def stock(model, device, cache=None):
 def impasto(model, device, options=None):
     from impasto import Engine
 
-    engine = Engine.from_pretrained(model, device=device, dit_precision="fp32", **options or {})
+    # Methods share an engine and its prompts, which stock encodes every time.
+    engine = Engine.from_pretrained(model, device=device, dit_precision="fp32", embedding_cache_mb=0, **options or {})
 
     def run(seed, **call):
         many = isinstance(seed, list)  # which count up by one, as a request's do
