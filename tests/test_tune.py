@@ -100,6 +100,18 @@ def test_each_guidance_branch_but_the_last_is_weighted(family, guidance, gaps, e
         assert [np.count_nonzero(own) for own in weights.branches] == ([gaps] * 2 if gaps else [])
 
 
+def test_weights_for_branches_are_set_aside_when_guidance_is_off(demo, tmp_path):
+    bench = bench_for(demo, tmp_path, prompt=PROMPTS[:2], num_inference_steps=8)
+    plan = bench.score_plan(bench.fit(4, EVEN), weighted=True).plan
+    with pytest.warns(ImpastoWarning):
+        guided, unguided = (
+            demo.generate(prompt=PROMPT, num_inference_steps=8, cache_plan=plan, true_cfg_scale=scale)
+            for scale in (3, 1)
+        )
+    assert not guided.warnings
+    assert sum("went on unfitted" in warning for warning in unguided.warnings) == 1
+
+
 def test_a_plan_is_the_sum_that_its_file_states(demo, folder, tmp_path):
     """The oracle: the stock pipeline, with the documented sum put into its scheduler."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)

@@ -138,8 +138,11 @@ class PlannedForecast(Forecast):
     def _predict(self, step: Step, history: Sequence[Point]) -> torch.Tensor:
         row = self._weights[step.index] if step.index < len(self._weights) else []
         weights = row[step.stream] if step.stream < len(row) else None
+        if weights and any(any(own[len(at.gaps) :]) for own, at in zip(weights.branches, history, strict=False)):
+            # A missing gap is no gap of zero where the pipeline negates or scales its outputs.
+            self._weights, weights = [], None
+            self.warnings.append("cache_plan: it weighs guidance branches that this run lacks, so it went on unfitted")
         if weights and len(weights.outputs) == len(history):
-            # A request with no guidance has no gaps, which is the same as gaps of nothing.
             gaps = [
                 term
                 for own, point in zip(weights.branches, history, strict=False)
