@@ -193,12 +193,13 @@ def matrix_rate(site):
 
 def operations_in_a_step(recipe, folder):
     """Of its matrix products and attention, counted on tensors that have no values."""
-    real, counter = recipe.denoiser_on("meta", torch.float32), FlopCounterMode(display=False)
+    real, counts = recipe.denoiser_on("meta", torch.float32), []
     forward = real.forward
 
     def counted(**arguments):
-        with counter:
+        with FlopCounterMode(display=False) as counter:
             output = forward(**{k: v.to("meta") if torch.is_tensor(v) else v for k, v in arguments.items()})
+        counts.append(counter.get_total_flops())
         return (torch.zeros(output[0].shape),)
 
     real.forward = counted
@@ -206,7 +207,7 @@ def operations_in_a_step(recipe, folder):
     pipe.__class__ = type(recipe.pipeline, (type(pipe),), {"_execution_device": torch.device("cpu")})
     pipe.set_progress_bar_config(disable=True)
     pipe(PROMPT, **recipe.call | {"num_inference_steps": 2, "output_type": "latent"})
-    return counter.get_total_flops() / 2
+    return sum(counts) / 2
 
 
 def main():

@@ -12,7 +12,7 @@ from impasto.errors import one_line
 
 _LEAST_GAIN = 1.01  # below which the simpler way stays
 _ROUNDS = range(2, 16)
-_SECONDS = 0.3  # for each entrant, unless two rounds take longer
+_SECONDS = 3  # for each entrant
 _ONE_IS_ENOUGH = 1  # seconds
 
 
