@@ -38,3 +38,17 @@ def write_lora(file, pipe, seed, endings=("to_q", "to_v"), parts=("transformer",
 
 def addresses(module):
     return [weight.data_ptr() for weight in module.parameters()]
+
+
+def counting_build(counts):
+    """In place of `compiler.build`: runs each graph as it was traced, and counts those built and their runs."""
+
+    def build(graph, inputs):
+        def run(*arguments):
+            counts["run"] += 1
+            return graph(*arguments)
+
+        counts["built"] += 1
+        return run
+
+    return build

@@ -8,7 +8,7 @@ from impasto.models.compile import compiles_whole
 
 import tiny
 from helpers import arrays, close, psnr, same, stock_pipeline
-from loading import load, made, write_lora
+from loading import counting_build, load, made, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
@@ -20,17 +20,8 @@ CACHE = dict(residual_diff_threshold=1, max_warmup_steps=1, Bn_compute_blocks=1)
 def graphs(monkeypatch):
     """Counts the graphs that are built, and their runs."""
     counts = {"built": 0, "run": 0}
-
-    def backend(graph, inputs):
-        def run(*arguments):
-            counts["run"] += 1
-            return graph(*arguments)
-
-        counts["built"] += 1
-        return run
-
     torch.compiler.reset()
-    monkeypatch.setattr("impasto.speed.compiler.build", backend)
+    monkeypatch.setattr("impasto.speed.compiler.build", counting_build(counts))
     return counts
 
 

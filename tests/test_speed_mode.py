@@ -36,7 +36,7 @@ from helpers import (
     together,
     watching,
 )
-from loading import load, made, own_pipeline, write_lora
+from loading import counting_build, load, made, own_pipeline, write_lora
 from serving import Server, picture_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -52,18 +52,9 @@ BUILD, LEAST_GAIN = compiler.build, race._LEAST_GAIN
 def graphs(tmp_path_factory):
     """Counts the graphs that are built, and their runs."""
     counts = Counter()
-
-    def build(graph, inputs):
-        def run(*arguments):
-            counts["run"] += 1
-            return graph(*arguments)
-
-        counts["built"] += 1
-        return run
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
-        patch.setattr(compiler, "build", build)
+        patch.setattr(compiler, "build", counting_build(counts))
         patch.setattr(race, "_LEAST_GAIN", 0)
         patch.setattr(race, "_ROUNDS", range(1, 1))
         patch.setattr(denoiser, "_SHORT_CALL", math.inf)
