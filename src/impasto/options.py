@@ -15,6 +15,8 @@ _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _SPELLINGS.get(str(v), v))]
 
+Degree = Annotated[Int, Field(ge=1, le=256)]
+
 # The load options that shape the output, and so go into the record of a file.
 RECORDED = (
     "model_path",
@@ -68,7 +70,14 @@ class ModelOptions(Schema):
     )
     batching_max_size: Int = Field(32, ge=1, le=1024, description="the most denoiser calls in a batch; 1 is off")
     embedding_cache_mb: Int = Field(1024, ge=0, description="host memory for recent prompts' embeddings; 0 is off")
-    num_gpus: Int = Field(1, ge=1, le=1, description="devices to run on; only 1 is supported")
+    num_gpus: Degree | None = Field(None, description="ranks to run on, split to suit the model; processes on a CPU")
+    gpu_ids: list[Annotated[Int, Field(ge=0)]] | None = Field(None, min_length=1, description="the GPU of each rank")
+    enable_cfg_parallel: bool | None = Field(None, description="run guidance's two branches on two groups of ranks")
+    sp_degree: Degree | None = Field(None, description="ranks that share the sequence: Ulysses' times the ring's")
+    sp_size: Degree | None = Field(None, description="the same as sp_degree")
+    ulysses_degree: Degree | None = Field(None, description="ranks that trade their tokens for heads in attention")
+    ring_degree: Degree | None = Field(None, description="ranks that pass keys and values around a ring")
+    tp_size: Degree | None = Field(None, description="ranks that each hold a slice of the denoiser's weights")
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
 
     @property
@@ -77,6 +86,47 @@ class ModelOptions(Schema):
         if self.enable_torch_compile:
             return "enable_torch_compile"
         return "performance_mode" if self.performance_mode == "speed" else None
+
+    @property
+    def sequence_degree(self) -> int | None:
+        """As far as it was given."""
+        parts = (
+            (self.ulysses_degree or 1) * (self.ring_degree or 1) if self.ulysses_degree or self.ring_degree else None
+        )
+        return self.sp_degree or self.sp_size or parts
+
+    @property
+    def ranks(self) -> int:
+        """A degree that is given alone implies their number."""
+        return self.num_gpus or (len(self.gpu_ids) if self.gpu_ids else self._ranks_in_degrees)
+
+    @property
+    def _ranks_in_degrees(self) -> int:
+        return (2 if self.enable_cfg_parallel else 1) * (self.sequence_degree or 1) * (self.tp_size or 1)
+
+    @model_validator(mode="after")
+    def _degrees_agree(self) -> Self:
+        sequence, ulysses, ring = self.sequence_degree or 1, self.ulysses_degree, self.ring_degree
+        if self.sp_size not in (None, sequence):
+            raise RequestError(f"is the same as sp_degree, which is {sequence}; drop one", "sp_size")
+        if sequence % (ulysses or ring or 1) or (ulysses and ring and ulysses * ring != sequence):
+            raise RequestError(f"should be ulysses_degree times ring_degree, not {sequence}", "sp_degree")
+        if self.gpu_ids and not len({*self.gpu_ids}) == len(self.gpu_ids) == self.ranks:
+            raise RequestError(f"should name {self.ranks} different GPUs, one for each rank", "gpu_ids")
+        if self.gpu_ids and self.device not in ("auto", "cuda"):
+            raise RequestError(f"chooses the GPUs, and device is {self.device}; drop one", "gpu_ids")
+        if self.ranks % (needed := self._ranks_in_degrees):
+            field = "num_gpus" if self.num_gpus else "gpu_ids"
+            raise RequestError(f"gives {self.ranks} ranks, and the degrees need a multiple of {needed}", field)
+        if self.ranks > 256:
+            raise RequestError(f"the degrees come to {self.ranks} ranks, over the limit of 256; lower one", "num_gpus")
+        return self
+
+    @field_validator("gpu_ids", mode="before")
+    @classmethod
+    def _with_commas(cls, value: Any) -> Any:
+        items = value if isinstance(value, list | tuple) else [value]
+        return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
 
     @field_validator("model_path", "upsampler_path", mode="before")
     @classmethod

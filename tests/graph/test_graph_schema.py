@@ -27,7 +27,7 @@ def quota(monkeypatch, tmp_path):
     """Nine cores, and the file in which a container could limit them."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(9), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("impasto.graph.plan._CPU_QUOTA", file := tmp_path / "cpu.max")
+    monkeypatch.setattr("impasto.cluster.cores._CPU_QUOTA", file := tmp_path / "cpu.max")
     file.write_text("max 100000\n")
     return file
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from impasto import wire
 from impasto.errors import CancelledError, GenerationError, ImpastoError, one_line
-from impasto.graph import wire
 from impasto.graph.codec import Packed
 from impasto.graph.handle import Chunk, DeadlineError, Handle
 from impasto.graph.link import PAYLOAD_LANE, Ack, Header, SocketLink

@@ -8,9 +8,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from impasto import wire
 from impasto.errors import RequestError
 from impasto.files import reason
-from impasto.graph import wire
 
 _PREFIX = "impasto-graph-"
 _LONGEST_BASE = 103 - len(f"/{_PREFIX}12345678/999")  # a socket's path has 103 bytes on macOS, and 107 on Linux

@@ -15,7 +15,8 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from impasto.graph import tensors, wire
+from impasto import wire
+from impasto.graph import tensors
 from impasto.graph.codec import Packed, unpack
 from impasto.graph.relay import open_outlet
 from impasto.graph.spec import RelaySpec

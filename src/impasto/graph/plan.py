@@ -1,12 +1,10 @@
 """Placement: which stages share a process, and what each takes of the GPUs and the cores."""
 
-import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from impasto.cluster.cores import usable_cores
 from impasto.errors import RequestError, one_line
 from impasto.graph.config import GraphConfig
 from impasto.graph.fields import StageConfig
@@ -14,7 +12,6 @@ from impasto.graph.hooks import import_hook
 from impasto.graph.spec import CLIENT, RelaySpec, StageSpec
 
 _HOOKS = ("route_fn", "wait_for_fn", "merge_fn", "stream_done_to_fn")
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -67,17 +64,9 @@ def _threads(config: GraphConfig, processes: list[list[StageConfig]]) -> list[in
         return [int(given)] * len(processes)
     weights = [max(config.core_weights.get(stage.name, 1) for stage in stages) for stages in processes]
     threads = [1] * len(processes)
-    for _ in range(_cores() - len(processes)):
+    for _ in range(usable_cores() - len(processes)):
         threads[max(range(len(threads)), key=lambda index: weights[index] / threads[index])] += 1
     return threads
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container sees all of its host's cores, however few it may use
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _fraction(stage: StageConfig) -> float | None:

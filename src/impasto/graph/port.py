@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from impasto.graph import wire
+from impasto import wire
 from impasto.graph.codec import unpack
 from impasto.graph.link import REPLY, Frame, Hello, Receiver
 from impasto.graph.relay import Inlet, open_inlet

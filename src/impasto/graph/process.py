@@ -12,9 +12,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from impasto import interpreter
+from impasto import interpreter, wire
 from impasto.errors import GenerationError, ImpastoError, ModelError, RequestError, one_line
-from impasto.graph import wire
 from impasto.graph.spec import COUNTERS, GAUGES, Failure, ProcessSpec
 
 _STARTS = 3  # failed restarts in a row, after which the graph gives up

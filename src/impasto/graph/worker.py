@@ -11,8 +11,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from impasto import wire
 from impasto.errors import ImpastoError, RequestError, one_line
-from impasto.graph import wire
 from impasto.graph.codec import NotPlainError
 from impasto.graph.factory import build, import_code
 from impasto.graph.inbox import Ended

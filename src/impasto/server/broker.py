@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from impasto.cluster.child import cause_of
 from impasto.server.errors import ApiError, log
 from impasto.server.protocol import ACCEPTED, DONE, FAILED, STAGES, Data, Emit, Message, Order
-from impasto.server.supervisor import Supervisor, cause_of
+from impasto.server.supervisor import Supervisor
 
 _ISOLATED = 2  # a job that was there at this many deaths runs with nothing beside it
 _RETRY_AFTER = 5

@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 
 from impasto import interpreter
+from impasto.cluster.child import cause_of
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.server.errors import log
 from impasto.server.options import KEY_VARIABLE
@@ -90,10 +90,6 @@ class Supervisor:
             text, field = first.data["message"], first.data["field"]
             raise RequestError(text, field) if field else ModelError(text)
         return status
-
-
-def cause_of(status: int) -> str:
-    return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
 
 
 async def _spawn(python: str | None, channel: int) -> asyncio.subprocess.Process:

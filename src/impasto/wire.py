@@ -60,6 +60,6 @@ def hang_up(sock: socket.socket) -> None:
 
 
 def spawn(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name=f"impasto-graph-{name}", daemon=True)
+    thread = threading.Thread(target=target, args=args, name=f"impasto-{name}", daemon=True)
     thread.start()
     return thread

@@ -1,0 +1,71 @@
+"""Starting one of Impasto's processes, with a private channel to it."""
+
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Protocol
+
+from impasto import interpreter, wire
+
+
+class Child(Protocol):
+    """A module of Impasto's at work. Its argument is the channel's descriptor, and it ends when that closes."""
+
+    channel: socket.socket
+
+    def wait(self) -> int:
+        """Its exit status, or a signal's number negated. The channel is hung up by then."""
+
+    def kill(self) -> None: ...
+
+
+class Place(Protocol):
+    """Room for one process."""
+
+    @property
+    def host(self) -> str:
+        """The address at which the other places of its group reach it."""
+
+    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> Child:
+        """`env` is laid over the place's own environment."""
+
+
+class Here:
+    host = "127.0.0.1"
+
+    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> Child:
+        return LocalChild(module, python, os.environ | dict(env))
+
+
+class LocalChild:
+    def __init__(self, module: str, python: str | None, env: Mapping[str, str]) -> None:
+        self.channel, theirs = map(wire.blocking, socket.socketpair())
+        try:
+            with theirs:
+                command = interpreter.command(python, module, theirs.fileno())
+                self._process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        except BaseException:
+            self.channel.close()
+            raise
+        self.pid = self._process.pid
+
+    def wait(self) -> int:
+        status = self._process.wait()
+        with suppress(OSError):  # a process that it forked may still hold the other end
+            self.channel.shutdown(socket.SHUT_RD)
+        return status
+
+    def kill(self) -> None:
+        self._process.kill()
+
+
+def places_beside() -> list[Place] | None:
+    """The further places that a cluster has set aside for this process's ranks. None if no cluster started it."""
+    return None
+
+
+def cause_of(status: int) -> str:
+    return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"

@@ -1,0 +1,22 @@
+"""How many cores there are to divide among the processes that compute."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container sees all of its host's cores, however few it may use
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def threads_each(processes: int) -> int:
+    """An OMP_NUM_THREADS that is set already counts for each of them."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return int(given) if given.isdecimal() else max(1, usable_cores() // processes)
