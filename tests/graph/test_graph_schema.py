@@ -191,9 +191,7 @@ def test_a_gpu_may_be_shared_without_fractions_in_one_process_or_by_consent():
     assert len(make_plan(load_config(chain({"gpu": 0}, {"gpu": 0}), placement=loose)).processes) == 2
 
 
-@pytest.mark.parametrize(
-    ("config", "field"), [(chain({"tp_size": 2}), "stages.a.tp_size"), (chain(relay_backend="nixl"), "relay_backend")]
-)
+@pytest.mark.parametrize(("config", "field"), [(chain(relay_backend="nixl"), "relay_backend")])
 def test_what_can_only_be_planned_is_refused_at_running(config, field):
     with pytest.raises(RequestError, match="cannot run") as caught:
         Graph.load(config)

@@ -79,6 +79,9 @@ def build(spec: StageSpec, code: Code) -> Built:
         raise RequestError("a stage that batches cannot stream; use @stage(concurrency=...) instead", field)
     if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
         raise RequestError("the stage is async; write a plain function, with @stage(concurrency=...)", field)
+    if spec.tp_size > 1 and built.settings.concurrency > 1:
+        cause = "a tensor-parallel stage cannot have concurrency, as its ranks must make their calls in one order"
+        raise RequestError(f"{cause}; use @stage(batch=...) instead", field)
     return built
 
 
@@ -99,6 +102,8 @@ def _arguments(spec: StageSpec, factory: Function) -> dict[str, Any]:
         "model_path": spec.model_path,
         "device": "cpu" if spec.gpu is None else f"cuda:{spec.gpu}",
         "gpu_id": spec.gpu,
+        "tp_rank": spec.tp_rank,
+        "tp_size": spec.tp_size,
         "total_gpu_memory_fraction": spec.memory_fraction,
         "mem_fraction_static": spec.static_fraction,
     }
@@ -113,6 +118,10 @@ def _arguments(spec: StageSpec, factory: Function) -> dict[str, Any]:
         arguments["mem_fraction_static"] = spec.static_fraction
     if spec.memory_fraction is not None and spec.gpu is None and "total_gpu_memory_fraction" not in named:
         raise RequestError("has a total_gpu_memory_fraction but no gpu; give it one, or drop the fraction", field)
+    if spec.tp_size > 1:
+        for name in sorted(spec.arguments.keys() & {"tp_rank", "tp_size", "gpu_id"}):
+            if name != "tp_size" or spec.arguments[name] != spec.tp_size:
+                raise RequestError(f"each rank is given its {name}; drop it", f"{field}.factory_args")
     arguments |= spec.arguments
     for name in arguments:
         if name not in named and not takes_any:

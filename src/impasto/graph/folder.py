@@ -53,7 +53,8 @@ class SocketFolder:
 
 def _remove_if_abandoned(folder: Path) -> None:
     entries = list(folder.iterdir())  # an empty one may be too new to be locked
-    if folder.lstat().st_uid == os.getuid() and entries and all(entry.is_socket() for entry in entries):
+    ours = all(entry.is_socket() or entry.suffix == ".ranks" for entry in entries)
+    if folder.lstat().st_uid == os.getuid() and entries and ours:
         fd = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

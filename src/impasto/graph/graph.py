@@ -21,11 +21,12 @@ from impasto.graph.load import Source, load_config
 from impasto.graph.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.port import Port
 from impasto.graph.process import StageProcess
-from impasto.graph.relay import BACKENDS
-from impasto.graph.spec import CLIENT, ProcessSpec
+from impasto.graph.relay import prepare, refusal
+from impasto.graph.spec import CLIENT, Follower, ProcessSpec
 from impasto.interpreter import STAGE_NEEDS, check_python
 
 _STATS_SECONDS = 1.0
+_RANK_NEEDS = {name: name for name in ("numpy", "psutil", "torch")}
 
 
 class Graph:
@@ -43,6 +44,7 @@ class Graph:
         if refusals := unsupported(config):
             raise refusals[0]
         check_pythons(self.plan)
+        prepare(config.relay_backend)
         topology, path = config.topology, config.terminal_stages_fn
         self._entry, self._terminals = topology.entry, topology.terminals
         self._pick_terminals = import_hook(path, "terminal_stages_fn", config.folder) if path else None
@@ -113,7 +115,8 @@ class Graph:
         coordinator, stages = self._coordinator, self.plan.stages
         folder = SocketFolder(self.config.endpoints.base_path)
         stack.callback(folder.close)
-        ours, listeners = folder.listen(), [(process, folder.listen()) for process in self.plan.processes]
+        leaders = [process for process in self.plan.processes if process.tp_rank == 0]  # each starts its other ranks
+        ours, listeners = folder.listen(), [(process, folder.listen()) for process in leaders]
         addresses = {name: listener.getsockname() for process, listener in listeners for name in process.stages}
         stack.callback(coordinator.close)
         stack.callback(Port(ours, {CLIENT: coordinator}).close)
@@ -125,12 +128,26 @@ class Graph:
                 addresses=addresses | {CLIENT: ours.getsockname()},
                 folder=str(folder.path),
                 import_path=[os.path.abspath(path) for path in beside + ([] if process.python else sys.path)],
+                followers=self._followers(process),
             )
             env = self._environment(process)
             coordinator.processes.append(StageProcess(spec, listener, env, coordinator, process.python))
         coordinator.start(
             {name: SocketLink(addresses[name], Hello(CLIENT, name, stages[name].relay)) for name in stages}
         )
+
+    def _followers(self, leader: ProcessPlan) -> list[Follower]:
+        names = ("OMP_NUM_THREADS", "ORT_DISABLE_TELEMETRY", *self.config.env_defaults)
+        return [
+            Follower(
+                gpu=next(iter(process.gpus), None),
+                memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
+                env={name: value for name, value in self._environment(process).items() if name in names},
+                python=process.python,
+            )
+            for process in self.plan.processes
+            if process.tp_rank and process.stages == leader.stages
+        ]
 
     def _environment(self, process: ProcessPlan) -> dict[str, str]:
         # The maths libraries all fall back on OMP_NUM_THREADS.
@@ -149,17 +166,21 @@ class Graph:
 
 def check_pythons(plan: PlacementPlan) -> None:
     for process in plan.processes:
-        if process.python:
-            check_python(process.python, STAGE_NEEDS, f"stages.{process.stages[0]}.worker_python")
+        if process.python and process.tp_rank == 0:
+            stage = plan.stages[process.stages[0]]
+            needs = {**STAGE_NEEDS, **(_RANK_NEEDS if stage.tp_size > 1 else {})}
+            check_python(process.python, needs, f"stages.{stage.name}.worker_python")
 
 
 def unsupported(config: GraphConfig) -> list[RequestError]:
     """What can be planned, but not run."""
-    refusals = [
-        RequestError("a stage cannot run tensor-parallel yet; set it to 1", f"stages.{stage.name}.tp_size")
-        for stage in config.stages
-        if stage.tp_size > 1
-    ]
-    if config.relay_backend not in BACKENDS:
-        refusals.append(RequestError(f"{config.relay_backend} cannot run yet; use shm", "relay_backend"))
+    refusals = []
+    for stage in config.stages:
+        if stage.tp_size > 1 and stage.factory.startswith("impasto.graph.builtin."):
+            cause = "this built-in stage does not split its model, so each rank would do all the work; set it to 1"
+            if stage.factory.startswith("impasto.graph.builtin.diffusion."):
+                cause += ". To split a denoiser, load an engine with its own tp_size (--tp-size), and no graph"
+            refusals.append(RequestError(cause, f"stages.{stage.name}.tp_size"))
+    if missing := refusal(config.relay_backend):
+        refusals.append(missing)
     return refusals

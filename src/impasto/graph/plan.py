@@ -145,6 +145,7 @@ def _specs(config: GraphConfig, processes: list[ProcessPlan]) -> dict[str, Stage
             stream_to=stage.stream_to,
             hooks={field: path for field in _HOOKS if (path := getattr(stage, field))},
             projections=stage.project_payload,
+            tp_size=stage.tp_size,
         )
     return specs
 

@@ -1,11 +1,12 @@
 """The receiving end of every edge that leads into a process: a thread for each."""
 
 import functools
+import select
 import socket
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from impasto import wire
@@ -46,9 +47,10 @@ class Port:
         try:
             hello: Hello = wire.read(sock, Hello)[0]
             receiver = self._receivers[hello.target]
-            inlet = open_inlet(hello.relay, receiver.relay, functools.partial(_reply, sock, False))
-            while True:
-                _receive(sock, hello.source, inlet, receiver)
+            release, gone = functools.partial(_reply, sock, False), functools.partial(_hung_up, sock)
+            with closing(open_inlet(hello.relay, receiver.relay, release, gone)) as inlet:
+                while True:
+                    _receive(sock, hello.source, inlet, receiver)
         except (EOFError, KeyError, ValueError, MemoryError):  # gone, or not one of ours
             pass
         finally:
@@ -77,6 +79,13 @@ def _receive(sock: socket.socket, source: str, inlet: Inlet, receiver: Receiver)
         receiver.fail(frame.header.number, error)
     else:
         receiver.deliver(source, frame.header, value, ack)
+
+
+def _hung_up(sock: socket.socket) -> bool:
+    """Even if there is still something to read."""
+    poller = select.poll()
+    poller.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poller.poll(0))
 
 
 def _reply(sock: socket.socket, is_credit: bool, number: int | None) -> None:

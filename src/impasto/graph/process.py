@@ -115,8 +115,11 @@ class StageProcess:
             failures = 0 if self._started else failures + 1
             if self._started:
                 self._restarts += 1
-                message = f"{who} {ending}, and is restarting; send the request again"
-                self._owner.process_died(StageDiedError(message, self.stages, status))
+                cause = f"{self._fault}; {who}" if self._fault else f"{who} {ending}, and"
+                message = f"{cause} is restarting; send the request again"
+                died = StageDiedError(message, self.stages, 1 if self._fault else status)
+                died.__cause__ = self._fault and self._fault.__cause__
+                self._owner.process_died(died)
             elif not self._restarts or failures == _STARTS:
                 self._owner.process_lost(self._fault or ModelError(f"{who} could not start: its process {ending}"))
                 return
@@ -172,7 +175,7 @@ class StageProcess:
                     self.wants_request, self._started, self.ready = details[0], True, True
                     self._owner.process_ready()
                 else:
-                    self._fault = _error(details[0], ModelError)
+                    self._fault = self._fault or _error(details[0], ModelError)
                     self._kill()
 
 

@@ -17,6 +17,7 @@ class RelaySpec(Struct, frozen=True):
     world_size: int = 1
     device: str = "cpu"  # where tensors that left an accelerator arrive
     move_all: bool = False  # the device was named, so those from a CPU go there too
+    host: str = "127.0.0.1"  # this process's address, for whatever listens on a port
 
 
 class StageSpec(Struct, frozen=True):
@@ -37,6 +38,17 @@ class StageSpec(Struct, frozen=True):
     stream_to: list[str]
     hooks: dict[str, str]
     projections: dict[str, str]
+    tp_rank: int = 0
+    tp_size: int = 1
+
+
+class Follower(Struct, frozen=True):
+    """A tensor-parallel rank above 0, which rank 0 starts."""
+
+    gpu: int | None
+    memory_fractions: dict[int, float]
+    env: dict[str, str]  # laid over that of its place
+    python: str | None
 
 
 class ProcessSpec(Struct, frozen=True):
@@ -45,6 +57,7 @@ class ProcessSpec(Struct, frozen=True):
     addresses: dict[str, str]  # by stage
     folder: str
     import_path: list[str]
+    followers: list[Follower] = []
 
 
 class Failure(Struct, frozen=True):

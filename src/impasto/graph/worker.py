@@ -12,14 +12,16 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from impasto import wire
-from impasto.errors import ImpastoError, RequestError, one_line
-from impasto.graph.codec import NotPlainError
-from impasto.graph.factory import build, import_code
+from impasto.errors import RequestError
+from impasto.graph.factory import Built, Code, build, import_code
+from impasto.graph.failure import failure_of
 from impasto.graph.inbox import Ended
 from impasto.graph.link import Hello, Link, LocalLink, SocketLink
 from impasto.graph.port import Port
+from impasto.graph.ranks import Ranks
+from impasto.graph.relay import prepare
 from impasto.graph.runner import Runner
-from impasto.graph.spec import CLIENT, Failure, ProcessSpec, StageSpec
+from impasto.graph.spec import CLIENT, ProcessSpec, StageSpec
 from impasto.noise import hush_imports
 
 _PR_SET_PDEATHSIG = 1
@@ -35,12 +37,13 @@ class Worker:
         runners = {}
         for stage in self._spec.stages:
             try:
-                self._claim_gpu(stage)
+                claim_gpu(stage, self._spec.memory_fractions)
                 hush_imports()
+                prepare(stage.relay.backend)
                 code = import_code(stage)
-                runners[stage.name] = Runner(stage, code, build(stage, code), self._ended, self._report)
+                runners[stage.name] = Runner(stage, code, self._build(stage, code), self._ended, self._report)
             except BaseException as error:
-                self._tell("broken", _failure(f"stage {stage.name} could not start", error))
+                self._tell("broken", failure_of(f"stage {stage.name} could not start", error))
                 return
         for runner in runners.values():
             stage = runner.spec
@@ -70,17 +73,12 @@ class Worker:
             os.killpg(os.getpid(), signal.SIGKILL)  # this process, and any that its stages started
             os._exit(1)
 
-    def _claim_gpu(self, stage: StageSpec) -> None:
-        if stage.gpu is None:
-            return
-        import torch
-
-        if stage.gpu >= (count := torch.cuda.device_count()):
-            cause = f"GPU {stage.gpu} is not available, as torch finds {count}"
-            raise RequestError(f"{cause}; choose another, or drop it to use the CPU", f"stages.{stage.name}.gpu")
-        torch.cuda.set_device(stage.gpu)
-        if fraction := self._spec.memory_fractions.get(stage.gpu):
-            torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
+    def _build(self, stage: StageSpec, code: Code) -> Built:
+        if stage.tp_size == 1:
+            return build(stage, code)
+        ranks = Ranks(self._spec, lambda failure: self._tell("broken", failure))
+        ranks.start()
+        return ranks.lead(build(stage, code))
 
     def _link(self, stage: StageSpec, target: str, neighbour: Runner | None) -> Link:
         if neighbour:
@@ -91,7 +89,7 @@ class Worker:
         if error is None:
             self._tell("passed", number, stage)
         else:
-            self._tell("failed", number, _failure(f"stage {stage} failed", error))
+            self._tell("failed", number, failure_of(f"stage {stage} failed", error))
             traceback.clear_frames(error.__traceback__)
 
     def _tell(self, *message: Any) -> None:
@@ -99,16 +97,17 @@ class Worker:
             wire.write(self._control, message)
 
 
-def _failure(what: str, error: BaseException) -> Failure:
-    trace = _sendable("".join(traceback.format_exception(error)))
-    if isinstance(error, RequestError):
-        return Failure(_sendable(error.reason), True, error.field and _sendable(error.field), trace)
-    kind = "" if isinstance(error, ImpastoError | NotPlainError) or not str(error) else f"{type(error).__name__}: "
-    return Failure(_sendable(f"{what}: {kind}{one_line(error)}"), trace=trace)
+def claim_gpu(stage: StageSpec, memory_fractions: dict[int, float]) -> None:
+    if stage.gpu is None:
+        return
+    import torch
 
-
-def _sendable(text: object) -> str:
-    return str(text).encode(errors="replace").decode()
+    if stage.gpu >= (count := torch.cuda.device_count()):
+        cause = f"GPU {stage.gpu} is not available, as torch finds {count}"
+        raise RequestError(f"{cause}; choose another, or drop it to use the CPU", f"stages.{stage.name}.gpu")
+    torch.cuda.set_device(stage.gpu)
+    if fraction := memory_fractions.get(stage.gpu):
+        torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
 
 
 def _die_with_parent() -> None:
@@ -120,11 +119,15 @@ def _die_with_parent() -> None:
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGHUP)
 
 
-def main() -> None:
+def set_signals() -> None:
     _die_with_parent()
     # A service manager signals every process. A stage is ended by its coordinator, which may want to drain first.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # for a stage's own pool
+
+
+def main() -> None:
+    set_signals()
     control, listener = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
     control.set_inheritable(False)
     listener.set_inheritable(False)

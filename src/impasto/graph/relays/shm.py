@@ -108,7 +108,9 @@ class SlotOutlet:
 class SlotInlet:
     """Large tensors are views of their slot, which goes back when the last is dropped: one copy in all, not two."""
 
-    def __init__(self, sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None]) -> None:
+    def __init__(
+        self, sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
+    ) -> None:
         self._size, self._receiver, self._release = sender.slot_bytes, receiver, release
         self._slots: dict[int, mmap.mmap] = {}
         self._lent: set[int] = set()
@@ -140,6 +142,9 @@ class SlotInlet:
         whole, self._whole = self._whole, None
         places = zip(piece.layouts, _offsets(piece.layouts), strict=False)
         return [from_bytes(layout, whole[start : start + layout.size], self._receiver) for layout, start in places]
+
+    def close(self) -> None:
+        self._slots.clear()
 
 
 def _end_loan(lent: set[int], release: Callable[[int], None], slot: int) -> None:
