@@ -14,6 +14,7 @@ from impasto.cli.main import main
 from impasto.models.demo import FOLDER
 
 import tiny
+from ray_cluster import ray_cluster  # noqa: F401
 
 diffusers.utils.logging.disable_progress_bar()
 transformers.logging.disable_progress_bar()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from impasto import interpreter, wire
+from impasto.cluster import beside
 
 
 class Child(Protocol):
@@ -41,12 +42,23 @@ class Here:
 
 
 class LocalChild:
-    def __init__(self, module: str, python: str | None, env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        module: str,
+        python: str | None,
+        env: Mapping[str, str],
+        output: socket.socket | None = None,
+        *inherited: socket.socket,
+    ) -> None:
         self.channel, theirs = map(wire.blocking, socket.socketpair())
         try:
             with theirs:
                 command = interpreter.command(python, module, theirs.fileno())
-                self._process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+                fds = [sock.fileno() for sock in (theirs, *inherited)]
+                printed = output.fileno() if output else None
+                self._process = subprocess.Popen(
+                    command, env=env, pass_fds=fds, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed
+                )
         except BaseException:
             self.channel.close()
             raise
@@ -64,7 +76,14 @@ class LocalChild:
 
 def places_beside() -> list[Place] | None:
     """The further places that a cluster has set aside for this process's ranks. None if no cluster started it."""
-    return None
+    setting = beside.setting()
+    return list(setting.places) if setting else None
+
+
+def own_host() -> str:
+    """The address at which the places beside this process reach it."""
+    setting = beside.setting()
+    return setting.host if setting else Here.host
 
 
 def cause_of(status: int) -> str:

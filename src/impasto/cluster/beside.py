@@ -1,0 +1,96 @@
+"""How a child on a cluster starts others in its group: it asks the actor that keeps it, over a private socket."""
+
+import json
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from impasto import wire
+
+_VARIABLE = "IMPASTO_PLACE"
+_asking = threading.Lock()
+
+
+class Setting(NamedTuple):
+    host: str
+    places: list["LentPlace"]
+
+
+def describe(requests: socket.socket, host: str, others: list[str]) -> dict[str, str]:
+    """For the environment of a child that inherits `requests`."""
+    return {_VARIABLE: json.dumps([requests.fileno(), os.fstat(requests.fileno()).st_ino, host, others])}
+
+
+@cache
+def setting() -> Setting | None:
+    """None unless an actor started this very process: its own children inherit the variable, but not the socket."""
+    with suppress(KeyError, OSError):
+        fd, inode, host, others = json.loads(os.environ[_VARIABLE])
+        if os.fstat(fd).st_ino == inode:
+            os.set_inheritable(fd, False)
+            requests = wire.blocking(socket.socket(fileno=fd))
+            return Setting(host, [LentPlace(requests, index, other) for index, other in enumerate(others)])
+    return None
+
+
+class LentPlace:
+    def __init__(self, requests: socket.socket, index: int, host: str) -> None:
+        self._requests, self._index = requests, index
+        self.host = host
+
+    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> "LentChild":
+        channel, far_channel = map(wire.blocking, socket.socketpair())
+        leash, far_leash = map(wire.blocking, socket.socketpair())
+        with far_channel, far_leash, _asking:
+            fds = [far_channel.fileno(), far_leash.fileno()]
+            wire.write(self._requests, [self._index, module, python, dict(env)], fds)
+        return LentChild(channel, leash)
+
+
+class LentChild:
+    """The exit status comes down the leash, and letting go of the leash kills."""
+
+    def __init__(self, channel: socket.socket, leash: socket.socket) -> None:
+        self.channel, self._leash = channel, leash
+        self._status = -int(signal.SIGKILL)
+        self._watcher = wire.spawn("leash", self._watch)
+
+    def wait(self) -> int:
+        self._watcher.join()
+        return self._status
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._leash.shutdown(socket.SHUT_WR)
+
+    def _watch(self) -> None:
+        with self._leash, suppress(EOFError):
+            self._status, _ = wire.read(self._leash, int)
+
+
+def serve(requests: socket.socket, start: Callable[..., Any]) -> None:
+    """The actor's side. `start` takes a request's fields and the channel's far end, and gives a child."""
+    with suppress(EOFError):
+        while True:
+            request, fds = wire.read(requests)
+            end, leash = (socket.socket(fileno=fd) for fd in fds)
+            wire.spawn("lent", _keep, start, request, end, leash)
+
+
+def _keep(start: Callable[..., Any], request: list[Any], end: socket.socket, leash: socket.socket) -> None:
+    def kill_when_let_go() -> None:
+        with suppress(OSError):
+            leash.recv(1)
+        child.kill()
+
+    with leash:
+        child = start(*request, end)
+        holder = wire.spawn("leash", kill_when_let_go)
+        with suppress(OSError):
+            wire.write(leash, child.wait())
+        holder.join()

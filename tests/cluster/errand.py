@@ -1,0 +1,41 @@
+"""A child for the tests of places. It does as it is told over its channel."""
+
+import os
+import socket
+import sys
+import time
+
+from impasto import wire
+from impasto.cluster.child import own_host, places_beside
+
+channel = socket.socket(fileno=int(sys.argv[1]))
+while True:
+    try:
+        (order, value), _ = wire.read(channel)
+    except EOFError:
+        sys.exit(0)
+    if order == "echo":
+        wire.write(channel, value)
+    elif order == "describe":
+        hosts = [place.host for place in places_beside()]
+        facts = {"pid": os.getpid(), "host": own_host(), "beside": hosts, "ray": "ray" in sys.modules}
+        wire.write(channel, facts | {"env": {name: os.environ.get(name) for name in value or ()}})
+    elif order == "start":
+        others = [place.start("errand", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in places_beside()]
+    elif order == "pass":
+        index, message = value
+        wire.write(others[index].channel, message)
+        wire.write(channel, wire.read(others[index].channel)[0])
+    elif order == "kill":
+        others[value].kill()
+    elif order == "wait":
+        wire.write(channel, others[value].wait())
+    elif order == "say":
+        print(value, file=sys.stderr)
+        wire.write(channel, None)
+    elif order == "fail":
+        wire.write(channel, value)
+        raise SystemExit("the last words")
+    elif order == "hang":
+        wire.write(channel, os.getpid())
+        time.sleep(600)
