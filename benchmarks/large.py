@@ -45,11 +45,15 @@ class Site:
         self.weights = recipe.denoiser_on(device, self.dtype)
         self._engines = {}
 
-    def stock(self, compile=None, cache=False):
-        denoiser = self.recipe.twin(self.weights)
+    def stock(self, compile=None, cache=False, offload=False):
+        denoiser = self.weights if offload else self.recipe.twin(self.weights)
         kind = type(self.recipe.pipeline, (getattr(diffusers, self.recipe.pipeline),), {})  # cache-dit patches it
         dtypes = {"default": self.dtype} | ({"vae": torch.float32} if "num_frames" in self.recipe.call else {})
-        pipe = kind.from_pretrained(self.folder, transformer=denoiser, dtype=dtypes).to(self.device)
+        pipe = kind.from_pretrained(self.folder, transformer=denoiser, dtype=dtypes)
+        if offload:
+            fastest = dict(use_stream=True, record_stream=True, non_blocking=True)
+            denoiser.enable_group_offload(torch.device(self.device), num_blocks_per_group=1, **fastest)
+        pipe.to(self.device)
         pipe.set_progress_bar_config(disable=True)
         if cache:
             import cache_dit
@@ -72,7 +76,7 @@ class Site:
             precision = "bf16" if self.device == "cuda" else "fp32"
             common = dict(device=self.device, dit_precision=precision, batching_max_size=2, embedding_cache_mb=0)
             admission = open_model(dict(model_path=self.folder, warmup_request=warmup, **common, **options))
-            # The speed mode rearranges or quantizes the weights, so it has a site to itself.
+            # Load options rearrange, quantize or move the weights, so each set has a site to itself.
             denoiser = self.weights if options else self.recipe.twin(self.weights)
             self._engines[key] = Engine(admission, components={"transformer": denoiser})
             for race in self._engines[key].stats()["speed"]:
@@ -95,7 +99,10 @@ CONTENDERS = {
     "cache-dit": (0, "stock", dict(cache=True)),
     "cache-dit, blocks compiled": (0, "stock", dict(cache=True, compile="blocks")),
     "Impasto, speed mode, block cache": (1, "impasto", SPEED | dict(request=dict(cache_config=BLOCK_CACHE))),
+    "stock, group offload": (3, "stock", dict(offload=True)),
+    "Impasto, layerwise offload": (4, "impasto", dict(dit_layerwise_offload=True)),
 }
+FROM_THE_HOST = {2, 3, 4}  # sites for a GPU only, whose weights start in host memory
 
 
 def measure(run, call, device):
@@ -124,12 +131,15 @@ def measure(run, call, device):
 
 def serve(pipe, built, names, recipe, folder, device):
     os.environ.update(CACHE_DIT_LOG_LEVEL="error", TQDM_DISABLE="1")
-    site, runs = Site(recipe, folder, device), {}
-    if "FP8" in names[0]:  # three copies in bfloat16 would leave no room to run
-        site.weights.cpu()
-        torch.cuda.empty_cache()
+    site, runs = None, {}
+    if CONTENDERS[names[0]][0] in FROM_THE_HOST:  # first, as the device has no room for every site's copy
+        with in_turns(folder):
+            site = Site(recipe, folder, device)
+            site.weights.cpu()
+            torch.cuda.empty_cache()
     if built:
         built.wait()
+    site = site or Site(recipe, folder, device)
 
     def prepare(name):
         start, (_, maker, arguments) = time.perf_counter(), CONTENDERS[name]
@@ -219,7 +229,7 @@ def main():
     options = parser.parse_args()
     recipe, context = RECIPES[options.model], multiprocessing.get_context("spawn")
     names = [name for name in CONTENDERS if name in (STOCK, *(options.only or CONTENDERS))]
-    names = [name for name in names if "FP8" not in name or options.device == "cuda"]
+    names = [name for name in names if CONTENDERS[name][0] not in FROM_THE_HOST or options.device == "cuda"]
     pipes, found, rates = {}, {name: [] for name in names}, []
 
     def ask(site, question):
