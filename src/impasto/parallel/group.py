@@ -16,7 +16,7 @@ PATIENCE = timedelta(hours=2)
 def join_group(store: Any, rank: int, size: int, device: torch.device, host: str = "127.0.0.1") -> None:
     """`host` is this machine's address as the other ranks know it. No other interface is listened on."""
     listen_only_on(host)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "cpu:gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
 
