@@ -48,7 +48,7 @@ def connect(address: str) -> "Cluster":
             cause = error.strerror or one_line(error)
             raise RequestError(f"nothing answers at {address} ({cause}); start Ray there first", _FIELD) from error
     with _lock:
-        _import_ray(loopback=head is not None and head[0] in ("127.0.0.1", "::1", "localhost"))
+        _import_ray()
         import ray
 
         from impasto.cluster.groups import Cluster
@@ -60,10 +60,11 @@ def connect(address: str) -> "Cluster":
         return Cluster()
 
 
-def _import_ray(loopback: bool) -> None:
-    settings = {"RAY_ENABLE_AUTO_CONNECT": "0"}  # or a call after the connection's end would start a cluster
-    if loopback:  # or Ray would swap the address for the one that has a route to a public name server
-        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+def _import_ray() -> None:
+    settings = {
+        "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the connection's end would start a cluster
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it would look for a route to a public name server
+    }
     added = {name: value for name, value in settings.items() if name not in os.environ}
     os.environ.update(added)
     try:
