@@ -1,9 +1,10 @@
 """What a stage graph costs: a hop between processes, and a large tensor against a plain copy of it.
 
-python benchmarks/graph.py [--messages 2000] [--tensors 30] [--megabytes 64]
+python benchmarks/graph.py [--messages 2000] [--tensors 30] [--megabytes 64] [--backends shm nccl nixl mooncake]
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import sys
@@ -58,7 +59,7 @@ def hops(messages):
     return [seconds / (STAGES + 1) for seconds in times[100:]]
 
 
-def relays(count, megabytes, library):
+def relays(count, megabytes, library, backend):
     """Seconds for a relay and for a copy between arrays that are already in memory, taken in turns."""
     arguments = {"megabytes": megabytes, "library": library}
     stages = [
@@ -66,7 +67,7 @@ def relays(count, megabytes, library):
         {"name": "sink", "factory": "graph.sink", "terminal": True},
     ]
     here, there, pairs = np.ones(megabytes * 2**20, np.uint8), np.ones(megabytes * 2**20, np.uint8), []
-    with Graph.load({"stages": stages}) as graph:
+    with Graph.load({"stages": stages, "relay_backend": backend}) as graph:
         for number in range(count + 2):
             result = graph.run(number)
             assert result["marks"] == [number, number], "the tensor did not arrive"
@@ -79,18 +80,23 @@ def main():
     parser.add_argument("--messages", type=int, default=2000)
     parser.add_argument("--tensors", type=int, default=30)
     parser.add_argument("--megabytes", type=int, default=64)
+    parser.add_argument("--backends", nargs="+", default=["shm"], metavar="RELAY_BACKEND")
     args = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
     times = hops(args.messages)
     hop, tail = statistics.median(times), statistics.quantiles(times, n=100)[-1]
     print(f"hop: {hop * 1e3:.3f} ms, 99th percentile {tail * 1e3:.3f} ms (goal: under 1 ms)")
     met = hop < 1e-3
-    for library in ("numpy", "torch"):
-        pairs = relays(args.tensors, args.megabytes, library)
+    for backend, library in itertools.product(args.backends, ("numpy", "torch")):
+        pairs = relays(args.tensors, args.megabytes, library, backend)
         relay, copy = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
         ratio = statistics.median(copied / relayed for relayed, copied in pairs)
-        print(f"{args.megabytes} MB, {library}: {relay:.1f} ms, copy {copy:.1f} ms, {ratio:.2f}x its speed (goal: 0.5)")
-        met &= ratio >= 0.5
+        rate, goal = args.megabytes * 2**20 / relay / 1e6, 0.5 if backend == "shm" else 0
+        print(
+            f"{backend}, {args.megabytes} MB, {library}: {relay:.1f} ms, {rate:.1f} GB/s, copy {copy:.1f} ms,",
+            f"{ratio:.2f}x its speed" + (f" (goal: {goal})" if goal else ""),
+        )
+        met &= ratio >= goal
     sys.exit(0 if met else "a goal was missed")
 
 

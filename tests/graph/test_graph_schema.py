@@ -11,7 +11,7 @@ from typing import ClassVar
 import pytest
 import yaml
 
-from impasto import Graph, GraphConfig, RequestError
+from impasto import GraphConfig, RequestError
 from impasto.graph import StageConfig, load_config, stage
 from impasto.graph.builtin import BUILTINS
 from impasto.graph.plan import make_plan
@@ -191,13 +191,6 @@ def test_a_gpu_may_be_shared_without_fractions_in_one_process_or_by_consent():
     assert len(make_plan(load_config(chain({"gpu": 0}, {"gpu": 0}), placement=loose)).processes) == 2
 
 
-@pytest.mark.parametrize(("config", "field"), [(chain(relay_backend="nixl"), "relay_backend")])
-def test_what_can_only_be_planned_is_refused_at_running(config, field):
-    with pytest.raises(RequestError, match="cannot run") as caught:
-        Graph.load(config)
-    assert caught.value.field == field
-
-
 class Macaw(GraphConfig):
     architecture = "MacawForTests"
     architecture_aliases = ("macaw_for_tests",)
@@ -270,14 +263,15 @@ def test_the_decorator_refuses_bad_numbers():
         stage(batch=0)
 
 
-def test_check_plans_for_absent_gpus_and_calls_no_factory(cli, tmp_path):
+def test_check_plans_for_absent_gpus_and_calls_no_factory(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl", None)
     config = stages(node("a", "crashing", next="b", gpu=[6, 7], tp_size=2, runtime=share(0.5)), node("b"))
     (tmp_path / "g.yaml").write_text(yaml.safe_dump(config))
-    done = cli("graph", "check", "g.yaml", "--b-gpu", "7", "--b-memory-fraction=0.25", "--relay-backend", "nccl")
+    done = cli("graph", "check", "g.yaml", "--b-gpu", "7", "--b-memory-fraction=0.25", "--relay-backend", "nixl")
     assert done.status == 0
     assert re.search(r"a\[1\] +a +GPU 7 \(0.5\)", done.out)
     assert "GPU 7: 0.75 of 1 booked" in done.out
-    assert "note: relay_backend: nccl cannot run" in done.out
+    assert "note: relay_backend: nixl is not installed" in done.out
     done = cli("graph", "check", "g.yaml", "--b-gpu", "7", "--b-memory-fraction", "0.75")
     assert (done.status, done.err.count("\n")) == (2, 1)
     assert "GPU 7 is overbooked: a 0.5 + b 0.75" in done.err

@@ -21,7 +21,7 @@ from impasto.graph.load import Source, load_config
 from impasto.graph.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.port import Port
 from impasto.graph.process import StageProcess
-from impasto.graph.relay import prepare, refusal
+from impasto.graph.relay import for_client, prepare, refusal
 from impasto.graph.spec import CLIENT, Follower, ProcessSpec
 from impasto.interpreter import STAGE_NEEDS, check_python
 
@@ -44,7 +44,7 @@ class Graph:
         if refusals := unsupported(config):
             raise refusals[0]
         check_pythons(self.plan)
-        prepare(config.relay_backend)
+        prepare(for_client(config.relay_backend))
         topology, path = config.topology, config.terminal_stages_fn
         self._entry, self._terminals = topology.entry, topology.terminals
         self._pick_terminals = import_hook(path, "terminal_stages_fn", config.folder) if path else None

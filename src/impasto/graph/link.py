@@ -18,7 +18,7 @@ from msgspec import Struct
 from impasto import wire
 from impasto.graph import tensors
 from impasto.graph.codec import Packed, unpack
-from impasto.graph.relay import open_outlet
+from impasto.graph.relay import of_edge, open_outlet
 from impasto.graph.spec import RelaySpec
 
 # Every edge says something for every request, so that nothing waits for what will not come. A `next` edge carries a
@@ -46,6 +46,9 @@ class Hello(Struct):
     source: str
     target: str
     relay: RelaySpec
+
+    def __post_init__(self) -> None:
+        self.relay = of_edge(self.relay, self.source, self.target)
 
 
 class Receiver(Protocol):

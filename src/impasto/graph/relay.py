@@ -1,13 +1,31 @@
 """The interface by which tensors cross between processes. A back end is an outlet, an inlet and a row in `BACKENDS`."""
 
+import importlib.util
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
+
+import msgspec
 
 from impasto.errors import RequestError, one_line
-from impasto.graph.spec import RelaySpec
+from impasto.graph.spec import CLIENT, RelaySpec
 
-BACKENDS = {"shm": ("impasto.graph.relays.shm:SlotOutlet", "impasto.graph.relays.shm:SlotInlet")}
+
+class Backend(NamedTuple):
+    outlet: str  # in impasto.graph.relays
+    inlet: str
+    extra: str | None = None  # which installs a module of the same name
+    for_client: str | None = None  # what serves the client's edges in its place
+
+
+# The transfer libraries open ports and take over signals, so they stay out of the program that loads the graph.
+BACKENDS = {
+    "shm": Backend("shm:SlotOutlet", "shm:SlotInlet"),
+    "inline": Backend("inline:InlineOutlet", "inline:InlineInlet"),
+    "nccl": Backend("nccl:outlet", "nccl:inlet", for_client="inline"),
+    "nixl": Backend("nixl:outlet", "nixl:inlet", "nixl", "inline"),
+    "mooncake": Backend("mooncake:outlet", "mooncake:inlet", "mooncake", "inline"),
+}
 
 
 class Outlet(Protocol):
@@ -36,24 +54,42 @@ class Inlet(Protocol):
         """The sender is gone: free all but the tensors that were taken."""
 
 
+def for_client(backend: str) -> str:
+    return BACKENDS[backend].for_client or backend
+
+
+def of_edge(sender: RelaySpec, source: str, target: str) -> RelaySpec:
+    return msgspec.structs.replace(sender, backend=for_client(sender.backend)) if CLIENT in (source, target) else sender
+
+
 def refusal(backend: str) -> RequestError | None:
     """Why it cannot run here, as far as that is known without importing it."""
-    return None if backend in BACKENDS else RequestError(f"{backend} cannot run yet; use shm", "relay_backend")
+    if (extra := BACKENDS[backend].extra) and not importlib.util.find_spec(extra):
+        cure = f"install Impasto's {extra} extra (in its folder, `pip install '.[{extra}]'`), or use shm"
+        return RequestError(f"{backend} is not installed; {cure}", "relay_backend")
+    return None
 
 
 def prepare(backend: str) -> None:
     """Import it, so that a library that does not load fails the graph's start and not a request."""
+    if missing := refusal(backend):
+        raise missing
     try:
-        pkgutil.resolve_name(BACKENDS[backend][0])
+        _resolve(BACKENDS[backend].outlet)
     except (ImportError, OSError) as error:
-        raise RequestError(f"{backend} does not load ({one_line(error)}); install it again", "relay_backend") from error
+        cure = "install what it lacks, or use shm"
+        raise RequestError(f"{backend} does not load ({one_line(error)}); {cure}", "relay_backend") from error
 
 
 def open_outlet(sender: RelaySpec) -> Outlet:
-    return cast(Outlet, pkgutil.resolve_name(BACKENDS[sender.backend][0])(sender))
+    return cast(Outlet, _resolve(BACKENDS[sender.backend].outlet)(sender))
 
 
 def open_inlet(
     sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
 ) -> Inlet:
-    return cast(Inlet, pkgutil.resolve_name(BACKENDS[sender.backend][1])(sender, receiver, release, gone))
+    return cast(Inlet, _resolve(BACKENDS[sender.backend].inlet)(sender, receiver, release, gone))
+
+
+def _resolve(name: str) -> Any:
+    return pkgutil.resolve_name(f"impasto.graph.relays.{name}")
