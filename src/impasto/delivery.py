@@ -70,6 +70,10 @@ class Delivery:
             "steps": [{"name": name, "duration_ms": duration} for name, duration in stages.items()],
             "denoise_steps_ms": [{"step": step, "duration_ms": duration} for step, duration in enumerate(steps)],
             "memory_checkpoints": last | {"before_forward": first["before_forward"]},
+            "ranks": [
+                first | {name: sum(share[name] for share in (first, *later)) for name in ("denoiser_calls", "tokens")}
+                for first, *later in zip(*(m["ranks"] for m in metrics), strict=True)
+            ],
             "meta": {"prompt": prompt, "model": model},
         }
         write_text(self._options.perf_dump_path, json.dumps(dump, indent=2) + "\n")

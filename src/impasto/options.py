@@ -33,6 +33,17 @@ RECORDED = (
     "performance_mode",
 )
 
+PARALLEL_FIELDS = (
+    "tp_size",
+    "ring_degree",
+    "ulysses_degree",
+    "sp_degree",
+    "sp_size",
+    "enable_cfg_parallel",
+    "num_gpus",
+    "gpu_ids",
+)
+
 
 class ModelOptions(Schema):
     model_path: str = Field(min_length=1, description="a hub id, a folder, or demo")
@@ -99,6 +110,12 @@ class ModelOptions(Schema):
     def ranks(self) -> int:
         """A degree that is given alone implies their number."""
         return self.num_gpus or (len(self.gpu_ids) if self.gpu_ids else self._ranks_in_degrees)
+
+    @property
+    def parallel_fields(self) -> list[str]:
+        """Those that ask for several ranks, the most specific first."""
+        values = {name: getattr(self, name) for name in PARALLEL_FIELDS} | {"gpu_ids": len(self.gpu_ids or ())}
+        return [name for name, value in values.items() if value is True or (value or 0) > 1]
 
     @property
     def _ranks_in_degrees(self) -> int:

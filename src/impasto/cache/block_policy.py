@@ -10,6 +10,17 @@ import torch
 from impasto.cache.block_settings import BlockSettings
 
 
+class Spread:
+    """Where a call's tokens lie: here, all in this process. Ranks that share them must come to one decision."""
+
+    def change(self, before: torch.Tensor, signal: torch.Tensor) -> float:
+        return float((signal - before).abs_().mean() / before.abs().mean())
+
+    def own(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """This process's tokens of a stream that was not divided yet."""
+        return whole
+
+
 class Residual:
     """What some blocks added to a stream, with its finite differences over steps (TaylorSeer, Liu et al. 2025)."""
 
@@ -61,11 +72,11 @@ class Branch:
         }
         return twin
 
-    def reuses(self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None) -> bool:
+    def reuses(self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None, spread: Spread) -> bool:
         """Decide, and count the step as cached if so."""
         if self._last_cached not in (step - 1, step):
             self._in_a_row = 0
-        if segment.signal is None or not self._allows(segment.signal, signal, step, mask):
+        if segment.signal is None or not self._allows(segment.signal, signal, step, mask, spread):
             return False
         if self._last_cached != step:
             self._last_cached = step
@@ -73,7 +84,9 @@ class Branch:
             self._in_a_row += 1
         return True
 
-    def _allows(self, before: torch.Tensor, signal: torch.Tensor, step: int, mask: list[int] | None) -> bool:
+    def _allows(
+        self, before: torch.Tensor, signal: torch.Tensor, step: int, mask: list[int] | None, spread: Spread
+    ) -> bool:
         settings = self._settings
         warm_up = settings.max_warmup_steps
         if mask is not None and 0 in mask:
@@ -95,7 +108,7 @@ class Branch:
         threshold = settings.residual_diff_threshold
         if not 0 < threshold < 1:
             return threshold >= 1
-        change = float((signal - before).abs_().mean() / before.abs().mean())
+        change = spread.change(before, signal)
         if self._last_changed != step:
             self._changes, self._last_changed = self._changes + change, step
         return change < threshold

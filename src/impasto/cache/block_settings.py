@@ -28,6 +28,7 @@ _SPELLINGS = {
 }
 _MASK_KEYS = {"steps_computation_mask", "scm_compute_bins", "scm_cache_bins"}
 _QUANT_TYPES = {"float8_weight_only": "fp8", "int8_weight_only": "int8", "bitsandbytes_4bit": "bnb-4bit"}
+_DEGREES = {"ulysses_size": "ulysses_degree", "ring_size": "ring_degree", "tp_size": "tp_size"}
 _LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
 
 
@@ -107,6 +108,7 @@ def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
         if str(method) not in _QUANT_TYPES:
             raise RequestError(f"quant_type {method} is not one of {', '.join(_QUANT_TYPES)}", "cache_dit_config")
         options["quantization"] = _QUANT_TYPES[method]
+    options |= {name: parallel.pop(key) for key, name in _DEGREES.items() if key in parallel}
     for key in [*quantize, *(key for key, degree in parallel.items() if not str(key).endswith("_size") or degree != 1)]:
         raise RequestError(f"{key} is not supported; drop it", "cache_dit_config")
     return {name: value for name, value in options.items() if value is not None}

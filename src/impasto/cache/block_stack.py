@@ -4,15 +4,16 @@ Which of a block's outputs feeds which argument of the next is learnt by watchin
 needs an adapter.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from impasto.cache.block_policy import Branch, Residual, Segment
+from impasto.cache.block_policy import Branch, Residual, Segment, Spread
 from impasto.cache.block_settings import BlockSettings
 
 
@@ -67,6 +68,13 @@ class Stack:
         self._outlines: dict[Hashable, dict[int, tuple[Any, Any]]] = {}
         self.outlines: dict[int, tuple[Any, Any]] = {}  # each block's inputs and output when this branch ran alone
         self.skipped = 0
+        self.spread = Spread()
+
+    def copy(self) -> Self:
+        """Between calls."""
+        twin = copy.copy(self)
+        twin._branches = {key: (branch.copy(), origin) for key, (branch, origin) in self._branches.items()}
+        return twin
 
     @property
     def learning(self) -> bool:
@@ -161,15 +169,14 @@ class Stack:
 
     def _open(self, place: int, inputs: dict[str, Any]) -> None:
         main: Any = inputs.get(self.main)
-        if (
-            not all(isinstance(t, torch.Tensor) for t in (main, self._call.entry))
-            or main.shape != self._call.entry.shape
-        ):
+        if not all(isinstance(t, torch.Tensor) for t in (main, self._call.entry)):
+            return
+        if main.shape != (entry := self.spread.own(self._call.entry, main)).shape:
             return
         self._segment = self.branch.segments.setdefault(place, Segment())
         self._call.start, self._call.last = inputs, self.segments[place]
-        self._call.signal = main if self._prunes else main - self._call.entry.to(main.device)
-        self._call.skipping = self.branch.reuses(self._segment, self._call.signal, self._step, self._mask)
+        self._call.signal = main if self._prunes else main - entry.to(main.device)
+        self._call.skipping = self.branch.reuses(self._segment, self._call.signal, self._step, self._mask, self.spread)
         if self._call.skipping:
             self._call.passed_on = self.packed([inputs[self.wiring[place]] for place in sorted(self.wiring)])
 

@@ -3,12 +3,14 @@
 For the length of one call, the denoiser's lists of blocks are shadowed by lists of stand-ins.
 """
 
+import copy
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from impasto.cache.block_policy import Spread
 from impasto.cache.block_rows import Layout, SharedStack
 from impasto.cache.block_settings import BlockConfig
 from impasto.cache.block_stack import Stack
@@ -41,6 +43,15 @@ def stack_names(denoiser: Any, joined: bool) -> list[list[str]]:
     return [names] if joined and names else [[name] for name in names]
 
 
+class Cue(NamedTuple):
+    """All that a cache is told before a call, so that another rank's can be told the same."""
+
+    loop: int
+    ends: tuple[int, ...]
+    branch: Any
+    step: int
+
+
 class BlockCache:
     """One run's cache, with a history for each transformer, stack and guidance branch."""
 
@@ -52,6 +63,9 @@ class BlockCache:
         self._boundary_ratio = boundary_ratio
         self._stacks: dict[int, list[Stack]] = {}
         self._ends: list[int] = []
+        self._loop = 0
+        self.cue = Cue(0, (), None, 0)  # of the current call
+        self.skipped_elsewhere = 0  # in the current call, if other ranks made it
         self.stacks: list[Stack] = []  # of the current call
         self.alone = False  # set once a batch could not be parted among its jobs
         self._usable = False  # whether any stack's blocks turned out to hand their streams straight on
@@ -60,7 +74,7 @@ class BlockCache:
     @property
     def skipped(self) -> int:
         """Blocks, in the current call."""
-        return sum(stack.skipped for stack in self.stacks)
+        return self.skipped_elsewhere + sum(stack.skipped for stack in self.stacks)
 
     @property
     def learning(self) -> bool:
@@ -77,6 +91,7 @@ class BlockCache:
     def begin_loop(self) -> None:
         self._stacks.clear()
         self._ends = []
+        self._loop += 1
 
     def announce(self, index: int, noise_levels: list[float]) -> None:
         """The loop's timesteps from step `index`, from 1 down to 0. They tell how many steps each transformer has."""
@@ -89,9 +104,31 @@ class BlockCache:
         if id(denoiser) not in self._stacks:
             self._stacks[id(denoiser)] = self._find_stacks(denoiser, index)
         self.stacks = self._stacks[id(denoiser)]
+        self.cue, self.skipped_elsewhere = Cue(self._loop, tuple(self._ends), branch, index), 0
         end = next((end for end in self._ends if end > index), None)
         for stack in self.stacks:
             stack.begin_call(branch, index, end)
+
+    def follow(self, denoiser: Any, cue: Cue) -> None:
+        """Begin the call that another rank's cache has begun."""
+        self.end_call()
+        if cue.loop != self._loop:
+            self.begin_loop()
+        self._loop, self._ends = cue.loop, list(cue.ends)
+        self.begin_call(denoiser, cue.branch, cue.step)
+
+    def copy(self) -> Self:
+        """For a call that may turn out not to be wanted."""
+        self.end_call()
+        twin = copy.copy(self)
+        twin._stacks = {key: [stack.copy() for stack in stacks] for key, stacks in self._stacks.items()}
+        twin.stacks = []
+        return twin
+
+    def spread_over(self, spread: Spread) -> None:
+        """For the current call."""
+        for stack in self.stacks:
+            stack.spread = spread
 
     def end_call(self) -> None:
         for stack in self.stacks:

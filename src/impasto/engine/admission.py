@@ -15,6 +15,7 @@ from impasto.models.devices import choose_device
 from impasto.models.extras import gather
 from impasto.models.lora import LoraShelf
 from impasto.models.resolve import Call, resolve
+from impasto.parallel.split import choose_split
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, storable
 
 # A plan still works when these differ, but its score no longer holds.
@@ -40,6 +41,7 @@ class Admission:
         self._device = choose_device(checkpoint.options.device)
         given = Request.parse(defaults).given()
         self.loras = LoraShelf(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
+        self.split = choose_split(checkpoint, has_loras="lora_path" in given)
         cache = Request.parse({field: given.get(field) for field in CACHE_FIELDS})
         self._cache = self._read_cache(cache).given()
         self._plans = self._cache.get("cache_plan")
@@ -60,6 +62,8 @@ class Admission:
             raise RequestError(
                 f"is {request.generator_device}, but the device is {self._device}; use cpu", "generator_device"
             )
+        if request.lora_path and self.split.tensor > 1:
+            raise RequestError("the weights are sliced by tp_size, and take no LoRA; drop one", "lora_path")
         call = resolve(self.loras.admit(request), self.checkpoint)
         if request.cache_plan is None:
             return call

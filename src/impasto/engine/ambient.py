@@ -48,6 +48,13 @@ class Ambient:
         """Runs of one kind take the same path through the denoiser's code."""
         return tuple(map(type, self._processors)) if self.swaps_processors else None, self._autocast
 
+    def exported(self) -> Any:
+        """What another rank needs of it."""
+        return self._loras, self._inference, self._grad, self._autocast
+
+    def adopt(self, exported: Any) -> None:
+        self._loras, self._inference, self._grad, self._autocast = exported
+
     @contextmanager
     def modes(self) -> Iterator[None]:
         self._adapters.use(self._loras)  # and left on, since the next turn most often wants the same

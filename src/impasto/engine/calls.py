@@ -39,6 +39,7 @@ class DenoiserCall:
     guesses: Sequence["DenoiserCall"] = ()  # at the calls that will follow it, which may run if they fit in a batch
     output: Any = None  # of a guess that ran
     is_pause: bool = False  # it only ends the run's turn
+    course: Any = None  # on several ranks, its run's
 
     @functools.cached_property
     def rows(self) -> Rows:

@@ -16,10 +16,13 @@ from PIL import Image
 from pydantic import Field
 
 from impasto.cache.block_settings import load_options_in, read_cache_file
+from impasto.cluster.child import places_beside
 from impasto.engine.admission import Admission
+from impasto.engine.batcher import Batcher
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
 from impasto.engine.loop import DeviceLoop
+from impasto.engine.ranks import leader
 from impasto.engine.tape import Tape, tap
 from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
@@ -32,6 +35,8 @@ from impasto.models.offload import Sleep
 from impasto.models.resolve import Call
 from impasto.models.signature import REQUIRED, signature_of
 from impasto.options import ModelOptions
+from impasto.parallel.crew import Crew
+from impasto.parallel.split import Split
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
 from impasto.schema import Int, Schema
@@ -50,7 +55,10 @@ def open_model(options: Mapping[str, Any]) -> Admission:
     if cache.get("cache_dit_config") is not None:
         cache["cache_dit_config"] = read_cache_file(cache["cache_dit_config"])
         load = load_options_in(cache["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
-    checkpoint = open_checkpoint(ModelOptions.parse(load))
+    parsed = ModelOptions.parse(load)
+    if parsed.gpu_ids and places_beside() is None:
+        parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
+    checkpoint = open_checkpoint(parsed)
     check_options(checkpoint)
     return Admission(checkpoint, cache)
 
@@ -71,23 +79,29 @@ class Engine:
         self._device = choose_device(options.device)
         # A call of seconds fills the device already, unless it spends them waiting for its weights.
         self._longest_batch = 30 if options.dit_layerwise_offload else 2
+        loras, checkpoint = admission.loras.close(), admission.checkpoint
+        split = admission.split if part in (None, "denoise") else Split()
+        self._crew = crew = leader.summon(checkpoint, split, loras, components) if split.ranks > 1 else None
         self._loop = DeviceLoop(options.batching_max_size, self._longest_batch, self._device)
-        self._stop = weakref.finalize(self, self._loop.close)
+        self._stop = weakref.finalize(self, _stop, self._loop, crew)
         self._model: Model | None = None
         self._sleep: Sleep | None = None
         self._awake = True
         self._state, self._switching = threading.Lock(), threading.Lock()
         try:
-            loras = admission.loras.close()
-            kind = LoadedExternal if isinstance(admission.checkpoint, ExternalCheckpoint) else Model
-            self._model = self._on_device(lambda: kind(admission.checkpoint, loras, part, components or {}))
+            if crew:
+                crew.on_break.append(self._loop.fail)
+                self._model, self._loop.batcher = self._on_device(lambda: leader.load(crew, checkpoint, loras, part))
+            else:
+                kind = LoadedExternal if isinstance(checkpoint, ExternalCheckpoint) else Model
+                self._model = self._on_device(lambda: kind(checkpoint, loras, part, components or {}))
             if part:
                 tap(self._model, part)
             if warmup:
                 self._warm_up(warmup)
         except BaseException:
             self._stop.detach()
-            self._loop.close(wait=False)
+            _stop(self._loop, crew, wait=False)
             raise
 
     @classmethod
@@ -158,7 +172,7 @@ class Engine:
                 model, self._awake = self._awake_model(), False
             try:
                 self._loop.drain()
-                self._sleep = self._on_device(model.sleep)
+                self._sleep = self._on_device(functools.partial(self._fall_asleep, model))
             finally:
                 self._awake = self._sleep is None
 
@@ -168,7 +182,7 @@ class Engine:
             if self._sleep is None:
                 return
             try:
-                self._on_device(self._sleep.wake)
+                self._on_device(functools.partial(self._wake, self._sleep))
             except torch.OutOfMemoryError:
                 raise ModelError(f"the weights no longer fit on {self._device}; free it, and wake up again") from None
             self._sleep, self._awake = None, True
@@ -192,8 +206,25 @@ class Engine:
         """Cancel what is unfinished, and free the device."""
         self._stop()
         self._model = self._sleep = None
+        if self._crew:
+            self._loop.batcher = Batcher(1, 0, self._device)  # the dealer holds the weights
         if self._device.type != "cpu":
             release_memory(self._device)
+
+    def on_lost_rank(self, callback: Callable[[ImpastoError], None]) -> None:
+        """Have it called, on another thread, before the jobs fail. The engine then takes no more."""
+        if self._crew:
+            self._crew.on_break.insert(0, callback)
+
+    def _fall_asleep(self, model: Model) -> Sleep:
+        if self._crew:
+            leader.rest(self._crew, asleep=True)
+        return model.sleep()
+
+    def _wake(self, sleep: Sleep) -> None:
+        if self._crew:
+            leader.rest(self._crew, asleep=False)
+        sleep.wake()
 
     def _warm_up(self, call: Call) -> None:
         """A batch has compiled graphs of its own, so one is rehearsed too."""
@@ -215,7 +246,7 @@ class Engine:
                 warnings.warn(f"performance_mode: no {name} for the {race.what}: {fault}", ImpastoWarning, 4)
 
     def _rehearse(self, call: Call, batch: int, outputs: int | None) -> None:
-        if batch <= self.admission.checkpoint.options.batching_max_size:
+        if batch <= (1 if self._crew else self.admission.checkpoint.options.batching_max_size):
             self._loop.batcher.rehearsing = batch
             request = call.request.but(num_outputs_per_prompt=outputs) if outputs else call.request
             self.submit_call(replace(call, request=request)).result()
@@ -249,6 +280,14 @@ class Engine:
 class _Handling(Schema):
     priority: Int = Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     previews: Int = Field(ge=0, le=MAX_PREVIEWS)
+
+
+def _stop(loop: DeviceLoop, crew: Crew | None, wait: bool = True) -> None:
+    try:
+        loop.close(wait)
+    finally:
+        if crew:
+            crew.close()
 
 
 def _kind(request: Request) -> Hashable:

@@ -107,7 +107,7 @@ class Generation:
             request=resolved,
             requests=[output.request for output in outputs for _ in range(len(output.media))],
             model=self._model.record,
-            metrics=metrics | totals([output.meter for output in outputs]),
+            metrics=metrics | totals([output.meter for output in outputs], self._model.checkpoint.options.ranks),
             warnings=job.warnings,
         )
 

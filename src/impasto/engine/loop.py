@@ -25,6 +25,7 @@ class DeviceLoop:
         self._arrived: list[tuple[Job[Any], int, Hashable]] = []
         self._ended: list[Job[Any]] = []
         self._closed = False
+        self._refusal: ImpastoError | None = None
         self._thread = threading.Thread(target=self._run, name=DEVICE_THREAD, daemon=True)
         self._thread.start()
 
@@ -33,6 +34,8 @@ class DeviceLoop:
         with self._changed:
             if self._closed:
                 raise ImpastoError("the engine is closed; make a new one")
+            if self._refusal:
+                raise type(self._refusal)(str(self._refusal))
             self._jobs.add(job)
             self._arrived.append((job, priority, kind))
             self._changed.notify_all()
@@ -53,6 +56,13 @@ class DeviceLoop:
             job.cancel()
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def fail(self, error: ImpastoError) -> None:
+        """End every job with an error, from any thread, even while the device's is stuck."""
+        with self._changed:
+            self._refusal, jobs = error, list(self._jobs)
+        for job in jobs:
+            job._fail(type(error)(str(error)))
 
     def _on_end(self, job: Job[Any]) -> None:
         with self._changed:

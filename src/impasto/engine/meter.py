@@ -1,5 +1,6 @@
 """A run's counts and timings."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 
 from impasto.cache.blocks import block_lists
+from impasto.speed.race import tensors_in
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
+_SHARES = ("denoiser_calls", "tokens")
 _STAGES = ("encode", "denoise", "decode")
 
 
@@ -22,6 +25,7 @@ class Meter:
         self.stages = dict.fromkeys(_STAGES, 0.0)
         self.steps: list[float] = []
         self.skipped: list[int] = []
+        self.ranks: dict[int, Counter[str]] = {}  # what each computed
         self._device = device
         self._blocks: dict[int, int] = {}
         self._away = 0.0
@@ -48,6 +52,9 @@ class Meter:
         if (skipped_blocks or not computed) and self.skipped[-1:] != [step]:
             self.skipped.append(step)
 
+    def computed(self, rank: int, tokens: int) -> None:
+        self.ranks.setdefault(rank, Counter()).update(denoiser_calls=1, tokens=tokens)
+
     def end_run(self) -> None:
         spans = [self._between(*pair) for pair in pairwise([*self._marks, self._now()])]
         if len(spans) < 3:  # no scheduler stepped, so nothing marks where decoding began
@@ -70,9 +77,32 @@ class Meter:
         return max(0.0, float(elapsed) - (away - away_before))
 
 
-def totals(meters: Sequence[Meter]) -> dict[str, Any]:
+def tokens_in(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Of the latent, over all rows: its patches, or in a model that has none its pixels."""
+    latent = next((v for v in (kwargs.get("hidden_states"), *args, *kwargs.values()) if _is_latent(v)), None)
+    config = getattr(denoiser, "config", None)
+    channels, patch = getattr(config, "in_channels", None), getattr(config, "patch_size", None) or 1
+    volume = math.prod(patch) if isinstance(patch, list | tuple) else patch**2
+    volume *= getattr(config, "patch_size_t", None) or 1
+    tokens = 0
+    for tensor in tensors_in(latent):
+        packed = tensor.ndim < 4  # into tokens already
+        width = channels if channels and channels in tensor.shape else tensor.shape[-1 if packed else 1]
+        tokens += tensor.numel() // width // (1 if packed else volume)
+    return tokens
+
+
+def _is_latent(value: Any) -> bool:
+    return any(tensor.ndim > 1 and tensor.numel() for tensor in tensors_in(value))
+
+
+def totals(meters: Sequence[Meter], ranks: int) -> dict[str, Any]:
     return {name: int(sum(meter.counts[name] for meter in meters)) for name in _COUNTS} | {
         "steps_skipped": [meter.skipped for meter in meters],
         "stages": {stage: sum(meter.stages[stage] for meter in meters) for stage in _STAGES},
         "steps": [duration for meter in meters for duration in meter.steps],
+        "ranks": [
+            {"rank": rank} | {name: sum(m.ranks[rank][name] for m in meters if rank in m.ranks) for name in _SHARES}
+            for rank in range(ranks)
+        ],
     }

@@ -1,4 +1,4 @@
-"""Guessing a step's later denoiser calls from its first, so that they can share its batch.
+"""Guessing a step's later denoiser calls from its first, so that they can run beside it.
 
 Guidance calls come one after another, and differ as they did at the step before. A guess's output is used only if the
 call that then arrives is the same in every value.
@@ -11,7 +11,6 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from impasto.engine.calls import DenoiserCall
-from impasto.models.speed import fast_route
 
 _MAX_GUESSES = 3  # in a step
 _MAX_MISSES = 3  # in a run, since each is a call wasted
@@ -57,8 +56,7 @@ class Pairing:
 
     def answer(self, call: DenoiserCall, step: int) -> Any:
         """The output, if a guess has computed it. Otherwise None, and a step's first call is given its guesses."""
-        # Without its fast route, a denoiser has hooks of the pipeline's, which no argument shows.
-        if call.blocks is not None or self._misses >= _MAX_MISSES or fast_route(call.denoiser) is None:
+        if self._misses >= _MAX_MISSES:
             return None
         arguments = _Arguments(call)
         if step != self._step:

@@ -1,4 +1,4 @@
-"""Joining denoiser calls into one, and parting its output.
+"""Joining denoiser calls into one, halving one, and doing the reverse to the outputs.
 
 Which arguments have a row for each sample is a guess from their shapes. `trust.py` tests it before it is used.
 """
@@ -92,6 +92,29 @@ class Rows:
         if type(output) in (tuple, list):
             return [type(output)(share) for share in zip(*(self.parted(part, calls) for part in output), strict=True)]
         raise ValueError(f"it returns a {type(output).__name__}")
+
+    def half(self, which: int, stacked: Set[Place]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments for the first half of the rows, or the second."""
+        values = dict(self.values)
+        for place in stacked:
+            cut = len(values[place]) * (self.count // 2) // self.count
+            values[place] = values[place][cut:] if which else values[place][:cut]
+        arguments = {name: _rebuilt((name,), value, values) for name, value in self._arguments.items()}
+        return tuple(arguments.pop(name) for name in self._positional), arguments
+
+    def stitched(self, first: Any, second: Any) -> Any:
+        """The whole call's output, from its halves'."""
+        if first is None:
+            return None
+        if isinstance(first, torch.Tensor):
+            return torch.cat([first, second])
+        if self._listed and type(first) is list:
+            return first + second
+        if isinstance(first, dict):
+            return type(first)(**{key: self.stitched(value, second[key]) for key, value in first.items()})
+        if type(first) in (tuple, list):
+            return type(first)(map(self.stitched, first, second))
+        raise ValueError(f"it returns a {type(first).__name__}")
 
     def _sort(self, place: Place, value: Any) -> None:
         if type(value) is list and len(value) == self.count and (self._listed or not _has_rows(value)):

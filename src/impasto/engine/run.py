@@ -18,8 +18,9 @@ from impasto.cache.forecast import Forecast
 from impasto.engine.ambient import Ambient
 from impasto.engine.calls import DenoiserCall
 from impasto.engine.external_view import viewing_external
-from impasto.engine.meter import Meter
+from impasto.engine.meter import Meter, tokens_in
 from impasto.engine.pairing import Pairing
+from impasto.engine.ranks.course import Course
 from impasto.engine.replay import Glimpse, Replay
 from impasto.engine.seam import Seam
 from impasto.engine.shortcuts import block_cache_for
@@ -32,6 +33,7 @@ from impasto.models.hollow import holds
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.resolve import Call
+from impasto.models.speed import fast_route
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
 
@@ -62,7 +64,9 @@ class Run:
             self._generator = call.arguments["generator"].clone_state()
         self._ambient = Ambient(model, request)
         self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
-        self._pairing = Pairing() if model.speed and model.checkpoint.options.batching_max_size > 1 else None
+        options = model.checkpoint.options
+        self._course = Course(request, meter) if options.ranks > 1 else None
+        self._pairing = Pairing() if model.speed and options.batching_max_size > 1 and not self._course else None
         self._glimpse = glimpse
         self._writings: list[Any] = []
         if tape and tape.part == "decode":
@@ -89,7 +93,7 @@ class Run:
                 if isinstance(question, Handover):
                     self._check_latent()
                     self._meter.end_run()
-                    return Media(warnings=self._warnings.messages)
+                    return Media(warnings=self._all_warnings())
                 if report:
                     report(self.seam.steps, self.seam.expected)
                 paused = time.perf_counter()
@@ -98,6 +102,7 @@ class Run:
                     self._meter.waited(time.perf_counter() - paused)
                     answer = ()
                     continue
+                self._book(question)
                 answer = (self._guessed(question),)
                 if answer[0] is None:
                     answer = ((yield question),)
@@ -109,14 +114,32 @@ class Run:
         except Exception as error:
             raise self._explain(error) from error
         finally:
+            if self._course:
+                self._course.end()
             if not pipeline.dead:
                 with self._turn():
                     pipeline.throw()
 
+    def _book(self, question: Any) -> None:
+        if not isinstance(question, DenoiserCall) or question.is_pause:
+            return
+        if self._course:
+            question.course = self._course
+            self._course.reach(self.seam.index)
+        else:
+            self._meter.computed(0, tokens_in(question.denoiser, question.args, question.kwargs))
+
     def _guessed(self, question: Any) -> Any:
-        if self._pairing and isinstance(question, DenoiserCall) and self.seam.index >= 0:
-            return self._pairing.answer(question, self.seam.index)
-        return None
+        if not (self._pairing and isinstance(question, DenoiserCall) and self.seam.index >= 0):
+            return None
+        # Without its fast route, a denoiser has hooks of the pipeline's, which no argument shows.
+        if question.blocks is not None or fast_route(question.denoiser) is None:
+            return None
+        return self._pairing.answer(question, self.seam.index)
+
+    def _all_warnings(self) -> list[str]:
+        ranks = self._model.checkpoint.options.ranks
+        return self._warnings.messages + (self._course.warnings(ranks) if self._course else [])
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -139,7 +162,7 @@ class Run:
             else viewing(pipeline, model, call.scheduler_changes, self._hooks, self._read)
         ) as view:
             media = self._call_view(view)
-        media.warnings += self._warnings.messages
+        media.warnings += self._all_warnings()
         self._meter.end_run()
         return media
 

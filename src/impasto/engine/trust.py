@@ -52,7 +52,7 @@ class Trust:
 
     def _try(self, trial: "_Trial", other: Rows, rows: Rows, differences: set[Place]) -> None:
         if self.stacked is None:
-            self.stacked = next((guess for guess in _guesses(rows) if trial.passes(rows, rows, guess)), None)
+            self.stacked = next((guess for guess in row_guesses(rows) if trial.passes(rows, rows, guess)), None)
         if self.stacked is None:
             self.refusal = trial.faults[0]
             return
@@ -71,7 +71,7 @@ class Trust:
         self._pinned |= guilty or (differences & {TEXT_LENGTH}) or differences
 
 
-def _guesses(rows: Rows) -> Iterator[frozenset[Place]]:
+def row_guesses(rows: Rows) -> Iterator[frozenset[Place]]:
     """What its shapes suggest. Then that, less one that a batch takes once, or plus one with several rows a sample."""
     likely = frozenset(rows.stacked)
     yield likely

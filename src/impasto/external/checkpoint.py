@@ -18,7 +18,7 @@ from impasto.external.registry import adapter_for, adapter_of_hub_id
 from impasto.models import demo, modular
 from impasto.models.checkpoint import INDEX, Checkpoint
 from impasto.models.families import Family
-from impasto.options import ModelOptions
+from impasto.options import PARALLEL_FIELDS, ModelOptions
 
 # Any other load option is refused, so one that is added later cannot be ignored here.
 _APPLIED = (
@@ -90,7 +90,8 @@ class ExternalCheckpoint(Checkpoint):
     def _check_options(self) -> None:
         name = self.adapter.__name__
         for field, value in self.options:
-            if field not in _APPLIED and value != ModelOptions.model_fields[field].default:
+            harmless = field in PARALLEL_FIELDS and field not in self.options.parallel_fields
+            if not harmless and field not in _APPLIED and value != ModelOptions.model_fields[field].default:
                 raise RequestError(f"{name} is no diffusers pipeline, and cannot apply it; drop it", field)
         if self.options.dit_precision not in (None, *self.adapter.precisions):
             raise RequestError(f"{name} runs only in {' or '.join(self.adapter.precisions)}; drop it", "dit_precision")

@@ -8,6 +8,16 @@ from impasto.options import Precision
 
 
 @dataclass(frozen=True)
+class SequencePlan:
+    """How ranks divide the tokens, where diffusers' own plan is wrong."""
+
+    arguments: Mapping[str, int | None]  # divided along axis 1, if they have this many axes
+    rotations: tuple[str, ...]  # modules that give cosines and sines for each token
+    attention: tuple[str, ...]  # the layers whose keys are the divided tokens
+    gathered: str = "proj_out"
+
+
+@dataclass(frozen=True)
 class Family:
     prefix: str  # of the pipeline's class name
     flag: str | None = None  # a key of model_index.json that must be true
@@ -25,6 +35,7 @@ class Family:
     batches_embeddings: bool = False  # so that the positive and the negative must agree in shape
     takes_only_sigmas: bool = False  # its `timesteps` argument fails
     has_second_stage: bool = False
+    sequence_plan: SequencePlan | None = None
 
 
 _SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
@@ -49,6 +60,11 @@ FAMILIES = (
         batches_embeddings=True,
         takes_only_sigmas=True,
         has_second_stage=True,
+        sequence_plan=SequencePlan(
+            {"hidden_states": 3, "timestep": 2, "video_keyframes_mask": None},
+            rotations=("rope", "cross_attn_rope"),
+            attention=("attn1", "video_to_audio_attn"),
+        ),
     ),
     Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),
     Family("Latte", fps=8),

@@ -1,7 +1,7 @@
 """A loaded pipeline on its device."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,10 +36,19 @@ def check_options(checkpoint: Checkpoint) -> None:
 
 class Model:
     def __init__(
-        self, checkpoint: Checkpoint, loras: Sequence[Lora], part: Part | None, components: Mapping[str, Any]
+        self,
+        checkpoint: Checkpoint,
+        loras: Sequence[Lora],
+        part: Part | None,
+        components: Mapping[str, Any],
+        slicer: Callable[[Any], None] | None = None,
     ) -> None:
-        """With a `part`, the other parts' components have shapes and no weights."""
+        """With a `part`, the other parts' components have shapes and no weights.
+
+        A `slicer` is given each denoiser before it goes to the device.
+        """
         self.checkpoint = checkpoint
+        self._slicer = slicer
         self.device = choose_device(checkpoint.options.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -67,6 +76,8 @@ class Model:
             for name, module in held.items():
                 if options.quantization == fp8.METHOD and role_of(name, type(module)) == "denoiser":
                     fp8.quantize(name, module, self.device)
+                if self._slicer and role_of(name, type(module)) == "denoiser":
+                    self._slicer(module)
             offload = self._place(held)
             if part:
                 keep_part(modules, part, self.device)

@@ -75,7 +75,9 @@ class EngineService:
         self._engine.wake_up()
 
     def _start(self, admission: Admission, settings: Data) -> Engine:
-        return Engine(admission)
+        engine = Engine(admission)
+        engine.on_lost_rank(_exit_for)
+        return engine
 
     def _deliver(self, id: str, relay: "_Relay", job: Job[Result]) -> None:
         relay.flush()
@@ -97,6 +99,12 @@ class EngineService:
             except RuntimeError as error:
                 log.error("The device has failed: %s", one_line(error))
                 os._exit(1)
+
+
+def _exit_for(error: Exception) -> None:
+    """Before any job fails, so that the server starts another worker and runs them again."""
+    log.error("%s", error)
+    os._exit(1)
 
 
 def _blamed(error: BaseException, order: Order) -> BaseException:

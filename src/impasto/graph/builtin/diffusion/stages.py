@@ -1,6 +1,7 @@
 """One part of a model as a stage: an engine that holds only that part's weights."""
 
 import logging
+import os
 import queue
 import time
 from collections.abc import Generator
@@ -32,6 +33,7 @@ class PartStage:
         placed = {} if gpu_id is None else {"device": f"cuda:{gpu_id}"}
         self._part = part
         self._engine = Engine(open_model(options | placed | {"model_path": model_path}), part)
+        self._engine.on_lost_rank(lambda error: os._exit(1))  # so that the graph starts this stage again
         self._device = choose_device(self._engine.admission.checkpoint.options.device)
         for library in (diffusers.utils, transformers):  # from now on they may quote prompts; results carry warnings
             library.logging.disable_default_handler()

@@ -1,0 +1,45 @@
+"""Rank 0's side of loading, sleeping and waking."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from impasto.engine.ranks.dealer import Dealer
+from impasto.engine.ranks.orders import Brief, Rest
+from impasto.errors import ImpastoError, ModelError
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.devices import choose_device
+from impasto.models.hollow import Part
+from impasto.models.lora import Lora
+from impasto.models.model import Model
+from impasto.parallel.crew import Crew
+from impasto.parallel.seat import Seat
+from impasto.parallel.split import Split, device_of
+
+
+def summon(checkpoint: Checkpoint, split: Split, loras: list[Lora], components: Mapping[str, Any] | None) -> Crew:
+    if components:
+        raise ModelError("other ranks cannot load components that are in this process's memory; use one rank")
+    checkpoint.folder  # noqa: B018 (downloaded once, before the others look)
+    devices = [device_of(rank, checkpoint.options) for rank in range(split.ranks)]
+    return Crew(split, devices, "impasto.engine.ranks.main", Brief(checkpoint.options, loras))
+
+
+def load(crew: Crew, checkpoint: Checkpoint, loras: list[Lora], part: Part | None) -> tuple[Model, Dealer]:
+    crew.join()
+    seat = Seat(crew.split, 0, choose_device(checkpoint.options.device))
+    model = Model(checkpoint, loras, part, {}, seat.slice)
+    seat.divide(model)
+    for rank, (fingerprint, precision) in crew.gather().items():
+        if fingerprint != checkpoint.fingerprint:
+            raise ModelError(f"rank {rank} finds other weights under {checkpoint.name}; give every machine the same")
+        if precision != model.precision:
+            raise ModelError(f"rank {rank} chose {precision}, and rank 0 {model.precision}; give --dit-precision")
+    return model, Dealer(crew, seat, model)
+
+
+def rest(crew: Crew, asleep: bool) -> None:
+    if crew.split.tensor > 1:
+        raise ImpastoError("sliced weights cannot sleep; close the engine instead, or drop tp_size")
+    for answer in crew.ask(dict.fromkeys(range(1, crew.split.ranks), Rest(asleep)), None).values():
+        if isinstance(answer, Exception):
+            raise answer

@@ -1,0 +1,40 @@
+"""Two things that diffusers' sequence-parallel attention lacks: a ring on torch's own kernels, and a ring of Ulysses
+groups for lengths that do not divide."""
+
+import functools
+from typing import Any
+
+import torch
+from diffusers.models import attention_dispatch as dispatch
+
+
+@functools.cache
+def complete_attention() -> None:
+    """Calls that are not divided reach neither function."""
+    dispatch._native_attention_forward_op = functools.partial(_attend, dispatch._native_attention_forward_op)
+    dispatch._templated_unified_attention = _ring_of_groups
+
+
+def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+    """A ring merges its parts by their log-sum-exps, which torch's public function keeps to itself."""
+    *tensors, _, _, _, scale, _, wants_sums = args
+    if not wants_sums:
+        return stock(context, *args, **kwargs)
+    query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
+    kernels = torch.ops.aten
+    if query.is_cpu:
+        output, sums = kernels._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+    elif query.element_size() == 2 and torch.cuda.get_device_capability(query.device)[0] >= 8:
+        output, sums, *_ = kernels._scaled_dot_product_flash_attention(query, key, value, scale=scale)
+    else:
+        output, sums, *_ = kernels._scaled_dot_product_efficient_attention(query, key, value, None, True, scale=scale)
+    return output.transpose(1, 2), sums[..., : query.shape[2]].transpose(1, 2)
+
+
+def _ring_of_groups(*args: Any) -> Any:
+    *arguments, attend, backward, config = args
+
+    def ring(context: Any, *traded: Any, **_: Any) -> Any:
+        return dispatch.TemplatedRingAnythingAttention.apply(*traded, attend, backward, config)
+
+    return dispatch.TemplatedUlyssesAnythingAttention.apply(*arguments, ring, backward, config)
