@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -43,6 +44,10 @@ PARALLEL_FIELDS = (
     "num_gpus",
     "gpu_ids",
 )
+
+
+FOR_REPLICAS = ("dp_size", "min_replicas", "max_replicas", "ray_address")
+ONLY_SERVED = "is for the replicas of `impasto serve`; drop it"
 
 
 class ModelOptions(Schema):
@@ -90,6 +95,13 @@ class ModelOptions(Schema):
     ring_degree: Degree | None = Field(None, description="ranks that pass keys and values around a ring")
     tp_size: Degree | None = Field(None, description="ranks that each hold a slice of the denoiser's weights")
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in FOR_REPLICAS:
+            if values.get(name) is not None:
+                raise RequestError(ONLY_SERVED, name)
+        return super().parse({name: value for name, value in values.items() if name not in FOR_REPLICAS})
 
     @property
     def compiling_option(self) -> str | None:

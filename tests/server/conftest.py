@@ -1,7 +1,7 @@
 import functools
 import http.server
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +9,7 @@ import pytest
 from impasto.cache.plan import Plan, Score
 
 import tiny
+from echoing import echo_server
 from helpers import PROMPT
 from loading import own_pipeline, write_lora
 from serving import Server, png
@@ -62,3 +63,10 @@ def pictures(tmp_path_factory, folder, demo, sites):
     with Server(files, "demo", *flags) as server:
         server.files = files
         yield server
+
+
+@pytest.fixture
+def echo(tmp_path):
+    """Makes servers of a service that starts at once. They share a state folder, and are not started."""
+    with ExitStack() as stack:
+        yield lambda *flags, **settings: stack.push(echo_server(tmp_path, *flags, **settings))

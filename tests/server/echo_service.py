@@ -32,7 +32,11 @@ class Echo:
 
     def run(self, values, emit, stop):
         prompt, seed = values["prompt"], values.get("seed", 0)
-        emit(PROGRESS, {"step": 0, "steps": 1, "fraction": 0})
+        if "in line" not in prompt:  # as if it waited in an engine's queue
+            emit(PROGRESS, {"step": 0, "steps": 1, "fraction": 0})
+        if prompt.startswith(("hold", "crash")):
+            with (self.marks / f"began {prompt}").open("a") as file:
+                print(os.getpid(), file=file)
         if prompt == "crash":
             os._exit(7)
         while prompt.startswith("hold") and not (self.marks / f"free {prompt}").exists():

@@ -151,7 +151,7 @@ def test_a_stage_that_cannot_load_ends_the_server_with_one_line(tmp_path):
         (["--graph", "voice", "--plan", "low=exact"], "--plan: is for a diffusion model"),
         (["--graph", "voice", "--chat-memory-fraction", "2"], "--chat-memory-fraction: "),
         (["--graph", "voice", "--chat-gpu", "0", "--listen-gpu", "0"], "listen"),
-        (["--graph", "voice", "--listen-gpu", "0,1"], "tensor-parallel"),
+        (["--graph", "voice", "--listen-gpu", "0,1"], "does not split its model"),
         (["--graph", "voice", "--port", "-1"], "--port: "),
         (["a", "--graph", "voice", "--model-path", "b"], "--model-path: is given twice"),
         (["--graph", "diffusion"], "--model-path: is required"),

@@ -5,57 +5,20 @@ import resource
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from pathlib import Path
+from contextlib import closing
 
 import psutil
 import pytest
 
+from echoing import SYNC, completes, create, running, status
 from helpers import error_line
-from serving import PATIENCE, Server, finished, hanging_up, has_ended, refusal, wait_for
-
-SYNC = "/v1/videos/sync"
-
-
-@pytest.fixture
-def echo(tmp_path):
-    """Makes servers that share a state folder. They are not started."""
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    with ExitStack() as stack:
-
-        def make(*flags, model="echo"):
-            server = Server(tmp_path, model, *flags, env={"MARKS": str(tmp_path), "PYTHONPATH": os.pathsep.join(paths)})
-            server.command[2] = "echo_service"
-            stack.push(server)
-            return server
-
-        yield make
-
-
-def create(server, prompt, key=None, **fields):
-    headers = {"Idempotency-Key": key} if key else {}
-    reply = server.http.post("/v1/videos", json={"prompt": prompt} | fields, headers=headers)
-    assert reply.status_code == 200, reply.text
-    return reply.json()
-
-
-def status(server, job):
-    return server.http.get(f"/v1/videos/{job['id']}").json().get("status", "gone")
-
-
-def running(server, job):
-    wait_for(lambda: status(server, job) == "in_progress", f"{job['prompt']} to run")
+from serving import PATIENCE, finished, hanging_up, has_ended, refusal, wait_for
 
 
 def kill_worker(server):
     deaths = server.metric("worker_deaths_total")
     server.worker.kill()
     wait_for(lambda: server.metric("worker_deaths_total") > deaths)
-
-
-def completes(server, job):
-    finished(server, job["id"])
-    return server.http.get(f"/v1/videos/{job['id']}/content").text == f"{job['prompt']} {job['seed']};"
 
 
 def test_an_innocent_job_survives_four_kills(echo, tmp_path):

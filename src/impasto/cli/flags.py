@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from impasto.errors import RequestError, suggestion
+from impasto.options import FOR_REPLICAS, ONLY_SERVED
 from impasto.schema import Schema
 
 
@@ -54,6 +55,8 @@ class Parser(argparse.ArgumentParser):
             word, see = unknown[0].partition("=")[0], f"see `{self.prog} --help`"
             if not word.startswith("-"):
                 raise RequestError(f"{unknown[0]!r} belongs to no flag; put quotes around text, or {see}")
+            if word in map(flag, FOR_REPLICAS):
+                raise RequestError(ONLY_SERVED, word)
             raise RequestError(f"there is no flag {word}; {suggestion(word, self._option_string_actions, see)}")
         values = vars(typed)
         if "model" in values:

@@ -7,6 +7,7 @@ from typing import Any
 from impasto.cli.config import stored_flags, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.graph import parse_overrides
+from impasto.cli.replicas import graph_shares
 from impasto.cli.serve import ENGINE, engine_settings, named_loras, public_name, serve_options
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.config import DiffusionConfig
@@ -72,13 +73,14 @@ def _serve_whole(source: str, values: Values, overrides: Values) -> None:
         if values.get(name) is not None:
             raise RequestError("is for a diffusion model, which this graph is not; drop it", name)
     config = _checked(source, overrides)
+    shares = graph_shares(make_plan(config), options)
     from impasto.server.app import graph_routers
     from impasto.server.serve import serve
 
     tasks, outputs = config.capabilities.tasks, config.capabilities.outputs
     name = str(values.get("served_model_name") or public_name(config.name or Path(source).stem))
     routers = graph_routers(tasks, speaks="speech" in tasks or "audio" in outputs)
-    serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers)
+    serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers, shares)
 
 
 def _serve_split(source: str, values: Values, overrides: Values) -> None:
@@ -88,6 +90,10 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
     config = _checked(source, overrides)
     assert isinstance(config, DiffusionConfig)
     model = ModelOptions.parse(ModelOptions.pick(config.options) | {"model_path": config.model_path})
+    if options.replicas[1] > 1 and (model.num_gpus or model.gpu_ids):
+        field = "num_gpus" if model.num_gpus else "gpu_ids"
+        raise RequestError("is not divided among a graph's replicas; give each stage its GPU", field)
+    shares = graph_shares(make_plan(config), options)
     defaults = named_loras(Request.parse(Request.pick(config.options)))
     if defaults.lora_nickname and "lora_nickname" not in config.options:
         overrides |= {"options": _with(overrides, {"lora_nickname": defaults.lora_nickname})}
@@ -96,7 +102,7 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
 
     name = str(values.get("served_model_name") or model.served_model_name or public_name(model.model_path))
     settings = engine_settings(model, defaults, options) | {"graph": source, "overrides": overrides}
-    serve(options, name, ENGINE, settings, MEDIA_ROUTERS)
+    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, shares)
 
 
 def _with(overrides: Values, engine: Values) -> Values:

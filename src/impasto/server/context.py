@@ -29,9 +29,9 @@ class Context:
 
     @property
     def description(self) -> Data:
-        if self.broker.worker.description is None:
+        if self.broker.description is None:
             self.broker.require()
-        return self.broker.worker.description or {}
+        return self.broker.description or {}
 
     @property
     def default_loras(self) -> list[Data]:

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from impasto.errors import OutputError
 from impasto.server.archive import Archive
-from impasto.server.broker import Broker, Ticket, WorkerDiedError
+from impasto.server.broker import Broker
 from impasto.server.errors import ApiError, explain, log, not_found
 from impasto.server.idempotency import Key, Keys
 from impasto.server.metrics import Metrics
-from impasto.server.protocol import PREVIEW, PROGRESS, Data, Emit, Order, Outcome
+from impasto.server.protocol import CHUNK, PREVIEW, PROGRESS, Data, Emit, Order, Outcome
 from impasto.server.store import Record
+from impasto.server.tickets import Ticket, WorkerDiedError
 
 # Making an order may fetch URLs, which a repeated or refused request should not.
 MakeOrder = Callable[[], Awaitable[Order]]
@@ -44,6 +45,23 @@ class Live:
             self.previews += 1
 
 
+class Hearer:
+    """Passes a job's events to its client, and spares it the previews that a rerun makes again."""
+
+    def __init__(self, listener: Emit) -> None:
+        self.midway = False  # through an answer, which cannot be begun again
+        self._listener = listener
+        self._previews: set[tuple[int, int]] = set()
+
+    def __call__(self, kind: str, data: Data) -> None:
+        self.midway |= kind == CHUNK
+        if kind == PREVIEW:
+            if (place := (data["output"], data["index"])) in self._previews:
+                return
+            self._previews.add(place)
+        self._listener(kind, data)
+
+
 class Jobs:
     def __init__(self, model: str, broker: Broker, archive: Archive, metrics: Metrics) -> None:
         self.live: dict[str, Live] = {}
@@ -63,7 +81,7 @@ class Jobs:
                 order = await make()
                 record = self._new(order, key)
                 with self._metrics.job(order.task):
-                    record.outcome = await self._outcome(Ticket(order, listener))
+                    record.outcome = await self._while_awaited(order, listener)
                     record.ended_at = time.time()
                     if keep or key:
                         await self._archive.save(record)
@@ -164,24 +182,38 @@ class Jobs:
                 return
         del self.live[live.record.id]
 
+    async def _while_awaited(self, order: Order, listener: Emit | None) -> Outcome:
+        if order.previews and self._broker.layout.pooled:  # so that a rerun ends on the picture that they showed
+            order = replace(order, values={"seed": secrets.randbelow(2**32)} | order.values)
+        hearer, deaths, blame, last = Hearer(listener) if listener else None, 0, 0, None
+        while blame < _MOST_BLAME:
+            try:
+                return await self._outcome(Ticket(order, hearer, deaths=deaths, last_death=last))
+            except WorkerDiedError as death:
+                if not self._broker.can_rerun or (hearer and hearer.midway):
+                    raise
+                deaths, blame, last = deaths + 1, blame + _blame(death.alone, death.crashed), death
+        raise _given_up(deaths)
+
     async def _outlive_workers(self, live: Live, order: Order) -> Outcome:
         record = live.record
         if record.model != self._model:
             message = f"the job was for {record.model}, and the server now runs {self._model}; send it again"
             raise ApiError(500, "model_changed", message)
+        on_sent, last = functools.partial(self._mark, record, True), None
         while record.blame < _MOST_BLAME:
-            on_sent = functools.partial(self._mark, record, True)
+            ticket = Ticket(order, live.hear, stored=True, deaths=record.deaths, last_death=last, on_sent=on_sent)
             try:
-                return await self._outcome(Ticket(order, live.hear, stored=True, deaths=record.deaths, on_sent=on_sent))
+                return await self._outcome(ticket)
             except WorkerDiedError as death:
                 live.progress, live.preview, live.previews = None, None, 0
                 self._count_death(record, death.alone, death.crashed)
-        message = f"the worker died {record.deaths} times while running this job; try a smaller request"
-        raise ApiError(500, "worker_died", message)
+                last = death
+        raise _given_up(record.deaths)
 
     def _count_death(self, record: Record, alone: bool, crashed: bool) -> None:
         record.deaths += 1
-        record.blame += alone * (_FOR_A_CRASH if crashed else _FOR_A_KILL)
+        record.blame += _blame(alone, crashed)
         self._mark(record, False)
 
     def _mark(self, record: Record, in_worker: bool) -> None:
@@ -203,3 +235,11 @@ class Jobs:
         except FileNotFoundError:
             raise not_found("output", record.id) from None
         return replace(record, outcome=replace(record.outcome, outputs=outputs))
+
+
+def _blame(alone: bool, crashed: bool) -> int:
+    return alone * (_FOR_A_CRASH if crashed else _FOR_A_KILL)
+
+
+def _given_up(deaths: int) -> ApiError:
+    return ApiError(500, "worker_died", f"the worker died {deaths} times while running this job; try a smaller request")

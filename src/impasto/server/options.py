@@ -3,16 +3,20 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from impasto.cluster.connection import check_address
+from impasto.errors import RequestError
 from impasto.options import WorkerOptions
 from impasto.schema import Float, Int, Schema, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
 AUTO, EXACT = "auto", "exact"  # the qualities that need no plan
+_NEEDS = {"min_replicas": "max_replicas", "scale_down_delay": "max_replicas", "ray_cpus": "ray_address"}
 
+Count = Annotated[Int, Field(ge=1, le=4096)]
 Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
@@ -30,7 +34,38 @@ class Limits(Schema):
         return int(self.max_body_mb * 2**20)
 
 
-class ServeOptions(WorkerOptions, Limits):
+class Replicas(Schema):
+    dp_size: Count | None = Field(None, description="copies of the model, among which --num-gpus is divided")
+    min_replicas: Count | None = Field(None, description="with --max-replicas, the fewest (default: 1)")
+    max_replicas: Count | None = Field(None, description="add and remove replicas with the queue, up to this many")
+    scale_down_delay: Float | None = Field(None, ge=0, description="seconds that a spare replica stays (default: 300)")
+    ray_address: str | None = Field(None, description="run the workers on this Ray cluster: HOST:PORT, or auto")
+    ray_cpus: Count | None = Field(None, description="CPUs, and so threads, for each rank on Ray (default: 1)")
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.dp_size and self.max_replicas:
+            raise RequestError("is a fixed number of replicas; drop it, or --max-replicas", "dp_size")
+        for field, needed in _NEEDS.items():
+            if getattr(self, field) is not None and getattr(self, needed) is None:
+                raise RequestError(f"needs --{needed.replace('_', '-')}; give that too, or drop it", field)
+        if self.replicas[0] > self.replicas[1]:
+            raise RequestError(f"is over --max-replicas, which is {self.max_replicas}; lower it", "min_replicas")
+        if self.ray_address is not None:
+            check_address(self.ray_address)
+        return self
+
+    @property
+    def replicas(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        return self.dp_size or self.min_replicas or 1, self.dp_size or self.max_replicas or 1
+
+    @property
+    def replicas_field(self) -> str:
+        return "max_replicas" if self.max_replicas else "dp_size"
+
+
+class ServeOptions(Replicas, WorkerOptions, Limits):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
     port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
     api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")

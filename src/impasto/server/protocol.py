@@ -14,6 +14,7 @@ DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and 
 ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
 CHUNK = "chunk"  # a piece of a graph's answer
 STAGES = "stages"  # of no job: which stages are `down`, and after a death, those that `died` and their `status`
+PARCEL = "parcel"  # a piece of a file, before the start
 PICTURE_KEYS = ("image", "images", "mask")  # the endings of those diffusers_kwargs that an order holds as bytes
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import ipaddress
+import os
+import resource
 import signal
 import socket
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 import uvicorn
 from fastapi import APIRouter
@@ -18,25 +20,29 @@ from impasto.server.broker import Broker
 from impasto.server.context import Context
 from impasto.server.errors import log
 from impasto.server.jobs import Jobs
+from impasto.server.layout import Layout, Shares
 from impasto.server.logs import start_log
 from impasto.server.metrics import Metrics
-from impasto.server.options import ServeOptions
+from impasto.server.options import KEY_VARIABLE, ServeOptions
 from impasto.server.protocol import Data
+from impasto.server.scaler import Scaler
 from impasto.server.store import Store
-from impasto.server.supervisor import Supervisor
 from impasto.server.talk.voices import Voices
 
 
-def serve(options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter]) -> None:
+def serve(
+    options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter], shares: Shares
+) -> None:
     """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
     start_log(options.log_level)
+    os.environ.pop(KEY_VARIABLE, None)  # which a worker would inherit
+    _allow_many_sockets()
     with _listen(options.host, options.port) as listener:
         store = Store(folder := options.folder_for(model, listener.getsockname()[1]))
         with closing(Archive(store, options.retention_hours, options.retention_gb)) as archive:
-            settings = settings | {"name": model, "limits": options.limits, "scratch": str(store.scratch)}
-            start = {"service": service, "settings": settings, "log_level": options.log_level}
-            worker = Supervisor(start, options.worker_python)
-            broker = Broker(worker, options.max_queue_size)
+            settings = settings | {"name": model, "limits": options.limits}
+            layout = Layout(options, service, settings, shares, store.scratch)
+            broker = Broker(layout, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(broker)
             jobs = Jobs(model, broker, archive, metrics)
             context = Context(model, options, broker, archive, jobs, metrics, Voices(folder))
@@ -77,12 +83,14 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """In place of uvicorn's, which wakes ten times a second."""
         broker = self._context.broker
+        broker.on_open = self._announce
         tasks = [
-            asyncio.create_task(broker.worker.run(self._on_ready, broker.on_message, self._on_death)),
+            asyncio.create_task(broker.supervise()),
             asyncio.create_task(self._context.archive.expire_forever()),
-            asyncio.create_task(broker.watch(self._context.options.stall_timeout)),
             asyncio.create_task(self._drain_at_a_signal()),
         ]
+        if broker.layout.fewest < broker.layout.most:
+            tasks.append(asyncio.create_task(Scaler(broker, self._context.options.scale_down_delay).run()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         self._failure = ended.pop().exception()
         broker.close()
@@ -100,16 +108,17 @@ class _Server(uvicorn.Server):
         for task in pending:
             task.cancel()
 
-    def _on_ready(self) -> None:
+    def _announce(self) -> None:
         host, port = self._listener.getsockname()[:2]
         log.info("Serving %s at http://%s:%d", self._context.model, f"[{host}]" if ":" in host else host, port)
         if not self._loopback and not self._context.options.api_key:
             log.warning("Anyone who can reach this address can use the server; set --api-key")
-        self._context.broker.on_ready()
 
-    def _on_death(self, status: int) -> None:
-        self._context.broker.on_death(status)
-        self._context.archive.store.clear_scratch()
+
+def _allow_many_sockets() -> None:
+    """Each waiting client takes one, and each replica a few."""
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -71,7 +71,7 @@ class Store:
             self._db = _connect(folder / "jobs.sqlite")
             self._outputs.mkdir(mode=0o700, exist_ok=True)
             self.scratch.mkdir(mode=0o700, exist_ok=True)
-            self.clear_scratch()
+            self._clear_scratch()
             self._check()
             self._remove_orphans()
         except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
@@ -81,7 +81,7 @@ class Store:
         self._db.close()
         os.close(self._lock)
 
-    def clear_scratch(self) -> None:
+    def _clear_scratch(self) -> None:
         for entry in self.scratch.glob("*"):
             shutil.rmtree(entry, ignore_errors=True)
 

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +20,14 @@ import msgspec
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.server.errors import explain, log
 from impasto.server.logs import start_log
+from impasto.server.parcels import unpack
 from impasto.server.protocol import (
     DONE,
     FAILED,
     HEADER,
     PROGRESS,
     Data,
+    Emit,
     Message,
     Order,
     Service,
@@ -32,6 +35,8 @@ from impasto.server.protocol import (
     frame,
     unframe,
 )
+
+_ROUTERS_PACE = 1.0  # seconds
 
 
 class Outbox:
@@ -57,6 +62,7 @@ class Outbox:
 
 class Worker:
     _service: Service
+    _metered: bool  # the front routes by progress, whether or not a client asks for it
 
     def __init__(self, channel: socket.socket) -> None:
         self._input = channel.makefile("rb")
@@ -66,7 +72,8 @@ class Worker:
         self._wanted: set[str] = set()  # jobs on their way through admission
 
     def run(self) -> None:
-        start = self._receive()
+        start = unpack(iter(self._receive, None))
+        self._metered = start.data["metered"]
         start_log(start.data["log_level"])
         # The socket is watched from the first, so that a worker that is still loading also ends with its parent.
         for loop in (self._outbox.run, self._listen):
@@ -113,8 +120,11 @@ class Worker:
 
     def _submit(self, id: str, order: Order) -> None:
         try:
+            emit: Emit = functools.partial(self._outbox.put, id)
+            if self._metered and not order.progress:
+                order, emit = msgspec.structs.replace(order, progress=True), _thinned(emit)
             if id in self._wanted:
-                self._service.submit(id, order, functools.partial(self._outbox.put, id))
+                self._service.submit(id, order, emit)
         except Exception as error:
             self._outbox.put(id, FAILED, explain(error).plain())
         try:
@@ -131,6 +141,21 @@ class Worker:
 
 def _order(message: Message) -> Order:
     return msgspec.convert(message.data["order"], Order)
+
+
+def _thinned(emit: Emit) -> Emit:
+    """Routing needs a job's first step, its last, and a few between."""
+    due = 0.0
+
+    def thinned(kind: str, data: Data) -> None:
+        nonlocal due
+        if kind == PROGRESS and data["fraction"] < 1:
+            if (now := time.monotonic()) < due:
+                return
+            due = now + _ROUTERS_PACE
+        emit(kind, data)
+
+    return thinned
 
 
 def _or_exit(loop: Callable[[], None]) -> None:

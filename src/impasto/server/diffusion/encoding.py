@@ -21,8 +21,8 @@ _THUMBNAIL = (640, 640)
 
 
 class Encoder:
-    def __init__(self, scratch: Path, privacy: Privacy) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: str | None, privacy: Privacy) -> None:
+        self._scratch = Path(scratch or tempfile.gettempdir())
         self._privacy = privacy
 
     def outcome(self, result: Result, order: Order) -> Data:
@@ -57,7 +57,7 @@ class Encoder:
 
     def _video(self, video: Video, sound: Sound | None, record: Data, facts: Data) -> Output:
         try:
-            self._scratch.mkdir(mode=0o700, exist_ok=True)  # someone may have deleted it to free the disk
+            self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)  # someone may have deleted it to free the disk
             # A file, because FFmpeg reads an MP4 back by its name to put the index first.
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
                 write_mp4(path := Path(folder, "video.mp4"), video, sound, record)

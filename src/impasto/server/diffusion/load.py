@@ -5,6 +5,7 @@ import logging
 import warnings
 from logging.handlers import BufferingHandler
 
+from impasto.errors import RequestError
 from impasto.noise import LIBRARIES, hush_imports, hush_progress_bars
 from impasto.server.errors import log
 from impasto.server.protocol import Data, Service
@@ -21,6 +22,8 @@ def load(settings: Data) -> Service:
     from impasto.server.diffusion.service import EngineService
     from impasto.server.graphs.split import SplitService
 
+    if "gpus" in settings:
+        settings["options"] |= own_gpus(settings["options"].get("device", "auto"), **settings["gpus"])
     service = (SplitService if "graph" in settings else EngineService)(settings)
     for message in dict.fromkeys(record.getMessage() for record in held.buffer):
         log.warning("%s", message)
@@ -30,3 +33,16 @@ def load(settings: Data) -> Service:
     gc.collect()
     gc.freeze()  # or each full collection would stall the device to walk the libraries' objects
     return service
+
+
+def own_gpus(device: str, own: list[int], needed: int, field: str) -> Data:
+    """The options that keep one of a machine's replicas to its `own` GPUs. A named device is shared by them all."""
+    import torch
+
+    found = torch.cuda.device_count()
+    if device not in ("auto", "cuda") or not (found or field == "gpu_ids"):
+        return {}
+    if found < needed:
+        cure = "choose others" if field == "gpu_ids" else "lower it, or share one with --device cuda:0"
+        raise RequestError(f"needs {needed} GPUs on this machine, and torch finds {found}; {cure}", field)
+    return {"gpu_ids": own} if len(own) > 1 else {"device": f"cuda:{own[0]}"}

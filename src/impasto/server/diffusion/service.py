@@ -3,7 +3,6 @@
 import os
 import re
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class EngineService:
         hint = "" if admission.checkpoint.options.warmup_request else f". {_SLOW}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
         self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
-        self._encoder = Encoder(Path(settings["scratch"]), self._privacy)
+        self._encoder = Encoder(settings["scratch"], self._privacy)
         self._engine = self._start(admission, settings)
         self._device = choose_device(admission.checkpoint.options.device)
         self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")

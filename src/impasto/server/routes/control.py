@@ -9,6 +9,7 @@ from impasto.server.context import context
 from impasto.server.errors import cannot_sleep
 from impasto.server.forms import read_values
 from impasto.server.openapi import gives
+from impasto.server.protocol import Data
 
 router = APIRouter()
 
@@ -18,8 +19,12 @@ router = APIRouter()
 async def health(request: Request) -> JSONResponse:
     """200 while a warm worker lives, and 503 while loading, restarting or draining. It needs no key."""
     broker = context(request).broker
-    state, down = broker.state, {"stages_down": broker.stages_down} if broker.stages_down else {}
-    return JSONResponse({"status": state} | down, 200 if state in ("ok", "asleep") else 503)
+    body: Data = {"status": broker.state}
+    if down := [stage for replica in broker.replicas.values() for stage in replica.stages_down]:
+        body["stages_down"] = list(dict.fromkeys(down))
+    if broker.layout.pooled:
+        body["replicas"] = broker.census
+    return JSONResponse(body, 200 if broker.state in ("ok", "asleep") else 503)
 
 
 @router.get("/metrics", response_class=Response, responses=gives("text/plain"))
@@ -30,7 +35,7 @@ async def metrics(request: Request) -> Response:
 
 @router.post("/sleep")
 async def sleep(request: Request) -> JSONResponse:
-    """Let running jobs finish, then move the weights off the device."""
+    """Let accepted jobs finish, then move the weights off the device."""
     await _refuse_options(request)
     if "stages" in context(request).description:  # before any request is turned away for it
         raise cannot_sleep()
