@@ -287,5 +287,5 @@ def test_the_yamls_other_sections_are_load_options(folder, engine):
     assert (record["quantization"], record["attention_backend"]) == ("int8", "native")
     with pytest.raises(RequestError, match="sets attention_backend, a load option"):
         engine("flux").submit(cache_dit_config=data, **tiny.CALLS["flux"])
-    with pytest.raises(RequestError, match="ulysses_size is not supported"):
-        Engine.from_pretrained(folder("flux"), cache_dit_config={"parallelism_config": {"ulysses_size": 2}})
+    with pytest.raises(RequestError, match="backend is not supported"):
+        Engine.from_pretrained(folder("flux"), cache_dit_config={"parallelism_config": {"backend": "other"}})

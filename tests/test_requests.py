@@ -103,7 +103,7 @@ def test_refused_by_the_model(family, options, message, engine):
         (dict(dit_precison="fp32"), "did you mean dit_precision"),
         (dict(seed=1), "seed: belongs to a request"),
         (dict(revision="v1"), "revision: applies to hub ids"),
-        (dict(num_gpus=2), "num_gpus: "),
+        (dict(num_gpus=0), "num_gpus: "),
         (dict(speedup=0), "speedup: "),
     ],
 )

@@ -15,6 +15,7 @@ from impasto.models.devices import choose_device, free_bytes
 from impasto.models.memory import WEIGHTS_SHARE, Footprint
 from impasto.models.signature import REQUIRED, signature_of
 from impasto.options import ModelOptions
+from impasto.parallel.split import Split
 from impasto.request import Request
 
 _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
@@ -22,12 +23,13 @@ _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
 
 def run_info(options: ModelOptions) -> None:
     with terminal() as screen:
-        checkpoint = open_model(options.given()).checkpoint
-        sections = (_summary(checkpoint), _parameters(checkpoint), _memory(checkpoint, choose_device(options.device)))
+        admission = open_model(options.given())
+        checkpoint, device = admission.checkpoint, choose_device(admission.checkpoint.options.device)
+        sections = (_summary(checkpoint, admission.split), _parameters(checkpoint), _memory(checkpoint, device))
         screen.result("\n\n".join("\n".join(lines) for lines in sections))
 
 
-def _summary(checkpoint: Checkpoint) -> Iterator[str]:
+def _summary(checkpoint: Checkpoint, split: Split) -> Iterator[str]:
     signature = signature_of(checkpoint.pipeline_class)
     kinds = {"picture": "pictures", None: "an output that its class does not state"}
     yield f"{checkpoint.name} makes {kinds.get(signature.kind, signature.kind)}."
@@ -35,6 +37,8 @@ def _summary(checkpoint: Checkpoint) -> Iterator[str]:
     for field, mask in (("image_path", False), ("mask_path", True)):
         if (sibling := signature.for_inputs(True, mask)) is not signature and not checkpoint.family.text_only:
             yield f"With {flag(field)} it runs as a {sibling.name}."
+    if split.ranks > 1:
+        yield f"On {split.ranks} ranks it runs with {split}. The weights below are rank 0's, before any slicing."
 
 
 def _parameters(checkpoint: Checkpoint) -> Iterator[str]:

@@ -1,0 +1,274 @@
+"""One request on several ranks, each a real process, against stock diffusers on one."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from impasto import Engine, GenerationError, ImpastoError, RequestError
+from impasto.engine.engine import open_model
+from impasto.parallel import crew
+from impasto.parallel.attention import _attend
+from impasto.tune.search import admit_goal, tune
+
+import tiny
+from helpers import GENERATE, PROMPT, QUICK, STANDARD_CALL, arrays, psnr, stock, stock_pipeline, together, watching
+from loading import own_pipeline, write_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+
+STEPS = 10
+ODD = dict(prompt=PROMPT, height=56, width=40, num_inference_steps=STEPS)  # 35 tokens, which no two ranks share evenly
+CACHE = dict(cache_backend="cache_dit", cache_config=dict(residual_diff_threshold=0.25, max_warmup_steps=2))
+
+
+def ranked(path, **options):
+    return Engine.from_pretrained(path, device="cpu", **options)
+
+
+def alike(ours, theirs):
+    peaks = (255 if b.dtype == "uint8" else abs(b).max() for b in theirs)
+    return [a.shape for a in ours] == [b.shape for b in theirs] and min(map(psnr, ours, theirs, peaks)) >= 50
+
+
+def shares(result):
+    return [(rank["denoiser_calls"], rank["tokens"]) for rank in result.metrics["ranks"]]
+
+
+def followers(engine):
+    return [psutil.Process(child.pid) for child in engine._crew._children.values()]
+
+
+def check_shortcuts(many, one, call):
+    """They skip what one rank skips."""
+    for shortcut in (dict(speedup=2), CACHE):
+        ours, theirs = (engine.generate(seed=1, **call, **shortcut) for engine in (many, one))
+        assert alike(arrays(ours), arrays(theirs)), shortcut
+        assert ours.metrics["blocks_computed"] == theirs.metrics["blocks_computed"] < ours.metrics["blocks_total"]
+        assert ours.metrics["steps_skipped"] == theirs.metrics["steps_skipped"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (dict(enable_cfg_parallel=True), [(STEPS, 35 * STEPS)] * 2),
+        (dict(ulysses_degree=2), [(2 * STEPS, 2 * STEPS * tokens) for tokens in (18, 17)]),
+        (dict(ulysses_degree=2, ring_degree=2), [(2 * STEPS, 2 * STEPS * tokens) for tokens in (9, 9, 9, 8)]),
+    ],
+    ids=["guidance", "ulysses", "ring of ulysses"],
+)
+def test_the_demo_draws_stocks_picture_and_skips_as_on_one_rank(options, expected, folder, demo):
+    with ranked("demo", **options) as engine:
+        result = engine.generate(seed=1, **ODD)
+        assert alike(arrays(result), stock(stock_pipeline(folder("demo")), 1, **STANDARD_CALL | ODD))
+        assert shares(result) == expected
+        assert not result.warnings
+        check_shortcuts(engine, demo, ODD)
+        others = followers(engine)
+    assert not any(process.is_running() for process in others)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "share_of_tokens"),
+    [
+        ("sd3", dict(num_gpus=2), 1 / 2),  # guidance in the rows of one call
+        ("wan22", dict(num_gpus=4), 1 / 4),  # guidance and Ulysses, and two transformers
+        ("ltx23-i2v", dict(ring_degree=2), 1 / 2),
+    ],
+)
+def test_a_family_gives_stocks_output(family, options, share_of_tokens, folder, engine):
+    call = tiny.CALLS[family] | dict(num_inference_steps=STEPS)
+    with ranked(folder(family), **options) as many:
+        result = many.generate(seed=1, **call)
+        assert alike(arrays(result), stock(stock_pipeline(folder(family)), 1, **call))
+        ((_, tokens),) = shares(engine(family).generate(seed=1, **call))
+        assert {own for _, own in shares(result)} == {tokens * share_of_tokens}
+        check_shortcuts(many, engine(family), call)
+
+
+def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):
+    call = tiny.CALLS["flux"] | dict(num_inference_steps=STEPS)
+    with ranked(folder("flux"), tp_size=2) as many:
+        assert alike(arrays(many.generate(seed=1, **call)), stock(stock_pipeline(folder("flux")), 1, **call))
+        weight = many._model.denoisers[0].transformer_blocks[0].attn.to_q.weight
+        assert 2 * weight.to_local().numel() == weight.numel()
+        check_shortcuts(many, engine("flux"), call)
+        with pytest.raises(RequestError, match=r"lora_path: .* tp_size"):
+            many.submit(lora_path=write_lora(tmp_path / "x.safetensors", own_pipeline(folder("flux")), 1), **call)
+        with pytest.raises(ImpastoError, match="cannot sleep"):
+            many.sleep()
+        assert many.generate(**call).images
+
+
+class TestGuidance:
+    @pytest.fixture(scope="class")
+    def pair(self):
+        with ranked("demo", enable_cfg_parallel=True) as engine:
+            yield engine
+
+    @pytest.mark.parametrize("shortcut", [{}, CACHE], ids=["plain", "block cache"])
+    def test_the_branches_run_at_once_from_the_second_step(self, pair, shortcut):
+        before = pair.stats()["batch_sizes"].get(1, 0)
+        pair.generate(seed=1, **ODD, **shortcut)
+        assert pair.stats()["batch_sizes"][1] - before == STEPS + 1
+
+    def test_a_wrong_guess_is_not_used(self, pair, demo):
+        def swap(pipe, step, timestep, values):
+            pipe._joint_attention_kwargs = {}
+            return {"prompt_embeds": values["prompt_embeds"].flip(1)} if step == 4 else {}
+
+        changes = dict(callback_on_step_end=swap, callback_on_step_end_tensor_inputs=["prompt_embeds"])
+        call = dict(ODD, seed=1, negative_prompt=PROMPT, diffusers_kwargs=changes, **CACHE)
+        ours, theirs = pair.generate(**call), demo.generate(**call)
+        assert sum(calls for calls, _ in shares(ours)) > 2 * STEPS  # one was computed in vain
+        assert alike(arrays(ours), arrays(theirs))
+        assert ours.metrics["blocks_computed"] == theirs.metrics["blocks_computed"]
+
+    def test_jobs_at_once_keep_their_own_caches_and_loras(self, pair, demo, folder, tmp_path):
+        lora = write_lora(tmp_path / "x.safetensors", own_pipeline(folder("demo")), 1)
+        requests = [dict(ODD, seed=2, **CACHE), dict(ODD, seed=3, lora_path=lora, **CACHE), dict(ODD, seed=4)]
+        *jobs, cancelled = together(pair, [*requests, dict(ODD, num_inference_steps=500, **CACHE)])
+        results = [job.result() for job in jobs]
+        assert cancelled.cancel()
+        for request, result in zip(requests, results, strict=True):
+            assert alike(arrays(result), arrays(demo.generate(**request)))
+
+    def test_a_plan_is_tuned_on_the_ranks_and_serves_one(self, pair, demo):
+        values = dict(prompt=[PROMPT, "a small blue cross on grass"], num_inference_steps=8, height=32, width=32)
+        (tuning,) = tune(pair, [admit_goal(pair.admission, values, [2], None)])
+        call = dict(values, prompt=PROMPT, seed=1, cache_plan=tuning.plan)
+        result = pair.generate(**call)
+        assert [calls for calls, _ in shares(result)] == [4, 4]
+        assert alike(arrays(result), arrays(demo.generate(**call)))
+
+    def test_an_unguided_request_says_that_a_rank_idled(self, pair):
+        result = pair.generate(**QUICK, true_cfg_scale=1)
+        assert [calls for calls, _ in shares(result)] == [3, 0]
+        assert "1 of 2 ranks worked" in result.warnings[0]
+
+    def test_it_sleeps_and_wakes(self, pair, demo):
+        pair.sleep()
+        pair.wake_up()
+        assert alike(arrays(pair.generate(**QUICK)), arrays(demo.generate(**QUICK)))
+
+    def test_a_process_has_one_group(self, pair):
+        with pytest.raises(ImpastoError, match="process group already"):
+            ranked("demo", num_gpus=2)
+        assert pair.generate(**QUICK).images
+
+    def test_a_killed_rank_fails_every_job_and_the_engine(self, pair):
+        heard = []
+        pair.on_lost_rank(lambda error: heard.append([job.done() for job in jobs]))
+        (follower,) = followers(pair)
+        with watching(pair, lambda count: count == 3 and follower.send_signal(signal.SIGKILL)):
+            jobs = together(pair, [dict(ODD, seed=seed) for seed in range(4)])
+            for job in jobs:
+                with pytest.raises(GenerationError, match=r"rank 1 died \(Killed\)"):
+                    job.result(60)
+        assert heard == [[False] * 4]
+        with pytest.raises(GenerationError, match="load the model again"):
+            pair.submit(**QUICK)
+
+
+def test_an_error_in_every_rank_fails_one_job_and_an_error_in_one_stops_all(monkeypatch):
+    monkeypatch.setattr(crew, "_GRACE", 3)
+    with ranked("demo", ring_degree=2) as engine:
+        with pytest.raises(GenerationError, match="Cannot shard"):
+            engine.generate(**QUICK, height=8, width=8)  # one token
+        assert engine.generate(**QUICK).images
+        with watching(engine, lambda count: 1 / 0), pytest.raises(GenerationError, match="left the others waiting"):
+            engine.submit(**QUICK).result(60)
+
+
+def test_a_sequence_that_the_plan_divides_wrongly_is_refused(monkeypatch):
+    with ranked("demo", ulysses_degree=2) as engine:
+        # A layer that mixes tokens outside attention, which no plan would know of.
+        embedder = engine._model.denoisers[0].x_embedder
+        embedder.register_forward_hook(lambda module, args, output: output.roll(1, 1))
+        with pytest.raises(RequestError, match="a divided sequence gives another result"):
+            engine.generate(**QUICK)
+        os.kill(followers(engine)[0].pid, signal.SIGINT)  # which is for rank 0 to act on
+        with pytest.raises(RequestError, match="divided sequence"):
+            engine.generate(**QUICK, height=40, width=40)
+
+
+def test_the_command_dumps_each_ranks_share(cli, demo):
+    flags = ["--prompt", PROMPT, "--seed", 1, "--output-file-path", "a.png", "--perf-dump-path", "dump.json"]
+    assert cli(*GENERATE, *flags, "--num-gpus", 2).status == 0
+    ranks = json.loads(Path("dump.json").read_text())["ranks"]
+    assert ranks == [{"rank": rank, "denoiser_calls": 4, "tokens": 4 * 32} for rank in (0, 1)]
+    alone = demo.generate(PROMPT, seed=1, num_inference_steps=2)
+    assert psnr(Image.open("a.png"), alone.images[0]) >= 50
+    assert alone.metrics["ranks"] == [{"rank": 0, "denoiser_calls": 4, "tokens": 4 * 64}]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "split"),
+    [
+        ("flux", dict(num_gpus=2), "--ulysses-degree 2"),
+        ("flux", dict(num_gpus=3), "--ring-degree 3"),
+        ("flux", dict(num_gpus=4, tp_size=2), "--ring-degree 2 --tp-size 2"),
+        ("flux", dict(num_gpus=2, performance_mode="speed"), "--enable-cfg-parallel"),
+        ("wan21", dict(num_gpus=2), "--enable-cfg-parallel"),
+        ("wan21", dict(sp_size=2), "--ulysses-degree 2"),
+        ("wan21", dict(num_gpus=2, enable_cfg_parallel=False), "--ulysses-degree 2"),
+        ("wan21", dict(num_gpus=8), "--enable-cfg-parallel --ulysses-degree 2 --ring-degree 2"),
+        ("wan21", dict(cache_dit_config={"parallelism_config": {"ring_size": 2}}), "--ring-degree 2"),
+        ("sd", dict(num_gpus=2), "--enable-cfg-parallel"),
+    ],
+)
+def test_the_split_suits_the_model(family, options, split, folder):
+    assert str(open_model(dict(model_path=folder(family), device="cpu", **options)).split) == split
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("sd3", dict(ulysses_degree=2), "ulysses_degree: .* no context-parallel plan.* one of: --enable-cfg-parallel$"),
+        ("sd3", dict(num_gpus=4), "num_gpus: .* one of: --enable-cfg-parallel$"),
+        ("wan21", dict(tp_size=2), "tp_size: .* no tensor-parallel plan.*--ulysses-degree 2, --ring-degree 2$"),
+        ("flux", dict(ulysses_degree=4), "4 ranks cannot share 2 attention heads.*--ring-degree 4"),
+        ("demo", dict(tp_size=2), "2 ranks cannot share 3 attention heads evenly"),
+        ("flux", dict(tp_size=2, dit_layerwise_offload=True), "rule out dit_layerwise_offload"),
+        ("flux", dict(ring_degree=2, attention_backend="flex"), "flex cannot divide"),
+        ("ddpm", dict(num_gpus=2), "has no guidance; this model runs on one rank"),
+        ("flux", dict(num_gpus=3, enable_cfg_parallel=True), "need a multiple of 2"),
+        ("flux", dict(num_gpus=4, ulysses_degree=2, ring_degree=1, tp_size=1, enable_cfg_parallel=False), "no split"),
+    ],
+)
+def test_an_impossible_split_is_refused_with_those_that_work(family, options, message, folder, no_weights):
+    with pytest.raises(RequestError, match=message):
+        ranked(folder(family), **options)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")
+def test_ranks_do_not_fall_to_the_cpu_unasked():
+    with pytest.raises(RequestError, match="torch finds none; use one rank, or --device cpu"):
+        Engine.from_pretrained("demo", num_gpus=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rings_kernel_gives_the_sums_of_its_softmax(device, dtype):
+    query, key, value = (torch.randn(1, length, 2, 64, device=device, dtype=dtype) for length in (35, 18, 18))
+    output, sums = _attend(None, None, query, key, value, None, 0.0, False, None, False, True)
+    scores = torch.einsum("bqhd,bkhd->bqhk", query.float(), key.float()) / 8
+    assert torch.allclose(sums, scores.logsumexp(-1), atol=0.02)
+    assert torch.allclose(output.float(), torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), value.float()), atol=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+@pytest.mark.parametrize("split", ["ulysses_degree", "ring_degree", "tp_size", "num_gpus"])
+def test_two_gpus_give_one_gpus_output(split, folder):
+    family = "sd3" if split == "num_gpus" else "flux"
+    outputs = []
+    for options in ({}, {split: 2}):
+        with Engine.from_pretrained(folder(family), device="cuda", dit_precision="fp32", **options) as engine:
+            outputs.append(arrays(engine.generate(seed=1, **tiny.CALLS[family])))
+    assert alike(*outputs)
