@@ -4,9 +4,11 @@ import array
 import os
 import socket
 import struct
+import sys
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -45,6 +47,25 @@ def exactly(sock: socket.socket, size: int) -> bytearray:
             raise EOFError
         rest = rest[count:]
     return data
+
+
+def nameless_file() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("impasto-slot")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+@contextmanager
+def memory_files(contents: Sequence[Sequence[Any]]) -> Iterator[list[int]]:
+    """Descriptors to send with a frame: a file for each list of buffers."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(nameless_file(), "wb")) for _ in contents]
+        for file, buffers in zip(files, contents, strict=True):
+            for buffer in buffers:
+                file.write(buffer)
+            file.flush()
+        yield [file.fileno() for file in files]
 
 
 def blocking(sock: socket.socket) -> socket.socket:

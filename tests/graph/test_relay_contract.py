@@ -25,7 +25,7 @@ LIBRARIES = ["nccl", "nixl", "mooncake"]
 CREDITS = 2
 
 
-@pytest.fixture(scope="module", params=["shm", *LIBRARIES])
+@pytest.fixture(scope="module", params=["shm", *LIBRARIES, "ray"])
 def graph(request, tmp_path_factory):
     with stage_fields(request.param, tmp_path_factory.mktemp("relay")) as fields:
         fields |= {"relay": {"slot_size_mb": 1, "credits": CREDITS}}
@@ -34,7 +34,10 @@ def graph(request, tmp_path_factory):
             {"name": "receiver", "factory": "relay_stages.receiver", "terminal": True},
         ]
         stages = [stages[0] | fields, stages[1] | fields | {"can_accept_stream_before_payload": True}]
-        with Graph.load({"stages": stages, "relay_backend": request.param}) as graph:
+        cluster = {}
+        if request.param == "ray":  # each stage fills a node
+            cluster = {"ray_address": request.getfixturevalue("ray_cluster").address, "ray_cpus": 2}
+        with Graph.load({"stages": stages, "relay_backend": request.param}, **cluster) as graph:
             yield graph
 
 
@@ -77,7 +80,7 @@ def test_the_tensors_cross_by_the_library_and_on_loopback_alone(graph):
     report = graph.run({"network": OTHER_ADDRESS if backend == "mooncake" else None}, timeout=LONG)
     sender, receiver = report["sender"], report["receiver"]
     joined = any(ports[::-1] in receiver["connections"] for ports in sender["connections"])
-    assert joined == bool(sender["listening"]) == (backend != "shm")
+    assert joined == bool(sender["listening"]) == (backend in LIBRARIES)
     assert sender["exposed"] == receiver["exposed"] == []
     assert {*sender["peers"], *receiver["peers"]} <= {"127.0.0.1"}
 

@@ -15,7 +15,7 @@ from impasto.graph.hooks import import_hook
 from impasto.graph.load import load_config
 from impasto.graph.plan import make_plan
 
-_OVERRIDES = "Any other flag overrides a field, an option or a role's setting: --model-path PATH, --talker-gpu 1."
+_OVERRIDES = "Any other flag overrides a field, an option or a role's setting: --talker-gpu 1, --ray-address auto."
 
 
 def run_graph(words: Sequence[str]) -> int:
@@ -31,7 +31,7 @@ def run_graph(words: Sequence[str]) -> int:
     if args.action == "show":
         print((draw.mermaid if args.mermaid else draw.text)(config, plan))
         return 0
-    check_pythons(plan)
+    check_pythons(config, plan)
     elsewhere = [name for process in plan.processes if process.python for name in process.stages]
     for stage in plan.stages.values():
         if stage.name not in elsewhere:

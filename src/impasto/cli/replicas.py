@@ -57,11 +57,7 @@ def graph_shares(plan: PlacementPlan, options: ServeOptions) -> Shares:
     """A graph numbers its GPUs from 0, so each replica is shown only its own. On Ray it places its own stages."""
     if options.max_replicas:
         raise RequestError("follows an engine's queue, which a graph does not have; give --dp-size", "max_replicas")
-    if options.ray_cpus:
-        raise RequestError("is for an engine's ranks, and not for a graph's stages; drop it", "ray_cpus")
-    if options.ray_address:
-        return lambda _: Share({"ray_address": options.ray_address})
-    if (replicas := options.dp_size or 1) == 1:
+    if options.ray_address or (replicas := options.dp_size or 1) == 1:
         return lambda _: Share()
     env = {"OMP_NUM_THREADS": str(threads_each(replicas * len(plan.processes)))}
     if not (span := max(plan.gpus, default=-1) + 1):

@@ -24,6 +24,7 @@ Values = dict[str, Any]
 
 _SERVICE = "impasto.server.graphs.service:GraphService"
 _SERVING = (*ServeOptions.model_fields, "graph", "served_model_name")
+_FOR_RAY = ("ray_address", "ray_cpus")  # the graph's own fields, which its file may give too
 _FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
 
 
@@ -55,7 +56,8 @@ def _read_flags(words: Sequence[str], parser: Parser, known: Sequence[str]) -> t
     if theirs.count("--model-path") > 1:
         raise RequestError("is given twice; drop one", "model_path")
     values = with_config(typed | parse_overrides(theirs), [*known, *stored_flags(typed.get("config"))])
-    overrides = {name: values.pop(name) for name in list(values) if name not in known or name == "model_path"}
+    of_graph = [name for name in values if name not in known or name in ("model_path", *_FOR_RAY)]
+    overrides = {name: values.pop(name) for name in of_graph}
     return values, overrides
 
 
@@ -67,12 +69,18 @@ def _checked(source: str, overrides: Values) -> GraphConfig:
     return config
 
 
+def _where(config: GraphConfig, options: ServeOptions) -> ServeOptions:
+    """On Ray the worker stays on this machine, and places the stages. The server then outlives nodes as for engines."""
+    return options.model_copy(update={"ray_address": config.ray_address})
+
+
 def _serve_whole(source: str, values: Values, overrides: Values) -> None:
     options = serve_options(values, GRAPH_NEEDS)
     for name in _FOR_MEDIA:
         if values.get(name) is not None:
             raise RequestError("is for a diffusion model, which this graph is not; drop it", name)
     config = _checked(source, overrides)
+    options = _where(config, options)
     shares = graph_shares(make_plan(config), options)
     from impasto.server.app import graph_routers
     from impasto.server.serve import serve
@@ -89,6 +97,7 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
         overrides |= {"options": _with(overrides, engine)}
     config = _checked(source, overrides)
     assert isinstance(config, DiffusionConfig)
+    options = _where(config, options)
     model = ModelOptions.parse(ModelOptions.pick(config.options) | {"model_path": config.model_path})
     if options.replicas[1] > 1 and (model.num_gpus or model.gpu_ids):
         field = "num_gpus" if model.num_gpus else "gpu_ids"

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -20,14 +21,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from impasto import wire
 from impasto.cluster import beside as lending
+from impasto.cluster.carry import CHUNK, End, FarEnd, carry
 from impasto.cluster.child import LocalChild
 from impasto.errors import one_line
 from impasto.version import __version__
 
-_CHUNK = 8 << 20  # the most that is under way in each direction
 _BURST = 64 << 10  # after this much at once, more is likely to follow
 _GRACE = 3  # seconds
 _CANNOT_START = 127
+_CALLS, _CALLS_A_LINE = 10, 4  # that may be open at once in an actor, each on a thread
 
 
 class Room(NamedTuple):
@@ -54,7 +56,7 @@ def gather(sock: socket.socket) -> bytes:
     more = select.poll()
     with suppress(OSError, ValueError):
         more.register(sock, select.POLLIN)
-        while size < _CHUNK and (part := sock.recv(1 << 18)):
+        while size < CHUNK and (part := sock.recv(1 << 18)):
             parts.append(part)
             size += len(part)
             if not more.poll(2 if size >= _BURST else 0):
@@ -72,13 +74,16 @@ class Keeper:
             raise OSError(f"the node has Impasto {__version__}, and this machine {version}")
         self._output, self._printed = socket.socketpair()
         self._requests, theirs = socket.socketpair()
+        self._exchange, exchange = socket.socketpair()
+        self._ringing = threading.Lock()
+        self._lines: dict[str, End] = {}
         own = {
             "OMP_NUM_THREADS": str(max(1, int(cpus))),
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids())),  # with none, Ray would leave it all
-            **lending.describe(theirs, ray.util.get_node_ip_address(), [host_of(room) for room in beside]),
+            **lending.describe(theirs, exchange, ray.util.get_node_ip_address(), [host_of(room) for room in beside]),
         }
-        with theirs:
-            self._child = LocalChild(module, python, os.environ | own | env, self._printed, theirs)
+        with theirs, exchange:
+            self._child = LocalChild(module, python, os.environ | own | env, self._printed, theirs, exchange)
 
         def start_beside(index: int, module: str, python: str | None, env: Any, end: socket.socket) -> RayChild:
             return RayChild(beside[index], (), module, python, env, self._printed.sendall, end)
@@ -110,8 +115,40 @@ class Keeper:
     def kill(self) -> None:
         self._child.kill()
 
+    def next_dialled(self) -> tuple[str, str] | None:
+        """A line that the child has opened, and the name that it asked for."""
+        try:
+            name, (fd,) = wire.read(self._exchange, str)
+        except EOFError:
+            return None
+        self._lines[line := uuid.uuid4().hex] = End(socket.socket(fileno=fd))
+        return line, name
 
-_Keeper: Any = ray.remote(max_concurrency=8, enable_task_events=False)(Keeper)  # type: ignore[call-overload]
+    def open_line(self, line: str) -> None:
+        self._lines[line] = End(self._ring())
+
+    def on_line(self, line: str, method: str, *arguments: Any) -> Any:
+        """The socket of a line that is cut closes as its last call returns."""
+        end = self._lines.pop(line, None) if method == "cut" else self._lines.get(line)
+        return end and getattr(end, method)(*arguments)
+
+    def carry_from(self, source: FarEnd) -> str | None:
+        """For the life of a line from another actor. It gives the cause if that failed."""
+        try:
+            with self._ring() as sock:
+                carry(source, End(sock))
+        except Exception as error:
+            return one_line(error)
+        return None
+
+    def _ring(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, self._ringing, suppress(ConnectionError):  # to a child that has ended, it is a line hung up
+            wire.write(self._exchange, None, [theirs.fileno()])
+        return ours
+
+
+_Keeper: Any = ray.remote(enable_task_events=False)(Keeper)  # type: ignore[call-overload]
 
 
 def _to_stderr(output: bytes) -> None:
@@ -131,17 +168,24 @@ class RayChild:
         env: Mapping[str, str],
         log: Callable[[bytes], object] = _to_stderr,
         end: socket.socket | None = None,
+        lines: int = 0,
     ) -> None:
-        """`end` is the far end of a channel that another process holds."""
+        """`end` is the far end of a channel that another process holds. `lines` is the most that it will have."""
         self.node: str | None = None
         self.pid: int | None = None  # on that node
         self.trouble: str | None = None
+        self.placed = threading.Event()  # it has started, or never will
         self._log = log
         self._status = -int(signal.SIGKILL)
         self._killed = False
         self._ended = threading.Event()
         strategy = PlacementGroupSchedulingStrategy(room.group, room.bundle)
-        self.actor = _Keeper.options(num_cpus=room.cpus, num_gpus=room.gpus, scheduling_strategy=strategy).remote()
+        self.actor = _Keeper.options(
+            num_cpus=room.cpus,
+            num_gpus=room.gpus,
+            scheduling_strategy=strategy,
+            max_concurrency=_CALLS + _CALLS_A_LINE * lines,
+        ).remote()
         if end is None:
             self.channel, end = map(wire.blocking, socket.socketpair())
         self._end = end
@@ -165,6 +209,12 @@ class RayChild:
             self.actor.kill.remote()
             wire.spawn("ray-kill", self._insist)
 
+    def fail(self, trouble: str) -> None:
+        """Kill it, unless its own end turns out to be the cause."""
+        if not self._ended.wait(_GRACE) and not self._killed:
+            self._complain(trouble)
+            self.kill()
+
     def abandon(self) -> None:
         """After `kill`: wait for the end, and drop what has not been read."""
         self._ended.wait(2 * _GRACE)
@@ -175,6 +225,7 @@ class RayChild:
         pumps = []
         try:
             self.node, self.pid = ray.get(self.actor.start.remote(*arguments))
+            self.placed.set()
             pumps = [
                 wire.spawn("ray-read", self._read),
                 wire.spawn("ray-output", self._read_output),
@@ -184,6 +235,7 @@ class RayChild:
         except Exception as error:
             self._blame(error)
             self._dismiss()
+        self.placed.set()
         for pump in pumps[:2]:  # its last words come before its end, unless nobody reads them
             pump.join(_GRACE / 2)
         with suppress(OSError):
@@ -200,13 +252,17 @@ class RayChild:
         if self._killed:
             return
         if isinstance(error, RayTaskError):
-            self._status, self.trouble = _CANNOT_START, f"cannot start on its node: {one_line(error.cause)}"
+            self._status, trouble = _CANNOT_START, f"cannot start on its node: {one_line(error.cause)}"
         elif self.pid is None and "ModuleNotFoundError" in str(error):
-            self._status, self.trouble = _CANNOT_START, "cannot start on its node: Impasto is not installed there"
+            self._status, trouble = _CANNOT_START, "cannot start on its node: Impasto is not installed there"
         else:
-            self.trouble = f"was lost with its Ray actor or node: {one_line(error)}"
+            trouble = f"was lost with its Ray actor or node: {one_line(error)}"
+        self._complain(trouble)
+
+    def _complain(self, trouble: str) -> None:
+        self.trouble = trouble
         with suppress(OSError, ValueError):
-            self._log(f"impasto: a process {self.trouble}\n".encode())
+            self._log(f"impasto: a process {trouble}\n".encode())
 
     def _write(self) -> None:
         with suppress(RayError):

@@ -19,22 +19,25 @@ _asking = threading.Lock()
 class Setting(NamedTuple):
     host: str
     places: list["LentPlace"]
+    exchange: socket.socket  # for its lines
 
 
-def describe(requests: socket.socket, host: str, others: list[str]) -> dict[str, str]:
-    """For the environment of a child that inherits `requests`."""
-    return {_VARIABLE: json.dumps([requests.fileno(), os.fstat(requests.fileno()).st_ino, host, others])}
+def describe(requests: socket.socket, exchange: socket.socket, host: str, others: list[str]) -> dict[str, str]:
+    """For the environment of a child that inherits the two sockets."""
+    fds = [requests.fileno(), exchange.fileno()]
+    return {_VARIABLE: json.dumps([fds, os.fstat(fds[0]).st_ino, host, others])}
 
 
 @cache
 def setting() -> Setting | None:
     """None unless an actor started this very process: its own children inherit the variable, but not the socket."""
     with suppress(KeyError, OSError):
-        fd, inode, host, others = json.loads(os.environ[_VARIABLE])
-        if os.fstat(fd).st_ino == inode:
-            os.set_inheritable(fd, False)
-            requests = wire.blocking(socket.socket(fileno=fd))
-            return Setting(host, [LentPlace(requests, index, other) for index, other in enumerate(others)])
+        fds, inode, host, others = json.loads(os.environ[_VARIABLE])
+        if os.fstat(fds[0]).st_ino == inode:
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            requests, exchange = (wire.blocking(socket.socket(fileno=fd)) for fd in fds)
+            return Setting(host, [LentPlace(requests, index, other) for index, other in enumerate(others)], exchange)
     return None
 
 

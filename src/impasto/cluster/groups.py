@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Self
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from impasto.cluster.actor import RayChild, Room, host_of, node_of
 
@@ -44,11 +44,22 @@ class Group:
         self._children: list[RayChild] = []
         self._settled = threading.Event()
         self._released = False
-        rooms = [Room(self._group, index, *size) for index, size in enumerate(sizes)]
+        rooms = [self.room(index, *size) for index, size in enumerate(sizes)]
         self.places = [RayPlace(self, room, () if room.bundle else rooms[1:]) for room in rooms]
         _held.add(self)
         self._granted: Future[object] = self._group.ready().future()
         self._granted.add_done_callback(lambda _: self._settled.set())
+
+    def room(self, bundle: int, cpus: float, gpus: float) -> Room:
+        """All of a bundle, or a part."""
+        return Room(self._group, bundle, cpus, gpus)
+
+    @property
+    def is_whole(self) -> bool:
+        """Not before it is granted, nor while Ray finds no other node for a bundle whose own was lost."""
+        with suppress(Exception):  # the cluster has gone
+            return bool(placement_group_table(self._group)["state"] == "CREATED")
+        return False
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether it has been granted. `release`, from another thread, ends the wait."""
@@ -70,12 +81,12 @@ class Group:
             remove_placement_group(self._group)
 
     def start(
-        self, room: Room, beside: Sequence[Room], module: str, python: str | None, env: Mapping[str, str]
+        self, room: Room, beside: Sequence[Room], module: str, python: str | None, env: Mapping[str, str], lines: int
     ) -> RayChild:
         with self._lock:
             if self._released:
                 raise OSError("its place on the cluster has been given back")
-            child = RayChild(room, beside, module, python, env)
+            child = RayChild(room, beside, module, python, env, lines=lines)
             self._children = [other for other in self._children if not other.is_over] + [child]
             return child
 
@@ -102,8 +113,8 @@ class RayPlace:
         """Ray's id of its node. Nodes may share a host."""
         return node_of(self._room)
 
-    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> RayChild:
-        return self._group.start(self._room, self._beside, module, python, env)
+    def start(self, module: str, python: str | None, env: Mapping[str, str], lines: int = 0) -> RayChild:
+        return self._group.start(self._room, self._beside, module, python, env, lines)
 
 
 @atexit.register  # after Ray's own, so it runs first: no thread is then inside Ray when that shuts down

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from impasto.graph.graph import Graph
     from impasto.graph.handle import Chunk, DeadlineError, Handle
     from impasto.graph.load import load_config
-    from impasto.graph.process import StageDiedError
+    from impasto.graph.process import NoRoomError, StageDiedError
 
 __all__ = [
     "Capabilities",
@@ -21,6 +21,7 @@ __all__ = [
     "Graph",
     "GraphConfig",
     "Handle",
+    "NoRoomError",
     "StageConfig",
     "StageDiedError",
     "load_config",
@@ -36,6 +37,7 @@ _HOMES = {
     "GraphConfig": "config",
     "Handle": "handle",
     "StageConfig": "fields",
+    "NoRoomError": "process",
     "StageDiedError": "process",
     "load_config": "load",
 }

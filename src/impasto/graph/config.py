@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, ValidationError, model_validator
 
+from impasto.cluster.connection import check_address
 from impasto.errors import RequestError, suggestion
 from impasto.graph import fields
 from impasto.graph.fields import Arguments, Capabilities, Endpoints, Hook, Placement, StageConfig
 from impasto.graph.topology import Topology
-from impasto.schema import Schema
+from impasto.schema import Int, Schema
 
 
 def _text(value: Any) -> Any:
@@ -46,7 +47,9 @@ class GraphConfig(Schema):
     stages: list[StageConfig] = Field(default_factory=list)
     name: str | None = None
     entry_stage: str | None = None
-    relay_backend: Literal["shm", "nccl", "nixl", "mooncake"] = "shm"
+    relay_backend: Literal["shm", "nccl", "nixl", "mooncake", "ray"] = "shm"
+    ray_address: str | None = None
+    ray_cpus: Int | None = Field(default=None, ge=1, le=4096)
     fused_stages: list[list[str]] = Field(default_factory=list)
     runtime_overrides: dict[str, Arguments] = Field(default_factory=dict)
     env_defaults: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text] = Field(default_factory=dict)
@@ -80,6 +83,10 @@ class GraphConfig(Schema):
         """Plain data that loads as this graph again."""
         return self.model_dump(mode="json")
 
+    def as_given(self) -> dict[str, Any]:
+        """Without a relay that nobody chose, as its default depends on `ray_address`."""
+        return self.model_dump(exclude={"relay_backend"} - self.model_fields_set)
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, raising a RequestError that names the stage and the field."""
@@ -104,12 +111,25 @@ class GraphConfig(Schema):
         if not draft.stages:
             raise RequestError("a graph needs at least one stage; list them", "stages")
         defaults = {"name": draft.model_path, "entry_stage": draft.stages[0].name, "config_cls": cls._own_name()}
+        if draft.ray_address is not None:
+            defaults["relay_backend"] = "ray"
         config = validate(defaults | given)
+        config._check_cluster()
         topology = config.topology
         topology.check(config.fused_stages)
         for name in config.runtime_overrides:
             topology.require(name, "runtime_overrides")
         return config
+
+    def _check_cluster(self) -> None:
+        if self.ray_address is not None:
+            check_address(self.ray_address)
+            if self.relay_backend == "shm":
+                cure = "drop it, or give ray, nccl, nixl or mooncake"
+                raise RequestError(f"shm cannot cross the nodes of a cluster; {cure}", "relay_backend")
+        elif self.ray_cpus or self.relay_backend == "ray":
+            field = "ray_cpus" if self.ray_cpus else "relay_backend"
+            raise RequestError("is for a Ray cluster; give ray_address too, or drop it", field)
 
     @classmethod
     def _own_name(cls) -> str | None:

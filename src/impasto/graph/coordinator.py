@@ -12,7 +12,7 @@ from impasto.errors import CancelledError, GenerationError, ImpastoError, one_li
 from impasto.graph.codec import Packed
 from impasto.graph.handle import Chunk, DeadlineError, Handle
 from impasto.graph.link import PAYLOAD_LANE, Ack, Header, SocketLink
-from impasto.graph.process import StageDiedError, StageProcess
+from impasto.graph.process import NoRoomError, StageDiedError, StageProcess
 from impasto.graph.spec import RelaySpec
 
 Watcher = Callable[[list[str], ImpastoError | None], object]
@@ -71,6 +71,8 @@ class Coordinator:
         with self._lock:
             if self._refusal:
                 raise type(self._refusal)(str(self._refusal))
+            if shortage := self._shortage():
+                raise shortage
             number, self._next = self._next, self._next + 1
             handle = Handle(functools.partial(self._end, number), listener)
             self._flights[number] = _Flight(handle, named or self._terminals, named is not None)
@@ -132,11 +134,11 @@ class Coordinator:
     def watch(self, watcher: Watcher) -> None:
         with self._lock:
             self._watchers.append(watcher)
-            watcher(self._down(), self._refusal)
+            watcher(self._down(), self._refusal or self._shortage())
 
     def process_ready(self) -> None:
         with self._lock:
-            self._tell_watchers(None)
+            self._tell_watchers(self._shortage())
             self._changed.notify_all()
 
     def process_died(self, error: StageDiedError) -> None:
@@ -148,11 +150,24 @@ class Coordinator:
         for number in numbers:
             self._end(number, error)
 
+    def process_stranded(self) -> None:
+        """A new node may never come, so nothing waits for one."""
+        with self._lock:
+            if (error := self._shortage()) is None:
+                return
+            self._tell_watchers(error)
+            numbers = list(self._backlog)
+        for number in numbers:
+            self._end(number, error)
+
     def process_lost(self, error: ImpastoError) -> None:
         if self._refusal is None:
             self.refuse(GenerationError(f"{error}; load the graph again") if self._threads else error)
             with self._lock:
                 self._tell_watchers(error)
+
+    def _shortage(self) -> NoRoomError | None:
+        return next((NoRoomError(text) for process in self.processes if (text := process.shortage)), None)
 
     def _down(self) -> list[str]:
         return [name for process in self.processes if not process.ready for name in process.stages]

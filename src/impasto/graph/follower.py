@@ -1,7 +1,6 @@
 """A rank above 0 of a tensor-parallel stage: its argument is CHANNEL_FD. It does as rank 0 says, and has no edges."""
 
 import functools
-import os
 import queue
 import socket
 import sys
@@ -18,7 +17,7 @@ from impasto.graph.api import Context
 from impasto.graph.factory import Built, build, import_code
 from impasto.graph.failure import failure_of
 from impasto.graph.lockstep import How, Outcome, RankSpec
-from impasto.graph.worker import claim_gpu, set_signals
+from impasto.graph.worker import claim_gpu, end_with_children, on_this_host, set_signals, settle_in
 from impasto.noise import hush_imports
 
 
@@ -39,7 +38,9 @@ class Follower:
             claim_gpu(stage, self._spec.memory_fractions)
             hush_imports()
             code = import_code(stage)
-            lockstep.join(stage, lockstep.open_store(self._spec.meeting))
+            from impasto.parallel.group import open_store  # only now, so that a missing torch is reported
+
+            lockstep.join(stage, open_store(self._spec.meeting))
             built = build(stage, code)
         except BaseException as error:
             self._break("could not start", error)
@@ -57,7 +58,7 @@ class Follower:
         except BaseException as error:  # no room for a payload, say
             self._break("failed", error)
         finally:
-            _end()
+            end_with_children()
 
     def _hear(self, kind: str, value: Any) -> None:
         with self._changed:
@@ -120,19 +121,6 @@ class Follower:
             wire.write(self._channel, outcome)
 
 
-def _end() -> NoReturn:
-    """With whatever the stage started. Under a cluster, the process group is not this rank's to end."""
-    try:
-        import psutil
-
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
-        sys.stdout.flush()
-    finally:
-        os._exit(1)
-
-
 def main() -> None:
     set_signals()
     channel = wire.blocking(socket.socket(fileno=int(sys.argv[1])))
@@ -141,7 +129,8 @@ def main() -> None:
         spec = wire.read(channel, RankSpec)[0]
     except EOFError:
         return
-    sys.path[:] = dict.fromkeys([*spec.import_path, *sys.path])
+    settle_in(spec.import_path, spec.workdir)
+    spec.stage = on_this_host(spec.stage)
     import numpy  # noqa: F401  (here, as two threads that import it at once may each get half)
 
     follower = Follower(channel, spec)

@@ -1,6 +1,7 @@
 """A running graph, as its client sees it."""
 
 import atexit
+import functools
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from impasto.cluster.connection import connect
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.graph.codec import NotPlainError, pack
 from impasto.graph.config import GraphConfig
@@ -22,6 +24,7 @@ from impasto.graph.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.port import Port
 from impasto.graph.process import StageProcess
 from impasto.graph.relay import for_client, prepare, refusal
+from impasto.graph.sites import Site, ThisMachine
 from impasto.graph.spec import CLIENT, Follower, ProcessSpec
 from impasto.interpreter import STAGE_NEEDS, check_python
 
@@ -43,7 +46,7 @@ class Graph:
         self.config, self.plan = config, make_plan(config)
         if refusals := unsupported(config):
             raise refusals[0]
-        check_pythons(self.plan)
+        check_pythons(config, self.plan)
         prepare(for_client(config.relay_backend))
         topology, path = config.topology, config.terminal_stages_fn
         self._entry, self._terminals = topology.entry, topology.terminals
@@ -63,7 +66,8 @@ class Graph:
     def watch(self, watcher: Watcher) -> None:
         """Calls `watcher(stages that are down, error)` now and at each change. It must not wait for the graph.
 
-        The error is a StageDiedError at a death, any other once the graph has given up, and otherwise None.
+        The error is a StageDiedError at a death, a NoRoomError while a cluster has no place for a stage, any other
+        once the graph has given up, and otherwise None.
         """
         self._coordinator.watch(watcher)
 
@@ -116,33 +120,42 @@ class Graph:
         folder = SocketFolder(self.config.endpoints.base_path)
         stack.callback(folder.close)
         leaders = [process for process in self.plan.processes if process.tp_rank == 0]  # each starts its other ranks
-        ours, listeners = folder.listen(), [(process, folder.listen()) for process in leaders]
-        addresses = {name: listener.getsockname() for process, listener in listeners for name in process.stages}
+        ours = folder.listen()
+        site = self._site(leaders, folder, ours.getsockname())
+        stack.callback(site.close)
         stack.callback(coordinator.close)
         stack.callback(Port(ours, {CLIENT: coordinator}).close)
         beside = [str(self.config.folder)] if self.config.folder else []
-        for process, listener in listeners:
+        for process in leaders:
             spec = ProcessSpec(
                 stages=[stages[name] for name in process.stages],
                 memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
-                addresses=addresses | {CLIENT: ours.getsockname()},
+                addresses=site.addresses,
                 folder=str(folder.path),
                 import_path=[os.path.abspath(path) for path in beside + ([] if process.python else sys.path)],
                 followers=self._followers(process),
             )
-            env = self._environment(process)
-            coordinator.processes.append(StageProcess(spec, listener, env, coordinator, process.python))
-        coordinator.start(
-            {name: SocketLink(addresses[name], Hello(CLIENT, name, stages[name].relay)) for name in stages}
-        )
+            start = functools.partial(site.start, process, self._environment(process))
+            coordinator.processes.append(
+                StageProcess(site.localise(spec), start, coordinator, site.keeps_what_was_sent)
+            )
+        hellos = {name: Hello(CLIENT, name, stage.relay) for name, stage in stages.items()}
+        coordinator.start({name: SocketLink(site.addresses[name], hellos[name], site.dial) for name in stages})
+
+    def _site(self, leaders: list[ProcessPlan], folder: SocketFolder, client: str) -> Site:
+        if self.config.ray_address is None:
+            return ThisMachine(leaders, folder, client)
+        connect(self.config.ray_address)
+        from impasto.graph.on_ray import OnRay
+
+        return OnRay(self.plan, self.config.ray_cpus or 1, client)
 
     def _followers(self, leader: ProcessPlan) -> list[Follower]:
-        names = ("OMP_NUM_THREADS", "ORT_DISABLE_TELEMETRY", *self.config.env_defaults)
         return [
             Follower(
                 gpu=next(iter(process.gpus), None),
                 memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
-                env={name: value for name, value in self._environment(process).items() if name in names},
+                env=self._environment(process),
                 python=process.python,
             )
             for process in self.plan.processes
@@ -150,9 +163,10 @@ class Graph:
         ]
 
     def _environment(self, process: ProcessPlan) -> dict[str, str]:
-        # The maths libraries all fall back on OMP_NUM_THREADS.
-        ours = {"OMP_NUM_THREADS": str(process.threads), "ORT_DISABLE_TELEMETRY": "1"}
-        return ours | self.config.env_defaults | dict(os.environ)
+        """What is laid over its machine's. The maths libraries all fall back on OMP_NUM_THREADS."""
+        defaults = {"ORT_DISABLE_TELEMETRY": "1"} | self.config.env_defaults
+        given = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        return given | {"OMP_NUM_THREADS": str(process.threads)}
 
     def _named_terminals(self, payload: Any) -> list[str] | None:
         try:
@@ -164,7 +178,9 @@ class Graph:
         return None if answer is None else chosen(answer, self._terminals, "terminal_stages_fn")
 
 
-def check_pythons(plan: PlacementPlan) -> None:
+def check_pythons(config: GraphConfig, plan: PlacementPlan) -> None:
+    if config.ray_address is not None:
+        return  # they are on the nodes
     for process in plan.processes:
         if process.python and process.tp_rank == 0:
             stage = plan.stages[process.stages[0]]

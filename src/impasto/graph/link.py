@@ -116,11 +116,21 @@ class LocalLink:
             self._receiver.deliver(self._source, header, value, functools.partial(self.credits.give, header.lane))
 
 
+def dial_path(path: str) -> socket.socket:
+    sock = wire.blocking(socket.socket(socket.AF_UNIX))
+    try:
+        sock.connect(path)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
 class SocketLink:
     """To another process. A new connection, with new credits and slots, replaces one whose receiver died."""
 
-    def __init__(self, address: str, hello: Hello) -> None:
-        self._address, self._hello = address, hello
+    def __init__(self, address: str, hello: Hello, dial: Callable[[str], socket.socket] = dial_path) -> None:
+        self._address, self._hello, self._dial = address, hello, dial
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
         self._closed = False
@@ -137,7 +147,7 @@ class SocketLink:
             if self._closed:
                 raise BrokenPipeError
             if self._connection is None or self._connection.credits.void:
-                self._connection = _Connection(self._address, self._hello)
+                self._connection = _Connection(self._dial(self._address), self._hello)
                 self.credits = self._connection.credits
             return self._connection
 
@@ -150,13 +160,12 @@ class SocketLink:
 
 
 class _Connection:
-    def __init__(self, address: str, hello: Hello) -> None:
+    def __init__(self, sock: socket.socket, hello: Hello) -> None:
         self.credits = Credits(hello.relay.credits)
         self._outlet = open_outlet(hello.relay)
         self._writing = threading.Lock()
-        self.sock = wire.blocking(socket.socket(socket.AF_UNIX))
+        self.sock = sock
         try:
-            self.sock.connect(address)
             wire.write(self.sock, hello)
         except OSError:
             self.sock.close()

@@ -59,7 +59,7 @@ def _arguments(config: GraphConfig) -> dict[tuple[str, str], Any]:
 
 def _read(source: Source) -> tuple[type[GraphConfig] | None, dict[str, Any], Path | None]:
     if isinstance(source, GraphConfig):
-        return type(source), source.model_dump(), source.folder
+        return type(source), source.as_given(), source.folder
     if isinstance(source, type) and issubclass(source, GraphConfig):
         return source, {}, None
     if isinstance(source, Mapping):

@@ -24,6 +24,7 @@ class RankSpec(Struct):
     memory_fractions: dict[int, float]
     import_path: list[str]
     meeting: str | tuple[str, int]  # a file, or for ranks on several machines a host and port
+    workdir: str | None
 
 
 class Outcome(Struct):
@@ -43,26 +44,6 @@ class Agreed(threading.Event):
 
     def wait(self, timeout: float | None = None) -> bool:
         return self._ask(timeout)
-
-
-def host_store(host: str) -> tuple[Any, tuple[str, int]]:
-    import torch
-
-    dist: Any = torch.distributed
-
-    # Given only a port, the store would listen on every interface.
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    return store, (host, port)
-
-
-def open_store(meeting: str | tuple[str, int]) -> Any:
-    import torch
-
-    dist: Any = torch.distributed
-
-    return dist.FileStore(meeting, -1) if isinstance(meeting, str) else dist.TCPStore(*meeting)
 
 
 def join(stage: StageSpec, store: Any) -> None:

@@ -49,6 +49,8 @@ def make_plan(config: GraphConfig) -> PlacementPlan:
     plan = PlacementPlan(processes, _booked(config), _specs(config, processes))
     if config.placement.require_memory_fraction_for_colocation:
         _check_colocation(config, plan)
+    if config.ray_address is not None:
+        _check_for_ray(plan)
     if config.placement_policy:
         policy = import_hook(config.placement_policy, "placement_policy", config.folder)
         try:
@@ -60,6 +62,9 @@ def make_plan(config: GraphConfig) -> PlacementPlan:
 
 def _threads(config: GraphConfig, processes: list[list[StageConfig]]) -> list[int]:
     """Each process has one, and each further core goes to the one with the most weight for what it has."""
+    if config.ray_address is not None:  # this machine's cores and variables say nothing of a node's
+        own = config.env_defaults.get("OMP_NUM_THREADS", "")
+        return [int(own) if own.isdecimal() else config.ray_cpus or 1] * len(processes)
     if (given := (config.env_defaults | dict(os.environ)).get("OMP_NUM_THREADS", "")).isdecimal():
         return [int(given)] * len(processes)
     weights = [max(config.core_weights.get(stage.name, 1) for stage in stages) for stages in processes]
@@ -120,6 +125,19 @@ def _check_colocation(config: GraphConfig, plan: PlacementPlan) -> None:
         if silent and sum(gpu in process.gpus for process in plan.processes) > 1:
             cause = f"{', '.join(stage.name for stage in tenants)} share GPU {gpu} from different processes"
             raise RequestError(f"{cause}; give {silent} a runtime.resources.total_gpu_memory_fraction", "placement")
+
+
+def _check_for_ray(plan: PlacementPlan) -> None:
+    """There a process sees one GPU at most."""
+    for process in plan.processes:
+        if len(process.gpus) > 1:
+            cause = f"has GPUs {', '.join(map(str, process.gpus))}, and on Ray a process has one"
+            raise RequestError(f"{cause}; give each GPU's stages their own", f"stages.{process.stages[-1]}.process")
+        reached = {"cpu", "mps", *(name for gpu in process.gpus for name in ("cuda", f"cuda:{gpu}"))}
+        for name in process.stages:
+            if not process.tp_rank and (device := plan.stages[name].relay.device) not in reached:
+                cause = f"{device} is not the GPU of its process, which on Ray sees no other"
+                raise RequestError(f"{cause}; drop it, or give it that gpu", f"stages.{name}.relay.device")
 
 
 def _specs(config: GraphConfig, processes: list[ProcessPlan]) -> dict[str, StageSpec]:

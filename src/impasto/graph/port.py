@@ -10,19 +10,22 @@ from contextlib import closing, suppress
 from typing import Any
 
 from impasto import wire
+from impasto.cluster import lines
 from impasto.graph.codec import unpack
 from impasto.graph.link import REPLY, Frame, Hello, Receiver
 from impasto.graph.relay import Inlet, open_inlet
 
 
 class Port:
-    def __init__(self, listener: socket.socket, receivers: Mapping[str, Receiver]) -> None:
+    def __init__(self, listener: socket.socket | None, receivers: Mapping[str, Receiver]) -> None:
+        """With no listener, the edges come by way of a cluster, for as long as the process lives."""
         self._listener, self._receivers = listener, receivers
         self._readers: dict[socket.socket, threading.Thread] = {}
         self._closed = False
         self._acceptor = wire.spawn("port", self._accept)
 
     def close(self) -> None:
+        assert self._listener
         self._closed = True
         with socket.socket(socket.AF_UNIX) as knock, suppress(OSError):
             knock.connect(self._listener.getsockname())  # not every system wakes `accept` at a shutdown
@@ -36,7 +39,9 @@ class Port:
     def _accept(self) -> None:
         while not self._closed:
             try:
-                sock = wire.blocking(self._listener.accept()[0])
+                sock = wire.blocking(self._listener.accept()[0] if self._listener else lines.answer())
+            except EOFError:
+                return
             except OSError:
                 time.sleep(0 if self._closed else 0.1)  # out of descriptors, for now
                 continue

@@ -1,23 +1,24 @@
 """The coordinator's hold on one stage process: it starts it, hears from it, and starts it again when it dies."""
 
-import os
+import logging
 import queue
-import signal
 import socket
-import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
 import msgspec
 
-from impasto import interpreter, wire
+from impasto import wire
 from impasto.errors import GenerationError, ImpastoError, ModelError, RequestError, one_line
+from impasto.graph.sites import Life
 from impasto.graph.spec import COUNTERS, GAUGES, Failure, ProcessSpec
 
 _STARTS = 3  # failed restarts in a row, after which the graph gives up
 _GRACE_SECONDS = 2
+_ROOM_SECONDS = 5  # in which a cluster finds a place if it has one
+_log = logging.getLogger("impasto.graph")
 
 
 class StageDiedError(GenerationError):
@@ -28,31 +29,29 @@ class StageDiedError(GenerationError):
         self.stages, self.status = list(stages), status
 
 
+class NoRoomError(GenerationError):
+    """The cluster has no place for a process of the graph. The graph recovers by itself once it has."""
+
+
 class Owner(Protocol):
     def first_unsent(self) -> int: ...
     def passed(self, number: int, stage: str) -> None: ...
     def fail(self, number: int, error: BaseException) -> None: ...
     def process_ready(self) -> None: ...
     def process_died(self, error: StageDiedError) -> None: ...
+    def process_stranded(self) -> None: ...
     def process_lost(self, error: ImpastoError) -> None: ...
 
 
 class StageProcess:
-    def __init__(
-        self,
-        spec: ProcessSpec,
-        listener: socket.socket,
-        env: Mapping[str, str],
-        owner: Owner,
-        python: str | None = None,
-    ) -> None:
-        self._python = python
-        self._spec, self._listener, self._env, self._owner = spec, listener, env, owner
+    def __init__(self, spec: ProcessSpec, start: Callable[[], Life], owner: Owner, keeps_what_was_sent: bool) -> None:
+        self._spec, self._start, self._owner, self._keeps_what_was_sent = spec, start, owner, keeps_what_was_sent
         self.stages = [stage.name for stage in spec.stages]
         self.ready = False
+        self.shortage: str | None = None  # from when it finds no room until it is ready
         self.wants_request: list[str] = []
         self._restarts = 0
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Life | None = None
         self._control: socket.socket | None = None
         self._orders: queue.SimpleQueue[Any] | None = None
         self._fault: ImpastoError | None = None
@@ -80,7 +79,8 @@ class StageProcess:
         """The answer to `ask_stats`, or the last one if the process is too busy to give it."""
         with self._changed:
             self._changed.wait_for(lambda: self._answered >= question or not self.ready, timeout)
-            process = {"restarts": self._restarts, "pid": self._child.pid if self._child else None, "ready": self.ready}
+            process = {"restarts": self._restarts, "pid": None, "ready": self.ready}
+            process |= self._child.whereabouts if self._child else {}
             return {name: self._totals(name) | process for name in self.stages}
 
     def stop(self) -> None:
@@ -106,7 +106,7 @@ class StageProcess:
         while not self._stopping.wait(0.5 * failures):
             self._started, self._fault, status = False, None, 1
             try:
-                ending = _describe(status := self._run())
+                status, ending = self._run()
             except Exception as error:
                 ending = f"could not be run ({one_line(error)})"
             if self._stopping.is_set():
@@ -124,26 +124,25 @@ class StageProcess:
                 self._owner.process_lost(self._fault or ModelError(f"{who} could not start: its process {ending}"))
                 return
 
-    def _run(self) -> int:
-        """One life of the process."""
-        ours, theirs = map(wire.blocking, socket.socketpair())
+    def _run(self) -> tuple[int, str]:
+        """One life of the process, and how it ended."""
         orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A request that was sent before this life has either failed, or needs nothing more from it.
         orders.put(msgspec.Raw(msgspec.msgpack.encode((self._spec, self._owner.first_unsent()))))
-        with ours:
-            with theirs, self._changed:
-                if self._stopping.is_set():
-                    return 0
-                fds = (theirs.fileno(), self._listener.fileno())
-                command = interpreter.command(self._python, "impasto.graph.worker", *fds)
-                # In a session of its own, so that Ctrl-C reaches the coordinator alone.
-                child = subprocess.Popen(
-                    command, env=self._env, pass_fds=fds, stdin=subprocess.DEVNULL, start_new_session=True
-                )
-                self._child, self._control, self._orders = child, ours, orders
-            threads = [wire.spawn("orders", _write_orders, ours, orders), wire.spawn("reports", self._listen, ours)]
+        with self._changed:
+            if self._stopping.is_set():
+                return 0, "was stopped"
+            child = self._start()
+            self._child, self._control, self._orders = child, child.channel, orders
+        with child.channel as ours:
+            settled = threading.Event()  # it is ready, or over
+            threads = [
+                wire.spawn("orders", _write_orders, ours, orders),
+                wire.spawn("reports", self._listen, ours, settled),
+                wire.spawn("room", self._watch_room, child, settled),
+            ]
             status = child.wait()
-            self._kill()  # whatever its stages started
+            settled.set()
             orders.put(None)
             wire.hang_up(ours)
             for thread in threads:
@@ -152,14 +151,27 @@ class StageProcess:
                 self._earlier = {name: {key: self._totals(name)[key] for key in COUNTERS} for name in self.stages}
                 self._child, self._control, self._orders, self._stats, self.ready = None, None, None, {}, False
                 self._changed.notify_all()
-        return status
+        return status, child.trouble or _describe(status)
 
     def _kill(self) -> None:
         if child := self._child:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
+            child.kill()
 
-    def _listen(self, control: socket.socket) -> None:
+    def _watch_room(self, child: Life, settled: threading.Event) -> None:
+        """Until it is ready, since its further ranks need places too, and a node's loss may show only later."""
+        seconds = 0
+        while seconds < _ROOM_SECONDS:
+            if settled.wait(1):
+                return
+            seconds = seconds + 1 if (shortage := child.shortage()) else 0
+        with self._changed:
+            if settled.is_set():
+                return
+            self.shortage = f"stage {', '.join(self.stages)} {shortage}; add a node, and send the request again"
+        _log.warning("Stage %s %s", ", ".join(self.stages), shortage)
+        self._owner.process_stranded()
+
+    def _listen(self, control: socket.socket, settled: threading.Event) -> None:
         with suppress(EOFError):
             while True:
                 kind, *details = wire.read(control)[0]
@@ -168,10 +180,14 @@ class StageProcess:
                         self._stats, self._answered = details[0], max(self._answered, details[1])
                         self._changed.notify_all()
                 elif kind == "passed":
-                    self._owner.passed(*details)
+                    if self._keeps_what_was_sent:
+                        self._owner.passed(*details)
                 elif kind == "failed":
                     self._owner.fail(details[0], _error(details[1], GenerationError))
                 elif kind == "ready":
+                    with self._changed:
+                        settled.set()
+                        self.shortage = None
                     self.wants_request, self._started, self.ready = details[0], True, True
                     self._owner.process_ready()
                 else:

@@ -40,13 +40,15 @@ class Ranks:
 
     def start(self) -> None:
         """Returns with the default process group ready."""
+        from impasto.parallel.group import host_store, open_store  # a stage of one rank needs no torch
+
         spec, stage = self._spec, self._stage
         places = places_beside()
         if places and len(places) < len(spec.followers):
             raise GenerationError(f"the cluster has places for {len(places) + 1} of its {stage.tp_size} ranks")
         meeting: str | tuple[str, int]
         if places:
-            store, meeting = lockstep.host_store(stage.relay.host)
+            store, meeting = host_store(stage.relay.host)
         else:
             meeting = str(Path(spec.folder, f"{stage.name}.ranks"))
             Path(meeting).unlink(missing_ok=True)  # of an earlier life
@@ -55,12 +57,13 @@ class Ranks:
             child = place.start("impasto.graph.follower", follower.python, follower.env)
             self._children.append(child)
             device = stage.relay.device if follower.gpu is None else f"cuda:{follower.gpu}"
-            relay = msgspec.structs.replace(stage.relay, device=device, move_all=False, host=place.host)
+            relay = msgspec.structs.replace(stage.relay, device=device, move_all=False)
             theirs = msgspec.structs.replace(stage, tp_rank=rank, gpu=follower.gpu, relay=relay)
-            wire.write(child.channel, RankSpec(theirs, follower.memory_fractions, spec.import_path, meeting))
+            order = RankSpec(theirs, follower.memory_fractions, spec.import_path, meeting, spec.workdir)
+            wire.write(child.channel, order)
             wire.spawn("rank", self._listen, rank, child)
             wire.spawn("rank-end", self._mourn, rank, child)
-        lockstep.join(stage, store if places else lockstep.open_store(meeting))
+        lockstep.join(stage, store if places else open_store(meeting))
 
     def lead(self, built: Built) -> Built:
         """Wait for the other ranks' factories. The stage that is returned runs in all ranks."""

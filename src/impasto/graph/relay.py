@@ -22,6 +22,7 @@ class Backend(NamedTuple):
 BACKENDS = {
     "shm": Backend("shm:SlotOutlet", "shm:SlotInlet"),
     "inline": Backend("inline:InlineOutlet", "inline:InlineInlet"),
+    "ray": Backend("ray:StoreOutlet", "ray:StoreInlet"),
     "nccl": Backend("nccl:outlet", "nccl:inlet", for_client="inline"),
     "nixl": Backend("nixl:outlet", "nixl:inlet", "nixl", "inline"),
     "mooncake": Backend("mooncake:outlet", "mooncake:inlet", "mooncake", "inline"),

@@ -23,7 +23,7 @@ class RoleSettings(Schema):
 def with_roles(config: GraphConfig, overrides: Mapping[str, Any]) -> GraphConfig:
     if not overrides:
         return config
-    values = config.model_dump()
+    values = config.as_given()
     stages = {stage["name"]: stage for stage in values["stages"]}
     roles = {name: name for name in stages} | {role: name for role, name in config.roles.items() if name in stages}
     keys = {f"{role.replace('-', '_')}_{field}": (role, field) for role in roles for field in RoleSettings.model_fields}

@@ -55,9 +55,10 @@ class ProcessSpec(Struct, frozen=True):
     stages: list[StageSpec]
     memory_fractions: dict[int, float]  # by GPU
     addresses: dict[str, str]  # by stage
-    folder: str
+    folder: str  # empty on a cluster
     import_path: list[str]
     followers: list[Follower] = []
+    workdir: str | None = None  # on a cluster, the client's
 
 
 class Failure(Struct, frozen=True):

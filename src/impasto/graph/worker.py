@@ -1,4 +1,4 @@
-"""A stage process: its arguments are CONTROL_FD and LISTENER_FD."""
+"""A stage process: its arguments are CONTROL_FD and, unless it is on a cluster, LISTENER_FD."""
 
 import ctypes
 import os
@@ -11,12 +11,16 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from impasto import wire
+from impasto.cluster import lines
+from impasto.cluster.child import own_host
 from impasto.errors import RequestError
 from impasto.graph.factory import Built, Code, build, import_code
 from impasto.graph.failure import failure_of
 from impasto.graph.inbox import Ended
-from impasto.graph.link import Hello, Link, LocalLink, SocketLink
+from impasto.graph.link import Hello, Link, LocalLink, SocketLink, dial_path
 from impasto.graph.port import Port
 from impasto.graph.ranks import Ranks
 from impasto.graph.relay import prepare
@@ -28,14 +32,15 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Worker:
-    def __init__(self, control: socket.socket, spec: ProcessSpec, floor: int) -> None:
+    def __init__(self, control: socket.socket, listener: socket.socket | None, spec: ProcessSpec, floor: int) -> None:
+        self._listener = listener
         self._control, self._spec, self._ended = control, spec, Ended(floor)
         self._writing = threading.Lock()
         self._runners: dict[str, Runner] = {}
 
-    def start(self, listener: socket.socket) -> None:
+    def start(self) -> None:
         runners = {}
-        for stage in self._spec.stages:
+        for stage in map(on_this_host, self._spec.stages):
             try:
                 claim_gpu(stage, self._spec.memory_fractions)
                 hush_imports()
@@ -52,7 +57,7 @@ class Worker:
             for _ in range(runner.built.settings.concurrency):
                 wire.spawn(stage.name, runner.work)
         self._runners = runners
-        Port(listener, runners)
+        Port(self._listener, runners)
         self._tell("ready", [name for name, runner in runners.items() if runner.built.takes_context])
 
     def obey(self) -> NoReturn:
@@ -67,9 +72,12 @@ class Worker:
                             runner.drop(details[0])
                     stats = {name: runner.stats() for name, runner in self._runners.items()}
                     self._tell("stats", stats, details[0] if kind == "stats" else 0)
-            shutil.rmtree(self._spec.folder, ignore_errors=True)  # a killed coordinator cannot
+            if self._listener:
+                shutil.rmtree(self._spec.folder, ignore_errors=True)  # a killed coordinator cannot
             sys.stdout.flush()
         finally:
+            if not self._listener:
+                end_with_children()
             os.killpg(os.getpid(), signal.SIGKILL)  # this process, and any that its stages started
             os._exit(1)
 
@@ -83,7 +91,8 @@ class Worker:
     def _link(self, stage: StageSpec, target: str, neighbour: Runner | None) -> Link:
         if neighbour:
             return LocalLink(stage.name, neighbour, stage.relay, fused=target == stage.fused_to)
-        return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay))
+        dial = dial_path if self._listener else lines.dial
+        return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay), dial)
 
     def _report(self, stage: str, number: int, error: BaseException | None) -> None:
         if error is None:
@@ -110,6 +119,30 @@ def claim_gpu(stage: StageSpec, memory_fractions: dict[int, float]) -> None:
         torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
 
 
+def on_this_host(stage: StageSpec) -> StageSpec:
+    """Only the process itself knows which node a cluster gave it."""
+    return replace(stage, relay=replace(stage.relay, host=own_host()))
+
+
+def settle_in(import_path: list[str], workdir: str | None) -> None:
+    sys.path[:] = dict.fromkeys([*import_path, *sys.path])
+    if workdir and os.path.isdir(workdir):  # where a node shares it, relative paths mean what they do to the client
+        os.chdir(workdir)
+
+
+def end_with_children() -> NoReturn:
+    """For a process that does not lead its process group."""
+    try:
+        import psutil
+
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
 def _die_with_parent() -> None:
     """`obey` cannot act while a stage holds the GIL. So the parent's death, as signal 1, calls C's `alarm(1)`."""
     if sys.platform == "linux":
@@ -128,17 +161,17 @@ def set_signals() -> None:
 
 def main() -> None:
     set_signals()
-    control, listener = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
-    control.set_inheritable(False)
-    listener.set_inheritable(False)
+    control, *listeners = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
+    for sock in (control, *listeners):
+        sock.set_inheritable(False)
     try:
         spec, floor = wire.read(control, tuple[ProcessSpec, int])[0]
     except EOFError:
         return
-    sys.path[:] = dict.fromkeys([*spec.import_path, *sys.path])
-    worker = Worker(control, spec, floor)
+    settle_in(spec.import_path, spec.workdir)
+    worker = Worker(control, listeners[0] if listeners else None, spec, floor)
     obeying = wire.spawn("control", worker.obey)
-    worker.start(listener)
+    worker.start()
     obeying.join()
 
 

@@ -13,7 +13,8 @@ HEADER = struct.Struct("!Q")  # a message's length
 DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and the answer to a question
 ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
 CHUNK = "chunk"  # a piece of a graph's answer
-STAGES = "stages"  # of no job: which stages are `down`, and after a death, those that `died` and their `status`
+# Of no job: the stages that are `down`, whether one is `stranded`, and after a death, who `died` and its `status`.
+STAGES = "stages"
 PARCEL = "parcel"  # a piece of a file, before the start
 PICTURE_KEYS = ("image", "images", "mask")  # the endings of those diffusers_kwargs that an order holds as bytes
 

@@ -138,6 +138,7 @@ class Replica:
         """To the jobs, a stage's death is the worker's: stored ones start over once it is back."""
         self.stages_down = news["down"]
         if "died" not in news:
+            self.worker.stranded = "stranded" in news
             self._audience.on_change(self)
             return
         who = f"stage {', '.join(news['died'])}"

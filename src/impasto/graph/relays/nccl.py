@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from impasto import wire
-from impasto.graph.lockstep import host_store
 from impasto.graph.relays.pull import PATIENCE, PullInlet, PullOutlet, Receipts
 from impasto.graph.spec import RelaySpec
 from impasto.graph.tensors import Layout, from_bytes, to_bytes
+from impasto.parallel.group import host_store
 
 dist: Any = torch.distributed
 

@@ -6,8 +6,6 @@ against /dev/shm, and vanishes with the last process that maps it, however that 
 
 import mmap
 import os
-import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from impasto import wire
 from impasto.graph.spec import RelaySpec
 from impasto.graph.tensors import Layout, from_bytes, to_bytes
 
@@ -37,13 +36,6 @@ def _offsets(layouts: list[Layout]) -> list[int]:
     for layout in layouts:
         offsets.append(offsets[-1] + layout.size + -layout.size % _ALIGNMENT)
     return offsets
-
-
-def _nameless_file() -> int:
-    if sys.platform == "linux":
-        return os.memfd_create("impasto-slot")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def _mapped(fd: int, size: int) -> Any:
@@ -84,7 +76,7 @@ class SlotOutlet:
             if self._free:
                 index = self._free.pop()
                 return index, self._slots[index], []
-            fd = _nameless_file()
+            fd = wire.nameless_file()
             try:
                 os.ftruncate(fd, self._size)
                 self._slots.append(_mapped(fd, self._size))

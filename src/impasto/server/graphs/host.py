@@ -5,7 +5,7 @@ import threading
 
 from impasto.errors import ImpastoError
 from impasto.graph.graph import Graph
-from impasto.graph.process import StageDiedError
+from impasto.graph.process import NoRoomError, StageDiedError
 from impasto.server.errors import cannot_sleep, log
 from impasto.server.protocol import STAGES, Data, Emit
 
@@ -20,6 +20,8 @@ class GraphHost:
         def tell(down: list[str], error: ImpastoError | None) -> None:
             if isinstance(error, StageDiedError):
                 emit(STAGES, {"down": down, "died": error.stages, "status": error.status})
+            elif isinstance(error, NoRoomError):
+                emit(STAGES, {"down": down, "stranded": True})
             elif error:
                 threading.Thread(target=self._give_up, args=(error,)).start()
             else:

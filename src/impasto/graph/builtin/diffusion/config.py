@@ -24,7 +24,10 @@ class DiffusionConfig(GraphConfig):
         defaults = {key: value for key, value in self.options.items() if key in CACHE_FIELDS + LORA_FIELDS}
         load = {key: value for key, value in self.options.items() if key not in defaults}
         Request.parse(defaults)
-        if ModelOptions.parse(load | {"model_path": self.model_path}).upsampler_path:
+        model = ModelOptions.parse(load | {"model_path": self.model_path})
+        if self.ray_address is not None:
+            _check_for_ray(model)
+        if model.upsampler_path:
             raise RequestError("two stages of denoising cannot be split among processes; drop it", "upsampler_path")
         stages = [
             {
@@ -36,3 +39,13 @@ class DiffusionConfig(GraphConfig):
             for part, following in zip(PARTS, (*PARTS[1:], None), strict=True)
         ]
         return {"name": "diffusion", "stages": stages}
+
+
+def _check_for_ray(model: ModelOptions) -> None:
+    """Ray sets aside only what the placement plan counts."""
+    if model.gpu_ids or model.device not in ("auto", "cpu"):
+        cause = "cannot give the roles a GPU on Ray; drop it, and give each its own, as in --denoise-gpu 0"
+        raise RequestError(cause, "gpu_ids" if model.gpu_ids else "device")
+    if model.ranks > 1:
+        cause = "has no places for a role's further ranks"
+        raise RequestError(f"{cause}; serve the model on Ray with no graph", "ray_address")
