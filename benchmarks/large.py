@@ -1,6 +1,6 @@
 """How fast a large model's steps run, beside stock diffusers and cache-dit. The weights are random: nothing downloads.
 
-    python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds 3] [--only NAME ...]
+    python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds 3] [--steps N] [--only NAME ...]
 
 flux is FLUX.1 (12B) at 1024 x 1024, and needs 80 GB. wan is Wan 2.1 (1.3B) at 832 x 480 x 81, left undecoded. wide has
 FLUX's blocks 1,024 wide, for a CPU. The contenders take turns. The error is the last latent's, relative to stock's.
@@ -8,6 +8,7 @@ FLUX's blocks 1,024 wide, for a CPU. The contenders take turns. The error is the
 
 import argparse
 import contextlib
+import dataclasses
 import fcntl
 import functools
 import multiprocessing
@@ -225,9 +226,14 @@ def main():
     parser.add_argument("model", choices=RECIPES)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="of a request, at least 2")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="contenders besides stock")
     options = parser.parse_args()
     recipe, context = RECIPES[options.model], multiprocessing.get_context("spawn")
+    if options.steps is not None:
+        if options.steps < 2:
+            parser.error("--steps must be at least 2, since a step is timed from the end of the one before")
+        recipe = dataclasses.replace(recipe, call=recipe.call | {"num_inference_steps": options.steps})
     names = [name for name in CONTENDERS if name in (STOCK, *(options.only or CONTENDERS))]
     names = [name for name in names if CONTENDERS[name][0] not in FROM_THE_HOST or options.device == "cuda"]
     pipes, found, rates = {}, {name: [] for name in names}, []
