@@ -1,6 +1,7 @@
 """What a stage graph costs: a hop between processes, and a large tensor against a plain copy of it.
 
 python benchmarks/graph.py [--messages 2000] [--tensors 30] [--megabytes 64] [--backends shm nccl nixl mooncake]
+python benchmarks/graph.py --backends ray --ray-address ADDRESS [--ray-cpus N]
 """
 
 import argparse
@@ -50,16 +51,16 @@ def timed(function, *args):
     return time.perf_counter() - start
 
 
-def hops(messages):
+def hops(messages, cluster):
     """Seconds for each hop of a round trip from the client through every stage, all overhead included."""
     ends = [{"next": f"s{index + 1}"} for index in range(STAGES - 1)] + [{"terminal": True}]
     stages = [{"name": f"s{index}", "factory": "graph.echo", **end} for index, end in enumerate(ends)]
-    with Graph.load({"stages": stages}) as graph:
+    with Graph.load({"stages": stages}, **cluster) as graph:
         times = [timed(graph.run, {"text": "a small message", "number": n}) for n in range(messages + 100)]
     return [seconds / (STAGES + 1) for seconds in times[100:]]
 
 
-def relays(count, megabytes, library, backend):
+def relays(count, megabytes, library, backend, cluster):
     """Seconds for a relay and for a copy between arrays that are already in memory, taken in turns."""
     arguments = {"megabytes": megabytes, "library": library}
     stages = [
@@ -67,7 +68,7 @@ def relays(count, megabytes, library, backend):
         {"name": "sink", "factory": "graph.sink", "terminal": True},
     ]
     here, there, pairs = np.ones(megabytes * 2**20, np.uint8), np.ones(megabytes * 2**20, np.uint8), []
-    with Graph.load({"stages": stages, "relay_backend": backend}) as graph:
+    with Graph.load({"stages": stages, "relay_backend": backend}, **cluster) as graph:
         for number in range(count + 2):
             result = graph.run(number)
             assert result["marks"] == [number, number], "the tensor did not arrive"
@@ -81,14 +82,17 @@ def main():
     parser.add_argument("--tensors", type=int, default=30)
     parser.add_argument("--megabytes", type=int, default=64)
     parser.add_argument("--backends", nargs="+", default=["shm"], metavar="RELAY_BACKEND")
+    parser.add_argument("--ray-address", help="a cluster with 4 CPUs, on this machine so that the clock is one")
+    parser.add_argument("--ray-cpus", type=int, help="for a tensor's two stages; a node's number puts them apart")
     args = parser.parse_args()
+    cluster = {"ray_address": args.ray_address}
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
-    times = hops(args.messages)
+    times = hops(args.messages, cluster)
     hop, tail = statistics.median(times), statistics.quantiles(times, n=100)[-1]
-    print(f"hop: {hop * 1e3:.3f} ms, 99th percentile {tail * 1e3:.3f} ms (goal: under 1 ms)")
-    met = hop < 1e-3
+    print(f"hop: {hop * 1e3:.3f} ms, 99th percentile {tail * 1e3:.3f} ms (goal without Ray: under 1 ms)")
+    met = hop < 1e-3 or bool(args.ray_address)
     for backend, library in itertools.product(args.backends, ("numpy", "torch")):
-        pairs = relays(args.tensors, args.megabytes, library, backend)
+        pairs = relays(args.tensors, args.megabytes, library, backend, cluster | {"ray_cpus": args.ray_cpus})
         relay, copy = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
         ratio = statistics.median(copied / relayed for relayed, copied in pairs)
         rate, goal = args.megabytes * 2**20 / relay / 1e6, 0.5 if backend == "shm" else 0

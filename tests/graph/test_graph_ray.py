@@ -1,8 +1,11 @@
 """Stage graphs on a real two-node Ray cluster."""
 
+import io
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import psutil
 import pytest
@@ -15,9 +18,13 @@ from impasto.graph import NoRoomError, StageDiedError, load_config
 from impasto.graph.plan import make_plan
 
 import rank_stages
+import tiny
+from echoing import SYNC, create
 from graph_kit import LONG, gone, node, notes, pids, until, until_idle
+from helpers import psnr, stock, stock_pipeline
 from ray_cluster import RayCluster
 from relay_stages import MB, noise
+from serving import PATIENCE, Server, finished, has_ended, refusal, wait_for
 
 NOWHERE = "127.0.0.1:1"  # for what is refused before any connection
 
@@ -93,6 +100,49 @@ def test_a_transfer_library_joins_stages_on_two_nodes(nodes):
         assert np.array_equal(graph.run(noise(3 * MB), timeout=LONG), noise(3 * MB))
         ours, theirs = (psutil.Process(pid).net_connections() for pid in pids(graph).values())
         assert {each.laddr for each in ours} & {each.raddr for each in theirs}
+
+
+def stages_on(ray_node):
+    return [child for each in ray_node.processes() if "Keeper" in each.name() for child in each.children()]
+
+
+def frames_of(data):
+    with av.open(io.BytesIO(data)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def test_a_served_graph_loses_no_stored_job_with_a_node(nodes, tmp_path, folder):
+    call = tiny.CALLS["wan21"] | {"num_inference_steps": 4}
+    shape = {name: call[name] for name in ("width", "height", "num_frames", "max_sequence_length")}
+    fields = {name: value for name, value in call.items() if name != "prompt"}
+    head, doomed = nodes.nodes[0], nodes.nodes[-1]
+    flags = ["--graph", "diffusion", "--ray-address", nodes.address, "--warmup-request", json.dumps(shape)]
+    with Server(tmp_path, folder("wan21"), *flags, device=None) as server, ThreadPoolExecutor() as pool:
+        worker, survivors, victims = server.worker, stages_on(head), stages_on(doomed)
+        assert sorted(map(len, (survivors, victims))) == [1, 2] and not worker.children()
+        for victim in victims:
+            victim.suspend()  # so that the jobs are still in the graph when the node goes
+        jobs = [create(server, call["prompt"], seed=seed, **fields) for seed in range(3)]
+        waiter = pool.submit(server.http.post, SYNC, json=call)
+        wait_for(lambda: server.metric("replica_jobs") == 4)
+        doomed.kill()
+        wait_for(lambda: server.health() == "restarting")
+        jobs.append(create(server, call["prompt"], seed=3, **fields))
+        assert "Retry-After" in waiter.result().headers and refusal(waiter.result(), 503)
+        assert "is waiting for room in the cluster" in server.log
+
+        new = nodes.add_node(gpus=1)
+        clips = [stock(stock_pipeline(folder("wan21")), seed, **call)[0] for seed in range(4)]
+        for seed, job in enumerate(jobs):
+            assert finished(server, job["id"])["status"] == "completed"
+            frames = frames_of(server.http.get(f"/v1/videos/{job['id']}/content").content)
+            assert np.argmax([psnr(frames, clip) for clip in clips]) == seed  # MP4 loses much of a random model's noise
+        assert server.worker == worker and not any(map(has_ended, survivors))
+
+        stages = stages_on(head) + stages_on(new)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log
+        wait_for(lambda: all(map(has_ended, stages)))
 
 
 def test_stages_that_share_a_gpu_get_the_same_one(nodes, tmp_path):
