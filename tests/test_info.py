@@ -1,13 +1,19 @@
 """`impasto info`, on folders from which the weights are gone."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
+import diffusers
 import pytest
 import torch
+from packaging.requirements import Requirement
 
+from impasto.cli import machine
 from impasto.engine.engine import open_model
 from impasto.models.memory import Footprint
 
@@ -69,8 +75,27 @@ def test_on_a_gpu_offload_comes_before_anything_lossy(bare, folder):
     assert footprint.fitting(checkpoint.options, (encoder + vae + dit + 1) / 0.8) == {"dit_cpu_offload": True}
 
 
+def test_with_no_model_it_describes_the_machine(cli, monkeypatch):
+    run = cli("info")
+    assert (run.status, run.err) == (0, "")
+    assert re.search(rf"cpu +.*{len(os.sched_getaffinity(0))} cores", run.out)
+    assert re.search(rf"diffusers +{re.escape(diffusers.__version__)}\n", run.out)
+    assert ("cuda:0" in run.out) == torch.cuda.is_available()
+    assert re.search(r"speech +installed +onnxruntime \d.*piper-tts \d", run.out)
+    monkeypatch.setitem(machine.EXTRAS, "speech", {"numpy": "numpy", "no-such-package": "no_such_package"})
+    assert re.search(r"speech +missing +numpy [\d.]+, no no-such-package\n", cli("info").out)
+
+
+def test_it_knows_every_extra():
+    extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    declared = {name: {Requirement(line).name for line in extras[name]} for name in extras.keys() - {"dev", "bench"}}
+    assert {name: set(packages) for name, packages in machine.EXTRAS.items()} == declared
+
+
 def test_errors_are_one_line(cli):
-    assert "--model-path: is required" in error_line(cli("info"))
+    assert "--model-path: is required" in error_line(cli("info", "--device", "cpu"))
     assert "twice" in error_line(cli("info", "demo", "--model-path", "demo"))
     assert "--image-encoder-cpu-offload: demo has no" in error_line(cli("info", "demo", "--image-encoder-cpu-offload"))
 

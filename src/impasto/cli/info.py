@@ -1,4 +1,4 @@
-"""`impasto info`."""
+"""`impasto info MODEL`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from rich.filesize import decimal
 
 from impasto.cli.flags import flag
-from impasto.cli.terminal import terminal
+from impasto.cli.terminal import table, terminal
 from impasto.engine.engine import open_model
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
@@ -48,7 +48,7 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
     if signature.kind in ("video", "video with sound") and defaults.get("fps") is None:
         defaults["fps"] = checkpoint.family.fps
     yield "Parameters and defaults (a dash leaves it to the pipeline):"
-    yield from _table([(flag(field), _shown(value)) for field, value in defaults.items()])
+    yield from table([(flag(field), _shown(value)) for field, value in defaults.items()])
     others = [
         name if value is None else f"{name}={_shown(value)}"
         for name, value in signature.defaults.items()
@@ -69,7 +69,7 @@ def _memory(checkpoint: Checkpoint, device: torch.device) -> Iterator[str]:
         precision = (part.role == "denoiser" and options.quantization) or footprint.precision(part, options)
         rows.append((part.name, f"{part.values:,}", precision, decimal(footprint.size(part, options))))
     yield "Weights:"
-    yield from _table(rows)
+    yield from table(rows)
     if unknown := footprint.unknown + ["the upsampler"] * checkpoint.two_stages:
         yield f"Not counted, as they cannot be measured without loading: {', '.join(unknown)}."
     yield f"They need {decimal(footprint.peak(options))} on {device}, which has {decimal(free)} free."
@@ -90,9 +90,3 @@ def _memory(checkpoint: Checkpoint, device: torch.device) -> Iterator[str]:
 def _shown(value: Any) -> str:
     text = "required" if value is REQUIRED else "-" if value is None else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _table(rows: list[Any]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -22,7 +22,7 @@ _COMMANDS = {
     "generate": "make pictures, video or sound with any diffusers pipeline",
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
     "serve": "serve a model or a stage graph over OpenAI's media API",
-    "info": "say what a model makes, what it takes, and how to fit it on this device",
+    "info": "say what a model makes, takes and needs; with no model, what this machine has",
     "graph": "check or draw a stage graph",
 }
 _GRAPH = "serve a stage graph; its options and roles are then flags too, such as --talker-gpu 1"
@@ -81,7 +81,8 @@ def _command(words: list[str]) -> str:
 
 
 def _parser(command: str) -> Parser:
-    usage = "%(prog)s MODEL [flags]" if command in ("info", "serve") else "%(prog)s --model-path MODEL [flags]"
+    model = {"info": "[MODEL]", "serve": "MODEL"}.get(command, "--model-path MODEL")
+    usage = f"%(prog)s {model} [flags]"
     parser = Parser(prog=f"impasto {command}", usage=usage, description=_COMMANDS[command].capitalize() + ".")
     parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
     if command == "generate":
@@ -119,6 +120,10 @@ def _move_to_worker_python(values: dict[str, Any], words: list[str]) -> None:
 
 
 def _dispatch(command: str, values: dict[str, Any]) -> None:
+    if command == "info" and values.keys() <= WorkerOptions.model_fields.keys():
+        from impasto.cli.machine import run_machine
+
+        return run_machine()
     ranges = TuneOptions.pick(values) if command == "tune" else {}
     request = Request.parse(Request.pick(values) | dict.fromkeys(Request.pick(ranges)))
     model = ModelOptions.parse(ModelOptions.pick(values))

@@ -1,0 +1,62 @@
+"""`impasto info` with no model: what this machine and this environment have."""
+
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata, util
+
+import psutil
+import torch
+from rich.filesize import decimal
+
+from impasto.cli.terminal import table
+from impasto.cluster.cores import usable_cores
+from impasto.models.devices import choose_device
+from impasto.version import __version__
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", "triton")
+# Each package with its module. Impasto's own metadata would not do, as a worker's environment has none.
+EXTRAS = {
+    "speech": {"onnxruntime": "onnxruntime", "piper-tts": "piper"},
+    "quant": {"bitsandbytes": "bitsandbytes", "gguf": "gguf", "torchao": "torchao"},
+    "ray": {"ray": "ray"},
+    "nixl": {"nixl": "nixl"},
+    "mooncake": {"mooncake-transfer-engine-non-cuda": "mooncake"},
+}
+
+
+def run_machine() -> None:
+    print(f"Impasto {__version__}, with Python {platform.python_version()} ({sys.executable}) on {platform.platform()}")
+    sections = {
+        f"Devices (--device auto picks {choose_device('auto')})": list(_devices()),
+        "Libraries": [(name, _version(name) or "missing") for name in _LIBRARIES],
+        "Extras (add one with pip install '.[NAME]')": list(_extras()),
+    }
+    for title, rows in sections.items():
+        print(f"\n{title}:", *table(rows), sep="\n")
+
+
+def _devices() -> Iterator[tuple[str, ...]]:
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)  # its free memory would cost a context on each
+        runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        yield f"cuda:{index}", f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {runtime}", decimal(gpu.total_memory)
+    if torch.backends.mps.is_available():
+        yield "mps", "Apple's GPU", "shares the CPU's memory"
+    memory, vectors = psutil.virtual_memory(), torch.backends.cpu.get_cpu_capability()
+    free = f"{decimal(memory.total)}, {decimal(memory.available)} free"
+    yield "cpu", f"{platform.machine()} ({vectors}), {usable_cores()} cores", free
+
+
+def _extras() -> Iterator[tuple[str, ...]]:
+    for extra, packages in EXTRAS.items():
+        found = {name: util.find_spec(module) is not None for name, module in packages.items()}
+        words = [f"{name} {_version(name) or '(another build)'}" if found[name] else f"no {name}" for name in packages]
+        yield extra, "installed" if all(found.values()) else "missing", ", ".join(words)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
