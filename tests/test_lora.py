@@ -98,12 +98,14 @@ def test_a_pipeline_with_no_loader_of_its_own(folder, tmp_path):
         assert same(ours, stock(pipe, 1, **tiny.CALLS["longcat"])) and not same(ours, made(engine, "longcat"))
 
 
-def test_few_stay_loaded_and_a_running_job_gets_its_own_back(flux, monkeypatch):
+@pytest.mark.parametrize("cache", [None, {"residual_diff_threshold": 1e-9}], ids=["plain", "block cache"])
+def test_few_stay_loaded_and_a_running_job_gets_its_own_back(cache, flux, monkeypatch):
     monkeypatch.setattr(adapters, "MAX_LOADED", 1)
     with load(flux.path) as engine:
         gate = Gate(1)
         with watching(engine, gate):
-            jobs = {name: engine.submit(seed=1, **tiny.CALLS["flux"], **flux.requests[name]) for name in "xy"}
+            call = dict(tiny.CALLS["flux"], seed=1, cache_config=cache)
+            jobs = {name: engine.submit(**call, **flux.requests[name]) for name in "xy"}
             gate.opened.set()
             assert all(same(arrays(job.result()), flux.outputs[name]) for name, job in jobs.items())
         assert len(engine._model.denoisers[0].transformer_blocks[0].attn.to_v.lora_A) == 1

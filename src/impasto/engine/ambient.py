@@ -23,7 +23,7 @@ class Ambient:
         seed = request.seed ^ 0x9E3779B9
         self._device = device.type
         self._adapters, self._loras = model.adapters, loras_of(request)
-        self._adapters.use(self._loras)  # one that does not fit is refused before the pipeline starts
+        self.use_loras()  # one that does not fit is refused before the pipeline starts
         self._layers = attention_layers
         self._stock = self._processors = [layer.processor for layer in attention_layers]
         self._inference, self._grad = False, False
@@ -55,9 +55,13 @@ class Ambient:
     def adopt(self, exported: Any) -> None:
         self._loras, self._inference, self._grad, self._autocast = exported
 
+    def use_loras(self) -> None:
+        """It may load them, which cannot be done while stand-ins take the place of the denoiser's blocks."""
+        self._adapters.use(self._loras)
+
     @contextmanager
     def modes(self) -> Iterator[None]:
-        self._adapters.use(self._loras)  # and left on, since the next turn most often wants the same
+        self.use_loras()  # and left on, since the next turn most often wants the same
         # Leaving inference_mode also puts back the grad mode and autocast, whatever the run did to them.
         with torch.inference_mode(self._inference):
             torch.set_grad_enabled(self._grad)

@@ -118,6 +118,7 @@ class Batcher:
             arguments = first.rows.joined([call.rows for call in batch], self._trust(first).stacked or set())
             longest = max(call.rows.text_length for call in batch)
             layout = Layout(first.rows.count, [longest - call.rows.text_length for call in batch])
+        first.ambient.use_loras()
         with caching(first.denoiser, [call.blocks for call in batch], layout):
             output = first.invoke(*arguments, skips_blocks=any(call.blocks for call in batch))
             if wait:

@@ -53,6 +53,7 @@ class Done:
 def carry_out(order: Compute, call: DenoiserCall, seat: Seat) -> Done:
     """`call` is this rank's own, for its denoiser, state and block cache."""
     args, kwargs, blocks = order.args, order.kwargs, call.blocks
+    call.ambient.use_loras()
     if order.purpose == "comparison":
         return Done(seat.divides_rightly(call.denoiser, lambda: call.invoke_plainly(args, kwargs)))
     if order.purpose == "trial":
