@@ -84,11 +84,11 @@ def test_the_demo_draws_stocks_picture_and_skips_as_on_one_rank(options, expecte
 def test_a_family_gives_stocks_output(family, options, share_of_tokens, folder, engine):
     call = tiny.CALLS[family] | dict(num_inference_steps=STEPS)
     with ranked(folder(family), **options) as many:
-        result = many.generate(seed=1, **call)
+        result = many.generate(seed=1, diffusers_kwargs=call)
         assert alike(arrays(result), stock(stock_pipeline(folder(family)), 1, **call))
-        ((_, tokens),) = shares(engine(family).generate(seed=1, **call))
+        ((_, tokens),) = shares(engine(family).generate(seed=1, diffusers_kwargs=call))
         assert {own for _, own in shares(result)} == {tokens * share_of_tokens}
-        check_shortcuts(many, engine(family), call)
+        check_shortcuts(many, engine(family), dict(diffusers_kwargs=call))
 
 
 def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):
@@ -107,7 +107,8 @@ def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):
 
 class TestGuidance:
     @pytest.fixture(scope="class")
-    def pair(self):
+    @classmethod
+    def pair(cls):
         with ranked("demo", enable_cfg_parallel=True) as engine:
             yield engine
 
@@ -119,7 +120,6 @@ class TestGuidance:
 
     def test_a_wrong_guess_is_not_used(self, pair, demo):
         def swap(pipe, step, timestep, values):
-            pipe._joint_attention_kwargs = {}
             return {"prompt_embeds": values["prompt_embeds"].flip(1)} if step == 4 else {}
 
         changes = dict(callback_on_step_end=swap, callback_on_step_end_tensor_inputs=["prompt_embeds"])
@@ -236,7 +236,7 @@ def test_the_split_suits_the_model(family, options, split, folder):
         ("demo", dict(tp_size=2), "2 ranks cannot share 3 attention heads evenly"),
         ("flux", dict(tp_size=2, dit_layerwise_offload=True), "rule out dit_layerwise_offload"),
         ("flux", dict(ring_degree=2, attention_backend="flex"), "flex cannot divide"),
-        ("ddpm", dict(num_gpus=2), "has no guidance; this model runs on one rank"),
+        ("ddpm", dict(enable_cfg_parallel=True), "has no guidance; this model runs on one rank"),
         ("flux", dict(num_gpus=3, enable_cfg_parallel=True), "need a multiple of 2"),
         ("flux", dict(num_gpus=4, ulysses_degree=2, ring_degree=1, tp_size=1, enable_cfg_parallel=False), "no split"),
     ],

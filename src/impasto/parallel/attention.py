@@ -1,16 +1,19 @@
-"""Two things that diffusers' sequence-parallel attention lacks: a ring on torch's own kernels, and a ring of Ulysses
-groups for lengths that do not divide."""
+"""What diffusers' sequence parallelism lacks: a ring on torch's own kernels and, for lengths that do not divide, a ring
+of Ulysses groups and a gather that gloo can do."""
 
 import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from diffusers.hooks import context_parallel
 from diffusers.models import attention_dispatch as dispatch
 
 
 @functools.cache
 def complete_attention() -> None:
-    """Calls that are not divided reach neither function."""
+    """Calls that are not divided reach none of these functions."""
+    context_parallel._all_gather_anything = _gather
     dispatch._native_attention_forward_op = functools.partial(_attend, dispatch._native_attention_forward_op)
     dispatch._templated_unified_attention = _ring_of_groups
 
@@ -29,6 +32,18 @@ def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
     else:
         output, sums, *_ = kernels._scaled_dot_product_efficient_attention(query, key, value, None, True, scale=scale)
     return output.transpose(1, 2), sums[..., : query.shape[2]].transpose(1, 2)
+
+
+def _gather(tensor: torch.Tensor, dim: int, group: Any) -> torch.Tensor:
+    """gloo gathers only parts of one size, so the short ones are padded."""
+    from diffusers.models._modeling_parallel import gather_size_by_comm  # a worker's diffusers may be older
+
+    sizes = gather_size_by_comm(tensor.shape[dim], group)
+    padded = tensor.new_zeros(*tensor.shape[:dim], max(sizes), *tensor.shape[dim:][1:])
+    padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+    parts = [torch.empty_like(padded) for _ in sizes]
+    dist.all_gather(parts, padded, group=group)
+    return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
 
 
 def _ring_of_groups(*args: Any) -> Any:
