@@ -1,4 +1,4 @@
-"""One tuning for several step counts and speeds, and the files of earlier versions."""
+"""One tuning for several step counts and speeds."""
 
 import json
 from contextlib import redirect_stdout
@@ -18,9 +18,9 @@ from impasto.server.options import Limits
 from impasto.server.protocol import Order
 from impasto.tune import bench
 
-from helpers import PROMPT, arrays, error_line, psnr, same
+from helpers import PROMPT, arrays, error_line, same
 
-DATA = Path(__file__).parent / "data"
+VERSION_1 = Path(__file__).parent / "promises/stored/plan-v1.json"
 SIZE = dict(height=32, width=32, max_sequence_length=8)
 TINY = ["--device=cpu", "--prompt", "a fox", "two boats", *(f"--{key}={value}" for key, value in SIZE.items())]
 CALL = dict(prompt="a fox", seed=0, **SIZE)
@@ -111,7 +111,7 @@ def test_a_typed_speedup_picks_from_a_config_files_plans(plans, tmp_path):
         (config := tmp_path / "config.json").write_text(json.dumps({"cache-plan": str(file)}))
         return "cache_plan" in with_config({"config": str(config), "speedup": speedup}, ["cache_plan", "speedup"])
 
-    assert [kept(plans, "4"), kept(plans, "1"), kept(DATA / "plan-v1.json", "4")] == [True, False, False]
+    assert [kept(plans, "4"), kept(plans, "1"), kept(VERSION_1, "4")] == [True, False, False]
 
 
 def test_a_goal_out_of_reach_is_refused_before_any_fitting(cli, folder, monkeypatch):
@@ -121,10 +121,6 @@ def test_a_goal_out_of_reach_is_refused_before_any_fitting(cli, folder, monkeypa
     assert not list(Path().iterdir())
 
 
-def test_a_version_1_plan_gives_the_picture_that_it_gave(demo):
-    """Both files were written by the last code that wrote version 1."""
-    call = dict(prompt=PROMPT, seed=1, num_inference_steps=12, cache_plan=DATA / "plan-v1.json")
-    assert Plan.load(call["cache_plan"]).version == 1
-    assert psnr(demo.generate(**call).images[0], Image.open(DATA / "plan-v1.png")) > 65
+def test_a_plan_that_names_no_speed_takes_no_speedup(demo):
     with pytest.raises(RequestError, match="speedup: cannot be given with this cache_plan"):
-        demo.submit(speedup=3, **call)
+        demo.submit(PROMPT, speedup=3, cache_plan=VERSION_1)

@@ -1,0 +1,79 @@
+"""What a release stored opens whole in every later one.
+
+Each sample in stored/ was written by code that wrote its version, beside what that code made of it. Never write one
+again: a new version of a format gets a new sample.
+"""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import av
+import pytest
+from graph_serving import Parrot
+from PIL import Image
+
+from impasto.cache import plan
+from impasto.server import store
+from impasto.server.talk import voices
+
+from helpers import PROMPT, psnr
+from serving import Server, finished
+
+STORED = Path(__file__).with_name("stored")
+
+
+def versions(module):
+    """All so far, so that a new one fails until it has a sample."""
+    return pytest.mark.parametrize("version", range(1, module.VERSION + 1))
+
+
+def restore(name, server):
+    shutil.copytree(STORED / name, server.state_dir)
+    return json.loads((STORED / name / "expected.json").read_text())
+
+
+def frames(data):
+    with av.open(io.BytesIO(data)) as container:
+        return [frame.to_ndarray().tobytes() for frame in container.decode(video=0)]
+
+
+@versions(plan)
+def test_a_plan_gives_the_picture_that_it_gave(version, demo):
+    files = sorted(STORED.glob(f"plan-v{version}*.json"))
+    assert files
+    for file in files:
+        assert plan.load_plans(file).version == version
+        result = demo.generate(prompt=PROMPT, seed=1, num_inference_steps=12, cache_plan=file)
+        assert psnr(result.images[0], Image.open(file.with_suffix(".png"))) > 65
+
+
+@versions(store)
+def test_stored_jobs_are_served_and_finished(version, folder, tmp_path):
+    server = Server(tmp_path, folder("wan21"), "--served-model-name", "clips", "--retention-hours", 1e6)
+    expected = restore(f"jobs-v{version}", server)
+    request, completed, unfinished = expected["request"], expected["completed"], expected["unfinished"]
+    with server.start("--warmup-request", json.dumps(request)):
+        job = server.http.get(f"/v1/videos/{completed['id']}").json()
+        for key in completed.keys() - {"expires_at", "outputs"}:  # which follow the flags and the port
+            assert job[key] == completed[key]
+        (file,) = (STORED / f"jobs-v{version}").rglob("*.mp4")
+        assert server.http.get(job["outputs"][0]["url"]).content == file.read_bytes()
+        repeated = server.http.post("/v1/videos", json=request | {"seed": 1}, headers={"Idempotency-Key": "first"})
+        assert repeated.json()["id"] == completed["id"]
+
+        resumed = server.http.get(finished(server, unfinished["id"])["outputs"][0]["url"])
+        fresh = server.http.post("/v1/videos/sync", json=request | {"seed": unfinished["seed"]})
+        assert frames(resumed.content) == frames(fresh.content) != frames(file.read_bytes())
+
+
+@versions(voices)
+def test_a_stored_voice_is_listed_and_imitated(version, tmp_path):
+    server = Parrot(tmp_path)
+    voice = restore(f"voices-v{version}", server)
+    with server:
+        (listed,) = server.http.get("/v1/audio/voices").json()["uploaded_voices"]
+        assert voice.items() <= listed.items()
+        server.speech("a", voice["name"])
+        assert (server.request["ref_audio"], server.request["ref_text"]) == ({"pitch": 600, "seconds": 0.5}, "hum")
