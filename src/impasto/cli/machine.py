@@ -27,7 +27,7 @@ EXTRAS = {
 
 def run_machine() -> None:
     print(f"Impasto {__version__}, with Python {platform.python_version()} ({sys.executable}) on {platform.platform()}")
-    sections = {
+    sections: dict[str, list[tuple[str, ...]]] = {
         f"Devices (--device auto picks {choose_device('auto')})": list(_devices()),
         "Libraries": [(name, _version(name) or "missing") for name in _LIBRARIES],
         "Extras (add one with pip install '.[NAME]')": list(_extras()),
