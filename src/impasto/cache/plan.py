@@ -53,7 +53,12 @@ class Score(Schema):
     worst_psnr: float
 
 
-class Plan(Schema):
+class _File(Schema):
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_text(Path(path), self.model_dump_json(indent=1) + "\n")
+
+
+class Plan(_File):
     version: Literal[1, 2] = 2
     fitted_for: Target
     speedup: float | None = None  # that it was tuned for, and by which a request picks it
@@ -77,18 +82,12 @@ class Plan(Schema):
         """From a path, or from the data of a plan file. Of several plans, this is the first."""
         return plans_in(load_plans(source))[0]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_text(Path(path), self.model_dump_json(indent=1) + "\n")
 
-
-class PlanSet(Schema):
+class PlanSet(_File):
     """Plans for several step counts or speeds, in one file."""
 
     version: Literal[2] = 2
     plans: list[Plan] = Field(min_length=1)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_text(Path(path), self.model_dump_json(indent=1) + "\n")
 
 
 def load_plans(source: Any) -> Plan | PlanSet:

@@ -32,7 +32,7 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
     folder = Path(os.path.expanduser(options.model_path))
     is_pipeline = options.model_path == demo.NAME or any(os.path.isfile(folder / i) for i in (INDEX, modular.INDEX))
     if not is_pipeline and os.path.isdir(folder) and (adapter := adapter_for(folder)):
-        return ExternalCheckpoint(options, folder.absolute(), adapter)
+        return ExternalCheckpoint(options, adapter)
     if not (is_pipeline or os.path.exists(folder)) and (adapter := adapter_of_hub_id(options.model_path)):
         cure = f"run `hf download {adapter.hub_id} --local-dir FOLDER`, and give that"
         raise ModelError(f"{options.model_path} is no diffusers pipeline, and loads only from a folder; {cure}")
@@ -45,20 +45,20 @@ def open_checkpoint(options: ModelOptions) -> Checkpoint:
 class ExternalCheckpoint(Checkpoint):
     """It has no components that diffusers knows, and its adapter stands for the pipeline's class."""
 
-    def __init__(self, options: ModelOptions, folder: Path, adapter: type[ExternalModel]) -> None:
-        self.options = options
-        self.name = options.model_path
-        self.served_name = options.served_model_name or self.name
-        self.is_demo = self.is_modular = self.two_stages = False
-        self.index, self.components, self.scheduler = {}, {}, ("", {})
+    def __init__(self, options: ModelOptions, adapter: type[ExternalModel]) -> None:
         self.pipeline_class = self.adapter = adapter
+        super().__init__(options)
+
+    def _read_configuration(self) -> None:
+        adapter = self.adapter
+        self.is_modular, self.index, self.components, self.scheduler = False, {}, {}, ("", {})
         self.family = Family(adapter.__name__, size_step=adapter.size_step)
-        self._local = self._configs = folder
+        self._local = self._configs = Path(self.name).expanduser().absolute()
         for check in (self._check_options, self._check_files, self._check_code, self._check_environment):
             check()
-        self.precision = options.dit_precision or adapter.precisions[0]
+        self.precision = self.options.dit_precision or adapter.precisions[0]
         with self.loading():
-            self.defaults = dict(adapter.defaults(folder))
+            self.defaults = dict(adapter.defaults(self.folder))
 
     @cached_property
     def files(self) -> list[Path]:

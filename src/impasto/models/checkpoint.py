@@ -17,8 +17,8 @@ import safetensors
 import torch
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
-from impasto.errors import ImpastoError, ModelError, RequestError, one_line
-from impasto.models import demo, modular
+from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.models import demo, modular, sources
 from impasto.models.families import family_of
 from impasto.options import ModelOptions
 
@@ -38,6 +38,11 @@ class Checkpoint:
         self.defaults = demo.DEFAULTS if self.is_demo else {}
         self._revision = options.revision
         self._local = _local_folder(options)
+        self.on_hub = self._local is None
+        self.two_stages = options.upsampler_path is not None
+        self._read_configuration()
+
+    def _read_configuration(self) -> None:
         with self.loading():
             self._configs = self._local or self._download(*_CONFIG_FILES)
             self.is_modular = not (self._configs / INDEX).is_file() and (self._configs / modular.INDEX).is_file()
@@ -50,26 +55,21 @@ class Checkpoint:
             self.pipeline_class = self._pipeline_class()
             self.scheduler = self._scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
-        self.two_stages = options.upsampler_path is not None
         if self.two_stages and (self.is_modular or not self.family.has_second_stage):
             raise RequestError(f"{self.pipeline_class.__name__} has no second stage; drop it", "upsampler_path")
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Turn whatever the libraries raise into one line."""
-        try:
-            yield
-        except ImpastoError:
-            raise
-        except hub.errors.GatedRepoError as error:
-            raise ModelError(f"{self.name} is gated; accept its terms on the hub and run `hf auth login`") from error
-        except hub.errors.RevisionNotFoundError as error:
-            raise ModelError(f"{self.name} has no revision {self.options.revision}; check --revision") from error
-        except Exception as error:
-            if "trust_remote_code" in str(error) and not self.options.trust_remote_code:
-                raise self._untrusted() from error
-            cure = "check its files" if self._local else "give a folder, or a hub id that you can reach"
-            raise ModelError(f"cannot load the model {self.name} ({one_line(error)}); {cure}") from error
+        with sources.loading(self.name, is_local=not self.on_hub):
+            try:
+                yield
+            except hub.errors.RevisionNotFoundError as error:
+                raise ModelError(f"{self.name} has no revision {self.options.revision}; check --revision") from error
+            except Exception as error:
+                asks_trust = "trust_remote_code" in str(error) and not isinstance(error, ImpastoError)
+                if asks_trust and not self.options.trust_remote_code:
+                    raise self._untrusted() from error
+                raise
 
     @cached_property
     def folder(self) -> Path:
@@ -185,7 +185,7 @@ def _local_folder(options: ModelOptions) -> Path | None:
         if options.revision is not None:
             raise RequestError(f"applies to hub ids, and {name} is a folder; drop it", "revision")
         return folder
-    if os.path.exists(folder) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if os.path.exists(folder) or not sources.is_hub_id(name, needs_owner=False):
         raise ModelError(f"the model {name} is not a folder; give a folder with a {INDEX}, a hub id, or demo")
     return None
 

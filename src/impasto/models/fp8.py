@@ -7,6 +7,7 @@ import torch
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import layers_of
+from impasto.models.precision import dit_precision
 
 METHOD = "fp8-matmul"
 
@@ -19,8 +20,7 @@ _LEAST_SCALE = 1e-12  # a row of zeros would otherwise be divided by zero
 def check(checkpoint: Checkpoint, device: torch.device) -> None:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         raise RequestError(f"{METHOD} needs an NVIDIA GPU from Ada or Hopper on, and {device} is none; use fp8", _FIELD)
-    default = "fp32" if checkpoint.is_demo or not checkpoint.family.takes_bf16 else "bf16"
-    if (precision := checkpoint.options.dit_precision or default) != "bf16":
+    if (precision := dit_precision(checkpoint, checkpoint.options, device, weight_bytes=0)) != "bf16":
         raise RequestError(f"{METHOD} needs dit_precision bf16, not {precision}; set that, or use fp8", _FIELD)
 
 

@@ -1,7 +1,6 @@
 """LoRAs: which ones a request means. None of it needs the model's weights."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import safetensors
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import parts_for
+from impasto.models.sources import is_hub_id
 from impasto.request import LORA_FIELDS, Request
 
 MAX_SCALE = 100
@@ -133,7 +133,7 @@ def _settle(source: str, name: str) -> tuple[str, str]:
         source = os.path.abspath(path)
     elif source and os.path.isdir(path):
         source, name = os.path.abspath(path / (name or _only_file(source, os.listdir(path)))), ""
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(_SUFFIX):
+    elif is_hub_id(source) and not source.endswith(_SUFFIX):
         try:
             name = name or _only_file(source, hub.list_repo_files(source))
             if name.endswith(_SUFFIX):

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from impasto.models import demo
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
-from impasto.models.devices import DTYPES, default_precision
+from impasto.models.devices import DTYPES
 from impasto.models.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
 from impasto.models.parts import Role, class_of, layers_of, role_of, skeleton
+from impasto.models.precision import dit_precision, vae_precision
 from impasto.options import ModelOptions, Precision
 
 WEIGHTS_SHARE = 0.8  # of the free memory; the rest is left for activations
@@ -43,13 +43,9 @@ class Footprint:
                 self.unknown.append(name)
 
     def precision(self, part: Part, options: ModelOptions) -> Precision:
-        own = options.vae_precision or self._checkpoint.family.vae_precision if part.name in VAE_NAMES else None
-        if self._checkpoint.is_demo:
-            return own or options.dit_precision or demo.PRECISION
-        if not self._checkpoint.family.takes_bf16:
-            return own or options.dit_precision or "fp32"
         file_bytes = 2 * sum(part.values for part in self.parts if part.role == "denoiser")
-        return own or options.dit_precision or default_precision(self._device, file_bytes)
+        precision = dit_precision(self._checkpoint, options, self._device, file_bytes)
+        return vae_precision(self._checkpoint, options, precision) if part.name in VAE_NAMES else precision
 
     def size(self, part: Part, options: ModelOptions) -> int:
         width = DTYPES[self.precision(part, options)].itemsize

@@ -7,22 +7,23 @@ from typing import Any
 import torch
 
 from impasto.errors import ModelError, RequestError
-from impasto.models import demo, fp8
+from impasto.models import fp8
 from impasto.models.adapters import Adapters
 from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.compile import check_compile, compile_denoiser
-from impasto.models.devices import DTYPES, choose_device, default_precision, release_memory
+from impasto.models.devices import DTYPES, choose_device, release_memory
 from impasto.models.embeddings import Embeddings
 from impasto.models.hollow import Part, holds, keep_part, unloaded
 from impasto.models.lora import Lora
 from impasto.models.offload import Offload, Sleep, check_offload
 from impasto.models.parts import role_of
+from impasto.models.precision import dit_precision, vae_precision
 from impasto.models.speed import Speed
 from impasto.models.two_stage import load_upsampler
 from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
 from impasto.models.weights import check_weights, load_denoisers, shards_in_threads
-from impasto.options import RECORDED, Precision
+from impasto.options import RECORDED
 
 
 def check_options(checkpoint: Checkpoint) -> None:
@@ -58,8 +59,9 @@ class Model:
         checkpoint, options = self.checkpoint, self.checkpoint.options
         vaes, denoises = vae_names(checkpoint), part in (None, "denoise")
         with checkpoint.loading(), shards_in_threads(options.performance_mode == "speed"):
-            self.precision = options.dit_precision or self._default_precision()
-            self.vae_precision = options.vae_precision or checkpoint.family.vae_precision or self.precision
+            weight_bytes = sum(file.stat().st_size for file in checkpoint.denoiser_files)
+            self.precision = dit_precision(checkpoint, options, self.device, weight_bytes)
+            self.vae_precision = vae_precision(checkpoint, options, self.precision)
             if backend := backend_of(options):
                 try_attention(backend, self.device, DTYPES[self.precision])
             self.pipeline = checkpoint.pipeline_class.from_pretrained(
@@ -127,13 +129,6 @@ class Model:
         asleep = Sleep(self._held, self.device)
         release_memory(self.device)
         return asleep
-
-    def _default_precision(self) -> Precision:
-        if self.checkpoint.is_demo:
-            return demo.PRECISION
-        if not self.checkpoint.family.takes_bf16:
-            return "fp32"
-        return default_precision(self.device, sum(file.stat().st_size for file in self.checkpoint.denoiser_files))
 
     def _place(self, modules: dict[str, Any]) -> Offload:
         try:

@@ -1,7 +1,6 @@
 """A pipeline's components: what each is for, and its shape before any weights are loaded."""
 
 import inspect
-import os
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -50,8 +49,7 @@ def skeleton(checkpoint: Checkpoint, name: str) -> Any:
     if found is None or not issubclass(found, diffusers.ModelMixin | transformers.PreTrainedModel):
         return None
     with checkpoint.loading():
-        on_hub = not (checkpoint.is_demo or os.path.isdir(os.path.expanduser(checkpoint.name)))
-        if on_hub and not checkpoint.config_of(name):
+        if checkpoint.on_hub and not checkpoint.config_of(name):
             patterns = ["config.json", "*/config.json"]
             hub.snapshot_download(checkpoint.name, revision=checkpoint.options.revision, allow_patterns=patterns)
         config = checkpoint.config_of(name) or checkpoint.config_of("")  # old checkpoints have no subfolders

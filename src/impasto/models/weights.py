@@ -2,10 +2,8 @@
 
 import importlib.util
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -16,6 +14,7 @@ from impasto.errors import ModelError, RequestError, one_line
 from impasto.models import fp8
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import parts_for
+from impasto.models.sources import hub_file
 
 _FILES = "transformer_weights_path"
 _PACKAGES = {
@@ -89,7 +88,7 @@ def _check_files(checkpoint: Checkpoint, sources: list[str], denoisers: dict[str
     for source in sources:
         if not source.endswith((".safetensors", ".gguf")):
             raise RequestError(f"{source} is not a .safetensors or .gguf file; give one", _FILES)
-        if not os.path.isfile(os.path.expanduser(source)) and not _on_hub(source):
+        if not os.path.isfile(os.path.expanduser(source)) and not hub_file(source):
             raise RequestError(f"{source} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub", _FILES)
         if source.endswith(".gguf"):
             _require("gguf", _FILES)
@@ -161,12 +160,5 @@ def _folder(checkpoint: Checkpoint, name: str) -> str:
     return str(checkpoint.folder / name if (checkpoint.folder / name).is_dir() else checkpoint.folder)
 
 
-def _on_hub(source: str) -> re.Match[str] | None:
-    is_local = os.path.isdir(Path(source).parts[0])
-    return None if is_local else re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", source)
-
-
 def _file(source: str) -> str:
-    if match := _on_hub(source):
-        return str(hub.hf_hub_download(match[1], match[2]))
-    return os.path.expanduser(source)
+    return str(hub.hf_hub_download(*place)) if (place := hub_file(source)) else os.path.expanduser(source)

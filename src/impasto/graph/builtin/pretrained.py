@@ -11,22 +11,17 @@ import psutil
 import torch
 import transformers
 
-from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError, one_line
+from impasto.errors import ImpastoWarning, ModelError, RequestError
+from impasto.models import sources
 from impasto.models.devices import DTYPES, choose_device, default_precision
 from impasto.options import Precision
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Turn whatever the libraries raise into one line."""
     transformers.logging.disable_progress_bar()
-    try:
+    with sources.loading(name, is_local=os.path.exists(name)):
         yield
-    except ImpastoError:
-        raise
-    except Exception as error:
-        cure = "check its files" if os.path.exists(name) else "give a folder, or a hub id that you can reach"
-        raise ModelError(f"cannot load the model {name} ({one_line(error)}); {cure}") from error
 
 
 @contextmanager

@@ -20,7 +20,7 @@ _NAMES = {
 
 class Privacy:
     def __init__(self, name: str, checkpoint: Checkpoint, options: Data) -> None:
-        local = not checkpoint.is_demo and os.path.isdir(os.path.expanduser(checkpoint.name))
+        local = not (checkpoint.is_demo or checkpoint.on_hub)
         self._hidden = (*_FILES, "model_path") if local else _FILES
         aliases = dict(zip(options.get("lora_path", []), options.get("lora_nickname", []), strict=True))
         aliases |= {checkpoint.name: name} if local else {}
