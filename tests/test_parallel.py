@@ -2,18 +2,22 @@
 
 import json
 import os
+import pickle
 import signal
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from PIL import Image
 
-from impasto import Engine, GenerationError, ImpastoError, RequestError
+from impasto import Engine, GenerationError, ImpastoError, Request, RequestError
 from impasto.engine.engine import open_model
 from impasto.parallel import crew
 from impasto.parallel.attention import _attend
+from impasto.parallel.parcel import Parcel, open_parcel
 from impasto.tune.search import admit_goal, tune
 
 import tiny
@@ -244,6 +248,15 @@ def test_the_split_suits_the_model(family, options, split, folder):
 def test_an_impossible_split_is_refused_with_those_that_work(family, options, message, folder, no_weights):
     with pytest.raises(RequestError, match=message):
         ranked(folder(family), **options)
+
+
+def test_only_data_passes_between_ranks():
+    data = [np.float32(2), torch.bfloat16, torch.Size([2]), Path("a"), {"b": (None, 1.5)}, Request(seed=1)]
+    *arrived, array = open_parcel(Parcel([*data, np.eye(2)]).label, 0, "cpu")
+    assert arrived == data and (array == np.eye(2)).all()
+    for code in (os.getpid, subprocess.Popen):
+        with pytest.raises(pickle.UnpicklingError, match="is not plain data"):
+            open_parcel(Parcel(code).label, 0, "cpu")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")

@@ -1,11 +1,30 @@
-"""A message between ranks: a pickle for their private channel, and its tensors for the process group."""
+"""A message between ranks: records of plain data for their private channel, and its tensors for the process group."""
 
+import dataclasses
 import io
 import pickle
+import sys
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from pydantic import BaseModel
+
+_RECORDS = BaseModel, Exception, PurePath, dict, tuple, torch.device, np.dtype, np.ndarray
+_NUMPY_BUILDERS = "scalar", "_reconstruct", "_frombuffer"
+
+
+class _DataReader(pickle.Unpickler):
+    """It builds records and values, and neither imports nor calls anything else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = getattr(sys.modules.get(module), name, None)
+        is_record = isinstance(found, type) and (dataclasses.is_dataclass(found) or issubclass(found, _RECORDS))
+        if is_record or isinstance(found, torch.dtype) or (module.startswith("numpy.") and name in _NUMPY_BUILDERS):
+            return found
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data, and cannot pass between ranks")
 
 
 class Parcel:
@@ -34,14 +53,14 @@ class Parcel:
 
 
 def open_parcel(label: bytes, sender: int, device: torch.device) -> Any:
-    layouts, body = pickle.loads(label)
+    layouts, body = _DataReader(io.BytesIO(label)).load()
     tensors = [
         torch.empty(shape, dtype=dtype, device="cpu" if on_host else device) for shape, dtype, on_host in layouts
     ]
     for tensor in tensors:
         if tensor.numel():
             dist.recv(_bytes_of(tensor), sender)
-    unpickler = pickle.Unpickler(io.BytesIO(body))
+    unpickler = _DataReader(io.BytesIO(body))
     unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign]
     return unpickler.load()
 

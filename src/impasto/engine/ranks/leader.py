@@ -21,7 +21,8 @@ def summon(checkpoint: Checkpoint, split: Split, loras: list[Lora], components: 
         raise ModelError("other ranks cannot load components that are in this process's memory; use one rank")
     checkpoint.folder  # noqa: B018 (downloaded once, before the others look)
     devices = [device_of(rank, checkpoint.options) for rank in range(split.ranks)]
-    return Crew(split, devices, "impasto.engine.ranks.main", Brief(checkpoint.options, loras))
+    options = checkpoint.options.model_copy(update={"warmup_request": None})  # rank 0's, and it may hold any object
+    return Crew(split, devices, "impasto.engine.ranks.main", Brief(options, loras))
 
 
 def load(crew: Crew, checkpoint: Checkpoint, loras: list[Lora], part: Part | None) -> tuple[Model, Dealer]:
