@@ -1,12 +1,15 @@
 import functools
+import re
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import diffusers
 import numpy as np
 import torch
 
+ROOT = Path(__file__).parents[1]
 CIFAR = dict(model_path="google/ddpm-cifar10-32", revision="267b167dc01f0e4e61923ea244e8b988f84deb80")
 PROMPT = "a large red ring on sand"
 STANDARD_CALL = dict(
@@ -14,6 +17,11 @@ STANDARD_CALL = dict(
 )
 QUICK = dict(prompt=PROMPT, seed=1, num_inference_steps=3)
 GENERATE = ["generate", "--model-path", "demo", "--device", "cpu", "--num-inference-steps", 2]
+
+
+def blocks(page, language):
+    """The examples in a page of the docs."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @functools.cache

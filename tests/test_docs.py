@@ -1,20 +1,61 @@
-"""The Python examples in the docs run."""
+"""The docs' examples run, and their links lead somewhere."""
 
 import re
-from pathlib import Path
+import shlex
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-]
+from helpers import ROOT, blocks
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_writes_a_picture_or_a_sound(code, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("impasto ")]
+
+
+def needs_no_download(words):
+    return words[0] != "serve" and (words == ["info"] or any(w == "demo" or "examples/" in w for w in words))
+
+
+def is_quick(words):
+    return words[0] != "tune" and not {"--cache-plan", "--enable-cfg-parallel"} & set(words)
+
+
+@pytest.fixture
+def checkout(cli, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [pytest.param(code, id=f"{page.name}-{n}") for page in PAGES for n, code in enumerate(blocks(page, "python"))],
+)
+def test_a_program_runs_and_prints_or_writes(code, checkout, tmp_path, capsys):
     exec(code, {})
-    assert [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.wav")]
+    assert capsys.readouterr().out or [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.wav")]
+
+
+@pytest.mark.parametrize("only_quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "all"])
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
+def test_commands_run_or_at_least_have_their_flags(page, only_quick, checkout, cli, monkeypatch):
+    for words in commands(page):
+        with monkeypatch.context() as patch:
+            if not needs_no_download(words) or (only_quick and not is_quick(words)):
+                words = ["demo" if word == "MODEL" else word for word in words]
+                for name in ("cli.main._dispatch", "cli.main._move_to_worker_python", "server.serve.serve"):
+                    patch.setattr(f"impasto.{name}", lambda *args: None)
+            run = cli(*words)
+        assert run.status == 0, (words, run.err)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], path

@@ -7,7 +7,7 @@ import openai
 import pytest
 from graph_serving import asking
 
-from helpers import PROMPT, STANDARD_CALL, stock, stock_pipeline
+from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import Server, picture_of, refusal
 
@@ -41,6 +41,12 @@ def test_a_spoken_question_gets_a_right_spoken_answer(voice):
     )
     assert "paris" in heard.text.lower()
     assert 0 <= heard.segments[0].start < heard.segments[0].end
+
+
+def test_the_docs_example_prints_an_answer(voice, capsys):
+    (code,) = blocks("docs/serving-graphs.md", "py")
+    exec(code.replace("http://localhost:30000", voice.url).replace("stream=True", "stream=True, max_tokens=8"), {})
+    assert "sky" in capsys.readouterr().out
 
 
 def test_the_graphs_own_refusals_keep_their_fields(voice):

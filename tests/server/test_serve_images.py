@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import tiny
-from helpers import PROMPT, STANDARD_CALL, psnr, same, stock, stock_pipeline
+from helpers import PROMPT, STANDARD_CALL, blocks, psnr, same, stock, stock_pipeline
 from loading import own_pipeline
 from serving import data_url, hanging_up, picture_of, png, refusal, wait_for
 
@@ -284,4 +284,9 @@ def test_the_model_says_what_it_takes(pictures):
 def test_the_example_in_the_docs(pictures, capsys):
     (code,) = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[2] / "docs/api.md").read_text(), re.DOTALL)
     exec(code.replace("http://localhost:30000", pictures.url), {})
+    assert capsys.readouterr().out.startswith("[1, 2] ")
+
+
+def test_the_docs_example_prints_its_seeds(pictures, capsys):
+    exec(blocks("docs/api.md", "py")[0].replace("http://localhost:30000", pictures.url), {})
     assert capsys.readouterr().out.startswith("[1, 2] ")
