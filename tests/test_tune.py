@@ -64,6 +64,7 @@ def last_latents(engine, **request):
         ("flux", "FlowMatchEulerDiscreteScheduler", dict(stochastic_sampling=True)),
         ("sd", "HeunDiscreteScheduler", dict(steps_offset=1)),
         ("sd", "PNDMScheduler", dict(steps_offset=1)),
+        ("sd", "DPMSolverMultistepScheduler", dict(steps_offset=1)),  # a setting of -inf, which JSON lacks
     ],
 )
 def test_a_plan_replays_what_was_fitted(family, scheduler, settings, engine, tmp_path):

@@ -1,18 +1,28 @@
 """The plan file: which steps call the denoiser, how the rest are forecast, and what that was fitted for."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from impasto.errors import RequestError
 from impasto.files import read_json, write_text
+from impasto.request import storable
 from impasto.schema import Schema
 
 VERSION = 2
 MAX_DEPTH = 8
+
+
+def _as_saved(settings: dict[str, Any]) -> Any:
+    """JSON has no infinity, which is a default of DPM-Solver's. A request must be compared with what a file holds."""
+    return json.loads(json.dumps(storable(settings)), parse_constant=lambda name: None)
+
+
+Settings = Annotated[dict[str, Any], AfterValidator(_as_saved)]
 
 
 class Weights(Schema):
@@ -37,10 +47,10 @@ class Target(Schema):
     model: str
     fingerprint: str
     scheduler: str
-    scheduler_settings: dict[str, Any]
+    scheduler_settings: Settings
     num_inference_steps: int | None = None
-    settings: dict[str, Any]  # size, guidance and the like
-    delivered: dict[str, Any] = Field(default_factory=dict)  # the size that came out, given or not
+    settings: Settings  # size, guidance and the like
+    delivered: Settings = Field(default_factory=dict)  # the size that came out, given or not
 
 
 class Score(Schema):
