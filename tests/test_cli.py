@@ -58,7 +58,7 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
         (["--seed", 1, 2], "'2' belongs to no flag"),
         (["--dit-precision", "fp8"], "'fp32', 'fp16' or 'bf16'"),
         (["--device", "tpu"], "--device: should be auto"),
-        (["--diffusers-kwargs", "{eta: 1}"], "is not JSON"),
+        (["--diffusers-kwargs", "{eta: 1}"], "is not valid JSON"),
         (["--diffusers-kwargs", "[1]"], "--diffusers-kwargs: should be a valid dictionary"),
         (["--num-frames", 9], "--num-frames: FluxPipeline does not take it"),
         (["--image-path", "nowhere.png"], "--image-path: cannot read nowhere.png"),

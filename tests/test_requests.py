@@ -48,6 +48,7 @@ def test_the_pipelines_own_defaults_are_used_and_echoed(engine, folder):
         (dict(seed=2**63 - 1, num_outputs_per_prompt=2), "seed: plus the number of outputs"),
         (dict(image_path=[tiny.GRADIENT] * 2), "image_path: FluxImg2ImgPipeline starts from one picture"),
         (dict(seed=-1), "seed: "),
+        (dict(audio_length=1e-6), "audio_length: .* 0.01"),
         (dict(guidance_scale=math.nan), "guidance_scale: .*finite"),
         (dict(num_outputs_per_prompt=10**6), "num_outputs_per_prompt: .* 100"),
         (dict(prompt=None), "prompt: is required"),

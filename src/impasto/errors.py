@@ -12,6 +12,7 @@ class RequestError(ImpastoError, ValueError):
     """An option is wrong, or this model cannot apply it."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
+        message, field = _legible(message, 2000), field and _legible(field, 200)
         super().__init__(f"{field}: {message}" if field else message)
         self.field = field
         self.reason = message
@@ -43,6 +44,13 @@ def one_line(error: BaseException | str, limit: int = 400) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
+def _legible(text: str, limit: int) -> str:
+    """A message quotes what was given, which may be anything. Its end has the cure, so its middle gives way."""
+    if len(text) > limit:
+        text = f"{text[: limit // 4]}...{text[-limit // 4 :]}"
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
+    close = difflib.get_close_matches(word[:100], list(known), n=1)
     return f"did you mean {close[0]}?" if close else otherwise

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files that are whole or absent."""
 
 import codecs
+import io
 import json
 import os
 import tempfile
@@ -11,18 +12,28 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import OutputError, RequestError, one_line
+from impasto.parsing import parse_json, parse_yaml
 
 MAX_TEXT_BYTES = 16 * 2**20
 
 
-def read_text(path: Path, field: str) -> str:
+def read_bytes(path: str | os.PathLike[str], field: str, most: int) -> bytes:
+    """It may be a pipe or a device, which has no size to ask for, and perhaps no end."""
+    data = io.BytesIO()
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            size = os.fstat(file.fileno()).st_size
+            while max(size, data.tell()) <= most and (piece := file.read(2**20)):
+                data.write(piece)
     except (OSError, ValueError) as error:
         raise RequestError(f"cannot read {path} ({reason(error)}); check the path", field) from error
-    if len(data) > MAX_TEXT_BYTES:
-        raise RequestError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB; split it", field)
+    if max(size, data.tell()) > most:
+        raise RequestError(f"{path} is over the limit of {most >> 20} MB; give a smaller file", field)
+    return data.getvalue()
+
+
+def read_text(path: Path, field: str) -> str:
+    data = read_bytes(path, field, MAX_TEXT_BYTES)
     with suppress(UnicodeDecodeError):
         # json tells UTF-8, -16 and -32 apart, with or without a byte order mark.
         text = codecs.decode(data, json.detect_encoding(data))
@@ -32,22 +43,14 @@ def read_text(path: Path, field: str) -> str:
 
 
 def read_json(path: Path, field: str) -> Any:
-    try:
-        return json.loads(read_text(path, field))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise RequestError(f"{path} is not valid JSON ({one_line(error)}); correct it", field) from error
+    return parse_json(read_text(path, field), str(path), field)
 
 
 def read_data(path: Path, field: str) -> Any:
-    """JSON or YAML, by the extension: YAML 1.1 is nearly, but not quite, a superset of JSON."""
-    import yaml
-
+    """JSON or YAML, by the extension: YAML is nearly, but not quite, a superset of JSON."""
     if path.suffix.lower() == ".json":
         return read_json(path, field)
-    try:
-        return yaml.safe_load(read_text(path, field)) or {}
-    except (RecursionError, yaml.YAMLError) as error:
-        raise RequestError(f"{path} is not valid YAML ({one_line(error)}); correct it", field) from error
+    return parse_yaml(read_text(path, field), str(path), field) or {}
 
 
 def check_writable(path: Path) -> None:

@@ -1,7 +1,9 @@
 """What a user asks for. A request is checked and resolved once, and never gains working state."""
 
+import itertools
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,6 +18,7 @@ MAX_SIDE = 8192
 MAX_PIXELS = 2**32  # over all frames of all outputs of one prompt
 MAX_STEPS = 4000
 MAX_PROMPT_CHARS = 100_000
+MAX_OUTPUTS = 100_000  # over all prompts
 MAX_SEED = 2**63 - 1
 MAX_PRIORITY = 5
 MAX_PREVIEWS = 16
@@ -38,14 +41,14 @@ class Request(Schema):
     width: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
     num_frames: Int | None = Field(None, ge=1, le=4096, description="frames of video")
     fps: Float | None = Field(None, ge=0.1, le=240, description="frames a second; 23.976 is fine")
-    audio_length: Float | None = Field(None, gt=0, le=3600, description="seconds of sound")
+    audio_length: Float | None = Field(None, ge=0.01, le=3600, description="seconds of sound")
     num_inference_steps: Int | None = Field(None, ge=1, le=MAX_STEPS, description="denoising steps")
     guidance_scale: Float | None = Field(None, ge=0, le=1000, description="guidance strength")
     guidance_scale_2: Float | None = Field(None, ge=0, le=1000, description="guidance for a second transformer")
     boundary_ratio: Float | None = Field(None, ge=0, le=1, description="where a second transformer takes over")
     true_cfg_scale: Float | None = Field(None, ge=0, le=1000, description="guidance against the negative prompt")
     guidance_rescale: Float | None = Field(None, ge=0, le=1, description="damps the overexposure of strong guidance")
-    flow_shift: Float | None = Field(None, gt=0, le=1000, description="the shift of a flow scheduler")
+    flow_shift: Float | None = Field(None, ge=0.001, le=1000, description="the shift of a flow scheduler")
     max_sequence_length: Int | None = Field(None, ge=1, le=16384, description="prompt length in tokens")
     seed: Int | None = Field(None, ge=0, le=MAX_SEED, description="output i uses seed + i (default: random)")
     generator_device: Literal["cpu", "cuda", "mps"] | None = Field(None, description="draws the noise (default: cpu)")
@@ -119,6 +122,8 @@ class Request(Schema):
             raise RequestError("is none, so the cache's settings would do nothing; drop one", "cache_backend")
         if self.mask_path is not None and self.image_path is None:
             raise RequestError("needs a picture to mask; add image_path", "mask_path")
+        if (outputs := len(self.prompts) * (self.num_outputs_per_prompt or 1)) > MAX_OUTPUTS:
+            raise RequestError(f"comes to {outputs:,} outputs, over the limit of {MAX_OUTPUTS:,}; give fewer", "prompt")
         sizes = ("height", "width", "num_frames", "num_outputs_per_prompt")
         if (pixels := math.prod(getattr(self, name) or 1 for name in sizes)) > MAX_PIXELS:
             raise RequestError(f"{' x '.join(sizes)} is {pixels:,} pixels, over the limit of {MAX_PIXELS:,}; lower one")
@@ -140,7 +145,10 @@ class Request(Schema):
 
 
 def read_prompts(path: Path) -> list[str]:
-    prompts = [line.strip() for line in read_text(path, "prompt_path").split("\n") if line.strip()]
+    lines = re.finditer(r"\S.*", read_text(path, "prompt_path"))
+    prompts = [line[0].rstrip() for line in itertools.islice(lines, MAX_OUTPUTS + 1)]
+    if len(prompts) > MAX_OUTPUTS:
+        raise RequestError(f"{path} is over the limit of {MAX_OUTPUTS:,} prompts; split it", "prompt_path")
     if not prompts:
         raise RequestError(f"{path} has no prompts; write one on each line", "prompt_path")
     return prompts

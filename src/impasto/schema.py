@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from impasto.errors import RequestError, suggestion
+from impasto.parsing import check_size
 
 
 def _no_bool(value: Any) -> Any:
@@ -28,6 +29,13 @@ Float = Annotated[float, BeforeValidator(_no_bool)]
 UserPath = Annotated[Path, BeforeValidator(_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
+def complaint(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, with the value that caused it."""
+    unquoted = error["type"] == "string_type" and isinstance(error["input"], int | float)  # YAML reads no as False
+    cure = "; put it in quotes" if unquoted else ""
+    return f"{error['msg'].removeprefix('Input ')}, not {reprlib.repr(error['input'])}{cure}"
+
+
 class Schema(BaseModel):
     """Frozen, and unknown keys are refused. Only None means "not given"."""
 
@@ -36,10 +44,11 @@ class Schema(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, raising a RequestError that names the first bad field."""
-        for key in values:
+        for key, value in values.items():
             if key not in cls.model_fields:
                 hint = suggestion(str(key), cls.model_fields, f"the options are {', '.join(cls.model_fields)}")
                 raise RequestError(f"no such option; {hint}", str(key))
+            check_size(value, key)
         try:
             return cls.model_validate({key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
@@ -53,7 +62,7 @@ class Schema(BaseModel):
             elif first["type"] == "missing":
                 message = "is required; give it a value"
             else:
-                message = f"{first['msg'].removeprefix('Input ')}, not {reprlib.repr(first['input'])}"
+                message = complaint(first)
             raise RequestError(message, str(first["loc"][0]) if first["loc"] else None) from None
 
     @classmethod

@@ -31,6 +31,8 @@ BAD = [
     ({"guidance_scale": float("nan")}, "guidance_scale", "finite"),
     ({"num_inference_steps": 0}, "num_inference_steps", "1"),
     ({"num_inference_steps": 501}, "num_inference_steps", "limit of 500"),
+    ({"max_sequence_length": 16384}, "max_sequence_length", "limit of 2,048"),
+    ({"flow_shift": 1e-14}, "flow_shift", "0.001"),
     ({"n": 5}, "n", "limit of 4"),
     ({"n": 10**6}, "n", "100"),
     ({"size": "-32x64"}, "size", "WIDTHxHEIGHT"),

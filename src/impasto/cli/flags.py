@@ -1,13 +1,13 @@
 """Flags, generated from the option schemas."""
 
 import argparse
-import json
 import typing
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from impasto.errors import RequestError, suggestion
 from impasto.options import FOR_REPLICAS, ONLY_SERVED
+from impasto.parsing import parse_json
 from impasto.schema import Schema
 
 
@@ -91,6 +91,6 @@ def _dashed(word: str) -> str:
 
 def _json_object(text: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"is not JSON ({error}); write it like '{{\"eta\": 0.5}}'") from error
+        return parse_json(text, "it")
+    except RequestError as error:
+        raise argparse.ArgumentTypeError(f"{error}. An example is '{{\"eta\": 0.5}}'") from error

@@ -4,16 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
 from impasto.cli.flags import Parser
-from impasto.errors import RequestError, one_line
+from impasto.errors import RequestError
 from impasto.graph import draw
 from impasto.graph.factory import import_code
 from impasto.graph.graph import check_pythons, unsupported
 from impasto.graph.hooks import import_hook
 from impasto.graph.load import load_config
 from impasto.graph.plan import make_plan
+from impasto.parsing import parse_yaml
 
 _OVERRIDES = "Any other flag overrides a field, an option or a role's setting: --talker-gpu 1, --ray-address auto."
 
@@ -58,8 +57,5 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
         name = word[2:].replace("-", "_")
         value = f"[{value}]" if name.endswith("_gpu") and re.fullmatch(r"\d+(,\d+)+", value) else value
-        try:
-            overrides[name] = yaml.safe_load(value) if value.startswith(("[", "{")) else value
-        except yaml.YAMLError as error:
-            raise RequestError(f"is not valid YAML ({one_line(error, 120)}); correct it", word) from error
+        overrides[name] = parse_yaml(value, "it", word) if value.startswith(("[", "{")) else value
     return overrides

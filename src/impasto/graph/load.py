@@ -12,6 +12,7 @@ from impasto.graph.config import GraphConfig, merged
 from impasto.graph.fields import StageConfig
 from impasto.graph.hooks import import_hook
 from impasto.graph.roles import with_roles
+from impasto.parsing import check_size
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | GraphConfig | type[GraphConfig]
 
@@ -20,6 +21,8 @@ def load_config(source: Source, **overrides: Any) -> GraphConfig:
     """An override is a field of the graph, an option of a model's own graph, or a role's setting (`talker_gpu`)."""
     overrides = {key: value for key, value in overrides.items() if value is not None}
     cls, values, folder = _read(source)
+    for key, value in (*values.items(), *overrides.items()):
+        check_size(value, str(key))
     if cls is None:
         cls = _class_for(values | overrides, folder)
     fields = cls.pick(overrides)

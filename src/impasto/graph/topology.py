@@ -7,9 +7,13 @@ from collections.abc import Iterable, Sequence
 from impasto.errors import RequestError, suggestion
 from impasto.graph.fields import StageConfig
 
+MAX_STAGES = 256
+
 
 class Topology:
     def __init__(self, stages: Sequence[StageConfig], entry: str) -> None:
+        if len(stages) > MAX_STAGES:
+            raise RequestError(f"is over the limit of {MAX_STAGES} stages; merge some", "stages")
         self.entry = entry
         self.names = [stage.name for stage in stages]
         self.stages = {stage.name: stage for stage in stages}

@@ -3,15 +3,16 @@
 import io
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from impasto.errors import RequestError
-from impasto.files import reason
+from impasto.files import read_bytes, reason
 from impasto.request import MAX_SIDE
+
+MAX_PICTURE_BYTES = 512 * 2**20  # the most pixels, at 16 bits in four channels
 
 
 def read_picture(source: Any, field: str = "image_path") -> Image.Image:
@@ -32,16 +33,20 @@ def _read_rgba(source: Any, field: str) -> Image.Image:
     name = os.fspath(source) if is_path else "the picture"
     if not is_path and not isinstance(source, bytes | Image.Image):
         raise RequestError(f"should be a path, bytes or a PIL image, not {type(source).__name__}", field)
+    if is_path:
+        source = read_bytes(source, field, MAX_PICTURE_BYTES)
     try:
         if isinstance(source, Image.Image):
             return _as_shown(source)
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()) as picture,
+            Image.open(io.BytesIO(source)) as picture,
         ):
             return _as_shown(picture)
     except UnidentifiedImageError as error:
         raise RequestError(f"{name} is not a picture; give a PNG, JPEG or WebP file", field) from error
+    except Image.DecompressionBombError as error:
+        raise RequestError(f"{name} is over the limit of {MAX_SIDE**2:,} pixels; scale it down", field) from error
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
         raise RequestError(f"cannot read {name} ({reason(error)}); check the file", field) from error
 

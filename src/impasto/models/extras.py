@@ -100,12 +100,14 @@ def _count_schedule(values: dict[str, Any], extras: dict[str, Any]) -> None:
     for key in ("sigmas", "timesteps"):
         if hasattr(extras.get(key), "tolist"):
             extras[key] = extras[key].tolist()
-        if isinstance(schedule := extras.get(key), list | tuple):
-            if not schedule or not all(isinstance(level, int | float) for level in schedule):
-                raise RequestError("should be a list of numbers", key)
-            steps = values.setdefault("num_inference_steps", len(schedule))
-            if steps != len(schedule):
-                raise RequestError(f"is {steps}, but {key} lists {len(schedule)}; drop one", "num_inference_steps")
+        if (schedule := extras.get(key)) is None:
+            extras.pop(key, None)
+            continue
+        if not (schedule and isinstance(schedule, list | tuple) and all(isinstance(n, int | float) for n in schedule)):
+            raise RequestError("should be a list of numbers", key)
+        steps = values.setdefault("num_inference_steps", len(schedule))
+        if steps != len(schedule):
+            raise RequestError(f"is {steps}, but {key} lists {len(schedule)}; drop one", "num_inference_steps")
 
 
 def _check_embeddings(values: dict[str, Any], extras: dict[str, Any], signature: Signature) -> None:

@@ -1,7 +1,6 @@
 """Reading a request's body, JSON or a form, into plain values. Nothing of it reaches the disk."""
 
 import json
-import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,10 +12,13 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from impasto.errors import RequestError, one_line
+from impasto.parsing import check_size, parse_json
 from impasto.server.errors import ApiError
 
 _DEEPEST = 8
-_MOST_VALUES = 20_000
+_MOST_VALUES = 20_000  # in a field
+_MOST_IN_A_BODY = 5 * _MOST_VALUES
+_MOST_ESCAPES = 1_000_000  # each takes a hundred bytes to decode
 _NAME = re.compile(r"([^\[\]]{1,100})((?:\[[^\[\]]{0,100}\]){0,8})")
 
 Pairs = list[tuple[list[str], Any]]
@@ -38,11 +40,7 @@ async def read_values(request: Request, structured: Collection[str] = ()) -> dic
     elif kind == "application/json" or (await request.body()).lstrip().startswith(b"{"):  # as `curl -d` sends it
         values = _json(await request.body() or b"{}")
     elif kind == "application/x-www-form-urlencoded":
-        try:
-            pairs = parse_qsl((await request.body()).decode(), True, errors="strict", max_num_fields=_MOST_VALUES)
-        except ValueError as error:
-            raise RequestError(f"the body is not a valid form ({one_line(error)}); correct it") from error
-        values = _nest_form(pairs, structured)
+        values = _nest_form(_urlencoded(await request.body()), structured)
     else:
         raise ApiError(415, "unsupported_media_type", "the body should be application/json or multipart/form-data")
     for field, value in values.items():
@@ -52,12 +50,22 @@ async def read_values(request: Request, structured: Collection[str] = ()) -> dic
 
 def _json(body: bytes) -> dict[str, Any]:
     try:
-        values = json.loads(body)  # which lets NaN through, to be refused by its field's name
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON ({one_line(error)}); correct it") from error
+        text = body.decode(json.detect_encoding(body))
+    except UnicodeError as error:
+        raise RequestError("the body holds bytes that are not text; send it as UTF-8") from error
+    values = parse_json(text, "the body", most=_MOST_IN_A_BODY)  # which lets NaN through, to be refused by name
     if not isinstance(values, dict):
         raise RequestError("the body should be a JSON object")
     return values
+
+
+def _urlencoded(body: bytes) -> list[tuple[str, Any]]:
+    if body.count(b"%") > _MOST_ESCAPES:
+        raise RequestError(f"the form is over the limit of {_MOST_ESCAPES} escapes; send JSON or multipart/form-data")
+    try:
+        return parse_qsl(body.decode(), True, errors="strict", max_num_fields=_MOST_VALUES)
+    except ValueError as error:
+        raise RequestError(f"the body is not a valid form ({one_line(error)}); correct it") from error
 
 
 async def _multipart(request: Request) -> list[tuple[str, Any]]:
@@ -76,21 +84,25 @@ async def _multipart(request: Request) -> list[tuple[str, Any]]:
 
 def _nest_form(parts: list[tuple[str, Any]], structured: Collection[str]) -> dict[str, Any]:
     fields: dict[str, Pairs] = {}
+    count = 0
     for name, value in parts:
         if not (found := _NAME.fullmatch(name)):
             raise RequestError(f"{name[:100]!r} is not a field's name; write name, name[] or name[key]")
         path = re.findall(r"\[(.*?)\]", found[2])
         if found[1] in structured and isinstance(value, str) and not re.search("name|prompt", found[2]):
-            value = _typed(value, whole=not path)
+            value = _typed(found[1], value, whole=not path)
+            if (count := count + check_size(value, found[1])) > _MOST_IN_A_BODY:
+                raise RequestError(f"the body is over the limit of {_MOST_IN_A_BODY} values; give fewer")
         fields.setdefault(found[1], []).append((path, value))
     return {field: _nest(field, pairs) for field, pairs in fields.items()}
 
 
-def _typed(text: str, whole: bool) -> Any:
+def _typed(field: str, text: str, whole: bool) -> Any:
     """A form has only text, where these fields have numbers, switches and objects too."""
-    if not whole or text.lstrip().startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
+    if text.lstrip().startswith(("{", "[")) and whole:
+        return parse_json(text, "it", field, _MOST_VALUES)
+    with suppress(RequestError):
+        return text if whole else parse_json(text, "it", field, _MOST_VALUES)
     return text
 
 
@@ -116,25 +128,10 @@ def _nest(field: str, pairs: Pairs) -> Any:
 def _check_plain(field: str, value: Any) -> None:
     """Refuse what could not be sent to the worker, or would take long to check."""
     name = field[:100].encode(errors="replace").decode()
-    level, count = [value], 0
-    for _ in range(_DEEPEST):
-        if (count := count + len(level)) > _MOST_VALUES:
-            raise RequestError(f"is over the limit of {_MOST_VALUES} values; send fewer", name)
-        for item in level:
-            if isinstance(item, float) and not math.isfinite(item):
-                raise RequestError("must be finite", name)
-            if isinstance(item, int) and not -(2**63) <= item < 2**63:
-                raise RequestError(f"is outside the limit of {2**63 - 1} for any number; lower it", name)
-        level = [item for parent in level for item in _children(parent)]
-    if level:
-        raise RequestError(f"is nested past the limit of {_DEEPEST} levels; flatten it", name)
+    check_size(value, name, _DEEPEST, _MOST_VALUES, finite=True)
     try:
         msgspec.msgpack.encode({field: value})
     except UnicodeError:
         raise RequestError("holds bytes that are not text; give it as UTF-8", name) from None
     if len(field) > len(name):
         raise RequestError("no such option; drop it", name)
-
-
-def _children(value: Any) -> Collection[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

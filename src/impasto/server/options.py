@@ -21,7 +21,9 @@ Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 
 class Limits(Schema):
-    max_body_mb: Float = Field(64, gt=0, description="of a request's body, and of all that it fetches (default: 64)")
+    max_body_mb: Float = Field(
+        64, gt=0, le=1e6, description="of a request's body, and of all that it fetches (default: 64)"
+    )
     max_pixels: Int = Field(4096**2, ge=1, description="of a picture or frame, made or sent (default: 4096 x 4096)")
     max_frames: Int = Field(512, ge=1, description="of a video (default: 512)")
     max_steps: Int = Field(1000, ge=1, description="denoising steps (default: 1000)")

@@ -16,6 +16,7 @@ from impasto.server.options import ServeOptions
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
 _MOST_FILES = 32
+_MOST_LARGE_PICTURES = 8  # a few kilobytes of PNG can stand for all the pixels that one may have
 _MOST_REDIRECTS = 5
 _SECONDS = 20
 
@@ -27,6 +28,7 @@ class Loader:
         self._options = options
         self._bytes_left = options.body_bytes
         self._files_left = _MOST_FILES
+        self._pixels_left = self._most_pixels = _MOST_LARGE_PICTURES * options.max_pixels
         self._deadline = asyncio.get_running_loop().time() + _SECONDS
 
     async def pictures(self, source: Any, field: str) -> Any:
@@ -103,6 +105,10 @@ class Loader:
             raise RequestError("is not a picture; give a PNG, JPEG or WebP file", field) from error
         if width * height > self._options.max_pixels:
             raise too_large
+        self._pixels_left -= width * height
+        if self._pixels_left < 0:
+            message = f"takes the request's pictures over the limit of {self._most_pixels:,} pixels; scale them down"
+            raise RequestError(message, field)
 
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # the limit here is the operator's
@@ -112,10 +118,15 @@ def _decode(url: str, field: str) -> bytes:
     kind, _, text = url.partition(",")
     try:
         if kind.lower().endswith(";base64"):
-            return base64.b64decode(text)
+            return from_base64(text)
     except ValueError:
         pass
     raise RequestError("is not a valid data: URL; write data:TYPE;base64,DATA", field)
+
+
+def from_base64(text: str) -> bytes:
+    """Line breaks are allowed. Python would skip any other stray character too, and so give the wrong bytes."""
+    return base64.b64decode(text.encode().translate(None, b" \t\r\n"), validate=True)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
 from impasto.schema import Float, Int, Schema
 
 MAX_SECONDS = 4 * 3600
+MAX_CHARS = 10 * MAX_PROMPT_CHARS  # of all messages, which are tokenized before their length in tokens is known
 DEFAULT_VOICE = "default"
 
 _LOUDEST = 16  # decoders and mixers overshoot 1, but beyond this the samples are unscaled integers
@@ -57,7 +58,7 @@ class Picture(Schema):
 
 class Text(Schema):
     type: Literal["text"]
-    text: str = Field(max_length=10 * MAX_PROMPT_CHARS)
+    text: str
 
 
 def _as_parts(content: Any) -> Any:
@@ -98,6 +99,10 @@ class Conversation(Schema):
     def _check(self) -> Self:
         if getattr(self, _REQUIRED[self.task]) is None:
             raise RequestError(f"is required for the task {self.task}; give it a value", _REQUIRED[self.task])
+        if sum(len(part.text) for part in self.parts if isinstance(part, Text)) > MAX_CHARS:
+            raise RequestError(f"are over the limit of {MAX_CHARS} characters; shorten them", "messages")
+        if sum(map(len, self.stop or ())) > MAX_PROMPT_CHARS:
+            raise RequestError(f"is over the limit of {MAX_PROMPT_CHARS} characters; shorten it", "stop")
         if self.stop and "" in self.stop:
             raise RequestError("holds an empty text, which would end every reply at once; drop it", "stop")
         return self

@@ -68,7 +68,7 @@ class Intake:
             if values.setdefault("num_frames", frames) != frames:
                 warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
         call = self._admission.admit(values)
-        check_limits(call.request, self._limits)
+        check_limits(call.request, self._limits, call.signature)
         return replace(call, warnings=[*call.warnings, *warnings])
 
     def _read_plan(self, name: str, file: str) -> Plan | PlanSet:

@@ -20,6 +20,7 @@ _SHAPES: dict[str, tuple[type, str]] = {
     r"^(sigmas|timesteps)$": (list, "a list of numbers"),
     r"_kwargs$": (dict, "an object"),
 }
+_MOST_TOKENS = 2048  # a prompt is padded to its length, and the encoder's memory grows with the square of that
 _WORDS = re.compile(r"prompt|text|lyrics|caption|instruction|language|transcription|(mode|type|method)$")
 
 
@@ -43,7 +44,7 @@ def screen_extras(extras: Data, signature: Signature) -> None:
             )
 
 
-def check_limits(request: Request, limits: Limits) -> None:
+def check_limits(request: Request, limits: Limits, signature: Signature) -> None:
     """`request` is resolved, so whatever diffusers_kwargs said of these fields is in them."""
     width, height = request.width or request.height or 0, request.height or request.width or 0
     _within("width" if width >= height else "height", width * height, limits.max_pixels, "pixels")
@@ -51,10 +52,14 @@ def check_limits(request: Request, limits: Limits) -> None:
     _within("num_inference_steps", request.num_inference_steps, limits.max_steps, "steps")
     _within("num_outputs_per_prompt", request.num_outputs_per_prompt, limits.max_outputs, "outputs")
     _within("audio_length", request.audio_length, limits.max_audio_length, "seconds")
+    usual = signature.defaults.get(signature.parameter("max_sequence_length") or "")
+    most_tokens = max(_MOST_TOKENS, usual if isinstance(usual, int) else 0)
+    _within("max_sequence_length", request.max_sequence_length, most_tokens, "tokens")
     by_name = {
         r"(^|_)steps$": (limits.max_steps, "steps"),
         r"frames$|video_length$": (limits.max_frames, "frames"),
         r"(height|width|resolution)$": (int(limits.max_pixels**0.5), "pixels a side"),
+        r"sequence_length": (most_tokens, "tokens"),
         r"area$|pixels$": (limits.max_pixels, "pixels"),
         r"_in_s$|duration|seconds": (limits.max_audio_length, "seconds"),
     }

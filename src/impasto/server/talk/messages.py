@@ -1,6 +1,5 @@
 """OpenAI's chat messages as the conversation contract's, with their pictures and sounds as files."""
 
-import base64
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -8,7 +7,7 @@ from impasto.errors import RequestError
 from impasto.schema import Schema
 from impasto.server.protocol import Data
 from impasto.server.talk.bodies import nested
-from impasto.server.uploads import Loader
+from impasto.server.uploads import Loader, from_base64
 
 _KINDS = {"text": "text", "image_url": "image", "input_audio": "audio", "audio_url": "audio"}
 
@@ -75,6 +74,6 @@ async def _part(part: Any, place: str, inputs: Collection[str], loader: Loader) 
 
 def _decode(text: str, field: str) -> bytes:
     try:
-        return base64.b64decode("".join(text.split()), validate=True)
+        return from_base64(text)
     except ValueError:
         raise RequestError("is not base64; for a URL, use an audio_url part", f"{field}.data") from None
