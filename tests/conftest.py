@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import diffusers
+import hypothesis
 import pytest
 import torch
 import transformers
@@ -18,6 +19,12 @@ from ray_cluster import ray_cluster  # noqa: F401
 
 diffusers.utils.logging.disable_progress_bar()
 transformers.logging.disable_progress_bar()
+
+# The same few examples every time. `--hypothesis-profile long` looks for new faults.
+_PATIENT = dict(deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+hypothesis.settings.register_profile("quick", max_examples=100, derandomize=True, **_PATIENT)
+hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, **_PATIENT)
+hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")

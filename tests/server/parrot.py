@@ -97,3 +97,7 @@ def count():
         return {"squares": np.arange(payload["to"]) ** 2, "bytes": b"abc"}
 
     return run
+
+
+def echo():
+    return lambda payload: payload
