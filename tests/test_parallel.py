@@ -174,7 +174,8 @@ class TestGuidance:
             for job in jobs:
                 with pytest.raises(GenerationError, match=r"rank 1 died \(Killed\)"):
                     job.result(60)
-        assert heard == [[False] * 4]
+        pair.on_lost_rank(lambda error: heard.append("late"))
+        assert heard == [[False] * 4, "late"]
         with pytest.raises(GenerationError, match="load the model again"):
             pair.submit(**QUICK)
 

@@ -76,10 +76,13 @@ def _on_ray(address: str, model: ModelOptions, options: ServeOptions, settings: 
     start_log(options.log_level)
     log.info("On Ray, a replica has %d ranks, each with %d CPUs and device %s", model.ranks, cpus, device)
     load = settings["options"] | {"device": device}
-    for name in load.keys() & _TOO_LARGE_TO_SEND:  # a node has another working folder
+    # Only the first rank would get a LoRA that was sent, at a path that the other ranks' nodes do not have.
+    unsent = {*_TOO_LARGE_TO_SEND, *(["lora_path"] if model.ranks > 1 else [])}
+    for name in load.keys() & unsent:  # a node has another working folder
         load[name] = [*map(_anchored, load[name])] if isinstance(load[name], list) else _anchored(load[name])
     room = functools.partial(on_ray, cluster, model.ranks, cpus, int(device == "cuda"))
-    return Share({"options": load}, room=room, parcels=list(_parcels(settings)))
+    sent = settings | {"options": {name: value for name, value in load.items() if name not in unsent}}
+    return Share({"options": load}, room=room, parcels=list(_parcels(sent)))
 
 
 def _anchored(name: str) -> str:

@@ -214,7 +214,7 @@ class Engine:
     def on_lost_rank(self, callback: Callable[[ImpastoError], None]) -> None:
         """Have it called, on another thread, before the jobs fail. The engine then takes no more."""
         if self._crew:
-            self._crew.on_break.insert(0, callback)
+            self._crew.listen_first(callback)
 
     def _fall_asleep(self, model: Model) -> Sleep:
         if self._crew:

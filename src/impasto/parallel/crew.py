@@ -2,6 +2,7 @@
 
 import os
 import queue
+import signal
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -23,6 +24,10 @@ from impasto.speed.race import synchronize
 
 _GRACE = 10  # seconds, for the ranks that work with one that raised to come back too
 _LAST_WORDS = 2  # seconds, for a lost rank's watcher to learn why
+
+
+class CutOffError(GenerationError):
+    """A rank was killed or is out of reach, which need not be the fault of any job."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,14 @@ class Crew:
         for rank in self._children:
             self._post(rank, Parcel(order).label)
 
+    def listen_first(self, listener: Callable[[ImpastoError], None]) -> None:
+        """If it has broken already, the listener is told now."""
+        with self._breaking:
+            if self.fault:
+                listener(self.error())
+            else:
+                self.on_break.insert(0, listener)
+
     def error(self) -> ImpastoError:
         with self._breaking:
             assert self.fault is not None
@@ -155,7 +168,7 @@ class Crew:
         except Exception as error:
             for watcher in self._watchers:
                 watcher.join(_LAST_WORDS / len(self._watchers))
-            self._break(_lost(f"the ranks lost touch ({one_line(error, 200)})"))
+            self._break(_lost(f"the ranks lost touch ({one_line(error, 200)})", cut_off=True))
             raise self.error() from error
 
     def _watch(self, rank: int) -> None:
@@ -174,7 +187,8 @@ class Crew:
                     self._break(ModelError(cause) if kind == "could not load" else _lost(cause))
         reaper.join(_LAST_WORDS)
         child.kill()
-        self._break(_lost(f"rank {rank} died ({cause_of(child.wait())})"))
+        status = child.wait()
+        self._break(_lost(f"rank {rank} died ({cause_of(status)})", cut_off=status == -signal.SIGKILL))
         child.channel.close()
 
     def _start_clock(self, rank: int, cause: str) -> None:
@@ -204,5 +218,5 @@ class Crew:
                 leave_group(self._device)
 
 
-def _lost(cause: str) -> GenerationError:
-    return GenerationError(f"{cause}, which stopped every rank; load the model again")
+def _lost(cause: str, cut_off: bool = False) -> GenerationError:
+    return (CutOffError if cut_off else GenerationError)(f"{cause}, which stopped every rank; load the model again")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -12,6 +13,7 @@ from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Job, Preview, Progress
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, out_of_memory
+from impasto.parallel.crew import CutOffError
 from impasto.result import Result
 from impasto.server.diffusion.card import card_of
 from impasto.server.diffusion.encoding import Encoder, preview_of
@@ -103,6 +105,8 @@ class EngineService:
 def _exit_for(error: Exception) -> None:
     """Before any job fails, so that the server starts another worker and runs them again."""
     log.error("%s", error)
+    if isinstance(error, CutOffError):  # an exit status would tell the server that a job crashed it
+        os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
 
