@@ -107,10 +107,6 @@ def size_of(facts: dict[str, Any]) -> str:
     return f"{facts['width']}x{facts['height']}" if facts.get("width") and facts.get("height") else "auto"
 
 
-def json_reply(reply: BaseModel, exclude_none: bool = False) -> Response:
-    return Response(reply.model_dump_json(exclude_none=exclude_none), media_type="application/json")
-
-
 def media_reply(outcome: Outcome) -> Response:
     """The one output as the body, with the rest in headers."""
     (output,) = outcome.outputs

@@ -74,6 +74,8 @@ class Store:
             self._clear_scratch()
             self._check()
             self._remove_orphans()
+            # Kept up to date, as `expire` follows every job and a sum would read them all.
+            (self._bytes,) = self._db.execute("SELECT total(bytes) FROM jobs").fetchone()
         except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
             raise ImpastoError(f"cannot keep jobs in {folder} ({reason(error)}); give another --state-dir") from error
 
@@ -92,7 +94,7 @@ class Store:
 
     def note(self, record: Record) -> None:
         """Update an unfinished job, if it is still there and the disk has room."""
-        with suppress(OutputError), self._transaction():
+        with suppress(OutputError, sqlite3.Error), self._unsynced(), self._transaction():
             change = "UPDATE jobs SET record = ? WHERE id = ? AND ended_at IS NULL"
             self._db.execute(change, (msgspec.msgpack.encode(record), record.id))
 
@@ -109,6 +111,7 @@ class Store:
         except OutputError:
             shutil.rmtree(self._outputs / record.id, ignore_errors=True)
             raise
+        self._bytes += size
 
     def get(self, id: str) -> Record | None:
         return next(iter(self._select("WHERE id = ?", id)), None)
@@ -136,11 +139,13 @@ class Store:
         for id in ids:  # first, since on a full disk even deleting a row needs room
             shutil.rmtree(self._outputs / id, ignore_errors=True)
         with self._transaction():
+            rows = [row for id in ids for row in self._db.execute("SELECT bytes FROM jobs WHERE id = ?", (id,))]
             self._db.executemany("DELETE FROM jobs WHERE id = ?", [(id,) for id in ids])
+        self._bytes -= sum(size for (size,) in rows)
 
     def expire(self, seconds: float, most_bytes: float) -> float | None:
         """Delete what is too old or too much, but never the newest for its size. Gives the time of the next expiry."""
-        (total,) = self._db.execute("SELECT total(bytes) FROM jobs WHERE ended_at NOT NULL").fetchone()
+        total = self._bytes
         rows = self._db.execute("SELECT id, ended_at, bytes FROM jobs WHERE ended_at NOT NULL ORDER BY ended_at")
         expired, due = [], None
         for id, ended_at, size in rows:
@@ -161,6 +166,15 @@ class Store:
                 yield
         except (OSError, sqlite3.Error) as error:
             raise OutputError(f"the server cannot write to its disk ({reason(error)}); free some space") from error
+
+    @contextmanager
+    def _unsynced(self) -> Iterator[None]:
+        """For a change that must outlive the process, but may be lost in a power cut."""
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            yield
+        finally:
+            self._db.execute("PRAGMA synchronous = FULL")
 
     def _put(self, record: Record, size: int) -> None:
         self._db.execute(

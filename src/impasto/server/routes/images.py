@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Iterator
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 
 from impasto.server.bodies import ImageEdit, ImageGeneration
@@ -12,7 +13,7 @@ from impasto.server.openapi import gives, takes
 from impasto.server.options import AUTO
 from impasto.server.orders import order_for, read_body
 from impasto.server.protocol import PREVIEW, PROGRESS, Data
-from impasto.server.replies import ImageEntry, Images, Report, b64, json_reply, size_of
+from impasto.server.replies import ImageEntry, Images, Report, b64, size_of
 from impasto.server.routes.files import output_reply
 from impasto.server.store import Record
 from impasto.server.streams import EventStream, attended
@@ -63,27 +64,28 @@ async def _answer(request: Request, schema: type[ImageGeneration], family: str) 
         common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
         each, last = functools.partial(_event, family, common), functools.partial(_completed, family, common)
         return await EventStream(work, each, last).opened(request)
-    return json_reply(_images(request, body, await attended(request, work())), exclude_none=True)
+    reply = _images(request, body, await attended(request, work()))
+    return Response(msgspec.json.encode(reply), media_type="application/json")
 
 
-def _images(request: Request, body: ImageGeneration, record: Record) -> Images:
+def _images(request: Request, body: ImageGeneration, record: Record) -> Data:
     assert record.outcome
     outputs = record.outcome.outputs
-    entries = [ImageEntry(seed=output.facts["seed"]) for output in outputs]
-    for index, entry in enumerate(entries):
-        if body.response_format == "url":
-            entry.url = f"{request.base_url}v1/images/{record.id}/content" + (f"?index={index}" if index else "")
-        else:
-            entry.b64_json = b64(outputs[index].data)
-    return Images(
+    reply = Images(
         created=int(record.created_at),
         model=record.model,
-        data=entries,
+        data=[ImageEntry(seed=output.facts["seed"]) for output in outputs],
         size=size_of(outputs[0].facts),
         output_format=body.output_format,
         quality=_QUALITIES.get(body.quality),
         **record.outcome.report,
-    )
+    ).model_dump(exclude_none=True)
+    for index, entry in enumerate(reply["data"]):
+        if body.response_format == "url":
+            entry["url"] = f"{request.base_url}v1/images/{record.id}/content" + (f"?index={index}" if index else "")
+        else:  # msgspec writes bytes as base64 in one pass, where a string would be made, scanned and copied
+            entry["b64_json"] = outputs[index].data
+    return reply
 
 
 def _event(family: str, common: Data, kind: str, data: Data) -> Data | None:
