@@ -19,7 +19,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed-bench
+bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/plans.py scenes --plans outputs/plans
 	$(BIN)/python benchmarks/plans.py clips --plans outputs/plans
 	$(BIN)/python benchmarks/plans.py cifar-ddim --plans outputs/plans
@@ -29,6 +29,8 @@ bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/graph.py
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py
+	$(BIN)/python benchmarks/replicas.py
+	$(BIN)/python benchmarks/front.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large.py wide --device cpu
 

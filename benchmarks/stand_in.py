@@ -1,0 +1,100 @@
+"""`impasto serve` with workers that answer at once, for front.py.
+
+SIGUSR1 starts a sampling profile of the HTTP process, and SIGUSR2 writes it to the file that $PROFILE names.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+from impasto.server.protocol import DONE, PROGRESS, Output
+
+PERIOD = 0.002  # seconds
+STEP = 0.01  # seconds, which is long enough for each report to travel alone
+WAITS = {"selectors.select", "thread._worker"}  # where the two threads are when they have nothing to do
+
+
+class StandIn:
+    """A prompt is the size of its output, in bytes. It takes no time unless it is given steps."""
+
+    def __init__(self, settings):
+        self.noise = os.urandom(16 << 20)
+
+    def describe(self):
+        return {}
+
+    def admit(self, order):
+        return {"pinned": {"seed": 0}, "facts": {"seed": 0, "quality": "auto", "prompt": order.values["prompt"]}}
+
+    def submit(self, id, order, emit):
+        last_step = {"step": 1, "steps": 1, "fraction": 1}  # the one kind of report that is never thinned out
+        for _ in range(order.values.get("num_inference_steps", 1) - 1):
+            emit(PROGRESS, last_step)
+            time.sleep(STEP)
+        emit(PROGRESS, last_step)
+        output = Output(order.format, self.noise[: int(order.values["prompt"])], {"seed": 0})
+        emit(DONE, {"outputs": [output], "report": {}})
+
+    def cancel(self, id):
+        pass
+
+    def stats(self):
+        return {}
+
+    def sleep(self):
+        pass
+
+    def wake(self):
+        pass
+
+
+def place_of(frame):
+    """The innermost function of Impasto's, or else the library that is at work."""
+    innermost = f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
+    if innermost in WAITS:
+        return "idle"
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("impasto."):
+            return f"{module.rpartition('.')[2]}.{frame.f_code.co_name}"
+        if (package := module.partition(".")[0]) in ("fastapi", "starlette", "uvicorn", "asyncio"):
+            return "sockets" if module == "asyncio.selector_events" else package
+        frame = frame.f_back
+    return innermost
+
+
+def profile_at_signals():
+    samples = {"loop": Counter(), "store": Counter()}
+
+    def sample(_, frame):
+        samples["loop"][place_of(frame)] += 1
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            if thread.name.startswith("impasto-store") and thread.ident in frames:
+                samples["store"][place_of(frames[thread.ident])] += 1
+
+    def write(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        (partial := Path(os.environ["PROFILE"] + ".partial")).write_text(json.dumps(samples))
+        partial.rename(os.environ["PROFILE"])
+        for counter in samples.values():
+            counter.clear()
+
+    signal.signal(signal.SIGALRM, sample)
+    signal.signal(signal.SIGUSR1, lambda *_: signal.setitimer(signal.ITIMER_REAL, PERIOD, PERIOD))
+    signal.signal(signal.SIGUSR2, write)
+
+
+if __name__ == "__main__":
+    import impasto.server.serve as module
+    from impasto.cli.main import main
+
+    profile_at_signals()
+    serve = module.serve
+    module.serve = lambda options, name, _, *rest: serve(options, name, "stand_in:StandIn", *rest)
+    sys.exit(main())
