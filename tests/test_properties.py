@@ -175,7 +175,7 @@ class Denoiser(torch.nn.Module):
 def test_whatever_shares_a_batch_each_call_gets_its_own_answer_or_its_own_error(flaw, room, shapes):
     denoiser, batcher = Denoiser(flaw, room), Batcher(8, 2, torch.device("cpu"))
     batcher.rehearsing = 8
-    ambient = SimpleNamespace(kind=None, state=None, modes=torch.no_grad)
+    ambient = SimpleNamespace(kind=None, state=None, modes=torch.no_grad, use_loras=lambda *_: None)
     noise = torch.Generator().manual_seed(0)
     inputs = [(torch.randn(1, width, generator=noise), torch.tensor([float(step)])) for width, step in shapes]
     waiting = [DenoiserCall(denoiser, {}, args, {}, ambient) for args in inputs]
