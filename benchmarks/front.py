@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 
+from impasto.server.durable.store import Record, Store
 from impasto.server.protocol import Order
-from impasto.server.store import Record, Store
 
 from contenders import setting
 

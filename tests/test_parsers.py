@@ -26,12 +26,12 @@ from impasto.media.sounds import read_sound
 from impasto.options import ModelOptions, OutputOptions, TuneOptions
 from impasto.parsing import parse_json, parse_yaml
 from impasto.request import Request, read_prompts
-from impasto.server.bodies import STRUCTURED, ImageEdit, ImageGeneration, VideoCreation
-from impasto.server.forms import read_values
 from impasto.server.options import ServeOptions
-from impasto.server.talk.bodies import Chat, Speech, Transcription
-from impasto.server.talk.messages import read_messages
-from impasto.server.uploads import Loader
+from impasto.server.web.bodies import STRUCTURED, ImageEdit, ImageGeneration, VideoCreation
+from impasto.server.web.forms import read_values
+from impasto.server.web.talk.bodies import Chat, Speech, Transcription
+from impasto.server.web.talk.messages import read_messages
+from impasto.server.web.uploads import Loader
 
 import tiny
 from junk import NUMBERS, WORDS, corrupted, damaged, junk, taken_or_refused

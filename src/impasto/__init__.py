@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from impasto.cache.plan import Plan
     from impasto.engine.engine import Engine
     from impasto.engine.job import Job, Preview, Progress
-    from impasto.graph.config import GraphConfig
     from impasto.graph.graph import Graph
+    from impasto.graph.schema.config import GraphConfig
     from impasto.request import Request
     from impasto.result import Result
     from impasto.sglang import DiffGenerator
@@ -50,7 +50,7 @@ _HOMES = {
     "DiffGenerator": "sglang",
     "Engine": "engine.engine",
     "Graph": "graph.graph",
-    "GraphConfig": "graph.config",
+    "GraphConfig": "graph.schema.config",
     "Job": "engine.job",
     "Plan": "cache.plan",
     "Preview": "engine.job",

@@ -22,7 +22,7 @@ import psutil
 import pytest
 
 from impasto import CancelledError, GenerationError, Graph, RequestError
-from impasto.graph.inbox import Ended
+from impasto.graph.runtime.inbox import Ended
 
 from graph_kit import LONG, gone, node, notes, pids, slots, until, until_idle
 

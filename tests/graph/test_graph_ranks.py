@@ -10,8 +10,8 @@ import torch
 
 from impasto import Graph, ModelError, RequestError
 from impasto.graph import StageDiedError, load_config
-from impasto.graph.factory import import_code
-from impasto.graph.plan import make_plan
+from impasto.graph.runtime.factory import import_code
+from impasto.graph.schema.plan import make_plan
 
 import rank_stages
 from graph_kit import LONG, gone, node, until, until_idle

@@ -15,7 +15,7 @@ from impasto import Graph, RequestError
 from impasto.cluster.connection import connect
 from impasto.errors import ModelError
 from impasto.graph import NoRoomError, StageDiedError, load_config
-from impasto.graph.plan import make_plan
+from impasto.graph.schema.plan import make_plan
 
 import rank_stages
 import tiny

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from impasto import GenerationError, Graph, RequestError
-from impasto.graph.codec import pack, unpack
+from impasto.graph.edges.codec import pack, unpack
 
 from graph_kit import LONG, node, pids, slots, until
 

@@ -14,7 +14,7 @@ import yaml
 from impasto import GraphConfig, RequestError
 from impasto.graph import StageConfig, load_config, stage
 from impasto.graph.builtin import BUILTINS
-from impasto.graph.plan import make_plan
+from impasto.graph.schema.plan import make_plan
 
 import graph_stages
 from graph_kit import node

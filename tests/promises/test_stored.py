@@ -15,8 +15,8 @@ from graph_serving import Parrot
 from PIL import Image
 
 from impasto.cache import plan
-from impasto.server import store
-from impasto.server.talk import voices
+from impasto.server.durable import store
+from impasto.server.web.talk import voices
 
 from helpers import PROMPT, psnr
 from serving import Server, finished

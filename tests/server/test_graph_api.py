@@ -16,7 +16,7 @@ from PIL import Image
 
 from impasto import RequestError
 from impasto.media.sounds import read_sound
-from impasto.server.talk import bodies as graph_bodies
+from impasto.server.web.talk import bodies as graph_bodies
 
 from serving import data_url, hanging_up, refusal
 

@@ -11,7 +11,7 @@ import pytest
 from openai.types import image_edit_params, image_generate_params, video_create_params
 from PIL import Image
 
-from impasto.server import bodies
+from impasto.server.web import bodies
 
 import tiny
 from helpers import PROMPT

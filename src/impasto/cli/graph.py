@@ -6,12 +6,12 @@ from typing import Any
 
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
-from impasto.graph import draw
-from impasto.graph.factory import import_code
 from impasto.graph.graph import check_pythons, unsupported
 from impasto.graph.hooks import import_hook
-from impasto.graph.load import load_config
-from impasto.graph.plan import make_plan
+from impasto.graph.runtime.factory import import_code
+from impasto.graph.schema import draw
+from impasto.graph.schema.load import load_config
+from impasto.graph.schema.plan import make_plan
 from impasto.parsing import parse_yaml
 
 _OVERRIDES = "Any other flag overrides a field, an option or a role's setting: --talker-gpu 1, --ray-address auto."

@@ -8,15 +8,15 @@ from pathlib import Path
 from impasto.cluster.connection import connect
 from impasto.cluster.cores import threads_each
 from impasto.errors import RequestError
-from impasto.graph.plan import PlacementPlan
+from impasto.graph.schema.plan import PlacementPlan
 from impasto.options import ModelOptions
 from impasto.server.errors import log
-from impasto.server.layout import Share, Shares
 from impasto.server.logs import start_log
 from impasto.server.options import EXACT, ServeOptions
 from impasto.server.parcels import Parcel
+from impasto.server.pool.layout import Share, Shares
+from impasto.server.pool.rooms import on_ray
 from impasto.server.protocol import Data
-from impasto.server.rooms import on_ray
 
 _TOO_LARGE_TO_SEND = ("model_path", "code_path", "upsampler_path", "transformer_weights_path")
 

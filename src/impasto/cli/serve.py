@@ -39,8 +39,8 @@ def serve_options(values: Mapping[str, Any], needs: Needs = ENGINE_NEEDS) -> Ser
 
 def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> None:
     from impasto.cli.replicas import engine_shares, one_replica
-    from impasto.server.app import MEDIA_ROUTERS
     from impasto.server.serve import serve
+    from impasto.server.web.app import MEDIA_ROUTERS
 
     name, each = model.served_model_name or public_name(model.model_path), one_replica(model, options)
     settings = engine_settings(each, named_loras(defaults), options)

@@ -11,10 +11,10 @@ from impasto.cli.replicas import graph_shares
 from impasto.cli.serve import ENGINE, engine_settings, named_loras, public_name, serve_options
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.config import DiffusionConfig
-from impasto.graph.config import GraphConfig
 from impasto.graph.graph import unsupported
-from impasto.graph.load import config_class, load_config
-from impasto.graph.plan import make_plan
+from impasto.graph.schema.config import GraphConfig
+from impasto.graph.schema.load import config_class, load_config
+from impasto.graph.schema.plan import make_plan
 from impasto.interpreter import GRAPH_NEEDS
 from impasto.options import ModelOptions
 from impasto.request import Request
@@ -82,8 +82,8 @@ def _serve_whole(source: str, values: Values, overrides: Values) -> None:
     config = _checked(source, overrides)
     options = _where(config, options)
     shares = graph_shares(make_plan(config), options)
-    from impasto.server.app import graph_routers
     from impasto.server.serve import serve
+    from impasto.server.web.app import graph_routers
 
     tasks, outputs = config.capabilities.tasks, config.capabilities.outputs
     name = str(values.get("served_model_name") or public_name(config.name or Path(source).stem))
@@ -106,8 +106,8 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
     defaults = named_loras(Request.parse(Request.pick(config.options)))
     if defaults.lora_nickname and "lora_nickname" not in config.options:
         overrides |= {"options": _with(overrides, {"lora_nickname": defaults.lora_nickname})}
-    from impasto.server.app import MEDIA_ROUTERS
     from impasto.server.serve import serve
+    from impasto.server.web.app import MEDIA_ROUTERS
 
     name = str(values.get("served_model_name") or model.served_model_name or public_name(model.model_path))
     settings = engine_settings(model, defaults, options) | {"graph": source, "overrides": overrides}

@@ -12,19 +12,19 @@ from typing import Any, Self
 
 from impasto.cluster.connection import connect
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
-from impasto.graph.codec import NotPlainError, pack
-from impasto.graph.config import GraphConfig
-from impasto.graph.coordinator import Coordinator, Watcher
-from impasto.graph.folder import SocketFolder
+from impasto.graph.control.coordinator import Coordinator, Watcher
+from impasto.graph.control.folder import SocketFolder
+from impasto.graph.control.process import StageProcess
+from impasto.graph.control.sites import Site, ThisMachine
+from impasto.graph.edges.codec import NotPlainError, pack
+from impasto.graph.edges.link import Hello, SocketLink
+from impasto.graph.edges.port import Port
+from impasto.graph.edges.relay import for_client, prepare, refusal
 from impasto.graph.handle import Chunk, Handle
 from impasto.graph.hooks import chosen, import_hook, importing
-from impasto.graph.link import Hello, SocketLink
-from impasto.graph.load import Source, load_config
-from impasto.graph.plan import PlacementPlan, ProcessPlan, make_plan
-from impasto.graph.port import Port
-from impasto.graph.process import StageProcess
-from impasto.graph.relay import for_client, prepare, refusal
-from impasto.graph.sites import Site, ThisMachine
+from impasto.graph.schema.config import GraphConfig
+from impasto.graph.schema.load import Source, load_config
+from impasto.graph.schema.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.spec import CLIENT, Follower, ProcessSpec
 from impasto.interpreter import STAGE_NEEDS, check_python
 
@@ -146,7 +146,7 @@ class Graph:
         if self.config.ray_address is None:
             return ThisMachine(leaders, folder, client)
         connect(self.config.ray_address)
-        from impasto.graph.on_ray import OnRay
+        from impasto.graph.control.on_ray import OnRay
 
         return OnRay(self.plan, self.config.ray_cpus or 1, client)
 

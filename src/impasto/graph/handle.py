@@ -9,7 +9,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from impasto.errors import CancelledError, GenerationError
-from impasto.graph.link import Ack
+from impasto.graph.edges.link import Ack
 
 _reading = threading.local()  # the handle that this thread last took a chunk from
 

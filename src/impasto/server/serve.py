@@ -14,20 +14,20 @@ from fastapi import APIRouter
 
 from impasto.errors import RequestError
 from impasto.files import reason
-from impasto.server.app import make_app
-from impasto.server.archive import Archive
-from impasto.server.broker import Broker
-from impasto.server.context import Context
+from impasto.server.durable.archive import Archive
+from impasto.server.durable.jobs import Jobs
+from impasto.server.durable.store import Store
 from impasto.server.errors import log
-from impasto.server.jobs import Jobs
-from impasto.server.layout import Layout, Shares
 from impasto.server.logs import start_log
-from impasto.server.metrics import Metrics
 from impasto.server.options import KEY_VARIABLE, ServeOptions
+from impasto.server.pool.broker import Broker
+from impasto.server.pool.layout import Layout, Shares
+from impasto.server.pool.metrics import Metrics
+from impasto.server.pool.scaler import Scaler
 from impasto.server.protocol import Data
-from impasto.server.scaler import Scaler
-from impasto.server.store import Store
-from impasto.server.talk.voices import Voices
+from impasto.server.web.app import make_app
+from impasto.server.web.context import Context
+from impasto.server.web.talk.voices import Voices
 
 
 def serve(

@@ -12,7 +12,7 @@ from impasto.media.sounds import SoundWriter
 from impasto.media.write import Sound, encode_sound
 from impasto.server.options import Limits
 from impasto.server.protocol import CHUNK, Data, Emit, Order
-from impasto.server.talk.results import GraphResult
+from impasto.server.talk_protocol import GraphResult
 
 _PCM_RATE = 24000  # bare samples cannot state their rate, and this is OpenAI's
 _WHOLE = 6  # bytes: such pieces are whole 16-bit samples, and their base64 texts can be joined

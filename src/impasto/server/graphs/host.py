@@ -4,8 +4,8 @@ import os
 import threading
 
 from impasto.errors import ImpastoError
+from impasto.graph.control.process import NoRoomError, StageDiedError
 from impasto.graph.graph import Graph
-from impasto.graph.process import NoRoomError, StageDiedError
 from impasto.server.errors import cannot_sleep, log
 from impasto.server.protocol import STAGES, Data, Emit
 

@@ -11,7 +11,7 @@ from impasto.errors import RequestError, one_line
 from impasto.files import read_json
 from impasto.graph.builtin import ends
 from impasto.graph.builtin.conversation import DEFAULT_VOICE
-from impasto.graph.config import GraphConfig
+from impasto.graph.schema.config import GraphConfig
 from impasto.options import Precision
 from impasto.schema import Int
 

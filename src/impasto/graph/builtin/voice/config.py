@@ -9,8 +9,8 @@ from impasto.errors import RequestError
 from impasto.graph.builtin import ends
 from impasto.graph.builtin.conversation import DEFAULT_VOICE
 from impasto.graph.builtin.voice.piper import voice_name
-from impasto.graph.config import GraphConfig, Text
-from impasto.graph.fields import Names
+from impasto.graph.schema.config import GraphConfig, Text
+from impasto.graph.schema.fields import Names
 from impasto.options import Precision
 from impasto.schema import Int
 

@@ -1,0 +1,1 @@
+"""How messages and their tensors get from one process to another."""

@@ -1,0 +1,144 @@
+"""The shared-memory relay.
+
+A slot is a file with no name, passed as a descriptor: it takes memory only where it was written, does not count
+against /dev/shm, and vanishes with the last process that maps it, however that process ends.
+"""
+
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from impasto import wire
+from impasto.graph.edges.tensors import Layout, from_bytes, to_bytes
+from impasto.graph.spec import RelaySpec
+
+_ALIGNMENT = 64
+_LEND_FROM = 2**20  # below this a copy is cheap, and frees the slot at once
+_LOANS = 4  # slots of an edge that a receiver may keep; it copies what comes while all are kept
+
+
+class Ticket(msgspec.Struct, array_like=True):
+    slot: int
+    start: int  # of this piece, among the bytes of the whole
+    size: int
+    total: int
+    layouts: list[Layout] | None  # with the last piece
+
+
+def _offsets(layouts: list[Layout]) -> list[int]:
+    """Where each tensor starts, and then the end."""
+    offsets = [0]
+    for layout in layouts:
+        offsets.append(offsets[-1] + layout.size + -layout.size % _ALIGNMENT)
+    return offsets
+
+
+def _mapped(fd: int, size: int) -> Any:
+    import numpy as np
+
+    return np.frombuffer(mmap.mmap(fd, size), np.uint8)
+
+
+class SlotOutlet:
+    def __init__(self, sender: RelaySpec) -> None:
+        self._size, self._limit = sender.slot_bytes, sender.credits + _LOANS
+        self._slots: list[Any] = []
+        self._free: list[int] = []
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
+        layouts, flats = map(list, zip(*map(to_bytes, tensors), strict=True))
+        *offsets, total = _offsets(layouts)
+        for start in range(0, total or 1, self._size):
+            end = min(start + self._size, total)
+            index, slot, fds = self._acquire()
+            try:
+                for offset, flat in zip(offsets, flats, strict=True):
+                    if (low := max(start, offset)) < (high := min(end, offset + flat.size)):
+                        slot[low - start : high - start] = flat[low - offset : high - offset]
+                yield Ticket(index, start, end - start, total, layouts if end == total else None), fds
+            finally:
+                for fd in fds:
+                    os.close(fd)
+
+    def _acquire(self) -> tuple[int, Any, list[int]]:
+        """The slot used last if one is free, as its pages are backed already."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._free or len(self._slots) < self._limit)
+            if self._closed:
+                raise BrokenPipeError
+            if self._free:
+                index = self._free.pop()
+                return index, self._slots[index], []
+            fd = wire.nameless_file()
+            try:
+                os.ftruncate(fd, self._size)
+                self._slots.append(_mapped(fd, self._size))
+            except OSError:
+                os.close(fd)
+                raise
+            return len(self._slots) - 1, self._slots[-1], [fd]
+
+    def release(self, token: int) -> None:
+        with self._changed:
+            self._free.append(token)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._slots.clear()
+            self._changed.notify_all()
+
+
+class SlotInlet:
+    """Large tensors are views of their slot, which goes back when the last is dropped: one copy in all, not two."""
+
+    def __init__(
+        self, sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
+    ) -> None:
+        self._size, self._receiver, self._release = sender.slot_bytes, receiver, release
+        self._slots: dict[int, mmap.mmap] = {}
+        self._lent: set[int] = set()
+        self._whole: Any = None
+
+    def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
+        import numpy as np
+
+        piece = msgspec.convert(ticket, Ticket)
+        for fd in fds:
+            try:
+                self._slots[piece.slot] = mmap.mmap(fd, self._size)
+            finally:
+                os.close(fd)
+        data = np.frombuffer(self._slots[piece.slot], np.uint8, piece.size)
+        if piece.size == piece.total >= _LEND_FROM and len(self._lent) < _LOANS:
+            self._lent.add(piece.slot)
+            weakref.finalize(data, _end_loan, self._lent, self._release, piece.slot).atexit = False
+            self._whole = data
+        else:
+            try:
+                if piece.start == 0:
+                    self._whole = np.empty(piece.total, np.uint8)
+                self._whole[piece.start : piece.start + piece.size] = data
+            finally:
+                self._release(piece.slot)
+        if piece.layouts is None:
+            return None
+        whole, self._whole = self._whole, None
+        places = zip(piece.layouts, _offsets(piece.layouts), strict=False)
+        return [from_bytes(layout, whole[start : start + layout.size], self._receiver) for layout, start in places]
+
+    def close(self) -> None:
+        self._slots.clear()
+
+
+def _end_loan(lent: set[int], release: Callable[[int], None], slot: int) -> None:
+    lent.discard(slot)
+    release(slot)

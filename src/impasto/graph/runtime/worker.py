@@ -1,0 +1,179 @@
+"""A stage process: its arguments are CONTROL_FD and, unless it is on a cluster, LISTENER_FD."""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from impasto import wire
+from impasto.cluster import lines
+from impasto.cluster.child import own_host
+from impasto.errors import RequestError
+from impasto.graph.edges.link import Hello, Link, LocalLink, SocketLink, dial_path
+from impasto.graph.edges.port import Port
+from impasto.graph.edges.relay import prepare
+from impasto.graph.runtime.factory import Built, Code, build, import_code
+from impasto.graph.runtime.failure import failure_of
+from impasto.graph.runtime.inbox import Ended
+from impasto.graph.runtime.ranks import Ranks
+from impasto.graph.runtime.runner import Runner
+from impasto.graph.spec import CLIENT, ProcessSpec, StageSpec
+from impasto.noise import hush_imports
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, control: socket.socket, listener: socket.socket | None, spec: ProcessSpec, floor: int) -> None:
+        self._listener = listener
+        self._control, self._spec, self._ended = control, spec, Ended(floor)
+        self._writing = threading.Lock()
+        self._runners: dict[str, Runner] = {}
+
+    def start(self) -> None:
+        runners = {}
+        for stage in map(on_this_host, self._spec.stages):
+            try:
+                claim_gpu(stage, self._spec.memory_fractions)
+                hush_imports()
+                prepare(stage.relay.backend)
+                code = import_code(stage)
+                runners[stage.name] = Runner(stage, code, self._build(stage, code), self._ended, self._report)
+            except BaseException as error:
+                self._tell("broken", failure_of(f"stage {stage.name} could not start", error))
+                return
+        for runner in runners.values():
+            stage = runner.spec
+            targets = {*stage.targets, *(stage.stream_to or [CLIENT])}
+            runner.outbox.links = {target: self._link(stage, target, runners.get(target)) for target in targets}
+            for _ in range(runner.built.settings.concurrency):
+                wire.spawn(stage.name, runner.work)
+        self._runners = runners
+        Port(self._listener, runners)
+        self._tell("ready", [name for name, runner in runners.items() if runner.built.takes_context])
+
+    def obey(self) -> NoReturn:
+        """Follow the coordinator until it hangs up or dies."""
+        try:
+            with suppress(EOFError):
+                while True:
+                    kind, *details = wire.read(self._control)[0]
+                    if kind == "drop":
+                        self._ended.add(*details)
+                        for runner in self._runners.values():
+                            runner.drop(details[0])
+                    stats = {name: runner.stats() for name, runner in self._runners.items()}
+                    self._tell("stats", stats, details[0] if kind == "stats" else 0)
+            if self._listener:
+                shutil.rmtree(self._spec.folder, ignore_errors=True)  # a killed coordinator cannot
+            sys.stdout.flush()
+        finally:
+            if not self._listener:
+                end_with_children()
+            os.killpg(os.getpid(), signal.SIGKILL)  # this process, and any that its stages started
+            os._exit(1)
+
+    def _build(self, stage: StageSpec, code: Code) -> Built:
+        if stage.tp_size == 1:
+            return build(stage, code)
+        ranks = Ranks(self._spec, lambda failure: self._tell("broken", failure))
+        ranks.start()
+        return ranks.lead(build(stage, code))
+
+    def _link(self, stage: StageSpec, target: str, neighbour: Runner | None) -> Link:
+        if neighbour:
+            return LocalLink(stage.name, neighbour, stage.relay, fused=target == stage.fused_to)
+        dial = dial_path if self._listener else lines.dial
+        return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay), dial)
+
+    def _report(self, stage: str, number: int, error: BaseException | None) -> None:
+        if error is None:
+            self._tell("passed", number, stage)
+        else:
+            self._tell("failed", number, failure_of(f"stage {stage} failed", error))
+            traceback.clear_frames(error.__traceback__)
+
+    def _tell(self, *message: Any) -> None:
+        with self._writing, suppress(OSError):
+            wire.write(self._control, message)
+
+
+def claim_gpu(stage: StageSpec, memory_fractions: dict[int, float]) -> None:
+    if stage.gpu is None:
+        return
+    import torch
+
+    if stage.gpu >= (count := torch.cuda.device_count()):
+        cause = f"GPU {stage.gpu} is not available, as torch finds {count}"
+        raise RequestError(f"{cause}; choose another, or drop it to use the CPU", f"stages.{stage.name}.gpu")
+    torch.cuda.set_device(stage.gpu)
+    if fraction := memory_fractions.get(stage.gpu):
+        torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
+
+
+def on_this_host(stage: StageSpec) -> StageSpec:
+    """Only the process itself knows which node a cluster gave it."""
+    return replace(stage, relay=replace(stage.relay, host=own_host()))
+
+
+def settle_in(import_path: list[str], workdir: str | None) -> None:
+    sys.path[:] = dict.fromkeys([*import_path, *sys.path])
+    if workdir and os.path.isdir(workdir):  # where a node shares it, relative paths mean what they do to the client
+        os.chdir(workdir)
+
+
+def end_with_children() -> NoReturn:
+    """For a process that does not lead its process group."""
+    try:
+        import psutil
+
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
+def _die_with_parent() -> None:
+    """`obey` cannot act while a stage holds the GIL. So the parent's death, as signal 1, calls C's `alarm(1)`."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        libc.signal(signal.SIGHUP, libc.alarm)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGHUP)
+
+
+def set_signals() -> None:
+    _die_with_parent()
+    # A service manager signals every process. A stage is ended by its coordinator, which may want to drain first.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # for a stage's own pool
+
+
+def main() -> None:
+    set_signals()
+    control, *listeners = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
+    for sock in (control, *listeners):
+        sock.set_inheritable(False)
+    try:
+        spec, floor = wire.read(control, tuple[ProcessSpec, int])[0]
+    except EOFError:
+        return
+    settle_in(spec.import_path, spec.workdir)
+    worker = Worker(control, listeners[0] if listeners else None, spec, floor)
+    obeying = wire.spawn("control", worker.obey)
+    worker.start()
+    obeying.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What a graph is: its fields, their checks, and its placement plan."""

@@ -1,0 +1,1 @@
+"""Jobs that outlive a worker, or the server."""

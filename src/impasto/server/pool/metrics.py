@@ -1,0 +1,131 @@
+"""What /metrics shows."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from impasto.server.errors import ApiError
+from impasto.server.pool.broker import Broker
+from impasto.server.pool.replica import Replica
+from impasto.server.protocol import Data
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+_BATCHES = (1, 2, 4, 8, 16, 32, 64, float("inf"))
+_PATIENCE = 5  # seconds that a scrape waits for the worker
+_GRAPH: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str], ...] = (
+    ("count", CounterMetricFamily, "requests", "Requests that a stage has run"),
+    ("errors", CounterMetricFamily, "errors", "Requests that failed in a stage"),
+    ("seconds", CounterMetricFamily, "run_seconds", "Time that requests spent inside a stage"),
+    ("queue_seconds", CounterMetricFamily, "wait_seconds", "Time that requests waited for a stage"),
+    ("queue", GaugeMetricFamily, "queued", "Requests that wait for a stage"),
+    ("running", GaugeMetricFamily, "running", "Requests inside a stage"),
+    ("restarts", CounterMetricFamily, "restarts", "Deaths of a stage's process"),
+    ("ready", GaugeMetricFamily, "up", "Whether a stage is ready"),
+)
+
+
+class Metrics(Collector):
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._stats: dict[Replica, Data] = {}
+        prometheus.disable_created_metrics()
+        self._registry = prometheus.CollectorRegistry()
+        self._registry.register(self)
+        prometheus.ProcessCollector(registry=self._registry)
+        self.replies = self._counter("http_requests", "Replies", "route", "status")
+        self._jobs = self._counter("jobs", "Jobs that have ended", "task", "outcome")
+        self._calls = self._counter("denoiser_calls", "Denoiser calls of completed jobs", "how")
+        self._blocks = self._counter("blocks", "Transformer blocks of completed jobs", "how")
+        self._seconds = self._histogram("job_seconds", "From a job's acceptance to its completion", "task")
+        self._stages = self._histogram("stage_seconds", "Time that a job spent in a stage", "stage")
+
+    @contextmanager
+    def job(self, task: str) -> Iterator[None]:
+        started, outcome = time.monotonic(), "cancelled"
+        try:
+            yield
+            outcome = "completed"
+            self._seconds.labels(task).observe(time.monotonic() - started)
+        except Exception as error:
+            outcome = "refused" if isinstance(error, ApiError) and error.status < 500 else "failed"
+            raise
+        finally:
+            self._jobs.labels(task, outcome).inc()
+
+    def observe(self, report: Data) -> None:
+        for stage, milliseconds in report.get("stages", {}).items():
+            self._stages.labels(stage).observe(milliseconds / 1000)
+        for counter, name in ((self._calls, "denoiser_calls"), (self._blocks, "blocks")):
+            computed, total = report.get(f"{name}_computed", 0), report.get(f"{name}_total", 0)
+            counter.labels("computed").inc(computed)
+            counter.labels("skipped").inc(total - computed)
+
+    async def render(self) -> bytes:
+        replicas = list(self._broker.replicas.values())
+        self._stats = dict(zip(replicas, await asyncio.gather(*map(_stats_of, replicas)), strict=True))
+        return prometheus.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        broker = self._broker
+        warm = any(replica.worker.ready for replica in broker.replicas.values())
+        yield GaugeMetricFamily("impasto_worker_up", "Whether a warm worker lives", warm)
+        yield GaugeMetricFamily("impasto_asleep", "Whether the server is asleep", broker.asleep)
+        yield CounterMetricFamily("impasto_worker_deaths", "Workers that have died", broker.deaths)
+        yield GaugeMetricFamily("impasto_queue_jobs", "Jobs accepted and unfinished", broker.unfinished)
+        yield GaugeMetricFamily("impasto_held_jobs", "Jobs that no worker has been given yet", broker.held)
+        census = GaugeMetricFamily("impasto_replicas", "Copies of the model", labels=["state"])
+        for state, count in broker.census.items():
+            census.add_metric([state], count)
+        yield census
+        # Not summed, as a worker's counters start again with a new one.
+        families: dict[str, Metric] = {}
+        for replica, stats in self._stats.items():
+            label = {"replica": str(replica.number)} if broker.layout.pooled else {}
+            for family in _of_replica(replica, stats):
+                samples, family.samples = family.samples, []
+                whole = families.setdefault(family.name, family)
+                whole.samples += [sample._replace(labels=sample.labels | label) for sample in samples]
+        yield from families.values()
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(f"impasto_{name}", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> prometheus.Histogram:
+        return prometheus.Histogram(f"impasto_{name}", meaning, labels, registry=self._registry, buckets=_SECONDS)
+
+
+async def _stats_of(replica: Replica) -> Data:
+    with suppress(ApiError, TimeoutError):  # a worker's figures are left out while there is none
+        return await asyncio.wait_for(replica.ask("stats"), _PATIENCE)
+    return {}
+
+
+def _of_replica(replica: Replica, stats: Data) -> Iterator[Metric]:
+    yield GaugeMetricFamily("impasto_replica_jobs", "Jobs that a replica has", len(replica.running))
+    yield CounterMetricFamily("impasto_replica_completed", "Jobs that a replica has completed", replica.completed)
+    for name, meaning in (("active", "Runs on the device"), ("queued", "Runs that wait for the device")):
+        if name in stats:
+            yield GaugeMetricFamily(f"impasto_{name}_runs", meaning, stats[name])
+    if (sizes := stats.get("batch_sizes")) is not None:
+        buckets = [(str(top).replace("inf", "+Inf"), sum(sizes[n] for n in sizes if n <= top)) for top in _BATCHES]
+        total = sum(size * count for size, count in sizes.items())
+        yield HistogramMetricFamily("impasto_batch_size", "Runs in one denoiser call", buckets, total)
+    if cache := stats.get("embedding_cache"):
+        for name in ("hits", "misses"):
+            yield CounterMetricFamily(f"impasto_embedding_cache_{name}", f"Text embedding {name}", cache[name])
+        yield GaugeMetricFamily("impasto_embedding_cache_bytes", "Text embeddings held", cache["bytes"])
+    memory = GaugeMetricFamily("impasto_memory_bytes", "The device's memory, or the worker's", labels=["kind"])
+    for name, megabytes in stats.get("memory", {}).items():
+        memory.add_metric([name.removesuffix("_mb")], round(megabytes * 2**20))
+    yield memory
+    if stages := stats.get("stages"):
+        for key, family, name, meaning in _GRAPH:
+            metric = family(f"impasto_graph_stage_{name}", meaning, labels=["stage"])
+            for stage, figures in stages.items():
+                metric.add_metric([stage], figures[key])
+            yield metric

@@ -1,0 +1,155 @@
+"""One copy of the model: a supervised worker, and the jobs and questions that it has."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from typing import Protocol
+
+from impasto.cluster.child import cause_of
+from impasto.server.errors import ApiError, log
+from impasto.server.pool.supervisor import Launch, Supervisor
+from impasto.server.pool.tickets import Ticket, WorkerDiedError, settle, unavailable
+from impasto.server.protocol import ACCEPTED, DONE, FAILED, PROGRESS, STAGES, Data, Message
+
+_LOOKS = 5  # at a busy worker, within the time that it may stand still
+
+
+class Audience(Protocol):
+    def on_ready(self, replica: "Replica") -> None: ...
+
+    def on_change(self, replica: "Replica") -> None:
+        """In whether it can take jobs."""
+
+    def on_loss(self, replica: "Replica", whole: bool) -> None:
+        """Of its jobs, with the whole worker or with a stage."""
+
+    def on_progress(self, ticket: Ticket, fraction: float) -> None: ...
+
+    def on_end(self, ticket: Ticket, completed: bool) -> None: ...
+
+
+class Replica:
+    def __init__(self, number: int, name: str, launch: Launch, audience: Audience) -> None:
+        self.number, self.name = number, name
+        self.worker = Supervisor(launch, name, self)
+        self.running: dict[str, Ticket] = {}
+        self.work = 0  # what remains of them, as the router estimates it
+        self.completed = 0
+        self.leaving = False  # it takes no more, and is removed once it is empty
+        self.stages_down: list[str] = []  # of a graph, while they restart
+        self._audience = audience
+        self._questions: dict[str, asyncio.Future[Data]] = {}
+        self._given_work = asyncio.Event()
+        self._heard = 0  # messages that show work going on
+
+    @property
+    def up(self) -> bool:
+        return self.worker.ready and not self.stages_down
+
+    @property
+    def state(self) -> str:
+        return "leaving" if self.leaving else "ready" if self.up else "starting"
+
+    def submit(self, ticket: Ticket) -> None:
+        self.running[ticket.id] = ticket
+        ticket.on_sent()
+        self.worker.send(Message("submit", ticket.id, {"order": ticket.order}))
+        self._given_work.set()
+
+    def cancel(self, ticket: Ticket) -> None:
+        if self.running.pop(ticket.id, None):
+            self.worker.send(Message("cancel", ticket.id))
+            self._audience.on_end(ticket, False)
+
+    async def ask(self, kind: str, **data: object) -> Data:
+        if not self.worker.ready:
+            raise unavailable("restarting")
+        id = uuid.uuid4().hex
+        self._questions[id] = answer = asyncio.Future[Data]()
+        try:
+            self.worker.send(Message(kind, id, data))
+            return await answer
+        finally:
+            del self._questions[id]
+
+    async def watch(self, seconds: float) -> None:
+        """Kill a worker that has work and stands still for so long. To its jobs, that is a death like any other."""
+        while True:
+            while not self.running:
+                self._given_work.clear()
+                await self._given_work.wait()
+            last, still, deaths = None, 0, self.worker.deaths
+            while still < _LOOKS:
+                await asyncio.sleep(seconds / _LOOKS)
+                stats = {"active": True}
+                with suppress(ApiError, TimeoutError):
+                    stats = await asyncio.wait_for(self.ask("stats"), seconds / _LOOKS)
+                if not (self.running or stats.get("active")) or not self.worker.ready or self.worker.deaths > deaths:
+                    break
+                pulse = self._heard, stats.get("batch_sizes"), stats.get("pauses")
+                last, still = pulse, still + 1 if pulse == last else 0
+            else:
+                log.error("%s has made no step in %g s, the --stall-timeout", self.name.capitalize(), seconds)
+                self.worker.kill()
+
+    def close(self, error: ApiError) -> None:
+        for answer in [*self._questions.values(), *(t.answer for t in self.running.values() if not t.stored)]:
+            settle(answer, error)
+
+    def on_ready(self) -> None:
+        self._audience.on_ready(self)
+
+    def on_change(self) -> None:
+        self._audience.on_change(self)
+
+    def on_message(self, message: Message) -> None:
+        if message.kind == STAGES:
+            self._on_stages(message.data)
+            return
+        ticket = self.running.get(message.id)
+        self._heard += bool(ticket) and message.kind not in (ACCEPTED, FAILED)  # which need no device
+        if message.kind not in (DONE, FAILED):
+            if ticket:
+                self._pass_on(ticket, message)
+            return
+        result = message.data if message.kind == DONE else ApiError(**message.data)
+        if ticket:
+            del self.running[ticket.id]
+            self.completed += message.kind == DONE
+            settle(ticket.answer, result)
+            self._audience.on_end(ticket, message.kind == DONE)
+        elif message.id in self._questions:
+            settle(self._questions[message.id], result)
+
+    def on_death(self, status: int) -> None:
+        self.stages_down = []
+        for answer in self._questions.values():
+            settle(answer, WorkerDiedError(status, alone=False))
+        self._lose_jobs(status, "the worker")
+        self._audience.on_loss(self, whole=True)
+
+    def _pass_on(self, ticket: Ticket, message: Message) -> None:
+        if message.kind == PROGRESS:
+            self._audience.on_progress(ticket, message.data["fraction"])
+        if ticket.listener and (message.kind != PROGRESS or ticket.order.progress):
+            ticket.listener(message.kind, message.data)
+
+    def _on_stages(self, news: Data) -> None:
+        """To the jobs, a stage's death is the worker's: stored ones start over once it is back."""
+        self.stages_down = news["down"]
+        if "died" not in news:
+            self.worker.stranded = "stranded" in news
+            self._audience.on_change(self)
+            return
+        who = f"stage {', '.join(news['died'])}"
+        log.error("The process of %s died (%s). Starting another", who, cause_of(news["status"]))
+        for id in self.running:
+            self.worker.send(Message("cancel", id))
+        self._lose_jobs(news["status"], who)
+        self._audience.on_loss(self, whole=False)
+
+    def _lose_jobs(self, status: int, who: str) -> None:
+        running, self.running = self.running, {}
+        for ticket in running.values():
+            settle(ticket.answer, WorkerDiedError(status, len(running) == 1, who, self.number))
+            self._audience.on_end(ticket, False)

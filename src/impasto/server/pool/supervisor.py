@@ -1,0 +1,147 @@
+"""Keeping one worker process alive."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from impasto import wire
+from impasto.cluster.child import Child, cause_of
+from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.server.errors import log
+from impasto.server.parcels import Parcel
+from impasto.server.pool.rooms import Room, off_loop
+from impasto.server.protocol import FAILED, HEADER, Data, Message, frame, unframe
+
+_WORKER = "impasto.server.worker"
+_LONGEST_PAUSE = 60  # seconds between attempts to load again
+_WAIT_FOR_ROOM = 10  # seconds, after which nothing counts on the worker any more
+
+
+@dataclass(frozen=True)
+class Launch:
+    start: Data  # names the service, and holds its settings
+    python: str | None
+    env: Mapping[str, str]
+    room: Room
+    parcels: Sequence[Parcel]
+
+
+class Owner(Protocol):
+    def on_ready(self) -> None: ...
+
+    def on_message(self, message: Message) -> None: ...
+
+    def on_death(self, status: int) -> None: ...
+
+    def on_change(self) -> None:
+        """It has hung up, or is stranded."""
+
+
+class Supervisor:
+    def __init__(self, launch: Launch, name: str, owner: Owner) -> None:
+        self._launch, self._name, self._owner = launch, name, owner
+        self._writer: asyncio.StreamWriter | None = None
+        self._child: Child | None = None
+        self.description: Data | None = None  # from the last worker that became ready
+        self.deaths = 0
+        self.stranded = False  # it has found no room, or has failed to load
+
+    @property
+    def ready(self) -> bool:
+        return self._writer is not None
+
+    def send(self, message: Message) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(frame(message))
+
+    def kill(self) -> None:
+        if self._child:
+            wire.spawn("kill", self._child.kill)
+
+    async def run(self, must_load: Callable[[], bool]) -> None:
+        """Raises if a worker cannot load while it must. Otherwise there is always another attempt."""
+        pause = 1
+        while True:
+            try:
+                await self._life()
+                pause = 1
+            except (ImpastoError, OSError) as error:
+                if self.description is None and must_load():
+                    raise
+                log.error("%s did not start: %s. Trying again in %d s", self._name.capitalize(), error, pause)
+                self._strand()
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _life(self) -> None:
+        patience = asyncio.get_running_loop().call_later(_WAIT_FOR_ROOM, self._lacks_room)
+        try:
+            async with self._launch.room() as place:
+                patience.cancel()
+                arguments = _WORKER, self._launch.python, self._launch.env
+                status = await self._attend(await off_loop(place.start, *arguments, undo=lambda child: child.kill()))
+                self.deaths += 1
+                log.error("%s died (%s). Starting another", self._name.capitalize(), cause_of(status))
+                self._owner.on_death(status)
+        finally:
+            patience.cancel()
+
+    async def _attend(self, child: Child) -> int:
+        self._child, ended = child, off_loop(child.wait)
+        # A socket of its own, as the child's is hung up from another thread, perhaps after this one is closed.
+        reader, writer = await asyncio.open_connection(sock=child.channel.dup(), limit=2**22)
+        try:
+            with suppress(ConnectionError):
+                await self._brief(writer)
+            if (first := await _receive(reader)) and first.kind != FAILED:
+                self.description, self._writer, self.stranded = first.data, writer, False
+                self._owner.on_ready()
+                while message := await _receive(reader):
+                    self._owner.on_message(message)
+                    del message  # an idle server would hold the last output
+        finally:
+            self._writer = None
+            self._owner.on_change()
+            writer.transport.abort()
+            with suppress(OSError):
+                child.channel.shutdown(socket.SHUT_RDWR)
+            if not (await asyncio.wait([ended], timeout=2))[0]:
+                self.kill()
+            status = await ended
+            self._child = None
+            child.channel.close()
+        if first is None and (trouble := getattr(child, "trouble", None)):
+            raise ImpastoError(f"the worker {trouble}")
+        if first is None:
+            raise ModelError(f"the worker died while loading ({cause_of(status)}); check that the model fits in memory")
+        if first.kind == FAILED:
+            text, name = first.data["message"], first.data["field"]
+            raise RequestError(text, name) if name else ModelError(text)
+        return status
+
+    async def _brief(self, writer: asyncio.StreamWriter) -> None:
+        for parcel in self._launch.parcels:
+            messages = parcel.messages()
+            while message := await asyncio.to_thread(next, messages, None):
+                writer.write(frame(message))
+                await writer.drain()
+        writer.write(frame(Message("start", data=self._launch.start)))
+
+    def _lacks_room(self) -> None:
+        log.warning("%s is waiting for room in the cluster", self._name.capitalize())
+        self._strand()
+
+    def _strand(self) -> None:
+        self.stranded = True
+        self._owner.on_change()
+
+
+async def _receive(reader: asyncio.StreamReader) -> Message | None:
+    try:
+        (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+        return unframe(await reader.readexactly(size))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None

@@ -1,0 +1,112 @@
+"""What every request passes: the key, the defences against other sites' pages, and the limit on its size."""
+
+import base64
+import hmac
+import ipaddress
+import time
+from contextlib import suppress
+from email.utils import formatdate
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from impasto.server.errors import ApiError, explain, log
+from impasto.server.options import ServeOptions
+from impasto.server.pool.metrics import Metrics
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; connect-src 'self' blob: data:; "
+    "img-src 'self' blob: data:; media-src 'self' blob: data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'"
+)
+_HEADERS = [(b"content-security-policy", _POLICY.encode()), (b"x-content-type-options", b"nosniff")]
+_GONE = 499  # as nginx logs a client that left
+
+
+def error_response(error: ApiError) -> JSONResponse:
+    return JSONResponse({"error": error.body()}, error.status, error.headers())
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, options: ServeOptions, metrics: Metrics, loopback: bool) -> None:
+        self._app = app
+        self._options = options
+        self._metrics = metrics
+        self._loopback = loopback
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status, size = time.monotonic(), _GONE, 0
+
+        async def counting() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            self._check_size(size)
+            return message
+
+        async def marking(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], *_HEADERS, (b"date", formatdate(usegmt=True).encode())]
+            await send(message)
+
+        try:
+            if scope["path"] != "/health":
+                self._check(scope["method"], Headers(scope=scope))
+            await self._app(scope, counting, marking)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if status != _GONE:
+                raise
+            await error_response(explain(error))(scope, receive, marking)
+        finally:
+            self._note(scope, status, time.monotonic() - started)
+
+    def _check(self, method: str, headers: Headers) -> None:
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        scheme, key = scheme.lower(), self._options.api_key
+        if key and not hmac.compare_digest(_password(scheme, credentials.strip()), key.encode()):
+            raise ApiError(401, "invalid_api_key", "the API key is missing or wrong; send Authorization: Bearer KEY")
+        # A site can point its own name at 127.0.0.1, and its pages then count as this server's own.
+        if not key and self._loopback and not _is_local(headers.get("host", "localhost")):
+            raise ApiError(403, "unknown_host", "this server answers to localhost only; for other names set --api-key")
+        # A browser adds a remembered Basic password to any site's request, but never a Bearer key.
+        if method not in ("GET", "HEAD") and not (key and scheme == "bearer") and _from_another_site(headers):
+            raise ApiError(403, "cross_origin", "pages of other origins may not call this server; call it directly")
+        self._check_size(int(headers.get("content-length", 0)))
+
+    def _check_size(self, size: int) -> None:
+        if size > self._options.body_bytes:
+            message = f"the body is over the limit of {self._options.max_body_mb:g} MB; send less"
+            raise ApiError(413, "body_too_large", message)
+
+    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+        self._metrics.replies.labels(getattr(scope.get("route"), "path", "none"), status).inc()
+        if scope["path"] not in ("/health", "/metrics"):
+            user = f" user={scope['impasto.user']!r}" if "impasto.user" in scope else ""
+            log.info("%s %s %d %.0f ms%s", scope["method"], quote(scope["path"][:200]), status, seconds * 1000, user)
+
+
+def _password(scheme: str, credentials: str) -> bytes:
+    if scheme == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2]
+    return credentials.encode() if scheme == "bearer" else b""
+
+
+def _is_local(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
+    with suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost" or name.endswith(".localhost")
+
+
+def _from_another_site(headers: Headers) -> bool:
+    if site := headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")

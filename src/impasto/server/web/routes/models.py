@@ -1,0 +1,77 @@
+"""The model, and its LoRAs."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from impasto.errors import RequestError, suggestion
+from impasto.schema import Float
+from impasto.server.web.bodies import Body, listed
+from impasto.server.web.context import Context, context
+from impasto.server.web.openapi import takes
+from impasto.server.web.orders import read_body
+
+router = APIRouter(prefix="/v1")
+
+
+class LoraDefault(Body):
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "lora_path": "only the operator registers LoRAs; give lora_nickname",
+        "target": "a LoRA applies to all that it was trained for; drop it",
+    }
+    no_choice: ClassVar[Mapping[str, str]] = {"target": "all"}
+
+    lora_nickname: Annotated[list[str], listed] = Field(description="one name or several; [] for none")
+    strength: Annotated[list[Annotated[Float, Field(ge=-100, le=100)]], listed] = Field(
+        [1.0], description="one for all, or one for each"
+    )
+
+
+@router.get("/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    """The served model: what it makes and takes, and its plans, LoRAs and limits."""
+    return {"object": "list", "data": [_card(context(request))]}
+
+
+@router.get("/models/{model:path}")
+async def get_model(request: Request, model: str) -> dict[str, Any]:
+    """The same entry, by its id."""
+    context(request).check_model(model)
+    return _card(context(request))
+
+
+@router.get("/list_loras")
+async def list_loras(request: Request) -> dict[str, Any]:
+    """The registered LoRAs, each with its scale in a request that chooses none."""
+    return {"object": "list", "data": _loras(context(request))}
+
+
+@router.post("/set_lora", openapi_extra=takes(LoraDefault, keyed=False))
+async def set_lora(request: Request) -> dict[str, Any]:
+    """Set the LoRAs of later requests that choose none, until the server stops."""
+    server = context(request)
+    body, _ = await read_body(request, LoraDefault)
+    names, known = body.lora_nickname, [lora["name"] for lora in _loras(server)]
+    for name in names:
+        if name not in known:
+            hint = suggestion(name[:100], known, "see /v1/list_loras")
+            raise RequestError(f"no LoRA is named {name[:100]!r}; {hint}", "lora_nickname")
+    if len(set(names)) < len(names):
+        raise RequestError("names one LoRA twice; give it once", "lora_nickname")
+    scales = body.strength * len(names) if len(body.strength) == 1 else body.strength
+    if len(scales) != len(names):
+        raise RequestError(f"has {len(scales)} for {len(names)} LoRAs; give one for each", "strength")
+    server.chosen_loras = [{"name": name, "scale": scale} for name, scale in zip(names, scales, strict=True)]
+    return await list_loras(request)
+
+
+def _loras(server: Context) -> list[dict[str, Any]]:
+    scales = {lora["name"]: lora["scale"] for lora in server.default_loras}
+    return [lora | {"scale": scales.get(lora["name"], 0.0)} for lora in server.description.get("loras", [])]
+
+
+def _card(server: Context) -> dict[str, Any]:
+    openai = {"id": server.model, "object": "model", "created": server.started_at, "owned_by": "impasto"}
+    return openai | server.description | {"loras": _loras(server), "limits": server.options.limits}
