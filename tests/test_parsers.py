@@ -37,7 +37,7 @@ import tiny
 from junk import NUMBERS, WORDS, corrupted, damaged, junk, taken_or_refused
 from serving import png
 
-PLAN = json.loads((Path(__file__).parent / "data/plan-v1.json").read_text())
+PLAN = json.loads((Path(__file__).parent / "promises/stored/plan-v2.json").read_text())
 MARKS = [*b"""[ ] { } : , - ? " ' \\ & * ! | > # % --- <<: &a *a !!int !!bool !!set !!binary 0x_ 1e999""".split()]
 MARKS += [b"", b" ", b"\t", b"\n", b"\r", b"\0", b"\xff", b"\xef\xbb\xbf", b"\\ud800", b"2024-13-45", b"9" * 5000]
 BYTES = [b"", b"\0", b"\xff", b"\0\0\0\0", b"\x7f\xff\xff\xff", b"\x01", b"\x10"]
@@ -86,6 +86,13 @@ def test_a_key_that_is_given_twice_is_refused():
         parse_yaml("a:\n  seed: 1\n  b: [seed]\n  seed: 2", "it")
     with pytest.raises(RequestError, match="'seed' twice"):
         parse_json('{"a": {"seed": 1, "seed": 2}}', "it")
+
+
+@pytest.mark.parametrize("line", ["\tseed: 1", "seed:\xa01", "```"])
+def test_an_error_in_yaml_shows_what_an_editor_hides(line):
+    with pytest.raises(RequestError) as refused:
+        parse_yaml(f"a: [b]\n{line}\nc: d", "it")
+    assert f"line 2, {line!r}" in str(refused.value)
 
 
 def with_record(text):

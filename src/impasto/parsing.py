@@ -53,7 +53,7 @@ def parse_yaml(text: str, name: str, field: str | None = None) -> Any:
     except RequestError:
         raise
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three from tags like !!bool
-        cause = one_line(error).replace(' in "<unicode string>",', " at")
+        cause = _located(error, text) if isinstance(error, yaml.MarkedYAMLError) else one_line(error)
         raise RequestError(f"{name} is not valid YAML ({cause}); correct it", field) from error
 
 
@@ -149,6 +149,14 @@ def _loader() -> Any:
         loader.add_implicit_resolver(_YAML + kind, re.compile(pattern), list("-+.0123456789"))
     loader.add_constructor(_YAML + "int", lambda self, node: _integer(self.construct_scalar(node)))
     return loader
+
+
+def _located(error: Any, text: str) -> str:
+    """With the line itself, in which a tab or a no-break space can be seen."""
+    mark = (error.context_mark if "simple key" in (error.context or "") else None) or error.problem_mark
+    start = text.rfind("\n", 0, mark.index) + 1
+    line = text[start : start + 80].partition("\n")[0]
+    return f"{one_line(error.problem)} at line {mark.line + 1}, {line!r}"
 
 
 def _integer(text: str) -> int:
