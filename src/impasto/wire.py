@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 _LENGTH = struct.Struct("!Q")
+_LONGEST = 2**40  # past this, the bytes are not a length
 _ROOM = socket.CMSG_SPACE(4 * 8)
 
 
@@ -25,18 +26,24 @@ def write(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
 
 
 def read(sock: socket.socket, kind: Any = Any) -> tuple[Any, list[int]]:
-    """The next message, as a `kind`. Raises EOFError once the other end is gone."""
+    """The next message, as a `kind`. Raises EOFError once the other end is gone, and ValueError for nonsense."""
     fds = array.array("i")
     try:
         head, extras, _, _ = sock.recvmsg(_LENGTH.size, _ROOM)
         for _, _, data in extras:
             fds.frombytes(data)
         (length,) = _LENGTH.unpack(head + exactly(sock, _LENGTH.size - len(head)))
+        if length > _LONGEST:
+            raise ValueError(f"a frame cannot be {length} bytes long")
         return msgspec.msgpack.decode(exactly(sock, length), type=kind), list(fds)
-    except (OSError, EOFError):
+    except Exception as error:
         for fd in fds:
             os.close(fd)
-        raise EOFError from None
+        if isinstance(error, OSError | EOFError):
+            raise EOFError from None
+        if isinstance(error, RecursionError):
+            raise ValueError("a frame is nested too deeply") from None
+        raise
 
 
 def exactly(sock: socket.socket, size: int) -> bytearray:

@@ -1,7 +1,6 @@
 """A graph's schema, and the base of every model's own graph."""
 
 import os
-import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,12 +12,14 @@ from impasto.errors import RequestError, suggestion
 from impasto.graph.schema import fields
 from impasto.graph.schema.fields import Arguments, Capabilities, Endpoints, Hook, Placement, StageConfig
 from impasto.graph.schema.topology import Topology
-from impasto.schema import Int, Schema
+from impasto.schema import Int, Schema, complaint
 
 
 def _text(value: Any) -> Any:
     if type(value) in (int, float, bool):  # YAML reads these for what was meant as text
         return str(value).lower()
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("holds a null character; remove it")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -152,7 +153,7 @@ class GraphConfig(Schema):
         elif first["type"] == "missing":
             message = "is required; give it a value"
         else:
-            message = str(cause or f"{first['msg'].removeprefix('Input ')}, not {reprlib.repr(first['input'])}")
+            message = str(cause or complaint(first))
         if len(place) > 1 and place[0] == "stages" and isinstance(listed := values.get("stages"), list):
             stage = listed[int(place[1])]
             place[1] = str(stage.get("name", place[1])) if isinstance(stage, dict) else place[1]

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.files import read_data, read_json
 from impasto.graph.builtin import BUILTINS
@@ -32,6 +34,7 @@ def load_config(source: Source, **overrides: Any) -> GraphConfig:
     if "stages" in values:
         _refuse_idle_options(config)
     config = with_roles(config, {key: value for key, value in overrides.items() if key not in fields})
+    _refuse_unsendable(config)
     config._folder = folder
     return config
 
@@ -53,6 +56,14 @@ def _refuse_idle_options(config: GraphConfig) -> None:
         for (stage, key), value in _arguments(config).items():
             if value != usual.get((stage, key)) and value != listed.get(stage, {}).get(key):
                 raise RequestError("cannot apply, as the stages are already listed; use runtime_overrides", option)
+
+
+def _refuse_unsendable(config: GraphConfig) -> None:
+    for field, value in config.model_dump().items():
+        try:
+            msgspec.msgpack.encode(value, enc_hook=str)
+        except (UnicodeError, OverflowError) as error:
+            raise RequestError(f"cannot go to a stage's process ({one_line(error)}); correct it", field) from error
 
 
 def _arguments(config: GraphConfig) -> dict[tuple[str, str], Any]:
