@@ -13,8 +13,8 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from impasto.cli import machine
 from impasto.engine.engine import open_model
+from impasto.extras import EXTRAS
 from impasto.models.memory import Footprint
 
 from helpers import error_line, stock_pipeline
@@ -82,16 +82,18 @@ def test_with_no_model_it_describes_the_machine(cli, monkeypatch):
     assert re.search(rf"diffusers +{re.escape(diffusers.__version__)}\n", run.out)
     assert ("cuda:0" in run.out) == torch.cuda.is_available()
     assert re.search(r"speech +installed +onnxruntime \d.*piper-tts \d", run.out)
-    monkeypatch.setitem(machine.EXTRAS, "speech", {"numpy": "numpy", "no-such-package": "no_such_package"})
-    assert re.search(r"speech +missing +numpy [\d.]+, no no-such-package\n", cli("info").out)
+    monkeypatch.setitem(sys.modules, "piper", None)
+    assert f"missing    run `{sys.executable} -m pip install 'piper-tts>=1.3,<2'`\n" in cli("info").out
 
 
 def test_it_knows_every_extra():
-    extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    declared = {name: {Requirement(line).name for line in extras[name]} for name in extras.keys() - {"dev", "bench"}}
-    assert {name: set(packages) for name, packages in machine.EXTRAS.items()} == declared
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    declared = {
+        name: [line.partition(";")[0] for line in lines]
+        for name, lines in project["optional-dependencies"].items()
+        if name not in ("dev", "bench")
+    }
+    assert {name: list(needs.values()) for name, needs in EXTRAS.items()} == declared
 
 
 def test_errors_are_one_line(cli):

@@ -145,5 +145,5 @@ def test_refusals_come_before_weights_load(family, options, message, folder, tmp
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, no_weights):
     monkeypatch.setitem(sys.modules, "torchao", None)
-    with pytest.raises(RequestError, match=r"needs torchao; .*\[quant\]"):
+    with pytest.raises(RequestError, match=r"needs torchao; .*pip install 'torchao>="):
         load("demo", quantization="fp8")

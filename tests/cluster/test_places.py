@@ -196,9 +196,9 @@ def test_an_address_where_nothing_listens_or_another_cluster_is_refused(cluster)
             connect(address)
 
 
-def test_without_ray_the_extra_is_named(monkeypatch):
+def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(RequestError, match=r"impasto\[ray\]"):
+    with pytest.raises(RequestError, match="pip install 'ray>="):
         connect("auto")
 
 

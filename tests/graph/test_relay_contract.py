@@ -199,7 +199,7 @@ def test_nccl_carries_a_tensor_from_one_gpu_to_another():
 @pytest.mark.parametrize("backend", ["nixl", "mooncake"])
 def test_a_missing_package_is_refused_with_its_extra(backend, monkeypatch):
     monkeypatch.setitem(sys.modules, backend, None)
-    with pytest.raises(RequestError, match=rf"{backend} is not installed.*pip install '\.\[{backend}\]'") as caught:
+    with pytest.raises(RequestError, match=f"{backend} is not installed.*pip install '{backend}") as caught:
         Graph.load({"stages": [node("a", "echo")], "relay_backend": backend})
     assert caught.value.field == "relay_backend"
 

@@ -256,7 +256,7 @@ def test_resampling_keeps_a_note_and_drops_one_that_is_too_high(rate):
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "piper", None)
-    with pytest.raises(ModelError, match=r"pip install '\.\[speech\]'"):
+    with pytest.raises(ModelError, match="pip install 'piper-tts"):
         Voice("en_US-ljspeech-medium", 1)
 
 

@@ -3,26 +3,20 @@
 import platform
 import sys
 from collections.abc import Iterator
-from importlib import metadata, util
+from importlib import metadata
 
 import psutil
 import torch
+from packaging.requirements import Requirement
 from rich.filesize import decimal
 
 from impasto.cli.terminal import table
 from impasto.cluster.cores import usable_cores
+from impasto.extras import EXTRAS, cure_for
 from impasto.models.devices import choose_device
 from impasto.version import __version__
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", "triton")
-# Each package with its module. Impasto's own metadata would not do, as a worker's environment has none.
-EXTRAS = {
-    "speech": {"onnxruntime": "onnxruntime", "piper-tts": "piper"},
-    "quant": {"bitsandbytes": "bitsandbytes", "gguf": "gguf", "torchao": "torchao"},
-    "ray": {"ray": "ray"},
-    "nixl": {"nixl": "nixl"},
-    "mooncake": {"mooncake-transfer-engine-non-cuda": "mooncake"},
-}
 
 
 def run_machine() -> None:
@@ -30,7 +24,7 @@ def run_machine() -> None:
     sections: dict[str, list[tuple[str, ...]]] = {
         f"Devices (--device auto picks {choose_device('auto')})": list(_devices()),
         "Libraries": [(name, _version(name) or "missing") for name in _LIBRARIES],
-        "Extras (add one with pip install '.[NAME]')": list(_extras()),
+        "Extras": list(_extras()),
     }
     for title, rows in sections.items():
         print(f"\n{title}:", *table(rows), sep="\n")
@@ -49,10 +43,12 @@ def _devices() -> Iterator[tuple[str, ...]]:
 
 
 def _extras() -> Iterator[tuple[str, ...]]:
-    for extra, packages in EXTRAS.items():
-        found = {name: util.find_spec(module) is not None for name, module in packages.items()}
-        words = [f"{name} {_version(name) or '(another build)'}" if found[name] else f"no {name}" for name in packages]
-        yield extra, "installed" if all(found.values()) else "missing", ", ".join(words)
+    for extra, needs in EXTRAS.items():
+        if cure := cure_for(extra):
+            yield extra, "missing", cure
+        else:
+            names = [Requirement(line).name for line in needs.values()]
+            yield extra, "installed", ", ".join(f"{name} {_version(name) or '(another build)'}" for name in names)
 
 
 def _version(package: str) -> str | None:

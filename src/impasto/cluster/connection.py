@@ -1,6 +1,5 @@
 """Joining a Ray cluster that someone else runs. Ray is imported only once the address is known to answer."""
 
-import importlib.util
 import logging
 import os
 import socket
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from impasto import wire
 from impasto.errors import RequestError, one_line
+from impasto.extras import cure_for
 
 if TYPE_CHECKING:
     from impasto.cluster.groups import Cluster
@@ -23,8 +23,8 @@ _lock = threading.Lock()
 
 def check_address(address: str) -> tuple[str, int] | None:
     """Its host and port, or None for `auto`. Nothing is imported or contacted."""
-    if importlib.util.find_spec("ray") is None:
-        raise RequestError("Ray is not installed; run `pip install 'impasto[ray]'`", _FIELD)
+    if cure := cure_for("ray"):
+        raise RequestError(f"Ray is not installed; {cure}", _FIELD)
     if address == "auto":
         return None
     try:

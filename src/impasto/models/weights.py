@@ -1,6 +1,5 @@
 """Denoisers that are not loaded as the checkpoint has them: quantized, or from a file of their own."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import huggingface_hub as hub
 import torch
 
 from impasto.errors import ModelError, RequestError, one_line
+from impasto.extras import cure_for
 from impasto.models import fp8
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import parts_for
@@ -114,8 +114,8 @@ def _check_quantization(checkpoint: Checkpoint, method: str, denoisers: dict[str
 
 
 def _require(package: str, field: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise RequestError(f"needs {package}; run `pip install '.[quant]'` in Impasto's folder", field)
+    if cure := cure_for("quant", package):
+        raise RequestError(f"needs {package}; {cure}", field)
 
 
 def _quantizer(method: str, dtype: torch.dtype) -> Any:

@@ -1,6 +1,5 @@
 """The interface by which tensors cross between processes. A back end is an outlet, an inlet and a row in `BACKENDS`."""
 
-import importlib.util
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, cast
@@ -8,13 +7,14 @@ from typing import Any, NamedTuple, Protocol, cast
 import msgspec
 
 from impasto.errors import RequestError, one_line
+from impasto.extras import cure_for
 from impasto.graph.spec import CLIENT, RelaySpec
 
 
 class Backend(NamedTuple):
     outlet: str  # in impasto.graph.edges.relays
     inlet: str
-    extra: str | None = None  # which installs a module of the same name
+    extra: str | None = None
     for_client: str | None = None  # what serves the client's edges in its place
 
 
@@ -65,9 +65,8 @@ def of_edge(sender: RelaySpec, source: str, target: str) -> RelaySpec:
 
 def refusal(backend: str) -> RequestError | None:
     """Why it cannot run here, as far as that is known without importing it."""
-    if (extra := BACKENDS[backend].extra) and not importlib.util.find_spec(extra):
-        cure = f"install Impasto's {extra} extra (in its folder, `pip install '.[{extra}]'`), or use shm"
-        return RequestError(f"{backend} is not installed; {cure}", "relay_backend")
+    if (extra := BACKENDS[backend].extra) and (cure := cure_for(extra)):
+        return RequestError(f"{backend} is not installed; {cure}, or use shm", "relay_backend")
     return None
 
 

@@ -1,6 +1,5 @@
 """Piper's voices. Piper is under the GPL, so it comes only with the speech extra."""
 
-import importlib.util
 import json
 import os
 import re
@@ -8,16 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from impasto.errors import ModelError, RequestError, one_line
+from impasto.extras import cure_for
 from impasto.graph.builtin.sound import Samples
 from impasto.graph.builtin.voice.sentences import speakable
 
 _REPOSITORY = "rhasspy/piper-voices"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
-
-
-def require_piper() -> None:
-    if not all(importlib.util.find_spec(name) for name in ("piper", "onnxruntime")):
-        raise ModelError("the voice graph needs Piper; run pip install '.[speech]' in Impasto's folder")
 
 
 def voice_name(source: str) -> str:
@@ -28,7 +23,8 @@ class Voice:
     """`source` is a voice's name, such as en_US-ljspeech-medium, or an .onnx file with its .onnx.json beside it."""
 
     def __init__(self, source: str, threads: int) -> None:
-        require_piper()
+        if cure := cure_for("speech"):
+            raise ModelError(f"Piper is not installed, as it is in the speech extra; {cure}")
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
         import onnxruntime
         import piper
