@@ -206,7 +206,7 @@ def test_the_performance_dump(cli):
         ("tune --help", 0),
         ("generate --model-path demo --width 0", 2),
         ("generate --model-path demo --nonsense", 2),
-        ("tune --model-path demo", 2),
+        ("tune demo", 2),
     ],
 )
 def test_help_and_flag_errors_do_not_import_torch(words, status):
@@ -215,6 +215,12 @@ def test_help_and_flag_errors_do_not_import_torch(words, status):
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert run.returncode == status
     assert "pydantic" in imported and not imported & {"torch", "diffusers", "numpy"}
+
+
+def test_a_graphs_help_has_its_own_flags_and_not_the_engines(cli):
+    text = " ".join(cli("serve", "--graph", "voice", "--help").out.split())
+    assert "--speech-to-text" in text and "--port" in text and "listen, chat, speak" in text
+    assert "--vae-tiling" not in text
 
 
 def test_a_late_error_is_one_line_in_a_real_process(tmp_path):

@@ -90,7 +90,7 @@ class ModelOptions(Schema):
     gpu_ids: list[Annotated[Int, Field(ge=0)]] | None = Field(None, min_length=1, description="the GPU of each rank")
     enable_cfg_parallel: bool | None = Field(None, description="run guidance's two branches on two groups of ranks")
     sp_degree: Degree | None = Field(None, description="ranks that share the sequence: Ulysses' times the ring's")
-    sp_size: Degree | None = Field(None, description="the same as sp_degree")
+    sp_size: Degree | None = Field(None, description="the same as --sp-degree")
     ulysses_degree: Degree | None = Field(None, description="ranks that trade their tokens for heads in attention")
     ring_degree: Degree | None = Field(None, description="ranks that pass keys and values around a ring")
     tp_size: Degree | None = Field(None, description="ranks that each hold a slice of the denoiser's weights")

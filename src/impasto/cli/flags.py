@@ -61,7 +61,8 @@ class Parser(argparse.ArgumentParser):
         values = vars(typed)
         if "model" in values:
             if "model_path" in values:
-                raise RequestError(f"is given twice, also as {values['model']!r}; drop one", "model_path")
+                cause = f"{values['model']!r} belongs to no flag, and would give the model twice"
+                raise RequestError(f"{cause}; put quotes around text, or drop it")
             values["model_path"] = values.pop("model")
         if len(values.get("prompt", ())) == 1:
             values["prompt"] = values["prompt"][0]

@@ -6,6 +6,7 @@ from typing import Any
 
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
+from impasto.graph.builtin import BUILTINS
 from impasto.graph.graph import check_pythons, unsupported
 from impasto.graph.hooks import import_hook
 from impasto.graph.runtime.factory import import_code
@@ -20,7 +21,7 @@ _OVERRIDES = "Any other flag overrides a field, an option or a role's setting: -
 def run_graph(words: Sequence[str]) -> int:
     parser = Parser(prog="impasto graph", description="Check or draw a stage graph.", epilog=_OVERRIDES)
     parser.add_argument("action", choices=["check", "show"], help="validate it and print its placement, or draw it")
-    parser.add_argument("graph", metavar="GRAPH", help="a YAML or JSON file, a built-in graph's name, or a checkpoint")
+    parser.add_argument("graph", metavar="GRAPH", help=f"a YAML or JSON file, a checkpoint, or: {', '.join(BUILTINS)}")
     parser.add_argument("--mermaid", action="store_true", default=False, help="draw it as a Mermaid flowchart")
     args, others = parser.parse_known_args(words)
     if args.mermaid and args.action != "show":

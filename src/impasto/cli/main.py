@@ -9,13 +9,12 @@ from typing import Any
 from impasto import interpreter
 from impasto.cli.config import with_config
 from impasto.cli.flags import Parser, flag
-from impasto.cli.serve import graph_named, run_serve, serve_options
+from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
 from impasto.options import ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
-from impasto.server.options import ServeOptions
 from impasto.version import __version__
 
 _COMMANDS = {
@@ -25,7 +24,7 @@ _COMMANDS = {
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
     "graph": "check or draw a stage graph",
 }
-_GRAPH = "serve a stage graph; its options and roles are then flags too, such as --talker-gpu 1"
+_GRAPH = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
 _SIZES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "image_path")
 _SHAPES = (*_SIZES, "guidance_scale", "true_cfg_scale", "negative_prompt")  # guidance adds calls, or rows
@@ -81,28 +80,22 @@ def _command(words: list[str]) -> str:
 
 
 def _parser(command: str) -> Parser:
-    model = {"info": "[MODEL]", "serve": "MODEL"}.get(command, "--model-path MODEL")
-    usage = f"%(prog)s {model} [flags]"
-    parser = Parser(prog=f"impasto {command}", usage=usage, description=_COMMANDS[command].capitalize() + ".")
+    usage, summary = f"%(prog)s {'[MODEL]' if command == 'info' else 'MODEL'} [flags]", _COMMANDS[command]
+    parser = Parser(prog=f"impasto {command}", usage=usage, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder, or demo; also --model-path")
     parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
     if command == "generate":
-        parser.add_schema("model", ModelOptions)
         parser.add_schema("sampling and speed", Request)
         parser.add_schema("output", OutputOptions)
-    elif command == "info":
-        parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
-        parser.add_schema("model", ModelOptions)
     elif command == "serve":
-        parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
         parser.add_argument("--graph", metavar="FILE_OR_NAME", help=_GRAPH)
-        parser.add_schema("serving", ServeOptions)
-        parser.add_schema("model", ModelOptions)
+        add_serving_flags(parser)
         per_request = [name for name in Request.model_fields if name not in CACHE_FIELDS + LORA_FIELDS]
         parser.add_schema("LoRAs, and the speed of requests that choose none", Request, without=per_request)
-    else:
+    elif command == "tune":
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
-        parser.add_schema("model", ModelOptions, without=["served_model_name"])
         parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
+    parser.add_schema("model", ModelOptions, without=["served_model_name"] if command == "tune" else [])
     if command != "serve":
         parser.add_schema("environment", WorkerOptions)
     return parser

@@ -11,9 +11,15 @@ from impasto.errors import RequestError
 from impasto.interpreter import ENGINE_NEEDS, Needs, check_python
 from impasto.options import ModelOptions
 from impasto.request import Request, storable
-from impasto.server.options import KEY_VARIABLE, ServeOptions
+from impasto.server.options import KEY_VARIABLE, Limits, Replicas, ServeOptions
 
 ENGINE = "impasto.server.diffusion.load:load"
+
+
+def add_serving_flags(parser: Parser, without: Sequence[str] = ()) -> None:
+    parser.add_schema("serving", ServeOptions, without=[*without, *Limits.model_fields, *Replicas.model_fields])
+    parser.add_schema("limits", Limits, without)
+    parser.add_schema("replicas", Replicas, without)
 
 
 def graph_named(words: Sequence[str]) -> str | None:
@@ -22,8 +28,6 @@ def graph_named(words: Sequence[str]) -> str | None:
     for name in ("--graph", "--config"):
         parser.add_argument(name)
     typed = vars(parser.parse_known_args(words)[0])
-    if {"-h", "--help"} & {*words}:
-        return None
     graph = typed.get("graph", stored_flags(typed.get("config")).get("graph"))
     return None if graph is None else str(graph)
 

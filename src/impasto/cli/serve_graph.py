@@ -8,13 +8,14 @@ from impasto.cli.config import stored_flags, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.graph import parse_overrides
 from impasto.cli.replicas import graph_shares
-from impasto.cli.serve import ENGINE, engine_settings, named_loras, public_name, serve_options
+from impasto.cli.serve import ENGINE, add_serving_flags, engine_settings, named_loras, public_name, serve_options
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.config import DiffusionConfig
 from impasto.graph.graph import unsupported
 from impasto.graph.schema.config import GraphConfig
 from impasto.graph.schema.load import config_class, load_config
 from impasto.graph.schema.plan import make_plan
+from impasto.graph.schema.roles import RoleSettings
 from impasto.interpreter import GRAPH_NEEDS
 from impasto.options import ModelOptions
 from impasto.request import Request
@@ -30,7 +31,10 @@ _FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
 
 def run_serve_graph(source: str, words: Sequence[str], parser: Parser) -> None:
     """`parser` is that of `impasto serve`. The engine's flags in it are only for the graph that splits an engine."""
-    is_split = issubclass(config_class(source), DiffusionConfig)
+    cls = config_class(source)
+    is_split = issubclass(cls, DiffusionConfig)
+    if {"-h", "--help"} & {*words}:
+        return _print_help(source, cls, parser if is_split else None)
     values, overrides = _read_flags(words, parser, parser.fields if is_split else _SERVING)
     try:
         (_serve_split if is_split else _serve_whole)(source, values, overrides)
@@ -38,6 +42,20 @@ def run_serve_graph(source: str, words: Sequence[str], parser: Parser) -> None:
         if error.field and error.field in overrides:
             raise RequestError(error.reason, flag(error.field)) from None
         raise
+
+
+def _print_help(source: str, cls: type[GraphConfig], parser: Parser | None) -> None:
+    if parser is None:
+        parser = Parser(prog="impasto serve", usage=f"%(prog)s --graph {source.replace('%', '%%')} [flags]")
+        group = parser.add_argument_group("the graph (a list is one value, like '[a, b]')")
+        for name, field in cls.model_fields.items():
+            if field.description and name not in _SERVING:
+                group.add_argument(flag(name), metavar="VALUE", help=field.description.replace("%", "%%"))
+        add_serving_flags(parser, without=_FOR_MEDIA)
+    settings = ", ".join(flag(f"ROLE_{name}") for name in RoleSettings.model_fields)
+    role = f"one of {', '.join(cls.roles)}" if cls.roles else "a stage's name"
+    parser.epilog = f"The graph's fields are flags too, and so are {settings}, where ROLE is {role}."
+    parser.print_help()
 
 
 def _read_flags(words: Sequence[str], parser: Parser, known: Sequence[str]) -> tuple[Values, Values]:
