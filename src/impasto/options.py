@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.schema import Float, Int, Schema, UserPath
+from impasto.schema import Float, Int, Schema, UserPath, listed
 
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -226,4 +226,4 @@ class TuneOptions(Schema):
     @field_validator("speedup", "num_inference_steps", mode="before")
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
-        return value if value is None or isinstance(value, list | tuple) else [value]
+        return listed(value)

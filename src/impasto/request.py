@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from impasto.errors import RequestError
 from impasto.files import read_text
-from impasto.schema import Float, Int, Schema, UserPath
+from impasto.schema import Float, Int, Schema, UserPath, listed
 
 MAX_SIDE = 8192
 MAX_PIXELS = 2**32  # over all frames of all outputs of one prompt
@@ -86,12 +86,12 @@ class Request(Schema):
     @field_validator("image_path", mode="before")
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
-        return value if value is None or isinstance(value, list | tuple) else [value]
+        return listed(value)
 
     @field_validator(*LORA_FIELDS, mode="before")
     @classmethod
     def _one_for_each_lora(cls, value: Any) -> Any:
-        values = cls._one_or_more(value)
+        values = listed(value)
         return values and [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
 
     @field_validator("diffusers_kwargs")

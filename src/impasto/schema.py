@@ -24,6 +24,12 @@ def _path(value: Any) -> Any:
     return value
 
 
+def listed(value: Any) -> Any:
+    """For a field that takes one value or several."""
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Int = Annotated[int, BeforeValidator(_no_bool)]
 Float = Annotated[float, BeforeValidator(_no_bool)]
 UserPath = Annotated[Path, BeforeValidator(_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]

@@ -5,19 +5,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from impasto.cluster.connection import check_address
 from impasto.errors import RequestError
 from impasto.options import WorkerOptions
-from impasto.schema import Float, Int, Schema, UserPath
+from impasto.schema import Float, Int, Schema, Texts, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
 AUTO, EXACT = "auto", "exact"  # the qualities that need no plan
 _NEEDS = {"min_replicas": "max_replicas", "scale_down_delay": "max_replicas", "ray_cpus": "ray_address"}
 
 Count = Annotated[Int, Field(ge=1, le=4096)]
-Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Limits(Schema):
@@ -72,8 +71,8 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
     api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")
     state_dir: UserPath | None = Field(None, description="for jobs and outputs (default: in ~/.local/state/impasto)")
-    plan: Words = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
-    allowed_media_domains: Words = Field([], description="HOST or HOST:PORT, from which input URLs may be fetched")
+    plan: Texts = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
+    allowed_media_domains: Texts = Field([], description="HOST or HOST:PORT, from which input URLs may be fetched")
     retention_hours: Float = Field(24, gt=0, le=1e6, description="how long a finished job is kept (default: 24)")
     retention_gb: Float = Field(10, gt=0, le=1e6, description="past this, the oldest outputs go first (default: 10)")
     drain_timeout: Float = Field(60, ge=0, description="seconds that SIGTERM leaves for jobs to finish (default: 60)")

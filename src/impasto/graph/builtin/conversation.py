@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from impasto.errors import RequestError, suggestion
 from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
-from impasto.schema import Float, Int, Schema
+from impasto.schema import Float, Int, Schema, Texts
 
 MAX_SECONDS = 4 * 3600
 MAX_CHARS = 10 * MAX_PROMPT_CHARS  # of all messages, which are tokenized before their length in tokens is known
@@ -65,10 +65,6 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 class Message(Schema):
     role: Literal["system", "user", "assistant"]
     content: Annotated[list[Annotated[Text | Sound | Picture, Field(discriminator="type")]], BeforeValidator(_as_parts)]
@@ -92,7 +88,7 @@ class Conversation(Schema):
     max_tokens: Int | None = Field(None, ge=1, le=2**24)
     temperature: Float | None = Field(None, ge=0, le=2)
     top_p: Float | None = Field(None, ge=0, le=1)
-    stop: Annotated[list[str] | None, BeforeValidator(_as_list)] = Field(None, max_length=16)
+    stop: Texts | None = Field(None, max_length=16)
     seed: Int | None = Field(None, ge=0, le=MAX_SEED)
 
     @model_validator(mode="after")

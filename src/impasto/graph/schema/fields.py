@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from impasto.schema import Float, Int, Schema, UserPath
+from impasto.schema import Float, Int, Schema, Texts, UserPath
 
 
 def _hook(value: Any) -> Any:
@@ -50,10 +50,6 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"a {type(value).__name__} cannot go to a stage's process; give text, numbers, lists and maps")
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _distinct(values: list[Any]) -> list[Any]:
     if twice := [value for value, count in Counter(values).items() if count > 1]:
         raise ValueError(f"lists {twice[0]} twice; drop one")
@@ -62,7 +58,7 @@ def _distinct(values: list[Any]) -> list[Any]:
 
 Hook = Annotated[str, BeforeValidator(_hook)]
 Name = Annotated[str, AfterValidator(_name)]
-Names = Annotated[list[str], BeforeValidator(_listed), AfterValidator(_distinct)]
+Names = Annotated[Texts, AfterValidator(_distinct)]
 Arguments = Annotated[dict[str, Any], AfterValidator(_plain)]
 Index = Annotated[Int, Field(ge=0)]
 Media = Annotated[frozenset[Literal["text", "image", "audio", "video"]], PlainSerializer(sorted)]
