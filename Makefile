@@ -26,6 +26,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/plot_plans.py outputs/plans
 	$(BIN)/python benchmarks/plans.py cifar
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/graph.py
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py

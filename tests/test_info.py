@@ -11,7 +11,6 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
-from packaging.requirements import Requirement
 
 from impasto.engine.engine import open_model
 from impasto.extras import EXTRAS
