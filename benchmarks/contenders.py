@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-DEMO = str(Path(__file__).parents[1] / "src/impasto/models/scenes-flux")
+SCENES = str(Path(__file__).with_name("scenes-flux"))
 STANDARD_CALL = dict(
     height=64, width=64, max_sequence_length=8, num_inference_steps=50, true_cfg_scale=3.0, negative_prompt=""
 )

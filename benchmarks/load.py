@@ -19,7 +19,7 @@ import numpy as np
 import openai
 from plans import FIRST_SEED, PROMPTS, psnr, tune, unseen_prompts
 
-from contenders import DEMO, STANDARD_CALL, Contender, interval, setting, stock
+from contenders import SCENES, STANDARD_CALL, Contender, interval, setting, stock
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
 import serving
@@ -66,18 +66,22 @@ def main():
     stock_seconds, found = [], {name: {"seconds": 0, "latencies": [], "psnrs": [], "ratios": []} for name in METHODS}
 
     with tempfile.TemporaryDirectory() as folder:
-        plan = options.plan or tune(DEMO, STANDARD_CALL, 6, options.device, [f"--prompt-path={PROMPTS}"], Path(folder))
+        plan = options.plan or tune(
+            SCENES, STANDARD_CALL, 6, options.device, [f"--prompt-path={PROMPTS}"], Path(folder)
+        )
         # The prompts repeat, and stock encodes each every time.
         flags = ["--plan", f"low={plan}", "--dit-precision=fp32", "--embedding-cache-mb=0"]
         with contextlib.ExitStack() as stack:
             servers = {}
             for mode in ("manual", "speed"):
-                server = Server(stack.enter_context(tempfile.TemporaryDirectory()), DEMO, *flags, device=options.device)
+                server = Server(
+                    stack.enter_context(tempfile.TemporaryDirectory()), SCENES, *flags, device=options.device
+                )
                 server.command.append(f"--performance-mode={mode}")
                 servers[mode] = stack.enter_context(server)
             for mode, fields, _ in METHODS.values():  # so that each has learnt its batch size
                 asyncio.run(under_load(servers[mode].url, options.clients, [(prompts[0], 0)] * options.clients, fields))
-            peer = Contender(stock, DEMO, options.device)
+            peer = Contender(stock, SCENES, options.device)
             peer(prompt=prompts[0], seed=0, **STANDARD_CALL)
             for first in range(0, len(prompts), SCORED):
                 count = max(SCORED, options.clients * max(each for *_, each in METHODS.values()))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from contenders import DEMO, STANDARD_CALL, Contender, impasto, interval, setting, stock
+from contenders import SCENES, STANDARD_CALL, Contender, impasto, interval, setting, stock
 
 
 def main():
@@ -21,7 +21,7 @@ def main():
     call = dict(STANDARD_CALL, prompt="a large red ring on sand")
     times, peaks, seconds = [], [], []
     for _ in range(args.rounds):
-        both = [Contender(factory, DEMO, args.device) for factory in (stock, impasto)]
+        both = [Contender(factory, SCENES, args.device) for factory in (stock, impasto)]
         for contender in both:
             contender(seed=0, **call)
         for seed in range(args.pairs):

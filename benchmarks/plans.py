@@ -25,7 +25,7 @@ from pathlib import Path
 
 import numpy as np
 
-from contenders import DEMO, STANDARD_CALL, Contender, impasto, interval, setting, stock
+from contenders import SCENES, STANDARD_CALL, Contender, impasto, interval, setting, stock
 
 PROMPTS = Path(__file__).parents[1] / "examples/prompts.txt"
 CIFAR = "google/ddpm-cifar10-32"
@@ -102,7 +102,7 @@ class Case:
 def case_named(name, samples, folder):
     if name == "scenes":
         prompts = unseen_prompts(samples or 64)
-        return Case(DEMO, STANDARD_CALL, prompts, [5, 6, 7], [f"--prompt-path={PROMPTS}"], CACHE_DIT, speed_mode=True)
+        return Case(SCENES, STANDARD_CALL, prompts, [5, 6, 7], [f"--prompt-path={PROMPTS}"], CACHE_DIT, speed_mode=True)
     if name == "clips":
         tuned_on, unseen = clip_prompts()[:24], clip_prompts()[24:]
         return Case(CLIPS, CLIPS_CALL, unseen[: samples or 32], [5, 7], ["--prompt", *tuned_on], CACHE_DIT)

@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 TITLES = {
-    "scenes": "Pictures: the demo (FLUX architecture)",
+    "scenes": "Pictures: scenes-flux (FLUX architecture)",
     "clips": "Video: clips (Wan architecture)",
     "cifar-ddim": "CIFAR-10 UNet, DDIM",
     "cifar": "CIFAR-10 UNet, DDPM",

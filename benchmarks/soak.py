@@ -25,7 +25,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from contenders import DEMO, STANDARD_CALL
+from contenders import SCENES, STANDARD_CALL
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/server")]
 import tiny
@@ -163,7 +163,7 @@ def main():
     options = parser.parse_args()
     videos, draw, eighth = options.kind == "videos", random.Random(options.seed), options.requests // 8
     with tempfile.TemporaryDirectory() as folder:
-        model, call = DEMO, STANDARD_CALL | {"prompt": "a large red ring on sand", "num_inference_steps": 3}
+        model, call = SCENES, STANDARD_CALL | {"prompt": "a large red ring on sand", "num_inference_steps": 3}
         if videos:
             model, call = Path(folder, "model"), tiny.WAN | {"height": 32, "width": 32, "num_inference_steps": 2}
             tiny.build("wan21", model)

@@ -1,8 +1,8 @@
-"""Train the demo model's denoiser further, within a wall-clock budget, and score its shapes before and after.
+"""Make the demo: train scenes-flux's denoiser further, within a wall-clock budget, and score its shapes.
 
-    python scripts/train_demo.py SOURCE OUT --seconds 150
+    python scripts/train_demo.py benchmarks/scenes-flux OUT --seconds 150
 
-OUT is a copy of the pipeline in SOURCE with a new transformer. The contact sheets OUT-before.png and OUT-after.png
+OUT is a copy of the first pipeline with a new transformer. The contact sheets OUT-before.png and OUT-after.png
 go beside it. The VAE is left alone: it already reconstructs scenes at about 38 dB.
 """
 

@@ -14,14 +14,16 @@ import pytest
 from graph_serving import Parrot
 from PIL import Image
 
+from impasto import Engine
 from impasto.cache import plan
 from impasto.server.durable import store
 from impasto.server.web.talk import voices
 
-from helpers import PROMPT, psnr
+from helpers import PROMPT, STANDARD_CALL, psnr
 from serving import Server, finished
 
 STORED = Path(__file__).with_name("stored")
+SCENES = Path(__file__).parents[2] / "benchmarks/scenes-flux"  # the weights that the plans were fitted for
 
 
 def versions(module):
@@ -40,12 +42,15 @@ def frames(data):
 
 
 @versions(plan)
-def test_a_plan_gives_the_picture_that_it_gave(version, demo):
+def test_a_plan_gives_the_picture_that_it_gave(version):
     files = sorted(STORED.glob(f"plan-v{version}*.json"))
     assert files
     for file in files:
         assert plan.load_plans(file).version == version
-        result = demo.generate(prompt=PROMPT, seed=1, num_inference_steps=12, cache_plan=file)
+        with Engine.from_pretrained(SCENES, device="cpu", dit_precision="fp32") as engine:
+            result = engine.generate(
+                **STANDARD_CALL | dict(prompt=PROMPT, seed=1, num_inference_steps=12, cache_plan=file)
+            )
         assert psnr(result.images[0], Image.open(file.with_suffix(".png"))) > 65
 
 

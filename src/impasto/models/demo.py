@@ -1,10 +1,10 @@
-"""The bundled model: a 3M-parameter FluxPipeline, trained by scripts/train_scenes.py."""
+"""The bundled model: a 3M-parameter FluxPipeline, trained by scripts/train_scenes.py and then train_demo.py."""
 
 from pathlib import Path
 from typing import Any, Final
 
 NAME = "demo"
-FOLDER = Path(__file__).with_name("scenes-flux")
+FOLDER = Path(__file__).with_name("demo-flux")
 PROMPT = "a large red ring on sand"
 PRECISION: Final = "fp32"
 DEFAULTS: dict[str, Any] = {
