@@ -1,6 +1,7 @@
 """How fast a large model's steps run, beside stock diffusers and cache-dit. The weights are random: nothing downloads.
 
-    python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds 3] [--steps N] [--only NAME ...]
+    python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds N] [--steps N]
+        [--only NAME ...]
 
 flux is FLUX.1 (12B) at 1024 x 1024, and needs 80 GB. wan is Wan 2.1 (1.3B) at 832 x 480 x 81, left undecoded. wide has
 FLUX's blocks 1,024 wide, for a CPU. The contenders take turns. The error is the last latent's, relative to stock's.
