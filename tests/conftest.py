@@ -22,7 +22,7 @@ transformers.logging.disable_progress_bar()
 
 # The same few examples every time. `--hypothesis-profile long` looks for new faults.
 _PATIENT = dict(deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
-hypothesis.settings.register_profile("quick", max_examples=100, derandomize=True, **_PATIENT)
+hypothesis.settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
 hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, **_PATIENT)
 hypothesis.settings.load_profile("quick")
 

@@ -215,3 +215,6 @@ def test_ready_means_warm(monkeypatch):
     monkeypatch.setattr(diffusers.FluxTransformer2DModel, "forward", counting)
     with Engine.from_pretrained("demo", device="cpu", warmup_request={"width": 32}):
         assert sizes == [32] * 4
+    extras = {"prompt": "a", "sigmas": [1, 0.6, 0.3]}
+    with Engine.from_pretrained("demo", device="cpu", warmup_request={"diffusers_kwargs": extras, "cache_config": {}}):
+        assert sizes[4:] == [64] * 6

@@ -18,6 +18,7 @@ from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
 from impasto.graph.builtin.diffusion.plain import plain_values, result_from
 from impasto.graph.builtin.diffusion.stages import PartStage
+from impasto.media.pictures import read_picture
 from impasto.request import storable
 
 import tiny
@@ -182,3 +183,10 @@ def test_what_cannot_be_split_is_refused(own_model):  # noqa: F811
         load_config("diffusion", model_path="demo", options={"upsampler_path": "x"})
     with pytest.raises(RequestError, match="vae_tilling"):
         load_config("diffusion", model_path="demo", options={"vae_tilling": True})
+
+
+@pytest.mark.parametrize("mode", ["YCbCr", "I", "PA", "CMYK"])
+def test_a_picture_of_any_mode_looks_the_same_to_the_next_process(mode):
+    picture = tiny.GRADIENT.convert(mode)
+    picture.getexif()[0x0112] = 6  # on its side
+    assert np.array_equal(read_picture(plain_values(picture)), read_picture(picture))

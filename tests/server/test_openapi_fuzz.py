@@ -54,7 +54,7 @@ def fuzz(server, session, operation):
     if working:
         assert send(server, operation.path, working).status_code == 200
 
-    @hypothesis.settings(max_examples=hypothesis.settings().max_examples // (10 if working else 50))
+    @hypothesis.settings(max_examples=hypothesis.settings().max_examples // (10 if working else 25))
     @hypothesis.given(st.one_of([operation.as_strategy(mode) for mode in schemathesis.GenerationMode]))
     def run(case):
         case.call(base_url=server.url, session=session, hooks={"response": lambda reply, **_: check(reply)})

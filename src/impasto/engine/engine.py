@@ -42,6 +42,12 @@ from impasto.result import Result
 from impasto.schema import Int, Schema
 
 _log = logging.getLogger(__name__)
+# What a warm-up request may give, so that it needs no default for a field.
+_IN_PLACE_OF = {
+    "prompt": ("prompt_path", "prompt_embeds"),
+    "num_inference_steps": ("sigmas", "timesteps"),
+    "speedup": CACHE_FIELDS,
+}
 
 
 def open_model(options: Mapping[str, Any]) -> Admission:
@@ -309,7 +315,14 @@ def warmup_call(admission: Admission) -> Call | None:
     picture = signature.parameter("image_path")
     if picture and (signature.defaults[picture] is REQUIRED or re.search("Edit|Img2Img|ImageTo", signature.name)):
         defaults["image_path"] = Image.new("RGB", (512, 512), "grey")
+    extras = values.get("diffusers_kwargs")
+    given = {name for name, value in values.items() if value is not None} | {*(extras if type(extras) is dict else ())}
+    defaults = {
+        field: value
+        for field, value in (defaults | {"speedup": 1}).items()
+        if given.isdisjoint([signature.parameter(field), *_IN_PLACE_OF.get(field, ())])
+    }
     try:
-        return admission.admit(defaults | ({} if values.get("cache_plan") else {"speedup": 1}) | values)
+        return admission.admit(defaults | values)
     except RequestError as error:
         raise RequestError(str(error), "warmup_request") from error

@@ -37,12 +37,12 @@ def _read_rgba(source: Any, field: str) -> Image.Image:
         source = read_bytes(source, field, MAX_PICTURE_BYTES)
     try:
         if isinstance(source, Image.Image):
-            return _as_shown(source)
+            return as_shown(source)
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             Image.open(io.BytesIO(source)) as picture,
         ):
-            return _as_shown(picture)
+            return as_shown(picture)
     except UnidentifiedImageError as error:
         raise RequestError(f"{name} is not a picture; give a PNG, JPEG or WebP file", field) from error
     except Image.DecompressionBombError as error:
@@ -51,7 +51,7 @@ def _read_rgba(source: Any, field: str) -> Image.Image:
         raise RequestError(f"cannot read {name} ({reason(error)}); check the file", field) from error
 
 
-def _as_shown(picture: Image.Image) -> Image.Image:
+def as_shown(picture: Image.Image) -> Image.Image:
     if not 0 < picture.width * picture.height <= MAX_SIDE**2:
         raise ValueError(f"{picture.width}x{picture.height} is outside the limit of 1 to {MAX_SIDE**2:,} pixels")
     picture = ImageOps.exif_transpose(picture)

@@ -31,6 +31,8 @@ def pack(value: Any, what: str) -> Packed:
     except RecursionError:
         raise NotPlainError(f"{what} contains itself, or is nested too deeply; flatten it") from None
     except (OverflowError, UnicodeError, msgspec.EncodeError) as error:
+        for key, member in value.items() if isinstance(value, Mapping) else ():
+            pack(member, f"{what}[{key!r}]")  # to name the one at fault
         raise NotPlainError(f"{what} cannot be sent ({error}); {_CURE}") from None
 
 

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from impasto.errors import RequestError
+from impasto.media.pictures import as_shown
 from impasto.models.resolve import Call
 from impasto.request import Request, storable
 from impasto.result import Result
@@ -26,7 +27,7 @@ def plain_values(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain_values(item) for item in value]
     if isinstance(value, Image.Image):
-        value.save(file := io.BytesIO(), "TIFF" if value.mode in ("CMYK", "F") else "PNG", exif=value.getexif())
+        as_shown(value).save(file := io.BytesIO(), "PNG", icc_profile=None)
         return file.getvalue()
     if isinstance(value, torch.Generator):
         raise RequestError("has been drawn from, and cannot go to other processes; give seed", "generator")
