@@ -299,7 +299,7 @@ def test_the_server_says_what_it_is_and_is_not(server):
     (model,) = server.client.models.list()
     assert (model.id, model.stages) == (MODEL, ["think", "speak"])
     assert model.capabilities["tasks"] == ["chat", "speech", "transcribe"]
-    with pytest.raises(openai.NotFoundError, match="takes POST /v1/chat/completions, /v1/audio/speech"):
+    with pytest.raises(openai.NotFoundError, match="has POST /v1/chat/completions, /v1/audio/speech"):
         server.client.images.generate(prompt="a")
     assert "cannot sleep" in refusal(server.http.post("/sleep"))["message"]
     assert server.health() == "ok"

@@ -130,7 +130,7 @@ def test_a_graph_with_no_tasks_takes_plain_json(tmp_path):
         events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
         assert events == [*chunks, {"type": "graph.completed", "output": output}]
         assert refusal(server.http.post("/v1/graph/run", json={}))["param"] == "input"
-        assert "takes POST /v1/graph/run" in refusal(server.http.post("/v1/chat/completions"), 404)["message"]
+        assert "has POST /v1/graph/run" in refusal(server.http.post("/v1/chat/completions"), 404)["message"]
         late = server.http.post("/v1/graph/run", json={"input": {"to": 1, "pause": 600}, "timeout": 0.05})
         assert refusal(late, 504)["param"] == "timeout"
 
@@ -139,7 +139,9 @@ def test_a_stage_that_cannot_load_ends_the_server_with_one_line(tmp_path):
     (tmp_path / "broken").touch()
     server = Parrot(tmp_path).start()
     assert server.process.wait(PATIENCE) == 1
-    assert server.log == "impasto: error: stage think could not start: RuntimeError: the weights are gone\n"
+    loading, line = server.log.splitlines()
+    assert "INFO Loading" in loading
+    assert line == "impasto: error: stage think could not start: RuntimeError: the weights are gone"
 
 
 @pytest.mark.parametrize(

@@ -73,5 +73,5 @@ def test_the_diffusion_graph_equals_stock_diffusers(tmp_path, folder):
         assert server.metric("batch_size_count") > 0
         with pytest.raises(openai.BadRequestError, match="partial_images"):
             server.client.images.generate(prompt=PROMPT, stream=True, partial_images=1)
-        with pytest.raises(openai.NotFoundError, match="takes POST /v1/images/generations"):
+        with pytest.raises(openai.NotFoundError, match="has POST /v1/images/generations"):
             server.client.chat.completions.create(model="demo", messages=asking("Hello."))

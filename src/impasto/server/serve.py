@@ -102,7 +102,8 @@ class _Server(uvicorn.Server):
     async def _drain_at_a_signal(self) -> None:
         await self._signals.get()
         broker = self._context.broker
-        log.info("Stopping once %d jobs have finished. A second signal stops at once", broker.unfinished)
+        waiting = f" once the unfinished jobs ({broker.unfinished}) are done. A second signal stops at once"
+        log.info("Stopping%s", waiting if broker.unfinished else "")
         waits = [broker.drain(self._context.options.drain_timeout), self._signals.get()]
         _, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
         for task in pending:

@@ -21,6 +21,7 @@ _ENCODERS = 4  # so that a short reply passes a long one
 class GraphService(GraphHost):
     def __init__(self, settings: Data) -> None:
         self._limits = Limits.parse(settings["limits"])
+        log.info("Loading %s, which downloads any models that it lacks", settings["name"])
         self._load(settings)
         self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
         self._handles: dict[str, Handle] = {}

@@ -64,6 +64,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         first = error.errors()[0]
         error = RequestError(first["msg"].removeprefix("Input "), str(first["loc"][-1]))
     elif isinstance(error, HTTPException):
-        served = f"this model takes POST {', '.join(request.app.state.entrances)}, and " * (error.status_code == 404)
+        served = f"this server has POST {', '.join(request.app.state.entrances)}, and " * (error.status_code == 404)
         error = ApiError(error.status_code, "unknown_route", f"{error.detail}; {served}/docs lists the routes")
     return error_response(explain(error))

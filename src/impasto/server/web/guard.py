@@ -87,7 +87,8 @@ class Guard:
 
     def _note(self, scope: Scope, status: int, seconds: float) -> None:
         self._metrics.replies.labels(getattr(scope.get("route"), "path", "none"), status).inc()
-        if scope["path"] not in ("/health", "/metrics"):
+        is_asset = scope["path"].startswith("/playground/") and status < 400  # dozens at each visit
+        if scope["path"] not in ("/health", "/metrics") and not is_asset:
             user = f" user={scope['impasto.user']!r}" if "impasto.user" in scope else ""
             log.info("%s %s %d %.0f ms%s", scope["method"], quote(scope["path"][:200]), status, seconds * 1000, user)
 

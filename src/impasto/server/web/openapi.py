@@ -16,8 +16,9 @@ STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 details { border-top: 1px solid #8884; padding: .6rem 0 }
-summary { cursor: pointer }
-summary code { display: inline-block; min-width: 22rem; font-weight: 600 }
+summary { cursor: pointer; padding-left: 23.3rem; text-indent: -23.3rem }
+summary code { display: inline-block; min-width: 22rem; font-weight: 600; text-indent: 0 }
+@media (max-width: 44rem) { summary { padding-left: 0; text-indent: 0 } }
 table { border-collapse: collapse; width: 100%; font-size: .9rem; table-layout: fixed }
 td { border-top: 1px solid #8882; padding: .25rem .6rem .25rem 0; vertical-align: top; overflow-wrap: anywhere }
 td:first-child { width: 27%; font-family: ui-monospace, monospace }
