@@ -12,6 +12,7 @@ from impasto.errors import (
     OutputError,
     RequestError,
 )
+from impasto.noise import hush_imports as _hush_imports
 from impasto.version import __version__
 
 if TYPE_CHECKING:
@@ -63,4 +64,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'impasto' has no attribute {name!r}")
+    _hush_imports()
     return getattr(import_module(f"impasto.{_HOMES[name]}"), name)
