@@ -38,7 +38,7 @@ def run_graph(words: Sequence[str]) -> int:
             import_code(stage, config.folder)
     if config.terminal_stages_fn:
         import_hook(config.terminal_stages_fn, "terminal_stages_fn", config.folder)
-    print(f"{config.name or args.graph} is valid.\n\n{draw.placement(config, plan)}")
+    print(f"{args.graph} is valid.\n\n{draw.placement(config, plan)}")
     if elsewhere:
         print(f"note: the code of {', '.join(elsewhere)} is for another environment, and was not imported")
     for refusal in unsupported(config):
