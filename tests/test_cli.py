@@ -255,3 +255,10 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
     assert tmp_path / first in list((tmp_path / "outputs").iterdir())
     for path in (tmp_path / "outputs").iterdir():
         Image.open(path).load()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names are always UTF-8")
+def test_a_name_holds_only_what_the_locale_can_spell():
+    code = r"from impasto.media.formats import stem_for; print(stem_for('red \u732b ring'))"
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "red-ring\n"

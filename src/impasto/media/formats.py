@@ -1,6 +1,7 @@
 """Which file formats hold which kind of output, and what the files are called."""
 
 import re
+import sys
 import unicodedata
 from pathlib import Path
 from typing import Literal
@@ -36,5 +37,6 @@ def numbered(path: Path, index: int, count: int) -> Path:
 
 def stem_for(prompt: str | None) -> str:
     """A short name that any file system takes, whatever the prompt holds."""
-    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFC", prompt or "").lower())
+    text, encoding = unicodedata.normalize("NFC", prompt or "").lower(), sys.getfilesystemencoding()
+    words = re.findall(r"[^\W_]+", text.encode(encoding, "replace").decode(encoding))
     return "-".join(words).encode()[:80].decode(errors="ignore").strip("-") or "output"
