@@ -1,5 +1,5 @@
-"""What diffusers' sequence parallelism lacks: a ring on torch's own kernels and, for lengths that do not divide, a ring
-of Ulysses groups and a gather that gloo can do."""
+"""What diffusers' sequence parallelism lacks: a ring on torch's own kernels and, for lengths that do not divide, masks,
+a ring of Ulysses groups and a gather that gloo can do."""
 
 import functools
 from typing import Any
@@ -16,6 +16,8 @@ def complete_attention() -> None:
     context_parallel._all_gather_anything = _gather
     dispatch._native_attention_forward_op = functools.partial(_attend, dispatch._native_attention_forward_op)
     dispatch._templated_unified_attention = _ring_of_groups
+    divided = dispatch._templated_context_parallel_attention
+    dispatch._templated_context_parallel_attention = functools.partial(_with_mask, divided)
 
 
 def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +34,21 @@ def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
     else:
         output, sums, *_ = kernels._scaled_dot_product_efficient_attention(query, key, value, None, True, scale=scale)
     return output.transpose(1, 2), sums[..., : query.shape[2]].transpose(1, 2)
+
+
+def _with_mask(divided: Any, query: Any, key: Any, value: Any, mask: Any = None, *settings: Any, **ops: Any) -> Any:
+    """diffusers' ring takes no mask, and its Ulysses misplaces one if a rank before the last has a short share."""
+    if mask is None:
+        return divided(query, key, value, mask, *settings, **ops)
+    config = ops["_parallel_config"]
+    ranks = config.context_parallel_config
+    group = ranks._flattened_mesh.get_group()
+    if mask.shape[-1] == key.shape[1]:
+        mask = _gather(mask, -1, group)
+    if ranks.ring_degree == 1:
+        return divided(query, key, value, mask, *settings, **ops)
+    key, value = _gather(key, 1, group), _gather(value, 1, group)  # as its ring does too, before the first turn
+    return ops["forward_op"](None, query, key, value, mask, *settings, _save_ctx=False, _parallel_config=config)
 
 
 def _gather(tensor: torch.Tensor, dim: int, group: Any) -> torch.Tensor:
