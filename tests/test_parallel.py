@@ -1,5 +1,6 @@
 """One request on several ranks, each a real process, against stock diffusers on one."""
 
+import enum
 import json
 import os
 import pickle
@@ -17,11 +18,11 @@ from impasto import Engine, GenerationError, ImpastoError, Request, RequestError
 from impasto.engine.engine import open_model
 from impasto.parallel import crew
 from impasto.parallel.attention import _attend
-from impasto.parallel.parcel import Parcel, open_parcel
+from impasto.parallel.parcel import NotDataError, Parcel, open_parcel
 from impasto.tune.search import admit_goal, tune
 
 import tiny
-from helpers import GENERATE, PROMPT, QUICK, STANDARD_CALL, arrays, psnr, stock, stock_pipeline, together, watching
+from helpers import GENERATE, PROMPT, QUICK, STANDARD_CALL, arrays, close, psnr, stock, stock_pipeline, together, watching
 from loading import own_pipeline, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -180,14 +181,36 @@ class TestGuidance:
             pair.submit(**QUICK)
 
 
-def test_an_error_in_every_rank_fails_one_job_and_an_error_in_one_stops_all(monkeypatch):
-    monkeypatch.setattr(crew, "_GRACE", 3)
-    with ranked("demo", ring_degree=2) as engine:
+class TestRing:
+    CALL = tiny.CALLS["qwenimage"] | dict(height=112, width=80)  # 35 tokens
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ring(cls, folder):
+        with ranked(folder("qwenimage"), ring_degree=2, dit_layerwise_offload=True) as engine:
+            yield engine
+
+    def test_masked_text_is_not_attended_to(self, ring, folder):
+        pipe, mask = stock_pipeline(folder("qwenimage")), (torch.arange(99) < 3)[None]
+        text = torch.randn(1, 99, 32, generator=torch.Generator().manual_seed(0)) + 9 * ~mask[..., None]
+        call = self.CALL | dict(prompt=None, prompt_embeds=text, prompt_embeds_mask=mask)
+        expected = stock(pipe, 1, **call)
+        assert close(arrays(ring.generate(seed=1, diffusers_kwargs=call)), expected)
+        assert not close(stock(pipe, 1, **call | dict(prompt_embeds_mask=torch.ones(1, 99))), expected)
+
+    def test_a_class_of_the_callers_fails_only_its_job(self, ring):
+        values = self.CALL | dict(attention_kwargs={"mode": enum.StrEnum("Mode", ["fast"]).fast})
+        with pytest.raises(RequestError, match="passes the denoiser a Mode, which other ranks cannot follow"):
+            ring.generate(diffusers_kwargs=values)
+        assert ring.generate(**self.CALL).images
+
+    def test_an_error_in_every_rank_fails_one_job_and_an_error_in_one_stops_all(self, ring, monkeypatch):
+        monkeypatch.setattr(crew, "_GRACE", 3)
         with pytest.raises(GenerationError, match="Cannot shard"):
-            engine.generate(**QUICK, height=8, width=8)  # one token
-        assert engine.generate(**QUICK).images
-        with watching(engine, lambda count: 1 / 0), pytest.raises(GenerationError, match="left the others waiting"):
-            engine.submit(**QUICK).result(60)
+            ring.generate(**self.CALL | dict(height=16, width=16))  # one token
+        assert ring.generate(**self.CALL).images
+        with watching(ring, lambda count: 1 / 0), pytest.raises(GenerationError, match="left the others waiting"):
+            ring.submit(**self.CALL).result(60)
 
 
 def test_a_sequence_that_the_plan_divides_wrongly_is_refused(monkeypatch):
@@ -256,8 +279,10 @@ def test_only_data_passes_between_ranks():
     *arrived, array = open_parcel(Parcel([*data, np.eye(2)]).label, 0, "cpu")
     assert arrived == data and (array == np.eye(2)).all()
     for code in (os.getpid, subprocess.Popen):
-        with pytest.raises(pickle.UnpicklingError, match="is not plain data"):
-            open_parcel(Parcel(code).label, 0, "cpu")
+        with pytest.raises(NotDataError):
+            Parcel(code)
+        with pytest.raises(NotDataError):
+            open_parcel(pickle.dumps(([], pickle.dumps(code))), 0, "cpu")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")

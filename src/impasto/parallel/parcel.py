@@ -1,6 +1,7 @@
 """A message between ranks: records of plain data for their private channel, and its tensors for the process group."""
 
 import dataclasses
+import inspect
 import io
 import pickle
 import sys
@@ -14,42 +15,70 @@ from pydantic import BaseModel
 
 _RECORDS = BaseModel, Exception, PurePath, dict, tuple, torch.device, np.dtype, np.ndarray
 _NUMPY_BUILDERS = "scalar", "_reconstruct", "_frombuffer"
+# A class of the caller's own program would be unknown to the other ranks.
+_PACKAGES = "builtins", "collections", "pathlib", "numpy", "torch", "diffusers", "diffusers_modules", "impasto"
+
+
+def _is_data(found: Any, module: str, name: str) -> bool:
+    is_record = isinstance(found, type) and (dataclasses.is_dataclass(found) or issubclass(found, _RECORDS))
+    is_value = isinstance(found, torch.dtype) or (module.startswith("numpy.") and name in _NUMPY_BUILDERS)
+    return (is_record or is_value) and module.partition(".")[0] in _PACKAGES
+
+
+class NotDataError(pickle.PickleError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not plain data, and cannot pass between ranks")
+        self.name = name
 
 
 class _DataReader(pickle.Unpickler):
     """It builds records and values, and neither imports nor calls anything else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        found = getattr(sys.modules.get(module), name, None)
-        is_record = isinstance(found, type) and (dataclasses.is_dataclass(found) or issubclass(found, _RECORDS))
-        if is_record or isinstance(found, torch.dtype) or (module.startswith("numpy.") and name in _NUMPY_BUILDERS):
-            return found
-        raise pickle.UnpicklingError(f"{module}.{name} is not plain data, and cannot pass between ranks")
+        if not _is_data(found := getattr(sys.modules.get(module), name, None), module, name):
+            raise NotDataError(f"{module}.{name}")
+        return found
+
+
+class _DataWriter(pickle.Pickler):
+    """It refuses what the reader would, while that still fails one job and not every rank. Tensors are set aside."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._places: dict[int, int] = {}  # a tensor that is there twice goes once, and arrives as one
+
+    def reducer_override(self, value: Any) -> Any:
+        is_named = isinstance(value, type) or inspect.isroutine(value)
+        if is_named and not _is_data(value, value.__module__ or "", value.__name__):
+            raise NotDataError(value.__name__)
+        return NotImplemented
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if id(value) not in self._places:
+            self._places[id(value)] = len(self.tensors)
+            self.tensors.append(value)
+        return self._places[id(value)]
+
+
+def check_data(message: Any) -> None:
+    """Raises NotDataError, as a parcel of it would."""
+    _DataWriter(io.BytesIO()).dump(message)
 
 
 class Parcel:
     def __init__(self, message: Any) -> None:
-        self._tensors: list[torch.Tensor] = []
-        self._places: dict[int, int] = {}  # a tensor that is there twice goes once, and arrives as one
-        body = io.BytesIO()
-        pickler = pickle.Pickler(body)
-        pickler.persistent_id = self._set_aside  # type: ignore[method-assign]
-        pickler.dump(message)
-        self.label = pickle.dumps(([(t.shape, t.dtype, t.is_cpu) for t in self._tensors], body.getvalue()))
-        self._contents = [_bytes_of(tensor) for tensor in self._tensors if tensor.numel()]
+        writer = _DataWriter(body := io.BytesIO())
+        writer.dump(message)
+        self.label = pickle.dumps(([(t.shape, t.dtype, t.is_cpu) for t in writer.tensors], body.getvalue()))
+        self._contents = [_bytes_of(tensor) for tensor in writer.tensors if tensor.numel()]
 
     def send_tensors(self, rank: int) -> None:
         """After the label, on which that rank calls `open_parcel`."""
         for contents in self._contents:
             dist.send(contents, rank)
-
-    def _set_aside(self, value: Any) -> int | None:
-        if not isinstance(value, torch.Tensor):
-            return None
-        if id(value) not in self._places:
-            self._places[id(value)] = len(self._tensors)
-            self._tensors.append(value)
-        return self._places[id(value)]
 
 
 def open_parcel(label: bytes, sender: int, device: torch.device) -> Any:

@@ -25,6 +25,7 @@ from impasto.errors import RequestError
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
 from impasto.parallel.crew import Crew
+from impasto.parallel.parcel import NotDataError, check_data
 from impasto.parallel.seat import Seat
 from impasto.speed.race import errors, synchronize, tensors_in
 
@@ -159,9 +160,13 @@ class Dealer(Batcher):
     def _why_unsendable(self, call: DenoiserCall) -> str | None:
         if call.ambient.swaps_processors or any(part.forward != own for part, own in self._layers[id(call.denoiser)]):
             return "this pipeline alters the denoiser's layers as it runs"
-        leaves = tree_leaves((call.args, call.kwargs, call.attributes))
-        if objects := [leaf for leaf in leaves if not isinstance(leaf, _PLAIN)]:
+        arguments = call.args, call.kwargs, call.attributes
+        if objects := [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, _PLAIN)]:
             return f"this pipeline passes the denoiser a {type(objects[0]).__name__}"
+        try:
+            check_data(arguments)  # which also sees subclasses, keys and containers
+        except NotDataError as error:
+            return f"this pipeline passes the denoiser a {error.name}"
         return None
 
     def _forget(self, course: int) -> None:
