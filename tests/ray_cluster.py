@@ -29,6 +29,9 @@ os.environ.update(
     RAY_AUTH_TOKEN=secrets.token_hex(32),
     no_grpc_proxy="127.0.0.0/8",
 )
+# torch's TCPStore asks a name server about each address that it connects to, even on loopback. With this, glibc reads
+# only /etc/hosts. It is not for the tests' own process, which downloads models.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
 SYSTEM = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 300,
@@ -64,7 +67,7 @@ class Node:
         }
         home = Path.home()
         caches = {"HF_HOME": str(home / ".cache/huggingface"), "PYTHONUSERBASE": str(home / ".local")}
-        env = caches | os.environ | {"HOME": str(cluster.folder)} | env
+        env = caches | os.environ | {"HOME": str(cluster.folder)} | NO_DNS | env
         env.pop("CUDA_VISIBLE_DEVICES", None)  # its GPUs are only numbers
         self.log = cluster.folder / f"node-{number}.log"
         with self.log.open("w") as log:

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+from contextlib import suppress
 
 from impasto import wire
 from impasto.cluster.child import own_host, places_beside
@@ -20,6 +21,9 @@ while True:
         hosts = [place.host for place in places_beside()]
         facts = {"pid": os.getpid(), "host": own_host(), "beside": hosts, "ray": "ray" in sys.modules}
         wire.write(channel, facts | {"env": {name: os.environ.get(name) for name in value or ()}})
+    elif order == "look up":  # as torch's TCPStore does
+        with suppress(OSError):
+            socket.getnameinfo((f"::ffff:{own_host()}", 0, 0, 0), socket.NI_NUMERICSERV)
     elif order == "start":
         others = [place.start("errand", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in places_beside()]
     elif order == "pass":

@@ -36,6 +36,7 @@ with socket.socket() as sock:
 with RayCluster() as nodes, connect(nodes.address).reserve(2, cpus=2) as group:
     children = [place.start("errand", None, {"PYTHONPATH": str(Path(__file__).parent)}) for place in group.places]
     for child in children:
+        wire.write(child.channel, ["look up", None])
         wire.write(child.channel, ["describe", None])
     hosts = sorted(wire.read(child.channel)[0]["host"] for child in children)
 print(json.dumps({"control": control, "strays": strays() - control, "hosts": hosts}))

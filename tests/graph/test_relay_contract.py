@@ -17,6 +17,7 @@ from impasto.graph.edges.relays.pull import PATIENCE
 
 import rank_stages
 from graph_kit import LONG, node, notes, pids, until, until_idle
+from ray_cluster import NO_DNS
 from relay_kit import OTHER_ADDRESS, stage_fields
 from relay_stages import MB, noise
 
@@ -37,7 +38,7 @@ def graph(request, tmp_path_factory):
         cluster = {}
         if request.param == "ray":  # each stage fills a node
             cluster = {"ray_address": request.getfixturevalue("ray_cluster").address, "ray_cpus": 2}
-        with Graph.load({"stages": stages, "relay_backend": request.param}, **cluster) as graph:
+        with Graph.load({"stages": stages, "relay_backend": request.param}, env_defaults=NO_DNS, **cluster) as graph:
             yield graph
 
 
@@ -179,7 +180,7 @@ def test_nccl_edges_live_beside_a_stages_default_process_group():
         node("after", "echo", process="before"),
     ]
     inputs = torch.randn(12, 8, generator=torch.Generator().manual_seed(1))
-    with Graph.load({"stages": stages, "relay_backend": "nccl"}) as graph:
+    with Graph.load({"stages": stages, "relay_backend": "nccl"}, env_defaults=NO_DNS) as graph:
         handles = [graph.submit({"x": x}) for x in inputs]
         outputs = torch.stack([handle.result(LONG)["y"] for handle in handles])
     torch.testing.assert_close(outputs, rank_stages.whole_mlp()(inputs))
@@ -191,7 +192,7 @@ def test_nccl_carries_a_tensor_from_one_gpu_to_another():
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     stages = [node("a", "gpu_user", next="b", gpu=0), node("b", "gpu_user", gpu=1)]
-    with Graph.load({"stages": stages, "relay_backend": "nccl"}) as graph:
+    with Graph.load({"stages": stages, "relay_backend": "nccl"}, env_defaults=NO_DNS) as graph:
         result = graph.run({"tensor": torch.ones(3, dtype=torch.bfloat16)}, timeout=2 * LONG)
     assert (result["came_on"], result["tensor"].tolist()) == ("cuda", [4] * 3)
 
