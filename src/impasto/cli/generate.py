@@ -36,7 +36,8 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
                         screen.result(str(file))
                 screen.warn(*result.warnings)
                 metrics.append(result.metrics)
-            screen.warn(*(f"outputs took turns: {reason}" for reason in engine.stats()["batch_obstacles"]))
+            if len(call.request.outputs()) > 1:
+                screen.warn(*(f"outputs took turns: {reason}" for reason in engine.stats()["batch_obstacles"]))
         delivery.dump(metrics, duration, call.request.prompt, admission.checkpoint.served_name)
         screen.say(_summary(metrics, duration, call.request.outputs()))
 
