@@ -22,13 +22,26 @@ from impasto.parallel.parcel import NotDataError, Parcel, open_parcel
 from impasto.tune.search import admit_goal, tune
 
 import tiny
-from helpers import GENERATE, PROMPT, QUICK, STANDARD_CALL, arrays, close, psnr, stock, stock_pipeline, together, watching
-from loading import own_pipeline, write_lora
+from helpers import (
+    GENERATE,
+    PROMPT,
+    QUICK,
+    STANDARD_CALL,
+    arrays,
+    close,
+    psnr,
+    stock,
+    stock_pipeline,
+    together,
+    watching,
+)
+from loading import counting_build, own_pipeline, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
 STEPS = 10
 ODD = dict(prompt=PROMPT, height=56, width=40, num_inference_steps=STEPS)  # 35 tokens, which no two ranks share evenly
+HALVES = [(2 * STEPS, 2 * STEPS * tokens) for tokens in (18, 17)]
 CACHE = dict(cache_backend="cache_dit", cache_config=dict(residual_diff_threshold=0.25, max_warmup_steps=2))
 
 
@@ -62,17 +75,23 @@ def check_shortcuts(many, one, call):
     ("options", "expected"),
     [
         (dict(enable_cfg_parallel=True), [(STEPS, 35 * STEPS)] * 2),
-        (dict(ulysses_degree=2), [(2 * STEPS, 2 * STEPS * tokens) for tokens in (18, 17)]),
+        (dict(ulysses_degree=2), HALVES),
+        pytest.param(dict(ulysses_degree=2, enable_torch_compile=True), HALVES, marks=pytest.mark.slow),
         (dict(ulysses_degree=2, ring_degree=2), [(2 * STEPS, 2 * STEPS * tokens) for tokens in (9, 9, 9, 8)]),
     ],
-    ids=["guidance", "ulysses", "ring of ulysses"],
+    ids=["guidance", "ulysses", "compiled ulysses", "ring of ulysses"],
 )
-def test_the_demo_draws_stocks_picture_and_skips_as_on_one_rank(options, expected, folder, demo):
+def test_the_demo_draws_stocks_picture_and_skips_as_on_one_rank(options, expected, folder, demo, monkeypatch):
+    graphs = {"built": 0, "run": 0}
+    torch.compiler.reset()
+    monkeypatch.setattr("impasto.speed.compiler.build", counting_build(graphs))
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # for the other ranks, which would build real kernels
     with ranked("demo", **options) as engine:
         result = engine.generate(seed=1, **ODD)
         assert alike(arrays(result), stock(stock_pipeline(folder("demo")), 1, **STANDARD_CALL | ODD))
         assert shares(result) == expected
         assert not result.warnings
+        assert bool(graphs["run"]) == ("enable_torch_compile" in options)
         check_shortcuts(engine, demo, ODD)
         others = followers(engine)
     assert not any(process.is_running() for process in others)
@@ -227,7 +246,8 @@ def test_a_sequence_that_the_plan_divides_wrongly_is_refused(monkeypatch):
 
 def test_the_command_dumps_each_ranks_share(cli, demo):
     flags = ["--prompt", PROMPT, "--seed", 1, "--output-file-path", "a.png", "--perf-dump-path", "dump.json"]
-    assert cli(*GENERATE, *flags, "--num-gpus", 2).status == 0
+    run = cli(*GENERATE, *flags, "--num-gpus", 2)
+    assert run.status == 0 and "took turns" not in run.err
     ranks = json.loads(Path("dump.json").read_text())["ranks"]
     assert ranks == [{"rank": rank, "denoiser_calls": 4, "tokens": 4 * 32} for rank in (0, 1)]
     alone = demo.generate(PROMPT, seed=1, num_inference_steps=2)

@@ -17,7 +17,8 @@ def complete_attention() -> None:
     dispatch._native_attention_forward_op = functools.partial(_attend, dispatch._native_attention_forward_op)
     dispatch._templated_unified_attention = _ring_of_groups
     divided = dispatch._templated_context_parallel_attention
-    dispatch._templated_context_parallel_attention = functools.partial(_with_mask, divided)
+    # The ranks tell one another their lengths, which no graph can hold. The rest of a block is still compiled.
+    dispatch._templated_context_parallel_attention = torch.compiler.disable(functools.partial(_with_mask, divided))
 
 
 def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
