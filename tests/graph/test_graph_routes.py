@@ -1,7 +1,6 @@
 """Payloads through running graphs: routes, joins, terminals, batches, errors and settings."""
 
 import os
-import re
 import threading
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from impasto import CancelledError, GenerationError, Graph, ModelError, RequestE
 from impasto.graph import DeadlineError
 
 from graph_kit import LONG, node, notes, pids, until, until_idle
+from helpers import blocks
 
 ROOT = Path(__file__).parents[2]
 
@@ -239,8 +239,8 @@ def test_the_manual_shows_the_example_and_its_code_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     page = (ROOT / "docs/graphs.md").read_text()
     assert (ROOT / "examples/graph/words.yaml").read_text() in page
-    blocks = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
-    assert blocks[0] in (ROOT / "examples/graph/words.py").read_text()
-    for code in blocks:
+    parts, programs = blocks("docs/graphs.md", "py"), blocks("docs/graphs.md", "python")
+    assert parts[0] in (ROOT / "examples/graph/words.py").read_text()
+    for code in (*parts, programs[0]):
         exec(code, {"__name__": "__main__"})
     assert capsys.readouterr().out.startswith("shout TO!\nshout BE!\n{'words': 2}\n")

@@ -3,10 +3,8 @@
 import io
 import json
 import random
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -279,12 +277,6 @@ def test_the_model_says_what_it_takes(pictures):
     assert model.limits["max_steps"] == 500
     with pytest.raises(openai.NotFoundError):
         pictures.client.models.retrieve("dall-e-3")
-
-
-def test_the_example_in_the_docs(pictures, capsys):
-    (code,) = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[2] / "docs/api.md").read_text(), re.DOTALL)
-    exec(code.replace("http://localhost:30000", pictures.url), {})
-    assert capsys.readouterr().out.startswith("[1, 2] ")
 
 
 def test_the_docs_example_prints_its_seeds(pictures, capsys):
