@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import shutil
@@ -25,6 +26,13 @@ _PATIENT = dict(deadline=None, database=None, suppress_health_check=list(hypothe
 hypothesis.settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
 hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, **_PATIENT)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Closing an engine collects garbage, and would walk the libraries' million objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
