@@ -30,6 +30,7 @@ from impasto.parallel.seat import Seat
 from impasto.speed.race import errors, synchronize, tensors_in
 
 _PLAIN = torch.Tensor, int, float, str, type(None), np.generic, np.ndarray, torch.dtype
+_ALWAYS_WORKS = "use one rank, or two with --enable-cfg-parallel"
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,12 @@ class Dealer(Batcher):
         course.note(self._denoisers.index(call.denoiser), call)
         if reason := self._why_unsendable(call):
             if self._split.team_size > 1:
-                raise RequestError(f"{reason}, which other ranks cannot follow; use one rank", "num_gpus")
+                raise RequestError(f"{reason}, which other ranks cannot follow; {_ALWAYS_WORKS}", "num_gpus")
             course.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
             return self._compute({0: _Share(call)})[0].output
         if self._split.sequence > 1 and not self._divides_rightly(call):
             cause = "with this request's inputs, a divided sequence gives another result"
-            raise RequestError(f"{cause}; use another split, or one rank", "sp_degree")
+            raise RequestError(f"{cause}; {_ALWAYS_WORKS}", "sp_degree")
         if self._split.guidance == 1:
             return self._compute({0: _Share(call)})[0].output
         if call.rows.count > 1 and (stacked := self._halving(call)):
