@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow lint bench soak
+.PHONY: demo test test-long test-slow lint bench soak
 
 demo: .venv/.installed
 	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
 		--output-file-path outputs/demo.png
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not long and not slow'
+
+test-long: .venv/.installed-dev
+	$(PYTEST) -m 'long and not slow'
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow

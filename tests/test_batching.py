@@ -43,6 +43,7 @@ def assert_solo(engine, requests, results):
 
 
 @pytest.mark.parametrize("family", [name for name in tiny.ALL_CALLS if not name.startswith(("ltx23", "wan22-ti2v-"))])
+@pytest.mark.long
 def test_every_family(family, engine):
     def request(i):
         call = tiny.ALL_CALLS[family] | dict(num_inference_steps=3 + i)

@@ -121,6 +121,7 @@ def test_cache_dits_yaml_has_its_own_defaults(nested, demo, folder, tmp_path):
         ("stableaudio", False),
     ],
 )
+@pytest.mark.long
 def test_families_match_cache_dit(family, separate, engine, folder):
     call = tiny.CALLS[family] | dict(num_inference_steps=12)
     settings = dict(residual_diff_threshold=0.9, enable_taylorseer=family != "sd3")  # cache-dit's fails there
@@ -156,6 +157,7 @@ def test_the_second_transformers_settings(engine):
 
 
 @pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.long
 def test_every_family_skips_blocks_and_threshold_zero_is_no_cache(family, engine):
     model = engine(family)
     call = dict(seed=0, diffusers_kwargs=tiny.ALL_CALLS[family] | dict(num_inference_steps=10))

@@ -236,7 +236,9 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
     command = [Path(sys.executable).with_name("impasto"), *map(str, GENERATE), *flags]
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     settings = dict(cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs)
-    settings["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    # A background job ignores SIGINT. A preexec_fn would run Python in a fork, where PyAV's threads can deadlock.
+    heed = "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    command = [sys.executable, "-c", heed, *command]
     screen = bytearray()
 
     def watch():  # from the start, since a full terminal would stop the command before its first file

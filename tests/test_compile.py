@@ -10,7 +10,7 @@ import tiny
 from helpers import arrays, close, psnr, same, stock_pipeline
 from loading import counting_build, load, made, write_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
 OFFLOAD = dict(dit_cpu_offload=True, dit_layerwise_offload=True)
 CACHE = dict(residual_diff_threshold=1, max_warmup_steps=1, Bn_compute_blocks=1)

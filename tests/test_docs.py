@@ -32,6 +32,7 @@ def checkout(cli, tmp_path):
     "code",
     [pytest.param(code, id=f"{page.name}-{n}") for page in PAGES for n, code in enumerate(blocks(page, "python"))],
 )
+@pytest.mark.long
 def test_a_program_runs_and_prints_or_writes(code, checkout, tmp_path, capsys):
     exec(code, {})
     assert capsys.readouterr().out or [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.wav")]

@@ -15,6 +15,8 @@ import tiny
 from helpers import arrays, same
 from loading import load, write_lora
 
+pytestmark = pytest.mark.long
+
 PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text()
 HEAD, _, *ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in PAGE.splitlines() if line[:1] == "|")
 TABLE = {row[1]: dict(zip(HEAD, row, strict=True)) for row in ROWS}

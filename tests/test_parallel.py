@@ -37,7 +37,7 @@ from helpers import (
 )
 from loading import counting_build, own_pipeline, write_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
 STEPS = 10
 ODD = dict(prompt=PROMPT, height=56, width=40, num_inference_steps=STEPS)  # 35 tokens, which no two ranks share evenly

@@ -39,7 +39,7 @@ from helpers import (
 from loading import counting_build, load, made, own_pipeline, write_lora
 from serving import Server, picture_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
 CALL = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=6, height=32, width=32)
 WAN = tiny.WAN | dict(height=32, width=32)

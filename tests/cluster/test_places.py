@@ -20,6 +20,8 @@ from impasto.errors import RequestError
 
 from ray_cluster import RayCluster, only_loopback
 
+pytestmark = pytest.mark.long
+
 ENV = {"PYTHONPATH": str(Path(__file__).parent)}
 
 

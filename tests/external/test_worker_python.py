@@ -23,6 +23,8 @@ from helpers import error_line
 from painter import Painter, build, paint
 from serving import Server, hanging_up, picture_of
 
+pytestmark = pytest.mark.long
+
 PLUGIN = """
 import painter
 

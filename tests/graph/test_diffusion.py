@@ -26,7 +26,7 @@ from graph_kit import pids, until, until_idle
 from helpers import QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline
 from loading import load, made, own_pipeline, write_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 CPU = {"device": "cpu"}
 FAMILIES = ["flux2", "sd3", "wan22-i2v", "ltx2", "stableaudio-sde", "qwenimage-edit", "glm-edit", "ddpm", "anima"]
 

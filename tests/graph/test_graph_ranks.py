@@ -16,6 +16,8 @@ from impasto.graph.schema.plan import make_plan
 import rank_stages
 from graph_kit import LONG, gone, node, until, until_idle
 
+pytestmark = pytest.mark.long
+
 X = torch.linspace(-2, 2, 8)
 
 

@@ -26,6 +26,8 @@ from ray_cluster import RayCluster
 from relay_stages import MB, noise
 from serving import PATIENCE, Server, finished, has_ended, refusal, wait_for
 
+pytestmark = pytest.mark.long
+
 NOWHERE = "127.0.0.1:1"  # for what is refused before any connection
 
 

@@ -24,6 +24,8 @@ from impasto.graph.builtin.qwen_omni.thinker import Thinker
 from helpers import idle_stats
 from tiny import omni
 
+pytestmark = pytest.mark.long
+
 TOKENS, FRAMES = 16, 40
 GREEDY = {"temperature": 0, "max_tokens": FRAMES}
 TEXT = {"type": "text", "text": "What is this?"}

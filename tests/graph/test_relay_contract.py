@@ -21,7 +21,7 @@ from ray_cluster import NO_DNS
 from relay_kit import OTHER_ADDRESS, stage_fields
 from relay_stages import MB, noise
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 LIBRARIES = ["nccl", "nixl", "mooncake"]
 CREDITS = 2
 

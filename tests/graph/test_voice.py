@@ -12,6 +12,8 @@ from impasto.graph import Graph, load_config
 
 from helpers import idle_stats
 
+pytestmark = pytest.mark.long
+
 QUESTION = "Tell me the name of the capital city of France."  # a short one is misheard in some of Piper's takes
 LONG = "Why is the sky blue?"
 

@@ -11,6 +11,8 @@ from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import Server, picture_of, refusal
 
+pytestmark = pytest.mark.long
+
 QUESTION = "Tell me the name of the capital city of France."
 
 

@@ -11,6 +11,8 @@ from test_playground import FLAGS, facts, visit
 
 from serving import wait_for
 
+pytestmark = pytest.mark.long
+
 browser = test_playground.browser
 
 COUNT_PLAYED = """() => {

@@ -14,6 +14,8 @@ import tiny
 from helpers import QUICK
 from serving import Server, data_url, refusal
 
+pytestmark = pytest.mark.long
+
 SOUND = recording(seconds=0.1)
 # A body that is random throughout fails the first check, so its fields are also tried in one that works.
 WORKING = {

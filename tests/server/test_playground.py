@@ -21,6 +21,8 @@ from helpers import PROMPT, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import PATIENCE, Server, png, wait_for
 
+pytestmark = pytest.mark.long
+
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 FLAGS += ["--disable-background-networking", "--disable-component-update"]
 GUIDED = {"spatio_temporal_guidance_blocks": tiny.CALLS["ltx2"]["spatio_temporal_guidance_blocks"]}

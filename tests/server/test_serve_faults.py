@@ -12,6 +12,8 @@ import pytest
 
 from serving import Server, finished, hanging_up, has_ended, refusal, wait_for
 
+pytestmark = pytest.mark.long
+
 FAULTY = """
 import dataclasses, logging, os, pathlib, time, torch
 from diffusers import DiffusionPipeline

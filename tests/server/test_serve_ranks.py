@@ -3,9 +3,13 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import tiny
 from echoing import SYNC, create
 from serving import PATIENCE, Server, finished, has_ended, refusal, wait_for
+
+pytestmark = pytest.mark.long
 
 CALL = tiny.CALLS["wan21"]
 SHAPE = {name: CALL[name] for name in ("width", "height", "num_frames", "max_sequence_length")}

@@ -13,6 +13,8 @@ from loading import own_pipeline, write_lora
 from ray_cluster import RayCluster
 from serving import PATIENCE, Server, has_ended, picture_of, png, wait_for
 
+pytestmark = pytest.mark.long
+
 STEPS = 10
 
 

@@ -19,6 +19,8 @@ from helpers import PROMPT, STANDARD_CALL, error_line, psnr, stock
 from loading import own_pipeline, write_lora
 from serving import PATIENCE, Server, finished, has_ended, picture_of, refusal, wait_for
 
+pytestmark = pytest.mark.long
+
 
 def free(marks, *prompts):
     for prompt in prompts:
