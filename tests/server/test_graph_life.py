@@ -24,7 +24,8 @@ def upload(server, name, sound, **fields):
 
 def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
     name = "../../é/ b"
-    with Parrot(tmp_path) as server:
+    (folder := tmp_path / "a" / "b").mkdir(parents=True)  # so that a path made of the name stays where it is looked for
+    with Parrot(folder) as server:
         voice = upload(server, name, recording(600), ref_text="hum")
         upload(server, "other", recording(800))
         for taken in (name, "default", "low", voice.id):
@@ -34,9 +35,9 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
             with pytest.raises(openai.BadRequestError, match="audio_sample"):
                 upload(server, "bad", sound)
         assert listen(server.speech("a b c", {"id": voice.id}, response_format="wav"))[1] == 600
-    assert not [path for path in tmp_path.parent.rglob("*é*")]
+    assert not [path for path in tmp_path.rglob("*é*")]
 
-    with Parrot(tmp_path, requires_uploaded_voice=True) as server:
+    with Parrot(folder, requires_uploaded_voice=True) as server:
         listed = server.http.get("/v1/audio/voices").json()
         assert listed["voices"] == ["default", name, "other"]
         assert listed["uploaded_voices"][0] == voice.to_dict()
@@ -49,7 +50,7 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
         refusal(server.http.delete(f"/v1/audio/voices/{voice.id}"), 404)
         refusal(server.http.delete("/v1/audio/voices/default"))
 
-    with Parrot(tmp_path, takes_uploaded_voices=False, inputs=["text"], tasks=["chat", "speech"]) as server:
+    with Parrot(folder, takes_uploaded_voices=False, inputs=["text"], tasks=["chat", "speech"]) as server:
         assert server.http.get("/v1/audio/voices").json()["voices"] == ["default", "low"]
         for attempt in (
             lambda: upload(server, "new", recording()),
