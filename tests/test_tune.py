@@ -17,7 +17,7 @@ from PIL import Image
 from impasto import Engine, ImpastoWarning, Plan, Request, RequestError
 from impasto.cache.schedule import EVEN
 from impasto.cli.main import main
-from impasto.engine.calls import SchedulerCall
+from impasto.engine.scheduler_call import SchedulerCall
 from impasto.tune import bench as bench_module
 from impasto.tune.bench import Bench, split
 from impasto.tune.fidelity import psnr as tuned_psnr

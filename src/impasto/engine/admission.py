@@ -10,9 +10,9 @@ from impasto.cache.blocks import NO_STACK
 from impasto.cache.plan import PlanSet, Target, for_speedup, load_plans, pick
 from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
+from impasto.models.arguments import gather
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
-from impasto.models.extras import gather
 from impasto.models.lora import LoraShelf
 from impasto.models.resolve import Call, resolve
 from impasto.parallel.split import choose_split

@@ -1,18 +1,14 @@
 """The Python entrance."""
 
 import functools
-import logging
 import os
-import re
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from PIL import Image
 from pydantic import Field
 
 from impasto.cache.block_settings import load_options_in, read_cache_file
@@ -24,7 +20,8 @@ from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
 from impasto.engine.loop import DeviceLoop
 from impasto.engine.ranks import leader
 from impasto.engine.tape import Tape, tap
-from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
+from impasto.engine.warmup import warm_up, warmup_call
+from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
 from impasto.models.devices import choose_device, memory_mb, release_memory
@@ -33,21 +30,12 @@ from impasto.models.hollow import Part
 from impasto.models.model import Model, check_options
 from impasto.models.offload import Sleep
 from impasto.models.resolve import Call
-from impasto.models.signature import REQUIRED, signature_of
 from impasto.options import ModelOptions
 from impasto.parallel.crew import Crew
 from impasto.parallel.split import Split
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
 from impasto.schema import Int, Schema
-
-_log = logging.getLogger(__name__)
-# What a warm-up request may give, so that it needs no default for a field.
-_IN_PLACE_OF = {
-    "prompt": ("prompt_path", "prompt_embeds"),
-    "num_inference_steps": ("sigmas", "timesteps"),
-    "speedup": CACHE_FIELDS,
-}
 
 
 def open_model(options: Mapping[str, Any]) -> Admission:
@@ -104,7 +92,7 @@ class Engine:
             if part:
                 tap(self._model, part)
             if warmup:
-                self._warm_up(warmup)
+                warm_up(self._model, self._longest_batch, functools.partial(self._rehearse, warmup))
         except BaseException:
             self._stop.detach()
             _stop(self._loop, crew, wait=False)
@@ -232,25 +220,6 @@ class Engine:
             leader.rest(self._crew, asleep=False)
         sleep.wake()
 
-    def _warm_up(self, call: Call) -> None:
-        """A batch has compiled graphs of its own, so one is rehearsed too."""
-        options, speed = self.admission.checkpoint.options, self._awake_model().speed
-        self._rehearse(call, batch=1, outputs=None)
-        if speed is None:
-            if options.enable_torch_compile:
-                self._rehearse(call, batch=2, outputs=2)
-            return
-        batches = 2 * speed.longest_call <= self._longest_batch
-        if batches:
-            self._rehearse(call, batch=2, outputs=None)  # a step's guidance calls
-        speed.settle()
-        if batches:
-            self._rehearse(call, batch=3, outputs=3)
-        for race in speed.races:
-            _log.info("%s", race)
-            for name, fault in race.faults.items():
-                warnings.warn(f"performance_mode: no {name} for the {race.what}: {fault}", ImpastoWarning, 4)
-
     def _rehearse(self, call: Call, batch: int, outputs: int | None) -> None:
         if batch <= (1 if self._crew else self.admission.checkpoint.options.batching_max_size):
             self._loop.batcher.rehearsing = batch
@@ -302,27 +271,3 @@ def _kind(request: Request) -> Hashable:
     steps = len(request.prompts) * (request.num_outputs_per_prompt or 1) * (request.num_inference_steps or 1)
     size = request.height, request.width, request.num_frames, request.audio_length
     return size, int(steps / (speedup or 1)).bit_length() // 2
-
-
-def warmup_call(admission: Admission) -> Call | None:
-    options = admission.checkpoint.options
-    if options.warmup_request is None and not options.compiling_option:
-        return None
-    values = options.warmup_request or {}
-    signature = signature_of(admission.checkpoint.pipeline_class)
-    short: dict[str, Any] = {"prompt": "warm-up", "num_inference_steps": 2}
-    defaults = {field: value for field, value in short.items() if signature.parameter(field)}
-    picture = signature.parameter("image_path")
-    if picture and (signature.defaults[picture] is REQUIRED or re.search("Edit|Img2Img|ImageTo", signature.name)):
-        defaults["image_path"] = Image.new("RGB", (512, 512), "grey")
-    extras = values.get("diffusers_kwargs")
-    given = {name for name, value in values.items() if value is not None} | {*(extras if type(extras) is dict else ())}
-    defaults = {
-        field: value
-        for field, value in (defaults | {"speedup": 1}).items()
-        if given.isdisjoint([signature.parameter(field), *_IN_PLACE_OF.get(field, ())])
-    }
-    try:
-        return admission.admit(defaults | values)
-    except RequestError as error:
-        raise RequestError(str(error), "warmup_request") from error

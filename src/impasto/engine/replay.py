@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from impasto.engine.ambient import Ambient
-from impasto.engine.calls import DenoiserCall, SchedulerCall, call_layout, only_tensors, wait_for
+from impasto.engine.calls import DenoiserCall, call_layout, only_tensors, wait_for
+from impasto.engine.scheduler_call import SchedulerCall
 
 
 @dataclass(frozen=True)

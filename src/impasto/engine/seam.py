@@ -10,9 +10,10 @@ import torch
 from impasto.cache.blocks import BlockCache
 from impasto.cache.forecast import Forecast, Step
 from impasto.engine.ambient import Ambient
-from impasto.engine.calls import DenoiserCall, SchedulerCall, call_layout, next_latent, only_tensors, wait_for
+from impasto.engine.calls import DenoiserCall, call_layout, only_tensors, wait_for
 from impasto.engine.meter import Meter
 from impasto.engine.replay import Glimpse
+from impasto.engine.scheduler_call import SchedulerCall, next_latent
 
 _MAX_CALLS_A_STEP = 64
 

@@ -13,8 +13,9 @@ from typing import Any, Self
 
 import torch
 
-from impasto.engine.calls import next_latent, wait_for
+from impasto.engine.calls import wait_for
 from impasto.engine.frozen import freeze, hollowed, thaw
+from impasto.engine.scheduler_call import next_latent
 from impasto.engine.view import Hooks
 from impasto.errors import GenerationError
 from impasto.models.hollow import Part, holds, part_of

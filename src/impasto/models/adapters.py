@@ -20,10 +20,6 @@ from impasto.models.parts import role_of
 
 MAX_LOADED = 16  # as many as one request may name
 
-warnings.filterwarnings("ignore", "Already found a `peft_config`", UserWarning)  # said of every LoRA after the first
-for _loader in ("diffusers.loaders.lora_base", "diffusers.loaders.peft"):  # said of each component that a LoRA spares
-    logging.getLogger(_loader).addFilter(lambda record: "No LoRA keys associated" not in record.getMessage())
-
 
 class Adapters:
     """For the device's thread only."""
@@ -77,6 +73,7 @@ class Adapters:
         for old in spare[: max(0, len(self._loaded) + 1 - MAX_LOADED)]:
             self._remove(self._loaded.pop(old))
         name = next(self._names)
+        _hush_loaders()
         try:
             with torch.random.fork_rng(devices=[]):
                 self._inject(lora, name)
@@ -144,6 +141,16 @@ class Adapters:
 
         parts = (part for module in self._modules.values() for part in module.modules())
         self._layers = [part for part in parts if isinstance(part, BaseTunerLayer)]
+
+
+def _hush_loaders() -> None:
+    warnings.filterwarnings("ignore", "Already found a `peft_config`", UserWarning)  # of every LoRA after the first
+    for loader in ("diffusers.loaders.lora_base", "diffusers.loaders.peft"):
+        logging.getLogger(loader).addFilter(_not_of_a_spared_component)
+
+
+def _not_of_a_spared_component(record: logging.LogRecord) -> bool:
+    return "No LoRA keys associated" not in record.getMessage()
 
 
 def _weights(module: torch.nn.Module, name: str) -> list[torch.nn.Parameter]:

@@ -12,10 +12,10 @@ from impasto.models.devices import DTYPES
 from impasto.models.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
 from impasto.models.parts import Role, class_of, layers_of, role_of, skeleton
 from impasto.models.precision import dit_precision, vae_precision
+from impasto.models.quantization import method_of
 from impasto.options import ModelOptions, Precision
 
 WEIGHTS_SHARE = 0.8  # of the free memory; the rest is left for activations
-_QUANTIZED_BYTES = {"bnb-4bit": 0.5625}  # 4 bits, and a scale for each 64; the other methods take a byte
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,8 @@ class Footprint:
 
     def size(self, part: Part, options: ModelOptions) -> int:
         width = DTYPES[self.precision(part, options)].itemsize
-        if part.role == "denoiser" and options.quantization:
-            return int(
-                part.linear * _QUANTIZED_BYTES.get(options.quantization, 1) + (part.values - part.linear) * width
-            )
+        if part.role == "denoiser" and (method := method_of(options)):
+            return int(part.linear * method.width + (part.values - part.linear) * width)
         if part.role == "denoiser" and options.transformer_weights_path:
             index = [other for other in self.parts if other.role == "denoiser"].index(part)
             file = os.path.expanduser(options.transformer_weights_path[index])

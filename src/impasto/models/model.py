@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from impasto.errors import ModelError, RequestError
-from impasto.models import fp8
 from impasto.models.adapters import Adapters
 from impasto.models.attention import backend_of, check_attention, set_attention, try_attention
 from impasto.models.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from impasto.models.lora import Lora
 from impasto.models.offload import Offload, Sleep, check_offload
 from impasto.models.parts import role_of
 from impasto.models.precision import dit_precision, vae_precision
+from impasto.models.quantization import quantize_loaded
 from impasto.models.speed import Speed
 from impasto.models.two_stage import load_upsampler
 from impasto.models.vae import cast_at_boundary, check_vae, clear_after_failure, split_work, vae_names
@@ -76,10 +76,10 @@ class Model:
             modules = self.modules = {name: m for name, m in parts.items() if isinstance(m, torch.nn.Module)}
             held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
             for name, module in held.items():
-                if options.quantization == fp8.METHOD and role_of(name, type(module)) == "denoiser":
-                    fp8.quantize(name, module, self.device)
-                if self._slicer and role_of(name, type(module)) == "denoiser":
-                    self._slicer(module)
+                if role_of(name, type(module)) == "denoiser":
+                    quantize_loaded(name, module, options, self.device)
+                    if self._slicer:
+                        self._slicer(module)
             offload = self._place(held)
             if part:
                 keep_part(modules, part, self.device)

@@ -65,7 +65,10 @@ def skeleton(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def layers_of(module: torch.nn.Module, listed: bool = False) -> Iterator[torch.nn.Module]:
-    """The members of a denoiser's outermost lists of blocks."""
+    """The members of a denoiser's outermost lists of blocks, however deep those lie.
+
+    That is more than the block cache takes, which needs the lists that the main stream runs through.
+    """
     for name, child in module.named_children():
         if isinstance(child, torch.nn.ModuleList):
             yield from layers_of(child, listed or bool(re.search("block|layers|refiner", name)))

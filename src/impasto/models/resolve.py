@@ -8,8 +8,8 @@ from typing import Any
 
 from impasto.errors import RequestError
 from impasto.media.pictures import read_mask, read_picture
+from impasto.models.arguments import check_extras, with_pictures
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.extras import check_extras, with_pictures
 from impasto.models.families import Family
 from impasto.models.guidance import check_embedded_guidance, check_guidance
 from impasto.models.rules import check_rules, timesteps_as_sigmas

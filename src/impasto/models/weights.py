@@ -11,19 +11,12 @@ import torch
 
 from impasto.errors import ModelError, RequestError, one_line
 from impasto.extras import cure_for
-from impasto.models import fp8
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.parts import parts_for
+from impasto.models.quantization import check_quantization, method_of
 from impasto.models.sources import hub_file
 
 _FILES = "transformer_weights_path"
-_PACKAGES = {
-    "int8": "torchao",
-    "fp8": "torchao",
-    fp8.METHOD: "torchao",
-    "bnb-8bit": "bitsandbytes",
-    "bnb-4bit": "bitsandbytes",
-}
 
 
 def check_weights(checkpoint: Checkpoint, device: torch.device) -> None:
@@ -40,24 +33,23 @@ def check_weights(checkpoint: Checkpoint, device: torch.device) -> None:
             raise RequestError(f"the {name} lies in another repository than {checkpoint.name}; drop it", field)
     if options.transformer_weights_path:
         _check_files(checkpoint, options.transformer_weights_path, denoisers)
-    if options.quantization:
-        _check_quantization(checkpoint, options.quantization, denoisers, device)
+    check_quantization(checkpoint, denoisers, device)
 
 
 def load_denoisers(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
-    """The components to give the pipeline in place of its own. With neither option there are none."""
+    """The components to give the pipeline in place of its own. Most often there are none."""
     options = checkpoint.options
     if sources := options.transformer_weights_path:
         pairs = zip(parts_for(checkpoint, "denoiser").items(), sources, strict=True)
         return {name: _from_file(checkpoint, name, found, source, dtype) for (name, found), source in pairs}
-    if not options.quantization or options.quantization == fp8.METHOD:  # which is applied to the loaded pipeline
+    if not ((method := method_of(options)) and method.while_loading):
         return {}
     return {
         name: found.from_pretrained(
             _folder(checkpoint, name),
             dtype=dtype,
             variant=options.variant,
-            quantization_config=_quantizer(options.quantization, dtype),
+            quantization_config=method.while_loading(dtype),
         )
         for name, found in parts_for(checkpoint, "denoiser").items()
     }
@@ -91,46 +83,10 @@ def _check_files(checkpoint: Checkpoint, sources: list[str], denoisers: dict[str
         if not os.path.isfile(os.path.expanduser(source)) and not hub_file(source):
             raise RequestError(f"{source} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub", _FILES)
         if source.endswith(".gguf"):
-            _require("gguf", _FILES)
+            if cure := cure_for("quant", "gguf"):
+                raise RequestError(f"needs gguf; {cure}", _FILES)
             if checkpoint.options.quantization:
                 raise RequestError("a GGUF file is quantized already; drop it", "quantization")
-
-
-def _check_quantization(checkpoint: Checkpoint, method: str, denoisers: dict[str, Any], device: torch.device) -> None:
-    options = checkpoint.options
-    _require(_PACKAGES[method], "quantization")
-    for name in denoisers:
-        if "quantization_config" in checkpoint.config_of(name):
-            raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", "quantization")
-    if method == fp8.METHOD:
-        fp8.check(checkpoint, device)
-    if _PACKAGES[method] == "bitsandbytes":
-        if options.dit_cpu_offload or options.dit_layerwise_offload:
-            raise RequestError(f"{method} weights cannot be offloaded; use int8 or fp8", "quantization")
-        if options.transformer_weights_path:
-            raise RequestError(f"{method} does not apply to {_FILES}; use int8 or fp8", "quantization")
-        if device.type != "cuda":
-            raise RequestError(f"{method} needs a CUDA GPU, and the device is {device}; use int8", "quantization")
-
-
-def _require(package: str, field: str) -> None:
-    if cure := cure_for("quant", package):
-        raise RequestError(f"needs {package}; {cure}", field)
-
-
-def _quantizer(method: str, dtype: torch.dtype) -> Any:
-    if method == "bnb-4bit":
-        return diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    if method == "bnb-8bit":
-        return diffusers.BitsAndBytesConfig(load_in_8bit=True)
-    return diffusers.TorchAoConfig(_torchao_scheme(method))
-
-
-def _torchao_scheme(method: str) -> Any:
-    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
-
-    scheme = Int8WeightOnlyConfig if method == "int8" else Float8WeightOnlyConfig
-    return scheme(set_inductor_config=False)  # or it changes float32 products for the whole process
 
 
 def _from_file(checkpoint: Checkpoint, name: str, found: Any, source: str, dtype: torch.dtype) -> Any:
@@ -143,16 +99,6 @@ def _from_file(checkpoint: Checkpoint, name: str, found: Any, source: str, dtype
     except Exception as error:
         cure = f"give a file of weights for this model's {found.__name__}"
         raise ModelError(f"cannot load {source} as the {name} ({one_line(error, 200)}); {cure}") from error
-    if (method := checkpoint.options.quantization) and method != fp8.METHOD:
-        # Given a quantizer, the single-file loader takes the file for quantized already and changes nothing.
-        from torchao.quantization import quantize_
-
-        delicate = set(found._keep_in_fp32_modules or ())
-
-        def wanted(layer: Any, path: str) -> bool:
-            return isinstance(layer, torch.nn.Linear) and delicate.isdisjoint(path.split("."))
-
-        quantize_(denoiser, _torchao_scheme(method), wanted)
     return denoiser
 
 
