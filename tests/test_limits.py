@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from base64 import b64encode
 
 import psutil
 import pytest
@@ -47,6 +48,12 @@ def claiming(side):
     return file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
 
 
+def in_pieces(count):
+    """A PNG with that many empty chunks."""
+    data = claiming(1)
+    return data[:33] + (bytes(4) + b"abCd" + struct.pack(">I", zlib.crc32(b"abCd"))) * count + data[33:]
+
+
 def test_files_and_flags(tmp_path):
     def file(name, text):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -72,6 +79,7 @@ def test_files_and_flags(tmp_path):
         ([*graph, file("loop.yaml", STAGE + "    a: &a [*a]")], "100000 values"),
         ([*graph, file("chain.json", json.dumps({"stages": chain}))], "256 stages"),
         ([*graph, "voice", "--env-defaults", "[" * 100], "32 levels"),
+        ([*config, file("pieces.png", in_pieces(100_000))], "pieces"),
         *((["read_picture", name], "512 MB") for name in ("/dev/zero", "huge.png")),
         *((["read_picture", file(f"{side}.png", claiming(side))], "67,108,864 pixels") for side in (9000, 90000)),
     ]
@@ -108,6 +116,7 @@ def test_bodies(tmp_path):
         ("application/json", b'{"messages": [' + b"[]," * (size // 3), "100000 values"),
         ("application/json", b'{"messages": ' + b"[" * 50_000, "32 levels"),
         ("application/json", chat(*[picture(data_url(Image.new("1", (4096, 4096))))] * 32), "134,217,728 pixels"),
+        ("application/json", chat(picture(f"data:;base64,{b64encode(in_pieces(100_000)).decode()}")), "54,687 pieces"),
         ("application/json", chat(*[{"type": "text", "text": "a" * 600_000}] * 2), "1000000 characters"),
         (form, b"user=" + b"%41" * (size // 3), "1000000 escapes"),
         (parts, part * 999 + b"--x--\r\n", "100000 values"),

@@ -1,6 +1,8 @@
 """Input pictures load as a viewer shows them."""
 
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -46,6 +48,42 @@ def palette():
 def test_modes(data, shown):
     picture = read_picture(data)
     assert (picture.mode, picture.getpixel((1, 1))) == ("RGB", shown)
+
+
+def test_a_picture_from_memory_is_left_as_it_was_and_passes_no_metadata_on():
+    given = Image.new("RGB", (4, 4))
+    given.info["comment"] = "mine"
+    assert (read_picture(given).info, given.info) == ({}, {"comment": "mine"})
+
+
+def chunk(kind, body=b""):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+@pytest.mark.parametrize(
+    ("format", "place", "empty"),
+    [
+        ("PNG", 33, chunk(b"abCd")),
+        ("PNG", 33, chunk(b"IDAT")),
+        ("PNG", -12, chunk(b"abCd")),
+        ("JPEG", 2, b"\xff\xfe\0\2"),
+        ("GIF", 25, b"!\xfe\0"),
+    ],
+    ids=["chunks", "pixels", "after the pixels", "segments", "comments"],
+)
+def test_countless_empty_pieces_are_refused(format, place, empty):
+    data = encoded(Image.new("RGB", (4, 4)), format)
+    assert read_picture(data[:place] + empty * 1000 + data[place:]).size == (4, 4)
+    with pytest.raises(RequestError, match=r"image_path: the picture is over the limit of [\d,]+ pieces"):
+        read_picture(data[:place] + empty * 100_000 + data[place:])
+
+
+def test_countless_strips_are_refused_and_a_format_that_is_read_by_the_pixel_is_not():
+    with pytest.raises(RequestError, match="pieces"):
+        read_picture(encoded(Image.new("L", (1, 60_000)), "TIFF", tiffinfo={278: 1}))
+    runs = b"\1\0\1\1" * 128 + b"\0\0"  # a row of single pixels, black and blue in turn
+    header = struct.pack("<2sI4xIIiiHHI12xII", b"BM", 0, 62, 40, 256, 256, 1, 8, 1, 2, 0) + b"\0\0\0\0\xff\0\0\0"
+    assert read_picture(header + runs * 256).getpixel((255, 0)) == (0, 0, 255)
 
 
 def test_exif_orientation():

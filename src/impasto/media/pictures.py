@@ -10,25 +10,27 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from impasto.errors import RequestError
 from impasto.files import read_bytes, reason
+from impasto.media.opening import MAX_PICTURE_BYTES, TooManyPiecesError, open_picture
 from impasto.request import MAX_SIDE
-
-MAX_PICTURE_BYTES = 512 * 2**20  # the most pixels, at 16 bits in four channels
 
 
 def read_picture(source: Any, field: str = "image_path") -> Image.Image:
     """An upright sRGB picture from a path, bytes or a PIL image. White shows through where it is transparent."""
-    picture = _read_rgba(source, field)
+    picture = _read(source, field)
+    if picture.mode == "RGB":
+        picture.info.clear()  # or a pipeline that pastes onto it would pass its metadata on
+        return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
 
 
 def read_mask(source: Any) -> Image.Image:
     """White where the picture is to be repainted. A mask with transparency means its transparent part."""
-    mask = _read_rgba(source, "mask_path")
+    mask = _read(source, "mask_path").convert("RGBA")
     alpha = mask.getchannel("A")
     return mask.convert("L") if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)
 
 
-def _read_rgba(source: Any, field: str) -> Image.Image:
+def _read(source: Any, field: str) -> Image.Image:
     is_path = isinstance(source, str | os.PathLike)
     name = os.fspath(source) if is_path else "the picture"
     if not is_path and not isinstance(source, bytes | Image.Image):
@@ -40,11 +42,13 @@ def _read_rgba(source: Any, field: str) -> Image.Image:
             return as_shown(source)
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(io.BytesIO(source)) as picture,
+            open_picture(source) as picture,
         ):
             return as_shown(picture)
     except UnidentifiedImageError as error:
         raise RequestError(f"{name} is not a picture; give a PNG, JPEG or WebP file", field) from error
+    except TooManyPiecesError as error:
+        raise RequestError(f"{name} is {error}; save it again", field) from error
     except Image.DecompressionBombError as error:
         raise RequestError(f"{name} is over the limit of {MAX_SIDE**2:,} pixels; scale it down", field) from error
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
@@ -52,6 +56,7 @@ def _read_rgba(source: Any, field: str) -> Image.Image:
 
 
 def as_shown(picture: Image.Image) -> Image.Image:
+    """A copy, in RGBA if it has transparency and otherwise in RGB."""
     if not 0 < picture.width * picture.height <= MAX_SIDE**2:
         raise ValueError(f"{picture.width}x{picture.height} is outside the limit of 1 to {MAX_SIDE**2:,} pixels")
     picture = ImageOps.exif_transpose(picture)
@@ -65,4 +70,5 @@ def as_shown(picture: Image.Image) -> Image.Image:
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode=mode) or picture
         except ImageCms.PyCMSError:
             pass  # viewers show a picture with a broken profile as if it had none
-    return picture.convert("RGBA")
+    mode = "RGBA" if picture.has_transparency_data else "RGB"
+    return picture if picture.mode == mode else picture.convert(mode)

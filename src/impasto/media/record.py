@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.files import reason
+from impasto.files import read_bytes, reason
 from impasto.parsing import parse_json
 
 PNG_KEY = "impasto"
@@ -13,18 +13,32 @@ CARRIERS = (".png", ".mp4")
 
 
 def read_record(path: Path) -> Any:
-    import av
-    from PIL import Image
-
     try:
-        with path.open("rb") as file:  # an open file, so that FFmpeg cannot take the name for a URL
-            if path.suffix.lower() == ".png":
-                text = Image.open(file).info.get(PNG_KEY)
-            else:
-                with av.open(file, "r", format="mp4", metadata_errors="replace") as container:
-                    text = container.metadata.get(MP4_TAG)
-    except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
+        text = _in_png(path) if path.suffix.lower() == ".png" else _in_mp4(path)
+    except RequestError:
+        raise
+    except Exception as error:  # the readers raise many types for a damaged file
         raise RequestError(f"cannot read {path} ({reason(error)}); check the file", "config") from error
     if not (text or "").startswith("{"):
         raise RequestError(f"{path} carries no request; give a file as Impasto wrote it", "config")
     return parse_json(str(text), f"the request in {path}", "config")
+
+
+def _in_png(path: Path) -> Any:
+    from PIL import UnidentifiedImageError
+
+    from impasto.media.opening import MAX_PICTURE_BYTES, open_picture
+
+    try:
+        with open_picture(read_bytes(path, "config", MAX_PICTURE_BYTES), ["PNG"]) as picture:
+            return picture.info.get(PNG_KEY)
+    except UnidentifiedImageError as error:
+        raise ValueError("it is not a PNG") from error
+
+
+def _in_mp4(path: Path) -> Any:
+    import av
+
+    # An open file, so that FFmpeg cannot take the name for a URL.
+    with path.open("rb") as file, av.open(file, "r", format="mp4", metadata_errors="replace") as container:
+        return container.metadata.get(MP4_TAG)

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import functools
-import io
 import ssl
 import warnings
 from typing import Any
@@ -12,6 +11,7 @@ import httpx
 from PIL import Image
 
 from impasto.errors import RequestError
+from impasto.media.opening import TooManyPiecesError, open_picture
 from impasto.server.options import ServeOptions
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
@@ -97,10 +97,12 @@ class Loader:
         """From its header alone, before any memory is spent on its pixels."""
         too_large = RequestError(f"is over the limit of {self._options.max_pixels:,} pixels; scale it down", field)
         try:
-            with Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+            with open_picture(data, _FORMATS) as picture:
                 width, height = picture.size
         except Image.DecompressionBombError:
             raise too_large from None
+        except TooManyPiecesError as error:
+            raise RequestError(f"is {error}; save it again", field) from error
         except Exception as error:  # Pillow's readers raise many types for a damaged file
             raise RequestError("is not a picture; give a PNG, JPEG or WebP file", field) from error
         if width * height > self._options.max_pixels:
