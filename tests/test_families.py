@@ -62,7 +62,7 @@ def test_a_row(name, families, engine, folder, tmp_path):
         longer = call | {"num_inference_steps": 5}
         outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
         goal = admit_goal(plain.admission, dict(outputs, diffusers_kwargs=longer), [2], None)
-        bench = Bench(plain, goal.call, tmp_path, lambda label, done: None)
+        bench = Bench(plain, goal.call, lambda label, done: None)
         bench.run_references()
         return bench.score_plan(bench.fit(3, EVEN), weighted=True).score.cut > 1.4
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,7 @@ from helpers import (
     watching,
 )
 from loading import counting_build, own_pipeline, write_lora
+from serving import has_ended, wait_for
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
@@ -253,6 +255,24 @@ def test_the_command_dumps_each_ranks_share(cli, demo):
     alone = demo.generate(PROMPT, seed=1, num_inference_steps=2)
     assert psnr(Image.open("a.png"), alone.images[0]) >= 50
     assert alone.metrics["ranks"] == [{"rank": 0, "denoiser_calls": 4, "tokens": 4 * 64}]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_command_listens_only_on_loopback_and_leaves_nothing_when_it_is_stopped(number, status, tmp_path):
+    words = "-m impasto tune demo --device cpu --num-gpus 2 --prompt a b c d --num-inference-steps 16 --speedup 2"
+    settings = dict(cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen([sys.executable, *words.split()], **settings) as command:
+        try:
+            assert "%" in command.stderr.readline()
+            ranks = [leader := psutil.Process(command.pid), *leader.children()]
+            hosts = {each.laddr.ip for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"}
+            assert (len(ranks), hosts, len(list(tmp_path.glob("impasto-*")))) == (2, {"127.0.0.1"}, 1)
+        finally:
+            command.send_signal(number)
+        assert "Traceback" not in command.stderr.read()
+    assert command.returncode == status
+    wait_for(lambda: all(map(has_ended, ranks)))
+    assert not list(tmp_path.glob("*impasto*"))
 
 
 @pytest.mark.parametrize(

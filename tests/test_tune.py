@@ -31,9 +31,9 @@ STEPS = dict(num_inference_steps=16)
 TINY = ["--device", "cpu", "--prompt", "a fox", "two boats", "--height", 32, "--width", 32, "--max-sequence-length", 8]
 
 
-def bench_for(engine, scratch, **values):
+def bench_for(engine, **values):
     goal = admit_goal(engine.admission, values, [2], None)
-    bench = Bench(engine, goal.call, scratch, lambda label, done: None)
+    bench = Bench(engine, goal.call, lambda label, done: None)
     bench.run_references()
     return bench
 
@@ -72,7 +72,7 @@ def test_a_plan_replays_what_was_fitted(family, scheduler, settings, engine, tmp
     model = engine(family, scheduler, **settings) if scheduler else engine(family)
     call = tiny.CALLS[family] | {"num_inference_steps": 12}
     outputs = dict(prompt=[call.pop("prompt"), "two boats"]) if "prompt" in call else dict(num_outputs_per_prompt=2)
-    bench = bench_for(model, tmp_path, diffusers_kwargs=call, **outputs)
+    bench = bench_for(model, diffusers_kwargs=call, **outputs)
     fit = bench.fit(bench.steps // 3, EVEN)
     candidate = bench.score_plan(fit, weighted=True)
     candidate.plan.save(tmp_path / "plan.json")
@@ -94,15 +94,15 @@ def test_a_plan_replays_what_was_fitted(family, scheduler, settings, engine, tmp
     ("family", "guidance", "gaps"),
     [("flux", {}, 0), ("wan21", dict(guidance_scale=4), 1), ("sd3", dict(guidance_scale=4), 1), ("ltx2", {}, 2)],
 )
-def test_each_guidance_branch_but_the_last_is_weighted(family, guidance, gaps, engine, tmp_path):
+def test_each_guidance_branch_but_the_last_is_weighted(family, guidance, gaps, engine):
     call = tiny.CALLS[family] | guidance | {"num_inference_steps": 6}
-    bench = bench_for(engine(family), tmp_path, prompt=[call.pop("prompt"), "two boats"], diffusers_kwargs=call)
+    bench = bench_for(engine(family), prompt=[call.pop("prompt"), "two boats"], diffusers_kwargs=call)
     for weights in bench.fit(2, EVEN).weights[3]:
         assert [np.count_nonzero(own) for own in weights.branches] == ([gaps] * 2 if gaps else [])
 
 
-def test_weights_for_branches_are_set_aside_when_guidance_is_off(demo, tmp_path):
-    bench = bench_for(demo, tmp_path, prompt=PROMPTS[:2], num_inference_steps=8)
+def test_weights_for_branches_are_set_aside_when_guidance_is_off(demo):
+    bench = bench_for(demo, prompt=PROMPTS[:2], num_inference_steps=8)
     plan = bench.score_plan(bench.fit(4, EVEN), weighted=True).plan
     with pytest.warns(ImpastoWarning):
         guided, unguided = (
@@ -116,7 +116,7 @@ def test_weights_for_branches_are_set_aside_when_guidance_is_off(demo, tmp_path)
 def test_a_plan_is_the_sum_that_its_file_states(demo, folder, tmp_path):
     """The oracle: the stock pipeline, with the documented sum put into its scheduler."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)
-    bench, plan = bench_for(demo, tmp_path, prompt=PROMPTS[:2], num_inference_steps=8), tmp_path / "plan.json"
+    bench, plan = bench_for(demo, prompt=PROMPTS[:2], num_inference_steps=8), tmp_path / "plan.json"
     bench.score_plan(bench.fit(4, EVEN), weighted=True).plan.save(plan)
     data, answers, history, step = json.loads(plan.read_text()), [], [], pipe.scheduler.step
     pipe.transformer.register_forward_hook(lambda module, args, output: answers.append(output[0]))
@@ -326,11 +326,11 @@ def test_no_prompt_or_seed_is_both_fitted_on_and_scored():
         split(Request(prompt=["a", "a"], seed=0))
 
 
-def test_what_is_held_does_not_grow_with_the_latent(engine, tmp_path, monkeypatch):
+def test_what_is_held_does_not_grow_with_the_latent(engine, monkeypatch):
     monkeypatch.setattr(bench_module, "_FIT_BYTES", 15 * 2**15)
     monkeypatch.setattr("impasto.tune.trajectory._VALUES_A_RUN", 1)
     call = tiny.CALLS["wan21"] | dict(prompt=list("abcdefgh"), height=128, width=128, num_frames=5, guidance_scale=1)
-    bench = bench_for(engine("wan21"), tmp_path, **call | dict(num_inference_steps=6))
+    bench = bench_for(engine("wan21"), **call | dict(num_inference_steps=6))
     assert [t.latent_values for t in bench.trajectories] == [2048] * 3
     assert {len(kept) for t in bench.trajectories for kept in t.latents.values()} == {1024}
     fit = bench.fit(2, EVEN)
@@ -358,8 +358,8 @@ def spoilt(candidate):
     return replace(candidate, score=candidate.score.model_copy(update={"mean_psnr": 0}))
 
 
-def test_a_block_cache_plans_mask_spans_both_transformers(engine, tmp_path):
+def test_a_block_cache_plans_mask_spans_both_transformers(engine):
     call = tiny.CALLS["wan22"] | dict(prompt=["a", "b"], num_inference_steps=20, height=32, width=32)
-    plan = bench_for(engine("wan22"), tmp_path, **call).score_block_cache(1.7, order=1).plan
+    plan = bench_for(engine("wan22"), **call).score_block_cache(1.7, order=1).plan
     skipped = engine("wan22").generate(cache_plan=plan, **call).metrics["steps_skipped"][0]
     assert set(range(20)) - set(skipped) == {*plan.computed, 7}  # the second takes over at step 7

@@ -1,8 +1,10 @@
 """The `impasto` command. Help and flag errors are answered before torch is imported."""
 
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +61,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as error:
         cure = f"repair the environment, starting from `{sys.executable} -m pip check`"
         return _fail(f"a library cannot be imported ({one_line(error)}); {cure}", 1)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
-        os._exit(130)  # the device's thread may be deep in a download or a decode
+    except KeyboardInterrupt as stop:
+        status = _fail("terminated", 143) if isinstance(stop, _Terminated) else _fail("interrupted", 130)
+        os._exit(status)  # the device's thread may be deep in a download or a decode
     return 0
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """So that a file that is half written is removed."""
+
+    def stop(*_: object) -> None:
+        raise _Terminated
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _command(words: list[str]) -> str:
@@ -138,7 +158,8 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
             check_format(Path(output.file_name), None)
         from impasto.cli.generate import run_generate
 
-        run_generate(model, request, output)
+        with _sigterm_as_ctrl_c():
+            run_generate(model, request, output)
     else:
         tuning = TuneOptions.parse(ranges)
         if (tuning.speedup is None) == (tuning.min_psnr is None):
@@ -147,7 +168,8 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
             Request.parse({"num_inference_steps": steps})  # its limits, before torch is imported
         from impasto.cli.tune import run_tune
 
-        run_tune(model, request, tuning)
+        with _sigterm_as_ctrl_c():
+            run_tune(model, request, tuning)
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,9 +1,7 @@
 """Rank 0's hold on the other ranks: it starts them, gives them orders, and sees at once when one is lost."""
 
-import os
 import queue
 import signal
-import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +18,7 @@ from impasto.errors import GenerationError, ImpastoError, ModelError, one_line
 from impasto.parallel.group import Meeting, host_store, join_group, leave_group, open_store
 from impasto.parallel.parcel import Parcel, open_parcel
 from impasto.parallel.split import Split
+from impasto.scratch import PARENTS_FOLDER, ScratchFolder
 from impasto.speed.race import synchronize
 
 _GRACE = 10  # seconds, for the ranks that work with one that raised to come back too
@@ -66,11 +65,12 @@ class Crew:
         self._children: dict[int, Child] = {}
         self._inboxes: dict[int, queue.SimpleQueue[bytes | None]] = {}
         self._watchers: list[threading.Thread] = []
-        self._folder = tempfile.TemporaryDirectory(prefix="impasto-ranks-", ignore_cleanup_errors=True)
+        self._folder = ScratchFolder("impasto-ranks-")
         places: Sequence[Place] = places_beside() or [Here()] * (split.ranks - 1)
-        meeting: Meeting = os.path.join(self._folder.name, "store")
+        meeting: Meeting = str(self._folder.path / "store")
         self._store, meeting = host_store(own_host()) if places_beside() else (open_store(meeting), meeting)
-        env = {} if places_beside() else {"OMP_NUM_THREADS": str(threads_each(split.ranks))}
+        here = {"OMP_NUM_THREADS": str(threads_each(split.ranks)), PARENTS_FOLDER: str(self._folder.path)}
+        env = {} if places_beside() else here
         try:
             for rank, place in zip(range(1, split.ranks), places, strict=False):
                 self._inboxes[rank], self._children[rank] = queue.SimpleQueue(), place.start(module, None, env)
@@ -152,7 +152,7 @@ class Crew:
             leave_group(self._device)
         torch.set_num_threads(self._threads)
         self._store = None
-        self._folder.cleanup()
+        self._folder.close()
 
     def _post(self, rank: int, label: bytes) -> None:
         with suppress(OSError):  # its watcher reports that

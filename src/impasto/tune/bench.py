@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,13 @@ from impasto.cache.schedule import MIN_COMPUTED, Bend, spread
 from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
 from impasto.errors import GenerationError, RequestError
-from impasto.files import atomic
 from impasto.models.outputs import NotFiniteError
 from impasto.models.resolve import Call
 from impasto.request import Request
 from impasto.result import Result
 from impasto.tune.fidelity import Tracks, psnr, tracks
 from impasto.tune.fit import Fit, fit
+from impasto.tune.references import References
 from impasto.tune.trajectory import Trajectory, record
 
 Reporter = Callable[[str, float], None]  # what is being done, and the share of it that is finished
@@ -65,10 +64,10 @@ def split(request: Request) -> tuple[list[Request], list[Request]]:
 
 
 class Bench:
-    def __init__(self, engine: Engine, call: Call, scratch: Path, report: Reporter) -> None:
+    def __init__(self, engine: Engine, call: Call, report: Reporter) -> None:
         self.call = call
         self._engine = engine
-        self._scratch = scratch
+        self._references = References()
         self._report = report
         self._to_fit, self.held_out = split(call.request)
         self._room = 1  # how many runs' latents fit on the device together
@@ -90,9 +89,7 @@ class Bench:
             self._delivered = result.request
             found = tracks(result)
             self.thumbnails += _thumbnail(number, found)
-            for name, values in found.items():  # on disk, since each may be a long video
-                with atomic(self._scratch / f"{number}-{name}.npy") as path, path.open("wb") as file:
-                    np.save(file, values)
+            self._references.append(found)
 
     def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
         work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
@@ -153,8 +150,7 @@ class Bench:
         try:
             for number, result in enumerate(self._generate(label, calls)):
                 found = tracks(result)
-                reference = {name: np.load(self._scratch / f"{number}-{name}.npy", mmap_mode="r") for name in found}
-                psnrs.append(psnr(found, reference))
+                psnrs.append(psnr(found, self._references[number]))
                 thumbnails += _thumbnail(number, found)
                 work += _work(result)
                 duration += result.metrics["total_duration_ms"] if number < _TIMED else 0

@@ -1,10 +1,8 @@
 """Choosing which plans to try, and which to keep."""
 
 import math
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -78,14 +76,13 @@ def tune(
     engine: Engine, goals: Sequence[Goal], report: Reporter = lambda label, done: None, curve: bool = False
 ) -> list[Tuning]:
     """One for each speed of each goal, in their order. With `curve`, also measure a few other cuts."""
-    with tempfile.TemporaryDirectory(prefix="impasto-tune-") as scratch:
-        # Each makes one run first, so that a goal out of reach is refused before the long work begins.
-        benches = [_bench_for(engine, goal, Path(scratch), report) for goal in goals]
-        return [tuning for goal in goals for tuning in _tune(benches.pop(0), goal, curve)]
+    # Each makes one run first, so that a goal out of reach is refused before the long work begins.
+    benches = [_bench_for(engine, goal, report) for goal in goals]
+    return [tuning for goal in goals for tuning in _tune(benches.pop(0), goal, curve)]
 
 
-def _bench_for(engine: Engine, goal: Goal, scratch: Path, report: Reporter) -> Bench:
-    bench = Bench(engine, goal.call, scratch, report)
+def _bench_for(engine: Engine, goal: Goal, report: Reporter) -> Bench:
+    bench = Bench(engine, goal.call, report)
     most = bench.steps / MIN_COMPUTED
     if bench.steps < MIN_STEPS or max(goal.speedups, default=1) > most:
         cure = "use it as it is" if bench.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from impasto import noise, wire
 from impasto.errors import one_line
+from impasto.scratch import remove_parents_folder
 
 
 def main() -> None:
@@ -24,6 +25,7 @@ def main() -> None:
         with suppress(EOFError):
             while True:
                 labels.put(wire.read(channel, bytes)[0])
+        remove_parents_folder()
         os._exit(0)
 
     def say(kind: str, body: bytes) -> None:

@@ -1,0 +1,46 @@
+"""A private temporary folder that does not pile up when its owner is killed."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+PARENTS_FOLDER = "_IMPASTO_PARENTS_FOLDER"  # a variable of a child's environment
+_MARK = ".scratch"
+
+
+class ScratchFolder:
+    """Locked while in use. Making one removes those with the same prefix that nobody holds."""
+
+    def __init__(self, prefix: str, base: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=base))  # mode 700
+        self._lock: int | None = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        (self.path / _MARK).touch()  # only now, or another process could take it for abandoned
+        for other in self.path.parent.glob(f"{prefix}*"):
+            with suppress(OSError):
+                _remove_if_abandoned(other)
+
+    def close(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            shutil.rmtree(self.path, ignore_errors=True)
+            os.close(lock)
+
+
+def remove_parents_folder() -> None:
+    """For a child whose parent has gone, and may have been killed."""
+    if folder := os.environ.get(PARENTS_FOLDER):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    if folder.lstat().st_uid == os.getuid() and (folder / _MARK).exists():
+        fd = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+        finally:
+            os.close(fd)
