@@ -36,12 +36,17 @@ def mlp(tp_rank, tp_size, device):
                 raise RequestError("is too high; lower it", "pitch")
         y = gelu(torch.stack([payload["x"] for payload in payloads]).to(device) @ up.T + bias) @ down.T
         dist.all_reduce(y)
-        marks = [everyone(each.request.get("mark", 0)) for each in context]
+        marks = [everyone(each.request.get("mark", 0) + each.cancelled.is_set()) for each in context]
         if tp_rank == payloads[0].get("raise_late"):
             raise ValueError("too late")
         return [{"y": row + second.bias, "pids": pids, "marks": mark} for row, mark in zip(y, marks, strict=True)]
 
     return run
+
+
+def merge(payloads):
+    (payload,) = payloads.values()
+    return {object()} if "odd" in payload else payload
 
 
 def talker(tp_rank):

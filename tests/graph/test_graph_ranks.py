@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from impasto import Graph, ModelError, RequestError
+from impasto import GenerationError, Graph, ModelError, RequestError
 from impasto.graph import StageDiedError, load_config
 from impasto.graph.runtime.factory import import_code
 from impasto.graph.schema.plan import make_plan
@@ -27,7 +27,8 @@ def split(factory, size=2, **fields):
 
 @pytest.fixture(scope="module")
 def mlp():
-    with Graph.load({"stages": [split("mlp")]}) as graph:
+    stages = [node("first", "echo", next="split"), split("mlp", wait_for="first") | {"merge_fn": rank_stages.merge}]
+    with Graph.load({"stages": stages}) as graph:
         yield graph
         ranks = graph.run({"x": X}, timeout=LONG)["pids"]
     until(lambda: all(map(gone, ranks)))
@@ -66,6 +67,13 @@ def test_an_error_in_every_rank_fails_that_request_alone(mlp):
     with pytest.raises(RequestError, match="pitch: is too high"):
         handles.pop(2).result(LONG)
     assert [handle.result(LONG)["pids"] for handle in handles] == [ranks] * 4
+
+
+def test_a_payload_that_cannot_go_to_the_other_ranks_fails_that_request_alone(mlp):
+    ranks = mlp.run({"x": X})["pids"]
+    with pytest.raises(GenerationError, match="is a set, which is not plain data"):
+        mlp.run({"odd": 1}, timeout=LONG)
+    assert mlp.run({"x": X}, timeout=LONG)["pids"] == ranks
 
 
 @pytest.mark.parametrize(

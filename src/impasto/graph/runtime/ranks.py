@@ -74,10 +74,10 @@ class Ranks:
         return dataclasses.replace(built, call=call)
 
     def _call(self, built: Built, payload: Any, context: Any = None, chunks: Iterator[Any] | None = None) -> Any:
-        self._calls += 1
-        tell = functools.partial(self._answer, self._calls)
         contexts = [] if context is None else context if built.settings.batch else [context]
         packed = pack([payload, [(each.request_id, each.request) for each in contexts]], "the payload")
+        self._calls += 1  # only now that it can be sent, as the others count the calls that they get
+        tell = functools.partial(self._answer, self._calls)
         payload = unpack(packed.body, packed.tensors)[0]  # as the others get it, if a merge_fn made it
         extras: dict[str, Any] = {} if chunks is None else {"chunks": _told_chunks(chunks, tell)}
         if contexts:
