@@ -4,6 +4,7 @@ A slot is a file with no name, passed as a descriptor: it takes memory only wher
 against /dev/shm, and vanishes with the last process that maps it, however that process ends.
 """
 
+import itertools
 import mmap
 import os
 import threading
@@ -47,7 +48,8 @@ def _mapped(fd: int, size: int) -> Any:
 class SlotOutlet:
     def __init__(self, sender: RelaySpec) -> None:
         self._size, self._limit = sender.slot_bytes, sender.credits + _LOANS
-        self._slots: list[Any] = []
+        self._slots: dict[int, Any] = {}
+        self._numbers = itertools.count()
         self._free: list[int] = []
         self._closed = False
         self._changed = threading.Condition()
@@ -79,15 +81,20 @@ class SlotOutlet:
             fd = wire.nameless_file()
             try:
                 os.ftruncate(fd, self._size)
-                self._slots.append(_mapped(fd, self._size))
+                slot = _mapped(fd, self._size)
             except OSError:
                 os.close(fd)
                 raise
-            return len(self._slots) - 1, self._slots[-1], [fd]
+            self._slots[index := next(self._numbers)] = slot
+            return index, slot, [fd]
 
     def release(self, token: int) -> None:
+        """A slot's number, or its complement if the receiver could not map it."""
         with self._changed:
-            self._free.append(token)
+            if token < 0:
+                del self._slots[~token]
+            else:
+                self._free.append(token)
             self._changed.notify()
 
     def close(self) -> None:
@@ -112,11 +119,8 @@ class SlotInlet:
         import numpy as np
 
         piece = msgspec.convert(ticket, Ticket)
-        for fd in fds:
-            try:
-                self._slots[piece.slot] = mmap.mmap(fd, self._size)
-            finally:
-                os.close(fd)
+        if piece.slot not in self._slots:
+            self._map(piece.slot, fds)
         data = np.frombuffer(self._slots[piece.slot], np.uint8, piece.size)
         if piece.size == piece.total >= _LEND_FROM and len(self._lent) < _LOANS:
             self._lent.add(piece.slot)
@@ -137,6 +141,18 @@ class SlotInlet:
 
     def close(self) -> None:
         self._slots.clear()
+
+    def _map(self, slot: int, fds: list[int]) -> None:
+        try:
+            if not fds:  # the kernel drops one that the process has no room for
+                raise OSError("no file descriptor is free for a tensor's shared memory")
+            self._slots[slot] = mmap.mmap(fds[0], self._size)
+        except OSError:
+            self._release(~slot)
+            raise
+        finally:
+            for fd in fds:
+                os.close(fd)
 
 
 def _end_loan(lent: set[int], release: Callable[[int], None], slot: int) -> None:
