@@ -1,6 +1,7 @@
 """Stages and hooks for the tests. They run in other processes, and are steered by their payloads and by files."""
 
 import ctypes
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -44,6 +45,8 @@ def step(name, concurrency=1):
         if "raise" in orders:
             errors = {"request": RequestError("is too high; lower it", "pitch"), "exit": SystemExit(3)}
             raise errors.get(orders["raise"], ZeroDivisionError("no luck"))
+        if "import" in orders:
+            importlib.import_module(orders["import"])
         if "odd" in orders:
             return {"deep": [object()]}
         if "child" in orders:

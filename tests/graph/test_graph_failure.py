@@ -22,6 +22,7 @@ import psutil
 import pytest
 
 from impasto import CancelledError, GenerationError, Graph, RequestError
+from impasto.graph import DeadlineError, StageDiedError
 from impasto.graph.runtime.inbox import Ended
 
 from graph_kit import LONG, gone, node, notes, pids, slots, until, until_idle
@@ -109,6 +110,35 @@ def test_neither_a_listener_nor_a_stages_figures_can_take_the_graph_down(base):
         assert graph.run(2, timeout=LONG) == 2
         stats = graph.stats()["a"]
         assert (list(stats["own"]), stats["restarts"]) == (["error"], 0)
+
+
+def test_a_watcher_or_a_callback_that_raises_is_logged_and_stops_nothing(base, caplog):
+    with load(base, [node("a")]) as graph:
+        graph.watch(lambda down, error: down and 1 / 0)
+        for _ in range(2):  # the second time, the threads that called them must still be there
+            late, held = (graph.submit({"a": {"wait": "never"}}, timeout=limit) for limit in (0.1, None))
+            late.add_done_callback(lambda _: sys.exit())
+            with pytest.raises(DeadlineError):
+                late.result(LONG)
+            until(lambda: graph.stats()["a"]["running"] and not graph._coordinator.backlog)
+            os.kill(pids(graph)["a"], signal.SIGKILL)
+            with pytest.raises(StageDiedError):
+                held.result(LONG)
+            assert graph.run({}, timeout=LONG)["trail"] == ["a"]
+    assert {record.exc_info[0] for record in caplog.records} == {ZeroDivisionError, SystemExit}
+
+
+def test_a_slot_that_the_receiver_could_not_map_is_not_lost_to_the_edge(base):
+    with load(base, [node("a")]) as graph:
+        graph.run({"a": {"import": "numpy"}})
+        stage = psutil.Process(pids(graph)["a"])
+        limits = stage.rlimit(psutil.RLIMIT_NOFILE)
+        stage.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+        for _ in range(8):  # more than the edge has slots
+            with pytest.raises(GenerationError, match=r"stage a failed: .*descriptor"):
+                graph.run({"array": ARRAY}, timeout=LONG)
+        stage.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert np.array_equal(graph.run({"array": ARRAY}, timeout=LONG)["array"], ARRAY)
 
 
 SCRIPT = """

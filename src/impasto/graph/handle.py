@@ -1,5 +1,6 @@
 """The client's hold on one request."""
 
+import logging
 import threading
 import uuid
 import weakref
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from impasto.errors import CancelledError, GenerationError
 from impasto.graph.edges.link import Ack
 
+_log = logging.getLogger("impasto.graph")
 _reading = threading.local()  # the handle that this thread last took a chunk from
 
 
@@ -53,7 +55,7 @@ class Handle:
 
     def add_done_callback(self, callback: Callable[["Handle"], object]) -> None:
         """Called once, at the end, on one of the graph's threads: it must not wait for the graph."""
-        self._future.add_done_callback(lambda _: callback(self))
+        self._future.add_done_callback(lambda _: call_back(callback, self))
 
     def __iter__(self) -> Iterator[Chunk]:
         try:
@@ -105,6 +107,13 @@ class Handle:
             self._future.set_result(value)
         else:
             self._future.set_exception(error)
+
+
+def call_back(function: Callable[..., object], *arguments: Any) -> None:
+    try:
+        function(*arguments)
+    except BaseException:  # not even SystemExit may end one of the graph's threads
+        _log.exception("A graph's callback failed")
 
 
 def _turn_to(handle: Handle | None) -> None:

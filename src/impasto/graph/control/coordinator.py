@@ -12,7 +12,7 @@ from impasto.errors import CancelledError, GenerationError, ImpastoError, one_li
 from impasto.graph.control.process import NoRoomError, StageDiedError, StageProcess
 from impasto.graph.edges.codec import Packed
 from impasto.graph.edges.link import PAYLOAD_LANE, Ack, Header, SocketLink
-from impasto.graph.handle import Chunk, DeadlineError, Handle
+from impasto.graph.handle import Chunk, DeadlineError, Handle, call_back
 from impasto.graph.spec import RelaySpec
 
 Watcher = Callable[[list[str], ImpastoError | None], object]
@@ -133,8 +133,8 @@ class Coordinator:
 
     def watch(self, watcher: Watcher) -> None:
         with self._lock:
-            self._watchers.append(watcher)
             watcher(self._down(), self._refusal or self._shortage())
+            self._watchers.append(watcher)
 
     def process_ready(self) -> None:
         with self._lock:
@@ -165,6 +165,7 @@ class Coordinator:
             self.refuse(GenerationError(f"{error}; load the graph again") if self._threads else error)
             with self._lock:
                 self._tell_watchers(error)
+                self._watchers.clear()  # news of another process would read as a recovery
 
     def _shortage(self) -> NoRoomError | None:
         return next((NoRoomError(text) for process in self.processes if (text := process.shortage)), None)
@@ -175,7 +176,7 @@ class Coordinator:
     def _tell_watchers(self, error: ImpastoError | None) -> None:
         """With the lock held, so that they hear of changes in order."""
         for watcher in self._watchers:
-            watcher(self._down(), error)
+            call_back(watcher, self._down(), error)
 
     def _answer(self, number: int, flight: _Flight) -> None:
         results = {name: flight.results[name] for name in flight.terminals if name in flight.results}
