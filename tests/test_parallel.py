@@ -19,7 +19,7 @@ from impasto import Engine, GenerationError, ImpastoError, Request, RequestError
 from impasto.engine.engine import open_model
 from impasto.parallel import crew
 from impasto.parallel.attention import _attend
-from impasto.parallel.parcel import NotDataError, Parcel, open_parcel
+from impasto.parallel.message import NotDataError, RankMessage, open_message
 from impasto.tune.search import admit_goal, tune
 
 import tiny
@@ -316,13 +316,13 @@ def test_an_impossible_split_is_refused_with_those_that_work(family, options, me
 
 def test_only_data_passes_between_ranks():
     data = [np.float32(2), torch.bfloat16, torch.Size([2]), Path("a"), {"b": (None, 1.5)}, Request(seed=1)]
-    *arrived, array = open_parcel(Parcel([*data, np.eye(2)]).label, 0, "cpu")
+    *arrived, array = open_message(RankMessage([*data, np.eye(2)]).label, 0, "cpu")
     assert arrived == data and (array == np.eye(2)).all()
     for code in (os.getpid, subprocess.Popen):
         with pytest.raises(NotDataError):
-            Parcel(code)
+            RankMessage(code)
         with pytest.raises(NotDataError):
-            open_parcel(pickle.dumps(([], pickle.dumps(code))), 0, "cpu")
+            open_message(pickle.dumps(([], pickle.dumps(code))), 0, "cpu")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")

@@ -21,8 +21,8 @@ CHUNK = 8 << 20  # the most that is gathered for one call
 _SMALL = 100 << 10  # below this, as with Ray's own arguments, a file goes in the call itself
 
 
-class Parcel(NamedTuple):
-    frame: bytes
+class StoredFrame(NamedTuple):
+    body: bytes
     files: list[Any]  # references into the object store, or the bytes of small ones
 
 
@@ -32,25 +32,25 @@ class End:
     def __init__(self, sock: socket.socket) -> None:
         self._sock = wire.blocking(sock)
 
-    def take(self) -> list[Parcel]:
-        parcels: list[Parcel] = []
+    def take(self) -> list[StoredFrame]:
+        frames: list[StoredFrame] = []
         size = 0
         more = select.poll()
         more.register(self._sock, select.POLLIN)
         with suppress(EOFError):
-            while not parcels or (size < CHUNK and more.poll(0)):
-                frame, fds = wire.read(self._sock, msgspec.Raw)
-                size += len(frame) + sum(os.fstat(fd).st_size for fd in fds)
-                parcels.append(Parcel(bytes(frame), [_stored(fd) for fd in fds]))
-        return parcels
+            while not frames or (size < CHUNK and more.poll(0)):
+                body, fds = wire.read(self._sock, msgspec.Raw)
+                size += len(body) + sum(os.fstat(fd).st_size for fd in fds)
+                frames.append(StoredFrame(bytes(body), [_stored(fd) for fd in fds]))
+        return frames
 
-    def give(self, parcels: list[Parcel]) -> bool:
-        fetched = iter(ray.get([file for parcel in parcels for file in parcel.files if not isinstance(file, bytes)]))
-        for parcel in parcels:
-            contents = [[file if isinstance(file, bytes) else next(fetched)] for file in parcel.files]
+    def give(self, frames: list[StoredFrame]) -> bool:
+        fetched = iter(ray.get([file for frame in frames for file in frame.files if not isinstance(file, bytes)]))
+        for frame in frames:
+            contents = [[file if isinstance(file, bytes) else next(fetched)] for file in frame.files]
             try:
                 with wire.memory_files(contents) as fds:
-                    wire.write(self._sock, msgspec.Raw(parcel.frame), fds)
+                    wire.write(self._sock, msgspec.Raw(frame.body), fds)
             except ConnectionError:
                 return False
         return True
@@ -78,11 +78,11 @@ class FarEnd:
     def __init__(self, actor: Any, line: str) -> None:
         self._actor, self._line = actor, line
 
-    def take(self) -> list[Parcel]:
+    def take(self) -> list[StoredFrame]:
         return self._call("take") or []
 
-    def give(self, parcels: list[Parcel]) -> bool:
-        return bool(self._call("give", parcels))
+    def give(self, frames: list[StoredFrame]) -> bool:
+        return bool(self._call("give", frames))
 
     def take_replies(self) -> bytes:
         return self._call("take_replies") or b""
@@ -112,8 +112,8 @@ def carry(source: End | FarEnd, sink: End | FarEnd) -> None:
 
     back = wire.spawn("line-back", carry_back)
     try:
-        while (parcels := source.take()) and sink.give(parcels):
-            del parcels  # an idle line would keep them in the store
+        while (frames := source.take()) and sink.give(frames):
+            del frames  # an idle line would keep them in the store
     finally:
         sink.cut()
         back.join()

@@ -16,7 +16,7 @@ from impasto.cluster.child import Child, Here, Place, cause_of, own_host, places
 from impasto.cluster.cores import threads_each
 from impasto.errors import GenerationError, ImpastoError, ModelError, one_line
 from impasto.parallel.group import Meeting, host_store, join_group, leave_group, open_store
-from impasto.parallel.parcel import Parcel, open_parcel
+from impasto.parallel.message import RankMessage, open_message
 from impasto.parallel.split import Split
 from impasto.scratch import PARENTS_FOLDER, ScratchFolder
 from impasto.speed.race import synchronize
@@ -75,7 +75,7 @@ class Crew:
             for rank, place in zip(range(1, split.ranks), places, strict=False):
                 self._inboxes[rank], self._children[rank] = queue.SimpleQueue(), place.start(module, None, env)
                 self._watchers.append(wire.spawn(f"rank-{rank}", self._watch, rank))
-                self._post(rank, Parcel(Summons(rank, split, devices[rank], place.host, meeting, brief)).label)
+                self._post(rank, RankMessage(Summons(rank, split, devices[rank], place.host, meeting, brief)).label)
         except BaseException:
             self.close()
             raise
@@ -97,20 +97,20 @@ class Crew:
             if self.fault or (label := self._inboxes[rank].get()) is None:
                 raise self.error()
             with self._in_step():
-                answers[rank] = open_parcel(label, rank, self._device)
+                answers[rank] = open_message(label, rank, self._device)
         return answers
 
     def ask(
         self, orders: Mapping[int, Any], own: Callable[[], Any] | None, couples: Sequence[Collection[int]] = ()
     ) -> dict[int, Any]:
         """Each rank's answer, or the exception that it raised. `own` is this rank's work meanwhile."""
-        parcels = {key: Parcel(order) for key, order in {id(order): order for order in orders.values()}.items()}
+        messages = {key: RankMessage(order) for key, order in {id(order): order for order in orders.values()}.items()}
         self._round, answers = _Round(couples), {}
         with self._in_step():
             for rank, order in orders.items():
-                self._post(rank, parcels[id(order)].label)
+                self._post(rank, messages[id(order)].label)
             for rank, order in orders.items():
-                parcels[id(order)].send_tensors(rank)
+                messages[id(order)].send_tensors(rank)
         if own is not None:
             try:
                 answers[0] = own()
@@ -125,7 +125,7 @@ class Crew:
     def tell(self, order: Any) -> None:
         """For every follower. It holds no tensor, and gets no answer."""
         for rank in self._children:
-            self._post(rank, Parcel(order).label)
+            self._post(rank, RankMessage(order).label)
 
     def listen_first(self, listener: Callable[[ImpastoError], None]) -> None:
         """If it has broken already, the listener is told now."""

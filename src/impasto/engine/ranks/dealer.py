@@ -25,7 +25,7 @@ from impasto.errors import RequestError
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
 from impasto.parallel.crew import Crew
-from impasto.parallel.parcel import NotDataError, check_data
+from impasto.parallel.message import NotDataError, check_data
 from impasto.parallel.seat import Seat
 from impasto.speed.race import errors, synchronize, tensors_in
 

@@ -19,7 +19,7 @@ from impasto.models.model import Model
 from impasto.models.offload import Sleep
 from impasto.parallel.crew import Summons
 from impasto.parallel.group import join_group, open_store
-from impasto.parallel.parcel import Parcel, open_parcel
+from impasto.parallel.message import RankMessage, open_message
 from impasto.parallel.seat import Seat
 from impasto.request import Request
 from impasto.speed.race import synchronize
@@ -31,7 +31,7 @@ class Follower:
         self._caches: dict[int, Any] = {}  # by course
         self._after_guess: dict[int, BlockCache] = {}
         self._sleep: Sleep | None = None
-        summons: Summons = open_parcel(labels.get(), 0, torch.device("cpu"))
+        summons: Summons = open_message(labels.get(), 0, torch.device("cpu"))
         brief: Brief = summons.brief
         self._rank, self._device = summons.rank, summons.device
         torch.set_grad_enabled(False)
@@ -48,7 +48,7 @@ class Follower:
 
     def obey(self) -> NoReturn:
         while True:
-            self._obey(open_parcel(self._labels.get(), 0, self._device))
+            self._obey(open_message(self._labels.get(), 0, self._device))
 
     def _obey(self, order: Compute | Forget | Rest) -> None:
         if isinstance(order, Forget):
@@ -101,6 +101,6 @@ class Follower:
             self._sleep = None
 
     def _answer(self, answer: Any) -> None:
-        parcel = Parcel(answer)
-        self._say("answer", parcel.label)
-        parcel.send_tensors(0)
+        message = RankMessage(answer)
+        self._say("answer", message.label)
+        message.send_tensors(0)

@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import sys
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -33,6 +34,13 @@ class NotDataError(pickle.PickleError):
 
 class _DataReader(pickle.Unpickler):
     """It builds records and values, and neither imports nor calls anything else."""
+
+    def __init__(self, data: bytes, tensors: Sequence[torch.Tensor] = ()) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, place: int) -> torch.Tensor:
+        return self._tensors[place]
 
     def find_class(self, module: str, name: str) -> Any:
         if not _is_data(found := getattr(sys.modules.get(module), name, None), module, name):
@@ -64,34 +72,32 @@ class _DataWriter(pickle.Pickler):
 
 
 def check_data(message: Any) -> None:
-    """Raises NotDataError, as a parcel of it would."""
+    """Raises NotDataError, as a message of it would."""
     _DataWriter(io.BytesIO()).dump(message)
 
 
-class Parcel:
-    def __init__(self, message: Any) -> None:
+class RankMessage:
+    def __init__(self, value: Any) -> None:
         writer = _DataWriter(body := io.BytesIO())
-        writer.dump(message)
+        writer.dump(value)
         self.label = pickle.dumps(([(t.shape, t.dtype, t.is_cpu) for t in writer.tensors], body.getvalue()))
         self._contents = [_bytes_of(tensor) for tensor in writer.tensors if tensor.numel()]
 
     def send_tensors(self, rank: int) -> None:
-        """After the label, on which that rank calls `open_parcel`."""
+        """After the label, on which that rank calls `open_message`."""
         for contents in self._contents:
             dist.send(contents, rank)
 
 
-def open_parcel(label: bytes, sender: int, device: torch.device) -> Any:
-    layouts, body = _DataReader(io.BytesIO(label)).load()
+def open_message(label: bytes, sender: int, device: torch.device) -> Any:
+    layouts, body = _DataReader(label).load()
     tensors = [
         torch.empty(shape, dtype=dtype, device="cpu" if on_host else device) for shape, dtype, on_host in layouts
     ]
     for tensor in tensors:
         if tensor.numel():
             dist.recv(_bytes_of(tensor), sender)
-    unpickler = _DataReader(io.BytesIO(body))
-    unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign]
-    return unpickler.load()
+    return _DataReader(body, tensors).load()
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
