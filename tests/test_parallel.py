@@ -177,6 +177,19 @@ class TestGuidance:
         assert [calls for calls, _ in shares(result)] == [3, 0]
         assert "1 of 2 ranks worked" in result.warnings[0]
 
+    def test_calls_that_cannot_be_sent_stay_on_rank_0_and_the_later_ones_are_shared(self, pair):
+        def make_plain(pipe, step, timestep, values):
+            if step == 1:
+                pipe.joint_attention_kwargs["mode"] = 1
+            return {}
+
+        extra = {"mode": enum.IntEnum("Mode", ["fast"]).fast}
+        changes = dict(joint_attention_kwargs=extra, callback_on_step_end=make_plain)
+        result = pair.generate(**ODD, seed=1, diffusers_kwargs=changes, **CACHE)
+        assert "passes the denoiser a Mode, so rank 0 made those calls alone" in result.warnings[0]
+        first, second = (calls for calls, _ in shares(result))
+        assert first == STEPS + 2 and second >= STEPS - 2  # a guess may have been in vain
+
     def test_it_sleeps_and_wakes(self, pair, demo):
         pair.sleep()
         pair.wake_up()

@@ -103,7 +103,10 @@ class Crew:
     def ask(
         self, orders: Mapping[int, Any], own: Callable[[], Any] | None, couples: Sequence[Collection[int]] = ()
     ) -> dict[int, Any]:
-        """Each rank's answer, or the exception that it raised. `own` is this rank's work meanwhile."""
+        """Each rank's answer, or the exception that it raised. `own` is this rank's work meanwhile.
+
+        A NotDataError comes before anything is sent.
+        """
         messages = {key: RankMessage(order) for key, order in {id(order): order for order in orders.values()}.items()}
         self._round, answers = _Round(couples), {}
         with self._in_step():

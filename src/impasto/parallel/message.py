@@ -71,11 +71,6 @@ class _DataWriter(pickle.Pickler):
         return self._places[id(value)]
 
 
-def check_data(message: Any) -> None:
-    """Raises NotDataError, as a message of it would."""
-    _DataWriter(io.BytesIO()).dump(message)
-
-
 class RankMessage:
     def __init__(self, value: Any) -> None:
         writer = _DataWriter(body := io.BytesIO())

@@ -82,10 +82,13 @@ class Course:
         self._guessed = cue, skipped
 
     def lesson(self, team: int, guessed: Cue | None) -> Lesson:
-        told, self._told[team] = self._told[team], len(self._cues)
-        keeps_guess = team == 1 and self._keeps_guess
-        self._keeps_guess &= team != 1
+        told, keeps_guess = self._told[team], team == 1 and self._keeps_guess
         return Lesson(self.id, None if told else self._settings, keeps_guess, self._cues[told:], guessed)
+
+    def taught(self, team: int) -> None:
+        """Its lesson has been sent."""
+        self._told[team] = len(self._cues)
+        self._keeps_guess &= team != 1
 
     def warn(self, message: str) -> None:
         self._warnings[message] = None

@@ -25,7 +25,7 @@ from impasto.errors import RequestError
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
 from impasto.parallel.crew import Crew
-from impasto.parallel.message import NotDataError, check_data
+from impasto.parallel.message import NotDataError
 from impasto.parallel.seat import Seat
 from impasto.speed.race import errors, synchronize, tensors_in
 
@@ -65,11 +65,17 @@ class Dealer(Batcher):
     def _deal(self, call: DenoiserCall, course: Course) -> Any:
         course.on_end = self._forget
         course.note(self._denoisers.index(call.denoiser), call)
-        if reason := self._why_unsendable(call):
-            if self._split.team_size > 1:
-                raise RequestError(f"{reason}, which other ranks cannot follow; {_ALWAYS_WORKS}", "num_gpus")
-            course.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
-            return self._compute({0: _Share(call)})[0].output
+        if (reason := self._why_unsendable(call)) is None:
+            try:
+                return self._share_out(call, course)
+            except NotDataError as error:  # a subclass, a key or a container; nothing of it was sent
+                reason = f"this pipeline passes the denoiser a {error.name}"
+        if self._split.team_size > 1:
+            raise RequestError(f"{reason}, which other ranks cannot follow; {_ALWAYS_WORKS}", "num_gpus")
+        course.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
+        return self._compute({0: _Share(call)})[0].output
+
+    def _share_out(self, call: DenoiserCall, course: Course) -> Any:
         if self._split.sequence > 1 and not self._divides_rightly(call):
             cause = "with this request's inputs, a divided sequence gives another result"
             raise RequestError(f"{cause}; {_ALWAYS_WORKS}", "sp_degree")
@@ -114,7 +120,7 @@ class Dealer(Batcher):
         try:
             return all(error <= 1 for error in errors(self._in_halves(call, stacked, "trial"), whole))
         except Exception as error:
-            if self._crew.fault or out_of_memory(error):
+            if self._crew.fault or out_of_memory(error) or isinstance(error, NotDataError):
                 raise
             return False
 
@@ -139,6 +145,9 @@ class Dealer(Batcher):
             functools.partial(carry_out, orders[0], first.call, self._seat) if 0 in shares else None,
             [range(split.ranks)] if decide_together else teams,
         )
+        for team, order in orders.items():
+            if order.lesson:
+                first.call.course.taught(team)
         done = {}
         for team, ranks in zip(shares, teams, strict=True):
             if error := next((answers[rank] for rank in ranks if isinstance(answers[rank], Exception)), None):
@@ -164,10 +173,6 @@ class Dealer(Batcher):
         arguments = call.args, call.kwargs, call.attributes
         if objects := [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, _PLAIN)]:
             return f"this pipeline passes the denoiser a {type(objects[0]).__name__}"
-        try:
-            check_data(arguments)  # which also sees subclasses, keys and containers
-        except NotDataError as error:
-            return f"this pipeline passes the denoiser a {error.name}"
         return None
 
     def _forget(self, course: int) -> None:
