@@ -72,9 +72,11 @@ class Crew:
         here = {"OMP_NUM_THREADS": str(threads_each(split.ranks)), PARENTS_FOLDER: str(self._folder.path)}
         env = {} if places_beside() else here
         try:
-            for rank, place in zip(range(1, split.ranks), places, strict=False):
-                self._inboxes[rank], self._children[rank] = queue.SimpleQueue(), place.start(module, None, env)
-                self._watchers.append(wire.spawn(f"rank-{rank}", self._watch, rank))
+            with self._breaking:  # so that the loss of one ends those that start after it too
+                for rank, place in zip(range(1, split.ranks), places, strict=False):
+                    self._inboxes[rank], self._children[rank] = queue.SimpleQueue(), place.start(module, None, env)
+                    self._watchers.append(wire.spawn(f"rank-{rank}", self._watch, rank))
+            for rank, place in zip(self._children, places, strict=False):
                 self._post(rank, RankMessage(Summons(rank, split, devices[rank], place.host, meeting, brief)).label)
         except BaseException:
             self.close()
