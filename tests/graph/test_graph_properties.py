@@ -18,11 +18,11 @@ import pytest
 from hypothesis import example, given
 
 from impasto import RequestError, wire
+from impasto.cli import draw
 from impasto.graph import load_config
 from impasto.graph.edges.codec import pack
 from impasto.graph.edges.link import Frame, Header, Hello, SocketLink
 from impasto.graph.edges.port import Port
-from impasto.graph.schema import draw
 from impasto.graph.schema.plan import make_plan
 from impasto.graph.spec import RelaySpec
 

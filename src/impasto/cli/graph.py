@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from impasto.cli import draw
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
 from impasto.graph.builtin import BUILTINS
 from impasto.graph.graph import check_pythons, unsupported
 from impasto.graph.hooks import import_hook
 from impasto.graph.runtime.factory import import_code
-from impasto.graph.schema import draw
 from impasto.graph.schema.load import load_config
 from impasto.graph.schema.plan import make_plan
 from impasto.parsing import parse_yaml

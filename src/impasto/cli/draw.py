@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from impasto.cli.terminal import table
 from impasto.graph.schema.config import GraphConfig
 from impasto.graph.schema.plan import PlacementPlan
 
@@ -18,7 +19,8 @@ def placement(config: GraphConfig, plan: PlacementPlan) -> str:
         relays.append([name, *how, str(relay.credits), f"{relay.rank} of {relay.world_size}", relay.device])
     limit = config.placement.max_total_gpu_memory_fraction_per_gpu
     booked = "\n".join(f"GPU {gpu}: {total:g} of {limit:g} booked" for gpu, total in plan.gpus.items())
-    return "\n\n".join(filter(None, [_table(rows), _table(relays), booked]))
+    tables = ["\n".join(table(each, indent="")) for each in (rows, relays)]
+    return "\n\n".join(filter(None, [*tables, booked]))
 
 
 def text(config: GraphConfig, plan: PlacementPlan) -> str:
@@ -61,8 +63,3 @@ def _edges(config: GraphConfig, name: str) -> Iterator[tuple[str, bool, str]]:
     for target in stage.next or [""]:
         notes = {"if routed": stage.route_fn, "projected": target in stage.project_payload, "fused": fused}
         yield target, False, ", ".join(note for note, applies in notes.items() if applies)
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
