@@ -37,6 +37,7 @@ class Built:
     settings: Settings
     takes_chunks: bool
     takes_context: bool
+    stats: Function | None
 
 
 def import_code(spec: StageSpec, folder: Path | None = None) -> Code:
@@ -69,10 +70,9 @@ def build(spec: StageSpec, code: Code) -> Built:
     field = f"stages.{spec.name}.factory"
     if not callable(call):
         raise RequestError(f"{spec.factory} returned a {type(call).__name__}; return a function of the payload", field)
-    named = _parameters(call)
-    built = Built(
-        call, settings_of(call) or settings_of(code.factory) or Settings(), "chunks" in named, "context" in named
-    )
+    named, stats = _parameters(call), getattr(call, "stats", None)
+    settings = settings_of(call) or settings_of(code.factory) or Settings()
+    built = Built(call, settings, "chunks" in named, "context" in named, stats if callable(stats) else None)
     if spec.streamers and not built.takes_chunks:
         raise RequestError(f"{', '.join(spec.streamers)} streams to this stage; give it a `chunks` parameter", field)
     if built.settings.batch and (built.takes_chunks or inspect.isgeneratorfunction(call)):

@@ -3,7 +3,6 @@
 import functools
 import queue
 import socket
-import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -17,7 +16,14 @@ from impasto.graph.runtime import lockstep
 from impasto.graph.runtime.factory import Built, build, import_code
 from impasto.graph.runtime.failure import failure_of
 from impasto.graph.runtime.lockstep import How, Outcome, RankSpec
-from impasto.graph.runtime.worker import claim_gpu, end_with_children, on_this_host, set_signals, settle_in
+from impasto.graph.runtime.startup import (
+    claim_gpu,
+    end_with_children,
+    given_sockets,
+    on_this_host,
+    set_signals,
+    settle_in,
+)
 from impasto.noise import hush_imports
 
 
@@ -123,8 +129,7 @@ class Follower:
 
 def main() -> None:
     set_signals()
-    channel = wire.blocking(socket.socket(fileno=int(sys.argv[1])))
-    channel.set_inheritable(False)
+    (channel,) = given_sockets()
     try:
         spec = wire.read(channel, RankSpec)[0]
     except EOFError:

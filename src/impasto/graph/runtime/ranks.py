@@ -69,9 +69,7 @@ class Ranks:
         """Wait for the other ranks' factories. The stage that is returned runs in all ranks."""
         self._record(0, Outcome("returned"))
         self._gather()
-        call = functools.partial(self._call, built)
-        call.stats = getattr(built.call, "stats", None)  # type: ignore[attr-defined]
-        return dataclasses.replace(built, call=call)
+        return dataclasses.replace(built, call=functools.partial(self._call, built))
 
     def _call(self, built: Built, payload: Any, context: Any = None, chunks: Iterator[Any] | None = None) -> Any:
         contexts = [] if context is None else context if built.settings.batch else [context]

@@ -50,7 +50,7 @@ class Runner:
 
     def stats(self) -> dict[str, Any]:
         own: dict[str, Any] = {}
-        if callable(report := getattr(self.built.call, "stats", None)):
+        if report := self.built.stats:
             try:
                 own = {"own": msgspec.Raw(msgspec.msgpack.encode(report()))}
             except Exception as error:  # which must not take the control channel down

@@ -1,6 +1,5 @@
 """A stage process: its arguments are CONTROL_FD and, unless it is on a cluster, LISTENER_FD."""
 
-import ctypes
 import os
 import shutil
 import signal
@@ -11,12 +10,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from msgspec.structs import replace
-
 from impasto import wire
 from impasto.cluster import lines
-from impasto.cluster.child import own_host
-from impasto.errors import RequestError
 from impasto.graph.edges.link import Hello, Link, LocalLink, SocketLink, dial_path
 from impasto.graph.edges.port import Port
 from impasto.graph.edges.relay import prepare
@@ -25,10 +20,16 @@ from impasto.graph.runtime.failure import failure_of
 from impasto.graph.runtime.inbox import Ended
 from impasto.graph.runtime.ranks import Ranks
 from impasto.graph.runtime.runner import Runner
+from impasto.graph.runtime.startup import (
+    claim_gpu,
+    end_with_children,
+    given_sockets,
+    on_this_host,
+    set_signals,
+    settle_in,
+)
 from impasto.graph.spec import CLIENT, ProcessSpec, StageSpec
 from impasto.noise import hush_imports
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -106,64 +107,9 @@ class Worker:
             wire.write(self._control, message)
 
 
-def claim_gpu(stage: StageSpec, memory_fractions: dict[int, float]) -> None:
-    if stage.gpu is None:
-        return
-    import torch
-
-    if stage.gpu >= (count := torch.cuda.device_count()):
-        cause = f"GPU {stage.gpu} is not available, as torch finds {count}"
-        raise RequestError(f"{cause}; choose another, or drop it to use the CPU", f"stages.{stage.name}.gpu")
-    torch.cuda.set_device(stage.gpu)
-    if fraction := memory_fractions.get(stage.gpu):
-        torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
-
-
-def on_this_host(stage: StageSpec) -> StageSpec:
-    """Only the process itself knows which node a cluster gave it."""
-    return replace(stage, relay=replace(stage.relay, host=own_host()))
-
-
-def settle_in(import_path: list[str], workdir: str | None) -> None:
-    sys.path[:] = dict.fromkeys([*import_path, *sys.path])
-    if workdir and os.path.isdir(workdir):  # where a node shares it, relative paths mean what they do to the client
-        os.chdir(workdir)
-
-
-def end_with_children() -> NoReturn:
-    """For a process that does not lead its process group."""
-    try:
-        import psutil
-
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
-        sys.stdout.flush()
-    finally:
-        os._exit(1)
-
-
-def _die_with_parent() -> None:
-    """`obey` cannot act while a stage holds the GIL. So the parent's death, as signal 1, calls C's `alarm(1)`."""
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        libc.signal(signal.SIGHUP, libc.alarm)
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGHUP)
-
-
-def set_signals() -> None:
-    _die_with_parent()
-    # A service manager signals every process. A stage is ended by its coordinator, which may want to drain first.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # for a stage's own pool
-
-
 def main() -> None:
     set_signals()
-    control, *listeners = (wire.blocking(socket.socket(fileno=int(fd))) for fd in sys.argv[1:3])
-    for sock in (control, *listeners):
-        sock.set_inheritable(False)
+    control, *listeners = given_sockets()
     try:
         spec, floor = wire.read(control, tuple[ProcessSpec, int])[0]
     except EOFError:
