@@ -4,9 +4,9 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from impasto import interpreter, wire
 from impasto.cluster import beside
@@ -50,18 +50,8 @@ class LocalChild:
         output: socket.socket | None = None,
         *inherited: socket.socket,
     ) -> None:
-        self.channel, theirs = map(wire.blocking, socket.socketpair())
-        try:
-            with theirs:
-                command = interpreter.command(python, module, theirs.fileno())
-                fds = [sock.fileno() for sock in (theirs, *inherited)]
-                printed = output.fileno() if output else None
-                self._process = subprocess.Popen(
-                    command, env=env, pass_fds=fds, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed
-                )
-        except BaseException:
-            self.channel.close()
-            raise
+        printed = output.fileno() if output else None
+        self.channel, self._process = launch(module, python, env, inherited=inherited, stdout=printed, stderr=printed)
         self.pid = self._process.pid
 
     def wait(self) -> int:
@@ -72,6 +62,26 @@ class LocalChild:
 
     def kill(self) -> None:
         self._process.kill()
+
+
+def launch(
+    module: str,
+    python: str | None,
+    env: Mapping[str, str],
+    *arguments: object,
+    inherited: Sequence[socket.socket],
+    **options: Any,
+) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    """A channel, and a process whose first argument is its other end. `options` are Popen's."""
+    channel, theirs = map(wire.blocking, socket.socketpair())
+    try:
+        with theirs:
+            command = interpreter.command(python, module, theirs.fileno(), *arguments)
+            fds = [sock.fileno() for sock in (theirs, *inherited)]
+            return channel, subprocess.Popen(command, env=env, pass_fds=fds, stdin=subprocess.DEVNULL, **options)
+    except BaseException:
+        channel.close()
+        raise
 
 
 def places_beside() -> list[Place] | None:

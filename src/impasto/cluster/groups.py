@@ -34,12 +34,12 @@ class Cluster:
 class Group:
     """It is granted whole or not at all. Until then it is demand that an autoscaler sees."""
 
-    def __init__(self, sizes: Sequence[tuple[float, float]], strategy: str = "PACK") -> None:
+    def __init__(self, sizes: Sequence[tuple[float, float]]) -> None:
         """A size is a number of CPUs and one of GPUs."""
         bundles = [
             {name: amount for name, amount in zip(("CPU", "GPU"), size, strict=True) if amount} for size in sizes
         ]
-        self._group = placement_group(bundles, strategy)
+        self._group = placement_group(bundles, "PACK")
         self._lock = threading.Lock()
         self._children: list[RayChild] = []
         self._settled = threading.Event()

@@ -2,11 +2,13 @@
 
 import os
 import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
+
+from impasto.cluster.interfaces import interface_of
 
 dist: Any = torch.distributed  # whose stores its types leave out
 
@@ -43,7 +45,7 @@ def leave_group(device: torch.device) -> None:
 
 def listen_only_on(host: str) -> None:
     """Both libraries would otherwise pick an interface by the machine's name, even for ranks that are all here."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(a.address == host for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+    with suppress(OSError):  # an address that is translated on its way here
+        name = interface_of(host)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

@@ -3,12 +3,11 @@
 import os
 import signal
 import socket
-import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
-from impasto import interpreter, wire
+from impasto.cluster.child import launch
 from impasto.graph.control.folder import SocketFolder
 from impasto.graph.edges.link import dial_path
 from impasto.graph.schema.plan import ProcessPlan
@@ -84,17 +83,9 @@ class _Session:
     trouble = None
 
     def __init__(self, python: str | None, env: Mapping[str, str], listener: socket.socket) -> None:
-        self.channel, theirs = map(wire.blocking, socket.socketpair())
-        try:
-            with theirs:
-                fds = (theirs.fileno(), listener.fileno())
-                command = interpreter.command(python, WORKER, *fds)
-                self._process = subprocess.Popen(
-                    command, env=env, pass_fds=fds, stdin=subprocess.DEVNULL, start_new_session=True
-                )
-        except BaseException:
-            self.channel.close()
-            raise
+        self.channel, self._process = launch(
+            WORKER, python, env, listener.fileno(), inherited=[listener], start_new_session=True
+        )
         self.whereabouts = {"pid": self._process.pid}
 
     def shortage(self) -> None:

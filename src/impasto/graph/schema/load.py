@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from impasto.errors import RequestError, one_line, suggestion
-from impasto.files import read_data, read_json
+from impasto.files import read_data
 from impasto.graph.builtin import BUILTINS
 from impasto.graph.hooks import import_hook
+from impasto.graph.schema.checkpoint import settings_in
 from impasto.graph.schema.config import GraphConfig, merged
 from impasto.graph.schema.fields import StageConfig
 from impasto.graph.schema.roles import with_roles
@@ -144,16 +145,5 @@ def _imported(path: str, folder: Path | None = None) -> type[GraphConfig]:
 
 
 def _architectures(model_path: str) -> list[str]:
-    file = Path(os.path.expanduser(model_path), "config.json")
-    if not os.path.isdir(file.parent):
-        from huggingface_hub import hf_hub_download
-
-        try:
-            file = Path(hf_hub_download(model_path, "config.json"))
-        except Exception as error:
-            cause = f"{model_path} is no folder, and its config.json cannot be fetched ({one_line(error, 120)})"
-            raise RequestError(f"{cause}; check the name", "model_path") from error
-    settings = read_json(file, "model_path")
-    if not isinstance(settings, dict):
-        return []
+    settings = settings_in(model_path)
     return [str(name) for name in (*(settings.get("architectures") or ()), settings.get("model_type")) if name]

@@ -1,16 +1,14 @@
 """The qwen-omni graph's options and shape."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from impasto.errors import RequestError, one_line
-from impasto.files import read_json
+from impasto.errors import RequestError
 from impasto.graph.builtin import ends
 from impasto.graph.builtin.conversation import DEFAULT_VOICE
+from impasto.graph.schema.checkpoint import settings_in
 from impasto.graph.schema.config import GraphConfig
 from impasto.options import Precision
 from impasto.schema import Int
@@ -57,23 +55,11 @@ class QwenOmniConfig(GraphConfig):
         return {"name": name, "factory": f"{_STAGES}.{name}", "factory_args": {"precision": self.precision}, **fields}
 
     def _voices(self) -> list[str]:
-        """None if the checkpoint has no talker."""
+        """Empty if the checkpoint has no talker."""
         if not self.model_path:
             raise RequestError("is required; give a Qwen3-Omni checkpoint's folder or hub id", "model_path")
-        settings = read_json(_config_file(self.model_path), "model_path")
-        if not isinstance(settings, dict) or settings.get("model_type") not in self.architecture_aliases:
+        settings = settings_in(self.model_path)
+        if settings.get("model_type") not in self.architecture_aliases:
             raise RequestError(f"{self.model_path} is not a Qwen3-Omni checkpoint; give one", "model_path")
         speakers = (settings.get("talker_config") or {}).get("speaker_id")
         return [DEFAULT_VOICE, *speakers] if speakers and settings.get("enable_audio_output", True) else []
-
-
-def _config_file(model_path: str) -> Path:
-    if os.path.isdir(folder := os.path.expanduser(model_path)):
-        return Path(folder, "config.json")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model_path, "config.json"))
-    except Exception as error:
-        cause = f"{model_path} is no folder, and its config.json cannot be fetched ({one_line(error, 120)})"
-        raise RequestError(f"{cause}; check the name", "model_path") from error

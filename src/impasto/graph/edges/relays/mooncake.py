@@ -9,7 +9,8 @@ from typing import Any
 
 import psutil
 
-from impasto.graph.edges.relays.pull import PATIENCE, PullInlet, PullOutlet, interface_of, is_loopback
+from impasto.cluster.interfaces import interface_of, is_loopback
+from impasto.graph.edges.relays.pull import PATIENCE, PullInlet, PullOutlet
 from impasto.graph.edges.relays.window import WindowSink, WindowSource
 
 os.environ.setdefault("MC_LOG_LEVEL", "ERROR")

@@ -19,7 +19,7 @@ from impasto import wire
 from impasto.graph.edges.relays.pull import PATIENCE, PullInlet, PullOutlet, Receipts
 from impasto.graph.edges.tensors import Layout, from_bytes, to_bytes
 from impasto.graph.spec import RelaySpec
-from impasto.parallel.group import host_store
+from impasto.parallel.group import host_store, listen_only_on
 
 dist: Any = torch.distributed
 
@@ -47,8 +47,6 @@ class _Pair:
         self.gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", self._store), self._rank, 2, options)
         gpus = {self._store.get(f"gpu{rank}") for rank in (_SENDER, _RECEIVER)}
         if len(gpus - {b"none"}) == 2:  # NCCL refuses two ranks on one GPU
-            from impasto.parallel.group import listen_only_on
-
             listen_only_on(self._host)
             options = dist.ProcessGroupNCCL.Options()  # its long time-out stays, as reaching it ends the process
             self.nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), self._rank, 2, options)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from impasto.graph.edges.relays.pull import PATIENCE, PullInlet, PullOutlet, interface_of
+from impasto.cluster.interfaces import interface_of
+from impasto.graph.edges.relays.pull import PATIENCE, PullInlet, PullOutlet
 from impasto.graph.edges.relays.window import WindowSink, WindowSource
 
 # UCX would take over SIGHUP, by which a stage learns of its coordinator's death.

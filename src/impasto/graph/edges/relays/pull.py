@@ -5,12 +5,9 @@ receipts and never inside a library, so it sees a death at once. After any failu
 and both ends start afresh with the next message.
 """
 
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
-
-import psutil
 
 from impasto.errors import GenerationError, one_line
 from impasto.graph.spec import RelaySpec
@@ -158,16 +155,3 @@ class PullInlet:
         sink, self._sink = self._sink, None
         if sink:
             sink.close()
-
-
-def is_loopback(host: str) -> bool:
-    return host.startswith("127.") or host == "::1"
-
-
-def interface_of(host: str) -> str:
-    if is_loopback(host):
-        return "lo"
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(a.address == host for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):
-            return name
-    raise OSError(f"no network interface has the address {host}")
