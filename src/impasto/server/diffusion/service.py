@@ -3,16 +3,19 @@
 import os
 import re
 import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import torch
 
 from impasto.engine.admission import Admission
 from impasto.engine.engine import Engine, open_model
-from impasto.engine.job import Job, Preview, Progress
+from impasto.engine.job import Listener, Preview, Progress
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, out_of_memory
+from impasto.models.resolve import Call
 from impasto.parallel.crew import CutOffError
 from impasto.result import Result
 from impasto.server.diffusion.card import card_of
@@ -29,7 +32,24 @@ _SHAPING = ("diffusers_kwargs", "width", "height", "num_frames", "image_path")
 _SLOW = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
 
 
-class EngineService:
+class _Job(Protocol):
+    def cancel(self) -> bool: ...
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None: ...
+    def result(self) -> Result: ...
+
+
+class _Engine(Protocol):
+    admission: Admission
+
+    def submit_call(self, call: Call, priority: int, previews: int, listener: Listener | None) -> _Job: ...
+
+
+E = TypeVar("E", bound=_Engine)
+
+
+class DiffusionService(ABC, Generic[E]):
+    """Admits, submits and encodes, for an engine or a graph that stands in for one."""
+
     def __init__(self, settings: Data) -> None:
         admission = open_model(settings["options"])
         self._intake = Intake(admission, settings["options"], settings["plans"], Limits.parse(settings["limits"]))
@@ -38,9 +58,8 @@ class EngineService:
         self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
         self._encoder = Encoder(settings["scratch"], self._privacy)
         self._engine = self._start(admission, settings)
-        self._device = choose_device(admission.checkpoint.options.device)
         self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
-        self._jobs: dict[str, Job[Result]] = {}
+        self._jobs: dict[str, _Job] = {}
 
     def describe(self) -> Data:
         return card_of(self._engine.admission.checkpoint) | self._intake.describe()
@@ -66,6 +85,26 @@ class EngineService:
         if job := self._jobs.pop(id, None):
             job.cancel()
 
+    @abstractmethod
+    def _start(self, admission: Admission, settings: Data) -> E: ...
+
+    def _deliver(self, id: str, relay: "_Relay", job: _Job) -> None:
+        relay.flush()
+        if self._jobs.pop(id, None) is None:  # cancelled, so nobody listens
+            return
+        try:
+            relay.emit(DONE, self._encoder.outcome(job.result(), relay.order))
+        except BaseException as error:  # a model's own code may raise even SystemExit
+            self._exit_if_broken()
+            if isinstance(error, GenerationError):
+                log.warning("A job failed: %s", error)
+            relay.emit(FAILED, self._privacy.explain(_blamed(error, relay.order), relay.order).plain())
+
+    @abstractmethod
+    def _exit_if_broken(self) -> None: ...
+
+
+class EngineService(DiffusionService[Engine]):
     def stats(self) -> Data:
         return self._engine.stats()
 
@@ -78,19 +117,8 @@ class EngineService:
     def _start(self, admission: Admission, settings: Data) -> Engine:
         engine = Engine(admission)
         engine.on_lost_rank(_exit_for)
+        self._device = choose_device(admission.checkpoint.options.device)
         return engine
-
-    def _deliver(self, id: str, relay: "_Relay", job: Job[Result]) -> None:
-        relay.flush()
-        if self._jobs.pop(id, None) is None:  # cancelled, so nobody listens
-            return
-        try:
-            relay.emit(DONE, self._encoder.outcome(job.result(), relay.order))
-        except BaseException as error:  # a model's own code may raise even SystemExit
-            self._exit_if_broken()
-            if isinstance(error, GenerationError):
-                log.warning("A job failed: %s", error)
-            relay.emit(FAILED, self._privacy.explain(_blamed(error, relay.order), relay.order).plain())
 
     def _exit_if_broken(self) -> None:
         """After some CUDA errors every later call fails too. Only a new process cures that, and finds the culprit."""

@@ -3,13 +3,13 @@
 from impasto.engine.admission import Admission
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.client import SplitEngine
-from impasto.server.diffusion.service import EngineService
+from impasto.server.diffusion.service import DiffusionService
 from impasto.server.graphs.host import GraphHost
 from impasto.server.protocol import Data, Emit, Order
 
 
-class SplitService(GraphHost, EngineService):
-    def _start(self, admission: Admission, settings: Data) -> SplitEngine:  # type: ignore[override]
+class SplitService(GraphHost, DiffusionService[SplitEngine]):
+    def _start(self, admission: Admission, settings: Data) -> SplitEngine:
         self._load(settings)
         return SplitEngine(admission, self._graph)
 
