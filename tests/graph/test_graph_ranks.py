@@ -14,7 +14,7 @@ from impasto.graph.runtime.factory import import_code
 from impasto.graph.schema.plan import make_plan
 
 import rank_stages
-from graph_kit import LONG, gone, node, until, until_idle
+from graph_kit import LONG, gone, node, pids, until, until_idle
 
 pytestmark = pytest.mark.long
 
@@ -97,6 +97,7 @@ def test_every_rank_gets_the_chunks_and_the_late_payload(talker):
 @pytest.mark.parametrize("how", ["endless", "spin"])
 def test_a_cancel_stops_every_rank_at_the_same_place(talker, how):
     before = talker.run({"count": 1}, timeout=LONG)["closed"]
+    leader = pids(talker)["split"]
     for _ in range(8):
         handle = talker.submit({"count": 0, how: True})
         next(iter(handle))
@@ -106,10 +107,11 @@ def test_a_cancel_stops_every_rank_at_the_same_place(talker, how):
     assert after[0] == after[1]
     assert how == "spin" or after[0] == before[0] + 8
     until_idle(talker)
-    assert talker.stats()["split"]["restarts"] == 0
+    assert pids(talker)["split"] == leader
 
 
 def test_a_killed_rank_fails_the_request_and_takes_the_group_with_it(talker):
+    until(lambda: talker.healthy)
     leader = psutil.Process(talker.stats()["split"]["pid"])
     (follower,) = leader.children()
     handle = talker.submit({"count": 0, "spin": True})
@@ -122,7 +124,7 @@ def test_a_killed_rank_fails_the_request_and_takes_the_group_with_it(talker):
     leader = psutil.Process(talker.stats()["split"]["pid"])
     (follower,) = leader.children()
     leader.kill()
-    until(lambda: gone(follower.pid))
+    until(lambda: gone(follower.pid) and pids(talker)["split"] != leader.pid)
 
 
 @pytest.mark.parametrize(

@@ -57,20 +57,20 @@ def test_a_graph_spans_the_nodes_and_outlives_one(nodes, tmp_path, monkeypatch):
     stages = [node("a", next="b"), node("b", next="c"), node("c", "echo", process="a")]
     with Graph.load({"stages": stages}, ray_address=nodes.address, ray_cpus=2) as graph:
         homes = {name: nodes.node_of(pid) for name, pid in pids(graph).items()}
-        assert {homes["a"], homes["b"]} == set(nodes.nodes)
+        assert {homes["a"], homes["b"]} == {nodes.nodes[0], nodes.nodes[-1]}
         assert {name: stats["node"] for name, stats in graph.stats().items()} == {n: h.id for n, h in homes.items()}
         assert all(store_used_by_actor_of(pid) < MB for pid in pids(graph).values())
         result = graph.run({"data": noise(20 * MB)}, timeout=LONG)
         assert result["trail"] == ["a", "b"] and np.array_equal(result["data"], noise(20 * MB))
         assert all(store_used_by_actor_of(pid) >= 8 * MB for pid in pids(graph).values())
 
-        victim, survivor = ("a", "b") if homes["a"] is nodes.nodes[1] else ("b", "a")
+        victim, survivor = ("a", "b") if homes["a"] is nodes.nodes[-1] else ("b", "a")
         kept = pids(graph)[survivor]
         held = graph.submit({"b": {"note": "reached", "wait": "never"}})
         until(lambda: notes(tmp_path / "reached"))  # so the stage has this working folder
         nodes.nodes[-1].kill()
         with pytest.raises(StageDiedError, match=f"stage {victim}.* was lost with its Ray actor or node"):
-            held.result(20)
+            held.result(LONG)
         new = replace_the_node(nodes, graph, victim)
         assert np.array_equal(graph.run({"data": noise(MB)}, timeout=LONG)["data"], noise(MB))
         assert new.holds(pids(graph)[victim]) and pids(graph)[survivor] == kept

@@ -179,7 +179,7 @@ def test_a_batch_takes_what_waits_and_only_a_culprit_fails(tmp_path):
             graph.submit({"n": -1, "note": str(tmp_path / f"{gate}.in"), "wait": str(tmp_path / gate)})
             until(lambda: notes(tmp_path / f"{gate}.in"))
             handles = [graph.submit(payload) for payload in payloads]
-            until(lambda: graph.stats()["batcher"]["held"] == len(payloads) + 1)
+            until(lambda: not graph._coordinator.backlog and graph.stats()["batcher"]["queue"] == len(payloads))
             (tmp_path / gate).touch()
             return handles
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from voices import steady_voice
 
 from impasto import CancelledError, RequestError
 from impasto.graph import Graph, load_config
@@ -14,13 +15,13 @@ from helpers import idle_stats
 
 pytestmark = pytest.mark.long
 
-QUESTION = "Tell me the name of the capital city of France."  # a short one is misheard in some of Piper's takes
+QUESTION = "Tell me the name of the capital city of France."
 LONG = "Why is the sky blue?"
 
 
 @pytest.fixture(scope="module")
-def graph():
-    with Graph.load("voice", max_seq_len=512) as graph:
+def graph(tmp_path_factory):
+    with Graph.load("voice", max_seq_len=512, text_to_speech=steady_voice(tmp_path_factory.mktemp("piper"))) as graph:
         yield graph
 
 
@@ -124,6 +125,7 @@ def test_speech_follows_its_speed_and_streams_by_sentence(graph):
     assert len(slow["samples"]) > 2 * len(fast["samples"])
     handle = graph.submit({"task": "speech", "text": "Dr. Lee paid 3.50. Why? ***", "voice": "en_US-ljspeech-medium"})
     assert len(list(handle)) == 2
+    assert np.array_equal(say(graph, QUESTION, speed=2)["samples"], fast["samples"])  # so no test here is left to luck
     assert len(say(graph, "...")["samples"]) == 0
 
 

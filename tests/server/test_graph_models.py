@@ -6,6 +6,7 @@ import numpy as np
 import openai
 import pytest
 from graph_serving import asking
+from voices import steady_voice
 
 from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
 from loading import own_pipeline, write_lora
@@ -18,7 +19,8 @@ QUESTION = "Tell me the name of the capital city of France."
 
 @pytest.fixture(scope="module")
 def voice(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("voice"), "--graph", "voice", "--max-seq-len", 512, device=None) as server:
+    flags = ["--max-seq-len", 512, "--text-to-speech", steady_voice(tmp_path_factory.mktemp("piper"))]
+    with Server(tmp_path_factory.mktemp("voice"), "--graph", "voice", *flags, device=None) as server:
         yield server
 
 
