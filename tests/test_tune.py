@@ -260,6 +260,9 @@ def test_another_size_or_guidance_warns(options, message, calls, plan, demo):
     ("change", "message"),
     [
         ({"version": 3}, "format version 3"),
+        ({"version": "2"}, "version: should be a number"),
+        ({"fitted_for": {}}, "fitted_for: model: is required"),
+        ({"weights": [[{"outputs": [1], "latents": [0, 0], "note": ""}]]}, r"weights: \[0]\[0].note: no such option"),
         ({"computed": [1, 2]}, "computed must rise from 0"),
         ({"computed": [0, 99]}, "stay under 16"),
         ({"weights": [[]]}, "1 rows for 16 steps"),

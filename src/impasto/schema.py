@@ -42,6 +42,20 @@ def complaint(error: Mapping[str, Any]) -> str:
     return f"{error['msg'].removeprefix('Input ')}, not {reprlib.repr(error['input'])}{cure}"
 
 
+def _place_within(values: Any, error: Mapping[str, Any]) -> str:
+    """Such as `[2].steps`, if the error is in a map below its field. pydantic's own path also names union members."""
+    parts = []
+    for part in error["loc"]:
+        if part in (values if isinstance(values, Mapping) else range(len(values)) if isinstance(values, list) else ()):
+            parts.append(part)
+            values = values[part]
+    if error["type"] == "missing":
+        parts.append(error["loc"][-1])
+    if all(isinstance(part, int) for part in parts[1:]):
+        return ""
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts[1:]).removeprefix(".")
+
+
 class Schema(BaseModel):
     """Frozen, and unknown keys are refused. Only None means "not given"."""
 
@@ -67,8 +81,12 @@ class Schema(BaseModel):
                 message = first["msg"].replace(" after validation", "")
             elif first["type"] == "missing":
                 message = "is required; give it a value"
+            elif first["type"] == "extra_forbidden":
+                message = "no such option; drop it"
             else:
                 message = complaint(first)
+            if place := _place_within(values, first):
+                message = f"{place}: {message}"
             raise RequestError(message, str(first["loc"][0]) if first["loc"] else None) from None
 
     @classmethod

@@ -109,6 +109,8 @@ def load_plans(source: Any) -> Plan | PlanSet:
     cure = "make one with `impasto tune`"
     if not isinstance(data, Mapping) or "version" not in data:
         raise RequestError(f"{name} is not a plan; {cure}", "cache_plan")
+    if not isinstance(data["version"], int | float):
+        raise RequestError(f"{name} is damaged (version: should be a number); {cure}", "cache_plan")
     if data["version"] not in range(1, VERSION + 1):
         found = f"{name} has format version {data['version']}, and this Impasto reads up to {VERSION}"
         raise RequestError(f"{found}; upgrade, or {cure}", "cache_plan")
