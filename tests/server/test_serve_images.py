@@ -108,6 +108,16 @@ def test_a_refused_stream_has_its_status(pictures):
     assert "auto, exact, low, high" in caught.value.message
 
 
+def test_nan_is_an_error_and_no_picture(pictures, expected):
+    overflowing = {"num_inference_steps": None, "diffusers_kwargs": {"sigmas": [1e39, 0.5]}}
+    with pytest.raises(openai.InternalServerError, match=r"NaN.*precision"):
+        generate(pictures, overflowing)
+    events = []
+    with pytest.raises(openai.APIError, match=r"NaN.*precision"):
+        events.extend(generate(pictures, overflowing, stream=True, partial_images=1))
+    assert not events and same([first(generate(pictures))], [expected()])
+
+
 def test_edits_by_upload_and_by_url(pictures, expected):
     want = expected(pipeline=diffusers.FluxImg2ImgPipeline, image=tiny.GRADIENT, strength=0.7)
     edit, extra = pictures.client.images.edit, QUICK | {"strength": 0.7}

@@ -136,6 +136,14 @@ def test_progress_previews_and_a_delete_that_stops_the_work(server):
     assert server.metric("batch_size_sum") < calls + 500
 
 
+def test_nan_fails_the_job_and_stores_no_video(server):
+    video = create(server, {"diffusers_kwargs": GUIDED | {"stg_scale": 1e39}})
+    video = server.client.videos.poll(video.id, poll_interval_ms=20)
+    assert video.status == "failed" and "NaN" in video.error.message and "precision" in video.error.message
+    assert "NaN" in refusal(server.http.get(f"/v1/videos/{video.id}/content"), 409)["message"]
+    assert not list(server.state_dir.rglob(f"{video.id}*"))
+
+
 def test_pages_in_both_orders(server):
     ids = [done(server, create(server, {"num_inference_steps": 2})).id for _ in range(3)]
     newest = [video.id for video in server.client.videos.list(limit=2)]
