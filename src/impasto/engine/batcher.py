@@ -17,7 +17,7 @@ from impasto.engine.gain import Gain
 from impasto.engine.trust import Trust
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
-from impasto.speed.race import synchronize
+from impasto.speed.tensors import synchronize
 
 _log = logging.getLogger(__name__)
 _MAX_OBSTACLES = 16

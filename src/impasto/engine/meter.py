@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from impasto.cache.blocks import block_lists
-from impasto.speed.race import tensors_in
+from impasto.speed.tensors import tensors_in
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
 _SHARES = ("denoiser_calls", "tokens")

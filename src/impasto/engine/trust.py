@@ -13,7 +13,7 @@ from impasto.engine.calls import DenoiserCall
 from impasto.engine.rows import TEXT_LENGTH, Place, Rows
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
-from impasto.speed.race import errors, tensors_in
+from impasto.speed.tensors import errors, tensors_in
 
 
 class _NoVerdictError(Exception):

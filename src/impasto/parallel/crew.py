@@ -19,7 +19,7 @@ from impasto.parallel.group import Meeting, host_store, join_group, leave_group,
 from impasto.parallel.message import RankMessage, open_message
 from impasto.parallel.split import Split
 from impasto.scratch import PARENTS_FOLDER, ScratchFolder
-from impasto.speed.race import synchronize
+from impasto.speed.tensors import synchronize
 
 _GRACE = 10  # seconds, for the ranks that work with one that raised to come back too
 _LAST_WORDS = 2  # seconds, for a lost rank's watcher to learn why

@@ -14,7 +14,7 @@ from impasto.models.model import Model
 from impasto.parallel.sequence import SharedSequence
 from impasto.parallel.split import Split
 from impasto.parallel.tensor import slice_weights
-from impasto.speed.race import errors
+from impasto.speed.tensors import errors
 
 _BLOCKS_COMPARED = 2  # of each list: the first divides the tokens in some plans, and the second is like the rest
 

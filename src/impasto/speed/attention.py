@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from impasto.speed.race import Race, race, size_of, tensors_in
+from impasto.speed.race import Race, race, size_of
+from impasto.speed.tensors import tensors_in
 
 _DEFAULT = "torch's choice"
 _KERNELS = {

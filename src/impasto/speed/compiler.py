@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,16 +49,6 @@ def replacing(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
                 del vars(module)["forward"]
             else:
                 vars(module)["forward"] = own
-
-
-def shape_of(value: Any) -> Hashable:
-    """All but the numbers in its tensors. None if it holds an object, which a call may change, so none is repeated."""
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype, value.device
-    if type(value) in (dict, list, tuple):
-        items = tuple(map(shape_of, value.items() if isinstance(value, dict) else value))
-        return None if None in items else items
-    return (value,) if isinstance(value, int | float | str | None) else None
 
 
 def _configure() -> None:

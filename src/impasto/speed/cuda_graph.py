@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from impasto.speed.race import tensors_in
+from impasto.speed.tensors import tensors_in
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 

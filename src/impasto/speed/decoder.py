@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from impasto.speed.compiler import compiled, replacing, shape_of
+from impasto.speed.compiler import compiled, replacing
 from impasto.speed.race import Race, race, size_of
+from impasto.speed.tensors import shape_of
 
 STOCK, CHANNELS_LAST, COMPILED = "stock", "channels last", "compiled"
 

@@ -9,9 +9,10 @@ import torch
 
 from impasto.errors import ModelError
 from impasto.speed.attention import preferring, race_attention
-from impasto.speed.compiler import compiled, repeated_blocks, replacing, shape_of
+from impasto.speed.compiler import compiled, repeated_blocks, replacing
 from impasto.speed.cuda_graph import Call, CudaGraph
 from impasto.speed.race import Race, race, size_of, timed
+from impasto.speed.tensors import shape_of
 
 STOCK, BLOCKS, GRAPH = "stock", "compiled blocks", "CUDA graph"
 FIXED, WHOLE = "blocks compiled for this size", "compiled whole"  # these hold for one shape

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from impasto.errors import one_line
+from impasto.speed.tensors import errors, synchronize, tensors_in
 
 _LEAST_GAIN = 1.01  # below which the simpler way stays
 _ROUNDS = range(2, 16)
@@ -77,24 +78,3 @@ def timed(function: Callable[[], Any], device: torch.device) -> float:
     function()
     synchronize(device)
     return time.perf_counter() - started
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
-def errors(found: Any, expected: Any) -> Iterator[float]:
-    """Each tensor's relative error, where 1 is what another kernel's rounding can explain."""
-    for ours, theirs in zip(tensors_in(found), tensors_in(expected), strict=True):
-        # A GPU may round float32 products to ten bits.
-        allowed = 5e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
-        yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)

@@ -27,7 +27,7 @@ from impasto.models.model import Model
 from impasto.parallel.crew import Crew
 from impasto.parallel.message import NotDataError
 from impasto.parallel.seat import Seat
-from impasto.speed.race import errors, synchronize, tensors_in
+from impasto.speed.tensors import errors, synchronize, tensors_in
 
 _PLAIN = torch.Tensor, int, float, str, type(None), np.generic, np.ndarray, torch.dtype
 _ALWAYS_WORKS = "use one rank, or two with --enable-cfg-parallel"

@@ -22,7 +22,7 @@ from impasto.parallel.group import join_group, open_store
 from impasto.parallel.message import RankMessage, open_message
 from impasto.parallel.seat import Seat
 from impasto.request import Request
-from impasto.speed.race import synchronize
+from impasto.speed.tensors import synchronize
 
 
 class Follower:
