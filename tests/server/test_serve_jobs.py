@@ -107,6 +107,9 @@ def test_a_frozen_worker_is_replaced(echo):
     assert refusal(server.http.post(SYNC, json={"prompt": "a"}), 503)["code"] == "worker_died"
     assert has_ended(worker) and server.ready().worker != worker
 
+    (worker := server.worker).suspend()  # with no job, so that only the check of a new one finds it out
+    assert completes(server, create(server, "a")) and has_ended(worker)
+
 
 @pytest.mark.filterwarnings("ignore:The Sora API")
 @pytest.mark.parametrize("order", ["asc", "desc"])

@@ -150,8 +150,8 @@ class Broker:
         assert self._tasks
         number = next(number for number in itertools.count() if number not in self.replicas)
         name = "the worker" if self.layout.single else f"replica {number}"
-        replica = self.replicas[number] = Replica(number, name, self.layout.launch(number), self)
-        works = replica.worker.run(must_load=lambda: self.description is None), replica.watch(self._stall_timeout)
+        replica = self.replicas[number] = Replica(number, name, self.layout.launch(number), self._stall_timeout, self)
+        works = replica.worker.run(must_load=lambda: self.description is None), replica.watch()
         self._lives[replica] = [self._tasks.create_task(work) for work in works]
 
     def remove_replica(self, replica: Replica) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -16,7 +16,7 @@ from impasto.server.protocol import Data
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, float("inf"))
-_PATIENCE = 5  # seconds that a scrape waits for the worker
+_PATIENCE = 5  # seconds that a scrape waits for a worker, before it leaves its figures out
 _GRAPH: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str], ...] = (
     ("count", CounterMetricFamily, "requests", "Requests that a stage has run"),
     ("errors", CounterMetricFamily, "errors", "Requests that failed in a stage"),
@@ -67,7 +67,8 @@ class Metrics(Collector):
 
     async def render(self) -> bytes:
         replicas = list(self._broker.replicas.values())
-        self._stats = dict(zip(replicas, await asyncio.gather(*map(_stats_of, replicas)), strict=True))
+        answers = await asyncio.gather(*(replica.stats(_PATIENCE) for replica in replicas))
+        self._stats = {replica: stats or {} for replica, stats in zip(replicas, answers, strict=True)}
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -97,12 +98,6 @@ class Metrics(Collector):
 
     def _histogram(self, name: str, meaning: str, *labels: str) -> prometheus.Histogram:
         return prometheus.Histogram(f"impasto_{name}", meaning, labels, registry=self._registry, buckets=_SECONDS)
-
-
-async def _stats_of(replica: Replica) -> Data:
-    with suppress(ApiError, TimeoutError):  # a worker's figures are left out while there is none
-        return await asyncio.wait_for(replica.ask("stats"), _PATIENCE)
-    return {}
 
 
 def _of_replica(replica: Replica, stats: Data) -> Iterator[Metric]:

@@ -29,7 +29,7 @@ class Audience(Protocol):
 
 
 class Replica:
-    def __init__(self, number: int, name: str, launch: Launch, audience: Audience) -> None:
+    def __init__(self, number: int, name: str, launch: Launch, stall_timeout: float, audience: Audience) -> None:
         self.number, self.name = number, name
         self.worker = Supervisor(launch, name, self)
         self.running: dict[str, Ticket] = {}
@@ -37,6 +37,7 @@ class Replica:
         self.completed = 0
         self.leaving = False  # it takes no more, and is removed once it is empty
         self.stages_down: list[str] = []  # of a graph, while they restart
+        self._stall_timeout = stall_timeout
         self._audience = audience
         self._questions: dict[str, asyncio.Future[Data]] = {}
         self._given_work = asyncio.Event()
@@ -62,35 +63,36 @@ class Replica:
             self._audience.on_end(ticket, False)
 
     async def ask(self, kind: str, **data: object) -> Data:
-        if not self.worker.ready:
-            raise unavailable("restarting")
-        id = uuid.uuid4().hex
-        self._questions[id] = answer = asyncio.Future[Data]()
+        """A worker that leaves this unanswered has stalled, though it may have no job that shows it."""
+        alarm = asyncio.get_running_loop().call_later(self._stall_timeout, self._end_stall, "given no answer")
         try:
-            self.worker.send(Message(kind, id, data))
-            return await answer
+            return await self._ask(kind, data)
         finally:
-            del self._questions[id]
+            alarm.cancel()
 
-    async def watch(self, seconds: float) -> None:
-        """Kill a worker that has work and stands still for so long. To its jobs, that is a death like any other."""
+    async def stats(self, patience: float) -> Data | None:
+        with suppress(ApiError, TimeoutError):
+            return await asyncio.wait_for(self._ask("stats", {}), patience)
+        return None
+
+    async def watch(self) -> None:
+        """Kill a worker that has work and stands still. To its jobs, that is a death like any other."""
+        pause = self._stall_timeout / _LOOKS
         while True:
             while not self.running:
                 self._given_work.clear()
                 await self._given_work.wait()
             last, still, deaths = None, 0, self.worker.deaths
             while still < _LOOKS:
-                await asyncio.sleep(seconds / _LOOKS)
-                stats = {"active": True}
-                with suppress(ApiError, TimeoutError):
-                    stats = await asyncio.wait_for(self.ask("stats"), seconds / _LOOKS)
+                await asyncio.sleep(pause)
+                if (stats := await self.stats(pause)) is None:
+                    stats = {"active": True}
                 if not (self.running or stats.get("active")) or not self.worker.ready or self.worker.deaths > deaths:
                     break
                 pulse = self._heard, stats.get("batch_sizes"), stats.get("pauses")
                 last, still = pulse, still + 1 if pulse == last else 0
             else:
-                log.error("%s has made no step in %g s, the --stall-timeout", self.name.capitalize(), seconds)
-                self.worker.kill()
+                self._end_stall("made no step")
 
     def close(self, error: ApiError) -> None:
         for answer in [*self._questions.values(), *(t.answer for t in self.running.values() if not t.stored)]:
@@ -127,6 +129,21 @@ class Replica:
             settle(answer, WorkerDiedError(status, alone=False))
         self._lose_jobs(status, "the worker")
         self._audience.on_loss(self, whole=True)
+
+    async def _ask(self, kind: str, data: Data) -> Data:
+        if not self.worker.ready:
+            raise unavailable("restarting")
+        id = uuid.uuid4().hex
+        self._questions[id] = answer = asyncio.Future[Data]()
+        try:
+            self.worker.send(Message(kind, id, data))
+            return await answer
+        finally:
+            del self._questions[id]
+
+    def _end_stall(self, sign: str) -> None:
+        log.error("%s has %s in %g s, the --stall-timeout", self.name.capitalize(), sign, self._stall_timeout)
+        self.worker.kill()
 
     def _pass_on(self, ticket: Ticket, message: Message) -> None:
         if message.kind == PROGRESS:
