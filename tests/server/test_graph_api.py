@@ -212,6 +212,7 @@ def test_bad_requests_are_refused_by_name(server):
         ({"temprature": 1}, "temprature"),
         ({"max_tokens": 1, "max_completion_tokens": 1}, "max_tokens"),
         ({"max_completion_tokens": 2**40, "stream": True}, "max_completion_tokens"),
+        ({"max_tokens": str(10**30)}, "max_tokens"),
         ({"stop": [""]}, "stop"),
         ({"audio": {"voice": "low"}}, "audio"),
         ({"audio": {"voice": "alloy"}, **SPOKEN}, "audio.voice"),

@@ -280,6 +280,7 @@ def test_by_default_each_port_has_a_state_folder_of_its_own(echo, tmp_path):
         (["--plan", "auto=plan.json"], "--plan: the name auto is taken"),
         (["--api-key", ""], "--api-key: "),
         (["--allowed-media-domains", "https://site.invalid/"], "--allowed-media-domains: should be HOST"),
+        (["--max-pixels", 10**30], "--max-pixels: is outside the limit"),
         (["--prompt", "a"], "there is no flag --prompt"),
         (["--lora-path", "a/x.safetensors", "b/x.safetensors"], "--lora-nickname: is needed"),
     ],

@@ -35,6 +35,7 @@ BAD = [
     ({"flow_shift": 1e-14}, "flow_shift", "0.001"),
     ({"n": 5}, "n", "limit of 4"),
     ({"n": 10**6}, "n", "100"),
+    ({"n": str(10**30)}, "n", "limit"),
     ({"size": "-32x64"}, "size", "WIDTHxHEIGHT"),
     ({"size": "0x64"}, "size", "1"),
     ({"size": "99999x99999"}, "size", "8192"),
