@@ -19,7 +19,7 @@ from starlette.requests import Request as HttpRequest
 
 from impasto import RequestError
 from impasto.cache.plan import load_plans
-from impasto.cli.config import with_config
+from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.main import _parser
 from impasto.media.pictures import read_picture
 from impasto.media.sounds import read_sound
@@ -121,7 +121,7 @@ def options_of(values):
 def test_config_files(scratch, file):
     (path := scratch / file[0]).write_bytes(file[1])
     with taken_or_refused():
-        options_of(with_config({"config": str(path)}, [*ModelOptions.model_fields, *Request.model_fields]))
+        options_of(with_config({}, ConfigFile(path), [*ModelOptions.model_fields, *Request.model_fields]))
 
 
 PARSERS = {command: _parser(command) for command in ("generate", "serve", "tune")}
@@ -137,7 +137,7 @@ def test_flags_and_the_same_in_a_file(scratch, command, data):
     (path := scratch / "flags.json").write_text(json.dumps({"model_path": "demo"} | stored))
     words = [word for name, given in typed.items() for word in (f"--{name}", *given)]
     with taken_or_refused():
-        options_of(with_config(parser.parse(["--config", str(path), *words]), parser.fields))
+        options_of(with_config(parser.parse(["--config", str(path), *words]), ConfigFile(path), parser.fields))
 
 
 @given(

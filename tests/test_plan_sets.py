@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from impasto import Engine, Plan, RequestError
-from impasto.cli.config import with_config
+from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.main import main
 from impasto.server.diffusion.intake import Intake
 from impasto.server.options import Limits
@@ -109,7 +109,7 @@ def test_a_picture_carries_only_the_plan_that_made_it(plans, cli, folder):
 def test_a_typed_speedup_picks_from_a_config_files_plans(plans, tmp_path):
     def kept(file, speedup):
         (config := tmp_path / "config.json").write_text(json.dumps({"cache-plan": str(file)}))
-        return "cache_plan" in with_config({"config": str(config), "speedup": speedup}, ["cache_plan", "speedup"])
+        return "cache_plan" in with_config({"speedup": speedup}, ConfigFile(config), ["cache_plan", "speedup"])
 
     assert [kept(plans, "4"), kept(plans, "1"), kept(VERSION_1, "4")] == [True, False, False]
 

@@ -287,3 +287,19 @@ def test_by_default_each_port_has_a_state_folder_of_its_own(echo, tmp_path):
 )
 def test_bad_flags(flags, words, cli):
     assert words in error_line(cli("serve", "demo", *flags))
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "error"),
+    [
+        (["serve", "demo", "--worker-python", "missing"], "api-key: two words", "--api-key: should be"),
+        (["serve", "--graph", "voice", "--worker-python", "missing"], "api-key: two words", "--api-key: should be"),
+        (["generate", "demo", "--worker-python", "missing"], "seed: 1", "--config: is a pipe"),
+    ],
+)
+def test_a_config_from_a_pipe_is_applied_or_refused(words, text, error, cli):
+    read, write = os.pipe()
+    os.write(write, text.encode())
+    os.close(write)
+    with open(read):
+        assert error in error_line(cli(*words, "--config", f"/dev/fd/{read}"))

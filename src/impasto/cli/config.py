@@ -1,5 +1,6 @@
 """`--config`: a flat map of flag names, from JSON, from YAML, or from a PNG or MP4 that Impasto wrote."""
 
+import functools
 import json
 import os
 from collections.abc import Collection
@@ -28,18 +29,25 @@ _RIVALS = {
 }
 
 
-def with_config(typed: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """The typed flags, laid over the file that they name, if any."""
-    if "config" not in typed:
+class ConfigFile:
+    """It is read once, since a pipe would be empty the second time."""
+
+    def __init__(self, name: str) -> None:
+        self.path = Path(os.path.expanduser(name))
+        self.is_media = self.path.suffix.lower() in CARRIERS
+
+    @functools.cached_property
+    def data(self) -> Any:
+        return read_record(self.path) if self.is_media else read_data(self.path, "config")
+
+
+def with_config(typed: dict[str, Any], config: ConfigFile | None, fields: Collection[str]) -> dict[str, Any]:
+    """The typed flags, laid over the file's."""
+    if config is None:
         return typed
-    typed = dict(typed)
-    path = Path(os.path.expanduser(typed.pop("config")))
-    is_media = path.suffix.lower() in CARRIERS
-    stored = _options(
-        read_record(path) if is_media else read_data(path, "config"),
-        path,
-        _RECORDED & {*fields} if is_media else fields,
-    )
+    typed = {name: value for name, value in typed.items() if name != "config"}
+    path, is_media = config.path, config.is_media
+    stored = _options(config.data, path, _RECORDED & {*fields} if is_media else fields)
     if {"output_path", "output_file_name"} & typed.keys() and isinstance(stored.get("output_file_path"), str):
         whole = Path(stored.pop("output_file_path"))
         stored |= {"output_path": whole.parent, "output_file_name": whole.name}
@@ -55,12 +63,11 @@ def with_config(typed: dict[str, Any], fields: Collection[str]) -> dict[str, Any
     return kept | typed
 
 
-def stored_flags(file: str | None) -> dict[str, Any]:
+def stored_flags(config: ConfigFile | None) -> dict[str, Any]:
     """What a JSON or YAML config file sets, under any names."""
-    if file is None or (path := Path(os.path.expanduser(file))).suffix.lower() in CARRIERS:
+    if config is None or config.is_media or not isinstance(config.data, dict):
         return {}
-    data = read_data(path, "config")
-    return {_name(key): value for key, value in data.items()} if isinstance(data, dict) else {}
+    return {_name(key): value for key, value in config.data.items()}
 
 
 def _picks_a_plan(typed: dict[str, Any], plans: Any) -> bool:

@@ -68,6 +68,12 @@ class Parser(argparse.ArgumentParser):
             values["prompt"] = values["prompt"][0]
         return values
 
+    def peek(self, words: Sequence[str], field: str) -> str | None:
+        """The value of one flag, for when that decides how the others are read."""
+        parser = Parser(prog=self.prog, add_help=False)
+        parser.add_argument(flag(field))
+        return vars(parser.parse_known_args(words)[0]).get(field)
+
     @property
     def fields(self) -> list[str]:
         return [action.dest for action in self._actions if action.dest not in ("help", "config", "model")]

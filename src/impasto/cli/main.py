@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto import interpreter
-from impasto.cli.config import with_config
+from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
@@ -44,14 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run_graph(words[1:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
-        if command == "serve" and (graph := graph_named(words[1:])) is not None:
+        config = None if (file := parser.peek(words[1:], "config")) is None else ConfigFile(file)
+        if command == "serve" and (graph := graph_named(words[1:], parser, config)) is not None:
             from impasto.cli.serve_graph import run_serve_graph
 
-            run_serve_graph(graph, words[1:], parser)
+            run_serve_graph(graph, words[1:], parser, config)
             return 0
-        values = with_config(parser.parse(words[1:]), parser.fields)
+        values = with_config(parser.parse(words[1:]), config, parser.fields)
         if command != "serve":
-            _move_to_worker_python(values, words)
+            _move_to_worker_python(values, words, config)
         _dispatch(command, values)
     except RequestError as error:
         named = flag(error.field) if error.field in fields else None
@@ -121,11 +122,13 @@ def _parser(command: str) -> Parser:
     return parser
 
 
-def _move_to_worker_python(values: dict[str, Any], words: list[str]) -> None:
+def _move_to_worker_python(values: dict[str, Any], words: list[str], config: ConfigFile | None) -> None:
     """A command that has no worker starts afresh in the other environment, as the same process."""
     python = WorkerOptions.parse(WorkerOptions.pick(values)).worker_python
     if os.environ.pop(_MOVED, None) or python is None:
         return
+    if config and not config.path.is_file():
+        raise RequestError("is a pipe, which --worker-python would have to read again; give a file", "config")
     needs = {**interpreter.ENGINE_NEEDS, **({"matplotlib": "matplotlib"} if words[0] == "tune" else {})}
     interpreter.check_python(python, needs)
     command = interpreter.command(python, "impasto", *words)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from impasto.cli.config import stored_flags
+from impasto.cli.config import ConfigFile, stored_flags
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
 from impasto.interpreter import ENGINE_NEEDS, Needs, check_python
@@ -22,13 +22,10 @@ def add_serving_flags(parser: Parser, without: Sequence[str] = ()) -> None:
     parser.add_schema("replicas", Replicas, without)
 
 
-def graph_named(words: Sequence[str]) -> str | None:
+def graph_named(words: Sequence[str], parser: Parser, config: ConfigFile | None) -> str | None:
     """The graph that is typed, or set in the config file. It decides which other flags there are."""
-    parser = Parser(prog="impasto serve", add_help=False)
-    for name in ("--graph", "--config"):
-        parser.add_argument(name)
-    typed = vars(parser.parse_known_args(words)[0])
-    graph = typed.get("graph", stored_flags(typed.get("config")).get("graph"))
+    if (graph := parser.peek(words, "graph")) is None:
+        graph = stored_flags(config).get("graph")
     return None if graph is None else str(graph)
 
 

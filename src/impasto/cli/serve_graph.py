@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from impasto.cli.config import stored_flags, with_config
+from impasto.cli.config import ConfigFile, stored_flags, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.graph import parse_overrides
 from impasto.cli.replicas import graph_shares
@@ -29,13 +29,13 @@ _FOR_RAY = ("ray_address", "ray_cpus")  # the graph's own fields, which its file
 _FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
 
 
-def run_serve_graph(source: str, words: Sequence[str], parser: Parser) -> None:
+def run_serve_graph(source: str, words: Sequence[str], parser: Parser, file: ConfigFile | None) -> None:
     """`parser` is that of `impasto serve`. The engine's flags in it are only for the graph that splits an engine."""
     cls = config_class(source)
     is_split = issubclass(cls, DiffusionConfig)
     if {"-h", "--help"} & {*words}:
         return _print_help(source, cls, parser if is_split else None)
-    values, overrides = _read_flags(words, parser, parser.fields if is_split else _SERVING)
+    values, overrides = _read_flags(words, parser, file, parser.fields if is_split else _SERVING)
     try:
         (_serve_split if is_split else _serve_whole)(source, values, overrides)
     except RequestError as error:
@@ -58,7 +58,9 @@ def _print_help(source: str, cls: type[GraphConfig], parser: Parser | None) -> N
     parser.print_help()
 
 
-def _read_flags(words: Sequence[str], parser: Parser, known: Sequence[str]) -> tuple[Values, Values]:
+def _read_flags(
+    words: Sequence[str], parser: Parser, file: ConfigFile | None, known: Sequence[str]
+) -> tuple[Values, Values]:
     """The values of the `known` flags, and the others as the graph's overrides."""
     ours: list[str] = []
     theirs = [] if words[0].startswith("--") else ["--model-path"]
@@ -73,7 +75,7 @@ def _read_flags(words: Sequence[str], parser: Parser, known: Sequence[str]) -> t
         theirs = ["--model-path", typed.pop("model_path"), *theirs]
     if theirs.count("--model-path") > 1:
         raise RequestError("is given twice; drop one", "model_path")
-    values = with_config(typed | parse_overrides(theirs), [*known, *stored_flags(typed.get("config"))])
+    values = with_config(typed | parse_overrides(theirs), file, [*known, *stored_flags(file)])
     of_graph = [name for name in values if name not in known or name in ("model_path", *_FOR_RAY)]
     overrides = {name: values.pop(name) for name in of_graph}
     return values, overrides
