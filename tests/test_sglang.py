@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 from impasto import DiffGenerator, ImpastoError, RequestError
+from impasto.engine.job import Job
 
 import tiny
 from helpers import PROMPT, QUICK
@@ -28,6 +29,20 @@ def test_server_args_and_shutdown(folder, tmp_path):
     generator.shutdown()
     with pytest.raises(ImpastoError, match="closed"):
         generator.generate({"prompt": "a"})
+
+
+def test_an_interrupt_stops_the_job(demo, monkeypatch):
+    awaited, result = [], Job.result
+
+    def interrupted(job):
+        awaited.append(job)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Job, "result", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        DiffGenerator(demo, {"save_output": False}).generate({"prompt": PROMPT, "num_inference_steps": 500})
+    with pytest.raises(ImpastoError, match="cancelled"):
+        result(*awaited)
 
 
 def test_remote_mode_is_refused():

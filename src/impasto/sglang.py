@@ -54,7 +54,11 @@ class DiffGenerator:
             defaults.pop("output_path", None)
         call = self.engine.admission.admit({key: value for key, value in values.items() if key not in output})
         delivery = Delivery(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
-        result = self.engine.submit_call(call).result()
+        job = self.engine.submit_call(call)
+        try:
+            result = job.result()
+        finally:
+            job.cancel()  # on Ctrl-C
         files = delivery.save(result)
         duration, name = result.metrics["total_duration_ms"], self.engine.admission.checkpoint.served_name
         delivery.dump([result.metrics], duration, call.request.prompt, name)
