@@ -16,8 +16,7 @@ from PIL import Image
 
 from impasto import Engine
 from impasto.cache import plan
-from impasto.server.durable import store
-from impasto.server.web.talk import voices
+from impasto.server.durable import store, voices
 
 from helpers import PROMPT, STANDARD_CALL, psnr
 from serving import Server, finished

@@ -8,11 +8,11 @@ import pytest
 from graph_serving import Parrot, asking, listen, recording
 
 from impasto import Engine
-from impasto.cli.replicas import engine_shares, one_replica
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.server.diffusion.load import own_gpus
 from impasto.server.options import ServeOptions
+from impasto.server.pool.shares import engine_shares, one_replica
 
 from echoing import SYNC, census, completes, create, worker_of, workers_of
 from helpers import PROMPT, STANDARD_CALL, error_line, psnr, stock

@@ -39,7 +39,7 @@ def serve_options(values: Mapping[str, Any], needs: Needs = ENGINE_NEEDS) -> Ser
 
 
 def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> None:
-    from impasto.cli.replicas import engine_shares, one_replica
+    from impasto.server.pool.shares import engine_shares, one_replica
     from impasto.server.serve import serve
     from impasto.server.web.app import MEDIA_ROUTERS
 

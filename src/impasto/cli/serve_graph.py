@@ -7,7 +7,6 @@ from typing import Any
 from impasto.cli.config import ConfigFile, stored_flags, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.graph import parse_overrides
-from impasto.cli.replicas import graph_shares
 from impasto.cli.serve import ENGINE, add_serving_flags, engine_settings, named_loras, public_name, serve_options
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.config import DiffusionConfig
@@ -20,6 +19,7 @@ from impasto.interpreter import GRAPH_NEEDS
 from impasto.options import ModelOptions
 from impasto.request import Request
 from impasto.server.options import ServeOptions
+from impasto.server.pool.shares import graph_shares
 
 Values = dict[str, Any]
 

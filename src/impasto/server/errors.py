@@ -1,12 +1,10 @@
 """A failure as a client sees it."""
 
-import logging
 import re
 from typing import Any
 
 from impasto.errors import ImpastoError, OutputError, RequestError
-
-log = logging.getLogger("impasto.server")
+from impasto.server.logs import log
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")

@@ -3,6 +3,8 @@
 import logging
 import re
 
+log = logging.getLogger("impasto.server")
+
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 

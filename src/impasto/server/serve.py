@@ -17,8 +17,8 @@ from impasto.files import reason
 from impasto.server.durable.archive import Archive
 from impasto.server.durable.jobs import Jobs
 from impasto.server.durable.store import Store
-from impasto.server.errors import log
-from impasto.server.logs import start_log
+from impasto.server.durable.voices import Voices
+from impasto.server.logs import log, start_log
 from impasto.server.options import KEY_VARIABLE, ServeOptions
 from impasto.server.pool.broker import Broker
 from impasto.server.pool.layout import Layout, Shares
@@ -27,7 +27,6 @@ from impasto.server.pool.scaler import Scaler
 from impasto.server.protocol import Data
 from impasto.server.web.app import make_app
 from impasto.server.web.context import Context
-from impasto.server.web.talk.voices import Voices
 
 
 def serve(

@@ -18,8 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from impasto.errors import ImpastoError, RequestError, one_line
-from impasto.server.errors import explain, log
-from impasto.server.logs import start_log
+from impasto.server.errors import explain
+from impasto.server.logs import log, start_log
 from impasto.server.parcels import unpack
 from impasto.server.protocol import (
     DONE,

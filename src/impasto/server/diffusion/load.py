@@ -7,7 +7,7 @@ from logging.handlers import BufferingHandler
 
 from impasto.errors import RequestError
 from impasto.noise import LIBRARIES, hush_imports, hush_progress_bars
-from impasto.server.errors import log
+from impasto.server.logs import log
 from impasto.server.protocol import Data, Service
 
 

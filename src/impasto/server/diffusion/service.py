@@ -22,7 +22,7 @@ from impasto.server.diffusion.card import card_of
 from impasto.server.diffusion.encoding import Encoder, preview_of
 from impasto.server.diffusion.intake import Intake
 from impasto.server.diffusion.privacy import Privacy
-from impasto.server.errors import log
+from impasto.server.logs import log
 from impasto.server.options import Limits
 from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, Data, Emit, Order
 

@@ -1,1 +1,1 @@
-"""Jobs that outlive a worker, or the server."""
+"""What outlives a worker, or the server: jobs and uploaded voices."""

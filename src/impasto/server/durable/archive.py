@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from impasto.errors import OutputError
 from impasto.server.durable.store import Record, Store
-from impasto.server.errors import log
+from impasto.server.logs import log
 
 T = TypeVar("T")
 _PAUSE_AFTER_FAILURE = 60

@@ -14,7 +14,8 @@ from impasto.errors import OutputError
 from impasto.server.durable.archive import Archive
 from impasto.server.durable.idempotency import Key, Keys
 from impasto.server.durable.store import Record
-from impasto.server.errors import ApiError, explain, log, not_found
+from impasto.server.errors import ApiError, explain, not_found
+from impasto.server.logs import log
 from impasto.server.pool.broker import Broker
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.tickets import Ticket, WorkerDiedError

@@ -6,7 +6,8 @@ import threading
 from impasto.errors import ImpastoError
 from impasto.graph.control.process import NoRoomError, StageDiedError
 from impasto.graph.graph import Graph
-from impasto.server.errors import cannot_sleep, log
+from impasto.server.errors import cannot_sleep
+from impasto.server.logs import log
 from impasto.server.protocol import STAGES, Data, Emit
 
 

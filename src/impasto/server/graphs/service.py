@@ -8,10 +8,11 @@ from impasto.errors import RequestError
 from impasto.graph.handle import DeadlineError, Handle
 from impasto.media.sounds import read_sound
 from impasto.media.write import encode_sound
-from impasto.server.errors import ApiError, explain, log, without_paths
+from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.graphs.answers import Answer, PlainAnswer, SpokenAnswer
 from impasto.server.graphs.host import GraphHost
 from impasto.server.graphs.payloads import payload_of
+from impasto.server.logs import log
 from impasto.server.options import Limits
 from impasto.server.protocol import DONE, FAILED, Data, Emit, Order, Output
 

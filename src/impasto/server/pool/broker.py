@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from impasto.server.errors import ApiError, log
+from impasto.server.errors import ApiError
+from impasto.server.logs import log
 from impasto.server.pool.layout import Layout
 from impasto.server.pool.replica import Replica
 from impasto.server.pool.router import Router

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from impasto.cluster.child import cause_of
-from impasto.server.errors import ApiError, log
+from impasto.server.errors import ApiError
+from impasto.server.logs import log
 from impasto.server.pool.supervisor import Launch, Supervisor
 from impasto.server.pool.tickets import Ticket, WorkerDiedError, settle, unavailable
 from impasto.server.protocol import ACCEPTED, DONE, FAILED, PROGRESS, STAGES, Data, Message

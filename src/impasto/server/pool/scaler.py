@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 
-from impasto.server.errors import log
+from impasto.server.logs import log
 from impasto.server.pool.broker import Broker
 from impasto.server.pool.replica import Replica
 

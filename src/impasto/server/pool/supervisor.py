@@ -10,7 +10,7 @@ from typing import Protocol
 from impasto import wire
 from impasto.cluster.child import Child, cause_of
 from impasto.errors import ImpastoError, ModelError, RequestError
-from impasto.server.errors import log
+from impasto.server.logs import log
 from impasto.server.parcels import Parcel
 from impasto.server.pool.rooms import Room, off_loop
 from impasto.server.protocol import FAILED, HEADER, Data, Message, frame, unframe

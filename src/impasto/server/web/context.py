@@ -7,12 +7,12 @@ from starlette.requests import Request
 
 from impasto.server.durable.archive import Archive
 from impasto.server.durable.jobs import Jobs
+from impasto.server.durable.voices import Voices
 from impasto.server.errors import ApiError
 from impasto.server.options import ServeOptions
 from impasto.server.pool.broker import Broker
 from impasto.server.pool.metrics import Metrics
 from impasto.server.protocol import Data
-from impasto.server.web.talk.voices import Voices
 
 
 @dataclass

@@ -13,7 +13,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from impasto.server.errors import ApiError, explain, log
+from impasto.server.errors import ApiError, explain
+from impasto.server.logs import log
 from impasto.server.options import ServeOptions
 from impasto.server.pool.metrics import Metrics
 

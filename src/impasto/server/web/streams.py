@@ -11,7 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from impasto.server.errors import explain, log
+from impasto.server.errors import explain
+from impasto.server.logs import log
 from impasto.server.protocol import PROGRESS, Data, Emit
 
 T = TypeVar("T")

@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from impasto.errors import RequestError
+from impasto.server.durable.voices import Voice, name_taken
 from impasto.server.errors import not_found
 from impasto.server.protocol import Data, Order
 from impasto.server.web.context import context
@@ -14,7 +15,6 @@ from impasto.server.web.openapi import takes
 from impasto.server.web.orders import read_body
 from impasto.server.web.talk.bodies import VoiceUpload
 from impasto.server.web.talk.conversation import capabilities, own_voices, require_uploads
-from impasto.server.web.talk.voices import Voice, name_taken
 
 router = APIRouter(prefix="/v1/audio/voices")
 _LONGEST_SAMPLE = 60  # seconds

@@ -1,1 +1,1 @@
-"""What the routes of a graph share: chat messages, voices, subtitles and results. None of it needs a model."""
+"""What the routes of a graph share: bodies, chat messages, the choice of a voice, and subtitles."""

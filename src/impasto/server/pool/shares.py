@@ -10,8 +10,7 @@ from impasto.cluster.cores import threads_each
 from impasto.errors import RequestError
 from impasto.graph.schema.plan import PlacementPlan
 from impasto.options import ModelOptions
-from impasto.server.errors import log
-from impasto.server.logs import start_log
+from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
 from impasto.server.parcels import Parcel
 from impasto.server.pool.layout import Share, Shares
