@@ -36,6 +36,7 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
                 upload(server, "bad", sound)
         assert listen(server.speech("a b c", {"id": voice.id}, response_format="wav"))[1] == 600
     assert not [path for path in tmp_path.rglob("*é*")]
+    assert (server.state_dir / "voices.sqlite").stat().st_mode & 0o077 == 0
 
     with Parrot(folder, requires_uploaded_voice=True) as server:
         listed = server.http.get("/v1/audio/voices").json()

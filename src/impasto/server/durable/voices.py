@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,6 +66,8 @@ class Voices:
         await asyncio.to_thread(self._add, voice, sample)
 
     def _add(self, voice: Voice, sample: bytes) -> None:
+        with suppress(OSError):  # opening it says why
+            self._path.touch(mode=0o600)
         with self._open() as db:
             db.execute("BEGIN IMMEDIATE")
             if db.execute("SELECT 1 FROM voices WHERE ? IN (id, name)", (voice.name,)).fetchone():
