@@ -1,9 +1,11 @@
 """A failure as a client sees it."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
-from impasto.errors import ImpastoError, OutputError, RequestError
+from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
+from impasto.files import reason
 from impasto.server.logs import log
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -51,6 +53,16 @@ def without_paths(text: str) -> str:
 
 def cannot_sleep() -> ApiError:
     return ApiError(400, "not_supported", "a stage graph cannot sleep; stop the server to free the device")
+
+
+def cannot_write(error: Exception) -> OutputError:
+    return OutputError(f"the server cannot write to its disk ({reason(error)}); free some space")
+
+
+def unknown_lora(name: str, known: Collection[str], field: str) -> RequestError:
+    return RequestError(
+        f"no LoRA is named {name[:100]!r}; {suggestion(name[:100], known, 'see /v1/list_loras')}", field
+    )
 
 
 def not_found(what: str, id: str) -> ApiError:

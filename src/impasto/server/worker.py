@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from impasto import wire
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.server.errors import explain
 from impasto.server.logs import log, start_log
@@ -76,8 +77,8 @@ class Worker:
         self._metered = start.data["metered"]
         start_log(start.data["log_level"])
         # The socket is watched from the first, so that a worker that is still loading also ends with its parent.
-        for loop in (self._outbox.run, self._listen):
-            threading.Thread(target=_or_exit, args=(loop,), daemon=True).start()
+        wire.spawn("send", _or_exit, self._outbox.run)
+        wire.spawn("listen", _or_exit, self._listen)
         try:
             self._service = pkgutil.resolve_name(start.data["service"])(start.data["settings"])
             gc.collect()

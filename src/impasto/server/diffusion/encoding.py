@@ -7,13 +7,12 @@ from pathlib import Path
 from PIL import Image
 
 from impasto.engine.job import Preview
-from impasto.errors import OutputError
-from impasto.files import reason
 from impasto.media.write import Sound, Video, encode_picture, encode_sound, write_mp4
 from impasto.request import storable
 from impasto.result import Result
 from impasto.server.diffusion.intake import check_task
 from impasto.server.diffusion.privacy import Privacy
+from impasto.server.errors import cannot_write
 from impasto.server.protocol import Data, Order, Output
 
 _COUNTS = ("denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
@@ -63,7 +62,7 @@ class Encoder:
                 write_mp4(path := Path(folder, "video.mp4"), video, sound, record)
                 data = path.read_bytes()
         except OSError as error:
-            raise OutputError(f"the server cannot write to its disk ({reason(error)}); free some space") from error
+            raise cannot_write(error) from error
         thumbnail = Image.fromarray(video.frames[0])
         thumbnail.thumbnail(_THUMBNAIL)
         facts = facts | dict(zip(("num_frames", "height", "width"), video.frames.shape, strict=False))

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from impasto.cache.plan import Plan, PlanSet, for_speedup, load_plans, plans_in
 from impasto.engine.admission import Admission
-from impasto.errors import RequestError, suggestion
+from impasto.errors import RequestError
 from impasto.media.formats import Kind
 from impasto.models.resolve import Call
 from impasto.models.signature import signature_of
 from impasto.request import CACHE_FIELDS
 from impasto.server.diffusion.card import defaults_of
 from impasto.server.diffusion.screening import check_limits, screen_extras
+from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, Order
 
@@ -97,8 +98,7 @@ class Intake:
     def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
         for name in (lora["name"] for lora in chosen):
             if name not in self._loras:
-                hint = suggestion(name[:100], self._loras, "see /v1/list_loras")
-                raise RequestError(f"no LoRA is named {name[:100]!r}; {hint}", "lora")
+                raise unknown_lora(name, self._loras, "lora")
         if chosen:
             values["lora_nickname"] = [lora["name"] for lora in chosen]
             values["lora_scale"] = [lora["scale"] for lora in chosen]

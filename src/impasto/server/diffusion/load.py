@@ -1,6 +1,5 @@
 """The worker's entrance. The libraries' logs are held back until the model is warm, so that a failure is one line."""
 
-import gc
 import logging
 import warnings
 from logging.handlers import BufferingHandler
@@ -30,8 +29,6 @@ def load(settings: Data) -> Service:
     for name in LIBRARIES:  # from now on they may quote prompts
         logging.getLogger(name).handlers = [logging.NullHandler()]
         logging.getLogger(name).propagate = log.isEnabledFor(logging.DEBUG)
-    gc.collect()
-    gc.freeze()  # or each full collection would stall the device to walk the libraries' objects
     return service
 
 

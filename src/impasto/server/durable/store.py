@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from impasto.errors import ImpastoError, OutputError
 from impasto.files import reason
+from impasto.server.errors import cannot_write
 from impasto.server.protocol import Data, Order, Outcome
 
 VERSION = 1
@@ -165,7 +166,7 @@ class Store:
             with self._db:
                 yield
         except (OSError, sqlite3.Error) as error:
-            raise OutputError(f"the server cannot write to its disk ({reason(error)}); free some space") from error
+            raise cannot_write(error) from error
 
     @contextmanager
     def _unsynced(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """Keeping one worker process alive."""
 
 import asyncio
-import socket
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -106,8 +105,7 @@ class Supervisor:
             self._writer = None
             self._owner.on_change()
             writer.transport.abort()
-            with suppress(OSError):
-                child.channel.shutdown(socket.SHUT_RDWR)
+            wire.hang_up(child.channel)
             if not (await asyncio.wait([ended], timeout=2))[0]:
                 self.kill()
             status = await ended

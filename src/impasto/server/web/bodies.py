@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 
 from impasto.errors import RequestError
 from impasto.request import MAX_PREVIEWS, MAX_PRIORITY, Request
-from impasto.schema import Float, Int, Schema
+from impasto.schema import Float, Int, Schema, listed
 from impasto.server.options import AUTO, ForWorker
 
 STRUCTURED = ("diffusers_kwargs", "cache_dit_params", "lora", "images", "input_reference", "extra_body")
@@ -19,7 +19,7 @@ Rivals = tuple[tuple[str, ...], ...]  # groups of fields, of which only one may 
 _FILE = {"type": "string", "format": "binary"}
 _URL = {"type": "object", "properties": {"image_url": {"type": "string"}}, "required": ["image_url"]}
 Picture = Annotated[Any, WithJsonSchema({"anyOf": [_FILE, {"type": "string", "format": "uri"}, _URL]})]
-listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+one_or_many = BeforeValidator(listed)
 
 
 def _like(field: str) -> Any:
@@ -79,7 +79,7 @@ class Sampling(Body):
     quality: str = Field(AUTO, max_length=100, description="a plan's name, exact, or auto for the server's default")
     speedup: Float | None = _like("speedup")
     cache_dit_params: dict[str, Any] | None = Field(None, description="use the block cache, with these settings")
-    lora: Annotated[list[LoraChoice], listed] | None = Field(None, description="one or several; [] for none")
+    lora: Annotated[list[LoraChoice], one_or_many] | None = Field(None, description="one or several; [] for none")
     priority: Int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="higher is sooner")
 
 
@@ -173,8 +173,8 @@ class ImageEdit(ImageGeneration):
     }
     rivals: ClassVar[Rivals] = (*Visual.rivals, ("image", "images"), ("mask", "mask_image"))
 
-    image: Annotated[list[Picture], listed] | None = Field(None, description="the pictures to start from")
-    images: Annotated[list[Picture], listed] | None = Field(None, description="the same as image")
+    image: Annotated[list[Picture], one_or_many] | None = Field(None, description="the pictures to start from")
+    images: Annotated[list[Picture], one_or_many] | None = Field(None, description="the same as image")
     mask: Picture = Field(None, description="transparent, or else white, where the picture is to be repainted")
     mask_image: Picture = Field(None, description="the same as mask")
     strength: Float | None = _like("strength")

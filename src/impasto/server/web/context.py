@@ -12,6 +12,7 @@ from impasto.server.errors import ApiError
 from impasto.server.options import ServeOptions
 from impasto.server.pool.broker import Broker
 from impasto.server.pool.metrics import Metrics
+from impasto.server.pool.tickets import unavailable
 from impasto.server.protocol import Data
 
 
@@ -30,8 +31,8 @@ class Context:
     @property
     def description(self) -> Data:
         if self.broker.description is None:
-            self.broker.require()
-        return self.broker.description or {}
+            raise unavailable(self.broker.state)
+        return self.broker.description
 
     @property
     def default_loras(self) -> list[Data]:

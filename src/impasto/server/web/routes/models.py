@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from impasto.errors import RequestError, suggestion
+from impasto.errors import RequestError
 from impasto.schema import Float
-from impasto.server.web.bodies import Body, listed
+from impasto.server.errors import unknown_lora
+from impasto.server.web.bodies import Body, one_or_many
 from impasto.server.web.context import Context, context
 from impasto.server.web.openapi import takes
 from impasto.server.web.orders import read_body
@@ -23,8 +24,8 @@ class LoraDefault(Body):
     }
     no_choice: ClassVar[Mapping[str, str]] = {"target": "all"}
 
-    lora_nickname: Annotated[list[str], listed] = Field(description="one name or several; [] for none")
-    strength: Annotated[list[Annotated[Float, Field(ge=-100, le=100)]], listed] = Field(
+    lora_nickname: Annotated[list[str], one_or_many] = Field(description="one name or several; [] for none")
+    strength: Annotated[list[Annotated[Float, Field(ge=-100, le=100)]], one_or_many] = Field(
         [1.0], description="one for all, or one for each"
     )
 
@@ -56,8 +57,7 @@ async def set_lora(request: Request) -> dict[str, Any]:
     names, known = body.lora_nickname, [lora["name"] for lora in _loras(server)]
     for name in names:
         if name not in known:
-            hint = suggestion(name[:100], known, "see /v1/list_loras")
-            raise RequestError(f"no LoRA is named {name[:100]!r}; {hint}", "lora_nickname")
+            raise unknown_lora(name, known, "lora_nickname")
     if len(set(names)) < len(names):
         raise RequestError("names one LoRA twice; give it once", "lora_nickname")
     scales = body.strength * len(names) if len(body.strength) == 1 else body.strength

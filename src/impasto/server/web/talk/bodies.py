@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 from impasto.errors import RequestError
 from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
 from impasto.schema import Float, Int, Schema
-from impasto.server.web.bodies import Body, Rivals, listed
+from impasto.server.web.bodies import Body, Rivals, one_or_many
 
 S = TypeVar("S", bound=Schema)
 
@@ -105,7 +105,7 @@ class Chat(Spoken):
     max_tokens: Int | None = Field(None, ge=1, description="the same as max_completion_tokens")
     temperature: Float | None = Field(None, ge=0, le=2)
     top_p: Float | None = Field(None, ge=0, le=1)
-    stop: Annotated[list[str], listed] | None = Field(None, description="the reply ends before the first of these")
+    stop: Annotated[list[str], one_or_many] | None = Field(None, description="the reply ends before the first of these")
     stream: bool = Field(False, description="answer with server-sent events")
     stream_options: StreamOptions | None = None
 
@@ -144,7 +144,7 @@ class Transcription(Body):
     prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARS, description="text that guides the spelling")
     temperature: Float | None = Field(None, ge=0, le=2)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    timestamp_granularities: Annotated[list[Literal["segment"]], listed] | None = None
+    timestamp_granularities: Annotated[list[Literal["segment"]], one_or_many] | None = None
     chunking_strategy: Literal["auto"] = Field("auto", description="the model cuts a long recording itself")
     stream: bool = Field(False, description="answer with server-sent events")
 

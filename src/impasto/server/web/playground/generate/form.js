@@ -29,11 +29,7 @@ const SHOWN_AT = {
   input: "prompt",
   size: "width",
   input_reference: "image",
-  num_outputs_per_prompt: "n",
-  lora_scale: "lora",
   quality: "method",
-  cache_plan: "method",
-  cache_backend: "method",
   cache_dit_params: "method",
 };
 
