@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,9 +31,15 @@ def wait_for(condition, what="the condition"):
     return value
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def port_for(owner):
+    """Linux lets a server bind a port that is held like this, and gives it to nobody else while `owner` lives."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port, release = holder.getsockname()[1], weakref.finalize(owner, holder.close)
+    if sys.platform != "linux":
+        release()
+    return port
 
 
 def has_ended(process):
@@ -61,7 +68,7 @@ class Server:
     """`with Server(tmp_path, "demo", "--max-steps", 9) as server` gives one that is warm. Its files go in `folder`."""
 
     def __init__(self, folder, *words, key=None, env=None, device="cpu"):
-        self.port = free_port()
+        self.port = port_for(self)
         self.url = f"http://127.0.0.1:{self.port}"
         self.state_dir = Path(folder) / "state"
         self.log_file = Path(folder) / f"server-{self.port}.log"

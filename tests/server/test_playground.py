@@ -222,7 +222,7 @@ def test_the_keyboard_starts_a_job_and_stops_its_work(page, picture_server):
 
 
 def test_a_preview_shows_while_the_job_runs(page):
-    page.fill({"Steps": 200})
+    page.fill({"Steps": 1500})
     page.press("Generate")
     page.stage.get_by_alt_text("Preview").wait_for()
     page.press("Cancel")

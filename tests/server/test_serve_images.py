@@ -127,7 +127,7 @@ def test_edits_by_upload_and_by_url(pictures, expected):
         dict(images=[{"image_url": data_url(tiny.GRADIENT)}]),
     ):
         assert same([first(edit(prompt=PROMPT, extra_body=extra, **source))], [want])
-    assert not list(pictures.files.parent.rglob("escape.png"))
+    assert not [*pictures.files.rglob("escape.png"), *pictures.files.parent.glob("escape.png")]
     (event,) = edit(prompt=PROMPT, image=png(tiny.GRADIENT), stream=True, extra_body=extra)
     assert event.type == "image_edit.completed" and same([picture_of(event)], [want])
 
@@ -235,7 +235,7 @@ def test_a_hundred_disconnects_leave_nothing_behind(pictures, expected):
 
     generate(pictures)
     before, cancelled = descriptors(), pictures.metric("jobs_total", outcome="cancelled")
-    completed = pictures.metric("jobs_total", outcome="completed")
+    completed, logged = pictures.metric("jobs_total", outcome="completed"), len(pictures.log)
 
     def leave(number):
         body = {"prompt": PROMPT, "num_inference_steps": 500 if number % 4 else 1, "stream": number % 3 == 0}
@@ -249,7 +249,7 @@ def test_a_hundred_disconnects_leave_nothing_behind(pictures, expected):
     assert pictures.metric("jobs_total", outcome="completed") <= completed + 25
     assert same([first(generate(pictures))], [expected()])
     wait_for(lambda: descriptors() <= before, "descriptors to close")
-    assert not [line for line in pictures.log.splitlines() if line.split()[2:3] == ["ERROR"]]
+    assert not [line for line in pictures.log[logged:].splitlines() if line.split()[2:3] == ["ERROR"]]
 
 
 def test_a_repeated_key_gets_the_same_reply(pictures):

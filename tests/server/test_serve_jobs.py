@@ -229,7 +229,8 @@ def test_old_jobs_expire_by_size_and_by_age(echo):
     server.start("--retention-hours", 0.5 / 3600).ready()
     fresh = create(server, "fresh")
     wait_for(lambda: status(server, huge) == status(server, fresh) == "gone")
-    assert not list(server.state_dir.glob("job-outputs/*")) and status(server, waiting) == "in_progress"
+    assert not list(server.state_dir.glob("job-outputs/*"))
+    running(server, waiting)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")

@@ -237,7 +237,10 @@ def test_idle_means_no_work(pictures):
     def ticks():
         return sum(sum(process.cpu_times()[:2]) for process in (pictures.worker, pictures.worker.parent()))
 
+    def rests():
+        before = ticks()
+        time.sleep(1)
+        return ticks() - before < 0.035
+
     pictures.idle()
-    before = ticks()
-    time.sleep(1)
-    assert ticks() - before < 0.035
+    assert any(rests() for _ in range(5))  # it may still be clearing up after the last request

@@ -48,7 +48,7 @@ def test_two_replicas_make_stocks_pictures_through_a_death(tmp_path, folder):
         assert all(is_stocks(entry, 8) for entry in pool.map(generate, range(8)))
         assert all(server.metric("batch_size_count", replica=number) for number in "01")
 
-        fields = {"stream": True, "partial_images": 2, "extra_body": {"num_inference_steps": 60}}
+        fields = {"stream": True, "partial_images": 2, "extra_body": {"num_inference_steps": 180}}
         events = iter(server.client.images.generate(prompt=PROMPT, **fields))
         first = next(events)
         for worker in workers:
@@ -57,7 +57,7 @@ def test_two_replicas_make_stocks_pictures_through_a_death(tmp_path, folder):
         for worker in workers:
             worker.kill()
         second, last = events
-        assert (first.partial_image_index, second.partial_image_index) == (0, 1) and is_stocks(last, 60)
+        assert (first.partial_image_index, second.partial_image_index) == (0, 1) and is_stocks(last, 180)
         assert psnr(picture_of(first), picture_of(second)) > 15
         assert server.metric("worker_deaths_total") == 2
 
@@ -151,8 +151,12 @@ def test_a_replica_finishes_its_job_before_it_goes(echo, tmp_path):
     # Quick jobs in numbers show that a replica has room for many more than two.
     with ThreadPoolExecutor(8) as pool:
         free(tmp_path, *prompts[1:5])
-        while "leaving" not in census(server):
+
+        def one_leaves():
             list(pool.map(lambda _: server.http.post(SYNC, json={"prompt": "a"}), range(32)))
+            return "leaving" in census(server)
+
+        wait_for(one_leaves)
     assert not (has_ended(staying) or has_ended(leaving))
     free(tmp_path, *prompts)
     assert all(completes(server, job) for job in jobs)
