@@ -39,22 +39,30 @@ SHAPES = {  # signed distance, negative inside, for unit radius
 RADII = {"small": (0.26, 0.36), "large": (0.48, 0.62)}
 
 
-def draw_scene() -> tuple[torch.Tensor, str]:
-    """One image in [-1, 1] and its caption."""
-    size, colour, shape, ground = (random.choice(list(d)) for d in (RADII, COLOURS, SHAPES, GROUNDS))
+def draw_ground(ground: str) -> torch.Tensor:
     dark, light, slope = GROUNDS[ground]
     freq = torch.hypot(torch.fft.fftfreq(SIZE)[:, None], torch.fft.rfftfreq(SIZE)[None]).clamp(min=1 / SIZE)
     noise = torch.fft.irfft2(torch.fft.rfft2(torch.randn(SIZE, SIZE)) * freq**-slope * torch.exp(-((freq / 0.2) ** 2)))
     mix = torch.sigmoid(1.3 * (noise - noise.mean()) / noise.std())
-    image = torch.lerp(torch.tensor(dark)[:, None, None], torch.tensor(light)[:, None, None], mix)
-    radius = random.uniform(*RADII[size])
+    return torch.lerp(torch.tensor(dark)[:, None, None], torch.tensor(light)[:, None, None], mix)
+
+
+def draw_shape(ground: torch.Tensor, shape: str, colour: str, radius: float, at_x: float, at_y: float) -> torch.Tensor:
+    """An image in [-1, 1]. Its sides run from -1 to 1 too."""
     axis = torch.linspace(-1, 1, SIZE)
-    x = (axis[None] - random.uniform(radius - 0.95, 0.95 - radius)) / radius
-    y = (axis[:, None] - random.uniform(radius - 0.95, 0.95 - radius)) / radius
-    image = image * (1 - 0.45 * torch.sigmoid(-9 * SHAPES[shape](x - 0.15, y - 0.15)))  # shadow
+    x, y = (axis[None] - at_x) / radius, (axis[:, None] - at_y) / radius
+    image = ground * (1 - 0.45 * torch.sigmoid(-9 * SHAPES[shape](x - 0.15, y - 0.15)))  # shadow
     paint = torch.tensor(COLOURS[colour])[:, None, None] * (0.92 - 0.08 * (x + y)).clamp(0.6, 1.1)
     image = torch.lerp(image, paint, torch.sigmoid(-SHAPES[shape](x, y) * radius * SIZE))
-    return image.clamp(0, 1) * 2 - 1, f"a {size} {colour} {shape} on {ground}"
+    return image.clamp(0, 1) * 2 - 1
+
+
+def draw_scene() -> tuple[torch.Tensor, str]:
+    """One image and its caption."""
+    size, colour, shape, ground = (random.choice(list(d)) for d in (RADII, COLOURS, SHAPES, GROUNDS))
+    radius = random.uniform(*RADII[size])
+    place = (random.uniform(radius - 0.95, 0.95 - radius) for _ in range(2))
+    return draw_shape(draw_ground(ground), shape, colour, radius, *place), f"a {size} {colour} {shape} on {ground}"
 
 
 def draw_batch(count: int) -> tuple[torch.Tensor, list[str]]:
