@@ -70,7 +70,7 @@ class Schema(BaseModel):
                 raise RequestError(f"no such option; {hint}", str(key))
             check_size(value, key)
         try:
-            return cls.model_validate({key: value for key, value in values.items() if value is not None})
+            parsed = cls.model_validate({key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
             if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
@@ -88,6 +88,10 @@ class Schema(BaseModel):
             if place := _place_within(values, first):
                 message = f"{place}: {message}"
             raise RequestError(message, str(first["loc"][0]) if first["loc"] else None) from None
+        for key, value in parsed:
+            if isinstance(value, int):  # it may have come as text, from a form or a flag
+                check_size(value, key)
+        return parsed
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,26 +13,32 @@ from typing import Any
 
 import msgspec
 
-_LENGTH = struct.Struct("!Q")
+LENGTH = struct.Struct("!Q")
 _LONGEST = 2**40  # past this, the bytes are not a length
 _ROOM = socket.CMSG_SPACE(4 * 8)
 
 
+def frame(message: Any) -> bytearray:
+    buffer = bytearray(LENGTH.size)
+    msgspec.msgpack.Encoder().encode_into(message, buffer, LENGTH.size)
+    LENGTH.pack_into(buffer, 0, len(buffer) - LENGTH.size)
+    return buffer
+
+
 def write(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
-    body = msgspec.msgpack.encode(message)
-    frame = _LENGTH.pack(len(body)) + body
-    sent = socket.send_fds(sock, [frame[:1]], fds) if fds else 0
-    sock.sendall(memoryview(frame)[sent:])
+    data = memoryview(frame(message))
+    sent = socket.send_fds(sock, [data[:1]], fds) if fds else 0
+    sock.sendall(data[sent:])
 
 
 def read(sock: socket.socket, kind: Any = Any) -> tuple[Any, list[int]]:
     """The next message, as a `kind`. Raises EOFError once the other end is gone, and ValueError for nonsense."""
     fds = array.array("i")
     try:
-        head, extras, _, _ = sock.recvmsg(_LENGTH.size, _ROOM)
+        head, extras, _, _ = sock.recvmsg(LENGTH.size, _ROOM)
         for _, _, data in extras:
             fds.frombytes(data)
-        (length,) = _LENGTH.unpack(head + exactly(sock, _LENGTH.size - len(head)))
+        (length,) = LENGTH.unpack(head + exactly(sock, LENGTH.size - len(head)))
         if length > _LONGEST:
             raise ValueError(f"a frame cannot be {length} bytes long")
         return msgspec.msgpack.decode(exactly(sock, length), type=kind), list(fds)

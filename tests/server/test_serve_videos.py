@@ -127,6 +127,7 @@ def test_progress_previews_and_a_delete_that_stops_the_work(server):
     )
     content = f"/v1/videos/{video.id}/content"
     assert Image.open(io.BytesIO(server.http.get(content, params={"variant": "preview"}).content)).size == (64, 64)
+    assert refusal(server.http.get(content, params={"variant": "preview", "index": 1}))["param"] == "index"
     assert refusal(server.http.get(content), 409)["code"] == "not_ready"
     done(server, create(server))  # a short job passes it
     assert server.client.videos.retrieve(video.id).status == "in_progress"

@@ -58,6 +58,8 @@ class LentPlace:
 class LentChild:
     """The exit status comes down the leash, and letting go of the leash kills."""
 
+    trouble: str | None = None
+
     def __init__(self, channel: socket.socket, leash: socket.socket) -> None:
         self.channel, self._leash = channel, leash
         self._status = -int(signal.SIGKILL)

@@ -16,6 +16,7 @@ class Child(Protocol):
     """A module of Impasto's at work. Its argument is the channel's descriptor, and it ends when that closes."""
 
     channel: socket.socket
+    trouble: str | None  # why it ended, where its status does not say
 
     def wait(self) -> int:
         """Its exit status, or a signal's number negated. The channel is hung up by then."""
@@ -42,6 +43,8 @@ class Here:
 
 
 class LocalChild:
+    trouble: str | None = None
+
     def __init__(
         self,
         module: str,

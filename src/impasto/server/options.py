@@ -10,7 +10,6 @@ from pydantic import Field, field_validator, model_validator
 from impasto.cluster.connection import check_address
 from impasto.errors import RequestError
 from impasto.options import WorkerOptions
-from impasto.parsing import check_size
 from impasto.schema import Float, Int, Schema, Texts, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
@@ -20,18 +19,7 @@ _NEEDS = {"min_replicas": "max_replicas", "scale_down_delay": "max_replicas", "r
 Count = Annotated[Int, Field(ge=1, le=4096)]
 
 
-class ForWorker(Schema):
-    """Its values are sent to a worker, and a message holds no number of over 64 bits."""
-
-    @model_validator(mode="after")
-    def _fits_a_message(self) -> Self:
-        for field, value in self:
-            if isinstance(value, int):  # as text, from a form or a flag, it has passed the check of its size
-                check_size(value, field)
-        return self
-
-
-class Limits(ForWorker):
+class Limits(Schema):
     max_body_mb: Float = Field(
         64, gt=0, le=1e6, description="of a request's body, and of all that it fetches (default: 64)"
     )

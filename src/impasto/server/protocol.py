@@ -1,6 +1,5 @@
-"""What passes between the HTTP process and its worker: plain data and bytes, as msgpack."""
+"""What passes between the HTTP process and its worker: plain data and bytes, in the frames of `wire.py`."""
 
-import struct
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,7 +8,6 @@ import msgspec
 Data = dict[str, Any]
 Emit = Callable[[str, Data], None]  # the kind of an event, and its data
 
-HEADER = struct.Struct("!Q")  # a message's length
 DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and the answer to a question
 ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
 CHUNK = "chunk"  # a piece of a graph's answer
@@ -79,13 +77,6 @@ class Staged(Protocol):
 
     def watch(self, emit: Emit) -> None:
         """Emit STAGES now, and at each change."""
-
-
-def frame(message: Message) -> bytearray:
-    buffer = bytearray(HEADER.size)
-    msgspec.msgpack.Encoder().encode_into(message, buffer, HEADER.size)
-    HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
-    return buffer
 
 
 unframe = msgspec.msgpack.Decoder(Message).decode

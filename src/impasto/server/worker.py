@@ -25,7 +25,6 @@ from impasto.server.parcels import unpack
 from impasto.server.protocol import (
     DONE,
     FAILED,
-    HEADER,
     PROGRESS,
     Data,
     Emit,
@@ -33,9 +32,9 @@ from impasto.server.protocol import (
     Order,
     Service,
     Staged,
-    frame,
     unframe,
 )
+from impasto.wire import LENGTH, frame
 
 _ROUTERS_PACE = 1.0  # seconds
 
@@ -95,8 +94,8 @@ class Worker:
         threading.Event().wait()
 
     def _receive(self) -> Message:
-        header = self._input.read(HEADER.size)
-        if len(header) == HEADER.size and len(body := self._input.read(size := HEADER.unpack(header)[0])) == size:
+        header = self._input.read(LENGTH.size)
+        if len(header) == LENGTH.size and len(body := self._input.read(size := LENGTH.unpack(header)[0])) == size:
             return unframe(body)
         os._exit(0)
 

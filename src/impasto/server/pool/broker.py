@@ -162,6 +162,7 @@ class Broker:
         replica.close(unavailable("restarting"))
         for task in self._lives.pop(replica):
             task.cancel()
+        self._turn_away_if_stranded()
         self._dispatch()
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -193,8 +194,7 @@ class Broker:
         if self.description is None and all(settled) and (ready := self._ready()):
             self.description = ready[0].worker.description
             self.on_open()
-        if replica.worker.stranded and not self.router.up and not self.can_rerun:
-            self._turn_away(unavailable("restarting"))
+        self._turn_away_if_stranded()
         self._dispatch()
 
     def on_loss(self, replica: Replica, whole: bool) -> None:
@@ -227,6 +227,10 @@ class Broker:
         self._changed.set()
         if self.description is not None:
             self.router.dispatch(self.description, paused=self.asleep)
+
+    def _turn_away_if_stranded(self) -> None:
+        if any(each.worker.stranded for each in self.replicas.values()) and not (self.router.up or self.can_rerun):
+            self._turn_away(unavailable("restarting"))
 
     def _turn_away(self, error: ApiError) -> None:
         for ticket in [ticket for ticket in self.router.held if not ticket.stored]:

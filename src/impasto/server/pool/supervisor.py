@@ -12,7 +12,8 @@ from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.server.logs import log
 from impasto.server.parcels import Parcel
 from impasto.server.pool.rooms import Room, off_loop
-from impasto.server.protocol import FAILED, HEADER, Data, Message, frame, unframe
+from impasto.server.protocol import FAILED, Data, Message, unframe
+from impasto.wire import LENGTH, frame
 
 _WORKER = "impasto.server.worker"
 _LONGEST_PAUSE = 60  # seconds between attempts to load again
@@ -111,8 +112,8 @@ class Supervisor:
             status = await ended
             self._child = None
             child.channel.close()
-        if first is None and (trouble := getattr(child, "trouble", None)):
-            raise ImpastoError(f"the worker {trouble}")
+        if first is None and child.trouble:
+            raise ImpastoError(f"the worker {child.trouble}")
         if first is None:
             raise ModelError(f"the worker died while loading ({cause_of(status)}); check that the model fits in memory")
         if first.kind == FAILED:
@@ -139,7 +140,7 @@ class Supervisor:
 
 async def _receive(reader: asyncio.StreamReader) -> Message | None:
     try:
-        (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+        (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
         return unframe(await reader.readexactly(size))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None

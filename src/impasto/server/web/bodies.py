@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 from impasto.errors import RequestError
 from impasto.request import MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.schema import Float, Int, Schema, listed
-from impasto.server.options import AUTO, ForWorker
+from impasto.server.options import AUTO
 
 STRUCTURED = ("diffusers_kwargs", "cache_dit_params", "lora", "images", "input_reference", "extra_body")
 
@@ -41,7 +41,7 @@ class LoraChoice(Schema):
         return {"name": value} if isinstance(value, str) else value
 
 
-class Body(ForWorker):
+class Body(Schema):
     unsupported: ClassVar[Mapping[str, str]] = {}  # OpenAI's fields that cannot be applied, and why
     no_choice: ClassVar[Mapping[str, str]] = {}  # their default values, which some clients always send
     rivals: ClassVar[Rivals] = ()

@@ -72,6 +72,8 @@ async def video_content(
     record = await server.jobs.get("video", id)
     if variant != "preview":
         return output_reply(server, record, index, variant == "thumbnail")
+    if "index" in request.query_params:
+        raise RequestError("a preview is the latest of any output; drop it", "index")
     if not (live := server.jobs.live.get(id)) or not live.preview:
         raise ApiError(404, "not_found", "there is no preview; only a running job with partial_images has one")
     headers = {"Cache-Control": "no-store"}
