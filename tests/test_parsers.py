@@ -151,6 +151,8 @@ def test_prompt_files(scratch, lines, newline, encoding):
 
 
 @given(damaged(PLAN, junk()) | damaged({"version": 2, "plans": [PLAN]}, junk()))
+@example(PLAN | {"fitted_for": PLAN["fitted_for"] | {"model": "\udcff"}})
+@example(PLAN | {"cache_config": {"residual_diff_threshold": math.nan}})
 def test_plan_files(scratch, plan):
     (path := scratch / "plan.json").write_text(json.dumps(plan))
     with taken_or_refused():

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from impasto.errors import RequestError
 from impasto.files import read_json, write_text
+from impasto.parsing import check_size
 from impasto.request import storable
 from impasto.schema import Schema
 
@@ -65,7 +66,8 @@ class Score(Schema):
 
 class _File(Schema):
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_text(Path(path), self.model_dump_json(indent=1) + "\n")
+        # pydantic's own writer fails on a name that is not UTF-8.
+        write_text(Path(path), json.dumps(self.model_dump(), indent=1) + "\n")
 
 
 class Plan(_File):
@@ -81,6 +83,7 @@ class Plan(_File):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
+        check_size(self.cache_config, "cache_config", finite=True)
         if self.computed[:1] != [0] or self.computed != sorted(set(self.computed)) or self.computed[-1] >= self.steps:
             raise ValueError(f"computed must rise from 0 and stay under {self.steps}")
         if len(self.weights) not in (0, self.steps):
