@@ -107,6 +107,19 @@ def test_a_slot_is_backed_only_where_written_and_outlives_the_graph_only_in_a_re
     until(lambda: slots(os.getpid()) <= before)
 
 
+@linux
+def test_an_idle_edge_gives_back_the_memory_of_a_large_payload(monkeypatch):
+    def backed():
+        paths = [entry.path for entry in os.scandir(f"/proc/{pids(graph)['a']}/fd")]
+        return sorted(os.stat(path).st_blocks * 512 for path in paths if "impasto-slot" in os.path.realpath(path))
+
+    monkeypatch.setattr("impasto.graph.edges.relays.shm._IDLE_SECONDS", 0.05)  # of the edge that leaves this process
+    with Graph.load({"stages": [node("a", "echo")]}) as graph:
+        for seed in (0, 1):
+            assert np.array_equal(graph.run(noise(40 * MB, seed)), noise(40 * MB, seed))
+            until(lambda: backed()[0] <= 16 * MB)
+
+
 @pytest.mark.parametrize("fused", [True, False])
 def test_only_fused_stages_share_a_tensor(fused):
     stages = [node("a", "address", next="b"), node("b", "address", process="elsewhere" if fused else "a")]

@@ -8,8 +8,10 @@ import itertools
 import mmap
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -21,6 +23,8 @@ from impasto.graph.spec import RelaySpec
 _ALIGNMENT = 64
 _LEND_FROM = 2**20  # below this a copy is cheap, and frees the slot at once
 _LOANS = 4  # slots of an edge that a receiver may keep; it copies what comes while all are kept
+_KEPT = 16 * 2**20  # of a slot's memory, once its edge has carried nothing larger for a while
+_IDLE_SECONDS = 10.0
 
 
 class Ticket(msgspec.Struct, array_like=True):
@@ -39,28 +43,31 @@ def _offsets(layouts: list[Layout]) -> list[int]:
     return offsets
 
 
-def _mapped(fd: int, size: int) -> Any:
-    import numpy as np
-
-    return np.frombuffer(mmap.mmap(fd, size), np.uint8)
-
-
 class SlotOutlet:
     def __init__(self, sender: RelaySpec) -> None:
         self._size, self._limit = sender.slot_bytes, sender.credits + _LOANS
-        self._slots: dict[int, Any] = {}
+        self._slots: dict[int, mmap.mmap] = {}
         self._numbers = itertools.count()
         self._free: list[int] = []
+        self._large: set[int] = set()  # written beyond what is kept
+        self._last_large = 0.0
+        self._timer: threading.Timer | None = None
         self._closed = False
         self._changed = threading.Condition()
 
     def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
+        import numpy as np
+
         layouts, flats = map(list, zip(*map(to_bytes, tensors), strict=True))
         *offsets, total = _offsets(layouts)
         for start in range(0, total or 1, self._size):
             end = min(start + self._size, total)
-            index, slot, fds = self._acquire()
+            index, memory, fds = self._acquire()
             try:
+                if end - start > _KEPT:
+                    self._last_large = time.monotonic()
+                    self._large.add(index)
+                slot = np.frombuffer(memory, np.uint8)
                 for offset, flat in zip(offsets, flats, strict=True):
                     if (low := max(start, offset)) < (high := min(end, offset + flat.size)):
                         slot[low - start : high - start] = flat[low - offset : high - offset]
@@ -69,7 +76,7 @@ class SlotOutlet:
                 for fd in fds:
                     os.close(fd)
 
-    def _acquire(self) -> tuple[int, Any, list[int]]:
+    def _acquire(self) -> tuple[int, mmap.mmap, list[int]]:
         """The slot used last if one is free, as its pages are backed already."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._free or len(self._slots) < self._limit)
@@ -81,7 +88,7 @@ class SlotOutlet:
             fd = wire.nameless_file()
             try:
                 os.ftruncate(fd, self._size)
-                slot = _mapped(fd, self._size)
+                slot = mmap.mmap(fd, self._size)
             except OSError:
                 os.close(fd)
                 raise
@@ -95,6 +102,8 @@ class SlotOutlet:
                 del self._slots[~token]
             else:
                 self._free.append(token)
+                if token in self._large and self._timer is None:
+                    self._shrink_later()
             self._changed.notify()
 
     def close(self) -> None:
@@ -102,6 +111,26 @@ class SlotOutlet:
             self._closed = True
             self._slots.clear()
             self._changed.notify_all()
+            if self._timer:
+                self._timer.cancel()
+
+    def _shrink_later(self) -> None:
+        # Only Linux can punch a hole. Elsewhere a slot is a file on disk, which the system can page out.
+        if hasattr(mmap, "MADV_REMOVE") and not self._closed:
+            self._timer = threading.Timer(_IDLE_SECONDS, self._shrink)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _shrink(self) -> None:
+        """One large request must not hold its memory for ever, while a run of them should find their pages backed."""
+        with self._changed:
+            self._timer = None
+            if time.monotonic() - self._last_large < _IDLE_SECONDS:
+                return self._shrink_later()
+            for index in () if self._closed else self._large.intersection(self._free):
+                self._large.remove(index)
+                with suppress(OSError):  # a sandbox may not allow it
+                    self._slots[index].madvise(mmap.MADV_REMOVE, _KEPT)
 
 
 class SlotInlet:
