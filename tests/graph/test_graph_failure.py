@@ -263,7 +263,7 @@ def test_the_sockets_are_private_and_take_no_pickle(base, tmp_path):
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
         assert not any(psutil.Process(pid).net_connections("inet") for pid in pids(graph).values())
         bait = pickle.dumps(Bait(tmp_path / "ran"))
-        for address in folder.iterdir():
+        for address in filter(Path.is_socket, folder.iterdir()):
             with socket.socket(socket.AF_UNIX) as sock:
                 sock.settimeout(LONG)
                 sock.connect(str(address))
