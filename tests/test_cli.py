@@ -50,6 +50,7 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
     ("flags", "message"),
     [
         (["--hieght", 64], "no flag --hieght; did you mean --height?"),
+        (["--steps", 4], "no flag --steps; did you mean --num-inference-steps?"),
         (["--vae-til"], "no flag --vae-til"),
         (["--width", "wide"], "--width: should be a valid integer"),
         (["--width", -32], "--width: should be greater than or equal to 1"),

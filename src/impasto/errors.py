@@ -1,6 +1,7 @@
 """Every failure that a user can cause or cure. A message is one line: the cause, then the cure."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -52,5 +53,15 @@ def _legible(text: str, limit: int) -> str:
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    close = difflib.get_close_matches(word[:100], list(known), n=1)
-    return f"did you mean {close[0]}?" if close else otherwise
+    """A slip of the finger comes first, then a name that was cut short (`steps`), then any that is alike."""
+    word, names = word[:100], list(known)
+    parts = _parts(word)
+    longer = [name for name in names if parts and parts <= _parts(name)]
+    for candidates, likeness in ((names, 0.8), (longer, 0), (names, 0.6)):
+        if close := difflib.get_close_matches(word, candidates, 1, likeness):
+            return f"did you mean {close[0]}?"
+    return otherwise
+
+
+def _parts(name: str) -> set[str]:
+    return set(re.findall("[^-_]+", name))
