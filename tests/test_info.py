@@ -44,7 +44,7 @@ def test_it_gives_parameters_and_defaults(cli, bare):
     out = cli("info", "--model-path", bare("wan22-i2v")).out
     for line in ("--image-path +required", "--num-frames +81", "--fps +16", "--diffusers-kwargs: .*last_image"):
         assert re.search(line, out)
-    assert re.search("--true-cfg-scale +3.0", cli("info", "demo").out)
+    assert re.search(r"--guidance-scale +ignored by these weights\n +--true-cfg-scale +3.0", cli("info", "demo").out)
 
 
 def test_the_flags_that_it_gives_make_it_fit(cli, monkeypatch):

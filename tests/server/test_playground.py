@@ -146,7 +146,7 @@ def plays(player):
 def test_the_form_follows_the_card(page, picture_server):
     defaults = picture_server.http.get("/v1/models").json()["data"][0]["fields"]
     expect(page.field("Steps")).to_have_attribute("placeholder", str(defaults["num_inference_steps"]))
-    for label in ("Frames", "Seconds", "Strength", "Mask (white is repainted)"):
+    for label in ("Frames", "Seconds", "Guidance", "Strength", "Mask (white is repainted)"):
         expect(page.field(label)).to_be_hidden()
     page.field("Acceleration").select_option(label="Plan: low")
     expect(page.field("Steps")).to_have_attribute("placeholder", "12")
@@ -162,7 +162,7 @@ def test_outputs_are_stocks_and_can_be_made_again(page, picture_server, folder):
     (expected,) = stock(stock_pipeline(folder("demo")), seed + 1, **call)
     assert psnr(page.pixels(second), expected) > 50
 
-    page.fill({"Prompt": "something else", "Steps": 2, "Guidance": 9})
+    page.fill({"Prompt": "something else", "Steps": 2, "True CFG scale": 9})
     page.press("Reuse", page.gallery.locator(".result").nth(1))
     (again,) = page.run()
     assert psnr(page.pixels(again), expected) > 50

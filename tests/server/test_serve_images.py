@@ -281,6 +281,7 @@ def test_the_model_says_what_it_takes(pictures):
     assert model == pictures.client.models.retrieve("demo")
     assert (model.output, model.takes_image, model.takes_mask) == ("picture", True, True)
     assert STANDARD_CALL.items() <= model.fields.items()
+    assert "guidance_scale" not in model.fields | model.edit_fields  # these weights have no input for it
     assert [(plan["name"], plan["steps"]) for plan in model.plans] == [("low", 12), ("high", None)]
     assert model.plans[0]["score"]["mean_psnr"] == 31
     assert model.loras == [{"name": "ink", "scale": 0}, {"name": "oil", "scale": 0}]

@@ -12,6 +12,7 @@ from impasto.engine.engine import open_model
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, free_bytes
+from impasto.models.guidance import ignored_fields
 from impasto.models.memory import WEIGHTS_SHARE, Footprint
 from impasto.models.signature import REQUIRED, signature_of
 from impasto.options import ModelOptions
@@ -48,7 +49,9 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
     if signature.kind in ("video", "video with sound") and defaults.get("fps") is None:
         defaults["fps"] = checkpoint.family.fps
     yield "Parameters and defaults (a dash leaves it to the pipeline):"
-    yield from table([(flag(field), _shown(value)) for field, value in defaults.items()])
+    shown = {field: _shown(value) for field, value in defaults.items()}
+    shown |= {field: "ignored by these weights" for field in ignored_fields(signature, checkpoint) if field in shown}
+    yield from table([(flag(field), text) for field, text in shown.items()])
     others = [
         name if value is None else f"{name}={_shown(value)}"
         for name, value in signature.defaults.items()

@@ -28,9 +28,14 @@ def check_guidance(
 
 
 def check_embedded_guidance(asked: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> list[str]:
-    """Beside true_cfg_scale, guidance_scale is an input of the transformer, and not every checkpoint has it."""
     changed = asked.get("guidance_scale") not in (None, signature.defaults.get("guidance_scale"))
-    applies = changed and signature.parameter("true_cfg_scale")
-    if not applies or checkpoint.config_of("transformer").get("guidance_embeds", True):
+    if not changed or "guidance_scale" not in ignored_fields(signature, checkpoint):
         return []
     return ["guidance_scale is ignored by these weights, which have no guidance input; true_cfg_scale guides them"]
+
+
+def ignored_fields(signature: Signature, checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Beside true_cfg_scale, guidance_scale is an input of the transformer, and not every checkpoint has it."""
+    if signature.parameter("true_cfg_scale") and not checkpoint.config_of("transformer").get("guidance_embeds", True):
+        return ("guidance_scale",)
+    return ()

@@ -2,6 +2,7 @@
 
 from impasto.models import demo
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.guidance import ignored_fields
 from impasto.models.signature import REQUIRED, Signature, signature_of
 from impasto.server.protocol import Data
 
@@ -17,8 +18,8 @@ def card_of(checkpoint: Checkpoint) -> Data:
     return {
         "output": plain.kind,
         "pipeline": plain.name,
-        "fields": defaults_of(plain, checkpoint),
-        "edit_fields": defaults_of(edit, checkpoint) if edit.parameter("image_path") else None,
+        "fields": _offered(plain, checkpoint),
+        "edit_fields": _offered(edit, checkpoint) if edit.parameter("image_path") else None,
         "takes_image": bool(edit.parameter("image_path")),
         "needs_image": plain.defaults.get(plain.parameter("image_path") or "") is REQUIRED,
         "takes_mask": bool(masked.parameter("mask_path")),
@@ -39,3 +40,8 @@ def defaults_of(signature: Signature, checkpoint: Checkpoint) -> Data:
     if signature.kind not in ("picture", "sound") and not fields.get("fps"):
         fields["fps"] = checkpoint.family.fps
     return fields
+
+
+def _offered(signature: Signature, checkpoint: Checkpoint) -> Data:
+    ignored = ignored_fields(signature, checkpoint)
+    return {field: value for field, value in defaults_of(signature, checkpoint).items() if field not in ignored}

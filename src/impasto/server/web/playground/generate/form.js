@@ -13,10 +13,10 @@ const MAIN = {
   audio_length: "Seconds",
   num_inference_steps: "Steps",
   guidance_scale: "Guidance",
+  true_cfg_scale: "True CFG scale",
   strength: "Strength",
 };
 const MORE = {
-  true_cfg_scale: "True CFG scale",
   guidance_scale_2: "Second guidance",
   guidance_rescale: "Guidance rescale",
   max_sequence_length: "Prompt tokens",
