@@ -1,7 +1,7 @@
-"""Make the demo: train scenes-flux's denoiser further, on scenes that a CPU can learn in an hour.
+"""Make the demo: train scenes-flux's denoiser further, on scenes that a CPU can learn in about an hour.
 
     python scripts/train_demo.py benchmarks/scenes-flux CENTRED --places 1 --minutes 6
-    python scripts/train_demo.py CENTRED OUT --places 3 --minutes 40
+    python scripts/train_demo.py CENTRED OUT --places 3 --minutes 60
 
 scenes-flux was shown shapes of any size anywhere, and draws them rough. Here each size has one radius, and a shape
 lies on a grid of whole tokens: first in the middle alone, and then in one of nine places. The VAE is left alone, as
@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from diffusers import FluxPipeline
+from safetensors.torch import save_file
 from torch import Tensor
 from train_scenes import (
     COLOURS,
@@ -112,7 +113,9 @@ def main() -> None:
     pipe = FluxPipeline.from_pretrained(args.source, dtype=torch.float32)
     shutil.copytree(args.source, args.out)
     train(pipe, *encode_pairs(pipe, 8000, args.places), args.minutes, args.lr)
-    pipe.transformer.to(torch.float16).save_pretrained(args.out / "transformer")
+    # The weights alone, as save_pretrained would write the source's path into the configuration.
+    weights = {name: weight.half() for name, weight in pipe.transformer.state_dict().items()}
+    save_file(weights, args.out / "transformer/diffusion_pytorch_model.safetensors", {"format": "pt"})
 
 
 if __name__ == "__main__":
