@@ -1,7 +1,10 @@
-"""Log lines and progress bars of the libraries that are about nothing that a user can change."""
+"""Keeps the libraries' log lines and progress bars out of a user's way."""
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 
 LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
 _TORCHAO_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported")
@@ -23,6 +26,21 @@ def hush_progress_bars() -> None:
     transformers.logging.disable_progress_bar()
     if sys.stderr.isatty():  # downloads are long, and worth a bar
         enable_progress_bars()
+
+
+@contextmanager
+def held_logs() -> Iterator[list[logging.LogRecord]]:
+    """Collect the libraries' warnings unshown, so that a failure can be told in one line."""
+    held = BufferingHandler(capacity=sys.maxsize)
+    held.setLevel(logging.WARNING)
+    before = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, LIBRARIES)]
+    for logger, _, _ in before:
+        logger.handlers, logger.propagate = [held], False
+    try:
+        yield held.buffer
+    finally:
+        for logger, handlers, propagate in before:
+            logger.handlers, logger.propagate = handlers, propagate
 
 
 def _not_about_torchao(record: logging.LogRecord) -> bool:

@@ -7,19 +7,18 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from logging.handlers import BufferingHandler
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from impasto.errors import one_line
-from impasto.noise import LIBRARIES, hush_progress_bars
+from impasto.noise import held_logs, hush_progress_bars
 
 _LOG_INTERVAL = 10.0
 
 
 class Terminal:
-    def __init__(self, bar: Progress, logs: BufferingHandler) -> None:
+    def __init__(self, bar: Progress, logs: list[logging.LogRecord]) -> None:
         self._bar = bar
         self._logs = logs
         self._task = bar.add_task("", total=1, visible=False)
@@ -53,8 +52,8 @@ class Terminal:
 
     def warn(self, *messages: str) -> None:
         """Say each of these once, with whatever the libraries have logged so far."""
-        logged = [one_line(record.getMessage()) for record in self._logs.buffer]
-        self._logs.buffer.clear()
+        logged = [one_line(record.getMessage()) for record in self._logs]
+        self._logs.clear()
         for message in [*logged, *messages]:
             if message not in self._warned:
                 self._warned.add(message)
@@ -69,20 +68,12 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
 
 @contextmanager
 def terminal() -> Iterator[Terminal]:
-    """Hold the libraries' logs back until work has succeeded, so that a failure is one line."""
     hush_progress_bars()
-    logs = BufferingHandler(capacity=1000)
-    logs.setLevel(logging.WARNING)
-    before = {name: logging.getLogger(name).handlers for name in LIBRARIES}
-    for name in LIBRARIES:
-        logging.getLogger(name).handlers = [logs]
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with held_logs() as logs, warnings.catch_warnings(action="ignore"):
             yield Terminal(bar, logs)
     finally:
         if bar.live.is_started:
             bar.stop()
-        for name, handlers in before.items():
-            logging.getLogger(name).handlers = handlers

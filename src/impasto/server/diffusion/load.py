@@ -2,10 +2,9 @@
 
 import logging
 import warnings
-from logging.handlers import BufferingHandler
 
 from impasto.errors import RequestError
-from impasto.noise import LIBRARIES, hush_imports, hush_progress_bars
+from impasto.noise import LIBRARIES, held_logs, hush_imports, hush_progress_bars
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Service
 
@@ -14,17 +13,14 @@ def load(settings: Data) -> Service:
     warnings.simplefilter("ignore")  # those about a job are in its reply
     hush_imports()
     hush_progress_bars()
-    held = BufferingHandler(capacity=1000)
-    for name in LIBRARIES:
-        logging.getLogger(name).handlers = [held]
-        logging.getLogger(name).propagate = False
-    from impasto.server.diffusion.service import EngineService
-    from impasto.server.graphs.split import SplitService
+    with held_logs() as held:
+        from impasto.server.diffusion.service import EngineService
+        from impasto.server.graphs.split import SplitService
 
-    if "gpus" in settings:
-        settings["options"] |= own_gpus(settings["options"].get("device", "auto"), **settings["gpus"])
-    service = (SplitService if "graph" in settings else EngineService)(settings)
-    for message in dict.fromkeys(record.getMessage() for record in held.buffer):
+        if "gpus" in settings:
+            settings["options"] |= own_gpus(settings["options"].get("device", "auto"), **settings["gpus"])
+        service = (SplitService if "graph" in settings else EngineService)(settings)
+    for message in dict.fromkeys(record.getMessage() for record in held):
         log.warning("%s", message)
     for name in LIBRARIES:  # from now on they may quote prompts
         logging.getLogger(name).handlers = [logging.NullHandler()]
