@@ -130,10 +130,11 @@ class RayCluster:
 
     def close(self):
         if (ray := sys.modules.get("ray")) and ray.is_initialized():
-            from impasto.cluster.groups import Cluster
+            from impasto.cluster.groups import release_all
 
             if ray.get_runtime_context().gcs_address == getattr(self, "address", None):
-                Cluster().disconnect()
+                release_all()
+                ray.shutdown()
         for node in reversed(self.nodes):
             node.kill()
         shutil.rmtree(self.folder, ignore_errors=True)

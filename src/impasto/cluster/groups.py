@@ -26,10 +26,6 @@ class Cluster:
         """What each living node has in all, by Ray's names: CPU, GPU and so on."""
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
-    def disconnect(self) -> None:
-        _release_all()
-        ray.shutdown()
-
 
 class Group:
     """It is granted whole or not at all. Until then it is demand that an autoscaler sees."""
@@ -118,6 +114,6 @@ class RayPlace:
 
 
 @atexit.register  # after Ray's own, so it runs first: no thread is then inside Ray when that shuts down
-def _release_all() -> None:
+def release_all() -> None:
     for group in list(_held):
         group.release()
