@@ -144,7 +144,7 @@ SOUND = {"samples": np.zeros(10, np.float32), "rate": 16000}
         (asking("Hi", max_tokens=600, modalities=["audio"]), "max_tokens: .* of 512 tokens"),
         (asking("Hi " * 600), "messages: .* limit is 512"),
         (asking([{"type": "image", "pixels": np.zeros((4, 4, 3), np.uint8)}]), "messages: this graph takes no image"),
-        (asking([{"type": "audio", "samples": np.full(9, np.nan), "rate": 8000}]), "messages: the sound holds NaN"),
+        (asking([{"type": "audio", "samples": np.full(9, np.nan), "rate": 8000}]), r"content\[0\]: .* holds NaN"),
         ({"task": "speech", "text": "Hi", "voice": "alloy"}, "voice: .* the voices are default, en_US"),
         ({"task": "speech", "text": "Hi", "seed": 0}, "seed: this graph cannot apply it"),
         ({"task": "speech", "text": "Hi", "ref_audio": SOUND}, "ref_audio: this graph cannot apply it"),
