@@ -51,6 +51,9 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
     [
         (["--hieght", 64], "no flag --hieght; did you mean --height?"),
         (["--steps", 4], "no flag --steps; did you mean --num-inference-steps?"),
+        (["--output", "a.png"], "no flag --output; use --output-file-path"),
+        (["--size=64x64"], "no flag --size; use --width and --height"),
+        (["--dtype", "bf16"], "no flag --dtype; use --dit-precision"),
         (["--vae-til"], "no flag --vae-til"),
         (["--width", "wide"], "--width: should be a valid integer"),
         (["--width", -32], "--width: should be greater than or equal to 1"),

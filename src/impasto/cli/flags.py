@@ -10,6 +10,9 @@ from impasto.options import FOR_REPLICAS, ONLY_SERVED
 from impasto.parsing import parse_json
 from impasto.schema import Schema
 
+# Other programs' flags, whose nearest spelling here means something else.
+_INSTEAD = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}
+
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
@@ -57,7 +60,10 @@ class Parser(argparse.ArgumentParser):
                 raise RequestError(f"{unknown[0]!r} belongs to no flag; put quotes around text, or {see}")
             if word in map(flag, FOR_REPLICAS):
                 raise RequestError(ONLY_SERVED, word)
-            raise RequestError(f"there is no flag {word}; {suggestion(word, self._option_string_actions, see)}")
+            known = self._option_string_actions
+            ours = [name for name in _INSTEAD.get(word, ()) if name in known]
+            hint = f"use {' and '.join(ours)}" if ours else suggestion(word, known, see)
+            raise RequestError(f"there is no flag {word}; {hint}")
         values = vars(typed)
         if "model" in values:
             if "model_path" in values:
