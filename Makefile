@@ -44,7 +44,7 @@ soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py videos
 
 .venv/.installed: pyproject.toml constraints.txt
-	@echo "Installing into .venv; the first time takes a few minutes."
+	@echo "Installing into .venv; the first time takes a few minutes and, on Linux, about 6 GB."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
