@@ -138,7 +138,7 @@ def test_a_refused_size_comes_with_the_nearest(engine):
 
 
 def test_a_failure_inside_the_pipeline_is_one_line(demo):
-    with pytest.raises(GenerationError, match=r"^FluxPipeline failed .* height, width given$"):
+    with pytest.raises(GenerationError, match=r"^FluxPipeline failed .* width given; try height 8 and width 8$"):
         demo.generate(height=1, width=1, **QUICK)
 
 

@@ -225,6 +225,7 @@ class Run:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
         suspects = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]
         cure = f"check that this model supports the {', '.join(suspects) or 'arguments'} given"
+        cure += _nearest_size(" ".join(self._warnings.messages), self._request)  # it may have rounded a side to nothing
         return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {cure}")
 
 
