@@ -89,7 +89,7 @@ def test_a_request_error_keeps_its_field_and_stops_the_other_branch(diamond, tmp
 def test_bad_submissions_are_refused(diamond):
     loop = []
     loop.append(loop)
-    huge = {"seed": 2**64}, r"payload\['seed'\] cannot be sent"
+    huge = {"seed": 2**64}, r"payload\['seed'\] cannot be sent .* within 64 bits"
     for payload, message in [({"a": {1}}, r"payload\['a'\] is a set"), (loop, "itself"), huge]:
         with pytest.raises(RequestError, match=message):
             diamond.submit(payload)

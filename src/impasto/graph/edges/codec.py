@@ -33,7 +33,8 @@ def pack(value: Any, what: str) -> Packed:
     except (OverflowError, UnicodeError, msgspec.EncodeError) as error:
         for key, member in value.items() if isinstance(value, Mapping) else ():
             pack(member, f"{what}[{key!r}]")  # to name the one at fault
-        raise NotPlainError(f"{what} cannot be sent ({error}); {_CURE}") from None
+        cure = "keep whole numbers within 64 bits" if isinstance(error, OverflowError) else _CURE
+        raise NotPlainError(f"{what} cannot be sent ({error}); {cure}") from None
 
 
 def unpack(body: bytes, found: list[Any]) -> Any:
