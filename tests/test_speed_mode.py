@@ -386,7 +386,7 @@ def test_it_is_no_option_of_a_request(demo):
 def test_the_command_takes_it(cli, untraced, expected, tmp_path):
     flags = [word for key, value in CALL.items() for word in ("--" + key.replace("_", "-"), value)]
     run = cli(*GENERATE[:-2], *flags, "--seed", 1, "--performance-mode", "speed")
-    assert run.status == 0, run.err
+    assert run.status == 0 and "Loading and compiling" in run.err, run.err
     (file,) = tmp_path.rglob("*.png")
     with Image.open(file) as picture:
         assert close([np.asarray(picture)], expected(**CALL))

@@ -25,6 +25,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         call = admission.admit(request.given())
         delivery = Delivery(output, call.request, call.signature.kind)
         metrics: list[dict[str, Any]] = []
+        screen.loading(model)
         with Engine(admission) as engine:
             if call.warnings:
                 screen.warn(*call.warnings)

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from impasto.errors import one_line
 from impasto.noise import held_logs, hush_progress_bars
+from impasto.options import ModelOptions
 
 _LOG_INTERVAL = 10.0
 
@@ -25,6 +26,10 @@ class Terminal:
         self._label: str | None = None
         self._logged_at = time.monotonic()
         self._warned: set[str] = set()
+
+    def loading(self, model: ModelOptions) -> None:
+        if model.compiling_option:  # which shows no progress, and would look like a hang
+            self.say("Loading and compiling, which takes minutes the first time.")
 
     def progress(self, label: str, done: float) -> None:
         """A bar on a terminal. Elsewhere a line now and then, and one when the label changes."""
