@@ -18,6 +18,7 @@ from impasto.cli.main import main
 from impasto.options import ModelOptions
 from impasto.server.web.app import MEDIA_ROUTERS, graph_routers
 from impasto.server.web.routes import control, models, pages
+from impasto.sglang import GenerationResult
 
 FILE = Path(__file__).with_name("interface.txt")
 # Members that serve Impasto's other modules. They are in no doc, and no promise covers them.
@@ -63,6 +64,7 @@ def python():
             if (value := getattr(module, name)) not in seen and callable(value):
                 seen.add(value)
                 yield from members(name, value) if inspect.isclass(value) else [(f"{name}()", set(arguments(value)))]
+    yield from members("GenerationResult", GenerationResult)  # what DiffGenerator returns
     yield "Engine.from_pretrained(**)", set(ModelOptions.model_fields)
 
 
