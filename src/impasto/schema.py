@@ -44,12 +44,13 @@ def complaint(error: Mapping[str, Any]) -> str:
 
 def _place_within(values: Any, error: Mapping[str, Any]) -> str:
     """Such as `[2].steps`, if the error is in a map below its field. pydantic's own path also names union members."""
+    missing = error["type"] == "missing"
     parts = []
-    for part in error["loc"]:
+    for part in error["loc"][:-1] if missing else error["loc"]:  # a missing key may be there, as None
         if part in (values if isinstance(values, Mapping) else range(len(values)) if isinstance(values, list) else ()):
             parts.append(part)
             values = values[part]
-    if error["type"] == "missing":
+    if missing:
         parts.append(error["loc"][-1])
     if all(isinstance(part, int) for part in parts[1:]):
         return ""
