@@ -1,20 +1,30 @@
-"""Keeps the libraries' log lines and progress bars out of a user's way."""
+"""Keeps the libraries' log lines, progress bars and unasked downloads out of a user's way."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
 LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
-_TORCHAO_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported")
-_NOISY_AT_IMPORT = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
+_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported", "CPU gemm_4bit_forward")
+_NOISY_AT_IMPORT = (
+    "torch.utils._pytree",
+    "diffusers.quantizers.torchao.torchao_quantizer",
+    "bitsandbytes.backends.cpu.ops",
+)
+_CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
 
 
 def hush_imports() -> None:
-    """Where torchao is installed, these would be logged at every start."""
+    """Where torchao and bitsandbytes are installed, diffusers imports them at every start."""
     for name in _NOISY_AT_IMPORT:
-        logging.getLogger(name).addFilter(_not_about_torchao)
+        logging.getLogger(name).addFilter(_worth_showing)
+    # On some CPUs, bitsandbytes would fetch native code from the hub and run it. A local path stops the search.
+    local = os.environ.get("LOCAL_KERNELS", "")
+    if f"{_CPU_KERNEL}=" not in local:
+        os.environ["LOCAL_KERNELS"] = f"{local}:{_CPU_KERNEL}={os.devnull}".removeprefix(":")
 
 
 def hush_progress_bars() -> None:
@@ -43,5 +53,5 @@ def held_logs() -> Iterator[list[logging.LogRecord]]:
             logger.handlers, logger.propagate = handlers, propagate
 
 
-def _not_about_torchao(record: logging.LogRecord) -> bool:
-    return not any(text in record.getMessage() for text in _TORCHAO_NOISE)
+def _worth_showing(record: logging.LogRecord) -> bool:
+    return not any(text in record.getMessage() for text in _NOISE)
