@@ -25,6 +25,15 @@ def own_pipeline(path, **options):
     return pipe
 
 
+def as_offloaded(pipe, names):
+    """Copies these components' weights, as offload does: on some CPUs, a product's last bit depends on alignment."""
+    for name in names:
+        for weight in getattr(pipe, name).parameters():
+            if type(weight) is torch.nn.Parameter:  # quantized ones are copies already
+                weight.data = weight.data.clone()
+    return pipe
+
+
 def write_lora(file, pipe, seed, endings=("to_q", "to_v"), parts=("transformer",), rank=2):
     generator, state = torch.Generator().manual_seed(seed), {}
     for part in parts:

@@ -13,7 +13,7 @@ from impasto import ModelError, RequestError
 
 import tiny
 from helpers import QUICK, arrays, psnr, same, stock, stock_pipeline
-from loading import load, made, own_pipeline, write_lora
+from loading import as_offloaded, load, made, own_pipeline, write_lora
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 OFFLOAD = dict(dit_cpu_offload=True, dit_layerwise_offload=True)
@@ -28,9 +28,9 @@ def test_torchao_quantizes_both_transformers(method, scheme, folder, engine):
             scheme(set_inductor_config=False),
             lambda layer, name: isinstance(layer, torch.nn.Linear) and "time_embedder" not in name,
         )
-    expected = stock(pipe, 1, **tiny.CALLS["wan22"])
-    assert not same(expected, made(engine("wan22"), "wan22"))
-    for options in ({}, OFFLOAD):
+    for options, copied in (({}, []), (OFFLOAD, ["transformer", "transformer_2"])):
+        expected = stock(as_offloaded(pipe, copied), 1, **tiny.CALLS["wan22"])
+        assert not same(expected, made(engine("wan22"), "wan22"))
         with load(folder("wan22"), quantization=method, **options) as ours:
             assert same(made(ours, "wan22"), expected)
 
