@@ -25,13 +25,12 @@ def own_pipeline(path, **options):
     return pipe
 
 
-def as_offloaded(pipe, names):
-    """Copies these components' weights, as offload does: on some CPUs, a product's last bit depends on alignment."""
-    for name in names:
-        for weight in getattr(pipe, name).parameters():
+def as_offloaded(modules):
+    """Copies their weights, as offload does: on some CPUs, a product's last bit depends on alignment."""
+    for module in modules:
+        for weight in module.parameters():
             if type(weight) is torch.nn.Parameter:  # quantized ones are copies already
                 weight.data = weight.data.clone()
-    return pipe
 
 
 def write_lora(file, pipe, seed, endings=("to_q", "to_v"), parts=("transformer",), rank=2):

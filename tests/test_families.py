@@ -13,7 +13,7 @@ from impasto.tune.search import admit_goal
 
 import tiny
 from helpers import arrays, same
-from loading import load, write_lora
+from loading import as_offloaded, load, write_lora
 
 pytestmark = pytest.mark.long
 
@@ -70,6 +70,11 @@ def test_a_row(name, families, engine, folder, tmp_path):
         longer = call | {"num_inference_steps": 4}
         return plain.generate(cache_config=CACHE, diffusers_kwargs=longer).metrics["steps_skipped"][0]
 
+    def offload():
+        with load(folder(family)) as model:
+            as_offloaded(model._model.denoisers)
+            return same(loaded(dit_cpu_offload=True, dit_layerwise_offload=True), arrays(made(model)))
+
     def lora():
         file = write_lora(tmp_path / "a.safetensors", plain._model.pipeline, 0, ("to_v", "to_out.0"), (denoiser,))
         return not same(loaded(lora_path=file), base)
@@ -83,7 +88,7 @@ def test_a_row(name, families, engine, folder, tmp_path):
     found = {
         "Plans": answer(plan),
         "Block cache": answer(block_cache),
-        "Offload": answer(lambda: same(loaded(dit_cpu_offload=True, dit_layerwise_offload=True), base)),
+        "Offload": answer(offload),
         "int8": answer(lambda: not same(loaded(quantization="int8"), base)),
         "LoRA": answer(lora),
         "Compiles": compiles(),

@@ -42,7 +42,7 @@ def residents(groups):
 def test_the_output_is_stock(family, folder):
     pipe = own_pipeline(folder(family))
     modules = {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
-    as_offloaded(pipe, [name for name, part in modules.items() if role_of(name, type(part))])
+    as_offloaded(part for name, part in modules.items() if role_of(name, type(part)))
     with load(folder(family), **EVERYTHING) as engine:
         assert same(made(engine, family), stock(pipe, 1, **tiny.CALLS[family]))
 
