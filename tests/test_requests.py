@@ -1,5 +1,6 @@
 """A request means what it says: it is applied as given, or refused by name."""
 
+import ctypes
 import math
 
 import pytest
@@ -140,6 +141,20 @@ def test_a_refused_size_comes_with_the_nearest(engine):
 def test_a_failure_inside_the_pipeline_is_one_line(demo):
     with pytest.raises(GenerationError, match=r"^FluxPipeline failed .* width given; try height 8 and width 8$"):
         demo.generate(height=1, width=1, **QUICK)
+
+
+def test_the_backtrace_of_a_torch_error_stays_on_the_runs_own_stack(demo):
+    """Below greenlet's frames lie stale ones, and walking those crashes now and then."""
+    libc, frames, names = ctypes.CDLL(None), (ctypes.c_void_p * 65)(), []  # as many as torch asks for
+    libc.backtrace_symbols.restype = ctypes.POINTER(ctypes.c_char_p)
+
+    def walk(*_):
+        count = libc.backtrace(frames, len(frames))
+        names.extend(libc.backtrace_symbols(frames, count)[:count])
+
+    with demo._model.pipeline.vae.decoder.register_forward_pre_hook(walk):
+        demo.generate(**QUICK)
+    assert names and not [name for name in names if b"_greenlet" in name]
 
 
 def test_any_output_can_be_made_again_alone(demo):

@@ -1,7 +1,8 @@
 """A call of the denoiser, at which a run pauses."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,18 @@ from impasto.engine.ambient import Ambient
 from impasto.engine.rows import Rows
 from impasto.models.compile import is_compiled
 from impasto.models.speed import fast_route
+
+_BACKTRACE_DEPTH = 64  # the native frames that torch records for each of its errors
+
+
+def pausable(function: Callable[[], Any]) -> greenlet.greenlet:
+    """A greenlet in which `function` may `wait_for` answers.
+
+    The frames below a greenlet's own go stale when it pauses, and a backtrace that reaches them can crash the
+    process. So it starts with enough nested native calls that torch's never does.
+    """
+    nested: list[Any] = [*[operator.call] * _BACKTRACE_DEPTH, function]
+    return greenlet.greenlet(functools.partial(operator.call, *nested))
 
 
 def wait_for(question: Any) -> Any:

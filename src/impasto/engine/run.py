@@ -11,12 +11,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import greenlet
 import torch
 
 from impasto.cache.forecast import Forecast
 from impasto.engine.ambient import Ambient
-from impasto.engine.calls import DenoiserCall
+from impasto.engine.calls import DenoiserCall, pausable
 from impasto.engine.external_view import viewing_external
 from impasto.engine.meter import Meter, tokens_in
 from impasto.engine.pairing import Pairing
@@ -80,7 +79,7 @@ class Run:
         show: Callable[[int, Glimpse], Generator[Any, Any, None]] | None = None,
     ) -> Generator[Any, Any, Media]:
         """Yields what the pipeline waits for, and is sent each answer. Closing it unwinds the pipeline."""
-        pipeline = greenlet.greenlet(self._call_pipeline)
+        pipeline = pausable(self._call_pipeline)
         answer: tuple[Any, ...] = ()
         shown = itertools.count()
         try:
