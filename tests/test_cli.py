@@ -1,6 +1,5 @@
 """`impasto generate`."""
 
-import http.server
 import json
 import os
 import pty
@@ -21,6 +20,7 @@ from PIL import Image, PngImagePlugin
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, close, error_line
+from web_site import web_site
 
 
 def stored(path):
@@ -229,25 +229,11 @@ def test_a_graphs_help_has_its_own_flags_and_not_the_engines(cli):
 
 
 def test_the_demo_asks_the_hub_for_nothing(tmp_path):
-    asked = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_error(404)
-
-        do_HEAD = do_POST = do_GET
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub, ThreadPoolExecutor() as pool:
-        pool.submit(hub.serve_forever)
-        env = {name: value for name, value in os.environ.items() if name not in ("HF_HUB_OFFLINE", "LOCAL_KERNELS")}
-        env["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
-        command = [sys.executable, "-m", "impasto", *map(str, GENERATE), "--prompt", PROMPT]
-        try:
-            run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        finally:
-            hub.shutdown()
-    assert (run.returncode, asked) == (0, []), run.stderr
+    env = {name: value for name, value in os.environ.items() if name not in ("HF_HUB_OFFLINE", "LOCAL_KERNELS")}
+    command = [sys.executable, "-m", "impasto", *map(str, GENERATE), "--prompt", PROMPT]
+    with web_site({}) as hub:
+        run = subprocess.run(command, cwd=tmp_path, env=env | {"HF_ENDPOINT": hub.url}, capture_output=True, text=True)
+    assert (run.returncode, hub.asked) == (0, []), run.stderr
 
 
 def test_a_late_error_is_one_line_in_a_real_process(tmp_path):

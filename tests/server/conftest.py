@@ -1,7 +1,4 @@
-import functools
-import http.server
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -13,35 +10,13 @@ from echoing import echo_server
 from helpers import PROMPT
 from loading import own_pipeline, write_lora
 from serving import Server, png
-
-
-@contextmanager
-def web_site():
-    """A site on loopback that lists what it is asked for."""
-    asked = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            path, _, target = self.path.partition("?to=")
-            self.send_response({"/picture": 200, "/huge": 200, "/away": 302, "/loop": 302}.get(path, 404))
-            self.send_header("Location", target or path)
-            self.end_headers()
-            self.wfile.write({"/picture": png(tiny.GRADIENT), "/huge": bytes(2**20 + 1)}.get(path, b""))
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
-        threading.Thread(target=functools.partial(site.serve_forever, 0.05), daemon=True).start()
-        host = f"127.0.0.1:{site.server_port}"
-        yield SimpleNamespace(host=host, url=f"http://{host}", asked=asked)
-        site.shutdown()
+from web_site import web_site
 
 
 @pytest.fixture(scope="session")
 def sites():
-    with web_site() as allowed, web_site() as other:
+    pages = {"/picture": png(tiny.GRADIENT), "/huge": bytes(2**20 + 1)}
+    with web_site(pages) as allowed, web_site(pages) as other:
         yield SimpleNamespace(allowed=allowed, other=other)
 
 
