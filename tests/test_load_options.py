@@ -28,10 +28,11 @@ def test_torchao_quantizes_both_transformers(method, scheme, folder, engine):
             scheme(set_inductor_config=False),
             lambda layer, name: isinstance(layer, torch.nn.Linear) and "time_embedder" not in name,
         )
+    unquantized = made(engine("wan22"), "wan22")
     for options, copied in (({}, []), (OFFLOAD, [pipe.transformer, pipe.transformer_2])):
         as_offloaded(copied)
         expected = stock(pipe, 1, **tiny.CALLS["wan22"])
-        assert not same(expected, made(engine("wan22"), "wan22"))
+        assert not same(expected, unquantized)
         with load(folder("wan22"), quantization=method, **options) as ours:
             assert same(made(ours, "wan22"), expected)
 
