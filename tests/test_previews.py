@@ -29,7 +29,7 @@ def test_they_close_in_on_the_picture_and_leave_it_alone(speed, demo):
     assert result.metrics["denoiser_calls_computed"] == plain.metrics["denoiser_calls_computed"]
     assert [(preview.output, preview.index) for preview in previews] == [(0, 0), (0, 1), (0, 2)]
     scores = [psnr(preview.image, result.images[0]) for preview in previews]
-    assert 12 < scores[0] < scores[1] < scores[2] - 5 < 55
+    assert 14 < scores[0] < scores[1] < scores[2] - 5 < 55
 
 
 def test_with_a_stochastic_sampler():
