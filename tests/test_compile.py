@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from impasto import RequestError
-from impasto.models.compile import compiles_whole
+from impasto.models.transforms.compile import compiles_whole
 
 import tiny
 from helpers import arrays, close, psnr, same, stock_pipeline

@@ -7,7 +7,7 @@ import pytest
 
 from impasto import RequestError
 from impasto.cache.schedule import EVEN
-from impasto.models import compile
+from impasto.models.transforms import compile
 from impasto.tune.bench import Bench
 from impasto.tune.search import admit_goal
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from impasto import Engine, GenerationError, ModelError
-from impasto.models.offload import FLAGS, LAYERWISE, Offload
-from impasto.models.parts import layers_of, role_of
+from impasto.models.components import layers_of, role_of
+from impasto.models.memory.offload import FLAGS, LAYERWISE, Offload
 from impasto.options import ModelOptions
 
 import tiny

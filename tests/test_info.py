@@ -14,7 +14,7 @@ import torch
 
 from impasto.engine.engine import open_model
 from impasto.extras import EXTRAS
-from impasto.models.memory import Footprint
+from impasto.models.memory.footprint import Footprint
 
 from helpers import error_line, stock_pipeline
 

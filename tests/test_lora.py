@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from impasto import RequestError
-from impasto.models import adapters
+from impasto.models.lora import adapters
 
 import tiny
 from helpers import GENERATE, PROMPT, Gate, arrays, close, same, stock, stock_pipeline, watching

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from impasto import GenerationError, RequestError
-from impasto.models import offload
-from impasto.models.parts import role_of
+from impasto.models.components import role_of
+from impasto.models.memory import offload
 from impasto.options import ModelOptions
 
 import tiny

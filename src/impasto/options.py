@@ -16,18 +16,24 @@ _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _SPELLINGS.get(str(v), v))]
 
+Quantization = Literal["int8", "fp8", "int8-matmul", "fp8-matmul", "bnb-8bit", "bnb-4bit"]
+
 Degree = Annotated[Int, Field(ge=1, le=256)]
 
 # The load options that shape the output, and so go into the record of a file.
 RECORDED = (
     "model_path",
+    "base_model",
     "revision",
     "variant",
     "dit_precision",
     "vae_precision",
     "upsampler_path",
     "quantization",
+    "text_encoder_quantization",
     "transformer_weights_path",
+    "text_encoder_path",
+    "vae_path",
     "attention_backend",
     "vae_tiling",
     "enable_torch_compile",
@@ -51,7 +57,10 @@ ONLY_SERVED = "is for the replicas of `impasto serve`; drop it"
 
 
 class ModelOptions(Schema):
-    model_path: str = Field(min_length=1, description="a hub id, a folder, or demo")
+    model_path: str = Field(min_length=1, description="a hub id, a folder, an all-in-one file, or demo")
+    base_model: str | None = Field(
+        None, min_length=1, description="the hub id or folder with the configs, and whatever an all-in-one file lacks"
+    )
     revision: str | None = Field(None, min_length=1, description="the hub branch, tag or commit to download")
     variant: str | None = Field(None, pattern=r"^\w+$", description="load weight files of this variant, such as fp16")
     trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
@@ -66,12 +75,19 @@ class ModelOptions(Schema):
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
     upsampler_path: str | None = Field(None, min_length=1, description="a latent upsampler, for LTX-2 in two stages")
-    quantization: Literal["int8", "fp8", "fp8-matmul", "bnb-8bit", "bnb-4bit"] | None = Field(
-        None, description="store the denoiser's weights in fewer bits; fp8-matmul also multiplies in them"
+    quantization: Quantization | None = Field(
+        None, description="store the denoiser's weights in fewer bits; the matmul methods also multiply in them"
+    )
+    text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = Field(
+        None, description="the same for the text encoders"
     )
     transformer_weights_path: list[str] | None = Field(
         None, min_length=1, description="a .safetensors or .gguf file for each denoiser, in place of its own weights"
     )
+    text_encoder_path: list[str] | None = Field(
+        None, min_length=1, description="such a file for each text encoder to replace, in any order"
+    )
+    vae_path: list[str] | None = Field(None, min_length=1, description="such a file for the VAE")
     attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
     dit_cpu_offload: bool = Field(False, description="keep the denoiser on the device only while it works")
     dit_layerwise_offload: bool = Field(False, description="keep only two of the denoiser's blocks on the device")
@@ -157,12 +173,12 @@ class ModelOptions(Schema):
         items = value if isinstance(value, list | tuple) else [value]
         return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
 
-    @field_validator("model_path", "upsampler_path", mode="before")
+    @field_validator("model_path", "base_model", "upsampler_path", mode="before")
     @classmethod
     def _folder(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("transformer_weights_path", mode="before")
+    @field_validator("transformer_weights_path", "text_encoder_path", "vae_path", mode="before")
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
         return [cls._folder(item) for item in (value if isinstance(value, list | tuple) else [value])]
@@ -173,6 +189,13 @@ class ModelOptions(Schema):
         if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
             raise ValueError(f"should be auto, cpu, mps, cuda or cuda:N, not {value!r}")
         return str(value)
+
+
+class InfoOptions(Schema):
+    """The options of `impasto info` that describe another machine."""
+
+    device_memory: Float | None = Field(None, gt=0, le=4096, description="plan for a CUDA GPU with this many GiB")
+    host_memory: Float | None = Field(None, gt=0, le=65536, description="plan for this many GiB of host memory")
 
 
 class WorkerOptions(Schema):

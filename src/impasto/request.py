@@ -25,7 +25,7 @@ MAX_PREVIEWS = 16
 
 # Options that may be given when loading too, as defaults for requests.
 CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config")
-LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname")
+LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname", "lora_target")
 
 
 class Request(Schema):
@@ -58,6 +58,9 @@ class Request(Schema):
     lora_scale: list[Float] | None = Field(None, description="one for all, or one for each (default: 1)")
     lora_weight_name: list[str] | None = Field(None, description="the file within each folder or hub id")
     lora_nickname: list[str] | None = Field(None, description="names for LoRAs, by which later requests choose them")
+    lora_target: list[str] | None = Field(
+        None, description="where each LoRA applies: a component such as transformer_2, stage_1, stage_2, or all"
+    )
     speedup: Float | None = Field(None, ge=1, le=100, description="call the denoiser this many times less often")
     cache_plan: Any = Field(
         None, description="a file from `impasto tune`; of several plans, the speedup and steps pick one"

@@ -10,7 +10,7 @@ from typing import Any
 from impasto.cli.terminal import Terminal, terminal
 from impasto.delivery import Delivery
 from impasto.engine.engine import Engine, open_model
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.options import ModelOptions, OutputOptions
 from impasto.request import Request
 from impasto.result import Result

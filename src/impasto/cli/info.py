@@ -12,17 +12,17 @@ from impasto.engine.engine import open_model
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, free_bytes
-from impasto.models.guidance import ignored_fields
-from impasto.models.memory import WEIGHTS_SHARE, Footprint
-from impasto.models.signature import REQUIRED, signature_of
-from impasto.options import ModelOptions
+from impasto.models.memory.footprint import WEIGHTS_SHARE, Footprint
+from impasto.models.sampling.guidance import ignored_fields
+from impasto.models.sampling.signature import REQUIRED, signature_of
+from impasto.options import InfoOptions, ModelOptions
 from impasto.parallel.split import Split
 from impasto.request import Request
 
 _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
 
 
-def run_info(options: ModelOptions) -> None:
+def run_info(options: ModelOptions, machine: InfoOptions) -> None:
     with terminal() as screen:
         admission = open_model(options.given())
         checkpoint, device = admission.checkpoint, choose_device(admission.checkpoint.options.device)

@@ -15,7 +15,7 @@ from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_o
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
-from impasto.options import ModelOptions, OutputOptions, TuneOptions, WorkerOptions
+from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.version import __version__
 
@@ -24,6 +24,7 @@ _COMMANDS = {
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
     "serve": "serve a model or a stage graph over OpenAI's media API",
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
+    "check": "try each feature of this machine's device on the demo, and print a table for a bug report",
     "graph": "check or draw a stage graph",
 }
 _GRAPH = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
@@ -42,6 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from impasto.cli.graph import run_graph
 
             return run_graph(words[1:])
+        if command == "check":
+            from impasto.cli.check import run_check
+
+            return run_check(words[1:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
         config = None if (file := parser.peek(words[1:], "config")) is None else ConfigFile(file)
@@ -103,7 +108,7 @@ def _command(words: list[str]) -> str:
 def _parser(command: str) -> Parser:
     usage, summary = f"%(prog)s {'[MODEL]' if command == 'info' else 'MODEL'} [flags]", _COMMANDS[command]
     parser = Parser(prog=f"impasto {command}", usage=usage, description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder, or demo; also --model-path")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, folder, file or demo; also --model-path")
     parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
     if command == "generate":
         parser.add_schema("sampling and speed", Request)
@@ -116,6 +121,8 @@ def _parser(command: str) -> Parser:
     elif command == "tune":
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
+    elif command == "info":
+        parser.add_schema("another machine", InfoOptions)
     parser.add_schema("model", ModelOptions, without=["served_model_name"] if command == "tune" else [])
     if command != "serve":
         parser.add_schema("environment", WorkerOptions)
@@ -152,7 +159,7 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
     if command == "info":
         from impasto.cli.info import run_info
 
-        run_info(model)
+        run_info(model, InfoOptions.parse(InfoOptions.pick(values)))
     elif command == "serve":
         run_serve(model, request, serve_options(values))
     elif command == "generate":

@@ -10,11 +10,11 @@ from impasto.cache.blocks import NO_STACK
 from impasto.cache.plan import PlanSet, Target, for_speedup, load_plans, pick
 from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
-from impasto.models.arguments import gather
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
-from impasto.models.lora import LoraShelf
-from impasto.models.resolve import Call, resolve
+from impasto.models.lora.registry import LoraRegistry
+from impasto.models.sampling.arguments import gather
+from impasto.models.sampling.resolve import Call, resolve
 from impasto.parallel.split import choose_split
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, storable
 
@@ -31,6 +31,7 @@ _SOFT_FIELDS = (
     "diffusers_kwargs",
     "lora_path",
     "lora_scale",
+    "lora_target",
 )
 
 
@@ -40,7 +41,7 @@ class Admission:
         self.checkpoint = checkpoint
         self._device = choose_device(checkpoint.options.device)
         given = Request.parse(defaults).given()
-        self.loras = LoraShelf(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
+        self.loras = LoraRegistry(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
         self.split = choose_split(checkpoint, has_loras="lora_path" in given)
         cache = Request.parse({field: given.get(field) for field in CACHE_FIELDS})
         self._cache = self._read_cache(cache).given()
@@ -81,8 +82,8 @@ class Admission:
         if call.signature.parameter("flow_shift"):
             schedule["flow_shift"] = call.request.flow_shift
         soft = {field: values[field] for field in _SOFT_FIELDS if field in values} | {"pipeline": call.signature.name}
-        if quantization := self.checkpoint.options.quantization:
-            soft["quantization"] = quantization
+        options = storable(self.checkpoint.options)
+        soft |= {field: options[field] for field in ("quantization", "text_encoder_quantization") if field in options}
         if "true_cfg_scale" in soft and not any(key.startswith("negative_prompt") for key in call.arguments):
             soft["true_cfg_scale"] = 1.0  # it is off without a negative prompt
         return Target(

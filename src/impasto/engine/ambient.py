@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from impasto.models.lora import loras_of
+from impasto.models.lora.registry import loras_of
 from impasto.models.model import Model
 from impasto.request import Request
 

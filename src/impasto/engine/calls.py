@@ -13,8 +13,8 @@ import torch
 from impasto.cache.blocks import BlockCache
 from impasto.engine.ambient import Ambient
 from impasto.engine.rows import Rows
-from impasto.models.compile import is_compiled
-from impasto.models.speed import fast_route
+from impasto.models.transforms.compile import is_compiled
+from impasto.models.transforms.speed import fast_route
 
 _BACKTRACE_DEPTH = 64  # the native frames that torch records for each of its errors
 

@@ -26,10 +26,10 @@ from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
 from impasto.models.devices import choose_device, memory_mb, release_memory
 from impasto.models.embeddings import Embeddings
-from impasto.models.hollow import Part
+from impasto.models.memory.offload import Sleep
 from impasto.models.model import Model, check_options
-from impasto.models.offload import Sleep
-from impasto.models.resolve import Call
+from impasto.models.partial_load import Part
+from impasto.models.sampling.resolve import Call
 from impasto.options import ModelOptions
 from impasto.parallel.crew import Crew
 from impasto.parallel.split import Split

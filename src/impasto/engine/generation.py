@@ -19,7 +19,7 @@ from impasto.errors import GenerationError
 from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.request import Request
 from impasto.result import Result
 

@@ -28,13 +28,16 @@ from impasto.engine.view import Hooks, viewing
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
 from impasto.models.devices import out_of_memory
-from impasto.models.hollow import holds
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
-from impasto.models.resolve import Call
-from impasto.models.speed import fast_route
+from impasto.models.partial_load import holds
+from impasto.models.sampling.resolve import Call
+from impasto.models.transforms.speed import fast_route
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
+
+# What these log during a run goes into the warnings of its result.
+_WARNING_LOGGERS = [logging.getLogger(name) for name in ("diffusers", "impasto.models")]
 
 
 class Run:
@@ -142,13 +145,14 @@ class Run:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        logger = logging.getLogger("diffusers")
-        logger.addHandler(self._warnings)
+        for logger in _WARNING_LOGGERS:
+            logger.addHandler(self._warnings)
         try:
             with self._ambient.modes(), self._ambient.randomness():
                 yield
         finally:
-            logger.removeHandler(self._warnings)
+            for logger in _WARNING_LOGGERS:
+                logger.removeHandler(self._warnings)
 
     def _call_pipeline(self) -> Media:
         call, model = self._call, self._model

@@ -5,8 +5,8 @@ from impasto.cache.blocks import BlockCache
 from impasto.cache.forecast import Forecast, PlannedForecast
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.compile import compiles_whole
 from impasto.models.model import Model
+from impasto.models.transforms.compile import compiles_whole
 from impasto.request import Request
 
 

@@ -18,8 +18,8 @@ from impasto.engine.frozen import freeze, hollowed, thaw
 from impasto.engine.scheduler_call import next_latent
 from impasto.engine.view import Hooks
 from impasto.errors import GenerationError
-from impasto.models.hollow import Part, holds, part_of
 from impasto.models.model import Model
+from impasto.models.partial_load import Part, holds, part_of
 
 _METHODS = re.compile(r"forward|encode|decode|generate|get_\w+_(features|tokens)")
 playing: contextvars.ContextVar["Tape | None"] = contextvars.ContextVar("tape", default=None)  # one to a greenlet

@@ -11,8 +11,8 @@ from PIL import Image
 from impasto.engine.admission import Admission
 from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.model import Model
-from impasto.models.resolve import Call
-from impasto.models.signature import REQUIRED, signature_of
+from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.request import CACHE_FIELDS
 
 _log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,21 +11,19 @@ from impasto.cache.blocks import point_at_stack
 from impasto.errors import ImpastoError, ModelError
 from impasto.external.api import Setup
 from impasto.external.checkpoint import ExternalCheckpoint
-from impasto.models.adapters import Adapters
 from impasto.models.devices import DTYPES, out_of_memory
 from impasto.models.embeddings import Embeddings
-from impasto.models.hollow import Part
-from impasto.models.lora import Lora
+from impasto.models.lora.adapters import Adapters
+from impasto.models.memory.offload import Offload, Sleep
 from impasto.models.model import Model
-from impasto.models.offload import Offload, Sleep
 
 
 class LoadedExternal(Model):
     checkpoint: ExternalCheckpoint
 
-    def _load(self, loras: Sequence[Lora], part: Part | None, components: Mapping[str, Any]) -> None:
+    def _load(self, components: Mapping[str, Any]) -> None:
         checkpoint, options = self.checkpoint, self.checkpoint.options
-        if part or components:
+        if self.part or components:
             raise ModelError(f"{checkpoint.name} is no diffusers pipeline, and cannot be split; run it in one engine")
         self.precision = self.vae_precision = checkpoint.precision
         with checkpoint.loading():
@@ -35,14 +33,14 @@ class LoadedExternal(Model):
         self.denoisers = [self.pipeline.denoiser]
         self.readers, self.attention_layers, self.upsampler, self.speed = {}, [], None, None
         self.embeddings = Embeddings(0)
-        self._offload = Offload({}, options, self.device)
-        self.adapters = Adapters(self.pipeline, {}, self._offload, self.device)
-        self._held = list(self.modules.values())
+        self.offload = Offload({}, options, self.device)
+        self.adapters = Adapters(self.pipeline, {}, self.offload, self.device)
+        self.held = self.modules
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
         self.record = {"model_path": options.model_path, "dit_precision": self.precision}
 
     def sleep(self) -> Sleep:
-        if len({weight.device for module in self._held for weight in module.parameters()}) > 1:
+        if len({weight.device for module in self.held.values() for weight in module.parameters()}) > 1:
             raise ImpastoError("a model that lies on several devices cannot sleep; load it with --device cuda:N")
         return super().sleep()
 

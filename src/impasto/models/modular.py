@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 import torch
 
-from impasto.models.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
+from impasto.models.sampling.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
 
 INDEX = "modular_model_index.json"
 BLOCKS_CONFIG = "modular_config.json"

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.errors import GenerationError
-from impasto.models.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
+from impasto.models.sampling.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
 
 # Where pipelines keep the rate of the sound that they return, the last stage first.
 _SAMPLE_RATES = (

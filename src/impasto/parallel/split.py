@@ -11,11 +11,11 @@ import torch
 
 from impasto.cluster.child import places_beside
 from impasto.errors import RequestError
-from impasto.models.attention import backend_of
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.components import parts_for, skeleton
 from impasto.models.devices import choose_device
-from impasto.models.parts import parts_for, skeleton
-from impasto.models.signature import signature_of
+from impasto.models.sampling.signature import signature_of
+from impasto.models.transforms.attention import backend_of
 from impasto.options import ModelOptions
 from impasto.parallel import sequence, tensor
 

@@ -17,7 +17,7 @@ from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
 from impasto.errors import GenerationError, RequestError
 from impasto.models.outputs import NotFiniteError
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.request import Request
 from impasto.result import Result
 from impasto.tune.fidelity import Tracks, psnr, tracks

@@ -19,7 +19,7 @@ from impasto.engine.meter import Meter
 from impasto.engine.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.tune.solve import Probe, solve
 from impasto.tune.trajectory import Trajectory, sketch
 

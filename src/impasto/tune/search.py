@@ -12,7 +12,7 @@ from impasto.cache.schedule import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, 
 from impasto.engine.admission import Admission
 from impasto.engine.engine import Engine
 from impasto.errors import GenerationError, RequestError
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.request import CACHE_FIELDS, Request
 from impasto.result import check_savable
 from impasto.tune.bench import Bench, Candidate, Reporter, split

@@ -11,7 +11,7 @@ from impasto.engine.meter import Meter
 from impasto.engine.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.request import Request
 
 _VALUES_A_RUN = 2**20

@@ -15,8 +15,8 @@ from impasto.engine.shortcuts import block_cache_for
 from impasto.errors import one_line
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import out_of_memory
+from impasto.models.memory.offload import Sleep
 from impasto.models.model import Model
-from impasto.models.offload import Sleep
 from impasto.parallel.crew import Summons
 from impasto.parallel.group import join_group, open_store
 from impasto.parallel.message import RankMessage, open_message

@@ -8,9 +8,9 @@ from impasto.engine.ranks.orders import Brief, Rest
 from impasto.errors import ImpastoError, ModelError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
-from impasto.models.hollow import Part
-from impasto.models.lora import Lora
+from impasto.models.lora.registry import Lora
 from impasto.models.model import Model
+from impasto.models.partial_load import Part
 from impasto.parallel.crew import Crew
 from impasto.parallel.seat import Seat
 from impasto.parallel.split import Split, device_of

@@ -7,7 +7,7 @@ from impasto.cache.blocks import caching
 from impasto.engine.calls import DenoiserCall
 from impasto.engine.meter import tokens_in
 from impasto.engine.ranks.course import Lesson
-from impasto.models.lora import Lora
+from impasto.models.lora.registry import Lora
 from impasto.options import ModelOptions
 from impasto.parallel.seat import Seat
 

@@ -2,8 +2,8 @@
 
 from impasto.models import demo
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.guidance import ignored_fields
-from impasto.models.signature import REQUIRED, Signature, signature_of
+from impasto.models.sampling.guidance import ignored_fields
+from impasto.models.sampling.signature import REQUIRED, Signature, signature_of
 from impasto.server.protocol import Data
 
 _FIELDS = (

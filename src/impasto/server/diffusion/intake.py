@@ -7,8 +7,8 @@ from impasto.cache.plan import Plan, PlanSet, for_speedup, load_plans, plans_in
 from impasto.engine.admission import Admission
 from impasto.errors import RequestError
 from impasto.media.formats import Kind
-from impasto.models.resolve import Call
-from impasto.models.signature import signature_of
+from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.signature import signature_of
 from impasto.request import CACHE_FIELDS
 from impasto.server.diffusion.card import defaults_of
 from impasto.server.diffusion.screening import check_limits, screen_extras

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.models.signature import Signature
+from impasto.models.sampling.signature import Signature
 from impasto.request import MAX_PROMPT_CHARS, Request
 from impasto.server.options import Limits
 from impasto.server.protocol import PICTURE_KEYS, Data

@@ -15,7 +15,7 @@ from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Listener, Preview, Progress
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, out_of_memory
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.parallel.crew import CutOffError
 from impasto.result import Result
 from impasto.server.diffusion.card import card_of

@@ -10,7 +10,7 @@ from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.plain import result_from, sealed
 from impasto.graph.graph import Graph
 from impasto.graph.handle import Chunk, Handle
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.request import Request
 from impasto.result import Result
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from impasto.errors import RequestError
 from impasto.media.pictures import as_shown
-from impasto.models.resolve import Call
+from impasto.models.sampling.resolve import Call
 from impasto.request import Request, storable
 from impasto.result import Result
 from impasto.schema import Schema

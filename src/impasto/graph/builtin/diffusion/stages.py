@@ -17,8 +17,8 @@ from impasto.errors import RequestError
 from impasto.graph.api import Context, stage
 from impasto.graph.builtin.diffusion.plain import plain_result, sealed
 from impasto.models.devices import choose_device
-from impasto.models.hollow import Part
-from impasto.models.resolve import Call
+from impasto.models.partial_load import Part
+from impasto.models.sampling.resolve import Call
 from impasto.request import CACHE_FIELDS, storable
 from impasto.result import Result
 

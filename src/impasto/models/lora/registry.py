@@ -11,7 +11,7 @@ import safetensors
 
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.parts import parts_for
+from impasto.models.components import parts_for
 from impasto.models.sources import is_hub_id
 from impasto.request import LORA_FIELDS, Request
 
@@ -34,7 +34,7 @@ def loras_of(request: Request) -> dict[Lora, float]:
     return {_find(*entry): scale for *entry, scale in zip(sources, names, request.lora_scale or [], strict=True)}
 
 
-class LoraShelf:
+class LoraRegistry:
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
         self._checkpoint = checkpoint
         self._nicknames: dict[str, tuple[str, str]] = {}

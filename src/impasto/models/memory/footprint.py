@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
+from impasto.models.components import Role, class_of, layers_of, role_of, skeleton
 from impasto.models.devices import DTYPES
-from impasto.models.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
-from impasto.models.parts import Role, class_of, layers_of, role_of, skeleton
+from impasto.models.memory.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
 from impasto.models.precision import dit_precision, vae_precision
-from impasto.models.quantization import method_of
+from impasto.models.transforms.quantization import method_of
 from impasto.options import ModelOptions, Precision
 
 WEIGHTS_SHARE = 0.8  # of the free memory; the rest is left for activations

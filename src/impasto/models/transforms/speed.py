@@ -1,15 +1,27 @@
 """`--performance-mode speed` for a loaded model."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from impasto.models.offload import offloads
-from impasto.models.parts import role_of
+from impasto.models.components import role_of
+from impasto.models.memory.offload import offloads
+from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
 from impasto.speed.decoder import FastDecoder
 from impasto.speed.denoiser import FastDenoiser
 from impasto.speed.race import Race
+
+if TYPE_CHECKING:
+    from impasto.models.model import Model
+
+
+class SpeedMode(ModelTransform):
+    """Applies `--performance-mode speed`."""
+
+    def apply(self, model: "Model") -> None:
+        if model.options.performance_mode == "speed":
+            model.speed = Speed(model.held, model.options, model.device)
 
 
 class Speed:

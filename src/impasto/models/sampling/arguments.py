@@ -8,7 +8,7 @@ import torch
 
 from impasto.errors import RequestError, suggestion
 from impasto.media.pictures import read_picture
-from impasto.models.signature import Signature
+from impasto.models.sampling.signature import Signature
 
 # Python callers may give these as keywords, as well as in diffusers_kwargs.
 _KEYWORDS = (

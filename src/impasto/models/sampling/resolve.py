@@ -8,12 +8,12 @@ from typing import Any
 
 from impasto.errors import RequestError
 from impasto.media.pictures import read_mask, read_picture
-from impasto.models.arguments import check_extras, with_pictures
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.families import Family
-from impasto.models.guidance import check_embedded_guidance, check_guidance
-from impasto.models.rules import check_rules, timesteps_as_sigmas
-from impasto.models.signature import REQUIRED, SPELLINGS, Signature, signature_of
+from impasto.models.sampling.arguments import check_extras, with_pictures
+from impasto.models.sampling.guidance import check_embedded_guidance, check_guidance
+from impasto.models.sampling.rules import check_rules, timesteps_as_sigmas
+from impasto.models.sampling.signature import REQUIRED, SPELLINGS, Signature, signature_of
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_SEED, Request, read_prompts
 
 # Fields that the engine applies itself, whatever the pipeline.

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.parts import class_of, role_of, skeleton
+from impasto.models.components import class_of, role_of, skeleton
 
 Part = Literal["encode", "denoise", "decode"]
 

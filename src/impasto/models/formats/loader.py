@@ -12,9 +12,9 @@ import torch
 from impasto.errors import ModelError, RequestError, one_line
 from impasto.extras import cure_for
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.parts import parts_for
-from impasto.models.quantization import check_quantization, method_of
+from impasto.models.components import parts_for
 from impasto.models.sources import hub_file
+from impasto.models.transforms.quantization import check_quantization, method_of
 
 _FILES = "transformer_weights_path"
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.signature import Signature
+from impasto.models.sampling.signature import Signature
 
 
 def check_guidance(

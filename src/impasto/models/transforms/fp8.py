@@ -6,7 +6,7 @@ import torch
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.parts import layers_of
+from impasto.models.components import layers_of
 from impasto.models.precision import dit_precision
 
 METHOD = "fp8-matmul"

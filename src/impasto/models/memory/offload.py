@@ -15,9 +15,8 @@ from accelerate.hooks import ModelHook
 from accelerate.utils import send_to_device
 
 from impasto.errors import RequestError
-from impasto.models.checkpoint import Checkpoint
-from impasto.models.parts import Role, layers_of, parts_for, role_of, skeleton
-from impasto.models.pinned import pin
+from impasto.models.components import Role, layers_of, role_of
+from impasto.models.memory.pinned import pin
 from impasto.options import ModelOptions
 
 FLAGS: dict[Role, str] = {
@@ -30,16 +29,6 @@ LAYERWISE = "dit_layerwise_offload"
 BLOCKS_ON_DEVICE = 2  # the one that computes, and the next
 
 _Copies = dict[int, tuple[torch.Tensor, torch.Tensor]]  # a host's weight and the device's, by the id of the first
-
-
-def check_offload(checkpoint: Checkpoint) -> None:
-    options = checkpoint.options
-    for role, field in [*FLAGS.items(), ("denoiser", LAYERWISE)]:
-        if getattr(options, field) and not parts_for(checkpoint, role):
-            raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
-    for name in parts_for(checkpoint, "denoiser") if options.dit_layerwise_offload else ():
-        if (shape := skeleton(checkpoint, name)) is not None:
-            _layers(name, shape)
 
 
 def offloads(options: ModelOptions, role: Role | None) -> bool:
@@ -60,7 +49,7 @@ class Offload:
             weights = None
             if layerwise or offloads(options, role):
                 _refuse_immovable(name, module, LAYERWISE if layerwise else FLAGS[role or "denoiser"])
-                layers = _layers(name, module) if layerwise else []
+                layers = streamed_layers(name, module) if layerwise else []
                 for layer in layers:
                     self._blocks.add(layer)
                 weights = _Weights(module, device, without=layers)
@@ -260,7 +249,7 @@ def _copy(host: torch.Tensor, device: torch.device, non_blocking: bool = False) 
     return copy if isinstance(copy, torch.nn.Parameter) else torch.nn.Parameter(copy, requires_grad=False)
 
 
-def _layers(name: str, denoiser: torch.nn.Module) -> list[torch.nn.Module]:
+def streamed_layers(name: str, denoiser: torch.nn.Module) -> list[torch.nn.Module]:
     if not (layers := list(dict.fromkeys(layers_of(denoiser)))):
         raise RequestError(f"the {name} has no list of blocks; use dit_cpu_offload", LAYERWISE)
     return layers

@@ -2,30 +2,46 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
-from impasto.models.parts import skeleton
+from impasto.models.components import skeleton
+from impasto.models.devices import DTYPES
+from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
+
+if TYPE_CHECKING:
+    from impasto.models.model import Model
 
 _SWITCHES = {"vae_tiling": "enable_tiling", "vae_slicing": "enable_slicing"}
 
 
+class VaeOptions(ModelTransform):
+    """Applies tiling, slicing and a precision of its own to each VAE."""
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        options, names = checkpoint.options, vae_names(checkpoint)
+        for field in ("vae_precision", *_SWITCHES):
+            if getattr(options, field) and not names:
+                raise RequestError(f"{checkpoint.name} has no VAE; drop it", field)
+        for name in names if options.vae_tiling or options.vae_slicing else ():
+            if (shape := skeleton(checkpoint, name)) is not None:
+                split_work(shape, options)
+
+    def apply(self, model: "Model") -> None:
+        for name in vae_names(model.checkpoint):
+            vae = model.modules[name]
+            split_work(vae, model.options)
+            clear_after_failure(vae)
+            if model.vae_precision != model.precision:
+                cast_at_boundary(vae, DTYPES[model.vae_precision])
+
+
 def vae_names(checkpoint: Checkpoint) -> list[str]:
     return [name for name in checkpoint.components if name in VAE_NAMES]
-
-
-def check_vae(checkpoint: Checkpoint) -> None:
-    options, names = checkpoint.options, vae_names(checkpoint)
-    for field in ("vae_precision", *_SWITCHES):
-        if getattr(options, field) and not names:
-            raise RequestError(f"{checkpoint.name} has no VAE; drop it", field)
-    for name in names if options.vae_tiling or options.vae_slicing else ():
-        if (shape := skeleton(checkpoint, name)) is not None:
-            split_work(shape, options)
 
 
 def split_work(vae: Any, options: ModelOptions) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from impasto.errors import GenerationError, RequestError, one_line
+from impasto.models.components import role_of
 from impasto.models.devices import out_of_memory
-from impasto.models.lora import Lora
-from impasto.models.offload import Offload
-from impasto.models.parts import role_of
+from impasto.models.lora.registry import Lora
+from impasto.models.memory.offload import Offload
 
 MAX_LOADED = 16  # as many as one request may name
 

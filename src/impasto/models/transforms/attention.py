@@ -1,19 +1,41 @@
 """Choosing one of diffusers' attention backends."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.parts import parts_for, skeleton
+from impasto.models.components import parts_for, skeleton
+from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
+
+if TYPE_CHECKING:
+    from impasto.models.model import Model
 
 _FIELD = "attention_backend"
 _DEFAULT = "native"
 # As other servers spell them.
 _SPELLINGS = {"torch_sdpa": _DEFAULT, "sdpa": _DEFAULT, "fa": "flash", "flash_attn": "flash", "sage_attn": "sage"}
+
+
+class AttentionBackend(ModelTransform):
+    """Sets `attention_backend` on every denoiser."""
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        if (backend := backend_of(checkpoint.options)) is None:
+            return
+        if not (denoisers := parts_for(checkpoint, "denoiser")):
+            raise RequestError(f"{checkpoint.name} has no denoiser; drop it", _FIELD)
+        for name in denoisers:
+            if (shape := skeleton(checkpoint, name)) is not None:
+                set_attention(shape, backend)
+
+    def apply(self, model: "Model") -> None:
+        if backend := backend_of(model.options):
+            for denoiser in model.held_in_role("denoiser").values():
+                set_attention(denoiser, backend)
 
 
 def backend_of(options: ModelOptions) -> str | None:
@@ -28,16 +50,6 @@ def backend_of(options: ModelOptions) -> str | None:
     if name.endswith("_hub") and not options.trust_remote_code:
         raise RequestError(f"{name} downloads a kernel and runs it; pass --trust-remote-code to allow that", _FIELD)
     return name
-
-
-def check_attention(checkpoint: Checkpoint) -> None:
-    if (backend := backend_of(checkpoint.options)) is None:
-        return
-    if not (denoisers := parts_for(checkpoint, "denoiser")):
-        raise RequestError(f"{checkpoint.name} has no denoiser; drop it", _FIELD)
-    for name in denoisers:
-        if (shape := skeleton(checkpoint, name)) is not None:
-            set_attention(shape, backend)
 
 
 def try_attention(backend: str, device: torch.device, dtype: torch.dtype) -> None:

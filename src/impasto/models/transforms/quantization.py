@@ -3,16 +3,20 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import diffusers
 import torch
 
 from impasto.errors import RequestError
 from impasto.extras import cure_for
-from impasto.models import fp8
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.transforms import fp8
+from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
+
+if TYPE_CHECKING:
+    from impasto.models.model import Model
 
 _FIELD = "quantization"
 
@@ -26,6 +30,14 @@ class Method:
     afterwards: Callable[[str, Any, torch.device], None] | None = None
     check: Callable[[Checkpoint, torch.device], None] | None = None
     width: float = 1  # in bytes, of a value
+
+
+class Quantization(ModelTransform):
+    """Applies `quantization`, unless loading has done it."""
+
+    def apply(self, model: "Model") -> None:
+        for name, denoiser in model.held_in_role("denoiser").items():
+            quantize_loaded(name, denoiser, model.options, model.device)
 
 
 def check_quantization(checkpoint: Checkpoint, denoisers: dict[str, Any], device: torch.device) -> None:

@@ -1,0 +1,1 @@
+"""Weight files: reading their formats, and loading them into a component."""

@@ -1,0 +1,1 @@
+"""Where weights are kept: estimating memory, and offloading to the host."""

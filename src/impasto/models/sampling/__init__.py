@@ -1,0 +1,1 @@
+"""Mapping a request onto the arguments of a pipeline."""

@@ -1,0 +1,17 @@
+"""Loading the LoRAs that were given with the model."""
+
+from typing import TYPE_CHECKING
+
+from impasto.models.lora.adapters import Adapters
+from impasto.models.transforms.base import ModelTransform
+
+if TYPE_CHECKING:
+    from impasto.models.model import Model
+
+
+class PreloadLoras(ModelTransform):
+    """Loads the LoRAs before the denoiser is compiled, so that they are part of its graphs."""
+
+    def apply(self, model: "Model") -> None:
+        model.adapters = Adapters(model.pipeline, model.modules, model.offload, model.device)
+        model.adapters.preload(model.initial_loras, model.options.compiling_option)
