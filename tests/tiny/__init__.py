@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from .audio import stable_audio
-from .modular import anima, assemble, load_modular
+from .modular import anima, assemble, flux3, load_modular, minimax_h3
 from .pictures import (
     ddpm,
     ernie_image,
@@ -13,16 +13,20 @@ from .pictures import (
     flux2,
     flux2_klein,
     glm_image,
+    krea2,
     longcat,
     longcat_edit,
     qwen_image,
+    qwen_image21,
     qwen_image_edit,
     sd3,
+    sdxl,
     stable_diffusion,
+    z_image,
 )
 from .sizes import DEPTH, HEADS, WIDTH
 from .two_stage import build_upsampler, stock_two_stage
-from .videos import ltx2, wan21, wan22, wan22_i2v, wan22_ti2v
+from .videos import hunyuan_video15, ltx2, wan21, wan22, wan22_i2v, wan22_ti2v
 
 __all__ = [
     "ALL_CALLS",
@@ -58,6 +62,12 @@ GLM_EDIT = dict(
     prior_token_image_ids=[torch.arange(16, 32)],
     source_image_grid_thw=[torch.tensor([[1, 4, 4]])],
 )
+# An input image is resized to output_resolution.
+QWEN21 = dict(IMAGE, output_resolution=64)
+# The system message alone is longer than 128 of these one-byte tokens.
+KREA = dict(IMAGE, max_sequence_length=192)
+FLUX3 = dict(SHORT, max_new_tokens=8)  # of the caption that its prompt upsampler writes
+H3 = dict(BASE, height=32, width=32, num_frames=124)  # it makes no less than five seconds
 
 FAMILIES = {
     "flux": (flux, SHORT),
@@ -79,11 +89,18 @@ FAMILIES = {
     "longcat-edit": (longcat_edit, dict(BASE, image=GRADIENT)),
     "qwenimage": (qwen_image, QWEN),
     "qwenimage-edit": (qwen_image_edit, dict(QWEN, image=GRADIENT, height=256, width=256)),
+    "qwenimage21": (qwen_image21, QWEN21),
+    "qwenimage21-edit": (qwen_image21, dict(QWEN21, image=GRADIENT, negative_prompt=" ", true_cfg_scale=4.0)),
+    "zimage": (z_image, SHORT),
+    "krea2": (krea2, KREA),
+    "hunyuanvideo15": (hunyuan_video15, dict(IMAGE, num_frames=5)),
+    "hunyuanvideo15-i2v": (lambda: hunyuan_video15(from_image=True), dict(BASE, num_frames=5, image=GRADIENT)),
     "glm": (glm_image, IMAGE),
     "glm-edit": (glm_image, GLM_EDIT),
     "ernie": (ernie_image, IMAGE),
     "sd": (stable_diffusion, IMAGE),
     "sd-pag": (lambda: stable_diffusion(D.StableDiffusionPAGPipeline), IMAGE),
+    "sdxl": (sdxl, IMAGE),
     "ddpm": (ddpm, dict(num_inference_steps=4)),
     "ddpm-variance": (lambda: ddpm(learned_variance=True), dict(num_inference_steps=4)),
 }
@@ -94,10 +111,13 @@ MODULAR_FAMILIES = {
     "wan21-modular": (lambda: assemble(D.WanModularPipeline, wan21().components), WAN),
     "ltx2-modular": (lambda: assemble(D.LTX2ModularPipeline, ltx2().components), dict(SHORT, num_frames=9)),
     "anima": (anima, SHORT),
+    "flux3": (flux3, FLUX3),
+    "flux3-distilled": (lambda: flux3(distilled=True), FLUX3),
+    "minimax-h3": (minimax_h3, H3),
 }
 MODULAR_CALLS = {name: kwargs for name, (_, kwargs) in MODULAR_FAMILIES.items()}
 ALL_CALLS = CALLS | MODULAR_CALLS
-UNETS = ("sd", "sd-pag", "ddpm", "ddpm-variance")
+UNETS = ("sd", "sd-pag", "sdxl", "ddpm", "ddpm-variance")
 
 
 def build(family, folder):

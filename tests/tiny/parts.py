@@ -1,6 +1,7 @@
 """Autoencoders and schedulers that several families use."""
 
 import diffusers as D
+import torch
 
 
 def image_vae(model=D.AutoencoderKL, channels=(8,) * 4, latent_channels=4, **extra):
@@ -29,3 +30,19 @@ def flux_vae(**extra):
 
 def flow(**extra):
     return D.FlowMatchEulerDiscreteScheduler(**extra)
+
+
+def without_zeros(model):
+    """Gates that start at zero would make every block an identity."""
+    for weight in model.parameters():
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
+
+
+def attentive(model):
+    """Sharpens attention and raises its share, where the prompt would otherwise hardly change the output."""
+    for name, weight in without_zeros(model).named_parameters():
+        if name.endswith(("norm_q.weight", "to_v.weight", "add_v_proj.weight", "to_out.0.weight")):
+            weight.data *= 3
+    return model

@@ -4,7 +4,7 @@ import diffusers as D
 import torch
 import transformers as T
 
-from .parts import causal_vae, flow, flux_vae, image_vae
+from .parts import attentive, causal_vae, flow, flux_vae, image_vae, without_zeros
 from .sizes import DEPTH, HEADS, WIDTH
 from .text import (
     GLM_CODES,
@@ -15,6 +15,8 @@ from .text import (
     marked_tokenizer,
     mistral3,
     qwen3,
+    qwen3_vl,
+    qwen3_vl_processor,
     qwen_processor,
     qwen_vl,
     t5,
@@ -162,6 +164,70 @@ def qwen_image_edit():
     )
 
 
+def qwen_image21(**settings):
+    dit = D.QwenImage21Transformer2DModel(
+        in_channels=4, out_channels=4, num_layers=DEPTH, context_in_dim=WIDTH, axes_dims_rope=(4, 6, 6), **HEADS
+    )
+    return D.QwenImage21Pipeline(
+        transformer=attentive(dit),
+        scheduler=flow(),
+        vae=causal_vae(D.AutoencoderKLQwenImage21, decoder_base_dim=4, dim_mult=[1] * 5),
+        text_encoder=qwen3_vl(),
+        processor=qwen3_vl_processor(),
+        **settings,
+    )
+
+
+def z_image(pipeline=D.ZImagePipeline):
+    dit = D.ZImageTransformer2DModel(
+        in_channels=4,
+        dim=WIDTH,
+        n_layers=DEPTH,
+        n_refiner_layers=1,
+        n_heads=2,
+        n_kv_heads=2,
+        cap_feat_dim=WIDTH,
+        axes_dims=[4, 6, 6],
+    )
+    for token in (dit.x_pad_token, dit.cap_pad_token):  # the constructor may leave them uninitialised
+        torch.nn.init.normal_(token, std=0.1)
+    return pipeline(
+        transformer=dit,
+        scheduler=flow(shift=3.0),
+        vae=flux_vae(),
+        text_encoder=qwen3(model=T.Qwen3Model),
+        tokenizer=tokenizer(),
+    )
+
+
+def krea2(**settings):
+    dit = D.Krea2Transformer2DModel(
+        in_channels=16,
+        num_layers=DEPTH,
+        num_key_value_heads=1,
+        intermediate_size=32,
+        timestep_embed_dim=16,
+        text_hidden_dim=WIDTH,
+        num_text_layers=2,
+        text_num_attention_heads=2,
+        text_num_key_value_heads=2,
+        text_intermediate_size=32,
+        num_layerwise_text_blocks=1,
+        num_refiner_text_blocks=1,
+        axes_dims_rope=(4, 6, 6),
+        **HEADS,
+    )
+    return D.Krea2Pipeline(
+        transformer=attentive(dit),
+        scheduler=flow(use_dynamic_shifting=True),
+        vae=causal_vae(D.AutoencoderKLQwenImage),
+        text_encoder=qwen3_vl(model=T.Qwen3VLModel),
+        tokenizer=tokenizer(1024),
+        text_encoder_select_layers=(1, 2),
+        **settings,
+    )
+
+
 def glm_image():
     dit = D.GlmImageTransformer2DModel(
         in_channels=4,
@@ -195,11 +261,8 @@ def ernie_image():
         text_in_dim=WIDTH,
         rope_axes_dim=(4, 6, 6),
     )
-    for weight in dit.parameters():  # zero-initialised gates would make every block an identity
-        if not weight.any():
-            torch.nn.init.normal_(weight, std=0.1)
     return D.ErnieImagePipeline(
-        transformer=dit,
+        transformer=without_zeros(dit),
         vae=image_vae(D.AutoencoderKLFlux2),
         text_encoder=mistral3(T.Mistral3Model),
         tokenizer=tokenizer(),
@@ -226,6 +289,34 @@ def stable_diffusion(pipeline=D.StableDiffusionPipeline):
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
+    )
+
+
+def sdxl(pipeline=D.StableDiffusionXLPipeline):
+    unet = D.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(16, 32),
+        layers_per_block=1,
+        norm_num_groups=4,
+        attention_head_dim=(2, 2),
+        use_linear_projection=True,
+        cross_attention_dim=2 * WIDTH,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=8,
+        projection_class_embeddings_input_dim=6 * 8 + WIDTH,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+    )
+    betas = dict(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
+    return pipeline(
+        vae=image_vae(),
+        text_encoder=clip(T.CLIPTextModel, WIDTH),
+        text_encoder_2=clip(T.CLIPTextModelWithProjection, WIDTH),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(),
+        unet=unet,
+        scheduler=D.EulerDiscreteScheduler(steps_offset=1, timestep_spacing="leading", **betas),
+        add_watermarker=False,
     )
 
 

@@ -33,6 +33,11 @@ GLM_CHAT = (
     "{% for part in messages[0].content %}{% if part.type == 'image' %}<|image_start|><|image|><|image_end|>"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}"
 )
+# The last message alone: the upsampler's system message has thousands of bytes.
+UPSAMPLER_CHAT = (
+    "{% for part in messages[-1].content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}"
+)
 GLM_CODES = 64  # picture tokens, which take the lowest ids of the vocabulary
 
 
@@ -119,6 +124,39 @@ def qwen_processor():
         image_processor=T.Qwen2VLImageProcessor(size=dict(shortest_edge=28 * 28, longest_edge=64 * 64)),
         tokenizer=marked_tokenizer(QWEN_MARKS),
         video_processor=T.Qwen2VLVideoProcessor(),
+    )
+
+
+def qwen3_vl_settings(layers, **extra):
+    rope = dict(MROPE, mrope_interleaved=True, partial_rotary_factor=1.0)
+    text = llm(layers, head_dim=16, rope_parameters=rope, **extra) | dict(vocab_size=VOCAB + len(QWEN_MARKS))
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=WIDTH)
+    return dict(text_config=text, vision_config=dict(vision, num_position_embeddings=16), **mark_ids(QWEN_MARKS))
+
+
+def qwen3_vl(layers=2, model=T.Qwen3VLForConditionalGeneration):
+    settings = qwen3_vl_settings(layers, initializer_range=0.2 / layers**0.5)
+    settings["vision_config"]["deepstack_visual_indexes"] = [0]
+    return model(T.Qwen3VLConfig(**settings))
+
+
+def prompt_upsampler():
+    """FLUX.3's language model. At the default initializer_range it would write the same whatever the prompt."""
+    settings = qwen3_vl_settings(1, layer_types=["full_attention"], initializer_range=0.3)
+    model = T.Qwen3_5ForConditionalGeneration(T.Qwen3_5Config(**settings))
+    # Printable characters only: the pipeline refuses an empty caption.
+    model.generation_config.suppress_tokens = [PAD, EOS, *range(96, VOCAB + len(QWEN_MARKS))]
+    return model
+
+
+def qwen3_vl_processor(chat_template=CHAT):
+    """One token per 32 pixels of an image."""
+    size = dict(shortest_edge=32 * 32, longest_edge=2048 * 2048)
+    return T.Qwen3VLProcessor(
+        image_processor=T.Qwen2VLImageProcessor(size=size, patch_size=16),
+        tokenizer=marked_tokenizer(QWEN_MARKS),
+        video_processor=T.Qwen3VLVideoProcessor(),
+        chat_template=chat_template,
     )
 
 

@@ -4,9 +4,9 @@ import diffusers as D
 import transformers as T
 from diffusers.pipelines.ltx2 import LTX2Vocoder
 
-from .parts import causal_vae, flow
+from .parts import attentive, causal_vae, flow
 from .sizes import DEPTH, HEADS, WIDTH
-from .text import VISION, llm, t5, tokenizer
+from .text import MROPE, VISION, llm, t5, tokenizer
 
 
 def wan_dit(in_channels=4):
@@ -108,4 +108,40 @@ def ltx2(pipeline=D.LTX2Pipeline, v23=False):
         connectors=connectors,
         transformer=dit,
         vocoder=vocoder,
+    )
+
+
+def hunyuan_video15(from_image=False):
+    dit = D.HunyuanVideo15Transformer3DModel(
+        in_channels=9,  # 4 noise, 4 image latents, 1 mask
+        out_channels=4,
+        num_layers=DEPTH,
+        num_refiner_layers=1,
+        mlp_ratio=1.0,
+        text_embed_dim=WIDTH,
+        text_embed_2_dim=WIDTH,
+        image_embed_dim=VISION["hidden_size"],
+        rope_axes_dim=(4, 6, 6),
+        num_attention_heads=1,  # the pipeline pads every call to 2,000 tokens, so attention is most of its time
+        attention_head_dim=16,
+        target_size=64,
+        task_type="i2v" if from_image else "t2v",
+    )
+    vae = D.AutoencoderKLHunyuanVideo15(latent_channels=4, block_out_channels=(8,) * 5, layers_per_block=1)
+    parts = dict(
+        transformer=attentive(dit),
+        vae=vae,
+        scheduler=flow(shift=5.0),
+        guider=D.ClassifierFreeGuidance(guidance_scale=6.0),
+        text_encoder=T.Qwen2_5_VLTextModel(T.Qwen2_5_VLTextConfig(**llm(3, rope_parameters=dict(MROPE)))),
+        tokenizer=tokenizer(2048),
+        text_encoder_2=t5(),
+        tokenizer_2=tokenizer(256),
+    )
+    if not from_image:
+        return D.HunyuanVideo15Pipeline(**parts)
+    return D.HunyuanVideo15ImageToVideoPipeline(
+        image_encoder=T.SiglipVisionModel(T.SiglipVisionConfig(**VISION)),
+        feature_extractor=T.SiglipImageProcessor(size=dict(height=16, width=16)),
+        **parts,
     )
