@@ -19,15 +19,19 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 OFFLOAD = dict(dit_cpu_offload=True, dit_layerwise_offload=True)
 
 
-@pytest.mark.parametrize(("method", "scheme"), [("int8", Int8WeightOnlyConfig), ("fp8", Float8WeightOnlyConfig)])
-def test_torchao_quantizes_both_transformers(method, scheme, folder, engine):
-    pipe = own_pipeline(folder("wan22"))
+def quantize_experts(pipe, scheme):
     for denoiser in (pipe.transformer, pipe.transformer_2):
         quantize_(
             denoiser,
             scheme(set_inductor_config=False),
             lambda layer, name: isinstance(layer, torch.nn.Linear) and "time_embedder" not in name,
         )
+
+
+@pytest.mark.parametrize(("method", "scheme"), [("int8", Int8WeightOnlyConfig), ("fp8", Float8WeightOnlyConfig)])
+def test_torchao_quantizes_both_transformers(method, scheme, folder, engine):
+    pipe = own_pipeline(folder("wan22"))
+    quantize_experts(pipe, scheme)
     unquantized = made(engine("wan22"), "wan22")
     for options, copied in (({}, []), (OFFLOAD, [pipe.transformer, pipe.transformer_2])):
         as_offloaded(copied)
@@ -51,14 +55,13 @@ def test_a_file_for_each_transformer(folder):
     path = folder("wan22")
     pipe = own_pipeline(path)
     pipe.transformer, pipe.transformer_2 = pipe.transformer_2, pipe.transformer
+    as_offloaded([pipe.transformer, pipe.transformer_2])
     swapped = [path / "transformer_2" / WEIGHTS, path / "transformer" / WEIGHTS]
     with load(path, transformer_weights_path=swapped) as engine:
         assert same(made(engine, "wan22"), stock(pipe, 1, **tiny.CALLS["wan22"]))
-    with (
-        load(path, transformer_weights_path=swapped[::-1], quantization="int8") as from_files,
-        load(path, quantization="int8") as from_folder,
-    ):
-        assert same(made(from_files, "wan22"), made(from_folder, "wan22"))
+    quantize_experts(pipe, Int8WeightOnlyConfig)
+    with load(path, transformer_weights_path=swapped, quantization="int8") as engine:
+        assert same(made(engine, "wan22"), stock(pipe, 1, **tiny.CALLS["wan22"]))
 
 
 def test_a_gguf_file(folder, engine, tmp_path):
@@ -130,7 +133,11 @@ def test_vae_tiling_and_slicing(folder, engine):
         ("flux", dict(transformer_weights_path="absent.gguf"), "transformer_weights_path: .* not a file"),
         ("flux", dict(transformer_weights_path="a.ckpt"), "transformer_weights_path: .* .safetensors or .gguf"),
         ("wan22", dict(transformer_weights_path="a.gguf"), "each of transformer, transformer_2"),
-        ("stableaudio", dict(transformer_weights_path="a.gguf"), "transformer_weights_path: diffusers cannot"),
+        ("wan22", dict(transformer_weights_path="unet=a.gguf"), "no denoiser unet; it has transformer, transformer_2"),
+        ("wan21", dict(text_encoder_path=["a.gguf", "a.gguf"]), "text_encoder_path: names 2"),
+        ("ddpm", dict(vae_path="a.gguf"), "vae_path: .* no VAE"),
+        ("ddpm", dict(text_encoder_quantization="int8"), "text_encoder_quantization: .* no text encoder"),
+        ("flux", dict(base_model="demo"), "base_model: is for a model_path that is a single file"),
         ("flux", dict(attention_backend="flsh"), "attention_backend: .* did you mean flash"),
         ("flux", dict(attention_backend="sage_attn"), "attention_backend: sage is not usable"),
         ("flux", dict(attention_backend="flash_hub"), "attention_backend: .* --trust-remote-code"),

@@ -120,7 +120,7 @@ class Admission:
 
     def _check_model(self, fitted: Target) -> None:
         name, scheduler = self.checkpoint.name, self.checkpoint.scheduler[0]
-        if fitted.fingerprint != self.checkpoint.fingerprint:
+        if not self.checkpoint.has_fingerprint(fitted.fingerprint):
             raise _misfit(f"the model {fitted.model}, and {name} has other weights")
         if fitted.scheduler != scheduler:
             raise _misfit(f"the scheduler {fitted.scheduler}, not {scheduler}")

@@ -91,6 +91,7 @@ class ExternalCheckpoint(Checkpoint):
         name = self.adapter.__name__
         for field, value in self.options:
             harmless = field in PARALLEL_FIELDS and field not in self.options.parallel_fields
+            harmless |= value is False and field.endswith("offload")
             if not harmless and field not in _APPLIED and value != ModelOptions.model_fields[field].default:
                 raise RequestError(f"{name} is no diffusers pipeline, and cannot apply it; drop it", field)
         if self.options.dit_precision not in (None, *self.adapter.precisions):

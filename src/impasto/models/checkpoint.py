@@ -1,29 +1,33 @@
 """A model's files, and all that can be known of it before its weights are loaded."""
 
-import hashlib
 import inspect
 import json
 import os
-import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import diffusers
+import httpx
 import huggingface_hub as hub
-import safetensors
 import torch
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
-from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
 from impasto.models import demo, modular, sources
 from impasto.models.families import family_of
+from impasto.models.formats.files import SUFFIXES, open_file
+from impasto.models.formats.fingerprint import digest, samples_of
 from impasto.options import ModelOptions
 
+if TYPE_CHECKING:
+    from impasto.models.formats.replacements import Replacements
+
 INDEX = "model_index.json"
-_CONFIG_FILES = (INDEX, modular.INDEX, modular.BLOCKS_CONFIG, "*scheduler_config.json", "transformer/config.json")
+_CONFIG_FILES = (INDEX, modular.INDEX, modular.BLOCKS_CONFIG, "*scheduler_config.json", "config.json", "*/config.json")
 VAE_NAMES = ("vae", "movq", "vqvae", "vqgan")
 
 
@@ -34,10 +38,18 @@ class Checkpoint:
         self.options = options
         self.name = options.model_path
         self.served_name = options.served_model_name or self.name
-        self.is_demo = self.name == demo.NAME
+        self.is_file = self.name.endswith(SUFFIXES) and not os.path.isdir(self.name)
+        if options.base_model and not self.is_file:
+            raise RequestError(
+                f"is for a model_path that is a single file, and {self.name} is none; drop it", "base_model"
+            )
+        if self.is_file and not sources.is_file(self.name):
+            raise ModelError(f"the model {self.name} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub")
+        self.base = (options.base_model or _base_of(self.name)) if self.is_file else self.name  # has the configs
+        self.is_demo = self.base == demo.NAME
         self.defaults = demo.DEFAULTS if self.is_demo else {}
         self._revision = options.revision
-        self._local = _local_folder(options)
+        self._local = _local_folder(self.base, options.revision)
         self.on_hub = self._local is None
         self.two_stages = options.upsampler_path is not None
         self._read_configuration()
@@ -53,18 +65,25 @@ class Checkpoint:
                 if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and _all_text(entry)
             }
             self.pipeline_class = self._pipeline_class()
-            self.scheduler = self._scheduler()
+            self.makes_own_scheduler = False  # the index names one, which has no folder
+            self._stored_scheduler = self._scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
         if self.two_stages and (self.is_modular or not self.family.has_second_stage):
             raise RequestError(f"{self.pipeline_class.__name__} has no second stage; drop it", "upsampler_path")
 
+    @cached_property
+    def scheduler(self) -> tuple[str, dict[str, Any]]:
+        """The scheduler's class name and its settings, with defaults, and with what an all-in-one file changes."""
+        name, settings = self._stored_scheduler
+        return name, settings | (self.replacements.scheduler_settings if self.is_file else {})
+
     @contextmanager
     def loading(self) -> Iterator[None]:
-        with sources.loading(self.name, is_local=not self.on_hub):
+        with sources.loading(self.base, is_local=not self.on_hub):
             try:
                 yield
             except hub.errors.RevisionNotFoundError as error:
-                raise ModelError(f"{self.name} has no revision {self.options.revision}; check --revision") from error
+                raise ModelError(f"{self.base} has no revision {self.options.revision}; check --revision") from error
             except Exception as error:
                 asks_trust = "trust_remote_code" in str(error) and not isinstance(error, ImpastoError)
                 if asks_trust and not self.options.trust_remote_code:
@@ -72,37 +91,65 @@ class Checkpoint:
                 raise
 
     @cached_property
+    def replacements(self) -> "Replacements":
+        """What weight files put in place of the base model's components. Files on the hub are downloaded."""
+        from impasto.models.formats.replacements import find_replacements
+
+        return find_replacements(self)
+
+    @cached_property
+    def variant(self) -> str | None:
+        """The one that was asked for, or else the one that a component has when it has no plain weights."""
+        if self.options.variant or self.is_demo:
+            return self.options.variant
+        with self.loading():
+            files = [name for name in self._file_names() if name.partition("/")[0] not in self.replacements.whole]
+        return sources.needed_variant(files)
+
+    @cached_property
     def folder(self) -> Path:
-        """The whole checkpoint, downloaded if need be."""
+        """The base model, downloaded if need be, without the weights of components that a file replaces."""
         if self._local:
             return self._local
+        replaced = self.replacements.whole
         with self.loading():
             if self._brings_code or self.is_modular:
-                return self._download("*.json", "*.py", *(f"{name}/*" for name in self.components))
-            return Path(self.pipeline_class.download(self.name, revision=self._revision, variant=self.options.variant))
+                return self._download("*.json", "*.py", *(f"{n}/*" for n in self.components if n not in replaced))
+            passed = dict.fromkeys(replaced)  # diffusers leaves out the components that it is given
+            return Path(
+                self.pipeline_class.download(self.base, revision=self._revision, variant=self.variant, **passed)
+            )
+
+    def folder_of(self, component: str) -> Path:
+        """Old checkpoints have no subfolders."""
+        return self.folder / component if (self.folder / component).is_dir() else self.folder
+
+    def weight_files(self, component: str) -> list[Path]:
+        """The files from which its library would load a component."""
+        return sources.weight_files(self.folder_of(component), self.variant)
 
     @cached_property
     def denoiser_files(self) -> list[Path]:
-        variant = rf"\.{self.options.variant}" if self.options.variant else ""
-        stem = re.compile(rf"diffusion_pytorch_model({variant})?(-\d+-of-\d+)?")
-        files: list[Path] = []
-        for name in sorted(set(self.components) - set(VAE_NAMES)):
-            folder = self.folder / name if (self.folder / name).is_dir() else self.folder
-            found = [file for file in sorted(folder.iterdir()) if stem.fullmatch(file.stem) and file not in files]
-            found = [file for file in found if variant in re.escape(file.name)] or found
-            files += [f for f in found if f.suffix == ".safetensors"] or [f for f in found if f.suffix == ".bin"]
-        return files
+        """The base model's files for its denoisers and their helpers, but for those that a file replaces."""
+        names = sorted(set(self.components) - {*VAE_NAMES, *self.replacements.whole})
+        files = dict.fromkeys(file for name in names for file in self.weight_files(name))
+        return [file for file in files if file.name.startswith("diffusion_pytorch_model")]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the weights, wherever the folder lies and at whatever precision they are loaded."""
+        """Names the weights, wherever they lie and at whatever precision they are loaded."""
+        found = self.replacements.sources
+        files = [source.fetch() for name, source in found.items() if "encoder" not in name and "vae" not in name]
         with self.loading():
-            samples = sorted(sample for file in self.denoiser_files for sample in _sample_weights(file))
-        if sources := self.options.transformer_weights_path:
-            files = [Path(os.path.expanduser(source)) for source in sources]
-            samples = [(file.name, [file.stat().st_size if file.is_file() else 0]) for file in files]
+            samples: list[Any] = [*samples_of(self.denoiser_files), *(samples_of([file]) for file in files)]
         # With no weights of its own, a modular index is named by the repositories that it points to.
-        return hashlib.sha256(json.dumps(samples or self.index).encode()).hexdigest()[:16]
+        return digest(samples or self.index)
+
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        """Older plans name a weights file by its name and size, and are still taken."""
+        files = [Path(os.path.expanduser(source)) for source in self.options.transformer_weights_path or ()]
+        by_name = [(file.name, [file.stat().st_size if file.is_file() else 0]) for file in files]
+        return fingerprint == self.fingerprint or (bool(files) and fingerprint == digest(by_name))
 
     def config_of(self, component: str) -> dict[str, Any]:
         file = self._configs / component / "config.json"
@@ -110,14 +157,26 @@ class Checkpoint:
             return dict(json.loads(file.read_bytes())) if file.is_file() else {}
 
     def _download(self, *patterns: str) -> Path:
-        snapshot = Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=list(patterns)))
+        snapshot = Path(hub.snapshot_download(self.base, revision=self._revision, allow_patterns=list(patterns)))
         self._revision = snapshot.name  # the commit, so that the weights belong to the configuration that was read
         return snapshot
+
+    def _file_names(self) -> list[str]:
+        """Of the base model's repository. Without a connection, the cached ones are all that can be loaded."""
+        if self.on_hub:
+            with suppress(httpx.TransportError, hub.errors.OfflineModeIsEnabled, hub.errors.HfHubHTTPError):
+                return [file.rfilename for file in hub.model_info(self.base, revision=self._revision).siblings or ()]
+        files = (file for pattern in ("*", "*/*") for file in self._configs.glob(pattern))
+        return [file.relative_to(self._configs).as_posix() for file in files]
+
+    @property
+    def _code_folder(self) -> Path:
+        return self._local or self._download("*.json", "*.py")
 
     def _read_index(self) -> dict[str, Any]:
         if not (self._configs / INDEX).is_file():
             cure = "give a pipeline that diffusers' save_pretrained wrote, or a folder that an installed adapter knows"
-            raise ModelError(f"{self.name} has no {INDEX}; {cure}")
+            raise ModelError(f"{self.base} has no {INDEX}; {cure}")
         index = json.loads((self._configs / INDEX).read_bytes())
         if not isinstance(index, dict) or "_class_name" not in index:
             raise ValueError(f"{INDEX} has no _class_name")
@@ -142,10 +201,10 @@ class Checkpoint:
         else:
             module, name = ("pipeline", name) if isinstance(name, str) else name
             found = get_class_from_dynamic_module(
-                str(self.folder), f"{module}.py", class_name=name, trust_remote_code=True
+                str(self._code_folder), f"{module}.py", class_name=name, trust_remote_code=True
             )
         if self.is_modular:
-            return modular.pipeline_class(found, self.folder if self._brings_code else self._configs)
+            return modular.pipeline_class(found, self._code_folder if self._brings_code else self._configs)
         if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
             raise ModelError(f"{self.name} names {name}, which is not a DiffusionPipeline; give a model that is one")
         return found
@@ -157,7 +216,6 @@ class Checkpoint:
         )
 
     def _scheduler(self) -> tuple[str, dict[str, Any]]:
-        """The scheduler's class name and its settings, defaults included."""
         if "scheduler" not in self.components:
             return "", {}
         name = self.components["scheduler"][1]
@@ -165,6 +223,12 @@ class Checkpoint:
         if self.is_modular and not (folder / "scheduler_config.json").is_file():
             source, subfolder, revision = self.index["_source_of_scheduler"]
             saved = getattr(diffusers, name).load_config(source, subfolder=subfolder, revision=revision)
+        elif not (folder / "scheduler_config.json").is_file():
+            parameter = inspect.signature(self.pipeline_class).parameters.get("scheduler")
+            if parameter is None or parameter.default is not None:
+                raise ModelError(f"{self.base} has no scheduler/scheduler_config.json; copy it from its base model")
+            self.makes_own_scheduler = True
+            return name, {}
         else:
             saved = json.loads((folder / "scheduler_config.json").read_bytes())
         if not hasattr(diffusers, name):
@@ -178,26 +242,27 @@ def _all_text(values: list[Any]) -> bool:
     return all(isinstance(value, str) for value in values)
 
 
-def _local_folder(options: ModelOptions) -> Path | None:
-    name = options.model_path
+def _local_folder(name: str, revision: str | None) -> Path | None:
     folder = demo.FOLDER if name == demo.NAME else Path(os.path.expanduser(name))
     if os.path.isdir(folder):
-        if options.revision is not None:
+        if revision is not None:
             raise RequestError(f"applies to hub ids, and {name} is a folder; drop it", "revision")
         return folder
     if os.path.exists(folder) or not sources.is_hub_id(name, needs_owner=False):
-        raise ModelError(f"the model {name} is not a folder; give a folder with a {INDEX}, a hub id, or demo")
+        cure = f"give a folder with a {INDEX}, a .safetensors or .gguf file, a hub id, or demo"
+        raise ModelError(f"the model {name} is not a folder; {cure}")
     return None
 
 
-def _sample_weights(file: Path) -> Iterator[tuple[str, list[float]]]:
-    """The first few values of every tensor, rounded so that an fp16 variant or a wider copy gives the same."""
+def _base_of(file: str) -> str:
+    """The repository that diffusers takes the configs from for a file with such tensors."""
+    from diffusers.loaders.single_file_utils import CHECKPOINT_KEY_NAMES, fetch_diffusers_config
 
-    def head(tensor: torch.Tensor) -> list[float]:
-        return tensor.flatten()[:8].to(torch.float16).to(torch.bfloat16).tolist()
-
-    if file.suffix == ".bin":
-        yield from ((key, head(tensor)) for key, tensor in torch.load(file, "cpu", weights_only=True).items())
-        return
-    with safetensors.safe_open(file, "pt") as tensors:
-        yield from ((key, head(tensors.get_tensor(key))) for key in tensors.keys())  # noqa: SIM118 (not a dict)
+    with sources.loading(file, is_local=True):
+        tensors = open_file(sources.fetch(file)).tensors
+    shapes = {key: torch.empty(tensor.shape, device="meta") for key, tensor in tensors.items()}
+    base: str = fetch_diffusers_config(shapes)["pretrained_model_name_or_path"]
+    if base == fetch_diffusers_config({})["pretrained_model_name_or_path"] and CHECKPOINT_KEY_NAMES["v1"] not in shapes:
+        raise RequestError(f"is needed for the configs of {file}; give the hub id or folder of its model", "base_model")
+    warnings.warn(f"base_model: {file} looks like {base}, whose configs are used", ImpastoWarning, 1)
+    return base

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import diffusers
-import huggingface_hub as hub
 import torch
 import transformers
 
@@ -48,11 +47,7 @@ def skeleton(checkpoint: Checkpoint, name: str) -> Any:
     found = class_of(checkpoint, name)
     if found is None or not issubclass(found, diffusers.ModelMixin | transformers.PreTrainedModel):
         return None
-    with checkpoint.loading():
-        if checkpoint.on_hub and not checkpoint.config_of(name):
-            patterns = ["config.json", "*/config.json"]
-            hub.snapshot_download(checkpoint.name, revision=checkpoint.options.revision, allow_patterns=patterns)
-        config = checkpoint.config_of(name) or checkpoint.config_of("")  # old checkpoints have no subfolders
+    config = checkpoint.config_of(name) or checkpoint.config_of("")  # old checkpoints have no subfolders
     if not config:
         return None
     try:

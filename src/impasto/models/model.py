@@ -1,6 +1,7 @@
 """A loaded pipeline on its device."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import torch
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import Role, role_of
+from impasto.models.components import Role, parts_for, role_of
 from impasto.models.devices import DTYPES, choose_device, release_memory
 from impasto.models.embeddings import Embeddings
-from impasto.models.formats.loader import check_weights, load_denoisers, shards_in_threads
+from impasto.models.loading import load_pipeline
 from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
@@ -33,6 +34,7 @@ from impasto.models.transforms.vae import (
     VaeOptions,
     vae_names,
 )
+from impasto.models.transforms.weight_files import WeightFiles
 from impasto.models.two_stage import load_upsampler
 from impasto.options import RECORDED
 
@@ -41,6 +43,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     Quantization(),
     Sharding(),
     Placement(),
+    WeightFiles(),
     VaeOptions(),
     PreloadLoras(),
     AttentionBackend(),
@@ -53,9 +56,17 @@ def check_options(checkpoint: Checkpoint) -> None:
     """Refuse the load options that this model cannot take, as far as its configuration tells."""
     if checkpoint.options.dit_precision == "bf16" and not checkpoint.family.takes_bf16:
         raise RequestError(f"the pipeline of {checkpoint.name} fails in bf16; use fp32 or fp16", "dit_precision")
-    check_weights(checkpoint, choose_device(checkpoint.options.device))
     for transform in TRANSFORMS:
         transform.check(checkpoint)
+
+
+def _denoiser_bytes(checkpoint: Checkpoint) -> int:
+    """The size of the denoisers' files. One that a weight file replaces counts as if it were in 16 bits."""
+    replaced = checkpoint.replacements.components
+    recipes = [
+        r for name in parts_for(checkpoint, "denoiser") if name in replaced for r in replaced[name].recipes.values()
+    ]
+    return sum(file.stat().st_size for file in checkpoint.denoiser_files) + sum(2 * math.prod(r.shape) for r in recipes)
 
 
 class Model:
@@ -87,21 +98,15 @@ class Model:
 
     def _load(self, components: Mapping[str, Any]) -> None:
         checkpoint, options, part = self.checkpoint, self.options, self.part
-        with checkpoint.loading(), shards_in_threads(options.performance_mode == "speed"):
-            weight_bytes = sum(file.stat().st_size for file in checkpoint.denoiser_files)
-            self.precision = dit_precision(checkpoint, options, self.device, weight_bytes)
+        with checkpoint.loading():
+            self.precision = dit_precision(checkpoint, options, self.device, _denoiser_bytes(checkpoint))
             self.vae_precision = vae_precision(checkpoint, options, self.precision)
+            dtype, vaes = DTYPES[self.precision], vae_names(checkpoint)
             if backend := backend_of(options):
-                try_attention(backend, self.device, DTYPES[self.precision])
-            vaes, denoises = vae_names(checkpoint), part in (None, "denoise")
-            self.pipeline = checkpoint.pipeline_class.from_pretrained(
-                str(checkpoint.folder),
-                dtype={"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision]),
-                variant=options.variant,
-                trust_remote_code=options.trust_remote_code,
-                **(components or (load_denoisers(checkpoint, DTYPES[self.precision]) if denoises else {})),
-                **(unloaded(checkpoint, part, DTYPES[self.precision], self.device) if part else {}),
-            )
+                try_attention(backend, self.device, dtype)
+            dtypes = {"default": dtype} | dict.fromkeys(vaes, DTYPES[self.vae_precision])
+            given = {**components, **(unloaded(checkpoint, part, dtype, self.device) if part else {})}
+            self.pipeline = load_pipeline(checkpoint, dtypes, self.device, given)
             parts = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
             modules = self.modules = {name: m for name, m in parts.items() if isinstance(m, torch.nn.Module)}
             self.held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
@@ -118,6 +123,7 @@ class Model:
         self._siblings = {checkpoint.pipeline_class: self.pipeline}
 
         record = {field: getattr(options, field) for field in RECORDED}
+        record["base_model"] = checkpoint.base if checkpoint.is_file else None
         record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
         self.record: dict[str, Any] = {key: value for key, value in record.items() if value and value != "manual"}
 

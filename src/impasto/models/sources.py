@@ -1,16 +1,22 @@
 """Where weights come from: telling hub ids from paths, and what to say when either cannot be loaded."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
 
-from impasto.errors import ImpastoError, ModelError, one_line
+from impasto.errors import ImpastoError, ModelError, RequestError, one_line
+from impasto.models.devices import out_of_memory
 
 _NAME = r"\w[\w.-]*"
+_SHARD = r"(-\d+-of-\d+)?"
+_WEIGHTS = re.compile(rf"((diffusion_)?pytorch_)?model{_SHARD}(\.(?P<variant>\w+))?{_SHARD}\.(safetensors|bin)")
+_PRECISIONS = ("fp32", "bf16", "fp16")  # variants that differ only in precision, the best first
 
 
 def is_hub_id(text: str, needs_owner: bool = True) -> bool:
@@ -24,6 +30,39 @@ def hub_file(text: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match and not os.path.isdir(Path(text).parts[0]) else None
 
 
+def is_file(text: str) -> bool:
+    """Whether it is a file here, or has the form of one on the hub."""
+    return os.path.isfile(os.path.expanduser(text)) or hub_file(text) is not None
+
+
+def fetch(text: str) -> Path:
+    place = hub_file(text)
+    return Path(hub.hf_hub_download(*place) if place else os.path.expanduser(text))
+
+
+def weight_files(folder: Path, variant: str | None) -> list[Path]:
+    """A component's weights, as the libraries choose them: the variant if it is there, safetensors before .bin."""
+    found = [(file, match) for file in sorted(folder.iterdir()) if (match := _WEIGHTS.fullmatch(file.name))]
+    for wanted in itertools.product((variant, None), (".safetensors", ".bin")):
+        if files := [file for file, match in found if (match["variant"], file.suffix) == wanted]:
+            return files
+    return []
+
+
+def needed_variant(files: Iterable[str]) -> str | None:
+    """Given a repository's paths, the variant to load if some component has no plain weights."""
+    variants = defaultdict(set)
+    for folder, _, name in (path.rpartition("/") for path in files):
+        if match := _WEIGHTS.fullmatch(name):
+            variants[folder].add(match["variant"])
+    without_plain = [found for found in variants.values() if None not in found]
+    shared = set.intersection(*without_plain) if without_plain else set()
+    if without_plain and len(shared) != 1 and shared.isdisjoint(_PRECISIONS):
+        choices = ", ".join(sorted(set.union(*without_plain)))
+        raise RequestError(f"is needed, as the model has only the variants {choices}; name one", "variant")
+    return next((name for name in (*_PRECISIONS, *shared) if name in shared), None)
+
+
 @contextmanager
 def loading(name: str, is_local: bool) -> Iterator[None]:
     """Turn whatever the libraries raise into one line."""
@@ -34,5 +73,8 @@ def loading(name: str, is_local: bool) -> Iterator[None]:
     except hub.errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated; accept its terms on the hub and run `hf auth login`") from error
     except Exception as error:
+        if out_of_memory(error):
+            cure = f"`impasto info {name}` gives flags that need less"
+            raise ModelError(f"memory ran out while {name} was loading ({one_line(error, 200)}); {cure}") from error
         cure = "check its files" if is_local else "give a folder, or a hub id that you can reach"
         raise ModelError(f"cannot load the model {name} ({one_line(error)}); {cure}") from error

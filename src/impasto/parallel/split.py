@@ -107,6 +107,8 @@ class Fitness:
         for field in ("quantization", "transformer_weights_path", "dit_cpu_offload", "dit_layerwise_offload"):
             if split.tensor > 1 and getattr(options, field):
                 yield f"sliced weights rule out {field}"
+        if split.tensor > 1 and checkpoint.is_file:
+            yield "sliced weights do not come from a single file"
         if split.tensor > 1 and self._has_loras:
             yield "sliced weights take no LoRA"
         for name, denoiser in self._denoisers.items() if split.team_size > 1 else ():

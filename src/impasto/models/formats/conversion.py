@@ -48,7 +48,7 @@ def trace(converter: Converter, shapes: Mapping[str, Sequence[int]]) -> dict[str
     state = {key: recorder.source(key, tuple(shape)) for key, shape in shapes.items()}
     with recorder:
         converted = converter(state)
-    return {key: recorder.recipe_of(tensor) for key, tensor in converted.items()}
+    return {key: recorder.recipe_of(tensor) for key, tensor in converted.items() if tensor is not None}
 
 
 class _Recorder(TorchFunctionMode):

@@ -1,110 +1,144 @@
-"""Denoisers that are not loaded as the checkpoint has them: quantized, or from a file of their own."""
+"""Builds a component from its config, and fills it from files one tensor at a time.
 
-import os
-from collections.abc import Iterator
+Only one tensor is ever in memory beside the model, so the peak of host memory is close to the final size.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+import accelerate
 import diffusers
-import huggingface_hub as hub
 import torch
 
-from impasto.errors import ModelError, RequestError, one_line
-from impasto.extras import cure_for
-from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import parts_for
-from impasto.models.sources import hub_file
-from impasto.models.transforms.quantization import check_quantization, method_of
+from impasto.errors import GenerationError
+from impasto.models.formats.conversion import Recipe
+from impasto.models.formats.layers import set_quantized
+from impasto.models.formats.matching import Match, dtype_of, keeps_quantized, tied_names
+from impasto.models.formats.quantized import Quantized
+from impasto.models.formats.stored import INT8, StoredWeight
 
-_FILES = "transformer_weights_path"
+if TYPE_CHECKING:
+    from impasto.models.transforms.quantization import Method
 
-
-def check_weights(checkpoint: Checkpoint, device: torch.device) -> None:
-    options = checkpoint.options
-    if not (options.quantization or options.transformer_weights_path):
-        return
-    field = _FILES if options.transformer_weights_path else "quantization"
-    if not (denoisers := parts_for(checkpoint, "denoiser")):
-        raise RequestError(f"{checkpoint.name} has no denoiser; drop it", field)
-    for name, found in denoisers.items():
-        if found is None or not issubclass(found, diffusers.ModelMixin):
-            raise RequestError(f"the {name} is not one of diffusers' own models; drop it", field)
-        if checkpoint.is_modular and not checkpoint.config_of(name) and not (checkpoint.folder / name).is_dir():
-            raise RequestError(f"the {name} lies in another repository than {checkpoint.name}; drop it", field)
-    if options.transformer_weights_path:
-        _check_files(checkpoint, options.transformer_weights_path, denoisers)
-    check_quantization(checkpoint, denoisers, device)
+_TRIAL_ROWS = 128
 
 
-def load_denoisers(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
-    """The components to give the pipeline in place of its own. Most often there are none."""
-    options = checkpoint.options
-    if sources := options.transformer_weights_path:
-        pairs = zip(parts_for(checkpoint, "denoiser").items(), sources, strict=True)
-        return {name: _from_file(checkpoint, name, found, source, dtype) for (name, found), source in pairs}
-    if not ((method := method_of(options)) and method.while_loading):
-        return {}
-    return {
-        name: found.from_pretrained(
-            _folder(checkpoint, name),
-            dtype=dtype,
-            variant=options.variant,
-            quantization_config=method.while_loading(dtype),
-        )
-        for name, found in parts_for(checkpoint, "denoiser").items()
-    }
+def empty_model(model_class: Any, config: dict[str, Any], dtype: torch.dtype) -> Any:
+    """The model with its parameters on the meta device, and its buffers as `from_pretrained` computes them."""
+    config = {key: value for key, value in config.items() if key != "quantization_config"}  # of the folder's weights
+    with accelerate.init_empty_weights(include_buffers=False), _default_dtype(dtype):
+        if issubclass(model_class, diffusers.ModelMixin):
+            return model_class.from_config(config).eval()
+        model = model_class._from_config(model_class.config_class.from_dict(config), dtype=dtype)
+    model.tie_weights()
+    return model.eval()
+
+
+def fill(model: Any, found: Match, dtype: torch.dtype, method: "Method | None", device: torch.device) -> None:
+    """Put the matched weights into the model, in host memory. It raises ValueError for one that is not valid.
+
+    A `method` quantizes each of its layers as it is read, on `device`.
+    """
+    ties, shapes = tied_names(model), {key: tensor.shape for key, tensor in model.state_dict().items()}
+    to_quantize = {f"{path}.weight": layer for path, layer in method.layers(model).items()} if method else {}
+    read = functools.lru_cache(maxsize=1)(lambda key: _read(key, found.weights[key], dtype))
+    # In the order of the sources, so that a fused layer is read once for all its parts.
+    for key, recipe in sorted(found.recipes.items(), key=lambda item: list(item[1].sources)):
+        value, own_dtype = _compute(recipe, read), dtype_of(model, key, dtype)
+        names = [name for name in ties[key] if name == key or name not in found.recipes]
+        if isinstance(value, Quantized):
+            is_final = key not in to_quantize or (value.format == INT8 and value.settings.get("convrot"))
+            if is_final and value.shape == shapes[key] and keeps_quantized(model, names):
+                layers = [model.get_submodule(name.removesuffix(".weight")) for name in names]
+                set_quantized(
+                    layers, replace(value, weight_only=value.weight_only and key not in to_quantize), own_dtype
+                )
+                continue
+            value = value.dequantize(torch.float32)
+        if method and method.quantize and key in to_quantize:
+            method.quantize(to_quantize[key], value.reshape(shapes[key]), own_dtype, device)
+        else:
+            _set(model, names, value.reshape(shapes[key]), own_dtype)
+    _tie_equal_weights(model, ties)
+    for path in found.absent:
+        _leave_out(model, path)
+
+
+def _read(key: str, stored: StoredWeight, dtype: torch.dtype) -> torch.Tensor | Quantized:
+    if stored.format is None:
+        return stored.data.read()
+    try:
+        weight = Quantized.read(stored, dtype)
+        _try_out(weight)
+    except (ValueError, RuntimeError, TypeError, AssertionError) as error:
+        raise ValueError(f"{key} is not valid {stored.format}: {error}") from error
+    return weight
+
+
+def _try_out(weight: Quantized) -> None:
+    """Settings that do not suit the weight, such as a rotation's size, would otherwise fail in the first request."""
+    if weight.has_rows and "proj_up" not in weight.parts:  # SVDQuant dequantizes by a product of the full width
+        weight.rows(torch.arange(min(weight.shape[0], _TRIAL_ROWS))).dequantize(torch.float32)
+
+
+def _compute(recipe: Recipe, read: Callable[[str], torch.Tensor | Quantized]) -> torch.Tensor | Quantized:
+    if len(recipe.sources) == 1 and isinstance(weight := read(next(iter(recipe.sources))), Quantized):
+        rows = recipe.rows()
+        if rows is not None and torch.equal(rows, torch.arange(weight.shape[0])):
+            return weight
+        if rows is not None and weight.has_rows:
+            return weight.rows(rows)
+    return recipe.compute(lambda key: v.dequantize(torch.float32) if isinstance(v := read(key), Quantized) else v)
+
+
+def _set(model: Any, names: list[str], value: torch.Tensor, dtype: torch.dtype) -> None:
+    wanted = dtype if value.is_floating_point() else value.dtype
+    tensor = value.to(wanted, copy=True, memory_format=torch.contiguous_format)  # a view would keep all of its source
+    parameter = torch.nn.Parameter(tensor, requires_grad=False)
+    for path, _, attribute in (name.rpartition(".") for name in names):
+        layer = model.get_submodule(path)
+        setattr(layer, attribute, tensor if attribute in layer._buffers else parameter)
+
+
+def _tie_equal_weights(model: Any, ties: Mapping[str, list[str]]) -> None:
+    """A file may hold a tied weight under each of its names, and an embedding table is too large to keep twice."""
+    loaded = dict(model.named_parameters(remove_duplicate=False))
+    for key, (first, *_) in ties.items():
+        if key != first and key in loaded and first in loaded and torch.equal(loaded[key], loaded[first]):
+            path, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(path), attribute, loaded[first])
+
+
+def _leave_out(model: Any, path: str) -> None:
+    """Make a module that has no weights take no memory, and make sure that no output can come from it unnoticed."""
+    module = model.get_submodule(path)
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise GenerationError(f"this request needs the text encoder's {path}, which its file lacks; give a whole one")
+
+    def not_a_number(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return hidden_states.new_full((), torch.nan).expand_as(hidden_states)
+
+    for part in module.modules():
+        part._parameters = {name: p if p is None else _empty_like(p) for name, p in part._parameters.items()}
+    is_vision = "vis" in path or "projector" in path
+    module.forward = refuse if is_vision else not_a_number  # the later layers run even if nothing reads them
+    if not is_vision and hasattr(model, "generate"):
+        model.generate = refuse
+
+
+def _empty_like(parameter: torch.Tensor) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(0, dtype=parameter.dtype), requires_grad=False)
 
 
 @contextmanager
-def shards_in_threads(wanted: bool) -> Iterator[None]:
-    """Diffusers reads its switch from the environment on import. A value that the user put there stands."""
-    from diffusers.models import modeling_utils
-
-    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
-    if wanted and "HF_ENABLE_PARALLEL_LOADING" not in os.environ:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = True
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
     try:
         yield
     finally:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before
-
-
-def _check_files(checkpoint: Checkpoint, sources: list[str], denoisers: dict[str, Any]) -> None:
-    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
-    if len(sources) != len(denoisers):
-        raise RequestError(f"names {len(sources)} of them; give a file for each of {', '.join(denoisers)}", _FILES)
-    for found in denoisers.values():
-        if not any(base.__name__ in SINGLE_FILE_LOADABLE_CLASSES for base in found.__mro__):
-            raise RequestError(f"diffusers cannot read a {found.__name__} from a single file; drop it", _FILES)
-    for source in sources:
-        if not source.endswith((".safetensors", ".gguf")):
-            raise RequestError(f"{source} is not a .safetensors or .gguf file; give one", _FILES)
-        if not os.path.isfile(os.path.expanduser(source)) and not hub_file(source):
-            raise RequestError(f"{source} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub", _FILES)
-        if source.endswith(".gguf"):
-            if cure := cure_for("quant", "gguf"):
-                raise RequestError(f"needs gguf; {cure}", _FILES)
-            if checkpoint.options.quantization:
-                raise RequestError("a GGUF file is quantized already; drop it", "quantization")
-
-
-def _from_file(checkpoint: Checkpoint, name: str, found: Any, source: str, dtype: torch.dtype) -> Any:
-    quantizer = diffusers.GGUFQuantizationConfig(compute_dtype=dtype) if source.endswith(".gguf") else None
-    config = _folder(checkpoint, name)
-    try:
-        denoiser = found.from_single_file(_file(source), config=config, dtype=dtype, quantization_config=quantizer)
-        if missing := [key for key, weight in denoiser.named_parameters() if weight.is_meta]:
-            raise ValueError(f"it lacks {missing[0]}")
-    except Exception as error:
-        cure = f"give a file of weights for this model's {found.__name__}"
-        raise ModelError(f"cannot load {source} as the {name} ({one_line(error, 200)}); {cure}") from error
-    return denoiser
-
-
-def _folder(checkpoint: Checkpoint, name: str) -> str:
-    return str(checkpoint.folder / name if (checkpoint.folder / name).is_dir() else checkpoint.folder)
-
-
-def _file(source: str) -> str:
-    return str(hub.hf_hub_download(*place)) if (place := hub_file(source)) else os.path.expanduser(source)
+        torch.set_default_dtype(before)

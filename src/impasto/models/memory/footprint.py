@@ -12,7 +12,7 @@ from impasto.models.components import Role, class_of, layers_of, role_of, skelet
 from impasto.models.devices import DTYPES
 from impasto.models.memory.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
 from impasto.models.precision import dit_precision, vae_precision
-from impasto.models.transforms.quantization import method_of
+from impasto.models.transforms.quantization import method_for
 from impasto.options import ModelOptions, Precision
 
 WEIGHTS_SHARE = 0.8  # of the free memory; the rest is left for activations
@@ -49,7 +49,7 @@ class Footprint:
 
     def size(self, part: Part, options: ModelOptions) -> int:
         width = DTYPES[self.precision(part, options)].itemsize
-        if part.role == "denoiser" and (method := method_of(options)):
+        if part.role == "denoiser" and (method := method_for(options, "denoiser")):
             return int(part.linear * method.width + (part.values - part.linear) * width)
         if part.role == "denoiser" and options.transformer_weights_path:
             index = [other for other in self.parts if other.role == "denoiser"].index(part)

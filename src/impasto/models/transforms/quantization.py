@@ -1,4 +1,4 @@
-"""The ways to keep a denoiser's weights in fewer bits."""
+"""The methods that quantize a denoiser or a text encoder while it loads."""
 
 import functools
 from collections.abc import Callable
@@ -11,56 +11,108 @@ import torch
 from impasto.errors import RequestError
 from impasto.extras import cure_for
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.transforms import fp8
+from impasto.models.components import Role, class_of, layers_of, parts_for, role_of, skeleton
+from impasto.models.devices import choose_device
+from impasto.models.precision import dit_precision
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
 
 if TYPE_CHECKING:
     from impasto.models.model import Model
 
-_FIELD = "quantization"
+FIELDS: dict[Role | None, str] = {"denoiser": "quantization", "text encoder": "text_encoder_quantization"}
+INT8_MATMUL = "int8-matmul"
+
+_OLDEST_FP8_GPU = (8, 9)
+_LEAST_FP8_SCALE = 1e-12  # a row of zeros would otherwise be divided by zero
 
 
 @dataclass(frozen=True)
 class Method:
-    """It works while diffusers loads the weights, or on a loaded denoiser, or either way."""
+    """A way to quantize a model: layer by layer, or by a config that diffusers applies to a folder, or either."""
 
-    package: str
-    while_loading: Callable[[torch.dtype], Any] | None = None  # gives diffusers' quantization_config
-    afterwards: Callable[[str, Any, torch.device], None] | None = None
-    check: Callable[[Checkpoint, torch.device], None] | None = None
+    # Gives a linear layer its weight, quantized. It takes the values, the layer's dtype and the device to work on.
+    quantize: Callable[[Any, torch.Tensor, torch.dtype, torch.device], None] | None = None
+    config: Callable[[torch.dtype], Any] | None = None
+    package: str | None = None  # of the quant extra
+    check: Callable[[Checkpoint, torch.device, str], None] | None = None
+    # The layers that lead into the blocks and out of them cost little, and their errors weigh most.
+    blocks_only: bool = True
+    multiple: int = 1  # of both sizes of a layer, for the kernels
     width: float = 1  # in bytes, of a value
+
+    def layers(self, model: Any) -> dict[str, Any]:
+        """The linear layers that it applies to, by path."""
+        inside = {layer for block in (layers_of(model) if self.blocks_only else [model]) for layer in block.modules()}
+        delicate = {*(model._keep_in_fp32_modules or ())} if isinstance(model, diffusers.ModelMixin) else set()
+        return {
+            path: layer
+            for path, layer in model.named_modules()
+            if layer in inside and delicate.isdisjoint(path.split(".")) and self._suits(layer)
+        }
+
+    def _suits(self, layer: Any) -> bool:
+        # A subclass has a forward of its own, which only a tensor subclass such as torchao's can stand in.
+        is_linear = isinstance(layer, torch.nn.Linear) if self.package else type(layer) is torch.nn.Linear
+        return is_linear and not (layer.in_features % self.multiple or layer.out_features % self.multiple)
 
 
 class Quantization(ModelTransform):
-    """Applies `quantization`, unless loading has done it."""
+    """Applies `quantization` and `text_encoder_quantization`. Loading does most of it, a layer at a time."""
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        for role, field in FIELDS.items():
+            if role is None or (method := method_for(checkpoint.options, role)) is None:
+                continue
+            if not (parts := parts_for(checkpoint, role)):
+                raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
+            if method.package and (cure := cure_for("quant", method.package)):
+                raise RequestError(f"needs {method.package}; {cure}", field)
+            if method.check:
+                method.check(checkpoint, choose_device(checkpoint.options.device), field)
+            for name in parts:
+                _check_component(checkpoint, name, method, field)
 
     def apply(self, model: "Model") -> None:
-        for name, denoiser in model.held_in_role("denoiser").items():
-            quantize_loaded(name, denoiser, model.options, model.device)
+        for name, module in model.held.items():
+            role = role_of(name, type(module))
+            if (method := method_for(model.options, role)) and method.quantize:
+                for layer in method.layers(module).values():
+                    if type(layer.weight) is torch.nn.Parameter:
+                        method.quantize(layer, layer.weight.data, layer.weight.dtype, model.device)
 
 
-def check_quantization(checkpoint: Checkpoint, denoisers: dict[str, Any], device: torch.device) -> None:
-    if (method := method_of(checkpoint.options)) is None:
-        return
-    if cure := cure_for("quant", method.package):
-        raise RequestError(f"needs {method.package}; {cure}", _FIELD)
-    for name in denoisers:
-        if "quantization_config" in checkpoint.config_of(name):
-            raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", _FIELD)
-    if method.check:
-        method.check(checkpoint, device)
+def method_for(options: ModelOptions, role: Role | None) -> Method | None:
+    name = getattr(options, FIELDS[role]) if role in FIELDS else None
+    return (_FOR_DENOISERS if role == "denoiser" else _FOR_TEXT_ENCODERS)[name] if name else None
 
 
-def method_of(options: ModelOptions) -> Method | None:
-    return _METHODS[options.quantization] if options.quantization else None
+def _check_component(checkpoint: Checkpoint, name: str, method: Method, field: str) -> None:
+    found = class_of(checkpoint, name)
+    if method.config and (found is None or not issubclass(found, diffusers.ModelMixin)):
+        raise RequestError(f"the {name} is not one of diffusers' own models; drop it", field)
+    if method.config and checkpoint.is_modular and not checkpoint.config_of(name):
+        raise RequestError(f"the {name} lies in another repository than {checkpoint.name}; drop it", field)
+    if "quantization_config" in checkpoint.config_of(name):
+        raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", field)
+    if (shape := skeleton(checkpoint, name)) is not None and not method.layers(shape):
+        cause = f"the {name} has no blocks with linear layers that {getattr(checkpoint.options, field)} applies to"
+        raise RequestError(f"{cause}; drop it", field)
 
 
-def quantize_loaded(name: str, denoiser: Any, options: ModelOptions, device: torch.device) -> None:
-    """Unless loading has done it. Given a quantizer, the single-file loader takes its file for quantized already."""
-    method = method_of(options)
-    if method and method.afterwards and (options.transformer_weights_path or not method.while_loading):
-        method.afterwards(name, denoiser, device)
+def _by_kitchen(method: str, layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    from impasto.models.formats.layers import set_quantized
+    from impasto.models.formats.quantized import Quantized
+
+    set_quantized([layer], Quantized.of(weight.to(device if device.type == "cuda" else "cpu"), method), dtype)
+
+
+def _by_torchao(scheme: Callable[[], Any], layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: Any) -> None:
+    from torchao.quantization import quantize_
+
+    layer.weight = torch.nn.Parameter(weight.to(device, dtype), requires_grad=False)
+    quantize_(layer, scheme())
+    layer.weight = torch.nn.Parameter(layer.weight.to("cpu"), requires_grad=False)
 
 
 def _weight_only(scheme_name: str) -> Method:
@@ -70,38 +122,61 @@ def _weight_only(scheme_name: str) -> Method:
         # Or it changes float32 products for the whole process.
         return getattr(torchao.quantization, scheme_name)(set_inductor_config=False)
 
-    def afterwards(name: str, denoiser: Any, device: torch.device) -> None:
-        from torchao.quantization import quantize_
+    def quantize(layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        _by_torchao(scheme, layer, weight, dtype, "cpu")
 
-        delicate = set(denoiser._keep_in_fp32_modules or ())
-
-        def wanted(layer: Any, path: str) -> bool:
-            return isinstance(layer, torch.nn.Linear) and delicate.isdisjoint(path.split("."))
-
-        quantize_(denoiser, scheme(), wanted)
-
-    return Method("torchao", lambda dtype: diffusers.TorchAoConfig(scheme()), afterwards)
+    return Method(quantize, lambda dtype: diffusers.TorchAoConfig(scheme()), "torchao", blocks_only=False)
 
 
-def _check_bitsandbytes(checkpoint: Checkpoint, device: torch.device) -> None:
+def _fp8_matmul_scheme() -> Any:
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow
+
+    return Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), activation_value_lb=_LEAST_FP8_SCALE, set_inductor_config=False
+    )
+
+
+def _check_fp8_matmul(checkpoint: Checkpoint, device: torch.device, field: str) -> None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU:
+        raise RequestError(
+            f"fp8-matmul needs an NVIDIA GPU from Ada or Hopper on, and {device} is none; use fp8", field
+        )
+    if (precision := dit_precision(checkpoint, checkpoint.options, device, weight_bytes=0)) != "bf16":
+        raise RequestError(f"fp8-matmul needs dit_precision bf16, not {precision}; set that, or use fp8", field)
+
+
+def _check_not_mps(checkpoint: Checkpoint, device: torch.device, field: str) -> None:
+    if device.type == "mps":
+        raise RequestError(f"{getattr(checkpoint.options, field)} runs on a CPU or on CUDA; use int8", field)
+
+
+def _check_bitsandbytes(checkpoint: Checkpoint, device: torch.device, field: str) -> None:
     options, name = checkpoint.options, checkpoint.options.quantization
     if options.dit_cpu_offload or options.dit_layerwise_offload:
-        raise RequestError(f"{name} weights cannot be offloaded; use int8 or fp8", _FIELD)
-    if options.transformer_weights_path:
-        raise RequestError(f"{name} does not apply to transformer_weights_path; use int8 or fp8", _FIELD)
+        raise RequestError(f"{name} weights cannot be offloaded; use int8 or fp8", field)
+    if options.transformer_weights_path or checkpoint.is_file:
+        raise RequestError(f"{name} does not apply to a single file; use int8 or fp8", field)
     if device.type != "cuda":
-        raise RequestError(f"{name} needs a CUDA GPU, and the device is {device}; use int8", _FIELD)
+        raise RequestError(f"{name} needs a CUDA GPU, and the device is {device}; use int8", field)
 
 
 def _nf4(dtype: torch.dtype) -> Any:
     return diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
-_bitsandbytes = functools.partial(Method, "bitsandbytes", check=_check_bitsandbytes)
-_METHODS = {
+_bitsandbytes = functools.partial(Method, package="bitsandbytes", check=_check_bitsandbytes, blocks_only=False)
+_FOR_TEXT_ENCODERS = {
+    "int8": Method(functools.partial(_by_kitchen, "int8")),
+    "fp8": Method(functools.partial(_by_kitchen, "fp8"), check=_check_not_mps),
+    INT8_MATMUL: Method(functools.partial(_by_kitchen, INT8_MATMUL), check=_check_not_mps, multiple=4),
+}
+_FOR_DENOISERS = {
     "int8": _weight_only("Int8WeightOnlyConfig"),
     "fp8": _weight_only("Float8WeightOnlyConfig"),
-    fp8.METHOD: Method("torchao", afterwards=fp8.quantize, check=fp8.check),
-    "bnb-8bit": _bitsandbytes(lambda dtype: diffusers.BitsAndBytesConfig(load_in_8bit=True)),
-    "bnb-4bit": _bitsandbytes(_nf4, width=0.5625),  # 4 bits, and a scale for each 64
+    INT8_MATMUL: _FOR_TEXT_ENCODERS[INT8_MATMUL],
+    "fp8-matmul": Method(
+        functools.partial(_by_torchao, _fp8_matmul_scheme), package="torchao", check=_check_fp8_matmul, multiple=16
+    ),
+    "bnb-8bit": _bitsandbytes(config=lambda dtype: diffusers.BitsAndBytesConfig(load_in_8bit=True)),
+    "bnb-4bit": _bitsandbytes(config=_nf4, width=0.5625),  # 4 bits, and a scale for each 64
 }

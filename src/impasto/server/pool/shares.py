@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from impasto.server.pool.layout import Share, Shares
 from impasto.server.pool.rooms import on_ray
 from impasto.server.protocol import Data
 
-_TOO_LARGE_TO_SEND = ("model_path", "code_path", "upsampler_path", "transformer_weights_path")
+_WEIGHT_FILES = ("transformer_weights_path", "text_encoder_path", "vae_path")
+_TOO_LARGE_TO_SEND = ("model_path", "base_model", "code_path", "upsampler_path", *_WEIGHT_FILES)
 
 
 def one_replica(model: ModelOptions, options: ServeOptions) -> ModelOptions:
@@ -85,6 +87,8 @@ def _on_ray(address: str, model: ModelOptions, options: ServeOptions, settings: 
 
 
 def _anchored(name: str) -> str:
+    if not os.path.exists(name) and (pair := re.fullmatch(r"(\w+)=(.+)", name)):  # a component and its file
+        return f"{pair[1]}={_anchored(pair[2])}"
     return os.path.abspath(name) if name != "demo" and os.path.exists(name) else name
 
 

@@ -1,0 +1,166 @@
+"""Matches the weights of a file with the parameters of a model, from shapes alone. Every tensor is accounted for."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+
+from impasto.errors import one_line
+from impasto.models.formats.conversion import Recipe, trace
+from impasto.models.formats.converters import converters_for
+from impasto.models.formats.stored import StoredWeight
+
+# Tensors that take no part in generating, and are passed over when the model has no place for them.
+_NOT_USED = re.compile(
+    r"""(^|\.)(
+        position_ids | inv_freq | logit_scale | num_batches_tracked     # derived from the config, or for training
+      | spiece_model | tekken_model | tokenizer_json                    # a tokenizer, which the base model has
+      | comfy_attention\.config                                         # ComfyUI's choice of an attention kernel
+      | (repa_projectors | model_ema | loss | mtp)\..*                  # heads and copies for training
+      | norm_final\.weight | per_channel_statistics\.(channel | mean-of-stds.*)     # never read by their models
+      | (lm_head | text_projection)(\.weight)?                          # a head that the pipeline's encoder lacks
+    )$""",
+    re.VERBOSE,
+)
+# An empty tensor by which a file says that its model has this setting.
+_MARKERS = {"__index_timestep_zero__": "zero_cond_t"}
+_VISION = ("visual", "vision_tower", "multi_modal_projector")
+
+
+@dataclass(frozen=True)
+class Match:
+    """How a file's weights fill a model, and what keeps them from it."""
+
+    weights: Mapping[str, StoredWeight]
+    recipes: Mapping[str, Recipe]  # by the model's names
+    absent: tuple[str, ...] = ()  # modules of a language model that the file leaves out whole
+    missing: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()  # tensors of the file that were not understood, each as a phrase
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.faults, *([f"it lacks {_some(self.missing)}"] if self.missing else [])]
+
+
+def is_unused(key: str) -> bool:
+    return _NOT_USED.search(key) is not None
+
+
+def match(model: Any, weights: Mapping[str, StoredWeight], metadata: Mapping[str, str]) -> Match:
+    """The match under the naming that fits, or else under the one that comes nearest. `model` may be a skeleton."""
+    tried, refusals = [], []
+    for named in _without_prefixes(weights):
+        for converter in converters_for(model, metadata):
+            try:
+                recipes = trace(converter, {key: weight.shape for key, weight in named.items()})
+            except KeyError as error:
+                refusals.append(f"it lacks {error.args[0]}")
+            except ValueError as error:
+                refusals.append(one_line(error, 300))
+            except (LookupError, RuntimeError, TypeError, AttributeError):
+                continue  # the converter found none of the names that it expects
+            else:
+                tried.append(_compare(model, named, recipes))
+                if not tried[-1].problems:
+                    return tried[-1]
+    nearest = min(tried, key=lambda each: (len(each.missing), len(each.faults)), default=None)
+    if nearest and (not refusals or len(nearest.recipes) > len(nearest.missing)):
+        return nearest
+    return Match(weights, {}, faults=tuple(refusals[-1:]) or ("none of its names is known",))
+
+
+def tied_names(model: Any) -> dict[str, list[str]]:
+    """For each tensor of the model's state, the names under which it is shared, its own included."""
+    groups, state = defaultdict(list), model.state_dict(keep_vars=True)
+    for key, tensor in state.items():
+        groups[id(tensor)].append(key)
+    return {key: groups[id(tensor)] for key, tensor in state.items()}
+
+
+def dtype_of(model: Any, key: str, dtype: torch.dtype) -> torch.dtype:
+    """The dtype that `from_pretrained` gives this parameter, since some layers are kept in float32."""
+    delicate = {*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())}
+    if isinstance(model, diffusers.ModelMixin) or dtype == torch.float16:
+        delicate |= {*(getattr(model, "_keep_in_fp32_modules", None) or ())}
+    return dtype if delicate.isdisjoint(key.split(".")) else torch.float32
+
+
+def keeps_quantized(model: Any, names: list[str]) -> bool:
+    """Whether the parameter with these tied names can stay quantized. In a subclass with its own forward it cannot."""
+    places = [name.rpartition(".") for name in names]
+    plain = torch.nn.Linear, torch.nn.Embedding
+    return all(attribute == "weight" and type(model.get_submodule(path)) in plain for path, _, attribute in places)
+
+
+def _without_prefixes(weights: Mapping[str, StoredWeight]) -> Iterator[dict[str, StoredWeight]]:
+    """As they are, then without more and more of what all their names begin with, such as model.diffusion_model."""
+    paths = [key.split(".")[:-1] for key in weights if not is_unused(key) and key not in _MARKERS]
+    shared = [words[0] for words in itertools.takewhile(lambda words: len({*words}) == 1, zip(*paths, strict=False))]
+    for length in range(len(shared) + 1):
+        prefix = "".join(f"{word}." for word in shared[:length])
+        yield {key.removeprefix(prefix): weight for key, weight in weights.items()}
+
+
+def _compare(model: Any, weights: Mapping[str, StoredWeight], converted: Mapping[str, Recipe]) -> Match:
+    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    recipes = {key: recipe for key, recipe in converted.items() if key in shapes}
+    read = {source for recipe in recipes.values() for source in recipe.sources}
+    unplaced = {source for key, recipe in converted.items() if key not in shapes for source in recipe.sources}
+    unknown = [key for key in weights if (key in unplaced or key not in read) and not _may_pass_over(model, key)]
+    faults = [f"{_some(unknown)} fits no layer"] if unknown else []
+    if wrong := [key for key, recipe in recipes.items() if _squeezed(recipe.shape) != _squeezed(shapes[key])]:
+        source, found, wanted = next(iter(recipes[wrong[0]].sources)), recipes[wrong[0]].shape, shapes[wrong[0]]
+        faults.append(f"{source} gives {wrong[0]} the shape {list(found)}, where the config has {list(wanted)}")
+    ties = tied_names(model)
+    missing = [
+        key for key in shapes if recipes.keys().isdisjoint(ties[key]) and not key.endswith("num_batches_tracked")
+    ]
+    absent = tuple(_absent_modules(model, set(missing)))
+    missing = [key for key in missing if not key.startswith(tuple(f"{path}." for path in absent))]
+    return Match(weights, recipes, absent, tuple(missing), tuple(faults))
+
+
+def _may_pass_over(model: Any, key: str) -> bool:
+    if key in _MARKERS:
+        return bool(getattr(model.config, _MARKERS[key], False))
+    if not {*key.split(".")}.isdisjoint(_VISION) and not hasattr(model.config, "vision_config"):
+        return True  # the pipeline uses the language half alone
+    return is_unused(key) or any(re.search(p, key) for p in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def _absent_modules(model: Any, missing: Collection[str]) -> Iterator[str]:
+    """Pipelines read a language model's hidden states, so ComfyUI's files leave out what comes after those.
+
+    That is the head, the last layers with the final norm, and a vision tower.
+    """
+    if not missing or not hasattr(model, "base_model_prefix"):
+        return
+
+    def is_absent(path: str) -> bool:
+        return all(f"{path}.{key}" in missing for key in model.get_submodule(path).state_dict())
+
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        if path.rpartition(".")[2] in ("lm_head", *_VISION) and is_absent(path):
+            yield path
+        elif all(hasattr(module, name) for name in ("embed_tokens", "layers", "norm")):
+            for last in [f"{prefix}norm", *(f"{prefix}layers.{n}" for n in range(len(module.layers) - 1, 0, -1))]:
+                if is_absent(last):
+                    yield last
+                elif last != f"{prefix}norm":
+                    break
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Files differ in axes of length 1, as when a linear layer was saved as a 1 x 1 convolution."""
+    return [size for size in shape if size != 1]
+
+
+def _some(keys: Collection[str]) -> str:
+    first, others = next(iter(keys)), len(keys) - 1
+    return f"{first} (and {others} more)" if others else first
