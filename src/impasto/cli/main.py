@@ -24,7 +24,6 @@ _COMMANDS = {
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
     "serve": "serve a model or a stage graph over OpenAI's media API",
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
-    "check": "try each feature of this machine's device on the demo, and print a table for a bug report",
     "graph": "check or draw a stage graph",
 }
 _GRAPH = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
@@ -43,10 +42,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             from impasto.cli.graph import run_graph
 
             return run_graph(words[1:])
-        if command == "check":
-            from impasto.cli.check import run_check
-
-            return run_check(words[1:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
         config = None if (file := parser.peek(words[1:], "config")) is None else ConfigFile(file)
