@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-long test-slow lint bench soak
+.PHONY: demo test test-long test-slow test-gpu test-simulated-gpu lint bench soak
 
 demo: .venv/.installed
 	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
@@ -16,6 +16,12 @@ test-long: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest -m gpu
+
+test-simulated-gpu: .venv/.installed-dev
+	IMPASTO_TEST_DEVICE=simulated $(PYTEST) -m 'gpu and not slow'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import shutil
 from types import SimpleNamespace
 
 import diffusers
+import gpu_simulator
 import hypothesis
 import pytest
 import torch
@@ -26,6 +27,16 @@ _PATIENT = dict(deadline=None, database=None, suppress_health_check=list(hypothe
 hypothesis.settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
 hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, **_PATIENT)
 hypothesis.settings.load_profile("quick")
+
+TEST_DEVICE = os.environ.get("IMPASTO_TEST_DEVICE", "cuda")  # or "simulated", "cpu" or "mps": see docs/devices.md
+if TEST_DEVICE == "simulated":
+    gpu_simulator.install()
+    gpu_simulator.install_in_children()
+
+
+def pytest_runtest_setup(item):
+    if TEST_DEVICE == "simulated" and (marker := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"needs a real GPU: {marker.args[0]}")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -79,8 +90,8 @@ def demo(engine):
 
 @pytest.fixture(scope="session")
 def device():
-    """Of the GPU tests. IMPASTO_TEST_DEVICE=cpu checks their logic where there is no GPU."""
-    name = os.environ.get("IMPASTO_TEST_DEVICE", "cuda")
+    """The device of the GPU tests."""
+    name = "cuda" if TEST_DEVICE == "simulated" else TEST_DEVICE
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     return name
@@ -91,6 +102,20 @@ def cuda(device):
     """For tests that no other device can stand in for."""
     if device != "cuda":
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def simulated_gpu():
+    """The simulated GPU's state, with its counts at zero. A test may set its `capacity` and `capability`."""
+    if TEST_DEVICE != "simulated":
+        pytest.skip("needs the simulated GPU; run `make test-simulated-gpu`")
+    state = gpu_simulator.state
+    settings = state.capacity, state.capability
+    gc.collect()
+    state.reset_counts()
+    yield state
+    state.capacity, state.capability = settings
+    state.broken = False
 
 
 @pytest.fixture

@@ -181,6 +181,7 @@ def test_quantized_weights_are_offloaded_and_sleep(method, device, demo):
 
 
 @pytest.mark.parametrize("method", ["bnb-8bit", "bnb-4bit"])
+@pytest.mark.real_gpu("bitsandbytes calls its CUDA kernels")
 def test_bitsandbytes(method, cuda, demo):
     pytest.importorskip("bitsandbytes")
     with Engine.from_pretrained("demo", device="cuda", quantization=method) as engine:
@@ -192,6 +193,7 @@ def test_bitsandbytes(method, cuda, demo):
     ("backend", "operator"),
     [("_native_cudnn", "cudnn"), ("_native_flash", "flash"), ("_native_efficient", "efficient")],
 )
+@pytest.mark.real_gpu("these are CUDA kernels")
 def test_an_attention_backend_of_torch(backend, operator, cuda, demo):
     with Engine.from_pretrained("demo", device="cuda", dit_precision="bf16", attention_backend=backend) as engine:
         assert decibels(arrays(engine.generate(**QUICK)), arrays(demo.generate(**QUICK))) > 25

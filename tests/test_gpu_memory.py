@@ -102,7 +102,7 @@ class Slow(torch.nn.Linear):
     cycles = 0
 
     def forward(self, x):
-        if x.is_cuda:
+        if x.is_cuda and self.cycles:
             torch.cuda._sleep(self.cycles)
         return super().forward(x)
 
@@ -122,7 +122,13 @@ class Chain(torch.nn.Module):
         return x
 
 
-@pytest.mark.parametrize("cycles", [0, 10**7], ids=["slow copies", "slow blocks"])
+@pytest.mark.parametrize(
+    "cycles",
+    [
+        pytest.param(0, id="slow copies"),
+        pytest.param(10**7, id="slow blocks", marks=pytest.mark.real_gpu("the blocks must run behind the host")),
+    ],
+)
 @pytest.mark.parametrize("method", [None, "Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
 def test_the_host_runs_ahead_of_two_blocks(method, cycles, device, monkeypatch):
     monkeypatch.setattr(Slow, "cycles", cycles)

@@ -22,6 +22,7 @@ GPU = dict(device="cuda", dit_precision="bf16")
 
 
 @pytest.mark.parametrize(("heads", "width"), [(24, 128), (3, 32)])
+@pytest.mark.real_gpu("it is a Triton kernel")
 def test_the_rotary_kernel_agrees_with_diffusers(heads, width):
     from impasto.speed.rewrites.kernels import norm_and_rotate
 
@@ -34,6 +35,7 @@ def test_the_rotary_kernel_agrees_with_diffusers(heads, width):
 
 
 @torch.no_grad()
+@pytest.mark.real_gpu("it records CUDA graphs")
 def test_a_cuda_graph_answers_new_values_and_refuses_what_it_cannot_repeat():
     layer, (first, second) = torch.nn.Linear(8, 8).cuda(), torch.randn(2, 4, 8, device="cuda")
 
@@ -54,6 +56,7 @@ def test_a_cuda_graph_answers_new_values_and_refuses_what_it_cannot_repeat():
         record(lambda x: x.index_put((x[:, 0] > 0,), x[0]))
 
 
+@pytest.mark.real_gpu("it compiles CUDA kernels")
 def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
     requests = [QUICK | dict(num_inference_steps=8, seed=n, height=h) for n, h in enumerate((64, 64, 64, 96))]
     with (
@@ -70,6 +73,7 @@ def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
 
 
 @pytest.mark.parametrize("family", ["wan21", "qwenimage", "sd3", "sd"])
+@pytest.mark.real_gpu("it records CUDA graphs")
 def test_a_family_in_graphs(family, folder, monkeypatch):
     monkeypatch.setattr(compiler, "build", lambda graph, inputs: graph)
     monkeypatch.setattr(race, "_LEAST_GAIN", 0)  # the last way that is right wins
