@@ -1,4 +1,4 @@
-"""A VAE's own options: tiling, slicing and precision; and its state after a failure."""
+"""A VAE's own options: tiling, slicing and precision; and what it does after a failure."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from impasto.errors import RequestError
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.components import skeleton
 from impasto.models.devices import DTYPES
+from impasto.models.memory.tiling import retry_in_tiles
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
 
@@ -20,7 +21,7 @@ _SWITCHES = {"vae_tiling": "enable_tiling", "vae_slicing": "enable_slicing"}
 
 
 class VaeOptions(ModelTransform):
-    """Applies tiling, slicing and a precision of its own to each VAE."""
+    """Applies tiling, slicing and a precision of its own to each VAE, and its retry in tiles."""
 
     def check(self, checkpoint: Checkpoint) -> None:
         options, names = checkpoint.options, vae_names(checkpoint)
@@ -36,6 +37,7 @@ class VaeOptions(ModelTransform):
             vae = model.modules[name]
             split_work(vae, model.options)
             clear_after_failure(vae)
+            retry_in_tiles(name, vae, model.device)
             if model.vae_precision != model.precision:
                 cast_at_boundary(vae, DTYPES[model.vae_precision])
 
