@@ -51,6 +51,15 @@ PARALLEL_FIELDS = (
     "gpu_ids",
 )
 
+# In order of the time that they cost, the cheapest first.
+OFFLOAD_FIELDS = (
+    "text_encoder_cpu_offload",
+    "image_encoder_cpu_offload",
+    "vae_cpu_offload",
+    "text_encoder_layerwise_offload",
+    "dit_cpu_offload",
+    "dit_layerwise_offload",
+)
 
 FOR_REPLICAS = ("dp_size", "min_replicas", "max_replicas", "ray_address")
 ONLY_SERVED = "is for the replicas of `impasto serve`; drop it"
@@ -89,11 +98,18 @@ class ModelOptions(Schema):
     )
     vae_path: list[str] | None = Field(None, min_length=1, description="such a file for the VAE")
     attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
-    dit_cpu_offload: bool = Field(False, description="keep the denoiser on the device only while it works")
-    dit_layerwise_offload: bool = Field(False, description="keep only two of the denoiser's blocks on the device")
-    text_encoder_cpu_offload: bool = Field(False, description="keep text encoders on the device only while they work")
-    image_encoder_cpu_offload: bool = Field(False, description="the same for the image encoder")
-    vae_cpu_offload: bool = Field(False, description="the same for the VAE")
+    dit_cpu_offload: bool | None = Field(None, description="keep the denoiser on the device only while it works")
+    dit_layerwise_offload: bool | None = Field(None, description="keep only two of the denoiser's blocks on the device")
+    text_encoder_cpu_offload: bool | None = Field(
+        None, description="keep text encoders on the device only while they work"
+    )
+    text_encoder_layerwise_offload: bool | None = Field(
+        None, description="keep only two of a text encoder's layers on the device"
+    )
+    image_encoder_cpu_offload: bool | None = Field(
+        None, description="keep the image encoder on the device only while it works"
+    )
+    vae_cpu_offload: bool | None = Field(None, description="the same for the VAE")
     vae_tiling: bool = Field(False, description="encode and decode large outputs in tiles")
     vae_slicing: bool = Field(False, description="encode and decode a batch one item at a time")
     enable_torch_compile: bool = Field(False, description="compile the denoiser, during a warm-up")
@@ -244,7 +260,7 @@ class TuneOptions(Schema):
     )
     min_psnr: Float | None = Field(None, gt=0, lt=100, description="find the fastest plan with this mean PSNR, in dB")
     output: UserPath = Field(Path("plan.json"), description="where to write the plan (default: plan.json)")
-    report: UserPath | None = Field(None, description="an HTML file for the curve and pictures side by side")
+    report: UserPath | None = Field(None, description="an HTML file for the curve and images side by side")
 
     @field_validator("speedup", "num_inference_steps", mode="before")
     @classmethod

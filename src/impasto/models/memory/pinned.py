@@ -14,8 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from impasto.models.memory.host import host_memory
+
+_log = logging.getLogger(__name__)
 _ALIGNMENT = 512
 _PORTABLE = 1  # cudaHostRegisterPortable: for every device
+_MOST_SPARED = 4 * 2**30  # of host memory, for outputs and the page cache; an eighth of it on a small machine
 
 
 def pin(weights: Iterable[torch.Tensor], device: torch.device) -> bool:
@@ -24,12 +28,17 @@ def pin(weights: Iterable[torch.Tensor], device: torch.device) -> bool:
     sizes = [_round_up(tensor.nbytes, _ALIGNMENT) for tensor in loose.values()]
     if not sizes:
         return True
+    host = host_memory()
+    if host.available - sum(sizes) < min(_MOST_SPARED, host.total // 8):
+        # Weights that are mapped from a file can be dropped and read again, and locked ones cannot.
+        _log.warning("host memory is too short to lock all the weights, so offload is slower")
+        return False
     if (memory := _locked(sum(sizes), device)) is None:
         return False
     with torch.inference_mode(False), torch.no_grad():
-        for tensor, room in zip(loose.values(), torch.from_numpy(memory)[: sum(sizes)].split(sizes), strict=True):
+        for tensor, chunk in zip(loose.values(), torch.from_numpy(memory)[: sum(sizes)].split(sizes), strict=True):
             strides = torch.empty_like(tensor, device="meta").stride()
-            moved = room.view(tensor.dtype).as_strided(tensor.shape, strides)
+            moved = chunk.view(tensor.dtype).as_strided(tensor.shape, strides)
             moved.copy_(tensor)
             tensor.data = moved
     return True
@@ -52,7 +61,7 @@ def _locked(size: int, device: torch.device) -> np.ndarray[Any, Any] | None:
     if error := int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, size, _PORTABLE)):
         with suppress(RuntimeError):  # the next kernel would report that error as its own
             torch.ones(1, device=device)
-        logging.getLogger(__name__).warning("cannot lock host memory (CUDA error %d), so offload is slower", error)
+        _log.warning("cannot lock host memory (CUDA error %d), so offload is slower", error)
         return None
     weakref.finalize(memory, _unlock, memory.ctypes.data, device).atexit = False
     return memory

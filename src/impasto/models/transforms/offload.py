@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-import torch
-
 from impasto.errors import ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for, skeleton
-from impasto.models.memory.offload import FLAGS, LAYERWISE, Offload, streamed_layers
+from impasto.models.devices import out_of_memory
+from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS, Offload, streamed_layers, streams
 from impasto.models.partial_load import keep_part
 from impasto.models.transforms.base import ModelTransform
 
@@ -20,18 +19,22 @@ class Placement(ModelTransform):
 
     def check(self, checkpoint: Checkpoint) -> None:
         options = checkpoint.options
-        for role, field in [*FLAGS.items(), ("denoiser", LAYERWISE)]:
+        for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]:
             if getattr(options, field) and not parts_for(checkpoint, role):
                 raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
-        for name in parts_for(checkpoint, "denoiser") if options.dit_layerwise_offload else ():
-            if (shape := skeleton(checkpoint, name)) is not None:
-                streamed_layers(name, shape)
+        for role in LAYERWISE_FLAGS:
+            for name in parts_for(checkpoint, role) if streams(options, role) else ():
+                if (shape := skeleton(checkpoint, name)) is not None:
+                    streamed_layers(name, shape, role)
 
     def apply(self, model: "Model") -> None:
         try:
             model.offload = Offload(model.held, model.options, model.device)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
             name = model.checkpoint.name
             raise ModelError(f"{name} does not fit on {model.device}; `impasto info {name}` gives flags") from error
         if model.part:
             keep_part(model.modules, model.part, model.device)
+            model.offload.declare_device(module for name, module in model.modules.items() if name not in model.held)

@@ -28,7 +28,7 @@ class Speed:
     def __init__(self, modules: dict[str, Any], options: ModelOptions, device: torch.device) -> None:
         self._denoisers: list[FastDenoiser] = []
         self._decoders: list[FastDecoder] = []
-        moves = options.dit_cpu_offload or options.dit_layerwise_offload
+        moves = bool(options.dit_cpu_offload or options.dit_layerwise_offload)
         for name, module in modules.items():
             role = role_of(name, type(module))
             if role == "denoiser":
