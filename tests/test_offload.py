@@ -1,13 +1,16 @@
 """Offload keeps the arithmetic. On a CPU the device's weights are real copies, told from the host's by address."""
 
 import gc
+import itertools
+import math
 from contextlib import contextmanager
 
 import pytest
 import torch
 
 from impasto import GenerationError, RequestError
-from impasto.models.components import role_of
+from impasto.models.components import layers_of, role_of
+from impasto.models.formats.layers import QuantizedLinear
 from impasto.models.memory import offload
 from impasto.options import ModelOptions
 
@@ -18,7 +21,7 @@ from loading import addresses, as_offloaded, load, made, own_pipeline
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
 COMPONENTS = dict(dit_cpu_offload=True, text_encoder_cpu_offload=True, vae_cpu_offload=True)
-EVERYTHING = COMPONENTS | dict(dit_layerwise_offload=True)
+EVERYTHING = COMPONENTS | dict(dit_layerwise_offload=True, text_encoder_layerwise_offload=True)
 
 
 @contextmanager
@@ -76,6 +79,30 @@ def test_one_block_is_on_the_device_at_a_time(folder):
     assert all(present == {name} for name, present in seen)
 
 
+def test_one_layer_of_a_text_encoder_is_on_the_device_at_a_time(folder):
+    with load(folder("flux"), text_encoder_layerwise_offload=True) as engine:
+        pipeline = engine._model.pipeline
+        layers = dict(enumerate([*layers_of(pipeline.text_encoder), *pipeline.text_encoder_2.encoder.block]))
+        with residents(layers) as seen:
+            made(engine, "flux")
+    assert len(layers) == pipeline.text_encoder.config.num_hidden_layers + pipeline.text_encoder_2.config.num_layers
+    assert {name for name, _ in seen} == set(layers)
+    assert all(present == {name} for name, present in seen)
+
+
+def test_jobs_in_different_experts_do_not_upload_them_at_every_step(folder, monkeypatch):
+    monkeypatch.setattr("impasto.engine.turns._MOST_DEFERRED", math.inf)  # a slow machine would reach the real limit
+    calls = []
+    with load(folder("wan22"), dit_cpu_offload=True, batching_max_size=1) as engine:
+        for expert in engine._model.denoisers:
+            expert.register_forward_pre_hook(lambda module, _: calls.append(module))
+        requests = [tiny.CALLS["wan22"] | dict(num_inference_steps=20, boundary_ratio=ratio) for ratio in (0.95, 0.3)]
+        for job in [engine.submit(**request) for request in requests]:
+            job.result()
+    assert len(calls) == 80
+    assert len(list(itertools.groupby(calls))) <= 4  # as many as one job after the other
+
+
 def test_a_vae_that_its_pipeline_casts_keeps_the_cast(folder):
     with load(folder("sd"), **COMPONENTS) as engine:
         made(engine, "sd")
@@ -108,11 +135,11 @@ def tensor_bytes():
 
 @pytest.mark.parametrize("place", ["a block", "a fetch", "the decoder"])
 def test_memory_returns_after_running_out(place, folder, monkeypatch):
-    calls, copy = [], offload._copy
+    calls, failed, copy = [], False, offload._copy
 
     def exhaust(*_):
         calls.append(None)
-        if len(calls) == {"a block": 3, "a fetch": 100, "the decoder": 1}[place]:
+        if len(calls) >= {"a block": 3, "a fetch": 100, "the decoder": 1}[place] and not failed:
             torch.empty(2**60, dtype=torch.uint8)
 
     with load(folder("wan22"), **EVERYTHING) as engine:
@@ -126,6 +153,7 @@ def test_memory_returns_after_running_out(place, folder, monkeypatch):
         failing = engine.submit(seed=1, diffusers_kwargs=tiny.CALLS["wan22"])
         with pytest.raises(GenerationError, match="ran out of memory") as held:
             failing.result()
+        failed = True
         assert addresses(pipeline.transformer.blocks) == host
         assert tensor_bytes() <= baseline, held
         assert same(made(engine, "wan22"), fresh)
@@ -134,8 +162,28 @@ def test_memory_returns_after_running_out(place, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "field"),
-    [("flux", "image_encoder_cpu_offload"), ("ddpm", "text_encoder_cpu_offload"), ("ddpm", "vae_cpu_offload")],
+    [
+        ("flux", "image_encoder_cpu_offload"),
+        ("ddpm", "text_encoder_cpu_offload"),
+        ("ddpm", "text_encoder_layerwise_offload"),
+        ("ddpm", "vae_cpu_offload"),
+    ],
 )
 def test_offloading_what_is_not_there_is_refused(family, field, folder, no_weights):
     with pytest.raises(RequestError, match=f"{field}: .* has no"):
         load(folder(family), **{field: True})
+
+
+def test_quantized_layers_are_streamed_like_any_others(folder):
+    quantized = dict(quantization="int8-matmul", text_encoder_quantization="int8")
+    with load(folder("flux"), **quantized) as engine:
+        as_offloaded(engine._model.modules.values())
+        expected = made(engine, "flux")
+    with load(folder("flux"), **quantized, **EVERYTHING) as engine:
+        pipeline = engine._model.pipeline
+        blocks = dict(enumerate([*layers_of(pipeline.transformer), *layers_of(pipeline.text_encoder_2)]))
+        assert all(any(isinstance(layer, QuantizedLinear) for layer in block.modules()) for block in blocks.values())
+        with residents(blocks) as seen:
+            assert same(made(engine, "flux"), expected)
+    assert {name for name, _ in seen} == set(blocks)
+    assert all(present == {name} for name, present in seen)

@@ -51,6 +51,48 @@ def test_a_stream_of_urgent_newcomers_starves_nobody():
     assert served["old"] > 5
 
 
+def run_offloaded(turns, weights, count, seconds=1.0, arrive=lambda turn: None):
+    """The tasks that run in `count` turns, and the number of uploads, when one of the `weights` fits at a time."""
+    ran, loaded = [], [None]
+    for turn in range(count):
+        arrive(turn)
+        ran.append(turns.choose(turns.order(), lambda task: weights(task) != loaded[-1]))
+        turns.charge(ran[-1:], seconds)
+        loaded.extend({weights(ran[-1])} - {loaded[-1]})
+    return ran, len(loaded) - 1
+
+
+def test_resident_weights_go_first_and_the_shares_stay_equal():
+    turns = Turns(1)
+    for task in "ab":
+        turns.add(task, 0, task)
+    ran, uploads = run_offloaded(turns, lambda task: task, 1000)
+    assert uploads <= 1000 / 20 + 1
+    assert ran.count("a") == pytest.approx(500, abs=11)
+
+
+def test_a_stream_of_newcomers_on_the_resident_weights_starves_nobody():
+    turns = Turns(1)
+    turns.add(0, 0, "resident")
+    turns.add("old", 0, "offloaded")
+
+    def replace_the_last(turn):
+        if turn % 3 == 0:
+            turns.remove(turn)
+            turns.add(turn + 3, 0, "resident")
+
+    ran, _ = run_offloaded(turns, lambda task: task == "old", 240, arrive=replace_the_last)
+    # It waits 10 turns, after the 15 in which newcomers make up the 10 that it had from them.
+    assert all("old" in ran[start : start + 30] for start in range(210))
+
+
+def test_an_urgent_task_does_not_wait_for_resident_weights():
+    turns = Turns(1)
+    turns.add("slow", 0, None)
+    turns.add("urgent", 1, None)
+    assert turns.choose(turns.order(), lambda task: task == "urgent") == "urgent"
+
+
 def test_a_lane_enters_in_order_and_widens_with_its_batches():
     turns = Turns(8)
     for task in range(20):

@@ -12,6 +12,7 @@ from impasto.engine.job import DEVICE_THREAD, Job, Task, drop_tensors
 from impasto.engine.turns import Turns
 from impasto.errors import ImpastoError
 from impasto.models.devices import out_of_memory
+from impasto.models.memory.offload import needs_upload
 
 
 class DeviceLoop:
@@ -99,7 +100,7 @@ class DeviceLoop:
             return
         started = time.perf_counter()
         # Newcomers go as far as their first call, so that they can join the next batch.
-        tasks = [next((task for task in order if task.call is None), order[0])]
+        tasks = [next((task for task in order if task.call is None), None) or self.turns.choose(order, _needs_upload)]
         try:
             tasks, answers = self._answer(tasks[0], order)
         except BaseException as error:  # even SystemExit from a model's own code must not end the loop
@@ -154,3 +155,7 @@ class DeviceLoop:
     def _stop(self, job: Job[Any]) -> None:
         for task in job._abandon():
             self.turns.remove(task)
+
+
+def _needs_upload(task: Task) -> bool:
+    return task.call is not None and needs_upload(task.call.denoiser)

@@ -6,7 +6,7 @@ device share its time, twice as much for each level of priority. So a short job 
 
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -15,6 +15,7 @@ T = TypeVar("T")
 _FEWEST_IN_A_LANE = 2
 _REGROWTH = 1 / 16  # of room, for each task that finishes, after memory ran out
 _HEAD_START = 10.0  # seconds of waiting that a level of priority is worth, when the device is full
+_MOST_DEFERRED = 10.0  # seconds that a task whose weights are offloaded waits for those whose weights are resident
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Turns(Generic[T]):
         self._used: dict[T, float] = {}  # the weighted device time of each active task
         self._clock = 0.0
         self._settled = True  # no lane has room, and need not be asked at every turn
+        self._deferred: float | None = None  # how long the most deserving task has been waiting for resident ones
 
     @property
     def active(self) -> int:
@@ -95,8 +97,21 @@ class Turns(Generic[T]):
         self._clock = self._used[order[0]] if order else 0.0
         return order
 
+    def choose(self, order: list[T], needs_upload: Callable[[T], bool]) -> T:
+        """The task to run next. For a while, those whose weights are resident go before one that would evict them."""
+        first = order[0]
+        if needs_upload(first) and (self._deferred or 0) < _MOST_DEFERRED:
+            for task in order:
+                if self._lane(task).priority >= self._lane(first).priority and not needs_upload(task):
+                    self._deferred = self._deferred or 0.0
+                    return task
+        self._deferred = None
+        return first
+
     def charge(self, tasks: list[T], seconds: float) -> None:
         """Each of a batch pays for all of it, or a crowd would take the device from a lone task."""
+        if self._deferred is not None:
+            self._deferred += seconds
         weight = 2.0 ** max(self._lane(task).priority for task in tasks)
         for task in tasks:
             self._used[task] += seconds / weight
