@@ -62,6 +62,6 @@ def engine_settings(model: ModelOptions, defaults: Request, options: ServeOption
 
 
 def public_name(model_path: str) -> str:
-    """A folder goes by its last name, as clients are never shown a path."""
-    folder = os.path.abspath(os.path.expanduser(model_path))
-    return os.path.basename(folder) if os.path.isdir(folder) else model_path
+    """A folder or a file goes by its last name, as clients are never shown a path."""
+    path = os.path.abspath(os.path.expanduser(model_path))
+    return os.path.basename(path) if os.path.exists(path) else model_path

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import NOT_STORED
+from impasto.schema import listed
 from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.protocol import Data, Order
 
-_FILES = ("upsampler_path", "transformer_weights_path", "lora_path", "lora_weight_name", "cache_plan")
+_WEIGHT_FILES = ("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path")
+_FILES = (*_WEIGHT_FILES, "lora_path", "lora_weight_name", "cache_plan")
 _NAMES = {
     "cache_plan": "quality",
     "cache_backend": "cache_dit_params",
@@ -20,10 +22,14 @@ _NAMES = {
 
 class Privacy:
     def __init__(self, name: str, checkpoint: Checkpoint, options: Data) -> None:
-        local = not (checkpoint.is_demo or checkpoint.on_hub)
-        self._hidden = (*_FILES, "model_path") if local else _FILES
-        aliases = dict(zip(options.get("lora_path", []), options.get("lora_nickname", []), strict=True))
-        aliases |= {checkpoint.name: name} if local else {}
+        base_is_local = not (checkpoint.is_demo or checkpoint.on_hub)
+        is_local = os.path.isfile(os.path.expanduser(checkpoint.name)) if checkpoint.is_file else base_is_local
+        self._hidden = (*_FILES, *["model_path"] * is_local, *["base_model"] * base_is_local)
+        files = [file for field in _WEIGHT_FILES for file in listed(options.get(field, []))]
+        aliases = {re.sub(r"^\w+=", "", file): "<path>" for file in files}  # NAME=FILE names the component
+        aliases |= {checkpoint.base: "<path>"} if base_is_local else {}
+        aliases |= dict(zip(options.get("lora_path", []), options.get("lora_nickname", []), strict=True))
+        aliases |= {checkpoint.name: name} if is_local else {}
         aliases |= {os.path.abspath(os.path.expanduser(path)): alias for path, alias in aliases.items()}
         # These are known whole, spaces and all. The longest goes first, as one may lie within another.
         self._aliases = sorted(((p, a) for p, a in aliases.items() if "/" in p.strip("./")), key=lambda e: -len(e[0]))
