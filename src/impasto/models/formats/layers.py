@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import comfy_kitchen
 import torch
 from comfy_kitchen.backends.eager.quantization import DTYPE_TO_CODE
 from comfy_kitchen.tensor import QuantizedTensor
@@ -15,6 +16,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Their layouts multiply in few bits only when the input comes quantized too, which takes a recent NVIDIA GPU.
 _TAKE_QUANTIZED_INPUT = ("float8_e4m3fn", "nvfp4", "mxfp8")
 _WEIGHT_ONLY = ("float8_e5m2", GGUF)
+# Without AVX-512 VNNI, torch multiplies int8 in a plain loop, some 30 times slower than float32.
+_CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported()
 
 
 class _QuantizedLayer(torch.nn.Module):
@@ -103,7 +106,17 @@ def _dequantized_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tens
 
 def _int8_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
     rotated, group = weight.settings.get("convrot", False), weight.settings.get("convrot_groupsize", 256)
-    output: torch.Tensor = torch.ops.comfy_kitchen.int8_linear(
-        input.contiguous(), weight.codes, weight.parts["scale"], bias, DTYPE_TO_CODE[input.dtype], rotated, group
-    )
-    return output
+    kitchen, scale = torch.ops.comfy_kitchen, weight.parts["scale"]
+    if not input.is_cpu:
+        dtype = DTYPE_TO_CODE[input.dtype]
+        output: torch.Tensor = kitchen.int8_linear(input.contiguous(), weight.codes, scale, bias, dtype, rotated, group)
+        return output
+    # The same arithmetic in parts, since on a CPU int8_linear copies the weight at each call and always uses int8.
+    rows = input.reshape(-1, input.shape[-1])
+    codes, scales = kitchen.quantize_int8_convrot_weight(rows, group) if rotated else kitchen.quantize_int8_rowwise(rows)
+    if _CPU_MULTIPLIES_INT8:
+        sums = comfy_kitchen.mm_int8(codes, weight.codes.T).float()
+    else:
+        sums = functional.linear(codes.float(), weight.codes.float())  # exact up to 2 ** 24
+    output = sums.mul_(scales).mul_(scale.T).to(input.dtype).reshape(*input.shape[:-1], -1)
+    return output if bias is None else output.add_(bias)

@@ -1,0 +1,237 @@
+"""Gives a diffusers state dict the names, the fused layers and the row order of the files that its makers publish.
+
+The tables run the other way than the converters under test, so that a mistake in one is not repeated in the other.
+"""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Naming:
+    """`renames` are patterns with replacements, applied in order. A `#` and a digit mark a part of a fused layer."""
+
+    renames: list[tuple[str, str]]
+    swapped: str = "^$"  # the makers' keys whose two halves are in the other order
+    flat: str = "^$"
+
+    def __call__(self, state):
+        parts = {}
+        for key, tensor in state.items():
+            for pattern, replacement in self.renames:
+                key = re.sub(pattern, replacement, key)
+            tensor = torch.cat(tensor.chunk(2)[::-1]) if re.search(self.swapped, key) else tensor
+            parts[key] = tensor.flatten() if re.search(self.flat, key) else tensor
+        fused = {}
+        for key in sorted(parts):
+            fused.setdefault(re.sub(r"#\d", "", key), []).append(parts[key])
+        return {key: torch.cat(tensors) if len(tensors) > 1 else tensors[0] for key, tensors in fused.items()}
+
+    def restore(self, module, state):
+        """Put the values of a state dict in the makers' names into a diffusers module."""
+        own = module.state_dict()
+        values = torch.full((sum(tensor.numel() for tensor in own.values()),), torch.nan)
+        places = torch.arange(len(values)).split([tensor.numel() for tensor in own.values()])
+        places = {key: place.view(own[key].shape) for key, place in zip(own, places, strict=True)}
+        for key, place in self(places).items():
+            values[place] = state[key].float()
+        module.load_state_dict({key: values[place] for key, place in places.items()})
+
+
+def _fused(ours, theirs):
+    return [(ours.format(letter), f"{theirs}#{place}") for place, letter in enumerate("qkv")]
+
+
+_FLUX_BLOCKS = [
+    (r"^transformer_blocks", "double_blocks"),
+    (r"^single_transformer_blocks", "single_blocks"),
+    (r"attn\.norm_q\.weight", "attn.norm.query_norm.scale"),
+    (r"attn\.norm_k\.weight", "attn.norm.key_norm.scale"),
+    (r"attn\.norm_added_q\.weight", "txt_attn.norm.query_norm.scale"),
+    (r"attn\.norm_added_k\.weight", "txt_attn.norm.key_norm.scale"),
+]
+_FLUX = [
+    *_FLUX_BLOCKS,
+    (r"^(double_blocks\.\d+)\.attn\.(?=to_[qkv]|to_out|norm)", r"\1.img_attn."),
+    *_fused(r"img_attn\.to_{}", "img_attn.qkv"),
+    *_fused(r"attn\.add_{}_proj", "txt_attn.qkv"),
+    (r"img_attn\.to_out\.0", "img_attn.proj"),
+    (r"attn\.to_add_out", "txt_attn.proj"),
+    (r"\.ff\.", ".img_mlp."),
+    (r"\.ff_context\.", ".txt_mlp."),
+    (r"net\.0\.proj|linear_in", "0"),
+    (r"net\.2|linear_out", "2"),
+    (r"\.attn\.norm\.", ".norm."),
+    (r"^x_embedder", "img_in"),
+    (r"^context_embedder", "txt_in"),
+    (r"^time_\w+_embed\.timestep_embedder", "time_in"),
+    (r"^time_\w+_embed\.guidance_embedder", "guidance_in"),
+    (r"^time_text_embed\.text_embedder", "vector_in"),
+    (r"linear_1", "in_layer"),
+    (r"linear_2", "out_layer"),
+    (r"^proj_out", "final_layer.linear"),
+    (r"^norm_out\.linear", "final_layer.adaLN_modulation.1"),
+]
+FLUX = Naming(
+    [
+        *_FLUX,
+        (r"norm1\.linear", "img_mod.lin"),
+        (r"norm1_context\.linear", "txt_mod.lin"),
+        (r"norm\.linear", "modulation.lin"),
+        *_fused(r"attn\.to_{}", "linear1"),
+        (r"proj_mlp", "linear1#3"),
+        (r"\.proj_out", ".linear2"),
+    ],
+    swapped="adaLN",
+)
+FLUX2 = Naming(
+    [
+        *_FLUX,
+        (r"attn\.to_qkv_mlp_proj", "linear1"),
+        (r"attn\.to_out", "linear2"),
+        (r"(stream_modulation\w*)\.linear", r"\1.lin"),
+    ],
+    swapped="adaLN",
+)
+FLUX3 = Naming(
+    [
+        *_FLUX_BLOCKS,
+        (r"attn\.to_([qkv])", r"\1_proj"),
+        (r"attn\.to_out\.0", "attn_out"),
+        (r"attn\.norm", "norm"),
+        (r"ff\.linear", "mlp"),
+        (r"^mode_blocks", "content_mode_blocks"),
+        (r"^x_embedders", "emb_in"),
+        (r"^context_embedder", "txt_in"),
+        (r"^timestep_embedder\.linear_1", "time_in.in_layer"),
+        (r"^timestep_embedder\.linear_2", "time_in.out_layer"),
+        (r"(modulations\.\w+)\.linear", r"\1.lin"),
+        (r"^proj_out", "final_layer.image.linear"),
+        (r"^norm_out\.linear", "final_layer.image.adaLN_modulation.1"),
+    ],
+    swapped="adaLN",
+)
+WAN = Naming(
+    [
+        (r"^scale_shift_table", "head.modulation"),
+        (r"scale_shift_table", "modulation"),
+        (r"attn1", "self_attn"),
+        (r"attn2", "cross_attn"),
+        (r"to_out\.0", "o"),
+        (r"to_", ""),
+        (r"net\.0\.proj", "0"),
+        (r"net\.2", "2"),
+        (r"^condition_embedder\.(time|text)_embedder\.linear_1", r"\1_embedding.0"),
+        (r"^condition_embedder\.(time|text)_embedder\.linear_2", r"\1_embedding.2"),
+        (r"^condition_embedder\.time_proj", "time_projection.1"),
+        (r"^proj_out", "head.head"),
+        (r"norm2", "norm3"),
+    ]
+)
+Z_IMAGE = Naming(
+    [
+        (r"^all_(\w+)\.2-1", r"\1"),
+        *_fused(r"attention\.to_{}", "attention.qkv"),
+        (r"to_out\.0", "out"),
+        (r"norm_([qk])\b", r"\1_norm"),
+    ]
+)
+QWEN_IMAGE_21 = Naming([(r"img_mlp\.gate_layer", "img_mlp.gate_up#0"), (r"img_mlp\.proj", "img_mlp.gate_up#1")])
+KREA2 = Naming(
+    [
+        (r"^img_in", "first"),
+        (r"^time_embed\.linear_1", "tmlp.0"),
+        (r"^time_embed\.linear_2", "tmlp.2"),
+        (r"^time_mod_proj", "tproj.1"),
+        (r"^txt_in\.norm\.weight", "txtmlp.0.scale"),
+        (r"^txt_in\.linear_1", "txtmlp.1"),
+        (r"^txt_in\.linear_2", "txtmlp.3"),
+        (r"^text_fusion", "txtfusion"),
+        (r"^transformer_blocks", "blocks"),
+        (r"^final_layer\.norm\.weight", "last.norm.scale"),
+        (r"^final_layer\.scale_shift_table", "last.modulation.lin"),
+        (r"^final_layer", "last"),
+        (r"scale_shift_table", "mod.lin"),
+        (r"to_gate", "gate"),
+        (r"to_out\.0", "wo"),
+        (r"to_([qkv])", r"w\1"),
+        (r"norm_([qk])\.weight", r"qknorm.\1norm.scale"),
+        (r"\.ff\.", ".mlp."),
+        (r"norm1\.weight", "prenorm.scale"),
+        (r"norm2\.weight", "postnorm.scale"),
+    ],
+    flat=r"\.mod\.lin",
+)
+MINIMAX_H3 = Naming(
+    [
+        (r"^transformer_blocks|(?<=^token_refiner\.)refiner_blocks", "blocks"),
+        (r"^proj_in", "video_patch_proj"),
+        (r"^audio_proj_in", "audio_patch_proj"),
+        (r"^proj_out", "final_layer.video_out"),
+        (r"^audio_proj_out", "final_layer.audio_out"),
+        (r"^time_embedder\.linear_1", "time_embedder.proj_in"),
+        (r"^time_embedder\.linear_2", "time_embedder.proj_out"),
+        (r"^context_embedder", "condition_proj"),
+        (r"^norm_out\.norm", "final_layer.norm"),
+        (r"^norm_out\.linear", "final_layer.adaln_proj.linear"),
+        *_fused(r"attn\.to_{}", "attn.qkv_proj"),
+        (r"attn\.norm_([qk])", r"attn.\1_norm"),
+        (r"to_out\.0", "out_proj"),
+        (r"ff\.net\.0\.proj", "mlp.fc1"),
+        (r"ff\.net\.2", "mlp.fc2"),
+    ],
+    swapped=r"mlp\.fc1",
+)
+HUNYUAN_VIDEO_15 = Naming(
+    [
+        (r"^x_embedder", "img_in"),
+        (r"^cond_type_embed", "cond_type_embedding"),
+        *[
+            (rf"^image_embedder\.{ours}", f"vision_in.proj.{place}")
+            for ours, place in (("norm_in", 0), ("linear_1", 1), ("linear_2", 3), ("norm_out", 4))
+        ],
+        (r"^context_embedder_2\.norm", "byt5_in.layernorm"),
+        (r"^context_embedder_2\.linear_", "byt5_in.fc"),
+        (r"^time_embed\.timestep_embedder", "time_in"),
+        (r"^context_embedder\.time_text_embed\.timestep_embedder", "txt_in.t_embedder"),
+        (r"(time_in|t_embedder)\.linear_1", r"\1.mlp.0"),
+        (r"(time_in|t_embedder)\.linear_2", r"\1.mlp.2"),
+        (r"^context_embedder\.time_text_embed\.text_embedder", "txt_in.c_embedder"),
+        (r"^context_embedder\.proj_in", "txt_in.input_embedder"),
+        (r"^context_embedder\.token_refiner\.refiner_blocks", "txt_in.individual_token_refiner.blocks"),
+        (r"^transformer_blocks(\.\d+)\.attn\.(?=to_[qkv]|to_out|norm_[qk])", r"double_blocks\1.img_attn."),
+        (r"^transformer_blocks(\.\d+)\.attn\.", r"double_blocks\1.txt_attn."),
+        (r"^transformer_blocks(\.\d+)\.ff\.", r"double_blocks\1.img_mlp."),
+        (r"^transformer_blocks", "double_blocks"),
+        (r"\.attn\.", ".self_attn."),
+        *_fused(r"_attn\.(?:to_|add_){}(?:_proj)?\b", "_attn_qkv"),
+        (r"_attn\.(?:to_out\.0|to_add_out)", "_attn_proj"),
+        (r"_attn\.norm_(?:added_)?([qk])", r"_attn_\1_norm"),
+        (r"\.ff\.", ".mlp."),
+        (r"\.ff_context\.", ".txt_mlp."),
+        (r"net\.0\.proj", "fc1"),
+        (r"net\.2", "fc2"),
+        (r"norm1\.linear", "img_mod.linear"),
+        (r"norm1_context\.linear", "txt_mod.linear"),
+        (r"^norm_out\.linear", "final_layer.adaLN_modulation.1"),
+        (r"norm_out\.linear", "adaLN_modulation.1"),
+        (r"^proj_out", "final_layer.linear"),
+    ],
+    swapped=r"^final_layer\.adaLN",
+)
+UNCHANGED = Naming([])
+
+DENOISERS = {
+    "flux": FLUX,
+    "flux2klein": FLUX2,
+    "flux3": FLUX3,
+    "wan21": WAN,
+    "zimage": Z_IMAGE,
+    "qwenimage": UNCHANGED,
+    "qwenimage21": QWEN_IMAGE_21,
+    "krea2": KREA2,
+    "minimax-h3": MINIMAX_H3,
+    "hunyuanvideo15": HUNYUAN_VIDEO_15,
+}
