@@ -223,6 +223,122 @@ HUNYUAN_VIDEO_15 = Naming(
 )
 UNCHANGED = Naming([])
 
+
+def _unet_block(match):
+    """For the tiny SDXL, which has one layer in a block."""
+    way, block, kind, index = match[1], int(match[2]), match[3], int(match[4])
+    if way == "down":
+        place = f"{2 * block + 2}.0" if "samplers" in kind else f"{2 * block + index + 1}.{int(kind == 'attentions')}"
+        return f"input_blocks.{place}"
+    place = f"{2 * block + 1}.2" if "samplers" in kind else f"{2 * block + index}.{int(kind == 'attentions')}"
+    return f"output_blocks.{place}"
+
+
+SDXL = Naming(
+    [
+        *[
+            (rf"(resnets\.\d)\.{ours}", rf"\1.{theirs}")
+            for ours, theirs in dict(
+                norm1="in_layers.0",
+                conv1="in_layers.2",
+                norm2="out_layers.0",
+                conv2="out_layers.3",
+                time_emb_proj="emb_layers.1",
+                conv_shortcut="skip_connection",
+            ).items()
+        ],
+        (r"downsamplers\.0\.conv", "downsamplers.0.op"),
+        (r"^(down|up)_blocks\.(\d)\.(\w+)\.(\d)", _unet_block),
+        (r"^mid_block\.resnets\.(\d)", lambda match: f"middle_block.{2 * int(match[1])}"),
+        (r"^mid_block\.attentions\.0", "middle_block.1"),
+        (r"^conv_in", "input_blocks.0.0"),
+        (r"^time_embedding\.linear_(\d)", lambda match: f"time_embed.{2 * int(match[1]) - 2}"),
+        (r"^add_embedding\.linear_(\d)", lambda match: f"label_emb.0.{2 * int(match[1]) - 2}"),
+        (r"^conv_norm_out", "out.0"),
+        (r"^conv_out", "out.2"),
+    ]
+)
+OPEN_CLIP = Naming(
+    [
+        (r"^(text_model\.)?embeddings\.position_embedding\.weight", "positional_embedding"),
+        (r"^(text_model\.)?embeddings\.", ""),
+        (r"^(text_model\.)?final_layer_norm", "ln_final"),
+        (r"^(text_model\.)?encoder\.layers", "transformer.resblocks"),
+        *_fused(r"self_attn\.{}_proj\.", "attn.in_proj_"),
+        (r"self_attn", "attn"),
+        (r"layer_norm", "ln_"),
+        (r"fc1", "c_fc"),
+        (r"fc2", "c_proj"),
+    ]
+)
+_LDM_MIDDLE = [
+    (r"mid_block\.resnets\.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}"),
+    (r"mid_block\.attentions\.0", "mid.attn_1"),
+    (r"to_([qkv])", r"\1"),
+    (r"(down|up)_blocks\.(\d)\.resnets", r"\1.\2.block"),
+    (r"(down|up)_blocks\.(\d)\.\1samplers\.0", r"\1.\2.\1sample"),
+]
+IMAGE_VAE = Naming(
+    [
+        (r"up_blocks\.(\d)", lambda match: f"up_blocks.{3 - int(match[1])}"),
+        *_LDM_MIDDLE,
+        (r"group_norm", "norm"),
+        (r"to_out\.0", "proj_out"),
+        (r"conv_norm_out", "norm_out"),
+        (r"conv_shortcut", "nin_shortcut"),
+    ]
+)
+HUNYUAN_VIDEO_15_VAE = Naming(_LDM_MIDDLE)
+# For a tiny VAE with one residual block in a level of the encoder, and so two in the decoder.
+NESTED_WAN_VAE = Naming(
+    [
+        *[
+            (rf"(resnets\.\d)\.{ours}\b", rf"\1.{theirs}")
+            for ours, theirs in dict(
+                norm1="residual.0", conv1="residual.2", norm2="residual.3", conv2="residual.6", conv_shortcut="shortcut"
+            ).items()
+        ],
+        (r"mid_block\.resnets\.(\d)", lambda match: f"middle.{2 * int(match[1])}"),
+        (r"mid_block\.attentions\.0", "middle.1"),
+        (r"downsampler\.", "resnets.1."),
+        (r"upsampler\.", "resnets.2."),
+        (r"(down|up)_blocks\.(\d)\.resnets", r"\1samples.\2.\1samples"),
+        (r"conv_in|^quant_conv", "conv1"),
+        (r"^post_quant_conv", "conv2"),
+        (r"norm_out", "head.0"),
+        (r"conv_out", "head.2"),
+    ]
+)
+_LLAMA_CPP = dict(
+    input_layernorm="attn_norm", post_attention_layernorm="ffn_norm", o_proj="attn_output", embed_tokens="token_embd"
+)
+LLAMA_CPP = Naming(
+    [
+        (r"^model\.|self_attn\.|mlp\.", ""),
+        (r"^layers", "blk"),
+        (r"^norm", "output_norm"),
+        (r"^lm_head", "output"),
+        (r"\b([qkv])_proj", r"attn_\1"),
+        (r"\b([qk])_norm", r"attn_\1_norm"),
+        (r"(gate|up|down)_proj", r"ffn_\1"),
+        *_LLAMA_CPP.items(),
+    ]
+)
+LLAMA_CPP_T5 = Naming(
+    [
+        (r"^shared", "token_embd"),
+        (r"^encoder\.final_layer_norm", "enc.output_norm"),
+        (r"^encoder\.block", "enc.blk"),
+        (r"layer\.0\.layer_norm", "attn_norm"),
+        (r"layer\.1\.layer_norm", "ffn_norm"),
+        (r"layer\.0\.SelfAttention\.relative_attention_bias", "attn_rel_b"),
+        (r"layer\.0\.SelfAttention\.", "attn_"),
+        (r"layer\.1\.DenseReluDense\.wi_0", "ffn_gate"),
+        (r"layer\.1\.DenseReluDense\.wi_1", "ffn_up"),
+        (r"layer\.1\.DenseReluDense\.wo", "ffn_down"),
+    ]
+)
+
 DENOISERS = {
     "flux": FLUX,
     "flux2klein": FLUX2,

@@ -113,7 +113,9 @@ def _int8_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tensor | No
         return output
     # The same arithmetic in parts, since on a CPU int8_linear copies the weight at each call and always uses int8.
     rows = input.reshape(-1, input.shape[-1])
-    codes, scales = kitchen.quantize_int8_convrot_weight(rows, group) if rotated else kitchen.quantize_int8_rowwise(rows)
+    codes, scales = (
+        kitchen.quantize_int8_convrot_weight(rows, group) if rotated else kitchen.quantize_int8_rowwise(rows)
+    )
     if _CPU_MULTIPLIES_INT8:
         sums = comfy_kitchen.mm_int8(codes, weight.codes.T).float()
     else:

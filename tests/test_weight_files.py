@@ -1,0 +1,286 @@
+"""Weight files for each component, against stock diffusers with the same weights dequantized independently."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+
+from impasto import GenerationError, ImpastoWarning, ModelError, RequestError
+
+import makers_names
+import tiny
+from helpers import arrays, psnr, same, stock
+from loading import load, own_pipeline
+from weight_files import dequantized, described, read, write, write_gguf, write_quantized
+
+PREFIX = "model.diffusion_model."
+WEIGHT_ONLY = dict(full_precision_matrix_mult=True)  # so that the output can be held to stock's
+
+
+def stock_of(folder, family):
+    return tiny.load_modular(folder(family)) if family in tiny.MODULAR_CALLS else own_pipeline(folder(family))
+
+
+def output_of(pipe, family):
+    if family not in tiny.MODULAR_CALLS:
+        return stock(pipe, 1, **tiny.CALLS[family])
+    state = pipe(generator=torch.Generator().manual_seed(1), output_type="pil", **tiny.ALL_CALLS[family])
+    return [np.asarray(state.get(name)[0]) for name in ("images", "videos", "audio") if state.get(name) is not None]
+
+
+def made(engine, family):
+    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family]))
+
+
+def assert_matches(engine, pipe, family, *names):
+    """Each weight of these components, since the output hardly depends on some, and then the output."""
+    for name in names:
+        ours = getattr(engine._model.pipeline, name)
+        for key, expected in getattr(pipe, name).state_dict().items():
+            path, _, attribute = key.rpartition(".")
+            found = getattr(ours.get_submodule(path), attribute)
+            torch.testing.assert_close(found.dequantize() if hasattr(found, "_qdata") else found, expected, msg=key)
+    assert psnr(made(engine, family)[0], output_of(pipe, family)[0]) > 60
+
+
+def bytes_of(module):
+    return sum(weight.nbytes for weight in module.parameters())
+
+
+def retrained(module):
+    """Other values than the folder's, so that a file that is ignored shows."""
+    torch.manual_seed(1)
+    for weight in module.parameters():
+        weight.data = weight.data + 0.05 * torch.randn_like(weight)
+    return module.state_dict()
+
+
+@pytest.mark.parametrize("family", makers_names.DENOISERS)
+def test_a_rotated_int8_denoiser_in_its_makers_names(family, folder, tmp_path):
+    pipe, naming = stock_of(folder, family), makers_names.DENOISERS[family]
+    state = naming(retrained(pipe.transformer))
+    file = write_quantized(tmp_path / "x.safetensors", state, "rotated-int8", PREFIX, **WEIGHT_ONLY)
+    naming.restore(pipe.transformer, dequantized(read(file, PREFIX)))
+    with load(folder(family), transformer_weights_path=f"transformer={file}") as engine:
+        assert_matches(engine, pipe, family, "transformer")
+        assert bytes_of(engine._model.pipeline.transformer) < 0.5 * bytes_of(pipe.transformer)
+
+
+def older_fp8(stored):
+    renamed = {
+        k.replace("weight_scale", "scale_weight").replace("input_scale", "scale_input"): t for k, t in stored.items()
+    }
+    marker = {"scaled_fp8": torch.empty(0, dtype=torch.float8_e4m3fn)}
+    return {key: tensor for key, tensor in renamed.items() if "comfy_quant" not in key} | marker
+
+
+@pytest.mark.parametrize("layout", ["fp8", "older fp8", "fp8 in the header", "int8", "nvfp4", "mxfp8"])
+def test_scales_follow_their_rows_in_each_layout(layout, folder, tmp_path):
+    pipe, file = own_pipeline(folder("flux")), tmp_path / "x.safetensors"
+    state = makers_names.FLUX(pipe.transformer.state_dict())
+    settings = WEIGHT_ONLY if layout == "int8" else dict(save_quant_metadata="header" in layout)
+    stored = read(write_quantized(file, state, "fp8" if " " in layout else layout, **settings))
+    makers_names.FLUX.restore(pipe.transformer, dequantized(stored))
+    if layout == "older fp8":
+        write(file, older_fp8(stored), PREFIX)
+    elif "header" in layout:
+        with safe_open(file, "pt") as opened:
+            header = opened.metadata()
+        write(file, {key: tensor for key, tensor in stored.items() if "comfy_quant" not in key}, PREFIX, header)
+    with load(folder("flux"), transformer_weights_path=file) as engine:
+        assert_matches(engine, pipe, "flux", "transformer")
+        assert bytes_of(engine._model.pipeline.transformer) < 0.6 * bytes_of(pipe.transformer)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_plain_file_of_any_float_type(dtype, folder, tmp_path):
+    pipe = own_pipeline(folder("wan21"))
+    state = {key: tensor.to(dtype) for key, tensor in makers_names.WAN(pipe.transformer.state_dict()).items()}
+    makers_names.WAN.restore(pipe.transformer, state)
+    with load(folder("wan21"), transformer_weights_path=write(tmp_path / "x.safetensors", state, PREFIX)) as engine:
+        assert_matches(engine, pipe, "wan21", "transformer")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "layout"),
+    [
+        ("flux", "text_encoder", "fp8"),
+        ("flux", "text_encoder_2", "fp8"),
+        ("wan21", "text_encoder", "fp8"),
+        ("flux2klein", "text_encoder", "rotated-int8"),
+        ("zimage", "text_encoder", "nvfp4"),
+        ("qwenimage", "text_encoder", "fp8"),
+        ("krea2", "text_encoder", "rotated-int8"),
+    ],
+)
+def test_a_quantized_text_encoder_finds_its_component(family, name, layout, folder, tmp_path):
+    pipe = stock_of(folder, family)
+    encoder = getattr(pipe, name)
+    state = {key: tensor for key, tensor in retrained(encoder).items() if key != "encoder.embed_tokens.weight"}
+    file = write_quantized(tmp_path / "x.safetensors", state, layout, **WEIGHT_ONLY if "int8" in layout else {})
+    assert not encoder.load_state_dict(dequantized(read(file)), strict=False).unexpected_keys
+    with load(folder(family), text_encoder_path=file) as engine:
+        assert_matches(engine, pipe, family, name)
+        assert bytes_of(getattr(engine._model.pipeline, name)) < 0.8 * bytes_of(encoder)
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "naming"),
+    [("flux2klein", "qwen3", makers_names.LLAMA_CPP), ("wan21", "t5encoder", makers_names.LLAMA_CPP_T5)],
+)
+def test_a_gguf_text_encoder_has_the_names_of_llama_cpp(family, architecture, naming, folder, tmp_path):
+    pipe = own_pipeline(folder(family))
+    state = {key: t for key, t in retrained(pipe.text_encoder).items() if key != "encoder.embed_tokens.weight"}
+    values = write_gguf(tmp_path / "x.gguf", architecture, naming(state))
+    pipe.text_encoder.load_state_dict({key: values[next(iter(naming({key: t})))] for key, t in state.items()}, False)
+    with load(folder(family), text_encoder_path=tmp_path / "x.gguf") as engine:
+        assert psnr(made(engine, family), output_of(pipe, family)) > 50  # diffusers unpacks in float16
+        assert bytes_of(engine._model.pipeline.text_encoder) < 0.5 * bytes_of(pipe.text_encoder)
+
+
+def test_a_language_model_without_its_head_and_with_the_names_of_another_class(folder, tmp_path):
+    pipe = own_pipeline(folder("flux2klein"))
+    retrained(pipe.text_encoder)
+    file = write(tmp_path / "x.safetensors", pipe.text_encoder.model.state_dict())
+    with load(folder("flux2klein"), text_encoder_path=file) as engine:
+        assert psnr(made(engine, "flux2klein"), output_of(pipe, "flux2klein")) > 60
+
+
+def test_layers_that_a_file_leaves_out_never_reach_an_output(folder, tmp_path):
+    state = own_pipeline(folder("wan21")).text_encoder.state_dict()
+    with pytest.raises(ModelError, match=r"it lacks encoder\.final_layer_norm"):
+        load(folder("wan21"), text_encoder_path=write(tmp_path / "t5.safetensors", without(state, "final_layer")))
+    encoder = own_pipeline(folder("flux2klein")).text_encoder
+    state = {key: t for key, t in encoder.state_dict().items() if "layers" not in key or "layers.0." in key}
+    with pytest.warns(ImpastoWarning, match="leaves out the last"):
+        engine = load(folder("flux2klein"), text_encoder_path=write(tmp_path / "qwen.safetensors", state))
+    with engine, pytest.raises(GenerationError, match="finite"):
+        made(engine, "flux2klein")
+
+
+@pytest.mark.parametrize(
+    ("family", "naming"),
+    [
+        ("flux", makers_names.IMAGE_VAE),
+        ("flux2klein", makers_names.IMAGE_VAE),
+        ("hunyuanvideo15", makers_names.HUNYUAN_VIDEO_15_VAE),
+        ("qwenimage21", makers_names.NESTED_WAN_VAE),
+        ("wan21", makers_names.UNCHANGED),
+    ],
+)
+def test_a_vae_in_its_makers_names(family, naming, folder, tmp_path):
+    pipe = own_pipeline(folder(family))
+    with load(folder(family), vae_path=write(tmp_path / "x.safetensors", naming(retrained(pipe.vae)))) as engine:
+        assert_matches(engine, pipe, family, "vae")
+
+
+def all_in_one(pipe):
+    """As Stability AI lays out SDXL's checkpoint."""
+    second = makers_names.OPEN_CLIP(retrained(pipe.text_encoder_2))
+    second |= {"text_projection": second.pop("text_projection.weight").T, "logit_scale": torch.ones(())}
+    first = {f"text_model.{key.removeprefix('text_model.')}": t for key, t in retrained(pipe.text_encoder).items()}
+    sections = {
+        PREFIX: makers_names.SDXL(retrained(pipe.unet)),
+        "first_stage_model.": makers_names.IMAGE_VAE(retrained(pipe.vae)),
+        "conditioner.embedders.0.transformer.": first,
+        "conditioner.embedders.1.model.": second,
+    }
+    return {prefix + key: tensor for prefix, state in sections.items() for key, tensor in state.items()}
+
+
+def without(state, text):
+    return {key: tensor for key, tensor in state.items() if text not in key}
+
+
+def test_an_all_in_one_checkpoint_needs_only_the_configs_of_its_base_model(folder, tmp_path, cli):
+    pipe = own_pipeline(folder("sdxl"))
+    file = write(tmp_path / "x.safetensors", all_in_one(pipe) | {"v_pred": torch.empty(0)})
+    pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, prediction_type="v_prediction")
+    configs = shutil.copytree(folder("sdxl"), tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    with load(file, base_model=configs) as engine:
+        assert_matches(engine, pipe, "sdxl", "unet", "vae", "text_encoder", "text_encoder_2")
+    assert "UNet2DConditionModel" in cli("info", file, "--base-model", configs).out
+
+
+def test_the_base_model_or_another_file_gives_what_a_checkpoint_lacks(folder, tmp_path):
+    pipe, base = own_pipeline(folder("sdxl")), own_pipeline(folder("sdxl"))
+    file = write(tmp_path / "x.safetensors", without(all_in_one(pipe), "conditioner"))
+    pipe.register_modules(text_encoder=base.text_encoder, text_encoder_2=base.text_encoder_2, vae=base.vae)
+    vae = folder("sdxl") / "vae/diffusion_pytorch_model.safetensors"
+    with load(file, base_model=folder("sdxl"), vae_path=vae) as engine:
+        assert_matches(engine, pipe, "sdxl", "unet", "vae", "text_encoder", "text_encoder_2")
+
+
+def test_a_checkpoint_of_unknown_origin_asks_for_its_base_model(tmp_path):
+    with pytest.raises(RequestError, match="base_model: is needed"):
+        load(write(tmp_path / "x.safetensors", {"layer.weight": torch.ones(2, 2)}))
+
+
+LAYER = "blocks.0.self_attn.q"
+CODES = {f"{LAYER}.weight": torch.ones(32, 32, dtype=torch.int8), f"{LAYER}.weight_scale": torch.ones(32, 1)}
+
+
+def int8(**description):
+    return CODES | {f"{LAYER}.comfy_quant": described(**dict(format="int8_tensorwise") | description)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"vace_blocks.0.proj.weight": torch.ones(2, 2)}, r"vace_blocks\.0\.proj\.weight fits no layer"),
+        ({f"{LAYER}.weight_scale": torch.ones(())}, r"q\.weight_scale fits no layer"),
+        ({f"{LAYER}.weight": torch.ones(32, 16)}, r"the shape \[32, 16\], where the config has \[32, 32\]"),
+        (CODES, "is int8, and no comfy_quant says how"),
+        (int8(format="int8_blockwise"), "is in the format int8_blockwise, and the supported ones are"),
+        (int8(smoothing=0.5), "has smoothing: 0.5, which is not understood"),
+        (int8(format="float8_e4m3fn"), "is int8 of the shape .*, which is not float8_e4m3fn"),
+        (without(int8(), "scale"), "has no weight_scale"),
+        (int8() | {f"{LAYER}.weight_scale": torch.ones(16, 1)}, r"weight_scale has the shape \[16, 1\]"),
+        (int8() | {f"{LAYER}.weight_scale": torch.full((32, 1), torch.nan)}, "weight_scale is not finite"),
+        (int8() | {f"{LAYER}.weight_zeros": torch.ones(32)}, "weight_zeros fits no layer"),
+        (int8(convrot=True, convrot_groupsize=256), "not valid int8_tensorwise"),
+        (int8() | {f"{LAYER}.comfy_quant": torch.ones(3, dtype=torch.uint8)}, "is not a JSON object"),
+        ({"absent.comfy_quant": described(format="nvfp4")}, "describes the quantization of absent"),
+    ],
+)
+def test_a_tensor_that_is_not_understood_is_named(change, message, folder, tmp_path):
+    state = makers_names.WAN(read(folder("wan21") / "transformer/diffusion_pytorch_model.safetensors"))
+    with pytest.raises(ModelError, match=message):
+        load(folder("wan21"), transformer_weights_path=write(tmp_path / "x.safetensors", state | change))
+
+
+def test_a_file_in_the_wrong_place_or_cut_short_is_refused(folder, tmp_path, no_weights):
+    vae = folder("flux") / "vae/diffusion_pytorch_model.safetensors"
+    with pytest.raises(ModelError, match=r"cannot load .* as the text_encoder"):
+        load(folder("flux"), text_encoder_path=vae)
+    (tmp_path / "x.safetensors").write_bytes(vae.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=r"cannot read .*x\.safetensors"):
+        load(folder("flux"), vae_path=tmp_path / "x.safetensors")
+    clip = folder("flux") / "text_encoder/model.safetensors"
+    with pytest.raises(ModelError, match="are both the text_encoder"):
+        load(folder("flux"), text_encoder_path=[clip, shutil.copy(clip, tmp_path)])
+
+
+def test_a_stray_tensor_of_a_checkpoint_is_refused(folder, tmp_path, no_weights):
+    state = all_in_one(own_pipeline(folder("sdxl"))) | {"control_model.weight": torch.ones(2)}
+    with pytest.raises(ModelError, match=r"control_model\.weight belongs to no component"):
+        load(write(tmp_path / "x.safetensors", state), base_model=folder("sdxl"))
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_writing_over_the_weights_does_not_change_a_running_model(as_file, folder, tmp_path):
+    model = shutil.copytree(folder("flux"), tmp_path / "model")
+    file = model / "transformer/diffusion_pytorch_model.safetensors"
+    with load(model, transformer_weights_path=file if as_file else None) as engine:
+        before = made(engine, "flux")
+        with file.open("r+b") as opened:
+            opened.write(bytes(file.stat().st_size))
+        assert same(made(engine, "flux"), before)
+
+
+def test_a_folder_with_only_a_variant_loads_it(folder, tmp_path):
+    own_pipeline(folder("sd")).to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+    with load(tmp_path) as engine:
+        assert psnr(made(engine, "sd"), output_of(own_pipeline(tmp_path, variant="fp16"), "sd")) > 60
