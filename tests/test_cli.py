@@ -193,7 +193,7 @@ def test_the_performance_dump(cli):
     dump = json.loads(Path("p.json").read_text())
     assert (dump["tag"], dump["meta"]) == ("cli_generate", {"prompt": PROMPT, "model": "mine"})
     assert datetime.fromisoformat(dump["timestamp"]).utcoffset() == timedelta(0)
-    assert dump["request_id"] and dump["commit_hash"]
+    assert dump["request_id"] and dump["commit_hash"] and dump["load_duration_ms"] > 0
     stages = {stage["name"]: stage["duration_ms"] for stage in dump["steps"]}
     assert list(stages) == ["encode", "denoise", "decode"]
     assert min(stages.values()) > 0 and sum(stages.values()) <= dump["total_duration_ms"]

@@ -54,8 +54,10 @@ class Delivery:
             kept = result.save_output(index, own_name)
             raise OutputError(f"{error}; it is kept as {kept[0]}") from error
 
-    def dump(self, metrics: Sequence[dict[str, Any]], duration_ms: float, prompt: Any, model: str) -> None:
-        """Write SGLang's performance dump for jobs that took `duration_ms` together."""
+    def dump(
+        self, metrics: Sequence[dict[str, Any]], duration_ms: float, prompt: Any, model: str, load_ms: float = 0
+    ) -> None:
+        """Write SGLang's performance dump for jobs that took `duration_ms` together, after a load of `load_ms`."""
         if self._options.perf_dump_path is None:
             return
         stages = {name: sum(m["stages"][name] for m in metrics) for name in metrics[0]["stages"]}
@@ -66,6 +68,7 @@ class Delivery:
             "request_id": metrics[0]["request_id"],
             "commit_hash": _commit_hash(),
             "tag": "cli_generate",
+            "load_duration_ms": load_ms,
             "total_duration_ms": duration_ms,
             "steps": [{"name": name, "duration_ms": duration} for name, duration in stages.items()],
             "denoise_steps_ms": [{"step": step, "duration_ms": duration} for step, duration in enumerate(steps)],

@@ -26,6 +26,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         delivery = Delivery(output, call.request, call.signature.kind)
         metrics: list[dict[str, Any]] = []
         screen.loading(model)
+        load_started = time.perf_counter()
         with Engine(admission) as engine:
             if call.warnings:
                 screen.warn(*call.warnings)
@@ -39,7 +40,8 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
                 metrics.append(result.metrics)
             if len(call.request.outputs()) > 1:
                 screen.warn(*(f"outputs took turns: {reason}" for reason in engine.stats()["batch_obstacles"]))
-        delivery.dump(metrics, duration, call.request.prompt, admission.checkpoint.served_name)
+        load_ms = (started - load_started) * 1000
+        delivery.dump(metrics, duration, call.request.prompt, admission.checkpoint.served_name, load_ms)
         screen.say(_summary(metrics, duration, call.request.outputs()))
 
 
