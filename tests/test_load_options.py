@@ -3,7 +3,6 @@
 import sys
 
 import diffusers
-import gguf
 import pytest
 import safetensors.torch
 import torch
@@ -14,6 +13,7 @@ from impasto import ModelError, RequestError
 import tiny
 from helpers import QUICK, arrays, psnr, same, stock, stock_pipeline
 from loading import as_offloaded, load, made, own_pipeline, write_lora
+from weight_files import write_gguf
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 OFFLOAD = dict(dit_cpu_offload=True, dit_layerwise_offload=True)
@@ -65,17 +65,8 @@ def test_a_file_for_each_transformer(folder):
 
 
 def test_a_gguf_file(folder, engine, tmp_path):
-    pipe, kind = own_pipeline(folder("flux")), gguf.GGMLQuantizationType.Q4_0
-    writer = gguf.GGUFWriter(tmp_path / "flux.gguf", "flux")
-    for name, weight in pipe.transformer.state_dict().items():
-        if weight.ndim == 2 and "blocks" in name:
-            packed = gguf.quantize(weight.numpy(), kind)
-            writer.add_tensor(name, packed, raw_dtype=kind)
-            weight.copy_(torch.from_numpy(gguf.dequantize(packed, kind)))
-        else:
-            writer.add_tensor(name, weight.numpy())
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
-        step()
+    pipe = own_pipeline(folder("flux"))
+    pipe.transformer.load_state_dict(write_gguf(tmp_path / "flux.gguf", "flux", pipe.transformer.state_dict(), "Q4_0"))
     expected = stock(pipe, 1, **tiny.CALLS["flux"])
     for options in ({}, OFFLOAD):
         with load(folder("flux"), transformer_weights_path=tmp_path / "flux.gguf", **options) as ours:

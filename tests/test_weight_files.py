@@ -201,7 +201,7 @@ def test_an_all_in_one_checkpoint_needs_only_the_configs_of_its_base_model(folde
     configs = shutil.copytree(folder("sdxl"), tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
     with load(file, base_model=configs) as engine:
         assert_matches(engine, pipe, "sdxl", "unet", "vae", "text_encoder", "text_encoder_2")
-    assert "UNet2DConditionModel" in cli("info", file, "--base-model", configs).out
+    assert "StableDiffusionXLPipeline" in cli("info", file, "--base-model", configs).out
 
 
 def test_the_base_model_or_another_file_gives_what_a_checkpoint_lacks(folder, tmp_path):

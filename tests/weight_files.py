@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import math
+from unittest import mock
 
 import convert_to_quant
 import gguf
@@ -34,7 +35,8 @@ def read(file, prefix=""):
 def write_quantized(file, state, layout, prefix="", **settings):
     plain = write(file.with_name(f"plain-{file.name}"), state, prefix)
     settings = dict(simple=True, device="cpu", calib_samples=8, manual_seed=0) | LAYOUTS[layout] | settings
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
+    with quiet[0], quiet[1], mock.patch("gc.collect"):  # which it calls for each tensor
         convert_to_quant.quantize(str(plain), str(file), comfy_quant=True, **settings)
     plain.unlink()
     return file
