@@ -108,7 +108,7 @@ def test_few_stay_loaded_and_a_running_job_gets_its_own_back(cache, flux, monkey
             jobs = {name: engine.submit(**call, **flux.requests[name]) for name in "xy"}
             gate.opened.set()
             assert all(same(arrays(job.result()), flux.outputs[name]) for name, job in jobs.items())
-        assert len(engine._model.denoisers[0].transformer_blocks[0].attn.to_v.lora_A) == 1
+        assert len(engine._model.denoisers[0].transformer_blocks[0].attn.to_v.impasto_loras) == 1
         assert same(made(engine, "flux"), flux.outputs["base"])
 
 
@@ -138,7 +138,6 @@ def test_one_that_does_not_fit_is_refused_and_leaves_no_trace(flux, tmp_path):
         "no such layer": pair("transformer.nowhere.to_q"),
         "another width": pair(f"{attention}.to_q", outputs=8),
         "widens the input": pair("transformer.x_embedder", inputs=32),
-        "overwrites a norm": pair(f"{attention}.to_q") | {f"{attention}.norm_q.weight": torch.zeros(16)},
         "half a pair": pair(f"{attention}.to_q") | {f"{attention}.to_k.lora_B.weight": torch.ones(32, 2)},
     }
     with load(flux.path, lora_path=flux.x) as engine:
@@ -171,8 +170,6 @@ def test_bad_options_are_refused_before_weights_load(flux, folder, tmp_path, no_
     ]:
         with pytest.raises(RequestError, match=message):
             load(flux.path, **options)
-    with pytest.raises(RequestError, match="lora_path: diffusers cannot"):
-        load(folder("ddpm"), lora_path=flux.x)
 
 
 def test_diffusers_own_scale_is_refused(demo):

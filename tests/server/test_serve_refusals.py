@@ -60,6 +60,7 @@ BAD = [
     ({"cache_dit_params": {"treshold": 1}}, "cache_dit_params", "treshold"),
     ({"lora": "inc"}, "lora", "did you mean ink"),
     ({"lora": ["ink", "ink"]}, "lora", "twice"),
+    ({"lora": {"name": "ink", "target": "transformer_2"}}, "lora", "no 'transformer_2'"),
     ({"lora": {"name": "ink", "scale": 1000}}, "lora", "100"),
     ({"diffusers_kwargs": {"height": 512}}, "height", "limit of 16,384"),
     ({"diffusers_kwargs": {"sigmas": [0.5] * 501}, "num_inference_steps": None}, "num_inference_steps", "500"),

@@ -24,17 +24,23 @@ def build_upsampler(folder):
     upsampler.save_pretrained(Path(folder) / "latent_upsampler")
 
 
-def stock_two_stage(model_folder, upsampler_folder, seed, *, height, width, **call):
-    """Height and width are the output's, in multiples of 64. Steps and guidance in `call` are the first stage's."""
+def stock_two_stage(model_folder, upsampler_folder, seed, *, height, width, transformers=(None, None), **call):
+    """Height and width are the output's, in multiples of 64. Steps and guidance in `call` are the first stage's.
+
+    `transformers` has one for each stage, in place of the model's.
+    """
     pipe = D.DiffusionPipeline.from_pretrained(model_folder, dtype=torch.float32)
     pipe.set_progress_bar_config(disable=True)
     upsampler = D.LTX2LatentUpsamplerModel.from_pretrained(upsampler_folder, subfolder="latent_upsampler")
     upsample = D.LTX2LatentUpsamplePipeline(vae=pipe.vae, latent_upsampler=upsampler)
     call["generator"] = torch.Generator().manual_seed(seed)  # the second stage continues its stream
+    first, second = (each or pipe.transformer for each in transformers)
 
+    pipe.transformer = first
     draft = pipe(height=height // 2, width=width // 2, output_type="latent", **call)
     latents = upsample(latents=draft.frames, output_type="latent").frames
 
+    pipe.transformer = second
     # The distilled sigmas must be used as they are.
     pipe.scheduler = D.FlowMatchEulerDiscreteScheduler.from_config(
         pipe.scheduler.config, use_dynamic_shifting=False, shift_terminal=None

@@ -23,7 +23,7 @@ _RIVALS = {
     "prompt": ("prompt_path",),
     "prompt_path": ("prompt",),
     **dict.fromkeys(CACHE_FIELDS, (*CACHE_FIELDS, "min_psnr")),
-    "lora_path": ("lora_scale", "lora_weight_name", "lora_nickname"),
+    "lora_path": ("lora_scale", "lora_weight_name", "lora_nickname", "lora_target"),
     "min_psnr": ("speedup",),
     "output_file_path": ("output_path", "output_file_name"),
 }

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from impasto.models.lora.registry import loras_of
+from impasto.models.lora.registry import loras_by_stage, target_warnings
 from impasto.models.model import Model
 from impasto.request import Request
 
@@ -22,8 +22,12 @@ class Ambient:
         # Not the seed itself: noise from the global generator would then repeat the starting noise.
         seed = request.seed ^ 0x9E3779B9
         self._device = device.type
-        self._adapters, self._loras = model.adapters, loras_of(request)
-        self.use_loras()  # one that does not fit is refused before the pipeline starts
+        self._adapters = model.adapters
+        self._loras, self._second_stage_loras = loras_by_stage(request)
+        loras = self._loras | self._second_stage_loras
+        self._adapters.load(loras)  # one that does not fit is refused before the pipeline starts
+        self.warnings = target_warnings(model.checkpoint, request)
+        self.warnings += [warning for lora in loras for warning in self._adapters.warnings(lora)]
         self._layers = attention_layers
         self._stock = self._processors = [layer.processor for layer in attention_layers]
         self._inference, self._grad = False, False
@@ -58,6 +62,10 @@ class Ambient:
     def use_loras(self) -> None:
         """It may load them, which cannot be done while stand-ins take the place of the denoiser's blocks."""
         self._adapters.use(self._loras)
+
+    def begin_second_stage(self) -> None:
+        self._loras = self._second_stage_loras
+        self.use_loras()
 
     @contextmanager
     def modes(self) -> Iterator[None]:

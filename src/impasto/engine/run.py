@@ -141,7 +141,7 @@ class Run:
 
     def _all_warnings(self) -> list[str]:
         ranks = self._model.checkpoint.options.ranks
-        return self._warnings.messages + (self._course.warnings(ranks) if self._course else [])
+        return self._ambient.warnings + self._warnings.messages + (self._course.warnings(ranks) if self._course else [])
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -181,7 +181,9 @@ class Run:
         elif self._glimpse:
             output = view(**first_stage(arguments, call.signature.defaults))
         else:
-            output = in_two_stages(view, upsampler, arguments, call.signature.defaults)
+            output = in_two_stages(
+                view, upsampler, arguments, call.signature.defaults, self._ambient.begin_second_stage
+            )
         self._check_latent()
         return read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, view)
 

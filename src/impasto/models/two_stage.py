@@ -1,5 +1,6 @@
 """LTX-2 in two stages: the video at half size, its latents upsampled, and a few steps to refine them."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,13 @@ def first_stage(arguments: dict[str, Any], defaults: dict[str, Any]) -> dict[str
     return arguments | {side: arguments.get(side, defaults[side]) // 2 for side in ("height", "width")}
 
 
-def in_two_stages(view: Any, upsampler: Any, arguments: dict[str, Any], defaults: dict[str, Any]) -> Any:
+def in_two_stages(
+    view: Any,
+    upsampler: Any,
+    arguments: dict[str, Any],
+    defaults: dict[str, Any],
+    begin_second_stage: Callable[[], None],
+) -> Any:
     """`height` and `width` are those of the result."""
     from diffusers.pipelines.ltx2.utils import STAGE_2_DISTILLED_SIGMA_VALUES as SIGMAS
 
@@ -46,6 +53,7 @@ def in_two_stages(view: Any, upsampler: Any, arguments: dict[str, Any], defaults
     upsample = diffusers.LTX2LatentUpsamplePipeline(vae=view.vae, latent_upsampler=upsampler)
     latents = upsample(latents=first.frames, output_type="latent").frames
 
+    begin_second_stage()
     view.scheduler.register_to_config(use_dynamic_shifting=False, shift_terminal=None)
     view.scheduler.set_shift(1.0)  # the distilled sigmas are meant as they stand
     second = {key: value for key, value in arguments.items() if key not in _ONLY_FIRST_STAGE} | size

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 
 from impasto.models.families import Family
+from impasto.models.lora.layers import wrap_forward
 from impasto.parallel.attention import complete_attention
 
 # Said of an argument that only some calls give for each token, such as the timestep.
@@ -47,6 +49,9 @@ class SharedSequence:
         self._processors = [layer.processor for layer in _attention_layers(denoiser, family)]
         self._tell_attention(self._shared)
         plan = _plan(denoiser, family)
+        for path, layer in denoiser.named_modules():
+            if path in plan and isinstance(layer, torch.nn.Linear):
+                wrap_forward(layer)  # a LoRA adds to this rank's share of the output, before that is gathered
         apply_context_parallel(denoiser, config, plan)
         self._parameters = list(inspect.signature(type(denoiser).forward).parameters.values())[1:]
         self._planned = plan.get("", {})

@@ -18,17 +18,18 @@ _CHUNK = 4 << 20
 class Parcel(NamedTuple):
     at: Sequence[str | int]  # the keys that lead to its path in the settings
     path: Path
-    files: Sequence[Path]  # the path itself, or those that are needed of a folder
+    files: Sequence[Path]  # the path itself with any that go beside it, or those that are needed of a folder
+    root: Path  # the folder above the path from which names are kept
 
     def messages(self) -> Iterator[Message]:
         for file in self.files:
-            name = os.path.relpath(file, self.path.parent)
+            name = os.path.relpath(file, self.root)
             with file.open("rb") as source:
                 while True:
                     yield Message(PARCEL, data={"name": name, "bytes": (chunk := source.read(_CHUNK))})
                     if len(chunk) < _CHUNK:
                         break
-        yield Message(PARCEL, data={"name": self.path.name, "at": self.at})
+        yield Message(PARCEL, data={"name": os.path.relpath(self.path, self.root), "at": self.at})
 
 
 def unpack(messages: Iterator[Message]) -> Message:

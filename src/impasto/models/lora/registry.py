@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 import safetensors
@@ -12,6 +13,8 @@ import safetensors
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
+from impasto.models.lora.file import PEFT_CONFIG, PEFT_WEIGHTS, LoraFile, peft_config_of
+from impasto.models.lora.targets import ALL, STAGES, expert_warnings, settle_targets
 from impasto.models.sources import is_hub_id
 from impasto.request import LORA_FIELDS, Request
 
@@ -21,27 +24,69 @@ _SUFFIX = ".safetensors"
 
 @dataclass(frozen=True)
 class Lora:
-    """A file as it is now: once it is written again, it is another LoRA."""
+    """A file as it is now, for one component or for all. Once it is written again, it is another LoRA."""
 
     file: Path
-    stamp: tuple[int, int]
+    stamp: tuple[int, ...]
+    component: str | None = None
 
 
-def loras_of(request: Request) -> dict[Lora, float]:
-    """The LoRAs of an admitted request, with their scales."""
+class _Choice(NamedTuple):
+    source: str
+    weight_name: str = ""
+    target: str = ""
+
+    @property
+    def path(self) -> str:
+        return f"{self.source}/{self.weight_name}" if self.weight_name else self.source
+
+    def lora(self) -> Lora:
+        file = _find(self.source, self.weight_name)
+        try:
+            statuses = [each.stat() for each in (file, peft_config_of(file)) if each]
+        except OSError as error:
+            raise RequestError(f"cannot read {file} ({one_line(error)}); check the path", "lora_path") from error
+        stamp = tuple(number for status in statuses for number in (status.st_mtime_ns, status.st_size))
+        return Lora(file, stamp, None if self.target in ("", ALL, *STAGES) else self.target)
+
+
+def loras_by_stage(request: Request) -> list[dict[Lora, float]]:
+    """The LoRAs of an admitted request with their scales, for a run's first or only stage and for its second."""
+    stages: list[dict[Lora, float]] = [{} for _ in STAGES]
+    for choice, scale in zip(_choices(request), request.lora_scale or [], strict=True):
+        lora = choice.lora()
+        for stage, scales in zip(STAGES, stages, strict=True):
+            if choice.target == stage or choice.target not in STAGES:
+                scales[lora] = scales.get(lora, 0.0) + scale
+    return stages
+
+
+def target_warnings(checkpoint: Checkpoint, request: Request) -> list[str]:
+    choices = _choices(request)
+    return list(expert_warnings(checkpoint, [each.path for each in choices], [each.target for each in choices]))
+
+
+def _choices(request: Request) -> list[_Choice]:
     sources = request.lora_path or []
-    names = request.lora_weight_name or [""] * len(sources)
-    return {_find(*entry): scale for *entry, scale in zip(sources, names, request.lora_scale or [], strict=True)}
+    blank = [""] * len(sources)
+    return list(map(_Choice, sources, request.lora_weight_name or blank, request.lora_target or blank))
 
 
 class LoraRegistry:
+    """Settles the LoRA options of requests, from an engine's defaults and the nicknames that it has been given."""
+
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
         self._checkpoint = checkpoint
-        self._nicknames: dict[str, tuple[str, str]] = {}
+        self._nicknames: dict[str, _Choice] = {}
         self._early: dict[Lora, None] = {}
         self._closed = False
         self._defaults = Request()
         self._defaults = self.admit(Request.parse(defaults))
+
+    @property
+    def targets(self) -> dict[str, str]:
+        """The target of each nickname that has one."""
+        return {nickname: choice.target for nickname, choice in self._nicknames.items() if choice.target}
 
     def close(self) -> list[Lora]:
         """The LoRAs admitted so far, to load with the model. A compiled model takes no others after this."""
@@ -49,7 +94,7 @@ class LoraRegistry:
         return list(self._early)
 
     def admit(self, request: Request) -> Request:
-        """The request with a file and a scale for each LoRA, so that it means the same to any engine."""
+        """The request with a file, a scale and a target for each LoRA, so that it means the same to any engine."""
         _refuse_second_scale(request)
         if not (chosen := self._choose(request)):
             for field in LORA_FIELDS[1:]:
@@ -61,11 +106,19 @@ class LoraRegistry:
         scales = _one_each(scales * len(chosen) if len(scales) == 1 else scales, len(chosen), "lora_scale")
         if max(map(abs, scales)) > MAX_SCALE:
             raise RequestError(f"is outside the limits of -{MAX_SCALE} and {MAX_SCALE}; 1 is usual", "lora_scale")
-        sources, names = map(list, zip(*chosen, strict=True))
+        targets = _one_each(request.lora_target or [""] * len(chosen), len(chosen), "lora_target")
+        targets = [target or choice.target for target, choice in zip(targets, chosen, strict=True)]
+        targets = settle_targets(self._checkpoint, [choice.path for choice in chosen], targets)
+        chosen = [choice._replace(target=target) for choice, target in zip(chosen, targets, strict=True)]
+        self._check(chosen)
+        names = [choice.weight_name for choice in chosen]
         admitted = request.but(
-            lora_path=sources, lora_weight_name=names if any(names) else None, lora_scale=scales, lora_nickname=None
+            lora_path=[choice.source for choice in chosen],
+            lora_weight_name=names if any(names) else None,
+            lora_scale=scales,
+            lora_target=targets if any(targets) else None,
+            lora_nickname=None,
         )
-        self._check(list(loras_of(admitted)), len(chosen))
         if request.lora_path and request.lora_nickname:
             nicknames = _one_each(request.lora_nickname, len(chosen), "lora_nickname")
             if len(set(nicknames)) < len(nicknames):
@@ -73,7 +126,7 @@ class LoraRegistry:
             self._nicknames.update(zip(nicknames, chosen, strict=True))
         return admitted
 
-    def _choose(self, request: Request) -> list[tuple[str, str]]:
+    def _choose(self, request: Request) -> list[_Choice]:
         if request.lora_path == []:
             return []
         if request.lora_path:
@@ -85,30 +138,29 @@ class LoraRegistry:
             raise RequestError("names a file within lora_path; give that too", "lora_weight_name")
         if request.lora_nickname is not None:
             return list(map(self._named, request.lora_nickname))
-        sources = self._defaults.lora_path or []
-        return list(zip(sources, self._defaults.lora_weight_name or [""] * len(sources), strict=True))
+        return _choices(self._defaults)
 
-    def _named(self, nickname: str) -> tuple[str, str]:
+    def _named(self, nickname: str) -> _Choice:
         if nickname not in self._nicknames:
             hint = suggestion(nickname, list(self._nicknames), "give it once together with lora_path")
             raise RequestError(f"no LoRA is named {nickname}; {hint}", "lora_nickname")
         return self._nicknames[nickname]
 
     def _require_support(self) -> None:
-        pipeline_class, denoisers = self._checkpoint.pipeline_class, parts_for(self._checkpoint, "denoiser").values()
-        direct = denoisers and all(hasattr(found, "load_lora_adapter") for found in denoisers)
-        if not (direct or hasattr(pipeline_class, "load_lora_weights")):
-            raise RequestError(f"diffusers cannot load a LoRA into {pipeline_class.__name__}; drop it", "lora_path")
+        if not parts_for(self._checkpoint, "denoiser"):
+            raise RequestError(f"{self._checkpoint.name} has no denoiser that takes a LoRA; drop it", "lora_path")
 
-    def _check(self, loras: list[Lora], count: int) -> None:
-        if len(loras) < count:
+    def _check(self, chosen: list[_Choice]) -> None:
+        loras = [choice.lora() for choice in chosen]
+        if len({(lora, choice.target or ALL) for lora, choice in zip(loras, chosen, strict=True)}) < len(chosen):
             raise RequestError("names one LoRA twice; give it once, with the sum of the scales", "lora_path")
         for lora in loras:
             if not self._closed:
                 self._early[lora] = None
             elif (option := self._checkpoint.options.compiling_option) and lora not in self._early:
                 cure = f"give it when loading, or drop {option}"
-                raise RequestError(f"{lora.file} is not among the LoRAs that were compiled in; {cure}", "lora_path")
+                which = f"{lora.file} for {lora.component}" if lora.component else lora.file
+                raise RequestError(f"{which} is not among the LoRAs that were compiled in; {cure}", "lora_path")
 
 
 def _one_each(values: list[Any], count: int, field: str) -> list[Any]:
@@ -118,13 +170,13 @@ def _one_each(values: list[Any], count: int, field: str) -> list[Any]:
 
 
 def _refuse_second_scale(request: Request) -> None:
-    """Diffusers multiplies this one into the shared layers and divides it out again, which leaves a trace."""
+    """Diffusers applies this one to the layers that PEFT made, so it would do nothing here."""
     for key, value in (request.diffusers_kwargs or {}).items():
         if key.endswith("attention_kwargs") and isinstance(value, Mapping) and "scale" in value:
             raise RequestError(f"the scale in {key} is a LoRA's; give lora_scale instead", "diffusers_kwargs")
 
 
-def _settle(source: str, name: str) -> tuple[str, str]:
+def _settle(source: str, name: str) -> _Choice:
     """A local file and no name, or a hub id and the name of a file that is now in the cache."""
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
@@ -138,6 +190,9 @@ def _settle(source: str, name: str) -> tuple[str, str]:
             name = name or _only_file(source, hub.list_repo_files(source))
             if name.endswith(_SUFFIX):
                 hub.hf_hub_download(source, name)
+            if os.path.basename(name) == PEFT_WEIGHTS:
+                with suppress(hub.errors.EntryNotFoundError):
+                    hub.hf_hub_download(source, name.removesuffix(PEFT_WEIGHTS) + PEFT_CONFIG)
         except RequestError:
             raise
         except Exception as error:
@@ -147,8 +202,8 @@ def _settle(source: str, name: str) -> tuple[str, str]:
         raise RequestError(f"{source!r} is no file, folder or hub id; check the path", "lora_path")
     if not (name or source).endswith(_SUFFIX):
         raise RequestError(f"{name or source} is not a {_SUFFIX} file; convert it to one", "lora_path")
-    _check_header(_find(source, name).file)
-    return source, name
+    read_header(_find(source, name))
+    return _Choice(source, name)
 
 
 def _only_file(source: str, files: list[str]) -> str:
@@ -160,20 +215,17 @@ def _only_file(source: str, files: list[str]) -> str:
     return found[0]
 
 
-def _find(source: str, name: str) -> Lora:
+def _find(source: str, name: str) -> Path:
     try:
-        file = Path(hub.hf_hub_download(source, name, local_files_only=True) if name else source)
-        status = file.stat()
+        return Path(hub.hf_hub_download(source, name, local_files_only=True) if name else source)
     except (OSError, ValueError) as error:
-        raise RequestError(f"cannot read {name or source} ({one_line(error)}); check the path", "lora_path") from error
-    return Lora(file, (status.st_mtime_ns, status.st_size))
+        raise RequestError(f"cannot read {name} ({one_line(error)}); check the path", "lora_path") from error
 
 
-def _check_header(file: Path) -> None:
+def read_header(file: Path) -> LoraFile:
     try:
-        with safetensors.safe_open(file, "pt") as tensors:
-            keys = tensors.keys()
+        return LoraFile(file)
     except (OSError, safetensors.SafetensorError) as error:
         raise RequestError(f"cannot read {file} ({one_line(error)}); check the file", "lora_path") from error
-    if not any("lora" in key for key in keys):
-        raise RequestError(f"{file} holds no LoRA weights; give a LoRA", "lora_path")
+    except ValueError as error:
+        raise RequestError(f"cannot use {file}: {one_line(error, 400)}; give another LoRA", "lora_path") from error

@@ -13,5 +13,5 @@ class PreloadLoras(ModelTransform):
     """Loads the LoRAs before the denoiser is compiled, so that they are part of its graphs."""
 
     def apply(self, model: "Model") -> None:
-        model.adapters = Adapters(model.pipeline, model.modules, model.offload, model.device)
-        model.adapters.preload(model.initial_loras, model.options.compiling_option)
+        model.adapters = Adapters(model.pipeline, model.modules, model.offload, model.device, model.held)
+        model.adapters.preload(model.initial_loras, compiles=bool(model.options.compiling_option))

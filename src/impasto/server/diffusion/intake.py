@@ -7,6 +7,7 @@ from impasto.cache.plan import Plan, PlanSet, for_speedup, load_plans, plans_in
 from impasto.engine.admission import Admission
 from impasto.errors import RequestError
 from impasto.media.formats import Kind
+from impasto.models.lora.targets import known_targets
 from impasto.models.sampling.resolve import Call
 from impasto.models.sampling.signature import signature_of
 from impasto.request import CACHE_FIELDS
@@ -43,11 +44,13 @@ class Intake:
         self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
 
     def describe(self) -> Data:
+        targets = {name: {"target": target} for name, target in self._admission.loras.targets.items()}
         return {
             "accelerated_by_default": self._accelerated,
             "default_plan": _summary(self._default_plan) if self._default_plan else None,
             "plans": [{"name": name} | _summary(plan) for name, plan in self._plans.items()],
-            "loras": [{"name": name, "scale": scale} for name, scale in self._loras.items()],
+            "loras": [{"name": name, "scale": scale} | targets.get(name, {}) for name, scale in self._loras.items()],
+            "lora_targets": known_targets(self._checkpoint),
         }
 
     def admit(self, order: Order) -> Call:
@@ -102,6 +105,7 @@ class Intake:
         if chosen:
             values["lora_nickname"] = [lora["name"] for lora in chosen]
             values["lora_scale"] = [lora["scale"] for lora in chosen]
+            values["lora_target"] = [lora.get("target", "") for lora in chosen]
         elif self._loras:
             values["lora_path"] = []
 

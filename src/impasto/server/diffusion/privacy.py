@@ -16,7 +16,7 @@ _FILES = (*_WEIGHT_FILES, "lora_path", "lora_weight_name", "cache_plan")
 _NAMES = {
     "cache_plan": "quality",
     "cache_backend": "cache_dit_params",
-    **dict.fromkeys(("lora_path", "lora_nickname", "lora_scale", "lora_weight_name"), "lora"),
+    **dict.fromkeys(("lora_path", "lora_nickname", "lora_scale", "lora_target", "lora_weight_name"), "lora"),
 }
 
 

@@ -10,6 +10,7 @@ from impasto.cluster.connection import connect
 from impasto.cluster.cores import threads_each
 from impasto.errors import RequestError
 from impasto.graph.schema.plan import PlacementPlan
+from impasto.models.lora.file import peft_config_of
 from impasto.options import ModelOptions
 from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
@@ -104,10 +105,16 @@ def _parcels(settings: Data) -> Iterator[Parcel]:
         if not isinstance(source, str):
             continue
         path = Path(os.path.abspath(os.path.expanduser(source)))
-        if os.path.isfile(path):
-            yield Parcel(at, path, [path])
+        if os.path.isfile(path) and "lora_path" in at[1:-1]:
+            yield Parcel(at, path, _with_settings([path]), path.parent.parent)  # its folder may name an expert
+        elif os.path.isfile(path):
+            yield Parcel(at, path, [path], path.parent)
         elif os.path.isdir(path) and isinstance(index := at[-1], int):
             chosen = [path / name for name in load.get("lora_weight_name", [])[index : index + 1] if name]
             found = (Path(os.path.abspath(file)) for file in chosen or sorted(path.glob("*.safetensors")))
             if files := [file for file in found if file.is_file() and file.is_relative_to(path)]:
-                yield Parcel(at, path, files)
+                yield Parcel(at, path, _with_settings(files), path.parent)
+
+
+def _with_settings(loras: list[Path]) -> list[Path]:
+    return [*loras, *filter(None, map(peft_config_of, loras))]

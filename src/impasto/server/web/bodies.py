@@ -30,12 +30,14 @@ def _like(field: str) -> Any:
 class LoraChoice(Schema):
     name: str = Field(description="one of those that the server lists")
     scale: Float = 1.0
+    target: str | None = Field(None, max_length=100, description="a component, a stage or all (default: the server's)")
 
     @model_validator(mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Any:
         if isinstance(value, dict) and (unknown := value.keys() - cls.model_fields.keys()):
-            raise ValueError(f"takes name and scale, not {min(unknown)[:100]!r}; choose a LoRA by its registered name")
+            cause = f"takes name, scale and target, not {min(unknown)[:100]!r}"
+            raise ValueError(f"{cause}; choose a LoRA by its registered name")
         if not isinstance(value.get("name") if isinstance(value, dict) else value, str):
             raise ValueError('should be a name, {"name": NAME, "scale": SCALE}, or a list of them')
         return {"name": value} if isinstance(value, str) else value

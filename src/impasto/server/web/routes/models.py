@@ -18,15 +18,14 @@ router = APIRouter(prefix="/v1")
 
 
 class LoraDefault(Body):
-    unsupported: ClassVar[Mapping[str, str]] = {
-        "lora_path": "only the operator registers LoRAs; give lora_nickname",
-        "target": "a LoRA applies to all that it was trained for; drop it",
-    }
-    no_choice: ClassVar[Mapping[str, str]] = {"target": "all"}
+    unsupported: ClassVar[Mapping[str, str]] = {"lora_path": "only the operator registers LoRAs; give lora_nickname"}
 
     lora_nickname: Annotated[list[str], one_or_many] = Field(description="one name or several; [] for none")
     strength: Annotated[list[Annotated[Float, Field(ge=-100, le=100)]], one_or_many] = Field(
         [1.0], description="one for all, or one for each"
+    )
+    target: Annotated[list[str], one_or_many] | None = Field(
+        None, description="a component, a stage or all: one for all, or one for each (default: as registered)"
     )
 
 
@@ -60,16 +59,26 @@ async def set_lora(request: Request) -> dict[str, Any]:
             raise unknown_lora(name, known, "lora_nickname")
     if len(set(names)) < len(names):
         raise RequestError("names one LoRA twice; give it once", "lora_nickname")
-    scales = body.strength * len(names) if len(body.strength) == 1 else body.strength
-    if len(scales) != len(names):
-        raise RequestError(f"has {len(scales)} for {len(names)} LoRAs; give one for each", "strength")
-    server.chosen_loras = [{"name": name, "scale": scale} for name, scale in zip(names, scales, strict=True)]
+    targets, known_targets = body.target or [""], server.description.get("lora_targets", ["all"])
+    for target in targets:
+        if target and target not in known_targets:
+            raise RequestError(f"this model has no {target[:100]!r}; give one of {', '.join(known_targets)}", "target")
+    chosen = zip(names, _for_each(names, body.strength, "strength"), _for_each(names, targets, "target"), strict=True)
+    server.chosen_loras = [
+        {"name": name, "scale": scale} | ({"target": target} if target else {}) for name, scale, target in chosen
+    ]
     return await list_loras(request)
 
 
+def _for_each(names: list[str], values: list[Any], field: str) -> list[Any]:
+    if len(values) not in (1, len(names)):
+        raise RequestError(f"has {len(values)} for {len(names)} LoRAs; give one for each", field)
+    return values * len(names) if len(values) == 1 else values
+
+
 def _loras(server: Context) -> list[dict[str, Any]]:
-    scales = {lora["name"]: lora["scale"] for lora in server.default_loras}
-    return [lora | {"scale": scales.get(lora["name"], 0.0)} for lora in server.description.get("loras", [])]
+    defaults = {lora["name"]: lora for lora in server.default_loras}
+    return [lora | defaults.get(lora["name"], {"scale": 0.0}) for lora in server.description.get("loras", [])]
 
 
 def _card(server: Context) -> dict[str, Any]:
