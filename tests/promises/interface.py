@@ -69,7 +69,7 @@ def python():
 
 
 def flags():
-    for command in ("generate", "tune", "serve", "info", "graph"):
+    for command in ("generate", "tune", "serve", "info", "graph", "check"):
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
             main([command, "--help"])
         yield f"impasto {command}", set(re.findall(r"(?m)^  (--[\w-]+)", text.getvalue()))

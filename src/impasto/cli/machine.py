@@ -3,13 +3,13 @@
 import platform
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 
 import psutil
 import torch
 from packaging.requirements import Requirement
 from rich.filesize import decimal
 
+from impasto.check.machine import version_of
 from impasto.cli.terminal import table
 from impasto.cluster.cores import usable_cores
 from impasto.extras import EXTRAS, cure_for
@@ -23,7 +23,7 @@ def run_machine() -> None:
     print(f"Impasto {__version__}, with Python {platform.python_version()} ({sys.executable}) on {platform.platform()}")
     sections: dict[str, list[tuple[str, ...]]] = {
         f"Devices (--device auto picks {choose_device('auto')})": list(_devices()),
-        "Libraries": [(name, _version(name) or "missing") for name in _LIBRARIES],
+        "Libraries": [(name, version_of(name) or "missing") for name in _LIBRARIES],
         "Extras": list(_extras()),
     }
     for title, rows in sections.items():
@@ -48,11 +48,4 @@ def _extras() -> Iterator[tuple[str, ...]]:
             yield extra, "missing", cure
         else:
             names = [Requirement(line).name for line in needs.values()]
-            yield extra, "installed", ", ".join(f"{name} {_version(name) or '(another build)'}" for name in names)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+            yield extra, "installed", ", ".join(f"{name} {version_of(name) or '(another build)'}" for name in names)

@@ -25,6 +25,7 @@ _COMMANDS = {
     "serve": "serve a model or a stage graph over OpenAI's media API",
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
     "graph": "check or draw a stage graph",
+    "check": "try each device feature on the bundled model, against stock diffusers",
 }
 _GRAPH = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
 # The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
@@ -42,6 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             from impasto.cli.graph import run_graph
 
             return run_graph(words[1:])
+        if command == "check":
+            from impasto.cli.check import run_check
+
+            with _sigterm_as_ctrl_c():
+                return run_check(words[1:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
         config = None if (file := parser.peek(words[1:], "config")) is None else ConfigFile(file)

@@ -1,0 +1,1 @@
+"""`impasto check`: each device feature, tried on the bundled model against stock diffusers."""

@@ -1,0 +1,228 @@
+"""The trials of `impasto check`. Each runs the bundled model in an engine, and in stock diffusers on one device."""
+
+import gc
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+from impasto.check import files
+from impasto.check.features import Feature, Outcome
+from impasto.engine.engine import Engine, open_model
+from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
+from impasto.models import demo
+from impasto.models.devices import DTYPES, default_precision, release_memory
+from impasto.options import Precision
+
+_CALL = demo.DEFAULTS | {"prompt": demo.PROMPT, "num_inference_steps": 6}
+_SEED = 1
+_STEPS_TO_SKIP_FROM = 20
+_BATCH = 4
+_WIDE = 1024
+_SPARE_BYTES = 2**27  # enough for the demo at its own size
+_TOO_LARGE = {"height": 4096, "width": 4096, "num_inference_steps": 1}
+
+
+class _UnavailableError(Exception):
+    """The device or the installed libraries rule a feature out."""
+
+
+class _IneffectiveError(Exception):
+    """A feature did not do its job, whatever its output was."""
+
+
+class Trials:
+    """Each trial is a method that takes a `Feature`, and returns the PSNR of the engine's output against stock's."""
+
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        """`folder` is for the weight files that trials write."""
+        self._device, self._folder = device, folder
+        self.precision = default_precision(device, weight_bytes=0)
+        self._stock_images: dict[str, Any] = {}
+
+    def run(self, feature: Feature) -> Outcome:
+        try:
+            psnr = getattr(self, feature.trial)(feature)
+        except _UnavailableError as error:
+            return Outcome("skipped", note=str(error))
+        except Exception as error:
+            kind = "" if isinstance(error, ImpastoError | _IneffectiveError) else f"{type(error).__name__}: "
+            return Outcome("FAILED", note=kind + one_line(error))
+        if psnr >= feature.floor:
+            return Outcome("ok", psnr)
+        return Outcome("FAILED", psnr, "the output is too far from that of stock diffusers")
+
+    def stock_against_cpu(self, feature: Feature) -> float:
+        """No engine takes part, so a failure lies in torch, diffusers or the driver."""
+        return _psnr([self._stock(feature)], [_image(_pipeline(torch.device("cpu"), "fp32"), _CALL)])
+
+    def generate(self, feature: Feature) -> float:
+        with self._engine(feature) as engine:
+            for entry in engine.stats()["speed"]:
+                for name, fault in entry["failed"].items():
+                    raise _IneffectiveError(f"no {name} for the {entry['what']}: {fault}")
+            return self._compare(engine, feature)
+
+    def device_noise(self, feature: Feature) -> float:
+        with self._engine(feature) as engine:
+            ours = engine.generate(seed=_SEED, generator_device=self._device.type, **_CALL).images
+        return _psnr(ours, [_image(self._pipeline(), _CALL, generator_device=self._device.type)])
+
+    def batch(self, feature: Feature) -> float:
+        with self._engine(feature) as engine:
+            result, stats = engine.generate(seed=_SEED, num_outputs_per_prompt=_BATCH, **_CALL), engine.stats()
+        if max(stats["batch_sizes"]) < 2:
+            raise _IneffectiveError("; ".join(["no calls shared a batch", *stats["batch_obstacles"]]))
+        pipeline = self._pipeline()
+        return _psnr(result.images, [_image(pipeline, _CALL, _SEED + index) for index in range(_BATCH)])
+
+    def skip_work(self, feature: Feature) -> float:
+        call = _CALL | {"num_inference_steps": _STEPS_TO_SKIP_FROM}
+        with self._engine(feature) as engine:
+            result = engine.generate(seed=_SEED, **call, **feature.request)
+        if result.metrics["blocks_computed"] == result.metrics["blocks_total"]:
+            raise _IneffectiveError("no work was skipped")
+        return _psnr(result.images, [self._stock(feature, call)])
+
+    def lora(self, feature: Feature) -> float:
+        file, pipeline = self._folder / "lora.safetensors", self._pipeline()
+        files.write_and_merge_lora(file, pipeline.transformer)
+        with self._engine(feature) as engine:
+            adapted = engine.generate(seed=_SEED, lora_path=file, **_CALL).images
+            if self._compare(engine, feature) < feature.floor:
+                raise _IneffectiveError("the LoRA changed the next request, which had none")
+        return _psnr(adapted, [_image(pipeline, _CALL)])
+
+    def offload(self, feature: Feature) -> float:
+        before = self._allocated()
+        with self._engine(feature) as engine:
+            self._require_freed(self._allocated() - before, "offload")
+            return self._compare(engine, feature)
+
+    def sleep(self, feature: Feature) -> float:
+        before = self._allocated()
+        with self._engine(feature) as engine:
+            engine.sleep()
+            self._require_freed(self._allocated() - before, "sleep")
+            engine.wake_up()
+            return self._compare(engine, feature)
+
+    def out_of_memory(self, feature: Feature) -> float:
+        """A request that does not fit must fail alone."""
+        if self._device.type != "cuda":
+            raise _UnavailableError("only a CUDA GPU's memory can be capped")
+        with self._engine(feature) as engine:
+            self._compare(engine, feature)  # so that the libraries' workspaces exist
+            with _capped(self._device):
+                try:
+                    engine.generate(seed=_SEED, **_CALL | _TOO_LARGE)
+                except GenerationError as error:
+                    if "ran out of memory" not in str(error):
+                        raise
+                    return self._compare(engine, feature)
+        raise _IneffectiveError("a request that should not fit under the cap did fit")
+
+    def vae_tiling(self, feature: Feature) -> float:
+        call, pipeline = _CALL | dict(feature.request), self._pipeline()
+        pipeline.vae.enable_tiling()
+        with self._engine(feature) as engine:
+            return _psnr(engine.generate(seed=_SEED, **call).images, [_image(pipeline, call)])
+
+    def wide_int8_layer(self, feature: Feature) -> float:
+        """The bundled model is too narrow for the rotation that large models use, which has kernels of its own."""
+        from impasto.models.formats.layers import set_quantized
+        from impasto.models.formats.quantized import Quantized
+
+        if self._device.type == "mps":
+            raise _UnavailableError("int8-matmul runs on a CPU or on CUDA")
+        weight, inputs = torch.randn(2, _WIDE, _WIDE, generator=torch.Generator().manual_seed(_SEED)) / _WIDE**0.25
+        layer, dtype = torch.nn.Linear(_WIDE, _WIDE, bias=False), DTYPES[self.precision]
+        set_quantized([layer], Quantized.of(weight.to(self._device), "int8-matmul"), dtype)
+        ours, exact = layer.to(self._device)(inputs.to(self._device, dtype)).float().cpu(), inputs @ weight.T
+        return _psnr([ours], [exact], peak=float(exact.abs().max()))
+
+    def int8_file(self, feature: Feature) -> float:
+        return self._from_file(feature, files.rotated_int8)
+
+    def fp8_file(self, feature: Feature) -> float:
+        return self._from_file(feature, files.scaled_fp8, on_mps=False)
+
+    def nvfp4_file(self, feature: Feature) -> float:
+        return self._from_file(feature, files.nvfp4, on_mps=False)
+
+    def _from_file(self, feature: Feature, quantize: files.Quantizer, on_mps: bool = True) -> float:
+        if self._device.type == "mps" and not on_mps:
+            raise _UnavailableError("MPS cannot read this format")
+        file, pipeline, peaks = self._folder / "denoiser.safetensors", _pipeline(torch.device("cpu"), "fp32"), {}
+        for path, layer in files.block_layers(pipeline.transformer).items():
+            peaks[path] = 0.0
+            layer.register_forward_pre_hook(
+                lambda _, args, path=path: peaks.update({path: max(peaks[path], float(args[0].abs().max()))})
+            )
+        _image(pipeline, _CALL)
+        files.write_quantized(file, pipeline.transformer, quantize, peaks)
+        with self._engine(feature, transformer_weights_path=file) as engine:
+            return self._compare(engine, feature)
+
+    def _engine(self, feature: Feature, **more: Any) -> Engine:
+        options = {"device": str(self._device), "dit_precision": self.precision, **feature.load, **more}
+        try:
+            return Engine(open_model({"model_path": demo.NAME, **options}))
+        except RequestError as error:
+            if error.field in feature.load:
+                raise _UnavailableError(error.reason) from error
+            raise
+
+    def _compare(self, engine: Engine, feature: Feature) -> float:
+        return _psnr(engine.generate(seed=_SEED, **_CALL).images, [self._stock(feature)])
+
+    def _stock(self, feature: Feature, call: Mapping[str, Any] = _CALL) -> Any:
+        precision = feature.load.get("dit_precision", self.precision)
+        if (key := repr((precision, call))) not in self._stock_images:
+            self._stock_images[key] = _image(_pipeline(self._device, precision), call)
+        return self._stock_images[key]
+
+    def _pipeline(self) -> Any:
+        return _pipeline(self._device, self.precision)
+
+    def _allocated(self) -> int:
+        gc.collect()
+        return torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
+
+    def _require_freed(self, held: int, feature: str) -> None:
+        # The files are in 16 bits. The VAE and the layers outside the blocks may stay, and are far smaller.
+        if held > sum(file.stat().st_size for file in demo.FOLDER.glob("transformer/*.safetensors")) / 4:
+            raise _IneffectiveError(f"{feature} left {held:,} bytes on the device")
+
+
+def _pipeline(device: torch.device, precision: Precision) -> Any:
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(demo.FOLDER, dtype=DTYPES[precision]).to(device)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def _image(pipeline: Any, call: Mapping[str, Any], seed: int = _SEED, generator_device: str = "cpu") -> Any:
+    return pipeline(generator=torch.Generator(generator_device).manual_seed(seed), **call).images[0]
+
+
+def _psnr(ours: Sequence[Any], theirs: Sequence[Any], peak: float = 255) -> float:
+    """Of the worst pair."""
+    pairs = zip(ours, theirs, strict=True)
+    error = np.max([np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2) for a, b in pairs])
+    return 10 * math.log10(peak**2) - 10 * math.log10(error) if error else math.inf
+
+
+@contextmanager
+def _capped(device: torch.device) -> Iterator[None]:
+    release_memory(device)
+    cap = torch.cuda.memory_reserved(device) + _SPARE_BYTES
+    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info(device)[1], device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
