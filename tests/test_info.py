@@ -10,11 +10,10 @@ from pathlib import Path
 
 import diffusers
 import pytest
+import real_size
 import torch
 
-from impasto.engine.engine import open_model
 from impasto.extras import EXTRAS
-from impasto.models.memory.footprint import Footprint
 
 from helpers import error_line, stock_pipeline
 
@@ -34,7 +33,7 @@ def values(module):
 def test_it_says_what_a_model_makes_and_weighs(family, kind, cli, bare, folder):
     run = cli("info", bare(family), "--device", "cpu")
     assert (run.status, run.err) == (0, "")
-    assert f"makes {kind}." in run.out and "They fit" in run.out
+    assert f"makes {kind}." in run.out and "It fits" in run.out
     for name, part in stock_pipeline(folder(family)).components.items():
         if isinstance(part, torch.nn.Module):
             assert re.search(rf"{name} +{values(part):,} +fp32", run.out), name
@@ -47,31 +46,32 @@ def test_it_gives_parameters_and_defaults(cli, bare):
     assert re.search(r"--guidance-scale +ignored by these weights\n +--true-cfg-scale +3.0", cli("info", "demo").out)
 
 
-def test_the_flags_that_it_gives_make_it_fit(cli, monkeypatch):
-    monkeypatch.setattr("impasto.cli.info.free_bytes", lambda device: 6_000_000)
-    out = cli("info", "demo", "--device", "cpu").out
+def test_the_total_is_the_sum_of_its_table(cli):
+    rows = re.findall(r"(\w+) +([\d,]+) +(?:fp32 +)?([\d.]+) ([kM])B", cli("info", "demo", "--device", "cpu").out)
+    counts = [int(count.replace(",", "")) for _, count, _, _ in rows]
+    sizes = [float(size) * {"k": 1e3, "M": 1e6}[unit] for _, _, size, unit in rows]
+    assert [name for name, *_ in rows] == ["text_encoder", "text_encoder_2", "transformer", "vae", "total"]
+    assert counts[-1] == sum(counts[:-1]) and sizes[-1] == pytest.approx(4 * counts[-1], rel=0.01)
+
+
+def test_the_flags_that_it_gives_make_it_fit(cli):
+    small = ["info", "demo", "--device", "cpu", "--host-memory", "0.008"]
+    out = cli(*small).out
     flags = re.search("add: (.*)", out)[1].split()
     assert flags == ["--dit-precision", "bf16", "--quantization", "int8"] and "changes the output" in out
-    assert "They fit" in cli("info", "demo", "--device", "cpu", *flags).out
-    monkeypatch.setattr("impasto.cli.info.free_bytes", lambda device: 1000)
-    assert "No flags make them fit" in cli("info", "demo", "--device", "cpu").out
+    assert "It fits" in cli(*small, *flags).out
+    assert "No flags make it fit" in cli("info", "demo", "--device", "cpu", "--host-memory", "0.0001").out
 
 
-def test_on_a_gpu_offload_comes_before_anything_lossy(bare, folder):
-    checkpoint = open_model(dict(model_path=bare("wan22"), dit_precision="fp32")).checkpoint
-    footprint, pipe = Footprint(checkpoint, torch.device("cuda")), stock_pipeline(folder("wan22"))
-    encoder, vae, dit, block = (
-        4 * values(part) for part in (pipe.text_encoder, pipe.vae, pipe.transformer, pipe.transformer.blocks[0])
-    )
-
-    def peak(**options):
-        return footprint.peak(checkpoint.options.model_copy(update=options))
-
-    assert peak() == encoder + vae + 2 * dit
-    assert peak(dit_cpu_offload=True) == encoder + vae + dit
-    assert peak(dit_cpu_offload=True, text_encoder_cpu_offload=True, vae_cpu_offload=True) == max(encoder, vae, dit)
-    assert peak(dit_layerwise_offload=True) == encoder + vae + 2 * dit - 6 * block
-    assert footprint.fitting(checkpoint.options, (encoder + vae + dit + 1) / 0.8) == {"dit_cpu_offload": True}
+def test_it_plans_for_a_gpu_that_is_not_here(cli, tmp_path):
+    flux = ["info", real_size.write_configs("FLUX.1-dev", tmp_path), "--host-memory", "64", "--device-memory"]
+    out = cli(*flux, "16").out
+    assert "Chose --dit-layerwise-offload. At 1024 x 1024" in out and "GPU of 16 GiB" in out and "It fits" in out
+    assert re.search("transformer +11,901,408,320 +bf16 +23.8 GB", out)
+    assert "Chose" not in cli(*flux, "48").out
+    assert "Chose" in cli(*flux, "48", "--height", "3072", "--width", "3072").out
+    assert "add: --auto-offload true" in cli(*flux, "16", "--auto-offload", "false").out
+    assert "--device-memory: should be greater than 0" in error_line(cli(*flux, "0"))
 
 
 def test_with_no_model_it_describes_the_machine(cli, monkeypatch):

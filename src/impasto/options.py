@@ -98,6 +98,7 @@ class ModelOptions(Schema):
     )
     vae_path: list[str] | None = Field(None, min_length=1, description="such a file for the VAE")
     attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
+    auto_offload: bool = Field(True, description="choose the offload flags that are not given, so that the model fits")
     dit_cpu_offload: bool | None = Field(None, description="keep the denoiser on the device only while it works")
     dit_layerwise_offload: bool | None = Field(None, description="keep only two of the denoiser's blocks on the device")
     text_encoder_cpu_offload: bool | None = Field(

@@ -25,7 +25,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         call = admission.admit(request.given())
         delivery = Delivery(output, call.request, call.signature.kind)
         metrics: list[dict[str, Any]] = []
-        screen.loading(model)
+        screen.loading(model, admission.choose_offload(call.request))
         load_started = time.perf_counter()
         with Engine(admission) as engine:
             if call.warnings:

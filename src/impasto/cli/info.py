@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from rich.filesize import decimal
 
 from impasto.cli.flags import flag
 from impasto.cli.terminal import table, terminal
+from impasto.engine.admission import Admission
 from impasto.engine.engine import open_model
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.devices import choose_device, free_bytes
-from impasto.models.memory.footprint import WEIGHTS_SHARE, Footprint
+from impasto.models.memory.footprint import Footprint
+from impasto.models.memory.planner import Machine, MemoryPlan, Planner
 from impasto.models.sampling.guidance import ignored_fields
 from impasto.models.sampling.signature import REQUIRED, signature_of
+from impasto.models.transforms.quantization import FIELDS
 from impasto.options import InfoOptions, ModelOptions
 from impasto.parallel.split import Split
 from impasto.request import Request
@@ -22,11 +23,13 @@ from impasto.request import Request
 _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
 
 
-def run_info(options: ModelOptions, machine: InfoOptions) -> None:
+def run_info(options: ModelOptions, given: InfoOptions, request: Request) -> None:
     with terminal() as screen:
         admission = open_model(options.given())
-        checkpoint, device = admission.checkpoint, choose_device(admission.checkpoint.options.device)
-        sections = (_summary(checkpoint, admission.split), _parameters(checkpoint), _memory(checkpoint, device))
+        checkpoint = admission.checkpoint
+        machine = Machine.of(checkpoint.options, given.device_memory, given.host_memory)
+        memory = _memory(admission, machine, request)
+        sections = (_summary(checkpoint, admission.split), _parameters(checkpoint), memory)
         screen.result("\n\n".join("\n".join(lines) for lines in sections))
 
 
@@ -61,33 +64,70 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"In --diffusers-kwargs: {', '.join(others)}"
 
 
-def _memory(checkpoint: Checkpoint, device: torch.device) -> Iterator[str]:
+def _memory(admission: Admission, machine: Machine, request: Request) -> Iterator[str]:
+    checkpoint = admission.checkpoint
     if isinstance(checkpoint, ExternalCheckpoint):
         size = decimal(sum(file.stat().st_size for file in checkpoint.files))
-        yield f"Its files are {size} on disk, and {device} has {decimal(free_bytes(device))} free."
+        yield f"Its files are {size} on disk, and {machine.name} has {decimal(machine.free)} free."
         return
-    options, footprint, free = checkpoint.options, Footprint(checkpoint, device), free_bytes(device)
-    rows = [("", "values", "precision", "size")]
-    for part in footprint.parts:
-        precision = (part.role == "denoiser" and options.quantization) or footprint.precision(part, options)
-        rows.append((part.name, f"{part.values:,}", precision, decimal(footprint.size(part, options))))
-    yield "Weights:"
-    yield from table(rows)
-    if unknown := footprint.unknown + ["the upsampler"] * checkpoint.two_stages:
+    planner = Planner(checkpoint, machine, request.given(), tensor_ranks=admission.split.tensor)
+    footprint = planner.footprint
+    yield "Memory" + (f" at {footprint.size}:" if footprint.size else ":")
+    yield from table(list(_components(footprint, checkpoint.options)))
+    if unknown := [*footprint.unknown] + ["the upsampler"] * checkpoint.two_stages:
         yield f"Not counted, as they cannot be measured without loading: {', '.join(unknown)}."
-    yield f"They need {decimal(footprint.peak(options))} on {device}, which has {decimal(free)} free."
-    room = f"with {1 - WEIGHTS_SHARE:.0%} left for activations"
-    if (changes := footprint.fitting(options, free)) is None:
-        yield f"No flags make them fit {room}; use a larger device, or a GGUF file in --transformer-weights-path."
-    elif not changes and unknown:
-        yield "Whether the whole model fits is not known."
-    elif not changes:
-        yield f"They fit, {room}."
-    else:
-        flags = " ".join(flag(field) if value is True else f"{flag(field)} {value}" for field, value in changes.items())
-        effect = "keeps" if all(value is True for value in changes.values()) else "changes"
-        yield f"To fit {room}, add: {flags}"
-        yield f"That needs {decimal(footprint.peak(options.model_copy(update=changes)))}, and {effect} the output."
+    plan = planner.plan(measure=True)
+    yield f"{plan.refusal}." if plan.refusal else plan.summary
+    if _fits(plan):
+        yield "Whether the whole model fits is not known." if unknown else "It fits."
+        return
+    for changes in _smaller(checkpoint, footprint):
+        if _fits(other := planner.plan(measure=True, **changes)):
+            flags = " ".join(f"{flag(field)} {str(value).lower()}" for field, value in changes.items())
+            yield f"To fit, add: {flags}"
+            effect = "keeps" if changes.keys() == {"auto_offload"} else "changes"
+            yield f"That needs about {decimal(other.device_bytes)}, and {effect} the output."
+            return
+    yield "No flags make it fit; use a smaller output, a larger machine, or 4-bit weight files."
+
+
+def _components(footprint: Footprint, options: ModelOptions) -> Iterator[tuple[str, ...]]:
+    yield "", "values", "precision", "weights", "activations"
+    for weights in (components := footprint.weights(options)):
+        method = getattr(options, FIELDS[weights.role]) if weights.role in FIELDS else None
+        precision = method or ("quantized" if weights.is_quantized else weights.precision)
+        working = footprint.activations(weights, "whole")
+        yield (
+            weights.name,
+            f"{weights.values:,}",
+            precision,
+            decimal(weights.size),
+            decimal(working) if working else "-",
+        )
+    values, size = sum(each.values for each in components), sum(each.size for each in components)
+    yield "total", f"{values:,}", "", decimal(size), ""
+
+
+def _fits(plan: MemoryPlan) -> bool:
+    return plan.fits in ("whole", "tiled") and not (plan.refusal or plan.host_is_short)
+
+
+def _smaller(checkpoint: Checkpoint, footprint: Footprint) -> Iterator[dict[str, Any]]:
+    """Ever more options that lower the need, starting with those that change the output least."""
+    options = checkpoint.options
+    weights, changes = footprint.weights(options), dict[str, Any]()
+    steps: list[dict[str, Any]] = (
+        [] if options.auto_offload or not footprint.has_own_memory else [{"auto_offload": True}]
+    )
+    is_wide = any(each.role == "denoiser" and each.precision == "fp32" for each in weights)
+    if is_wide and not options.dit_precision and checkpoint.family.takes_bf16:
+        steps.append({"dit_precision": "bf16"})
+    for role, field in FIELDS.items():
+        members = [each for each in weights if each.role == role]
+        if members and not getattr(options, field) and not any(each.is_quantized for each in members):
+            steps.append({field: "int8"})
+    for step in steps:
+        yield (changes := changes | step)
 
 
 def _shown(value: Any) -> str:

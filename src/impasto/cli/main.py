@@ -124,6 +124,8 @@ def _parser(command: str) -> Parser:
         parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
     elif command == "info":
         parser.add_schema("another machine", InfoOptions)
+        others = [name for name in Request.model_fields if name not in ("height", "width", "num_frames")]
+        parser.add_schema("the output to plan for", Request, without=others)
     parser.add_schema("model", ModelOptions, without=["served_model_name"] if command == "tune" else [])
     if command != "serve":
         parser.add_schema("environment", WorkerOptions)
@@ -160,7 +162,7 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
     if command == "info":
         from impasto.cli.info import run_info
 
-        run_info(model, InfoOptions.parse(InfoOptions.pick(values)))
+        run_info(model, InfoOptions.parse(InfoOptions.pick(values)), request)
     elif command == "serve":
         run_serve(model, request, serve_options(values))
     elif command == "generate":

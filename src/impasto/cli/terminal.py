@@ -27,7 +27,9 @@ class Terminal:
         self._logged_at = time.monotonic()
         self._warned: set[str] = set()
 
-    def loading(self, model: ModelOptions) -> None:
+    def loading(self, model: ModelOptions, offload: str | None) -> None:
+        if offload:
+            self.say(offload)
         if model.compiling_option:  # which shows no progress, and would look like a hang
             self.say("Loading and compiling, which takes minutes the first time.")
 

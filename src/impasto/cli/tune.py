@@ -24,7 +24,7 @@ def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> Non
             raise RequestError("is the plan's own file; give another", "report")
         for path in filter(None, (options.output, options.report)):
             check_writable(path)
-        screen.loading(model)
+        screen.loading(model, admission.choose_offload(goals[0].call.request))
         with Engine(admission) as engine:
             tunings = tune(engine, goals, screen.progress, curve=options.report is not None)
         plans = [tuning.plan for tuning in tunings]

@@ -13,6 +13,8 @@ from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
 from impasto.models.lora.registry import LoraRegistry
+from impasto.models.memory.planner import apply_auto_offload
+from impasto.models.partial_load import Part
 from impasto.models.sampling.arguments import gather
 from impasto.models.sampling.resolve import Call, resolve
 from impasto.parallel.split import choose_split
@@ -36,6 +38,8 @@ _SOFT_FIELDS = (
 
 
 class Admission:
+    _offload_is_settled = False
+
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
         """`defaults` holds the cache and LoRA options for requests that bring none."""
         self.checkpoint = checkpoint
@@ -72,6 +76,15 @@ class Admission:
         request, given = (each.but(cache_plan=plan, speedup=None) for each in (call.request, call.asked))
         call = replace(call, request=request, asked=given)
         return replace(call, warnings=call.warnings + _compare(plan.fitted_for, self.target(call)))
+
+    def choose_offload(self, request: Request | None = None, part: Part | None = None) -> str | None:
+        """Settle the offload for outputs like the request's, once. It returns a line for the user, if one is due."""
+        if self._offload_is_settled:
+            return None
+        sizes = request.given() if request else {}
+        line = apply_auto_offload(self.checkpoint, sizes, part, self.split.tensor)
+        self._offload_is_settled = True
+        return line
 
     def target(self, call: Call, delivered: Request | None = None) -> Target:
         """What a plan fitted on this call would be fitted for."""

@@ -1,6 +1,7 @@
 """The Python entrance."""
 
 import functools
+import logging
 import os
 import threading
 import weakref
@@ -37,6 +38,8 @@ from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_PREVIEWS, MAX_PRIORIT
 from impasto.result import Result
 from impasto.schema import Int, Schema
 
+_log = logging.getLogger(__name__)
+
 
 def open_model(options: Mapping[str, Any]) -> Admission:
     """Check load and cache options, and read the model's configuration. No weights are loaded."""
@@ -69,6 +72,8 @@ class Engine:
         """
         self.admission = admission
         warmup = None if part else warmup_call(admission)
+        if not components and (line := admission.choose_offload(part=part)):
+            _log.warning("%s", line)
         options = admission.checkpoint.options
         self._device = choose_device(options.device)
         # A call of seconds fills the device already, unless it spends them waiting for its weights.

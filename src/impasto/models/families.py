@@ -35,6 +35,7 @@ class Family:
     batches_embeddings: bool = False  # so that the positive and the negative must agree in shape
     takes_only_sigmas: bool = False  # its `timesteps` argument fails
     has_second_stage: bool = False
+    timestep_per_token: bool = False  # which multiplies the activations
     sequence_plan: SequencePlan | None = None
 
 
@@ -43,7 +44,7 @@ _SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
 
 # The first match wins.
 FAMILIES = (
-    Family("Wan", flag="expand_timesteps", fps=24, vae_precision="fp32"),
+    Family("Wan", flag="expand_timesteps", fps=24, vae_precision="fp32", timestep_per_token=True),
     Family("Wan", fps=16, vae_precision="fp32", text_only=True, second_block_cache=_SECOND_EXPERT),
     Family("Flux2Klein", block_cache={"Fn_compute_blocks": 2}),
     Family("Flux2"),

@@ -8,13 +8,21 @@ from impasto.models.devices import default_precision
 from impasto.options import ModelOptions, Precision
 
 
-def dit_precision(checkpoint: Checkpoint, options: ModelOptions, device: torch.device, weight_bytes: int) -> Precision:
-    """Of all but the VAE. `weight_bytes`, the size of the denoisers' files, matters only on a CPU."""
+def dit_precision(
+    checkpoint: Checkpoint, options: ModelOptions, device: torch.device | None, weight_bytes: int
+) -> Precision:
+    """The precision of every component but the VAE.
+
+    A `device` of None is a recent GPU on another machine. `weight_bytes`, the size of the denoisers' files, matters
+    only on a CPU.
+    """
     if options.dit_precision:
         return options.dit_precision
     if checkpoint.is_demo:
         return demo.PRECISION
-    return default_precision(device, weight_bytes) if checkpoint.family.takes_bf16 else "fp32"
+    if not checkpoint.family.takes_bf16:
+        return "fp32"
+    return "bf16" if device is None else default_precision(device, weight_bytes)
 
 
 def vae_precision(checkpoint: Checkpoint, options: ModelOptions, others: Precision) -> Precision:

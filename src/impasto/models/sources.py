@@ -16,7 +16,7 @@ from impasto.models.devices import out_of_memory
 _NAME = r"\w[\w.-]*"
 _SHARD = r"(-\d+-of-\d+)?"
 _WEIGHTS = re.compile(rf"((diffusion_)?pytorch_)?model{_SHARD}(\.(?P<variant>\w+))?{_SHARD}\.(safetensors|bin)")
-_PRECISIONS = ("fp32", "bf16", "fp16")  # variants that differ only in precision, the best first
+PRECISIONS = ("fp32", "bf16", "fp16")  # variants that differ only in precision, the best first
 
 
 def is_hub_id(text: str, needs_owner: bool = True) -> bool:
@@ -42,9 +42,14 @@ def fetch(text: str) -> Path:
 
 def weight_files(folder: Path, variant: str | None) -> list[Path]:
     """A component's weights, as the libraries choose them: the variant if it is there, safetensors before .bin."""
-    found = [(file, match) for file in sorted(folder.iterdir()) if (match := _WEIGHTS.fullmatch(file.name))]
+    return [folder / name for name in weight_names((file.name for file in folder.iterdir()), variant)]
+
+
+def weight_names(names: Iterable[str], variant: str | None) -> list[str]:
+    """The same choice, among the names of a folder's files."""
+    found = [(name, match) for name in sorted(names) if (match := _WEIGHTS.fullmatch(name))]
     for wanted in itertools.product((variant, None), (".safetensors", ".bin")):
-        if files := [file for file, match in found if (match["variant"], file.suffix) == wanted]:
+        if files := [name for name, match in found if (match["variant"], Path(name).suffix) == wanted]:
             return files
     return []
 
@@ -57,10 +62,10 @@ def needed_variant(files: Iterable[str]) -> str | None:
             variants[folder].add(match["variant"])
     without_plain = [found for found in variants.values() if None not in found]
     shared = set.intersection(*without_plain) if without_plain else set()
-    if without_plain and len(shared) != 1 and shared.isdisjoint(_PRECISIONS):
+    if without_plain and len(shared) != 1 and shared.isdisjoint(PRECISIONS):
         choices = ", ".join(sorted(set.union(*without_plain)))
         raise RequestError(f"is needed, as the model has only the variants {choices}; name one", "variant")
-    return next((name for name in (*_PRECISIONS, *shared) if name in shared), None)
+    return next((name for name in (*PRECISIONS, *shared) if name in shared), None)
 
 
 @contextmanager

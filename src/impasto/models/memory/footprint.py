@@ -1,96 +1,169 @@
-"""The device memory that a model's weights need, worked out from its configuration, and options that lower it."""
+"""The device memory and host memory that a model needs under given options, worked out from its configuration."""
 
-import itertools
-import os
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.components import Role, class_of, layers_of, role_of, skeleton
 from impasto.models.devices import DTYPES
-from impasto.models.memory.offload import BLOCKS_ON_DEVICE, FLAGS, LAYERWISE, offloads
+from impasto.models.formats.replacements import weight_sources
+from impasto.models.formats.sizes import loaded_sizes
+from impasto.models.memory import activations
+from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offloads, streams
+from impasto.models.memory.stored import stored_bytes
+from impasto.models.partial_load import Part, holds
 from impasto.models.precision import dit_precision, vae_precision
 from impasto.models.transforms.quantization import method_for
 from impasto.options import ModelOptions, Precision
 
-WEIGHTS_SHARE = 0.8  # of the free memory; the rest is left for activations
+# What is counted beside the weights: nothing, or all activations with the decode in tiles, or whole, or at its bound.
+Counting = Literal["weights", "tiled", "whole", "bound"]
 
 
 @dataclass(frozen=True)
-class Part:
+class Weights:
+    """One component's weights once they are loaded. Sizes are in bytes."""
+
     name: str
     role: Role | None
     values: int
-    linear: int  # the values that a quantizer shrinks
-    layers: tuple[int, ...]  # the values in each block
+    precision: Precision
+    size: int
+    blocks: tuple[int, ...]  # the size of each block that layerwise offload would stream
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.size < 0.9 * self.values * DTYPES[self.precision].itemsize
 
 
 class Footprint:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._checkpoint = checkpoint
-        self._device = device
-        self.parts: list[Part] = []
-        self.unknown: list[str] = []  # components that only their own code can measure
-        for name in checkpoint.components:
+    """A model's needs for outputs of one size. A `device` of None is a recent GPU on another machine."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device | None,
+        request: Mapping[str, Any],
+        part: Part | None = None,
+        tensor_ranks: int = 1,
+    ) -> None:
+        self._checkpoint, self._device, self._part, self._tensor_ranks = checkpoint, device, part, tensor_ranks
+        shapes = {name: skeleton(checkpoint, name) for name in checkpoint.components}
+        self._vae = next((shapes[name] for name in VAE_NAMES if shapes.get(name) is not None), None)
+        self.size = activations.output_size(checkpoint, request, shapes, self._vae)
+        self._shapes: dict[str, Any] = {}
+        self.unknown: dict[str, Role | None] = {}  # the components that cannot be measured without loading them
+        for name, shape in shapes.items():
             found = class_of(checkpoint, name)
-            if (shape := skeleton(checkpoint, name)) is not None:
-                linear = sum(m.weight.numel() for m in shape.modules() if isinstance(m, torch.nn.Linear))
-                layers = tuple(map(_values, layers_of(shape)))
-                self.parts.append(Part(name, role_of(name, found), _values(shape), linear, layers))
-            elif found is None or issubclass(found, torch.nn.Module):
-                self.unknown.append(name)
+            if (found and not issubclass(found, torch.nn.Module)) or (part and not holds(part, name, found)):
+                continue
+            if shape is None or (self._is_stored_quantized(name) and not stored_bytes(checkpoint, name)):
+                self.unknown[name] = role_of(name, found)
+            else:
+                self._shapes[name] = shape
+        self._weights: dict[tuple[Any, ...], list[Weights]] = {}
+        self._activations = functools.cache(self._measure_activations)
 
-    def precision(self, part: Part, options: ModelOptions) -> Precision:
-        file_bytes = 2 * sum(part.values for part in self.parts if part.role == "denoiser")
-        precision = dit_precision(self._checkpoint, options, self._device, file_bytes)
-        return vae_precision(self._checkpoint, options, precision) if part.name in VAE_NAMES else precision
+    def weights(self, options: ModelOptions) -> list[Weights]:
+        key = options.dit_precision, options.quantization, options.text_encoder_quantization
+        if key not in self._weights:
+            self._weights[key] = [self._measure_weights(name, options) for name in self._shapes]
+        return self._weights[key]
 
-    def size(self, part: Part, options: ModelOptions) -> int:
-        width = DTYPES[self.precision(part, options)].itemsize
-        if part.role == "denoiser" and (method := method_for(options, "denoiser")):
-            return int(part.linear * method.width + (part.values - part.linear) * width)
-        if part.role == "denoiser" and options.transformer_weights_path:
-            index = [other for other in self.parts if other.role == "denoiser"].index(part)
-            file = os.path.expanduser(options.transformer_weights_path[index])
-            if file.endswith(".gguf") and os.path.isfile(file):
-                return os.path.getsize(file)
-        return part.values * width
+    def activations(self, weights: Weights, counting: Counting) -> int | None:
+        """What the component needs beside its weights while it works, or None if that is not known."""
+        if counting == "weights":
+            return 0
+        return self._activations(weights.name, DTYPES[weights.precision], counting if weights.role == "VAE" else None)
 
-    def peak(self, options: ModelOptions) -> int:
-        """The most bytes of weights that are on the device at once."""
-        staying, visiting = 0.0, [0.0]
-        for part in self.parts:
-            size, block = float(self.size(part, options)), 0.0
-            whole = size
-            if part.role == "denoiser" and options.dit_layerwise_offload and part.layers:
-                size, block = size * (1 - sum(part.layers) / part.values), size * max(part.layers) / part.values
-            visiting.append(BLOCKS_ON_DEVICE * block + size * offloads(options, part.role))
-            if self._device.type != "cuda":  # the host's copy is in the same memory
-                staying += whole
-            elif not offloads(options, part.role):
-                staying += size
-        return round(staying + max(visiting))
+    def stages(self, options: ModelOptions, counting: Counting) -> dict[str, int]:
+        """The bytes on the device while each component works."""
+        resident, added = 0, {}
+        for weights in self.weights(options):
+            blocks = weights.blocks if streams(options, weights.role) else ()
+            rest = weights.size - sum(blocks) if offloads(options, weights.role) else 0
+            added[weights.name] = rest + BLOCKS_ON_DEVICE * max(blocks, default=0)
+            added[weights.name] += self.activations(weights, counting) or 0
+            resident += weights.size - (self._offloaded(weights, options) if self.has_own_memory else 0)
+        return {name: resident + size for name, size in added.items()}
 
-    def fitting(self, options: ModelOptions, free: int) -> dict[str, Any] | None:
-        """The cheapest options to add so that it fits: those that keep the output come first. None if none do."""
-        roles = {part.role for part in self.parts}
-        lossy: list[dict[str, Any]] = [{}]
-        precisions = {self.precision(part, options) for part in self.parts if part.role == "denoiser"}
-        if "fp32" in precisions and not options.dit_precision and self._checkpoint.family.takes_bf16:
-            lossy.append({"dit_precision": "bf16"})
-        if not (options.quantization or options.transformer_weights_path):
-            lossy.append(lossy[-1] | {"quantization": "int8"})
-        fields = [field for role, field in FLAGS.items() if role in roles]
-        if any(part.role == "denoiser" and part.layers for part in self.parts):
-            fields.append(LAYERWISE)
-        # In order of the time that they cost, so the dearest flag is tried last.
-        sets = [list(itertools.compress(fields, mask[::-1])) for mask in itertools.product((0, 1), repeat=len(fields))]
-        for changes in (first | dict.fromkeys(flags, True) for first in lossy for flags in sets):
-            if self.peak(options.model_copy(update=changes)) <= free * WEIGHTS_SHARE:
-                return changes
-        return None
+    def peak(self, options: ModelOptions, counting: Counting) -> int:
+        return max(self.stages(options, counting).values(), default=0)
+
+    def host_bytes(self, options: ModelOptions) -> int:
+        """The weights that stay in host memory."""
+        return sum(self._offloaded(w, options) if self.has_own_memory else w.size for w in self.weights(options))
+
+    def private_bytes(self, options: ModelOptions) -> int:
+        """The weights that loading surely makes in host memory. The others may just be mapped from their files."""
+        return sum(weights.size for weights in self.weights(options) if self._is_private(weights, options))
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the device's memory is apart from the host's, so that offload saves any."""
+        return self._device is None or self._device.type == "cuda"
+
+    def _offloaded(self, weights: Weights, options: ModelOptions) -> int:
+        if offloads(options, weights.role):
+            return weights.size
+        return sum(weights.blocks) if streams(options, weights.role) else 0
+
+    def _is_private(self, weights: Weights, options: ModelOptions) -> bool:
+        if weights.role == "denoiser" and (options.quantization or "").startswith("bnb"):
+            return False  # it is made on the GPU
+        if self._is_stored_quantized(weights.name):
+            return False
+        if weights.is_quantized or method_for(options, weights.role):
+            return True
+        if any(source.component in (None, weights.name) for source in weight_sources(self._checkpoint)):
+            return False
+        stored = stored_bytes(self._checkpoint, weights.name)
+        return bool(stored) and not 2 / 3 < stored / weights.size < 3 / 2  # it is cast to another width
+
+    def _is_stored_quantized(self, name: str) -> bool:
+        return "quantization_config" in self._checkpoint.config_of(name)
+
+    def _measure_weights(self, name: str, options: ModelOptions) -> Weights:
+        checkpoint, shape = self._checkpoint, self._shapes[name]
+        role, values = role_of(name, type(shape)), _values(shape)
+        denoisers = [other for key, other in self._shapes.items() if role_of(key, type(other)) == "denoiser"]
+        precision = dit_precision(checkpoint, options, self._device, 2 * sum(map(_values, denoisers)))
+        if name in VAE_NAMES:
+            precision = vae_precision(checkpoint, options, precision)
+        by_name = loaded_sizes(checkpoint, options, name, shape, DTYPES[precision])
+        sizes = {id(weight): by_name[key] for key, weight in shape.named_parameters()}
+        blocks = [sum(sizes[id(weight)] for weight in block.parameters()) for block in dict.fromkeys(layers_of(shape))]
+        size = sum(sizes.values())
+        if self._is_stored_quantized(name):
+            share = stored_bytes(checkpoint, name) / size
+            size, blocks = round(size * share), [int(block * share) for block in blocks]
+        if role == "denoiser" and self._tensor_ranks > 1:
+            size -= sum(blocks) - sum(blocks) // self._tensor_ranks
+        return Weights(name, role, values, precision, size, tuple(blocks))
+
+    def _measure_activations(self, name: str, dtype: torch.dtype, counting: Counting | None) -> int | None:
+        shape, size = self._shapes[name], self.size
+        role = role_of(name, type(shape))
+        if role == "text encoder":
+            return activations.encoder_bytes(shape, dtype)
+        if size is None:
+            return None
+        if role == "denoiser":
+            return activations.denoiser_bytes(self._checkpoint, shape, self._vae, size, dtype)
+        if shape is not self._vae or self._part == "encode":
+            return None
+        if counting == "bound":
+            return activations.decode_bound(shape, size, dtype)
+        if counting is None:
+            return activations.decode_bytes(shape, size, dtype)
+        whole = self._activations(name, dtype, None)
+        if whole and (counting == "tiled" or self._checkpoint.options.vae_tiling):
+            return activations.tiled_decode_bytes(shape, size, dtype, whole, retry=counting == "tiled")
+        return whole
 
 
 def _values(module: torch.nn.Module) -> int:

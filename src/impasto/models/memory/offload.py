@@ -302,7 +302,11 @@ def streamed_layers(name: str, module: torch.nn.Module, role: Role) -> list[torc
 
 def _refuse_immovable(name: str, module: torch.nn.Module, field: str) -> None:
     if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
-        raise RequestError(f"the {name} is quantized by bitsandbytes, which holds it on the GPU; drop it", field)
+        raise immovable(name, field)
+
+
+def immovable(name: str, field: str) -> RequestError:
+    return RequestError(f"the {name} is quantized by bitsandbytes, which holds it on the GPU; drop it", field)
 
 
 def _reset_bitsandbytes_state(layer: Any) -> None:

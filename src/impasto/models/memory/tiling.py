@@ -64,9 +64,10 @@ def tilings(vae: Any) -> Iterator[dict[str, Any]]:
         yield {"use_tiling": True} | lengths
 
 
-def tile_side(vae: Any) -> int | None:
-    """The longer side, in pixels, of the VAE's own tiles."""
-    return max((length for key, length in _tile_lengths(vae).items() if "sample" in key), default=None)
+def tile_sides(vae: Any) -> list[int]:
+    """The longer side, in pixels, of each tiling that a retry takes."""
+    lengths = [[n for key, n in settings.items() if "sample" in key] for settings in tilings(vae)]
+    return [max(each) for each in lengths if each]
 
 
 def spatial_ratio(vae: Any) -> int | None:

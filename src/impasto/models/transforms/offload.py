@@ -6,7 +6,7 @@ from impasto.errors import ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for, skeleton
 from impasto.models.devices import out_of_memory
-from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS, Offload, streamed_layers, streams
+from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS, Offload, immovable, streamed_layers, streams
 from impasto.models.partial_load import keep_part
 from impasto.models.transforms.base import ModelTransform
 
@@ -22,6 +22,10 @@ class Placement(ModelTransform):
         for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]:
             if getattr(options, field) and not parts_for(checkpoint, role):
                 raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
+            for name in parts_for(checkpoint, role) if getattr(options, field) else ():
+                stored = checkpoint.config_of(name).get("quantization_config") or {}
+                if stored.get("quant_method") == "bitsandbytes":
+                    raise immovable(name, field)
         for role in LAYERWISE_FLAGS:
             for name in parts_for(checkpoint, role) if streams(options, role) else ():
                 if (shape := skeleton(checkpoint, name)) is not None:

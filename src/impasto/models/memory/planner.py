@@ -1,0 +1,210 @@
+"""Chooses offload from a model's configuration, so that the model fits the device and its output stays the same."""
+
+import copy
+import itertools
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from rich.filesize import decimal
+
+from impasto.errors import ModelError, RequestError
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.devices import choose_device, free_bytes
+from impasto.models.formats.replacements import weight_sources
+from impasto.models.memory.footprint import Counting, Footprint
+from impasto.models.memory.host import HostMemory, host_memory
+from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS
+from impasto.models.memory.stored import stored_bytes
+from impasto.models.model import check_options
+from impasto.models.partial_load import Part
+from impasto.options import OFFLOAD_FIELDS, ModelOptions
+
+USABLE_SHARE = 0.9  # of the free memory; the rest is for fragmentation, the kernels' workspaces and LoRAs
+_GIB = 2**30
+_CUDA_CONTEXT = _GIB // 2
+_ROLES = {field: role for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The memory to plan for, in bytes. A `device` of None is a recent CUDA GPU that is not here."""
+
+    name: str
+    device: torch.device | None
+    free: int
+    host: HostMemory
+
+    @classmethod
+    def of(cls, options: ModelOptions, device_gib: float | None = None, host_gib: float | None = None) -> Self:
+        """This machine as it is now, but for the sizes that are given."""
+        host = HostMemory(int(host_gib * _GIB), int(host_gib * _GIB)) if host_gib else host_memory()
+        if device_gib:
+            total = int(device_gib * _GIB)
+            return cls(f"a GPU of {device_gib:g} GiB", None, total - min(_CUDA_CONTEXT, total // 8), host)
+        device = choose_device(options.device)
+        if device.type != "cuda":
+            return cls(str(device), device, host.available, host)
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return cls(str(device), device, free_bytes(device) + cached, host)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The offload that was chosen, and how well the model then fits."""
+
+    options: ModelOptions  # with the chosen fields on
+    chosen: tuple[str, ...]
+    fits: Counting | None  # the most that fits: everything, or a decode in tiles, or just the weights
+    device_bytes: int
+    summary: str  # one line, with the numbers
+    host_is_short: bool  # of room for the weights that stay there
+    refusal: str | None  # the reason that it cannot load
+
+
+class Planner:
+    """Finds the cheapest offload with which a model fits a machine. Flags that were given stay as they are."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        machine: Machine,
+        request: Mapping[str, Any],
+        part: Part | None = None,
+        tensor_ranks: int = 1,
+    ) -> None:
+        """`request` has the output's size, as far as it is not the model's default."""
+        self._checkpoint, self.machine, self._tensor_ranks = checkpoint, machine, tensor_ranks
+        self.footprint = Footprint(checkpoint, machine.device, request, part, tensor_ranks)
+
+    def plan(self, measure: bool = False, **changes: Any) -> MemoryPlan:
+        """`changes` are further load options, to see what they would save.
+
+        Measuring a video's decode takes seconds, so unless `measure` is set, it is skipped where even its bound fits.
+        """
+        options, footprint = self._checkpoint.options.model_copy(update=changes), self.footprint
+        usable = self.machine.free * USABLE_SHARE
+        if not measure and footprint.peak(options, "bound") <= usable:
+            return self._judge(options, (), "bound")
+        placements = self._placements(options)
+        counting: Counting
+        for counting in ("whole", "tiled"):
+            if fitting := [chosen for chosen, each in placements.items() if footprint.peak(each, counting) <= usable]:
+                chosen = min(fitting, key=lambda chosen: self._drawbacks(placements[chosen]))
+                return self._judge(placements[chosen], chosen, counting)
+        loadable = [c for c, each in placements.items() if footprint.peak(each, "weights") <= self.machine.free]
+        counting = "tiled" if loadable else "weights"
+        chosen = min(loadable or placements, key=lambda chosen: footprint.peak(placements[chosen], counting))
+        return self._judge(placements[chosen], chosen, "weights" if loadable else None)
+
+    def _drawbacks(self, options: ModelOptions) -> tuple[bool, bool]:
+        """What counts against a placement before its speed: a decode that cannot be whole, then paging from disk."""
+        footprint, machine = self.footprint, self.machine
+        return footprint.peak(options, "whole") > machine.free, footprint.host_bytes(options) > machine.host.available
+
+    def _placements(self, options: ModelOptions) -> dict[tuple[str, ...], ModelOptions]:
+        """Each set of the fields that may be turned on, with its options. Those with a costlier field come later."""
+        is_free = options.auto_offload and self.footprint.has_own_memory
+        fields = [field for field, obstacle in self._obstacles.items() if not obstacle] if is_free else []
+        masks = itertools.product((False, True), repeat=len(fields))
+        sets = [tuple(itertools.compress(fields, reversed(mask))) for mask in masks]
+        return {chosen: options.model_copy(update=dict.fromkeys(chosen, True)) for chosen in sets}
+
+    @cached_property
+    def _obstacles(self) -> dict[str, str | None]:
+        """For each offload field that is not on and has a component, the reason that it cannot be chosen, if any."""
+        options = self._checkpoint.options
+        roles = {weights.role for weights in self.footprint.weights(options)}
+        fields = [field for field in OFFLOAD_FIELDS if _ROLES[field] in roles and not getattr(options, field)]
+        return {field: self._obstacle(field) for field in fields}
+
+    def _obstacle(self, field: str) -> str | None:
+        options = self._checkpoint.options
+        if getattr(options, field) is False:
+            return "it was set to false"
+        if _ROLES[field] == "denoiser" and self._tensor_ranks > 1:
+            return "the weights are sliced by --tp-size"
+        if _ROLES[field] in self.footprint.unknown.values():
+            return f"a {_ROLES[field]} cannot be measured"
+        trial = copy.copy(self._checkpoint)
+        trial.options = options.model_copy(update={field: True})
+        try:
+            check_options(trial)
+        except RequestError as error:
+            return error.reason.partition(";")[0]
+        return None
+
+    def _judge(self, options: ModelOptions, chosen: tuple[str, ...], fits: Counting | None) -> MemoryPlan:
+        footprint, machine = self.footprint, self.machine
+        counting: Counting = "tiled" if fits == "weights" else fits or "weights"
+        need, on_host = footprint.peak(options, counting), footprint.host_bytes(options)
+        host_is_short = on_host > machine.host.available
+        summary = self._summary(options, chosen, fits, need)
+        if host_is_short:
+            summary += f" The host has {decimal(machine.host.available)} free, so weights are paged from disk, slowly."
+        refusal = self._device_refusal(options, chosen) if fits is None and footprint.has_own_memory else None
+        return MemoryPlan(options, chosen, fits, need, summary, host_is_short, refusal or self._host_refusal(options))
+
+    def _summary(self, options: ModelOptions, chosen: tuple[str, ...], fits: Counting | None, need: int) -> str:
+        footprint, machine = self.footprint, self.machine
+        at = f"At {footprint.size}" if footprint.size else "Without its activations"
+        start = f"Chose {_flags(chosen)}. {at} the model then" if chosen else f"{at} the model"
+        amount = {"bound": "at most", None: "over"}.get(fits, "about")
+        text = f"{start} needs {amount} {decimal(need)} on {machine.name}, which has {decimal(machine.free)} free"
+        if footprint.has_own_memory and (on_host := footprint.host_bytes(options)):
+            text += f", and {decimal(on_host)} of host memory"
+        if fits == "tiled":
+            whole = decimal(footprint.peak(options, "whole"))
+            return f"{text}. A whole decode needs {whole}, so it may run in tiles, which changes the output slightly."
+        return f"{text}. It may run out; ask for a smaller output." if fits == "weights" else f"{text}."
+
+    def _device_refusal(self, options: ModelOptions, chosen: tuple[str, ...]) -> str:
+        machine, stages = self.machine, self.footprint.stages(options, "weights")
+        stage = max(stages, key=stages.__getitem__)
+        with_flags = f"even with {_flags(chosen)}, " if chosen else ""
+        when = f" while the {stage} works" if stages[stage] > min(stages.values()) else ""
+        text = f"{with_flags}its weights take {decimal(stages[stage])}{when}, and {decimal(machine.free)} is free"
+        obstacles = [f"{_flags([field])} is ruled out, as {why}" for field, why in self._obstacles.items() if why]
+        return "; ".join([f"{self._checkpoint.name} does not fit on {machine.name}: {text}", *obstacles])
+
+    def _host_refusal(self, options: ModelOptions) -> str | None:
+        """Every component is in host memory before any is placed. macOS makes swap as it needs it."""
+        host, footprint = self.machine.host, self.footprint
+        most = host.total + host.swap
+        if sys.platform == "darwin" or sum(weights.size for weights in footprint.weights(options)) <= most:
+            return None
+        if (private := footprint.private_bytes(options)) <= most:
+            return None
+        text = f"loading casts or quantizes {decimal(private)} of weights, and the host has {decimal(most)}"
+        return f"{self._checkpoint.name} does not fit in host memory: {text}{' with swap' if host.swap else ''}"
+
+
+def apply_auto_offload(
+    checkpoint: Checkpoint, request: Mapping[str, Any], part: Part | None = None, tensor_ranks: int = 1
+) -> str | None:
+    """Turn on the offload that the model needs here, in the checkpoint's options, or raise ModelError.
+
+    It returns a line for the user, if anything was chosen or the model fits badly.
+    """
+    if not checkpoint.options.auto_offload or not checkpoint.components:
+        return None
+    machine, sources = Machine.of(checkpoint.options), weight_sources(checkpoint)
+    if choose_device(checkpoint.options.device).type != "cuda" and not (sources or checkpoint.on_hub):
+        files = sum(stored_bytes(checkpoint, name) for name in checkpoint.components)
+        if 0 < 4 * files <= machine.free:  # there is no offload to choose, and room to spare even after a cast
+            return None
+    if any(source.component is None for source in sources):
+        checkpoint.replacements  # noqa: B018 (only a file's own header tells which components it replaces)
+    plan = Planner(checkpoint, machine, request, part, tensor_ranks).plan()
+    if plan.refusal:
+        cure = f"`impasto info {checkpoint.name}` gives flags that need less, and --auto-offload false skips this check"
+        raise ModelError(f"{plan.refusal}; {cure}")
+    checkpoint.options = plan.options
+    return plan.summary if plan.chosen or plan.host_is_short or plan.fits not in ("whole", "bound") else None
+
+
+def _flags(fields: Iterable[str]) -> str:
+    return " ".join("--" + field.replace("_", "-") for field in fields)
