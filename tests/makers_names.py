@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tiny import DEPTH
+
 
 @dataclass
 class Naming:
@@ -196,8 +198,8 @@ HUNYUAN_VIDEO_15 = Naming(
         (r"^context_embedder_2\.linear_", "byt5_in.fc"),
         (r"^time_embed\.timestep_embedder", "time_in"),
         (r"^context_embedder\.time_text_embed\.timestep_embedder", "txt_in.t_embedder"),
-        (r"(time_in|t_embedder)\.linear_1", r"\1.mlp.0"),
-        (r"(time_in|t_embedder)\.linear_2", r"\1.mlp.2"),
+        (r"\b(time_in|t_embedder)\.linear_1", r"\1.mlp.0"),
+        (r"\b(time_in|t_embedder)\.linear_2", r"\1.mlp.2"),
         (r"^context_embedder\.time_text_embed\.text_embedder", "txt_in.c_embedder"),
         (r"^context_embedder\.proj_in", "txt_in.input_embedder"),
         (r"^context_embedder\.token_refiner\.refiner_blocks", "txt_in.individual_token_refiner.blocks"),
@@ -220,6 +222,56 @@ HUNYUAN_VIDEO_15 = Naming(
         (r"^proj_out", "final_layer.linear"),
     ],
     swapped=r"^final_layer\.adaLN",
+)
+LONGCAT = Naming([(r"^time_embed\.", "time_text_embed."), *FLUX.renames], swapped="adaLN")
+SD3 = Naming(
+    [
+        (r"^pos_embed\.pos_embed", "pos_embed"),
+        (r"^pos_embed\.proj", "x_embedder.proj"),
+        (r"^time_text_embed\.timestep_embedder", "t_embedder"),
+        (r"^time_text_embed\.text_embedder", "y_embedder"),
+        (r"linear_(\d)", lambda match: f"mlp.{2 * int(match[1]) - 2}"),
+        (r"^proj_out", "final_layer.linear"),
+        (r"^norm_out\.linear", "final_layer.adaLN_modulation.1"),
+        (r"^transformer_blocks(\.\d+)\.(?=.*(add_|_context))", r"joint_blocks\1.context_block."),
+        (r"^transformer_blocks(\.\d+)\.", r"joint_blocks\1.x_block."),
+        *_fused(r"(to|add)_{}(_proj)?\b", "qkv"),
+        (r"to_out\.0|to_add_out", "proj"),
+        (r"norm1(_context)?\.linear", "adaLN_modulation.1"),
+        (r"ff(_context)?\.net\.0\.proj", "mlp.fc1"),
+        (r"ff(_context)?\.net\.2", "mlp.fc2"),
+    ],
+    swapped=rf"(^final_layer|\.{DEPTH - 1}\.context_block)\.adaLN",
+)
+LTX2 = Naming(
+    [
+        (r"proj_in", "patchify_proj"),
+        (r"time_embed\.", "adaln_single."),
+        (r"prompt_adaln", "prompt_adaln_single"),
+        (r"^av_cross_attn_(?:\w+?_(?=\w2\w_gate))?(\w+)", r"av_ca_\1_adaln_single"),
+        (r"(video|audio)_a2v_cross_attn_scale_shift_table", r"scale_shift_table_a2v_ca_\1"),
+        (r"norm_([qk])\b", r"\1_norm"),
+    ]
+)
+ANIMA = Naming(
+    [
+        (r"^transformer_blocks", "blocks"),
+        (r"^patch_embed\.proj", "x_embedder.proj.1"),
+        (r"^time_embed\.t_embedder", "t_embedder.1"),
+        (r"^time_embed\.norm", "t_embedding_norm"),
+        (r"^proj_out", "final_layer.linear"),
+        (r"^norm_out\.linear_", "final_layer.adaln_modulation."),
+        (r"norm1\.linear_", "adaln_modulation_self_attn."),
+        (r"norm2\.linear_", "adaln_modulation_cross_attn."),
+        (r"norm3\.linear_", "adaln_modulation_mlp."),
+        (r"attn1", "self_attn"),
+        (r"attn2", "cross_attn"),
+        (r"to_out\.0", "output_proj"),
+        (r"to_([qkv])", r"\1_proj"),
+        (r"norm_([qk])\b", r"\1_norm"),
+        (r"ff\.net\.0\.proj", "mlp.layer1"),
+        (r"ff\.net\.2", "mlp.layer2"),
+    ]
 )
 UNCHANGED = Naming([])
 

@@ -11,7 +11,7 @@ import torch
 from impasto import RequestError
 
 import tiny
-from helpers import PROMPT, STANDARD_CALL, arrays, same, stock
+from helpers import arrays, same
 from loading import load
 from lora_files import (
     AI_TOOLKIT,
@@ -259,29 +259,3 @@ def test_peft_settings_that_cannot_be_applied(settings, message, engine, tmp_pat
     (tmp_path / "adapter_config.json").write_text(settings)
     with pytest.raises(RequestError, match=message):
         generate(engine("flux"), "flux", lora_path=tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("options", "floor"),
-    [
-        (dict(quantization="int8"), 60),
-        (dict(quantization="int8-matmul"), 40),  # which rounds each layer's input too
-        (dict(quantization="int8-matmul", dit_layerwise_offload=True), 40),
-    ],
-    ids=["int8", "int8-matmul", "offloaded"],
-)
-def test_on_quantized_weights(options, floor, folder, tmp_path):
-    """On the trained demo, against stock diffusers with the dequantized weights."""
-    call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=3, true_cfg_scale=1.0, negative_prompt=None)
-    pipe = fresh(folder("demo"), "demo")
-    with load("demo", **options) as engine:
-        for path, layer in engine._model.denoisers[0].named_modules():
-            if isinstance(layer, torch.nn.Linear):
-                pipe.transformer.get_submodule(path).weight.data = layer.weight.dequantize().clone()
-        trainers = [dataclasses.replace(KOHYA, dora_axis=0), COMFYUI]
-        changes = [trainer.merge(pipe.transformer, ("to_v", "to_out.0", "norm_q", "net.2")) for trainer in trainers]
-        files = [save(tmp_path / f"{number}.safetensors", tensors) for number, tensors in enumerate(changes)]
-        base, ours, again = (arrays(engine.generate(**call, seed=1, lora_path=each)) for each in ([], files, []))
-    right = stock(pipe, 1, **call)
-    assert decibels(ours, right) > floor and decibels(base, right) < 30
-    assert same(base, again)

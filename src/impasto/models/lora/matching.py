@@ -142,6 +142,7 @@ class Matcher:
                 yield [component], name.removeprefix(prefix)
         if match := _DENOISER.match(name):
             yield self._denoisers, name[match.end() :].removeprefix(_PEFT)
+            yield [each for each in original_names.WITHIN_DENOISER if each in self._modules], name[match.end() :]
         if match := _TEXT_ENCODER.match(name):
             number = match["number"] or _ENCODER_NUMBERS.get(match["comfy"] or match["omi"], "1")
             if (component := f"text_encoder_{number}".removesuffix("_1")) in self._modules:

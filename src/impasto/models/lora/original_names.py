@@ -183,6 +183,13 @@ _LTX: Renames = {
     "q_norm": "norm_q",
     "k_norm": "norm_k",
 }
+_LTX_CONNECTORS: Renames = {
+    "aggregate_embed": "text_proj_in",
+    "embeddings_connector": "connector",
+    "transformer_1d_blocks": "transformer_blocks",
+    "q_norm": "norm_q",
+    "k_norm": "norm_k",
+}
 _Z_IMAGE: Renames = {
     "^x_embedder": "all_x_embedder.2-1",
     "^final_layer": "all_final_layer.2-1",
@@ -272,7 +279,8 @@ _CLIP: Renames = {**{f"to_{part}": f"{part}_proj" for part in "qkv"}, "to_out": 
 
 # By the start of the component's class name. The first that fits is taken.
 _TABLES: dict[tuple[str, ...], Renames] = {
-    ("FluxTransformer", "ChromaTransformer", "LongCatImageTransformer"): _FLUX,
+    ("FluxTransformer", "ChromaTransformer"): _FLUX,
+    ("LongCatImageTransformer",): _FLUX | _mlp("^time_in", "time_embed.timestep_embedder"),
     ("Flux2Transformer",): _FLUX_2,
     ("Flux3Transformer",): _FLUX_3,
     ("HunyuanVideo15Transformer",): _HUNYUAN_VIDEO_15,
@@ -280,7 +288,7 @@ _TABLES: dict[tuple[str, ...], Renames] = {
     ("SD3Transformer",): _SD3,
     ("Wan", "SkyReelsV2", "ChronoEdit", "Helios"): _WAN,
     ("LTXVideoTransformer", "LTX2VideoTransformer"): _LTX,
-    ("LTX2TextConnectors",): {"aggregate_embed": "text_proj_in"},
+    ("LTX2TextConnectors",): _LTX_CONNECTORS,
     ("ZImageTransformer",): _Z_IMAGE,
     ("QwenImage21Transformer",): {"img_mlp.gate_up": ("img_mlp.gate_layer", "img_mlp.proj")},
     ("Krea2Transformer",): _KREA_2,
@@ -301,6 +309,7 @@ COMPONENT_PREFIXES = {
     "diffusion_model.llm_adapter": "text_conditioner",
     "lora_unet.llm_adapter": "text_conditioner",
 }
+WITHIN_DENOISER = ("connectors",)  # likewise, where the layers have only the denoiser's prefix
 
 # These layers take more inputs in a model's variants, such as FLUX Fill, where a LoRA for the plain model still holds.
 WIDENED_INPUTS = {("FluxTransformer2DModel", "x_embedder")}
