@@ -95,7 +95,7 @@ def _components(footprint: Footprint, options: ModelOptions) -> Iterator[tuple[s
     yield "", "values", "precision", "weights", "activations"
     for weights in (components := footprint.weights(options)):
         method = getattr(options, FIELDS[weights.role]) if weights.role in FIELDS else None
-        precision = method or ("quantized" if weights.is_quantized else weights.precision)
+        precision = (method or "quantized") if weights.is_quantized else weights.precision
         working = footprint.activations(weights, "whole")
         yield (
             weights.name,

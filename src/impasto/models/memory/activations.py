@@ -8,8 +8,10 @@ import inspect
 import math
 import re
 import statistics
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +52,7 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._live = 0
+        self.peak = self.live = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
@@ -63,8 +65,8 @@ class PeakMemory(TorchDispatchMode):
         return output
 
     def _add(self, size: int) -> None:
-        self._live += size
-        self.peak = max(self.peak, self._live)
+        self.live += size
+        self.peak = max(self.peak, self.live)
 
 
 def output_size(
@@ -94,7 +96,8 @@ def latent_shape(vae: Any, size: OutputSize) -> tuple[int, ...] | None:
     if not ratio or not (channels := config.get("latent_channels") or config.get("z_dim")):
         return None
     sides = -(-size.height // ratio), -(-size.width // ratio)
-    if not any(isinstance(layer, torch.nn.Conv3d) for layer in vae.modules()):
+    # An image VAE that was made from a video one keeps the axis of frames, and the names of its layers.
+    if not any(isinstance(layer, torch.nn.Conv3d) or type(layer).__name__.endswith("3d") for layer in vae.modules()):
         return size.frames, channels, *sides
     named = [
         vars(vae).get("temporal_compression_ratio"),
@@ -109,11 +112,35 @@ def decode_bytes(vae: Any, size: OutputSize, dtype: torch.dtype) -> int | None:
         return None
     torch.nn.Module.to(vae, dtype).eval()  # diffusers' own `to` warns of every cast
     try:
-        with torch.inference_mode(), PeakMemory() as memory:
+        quiet = warnings.catch_warnings(action="ignore")  # they would be about kernels that never run
+        with quiet, torch.inference_mode(), PeakMemory() as memory, _measured_once(vae.decoder, memory):
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
     except Exception:  # such as one that reads its tensors' values, or needs more arguments
         return None
     return int(memory.peak)
+
+
+@contextmanager
+def _measured_once(decoder: torch.nn.Module, memory: PeakMemory) -> Iterator[None]:
+    """Answer a call with a lone tensor of a known shape without running it. A VAE that tiles makes hundreds."""
+    forward, known = decoder.forward, dict[torch.Size, tuple[int, torch.Size]]()
+
+    def measured(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:  # such as the cache of a causal decoder
+            return forward(x, *args, **kwargs)
+        if x.shape not in known:
+            with PeakMemory() as own:
+                shape = forward(x).shape
+            known[x.shape] = own.peak, shape
+        peak, shape = known[x.shape]
+        memory.peak = max(memory.peak, memory.live + peak)
+        return x.new_empty(shape)
+
+    vars(decoder)["forward"] = measured
+    try:
+        yield
+    finally:
+        del vars(decoder)["forward"]
 
 
 def decode_bound(vae: Any, size: OutputSize, dtype: torch.dtype) -> int:
@@ -126,7 +153,7 @@ def decode_bound(vae: Any, size: OutputSize, dtype: torch.dtype) -> int:
 def tiled_decode_bytes(vae: Any, size: OutputSize, dtype: torch.dtype, whole: int, retry: bool) -> int:
     """The peak of a decode in the VAE's own tiles, or in the first tiles of a `retry` that divide the output."""
     sides = [side for side in tile_sides(vae) if not retry or side < max(size.height, size.width)]
-    if not sides:
+    if not sides or vae.use_tiling:  # then `whole` was measured in its tiles
         return whole
     side = sides[0]
     share = min(1, side / size.height) * min(1, side / size.width)

@@ -13,11 +13,10 @@ from impasto.models.devices import DTYPES
 from impasto.models.formats.replacements import weight_sources
 from impasto.models.formats.sizes import loaded_sizes
 from impasto.models.memory import activations
-from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offloads, streams
+from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offload_role, offloads, streams
 from impasto.models.memory.stored import stored_bytes
 from impasto.models.partial_load import Part, holds
 from impasto.models.precision import dit_precision, vae_precision
-from impasto.models.transforms.quantization import method_for
 from impasto.options import ModelOptions, Precision
 
 # What is counted beside the weights: nothing, or all activations with the decode in tiles, or whole, or at its bound.
@@ -62,7 +61,7 @@ class Footprint:
             if (found and not issubclass(found, torch.nn.Module)) or (part and not holds(part, name, found)):
                 continue
             if shape is None or (self._is_stored_quantized(name) and not stored_bytes(checkpoint, name)):
-                self.unknown[name] = role_of(name, found)
+                self.unknown[name] = offload_role(name, found)
             else:
                 self._shapes[name] = shape
         self._weights: dict[tuple[Any, ...], list[Weights]] = {}
@@ -79,6 +78,12 @@ class Footprint:
         if counting == "weights":
             return 0
         return self._activations(weights.name, DTYPES[weights.precision], counting if weights.role == "VAE" else None)
+
+    def unmeasured(self, options: ModelOptions) -> list[str]:
+        """The denoisers and the VAE, as far as their activations are not known."""
+        vae = None if self._part == "encode" else self._vae
+        main = [each for each in self.weights(options) if each.role == "denoiser" or self._shapes[each.name] is vae]
+        return [each.name for each in main if self.activations(each, "whole") is None]
 
     def stages(self, options: ModelOptions, counting: Counting) -> dict[str, int]:
         """The bytes on the device while each component works."""
@@ -107,6 +112,11 @@ class Footprint:
         """Whether the device's memory is apart from the host's, so that offload saves any."""
         return self._device is None or self._device.type == "cuda"
 
+    @property
+    def rewrites_prompts(self) -> bool:
+        """Whether a language model writes text, which takes a pass over its weights for each token."""
+        return any(role_of(name, type(m)) != offload_role(name, type(m)) for name, m in self._shapes.items())
+
     def _offloaded(self, weights: Weights, options: ModelOptions) -> int:
         if offloads(options, weights.role):
             return weights.size
@@ -117,7 +127,7 @@ class Footprint:
             return False  # it is made on the GPU
         if self._is_stored_quantized(weights.name):
             return False
-        if weights.is_quantized or method_for(options, weights.role):
+        if weights.is_quantized:
             return True
         if any(source.component in (None, weights.name) for source in weight_sources(self._checkpoint)):
             return False
@@ -129,7 +139,7 @@ class Footprint:
 
     def _measure_weights(self, name: str, options: ModelOptions) -> Weights:
         checkpoint, shape = self._checkpoint, self._shapes[name]
-        role, values = role_of(name, type(shape)), _values(shape)
+        role, values = offload_role(name, type(shape)), _values(shape)
         denoisers = [other for key, other in self._shapes.items() if role_of(key, type(other)) == "denoiser"]
         precision = dit_precision(checkpoint, options, self._device, 2 * sum(map(_values, denoisers)))
         if name in VAE_NAMES:
@@ -147,7 +157,7 @@ class Footprint:
 
     def _measure_activations(self, name: str, dtype: torch.dtype, counting: Counting | None) -> int | None:
         shape, size = self._shapes[name], self.size
-        role = role_of(name, type(shape))
+        role = offload_role(name, type(shape))
         if role == "text encoder":
             return activations.encoder_bytes(shape, dtype)
         if size is None:

@@ -32,6 +32,11 @@ BLOCKS_ON_DEVICE = 2  # the one that computes, and the next
 _Copies = dict[int, tuple[torch.Tensor, torch.Tensor]]  # a host's weight and the device's, by the id of the first
 
 
+def offload_role(name: str, part_class: Any) -> Role | None:
+    """The role whose flags apply to a component. A language model that rewrites prompts goes with the text encoders."""
+    return role_of(name, part_class) or ("text encoder" if hasattr(part_class, "generate") else None)
+
+
 def offloads(options: ModelOptions, role: Role | None) -> bool:
     """Whether components of this role are on the device only while they work."""
     return role is not None and bool(getattr(options, FLAGS[role]))
@@ -58,7 +63,7 @@ class Offload:
         self._streamers = {role: _BlockStreamer(device, pins=role == "denoiser") for role in LAYERWISE_FLAGS}
         self._active = any(getattr(options, field) for field in OFFLOAD_FIELDS)
         for name, module in modules.items():
-            role = role_of(name, type(module))
+            role = offload_role(name, type(module))
             weights = None
             if role and (streams(options, role) or offloads(options, role)):
                 weights = self._offload(name, module, role, options)

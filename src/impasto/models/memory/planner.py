@@ -109,6 +109,8 @@ class Planner:
         """Each set of the fields that may be turned on, with its options. Those with a costlier field come later."""
         is_free = options.auto_offload and self.footprint.has_own_memory
         fields = [field for field, obstacle in self._obstacles.items() if not obstacle] if is_free else []
+        if self.footprint.rewrites_prompts:
+            fields.sort(key=lambda field: field == LAYERWISE_FLAGS["text encoder"])
         masks = itertools.product((False, True), repeat=len(fields))
         sets = [tuple(itertools.compress(fields, reversed(mask))) for mask in masks]
         return {chosen: options.model_copy(update=dict.fromkeys(chosen, True)) for chosen in sets}
@@ -156,6 +158,8 @@ class Planner:
         text = f"{start} needs {amount} {decimal(need)} on {machine.name}, which has {decimal(machine.free)} free"
         if footprint.has_own_memory and (on_host := footprint.host_bytes(options)):
             text += f", and {decimal(on_host)} of host memory"
+        if footprint.size and fits != "bound" and (unmeasured := footprint.unmeasured(options)):
+            text += f", not counting the activations of the {' and the '.join(unmeasured)}"
         if fits == "tiled":
             whole = decimal(footprint.peak(options, "whole"))
             return f"{text}. A whole decode needs {whole}, so it may run in tiles, which changes the output slightly."
