@@ -106,15 +106,15 @@ def cuda(device):
 
 @pytest.fixture
 def simulated_gpu():
-    """The simulated GPU's state, with its counts at zero. A test may set its `capacity` and `capability`."""
+    """The simulated GPU's state, with its counts at zero. A test may set its `capacity`, for one."""
     if TEST_DEVICE != "simulated":
         pytest.skip("needs the simulated GPU; run `make test-simulated-gpu`")
     state = gpu_simulator.state
-    settings = state.capacity, state.capability
+    settings = state.capacity, state.capability, state.has_float64
     gc.collect()
     state.reset_counts()
     yield state
-    state.capacity, state.capability = settings
+    state.capacity, state.capability, state.has_float64 = settings
     state.broken = False
 
 

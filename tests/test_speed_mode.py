@@ -303,6 +303,27 @@ def test_a_unet_compiles_when_told_to_whatever_the_race_says(graphs, folder, mon
     assert graphs["run"] >= 4
 
 
+def test_an_offloaded_denoiser_with_no_repeated_blocks_compiles_when_told_to(graphs, folder):
+    options = dict(enable_torch_compile=True, batching_max_size=1, dit_cpu_offload=True, vae_cpu_offload=True)
+    with speedy(folder("sd3"), tiny.CALLS["sd3"], **options) as engine:
+        built, graphs["run"] = graphs["built"], 0
+        assert close(made(engine, "sd3"), stock(stock_pipeline(folder("sd3")), 1, **tiny.CALLS["sd3"]))
+    assert graphs["run"] >= 4 and graphs["built"] == built
+
+
+@pytest.mark.parametrize("offload", ["dit_cpu_offload", "dit_layerwise_offload"])
+@pytest.mark.parametrize("must_compile", [False, True])
+@pytest.mark.parametrize("family", ["sd3", "sd", "flux"])
+def test_compiling_and_offload_run_together_or_are_refused_by_name(family, must_compile, offload, untraced, folder):
+    options, call = {"enable_torch_compile": must_compile, offload: True}, tiny.CALLS[family]
+    if (family, must_compile, offload) == ("sd3", True, "dit_layerwise_offload"):
+        with pytest.raises(RequestError, match=r"enable_torch_compile: .* rules out dit_layerwise_offload"):
+            speedy(folder(family), call, **options)
+        return
+    with speedy(folder(family), call, **options) as engine:
+        assert close(made(engine, family), stock(stock_pipeline(folder(family)), 1, **call))
+
+
 def test_compiled_blocks_with_offload_and_loras(graphs, folder, tmp_path):
     path, call = folder("wan21"), WAN
     pipe = own_pipeline(path)

@@ -12,10 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gpu_simulator.cuda_api import GPU, CudaGenerator, default_generator, is_cuda
-from gpu_simulator.state import call_site, state
+from gpu_simulator.state import state
 
 CPU = torch.device("cpu")
 
+_NO_FLOAT64 = "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64."
 _ATTRIBUTES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 _UNCHECKED = {
     *("__set__", "_parse_to", "untyped_storage", "device", "_has_compatible_shallow_copy_type"),
@@ -73,11 +74,11 @@ def _put_on_gpu(tensor):
     for part in _plain_parts(tensor):
         storage = part.untyped_storage()
         if "on_gpu" not in vars(storage) and not part.is_meta:
+            if not state.has_float64 and part.dtype in (torch.float64, torch.complex128):
+                raise TypeError(_NO_FLOAT64)
             state.allocate(storage.nbytes())
             storage.on_gpu = True
             weakref.finalize(storage, state.free, storage.nbytes()).atexit = False
-            if part.dtype in (torch.float64, torch.complex128):
-                state.doubles[call_site()] += 1
     return tensor
 
 

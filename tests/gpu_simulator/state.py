@@ -18,12 +18,12 @@ class State:
 
     capacity: int = int(os.environ.get(CAPACITY_VARIABLE, 24 * 2**30))
     capability: tuple[int, int] = (8, 9)
+    has_float64: bool = True  # MPS has not
     used: int = 0
     peak: int = 0
     uploaded: int = 0
     downloaded: int = 0
     syncs: Counter = field(default_factory=Counter)  # times that the host waited for the device
-    doubles: Counter = field(default_factory=Counter)  # float64 and complex128 tensors, which MPS cannot hold
 
     installed: bool = False
     fraction: float = 1.0  # of the capacity, that this process may take
@@ -34,7 +34,6 @@ class State:
     def reset_counts(self):
         self.peak, self.uploaded, self.downloaded = self.used, 0, 0
         self.syncs.clear()
-        self.doubles.clear()
 
     def allocate(self, size):
         if self.used + size > self.capacity * self.fraction:

@@ -12,8 +12,9 @@ from rich.filesize import decimal
 from impasto.check.machine import version_of
 from impasto.cli.terminal import table
 from impasto.cluster.cores import usable_cores
+from impasto.errors import RequestError
 from impasto.extras import EXTRAS, cure_for
-from impasto.models.devices import choose_device
+from impasto.models.devices import choose_device, cuda_fault
 from impasto.version import __version__
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", "triton")
@@ -22,16 +23,28 @@ _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", 
 def run_machine() -> None:
     print(f"Impasto {__version__}, with Python {platform.python_version()} ({sys.executable}) on {platform.platform()}")
     sections: dict[str, list[tuple[str, ...]]] = {
-        f"Devices (--device auto picks {choose_device('auto')})": list(_devices()),
+        f"Devices (--device auto picks {_automatic_device()})": list(_devices()),
         "Libraries": [(name, version_of(name) or "missing") for name in _LIBRARIES],
         "Extras": list(_extras()),
     }
     for title, rows in sections.items():
         print(f"\n{title}:", *table(rows), sep="\n")
+    for index in range(torch.cuda.device_count()):
+        if fault := cuda_fault(index):
+            print(f"\ncuda:{index} cannot be used: {fault}, or use --device cpu.")
+
+
+def _automatic_device() -> str:
+    try:
+        return str(choose_device("auto"))
+    except RequestError:
+        return "none, as the GPU cannot be used"
 
 
 def _devices() -> Iterator[tuple[str, ...]]:
     for index in range(torch.cuda.device_count()):
+        if cuda_fault(index):
+            continue
         gpu = torch.cuda.get_device_properties(index)  # its free memory would cost a context on each
         runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         yield f"cuda:{index}", f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {runtime}", decimal(gpu.total_memory)

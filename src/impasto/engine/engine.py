@@ -25,7 +25,7 @@ from impasto.engine.warmup import warm_up, warmup_call
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
-from impasto.models.devices import choose_device, memory_mb, release_memory
+from impasto.models.devices import choose_device, memory_mb, out_of_memory, release_memory
 from impasto.models.embeddings import Embeddings
 from impasto.models.memory.offload import Sleep
 from impasto.models.model import Model, check_options
@@ -182,7 +182,9 @@ class Engine:
                 return
             try:
                 self._on_device(functools.partial(self._wake, self._sleep))
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
                 raise ModelError(f"the weights no longer fit on {self._device}; free it, and wake up again") from None
             self._sleep, self._awake = None, True
 

@@ -27,7 +27,7 @@ from impasto.engine.tape import Handover, Tape, TapedSeam, playing
 from impasto.engine.view import Hooks, viewing
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
-from impasto.models.devices import out_of_memory
+from impasto.models.devices import device_limit, out_of_memory
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
@@ -226,6 +226,8 @@ class Run:
         if out_of_memory(error):
             error.__traceback__ = None  # a hooked module's frame holds its tensors in a closure, even when cleared
             return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
+        if limit := device_limit(error):
+            return GenerationError(f"{name} cannot run, as {limit}")
         if isinstance(error, ValueError) and self.seam.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
         suspects = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]

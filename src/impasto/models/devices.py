@@ -3,27 +3,69 @@
 import ctypes
 import gc
 import platform
+import re
 import sys
 
 import psutil
 import torch
 
-from impasto.errors import RequestError
+from impasto.errors import RequestError, one_line
 from impasto.options import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+WITHOUT_FLOAT64 = ("mps",)
 _LARGE_MODEL_BYTES = 2**30
+# Only CUDA's caching allocator raises OutOfMemoryError. These are the CPU's, MPS's, the driver's and cuBLAS's words.
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|MPS backend out of memory|Invalid buffer size: [\d.]+ [MGT]i?B"
+    r"|(CUDA|HIP) error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+)
 
 
 def choose_device(name: str) -> torch.device:
+    """A GPU that is here but cannot be used is refused, even by auto: a large model on the CPU looks like a hang."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         name = next(kind for kind, count in counts.items() if count)
     device = torch.device(name)
     if (device.index or 0) >= counts[device.type]:
-        found = f"{counts[device.type]} {device.type} devices"
-        raise RequestError(f"{name} is not available, as torch finds {found}; use auto or cpu", "device")
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+        found = f"torch finds {counts[device.type]} {device.type} devices"
+        if device.type == "cuda" and not torch.backends.cuda.is_built():
+            found = "this torch is a build without CUDA"
+        raise RequestError(f"{name} is not available, as {found}; use auto or cpu", "device")
+    if device.type != "cuda":
+        return device
+    if fault := cuda_fault(device.index or 0):
+        raise RequestError(f"{fault}, or use --device cpu", "device")
+    return torch.device("cuda", device.index or 0)
+
+
+def cuda_fault(index: int) -> str | None:
+    """The cause and the cure, if torch counts this GPU and cannot use it. No context is made on it."""
+    try:
+        torch.cuda.init()  # counting asks only the driver's management library, which takes any torch
+        capability = torch.cuda.get_device_capability(index)
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        if found := re.search(r"driver on your system is too old \(found version (\d+)\)", str(error)):
+            driver = "CUDA {}.{}".format(*_version(int(found[1])))
+            cause = f"the NVIDIA driver runs {driver} at most, and this torch needs CUDA {torch.version.cuda}"
+            return f"{cause}; update the driver, install torch and torchvision as built for {driver} or older"
+        return f"CUDA does not start ({one_line(error, 200)}); repair the driver until `nvidia-smi` and torch agree"
+    if torch.version.hip or _has_kernels(torch.cuda.get_arch_list(), capability):
+        return None
+    cause = "this torch has no kernels for the {}, of capability {}.{}".format(
+        torch.cuda.get_device_name(index), *capability
+    )
+    return f"{cause}; install torch and torchvision as built for a CUDA version that supports it"
+
+
+def _has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
+    """Machine code (sm) runs on later GPUs of its own generation, and PTX (compute) on every later one."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures))
+    return not built or any(
+        (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0])
+        for kind, major, minor in built
+    )
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
@@ -33,7 +75,11 @@ def driver_cuda_version() -> tuple[int, int] | None:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
-    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+    return _version(version.value) if version.value else None
+
+
+def _version(number: int) -> tuple[int, int]:
+    return number // 1000, number % 1000 // 10
 
 
 def default_precision(device: torch.device, weight_bytes: int) -> Precision:
@@ -46,8 +92,17 @@ def default_precision(device: torch.device, weight_bytes: int) -> Precision:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    texts = ("can't allocate memory", "MPS backend out of memory")  # these allocators raise a plain RuntimeError
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def device_limit(error: BaseException) -> str | None:
+    """The cause and the cure, if the error says that MPS lacks a dtype or an operator."""
+    text = str(error)
+    if re.search("MPS framework doesn't support float64|Double to the MPS backend", text):
+        return "it computes in float64, which MPS lacks; use --device cpu, or a CUDA GPU"
+    if found := re.search(r"operator '(\S+)' is not currently implemented for the MPS device", text):
+        return f"MPS lacks the operator {found[1]}; set PYTORCH_ENABLE_MPS_FALLBACK=1, or use --device cpu"
+    return None
 
 
 def release_memory(device: torch.device) -> None:
@@ -62,7 +117,14 @@ def release_memory(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    try:
+        return int(torch.cuda.mem_get_info(device)[0])
+    except RuntimeError as error:
+        if out_of_memory(error):  # others have left no room even for a context
+            return 0
+        raise
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:

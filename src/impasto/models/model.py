@@ -25,6 +25,7 @@ from impasto.models.transforms.attention import (
 )
 from impasto.models.transforms.base import ModelTransform
 from impasto.models.transforms.compile import Compile
+from impasto.models.transforms.float64 import AvoidFloat64
 from impasto.models.transforms.lora import PreloadLoras
 from impasto.models.transforms.offload import Placement
 from impasto.models.transforms.quantization import Quantization
@@ -45,6 +46,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     Placement(),
     WeightFiles(),
     VaeOptions(),
+    AvoidFloat64(),
     PreloadLoras(),
     AttentionBackend(),
     Compile(),
@@ -92,13 +94,13 @@ class Model:
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.device = choose_device(checkpoint.options.device)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
         self._load(components)
 
     def _load(self, components: Mapping[str, Any]) -> None:
         checkpoint, options, part = self.checkpoint, self.options, self.part
         with checkpoint.loading():
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)  # which makes a context, and so takes memory
             self.precision = dit_precision(checkpoint, options, self.device, _denoiser_bytes(checkpoint))
             self.vae_precision = vae_precision(checkpoint, options, self.precision)
             dtype, vaes = DTYPES[self.precision], vae_names(checkpoint)

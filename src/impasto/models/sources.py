@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from impasto.errors import ImpastoError, ModelError, RequestError, one_line
-from impasto.models.devices import out_of_memory
+from impasto.models.devices import device_limit, out_of_memory
 
 _NAME = r"\w[\w.-]*"
 _SHARD = r"(-\d+-of-\d+)?"
@@ -81,5 +81,7 @@ def loading(name: str, is_local: bool) -> Iterator[None]:
         if out_of_memory(error):
             cure = f"`impasto info {name}` gives flags that need less"
             raise ModelError(f"memory ran out while {name} was loading ({one_line(error, 200)}); {cure}") from error
+        if limit := device_limit(error):
+            raise ModelError(f"cannot load the model {name}, as {limit}") from error
         cure = "check its files" if is_local else "give a folder, or a hub id that you can reach"
         raise ModelError(f"cannot load the model {name} ({one_line(error)}); {cure}") from error

@@ -9,6 +9,7 @@ import huggingface_hub as hub
 import torch
 
 from impasto.errors import ModelError, one_line
+from impasto.models.devices import out_of_memory
 
 _SUBFOLDER = "latent_upsampler"
 _ONLY_FIRST_STAGE = ("timesteps", "latents", "audio_latents")
@@ -31,7 +32,8 @@ def load_upsampler(path: str, dtype: torch.dtype, device: torch.device) -> Any:
             raise ValueError("it is another kind of model")
         return model.from_pretrained(folder, dtype=dtype).to(device)
     except Exception as error:
-        raise ModelError(f"cannot load the upsampler {path} ({one_line(error)}); check --upsampler-path") from error
+        cure = "free some memory, or offload the model" if out_of_memory(error) else "check --upsampler-path"
+        raise ModelError(f"cannot load the upsampler {path} ({one_line(error)}); {cure}") from error
 
 
 def first_stage(arguments: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

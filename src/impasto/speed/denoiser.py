@@ -39,7 +39,7 @@ class FastDenoiser:
         self._moves = moves
         self._must_compile = must_compile
         self.attention: Race | None = None
-        blocks = repeated_blocks(module) or ([] if moves else [module])
+        blocks = repeated_blocks(module) or ([] if moves and not must_compile else [module])
         self._forwards = {
             STOCK: {},
             BLOCKS: {block: compiled(block.forward, dynamic=True) for block in blocks},

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from impasto import wire
 from impasto.cluster.child import own_host
-from impasto.errors import RequestError
+from impasto.errors import RequestError, one_line
 from impasto.graph.spec import StageSpec
 
 _PR_SET_PDEATHSIG = 1
@@ -34,7 +34,11 @@ def claim_gpu(stage: StageSpec, memory_fractions: dict[int, float]) -> None:
     if stage.gpu >= (count := torch.cuda.device_count()):
         cause = f"GPU {stage.gpu} is not available, as torch finds {count}"
         raise RequestError(f"{cause}; choose another, or drop it to use the CPU", f"stages.{stage.name}.gpu")
-    torch.cuda.set_device(stage.gpu)
+    try:
+        torch.cuda.set_device(stage.gpu)
+    except RuntimeError as error:
+        cause = f"GPU {stage.gpu} cannot be used ({one_line(error)})"
+        raise RequestError(f"{cause}; see `impasto info`, or drop it", f"stages.{stage.name}.gpu") from error
     if fraction := memory_fractions.get(stage.gpu):
         torch.cuda.set_per_process_memory_fraction(fraction, stage.gpu)
 

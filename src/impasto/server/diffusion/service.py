@@ -14,7 +14,7 @@ from impasto.engine.admission import Admission
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Listener, Preview, Progress
 from impasto.errors import GenerationError, RequestError, one_line
-from impasto.models.devices import choose_device, out_of_memory
+from impasto.models.devices import choose_device, device_limit, out_of_memory
 from impasto.models.sampling.resolve import Call
 from impasto.parallel.crew import CutOffError
 from impasto.result import Result
@@ -142,6 +142,8 @@ def _blamed(error: BaseException, order: Order) -> BaseException:
     """The model ran its warm-up, so when it trips over a type or a shape, the request is at fault."""
     cause = error.__cause__
     if not isinstance(error, GenerationError) or not isinstance(cause, Exception) or out_of_memory(cause):
+        return error
+    if device_limit(cause):
         return error
     suspects: tuple[str, ...] = ()
     if isinstance(cause, TypeError | ValueError | AttributeError | LookupError):
