@@ -26,6 +26,12 @@ MAX_PREVIEWS = 16
 # Options that may be given when loading too, as defaults for requests.
 CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config")
 LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname", "lora_target")
+SAMPLING_FIELDS = (
+    *("negative_prompt", "strength", "height", "width", "num_frames", "fps", "audio_length", "num_inference_steps"),
+    *("guidance_scale", "guidance_scale_2", "boundary_ratio", "true_cfg_scale", "guidance_rescale"),
+    *("scheduler", "scheduler_config", "flow_shift", "max_sequence_length", "generator_device", "diffusers_kwargs"),
+)
+DEFAULT_FIELDS = (*SAMPLING_FIELDS, *CACHE_FIELDS, *LORA_FIELDS)
 
 
 class Request(Schema):
@@ -48,6 +54,10 @@ class Request(Schema):
     boundary_ratio: Float | None = Field(None, ge=0, le=1, description="where a second transformer takes over")
     true_cfg_scale: Float | None = Field(None, ge=0, le=1000, description="guidance against the negative prompt")
     guidance_rescale: Float | None = Field(None, ge=0, le=1, description="damps the overexposure of strong guidance")
+    scheduler: str | None = Field(
+        None, min_length=1, max_length=100, description="a diffusers class, or a ComfyUI sampler such as dpmpp_2m"
+    )
+    scheduler_config: dict[str, Any] | None = Field(None, description="changes to the scheduler's config")
     flow_shift: Float | None = Field(None, ge=0.001, le=1000, description="the shift of a flow scheduler")
     max_sequence_length: Int | None = Field(None, ge=1, le=16384, description="prompt length in tokens")
     seed: Int | None = Field(None, ge=0, le=MAX_SEED, description="output i uses seed + i (default: random)")
@@ -107,6 +117,15 @@ class Request(Schema):
             if len(values) > MAX_STEPS or (key.endswith("_steps") and isinstance(value, int) and value > MAX_STEPS):
                 raise ValueError(f"{key} is over the limit of {MAX_STEPS}")
         return extras
+
+    @field_validator("scheduler_config")
+    @classmethod
+    def _plain_settings(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
+        for key, value in (config or {}).items():
+            numbers = [] if isinstance(value, str | None) else listed(value)
+            if not all(isinstance(n, int) or (isinstance(n, float) and math.isfinite(n)) for n in numbers):
+                raise ValueError(f"{key[:100]} should be text, true, false, null, a finite number or a list of numbers")
+        return config
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -31,6 +31,7 @@ class Result:
     model: dict[str, Any]  # the load options that shape the output
     metrics: dict[str, Any] = field(repr=False)
     warnings: list[str]
+    defaults: dict[str, str] = field(default_factory=dict, repr=False)  # the source of each value that was not given
 
     @property
     def seeds(self) -> list[int]:

@@ -25,6 +25,7 @@ _RIVALS = {
     **dict.fromkeys(CACHE_FIELDS, (*CACHE_FIELDS, "min_psnr")),
     "lora_path": ("lora_scale", "lora_weight_name", "lora_nickname", "lora_target"),
     "min_psnr": ("speedup",),
+    "scheduler": ("scheduler_config",),
     "output_file_path": ("output_path", "output_file_name"),
 }
 
@@ -60,7 +61,7 @@ def with_config(typed: dict[str, Any], config: ConfigFile | None, fields: Collec
     for name, value in kept.items():
         if is_media and NOT_STORED in json.dumps(value) and name not in ("prompt", "negative_prompt"):
             raise RequestError(f"came from memory, so {path} does not hold it; give it again", name)
-    return kept | typed
+    return (_unguided(kept, typed) if is_media else kept) | typed
 
 
 def stored_flags(config: ConfigFile | None) -> dict[str, Any]:
@@ -68,6 +69,14 @@ def stored_flags(config: ConfigFile | None) -> dict[str, Any]:
     if config is None or config.is_media or not isinstance(config.data, dict):
         return {}
     return {_name(key): value for key, value in config.data.items()}
+
+
+def _unguided(record: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
+    """A record with no negative prompt ran without true CFG, which the checkpoint's default one would turn on."""
+    extras = record.get("diffusers_kwargs")
+    names = [*record, *typed, *(extras if isinstance(extras, dict) else ())]
+    is_off = "true_cfg_scale" in record and not any(name.startswith("negative_prompt") for name in names)
+    return record | {"true_cfg_scale": 1.0} if is_off else record
 
 
 def _picks_a_plan(typed: dict[str, Any], plans: Any) -> bool:

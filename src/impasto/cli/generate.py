@@ -1,5 +1,6 @@
 """`impasto generate`."""
 
+import shlex
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -7,9 +8,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from impasto.cli.flags import flag
 from impasto.cli.terminal import Terminal, terminal
 from impasto.delivery import Delivery
 from impasto.engine.engine import Engine, open_model
+from impasto.models import demo
+from impasto.models.sampling.defaults import FROM_PIPELINE
 from impasto.models.sampling.resolve import Call
 from impasto.options import ModelOptions, OutputOptions
 from impasto.request import Request
@@ -25,6 +29,8 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         call = admission.admit(request.given())
         delivery = Delivery(output, call.request, call.signature.kind)
         metrics: list[dict[str, Any]] = []
+        if told := _preset_values(call):
+            screen.say(told)
         screen.loading(model, admission.choose_offload(call.request))
         load_started = time.perf_counter()
         with Engine(admission) as engine:
@@ -43,6 +49,15 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         load_ms = (started - load_started) * 1000
         delivery.dump(metrics, duration, call.request.prompt, admission.checkpoint.served_name, load_ms)
         screen.say(_summary(metrics, duration, call.request.outputs()))
+
+
+def _preset_values(call: Call) -> str | None:
+    """Says which defaults are the checkpoint's own, and why. The demo's are no news."""
+    chosen = {name: source for name, source in call.sources.items() if source not in (FROM_PIPELINE, demo.SOURCE)}
+    given = call.request.given()
+    flags = [f"{flag(name)} {shlex.quote(str(given[name]))}" for name in chosen if name in given]
+    others = [name for name in chosen if name not in given]
+    return f"Using the defaults of {[*chosen.values()][-1]}: {', '.join(flags + others)}." if chosen else None
 
 
 def _results(engine: Engine, call: Call, screen: Terminal) -> Iterator[Result]:

@@ -16,7 +16,7 @@ from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, Request, read_prompts
 from impasto.version import __version__
 
 _COMMANDS = {
@@ -117,8 +117,8 @@ def _parser(command: str) -> Parser:
     elif command == "serve":
         parser.add_argument("--graph", metavar="FILE_OR_NAME", help=_GRAPH)
         add_serving_flags(parser)
-        per_request = [name for name in Request.model_fields if name not in CACHE_FIELDS + LORA_FIELDS]
-        parser.add_schema("LoRAs, and the speed of requests that choose none", Request, without=per_request)
+        per_request = [name for name in Request.model_fields if name not in DEFAULT_FIELDS]
+        parser.add_schema("defaults for requests", Request, without=per_request)
     elif command == "tune":
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
         parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])

@@ -7,7 +7,7 @@ from typing import Any
 
 from impasto.cache.block_settings import load_options_in, read_cache_file
 from impasto.cache.blocks import NO_STACK
-from impasto.cache.plan import PlanSet, Target, for_speedup, load_plans, pick
+from impasto.cache.plan import PlanSet, Target, for_speedup, load_plans, pick, plans_in
 from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
@@ -16,9 +16,10 @@ from impasto.models.lora.registry import LoraRegistry
 from impasto.models.memory.planner import apply_auto_offload
 from impasto.models.partial_load import Part
 from impasto.models.sampling.arguments import gather
-from impasto.models.sampling.resolve import Call, resolve
+from impasto.models.sampling.resolve import Call, checked_defaults, resolve
+from impasto.models.sampling.schedulers import named_scheduler
 from impasto.parallel.split import choose_split
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request, storable
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, SAMPLING_FIELDS, Request, storable
 
 # A plan still works when these differ, but its score no longer holds.
 _SIZE_FIELDS = ("height", "width", "num_frames", "audio_length")
@@ -41,15 +42,19 @@ class Admission:
     _offload_is_settled = False
 
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
-        """`defaults` holds the cache and LoRA options for requests that bring none."""
+        """`defaults` holds the sampling, cache and LoRA options for requests that bring none."""
         self.checkpoint = checkpoint
         self._device = choose_device(checkpoint.options.device)
         given = Request.parse(defaults).given()
+        self.sampling = checked_defaults(Request.parse({f: given.get(f) for f in SAMPLING_FIELDS}), checkpoint)
         self.loras = LoraRegistry(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
         self.split = choose_split(checkpoint, has_loras="lora_path" in given)
         cache = Request.parse({field: given.get(field) for field in CACHE_FIELDS})
         self._cache = self._read_cache(cache).given()
         self._plans = self._cache.get("cache_plan")
+        self._check_generator(self.sampling.get("generator_device"))
+        for plan in plans_in(self._plans) if self._plans else ():
+            self._check_scheduler(plan.fitted_for, named_scheduler(self.sampling.get("scheduler"), checkpoint).name)
 
     def admit(self, values: Mapping[str, Any]) -> Call:
         request = Request.parse(gather(values))
@@ -63,16 +68,14 @@ class Admission:
             for option, value in load_options_in(request.cache_dit_config).items():
                 if getattr(self.checkpoint.options, option) != value:
                     raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
-        if request.generator_device not in (None, "cpu", self._device.type):
-            raise RequestError(
-                f"is {request.generator_device}, but the device is {self._device}; use cpu", "generator_device"
-            )
+        self._check_generator(request.generator_device)
         if request.lora_path and self.split.tensor > 1:
             raise RequestError("the weights are sliced by tp_size, and take no LoRA; drop one", "lora_path")
-        call = resolve(self.loras.admit(request), self.checkpoint)
+        call = resolve(self.loras.admit(request), self.checkpoint, self.sampling)
         if request.cache_plan is None:
             return call
         plan = pick(request.cache_plan, request.speedup, call.request.num_inference_steps)
+        self._check_scheduler(plan.fitted_for, call.scheduler.name)
         request, given = (each.but(cache_plan=plan, speedup=None) for each in (call.request, call.asked))
         call = replace(call, request=request, asked=given)
         return replace(call, warnings=call.warnings + _compare(plan.fitted_for, self.target(call)))
@@ -88,7 +91,6 @@ class Admission:
 
     def target(self, call: Call, delivered: Request | None = None) -> Target:
         """What a plan fitted on this call would be fitted for."""
-        scheduler, settings = self.checkpoint.scheduler
         values = storable(call.request.but(cache_plan=None))
         schedule = {key: values.get("diffusers_kwargs", {}).get(key) for key in ("sigmas", "timesteps")}
         schedule["stages"] = 2 if self.checkpoint.two_stages else 1
@@ -102,8 +104,8 @@ class Admission:
         return Target(
             model=self.checkpoint.name,
             fingerprint=self.checkpoint.fingerprint,
-            scheduler=scheduler,
-            scheduler_settings=settings | call.scheduler_changes | schedule,
+            scheduler=call.scheduler.name,
+            scheduler_settings=call.scheduler.settings | schedule,
             num_inference_steps=call.request.num_inference_steps,
             settings=soft,
             delivered={field: getattr(delivered, field) for field in _SIZE_FIELDS} if delivered else {},
@@ -132,11 +134,16 @@ class Admission:
         return request
 
     def _check_model(self, fitted: Target) -> None:
-        name, scheduler = self.checkpoint.name, self.checkpoint.scheduler[0]
         if not self.checkpoint.has_fingerprint(fitted.fingerprint):
-            raise _misfit(f"the model {fitted.model}, and {name} has other weights")
-        if fitted.scheduler != scheduler:
-            raise _misfit(f"the scheduler {fitted.scheduler}, not {scheduler}")
+            raise _misfit(f"the model {fitted.model}, and {self.checkpoint.name} has other weights")
+
+    def _check_scheduler(self, fitted: Target, name: str) -> None:
+        if (fitted.scheduler or self.checkpoint.scheduler[0]) != name:  # older plans name none that blocks make
+            raise _misfit(f"the scheduler {fitted.scheduler or self.checkpoint.scheduler[0]}, not {name}", "match it")
+
+    def _check_generator(self, device: str | None) -> None:
+        if device not in (None, "cpu", self._device.type):
+            raise RequestError(f"is {device}, but the device is {self._device}; use cpu", "generator_device")
 
 
 def _compare(fitted: Target, asked: Target) -> list[str]:

@@ -34,7 +34,7 @@ from impasto.models.sampling.resolve import Call
 from impasto.options import ModelOptions
 from impasto.parallel.crew import Crew
 from impasto.parallel.split import Split
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
+from impasto.request import DEFAULT_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
 from impasto.schema import Int, Schema
 
@@ -42,22 +42,22 @@ _log = logging.getLogger(__name__)
 
 
 def open_model(options: Mapping[str, Any]) -> Admission:
-    """Check load and cache options, and read the model's configuration. No weights are loaded."""
-    cache = {key: value for key, value in options.items() if key in CACHE_FIELDS + LORA_FIELDS}
-    load = {key: value for key, value in options.items() if key not in cache}
+    """Check load options and defaults for requests, and read the model's configuration. No weights are loaded."""
+    defaults = {key: value for key, value in options.items() if key in DEFAULT_FIELDS}
+    load = {key: value for key, value in options.items() if key not in defaults}
     if misplaced := Request.pick(load):
         raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
     if "worker_python" in load:
         raise RequestError("an Engine runs in the process that makes it; start that with this Python", "worker_python")
-    if cache.get("cache_dit_config") is not None:
-        cache["cache_dit_config"] = read_cache_file(cache["cache_dit_config"])
-        load = load_options_in(cache["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
+    if defaults.get("cache_dit_config") is not None:
+        defaults["cache_dit_config"] = read_cache_file(defaults["cache_dit_config"])
+        load = load_options_in(defaults["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
     parsed = ModelOptions.parse(load)
     if parsed.gpu_ids and places_beside() is None:
         parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
     checkpoint = open_checkpoint(parsed)
     check_options(checkpoint)
-    return Admission(checkpoint, cache)
+    return Admission(checkpoint, defaults)
 
 
 class Engine:
@@ -105,7 +105,7 @@ class Engine:
 
     @classmethod
     def from_pretrained(cls, model_path: str | os.PathLike[str], **options: Any) -> Self:
-        """Load a hub id, a folder or "demo". `options` are the load and cache flags, with underscores."""
+        """Load a hub id, a folder or "demo". `options` are the load flags, and defaults for requests."""
         return cls(open_model({"model_path": model_path, **options}))
 
     def generate(self, prompt: Any = None, **options: Any) -> Result:

@@ -109,6 +109,7 @@ class Generation:
             model=self._model.record,
             metrics=metrics | totals([output.meter for output in outputs], self._model.checkpoint.options.ranks),
             warnings=job.warnings,
+            defaults=dict(self._call.sources),
         )
 
 

@@ -38,6 +38,8 @@ from impasto.request import Request
 
 # What these log during a run goes into the warnings of its result.
 _WARNING_LOGGERS = [logging.getLogger(name) for name in ("diffusers", "impasto.models")]
+# What diffusers logs whenever a guider is made, a scheduler changes class, or SDXL's VAE is cast.
+_ROUTINE = ("Guiders are currently an experimental", "Scheduler, but are not expected", "kept in float32: [].")
 
 
 class Run:
@@ -162,7 +164,7 @@ class Run:
         with (
             viewing_external(pipeline, self._hooks, self._ambient)
             if isinstance(pipeline, ExternalModel)
-            else viewing(pipeline, model, call.scheduler_changes, self._hooks, self._read)
+            else viewing(pipeline, model, call.scheduler, self._hooks, self._read)
         ) as view:
             media = self._call_view(view)
         media.warnings += self._all_warnings()
@@ -171,8 +173,10 @@ class Run:
 
     def _call_view(self, view: Any) -> Media:
         call, upsampler, arguments = self._call, self._model.upsampler, self._arguments()
-        if self._request.boundary_ratio is not None and not call.signature.parameter("boundary_ratio"):
-            view.register_to_config(boundary_ratio=self._request.boundary_ratio)
+        if call.pipeline_config:
+            view.register_to_config(**call.pipeline_config)
+        if self._request.guidance_scale is not None and not call.signature.parameter("guidance_scale"):
+            view.guider = view.guider.new(guidance_scale=self._request.guidance_scale)
         # A preview needs one step, but a mask's outside is clean only at the last.
         if self._glimpse and isinstance(self._hooks, Replay) and self._request.mask_path is None:
             self._hooks.on_step = functools.partial(setattr, view, "_interrupt", True)
@@ -228,6 +232,8 @@ class Run:
             return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
         if limit := device_limit(error):
             return GenerationError(f"{name} cannot run, as {limit}")
+        if refusal := self._call.scheduler.refusal(error, name):
+            return refusal
         if isinstance(error, ValueError) and self.seam.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
         suspects = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]
@@ -259,5 +265,5 @@ class _Warnings(logging.Handler):
         self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread:
+        if record.thread == self._thread and not any(text in record.getMessage() for text in _ROUTINE):
             self.messages.append(one_line(record.getMessage()))

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import diffusers
+import numpy as np
 
 from impasto.models.model import Model
+from impasto.models.sampling.schedulers import SchedulerChoice
 
 _OWN = {"_impasto", "_diffusers_hook"}
 
@@ -28,11 +30,9 @@ Relay = Callable[..., Any]  # called with a component's name, the name of its me
 
 
 @contextmanager
-def viewing(
-    pipeline: Any, model: Model, scheduler_changes: dict[str, Any], hooks: Hooks, relay: Relay
-) -> Iterator[Any]:
+def viewing(pipeline: Any, model: Model, scheduler: SchedulerChoice, hooks: Hooks, relay: Relay) -> Iterator[Any]:
     """`relay` stands in for calling a text encoder, and for a language model's `generate`."""
-    maker = _Maker(model, scheduler_changes, hooks, relay)
+    maker = _Maker(model, scheduler, hooks, relay)
     try:
         yield maker.own("", pipeline)
     finally:
@@ -44,7 +44,7 @@ def viewing(
 @dataclass
 class _Maker:
     model: Model
-    scheduler_changes: dict[str, Any]
+    scheduler: SchedulerChoice
     hooks: Hooks
     relay: Relay
     made: dict[int, Any] = field(default_factory=dict)  # a combined pipeline shares its parts with those inside it
@@ -66,9 +66,9 @@ class _Maker:
             object.__setattr__(mine, "__dict__", vars(part))
             object.__setattr__(mine, "_relay", functools.partial(self.relay, readers[0]))
         elif "scheduler" in name and callable(getattr(part, "step", None)):
-            changes = self.scheduler_changes if name == "scheduler" else None
-            mine = part.from_config(part.config, **changes) if changes else copy.deepcopy(part)
-            mine.__class__ = watched(part.__class__)
+            is_changed = name == "scheduler" and (self.scheduler.changes or self.scheduler.is_other_class)
+            mine = self.scheduler.build(part) if is_changed else copy.deepcopy(part)
+            mine.__class__ = watched(mine.__class__)
             mine._impasto = self.hooks
         elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
             mine = object.__new__(part.__class__)
@@ -117,6 +117,8 @@ def watched(stock: Any) -> type:
         @functools.wraps(stock.set_timesteps)
         def set_timesteps(self: Any, *args: Any, **kwargs: Any) -> Any:
             self._impasto.schedule_changed()
+            if isinstance(kwargs.get("sigmas"), list) and getattr(self, "config", {}).get("use_flow_sigmas"):
+                kwargs["sigmas"] = np.array(kwargs["sigmas"])  # UniPC fails on the list that its signature asks for
             return stock.set_timesteps(self, *args, **kwargs)
 
         members["set_timesteps"] = set_timesteps

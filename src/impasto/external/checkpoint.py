@@ -18,6 +18,7 @@ from impasto.external.registry import adapter_for, adapter_of_hub_id
 from impasto.models import demo, modular
 from impasto.models.checkpoint import INDEX, Checkpoint
 from impasto.models.families import Family
+from impasto.models.presets import Preset
 from impasto.options import PARALLEL_FIELDS, ModelOptions
 
 # Any other load option is refused, so one that is added later cannot be ignored here.
@@ -58,7 +59,7 @@ class ExternalCheckpoint(Checkpoint):
             check()
         self.precision = self.options.dit_precision or adapter.precisions[0]
         with self.loading():
-            self.defaults = dict(adapter.defaults(self.folder))
+            self.preset = Preset("the model's adapter", dict(adapter.defaults(self.folder)))
 
     @cached_property
     def files(self) -> list[Path]:

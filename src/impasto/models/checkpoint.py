@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ from impasto.models import demo, modular, sources
 from impasto.models.families import family_of
 from impasto.models.formats.files import SUFFIXES, open_file
 from impasto.models.formats.fingerprint import digest, samples_of
+from impasto.models.presets import Preset, preset_for
 from impasto.options import ModelOptions
 
 if TYPE_CHECKING:
@@ -47,7 +48,6 @@ class Checkpoint:
             raise ModelError(f"the model {self.name} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub")
         self.base = (options.base_model or _base_of(self.name)) if self.is_file else self.name  # has the configs
         self.is_demo = self.base == demo.NAME
-        self.defaults = demo.DEFAULTS if self.is_demo else {}
         self._revision = options.revision
         self._local = _local_folder(self.base, options.revision)
         self.on_hub = self._local is None
@@ -74,8 +74,26 @@ class Checkpoint:
     @cached_property
     def scheduler(self) -> tuple[str, dict[str, Any]]:
         """The scheduler's class name and its settings, with defaults, and with what an all-in-one file changes."""
-        name, settings = self._stored_scheduler
-        return name, settings | (self.replacements.scheduler_settings if self.is_file else {})
+        name = self._stored_scheduler[0]
+        if self.makes_own_scheduler or not hasattr(diffusers, name):
+            return name, self.scheduler_config
+        return name, settings_of(getattr(diffusers, name), self.scheduler_config)
+
+    @cached_property
+    def scheduler_config(self) -> dict[str, Any]:
+        """As the model states it, which may leave settings out and hold some that only other classes have."""
+        return self._stored_scheduler[1] | (self.replacements.scheduler_settings if self.is_file else {})
+
+    @cached_property
+    def preset(self) -> Preset:
+        """The settings that these weights were made for, where they are not the pipeline's defaults."""
+        files = self.options.transformer_weights_path or ([self.name] if self.is_file else [])
+        base = self.options.base_model if self.is_file else self.name
+        return preset_for(self.pipeline_class.__name__, self.index, self.config_of("transformer"), base, files)
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return self.preset.values
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -216,11 +234,14 @@ class Checkpoint:
         )
 
     def _scheduler(self) -> tuple[str, dict[str, Any]]:
-        if "scheduler" not in self.components:
+        built_in = getattr(self.pipeline_class, "built_in_scheduler", None)
+        if "scheduler" not in self.components and built_in is None:
             return "", {}
-        name = self.components["scheduler"][1]
+        name = self.components["scheduler"][1] if "scheduler" in self.components else type(built_in).__name__
         folder = self._configs / "scheduler" if (self._configs / "scheduler").is_dir() else self._configs
-        if self.is_modular and not (folder / "scheduler_config.json").is_file():
+        if built_in is not None and "scheduler" not in self.components:
+            saved = built_in.config
+        elif self.is_modular and not (folder / "scheduler_config.json").is_file():
             source, subfolder, revision = self.index["_source_of_scheduler"]
             saved = getattr(diffusers, name).load_config(source, subfolder=subfolder, revision=revision)
         elif not (folder / "scheduler_config.json").is_file():
@@ -231,11 +252,15 @@ class Checkpoint:
             return name, {}
         else:
             saved = json.loads((folder / "scheduler_config.json").read_bytes())
-        if not hasattr(diffusers, name):
-            return name, {key: value for key, value in saved.items() if not key.startswith("_")}
-        parameters = inspect.signature(getattr(diffusers, name)).parameters.values()
-        settings = {p.name: saved.get(p.name, p.default) for p in parameters if p.default is not p.empty}
-        return name, json.loads(json.dumps(settings, default=str))
+        unstated = saved.get("_use_default_values", ())
+        return name, {key: value for key, value in saved.items() if not key.startswith("_") and key not in unstated}
+
+
+def settings_of(scheduler_class: Any, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of a scheduler that is built from `config`, as JSON values."""
+    parameters = inspect.signature(scheduler_class).parameters.values()
+    settings = {p.name: config.get(p.name, p.default) for p in parameters if p.default is not p.empty}
+    return dict(json.loads(json.dumps(settings, default=str)))
 
 
 def _all_text(values: list[Any]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Final
 NAME = "demo"
 FOLDER = Path(__file__).with_name("demo-flux")
 PROMPT = "a large red ring on sand"
+SOURCE = "the demo"  # of its defaults
 PRECISION: Final = "fp32"
 DEFAULTS: dict[str, Any] = {
     "height": 64,

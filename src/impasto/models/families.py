@@ -32,6 +32,7 @@ class Family:
     size_step: int = 1  # height and width are multiples of this
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
     min_steps: int = 1
+    image_reference: str | None = None  # the class in diffusers that wraps an image in its `references`
     batches_embeddings: bool = False  # so that the positive and the negative must agree in shape
     takes_only_sigmas: bool = False  # its `timesteps` argument fails
     has_second_stage: bool = False
@@ -53,6 +54,7 @@ FAMILIES = (
     Family("AnimateDiff", fps=8),
     Family("CogVideoX", fps=8),
     Family("GlmImage", lists_pictures=True),
+    Family("HunyuanVideo15", text_only=True),
     Family(
         "LTX2",
         size_step=32,
@@ -69,6 +71,12 @@ FAMILIES = (
     ),
     Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),
     Family("Latte", fps=8),
+    Family(
+        "MiniMaxH3Modular",
+        size_step=32,
+        min_steps=2,
+        image_reference="diffusers.modular_pipelines.minimax_h3:MiniMaxH3ImageReference",
+    ),
     Family("Mochi", fps=30),
     *(Family(prefix, takes_bf16=False) for prefix in ("ConsistencyModel", "DDIM", "DDPM", "LDM", "PNDM")),
     Family(""),

@@ -63,7 +63,14 @@ def pipeline_class(stock: Any, folder: Path) -> Any:
     keywords = [parameter(name, parameter.KEYWORD_ONLY, default=default) for name, default in defaults.items()]
     signature = inspect.Signature([parameter("self", parameter.POSITIONAL_ONLY), *keywords], return_annotation=output)
     vars(call)["__signature__"] = signature
-    return type(stock.__name__, (stock,), {"__call__": call, "from_pretrained": classmethod(from_pretrained)})
+    members: dict[str, Any] = {"__call__": call, "from_pretrained": classmethod(from_pretrained)}
+    members["block_types"] = list(dict.fromkeys(_types_in(empty.blocks)))
+    members["built_in_scheduler"] = getattr(empty, "scheduler", None)  # blocks may make one that the index lacks
+    return type(stock.__name__, (stock,), members)
+
+
+def _types_in(block: Any) -> list[type]:
+    return [type(block), *(found for inner in getattr(block, "sub_blocks", {}).values() for found in _types_in(inner))]
 
 
 def _load_components(

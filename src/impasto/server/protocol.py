@@ -14,7 +14,8 @@ CHUNK = "chunk"  # a piece of a graph's answer
 # Of no job: the stages that are `down`, whether one is `stranded`, and after a death, who `died` and its `status`.
 STAGES = "stages"
 PARCEL = "parcel"  # a piece of a file, before the start
-PICTURE_KEYS = ("image", "images", "mask")  # the endings of those diffusers_kwargs that an order holds as bytes
+# The endings of those diffusers_kwargs that an order holds as bytes.
+PICTURE_KEYS = ("image", "images", "mask", "references")
 
 
 class Message(msgspec.Struct, array_like=True):

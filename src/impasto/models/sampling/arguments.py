@@ -1,14 +1,18 @@
 """Arguments that have no flag: tensors, generators and schedules, under the names that other engines give them."""
 
 import os
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from PIL import Image
 
 from impasto.errors import RequestError, suggestion
 from impasto.media.pictures import read_picture
+from impasto.models.families import Family
 from impasto.models.sampling.signature import Signature
+from impasto.schema import listed
 
 # Python callers may give these as keywords, as well as in diffusers_kwargs.
 _KEYWORDS = (
@@ -56,7 +60,7 @@ def check_extras(values: dict[str, Any], extras: dict[str, Any], signature: Sign
     _check_embeddings(values, extras, signature)
 
 
-def with_pictures(extras: dict[str, Any]) -> dict[str, Any]:
+def with_pictures(extras: dict[str, Any], family: Family) -> dict[str, Any]:
     """`extras` as the pipeline takes them: arguments such as last_image are read from their files."""
 
     def read(key: str, value: Any) -> Any:
@@ -65,6 +69,10 @@ def with_pictures(extras: dict[str, Any]) -> dict[str, Any]:
         return read_picture(value, key) if isinstance(value, str | bytes | os.PathLike) else value
 
     arguments = {key: read(key, value) if key.endswith(("image", "images")) else value for key, value in extras.items()}
+    if family.image_reference and (references := extras.get("references")) is not None:
+        wrap = pkgutil.resolve_name(family.image_reference)
+        items = read("references", list(listed(references)))
+        arguments["references"] = [wrap(image=item) if isinstance(item, Image.Image) else item for item in items]
     if extras.get("padding_mask_crop") is not None:  # pasting the crop back is done on PIL images
         arguments["output_type"] = "pil"
     return arguments

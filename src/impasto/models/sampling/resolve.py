@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,19 @@ from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.families import Family
 from impasto.models.sampling.arguments import check_extras, with_pictures
+from impasto.models.sampling.defaults import FROM_PIPELINE, Defaults
 from impasto.models.sampling.guidance import check_embedded_guidance, check_guidance
 from impasto.models.sampling.rules import check_rules, timesteps_as_sigmas
+from impasto.models.sampling.schedulers import SchedulerChoice, choose_scheduler
 from impasto.models.sampling.signature import REQUIRED, SPELLINGS, Signature, signature_of
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_SEED, Request, read_prompts
+from impasto.request import CACHE_FIELDS, LORA_FIELDS, MAX_SEED, SAMPLING_FIELDS, Request, read_prompts
 
 # Fields that the engine applies itself, whatever the pipeline.
-_ENGINE_FIELDS = ("prompt_path", "seed", "generator_device", "diffusers_kwargs", *CACHE_FIELDS, *LORA_FIELDS)
+_ENGINE_FIELDS = (
+    *("prompt_path", "seed", "generator_device", "scheduler", "scheduler_config", "diffusers_kwargs"),
+    *CACHE_FIELDS,
+    *LORA_FIELDS,
+)
 _PIPELINE_FIELDS = tuple(field for field in Request.model_fields if field not in _ENGINE_FIELDS)
 
 
@@ -28,12 +35,15 @@ class Call:
     request: Request
     signature: Signature
     arguments: dict[str, Any]
-    scheduler_changes: dict[str, Any]
+    scheduler: SchedulerChoice
     warnings: list[str]
     asked: Request  # before the pipeline's defaults were filled in
+    sources: dict[str, str]  # of the values that the request left out
+    pipeline_config: dict[str, Any]  # changes to the pipeline's own config, for this run
 
 
-def resolve(request: Request, checkpoint: Checkpoint) -> Call:
+def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any]) -> Call:
+    """`loaded` are the sampling options given when loading, as `checked_defaults` returns them."""
     signature = signature_of(checkpoint.pipeline_class)
     values, extras = _lift_extras(request, signature)
     if not checkpoint.family.text_only:
@@ -41,16 +51,17 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     if path := values.pop("prompt_path", None):
         values["prompt"] = read_prompts(path)
     check_extras(values, extras, signature)
-    check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
-    scheduler_changes = _scheduler_changes(values, signature, checkpoint)
     _refuse_unused(values, signature, checkpoint)
     _refuse_idle_strength(values, extras, signature)
     asked = dict(values)
-    usable = [field for field in checkpoint.defaults if signature.parameter(field) and f"{field}_embeds" not in extras]
-    values = {field: checkpoint.defaults[field] for field in usable} | values
-    arguments = _arguments(values, signature, checkpoint.family) | with_pictures(extras)
+    filled = Defaults(values, extras, signature, lambda field: _takes(field, signature, checkpoint))
+    filled.fill(loaded, checkpoint)
+    check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
+    scheduler = choose_scheduler(values, signature, checkpoint)
+    arguments = _arguments(values, signature, checkpoint.family) | with_pictures(extras, checkpoint.family)
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
-        scheduler_changes = timesteps_as_sigmas(arguments, scheduler_changes, checkpoint.scheduler[1])
+        timesteps_as_sigmas(arguments, "flow_shift" in values, scheduler.settings["num_train_timesteps"])
+        scheduler = scheduler.changed(scheduler.unshifted())
     if checkpoint.is_modular:
         if "output_type" in extras:
             raise RequestError("a modular pipeline's last block always decodes; drop it", "output_type")
@@ -63,6 +74,8 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
     defaults = {
         field: value for field, value in _defaults(signature, checkpoint).items() if f"{field}_embeds" not in extras
     }
+    echoed = [field for field in defaults if field in SAMPLING_FIELDS and field not in (*values, "generator_device")]
+    sources = dict.fromkeys(echoed, FROM_PIPELINE) | filled.sources
     values = defaults | values | {"diffusers_kwargs": extras or None}
     warnings = check_guidance(asked, values, arguments, signature)
     warnings += check_embedded_guidance(asked, signature, checkpoint)
@@ -72,7 +85,32 @@ def resolve(request: Request, checkpoint: Checkpoint) -> Call:
         raise RequestError(f"plus the number of outputs is over the limit of {MAX_SEED}; lower it", "seed")
     if "latents" in extras and (resolved.num_outputs_per_prompt or 1) > 1:
         warnings.append("latents: every output starts from these, whatever its seed")
-    return Call(resolved, signature, arguments, scheduler_changes, warnings, request)
+    config = _pipeline_config(resolved, signature, checkpoint)
+    return Call(resolved, signature, arguments, scheduler, warnings, request, sources, config)
+
+
+def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Refuse the sampling options given when loading that no request could take, and return them in normal form."""
+    plain = signature_of(checkpoint.pipeline_class)
+    values, extras = _lift_extras(defaults, plain)
+    if "generator" in extras or values.keys() - {*SAMPLING_FIELDS}:
+        raise RequestError("holds an input or a count that belongs to a request; give it there", "diffusers_kwargs")
+    edit = plain.for_inputs(not checkpoint.family.text_only, False)
+    check_extras(values, extras, plain if extras.keys() <= plain.defaults.keys() else edit)
+    check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
+    _refuse_unused({f: v for f, v in values.items() if not _takes(f, edit, checkpoint)}, plain, checkpoint)
+    choose_scheduler(values, plain, checkpoint)
+    check_guidance(values, _defaults(plain, checkpoint) | dict(checkpoint.defaults) | values, extras, plain)
+    return values | {"diffusers_kwargs": extras}
+
+
+def _pipeline_config(request: Request, signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
+    config = dict(checkpoint.preset.pipeline_config)
+    if request.boundary_ratio is not None and not signature.parameter("boundary_ratio"):
+        config["boundary_ratio"] = request.boundary_ratio
+    if (sigmas := checkpoint.index.get("sample_sigmas")) and len(sigmas) != request.num_inference_steps:
+        config["sample_sigmas"] = None  # with which the pipeline would ignore the number of steps
+    return config
 
 
 def _lift_extras(request: Request, signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -99,31 +137,24 @@ def _audio_start(extras: dict[str, Any]) -> float:
     return start
 
 
-def _scheduler_changes(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
-    if "flow_shift" not in values or signature.parameter("flow_shift"):
-        return {}
-    name, settings = checkpoint.scheduler
-    key = "flow_shift" if settings.get("use_flow_sigmas") else "shift"
-    if key not in settings:
-        raise RequestError(f"this model's {name or 'scheduler'} has no flow shift; drop it", "flow_shift")
-    changes = {key: values["flow_shift"]}
-    if settings.get("use_dynamic_shifting"):  # which would ignore a fixed shift
-        changes["use_dynamic_shifting"] = False
-    return changes
+def _takes(field: str, signature: Signature, checkpoint: Checkpoint) -> bool:
+    """Whether the pipeline has an argument for a field, or the engine applies it to the run's view of the pipeline."""
+    if field in (*_ENGINE_FIELDS, "num_outputs_per_prompt", "flow_shift") or signature.parameter(field):
+        return True
+    if field == "boundary_ratio":
+        return "transformer_2" in checkpoint.components and checkpoint.index.get(field) is not None
+    if field == "guidance_scale":
+        return "guider" in checkpoint.components
+    return field == "fps" and signature.kind not in ("picture", "sound")
 
 
 def _refuse_unused(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> None:
-    served = {"num_outputs_per_prompt", "flow_shift"}
-    if signature.kind not in ("picture", "sound"):
-        served.add("fps")
-    if "transformer_2" in checkpoint.components and checkpoint.index.get("boundary_ratio") is not None:
-        served.add("boundary_ratio")  # a setting of the pipeline, which each run's view has for itself
-    elif "boundary_ratio" in values and not signature.parameter("boundary_ratio"):
-        raise RequestError("this model has one transformer, or no boundary to move; drop it", "boundary_ratio")
-    if signature.kind == "picture" and values.get("num_frames") == 1:
-        served.add("num_frames")
     for field in reversed(_PIPELINE_FIELDS):  # a mask is blamed before its picture
-        if field in values and field not in served and not signature.parameter(field):
+        if field not in values or _takes(field, signature, checkpoint):
+            continue
+        if field == "boundary_ratio":
+            raise RequestError("this model has one transformer, or no boundary to move; drop it", field)
+        if not (field == "num_frames" and signature.kind == "picture" and values[field] == 1):
             cure = "add image_path or drop it" if field == "strength" and "image_path" not in values else "drop it"
             raise RequestError(f"{signature.name} does not take it; {cure}", field)
 

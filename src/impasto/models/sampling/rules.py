@@ -21,15 +21,14 @@ def check_rules(family: Family, values: dict[str, Any], extras: dict[str, Any], 
             )
 
 
-def timesteps_as_sigmas(arguments: dict[str, Any], changes: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Respell `timesteps` in place, and return the scheduler changes under which they are run as given."""
-    if "sigmas" in arguments or changes:
+def timesteps_as_sigmas(arguments: dict[str, Any], is_shifted: bool, top: int) -> None:
+    """Respell `timesteps` in place. `top` is the scheduler's number of training timesteps."""
+    if "sigmas" in arguments or is_shifted:
         raise RequestError("cannot be given with sigmas or flow_shift; drop one", "timesteps")
-    top, timesteps = settings["num_train_timesteps"], list(arguments.pop("timesteps"))
+    timesteps = list(arguments.pop("timesteps"))
     if timesteps != sorted(set(timesteps), reverse=True) or not 0 < timesteps[-1] <= timesteps[0] <= top:
         raise RequestError(f"must fall from at most {top} to above 0", "timesteps")
     arguments["sigmas"] = [timestep / top for timestep in timesteps]
-    return {"shift": 1.0, "use_dynamic_shifting": False, "shift_terminal": None}
 
 
 def _on_grid(field: str, value: int | None, step: int, offset: int) -> None:

@@ -12,14 +12,15 @@ _FIELDS = (
 )
 
 
-def card_of(checkpoint: Checkpoint) -> Data:
+def card_of(checkpoint: Checkpoint, loaded: Data) -> Data:
+    """`loaded` are the sampling options that the server was started with."""
     plain = signature_of(checkpoint.pipeline_class)
     edit, masked = (plain.for_inputs(not checkpoint.family.text_only, mask) for mask in (False, True))
     return {
         "output": plain.kind,
         "pipeline": plain.name,
-        "fields": _offered(plain, checkpoint),
-        "edit_fields": _offered(edit, checkpoint) if edit.parameter("image_path") else None,
+        "fields": _offered(plain, checkpoint, loaded),
+        "edit_fields": _offered(edit, checkpoint, loaded) if edit.parameter("image_path") else None,
         "takes_image": bool(edit.parameter("image_path")),
         "needs_image": plain.defaults.get(plain.parameter("image_path") or "") is REQUIRED,
         "takes_mask": bool(masked.parameter("mask_path")),
@@ -30,18 +31,20 @@ def card_of(checkpoint: Checkpoint) -> Data:
     }
 
 
-def defaults_of(signature: Signature, checkpoint: Checkpoint) -> Data:
+def defaults_of(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> Data:
     """The fields that a pipeline takes. None stands for a default that it works out as it runs."""
     fields: Data = {}
     for field in _FIELDS:
         if parameter := signature.parameter(field):
-            default = checkpoint.defaults.get(field, signature.defaults[parameter])
+            default = loaded.get(field, checkpoint.defaults.get(field, signature.defaults[parameter]))
             fields[field] = default if isinstance(default, str | int | float) else None
     if signature.kind not in ("picture", "sound") and not fields.get("fps"):
-        fields["fps"] = checkpoint.family.fps
+        fields["fps"] = loaded.get("fps", checkpoint.family.fps)
+    if "guider" in checkpoint.components and "guidance_scale" not in fields:
+        fields["guidance_scale"] = loaded.get("guidance_scale", checkpoint.defaults.get("guidance_scale"))
     return fields
 
 
-def _offered(signature: Signature, checkpoint: Checkpoint) -> Data:
+def _offered(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> Data:
     ignored = ignored_fields(signature, checkpoint)
-    return {field: value for field, value in defaults_of(signature, checkpoint).items() if field not in ignored}
+    return {field: value for field, value in defaults_of(signature, checkpoint, loaded).items() if field not in ignored}

@@ -32,6 +32,7 @@ class Encoder:
             "inference_time_s": round(metrics["total_duration_ms"] / 1000, 4),
             "peak_memory_mb": metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
             "num_inference_steps": result.request.num_inference_steps,
+            "defaults": result.defaults,
             "warnings": [self._privacy.warning(warning, order) for warning in result.warnings],
             "stages": metrics["stages"] | {"media": (time.perf_counter() - started) * 1000},
         }

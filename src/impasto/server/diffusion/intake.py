@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from impasto.cache.plan import Plan, PlanSet, for_speedup, load_plans, plans_in
+from impasto.cache.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
 from impasto.engine.admission import Admission
 from impasto.errors import RequestError
 from impasto.media.formats import Kind
 from impasto.models.lora.targets import known_targets
 from impasto.models.sampling.resolve import Call
 from impasto.models.sampling.signature import signature_of
-from impasto.request import CACHE_FIELDS
+from impasto.request import CACHE_FIELDS, Request
 from impasto.server.diffusion.card import defaults_of
 from impasto.server.diffusion.screening import check_limits, screen_extras
 from impasto.server.errors import unknown_lora
@@ -36,9 +36,12 @@ class Intake:
         self._checkpoint = admission.checkpoint
         self._signature = signature_of(self._checkpoint.pipeline_class)
         self._limits = limits
+        check_limits(Request.parse(admission.sampling), limits, self._signature)
         self._accelerated = any(options.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
         self._default_plans = load_plans(options["cache_plan"]) if "cache_plan" in options else None
         self._default_plan = self._default_plans and for_speedup(self._default_plans, options.get("speedup"))[0]
+        if self._default_plans and (steps := admission.sampling.get("num_inference_steps")):
+            self._default_plan = pick(self._default_plans, options.get("speedup"), steps)
         self._plans = {name: None if file == EXACT else self._read_plan(name, file) for name, file in plans.items()}
         names, scales = options.get("lora_nickname", []), options.get("lora_scale", [1.0])
         self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
@@ -78,7 +81,8 @@ class Intake:
     def _read_plan(self, name: str, file: str) -> Plan | PlanSet:
         try:
             plan = load_plans(file)
-            Admission(self._checkpoint, {"cache_plan": plan})  # which refuses a plan for other weights
+            # This refuses a plan for other weights, or for another scheduler.
+            Admission(self._checkpoint, self._admission.sampling | {"cache_plan": plan})
         except RequestError as error:
             raise RequestError(f"{name}: {error.reason}", "plan") from error
         return plan
@@ -96,7 +100,9 @@ class Intake:
             choices = ", ".join([AUTO, EXACT, *self._plans])
             raise RequestError(f"this server has no plan named {quality!r}; choose from {choices}", "quality")
         if plan and _SCHEDULES.isdisjoint([*values, *values.get("diffusers_kwargs", {})]):
-            values["num_inference_steps"] = plans_in(plan)[0].fitted_for.num_inference_steps
+            counts = [each.fitted_for.num_inference_steps for each in plans_in(plan)]
+            if self._admission.sampling.get("num_inference_steps", 0) not in counts:
+                values["num_inference_steps"] = counts[0]
 
     def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
         for name in (lora["name"] for lora in chosen):
@@ -110,7 +116,8 @@ class Intake:
             values["lora_path"] = []
 
     def _frames_in(self, seconds: float, fps: object) -> int:
-        rate = fps if isinstance(fps, int | float) else defaults_of(self._signature, self._checkpoint)["fps"]
+        defaults = defaults_of(self._signature, self._checkpoint, self._admission.sampling)
+        rate = fps if isinstance(fps, int | float) else defaults["fps"]
         step = self._checkpoint.family.frame_step
         return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
 

@@ -9,7 +9,7 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.request import NOT_STORED
 from impasto.schema import listed
 from impasto.server.errors import ApiError, explain, without_paths
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import PICTURE_KEYS, Data, Order
 
 _WEIGHT_FILES = ("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path")
 _FILES = (*_WEIGHT_FILES, "lora_path", "lora_weight_name", "cache_plan")
@@ -25,6 +25,8 @@ class Privacy:
         base_is_local = not (checkpoint.is_demo or checkpoint.on_hub)
         is_local = os.path.isfile(os.path.expanduser(checkpoint.name)) if checkpoint.is_file else base_is_local
         self._hidden = (*_FILES, *["model_path"] * is_local, *["base_model"] * base_is_local)
+        extras = options.get("diffusers_kwargs", {})
+        self._hidden_extras = [key for key in extras if key.endswith(PICTURE_KEYS)]
         files = [file for field in _WEIGHT_FILES for file in listed(options.get(field, []))]
         aliases = {re.sub(r"^\w+=", "", file): "<path>" for file in files}  # NAME=FILE names the component
         aliases |= {checkpoint.base: "<path>"} if base_is_local else {}
@@ -36,6 +38,8 @@ class Privacy:
 
     def record(self, record: Data) -> Data:
         """The request that a file carries."""
+        if hidden := [key for key in self._hidden_extras if key in record.get("diffusers_kwargs", {})]:
+            record = record | {"diffusers_kwargs": record["diffusers_kwargs"] | dict.fromkeys(hidden, NOT_STORED)}
         return {key: NOT_STORED if key in self._hidden else value for key, value in record.items()}
 
     def warning(self, text: str, order: Order) -> str:

@@ -62,7 +62,8 @@ class DiffusionService(ABC, Generic[E]):
         self._jobs: dict[str, _Job] = {}
 
     def describe(self) -> Data:
-        return card_of(self._engine.admission.checkpoint) | self._intake.describe()
+        admission = self._engine.admission
+        return card_of(admission.checkpoint, admission.sampling) | self._intake.describe()
 
     def admit(self, order: Order) -> Data:
         with self._privacy.errors(order):

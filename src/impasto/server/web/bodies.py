@@ -12,7 +12,15 @@ from impasto.request import MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.schema import Float, Int, Schema, listed
 from impasto.server.options import AUTO
 
-STRUCTURED = ("diffusers_kwargs", "cache_dit_params", "lora", "images", "input_reference", "extra_body")
+STRUCTURED = (
+    "diffusers_kwargs",
+    "scheduler_config",
+    "cache_dit_params",
+    "lora",
+    "images",
+    "input_reference",
+    "extra_body",
+)
 
 Rivals = tuple[tuple[str, ...], ...]  # groups of fields, of which only one may be given
 
@@ -73,6 +81,8 @@ class Sampling(Body):
     guidance_scale: Float | None = _like("guidance_scale")
     true_cfg_scale: Float | None = _like("true_cfg_scale")
     guidance_rescale: Float | None = _like("guidance_rescale")
+    scheduler: str | None = _like("scheduler")
+    scheduler_config: dict[str, Any] | None = _like("scheduler_config")
     flow_shift: Float | None = _like("flow_shift")
     max_sequence_length: Int | None = _like("max_sequence_length")
     seed: Int | None = _like("seed")

@@ -27,6 +27,7 @@ class Report(BaseModel):
     blocks_computed: int | None = None
     blocks_total: int | None = None
     num_inference_steps: int | None = None
+    defaults: dict[str, str] | None = Field(None, description="the source of each value that the request left out")
 
 
 class ImageEntry(BaseModel):

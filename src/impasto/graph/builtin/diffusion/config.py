@@ -9,7 +9,7 @@ from impasto.errors import RequestError
 from impasto.graph.schema.config import GraphConfig
 from impasto.graph.schema.fields import Arguments
 from impasto.options import ModelOptions
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, Request
+from impasto.request import DEFAULT_FIELDS, Request
 
 PARTS = ("encode", "denoise", "decode")
 
@@ -18,10 +18,10 @@ class DiffusionConfig(GraphConfig):
     roles: ClassVar[Mapping[str, str]] = {part: part for part in PARTS}
     core_weights: ClassVar[Mapping[str, float]] = {"denoise": 4}
 
-    options: Arguments = Field(default_factory=dict, description="the load, cache and LoRA options of an engine")
+    options: Arguments = Field(default_factory=dict, description="an engine's load options and defaults")
 
     def build(self) -> dict[str, Any]:
-        defaults = {key: value for key, value in self.options.items() if key in CACHE_FIELDS + LORA_FIELDS}
+        defaults = {key: value for key, value in self.options.items() if key in DEFAULT_FIELDS}
         load = {key: value for key, value in self.options.items() if key not in defaults}
         Request.parse(defaults)
         model = ModelOptions.parse(load | {"model_path": self.model_path})

@@ -40,7 +40,8 @@ def sealed(call: Call) -> dict[str, Any]:
     if values.pop("prompt_path", None):
         values["prompt"] = call.request.prompt
     if extras := values.get("diffusers_kwargs"):
-        pictures = {key: _contents(value) for key, value in extras.items() if key.endswith(("image", "images"))}
+        files = ("image", "images", "references")
+        pictures = {key: _contents(value) for key, value in extras.items() if key.endswith(files)}
         values["diffusers_kwargs"] = extras | pictures
     values |= {field: _contents(values[field]) for field in ("image_path", "mask_path") if field in values}
     return dict(plain_values(values))

@@ -1,0 +1,106 @@
+"""The sampling flags of `serve` are the defaults of its requests."""
+
+import copy
+import json
+
+import diffusers as D
+import numpy as np
+import openai
+import pytest
+
+from impasto import RequestError
+from impasto.engine.engine import open_model
+from impasto.media.record import PNG_KEY
+from impasto.request import NOT_STORED
+from impasto.server.diffusion.intake import Intake
+from impasto.server.diffusion.privacy import Privacy
+from impasto.server.options import Limits
+from impasto.server.protocol import Order
+
+import tiny
+from helpers import ROOT, close, stock, stock_pipeline
+from serving import Server, picture_of, png
+
+DEFAULTS = dict(height=64, width=32, num_inference_steps=3, guidance_scale=2.0, negative_prompt="blur")
+KARRAS = dict(use_karras_sigmas=True)
+
+
+@pytest.fixture(scope="module", params=[[], pytest.param(["--graph", "diffusion"], marks=pytest.mark.long)], ids=str)
+def server(request, folder, tmp_path_factory):
+    flags = [word for name, value in DEFAULTS.items() for word in (f"--{name}", value)]
+    flags += ["--scheduler", "dpmpp_2m", "--scheduler-config", json.dumps(KARRAS), "--strength", 0.7, *request.param]
+    with Server(tmp_path_factory.mktemp("server"), folder("sdxl"), *flags) as running:
+        yield running
+
+
+@pytest.fixture
+def expected(folder):
+    def make(seed, scheduler_class, settings, pipeline=D.DiffusionPipeline, **call):
+        pipe = copy.copy(stock_pipeline(folder("sdxl"), pipeline))
+        pipe.scheduler = scheduler_class.from_config(pipe.scheduler.config, **settings)
+        return stock(pipe, seed, prompt="a fox", **call)
+
+    return make
+
+
+def test_a_bare_prompt_gets_the_flags(server, expected):
+    reply = server.client.images.generate(prompt="a fox")
+    image, seed = picture_of(reply.data[0]), reply.data[0].seed
+    assert close([np.asarray(image)], expected(seed, D.DPMSolverMultistepScheduler, KARRAS, **DEFAULTS))
+    assert reply.defaults["num_inference_steps"] == "the options given when loading"
+    assert reply.defaults["guidance_rescale"] == "the pipeline"
+    assert (DEFAULTS | dict(scheduler="dpmpp_2m", scheduler_config=KARRAS)).items() <= json.loads(
+        image.info[PNG_KEY]
+    ).items()
+    assert DEFAULTS.items() <= server.http.get("/v1/models").json()["data"][0]["fields"].items()
+
+
+def test_a_request_overrides_them(server, expected):
+    trailing = {"timestep_spacing": "trailing"}
+    asked = dict(seed=1, num_inference_steps=2, scheduler="euler_ancestral", scheduler_config=trailing)
+    reply = server.client.images.generate(prompt="a fox", size="32x32", extra_body=asked)
+    call = DEFAULTS | dict(height=32, num_inference_steps=2)
+    wanted = expected(1, D.EulerAncestralDiscreteScheduler, trailing, **call)
+    assert close([np.asarray(picture_of(reply.data[0]))], wanted)
+
+
+def test_an_edit_takes_those_that_its_pipeline_has(server, expected):
+    asked = dict(seed=1, scheduler_config={"solver_order": 1})
+    reply = server.client.images.edit(prompt="a fox", image=("a.png", png(tiny.GRADIENT)), extra_body=asked)
+    call = {name: value for name, value in DEFAULTS.items() if name not in ("height", "width")}
+    call |= dict(pipeline=D.StableDiffusionXLImg2ImgPipeline, image=tiny.GRADIENT, strength=0.7)
+    wanted = expected(1, D.DPMSolverMultistepScheduler, KARRAS | {"solver_order": 1}, **call)
+    assert close([np.asarray(picture_of(reply.data[0]))], wanted)
+
+
+def test_a_scheduler_that_cannot_serve_the_model_is_a_400(server):
+    with pytest.raises(openai.BadRequestError) as refused:
+        server.client.images.generate(prompt="a", extra_body={"scheduler": "FlowMatchEulerDiscreteScheduler"})
+    assert refused.value.param == "scheduler"
+
+
+def intake(limits=None, **options):
+    options |= dict(model_path=str(ROOT / "benchmarks/scenes-flux"), device="cpu")
+    return Intake(open_model(options), options, {}, Limits.parse(limits or {}))
+
+
+def test_a_default_past_a_limit_stops_the_start():
+    with pytest.raises(RequestError, match="num_inference_steps: 20 steps is over the limit of 10"):
+        intake({"max_steps": 10}, num_inference_steps=20)
+
+
+def test_the_default_step_count_picks_among_the_default_plans():
+    plans = ROOT / "tests/promises/stored/plan-v2-set.json"
+    last = json.loads(plans.read_text())["plans"][-1]
+    steps = last["fitted_for"]["num_inference_steps"]
+    served = intake(cache_plan=str(plans), num_inference_steps=steps)
+    call = served.admit(Order("image", dict(prompt="a", quality="auto", lora=[])))
+    assert call.request.num_inference_steps == served.describe()["default_plan"]["steps"] == steps
+    with pytest.raises(RequestError, match=r"cache_plan: it was fitted for num_inference_steps .* not 999"):
+        intake(cache_plan=str(plans), num_inference_steps=999)
+
+
+def test_a_record_hides_the_path_of_a_default_image():
+    options = dict(model_path="demo", diffusers_kwargs={"ip_adapter_image": "/secret/style.png", "prompt_2": "a"})
+    record = Privacy("demo", open_model(options).checkpoint, options).record(options)
+    assert record["diffusers_kwargs"] == {"ip_adapter_image": NOT_STORED, "prompt_2": "a"}
