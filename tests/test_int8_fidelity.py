@@ -5,7 +5,7 @@ import json
 import diffusers
 import pytest
 
-from impasto import Engine, RequestError
+from impasto import Engine
 
 import makers_names
 from helpers import CIFAR, ROOT, STANDARD_CALL, arrays, psnr, stock, together
@@ -52,7 +52,7 @@ def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, 
         assert max(engine.stats()["batch_sizes"]) >= len(requests)
 
         planned = engine.generate(**requests[1], cache_plan=plan)
-        assert planned.metrics["denoiser_calls_computed"] <= planned.metrics["denoiser_calls_total"] / 2
+        assert planned.metrics["blocks_computed"] <= planned.metrics["blocks_total"] / 2
         plan["fitted_for"]["fingerprint"] = exact.admission.checkpoint.fingerprint
         assert psnr(arrays(planned), arrays(exact.generate(**requests[1], cache_plan=plan))) >= FLOOR_DB
 

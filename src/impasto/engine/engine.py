@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import torch
 from pydantic import Field
 
 from impasto.cache.block_settings import load_options_in, read_cache_file

@@ -13,7 +13,7 @@ from impasto.engine.calls import DenoiserCall
 from impasto.engine.rows import TEXT_LENGTH, Place, Rows
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
-from impasto.speed.tensors import errors, tensors_in
+from impasto.speed.tensors import errors, quantizes_activations, tensors_in
 
 
 class _NoVerdictError(Exception):
@@ -92,7 +92,7 @@ class _Trial:
         alone = [self._alone(rows) for rows in (first, second)]
         try:
             together, twins = self._together([first, second], stacked), self._together([second, second], stacked)
-            found = list(errors(together, alone))
+            found = list(errors(together, alone, quantizes_activations(self._call.denoiser)))
             # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is sharp.
             found += [error * 10 for error in errors(together[1], twins[1])]
         except Exception as error:

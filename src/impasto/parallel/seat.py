@@ -14,7 +14,7 @@ from impasto.models.model import Model
 from impasto.parallel.sequence import SharedSequence
 from impasto.parallel.split import Split
 from impasto.parallel.tensor import slice_weights
-from impasto.speed.tensors import errors
+from impasto.speed.tensors import errors, quantizes_activations
 
 _BLOCKS_COMPARED = 2  # of each list: the first divides the tokens in some plans, and the second is like the rest
 
@@ -66,7 +66,8 @@ class Seat:
                     if out_of_memory(error) and self.split.tensor == 1:
                         return True  # which may be why it is divided
                     raise
-            return not any(error > 1 for error in errors(divided, whole))  # NaN is reported as such later
+            found = errors(divided, whole, quantizes_activations(denoiser))
+            return not any(error > 1 for error in found)  # NaN is reported as such later
         finally:
             for name in lists:
                 del vars(denoiser)[name]

@@ -12,7 +12,7 @@ from impasto.speed.attention import preferring, race_attention
 from impasto.speed.compiler import compiled, repeated_blocks, replacing
 from impasto.speed.cuda_graph import Call, CudaGraph
 from impasto.speed.race import Race, race, size_of, timed
-from impasto.speed.tensors import shape_of
+from impasto.speed.tensors import quantizes_activations, shape_of
 
 STOCK, BLOCKS, GRAPH = "stock", "compiled blocks", "CUDA graph"
 FIXED, WHOLE = "blocks compiled for this size", "compiled whole"  # these hold for one shape
@@ -88,7 +88,8 @@ class FastDenoiser:
         record = functools.cache(lambda: self._record(functools.partial(self._run, routes[-1]), args, kwargs))
         if self._device.type == "cuda" and not self._moves and seconds < _LONG_CALL:
             entrants[GRAPH] = lambda: record()(args, kwargs)
-        result = race(f"{self._name} on {size_of(args, kwargs)}", entrants, self._device, _slack(self._module))
+        what, quantized = f"{self._name} on {size_of(args, kwargs)}", quantizes_activations(self._module)
+        result = race(what, entrants, self._device, _slack(self._module), quantized)
         self.races.append(result)
         if self._must_compile:
             if fault := result.faults.get(BLOCKS):
@@ -138,4 +139,5 @@ class FastDenoiser:
 
 def _slack(module: Any) -> float:
     """Quantized activations turn a difference in the last bit into one in the third."""
-    return 4 if any(type(weight) is not torch.nn.Parameter for weight in module.parameters()) else 1
+    has_subclass = any(type(weight) is not torch.nn.Parameter for weight in module.parameters())
+    return 4 if has_subclass or (quantizes_activations(module) and module.dtype.itemsize < 4) else 1

@@ -46,13 +46,19 @@ class Race:
         return {"what": self.what, "chosen": self.winner, "ms": times, "failed": self.faults}
 
 
-def race(what: str, entrants: Mapping[str, Callable[[], Any]], device: torch.device, slack: float = 1) -> Race:
-    """An error in the stock way is raised. `slack` widens what counts as rounding."""
+def race(
+    what: str,
+    entrants: Mapping[str, Callable[[], Any]],
+    device: torch.device,
+    slack: float = 1,
+    quantized: bool = False,
+) -> Race:
+    """An error in the stock way is raised. `slack` and `quantized` activations widen what counts as rounding."""
     result, (stock, *others) = Race(what), entrants
     expected = entrants[stock]()
     for name in others:
         try:
-            if not all(error <= slack for error in errors(entrants[name](), expected)):
+            if not all(error <= slack for error in errors(entrants[name](), expected, quantized)):
                 result.faults[name] = "its output differs by more than rounding"
         except Exception as error:
             result.faults[name] = one_line(error, 200)

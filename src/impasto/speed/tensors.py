@@ -24,11 +24,19 @@ def shape_of(value: Any) -> Hashable:
     return (value,) if isinstance(value, int | float | str | None) else None
 
 
-def errors(found: Any, expected: Any) -> Iterator[float]:
-    """Each tensor's relative error, where 1 is what another kernel's rounding can explain."""
+def quantizes_activations(model: Any) -> bool:
+    """Whether a layer rounds its input to a few bits, which turns a difference in the last bit into a large one."""
+    return isinstance(model, torch.nn.Module) and any(getattr(m, "quantizes_input", False) for m in model.modules())
+
+
+def errors(found: Any, expected: Any, quantized: bool = False) -> Iterator[float]:
+    """Each tensor's relative error, where 1 is what another kernel's rounding can explain.
+
+    Outputs that come of `quantized` activations round as coarsely as half precision, whatever their dtype.
+    """
     for ours, theirs in zip(tensors_in(found), tensors_in(expected), strict=True):
         # A GPU may round float32 products to ten bits.
-        allowed = 5e-2 if theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
+        allowed = 5e-2 if quantized or theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
         yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
 
 

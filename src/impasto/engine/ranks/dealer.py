@@ -27,7 +27,7 @@ from impasto.models.model import Model
 from impasto.parallel.crew import Crew
 from impasto.parallel.message import NotDataError
 from impasto.parallel.seat import Seat
-from impasto.speed.tensors import errors, synchronize, tensors_in
+from impasto.speed.tensors import errors, quantizes_activations, synchronize, tensors_in
 
 _PLAIN = torch.Tensor, int, float, str, type(None), np.generic, np.ndarray, torch.dtype
 _ALWAYS_WORKS = "use one rank, or two with --enable-cfg-parallel"
@@ -118,7 +118,8 @@ class Dealer(Batcher):
 
     def _halves_match(self, call: DenoiserCall, stacked: frozenset[Place], whole: Any) -> bool:
         try:
-            return all(error <= 1 for error in errors(self._in_halves(call, stacked, "trial"), whole))
+            halves = self._in_halves(call, stacked, "trial")
+            return all(error <= 1 for error in errors(halves, whole, quantizes_activations(call.denoiser)))
         except Exception as error:
             if self._crew.fault or out_of_memory(error) or isinstance(error, NotDataError):
                 raise

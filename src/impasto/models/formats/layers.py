@@ -38,6 +38,11 @@ class _QuantizedLayer(torch.nn.Module):
         return Quantized(self.format, self._shape, parts.pop("codes"), parts, self.settings, self.weight_only)
 
     @property
+    def quantizes_input(self) -> bool:
+        """Whether the layer may, which for some formats depends on the device."""
+        return isinstance(self, torch.nn.Linear) and not self.weight_only and self.format not in _WEIGHT_ONLY
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.get_parameter("dtype_marker").dtype
 
