@@ -14,11 +14,15 @@ from impasto import Engine
 from impasto.engine.gain import Gain
 from impasto.models.checkpoint import VAE_NAMES
 from impasto.models.devices import DTYPES
+from impasto.models.formats.layers import set_quantized
+from impasto.models.formats.quantized import Quantized
 from impasto.tune.search import admit_goal, tune
 
+import makers_names
 import tiny
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, together
-from loading import made, own_pipeline, write_lora
+from loading import load, made, own_pipeline, write_lora
+from weight_files import write_quantized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
@@ -166,7 +170,7 @@ def test_a_lora_comes_and_goes(options, device, folder, tmp_path):
         assert same(made(engine, "flux"), base)
 
 
-@pytest.mark.parametrize("method", ["int8", "fp8"])
+@pytest.mark.parametrize("method", ["int8", "fp8", "int8-matmul"])
 def test_quantized_weights_are_offloaded_and_sleep(method, device, demo):
     pytest.importorskip("torchao")
     outputs = []
@@ -178,6 +182,40 @@ def test_quantized_weights_are_offloaded_and_sleep(method, device, demo):
             outputs.append(arrays(engine.generate(**QUICK)))
     assert all(same(output, outputs[0]) for output in outputs)
     assert 22 < decibels(outputs[0], arrays(demo.generate(**QUICK))) < 100
+
+
+@pytest.mark.parametrize("layout", ["rotated-int8", "fp8", "nvfp4"])
+def test_quantized_files_agree_with_the_cpu_in_batches_with_a_lora_and_offloaded(
+    layout, device, folder, tmp_path, largest_batches
+):
+    pipe = own_pipeline(folder("demo"))
+    encoder = {key: value for key, value in pipe.text_encoder_2.state_dict().items() if "embed_tokens" not in key}
+    states = dict(transformer_weights_path=makers_names.FLUX(pipe.transformer.state_dict()), text_encoder_path=encoder)
+    files = {key: write_quantized(tmp_path / f"{key}.sft", s, layout, input_scale=False) for key, s in states.items()}
+    lora = write_lora(tmp_path / "lora.safetensors", pipe, 1)
+    requests = [QUICK | dict(seed=seed, lora_path=lora, lora_scale=0.1) for seed in range(2)]
+    with load("demo", **files) as engine:
+        expected = [arrays(engine.generate(**request)) for request in requests]
+    for options in ({}, dict(dit_layerwise_offload=True, text_encoder_layerwise_offload=True)):
+        with Engine.from_pretrained("demo", device=device, dit_precision="bf16", **files, **options) as engine:
+            for job, image in zip(together(engine, requests), expected, strict=True):
+                assert decibels(arrays(job.result()), image) > 30
+            assert max(engine.stats()["batch_sizes"]) > 1, engine.stats()["batch_obstacles"]
+
+
+@pytest.mark.parametrize("has_input_scale", [True, False])
+def test_an_fp8_layer_rounds_its_input_only_at_the_files_scale(has_input_scale, cuda):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU that multiplies in fp8")
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(256, 128, bias=False), torch.randn(2, 24, 256).bfloat16()
+    codes = (100 * torch.randn(128, 256)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = dict(scale=torch.tensor(0.003)) | (dict(input_scale=torch.tensor(2.0**-6)) if has_input_scale else {})
+    set_quantized([layer], Quantized("float8_e4m3fn", (128, 256), codes, scales), torch.bfloat16)
+    rounded = (inputs * 2**6).to(torch.float8_e4m3fn).float() / 2**6 if has_input_scale else inputs.float()
+    expected = rounded @ (codes.float() * 0.003).T
+    error = layer.cuda()(inputs.cuda()).float().cpu() - expected
+    assert error.norm() < 0.01 * expected.norm()  # rounding the input makes a difference of 0.026
 
 
 @pytest.mark.parametrize("method", ["bnb-8bit", "bnb-4bit"])

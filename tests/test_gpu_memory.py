@@ -1,12 +1,14 @@
 """What a GPU holds: offload, sleep, and running out."""
 
 import gc
+import json
 from contextlib import contextmanager
 
 import diffusers
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from impasto import Engine, GenerationError, ModelError
 from impasto.models.components import layers_of, role_of
@@ -14,8 +16,8 @@ from impasto.models.memory.offload import FLAGS, LAYERWISE, Offload
 from impasto.options import ModelOptions
 
 import tiny
-from helpers import QUICK, arrays, same
-from loading import made
+from helpers import QUICK, arrays, error_line, same
+from loading import made, own_pipeline
 from tiny.text import VISION
 from tiny.videos import wan_dit, wan_parts
 
@@ -204,3 +206,36 @@ def test_waking_on_a_full_device_fails_and_can_be_tried_again(cuda):
         assert allocated() <= asleep
         engine.wake_up()
         assert same(arrays(engine.generate(**QUICK)), arrays(before))
+
+
+@pytest.fixture(scope="module")
+def heavy(folder, tmp_path_factory):
+    """A pipeline whose denoiser is far larger than its activations, as a real one is."""
+    pipe, path = own_pipeline(folder("flux")), tmp_path_factory.mktemp("heavy")
+    torch.manual_seed(0)
+    sizes = dict(num_attention_heads=16, num_layers=8, num_single_layers=16)
+    pipe.transformer = type(pipe.transformer).from_config(pipe.transformer.config, **sizes)
+    pipe.save_pretrained(path)
+    return path
+
+
+def test_a_model_that_is_too_large_fits_itself_and_keeps_its_output(heavy, simulated_gpu, cli, tmp_path):
+    generate = ["generate", heavy, "--seed=1", "--diffusers-kwargs", json.dumps(tiny.CALLS["flux"])]
+    before = allocated()
+    roomy = cli(*generate, "--output-file-path=roomy.png")
+    assert roomy.status == 0 and "Chose" not in roomy.err
+    simulated_gpu.capacity = allocated() + (simulated_gpu.peak - before) // 2
+    tight = cli(*generate, "--output-file-path=tight.png")
+    assert tight.status == 0 and tight.err.count("Chose --") == 1 and "--dit-layerwise-offload" in tight.err
+    assert same([Image.open(tmp_path / "tight.png")], [Image.open(tmp_path / "roomy.png")])
+    assert "does not fit on cuda:0;" in error_line(cli(*generate, "--auto-offload", "false"))
+    assert "as it was set to false" in error_line(cli(*generate, "--dit-layerwise-offload", "false"))
+
+
+def test_a_decode_that_does_not_fit_runs_in_tiles(simulated_gpu):
+    request = QUICK | dict(num_inference_steps=1, height=256, width=256)
+    with Engine.from_pretrained("demo", device="cuda") as engine:
+        assert not engine.generate(**request).warnings
+        simulated_gpu.capacity = simulated_gpu.peak - 1
+        result = engine.generate(**request)
+    assert result.images[0].size == (256, 256) and "decoded in tiles" in " ".join(result.warnings)

@@ -12,7 +12,7 @@ from helpers import CIFAR, ROOT, STANDARD_CALL, arrays, psnr, stock, together
 from loading import load, own_pipeline
 from weight_files import write_quantized
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
 FLOOR_DB = 42
 STEPS = dict(num_inference_steps=12)

@@ -1,13 +1,19 @@
 """Weight files for each component, against stock diffusers with the same weights dequantized independently."""
 
+import hashlib
+import json
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 
 from impasto import GenerationError, ImpastoWarning, ModelError, RequestError
+from impasto.engine.engine import open_model
+from impasto.tune.search import admit_goal, tune
 
 import makers_names
 import tiny
@@ -284,3 +290,46 @@ def test_a_folder_with_only_a_variant_loads_it(folder, tmp_path):
     own_pipeline(folder("sd")).to(torch.float16).save_pretrained(tmp_path, variant="fp16")
     with load(tmp_path) as engine:
         assert psnr(made(engine, "sd"), output_of(own_pipeline(tmp_path, variant="fp16"), "sd")) > 60
+
+
+def test_a_scheduler_with_no_folder_is_the_pipelines_own(tmp_path):
+    torch.manual_seed(0)
+    sizes = dict(channels=8, c_mults=[1, 2], strides=[2], latent_dim=8, encoder_latent_dim=16, downsampling_ratio=4)
+    pipe = diffusers.LongCatAudioDiTPipeline(
+        diffusers.LongCatAudioDiTVae(**sizes, sample_rate=8000),
+        transformers.UMT5EncoderModel(transformers.UMT5Config(**tiny.text.t5().config.to_diff_dict())).eval(),
+        tiny.text.tokenizer(),
+        diffusers.LongCatAudioDiTTransformer(64, 1, 2, tiny.WIDTH, latent_dim=8),
+    )
+    pipe.save_pretrained(tmp_path)
+    index = json.loads((tmp_path / "model_index.json").read_text())
+    index["scheduler"] = ["diffusers", "FlowMatchEulerDiscreteScheduler"]
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    assert not (tmp_path / "scheduler").exists()
+    call = dict(prompt="a bell", audio_duration_s=0.02, num_inference_steps=2)
+    (expected,) = pipe(generator=torch.Generator().manual_seed(1), **call).audios
+    with load(tmp_path) as engine:
+        np.testing.assert_allclose(engine.generate(seed=1, diffusers_kwargs=call).audio[0], expected, atol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+def test_a_plan_knows_a_file_by_its_content(folder, tmp_path):
+    def admission(file):
+        return open_model(dict(model_path="demo", transformer_weights_path=file)).admit
+
+    state = own_pipeline(folder("demo")).transformer.state_dict()
+    file, request = write(tmp_path / "a.safetensors", state), dict(prompt="a ring", num_inference_steps=8)
+    with load("demo", transformer_weights_path=file) as engine:
+        goal = admit_goal(engine.admission, request | dict(prompt=["a ring", "a cross"]), [2], None)
+        plan = tune(engine, [goal])[0].plan
+    assert admission(shutil.copy(file, tmp_path / "renamed.safetensors"))(request | dict(cache_plan=plan))
+
+    released = plan.model_dump(mode="json")
+    name_and_size = json.dumps([["a.safetensors", [file.stat().st_size]]])
+    released["fitted_for"]["fingerprint"] = hashlib.sha256(name_and_size.encode()).hexdigest()[:16]
+    assert admission(file)(request | dict(cache_plan=released))
+
+    write(file, state | {"proj_out.weight": -state["proj_out.weight"]})
+    with pytest.raises(RequestError, match="has other weights"):
+        admission(file)(request | dict(cache_plan=plan))

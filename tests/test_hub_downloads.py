@@ -1,0 +1,93 @@
+"""What a load asks of the hub, which here is a server on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+import torch
+from PIL import Image
+
+import makers_names
+from helpers import QUICK, STANDARD_CALL, same, stock
+from loading import own_pipeline
+from weight_files import write
+
+pytestmark = pytest.mark.long
+
+COMMIT = "a" * 40
+
+
+@contextmanager
+def hub(repositories):
+    """Serves folders by their ids. It gives its address, and the list of the files that were downloaded."""
+    downloaded = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = unquote(urlsplit(self.path).path)
+            if found := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/tree)?(/.*)?", path):
+                root = repositories[found[1]]
+                sizes = {str(f.relative_to(root)): f.stat().st_size for f in root.rglob("*") if f.is_file()}
+                tree = [dict(type="file", path=name, size=size, oid=COMMIT) for name, size in sizes.items()]
+                siblings = [dict(rfilename=name, size=size) for name, size in sizes.items()]
+                self.reply(json.dumps(tree if found[2] else dict(id=found[1], sha=COMMIT, siblings=siblings)).encode())
+            elif (found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)) and (
+                file := repositories[found[1]] / found[2]
+            ).is_file():
+                downloaded.extend([found[2]] if self.command == "GET" else [])
+                self.reply(file.read_bytes())
+            else:
+                self.reply(b"", 404, {"X-Error-Code": "EntryNotFound"})
+
+        do_HEAD = do_GET
+
+        def reply(self, body, status=200, headers=None):
+            self.send_response(status)
+            known = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
+            for name, value in (known | (headers or {})).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", downloaded
+        finally:
+            server.shutdown()
+
+
+def test_replaced_components_are_not_downloaded_and_a_variant_is_found(folder, tmp_path):
+    pipe, base, files = own_pipeline(folder("demo")), tmp_path / "base", tmp_path / "files"
+    own_pipeline(folder("demo")).to(torch.float16).save_pretrained(base, variant="fp16")
+    files.mkdir()
+    pipe.transformer.proj_out.weight.data *= 0.5
+    write(files / "denoiser.safetensors", makers_names.FLUX(pipe.transformer.state_dict()))
+    write(files / "other.safetensors", {"x": torch.zeros(1)})
+    write(files / "clip_l.safetensors", pipe.text_encoder.state_dict())
+    call = STANDARD_CALL | QUICK
+    flags = [f"--{name}={value}" for name, value in call.items()]
+    flags += ["--transformer-weights-path", "someone/files/denoiser.safetensors"]
+    flags += ["--text-encoder-path", "someone/files/clip_l.safetensors", "--device=cpu", "--output-file-path=x.png"]
+    with hub({"someone/base": base, "someone/files": files}) as (address, downloaded):
+        settings = dict(HF_ENDPOINT=address, HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path / "hub"))
+        command = [sys.executable, "-m", "impasto", "generate", "someone/base", *flags]
+        subprocess.run(command, env=os.environ | settings | {"HF_HUB_OFFLINE": "0"}, cwd=tmp_path, check=True)
+    assert sorted(name for name in downloaded if name.endswith(".safetensors")) == [
+        "clip_l.safetensors",
+        "denoiser.safetensors",
+        "text_encoder_2/model.fp16.safetensors",
+        "vae/diffusion_pytorch_model.fp16.safetensors",
+    ]
+    assert same([Image.open(tmp_path / "x.png")], stock(pipe, **call))
