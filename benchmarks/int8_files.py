@@ -23,12 +23,14 @@ import safetensors.torch
 import torch
 import transformers
 
-import makers_names
 from contenders import setting
 from large_models import PROMPT
+from weights import forget
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import makers_names
 from tiny import parts, text
 from weight_files import described
-from weights import forget
 
 DENOISER = dict(num_attention_heads=24, num_layers=5, num_single_layers=20, joint_attention_dim=7680)
 TEXT_ENCODER = dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, num_key_value_heads=8)
