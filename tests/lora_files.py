@@ -87,6 +87,7 @@ class Trainer:
     alpha: float | None = None
     dots: str = "."
     dora_axis: int | None = None
+    strength: float = 0.1
     diffs: bool = False  # of biases, norms and tables, as in a LoRA that was extracted from two models
 
     def train(self, state, factor=None):
@@ -105,7 +106,7 @@ class Trainer:
     def _low_rank(self, weight, factor):
         factor = factor or (self.alpha or RANK) / RANK
         down = torch.randn(RANK, *weight.shape[1:]) / weight[0].numel() ** 0.5
-        up = torch.randn(len(weight), RANK, *[1] * (weight.dim() - 2)) * 0.1 / factor
+        up = torch.randn(len(weight), RANK, *[1] * (weight.dim() - 2)) * self.strength / factor
         weight += factor * (up.flatten(1) @ down.flatten(1)).view_as(weight)
         tensors = {self.down: down, self.up: up} | ({"alpha": torch.tensor(self.alpha)} if self.alpha else {})
         if self.dora_axis is not None:

@@ -17,7 +17,7 @@ from loading import as_offloaded, load, write_lora
 
 pytestmark = pytest.mark.long
 
-PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text().partition("\n## ")[0]
 HEAD, _, *ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in PAGE.splitlines() if line[:1] == "|")
 TABLE = {row[1]: dict(zip(HEAD, row, strict=True)) for row in ROWS}
 CACHE = dict(max_warmup_steps=1, residual_diff_threshold=1)

@@ -112,14 +112,14 @@ def test_names_that_only_the_pipelines_loader_knows(folder, tmp_path):
     state = makers_names.FLUX(pipe.transformer.state_dict())
     rename = Naming([(r"img_attn\.(\w+)", r"processor.\1_lora1"), (r"txt_attn\.(\w+)", r"processor.\1_lora2")])
     trained = rename({key: weight for key, weight in state.items() if "_attn.qkv" in key or "_attn.proj" in key})
-    tensors = Trainer("", "down.weight", "up.weight", alpha=1.0).train(trained)
+    tensors = Trainer("", "down.weight", "up.weight", alpha=1.0, strength=1.0).train(trained)
     makers_names.FLUX.restore(pipe.transformer, state)
     assert_applied("flux", folder, pipe, save(tmp_path / "x.safetensors", tensors))
 
 
 def test_a_layer_under_two_names_is_changed_once(folder, tmp_path):
     pipe = fresh(folder("wan21"), "wan21")
-    tensors = Trainer("transformer.").merge(pipe.transformer, "to_v")
+    tensors = Trainer("transformer.", strength=1.0).merge(pipe.transformer, "to_v")
     again = {key.replace("transformer.", "diffusion_model."): each for key, each in makers_names.WAN(tensors).items()}
     assert_applied("wan21", folder, pipe, save(tmp_path / "x.safetensors", tensors | again))
 

@@ -57,8 +57,12 @@ def test_a_quantized_embedding_table_is_refused(folder, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_on_a_folder_that_bitsandbytes_quantized(bits, folder, tmp_path):
+def test_on_a_folder_that_bitsandbytes_quantized(bits, folder, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # Diffusers asks for a GPU, though bitsandbytes has CPU kernels.
+    quantizer = getattr(diffusers.quantizers.bitsandbytes, f"BnB{bits}BitDiffusersQuantizer")
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+    monkeypatch.setattr(quantizer, "update_device_map", lambda *_: {"": "cpu"})
     model = shutil.copytree(folder("flux"), tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
     config = diffusers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
     quantized = diffusers.FluxTransformer2DModel.from_pretrained(
@@ -66,7 +70,8 @@ def test_on_a_folder_that_bitsandbytes_quantized(bits, folder, tmp_path):
     )
     quantized.save_pretrained(model / "transformer")
     pipe = fresh(folder("flux"), "flux")
-    pipe.transformer.load_state_dict(quantized.dequantize().state_dict())
+    plain = diffusers.quantizers.bitsandbytes.dequantize_and_replace(quantized, quantization_config=config)
+    pipe.transformer.load_state_dict(plain.state_dict())
     files = [
         save(tmp_path / f"{n}.safetensors", each.merge(pipe.transformer)) for n, each in enumerate((DORA, COMFYUI))
     ]
@@ -74,7 +79,6 @@ def test_on_a_folder_that_bitsandbytes_quantized(bits, folder, tmp_path):
         assert engine._model.denoisers[0].is_quantized
         base, ours = (arrays(generate(engine, "flux", lora_path=each)) for each in ([], files))
     right = expected(pipe, "flux")
-    print(decibels(ours, right), decibels(base, right))
     assert decibels(ours, right) > 45 and decibels(base, right) < 35
 
 

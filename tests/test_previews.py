@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from impasto import Preview, RequestError
+from impasto.models.memory.tiling import tilings
 
 import tiny
 from helpers import CIFAR, QUICK, arrays, psnr, same
@@ -69,11 +70,17 @@ def test_outside_a_mask_they_show_the_picture(demo):
 
 
 def test_one_that_fails_costs_only_itself(demo):
+    vae = demo._model.pipeline.vae
+    retries = list(tilings(vae))
+
     def exhaust(layer, inputs):
-        hook.remove()
+        if retries:
+            retries.pop()
+        else:
+            hook.remove()
         raise torch.OutOfMemoryError
 
-    hook = demo._model.pipeline.vae.decoder.register_forward_pre_hook(exhaust)
+    hook = vae.decoder.register_forward_pre_hook(exhaust)
     result, previews = previewed(demo, 2, **QUICK)
     assert len(previews) == 1 and "out of memory" in result.warnings[0]
 

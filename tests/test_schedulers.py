@@ -1,6 +1,7 @@
 """Another scheduler, at load or in a request, gives what stock diffusers gives with that scheduler."""
 
 import copy
+import inspect
 import json
 import shutil
 
@@ -75,7 +76,8 @@ def test_the_settings_that_a_plan_holds_are_those_that_run(name, folder, tmp_pat
     (path / "model_index.json").write_text(json.dumps(index))
     choice = open_model(dict(model_path=path, device="cpu")).admit(dict(prompt="a", scheduler=name)).scheduler
     running = choice.build(D.PNDMScheduler.from_pretrained(path, subfolder="scheduler")).config
-    assert choice.settings == {key: value for key, value in running.items() if not key.startswith("_")}
+    own = inspect.signature(getattr(D, choice.name)).parameters  # a config also carries the keys that it ignores
+    assert choice.settings == {key: running[key] for key in own}
 
 
 def test_ddim_does_not_clip_latents_and_so_equals_euler(engine, folder):

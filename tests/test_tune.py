@@ -214,7 +214,7 @@ def test_a_plan_knows_the_size_that_came_out_its_guidance_and_its_variant(cli, f
     assert "warning" not in cli("generate", *common, "--cache-plan", "plan.json", "--height", 64).err
 
     common = ["--model-path", folder("qwenimage"), "--num-inference-steps", 6, *TINY]
-    cli("tune", *common, "--speedup", 2)
+    cli("tune", *common, "--speedup", 2, "--true-cfg-scale", 1)
     run = cli("generate", *common, "--cache-plan", "plan.json", "--negative-prompt", "bad")
     assert "fitted for true_cfg_scale 1.0, not 4.0" in run.err
 

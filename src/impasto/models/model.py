@@ -76,7 +76,6 @@ class Model:
 
     offload: Offload
     adapters: Adapters
-    speed: Speed | None = None
 
     def __init__(
         self,
@@ -94,6 +93,7 @@ class Model:
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.device = choose_device(checkpoint.options.device)
+        self.speed: Speed | None = None
         self._load(components)
 
     def _load(self, components: Mapping[str, Any]) -> None:

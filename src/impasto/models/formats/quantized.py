@@ -38,7 +38,8 @@ class _GGUFLayout:
         if kind not in dequantize_functions:
             raise ValueError(f"diffusers cannot unpack the GGUF type {kind.name}")
         values, size = gguf.GGML_QUANT_SIZES[kind]
-        unpacked: torch.Tensor = dequantize_functions[kind](codes.reshape(-1, size), values, size)
+        wide = torch.float32 if params.orig_dtype == torch.float32 else None  # else in the scales' own float16
+        unpacked: torch.Tensor = dequantize_functions[kind](codes.reshape(-1, size), values, size, wide)
         return unpacked.reshape(params.orig_shape).to(params.orig_dtype)
 
 
