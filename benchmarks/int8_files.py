@@ -10,6 +10,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -35,39 +36,49 @@ from weight_files import described
 DENOISER = dict(num_attention_heads=24, num_layers=5, num_single_layers=20, joint_attention_dim=7680)
 TEXT_ENCODER = dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, num_key_value_heads=8)
 FILES = {
-    "--transformer-weights-path": "flux-2-klein-4b-int8-convrot.safetensors",
-    "--text-encoder-path": "qwen_3_4b_int8_convrot.safetensors",
-    "--vae-path": "flux2-vae.safetensors",
+    "transformer": "flux-2-klein-4b-int8-convrot.safetensors",
+    "text_encoder": "qwen_3_4b_int8_convrot.safetensors",
+    "vae": "flux2-vae.safetensors",
 }
+FLAGS = {"transformer": "--transformer-weights-path", "text_encoder": "--text-encoder-path", "vae": "--vae-path"}
 SIZE, STEPS, ROTATION_GROUP = 512, 4, 256
 MOST_OF_FILES, ALLOWANCE = 1.3, 2e9  # the bound on private memory
 
 
 def write(folder):
     """The whole model in bfloat16, its configs alone, and the three files."""
-    torch.manual_seed(0)
-    vae = diffusers.AutoencoderKLFlux2()
-    torch.set_default_dtype(torch.bfloat16)
-    denoiser = diffusers.Flux2Transformer2DModel(**DENOISER, guidance_embeds=False)
-    encoder = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**TEXT_ENCODER, tie_word_embeddings=True))
-    modules = dict(transformer=denoiser, text_encoder=encoder, vae=vae)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # one component in memory at a time
+        classes = {name: pool.apply(write_component, [folder, name]) for name in FILES}
+    index = dict(_class_name="Flux2KleinPipeline", _diffusers_version=diffusers.__version__, is_distilled=True)
     rest = dict(tokenizer=text.tokenizer(512), scheduler=parts.flow(shift=3.0, use_dynamic_shifting=True))
-    pipeline = diffusers.Flux2KleinPipeline(**modules, **rest, is_distilled=True)
-    pipeline.save_pretrained(folder / "bfloat16", max_shard_size="2GB")
-    for file in (folder / "bfloat16").rglob("*.json"):
-        if ".safetensors" not in file.name:
-            copy = folder / "configs" / file.relative_to(folder / "bfloat16")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(file.read_bytes())
-    rest["tokenizer"].save_pretrained(folder / "configs/tokenizer")
-    states = (
-        makers_names.FLUX2(denoiser.state_dict()),
-        {key: tensor for key, tensor in encoder.state_dict().items() if key != "lm_head.weight"},
-        makers_names.IMAGE_VAE(vae.state_dict()),
-    )
-    del modules, pipeline, denoiser, encoder
-    for name, state in zip(FILES.values(), states, strict=True):
-        safetensors.torch.save_file(quantized(state), folder / name)
+    for name, component in rest.items():
+        component.save_pretrained(folder / "bfloat16" / name)
+        classes[name] = index_entry(component)
+    (folder / "bfloat16/model_index.json").write_text(json.dumps(index | classes))
+    shutil.copytree(folder / "bfloat16", folder / "configs", ignore=shutil.ignore_patterns("*.safetensors*"))
+
+
+def write_component(folder, name):
+    """Writes it into the bfloat16 folder and as a file of its own, and gives its entry in `model_index.json`."""
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32 if name == "vae" else torch.bfloat16)
+    if name == "transformer":
+        module, naming = diffusers.Flux2Transformer2DModel(**DENOISER, guidance_embeds=False), makers_names.FLUX2
+    elif name == "text_encoder":
+        config = transformers.Qwen3Config(**TEXT_ENCODER, tie_word_embeddings=True)
+        module, naming = transformers.Qwen3ForCausalLM(config), dict
+    else:
+        module, naming = diffusers.AutoencoderKLFlux2(), makers_names.IMAGE_VAE
+    module.save_pretrained(folder / "bfloat16" / name, max_shard_size="2GB")
+    entry, state = index_entry(module), naming(module.state_dict())
+    state.pop("lm_head.weight", None)
+    del module
+    safetensors.torch.save_file(quantized(state), folder / FILES[name])
+    return entry
+
+
+def index_entry(component):
+    return [type(component).__module__.partition(".")[0], type(component).__name__]
 
 
 def quantized(state):
@@ -128,7 +139,7 @@ def measure(command, files, dump):
 
 
 def compare(folder, device, with_stock):
-    flags = [word for flag, name in FILES.items() for word in (flag, folder / name)]
+    flags = [word for name, file in FILES.items() for word in (FLAGS[name], folder / file)]
     flags += ["--prompt", PROMPT, "--height", SIZE, "--width", SIZE, "--seed", 1, "--device", device]
     flags += ["--output-file-path", folder / "impasto.png", "--perf-dump-path", folder / "impasto.json"]
     command = [sys.executable, "-m", "impasto", "generate", folder / "configs", *flags]
@@ -164,9 +175,8 @@ def main():
         return run_stock(options.folder, options.device)
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.folder or Path(temporary)
-        if not all((folder / name).is_file() for name in FILES.values()):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:  # so that its memory is freed
-                pool.apply(write, [folder])
+        if not (folder / "configs").is_dir():
+            write(folder)
         compare(folder, options.device, not options.no_stock)
 
 
