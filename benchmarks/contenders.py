@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+import impasto  # noqa: F401 (keeps bitsandbytes from fetching a kernel, in the peers too)
+
 SCENES = str(Path(__file__).with_name("scenes-flux"))
 STANDARD_CALL = dict(
     height=64, width=64, max_sequence_length=8, num_inference_steps=50, true_cfg_scale=3.0, negative_prompt=""
