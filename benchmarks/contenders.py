@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-import impasto  # noqa: F401 (keeps bitsandbytes from fetching a kernel, in the peers too)
+from impasto.noise import hush_imports
+
+hush_imports()  # in the peers too, where bitsandbytes would fetch a kernel
 
 SCENES = str(Path(__file__).with_name("scenes-flux"))
 STANDARD_CALL = dict(
