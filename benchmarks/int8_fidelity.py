@@ -2,8 +2,8 @@
 
     python benchmarks/int8_fidelity.py [--samples N]
 
-The denoiser and the T5 encoder are quantized, by convert-to-quant into files or by int8-matmul at load. The plan is
-tuned in float32, on other prompts and seeds.
+The files are written by convert-to-quant, and the encoder is T5. The plan is tuned in float32, on other prompts and
+seeds.
 """
 
 import argparse
@@ -55,8 +55,12 @@ def compare(path, naming, call, tuned_on, prompts, folder):
     with Engine.from_pretrained(path, device="cpu") as engine:
         plan = tune(engine, [admit_goal(engine.admission, call | dict(prompt=tuned_on), [SPEEDUP], None)])[0].plan
         expected = outputs(engine, requests, plan)
-    at_load = dict(quantization="int8-matmul", text_encoder_quantization="int8-matmul")
-    for method, options in {"Rotated int8 files": int8_files(path, naming, folder), "`int8-matmul`": at_load}.items():
+    methods = {
+        "Rotated int8 files of the denoiser and encoder": int8_files(path, naming, folder),
+        "`int8-matmul`": dict(quantization="int8-matmul"),
+        "`int8-matmul`, the encoder too": dict(quantization="int8-matmul", text_encoder_quantization="int8-matmul"),
+    }
+    for method, options in methods.items():
         with Engine.from_pretrained(path, device="cpu", **options) as engine:
             scores = [list(map(psnr, found, expected[way])) for way, found in outputs(engine, requests, plan).items()]
         cells = [f"{sum(each) / len(each):.1f} dB ({min(each):.1f})" for each in scores]
