@@ -8,6 +8,7 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 ROOT = Path(__file__).parents[1]
 CIFAR = dict(model_path="google/ddpm-cifar10-32", revision="267b167dc01f0e4e61923ea244e8b988f84deb80")
@@ -51,6 +52,11 @@ def close(ours, theirs):
     """Equal but for the rounding of a batch."""
     peaks = (255 if b.dtype == np.uint8 else np.abs(b).max() for b in theirs)
     return len(ours) == len(theirs) > 0 and min(map(psnr, ours, theirs, peaks)) > 65
+
+
+def on_device(call, device):
+    """A pipeline takes its tensor arguments on the device of its weights."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), call)
 
 
 def psnr(a, b, peak=255):

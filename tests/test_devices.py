@@ -9,7 +9,7 @@ from impasto import Engine, GenerationError, ModelError, RequestError
 from impasto.models import devices
 
 import tiny
-from helpers import GENERATE, PROMPT, QUICK, arrays, error_line, psnr
+from helpers import GENERATE, PROMPT, QUICK, arrays, error_line, on_device, psnr
 from loading import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -144,11 +144,17 @@ def like_mps(simulated_gpu, monkeypatch):
 
 def on_the_gpu(family, folder):
     with Engine.from_pretrained(folder(family), device="cuda", dit_precision="fp32") as ours:
-        return ours.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family])
+        return ours.generate(seed=1, diffusers_kwargs=on_device(tiny.ALL_CALLS[family], "cuda"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", list(tiny.ALL_CALLS))
+def test_a_pipeline_that_needs_float64_is_told_where_it_runs(like_mps, folder):
+    with pytest.raises(GenerationError, match="computes in float64, which MPS lacks; use --device cpu"):
+        on_the_gpu("longcat-edit", folder)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [family for family in tiny.ALL_CALLS if family != "longcat-edit"])
 def test_without_float64_a_family_agrees_with_the_cpu(family, like_mps, folder, engine):
     expected = engine(family).generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family])
     assert psnr(arrays(on_the_gpu(family, folder))[0], arrays(expected)[0]) > 50

@@ -20,7 +20,7 @@ from impasto.tune.search import admit_goal, tune
 
 import makers_names
 import tiny
-from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, together
+from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, on_device, psnr, same, stock, together
 from loading import load, made, own_pipeline, write_lora
 from weight_files import write_quantized
 
@@ -85,8 +85,9 @@ def test_the_demo_and_its_timings(demo, folder):
 @pytest.mark.parametrize("family", tiny.CALLS)
 def test_every_family(family, precision, device, folder):
     with Engine.from_pretrained(folder(family), device=device, dit_precision=precision) as engine:
-        expected = stock(stock_like(engine, folder(family)), 1, **tiny.CALLS[family])
-        assert decibels(made(engine, family), expected) > 50
+        call = on_device(tiny.CALLS[family], device)
+        expected = stock(stock_like(engine, folder(family)), 1, **call)
+        assert decibels(arrays(engine.generate(seed=1, diffusers_kwargs=call)), expected) > 50
 
 
 @pytest.mark.parametrize("family", tiny.MODULAR_CALLS)

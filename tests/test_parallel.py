@@ -345,6 +345,7 @@ def test_ranks_do_not_fall_to_the_cpu_unasked():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("it calls CUDA's attention kernels by name")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rings_kernel_gives_the_sums_of_its_softmax(device, dtype):
     query, key, value = (torch.randn(1, length, 2, 64, device=device, dtype=dtype) for length in (35, 18, 18))

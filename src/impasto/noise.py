@@ -19,6 +19,7 @@ _CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
 
 def hush_imports() -> None:
     """Where torchao and bitsandbytes are installed, diffusers imports them at every start."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers fetches kernels for a model that loads on a GPU
     for name in _NOISY_AT_IMPORT:
         logging.getLogger(name).addFilter(_worth_showing)
     # On some CPUs, bitsandbytes would fetch native code from the hub and run it. A local path stops the search.

@@ -78,6 +78,7 @@ default_generator = CudaGenerator()
 def _properties(*_):
     major, minor = state.capability
     sizes = dict(total_memory=state.capacity, multi_processor_count=128)
+    sizes |= dict(memory_clock_rate=10_501_000, memory_bus_width=384)  # by which transformers picks its MoE kernel
     return SimpleNamespace(name=NAME, major=major, minor=minor, uuid="simulated", gcnArchName=NAME, **sizes)
 
 

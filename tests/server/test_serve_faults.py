@@ -29,7 +29,7 @@ class Faulty(DiffusionPipeline):
     def __call__(self, prompt=None, num_inference_steps=3, num_frames=2, generator=None) -> Clip:
         marks = pathlib.Path(os.environ["MARKS"])
         (marks / f"began {prompt}").touch()
-        x = torch.randn(1, 3, 16, 16, generator=generator).to(self.device)
+        x = torch.randn(1, 3, 16, 16, generator=generator).to(self.device, self.unet.dtype)
         if prompt == "crash":
             os._exit(7)
         if prompt == "hang":
@@ -52,7 +52,7 @@ class Faulty(DiffusionPipeline):
         with (marks / "ended").open("a") as file:
             print(prompt, file=file)
         noise = torch.rand(1, num_frames, 64, 64, 3, generator=generator)
-        return Clip(frames=((noise + x.mean().cpu().round()) % 1).numpy())
+        return Clip(frames=((noise + x.mean().float().cpu().round()) % 1).numpy())
 """
 SYNC = "/v1/videos/sync"
 
@@ -132,6 +132,7 @@ def test_a_job_that_keeps_killing_the_worker_fails_alone(server):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("only a device-side assert breaks a context")
 @pytest.mark.usefixtures("cuda")
 def test_a_broken_cuda_context_gets_a_new_worker(folder, tmp_path):
     with faulty_server(folder, tmp_path, device="cuda") as server:
