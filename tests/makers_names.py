@@ -341,6 +341,19 @@ IMAGE_VAE = Naming(
     ]
 )
 HUNYUAN_VIDEO_15_VAE = Naming(_LDM_MIDDLE)
+MINIMAX_H3_VAE = Naming(
+    [
+        *_fused(r"attn\.to_{}", "attn.QKV"),
+        *_LDM_MIDDLE,
+        (r"QKV", "to_qkv"),
+        (r"conv_shortcut", "nin_shortcut"),
+        (r"proj_in", "x_embedder"),
+        (r"to_out\.0", "to_out"),
+        (r"net\.0\.proj", "w1"),
+        (r"net\.2", "w2"),
+    ],
+    swapped=r"ff\.w1",
+)
 # For a tiny VAE with one residual block in a level of the encoder, and so two in the decoder.
 NESTED_WAN_VAE = Naming(
     [

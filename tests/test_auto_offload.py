@@ -29,9 +29,9 @@ def configs(tmp_path_factory):
 
 
 def planner(path, device_gib, host_gib=128, request=None, part=None, tensor_ranks=1, **options):
-    checkpoint = open_model(dict(model_path=path, **options)).checkpoint
-    machine = Machine.of(checkpoint.options, device_gib, host_gib)
-    return Planner(checkpoint, machine, request or {}, part, tensor_ranks)
+    admission = open_model(dict(model_path=path, **options))
+    machine = Machine.of(admission.checkpoint.options, device_gib, host_gib)
+    return Planner(admission.checkpoint, machine, request or {}, part, tensor_ranks, admission.loras.early)
 
 
 def meta(*shape):
@@ -188,6 +188,30 @@ def test_weights_that_are_cast_must_fit_in_host_memory(width, refused, configs, 
     plan = planner(path, 16, host_gib=16).plan()
     assert plan.host_is_short and "The host has 17.2 GB free" in plan.summary
     assert ("casts or quantizes 23.8 GB of weights, and the host has 17.2 GB" in (plan.refusal or "")) == refused
+
+
+def test_a_weight_file_is_copied_and_so_must_fit_in_host_memory(folder):
+    file = folder("flux") / "transformer/diffusion_pytorch_model.safetensors"
+    host_gib, options = 0.9 * file.stat().st_size / GIB, dict(dit_precision="fp32")
+    assert planner(folder("flux"), 16, host_gib, **options).plan().refusal is None
+    refusal = planner(folder("flux"), 16, host_gib, transformer_weights_path=file, **options).plan().refusal
+    assert "does not fit in host memory" in refusal
+
+
+def test_room_is_kept_for_the_loras_that_are_given_when_loading(configs, tmp_path, cli):
+    shapes = {"lora_A": [2**18, 3072], "lora_B": [3072, 2**18]}  # 3.2 GB, of which no disk holds any
+    size, header = 2 * 3072 * 2**18, {}
+    for place, (role, shape) in enumerate(shapes.items()):
+        entry = dict(dtype="BF16", shape=shape, data_offsets=[place * size, (place + 1) * size])
+        header[f"transformer.transformer_blocks.0.attn.to_q.{role}.weight"] = entry
+    text, lora = json.dumps(header).encode(), tmp_path / "x.safetensors"
+    with lora.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + 2 * size)
+    plain, heavy = (planner(configs["FLUX.1-dev"], 28, **options).plan() for options in ({}, dict(lora_path=lora)))
+    assert "dit_layerwise_offload" in set(heavy.chosen) - set(plain.chosen)
+    out = cli("info", configs["FLUX.1-dev"], "--device-memory", 28, "--host-memory", 64, "--lora-path", lora).out
+    assert "The weights include 3.2 GB of LoRAs" in out and "--dit-layerwise-offload" in out
 
 
 def test_a_model_on_the_hub_is_refused_before_its_weights_are_asked_for(configs, cli, monkeypatch):

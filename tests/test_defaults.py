@@ -18,6 +18,7 @@ from impasto.models.presets import preset_for
 
 import tiny
 from helpers import ROOT, arrays, same, stock, stock_pipeline
+from lora_files import KOHYA, fresh, save
 
 SIZE = dict(height=64, width=64)
 LOADED = "the options given when loading"
@@ -131,6 +132,19 @@ def test_qwen_image_is_guided_from_a_bare_prompt(engine, folder):
     assert (unguided.metrics["denoiser_calls_total"], unguided.warnings) == (2, [])
 
 
+def test_a_few_step_lora_warns_of_the_defaults_that_it_was_not_made_for(engine, folder, tmp_path):
+    tensors = KOHYA.merge(fresh(folder("qwenimage"), "qwenimage").transformer)
+    lora = save(tmp_path / "Qwen-Image-Lightning-4steps-V1.0.safetensors", tensors)
+
+    def warnings(**request):
+        return engine("qwenimage").admission.admit(dict(prompt="a", lora_path=lora) | request).warnings
+
+    assert "with num_inference_steps 50 and true_cfg_scale 4.0; it may want num_inference_steps 4 and" in warnings()[0]
+    assert warnings(num_inference_steps=6)[0].endswith("with true_cfg_scale 4.0; it may want true_cfg_scale 1.0")
+    assert warnings(num_inference_steps=6, true_cfg_scale=1) == warnings(lora_scale=0) == []
+    assert warnings(lora_path=save(tmp_path / "ink_4000steps.safetensors", tensors)) == []
+
+
 def test_a_png_that_was_made_with_no_negative_prompt_is_made_again_without_one(cli, folder):
     call = dict(SIZE, prompt="a", num_inference_steps=2, true_cfg_scale=4.0)
     (unguided,) = stock(stock_pipeline(folder("qwenimage")), 0, **call)
@@ -155,6 +169,16 @@ SCHNELL = dict(guidance_embeds=False, num_layers=19, num_single_layers=38)
         ("Flux2KleinPipeline", dict(is_distilled=True), {}, "a/b", ["flux-2-klein-base-4b.safetensors"], None),
         ("Flux2KleinPipeline", dict(is_distilled=False), {}, "a/b", ["flux-2-klein-4b-fp8.safetensors"], 4),
         ("Flux2KleinPipeline", dict(is_distilled=False), {}, "a/klein", [], None),
+        ("Flux2KleinPipeline", dict(is_distilled=False), {}, "a/b", ["myKlein9B_v1.safetensors"], None),
+        ("Flux2KleinPipeline", dict(is_distilled=True), {}, "a/b", ["myKlein9B_v1.safetensors"], 4),
+        ("Flux2KleinPipeline", dict(is_distilled=True), {}, "a/b", ["flux2Klein_base4B.safetensors"], None),
+        ("ZImagePipeline", {}, {}, None, ["zimageturbo_v1.safetensors"], 8),
+        ("ZImagePipeline", {}, {}, None, ["zimagedeturbo.safetensors"], None),
+        ("ZImagePipeline", {}, {}, None, ["turbocharged.safetensors"], None),
+        ("ZImagePipeline", {}, {}, "Tongyi-MAI/Z-Image-Turbo", ["rawRealism_zit_v2.safetensors"], 8),
+        ("Krea2Pipeline", dict(is_distilled=True), {}, "a/b", ["krea2_raw_bf16.safetensors"], None),
+        ("HunyuanVideo15Pipeline", {}, {}, "a/b", ["hunyuanvideo1.5_480p_i2v_step_distilled_fp16.safetensors"], 12),
+        ("HunyuanVideo15Pipeline", {}, {}, "a/b", ["hunyuanvideo1.5_720p_t2v_fp16.safetensors"], None),
         ("FluxPipeline", {}, SCHNELL, "model", [], 4),
         ("FluxPipeline", {}, SCHNELL, "flux-dev-de-distill", [], None),
         ("FluxPipeline", {}, {}, "black-forest-labs/FLUX.1-dev", ["flux1-schnell-Q4_0.gguf"], 4),

@@ -68,6 +68,16 @@ def hub(repositories):
             server.shutdown()
 
 
+@pytest.mark.parametrize("words", [["generate", "--prompt=a"], ["info"]])
+def test_a_mistyped_path_is_not_blamed_on_the_base_model(words, tmp_path):
+    file = "models/diffusion_models/x.safetensors"
+    with hub({"models/diffusion_models": tmp_path}) as (address, _):
+        settings = dict(HF_ENDPOINT=address, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0")
+        command = [sys.executable, "-m", "impasto", *words, "demo", "--transformer-weights-path", file]
+        run = subprocess.run(command, env=os.environ | settings, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 1 and f"error: {file} is no file here, and cannot be had from the hub" in run.stderr
+
+
 def test_replaced_components_are_not_downloaded_and_a_variant_is_found(folder, tmp_path):
     pipe, base, files = own_pipeline(folder("demo")), tmp_path / "base", tmp_path / "files"
     own_pipeline(folder("demo")).to(torch.float16).save_pretrained(base, variant="fp16")

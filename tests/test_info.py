@@ -71,6 +71,8 @@ def test_it_plans_for_a_gpu_that_is_not_here(cli, tmp_path):
     assert "Chose" not in cli(*flux, "48").out
     assert "Chose" in cli(*flux, "48", "--height", "3072", "--width", "3072").out
     assert "add: --auto-offload true" in cli(*flux, "16", "--auto-offload", "false").out
+    for method, size in (("bnb-4bit", r"6\.\d"), ("fp8-matmul", r"1\d\.\d")):  # which this machine may not take
+        assert re.search(rf"transformer +\S+ +{method} +{size} GB", cli(*flux, "16", "--quantization", method).out)
     assert "--device-memory: should be greater than 0" in error_line(cli(*flux, "0"))
 
 

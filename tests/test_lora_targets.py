@@ -87,12 +87,15 @@ def test_a_pair_goes_by_its_names_unless_it_is_told_otherwise(wan, tmp_path):
         (["Wan2.2-Lightning_I2V-A14B-4steps-lora_LOW_fp16", "Wan2.2-Lightning_HIGH_fp16"], [LOW, HIGH]),
         (["InkHighNoise", "InkLowNoise"], EXPERTS),
         (["ink-high-e40", "ink-low-e55"], EXPERTS),
+        (["ink_hi", "ink_lo"], EXPERTS),
+        (["ink_lonoise", "paper_hinoise"], [LOW, HIGH]),
+        (["inkt2vhighnoise", "paper"], [HIGH, ""]),
         (["ink_H", "ink_L"], EXPERTS),
         (["ink_HN_v2", "ink_LN_v2"], EXPERTS),
         (["high_noise/epoch-4", "low_noise/epoch-4"], EXPERTS),
         (["low_poly_high_noise", "low_poly_low_noise"], EXPERTS),
         (["ink_lownoise", "paper"], [LOW, ""]),
-        (["slow_motion", "highway", "flow_noise"], None),
+        (["slow_motion", "highway", "flow_noise", "halo_noise", "lofi"], None),
     ],
 )
 def test_names_that_tell_the_expert(names, targets, wan, tmp_path):

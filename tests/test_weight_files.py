@@ -17,9 +17,20 @@ from impasto.tune.search import admit_goal, tune
 
 import makers_names
 import tiny
-from helpers import arrays, psnr, same, stock
+from helpers import psnr, same
 from loading import load, own_pipeline
-from weight_files import dequantized, described, read, write, write_gguf, write_quantized
+from weight_files import (
+    bytes_of,
+    dequantized,
+    described,
+    made,
+    output_of,
+    read,
+    retrained,
+    write,
+    write_gguf,
+    write_quantized,
+)
 
 PREFIX = "model.diffusion_model."
 WEIGHT_ONLY = dict(full_precision_matrix_mult=True)  # so that the output can be held to stock's
@@ -27,17 +38,6 @@ WEIGHT_ONLY = dict(full_precision_matrix_mult=True)  # so that the output can be
 
 def stock_of(folder, family):
     return tiny.load_modular(folder(family)) if family in tiny.MODULAR_CALLS else own_pipeline(folder(family))
-
-
-def output_of(pipe, family):
-    if family not in tiny.MODULAR_CALLS:
-        return stock(pipe, 1, **tiny.CALLS[family])
-    state = pipe(generator=torch.Generator().manual_seed(1), output_type="pil", **tiny.ALL_CALLS[family])
-    return [np.asarray(state.get(name)[0]) for name in ("images", "videos", "audio") if state.get(name) is not None]
-
-
-def made(engine, family):
-    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family]))
 
 
 def assert_matches(engine, pipe, family, *names):
@@ -49,18 +49,6 @@ def assert_matches(engine, pipe, family, *names):
             found = getattr(ours.get_submodule(path), attribute)
             torch.testing.assert_close(found.dequantize() if hasattr(found, "_qdata") else found, expected, msg=key)
     assert psnr(made(engine, family)[0], output_of(pipe, family)[0]) > 60
-
-
-def bytes_of(module):
-    return sum(weight.nbytes for weight in module.parameters())
-
-
-def retrained(module):
-    """Other values than the folder's, so that a file that is ignored shows."""
-    torch.manual_seed(1)
-    for weight in module.parameters():
-        weight.data = weight.data + 0.05 * torch.randn_like(weight)
-    return module.state_dict()
 
 
 @pytest.mark.parametrize("family", makers_names.DENOISERS)
@@ -166,6 +154,16 @@ def test_layers_that_a_file_leaves_out_never_reach_an_output(folder, tmp_path):
         made(engine, "flux2klein")
 
 
+def test_an_encoder_without_its_last_layers_can_be_quantized(folder, tmp_path):
+    pipe = tiny.load_modular(folder("minimax-h3"))
+    state = without(without(pipe.text_encoder.state_dict(), "layers.50."), "language_model.norm.")
+    options = dict(text_encoder_path=write(tmp_path / "x.safetensors", state), text_encoder_quantization="int8")
+    with pytest.warns(ImpastoWarning, match="leaves out the last 1"):
+        engine = load(folder("minimax-h3"), **options)
+    with engine:
+        assert psnr(made(engine, "minimax-h3")[0], output_of(pipe, "minimax-h3")[0]) > 42
+
+
 @pytest.mark.parametrize(
     ("family", "naming"),
     [
@@ -173,7 +171,6 @@ def test_layers_that_a_file_leaves_out_never_reach_an_output(folder, tmp_path):
         ("flux2klein", makers_names.IMAGE_VAE),
         ("hunyuanvideo15", makers_names.HUNYUAN_VIDEO_15_VAE),
         ("qwenimage21", makers_names.NESTED_WAN_VAE),
-        ("wan21", makers_names.UNCHANGED),
     ],
 )
 def test_a_vae_in_its_makers_names(family, naming, folder, tmp_path):
@@ -217,6 +214,34 @@ def test_the_base_model_or_another_file_gives_what_a_checkpoint_lacks(folder, tm
     vae = folder("sdxl") / "vae/diffusion_pytorch_model.safetensors"
     with load(file, base_model=folder("sdxl"), vae_path=vae) as engine:
         assert_matches(engine, pipe, "sdxl", "unet", "vae", "text_encoder", "text_encoder_2")
+
+
+def test_an_option_takes_only_its_own_part_of_a_checkpoint(folder, tmp_path):
+    pipe, other = own_pipeline(folder("sdxl")), own_pipeline(folder("sdxl"))
+    state = all_in_one(other) | {"v_pred": torch.empty(0)}
+    pipe.vae = other.vae
+    with pytest.warns(ImpastoWarning, match="holds the denoiser and the text encoder too"):
+        engine = load(folder("sdxl"), vae_path=write(tmp_path / "x.safetensors", state))
+    with engine:
+        assert_matches(engine, pipe, "sdxl", "unet", "vae", "text_encoder", "text_encoder_2")
+    with pytest.raises(RequestError, match=r"vae_path: .* and no VAE"):
+        load(folder("sdxl"), vae_path=write(tmp_path / "y.safetensors", without(state, "first_stage")))
+
+
+@pytest.mark.parametrize(
+    ("names", "targets"),
+    [
+        (["a", "b"], ["transformer", "transformer_2"]),
+        (["wan2.2_t2v_low_noise_14B", "wan2.2_t2v_high_noise_14B"], ["transformer_2", "transformer"]),
+        (["mine", "Wan2.2-I2V-A14B-HighNoise-Q4_0"], ["transformer_2", "transformer"]),
+        (["wan2.2_t2v_low_noise_14B"], ["transformer_2"]),
+    ],
+)
+def test_the_files_of_two_experts_go_by_their_names(names, targets, folder, tmp_path):
+    weights = folder("wan22") / "transformer/diffusion_pytorch_model.safetensors"
+    files = [str(shutil.copy(weights, tmp_path / f"{name}.safetensors")) for name in names]
+    found = open_model(dict(model_path=folder("wan22"), transformer_weights_path=files)).checkpoint.replacements
+    assert {name: each.source for name, each in found.sources.items()} == dict(zip(targets, files, strict=True))
 
 
 def test_a_checkpoint_of_unknown_origin_asks_for_its_base_model(tmp_path):

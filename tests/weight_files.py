@@ -9,8 +9,12 @@ from unittest import mock
 
 import convert_to_quant
 import gguf
+import numpy as np
 import safetensors.torch
 import torch
+
+import tiny
+from helpers import arrays, stock
 
 # Arguments of convert-to-quant, the tool that the published files are made with.
 LAYOUTS = {
@@ -21,6 +25,29 @@ LAYOUTS = {
     "mxfp8": dict(mxfp8=True),
 }
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def output_of(pipe, family, **more):
+    if family not in tiny.MODULAR_CALLS:
+        return stock(pipe, 1, **tiny.CALLS[family], **more)
+    state = pipe(generator=torch.Generator().manual_seed(1), output_type="pil", **tiny.ALL_CALLS[family], **more)
+    return [np.asarray(state.get(name)[0]) for name in ("images", "videos", "audio") if state.get(name) is not None]
+
+
+def made(engine, family):
+    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family]))
+
+
+def bytes_of(module):
+    return sum(weight.nbytes for weight in module.parameters())
+
+
+def retrained(module):
+    """Other values than the folder's, so that a file that is ignored shows."""
+    torch.manual_seed(1)
+    for weight in module.parameters():
+        weight.data = weight.data + 0.05 * torch.randn_like(weight)
+    return module.state_dict()
 
 
 def write(file, state, prefix="", metadata=None):

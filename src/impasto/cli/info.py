@@ -18,14 +18,15 @@ from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.models.transforms.quantization import FIELDS
 from impasto.options import InfoOptions, ModelOptions
 from impasto.parallel.split import Split
-from impasto.request import Request
+from impasto.request import LORA_FIELDS, Request
 
 _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
 
 
 def run_info(options: ModelOptions, given: InfoOptions, request: Request) -> None:
     with terminal() as screen:
-        admission = open_model(options.given())
+        loras = {field: value for field, value in request.given().items() if field in LORA_FIELDS}
+        admission = open_model(options.given() | loras, for_another_gpu=bool(given.device_memory))
         checkpoint = admission.checkpoint
         machine = Machine.of(checkpoint.options, given.device_memory, given.host_memory)
         memory = _memory(admission, machine, request)
@@ -70,10 +71,14 @@ def _memory(admission: Admission, machine: Machine, request: Request) -> Iterato
         size = decimal(sum(file.stat().st_size for file in checkpoint.files))
         yield f"Its files are {size} on disk, and {machine.name} has {decimal(machine.free)} free."
         return
-    planner = Planner(checkpoint, machine, request.given(), tensor_ranks=admission.split.tensor)
+    planner = Planner(
+        checkpoint, machine, request.given(), tensor_ranks=admission.split.tensor, loras=admission.loras.early
+    )
     footprint = planner.footprint
     yield "Memory" + (f" at {footprint.size}:" if footprint.size else ":")
     yield from table(list(_components(footprint, checkpoint.options)))
+    if loras := sum(weights.loras for weights in footprint.weights(checkpoint.options)):
+        yield f"The weights include {decimal(loras)} of LoRAs."
     if unknown := [*footprint.unknown] + ["the upsampler"] * checkpoint.two_stages:
         yield f"Not counted, as they cannot be measured without loading: {', '.join(unknown)}."
     plan = planner.plan(measure=True)

@@ -16,7 +16,7 @@ from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.noise import hush_imports
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
-from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, Request, read_prompts
+from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.version import __version__
 
 _COMMANDS = {
@@ -124,8 +124,8 @@ def _parser(command: str) -> Parser:
         parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
     elif command == "info":
         parser.add_schema("another machine", InfoOptions)
-        others = [name for name in Request.model_fields if name not in ("height", "width", "num_frames")]
-        parser.add_schema("the output to plan for", Request, without=others)
+        others = [name for name in Request.model_fields if name not in ("height", "width", "num_frames", *LORA_FIELDS)]
+        parser.add_schema("the output and the LoRAs to plan for", Request, without=others)
     parser.add_schema("model", ModelOptions, without=["served_model_name"] if command == "tune" else [])
     if command != "serve":
         parser.add_schema("environment", WorkerOptions)

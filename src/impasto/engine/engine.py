@@ -40,7 +40,7 @@ from impasto.schema import Int, Schema
 _log = logging.getLogger(__name__)
 
 
-def open_model(options: Mapping[str, Any]) -> Admission:
+def open_model(options: Mapping[str, Any], for_another_gpu: bool = False) -> Admission:
     """Check load options and defaults for requests, and read the model's configuration. No weights are loaded."""
     defaults = {key: value for key, value in options.items() if key in DEFAULT_FIELDS}
     load = {key: value for key, value in options.items() if key not in defaults}
@@ -55,6 +55,7 @@ def open_model(options: Mapping[str, Any]) -> Admission:
     if parsed.gpu_ids and places_beside() is None:
         parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
     checkpoint = open_checkpoint(parsed)
+    checkpoint.is_for_another_gpu = for_another_gpu
     check_options(checkpoint)
     return Admission(checkpoint, defaults)
 

@@ -18,6 +18,8 @@ from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
 from impasto.models import demo, modular, sources
+from impasto.models.denoiser_names import unwanted_denoiser
+from impasto.models.devices import choose_device
 from impasto.models.families import family_of
 from impasto.models.formats.files import SUFFIXES, open_file
 from impasto.models.formats.fingerprint import digest, samples_of
@@ -34,6 +36,9 @@ VAE_NAMES = ("vae", "movq", "vqvae", "vqgan")
 
 class Checkpoint:
     """Making one reads, and if need be downloads, only small configuration files."""
+
+    is_for_another_gpu = False  # it is only planned for, so this machine's device does not limit its options
+    left_out: str | None = None  # a component of the index that is neither downloaded nor loaded
 
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
@@ -64,12 +69,21 @@ class Checkpoint:
                 for name, entry in self.index.items()
                 if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and _all_text(entry)
             }
+            files = [*(self.options.transformer_weights_path or ()), *([self.name] if self.is_file else ())]
+            if left_out := unwanted_denoiser(files, self.components):
+                self.left_out = left_out
+                del self.components[left_out]
             self.pipeline_class = self._pipeline_class()
             self.makes_own_scheduler = False  # the index names one, which has no folder
             self._stored_scheduler = self._scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
         if self.two_stages and (self.is_modular or not self.family.has_second_stage):
             raise RequestError(f"{self.pipeline_class.__name__} has no second stage; drop it", "upsampler_path")
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device that the options are checked for. None is a recent CUDA GPU on another machine."""
+        return None if self.is_for_another_gpu else choose_device(self.options.device)
 
     @cached_property
     def scheduler(self) -> tuple[str, dict[str, Any]]:

@@ -16,6 +16,7 @@ from impasto.models.components import class_of, role_of, skeleton
 from impasto.models.devices import release_memory
 from impasto.models.formats.files import TensorFile, open_file
 from impasto.models.formats.matching import Match, match
+from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.stored import stored_weights
 from impasto.models.transforms.quantization import method_for
 from impasto.models.transforms.weight_files import check_formats
@@ -26,7 +27,7 @@ def load_pipeline(
 ) -> Any:
     """`dtypes` has a "default", and entries for components that differ. `given` are components that are not loaded."""
     check_formats(checkpoint)
-    components = dict(given)
+    components = dict(given) | ({checkpoint.left_out: None} if checkpoint.left_out else {})
     with _shards_in_threads(checkpoint.options.performance_mode == "speed"):
         for name in checkpoint.components:
             if name not in given and (built := _build(checkpoint, name, dtypes.get(name, dtypes["default"]), device)):
@@ -59,6 +60,7 @@ def _build(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.
         model = _from_folder(checkpoint, name, dtype)
     else:
         model = empty_model(model_class, checkpoint.config_of(name) or checkpoint.config_of(""), dtype)
+        prune_like(model, found.weights)
     if (settings := checkpoint.folder_of(name) / "generation_config.json").is_file() and hasattr(model, "generate"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(settings.parent)
     source = (

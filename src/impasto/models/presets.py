@@ -9,7 +9,7 @@ from typing import Any
 
 from impasto.models import demo
 
-_UNDISTILLED = r"\b(base|raw|dev|(de|un) ?(turbo|distill\w*))\b"
+_UNDISTILLED = r"\b(de|un) (turbo|distill)|(de|un)(turbo|distill)"
 _STATED_STEPS = r"\b([1-8]) ?steps?\b"
 _TRAILING = {"timestep_spacing": "trailing"}  # otherwise a few steps start far below the noise that they are given
 
@@ -37,9 +37,16 @@ class Distilled:
     values: Mapping[str, Any] = field(default_factory=dict)
     sigmas: Sequence[float] = ()
     scheduler_config: Mapping[str, Any] = field(default_factory=dict)
+    undistilled: str = "base"  # the word in the name of the checkpoint that it was distilled from
     flag: str | None = None  # a key of model_index.json that says so
     transformer: Mapping[str, Any] = field(default_factory=dict)  # config values that only this checkpoint has
     counts_last_sigma: bool = False  # the pipeline takes one step fewer than it is asked for
+
+    def is_named_in(self, words: str) -> bool:
+        return bool(self.name and _has(self.name, words))
+
+    def is_denied_in(self, words: str) -> bool:
+        return _has(self.undistilled, words) or re.search(_UNDISTILLED, words) is not None
 
 
 _OFF_AT_0, _OFF_AT_1 = {"guidance_scale": 0.0}, {"guidance_scale": 1.0}
@@ -55,9 +62,16 @@ _LTX2_UNGUIDED = {
 # The first row for the pipeline is used. The values are those of diffusers' examples and ComfyUI's templates.
 DISTILLED = (
     Distilled("ZImage", "Z-Image-Turbo", "turbo", 8, _OFF_AT_0),
-    Distilled("Krea2Pipeline", "Krea 2 Turbo", "turbo", 8, _OFF_AT_0, flag="is_distilled"),
+    Distilled("Krea2Pipeline", "Krea 2 Turbo", "turbo", 8, _OFF_AT_0, undistilled="raw|base", flag="is_distilled"),
     Distilled("ErnieImage", "ERNIE-Image-Turbo", "turbo", 8, _OFF_AT_1),
-    Distilled("Flux2Klein", "distilled FLUX.2-klein", "klein", 4, _OFF_AT_1, flag="is_distilled"),
+    Distilled(
+        "Flux2Klein",
+        "distilled FLUX.2-klein",
+        r"flux 2 klein \d+ b|distilled",  # a fine-tune of either checkpoint has klein in its name
+        4,
+        _OFF_AT_1,
+        flag="is_distilled",
+    ),
     Distilled(
         r"Flux(?!\d)",
         "FLUX.1-schnell",
@@ -65,12 +79,13 @@ DISTILLED = (
         4,
         {},
         values={"max_sequence_length": 256},
+        undistilled="dev|base",
         transformer={"guidance_embeds": False, "num_layers": 19, "num_single_layers": 38},
     ),
     Distilled(
         "StableDiffusionXL",
         "SDXL-Turbo",
-        "sd ?xl turbo",  # other makers' "XL Turbo" models want guidance, and a larger size
+        "sd xl turbo",  # other makers' "XL Turbo" models want guidance, and a larger size
         4,
         _OFF_AT_0,
         values={"height": 512, "width": 512},
@@ -93,9 +108,18 @@ DISTILLED = (
         8,
         _LTX2_UNGUIDED,
         sigmas=(1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875),
+        undistilled="dev|base",
     ),
     Distilled("QwenImage", "", None, None, {"true_cfg_scale": 1.0, "guidance_scale": 1.0}),
-    Distilled("Wan|HunyuanVideo15", "", None, None, _OFF_AT_1),
+    Distilled(
+        "HunyuanVideo15",
+        "step-distilled HunyuanVideo 1.5",
+        "step distill(ed)?",
+        12,
+        _OFF_AT_1,
+        transformer={"use_meanflow": True},
+    ),
+    Distilled("Wan", "", None, None, _OFF_AT_1),
     Distilled("MiniMaxH3Modular", "", None, None, {}, counts_last_sigma=True),
 )
 
@@ -110,8 +134,7 @@ def preset_for(
     if base == demo.NAME:
         return Preset(demo.SOURCE, demo.DEFAULTS)
     usual = _of_architecture(pipeline, index)
-    row = next((row for row in DISTILLED if re.match(row.pipeline, pipeline)), None)
-    if row is None:
+    if (row := _row_for(pipeline)) is None:
         return usual
     evidence, words = _evidence(row, index, transformer, base, files)
     overruled = row.flag and bool(evidence) != bool(index.get(row.flag))
@@ -121,11 +144,24 @@ def preset_for(
     stated = re.search(_STATED_STEPS, words)
     steps = int(stated[1]) + row.counts_last_sigma if stated else row.steps
     values = {**usual.values, **row.unguided, "num_inference_steps": steps}
-    if stated and not (row.name and re.search(row.name, words)):
+    if stated and not row.is_named_in(words):
         return Preset(f"a {stated[1]}-step model, by {evidence}", values, (), row.scheduler_config, config)
     sigmas = row.sigmas if len(row.sigmas) == steps and not index.get("sample_sigmas") else ()
     own = usual.values if index.get("sample_sigmas") else {}
     return Preset(f"{row.label}, by {evidence}", {**values, **row.values, **own}, sigmas, row.scheduler_config, config)
+
+
+def few_step_values(pipeline: str, file: str) -> dict[str, Any]:
+    """The steps and guidance for a file whose name states a number of steps, and nothing for any other."""
+    if (stated := re.search(_STATED_STEPS, _words(PurePath(file).stem))) is None:
+        return {}
+    row = _row_for(pipeline)
+    guidance = {key: value for key, value in row.unguided.items() if key != "diffusers_kwargs"} if row else {}
+    return {"num_inference_steps": int(stated[1]) + bool(row and row.counts_last_sigma), **guidance}
+
+
+def _row_for(pipeline: str) -> Distilled | None:
+    return next((row for row in DISTILLED if re.match(row.pipeline, pipeline)), None)
 
 
 def _of_architecture(pipeline: str, index: Mapping[str, Any]) -> Preset:
@@ -146,13 +182,12 @@ def _evidence(
     """What shows that the weights are distilled, if anything does, and the words of the name that shows it."""
 
     def says_distilled(words: str) -> bool:
-        named = row.name and re.search(rf"\b{row.name}\b", words) and not re.search(_UNDISTILLED, words)
-        return bool(named or re.search(_STATED_STEPS, words))
+        return (row.is_named_in(words) and not row.is_denied_in(words)) or bool(re.search(_STATED_STEPS, words))
 
     names = [_words(PurePath(file).stem) for file in files]
     if words := next(filter(says_distilled, names), None):
         return "its file's name", words
-    if any(re.search(_UNDISTILLED, words) for words in names):
+    if any(map(row.is_denied_in, names)):
         return None, ""
     if row.flag and row.flag in index:
         return "its index" if index[row.flag] else None, ""
@@ -160,13 +195,18 @@ def _evidence(
     if says_distilled(words):
         return "its name", words
     matches = row.transformer and all(transformer.get(key) == value for key, value in row.transformer.items())
-    return "its config" if matches and not re.search(_UNDISTILLED, words) else None, ""
+    return "its config" if matches and not row.is_denied_in(words) else None, ""
 
 
 def _last_name(model: str) -> str:
     """A snapshot in the hub's cache is named by its commit, two folders below the repository's name."""
     path = PurePath(os.path.abspath(os.path.expanduser(model)))
     return path.parents[1].name if path.parent.name == "snapshots" else path.name
+
+
+def _has(pattern: str, words: str) -> bool:
+    """A name may leave out any separator, as in `zimageturbo`, so only the end of the last word must show."""
+    return re.search(rf"({pattern.replace(' ', ' ?')})(?![a-z])", words) is not None
 
 
 def _words(name: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import huggingface_hub as hub
 
 from impasto.errors import ImpastoError, ModelError, RequestError, one_line
@@ -36,8 +37,30 @@ def is_file(text: str) -> bool:
 
 
 def fetch(text: str) -> Path:
-    place = hub_file(text)
-    return Path(hub.hf_hub_download(*place) if place else os.path.expanduser(text))
+    if (place := hub_file(text)) is None:
+        return Path(os.path.expanduser(text))
+    with _asking_hub(text):
+        return Path(hub.hf_hub_download(*place))
+
+
+def file_size(text: str) -> int:
+    """In bytes, without a download."""
+    if (place := hub_file(text)) is None:
+        return os.path.getsize(fetch(text))
+    with _asking_hub(text):
+        return hub.get_hf_file_metadata(hub.hf_hub_url(*place)).size or 0
+
+
+@contextmanager
+def _asking_hub(text: str) -> Iterator[None]:
+    """A mistyped relative path has the form of a file on the hub, so the error names both."""
+    try:
+        yield
+    except hub.errors.GatedRepoError as error:
+        raise ModelError(f"{text} is gated; accept its terms on the hub and run `hf auth login`") from error
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        cause = f"{text} is no file here, and cannot be had from the hub ({one_line(error, 200)})"
+        raise ModelError(f"{cause}; check the path") from error
 
 
 def weight_files(folder: Path, variant: str | None) -> list[Path]:

@@ -12,6 +12,7 @@ import diffusers
 import torch
 
 from impasto.models.formats.conversion import Converter, StateDict
+from impasto.models.formats.pruned import TABLE
 
 Renames = tuple[tuple[str, str], ...]  # patterns and their replacements, applied in order
 
@@ -87,6 +88,14 @@ _LTX2_VOCODER: Renames = (
     (r"\b(conv|act)_post\b", r"\1_out"),
     (r"\bdownsample\.lowpass\b", "downsample"),
 )
+_MINIMAX_H3_VAE: Renames = (
+    *_HUNYUAN_VIDEO_15_VAE,
+    (r"\.nin_shortcut\.", ".conv_shortcut."),
+    (r"\.x_embedder\.", ".proj_in."),
+    (r"\.to_out\.", ".to_out.0."),
+    (r"\.ff\.w1\.", ".ff.net.0.proj."),
+    (r"\.ff\.w2\.", ".ff.net.2."),
+)
 # llama.cpp reorders or offsets the weights of other architectures, such as Gemma's norms.
 _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl", "t5", "t5encoder")
 _CLIP_L_WIDTH = 768
@@ -141,6 +150,32 @@ def _flux2_vae(model: Any, state: StateDict) -> StateDict:
     return _by_diffusers("AutoencoderKL", model, state) | statistics
 
 
+def _minimax_h3_pruned(model: Any, state: StateDict) -> StateDict:
+    table = {"time_embedder.table": state.pop(TABLE)} if TABLE in state else {}
+    return _by_diffusers("MiniMaxH3Transformer3DModel", model, state) | table
+
+
+def _minimax_h3_vae(model: Any, state: StateDict) -> StateDict:
+    for key in [
+        key for key in state if ".to_qkv." in key
+    ]:  # which has the queries, keys and values of each head in turn
+        parts = state.pop(key).unflatten(0, (model.config.decoder_num_attention_heads, 3, -1)).unbind(1)
+        state |= {key.replace("qkv", name): part.flatten(0, 1) for name, part in zip("qkv", parts, strict=True)}
+    for key in [key for key in state if ".ff.w1." in key]:
+        state[key] = torch.cat(state[key].chunk(2)[::-1])  # diffusers has the values before the gates
+    return _renamed(_MINIMAX_H3_VAE, model, state)
+
+
+def _with_weight_norm(model: Any, state: StateDict) -> StateDict:
+    """Splits weights that a file has whole into the length and the direction that the model keeps."""
+    own = model.state_dict().keys()
+    for key in [key for key in state if f"{key}_g" in own]:
+        weight = state.pop(key).float()
+        length = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+        state |= {f"{key}_g": length, f"{key}_v": torch.where(length > 0, weight, 1)}
+    return state
+
+
 _wan_vae, _nested_wan_vae = (
     functools.partial(_by_diffusers, "AutoencoderKLWan"),
     functools.partial(_renamed, _NESTED_WAN_VAE),
@@ -148,6 +183,8 @@ _wan_vae, _nested_wan_vae = (
 _OURS: dict[str, tuple[Any, ...]] = {
     "AutoencoderKLFlux2": (_flux2_vae,),
     "AutoencoderKLHunyuanVideo15": (functools.partial(_renamed, _HUNYUAN_VIDEO_15_VAE),),
+    "AutoencoderKLMiniMaxH3": (_minimax_h3_vae,),
+    "AutoencoderKLMiniMaxH3Audio": (_with_weight_norm,),
     "AutoencoderKLQwenImage": (_wan_vae,),
     "AutoencoderKLQwenImage21": (_nested_wan_vae,),
     "AutoencoderKLWan": (_nested_wan_vae,),
@@ -155,6 +192,7 @@ _OURS: dict[str, tuple[Any, ...]] = {
     "LTX2TextConnectors": (functools.partial(_renamed, _LTX2_CONNECTORS),),
     "LTX2Vocoder": (functools.partial(_renamed, _LTX2_VOCODER),),
     "LTX2VocoderWithBWE": (functools.partial(_renamed, _LTX2_VOCODER),),
+    "MiniMaxH3Transformer3DModel": (_minimax_h3_pruned,),
 }
 
 

@@ -19,6 +19,7 @@ from impasto.models.formats.stored import StoredWeight
 _NOT_USED = re.compile(
     r"""(^|\.)(
         position_ids | inv_freq | logit_scale | num_batches_tracked     # derived from the config, or for training
+      | mask_token                                                      # for training
       | spiece_model | tekken_model | tokenizer_json                    # a tokenizer, which the base model has
       | comfy_attention\.config                                         # ComfyUI's choice of an attention kernel
       | (repa_projectors | model_ema | loss | mtp)\..*                  # heads and copies for training
@@ -29,6 +30,7 @@ _NOT_USED = re.compile(
 )
 # An empty tensor by which a file says that its model has this setting.
 _MARKERS = {"__index_timestep_zero__": "zero_cond_t"}
+_STATISTICS = ("latents_mean", "latents_std")  # tensors in a VAE's file, which diffusers keeps in its config
 _VISION = ("visual", "vision_tower", "multi_modal_projector")
 
 
@@ -111,8 +113,11 @@ def _compare(model: Any, weights: Mapping[str, StoredWeight], converted: Mapping
     recipes = {key: recipe for key, recipe in converted.items() if key in shapes}
     read = {source for recipe in recipes.values() for source in recipe.sources}
     unplaced = {source for key, recipe in converted.items() if key not in shapes for source in recipe.sources}
-    unknown = [key for key in weights if (key in unplaced or key not in read) and not _may_pass_over(model, key)]
+    unread = [key for key in weights if key in unplaced or key not in read]
+    statistics = [key for key in unread if key in _STATISTICS and getattr(model.config, key, None) is not None]
+    unknown = [key for key in unread if key not in statistics and not _may_pass_over(model, key)]
     faults = [f"{_some(unknown)} fits no layer"] if unknown else []
+    faults += [f"{key} is not the config's" for key in statistics if not _equals(weights[key], model.config[key])]
     if wrong := [key for key, recipe in recipes.items() if _squeezed(recipe.shape) != _squeezed(shapes[key])]:
         source, found, wanted = next(iter(recipes[wrong[0]].sources)), recipes[wrong[0]].shape, shapes[wrong[0]]
         faults.append(f"{source} gives {wrong[0]} the shape {list(found)}, where the config has {list(wanted)}")
@@ -123,6 +128,12 @@ def _compare(model: Any, weights: Mapping[str, StoredWeight], converted: Mapping
     absent = tuple(_absent_modules(model, set(missing)))
     missing = [key for key in missing if not key.startswith(tuple(f"{path}." for path in absent))]
     return Match(weights, recipes, absent, tuple(missing), tuple(faults))
+
+
+def _equals(stored: StoredWeight, values: list[float]) -> bool:
+    """But for rounding to 16 bits."""
+    found, wanted = stored.data.read().flatten().float(), torch.tensor(values, dtype=torch.float32)
+    return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-2, atol=1e-4)
 
 
 def _may_pass_over(model: Any, key: str) -> bool:

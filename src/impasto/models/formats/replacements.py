@@ -1,7 +1,9 @@
 """Decides which component each weight file replaces. An all-in-one checkpoint replaces several."""
 
+import itertools
 import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,12 +12,14 @@ from typing import Any
 
 import huggingface_hub as hub
 
-from impasto.errors import ModelError, RequestError, one_line
+from impasto.errors import ImpastoWarning, ModelError, RequestError, one_line
 from impasto.extras import cure_for
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import Role, parts_for, skeleton
+from impasto.models.components import Role, class_of, parts_for, role_of, skeleton
+from impasto.models.denoiser_names import denoiser_of
 from impasto.models.formats.files import SUFFIXES, open_file
 from impasto.models.formats.matching import Match, is_unused, match
+from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.stored import StoredWeight, stored_weights
 from impasto.models.sources import fetch, hub_file, is_file
 
@@ -37,6 +41,8 @@ _SCHEDULER_MARKERS: dict[str, dict[str, Any]] = {
     "v_pred": {"prediction_type": "v_prediction"},
     "ztsnr": {"rescale_betas_zero_snr": True},
 }
+
+_Section = tuple[str, dict[str, StoredWeight]]  # a role or a component's name, and its weights
 
 
 @dataclass(frozen=True)
@@ -71,20 +77,22 @@ class Replacements:
 
 def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
     """The files that the options name, checked as far as that needs no download. An all-in-one file comes last."""
-    found = []
+    found: list[WeightSource] = []
     for option, role in FIELDS.items():
         given, names = getattr(checkpoint.options, option) or [], list(parts_for(checkpoint, role))
         if given and not names:
             raise RequestError(f"{checkpoint.name} has no {role}; drop it", option)
-        named = [re.fullmatch(r"(\w+)=(.+)", text) if not os.path.isfile(text) else None for text in given]
-        if len(given) > len(names) or (role == "denoiser" and 0 < len(given) < len(names) and not all(named)):
+        pairs = [re.fullmatch(r"(\w+)=(.+)", text) if not os.path.isfile(text) else None for text in given]
+        files = [pair[2] if pair else text for pair, text in zip(pairs, given, strict=True)]
+        targets = [pair[1] if pair else None for pair in pairs]
+        if unknown := [target for target in targets if target and target not in names]:
+            raise RequestError(f"{checkpoint.name} has no {role} {unknown[0]}; it has {', '.join(names)}", option)
+        if role == "denoiser" or len(names) == 1:
+            targets = _settle_targets(files, targets, names)
+        if len(given) > len(names) or (role == "denoiser" and None in targets):
             cure = f"give a file for each of {', '.join(names)}, or NAME=FILE for some"
             raise RequestError(f"names {len(given)} of them; {cure}", option)
-        for place, (text, pair) in enumerate(zip(given, named, strict=True)):
-            if pair and pair[1] not in names:
-                raise RequestError(f"{checkpoint.name} has no {role} {pair[1]}; it has {', '.join(names)}", option)
-            by_place = names[place] if role == "denoiser" or len(names) == 1 else None
-            found.append(WeightSource(option, pair[2], pair[1]) if pair else WeightSource(option, text, by_place))
+        found += map(WeightSource, itertools.repeat(option), files, targets)
     found.sort(key=lambda each: each.component is None)
     found += [WeightSource("model_path", checkpoint.name)] if checkpoint.is_file else []
     for each in found:
@@ -99,17 +107,35 @@ def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
     return found
 
 
+def _settle_targets(files: list[str], targets: list[str | None], names: list[str]) -> list[str | None]:
+    """Files with no NAME= go where their names say. If there is one for each component, the rest go by their order."""
+    named = [target or denoiser_of(file, files, names) or None for file, target in zip(files, targets, strict=True)]
+    if all(named.count(name) <= 1 for name in names):
+        targets = named
+    free = (name for name in names if name not in targets and len(files) == len(names))
+    return [target or next(free, None) for target in targets]
+
+
+def local_matches(checkpoint: Checkpoint) -> dict[str, Match] | None:
+    """The match for each replaced component, or None if that would need a download."""
+    is_here = all(source.is_here for source in weight_sources(checkpoint))
+    return checkpoint.replacements.components if is_here else None
+
+
 def find_replacements(checkpoint: Checkpoint) -> Replacements:
     """Download the files if need be, and read their headers. It raises ModelError for a tensor that has no place."""
     found = Replacements()
     later = []  # a file that was given for a component wins over a part of an all-in-one file
     for source in weight_sources(checkpoint):
+        path, settings = source.fetch(), dict[str, Any]()
         try:
-            file = open_file(source.fetch())
-            sections = _sections(checkpoint, source, stored_weights(file), found.scheduler_settings)
+            file = open_file(path)
+            sections = _sections(checkpoint, source, stored_weights(file), settings)
         except Exception as error:
             raise ModelError(f"cannot read {source.source} ({one_line(error, 300)}); give another file") from error
-        for target, weights in sections:
+        if FIELDS.get(source.option, "denoiser") == "denoiser":
+            found.scheduler_settings |= settings
+        for target, weights in _wanted(checkpoint, source, sections):
             if target == FIELDS.get(source.option):
                 _assign(checkpoint, found, source, target, weights, file.metadata, is_default=False)
             else:
@@ -121,8 +147,8 @@ def find_replacements(checkpoint: Checkpoint) -> Replacements:
 
 def _sections(
     checkpoint: Checkpoint, source: WeightSource, weights: dict[str, StoredWeight], settings: dict[str, Any]
-) -> list[tuple[str, dict[str, StoredWeight]]]:
-    """The file's weights in groups, each with a role or a component's name. The scheduler's go into `settings`."""
+) -> list[_Section]:
+    """The file's weights in sections. The scheduler's go into `settings`."""
     for marker in weights.keys() & _SCHEDULER_MARKERS:
         settings |= _SCHEDULER_MARKERS[marker]
     weights = {key: w for key, w in weights.items() if key not in _SCHEDULER_MARKERS and not _SCHEDULE.fullmatch(key)}
@@ -145,6 +171,27 @@ def _sections(
     return [(group[0], groups[group]) for group in order]
 
 
+def _wanted(checkpoint: Checkpoint, source: WeightSource, sections: list[_Section]) -> list[_Section]:
+    """An option for one role takes only that role's parts of an all-in-one file, with their helpers."""
+
+    def is_wanted(target: str) -> bool:
+        role = role_of(target, class_of(checkpoint, target)) if target in checkpoint.components else None
+        if role or target in FIELDS.values():
+            return (role or target) == FIELDS[source.option]
+        return (target == "vocoder") == (source.option == "vae_path")
+
+    if source.option not in FIELDS:
+        return sections
+    wanted = [section for section in sections if is_wanted(section[0])]
+    if others := " and the ".join(dict.fromkeys(target for target, _ in sections if not is_wanted(target))):
+        cause = f"{source.source} holds the {others}"
+        if not wanted:
+            raise RequestError(f"{cause}, and no {FIELDS[source.option]}; give another file", source.option)
+        cure = "give it as model_path to use all of it"
+        warnings.warn(f"{source.option}: {cause} too, which this option does not take; {cure}", ImpastoWarning, 1)
+    return wanted
+
+
 def _assign(
     checkpoint: Checkpoint,
     found: Replacements,
@@ -160,12 +207,15 @@ def _assign(
     if not names:
         raise ModelError(f"{source.source} holds a {target}, and {checkpoint.base} has none; give another base model")
     if target == "denoiser" and len(free) > 1:
-        cure = f"give {checkpoint.base} as --model-path, and --transformer-weights-path NAME={source.source}"
-        raise ModelError(f"{source.source} may be any of {', '.join(free)}; {cure}")
+        if not (named := denoiser_of(source.source, (), names)):
+            cure = f"give {checkpoint.base} as --model-path, and --transformer-weights-path NAME={source.source}"
+            raise ModelError(f"{source.source} may be any of {', '.join(free)}; {cure}")
+        names = free = [named]
     tried = {}
     for name in [*free, *(name for name in names if name not in free)]:
         if (shape := skeleton(checkpoint, name)) is None:
             raise ModelError(f"the {name} of {checkpoint.base} cannot be built from its config, so it takes no file")
+        prune_like(shape, weights)
         tried[name] = result = match(shape, weights, metadata)
         # A denoiser's file may hold some layers of a helper, such as LTX-2's connectors. The rest is the base model's.
         if result.faults or (result.missing and target != "connectors"):

@@ -99,7 +99,8 @@ class Adapters:
                 changes = LoraChanges(file, lora.component, self._pipeline, self._modules, self._held)
         except (ValueError, OSError, RuntimeError, safetensors.SafetensorError) as error:
             if out_of_memory(error):
-                raise GenerationError(f"{self._device} ran out of memory for {lora.file}; use fewer LoRAs") from error
+                cure = "give it when loading, so that room is kept for it, or load with --dit-layerwise-offload"
+                raise GenerationError(f"{self._device} ran out of memory for {lora.file}; {cure}") from error
             cause = f"{lora.file} does not fit this model ({one_line(error, 400)})"
             raise RequestError(f"{cause}; give a LoRA that was made for it", "lora_path") from error
         name = next(self._names)

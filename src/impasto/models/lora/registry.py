@@ -88,10 +88,15 @@ class LoraRegistry:
         """The target of each nickname that has one."""
         return {nickname: choice.target for nickname, choice in self._nicknames.items() if choice.target}
 
-    def close(self) -> list[Lora]:
-        """The LoRAs admitted so far, to load with the model. A compiled model takes no others after this."""
-        self._closed = True
+    @property
+    def early(self) -> list[Lora]:
+        """The LoRAs that were admitted before the model loads, and are loaded with it."""
         return list(self._early)
+
+    def close(self) -> list[Lora]:
+        """The early LoRAs. A compiled model takes no others after this."""
+        self._closed = True
+        return self.early
 
     def admit(self, request: Request) -> Request:
         """The request with a file, a scale and a target for each LoRA, so that it means the same to any engine."""

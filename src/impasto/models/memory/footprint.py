@@ -1,7 +1,7 @@
 """The device memory and host memory that a model needs under given options, worked out from its configuration."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,8 +10,10 @@ import torch
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.components import Role, class_of, layers_of, role_of, skeleton
 from impasto.models.devices import DTYPES
-from impasto.models.formats.replacements import weight_sources
+from impasto.models.formats.pruned import prune_like
+from impasto.models.formats.replacements import local_matches, weight_sources
 from impasto.models.formats.sizes import loaded_sizes
+from impasto.models.lora.registry import Lora
 from impasto.models.memory import activations
 from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offload_role, offloads, streams
 from impasto.models.memory.stored import stored_bytes
@@ -33,10 +35,11 @@ class Weights:
     precision: Precision
     size: int
     blocks: tuple[int, ...]  # the size of each block that layerwise offload would stream
+    loras: int  # the part of `size` that its LoRAs take
 
     @property
     def is_quantized(self) -> bool:
-        return self.size < 0.9 * self.values * DTYPES[self.precision].itemsize
+        return self.size - self.loras < 0.9 * self.values * DTYPES[self.precision].itemsize
 
 
 class Footprint:
@@ -49,9 +52,13 @@ class Footprint:
         request: Mapping[str, Any],
         part: Part | None = None,
         tensor_ranks: int = 1,
+        loras: Sequence[Lora] = (),
     ) -> None:
         self._checkpoint, self._device, self._part, self._tensor_ranks = checkpoint, device, part, tensor_ranks
+        self._loras, self._matches = loras, local_matches(checkpoint)
         shapes = {name: skeleton(checkpoint, name) for name in checkpoint.components}
+        for name, matched in (self._matches or {}).items():
+            prune_like(shapes[name], matched.weights)
         self._vae = next((shapes[name] for name in VAE_NAMES if shapes.get(name) is not None), None)
         self.size = activations.output_size(checkpoint, request, shapes, self._vae)
         self._shapes: dict[str, Any] = {}
@@ -125,14 +132,16 @@ class Footprint:
     def _is_private(self, weights: Weights, options: ModelOptions) -> bool:
         if weights.role == "denoiser" and (options.quantization or "").startswith("bnb"):
             return False  # it is made on the GPU
+        if weights.name in (self._matches or [source.component for source in weight_sources(self._checkpoint)]):
+            return True  # a weight file is copied as it is read
         if self._is_stored_quantized(weights.name):
             return False
         if weights.is_quantized:
             return True
-        if any(source.component in (None, weights.name) for source in weight_sources(self._checkpoint)):
-            return False
         stored = stored_bytes(self._checkpoint, weights.name)
-        return bool(stored) and not 2 / 3 < stored / weights.size < 3 / 2  # it is cast to another width
+        return (
+            bool(stored) and not 2 / 3 < stored / (weights.size - weights.loras) < 3 / 2
+        )  # it is cast to another width
 
     def _is_stored_quantized(self, name: str) -> bool:
         return "quantization_config" in self._checkpoint.config_of(name)
@@ -153,7 +162,11 @@ class Footprint:
             size, blocks = round(size * share), [int(block * share) for block in blocks]
         if role == "denoiser" and self._tensor_ranks > 1:
             size -= sum(blocks) - sum(blocks) // self._tensor_ranks
-        return Weights(name, role, values, precision, size, tuple(blocks))
+        # A LoRA is about as large as its file, and lies in the layers that it changes, so it is offloaded with them.
+        targets = (name, None) if role == "denoiser" else (name,)
+        loras = sum(lora.file.stat().st_size for lora in self._loras if lora.component in targets)
+        blocks = [block + loras * block // sum(blocks) for block in blocks] if any(blocks) else blocks
+        return Weights(name, role, values, precision, size + loras, tuple(blocks), loras)
 
     def _measure_activations(self, name: str, dtype: torch.dtype, counting: Counting | None) -> int | None:
         shape, size = self._shapes[name], self.size

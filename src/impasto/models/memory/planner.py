@@ -3,7 +3,7 @@
 import copy
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -15,6 +15,7 @@ from impasto.errors import ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, free_bytes
 from impasto.models.formats.replacements import weight_sources
+from impasto.models.lora.registry import Lora
 from impasto.models.memory.footprint import Counting, Footprint
 from impasto.models.memory.host import HostMemory, host_memory
 from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS
@@ -23,7 +24,7 @@ from impasto.models.model import check_options
 from impasto.models.partial_load import Part
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
 
-USABLE_SHARE = 0.9  # of the free memory; the rest is for fragmentation, the kernels' workspaces and LoRAs
+USABLE_SHARE = 0.9  # of the free memory; the rest is for fragmentation, the kernels' workspaces and later LoRAs
 _GIB = 2**30
 _CUDA_CONTEXT = _GIB // 2
 _ROLES = {field: role for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]}
@@ -75,10 +76,11 @@ class Planner:
         request: Mapping[str, Any],
         part: Part | None = None,
         tensor_ranks: int = 1,
+        loras: Sequence[Lora] = (),
     ) -> None:
         """`request` has the output's size, as far as it is not the model's default."""
         self._checkpoint, self.machine, self._tensor_ranks = checkpoint, machine, tensor_ranks
-        self.footprint = Footprint(checkpoint, machine.device, request, part, tensor_ranks)
+        self.footprint = Footprint(checkpoint, machine.device, request, part, tensor_ranks, loras)
 
     def plan(self, measure: bool = False, **changes: Any) -> MemoryPlan:
         """`changes` are further load options, to see what they would save.
@@ -182,12 +184,12 @@ class Planner:
             return None
         if (private := footprint.private_bytes(options)) <= most:
             return None
-        text = f"loading casts or quantizes {decimal(private)} of weights, and the host has {decimal(most)}"
+        text = f"loading copies, casts or quantizes {decimal(private)} of weights, and the host has {decimal(most)}"
         return f"{self._checkpoint.name} does not fit in host memory: {text}{' with swap' if host.swap else ''}"
 
 
 def apply_auto_offload(
-    checkpoint: Checkpoint, request: Mapping[str, Any], part: Part | None = None, tensor_ranks: int = 1
+    checkpoint: Checkpoint, request: Mapping[str, Any], part: Part | None, tensor_ranks: int, loras: Sequence[Lora]
 ) -> str | None:
     """Turn on the offload that the model needs here, in the checkpoint's options, or raise ModelError.
 
@@ -202,7 +204,7 @@ def apply_auto_offload(
             return None
     if any(source.component is None for source in sources):
         checkpoint.replacements  # noqa: B018 (only a file's own header tells which components it replaces)
-    plan = Planner(checkpoint, machine, request, part, tensor_ranks).plan()
+    plan = Planner(checkpoint, machine, request, part, tensor_ranks, loras).plan()
     if plan.refusal:
         cure = f"`impasto info {checkpoint.name}` gives flags that need less, and --auto-offload false skips this check"
         raise ModelError(f"{plan.refusal}; {cure}")

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,9 @@ from impasto.errors import RequestError
 from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.families import Family
+from impasto.models.presets import few_step_values
 from impasto.models.sampling.arguments import check_extras, with_pictures
-from impasto.models.sampling.defaults import FROM_PIPELINE, Defaults
+from impasto.models.sampling.defaults import FROM_LOAD, FROM_PIPELINE, Defaults
 from impasto.models.sampling.guidance import check_embedded_guidance, check_guidance
 from impasto.models.sampling.rules import check_rules, timesteps_as_sigmas
 from impasto.models.sampling.schedulers import SchedulerChoice, choose_scheduler
@@ -53,6 +54,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any])
     check_extras(values, extras, signature)
     _refuse_unused(values, signature, checkpoint)
     _refuse_idle_strength(values, extras, signature)
+    _require_denoiser(extras, checkpoint)
     asked = dict(values)
     filled = Defaults(values, extras, signature, lambda field: _takes(field, signature, checkpoint))
     filled.fill(loaded, checkpoint)
@@ -85,6 +87,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any])
         raise RequestError(f"plus the number of outputs is over the limit of {MAX_SEED}; lower it", "seed")
     if "latents" in extras and (resolved.num_outputs_per_prompt or 1) > 1:
         warnings.append("latents: every output starts from these, whatever its seed")
+    warnings += _few_step_lora_warnings(resolved, sources, checkpoint)
     config = _pipeline_config(resolved, signature, checkpoint)
     return Call(resolved, signature, arguments, scheduler, warnings, request, sources, config)
 
@@ -102,6 +105,18 @@ def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any
     choose_scheduler(values, plain, checkpoint)
     check_guidance(values, _defaults(plain, checkpoint) | dict(checkpoint.defaults) | values, extras, plain)
     return values | {"diffusers_kwargs": extras}
+
+
+def _few_step_lora_warnings(request: Request, sources: dict[str, str], checkpoint: Checkpoint) -> Iterator[str]:
+    """A LoRA's name changes no default, so say where the model's defaults are not those that it was made for."""
+    names = request.lora_weight_name or [""] * len(request.lora_path or ())
+    for path, name, scale in zip(request.lora_path or (), names, request.lora_scale or (), strict=True):
+        wanted = few_step_values(checkpoint.pipeline_class.__name__, name or path) if scale else {}
+        defaulted = [field for field in wanted if sources.get(field, FROM_LOAD) != FROM_LOAD]
+        if fields := [field for field in defaulted if getattr(request, field) != wanted[field]]:
+            found = " and ".join(f"{field} {getattr(request, field)}" for field in fields)
+            cure = " and ".join(f"{field} {wanted[field]}" for field in fields)
+            yield f"lora_path: {name or path} is named for few steps, and this runs with {found}; it may want {cure}"
 
 
 def _pipeline_config(request: Request, signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -164,6 +179,13 @@ def _refuse_idle_strength(values: dict[str, Any], extras: dict[str, Any], signat
     starts = "image_path" in values or any(re.search("image|video|audio|latents", key) for key in extras)
     if not starts and values.get("strength") not in (None, signature.defaults.get("strength")):
         raise RequestError("has no effect without a picture; add image_path or drop it", "strength")
+
+
+def _require_denoiser(extras: dict[str, Any], checkpoint: Checkpoint) -> None:
+    kind, needed = ("with", "transformer_ref") if "references" in extras else ("without", "transformer")
+    if checkpoint.left_out == needed:
+        cure = f"load with a file for it too, as {needed}=FILE in transformer_weights_path"
+        raise RequestError(f"a request {kind} references needs the {needed}, which is not loaded; {cure}")
 
 
 def _arguments(values: dict[str, Any], signature: Signature, family: Family) -> dict[str, Any]:

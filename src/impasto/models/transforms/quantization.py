@@ -12,7 +12,6 @@ from impasto.errors import RequestError
 from impasto.extras import cure_for
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, class_of, layers_of, parts_for, role_of, skeleton
-from impasto.models.devices import choose_device
 from impasto.models.precision import dit_precision
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
@@ -35,7 +34,7 @@ class Method:
     quantize: Callable[[Any, torch.Tensor, torch.dtype, torch.device], None] | None = None
     config: Callable[[torch.dtype], Any] | None = None
     package: str | None = None  # of the quant extra
-    check: Callable[[Checkpoint, torch.device, str], None] | None = None
+    check: Callable[[Checkpoint, torch.device | None, str], None] | None = None
     # The layers that lead into the blocks and out of them cost little, and their errors weigh most.
     blocks_only: bool = True
     multiple: int = 1  # of both sizes of a layer, for the kernels
@@ -69,7 +68,7 @@ class Quantization(ModelTransform):
             if method.package and (cure := cure_for("quant", method.package)):
                 raise RequestError(f"needs {method.package}; {cure}", field)
             if method.check:
-                method.check(checkpoint, choose_device(checkpoint.options.device), field)
+                method.check(checkpoint, checkpoint.device, field)
             for name in parts:
                 _check_component(checkpoint, name, method, field)
 
@@ -78,7 +77,7 @@ class Quantization(ModelTransform):
             role = role_of(name, type(module))
             if (method := method_for(model.options, role)) and method.quantize:
                 for layer in method.layers(module).values():
-                    if type(layer.weight) is torch.nn.Parameter:
+                    if type(layer.weight) is torch.nn.Parameter and layer.weight.numel():  # a file may leave some out
                         method.quantize(layer, layer.weight.data, layer.weight.dtype, model.device)
 
 
@@ -136,8 +135,8 @@ def _fp8_matmul_scheme() -> Any:
     )
 
 
-def _check_fp8_matmul(checkpoint: Checkpoint, device: torch.device, field: str) -> None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU:
+def _check_fp8_matmul(checkpoint: Checkpoint, device: torch.device | None, field: str) -> None:
+    if device and (device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU):
         raise RequestError(
             f"fp8-matmul needs an NVIDIA GPU from Ada or Hopper on, and {device} is none; use fp8", field
         )
@@ -145,18 +144,18 @@ def _check_fp8_matmul(checkpoint: Checkpoint, device: torch.device, field: str) 
         raise RequestError(f"fp8-matmul needs dit_precision bf16, not {precision}; set that, or use fp8", field)
 
 
-def _check_not_mps(checkpoint: Checkpoint, device: torch.device, field: str) -> None:
-    if device.type == "mps":
+def _check_not_mps(checkpoint: Checkpoint, device: torch.device | None, field: str) -> None:
+    if device and device.type == "mps":
         raise RequestError(f"{getattr(checkpoint.options, field)} runs on a CPU or on CUDA; use int8", field)
 
 
-def _check_bitsandbytes(checkpoint: Checkpoint, device: torch.device, field: str) -> None:
+def _check_bitsandbytes(checkpoint: Checkpoint, device: torch.device | None, field: str) -> None:
     options, name = checkpoint.options, checkpoint.options.quantization
     if options.dit_cpu_offload or options.dit_layerwise_offload:
         raise RequestError(f"{name} weights cannot be offloaded; use int8 or fp8", field)
     if options.transformer_weights_path or checkpoint.is_file:
         raise RequestError(f"{name} does not apply to a single file; use int8 or fp8", field)
-    if device.type != "cuda":
+    if device and device.type != "cuda":
         raise RequestError(f"{name} needs a CUDA GPU, and the device is {device}; use int8", field)
 
 

@@ -9,7 +9,6 @@ import torch
 from impasto.errors import ImpastoWarning, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import class_of, role_of
-from impasto.models.devices import choose_device
 from impasto.models.formats.replacements import FIELDS as FILE_FIELDS
 from impasto.models.formats.replacements import weight_sources
 from impasto.models.formats.stored import GGUF, INT8
@@ -59,7 +58,7 @@ def check_formats(checkpoint: Checkpoint) -> None:
         source, field = checkpoint.replacements.sources[name], FIELDS.get(role_of(name, class_of(checkpoint, name)))
         if formats and field and getattr(checkpoint.options, field) not in (None, INT8_MATMUL):
             raise RequestError(f"{source.source} is quantized already; drop it, or use {INT8_MATMUL}", field)
-        if (others := formats - {INT8, GGUF}) and choose_device(checkpoint.options.device).type == "mps":
+        if (others := formats - {INT8, GGUF}) and checkpoint.device and checkpoint.device.type == "mps":
             raise ModelError(f"{source.source} is in {min(others)}, which MPS cannot read; use an int8 or GGUF file")
 
 

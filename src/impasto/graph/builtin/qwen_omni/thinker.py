@@ -75,11 +75,12 @@ class Thinker:
         }
 
     def _positions(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        """Computed here because the model would keep a request's offset on itself."""
+        """Computed here because the model would keep a request's offset on itself. Its code mixes in CPU tensors."""
+        layout = {name: value.cpu() for name, value in _layout(inputs).items()}
         positions: torch.Tensor = self.model.get_rope_index(
-            inputs["input_ids"], **_layout(inputs), attention_mask=inputs["attention_mask"]
+            inputs["input_ids"].cpu(), **layout, attention_mask=inputs["attention_mask"].cpu()
         )[0]
-        return positions
+        return positions.to(self.model.device)
 
     @torch.inference_mode()
     def _forward(self, cache: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
