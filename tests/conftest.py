@@ -5,6 +5,8 @@ import os
 import shutil
 from types import SimpleNamespace
 
+from impasto import Engine  # isort: skip (first, so that no library fetches a kernel as it is imported)
+
 import diffusers
 import gpu_simulator
 import hypothesis
@@ -12,7 +14,6 @@ import pytest
 import torch
 import transformers
 
-from impasto import Engine
 from impasto.cli.main import main
 from impasto.models.demo import FOLDER
 

@@ -12,7 +12,11 @@ from loading import load, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
-TAKE_TURNS = {"glm": "kv_caches", "glm-edit": "kv_caches", "sd-pag": None}
+TAKE_TURNS = {
+    **dict.fromkeys(("glm", "glm-edit"), "kv_caches"),
+    **dict.fromkeys(("qwenimage21", "qwenimage21-edit"), "kv_cache"),
+    **dict.fromkeys(("sd-pag", "minimax-h3")),
+}
 CACHES = [
     dict(residual_diff_threshold=0.1, max_warmup_steps=2),
     dict(residual_diff_threshold=0.25, enable_taylorseer=True, taylorseer_order=2, max_continuous_cached_steps=4),
@@ -58,6 +62,13 @@ def test_every_family(family, engine):
     assert (sizes == {1}) == (family in TAKE_TURNS)
     if reason := TAKE_TURNS.get(family):
         assert reason in engine(family).stats()["batch_obstacles"][0]
+
+
+def test_minimax_h3_shares_the_calls_that_are_at_one_timestep(engine):
+    requests = [dict(seed=seed, diffusers_kwargs=tiny.ALL_CALLS["minimax-h3"]) for seed in range(3)]
+    results, sizes = batched(engine("minimax-h3"), requests)
+    assert_solo(engine("minimax-h3"), requests, results)
+    assert max(sizes) > 1
 
 
 def test_sixteen_trained_pictures_match_stock(demo, folder):

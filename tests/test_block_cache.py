@@ -29,7 +29,8 @@ def blocks_run(pipe):
     ran, handles = [], []
     for part in ("transformer", "transformer_2"):
         for name, blocks in getattr(getattr(pipe, part, None), "named_children", list)():
-            for place, block in enumerate(blocks if name.endswith(("blocks", "layers")) else []):
+            is_stack = name.endswith(("blocks", "layers")) and isinstance(blocks, torch.nn.ModuleList)
+            for place, block in enumerate(blocks if is_stack else []):
                 handles.append(block.register_forward_pre_hook(lambda *_, at=(part, name, place): ran.append(at)))
     try:
         yield ran

@@ -59,7 +59,7 @@ def test_a_row(name, families, engine, folder, tmp_path):
             return arrays(made(model))
 
     def plan():
-        longer = call | {"num_inference_steps": 5}
+        longer = tiny.call_of(family, steps=5)
         outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
         goal = admit_goal(plain.admission, dict(outputs, diffusers_kwargs=longer), [2], None)
         bench = Bench(plain, goal.call, lambda label, done: None)

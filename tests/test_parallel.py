@@ -161,6 +161,7 @@ class TestGuidance:
         *jobs, cancelled = together(pair, [*requests, dict(ODD, num_inference_steps=500, **CACHE)])
         results = [job.result() for job in jobs]
         assert cancelled.cancel()
+        assert all(calls for calls, _ in shares(results[1]))
         for request, result in zip(requests, results, strict=True):
             assert alike(arrays(result), arrays(demo.generate(**request)))
 

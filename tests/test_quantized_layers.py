@@ -158,7 +158,6 @@ def test_int8_matmul_turns_an_fp8_file_into_rotated_int8_and_other_methods_refus
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
-@pytest.mark.long
 @pytest.mark.parametrize("layout", ["rotated-int8", "fp8", "nvfp4"])
 def test_a_quantized_file_gives_its_image_under_offload_sleep_and_compiling(layout, folder, tmp_path, monkeypatch):
     state = makers_names.FLUX(own_pipeline(folder("demo")).transformer.state_dict())
@@ -173,9 +172,10 @@ def test_a_quantized_file_gives_its_image_under_offload_sleep_and_compiling(layo
     counts = {"built": 0, "run": 0}
     torch.compiler.reset()
     monkeypatch.setattr("impasto.speed.compiler.build", counting_build(counts))
+    if layout == "rotated-int8":  # rewrites change last bits, and so which way activations round: see the next test
+        monkeypatch.setattr("impasto.speed.compiler.rewrite", lambda graph: None)
     with load("demo", **file, enable_torch_compile=True, batching_max_size=1) as engine:
-        # The compiler's rewrites change last bits, and so which way some int8 activations round.
-        assert psnr(arrays(engine.generate(**QUICK)), expected) > (42 if layout == "rotated-int8" else 50)
+        assert psnr(arrays(engine.generate(**QUICK)), expected) > 50
     assert 0 < counts["built"] <= 3 < counts["run"]  # as for plain weights, so no layer breaks a graph
 
 

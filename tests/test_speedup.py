@@ -15,7 +15,7 @@ from helpers import CIFAR, PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, sto
 @pytest.mark.parametrize("family", tiny.ALL_CALLS)
 @pytest.mark.long
 def test_every_family_makes_a_third_of_its_calls(family, engine):
-    call = dict(seed=0, diffusers_kwargs=tiny.ALL_CALLS[family] | {"num_inference_steps": 12})
+    call = dict(seed=0, diffusers_kwargs=tiny.call_of(family, steps=12))
     with watching(engine(family)) as full_calls:
         full = engine(family).generate(**call)
     with watching(engine(family)) as calls:

@@ -124,3 +124,8 @@ def build(family, folder):
     torch.manual_seed(0)
     make, _ = (FAMILIES | MODULAR_FAMILIES)[family]
     make().save_pretrained(str(folder))  # a modular pipeline refuses a Path
+
+
+def call_of(family, steps):
+    """A family's call, with this many steps. MiniMax-H3 counts the last sigma as one."""
+    return ALL_CALLS[family] | {"num_inference_steps": steps + (family == "minimax-h3")}

@@ -49,6 +49,7 @@ FAMILIES = (
     Family("Wan", fps=16, vae_precision="fp32", text_only=True, second_block_cache=_SECOND_EXPERT),
     Family("Flux2Klein", block_cache={"Fn_compute_blocks": 2}),
     Family("Flux2"),
+    Family("Flux3"),
     Family("Flux", one_stack=True),
     Family("Allegro", fps=15, vae_precision="fp32"),
     Family("AnimateDiff", fps=8),

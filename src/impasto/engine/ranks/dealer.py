@@ -23,6 +23,7 @@ from impasto.engine.rows import Place
 from impasto.engine.trust import row_guesses
 from impasto.errors import RequestError
 from impasto.models.devices import out_of_memory
+from impasto.models.lora.layers import forwards_without_loras
 from impasto.models.model import Model
 from impasto.parallel.crew import Crew
 from impasto.parallel.message import NotDataError
@@ -48,7 +49,8 @@ class Dealer(Batcher):
         self.obstacles = ("each call is spread over the ranks instead",)
         self._crew, self._seat, self._split = crew, seat, crew.split
         self._denoisers = model.denoisers
-        self._layers = {id(d): [(part, part.forward) for part in d.modules()] for d in model.denoisers}
+        self._layers = {id(d): list(d.modules()) for d in model.denoisers}
+        self._forwards = {key: forwards_without_loras(layers) for key, layers in self._layers.items()}
         self._verdicts: Callable[[Hashable], dict[str, Any]] = functools.lru_cache(maxsize=256)(lambda form: {})
 
     def run(self, batch: Sequence[DenoiserCall], contended: bool) -> list[Answer]:
@@ -169,7 +171,8 @@ class Dealer(Batcher):
         return Compute(purpose, is_half, number, call.attributes, args, kwargs, call.ambient.exported(), lesson)
 
     def _why_unsendable(self, call: DenoiserCall) -> str | None:
-        if call.ambient.swaps_processors or any(part.forward != own for part, own in self._layers[id(call.denoiser)]):
+        key = id(call.denoiser)
+        if call.ambient.swaps_processors or forwards_without_loras(self._layers[key]) != self._forwards[key]:
             return "this pipeline alters the denoiser's layers as it runs"
         arguments = call.args, call.kwargs, call.attributes
         if objects := [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, _PLAIN)]:

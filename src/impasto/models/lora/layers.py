@@ -5,7 +5,7 @@ parameter, such as a convolution's kernel or a norm's weight, is added to each t
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -76,6 +76,12 @@ def wrap_forward(layer: Any) -> None:
         # In place of `forward`, so that it lies inside offload's hooks and a compiled graph is guarded on it.
         layer.forward = functools.partial(_linear_forward, layer, layer.forward)
         setattr(layer, _WRAPPED, True)
+
+
+def forwards_without_loras(modules: Iterable[Any]) -> list[Any]:
+    """Each module's `forward`, as it was before any LoRA came. It changes only if something else hooks the module."""
+    forwards = (module.forward for module in modules)
+    return [f.args[1] if type(f) is functools.partial and f.func is _linear_forward else f for f in forwards]
 
 
 def attach(module: Any, parameter: str, lora: str, change: Change, scales: Scales) -> None:
