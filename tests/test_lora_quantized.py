@@ -63,6 +63,8 @@ def test_on_a_folder_that_bitsandbytes_quantized(bits, folder, tmp_path, monkeyp
     quantizer = getattr(diffusers.quantizers.bitsandbytes, f"BnB{bits}BitDiffusersQuantizer")
     monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
     monkeypatch.setattr(quantizer, "update_device_map", lambda *_: {"": "cpu"})
+    # On some CPUs it repacks 4-bit weights, which it never does on a GPU, and fails on layers this narrow.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     model = shutil.copytree(folder("flux"), tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
     config = diffusers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
     quantized = diffusers.FluxTransformer2DModel.from_pretrained(
@@ -70,7 +72,7 @@ def test_on_a_folder_that_bitsandbytes_quantized(bits, folder, tmp_path, monkeyp
     )
     quantized.save_pretrained(model / "transformer")
     pipe = fresh(folder("flux"), "flux")
-    plain = diffusers.quantizers.bitsandbytes.dequantize_and_replace(quantized, quantization_config=config)
+    plain = diffusers.quantizers.bitsandbytes.dequantize_and_replace(quantized, [], config)
     pipe.transformer.load_state_dict(plain.state_dict())
     files = [
         save(tmp_path / f"{n}.safetensors", each.merge(pipe.transformer)) for n, each in enumerate((DORA, COMFYUI))
