@@ -15,7 +15,7 @@ def load(path, **options):
 
 
 def made(engine, family, **options):
-    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.CALLS[family], **options))
+    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family], **options))
 
 
 def own_pipeline(path, **options):

@@ -31,7 +31,7 @@ def configs(tmp_path_factory):
 def planner(path, device_gib, host_gib=128, request=None, part=None, tensor_ranks=1, **options):
     admission = open_model(dict(model_path=path, **options))
     machine = Machine.of(admission.checkpoint.options, device_gib, host_gib)
-    return Planner(admission.checkpoint, machine, request or {}, part, tensor_ranks, admission.loras.early)
+    return Planner(admission.checkpoint, machine, request or {}, part, tensor_ranks, admission.loras.initial)
 
 
 def meta(*shape):
@@ -199,7 +199,7 @@ def test_a_weight_file_is_copied_and_so_must_fit_in_host_memory(folder):
 
 
 def test_room_is_kept_for_the_loras_that_are_given_when_loading(configs, tmp_path, cli):
-    shapes = {"lora_A": [2**18, 3072], "lora_B": [3072, 2**18]}  # 3.2 GB, of which no disk holds any
+    shapes = {"lora_A": [2**18, 3072], "lora_B": [3072, 2**18]}  # 3.2 GB, in a sparse file
     size, header = 2 * 3072 * 2**18, {}
     for place, (role, shape) in enumerate(shapes.items()):
         entry = dict(dtype="BF16", shape=shape, data_offsets=[place * size, (place + 1) * size])

@@ -14,9 +14,9 @@ from impasto.models.memory.footprint import Footprint
 import makers_names
 import tiny
 from helpers import arrays, psnr
-from loading import load
+from loading import load, made
 from lora_files import KOHYA, decibels, save
-from weight_files import bytes_of, made, output_of, retrained, write, write_quantized
+from weight_files import bytes_of, output_of, retrained, write, write_quantized
 
 H3 = "minimax-h3"
 CALL = tiny.MODULAR_CALLS[H3]

@@ -18,12 +18,11 @@ from impasto.tune.search import admit_goal, tune
 import makers_names
 import tiny
 from helpers import psnr, same
-from loading import load, own_pipeline
+from loading import load, made, own_pipeline
 from weight_files import (
     bytes_of,
     dequantized,
     described,
-    made,
     output_of,
     read,
     retrained,

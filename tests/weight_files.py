@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import tiny
-from helpers import arrays, stock
+from helpers import stock
 
 # Arguments of convert-to-quant, the tool that the published files are made with.
 LAYOUTS = {
@@ -32,10 +32,6 @@ def output_of(pipe, family, **more):
         return stock(pipe, 1, **tiny.CALLS[family], **more)
     state = pipe(generator=torch.Generator().manual_seed(1), output_type="pil", **tiny.ALL_CALLS[family], **more)
     return [np.asarray(state.get(name)[0]) for name in ("images", "videos", "audio") if state.get(name) is not None]
-
-
-def made(engine, family):
-    return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family]))
 
 
 def bytes_of(module):

@@ -72,7 +72,7 @@ def _memory(admission: Admission, machine: Machine, request: Request) -> Iterato
         yield f"Its files are {size} on disk, and {machine.name} has {decimal(machine.free)} free."
         return
     planner = Planner(
-        checkpoint, machine, request.given(), tensor_ranks=admission.split.tensor, loras=admission.loras.early
+        checkpoint, machine, request.given(), tensor_ranks=admission.split.tensor, loras=admission.loras.initial
     )
     footprint = planner.footprint
     yield "Memory" + (f" at {footprint.size}:" if footprint.size else ":")

@@ -85,7 +85,7 @@ class Admission:
         if self._offload_is_settled:
             return None
         sizes = request.given() if request else {}
-        line = apply_auto_offload(self.checkpoint, sizes, part, self.split.tensor, self.loras.early)
+        line = apply_auto_offload(self.checkpoint, sizes, part, self.split.tensor, self.loras.initial)
         self._offload_is_settled = True
         return line
 

@@ -15,8 +15,8 @@ _ABBREVIATIONS = {"h": "high", "hi": "high", "hn": "high", "l": "low", "lo": "lo
 
 def denoiser_of(file: str, others: Sequence[str], denoisers: Collection[str]) -> str:
     """One of `denoisers`, or "" if the name does not tell. `others` are the files that were given with it."""
-    workflows = [name for word, name in _WORKFLOWS.items() if word in PurePath(file).stem.lower()]
     if set(denoisers) == set(_WORKFLOWS.values()):
+        workflows = [name for word, name in _WORKFLOWS.items() if word in PurePath(file).stem.lower()]
         return workflows[0] if len(workflows) == 1 else ""
     return expert_of(file, others) if set(denoisers) == set(EXPERTS.values()) else ""
 
@@ -24,8 +24,10 @@ def denoiser_of(file: str, others: Sequence[str], denoisers: Collection[str]) ->
 def unwanted_denoiser(files: Sequence[str], components: Collection[str]) -> str | None:
     """The denoiser of MiniMax-H3 that is not loaded, because the weight files are all for the other."""
     both = set(_WORKFLOWS.values())
-    named = {name if (name := file.partition("=")[0]) in both else denoiser_of(file, (), both) for file in files}
-    return (both - named).pop() if both <= set(components) and len(named) == 1 and named < both else None
+    if not both <= set(components):
+        return None
+    given = {name if (name := file.partition("=")[0]) in both else denoiser_of(file, (), both) for file in files}
+    return next((name for name in both if given == both - {name}), None)
 
 
 def expert_of(file: str, others: Sequence[str]) -> str:

@@ -42,11 +42,11 @@ class Distilled:
     transformer: Mapping[str, Any] = field(default_factory=dict)  # config values that only this checkpoint has
     counts_last_sigma: bool = False  # the pipeline takes one step fewer than it is asked for
 
-    def is_named_in(self, words: str) -> bool:
-        return bool(self.name and _has(self.name, words))
+    def is_distilled_name(self, words: str) -> bool:
+        return bool(self.name and _contains(self.name, words))
 
-    def is_denied_in(self, words: str) -> bool:
-        return _has(self.undistilled, words) or re.search(_UNDISTILLED, words) is not None
+    def is_undistilled_name(self, words: str) -> bool:
+        return _contains(self.undistilled, words) or re.search(_UNDISTILLED, words) is not None
 
 
 _OFF_AT_0, _OFF_AT_1 = {"guidance_scale": 0.0}, {"guidance_scale": 1.0}
@@ -144,7 +144,7 @@ def preset_for(
     stated = re.search(_STATED_STEPS, words)
     steps = int(stated[1]) + row.counts_last_sigma if stated else row.steps
     values = {**usual.values, **row.unguided, "num_inference_steps": steps}
-    if stated and not row.is_named_in(words):
+    if stated and not row.is_distilled_name(words):
         return Preset(f"a {stated[1]}-step model, by {evidence}", values, (), row.scheduler_config, config)
     sigmas = row.sigmas if len(row.sigmas) == steps and not index.get("sample_sigmas") else ()
     own = usual.values if index.get("sample_sigmas") else {}
@@ -182,12 +182,14 @@ def _evidence(
     """What shows that the weights are distilled, if anything does, and the words of the name that shows it."""
 
     def says_distilled(words: str) -> bool:
-        return (row.is_named_in(words) and not row.is_denied_in(words)) or bool(re.search(_STATED_STEPS, words))
+        return (row.is_distilled_name(words) and not row.is_undistilled_name(words)) or bool(
+            re.search(_STATED_STEPS, words)
+        )
 
     names = [_words(PurePath(file).stem) for file in files]
     if words := next(filter(says_distilled, names), None):
         return "its file's name", words
-    if any(map(row.is_denied_in, names)):
+    if any(map(row.is_undistilled_name, names)):
         return None, ""
     if row.flag and row.flag in index:
         return "its index" if index[row.flag] else None, ""
@@ -195,7 +197,7 @@ def _evidence(
     if says_distilled(words):
         return "its name", words
     matches = row.transformer and all(transformer.get(key) == value for key, value in row.transformer.items())
-    return "its config" if matches and not row.is_denied_in(words) else None, ""
+    return "its config" if matches and not row.is_undistilled_name(words) else None, ""
 
 
 def _last_name(model: str) -> str:
@@ -204,8 +206,8 @@ def _last_name(model: str) -> str:
     return path.parents[1].name if path.parent.name == "snapshots" else path.name
 
 
-def _has(pattern: str, words: str) -> bool:
-    """A name may leave out any separator, as in `zimageturbo`, so only the end of the last word must show."""
+def _contains(pattern: str, words: str) -> bool:
+    """Whether a name has these words. It may lack any separator but the one after them, as `zimageturbo_v1` does."""
     return re.search(rf"({pattern.replace(' ', ' ?')})(?![a-z])", words) is not None
 
 

@@ -57,10 +57,14 @@ def _asking_hub(text: str) -> Iterator[None]:
     try:
         yield
     except hub.errors.GatedRepoError as error:
-        raise ModelError(f"{text} is gated; accept its terms on the hub and run `hf auth login`") from error
+        raise _gated(text) from error
     except (OSError, ValueError, httpx.HTTPError) as error:
         cause = f"{text} is no file here, and cannot be had from the hub ({one_line(error, 200)})"
         raise ModelError(f"{cause}; check the path") from error
+
+
+def _gated(name: str) -> ModelError:
+    return ModelError(f"{name} is gated; accept its terms on the hub and run `hf auth login`")
 
 
 def weight_files(folder: Path, variant: str | None) -> list[Path]:
@@ -99,7 +103,7 @@ def loading(name: str, is_local: bool) -> Iterator[None]:
     except ImpastoError:
         raise
     except hub.errors.GatedRepoError as error:
-        raise ModelError(f"{name} is gated; accept its terms on the hub and run `hf auth login`") from error
+        raise _gated(name) from error
     except Exception as error:
         if out_of_memory(error):
             cure = f"`impasto info {name}` gives flags that need less"

@@ -136,11 +136,15 @@ def _renamed(renames: Renames, model: Any, state: StateDict) -> StateDict:
     return {rename(key): tensor for key, tensor in state.items()}
 
 
+def _swapped_halves(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.cat(tensor.chunk(2)[::-1])
+
+
 def _hunyuan_video_15(model: Any, state: StateDict) -> StateDict:
     for key in [key for key in state if "_attn_qkv." in key]:
         state |= {key.replace("qkv", part): rows for part, rows in zip("qkv", state.pop(key).chunk(3), strict=True)}
     for key in [key for key in state if key.startswith("final_layer.adaLN_modulation.")]:
-        state[key] = torch.cat(state[key].chunk(2)[::-1])  # diffusers has the scale before the shift
+        state[key] = _swapped_halves(state[key])  # diffusers has the scale before the shift
     return _renamed(_HUNYUAN_VIDEO_15, model, state)
 
 
@@ -156,18 +160,17 @@ def _minimax_h3_pruned(model: Any, state: StateDict) -> StateDict:
 
 
 def _minimax_h3_vae(model: Any, state: StateDict) -> StateDict:
-    for key in [
-        key for key in state if ".to_qkv." in key
-    ]:  # which has the queries, keys and values of each head in turn
+    for key in [key for key in state if ".to_qkv." in key]:
+        # Its rows are the queries, keys and values of the first head, then those of the next.
         parts = state.pop(key).unflatten(0, (model.config.decoder_num_attention_heads, 3, -1)).unbind(1)
         state |= {key.replace("qkv", name): part.flatten(0, 1) for name, part in zip("qkv", parts, strict=True)}
     for key in [key for key in state if ".ff.w1." in key]:
-        state[key] = torch.cat(state[key].chunk(2)[::-1])  # diffusers has the values before the gates
+        state[key] = _swapped_halves(state[key])  # diffusers has the values before the gates
     return _renamed(_MINIMAX_H3_VAE, model, state)
 
 
 def _with_weight_norm(model: Any, state: StateDict) -> StateDict:
-    """Splits weights that a file has whole into the length and the direction that the model keeps."""
+    """Turns each plain weight of a file into the `weight_g` and `weight_v` of the model's weight norm."""
     own = model.state_dict().keys()
     for key in [key for key in state if f"{key}_g" in own]:
         weight = state.pop(key).float()

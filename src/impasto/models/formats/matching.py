@@ -131,7 +131,7 @@ def _compare(model: Any, weights: Mapping[str, StoredWeight], converted: Mapping
 
 
 def _equals(stored: StoredWeight, values: list[float]) -> bool:
-    """But for rounding to 16 bits."""
+    """Whether a stored tensor holds these values, allowing for their rounding to 16 bits."""
     found, wanted = stored.data.read().flatten().float(), torch.tensor(values, dtype=torch.float32)
     return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-2, atol=1e-4)
 

@@ -1,6 +1,5 @@
 """Decides which component each weight file replaces. An all-in-one checkpoint replaces several."""
 
-import itertools
 import os
 import re
 import warnings
@@ -92,7 +91,7 @@ def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
         if len(given) > len(names) or (role == "denoiser" and None in targets):
             cure = f"give a file for each of {', '.join(names)}, or NAME=FILE for some"
             raise RequestError(f"names {len(given)} of them; {cure}", option)
-        found += map(WeightSource, itertools.repeat(option), files, targets)
+        found += [WeightSource(option, file, target) for file, target in zip(files, targets, strict=True)]
     found.sort(key=lambda each: each.component is None)
     found += [WeightSource("model_path", checkpoint.name)] if checkpoint.is_file else []
     for each in found:

@@ -31,7 +31,9 @@ class Lora:
     component: str | None = None
 
 
-class _Choice(NamedTuple):
+class LoraChoice(NamedTuple):
+    """One LoRA as a request names it: a file, or a hub id with a file's name, and its target."""
+
     source: str
     weight_name: str = ""
     target: str = ""
@@ -53,7 +55,7 @@ class _Choice(NamedTuple):
 def loras_by_stage(request: Request) -> list[dict[Lora, float]]:
     """The LoRAs of an admitted request with their scales, for a run's first or only stage and for its second."""
     stages: list[dict[Lora, float]] = [{} for _ in STAGES]
-    for choice, scale in zip(_choices(request), request.lora_scale or [], strict=True):
+    for choice, scale in zip(lora_choices(request), request.lora_scale or [], strict=True):
         lora = choice.lora()
         for stage, scales in zip(STAGES, stages, strict=True):
             if choice.target == stage or choice.target not in STAGES:
@@ -62,14 +64,14 @@ def loras_by_stage(request: Request) -> list[dict[Lora, float]]:
 
 
 def target_warnings(checkpoint: Checkpoint, request: Request) -> list[str]:
-    choices = _choices(request)
+    choices = lora_choices(request)
     return list(expert_warnings(checkpoint, [each.path for each in choices], [each.target for each in choices]))
 
 
-def _choices(request: Request) -> list[_Choice]:
+def lora_choices(request: Request) -> list[LoraChoice]:
     sources = request.lora_path or []
     blank = [""] * len(sources)
-    return list(map(_Choice, sources, request.lora_weight_name or blank, request.lora_target or blank))
+    return list(map(LoraChoice, sources, request.lora_weight_name or blank, request.lora_target or blank))
 
 
 class LoraRegistry:
@@ -77,8 +79,8 @@ class LoraRegistry:
 
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
         self._checkpoint = checkpoint
-        self._nicknames: dict[str, _Choice] = {}
-        self._early: dict[Lora, None] = {}
+        self._nicknames: dict[str, LoraChoice] = {}
+        self._initial: dict[Lora, None] = {}
         self._closed = False
         self._defaults = Request()
         self._defaults = self.admit(Request.parse(defaults))
@@ -89,14 +91,14 @@ class LoraRegistry:
         return {nickname: choice.target for nickname, choice in self._nicknames.items() if choice.target}
 
     @property
-    def early(self) -> list[Lora]:
+    def initial(self) -> list[Lora]:
         """The LoRAs that were admitted before the model loads, and are loaded with it."""
-        return list(self._early)
+        return list(self._initial)
 
     def close(self) -> list[Lora]:
-        """The early LoRAs. A compiled model takes no others after this."""
+        """The initial LoRAs. A compiled model takes no others after this."""
         self._closed = True
-        return self.early
+        return self.initial
 
     def admit(self, request: Request) -> Request:
         """The request with a file, a scale and a target for each LoRA, so that it means the same to any engine."""
@@ -131,7 +133,7 @@ class LoraRegistry:
             self._nicknames.update(zip(nicknames, chosen, strict=True))
         return admitted
 
-    def _choose(self, request: Request) -> list[_Choice]:
+    def _choose(self, request: Request) -> list[LoraChoice]:
         if request.lora_path == []:
             return []
         if request.lora_path:
@@ -143,9 +145,9 @@ class LoraRegistry:
             raise RequestError("names a file within lora_path; give that too", "lora_weight_name")
         if request.lora_nickname is not None:
             return list(map(self._named, request.lora_nickname))
-        return _choices(self._defaults)
+        return lora_choices(self._defaults)
 
-    def _named(self, nickname: str) -> _Choice:
+    def _named(self, nickname: str) -> LoraChoice:
         if nickname not in self._nicknames:
             hint = suggestion(nickname, list(self._nicknames), "give it once together with lora_path")
             raise RequestError(f"no LoRA is named {nickname}; {hint}", "lora_nickname")
@@ -155,14 +157,14 @@ class LoraRegistry:
         if not parts_for(self._checkpoint, "denoiser"):
             raise RequestError(f"{self._checkpoint.name} has no denoiser that takes a LoRA; drop it", "lora_path")
 
-    def _check(self, chosen: list[_Choice]) -> None:
+    def _check(self, chosen: list[LoraChoice]) -> None:
         loras = [choice.lora() for choice in chosen]
         if len({(lora, choice.target or ALL) for lora, choice in zip(loras, chosen, strict=True)}) < len(chosen):
             raise RequestError("names one LoRA twice; give it once, with the sum of the scales", "lora_path")
         for lora in loras:
             if not self._closed:
-                self._early[lora] = None
-            elif (option := self._checkpoint.options.compiling_option) and lora not in self._early:
+                self._initial[lora] = None
+            elif (option := self._checkpoint.options.compiling_option) and lora not in self._initial:
                 cure = f"give it when loading, or drop {option}"
                 which = f"{lora.file} for {lora.component}" if lora.component else lora.file
                 raise RequestError(f"{which} is not among the LoRAs that were compiled in; {cure}", "lora_path")
@@ -181,7 +183,7 @@ def _refuse_second_scale(request: Request) -> None:
             raise RequestError(f"the scale in {key} is a LoRA's; give lora_scale instead", "diffusers_kwargs")
 
 
-def _settle(source: str, name: str) -> _Choice:
+def _settle(source: str, name: str) -> LoraChoice:
     """A local file and no name, or a hub id and the name of a file that is now in the cache."""
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
@@ -208,7 +210,7 @@ def _settle(source: str, name: str) -> _Choice:
     if not (name or source).endswith(_SUFFIX):
         raise RequestError(f"{name or source} is not a {_SUFFIX} file; convert it to one", "lora_path")
     read_header(_find(source, name))
-    return _Choice(source, name)
+    return LoraChoice(source, name)
 
 
 def _only_file(source: str, files: list[str]) -> str:

@@ -38,8 +38,12 @@ class Weights:
     loras: int  # the part of `size` that its LoRAs take
 
     @property
+    def size_without_loras(self) -> int:
+        return self.size - self.loras
+
+    @property
     def is_quantized(self) -> bool:
-        return self.size - self.loras < 0.9 * self.values * DTYPES[self.precision].itemsize
+        return self.size_without_loras < 0.9 * self.values * DTYPES[self.precision].itemsize
 
 
 class Footprint:
@@ -139,9 +143,7 @@ class Footprint:
         if weights.is_quantized:
             return True
         stored = stored_bytes(self._checkpoint, weights.name)
-        return (
-            bool(stored) and not 2 / 3 < stored / (weights.size - weights.loras) < 3 / 2
-        )  # it is cast to another width
+        return bool(stored) and not 2 / 3 < stored / weights.size_without_loras < 3 / 2  # it is cast to another width
 
     def _is_stored_quantized(self, name: str) -> bool:
         return "quantization_config" in self._checkpoint.config_of(name)

@@ -11,6 +11,7 @@ from impasto.errors import RequestError
 from impasto.media.pictures import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.families import Family
+from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
 from impasto.models.sampling.arguments import check_extras, with_pictures
 from impasto.models.sampling.defaults import FROM_LOAD, FROM_PIPELINE, Defaults
@@ -109,14 +110,14 @@ def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any
 
 def _few_step_lora_warnings(request: Request, sources: dict[str, str], checkpoint: Checkpoint) -> Iterator[str]:
     """A LoRA's name changes no default, so say where the model's defaults are not those that it was made for."""
-    names = request.lora_weight_name or [""] * len(request.lora_path or ())
-    for path, name, scale in zip(request.lora_path or (), names, request.lora_scale or (), strict=True):
-        wanted = few_step_values(checkpoint.pipeline_class.__name__, name or path) if scale else {}
+    for lora, scale in zip(lora_choices(request), request.lora_scale or (), strict=True):
+        file = lora.weight_name or lora.source
+        wanted = few_step_values(checkpoint.pipeline_class.__name__, file) if scale else {}
         defaulted = [field for field in wanted if sources.get(field, FROM_LOAD) != FROM_LOAD]
         if fields := [field for field in defaulted if getattr(request, field) != wanted[field]]:
             found = " and ".join(f"{field} {getattr(request, field)}" for field in fields)
             cure = " and ".join(f"{field} {wanted[field]}" for field in fields)
-            yield f"lora_path: {name or path} is named for few steps, and this runs with {found}; it may want {cure}"
+            yield f"lora_path: {file} is named for few steps, and this runs with {found}; it may want {cure}"
 
 
 def _pipeline_config(request: Request, signature: Signature, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Method:
     quantize: Callable[[Any, torch.Tensor, torch.dtype, torch.device], None] | None = None
     config: Callable[[torch.dtype], Any] | None = None
     package: str | None = None  # of the quant extra
-    check: Callable[[Checkpoint, torch.device | None, str], None] | None = None
+    check: Callable[[Checkpoint, str], None] | None = None
     # The layers that lead into the blocks and out of them cost little, and their errors weigh most.
     blocks_only: bool = True
     multiple: int = 1  # of both sizes of a layer, for the kernels
@@ -68,7 +68,7 @@ class Quantization(ModelTransform):
             if method.package and (cure := cure_for("quant", method.package)):
                 raise RequestError(f"needs {method.package}; {cure}", field)
             if method.check:
-                method.check(checkpoint, checkpoint.device, field)
+                method.check(checkpoint, field)
             for name in parts:
                 _check_component(checkpoint, name, method, field)
 
@@ -135,7 +135,8 @@ def _fp8_matmul_scheme() -> Any:
     )
 
 
-def _check_fp8_matmul(checkpoint: Checkpoint, device: torch.device | None, field: str) -> None:
+def _check_fp8_matmul(checkpoint: Checkpoint, field: str) -> None:
+    device = checkpoint.device
     if device and (device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU):
         raise RequestError(
             f"fp8-matmul needs an NVIDIA GPU from Ada or Hopper on, and {device} is none; use fp8", field
@@ -144,18 +145,18 @@ def _check_fp8_matmul(checkpoint: Checkpoint, device: torch.device | None, field
         raise RequestError(f"fp8-matmul needs dit_precision bf16, not {precision}; set that, or use fp8", field)
 
 
-def _check_not_mps(checkpoint: Checkpoint, device: torch.device | None, field: str) -> None:
-    if device and device.type == "mps":
+def _check_not_mps(checkpoint: Checkpoint, field: str) -> None:
+    if checkpoint.device and checkpoint.device.type == "mps":
         raise RequestError(f"{getattr(checkpoint.options, field)} runs on a CPU or on CUDA; use int8", field)
 
 
-def _check_bitsandbytes(checkpoint: Checkpoint, device: torch.device | None, field: str) -> None:
+def _check_bitsandbytes(checkpoint: Checkpoint, field: str) -> None:
     options, name = checkpoint.options, checkpoint.options.quantization
     if options.dit_cpu_offload or options.dit_layerwise_offload:
         raise RequestError(f"{name} weights cannot be offloaded; use int8 or fp8", field)
     if options.transformer_weights_path or checkpoint.is_file:
         raise RequestError(f"{name} does not apply to a single file; use int8 or fp8", field)
-    if device and device.type != "cuda":
+    if (device := checkpoint.device) and device.type != "cuda":
         raise RequestError(f"{name} needs a CUDA GPU, and the device is {device}; use int8", field)
 
 

@@ -10,7 +10,7 @@ from impasto.errors import ImpastoWarning, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import class_of, role_of
 from impasto.models.formats.replacements import FIELDS as FILE_FIELDS
-from impasto.models.formats.replacements import weight_sources
+from impasto.models.formats.replacements import local_matches, weight_sources
 from impasto.models.formats.stored import GGUF, INT8
 from impasto.models.transforms.base import ModelTransform
 from impasto.models.transforms.quantization import FIELDS, INT8_MATMUL
@@ -30,12 +30,11 @@ class WeightFiles(ModelTransform):
     """
 
     def check(self, checkpoint: Checkpoint) -> None:
-        sources = weight_sources(checkpoint)
-        for source in sources:
+        for source in weight_sources(checkpoint):
             field = FIELDS.get(FILE_FIELDS.get(source.option, "denoiser"))
             if source.source.endswith(".gguf") and field and getattr(checkpoint.options, field):
                 raise RequestError("a GGUF file is quantized already; drop it", field)
-        if all(source.is_here for source in sources):
+        if local_matches(checkpoint) is not None:
             check_formats(checkpoint)
 
     def apply(self, model: "Model") -> None:

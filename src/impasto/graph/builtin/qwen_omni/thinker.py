@@ -75,7 +75,8 @@ class Thinker:
         }
 
     def _positions(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        """Computed here because the model would keep a request's offset on itself. Its code mixes in CPU tensors."""
+        """Computed here because the model would keep a request's offset on itself."""
+        # get_rope_index adds CPU tensors to its inputs, so it has to run on the CPU.
         layout = {name: value.cpu() for name, value in _layout(inputs).items()}
         positions: torch.Tensor = self.model.get_rope_index(
             inputs["input_ids"].cpu(), **layout, attention_mask=inputs["attention_mask"].cpu()
