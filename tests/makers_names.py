@@ -253,6 +253,23 @@ LTX2 = Naming(
         (r"norm_([qk])\b", r"\1_norm"),
     ]
 )
+LTX2_CONNECTORS = Naming(
+    [
+        (r"^(\w*)text_proj_in", r"text_embedding_projection.\1aggregate_embed"),
+        (r"^(video|audio)_connector", r"model.diffusion_model.\1_embeddings_connector"),
+        (r"transformer_blocks", "transformer_1d_blocks"),
+        (r"norm_([qk])\b", r"\1_norm"),
+    ]
+)
+LTX2_VOCODER = Naming(
+    [
+        (r"upsamplers", "ups"),
+        (r"resnets", "resblocks"),
+        (r"conv_in", "conv_pre"),
+        (r"(conv|act)_out", r"\1_post"),
+        (r"downsample\.filter", "downsample.lowpass.filter"),
+    ]
+)
 ANIMA = Naming(
     [
         (r"^transformer_blocks", "blocks"),
@@ -372,6 +389,16 @@ NESTED_WAN_VAE = Naming(
         (r"^post_quant_conv", "conv2"),
         (r"norm_out", "head.0"),
         (r"conv_out", "head.2"),
+    ]
+)
+# For Wan 2.1's VAE, which numbers the layers of each half straight through. Its decoder has four in a level.
+FLAT_WAN_VAE = Naming(
+    [
+        (r"down_blocks\.(\d+)", r"downsamples.resnets.\1"),
+        (r"upsamplers\.0", "resnets.3"),
+        (r"up_blocks\.(\d)\.resnets\.(\d)", lambda match: f"upsamples.resnets.{4 * int(match[1]) + int(match[2])}"),
+        *[(pattern.replace(r"\d)", r"\d+)"), theirs) for pattern, theirs in NESTED_WAN_VAE.renames],
+        (r"samples\.resnets", "samples"),
     ]
 )
 _LLAMA_CPP = dict(

@@ -170,12 +170,25 @@ def test_an_encoder_without_its_last_layers_can_be_quantized(folder, tmp_path):
         ("flux2klein", makers_names.IMAGE_VAE),
         ("hunyuanvideo15", makers_names.HUNYUAN_VIDEO_15_VAE),
         ("qwenimage21", makers_names.NESTED_WAN_VAE),
+        ("wan21", makers_names.UNCHANGED),  # in diffusers' names: the next test has its makers'
     ],
 )
 def test_a_vae_in_its_makers_names(family, naming, folder, tmp_path):
     pipe = own_pipeline(folder(family))
     with load(folder(family), vae_path=write(tmp_path / "x.safetensors", naming(retrained(pipe.vae)))) as engine:
         assert_matches(engine, pipe, family, "vae")
+
+
+@pytest.mark.parametrize("family", ["wan21", "qwenimage"])
+def test_the_vae_of_wan_21_in_its_makers_names(family, folder, tmp_path):
+    """At the published depth, which diffusers' converter counts on."""
+    small, model = own_pipeline(folder(family)).vae, shutil.copytree(folder(family), tmp_path / "model")
+    vae = type(small).from_config(small.config, base_dim=4, dim_mult=[1, 2, 4, 4], num_res_blocks=2)
+    vae.save_config(model / "vae")
+    file = write(tmp_path / "wan_2.1_vae.safetensors", makers_names.FLAT_WAN_VAE(retrained(vae)))
+    assert "decoder.upsamples.14.residual.6.weight" in read(file)
+    with load(model, vae_path=file) as engine:
+        torch.testing.assert_close(engine._model.pipeline.vae.state_dict(), vae.state_dict())
 
 
 def all_in_one(pipe):
@@ -213,6 +226,18 @@ def test_the_base_model_or_another_file_gives_what_a_checkpoint_lacks(folder, tm
     vae = folder("sdxl") / "vae/diffusion_pytorch_model.safetensors"
     with load(file, base_model=folder("sdxl"), vae_path=vae) as engine:
         assert_matches(engine, pipe, "sdxl", "unet", "vae", "text_encoder", "text_encoder_2")
+
+
+@pytest.mark.parametrize("family", ["ltx2", "ltx23"])
+def test_an_ltx2_checkpoint_has_connectors_and_a_vocoder(family, folder, tmp_path):
+    pipe = own_pipeline(folder(family))
+    state = makers_names.LTX2_CONNECTORS(retrained(pipe.connectors))
+    state |= {PREFIX + key: t for key, t in makers_names.LTX2(retrained(pipe.transformer)).items()}
+    with load(folder(family), transformer_weights_path=write(tmp_path / "dit.safetensors", state)) as engine:
+        assert_matches(engine, pipe, family, "transformer", "connectors")
+    state |= {f"vocoder.{key}": t for key, t in makers_names.LTX2_VOCODER(retrained(pipe.vocoder)).items()}
+    with load(write(tmp_path / "x.safetensors", state), base_model=folder(family)) as engine:
+        assert_matches(engine, pipe, family, "transformer", "connectors", "vocoder")
 
 
 def test_an_option_takes_only_its_own_part_of_a_checkpoint(folder, tmp_path):

@@ -154,6 +154,12 @@ def _flux2_vae(model: Any, state: StateDict) -> StateDict:
     return _by_diffusers("AutoencoderKL", model, state) | statistics
 
 
+def _ltx23(model: Any, state: StateDict) -> StateDict:
+    """Diffusers' converter knows LTX-2.0, which has no AdaLN for the prompt."""
+    state = _renamed(((r"prompt_adaln_single", "prompt_adaln"),), model, state)
+    return _by_diffusers("LTX2VideoTransformer3DModel", model, state)
+
+
 def _minimax_h3_pruned(model: Any, state: StateDict) -> StateDict:
     table = {"time_embedder.table": state.pop(TABLE)} if TABLE in state else {}
     return _by_diffusers("MiniMaxH3Transformer3DModel", model, state) | table
@@ -193,6 +199,7 @@ _OURS: dict[str, tuple[Any, ...]] = {
     "AutoencoderKLWan": (_nested_wan_vae,),
     "HunyuanVideo15Transformer3DModel": (_hunyuan_video_15,),
     "LTX2TextConnectors": (functools.partial(_renamed, _LTX2_CONNECTORS),),
+    "LTX2VideoTransformer3DModel": (_ltx23,),
     "LTX2Vocoder": (functools.partial(_renamed, _LTX2_VOCODER),),
     "LTX2VocoderWithBWE": (functools.partial(_renamed, _LTX2_VOCODER),),
     "MiniMaxH3Transformer3DModel": (_minimax_h3_pruned,),
