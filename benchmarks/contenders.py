@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from impasto.noise import hush_imports
+from impasto.utils.library_logs import hush_imports
 
 hush_imports()  # in the peers too, where bitsandbytes would fetch a kernel
 

@@ -21,12 +21,12 @@ from pathlib import Path
 
 import psutil
 
-from impasto.server.durable.store import Record, Store
+from impasto.server.jobs.store import Record, Store
 from impasto.server.protocol import Order
 
 from contenders import setting
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/server")]
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from ray_cluster import RayCluster
 from serving import Server, wait_for
 

@@ -19,7 +19,7 @@ from impasto.tune.search import admit_goal, tune
 
 from contenders import SCENES, STANDARD_CALL, setting
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import makers_names
 from helpers import arrays, psnr, together
 from loading import own_pipeline

@@ -28,7 +28,7 @@ from contenders import setting
 from large_models import PROMPT
 from weights import forget
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import makers_names
 from tiny import parts, text
 from weight_files import described

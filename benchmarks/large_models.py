@@ -11,7 +11,7 @@ import diffusers
 import torch
 import transformers
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from tiny import parts, text
 
 PROMPT = "a lighthouse in a storm"

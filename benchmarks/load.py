@@ -21,7 +21,7 @@ from plans import FIRST_SEED, PROMPTS, psnr, tune, unseen_prompts
 
 from contenders import SCENES, STANDARD_CALL, Contender, interval, setting, stock
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import serving
 from serving import Server, picture_of
 

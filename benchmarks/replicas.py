@@ -20,7 +20,7 @@ from plans import FIRST_SEED, psnr, unseen_prompts
 
 from contenders import setting
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from serving import Server, picture_of
 
 SAME = 50  # dB

@@ -25,7 +25,7 @@ import psutil
 
 from contenders import STANDARD_CALL, setting
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/server"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from serving import Server
 
 CALL = STANDARD_CALL | dict(prompt="a large red ring on sand", seed=0, height=32, width=32)

@@ -27,7 +27,7 @@ from PIL import Image
 
 from contenders import SCENES, STANDARD_CALL
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/server")]
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import tiny
 from helpers import psnr, stock, stock_pipeline
 from serving import Server, wait_for

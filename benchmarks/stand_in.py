@@ -91,7 +91,7 @@ def profile_at_signals():
 
 
 if __name__ == "__main__":
-    import impasto.server.serve as module
+    import impasto.server.main as module
     from impasto.cli.main import main
 
     profile_at_signals()

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from impasto import Engine  # isort: skip (first, so that no library fetches a kernel as it is imported)
 
 import diffusers
-import gpu_simulator
 import hypothesis
 import pytest
 import torch
@@ -17,7 +16,9 @@ import transformers
 from impasto.cli.main import main
 from impasto.models.demo import FOLDER
 
+import gpu_simulator
 import tiny
+from own_code import own_model  # noqa: F401
 from ray_cluster import ray_cluster  # noqa: F401
 
 diffusers.utils.logging.disable_progress_bar()

@@ -12,15 +12,15 @@ from impasto.errors import (
     OutputError,
     RequestError,
 )
-from impasto.noise import hush_imports as _hush_imports
+from impasto.utils.library_logs import hush_imports as _hush_imports
 from impasto.version import __version__
 
 if TYPE_CHECKING:
-    from impasto.cache.plan import Plan
+    from impasto.accelerators.forecast.plan import Plan
     from impasto.engine.engine import Engine
     from impasto.engine.job import Job, Preview, Progress
+    from impasto.graph.config.graph_config import GraphConfig
     from impasto.graph.graph import Graph
-    from impasto.graph.schema.config import GraphConfig
     from impasto.request import Request
     from impasto.result import Result
     from impasto.sglang import DiffGenerator
@@ -51,9 +51,9 @@ _HOMES = {
     "DiffGenerator": "sglang",
     "Engine": "engine.engine",
     "Graph": "graph.graph",
-    "GraphConfig": "graph.schema.config",
+    "GraphConfig": "graph.config.graph_config",
     "Job": "engine.job",
-    "Plan": "cache.plan",
+    "Plan": "accelerators.forecast.plan",
     "Preview": "engine.job",
     "Progress": "engine.job",
     "Request": "request",

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.schema import Float, Int, Schema, UserPath, listed
+from impasto.utils.schema import Float, Int, Schema, UserPath, listed
 
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 

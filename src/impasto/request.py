@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.files import read_text
-from impasto.schema import Float, Int, Schema, UserPath, listed
+from impasto.utils.files import read_text
+from impasto.utils.schema import Float, Int, Schema, UserPath, listed
 
 MAX_SIDE = 8192
 MAX_PIXELS = 2**32  # over all frames of all outputs of one prompt

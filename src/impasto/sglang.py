@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.delivery import Delivery
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import RequestError
 from impasto.options import OutputOptions
+from impasto.output_files import Delivery
 
 
 @dataclass(frozen=True)

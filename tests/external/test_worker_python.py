@@ -17,7 +17,7 @@ from PIL import Image
 
 from impasto import Engine, Graph, RequestError
 from impasto.external import Setup
-from impasto.interpreter import command
+from impasto.runtime.interpreter import command
 
 from helpers import error_line
 from painter import Painter, build, paint

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import impasto
-from impasto.graph.edges.relay import refusal
+from impasto.graph.transport.relay import refusal
 
 OTHER_ADDRESS = "192.0.2.1"  # in the namespace, on an interface that leads nowhere
 _SET_UP = f"""

@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from test_own_code import OWN_LOOP, own_model  # noqa: F401 (a fixture)
 
 from impasto import Engine, GenerationError, Graph, RequestError
 from impasto.engine.engine import open_model
@@ -18,13 +17,14 @@ from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
 from impasto.graph.builtin.diffusion.plain import plain_values, result_from
 from impasto.graph.builtin.diffusion.stages import PartStage
-from impasto.media.pictures import read_picture
+from impasto.media.image import read_picture
 from impasto.request import storable
 
 import tiny
 from graph_kit import pids, until, until_idle
 from helpers import QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline
 from loading import load, made, own_pipeline, write_lora
+from own_code import OWN_LOOP
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 CPU = {"device": "cpu"}
@@ -175,7 +175,7 @@ def test_parts_on_a_gpu_make_what_the_whole_makes(family, device, folder):
     assert same(arrays(result_from(result, expected.request)), arrays(expected))
 
 
-def test_what_cannot_be_split_is_refused(own_model):  # noqa: F811
+def test_what_cannot_be_split_is_refused(own_model):
     path = own_model("own_split.py", OWN_LOOP, _class_name=["own_split", "Own"])
     with pytest.raises(GenerationError, match="cannot be split"):
         through_stages(path, dict(seed=1), trust_remote_code=True)

@@ -23,7 +23,7 @@ import pytest
 
 from impasto import CancelledError, GenerationError, Graph, RequestError
 from impasto.graph import DeadlineError, StageDiedError
-from impasto.graph.runtime.inbox import Ended
+from impasto.graph.worker.inbox import Ended
 
 from graph_kit import LONG, gone, node, notes, pids, slots, until, until_idle
 

@@ -17,14 +17,15 @@ import psutil
 import pytest
 from hypothesis import example, given
 
-from impasto import RequestError, wire
+from impasto import RequestError
 from impasto.cli import draw
 from impasto.graph import load_config
-from impasto.graph.edges.codec import pack
-from impasto.graph.edges.link import Frame, Header, Hello, SocketLink
-from impasto.graph.edges.port import Port
-from impasto.graph.schema.plan import make_plan
+from impasto.graph.config.plan import make_plan
 from impasto.graph.spec import RelaySpec
+from impasto.graph.transport.codec import pack
+from impasto.graph.transport.link import Frame, Header, Hello, SocketLink
+from impasto.graph.transport.port import Port
+from impasto.runtime import ipc
 
 from graph_kit import node
 from junk import corrupted, damaged, junk, taken_or_refused
@@ -141,7 +142,7 @@ def test_messages_arrive_whole_and_in_order_wherever_they_are_cut(edge, backend,
         pytest.MonkeyPatch.context() as patch,
         closing(SocketLink(address, Hello("a", "b", RelaySpec(backend, size, credits=1)))) as link,
     ):
-        patch.setattr("impasto.graph.edges.relays.inline._PIECE", size)
+        patch.setattr("impasto.graph.transport.relays.inline._PIECE", size)
         for number, payload in enumerate(payloads):
             link.send(Header("payload", number, "id", lane=0), pack(payload, "it"), threading.Event())
         got = [arrived.get(timeout=60) for _ in payloads]
@@ -159,10 +160,10 @@ def test_frames_that_trickle_in_and_stop_anywhere_give_the_whole_ones_and_then_a
             for start in range(0, len(data), step):
                 theirs.sendall(data[start : start + step])
 
-    sender, got = wire.spawn("trickle", trickle), []
+    sender, got = ipc.spawn("trickle", trickle), []
     with ours, suppress(EOFError):
         while True:
-            got.append(wire.read(ours)[0])
+            got.append(ipc.read(ours)[0])
     sender.join()
     assert got == [message for n, message in enumerate(messages) if len(b"".join(frames[: n + 1])) <= cut]
 
@@ -178,5 +179,5 @@ def test_a_damaged_frame_is_an_error_that_a_port_expects_and_leaks_no_descriptor
     with ours, theirs, suppress(EOFError, ValueError):
         socket.send_fds(theirs, [struct.pack("!Q", len(body) + extra) + body], [theirs.fileno()])
         theirs.shutdown(socket.SHUT_WR)
-        os.close(*wire.read(ours, Frame)[1])
+        os.close(*ipc.read(ours, Frame)[1])
     assert psutil.Process().num_fds() <= before

@@ -10,8 +10,8 @@ import torch
 
 from impasto import GenerationError, Graph, ModelError, RequestError
 from impasto.graph import StageDiedError, load_config
-from impasto.graph.runtime.factory import import_code
-from impasto.graph.schema.plan import make_plan
+from impasto.graph.config.plan import make_plan
+from impasto.graph.worker.factory import import_code
 
 import rank_stages
 from graph_kit import LONG, gone, node, pids, until, until_idle

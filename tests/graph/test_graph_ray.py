@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from impasto import Graph, RequestError
-from impasto.cluster.connection import connect
 from impasto.errors import ModelError
 from impasto.graph import NoRoomError, StageDiedError, load_config
-from impasto.graph.schema.plan import make_plan
+from impasto.graph.config.plan import make_plan
+from impasto.runtime.ray.connection import connect
 
 import rank_stages
 import tiny

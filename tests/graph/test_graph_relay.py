@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from impasto import GenerationError, Graph, RequestError
-from impasto.graph.edges.codec import pack, unpack
+from impasto.graph.transport.codec import pack, unpack
 
 from graph_kit import LONG, node, pids, slots, until
 
@@ -113,7 +113,7 @@ def test_an_idle_edge_gives_back_the_memory_of_a_large_payload(monkeypatch):
         paths = [entry.path for entry in os.scandir(f"/proc/{pids(graph)['a']}/fd")]
         return sorted(os.stat(path).st_blocks * 512 for path in paths if "impasto-slot" in os.path.realpath(path))
 
-    monkeypatch.setattr("impasto.graph.edges.relays.shm._IDLE_SECONDS", 0.05)  # of the edge that leaves this process
+    monkeypatch.setattr("impasto.graph.transport.relays.shm._IDLE_SECONDS", 0.05)  # of this process's own edge
     with Graph.load({"stages": [node("a", "echo")]}) as graph:
         for seed in (0, 1):
             assert np.array_equal(graph.run(noise(40 * MB, seed)), noise(40 * MB, seed))

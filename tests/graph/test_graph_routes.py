@@ -198,7 +198,7 @@ def test_a_batch_takes_what_waits_and_only_a_culprit_fails(tmp_path):
 def test_settings_reach_the_factory_and_the_process(monkeypatch):
     monkeypatch.setenv("ALREADY", "mine")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("impasto.graph.schema.plan.usable_cores", lambda: 6)
+    monkeypatch.setattr("impasto.graph.config.plan.usable_cores", lambda: 6)
     runtime = {"max_seq_len": 64, "video_fps": 2.5, "sglang_server_args": {"mem_fraction_static": 0.4}}
     mapping = {"max_seq_len": "length", "video_fps": "rate"}
     config = {

@@ -14,7 +14,7 @@ import yaml
 from impasto import GraphConfig, RequestError
 from impasto.graph import StageConfig, load_config, stage
 from impasto.graph.builtin import BUILTINS
-from impasto.graph.schema.plan import make_plan
+from impasto.graph.config.plan import make_plan
 
 import graph_stages
 from graph_kit import node
@@ -27,7 +27,7 @@ def quota(monkeypatch, tmp_path):
     """Nine cores, and the file in which a container could limit them."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(9), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("impasto.cluster.cores._CPU_QUOTA", file := tmp_path / "cpu.max")
+    monkeypatch.setattr("impasto.runtime.cores._CPU_QUOTA", file := tmp_path / "cpu.max")
     file.write_text("max 100000\n")
     return file
 

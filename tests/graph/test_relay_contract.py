@@ -13,7 +13,7 @@ import torch
 from impasto import GenerationError, Graph, RequestError
 from impasto.errors import CancelledError
 from impasto.graph import StageDiedError
-from impasto.graph.edges.relays.pull import PATIENCE
+from impasto.graph.transport.relays.pull import PATIENCE
 
 import rank_stages
 from graph_kit import LONG, node, notes, pids, until, until_idle

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from voices import steady_voice
 
 from impasto import CancelledError, RequestError
 from impasto.graph import Graph, load_config
 
 from helpers import idle_stats
+from voices import steady_voice
 
 pytestmark = pytest.mark.long
 

@@ -16,8 +16,8 @@ import impasto.external
 import impasto.graph
 from impasto.cli.main import main
 from impasto.options import ModelOptions
-from impasto.server.web.app import MEDIA_ROUTERS, graph_routers
-from impasto.server.web.routes import control, models, pages
+from impasto.server.app import MEDIA_ROUTERS, graph_routers
+from impasto.server.routes import control, models, pages
 from impasto.sglang import GenerationResult
 
 FILE = Path(__file__).with_name("interface.txt")

@@ -4,14 +4,14 @@ import pkgutil
 
 import msgspec
 import pytest
-from graph_serving import Parrot
 from prometheus_client.parser import text_string_to_metric_families
 
 from impasto import Graph
-from impasto.server.durable.store import Record
+from impasto.server.chat_protocol import GraphResult, Segment, Usage
+from impasto.server.jobs.store import Record
 from impasto.server.protocol import Order, Outcome, Output
-from impasto.server.talk_protocol import GraphResult, Segment, Usage
 
+from graph_serving import Parrot
 from helpers import PROMPT, QUICK, ROOT
 from serving import Server
 

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import av
 import pytest
-from graph_serving import Parrot
 from PIL import Image
 
 from impasto import Engine
-from impasto.cache import plan
-from impasto.server.durable import store, voices
+from impasto.accelerators.forecast import plan
+from impasto.server import voices
+from impasto.server.jobs import store
 
+from graph_serving import Parrot
 from helpers import PROMPT, STANDARD_CALL, psnr
 from serving import Server, finished
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from impasto.cache.plan import Plan, Score
+from impasto.accelerators.forecast.plan import Plan, Score
 
 import tiny
 from echoing import echo_server

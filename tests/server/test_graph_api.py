@@ -9,15 +9,15 @@ import av
 import httpx
 import openai
 import pytest
-from graph_serving import MODEL, Parrot, asking, listen, recording
 from openai.types.audio import speech_create_params, transcription_create_params, voice_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
 from PIL import Image
 
 from impasto import RequestError
-from impasto.media.sounds import read_sound
-from impasto.server.web.talk import bodies as graph_bodies
+from impasto.media.audio import read_sound
+from impasto.server.openai.chat import bodies as graph_bodies
 
+from graph_serving import MODEL, Parrot, asking, listen, recording
 from serving import data_url, hanging_up, refusal
 
 CODECS = {"mp3": "mp3", "opus": "opus", "aac": "aac", "flac": "flac", "wav": "pcm_s16le", "pcm": "pcm_s16le"}

@@ -9,10 +9,10 @@ from contextlib import closing
 
 import openai
 import pytest
-from graph_serving import Parrot, asking, listen, recording, write_graph
 
 from impasto.cli.main import main
 
+from graph_serving import Parrot, asking, listen, recording, write_graph
 from serving import PATIENCE, Server, has_ended, refusal, wait_for
 
 COUNTER = {"stages": [{"name": "count", "factory": "parrot.count", "terminal": True}]}

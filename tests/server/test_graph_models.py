@@ -5,12 +5,12 @@ import base64
 import numpy as np
 import openai
 import pytest
-from graph_serving import asking
-from voices import steady_voice
 
+from graph_serving import asking
 from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import Server, picture_of, refusal
+from voices import steady_voice
 
 pytestmark = pytest.mark.long
 

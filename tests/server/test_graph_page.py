@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import test_playground
-from graph_serving import Parrot, listen, recording
 from playwright.sync_api import expect
 from test_playground import FLAGS, facts, visit
 
+from graph_serving import Parrot, listen, recording
 from serving import wait_for
 
 pytestmark = pytest.mark.long

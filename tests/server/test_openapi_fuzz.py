@@ -8,9 +8,9 @@ import hypothesis.strategies as st
 import pytest
 import requests
 import schemathesis
-from graph_serving import Parrot, asking, recording, write_graph
 
 import tiny
+from graph_serving import Parrot, asking, recording, write_graph
 from helpers import QUICK
 from serving import Server, data_url, refusal
 

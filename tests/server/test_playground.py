@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from impasto.cache.plan import Plan
+from impasto.accelerators.forecast.plan import Plan
 
 import tiny
 from helpers import PROMPT, psnr, stock, stock_pipeline

@@ -12,10 +12,10 @@ from impasto import RequestError
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
-from impasto.server.diffusion.intake import Intake
-from impasto.server.diffusion.privacy import Privacy
 from impasto.server.options import Limits
 from impasto.server.protocol import Order
+from impasto.server.worker.diffusion.inputs import Intake
+from impasto.server.worker.diffusion.privacy import Privacy
 
 import tiny
 from helpers import ROOT, close, stock, stock_pipeline

@@ -41,7 +41,7 @@ class Faulty(DiffusionPipeline):
             self.unet(x, 0)
             torch.empty(2**50)
         if prompt == "tell":
-            logging.getLogger("impasto.engine.batcher").info("jobs take turns")
+            logging.getLogger("impasto.engine.batching.builder").info("jobs take turns")
             raise RuntimeError(f"no file {marks / 'weights.bin'}")
         while prompt.startswith("hold") and not (marks / f"free {prompt}").exists():
             self.unet(x, 0)

@@ -33,7 +33,7 @@ def cluster(nodes):
     return nodes
 
 
-def workers_on(node, module="impasto.server.worker"):
+def workers_on(node, module="impasto.server.worker.main"):
     def is_worker(process):
         try:
             return module in process.cmdline()
@@ -44,7 +44,7 @@ def workers_on(node, module="impasto.server.worker"):
 
 
 def ranks_on(node):
-    return workers_on(node) + workers_on(node, "impasto.engine.ranks.main")
+    return workers_on(node) + workers_on(node, "impasto.engine.executor.worker_main")
 
 
 def test_no_picture_is_lost_with_a_node(cluster, tmp_path, folder):

@@ -11,7 +11,7 @@ import pytest
 from openai.types import image_edit_params, image_generate_params, video_create_params
 from PIL import Image
 
-from impasto.server.web import bodies
+from impasto.server.openai import bodies
 
 import tiny
 from helpers import PROMPT
@@ -230,7 +230,7 @@ def test_only_the_http_port_listens(pictures):
 
 
 def test_the_http_process_does_not_import_torch():
-    code = "import sys, impasto.cli.main, impasto.server.serve; sys.exit('torch' in sys.modules)"
+    code = "import sys, impasto.cli.main, impasto.server.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

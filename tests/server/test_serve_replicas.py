@@ -5,16 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from graph_serving import Parrot, asking, listen, recording
 
 from impasto import Engine
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
-from impasto.server.diffusion.load import own_gpus
 from impasto.server.options import ServeOptions
 from impasto.server.pool.shares import engine_shares, one_replica
+from impasto.server.worker.diffusion.load import own_gpus
 
 from echoing import SYNC, census, completes, create, worker_of, workers_of
+from graph_serving import Parrot, asking, listen, recording
 from helpers import PROMPT, STANDARD_CALL, error_line, psnr, stock
 from loading import own_pipeline, write_lora
 from serving import PATIENCE, Server, finished, has_ended, picture_of, refusal, wait_for

@@ -11,8 +11,8 @@ from PIL import Image
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
-from impasto.server.diffusion.privacy import Privacy
 from impasto.server.protocol import Order
+from impasto.server.worker.diffusion.privacy import Privacy
 
 from helpers import PROMPT
 from serving import Server, picture_of

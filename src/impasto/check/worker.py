@@ -14,7 +14,7 @@ from typing import Any
 
 from impasto.check.features import FEATURES
 from impasto.errors import ImpastoError
-from impasto.noise import held_logs, hush_imports, hush_progress_bars
+from impasto.utils.library_logs import held_logs, hush_imports, hush_progress_bars
 
 
 def main(device_name: str, folder: str, *names: str) -> None:

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from impasto import interpreter
 from impasto.check.features import FEATURES, Outcome
 from impasto.cli.flags import Parser
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.options import ModelOptions, WorkerOptions
+from impasto.runtime import interpreter
 
 _NAME_WIDTH = max(map(len, FEATURES))
 

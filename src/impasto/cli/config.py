@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from impasto.cache.plan import PlanSet, load_plans
+from impasto.accelerators.forecast.plan import PlanSet, load_plans
 from impasto.errors import RequestError, suggestion
-from impasto.files import read_data
 from impasto.media.record import CARRIERS, read_record
 from impasto.options import RECORDED
 from impasto.request import CACHE_FIELDS, NOT_STORED, Request
+from impasto.utils.files import read_data
 
 # Pictures get passed around, so one may say what to make, but never to trust code or where to write.
 _RECORDED = {*Request.model_fields, *RECORDED} - {"prompt_path"}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from impasto.cli.terminal import table
-from impasto.graph.schema.config import GraphConfig
-from impasto.graph.schema.plan import PlacementPlan
+from impasto.graph.config.graph_config import GraphConfig
+from impasto.graph.config.plan import PlacementPlan
 
 
 def placement(config: GraphConfig, plan: PlacementPlan) -> str:

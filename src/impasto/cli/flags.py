@@ -7,8 +7,8 @@ from typing import Any, Literal, NoReturn
 
 from impasto.errors import RequestError, suggestion
 from impasto.options import FOR_REPLICAS, ONLY_SERVED
-from impasto.parsing import parse_json
-from impasto.schema import Schema
+from impasto.utils.parsing import parse_json
+from impasto.utils.schema import Schema
 
 # Other programs' flags, whose nearest spelling here means something else.
 _INSTEAD = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}

@@ -10,12 +10,12 @@ from typing import Any
 
 from impasto.cli.flags import flag
 from impasto.cli.terminal import Terminal, terminal
-from impasto.delivery import Delivery
 from impasto.engine.engine import Engine, open_model
 from impasto.models import demo
 from impasto.models.sampling.defaults import FROM_PIPELINE
 from impasto.models.sampling.resolve import Call
 from impasto.options import ModelOptions, OutputOptions
+from impasto.output_files import Delivery
 from impasto.request import Request
 from impasto.result import Result
 

@@ -8,12 +8,12 @@ from impasto.cli import draw
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
 from impasto.graph.builtin import BUILTINS
+from impasto.graph.config.load import load_config
+from impasto.graph.config.plan import make_plan
 from impasto.graph.graph import check_pythons, unsupported
 from impasto.graph.hooks import import_hook
-from impasto.graph.runtime.factory import import_code
-from impasto.graph.schema.load import load_config
-from impasto.graph.schema.plan import make_plan
-from impasto.parsing import parse_yaml
+from impasto.graph.worker.factory import import_code
+from impasto.utils.parsing import parse_yaml
 
 _OVERRIDES = "Any other flag overrides a field, an option or a role's setting: --talker-gpu 1, --ray-address auto."
 

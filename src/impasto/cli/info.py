@@ -7,8 +7,9 @@ from rich.filesize import decimal
 
 from impasto.cli.flags import flag
 from impasto.cli.terminal import table, terminal
-from impasto.engine.admission import Admission
+from impasto.distributed.dims import Split
 from impasto.engine.engine import open_model
+from impasto.engine.processor import Admission
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.memory.footprint import Footprint
@@ -17,7 +18,6 @@ from impasto.models.sampling.guidance import ignored_fields
 from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.models.transforms.quantization import FIELDS
 from impasto.options import InfoOptions, ModelOptions
-from impasto.parallel.split import Split
 from impasto.request import LORA_FIELDS, Request
 
 _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")

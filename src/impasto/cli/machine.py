@@ -11,10 +11,10 @@ from rich.filesize import decimal
 
 from impasto.check.machine import version_of
 from impasto.cli.terminal import table
-from impasto.cluster.cores import usable_cores
 from impasto.errors import RequestError
-from impasto.extras import EXTRAS, cure_for
 from impasto.models.devices import choose_device, cuda_fault
+from impasto.runtime.cores import usable_cores
+from impasto.utils.extras import EXTRAS, cure_for
 from impasto.version import __version__
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", "triton")

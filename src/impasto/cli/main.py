@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from impasto import interpreter
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
-from impasto.noise import hush_imports
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.runtime import interpreter
+from impasto.utils.library_logs import hush_imports
 from impasto.version import __version__
 
 _COMMANDS = {

@@ -8,12 +8,12 @@ from typing import Any
 from impasto.cli.config import ConfigFile, stored_flags
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
-from impasto.interpreter import ENGINE_NEEDS, Needs, check_python
 from impasto.options import ModelOptions
 from impasto.request import Request, storable
+from impasto.runtime.interpreter import ENGINE_NEEDS, Needs, check_python
 from impasto.server.options import KEY_VARIABLE, Limits, Replicas, ServeOptions
 
-ENGINE = "impasto.server.diffusion.load:load"
+ENGINE = "impasto.server.worker.diffusion.load:load"
 
 
 def add_serving_flags(parser: Parser, without: Sequence[str] = ()) -> None:
@@ -39,9 +39,9 @@ def serve_options(values: Mapping[str, Any], needs: Needs = ENGINE_NEEDS) -> Ser
 
 
 def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> None:
+    from impasto.server.app import MEDIA_ROUTERS
+    from impasto.server.main import serve
     from impasto.server.pool.shares import engine_shares, one_replica
-    from impasto.server.serve import serve
-    from impasto.server.web.app import MEDIA_ROUTERS
 
     name, each = model.served_model_name or public_name(model.model_path), one_replica(model, options)
     settings = engine_settings(each, named_loras(defaults), options)

@@ -10,20 +10,20 @@ from impasto.cli.graph import parse_overrides
 from impasto.cli.serve import ENGINE, add_serving_flags, engine_settings, named_loras, public_name, serve_options
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.config import DiffusionConfig
+from impasto.graph.config.graph_config import GraphConfig
+from impasto.graph.config.load import config_class, load_config
+from impasto.graph.config.plan import make_plan
+from impasto.graph.config.roles import RoleSettings
 from impasto.graph.graph import unsupported
-from impasto.graph.schema.config import GraphConfig
-from impasto.graph.schema.load import config_class, load_config
-from impasto.graph.schema.plan import make_plan
-from impasto.graph.schema.roles import RoleSettings
-from impasto.interpreter import GRAPH_NEEDS
 from impasto.options import ModelOptions
 from impasto.request import Request
+from impasto.runtime.interpreter import GRAPH_NEEDS
 from impasto.server.options import ServeOptions
 from impasto.server.pool.shares import graph_shares
 
 Values = dict[str, Any]
 
-_SERVICE = "impasto.server.graphs.service:GraphService"
+_SERVICE = "impasto.server.worker.graph.service:GraphService"
 _SERVING = (*ServeOptions.model_fields, "graph", "served_model_name")
 _FOR_RAY = ("ray_address", "ray_cpus")  # the graph's own fields, which its file may give too
 _FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
@@ -102,8 +102,8 @@ def _serve_whole(source: str, values: Values, overrides: Values) -> None:
     config = _checked(source, overrides)
     options = _where(config, options)
     shares = graph_shares(make_plan(config), options)
-    from impasto.server.serve import serve
-    from impasto.server.web.app import graph_routers
+    from impasto.server.app import graph_routers
+    from impasto.server.main import serve
 
     tasks, outputs = config.capabilities.tasks, config.capabilities.outputs
     name = str(values.get("served_model_name") or public_name(config.name or Path(source).stem))
@@ -126,8 +126,8 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
     defaults = named_loras(Request.parse(Request.pick(config.options)))
     if defaults.lora_nickname and "lora_nickname" not in config.options:
         overrides |= {"options": _with(overrides, {"lora_nickname": defaults.lora_nickname})}
-    from impasto.server.serve import serve
-    from impasto.server.web.app import MEDIA_ROUTERS
+    from impasto.server.app import MEDIA_ROUTERS
+    from impasto.server.main import serve
 
     name = str(values.get("served_model_name") or model.served_model_name or public_name(model.model_path))
     settings = engine_settings(model, defaults, options) | {"graph": source, "overrides": overrides}

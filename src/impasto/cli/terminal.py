@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from impasto.errors import one_line
-from impasto.noise import held_logs, hush_progress_bars
 from impasto.options import ModelOptions
+from impasto.utils.library_logs import held_logs, hush_progress_bars
 
 _LOG_INTERVAL = 10.0
 

@@ -3,15 +3,15 @@
 from rich.console import Console
 from rich.table import Table
 
-from impasto.cache.plan import PlanSet
+from impasto.accelerators.forecast.plan import PlanSet
 from impasto.cli.terminal import terminal
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import RequestError
-from impasto.files import check_writable, write_text
 from impasto.options import ModelOptions, TuneOptions
 from impasto.request import Request
 from impasto.tune import report
 from impasto.tune.search import Tuning, admit_goal, tune
+from impasto.utils.files import check_writable, write_text
 
 
 def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> None:

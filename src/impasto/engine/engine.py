@@ -11,15 +11,16 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from impasto.cache.block_settings import load_options_in, read_cache_file
-from impasto.cluster.child import places_beside
-from impasto.engine.admission import Admission
-from impasto.engine.batcher import Batcher
+from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
+from impasto.distributed.dims import Split
+from impasto.distributed.worker_group import Crew
+from impasto.engine.batching.builder import Batcher
+from impasto.engine.core import DeviceLoop
+from impasto.engine.executor import driver
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
-from impasto.engine.loop import DeviceLoop
-from impasto.engine.ranks import leader
-from impasto.engine.tape import Tape, tap
+from impasto.engine.pipeline.record_replay import Tape, tap
+from impasto.engine.processor import Admission
 from impasto.engine.warmup import warm_up, warmup_call
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
@@ -31,11 +32,10 @@ from impasto.models.model import Model, check_options
 from impasto.models.partial_load import Part
 from impasto.models.sampling.resolve import Call
 from impasto.options import ModelOptions
-from impasto.parallel.crew import Crew
-from impasto.parallel.split import Split
 from impasto.request import DEFAULT_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
-from impasto.schema import Int, Schema
+from impasto.runtime.process import places_beside
+from impasto.utils.schema import Int, Schema
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Engine:
         self._longest_batch = 30 if options.dit_layerwise_offload else 2
         loras, checkpoint = admission.loras.close(), admission.checkpoint
         split = admission.split if part in (None, "denoise") else Split()
-        self._crew = crew = leader.summon(checkpoint, split, loras, components) if split.ranks > 1 else None
+        self._crew = crew = driver.summon(checkpoint, split, loras, components) if split.ranks > 1 else None
         self._loop = DeviceLoop(options.batching_max_size, self._longest_batch, self._device)
         self._stop = weakref.finalize(self, _stop, self._loop, crew)
         self._model: Model | None = None
@@ -90,7 +90,7 @@ class Engine:
         try:
             if crew:
                 crew.on_break.append(self._loop.fail)
-                self._model, self._loop.batcher = self._on_device(lambda: leader.load(crew, checkpoint, loras, part))
+                self._model, self._loop.batcher = self._on_device(lambda: driver.load(crew, checkpoint, loras, part))
             else:
                 kind = LoadedExternal if isinstance(checkpoint, ExternalCheckpoint) else Model
                 self._model = self._on_device(lambda: kind(checkpoint, loras, part, components or {}))
@@ -219,12 +219,12 @@ class Engine:
 
     def _fall_asleep(self, model: Model) -> Sleep:
         if self._crew:
-            leader.rest(self._crew, asleep=True)
+            driver.rest(self._crew, asleep=True)
         return model.sleep()
 
     def _wake(self, sleep: Sleep) -> None:
         if self._crew:
-            leader.rest(self._crew, asleep=False)
+            driver.rest(self._crew, asleep=False)
         sleep.wake()
 
     def _rehearse(self, call: Call, batch: int, outputs: int | None) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 from PIL import Image
 
-from impasto.cache.forecast import Forecast
+from impasto.accelerators.forecast.forecast import Forecast
 from impasto.engine.job import Job, Parts, Preview, Progress, Work
-from impasto.engine.meter import Meter, totals
-from impasto.engine.replay import Glimpse
-from impasto.engine.run import Run
+from impasto.engine.metrics import Meter, totals
+from impasto.engine.pipeline.preview import Glimpse
+from impasto.engine.pipeline.record_replay import Tape
+from impasto.engine.pipeline.run import Run
 from impasto.engine.shortcuts import forecast_for
-from impasto.engine.tape import Tape
 from impasto.errors import GenerationError
 from impasto.models.devices import memory_mb
 from impasto.models.model import Model

@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from PIL import Image
 
-from impasto.engine.calls import DenoiserCall
+from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import CancelledError, ImpastoError, ImpastoWarning, RequestError, one_line
 
 DEVICE_THREAD = "impasto-device"

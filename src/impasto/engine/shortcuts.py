@@ -1,8 +1,8 @@
 """The ways that a run may skip work, made afresh for each run from its resolved request."""
 
-from impasto.cache.block_settings import BlockConfig, block_config
-from impasto.cache.blocks import BlockCache
-from impasto.cache.forecast import Forecast, PlannedForecast
+from impasto.accelerators.block_cache.cache import BlockCache
+from impasto.accelerators.block_cache.settings import BlockConfig, block_config
+from impasto.accelerators.forecast.forecast import Forecast, PlannedForecast
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.model import Model

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from impasto.engine.admission import Admission
+from impasto.engine.processor import Admission
 from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import Call

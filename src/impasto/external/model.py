@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from impasto.cache.blocks import point_at_stack
+from impasto.accelerators.block_cache.cache import point_at_stack
 from impasto.errors import ImpastoError, ModelError
 from impasto.external.api import Setup
 from impasto.external.checkpoint import ExternalCheckpoint

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from impasto.graph.api import Context, stage
 
 if TYPE_CHECKING:
-    from impasto.graph.control.process import NoRoomError, StageDiedError
+    from impasto.graph.config.fields import Capabilities, StageConfig
+    from impasto.graph.config.graph_config import GraphConfig
+    from impasto.graph.config.load import load_config
+    from impasto.graph.coordinator.process import NoRoomError, StageDiedError
     from impasto.graph.graph import Graph
     from impasto.graph.handle import Chunk, DeadlineError, Handle
-    from impasto.graph.schema.config import GraphConfig
-    from impasto.graph.schema.fields import Capabilities, StageConfig
-    from impasto.graph.schema.load import load_config
 
 __all__ = [
     "Capabilities",
@@ -30,16 +30,16 @@ __all__ = [
 
 # Imported on first use, so that a stage's process starts without pydantic.
 _HOMES = {
-    "Capabilities": "schema.fields",
+    "Capabilities": "config.fields",
     "Chunk": "handle",
     "DeadlineError": "handle",
     "Graph": "graph",
-    "GraphConfig": "schema.config",
+    "GraphConfig": "config.graph_config",
     "Handle": "handle",
-    "StageConfig": "schema.fields",
-    "NoRoomError": "control.process",
-    "StageDiedError": "control.process",
-    "load_config": "schema.load",
+    "StageConfig": "config.fields",
+    "NoRoomError": "coordinator.process",
+    "StageDiedError": "coordinator.process",
+    "load_config": "config.load",
 }
 
 

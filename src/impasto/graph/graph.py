@@ -10,23 +10,23 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
-from impasto.cluster.connection import connect
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
-from impasto.graph.control.coordinator import Coordinator, Watcher
-from impasto.graph.control.folder import SocketFolder
-from impasto.graph.control.process import StageProcess
-from impasto.graph.control.sites import Site, ThisMachine
-from impasto.graph.edges.codec import NotPlainError, pack
-from impasto.graph.edges.link import Hello, SocketLink
-from impasto.graph.edges.port import Port
-from impasto.graph.edges.relay import for_client, prepare, refusal
+from impasto.graph.config.graph_config import GraphConfig
+from impasto.graph.config.load import Source, load_config
+from impasto.graph.config.plan import PlacementPlan, ProcessPlan, make_plan
+from impasto.graph.coordinator.coordinator import Coordinator, Watcher
+from impasto.graph.coordinator.folder import SocketFolder
+from impasto.graph.coordinator.launcher import Site, ThisMachine
+from impasto.graph.coordinator.process import StageProcess
 from impasto.graph.handle import Chunk, Handle
 from impasto.graph.hooks import chosen, import_hook, importing
-from impasto.graph.schema.config import GraphConfig
-from impasto.graph.schema.load import Source, load_config
-from impasto.graph.schema.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.spec import CLIENT, Follower, ProcessSpec
-from impasto.interpreter import STAGE_NEEDS, check_python
+from impasto.graph.transport.codec import NotPlainError, pack
+from impasto.graph.transport.link import Hello, SocketLink
+from impasto.graph.transport.port import Port
+from impasto.graph.transport.relay import for_client, prepare, refusal
+from impasto.runtime.interpreter import STAGE_NEEDS, check_python
+from impasto.runtime.ray.connection import connect
 
 _STATS_SECONDS = 1.0
 _RANK_NEEDS = {name: name for name in ("numpy", "psutil", "torch")}
@@ -146,7 +146,7 @@ class Graph:
         if self.config.ray_address is None:
             return ThisMachine(leaders, folder, client)
         connect(self.config.ray_address)
-        from impasto.graph.control.on_ray import OnRay
+        from impasto.graph.coordinator.ray_launcher import OnRay
 
         return OnRay(self.plan, self.config.ray_cpus or 1, client)
 

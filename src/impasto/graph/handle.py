@@ -10,7 +10,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from impasto.errors import CancelledError, GenerationError
-from impasto.graph.edges.link import Ack
+from impasto.graph.transport.link import Ack
 
 _log = logging.getLogger("impasto.graph")
 _reading = threading.local()  # the handle that this thread last took a chunk from

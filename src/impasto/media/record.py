@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.files import read_bytes, reason
-from impasto.parsing import parse_json
+from impasto.utils.files import read_bytes, reason
+from impasto.utils.parsing import parse_json
 
 PNG_KEY = "impasto"
 MP4_TAG = "comment"

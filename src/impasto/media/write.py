@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
 from impasto.errors import OutputError, one_line
-from impasto.files import atomic
 from impasto.media.record import MP4_TAG, PNG_KEY
+from impasto.utils.files import atomic
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 _SOUND_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if it is choosy

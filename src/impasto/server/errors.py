@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
-from impasto.files import reason
 from impasto.server.logs import log
+from impasto.utils.files import reason
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")

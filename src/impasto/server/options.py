@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from impasto.cluster.connection import check_address
 from impasto.errors import RequestError
 from impasto.options import WorkerOptions
-from impasto.schema import Float, Int, Schema, Texts, UserPath
+from impasto.runtime.ray.connection import check_address
+from impasto.utils.schema import Float, Int, Schema, Texts, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
 AUTO, EXACT = "auto", "exact"  # the qualities that need no plan

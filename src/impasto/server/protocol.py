@@ -1,4 +1,4 @@
-"""What passes between the HTTP process and its worker: plain data and bytes, in the frames of `wire.py`."""
+"""What passes between the HTTP process and its worker: plain data and bytes, in the frames of `runtime/ipc.py`."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from impasto.cache.forecast import Forecast, Point, Step, basis, line_weights, weighted_sum
-from impasto.cache.plan import Weights
-from impasto.cache.schedule import Bend
-from impasto.engine.calls import wait_for
+from impasto.accelerators.forecast.forecast import Forecast, Point, Step, basis, line_weights, weighted_sum
+from impasto.accelerators.forecast.plan import Weights
+from impasto.accelerators.forecast.schedule import Bend
 from impasto.engine.job import Job, Progress, Work
-from impasto.engine.meter import Meter
-from impasto.engine.run import Run
+from impasto.engine.metrics import Meter
+from impasto.engine.pipeline.denoiser_call import wait_for
+from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import Call

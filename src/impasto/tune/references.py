@@ -7,8 +7,8 @@ import weakref
 import numpy as np
 
 from impasto.errors import OutputError
-from impasto.files import reason
 from impasto.tune.fidelity import Tracks
+from impasto.utils.files import reason
 
 
 class References:

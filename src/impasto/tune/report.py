@@ -8,7 +8,7 @@ from html import escape
 from matplotlib.figure import Figure
 from PIL import Image
 
-from impasto.tune.bench import Candidate
+from impasto.tune.evaluate import Candidate
 from impasto.tune.search import Tuning
 
 COLUMNS = ("Method", "Work cut", "Measured speed", "Mean PSNR", "Worst PSNR")

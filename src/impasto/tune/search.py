@@ -7,15 +7,15 @@ from typing import Any
 
 from PIL import Image
 
-from impasto.cache.plan import Plan
-from impasto.cache.schedule import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
-from impasto.engine.admission import Admission
+from impasto.accelerators.forecast.plan import Plan
+from impasto.accelerators.forecast.schedule import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
 from impasto.engine.engine import Engine
+from impasto.engine.processor import Admission
 from impasto.errors import GenerationError, RequestError
 from impasto.models.sampling.resolve import Call
 from impasto.request import CACHE_FIELDS, Request
 from impasto.result import check_savable
-from impasto.tune.bench import Bench, Candidate, Reporter, split
+from impasto.tune.evaluate import Bench, Candidate, Reporter, split
 from impasto.tune.fit import Fit
 
 _SEEDS_WITHOUT_PROMPTS = 16

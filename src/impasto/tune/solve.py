@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from impasto.cache.forecast import Step, weighted_sum
+from impasto.accelerators.forecast.forecast import Step, weighted_sum
 from impasto.tune.trajectory import sketch
 
 _RIDGE = 1e-3  # the share of the error that a unit change of one weight must remove

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from impasto.cache.forecast import Forecast, Step
+from impasto.accelerators.forecast.forecast import Forecast, Step
 from impasto.engine.job import Job, Progress, Work
-from impasto.engine.meter import Meter
-from impasto.engine.run import Run
+from impasto.engine.metrics import Meter
+from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import Call

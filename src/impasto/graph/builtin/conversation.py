@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from impasto.errors import RequestError, suggestion
 from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
-from impasto.schema import Float, Int, Schema, Texts
+from impasto.utils.schema import Float, Int, Schema, Texts
 
 MAX_SECONDS = 4 * 3600
 MAX_CHARS = 10 * MAX_PROMPT_CHARS  # of all messages, which are tokenized before their length in tokens is known

@@ -12,7 +12,6 @@ from typing import Any
 import huggingface_hub as hub
 
 from impasto.errors import ImpastoWarning, ModelError, RequestError, one_line
-from impasto.extras import cure_for
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, class_of, parts_for, role_of, skeleton
 from impasto.models.denoiser_names import denoiser_of
@@ -21,6 +20,7 @@ from impasto.models.formats.matching import Match, is_unused, match
 from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.stored import StoredWeight, stored_weights
 from impasto.models.sources import fetch, hub_file, is_file
+from impasto.utils.extras import cure_for
 
 FIELDS: dict[str, Role] = {
     "transformer_weights_path": "denoiser",

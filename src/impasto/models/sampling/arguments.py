@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 from impasto.errors import RequestError, suggestion
-from impasto.media.pictures import read_picture
+from impasto.media.image import read_picture
 from impasto.models.families import Family
 from impasto.models.sampling.signature import Signature
-from impasto.schema import listed
+from impasto.utils.schema import listed
 
 # Python callers may give these as keywords, as well as in diffusers_kwargs.
 _KEYWORDS = (

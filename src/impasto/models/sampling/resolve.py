@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.media.pictures import read_mask, read_picture
+from impasto.media.image import read_mask, read_picture
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.families import Family
 from impasto.models.lora.registry import lora_choices

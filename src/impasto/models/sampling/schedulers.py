@@ -20,7 +20,7 @@ from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint, settings_of
 from impasto.models.sampling.samplers import SAMPLERS, SPACINGS, split_name
 from impasto.models.sampling.signature import Signature, signature_of
-from impasto.schema import complaint
+from impasto.utils.schema import complaint
 
 SHIFTS = ("shift", "flow_shift")
 

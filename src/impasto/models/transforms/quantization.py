@@ -9,12 +9,12 @@ import diffusers
 import torch
 
 from impasto.errors import RequestError
-from impasto.extras import cure_for
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, class_of, layers_of, parts_for, role_of, skeleton
 from impasto.models.precision import dit_precision
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
+from impasto.utils.extras import cure_for
 
 if TYPE_CHECKING:
     from impasto.models.model import Model

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from impasto.compilation.autotune import Race
+from impasto.compilation.decoder import FastDecoder
+from impasto.compilation.denoiser import FastDenoiser
 from impasto.models.components import role_of
 from impasto.models.memory.offload import offloads
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
-from impasto.speed.decoder import FastDecoder
-from impasto.speed.denoiser import FastDenoiser
-from impasto.speed.race import Race
 
 if TYPE_CHECKING:
     from impasto.models.model import Model

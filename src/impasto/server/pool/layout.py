@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from impasto.server.file_sync import Parcel
 from impasto.server.options import ServeOptions
-from impasto.server.parcels import Parcel
 from impasto.server.pool.rooms import Room, here
 from impasto.server.pool.supervisor import Launch
 from impasto.server.protocol import Data

@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from impasto.server.errors import ApiError
-from impasto.server.pool.broker import Broker
 from impasto.server.pool.replica import Replica
+from impasto.server.pool.replica_pool import Broker
 from impasto.server.protocol import Data
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)

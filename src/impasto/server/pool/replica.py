@@ -5,11 +5,11 @@ import uuid
 from contextlib import suppress
 from typing import Protocol
 
-from impasto.cluster.child import cause_of
+from impasto.runtime.process import cause_of
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
+from impasto.server.pool.attempt import Ticket, WorkerDiedError, settle, unavailable
 from impasto.server.pool.supervisor import Launch, Supervisor
-from impasto.server.pool.tickets import Ticket, WorkerDiedError, settle, unavailable
 from impasto.server.protocol import ACCEPTED, DONE, FAILED, PROGRESS, STAGES, Data, Message
 
 _LOOKS = 5  # at a busy worker, within the time that it may stand still

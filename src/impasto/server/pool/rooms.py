@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from impasto import wire
-from impasto.cluster.child import Here, Place
 from impasto.errors import ImpastoError, one_line
+from impasto.runtime import ipc
+from impasto.runtime.process import Here, Place
 
 if TYPE_CHECKING:
-    from impasto.cluster.groups import Cluster
+    from impasto.runtime.ray.placement import Cluster
 
 T = TypeVar("T")
 Room = Callable[[], AbstractAsyncContextManager[Place]]  # waits for a place, and holds it for one worker's life
@@ -52,10 +52,10 @@ def off_loop(call: Callable[..., T], *arguments: Any, undo: Callable[[T], object
 
     def after(waited: asyncio.Future[T]) -> None:
         if undo and waited.cancelled():
-            result.add_done_callback(lambda _: result.exception() or wire.spawn("undo", undo, result.result()))
+            result.add_done_callback(lambda _: result.exception() or ipc.spawn("undo", undo, result.result()))
 
     result.set_running_or_notify_cancel()
-    wire.spawn("supervise", run)
+    ipc.spawn("supervise", run)
     waited = asyncio.wrap_future(result)
     waited.add_done_callback(after)
     return waited

@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
+from impasto.server.pool.attempt import ISOLATED, Ticket
 from impasto.server.pool.costs import cost_of
-from impasto.server.pool.lanes import Lanes
+from impasto.server.pool.load_balancer import Lanes
 from impasto.server.pool.replica import Replica
-from impasto.server.pool.tickets import ISOLATED, Ticket
 from impasto.server.protocol import Data
 
 

@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from impasto.cluster.connection import connect
-from impasto.cluster.cores import threads_each
 from impasto.errors import RequestError
-from impasto.graph.schema.plan import PlacementPlan
+from impasto.graph.config.plan import PlacementPlan
 from impasto.models.lora.file import peft_config_of
 from impasto.options import ModelOptions
+from impasto.runtime.cores import threads_each
+from impasto.runtime.ray.connection import connect
+from impasto.server.file_sync import Parcel
 from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
-from impasto.server.parcels import Parcel
 from impasto.server.pool.layout import Share, Shares
 from impasto.server.pool.rooms import on_ray
 from impasto.server.protocol import Data

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from impasto import wire
-from impasto.cluster.child import Child, cause_of
 from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.runtime import ipc
+from impasto.runtime.ipc import LENGTH, frame
+from impasto.runtime.process import Child, cause_of
+from impasto.server.file_sync import Parcel
 from impasto.server.logs import log
-from impasto.server.parcels import Parcel
 from impasto.server.pool.rooms import Room, off_loop
 from impasto.server.protocol import FAILED, Data, Message, unframe
-from impasto.wire import LENGTH, frame
 
-_WORKER = "impasto.server.worker"
+_WORKER = "impasto.server.worker.main"
 _LONGEST_PAUSE = 60  # seconds between attempts to load again
 _WAIT_FOR_ROOM = 10  # seconds, after which nothing counts on the worker any more
 
@@ -59,7 +59,7 @@ class Supervisor:
 
     def kill(self) -> None:
         if self._child:
-            wire.spawn("kill", self._child.kill)
+            ipc.spawn("kill", self._child.kill)
 
     async def run(self, must_load: Callable[[], bool]) -> None:
         """Raises if a worker cannot load while it must. Otherwise there is always another attempt."""
@@ -106,7 +106,7 @@ class Supervisor:
             self._writer = None
             self._owner.on_change()
             writer.transport.abort()
-            wire.hang_up(child.channel)
+            ipc.hang_up(child.channel)
             if not (await asyncio.wait([ended], timeout=2))[0]:
                 self.kill()
             status = await ended

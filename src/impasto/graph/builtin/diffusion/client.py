@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from impasto.engine.admission import Admission
 from impasto.engine.job import Listener, Progress
+from impasto.engine.processor import Admission
 from impasto.engine.warmup import warmup_call
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.plain import result_from, sealed

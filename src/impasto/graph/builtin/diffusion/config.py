@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from impasto.errors import RequestError
-from impasto.graph.schema.config import GraphConfig
-from impasto.graph.schema.fields import Arguments
+from impasto.graph.config.fields import Arguments
+from impasto.graph.config.graph_config import GraphConfig
 from impasto.options import ModelOptions
 from impasto.request import DEFAULT_FIELDS, Request
 

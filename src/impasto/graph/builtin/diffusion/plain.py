@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.media.pictures import as_shown
+from impasto.media.image import as_shown
 from impasto.models.sampling.resolve import Call
 from impasto.request import Request, storable
 from impasto.result import Result
-from impasto.schema import Schema
+from impasto.utils.schema import Schema
 
 
 def plain_values(value: Any) -> Any:

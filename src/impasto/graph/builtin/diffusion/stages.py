@@ -12,7 +12,7 @@ import diffusers
 import transformers
 
 from impasto.engine.engine import Engine, open_model
-from impasto.engine.tape import Tape
+from impasto.engine.pipeline.record_replay import Tape
 from impasto.errors import RequestError
 from impasto.graph.api import Context, stage
 from impasto.graph.builtin.diffusion.plain import plain_result, sealed

@@ -8,10 +8,10 @@ from pydantic import Field
 from impasto.errors import RequestError
 from impasto.graph.builtin import ends
 from impasto.graph.builtin.conversation import DEFAULT_VOICE
-from impasto.graph.schema.checkpoint import settings_in
-from impasto.graph.schema.config import GraphConfig
+from impasto.graph.config.checkpoint import settings_in
+from impasto.graph.config.graph_config import GraphConfig
 from impasto.options import Precision
-from impasto.schema import Int
+from impasto.utils.schema import Int
 
 _STAGES = "impasto.graph.builtin.qwen_omni.stages"
 

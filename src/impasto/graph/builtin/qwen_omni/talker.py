@@ -15,7 +15,7 @@ from impasto.graph.builtin.pretrained import cache_capacity, cache_keyword
 from impasto.graph.builtin.qwen_omni.parts import CacheBudget, load_part
 from impasto.graph.builtin.tokens import Sampling, seeded
 from impasto.options import Precision
-from impasto.schema import Float, Int, Schema
+from impasto.utils.schema import Float, Int, Schema
 
 _SPECIAL_CODES = 1024  # the end of the vocabulary, of which only the end mark may be chosen
 _HEADER = 3  # <|im_start|>assistant\n

@@ -9,10 +9,10 @@ from impasto.errors import RequestError
 from impasto.graph.builtin import ends
 from impasto.graph.builtin.conversation import DEFAULT_VOICE
 from impasto.graph.builtin.voice.piper import voice_name
-from impasto.graph.schema.config import GraphConfig, Text
-from impasto.graph.schema.fields import Names
+from impasto.graph.config.fields import Names
+from impasto.graph.config.graph_config import GraphConfig, Text
 from impasto.options import Precision
-from impasto.schema import Int
+from impasto.utils.schema import Int
 
 _STAGES = "impasto.graph.builtin.voice.stages"
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from impasto.errors import ModelError, RequestError, one_line
-from impasto.extras import cure_for
 from impasto.graph.builtin.sound import Samples
 from impasto.graph.builtin.voice.sentences import speakable
+from impasto.utils.extras import cure_for
 
 _REPOSITORY = "rhasspy/piper-voices"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")

@@ -1,0 +1,150 @@
+"""The block cache's settings, in the spellings of vLLM-Omni, SGLang Diffusion and cache-dit's YAML."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from impasto.accelerators.block_cache.step_masks import MaskName, from_bins, named_mask
+from impasto.errors import RequestError
+from impasto.request import MAX_STEPS, Request
+from impasto.utils.files import read_data
+from impasto.utils.schema import Float, Int, Schema
+
+_SERVER_DEFAULTS = {
+    "Fn_compute_blocks": 1,
+    "residual_diff_threshold": 0.24,
+    "max_warmup_steps": 4,
+    "max_continuous_cached_steps": 3,
+}
+_SPELLINGS = {
+    "scm_steps_mask_policy": "steps_computation_mask",
+    "scm_preset": "steps_computation_mask",
+    "scm_steps_policy": "steps_computation_policy",
+    "scm_policy": "steps_computation_policy",
+}
+_MASK_KEYS = {"steps_computation_mask", "scm_compute_bins", "scm_cache_bins"}
+_QUANT_TYPES = {"float8_weight_only": "fp8", "int8_weight_only": "int8", "bitsandbytes_4bit": "bnb-4bit"}
+_DEGREES = {"ulysses_size": "ulysses_degree", "ring_size": "ring_degree", "tp_size": "tp_size"}
+_LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
+
+
+class BlockSettings(Schema):
+    """For one transformer. The defaults here are those of cache-dit's YAML."""
+
+    cache_type: Literal["DBCache", "DBPrune"] = "DBCache"
+    Fn_compute_blocks: Int = Field(8, ge=1)
+    Bn_compute_blocks: Int = Field(0, ge=0)
+    residual_diff_threshold: Float = Field(0.08, ge=0)
+    max_accumulated_residual_diff_threshold: Float | None = Field(None, ge=0)
+    max_warmup_steps: Int = Field(8, ge=0)
+    warmup_interval: Int = Field(1, ge=1)
+    max_cached_steps: Int = Field(-1, ge=-1)
+    max_continuous_cached_steps: Int = Field(-1, ge=-1)
+    enable_taylorseer: bool = False
+    taylorseer_order: Int = Field(1, ge=1, le=8)
+    steps_computation_mask: MaskName | list[Literal[0, 1]] | None = None
+    steps_computation_policy: Literal["dynamic", "static"] = "dynamic"
+    scm_compute_bins: list[NonNegativeInt] | None = None
+    scm_cache_bins: list[NonNegativeInt] | None = None
+    force_refresh_step_hint: Int | None = Field(None, ge=1)
+    force_refresh_step_policy: Literal["once", "repeat"] = "once"
+    # cache-dit must be told these three. The engine sees them for itself.
+    enable_separate_cfg: bool | None = None
+    cfg_compute_first: bool | None = None
+    num_inference_steps: Int | None = None
+
+    @model_validator(mode="after")
+    def _one_mask(self) -> Self:
+        if (self.scm_compute_bins is None) != (self.scm_cache_bins is None):
+            raise ValueError("scm_compute_bins and scm_cache_bins go together; give both")
+        if self.scm_compute_bins is not None and self.steps_computation_mask is not None:
+            raise ValueError("the bins and the mask each make a mask; drop one")
+        if sum(self.scm_compute_bins or []) + sum(self.scm_cache_bins or []) > MAX_STEPS:
+            raise ValueError(f"the bins are over the limit of {MAX_STEPS} steps")
+        return self
+
+    def mask(self, steps: int) -> list[int] | None:
+        if isinstance(self.steps_computation_mask, str):
+            return named_mask(self.steps_computation_mask, steps)
+        if self.scm_compute_bins is not None and self.scm_cache_bins is not None:
+            return from_bins(self.scm_compute_bins, self.scm_cache_bins)
+        return list(self.steps_computation_mask) if self.steps_computation_mask else None
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    first: BlockSettings
+    second: BlockSettings  # for a second transformer
+    extrapolate_all: bool  # cache-dit's YAML has TaylorSeer hold the text stream; the servers extrapolate it too
+    mask_spans_run: bool = False  # a plan's does; otherwise each transformer and loop starts the mask afresh
+
+
+def read_cache_file(source: Any) -> dict[str, Any]:
+    """cache-dit's YAML, from a path or already read, with the cache's settings under `cache_config`."""
+    data = read_data(Path(source), "cache_dit_config") if isinstance(source, str | os.PathLike) else source
+    if not isinstance(data, Mapping):
+        raise RequestError("should be a map of cache-dit's settings, or a file of one", "cache_dit_config")
+    sections = {key: value for key, value in data.items() if key in _LOAD_SECTIONS}
+    rest = {key: value for key, value in data.items() if key not in _LOAD_SECTIONS}
+    if "cache_config" not in rest:
+        return sections | ({"cache_config": rest} if rest or not sections else {})
+    if len(rest) > 1 or not isinstance(rest["cache_config"], Mapping):
+        raise RequestError(f"has {', '.join(map(str, rest))}; put every setting under cache_config", "cache_dit_config")
+    return sections | rest
+
+
+def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The load options that the other sections of cache-dit's YAML stand for."""
+    sections = [data.get(name) or {} for name in ("quantize_config", "parallelism_config")]
+    if not all(isinstance(section, Mapping) for section in sections):
+        raise RequestError("quantize_config and parallelism_config should be maps", "cache_dit_config")
+    quantize, parallel = map(dict, sections)
+    options = {"attention_backend": data.get("attention_backend") or parallel.pop("attention_backend", None)}
+    if (method := quantize.pop("quant_type", None)) is not None:
+        if str(method) not in _QUANT_TYPES:
+            raise RequestError(f"quant_type {method} is not one of {', '.join(_QUANT_TYPES)}", "cache_dit_config")
+        options["quantization"] = _QUANT_TYPES[method]
+    options |= {name: parallel.pop(key) for key, name in _DEGREES.items() if key in parallel}
+    for key in [*quantize, *(key for key, degree in parallel.items() if not str(key).endswith("_size") or degree != 1)]:
+        raise RequestError(f"{key} is not supported; drop it", "cache_dit_config")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def block_config(request: Request, family: Mapping[str, Any], family_second: Mapping[str, Any]) -> BlockConfig | None:
+    """What the user gave, over the family's defaults, over the general ones."""
+    if request.cache_dit_config is not None:
+        field, base, given = "cache_dit_config", {}, read_cache_file(request.cache_dit_config).get("cache_config")
+    else:
+        field, base, given = "cache_config", _SERVER_DEFAULTS | dict(family), request.cache_config
+    if given is None and request.cache_backend != "cache_dit":
+        return None
+    try:
+        first = _respelt(given or {})
+        second = first.pop("secondary", {})
+        if not isinstance(second, Mapping):
+            raise RequestError("should be a map of settings", "secondary")
+        second = _respelt(second)
+        shared = {key: value for key, value in first.items() if key not in _MASK_KEYS or not _MASK_KEYS & second.keys()}
+        return BlockConfig(
+            BlockSettings.parse(base | first),
+            BlockSettings.parse(base | dict(family_second) | shared | second),
+            extrapolate_all=field == "cache_config",
+            mask_spans_run=request.cache_plan is not None,
+        )
+    except RequestError as error:
+        raise RequestError(str(error), field) from error
+
+
+def _respelt(given: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in given.items():
+        name = _SPELLINGS.get(key, key)
+        if name in settings:
+            raise RequestError(f"is another spelling of a key that is given too ({name}); keep one", key)
+        if value is not None:
+            settings[name] = None if name == "steps_computation_mask" and value == "none" else value
+    return settings

@@ -1,0 +1,154 @@
+"""The plan file: which steps call the denoiser, how the rest are forecast, and what that was fitted for."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from impasto.errors import RequestError
+from impasto.request import storable
+from impasto.utils.files import read_json, write_text
+from impasto.utils.parsing import check_size
+from impasto.utils.schema import Schema
+
+VERSION = 2
+MAX_DEPTH = 8
+
+
+def _as_saved(settings: dict[str, Any]) -> Any:
+    """JSON has no infinity, which is a default of DPM-Solver's. A request must be compared with what a file holds."""
+    return json.loads(json.dumps(storable(settings)), parse_constant=lambda name: None)
+
+
+Settings = Annotated[dict[str, Any], AfterValidator(_as_saved)]
+
+
+class Weights(Schema):
+    """A step's output as a weighted sum. Each list runs from the newest back."""
+
+    outputs: list[float] = Field(min_length=1, max_length=MAX_DEPTH)  # the real outputs so far
+    latents: list[float]  # this step's latent, then the latent at each of those outputs
+    branches: list[list[float]] = Field([])  # for each of those outputs, the gaps from it to its guidance branches
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if len(self.latents) != len(self.outputs) + 1:
+            raise ValueError("latents must be one longer than outputs")
+        if len(self.branches) not in (0, len(self.outputs)):
+            raise ValueError("branches must be empty, or as long as outputs")
+        return self
+
+
+class Target(Schema):
+    """A model, a sampler and a request, as far as a plan depends on them."""
+
+    model: str
+    fingerprint: str
+    scheduler: str
+    scheduler_settings: Settings
+    num_inference_steps: int | None = None
+    settings: Settings  # size, guidance and the like
+    delivered: Settings = Field(default_factory=dict)  # the size that came out, given or not
+
+
+class Score(Schema):
+    """As measured on outputs that were not fitted on."""
+
+    samples: int
+    cut: float
+    speed: float
+    mean_psnr: float
+    worst_psnr: float
+
+
+class _File(Schema):
+    def save(self, path: str | os.PathLike[str]) -> None:
+        # pydantic's own writer fails on a name that is not UTF-8.
+        write_text(Path(path), json.dumps(self.model_dump(), indent=1) + "\n")
+
+
+class Plan(_File):
+    version: Literal[1, 2] = 2
+    fitted_for: Target
+    speedup: float | None = None  # that it was tuned for, and by which a request picks it
+    steps: int = Field(ge=1)  # of the sampler, over all its loops; Heun takes two for each inference step
+    first_loop: int = Field(ge=1)  # the steps that the sampler announces for its first loop
+    computed: list[int]
+    weights: list[list[Weights | None]] = Field([], repr=False)  # [step][stream]; else the unfitted rule
+    cache_config: dict[str, Any] | None = None  # the block cache's settings, where that scored best
+    score: Score | None = None
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        check_size(self.cache_config, "cache_config", finite=True)
+        if self.computed[:1] != [0] or self.computed != sorted(set(self.computed)) or self.computed[-1] >= self.steps:
+            raise ValueError(f"computed must rise from 0 and stay under {self.steps}")
+        if len(self.weights) not in (0, self.steps):
+            raise ValueError(f"weights has {len(self.weights)} rows for {self.steps} steps")
+        return self
+
+    @classmethod
+    def load(cls, source: Any) -> "Plan":
+        """From a path, or from the data of a plan file. Of several plans, this is the first."""
+        return plans_in(load_plans(source))[0]
+
+
+class PlanSet(_File):
+    """Plans for several step counts or speeds, in one file."""
+
+    version: Literal[2] = 2
+    plans: list[Plan] = Field(min_length=1)
+
+
+def load_plans(source: Any) -> Plan | PlanSet:
+    """From a path, or from the data of a plan file."""
+    if isinstance(source, Plan | PlanSet):
+        return source
+    is_path = isinstance(source, str | os.PathLike)
+    name, data = (source, read_json(Path(source), "cache_plan")) if is_path else ("the value", source)
+    cure = "make one with `impasto tune`"
+    if not isinstance(data, Mapping) or "version" not in data:
+        raise RequestError(f"{name} is not a plan; {cure}", "cache_plan")
+    if not isinstance(data["version"], int | float):
+        raise RequestError(f"{name} is damaged (version: should be a number); {cure}", "cache_plan")
+    if data["version"] not in range(1, VERSION + 1):
+        found = f"{name} has format version {data['version']}, and this Impasto reads up to {VERSION}"
+        raise RequestError(f"{found}; upgrade, or {cure}", "cache_plan")
+    try:
+        return PlanSet.parse(data) if "plans" in data else Plan.parse(data)
+    except RequestError as error:
+        raise RequestError(f"{name} is damaged ({error}); {cure}", "cache_plan") from error
+
+
+def plans_in(source: Plan | PlanSet) -> list[Plan]:
+    return source.plans if isinstance(source, PlanSet) else [source]
+
+
+def for_speedup(source: Plan | PlanSet, speedup: float | None) -> list[Plan]:
+    """The plans that were tuned for `speedup`, or all of them if none is asked for."""
+    plans = plans_in(source)
+    if found := [plan for plan in plans if speedup in (None, plan.speedup)]:
+        return found
+    if not (tuned := _either(f"{plan.speedup:g}" for plan in plans if plan.speedup)):
+        raise RequestError(
+            "cannot be given with this cache_plan, which names no speeds to pick from; drop it", "speedup"
+        )
+    raise RequestError(f"cache_plan was tuned for {tuned}, not {speedup:g}; ask for that, or tune again", "speedup")
+
+
+def pick(source: Plan | PlanSet, speedup: float | None, steps: int | None) -> Plan:
+    """The first plan for this speed and step count."""
+    plans = for_speedup(source, speedup)
+    for plan in plans:
+        if plan.fitted_for.num_inference_steps == steps:
+            return plan
+    counts = _either(str(plan.fitted_for.num_inference_steps) for plan in plans)
+    cure = f"ask for {counts} steps, or tune again"
+    raise RequestError(f"it was fitted for num_inference_steps {counts}, not {steps}; {cure}", "cache_plan")
+
+
+def _either(words: Iterable[str]) -> str:
+    return " or ".join(dict.fromkeys(words))

@@ -1,0 +1,1 @@
+"""Builds batches from the denoiser calls of different runs."""

@@ -1,0 +1,1 @@
+"""Runs an unmodified pipeline, and pauses it at each denoiser call."""

@@ -1,0 +1,170 @@
+"""A graph's schema, and the base of every model's own graph."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, ValidationError, model_validator
+
+from impasto.errors import RequestError, suggestion
+from impasto.graph.config import fields
+from impasto.graph.config.fields import Arguments, Capabilities, Endpoints, Hook, Placement, StageConfig
+from impasto.graph.config.topology import Topology
+from impasto.runtime.ray.connection import check_address
+from impasto.utils.schema import Int, Schema, complaint
+
+
+def _text(value: Any) -> Any:
+    if type(value) in (int, float, bool):  # YAML reads these for what was meant as text
+        return str(value).lower()
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("holds a null character; remove it")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+_GROUPS: dict[str, type[Schema]] = {
+    "capabilities": Capabilities,
+    "endpoints": Endpoints,
+    "parallelism": fields.Parallelism,
+    "placement": Placement,
+    "relay": fields.Relay,
+    "resources": fields.Resources,
+    "runtime": fields.Runtime,
+    "sglang_server_args": fields.ServerArgs,
+}
+
+
+class GraphConfig(Schema):
+    """A model's own graph is a subclass: its options are further fields, and `build` makes its stages from them."""
+
+    architecture: ClassVar[str | None] = None  # as in a checkpoint's config.json
+    architecture_aliases: ClassVar[tuple[str, ...]] = ()
+    roles: ClassVar[Mapping[str, str]] = {}  # the stage that plays each role
+    core_weights: ClassVar[Mapping[str, float]] = {}  # a stage's claim on the cores, where it is not 1
+
+    model_path: Text | None = None
+    stages: list[StageConfig] = Field(default_factory=list)
+    name: str | None = None
+    entry_stage: str | None = None
+    relay_backend: Literal["shm", "nccl", "nixl", "mooncake", "ray"] = "shm"
+    ray_address: str | None = None
+    ray_cpus: Int | None = Field(default=None, ge=1, le=4096)
+    fused_stages: list[list[str]] = Field(default_factory=list)
+    runtime_overrides: dict[str, Arguments] = Field(default_factory=dict)
+    env_defaults: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text] = Field(default_factory=dict)
+    placement: Placement = Placement()
+    placement_policy: Hook | None = None
+    endpoints: Endpoints = Endpoints()
+    terminal_stages_fn: Hook | None = None
+    config_cls: str | None = None
+    capabilities: Capabilities = Capabilities()
+
+    _folder: Path | None = PrivateAttr(default=None)
+
+    def build(self) -> dict[str, Any]:
+        """For a subclass: `stages` and any other fields that follow from its options. What was given wins."""
+        return {}
+
+    def tensor_parallel_args(self, stage: StageConfig) -> dict[str, Any]:
+        """For a subclass: further arguments for the factory of a stage whose `tp_size` is above 1."""
+        return {}
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the graph's file lies. Hooks are looked for there first."""
+        return self._folder
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.stages, self.entry_stage or "")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that loads as this graph again."""
+        return self.model_dump(mode="json")
+
+    def as_given(self) -> dict[str, Any]:
+        """Without a relay that nobody chose, as its default depends on `ray_address`."""
+        return self.model_dump(exclude={"relay_backend"} - self.model_fields_set)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, raising a RequestError that names the stage and the field."""
+        known = {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+        try:
+            return cls.model_validate(known)
+        except ValidationError as error:
+            raise cls._explain(error, values) from None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _complete(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        draft = validate(values)
+        if not isinstance(values, dict):
+            return draft
+        given = {key: value for key, value in values.items() if value is not None}
+        if "stages" not in given:
+            given = merged(draft.build(), given)
+            draft = validate(given)
+        elif "capabilities" not in given and (declared := draft.build().get("capabilities")):
+            given["capabilities"] = declared
+        if not draft.stages:
+            raise RequestError("a graph needs at least one stage; list them", "stages")
+        defaults = {"name": draft.model_path, "entry_stage": draft.stages[0].name, "config_cls": cls._own_name()}
+        if draft.ray_address is not None:
+            defaults["relay_backend"] = "ray"
+        config = validate(defaults | given)
+        config._check_cluster()
+        topology = config.topology
+        topology.check(config.fused_stages)
+        for name in config.runtime_overrides:
+            topology.require(name, "runtime_overrides")
+        return config
+
+    def _check_cluster(self) -> None:
+        if self.ray_address is not None:
+            check_address(self.ray_address)
+            if self.relay_backend == "shm":
+                cure = "drop it, or give ray, nccl, nixl or mooncake"
+                raise RequestError(f"shm cannot cross the nodes of a cluster; {cure}", "relay_backend")
+        elif self.ray_cpus or self.relay_backend == "ray":
+            field = "ray_cpus" if self.ray_cpus else "relay_backend"
+            raise RequestError("is for a Ray cluster; give ray_address too, or drop it", field)
+
+    @classmethod
+    def _own_name(cls) -> str | None:
+        if cls is GraphConfig:
+            return None
+        importable = not cls.__module__.startswith(("impasto.", "__main__")) and "<" not in cls.__qualname__
+        return f"{cls.__module__}.{cls.__qualname__}" if importable else cls.__name__
+
+    @classmethod
+    def _explain(cls, error: ValidationError, values: Mapping[str, Any]) -> RequestError:
+        # A misspelt key also makes the right one missing, and the misspelling is the news.
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+            return cause
+        place = [str(part) for part in first["loc"] if not any(mark in str(part) for mark in ("[", "constrained-"))]
+        if first["type"] == "extra_forbidden":
+            owner = cls if len(place) == 1 else _GROUPS.get(place[-2], StageConfig)
+            keys = owner.model_fields
+            message = f"no such key; {suggestion(place[-1], keys, 'the keys are ' + ', '.join(keys))}"
+        elif first["type"] == "missing":
+            message = "is required; give it a value"
+        else:
+            message = str(cause or complaint(first))
+        if len(place) > 1 and place[0] == "stages" and isinstance(listed := values.get("stages"), list):
+            stage = listed[int(place[1])]
+            place[1] = str(stage.get("name", place[1])) if isinstance(stage, dict) else place[1]
+        return RequestError(message, ".".join(place) or None)
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`over` laid on `base`, map by map."""
+    result = dict(base)
+    for key, value in over.items():
+        under = result.get(key)
+        under = under.model_dump() if isinstance(under, Schema) else under
+        result[key] = merged(under, value) if isinstance(under, Mapping) and isinstance(value, Mapping) else value
+    return result

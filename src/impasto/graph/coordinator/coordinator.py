@@ -1,0 +1,239 @@
+"""The requests in flight: each is fed to the entry stage, and ended exactly once, here."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from impasto.errors import CancelledError, GenerationError, ImpastoError, one_line
+from impasto.graph.coordinator.process import NoRoomError, StageDiedError, StageProcess
+from impasto.graph.handle import Chunk, DeadlineError, Handle, call_back
+from impasto.graph.spec import RelaySpec
+from impasto.graph.transport.codec import Packed
+from impasto.graph.transport.link import PAYLOAD_LANE, Ack, Header, SocketLink
+from impasto.runtime import ipc
+
+Watcher = Callable[[list[str], ImpastoError | None], object]
+
+
+@dataclass
+class _Flight:
+    handle: Handle
+    terminals: list[str]
+    named: bool  # terminal_stages_fn chose them, so each must answer
+    results: dict[str, Any] = field(default_factory=dict)
+    heard: set[str] = field(default_factory=set)
+    passed: set[str] = field(default_factory=set)  # the stages that have sent all that they will for it
+    over: threading.Event = field(default_factory=threading.Event)
+
+
+class Coordinator:
+    relay = RelaySpec()
+
+    def __init__(self, entry: str, terminals: list[str]) -> None:
+        self._entry, self._terminals = entry, terminals
+        self.processes: list[StageProcess] = []
+        self._links: Mapping[str, SocketLink] = {}
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._timing = threading.Condition(self._lock)
+        self._next = 1
+        self._flights: dict[int, _Flight] = {}
+        self._backlog: dict[int, Packed] = {}  # not yet sent to any stage
+        self._feeding = False  # one more is on its way, or waits for a credit
+        self._deadlines: dict[int, tuple[float, float]] = {}
+        self._refusal: ImpastoError | None = None  # why it takes no more requests
+        self._threads: list[threading.Thread] = []
+        self._watchers: list[Watcher] = []
+
+    @property
+    def healthy(self) -> bool:
+        return self._refusal is None and all(process.ready for process in self.processes)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._backlog) + self._feeding
+
+    def start(self, links: Mapping[str, SocketLink]) -> None:
+        """Wait until every process is ready."""
+        self._links = links
+        with self._lock:
+            self._changed.wait_for(lambda: self.healthy or self._refusal)
+            if self._refusal:
+                raise self._refusal
+        self._threads = [ipc.spawn("feeder", self._feed), ipc.spawn("clock", self._watch_clock)]
+
+    def submit(
+        self, packed: Packed, named: list[str] | None, timeout: float | None, listener: Callable[[Chunk], object] | None
+    ) -> Handle:
+        with self._lock:
+            if self._refusal:
+                raise type(self._refusal)(str(self._refusal))
+            if shortage := self._shortage():
+                raise shortage
+            number, self._next = self._next, self._next + 1
+            handle = Handle(functools.partial(self._end, number), listener)
+            self._flights[number] = _Flight(handle, named or self._terminals, named is not None)
+            self._backlog[number] = packed
+            self._changed.notify_all()
+            if timeout is not None:
+                self._deadlines[number] = (time.monotonic() + timeout, timeout)
+                self._timing.notify()
+        return handle
+
+    def refuse(self, error: ImpastoError) -> None:
+        """End every request with `error`, and take no more."""
+        with self._lock:
+            self._refusal = error
+            numbers = list(self._flights)
+            self._changed.notify_all()
+            self._timing.notify()
+        for number in numbers:
+            self._end(number, error)
+
+    def close(self) -> None:
+        self.refuse(CancelledError("the graph was closed; load it again"))
+        for process in self.processes:
+            process.stop()
+        for process in self.processes:
+            process.join()
+        for link in self._links.values():
+            link.close()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(5)
+
+    def deliver(self, source: str, header: Header, value: Any, ack: Ack) -> None:
+        flight = self._flights.get(header.number)
+        if flight and header.kind == "chunk":
+            flight.handle._add(Chunk(source, value), ack)
+            return
+        ack()
+        if flight and header.kind in ("payload", "skip") and source in flight.terminals:
+            with self._lock:
+                flight.heard.add(source)
+                if header.kind == "payload":
+                    flight.results[source] = value
+                answered = len(flight.heard) == len(flight.terminals)
+            if answered:
+                self._answer(header.number, flight)
+
+    def fail(self, number: int, error: BaseException) -> None:
+        self._end(number, error if isinstance(error, ImpastoError) else GenerationError(one_line(error)))
+
+    def passed(self, number: int, stage: str) -> None:
+        if flight := self._flights.get(number):
+            flight.passed.add(stage)
+
+    def first_unsent(self) -> int:
+        with self._lock:
+            return next(iter(self._backlog), self._next)
+
+    def watch(self, watcher: Watcher) -> None:
+        with self._lock:
+            watcher(self._down(), self._refusal or self._shortage())
+            self._watchers.append(watcher)
+
+    def process_ready(self) -> None:
+        with self._lock:
+            self._tell_watchers(self._shortage())
+            self._changed.notify_all()
+
+    def process_died(self, error: StageDiedError) -> None:
+        """A request that was sent may have lost a message with it, unless it had passed all of its stages."""
+        with self._lock:
+            self._tell_watchers(error)
+            sent = {number: flight for number, flight in self._flights.items() if number not in self._backlog}
+            numbers = [number for number, flight in sent.items() if not flight.passed.issuperset(error.stages)]
+        for number in numbers:
+            self._end(number, error)
+
+    def process_stranded(self) -> None:
+        """A new node may never come, so nothing waits for one."""
+        with self._lock:
+            if (error := self._shortage()) is None:
+                return
+            self._tell_watchers(error)
+            numbers = list(self._backlog)
+        for number in numbers:
+            self._end(number, error)
+
+    def process_lost(self, error: ImpastoError) -> None:
+        if self._refusal is None:
+            self.refuse(GenerationError(f"{error}; load the graph again") if self._threads else error)
+            with self._lock:
+                self._tell_watchers(error)
+                self._watchers.clear()  # news of another process would read as a recovery
+
+    def _shortage(self) -> NoRoomError | None:
+        return next((NoRoomError(text) for process in self.processes if (text := process.shortage)), None)
+
+    def _down(self) -> list[str]:
+        return [name for process in self.processes if not process.ready for name in process.stages]
+
+    def _tell_watchers(self, error: ImpastoError | None) -> None:
+        """With the lock held, so that they hear of changes in order."""
+        for watcher in self._watchers:
+            call_back(watcher, self._down(), error)
+
+    def _answer(self, number: int, flight: _Flight) -> None:
+        results = {name: flight.results[name] for name in flight.terminals if name in flight.results}
+        missing = ", ".join(name for name in flight.terminals if name not in results)
+        if missing and (flight.named or not results):
+            cure = "make the routes, stream_done_to_fn and terminal_stages_fn agree"
+            self._end(number, GenerationError(f"the request never reached the terminal stage {missing}; {cure}"))
+        else:
+            self._end(number, None, results if len(flight.terminals) > 1 else results[flight.terminals[0]])
+
+    def _end(self, number: int, error: BaseException | None, value: Any = None) -> bool:
+        with self._lock:
+            if (flight := self._flights.pop(number, None)) is None:
+                return False
+            self._backlog.pop(number, None)
+            self._deadlines.pop(number, None)
+            floor = next(iter(self._flights), self._next)  # every request below it is over
+        flight.over.set()
+        for process in self.processes:
+            process.tell("drop", number, floor)
+        if link := self._links.get(self._entry):
+            link.credits.wake()
+        flight.handle._settle(value, error)
+        return True
+
+    def _feed(self) -> None:
+        while self._feed_one():
+            pass
+
+    def _feed_one(self) -> bool:
+        with self._lock:
+            self._changed.wait_for(lambda: self._refusal or (self._backlog and self.healthy))
+            if self._refusal:
+                return False
+            number = next(iter(self._backlog))
+            packed, flight = self._backlog.pop(number), self._flights[number]
+            self._feeding = True
+        try:
+            for name in (name for process in self.processes for name in process.wants_request):
+                self._links[name].send(Header("request", number, flight.handle.id), packed, flight.over)
+            self._links[self._entry].send(
+                Header("payload", number, flight.handle.id, PAYLOAD_LANE), packed, flight.over
+            )
+        except Exception as error:
+            self.fail(number, error)
+        self._feeding = False
+        return True
+
+    def _watch_clock(self) -> None:
+        while True:
+            with self._lock:
+                if self._refusal:
+                    return
+                now = time.monotonic()
+                late = {number: limit for number, (when, limit) in self._deadlines.items() if when <= now}
+                if not late:
+                    soonest = min(self._deadlines.values(), default=None)
+                    self._timing.wait(min(soonest[0] - now, threading.TIMEOUT_MAX) if soonest else None)
+            for number, limit in late.items():
+                self._end(number, DeadlineError(f"the request took over {limit:g} s, and was stopped; allow it longer"))

@@ -1,0 +1,69 @@
+"""The HTTP application."""
+
+from collections.abc import Collection, Sequence
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+
+from impasto.errors import ImpastoError, RequestError
+from impasto.server.errors import ApiError, explain
+from impasto.server.http.context import Context
+from impasto.server.http.guard import Guard, error_response
+from impasto.server.openai.replies import Failure
+from impasto.server.routes import (
+    audio,
+    chat,
+    control,
+    graph,
+    images,
+    models,
+    pages,
+    speech,
+    transcriptions,
+    videos,
+    voices,
+)
+from impasto.version import __version__
+
+MEDIA_ROUTERS = (images.router, videos.router, audio.router)
+_ABOUT = "OpenAI's media API. If the server has a key, send it as Authorization: Bearer KEY."
+
+
+def graph_routers(tasks: Collection[str], speaks: bool) -> list[APIRouter]:
+    by_task = {"chat": chat.router, "speech": speech.router, "transcribe": transcriptions.router}
+    routers = [router for task, router in by_task.items() if task in tasks]
+    return [*routers, *([voices.router] if speaks else [])] if routers else [graph.router]
+
+
+def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> FastAPI:
+    app = FastAPI(
+        title="Impasto",
+        version=__version__,
+        description=_ABOUT,
+        docs_url=None,  # FastAPI's own pages load from a CDN
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"default": {"model": Failure, "description": "An error"}},
+    )
+    app.state.context = server
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    app.state.entrances = [route.path for route in routes if "POST" in (route.methods or ())]
+    for router in (*routers, models.router, control.router, pages.router):
+        app.include_router(router)
+    app.mount("/playground", pages.PlaygroundFiles(directory=pages.PLAYGROUND))
+    for kind in (ImpastoError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Guard, options=server.options, metrics=server.metrics, loopback=loopback)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = RequestError(first["msg"].removeprefix("Input "), str(first["loc"][-1]))
+    elif isinstance(error, HTTPException):
+        served = f"this server has POST {', '.join(request.app.state.entrances)}, and " * (error.status_code == 404)
+        error = ApiError(error.status_code, "unknown_route", f"{error.detail}; {served}/docs lists the routes")
+    return error_response(explain(error))

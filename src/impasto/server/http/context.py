@@ -1,0 +1,50 @@
+"""What the routes share."""
+
+import time
+from dataclasses import dataclass, field
+
+from starlette.requests import Request
+
+from impasto.server.errors import ApiError
+from impasto.server.jobs.async_store import Archive
+from impasto.server.jobs.manager import Jobs
+from impasto.server.options import ServeOptions
+from impasto.server.pool.attempt import unavailable
+from impasto.server.pool.metrics import Metrics
+from impasto.server.pool.replica_pool import Broker
+from impasto.server.protocol import Data
+from impasto.server.voices import Voices
+
+
+@dataclass
+class Context:
+    model: str
+    options: ServeOptions
+    broker: Broker
+    archive: Archive
+    jobs: Jobs
+    metrics: Metrics
+    voices: Voices
+    started_at: int = field(default_factory=lambda: int(time.time()))
+    chosen_loras: list[Data] | None = None  # by set_lora, in place of those of the command line
+
+    @property
+    def description(self) -> Data:
+        if self.broker.description is None:
+            raise unavailable(self.broker.state)
+        return self.broker.description
+
+    @property
+    def default_loras(self) -> list[Data]:
+        if self.chosen_loras is not None:
+            return self.chosen_loras
+        return [lora for lora in self.description.get("loras", []) if lora["scale"]]
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.model):
+            raise ApiError(404, "model_not_found", f"model: is not served here; ask for {self.model}", "model")
+
+
+def context(request: Request) -> Context:
+    found: Context = request.app.state.context
+    return found

@@ -1,0 +1,138 @@
+"""The server's life: listening, supervising, and draining at a signal."""
+
+import asyncio
+import ipaddress
+import os
+import resource
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+
+import uvicorn
+from fastapi import APIRouter
+
+from impasto.errors import RequestError
+from impasto.server.app import make_app
+from impasto.server.http.context import Context
+from impasto.server.jobs.async_store import Archive
+from impasto.server.jobs.manager import Jobs
+from impasto.server.jobs.store import Store
+from impasto.server.logs import log, start_log
+from impasto.server.options import KEY_VARIABLE, ServeOptions
+from impasto.server.pool.autoscaler import Scaler
+from impasto.server.pool.layout import Layout, Shares
+from impasto.server.pool.metrics import Metrics
+from impasto.server.pool.replica_pool import Broker
+from impasto.server.protocol import Data
+from impasto.server.voices import Voices
+from impasto.utils.files import reason
+
+
+def serve(
+    options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter], shares: Shares
+) -> None:
+    """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
+    start_log(options.log_level)
+    os.environ.pop(KEY_VARIABLE, None)  # which a worker would inherit
+    _allow_many_sockets()
+    with _listen(options.host, options.port) as listener:
+        store = Store(folder := options.folder_for(model, listener.getsockname()[1]))
+        with closing(Archive(store, options.retention_hours, options.retention_gb)) as archive:
+            settings = settings | {"name": model, "limits": options.limits}
+            layout = Layout(options, service, settings, shares, store.scratch)
+            broker = Broker(layout, options.max_queue_size, options.stall_timeout)
+            metrics = Metrics(broker)
+            jobs = Jobs(model, broker, archive, metrics)
+            context = Context(model, options, broker, archive, jobs, metrics, Voices(folder))
+            asyncio.run(_Server(context, routers, listener).live())
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, context: Context, routers: Sequence[APIRouter], listener: socket.socket) -> None:
+        self._context = context
+        self._listener = listener
+        self._loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        self._signals: asyncio.Queue[None] = asyncio.Queue()
+        self._failure: BaseException | None = None
+        config = uvicorn.Config(
+            make_app(context, routers, self._loopback),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients and balancers keep an idle connection, so that they close it
+            timeout_graceful_shutdown=10,
+        )
+        super().__init__(config)
+
+    async def live(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        if resumed := self._context.jobs.resume():
+            log.info("Resuming %d unfinished jobs", resumed)
+        await self.serve([self._listener])
+        if self._failure:
+            raise self._failure
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+    async def main_loop(self) -> None:
+        """In place of uvicorn's, which wakes ten times a second."""
+        broker = self._context.broker
+        broker.on_open = self._announce
+        tasks = [
+            asyncio.create_task(broker.supervise()),
+            asyncio.create_task(self._context.archive.expire_forever()),
+            asyncio.create_task(self._drain_at_a_signal()),
+        ]
+        if broker.layout.fewest < broker.layout.most:
+            tasks.append(asyncio.create_task(Scaler(broker, self._context.options.scale_down_delay).run()))
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        self._failure = ended.pop().exception()
+        broker.close()
+        await self._context.jobs.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _drain_at_a_signal(self) -> None:
+        await self._signals.get()
+        broker = self._context.broker
+        waiting = f" once the unfinished jobs ({broker.unfinished}) are done. A second signal stops at once"
+        log.info("Stopping%s", waiting if broker.unfinished else "")
+        waits = [broker.drain(self._context.options.drain_timeout), self._signals.get()]
+        _, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+
+    def _announce(self) -> None:
+        host, port = self._listener.getsockname()[:2]
+        log.info("Serving %s at http://%s:%d", self._context.model, f"[{host}]" if ":" in host else host, port)
+        if not self._loopback and not self._context.options.api_key:
+            log.warning("Anyone who can reach this address can use the server; set --api-key")
+
+
+def _allow_many_sockets() -> None:
+    """Each waiting client takes one, and each replica a few."""
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port that is taken is known at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise RequestError(f"cannot find {host} ({reason(error)}); give an address of this machine", "host") from error
+    listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if the protocol is named
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise RequestError(f"cannot listen on {host}:{port} ({reason(error)}); choose another", "port") from error
+    return listener

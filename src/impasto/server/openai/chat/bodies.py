@@ -1,0 +1,186 @@
+"""The bodies that a graph's routes take: OpenAI's fields, and the extensions beside them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
+
+from impasto.errors import RequestError
+from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
+from impasto.server.openai.bodies import Body, Rivals, one_or_many
+from impasto.utils.schema import Float, Int, Schema
+
+S = TypeVar("S", bound=Schema)
+
+
+def nested(schema: type[S], value: Any, place: str) -> S:
+    """Parse a part of a body, so that an error names its whole place."""
+    if not isinstance(value, dict):
+        raise RequestError("should be an object", place)
+    try:
+        return schema.parse({key: item for key, item in value.items() if item is not None})
+    except RequestError as error:
+        raise RequestError(error.reason, f"{place}.{error.field[:100]}" if error.field else place) from None
+
+
+def _upload(value: Any) -> Any:
+    if not isinstance(value, bytes):
+        raise ValueError("should be an uploaded file; send the request as multipart/form-data")
+    return value
+
+
+def _voice_id(value: Any) -> Any:
+    return value["id"] if isinstance(value, dict) and value.keys() == {"id"} else value
+
+
+Upload = Annotated[Any, BeforeValidator(_upload), WithJsonSchema({"type": "string", "format": "binary"})]
+VoiceName = Annotated[str, Field(max_length=100), BeforeValidator(_voice_id)]
+
+
+class Spoken(Body):
+    speed: Float | None = Field(None, ge=0.25, le=4, description="of the speech")
+    language: str | None = Field(None, max_length=32, description="a code, such as en")
+    ref_audio: Any = Field(None, description="a voice to imitate: an upload or a URL")
+    ref_text: str | None = Field(None, max_length=MAX_PROMPT_CHARS, description="the words in ref_audio")
+    seed: Int | None = Field(None, ge=0, le=MAX_SEED)
+
+
+class Speech(Spoken):
+    unsupported: ClassVar[Mapping[str, str]] = {"instructions": "the model takes none; choose a voice and a speed"}
+
+    input: str = Field(min_length=1, max_length=MAX_PROMPT_CHARS, description="what to say")
+    voice: VoiceName | None = Field(None, description="default, or one from /v1/audio/voices")
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = Field("mp3", description="pcm is at 24 kHz")
+    stream_format: Literal["audio", "sse"] | None = Field(None, description="send the sound while it is being made")
+
+
+class ChatAudio(Schema):
+    voice: VoiceName | None = Field(None, description="default, or one from /v1/audio/voices")
+    format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = Field(
+        None, description="by default wav, and in a stream pcm16, which is at 24 kHz"
+    )
+
+
+class StreamOptions(Schema):
+    include_usage: bool = Field(False, description="end with a chunk that holds usage")
+    include_obfuscation: Literal[False] = False
+
+
+_NO_TOOLS = "the model calls no tools; drop it"
+_NOT_KEPT = "the server keeps no completions or prompts; drop it"
+_NO_SCORES = "the model gives no probabilities; drop it"
+_NO_SETTING = "the model has no such setting; drop it"
+# Values of unsupported fields that ask for what happens anyway. Many clients always send them.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
+    **dict.fromkeys(("logprobs", "store", "parallel_tool_calls"), (False,)),
+    **dict.fromkeys(("tool_choice", "function_call", "reasoning_effort"), ("none",)),
+    **dict.fromkeys(("tools", "functions"), ([],)),
+    **dict.fromkeys(("logit_bias", "metadata"), ({},)),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
+}
+
+
+class Chat(Spoken):
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"), _NO_TOOLS),
+        **dict.fromkeys(("store", "metadata", "prompt_cache_key", "prompt_cache_options"), _NOT_KEPT),
+        **dict.fromkeys(("logprobs", "top_logprobs"), _NO_SCORES),
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "logit_bias", "prediction"), _NO_SETTING),
+        **dict.fromkeys(("reasoning_effort", "verbosity", "moderation"), _NO_SETTING),
+        "prompt_cache_retention": _NOT_KEPT,
+        "web_search_options": _NO_TOOLS,
+        "n": "a request gets one reply; send several",
+        "response_format": "the model writes free text; ask for the format in a message",
+        "service_tier": "the server has one tier; drop it",
+    }
+    rivals: ClassVar[Rivals] = (("max_completion_tokens", "max_tokens"),)
+
+    messages: list[Any] = Field(min_length=1, description="with text, image_url, input_audio or audio_url parts")
+    modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1, description="audio speaks the reply")
+    audio: ChatAudio | None = None
+    max_completion_tokens: Int | None = Field(None, ge=1)
+    max_tokens: Int | None = Field(None, ge=1, description="the same as max_completion_tokens")
+    temperature: Float | None = Field(None, ge=0, le=2)
+    top_p: Float | None = Field(None, ge=0, le=1)
+    stop: Annotated[list[str], one_or_many] | None = Field(None, description="the reply ends before the first of these")
+    stream: bool = Field(False, description="answer with server-sent events")
+    stream_options: StreamOptions | None = None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        values = {key: value for key, value in values.items() if value not in _NEUTRAL.get(key, ())}
+        for key, schema in (("audio", ChatAudio), ("stream_options", StreamOptions)):
+            if values.get(key) is not None:
+                values[key] = nested(schema, values[key], key)
+        return super().parse(values)
+
+    @property
+    def speaks(self) -> bool:
+        return "audio" in self.modalities
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise RequestError("applies to a stream; add stream=true, or drop it", "stream_options")
+        for field in ("audio", "speed", "ref_audio", "ref_text"):
+            if getattr(self, field) is not None and not self.speaks:
+                raise RequestError("has no effect on a written reply; add audio to modalities, or drop it", field)
+        return self
+
+
+class Transcription(Body):
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "the model tells no speakers apart"),
+        "include": _NO_SCORES,
+        "keywords": "the model takes no list of words; write them in prompt",
+        "languages": "the model takes one language; give language",
+    }
+
+    file: Upload = Field(description="a recording, in any format that FFmpeg reads")
+    language: str | None = Field(None, max_length=32, description="a code, such as en; by default it is detected")
+    prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARS, description="text that guides the spelling")
+    temperature: Float | None = Field(None, ge=0, le=2)
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: Annotated[list[Literal["segment"]], one_or_many] | None = None
+    chunking_strategy: Literal["auto"] = Field("auto", description="the model cuts a long recording itself")
+    stream: bool = Field(False, description="answer with server-sent events")
+
+    @property
+    def timed(self) -> bool:
+        return self.response_format not in ("json", "text")
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if self.timestamp_granularities and not self.timed:
+            raise RequestError("needs a response_format with times; ask for verbose_json", "timestamp_granularities")
+        if self.stream and self.timed:
+            raise RequestError("carries text alone; drop it, or ask for json", "stream")
+        return self
+
+
+class VoiceUpload(Body):
+    unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("prompt", "script_hint"), "a voice is made from a recording; upload audio_sample"
+    )
+
+    name: str = Field(min_length=1, max_length=100, description="what requests call the voice")
+    consent: str = Field(min_length=1, max_length=1000, description="a record of the speaker's consent, kept as given")
+    audio_sample: Upload = Field(description="a recording of the voice")
+    ref_text: str | None = Field(None, max_length=MAX_PROMPT_CHARS, description="the words in it")
+    type: Literal["audio_sample"] = "audio_sample"
+
+    @field_validator("name")
+    @classmethod
+    def _legible(cls, name: str) -> str:
+        if not name.isprintable() or name != name.strip():
+            raise ValueError("should be printable text, with no space at either end")
+        return name
+
+
+class GraphRun(Body):
+    input: Any = Field(description="the payload of the graph's entry stage")
+    stream: bool = Field(False, description="send each chunk as a server-sent event")
+    timeout: Float | None = Field(None, gt=0, description="seconds, after which the request is stopped")

@@ -1,0 +1,45 @@
+"""/v1/audio/generate."""
+
+import functools
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Request, Response
+
+from impasto.server.http.context import context
+from impasto.server.http.openapi import gives, takes
+from impasto.server.http.streams import EventStream, attended
+from impasto.server.jobs.store import Record
+from impasto.server.openai.bodies import AudioGeneration
+from impasto.server.openai.job_specs import order_for, read_body
+from impasto.server.openai.replies import Report, b64, media_reply
+from impasto.server.protocol import PROGRESS, Data
+
+router = APIRouter(prefix="/v1/audio")
+_REPLIES = gives("audio/*", "text/event-stream")
+
+
+@router.post("/generate", response_class=Response, responses=_REPLIES, openapi_extra=takes(AudioGeneration))
+async def generate_audio(request: Request) -> Response:
+    """Make sound from a prompt."""
+    server = context(request)
+    body, key = await read_body(request, AudioGeneration)
+    delivery = {"format": body.response_format, "stream": body.stream, "progress": body.progress}
+    make = functools.partial(order_for, server, body, "audio", **delivery)
+    work = functools.partial(server.jobs.run, make, key, False)
+    if body.stream:
+        return await EventStream(work, _event, _completed).opened(request)
+    record = await attended(request, work())
+    assert record.outcome
+    return media_reply(record.outcome)
+
+
+def _event(kind: str, data: Data) -> Data | None:
+    return {"type": "audio_generation.progress"} | data if kind == PROGRESS else None
+
+
+def _completed(record: Record) -> Iterator[Data]:
+    assert record.outcome
+    report = Report(**record.outcome.report).model_dump()
+    for output in record.outcome.outputs:
+        sound = {"response_format": output.format, "b64_json": b64(output.data)}
+        yield {"type": "audio_generation.completed"} | output.facts | report | sound

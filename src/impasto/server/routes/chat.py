@@ -1,0 +1,108 @@
+"""/v1/chat/completions."""
+
+import functools
+import time
+import uuid
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from impasto.errors import RequestError
+from impasto.server.chat_protocol import GraphResult
+from impasto.server.http.context import Context, context
+from impasto.server.http.openapi import gives, takes
+from impasto.server.http.streams import ChatStream, attended
+from impasto.server.http.uploads import Loader
+from impasto.server.openai.chat.bodies import Chat, ChatAudio
+from impasto.server.openai.chat.conversation import capabilities, run_order, voice_values
+from impasto.server.openai.chat.messages import read_messages
+from impasto.server.openai.job_specs import read_body
+from impasto.server.openai.replies import b64
+from impasto.server.protocol import Data, Order
+
+router = APIRouter(prefix="/v1/chat")
+_PASSED = ("max_tokens", "temperature", "top_p", "stop", "seed", "speed", "language")
+
+
+@router.post("/completions", responses=gives("text/event-stream"), openapi_extra=takes(Chat))
+async def chat(request: Request) -> Response:
+    """Answer a conversation in writing, and in speech if asked."""
+    server = context(request)
+    body, key = await read_body(request, Chat)
+    work = functools.partial(run_order, request, functools.partial(_order, server, body), key)
+    reply = _Reply(server.model, body)
+    if body.stream:
+        return await ChatStream(work, reply.chunk, reply.last_chunks).opened(request)
+    return JSONResponse(reply.whole(await attended(request, work())))
+
+
+async def _order(server: Context, body: Chat) -> Order:
+    declared, given, loader = capabilities(server), body.given(), Loader(server.options)
+    if body.speaks and "audio" not in declared["outputs"]:
+        raise RequestError("this model makes no sound; ask for text alone", "modalities")
+    values = {name: given[name] for name in _PASSED if name in given}
+    names, format = {"voice": "audio.voice"}, ""
+    if body.max_tokens is None:
+        names["max_tokens"] = "max_completion_tokens"
+    if body.max_completion_tokens is not None:
+        values["max_tokens"] = body.max_completion_tokens
+    if body.speaks:
+        audio = body.audio or ChatAudio()
+        format = (audio.format or ("pcm16" if body.stream else "wav")).removesuffix("16")
+        values["modalities"] = body.modalities
+        values |= await voice_values(server, given, audio.voice, "audio.voice", loader)
+    values["messages"] = await read_messages(body.messages, declared["inputs"], loader)
+    return Order("chat", values, names, format, stream=body.stream)
+
+
+class _Reply:
+    def __init__(self, model: str, body: Chat) -> None:
+        self._body = body
+        self._writes = "text" in body.modalities
+        self._counts = bool(body.stream_options and body.stream_options.include_usage)
+        name, self._now = uuid.uuid4().hex, int(time.time())
+        self._head = {"id": f"chatcmpl-{name}", "created": self._now, "model": model}
+        self._audio_id = f"audio_{name}"
+        self._begun = False
+
+    def whole(self, result: GraphResult) -> Data:
+        message: Data = {"role": "assistant", "content": result.text if self._writes else None, "refusal": None}
+        if self._body.speaks:  # the sound is not kept, so it has expired already
+            sound = {"data": b64(result.audio), "transcript": result.text}
+            message["audio"] = {"id": self._audio_id, "expires_at": self._now} | sound
+        choice = {"index": 0, "message": message, "finish_reason": result.finish_reason, "logprobs": None}
+        return self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(result)} | _heard(result)
+
+    def chunk(self, kind: str, data: Data) -> Data:
+        if "audio" in data:
+            return self._delta({}, {"data": b64(data["audio"])})
+        return self._delta({"content": data["text"]} if self._writes else {}, {"transcript": data["text"]})
+
+    def last_chunks(self, result: GraphResult) -> Iterator[Data]:
+        yield self._delta({}, {"expires_at": self._now}, result.finish_reason) | _heard(result)
+        if self._counts:
+            yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": _usage(result)}
+
+    def _delta(self, delta: Data, audio: Data, finish_reason: str | None = None) -> Data:
+        """Clients join the texts under each key, so the role and the sound's id come once."""
+        if not self._begun:
+            self._begun = True
+            delta = {"role": "assistant"} | ({"content": ""} if self._writes else {}) | delta
+            audio = {"id": self._audio_id, "data": "", "transcript": ""} | audio
+        if self._body.speaks:
+            delta |= {"audio": audio}
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        usage = {"usage": None} if self._counts else {}
+        return self._head | {"object": "chat.completion.chunk", "choices": [choice]} | usage
+
+
+def _usage(result: GraphResult) -> Data | None:
+    if result.usage is None:
+        return None
+    prompt, completion = result.usage.prompt_tokens, result.usage.completion_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _heard(result: GraphResult) -> Data:
+    return {} if result.transcript is None else {"input_transcript": result.transcript}

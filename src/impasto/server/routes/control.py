@@ -1,0 +1,56 @@
+"""The routes of whoever runs the server."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from impasto.errors import RequestError
+from impasto.server.errors import cannot_sleep
+from impasto.server.http.context import context
+from impasto.server.http.forms import read_values
+from impasto.server.http.openapi import gives
+from impasto.server.protocol import Data
+
+router = APIRouter()
+
+
+@router.api_route("/health", methods=["HEAD"], include_in_schema=False)
+@router.get("/health")
+async def health(request: Request) -> JSONResponse:
+    """200 while a warm worker lives, and 503 while loading, restarting or draining. It needs no key."""
+    broker = context(request).broker
+    body: Data = {"status": broker.state}
+    if down := [stage for replica in broker.replicas.values() for stage in replica.stages_down]:
+        body["stages_down"] = list(dict.fromkeys(down))
+    if broker.layout.pooled:
+        body["replicas"] = broker.census
+    return JSONResponse(body, 200 if broker.state in ("ok", "asleep") else 503)
+
+
+@router.get("/metrics", response_class=Response, responses=gives("text/plain"))
+async def metrics(request: Request) -> Response:
+    """Figures for Prometheus."""
+    return Response(await context(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.post("/sleep")
+async def sleep(request: Request) -> JSONResponse:
+    """Let accepted jobs finish, then move the weights off the device."""
+    await _refuse_options(request)
+    if "stages" in context(request).description:  # before any request is turned away for it
+        raise cannot_sleep()
+    await context(request).broker.sleep()
+    return await health(request)
+
+
+@router.post("/wake_up")
+async def wake_up(request: Request) -> JSONResponse:
+    """Move the weights back, and run the jobs that have waited."""
+    await _refuse_options(request)
+    await context(request).broker.wake()
+    return await health(request)
+
+
+async def _refuse_options(request: Request) -> None:
+    for name in [*request.query_params, *await read_values(request)]:
+        raise RequestError("no such option; this route takes none", name[:100])

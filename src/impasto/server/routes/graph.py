@@ -1,0 +1,39 @@
+"""/v1/graph/run, for a graph that declares no tasks."""
+
+import functools
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from impasto.server.chat_protocol import GraphResult
+from impasto.server.http.openapi import gives, takes
+from impasto.server.http.streams import EventStream, attended
+from impasto.server.openai.chat.bodies import GraphRun
+from impasto.server.openai.chat.conversation import run_order
+from impasto.server.openai.job_specs import read_body
+from impasto.server.protocol import Data, Order
+
+router = APIRouter(prefix="/v1/graph")
+
+
+@router.post("/run", responses=gives("text/event-stream"), openapi_extra=takes(GraphRun))
+async def run_graph(request: Request) -> Response:
+    """Give the graph any JSON, and get its result as output."""
+    body, key = await read_body(request, GraphRun)
+    work = functools.partial(run_order, request, functools.partial(_order, body), key)
+    if body.stream:
+        return await EventStream(work, _chunk, _completed).opened(request)
+    result = await attended(request, work())
+    return Response(msgspec.json.encode({"output": msgspec.Raw(result.json)}), media_type="application/json")
+
+
+async def _order(body: GraphRun) -> Order:
+    return Order("graph", {"input": body.input, "timeout": body.timeout}, stream=body.stream)
+
+
+def _chunk(kind: str, data: Data) -> Data:
+    return {"type": "graph.chunk", "stage": data["stage"], "data": msgspec.json.decode(data["json"])}
+
+
+def _completed(result: GraphResult) -> list[Data]:
+    return [{"type": "graph.completed", "output": msgspec.json.decode(result.json)}]

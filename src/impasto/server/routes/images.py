@@ -1,0 +1,110 @@
+"""/v1/images."""
+
+import functools
+import time
+from collections.abc import Iterator
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from impasto.server.http.context import context
+from impasto.server.http.openapi import gives, takes
+from impasto.server.http.streams import EventStream, attended
+from impasto.server.jobs.store import Record
+from impasto.server.openai.bodies import ImageEdit, ImageGeneration
+from impasto.server.openai.job_specs import order_for, read_body
+from impasto.server.openai.replies import ImageEntry, Images, Report, b64, size_of
+from impasto.server.options import AUTO
+from impasto.server.protocol import PREVIEW, PROGRESS, Data
+from impasto.server.routes.files import output_reply
+
+router = APIRouter(prefix="/v1/images")
+_EVENTS = gives("text/event-stream")
+# Strict clients take no other quality in a reply, and demand a count of tokens in a completed event.
+_QUALITIES = {name: name for name in ("low", "medium", "high", "xhigh", "max")}
+_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
+_USAGE_DETAILS = {"input_tokens_details": {"image_tokens": 0, "text_tokens": 0}}
+
+
+@router.post("/generations", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageGeneration))
+async def generate_images(request: Request) -> Response:
+    """Make pictures from a prompt."""
+    return await _answer(request, ImageGeneration, "image_generation")
+
+
+@router.post("/edits", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageEdit))
+async def edit_images(request: Request) -> Response:
+    """Make pictures from pictures, with or without a mask."""
+    return await _answer(request, ImageEdit, "image_edit")
+
+
+@router.get("/{id}/content", response_class=Response, responses=gives("image/*"))
+async def image_content(request: Request, id: str, index: int = 0) -> Response:
+    """The picture behind a url in a reply."""
+    server = context(request)
+    return output_reply(server, await server.jobs.get("image", id), index)
+
+
+async def _answer(request: Request, schema: type[ImageGeneration], family: str) -> Response:
+    server = context(request)
+    body, key = await read_body(request, schema)
+    make = functools.partial(
+        order_for,
+        server,
+        body,
+        "image",
+        format=body.output_format,
+        compression=body.output_compression,
+        stream=body.stream,
+        progress=body.progress,
+        previews=body.partial_images,
+    )
+    work = functools.partial(server.jobs.run, make, key, body.response_format == "url")
+    if body.stream:
+        common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
+        each, last = functools.partial(_event, family, common), functools.partial(_completed, family, common)
+        return await EventStream(work, each, last).opened(request)
+    reply = _images(request, body, await attended(request, work()))
+    return Response(msgspec.json.encode(reply), media_type="application/json")
+
+
+def _images(request: Request, body: ImageGeneration, record: Record) -> Data:
+    assert record.outcome
+    outputs = record.outcome.outputs
+    reply = Images(
+        created=int(record.created_at),
+        model=record.model,
+        data=[ImageEntry(seed=output.facts["seed"]) for output in outputs],
+        size=size_of(outputs[0].facts),
+        output_format=body.output_format,
+        quality=_QUALITIES.get(body.quality),
+        **record.outcome.report,
+    ).model_dump(exclude_none=True)
+    for index, entry in enumerate(reply["data"]):
+        if body.response_format == "url":
+            entry["url"] = f"{request.base_url}v1/images/{record.id}/content" + (f"?index={index}" if index else "")
+        else:  # msgspec writes bytes as base64 in one pass, where a string would be made, scanned and copied
+            entry["b64_json"] = outputs[index].data
+    return reply
+
+
+def _event(family: str, common: Data, kind: str, data: Data) -> Data | None:
+    if kind == PROGRESS:
+        return {"type": f"{family}.progress"} | data
+    if kind == PREVIEW:
+        place = {"output_index": data["output"], "partial_image_index": data["index"]}
+        return {"type": f"{family}.partial_image"} | common | place | _picture(data["data"], data["format"], data)
+    return None
+
+
+def _completed(family: str, common: Data, record: Record) -> Iterator[Data]:
+    assert record.outcome
+    common = {"type": f"{family}.completed", "usage": _USAGE | _USAGE_DETAILS} | common
+    common |= Report(**record.outcome.report).model_dump()
+    for index, output in enumerate(record.outcome.outputs):
+        place = {"output_index": index, "seed": output.facts["seed"]}
+        yield common | place | _picture(output.data, output.format, output.facts)
+
+
+def _picture(data: bytes, format: str, facts: Data) -> Data:
+    return {"created_at": int(time.time()), "size": size_of(facts), "output_format": format, "b64_json": b64(data)}

@@ -1,0 +1,86 @@
+"""The model, and its LoRAs."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from impasto.errors import RequestError
+from impasto.server.errors import unknown_lora
+from impasto.server.http.context import Context, context
+from impasto.server.http.openapi import takes
+from impasto.server.openai.bodies import Body, one_or_many
+from impasto.server.openai.job_specs import read_body
+from impasto.utils.schema import Float
+
+router = APIRouter(prefix="/v1")
+
+
+class LoraDefault(Body):
+    unsupported: ClassVar[Mapping[str, str]] = {"lora_path": "only the operator registers LoRAs; give lora_nickname"}
+
+    lora_nickname: Annotated[list[str], one_or_many] = Field(description="one name or several; [] for none")
+    strength: Annotated[list[Annotated[Float, Field(ge=-100, le=100)]], one_or_many] = Field(
+        [1.0], description="one for all, or one for each"
+    )
+    target: Annotated[list[str], one_or_many] | None = Field(
+        None, description="a component, a stage or all: one for all, or one for each (default: as registered)"
+    )
+
+
+@router.get("/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    """The served model: what it makes and takes, and its plans, LoRAs and limits."""
+    return {"object": "list", "data": [_card(context(request))]}
+
+
+@router.get("/models/{model:path}")
+async def get_model(request: Request, model: str) -> dict[str, Any]:
+    """The same entry, by its id."""
+    context(request).check_model(model)
+    return _card(context(request))
+
+
+@router.get("/list_loras")
+async def list_loras(request: Request) -> dict[str, Any]:
+    """The registered LoRAs, each with its scale in a request that chooses none."""
+    return {"object": "list", "data": _loras(context(request))}
+
+
+@router.post("/set_lora", openapi_extra=takes(LoraDefault, keyed=False))
+async def set_lora(request: Request) -> dict[str, Any]:
+    """Set the LoRAs of later requests that choose none, until the server stops."""
+    server = context(request)
+    body, _ = await read_body(request, LoraDefault)
+    names, known = body.lora_nickname, [lora["name"] for lora in _loras(server)]
+    for name in names:
+        if name not in known:
+            raise unknown_lora(name, known, "lora_nickname")
+    if len(set(names)) < len(names):
+        raise RequestError("names one LoRA twice; give it once", "lora_nickname")
+    targets, known_targets = body.target or [""], server.description.get("lora_targets", ["all"])
+    for target in targets:
+        if target and target not in known_targets:
+            raise RequestError(f"this model has no {target[:100]!r}; give one of {', '.join(known_targets)}", "target")
+    chosen = zip(names, _for_each(names, body.strength, "strength"), _for_each(names, targets, "target"), strict=True)
+    server.chosen_loras = [
+        {"name": name, "scale": scale} | ({"target": target} if target else {}) for name, scale, target in chosen
+    ]
+    return await list_loras(request)
+
+
+def _for_each(names: list[str], values: list[Any], field: str) -> list[Any]:
+    if len(values) not in (1, len(names)):
+        raise RequestError(f"has {len(values)} for {len(names)} LoRAs; give one for each", field)
+    return values * len(names) if len(values) == 1 else values
+
+
+def _loras(server: Context) -> list[dict[str, Any]]:
+    defaults = {lora["name"]: lora for lora in server.default_loras}
+    return [lora | defaults.get(lora["name"], {"scale": 0.0}) for lora in server.description.get("loras", [])]
+
+
+def _card(server: Context) -> dict[str, Any]:
+    openai = {"id": server.model, "object": "model", "created": server.started_at, "owned_by": "impasto"}
+    return openai | server.description | {"loras": _loras(server), "limits": server.options.limits}

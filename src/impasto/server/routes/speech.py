@@ -1,0 +1,49 @@
+"""/v1/audio/speech."""
+
+import functools
+
+from fastapi import APIRouter, Request, Response
+
+from impasto.server.chat_protocol import GraphResult
+from impasto.server.http.context import Context, context
+from impasto.server.http.openapi import gives, takes
+from impasto.server.http.streams import EventStream, SoundStream, attended
+from impasto.server.http.uploads import Loader
+from impasto.server.openai.chat.bodies import Speech
+from impasto.server.openai.chat.conversation import run_order, voice_values
+from impasto.server.openai.job_specs import read_body
+from impasto.server.openai.replies import MEDIA_TYPES, b64
+from impasto.server.protocol import Data, Order
+
+router = APIRouter(prefix="/v1/audio")
+_REPLIES = gives("audio/*", "text/event-stream")
+
+
+@router.post("/speech", response_class=Response, responses=_REPLIES, openapi_extra=takes(Speech))
+async def speak(request: Request) -> Response:
+    """Say a text aloud."""
+    body, key = await read_body(request, Speech)
+    work = functools.partial(run_order, request, functools.partial(_order, context(request), body), key)
+    media_type = MEDIA_TYPES[body.response_format]
+    if body.stream_format == "sse":
+        return await EventStream(work, _delta, _done).opened(request)
+    if body.stream_format == "audio":
+        return await SoundStream(work, lambda _, data: data, lambda _: (), media_type).opened(request)
+    return Response((await attended(request, work())).audio, media_type=media_type)
+
+
+async def _order(server: Context, body: Speech) -> Order:
+    given = body.given()
+    values = {"text": body.input} | {name: given[name] for name in ("speed", "language", "seed") if name in given}
+    values |= await voice_values(server, given, body.voice, "voice", Loader(server.options))
+    return Order("speech", values, {"text": "input"}, body.response_format, stream=bool(body.stream_format))
+
+
+def _delta(kind: str, data: Data) -> Data | None:
+    return {"type": "speech.audio.delta", "audio": b64(data["audio"])} if "audio" in data else None
+
+
+def _done(result: GraphResult) -> list[Data]:
+    read, made = (result.usage.prompt_tokens, result.usage.completion_tokens) if result.usage else (0, 0)
+    usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+    return [{"type": "speech.audio.done", "usage": usage}]

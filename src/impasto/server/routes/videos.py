@@ -1,0 +1,107 @@
+"""/v1/videos."""
+
+import functools
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+
+from impasto.errors import RequestError
+from impasto.server.errors import ApiError
+from impasto.server.http.context import context
+from impasto.server.http.openapi import gives, takes
+from impasto.server.http.streams import attended
+from impasto.server.jobs.store import Record
+from impasto.server.openai.bodies import VideoCreation
+from impasto.server.openai.job_specs import order_for, read_body
+from impasto.server.openai.replies import MEDIA_TYPES, Video, VideoDeleted, VideoList, media_reply, size_of
+from impasto.server.routes.files import output_reply
+
+router = APIRouter(prefix="/v1/videos")
+
+
+@router.post("", openapi_extra=takes(VideoCreation))
+async def create_video(request: Request) -> Video:
+    """Start a video. Once this has answered, the job survives a crash."""
+    server = context(request)
+    body, key = await read_body(request, VideoCreation)
+    delivery = {"format": "mp4", "progress": True, "previews": body.partial_images}
+    make = functools.partial(order_for, server, body, "video", **delivery)
+    return _video(request, await server.jobs.create(make, key))
+
+
+@router.post("/sync", response_class=Response, responses=gives("video/mp4"), openapi_extra=takes(VideoCreation))
+async def create_video_and_wait(request: Request) -> Response:
+    """Make one video, and answer with it."""
+    server = context(request)
+    body, key = await read_body(request, VideoCreation)
+    for field, most in (("n", 1), ("num_outputs_per_prompt", 1), ("partial_images", 0)):
+        if (getattr(body, field) or 0) > most:
+            raise RequestError("this route answers with one MP4 and nothing else; use /v1/videos", field)
+    make = functools.partial(order_for, server, body, "video", format="mp4")
+    record = await attended(request, server.jobs.run(make, key))
+    assert record.outcome
+    return media_reply(record.outcome)
+
+
+@router.get("")
+async def list_videos(
+    request: Request,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=0, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> VideoList:
+    """A page of the jobs that are kept."""
+    records = await context(request).jobs.page(after, limit + 1, order == "asc")
+    data = [_video(request, record) for record in records[:limit]]
+    first, last = (data[0].id, data[-1].id) if data else (None, None)
+    return VideoList(data=data, first_id=first, last_id=last, has_more=len(records) > limit)
+
+
+@router.get("/{id}")
+async def get_video(request: Request, id: str) -> Video:
+    """A job's status and progress."""
+    return _video(request, await context(request).jobs.get("video", id))
+
+
+@router.get("/{id}/content", response_class=Response, responses=gives("video/mp4", "image/webp"))
+async def video_content(
+    request: Request, id: str, variant: Literal["video", "thumbnail", "preview"] = "video", index: int = 0
+) -> Response:
+    """An output, its first frame, or the latest preview of a job that is running."""
+    server = context(request)
+    record = await server.jobs.get("video", id)
+    if variant != "preview":
+        return output_reply(server, record, index, variant == "thumbnail")
+    if "index" in request.query_params:
+        raise RequestError("a preview is the latest of any output; drop it", "index")
+    if not (live := server.jobs.live.get(id)) or not live.preview:
+        raise ApiError(404, "not_found", "there is no preview; only a running job with partial_images has one")
+    headers = {"Cache-Control": "no-store"}
+    return Response(live.preview["data"], media_type=MEDIA_TYPES[live.preview["format"]], headers=headers)
+
+
+@router.delete("/{id}")
+async def delete_video(request: Request, id: str) -> VideoDeleted:
+    """Stop a job if it is unfinished, and delete it and its files."""
+    jobs = context(request).jobs
+    await jobs.delete((await jobs.get("video", id)).id)
+    return VideoDeleted(id=id)
+
+
+def _video(request: Request, record: Record) -> Video:
+    server = context(request)
+    fields: dict[str, Any] = {"status": "queued", "progress": 0} | record.facts
+    if record.ended_at is not None:
+        ended = {"completed_at": int(record.ended_at), "expires_at": int(record.ended_at + server.archive.lifetime)}
+        fields |= ended | {"status": "failed", "error": record.error}
+    elif (live := server.jobs.live.get(record.id)) and live.progress:
+        fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress["fraction"]))}
+        fields |= {"step": live.progress["step"], "steps": live.progress["steps"], "previews": live.previews}
+    if record.outcome:
+        url = f"{request.base_url}v1/videos/{record.id}/content"
+        outputs = [{"seed": o.facts["seed"], "url": f"{url}?index={i}"} for i, o in enumerate(record.outcome.outputs)]
+        fields |= record.outcome.outputs[0].facts | record.outcome.report
+        fields |= {"status": "completed", "progress": 100, "outputs": outputs}
+    frames, fps = fields.get("num_frames"), fields.get("fps")
+    fields |= {"size": size_of(fields), "seconds": f"{frames / fps:.4g}" if frames and fps else "auto"}
+    return Video(id=record.id, model=record.model, created_at=int(record.created_at), **fields)

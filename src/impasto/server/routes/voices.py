@@ -1,0 +1,63 @@
+"""/v1/audio/voices."""
+
+import time
+import uuid
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from impasto.errors import RequestError
+from impasto.server.errors import not_found
+from impasto.server.http.context import context
+from impasto.server.http.openapi import takes
+from impasto.server.openai.chat.bodies import VoiceUpload
+from impasto.server.openai.chat.conversation import capabilities, own_voices, require_uploads
+from impasto.server.openai.job_specs import read_body
+from impasto.server.protocol import Data, Order
+from impasto.server.voices import Voice, name_taken
+
+router = APIRouter(prefix="/v1/audio/voices")
+_LONGEST_SAMPLE = 60  # seconds
+
+
+@router.get("")
+async def list_voices(request: Request) -> dict[str, Any]:
+    """The names that a request can give as its voice, and the uploaded voices in full."""
+    server = context(request)
+    uploaded = await server.voices.all()
+    usable = [voice.name for voice in uploaded] if capabilities(server)["takes_uploaded_voices"] else []
+    return {"voices": [*own_voices(server), *usable], "uploaded_voices": [_entry(voice) for voice in uploaded]}
+
+
+@router.post("", openapi_extra=takes(VoiceUpload, keyed=False))
+async def upload_voice(request: Request) -> dict[str, Any]:
+    """Keep a recording as a voice, for a model that can imitate one."""
+    server = context(request)
+    body, _ = await read_body(request, VoiceUpload)
+    require_uploads(server, "audio_sample")
+    if body.name in own_voices(server):
+        raise name_taken()
+    server.broker.require("ok")
+    values = {"audio_sample": body.audio_sample, "max_seconds": min(_LONGEST_SAMPLE, server.options.max_audio_length)}
+    with server.broker.place():
+        read = await server.broker.ask("admit", order=Order("voice", values))
+        id = f"voice_{uuid.uuid4().hex}"
+        voice = Voice(id, body.name, body.consent, body.ref_text, int(time.time()), read["duration"])
+        await server.voices.add(voice, read["sample"])
+    return _entry(voice)
+
+
+@router.delete("/{voice:path}")
+async def delete_voice(request: Request, voice: str) -> dict[str, Any]:
+    """Delete an uploaded voice, by its id or its name."""
+    server = context(request)
+    if found := await server.voices.find(voice):
+        await server.voices.remove(found[0].id)
+        return {"id": found[0].id, "object": "audio.voice.deleted", "deleted": True}
+    if voice in own_voices(server):
+        raise RequestError("is the model's own; only an uploaded voice can be deleted", "voice")
+    raise not_found("voice", voice)
+
+
+def _entry(voice: Voice) -> Data:
+    return voice._asdict() | {"object": "audio.voice", "type": "audio_sample"}

@@ -1,0 +1,101 @@
+"""Uploaded voices, in SQLite. A name is only ever a value in a row."""
+
+import asyncio
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from impasto.errors import ImpastoError, OutputError
+from impasto.server.errors import ApiError
+from impasto.utils.files import reason
+
+VERSION = 1
+MOST_VOICES = 1000
+_SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS voices (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL UNIQUE,
+    consent TEXT NOT NULL,
+    ref_text TEXT,
+    created_at INTEGER NOT NULL,
+    duration REAL NOT NULL,
+    sample BLOB NOT NULL -- a mono WAV file
+);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Voice(NamedTuple):
+    id: str
+    name: str
+    consent: str
+    ref_text: str | None
+    created_at: int
+    duration: float
+
+
+_COLUMNS = ", ".join(Voice._fields)
+
+
+class Voices:
+    """The file is made at the first upload."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "voices.sqlite"
+        if self._path.exists():
+            with self._open():
+                pass
+
+    async def all(self) -> list[Voice]:
+        return [Voice(*row) for row in await self._rows(f"SELECT {_COLUMNS} FROM voices ORDER BY rowid")]
+
+    async def find(self, word: str) -> tuple[Voice, bytes] | None:
+        """By its name or its id, with its sample."""
+        rows = await self._rows(f"SELECT {_COLUMNS}, sample FROM voices WHERE ? IN (id, name)", word)
+        return (Voice(*rows[0][:-1]), rows[0][-1]) if rows else None
+
+    async def remove(self, id: str) -> None:
+        await self._rows("DELETE FROM voices WHERE id = ?", id)
+
+    async def add(self, voice: Voice, sample: bytes) -> None:
+        await asyncio.to_thread(self._add, voice, sample)
+
+    def _add(self, voice: Voice, sample: bytes) -> None:
+        with suppress(OSError):  # opening it says why
+            self._path.touch(mode=0o600)
+        with self._open() as db:
+            db.execute("BEGIN IMMEDIATE")
+            if db.execute("SELECT 1 FROM voices WHERE ? IN (id, name)", (voice.name,)).fetchone():
+                raise name_taken()
+            if db.execute("SELECT count(*) FROM voices").fetchone()[0] >= MOST_VOICES:
+                raise ApiError(409, "too_many_voices", f"there is a limit of {MOST_VOICES} voices; delete one")
+            db.execute("INSERT INTO voices VALUES (?, ?, ?, ?, ?, ?, ?)", (*voice, sample))
+
+    async def _rows(self, query: str, *values: str) -> list[sqlite3.Row]:
+        def run() -> list[sqlite3.Row]:
+            with self._open() as db:
+                return db.execute(query, values).fetchall()
+
+        return await asyncio.to_thread(run) if self._path.exists() else []
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path, timeout=60)) as db, db:
+                db.execute("PRAGMA secure_delete = ON")  # a voice is personal
+                if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+                    raise ImpastoError("a newer Impasto stored these voices; upgrade, or give another --state-dir")
+                if not version:
+                    db.executescript(_SCHEMA)
+                yield db
+        except sqlite3.Error as error:
+            raise OutputError(f"cannot keep voices ({reason(error)}); check the state folder and its disk") from error
+
+
+def name_taken() -> ApiError:
+    return ApiError(409, "voice_exists", "name: another voice has it; choose another", "name")

@@ -1,0 +1,129 @@
+"""From a client's order to the engine's call: names become plans and LoRAs, and the limits are applied."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
+from impasto.engine.processor import Admission
+from impasto.errors import RequestError
+from impasto.media.formats import Kind
+from impasto.models.lora.targets import known_targets
+from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.signature import signature_of
+from impasto.request import CACHE_FIELDS, Request
+from impasto.server.errors import unknown_lora
+from impasto.server.options import AUTO, EXACT, Limits
+from impasto.server.protocol import Data, Order
+from impasto.server.worker.diffusion.card import defaults_of
+from impasto.server.worker.diffusion.screening import check_limits, screen_extras
+
+_TASKS: dict[Kind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
+_ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
+_SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
+# What OpenAI's words mean until the operator registers plans for them.
+_BEST, _LESSER = ("high", "hd", "xhigh", "max"), ("low", "medium")
+_UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LESSER, AUTO)
+
+
+def check_task(kind: Kind | None, task: str) -> None:
+    if kind and _TASKS[kind] != task:
+        raise RequestError(f"makes {kind.replace('picture', 'pictures')}; use {_ROUTES[_TASKS[kind]]}", "model")
+
+
+class Intake:
+    def __init__(self, admission: Admission, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
+        self._admission = admission
+        self._checkpoint = admission.checkpoint
+        self._signature = signature_of(self._checkpoint.pipeline_class)
+        self._limits = limits
+        check_limits(Request.parse(admission.sampling), limits, self._signature)
+        self._accelerated = any(options.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
+        self._default_plans = load_plans(options["cache_plan"]) if "cache_plan" in options else None
+        self._default_plan = self._default_plans and for_speedup(self._default_plans, options.get("speedup"))[0]
+        if self._default_plans and (steps := admission.sampling.get("num_inference_steps")):
+            self._default_plan = pick(self._default_plans, options.get("speedup"), steps)
+        self._plans = {name: None if file == EXACT else self._read_plan(name, file) for name, file in plans.items()}
+        names, scales = options.get("lora_nickname", []), options.get("lora_scale", [1.0])
+        self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
+
+    def describe(self) -> Data:
+        targets = {name: {"target": target} for name, target in self._admission.loras.targets.items()}
+        return {
+            "accelerated_by_default": self._accelerated,
+            "default_plan": _summary(self._default_plan) if self._default_plan else None,
+            "plans": [{"name": name} | _summary(plan) for name, plan in self._plans.items()],
+            "loras": [{"name": name, "scale": scale} | targets.get(name, {}) for name, scale in self._loras.items()],
+            "lora_targets": known_targets(self._checkpoint),
+        }
+
+    def admit(self, order: Order) -> Call:
+        check_task(self._signature.kind, order.task)
+        values = dict(order.values)
+        extras = values.get("diffusers_kwargs", {})
+        screen_extras(extras, self._signature)
+        if values.get("prompt") == "" and not self._signature.parameter("prompt"):
+            del values["prompt"]  # the SDK insists on one
+        quality, warnings = values.pop("quality"), []
+        if quality not in self._plans:
+            if quality in _LESSER:
+                warnings.append(f"quality: this server has no plan named {quality}, so it ran as {AUTO}")
+            quality = _UNREGISTERED.get(quality, quality)
+        self._choose_plan(values, quality)
+        self._choose_loras(values, values.pop("lora"))
+        if (seconds := values.pop("seconds", None)) is not None:
+            frames = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
+            if values.setdefault("num_frames", frames) != frames:
+                warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
+        call = self._admission.admit(values)
+        check_limits(call.request, self._limits, call.signature)
+        return replace(call, warnings=[*call.warnings, *warnings])
+
+    def _read_plan(self, name: str, file: str) -> Plan | PlanSet:
+        try:
+            plan = load_plans(file)
+            # This refuses a plan for other weights, or for another scheduler.
+            Admission(self._checkpoint, self._admission.sampling | {"cache_plan": plan})
+        except RequestError as error:
+            raise RequestError(f"{name}: {error.reason}", "plan") from error
+        return plan
+
+    def _choose_plan(self, values: Data, quality: str) -> None:
+        plan: Plan | PlanSet | None
+        if quality == AUTO:
+            plan = None if values.keys() & CACHE_FIELDS else self._default_plan
+            if isinstance(self._default_plans, PlanSet) and values.get("speedup") not in (None, 1):
+                plan = for_speedup(self._default_plans, values["speedup"])[0]
+        elif quality == EXACT or quality in self._plans:
+            plan = self._plans.get(quality)
+            values |= {"cache_plan": plan} if plan else {"cache_backend": "none"}
+        else:
+            choices = ", ".join([AUTO, EXACT, *self._plans])
+            raise RequestError(f"this server has no plan named {quality!r}; choose from {choices}", "quality")
+        if plan and _SCHEDULES.isdisjoint([*values, *values.get("diffusers_kwargs", {})]):
+            counts = [each.fitted_for.num_inference_steps for each in plans_in(plan)]
+            if self._admission.sampling.get("num_inference_steps", 0) not in counts:
+                values["num_inference_steps"] = counts[0]
+
+    def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
+        for name in (lora["name"] for lora in chosen):
+            if name not in self._loras:
+                raise unknown_lora(name, self._loras, "lora")
+        if chosen:
+            values["lora_nickname"] = [lora["name"] for lora in chosen]
+            values["lora_scale"] = [lora["scale"] for lora in chosen]
+            values["lora_target"] = [lora.get("target", "") for lora in chosen]
+        elif self._loras:
+            values["lora_path"] = []
+
+    def _frames_in(self, seconds: float, fps: object) -> int:
+        defaults = defaults_of(self._signature, self._checkpoint, self._admission.sampling)
+        rate = fps if isinstance(fps, int | float) else defaults["fps"]
+        step = self._checkpoint.family.frame_step
+        return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
+
+
+def _summary(source: Plan | PlanSet | None) -> Data:
+    if source is None:
+        return {"exact": True, "steps": None, "score": None}
+    plan = plans_in(source)[0]
+    return {"exact": False, "steps": plan.fitted_for.num_inference_steps, "score": plan.score and plan.score.given()}

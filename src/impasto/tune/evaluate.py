@@ -1,0 +1,207 @@
+"""The test bench of a tuning: its full runs, and the fitting and scoring of candidates against them."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from impasto.accelerators.forecast.plan import Plan, Score
+from impasto.accelerators.forecast.schedule import MIN_COMPUTED, Bend, spread
+from impasto.engine.engine import Engine
+from impasto.engine.job import Job, T
+from impasto.errors import GenerationError, RequestError
+from impasto.models.outputs import NotFiniteError
+from impasto.models.sampling.resolve import Call
+from impasto.request import Request
+from impasto.result import Result
+from impasto.tune.fidelity import Tracks, psnr, tracks
+from impasto.tune.fit import Fit, fit
+from impasto.tune.references import References
+from impasto.tune.trajectory import Trajectory, record
+
+Reporter = Callable[[str, float], None]  # what is being done, and the share of it that is finished
+
+# Runs that are fitted together all hold their latents, history and sampler state on the device.
+_FIT_BYTES = 2**30
+_LATENTS_A_RUN = 20
+_MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
+_MAX_TOGETHER = 16
+_TIMED = 3  # runs that have the device to themselves; the rest share batches
+_SHOWN = 6
+_THUMBNAIL = (256, 256)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    method: str
+    score: Score
+    plan: Plan | None  # none for a baseline
+    psnrs: list[float]
+    thumbnails: list[Image.Image] = field(repr=False)
+
+
+def split(request: Request) -> tuple[list[Request], list[Request]]:
+    """Outputs to fit on, and outputs to score on: no prompt and no seed is in both."""
+    prompts = list(dict.fromkeys(request.prompts))
+    if prompts == [None]:
+        outputs = request.outputs()
+        if len(outputs) < 2:
+            raise RequestError("must be 2 or more, to fit on some seeds and score on others", "num_outputs_per_prompt")
+        return outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
+    if len(prompts) < 2:
+        raise RequestError("tuning needs 2 different prompts or more, to fit on some and score on others", "prompt")
+    outputs = request.but(prompt=prompts).outputs()
+    each = len(outputs) // len(prompts)
+    fitted = len(prompts) // 2 * each
+    # Every prompt's first seed comes before any second, in case only some are used.
+    return [output for k in range(each) for output in outputs[k:fitted:each]], outputs[fitted:]
+
+
+class Bench:
+    def __init__(self, engine: Engine, call: Call, report: Reporter) -> None:
+        self.call = call
+        self._engine = engine
+        self._references = References()
+        self._report = report
+        self._to_fit, self.held_out = split(call.request)
+        self._room = 1  # how many runs' latents fit on the device together
+        self.trajectories = self._record(self._to_fit[:1])
+        self._room = max(1, _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values))
+        self.steps = self.trajectories[0].steps
+        self.thumbnails: list[Image.Image] = []
+        self._delivered = call.request
+        self._full_work = self._full_ms = 0.0
+        self._always_run: float | None = None  # the share of a cached call's blocks
+
+    def run_references(self) -> None:
+        count = min(max(_MIN_FIT_RUNS, self._room), _MAX_FIT_RUNS)
+        self.trajectories += self._record(self._to_fit[1:count])
+        calls = [replace(self.call, request=request) for request in self.held_out]
+        for number, result in enumerate(self._generate("Full runs to score against", calls)):
+            self._full_work += _work(result)
+            self._full_ms += result.metrics["total_duration_ms"] if number < _TIMED else 0
+            self._delivered = result.request
+            found = tracks(result)
+            self.thumbnails += _thumbnail(number, found)
+            self._references.append(found)
+
+    def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
+        work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
+        fits: list[Fit] = list(
+            self._run(f"Fitting {count} of {self.steps} steps", self._engine.submit_work, [work], alone=1)
+        )
+        return fits[0]
+
+    def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
+        plan = self._plan(computed=fitted.computed, weights=fitted.weights if weighted else [])
+        label = f"Scoring {len(plan.computed)} of {self.steps} steps"
+        return self._score("fitted" if weighted else "unfitted", label, self.call.arguments, plan)
+
+    def score_block_cache(self, cut: float, order: int) -> Candidate | None:
+        """TaylorSeer on evenly spread steps, as many as `cut` leaves after the first block of every call."""
+        settings: dict[str, Any] = {"Fn_compute_blocks": 1, "enable_taylorseer": True, "taylorseer_order": order}
+        settings |= {"steps_computation_policy": "static"}
+        try:
+            if self._always_run is None:  # measured, since a model may have several stacks
+                once = {"steps_computation_mask": [1] + [0] * self.steps}
+                probe = self.held_out[0].but(speedup=None, cache_config=settings | once)
+                (result,) = self._generate("Trying the block cache", [replace(self.call, request=probe)])
+                metrics = result.metrics
+                cached = len(metrics["steps_skipped"][0]) / self.steps
+                self._always_run = (
+                    1 - (1 - metrics["blocks_computed"] / metrics["blocks_total"]) / cached if cached else 1
+                )
+        except (RequestError, GenerationError):
+            self._always_run = 1
+        share = self._always_run
+        count = math.floor(self.steps * (1 / cut - share) / (1 - share) + 1e-6) if share < 1 else 0
+        if count < MIN_COMPUTED:
+            return None
+        computed = spread(count, self.steps)
+        mask = [int(step in computed) for step in range(self.steps)]
+        plan = self._plan(computed=computed, cache_config=settings | {"steps_computation_mask": mask})
+        return self._score("block cache", "Scoring the block cache", self.call.arguments, plan)
+
+    def score_fewer_steps(self, cut: float) -> Candidate | None:
+        """The baseline of simply asking for fewer steps, where the pipeline lets one ask."""
+        steps = self.call.request.num_inference_steps
+        if steps is None or {"sigmas", "timesteps"} & set(self.call.arguments):
+            return None
+        fewer = max(1, round(steps / cut))
+        arguments = self.call.arguments | {"num_inference_steps": fewer}
+        try:
+            return self._score("fewer steps", f"Scoring simply {fewer} steps", arguments, None)
+        except RequestError:
+            return None
+
+    def _plan(self, **fields: Any) -> Plan:
+        target = self._engine.admission.target(self.call, self._delivered)
+        return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
+
+    def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:
+        psnrs, thumbnails, work, duration = [], [], 0, 0.0
+        calls = [replace(self.call, request=each.but(cache_plan=plan), arguments=arguments) for each in self.held_out]
+        try:
+            for number, result in enumerate(self._generate(label, calls)):
+                found = tracks(result)
+                psnrs.append(psnr(found, self._references[number]))
+                thumbnails += _thumbnail(number, found)
+                work += _work(result)
+                duration += result.metrics["total_duration_ms"] if number < _TIMED else 0
+        except GenerationError as error:
+            if plan and not isinstance(error.__cause__, NotFiniteError):
+                raise
+            return None  # it diverged, or the sampler cannot take so few steps
+        score = Score(
+            samples=len(psnrs),
+            cut=self._full_work / work,
+            speed=self._full_ms / duration,
+            mean_psnr=statistics.fmean(psnrs),
+            worst_psnr=min(psnrs),
+        )
+        return Candidate(method, score, plan and plan.model_copy(update={"score": score}), psnrs, thumbnails)
+
+    def _record(self, requests: Sequence[Request]) -> list[Trajectory]:
+        works = [functools.partial(record, self.call, request) for request in requests]
+        return list(self._run("Full runs to fit on", self._engine.submit_work, works, alone=0))
+
+    def _generate(self, label: str, calls: Sequence[Call]) -> Iterator[Result]:
+        return self._run(label, self._engine.submit_call, calls, alone=_TIMED)
+
+    def _run(self, label: str, submit: Callable[[Any], Job[T]], items: Sequence[Any], alone: int) -> Iterator[T]:
+        """The results in order: of the first `alone` one at a time, and of the rest in groups."""
+        start = 0
+        while start < len(items):
+            size = 1 if start < alone else min(self._room, _MAX_TOGETHER)
+            with ExitStack() as stack:
+                jobs = []
+                for item in items[start : start + size]:
+                    jobs.append(submit(item))
+                    stack.callback(jobs[-1].cancel)
+                for job in jobs:
+                    while True:
+                        done = job.wait(0.2)
+                        shares = [1 if each.done() else each.progress.fraction for each in jobs]
+                        self._report(label, (start + sum(shares)) / len(items))
+                        if done:
+                            break
+                    yield job.result()
+            start += size
+
+
+def _work(result: Result) -> int:
+    return int(result.metrics["blocks_computed"] or result.metrics["denoiser_calls_computed"])
+
+
+def _thumbnail(number: int, found: Tracks) -> list[Image.Image]:
+    if number >= _SHOWN or "pixels" not in found:
+        return []
+    picture = Image.fromarray(np.array(found["pixels"][len(found["pixels"]) // 2]))
+    picture.thumbnail(_THUMBNAIL)
+    return [picture]

@@ -1,0 +1,91 @@
+"""Reading text as people save it, and writing files that are whole or absent."""
+
+import codecs
+import io
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from impasto.errors import OutputError, RequestError, one_line
+from impasto.utils.parsing import parse_json, parse_yaml
+
+MAX_TEXT_BYTES = 16 * 2**20
+
+
+def read_bytes(path: str | os.PathLike[str], field: str, most: int) -> bytes:
+    """It may be a pipe or a device, which has no size to ask for, and perhaps no end."""
+    data = io.BytesIO()
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            while max(size, data.tell()) <= most and (piece := file.read(2**20)):
+                data.write(piece)
+    except (OSError, ValueError) as error:
+        raise RequestError(f"cannot read {path} ({reason(error)}); check the path", field) from error
+    if max(size, data.tell()) > most:
+        raise RequestError(f"{path} is over the limit of {most >> 20} MB; give a smaller file", field)
+    return data.getvalue()
+
+
+def read_text(path: Path, field: str) -> str:
+    data = read_bytes(path, field, MAX_TEXT_BYTES)
+    with suppress(UnicodeDecodeError):
+        # json tells UTF-8, -16 and -32 apart, with or without a byte order mark.
+        text = codecs.decode(data, json.detect_encoding(data))
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise RequestError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8", field)
+
+
+def read_json(path: Path, field: str) -> Any:
+    return parse_json(read_text(path, field), str(path), field)
+
+
+def read_data(path: Path, field: str) -> Any:
+    """JSON or YAML, by the extension: YAML is nearly, but not quite, a superset of JSON."""
+    if path.suffix.lower() == ".json":
+        return read_json(path, field)
+    return parse_yaml(read_text(path, field), str(path), field) or {}
+
+
+def check_writable(path: Path) -> None:
+    """Make the folder for `path` and prove that it takes files, before any work is spent on filling it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise OutputError(f"cannot write {path}, which is a folder; give a file name")
+        if path.exists() and not path.is_file():
+            raise OutputError(f"cannot write {path}, which is not a regular file; choose another place")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except (OSError, ValueError) as error:
+        raise OutputError(f"cannot write {path} ({reason(error)}); choose another place") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` only once it is complete."""
+    check_writable(path)
+    scratch = path.with_name(f".impasto-{uuid.uuid4().hex}.part")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise OutputError(f"cannot write {path} ({reason(error)}); free some space or choose another place") from error
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or one_line(error)

@@ -1,0 +1,96 @@
+"""Keeps the table in docs/models.md true, by trying each of its cells."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from impasto import RequestError
+from impasto.accelerators.forecast.schedule import EVEN
+from impasto.models.transforms import compile
+from impasto.tune.evaluate import Bench
+from impasto.tune.search import admit_goal
+
+import tiny
+from helpers import arrays, same
+from loading import as_offloaded, load, write_lora
+
+pytestmark = pytest.mark.long
+
+PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text().partition("\n## ")[0]
+HEAD, _, *ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in PAGE.splitlines() if line[:1] == "|")
+TABLE = {row[1]: dict(zip(HEAD, row, strict=True)) for row in ROWS}
+CACHE = dict(max_warmup_steps=1, residual_diff_threshold=1)
+
+
+@pytest.fixture(scope="module")
+def families(folder):
+    """The first tiny family of each pipeline class."""
+    classes = {
+        f: json.loads(next(folder(f).glob("*model_index.json")).read_text())["_class_name"] for f in tiny.ALL_CALLS
+    }
+    return {name: family for family, name in reversed(classes.items())}
+
+
+def test_the_rows_are_the_tested_pipelines(families):
+    assert set(TABLE) == set(families)
+    assert {name for name, row in TABLE.items() if row["Weights"] == "trained"} == {"FluxPipeline", "DDPMPipeline"}
+
+
+def answer(attempt):
+    try:
+        assert attempt()
+    except RequestError:
+        return "no"
+    return "yes"
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_a_row(name, families, engine, folder, tmp_path):
+    family = families[name]
+    plain, call = engine(family), tiny.ALL_CALLS[family] | {"num_inference_steps": 2}
+    denoiser = "unet" if family in tiny.UNETS else "transformer"
+
+    def made(model=plain, **options):
+        return model.generate(seed=0, diffusers_kwargs=call, **options)
+
+    def loaded(**options):
+        with load(folder(family), **options) as model:
+            return arrays(made(model))
+
+    def plan():
+        longer = tiny.call_of(family, steps=5)
+        outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
+        goal = admit_goal(plain.admission, dict(outputs, diffusers_kwargs=longer), [2], None)
+        bench = Bench(plain, goal.call, lambda label, done: None)
+        bench.run_references()
+        return bench.score_plan(bench.fit(3, EVEN), weighted=True).score.cut > 1.4
+
+    def block_cache():
+        longer = call | {"num_inference_steps": 4}
+        return plain.generate(cache_config=CACHE, diffusers_kwargs=longer).metrics["steps_skipped"][0]
+
+    def offload():
+        with load(folder(family)) as model:
+            as_offloaded(model._model.denoisers)
+            return same(loaded(dit_cpu_offload=True, dit_layerwise_offload=True), arrays(made(model)))
+
+    def lora():
+        file = write_lora(tmp_path / "a.safetensors", plain._model.pipeline, 0, ("to_v", "to_out.0"), (denoiser,))
+        return not same(loaded(lora_path=file), base)
+
+    def compiles():
+        module = getattr(plain._model.pipeline, denoiser)
+        compile.compile_denoiser(module := type(module).from_config(module.config))
+        return "whole" if compile.compiles_whole(module) else "blocks"
+
+    base = arrays(made())
+    found = {
+        "Plans": answer(plan),
+        "Block cache": answer(block_cache),
+        "Offload": answer(offload),
+        "int8": answer(lambda: not same(loaded(quantization="int8"), base)),
+        "LoRA": answer(lora),
+        "Compiles": compiles(),
+    }
+    assert found == {column: TABLE[name][column] for column in HEAD[3:]}

@@ -1,0 +1,70 @@
+"""A service with no model, so that the tests of supervision can afford many workers. Run it in place of `impasto`."""
+
+import os
+import secrets
+import sys
+import threading
+from pathlib import Path
+
+from impasto.server.protocol import DONE, PROGRESS, Output
+
+
+class Echo:
+    """A job's output is its prompt and seed, num_frames times. One that starts with "hold" waits for a file."""
+
+    def __init__(self, settings):
+        self.marks, self.stops = Path(os.environ["MARKS"]), {}
+        if (self.marks / "slow").exists():
+            threading.Event().wait()
+        if (self.marks / "unloadable").exists():
+            raise OSError("the weights have gone")
+
+    def describe(self):
+        return {}
+
+    def admit(self, order):
+        seed = order.values.get("seed", secrets.randbelow(2**32))
+        return {"pinned": {"seed": seed}, "facts": {"seed": seed, "quality": "auto", "prompt": order.values["prompt"]}}
+
+    def submit(self, id, order, emit):
+        self.stops[id] = threading.Event()
+        threading.Thread(target=self.run, args=(order.values, emit, self.stops[id]), daemon=True).start()
+
+    def run(self, values, emit, stop):
+        prompt, seed = values["prompt"], values.get("seed", 0)
+        if "in line" not in prompt:  # as if it waited in an engine's queue
+            emit(PROGRESS, {"step": 0, "steps": 1, "fraction": 0})
+        if prompt.startswith(("hold", "crash")):
+            with (self.marks / f"began {prompt}").open("a") as file:
+                print(os.getpid(), file=file)
+        if prompt == "crash":
+            os._exit(7)
+        while prompt.startswith("hold") and not (self.marks / f"free {prompt}").exists():
+            if stop.wait(0.01):
+                return
+        data = f"{prompt} {seed};".encode() * values.get("num_frames", 1)
+        emit(DONE, {"outputs": [Output("mp4", data, {"seed": seed})], "report": {}})
+
+    def cancel(self, id):
+        self.stops.pop(id, threading.Event()).set()
+
+    def stats(self):
+        return {}
+
+    def sleep(self):
+        if (mark := self.marks / "crash at sleep").exists():
+            mark.unlink()
+            os._exit(7)
+        (self.marks / f"asleep {os.getpid()}").touch()
+
+    def wake(self):
+        (self.marks / f"asleep {os.getpid()}").unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    import impasto.server.main as module
+    from impasto.cli.main import main
+
+    serve = module.serve
+    module.serve = lambda options, name, _, *rest: serve(options, name, "echo_service:Echo", *rest)
+    sys.exit(main())
