@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from impasto.server.jobs.store import Record, Store
-from impasto.server.protocol import Order
+from impasto.server.jobs.store import JobStore, Record
+from impasto.server.protocol import JobSpec
 
 from contenders import setting
 
@@ -34,9 +34,9 @@ CLIENTS = 32
 IMAGES, VIDEOS = "/v1/images/generations", "/v1/videos"
 SMALL, PICTURE, VIDEO = 10_000, 1_500_000, 5_000_000  # the last two as a 1024 x 1024 PNG and a few seconds of 720p
 REQUESTS = {
-    "a 10 kB picture in the reply": (IMAGES, {"prompt": str(SMALL)}),
-    "a 1.5 MB picture in the reply": (IMAGES, {"prompt": str(PICTURE)}),
-    "a stored 1.5 MB picture": (IMAGES, {"prompt": str(PICTURE), "response_format": "url"}),
+    "a 10 kB image in the reply": (IMAGES, {"prompt": str(SMALL)}),
+    "a 1.5 MB image in the reply": (IMAGES, {"prompt": str(PICTURE)}),
+    "a stored 1.5 MB image": (IMAGES, {"prompt": str(PICTURE), "response_format": "url"}),
     "a stored job of 10 kB": (VIDEOS, {"prompt": str(SMALL)}),
     "a stored job of 5 MB": (VIDEOS, {"prompt": str(VIDEO)}),
     "one report of progress": (IMAGES, {"prompt": "1", "num_inference_steps": 50}),
@@ -90,11 +90,11 @@ def profile(server, seconds, path, fields):
 
 def fill(folder, count):
     """Finished jobs that have no files."""
-    store = Store(folder)
+    store = JobStore(folder)
     store._db.execute("PRAGMA synchronous = OFF")
     for number in range(count):
         record = Record(id=f"video_{number:032x}", model="stand-in", created_at=time.time(), listed=True)
-        store.add(record, Order("video", {}))
+        store.add(record, JobSpec("video", {}))
         record.ended_at = time.time()
         store.save(record)
     store.close()

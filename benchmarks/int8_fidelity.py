@@ -39,7 +39,7 @@ def int8_files(path, naming, folder):
 def outputs(engine, requests, plan):
     """For each way of running, the output of each request."""
     plan = plan.model_dump(mode="json")
-    plan["fitted_for"]["fingerprint"] = engine.admission.checkpoint.fingerprint  # so that every method has one plan
+    plan["fitted_for"]["fingerprint"] = engine.processor.checkpoint.fingerprint  # so that every method has one plan
     found = {
         "alone": [engine.generate(**request) for request in requests],
         "batched": [job.result() for job in together(engine, requests)],
@@ -53,7 +53,7 @@ def compare(path, naming, call, tuned_on, prompts, folder):
     """Prints a row for each method, and gives their mean PSNRs."""
     requests = [call | dict(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts, FIRST_SEED)]
     with Engine.from_pretrained(path, device="cpu") as engine:
-        plan = tune(engine, [admit_goal(engine.admission, call | dict(prompt=tuned_on), [SPEEDUP], None)])[0].plan
+        plan = tune(engine, [admit_goal(engine.processor, call | dict(prompt=tuned_on), [SPEEDUP], None)])[0].plan
         expected = outputs(engine, requests, plan)
     methods = {
         "Rotated int8 files of the denoiser and encoder": int8_files(path, naming, folder),

@@ -77,10 +77,10 @@ class Site:
             warmup = self._request(self.recipe.call | {"num_inference_steps": 2})
             precision = "bf16" if self.device == "cuda" else "fp32"
             common = dict(device=self.device, dit_precision=precision, batching_max_size=2, embedding_cache_mb=0)
-            admission = open_model(dict(model_path=self.folder, warmup_request=warmup, **common, **options))
+            processor = open_model(dict(model_path=self.folder, warmup_request=warmup, **common, **options))
             # Load options rearrange, quantize or move the weights, so each set has a site to itself.
             denoiser = self.weights if options else self.recipe.twin(self.weights)
-            self._engines[key] = Engine(admission, components={"transformer": denoiser})
+            self._engines[key] = Engine(processor, components={"transformer": denoiser})
             for race in self._engines[key].stats()["speed"]:
                 print(f"{options}: {race}", flush=True)
         return lambda **call: self._engines[key].generate(PROMPT, seed=1, **self._request(call), **request or {})

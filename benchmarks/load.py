@@ -2,7 +2,7 @@
 
     python benchmarks/load.py [--clients 16] [--rounds 4] [--plan FILE] [--device cpu]
 
-Each client is the openai SDK, and sends its next request when it has the last one's picture. Clients, server and
+Each client is the openai SDK, and sends its next request when it has the last one's image. Clients, server and
 worker share the machine. The plan comes from `impasto tune --speedup 6`, and has seen none of these prompts.
 """
 
@@ -23,11 +23,11 @@ from contenders import SCENES, STANDARD_CALL, Contender, interval, setting, stoc
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import serving
-from serving import Server, picture_of
+from serving import Server, image_of
 
 serving.PATIENCE = 900  # the first compilation takes minutes
 
-SCORED = 16  # pictures a round, which stock makes too
+SCORED = 16  # images a round, which stock makes too
 # Each method's performance mode, its fields, and the requests that a client sends in a round.
 METHODS = {
     "nothing skipped": ("manual", {"quality": "exact"}, 1),
@@ -39,7 +39,7 @@ METHODS = {
 
 
 async def under_load(url, clients, samples, fields):
-    """The seconds that it all took, and each sample's latency and picture."""
+    """The seconds that it all took, and each sample's latency and image."""
     waiting, answers = list(enumerate(samples))[::-1], {}
 
     async def client(sdk):
@@ -95,11 +95,11 @@ def main():
                     found[name]["ratios"].append(statistics.fmean(stock_seconds[-SCORED:]) * len(asked) / seconds)
                     found[name]["latencies"] += [latency for latency, _ in answers]
                     pairs = zip(answers, theirs, strict=False)
-                    found[name]["psnrs"] += [psnr(np.asarray(picture_of(a)), b["pixels"]) for (_, a), b in pairs]
+                    found[name]["psnrs"] += [psnr(np.asarray(image_of(a)), b["pixels"]) for (_, a), b in pairs]
             peer.close()
 
     alone = statistics.fmean(stock_seconds)
-    print(f"{setting(options.device)}; {options.clients} clients; stock takes {alone:.2f} s a picture\n")
+    print(f"{setting(options.device)}; {options.clients} clients; stock takes {alone:.2f} s an image\n")
     print("| Method | Requests | Throughput (range of rounds) | p50 | p99 | Mean PSNR (95% interval) | Worst |")
     print("|---|---|---|---|---|---|---|")
     for name, figures in found.items():

@@ -27,7 +27,7 @@ def main():
         for seed in range(args.pairs):
             order = -1 if seed % 2 else 1
             theirs, ours = [contender(seed=seed, **call) for contender in both[::order]][::order]
-            assert (ours["pixels"] == theirs["pixels"]).all(), "the engine's picture is not stock's"
+            assert (ours["pixels"] == theirs["pixels"]).all(), "the engine's image is not stock's"
             times.append(ours["seconds"] / theirs["seconds"])
             seconds.append(theirs["seconds"])
         peaks.append((ours["peak_mb"], theirs["peak_mb"]))

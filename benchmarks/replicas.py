@@ -3,7 +3,7 @@
     python benchmarks/replicas.py [--replicas 2] [--clients 32] [--rounds 3] [--steps 10]
 
 Both servers stay loaded and take turns at the same requests, from the same number of openai SDK clients. Clients and
-the HTTP process share the machine with the replicas. It fails if a picture differs between the two.
+the HTTP process share the machine with the replicas. It fails if an image differs between the two.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from plans import FIRST_SEED, psnr, unseen_prompts
 from contenders import setting
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-from serving import Server, picture_of
+from serving import Server, image_of
 
 SAME = 50  # dB
 EACH = 2  # requests from a client in a round
@@ -60,20 +60,20 @@ def main():
             for count in sorted(servers, reverse=bool(round % 2)):
                 took, answers = asyncio.run(under_load(servers[count].url, options.clients, samples, fields))
                 seconds[count].append(took)
-                pictures.append([np.asarray(picture_of(entry)) for _, entry in answers])
+                pictures.append([np.asarray(image_of(entry)) for _, entry in answers])
             worst = min(worst, *map(psnr, *pictures))
         used = {count: cpu_of(server) - before[count] for count, server in servers.items()}
 
     requests = len(prompts) * options.rounds
     print(f"{setting('cpu')}; {options.clients} clients, {requests} requests of {options.steps} steps\n")
-    print("| Replicas | Pictures a second | Throughput (range of rounds) | CPU for each | Cores in use |")
+    print("| Replicas | Images a second | Throughput (range of rounds) | CPU for each | Cores in use |")
     print("|---|---|---|---|---|")
     for count, times in seconds.items():
         ratios = np.divide(seconds[1], times)
         speed = f"{sum(seconds[1]) / sum(times):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
         cpu = f"{used[count] / requests * 1000:.0f} ms | {used[count] / sum(times):.2f}"
         print(f"| {count} | {requests / sum(times):.2f} | {speed} | {cpu} |")
-    print(f"\nThe least alike pair of pictures has {worst:.0f} dB")
+    print(f"\nThe least alike pair of images has {worst:.0f} dB")
     sys.exit(f"That is under {SAME} dB" if worst < SAME else 0)
 
 

@@ -3,7 +3,7 @@
     python benchmarks/scaling.py [steps] [outputs] [queue] [--cpu-time]
 
 Each row has a fresh process on the CPU: an engine, or for a queue a real server that is sent every request at once.
-Work is the transformer blocks that were computed, and memory is the peak above that after a warm-up. Pictures are
+Work is the transformer blocks that were computed, and memory is the peak above that after a warm-up. Images are
 32 x 32, and tiny jobs are one step of 16 x 16, so that arithmetic does not hide the cost of a long history or queue.
 It fails if time or memory outgrows the work.
 """

@@ -112,7 +112,7 @@ class Soak:
             frames = [frame.to_ndarray(format="rgb24") for frame in av.open(io.BytesIO(data)).decode(video=0)]
             assert np.argmax([psnr(frames, expected) for expected in self.expected]) == seed, "another seed's video"
         else:
-            assert psnr(Image.open(io.BytesIO(data)), self.expected[seed]) > 50, "not stock's picture"
+            assert psnr(Image.open(io.BytesIO(data)), self.expected[seed]) > 50, "not stock's image"
 
     def collect(self):
         for id, seed in self.accepted.items():

@@ -1,4 +1,4 @@
-"""Time from a spoken question to the first sound of a three-sentence reply: the voice graph against its models in turn.
+"""Time from a spoken question to the first audio of a three-sentence reply: the voice graph against its models in turn.
 
 python benchmarks/voice.py [--questions 6] [--rounds 1]
 """
@@ -63,7 +63,7 @@ def streamed(graph, samples, max_tokens):
 
 
 def question(graph, stock, topic):
-    """Its sound, and the number of tokens that ends its reply after three sentences; None if the reply is shorter."""
+    """Its audio, and the number of tokens that ends its reply after three sentences; None if the reply is shorter."""
     spoken = graph.run({"task": "speech", "text": f"Please tell me about {topic}."})
     samples = resample(spoken["audio"], spoken["rate"], 16_000)
     tokens = stock.write(stock.hear(samples), 120)
@@ -93,15 +93,15 @@ def main():
                 assert ours == theirs, "the graph's reply is not stock's"
                 rows.append((first, last, in_turn))
                 print(
-                    f"{topic}: {asked[1]} tokens, first sound after {first:.2f} s against {in_turn:.2f} s", flush=True
+                    f"{topic}: {asked[1]} tokens, first audio after {first:.2f} s against {in_turn:.2f} s", flush=True
                 )
 
     ratios = [first / in_turn for first, _, in_turn in rows]
     first, last, in_turn = map(statistics.median, zip(*rows, strict=True))
     low, high = interval(ratios, statistics.median)
     print(setting("cpu"))
-    print(f"one after another: {in_turn:.2f} s; the graph's first sound: {first:.2f} s, and its last: {last:.2f} s")
-    print(f"first sound: {statistics.median(ratios):.2f}x ({low:.2f} to {high:.2f}); the target is at most 0.5x")
+    print(f"one after another: {in_turn:.2f} s; the graph's first audio: {first:.2f} s, and its last: {last:.2f} s")
+    print(f"first audio: {statistics.median(ratios):.2f}x ({low:.2f} to {high:.2f}); the target is at most 0.5x")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ from train_scenes import (
 SCENES = list(itertools.product(RADII, COLOURS, SHAPES, GROUNDS))
 RADIUS = {"small": 0.335, "large": 0.585}
 SIDE = 8  # tokens
-PITCH = 2 * (SIZE // SIDE) / (SIZE - 1)  # of a token, where the picture runs from -1 to 1
+PITCH = 2 * (SIZE // SIDE) / (SIZE - 1)  # of a token, where the image runs from -1 to 1
 
 
 @torch.no_grad()

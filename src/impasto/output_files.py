@@ -16,7 +16,7 @@ from impasto.result import Result, check_savable
 from impasto.utils.files import check_writable, write_text
 
 
-class Delivery:
+class OutputFiles:
     def __init__(self, options: OutputOptions, request: Request, kind: Kind | None) -> None:
         """For a resolved request whose outputs are of `kind`, if that is known."""
         count = len(request.outputs())

@@ -40,14 +40,14 @@ class Request(Schema):
     prompt: str | list[str] | None = Field(None, description="one prompt or several")
     prompt_path: UserPath | None = Field(None, description="a text file with a prompt on each line")
     negative_prompt: str | None = Field(None, description="what to steer away from")
-    image_path: list[Any] | None = Field(None, min_length=1, max_length=16, description="input pictures")
-    mask_path: Any = Field(None, description="a mask for the input picture: white, or transparent, is repainted")
-    strength: Float | None = Field(None, ge=0, le=1, description="how far to move from the input picture, 0 to 1")
+    image_path: list[Any] | None = Field(None, min_length=1, max_length=16, description="input images")
+    mask_path: Any = Field(None, description="a mask for the input image: white, or transparent, is repainted")
+    strength: Float | None = Field(None, ge=0, le=1, description="how far to move from the input image, 0 to 1")
     height: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
     width: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
     num_frames: Int | None = Field(None, ge=1, le=4096, description="frames of video")
     fps: Float | None = Field(None, ge=0.1, le=240, description="frames a second; 23.976 is fine")
-    audio_length: Float | None = Field(None, ge=0.01, le=3600, description="seconds of sound")
+    audio_length: Float | None = Field(None, ge=0.01, le=3600, description="seconds of audio")
     num_inference_steps: Int | None = Field(None, ge=1, le=MAX_STEPS, description="denoising steps")
     guidance_scale: Float | None = Field(None, ge=0, le=1000, description="guidance strength")
     guidance_scale_2: Float | None = Field(None, ge=0, le=1000, description="guidance for a second transformer")
@@ -143,7 +143,7 @@ class Request(Schema):
         if self.cache_backend == "none" and (self.cache_config, self.cache_dit_config) != (None, None):
             raise RequestError("is none, so the cache's settings would do nothing; drop one", "cache_backend")
         if self.mask_path is not None and self.image_path is None:
-            raise RequestError("needs a picture to mask; add image_path", "mask_path")
+            raise RequestError("needs an image to mask; add image_path", "mask_path")
         if (outputs := len(self.prompts) * (self.num_outputs_per_prompt or 1)) > MAX_OUTPUTS:
             raise RequestError(f"comes to {outputs:,} outputs, over the limit of {MAX_OUTPUTS:,}; give fewer", "prompt")
         sizes = ("height", "width", "num_frames", "num_outputs_per_prompt")
@@ -180,7 +180,7 @@ NOT_STORED = "<not stored>"
 
 
 def storable(value: Any) -> Any:
-    """`value` as JSON data. Pictures and tensors that came from memory leave a mark in their place."""
+    """`value` as JSON data. Images and tensors that came from memory leave a mark in their place."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from impasto.errors import RequestError
 from impasto.media.formats import FORMATS, Kind, numbered, with_format
-from impasto.media.write import Sound, Video, write_clip, write_picture
+from impasto.media.write import Audio, Video, write_clip, write_image
 from impasto.request import Request, storable
 
 
@@ -54,10 +54,10 @@ class Result:
         path = with_format(Path(os.path.expanduser(path)), self.kind)
         record = self.model | storable(self.requests[index])
         if self.kind == "picture":
-            write_picture(path, self.images[index], record)
+            write_image(path, self.images[index], record)
             return [path]
         video = Video(self.frames[index], self.fps) if self.frames and self.fps else None
-        sound = Sound(self.audio[index], self.sample_rate) if self.audio and self.sample_rate else None
+        sound = Audio(self.audio[index], self.sample_rate) if self.audio and self.sample_rate else None
         files = [path]
         if video and sound and path.suffix.lower() != ".mp4":
             files.append(path.with_suffix(".mp4" if path.suffix.lower() in FORMATS["sound"] else ".wav"))

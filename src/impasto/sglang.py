@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import RequestError
 from impasto.options import OutputOptions
-from impasto.output_files import Delivery
+from impasto.output_files import OutputFiles
 
 
 @dataclass(frozen=True)
 class GenerationResult:
-    frames: list[NDArray[np.uint8]] | None = field(repr=False)  # each height x width x 3; a picture is one frame
+    frames: list[NDArray[np.uint8]] | None = field(repr=False)  # each height x width x 3; an image is one frame
     audio: NDArray[np.float32] | None = field(repr=False)
     prompt: str | None
     seed: int
@@ -52,15 +52,15 @@ class DiffGenerator:
         defaults = dict(self._output)
         if output.get("output_file_path"):
             defaults.pop("output_path", None)
-        call = self.engine.admission.admit({key: value for key, value in values.items() if key not in output})
-        delivery = Delivery(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
+        call = self.engine.processor.admit({key: value for key, value in values.items() if key not in output})
+        delivery = OutputFiles(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
         job = self.engine.submit_call(call)
         try:
             result = job.result()
         finally:
             job.cancel()  # on Ctrl-C
         files = delivery.save(result)
-        duration, name = result.metrics["total_duration_ms"], self.engine.admission.checkpoint.served_name
+        duration, name = result.metrics["total_duration_ms"], self.engine.processor.checkpoint.served_name
         delivery.dump([result.metrics], duration, call.request.prompt, name)
         clips = [list(clip) for clip in result.frames] or [[np.asarray(image)] for image in result.images]
         results = [

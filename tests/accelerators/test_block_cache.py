@@ -269,7 +269,7 @@ def test_refused(family, options, message, engine):
         engine(family).generate(**tiny.CALLS[family], **options)
 
 
-def test_from_the_command_line_and_again_from_the_picture(cli):
+def test_from_the_command_line_and_again_from_the_image(cli):
     Path("c.yaml").write_text(yaml.dump({"cache_config": ALWAYS | {"Fn_compute_blocks": 1}}))
     flags = [*GENERATE, "--prompt", PROMPT, "--num-inference-steps", 5]
     assert "100 of 160 blocks" in cli(*flags, "--cache-dit-config", "c.yaml", "--output-file-path", "a.png").err

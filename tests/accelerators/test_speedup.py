@@ -86,7 +86,7 @@ def test_calls_that_begin_midway(engine):
     assert psnr(fast.images[0], full.images[0]) > 30
 
 
-def test_fresh_noise_is_not_left_in_the_picture():
+def test_fresh_noise_is_not_left_in_the_image():
     with Engine.from_pretrained(**CIFAR, device="cpu") as engine:
         full, fast = (engine.generate(seed=0, num_inference_steps=30, speedup=speedup) for speedup in (1, 3))
 

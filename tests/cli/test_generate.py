@@ -70,7 +70,7 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
         (["--cache-plan", "nowhere.json"], "--cache-plan: cannot read nowhere.json"),
         (["--config", "nowhere.yaml"], "--config: cannot read nowhere.yaml"),
         (["--output-file-path", "a.bmp"], "end the name in"),
-        (["--output-file-path", "a.mp4"], "cannot save picture as a.mp4"),
+        (["--output-file-path", "a.mp4"], "cannot save image as a.mp4"),
         (["--output-file-path", "taken/a.png"], "cannot write taken/a.png"),
         (["--output-file-path", "a.png", "--output-path", "b"], "--output-file-path: is a whole path"),
         (["--output-file-name", "../a.png"], "--output-file-name: is a name with no folder"),
@@ -151,7 +151,7 @@ def test_files_as_people_save_them(encoding, name, cli):
         ("c.yaml", b"height: yes", "--height: must be a number"),
         ("c.yaml", b"prompt: caf\xe9", "save it as UTF-8"),
         ("c.json", b'{"height": 3,}', "not valid JSON"),
-        ("c.png", b"no picture", "cannot read c.png"),
+        ("c.png", b"no image", "cannot read c.png"),
         ("c.mp4", b"no film", "cannot read c.mp4"),
     ],
 )
@@ -177,7 +177,7 @@ def test_an_mp4_is_made_again_from_itself(cli, folder):
     assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
 
 
-def test_what_a_picture_cannot_carry(cli, demo, no_weights):
+def test_what_an_image_cannot_carry(cli, demo, no_weights):
     demo.generate(image_path=tiny.GRADIENT, **QUICK).save("memory.png")
     assert "--image-path: came from memory" in error_line(cli("generate", "--config", "memory.png"))
     for key in ("trust_remote_code", "output_file_path"):

@@ -82,6 +82,6 @@ def test_whole_and_layer_by_layer_are_refused_together(folder, no_weights):
         load(folder("sd3"), enable_torch_compile=True, dit_layerwise_offload=True)
 
 
-def test_a_model_that_needs_a_picture_warms_up_with_one(folder):
+def test_a_model_that_needs_an_image_warms_up_with_one(folder):
     with load(folder("wan22-i2v"), warmup_request=dict(height=32, width=32, num_frames=5)):
         pass

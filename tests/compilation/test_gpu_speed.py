@@ -88,7 +88,7 @@ def test_a_family_in_graphs(family, folder, monkeypatch):
         assert {entry["chosen"] for entry in races} == {"CUDA graph"}, races
 
 
-def test_fp8_products_keep_the_picture_offloaded_and_after_sleep():
+def test_fp8_products_keep_the_image_offloaded_and_after_sleep():
     pytest.importorskip("torchao")
     pictures = []
     for options in ({}, dict(dit_layerwise_offload=True)):

@@ -19,7 +19,7 @@ from PIL import Image
 from impasto import CancelledError, ImpastoError, ImpastoWarning, RequestError
 from impasto.accelerators.forecast.plan import Plan, Score
 from impasto.compilation import autotune, compiler, denoiser
-from impasto.engine.batching.size_tuner import Gain
+from impasto.engine.batching.size_tuner import BatchSizeTuner
 
 import tiny
 from helpers import (
@@ -37,7 +37,7 @@ from helpers import (
     watching,
 )
 from loading import counting_build, load, made, own_pipeline, write_lora
-from serving import Server, picture_of
+from serving import Server, image_of
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
@@ -58,7 +58,7 @@ def graphs(tmp_path_factory):
         patch.setattr(autotune, "_LEAST_GAIN", 0)
         patch.setattr(autotune, "_ROUNDS", range(1, 1))
         patch.setattr(denoiser, "_SHORT_CALL", math.inf)
-        patch.setattr(Gain, "limit", property(lambda gain: gain._fits))
+        patch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
         torch.compiler.reset()
         yield counts
     torch.compiler.reset()
@@ -226,7 +226,7 @@ def test_a_guess_that_fails_costs_its_job_nothing(paired, expected):
 def test_skipped_steps_and_blocks_are_those_of_the_manual_mode(paired, demo, tmp_path):
     call = CALL | dict(num_inference_steps=12)
     plan = tmp_path / "plan.json"
-    target = demo.admission.target(demo.admission.admit(call))
+    target = demo.processor.target(demo.processor.admit(call))
     score = Score(samples=4, cut=3, speed=2.5, mean_psnr=31, worst_psnr=29)
     Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9], score=score).save(plan)
     for way, pairs in [(dict(speedup=2), True), (dict(cache_plan=plan), True), (dict(cache_config=CACHE), False)]:
@@ -387,9 +387,9 @@ def test_a_faulty_route_loses_and_is_reported(route, fault, expected, monkeypatc
 
 def test_the_simpler_route_stays_unless_another_clearly_gains(monkeypatch):
     monkeypatch.setattr(autotune, "_LEAST_GAIN", LEAST_GAIN)
-    assert autotune.Race("", {"stock": 1, "blocks": 0.999, "graph": 1.5}).winner == "stock"
-    assert autotune.Race("", {"stock": 1, "blocks": 0.5, "graph": 0.499}).winner == "blocks"
-    assert autotune.Race("", {"stock": 1, "blocks": 2, "graph": 0.8}).winner == "graph"
+    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.999, "graph": 1.5}).winner == "stock"
+    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.5, "graph": 0.499}).winner == "blocks"
+    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 2, "graph": 0.8}).winner == "graph"
 
 
 @pytest.mark.parametrize("value", ["fast", "SPEED", "", True])
@@ -419,7 +419,7 @@ def test_the_server_takes_it(expected, tmp_path):
     with Server(tmp_path, "demo", *flags, env={"TORCHDYNAMO_DISABLE": "1"}) as server:
         reply = server.client.images.generate(prompt=PROMPT, response_format="b64_json", extra_body=CALL | {"seed": 1})
         assert "transformer on" in server.log
-    assert close([np.asarray(picture_of(reply.data[0]))], expected(**CALL))
+    assert close([np.asarray(image_of(reply.data[0]))], expected(**CALL))
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def check_shortcuts(many, one, call):
     ],
     ids=["guidance", "ulysses", "compiled ulysses", "ring of ulysses"],
 )
-def test_the_demo_draws_stocks_picture_and_skips_as_on_one_rank(options, expected, folder, demo, monkeypatch):
+def test_the_demo_draws_stocks_image_and_skips_as_on_one_rank(options, expected, folder, demo, monkeypatch):
     graphs = {"built": 0, "run": 0}
     torch.compiler.reset()
     monkeypatch.setattr("impasto.compilation.compiler.build", counting_build(graphs))
@@ -167,7 +167,7 @@ class TestGuidance:
 
     def test_a_plan_is_tuned_on_the_ranks_and_serves_one(self, pair, demo):
         values = dict(prompt=[PROMPT, "a small blue cross on grass"], num_inference_steps=8, height=32, width=32)
-        (tuning,) = tune(pair, [admit_goal(pair.admission, values, [2], None)])
+        (tuning,) = tune(pair, [admit_goal(pair.processor, values, [2], None)])
         call = dict(values, prompt=PROMPT, seed=1, cache_plan=tuning.plan)
         result = pair.generate(**call)
         assert [calls for calls, _ in shares(result)] == [4, 4]

@@ -8,7 +8,7 @@ import pytest
 from impasto import RequestError
 from impasto.accelerators.forecast.schedule import EVEN
 from impasto.models.transforms import compile
-from impasto.tune.evaluate import Bench
+from impasto.tune.evaluate import Evaluator
 from impasto.tune.search import admit_goal
 
 import tiny
@@ -61,8 +61,8 @@ def test_a_row(name, families, engine, folder, tmp_path):
     def plan():
         longer = tiny.call_of(family, steps=5)
         outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
-        goal = admit_goal(plain.admission, dict(outputs, diffusers_kwargs=longer), [2], None)
-        bench = Bench(plain, goal.call, lambda label, done: None)
+        goal = admit_goal(plain.processor, dict(outputs, diffusers_kwargs=longer), [2], None)
+        bench = Evaluator(plain, goal.call, lambda label, done: None)
         bench.run_references()
         return bench.score_plan(bench.fit(3, EVEN), weighted=True).score.cut > 1.4
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto import Engine
-from impasto.engine.batching.size_tuner import Gain
+from impasto.engine.batching.size_tuner import BatchSizeTuner
 from impasto.models.checkpoint import VAE_NAMES
 from impasto.models.devices import DTYPES
 from impasto.models.formats.layers import set_quantized
@@ -37,7 +37,7 @@ def demo(device):
 
 @pytest.fixture
 def largest_batches(monkeypatch):
-    monkeypatch.setattr(Gain, "limit", property(lambda gain: gain._fits))
+    monkeypatch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
 
 
 def decibels(ours, theirs):
@@ -115,7 +115,7 @@ def test_noise_from_the_global_generator_is_each_runs_own(device, folder):
 
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize(("precision", "floor"), [("fp32", 45), ("bf16", 25)])
-def test_a_batch_gives_each_its_own_picture(precision, floor, cached, device, largest_batches):
+def test_a_batch_gives_each_its_own_image(precision, floor, cached, device, largest_batches):
     cache = dict(cache_config=CACHE) if cached else {}
     requests = [QUICK | cache | dict(seed=i, num_inference_steps=8 + i) for i in range(5)]
     with Engine.from_pretrained("demo", device=device, dit_precision=precision) as engine:
@@ -137,7 +137,7 @@ def test_a_family_batches_and_skips_steps_in_the_default_precision(family, devic
 
 
 @pytest.mark.parametrize("options", [dict(speedup=3), dict(cache_config=CACHE)])
-def test_skipping_work_keeps_the_picture(options, demo):
+def test_skipping_work_keeps_the_image(options, demo):
     request = QUICK | dict(num_inference_steps=24)
     fast = demo.generate(**request, **options)
     assert fast.metrics["blocks_computed"] < 0.8 * fast.metrics["blocks_total"]
@@ -146,7 +146,7 @@ def test_skipping_work_keeps_the_picture(options, demo):
 
 def test_a_plan_is_tuned_and_used(demo):
     prompts = [PROMPT, "a small blue square on grass", "a large green ring on snow"]
-    plan = tune(demo, [admit_goal(demo.admission, dict(prompt=prompts, num_inference_steps=10), [2], None)])[0].plan
+    plan = tune(demo, [admit_goal(demo.processor, dict(prompt=prompts, num_inference_steps=10), [2], None)])[0].plan
     request = QUICK | dict(num_inference_steps=10, seed=99)
     fast = demo.generate(**request, cache_plan=plan)
     assert fast.metrics["blocks_computed"] < 0.7 * fast.metrics["blocks_total"]

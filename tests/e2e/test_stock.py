@@ -37,7 +37,7 @@ def test_pretrained_weights_from_the_hub():
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_a_picture_or_mask_picks_the_pipeline_for_it(masked, demo, folder):
+def test_an_image_or_mask_picks_the_pipeline_for_it(masked, demo, folder):
     mask = Image.new("L", (64, 64))
     mask.paste(255, (0, 0, 32, 64))
     call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=4, strength=0.75)
@@ -47,7 +47,7 @@ def test_a_picture_or_mask_picks_the_pipeline_for_it(masked, demo, folder):
     assert same(arrays(result), stock(stock_pipeline(folder("demo"), pipeline), 1, **call, **inputs))
 
 
-def test_a_picture_starts_a_video_with_sound(engine, folder):
+def test_an_image_starts_a_video_with_audio(engine, folder):
     call = tiny.CALLS["ltx2"]
     result = engine("ltx2").generate(seed=1, image_path=tiny.GRADIENT, fps=12, diffusers_kwargs=call | {"image_crf": 0})
     pipe = stock_pipeline(folder("ltx2"), diffusers.LTX2ImageToVideoPipeline)
@@ -77,14 +77,14 @@ def test_audio_length(engine):
     assert (result.audio[0].shape, result.audio[0].dtype, result.sample_rate) == ((2, 4000), np.float32, 8000)
 
 
-def test_a_start_and_an_end_of_sound(engine, folder):
+def test_a_start_and_an_end_of_audio(engine, folder):
     call = tiny.CALLS["stableaudio"] | dict(audio_start_in_s=0.25, audio_end_in_s=0.5)
     result = engine("stableaudio").generate(seed=0, diffusers_kwargs=call)
     assert same(arrays(result), stock(stock_pipeline(folder("stableaudio")), 0, **call))
     assert result.request.audio_length == 0.25
 
 
-def test_a_second_named_picture_may_be_a_path(engine, folder, tmp_path):
+def test_a_second_named_image_may_be_a_path(engine, folder, tmp_path):
     (last := tiny.GRADIENT.rotate(90)).save(tmp_path / "last.png")
     call = tiny.CALLS["wan22-i2v"]
     result = engine("wan22-i2v").generate(seed=0, diffusers_kwargs=call | {"last_image": str(tmp_path / "last.png")})

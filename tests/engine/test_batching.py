@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from impasto import GenerationError, RequestError
-from impasto.engine.batching.size_tuner import Gain
+from impasto.engine.batching.size_tuner import BatchSizeTuner
 
 import tiny
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline, together, watching
@@ -28,7 +28,7 @@ CACHES = [
 @pytest.fixture(autouse=True)
 def largest_batches(monkeypatch):
     """So that no test depends on what a batch happens to gain on this machine."""
-    monkeypatch.setattr(Gain, "limit", property(lambda gain: gain._fits))
+    monkeypatch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
 
 
 def batched(engine, requests):
@@ -71,7 +71,7 @@ def test_minimax_h3_shares_the_calls_that_are_at_one_timestep(engine):
     assert max(sizes) > 1
 
 
-def test_sixteen_trained_pictures_match_stock(demo, folder):
+def test_sixteen_trained_images_match_stock(demo, folder):
     calls = [
         STANDARD_CALL | dict(prompt=f"a {colour} {shape} on water", num_inference_steps=6 + i, true_cfg_scale=1 + i)
         for i, shape in enumerate(["ring", "square", "cross", "circle"])
@@ -103,7 +103,7 @@ def test_each_job_makes_its_own_cache_decisions(demo):
 
 @pytest.mark.parametrize(("family", "largest"), [("qwenimage", 4), ("qwenimage-modular", 4), ("ernie", 1)])
 def test_prompts_of_other_lengths_with_the_block_cache(family, largest, engine):
-    """ERNIE joins its text to the picture's tokens, so there only uncached jobs are padded."""
+    """ERNIE joins its text to the image's tokens, so there only uncached jobs are padded."""
     calls = [tiny.ALL_CALLS[family] | dict(prompt="a fox" + " runs" * i, num_inference_steps=9) for i in range(4)]
     caches = [dict(residual_diff_threshold=1, max_warmup_steps=2, max_continuous_cached_steps=i) for i in range(4)]
     requests = [dict(seed=1, diffusers_kwargs=c, cache_config=cache) for c, cache in zip(calls, caches, strict=True)]
@@ -122,7 +122,7 @@ def test_the_outputs_of_one_request_share_batches(demo):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("family", ["flux2", "qwenimage", "flux"])
-def test_a_wide_picture_never_takes_a_tall_ones_positions(family, precision, folder):
+def test_a_wide_image_never_takes_a_tall_ones_positions(family, precision, folder):
     """These models read the positions of the first row alone."""
     shapes = [(32, 64), (64, 32), (32, 64), (64, 32)]
     requests = [

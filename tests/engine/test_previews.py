@@ -1,4 +1,4 @@
-"""Pictures of a run that is under way."""
+"""Images of a run that is under way."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def previewed(engine, count, **request):
 
 
 @pytest.mark.parametrize("speed", [{}, dict(speedup=3), dict(cache_backend="cache_dit")])
-def test_they_close_in_on_the_picture_and_leave_it_alone(speed, demo):
+def test_they_close_in_on_the_image_and_leave_it_alone(speed, demo):
     request = QUICK | dict(num_inference_steps=24) | speed
     result, previews = previewed(demo, 3, **request)
     plain = demo.generate(**request)
@@ -37,7 +37,7 @@ def test_with_a_stochastic_sampler():
     with load(CIFAR["model_path"], revision=CIFAR["revision"]) as engine:
         result, (preview,) = previewed(engine, 1, seed=1, num_inference_steps=30)
     assert 14 < psnr(preview.image, result.images[0]) < 50
-    assert np.abs(np.diff(np.asarray(preview.image, float), axis=0)).mean() < 15  # a picture, and not the noise
+    assert np.abs(np.diff(np.asarray(preview.image, float), axis=0)).mean() < 15  # an image, and not the noise
 
 
 @pytest.mark.parametrize("family", ["wan22-i2v", "ltx2", "sd", "qwenimage-modular"])
@@ -54,14 +54,18 @@ def test_they_repeat_no_writing_and_no_callback(engine):
     def counted(count):
         calls, steps = [], []
         call = tiny.CALLS["glm"] | dict(callback_on_step_end=lambda pipe, step, time, values: steps.append(step) or {})
-        with engine("glm")._model.readers["vision_language_encoder"].register_forward_hook(lambda *_: calls.append(1)):
+        with (
+            engine("glm")
+            ._model.text_encoders["vision_language_encoder"]
+            .register_forward_hook(lambda *_: calls.append(1))
+        ):
             assert len(previewed(engine("glm"), count, seed=1, diffusers_kwargs=call)[1]) == count
         return len(calls), steps
 
     assert counted(2) == counted(0)
 
 
-def test_outside_a_mask_they_show_the_picture(demo):
+def test_outside_a_mask_they_show_the_image(demo):
     mask = np.zeros((64, 64), np.uint8)
     mask[:, 48:] = 255
     edit = dict(image_path=demo.generate(**QUICK).images[0], mask_path=Image.fromarray(mask), strength=1)
@@ -101,5 +105,5 @@ def test_refusals(demo, engine):
         demo.submit(**QUICK, previews=1)
     with pytest.raises(RequestError, match=r"previews: .* 16"):
         previewed(demo, 17, **QUICK)
-    with pytest.raises(RequestError, match=r"previews: .*no picture"):
+    with pytest.raises(RequestError, match=r"previews: .*no image"):
         previewed(engine("stableaudio"), 1, diffusers_kwargs=tiny.CALLS["stableaudio"])

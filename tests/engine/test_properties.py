@@ -13,11 +13,11 @@ from hypothesis import example, given
 
 from impasto import RequestError
 from impasto.accelerators.block_cache.settings import BlockSettings
-from impasto.engine.batching.builder import Batcher
-from impasto.engine.batching.size_tuner import Gain
+from impasto.engine.batching.builder import BatchBuilder
+from impasto.engine.batching.size_tuner import BatchSizeTuner
 from impasto.engine.engine import open_model
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
-from impasto.engine.scheduler import Turns
+from impasto.engine.scheduler import RequestScheduler
 from impasto.request import Request, storable
 
 from junk import WORDS, junk, taken_or_refused
@@ -96,7 +96,7 @@ EVENTS = st.lists(
 
 @given(st.sampled_from([1, 4, 32]), EVENTS)
 def test_no_task_is_lost_or_starved_and_each_lane_enters_in_order(largest_batch, events):
-    turns, lanes, entered, count = Turns(largest_batch), {}, set(), 0
+    turns, lanes, entered, count = RequestScheduler(largest_batch), {}, set(), 0
 
     def look():
         order = turns.order()
@@ -130,7 +130,7 @@ def test_no_task_is_lost_or_starved_and_each_lane_enters_in_order(largest_batch,
 
 @given(st.dictionaries(st.integers(-2, 2), st.sampled_from([0.25, 1, 3]), min_size=2))
 def test_device_time_is_shared_by_priority_whatever_a_call_costs(costs):
-    turns, used = Turns(1), Counter()
+    turns, used = RequestScheduler(1), Counter()
     for priority in costs:
         turns.add(priority, priority, None)
     for _ in range(100):
@@ -143,7 +143,7 @@ def test_device_time_is_shared_by_priority_whatever_a_call_costs(costs):
 
 @given(st.integers(1, 40), st.lists(st.none() | st.floats(1e-6, 10), max_size=80))
 def test_a_batch_limit_stays_in_bounds_and_under_what_overflowed(most, times):
-    gain, ceiling = Gain(most, longest=2), most
+    gain, ceiling = BatchSizeTuner(most, longest=2), most
     for seconds in times:
         if seconds is not None:
             gain.measured(gain.limit, seconds)
@@ -173,7 +173,7 @@ class Denoiser(torch.nn.Module):
     st.lists(st.tuples(st.sampled_from([2, 2, 3]), st.sampled_from([1, 1, 2, 3, -1])), min_size=2, max_size=10),
 )
 def test_whatever_shares_a_batch_each_call_gets_its_own_answer_or_its_own_error(flaw, room, shapes):
-    denoiser, batcher = Denoiser(flaw, room), Batcher(8, 2, torch.device("cpu"))
+    denoiser, batcher = Denoiser(flaw, room), BatchBuilder(8, 2, torch.device("cpu"))
     batcher.rehearsing = 8
     ambient = SimpleNamespace(kind=None, state=None, modes=torch.no_grad, use_loras=lambda *_: None)
     noise = torch.Generator().manual_seed(0)

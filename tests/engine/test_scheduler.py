@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from impasto.engine.batching.size_tuner import Gain
-from impasto.engine.scheduler import Turns
+from impasto.engine.batching.size_tuner import BatchSizeTuner
+from impasto.engine.scheduler import RequestScheduler
 
 
 def run(turns, seconds, count):
@@ -18,8 +18,8 @@ def run(turns, seconds, count):
     return used
 
 
-def test_a_picture_gets_as_much_time_as_a_video_behind_a_queue_of_videos():
-    turns, videos = Turns(32), [f"video {i}" for i in range(100)]
+def test_an_image_gets_as_much_time_as_a_video_behind_a_queue_of_videos():
+    turns, videos = RequestScheduler(32), [f"video {i}" for i in range(100)]
     for video in videos:
         turns.add(video, 0, "long")
     seconds = dict.fromkeys(videos, 10.0) | {"picture": 0.1}
@@ -31,7 +31,7 @@ def test_a_picture_gets_as_much_time_as_a_video_behind_a_queue_of_videos():
 
 
 def test_each_level_of_priority_doubles_the_share_and_none_starves():
-    turns = Turns(1)
+    turns = RequestScheduler(1)
     for priority in (-5, 0, 2):
         turns.add(priority, priority, None)
     used = run(turns, {-5: 1, 0: 1, 2: 1}, 1610)
@@ -39,7 +39,7 @@ def test_each_level_of_priority_doubles_the_share_and_none_starves():
 
 
 def test_a_stream_of_urgent_newcomers_starves_nobody():
-    turns, served = Turns(1), Counter()
+    turns, served = RequestScheduler(1), Counter()
     turns.add("old", -1, None)
     for newcomer in range(500):
         turns.add(newcomer, 3, None)
@@ -63,7 +63,7 @@ def run_offloaded(turns, weights, count, seconds=1.0, arrive=lambda turn: None):
 
 
 def test_resident_weights_go_first_and_the_shares_stay_equal():
-    turns = Turns(1)
+    turns = RequestScheduler(1)
     for task in "ab":
         turns.add(task, 0, task)
     ran, uploads = run_offloaded(turns, lambda task: task, 1000)
@@ -72,7 +72,7 @@ def test_resident_weights_go_first_and_the_shares_stay_equal():
 
 
 def test_a_stream_of_newcomers_on_the_resident_weights_starves_nobody():
-    turns = Turns(1)
+    turns = RequestScheduler(1)
     turns.add(0, 0, "resident")
     turns.add("old", 0, "offloaded")
 
@@ -87,14 +87,14 @@ def test_a_stream_of_newcomers_on_the_resident_weights_starves_nobody():
 
 
 def test_an_urgent_task_does_not_wait_for_resident_weights():
-    turns = Turns(1)
+    turns = RequestScheduler(1)
     turns.add("slow", 0, None)
     turns.add("urgent", 1, None)
     assert turns.choose(turns.order(), lambda task: task == "urgent") == "urgent"
 
 
 def test_a_lane_enters_in_order_and_widens_with_its_batches():
-    turns = Turns(8)
+    turns = RequestScheduler(8)
     for task in range(20):
         turns.add(task, 0, None)
     assert turns.order() == [0, 1]
@@ -107,7 +107,7 @@ def test_a_lane_enters_in_order_and_widens_with_its_batches():
 
 
 def test_the_device_holds_a_bounded_number_whatever_their_kinds():
-    turns = Turns(1)
+    turns = RequestScheduler(1)
     for task in range(100):
         turns.add(task, 1 if task == 99 else 0, task)
     assert sorted(turns.order()) == [*range(23), 99]
@@ -116,7 +116,7 @@ def test_the_device_holds_a_bounded_number_whatever_their_kinds():
 
 
 def test_full_lanes_leave_room_for_a_short_job():
-    turns = Turns(32)
+    turns = RequestScheduler(32)
     for task in range(200):
         turns.add(task, 0, task % 2)
     for task in turns.order():
@@ -127,7 +127,7 @@ def test_full_lanes_leave_room_for_a_short_job():
 
 
 def test_a_task_that_never_fits_is_given_up_and_holds_up_no_short_job():
-    turns = Turns(32)
+    turns = RequestScheduler(32)
     for task in range(12):
         turns.add(task, 0, task)
     turns.order()
@@ -164,17 +164,17 @@ def usual_size(gain, seconds, turns=200):
     ],
 )
 def test_batches_grow_while_that_pays(seconds, most, size):
-    assert usual_size(Gain(most, 2), seconds) == size
+    assert usual_size(BatchSizeTuner(most, 2), seconds) == size
 
 
 def test_a_bad_moment_is_not_held_against_batches():
-    gain = Gain(32, 2)
+    gain = BatchSizeTuner(32, 2)
     assert usual_size(gain, lambda n: 0.02 * n * n, turns=20) == 1
     assert usual_size(gain, lambda n: 0.02 + 0.0001 * n) == 32
 
 
 def test_batches_stay_under_what_ran_out_of_memory():
-    gain = Gain(32, 2)
+    gain = BatchSizeTuner(32, 2)
     usual_size(gain, lambda n: 0.02)
     gain.overflowed(12)
     assert usual_size(gain, lambda n: 0.02) == 8

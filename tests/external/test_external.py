@@ -1,4 +1,4 @@
-"""Models that are no diffusers pipelines, in the engine. The expected pictures come from the adapter with no engine."""
+"""Models that are no diffusers pipelines, in the engine. The expected images come from the adapter with no engine."""
 
 import functools
 import json
@@ -157,7 +157,7 @@ def test_a_long_job_lets_another_pass_and_is_cancelled_at_once(painter, phase):
 def test_info_and_generate_from_the_command_line(painter, cli):
     made = painter()
     out = cli("info", made.folder).out
-    assert "makes pictures" in out and "thoughts=2" in out and "on disk" in out
+    assert "makes images" in out and "thoughts=2" in out and "on disk" in out
     assert cli("generate", "--model-path", made.folder, "--device", "cpu", "--prompt", "a fox").out.endswith(".png\n")
 
 

@@ -21,7 +21,7 @@ from impasto.runtime.interpreter import command
 
 from helpers import error_line
 from painter import Painter, build, paint
-from serving import Server, hanging_up, picture_of
+from serving import Server, hanging_up, image_of
 
 pytestmark = pytest.mark.long
 
@@ -83,7 +83,7 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
     with server.start():
         assert server.worker.cmdline()[0] == str(python)
         assert np.array_equal(
-            picture_of(server.client.images.generate(prompt="a fox", extra_body={"seed": 3}).data[0]), expected
+            image_of(server.client.images.generate(prompt="a fox", extra_body={"seed": 3}).data[0]), expected
         )
         fields = {"prompt": "a fox", "cache_dit_params": {"residual_diff_threshold": 1}}
         report = server.http.post("/v1/images/generations", json=fields).json()

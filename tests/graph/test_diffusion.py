@@ -17,7 +17,7 @@ from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
 from impasto.graph.builtin.diffusion.plain import plain_values, result_from
 from impasto.graph.builtin.diffusion.stages import PartStage
-from impasto.media.image import read_picture
+from impasto.media.image import read_image
 from impasto.request import storable
 
 import tiny
@@ -63,9 +63,9 @@ def test_the_output_is_stock(graph, folder):
     assert len({*pids(graph).values(), os.getpid()}) == 4
 
 
-def test_pictures_plans_and_batches(graph, demo):
+def test_images_plans_and_batches(graph, demo):
     plan = dict(steps=8, first_loop=8, computed=[0, 1, 4, 7], version=1)
-    plan["fitted_for"] = demo.admission.target(demo.admission.admit(QUICK | dict(num_inference_steps=8))).model_dump()
+    plan["fitted_for"] = demo.processor.target(demo.processor.admit(QUICK | dict(num_inference_steps=8))).model_dump()
     ways = [
         dict(cache_plan=plan),
         dict(speedup=2, num_outputs_per_prompt=3),
@@ -74,7 +74,7 @@ def test_pictures_plans_and_batches(graph, demo):
         dict(seed=None),
     ]
     engine = SplitEngine(open_model(CPU | {"model_path": "demo"}), graph)
-    calls = [engine.admission.admit(QUICK | dict(num_inference_steps=8) | way) for way in ways]
+    calls = [engine.processor.admit(QUICK | dict(num_inference_steps=8) | way) for way in ways]
     for call, job in [(call, engine.submit_call(call)) for call in calls]:
         ours, theirs = job.result(), demo.submit_call(call).result()
         assert all(close(arrays(ours, i), arrays(theirs, i)) for i in range(len(theirs.images)))
@@ -186,7 +186,7 @@ def test_what_cannot_be_split_is_refused(own_model):
 
 
 @pytest.mark.parametrize("mode", ["YCbCr", "I", "PA", "CMYK"])
-def test_a_picture_of_any_mode_looks_the_same_to_the_next_process(mode):
+def test_an_image_of_any_mode_looks_the_same_to_the_next_process(mode):
     picture = tiny.GRADIENT.convert(mode)
     picture.getexif()[0x0112] = 6  # on its side
-    assert np.array_equal(read_picture(plain_values(picture)), read_picture(picture))
+    assert np.array_equal(read_image(plain_values(picture)), read_image(picture))

@@ -105,7 +105,7 @@ def test_a_transfer_library_joins_stages_on_two_nodes(nodes):
 
 
 def stages_on(ray_node):
-    return [child for each in ray_node.processes() if "Keeper" in each.name() for child in each.children()]
+    return [child for each in ray_node.processes() if "LauncherActor" in each.name() for child in each.children()]
 
 
 def frames_of(data):

@@ -54,7 +54,7 @@ def graph(checkpoint):
 def stock(checkpoint):
     """The text, codes and waveform that `generate` gives for a request."""
     model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(checkpoint)
-    model.talker.config.audio_config = model.thinker.config.audio_config  # or it fails on a picture with a sound
+    model.talker.config.audio_config = model.thinker.config.audio_config  # or it fails on an image with audio
     processor, codes = transformers.AutoProcessor.from_pretrained(checkpoint), []
     model.code2wav.register_forward_pre_hook(lambda module, args: codes.append(args[0][0].T.tolist()))
 
@@ -252,7 +252,7 @@ def test_the_checkpoint_decides_the_stages(checkpoint, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"enable_audio_output": False}))
     mute = load_config("qwen-omni", model_path=tmp_path)
     assert mute.topology.names == ["intake", "thinker", "reply"]
-    with pytest.raises(RequestError, match="modalities: this model makes no sound"):
+    with pytest.raises(RequestError, match="modalities: this model makes no audio"):
         stages.intake(mute.capabilities.voices)(asking("text"))
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(RequestError, match="is not a Qwen3-Omni checkpoint"):

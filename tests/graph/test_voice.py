@@ -59,7 +59,7 @@ def test_a_spoken_question_gets_a_right_spoken_answer(graph):
     assert np.array_equal(np.concatenate([chunk["audio"] for chunk in chunks if "audio" in chunk]), result["audio"])
 
 
-def test_sound_starts_while_the_reply_is_written_and_a_cancel_frees_the_stages(graph):
+def test_audio_starts_while_the_reply_is_written_and_a_cancel_frees_the_stages(graph):
     handle = graph.submit(asking(LONG, modalities=["text", "audio"], max_tokens=400))
     chunks = (chunk.data for chunk in handle)
     next(chunk for chunk in chunks if "audio" in chunk)
@@ -139,7 +139,7 @@ SOUND = {"samples": np.zeros(10, np.float32), "rate": 16000}
         ({}, "messages: is required"),
         (asking("Hi", temprature=1), "temprature: no such option; did you mean temperature"),
         (asking("Hi", voice="default"), "voice: has no effect on a written reply"),
-        (asking("Hi", language="en"), "language: is that of the sound"),
+        (asking("Hi", language="en"), "language: is that of the audio"),
         (asking("Hi", stop=[""]), "stop: holds an empty text"),
         (asking("Hi", max_tokens=600, modalities=["audio"]), "max_tokens: .* of 512 tokens"),
         (asking("Hi " * 600), "messages: .* limit is 512"),

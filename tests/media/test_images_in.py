@@ -1,4 +1,4 @@
-"""Input pictures load as a viewer shows them."""
+"""Input images load as a viewer shows them."""
 
 import io
 import struct
@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from impasto import RequestError
-from impasto.media.image import read_mask, read_picture
+from impasto.media.image import read_image, read_mask
 
 import tiny
 from helpers import QUICK, arrays, same
@@ -46,14 +46,14 @@ def palette():
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
 def test_modes(data, shown):
-    picture = read_picture(data)
+    picture = read_image(data)
     assert (picture.mode, picture.getpixel((1, 1))) == ("RGB", shown)
 
 
-def test_a_picture_from_memory_is_left_as_it_was_and_passes_no_metadata_on():
+def test_an_image_from_memory_is_left_as_it_was_and_passes_no_metadata_on():
     given = Image.new("RGB", (4, 4))
     given.info["comment"] = "mine"
-    assert (read_picture(given).info, given.info) == ({}, {"comment": "mine"})
+    assert (read_image(given).info, given.info) == ({}, {"comment": "mine"})
 
 
 def chunk(kind, body=b""):
@@ -73,17 +73,17 @@ def chunk(kind, body=b""):
 )
 def test_countless_empty_pieces_are_refused(format, place, empty):
     data = encoded(Image.new("RGB", (4, 4)), format)
-    assert read_picture(data[:place] + empty * 1000 + data[place:]).size == (4, 4)
-    with pytest.raises(RequestError, match=r"image_path: the picture is over the limit of [\d,]+ pieces"):
-        read_picture(data[:place] + empty * 100_000 + data[place:])
+    assert read_image(data[:place] + empty * 1000 + data[place:]).size == (4, 4)
+    with pytest.raises(RequestError, match=r"image_path: the image is over the limit of [\d,]+ pieces"):
+        read_image(data[:place] + empty * 100_000 + data[place:])
 
 
 def test_countless_strips_are_refused_and_a_format_that_is_read_by_the_pixel_is_not():
     with pytest.raises(RequestError, match="pieces"):
-        read_picture(encoded(Image.new("L", (1, 60_000)), "TIFF", tiffinfo={278: 1}))
+        read_image(encoded(Image.new("L", (1, 60_000)), "TIFF", tiffinfo={278: 1}))
     runs = b"\1\0\1\1" * 128 + b"\0\0"  # a row of single pixels, black and blue in turn
     header = struct.pack("<2sI4xIIiiHHI12xII", b"BM", 0, 62, 40, 256, 256, 1, 8, 1, 2, 0) + b"\0\0\0\0\xff\0\0\0"
-    assert read_picture(header + runs * 256).getpixel((255, 0)) == (0, 0, 255)
+    assert read_image(header + runs * 256).getpixel((255, 0)) == (0, 0, 255)
 
 
 def test_exif_orientation():
@@ -91,7 +91,7 @@ def test_exif_orientation():
     stored.paste((255, 255, 255), (0, 0, 16, 16))
     exif = Image.Exif()
     exif[0x0112] = 6  # the left side is the top
-    picture = read_picture(encoded(stored, "JPEG", exif=exif))
+    picture = read_image(encoded(stored, "JPEG", exif=exif))
     assert (picture.size, picture.getpixel((8, 4)), picture.getpixel((8, 28))) == ((16, 32), (255,) * 3, (0,) * 3)
 
 
@@ -113,7 +113,7 @@ def test_a_path_bytes_and_an_image_are_the_same(demo, tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"not a picture", "is not a picture"),
+        (b"not an image", "is not an image"),
         (encoded(tiny.GRADIENT)[:80], "cannot read"),
         ("missing.png", "cannot read missing.png"),
         (encoded(Image.new("1", (9000, 9000))), "limit"),
@@ -121,6 +121,6 @@ def test_a_path_bytes_and_an_image_are_the_same(demo, tmp_path):
     ],
     ids=["garbage", "truncated", "missing", "huge", "number"],
 )
-def test_an_unreadable_picture_is_refused(source, message, demo):
+def test_an_unreadable_image_is_refused(source, message, demo):
     with pytest.raises(RequestError, match=f"image_path: .*{message}"):
         demo.submit(image_path=source, **QUICK)

@@ -31,7 +31,7 @@ def test_layout_and_range_are_not_guessed(count, value, level):
     assert np.array_equal(video.frames, np.full((1, count, 3, 4, 3), level)) and not video.images
 
 
-def test_a_video_and_its_sound_without_a_batch_axis():
+def test_a_video_and_its_audio_without_a_batch_axis():
     media = read_output({"video": np.zeros((9, 8, 6, 3)), "sound": torch.zeros(2, 50), "sampling_rate": 100}, None)
     assert [entry.shape for entry in media.frames + media.audio] == [(9, 8, 6, 3), (2, 50)]
 
@@ -62,7 +62,7 @@ def film(engine):
     return replace(result, frames=[frames], audio=[tones], fps=23.976, sample_rate=24000)
 
 
-def decode_sound(path):
+def decode_audio(path):
     with av.open(path) as container:
         planar = av.AudioResampler(format="fltp")
         chunks = [out.to_ndarray() for frame in container.decode(audio=0) for out in planar.resample(frame)]
@@ -79,7 +79,7 @@ def decode_sound(path):
         ("a.gif", "GIF", 30),
     ],
 )
-def test_picture_formats(name, format, floor, picture, tmp_path):
+def test_image_formats(name, format, floor, picture, tmp_path):
     assert picture.save(tmp_path / "new" / name) == [tmp_path / "new" / name]
     with Image.open(tmp_path / "new" / name) as saved:
         assert saved.format == format
@@ -96,7 +96,7 @@ def test_mp4_holds_every_frame_and_channel(film, tmp_path):
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video)])
     assert frames.shape == (48, 34, 50, 3)
     assert psnr(frames[:, :33], film.frames[0]) > 38
-    samples, rate = decode_sound(path)
+    samples, rate = decode_audio(path)
     assert rate == 24000
     assert psnr(samples[:, : film.audio[0].shape[1]], film.audio[0], peak=1) > 30  # so in step, and in order
     data = path.read_bytes()
@@ -104,12 +104,12 @@ def test_mp4_holds_every_frame_and_channel(film, tmp_path):
 
 
 def test_mp4_takes_a_sample_rate_that_aac_lacks(film, tmp_path):
-    samples, rate = decode_sound(replace(film, sample_rate=20000).save(tmp_path / "film.mp4")[0])
+    samples, rate = decode_audio(replace(film, sample_rate=20000).save(tmp_path / "film.mp4")[0])
     assert samples.shape[1] / rate == pytest.approx(film.audio[0].shape[1] / 20000, abs=0.06)
 
 
 @pytest.mark.parametrize("name", ["film.gif", "film.webp"])
-def test_an_animation_keeps_its_duration_and_its_sound_goes_beside_it(name, film, tmp_path):
+def test_an_animation_keeps_its_duration_and_its_audio_goes_beside_it(name, film, tmp_path):
     assert film.save(tmp_path / name) == [tmp_path / name, tmp_path / "film.wav"]
     with Image.open(tmp_path / name) as saved:
         durations = [frame.convert("RGB").info["duration"] for frame in ImageSequence.Iterator(saved)]
@@ -121,9 +121,9 @@ def test_an_animation_keeps_its_duration_and_its_sound_goes_beside_it(name, film
 
 @pytest.mark.parametrize("name", ["a.wav", "a.FLAC"])
 @pytest.mark.parametrize("channels", [1, 2, 6])
-def test_sound_formats(name, channels, film, tmp_path):
+def test_audio_formats(name, channels, film, tmp_path):
     sound = np.resize(film.audio[0], (channels, 48048))
-    samples, rate = decode_sound(replace(film, frames=[], audio=[sound]).save(tmp_path / name)[0])
+    samples, rate = decode_audio(replace(film, frames=[], audio=[sound]).save(tmp_path / name)[0])
     assert rate == 24000
     assert np.abs(samples - sound).max() < 1e-4
 
@@ -135,7 +135,7 @@ def test_several_outputs_are_numbered(demo, tmp_path):
 
 
 def test_a_format_that_cannot_hold_the_output_is_refused(picture, tmp_path):
-    with pytest.raises(RequestError, match=r"cannot save picture as a.wav; end the name in .png"):
+    with pytest.raises(RequestError, match=r"cannot save image as a.wav; end the name in .png"):
         picture.save(tmp_path / "a.wav")
     assert not list(tmp_path.iterdir())
 

@@ -9,7 +9,7 @@ from loading import load, made, own_pipeline, write_lora
 
 def encodings(engine):
     calls = []
-    for encoder in engine._model.readers.values():
+    for encoder in engine._model.text_encoders.values():
         encoder.register_forward_hook(lambda *_: calls.append(None))
     return calls
 
@@ -54,6 +54,8 @@ def test_a_hook_that_a_pipeline_reads_its_encoder_through_is_called(folder):
         made(engine, "qwenimage")
         for _ in range(2):
             seen = []
-            with engine._model.readers["text_encoder"].lm_head.register_forward_hook(lambda *_, s=seen: s.append(1)):
+            with engine._model.text_encoders["text_encoder"].lm_head.register_forward_hook(
+                lambda *_, s=seen: s.append(1)
+            ):
                 made(engine, "qwenimage")
             assert seen

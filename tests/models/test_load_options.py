@@ -41,7 +41,7 @@ def test_torchao_quantizes_both_transformers(method, scheme, folder, engine):
             assert same(made(ours, "wan22"), expected)
 
 
-def test_a_quantized_model_keeps_its_picture_and_takes_a_lora(demo, folder, tmp_path):
+def test_a_quantized_model_keeps_its_image_and_takes_a_lora(demo, folder, tmp_path):
     lora = dict(lora_path=write_lora(tmp_path / "x.safetensors", stock_pipeline(folder("demo")), 1), lora_scale=0.3)
     with load("demo", quantization="int8", **OFFLOAD) as engine, load("demo") as exact:
         base, changed = engine.generate(**QUICK), engine.generate(**QUICK, **lora)

@@ -44,7 +44,7 @@ def test_inpainting(engine, folder):
 
 
 def test_what_would_do_nothing_is_refused(engine):
-    with pytest.raises(RequestError, match="strength: has no effect without a picture"):
+    with pytest.raises(RequestError, match="strength: has no effect without an image"):
         engine("anima").submit(prompt="a", strength=0.3)
     with pytest.raises(RequestError, match="output_type: "):
         engine("anima").submit(prompt="a", output_type="latent")

@@ -23,7 +23,7 @@ from impasto.sglang import GenerationResult
 FILE = Path(__file__).with_name("interface.txt")
 # Members that serve Impasto's other modules. They are in no doc, and no promise covers them.
 INNER = {
-    *("admission", "as_given", "on_lost_rank", "submit_call", "submit_work"),
+    *("processor", "as_given", "on_lost_rank", "submit_call", "submit_work"),
     *("but", "given", "parse", "pick", "model_config", "model_post_init", "targets", "topology"),
 }
 

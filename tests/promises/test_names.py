@@ -9,14 +9,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from impasto import Graph
 from impasto.server.chat_protocol import GraphResult, Segment, Usage
 from impasto.server.jobs.store import Record
-from impasto.server.protocol import Order, Outcome, Output
+from impasto.server.protocol import JobSpec, Outcome, Output
 
 from graph_serving import Parrot
 from helpers import PROMPT, QUICK, ROOT
 from serving import Server
 
 STORED_FIELDS = {
-    Order: "task values names format compression priority stream progress previews",
+    JobSpec: "task values names format compression priority stream progress previews",
     Record: "id model created_at listed key digest facts in_worker deaths blame ended_at outcome error",
     Outcome: "outputs report",
     Output: "format data facts thumbnail",

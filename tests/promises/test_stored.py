@@ -42,7 +42,7 @@ def frames(data):
 
 
 @versions(plan)
-def test_a_plan_gives_the_picture_that_it_gave(version):
+def test_a_plan_gives_the_image_that_it_gave(version):
     files = sorted(STORED.glob(f"plan-v{version}*.json"))
     assert files
     for file in files:

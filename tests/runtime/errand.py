@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from impasto.runtime import ipc
-from impasto.runtime.process import own_host, places_beside
+from impasto.runtime.process import own_host, peer_launchers
 
 channel = socket.socket(fileno=int(sys.argv[1]))
 while True:
@@ -18,14 +18,14 @@ while True:
     if order == "echo":
         ipc.write(channel, value)
     elif order == "describe":
-        hosts = [place.host for place in places_beside()]
+        hosts = [place.host for place in peer_launchers()]
         facts = {"pid": os.getpid(), "host": own_host(), "beside": hosts, "ray": "ray" in sys.modules}
         ipc.write(channel, facts | {"env": {name: os.environ.get(name) for name in value or ()}})
     elif order == "look up":  # as torch's TCPStore does
         with suppress(OSError):
             socket.getnameinfo((f"::ffff:{own_host()}", 0, 0, 0), socket.NI_NUMERICSERV)
     elif order == "start":
-        others = [place.start("errand", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in places_beside()]
+        others = [place.start("errand", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in peer_launchers()]
     elif order == "pass":
         index, message = value
         ipc.write(others[index].channel, message)

@@ -15,7 +15,7 @@ import pytest
 
 from impasto.errors import RequestError
 from impasto.runtime import ipc
-from impasto.runtime.process import own_host, places_beside
+from impasto.runtime.process import own_host, peer_launchers
 from impasto.runtime.ray.connection import connect
 
 from ray_cluster import RayCluster, only_loopback
@@ -205,6 +205,6 @@ def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
 
 
 def test_off_a_cluster_there_are_no_places_and_no_heavy_imports():
-    assert (places_beside(), own_host()) == (None, "127.0.0.1")
+    assert (peer_launchers(), own_host()) == (None, "127.0.0.1")
     script = "import sys, impasto.runtime.process, impasto.runtime.ray.connection; print(*sys.modules)"
     assert not {"ray", "torch"} & {*subprocess.check_output([sys.executable, "-c", script], text=True).split()}

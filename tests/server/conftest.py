@@ -26,7 +26,7 @@ def pictures(tmp_path_factory, folder, demo, sites):
     files = tmp_path_factory.mktemp("private")
     pipe = own_pipeline(folder("demo"))
     loras = [write_lora(files / f"{name}.safetensors", pipe, seed) for seed, name in enumerate(("ink", "oil"))]
-    target = demo.admission.target(demo.admission.admit({"prompt": PROMPT, "num_inference_steps": 12}))
+    target = demo.processor.target(demo.processor.admit({"prompt": PROMPT, "num_inference_steps": 12}))
     score = Score(samples=4, cut=3, speed=2.5, mean_psnr=31, worst_psnr=29)
     target = target.model_copy(update={"model": str(folder("demo"))})
     Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9], score=score).save(files / "plan.json")

@@ -14,7 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 from PIL import Image
 
 from impasto import RequestError
-from impasto.media.audio import read_sound
+from impasto.media.audio import read_audio
 from impasto.server.openai.chat import bodies as graph_bodies
 
 from graph_serving import MODEL, Parrot, asking, listen, recording
@@ -60,7 +60,7 @@ def test_a_written_reply_and_every_field_that_reaches_the_graph(server):
     assert server.request == {"task": "chat", "messages": messages, "max_tokens": 2} | fields
 
 
-def test_pictures_and_sounds_reach_the_graph_as_arrays(server, sites):
+def test_images_and_audio_reach_the_graph_as_arrays(server, sites):
     link = {"type": "audio_url", "audio_url": {"url": "data:;base64," + base64.b64encode(recording(500)).decode()}}
     red = picture(data_url(Image.new("RGB", (5, 3), "red")))
     server.chat([red, heard(recording(300, 2)), link, picture(f"{sites.allowed.url}/picture")])
@@ -85,13 +85,13 @@ def test_a_spoken_reply_can_be_sent_back_as_history(server, format):
     assert said == [("system", "Be brief."), ("assistant", message.content), ("user", "more")]
 
 
-def test_a_stream_sends_text_and_sound_before_the_reply_is_finished(server):
+def test_a_stream_sends_text_and_audio_before_the_reply_is_finished(server):
     chunks = []
     stream = server.chat("one wait two", **SPOKEN, stream=True, stream_options={"include_usage": True})
     for chunk in stream:
         chunks.append(ChatCompletionChunk.model_validate(chunk.to_dict()))
         if chunk.choices and chunk.choices[0].delta.audio.data:
-            (server.folder / "go").touch()  # the graph goes on only once sound has arrived
+            (server.folder / "go").touch()  # the graph goes on only once audio has arrived
     (server.folder / "go").unlink()
     *choices, last = [chunk.choices and chunk.choices[0] for chunk in chunks]
     assert [choice.delta.content for choice in choices if choice.delta.content] == ["one ", "wait ", "two "]
@@ -185,8 +185,8 @@ def test_a_playlist_cannot_name_a_file_of_the_server(tmp_path, monkeypatch):
     playlist = b"ffconcat version 1.0\nfile own.mp3\n"
     with av.open(io.BytesIO(playlist)) as unguarded:
         assert next(unguarded.decode(audio=0)).samples
-    with pytest.raises(RequestError, match="file: is not a sound"):
-        read_sound(playlist, "file", 5)
+    with pytest.raises(RequestError, match="file: is not audio"):
+        read_audio(playlist, "file", 5)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_bad_requests_are_refused_by_name(server):
     for fields in ({"temperature": 1}, {"response_format": "diarized_json"}, {"timestamp_granularities": "word"}):
         reply = server.http.post("/v1/audio/transcriptions", data=fields, files={"file": recording()})
         assert [refusal(reply)["param"]] == [*fields]
-    for sound, words in ((recording(seconds=6), "limit of 5 seconds"), (b"", "not a sound")):
+    for sound, words in ((recording(seconds=6), "limit of 5 seconds"), (b"", "not audio")):
         error = refusal(server.http.post("/v1/audio/transcriptions", files={"file": sound}))
         assert (error["param"], words in error["message"]) == ("file", True)
     assert refusal(server.http.post("/v1/audio/speech", json={"input": "a", "model": "tts-1"}), 404)["param"] == "model"
@@ -253,7 +253,7 @@ def test_a_failure_names_the_stage_and_no_path(server):
     with pytest.raises(openai.APIError, match="stage think failed"):
         list(stream)
     (server.folder / "go").unlink()
-    with pytest.raises(httpx.RemoteProtocolError):  # bare sound has no other way to say so
+    with pytest.raises(httpx.RemoteProtocolError):  # bare audio has no other way to say so
         server.http.post("/v1/audio/speech", json={"input": "a b nan", "stream_format": "audio"})
 
 

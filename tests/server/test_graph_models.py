@@ -9,7 +9,7 @@ import pytest
 from graph_serving import asking
 from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
 from loading import own_pipeline, write_lora
-from serving import Server, picture_of, refusal
+from serving import Server, image_of, refusal
 from voices import steady_voice
 
 pytestmark = pytest.mark.long
@@ -68,7 +68,7 @@ def test_the_diffusion_graph_equals_stock_diffusers(tmp_path, folder):
 
         def generate(**fields):
             extra = {"seed": 1} | call | fields
-            return picture_of(server.client.images.generate(prompt=PROMPT, extra_body=extra).data[0])
+            return image_of(server.client.images.generate(prompt=PROMPT, extra_body=extra).data[0])
 
         assert np.array_equal(generate(), expected)
         assert not np.array_equal(generate(lora="ink"), expected)

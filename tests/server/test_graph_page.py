@@ -46,7 +46,7 @@ def answered(tab, count):
     expect(tab.get_by_role("button", name="Stop")).to_be_hidden()
 
 
-def test_sound_plays_before_the_reply_is_finished(browser, server):
+def test_audio_plays_before_the_reply_is_finished(browser, server):
     with visit(browser, server) as page:
         tab = page.tab
         tab.evaluate(COUNT_PLAYED)
@@ -54,7 +54,7 @@ def test_sound_plays_before_the_reply_is_finished(browser, server):
         ask(tab, "<b>one</b> wait two")
         wait_for(lambda: tab.evaluate("played"), "the first piece to have played")
         assert tab.locator(".words").text_content() == "<b>one</b> "
-        assert list(facts(tab.locator(".reply"))) == ["First word", "First sound"]
+        assert list(facts(tab.locator(".reply"))) == ["First word", "First audio"]
         (server.folder / "go").touch()
         answered(tab, 1)
         (server.folder / "go").unlink()
@@ -84,7 +84,7 @@ def test_a_recording_an_upload_and_a_refusal(browser, server, tmp_path):
         press(tab, "Clear")
         tab.get_by_label("Speak the reply").uncheck()
         tab.locator("[type=file]").set_input_files({"name": "a.wav", "mimeType": "audio/wav", "buffer": b"noise"})
-        expect(tab.locator(".composer .error")).to_contain_text("is not a sound")
+        expect(tab.locator(".composer .error")).to_contain_text("is not audio")
         tab.locator("[type=file]").set_input_files(sound)
         answered(tab, 1)
         asked = [{"role": "user", "content": [{"pitch": 500, "seconds": 1}]}]

@@ -29,7 +29,7 @@ WORKING = {
 }
 
 
-def picture_server(folder):
+def image_server(folder):
     return Server(folder, "demo", "--max-steps", 4, "--max-pixels", 96 * 96, "--max-outputs", 2)
 
 
@@ -67,7 +67,7 @@ def fuzz(server, session, operation):
     run()
 
 
-@pytest.mark.parametrize("make", [picture_server, Parrot, plain_graph])
+@pytest.mark.parametrize("make", [image_server, Parrot, plain_graph])
 def test_no_request_gets_a_5xx(make, tmp_path):
     with make(tmp_path) as server, requests.Session() as session:
         session.trust_env = False

@@ -41,10 +41,10 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def picture_server(browser, tmp_path_factory, folder, demo):
+def image_server(browser, tmp_path_factory, folder, demo):
     files = tmp_path_factory.mktemp("page")
     lora = write_lora(files / "ink.safetensors", own_pipeline(folder("demo")), 0)
-    target = demo.admission.target(demo.admission.admit({"prompt": PROMPT, "num_inference_steps": 12}))
+    target = demo.processor.target(demo.processor.admit({"prompt": PROMPT, "num_inference_steps": 12}))
     Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9]).save(files / "plan.json")
     flags = ["--lora-path", lora, "--lora-scale", 0, "--plan", f"low={files / 'plan.json'}", "--max-steps", ENDLESS]
     with Server(files, "demo", *flags) as server:
@@ -112,8 +112,8 @@ def visit(browser, server, **options):
 
 
 @pytest.fixture
-def page(browser, picture_server):
-    with visit(browser, picture_server) as page:
+def page(browser, image_server):
+    with visit(browser, image_server) as page:
         page.fill({"Prompt": PROMPT})
         yield page
 
@@ -138,13 +138,13 @@ def from_api(server, route="generations", **body):
 
 
 def plays(player):
-    """Plays it until its clock moves and some of its sound has been decoded."""
+    """Plays it until its clock moves and some of its audio has been decoded."""
     player.evaluate("player => player.play()")
     return wait_for(lambda: player.evaluate("p => p.played.length && p.webkitAudioDecodedByteCount"), "playback")
 
 
-def test_the_form_follows_the_card(page, picture_server):
-    defaults = picture_server.http.get("/v1/models").json()["data"][0]["fields"]
+def test_the_form_follows_the_card(page, image_server):
+    defaults = image_server.http.get("/v1/models").json()["data"][0]["fields"]
     expect(page.field("Steps")).to_have_attribute("placeholder", str(defaults["num_inference_steps"]))
     for label in ("Frames", "Seconds", "Guidance", "Strength", "Mask (white is repainted)"):
         expect(page.field(label)).to_be_hidden()
@@ -152,12 +152,12 @@ def test_the_form_follows_the_card(page, picture_server):
     expect(page.field("Steps")).to_have_attribute("placeholder", "12")
 
 
-def test_outputs_are_stocks_and_can_be_made_again(page, picture_server, folder):
+def test_outputs_are_stocks_and_can_be_made_again(page, image_server, folder):
     seed = 2**62 + 1  # which a JavaScript number would round
     page.fill({"Seed": seed, "Outputs": 2, "Steps": 4})
     second = page.run()[1]
     assert (facts(second)["Seed"], facts(second)["Calls"]) == (str(seed + 1), "16 of 16")  # 2 outputs, 2 branches
-    defaults = picture_server.http.get("/v1/models").json()["data"][0]["fields"]
+    defaults = image_server.http.get("/v1/models").json()["data"][0]["fields"]
     call = defaults | {"prompt": PROMPT, "num_inference_steps": 4}
     (expected,) = stock(stock_pipeline(folder("demo")), seed + 1, **call)
     assert psnr(page.pixels(second), expected) > 50
@@ -170,7 +170,7 @@ def test_outputs_are_stocks_and_can_be_made_again(page, picture_server, folder):
     expect(page.gallery.locator("img")).to_have_count(3)
 
 
-def test_a_lora_and_the_block_cache_are_applied(page, picture_server):
+def test_a_lora_and_the_block_cache_are_applied(page, image_server):
     page.fill({"Seed": 1, "Steps": 8})
     page.field("ink").check()
     page.fill({"Scale of ink": 0.5})
@@ -178,20 +178,20 @@ def test_a_lora_and_the_block_cache_are_applied(page, picture_server):
     page.fill({"Threshold": 1})
     (result,) = page.run()
     asked = dict(seed=1, num_inference_steps=8, cache_dit_params={"residual_diff_threshold": 1})
-    assert np.array_equal(page.pixels(result), from_api(picture_server, lora={"name": "ink", "scale": 0.5}, **asked))
+    assert np.array_equal(page.pixels(result), from_api(image_server, lora={"name": "ink", "scale": 0.5}, **asked))
     computed, total = map(int, facts(result)["Blocks"].split(" of "))
     assert computed < total
 
 
-def test_a_picture_and_its_mask_are_sent(page, picture_server):
+def test_an_image_and_its_mask_are_sent(page, image_server):
     mask = Image.new("L", tiny.GRADIENT.size)
     mask.paste(255, (0, 0, 32, 32))
-    files = {"Input picture": png(tiny.GRADIENT), "Mask (white is repainted)": png(mask)}
+    files = {"Input image": png(tiny.GRADIENT), "Mask (white is repainted)": png(mask)}
     for label, data in files.items():
         page.field(label).set_input_files({"name": "file.png", "mimeType": "image/png", "buffer": data})
     page.fill({"Seed": 1, "Steps": 4, "Strength": 0.75})
     image, mask = ("data:image/png;base64," + base64.b64encode(data).decode() for data in files.values())
-    expected = from_api(picture_server, "edits", image=image, mask=mask, seed=1, num_inference_steps=4, strength=0.75)
+    expected = from_api(image_server, "edits", image=image, mask=mask, seed=1, num_inference_steps=4, strength=0.75)
     assert np.array_equal(page.pixels(page.run()[0]), expected)
 
 
@@ -210,15 +210,15 @@ def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, cal
     assert float(verdict["Speed-up"][:-1]) == pytest.approx(before / after, rel=0.3, abs=0.06)  # all three are rounded
 
 
-def test_the_keyboard_starts_a_job_and_stops_its_work(page, picture_server):
-    cancelled = picture_server.metric("jobs_total", outcome="cancelled")
+def test_the_keyboard_starts_a_job_and_stops_its_work(page, image_server):
+    cancelled = image_server.metric("jobs_total", outcome="cancelled")
     page.fill({"Steps": ENDLESS})
     page.tab.keyboard.press("Control+Enter")
     expect(page.stage).to_contain_text(re.compile(rf"Step [1-9]\d* of {ENDLESS}"))
     page.tab.keyboard.press("Escape")
     expect(page.message).to_have_text("Cancelled.")
-    picture_server.idle()
-    assert picture_server.metric("jobs_total", outcome="cancelled") == cancelled + 1
+    image_server.idle()
+    assert image_server.metric("jobs_total", outcome="cancelled") == cancelled + 1
 
 
 def test_a_preview_shows_while_the_job_runs(page):
@@ -251,16 +251,16 @@ def test_an_error_shows_beside_its_field(page, label, value, words):
     expect(page.tab.locator(".error:visible")).to_have_count(0)
 
 
-def test_text_stays_text_and_fits_a_phone(browser, picture_server):
+def test_text_stays_text_and_fits_a_phone(browser, image_server):
     words = "<img src=x onerror=alert(1)><b>" + "long" * 40
-    with visit(browser, picture_server, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
+    with visit(browser, image_server, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
         page.fill({"Prompt": words, "Steps": 12})
         page.run("Compare")
         expect(page.gallery.locator(".words")).to_have_text([words, words])
         assert page.tab.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_a_video_plays_with_sound_and_is_listed_after_a_reload(video_page):
+def test_a_video_plays_with_audio_and_is_listed_after_a_reload(video_page):
     page = video_page
     (result,) = page.run()
     seed = facts(result)["Seed"]
@@ -291,7 +291,7 @@ def test_cancel_deletes_a_running_video(video_page, video_server, reload):
     video_server.idle()
 
 
-def test_sound_behind_a_key_through_the_servers_states(browser, folder, tmp_path):
+def test_audio_behind_a_key_through_the_servers_states(browser, folder, tmp_path):
     server = Server(tmp_path, folder("stableaudio"), "--warmup-request", '{"audio_length": 1}', key=KEY).start()
     try:
         server.worker.suspend()  # so that it is still loading, however slow the browser is

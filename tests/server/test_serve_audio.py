@@ -1,4 +1,4 @@
-"""Sound from a diffusion model, on a server that has a key."""
+"""Audio from a diffusion model, on a server that has a key."""
 
 import base64
 import io
@@ -26,7 +26,7 @@ def server(folder, tmp_path_factory):
         yield server
 
 
-def test_the_sound_is_stocks(server, folder):
+def test_the_audio_is_stocks(server, folder):
     pipe = stock_pipeline(folder("stableaudio"))
     data = server.client.post("/audio/generate", body=BODY | {"model": "team/sound"}, cast_to=bytes)
     with wave.open(io.BytesIO(data)) as file:

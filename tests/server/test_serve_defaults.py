@@ -13,13 +13,13 @@ from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
 from impasto.server.options import Limits
-from impasto.server.protocol import Order
-from impasto.server.worker.diffusion.inputs import Intake
+from impasto.server.protocol import JobSpec
+from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.privacy import Privacy
 
 import tiny
 from helpers import ROOT, close, stock, stock_pipeline
-from serving import Server, picture_of, png
+from serving import Server, image_of, png
 
 DEFAULTS = dict(height=64, width=32, num_inference_steps=3, guidance_scale=2.0, negative_prompt="blur")
 KARRAS = dict(use_karras_sigmas=True)
@@ -45,7 +45,7 @@ def expected(folder):
 
 def test_a_bare_prompt_gets_the_flags(server, expected):
     reply = server.client.images.generate(prompt="a fox")
-    image, seed = picture_of(reply.data[0]), reply.data[0].seed
+    image, seed = image_of(reply.data[0]), reply.data[0].seed
     assert close([np.asarray(image)], expected(seed, D.DPMSolverMultistepScheduler, KARRAS, **DEFAULTS))
     assert reply.defaults["num_inference_steps"] == "the options given when loading"
     assert reply.defaults["guidance_rescale"] == "the pipeline"
@@ -61,7 +61,7 @@ def test_a_request_overrides_them(server, expected):
     reply = server.client.images.generate(prompt="a fox", size="32x32", extra_body=asked)
     call = DEFAULTS | dict(height=32, num_inference_steps=2)
     wanted = expected(1, D.EulerAncestralDiscreteScheduler, trailing, **call)
-    assert close([np.asarray(picture_of(reply.data[0]))], wanted)
+    assert close([np.asarray(image_of(reply.data[0]))], wanted)
 
 
 def test_an_edit_takes_those_that_its_pipeline_has(server, expected):
@@ -70,7 +70,7 @@ def test_an_edit_takes_those_that_its_pipeline_has(server, expected):
     call = {name: value for name, value in DEFAULTS.items() if name not in ("height", "width")}
     call |= dict(pipeline=D.StableDiffusionXLImg2ImgPipeline, image=tiny.GRADIENT, strength=0.7)
     wanted = expected(1, D.DPMSolverMultistepScheduler, KARRAS | {"solver_order": 1}, **call)
-    assert close([np.asarray(picture_of(reply.data[0]))], wanted)
+    assert close([np.asarray(image_of(reply.data[0]))], wanted)
 
 
 def test_a_scheduler_that_cannot_serve_the_model_is_a_400(server):
@@ -81,7 +81,7 @@ def test_a_scheduler_that_cannot_serve_the_model_is_a_400(server):
 
 def intake(limits=None, **options):
     options |= dict(model_path=str(ROOT / "benchmarks/scenes-flux"), device="cpu")
-    return Intake(open_model(options), options, {}, Limits.parse(limits or {}))
+    return ServingInputs(open_model(options), options, {}, Limits.parse(limits or {}))
 
 
 def test_a_default_past_a_limit_stops_the_start():
@@ -94,7 +94,7 @@ def test_the_default_step_count_picks_among_the_default_plans():
     last = json.loads(plans.read_text())["plans"][-1]
     steps = last["fitted_for"]["num_inference_steps"]
     served = intake(cache_plan=str(plans), num_inference_steps=steps)
-    call = served.admit(Order("image", dict(prompt="a", quality="auto", lora=[])))
+    call = served.admit(JobSpec("image", dict(prompt="a", quality="auto", lora=[])))
     assert call.request.num_inference_steps == served.describe()["default_plan"]["steps"] == steps
     with pytest.raises(RequestError, match=r"cache_plan: it was fitted for num_inference_steps .* not 999"):
         intake(cache_plan=str(plans), num_inference_steps=999)

@@ -15,7 +15,7 @@ from PIL import Image
 import tiny
 from helpers import PROMPT, STANDARD_CALL, blocks, psnr, same, stock, stock_pipeline
 from loading import own_pipeline
-from serving import data_url, hanging_up, picture_of, png, refusal, wait_for
+from serving import data_url, hanging_up, image_of, png, refusal, wait_for
 
 ROUTE = "/v1/images/generations"
 QUICK = dict(seed=1, num_inference_steps=3)
@@ -35,10 +35,10 @@ def generate(server, extra=None, **fields):
 
 
 def first(reply):
-    return np.asarray(picture_of(reply.data[0]))
+    return np.asarray(image_of(reply.data[0]))
 
 
-def test_a_picture_is_stocks(pictures, expected):
+def test_an_image_is_stocks(pictures, expected):
     reply = generate(pictures, model="demo", size="48x32")
     assert same([first(reply)], [expected(width=48, height=32)])
     assert (reply.size, reply.data[0].seed, reply.denoiser_calls_total, reply.warnings) == ("48x32", 1, 6, [])
@@ -69,14 +69,12 @@ def test_a_plain_request_leaves_the_disk_alone(pictures):
 
 @pytest.mark.parametrize("format", ["jpeg", "webp"])
 def test_formats_and_compression(format, pictures, expected):
-    fine, coarse = (
-        picture_of(generate(pictures, output_format=format, output_compression=q).data[0]) for q in (100, 0)
-    )
+    fine, coarse = (image_of(generate(pictures, output_format=format, output_compression=q).data[0]) for q in (100, 0))
     assert fine.format.lower() == format
     assert psnr(fine, expected()) > max(30, psnr(coarse, expected()) + 5)
 
 
-def test_a_stream_has_progress_previews_and_the_same_picture(pictures, expected):
+def test_a_stream_has_progress_previews_and_the_same_image(pictures, expected):
     events = list(generate(pictures, {"progress": True, "num_inference_steps": 12}, stream=True, partial_images=4))
     previews = [event for event in events if event.type == "image_generation.partial_image"]
     steps = [event.step for event in events if event.type == "image_generation.progress"]
@@ -90,8 +88,8 @@ def test_a_stream_has_progress_previews_and_the_same_picture(pictures, expected)
     openai.types.ImageGenPartialImageEvent.model_validate(previews[0].to_dict())
     openai.types.ImageGenCompletedEvent.model_validate(events[-1].to_dict())
     final = expected(num_inference_steps=12)
-    assert same([picture_of(events[-1])], [final])
-    assert psnr(picture_of(previews[-1]), final) > psnr(picture_of(previews[0]), final)
+    assert same([image_of(events[-1])], [final])
+    assert psnr(image_of(previews[-1]), final) > psnr(image_of(previews[0]), final)
 
 
 def test_a_stream_has_only_what_was_asked_for(pictures):
@@ -108,7 +106,7 @@ def test_a_refused_stream_has_its_status(pictures):
     assert "auto, exact, low, high" in caught.value.message
 
 
-def test_nan_is_an_error_and_no_picture(pictures, expected):
+def test_nan_is_an_error_and_no_image(pictures, expected):
     overflowing = {"num_inference_steps": None, "diffusers_kwargs": {"sigmas": [1e39, 0.5]}}
     with pytest.raises(openai.InternalServerError, match=r"NaN.*precision"):
         generate(pictures, overflowing)
@@ -129,7 +127,7 @@ def test_edits_by_upload_and_by_url(pictures, expected):
         assert same([first(edit(prompt=PROMPT, extra_body=extra, **source))], [want])
     assert not [*pictures.files.rglob("escape.png"), *pictures.files.parent.glob("escape.png")]
     (event,) = edit(prompt=PROMPT, image=png(tiny.GRADIENT), stream=True, extra_body=extra)
-    assert event.type == "image_edit.completed" and same([picture_of(event)], [want])
+    assert event.type == "image_edit.completed" and same([image_of(event)], [want])
 
 
 def test_a_mask_is_transparent_where_it_repaints(pictures, expected):
@@ -201,7 +199,7 @@ def test_what_other_clients_always_send(fields, pictures, expected):
 
 
 def test_other_clients_spellings(pictures):
-    assert picture_of(generate(pictures, output_format="jpg").data[0]).format == "JPEG"
+    assert image_of(generate(pictures, output_format="jpg").data[0]).format == "JPEG"
     assert pictures.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "all"}).status_code == 200
     assert refusal(pictures.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "a"}))["param"] == "target"
 

@@ -11,7 +11,7 @@ from echoing import SYNC, census, completes, create, echo_env, echo_server, work
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from ray_cluster import RayCluster
-from serving import PATIENCE, Server, has_ended, picture_of, png, wait_for
+from serving import PATIENCE, Server, has_ended, image_of, png, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -47,7 +47,7 @@ def ranks_on(node):
     return workers_on(node) + workers_on(node, "impasto.engine.executor.worker_main")
 
 
-def test_no_picture_is_lost_with_a_node(cluster, tmp_path, folder):
+def test_no_image_is_lost_with_a_node(cluster, tmp_path, folder):
     pipe = own_pipeline(folder("demo"))
     lora = write_lora(tmp_path / "ink.safetensors", pipe, 0)
     pipe.load_lora_weights(lora)
@@ -55,19 +55,19 @@ def test_no_picture_is_lost_with_a_node(cluster, tmp_path, folder):
 
     def generate(seed):
         fields = {"seed": seed, "num_inference_steps": STEPS}
-        return picture_of(server.client.images.generate(prompt=PROMPT, extra_body=fields).data[0])
+        return image_of(server.client.images.generate(prompt=PROMPT, extra_body=fields).data[0])
 
     def edit(_):
         picture = ("in.png", png(tiny.GRADIENT))
         fields = {"seed": 1, "num_inference_steps": 4}
-        return picture_of(server.client.images.edit(image=picture, prompt=PROMPT, extra_body=fields).data[0])
+        return image_of(server.client.images.edit(image=picture, prompt=PROMPT, extra_body=fields).data[0])
 
     flags = ["--ray-address", cluster.address, "--dp-size", 2, "--lora-path", lora]
     with Server(tmp_path, "demo", *flags, key="secret", device=None) as server, ThreadPoolExecutor(12) as pool:
         wait_for(lambda: census(server) == {"ready": 2})
         (survivor,), (victim,) = workers_on(head), workers_on(doomed)
         assert not psutil.Process(server.process.pid).children() and "IMPASTO_API_KEY" not in victim.environ()
-        lora.unlink()  # the nodes have their own copies, and a request's picture travels with it
+        lora.unlink()  # the nodes have their own copies, and a request's image travels with it
         edits = list(pool.map(edit, range(4)))
         assert all(psnr(edits[0], other) > 50 for other in edits)
         assert all(server.metric("replica_completed_total", replica=number) for number in "01")
@@ -131,7 +131,7 @@ def test_a_rank_group_spans_the_nodes_and_outlives_one(cluster, tmp_path, folder
 
     def is_stocks():
         reply = server.client.images.generate(prompt=PROMPT, extra_body={"seed": 1, "num_inference_steps": STEPS})
-        return psnr(np.asarray(picture_of(reply.data[0])), expected) > 50
+        return psnr(np.asarray(image_of(reply.data[0])), expected) > 50
 
     flags = ["--ray-address", cluster.address, "--ulysses-degree", 2, "--lora-path", lora]
     with Server(tmp_path, "demo", *flags) as server, ThreadPoolExecutor() as pool:

@@ -15,7 +15,7 @@ from impasto.server.openai import bodies
 
 import tiny
 from helpers import PROMPT
-from serving import data_url, picture_of, png, refusal
+from serving import data_url, image_of, png, refusal
 
 ROUTE, EDITS = "/v1/images/generations", "/v1/images/edits"
 QUICK = dict(prompt=PROMPT, seed=1, num_inference_steps=2)
@@ -126,7 +126,7 @@ def test_the_size_of_a_body_is_limited_however_it_comes(pictures):
     ("files", "param", "words"),
     [
         ({"image": png(LARGE)}, "image", "16,384 pixels"),
-        ({"image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n"}, "image", "not a picture"),
+        ({"image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n"}, "image", "not an image"),
         ({"image": png(tiny.GRADIENT)[:60]}, "image", "cannot read"),
         ({"image": png(tiny.GRADIENT), "mask": png(LARGE)}, "mask", "16,384 pixels"),
         ({"mask": png(tiny.GRADIENT)}, "image", "required"),
@@ -161,7 +161,7 @@ def test_no_field_names_a_file_on_the_server(pictures):
 
 def test_no_reply_shows_a_path(pictures, folder):
     reply = pictures.client.images.generate(prompt=PROMPT, quality="low", extra_body={"lora": "ink"})
-    record = picture_of(reply.data[0]).info["impasto"]
+    record = image_of(reply.data[0]).info["impasto"]
     assert json.loads(record)["seed"] == reply.data[0].seed
     assert "fitted for lora" in reply.warnings[0]
     for text in (record, str(reply.warnings), pictures.http.get("/v1/models").text):

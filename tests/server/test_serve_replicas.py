@@ -17,7 +17,7 @@ from echoing import SYNC, census, completes, create, worker_of, workers_of
 from graph_serving import Parrot, asking, listen, recording
 from helpers import PROMPT, STANDARD_CALL, error_line, psnr, stock
 from loading import own_pipeline, write_lora
-from serving import PATIENCE, Server, finished, has_ended, picture_of, refusal, wait_for
+from serving import PATIENCE, Server, finished, has_ended, image_of, refusal, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -27,14 +27,14 @@ def free(marks, *prompts):
         (marks / f"free {prompt}").touch()
 
 
-def test_two_replicas_make_stocks_pictures_through_a_death(tmp_path, folder):
+def test_two_replicas_make_stocks_images_through_a_death(tmp_path, folder):
     pipe = own_pipeline(folder("demo"))
     lora = write_lora(tmp_path / "ink.safetensors", pipe, 0)
     pipe.load_lora_weights(lora)
 
     def is_stocks(entry, steps):
         expected = stock(pipe, entry.seed, **STANDARD_CALL | {"prompt": PROMPT, "num_inference_steps": steps})[0]
-        return psnr(np.asarray(picture_of(entry)), expected) > 50
+        return psnr(np.asarray(image_of(entry)), expected) > 50
 
     def generate(seed):
         return server.client.images.generate(prompt=PROMPT, extra_body={"seed": seed, "num_inference_steps": 8}).data[0]
@@ -58,7 +58,7 @@ def test_two_replicas_make_stocks_pictures_through_a_death(tmp_path, folder):
             worker.kill()
         second, last = events
         assert (first.partial_image_index, second.partial_image_index) == (0, 1) and is_stocks(last, 180)
-        assert psnr(picture_of(first), picture_of(second)) > 15
+        assert psnr(image_of(first), image_of(second)) > 15
         assert server.metric("worker_deaths_total") == 2
 
 

@@ -1,4 +1,4 @@
-"""The video routes, on a tiny LTX-2, which makes sound too."""
+"""The video routes, on a tiny LTX-2, which makes audio too."""
 
 import io
 import json
@@ -81,7 +81,7 @@ def test_a_video_from_creation_to_deletion(server, folder):
     assert not list(server.state_dir.rglob(video.id)) and not list((server.state_dir / "job-scratch").iterdir())
 
 
-def test_from_a_picture(server, folder):
+def test_from_an_image(server, folder):
     video = done(server, create(server, input_reference=png(tiny.GRADIENT)))
     pipe = stock_pipeline(folder("ltx2"), diffusers.LTX2ImageToVideoPipeline)
     want, other = (stock(pipe, 1, **CALL, image=image)[0] for image in (tiny.GRADIENT, Image.new("RGB", (64, 64))))

@@ -11,11 +11,11 @@ from PIL import Image
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
-from impasto.server.protocol import Order
+from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.privacy import Privacy
 
 from helpers import PROMPT
-from serving import Server, picture_of
+from serving import Server, image_of
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_a_client_sees_no_path(files, tmp_path):
     with Server(tmp_path, *files.flags, "--warmup-request", json.dumps(size)) as server:
         reply = server.client.images.generate(prompt=PROMPT, extra_body=size)
         models = server.http.get("/v1/models")
-    text = picture_of(reply.data[0]).info[PNG_KEY]
+    text = image_of(reply.data[0]).info[PNG_KEY]
     assert "secret" not in text + models.text + reply.model_dump_json()
     assert models.json()["data"][0]["id"] == "transformer.safetensors"
     record = json.loads(text)
@@ -57,7 +57,7 @@ def test_a_client_sees_no_path(files, tmp_path):
 def test_messages_lose_whole_paths(public_base, files):
     options = files.options | ({"base_model": "demo"} if public_base else {})
     privacy = Privacy("public", open_model(options).checkpoint, options)
-    message = privacy.warning(f"cannot read {' or '.join(options.values())}", Order("image", {}))
+    message = privacy.warning(f"cannot read {' or '.join(options.values())}", JobSpec("image", {}))
     assert "secret" not in message and "public" in message
     record = privacy.record(options)
     assert (record["model_path"], record["base_model"]) == (NOT_STORED, "demo" if public_base else NOT_STORED)

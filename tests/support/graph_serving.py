@@ -1,4 +1,4 @@
-"""Servers of the parrot graph, and sounds to send to them."""
+"""Servers of the parrot graph, and audio clips to send to them."""
 
 import io
 import json

@@ -33,7 +33,7 @@ def stock_pipeline(folder, pipeline=diffusers.DiffusionPipeline):
 
 
 def stock(pipe, seed, **call):
-    """The first output of stock diffusers: its pixels as stock rounds them, then its sound, whichever it has."""
+    """The first output of stock diffusers: its pixels as stock rounds them, then its audio, whichever it has."""
     output_type = "np" if "audio_end_in_s" in call else "pil"
     output = pipe(generator=torch.Generator().manual_seed(seed), output_type=output_type, **call)
     tracks = [output[name][0] for name in ("images", "frames", "audio", "audios") if name in output]

@@ -27,7 +27,7 @@ def tone(pitch, seconds, rate=RATE):
 
 
 def summary(value):
-    """A request, with each sound and picture as a few numbers."""
+    """A request, with each audio clip and image as a few numbers."""
     if isinstance(value, list):
         return [summary(item) for item in value]
     if not isinstance(value, dict):

@@ -49,8 +49,8 @@ def has_ended(process):
         return True
 
 
-def picture_of(entry):
-    """The picture in an entry of a reply, or in an event."""
+def image_of(entry):
+    """The image in an entry of a reply, or in an event."""
     return Image.open(io.BytesIO(base64.b64decode(entry.b64_json)))
 
 

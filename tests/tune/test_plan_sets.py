@@ -14,8 +14,8 @@ from impasto import Engine, Plan, RequestError
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.main import main
 from impasto.server.options import Limits
-from impasto.server.protocol import Order
-from impasto.server.worker.diffusion.inputs import Intake
+from impasto.server.protocol import JobSpec
+from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.tune import evaluate
 
 from helpers import PROMPT, arrays, error_line, same
@@ -84,11 +84,11 @@ def test_an_engine_and_a_server_pick_from_their_default(plans, folder, tmp_path)
         assert (computed(results[0]), computed(results[2])) == (2, 8)
         named = tmp_path / "reversed.json"
         named.write_text(json.dumps({"version": 2, "plans": json.loads(plans.read_text())["plans"][-2::-1]}))
-        intake = Intake(model.admission, options, {"low": str(named)}, Limits())
+        intake = ServingInputs(model.processor, options, {"low": str(named)}, Limits())
 
         def served(**values):
             plan = intake.admit(
-                Order(task="image", values=CALL | dict(quality="auto", lora=[]) | values)
+                JobSpec(task="image", values=CALL | dict(quality="auto", lora=[]) | values)
             ).request.cache_plan
             return plan.steps, plan.speedup
 
@@ -98,7 +98,7 @@ def test_an_engine_and_a_server_pick_from_their_default(plans, folder, tmp_path)
             served(speedup=3)
 
 
-def test_a_picture_carries_only_the_plan_that_made_it(plans, cli, folder):
+def test_an_image_carries_only_the_plan_that_made_it(plans, cli, folder):
     flags = ["--num-inference-steps", 8, "--cache-plan", plans, "--speedup", 4, "--output-file-path", "a.png"]
     cli("generate", "--model-path", folder("flux"), "--device=cpu", "--prompt=a", "--height=32", "--width=32", *flags)
     assert "plans" not in json.loads(Image.open("a.png").text["impasto"])["cache_plan"]
@@ -115,7 +115,7 @@ def test_a_typed_speedup_picks_from_a_config_files_plans(plans, tmp_path):
 
 
 def test_a_goal_out_of_reach_is_refused_before_any_fitting(cli, folder, monkeypatch):
-    monkeypatch.delattr(evaluate.Bench, "run_references")
+    monkeypatch.delattr(evaluate.Evaluator, "run_references")
     run = cli("tune", "--model-path", folder("flux"), *TINY, "--speedup", 2, 5, "--num-inference-steps", 12, 8)
     assert "8 steps is too short" in error_line(run)
     assert not list(Path().iterdir())

@@ -19,7 +19,7 @@ from impasto.accelerators.forecast.schedule import EVEN
 from impasto.cli.main import main
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.tune import evaluate as bench_module
-from impasto.tune.evaluate import Bench, split
+from impasto.tune.evaluate import Evaluator, split
 from impasto.tune.fidelity import psnr as tuned_psnr
 from impasto.tune.search import admit_goal
 
@@ -32,8 +32,8 @@ TINY = ["--device", "cpu", "--prompt", "a fox", "two boats", "--height", 32, "--
 
 
 def bench_for(engine, **values):
-    goal = admit_goal(engine.admission, values, [2], None)
-    bench = Bench(engine, goal.call, lambda label, done: None)
+    goal = admit_goal(engine.processor, values, [2], None)
+    bench = Evaluator(engine, goal.call, lambda label, done: None)
     bench.run_references()
     return bench
 
@@ -187,7 +187,7 @@ def test_the_printout_and_the_report(tuned):
     assert "&lt;b&gt;a large" in page and "://" not in page
 
 
-def test_the_picture_carries_its_plan(plan, cli):
+def test_the_image_carries_its_plan(plan, cli):
     shutil.copy(plan, "plan.json")
     flags = ["--num-inference-steps", 16, "--prompt", PROMPT, "--cache-plan", "plan.json"]
     assert "8 of 32 denoiser calls" in cli(*GENERATE, *flags, "--output-file-path", "a.png").err
@@ -207,7 +207,7 @@ def test_a_plan_knows_the_size_that_came_out_its_guidance_and_its_variant(cli, f
     shutil.copytree(folder("flux"), "model")
     diffusers.DiffusionPipeline.from_pretrained("model", dtype=torch.float16).save_pretrained("model", variant="fp16")
     with Engine.from_pretrained("model", variant="fp16") as half, Engine.from_pretrained("model") as full:
-        assert half.admission.checkpoint.fingerprint == full.admission.checkpoint.fingerprint
+        assert half.processor.checkpoint.fingerprint == full.processor.checkpoint.fingerprint
 
     common = ["--model-path", folder("sd3"), "--num-inference-steps", 6, "--prompt", "a", "b"]
     cli("tune", *common, "--speedup", 2)
@@ -294,7 +294,7 @@ def test_a_fidelity_floor_is_met_or_nothing_is_saved(cli, folder):
 
 def test_the_unfitted_rule_is_kept_when_it_scores_best(cli, folder, monkeypatch):
     monkeypatch.setattr("impasto.tune.fit.solve", lambda probes: [0.0] * len(probes[0].start))
-    monkeypatch.setattr(Bench, "score_block_cache", lambda *args: None)
+    monkeypatch.setattr(Evaluator, "score_block_cache", lambda *args: None)
     run = cli("tune", "--model-path", folder("flux"), *TINY, "--num-inference-steps", 8, "--speedup", 2)
     assert "Wrote the unfitted plan" in run.out
     assert Plan.load("plan.json").weights == []
@@ -349,7 +349,7 @@ def test_psnr_does_not_wrap_around():
 
 def test_the_block_cache_is_a_candidate(cli, folder, monkeypatch):
     monkeypatch.setattr(
-        Bench, "score_plan", lambda *args, score=Bench.score_plan, **named: spoilt(score(*args, **named))
+        Evaluator, "score_plan", lambda *args, score=Evaluator.score_plan, **named: spoilt(score(*args, **named))
     )
     command = ["--model-path", folder("flux"), *TINY, "--num-inference-steps", 12]
     assert "Wrote the block cache plan" in cli("tune", *command, "--speedup", 2).out

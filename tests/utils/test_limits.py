@@ -29,13 +29,13 @@ import json, resource, sys
 from impasto import RequestError
 from impasto.accelerators.forecast.plan import load_plans
 from impasto.cli.main import main
-from impasto.media.image import read_picture
+from impasto.media.image import read_image
 import psutil
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 768 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 for first, *rest in json.load(sys.stdin):
     try:
-        globals()[first](*rest) if first in ("load_plans", "read_picture") else main([first, *rest])
+        globals()[first](*rest) if first in ("load_plans", "read_image") else main([first, *rest])
     except RequestError as error:
         print(error, file=sys.stderr)
 """
@@ -80,8 +80,8 @@ def test_files_and_flags(tmp_path):
         ([*graph, file("chain.json", json.dumps({"stages": chain}))], "256 stages"),
         ([*graph, "voice", "--env-defaults", "[" * 100], "32 levels"),
         ([*config, file("pieces.png", in_pieces(100_000))], "pieces"),
-        *((["read_picture", name], "512 MB") for name in ("/dev/zero", "huge.png")),
-        *((["read_picture", file(f"{side}.png", claiming(side))], "67,108,864 pixels") for side in (9000, 90000)),
+        *((["read_image", name], "512 MB") for name in ("/dev/zero", "huge.png")),
+        *((["read_image", file(f"{side}.png", claiming(side))], "67,108,864 pixels") for side in (9000, 90000)),
     ]
     words = json.dumps([words for words, _ in cases])
     done = subprocess.run([sys.executable, "-c", RUN], input=words, cwd=tmp_path, capture_output=True, text=True)

@@ -20,8 +20,8 @@ from impasto import RequestError
 from impasto.accelerators.forecast.plan import load_plans
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.main import _parser
-from impasto.media.audio import read_sound
-from impasto.media.image import read_picture
+from impasto.media.audio import read_audio
+from impasto.media.image import read_image
 from impasto.options import ModelOptions, OutputOptions, TuneOptions
 from impasto.request import Request, read_prompts
 from impasto.server.http.forms import read_values
@@ -168,15 +168,15 @@ def encoded(format):
 
 @given(st.one_of([corrupted(encoded(format), BYTES) for format in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")]))
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_pictures(data):
+def test_images(data):
     with taken_or_refused():
-        assert read_picture(data).mode == "RGB"
+        assert read_image(data).mode == "RGB"
 
 
 @given(corrupted(recording(seconds=0.001), BYTES) | corrupted(recording(0, 0.01, "flac", "flac")[:300], BYTES))
-def test_sounds(data):
+def test_audio(data):
     with taken_or_refused():
-        sound = read_sound(data, "file", max_seconds=1)
+        sound = read_audio(data, "file", max_seconds=1)
         assert 0 < sound.samples.shape[1] <= sound.rate and abs(sound.samples).max() <= 1
 
 

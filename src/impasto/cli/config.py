@@ -15,7 +15,7 @@ from impasto.options import RECORDED
 from impasto.request import CACHE_FIELDS, NOT_STORED, Request
 from impasto.utils.files import read_data
 
-# Pictures get passed around, so one may say what to make, but never to trust code or where to write.
+# Images get passed around, so one may say what to make, but never to trust code or where to write.
 _RECORDED = {*Request.model_fields, *RECORDED} - {"prompt_path"}
 
 # Typing a flag also overrides the file's other ways of saying the same thing.

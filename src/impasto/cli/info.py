@@ -7,9 +7,9 @@ from rich.filesize import decimal
 
 from impasto.cli.flags import flag
 from impasto.cli.terminal import table, terminal
-from impasto.distributed.dims import Split
+from impasto.distributed.dims import ParallelDims
 from impasto.engine.engine import open_model
-from impasto.engine.processor import Admission
+from impasto.engine.processor import RequestProcessor
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.memory.footprint import Footprint
@@ -26,15 +26,15 @@ _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
 def run_info(options: ModelOptions, given: InfoOptions, request: Request) -> None:
     with terminal() as screen:
         loras = {field: value for field, value in request.given().items() if field in LORA_FIELDS}
-        admission = open_model(options.given() | loras, for_another_gpu=bool(given.device_memory))
-        checkpoint = admission.checkpoint
+        processor = open_model(options.given() | loras, for_another_gpu=bool(given.device_memory))
+        checkpoint = processor.checkpoint
         machine = Machine.of(checkpoint.options, given.device_memory, given.host_memory)
-        memory = _memory(admission, machine, request)
-        sections = (_summary(checkpoint, admission.split), _parameters(checkpoint), memory)
+        memory = _memory(processor, machine, request)
+        sections = (_summary(checkpoint, processor.split), _parameters(checkpoint), memory)
         screen.result("\n\n".join("\n".join(lines) for lines in sections))
 
 
-def _summary(checkpoint: Checkpoint, split: Split) -> Iterator[str]:
+def _summary(checkpoint: Checkpoint, split: ParallelDims) -> Iterator[str]:
     signature = signature_of(checkpoint.pipeline_class)
     kinds = {"picture": "pictures", None: "an output that its class does not state"}
     yield f"{checkpoint.name} makes {kinds.get(signature.kind, signature.kind)}."
@@ -65,14 +65,14 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"In --diffusers-kwargs: {', '.join(others)}"
 
 
-def _memory(admission: Admission, machine: Machine, request: Request) -> Iterator[str]:
-    checkpoint = admission.checkpoint
+def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> Iterator[str]:
+    checkpoint = processor.checkpoint
     if isinstance(checkpoint, ExternalCheckpoint):
         size = decimal(sum(file.stat().st_size for file in checkpoint.files))
         yield f"Its files are {size} on disk, and {machine.name} has {decimal(machine.free)} free."
         return
     planner = Planner(
-        checkpoint, machine, request.given(), tensor_ranks=admission.split.tensor, loras=admission.loras.initial
+        checkpoint, machine, request.given(), tensor_ranks=processor.split.tensor, loras=processor.loras.initial
     )
     footprint = planner.footprint
     yield "Memory" + (f" at {footprint.size}:" if footprint.size else ":")

@@ -20,7 +20,7 @@ from impasto.utils.library_logs import hush_imports
 from impasto.version import __version__
 
 _COMMANDS = {
-    "generate": "make pictures, video or sound with any diffusers pipeline",
+    "generate": "make images, video or audio with any diffusers pipeline",
     "tune": "fit a plan that runs a model faster, and measure its fidelity",
     "serve": "serve a model or a stage graph over OpenAI's media API",
     "info": "say what a model makes, takes and needs; with no model, what this machine has",

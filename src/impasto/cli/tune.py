@@ -16,16 +16,16 @@ from impasto.utils.files import check_writable, write_text
 
 def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> None:
     with terminal() as screen:
-        admission = open_model(model.given())
+        processor = open_model(model.given())
         counts = [{"num_inference_steps": steps} for steps in dict.fromkeys(options.num_inference_steps or ())]
         speedups = options.speedup or ()
-        goals = [admit_goal(admission, request.given() | count, speedups, options.min_psnr) for count in counts or [{}]]
+        goals = [admit_goal(processor, request.given() | count, speedups, options.min_psnr) for count in counts or [{}]]
         if options.report and options.report.resolve() == options.output.resolve():
             raise RequestError("is the plan's own file; give another", "report")
         for path in filter(None, (options.output, options.report)):
             check_writable(path)
-        screen.loading(model, admission.choose_offload(goals[0].call.request))
-        with Engine(admission) as engine:
+        screen.loading(model, processor.choose_offload(goals[0].call.request))
+        with Engine(processor) as engine:
             tunings = tune(engine, goals, screen.progress, curve=options.report is not None)
         plans = [tuning.plan for tuning in tunings]
         (PlanSet(plans=plans) if len(plans) > 1 else plans[0]).save(options.output)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from impasto.compilation.autotune import Race, race, size_of
+from impasto.compilation.autotune import AutotuneResult, race, size_of
 from impasto.utils.tensors import tensors_in
 
 _DEFAULT = "torch's choice"
@@ -28,7 +28,7 @@ def preferring(kernel: str | None) -> AbstractContextManager[Any]:
     return sdpa_kernel(list(dict.fromkeys([_KERNELS[kernel], *_KERNELS.values(), SDPBackend.MATH])), set_priority=True)
 
 
-def race_attention(name: str, call: Callable[[], Any], device: torch.device) -> Race | None:
+def autotune_attention(name: str, call: Callable[[], Any], device: torch.device) -> AutotuneResult | None:
     """None if `call` uses none of torch's attention."""
     with _Largest() as largest:
         call()

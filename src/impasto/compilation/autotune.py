@@ -18,7 +18,7 @@ _ONE_IS_ENOUGH = 1  # seconds
 
 
 @dataclass
-class Race:
+class AutotuneResult:
     """The first entrant is the stock way, and the others follow from the simplest on."""
 
     what: str
@@ -52,9 +52,9 @@ def race(
     device: torch.device,
     slack: float = 1,
     quantized: bool = False,
-) -> Race:
+) -> AutotuneResult:
     """An error in the stock way is raised. `slack` and `quantized` activations widen what counts as rounding."""
-    result, (stock, *others) = Race(what), entrants
+    result, (stock, *others) = AutotuneResult(what), entrants
     expected = entrants[stock]()
     for name in others:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from impasto.compilation.autotune import Race, race, size_of
+from impasto.compilation.autotune import AutotuneResult, race, size_of
 from impasto.compilation.compiler import compiled, replacing
 from impasto.utils.tensors import shape_of
 
@@ -20,7 +20,7 @@ class FastDecoder:
 
     def __init__(self, name: str, vae: Any, device: torch.device) -> None:
         self.learning = True  # while set, the first call is raced
-        self.races: list[Race] = []
+        self.races: list[AutotuneResult] = []
         self._name = name
         self._device = device
         self._decoder = vae.decoder

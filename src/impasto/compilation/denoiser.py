@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from impasto.compilation.attention import preferring, race_attention
-from impasto.compilation.autotune import Race, race, size_of, timed
+from impasto.compilation.attention import autotune_attention, preferring
+from impasto.compilation.autotune import AutotuneResult, race, size_of, timed
 from impasto.compilation.compiler import compiled, repeated_blocks, replacing
 from impasto.compilation.cuda_graph import Call, CudaGraph
 from impasto.errors import ModelError
@@ -32,13 +32,13 @@ class FastDenoiser:
     def __init__(self, name: str, module: Any, device: torch.device, moves: bool, must_compile: bool) -> None:
         """`moves` says that its weights come and go."""
         self.learning = True  # while set, a call of a new shape is raced
-        self.races: list[Race] = []
+        self.races: list[AutotuneResult] = []
         self._name = name
         self._module = module
         self._device = device
         self._moves = moves
         self._must_compile = must_compile
-        self.attention: Race | None = None
+        self.attention: AutotuneResult | None = None
         blocks = repeated_blocks(module) or ([] if moves and not must_compile else [module])
         self._forwards = {
             STOCK: {},
@@ -74,7 +74,7 @@ class FastDenoiser:
     def _race(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         stock = functools.partial(self._run, STOCK, args, kwargs)
         if self._device.type == "cuda" and not self.races:
-            self.attention = race_attention(self._name, stock, self._device)
+            self.attention = autotune_attention(self._name, stock, self._device)
         if (seconds := timed(stock, self._device)) < _LONG_CALL:
             seconds = timed(stock, self._device)  # the first may have filled caches
         routes = [STOCK, BLOCKS] if self._forwards[BLOCKS] else [STOCK]

@@ -17,13 +17,13 @@ from impasto.models.devices import choose_device
 from impasto.models.sampling.signature import signature_of
 from impasto.models.transforms.attention import backend_of
 from impasto.options import ModelOptions
-from impasto.runtime.process import places_beside
+from impasto.runtime.process import peer_launchers
 
 _COUNTS = (2, 3, 4, 8)  # of ranks, to suggest
 
 
 @dataclass(frozen=True)
-class Split:
+class ParallelDims:
     """A team is the ranks that compute one denoiser call together. Guidance gives two teams."""
 
     guidance: int = 1
@@ -52,11 +52,11 @@ class Split:
         return " ".join(["--enable-cfg-parallel", *flags] if self.guidance > 1 else flags) or "--num-gpus 1"
 
 
-def choose_split(checkpoint: Checkpoint, has_loras: bool = False) -> Split:
+def choose_dims(checkpoint: Checkpoint, has_loras: bool = False) -> ParallelDims:
     """The best that agrees with the options."""
     options = checkpoint.options
     if options.ranks == 1:
-        return Split()
+        return ParallelDims()
     field = options.parallel_fields[0]
     _check_devices(options, field)
     fitness = Fitness(checkpoint, has_loras)
@@ -71,7 +71,7 @@ def choose_split(checkpoint: Checkpoint, has_loras: bool = False) -> Split:
 
 def device_of(rank: int, options: ModelOptions) -> torch.device:
     first = choose_device(options.device)
-    if first.type != "cuda" or places_beside() is not None:  # a cluster shows each process its own GPU alone
+    if first.type != "cuda" or peer_launchers() is not None:  # a cluster shows each process its own GPU alone
         return first
     return torch.device("cuda", options.gpu_ids[rank] if options.gpu_ids else first.index + rank)
 
@@ -82,18 +82,18 @@ class Fitness:
         self._has_loras = has_loras
         self._defaults = signature_of(checkpoint.pipeline_class).defaults
 
-    def possible(self, ranks: int) -> list[Split]:
+    def possible(self, ranks: int) -> list[ParallelDims]:
         return [split for split in self.ordered(ranks) if not self.obstacle(split)]
 
-    def ordered(self, ranks: int) -> list[Split]:
+    def ordered(self, ranks: int) -> list[ParallelDims]:
         """Those that trade least come first, but a second team needs guidance to work on."""
         teams = 2 if self._guides_by_default else 1
         return sorted(_splits(ranks), key=lambda split: (split.guidance != teams, split.tensor, split.ring))
 
-    def obstacle(self, split: Split) -> str | None:
+    def obstacle(self, split: ParallelDims) -> str | None:
         return next(filter(None, self._obstacles(split)), None)
 
-    def _obstacles(self, split: Split) -> Iterator[str | None]:
+    def _obstacles(self, split: ParallelDims) -> Iterator[str | None]:
         checkpoint, options = self._checkpoint, self._checkpoint.options
         guides = checkpoint.is_modular or any(re.search("negative|guidance|cfg", name) for name in self._defaults)
         if not self._denoisers:
@@ -135,15 +135,15 @@ class Fitness:
         return any(name.startswith("negative_prompt") for name in defaults) and (scale is None or scale > 1)
 
 
-def _splits(ranks: int) -> Iterator[Split]:
+def _splits(ranks: int) -> Iterator[ParallelDims]:
     divisors = [degree for degree in range(1, ranks + 1) if ranks % degree == 0]
     for guidance, ring, sliced in itertools.product((1, 2), divisors, divisors):
         ulysses, rest = divmod(ranks, guidance * ring * sliced)
         if not rest:
-            yield Split(guidance, ring, ulysses, sliced)
+            yield ParallelDims(guidance, ring, ulysses, sliced)
 
 
-def _agrees(split: Split, options: ModelOptions) -> bool:
+def _agrees(split: ParallelDims, options: ModelOptions) -> bool:
     return (
         options.enable_cfg_parallel in (None, split.guidance > 1)
         and (options.sp_degree or options.sp_size) in (None, split.sequence)
@@ -154,7 +154,7 @@ def _agrees(split: Split, options: ModelOptions) -> bool:
 
 
 def _check_devices(options: ModelOptions, field: str) -> None:
-    first, places, count = choose_device(options.device), places_beside(), torch.cuda.device_count()
+    first, places, count = choose_device(options.device), peer_launchers(), torch.cuda.device_count()
     if first.type == "mps" or (first.type == "cpu" and options.device == "auto"):
         cause = f"{options.ranks} ranks need as many CUDA GPUs, and torch finds none"
         raise RequestError(f"{cause}; use one rank, or --device cpu for processes on the CPU", field)

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from impasto.accelerators.block_cache.cache import block_lists
-from impasto.accelerators.block_cache.policy import Spread
+from impasto.accelerators.block_cache.policy import TokenShards
 from impasto.distributed.context_parallel import SharedSequence
-from impasto.distributed.dims import Split
+from impasto.distributed.dims import ParallelDims
 from impasto.distributed.tensor_parallel import slice_weights
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
@@ -19,8 +19,8 @@ from impasto.utils.tensors import errors, quantizes_activations
 _BLOCKS_COMPARED = 2  # of each list: the first divides the tokens in some plans, and the second is like the rest
 
 
-class Seat:
-    def __init__(self, split: Split, rank: int, device: torch.device) -> None:
+class ParallelState:
+    def __init__(self, split: ParallelDims, rank: int, device: torch.device) -> None:
         """Every rank makes one at the same time, once it has joined the process group."""
         self.split, self.rank, self.device = split, rank, device
         self._sequences: dict[int, SharedSequence] = {}
@@ -44,8 +44,8 @@ class Seat:
         for denoiser in model.denoisers if self.split.sequence > 1 else ():
             self._sequences[id(denoiser)] = SharedSequence(denoiser, model.checkpoint.family, self._mesh)
 
-    def spread(self, both_teams: bool) -> Spread:
-        return self._in_all if both_teams else self._in_team if self.split.team_size > 1 else Spread()
+    def spread(self, both_teams: bool) -> TokenShards:
+        return self._in_all if both_teams else self._in_team if self.split.team_size > 1 else TokenShards()
 
     def own_tokens(self, denoiser: Any) -> int | None:
         """In its last call, or None if this rank had them all."""
@@ -74,7 +74,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class _Ranks(Spread):
+class _Ranks(TokenShards):
     group: Any
     share: int
     shares: int

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from impasto.distributed.dims import Split
+from impasto.distributed.dims import ParallelDims
 from impasto.distributed.message import RankMessage, open_message
 from impasto.distributed.process_group import Meeting, host_store, join_group, leave_group, open_store
 from impasto.errors import GenerationError, ImpastoError, ModelError, one_line
 from impasto.runtime import ipc
 from impasto.runtime.cores import threads_each
-from impasto.runtime.process import Child, Here, Place, cause_of, own_host, places_beside
-from impasto.utils.temp_dir import PARENTS_FOLDER, ScratchFolder
+from impasto.runtime.process import Launcher, LocalLauncher, ProcessHandle, cause_of, own_host, peer_launchers
+from impasto.utils.temp_dir import PARENTS_FOLDER, PrivateTempDir
 from impasto.utils.tensors import synchronize
 
 _GRACE = 10  # seconds, for the ranks that work with one that raised to come back too
@@ -30,11 +30,11 @@ class CutOffError(GenerationError):
 
 
 @dataclass(frozen=True)
-class Summons:
+class WorkerInit:
     """A follower's first message."""
 
     rank: int
-    split: Split
+    split: ParallelDims
     device: torch.device
     host: str
     meeting: Meeting
@@ -47,10 +47,10 @@ class _Round:
     back: set[int] = field(default_factory=set)
 
 
-class Crew:
+class WorkerGroup:
     """Once it is broken it stays so. `close` and the watchers aside, it is for the device's thread."""
 
-    def __init__(self, split: Split, devices: Sequence[torch.device], module: str, brief: Any) -> None:
+    def __init__(self, split: ParallelDims, devices: Sequence[torch.device], module: str, brief: Any) -> None:
         """Each follower runs `module`, and is given `brief`."""
         if dist.is_initialized():
             raise ImpastoError("this process is in a process group already; close its other engine, or use one rank")
@@ -62,22 +62,22 @@ class Crew:
         self._round = _Round()
         self._joined = False
         self._threads = torch.get_num_threads()
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, ProcessHandle] = {}
         self._inboxes: dict[int, queue.SimpleQueue[bytes | None]] = {}
         self._watchers: list[threading.Thread] = []
-        self._folder = ScratchFolder("impasto-ranks-")
-        places: Sequence[Place] = places_beside() or [Here()] * (split.ranks - 1)
+        self._folder = PrivateTempDir("impasto-ranks-")
+        places: Sequence[Launcher] = peer_launchers() or [LocalLauncher()] * (split.ranks - 1)
         meeting: Meeting = str(self._folder.path / "store")
-        self._store, meeting = host_store(own_host()) if places_beside() else (open_store(meeting), meeting)
+        self._store, meeting = host_store(own_host()) if peer_launchers() else (open_store(meeting), meeting)
         here = {"OMP_NUM_THREADS": str(threads_each(split.ranks)), PARENTS_FOLDER: str(self._folder.path)}
-        env = {} if places_beside() else here
+        env = {} if peer_launchers() else here
         try:
             with self._breaking:  # so that the loss of one ends those that start after it too
                 for rank, place in zip(range(1, split.ranks), places, strict=False):
                     self._inboxes[rank], self._children[rank] = queue.SimpleQueue(), place.start(module, None, env)
                     self._watchers.append(ipc.spawn(f"rank-{rank}", self._watch, rank))
             for rank, place in zip(self._children, places, strict=False):
-                self._post(rank, RankMessage(Summons(rank, split, devices[rank], place.host, meeting, brief)).label)
+                self._post(rank, RankMessage(WorkerInit(rank, split, devices[rank], place.host, meeting, brief)).label)
         except BaseException:
             self.close()
             raise
@@ -85,7 +85,7 @@ class Crew:
     def join(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        elif not places_beside():
+        elif not peer_launchers():
             torch.set_num_threads(threads_each(self.split.ranks))
         self.gather()  # each has started, since the rendezvous would wait long for one that has not
         with self._in_step():

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from impasto.engine.batching.builder import Answer, Batcher
+from impasto.engine.batching.builder import Answer, BatchBuilder
 from impasto.engine.job import DEVICE_THREAD, Job, Task, drop_tensors
-from impasto.engine.scheduler import Turns
+from impasto.engine.scheduler import RequestScheduler
 from impasto.errors import ImpastoError
 from impasto.models.devices import out_of_memory
 from impasto.models.memory.offload import needs_upload
 
 
-class DeviceLoop:
+class EngineCore:
     """At each turn the most deserving task's call runs, in one batch with every other that can join it."""
 
     def __init__(self, largest_batch: int, longest_batch: float, device: torch.device) -> None:
-        self.batcher = Batcher(largest_batch, longest_batch, device)
-        self.turns: Turns[Task] = Turns(largest_batch)
+        self.batcher = BatchBuilder(largest_batch, longest_batch, device)
+        self.turns: RequestScheduler[Task] = RequestScheduler(largest_batch)
         self._changed = threading.Condition()
         self._jobs: set[Job[Any]] = set()
         self._arrived: list[tuple[Job[Any], int, Hashable]] = []

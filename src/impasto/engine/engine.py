@@ -12,15 +12,15 @@ from typing import Any, Self
 from pydantic import Field
 
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
-from impasto.distributed.dims import Split
-from impasto.distributed.worker_group import Crew
-from impasto.engine.batching.builder import Batcher
-from impasto.engine.core import DeviceLoop
+from impasto.distributed.dims import ParallelDims
+from impasto.distributed.worker_group import WorkerGroup
+from impasto.engine.batching.builder import BatchBuilder
+from impasto.engine.core import EngineCore
 from impasto.engine.executor import driver
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, Work, refuse_to_block
-from impasto.engine.pipeline.record_replay import Tape, tap
-from impasto.engine.processor import Admission
+from impasto.engine.pipeline.record_replay import Recording, tap
+from impasto.engine.processor import RequestProcessor
 from impasto.engine.warmup import warm_up, warmup_call
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
@@ -30,17 +30,17 @@ from impasto.models.embeddings import Embeddings
 from impasto.models.memory.offload import Sleep
 from impasto.models.model import Model, check_options
 from impasto.models.partial_load import Part
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.options import ModelOptions
 from impasto.request import DEFAULT_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
-from impasto.runtime.process import places_beside
+from impasto.runtime.process import peer_launchers
 from impasto.utils.schema import Int, Schema
 
 _log = logging.getLogger(__name__)
 
 
-def open_model(options: Mapping[str, Any], for_another_gpu: bool = False) -> Admission:
+def open_model(options: Mapping[str, Any], for_another_gpu: bool = False) -> RequestProcessor:
     """Check load options and defaults for requests, and read the model's configuration. No weights are loaded."""
     defaults = {key: value for key, value in options.items() if key in DEFAULT_FIELDS}
     load = {key: value for key, value in options.items() if key not in defaults}
@@ -52,36 +52,36 @@ def open_model(options: Mapping[str, Any], for_another_gpu: bool = False) -> Adm
         defaults["cache_dit_config"] = read_cache_file(defaults["cache_dit_config"])
         load = load_options_in(defaults["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
     parsed = ModelOptions.parse(load)
-    if parsed.gpu_ids and places_beside() is None:
+    if parsed.gpu_ids and peer_launchers() is None:
         parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
     checkpoint = open_checkpoint(parsed)
     checkpoint.is_for_another_gpu = for_another_gpu
     check_options(checkpoint)
-    return Admission(checkpoint, defaults)
+    return RequestProcessor(checkpoint, defaults)
 
 
 class Engine:
     """A loaded model and the loop that runs it. Any number of threads may share one."""
 
     def __init__(
-        self, admission: Admission, part: Part | None = None, components: Mapping[str, Any] | None = None
+        self, processor: RequestProcessor, part: Part | None = None, components: Mapping[str, Any] | None = None
     ) -> None:
         """An engine with one `part` of the weights runs requests from tapes, and cannot warm up alone.
 
         `components` are modules that are in memory already, and take the place of the checkpoint's.
         """
-        self.admission = admission
-        warmup = None if part else warmup_call(admission)
-        if not components and (line := admission.choose_offload(part=part)):
+        self.processor = processor
+        warmup = None if part else warmup_call(processor)
+        if not components and (line := processor.choose_offload(part=part)):
             _log.warning("%s", line)
-        options = admission.checkpoint.options
+        options = processor.checkpoint.options
         self._device = choose_device(options.device)
         # A call of seconds fills the device already, unless it spends them waiting for its weights.
         self._longest_batch = 30 if options.dit_layerwise_offload else 2
-        loras, checkpoint = admission.loras.close(), admission.checkpoint
-        split = admission.split if part in (None, "denoise") else Split()
-        self._crew = crew = driver.summon(checkpoint, split, loras, components) if split.ranks > 1 else None
-        self._loop = DeviceLoop(options.batching_max_size, self._longest_batch, self._device)
+        loras, checkpoint = processor.loras.close(), processor.checkpoint
+        split = processor.split if part in (None, "denoise") else ParallelDims()
+        self._crew = crew = driver.spawn_workers(checkpoint, split, loras, components) if split.ranks > 1 else None
+        self._loop = EngineCore(options.batching_max_size, self._longest_batch, self._device)
         self._stop = weakref.finalize(self, _stop, self._loop, crew)
         self._model: Model | None = None
         self._sleep: Sleep | None = None
@@ -127,17 +127,17 @@ class Engine:
     ) -> Job[Result]:
         """Check a request and queue it. A bad one raises here.
 
-        `listener` is given each change of progress, and `previews` pictures of each output, on the device's thread.
+        `listener` is given each change of progress, and `previews` images of each output, on the device's thread.
         """
-        return self.submit_call(self.admission.admit({"prompt": prompt, **options}), priority, previews, listener)
+        return self.submit_call(self.processor.admit({"prompt": prompt, **options}), priority, previews, listener)
 
     def submit_call(
         self,
-        call: Call,
+        call: ResolvedRequest,
         priority: int = 0,
         previews: int = 0,
         listener: Listener | None = None,
-        tapes: Sequence[Tape] = (),
+        tapes: Sequence[Recording] = (),
     ) -> Job[Result]:
         _Handling.parse({"priority": priority, "previews": previews})
         if not (listener is None or callable(listener)):
@@ -145,7 +145,7 @@ class Engine:
         if previews and listener is None:
             raise RequestError("would reach nobody; give a listener", "previews")
         if previews and (call.signature.kind == "sound" or call.arguments.get("output_type") == "latent"):
-            raise RequestError("this request makes no picture to preview; drop it", "previews")
+            raise RequestError("this request makes no image to preview; drop it", "previews")
         with self._state:
             model = self._awake_model()
             job: Job[Result] = Job(lambda job: Generation(call, previews, model, job, tapes).parts(), self, listener)
@@ -208,7 +208,7 @@ class Engine:
         self._stop()
         self._model = self._sleep = None
         if self._crew:
-            self._loop.batcher = Batcher(1, 0, self._device)  # the dealer holds the weights
+            self._loop.batcher = BatchBuilder(1, 0, self._device)  # the dealer holds the weights
         if self._device.type != "cpu":
             release_memory(self._device)
 
@@ -227,8 +227,8 @@ class Engine:
             driver.rest(self._crew, asleep=False)
         sleep.wake()
 
-    def _rehearse(self, call: Call, batch: int, outputs: int | None) -> None:
-        if batch <= (1 if self._crew else self.admission.checkpoint.options.batching_max_size):
+    def _rehearse(self, call: ResolvedRequest, batch: int, outputs: int | None) -> None:
+        if batch <= (1 if self._crew else self.processor.checkpoint.options.batching_max_size):
             self._loop.batcher.rehearsing = batch
             request = call.request.but(num_outputs_per_prompt=outputs) if outputs else call.request
             self.submit_call(replace(call, request=request)).result()
@@ -264,7 +264,7 @@ class _Handling(Schema):
     previews: Int = Field(ge=0, le=MAX_PREVIEWS)
 
 
-def _stop(loop: DeviceLoop, crew: Crew | None, wait: bool = True) -> None:
+def _stop(loop: EngineCore, crew: WorkerGroup | None, wait: bool = True) -> None:
     try:
         loop.close(wait)
     finally:

@@ -10,16 +10,16 @@ from PIL import Image
 
 from impasto.accelerators.forecast.forecast import Forecast
 from impasto.engine.job import Job, Parts, Preview, Progress, Work
-from impasto.engine.metrics import Meter, totals
-from impasto.engine.pipeline.preview import Glimpse
-from impasto.engine.pipeline.record_replay import Tape
+from impasto.engine.metrics import RunMetrics, totals
+from impasto.engine.pipeline.preview import PreviewLatents
+from impasto.engine.pipeline.record_replay import Recording
 from impasto.engine.pipeline.run import Run
 from impasto.engine.shortcuts import forecast_for
 from impasto.errors import GenerationError
 from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.result import Result
 
@@ -29,12 +29,14 @@ class _Output:
     media: Media
     request: Request
     delivered: dict[str, Any]
-    meter: Meter
+    meter: RunMetrics
     warnings: list[str]
 
 
 class Generation:
-    def __init__(self, call: Call, previews: int, model: Model, job: Job[Result], tapes: Sequence[Tape] = ()) -> None:
+    def __init__(
+        self, call: ResolvedRequest, previews: int, model: Model, job: Job[Result], tapes: Sequence[Recording] = ()
+    ) -> None:
         """In a model that is split among processes, each output has a tape."""
         self._tapes = tapes
         self._model = model
@@ -55,7 +57,7 @@ class Generation:
     def _make(self, number: int) -> Work[_Output]:
         model, request = self._model, self._requests[number]
         self._start = self._start or (time.perf_counter(), memory_mb(model.device))
-        forecast, meter = forecast_for(request), Meter(model.device)
+        forecast, meter = forecast_for(request), RunMetrics(model.device)
         run = Run(model, self._call, request, forecast, meter, tape=self._tapes[number] if self._tapes else None)
         run.seam.previews = self._previews
         media = yield from run.work(functools.partial(self._report, number), functools.partial(self._show, number))
@@ -78,10 +80,12 @@ class Generation:
         beside = sum(min(1.0, step / steps) for step, steps in others if steps)
         self._job._tell(Progress(self._finished, len(self._requests), *first, beside))
 
-    def _show(self, number: int, index: int, glimpse: Glimpse) -> Work[None]:
+    def _show(self, number: int, index: int, glimpse: PreviewLatents) -> Work[None]:
         model = self._model
         try:
-            media = yield from Run(model, self._call, self._requests[number], None, Meter(model.device), glimpse).work()
+            media = yield from Run(
+                model, self._call, self._requests[number], None, RunMetrics(model.device), glimpse
+            ).work()
         except GenerationError as error:
             self._warnings.append(f"previews: one was left out, as {error}")
             return
@@ -113,7 +117,7 @@ class Generation:
         )
 
 
-def _delivered(media: Media, call: Call, model: Model) -> dict[str, Any]:
+def _delivered(media: Media, call: ResolvedRequest, model: Model) -> dict[str, Any]:
     """The size of what came out, in those fields that this pipeline takes."""
     found: dict[str, Any] = {}
     if media.images:

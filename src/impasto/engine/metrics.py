@@ -17,7 +17,7 @@ _SHARES = ("denoiser_calls", "tokens")
 _STAGES = ("encode", "denoise", "decode")
 
 
-class Meter:
+class RunMetrics:
     """Its times are the run's own share of the device: what others took while it waited is left out."""
 
     def __init__(self, device: torch.device) -> None:
@@ -96,7 +96,7 @@ def _is_latent(value: Any) -> bool:
     return any(tensor.ndim > 1 and tensor.numel() for tensor in tensors_in(value))
 
 
-def totals(meters: Sequence[Meter], ranks: int) -> dict[str, Any]:
+def totals(meters: Sequence[RunMetrics], ranks: int) -> dict[str, Any]:
     return {name: int(sum(meter.counts[name] for meter in meters)) for name in _COUNTS} | {
         "steps_skipped": [meter.skipped for meter in meters],
         "stages": {stage: sum(meter.stages[stage] for meter in meters) for stage in _STAGES},

@@ -8,7 +8,7 @@ from typing import Any
 from impasto.accelerators.block_cache.cache import NO_STACK
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
 from impasto.accelerators.forecast.plan import PlanSet, Target, for_speedup, load_plans, pick, plans_in
-from impasto.distributed.dims import choose_split
+from impasto.distributed.dims import choose_dims
 from impasto.engine.shortcuts import block_config_for
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from impasto.models.lora.registry import LoraRegistry
 from impasto.models.memory.planner import apply_auto_offload
 from impasto.models.partial_load import Part
 from impasto.models.sampling.arguments import gather
-from impasto.models.sampling.resolve import Call, checked_defaults, resolve
+from impasto.models.sampling.resolve import ResolvedRequest, checked_defaults, resolve
 from impasto.models.sampling.schedulers import named_scheduler
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, SAMPLING_FIELDS, Request, storable
 
@@ -38,7 +38,7 @@ _SOFT_FIELDS = (
 )
 
 
-class Admission:
+class RequestProcessor:
     _offload_is_settled = False
 
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
@@ -48,7 +48,7 @@ class Admission:
         given = Request.parse(defaults).given()
         self.sampling = checked_defaults(Request.parse({f: given.get(f) for f in SAMPLING_FIELDS}), checkpoint)
         self.loras = LoraRegistry(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
-        self.split = choose_split(checkpoint, has_loras="lora_path" in given)
+        self.split = choose_dims(checkpoint, has_loras="lora_path" in given)
         cache = Request.parse({field: given.get(field) for field in CACHE_FIELDS})
         self._cache = self._read_cache(cache).given()
         self._plans = self._cache.get("cache_plan")
@@ -56,7 +56,7 @@ class Admission:
         for plan in plans_in(self._plans) if self._plans else ():
             self._check_scheduler(plan.fitted_for, named_scheduler(self.sampling.get("scheduler"), checkpoint).name)
 
-    def admit(self, values: Mapping[str, Any]) -> Call:
+    def admit(self, values: Mapping[str, Any]) -> ResolvedRequest:
         request = Request.parse(gather(values))
         asked = {field: value for field, value in request.given().items() if field in CACHE_FIELDS}
         if asked.items() <= self._cache.items():
@@ -89,7 +89,7 @@ class Admission:
         self._offload_is_settled = True
         return line
 
-    def target(self, call: Call, delivered: Request | None = None) -> Target:
+    def target(self, call: ResolvedRequest, delivered: Request | None = None) -> Target:
         """What a plan fitted on this call would be fitted for."""
         values = storable(call.request.but(cache_plan=None))
         schedule = {key: values.get("diffusers_kwargs", {}).get(key) for key in ("sigmas", "timesteps")}

@@ -30,7 +30,7 @@ class _Lane(Generic[T]):
         return next(iter(self.waiting.values())) - self.priority * _HEAD_START
 
 
-class Turns(Generic[T]):
+class RequestScheduler(Generic[T]):
     def __init__(self, largest_batch: int) -> None:
         self._widest = max(_FEWEST_IN_A_LANE, largest_batch)
         # Each active task holds its embeddings and latents on the device.

@@ -8,10 +8,10 @@ from typing import Any
 
 from PIL import Image
 
-from impasto.engine.processor import Admission
+from impasto.engine.processor import RequestProcessor
 from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.model import Model
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.request import CACHE_FIELDS
 
@@ -24,12 +24,12 @@ _IN_PLACE_OF = {
 }
 
 
-def warmup_call(admission: Admission) -> Call | None:
-    options = admission.checkpoint.options
+def warmup_call(processor: RequestProcessor) -> ResolvedRequest | None:
+    options = processor.checkpoint.options
     if options.warmup_request is None and not options.compiling_option:
         return None
     values = options.warmup_request or {}
-    signature = signature_of(admission.checkpoint.pipeline_class)
+    signature = signature_of(processor.checkpoint.pipeline_class)
     short: dict[str, Any] = {"prompt": "warm-up", "num_inference_steps": 2}
     defaults = {field: value for field, value in short.items() if signature.parameter(field)}
     picture = signature.parameter("image_path")
@@ -43,7 +43,7 @@ def warmup_call(admission: Admission) -> Call | None:
         if given.isdisjoint([signature.parameter(field), *_IN_PLACE_OF.get(field, ())])
     }
     try:
-        return admission.admit(defaults | values)
+        return processor.admit(defaults | values)
     except RequestError as error:
         raise RequestError(str(error), "warmup_request") from error
 

@@ -31,7 +31,7 @@ class LoadedExternal(Model):
             point_at_stack(self.pipeline.denoiser, self.pipeline.blocks)
         self.modules = {name: m for name, m in vars(self.pipeline).items() if isinstance(m, torch.nn.Module)}
         self.denoisers = [self.pipeline.denoiser]
-        self.readers, self.attention_layers, self.upsampler, self.speed = {}, [], None, None
+        self.text_encoders, self.attention_layers, self.upsampler, self.speed = {}, [], None, None
         self.embeddings = Embeddings(0)
         self.offload = Offload({}, options, self.device)
         self.adapters = Adapters(self.pipeline, {}, self.offload, self.device)

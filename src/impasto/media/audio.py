@@ -1,4 +1,4 @@
-"""Mono sound on its way in from any file, and on its way out piece by piece."""
+"""Mono audio on its way in from any file, and on its way out piece by piece."""
 
 import io
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import RequestError
-from impasto.media.write import Sound, open_track
+from impasto.media.write import Audio, open_track
 
 _LOWEST_RATE, _HIGHEST_RATE = 8000, 48000
 _NO_LINKS = {"protocol_whitelist": "none"}  # a playlist would have FFmpeg open the files and URLs that it names
 
 
-def read_sound(data: bytes, field: str, max_seconds: float) -> Sound:
-    """The first sound track of a file, mixed down. Its length is counted while decoding, as a header can lie."""
+def read_audio(data: bytes, field: str, max_seconds: float) -> Audio:
+    """The first audio track of a file, mixed down. Its length is counted while decoding, as a header can lie."""
     pieces, count, rate = [], 0, 0
     try:
         with av.open(io.BytesIO(data), "r", container_options=_NO_LINKS, metadata_errors="ignore") as container:
@@ -25,17 +25,17 @@ def read_sound(data: bytes, field: str, max_seconds: float) -> Sound:
                 pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
                 count, rate = count + frame.samples, frame.sample_rate
                 if count > max_seconds * rate:
-                    raise RequestError(f"is over the limit of {max_seconds:g} seconds; send a shorter sound", field)
+                    raise RequestError(f"is over the limit of {max_seconds:g} seconds; send a shorter audio", field)
     except RequestError:
         raise
     except (av.FFmpegError, ValueError, OSError) as error:
-        raise RequestError("is not a sound that can be read; give a WAV, MP3, FLAC or Ogg file", field) from error
+        raise RequestError("is not audio that can be read; give a WAV, MP3, FLAC or Ogg file", field) from error
     if not count:
-        raise RequestError("holds no sound; check the file", field)
+        raise RequestError("holds no audio; check the file", field)
     samples = np.concatenate(pieces)
     if not np.isfinite(samples).all():
         raise RequestError("holds NaN or infinity; check the file", field)
-    return Sound(samples.clip(-1, 1)[None], rate)
+    return Audio(samples.clip(-1, 1)[None], rate)
 
 
 def _frames(container: Any) -> Iterator[av.AudioFrame]:
@@ -48,7 +48,7 @@ def _frames(container: Any) -> Iterator[av.AudioFrame]:
         yield from resampler.resample(None)
 
 
-class SoundWriter:
+class AudioWriter:
     """What `add` and then `end` give joins into one file. Its header cannot state its length."""
 
     def __init__(self, format: str, rate: int, new_rate: int) -> None:

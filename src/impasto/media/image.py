@@ -1,4 +1,4 @@
-"""Input pictures, loaded as a viewer shows them."""
+"""Input images, loaded as a viewer shows them."""
 
 import io
 import os
@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from impasto.errors import RequestError
-from impasto.media.opening import MAX_PICTURE_BYTES, TooManyPiecesError, open_picture
+from impasto.media.opening import MAX_IMAGE_BYTES, TooManyPiecesError, open_image
 from impasto.request import MAX_SIDE
 from impasto.utils.files import read_bytes, reason
 
 
-def read_picture(source: Any, field: str = "image_path") -> Image.Image:
-    """An upright sRGB picture from a path, bytes or a PIL image. White shows through where it is transparent."""
+def read_image(source: Any, field: str = "image_path") -> Image.Image:
+    """An upright sRGB image from a path, bytes or a PIL image. White shows through where it is transparent."""
     picture = _read(source, field)
     if picture.mode == "RGB":
         picture.info.clear()  # or a pipeline that pastes onto it would pass its metadata on
@@ -24,7 +24,7 @@ def read_picture(source: Any, field: str = "image_path") -> Image.Image:
 
 
 def read_mask(source: Any) -> Image.Image:
-    """White where the picture is to be repainted. A mask with transparency means its transparent part."""
+    """White where the image is to be repainted. A mask with transparency means its transparent part."""
     mask = _read(source, "mask_path").convert("RGBA")
     alpha = mask.getchannel("A")
     return mask.convert("L") if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)
@@ -32,21 +32,21 @@ def read_mask(source: Any) -> Image.Image:
 
 def _read(source: Any, field: str) -> Image.Image:
     is_path = isinstance(source, str | os.PathLike)
-    name = os.fspath(source) if is_path else "the picture"
+    name = os.fspath(source) if is_path else "the image"
     if not is_path and not isinstance(source, bytes | Image.Image):
         raise RequestError(f"should be a path, bytes or a PIL image, not {type(source).__name__}", field)
     if is_path:
-        source = read_bytes(source, field, MAX_PICTURE_BYTES)
+        source = read_bytes(source, field, MAX_IMAGE_BYTES)
     try:
         if isinstance(source, Image.Image):
             return as_shown(source)
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            open_picture(source) as picture,
+            open_image(source) as picture,
         ):
             return as_shown(picture)
     except UnidentifiedImageError as error:
-        raise RequestError(f"{name} is not a picture; give a PNG, JPEG or WebP file", field) from error
+        raise RequestError(f"{name} is not an image; give a PNG, JPEG or WebP file", field) from error
     except TooManyPiecesError as error:
         raise RequestError(f"{name} is {error}; save it again", field) from error
     except Image.DecompressionBombError as error:
@@ -69,6 +69,6 @@ def as_shown(picture: Image.Image) -> Image.Image:
             srgb = ImageCms.createProfile("sRGB")
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode=mode) or picture
         except ImageCms.PyCMSError:
-            pass  # viewers show a picture with a broken profile as if it had none
+            pass  # viewers show an image with a broken profile as if it had none
     mode = "RGBA" if picture.has_transparency_data else "RGB"
     return picture if picture.mode == mode else picture.convert(mode)

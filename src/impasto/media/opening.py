@@ -1,4 +1,4 @@
-"""Opening a picture file with a bound on the work that its structure can cause.
+"""Opening an image file with a bound on the work that its structure can cause.
 
 Pillow walks a file's chunks, segments and strips in Python, so millions of empty ones take it many seconds. Each
 costs a read, in every format, so reads are what is counted.
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from PIL import Image, TiffImagePlugin
 
-MAX_PICTURE_BYTES = 512 * 2**20  # the most pixels, at 16 bits in four channels
+MAX_IMAGE_BYTES = 512 * 2**20  # the most pixels, at 16 bits in four channels
 _FREE_PIECES = 50_000  # enough for a chunk to each of 8,192 rows
 _BYTES_A_PIECE = 256
 _PIECES_A_PIXEL = 4
@@ -37,7 +37,7 @@ class _CountedFile(io.BytesIO):
 
 
 @contextmanager
-def open_picture(data: bytes, formats: Sequence[str] | None = None) -> Iterator[Image.Image]:
+def open_image(data: bytes, formats: Sequence[str] | None = None) -> Iterator[Image.Image]:
     """Only its header has been read. Reading its pixels can raise TooManyPiecesError too."""
     file = _CountedFile(data)
     if data.startswith(tuple(TiffImagePlugin.PREFIXES)):

@@ -27,10 +27,10 @@ def read_record(path: Path) -> Any:
 def _in_png(path: Path) -> Any:
     from PIL import UnidentifiedImageError
 
-    from impasto.media.opening import MAX_PICTURE_BYTES, open_picture
+    from impasto.media.opening import MAX_IMAGE_BYTES, open_image
 
     try:
-        with open_picture(read_bytes(path, "config", MAX_PICTURE_BYTES), ["PNG"]) as picture:
+        with open_image(read_bytes(path, "config", MAX_IMAGE_BYTES), ["PNG"]) as picture:
             return picture.info.get(PNG_KEY)
     except UnidentifiedImageError as error:
         raise ValueError("it is not a PNG") from error

@@ -17,7 +17,7 @@ from impasto.media.record import MP4_TAG, PNG_KEY
 from impasto.utils.files import atomic
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
-_SOUND_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if it is choosy
+_AUDIO_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if it is choosy
     "wav": ("wav", "pcm_s16le", ()),
     "flac": ("flac", "flac", ()),
     "pcm": ("s16le", "pcm_s16le", ()),
@@ -36,25 +36,25 @@ class Video:
 
 
 @dataclass(frozen=True)
-class Sound:
+class Audio:
     samples: NDArray[np.float32]  # channels x samples
     rate: int
 
 
-def write_picture(path: Path, picture: Image.Image, record: dict[str, Any]) -> None:
+def write_image(path: Path, picture: Image.Image, record: dict[str, Any]) -> None:
     with atomic(path) as scratch:
-        _save_picture(scratch, picture, path.suffix.lower()[1:], record, _QUALITY)
+        _save_image(scratch, picture, path.suffix.lower()[1:], record, _QUALITY)
 
 
-def encode_picture(
+def encode_image(
     picture: Image.Image, format: str, record: dict[str, Any] | None = None, quality: int | None = None
 ) -> bytes:
     file = io.BytesIO()
-    _save_picture(file, picture, format, record, _QUALITY if quality is None else quality)
+    _save_image(file, picture, format, record, _QUALITY if quality is None else quality)
     return file.getvalue()
 
 
-def _save_picture(
+def _save_image(
     file: Path | io.BytesIO, picture: Image.Image, format: str, record: dict[str, Any] | None, quality: int
 ) -> None:
     match format:
@@ -69,30 +69,30 @@ def _save_picture(
             picture.save(file, format, quality=quality)
 
 
-def encode_sound(sound: Sound, format: str) -> bytes:
+def encode_audio(sound: Audio, format: str) -> bytes:
     """As wav, flac, mp3, opus, aac, or pcm, which is bare 16-bit samples. A codec may need a higher rate."""
-    muxer, codec, rates = _SOUND_FORMATS[format]
+    muxer, codec, rates = _AUDIO_FORMATS[format]
     file = io.BytesIO()
     try:
         with av.open(file, "w", format=muxer) as container:
             stream = _audio_stream(container, codec, sound, _rate_among(rates, sound))
             container.mux([*stream.encode(_audio_frame(sound)), *stream.encode(None)])
     except av.FFmpegError as error:
-        raise OutputError(f"cannot encode this sound as {format} ({one_line(error)}); try another format") from error
+        raise OutputError(f"cannot encode this audio as {format} ({one_line(error)}); try another format") from error
     return file.getvalue()
 
 
 def open_track(file: Any, format: str, rate: int) -> tuple[Any, Any]:
-    """A container and its mono stream, for sound whose bytes should leave as soon as they are encoded."""
-    muxer, codec, rates = _SOUND_FORMATS[format]
+    """A container and its mono stream, for audio whose bytes should leave as soon as they are encoded."""
+    muxer, codec, rates = _AUDIO_FORMATS[format]
     soon = {"flush_packets": "1"} | ({"page_duration": "100000"} if muxer == "ogg" else {})
-    container, shape = av.open(file, "w", format=muxer, options=soon), Sound(np.zeros((1, 0), np.float32), rate)
+    container, shape = av.open(file, "w", format=muxer, options=soon), Audio(np.zeros((1, 0), np.float32), rate)
     stream = _audio_stream(container, codec, shape, _rate_among(rates, shape))
     container.start_encoding()
     return container, stream
 
 
-def write_clip(path: Path, video: Video | None, sound: Sound | None, record: dict[str, Any]) -> None:
+def write_clip(path: Path, video: Video | None, sound: Audio | None, record: dict[str, Any]) -> None:
     """Write the tracks that the format can hold."""
     suffix = path.suffix.lower()
     with atomic(path) as scratch:
@@ -100,7 +100,7 @@ def write_clip(path: Path, video: Video | None, sound: Sound | None, record: dic
             if suffix == ".mp4" and video:
                 write_mp4(scratch, video, sound, record)
             elif suffix in (".wav", ".flac") and sound:
-                scratch.write_bytes(encode_sound(sound, suffix[1:]))
+                scratch.write_bytes(encode_audio(sound, suffix[1:]))
             else:
                 assert video
                 _write_animation(scratch, suffix[1:], video)
@@ -119,11 +119,11 @@ def _write_animation(path: Path, format: str, video: Video) -> None:
     first.save(path, format, save_all=True, append_images=rest, duration=durations, loop=0, quality=_QUALITY)
 
 
-def _rate_among(rates: tuple[int, ...], sound: Sound) -> int:
+def _rate_among(rates: tuple[int, ...], sound: Audio) -> int:
     return next((rate for rate in rates if rate >= sound.rate), rates[-1]) if rates else sound.rate
 
 
-def write_mp4(path: Path, video: Video, sound: Sound | None, record: dict[str, Any]) -> None:
+def write_mp4(path: Path, video: Video, sound: Audio | None, record: dict[str, Any]) -> None:
     height, width = video.frames.shape[1:3]
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
@@ -150,19 +150,19 @@ def _exact_rate(fps: float) -> Fraction:
     return broadcast if fps != round(fps) and abs(broadcast - fps) < 1e-3 else Fraction(fps).limit_denominator(1001)
 
 
-def _layout(sound: Sound) -> str:
+def _layout(sound: Audio) -> str:
     channels = len(sound.samples)
     return {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
 
 
-def _audio_stream(container: Any, codec: str, sound: Sound, rate: int) -> Any:
+def _audio_stream(container: Any, codec: str, sound: Audio, rate: int) -> Any:
     stream = container.add_stream(codec, rate=rate, layout=_layout(sound))
     if codec == "aac":
         stream.bit_rate = 96_000 * len(sound.samples)
     return stream
 
 
-def _audio_frame(sound: Sound) -> av.AudioFrame:
+def _audio_frame(sound: Audio) -> av.AudioFrame:
     samples = np.ascontiguousarray(sound.samples.clip(-1, 1), dtype=np.float32)
     frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=_layout(sound))
     frame.sample_rate, frame.pts, frame.time_base = sound.rate, 0, Fraction(1, sound.rate)

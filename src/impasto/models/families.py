@@ -27,8 +27,8 @@ class Family:
     block_cache: Mapping[str, Any] = field(default_factory=dict)  # over the servers' defaults
     second_block_cache: Mapping[str, Any] = field(default_factory=dict)  # for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
-    text_only: bool = False  # its text-to-video weights do not fit its picture-to-video pipeline
-    lists_pictures: bool = False  # whether even a single input picture goes in a list
+    text_only: bool = False  # its text-to-video weights do not fit its image-to-video pipeline
+    lists_images: bool = False  # whether even a single input image goes in a list
     size_step: int = 1  # height and width are multiples of this
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
     min_steps: int = 1
@@ -54,7 +54,7 @@ FAMILIES = (
     Family("Allegro", fps=15, vae_precision="fp32"),
     Family("AnimateDiff", fps=8),
     Family("CogVideoX", fps=8),
-    Family("GlmImage", lists_pictures=True),
+    Family("GlmImage", lists_images=True),
     Family("HunyuanVideo15", text_only=True),
     Family(
         "LTX2",

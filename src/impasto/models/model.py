@@ -115,7 +115,7 @@ class Model:
             for transform in TRANSFORMS:
                 transform.apply(self)
         self.denoisers: list[Any] = [m for name, m in modules.items() if role_of(name, type(m)) == "denoiser"]
-        self.readers: dict[str, Any] = {  # of text: the encoders, and language models that rewrite a prompt
+        self.text_encoders: dict[str, Any] = {  # of text: the encoders, and language models that rewrite a prompt
             name: m for name, m in modules.items() if role_of(name, type(m)) == "text encoder" or hasattr(m, "generate")
         }
         self.embeddings = Embeddings(options.embedding_cache_mb)

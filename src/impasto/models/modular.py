@@ -9,13 +9,13 @@ from typing import Any
 import diffusers
 import torch
 
-from impasto.models.sampling.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
+from impasto.models.sampling.signature import AUDIO_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
 
 INDEX = "modular_model_index.json"
 BLOCKS_CONFIG = "modular_config.json"
 
 _GUIDERS = {"guidance_scale": "guider", "guidance_scale_2": "guider_2"}
-_OUTPUTS = (*PICTURE_FIELDS, *VIDEO_FIELDS, *SOUND_FIELDS, "sampling_rate")
+_OUTPUTS = (*IMAGE_FIELDS, *VIDEO_FIELDS, *AUDIO_FIELDS, "sampling_rate")
 
 
 def read_index(folder: Path) -> dict[str, Any]:

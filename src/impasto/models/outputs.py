@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.errors import GenerationError
-from impasto.models.sampling.signature import PICTURE_FIELDS, SOUND_FIELDS, VIDEO_FIELDS
+from impasto.models.sampling.signature import AUDIO_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
 
-# Where pipelines keep the rate of the sound that they return, the last stage first.
+# Where pipelines keep the rate of the audio that they return, the last stage first.
 _SAMPLE_RATES = (
     "vocoder.config.output_sampling_rate",
     "vocoder.config.sampling_rate",
@@ -50,26 +50,26 @@ def read_output(output: Any, pipeline: Any) -> Media:
     """`output` is what `pipeline` returned for output_type="np"."""
     fields = _fields(output)
     entries = functools.partial(_entries, fields)
-    clips, sounds = entries(VIDEO_FIELDS), entries(SOUND_FIELDS)
+    clips, sounds = entries(VIDEO_FIELDS), entries(AUDIO_FIELDS)
     if len(clips) and (isinstance(clips[0], Image.Image) or getattr(clips[0], "ndim", 4) == 3):  # no batch axis
         clips, sounds = [clips], [sounds] if getattr(sounds, "ndim", 3) < 3 else sounds
     media = Media(frames=[_clip(clip) for clip in clips])
     if not media.frames:
-        media.images = [_picture(picture) for picture in entries(PICTURE_FIELDS)]
+        media.images = [_image(picture) for picture in entries(IMAGE_FIELDS)]
     media.audio = [np.atleast_2d(_floats(sound)) for sound in sounds]
     if not media:
         found = ", ".join(fields) or type(output).__name__
-        raise GenerationError(f"{type(pipeline).__name__} returns no picture, video or sound ({found}); use another")
+        raise GenerationError(f"{type(pipeline).__name__} returns no image, video or audio ({found}); use another")
     if media.audio:
         media.sample_rate = int(fields.get("sampling_rate") or _sample_rate(pipeline))
     if any(entries(("nsfw_content_detected", "nsfw_detected"))):
-        media.warnings.append("the model's safety checker blacked out a picture")
+        media.warnings.append("the model's safety checker blacked out an image")
     return media
 
 
 def read_latents(output: Any) -> Media:
     """`output` is what a pipeline returned for output_type="latent". Each entry keeps its batch axis."""
-    found = (_entries(_fields(output), names) for names in (VIDEO_FIELDS + PICTURE_FIELDS, SOUND_FIELDS))
+    found = (_entries(_fields(output), names) for names in (VIDEO_FIELDS + IMAGE_FIELDS, AUDIO_FIELDS))
     latents, audio_latents = ([row[None].cpu() for row in batch] for batch in found)
     return Media(latents=latents, audio_latents=audio_latents)
 
@@ -97,7 +97,7 @@ def _pixels(picture: Any) -> NDArray[np.uint8]:
     return np.asarray(np.rint(_floats(picture).clip(0, 1) * 255), dtype=np.uint8)
 
 
-def _picture(picture: Any) -> Image.Image:
+def _image(picture: Any) -> Image.Image:
     pixels = _pixels(picture)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 

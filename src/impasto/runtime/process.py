@@ -12,7 +12,7 @@ from impasto.runtime import interpreter, ipc
 from impasto.runtime.ray import peers
 
 
-class Child(Protocol):
+class ProcessHandle(Protocol):
     """A module of Impasto's at work. Its argument is the channel's descriptor, and it ends when that closes."""
 
     channel: socket.socket
@@ -24,25 +24,25 @@ class Child(Protocol):
     def kill(self) -> None: ...
 
 
-class Place(Protocol):
+class Launcher(Protocol):
     """Room for one process."""
 
     @property
     def host(self) -> str:
         """The address at which the other places of its group reach it."""
 
-    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> Child:
+    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> ProcessHandle:
         """`env` is laid over the place's own environment."""
 
 
-class Here:
+class LocalLauncher:
     host = "127.0.0.1"
 
-    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> Child:
-        return LocalChild(module, python, os.environ | dict(env))
+    def start(self, module: str, python: str | None, env: Mapping[str, str]) -> ProcessHandle:
+        return LocalProcess(module, python, os.environ | dict(env))
 
 
-class LocalChild:
+class LocalProcess:
     trouble: str | None = None
 
     def __init__(
@@ -87,7 +87,7 @@ def launch(
         raise
 
 
-def places_beside() -> list[Place] | None:
+def peer_launchers() -> list[Launcher] | None:
     """The further places that a cluster has set aside for this process's ranks. None if no cluster started it."""
     setting = peers.setting()
     return list(setting.places) if setting else None
@@ -96,7 +96,7 @@ def places_beside() -> list[Place] | None:
 def own_host() -> str:
     """The address at which the places beside this process reach it."""
     setting = peers.setting()
-    return setting.host if setting else Here.host
+    return setting.host if setting else LocalLauncher.host
 
 
 def cause_of(status: int) -> str:

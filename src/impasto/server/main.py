@@ -15,15 +15,15 @@ from fastapi import APIRouter
 from impasto.errors import RequestError
 from impasto.server.app import make_app
 from impasto.server.http.context import Context
-from impasto.server.jobs.async_store import Archive
-from impasto.server.jobs.manager import Jobs
-from impasto.server.jobs.store import Store
+from impasto.server.jobs.async_store import AsyncJobStore
+from impasto.server.jobs.manager import JobManager
+from impasto.server.jobs.store import JobStore
 from impasto.server.logs import log, start_log
 from impasto.server.options import KEY_VARIABLE, ServeOptions
-from impasto.server.pool.autoscaler import Scaler
+from impasto.server.pool.autoscaler import Autoscaler
 from impasto.server.pool.layout import Layout, Shares
 from impasto.server.pool.metrics import Metrics
-from impasto.server.pool.replica_pool import Broker
+from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
 from impasto.server.voices import Voices
 from impasto.utils.files import reason
@@ -37,13 +37,13 @@ def serve(
     os.environ.pop(KEY_VARIABLE, None)  # which a worker would inherit
     _allow_many_sockets()
     with _listen(options.host, options.port) as listener:
-        store = Store(folder := options.folder_for(model, listener.getsockname()[1]))
-        with closing(Archive(store, options.retention_hours, options.retention_gb)) as archive:
+        store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]))
+        with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as archive:
             settings = settings | {"name": model, "limits": options.limits}
             layout = Layout(options, service, settings, shares, store.scratch)
-            broker = Broker(layout, options.max_queue_size, options.stall_timeout)
+            broker = ReplicaPool(layout, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(broker)
-            jobs = Jobs(model, broker, archive, metrics)
+            jobs = JobManager(model, broker, archive, metrics)
             context = Context(model, options, broker, archive, jobs, metrics, Voices(folder))
             asyncio.run(_Server(context, routers, listener).live())
 
@@ -89,7 +89,7 @@ class _Server(uvicorn.Server):
             asyncio.create_task(self._drain_at_a_signal()),
         ]
         if broker.layout.fewest < broker.layout.most:
-            tasks.append(asyncio.create_task(Scaler(broker, self._context.options.scale_down_delay).run()))
+            tasks.append(asyncio.create_task(Autoscaler(broker, self._context.options.scale_down_delay).run()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         self._failure = ended.pop().exception()
         broker.close()

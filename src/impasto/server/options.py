@@ -23,7 +23,7 @@ class Limits(Schema):
     max_body_mb: Float = Field(
         64, gt=0, le=1e6, description="of a request's body, and of all that it fetches (default: 64)"
     )
-    max_pixels: Int = Field(4096**2, ge=1, description="of a picture or frame, made or sent (default: 4096 x 4096)")
+    max_pixels: Int = Field(4096**2, ge=1, description="of an image or frame, made or sent (default: 4096 x 4096)")
     max_frames: Int = Field(512, ge=1, description="of a video (default: 512)")
     max_steps: Int = Field(1000, ge=1, description="denoising steps (default: 1000)")
     max_outputs: Int = Field(10, ge=1, description="of one request (default: 10)")

@@ -15,7 +15,7 @@ CHUNK = "chunk"  # a piece of a graph's answer
 STAGES = "stages"
 PARCEL = "parcel"  # a piece of a file, before the start
 # The endings of those diffusers_kwargs that an order holds as bytes.
-PICTURE_KEYS = ("image", "images", "mask", "references")
+IMAGE_KEYS = ("image", "images", "mask", "references")
 
 
 class Message(msgspec.Struct, array_like=True):
@@ -24,7 +24,7 @@ class Message(msgspec.Struct, array_like=True):
     data: Data = {}
 
 
-class Order(msgspec.Struct, frozen=True, omit_defaults=True):
+class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job as a route asks for it. Those of unfinished jobs are stored, so a change here is a change of schema."""
 
     task: str  # image, video or audio; for a graph chat, speech, transcribe, voice or graph
@@ -56,10 +56,10 @@ class Service(Protocol):
     def describe(self) -> Data:
         """What /v1/models says of it."""
 
-    def admit(self, order: Order) -> Data:
+    def admit(self, order: JobSpec) -> Data:
         """Check an order. Gives `pinned`, the values that make a rerun the same, and `facts` about its outputs."""
 
-    def submit(self, id: str, order: Order, emit: Emit) -> None:
+    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
         """Check an order and start it. `emit` never blocks, and any thread may call it."""
 
     def cancel(self, id: str) -> None:

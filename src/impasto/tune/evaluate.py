@@ -17,7 +17,7 @@ from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
 from impasto.errors import GenerationError, RequestError
 from impasto.models.outputs import NotFiniteError
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.result import Result
 from impasto.tune.fidelity import Tracks, psnr, tracks
@@ -63,8 +63,8 @@ def split(request: Request) -> tuple[list[Request], list[Request]]:
     return [output for k in range(each) for output in outputs[k:fitted:each]], outputs[fitted:]
 
 
-class Bench:
-    def __init__(self, engine: Engine, call: Call, report: Reporter) -> None:
+class Evaluator:
+    def __init__(self, engine: Engine, call: ResolvedRequest, report: Reporter) -> None:
         self.call = call
         self._engine = engine
         self._references = References()
@@ -141,7 +141,7 @@ class Bench:
             return None
 
     def _plan(self, **fields: Any) -> Plan:
-        target = self._engine.admission.target(self.call, self._delivered)
+        target = self._engine.processor.target(self.call, self._delivered)
         return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
 
     def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:
@@ -171,7 +171,7 @@ class Bench:
         works = [functools.partial(record, self.call, request) for request in requests]
         return list(self._run("Full runs to fit on", self._engine.submit_work, works, alone=0))
 
-    def _generate(self, label: str, calls: Sequence[Call]) -> Iterator[Result]:
+    def _generate(self, label: str, calls: Sequence[ResolvedRequest]) -> Iterator[Result]:
         return self._run(label, self._engine.submit_call, calls, alone=_TIMED)
 
     def _run(self, label: str, submit: Callable[[Any], Job[T]], items: Sequence[Any], alone: int) -> Iterator[T]:

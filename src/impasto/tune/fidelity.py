@@ -23,7 +23,7 @@ def tracks(result: Result) -> Tracks:
 
 
 def psnr(output: Tracks, reference: Tracks) -> float:
-    """In dB, of the worse track. Sound is measured against its own peak, so that a quiet clip is not flattered."""
+    """In dB, of the worse track. Audio is measured against its own peak, so that a quiet clip is not flattered."""
     scores = []
     for name, expected in reference.items():
         peak = 255.0 if name == "pixels" else float(np.abs(expected).max())

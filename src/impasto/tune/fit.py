@@ -14,12 +14,12 @@ from impasto.accelerators.forecast.forecast import Forecast, Point, Step, basis,
 from impasto.accelerators.forecast.plan import Weights
 from impasto.accelerators.forecast.schedule import Bend
 from impasto.engine.job import Job, Progress, Work
-from impasto.engine.metrics import Meter
+from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import wait_for
 from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.tune.solve import Probe, solve
 from impasto.tune.trajectory import Trajectory, sketch
 
@@ -66,7 +66,7 @@ class _Fitting(Forecast):
 
 
 def fit(
-    call: Call,
+    call: ResolvedRequest,
     trajectories: Sequence[Trajectory],
     speedup: float,
     bend: Bend,
@@ -79,7 +79,8 @@ def fit(
     rows: list[list[Weights | None]] = [[] for _ in range(steps)]
     with ExitStack() as stack:
         runs = [
-            Run(model, call, t.request, f, Meter(model.device)) for t, f in zip(trajectories, forecasts, strict=True)
+            Run(model, call, t.request, f, RunMetrics(model.device))
+            for t, f in zip(trajectories, forecasts, strict=True)
         ]
         works = [stack.enter_context(closing(run.work())) for run in runs]
         answer = None

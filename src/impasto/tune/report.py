@@ -43,8 +43,8 @@ def _section(tuning: Tuning) -> str:
     pictures = [
         [
             escape(f"{request.prompt or ''} (seed {request.seed})"),
-            _picture(full),
-            *(f"{_picture(c.thumbnails[row])}{c.psnrs[row]:.1f} dB" for c in shown),
+            _image(full),
+            *(f"{_image(c.thumbnails[row])}{c.psnrs[row]:.1f} dB" for c in shown),
         ]
         for row, (request, full) in enumerate(zip(tuning.held_out, tuning.thumbnails, strict=False))
     ]
@@ -67,7 +67,7 @@ def _table(head: Sequence[str], rows: list[list[str]]) -> str:
     return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def _picture(picture: Image.Image) -> str:
+def _image(picture: Image.Image) -> str:
     buffer = io.BytesIO()
     picture.save(buffer, "PNG")
     return f'<img alt="" src="{_data_url(buffer)}">'

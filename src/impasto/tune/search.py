@@ -10,12 +10,12 @@ from PIL import Image
 from impasto.accelerators.forecast.plan import Plan
 from impasto.accelerators.forecast.schedule import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
 from impasto.engine.engine import Engine
-from impasto.engine.processor import Admission
+from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import CACHE_FIELDS, Request
 from impasto.result import check_savable
-from impasto.tune.evaluate import Bench, Candidate, Reporter, split
+from impasto.tune.evaluate import Candidate, Evaluator, Reporter, split
 from impasto.tune.fit import Fit
 
 _SEEDS_WITHOUT_PROMPTS = 16
@@ -26,7 +26,7 @@ _FINALISTS = 2
 
 @dataclass(frozen=True)
 class Goal:
-    call: Call
+    call: ResolvedRequest
     speedups: Sequence[float]  # empty if there is a floor
     min_psnr: float | None
 
@@ -52,7 +52,7 @@ class Tuning:
 
 
 def admit_goal(
-    admission: Admission, values: Mapping[str, Any], speedups: Sequence[float], min_psnr: float | None
+    processor: RequestProcessor, values: Mapping[str, Any], speedups: Sequence[float], min_psnr: float | None
 ) -> Goal:
     """Check the tuning of one step count, which needs no weights."""
     request = Request.parse(values)
@@ -66,7 +66,7 @@ def admit_goal(
     defaults = {"seed": 0}
     if request.prompt is None and request.prompt_path is None:
         defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS
-    call = admission.admit(defaults | request.given() | {"speedup": 1})
+    call = processor.admit(defaults | request.given() | {"speedup": 1})
     check_savable(call.request)
     split(call.request)
     return Goal(call, list(dict.fromkeys(speedups)), min_psnr)
@@ -81,8 +81,8 @@ def tune(
     return [tuning for goal in goals for tuning in _tune(benches.pop(0), goal, curve)]
 
 
-def _bench_for(engine: Engine, goal: Goal, report: Reporter) -> Bench:
-    bench = Bench(engine, goal.call, report)
+def _bench_for(engine: Engine, goal: Goal, report: Reporter) -> Evaluator:
+    bench = Evaluator(engine, goal.call, report)
     most = bench.steps / MIN_COMPUTED
     if bench.steps < MIN_STEPS or max(goal.speedups, default=1) > most:
         cure = "use it as it is" if bench.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"
@@ -90,7 +90,7 @@ def _bench_for(engine: Engine, goal: Goal, report: Reporter) -> Bench:
     return bench
 
 
-def _tune(bench: Bench, goal: Goal, curve: bool) -> list[Tuning]:
+def _tune(bench: Evaluator, goal: Goal, curve: bool) -> list[Tuning]:
     """The speeds share the full runs, and every fit and score."""
     bench.run_references()
     search = _Search(bench)
@@ -116,7 +116,7 @@ def _tune(bench: Bench, goal: Goal, curve: bool) -> list[Tuning]:
 class _Search:
     """Candidates by the number of steps that they set out to compute."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Evaluator) -> None:
         self.scored: dict[int, list[Candidate]] = {}
         self._bench = bench
         self._fits: dict[tuple[int, ...], Fit] = {}

@@ -7,11 +7,11 @@ import torch
 
 from impasto.accelerators.forecast.forecast import Forecast, Step
 from impasto.engine.job import Job, Progress, Work
-from impasto.engine.metrics import Meter
+from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 
 _VALUES_A_RUN = 2**20
@@ -57,12 +57,12 @@ class _Recorder(Forecast):
         self.latent_values = max(self.latent_values, next_latent.numel())
 
 
-def record(call: Call, request: Request, model: Model, job: Job[Trajectory]) -> Work[Trajectory]:
+def record(call: ResolvedRequest, request: Request, model: Model, job: Job[Trajectory]) -> Work[Trajectory]:
     def report(step: int, steps: int | None) -> None:
         job.progress = Progress(step=step, steps=steps)
 
     recorder = _Recorder()
-    yield from Run(model, call, request, recorder, Meter(model.device)).work(report)
+    yield from Run(model, call, request, recorder, RunMetrics(model.device)).work(report)
     if not recorder.latents:
         raise RequestError(f"{call.signature.name} passes no denoiser output to a scheduler's step, so no plan fits it")
     return Trajectory(request, recorder.latents, recorder.loops[0], recorder.latent_values)

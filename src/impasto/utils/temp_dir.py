@@ -11,7 +11,7 @@ PARENTS_FOLDER = "_IMPASTO_PARENTS_FOLDER"  # a variable of a child's environmen
 _MARK = ".scratch"
 
 
-class ScratchFolder:
+class PrivateTempDir:
     """Locked while in use. Making one removes those with the same prefix that nobody holds."""
 
     def __init__(self, prefix: str, base: Path | None = None) -> None:

@@ -150,7 +150,7 @@ def test_the_threshold_decides_what_is_skipped(maker):
     assert psnr(picture, their(maker, "think")) > 20
 
 
-def test_progress_and_previews_leave_the_picture_as_it_is(maker):
+def test_progress_and_previews_leave_the_image_as_it_is(maker):
     body = ASK | CASES[maker.name]["think"][0] | {"stream": True, "partial_images": 2, "progress": True}
     lines = maker.server.http.post("/v1/images/generations", json=body).text.splitlines()
     events = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]

@@ -53,7 +53,7 @@ def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, 
 
         planned = engine.generate(**requests[1], cache_plan=plan)
         assert planned.metrics["blocks_computed"] <= planned.metrics["blocks_total"] / 2
-        plan["fitted_for"]["fingerprint"] = exact.admission.checkpoint.fingerprint
+        plan["fitted_for"]["fingerprint"] = exact.processor.checkpoint.fingerprint
         assert psnr(arrays(planned), arrays(exact.generate(**requests[1], cache_plan=plan))) >= FLOOR_DB
 
 

@@ -46,7 +46,7 @@ def test_a_pruned_denoiser_gives_what_the_whole_one_does(pipe, folder, tmp_path)
     file = write(tmp_path / "minimax_h3_fl2va_pruned.safetensors", pruned(pipe.transformer), "model.diffusion_model.")
     with load(folder(H3), transformer_weights_path=file) as engine:
         assert decibels(made(engine, H3), output_of(pipe, H3)) > 60 > 15 + decibels(made(engine, H3), before)
-        checkpoint = engine.admission.checkpoint
+        checkpoint = engine.processor.checkpoint
         options = checkpoint.options.model_copy(update=dict(dit_precision="fp32"))
         sizes = {each.name: each.size for each in Footprint(checkpoint, None, {}).weights(options)}
         assert sizes["transformer"] == bytes_of(engine._model.pipeline.transformer)
@@ -81,9 +81,9 @@ def test_a_file_for_one_workflow_needs_no_weights_of_the_other(as_model, pipe, f
 
 def test_references_are_refused_without_their_denoiser(pipe, folder, tmp_path):
     file = write(tmp_path / "x.safetensors", pipe.transformer.state_dict())
-    admission = open_model(dict(model_path=folder(H3), transformer_weights_path=f"transformer={file}"))
+    processor = open_model(dict(model_path=folder(H3), transformer_weights_path=f"transformer={file}"))
     with pytest.raises(RequestError, match="with references needs the transformer_ref"):
-        admission.admit(dict(prompt="a", diffusers_kwargs=dict(references=[Image.new("RGB", (32, 32))])))
+        processor.admit(dict(prompt="a", diffusers_kwargs=dict(references=[Image.new("RGB", (32, 32))])))
     with pytest.raises(RequestError, match="give a file for each of transformer, transformer_ref"):
         open_model(dict(model_path=folder(H3), transformer_weights_path=file))
 

@@ -364,21 +364,21 @@ def test_a_scheduler_with_no_folder_is_the_pipelines_own(tmp_path):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 def test_a_plan_knows_a_file_by_its_content(folder, tmp_path):
-    def admission(file):
+    def processor(file):
         return open_model(dict(model_path="demo", transformer_weights_path=file)).admit
 
     state = own_pipeline(folder("demo")).transformer.state_dict()
     file, request = write(tmp_path / "a.safetensors", state), dict(prompt="a ring", num_inference_steps=8)
     with load("demo", transformer_weights_path=file) as engine:
-        goal = admit_goal(engine.admission, request | dict(prompt=["a ring", "a cross"]), [2], None)
+        goal = admit_goal(engine.processor, request | dict(prompt=["a ring", "a cross"]), [2], None)
         plan = tune(engine, [goal])[0].plan
-    assert admission(shutil.copy(file, tmp_path / "renamed.safetensors"))(request | dict(cache_plan=plan))
+    assert processor(shutil.copy(file, tmp_path / "renamed.safetensors"))(request | dict(cache_plan=plan))
 
     released = plan.model_dump(mode="json")
     name_and_size = json.dumps([["a.safetensors", [file.stat().st_size]]])
     released["fitted_for"]["fingerprint"] = hashlib.sha256(name_and_size.encode()).hexdigest()[:16]
-    assert admission(file)(request | dict(cache_plan=released))
+    assert processor(file)(request | dict(cache_plan=released))
 
     write(file, state | {"proj_out.weight": -state["proj_out.weight"]})
     with pytest.raises(RequestError, match="has other weights"):
-        admission(file)(request | dict(cache_plan=plan))
+        processor(file)(request | dict(cache_plan=plan))

@@ -100,7 +100,7 @@ def test_a_pair_goes_by_its_names_unless_it_is_told_otherwise(wan, tmp_path):
 )
 def test_names_that_tell_the_expert(names, targets, wan, tmp_path):
     files = [save(tmp_path / f"{name}.safetensors", wan.tensors[0]) for name in names]
-    assert wan.engine.admission.admit(dict(prompt="a fox", lora_path=files)).request.lora_target == targets
+    assert wan.engine.processor.admit(dict(prompt="a fox", lora_path=files)).request.lora_target == targets
 
 
 def test_a_nickname_keeps_its_target(wan, folder):

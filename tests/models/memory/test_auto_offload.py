@@ -29,9 +29,9 @@ def configs(tmp_path_factory):
 
 
 def planner(path, device_gib, host_gib=128, request=None, part=None, tensor_ranks=1, **options):
-    admission = open_model(dict(model_path=path, **options))
-    machine = Machine.of(admission.checkpoint.options, device_gib, host_gib)
-    return Planner(admission.checkpoint, machine, request or {}, part, tensor_ranks, admission.loras.initial)
+    processor = open_model(dict(model_path=path, **options))
+    machine = Machine.of(processor.checkpoint.options, device_gib, host_gib)
+    return Planner(processor.checkpoint, machine, request or {}, part, tensor_ranks, processor.loras.initial)
 
 
 def meta(*shape):

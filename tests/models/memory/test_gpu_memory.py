@@ -72,7 +72,7 @@ def every_role(tmp_path_factory):
 
 @pytest.mark.parametrize("flag", [*FLAGS.values(), LAYERWISE])
 def test_each_flag_frees_its_component(flag, device, every_role):
-    call = tiny.CALLS["wan22-i2v"] | dict(max_sequence_length=512)  # the model counts on it to find the picture
+    call = tiny.CALLS["wan22-i2v"] | dict(max_sequence_length=512)  # the model counts on it to find the image
 
     def load(**options):
         before = allocated()

@@ -13,7 +13,7 @@ from PIL import Image
 
 from impasto import Engine, RequestError
 from impasto.engine.engine import open_model
-from impasto.media.write import write_picture
+from impasto.media.write import write_image
 from impasto.models.presets import preset_for
 
 import tiny
@@ -73,7 +73,7 @@ def test_sdxl_turbo_starts_its_few_steps_from_full_noise(renamed):
     pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
     with Engine.from_pretrained(path, device="cpu") as model:
         result = model.generate("a", seed=0, **SIZE)
-        assert model.admission.admit(dict(prompt="a")).request.width == 512
+        assert model.processor.admit(dict(prompt="a")).request.width == 512
     assert same(arrays(result), stock(pipe, 0, prompt="a", num_inference_steps=4, guidance_scale=0, **SIZE))
 
 
@@ -87,8 +87,8 @@ def test_distilled_ltx2_runs_its_schedule_with_no_guidance(renamed):
     off |= {f"audio_{key}": value for key, value in off.items()}
     with Engine.from_pretrained(path, device="cpu") as model:
         result = model.generate(seed=0, diffusers_kwargs=bare("ltx2"))
-        again = model.admission.admit(result.requests[0].given())
-        fewer = model.admission.admit(dict(prompt="a", num_inference_steps=4))
+        again = model.processor.admit(result.requests[0].given())
+        fewer = model.processor.admit(dict(prompt="a", num_inference_steps=4))
     assert same(arrays(result), stock(pipe, 0, sigmas=DISTILLED_SIGMA_VALUES, **off, **bare("ltx2")))
     assert result.metrics["denoiser_calls_total"] == 8
     assert again.request == result.requests[0]
@@ -137,7 +137,7 @@ def test_a_few_step_lora_warns_of_the_defaults_that_it_was_not_made_for(engine, 
     lora = save(tmp_path / "Qwen-Image-Lightning-4steps-V1.0.safetensors", tensors)
 
     def warnings(**request):
-        return engine("qwenimage").admission.admit(dict(prompt="a", lora_path=lora) | request).warnings
+        return engine("qwenimage").processor.admit(dict(prompt="a", lora_path=lora) | request).warnings
 
     assert "with num_inference_steps 50 and true_cfg_scale 4.0; it may want num_inference_steps 4 and" in warnings()[0]
     assert warnings(num_inference_steps=6)[0].endswith("with true_cfg_scale 4.0; it may want true_cfg_scale 1.0")
@@ -148,7 +148,7 @@ def test_a_few_step_lora_warns_of_the_defaults_that_it_was_not_made_for(engine, 
 def test_a_png_that_was_made_with_no_negative_prompt_is_made_again_without_one(cli, folder):
     call = dict(SIZE, prompt="a", num_inference_steps=2, true_cfg_scale=4.0)
     (unguided,) = stock(stock_pipeline(folder("qwenimage")), 0, **call)
-    write_picture(Path("old.png"), Image.fromarray(unguided), dict(call, model_path=str(folder("qwenimage")), seed=0))
+    write_image(Path("old.png"), Image.fromarray(unguided), dict(call, model_path=str(folder("qwenimage")), seed=0))
     assert cli("generate", "--config", "old.png", "--device", "cpu", "--output-file-path", "new.png").status == 0
     assert np.array_equal(Image.open("new.png"), unguided)
 
@@ -209,7 +209,7 @@ def test_load_options_come_between_the_request_and_the_checkpoint(renamed):
     path = renamed("zimage", "Z-Image-Turbo")
     with Engine.from_pretrained(path, device="cpu", num_inference_steps=3, strength=0.7, **SIZE) as model:
         result = model.generate("a", seed=0, width=32)
-        edit = model.admission.admit(dict(prompt="a", image_path=tiny.GRADIENT))
+        edit = model.processor.admit(dict(prompt="a", image_path=tiny.GRADIENT))
     call = dict(prompt="a", height=64, width=32, num_inference_steps=3, guidance_scale=0)
     assert same(arrays(result), stock(stock_pipeline(path), 0, **call))
     assert result.defaults == {

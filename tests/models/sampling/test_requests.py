@@ -47,7 +47,7 @@ def test_the_pipelines_own_defaults_are_used_and_echoed(engine, folder):
         (dict(width=8192, height=8192, num_frames=999), "limit of 4,294,967,296"),
         (dict(seed=2**64), "seed: .* 9223372036854775807"),
         (dict(seed=2**63 - 1, num_outputs_per_prompt=2), "seed: plus the number of outputs"),
-        (dict(image_path=[tiny.GRADIENT] * 2), "image_path: FluxImg2ImgPipeline starts from one picture"),
+        (dict(image_path=[tiny.GRADIENT] * 2), "image_path: FluxImg2ImgPipeline starts from one image"),
         (dict(seed=-1), "seed: "),
         (dict(audio_length=1e-6), "audio_length: .* 0.01"),
         (dict(guidance_scale=math.nan), "guidance_scale: .*finite"),
@@ -61,7 +61,7 @@ def test_the_pipelines_own_defaults_are_used_and_echoed(engine, folder):
         (dict(audio_length=3), "audio_length: "),
         (dict(guidance_scale_2=3), "guidance_scale_2: "),
         (dict(strength=0.5), "strength: .*add image_path"),
-        (dict(mask_path=tiny.GRADIENT), "mask_path: needs a picture"),
+        (dict(mask_path=tiny.GRADIENT), "mask_path: needs an image"),
         (dict(negative_prompt="blurry", true_cfg_scale=1), "negative_prompt: has no effect"),
         (dict(generator_device="cuda"), "generator_device: "),
         (dict(speedup=0.5), "speedup: "),
@@ -171,7 +171,7 @@ def test_no_seed_is_a_random_one_that_is_reported(demo):
     assert same(arrays(first), arrays(demo.generate(**QUICK | dict(seed=first.request.seed))))
 
 
-def test_every_video_and_its_sound_is_returned(engine, folder):
+def test_every_video_and_its_audio_is_returned(engine, folder):
     result = engine("ltx2").generate(seed=4, num_outputs_per_prompt=3, diffusers_kwargs=tiny.CALLS["ltx2"])
     assert len(result.frames) == len(result.audio) == 3
     assert close(arrays(result, 2), stock(stock_pipeline(folder("ltx2")), 6, **tiny.CALLS["ltx2"]))

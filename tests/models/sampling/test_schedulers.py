@@ -15,7 +15,7 @@ from impasto.accelerators.forecast.schedule import EVEN
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.models.sampling.samplers import SAMPLERS
-from impasto.tune.evaluate import Bench
+from impasto.tune.evaluate import Evaluator
 from impasto.tune.search import admit_goal
 
 import tiny
@@ -152,8 +152,8 @@ def test_requests_with_different_schedulers_share_batches(engine):
 
 def test_a_plan_belongs_to_its_scheduler(demo):
     call = dict(QUICK, num_inference_steps=6, true_cfg_scale=1)
-    goal = admit_goal(demo.admission, call | dict(prompt=[PROMPT, "a ring"], scheduler="uni_pc"), [2], None)
-    bench = Bench(demo, goal.call, lambda label, done: None)
+    goal = admit_goal(demo.processor, call | dict(prompt=[PROMPT, "a ring"], scheduler="uni_pc"), [2], None)
+    bench = Evaluator(demo, goal.call, lambda label, done: None)
     bench.run_references()
     plan = bench.score_plan(bench.fit(3, EVEN), weighted=True).plan
     for name in ("uni_pc", "UniPCMultistepScheduler"):

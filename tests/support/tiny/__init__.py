@@ -52,12 +52,12 @@ WAN = dict(SHORT, num_frames=5)
 LTX = dict(SHORT, num_frames=9, spatio_temporal_guidance_blocks=[2])
 AUDIO = dict(BASE, audio_end_in_s=1.0)
 QWEN = dict(IMAGE, negative_prompt=" ", true_cfg_scale=4.0)
-# With transformers 5.27 the pipeline fails to tokenize an input picture, so the call brings the autoregressive
+# With transformers 5.27 the pipeline fails to tokenize an input image, so the call brings the autoregressive
 # stage's results: one token per 16 pixels. Only quoted text then reaches the transformer from the prompt.
 GLM_EDIT = dict(
     IMAGE,
     prompt='a sign that says "fox"',
-    image=[GRADIENT],  # it refuses a picture that is not in a list
+    image=[GRADIENT],  # it refuses an image that is not in a list
     prior_token_ids=torch.arange(16)[None],
     prior_token_image_ids=[torch.arange(16, 32)],
     source_image_grid_thw=[torch.tensor([[1, 4, 4]])],

@@ -1,4 +1,4 @@
-"""Picture families."""
+"""Image families."""
 
 import diffusers as D
 import torch
@@ -151,7 +151,7 @@ def qwen_image():
 def qwen_image_edit():
     # The input is always resized to one megapixel: a shallow VAE that shrinks 32 times leaves 256 tokens of it.
     vae = causal_vae(D.AutoencoderKLQwenImage, dim_mult=[1] * 6, num_res_blocks=0, temperal_downsample=[False] * 5)
-    for name, weight in vae.named_parameters():  # over this many levels, random biases would drown the picture
+    for name, weight in vae.named_parameters():  # over this many levels, random biases would drown the image
         if name.endswith("bias"):
             torch.nn.init.zeros_(weight)
     return D.QwenImageEditPipeline(

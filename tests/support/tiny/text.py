@@ -38,7 +38,7 @@ UPSAMPLER_CHAT = (
     "{% for part in messages[-1].content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}"
 )
-GLM_CODES = 64  # picture tokens, which take the lowest ids of the vocabulary
+GLM_CODES = 64  # image tokens, which take the lowest ids of the vocabulary
 
 
 def byte_level(marks=()):
@@ -119,7 +119,7 @@ def qwen_vl(marks=()):
 
 
 def qwen_processor():
-    """Shrinks a square picture to four tokens."""
+    """Shrinks a square image to four tokens."""
     return T.Qwen2VLProcessor(
         image_processor=T.Qwen2VLImageProcessor(size=dict(shortest_edge=28 * 28, longest_edge=64 * 64)),
         tokenizer=marked_tokenizer(QWEN_MARKS),
@@ -187,7 +187,7 @@ def glm_prior():
 
 
 def glm_processor():
-    """One token per 32 pixels, as the pipeline expects of a picture that it does not resize."""
+    """One token per 32 pixels, as the pipeline expects of an image that it does not resize."""
     size = dict(shortest_edge=32 * 32, longest_edge=2048 * 2048)
     return T.GlmImageProcessor(
         image_processor=T.GlmImageImageProcessor(size=size, patch_size=16, temporal_patch_size=1, merge_size=1),

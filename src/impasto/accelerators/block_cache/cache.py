@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from impasto.accelerators.block_cache.batching import Layout, SharedStack
-from impasto.accelerators.block_cache.policy import Spread
+from impasto.accelerators.block_cache.policy import TokenShards
 from impasto.accelerators.block_cache.settings import BlockConfig
 from impasto.accelerators.block_cache.stack import Stack
 from impasto.errors import RequestError
@@ -43,7 +43,7 @@ def stack_names(denoiser: Any, joined: bool) -> list[list[str]]:
     return [names] if joined and names else [[name] for name in names]
 
 
-class Cue(NamedTuple):
+class CacheStepInfo(NamedTuple):
     """All that a cache is told before a call, so that another rank's can be told the same."""
 
     loop: int
@@ -64,7 +64,7 @@ class BlockCache:
         self._stacks: dict[int, list[Stack]] = {}
         self._ends: list[int] = []
         self._loop = 0
-        self.cue = Cue(0, (), None, 0)  # of the current call
+        self.cue = CacheStepInfo(0, (), None, 0)  # of the current call
         self.skipped_elsewhere = 0  # in the current call, if other ranks made it
         self.stacks: list[Stack] = []  # of the current call
         self.alone = False  # set once a batch could not be parted among its jobs
@@ -104,12 +104,12 @@ class BlockCache:
         if id(denoiser) not in self._stacks:
             self._stacks[id(denoiser)] = self._find_stacks(denoiser, index)
         self.stacks = self._stacks[id(denoiser)]
-        self.cue, self.skipped_elsewhere = Cue(self._loop, tuple(self._ends), branch, index), 0
+        self.cue, self.skipped_elsewhere = CacheStepInfo(self._loop, tuple(self._ends), branch, index), 0
         end = next((end for end in self._ends if end > index), None)
         for stack in self.stacks:
             stack.begin_call(branch, index, end)
 
-    def follow(self, denoiser: Any, cue: Cue) -> None:
+    def follow(self, denoiser: Any, cue: CacheStepInfo) -> None:
         """Begin the call that another rank's cache has begun."""
         self.end_call()
         if cue.loop != self._loop:
@@ -125,7 +125,7 @@ class BlockCache:
         twin.stacks = []
         return twin
 
-    def spread_over(self, spread: Spread) -> None:
+    def spread_over(self, spread: TokenShards) -> None:
         """For the current call."""
         for stack in self.stacks:
             stack.spread = spread

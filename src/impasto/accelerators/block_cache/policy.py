@@ -10,7 +10,7 @@ import torch
 from impasto.accelerators.block_cache.settings import BlockSettings
 
 
-class Spread:
+class TokenShards:
     """Where a call's tokens lie: here, all in this process. Ranks that share them must come to one decision."""
 
     def change(self, before: torch.Tensor, signal: torch.Tensor) -> float:
@@ -72,7 +72,9 @@ class Branch:
         }
         return twin
 
-    def reuses(self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None, spread: Spread) -> bool:
+    def reuses(
+        self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None, spread: TokenShards
+    ) -> bool:
         """Decide, and count the step as cached if so."""
         if self._last_cached not in (step - 1, step):
             self._in_a_row = 0
@@ -85,7 +87,7 @@ class Branch:
         return True
 
     def _allows(
-        self, before: torch.Tensor, signal: torch.Tensor, step: int, mask: list[int] | None, spread: Spread
+        self, before: torch.Tensor, signal: torch.Tensor, step: int, mask: list[int] | None, spread: TokenShards
     ) -> bool:
         settings = self._settings
         warm_up = settings.max_warmup_steps

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import torch
 
-from impasto.accelerators.block_cache.policy import Branch, Residual, Segment, Spread
+from impasto.accelerators.block_cache.policy import Branch, Residual, Segment, TokenShards
 from impasto.accelerators.block_cache.settings import BlockSettings
 
 
@@ -68,7 +68,7 @@ class Stack:
         self._outlines: dict[Hashable, dict[int, tuple[Any, Any]]] = {}
         self.outlines: dict[int, tuple[Any, Any]] = {}  # each block's inputs and output when this branch ran alone
         self.skipped = 0
-        self.spread = Spread()
+        self.spread = TokenShards()
 
     def copy(self) -> Self:
         """Between calls."""

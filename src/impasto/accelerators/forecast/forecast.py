@@ -22,7 +22,7 @@ class Step:
     """One call of a scheduler."""
 
     index: int
-    stream: int  # video and its sound each have a scheduler
+    stream: int  # video and its audio each have a scheduler
     output: torch.Tensor  # meaningless where not `real`
     latent: torch.Tensor
     real: bool

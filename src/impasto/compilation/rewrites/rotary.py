@@ -10,7 +10,7 @@ from impasto.compilation.rewrites.nodes import argument, arguments, example, joi
 
 
 def in_one_kernel(node: Node) -> None:
-    """From the layer's output to attention's input in one pass: RMS norm, joining text to picture, and rotation."""
+    """From the layer's output to attention's input in one pass: RMS norm, joining text to image, and rotation."""
     if not (found := _rotation(node)):
         return
     x, cos, sin = found

@@ -12,14 +12,14 @@ from typing import Any, Self
 
 import torch
 
-Place = tuple[Any, ...]  # an argument's name, then the keys that lead to a value inside it
-TEXT_LENGTH: Place = ("the length of the text",)
+ArgPath = tuple[Any, ...]  # an argument's name, then the keys that lead to a value inside it
+TEXT_LENGTH: ArgPath = ("the length of the text",)
 
 _TIME = re.compile("t|sigma|timesteps?")
 _TEXT = re.compile("encoder_hidden_states|text_.*")
 
 
-class Rows:
+class BatchableArgs:
     """One call's arguments, sorted into those with a row for each sample, and those that a batch must share."""
 
     def __init__(self, denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any], may_pad: bool) -> None:
@@ -29,8 +29,8 @@ class Rows:
         names = [name for name in (*parameters, *self._arguments) if _has_rows(self._arguments.get(name))]
         main: Any = self._arguments[names[0]] if names else ()
         self.count = len(main)
-        self.values: dict[Place, Any] = {}
-        self.stacked: set[Place] = set()
+        self.values: dict[ArgPath, Any] = {}
+        self.stacked: set[ArgPath] = set()
         self._listed = isinstance(main, list)  # some denoisers take a list of samples, and return one
         for name, value in self._arguments.items():
             self._sort((name,), self._time_rows(value, main) if self.count and _TIME.fullmatch(name) else value)
@@ -53,19 +53,19 @@ class Rows:
         plain = torch.Tensor, int, float, str, type(None), dict, list, tuple
         return [place[0] for place, value in self.values.items() if not isinstance(value, plain)]
 
-    def differences(self, other: "Rows", known: Collection[Place]) -> set[Place]:
+    def differences(self, other: "BatchableArgs", known: Collection[ArgPath]) -> set[ArgPath]:
         """Where a call of the same key has other values, apart from the places that are `known` to vary."""
         padded = self.text_length != other.text_length
         places = self.values.keys() - known - ({self._text, self.mask, *self._lengths()} if padded else set())
         found = {place for place in places if not _equal(self.values[place], other.values.get(place))}
         return found | {TEXT_LENGTH} if padded and TEXT_LENGTH not in known else found
 
-    def borrowing(self, place: Place, other: "Rows") -> Self:
+    def borrowing(self, place: ArgPath, other: "BatchableArgs") -> Self:
         mine = copy.copy(self)
         mine.values = self.values | {place: other.values[place]}
         return mine
 
-    def joined(self, calls: Sequence["Rows"], stacked: Set[Place]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def joined(self, calls: Sequence["BatchableArgs"], stacked: Set[ArgPath]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of one call that does all of `calls`, which have this one's key and agree outside `stacked`."""
         values = dict(self.values)
         for place in stacked - {self._text, self.mask}:
@@ -93,7 +93,7 @@ class Rows:
             return [type(output)(share) for share in zip(*(self.parted(part, calls) for part in output), strict=True)]
         raise ValueError(f"it returns a {type(output).__name__}")
 
-    def half(self, which: int, stacked: Set[Place]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def half(self, which: int, stacked: Set[ArgPath]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments for the first half of the rows, or the second."""
         values = dict(self.values)
         for place in stacked:
@@ -116,7 +116,7 @@ class Rows:
             return type(first)(map(self.stitched, first, second))
         raise ValueError(f"it returns a {type(first).__name__}")
 
-    def _sort(self, place: Place, value: Any) -> None:
+    def _sort(self, place: ArgPath, value: Any) -> None:
         if type(value) is list and len(value) == self.count and (self._listed or not _has_rows(value)):
             self.stacked.add(place)
         elif type(value) in (dict, list, tuple) and value:
@@ -135,7 +135,7 @@ class Rows:
             return time.expand(self.count)
         return time
 
-    def _find_text(self, parameters: Sequence[str]) -> tuple[Place | None, Place | None]:
+    def _find_text(self, parameters: Sequence[str]) -> tuple[ArgPath | None, ArgPath | None]:
         """Text can be padded where the denoiser takes a mask for it, or the lengths."""
         for place, value in self.values.items():
             if place in self.stacked and _TEXT.fullmatch(place[0]) and getattr(value, "ndim", 0) == 3:
@@ -145,10 +145,10 @@ class Rows:
                     return place, None
         return None, None
 
-    def _lengths(self) -> list[Place]:
+    def _lengths(self) -> list[ArgPath]:
         return [place for place in self.stacked if place[0].endswith("_lens")]
 
-    def _padded(self, text: Place, calls: Sequence["Rows"]) -> dict[Place, torch.Tensor]:
+    def _padded(self, text: ArgPath, calls: Sequence["BatchableArgs"]) -> dict[ArgPath, torch.Tensor]:
         length, pad = max(call.text_length for call in calls), torch.nn.functional.pad
         padded = {text: torch.cat([pad(call.values[text], (0, 0, 0, length - call.text_length)) for call in calls])}
         if self.mask and any(c.text_length < length or c.values.get(self.mask) is not None for c in calls):
@@ -160,7 +160,7 @@ class Rows:
             padded[self.mask] = torch.cat(masks)
         return padded
 
-    def _outline(self, place: Place) -> Hashable:
+    def _outline(self, place: ArgPath) -> Hashable:
         value = self.values[place]
         if isinstance(value, torch.Tensor):
             return value.shape[::2] if place == self._text else value.shape, value.dtype, value.device
@@ -187,7 +187,7 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
     return iter(value.items()) if isinstance(value, dict) else enumerate(value)
 
 
-def _rebuilt(place: Place, value: Any, values: dict[Place, Any]) -> Any:
+def _rebuilt(place: ArgPath, value: Any, values: dict[ArgPath, Any]) -> Any:
     if place in values:
         return values[place]
     items = {key: _rebuilt((*place, key), item, values) for key, item in _items(value)}

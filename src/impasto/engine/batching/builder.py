@@ -12,8 +12,8 @@ import torch
 
 from impasto.accelerators.block_cache.batching import Layout, UnevenRowsError
 from impasto.accelerators.block_cache.cache import caching
-from impasto.engine.batching.size_tuner import Gain
-from impasto.engine.batching.verifier import Trust
+from impasto.engine.batching.size_tuner import BatchSizeTuner
+from impasto.engine.batching.verifier import BatchVerifier
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
@@ -29,7 +29,7 @@ class Answer:
     error: Exception | None = None
 
 
-class Batcher:
+class BatchBuilder:
     """For the device's thread only."""
 
     def __init__(self, most: int, longest: float, device: torch.device) -> None:
@@ -39,8 +39,8 @@ class Batcher:
         self.rehearsing = 0  # while set, batches are of this size whether that pays or not
         self._most = most
         self._device = device
-        self._trusts = functools.lru_cache(maxsize=256)(lambda form: Trust())
-        self._gains = functools.lru_cache(maxsize=256)(lambda size: Gain(most, longest))
+        self._trusts = functools.lru_cache(maxsize=256)(lambda form: BatchVerifier())
+        self._gains = functools.lru_cache(maxsize=256)(lambda size: BatchSizeTuner(most, longest))
 
     def limit(self, call: DenoiserCall) -> int:
         if self._most == 1 or not call.rows.count or self._trust(call).refusal:
@@ -139,10 +139,10 @@ class Batcher:
                 cache.alone = True
             self._note("with the block cache, their blocks' arguments cannot be told apart")
 
-    def _trust(self, call: DenoiserCall) -> Trust:
+    def _trust(self, call: DenoiserCall) -> BatchVerifier:
         return self._trusts(call.form)
 
-    def _gain(self, call: DenoiserCall) -> Gain:
+    def _gain(self, call: DenoiserCall) -> BatchSizeTuner:
         return self._gains((id(call.denoiser), call.rows.size))
 
 

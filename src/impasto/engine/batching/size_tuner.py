@@ -9,7 +9,7 @@ _SECOND_LOOK = 64  # batches, after which the next size is measured again
 _MEMORY_SECOND_LOOK = 1024
 
 
-class Gain:
+class BatchSizeTuner:
     """For calls of one size. The limit doubles for as long as that lowers the time of a call."""
 
     def __init__(self, most: int, longest: float) -> None:

@@ -44,7 +44,7 @@ class _Later:
     follows: list[bool] | None = None
 
 
-class Pairing:
+class SpeculativeCFG:
     """One run's."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from impasto.engine.batching.batchable_args import TEXT_LENGTH, Place, Rows
+from impasto.engine.batching.batchable_args import TEXT_LENGTH, ArgPath, BatchableArgs
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
@@ -20,14 +20,14 @@ class _NoVerdictError(Exception):
     """A call failed by itself, which says nothing about batches."""
 
 
-class Trust:
+class BatchVerifier:
     """For calls of one form."""
 
     def __init__(self) -> None:
         self.refusal: str | None = None  # why no batch works
-        self.stacked: frozenset[Place] | None = None  # the arguments that were seen to take a row for each sample
-        self._pinned: set[Place] = set()  # must be equal
-        self._free: set[Place] = set()
+        self.stacked: frozenset[ArgPath] | None = None  # the arguments that were seen to take a row for each sample
+        self._pinned: set[ArgPath] = set()  # must be equal
+        self._free: set[ArgPath] = set()
 
     @property
     def obstacle(self) -> str | None:
@@ -50,7 +50,7 @@ class Trust:
             return False
         return self.allows(first, second)
 
-    def _try(self, trial: "_Trial", other: Rows, rows: Rows, differences: set[Place]) -> None:
+    def _try(self, trial: "_Trial", other: BatchableArgs, rows: BatchableArgs, differences: set[ArgPath]) -> None:
         if self.stacked is None:
             self.stacked = next((guess for guess in row_guesses(rows) if trial.passes(rows, rows, guess)), None)
         if self.stacked is None:
@@ -71,7 +71,7 @@ class Trust:
         self._pinned |= guilty or (differences & {TEXT_LENGTH}) or differences
 
 
-def row_guesses(rows: Rows) -> Iterator[frozenset[Place]]:
+def row_guesses(rows: BatchableArgs) -> Iterator[frozenset[ArgPath]]:
     """What its shapes suggest. Then that, less one that a batch takes once, or plus one with several rows a sample."""
     likely = frozenset(rows.stacked)
     yield likely
@@ -88,7 +88,7 @@ class _Trial:
         self._call = call
         self._outputs: dict[Any, Any] = {}
 
-    def passes(self, first: Rows, second: Rows, stacked: frozenset[Place]) -> bool:
+    def passes(self, first: BatchableArgs, second: BatchableArgs, stacked: frozenset[ArgPath]) -> bool:
         alone = [self._alone(rows) for rows in (first, second)]
         try:
             together, twins = self._together([first, second], stacked), self._together([second, second], stacked)
@@ -104,7 +104,7 @@ class _Trial:
             self.faults.append("a batch gives other outputs than single calls")
         return passed
 
-    def _alone(self, rows: Rows) -> Any:
+    def _alone(self, rows: BatchableArgs) -> Any:
         if rows not in self._outputs:
             try:
                 self._outputs[rows] = self._call.invoke_plainly(*rows.joined([rows], rows.stacked))
@@ -114,7 +114,7 @@ class _Trial:
                 raise _NoVerdictError
         return self._outputs[rows]
 
-    def _together(self, pair: Sequence[Rows], stacked: frozenset[Place]) -> Any:
+    def _together(self, pair: Sequence[BatchableArgs], stacked: frozenset[ArgPath]) -> Any:
         key = (*pair, stacked)
         if key not in self._outputs:
             self._outputs[key] = pair[0].parted(self._call.invoke_plainly(*pair[0].joined(pair, stacked)), 2)

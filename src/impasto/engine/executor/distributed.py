@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from impasto.accelerators.block_cache.cache import Cue
+from impasto.accelerators.block_cache.cache import CacheStepInfo
 from impasto.distributed.message import NotDataError
-from impasto.distributed.state import Seat
-from impasto.distributed.worker_group import Crew
-from impasto.engine.batching.batchable_args import Place
-from impasto.engine.batching.builder import Answer, Batcher
+from impasto.distributed.state import ParallelState
+from impasto.distributed.worker_group import WorkerGroup
+from impasto.engine.batching.batchable_args import ArgPath
+from impasto.engine.batching.builder import Answer, BatchBuilder
 from impasto.engine.batching.verifier import row_guesses
-from impasto.engine.executor.messages import Compute, Done, Forget, Purpose, carry_out
-from impasto.engine.executor.run_state import Course
+from impasto.engine.executor.messages import ExecuteMsg, ExecuteResult, FreeRunMsg, Purpose, carry_out
+from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import RequestError
 from impasto.models.devices import out_of_memory
@@ -40,11 +40,11 @@ class _Share:
 
     call: DenoiserCall
     arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # if not the call's own
-    guessed: Cue | None = None
+    guessed: CacheStepInfo | None = None
 
 
-class Dealer(Batcher):
-    def __init__(self, crew: Crew, seat: Seat, model: Model) -> None:
+class DistributedExecutor(BatchBuilder):
+    def __init__(self, crew: WorkerGroup, seat: ParallelState, model: Model) -> None:
         super().__init__(1, 0, model.device)
         self.obstacles = ("each call is spread over the ranks instead",)
         self._crew, self._seat, self._split = crew, seat, crew.split
@@ -64,7 +64,7 @@ class Dealer(Batcher):
             return [Answer(error=error)]
         return [Answer(output)]
 
-    def _deal(self, call: DenoiserCall, course: Course) -> Any:
+    def _deal(self, call: DenoiserCall, course: DistributedRunState) -> Any:
         course.on_end = self._forget
         course.note(self._denoisers.index(call.denoiser), call)
         if (reason := self._why_unsendable(call)) is None:
@@ -77,7 +77,7 @@ class Dealer(Batcher):
         course.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
         return self._compute({0: _Share(call)})[0].output
 
-    def _share_out(self, call: DenoiserCall, course: Course) -> Any:
+    def _share_out(self, call: DenoiserCall, course: DistributedRunState) -> Any:
         if self._split.sequence > 1 and not self._divides_rightly(call):
             cause = "with this request's inputs, a divided sequence gives another result"
             raise RequestError(f"{cause}; {_ALWAYS_WORKS}", "sp_degree")
@@ -89,7 +89,7 @@ class Dealer(Batcher):
             course.warn("enable_cfg_parallel: this denoiser's rows give another result apart, so they were not parted")
         return self._in_turn(call, course)
 
-    def _in_turn(self, call: DenoiserCall, course: Course) -> Any:
+    def _in_turn(self, call: DenoiserCall, course: DistributedRunState) -> Any:
         if (output := course.recall(call)) is not None:
             return output
         if (home := course.home(call)) == 1 or (following := course.next_guess(call)) is None:
@@ -104,21 +104,21 @@ class Dealer(Batcher):
             course.guessed(cue, answers[1].skipped)
         return answers[0].output
 
-    def _in_halves(self, call: DenoiserCall, stacked: frozenset[Place], purpose: Purpose) -> Any:
+    def _in_halves(self, call: DenoiserCall, stacked: frozenset[ArgPath], purpose: Purpose) -> Any:
         answers = self._compute({team: _Share(call, call.rows.half(team, stacked)) for team in (0, 1)}, purpose)
         return call.rows.stitched(answers[0].output, answers[1].output)
 
-    def _halving(self, call: DenoiserCall) -> frozenset[Place] | None:
+    def _halving(self, call: DenoiserCall) -> frozenset[ArgPath] | None:
         """The arguments to halve, as a trial has shown. None if no way gives the whole call's output."""
         if "halving" not in (verdicts := self._verdicts(call.form)):
             whole = self._compute({0: _Share(call)}, "trial")[0].output
             if not all(tensor.isfinite().all() for tensor in tensors_in(whole)):
                 return None  # which says nothing of other calls
             verdicts["halving"] = next((g for g in row_guesses(call.rows) if self._halves_match(call, g, whole)), None)
-        stacked: frozenset[Place] | None = verdicts["halving"]
+        stacked: frozenset[ArgPath] | None = verdicts["halving"]
         return stacked
 
-    def _halves_match(self, call: DenoiserCall, stacked: frozenset[Place], whole: Any) -> bool:
+    def _halves_match(self, call: DenoiserCall, stacked: frozenset[ArgPath], whole: Any) -> bool:
         try:
             halves = self._in_halves(call, stacked, "trial")
             return all(error <= 1 for error in errors(halves, whole, quantizes_activations(call.denoiser)))
@@ -137,7 +137,7 @@ class Dealer(Batcher):
 
     def _compute(
         self, shares: Mapping[int, _Share], purpose: Purpose = "result", optional: int | None = None
-    ) -> dict[int, Done]:
+    ) -> dict[int, ExecuteResult]:
         """Each team's answer. If the `optional` team fails, it is left out."""
         split, first = self._split, next(iter(shares.values()))
         orders = {team: self._order(team, share, purpose) for team, share in shares.items()}
@@ -163,12 +163,12 @@ class Dealer(Batcher):
         self.sizes[1] += purpose == "result"
         return done
 
-    def _order(self, team: int, share: _Share, purpose: Purpose) -> Compute:
+    def _order(self, team: int, share: _Share, purpose: Purpose) -> ExecuteMsg:
         call = share.call
         args, kwargs = share.arguments or (call.args, call.kwargs)
         lesson = call.course.lesson(team, share.guessed) if call.blocks and purpose == "result" else None
         number, is_half = self._denoisers.index(call.denoiser), share.arguments is not None
-        return Compute(purpose, is_half, number, call.attributes, args, kwargs, call.ambient.exported(), lesson)
+        return ExecuteMsg(purpose, is_half, number, call.attributes, args, kwargs, call.ambient.exported(), lesson)
 
     def _why_unsendable(self, call: DenoiserCall) -> str | None:
         key = id(call.denoiser)
@@ -180,4 +180,4 @@ class Dealer(Batcher):
         return None
 
     def _forget(self, course: int) -> None:
-        self._crew.tell(Forget(course))
+        self._crew.tell(FreeRunMsg(course))

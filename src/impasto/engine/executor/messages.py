@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from impasto.accelerators.block_cache.cache import caching
-from impasto.distributed.state import Seat
-from impasto.engine.executor.run_state import Lesson
+from impasto.distributed.state import ParallelState
+from impasto.engine.executor.run_state import CacheSync
 from impasto.engine.metrics import tokens_in
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.models.lora.registry import Lora
@@ -16,13 +16,13 @@ Purpose = Literal["result", "trial", "comparison"]
 
 
 @dataclass(frozen=True)
-class Brief:
+class ModelInit:
     options: ModelOptions
     loras: list[Lora]
 
 
 @dataclass(frozen=True)
-class Compute:
+class ExecuteMsg:
     purpose: Purpose
     is_half: bool  # the other team has the other rows
     denoiser: int
@@ -30,32 +30,32 @@ class Compute:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     ambient: Any
-    lesson: Lesson | None
+    lesson: CacheSync | None
 
 
 @dataclass(frozen=True)
-class Forget:
+class FreeRunMsg:
     course: int
 
 
 @dataclass(frozen=True)
-class Rest:
+class SleepMsg:
     asleep: bool
 
 
 @dataclass(frozen=True)
-class Done:
+class ExecuteResult:
     output: Any  # from the first rank of a team
     tokens: int = 0
     skipped: int = 0  # blocks
 
 
-def carry_out(order: Compute, call: DenoiserCall, seat: Seat) -> Done:
+def carry_out(order: ExecuteMsg, call: DenoiserCall, seat: ParallelState) -> ExecuteResult:
     """`call` is this rank's own, for its denoiser, state and block cache."""
     args, kwargs, blocks = order.args, order.kwargs, call.blocks
     call.ambient.use_loras()
     if order.purpose == "comparison":
-        return Done(seat.divides_rightly(call.denoiser, lambda: call.invoke_plainly(args, kwargs)))
+        return ExecuteResult(seat.divides_rightly(call.denoiser, lambda: call.invoke_plainly(args, kwargs)))
     if order.purpose == "trial":
         output = call.invoke_plainly(args, kwargs)
     else:
@@ -65,4 +65,4 @@ def carry_out(order: Compute, call: DenoiserCall, seat: Seat) -> Done:
             output = call.invoke(args, kwargs, skips_blocks=blocks is not None)
     tokens = seat.own_tokens(call.denoiser) or tokens_in(call.denoiser, args, kwargs)
     speaks = seat.rank % seat.split.team_size == 0
-    return Done(output if speaks else None, tokens, blocks.skipped if blocks else 0)
+    return ExecuteResult(output if speaks else None, tokens, blocks.skipped if blocks else 0)

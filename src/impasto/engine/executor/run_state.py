@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from impasto.accelerators.block_cache.cache import Cue
-from impasto.engine.batching.speculative_cfg import Pairing
-from impasto.engine.metrics import Meter
+from impasto.accelerators.block_cache.cache import CacheStepInfo
+from impasto.engine.batching.speculative_cfg import SpeculativeCFG
+from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout
 from impasto.request import CACHE_FIELDS, Request
 
@@ -14,29 +14,32 @@ _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Lesson:
+class CacheSync:
     """What a team's copies of the run's block cache have missed, up to the call at hand."""
 
     course: int
     settings: Request | None  # the first time
     keeps_guess: bool  # the last guess was right, so what it did to the cache stands
-    cues: list[tuple[int, Cue]]  # each with the number of its denoiser
-    guessed: Cue | None  # of the call at hand, if that is a guess
+    cues: list[tuple[int, CacheStepInfo]]  # each with the number of its denoiser
+    guessed: CacheStepInfo | None  # of the call at hand, if that is a guess
 
 
-class Course:
-    def __init__(self, request: Request, meter: Meter) -> None:
+class DistributedRunState:
+    def __init__(self, request: Request, meter: RunMetrics) -> None:
         self.id = next(_numbers)
         self.meter = meter
         self.on_end: Callable[[int], None] | None = None
         self._settings = Request().but(**{name: getattr(request, name) for name in (*CACHE_FIELDS, "boundary_ratio")})
         self._warnings: dict[str, None] = {}
-        self._pairing = Pairing()
+        self._pairing = SpeculativeCFG()
         self._step, self._position = -1, 0  # of the current call, and its place among its step's
         self._guesses: list[DenoiserCall] = []  # at the step's calls after the first
-        self._guessed: tuple[Cue | None, int] = None, 0  # the last that ran: its cue, and the blocks that it skipped
+        self._guessed: tuple[CacheStepInfo | None, int] = (
+            None,
+            0,
+        )  # the last that ran: its cue, and the blocks that it skipped
         self._homes: dict[Hashable, int] = {}
-        self._cues: list[tuple[int, Cue]] = []
+        self._cues: list[tuple[int, CacheStepInfo]] = []
         self._told = [0, 0]  # how many of those each team has had
         self._keeps_guess = False
 
@@ -66,7 +69,7 @@ class Course:
         self._keeps_guess, self._told[1], call.blocks.skipped_elsewhere = True, len(self._cues), skipped
         return output
 
-    def next_guess(self, call: DenoiserCall) -> tuple[DenoiserCall, Cue | None] | None:
+    def next_guess(self, call: DenoiserCall) -> tuple[DenoiserCall, CacheStepInfo | None] | None:
         """At the call after this one, with the cue that its block cache would be given."""
         if self._position >= len(self._guesses):
             return None
@@ -78,12 +81,12 @@ class Course:
         cue = call.blocks.cue._replace(branch=(layout, alike + 1))
         return (guess, cue) if self._homes.get(cue.branch) == 1 else None
 
-    def guessed(self, cue: Cue | None, skipped: int) -> None:
+    def guessed(self, cue: CacheStepInfo | None, skipped: int) -> None:
         self._guessed = cue, skipped
 
-    def lesson(self, team: int, guessed: Cue | None) -> Lesson:
+    def lesson(self, team: int, guessed: CacheStepInfo | None) -> CacheSync:
         told, keeps_guess = self._told[team], team == 1 and self._keeps_guess
-        return Lesson(self.id, None if told else self._settings, keeps_guess, self._cues[told:], guessed)
+        return CacheSync(self.id, None if told else self._settings, keeps_guess, self._cues[told:], guessed)
 
     def taught(self, team: int) -> None:
         """Its lesson has been sent."""

@@ -9,12 +9,12 @@ import torch
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.distributed.message import RankMessage, open_message
 from impasto.distributed.process_group import join_group, open_store
-from impasto.distributed.state import Seat
-from impasto.distributed.worker_group import Summons
-from impasto.engine.executor.messages import Brief, Compute, Forget, Rest, carry_out
-from impasto.engine.executor.run_state import Lesson
+from impasto.distributed.state import ParallelState
+from impasto.distributed.worker_group import WorkerInit
+from impasto.engine.executor.messages import ExecuteMsg, FreeRunMsg, ModelInit, SleepMsg, carry_out
+from impasto.engine.executor.run_state import CacheSync
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
-from impasto.engine.pipeline.torch_state import Ambient
+from impasto.engine.pipeline.torch_state import TorchState
 from impasto.engine.shortcuts import block_cache_for
 from impasto.errors import one_line
 from impasto.models.checkpoint import Checkpoint
@@ -25,14 +25,14 @@ from impasto.request import Request
 from impasto.utils.tensors import synchronize
 
 
-class Follower:
+class DenoiserWorker:
     def __init__(self, labels: queue.SimpleQueue[bytes], say: Callable[[str, bytes], None]) -> None:
         self._labels, self._say = labels, say
         self._caches: dict[int, Any] = {}  # by course
         self._after_guess: dict[int, BlockCache] = {}
         self._sleep: Sleep | None = None
-        summons: Summons = open_message(labels.get(), 0, torch.device("cpu"))
-        brief: Brief = summons.brief
+        summons: WorkerInit = open_message(labels.get(), 0, torch.device("cpu"))
+        brief: ModelInit = summons.brief
         self._rank, self._device = summons.rank, summons.device
         torch.set_grad_enabled(False)
         if self._device.type == "cuda":
@@ -40,24 +40,24 @@ class Follower:
         checkpoint = Checkpoint(brief.options.model_copy(update={"device": str(self._device)}))
         self._answer(None)
         join_group(open_store(summons.meeting), self._rank, summons.split.ranks, self._device, summons.host)
-        self._seat = Seat(summons.split, self._rank, self._device)
+        self._seat = ParallelState(summons.split, self._rank, self._device)
         self._model = Model(checkpoint, brief.loras, "denoise", {}, self._seat.slice)
         self._seat.divide(self._model)
-        self._ambient = Ambient(self._model, Request(seed=0))
+        self._ambient = TorchState(self._model, Request(seed=0))
         self._answer((checkpoint.fingerprint, self._model.precision))
 
     def obey(self) -> NoReturn:
         while True:
             self._obey(open_message(self._labels.get(), 0, self._device))
 
-    def _obey(self, order: Compute | Forget | Rest) -> None:
-        if isinstance(order, Forget):
+    def _obey(self, order: ExecuteMsg | FreeRunMsg | SleepMsg) -> None:
+        if isinstance(order, FreeRunMsg):
             self._caches.pop(order.course, None)
             self._after_guess.pop(order.course, None)
             return
         answer: Any = None
         try:
-            if isinstance(order, Compute):
+            if isinstance(order, ExecuteMsg):
                 answer = self._compute(order)
             else:
                 self._rest(order.asleep)
@@ -68,7 +68,7 @@ class Follower:
             synchronize(self._device)
         self._answer(answer)
 
-    def _compute(self, order: Compute) -> Any:
+    def _compute(self, order: ExecuteMsg) -> Any:
         denoiser = self._model.denoisers[order.denoiser]
         self._ambient.adopt(order.ambient)
         blocks = self._catch_up(order.lesson, denoiser) if order.lesson else None
@@ -78,7 +78,7 @@ class Follower:
             self._model.speed.settle()
         return done
 
-    def _catch_up(self, lesson: Lesson, denoiser: Any) -> BlockCache:
+    def _catch_up(self, lesson: CacheSync, denoiser: Any) -> BlockCache:
         course = lesson.course
         if lesson.settings:
             self._caches[course] = block_cache_for(lesson.settings, self._model)

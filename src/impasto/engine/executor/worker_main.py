@@ -39,10 +39,10 @@ def main() -> None:
     warnings.simplefilter("ignore")
     what = "could not load"
     try:
-        from impasto.engine.executor.worker import Follower
+        from impasto.engine.executor.worker import DenoiserWorker
 
         library_logs.hush_progress_bars()
-        follower, what = Follower(labels, say), "failed"
+        follower, what = DenoiserWorker(labels, say), "failed"
         follower.obey()
     except BaseException as error:
         say(what, one_line(error).encode())

@@ -11,8 +11,8 @@ import greenlet
 import torch
 
 from impasto.accelerators.block_cache.cache import BlockCache
-from impasto.engine.batching.batchable_args import Rows
-from impasto.engine.pipeline.torch_state import Ambient
+from impasto.engine.batching.batchable_args import BatchableArgs
+from impasto.engine.pipeline.torch_state import TorchState
 from impasto.models.transforms.compile import is_compiled
 from impasto.models.transforms.speed import fast_route
 
@@ -44,7 +44,7 @@ class DenoiserCall:
     attributes: dict[str, Any]  # that the pipeline has set on its stand-in
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    ambient: Ambient
+    ambient: TorchState
     blocks: BlockCache | None = None
     seconds: float | None = None  # its share of the device's time, if others were waiting
     guesses: Sequence["DenoiserCall"] = ()  # at the calls that will follow it, which may run if they fit in a batch
@@ -53,9 +53,9 @@ class DenoiserCall:
     course: Any = None  # on several ranks, its run's
 
     @functools.cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> BatchableArgs:
         # Padding brings a mask, for which a compiled model would compile again.
-        return Rows(self.denoiser, self.args, self.kwargs, may_pad=not is_compiled(self.denoiser))
+        return BatchableArgs(self.denoiser, self.args, self.kwargs, may_pad=not is_compiled(self.denoiser))
 
     @property
     def key(self) -> Hashable:

@@ -9,7 +9,7 @@ import torch
 
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, wait_for
 from impasto.engine.pipeline.proxy import Hooks, watched
-from impasto.engine.pipeline.torch_state import Ambient
+from impasto.engine.pipeline.torch_state import TorchState
 from impasto.external import ExternalModel
 
 
@@ -24,7 +24,7 @@ _NOTHING = _Nothing()
 
 
 @contextmanager
-def viewing_external(model: ExternalModel, hooks: Hooks, ambient: Ambient) -> Iterator[Any]:
+def viewing_external(model: ExternalModel, hooks: Hooks, ambient: TorchState) -> Iterator[Any]:
     view = copy.copy(model)
     made = [view]
 

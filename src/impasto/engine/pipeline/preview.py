@@ -8,29 +8,29 @@ import torch
 
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, only_tensors, wait_for
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
-from impasto.engine.pipeline.torch_state import Ambient
+from impasto.engine.pipeline.torch_state import TorchState
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class PreviewLatents:
     """Where a run looks set to end."""
 
-    latents: dict[torch.Size, torch.Tensor]  # video and its sound each have one
+    latents: dict[torch.Size, torch.Tensor]  # video and its audio each have one
     outputs: dict[Hashable, Any]  # a denoiser output for each layout of call, to keep the pipeline's code content
     writings: Sequence[Any] = ()  # what the pipeline's language models generated, in order
 
 
-class Replay:
+class PreviewDecoder:
     """Takes the seam's place."""
 
-    def __init__(self, glimpse: Glimpse, ambient: Ambient, generator: torch.Generator) -> None:
+    def __init__(self, glimpse: PreviewLatents, ambient: TorchState, generator: torch.Generator) -> None:
         self._latents = glimpse.latents
         self._outputs = dict(glimpse.outputs)
         self._ambient = ambient
         self._generator = generator
         self.on_step: Callable[[], None] = lambda: None
 
-    def __deepcopy__(self, memo: Any) -> "Replay":
+    def __deepcopy__(self, memo: Any) -> "PreviewDecoder":
         return self
 
     def denoise(self, denoiser: Any, attributes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

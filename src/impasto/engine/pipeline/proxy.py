@@ -61,7 +61,7 @@ class _Maker:
             mine.__class__ = _stand_in(part.__class__)
             vars(mine)["_impasto"] = self.hooks, part, dict(vars(part))
             vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
-        elif readers := [key for key, module in self.model.readers.items() if module is part]:
+        elif readers := [key for key, module in self.model.text_encoders.items() if module is part]:
             mine = object.__new__(_relayed(part.__class__))
             object.__setattr__(mine, "__dict__", vars(part))
             object.__setattr__(mine, "_relay", functools.partial(self.relay, readers[0]))

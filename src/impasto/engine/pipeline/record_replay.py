@@ -16,13 +16,13 @@ import torch
 from impasto.engine.pipeline.denoiser_call import wait_for
 from impasto.engine.pipeline.proxy import Hooks
 from impasto.engine.pipeline.scheduler_call import next_latent
-from impasto.engine.pipeline.serialize import freeze, hollowed, thaw
+from impasto.engine.pipeline.serialize import deserialize, hollowed, serialize
 from impasto.errors import GenerationError
 from impasto.models.model import Model
 from impasto.models.partial_load import Part, holds, part_of
 
 _METHODS = re.compile(r"forward|encode|decode|generate|get_\w+_(features|tokens)")
-playing: contextvars.ContextVar["Tape | None"] = contextvars.ContextVar("tape", default=None)  # one to a greenlet
+playing: contextvars.ContextVar["Recording | None"] = contextvars.ContextVar("tape", default=None)  # one to a greenlet
 
 
 class Handover:
@@ -30,7 +30,7 @@ class Handover:
 
 
 @dataclass
-class Tape:
+class Recording:
     part: Part
     device: torch.device
     entries: list[Any] = field(default_factory=list)  # a component's name, and its output as plain data
@@ -55,7 +55,7 @@ class Tape:
             self._played += 1
             if recorded != name:
                 raise _unsplittable(f"calls {name} where it called {recorded} before")
-            return thaw(data, self.device)
+            return deserialize(data, self.device)
         first = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
         if not held:
             self._hand_over(name, first)
@@ -67,7 +67,7 @@ class Tape:
         finally:
             self._inside = False
         if self.part != "decode":
-            self.entries.append([name, freeze(output, values=self.part == "encode")])
+            self.entries.append([name, serialize(output, values=self.part == "encode")])
             self._played += 1
         return output
 
@@ -85,10 +85,10 @@ class Tape:
             raise _unsplittable("decodes something other than its sampler's last result")
 
 
-class TapedSeam:
+class RecordingHooks:
     """Puts the denoiser's calls on the tape too, and notes where the samplers end."""
 
-    def __init__(self, tape: Tape, inner: Hooks) -> None:
+    def __init__(self, tape: Recording, inner: Hooks) -> None:
         self._tape = tape
         self._inner = inner
 

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 
 from impasto.accelerators.forecast.forecast import Forecast
-from impasto.engine.batching.speculative_cfg import Pairing
-from impasto.engine.executor.run_state import Course
-from impasto.engine.metrics import Meter, tokens_in
+from impasto.engine.batching.speculative_cfg import SpeculativeCFG
+from impasto.engine.executor.run_state import DistributedRunState
+from impasto.engine.metrics import RunMetrics, tokens_in
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, pausable
 from impasto.engine.pipeline.external_proxy import viewing_external
-from impasto.engine.pipeline.preview import Glimpse, Replay
+from impasto.engine.pipeline.preview import PreviewDecoder, PreviewLatents
 from impasto.engine.pipeline.proxy import Hooks, viewing
-from impasto.engine.pipeline.record_replay import Handover, Tape, TapedSeam, playing
-from impasto.engine.pipeline.step_hooks import Seam
-from impasto.engine.pipeline.torch_state import Ambient
+from impasto.engine.pipeline.record_replay import Handover, Recording, RecordingHooks, playing
+from impasto.engine.pipeline.step_hooks import StepHooks
+from impasto.engine.pipeline.torch_state import TorchState
 from impasto.engine.shortcuts import block_cache_for
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
@@ -31,7 +31,7 @@ from impasto.models.devices import device_limit, out_of_memory
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.transforms.speed import fast_route
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
@@ -46,12 +46,12 @@ class Run:
     def __init__(
         self,
         model: Model,
-        call: Call,
+        call: ResolvedRequest,
         request: Request,
         forecast: Forecast | None,
-        meter: Meter,
-        glimpse: Glimpse | None = None,
-        tape: Tape | None = None,
+        meter: RunMetrics,
+        glimpse: PreviewLatents | None = None,
+        tape: Recording | None = None,
     ) -> None:
         """`request` is one of `call.request.outputs()`. With a `glimpse`, the run only decodes that.
 
@@ -66,22 +66,22 @@ class Run:
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
         if "generator" in call.arguments:
             self._generator = call.arguments["generator"].clone_state()
-        self._ambient = Ambient(model, request)
-        self.seam = Seam(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
+        self._ambient = TorchState(model, request)
+        self.seam = StepHooks(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
         options = model.checkpoint.options
-        self._course = Course(request, meter) if options.ranks > 1 else None
-        self._pairing = Pairing() if model.speed and options.batching_max_size > 1 and not self._course else None
+        self._course = DistributedRunState(request, meter) if options.ranks > 1 else None
+        self._pairing = SpeculativeCFG() if model.speed and options.batching_max_size > 1 and not self._course else None
         self._glimpse = glimpse
         self._writings: list[Any] = []
         if tape and tape.part == "decode":
-            glimpse = Glimpse({latent.shape: latent.to(model.device) for latent in tape.latents}, {})
-        hooks: Hooks = Replay(glimpse, self._ambient, self._generator) if glimpse else self.seam
-        self._tape, self._hooks = tape, TapedSeam(tape, hooks) if tape else hooks
+            glimpse = PreviewLatents({latent.shape: latent.to(model.device) for latent in tape.latents}, {})
+        hooks: Hooks = PreviewDecoder(glimpse, self._ambient, self._generator) if glimpse else self.seam
+        self._tape, self._hooks = tape, RecordingHooks(tape, hooks) if tape else hooks
 
     def work(
         self,
         report: Callable[[int, int | None], None] | None = None,
-        show: Callable[[int, Glimpse], Generator[Any, Any, None]] | None = None,
+        show: Callable[[int, PreviewLatents], Generator[Any, Any, None]] | None = None,
     ) -> Generator[Any, Any, Media]:
         """Yields what the pipeline waits for, and is sent each answer. Closing it unwinds the pipeline."""
         pipeline = pausable(self._call_pipeline)
@@ -101,7 +101,7 @@ class Run:
                 if report:
                     report(self.seam.steps, self.seam.expected)
                 paused = time.perf_counter()
-                if show and isinstance(question, Glimpse):
+                if show and isinstance(question, PreviewLatents):
                     yield from show(next(shown), replace(question, writings=self._writings))
                     self._meter.waited(time.perf_counter() - paused)
                     answer = ()
@@ -178,7 +178,7 @@ class Run:
         if self._request.guidance_scale is not None and not call.signature.parameter("guidance_scale"):
             view.guider = view.guider.new(guidance_scale=self._request.guidance_scale)
         # A preview needs one step, but a mask's outside is clean only at the last.
-        if self._glimpse and isinstance(self._hooks, Replay) and self._request.mask_path is None:
+        if self._glimpse and isinstance(self._hooks, PreviewDecoder) and self._request.mask_path is None:
             self._hooks.on_step = functools.partial(setattr, view, "_interrupt", True)
         if upsampler is None:
             output = view(**arguments)
@@ -209,7 +209,7 @@ class Run:
         return arguments
 
     def _read(self, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        reader, place = self._model.readers[name], len(self._writings)
+        reader, place = self._model.text_encoders[name], len(self._writings)
         if method != "generate":
             encode = functools.partial(self._model.embeddings.encode, reader, self._ambient.state, args, kwargs)
             tape = self._tape  # outside the cache, so that a hit is recorded too

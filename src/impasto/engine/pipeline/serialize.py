@@ -9,17 +9,17 @@ import torch
 _DISTRIBUTION = "Distribution"
 
 
-def freeze(value: Any, values: bool = True) -> Any:
+def serialize(value: Any, values: bool = True) -> Any:
     """A tree of [kind, ...] lists. Without `values`, floating-point tensors leave only their shape."""
     if isinstance(value, torch.Tensor):
         if not values and value.is_floating_point():
             return _blank(value)
         return ["tensor", value.detach().to("cpu", copy=True), value.is_cpu]
     if type(value) in (list, tuple):
-        return [type(value).__name__, [freeze(item, values) for item in value]]
+        return [type(value).__name__, [serialize(item, values) for item in value]]
     if isinstance(value, dict) or type(value).__name__.endswith(_DISTRIBUTION):
         members = value if isinstance(value, dict) else vars(value)
-        frozen = {key: freeze(item, values) for key, item in members.items()}
+        frozen = {key: serialize(item, values) for key, item in members.items()}
         return ["object", frozen, type(value).__module__, type(value).__qualname__]
     return ["value", value if isinstance(value, str | int | float) else None]
 
@@ -33,18 +33,18 @@ def hollowed(frozen: Any) -> Any:
     return [kind, {key: hollowed(item) for key, item in content.items()}, *rest] if kind == "object" else frozen
 
 
-def thaw(frozen: Any, device: torch.device) -> Any:
+def deserialize(frozen: Any, device: torch.device) -> Any:
     kind, content, *rest = frozen
     if kind == "tensor":
         return content if rest[0] else content.to(device)
     if kind == "blank":
         return torch.zeros(content, dtype=getattr(torch, rest[0]), device="cpu" if rest[1] else device)
     if kind in ("list", "tuple"):
-        items = [thaw(item, device) for item in content]
+        items = [deserialize(item, device) for item in content]
         return items if kind == "list" else tuple(items)
     if kind == "value":
         return content
-    members = {key: thaw(item, device) for key, item in content.items()}
+    members = {key: deserialize(item, device) for key, item in content.items()}
     found = getattr(sys.modules[rest[0]], rest[1])  # nothing is imported, and only these two kinds are made
     if issubclass(found, dict):
         return found(**members)

@@ -9,16 +9,16 @@ import torch
 
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.forecast.forecast import Forecast, Step
-from impasto.engine.metrics import Meter
+from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, only_tensors, wait_for
-from impasto.engine.pipeline.preview import Glimpse
+from impasto.engine.pipeline.preview import PreviewLatents
 from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
-from impasto.engine.pipeline.torch_state import Ambient
+from impasto.engine.pipeline.torch_state import TorchState
 
 _MAX_CALLS_A_STEP = 64
 
 
-class Seam:
+class StepHooks:
     """A step is the denoiser calls since a scheduler last stepped, and the scheduler calls that follow them.
 
     At a skipped step the pipeline gets each call's last real output, only so that its guidance code has
@@ -29,8 +29,8 @@ class Seam:
         self,
         forecast: Forecast | None,
         blocks: BlockCache | None,
-        ambient: Ambient,
-        meter: Meter,
+        ambient: TorchState,
+        meter: RunMetrics,
         generator: torch.Generator,
     ) -> None:
         self.forecast = forecast
@@ -74,7 +74,7 @@ class Seam:
                 self.blocks.begin_loop()
         if first and self._guesses:
             guesses, self._guesses, self._previews_passed = self._guesses, {}, self._previews_passed + 1
-            wait_for(Glimpse(guesses, {branch[0]: output for branch, output in self._last_outputs.items()}))
+            wait_for(PreviewLatents(guesses, {branch[0]: output for branch, output in self._last_outputs.items()}))
         # A call's branch: its layout, and how many like it came before in this step. Parity would not do.
         remembers = self.forecast or self.previews
         key = self._nth(call_layout(denoiser, args, kwargs)) if remembers or self.blocks else (None, 0)

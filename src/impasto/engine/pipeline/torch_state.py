@@ -15,7 +15,7 @@ from impasto.models.model import Model
 from impasto.request import Request
 
 
-class Ambient:
+class TorchState:
     def __init__(self, model: Model, request: Request) -> None:
         assert request.seed is not None
         device, attention_layers = model.device, model.attention_layers

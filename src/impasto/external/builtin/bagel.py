@@ -23,7 +23,7 @@ _FOR_EDITS = 2.0, 0.0, "text_channel"
 
 
 class Bagel(ExternalModel):
-    # Without tokenizer_config.json the tokenizer still loads, and gives the marks around a picture the wrong ids.
+    # Without tokenizer_config.json the tokenizer still loads, and gives the marks around an image the wrong ids.
     files = (
         *("ema.safetensors", "ae.safetensors", "vit_config.json"),
         *("vocab.json", "merges.txt", "tokenizer_config.json"),
@@ -94,7 +94,7 @@ class Bagel(ExternalModel):
         model = altered(self.model, language_model=altered(self.model.language_model, forward_inference=self._forward))
         vars(model)["generate_image"] = functools.partial(self._sample, model)
         inferencer = altered(self._inferencer, model=model)
-        draw = inferencer.gen_image  # it is given the last picture's size, if there is one
+        draw = inferencer.gen_image  # it is given the last image's size, if there is one
         inferencer.gen_image = lambda size, *args, **kwargs: draw(
             (height or size[0], width or size[1]), *args, **kwargs
         )
@@ -113,7 +113,7 @@ class Bagel(ExternalModel):
         return Pictures(made[-1:])
 
     def _forward(self, **inputs: Any) -> Any:
-        """Text and input pictures are written into the KV cache. Denoising only reads it."""
+        """Text and input images are written into the KV cache. Denoising only reads it."""
         if inputs["update_past_key_values"]:
             self.pause()
             return self.model.language_model.forward_inference(**inputs)
@@ -151,7 +151,7 @@ class _Euler:
 
 
 def _guidance(edits: bool, text: float, picture: Any, interval: Any, rescaling: Any) -> dict[str, Any]:
-    usual_picture, start, usual_rescaling = _FOR_EDITS if edits else _FOR_TEXT
+    usual_image, start, usual_rescaling = _FOR_EDITS if edits else _FOR_TEXT
     if picture is not None:
         check_number("cfg_img_scale", picture, 1, 1000)
         refuse_unless(text > 1 or picture == 1, "guidance_scale is above 1", cfg_img_scale=picture)
@@ -162,8 +162,8 @@ def _guidance(edits: bool, text: float, picture: Any, interval: Any, rescaling: 
     check_number("the end of cfg_interval", interval[1], interval[0], 1)
     rescaling = usual_rescaling if rescaling is None else rescaling
     check_choice("cfg_renorm_type", rescaling, ("global", "channel", "text_channel"))
-    # Without text guidance the makers' code would compute the picture's branch and then drop it.
-    picture = (picture or usual_picture) if text > 1 else 1.0
+    # Without text guidance the makers' code would compute the image's branch and then drop it.
+    picture = (picture or usual_image) if text > 1 else 1.0
     return {"cfg_text_scale": text, "cfg_img_scale": picture, "cfg_interval": interval, "cfg_renorm_type": rescaling}
 
 

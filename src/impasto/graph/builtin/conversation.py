@@ -30,9 +30,9 @@ class Sound(Schema):
         if not (isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
             raise ValueError("samples should be a float array with one dimension; mix it down to mono")
         if self.seconds > MAX_SECONDS:
-            raise ValueError(f"the sound is over the limit of {MAX_SECONDS} seconds; send it in pieces")
+            raise ValueError(f"the audio is over the limit of {MAX_SECONDS} seconds; send it in pieces")
         if not np.isfinite(samples).all():
-            raise ValueError("the sound holds NaN or infinity; send samples from -1 to 1")
+            raise ValueError("the audio holds NaN or infinity; send samples from -1 to 1")
         if samples.size and (peak := max(samples.max(), -samples.min())) > _LOUDEST:
             raise ValueError(f"a sample reaches {peak:g}; scale them to lie from -1 to 1")
         return self
@@ -134,7 +134,7 @@ def admit(
         if part.type not in inputs:
             raise RequestError(f"this graph takes no {part.type}; send {' or '.join(inputs)}", "messages")
     if request.speaks and not voices:
-        raise RequestError("this model makes no sound; ask for text alone", "modalities")
+        raise RequestError("this model makes no audio; ask for text alone", "modalities")
     if request.voice is not None and request.voice not in voices:
         hint = suggestion(request.voice, voices, f"the voices are {', '.join(voices)}")
         raise RequestError(f"there is no voice {request.voice}; {hint}", "voice")

@@ -1,4 +1,4 @@
-"""Mono sound as float32 arrays."""
+"""Mono audio as float32 arrays."""
 
 import av
 import numpy as np

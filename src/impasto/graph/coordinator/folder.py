@@ -8,7 +8,7 @@ from pathlib import Path
 from impasto.errors import RequestError
 from impasto.runtime import ipc
 from impasto.utils.files import reason
-from impasto.utils.temp_dir import ScratchFolder
+from impasto.utils.temp_dir import PrivateTempDir
 
 _PREFIX = "impasto-graph-"
 _LONGEST_BASE = 103 - len(f"/{_PREFIX}12345678/999")  # a socket's path has 103 bytes on macOS, and 107 on Linux
@@ -23,7 +23,7 @@ class SocketFolder:
             raise RequestError(f"{base} is too long for sockets; give one of at most {_LONGEST_BASE} bytes", field)
         try:
             base.mkdir(parents=True, exist_ok=True)
-            self._folder = ScratchFolder(_PREFIX, base)
+            self._folder = PrivateTempDir(_PREFIX, base)
         except OSError as error:
             raise RequestError(f"cannot make a folder in {base} ({reason(error)}); choose another", field) from error
         self.path = self._folder.path

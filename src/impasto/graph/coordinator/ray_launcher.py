@@ -12,9 +12,9 @@ from impasto.graph.config.plan import PlacementPlan, ProcessPlan
 from impasto.graph.coordinator.launcher import WORKER, Life
 from impasto.graph.spec import CLIENT, ProcessSpec, StageSpec
 from impasto.graph.transport.link import dial_path
-from impasto.runtime.ray.actor import RayChild
-from impasto.runtime.ray.placement import Group, RayPlace
-from impasto.runtime.ray.tunnel_registry import Switchboard
+from impasto.runtime.ray.actor import RayProcess
+from impasto.runtime.ray.placement import Group, RayLauncher
+from impasto.runtime.ray.tunnel_registry import TunnelRegistry
 
 
 class OnRay:
@@ -23,7 +23,7 @@ class OnRay:
     def __init__(self, plan: PlacementPlan, cpus: int, client: str) -> None:
         self._plan = plan
         self.addresses = {CLIENT: CLIENT} | {name: each.stages[0] for each in plan.processes for name in each.stages}
-        self._switchboard = Switchboard(CLIENT, lambda: dial_path(client))
+        self._switchboard = TunnelRegistry(CLIENT, lambda: dial_path(client))
         # Processes that share one of the graph's GPUs share a bundle, and so a real one.
         homes = [("GPU", *each.gpus) if each.gpus else ("CPU", index) for index, each in enumerate(plan.processes)]
         tenants = Counter(homes)
@@ -32,10 +32,10 @@ class OnRay:
             self._group.room(list(tenants).index(home), cpus, _share(tenants[home]) if home[0] == "GPU" else 0)
             for home in homes
         ]
-        self._places: dict[str, RayPlace] = {}
+        self._places: dict[str, RayLauncher] = {}
         for name in dict.fromkeys(process.stages[0] for process in plan.processes):
             own = [room for room, process in zip(rooms, plan.processes, strict=True) if process.stages[0] == name]
-            self._places[name] = RayPlace(self._group, own[0], own[1:])
+            self._places[name] = RayLauncher(self._group, own[0], own[1:])
         self._needs = f"{cpus * len(homes)} CPUs and {len(plan.gpus)} GPUs"
 
     def localise(self, spec: ProcessSpec) -> ProcessSpec:
@@ -68,7 +68,7 @@ class OnRay:
 
 
 class _Life:
-    def __init__(self, name: str, child: RayChild, switchboard: Switchboard, group: Group, needs: str) -> None:
+    def __init__(self, name: str, child: RayProcess, switchboard: TunnelRegistry, group: Group, needs: str) -> None:
         self._name, self._child, self._switchboard = name, child, switchboard
         self._group, self._needs = group, needs
         self.channel, self.kill = child.channel, child.kill

@@ -11,7 +11,7 @@ from typing import Any
 
 from impasto.graph.transport.codec import unpack
 from impasto.graph.transport.link import REPLY, Frame, Hello, Receiver
-from impasto.graph.transport.relay import Inlet, open_inlet
+from impasto.graph.transport.relay import RelayReceiver, open_inlet
 from impasto.runtime import ipc
 from impasto.runtime.ray import tunnel_client
 
@@ -63,7 +63,7 @@ class Port:
             del self._readers[sock]
 
 
-def _receive(sock: socket.socket, source: str, inlet: Inlet, receiver: Receiver) -> None:
+def _receive(sock: socket.socket, source: str, inlet: RelayReceiver, receiver: Receiver) -> None:
     """One message. A function of its own, so that no variable keeps a slot on loan while the edge is idle."""
     found: list[Any] = []
     failure: Exception | None = None

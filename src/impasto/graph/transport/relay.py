@@ -29,7 +29,7 @@ BACKENDS = {
 }
 
 
-class Outlet(Protocol):
+class RelaySender(Protocol):
     """The sending end of one edge, built from the sender's RelaySpec. One `put` runs at a time."""
 
     def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
@@ -42,7 +42,7 @@ class Outlet(Protocol):
         """The receiver is gone: free everything, and make a waiting `put` raise BrokenPipeError."""
 
 
-class Inlet(Protocol):
+class RelayReceiver(Protocol):
     """The receiving end, built from the sender's RelaySpec, the receiver's, and a way to the outlet's `release`.
 
     That way raises nothing. `gone()` says whether the sender has hung up, for a `take` that waits on something else.
@@ -81,14 +81,14 @@ def prepare(backend: str) -> None:
         raise RequestError(f"{backend} does not load ({one_line(error)}); {cure}", "relay_backend") from error
 
 
-def open_outlet(sender: RelaySpec) -> Outlet:
-    return cast(Outlet, _resolve(BACKENDS[sender.backend].outlet)(sender))
+def open_outlet(sender: RelaySpec) -> RelaySender:
+    return cast(RelaySender, _resolve(BACKENDS[sender.backend].outlet)(sender))
 
 
 def open_inlet(
     sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
-) -> Inlet:
-    return cast(Inlet, _resolve(BACKENDS[sender.backend].inlet)(sender, receiver, release, gone))
+) -> RelayReceiver:
+    return cast(RelayReceiver, _resolve(BACKENDS[sender.backend].inlet)(sender, receiver, release, gone))
 
 
 def _resolve(name: str) -> Any:

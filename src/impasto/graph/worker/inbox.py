@@ -13,7 +13,7 @@ from typing import Any
 
 from impasto.graph.spec import StageSpec
 from impasto.graph.transport.link import Ack, Header
-from impasto.graph.worker.stage_request import Visit
+from impasto.graph.worker.stage_request import StageRequest
 
 
 class Ended:
@@ -41,19 +41,19 @@ class Inbox:
         self._needs_request, self._choose = needs_request, choose
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._visits: dict[int, Visit] = {}
-        self._queue: dict[int, Visit] = {}
-        self._running: set[Visit] = set()
-        self._starved: dict[Callable[[], bool], Visit] = {}  # by what each waits for
+        self._visits: dict[int, StageRequest] = {}
+        self._queue: dict[int, StageRequest] = {}
+        self._running: set[StageRequest] = set()
+        self._starved: dict[Callable[[], bool], StageRequest] = {}  # by what each waits for
 
-    def add(self, source: str, header: Header, value: Any, ack: Ack) -> Visit | None:
+    def add(self, source: str, header: Header, value: Any, ack: Ack) -> StageRequest | None:
         """Returns the visit if this message shows that it will never run, for the caller to tell those downstream."""
         with self._lock:
             if header.number in self._ended:
                 ack()
                 return None
             if (visit := self._visits.get(header.number)) is None:
-                visit = self._visits[header.number] = Visit(self._spec, header, self._lock)
+                visit = self._visits[header.number] = StageRequest(self._spec, header, self._lock)
             try:
                 visit.add(source, header, value, ack, self._choose)
             except BaseException:
@@ -73,7 +73,7 @@ class Inbox:
             visit.changed.notify_all()
             return None
 
-    def take(self) -> list[Visit]:
+    def take(self) -> list[StageRequest]:
         """Wait for a request, and take as many as make a batch."""
         with self._lock:
             self._work.wait_for(lambda: self._queue)
@@ -86,7 +86,7 @@ class Inbox:
             self._fill_batch()
             return visits
 
-    def chunks(self, visit: Visit) -> Iterator[Any]:
+    def chunks(self, visit: StageRequest) -> Iterator[Any]:
         while True:
             with self._lock:
                 self._starve(visit, lambda: bool(visit.chunks) or visit.streams_over)
@@ -95,13 +95,13 @@ class Inbox:
                 chunk = [visit.next_chunk()]
             yield chunk.pop()
 
-    def payloads(self, visit: Visit) -> dict[str, Any]:
+    def payloads(self, visit: StageRequest) -> dict[str, Any]:
         """Wait for them. Empty if none will come."""
         with self._lock:
             self._starve(visit, lambda: visit.complete or not self._spec.senders)
             return visit.payloads if visit.complete else {}
 
-    def finish(self, visit: Visit) -> None:
+    def finish(self, visit: StageRequest) -> None:
         with self._lock:
             self._running.discard(visit)
             visit.clear()
@@ -116,13 +116,13 @@ class Inbox:
             held = len(self._running.union(self._visits.values()))
             return {"queue": len(self._queue), "running": len(self._running), "held": held}
 
-    def _stop(self, visit: Visit) -> None:
+    def _stop(self, visit: StageRequest) -> None:
         visit.cancelled.set()
         self._queue.pop(visit.number, None)
         visit.clear()
         self._fill_batch()
 
-    def _return_credits(self, visit: Visit) -> None:
+    def _return_credits(self, visit: StageRequest) -> None:
         if visit.state == "running":
             visit.give_credits(chunks_too=any(each is visit and not fed() for fed, each in self._starved.items()))
         elif visit.state == "done" or not visit.ready or not all(fed() for fed in self._starved):
@@ -133,7 +133,7 @@ class Inbox:
         for visit in itertools.islice(self._queue.values(), self._batch or 0):
             visit.give_credits()
 
-    def _starve(self, visit: Visit, fed: Callable[[], bool]) -> None:
+    def _starve(self, visit: StageRequest, fed: Callable[[], bool]) -> None:
         if not fed():
             for each in (visit, *self._queue.values()):
                 each.give_credits()

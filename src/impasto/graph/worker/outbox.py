@@ -8,7 +8,7 @@ from impasto.graph.spec import CLIENT, StageSpec
 from impasto.graph.transport.codec import Packed, pack
 from impasto.graph.transport.link import PAYLOAD_LANE, Header, Kind, Link
 from impasto.graph.worker.factory import Code
-from impasto.graph.worker.stage_request import Visit
+from impasto.graph.worker.stage_request import StageRequest
 
 
 class Outbox:
@@ -16,18 +16,18 @@ class Outbox:
         self._spec, self._code = spec, code
         self.links: Mapping[str, Link] = {}
 
-    def chunk(self, visit: Visit, value: Any) -> None:
+    def chunk(self, visit: StageRequest, value: Any) -> None:
         packed = pack(value, "chunk")
         for target in self._spec.stream_to or [CLIENT]:
             self._send(target, "chunk", visit, packed, lane=visit.number)
 
-    def flush(self, visit: Visit) -> None:
+    def flush(self, visit: StageRequest) -> None:
         """Wait until the client has this stage's chunks, as the request's end will reach it by another way."""
         if not self._spec.stream_to:
             self._send(CLIENT, "end", visit, lane=-visit.number)
             self.links[CLIENT].credits.drain(-visit.number, visit.cancelled)
 
-    def output(self, visit: Visit, value: Any) -> None:
+    def output(self, visit: StageRequest, value: Any) -> None:
         spec, hooks = self._spec, self._code.hooks
         routed, told = spec.targets, spec.stream_to
         if route := hooks.get("route_fn"):
@@ -49,7 +49,7 @@ class Outbox:
         for target, packed in payloads.items():
             self._send(target, "payload", visit, packed, lane=PAYLOAD_LANE)
 
-    def skip(self, visit: Visit) -> None:
+    def skip(self, visit: StageRequest) -> None:
         for target in self._spec.targets:
             self._send(target, "skip", visit)
         for target in self._spec.stream_to:
@@ -61,6 +61,6 @@ class Outbox:
             link.credits.wake()
 
     def _send(
-        self, target: str, kind: Kind, visit: Visit, packed: Packed | None = None, lane: int | None = None
+        self, target: str, kind: Kind, visit: StageRequest, packed: Packed | None = None, lane: int | None = None
     ) -> None:
         self.links[target].send(Header(kind, visit.number, visit.request_id, lane), packed, visit.cancelled)

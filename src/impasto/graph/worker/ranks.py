@@ -23,7 +23,7 @@ from impasto.graph.worker import lockstep
 from impasto.graph.worker.factory import Built
 from impasto.graph.worker.lockstep import Outcome, RankSpec
 from impasto.runtime import ipc
-from impasto.runtime.process import Child, Here, cause_of, places_beside
+from impasto.runtime.process import LocalLauncher, ProcessHandle, cause_of, peer_launchers
 
 _GRACE_SECONDS = 3  # for the other ranks to raise too, once one has
 
@@ -32,7 +32,7 @@ class Ranks:
     def __init__(self, spec: ProcessSpec, give_up: Callable[[Failure], None]) -> None:
         """`give_up` has this process and its followers ended."""
         self._spec, self._stage, self._give_up = spec, spec.stages[0], give_up
-        self._children: list[Child] = []
+        self._children: list[ProcessHandle] = []
         self._writing = threading.Lock()
         self._changed = threading.Condition()
         self._outcomes: dict[int, Outcome] = {}  # of this step, by rank
@@ -43,7 +43,7 @@ class Ranks:
         from impasto.distributed.process_group import host_store, open_store  # a stage of one rank needs no torch
 
         spec, stage = self._spec, self._stage
-        places = places_beside()
+        places = peer_launchers()
         if places and len(places) < len(spec.followers):
             raise GenerationError(f"the cluster has places for {len(places) + 1} of its {stage.tp_size} ranks")
         meeting: str | tuple[str, int]
@@ -53,7 +53,7 @@ class Ranks:
             meeting = str(Path(spec.folder, f"{stage.name}.ranks"))
             Path(meeting).unlink(missing_ok=True)  # of an earlier life
         for rank, follower in enumerate(spec.followers, 1):
-            place = places[rank - 1] if places else Here()
+            place = places[rank - 1] if places else LocalLauncher()
             child = place.start("impasto.graph.worker.follower", follower.python, follower.env)
             self._children.append(child)
             device = stage.relay.device if follower.gpu is None else f"cuda:{follower.gpu}"
@@ -151,7 +151,7 @@ class Ranks:
         with self._writing:
             lockstep.send([child.channel for child in self._children], kind, packed)
 
-    def _listen(self, rank: int, child: Child) -> None:
+    def _listen(self, rank: int, child: ProcessHandle) -> None:
         with suppress(EOFError):
             while True:
                 outcome = ipc.read(child.channel, Outcome)[0]
@@ -160,7 +160,7 @@ class Ranks:
                 else:
                     self._record(rank, outcome)
 
-    def _mourn(self, rank: int, child: Child) -> None:
+    def _mourn(self, rank: int, child: ProcessHandle) -> None:
         self._give_up(Failure(f"stage {self._stage.name} lost rank {rank} ({cause_of(child.wait())})"))
 
 

@@ -17,7 +17,7 @@ from impasto.graph.transport.link import Ack, Header
 from impasto.graph.worker.factory import Built, Code
 from impasto.graph.worker.inbox import Ended, Inbox
 from impasto.graph.worker.outbox import Outbox
-from impasto.graph.worker.stage_request import Visit
+from impasto.graph.worker.stage_request import StageRequest
 
 Report = Callable[[str, int, BaseException | None], None]  # a request failed in a stage, or passed it
 
@@ -65,7 +65,7 @@ class Runner:
         while True:
             self._serve(self._inbox.take())
 
-    def _serve(self, visits: list[Visit]) -> None:
+    def _serve(self, visits: list[StageRequest]) -> None:
         start = time.perf_counter()
         outputs = self._call_batch(visits) if self.built.settings.batch else [_caught(self._call, visits[0])]
         waited = sum(start - visit.queued_at for visit in visits)
@@ -75,7 +75,7 @@ class Runner:
                 self.fail(visit.number, error)
         outputs.clear()  # a traceback holds this frame, and with it the failed call's tensors
 
-    def _conclude(self, visit: Visit, output: Any) -> None:
+    def _conclude(self, visit: StageRequest, output: Any) -> None:
         if not isinstance(output, BaseException):
             self._inbox.payloads(visit)  # one that started on a chunk may yet be left out by a route
         self._inbox.finish(visit)
@@ -88,11 +88,11 @@ class Runner:
             self.outbox.output(visit, output)
             self._report(self.spec.name, visit.number, None)
 
-    def _skip(self, visit: Visit) -> None:
+    def _skip(self, visit: StageRequest) -> None:
         self.outbox.skip(visit)
         self._report(self.spec.name, visit.number, None)
 
-    def _call(self, visit: Visit) -> Any:
+    def _call(self, visit: StageRequest) -> Any:
         context = self._context(visit)
         extras: dict[str, Any] = {"context": context} if self.built.takes_context else {}
         if self.built.takes_chunks:
@@ -103,7 +103,7 @@ class Runner:
         output = self.built.call(payload, **extras)
         return self._stream(visit, output) if inspect.isgenerator(output) else output
 
-    def _stream(self, visit: Visit, generator: Generator[Any, Any, Any]) -> Any:
+    def _stream(self, visit: StageRequest, generator: Generator[Any, Any, Any]) -> Any:
         try:
             with closing(generator):
                 while not visit.cancelled.is_set():
@@ -116,7 +116,7 @@ class Runner:
             self.outbox.flush(visit)
             raise
 
-    def _call_batch(self, visits: list[Visit]) -> list[Any]:
+    def _call_batch(self, visits: list[StageRequest]) -> list[Any]:
         """An output or an error for each. If a batch raises, each is tried alone, so that only the culprit fails."""
         contexts = [self._context(visit) for visit in visits]
         outputs = [_caught(context.payload) for context in contexts]
@@ -141,7 +141,7 @@ class Runner:
             return [miscount] * len(contexts)
         return outputs
 
-    def _context(self, visit: Visit) -> Context:
+    def _context(self, visit: StageRequest) -> Context:
         @functools.cache
         def payload() -> Any:
             payloads = self._inbox.payloads(visit)

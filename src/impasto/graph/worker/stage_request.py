@@ -11,7 +11,7 @@ from impasto.graph.spec import StageSpec
 from impasto.graph.transport.link import Ack, Header
 
 
-class Visit:
+class StageRequest:
     """Guarded by its inbox's lock."""
 
     def __init__(self, spec: StageSpec, header: Header, lock: threading.Lock) -> None:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from impasto.errors import RequestError, suggestion
-from impasto.media.image import read_picture
+from impasto.media.image import read_image
 from impasto.models.families import Family
 from impasto.models.sampling.signature import Signature
 from impasto.utils.schema import listed
@@ -52,7 +52,7 @@ def check_extras(values: dict[str, Any], extras: dict[str, Any], signature: Sign
             raise RequestError(f"{signature.name} has no argument {key}; {hint}", "diffusers_kwargs")
     if extras.get("output_type", "np") not in _OUTPUT_TYPES:
         raise RequestError(f"should be one of {', '.join(_OUTPUT_TYPES)}", "output_type")
-    if extras.get("output_type") != "latent":  # a result holds both pictures and arrays
+    if extras.get("output_type") != "latent":  # a result holds both images and arrays
         extras.pop("output_type", None)
     if "generator" in extras:
         _take_generator(values, extras)
@@ -60,13 +60,13 @@ def check_extras(values: dict[str, Any], extras: dict[str, Any], signature: Sign
     _check_embeddings(values, extras, signature)
 
 
-def with_pictures(extras: dict[str, Any], family: Family) -> dict[str, Any]:
+def with_images(extras: dict[str, Any], family: Family) -> dict[str, Any]:
     """`extras` as the pipeline takes them: arguments such as last_image are read from their files."""
 
     def read(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [read(key, item) for item in value]
-        return read_picture(value, key) if isinstance(value, str | bytes | os.PathLike) else value
+        return read_image(value, key) if isinstance(value, str | bytes | os.PathLike) else value
 
     arguments = {key: read(key, value) if key.endswith(("image", "images")) else value for key, value in extras.items()}
     if family.image_reference and (references := extras.get("references")) is not None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.media.image import read_mask, read_picture
+from impasto.media.image import read_image, read_mask
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.families import Family
 from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
-from impasto.models.sampling.arguments import check_extras, with_pictures
+from impasto.models.sampling.arguments import check_extras, with_images
 from impasto.models.sampling.defaults import FROM_LOAD, FROM_PIPELINE, Defaults
 from impasto.models.sampling.guidance import check_embedded_guidance, check_guidance
 from impasto.models.sampling.rules import check_rules, timesteps_as_sigmas
@@ -31,7 +31,7 @@ _PIPELINE_FIELDS = tuple(field for field in Request.model_fields if field not in
 
 
 @dataclass(frozen=True)
-class Call:
+class ResolvedRequest:
     """How to run a request. Each output adds its own prompt and generator to `arguments`."""
 
     request: Request
@@ -44,7 +44,7 @@ class Call:
     pipeline_config: dict[str, Any]  # changes to the pipeline's own config, for this run
 
 
-def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any]) -> Call:
+def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any]) -> ResolvedRequest:
     """`loaded` are the sampling options given when loading, as `checked_defaults` returns them."""
     signature = signature_of(checkpoint.pipeline_class)
     values, extras = _lift_extras(request, signature)
@@ -61,7 +61,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any])
     filled.fill(loaded, checkpoint)
     check_rules(checkpoint.family, values, extras, stages=2 if checkpoint.two_stages else 1)
     scheduler = choose_scheduler(values, signature, checkpoint)
-    arguments = _arguments(values, signature, checkpoint.family) | with_pictures(extras, checkpoint.family)
+    arguments = _arguments(values, signature, checkpoint.family) | with_images(extras, checkpoint.family)
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
         timesteps_as_sigmas(arguments, "flow_shift" in values, scheduler.settings["num_train_timesteps"])
         scheduler = scheduler.changed(scheduler.unshifted())
@@ -90,7 +90,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, Any])
         warnings.append("latents: every output starts from these, whatever its seed")
     warnings += _few_step_lora_warnings(resolved, sources, checkpoint)
     config = _pipeline_config(resolved, signature, checkpoint)
-    return Call(resolved, signature, arguments, scheduler, warnings, request, sources, config)
+    return ResolvedRequest(resolved, signature, arguments, scheduler, warnings, request, sources, config)
 
 
 def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def _takes(field: str, signature: Signature, checkpoint: Checkpoint) -> bool:
 
 
 def _refuse_unused(values: dict[str, Any], signature: Signature, checkpoint: Checkpoint) -> None:
-    for field in reversed(_PIPELINE_FIELDS):  # a mask is blamed before its picture
+    for field in reversed(_PIPELINE_FIELDS):  # a mask is blamed before its image
         if field not in values or _takes(field, signature, checkpoint):
             continue
         if field == "boundary_ratio":
@@ -179,7 +179,7 @@ def _refuse_idle_strength(values: dict[str, Any], extras: dict[str, Any], signat
     """A pipeline for several tasks takes a strength even when there is nothing to start from."""
     starts = "image_path" in values or any(re.search("image|video|audio|latents", key) for key in extras)
     if not starts and values.get("strength") not in (None, signature.defaults.get("strength")):
-        raise RequestError("has no effect without a picture; add image_path or drop it", "strength")
+        raise RequestError("has no effect without an image; add image_path or drop it", "strength")
 
 
 def _require_denoiser(extras: dict[str, Any], checkpoint: Checkpoint) -> None:
@@ -194,9 +194,9 @@ def _arguments(values: dict[str, Any], signature: Signature, family: Family) -> 
     values.pop("num_outputs_per_prompt", None)  # each output is a call of its own
     if "image_path" in values:
         if len(values["image_path"]) > 1 and signature.parameter("strength"):
-            raise RequestError(f"{signature.name} starts from one picture; give one", "image_path")
-        pictures = [read_picture(source) for source in values["image_path"]]
-        values["image_path"] = pictures[0] if len(pictures) == 1 and not family.lists_pictures else pictures
+            raise RequestError(f"{signature.name} starts from one image; give one", "image_path")
+        pictures = [read_image(source) for source in values["image_path"]]
+        values["image_path"] = pictures[0] if len(pictures) == 1 and not family.lists_images else pictures
     if "mask_path" in values:
         values["mask_path"] = read_mask(values["mask_path"])
     if "fps" in values and values["fps"].is_integer():
@@ -212,7 +212,7 @@ def _require_inputs(arguments: dict[str, Any], signature: Signature) -> None:
             field = next((field for field in _PIPELINE_FIELDS if signature.parameter(field) == name), None)
             where = "give it" if field else f"give {name} there"
             raise RequestError(f"is required by {signature.name}; {where}", field or "diffusers_kwargs")
-    # With a picture or embeddings there may be something to go on; the pipeline will say if not.
+    # With an image or embeddings there may be something to go on; the pipeline will say if not.
     has_input = any(
         key in ("prompt", "prompt_embeds", "image_embeds", signature.parameter("image_path")) for key in arguments
     )

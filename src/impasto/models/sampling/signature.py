@@ -25,9 +25,9 @@ SPELLINGS = {
 }
 
 # The fields of a pipeline's output that hold each medium.
-PICTURE_FIELDS = ("images", "image")
+IMAGE_FIELDS = ("images", "image")
 VIDEO_FIELDS = ("frames", "video", "videos")
-SOUND_FIELDS = ("audios", "audio", "sound")
+AUDIO_FIELDS = ("audios", "audio", "sound")
 
 
 class Signature:
@@ -78,7 +78,7 @@ def _annotated_kind(call: Any) -> Kind | None:
     classes = [c for c in typing.get_args(returned) or [returned] if dataclasses.is_dataclass(c)]
     fields = {field.name for c in classes for field in dataclasses.fields(c)}
     if fields & set(VIDEO_FIELDS):
-        return "video with sound" if fields & set(SOUND_FIELDS) else "video"
-    if fields & set(SOUND_FIELDS):
+        return "video with sound" if fields & set(AUDIO_FIELDS) else "video"
+    if fields & set(AUDIO_FIELDS):
         return "sound"
-    return "picture" if fields & set(PICTURE_FIELDS) else None
+    return "picture" if fields & set(IMAGE_FIELDS) else None

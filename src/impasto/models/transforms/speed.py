@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from impasto.compilation.autotune import Race
+from impasto.compilation.autotune import AutotuneResult
 from impasto.compilation.decoder import FastDecoder
 from impasto.compilation.denoiser import FastDenoiser
 from impasto.models.components import role_of
@@ -39,7 +39,7 @@ class Speed:
                 self._decoders.append(FastDecoder(name, module, device))
 
     @property
-    def races(self) -> list[Race]:
+    def races(self) -> list[AutotuneResult]:
         attention = [part.attention for part in self._denoisers if part.attention]
         return attention + [race for part in self._parts for race in part.races]
 

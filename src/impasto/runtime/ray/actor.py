@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from impasto.errors import one_line
 from impasto.runtime import ipc
-from impasto.runtime.process import LocalChild
+from impasto.runtime.process import LocalProcess
 from impasto.runtime.ray import peers as lending
 from impasto.runtime.ray.tunnel import CHUNK, End, FarEnd, carry
 from impasto.version import __version__
@@ -64,7 +64,7 @@ def gather(sock: socket.socket) -> bytes:
     return b"".join(parts)
 
 
-class Keeper:
+class LauncherActor:
     """The actor. Each of the owner's threads has one call open at a time, which keeps the bytes in order."""
 
     def start(
@@ -83,10 +83,10 @@ class Keeper:
             **lending.describe(theirs, exchange, ray.util.get_node_ip_address(), [host_of(room) for room in beside]),
         }
         with theirs, exchange:
-            self._child = LocalChild(module, python, os.environ | own | env, self._printed, theirs, exchange)
+            self._child = LocalProcess(module, python, os.environ | own | env, self._printed, theirs, exchange)
 
-        def start_beside(index: int, module: str, python: str | None, env: Any, end: socket.socket) -> RayChild:
-            return RayChild(beside[index], (), module, python, env, self._printed.sendall, end)
+        def start_beside(index: int, module: str, python: str | None, env: Any, end: socket.socket) -> RayProcess:
+            return RayProcess(beside[index], (), module, python, env, self._printed.sendall, end)
 
         ipc.spawn("lender", lending.serve, self._requests, start_beside)
         return ray.get_runtime_context().get_node_id(), self._child.pid
@@ -148,7 +148,7 @@ class Keeper:
         return ours
 
 
-_Keeper: Any = ray.remote(enable_task_events=False)(Keeper)  # type: ignore[call-overload]
+_RemoteLauncher: Any = ray.remote(enable_task_events=False)(LauncherActor)  # type: ignore[call-overload]
 
 
 def _to_stderr(output: bytes) -> None:
@@ -156,7 +156,7 @@ def _to_stderr(output: bytes) -> None:
     sys.stderr.flush()
 
 
-class RayChild:
+class RayProcess:
     """It starts in the background. If it cannot, it ends with status 127, and `trouble` and the log say why."""
 
     def __init__(
@@ -180,7 +180,7 @@ class RayChild:
         self._killed = False
         self._ended = threading.Event()
         strategy = PlacementGroupSchedulingStrategy(room.group, room.bundle)
-        self.actor = _Keeper.options(
+        self.actor = _RemoteLauncher.options(
             num_cpus=room.cpus,
             num_gpus=room.gpus,
             scheduling_strategy=strategy,

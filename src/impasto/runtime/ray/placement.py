@@ -10,7 +10,7 @@ from typing import Self
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
-from impasto.runtime.ray.actor import RayChild, Room, host_of, node_of
+from impasto.runtime.ray.actor import RayProcess, Room, host_of, node_of
 
 _held: set["Group"] = set()
 
@@ -37,11 +37,11 @@ class Group:
         ]
         self._group = placement_group(bundles, "PACK")
         self._lock = threading.Lock()
-        self._children: list[RayChild] = []
+        self._children: list[RayProcess] = []
         self._settled = threading.Event()
         self._released = False
         rooms = [self.room(index, *size) for index, size in enumerate(sizes)]
-        self.places = [RayPlace(self, room, () if room.bundle else rooms[1:]) for room in rooms]
+        self.places = [RayLauncher(self, room, () if room.bundle else rooms[1:]) for room in rooms]
         _held.add(self)
         self._granted: Future[object] = self._group.ready().future()
         self._granted.add_done_callback(lambda _: self._settled.set())
@@ -78,11 +78,11 @@ class Group:
 
     def start(
         self, room: Room, beside: Sequence[Room], module: str, python: str | None, env: Mapping[str, str], lines: int
-    ) -> RayChild:
+    ) -> RayProcess:
         with self._lock:
             if self._released:
                 raise OSError("its place on the cluster has been given back")
-            child = RayChild(room, beside, module, python, env, lines=lines)
+            child = RayProcess(room, beside, module, python, env, lines=lines)
             self._children = [other for other in self._children if not other.is_over] + [child]
             return child
 
@@ -93,7 +93,7 @@ class Group:
         self.release()
 
 
-class RayPlace:
+class RayLauncher:
     """When its node is lost, Ray moves it to another as soon as one has room. A child started meanwhile waits."""
 
     def __init__(self, group: Group, room: Room, beside: Sequence[Room]) -> None:
@@ -109,7 +109,7 @@ class RayPlace:
         """Ray's id of its node. Nodes may share a host."""
         return node_of(self._room)
 
-    def start(self, module: str, python: str | None, env: Mapping[str, str], lines: int = 0) -> RayChild:
+    def start(self, module: str, python: str | None, env: Mapping[str, str], lines: int = 0) -> RayProcess:
         return self._group.start(self._room, self._beside, module, python, env, lines)
 
 

@@ -11,18 +11,18 @@ from ray.exceptions import RayError
 
 from impasto.errors import one_line
 from impasto.runtime import ipc
-from impasto.runtime.ray.actor import RayChild
+from impasto.runtime.ray.actor import RayProcess
 from impasto.runtime.ray.tunnel import End, FarEnd, carry
 
 
 @dataclass(eq=False)
 class _Life:
-    child: RayChild
+    child: RayProcess
     callers: dict[str, End | FarEnd] = field(default_factory=dict)  # the other ends of the lines that lead to it
     over: bool = False
 
 
-class Switchboard:
+class TunnelRegistry:
     """A line that fails costs a child its life, so that whoever watches for deaths hears of all that may be lost."""
 
     def __init__(self, own_name: str, dial_self: Callable[[], socket.socket]) -> None:
@@ -31,7 +31,7 @@ class Switchboard:
         self._lives: dict[str, _Life] = {}
         self._closed = False
 
-    def attach(self, name: str, child: RayChild) -> None:
+    def attach(self, name: str, child: RayProcess) -> None:
         """One that has started."""
         with self._changed:
             life = self._lives[name] = _Life(child)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 
 from impasto.server.errors import ApiError
-from impasto.server.jobs.async_store import Archive
-from impasto.server.jobs.manager import Jobs
+from impasto.server.jobs.async_store import AsyncJobStore
+from impasto.server.jobs.manager import JobManager
 from impasto.server.options import ServeOptions
 from impasto.server.pool.attempt import unavailable
 from impasto.server.pool.metrics import Metrics
-from impasto.server.pool.replica_pool import Broker
+from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
 from impasto.server.voices import Voices
 
@@ -20,9 +20,9 @@ from impasto.server.voices import Voices
 class Context:
     model: str
     options: ServeOptions
-    broker: Broker
-    archive: Archive
-    jobs: Jobs
+    broker: ReplicaPool
+    archive: AsyncJobStore
+    jobs: JobManager
     metrics: Metrics
     voices: Voices
     started_at: int = field(default_factory=lambda: int(time.time()))

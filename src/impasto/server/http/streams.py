@@ -119,14 +119,14 @@ class ChatStream(EventStream[T]):
         return f"data: {json.dumps(event)}\n\n".encode()
 
 
-class SoundStream(EventStream[T]):
-    """The bare bytes of a sound. A failure can only be told by breaking the connection before the body's end."""
+class AudioStream(EventStream[T]):
+    """The bare bytes of an audio file. A failure can only be told by breaking the connection before the body's end."""
 
     _filler = b""
 
     def _encode(self, event: Data) -> bytes:
         if "error" in event:
-            log.warning("A stream of sound was cut short: %s", event["error"]["message"])
+            log.warning("A stream of audio was cut short: %s", event["error"]["message"])
             raise ClientDisconnect
         sound: bytes = event.get("audio", b"")
         return sound

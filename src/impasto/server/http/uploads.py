@@ -11,12 +11,12 @@ import httpx
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.media.opening import TooManyPiecesError, open_picture
+from impasto.media.opening import TooManyPiecesError, open_image
 from impasto.server.options import ServeOptions
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
 _MOST_FILES = 32
-_MOST_LARGE_PICTURES = 8  # a few kilobytes of PNG can stand for all the pixels that one may have
+_MOST_LARGE_IMAGES = 8  # a few kilobytes of PNG can stand for all the pixels that one may have
 _MOST_REDIRECTS = 5
 _SECONDS = 20
 
@@ -28,15 +28,15 @@ class Loader:
         self._options = options
         self._bytes_left = options.body_bytes
         self._files_left = _MOST_FILES
-        self._pixels_left = self._most_pixels = _MOST_LARGE_PICTURES * options.max_pixels
+        self._pixels_left = self._most_pixels = _MOST_LARGE_IMAGES * options.max_pixels
         self._deadline = asyncio.get_running_loop().time() + _SECONDS
 
     async def pictures(self, source: Any, field: str) -> Any:
-        """A picture's bytes, or lists of them for lists."""
+        """An image's bytes, or lists of them for lists."""
         if isinstance(source, list):
             return [await self.pictures(item, field) for item in source]
         data = await self.load(source, field)
-        await asyncio.to_thread(self._check_picture, data, field)
+        await asyncio.to_thread(self._check_image, data, field)
         return data
 
     async def load(self, source: Any, field: str) -> bytes:
@@ -93,23 +93,23 @@ class Loader:
             data += chunk
         return bytes(data)
 
-    def _check_picture(self, data: bytes, field: str) -> None:
+    def _check_image(self, data: bytes, field: str) -> None:
         """From its header alone, before any memory is spent on its pixels."""
         too_large = RequestError(f"is over the limit of {self._options.max_pixels:,} pixels; scale it down", field)
         try:
-            with open_picture(data, _FORMATS) as picture:
+            with open_image(data, _FORMATS) as picture:
                 width, height = picture.size
         except Image.DecompressionBombError:
             raise too_large from None
         except TooManyPiecesError as error:
             raise RequestError(f"is {error}; save it again", field) from error
         except Exception as error:  # Pillow's readers raise many types for a damaged file
-            raise RequestError("is not a picture; give a PNG, JPEG or WebP file", field) from error
+            raise RequestError("is not an image; give a PNG, JPEG or WebP file", field) from error
         if width * height > self._options.max_pixels:
             raise too_large
         self._pixels_left -= width * height
         if self._pixels_left < 0:
-            message = f"takes the request's pictures over the limit of {self._most_pixels:,} pixels; scale them down"
+            message = f"takes the request's images over the limit of {self._most_pixels:,} pixels; scale them down"
             raise RequestError(message, field)
 
 

@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from impasto.errors import OutputError
-from impasto.server.jobs.store import Record, Store
+from impasto.server.jobs.store import JobStore, Record
 from impasto.server.logs import log
 
 T = TypeVar("T")
 _PAUSE_AFTER_FAILURE = 60
 
 
-class Archive:
-    def __init__(self, store: Store, hours: float, gigabytes: float) -> None:
+class AsyncJobStore:
+    def __init__(self, store: JobStore, hours: float, gigabytes: float) -> None:
         self.store = store
         self.lifetime = hours * 3600
         self._most_bytes = gigabytes * 2**30

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from impasto.server.errors import ApiError
-from impasto.server.jobs.async_store import Archive
+from impasto.server.jobs.async_store import AsyncJobStore
 from impasto.server.jobs.store import Record
 
 HEADER = "Idempotency-Key"
@@ -25,7 +25,7 @@ class _Flight:
 
 
 class Keys:
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: AsyncJobStore) -> None:
         self._archive = archive
         self._flights: dict[str, _Flight] = {}
 

@@ -12,17 +12,17 @@ from msgspec.structs import replace
 
 from impasto.errors import OutputError
 from impasto.server.errors import ApiError, explain, not_found
-from impasto.server.jobs.async_store import Archive
+from impasto.server.jobs.async_store import AsyncJobStore
 from impasto.server.jobs.idempotency import Key, Keys
 from impasto.server.jobs.store import Record
 from impasto.server.logs import log
-from impasto.server.pool.attempt import Ticket, WorkerDiedError
+from impasto.server.pool.attempt import Attempt, WorkerDiedError
 from impasto.server.pool.metrics import Metrics
-from impasto.server.pool.replica_pool import Broker
-from impasto.server.protocol import CHUNK, PREVIEW, PROGRESS, Data, Emit, Order, Outcome
+from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.protocol import CHUNK, PREVIEW, PROGRESS, Data, Emit, JobSpec, Outcome
 
 # Making an order may fetch URLs, which a repeated or refused request should not.
-MakeOrder = Callable[[], Awaitable[Order]]
+MakeOrder = Callable[[], Awaitable[JobSpec]]
 
 # A job that is alone in a worker is blamed for its death. It fails at the third crash, or the fifth kill.
 _MOST_BLAME, _FOR_A_CRASH, _FOR_A_KILL = 5, 2, 1
@@ -46,7 +46,7 @@ class Live:
             self.previews += 1
 
 
-class Hearer:
+class EventForwarder:
     """Passes a job's events to its client, and spares it the previews that a rerun makes again."""
 
     def __init__(self, listener: Emit) -> None:
@@ -63,8 +63,8 @@ class Hearer:
         self._listener(kind, data)
 
 
-class Jobs:
-    def __init__(self, model: str, broker: Broker, archive: Archive, metrics: Metrics) -> None:
+class JobManager:
+    def __init__(self, model: str, broker: ReplicaPool, archive: AsyncJobStore, metrics: Metrics) -> None:
         self.live: dict[str, Live] = {}
         self._model = model
         self._broker = broker
@@ -144,7 +144,7 @@ class Jobs:
             if live.record.in_worker and live.record.ended_at is None:
                 self._mark(live.record, False)
 
-    async def _admit(self, order: Order) -> Data:
+    async def _admit(self, order: JobSpec) -> Data:
         try:
             return await self._broker.ask("admit", order=order)
         except ApiError as error:
@@ -154,7 +154,7 @@ class Jobs:
         pinned = {"seed": order.values.get("seed", secrets.randbelow(2**32))}
         return {"pinned": pinned, "facts": pinned | {name: order.values.get(name) for name in ("prompt", "quality")}}
 
-    def _new(self, order: Order, key: Key | None) -> Record:
+    def _new(self, order: JobSpec, key: Key | None) -> Record:
         id = f"{order.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
         record = Record(id=id, model=self._model, created_at=time.time())
         return replace(record, key=key.text, digest=key.digest) if key else record
@@ -162,13 +162,13 @@ class Jobs:
     def _freshest(self, record: Record) -> Record:
         return self.live[record.id].record if record.id in self.live else record
 
-    def _start(self, record: Record, order: Order) -> None:
+    def _start(self, record: Record, order: JobSpec) -> None:
         self._broker.take_place(force=True)
         live = self.live[record.id] = Live(record)
         live.task = asyncio.create_task(self._see_through(live, order))
         live.task.add_done_callback(lambda _: self._broker.leave_place())
 
-    async def _see_through(self, live: Live, order: Order) -> None:
+    async def _see_through(self, live: Live, order: JobSpec) -> None:
         try:
             with self._metrics.job(order.task):
                 outcome = await self._outlive_workers(live, order)
@@ -183,27 +183,27 @@ class Jobs:
                 return
         del self.live[live.record.id]
 
-    async def _while_awaited(self, order: Order, listener: Emit | None) -> Outcome:
-        if order.previews and self._broker.layout.pooled:  # so that a rerun ends on the picture that they showed
+    async def _while_awaited(self, order: JobSpec, listener: Emit | None) -> Outcome:
+        if order.previews and self._broker.layout.pooled:  # so that a rerun ends on the image that they showed
             order = replace(order, values={"seed": secrets.randbelow(2**32)} | order.values)
-        hearer, deaths, blame, last = Hearer(listener) if listener else None, 0, 0, None
+        hearer, deaths, blame, last = EventForwarder(listener) if listener else None, 0, 0, None
         while blame < _MOST_BLAME:
             try:
-                return await self._outcome(Ticket(order, hearer, deaths=deaths, last_death=last))
+                return await self._outcome(Attempt(order, hearer, deaths=deaths, last_death=last))
             except WorkerDiedError as death:
                 if not self._broker.can_rerun or (hearer and hearer.midway):
                     raise
                 deaths, blame, last = deaths + 1, blame + _blame(death.alone, death.crashed), death
         raise _given_up(deaths)
 
-    async def _outlive_workers(self, live: Live, order: Order) -> Outcome:
+    async def _outlive_workers(self, live: Live, order: JobSpec) -> Outcome:
         record = live.record
         if record.model != self._model:
             message = f"the job was for {record.model}, and the server now runs {self._model}; send it again"
             raise ApiError(500, "model_changed", message)
         on_sent, last = functools.partial(self._mark, record, True), None
         while record.blame < _MOST_BLAME:
-            ticket = Ticket(order, live.hear, stored=True, deaths=record.deaths, last_death=last, on_sent=on_sent)
+            ticket = Attempt(order, live.hear, stored=True, deaths=record.deaths, last_death=last, on_sent=on_sent)
             try:
                 return await self._outcome(ticket)
             except WorkerDiedError as death:
@@ -221,7 +221,7 @@ class Jobs:
         record.in_worker = in_worker
         self._archive.note(record)
 
-    async def _outcome(self, ticket: Ticket) -> Outcome:
+    async def _outcome(self, ticket: Attempt) -> Outcome:
         outcome = msgspec.convert(await self._broker.run(ticket), Outcome)
         self._metrics.observe(outcome.report)
         return outcome

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from impasto.errors import ImpastoError, OutputError
 from impasto.server.errors import cannot_write
-from impasto.server.protocol import Data, Order, Outcome
+from impasto.server.protocol import Data, JobSpec, Outcome
 from impasto.utils.files import reason
 
 VERSION = 1
@@ -62,7 +62,7 @@ class Record(msgspec.Struct, kw_only=True):
     error: Data | None = None
 
 
-class Store:
+class JobStore:
     def __init__(self, folder: Path) -> None:
         self.scratch = folder / "job-scratch"
         self._outputs = folder / "job-outputs"
@@ -88,7 +88,7 @@ class Store:
         for entry in self.scratch.glob("*"):
             shutil.rmtree(entry, ignore_errors=True)
 
-    def add(self, record: Record, order: Order) -> None:
+    def add(self, record: Record, order: JobSpec) -> None:
         with self._transaction():
             self._put(record, 0)
             self._db.execute("INSERT INTO orders VALUES (?, ?)", (record.id, msgspec.msgpack.encode(order)))
@@ -120,9 +120,9 @@ class Store:
     def with_key(self, key: str) -> Record | None:
         return next(iter(self._select("WHERE key = ?", key)), None)
 
-    def unfinished(self) -> list[tuple[Record, Order]]:
+    def unfinished(self) -> list[tuple[Record, JobSpec]]:
         rows = self._db.execute("SELECT record, body FROM jobs JOIN orders USING (id) ORDER BY number")
-        return [(_decode(record), msgspec.msgpack.decode(order, type=Order)) for record, order in rows]
+        return [(_decode(record), msgspec.msgpack.decode(order, type=JobSpec)) for record, order in rows]
 
     def page(self, after: str | None, count: int, ascending: bool) -> list[Record] | None:
         """None if `after` is no id. Its job may have gone since the last page, and then its age says where it was."""
@@ -227,7 +227,7 @@ def _lock(folder: Path) -> int:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    path.touch(mode=0o600)  # it holds prompts and pictures
+    path.touch(mode=0o600)  # it holds prompts and images
     db = sqlite3.connect(path, check_same_thread=False)
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > VERSION:

@@ -142,9 +142,9 @@ class Streamable(Schema):
         return self
 
 
-_STILL = "this route makes still pictures; use /v1/videos"
+_STILL = "this route makes still images; use /v1/videos"
 _PIXELS = "the model makes pixels, not SVG; drop it"
-_STATELESS = "an edit keeps no state; send the picture again"
+_STATELESS = "an edit keeps no state; send the image again"
 
 
 class ImageGeneration(Streamable, Visual):
@@ -158,7 +158,7 @@ class ImageGeneration(Streamable, Visual):
     response_format: Literal["b64_json", "url"] = Field("b64_json", description="a url lasts as long as a job is kept")
     output_format: Literal["png", "jpeg", "webp", "gif"] = Field("png", description="png carries its request")
     output_compression: Int | None = Field(None, ge=0, le=100, description="jpeg's or webp's quality (default: 95)")
-    background: Literal["auto", "opaque"] = Field("auto", description="pictures are never transparent")
+    background: Literal["auto", "opaque"] = Field("auto", description="images are never transparent")
     moderation: Literal["auto"] = Field("auto", description="the model's own safety checker, if it has one")
 
     @field_validator("output_format", mode="before")
@@ -172,7 +172,7 @@ class ImageGeneration(Streamable, Visual):
         if self.output_compression is not None and self.output_format not in ("jpeg", "webp") and not lossless:
             raise RequestError("applies to jpeg and webp; set output_format, or drop it", "output_compression")
         if self.stream and self.response_format == "url":
-            raise RequestError("is url, but a stream carries the pictures themselves; drop it", "response_format")
+            raise RequestError("is url, but a stream carries the images themselves; drop it", "response_format")
         return self
 
 
@@ -185,24 +185,24 @@ class ImageEdit(ImageGeneration):
     }
     rivals: ClassVar[Rivals] = (*Visual.rivals, ("image", "images"), ("mask", "mask_image"))
 
-    image: Annotated[list[Picture], one_or_many] | None = Field(None, description="the pictures to start from")
+    image: Annotated[list[Picture], one_or_many] | None = Field(None, description="the images to start from")
     images: Annotated[list[Picture], one_or_many] | None = Field(None, description="the same as image")
-    mask: Picture = Field(None, description="transparent, or else white, where the picture is to be repainted")
+    mask: Picture = Field(None, description="transparent, or else white, where the image is to be repainted")
     mask_image: Picture = Field(None, description="the same as mask")
     strength: Float | None = _like("strength")
     store: bool = Field(False, description="only false: an edit keeps no state")
 
     @model_validator(mode="after")
-    def _has_a_picture(self) -> Self:
+    def _has_an_image(self) -> Self:
         if self.store:
             raise RequestError(f"is not supported, as {_STATELESS}", "store")
         if not (self.image or self.images):
-            raise RequestError("is required; upload a picture, or use /v1/images/generations", "image")
+            raise RequestError("is required; upload an image, or use /v1/images/generations", "image")
         return self
 
 
 class VideoCreation(Visual):
-    input_reference: Picture = Field(None, description="a picture to start from")
+    input_reference: Picture = Field(None, description="an image to start from")
     seconds: Float | None = Field(None, gt=0, le=3600, description="the length, to the nearest that the model makes")
     num_frames: Int | None = _like("num_frames")
     fps: Float | None = _like("fps")

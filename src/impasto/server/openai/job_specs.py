@@ -13,7 +13,7 @@ from impasto.server.http.forms import read_values
 from impasto.server.http.uploads import Loader
 from impasto.server.jobs.idempotency import HEADER, Key
 from impasto.server.openai.bodies import STRUCTURED, Body, Sampling
-from impasto.server.protocol import PICTURE_KEYS, Data, Order
+from impasto.server.protocol import IMAGE_KEYS, Data, JobSpec
 
 B = TypeVar("B", bound=Body)
 
@@ -53,7 +53,7 @@ def _flat(values: Data) -> Data:
     return values
 
 
-async def order_for(server: Context, body: Sampling, task: str, **delivery: Any) -> Order:
+async def order_for(server: Context, body: Sampling, task: str, **delivery: Any) -> JobSpec:
     given = body.given()
     values = {name: value for name, value in given.items() if name in Request.model_fields or name in _FOR_THE_SERVICE}
     names: dict[str, str] = {}
@@ -68,11 +68,11 @@ async def order_for(server: Context, body: Sampling, task: str, **delivery: Any)
     if "seconds" in given and "num_frames" not in given:
         names["num_frames"] = "seconds"
     values["lora"] = server.default_loras if body.lora is None else [choice.given() for choice in body.lora]
-    await _load_pictures(values, names, Loader(server.options))
-    return Order(task, values, names, priority=body.priority, **delivery)
+    await _load_images(values, names, Loader(server.options))
+    return JobSpec(task, values, names, priority=body.priority, **delivery)
 
 
-async def _load_pictures(values: Data, names: dict[str, str], loader: Loader) -> None:
+async def _load_images(values: Data, names: dict[str, str], loader: Loader) -> None:
     """The engine reads text in these places as a path, so only bytes may arrive there."""
     for field in ("image_path", "mask_path"):
         if field in values:
@@ -80,7 +80,7 @@ async def _load_pictures(values: Data, names: dict[str, str], loader: Loader) ->
     if extras := values.get("diffusers_kwargs"):
         values["diffusers_kwargs"] = extras = dict(extras)
         for key, value in extras.items():
-            if key.endswith(PICTURE_KEYS) and not isinstance(value, int | float | None):
+            if key.endswith(IMAGE_KEYS) and not isinstance(value, int | float | None):
                 try:
                     extras[key] = await loader.pictures(value, key)
                 except RequestError as error:

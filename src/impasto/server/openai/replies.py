@@ -33,7 +33,7 @@ class Report(BaseModel):
 class ImageEntry(BaseModel):
     b64_json: str | None = None
     url: str | None = None
-    seed: int = Field(description="makes this picture again, alone")
+    seed: int = Field(description="makes this image again, alone")
 
 
 class Images(Report):

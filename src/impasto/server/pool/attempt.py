@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from impasto.runtime.process import cause_of
 from impasto.server.errors import ApiError
-from impasto.server.protocol import Data, Emit, Order
+from impasto.server.protocol import Data, Emit, JobSpec
 
 ISOLATED = 2  # a job that was there at this many deaths runs with nothing beside it
 _RETRY_AFTER = 5
@@ -27,8 +27,8 @@ class WorkerDiedError(ApiError):
 
 
 @dataclass(eq=False)
-class Ticket:
-    order: Order
+class Attempt:
+    order: JobSpec
     listener: Emit | None = None
     stored: bool = False  # nobody waits on the line, so it can wait for a worker
     deaths: int = 0  # of workers that had it; with any, it is a suspect

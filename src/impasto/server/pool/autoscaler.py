@@ -7,7 +7,7 @@ from collections import deque
 
 from impasto.server.logs import log
 from impasto.server.pool.replica import Replica
-from impasto.server.pool.replica_pool import Broker
+from impasto.server.pool.replica_pool import ReplicaPool
 
 _TICK = 0.25  # seconds between looks, while there is a job or a replica to spare
 _DELAY = 300  # seconds
@@ -15,8 +15,8 @@ _BURST = 2.0  # seconds for which a queue must last to be worth a replica
 _SLACK = 3  # a replica goes only if the rest would be a third full, so that the count does not swing
 
 
-class Scaler:
-    def __init__(self, broker: Broker, delay: float | None) -> None:
+class Autoscaler:
+    def __init__(self, broker: ReplicaPool, delay: float | None) -> None:
         """A replica goes once it has not been needed for `delay` seconds."""
         self._broker, self._delay = broker, _DELAY if delay is None else delay
         self._fewest, self._most = broker.layout.fewest, broker.layout.most

@@ -2,13 +2,13 @@
 
 import math
 
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import Data, JobSpec
 
 # For what neither the order nor the model's card states.
 _USUAL = {"width": 1024, "height": 1024, "num_inference_steps": 30, "num_frames": 49, "fps": 16, "audio_length": 10}
 
 
-def cost_of(order: Order, card: Data) -> int:
+def cost_of(order: JobSpec, card: Data) -> int:
     """Pixels or samples, times real steps. Every order for a graph of other things costs 1."""
     if order.task not in ("image", "video", "audio"):
         return 1

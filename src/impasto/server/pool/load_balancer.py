@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from impasto.server.pool.attempt import Ticket
+from impasto.server.pool.attempt import Attempt
 from impasto.server.pool.replica import Replica
 
 _NARROWEST = 2  # an engine runs this many of a lane side by side, even if it cannot batch them
@@ -24,7 +24,7 @@ class _Lane:
     priority: int
     size: int  # the logarithm of its jobs' cost
     open: set[Replica]  # those that would take another
-    waiting: OrderedDict[Ticket, None] = field(default_factory=OrderedDict)
+    waiting: OrderedDict[Attempt, None] = field(default_factory=OrderedDict)
     sent: Counter[Replica] = field(default_factory=Counter)
     begun: Counter[Replica] = field(default_factory=Counter)
     jobs: int = 0
@@ -40,7 +40,7 @@ class _Entry:
     begun: bool = False
 
 
-class Lanes:
+class LoadBalancer:
     def __init__(self, metered: bool) -> None:
         """Unless it is `metered`, there is one lane and a replica takes all of it."""
         self.takers: set[Replica] = set()
@@ -48,7 +48,7 @@ class Lanes:
         self._idle: OrderedDict[Replica, None] = OrderedDict()  # of the takers
         self._lanes: dict[tuple[int, int], _Lane] = {}
         self._queued: set[_Lane] = set()  # those with a job that waits
-        self._entries: dict[Ticket, _Entry] = {}
+        self._entries: dict[Attempt, _Entry] = {}
         self._widths: dict[int, int] = {}  # by size, the most jobs that a replica has been seen working on at once
 
     @property
@@ -67,7 +67,7 @@ class Lanes:
             for lane in self._lanes.values():
                 self._review(lane, replica)
 
-    def add(self, ticket: Ticket, cost: int) -> None:
+    def add(self, ticket: Attempt, cost: int) -> None:
         """It is known from now on, but does not wait in its lane until `queue`."""
         key = (ticket.order.priority, cost.bit_length()) if self._metered else (0, 0)
         if (lane := self._lanes.get(key)) is None:
@@ -75,13 +75,13 @@ class Lanes:
         lane.jobs += 1
         self._entries[ticket] = _Entry(lane, cost)
 
-    def queue(self, ticket: Ticket) -> None:
+    def queue(self, ticket: Attempt) -> None:
         lane = self._entries[ticket].lane
         lane.waiting[ticket] = None
         lane.waiting.move_to_end(ticket, last=not ticket.deaths)  # it has had its wait
         self._queued.add(lane)
 
-    def next(self) -> tuple[Ticket, Replica] | None:
+    def next(self) -> tuple[Attempt, Replica] | None:
         lanes = (lane for lane in self._queued if lane.open)
         if (lane := max(lanes, key=lambda lane: (lane.priority, -lane.size), default=None)) is None:
             return None
@@ -92,7 +92,7 @@ class Lanes:
         idle = next(iter(self._idle), None)
         return idle if idle and idle in replicas else min(replicas, key=_WORK)
 
-    def assign(self, ticket: Ticket, replica: Replica) -> None:
+    def assign(self, ticket: Attempt, replica: Replica) -> None:
         entry = self._entries[ticket]
         self._unqueue(ticket, entry.lane)
         entry.replica, entry.sent_at, entry.left = replica, time.monotonic(), entry.cost
@@ -101,10 +101,10 @@ class Lanes:
         self._idle.pop(replica, None)
         self._review(entry.lane, replica)
 
-    def replica_of(self, ticket: Ticket) -> Replica | None:
+    def replica_of(self, ticket: Attempt) -> Replica | None:
         return entry.replica if (entry := self._entries.get(ticket)) else None
 
-    def advance(self, ticket: Ticket, fraction: float) -> bool:
+    def advance(self, ticket: Attempt, fraction: float) -> bool:
         """Whether that made room for more."""
         entry = self._entries[ticket]
         lane, replica, left = entry.lane, entry.replica, max(1, int(entry.cost * (1 - fraction)))
@@ -115,7 +115,7 @@ class Lanes:
         entry.begun = begun
         return self._widen(lane.size, lane.begun[replica])
 
-    def remove(self, ticket: Ticket, completed: bool = False) -> None:
+    def remove(self, ticket: Attempt, completed: bool = False) -> None:
         if (entry := self._entries.pop(ticket, None)) is None:
             return
         lane = entry.lane
@@ -147,7 +147,7 @@ class Lanes:
                 self._review(lane, replica)
         return True
 
-    def _unqueue(self, ticket: Ticket, lane: _Lane) -> None:
+    def _unqueue(self, ticket: Attempt, lane: _Lane) -> None:
         lane.waiting.pop(ticket, None)
         if not lane.waiting:
             self._queued.discard(lane)

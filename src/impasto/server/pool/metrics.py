@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from impasto.server.errors import ApiError
 from impasto.server.pool.replica import Replica
-from impasto.server.pool.replica_pool import Broker
+from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -30,7 +30,7 @@ _GRAPH: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str
 
 
 class Metrics(Collector):
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: ReplicaPool) -> None:
         self._broker = broker
         self._stats: dict[Replica, Data] = {}
         prometheus.disable_created_metrics()

@@ -8,14 +8,14 @@ from typing import Protocol
 from impasto.runtime.process import cause_of
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
-from impasto.server.pool.attempt import Ticket, WorkerDiedError, settle, unavailable
+from impasto.server.pool.attempt import Attempt, WorkerDiedError, settle, unavailable
 from impasto.server.pool.supervisor import Launch, Supervisor
 from impasto.server.protocol import ACCEPTED, DONE, FAILED, PROGRESS, STAGES, Data, Message
 
 _LOOKS = 5  # at a busy worker, within the time that it may stand still
 
 
-class Audience(Protocol):
+class ReplicaListener(Protocol):
     def on_ready(self, replica: "Replica") -> None: ...
 
     def on_change(self, replica: "Replica") -> None:
@@ -24,16 +24,16 @@ class Audience(Protocol):
     def on_loss(self, replica: "Replica", whole: bool) -> None:
         """Of its jobs, with the whole worker or with a stage."""
 
-    def on_progress(self, ticket: Ticket, fraction: float) -> None: ...
+    def on_progress(self, ticket: Attempt, fraction: float) -> None: ...
 
-    def on_end(self, ticket: Ticket, completed: bool) -> None: ...
+    def on_end(self, ticket: Attempt, completed: bool) -> None: ...
 
 
 class Replica:
-    def __init__(self, number: int, name: str, launch: Launch, stall_timeout: float, audience: Audience) -> None:
+    def __init__(self, number: int, name: str, launch: Launch, stall_timeout: float, audience: ReplicaListener) -> None:
         self.number, self.name = number, name
         self.worker = Supervisor(launch, name, self)
-        self.running: dict[str, Ticket] = {}
+        self.running: dict[str, Attempt] = {}
         self.work = 0  # what remains of them, as the router estimates it
         self.completed = 0
         self.leaving = False  # it takes no more, and is removed once it is empty
@@ -52,13 +52,13 @@ class Replica:
     def state(self) -> str:
         return "leaving" if self.leaving else "ready" if self.up else "starting"
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: Attempt) -> None:
         self.running[ticket.id] = ticket
         ticket.on_sent()
         self.worker.send(Message("submit", ticket.id, {"order": ticket.order}))
         self._given_work.set()
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: Attempt) -> None:
         if self.running.pop(ticket.id, None):
             self.worker.send(Message("cancel", ticket.id))
             self._audience.on_end(ticket, False)
@@ -146,7 +146,7 @@ class Replica:
         log.error("%s has %s in %g s, the --stall-timeout", self.name.capitalize(), sign, self._stall_timeout)
         self.worker.kill()
 
-    def _pass_on(self, ticket: Ticket, message: Message) -> None:
+    def _pass_on(self, ticket: Attempt, message: Message) -> None:
         if message.kind == PROGRESS:
             self._audience.on_progress(ticket, message.data["fraction"])
         if ticket.listener and (message.kind != PROGRESS or ticket.order.progress):

@@ -9,14 +9,14 @@ from contextlib import contextmanager, suppress
 
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
-from impasto.server.pool.attempt import Ticket, settle, unavailable
+from impasto.server.pool.attempt import Attempt, settle, unavailable
 from impasto.server.pool.layout import Layout
 from impasto.server.pool.replica import Replica
 from impasto.server.pool.router import Router
 from impasto.server.protocol import Data
 
 
-class Broker:
+class ReplicaPool:
     def __init__(self, layout: Layout, capacity: int, stall_timeout: float) -> None:
         self.layout = layout
         self.replicas: dict[int, Replica] = {}
@@ -86,7 +86,7 @@ class Broker:
         finally:
             self.leave_place()
 
-    async def run(self, ticket: Ticket) -> Data:
+    async def run(self, ticket: Attempt) -> Data:
         """The data of the job's last event. Cancelling this stops the job."""
         if not (ticket.stored or ticket.deaths):
             self.require("ok")
@@ -206,11 +206,11 @@ class Broker:
             self._turn_away(unavailable("restarting"))
         self._dispatch()
 
-    def on_progress(self, ticket: Ticket, fraction: float) -> None:
+    def on_progress(self, ticket: Attempt, fraction: float) -> None:
         if self.router.lanes.advance(ticket, fraction):
             self._dispatch()
 
-    def on_end(self, ticket: Ticket, completed: bool) -> None:
+    def on_end(self, ticket: Attempt, completed: bool) -> None:
         self.router.drop(ticket, completed)
         if completed:
             now = time.monotonic()

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from impasto.errors import ImpastoError, one_line
 from impasto.runtime import ipc
-from impasto.runtime.process import Here, Place
+from impasto.runtime.process import Launcher, LocalLauncher
 
 if TYPE_CHECKING:
     from impasto.runtime.ray.placement import Cluster
 
 T = TypeVar("T")
-Room = Callable[[], AbstractAsyncContextManager[Place]]  # waits for a place, and holds it for one worker's life
+Room = Callable[[], AbstractAsyncContextManager[Launcher]]  # waits for a place, and holds it for one worker's life
 
 
 @asynccontextmanager
-async def here() -> AsyncIterator[Place]:
-    yield Here()
+async def here() -> AsyncIterator[Launcher]:
+    yield LocalLauncher()
 
 
 @asynccontextmanager
-async def on_ray(cluster: "Cluster", ranks: int, cpus: float, gpus: float) -> AsyncIterator[Place]:
+async def on_ray(cluster: "Cluster", ranks: int, cpus: float, gpus: float) -> AsyncIterator[Launcher]:
     """Each life has a new group, so that nothing of the last one is left in it and Ray may choose other nodes."""
     try:
         group = await off_loop(cluster.reserve, ranks, cpus, gpus, undo=lambda group: group.release())

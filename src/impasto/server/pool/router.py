@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from impasto.server.pool.attempt import ISOLATED, Ticket
+from impasto.server.pool.attempt import ISOLATED, Attempt
 from impasto.server.pool.costs import cost_of
-from impasto.server.pool.load_balancer import Lanes
+from impasto.server.pool.load_balancer import LoadBalancer
 from impasto.server.pool.replica import Replica
 from impasto.server.protocol import Data
 
@@ -13,23 +13,23 @@ from impasto.server.protocol import Data
 class Router:
     def __init__(self, replicas: Mapping[int, Replica], single: bool, metered: bool) -> None:
         """`single` says that there will never be a second replica."""
-        self.held: set[Ticket] = set()
+        self.held: set[Attempt] = set()
         self.up: set[Replica] = set()
-        self.lanes = Lanes(metered)
+        self.lanes = LoadBalancer(metered)
         self._replicas, self._single = replicas, single
-        self._new: OrderedDict[Ticket, None] = OrderedDict()  # their cost cannot be told before a model has loaded
-        self._confined: OrderedDict[Ticket, None] = OrderedDict()
-        self._wards: dict[Replica, Ticket | None] = {}  # each runs one suspect at a time
+        self._new: OrderedDict[Attempt, None] = OrderedDict()  # their cost cannot be told before a model has loaded
+        self._confined: OrderedDict[Attempt, None] = OrderedDict()
+        self._wards: dict[Replica, Attempt | None] = {}  # each runs one suspect at a time
 
     @property
     def in_line(self) -> int:
         return len(self.held) - len(self._new)
 
-    def hold(self, ticket: Ticket) -> None:
+    def hold(self, ticket: Attempt) -> None:
         self.held.add(ticket)
         self._new[ticket] = None
 
-    def drop(self, ticket: Ticket, completed: bool = False) -> None:
+    def drop(self, ticket: Attempt, completed: bool = False) -> None:
         if (ward := self.lanes.replica_of(ticket)) and self._wards.get(ward) is ticket:
             self._wards[ward] = None
         self.held.discard(ticket)
@@ -58,7 +58,7 @@ class Router:
         while found := self.lanes.next():
             self._send(*found)
 
-    def _sort(self, ticket: Ticket, card: Data) -> None:
+    def _sort(self, ticket: Attempt, card: Data) -> None:
         """One death in a pool is no cause for more than a rerun, unless another such crash would leave no replica."""
         self.lanes.add(ticket, cost_of(ticket.order, card))
         death = ticket.last_death
@@ -91,7 +91,7 @@ class Router:
         suspects = len(self._confined) + sum(map(bool, self._wards.values()))
         return len(self._wards) < min(suspects, max(1, len(self._replicas) // 2))
 
-    def _send(self, ticket: Ticket, replica: Replica) -> None:
+    def _send(self, ticket: Attempt, replica: Replica) -> None:
         self.held.remove(ticket)
         self.lanes.assign(ticket, replica)
         replica.submit(ticket)

@@ -9,7 +9,7 @@ from typing import Protocol
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.runtime import ipc
 from impasto.runtime.ipc import LENGTH, frame
-from impasto.runtime.process import Child, cause_of
+from impasto.runtime.process import ProcessHandle, cause_of
 from impasto.server.file_sync import Parcel
 from impasto.server.logs import log
 from impasto.server.pool.rooms import Room, off_loop
@@ -44,7 +44,7 @@ class Supervisor:
     def __init__(self, launch: Launch, name: str, owner: Owner) -> None:
         self._launch, self._name, self._owner = launch, name, owner
         self._writer: asyncio.StreamWriter | None = None
-        self._child: Child | None = None
+        self._child: ProcessHandle | None = None
         self.description: Data | None = None  # from the last worker that became ready
         self.deaths = 0
         self.stranded = False  # it has found no room, or has failed to load
@@ -89,7 +89,7 @@ class Supervisor:
         finally:
             patience.cancel()
 
-    async def _attend(self, child: Child) -> int:
+    async def _attend(self, child: ProcessHandle) -> int:
         self._child, ended = child, off_loop(child.wait)
         # A socket of its own, as the child's is hung up from another thread, perhaps after this one is closed.
         reader, writer = await asyncio.open_connection(sock=child.channel.dup(), limit=2**22)

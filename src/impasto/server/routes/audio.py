@@ -20,7 +20,7 @@ _REPLIES = gives("audio/*", "text/event-stream")
 
 @router.post("/generate", response_class=Response, responses=_REPLIES, openapi_extra=takes(AudioGeneration))
 async def generate_audio(request: Request) -> Response:
-    """Make sound from a prompt."""
+    """Make audio from a prompt."""
     server = context(request)
     body, key = await read_body(request, AudioGeneration)
     delivery = {"format": body.response_format, "stream": body.stream, "progress": body.progress}

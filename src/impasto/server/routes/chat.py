@@ -19,7 +19,7 @@ from impasto.server.openai.chat.conversation import capabilities, run_order, voi
 from impasto.server.openai.chat.messages import read_messages
 from impasto.server.openai.job_specs import read_body
 from impasto.server.openai.replies import b64
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import Data, JobSpec
 
 router = APIRouter(prefix="/v1/chat")
 _PASSED = ("max_tokens", "temperature", "top_p", "stop", "seed", "speed", "language")
@@ -37,10 +37,10 @@ async def chat(request: Request) -> Response:
     return JSONResponse(reply.whole(await attended(request, work())))
 
 
-async def _order(server: Context, body: Chat) -> Order:
+async def _order(server: Context, body: Chat) -> JobSpec:
     declared, given, loader = capabilities(server), body.given(), Loader(server.options)
     if body.speaks and "audio" not in declared["outputs"]:
-        raise RequestError("this model makes no sound; ask for text alone", "modalities")
+        raise RequestError("this model makes no audio; ask for text alone", "modalities")
     values = {name: given[name] for name in _PASSED if name in given}
     names, format = {"voice": "audio.voice"}, ""
     if body.max_tokens is None:
@@ -53,7 +53,7 @@ async def _order(server: Context, body: Chat) -> Order:
         values["modalities"] = body.modalities
         values |= await voice_values(server, given, audio.voice, "audio.voice", loader)
     values["messages"] = await read_messages(body.messages, declared["inputs"], loader)
-    return Order("chat", values, names, format, stream=body.stream)
+    return JobSpec("chat", values, names, format, stream=body.stream)
 
 
 class _Reply:
@@ -68,7 +68,7 @@ class _Reply:
 
     def whole(self, result: GraphResult) -> Data:
         message: Data = {"role": "assistant", "content": result.text if self._writes else None, "refusal": None}
-        if self._body.speaks:  # the sound is not kept, so it has expired already
+        if self._body.speaks:  # the audio is not kept, so it has expired already
             sound = {"data": b64(result.audio), "transcript": result.text}
             message["audio"] = {"id": self._audio_id, "expires_at": self._now} | sound
         choice = {"index": 0, "message": message, "finish_reason": result.finish_reason, "logprobs": None}
@@ -85,7 +85,7 @@ class _Reply:
             yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": _usage(result)}
 
     def _delta(self, delta: Data, audio: Data, finish_reason: str | None = None) -> Data:
-        """Clients join the texts under each key, so the role and the sound's id come once."""
+        """Clients join the texts under each key, so the role and the audio's id come once."""
         if not self._begun:
             self._begun = True
             delta = {"role": "assistant"} | ({"content": ""} if self._writes else {}) | delta

@@ -11,7 +11,7 @@ from impasto.server.http.streams import EventStream, attended
 from impasto.server.openai.chat.bodies import GraphRun
 from impasto.server.openai.chat.conversation import run_order
 from impasto.server.openai.job_specs import read_body
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import Data, JobSpec
 
 router = APIRouter(prefix="/v1/graph")
 
@@ -27,8 +27,8 @@ async def run_graph(request: Request) -> Response:
     return Response(msgspec.json.encode({"output": msgspec.Raw(result.json)}), media_type="application/json")
 
 
-async def _order(body: GraphRun) -> Order:
-    return Order("graph", {"input": body.input, "timeout": body.timeout}, stream=body.stream)
+async def _order(body: GraphRun) -> JobSpec:
+    return JobSpec("graph", {"input": body.input, "timeout": body.timeout}, stream=body.stream)
 
 
 def _chunk(kind: str, data: Data) -> Data:

@@ -28,19 +28,19 @@ _USAGE_DETAILS = {"input_tokens_details": {"image_tokens": 0, "text_tokens": 0}}
 
 @router.post("/generations", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageGeneration))
 async def generate_images(request: Request) -> Response:
-    """Make pictures from a prompt."""
+    """Make images from a prompt."""
     return await _answer(request, ImageGeneration, "image_generation")
 
 
 @router.post("/edits", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageEdit))
 async def edit_images(request: Request) -> Response:
-    """Make pictures from pictures, with or without a mask."""
+    """Make images from images, with or without a mask."""
     return await _answer(request, ImageEdit, "image_edit")
 
 
 @router.get("/{id}/content", response_class=Response, responses=gives("image/*"))
 async def image_content(request: Request, id: str, index: int = 0) -> Response:
-    """The picture behind a url in a reply."""
+    """The image behind a url in a reply."""
     server = context(request)
     return output_reply(server, await server.jobs.get("image", id), index)
 
@@ -93,7 +93,7 @@ def _event(family: str, common: Data, kind: str, data: Data) -> Data | None:
         return {"type": f"{family}.progress"} | data
     if kind == PREVIEW:
         place = {"output_index": data["output"], "partial_image_index": data["index"]}
-        return {"type": f"{family}.partial_image"} | common | place | _picture(data["data"], data["format"], data)
+        return {"type": f"{family}.partial_image"} | common | place | _image(data["data"], data["format"], data)
     return None
 
 
@@ -103,8 +103,8 @@ def _completed(family: str, common: Data, record: Record) -> Iterator[Data]:
     common |= Report(**record.outcome.report).model_dump()
     for index, output in enumerate(record.outcome.outputs):
         place = {"output_index": index, "seed": output.facts["seed"]}
-        yield common | place | _picture(output.data, output.format, output.facts)
+        yield common | place | _image(output.data, output.format, output.facts)
 
 
-def _picture(data: bytes, format: str, facts: Data) -> Data:
+def _image(data: bytes, format: str, facts: Data) -> Data:
     return {"created_at": int(time.time()), "size": size_of(facts), "output_format": format, "b64_json": b64(data)}

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Request, Response
 from impasto.server.chat_protocol import GraphResult
 from impasto.server.http.context import Context, context
 from impasto.server.http.openapi import gives, takes
-from impasto.server.http.streams import EventStream, SoundStream, attended
+from impasto.server.http.streams import AudioStream, EventStream, attended
 from impasto.server.http.uploads import Loader
 from impasto.server.openai.chat.bodies import Speech
 from impasto.server.openai.chat.conversation import run_order, voice_values
 from impasto.server.openai.job_specs import read_body
 from impasto.server.openai.replies import MEDIA_TYPES, b64
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import Data, JobSpec
 
 router = APIRouter(prefix="/v1/audio")
 _REPLIES = gives("audio/*", "text/event-stream")
@@ -28,15 +28,15 @@ async def speak(request: Request) -> Response:
     if body.stream_format == "sse":
         return await EventStream(work, _delta, _done).opened(request)
     if body.stream_format == "audio":
-        return await SoundStream(work, lambda _, data: data, lambda _: (), media_type).opened(request)
+        return await AudioStream(work, lambda _, data: data, lambda _: (), media_type).opened(request)
     return Response((await attended(request, work())).audio, media_type=media_type)
 
 
-async def _order(server: Context, body: Speech) -> Order:
+async def _order(server: Context, body: Speech) -> JobSpec:
     given = body.given()
     values = {"text": body.input} | {name: given[name] for name in ("speed", "language", "seed") if name in given}
     values |= await voice_values(server, given, body.voice, "voice", Loader(server.options))
-    return Order("speech", values, {"text": "input"}, body.response_format, stream=bool(body.stream_format))
+    return JobSpec("speech", values, {"text": "input"}, body.response_format, stream=bool(body.stream_format))
 
 
 def _delta(kind: str, data: Data) -> Data | None:

@@ -13,7 +13,7 @@ from impasto.server.openai.chat import subtitles
 from impasto.server.openai.chat.bodies import Transcription
 from impasto.server.openai.chat.conversation import run_order
 from impasto.server.openai.job_specs import read_body
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import Data, JobSpec
 
 router = APIRouter(prefix="/v1/audio")
 _REPLIES = gives("text/plain", "text/vtt", "text/event-stream")
@@ -43,11 +43,11 @@ async def transcribe(request: Request) -> Response:
     return JSONResponse(reply)
 
 
-async def _order(body: Transcription) -> Order:
+async def _order(body: Transcription) -> JobSpec:
     given = body.given()
     values = {"audio": body.file} | {key: given[key] for key in ("language", "prompt", "temperature") if key in given}
     names = {"audio": "file", "timestamps": "response_format"}
-    return Order("transcribe", values | ({"timestamps": True} if body.timed else {}), names, stream=body.stream)
+    return JobSpec("transcribe", values | ({"timestamps": True} if body.timed else {}), names, stream=body.stream)
 
 
 def _delta(kind: str, data: Data) -> Data:

@@ -29,8 +29,8 @@ from impasto.server.protocol import (
     PROGRESS,
     Data,
     Emit,
+    JobSpec,
     Message,
-    Order,
     Service,
     Staged,
     unframe,
@@ -118,7 +118,7 @@ class Worker:
                 methods = {"stats": self._service.stats, "sleep": self._service.sleep, "wake": self._service.wake}
                 self._control.submit(self._answer, id, methods[kind])
 
-    def _submit(self, id: str, order: Order) -> None:
+    def _submit(self, id: str, order: JobSpec) -> None:
         try:
             emit: Emit = functools.partial(self._outbox.put, id)
             if self._metered and not order.progress:
@@ -139,8 +139,8 @@ class Worker:
             self._outbox.put(id, FAILED, explain(error).plain())
 
 
-def _order(message: Message) -> Order:
-    return msgspec.convert(message.data["order"], Order)
+def _order(message: Message) -> JobSpec:
+    return msgspec.convert(message.data["order"], JobSpec)
 
 
 def _thinned(emit: Emit) -> Emit:

@@ -26,7 +26,7 @@ def narrow_vae(module):
 
 
 def small_inputs(module):
-    """Bagel enlarges an input picture to 512 pixels, and an edit is then of that size."""
+    """Bagel enlarges an input image to 512 pixels, and an edit is then of that size."""
     transform = module.ImageTransform
     module.ImageTransform = lambda longest, shortest, stride: transform(longest // 4, shortest // 4, stride)
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from impasto.engine.job import Listener, Progress
-from impasto.engine.processor import Admission
+from impasto.engine.processor import RequestProcessor
 from impasto.engine.warmup import warmup_call
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.plain import result_from, sealed
 from impasto.graph.graph import Graph
 from impasto.graph.handle import Chunk, Handle
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.result import Result
 
@@ -31,15 +31,15 @@ class SplitJob:
 
 
 class SplitEngine:
-    def __init__(self, admission: Admission, graph: Graph) -> None:
-        """`admission` is for the same model and options as the graph's stages."""
-        self.admission = admission
+    def __init__(self, processor: RequestProcessor, graph: Graph) -> None:
+        """`processor` is for the same model and options as the graph's stages."""
+        self.processor = processor
         self.graph = graph
-        if warmup := warmup_call(admission):
+        if warmup := warmup_call(processor):
             self.submit_call(warmup).result()
 
     def submit_call(
-        self, call: Call, priority: int = 0, previews: int = 0, listener: Listener | None = None
+        self, call: ResolvedRequest, priority: int = 0, previews: int = 0, listener: Listener | None = None
     ) -> SplitJob:
         if previews:
             raise RequestError("a model that is split into stages gives no previews; drop it", "previews")

@@ -12,14 +12,14 @@ from PIL import Image
 
 from impasto.errors import RequestError
 from impasto.media.image import as_shown
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request, storable
 from impasto.result import Result
 from impasto.utils.schema import Schema
 
 
 def plain_values(value: Any) -> Any:
-    """A request, with its pictures as PNG files in memory."""
+    """A request, with its images as PNG files in memory."""
     if isinstance(value, Schema):
         return plain_values(value.given())
     if isinstance(value, dict):
@@ -34,7 +34,7 @@ def plain_values(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def sealed(call: Call) -> dict[str, Any]:
+def sealed(call: ResolvedRequest) -> dict[str, Any]:
     """A call's keywords for the next process, with its seed and its files' contents, as the files may change."""
     values = call.asked.but(seed=call.request.seed).given()
     if values.pop("prompt_path", None):
@@ -63,7 +63,7 @@ def plain_result(result: Result) -> dict[str, Any]:
 
 
 def result_from(data: dict[str, Any], asked: Request) -> Result:
-    """`asked` has what plain data could not carry back: the pictures, tensors and plan."""
+    """`asked` has what plain data could not carry back: the images, tensors and plan."""
     kept = {field: getattr(asked, field) for field in ("image_path", "mask_path", "cache_plan")}
 
     def request(values: dict[str, Any]) -> Request:

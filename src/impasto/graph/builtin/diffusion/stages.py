@@ -12,13 +12,13 @@ import diffusers
 import transformers
 
 from impasto.engine.engine import Engine, open_model
-from impasto.engine.pipeline.record_replay import Tape
+from impasto.engine.pipeline.record_replay import Recording
 from impasto.errors import RequestError
 from impasto.graph.api import Context, stage
 from impasto.graph.builtin.diffusion.plain import plain_result, sealed
 from impasto.models.devices import choose_device
 from impasto.models.partial_load import Part
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import CACHE_FIELDS, storable
 from impasto.result import Result
 
@@ -34,7 +34,7 @@ class PartStage:
         self._part = part
         self._engine = Engine(open_model(options | placed | {"model_path": model_path}), part)
         self._engine.on_lost_rank(lambda error: os._exit(1))  # so that the graph starts this stage again
-        self._device = choose_device(self._engine.admission.checkpoint.options.device)
+        self._device = choose_device(self._engine.processor.checkpoint.options.device)
         for library in (diffusers.utils, transformers):  # from now on they may quote prompts; results carry warnings
             library.logging.disable_default_handler()
             library.logging.add_handler(logging.NullHandler())
@@ -47,12 +47,12 @@ class PartStage:
         if self._part == "encode":
             values = {key: value for key, value in payload.items() if key != "priority"}
             payload = {"values": values, "priority": payload.get("priority", 0), "started": time.time()}
-        call = self._engine.admission.admit(payload["values"])
+        call = self._engine.processor.admit(payload["values"])
         if self._part == "encode":
             named = {key: value for key, value in storable(call.request).items() if key in _NAME_FILES}
             payload |= {"values": sealed(call), "named": named}
         earlier = payload.get("tapes") or [{}] * len(call.request.outputs())
-        tapes = [Tape(self._part, self._device, **tape) for tape in earlier]
+        tapes = [Recording(self._part, self._device, **tape) for tape in earlier]
         result = yield from self._run(call, payload["priority"], tapes, context)
         warnings = list(dict.fromkeys([*payload.get("warnings", []), *result.warnings]))
         metrics = self._metrics(payload.get("metrics", {}), result.metrics)
@@ -70,7 +70,7 @@ class PartStage:
         return self._engine.stats()
 
     def _run(
-        self, call: Call, priority: int, tapes: list[Tape], context: Context
+        self, call: ResolvedRequest, priority: int, tapes: list[Recording], context: Context
     ) -> Generator[dict[str, Any], None, Result]:
         events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         if self._part != "denoise":
@@ -97,5 +97,5 @@ class PartStage:
         return (earlier if self._part == "decode" else own) | {"stages": stages}
 
 
-def _caches(call: Call) -> dict[str, Any]:
+def _caches(call: ResolvedRequest) -> dict[str, Any]:
     return {field: getattr(call.request, field) for field in CACHE_FIELDS}

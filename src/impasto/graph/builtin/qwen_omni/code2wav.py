@@ -1,4 +1,4 @@
-"""code2wav turns frames of codes into sound, a few frames at a time."""
+"""code2wav turns frames of codes into audio, a few frames at a time."""
 
 import math
 import threading
@@ -44,7 +44,7 @@ class Code2Wav:
         list(self.decode(iter([[0] * self.model.config.num_quantizers] * 2)))  # warms up
 
     def decode(self, frames: Iterator[list[int]]) -> Iterator[Samples]:
-        """Pieces that double in length, so that sound starts early and later pieces waste little."""
+        """Pieces that double in length, so that audio starts early and later pieces waste little."""
         size, largest = self._sizes
         cache, states, seen, given = DynamicCache(config=self.model.config), None, 0, 0
         while codes := list(islice(frames, size)):
@@ -52,7 +52,7 @@ class Code2Wav:
             seen += len(codes)
             piece = wave[given - (seen - states.shape[-1]) * int(self.model.total_upsample) :]
             if piece.isnan().any():
-                raise GenerationError("the sound holds NaN; load code2wav with a wider precision")
+                raise GenerationError("the audio holds NaN; load code2wav with a wider precision")
             given, size = given + len(piece), min(2 * size, largest)
             yield piece.clamp(-1, 1).float().cpu().numpy()
 

@@ -42,7 +42,7 @@ def _check(processor: Any, request: Conversation, max_seq_len: int) -> None:
     seconds = sum(part.seconds for part in request.parts if isinstance(part, Sound))
     if seconds * _TOKENS_A_SECOND > max_seq_len:
         limit = max_seq_len // _TOKENS_A_SECOND
-        raise RequestError(f"hold {seconds:.0f} seconds of sound, and the limit is {limit}; shorten them", "messages")
+        raise RequestError(f"hold {seconds:.0f} seconds of audio, and the limit is {limit}; shorten them", "messages")
 
 
 def _samples(sound: Sound, extractor: Any) -> Samples:

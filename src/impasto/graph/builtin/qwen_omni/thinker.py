@@ -1,4 +1,4 @@
-"""The thinker reads text, pictures and sound, and writes the reply."""
+"""The thinker reads text, images and audio, and writes the reply."""
 
 import threading
 from collections.abc import Generator
@@ -123,7 +123,7 @@ class Thinker:
 
 
 def _layout(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The sizes of the pictures and sounds, as get_rope_index names them."""
+    """The sizes of the images and audio clips, as get_rope_index names them."""
     layout = {"image_grid_thw": inputs["image_grid_thw"]} if "image_grid_thw" in inputs else {}
     if "feature_attention_mask" in inputs:
         layout["audio_seqlens"] = inputs["feature_attention_mask"].sum(-1)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 MAX_CHARS = 240  # a piece with no full stop is cut before this, at a clause or else at a word
-MIN_CHARS = 24  # of a first clause: enough sound to play while the rest of its sentence is made
+MIN_CHARS = 24  # of a first clause: enough audio to play while the rest of its sentence is made
 
 # A full stop counts once the space after it has come, which spares 3.14 and example.com.
 _END = re.compile(r"""[.!?…]+["'\u201d\u2019)\]*_]*(?=\s)|[\u3002\uff01\uff1f]+|\n""")

@@ -27,7 +27,7 @@ def intake(voices: list[str]) -> Callable[..., Any]:
     def check(payload: Any) -> Data:
         request = admit(payload, _FIELDS, ("text", "audio"), voices)
         if request.task == "chat" and request.language is not None and not request.hears:
-            raise RequestError("is that of the sound in the messages, and they hold none; drop it", "language")
+            raise RequestError("is that of the audio in the messages, and they hold none; drop it", "language")
         first = {"chat": ["listen" if request.hears else "chat"], "speech": [], "transcribe": ["listen"]}
         last = {"chat": ["chat"], "speech": [], "transcribe": ["listen"]}
         speech = ["speak"] if request.speaks else []

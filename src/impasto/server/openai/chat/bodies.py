@@ -51,7 +51,7 @@ class Speech(Spoken):
     input: str = Field(min_length=1, max_length=MAX_PROMPT_CHARS, description="what to say")
     voice: VoiceName | None = Field(None, description="default, or one from /v1/audio/voices")
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = Field("mp3", description="pcm is at 24 kHz")
-    stream_format: Literal["audio", "sse"] | None = Field(None, description="send the sound while it is being made")
+    stream_format: Literal["audio", "sse"] | None = Field(None, description="send the audio while it is being made")
 
 
 class ChatAudio(Schema):

@@ -11,13 +11,13 @@ from impasto.server.chat_protocol import GraphResult
 from impasto.server.http.context import Context, context
 from impasto.server.http.uploads import Loader
 from impasto.server.jobs.idempotency import HEADER, Key
-from impasto.server.protocol import Data, Emit, Order
+from impasto.server.protocol import Data, Emit, JobSpec
 
 DEFAULT_VOICE = "default"
 
 
 async def run_order(
-    request: Request, make: Callable[[], Awaitable[Order]], key: Key | None, listener: Emit | None = None
+    request: Request, make: Callable[[], Awaitable[JobSpec]], key: Key | None, listener: Emit | None = None
 ) -> GraphResult:
     if key and listener:
         raise RequestError("cannot repeat a stream; drop it, or do not stream", HEADER)

@@ -1,4 +1,4 @@
-"""OpenAI's chat messages as the conversation contract's, with their pictures and sounds as files."""
+"""OpenAI's chat messages as the conversation contract's, with their images and audio clips as files."""
 
 from collections.abc import Collection
 from typing import Any, Literal
@@ -22,7 +22,7 @@ class _Link(Schema):
     url: str
 
 
-class _PictureLink(_Link):
+class _ImageLink(_Link):
     detail: Literal["auto"] = "auto"
 
 
@@ -38,10 +38,10 @@ async def read_messages(messages: list[Any], inputs: Collection[str], loader: Lo
 async def _message(value: Any, place: str, inputs: Collection[str], loader: Loader) -> Data:
     message = nested(_Message, value, place)
     if message.audio is not None and message.role != "assistant":
-        raise RequestError("is for an earlier reply; send sound as an input_audio part", f"{place}.audio")
+        raise RequestError("is for an earlier reply; send audio as an input_audio part", f"{place}.audio")
     content = (message.audio or {}).get("transcript") if message.content is None else message.content
     if content is None and message.audio:
-        raise RequestError("names a sound, but the server keeps none; send its words as content", f"{place}.audio")
+        raise RequestError("names an audio clip, but the server keeps none; send its words as content", f"{place}.audio")
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list) or not content:
@@ -64,7 +64,7 @@ async def _part(part: Any, place: str, inputs: Collection[str], loader: Loader) 
             raise RequestError("should be text", field)
         return {"type": "text", "text": value}
     if key == "image_url":
-        data = await loader.pictures(nested(_PictureLink, value, field).url, field)
+        data = await loader.pictures(nested(_ImageLink, value, field).url, field)
     elif key == "audio_url":
         data = await loader.load(nested(_Link, value, field).url, field)
     else:

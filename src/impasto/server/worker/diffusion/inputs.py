@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
-from impasto.engine.processor import Admission
+from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.media.formats import Kind
 from impasto.models.lora.targets import known_targets
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import signature_of
 from impasto.request import CACHE_FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
-from impasto.server.protocol import Data, Order
+from impasto.server.protocol import Data, JobSpec
 from impasto.server.worker.diffusion.card import defaults_of
 from impasto.server.worker.diffusion.screening import check_limits, screen_extras
 
@@ -30,24 +30,24 @@ def check_task(kind: Kind | None, task: str) -> None:
         raise RequestError(f"makes {kind.replace('picture', 'pictures')}; use {_ROUTES[_TASKS[kind]]}", "model")
 
 
-class Intake:
-    def __init__(self, admission: Admission, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
-        self._admission = admission
-        self._checkpoint = admission.checkpoint
+class ServingInputs:
+    def __init__(self, processor: RequestProcessor, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
+        self._processor = processor
+        self._checkpoint = processor.checkpoint
         self._signature = signature_of(self._checkpoint.pipeline_class)
         self._limits = limits
-        check_limits(Request.parse(admission.sampling), limits, self._signature)
+        check_limits(Request.parse(processor.sampling), limits, self._signature)
         self._accelerated = any(options.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
         self._default_plans = load_plans(options["cache_plan"]) if "cache_plan" in options else None
         self._default_plan = self._default_plans and for_speedup(self._default_plans, options.get("speedup"))[0]
-        if self._default_plans and (steps := admission.sampling.get("num_inference_steps")):
+        if self._default_plans and (steps := processor.sampling.get("num_inference_steps")):
             self._default_plan = pick(self._default_plans, options.get("speedup"), steps)
         self._plans = {name: None if file == EXACT else self._read_plan(name, file) for name, file in plans.items()}
         names, scales = options.get("lora_nickname", []), options.get("lora_scale", [1.0])
         self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
 
     def describe(self) -> Data:
-        targets = {name: {"target": target} for name, target in self._admission.loras.targets.items()}
+        targets = {name: {"target": target} for name, target in self._processor.loras.targets.items()}
         return {
             "accelerated_by_default": self._accelerated,
             "default_plan": _summary(self._default_plan) if self._default_plan else None,
@@ -56,7 +56,7 @@ class Intake:
             "lora_targets": known_targets(self._checkpoint),
         }
 
-    def admit(self, order: Order) -> Call:
+    def admit(self, order: JobSpec) -> ResolvedRequest:
         check_task(self._signature.kind, order.task)
         values = dict(order.values)
         extras = values.get("diffusers_kwargs", {})
@@ -74,7 +74,7 @@ class Intake:
             frames = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
             if values.setdefault("num_frames", frames) != frames:
                 warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
-        call = self._admission.admit(values)
+        call = self._processor.admit(values)
         check_limits(call.request, self._limits, call.signature)
         return replace(call, warnings=[*call.warnings, *warnings])
 
@@ -82,7 +82,7 @@ class Intake:
         try:
             plan = load_plans(file)
             # This refuses a plan for other weights, or for another scheduler.
-            Admission(self._checkpoint, self._admission.sampling | {"cache_plan": plan})
+            RequestProcessor(self._checkpoint, self._processor.sampling | {"cache_plan": plan})
         except RequestError as error:
             raise RequestError(f"{name}: {error.reason}", "plan") from error
         return plan
@@ -101,7 +101,7 @@ class Intake:
             raise RequestError(f"this server has no plan named {quality!r}; choose from {choices}", "quality")
         if plan and _SCHEDULES.isdisjoint([*values, *values.get("diffusers_kwargs", {})]):
             counts = [each.fitted_for.num_inference_steps for each in plans_in(plan)]
-            if self._admission.sampling.get("num_inference_steps", 0) not in counts:
+            if self._processor.sampling.get("num_inference_steps", 0) not in counts:
                 values["num_inference_steps"] = counts[0]
 
     def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
@@ -116,7 +116,7 @@ class Intake:
             values["lora_path"] = []
 
     def _frames_in(self, seconds: float, fps: object) -> int:
-        defaults = defaults_of(self._signature, self._checkpoint, self._admission.sampling)
+        defaults = defaults_of(self._signature, self._checkpoint, self._processor.sampling)
         rate = fps if isinstance(fps, int | float) else defaults["fps"]
         step = self._checkpoint.family.frame_step
         return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1

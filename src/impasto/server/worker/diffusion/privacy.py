@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import NOT_STORED
 from impasto.server.errors import ApiError, explain, without_paths
-from impasto.server.protocol import PICTURE_KEYS, Data, Order
+from impasto.server.protocol import IMAGE_KEYS, Data, JobSpec
 from impasto.utils.schema import listed
 
 _WEIGHT_FILES = ("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path")
@@ -26,7 +26,7 @@ class Privacy:
         is_local = os.path.isfile(os.path.expanduser(checkpoint.name)) if checkpoint.is_file else base_is_local
         self._hidden = (*_FILES, *["model_path"] * is_local, *["base_model"] * base_is_local)
         extras = options.get("diffusers_kwargs", {})
-        self._hidden_extras = [key for key in extras if key.endswith(PICTURE_KEYS)]
+        self._hidden_extras = [key for key in extras if key.endswith(IMAGE_KEYS)]
         files = [file for field in _WEIGHT_FILES for file in listed(options.get(field, []))]
         aliases = {re.sub(r"^\w+=", "", file): "<path>" for file in files}  # NAME=FILE names the component
         aliases |= {checkpoint.base: "<path>"} if base_is_local else {}
@@ -42,7 +42,7 @@ class Privacy:
             record = record | {"diffusers_kwargs": record["diffusers_kwargs"] | dict.fromkeys(hidden, NOT_STORED)}
         return {key: NOT_STORED if key in self._hidden else value for key, value in record.items()}
 
-    def warning(self, text: str, order: Order) -> str:
+    def warning(self, text: str, order: JobSpec) -> str:
         """One about a side or a frame count keeps that name, as its numbers are not a size or seconds."""
         return self._text(text, {field: name for field, name in order.names.items() if name not in ("size", "seconds")})
 
@@ -53,13 +53,13 @@ class Privacy:
         text = without_paths(text).replace(" or prompt_path", "")
         return re.sub(r"^\w+(?=:)|\b[a-z]+_\w+", lambda word: names.get(word[0], word[0]), text)
 
-    def explain(self, error: BaseException, order: Order) -> ApiError:
+    def explain(self, error: BaseException, order: JobSpec) -> ApiError:
         told = explain(error)
         param = told.param and (_NAMES | order.names).get(told.param, told.param)
         return ApiError(told.status, told.code, self._text(str(told), order.names), param)
 
     @contextmanager
-    def errors(self, order: Order) -> Iterator[None]:
+    def errors(self, order: JobSpec) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -7,7 +7,7 @@ from impasto.errors import RequestError
 from impasto.models.sampling.signature import Signature
 from impasto.request import MAX_PROMPT_CHARS, Request
 from impasto.server.options import Limits
-from impasto.server.protocol import PICTURE_KEYS, Data
+from impasto.server.protocol import IMAGE_KEYS, Data
 
 _CLOSED = {
     r"(^|_)(paths?|files?|dir|folder|urls?)$": "names a place on the server",
@@ -35,10 +35,10 @@ def screen_extras(extras: Data, signature: Signature) -> None:
         if isinstance(value, str) and len(value) > MAX_PROMPT_CHARS:
             message = f"{key[:100]} is over the limit of {MAX_PROMPT_CHARS} characters; shorten it"
             raise RequestError(message, "diffusers_kwargs")
-        # Some pipelines open any text that is given for a video or a sound, as a path or a URL.
+        # Some pipelines open any text that is given for a video or audio, as a path or a URL.
         is_text = _WORDS.search(key) or isinstance(signature.defaults.get(key), str)
-        is_picture = key.endswith(PICTURE_KEYS)  # and so has been through the loader
-        if (not is_text and _holds(value, str)) or (not is_picture and _holds(value, bytes)):
+        is_image = key.endswith(IMAGE_KEYS)  # and so has been through the loader
+        if (not is_text and _holds(value, str)) or (not is_image and _holds(value, bytes)):
             raise RequestError(
                 f"{key[:100]} might be read as a path, so it takes no text or file; drop it", "diffusers_kwargs"
             )

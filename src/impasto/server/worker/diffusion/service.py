@@ -13,20 +13,20 @@ import torch
 from impasto.distributed.worker_group import CutOffError
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.job import Listener, Preview, Progress
-from impasto.engine.processor import Admission
+from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, device_limit, out_of_memory
-from impasto.models.sampling.resolve import Call
+from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.result import Result
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, Data, Emit, Order
+from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, Data, Emit, JobSpec
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
-from impasto.server.worker.diffusion.inputs import Intake
+from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.privacy import Privacy
 
-_ENCODERS = 4  # so that pictures pass a long video
+_ENCODERS = 4  # so that images pass a long video
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
 _SHAPING = ("diffusers_kwargs", "width", "height", "num_frames", "image_path")
 _SLOW = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
@@ -39,9 +39,9 @@ class _Job(Protocol):
 
 
 class _Engine(Protocol):
-    admission: Admission
+    processor: RequestProcessor
 
-    def submit_call(self, call: Call, priority: int, previews: int, listener: Listener | None) -> _Job: ...
+    def submit_call(self, call: ResolvedRequest, priority: int, previews: int, listener: Listener | None) -> _Job: ...
 
 
 E = TypeVar("E", bound=_Engine)
@@ -51,27 +51,29 @@ class DiffusionService(ABC, Generic[E]):
     """Admits, submits and encodes, for an engine or a graph that stands in for one."""
 
     def __init__(self, settings: Data) -> None:
-        admission = open_model(settings["options"])
-        self._intake = Intake(admission, settings["options"], settings["plans"], Limits.parse(settings["limits"]))
-        hint = "" if admission.checkpoint.options.warmup_request else f". {_SLOW}"
+        processor = open_model(settings["options"])
+        self._intake = ServingInputs(
+            processor, settings["options"], settings["plans"], Limits.parse(settings["limits"])
+        )
+        hint = "" if processor.checkpoint.options.warmup_request else f". {_SLOW}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
-        self._privacy = Privacy(settings["name"], admission.checkpoint, settings["options"])
+        self._privacy = Privacy(settings["name"], processor.checkpoint, settings["options"])
         self._encoder = Encoder(settings["scratch"], self._privacy)
-        self._engine = self._start(admission, settings)
+        self._engine = self._start(processor, settings)
         self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
         self._jobs: dict[str, _Job] = {}
 
     def describe(self) -> Data:
-        admission = self._engine.admission
-        return card_of(admission.checkpoint, admission.sampling) | self._intake.describe()
+        processor = self._engine.processor
+        return card_of(processor.checkpoint, processor.sampling) | self._intake.describe()
 
-    def admit(self, order: Order) -> Data:
+    def admit(self, order: JobSpec) -> Data:
         with self._privacy.errors(order):
             request = self._intake.admit(order).request
         facts = {name: getattr(request, name) for name in _FACTS} | {"quality": order.values["quality"]}
         return {"pinned": {"seed": request.seed}, "facts": facts}
 
-    def submit(self, id: str, order: Order, emit: Emit) -> None:
+    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
         with self._privacy.errors(order):
             call = self._intake.admit(order)
             if order.stream:
@@ -87,7 +89,7 @@ class DiffusionService(ABC, Generic[E]):
             job.cancel()
 
     @abstractmethod
-    def _start(self, admission: Admission, settings: Data) -> E: ...
+    def _start(self, processor: RequestProcessor, settings: Data) -> E: ...
 
     def _deliver(self, id: str, relay: "_Relay", job: _Job) -> None:
         relay.flush()
@@ -115,10 +117,10 @@ class EngineService(DiffusionService[Engine]):
     def wake(self) -> None:
         self._engine.wake_up()
 
-    def _start(self, admission: Admission, settings: Data) -> Engine:
-        engine = Engine(admission)
+    def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
+        engine = Engine(processor)
         engine.on_lost_rank(_exit_for)
-        self._device = choose_device(admission.checkpoint.options.device)
+        self._device = choose_device(processor.checkpoint.options.device)
         return engine
 
     def _exit_if_broken(self) -> None:
@@ -139,7 +141,7 @@ def _exit_for(error: Exception) -> None:
     os._exit(1)
 
 
-def _blamed(error: BaseException, order: Order) -> BaseException:
+def _blamed(error: BaseException, order: JobSpec) -> BaseException:
     """The model ran its warm-up, so when it trips over a type or a shape, the request is at fault."""
     cause = error.__cause__
     if not isinstance(error, GenerationError) or not isinstance(cause, Exception) or out_of_memory(cause):
@@ -159,7 +161,7 @@ def _blamed(error: BaseException, order: Order) -> BaseException:
 class _Relay:
     """Takes a job's events off the device's thread. Previews are encoded in the pool, and leave in order."""
 
-    def __init__(self, order: Order, emit: Emit, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, order: JobSpec, emit: Emit, pool: ThreadPoolExecutor) -> None:
         self.order, self.emit = order, emit
         self._pool = pool
         self._last: list[Future[Any]] = []

@@ -1,4 +1,4 @@
-"""A graph's chunks and result, as plain data and encoded sound."""
+"""A graph's chunks and result, as plain data and encoded audio."""
 
 import threading
 from typing import Any, Protocol
@@ -8,11 +8,11 @@ import numpy as np
 
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.graph.handle import Chunk
-from impasto.media.audio import SoundWriter
-from impasto.media.write import Sound, encode_sound
+from impasto.media.audio import AudioWriter
+from impasto.media.write import Audio, encode_audio
 from impasto.server.chat_protocol import GraphResult
 from impasto.server.options import Limits
-from impasto.server.protocol import CHUNK, Data, Emit, Order
+from impasto.server.protocol import CHUNK, Data, Emit, JobSpec
 
 _PCM_RATE = 24000  # bare samples cannot state their rate, and this is OpenAI's
 _WHOLE = 6  # bytes: such pieces are whole 16-bit samples, and their base64 texts can be joined
@@ -26,7 +26,7 @@ class Answer(Protocol):
 
 
 class PlainAnswer:
-    def __init__(self, order: Order, emit: Emit) -> None:
+    def __init__(self, order: JobSpec, emit: Emit) -> None:
         self._order, self._emit = order, emit
 
     def hear(self, chunk: Chunk) -> None:
@@ -44,12 +44,12 @@ def _json(value: Any) -> bytes:
 class SpokenAnswer:
     """A stream ends with whatever the result holds beyond the chunks, so a graph need not send any."""
 
-    def __init__(self, order: Order, emit: Emit, limits: Limits) -> None:
+    def __init__(self, order: JobSpec, emit: Emit, limits: Limits) -> None:
         self._order, self._emit, self._limits = order, emit, limits
         self._lock = threading.Lock()
         self._over = False
         self._letters = self._samples = 0  # that have come in chunks
-        self._writer: SoundWriter | None = None
+        self._writer: AudioWriter | None = None
         self._unsent = b""
 
     def hear(self, chunk: Chunk) -> None:
@@ -61,10 +61,10 @@ class SpokenAnswer:
             if self._order.stream:
                 self._send_text(text)
             if self._order.format and "audio" in chunk.data:
-                samples, rate = self._sound(chunk.data, self._samples)
+                samples, rate = self._audio(chunk.data, self._samples)
                 self._samples += len(samples)
                 if self._order.stream:
-                    self._send_sound(samples, rate)
+                    self._send_audio(samples, rate)
 
     def end(self, result: Any) -> GraphResult:
         with self._lock:
@@ -73,16 +73,16 @@ class SpokenAnswer:
         if self._order.stream:
             self._send_text(plain.text[self._letters :])
         if self._order.format:
-            samples, rate = self._sound(result)
+            samples, rate = self._audio(result)
             if not len(samples):  # an MP3, Opus or AAC file without samples cannot be opened
                 samples = np.zeros(rate // 10, np.float32)
             if self._order.stream:
-                self._send_sound(samples[self._samples :], rate, last=True)
+                self._send_audio(samples[self._samples :], rate, last=True)
             elif self._order.format == "pcm":
                 writer = self._new_writer(rate)
                 plain.audio = writer.add(samples) + writer.end()
             else:
-                plain.audio = encode_sound(Sound(samples[None], rate), self._order.format)
+                plain.audio = encode_audio(Audio(samples[None], rate), self._order.format)
         return plain
 
     def _plain(self, result: Any) -> GraphResult:
@@ -96,27 +96,27 @@ class SpokenAnswer:
         except msgspec.ValidationError as error:
             raise GenerationError(f"{_CONTRACT}: {one_line(error)}") from None
 
-    def _sound(self, data: Data, before: int = 0) -> tuple[Any, int]:
+    def _audio(self, data: Data, before: int = 0) -> tuple[Any, int]:
         samples, rate = data["audio"], data.get("rate")
         is_mono = isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"
         if not is_mono or not isinstance(rate, int) or rate <= 0:
             raise GenerationError(f"{_CONTRACT}: audio should be a mono float array, with a rate")
         if not np.isfinite(samples).all():
-            raise GenerationError("the sound came out as NaN; load the model in a wider precision")
+            raise GenerationError("the audio came out as NaN; load the model in a wider precision")
         if before + len(samples) > (limit := self._limits.max_audio_length) * rate:
             field = "text" if self._order.task == "speech" else "max_tokens"
-            raise RequestError(f"the sound would be over the limit of {limit:g} seconds; ask for less", field)
+            raise RequestError(f"the audio would be over the limit of {limit:g} seconds; ask for less", field)
         return samples, rate
 
-    def _new_writer(self, rate: int) -> SoundWriter:
-        return SoundWriter(self._order.format, rate, _PCM_RATE if self._order.format == "pcm" else rate)
+    def _new_writer(self, rate: int) -> AudioWriter:
+        return AudioWriter(self._order.format, rate, _PCM_RATE if self._order.format == "pcm" else rate)
 
     def _send_text(self, text: str) -> None:
         if text:
             self._letters += len(text)
             self._emit(CHUNK, {"text": text})
 
-    def _send_sound(self, samples: Any, rate: int, last: bool = False) -> None:
+    def _send_audio(self, samples: Any, rate: int, last: bool = False) -> None:
         self._writer = self._writer or self._new_writer(rate)
         data = self._unsent + self._writer.add(samples) + (self._writer.end() if last else b"")
         size = len(data) if last else len(data) - len(data) % _WHOLE

@@ -6,12 +6,12 @@ import msgspec
 
 from impasto.errors import RequestError
 from impasto.graph.handle import DeadlineError, Handle
-from impasto.media.audio import read_sound
-from impasto.media.write import encode_sound
+from impasto.media.audio import read_audio
+from impasto.media.write import encode_audio
 from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import DONE, FAILED, Data, Emit, Order, Output
+from impasto.server.protocol import DONE, FAILED, Data, Emit, JobSpec, Output
 from impasto.server.worker.graph.answers import Answer, PlainAnswer, SpokenAnswer
 from impasto.server.worker.graph.host import GraphHost
 from impasto.server.worker.graph.payloads import payload_of
@@ -32,12 +32,12 @@ class GraphService(GraphHost):
         sets = {name: sorted(getattr(declared, name)) for name in ("tasks", "inputs", "outputs")}
         return self._card() | {"capabilities": declared.model_dump(mode="json") | sets}
 
-    def admit(self, order: Order) -> Data:
+    def admit(self, order: JobSpec) -> Data:
         """Only a voice's sample is kept for later, so only that comes here."""
-        sound = read_sound(order.values["audio_sample"], "audio_sample", order.values["max_seconds"])
-        return {"sample": encode_sound(sound, "wav"), "duration": sound.samples.shape[1] / sound.rate}
+        sound = read_audio(order.values["audio_sample"], "audio_sample", order.values["max_seconds"])
+        return {"sample": encode_audio(sound, "wav"), "duration": sound.samples.shape[1] / sound.rate}
 
-    def submit(self, id: str, order: Order, emit: Emit) -> None:
+    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
         answer: Answer
         try:
             if order.task == "graph":
@@ -54,7 +54,7 @@ class GraphService(GraphHost):
         if handle := self._handles.pop(id, None):
             handle.cancel()
 
-    def _deliver(self, id: str, order: Order, answer: Answer, emit: Emit) -> None:
+    def _deliver(self, id: str, order: JobSpec, answer: Answer, emit: Emit) -> None:
         if (handle := self._handles.pop(id, None)) is None:  # cancelled, so nobody listens
             return
         try:
@@ -64,7 +64,7 @@ class GraphService(GraphHost):
             emit(FAILED, _explain(error, order).plain())
 
 
-def _explain(error: Exception, order: Order) -> ApiError:
+def _explain(error: Exception, order: JobSpec) -> ApiError:
     """In the client's words, and without the server's paths."""
     if isinstance(error, DeadlineError):
         return ApiError(504, "timed_out", str(error), "timeout")
