@@ -76,6 +76,9 @@ class ModelOptions(Schema):
     code_path: UserPath | None = Field(
         None, description="a checkout of the makers' code, for a model outside diffusers"
     )
+    accelerator_path: list[UserPath] | None = Field(
+        None, min_length=1, description="Python files that define accelerators, which requests can then ask for"
+    )
     served_model_name: str | None = Field(None, description="the model's id in the API and the performance dump")
     backend: Literal["auto", "diffusers"] = Field(
         "auto", description="auto also finds the adapter of a model outside diffusers"
@@ -195,7 +198,7 @@ class ModelOptions(Schema):
     def _folder(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("transformer_weights_path", "text_encoder_path", "vae_path", mode="before")
+    @field_validator("accelerator_path", "transformer_weights_path", "text_encoder_path", "vae_path", mode="before")
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
         return [cls._folder(item) for item in (value if isinstance(value, list | tuple) else [value])]

@@ -24,7 +24,7 @@ MAX_PRIORITY = 5
 MAX_PREVIEWS = 16
 
 # Options that may be given when loading too, as defaults for requests.
-CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config")
+CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config", "accelerators")
 LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname", "lora_target")
 SAMPLING_FIELDS = (
     *("negative_prompt", "strength", "height", "width", "num_frames", "fps", "audio_length", "num_inference_steps"),
@@ -78,6 +78,9 @@ class Request(Schema):
     cache_backend: Literal["none", "cache_dit"] | None = Field(None, description="cache_dit is the block cache")
     cache_config: dict[str, Any] | None = Field(None, description="the block cache's settings")
     cache_dit_config: Any = Field(None, description="the block cache's settings, as cache-dit's YAML file")
+    accelerators: dict[str, dict[str, Any]] | None = Field(
+        None, description="accelerators from --accelerator-path, by name, each with its settings"
+    )
 
     @field_validator("cache_backend", mode="before")
     @classmethod
@@ -131,15 +134,8 @@ class Request(Schema):
     def _consistent(self) -> Self:
         if self.prompt is not None and self.prompt_path is not None:
             raise RequestError("cannot be given with prompt; drop one", "prompt_path")
-        methods = [field for field in CACHE_FIELDS if getattr(self, field) not in (None, "none")]
-        if self.cache_backend == "cache_dit" and methods[-1] in ("cache_config", "cache_dit_config"):
-            methods.remove("cache_backend")
-        if methods[:2] == ["speedup", "cache_plan"]:
-            methods.remove("speedup")  # it picks among the file's plans
-        if len(methods) > 1:
-            raise RequestError(
-                f"cannot be given with {methods[1]}, as a run skips work in one way; drop one", methods[0]
-            )
+        if self.cache_config is not None and self.cache_dit_config is not None:
+            raise RequestError("cannot be given with cache_dit_config, as both set the block cache", "cache_config")
         if self.cache_backend == "none" and (self.cache_config, self.cache_dit_config) != (None, None):
             raise RequestError("is none, so the cache's settings would do nothing; drop one", "cache_backend")
         if self.mask_path is not None and self.image_path is None:

@@ -259,7 +259,6 @@ def test_the_request_overrides_the_engine(folder):
         ("flux", dict(cache_config={"secondary": {}}), "this model has one transformer"),
         ("flux", dict(cache_dit_config={"secondary": {}}), "this model has one transformer"),
         ("flux", dict(cache_config={}, cache_backend="none"), "would do nothing"),
-        ("flux", dict(cache_backend="cache_dit", speedup=2), "speedup: cannot be given with cache_backend"),
         ("flux", dict(cache_dit_config={"cache_config": {}, "rel_l1_thresh": 1}), "rel_l1_thresh"),
         ("flux", dict(cache_dit_config={"enable_dmd": True}), "enable_dmd: no such option"),
     ],

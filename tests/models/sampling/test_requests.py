@@ -65,7 +65,7 @@ def test_the_pipelines_own_defaults_are_used_and_echoed(engine, folder):
         (dict(negative_prompt="blurry", true_cfg_scale=1), "negative_prompt: has no effect"),
         (dict(generator_device="cuda"), "generator_device: "),
         (dict(speedup=0.5), "speedup: "),
-        (dict(speedup=2, cache_backend="cache_dit"), "speedup: cannot be given with cache_backend"),
+        (dict(cache_config={}, cache_dit_config={}), "cache_config: cannot be given with cache_dit_config"),
         (dict(diffusers_kwargs={"sigma": [1]}), "no argument sigma; did you mean sigmas"),
         (dict(diffusers_kwargs={"sigmas": [1, 0.5]}), "num_inference_steps: is 3, but sigmas lists 2"),
         (dict(diffusers_kwargs={"sigmas": [1, math.inf, 0.1]}), "sigmas must be finite"),

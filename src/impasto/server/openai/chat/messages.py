@@ -41,7 +41,9 @@ async def _message(value: Any, place: str, inputs: Collection[str], loader: Load
         raise RequestError("is for an earlier reply; send audio as an input_audio part", f"{place}.audio")
     content = (message.audio or {}).get("transcript") if message.content is None else message.content
     if content is None and message.audio:
-        raise RequestError("names an audio clip, but the server keeps none; send its words as content", f"{place}.audio")
+        raise RequestError(
+            "names an audio clip, but the server keeps none; send its words as content", f"{place}.audio"
+        )
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list) or not content:
