@@ -16,11 +16,6 @@ from impasto.compilation.rewrites import rewrite
 _MAX_GRAPHS = 128
 
 
-def repeated_blocks(denoiser: Any) -> list[Any]:
-    declared = getattr(denoiser, "_repeated_blocks", None) or ()
-    return [module for module in denoiser.modules() if type(module).__name__ in declared]
-
-
 def compiled(forward: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
     """Graphs are built at the first call, on the thread that called this."""
     _configure()

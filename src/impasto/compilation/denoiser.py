@@ -9,9 +9,10 @@ import torch
 
 from impasto.compilation.attention import autotune_attention, preferring
 from impasto.compilation.autotune import AutotuneResult, race, size_of, timed
-from impasto.compilation.compiler import compiled, repeated_blocks, replacing
+from impasto.compilation.compiler import compiled, replacing
 from impasto.compilation.cuda_graph import Call, CudaGraph
 from impasto.errors import ModelError
+from impasto.utils.blocks import repeated_blocks
 from impasto.utils.tensors import quantizes_activations, shape_of
 
 STOCK, BLOCKS, GRAPH = "stock", "compiled blocks", "CUDA graph"

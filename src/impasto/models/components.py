@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import diffusers
@@ -57,17 +56,3 @@ def skeleton(checkpoint: Checkpoint, name: str) -> Any:
             return found(found.config_class.from_dict(config))
     except Exception:  # such as one that reads a tensor's values while it is built; loading reports a bad config
         return None
-
-
-def layers_of(module: torch.nn.Module, listed: bool = False) -> Iterator[torch.nn.Module]:
-    """The members of a denoiser's outermost lists of blocks, however deep those lie.
-
-    That is more than the block cache takes, which needs the lists that the main stream runs through.
-    """
-    for name, child in module.named_children():
-        if isinstance(child, torch.nn.ModuleList):
-            yield from layers_of(child, listed or bool(re.search("block|layers|refiner", name)))
-        elif listed:
-            yield child
-        else:
-            yield from layers_of(child)

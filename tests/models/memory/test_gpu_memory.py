@@ -11,9 +11,10 @@ import transformers
 from PIL import Image
 
 from impasto import Engine, GenerationError, ModelError
-from impasto.models.components import layers_of, role_of
+from impasto.models.components import role_of
 from impasto.models.memory.offload import FLAGS, LAYERWISE, Offload
 from impasto.options import ModelOptions
+from impasto.utils.blocks import all_blocks
 
 import tiny
 from helpers import QUICK, arrays, error_line, same
@@ -79,7 +80,7 @@ def test_each_flag_frees_its_component(flag, device, every_role):
         with Engine.from_pretrained(every_role, device=device, **options) as engine:
             taken, model = allocated() - before, engine._model
             parts = [part for name, part in model.modules.items() if FLAGS.get(role_of(name, type(part))) == flag]
-            blocks = [block for denoiser in model.denoisers for block in layers_of(denoiser)]
+            blocks = [block for denoiser in model.denoisers for block in all_blocks(denoiser)]
             output = arrays(engine.generate(seed=1, diffusers_kwargs=call))
             return taken, size(blocks if flag == LAYERWISE else parts), output
 

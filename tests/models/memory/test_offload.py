@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from impasto import GenerationError, RequestError
-from impasto.models.components import layers_of, role_of
+from impasto.models.components import role_of
 from impasto.models.formats.layers import QuantizedLinear
 from impasto.models.memory import offload
 from impasto.options import ModelOptions
+from impasto.utils.blocks import all_blocks
 
 import tiny
 from helpers import arrays, close, same, stock
@@ -82,7 +83,7 @@ def test_one_block_is_on_the_device_at_a_time(folder):
 def test_one_layer_of_a_text_encoder_is_on_the_device_at_a_time(folder):
     with load(folder("flux"), text_encoder_layerwise_offload=True) as engine:
         pipeline = engine._model.pipeline
-        layers = dict(enumerate([*layers_of(pipeline.text_encoder), *pipeline.text_encoder_2.encoder.block]))
+        layers = dict(enumerate([*all_blocks(pipeline.text_encoder), *pipeline.text_encoder_2.encoder.block]))
         with residents(layers) as seen:
             made(engine, "flux")
     assert len(layers) == pipeline.text_encoder.config.num_hidden_layers + pipeline.text_encoder_2.config.num_layers
@@ -181,7 +182,7 @@ def test_quantized_layers_are_streamed_like_any_others(folder):
         expected = made(engine, "flux")
     with load(folder("flux"), **quantized, **EVERYTHING) as engine:
         pipeline = engine._model.pipeline
-        blocks = dict(enumerate([*layers_of(pipeline.transformer), *layers_of(pipeline.text_encoder_2)]))
+        blocks = dict(enumerate([*all_blocks(pipeline.transformer), *all_blocks(pipeline.text_encoder_2)]))
         assert all(any(isinstance(layer, QuantizedLinear) for layer in block.modules()) for block in blocks.values())
         with residents(blocks) as seen:
             assert same(made(engine, "flux"), expected)

@@ -19,9 +19,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import layers_of, parts_for
+from impasto.models.components import parts_for
 from impasto.models.memory.tiling import spatial_ratio, tile_sides
 from impasto.models.sampling.signature import signature_of
+from impasto.utils.blocks import all_blocks
 
 _PROMPT_TOKENS = 512
 # The tensors that are alive at a block's peak: so many of its hidden size, and so many of its feed-forward's size.
@@ -178,12 +179,12 @@ def denoiser_bytes(checkpoint: Checkpoint, denoiser: Any, vae: Any, size: Output
 def encoder_bytes(encoder: Any, dtype: torch.dtype) -> int:
     """An estimate for one prompt, with a language model's logits and every layer's hidden state."""
     head = getattr(encoder, "lm_head", None)
-    kept = head.out_features + 2 * len(list(layers_of(encoder))) * head.in_features if head is not None else 0
+    kept = head.out_features + 2 * len(list(all_blocks(encoder))) * head.in_features if head is not None else 0
     return int(2 * _PROMPT_TOKENS * (kept + _values_per_token(encoder)) * dtype.itemsize)
 
 
 def _values_per_token(model: torch.nn.Module, hidden_tensors: int = _HIDDEN_TENSORS) -> int:
-    layers = [layer for block in [*layers_of(model)] or [model] for layer in block.modules()]
+    layers = [layer for block in [*all_blocks(model)] or [model] for layer in block.modules()]
     if not (widths := [layer.in_features for layer in layers if isinstance(layer, torch.nn.Linear)]):
         return 0
     return hidden_tensors * statistics.median_high(widths) + _FEED_FORWARD_TENSORS * max(widths)

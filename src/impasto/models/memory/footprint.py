@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
-from impasto.models.components import Role, class_of, layers_of, role_of, skeleton
+from impasto.models.components import Role, class_of, role_of, skeleton
 from impasto.models.devices import DTYPES
 from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.replacements import local_matches, weight_sources
@@ -20,6 +20,7 @@ from impasto.models.memory.stored import stored_bytes
 from impasto.models.partial_load import Part, holds
 from impasto.models.precision import dit_precision, vae_precision
 from impasto.options import ModelOptions, Precision
+from impasto.utils.blocks import all_blocks
 
 # What is counted beside the weights: nothing, or all activations with the decode in tiles, or whole, or at its bound.
 Counting = Literal["weights", "tiled", "whole", "bound"]
@@ -157,7 +158,7 @@ class Footprint:
             precision = vae_precision(checkpoint, options, precision)
         by_name = loaded_sizes(checkpoint, options, name, shape, DTYPES[precision])
         sizes = {id(weight): by_name[key] for key, weight in shape.named_parameters()}
-        blocks = [sum(sizes[id(weight)] for weight in block.parameters()) for block in dict.fromkeys(layers_of(shape))]
+        blocks = [sum(sizes[id(weight)] for weight in block.parameters()) for block in dict.fromkeys(all_blocks(shape))]
         size = sum(sizes.values())
         if self._is_stored_quantized(name):
             share = stored_bytes(checkpoint, name) / size

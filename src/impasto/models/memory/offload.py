@@ -15,9 +15,10 @@ from accelerate.hooks import ModelHook
 from accelerate.utils import send_to_device
 
 from impasto.errors import RequestError
-from impasto.models.components import Role, layers_of, role_of
+from impasto.models.components import Role, role_of
 from impasto.models.memory.pinned import pin
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
+from impasto.utils.blocks import all_blocks
 
 FLAGS: dict[Role, str] = {
     "text encoder": "text_encoder_cpu_offload",
@@ -300,7 +301,7 @@ def _copy_tensor(tensor: Any, device: torch.device, non_blocking: bool) -> torch
 
 
 def streamed_layers(name: str, module: torch.nn.Module, role: Role) -> list[torch.nn.Module]:
-    if not (layers := list(dict.fromkeys(layers_of(module)))):
+    if not (layers := list(dict.fromkeys(all_blocks(module)))):
         raise RequestError(f"the {name} has no list of blocks; use {FLAGS[role]}", LAYERWISE_FLAGS[role])
     return layers
 

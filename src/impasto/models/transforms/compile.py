@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from impasto.compilation.compiler import compiled, repeated_blocks
+from impasto.compilation.compiler import compiled
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
 from impasto.models.transforms.base import ModelTransform
+from impasto.utils.blocks import repeated_blocks
 
 if TYPE_CHECKING:
     from impasto.models.model import Model

@@ -10,10 +10,11 @@ import torch
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import Role, class_of, layers_of, parts_for, role_of, skeleton
+from impasto.models.components import Role, class_of, parts_for, role_of, skeleton
 from impasto.models.precision import dit_precision
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
+from impasto.utils.blocks import all_blocks
 from impasto.utils.extras import cure_for
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Method:
 
     def layers(self, model: Any) -> dict[str, Any]:
         """The linear layers that it applies to, by path."""
-        inside = {layer for block in (layers_of(model) if self.blocks_only else [model]) for layer in block.modules()}
+        inside = {layer for block in (all_blocks(model) if self.blocks_only else [model]) for layer in block.modules()}
         delicate = {*(model._keep_in_fp32_modules or ())} if isinstance(model, diffusers.ModelMixin) else set()
         return {
             path: layer
