@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from impasto.server.protocol import DONE, PROGRESS, Output
+from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
 
 PERIOD = 0.002  # seconds
 STEP = 0.01  # seconds, which is long enough for each report to travel alone
@@ -32,13 +32,13 @@ class StandIn:
         return {"pinned": {"seed": 0}, "facts": {"seed": 0, "quality": "auto", "prompt": order.values["prompt"]}}
 
     def submit(self, id, order, emit):
-        last_step = {"step": 1, "steps": 1, "fraction": 1}  # the one kind of report that is never thinned out
+        last_step = ProgressEvent(1, 1, 1.0)  # the one kind of report that is never thinned out
         for _ in range(order.values.get("num_inference_steps", 1) - 1):
-            emit(PROGRESS, last_step)
+            emit(last_step)
             time.sleep(STEP)
-        emit(PROGRESS, last_step)
+        emit(last_step)
         output = Output(order.format, self.noise[: int(order.values["prompt"])], {"seed": 0})
-        emit(DONE, {"outputs": [output], "report": {}})
+        emit(Completed(Outcome([output], {})))
 
     def cancel(self, id):
         pass

@@ -6,7 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
-from impasto.server.protocol import DONE, PROGRESS, Output
+from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
 
 
 class Echo:
@@ -33,7 +33,7 @@ class Echo:
     def run(self, values, emit, stop):
         prompt, seed = values["prompt"], values.get("seed", 0)
         if "in line" not in prompt:  # as if it waited in an engine's queue
-            emit(PROGRESS, {"step": 0, "steps": 1, "fraction": 0})
+            emit(ProgressEvent(step=0, steps=1, fraction=0))
         if prompt.startswith(("hold", "crash")):
             with (self.marks / f"began {prompt}").open("a") as file:
                 print(os.getpid(), file=file)
@@ -43,7 +43,7 @@ class Echo:
             if stop.wait(0.01):
                 return
         data = f"{prompt} {seed};".encode() * values.get("num_frames", 1)
-        emit(DONE, {"outputs": [Output("mp4", data, {"seed": seed})], "report": {}})
+        emit(Completed(Outcome([Output("mp4", data, {"seed": seed})], {})))
 
     def cancel(self, id):
         self.stops.pop(id, threading.Event()).set()

@@ -6,6 +6,7 @@ from typing import Any
 
 from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
 from impasto.server.logs import log
+from impasto.server.protocol import Failed
 from impasto.utils.files import reason
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -23,6 +24,13 @@ class ApiError(ImpastoError):
     def plain(self) -> dict[str, Any]:
         """The arguments that make it again."""
         return vars(self) | {"message": str(self)}
+
+    @classmethod
+    def from_event(cls, failed: Failed) -> "ApiError":
+        return cls(failed.status, failed.code, failed.message, failed.param, failed.retry_after)
+
+    def to_event(self) -> Failed:
+        return Failed(self.status, self.code, str(self), self.param, self.retry_after)
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")

@@ -1,4 +1,4 @@
-"""The operator's small files, such as plans and LoRAs, sent to a worker on a machine that does not have them."""
+"""File sync: sends the operator's small files, such as plans and LoRAs, to a worker on another machine."""
 
 import functools
 import hashlib
@@ -10,51 +10,51 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from impasto.server.protocol import PARCEL, Data, Message
+from impasto.server.protocol import Data, FileChunkMsg, FileEndMsg, StartMsg, ToWorker
 
 _CHUNK = 4 << 20
 
 
-class Parcel(NamedTuple):
-    at: Sequence[str | int]  # the keys that lead to its path in the settings
-    path: Path
-    files: Sequence[Path]  # the path itself with any that go beside it, or those that are needed of a folder
-    root: Path  # the folder above the path from which names are kept
+class FileGroup(NamedTuple):
+    """A file or folder that one setting names, with everything that has to be sent for it."""
 
-    def messages(self) -> Iterator[Message]:
+    keys: Sequence[str | int]  # lead to its path in the settings
+    path: Path
+    files: Sequence[Path]  # a file with its companion files, or the needed files of a folder
+    root: Path  # the worker keeps each name relative to this folder
+
+    def messages(self) -> Iterator[FileChunkMsg | FileEndMsg]:
         for file in self.files:
             name = os.path.relpath(file, self.root)
             with file.open("rb") as source:
                 while True:
-                    yield Message(PARCEL, data={"name": name, "bytes": (chunk := source.read(_CHUNK))})
+                    yield FileChunkMsg(name, chunk := source.read(_CHUNK))
                     if len(chunk) < _CHUNK:
                         break
-        yield Message(PARCEL, data={"name": os.path.relpath(self.path, self.root), "at": self.at})
+        yield FileEndMsg(os.path.relpath(self.path, self.root), list(self.keys))
 
 
-def unpack(messages: Iterator[Message]) -> Message:
-    """Store the parcels that come first. Gives the message that follows them, with their new paths in its settings.
+def receive_files(messages: Iterator[ToWorker]) -> StartMsg:
+    """Store the files that precede `StartMsg`, and return that message with their new paths in its settings.
 
-    A parcel's folder is named after its content, so that a machine keeps one copy however many workers it has had.
+    A group's folder is named after its content, so that a machine keeps one copy however many workers it has run.
     """
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "received")
     paths: list[tuple[Sequence[str | int], Path]] = []
     folder, digest = None, hashlib.sha256()
-    for message in messages:
-        if message.kind != PARCEL:
-            break
-        data = message.data
+    while isinstance(message := next(messages), FileChunkMsg | FileEndMsg):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = folder or Path(tempfile.mkdtemp(prefix="partial-", dir=home))
-        digest.update(data["name"].encode())
-        if "bytes" in data:
-            _append(folder / data["name"], data["bytes"])
-            digest.update(data["bytes"])
+        digest.update(message.name.encode())
+        if isinstance(message, FileChunkMsg):
+            _append(folder / message.name, message.data)
+            digest.update(message.data)
         else:
-            paths.append((data["at"], _keep(folder, home / digest.hexdigest()[:32]) / data["name"]))
+            paths.append((message.keys, _keep(folder, home / digest.hexdigest()[:32]) / message.name))
             folder, digest = None, hashlib.sha256()
+    assert isinstance(message, StartMsg)
     for (*keys, last), path in paths:
-        holder: Data = functools.reduce(operator.getitem, keys, message.data["settings"])
+        holder: Data = functools.reduce(operator.getitem, keys, message.settings)  # type: ignore[arg-type]
         holder[last] = str(path)  # type: ignore[index]
     return message
 
@@ -66,6 +66,7 @@ def _append(path: Path, data: bytes) -> None:
 
 
 def _keep(folder: Path, target: Path) -> Path:
+    """Rename `folder` to `target`, or drop it if another worker has stored the same content there."""
     try:
         folder.rename(target)
     except OSError:

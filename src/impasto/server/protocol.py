@@ -1,69 +1,245 @@
-"""What passes between the HTTP process and its worker: plain data and bytes, in the frames of `runtime/ipc.py`."""
+"""The messages between the HTTP process and its worker, and the interface of what a worker serves.
+
+Each message is a tagged struct in a frame of `runtime/ipc.py`. The HTTP process sends any files that the worker lacks,
+then `StartMsg`. The worker answers with `ReadyMsg` or `LoadFailedMsg`, and after that takes jobs and queries.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-Data = dict[str, Any]
-Emit = Callable[[str, Data], None]  # the kind of an event, and its data
+Data = dict[str, Any]  # a JSON-like object whose keys depend on the model or the client
 
-DONE, FAILED = "done", "failed"  # one of these is the last event of a job, and the answer to a question
-ACCEPTED, PROGRESS, PREVIEW = "accepted", "progress", "preview"
-CHUNK = "chunk"  # a piece of a graph's answer
-# Of no job: the stages that are `down`, whether one is `stranded`, and after a death, who `died` and its `status`.
-STAGES = "stages"
-PARCEL = "parcel"  # a piece of a file, before the start
-# The endings of those diffusers_kwargs that an order holds as bytes.
+# A key of diffusers_kwargs with one of these endings holds images, which a job spec carries as bytes.
 IMAGE_KEYS = ("image", "images", "mask", "references")
 
 
-class Message(msgspec.Struct, array_like=True):
-    kind: str
-    id: str = ""
-    data: Data = {}
-
-
 class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A job as a route asks for it. Those of unfinished jobs are stored, so a change here is a change of schema."""
+    """A job as a route hands it to a worker. Unfinished jobs store theirs, so a change here changes the schema."""
 
     task: str  # image, video or audio; for a graph chat, speech, transcribe, voice or graph
     values: Data
-    names: dict[str, str] = {}  # what the client calls a value, where that differs, for errors
+    names: dict[str, str] = {}  # the client's name for each value that it calls differently, for error messages
     format: str = ""
     compression: int | None = None
     priority: int = 0
-    stream: bool = False  # whether to say that it is accepted
+    stream: bool = False  # whether the client reads a stream, which needs `Accepted` and a graph's chunks
     progress: bool = False
     previews: int = 0
 
 
 class Output(msgspec.Struct, frozen=True):
+    """One encoded image, video or audio clip, or a graph's encoded `GraphResult`."""
+
     format: str
     data: bytes
-    facts: Data  # its seed, size and length
+    facts: Data  # seed, size and length
     thumbnail: bytes = b""
 
 
 class Outcome(msgspec.Struct, frozen=True):
+    """The result of a completed job."""
+
     outputs: list[Output]
-    report: Data  # times, counts and warnings
+    report: Data  # timings, counts and warnings
+
+
+class _Tagged(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """The base of events and messages. On the wire, each is an array that starts with its class's name."""
+
+
+class Accepted(_Tagged, frozen=True):
+    """The job passed validation, so its stream can open with status 200."""
+
+
+class ProgressEvent(_Tagged, frozen=True):
+    """A denoising step has finished. `fraction` is of the whole job, over all its outputs."""
+
+    step: int
+    steps: int | None  # known after the first step
+    fraction: float
+    output: int = 0
+    outputs: int = 1
+
+
+class PreviewEvent(_Tagged, frozen=True):
+    """An encoded image of an unfinished output. `index` counts the previews of that output."""
+
+    output: int
+    index: int
+    format: str
+    data: bytes
+    width: int
+    height: int
+
+
+class TextChunk(_Tagged, frozen=True):
+    """The next piece of a graph's written reply."""
+
+    text: str
+
+
+class AudioChunk(_Tagged, frozen=True):
+    """The next bytes of a graph's encoded audio."""
+
+    audio: bytes
+
+
+class JsonChunk(_Tagged, frozen=True):
+    """A value that a stage yielded, in a graph that declares no tasks."""
+
+    stage: str
+    json: bytes
+
+
+class Completed(_Tagged, frozen=True):
+    """The last event of a job that succeeded."""
+
+    outcome: Outcome
+
+
+class Failed(_Tagged, frozen=True):
+    """The last event of a job that failed, with the fields of an `ApiError`."""
+
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    retry_after: int | None = None
+
+
+ChunkEvent = TextChunk | AudioChunk | JsonChunk
+JobEvent = Accepted | ProgressEvent | PreviewEvent | ChunkEvent | Completed | Failed
+Emit = Callable[..., None]
+
+
+class FileChunkMsg(_Tagged, frozen=True):
+    """The next bytes of a file that the worker's machine lacks; see `file_sync.py`."""
+
+    name: str
+    data: bytes
+
+
+class FileEndMsg(_Tagged, frozen=True):
+    """The end of a group of files. The stored path of `name` replaces the setting that `keys` lead to."""
+
+    name: str
+    keys: list[str | int]
+
+
+class StartMsg(_Tagged, frozen=True):
+    """The instruction to load: call `service`, a "module:name", with `settings`."""
+
+    service: str
+    settings: Data
+    log_level: str
+    metered: bool  # the load balancer needs every job's progress, whether or not the client asked for it
+
+
+class SubmitMsg(_Tagged, frozen=True):
+    """A job to validate and run. The worker reports on it with `EventMsg`."""
+
+    id: str
+    spec: JobSpec
+
+
+class CancelMsg(_Tagged, frozen=True):
+    """The instruction to stop a job. There is no reply."""
+
+    id: str
+
+
+class AdmitMsg(_Tagged, frozen=True):
+    """A query that validates a job without running it."""
+
+    id: str
+    spec: JobSpec
+
+
+class StatsMsg(_Tagged, frozen=True):
+    """A query for the service's counters."""
+
+    id: str
+
+
+class SleepMsg(_Tagged, frozen=True):
+    """A query that moves the weights off the device."""
+
+    id: str
+
+
+class WakeMsg(_Tagged, frozen=True):
+    """A query that moves the weights back to the device."""
+
+    id: str
+
+
+class ReadyMsg(_Tagged, frozen=True):
+    """The worker's first message, once its model is warm."""
+
+    description: Data
+
+
+class LoadFailedMsg(_Tagged, frozen=True):
+    """The worker's only message if it cannot load. `field` names the option at fault, if one is."""
+
+    message: str
+    field: str | None
+
+
+class EventMsg(_Tagged, frozen=True):
+    """An event of the job with this id."""
+
+    id: str
+    event: JobEvent
+
+
+class ReplyMsg(_Tagged, frozen=True):
+    """The answer to the query with this id."""
+
+    id: str
+    result: Data = {}
+    error: Failed | None = None
+
+
+class StagesMsg(_Tagged, frozen=True):
+    """The stages of a graph that are down. `stranded` says that the cluster has no resources for one of them."""
+
+    down: list[str]
+    stranded: bool = False
+
+
+class StageDiedMsg(_Tagged, frozen=True):
+    """The process that ran the `died` stages has ended with this exit status."""
+
+    down: list[str]
+    died: list[str]
+    status: int
+
+
+Query = AdmitMsg | StatsMsg | SleepMsg | WakeMsg
+ToWorker = FileChunkMsg | FileEndMsg | StartMsg | SubmitMsg | CancelMsg | Query
+FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | StagesMsg | StageDiedMsg
+
+decode_to_worker: Callable[[bytes], ToWorker] = msgspec.msgpack.Decoder(ToWorker).decode
+decode_from_worker: Callable[[bytes], FromWorker] = msgspec.msgpack.Decoder(FromWorker).decode
 
 
 class Service(Protocol):
-    """What a worker serves. It is made from plain settings, and is warm once it is made."""
+    """What a worker serves: an engine or a graph. It is built from plain settings, and is warm once built."""
 
     def describe(self) -> Data:
-        """What /v1/models says of it."""
+        """Return the model's entry for /v1/models."""
 
-    def admit(self, order: JobSpec) -> Data:
-        """Check an order. Gives `pinned`, the values that make a rerun the same, and `facts` about its outputs."""
+    def admit(self, spec: JobSpec, /) -> Data:
+        """Validate a job. Return `pinned`, the values that make a rerun identical, and `facts` about its outputs."""
 
-    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
-        """Check an order and start it. `emit` never blocks, and any thread may call it."""
+    def submit(self, id: str, spec: JobSpec, emit: Emit, /) -> None:
+        """Validate a job and start it. `emit` never blocks, and any thread may call it."""
 
     def cancel(self, id: str) -> None:
-        """Stop a job, if there is such a one. Must not block."""
+        """Stop a job, if it exists. This must not block."""
 
     def stats(self) -> Data: ...
 
@@ -74,10 +250,21 @@ class Service(Protocol):
 
 @runtime_checkable
 class Staged(Protocol):
-    """A service with processes of its own, which may die while the worker lives."""
+    """A service with stage processes of its own, which may die while the worker lives."""
 
-    def watch(self, emit: Emit) -> None:
-        """Emit STAGES now, and at each change."""
+    def watch(self, send: Callable[[StagesMsg | StageDiedMsg], None]) -> None:
+        """Send the state of the stages now, and at each change."""
 
 
-unframe = msgspec.msgpack.Decoder(Message).decode
+def emitter(id: str, send: Callable[[EventMsg], None]) -> Emit:
+    """Return the function with which a service emits the events of one job."""
+
+    def emit(event: Any, data: Data | None = None) -> None:
+        if data is not None:
+            event = Completed(Outcome(**data)) if event is Completed else event(**data)
+        send(EventMsg(id, event))
+
+    return emit
+
+
+ACCEPTED, PROGRESS, PREVIEW, DONE, FAILED = Accepted, ProgressEvent, PreviewEvent, Completed, Failed

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from impasto.server.errors import explain
 from impasto.server.logs import log
-from impasto.server.protocol import PROGRESS, Data, Emit
+from impasto.server.protocol import Data, Emit, JobEvent, ProgressEvent
 
 T = TypeVar("T")
 _KEEP_ALIVE = 15  # seconds of silence, after which a proxy might hang up
@@ -46,11 +46,11 @@ class EventStream(StreamingResponse, Generic[T]):
     def __init__(
         self,
         work: Callable[[Emit], Coroutine[Any, Any, T]],
-        each: Callable[[str, Data], Data | None],
+        each: Callable[[JobEvent], Data | None],
         last: Callable[[T], Iterable[Data]],
         media_type: str = "text/event-stream",
     ) -> None:
-        self._events: deque[tuple[str, Data]] = deque()
+        self._events: deque[JobEvent] = deque()
         self._news = asyncio.Event()
         self._each, self._last = each, last
         self._task = asyncio.create_task(work(self._hear))
@@ -75,10 +75,11 @@ class EventStream(StreamingResponse, Generic[T]):
         finally:
             self._task.cancel()
 
-    def _hear(self, kind: str, data: Data) -> None:
-        if kind == PROGRESS and len(self._events) > _BACKLOG and self._events[-1][0] == PROGRESS:
+    def _hear(self, event: JobEvent) -> None:
+        behind = len(self._events) > _BACKLOG
+        if behind and isinstance(event, ProgressEvent) and isinstance(self._events[-1], ProgressEvent):
             self._events.pop()
-        self._events.append((kind, data))
+        self._events.append(event)
         self._news.set()
 
     def _ended(self, task: asyncio.Task[T]) -> None:
@@ -95,7 +96,7 @@ class EventStream(StreamingResponse, Generic[T]):
                         await self._news.wait()
                 if not self._news.is_set():
                     yield self._filler
-            elif event := self._each(*self._events.popleft()):
+            elif event := self._each(self._events.popleft()):
                 yield self._encode(event)
         if error := self._task.exception():
             yield self._encode({"type": "error", "error": explain(error).body()})

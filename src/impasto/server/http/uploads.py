@@ -31,13 +31,15 @@ class Loader:
         self._pixels_left = self._most_pixels = _MOST_LARGE_IMAGES * options.max_pixels
         self._deadline = asyncio.get_running_loop().time() + _SECONDS
 
-    async def pictures(self, source: Any, field: str) -> Any:
+    async def images(self, source: Any, field: str) -> Any:
         """An image's bytes, or lists of them for lists."""
         if isinstance(source, list):
-            return [await self.pictures(item, field) for item in source]
+            return [await self.images(item, field) for item in source]
         data = await self.load(source, field)
         await asyncio.to_thread(self._check_image, data, field)
         return data
+
+    pictures = images
 
     async def load(self, source: Any, field: str) -> bytes:
         self._files_left -= 1

@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import msgspec
 from msgspec.structs import replace
 
 from impasto.errors import OutputError
@@ -19,7 +18,17 @@ from impasto.server.logs import log
 from impasto.server.pool.attempt import Attempt, WorkerDiedError
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.replica_pool import ReplicaPool
-from impasto.server.protocol import CHUNK, PREVIEW, PROGRESS, Data, Emit, JobSpec, Outcome
+from impasto.server.protocol import (
+    AdmitMsg,
+    ChunkEvent,
+    Data,
+    Emit,
+    JobEvent,
+    JobSpec,
+    Outcome,
+    PreviewEvent,
+    ProgressEvent,
+)
 
 # Making an order may fetch URLs, which a repeated or refused request should not.
 MakeOrder = Callable[[], Awaitable[JobSpec]]
@@ -34,15 +43,15 @@ class Live:
 
     record: Record
     task: asyncio.Task[None] | None = None
-    progress: Data | None = None
-    preview: Data | None = None
+    progress: ProgressEvent | None = None
+    preview: PreviewEvent | None = None
     previews: int = 0
 
-    def hear(self, kind: str, data: Data) -> None:
-        if kind == PROGRESS:
-            self.progress = data
-        elif kind == PREVIEW:
-            self.preview = data
+    def hear(self, event: JobEvent) -> None:
+        if isinstance(event, ProgressEvent):
+            self.progress = event
+        elif isinstance(event, PreviewEvent):
+            self.preview = event
             self.previews += 1
 
 
@@ -54,13 +63,13 @@ class EventForwarder:
         self._listener = listener
         self._previews: set[tuple[int, int]] = set()
 
-    def __call__(self, kind: str, data: Data) -> None:
-        self.midway |= kind == CHUNK
-        if kind == PREVIEW:
-            if (place := (data["output"], data["index"])) in self._previews:
+    def __call__(self, event: JobEvent) -> None:
+        self.midway |= isinstance(event, ChunkEvent)
+        if isinstance(event, PreviewEvent):
+            if (place := (event.output, event.index)) in self._previews:
                 return
             self._previews.add(place)
-        self._listener(kind, data)
+        self._listener(event)
 
 
 class JobManager:
@@ -146,7 +155,7 @@ class JobManager:
 
     async def _admit(self, order: JobSpec) -> Data:
         try:
-            return await self._broker.ask("admit", order=order)
+            return await self._broker.ask(lambda id: AdmitMsg(id, order))
         except ApiError as error:
             if error.status != 503:
                 raise
@@ -222,7 +231,7 @@ class JobManager:
         self._archive.note(record)
 
     async def _outcome(self, ticket: Attempt) -> Outcome:
-        outcome = msgspec.convert(await self._broker.run(ticket), Outcome)
+        outcome = await self._broker.run(ticket)
         self._metrics.observe(outcome.report)
         return outcome
 

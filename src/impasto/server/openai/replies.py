@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import FileResponse, Response
 
 from impasto.server.errors import not_found
-from impasto.server.protocol import Outcome
+from impasto.server.protocol import Data, Outcome, ProgressEvent
 
 MEDIA_TYPES = {
     **{format: f"image/{format}" for format in ("png", "jpeg", "webp", "gif")},
@@ -102,6 +102,11 @@ class VideoDeleted(BaseModel):
 
 def b64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def progress_event(family: str, progress: ProgressEvent) -> Data:
+    names = ("output", "outputs", "step", "steps", "fraction")
+    return {"type": f"{family}.progress"} | {name: getattr(progress, name) for name in names}
 
 
 def size_of(facts: dict[str, Any]) -> str:

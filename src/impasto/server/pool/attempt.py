@@ -5,11 +5,13 @@ import signal
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from impasto.runtime.process import cause_of
 from impasto.server.errors import ApiError
-from impasto.server.protocol import Data, Emit, JobSpec
+from impasto.server.protocol import Emit, JobSpec, Outcome
 
+T = TypeVar("T")
 ISOLATED = 2  # a job that was there at this many deaths runs with nothing beside it
 _RETRY_AFTER = 5
 
@@ -35,10 +37,10 @@ class Attempt:
     last_death: WorkerDiedError | None = None  # unless that was the whole server's
     on_sent: Callable[[], None] = lambda: None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    answer: asyncio.Future[Data] = field(default_factory=asyncio.Future)
+    answer: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
 
 
-def settle(answer: asyncio.Future[Data], result: Data | ApiError) -> None:
+def settle(answer: asyncio.Future[T], result: T | ApiError) -> None:
     if answer.done():
         return
     if isinstance(result, ApiError):

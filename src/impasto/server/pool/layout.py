@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from impasto.server.file_sync import Parcel
+from impasto.server.file_sync import FileGroup
 from impasto.server.options import ServeOptions
 from impasto.server.pool.rooms import Room, here
 from impasto.server.pool.supervisor import Launch
-from impasto.server.protocol import Data
+from impasto.server.protocol import Data, StartMsg
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Share:
     settings: Data = field(default_factory=dict)  # laid over the service's
     env: Mapping[str, str] = field(default_factory=dict)
     room: Room = here
-    parcels: Sequence[Parcel] = ()
+    files: Sequence[FileGroup] = ()
 
 
 Shares = Callable[[int], Share]  # by the replica's number
@@ -38,13 +38,9 @@ class Layout:
     def launch(self, number: int) -> Launch:
         share = self._shares(number)
         scratch = str(self._scratch_of(number)) if share.room is here else None  # another machine has its own disk
-        start = {
-            "service": self._service,
-            "settings": self._settings | share.settings | {"scratch": scratch},
-            "log_level": self._options.log_level,
-            "metered": self.metered,
-        }
-        return Launch(start, self._options.worker_python, share.env, share.room, share.parcels)
+        settings = self._settings | share.settings | {"scratch": scratch}
+        start = StartMsg(self._service, settings, self._options.log_level, self.metered)
+        return Launch(start, self._options.worker_python, share.env, share.room, share.files)
 
     def clean_up(self, number: int) -> None:
         """After a replica's death, and without touching what the others are writing."""

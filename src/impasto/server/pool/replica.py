@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -10,7 +11,23 @@ from impasto.server.errors import ApiError
 from impasto.server.logs import log
 from impasto.server.pool.attempt import Attempt, WorkerDiedError, settle, unavailable
 from impasto.server.pool.supervisor import Launch, Supervisor
-from impasto.server.protocol import ACCEPTED, DONE, FAILED, PROGRESS, STAGES, Data, Message
+from impasto.server.protocol import (
+    Accepted,
+    CancelMsg,
+    Completed,
+    Data,
+    EventMsg,
+    Failed,
+    FromWorker,
+    JobEvent,
+    ProgressEvent,
+    Query,
+    ReplyMsg,
+    StageDiedMsg,
+    StagesMsg,
+    StatsMsg,
+    SubmitMsg,
+)
 
 _LOOKS = 5  # at a busy worker, within the time that it may stand still
 
@@ -55,25 +72,25 @@ class Replica:
     def submit(self, ticket: Attempt) -> None:
         self.running[ticket.id] = ticket
         ticket.on_sent()
-        self.worker.send(Message("submit", ticket.id, {"order": ticket.order}))
+        self.worker.send(SubmitMsg(ticket.id, ticket.order))
         self._given_work.set()
 
     def cancel(self, ticket: Attempt) -> None:
         if self.running.pop(ticket.id, None):
-            self.worker.send(Message("cancel", ticket.id))
+            self.worker.send(CancelMsg(ticket.id))
             self._audience.on_end(ticket, False)
 
-    async def ask(self, kind: str, **data: object) -> Data:
+    async def ask(self, query: Callable[[str], Query]) -> Data:
         """A worker that leaves this unanswered has stalled, though it may have no job that shows it."""
         alarm = asyncio.get_running_loop().call_later(self._stall_timeout, self._end_stall, "given no answer")
         try:
-            return await self._ask(kind, data)
+            return await self._ask(query)
         finally:
             alarm.cancel()
 
     async def stats(self, patience: float) -> Data | None:
         with suppress(ApiError, TimeoutError):
-            return await asyncio.wait_for(self._ask("stats", {}), patience)
+            return await asyncio.wait_for(self._ask(StatsMsg), patience)
         return None
 
     async def watch(self) -> None:
@@ -96,8 +113,11 @@ class Replica:
                 self._end_stall("made no step")
 
     def close(self, error: ApiError) -> None:
-        for answer in [*self._questions.values(), *(t.answer for t in self.running.values() if not t.stored)]:
+        for answer in self._questions.values():
             settle(answer, error)
+        for ticket in self.running.values():
+            if not ticket.stored:
+                settle(ticket.answer, error)
 
     def on_ready(self) -> None:
         self._audience.on_ready(self)
@@ -105,24 +125,17 @@ class Replica:
     def on_change(self) -> None:
         self._audience.on_change(self)
 
-    def on_message(self, message: Message) -> None:
-        if message.kind == STAGES:
-            self._on_stages(message.data)
-            return
-        ticket = self.running.get(message.id)
-        self._heard += bool(ticket) and message.kind not in (ACCEPTED, FAILED)  # which need no device
-        if message.kind not in (DONE, FAILED):
-            if ticket:
-                self._pass_on(ticket, message)
-            return
-        result = message.data if message.kind == DONE else ApiError(**message.data)
-        if ticket:
-            del self.running[ticket.id]
-            self.completed += message.kind == DONE
-            settle(ticket.answer, result)
-            self._audience.on_end(ticket, message.kind == DONE)
-        elif message.id in self._questions:
-            settle(self._questions[message.id], result)
+    def on_message(self, message: FromWorker) -> None:
+        match message:
+            case EventMsg(id, event) if id in self.running:
+                self._on_event(self.running[id], event)
+            case ReplyMsg(id, result, error) if id in self._questions:
+                settle(self._questions[id], ApiError.from_event(error) if error else result)
+            case StagesMsg():
+                self.stages_down, self.worker.stranded = message.down, message.stranded
+                self._audience.on_change(self)
+            case StageDiedMsg():
+                self._on_stage_death(message)
 
     def on_death(self, status: int) -> None:
         self.stages_down = []
@@ -131,13 +144,13 @@ class Replica:
         self._lose_jobs(status, "the worker")
         self._audience.on_loss(self, whole=True)
 
-    async def _ask(self, kind: str, data: Data) -> Data:
+    async def _ask(self, query: Callable[[str], Query]) -> Data:
         if not self.worker.ready:
             raise unavailable("restarting")
         id = uuid.uuid4().hex
         self._questions[id] = answer = asyncio.Future[Data]()
         try:
-            self.worker.send(Message(kind, id, data))
+            self.worker.send(query(id))
             return await answer
         finally:
             del self._questions[id]
@@ -146,24 +159,27 @@ class Replica:
         log.error("%s has %s in %g s, the --stall-timeout", self.name.capitalize(), sign, self._stall_timeout)
         self.worker.kill()
 
-    def _pass_on(self, ticket: Attempt, message: Message) -> None:
-        if message.kind == PROGRESS:
-            self._audience.on_progress(ticket, message.data["fraction"])
-        if ticket.listener and (message.kind != PROGRESS or ticket.order.progress):
-            ticket.listener(message.kind, message.data)
-
-    def _on_stages(self, news: Data) -> None:
-        """To the jobs, a stage's death is the worker's: stored ones start over once it is back."""
-        self.stages_down = news["down"]
-        if "died" not in news:
-            self.worker.stranded = "stranded" in news
-            self._audience.on_change(self)
+    def _on_event(self, ticket: Attempt, event: JobEvent) -> None:
+        self._heard += not isinstance(event, Accepted | Failed)  # which need no device
+        if isinstance(event, Completed | Failed):
+            del self.running[ticket.id]
+            self.completed += isinstance(event, Completed)
+            settle(ticket.answer, event.outcome if isinstance(event, Completed) else ApiError.from_event(event))
+            self._audience.on_end(ticket, isinstance(event, Completed))
             return
-        who = f"stage {', '.join(news['died'])}"
-        log.error("The process of %s died (%s). Starting another", who, cause_of(news["status"]))
+        if isinstance(event, ProgressEvent):
+            self._audience.on_progress(ticket, event.fraction)
+        if ticket.listener and (ticket.order.progress or not isinstance(event, ProgressEvent)):
+            ticket.listener(event)
+
+    def _on_stage_death(self, death: StageDiedMsg) -> None:
+        """Treat the running jobs as if the whole worker had died. Stored jobs start over once the stage is back."""
+        self.stages_down = death.down
+        who = f"stage {', '.join(death.died)}"
+        log.error("The process of %s died (%s). Starting another", who, cause_of(death.status))
         for id in self.running:
-            self.worker.send(Message("cancel", id))
-        self._lose_jobs(news["status"], who)
+            self.worker.send(CancelMsg(id))
+        self._lose_jobs(death.status, who)
         self._audience.on_loss(self, whole=False)
 
     def _lose_jobs(self, status: int, who: str) -> None:

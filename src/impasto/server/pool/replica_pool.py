@@ -13,7 +13,7 @@ from impasto.server.pool.attempt import Attempt, settle, unavailable
 from impasto.server.pool.layout import Layout
 from impasto.server.pool.replica import Replica
 from impasto.server.pool.router import Router
-from impasto.server.protocol import Data
+from impasto.server.protocol import Data, Outcome, Query, SleepMsg, WakeMsg
 
 
 class ReplicaPool:
@@ -86,7 +86,7 @@ class ReplicaPool:
         finally:
             self.leave_place()
 
-    async def run(self, ticket: Attempt) -> Data:
+    async def run(self, ticket: Attempt) -> Outcome:
         """The data of the job's last event. Cancelling this stops the job."""
         if not (ticket.stored or ticket.deaths):
             self.require("ok")
@@ -100,12 +100,12 @@ class ReplicaPool:
             self.router.drop(ticket)
             self._dispatch()
 
-    async def ask(self, kind: str, **data: object) -> Data:
+    async def ask(self, query: Callable[[str], Query]) -> Data:
         """Of any one replica."""
         if takers := self.router.lanes.takers:
-            return await self.router.lanes.least_busy(takers).ask(kind, **data)
+            return await self.router.lanes.least_busy(takers).ask(query)
         for replica in self._ready():
-            return await replica.ask(kind, **data)
+            return await replica.ask(query)
         raise unavailable(self.state)
 
     async def sleep(self) -> None:
@@ -114,18 +114,18 @@ class ReplicaPool:
             was_asleep, self.asleep = self.asleep, True
             try:
                 await self.until(self._is_empty)
-                await self._tell_all("sleep")
+                await self._tell_all(SleepMsg)
             except BaseException:
                 if not was_asleep and not self.layout.single:  # some may have gone to sleep
                     with suppress(ApiError):
-                        await self._tell_all("wake")
+                        await self._tell_all(WakeMsg)
                 self.asleep = was_asleep
                 self._dispatch()
                 raise
 
     async def wake(self) -> None:
         async with self._switching:
-            await self._tell_all("wake")
+            await self._tell_all(WakeMsg)
             self.asleep = False
             self._dispatch()
 
@@ -237,10 +237,10 @@ class ReplicaPool:
             self.router.drop(ticket)
             settle(ticket.answer, error)
 
-    async def _tell_all(self, kind: str) -> None:
+    async def _tell_all(self, query: Callable[[str], Query]) -> None:
         if not (ready := self._ready()):
             raise unavailable(self.state)
-        answers = await asyncio.gather(*(replica.ask(kind) for replica in ready), return_exceptions=True)
+        answers = await asyncio.gather(*(replica.ask(query) for replica in ready), return_exceptions=True)
         for replica, answer in zip(ready, answers, strict=True):
             if isinstance(answer, BaseException) and replica in self._lives:
                 raise answer
@@ -249,6 +249,6 @@ class ReplicaPool:
         async with self._switching:
             try:
                 if self.asleep:
-                    await replica.ask("sleep")
+                    await replica.ask(SleepMsg)
             except ApiError as error:
                 log.error("The new worker did not go to sleep: %s", error)

@@ -12,7 +12,7 @@ from impasto.models.lora.file import peft_config_of
 from impasto.options import ModelOptions
 from impasto.runtime.cores import threads_each
 from impasto.runtime.ray.connection import connect
-from impasto.server.file_sync import Parcel
+from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
 from impasto.server.pool.layout import Share, Shares
@@ -84,7 +84,7 @@ def _on_ray(address: str, model: ModelOptions, options: ServeOptions, settings: 
         load[name] = [*map(_anchored, load[name])] if isinstance(load[name], list) else _anchored(load[name])
     room = functools.partial(on_ray, cluster, model.ranks, cpus, int(device == "cuda"))
     sent = settings | {"options": {name: value for name, value in load.items() if name not in unsent}}
-    return Share({"options": load}, room=room, parcels=list(_parcels(sent)))
+    return Share({"options": load}, room=room, files=list(_file_groups(sent)))
 
 
 def _anchored(name: str) -> str:
@@ -93,7 +93,7 @@ def _anchored(name: str) -> str:
     return os.path.abspath(name) if name != "demo" and os.path.exists(name) else name
 
 
-def _parcels(settings: Data) -> Iterator[Parcel]:
+def _file_groups(settings: Data) -> Iterator[FileGroup]:
     """What is not on this machine is left for the worker to find, on the hub or on its own disk."""
     load = settings["options"]
     named: dict[tuple[str | int, ...], object] = {
@@ -106,14 +106,14 @@ def _parcels(settings: Data) -> Iterator[Parcel]:
             continue
         path = Path(os.path.abspath(os.path.expanduser(source)))
         if os.path.isfile(path) and "lora_path" in at[1:-1]:
-            yield Parcel(at, path, _with_settings([path]), path.parent.parent)  # its folder may name an expert
+            yield FileGroup(at, path, _with_settings([path]), path.parent.parent)  # its folder may name an expert
         elif os.path.isfile(path):
-            yield Parcel(at, path, [path], path.parent)
+            yield FileGroup(at, path, [path], path.parent)
         elif os.path.isdir(path) and isinstance(index := at[-1], int):
             chosen = [path / name for name in load.get("lora_weight_name", [])[index : index + 1] if name]
             found = (Path(os.path.abspath(file)) for file in chosen or sorted(path.glob("*.safetensors")))
             if files := [file for file in found if file.is_file() and file.is_relative_to(path)]:
-                yield Parcel(at, path, _with_settings(files), path.parent)
+                yield FileGroup(at, path, _with_settings(files), path.parent)
 
 
 def _with_settings(loras: list[Path]) -> list[Path]:

@@ -10,10 +10,10 @@ from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.runtime import ipc
 from impasto.runtime.ipc import LENGTH, frame
 from impasto.runtime.process import ProcessHandle, cause_of
-from impasto.server.file_sync import Parcel
+from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
 from impasto.server.pool.rooms import Room, off_loop
-from impasto.server.protocol import FAILED, Data, Message, unframe
+from impasto.server.protocol import Data, FromWorker, LoadFailedMsg, ReadyMsg, StartMsg, ToWorker, decode_from_worker
 
 _WORKER = "impasto.server.worker.main"
 _LONGEST_PAUSE = 60  # seconds between attempts to load again
@@ -22,17 +22,17 @@ _WAIT_FOR_ROOM = 10  # seconds, after which nothing counts on the worker any mor
 
 @dataclass(frozen=True)
 class Launch:
-    start: Data  # names the service, and holds its settings
+    start: StartMsg
     python: str | None
     env: Mapping[str, str]
     room: Room
-    parcels: Sequence[Parcel]
+    files: Sequence[FileGroup]
 
 
 class Owner(Protocol):
     def on_ready(self) -> None: ...
 
-    def on_message(self, message: Message) -> None: ...
+    def on_message(self, message: FromWorker) -> None: ...
 
     def on_death(self, status: int) -> None: ...
 
@@ -53,7 +53,7 @@ class Supervisor:
     def ready(self) -> bool:
         return self._writer is not None
 
-    def send(self, message: Message) -> None:
+    def send(self, message: ToWorker) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(frame(message))
 
@@ -96,8 +96,8 @@ class Supervisor:
         try:
             with suppress(ConnectionError):
                 await self._brief(writer)
-            if (first := await _receive(reader)) and first.kind != FAILED:
-                self.description, self._writer, self.stranded = first.data, writer, False
+            if isinstance(first := await _receive(reader), ReadyMsg):
+                self.description, self._writer, self.stranded = first.description, writer, False
                 self._owner.on_ready()
                 while message := await _receive(reader):
                     self._owner.on_message(message)
@@ -116,18 +116,17 @@ class Supervisor:
             raise ImpastoError(f"the worker {child.trouble}")
         if first is None:
             raise ModelError(f"the worker died while loading ({cause_of(status)}); check that the model fits in memory")
-        if first.kind == FAILED:
-            text, name = first.data["message"], first.data["field"]
-            raise RequestError(text, name) if name else ModelError(text)
+        if isinstance(first, LoadFailedMsg):
+            raise RequestError(first.message, first.field) if first.field else ModelError(first.message)
         return status
 
     async def _brief(self, writer: asyncio.StreamWriter) -> None:
-        for parcel in self._launch.parcels:
-            messages = parcel.messages()
+        for group in self._launch.files:
+            messages = group.messages()
             while message := await asyncio.to_thread(next, messages, None):
                 writer.write(frame(message))
                 await writer.drain()
-        writer.write(frame(Message("start", data=self._launch.start)))
+        writer.write(frame(self._launch.start))
 
     def _lacks_room(self) -> None:
         log.warning("%s is waiting for room in the cluster", self._name.capitalize())
@@ -138,9 +137,9 @@ class Supervisor:
         self._owner.on_change()
 
 
-async def _receive(reader: asyncio.StreamReader) -> Message | None:
+async def _receive(reader: asyncio.StreamReader) -> FromWorker | None:
     try:
         (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        return unframe(await reader.readexactly(size))
+        return decode_from_worker(await reader.readexactly(size))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None

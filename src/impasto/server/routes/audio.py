@@ -11,8 +11,8 @@ from impasto.server.http.streams import EventStream, attended
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import AudioGeneration
 from impasto.server.openai.job_specs import order_for, read_body
-from impasto.server.openai.replies import Report, b64, media_reply
-from impasto.server.protocol import PROGRESS, Data
+from impasto.server.openai.replies import Report, b64, media_reply, progress_event
+from impasto.server.protocol import Data, JobEvent, ProgressEvent
 
 router = APIRouter(prefix="/v1/audio")
 _REPLIES = gives("audio/*", "text/event-stream")
@@ -33,8 +33,8 @@ async def generate_audio(request: Request) -> Response:
     return media_reply(record.outcome)
 
 
-def _event(kind: str, data: Data) -> Data | None:
-    return {"type": "audio_generation.progress"} | data if kind == PROGRESS else None
+def _event(event: JobEvent) -> Data | None:
+    return progress_event("audio_generation", event) if isinstance(event, ProgressEvent) else None
 
 
 def _completed(record: Record) -> Iterator[Data]:

@@ -19,7 +19,7 @@ from impasto.server.openai.chat.conversation import capabilities, run_order, voi
 from impasto.server.openai.chat.messages import read_messages
 from impasto.server.openai.job_specs import read_body
 from impasto.server.openai.replies import b64
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import AudioChunk, Data, JobEvent, JobSpec, TextChunk
 
 router = APIRouter(prefix="/v1/chat")
 _PASSED = ("max_tokens", "temperature", "top_p", "stop", "seed", "speed", "language")
@@ -74,10 +74,11 @@ class _Reply:
         choice = {"index": 0, "message": message, "finish_reason": result.finish_reason, "logprobs": None}
         return self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(result)} | _heard(result)
 
-    def chunk(self, kind: str, data: Data) -> Data:
-        if "audio" in data:
-            return self._delta({}, {"data": b64(data["audio"])})
-        return self._delta({"content": data["text"]} if self._writes else {}, {"transcript": data["text"]})
+    def chunk(self, event: JobEvent) -> Data:
+        if isinstance(event, AudioChunk):
+            return self._delta({}, {"data": b64(event.audio)})
+        assert isinstance(event, TextChunk)
+        return self._delta({"content": event.text} if self._writes else {}, {"transcript": event.text})
 
     def last_chunks(self, result: GraphResult) -> Iterator[Data]:
         yield self._delta({}, {"expires_at": self._now}, result.finish_reason) | _heard(result)

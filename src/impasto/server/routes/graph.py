@@ -11,7 +11,7 @@ from impasto.server.http.streams import EventStream, attended
 from impasto.server.openai.chat.bodies import GraphRun
 from impasto.server.openai.chat.conversation import run_order
 from impasto.server.openai.job_specs import read_body
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import Data, JobEvent, JobSpec, JsonChunk
 
 router = APIRouter(prefix="/v1/graph")
 
@@ -31,8 +31,9 @@ async def _order(body: GraphRun) -> JobSpec:
     return JobSpec("graph", {"input": body.input, "timeout": body.timeout}, stream=body.stream)
 
 
-def _chunk(kind: str, data: Data) -> Data:
-    return {"type": "graph.chunk", "stage": data["stage"], "data": msgspec.json.decode(data["json"])}
+def _chunk(event: JobEvent) -> Data:
+    assert isinstance(event, JsonChunk)
+    return {"type": "graph.chunk", "stage": event.stage, "data": msgspec.json.decode(event.json)}
 
 
 def _completed(result: GraphResult) -> list[Data]:

@@ -13,9 +13,9 @@ from impasto.server.http.streams import EventStream, attended
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import ImageEdit, ImageGeneration
 from impasto.server.openai.job_specs import order_for, read_body
-from impasto.server.openai.replies import ImageEntry, Images, Report, b64, size_of
+from impasto.server.openai.replies import ImageEntry, Images, Report, b64, progress_event, size_of
 from impasto.server.options import AUTO
-from impasto.server.protocol import PREVIEW, PROGRESS, Data
+from impasto.server.protocol import Data, JobEvent, PreviewEvent, ProgressEvent
 from impasto.server.routes.files import output_reply
 
 router = APIRouter(prefix="/v1/images")
@@ -88,12 +88,13 @@ def _images(request: Request, body: ImageGeneration, record: Record) -> Data:
     return reply
 
 
-def _event(family: str, common: Data, kind: str, data: Data) -> Data | None:
-    if kind == PROGRESS:
-        return {"type": f"{family}.progress"} | data
-    if kind == PREVIEW:
-        place = {"output_index": data["output"], "partial_image_index": data["index"]}
-        return {"type": f"{family}.partial_image"} | common | place | _image(data["data"], data["format"], data)
+def _event(family: str, common: Data, event: JobEvent) -> Data | None:
+    if isinstance(event, ProgressEvent):
+        return progress_event(family, event)
+    if isinstance(event, PreviewEvent):
+        indices = {"output_index": event.output, "partial_image_index": event.index}
+        image = _image(event.data, event.format, {"width": event.width, "height": event.height})
+        return {"type": f"{family}.partial_image"} | common | indices | image
     return None
 
 

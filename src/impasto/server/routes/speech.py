@@ -13,7 +13,7 @@ from impasto.server.openai.chat.bodies import Speech
 from impasto.server.openai.chat.conversation import run_order, voice_values
 from impasto.server.openai.job_specs import read_body
 from impasto.server.openai.replies import MEDIA_TYPES, b64
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import AudioChunk, Data, JobEvent, JobSpec
 
 router = APIRouter(prefix="/v1/audio")
 _REPLIES = gives("audio/*", "text/event-stream")
@@ -28,7 +28,7 @@ async def speak(request: Request) -> Response:
     if body.stream_format == "sse":
         return await EventStream(work, _delta, _done).opened(request)
     if body.stream_format == "audio":
-        return await AudioStream(work, lambda _, data: data, lambda _: (), media_type).opened(request)
+        return await AudioStream(work, _bare_audio, lambda _: (), media_type).opened(request)
     return Response((await attended(request, work())).audio, media_type=media_type)
 
 
@@ -39,8 +39,12 @@ async def _order(server: Context, body: Speech) -> JobSpec:
     return JobSpec("speech", values, {"text": "input"}, body.response_format, stream=bool(body.stream_format))
 
 
-def _delta(kind: str, data: Data) -> Data | None:
-    return {"type": "speech.audio.delta", "audio": b64(data["audio"])} if "audio" in data else None
+def _bare_audio(event: JobEvent) -> Data | None:
+    return {"audio": event.audio} if isinstance(event, AudioChunk) else None
+
+
+def _delta(event: JobEvent) -> Data | None:
+    return {"type": "speech.audio.delta", "audio": b64(event.audio)} if isinstance(event, AudioChunk) else None
 
 
 def _done(result: GraphResult) -> list[Data]:

@@ -13,7 +13,7 @@ from impasto.server.openai.chat import subtitles
 from impasto.server.openai.chat.bodies import Transcription
 from impasto.server.openai.chat.conversation import run_order
 from impasto.server.openai.job_specs import read_body
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import Data, JobEvent, JobSpec, TextChunk
 
 router = APIRouter(prefix="/v1/audio")
 _REPLIES = gives("text/plain", "text/vtt", "text/event-stream")
@@ -50,8 +50,9 @@ async def _order(body: Transcription) -> JobSpec:
     return JobSpec("transcribe", values | ({"timestamps": True} if body.timed else {}), names, stream=body.stream)
 
 
-def _delta(kind: str, data: Data) -> Data:
-    return {"type": "transcript.text.delta", "delta": data["text"]}
+def _delta(event: JobEvent) -> Data:
+    assert isinstance(event, TextChunk)
+    return {"type": "transcript.text.delta", "delta": event.text}
 
 
 def _done(result: GraphResult) -> list[Data]:

@@ -77,7 +77,7 @@ async def video_content(
     if not (live := server.jobs.live.get(id)) or not live.preview:
         raise ApiError(404, "not_found", "there is no preview; only a running job with partial_images has one")
     headers = {"Cache-Control": "no-store"}
-    return Response(live.preview["data"], media_type=MEDIA_TYPES[live.preview["format"]], headers=headers)
+    return Response(live.preview.data, media_type=MEDIA_TYPES[live.preview.format], headers=headers)
 
 
 @router.delete("/{id}")
@@ -95,8 +95,8 @@ def _video(request: Request, record: Record) -> Video:
         ended = {"completed_at": int(record.ended_at), "expires_at": int(record.ended_at + server.archive.lifetime)}
         fields |= ended | {"status": "failed", "error": record.error}
     elif (live := server.jobs.live.get(record.id)) and live.progress:
-        fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress["fraction"]))}
-        fields |= {"step": live.progress["step"], "steps": live.progress["steps"], "previews": live.previews}
+        fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress.fraction))}
+        fields |= {"step": live.progress.step, "steps": live.progress.steps, "previews": live.previews}
     if record.outcome:
         url = f"{request.base_url}v1/videos/{record.id}/content"
         outputs = [{"seed": o.facts["seed"], "url": f"{url}?index={i}"} for i, o in enumerate(record.outcome.outputs)]

@@ -13,7 +13,7 @@ from impasto.server.http.openapi import takes
 from impasto.server.openai.chat.bodies import VoiceUpload
 from impasto.server.openai.chat.conversation import capabilities, own_voices, require_uploads
 from impasto.server.openai.job_specs import read_body
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import AdmitMsg, Data, JobSpec
 from impasto.server.voices import Voice, name_taken
 
 router = APIRouter(prefix="/v1/audio/voices")
@@ -40,7 +40,7 @@ async def upload_voice(request: Request) -> dict[str, Any]:
     server.broker.require("ok")
     values = {"audio_sample": body.audio_sample, "max_seconds": min(_LONGEST_SAMPLE, server.options.max_audio_length)}
     with server.broker.place():
-        read = await server.broker.ask("admit", order=JobSpec("voice", values))
+        read = await server.broker.ask(lambda id: AdmitMsg(id, JobSpec("voice", values)))
         id = f"voice_{uuid.uuid4().hex}"
         voice = Voice(id, body.name, body.consent, body.ref_text, int(time.time()), read["duration"])
         await server.voices.add(voice, read["sample"])

@@ -1,7 +1,6 @@
 """The worker process: it joins one inherited socket to one service, and ends when the socket does."""
 
 import contextlib
-import functools
 import gc
 import os
 import pkgutil
@@ -21,19 +20,28 @@ from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.runtime import ipc
 from impasto.runtime.ipc import LENGTH, frame
 from impasto.server.errors import explain
-from impasto.server.file_sync import unpack
+from impasto.server.file_sync import receive_files
 from impasto.server.logs import log, start_log
 from impasto.server.protocol import (
-    DONE,
-    FAILED,
-    PROGRESS,
+    AdmitMsg,
+    CancelMsg,
     Data,
-    Emit,
+    EventMsg,
+    FromWorker,
     JobSpec,
-    Message,
+    LoadFailedMsg,
+    ProgressEvent,
+    ReadyMsg,
+    ReplyMsg,
     Service,
+    SleepMsg,
     Staged,
-    unframe,
+    StatsMsg,
+    SubmitMsg,
+    ToWorker,
+    WakeMsg,
+    decode_to_worker,
+    emitter,
 )
 
 _ROUTERS_PACE = 1.0  # seconds
@@ -44,19 +52,19 @@ class Outbox:
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
-        self._queue: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[FromWorker] = queue.SimpleQueue()
 
-    def put(self, id: str, kind: str, data: Data) -> None:
-        self._queue.put(Message(kind, id, data))
+    def put(self, message: FromWorker) -> None:
+        self._queue.put(message)
 
     def run(self) -> None:
         while True:
             self._send([self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))])
 
-    def _send(self, messages: list[Message]) -> None:
-        latest = {message.id: message for message in messages if message.kind == PROGRESS}
+    def _send(self, messages: list[FromWorker]) -> None:
+        latest = {id: message for message in messages if (id := _progress_of(message))}
         for message in messages:
-            if message.kind != PROGRESS or latest[message.id] is message:
+            if not (id := _progress_of(message)) or latest[id] is message:
                 self._channel.sendall(frame(message))
 
 
@@ -72,61 +80,63 @@ class Worker:
         self._wanted: set[str] = set()  # jobs on their way through admission
 
     def run(self) -> None:
-        start = unpack(iter(self._receive, None))
-        self._metered = start.data["metered"]
-        start_log(start.data["log_level"])
+        start = receive_files(iter(self._receive, None))
+        self._metered = start.metered
+        start_log(start.log_level)
         # The socket is watched from the first, so that a worker that is still loading also ends with its parent.
         ipc.spawn("send", _or_exit, self._outbox.run)
         ipc.spawn("listen", _or_exit, self._listen)
         try:
-            self._service = pkgutil.resolve_name(start.data["service"])(start.data["settings"])
+            self._service = pkgutil.resolve_name(start.service)(start.settings)
             gc.collect()
             gc.freeze()  # or each full collection stalls every job while it walks the libraries' objects
-            self._outbox.put(start.id, DONE, self._service.describe())
+            self._outbox.put(ReadyMsg(self._service.describe()))
             if isinstance(self._service, Staged):
-                self._service.watch(functools.partial(self._outbox.put, ""))
+                self._service.watch(self._outbox.put)
         except Exception as error:
             log.debug("Loading failed", exc_info=error)
             field, text = (error.field, error.reason) if isinstance(error, RequestError) else (None, str(error))
             if not isinstance(error, ImpastoError):
                 text = f"cannot load the model ({type(error).__name__}: {one_line(error)}); try --log-level debug"
-            self._outbox.put(start.id, FAILED, {"message": text, "field": field})
+            self._outbox.put(LoadFailedMsg(text, field))
         threading.Event().wait()
 
-    def _receive(self) -> Message:
+    def _receive(self) -> ToWorker:
         header = self._input.read(LENGTH.size)
         if len(header) == LENGTH.size and len(body := self._input.read(size := LENGTH.unpack(header)[0])) == size:
-            return unframe(body)
+            return decode_to_worker(body)
         os._exit(0)
 
     def _listen(self) -> None:
         while True:
             self._take(self._receive())
 
-    def _take(self, message: Message) -> None:
-        id = message.id
-        match message.kind:
-            case "submit":
+    def _take(self, message: ToWorker) -> None:
+        match message:
+            case SubmitMsg(id, spec):
                 self._wanted.add(id)
-                self._admission.submit(self._submit, id, _order(message))
-            case "cancel":
+                self._admission.submit(self._submit, id, spec)
+            case CancelMsg(id):
                 self._wanted.discard(id)
                 self._service.cancel(id)
-            case "admit":
-                self._admission.submit(self._answer, id, lambda: self._service.admit(_order(message)))
-            case kind:
-                methods = {"stats": self._service.stats, "sleep": self._service.sleep, "wake": self._service.wake}
-                self._control.submit(self._answer, id, methods[kind])
+            case AdmitMsg(id, spec):
+                self._admission.submit(self._answer, id, lambda: self._service.admit(spec))
+            case StatsMsg(id):
+                self._control.submit(self._answer, id, self._service.stats)
+            case SleepMsg(id):
+                self._control.submit(self._answer, id, self._service.sleep)
+            case WakeMsg(id):
+                self._control.submit(self._answer, id, self._service.wake)
 
-    def _submit(self, id: str, order: JobSpec) -> None:
+    def _submit(self, id: str, spec: JobSpec) -> None:
         try:
-            emit: Emit = functools.partial(self._outbox.put, id)
-            if self._metered and not order.progress:
-                order, emit = msgspec.structs.replace(order, progress=True), _thinned(emit)
+            send: Callable[[EventMsg], None] = self._outbox.put
+            if self._metered and not spec.progress:
+                spec, send = msgspec.structs.replace(spec, progress=True), _thinned(send)
             if id in self._wanted:
-                self._service.submit(id, order, emit)
+                self._service.submit(id, spec, emitter(id, send))
         except Exception as error:
-            self._outbox.put(id, FAILED, explain(error).plain())
+            self._outbox.put(EventMsg(id, explain(error).to_event()))
         try:
             self._wanted.remove(id)
         except KeyError:  # cancelled during its admission
@@ -134,26 +144,27 @@ class Worker:
 
     def _answer(self, id: str, method: Callable[[], Data | None]) -> None:
         try:
-            self._outbox.put(id, DONE, method() or {})
+            self._outbox.put(ReplyMsg(id, method() or {}))
         except Exception as error:
-            self._outbox.put(id, FAILED, explain(error).plain())
+            self._outbox.put(ReplyMsg(id, error=explain(error).to_event()))
 
 
-def _order(message: Message) -> JobSpec:
-    return msgspec.convert(message.data["order"], JobSpec)
+def _progress_of(message: FromWorker) -> str | None:
+    """Return the id of the job whose progress a message reports, if it does."""
+    return message.id if isinstance(message, EventMsg) and isinstance(message.event, ProgressEvent) else None
 
 
-def _thinned(emit: Emit) -> Emit:
+def _thinned(send: Callable[[EventMsg], None]) -> Callable[[EventMsg], None]:
     """Routing needs a job's first step, its last, and a few between."""
     due = 0.0
 
-    def thinned(kind: str, data: Data) -> None:
+    def thinned(message: EventMsg) -> None:
         nonlocal due
-        if kind == PROGRESS and data["fraction"] < 1:
+        if isinstance(message.event, ProgressEvent) and message.event.fraction < 1:
             if (now := time.monotonic()) < due:
                 return
             due = now + _ROUTERS_PACE
-        emit(kind, data)
+        send(message)
 
     return thinned
 

@@ -66,7 +66,7 @@ async def _part(part: Any, place: str, inputs: Collection[str], loader: Loader) 
             raise RequestError("should be text", field)
         return {"type": "text", "text": value}
     if key == "image_url":
-        data = await loader.pictures(nested(_ImageLink, value, field).url, field)
+        data = await loader.images(nested(_ImageLink, value, field).url, field)
     elif key == "audio_url":
         data = await loader.load(nested(_Link, value, field).url, field)
     else:

@@ -12,7 +12,7 @@ from impasto.media.audio import AudioWriter
 from impasto.media.write import Audio, encode_audio
 from impasto.server.chat_protocol import GraphResult
 from impasto.server.options import Limits
-from impasto.server.protocol import CHUNK, Data, Emit, JobSpec
+from impasto.server.protocol import AudioChunk, Data, Emit, JobSpec, JsonChunk, TextChunk
 
 _PCM_RATE = 24000  # bare samples cannot state their rate, and this is OpenAI's
 _WHOLE = 6  # bytes: such pieces are whole 16-bit samples, and their base64 texts can be joined
@@ -31,7 +31,7 @@ class PlainAnswer:
 
     def hear(self, chunk: Chunk) -> None:
         if self._order.stream:
-            self._emit(CHUNK, {"stage": chunk.stage, "json": _json(chunk.data)})
+            self._emit(JsonChunk(chunk.stage, _json(chunk.data)))
 
     def end(self, result: Any) -> GraphResult:
         return GraphResult(json=_json(result))
@@ -114,7 +114,7 @@ class SpokenAnswer:
     def _send_text(self, text: str) -> None:
         if text:
             self._letters += len(text)
-            self._emit(CHUNK, {"text": text})
+            self._emit(TextChunk(text))
 
     def _send_audio(self, samples: Any, rate: int, last: bool = False) -> None:
         self._writer = self._writer or self._new_writer(rate)
@@ -122,4 +122,4 @@ class SpokenAnswer:
         size = len(data) if last else len(data) - len(data) % _WHOLE
         self._unsent = data[size:]
         if size:
-            self._emit(CHUNK, {"audio": data[:size]})
+            self._emit(AudioChunk(data[:size]))

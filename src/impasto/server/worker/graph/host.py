@@ -2,13 +2,14 @@
 
 import os
 import threading
+from collections.abc import Callable
 
 from impasto.errors import ImpastoError
 from impasto.graph.coordinator.process import NoRoomError, StageDiedError
 from impasto.graph.graph import Graph
 from impasto.server.errors import cannot_sleep
 from impasto.server.logs import log
-from impasto.server.protocol import STAGES, Data, Emit
+from impasto.server.protocol import Data, StageDiedMsg, StagesMsg
 
 
 class GraphHost:
@@ -17,16 +18,16 @@ class GraphHost:
     def _load(self, settings: Data) -> None:
         self._graph = Graph.load(settings["graph"], **settings["overrides"])
 
-    def watch(self, emit: Emit) -> None:
+    def watch(self, send: Callable[[StagesMsg | StageDiedMsg], None]) -> None:
         def tell(down: list[str], error: ImpastoError | None) -> None:
             if isinstance(error, StageDiedError):
-                emit(STAGES, {"down": down, "died": error.stages, "status": error.status})
+                send(StageDiedMsg(down, error.stages, error.status))
             elif isinstance(error, NoRoomError):
-                emit(STAGES, {"down": down, "stranded": True})
+                send(StagesMsg(down, stranded=True))
             elif error:
                 threading.Thread(target=self._give_up, args=(error,)).start()
             else:
-                emit(STAGES, {"down": down})
+                send(StagesMsg(down))
 
         self._graph.watch(tell)
 

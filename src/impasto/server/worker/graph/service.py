@@ -11,7 +11,7 @@ from impasto.media.write import encode_audio
 from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import DONE, FAILED, Data, Emit, JobSpec, Output
+from impasto.server.protocol import Completed, Data, Emit, JobSpec, Outcome, Output
 from impasto.server.worker.graph.answers import Answer, PlainAnswer, SpokenAnswer
 from impasto.server.worker.graph.host import GraphHost
 from impasto.server.worker.graph.payloads import payload_of
@@ -59,9 +59,9 @@ class GraphService(GraphHost):
             return
         try:
             output = Output("msgpack", msgspec.msgpack.encode(answer.end(handle.result())), {})
-            emit(DONE, {"outputs": [output], "report": {}})
+            emit(Completed(Outcome([output], {})))
         except Exception as error:
-            emit(FAILED, _explain(error, order).plain())
+            emit(_explain(error, order).to_event())
 
 
 def _explain(error: Exception, order: JobSpec) -> ApiError:
