@@ -1,18 +1,24 @@
-"""What a user asks for. A request is checked and resolved once, and never gains working state."""
+"""`Request`, which is also the table of request fields.
+
+Each field is one entry: its type, its limits and a `FieldSpec`. The command's flags, the HTTP bodies, the model card,
+the decoding of input media and the pipeline's arguments are all derived from that entry.
+"""
 
 import itertools
 import math
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from impasto.errors import RequestError
 from impasto.utils.files import read_text
-from impasto.utils.schema import Float, Int, Schema, UserPath, listed
+from impasto.utils.schema import Float, Int, Schema, UserPath, allowed_types, listed, path_as_text
 
 MAX_SIDE = 8192
 MAX_PIXELS = 2**32  # over all frames of all outputs of one prompt
@@ -22,74 +28,152 @@ MAX_OUTPUTS = 100_000  # over all prompts
 MAX_SEED = 2**63 - 1
 MAX_PRIORITY = 5
 MAX_PREVIEWS = 16
+NOT_STORED = "<not stored>"
 
-# Options that may be given when loading too, as defaults for requests.
-CACHE_FIELDS = ("speedup", "cache_plan", "cache_backend", "cache_config", "cache_dit_config", "accelerators")
-LORA_FIELDS = ("lora_path", "lora_scale", "lora_weight_name", "lora_nickname", "lora_target")
-SAMPLING_FIELDS = (
-    *("negative_prompt", "strength", "height", "width", "num_frames", "fps", "audio_length", "num_inference_steps"),
-    *("guidance_scale", "guidance_scale_2", "boundary_ratio", "true_cfg_scale", "guidance_rescale"),
-    *("scheduler", "scheduler_config", "flow_shift", "max_sequence_length", "generator_device", "diffusers_kwargs"),
-)
-DEFAULT_FIELDS = (*SAMPLING_FIELDS, *CACHE_FIELDS, *LORA_FIELDS)
+Route = Literal["image", "edit", "video", "audio"]  # the HTTP routes that generate media; "edit" extends "image"
+MediaKind = Literal["image", "mask"]
+
+VISUAL: tuple[Route, ...] = ("image", "edit", "video")
+ALL: tuple[Route, ...] = (*VISUAL, "audio")
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """How the rest of Impasto treats one field of `Request`."""
+
+    # An "input" belongs to one request. The other groups may also be given when loading, as defaults for requests.
+    group: Literal["input", "sampling", "accelerator", "lora"]
+    routes: tuple[Route, ...] = ()  # the routes whose bodies take the field
+    http_names: tuple[str, ...] = ()  # default: its own name. With no routes, the body field that sets it indirectly
+    pipeline_names: tuple[str, ...] = ()  # the pipeline's argument, in order of preference; default: its own name
+    engine: bool = False  # the engine applies it, not the pipeline; implied for accelerators and LoRAs
+    media: MediaKind | None = None  # it holds files, which HTTP takes only as uploads and the pipeline gets decoded
+    plan: Literal["size", "score"] | None = None  # a plan's score holds only for the value that it was fitted with
+    warmup: bool = False  # it changes the denoiser's input shapes or calls, so a compiled model warms up with it
+    on_card: bool = True  # the model card lists it, if both a route and the pipeline take it
+    allow_empty: bool = False  # its flag may be given with no values
+
+    def field(self, description: str, **limits: Any) -> Any:
+        """Return an optional pydantic field that carries this spec. `limits` are pydantic's, such as `ge`."""
+        info: FieldInfo = Field(None, description=description, **limits)
+        info.metadata.append(self)
+        return info
+
+
+_AUDIO_LENGTHS = ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration")
+_OUTPUT_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt")
+_SIDE = FieldSpec("sampling", VISUAL, plan="size", warmup=True)
+_CFG = FieldSpec("sampling", ALL, plan="score", warmup=True)
+_SAMPLING_BY_ENGINE = FieldSpec("sampling", ALL, engine=True)
+_LORA = FieldSpec("lora", http_names=("lora",))
 
 
 class Request(Schema):
-    """A field left at None takes the pipeline's own default."""
+    """An immutable request for generation. A field left at None takes the model's default."""
 
-    prompt: str | list[str] | None = Field(None, description="one prompt or several")
-    prompt_path: UserPath | None = Field(None, description="a text file with a prompt on each line")
-    negative_prompt: str | None = Field(None, description="what to steer away from")
-    image_path: list[Any] | None = Field(None, min_length=1, max_length=16, description="input images")
-    mask_path: Any = Field(None, description="a mask for the input image: white, or transparent, is repainted")
-    strength: Float | None = Field(None, ge=0, le=1, description="how far to move from the input image, 0 to 1")
-    height: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
-    width: Int | None = Field(None, ge=1, le=MAX_SIDE, description="in pixels")
-    num_frames: Int | None = Field(None, ge=1, le=4096, description="frames of video")
-    fps: Float | None = Field(None, ge=0.1, le=240, description="frames a second; 23.976 is fine")
-    audio_length: Float | None = Field(None, ge=0.01, le=3600, description="seconds of audio")
-    num_inference_steps: Int | None = Field(None, ge=1, le=MAX_STEPS, description="denoising steps")
-    guidance_scale: Float | None = Field(None, ge=0, le=1000, description="guidance strength")
-    guidance_scale_2: Float | None = Field(None, ge=0, le=1000, description="guidance for a second transformer")
-    boundary_ratio: Float | None = Field(None, ge=0, le=1, description="where a second transformer takes over")
-    true_cfg_scale: Float | None = Field(None, ge=0, le=1000, description="guidance against the negative prompt")
-    guidance_rescale: Float | None = Field(None, ge=0, le=1, description="damps the overexposure of strong guidance")
-    scheduler: str | None = Field(
-        None, min_length=1, max_length=100, description="a diffusers class, or a ComfyUI sampler such as dpmpp_2m"
+    prompt: str | list[str] | None = FieldSpec("input", ALL, ("prompt", "input")).field("one prompt or several")
+    prompt_path: UserPath | None = FieldSpec("input", engine=True).field("a text file with a prompt on each line")
+    negative_prompt: str | None = FieldSpec("sampling", ALL, warmup=True).field("what to steer away from")
+    image_path: list[object] | None = FieldSpec(
+        "input",
+        ("edit", "video"),
+        http_names=("image", "images", "input_reference"),
+        pipeline_names=("image", "images", "control_image"),
+        media="image",
+        warmup=True,
+        on_card=False,
+    ).field("input images", min_length=1, max_length=16)
+    mask_path: object = FieldSpec(
+        "input", ("edit",), ("mask", "mask_image"), pipeline_names=("mask_image", "mask"), media="mask", on_card=False
+    ).field("a mask for the input image: white, or transparent, is repainted")
+    strength: Float | None = FieldSpec("sampling", ("edit", "video"), plan="score").field(
+        "how far to move from the input image, 0 to 1", ge=0, le=1
     )
-    scheduler_config: dict[str, Any] | None = Field(None, description="changes to the scheduler's config")
-    flow_shift: Float | None = Field(None, ge=0.001, le=1000, description="the shift of a flow scheduler")
-    max_sequence_length: Int | None = Field(None, ge=1, le=16384, description="prompt length in tokens")
-    seed: Int | None = Field(None, ge=0, le=MAX_SEED, description="output i uses seed + i (default: random)")
-    generator_device: Literal["cpu", "cuda", "mps"] | None = Field(None, description="draws the noise (default: cpu)")
-    num_outputs_per_prompt: Int | None = Field(None, ge=1, le=100, description="outputs for each prompt")
-    diffusers_kwargs: dict[str, Any] | None = Field(None, description="any other arguments of the pipeline")
-    lora_path: list[str] | None = Field(None, max_length=16, description="LoRAs: files, folders or hub ids")
-    lora_scale: list[Float] | None = Field(None, description="one for all, or one for each (default: 1)")
-    lora_weight_name: list[str] | None = Field(None, description="the file within each folder or hub id")
-    lora_nickname: list[str] | None = Field(None, description="names for LoRAs, by which later requests choose them")
-    lora_target: list[str] | None = Field(
-        None, description="where each LoRA applies: a component such as transformer_2, stage_1, stage_2, or all"
+    height: Int | None = _SIDE.field("in pixels", ge=1, le=MAX_SIDE)
+    width: Int | None = _SIDE.field("in pixels", ge=1, le=MAX_SIDE)
+    num_frames: Int | None = FieldSpec(
+        "sampling", ("video",), pipeline_names=("num_frames", "video_length"), plan="size", warmup=True
+    ).field("frames of video", ge=1, le=4096)
+    fps: Float | None = FieldSpec("sampling", ("video",), pipeline_names=("frame_rate", "fps")).field(
+        "frames a second; 23.976 is fine", ge=0.1, le=240
     )
-    speedup: Float | None = Field(None, ge=1, le=100, description="call the denoiser this many times less often")
-    cache_plan: Any = Field(
-        None, description="a file from `impasto tune`; of several plans, the speedup and steps pick one"
+    audio_length: Float | None = FieldSpec(
+        "sampling", ("audio",), pipeline_names=_AUDIO_LENGTHS, plan="size", warmup=True
+    ).field("seconds of audio", ge=0.01, le=3600)
+    num_inference_steps: Int | None = FieldSpec("sampling", ALL).field("denoising steps", ge=1, le=MAX_STEPS)
+    guidance_scale: Float | None = _CFG.field("guidance strength", ge=0, le=1000)
+    guidance_scale_2: Float | None = FieldSpec("sampling", VISUAL, plan="score").field(
+        "guidance for a second transformer", ge=0, le=1000
     )
-    cache_backend: Literal["none", "cache_dit"] | None = Field(None, description="cache_dit is the block cache")
-    cache_config: dict[str, Any] | None = Field(None, description="the block cache's settings")
-    cache_dit_config: Any = Field(None, description="the block cache's settings, as cache-dit's YAML file")
-    accelerators: dict[str, dict[str, Any]] | None = Field(
-        None, description="accelerators from --accelerator-path, by name, each with its settings"
+    boundary_ratio: Float | None = FieldSpec("sampling", ("video",), plan="score", on_card=False).field(
+        "where a second transformer takes over", ge=0, le=1
     )
+    true_cfg_scale: Float | None = _CFG.field("guidance against the negative prompt", ge=0, le=1000)
+    guidance_rescale: Float | None = FieldSpec("sampling", ALL, plan="score").field(
+        "damps the overexposure of strong guidance", ge=0, le=1
+    )
+    scheduler: str | None = _SAMPLING_BY_ENGINE.field(
+        "a diffusers class, or a ComfyUI sampler such as dpmpp_2m", min_length=1, max_length=100
+    )
+    scheduler_config: dict[str, Any] | None = _SAMPLING_BY_ENGINE.field("changes to the scheduler's config")
+    flow_shift: Float | None = FieldSpec("sampling", ALL, pipeline_names=("flow_shift", "shift"), on_card=False).field(
+        "the shift of a flow scheduler", ge=0.001, le=1000
+    )
+    max_sequence_length: Int | None = FieldSpec("sampling", ALL, warmup=True).field(
+        "prompt length in tokens", ge=1, le=16384
+    )
+    seed: Int | None = FieldSpec("input", ALL, engine=True).field(
+        "output i uses seed + i (default: random)", ge=0, le=MAX_SEED
+    )
+    generator_device: Literal["cpu", "cuda", "mps"] | None = _SAMPLING_BY_ENGINE.field("draws the noise (default: cpu)")
+    num_outputs_per_prompt: Int | None = FieldSpec(
+        "input", VISUAL, ("n", "num_outputs_per_prompt"), pipeline_names=_OUTPUT_COUNTS, on_card=False
+    ).field("outputs for each prompt", ge=1, le=100)
+    diffusers_kwargs: dict[str, Any] | None = FieldSpec("sampling", ALL, engine=True, plan="score").field(
+        "any other arguments of the pipeline"
+    )
+    lora_path: list[str] | None = replace(_LORA, plan="score", allow_empty=True).field(
+        "LoRAs: files, folders or hub ids", max_length=16
+    )
+    lora_scale: list[Float] | None = replace(_LORA, plan="score").field("one for all, or one for each (default: 1)")
+    lora_weight_name: list[str] | None = _LORA.field("the file within each folder or hub id")
+    lora_nickname: list[str] | None = _LORA.field("names for LoRAs, by which later requests choose them")
+    lora_target: list[str] | None = replace(_LORA, plan="score").field(
+        "where each LoRA applies: a component such as transformer_2, stage_1, stage_2, or all"
+    )
+    speedup: Float | None = FieldSpec("accelerator", ALL).field(
+        "call the denoiser this many times less often", ge=1, le=100
+    )
+    cache_plan: Any = FieldSpec("accelerator", http_names=("quality",)).field(
+        "a file from `impasto tune`; of several plans, the speedup and steps pick one"
+    )
+    cache_backend: Literal["none", "cache_dit"] | None = FieldSpec("accelerator", (), ("cache_dit_params",)).field(
+        "cache_dit is the block cache"
+    )
+    cache_config: dict[str, Any] | None = FieldSpec("accelerator", ALL, ("cache_dit_params",)).field(
+        "the block cache's settings"
+    )
+    cache_dit_config: Any = FieldSpec("accelerator").field("the block cache's settings, as cache-dit's YAML file")
+    accelerators: dict[str, dict[str, Any]] | None = FieldSpec("accelerator", ALL).field(
+        "accelerators from --accelerator-path, by name, each with its settings"
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _wrap_in_list(cls, value: object, info: ValidationInfo) -> object:
+        """Let a field that holds a list take a single value too. A LoRA's path may be a Path."""
+        if value is None or info.field_name not in LIST_FIELDS:
+            return value
+        return [path_as_text(item) if info.field_name in LORA_FIELDS else item for item in listed(value)]
 
     @field_validator("cache_backend", mode="before")
     @classmethod
-    def _dash(cls, value: Any) -> Any:
+    def _accept_dash(cls, value: object) -> object:
         return "cache_dit" if value == "cache-dit" else value
 
     @field_validator("prompt", "negative_prompt")
     @classmethod
-    def _text(cls, value: str | list[str] | None) -> str | list[str] | None:
+    def _check_text(cls, value: str | list[str] | None) -> str | list[str] | None:
         if value == []:
             raise ValueError("is an empty list; give at least one")
         for text in [value] if isinstance(value, str) else value or []:
@@ -99,20 +183,9 @@ class Request(Schema):
                 raise ValueError("holds bytes that are not text; give it as UTF-8")
         return value
 
-    @field_validator("image_path", mode="before")
-    @classmethod
-    def _one_or_more(cls, value: Any) -> Any:
-        return listed(value)
-
-    @field_validator(*LORA_FIELDS, mode="before")
-    @classmethod
-    def _one_for_each_lora(cls, value: Any) -> Any:
-        values = listed(value)
-        return values and [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
-
     @field_validator("diffusers_kwargs")
     @classmethod
-    def _sane_extras(cls, extras: dict[str, Any] | None) -> dict[str, Any] | None:
+    def _check_extras(cls, extras: dict[str, object] | None) -> dict[str, object] | None:
         for key, value in (extras or {}).items():
             values = value if isinstance(value, list | tuple) else [value]
             if any(isinstance(v, float) and not math.isfinite(v) for v in values):
@@ -123,7 +196,7 @@ class Request(Schema):
 
     @field_validator("scheduler_config")
     @classmethod
-    def _plain_settings(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
+    def _check_scheduler_config(cls, config: dict[str, object] | None) -> dict[str, object] | None:
         for key, value in (config or {}).items():
             numbers = [] if isinstance(value, str | None) else listed(value)
             if not all(isinstance(n, int) or (isinstance(n, float) and math.isfinite(n)) for n in numbers):
@@ -131,7 +204,7 @@ class Request(Schema):
         return config
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.prompt is not None and self.prompt_path is not None:
             raise RequestError("cannot be given with prompt; drop one", "prompt_path")
         if self.cache_config is not None and self.cache_dit_config is not None:
@@ -152,17 +225,48 @@ class Request(Schema):
         return [*self.prompt] if isinstance(self.prompt, list) else [self.prompt]
 
     def outputs(self) -> list[Self]:
-        """A resolved request as one request for each output, each of which makes that output alone."""
+        """Split a resolved request into one request per output, each of which reproduces that output alone."""
         assert self.seed is not None
         prompts = [prompt for prompt in self.prompts for _ in range(self.num_outputs_per_prompt or 1)]
         return [self.but(prompt=p, seed=self.seed + i, num_outputs_per_prompt=1) for i, p in enumerate(prompts)]
 
-    def but(self, **changes: Any) -> Self:
-        """A copy with `changes`, which are not validated."""
+    def but(self, **changes: object) -> Self:
+        """Return a copy with `changes`, which are not validated."""
         return self.model_copy(update=changes)
 
 
+def _spec_of(name: str, info: FieldInfo) -> FieldSpec:
+    """Return a field's spec with its defaults filled in."""
+    (spec,) = (item for item in info.metadata if isinstance(item, FieldSpec))
+    engine = spec.engine or spec.group in ("accelerator", "lora")
+    return replace(
+        spec, http_names=spec.http_names or (name,), pipeline_names=spec.pipeline_names or (name,), engine=engine
+    )
+
+
+FIELDS = {name: _spec_of(name, info) for name, info in Request.model_fields.items()}
+
+SAMPLING_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "sampling")
+CACHE_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "accelerator")
+LORA_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "lora")
+DEFAULT_FIELDS = (*SAMPLING_FIELDS, *CACHE_FIELDS, *LORA_FIELDS)  # may be given when loading
+PIPELINE_FIELDS = tuple(name for name, spec in FIELDS.items() if not spec.engine)
+MEDIA_FIELDS = {name: spec.media for name, spec in FIELDS.items() if spec.media}
+LIST_FIELDS = {name for name, info in Request.model_fields.items() if allowed_types(info.annotation)[0] is list}
+# A plan stores these. It still works when they differ, but its score no longer holds.
+SIZE_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.plan == "size")
+PLAN_FIELDS = (*SIZE_FIELDS, *(name for name, spec in FIELDS.items() if spec.plan == "score"))
+
+
+def argument_media(name: str) -> MediaKind | None:
+    """Return the kind of media that a key of `diffusers_kwargs` holds, going by its name, such as `last_image`."""
+    if name.endswith("mask"):
+        return "mask"
+    return "image" if name.endswith(("image", "images", "references")) else None
+
+
 def read_prompts(path: Path) -> list[str]:
+    """Return the lines of a prompt file that are not blank."""
     lines = re.finditer(r"\S.*", read_text(path, "prompt_path"))
     prompts = [line[0].rstrip() for line in itertools.islice(lines, MAX_OUTPUTS + 1)]
     if len(prompts) > MAX_OUTPUTS:
@@ -172,11 +276,8 @@ def read_prompts(path: Path) -> list[str]:
     return prompts
 
 
-NOT_STORED = "<not stored>"
-
-
-def storable(value: Any) -> Any:
-    """`value` as JSON data. Images and tensors that came from memory leave a mark in their place."""
+def storable(value: object) -> Any:
+    """Return `value` as JSON data, with NOT_STORED in place of in-memory objects such as images and tensors."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):
