@@ -1,1 +1,1 @@
-"""`impasto check`: each device feature, tried on the bundled model against stock diffusers."""
+"""`impasto check`, which tests each device feature on the bundled model against stock diffusers."""

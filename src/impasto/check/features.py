@@ -1,35 +1,36 @@
-"""The features that `impasto check` tries, and the outcome of one. It does not import torch."""
+"""The table of features that `impasto check` tests. This module must not import torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# The lowest PSNR that passes, in dB. The demo gives 30 with one block's weights in place of another's, and 12 with
-# scales that are off by two.
+# PSNR floors in dB. For comparison, the demo model gives 30 with one block's weights in place of another's, and 12
+# with quantization scales that are off by a factor of two.
 SAME, ROUNDED, LOSSY, COARSE = 50, 38, 33, 28
 
 
 @dataclass(frozen=True)
 class Feature:
-    """A row of the table: a method of `Trials`, and the options that it is given."""
+    """A feature to test: the trial that tests it, and the options that the trial uses."""
 
-    floor: int
-    trial: str = "generate"
+    floor: int  # the lowest PSNR that passes, in dB
+    trial: str = "generate"  # the name of a method of `Trials`
     load: Mapping[str, Any] = field(default_factory=dict)
     request: Mapping[str, Any] = field(default_factory=dict)
-    slow: bool = False  # it compiles, or starts processes
+    slow: bool = False  # it compiles or starts processes, so --quick leaves it out
+    file_format: Literal["int8", "fp8", "nvfp4"] = "int8"  # for the `quantized_file` trial
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of a feature. It is skipped if this machine's device or libraries rule it out."""
+    """The result of testing a feature. A feature is skipped if this machine's device or libraries rule it out."""
 
     result: Literal["ok", "FAILED", "skipped"]
     psnr: float | None = None  # infinite for equal outputs
     note: str = ""
 
 
-def _loaded(floor: int, slow: bool = False, **load: Any) -> Feature:
+def _loaded(floor: int, slow: bool = False, **load: object) -> Feature:
     return Feature(floor, load=load, slow=slow)
 
 
@@ -57,9 +58,9 @@ FEATURES = {
     "int8-matmul-wide": Feature(40, "wide_int8_layer"),
     "int8-matmul-offload": _loaded(LOSSY, quantization="int8-matmul", dit_layerwise_offload=True),
     "int8-text-encoder": _loaded(LOSSY, text_encoder_quantization="int8-matmul"),
-    "int8-file": Feature(LOSSY, "int8_file"),
-    "fp8-file": Feature(LOSSY, "fp8_file"),
-    "nvfp4-file": Feature(COARSE, "nvfp4_file"),
+    "int8-file": Feature(LOSSY, "quantized_file", file_format="int8"),
+    "fp8-file": Feature(LOSSY, "quantized_file", file_format="fp8"),
+    "nvfp4-file": Feature(COARSE, "quantized_file", file_format="nvfp4"),
     "cudnn-attention": _loaded(ROUNDED, attention_backend="_native_cudnn"),
     "flash-attention": _loaded(ROUNDED, attention_backend="flash"),
     "sage-attention": _loaded(LOSSY, attention_backend="sage"),

@@ -1,4 +1,4 @@
-"""The facts about a machine that a bug report needs. None of them is a path or a host's name."""
+"""Describes the machine for a bug report. The description has no paths and no host name."""
 
 import platform
 from importlib import metadata

@@ -1,15 +1,15 @@
-"""The trials of `impasto check`. Each runs the bundled model in an engine, and in stock diffusers on one device."""
+"""The trials of `impasto check`. Each compares an engine's output with stock diffusers' on the same device."""
 
 import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import numpy as np
 import torch
+from PIL.Image import Image
 
 from impasto.check import files
 from impasto.check.features import Feature, Outcome
@@ -21,7 +21,7 @@ from impasto.options import Precision
 
 _CALL = demo.DEFAULTS | {"prompt": demo.PROMPT, "num_inference_steps": 6}
 _SEED = 1
-_STEPS_TO_SKIP_FROM = 20
+_CACHED_RUN_STEPS = 20
 _BATCH = 4
 _WIDE = 1024
 _SPARE_BYTES = 2**27  # enough for the demo at its own size
@@ -33,17 +33,17 @@ class _UnavailableError(Exception):
 
 
 class _IneffectiveError(Exception):
-    """A feature did not do its job, whatever its output was."""
+    """A feature had no effect, even if its output was right."""
 
 
 class Trials:
-    """Each trial is a method that takes a `Feature`, and returns the PSNR of the engine's output against stock's."""
+    """Runs the trials on a device. A trial is a method that takes a `Feature` and returns the PSNR against stock."""
 
     def __init__(self, device: torch.device, folder: Path) -> None:
         """`folder` is for the weight files that trials write."""
         self._device, self._folder = device, folder
         self.precision = default_precision(device, weight_bytes=0)
-        self._stock_images: dict[str, Any] = {}
+        self._stock_images: dict[str, Image] = {}
 
     def run(self, feature: Feature) -> Outcome:
         try:
@@ -58,7 +58,7 @@ class Trials:
         return Outcome("FAILED", psnr, "the output is too far from that of stock diffusers")
 
     def stock_against_cpu(self, feature: Feature) -> float:
-        """No engine takes part, so a failure lies in torch, diffusers or the driver."""
+        """Compare stock diffusers on the device and on the CPU. A failure is in torch, diffusers or the driver."""
         return _psnr([self._stock(feature)], [_image(_pipeline(torch.device("cpu"), "fp32"), _CALL)])
 
     def generate(self, feature: Feature) -> float:
@@ -82,7 +82,7 @@ class Trials:
         return _psnr(result.images, [_image(pipeline, _CALL, _SEED + index) for index in range(_BATCH)])
 
     def skip_work(self, feature: Feature) -> float:
-        call = _CALL | {"num_inference_steps": _STEPS_TO_SKIP_FROM}
+        call = _CALL | {"num_inference_steps": _CACHED_RUN_STEPS}
         with self._engine(feature) as engine:
             result = engine.generate(seed=_SEED, **call, **feature.request)
         if result.metrics["blocks_computed"] == result.metrics["blocks_total"]:
@@ -113,12 +113,12 @@ class Trials:
             return self._compare(engine, feature)
 
     def out_of_memory(self, feature: Feature) -> float:
-        """A request that does not fit must fail alone."""
+        """Check that a request which runs out of VRAM fails, and that the next one still works."""
         if self._device.type != "cuda":
             raise _UnavailableError("only a CUDA GPU's memory can be capped")
         with self._engine(feature) as engine:
             self._compare(engine, feature)  # so that the libraries' workspaces exist
-            with _capped(self._device):
+            with _vram_capped(self._device):
                 try:
                     engine.generate(seed=_SEED, **_CALL | _TOO_LARGE)
                 except GenerationError as error:
@@ -134,7 +134,7 @@ class Trials:
             return _psnr(engine.generate(seed=_SEED, **call).images, [_image(pipeline, call)])
 
     def wide_int8_layer(self, feature: Feature) -> float:
-        """The bundled model is too narrow for the rotation that large models use, which has kernels of its own."""
+        """Test the int8 kernels for the rotation size of large models, for which the bundled model is too narrow."""
         from impasto.models.formats.layers import set_quantized
         from impasto.models.formats.quantized import Quantized
 
@@ -146,17 +146,8 @@ class Trials:
         ours, exact = layer.to(self._device)(inputs.to(self._device, dtype)).float().cpu(), inputs @ weight.T
         return _psnr([ours], [exact], peak=float(exact.abs().max()))
 
-    def int8_file(self, feature: Feature) -> float:
-        return self._from_file(feature, files.rotated_int8)
-
-    def fp8_file(self, feature: Feature) -> float:
-        return self._from_file(feature, files.scaled_fp8, on_mps=False)
-
-    def nvfp4_file(self, feature: Feature) -> float:
-        return self._from_file(feature, files.nvfp4, on_mps=False)
-
-    def _from_file(self, feature: Feature, quantize: files.Quantizer, on_mps: bool = True) -> float:
-        if self._device.type == "mps" and not on_mps:
+    def quantized_file(self, feature: Feature) -> float:
+        if self._device.type == "mps" and feature.file_format != "int8":
             raise _UnavailableError("MPS cannot read this format")
         file, pipeline, peaks = self._folder / "denoiser.safetensors", _pipeline(torch.device("cpu"), "fp32"), {}
         for path, layer in files.block_layers(pipeline.transformer).items():
@@ -165,11 +156,11 @@ class Trials:
                 lambda _, args, path=path: peaks.update({path: max(peaks[path], float(args[0].abs().max()))})
             )
         _image(pipeline, _CALL)
-        files.write_quantized(file, pipeline.transformer, quantize, peaks)
+        files.write_quantized(file, pipeline.transformer, feature.file_format, peaks)
         with self._engine(feature, transformer_weights_path=file) as engine:
             return self._compare(engine, feature)
 
-    def _engine(self, feature: Feature, **more: Any) -> Engine:
+    def _engine(self, feature: Feature, **more: object) -> Engine:
         options = {"device": str(self._device), "dit_precision": self.precision, **feature.load, **more}
         try:
             return Engine(open_model({"model_path": demo.NAME, **options}))
@@ -181,13 +172,13 @@ class Trials:
     def _compare(self, engine: Engine, feature: Feature) -> float:
         return _psnr(engine.generate(seed=_SEED, **_CALL).images, [self._stock(feature)])
 
-    def _stock(self, feature: Feature, call: Mapping[str, Any] = _CALL) -> Any:
+    def _stock(self, feature: Feature, call: Mapping[str, object] = _CALL) -> Image:
         precision = feature.load.get("dit_precision", self.precision)
         if (key := repr((precision, call))) not in self._stock_images:
             self._stock_images[key] = _image(_pipeline(self._device, precision), call)
         return self._stock_images[key]
 
-    def _pipeline(self) -> Any:
+    def _pipeline(self) -> diffusers.DiffusionPipeline:
         return _pipeline(self._device, self.precision)
 
     def _allocated(self) -> int:
@@ -200,25 +191,28 @@ class Trials:
             raise _IneffectiveError(f"{feature} left {held:,} bytes on the device")
 
 
-def _pipeline(device: torch.device, precision: Precision) -> Any:
+def _pipeline(device: torch.device, precision: Precision) -> diffusers.DiffusionPipeline:
     pipeline = diffusers.DiffusionPipeline.from_pretrained(demo.FOLDER, dtype=DTYPES[precision]).to(device)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
-def _image(pipeline: Any, call: Mapping[str, Any], seed: int = _SEED, generator_device: str = "cpu") -> Any:
-    return pipeline(generator=torch.Generator(generator_device).manual_seed(seed), **call).images[0]
+def _image(
+    pipeline: diffusers.DiffusionPipeline, call: Mapping[str, object], seed: int = _SEED, generator_device: str = "cpu"
+) -> Image:
+    image: Image = pipeline(generator=torch.Generator(generator_device).manual_seed(seed), **call).images[0]
+    return image
 
 
-def _psnr(ours: Sequence[Any], theirs: Sequence[Any], peak: float = 255) -> float:
-    """Of the worst pair."""
+def _psnr(ours: Sequence[object], theirs: Sequence[object], peak: float = 255) -> float:
+    """Return the PSNR in dB of the worst pair."""
     pairs = zip(ours, theirs, strict=True)
     error = np.max([np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2) for a, b in pairs])
     return 10 * math.log10(peak**2) - 10 * math.log10(error) if error else math.inf
 
 
 @contextmanager
-def _capped(device: torch.device) -> Iterator[None]:
+def _vram_capped(device: torch.device) -> Iterator[None]:
     release_memory(device)
     cap = torch.cuda.memory_reserved(device) + _SPARE_BYTES
     torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info(device)[1], device)
