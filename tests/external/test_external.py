@@ -200,7 +200,7 @@ def test_faults_of_loading_say_what_to_do(painter, tmp_path, monkeypatch):
     monkeypatch.setattr(Painter, "__init__", lambda self, setup: __import__("absent_kernels"))
     with pytest.raises(ModelError, match=r"imports absent_kernels.*install it.*--worker-python"):
         Engine.from_pretrained(folder)
-    with pytest.raises(RequestError, match=r"^code_path: demo is no folder"):
+    with pytest.raises(RequestError, match=r"^code_path: demo is not a folder"):
         Engine.from_pretrained("demo", code_path=folder)
 
 

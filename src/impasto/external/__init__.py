@@ -1,4 +1,4 @@
-"""Models that are no diffusers pipelines."""
+"""The API for running models that are not diffusers pipelines. An adapter subclasses `ExternalModel`."""
 
 from impasto.external.api import ExternalModel, Pictures, Setup
 

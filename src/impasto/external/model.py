@@ -1,15 +1,14 @@
-"""An external model on its device."""
+"""Loads an external model onto its device."""
 
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from impasto.accelerators.block_cache.cache import point_at_stack
 from impasto.errors import ImpastoError, ModelError
-from impasto.external.api import Setup
+from impasto.external.api import ExternalModel, Setup
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.devices import DTYPES, out_of_memory
 from impasto.models.embeddings import Embeddings
@@ -19,12 +18,14 @@ from impasto.models.model import Model
 
 
 class LoadedExternal(Model):
+    """A loaded external model. Its `pipeline` is the adapter, and no model transform is applied to it."""
+
     checkpoint: ExternalCheckpoint
 
-    def _load(self, components: Mapping[str, Any]) -> None:
+    def _load(self, components: Mapping[str, object]) -> None:
         checkpoint, options = self.checkpoint, self.checkpoint.options
         if self.part or components:
-            raise ModelError(f"{checkpoint.name} is no diffusers pipeline, and cannot be split; run it in one engine")
+            raise ModelError(f"{checkpoint.name} is not a diffusers pipeline, and cannot be split; use one engine")
         self.precision = self.vae_precision = checkpoint.precision
         with checkpoint.loading():
             self.pipeline = self._make_adapter()
@@ -41,10 +42,10 @@ class LoadedExternal(Model):
 
     def sleep(self) -> Sleep:
         if len({weight.device for module in self.held.values() for weight in module.parameters()}) > 1:
-            raise ImpastoError("a model that lies on several devices cannot sleep; load it with --device cuda:N")
+            raise ImpastoError("a model that is spread over several devices cannot sleep; load it with --device cuda:N")
         return super().sleep()
 
-    def _make_adapter(self) -> Any:
+    def _make_adapter(self) -> ExternalModel:
         checkpoint, options = self.checkpoint, self.checkpoint.options
         if options.code_path and (code := os.path.abspath(options.code_path)) not in sys.path:
             sys.path.insert(0, code)
