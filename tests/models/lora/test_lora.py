@@ -156,7 +156,7 @@ def test_bad_options_are_refused_before_weights_load(flux, folder, tmp_path, no_
     (tmp_path / "pickle.bin").write_text("")
     weights = flux.path / "transformer/diffusion_pytorch_model.safetensors"
     for options, message in [
-        (dict(lora_path=tmp_path / "absent.safetensors"), "lora_path: .* is no file"),
+        (dict(lora_path=tmp_path / "absent.safetensors"), "lora_path: .* is not a file"),
         (dict(lora_path=tmp_path / "text.safetensors"), "lora_path: cannot read"),
         (dict(lora_path=tmp_path / "pickle.bin"), "lora_path: .* not a .safetensors"),
         (dict(lora_path=weights), "lora_path: .* no LoRA weights"),

@@ -215,7 +215,7 @@ REFUSED = {
     "a1.weight is from a GLoRA": {f"{K}.a1.weight": torch.ones(2, 32)},
     "bundle_emb.fox.clip_l is from a bundled embedding": {"bundle_emb.fox.clip_l": torch.ones(1, 32)},
     "to_k.weight is from a set of whole weights": {f"{K}.weight": torch.ones(32, 32)},
-    "to_k.mystery is no tensor of a LoRA": {f"{K}.mystery": torch.ones(1)},
+    "to_k.mystery is not a tensor of a LoRA": {f"{K}.mystery": torch.ones(1)},
     "no layer transformer.transformer_blocks.9.attn.to_q": {k.replace(".0.", ".9."): t for k, t in FINE.items()},
     "to_k lacks its down": {f"{K}.lora_B.weight": torch.ones(32, 2)},
     "to_k lacks its lokr_w2_a": {f"{K}.lokr_w1": torch.ones(4, 4)},
@@ -251,7 +251,7 @@ def test_one_tensor_that_cannot_be_applied_refuses_the_file(engine, tmp_path):
         ('{"init_lora_weights": "pissa"}', "init_lora_weights is pissa"),
         ('{"peft_type": "ADALORA"}', "peft_type is ADALORA"),
         ('{"r": 2, "lora_alpha": "much"}', "no alpha and rank"),
-        ("[1", "adapter_config.json is no JSON object"),
+        ("[1", "adapter_config.json is not a JSON object"),
     ],
 )
 def test_peft_settings_that_cannot_be_applied(settings, message, engine, tmp_path):

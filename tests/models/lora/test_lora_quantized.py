@@ -52,7 +52,7 @@ def test_a_quantized_embedding_table_is_refused(folder, tmp_path):
     encoder = fresh(folder("flux2klein"), "flux2klein").text_encoder
     write_gguf(weights := tmp_path / "x.gguf", "qwen3", makers_names.LLAMA_CPP(encoder.state_dict()))
     file = save(tmp_path / "x.safetensors", Trainer("text_encoder.").merge(encoder, "embed_tokens"))
-    with pytest.raises(RequestError, match="embed_tokens is quantized in the model, and is no linear layer"):
+    with pytest.raises(RequestError, match="embed_tokens is quantized in the model, and is not a linear layer"):
         load(folder("flux2klein"), text_encoder_path=weights, lora_path=file)
 
 

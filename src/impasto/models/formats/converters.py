@@ -1,19 +1,23 @@
-"""Converters from the names that a model's makers and ComfyUI give its tensors to those of diffusers and transformers.
+"""Converters from original and ComfyUI checkpoint names to those of diffusers and transformers.
 
 Diffusers' own single-file converters are used where it has them. The tables here cover classes that it has none for.
 """
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 import diffusers
 import torch
 
-from impasto.models.formats.conversion import Converter, StateDict
 from impasto.models.formats.pruned import TABLE
+from impasto.models.formats.tracing import Converter, StateDict
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Component: TypeAlias = "diffusers.ModelMixin | PreTrainedModel"
 Renames = tuple[tuple[str, str], ...]  # patterns and their replacements, applied in order
 
 _HUNYUAN_VIDEO_15: Renames = (
@@ -56,7 +60,7 @@ _HUNYUAN_VIDEO_15_VAE: Renames = (
     (r"\.mid\.attn_1\.([qkv])\.", r".mid.attn_1.to_\1."),
     (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
 )
-# Wan 2.2's VAE nests its blocks, where the one that diffusers converts lists them.
+# Wan 2.2's VAE nests its blocks. Diffusers' converter expects the flat list of Wan 2.1's.
 _NESTED_WAN_VAE: Renames = (
     (r"^conv1\.", "quant_conv."),
     (r"^conv2\.", "post_quant_conv."),
@@ -96,40 +100,39 @@ _MINIMAX_H3_VAE: Renames = (
     (r"\.ff\.w1\.", ".ff.net.0.proj."),
     (r"\.ff\.w2\.", ".ff.net.2."),
 )
-# llama.cpp reorders or offsets the weights of other architectures, such as Gemma's norms.
+# Other architectures are refused, because llama.cpp reorders or offsets their weights, such as Gemma's norms.
 _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl", "t5", "t5encoder")
 _CLIP_L_WIDTH = 768
 
 
-def converters_for(model: Any, metadata: Mapping[str, str]) -> Iterator[Converter]:
-    """The namings in which a file may hold this model's tensors, the library's own first."""
+def converters_for(model: Component, metadata: Mapping[str, str]) -> Iterator[Converter]:
+    """Yield a converter for each naming that a file may use for this model, the library's own naming first."""
     if isinstance(model, diffusers.ModelMixin):
         yield model._fix_state_dict_keys_on_load  # renames attention layers that an old diffusers saved
         names = [base.__name__ for base in type(model).__mro__]
-        yield from (functools.partial(convert, model) for name in names for convert in _OURS.get(name, ()))
-        yield from (functools.partial(_by_diffusers, name, model) for name in names if name in _single_file_classes())
+        yield from (functools.partial(convert, model) for name in names if (convert := _CONVERTERS.get(name)))
+        yield from (functools.partial(_by_diffusers, name, model) for name in names if name in _diffusers_converters())
         return
-    yield functools.partial(_by_role_in_model, model)
+    yield functools.partial(_by_unwrapped_name, model)
     if model.config.model_type == "clip_text_model":
         yield functools.partial(_open_clip, model)
     if architecture := metadata.get("general.architecture"):
         yield functools.partial(_llama_cpp, architecture, model)
 
 
-def _single_file_classes() -> Mapping[str, Any]:
+def _diffusers_converters() -> dict[str, Callable[..., StateDict]]:
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-    return dict(SINGLE_FILE_LOADABLE_CLASSES)
+    return {name: entry["checkpoint_mapping_fn"] for name, entry in SINGLE_FILE_LOADABLE_CLASSES.items()}
 
 
-def _by_diffusers(class_name: str, model: Any, state: StateDict) -> StateDict:
+def _by_diffusers(class_name: str, model: diffusers.ModelMixin, state: StateDict) -> StateDict:
     if class_name == "UNet2DConditionModel":  # its converter looks for the UNet in a whole checkpoint
         state = {f"model.diffusion_model.{key}": tensor for key, tensor in state.items()}
-    convert = _single_file_classes()[class_name]["checkpoint_mapping_fn"]
-    return dict(convert(checkpoint=state, config=dict(model.config)))
+    return dict(_diffusers_converters()[class_name](checkpoint=state, config=dict(model.config)))
 
 
-def _renamed(renames: Renames, model: Any, state: StateDict) -> StateDict:
+def _renamed(renames: Renames, model: diffusers.ModelMixin, state: StateDict) -> StateDict:
     def rename(key: str) -> str:
         return functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), renames, key)
 
@@ -140,7 +143,7 @@ def _swapped_halves(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat(tensor.chunk(2)[::-1])
 
 
-def _hunyuan_video_15(model: Any, state: StateDict) -> StateDict:
+def _hunyuan_video_15(model: diffusers.ModelMixin, state: StateDict) -> StateDict:
     for key in [key for key in state if "_attn_qkv." in key]:
         state |= {key.replace("qkv", part): rows for part, rows in zip("qkv", state.pop(key).chunk(3), strict=True)}
     for key in [key for key in state if key.startswith("final_layer.adaLN_modulation.")]:
@@ -148,26 +151,26 @@ def _hunyuan_video_15(model: Any, state: StateDict) -> StateDict:
     return _renamed(_HUNYUAN_VIDEO_15, model, state)
 
 
-def _flux2_vae(model: Any, state: StateDict) -> StateDict:
+def _flux2_vae(model: diffusers.ModelMixin, state: StateDict) -> StateDict:
     state = _renamed(((r"^(?:en|de)coder\.(?=(?:post_)?quant_conv)", ""),), model, state)
     statistics = {key: tensor for key, tensor in state.items() if key.startswith("bn.")}
     return _by_diffusers("AutoencoderKL", model, state) | statistics
 
 
-def _ltx23(model: Any, state: StateDict) -> StateDict:
-    """Diffusers' converter knows LTX-2.0, which has no AdaLN for the prompt."""
+def _ltx23(model: diffusers.ModelMixin, state: StateDict) -> StateDict:
+    """Rename the prompt's AdaLN first. Diffusers' converter is written for LTX-2.0, which has none."""
     state = _renamed(((r"prompt_adaln_single", "prompt_adaln"),), model, state)
     return _by_diffusers("LTX2VideoTransformer3DModel", model, state)
 
 
-def _minimax_h3_pruned(model: Any, state: StateDict) -> StateDict:
+def _minimax_h3_pruned(model: diffusers.ModelMixin, state: StateDict) -> StateDict:
     table = {"time_embedder.table": state.pop(TABLE)} if TABLE in state else {}
     return _by_diffusers("MiniMaxH3Transformer3DModel", model, state) | table
 
 
-def _minimax_h3_vae(model: Any, state: StateDict) -> StateDict:
+def _minimax_h3_vae(model: diffusers.ModelMixin, state: StateDict) -> StateDict:
     for key in [key for key in state if ".to_qkv." in key]:
-        # Its rows are the queries, keys and values of the first head, then those of the next.
+        # The fused rows are interleaved by head: Q, K and V of the first head, then those of the next.
         parts = state.pop(key).unflatten(0, (model.config.decoder_num_attention_heads, 3, -1)).unbind(1)
         state |= {key.replace("qkv", name): part.flatten(0, 1) for name, part in zip("qkv", parts, strict=True)}
     for key in [key for key in state if ".ff.w1." in key]:
@@ -175,8 +178,8 @@ def _minimax_h3_vae(model: Any, state: StateDict) -> StateDict:
     return _renamed(_MINIMAX_H3_VAE, model, state)
 
 
-def _with_weight_norm(model: Any, state: StateDict) -> StateDict:
-    """Turns each plain weight of a file into the `weight_g` and `weight_v` of the model's weight norm."""
+def _with_weight_norm(model: diffusers.ModelMixin, state: StateDict) -> StateDict:
+    """Split each plain weight into the `weight_g` and `weight_v` that the model's weight norm expects."""
     own = model.state_dict().keys()
     for key in [key for key in state if f"{key}_g" in own]:
         weight = state.pop(key).float()
@@ -185,34 +188,32 @@ def _with_weight_norm(model: Any, state: StateDict) -> StateDict:
     return state
 
 
-_wan_vae, _nested_wan_vae = (
-    functools.partial(_by_diffusers, "AutoencoderKLWan"),
-    functools.partial(_renamed, _NESTED_WAN_VAE),
-)
-_OURS: dict[str, tuple[Any, ...]] = {
-    "AutoencoderKLFlux2": (_flux2_vae,),
-    "AutoencoderKLHunyuanVideo15": (functools.partial(_renamed, _HUNYUAN_VIDEO_15_VAE),),
-    "AutoencoderKLMiniMaxH3": (_minimax_h3_vae,),
-    "AutoencoderKLMiniMaxH3Audio": (_with_weight_norm,),
-    "AutoencoderKLQwenImage": (_wan_vae,),
-    "AutoencoderKLQwenImage21": (_nested_wan_vae,),
-    "AutoencoderKLWan": (_nested_wan_vae,),
-    "HunyuanVideo15Transformer3DModel": (_hunyuan_video_15,),
-    "LTX2TextConnectors": (functools.partial(_renamed, _LTX2_CONNECTORS),),
-    "LTX2VideoTransformer3DModel": (_ltx23,),
-    "LTX2Vocoder": (functools.partial(_renamed, _LTX2_VOCODER),),
-    "LTX2VocoderWithBWE": (functools.partial(_renamed, _LTX2_VOCODER),),
-    "MiniMaxH3Transformer3DModel": (_minimax_h3_pruned,),
+_nested_wan_vae = functools.partial(_renamed, _NESTED_WAN_VAE)
+# By class name. These are tried before diffusers' converter for the class.
+_CONVERTERS: dict[str, Callable[[diffusers.ModelMixin, StateDict], StateDict]] = {
+    "AutoencoderKLFlux2": _flux2_vae,
+    "AutoencoderKLHunyuanVideo15": functools.partial(_renamed, _HUNYUAN_VIDEO_15_VAE),
+    "AutoencoderKLMiniMaxH3": _minimax_h3_vae,
+    "AutoencoderKLMiniMaxH3Audio": _with_weight_norm,
+    "AutoencoderKLQwenImage": functools.partial(_by_diffusers, "AutoencoderKLWan"),
+    "AutoencoderKLQwenImage21": _nested_wan_vae,
+    "AutoencoderKLWan": _nested_wan_vae,
+    "HunyuanVideo15Transformer3DModel": _hunyuan_video_15,
+    "LTX2TextConnectors": functools.partial(_renamed, _LTX2_CONNECTORS),
+    "LTX2VideoTransformer3DModel": _ltx23,
+    "LTX2Vocoder": functools.partial(_renamed, _LTX2_VOCODER),
+    "LTX2VocoderWithBWE": functools.partial(_renamed, _LTX2_VOCODER),
+    "MiniMaxH3Transformer3DModel": _minimax_h3_pruned,
 }
 
 
 def _without_wrappers(key: str) -> str:
-    """Transformers has moved its models in and out of wrapper modules, and files keep the names of their day."""
+    """Strip wrapper modules from a key. Which ones a file has depends on the transformers version that saved it."""
     key = re.sub(r"\b(?:model|language_model|text_model|transformer)\.", "", key)
     return re.sub(r"^(?:vision_tower\.|vision_model\.)+", "vision.", key)
 
 
-def _by_role_in_model(model: Any, state: StateDict) -> StateDict:
+def _by_unwrapped_name(model: "PreTrainedModel", state: StateDict) -> StateDict:
     own = model.state_dict().keys()
     names = {_without_wrappers(key): key for key in own}
     converted = {key if key in own else names.get(_without_wrappers(key), key): tensor for key, tensor in state.items()}
@@ -221,14 +222,14 @@ def _by_role_in_model(model: Any, state: StateDict) -> StateDict:
     return converted
 
 
-def _open_clip(model: Any, state: StateDict) -> StateDict:
+def _open_clip(model: "PreTrainedModel", state: StateDict) -> StateDict:
     from diffusers.loaders.single_file_utils import convert_open_clip_checkpoint
 
-    return _by_role_in_model(model, convert_open_clip_checkpoint(model, state, prefix=""))
+    return _by_unwrapped_name(model, convert_open_clip_checkpoint(model, state, prefix=""))
 
 
-def _llama_cpp(architecture: str, model: Any, state: StateDict) -> StateDict:
-    """A text encoder's GGUF file has llama.cpp's names, for which the gguf package has the table."""
+def _llama_cpp(architecture: str, model: "PreTrainedModel", state: StateDict) -> StateDict:
+    """Convert a text encoder's GGUF file from llama.cpp's names, using the table in the gguf package."""
     import gguf
 
     if architecture not in _GGUF_ARCHITECTURES:
@@ -240,7 +241,7 @@ def _llama_cpp(architecture: str, model: Any, state: StateDict) -> StateDict:
         spellings = (key, f"model.{_without_wrappers(key)}")
         if name := next(filter(None, (table.get_name(k, (".weight", ".bias")) for k in spellings)), None):
             names[name] = key
-    if architecture == "llama":  # which interleaves the two halves of each head's queries and keys
+    if architecture == "llama":  # llama.cpp interleaves the two halves of each head's queries and keys
         for key in [key for key in state if key.endswith((".attn_q.weight", ".attn_k.weight"))]:
             heads = config.num_attention_heads if ".attn_q." in key else config.num_key_value_heads
             state[key] = state[key].unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)

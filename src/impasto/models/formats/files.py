@@ -1,8 +1,12 @@
-"""Lists the tensors of a .safetensors, .gguf or .bin file, and reads them one at a time."""
+"""Lazy access to the tensors of a .safetensors, .gguf or .bin file, and fingerprints of their values."""
 
 import functools
+import hashlib
+import json
 import math
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +15,7 @@ import safetensors
 import torch
 
 SUFFIXES = (".safetensors", ".sft", ".gguf")  # of the single files that a user may give
+_SAMPLE_VALUES, _SAMPLE_GGUF_BYTES = 8, 64  # how much of the start of each tensor goes into a fingerprint
 
 _DTYPES = {
     "F64": torch.float64,
@@ -31,13 +36,13 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class FileTensor:
-    """A tensor that is still in its file."""
+    """A tensor in a file, which is read on demand."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[], torch.Tensor]  # into private memory, so that a later write to the file changes nothing
-    gguf_type: str | None = None  # such as Q4_K. `read` then gives the bytes of its blocks, a row for each row
-    block_bytes: int = 0  # in all, for such a tensor
+    read: Callable[[], torch.Tensor]  # returns a copy, so that a later write to the file changes nothing
+    gguf_type: str | None = None  # such as Q4_K. `read` then returns the packed bytes of each row
+    block_bytes: int = 0  # the packed size of a GGUF-quantized tensor
 
     @property
     def nbytes(self) -> int:
@@ -46,10 +51,16 @@ class FileTensor:
 
 @dataclass(frozen=True)
 class TensorFile:
-    """The header of a file of tensors."""
+    """The header of a weight file: its tensors by key, and its metadata."""
 
     tensors: dict[str, FileTensor]
     metadata: dict[str, str]
+
+
+def split_component(text: str) -> tuple[str | None, str]:
+    """Split an option's `NAME=FILE` into the component's name and the file. A plain `FILE` has no name."""
+    pair = None if os.path.isfile(text) else re.fullmatch(r"(\w+)=(.+)", text)
+    return (pair[1], pair[2]) if pair else (None, text)
 
 
 def open_file(path: Path) -> TensorFile:
@@ -78,9 +89,9 @@ def _open_gguf(path: Path) -> TensorFile:
     reader, tensors = gguf.GGUFReader(path), {}
     for entry in reader.tensors:
         kind, size = entry.tensor_type.name, int(entry.n_bytes)
-        # ComfyUI-GGUF flattens a tensor that does not divide into blocks, and notes its shape.
-        noted = reader.get_field(f"comfy.gguf.orig_shape.{entry.name}")
-        shape = tuple(map(int, noted.contents() if noted else reversed(entry.shape)))
+        # ComfyUI-GGUF flattens a tensor that does not divide into blocks, and records its original shape.
+        recorded = reader.get_field(f"comfy.gguf.orig_shape.{entry.name}")
+        shape = tuple(map(int, recorded.contents() if recorded else reversed(entry.shape)))
         dtype = _DTYPES.get(kind, torch.uint8)
         stored = shape if kind in _DTYPES else entry.data.shape
         read = functools.partial(_read_bytes, path, int(entry.data_offset), size, dtype, stored)
@@ -91,3 +102,29 @@ def _open_gguf(path: Path) -> TensorFile:
 
 def _read_bytes(path: Path, offset: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(np.fromfile(path, np.uint8, size, offset=offset)).view(dtype).view(shape)
+
+
+def digest(description: object) -> str:
+    """Hash a JSON value, such as `samples_of` returns, into the fingerprint that ties a plan to its weights."""
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+
+
+def samples_of(files: Iterable[Path]) -> list[tuple[str, list[float]]]:
+    """Return the first values of every tensor, rounded so that an fp16 variant or an fp32 copy gives the same."""
+    return sorted(sample for file in files for sample in _samples(file))
+
+
+def _samples(file: Path) -> Iterator[tuple[str, list[float]]]:
+    def head(tensor: torch.Tensor) -> list[float]:
+        return tensor.flatten()[:_SAMPLE_VALUES].to(torch.float16).to(torch.bfloat16).tolist()
+
+    if file.suffix == ".bin":
+        yield from ((key, head(tensor)) for key, tensor in torch.load(file, "cpu", weights_only=True).items())
+    elif file.suffix == ".gguf":
+        import gguf
+
+        for entry in gguf.GGUFReader(file).tensors:
+            yield entry.name, entry.data.reshape(-1).view("uint8")[:_SAMPLE_GGUF_BYTES].tolist()
+    else:
+        with safetensors.safe_open(file, "pt") as tensors:
+            yield from ((key, head(tensors.get_tensor(key))) for key in tensors.keys())  # noqa: SIM118 (not a dict)

@@ -13,7 +13,7 @@ from impasto.models.formats.quantized import Quantized
 from impasto.models.formats.stored import GGUF, INT8
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-# Their layouts multiply in few bits only when the input comes quantized too, which takes a recent NVIDIA GPU.
+# These formats multiply in low precision only if the input is quantized too, which needs a recent NVIDIA GPU.
 _TAKE_QUANTIZED_INPUT = ("float8_e4m3fn", "nvfp4", "mxfp8")
 _WEIGHT_ONLY = ("float8_e5m2", GGUF)
 # Without AVX-512 VNNI, torch multiplies int8 in a plain loop, some 30 times slower than float32.
@@ -21,13 +21,13 @@ _CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported()
 
 
 class _QuantizedLayer(torch.nn.Module):
-    """Holds a quantized weight as plain parameters, so that offload, sleep and torch.compile treat it as any other.
+    """A layer that holds a quantized weight as plain parameters, which offload, sleep and torch.compile can handle.
 
-    They are viewed as integers, which a cast of the module leaves alone.
+    The parameters are viewed as integers, so that casting the module to another dtype leaves them alone.
     """
 
     format: str
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
     weight_only: bool
     _shape: tuple[int, ...]
     _dtypes: dict[str, torch.dtype]  # of the codes and of each part
@@ -39,7 +39,7 @@ class _QuantizedLayer(torch.nn.Module):
 
     @property
     def quantizes_input(self) -> bool:
-        """Whether the layer may, which for some formats depends on the device."""
+        """Whether the layer may quantize its input. For some formats, the device decides whether it does."""
         return isinstance(self, torch.nn.Linear) and not self.weight_only and self.format not in _WEIGHT_ONLY
 
     @property
@@ -47,8 +47,8 @@ class _QuantizedLayer(torch.nn.Module):
         return self.get_parameter("dtype_marker").dtype
 
     @property
-    def weight(self) -> Any:
-        """For code that reads a layer's weight. It has the layer's shape and dtype, and dequantizes when it is used."""
+    def weight(self) -> torch.Tensor:
+        """The weight for code that reads it directly. It has the layer's shape and dtype, and dequantizes on use."""
         weight = self.quantized
         return weight.dequantize(self.dtype) if "pre_quant_scale" in weight.parts else weight.tensor(self.dtype)
 
@@ -67,13 +67,13 @@ class QuantizedLinear(_QuantizedLayer, torch.nn.Linear):  # type: ignore[overrid
             return _int8_linear(input, weight, bias)
         if self.format not in _TAKE_QUANTIZED_INPUT:
             return functional.linear(input, weight.tensor(input.dtype), bias)
-        # A scale that is measured on each input would make a request's output depend on the others in its batch.
+        # The input's scale must be static: a dynamic one would make a request's output depend on its batch.
         has_scale = self.format == "mxfp8" or "input_scale" in weight.parts
         if not (has_scale and input.is_cuda and weight.layout.supports_fast_matmul()):
             return _dequantized_linear(input, weight, bias)
         rows = input.reshape(-1, self.in_features)
-        small = QuantizedTensor.from_float(rows, weight.layout.__name__, scale=weight.parts.get("input_scale"))
-        return functional.linear(small, weight.tensor(input.dtype), bias).reshape(*input.shape[:-1], -1)
+        rows = QuantizedTensor.from_float(rows, weight.layout.__name__, scale=weight.parts.get("input_scale"))
+        return functional.linear(rows, weight.tensor(input.dtype), bias).reshape(*input.shape[:-1], -1)
 
 
 class QuantizedEmbedding(_QuantizedLayer, torch.nn.Embedding):  # type: ignore[override]
@@ -87,20 +87,20 @@ _CLASSES: dict[type, type[_QuantizedLayer]] = {torch.nn.Linear: QuantizedLinear,
 
 
 def set_quantized(layers: Sequence[Any], weight: Quantized, dtype: torch.dtype) -> None:
-    """Make layers that share a weight quantized ones, in place and with the weight in host memory."""
+    """Turn layers that share one weight into quantized layers, in place. The weight is copied to host memory."""
     tensors = {"codes": weight.codes, **weight.parts}
-    parameters = {name: _parameter(t.view(_INTEGERS[t.itemsize]).to("cpu", copy=True)) for name, t in tensors.items()}
+    parameters = {name: frozen(t.view(_INTEGERS[t.itemsize]).to("cpu", copy=True)) for name, t in tensors.items()}
     for layer in layers:
         layer.__class__ = _CLASSES[type(layer)]
         del layer._parameters["weight"]
-        # First and empty, for code that takes a module's dtype or device from its first parameter.
-        marker = {"dtype_marker": _parameter(torch.empty(0, dtype=dtype))}
+        # An empty first parameter, for code that takes a module's dtype or device from its first parameter.
+        marker = {"dtype_marker": frozen(torch.empty(0, dtype=dtype))}
         layer._parameters = marker | layer._parameters | parameters
         layer._dtypes, layer._shape = {name: tensor.dtype for name, tensor in tensors.items()}, weight.shape
         layer.format, layer.settings, layer.weight_only = weight.format, weight.settings, weight.weight_only
 
 
-def _parameter(tensor: torch.Tensor) -> torch.nn.Parameter:
+def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(tensor, requires_grad=False)
 
 
@@ -116,7 +116,7 @@ def _int8_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tensor | No
         dtype = DTYPE_TO_CODE[input.dtype]
         output: torch.Tensor = kitchen.int8_linear(input.contiguous(), weight.codes, scale, bias, dtype, rotated, group)
         return output
-    # The same arithmetic in parts, since on a CPU int8_linear copies the weight at each call and always uses int8.
+    # The same arithmetic step by step, because on a CPU int8_linear copies the weight per call and always uses int8.
     rows = input.reshape(-1, input.shape[-1])
     codes, scales = (
         kitchen.quantize_int8_convrot_weight(rows, group) if rotated else kitchen.quantize_int8_rowwise(rows)

@@ -3,19 +3,18 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import diffusers
 import torch
 
 from impasto.errors import one_line
-from impasto.models.formats.conversion import Recipe, trace
-from impasto.models.formats.converters import converters_for
+from impasto.models.formats.converters import Component, converters_for
 from impasto.models.formats.stored import StoredWeight
+from impasto.models.formats.tracing import Recipe, trace
 
-# Tensors that take no part in generating, and are passed over when the model has no place for them.
+# Tensors that inference does not use. They are ignored if the model has no parameter for them.
 _NOT_USED = re.compile(
     r"""(^|\.)(
         position_ids | inv_freq | logit_scale | num_batches_tracked     # derived from the config, or for training
@@ -28,7 +27,7 @@ _NOT_USED = re.compile(
     )$""",
     re.VERBOSE,
 )
-# An empty tensor by which a file says that its model has this setting.
+# Empty tensors that a file uses as flags, and the config setting that each one stands for.
 _MARKERS = {"__index_timestep_zero__": "zero_cond_t"}
 _STATISTICS = ("latents_mean", "latents_std")  # tensors in a VAE's file, which diffusers keeps in its config
 _VISION = ("visual", "vision_tower", "multi_modal_projector")
@@ -36,34 +35,34 @@ _VISION = ("visual", "vision_tower", "multi_modal_projector")
 
 @dataclass(frozen=True)
 class Match:
-    """How a file's weights fill a model, and what keeps them from it."""
+    """The mapping of a file's weights onto a model's parameters, with whatever did not fit."""
 
     weights: Mapping[str, StoredWeight]
-    recipes: Mapping[str, Recipe]  # by the model's names
-    absent: tuple[str, ...] = ()  # modules of a language model that the file leaves out whole
-    missing: tuple[str, ...] = ()
-    faults: tuple[str, ...] = ()  # tensors of the file that were not understood, each as a phrase
+    recipes: Mapping[str, Recipe]  # by the model's state dict keys
+    absent: tuple[str, ...] = ()  # modules of a language model that the file may omit, and does
+    missing: tuple[str, ...] = ()  # the model's other keys that the file has no tensor for
+    faults: tuple[str, ...] = ()  # error phrases for the file's tensors that do not fit
 
     @property
     def problems(self) -> list[str]:
-        return [*self.faults, *([f"it lacks {_some(self.missing)}"] if self.missing else [])]
+        return [*self.faults, *([f"it lacks {_some_of(self.missing)}"] if self.missing else [])]
 
 
 def is_unused(key: str) -> bool:
     return _NOT_USED.search(key) is not None
 
 
-def match(model: Any, weights: Mapping[str, StoredWeight], metadata: Mapping[str, str]) -> Match:
-    """The match under the naming that fits, or else under the one that comes nearest. `model` may be a skeleton."""
-    tried, refusals = [], []
+def match(model: Component, weights: Mapping[str, StoredWeight], metadata: Mapping[str, str]) -> Match:
+    """Return the match under the first naming that fits, or else the closest. `model` may be on the meta device."""
+    tried, errors = [], []
     for named in _without_prefixes(weights):
         for converter in converters_for(model, metadata):
             try:
                 recipes = trace(converter, {key: weight.shape for key, weight in named.items()})
             except KeyError as error:
-                refusals.append(f"it lacks {error.args[0]}")
+                errors.append(f"it lacks {error.args[0]}")
             except ValueError as error:
-                refusals.append(one_line(error, 300))
+                errors.append(one_line(error, 300))
             except (LookupError, RuntimeError, TypeError, AttributeError):
                 continue  # the converter found none of the names that it expects
             else:
@@ -71,36 +70,36 @@ def match(model: Any, weights: Mapping[str, StoredWeight], metadata: Mapping[str
                 if not tried[-1].problems:
                     return tried[-1]
     nearest = min(tried, key=lambda each: (len(each.missing), len(each.faults)), default=None)
-    if nearest and (not refusals or len(nearest.recipes) > len(nearest.missing)):
+    if nearest and (not errors or len(nearest.recipes) > len(nearest.missing)):
         return nearest
-    return Match(weights, {}, faults=tuple(refusals[-1:]) or ("none of its names is known",))
+    return Match(weights, {}, faults=tuple(errors[-1:]) or ("none of its names is known",))
 
 
-def tied_names(model: Any) -> dict[str, list[str]]:
-    """For each tensor of the model's state, the names under which it is shared, its own included."""
+def tied_names(model: Component) -> dict[str, list[str]]:
+    """Map each state dict key to all the keys that share its tensor, itself included."""
     groups, state = defaultdict(list), model.state_dict(keep_vars=True)
     for key, tensor in state.items():
         groups[id(tensor)].append(key)
     return {key: groups[id(tensor)] for key, tensor in state.items()}
 
 
-def dtype_of(model: Any, key: str, dtype: torch.dtype) -> torch.dtype:
-    """The dtype that `from_pretrained` gives this parameter, since some layers are kept in float32."""
-    delicate = {*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())}
+def dtype_of(model: Component, key: str, dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that `from_pretrained` gives this parameter. Some layers are kept in float32."""
+    in_fp32 = {*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())}
     if isinstance(model, diffusers.ModelMixin) or dtype == torch.float16:
-        delicate |= {*(getattr(model, "_keep_in_fp32_modules", None) or ())}
-    return dtype if delicate.isdisjoint(key.split(".")) else torch.float32
+        in_fp32 |= {*(getattr(model, "_keep_in_fp32_modules", None) or ())}
+    return dtype if in_fp32.isdisjoint(key.split(".")) else torch.float32
 
 
-def keeps_quantized(model: Any, names: list[str]) -> bool:
-    """Whether the parameter with these tied names can stay quantized. In a subclass with its own forward it cannot."""
-    places = [name.rpartition(".") for name in names]
+def keeps_quantized(model: Component, names: list[str]) -> bool:
+    """Whether the parameter with these tied names can stay quantized, as plain Linear and Embedding weights can."""
+    paths = [name.rpartition(".") for name in names]
     plain = torch.nn.Linear, torch.nn.Embedding
-    return all(attribute == "weight" and type(model.get_submodule(path)) in plain for path, _, attribute in places)
+    return all(attribute == "weight" and type(model.get_submodule(path)) in plain for path, _, attribute in paths)
 
 
 def _without_prefixes(weights: Mapping[str, StoredWeight]) -> Iterator[dict[str, StoredWeight]]:
-    """As they are, then without more and more of what all their names begin with, such as model.diffusion_model."""
+    """Yield the weights as they are, then with ever more of their common prefix (`model.diffusion_model.`) removed."""
     paths = [key.split(".")[:-1] for key in weights if not is_unused(key) and key not in _MARKERS]
     shared = [words[0] for words in itertools.takewhile(lambda words: len({*words}) == 1, zip(*paths, strict=False))]
     for length in range(len(shared) + 1):
@@ -108,15 +107,15 @@ def _without_prefixes(weights: Mapping[str, StoredWeight]) -> Iterator[dict[str,
         yield {key.removeprefix(prefix): weight for key, weight in weights.items()}
 
 
-def _compare(model: Any, weights: Mapping[str, StoredWeight], converted: Mapping[str, Recipe]) -> Match:
+def _compare(model: Component, weights: Mapping[str, StoredWeight], converted: Mapping[str, Recipe]) -> Match:
     shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     recipes = {key: recipe for key, recipe in converted.items() if key in shapes}
     read = {source for recipe in recipes.values() for source in recipe.sources}
-    unplaced = {source for key, recipe in converted.items() if key not in shapes for source in recipe.sources}
-    unread = [key for key in weights if key in unplaced or key not in read]
+    unmatched = {source for key, recipe in converted.items() if key not in shapes for source in recipe.sources}
+    unread = [key for key in weights if key in unmatched or key not in read]
     statistics = [key for key in unread if key in _STATISTICS and getattr(model.config, key, None) is not None]
-    unknown = [key for key in unread if key not in statistics and not _may_pass_over(model, key)]
-    faults = [f"{_some(unknown)} fits no layer"] if unknown else []
+    unknown = [key for key in unread if key not in statistics and not _can_ignore(model, key)]
+    faults = [f"{_some_of(unknown)} fits no layer"] if unknown else []
     faults += [f"{key} is not the config's" for key in statistics if not _equals(weights[key], model.config[key])]
     if wrong := [key for key, recipe in recipes.items() if _squeezed(recipe.shape) != _squeezed(shapes[key])]:
         source, found, wanted = next(iter(recipes[wrong[0]].sources)), recipes[wrong[0]].shape, shapes[wrong[0]]
@@ -136,18 +135,18 @@ def _equals(stored: StoredWeight, values: list[float]) -> bool:
     return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-2, atol=1e-4)
 
 
-def _may_pass_over(model: Any, key: str) -> bool:
+def _can_ignore(model: Component, key: str) -> bool:
     if key in _MARKERS:
         return bool(getattr(model.config, _MARKERS[key], False))
     if not {*key.split(".")}.isdisjoint(_VISION) and not hasattr(model.config, "vision_config"):
-        return True  # the pipeline uses the language half alone
+        return True  # the pipeline uses only the language model
     return is_unused(key) or any(re.search(p, key) for p in model._keys_to_ignore_on_load_unexpected or ())
 
 
-def _absent_modules(model: Any, missing: Collection[str]) -> Iterator[str]:
-    """Pipelines read a language model's hidden states, so ComfyUI's files leave out what comes after those.
+def _absent_modules(model: Component, missing: Collection[str]) -> Iterator[str]:
+    """Yield the modules of a language model that the file omits entirely and that a pipeline can do without.
 
-    That is the head, the last layers with the final norm, and a vision tower.
+    Pipelines read hidden states, so ComfyUI's files omit the head, the last layers and final norm, and a vision tower.
     """
     if not missing or not hasattr(model, "base_model_prefix"):
         return
@@ -167,11 +166,10 @@ def _absent_modules(model: Any, missing: Collection[str]) -> Iterator[str]:
                     break
 
 
+def _some_of(keys: Sequence[str]) -> str:
+    return keys[0] + (f" (and {len(keys) - 1} more)" if len(keys) > 1 else "")
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """Files differ in axes of length 1, as when a linear layer was saved as a 1 x 1 convolution."""
+    """Drop axes of length 1, in which files differ, as when a linear layer was saved as a 1 x 1 convolution."""
     return [size for size in shape if size != 1]
-
-
-def _some(keys: Collection[str]) -> str:
-    first, others = next(iter(keys)), len(keys) - 1
-    return f"{first} (and {others} more)" if others else first

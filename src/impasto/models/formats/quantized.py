@@ -1,4 +1,4 @@
-"""A quantized matrix in memory: reading one, making one, and taking rows of one. comfy-kitchen does the arithmetic."""
+"""Quantized matrices in memory: reading, quantizing and slicing them. comfy-kitchen does the arithmetic."""
 
 import math
 from collections.abc import Mapping
@@ -13,14 +13,14 @@ from impasto.models.formats.stored import FORMATS, GGUF, INPUT_PARTS, INT8, Form
 
 ROTATION_GROUPS = (256, 64, 16, 4)  # the sizes of a regular Hadamard matrix, the best first
 
-# As ComfyUI sets it up, which is how its kernels are used daily: no Triton, and CUDA kernels only with CUDA 13.
+# Use the kernels that ComfyUI uses, which are the well-tested ones: no Triton, and CUDA kernels only with CUDA 13.
 comfy_kitchen.registry.disable("triton")
 if int((torch.version.cuda or "0").partition(".")[0]) < 13:
     comfy_kitchen.registry.disable("cuda")
 
 
 class _GGUFLayout:
-    """GGUF's blocks as a layout of comfy-kitchen's. Diffusers has the code that unpacks them on any device."""
+    """A comfy-kitchen layout for GGUF blocks. It unpacks them with diffusers' code, which runs on any device."""
 
     @dataclass(frozen=True)
     class Params(BaseLayoutParams):  # type: ignore[misc]
@@ -30,7 +30,7 @@ class _GGUFLayout:
             return []
 
     @staticmethod
-    def dequantize(codes: torch.Tensor, params: Any) -> torch.Tensor:
+    def dequantize(codes: torch.Tensor, params: Params) -> torch.Tensor:
         import gguf
         from diffusers.quantizers.gguf.utils import dequantize_functions
 
@@ -38,34 +38,34 @@ class _GGUFLayout:
         if kind not in dequantize_functions:
             raise ValueError(f"diffusers cannot unpack the GGUF type {kind.name}")
         values, size = gguf.GGML_QUANT_SIZES[kind]
-        wide = torch.float32 if params.orig_dtype == torch.float32 else None  # else in the scales' own float16
+        wide = torch.float32 if params.orig_dtype == torch.float32 else None  # None computes in the scales' float16
         unpacked: torch.Tensor = dequantize_functions[kind](codes.reshape(-1, size), values, size, wide)
         return unpacked.reshape(params.orig_shape).to(params.orig_dtype)
 
 
-_GGUF = Format("ImpastoGGUFLayout", torch.uint8, 0, ())
-register_layout_class(_GGUF.layout, _GGUFLayout)
+_FORMATS = FORMATS | {GGUF: Format("ImpastoGGUFLayout", torch.uint8, 0, ())}
+register_layout_class(_FORMATS[GGUF].layout, _GGUFLayout)
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """The codes of a quantized matrix, with all that gives them their values."""
+    """A quantized matrix: its codes (the low-precision values), and the scales and settings that decode them."""
 
     format: str
     shape: tuple[int, ...]
     codes: torch.Tensor
     parts: Mapping[str, torch.Tensor]  # by `Part.field`
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     weight_only: bool = False  # the layer's input is never quantized
 
     @classmethod
     def read(cls, stored: StoredWeight, dtype: torch.dtype) -> Self:
-        """`dtype` is the one that the layer computes in."""
+        """Read and validate a stored weight. `dtype` is the layer's compute dtype."""
         assert stored.format is not None
-        layout = _format(stored.format)
+        layout = _FORMATS[stored.format]
         codes = stored.data.read().view(layout.codes)
         parts = {
-            part.field: _checked(part, stored.parts[part.field].read(), stored, dtype)
+            part.field: _validated(part, stored.parts[part.field].read(), stored, dtype)
             for part in (*layout.parts, *INPUT_PARTS)
             if part.field in stored.parts
         }
@@ -88,20 +88,20 @@ class Quantized:
 
     @property
     def layout(self) -> Any:
-        return get_layout_class(_format(self.format).layout)
+        return get_layout_class(_FORMATS[self.format].layout)
 
     @property
     def has_rows(self) -> bool:
-        """Whether each row has codes of its own. A GGUF tensor may have been flattened first."""
+        """Whether the codes can be sliced by row. A GGUF tensor may have been flattened before it was quantized."""
         return len(self.shape) == 2 and (self.format != GGUF or self.codes.shape[0] == self.shape[0])
 
-    def params(self, dtype: torch.dtype) -> Any:
-        parts = {part.field: self.parts.get(part.field) for part in _format(self.format).parts}
+    def params(self, dtype: torch.dtype) -> BaseLayoutParams:
+        parts = {part.field: self.parts.get(part.field) for part in _FORMATS[self.format].parts}
         return self.layout.Params(**{"scale": None} | parts, **self.settings, orig_dtype=dtype, orig_shape=self.shape)
 
     def tensor(self, dtype: torch.dtype) -> torch.Tensor:
-        """comfy-kitchen's tensor subclass, which shares this memory."""
-        tensor: torch.Tensor = QuantizedTensor(self.codes, _format(self.format).layout, self.params(dtype))
+        """Wrap this matrix in comfy-kitchen's tensor subclass, without copying."""
+        tensor: torch.Tensor = QuantizedTensor(self.codes, _FORMATS[self.format].layout, self.params(dtype))
         return tensor
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
@@ -109,8 +109,8 @@ class Quantized:
         return values * self.parts["pre_quant_scale"].to(dtype) if "pre_quant_scale" in self.parts else values
 
     def rows(self, indices: torch.Tensor) -> Self:
-        """A copy of these rows, still quantized."""
-        layout, parts, count = _format(self.format), dict(self.parts), len(indices)
+        """Return a copy of these rows, still quantized."""
+        layout, parts, count = _FORMATS[self.format], dict(self.parts), len(indices)
         if block := max((part.block for part in layout.parts), default=0):  # these kernels take whole blocks of rows
             indices = torch.nn.functional.pad(indices, (0, -count % block))
         for part in layout.parts:
@@ -123,17 +123,13 @@ class Quantized:
         return replace(self, shape=(count, self.shape[1]), codes=_select(self.codes, 0, indices), parts=parts)
 
 
-def _format(name: str) -> Format:
-    return _GGUF if name == GGUF else FORMATS[name]
-
-
 def _select(tensor: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
     raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # torch cannot index every 8-bit float
     return raw.index_select(axis, indices).view(tensor.dtype)
 
 
-def _checked(part: Part, tensor: torch.Tensor, stored: StoredWeight, dtype: torch.dtype) -> torch.Tensor:
-    """The part in the type and shape that the layout takes. Kernels would read past the end of a short one."""
+def _validated(part: Part, tensor: torch.Tensor, stored: StoredWeight, dtype: torch.dtype) -> torch.Tensor:
+    """Validate a part, and convert it to the layout's dtype and shape. Kernels would read past a short one's end."""
     wanted = part.dtype or dtype
     if tensor.dtype == torch.uint8 and wanted.itemsize == 1:
         tensor = tensor.view(wanted)

@@ -1,13 +1,11 @@
 """Decides which component each weight file replaces. An all-in-one checkpoint replaces several."""
 
-import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 
@@ -15,7 +13,8 @@ from impasto.errors import ImpastoWarning, ModelError, RequestError, one_line
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, class_of, parts_for, role_of, skeleton
 from impasto.models.denoiser_names import denoiser_of
-from impasto.models.formats.files import SUFFIXES, open_file
+from impasto.models.formats.converters import Component
+from impasto.models.formats.files import SUFFIXES, open_file, split_component
 from impasto.models.formats.matching import Match, is_unused, match
 from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.stored import StoredWeight, stored_weights
@@ -27,16 +26,16 @@ FIELDS: dict[str, Role] = {
     "text_encoder_path": "text encoder",
     "vae_path": "VAE",
 }
-# How the keys of each part of an all-in-one file begin, with the role or the name of the component that it is for.
+# The key prefix of each section of an all-in-one file, and the role or name of the component that it is for.
 _SECTIONS = {
     r"model\.diffusion_model\.(video|audio)_embeddings_connector|text_embedding_projection": "connectors",
     r"model\.diffusion_model": "denoiser",
     r"vae|first_stage_model": "VAE",
     r"text_encoders\.\w+|conditioner\.embedders\.\d+|cond_stage_model": "text encoder",
 }
-# The noise schedule of training, which the scheduler derives from its config.
+# Tensors of the training noise schedule. They are ignored, because the scheduler derives them from its config.
 _SCHEDULE = re.compile(r"betas|\w*alphas_cumprod\w*|posterior_\w+|logvar|(denoiser|model_sampling)\.(log_)?sigmas")
-_SCHEDULER_MARKERS: dict[str, dict[str, Any]] = {
+_SCHEDULER_MARKERS: dict[str, dict[str, object]] = {  # empty tensors that stand for scheduler settings
     "v_pred": {"prediction_type": "v_prediction"},
     "ztsnr": {"rescale_betas_zero_snr": True},
 }
@@ -48,12 +47,12 @@ _Section = tuple[str, dict[str, StoredWeight]]  # a role or a component's name, 
 class WeightSource:
     """A weight file that the load options name."""
 
-    option: str
+    option: str  # the name of the load option
     source: str  # a path, or OWNER/REPOSITORY/FILE on the hub
-    component: str | None = None  # if the options say which
+    component: str | None = None  # None if the file's tensors must decide
 
     @property
-    def is_here(self) -> bool:
+    def is_local(self) -> bool:
         return not (place := hub_file(self.source)) or isinstance(hub.try_to_load_from_cache(*place), str)
 
     def fetch(self) -> Path:
@@ -62,11 +61,11 @@ class WeightSource:
 
 @dataclass
 class Replacements:
-    """What the weight files put in place of the base model's own."""
+    """The components and scheduler settings that weight files put in place of the base model's."""
 
     components: dict[str, Match] = field(default_factory=dict)
     sources: dict[str, WeightSource] = field(default_factory=dict)  # by component
-    scheduler_settings: dict[str, Any] = field(default_factory=dict)
+    scheduler_settings: dict[str, object] = field(default_factory=dict)
 
     @property
     def whole(self) -> list[str]:
@@ -75,22 +74,21 @@ class Replacements:
 
 
 def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
-    """The files that the options name, checked as far as that needs no download. An all-in-one file comes last."""
+    """Return the files that the options name, validated without downloading. An all-in-one file comes last."""
     found: list[WeightSource] = []
     for option, role in FIELDS.items():
         given, names = getattr(checkpoint.options, option) or [], list(parts_for(checkpoint, role))
         if given and not names:
             raise RequestError(f"{checkpoint.name} has no {role}; drop it", option)
-        pairs = [re.fullmatch(r"(\w+)=(.+)", text) if not os.path.isfile(text) else None for text in given]
-        files = [pair[2] if pair else text for pair, text in zip(pairs, given, strict=True)]
-        targets = [pair[1] if pair else None for pair in pairs]
+        pairs = [split_component(text) for text in given]
+        targets, files = [name for name, _ in pairs], [file for _, file in pairs]
         if unknown := [target for target in targets if target and target not in names]:
             raise RequestError(f"{checkpoint.name} has no {role} {unknown[0]}; it has {', '.join(names)}", option)
         if role == "denoiser" or len(names) == 1:
-            targets = _settle_targets(files, targets, names)
+            targets = _infer_targets(files, targets, names)
         if len(given) > len(names) or (role == "denoiser" and None in targets):
-            cure = f"give a file for each of {', '.join(names)}, or NAME=FILE for some"
-            raise RequestError(f"names {len(given)} of them; {cure}", option)
+            remedy = f"give a file for each of {', '.join(names)}, or NAME=FILE for some"
+            raise RequestError(f"names {len(given)} of them; {remedy}", option)
         found += [WeightSource(option, file, target) for file, target in zip(files, targets, strict=True)]
     found.sort(key=lambda each: each.component is None)
     found += [WeightSource("model_path", checkpoint.name)] if checkpoint.is_file else []
@@ -106,8 +104,8 @@ def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
     return found
 
 
-def _settle_targets(files: list[str], targets: list[str | None], names: list[str]) -> list[str | None]:
-    """Files with no NAME= go where their names say. If there is one for each component, the rest go by their order."""
+def _infer_targets(files: list[str], targets: list[str | None], names: list[str]) -> list[str | None]:
+    """Infer the component of each file without NAME= from its file name, or by order if each component has a file."""
     named = [target or denoiser_of(file, files, names) or None for file, target in zip(files, targets, strict=True)]
     if all(named.count(name) <= 1 for name in names):
         targets = named
@@ -116,17 +114,23 @@ def _settle_targets(files: list[str], targets: list[str | None], names: list[str
 
 
 def local_matches(checkpoint: Checkpoint) -> dict[str, Match] | None:
-    """The match for each replaced component, or None if that would need a download."""
-    is_here = all(source.is_here for source in weight_sources(checkpoint))
-    return checkpoint.replacements.components if is_here else None
+    """Return the match for each replaced component, or None if that would need a download."""
+    is_local = all(source.is_local for source in weight_sources(checkpoint))
+    return checkpoint.replacements.components if is_local else None
+
+
+def skeleton_for(checkpoint: Checkpoint, name: str, weights: Mapping[str, StoredWeight]) -> "Component | None":
+    """Build a component on the meta device, with the layers that these weights need."""
+    prune_like(model := skeleton(checkpoint, name), weights)
+    return model
 
 
 def find_replacements(checkpoint: Checkpoint) -> Replacements:
-    """Download the files if need be, and read their headers. It raises ModelError for a tensor that has no place."""
+    """Download the files if needed, and match their headers. Raise ModelError for a tensor that fits nowhere."""
     found = Replacements()
-    later = []  # a file that was given for a component wins over a part of an all-in-one file
+    later = []  # assigned last, so that a component's own file overrides a section of an all-in-one file
     for source in weight_sources(checkpoint):
-        path, settings = source.fetch(), dict[str, Any]()
+        path, settings = source.fetch(), dict[str, object]()
         try:
             file = open_file(path)
             sections = _sections(checkpoint, source, stored_weights(file), settings)
@@ -145,9 +149,9 @@ def find_replacements(checkpoint: Checkpoint) -> Replacements:
 
 
 def _sections(
-    checkpoint: Checkpoint, source: WeightSource, weights: dict[str, StoredWeight], settings: dict[str, Any]
+    checkpoint: Checkpoint, source: WeightSource, weights: dict[str, StoredWeight], settings: dict[str, object]
 ) -> list[_Section]:
-    """The file's weights in sections. The scheduler's go into `settings`."""
+    """Split a file's weights into sections by key prefix, and add its scheduler settings to `settings`."""
     for marker in weights.keys() & _SCHEDULER_MARKERS:
         settings |= _SCHEDULER_MARKERS[marker]
     weights = {key: w for key, w in weights.items() if key not in _SCHEDULER_MARKERS and not _SCHEDULE.fullmatch(key)}
@@ -171,7 +175,7 @@ def _sections(
 
 
 def _wanted(checkpoint: Checkpoint, source: WeightSource, sections: list[_Section]) -> list[_Section]:
-    """An option for one role takes only that role's parts of an all-in-one file, with their helpers."""
+    """Keep the sections that the source's option is for: those of its role, and that role's helper components."""
 
     def is_wanted(target: str) -> bool:
         role = role_of(target, class_of(checkpoint, target)) if target in checkpoint.components else None
@@ -186,8 +190,8 @@ def _wanted(checkpoint: Checkpoint, source: WeightSource, sections: list[_Sectio
         cause = f"{source.source} holds the {others}"
         if not wanted:
             raise RequestError(f"{cause}, and no {FIELDS[source.option]}; give another file", source.option)
-        cure = "give it as model_path to use all of it"
-        warnings.warn(f"{source.option}: {cause} too, which this option does not take; {cure}", ImpastoWarning, 1)
+        remedy = "give it as model_path to use all of it"
+        warnings.warn(f"{source.option}: {cause} too, which this option does not take; {remedy}", ImpastoWarning, 1)
     return wanted
 
 
@@ -200,23 +204,24 @@ def _assign(
     metadata: Mapping[str, str],
     is_default: bool,
 ) -> None:
-    """Give the weights to the first free component that they fit. As a default, they yield to another file's."""
-    names = [source.component] if source.component and not is_default else list(_candidates(checkpoint, target))
+    """Assign weights to the first free component that they fit. With `is_default`, another file's take precedence."""
+    candidates = [target] if target in checkpoint.components else []
+    candidates += [name for role in FIELDS.values() if role == target for name in parts_for(checkpoint, role)]
+    names = [source.component] if source.component and not is_default else candidates
     free = [name for name in names if name not in found.components]
     if not names:
         raise ModelError(f"{source.source} holds a {target}, and {checkpoint.base} has none; give another base model")
     if target == "denoiser" and len(free) > 1:
         if not (named := denoiser_of(source.source, (), names)):
-            cure = f"give {checkpoint.base} as --model-path, and --transformer-weights-path NAME={source.source}"
-            raise ModelError(f"{source.source} may be any of {', '.join(free)}; {cure}")
+            remedy = f"give {checkpoint.base} as --model-path, and --transformer-weights-path NAME={source.source}"
+            raise ModelError(f"{source.source} may be any of {', '.join(free)}; {remedy}")
         names = free = [named]
     tried = {}
     for name in [*free, *(name for name in names if name not in free)]:
-        if (shape := skeleton(checkpoint, name)) is None:
+        if (model := skeleton_for(checkpoint, name, weights)) is None:
             raise ModelError(f"the {name} of {checkpoint.base} cannot be built from its config, so it takes no file")
-        prune_like(shape, weights)
-        tried[name] = result = match(shape, weights, metadata)
-        # A denoiser's file may hold some layers of a helper, such as LTX-2's connectors. The rest is the base model's.
+        tried[name] = result = match(model, weights, metadata)
+        # A denoiser's file may hold only some layers of LTX-2's connectors. The base model supplies the rest.
         if result.faults or (result.missing and target != "connectors"):
             continue
         if name in free:
@@ -225,11 +230,5 @@ def _assign(
             raise ModelError(f"{found.sources[name].source} and {source.source} are both the {name}; drop one")
         return
     name = max(tried, key=lambda name: len(tried[name].recipes))
-    cure = f"give a file of weights for the {checkpoint.components[name][1]} of {checkpoint.base}"
-    raise ModelError(f"cannot load {source.source} as the {name} ({'; '.join(tried[name].problems)}); {cure}")
-
-
-def _candidates(checkpoint: Checkpoint, target: str) -> Iterator[str]:
-    if target in checkpoint.components:
-        yield target
-    yield from (name for role in FIELDS.values() if role == target for name in parts_for(checkpoint, role))
+    remedy = f"give a file of weights for the {checkpoint.components[name][1]} of {checkpoint.base}"
+    raise ModelError(f"cannot load {source.source} as the {name} ({'; '.join(tried[name].problems)}); {remedy}")

@@ -1,4 +1,4 @@
-"""The memory that a component's weights take once loaded, worked out without loading or downloading them."""
+"""Estimates the memory of a component's loaded weights, without loading or downloading them."""
 
 import math
 
@@ -16,7 +16,7 @@ from impasto.options import ModelOptions
 def loaded_sizes(
     checkpoint: Checkpoint, options: ModelOptions, name: str, skeleton: torch.nn.Module, dtype: torch.dtype
 ) -> dict[str, int]:
-    """The bytes of each parameter of a component, by the parameter's name, counting quantization and weight files."""
+    """Return the size in bytes of each parameter by name, allowing for quantization and weight files."""
     values = {key: weight.numel() for key, weight in skeleton.named_parameters()}
     widths: dict[str, float] = {key: dtype_of(skeleton, key, dtype).itemsize for key in values}
     if (matches := local_matches(checkpoint)) is not None:
@@ -29,7 +29,7 @@ def loaded_sizes(
 
 
 def _stored_widths(skeleton: torch.nn.Module, found: Match) -> dict[str, float]:
-    """The bytes of a value, for the parameters that stay quantized or are left out."""
+    """Return the bytes per element of the parameters that stay quantized, and 0 for those that the file omits."""
     ties = tied_names(skeleton)
     widths: dict[str, float] = {}
     for key, recipe in found.recipes.items():

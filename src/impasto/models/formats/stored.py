@@ -1,4 +1,4 @@
-"""Groups a file's tensors into weights: a quantized weight is its codes, its scales and a description of its format."""
+"""Parses the quantization formats of weight files, and groups each weight's codes with its scales."""
 
 import json
 import math
@@ -14,22 +14,22 @@ _FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 _DESCRIPTION = "comfy_quant"
 _HEADER_DESCRIPTIONS = "_quantization_metadata"
 _OLD_MARKER = "scaled_fp8"
-_DENOISER_PREFIX = "model.diffusion_model."  # which the header's descriptions may leave out
+_DENOISER_PREFIX = "model.diffusion_model."  # layer names in the header's descriptions may omit it
 _OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
-# Descriptions may carry these for any format. They do not change what the codes mean.
-_NOTES = ("format", "orig_dtype", "orig_shape", "per_row", "full_precision_matrix_mult")
+# Keys that any format's description (ComfyUI's JSON for a layer) may have. They do not affect what the codes mean.
+_COMMON_KEYS = ("format", "orig_dtype", "orig_shape", "per_row", "full_precision_matrix_mult")
 
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor that a format keeps beside a weight's codes."""
+    """An auxiliary tensor of a quantization format, such as a scale or a zero point."""
 
-    field: str  # of the parameters of comfy-kitchen's layout
-    names: tuple[str, ...]  # what files call it, after the layer's name
+    field: str  # its name in the `Params` of comfy-kitchen's layout
+    names: tuple[str, ...]  # its key suffixes in files
     row_axis: int | None = None  # the axis that has an entry for each row of the weight
-    dtype: torch.dtype | None = torch.float32  # None for the layer's own
+    dtype: torch.dtype | None = torch.float32  # None for the layer's compute dtype
     required: bool = True
-    block: int = 0  # the columns that share an entry, if the entries are in the tiled order of cuBLAS
+    block: int = 0  # how many columns share an entry, if the entries are in cuBLAS's tiled order
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Format:
     bits: int
     parts: tuple[Part, ...]
     settings: tuple[str, ...] = ()  # keys of the description that are parameters of the layout
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # keys that may be there with this value alone
+    fixed: Mapping[str, object] = field(default_factory=dict)  # optional keys, and the only value allowed
 
 
 _SCALE, _ROW_SCALE = Part("scale", ("weight_scale",)), Part("scale", ("weight_scale",), row_axis=0)
@@ -84,7 +84,7 @@ FORMATS = {
     "awq_w4a16": Format("TensorCoreAWQW4A16Layout", torch.int8, 4, _AWQ, ("group_size",)),
     "svdquant_w4a4": Format("TensorCoreSVDQuantW4A4Layout", torch.int8, 4, _SVDQUANT, ("act_unsigned",)),
 }
-# With any format: the scale at which to quantize the layer's input, and a factor for each of the input's channels.
+# Optional in every format: the scale at which to quantize the layer's input, and a factor for each input channel.
 INPUT_PARTS = (
     Part("input_scale", ("input_scale",), required=False),
     Part("pre_quant_scale", ("pre_quant_scale",), dtype=None, required=False),
@@ -99,7 +99,7 @@ class StoredWeight:
     data: FileTensor
     format: str | None = None
     parts: Mapping[str, FileTensor] = field(default_factory=dict)  # by `Part.field`
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     weight_only: bool = False  # the file asks that the layer's input is not quantized
 
     @property
@@ -108,11 +108,11 @@ class StoredWeight:
 
 
 def stored_weights(file: TensorFile) -> dict[str, StoredWeight]:
-    """Every tensor of the file is part of one of these. It raises ValueError for a format that is not understood."""
-    tensors = {_respelled(key): tensor for key, tensor in file.tensors.items()}
+    """Group all the file's tensors into weights. Raise ValueError for an unsupported format."""
+    tensors = {_current_name(key): tensor for key, tensor in file.tensors.items()}
     descriptions = _descriptions(tensors, file.metadata)
     markers = [tensors.pop(key) for key in list(tensors) if key.rpartition(".")[2] == _OLD_MARKER]
-    weight_only = any(marker.shape == (2,) for marker in markers)  # as ComfyUI reads the older layout
+    weight_only = any(marker.shape == (2,) for marker in markers)  # how ComfyUI's older fp8 layout says so
     weights = {}
     for key in [key for key in tensors if key.endswith(".weight")]:
         layer, data = key.removesuffix(".weight"), tensors[key]
@@ -122,7 +122,7 @@ def stored_weights(file: TensorFile) -> dict[str, StoredWeight]:
             description = {"format": _FP8[data.dtype], "full_precision_matrix_mult": weight_only}
             weights[key] = _quantized(layer, tensors, description)
         elif data.dtype.is_floating_point and (markers or data.dtype in _FP8):
-            tensors.pop(f"{layer}.input_scale", None)  # an input is quantized only to meet a scaled weight
+            tensors.pop(f"{layer}.input_scale", None)  # unused, as this layer's input is not quantized
             if scale := tensors.pop(f"{layer}.weight_scale", None):
                 weights[key] = StoredWeight(data.shape, _scaled(layer, tensors.pop(key), scale))
         elif not (data.dtype.is_floating_point or data.gguf_type):
@@ -142,19 +142,19 @@ def _plain(data: FileTensor) -> StoredWeight:
 
 
 def _scaled(layer: str, data: FileTensor, scale: FileTensor) -> FileTensor:
-    """For a weight that has a scale and does not stay quantized."""
+    """Return a tensor that is multiplied by its scale when read, for a weight that does not stay quantized."""
     if math.prod(scale.shape) != 1:
         raise ValueError(f"the scale of {layer} has the shape {list(scale.shape)}, where one number is expected")
     return FileTensor(data.shape, torch.float32, lambda: data.read().float() * scale.read().float().reshape(()))
 
 
 def _quantized(layer: str, tensors: dict[str, FileTensor], description: dict[str, Any]) -> StoredWeight:
-    """Takes the layer's tensors out of `tensors`."""
+    """Validate a layer against its description, and move its tensors out of `tensors` into a weight."""
     name, data = description.get("format"), tensors.pop(f"{layer}.weight")
     if not isinstance(name, str) or (layout := FORMATS.get(name)) is None:
         raise ValueError(f"{layer} is in the format {name}, and the supported ones are {', '.join(FORMATS)}")
     for key, value in description.items():
-        if key not in (*_NOTES, *layout.settings) and value != layout.fixed.get(key, False):
+        if key not in (*_COMMON_KEYS, *layout.settings) and value != layout.fixed.get(key, False):
             raise ValueError(f"{layer} has {key}: {json.dumps(value)}, which is not understood for {name}")
     if data.dtype in _FP8 and len(data.shape) != 2 and (scale := tensors.pop(f"{layer}.weight_scale", None)):
         tensors.pop(f"{layer}.input_scale", None)
@@ -173,7 +173,7 @@ def _quantized(layer: str, tensors: dict[str, FileTensor], description: dict[str
 
 
 def _descriptions(tensors: dict[str, FileTensor], metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """Each quantized layer's description, from the header or from a tensor, which is taken out of `tensors`."""
+    """Return each quantized layer's description, from the header or from a tensor, which is popped from `tensors`."""
     found = {}
     for layer, entry in _json_object(metadata.get(_HEADER_DESCRIPTIONS, "{}"), "its header").get("layers", {}).items():
         layer = layer if f"{layer}.weight" in tensors else _DENOISER_PREFIX + layer
@@ -191,7 +191,7 @@ def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
         raise ValueError(f"the description of the quantization in {where} is not a JSON object") from None
 
 
-def _respelled(key: str) -> str:
+def _current_name(key: str) -> str:
     layer, dot, name = key.rpartition(".")
     return layer + dot + _OLD_NAMES.get(name, name)
 

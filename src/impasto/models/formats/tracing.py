@@ -1,6 +1,6 @@
-"""Runs a checkpoint converter on shapes alone, and records how it makes each tensor.
+"""Traces a checkpoint converter on meta tensors, and records how it computes each output tensor.
 
-Diffusers' converters take a whole state dict in memory, and know nothing of quantization. With the record, a file can
+Diffusers' converters take a whole state dict in memory, and know nothing of quantization. With the trace, a file can
 be read one tensor at a time, and a quantized weight's scales can follow its rows when a fused QKV is split.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import PyTree, tree_leaves, tree_map_only
 
 StateDict = dict[str, torch.Tensor]
 Converter = Callable[[StateDict], StateDict]
@@ -19,18 +19,18 @@ Reader = Callable[[str], torch.Tensor]
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one tensor of a model is computed from the tensors of a file."""
+    """A traced computation of one tensor of a model from the tensors of a file."""
 
     shape: tuple[int, ...]
     sources: Mapping[str, tuple[int, ...]]  # the shape of each tensor that it reads, by its key in the file
     compute: Callable[[Reader], torch.Tensor]
 
     def rows(self) -> torch.Tensor | None:
-        """The indices of the source's rows that make up the result, or None if it is not just rows of one matrix."""
+        """Return the indices of the source's rows that make up the result, or None if it is not just such rows."""
         (shape, *others) = self.sources.values() or [()]
         if others or len(shape) != 2 or self.shape[1:] != shape[1:]:
             return None
-        # Two numbered columns stand for all, and come through in order only if no column is moved or changed.
+        # Probe with two columns of distinct integers. They stay paired only if no column is moved or changed.
         numbered = torch.arange(2 * shape[0]).view(-1, 2)
         try:
             result = self.compute(lambda key: numbered)
@@ -43,7 +43,7 @@ class Recipe:
 
 
 def trace(converter: Converter, shapes: Mapping[str, Sequence[int]]) -> dict[str, Recipe]:
-    """A recipe for each tensor that `converter` makes from a state dict with these shapes."""
+    """Return a recipe for each tensor that `converter` makes from a state dict with these shapes."""
     recorder = _Recorder()
     state = {key: recorder.source(key, tuple(shape)) for key, shape in shapes.items()}
     with recorder:
@@ -52,10 +52,10 @@ def trace(converter: Converter, shapes: Mapping[str, Sequence[int]]) -> dict[str
 
 
 class _Recorder(TorchFunctionMode):
-    """Keeps a recipe for every tensor that is computed while it is active."""
+    """A torch function mode that records a recipe for every tensor computed under it."""
 
     def __init__(self) -> None:
-        self._recipes: dict[int, tuple[torch.Tensor, Recipe]] = {}  # the tensor is held, so that its id stays its own
+        self._recipes: dict[int, tuple[torch.Tensor, Recipe]] = {}  # holds the tensor, so that its id is not reused
 
     def source(self, key: str, shape: tuple[int, ...]) -> torch.Tensor:
         tensor = torch.empty(shape, device="meta")
@@ -65,9 +65,9 @@ class _Recorder(TorchFunctionMode):
     def recipe_of(self, tensor: torch.Tensor) -> Recipe:
         if id(tensor) in self._recipes:
             return self._recipes[id(tensor)][1]
-        return Recipe(tuple(tensor.shape), {}, lambda read: tensor)  # a constant of the converter's
+        return Recipe(tuple(tensor.shape), {}, lambda read: tensor)  # a constant that the converter made
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., PyTree], types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.split:
             args = args[0], _scaled_sizes(args[1], args[0].shape[(kwargs or {}).get("dim", 0)]), *args[2:]
         output = func(*args, **(kwargs or {}))
@@ -80,7 +80,7 @@ class _Recorder(TorchFunctionMode):
         return output
 
 
-def _replay(func: Any, call: Any, index: int) -> Callable[[Reader], torch.Tensor]:
+def _replay(func: Callable[..., object], call: PyTree, index: int) -> Callable[[Reader], torch.Tensor]:
     def compute(read: Reader) -> torch.Tensor:
         args, kwargs = tree_map_only(Recipe, lambda recipe: recipe.compute(read), call)
         output: torch.Tensor = tree_leaves(func(*args, **kwargs))[index]
@@ -90,5 +90,5 @@ def _replay(func: Any, call: Any, index: int) -> Callable[[Reader], torch.Tensor
 
 
 def _scaled_sizes(sizes: int | Sequence[int], total: int) -> int | list[int]:
-    """Some converters split a fused layer at the released model's width. Another width splits in the same ratio."""
+    """Scale split sizes to `total`, because some converters hard-code the released model's width."""
     return sizes if isinstance(sizes, int) else [size * total // sum(sizes) for size in sizes]

@@ -1,4 +1,4 @@
-"""Reads a LoRA file: which tensors belong to which layer, and the alpha that scales them. It needs no model."""
+"""Parses a LoRA file's header, without a model: which tensors belong to which layer, and the alpha that scales them."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _ADAPTER = r"(?:\.(?!weight$|bias$)[\w-]+)?"  # PEFT's name for an adapter, such
 _LOKR = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
 _LOHA = ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2")
 
-# What a tensor is, and how trainers end its key.
+# The role of a tensor in its layer, and the key suffixes that trainers use for that role.
 _ENDINGS = {
     "down": rf"\.lora_A{_ADAPTER}(?:\.weight)?|(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|\.)down\.weight",
     "up": rf"\.lora_B{_ADAPTER}(?:\.weight)?|(?:\.lora_|[._]lora\.|\.lora_linear_layer\.|\.)up\.weight",
@@ -33,7 +33,7 @@ _ENDINGS = {
 }
 _KEY = re.compile("(?P<layer>.+?)(?:{})".format("|".join(f"(?P<{role}>{end})" for role, end in _ENDINGS.items())))
 
-# What a file may hold that is not supported, by its keys.
+# Unsupported kinds of adapter and their key patterns, for error messages.
 _OTHER_KINDS = {
     "an OFT or BOFT adapter": r"\.b?oft_",
     "a GLoRA adapter": r"\.[ab][12]\.weight$",
@@ -64,7 +64,7 @@ class LayerKeys:
 
 
 class LoraFile:
-    """The header of a LoRA file. Making one raises a ValueError that names what is not understood."""
+    """The header of a LoRA file. The constructor raises ValueError for keys or settings that are not supported."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -75,7 +75,10 @@ class LoraFile:
         self._peft_configs = _read_peft_configs(path, self._header)
 
     def factor(self, layer: LayerKeys, alpha: float | None, rank: int | None) -> float:
-        """What a layer's product is multiplied by. `alpha` is its own, and `rank` is None if it has no inner size."""
+        """Return the multiplier of a layer's update, from the layer's own `alpha` or else the file's settings.
+
+        `rank` is None for an update that is not a low-rank product.
+        """
         if alpha is not None:
             return alpha / rank if rank else 1.0
         name = layer.name.removeprefix("base_model.model.")
@@ -88,7 +91,7 @@ class LoraFile:
             return 1.0
         if alpha := self._number("lora_alpha"):  # small layers may have a lower rank, and still the same factor
             return alpha / (self._number("lora_rank") or rank)
-        # A file that was converted from kohya's keys has its alpha multiplied in, and may still have kohya's header.
+        # A file converted from kohya's keys has its alpha folded into the weights, but may keep kohya's header.
         is_kohya = ".lora_A" not in layer.keys.get("down", "")
         alpha = (
             self._number("alpha") or self._number("network_alpha") or (is_kohya and self._number("ss_network_alpha"))
@@ -104,7 +107,7 @@ class LoraFile:
 
 
 def flattened(name: str) -> str:
-    """A layer's name as kohya writes it. Names are compared in this form, since its dots cannot be restored."""
+    """Return a layer's name as kohya writes it. Names are compared in this form, as the dots cannot be restored."""
     return name.replace(".", "_")
 
 
@@ -129,7 +132,7 @@ def _not_understood(keys: list[str]) -> str:
     for kind, pattern in _OTHER_KINDS.items():
         if found := [key for key in keys if re.search(pattern, key)]:
             return f"{some_of(found)} is from {kind}, which is not supported"
-    return f"{some_of(keys)} is no tensor of a LoRA, DoRA, LoKr, LoHa or diff"
+    return f"{some_of(keys)} is not a tensor of a LoRA, DoRA, LoKr, LoHa or diff"
 
 
 def some_of(names: list[str]) -> str:
@@ -137,7 +140,7 @@ def some_of(names: list[str]) -> str:
 
 
 def peft_config_of(path: Path) -> Path | None:
-    """PEFT's settings for a file, which lie beside it. Among several files they are for the one that PEFT named."""
+    """Return the PEFT config beside a file, if any. Among several files, it applies to the one with PEFT's name."""
     config = path.with_name(PEFT_CONFIG)
     if config.is_file() and (path.name == PEFT_WEIGHTS or len(list(path.parent.glob("*.safetensors"))) == 1):
         return config
@@ -145,7 +148,7 @@ def peft_config_of(path: Path) -> Path | None:
 
 
 def _read_peft_configs(path: Path, header: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """PEFT's settings by component, or under "" for the whole file."""
+    """Return PEFT's settings by component, or under "" for the whole file."""
     if text := header.get("lora_adapter_metadata") or header.get("lora_config"):
         source = "the PEFT settings in its header"
     elif file := peft_config_of(path):
@@ -155,7 +158,7 @@ def _read_peft_configs(path: Path, header: Mapping[str, str]) -> dict[str, dict[
     try:
         settings = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{source} is no JSON object") from error
+        raise ValueError(f"{source} is not a JSON object") from error
     configs: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
         component, _, name = str(key).rpartition(".")

@@ -1,7 +1,7 @@
-"""Makes a module compute with LoRAs while its own weights stay as they are.
+"""Applies LoRAs to a module at run time, without changing the module's own weights.
 
 A linear layer runs its own forward, which may be quantized, and the updates are added to its output. Any other
-parameter, such as a convolution's kernel or a norm's weight, is added to each time that it is read.
+parameter, such as a convolution's kernel or a norm's weight, becomes a property that adds the updates on each read.
 """
 
 import functools
@@ -13,14 +13,14 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from impasto.models.lora.updates import Update, frozen
 
-# The LoRAs that are switched on, in the request's order. A compiled model has tensors, as a number would be a constant.
+# The scale of each active LoRA, in the request's order. A compiled model gets tensors, as floats would be baked in.
 Scales = dict[str, float | torch.Tensor]
 
 _CHILD, _WRAPPED = "impasto_loras", "impasto_takes_loras"
 
 
 class Change(torch.nn.Module):
-    """What one LoRA adds to one parameter at scale 1.
+    """The change that one LoRA makes to one parameter at scale 1.
 
     DoRA also multiplies the updated weight by `1 + gain`, which has a value for each output (axis 0) or input (axis 1).
     """
@@ -31,6 +31,7 @@ class Change(torch.nn.Module):
         self.gain = None if gain is None else frozen(gain)
 
     def of_parameter(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return the term to add to the parameter."""
         difference = self.update.matrix().reshape(weight.shape)
         if self.gain is None:
             return difference
@@ -40,7 +41,7 @@ class Change(torch.nn.Module):
     def of_output(
         self, inputs: torch.Tensor, output: torch.Tensor, base: Callable[..., torch.Tensor], bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """`output` is what `base`, the layer's own forward, made of the inputs."""
+        """Return the term to add to a linear layer's `output`, which its own forward `base` made from `inputs`."""
         dtype = next(self.update.parameters()).dtype
         if self.gain is not None and self.axis == 1:
             extra = (inputs * self.gain).to(inputs.dtype)
@@ -53,7 +54,7 @@ class Change(torch.nn.Module):
 
 
 class _Changes(torch.nn.ModuleDict):
-    """The changes to a module's own parameters. It is a child of the module, so it goes wherever that goes."""
+    """The changes to a module's parameters. As a child of that module, it is moved and offloaded with it."""
 
     def __init__(self, scales: Scales) -> None:
         super().__init__()
@@ -65,27 +66,28 @@ class _Changes(torch.nn.ModuleDict):
 
 
 def adds_to_output(module: torch.nn.Module, parameter: str) -> bool:
+    """Whether a change to this parameter is applied to the module's output, and not to the parameter itself."""
     # torch's MultiheadAttention never calls its output projection, and reads the weight instead.
     is_called = isinstance(module, torch.nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
     return is_called and parameter in ("weight", "bias")
 
 
-def wrap_forward(layer: Any) -> None:
+def wrap_forward(layer: torch.nn.Module) -> None:
     """Prepare a linear layer for LoRAs. A wrapper that changes the layer's input or output must come after this."""
     if not vars(layer).get(_WRAPPED):
-        # In place of `forward`, so that it lies inside offload's hooks and a compiled graph is guarded on it.
+        # Replacing `forward` puts the wrapper inside offload's hooks, and makes compiled graphs guard on it.
         layer.forward = functools.partial(_linear_forward, layer, layer.forward)
         setattr(layer, _WRAPPED, True)
 
 
-def forwards_without_loras(modules: Iterable[Any]) -> list[Any]:
-    """Each module's `forward`, as it was before any LoRA came. It changes only if something else hooks the module."""
+def forwards_without_loras(modules: Iterable[torch.nn.Module]) -> list[Callable[..., object]]:
+    """Return each module's `forward` without the LoRA wrapper, so that callers can detect other wrappers."""
     forwards = (module.forward for module in modules)
     return [f.args[1] if type(f) is functools.partial and f.func is _linear_forward else f for f in forwards]
 
 
 def attach(module: Any, parameter: str, lora: str, change: Change, scales: Scales) -> None:
-    """From now on the module applies `change` whenever `scales` has an entry for `lora`."""
+    """Make the module apply `change` to `parameter` whenever `scales` has an entry for `lora`."""
     if _CHILD not in module._modules:
         module.add_module(_CHILD, _Changes(scales))
     if adds_to_output(module, parameter):
@@ -99,7 +101,7 @@ def detach(module: Any, parameter: str, lora: str) -> None:
     del module._modules[_CHILD][f"{lora}:{parameter}"]
 
 
-def _linear_forward(layer: Any, base: Callable[..., torch.Tensor], inputs: torch.Tensor, *args: Any) -> torch.Tensor:
+def _linear_forward(layer: Any, base: Callable[..., torch.Tensor], inputs: torch.Tensor, *args: object) -> torch.Tensor:
     output = plain = base(inputs, *args)
     if (changes := layer._modules.get(_CHILD)) is None:
         return output
@@ -111,8 +113,8 @@ def _linear_forward(layer: Any, base: Callable[..., torch.Tensor], inputs: torch
 
 
 @functools.cache
-def _with_changed_parameter(stock: Any, parameter: str) -> type:
-    """A subclass under the same name, since pipelines and the compiler check types and names."""
+def _with_changed_parameter(stock: type, parameter: str) -> type:
+    """Return a subclass whose `parameter` includes the LoRAs, under the same name, which pipelines and dynamo check."""
 
     def read(module: Any) -> torch.Tensor:
         weight: torch.Tensor = module._parameters[parameter]

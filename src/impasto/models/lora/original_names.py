@@ -1,11 +1,11 @@
-"""The names that the makers' code and ComfyUI give to a denoiser's layers, where diffusers has others.
+"""The layer names of original implementations and of ComfyUI, where they differ from diffusers' names.
 
 Each row replaces a part of a name, at its start if the row begins with `^`. Several replacements mean a fused layer,
 whose outputs are those of the layers listed, in that order. A model that has no table here still takes all that
 diffusers' LoRA loader converts for it.
 """
 
-from typing import Any
+import torch
 
 Renames = dict[str, str | tuple[str, ...]]
 
@@ -17,6 +17,11 @@ def _mlp(original: str, ours: str, layers: tuple[str, str] = ("in_layer", "out_l
     return {f"{original}.{layers[0]}": f"{ours}.linear_1", f"{original}.{layers[1]}": f"{ours}.linear_2"}
 
 
+def _ff(first: str, second: str, ours: str = "ff") -> Renames:
+    return {first: f"{ours}.net.0.proj", second: f"{ours}.net.2"}
+
+
+_QK_NORMS: Renames = {"q_norm": "norm_q", "k_norm": "norm_k"}
 _TWO_STREAMS: Renames = {
     "^double_blocks": "transformer_blocks",
     "^single_blocks": "single_transformer_blocks",
@@ -43,10 +48,8 @@ _FLUX: Renames = {
     "img_mod.lin": "norm1.linear",
     "txt_mod.lin": "norm1_context.linear",
     "modulation.lin": "norm.linear",
-    "img_mlp.0": "ff.net.0.proj",
-    "img_mlp.2": "ff.net.2",
-    "txt_mlp.0": "ff_context.net.0.proj",
-    "txt_mlp.2": "ff_context.net.2",
+    **_ff("img_mlp.0", "img_mlp.2"),
+    **_ff("txt_mlp.0", "txt_mlp.2", "ff_context"),
     "linear1": (*_QKV, "proj_mlp"),
     "linear1_qkv": _QKV,
     "linear2": "proj_out",
@@ -94,15 +97,13 @@ _HUNYUAN_VIDEO: Renames = {
     "self_attn.qkv": _QKV,
     "self_attn.proj": "attn.to_out.0",
     "adaLN_modulation.1": "norm_out.linear",
-    **{f"mlp.{name}": "ff.net.0.proj" for name in ("fc1", "0")},
-    **{f"mlp.{name}": "ff.net.2" for name in ("fc2", "2")},
+    **_ff("mlp.fc1", "mlp.fc2"),
+    **_ff("mlp.0", "mlp.2"),
     "img_mod.linear": "norm1.linear",
     "txt_mod.linear": "norm1_context.linear",
     "modulation.linear": "norm.linear",
-    "img_mlp.fc1": "ff.net.0.proj",
-    "img_mlp.fc2": "ff.net.2",
-    "txt_mlp.fc1": "ff_context.net.0.proj",
-    "txt_mlp.fc2": "ff_context.net.2",
+    **_ff("img_mlp.fc1", "img_mlp.fc2"),
+    **_ff("txt_mlp.fc1", "txt_mlp.fc2", "ff_context"),
     **{f"img_attn_{part}": f"attn.to_{part}" for part in "qkv"},
     **{f"txt_attn_{part}": f"attn.add_{part}_proj" for part in "qkv"},
     **{f"img_attn_{part}_norm": f"attn.norm_{part}" for part in "qk"},
@@ -133,22 +134,19 @@ _SD3: Renames = {
     "x_block.attn2.proj": "attn2.to_out.0",
     **{f"x_block.{name}.ln_{part}": f"{name}.norm_{part}" for name in ("attn", "attn2") for part in "qk"},
     "x_block.adaLN_modulation.1": "norm1.linear",
-    "x_block.mlp.fc1": "ff.net.0.proj",
-    "x_block.mlp.fc2": "ff.net.2",
+    **_ff("x_block.mlp.fc1", "x_block.mlp.fc2"),
     "context_block.attn.qkv": _TEXT_QKV,
     "context_block.attn.proj": "attn.to_add_out",
     **{f"context_block.attn.ln_{part}": f"attn.norm_added_{part}" for part in "qk"},
     "context_block.adaLN_modulation.1": "norm1_context.linear",
-    "context_block.mlp.fc1": "ff_context.net.0.proj",
-    "context_block.mlp.fc2": "ff_context.net.2",
+    **_ff("context_block.mlp.fc1", "context_block.mlp.fc2", "ff_context"),
 }
 _WAN: Renames = {
     **_mlp("^time_embedding", "condition_embedder.time_embedder", ("0", "2")),
     **_mlp("^text_embedding", "condition_embedder.text_embedder", ("0", "2")),
     "^time_projection.1": "condition_embedder.time_proj",
     "^img_emb.proj.0": "condition_embedder.image_embedder.norm1",
-    "^img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
-    "^img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+    **_ff("^img_emb.proj.1", "^img_emb.proj.3", "condition_embedder.image_embedder.ff"),
     "^img_emb.proj.4": "condition_embedder.image_embedder.norm2",
     "^img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
     "^head.head": "proj_out",
@@ -164,8 +162,7 @@ _WAN: Renames = {
     "v_img": "add_v_proj",
     "norm_k_img": "norm_added_k",
     "norm3": "norm2",
-    "ffn.0": "ffn.net.0.proj",
-    "ffn.2": "ffn.net.2",
+    **_ff("ffn.0", "ffn.2", "ffn"),
     "before_proj": "proj_in",
     "after_proj": "proj_out",
 }
@@ -180,23 +177,20 @@ _LTX: Renames = {
     "^av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
     "scale_shift_table_a2v_ca_video": "video_a2v_cross_attn_scale_shift_table",
     "scale_shift_table_a2v_ca_audio": "audio_a2v_cross_attn_scale_shift_table",
-    "q_norm": "norm_q",
-    "k_norm": "norm_k",
+    **_QK_NORMS,
 }
 _LTX_CONNECTORS: Renames = {
     "aggregate_embed": "text_proj_in",
     "embeddings_connector": "connector",
     "transformer_1d_blocks": "transformer_blocks",
-    "q_norm": "norm_q",
-    "k_norm": "norm_k",
+    **_QK_NORMS,
 }
 _Z_IMAGE: Renames = {
     "^x_embedder": "all_x_embedder.2-1",
     "^final_layer": "all_final_layer.2-1",
     "attention.qkv": ("attention.to_q", "attention.to_k", "attention.to_v"),
     "attention.out": "attention.to_out.0",
-    "q_norm": "norm_q",
-    "k_norm": "norm_k",
+    **_QK_NORMS,
 }
 _KREA_2: Renames = {
     "^first": "img_in",
@@ -229,12 +223,10 @@ _MINIMAX_H3: Renames = {
     "^final_layer.adaln_proj.linear": "norm_out.linear",
     "^final_layer.video_out": "proj_out",
     "^final_layer.audio_out": "audio_proj_out",
-    "q_norm": "norm_q",
-    "k_norm": "norm_k",
+    **_QK_NORMS,
     "attn.qkv_proj": _QKV,
     "out_proj": "to_out.0",
-    "mlp.fc1": "ff.net.0.proj",
-    "mlp.fc2": "ff.net.2",
+    **_ff("mlp.fc1", "mlp.fc2"),
 }
 _COSMOS: Renames = {
     "^blocks": "transformer_blocks",
@@ -250,10 +242,8 @@ _COSMOS: Renames = {
     "cross_attn": "attn2",
     **{f"{part}_proj": f"to_{part}" for part in "qkv"},
     "output_proj": "to_out.0",
-    "q_norm": "norm_q",
-    "k_norm": "norm_k",
-    "mlp.layer1": "ff.net.0.proj",
-    "mlp.layer2": "ff.net.2",
+    **_QK_NORMS,
+    **_ff("mlp.layer1", "mlp.layer2"),
 }
 _UNET: Renames = {
     **_mlp("^time_embed", "time_embedding", ("0", "2")),
@@ -270,14 +260,14 @@ _UNET: Renames = {
     "out_layers.3": "conv2",
     "emb_layers.1": "time_emb_proj",
     "skip_connection": "conv_shortcut",
-    # These are diffusers' own, from before it used PEFT.
+    # Diffusers' own names, from before it used PEFT.
     **{f"processor.to_{part}": f"to_{part}" for part in "qkv"},
     "processor.to_out": "to_out.0",
     "processor.to_out.0": "to_out.0",
 }
-_CLIP: Renames = {**{f"to_{part}": f"{part}_proj" for part in "qkv"}, "to_out": "out_proj"}  # likewise
+_CLIP: Renames = {**{f"to_{part}": f"{part}_proj" for part in "qkv"}, "to_out": "out_proj"}  # also from before PEFT
 
-# By the start of the component's class name. The first that fits is taken.
+# Keyed by prefixes of the component's class name. The first match wins.
 _TABLES: dict[tuple[str, ...], Renames] = {
     ("FluxTransformer", "ChromaTransformer"): _FLUX,
     ("LongCatImageTransformer",): _FLUX | _mlp("^time_in", "time_embed.timestep_embedder"),
@@ -303,33 +293,33 @@ SWAPPED_HALVES = ("AdaLayerNormContinuous", "Flux3AdaLayerNorm", "SwiGLU")
 # DiffSynth trains these with a fused QKV that has the queries, keys and values of one head, then those of the next.
 INTERLEAVED_BY_DIFFSYNTH = ("MiniMaxH3Transformer3DModel",)
 
-# Parts of the makers' checkpoints that are components of their own in diffusers.
+# Parts of original checkpoints that are components of their own in diffusers.
 COMPONENT_PREFIXES = {
     "text_embedding_projection": "connectors",
     "diffusion_model.llm_adapter": "text_conditioner",
     "lora_unet.llm_adapter": "text_conditioner",
 }
-WITHIN_DENOISER = ("connectors",)  # likewise, where the layers have only the denoiser's prefix
+WITHIN_DENOISER = ("connectors",)  # such components whose layers have only the denoiser's prefix
 
-# These layers take more inputs in a model's variants, such as FLUX Fill, where a LoRA for the plain model still holds.
+# Layers that have extra inputs in a model's variants, such as FLUX Fill. A LoRA for the base model is zero-padded.
 WIDENED_INPUTS = {("FluxTransformer2DModel", "x_embedder")}
 
 
-def renames_for(component: Any) -> Renames:
+def renames_for(component: torch.nn.Module) -> Renames:
     name = type(component).__name__
     if name.startswith("UNet") and hasattr(component, "down_blocks") and hasattr(component, "up_blocks"):
         return _UNET | _numbered_blocks(component)
     return next((table for starts, table in _TABLES.items() if name.startswith(starts)), {})
 
 
-def _numbered_blocks(unet: Any) -> Renames:
+def _numbered_blocks(unet: torch.nn.Module) -> Renames:
     """The original UNet numbers its layers straight through, where diffusers groups them by resolution."""
     renames: Renames = {}
     for original, ours, number in (("input_blocks", "down_blocks", 1), ("output_blocks", "up_blocks", 0)):
         for level, block in enumerate(getattr(unet, ours)):
-            for place in range(len(getattr(block, "resnets", ()))):
-                renames[f"^{original}.{number}.0"] = f"{ours}.{level}.resnets.{place}"
-                renames[f"^{original}.{number}.1"] = f"{ours}.{level}.attentions.{place}"
+            for index in range(len(getattr(block, "resnets", ()))):
+                renames[f"^{original}.{number}.0"] = f"{ours}.{level}.resnets.{index}"
+                renames[f"^{original}.{number}.1"] = f"{ours}.{level}.attentions.{index}"
                 number += 1
             if getattr(block, "downsamplers", None):
                 renames[f"^{original}.{number}.0.op"] = f"{ours}.{level}.downsamplers.0.conv"

@@ -1,11 +1,11 @@
-"""LoRAs: which ones a request means. None of it needs the model's weights."""
+"""Resolves a request's LoRA options to files, scales and targets. None of this needs the model's weights."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import huggingface_hub as hub
 import safetensors
@@ -13,22 +13,26 @@ import safetensors
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
+from impasto.models.denoiser_names import EXPERTS, expert_of, may_name_an_expert
 from impasto.models.lora.file import PEFT_CONFIG, PEFT_WEIGHTS, LoraFile, peft_config_of
-from impasto.models.lora.targets import ALL, STAGES, expert_warnings, settle_targets
 from impasto.models.sources import is_hub_id
 from impasto.request import LORA_FIELDS, Request
 
+T = TypeVar("T")
+
 MAX_SCALE = 100
+# Besides a component's name, a LoRA's target may be every component, or one stage of a two-stage run.
+ALL, STAGES = "all", ("stage_1", "stage_2")
 _SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True)
 class Lora:
-    """A file as it is now, for one component or for all. Once it is written again, it is another LoRA."""
+    """The identity of a loadable LoRA: one version of a file, and its target. A rewritten file is another LoRA."""
 
     file: Path
-    stamp: tuple[int, ...]
-    component: str | None = None
+    stamp: tuple[int, ...]  # the modification times and sizes of the file and of its PEFT config
+    component: str | None = None  # None for every component
 
 
 class LoraChoice(NamedTuple):
@@ -53,7 +57,7 @@ class LoraChoice(NamedTuple):
 
 
 def loras_by_stage(request: Request) -> list[dict[Lora, float]]:
-    """The LoRAs of an admitted request with their scales, for a run's first or only stage and for its second."""
+    """Return an admitted request's LoRAs and scales: first for the run's first or only stage, then for its second."""
     stages: list[dict[Lora, float]] = [{} for _ in STAGES]
     for choice, scale in zip(lora_choices(request), request.lora_scale or [], strict=True):
         lora = choice.lora()
@@ -63,11 +67,6 @@ def loras_by_stage(request: Request) -> list[dict[Lora, float]]:
     return stages
 
 
-def target_warnings(checkpoint: Checkpoint, request: Request) -> list[str]:
-    choices = lora_choices(request)
-    return list(expert_warnings(checkpoint, [each.path for each in choices], [each.target for each in choices]))
-
-
 def lora_choices(request: Request) -> list[LoraChoice]:
     sources = request.lora_path or []
     blank = [""] * len(sources)
@@ -75,9 +74,9 @@ def lora_choices(request: Request) -> list[LoraChoice]:
 
 
 class LoraRegistry:
-    """Settles the LoRA options of requests, from an engine's defaults and the nicknames that it has been given."""
+    """Resolves the LoRA options of an engine's requests, using its defaults and the nicknames registered so far."""
 
-    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, object]) -> None:
         self._checkpoint = checkpoint
         self._nicknames: dict[str, LoraChoice] = {}
         self._initial: dict[Lora, None] = {}
@@ -96,12 +95,12 @@ class LoraRegistry:
         return list(self._initial)
 
     def close(self) -> list[Lora]:
-        """The initial LoRAs. A compiled model takes no others after this."""
+        """Stop collecting initial LoRAs, and return them. A compiled model accepts no others after this."""
         self._closed = True
         return self.initial
 
     def admit(self, request: Request) -> Request:
-        """The request with a file, a scale and a target for each LoRA, so that it means the same to any engine."""
+        """Return the request with each LoRA's file, scale and target spelled out, so that any engine reads it alike."""
         _refuse_second_scale(request)
         if not (chosen := self._choose(request)):
             for field in LORA_FIELDS[1:]:
@@ -115,7 +114,7 @@ class LoraRegistry:
             raise RequestError(f"is outside the limits of -{MAX_SCALE} and {MAX_SCALE}; 1 is usual", "lora_scale")
         targets = _one_each(request.lora_target or [""] * len(chosen), len(chosen), "lora_target")
         targets = [target or choice.target for target, choice in zip(targets, chosen, strict=True)]
-        targets = settle_targets(self._checkpoint, [choice.path for choice in chosen], targets)
+        targets = _resolve_targets(self._checkpoint, [choice.path for choice in chosen], targets)
         chosen = [choice._replace(target=target) for choice, target in zip(chosen, targets, strict=True)]
         self._check(chosen)
         names = [choice.weight_name for choice in chosen]
@@ -137,10 +136,11 @@ class LoraRegistry:
         if request.lora_path == []:
             return []
         if request.lora_path:
-            self._require_support()
+            if not parts_for(self._checkpoint, "denoiser"):
+                raise RequestError(f"{self._checkpoint.name} has no denoiser that takes a LoRA; drop it", "lora_path")
             names = request.lora_weight_name or [""] * len(request.lora_path)
             names = _one_each(names, len(request.lora_path), "lora_weight_name")
-            return list(map(_settle, request.lora_path, names))
+            return list(map(_resolve_source, request.lora_path, names))
         if request.lora_weight_name:
             raise RequestError("names a file within lora_path; give that too", "lora_weight_name")
         if request.lora_nickname is not None:
@@ -153,10 +153,6 @@ class LoraRegistry:
             raise RequestError(f"no LoRA is named {nickname}; {hint}", "lora_nickname")
         return self._nicknames[nickname]
 
-    def _require_support(self) -> None:
-        if not parts_for(self._checkpoint, "denoiser"):
-            raise RequestError(f"{self._checkpoint.name} has no denoiser that takes a LoRA; drop it", "lora_path")
-
     def _check(self, chosen: list[LoraChoice]) -> None:
         loras = [choice.lora() for choice in chosen]
         if len({(lora, choice.target or ALL) for lora, choice in zip(loras, chosen, strict=True)}) < len(chosen):
@@ -165,26 +161,65 @@ class LoraRegistry:
             if not self._closed:
                 self._initial[lora] = None
             elif (option := self._checkpoint.options.compiling_option) and lora not in self._initial:
-                cure = f"give it when loading, or drop {option}"
+                remedy = f"give it when loading, or drop {option}"
                 which = f"{lora.file} for {lora.component}" if lora.component else lora.file
-                raise RequestError(f"{which} is not among the LoRAs that were compiled in; {cure}", "lora_path")
+                raise RequestError(f"{which} is not among the LoRAs that were compiled in; {remedy}", "lora_path")
 
 
-def _one_each(values: list[Any], count: int, field: str) -> list[Any]:
+def known_targets(checkpoint: Checkpoint) -> list[str]:
+    """Return the values that `lora_target` may have for this model."""
+    components = [*parts_for(checkpoint, "denoiser"), *parts_for(checkpoint, "text encoder")]
+    return [ALL, *components, *(STAGES if checkpoint.two_stages else ())]
+
+
+def _resolve_targets(checkpoint: Checkpoint, files: Sequence[str], targets: Sequence[str]) -> list[str]:
+    """Validate the targets. An empty one becomes the expert that its file is named for, if any."""
+    known = known_targets(checkpoint)
+    for target in targets:
+        if target in STAGES and target not in known:
+            raise RequestError(f"is {target}, and this run has one stage; load with upsampler_path", "lora_target")
+        if target and target not in known:
+            hint = suggestion(target[:100], known, f"give one of {', '.join(known)}")
+            raise RequestError(f"this model has no {target[:100]!r}; {hint}", "lora_target")
+    if not _has_experts(checkpoint):
+        return list(targets)
+    return [target or expert_of(file, files) for file, target in zip(files, targets, strict=True)]
+
+
+def target_warnings(checkpoint: Checkpoint, request: Request) -> list[str]:
+    """Return a warning for each LoRA of an admitted request that may go into an expert it was not trained for."""
+    choices = lora_choices(request) if _has_experts(checkpoint) else []
+    experts = [expert_of(choice.path, [each.path for each in choices]) for choice in choices]
+    is_pair, warnings = set(EXPERTS.values()) <= set(experts), []
+    for choice, expert in zip(choices, experts, strict=True):
+        file, target = choice.path, choice.target
+        if is_pair and expert and target != expert:
+            warnings.append(f"is {target} for {file}, which is named as the half of a pair that is for {expert}")
+        elif not target and may_name_an_expert(file):
+            remedy = f"give {', '.join(EXPERTS.values())} or {ALL}"
+            warnings.append(f"{file} goes into both experts, though it may be for high or low noise alone; {remedy}")
+    return [f"lora_target: {warning}" for warning in warnings]
+
+
+def _has_experts(checkpoint: Checkpoint) -> bool:
+    return all(name in checkpoint.components for name in EXPERTS.values())
+
+
+def _one_each(values: list[T], count: int, field: str) -> list[T]:
     if len(values) != count:
         raise RequestError(f"has {len(values)} for {count} LoRAs; give one for each", field)
     return values
 
 
 def _refuse_second_scale(request: Request) -> None:
-    """Diffusers applies this one to the layers that PEFT made, so it would do nothing here."""
+    """Refuse a scale in attention kwargs. Diffusers applies it only to PEFT layers, so it would do nothing here."""
     for key, value in (request.diffusers_kwargs or {}).items():
         if key.endswith("attention_kwargs") and isinstance(value, Mapping) and "scale" in value:
             raise RequestError(f"the scale in {key} is a LoRA's; give lora_scale instead", "diffusers_kwargs")
 
 
-def _settle(source: str, name: str) -> LoraChoice:
-    """A local file and no name, or a hub id and the name of a file that is now in the cache."""
+def _resolve_source(source: str, name: str) -> LoraChoice:
+    """Resolve a source to a local file, or to a hub id and a file name. Download the file, and validate its header."""
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         if name:
@@ -203,10 +238,10 @@ def _settle(source: str, name: str) -> LoraChoice:
         except RequestError:
             raise
         except Exception as error:
-            cure = "give a file, a folder, or a hub id that you can reach"
-            raise RequestError(f"cannot get {source} ({one_line(error, 200)}); {cure}", "lora_path") from error
+            remedy = "give a file, a folder, or a hub id that you can reach"
+            raise RequestError(f"cannot get {source} ({one_line(error, 200)}); {remedy}", "lora_path") from error
     else:
-        raise RequestError(f"{source!r} is no file, folder or hub id; check the path", "lora_path")
+        raise RequestError(f"{source!r} is not a file, folder or hub id; check the path", "lora_path")
     if not (name or source).endswith(_SUFFIX):
         raise RequestError(f"{name or source} is not a {_SUFFIX} file; convert it to one", "lora_path")
     read_header(_find(source, name))

@@ -1,4 +1,4 @@
-"""The kinds of update that a LoRA file holds for a weight. Each is a matrix with a row for each output."""
+"""The kinds of weight update in a LoRA file: dense, low-rank, LoHa and LoKr. Each is an outputs x inputs matrix."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 
 def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:
-    """A parameter, which is what offload and sleep move."""
+    """Wrap a tensor as a parameter without gradients, so that offload and sleep move it."""
     return torch.nn.Parameter(tensor.contiguous(), requires_grad=False)
 
 
@@ -25,7 +25,7 @@ class Update(torch.nn.Module):
         return not all(factor.any() for factor in self.parameters())
 
     def take(self, rows: torch.Tensor) -> "Update":
-        """The update for these outputs, such as the queries of a fused QKV projection."""
+        """Return the update for only these output rows, such as the queries of a fused QKV projection."""
         raise NotImplementedError
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -117,9 +117,9 @@ class Kronecker(Update):
 def build_updates(
     tensors: dict[str, torch.Tensor], factor_for: Callable[[int | None], float]
 ) -> tuple[Update | None, Update | None]:
-    """The updates of a layer's weight and bias. It removes the tensors that it uses, which are keyed by role.
+    """Build the updates of a layer's weight and bias from its tensors by role, and pop the tensors that they use.
 
-    `factor_for` gives alpha over a rank. A missing tensor raises a KeyError.
+    `factor_for` returns the multiplier for a rank, usually alpha / rank. A missing tensor raises KeyError.
     """
 
     def low_rank(up: str, down: str, core: str) -> LowRank:
