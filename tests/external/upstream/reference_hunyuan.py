@@ -1,4 +1,4 @@
-"""`own_hunyuan.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
+"""`reference_hunyuan.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
 
 import importlib
 import json

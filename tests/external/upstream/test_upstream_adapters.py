@@ -82,18 +82,18 @@ def maker(request, tmp_path_factory):
     home = tmp_path_factory.mktemp(name)
     (home / "model").mkdir()
     SOURCE.save(home / "in.png")
-    env = {"PYTHONPATH": str(HERE / "stand_ins")}
+    env = {"PYTHONPATH": str(HERE / "stubs")}
     calls = {case: theirs for case, (_, theirs) in CASES[name].items()}
     calls |= {f"{case} cached": calls[case] | {"mask": MASK} for case in CALLS[name]}
     if name == "hunyuan":
         calls["base"] = _HUNYUAN | {"image_size": "auto", "settings": {"sequence_template": "pretrain"}}
-    own = [python, HERE / f"own_{name}.py", checkout, home / "model", json.dumps(calls)]
+    own = [python, HERE / f"reference_{name}.py", checkout, home / "model", json.dumps(calls)]
     subprocess.run(own, env=os.environ | env, cwd=home, check=True)
     flags = ["--code-path", checkout, "--trust-remote-code", "--worker-python", python]
 
-    def run(verb, *words, stand_ins=True, model="model", fails=False):
+    def run(verb, *words, stubs=True, model="model", fails=False):
         words = command(None, "impasto", verb, "--model-path", home / model, "--device", "cpu", *flags, *words)
-        variables = os.environ | (env if stand_ins else {"PYTHONPATH": ""})
+        variables = os.environ | (env if stubs else {"PYTHONPATH": ""})
         done = subprocess.run(words, env=variables, cwd=home, capture_output=True, text=True)
         assert bool(done.returncode) == fails, done.stderr
         return done
@@ -186,7 +186,7 @@ def test_what_the_model_cannot_do_is_refused(maker):
         body = ASK | CASES[maker.name].get("unguided", (SMALL,))[0] | {"diffusers_kwargs": {key: 2}}
         error = refusal(maker.server.http.post("/v1/images/generations", json=body))
         assert f"{key} has no effect" in error["message"]
-    assert "runs only on CUDA" in maker.run("generate", "--prompt", PROMPT, stand_ins=False, fails=True).stderr
+    assert "runs only on CUDA" in maker.run("generate", "--prompt", PROMPT, stubs=False, fails=True).stderr
 
 
 def test_the_template_of_the_released_hunyuan_draws_and_cannot_write(maker):

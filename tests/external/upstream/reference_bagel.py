@@ -1,4 +1,4 @@
-"""`own_bagel.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
+"""`reference_bagel.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
 
 import ast
 import json
