@@ -16,7 +16,7 @@ from impasto.models.memory.offload import Sleep
 
 from helpers import error_line
 
-# A kernel that takes its process down, as one does that was built for another processor.
+# A kernel that kills its process, as one built for another processor would.
 CRASHING_KERNEL = """
 import os, signal, sys, torch
 layer_norm = torch.nn.functional.layer_norm
@@ -72,7 +72,7 @@ def test_an_option_that_is_ignored_fails(name, ignored, note, tmp_path, monkeypa
     assert outcome.result == "FAILED" and note in outcome.note
 
 
-def test_a_mistake_is_one_line(cli):
+def test_a_usage_error_is_one_line(cli):
     assert "did you mean int8-matmul?" in error_line(cli("check", "int8-matmull"))
     assert "drop one" in error_line(cli("check", "sleep", "--quick"))
     assert "device: should be auto" in error_line(cli("check", "--device", "tpu"))

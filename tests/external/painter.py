@@ -1,4 +1,4 @@
-"""A language model that denoises: transformers' own decoder stack reads a prompt into a KV cache, then paints."""
+"""A toy external model and its adapter. A Qwen2 decoder stack reads a prompt into a KV cache, and then denoises."""
 
 import json
 
@@ -21,28 +21,29 @@ class ReturnsTuple(torch.nn.Module):
         return (self.layer(hidden_states, **inputs),)
 
 
-class HandsOnCache(ReturnsTuple):
+class ReturnsCache(ReturnsTuple):
     def forward(self, *args, **inputs):
         return self.layer(inputs.pop("sequence"), **inputs), inputs["past_key_values"]
 
 
 class Network(torch.nn.Module):
-    """`style` is how its layers are called: as transformers does, or as older copies of its code do."""
+    """The denoiser. `style` is how its layers are called: as in transformers, or as in older copies of its code."""
 
     def __init__(self, style):
         super().__init__()
         sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
         config = transformers.Qwen2Config(**sizes, vocab_size=256, num_hidden_layers=LAYERS, initializer_range=0.1)
         self.style, self.llm = style, transformers.Qwen2Model(config)
-        self.layers_in, self.out = torch.nn.ModuleList([torch.nn.Linear(13, 32)]), torch.nn.Linear(32, 12)  # a decoy
-        if wrap := {"tuple": ReturnsTuple, "cache": HandsOnCache}.get(style):
+        self.layers_in = torch.nn.ModuleList([torch.nn.Linear(13, 32)])  # must not be mistaken for the block stack
+        self.out = torch.nn.Linear(32, 12)
+        if wrap := {"tuple": ReturnsTuple, "cache": ReturnsCache}.get(style):
             self.llm.layers = torch.nn.ModuleList(map(wrap, self.llm.layers))
 
     def stack(self, states, cache):
         if self.style == "stock":
             return self.llm(inputs_embeds=states, past_key_values=cache, use_cache=True).last_hidden_state
-        places = torch.arange(states.shape[1])[None] + cache.get_seq_length()
-        inputs = {"position_embeddings": self.llm.rotary_emb(states, places), "attention_mask": None}
+        positions = torch.arange(states.shape[1])[None] + cache.get_seq_length()
+        inputs = {"position_embeddings": self.llm.rotary_emb(states, positions), "attention_mask": None}
         for layer in self.llm.layers:
             if self.style == "tuple":
                 states = layer(states, past_key_values=cache, **inputs)[0]
@@ -82,7 +83,7 @@ class Painter(ExternalModel):
         self.denoiser, self.blocks = self.network, self.network.llm.layers
 
     def __call__(self, prompt, generator, height=8, width=8, num_inference_steps=50, thoughts=2) -> Pictures:
-        # The last two branches have one shape, and end part way. In the "tuple" style the first step reads the text.
+        # The last two CFG branches have the same shape, and stop early. In the "tuple" style, step 1 reads the text.
         texts = [list(text.encode()) for text in (prompt, "no", "so")]
         caches = [transformers.DynamicCache() for _ in texts]
         for text, cache in zip(texts, caches, strict=True) if self.network.style != "tuple" else ():
@@ -111,6 +112,6 @@ def build(folder, style="stock"):
 
 @torch.no_grad()
 def paint(model, prompt, seed, steps=10):
-    """With no engine."""
-    made = model(prompt, torch.Generator().manual_seed(seed), num_inference_steps=steps)
-    return (made.images[0].clip(0, 1) * 255).round().astype("uint8")
+    """Call the adapter without an engine, and return its image as 8-bit pixels."""
+    output = model(prompt, torch.Generator().manual_seed(seed), num_inference_steps=steps)
+    return (output.images[0].clip(0, 1) * 255).round().astype("uint8")

@@ -1,4 +1,4 @@
-"""Models that are no diffusers pipelines, in the engine. The expected images come from the adapter with no engine."""
+"""External models in the engine. The expected images come from calling the adapter without an engine."""
 
 import functools
 import json
@@ -19,8 +19,8 @@ from helpers import Gate, error_line, psnr, together, watching
 from painter import LAYERS, Painter, build, paint
 
 STYLES = ("stock", "tuple", "cache")
-CALLS = 8 * 3 + 2  # three branches for eight steps, and then one
-ASK = {"prompt": "a fox", "seed": 3}
+CALLS = 8 * 3 + 2  # three CFG branches for eight steps, and one for the last two
+REQUEST = {"prompt": "a fox", "seed": 3}
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +39,12 @@ def painter(tmp_path_factory):
         engine.close()
 
 
-def picture(result):
+def image_of(result):
     return np.asarray(result.images[0])
 
 
 def paint_reusing(model, mask):
-    """The block cache's arithmetic by hand: every layer runs, and a cached step replaces the last one's output."""
+    """A reference block cache: every layer runs, and on a cached step a hook replaces the last layer's output."""
     residuals, calls, now = {}, {}, SimpleNamespace(branch=None)
 
     def begin(module, args):
@@ -56,7 +56,7 @@ def paint_reusing(model, mask):
 
     def last(module, args, output):
         states, *rest = output if isinstance(output, tuple) else (output,)
-        if now.branch is None:  # text
+        if now.branch is None:  # the text phase, before any denoiser call
             return output
         if mask[now.step] or residuals[now.branch].shape != states.shape:
             residuals[now.branch] = states - now.start
@@ -69,96 +69,96 @@ def paint_reusing(model, mask):
         model.blocks[0].register_forward_hook(first),
         model.blocks[-1].register_forward_hook(last),
     ):
-        return paint(model, **ASK)
+        return paint(model, **REQUEST)
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_uncached_output_is_the_models_own_and_text_is_not_counted(painter, style):
-    made = painter(style)
+    model = painter(style)
     for cache in ({}, {"cache_config": {"residual_diff_threshold": 0}}):
-        result = made.engine.generate(**ASK, **cache)
-        assert np.array_equal(picture(result), paint(made.alone, **ASK))
+        result = model.engine.generate(**REQUEST, **cache)
+        assert np.array_equal(image_of(result), paint(model.alone, **REQUEST))
         assert (result.request.num_inference_steps, result.metrics["denoiser_calls_total"]) == (10, CALLS)
         assert result.metrics["blocks_computed"] == result.metrics["blocks_total"] == CALLS * LAYERS
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_the_block_cache_skips_layers_and_keeps_each_branch_apart(painter, style):
-    made, mask, ran = painter(style), [1, 0, 1, 0, 0, 1, 0, 1, 0, 1], []
+    model, mask, ran = painter(style), [1, 0, 1, 0, 0, 1, 0, 1, 0, 1], []
     settings = {"steps_computation_mask": mask, "steps_computation_policy": "static"}
-    with made.engine._model.pipeline.blocks[2].register_forward_hook(lambda *_: ran.append(1)):
-        result = made.engine.generate(**ASK, cache_config=settings)
-    assert np.array_equal(picture(result), paint_reusing(made.alone, mask))
-    assert not np.array_equal(picture(result), paint(made.alone, **ASK))
-    # A first step of another shape leaves the second nothing to reuse.
+    with model.engine._model.pipeline.blocks[2].register_forward_hook(lambda *_: ran.append(1)):
+        result = model.engine.generate(**REQUEST, cache_config=settings)
+    assert np.array_equal(image_of(result), paint_reusing(model.alone, mask))
+    assert not np.array_equal(image_of(result), paint(model.alone, **REQUEST))
+    # In the "tuple" style the first step has another shape, so the second has no residual to reuse.
     steps, cached, text = ([3, 4, 6, 8], 10, 0) if style == "tuple" else ([1, 3, 4, 6, 8], 13, 6)
     assert (result.metrics["steps_skipped"], result.warnings) == ([steps], [])
     assert result.metrics["blocks_computed"] == CALLS * LAYERS - cached * (LAYERS - 1)
     assert len(ran) == CALLS - cached + text
 
 
-def test_jobs_at_once_each_match_their_run_alone(painter):
+def test_concurrent_jobs_each_match_their_run_alone(painter):
     engine = painter("cache").engine
     speeds = [{}, {"cache_backend": "cache_dit"}, {"speedup": 2}, {}]
     requests = [{"prompt": f"fox {n}", "seed": n} | speed for n, speed in enumerate(speeds)]
     results = [job.result() for job in together(engine, requests)]
     for request, result in zip(requests, results, strict=True):
-        assert np.array_equal(picture(result), picture(engine.generate(**request)))
+        assert np.array_equal(image_of(result), image_of(engine.generate(**request)))
 
 
 def test_a_plan_is_tuned_applied_and_refused_for_other_weights(painter, cli):
-    made = painter("tuple")
-    flags = ["--model-path", made.folder, "--device", "cpu", "--num-inference-steps", 24]
+    model = painter("tuple")
+    flags = ["--model-path", model.folder, "--device", "cpu", "--num-inference-steps", 24]
     assert cli("tune", *flags, "--prompt", "a cat", "a tree", "--seed", 1, "--speedup", 2).status == 0
-    with watching(made.engine) as calls:
-        result = made.engine.generate(**ASK, num_inference_steps=24, cache_plan="plan.json")
+    with watching(model.engine) as calls:
+        result = model.engine.generate(**REQUEST, num_inference_steps=24, cache_plan="plan.json")
     assert len(calls) == result.metrics["denoiser_calls_computed"]
     assert result.metrics["blocks_computed"] < 0.7 * result.metrics["blocks_total"]
-    assert psnr(picture(result), paint(made.alone, **ASK, steps=24)) > 25
+    assert psnr(image_of(result), paint(model.alone, **REQUEST, steps=24)) > 25
     with pytest.raises(RequestError, match="other weights"):
-        painter().engine.generate(**ASK, num_inference_steps=24, cache_plan="plan.json")
+        painter().engine.generate(**REQUEST, num_inference_steps=24, cache_plan="plan.json")
 
 
 def test_pauses_are_counted_apart_from_denoiser_calls(painter):
     with Engine.from_pretrained(painter().folder, device="cpu") as engine:
-        engine.generate(**ASK, diffusers_kwargs={"thoughts": 5})
+        engine.generate(**REQUEST, diffusers_kwargs={"thoughts": 5})
         assert (engine.stats()["batch_sizes"], engine.stats()["pauses"]) == ({1: CALLS}, 3 * 5)
 
 
-def test_it_has_all_that_the_engine_may_ask_of_a_loaded_pipeline(painter, engine):
+def test_an_external_model_has_every_attribute_of_a_loaded_pipeline(painter, engine):
     assert vars(painter().engine._model).keys() == vars(engine("flux")._model).keys()
 
 
 def test_progress_and_previews(painter):
-    made, events = painter(), []
-    result = made.engine.submit(**ASK, previews=2, listener=events.append).result()
+    model, events = painter(), []
+    result = model.engine.submit(**REQUEST, previews=2, listener=events.append).result()
     assert {event.step for event in events if isinstance(event, Progress)} == set(range(1, 11))
     assert [event.image.size for event in events if isinstance(event, Preview)] == [(8, 8)] * 2
-    assert np.array_equal(picture(result), paint(made.alone, **ASK))
+    assert np.array_equal(image_of(result), paint(model.alone, **REQUEST))
 
 
 @pytest.mark.parametrize("phase", [{"diffusers_kwargs": {"thoughts": 10**9}}, {"num_inference_steps": 4000}])
-def test_a_long_job_lets_another_pass_and_is_cancelled_at_once(painter, phase):
-    made, ran, gate = painter(), [], Gate(nth=1)
-    layer = made.engine._model.pipeline.blocks[0]
-    job = made.engine.submit(**ASK, **phase)
-    assert np.array_equal(picture(made.engine.generate(**ASK)), paint(made.alone, **ASK))
+def test_a_long_job_lets_another_run_and_is_cancelled_at_once(painter, phase):
+    model, ran, gate = painter(), [], Gate(nth=1)
+    layer = model.engine._model.pipeline.blocks[0]
+    job = model.engine.submit(**REQUEST, **phase)
+    assert np.array_equal(image_of(model.engine.generate(**REQUEST)), paint(model.alone, **REQUEST))
     with layer.register_forward_hook(lambda *_: ran.append(1) or gate(len(ran))):
         assert gate.reached.wait(60)
         job.cancel()
         gate.opened.set()
-        made.engine.sleep()
-    made.engine.wake_up()
+        model.engine.sleep()
+    model.engine.wake_up()
     assert len(ran) == 1
     with pytest.raises(CancelledError):
         job.result()
 
 
 def test_info_and_generate_from_the_command_line(painter, cli):
-    made = painter()
-    out = cli("info", made.folder).out
+    model = painter()
+    out = cli("info", model.folder).out
     assert "makes images" in out and "thoughts=2" in out and "on disk" in out
-    assert cli("generate", "--model-path", made.folder, "--device", "cpu", "--prompt", "a fox").out.endswith(".png\n")
+    assert cli("generate", "--model-path", model.folder, "--device", "cpu", "--prompt", "a fox").out.endswith(".png\n")
 
 
 @pytest.mark.parametrize(
@@ -183,16 +183,16 @@ def test_a_load_option_that_cannot_apply_is_refused_by_name(painter, option):
 @pytest.mark.parametrize("field", [{"negative_prompt": "blur"}, {"height": 9}, {"diffusers_kwargs": {"thought": 1}}])
 def test_a_request_that_cannot_apply_is_refused_by_name(painter, field):
     with pytest.raises(RequestError) as caught:
-        painter().engine.submit(**ASK, **field)
+        painter().engine.submit(**REQUEST, **field)
     assert caught.value.field in field
 
 
-def test_it_cannot_be_split_among_processes(painter):
+def test_an_external_model_cannot_be_split_among_processes(painter):
     with pytest.raises(ModelError, match="cannot be split"):
         Engine(open_model({"model_path": painter().folder}), "denoise")
 
 
-def test_faults_of_loading_say_what_to_do(painter, tmp_path, monkeypatch):
+def test_load_errors_say_what_to_do(painter, tmp_path, monkeypatch):
     folder = shutil.copytree(painter().folder, tmp_path / "model")
     (folder / "painter.safetensors").write_text("cut short")
     with pytest.raises(ModelError, match="check its files"):
@@ -214,12 +214,12 @@ def test_a_model_with_no_stack_and_weights_of_another_format(painter, tmp_path, 
         fingerprints.add(open_model({"model_path": folder}).checkpoint.fingerprint)
     assert len(fingerprints) == 2
     with Engine.from_pretrained(folder, device="cpu") as engine:
-        assert engine.generate(**ASK, speedup=1.5).metrics["denoiser_calls_computed"] < CALLS
+        assert engine.generate(**REQUEST, speedup=1.5).metrics["denoiser_calls_computed"] < CALLS
         with pytest.raises(RequestError, match="no stack"):
-            engine.generate(**ASK, cache_backend="cache_dit")
+            engine.generate(**REQUEST, cache_backend="cache_dit")
 
 
-def test_a_broken_entry_point_stands_in_no_others_way(painter, tmp_path, monkeypatch):
+def test_a_broken_entry_point_does_not_block_other_adapters(painter, tmp_path, monkeypatch):
     (record := tmp_path / "broken-1.dist-info").mkdir()
     (record / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (record / "entry_points.txt").write_text("[impasto.models]\nbroken = absent_module:Model\n")
@@ -236,23 +236,23 @@ def test_a_distilled_hunyuan_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("adapter", "marker"), [(Bagel, "llm_config.json"), (HunyuanImage3, "config.json")])
-def test_each_missing_piece_is_named_before_any_of_the_makers_code_runs(adapter, marker, cli, tmp_path):
+def test_each_missing_piece_is_named_before_any_of_the_upstream_code_runs(adapter, marker, cli, tmp_path):
     folder, code = tmp_path / "model", tmp_path / "code"
     (code / adapter.code_file).parent.mkdir(parents=True)
     folder.mkdir()
     (folder / marker).write_text(json.dumps({"architectures": ["HunyuanImage3ForCausalMM"]}))
 
-    def complaint(*flags):
+    def error_of(*flags):
         return error_line(cli("generate", "--model-path", folder, "--prompt", "a fox", *flags))
 
     download = f"`hf download {adapter.hub_id} --local-dir "
     assert download in error_line(cli("generate", "--model-path", adapter.hub_id, "--prompt", "a fox"))
-    assert f"{download}{folder}`" in complaint()
+    assert f"{download}{folder}`" in error_of()
     for pattern in adapter.files:
         (folder / pattern.replace("*", "model")).touch()
-    assert "--code-path: is needed" in complaint() and adapter.code_source in complaint()
-    assert f"has no {adapter.code_file}" in complaint("--code-path", code)
+    assert "--code-path: is needed" in error_of() and adapter.code_source in error_of()
+    assert f"has no {adapter.code_file}" in error_of("--code-path", code)
     (code / adapter.code_file).write_text("raise SystemExit('it ran')")
-    assert "pass --trust-remote-code" in complaint("--code-path", code)
-    said = complaint("--code-path", code, "--trust-remote-code")
-    assert "needs transformers" in said and "--worker-python" in said
+    assert "pass --trust-remote-code" in error_of("--code-path", code)
+    message = error_of("--code-path", code, "--trust-remote-code")
+    assert "needs transformers" in message and "--worker-python" in message

@@ -1,4 +1,4 @@
-"""A second interpreter. It has packages that ours lacks, another version of one of ours, and no Impasto."""
+"""--worker-python with a second environment, which has extra packages, another version of one, and no Impasto."""
 
 import os
 import shutil
@@ -90,7 +90,7 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
         assert report["blocks_computed"] < report["blocks_total"]
         endless = {"prompt": "a fox", "diffusers_kwargs": {"thoughts": 10**9}}
         with hanging_up(server, "/v1/images/generations", endless):
-            time.sleep(5)  # a long text phase makes no steps, and is no stall
+            time.sleep(5)  # longer than --stall-timeout: a text phase has no steps, but is not a stall
             assert server.metric("active_runs") and not server.metric("worker_deaths_total")
     flags = ["--model-path", folder, "--device", "cpu", "--prompt", "a fox", "--seed", 3, "--output-file-path", "a.png"]
     relative = os.path.relpath(python, tmp_path)
@@ -100,14 +100,14 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
 
 @pytest.fixture
 def graph_file(tmp_path):
-    (tmp_path / "two_worlds.py").write_text(STAGES)
-    stages = "{name: here, factory: two_worlds.report, next: there}, "
-    stages += "{name: there, factory: two_worlds.foreign, terminal: true}"
+    (tmp_path / "two_envs.py").write_text(STAGES)
+    stages = "{name: here, factory: two_envs.report, next: there}, "
+    stages += "{name: there, factory: two_envs.foreign, terminal: true}"
     (tmp_path / "graph.yaml").write_text(f"stages: [{stages}]")
     return tmp_path / "graph.yaml"
 
 
-def test_one_stage_of_a_graph_runs_in_an_environment_with_next_to_nothing(graph_file, tmp_path, cli):
+def test_one_stage_of_a_graph_runs_in_an_environment_with_only_msgspec(graph_file, tmp_path, cli):
     python, packages = environment(tmp_path / "lean")
     (packages / "msgspec").symlink_to(Path(msgspec.__file__).parent)
     (packages / "only_there.py").touch()
@@ -124,19 +124,19 @@ def test_one_stage_of_a_graph_runs_in_an_environment_with_next_to_nothing(graph_
 def test_an_interpreter_that_cannot_do_the_work_is_refused(graph_file, tmp_path, cli):
     bare, packages = environment(tmp_path / "bare")
     install(packages, "transformers", "4.49.0")
-    faults = {
+    errors = {
         tmp_path / "absent": "No such file",
         tmp_path / "bare": "VENV/bin/python",
         shutil.which("true"): "does not answer as Python",
         bare: f"run `{bare} -m pip install msgspec",
     }
-    for python, fault in faults.items():
+    for python, error in errors.items():
         for words in (["serve", "demo"], ["generate", "--model-path", "demo"], ["serve", "--graph", graph_file]):
-            said = error_line(cli(*words, "--worker-python", python))
-            assert "--worker-python: " in said and fault in said
+            message = error_line(cli(*words, "--worker-python", python))
+            assert "--worker-python: " in message and error in message
         with pytest.raises(RequestError, match=r"stages\.there\.worker_python"):
             Graph.load(graph_file, there_worker_python=str(python))
-    assert "transformers==4.49.0`" in said  # or pip would break it
+    assert "transformers==4.49.0`" in message  # pinned, so that pip does not upgrade it
     with pytest.raises(RequestError, match="worker_python: an Engine runs in the process"):
         Engine.from_pretrained("demo", worker_python=bare)
 

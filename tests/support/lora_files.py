@@ -16,7 +16,7 @@ RANK = 3
 
 
 def fresh(path, family):
-    """A stock pipeline that a test may change. It seeds the changes too."""
+    """Load a stock pipeline that a test may change, and seed the generator for those changes."""
     pipe = tiny.load_modular(path) if family in tiny.MODULAR_CALLS else own_pipeline(path)
     torch.manual_seed(5)
     return pipe
@@ -48,7 +48,7 @@ def decibels(ours, theirs):
 
 
 def assert_as_merged(engine, family, pipe, **options):
-    """A request gives the output of `pipe`, and since a small layer hardly shows in that, so does each layer."""
+    """Assert that a request gives the output of `pipe`. Compare each layer too, since a small one hardly shows."""
     right = expected(pipe, family)
     assert decibels(arrays(generate(engine, family, lora_path=[])), right) < 50
     result = generate(engine, family, **options)
@@ -79,7 +79,7 @@ def save(file, tensors, **header):
 
 @dataclass
 class Trainer:
-    """How a program names a LoRA's tensors."""
+    """A fake LoRA trainer, which names and scales its tensors as a real one does."""
 
     prefix: str
     down: str = "lora_down.weight"
@@ -116,7 +116,7 @@ class Trainer:
         return tensors
 
     def merge(self, module, endings="", factor=None):
-        """Train a module under diffusers' names, or those of its layers whose names end so."""
+        """Train a module under diffusers' names: all its layers, or those whose names have these `endings`."""
         named = module.named_parameters()
         return self.train({key: w.data for key, w in named if key.rpartition(".")[0].endswith(endings)}, factor)
 
@@ -131,7 +131,7 @@ DIFFUSERS = Trainer("transformer.", "lora_A.weight", "lora_B.weight")
 
 @contextlib.contextmanager
 def peft_trained(module, config):
-    """The module under PEFT, with adapter weights that are not the initial ones. They are merged afterwards."""
+    """Yield the module wrapped by PEFT with random adapter weights, and merge them into it on exit."""
     own = set(module.parameters())
     model = peft.get_peft_model(module, config)
     for weight in model.parameters():

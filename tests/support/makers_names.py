@@ -1,4 +1,4 @@
-"""Gives a diffusers state dict the names, the fused layers and the row order of the files that its makers publish.
+"""Converts a diffusers state dict to the names, fused layers and row order of the model's original checkpoint.
 
 The tables run the other way than the converters under test, so that a mistake in one is not repeated in the other.
 """
@@ -13,11 +13,14 @@ from tiny import DEPTH
 
 @dataclass
 class Naming:
-    """`renames` are patterns with replacements, applied in order. A `#` and a digit mark a part of a fused layer."""
+    """The naming of an original checkpoint. Calling it converts a diffusers state dict.
+
+    `renames` are patterns with replacements, applied in order. A `#` and a digit mark a part of a fused layer.
+    """
 
     renames: list[tuple[str, str]]
-    swapped: str = "^$"  # the makers' keys whose two halves are in the other order
-    flat: str = "^$"
+    swapped: str = "^$"  # matches the original keys whose two halves are in the other order
+    flat: str = "^$"  # matches the original keys that are stored flattened
 
     def __call__(self, state):
         parts = {}
@@ -32,18 +35,18 @@ class Naming:
         return {key: torch.cat(tensors) if len(tensors) > 1 else tensors[0] for key, tensors in fused.items()}
 
     def restore(self, module, state):
-        """Put the values of a state dict in the makers' names into a diffusers module."""
+        """Load a state dict with original names into a diffusers module."""
         own = module.state_dict()
         values = torch.full((sum(tensor.numel() for tensor in own.values()),), torch.nan)
-        places = torch.arange(len(values)).split([tensor.numel() for tensor in own.values()])
-        places = {key: place.view(own[key].shape) for key, place in zip(own, places, strict=True)}
-        for key, place in self(places).items():
-            values[place] = state[key].float()
-        module.load_state_dict({key: values[place] for key, place in places.items()})
+        indices = torch.arange(len(values)).split([tensor.numel() for tensor in own.values()])
+        indices = {key: index.view(own[key].shape) for key, index in zip(own, indices, strict=True)}
+        for key, index in self(indices).items():
+            values[index] = state[key].float()
+        module.load_state_dict({key: values[index] for key, index in indices.items()})
 
 
 def _fused(ours, theirs):
-    return [(ours.format(letter), f"{theirs}#{place}") for place, letter in enumerate("qkv")]
+    return [(ours.format(letter), f"{theirs}#{index}") for index, letter in enumerate("qkv")]
 
 
 _FLUX_BLOCKS = [
@@ -191,8 +194,8 @@ HUNYUAN_VIDEO_15 = Naming(
         (r"^x_embedder", "img_in"),
         (r"^cond_type_embed", "cond_type_embedding"),
         *[
-            (rf"^image_embedder\.{ours}", f"vision_in.proj.{place}")
-            for ours, place in (("norm_in", 0), ("linear_1", 1), ("linear_2", 3), ("norm_out", 4))
+            (rf"^image_embedder\.{ours}", f"vision_in.proj.{index}")
+            for ours, index in (("norm_in", 0), ("linear_1", 1), ("linear_2", 3), ("norm_out", 4))
         ],
         (r"^context_embedder_2\.norm", "byt5_in.layernorm"),
         (r"^context_embedder_2\.linear_", "byt5_in.fc"),
@@ -297,10 +300,10 @@ def _unet_block(match):
     """For the tiny SDXL, which has one layer in a block."""
     way, block, kind, index = match[1], int(match[2]), match[3], int(match[4])
     if way == "down":
-        place = f"{2 * block + 2}.0" if "samplers" in kind else f"{2 * block + index + 1}.{int(kind == 'attentions')}"
-        return f"input_blocks.{place}"
-    place = f"{2 * block + 1}.2" if "samplers" in kind else f"{2 * block + index}.{int(kind == 'attentions')}"
-    return f"output_blocks.{place}"
+        index = f"{2 * block + 2}.0" if "samplers" in kind else f"{2 * block + index + 1}.{int(kind == 'attentions')}"
+        return f"input_blocks.{index}"
+    index = f"{2 * block + 1}.2" if "samplers" in kind else f"{2 * block + index}.{int(kind == 'attentions')}"
+    return f"output_blocks.{index}"
 
 
 SDXL = Naming(

@@ -39,7 +39,7 @@ def bytes_of(module):
 
 
 def retrained(module):
-    """Other values than the folder's, so that a file that is ignored shows."""
+    """Perturb a module's weights and return its state dict, so that a test notices if its file is ignored."""
     torch.manual_seed(1)
     for weight in module.parameters():
         weight.data = weight.data + 0.05 * torch.randn_like(weight)
@@ -59,7 +59,7 @@ def write_quantized(file, state, layout, prefix="", **settings):
     plain = write(file.with_name(f"plain-{file.name}"), state, prefix)
     settings = dict(simple=True, device="cpu", calib_samples=8, manual_seed=0) | LAYOUTS[layout] | settings
     quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
-    with quiet[0], quiet[1], mock.patch("gc.collect"):  # which it calls for each tensor
+    with quiet[0], quiet[1], mock.patch("gc.collect"):  # convert-to-quant calls gc.collect for each tensor
         convert_to_quant.quantize(str(plain), str(file), comfy_quant=True, **settings)
     plain.unlink()
     return file
@@ -70,7 +70,7 @@ def described(**description):
 
 
 def dequantized(stored):
-    """The state dict in float32, by the published definition of each format."""
+    """Return the state dict in float32, following the published definition of each format."""
     state = dict(stored)
     for layer in [key.removesuffix(".comfy_quant") for key in stored if key.endswith(".comfy_quant")]:
         description = json.loads(bytes(state.pop(f"{layer}.comfy_quant").tolist()))
@@ -98,14 +98,14 @@ def hadamard(size):
 
 
 def _block_scales(tiled, values, block):
-    """A scale for each value. cuBLAS keeps them in tiles of 128 rows and 4 columns."""
+    """Return a scale for each value. cuBLAS keeps them in tiles of 128 rows and 4 columns."""
     row, column = torch.arange(values.shape[0])[:, None], torch.arange(values.shape[1]) // block
     tile = row // 128 * math.ceil(values.shape[1] / block / 4) + column // 4
     return tiled.flatten()[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4]
 
 
 def write_gguf(file, architecture, state, kind="Q8_0"):
-    """Returns the values that the file holds, as the gguf package unpacks them."""
+    """Write a GGUF file. Return the values that it holds, as the gguf package unpacks them."""
     writer, kind, values = gguf.GGUFWriter(file, architecture), gguf.GGMLQuantizationType[kind], dict(state)
     for name, weight in state.items():
         if weight.ndim == 2 and weight.shape[1] % 32 == 0:

@@ -1,4 +1,4 @@
-"""The block cache's arithmetic with no Impasto: every layer runs, and a cached step replaces the last one's output."""
+"""A reference block cache without Impasto: every layer runs, and a cached step replaces the last layer's output."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def reusing(layers, mask, denoising):
-    """`denoising` tells from a layer's keywords which KV cache, and so which branch, it is denoising for, if any."""
+    """Cache the steps where `mask` is 0. `denoising(kwargs)` returns a call's KV cache (its CFG branch), or None."""
     starts, residuals, steps = {}, {}, Counter()
 
     def first(layer, args, kwargs, output):

@@ -1,4 +1,4 @@
-"""`reference_bagel.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
+"""Writes tiny random weights and reference images with upstream Bagel. Arguments: CHECKOUT FOLDER CALLS."""
 
 import ast
 import json
@@ -30,7 +30,7 @@ for name, data in files.items():
 (folder / "merges.txt").write_text("#version: 0.2\n")
 save_file(__import__("modeling").autoencoder.load_ae(None)[0].state_dict(), folder / "ae.safetensors")
 
-# Their demo puts the model together. Its lines are run as far as the choice of GPUs, without the web page.
+# The upstream demo builds the model. Run its statements up to the choice of GPUs, without the Gradio page.
 app = {}
 sys.argv[1:] = ["--model_path", str(folder)]
 for statement in ast.parse((checkout / "app.py").read_text()).body:
@@ -53,6 +53,6 @@ def denoising(inputs):
 
 for name, call in calls.items():
     torch.manual_seed(call.pop("seed"))
-    picture = Image.open(call.pop("image")) if "image" in call else None
+    image = Image.open(call.pop("image")) if "image" in call else None
     with reusing(model.language_model.model.layers, call.pop("mask", None), denoising):
-        inferencer(image=picture, **call)["image"].save(folder.parent / f"{name}.png")
+        inferencer(image=image, **call)["image"].save(folder.parent / f"{name}.png")

@@ -1,4 +1,4 @@
-"""`reference_hunyuan.py CHECKOUT FOLDER CALLS`: write tiny random weights, and draw with the makers' code and no Impasto."""
+"""Writes tiny random weights and reference images with upstream HunyuanImage-3. Arguments: CHECKOUT FOLDER CALLS."""
 
 import importlib
 import json
@@ -23,14 +23,16 @@ plain.pre_tokenizer, plain.decoder = tokenizers.pre_tokenizers.ByteLevel(False),
 tokenizer = transformers.PreTrainedTokenizerFast(
     tokenizer_object=plain, bos_token="<bos>", eos_token="<eos>", pad_token="<pad>"
 )
-marks = ["boi", "eoi", "img", "cfg", "timestep", f"img_size_{SIDE}"]
-marks += [end + name for name in ("answer", "think", "recaption") for end in ("", "/")]
-tokenizer.add_tokens([f"<{mark}>" for mark in (*marks, *(f"img_ratio_{n}" for n in range(33)))], special_tokens=True)
+special = ["boi", "eoi", "img", "cfg", "timestep", f"img_size_{SIDE}"]
+special += [end + name for name in ("answer", "think", "recaption") for end in ("", "/")]
+tokenizer.add_tokens(
+    [f"<{token}>" for token in (*special, *(f"img_ratio_{n}" for n in range(33)))], special_tokens=True
+)
 tokenizer.save_pretrained(folder)
 
 sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-sight = {"num_hidden_layers": 1, "num_channels": 3, "patch_size": 16, "num_patches": 4, "layer_norm_eps": 1e-6}
-sight |= {"attention_dropout": 0, "hidden_act": "gelu", "_attn_implementation": "sdpa"}
+vit = {"num_hidden_layers": 1, "num_channels": 3, "patch_size": 16, "num_patches": 4, "layer_norm_eps": 1e-6}
+vit |= {"attention_dropout": 0, "hidden_act": "gelu", "_attn_implementation": "sdpa"}
 vae = {"in_channels": 3, "out_channels": 3, "latent_channels": 4, "block_out_channels": [32] * 3, "layers_per_block": 1}
 vae |= {"ffactor_spatial": 4, "ffactor_temporal": 2, "sample_size": SIDE, "sample_tsize": 2, "scaling_factor": 0.5}
 config = code.HunyuanImage3Config(
@@ -49,7 +51,7 @@ config = code.HunyuanImage3Config(
     vae_downsample_factor=[4, 4],
     patch_embed_hidden_dim=32,
     vae=vae,
-    vit=sizes | sight,
+    vit=sizes | vit,
     vit_processor={},
     vit_aligner={"projector_type": "linear", "input_dim": 32, "n_embed": 32},
 )

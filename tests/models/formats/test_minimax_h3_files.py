@@ -1,4 +1,4 @@
-"""MiniMax-H3 from the files that ComfyUI's users have: a pruned denoiser for one workflow, and the makers' VAEs."""
+"""MiniMax-H3 from the files that ComfyUI's users have: a pruned denoiser for one workflow, and the original VAEs."""
 
 import shutil
 
@@ -28,7 +28,7 @@ def pipe(folder):
 
 
 def pruned(dit, width=12):
-    """The state with the principal components of the activated timestep embedding in place of the embedder."""
+    """Return a state dict with the principal components of the activated timestep embedding as its embedder."""
     with torch.no_grad():
         curve = torch.nn.functional.silu(dit.time_embedder(dit.time_proj(torch.linspace(0, 1, 1025))))
     mean = curve.mean(0)
@@ -92,7 +92,7 @@ def statistics(vae):
     return {key: torch.tensor(vae.config[key]).half() for key in ("latents_mean", "latents_std")}
 
 
-def test_both_vaes_in_their_makers_names(pipe, folder, tmp_path):
+def test_both_vaes_in_their_original_names(pipe, folder, tmp_path):
     video = makers_names.MINIMAX_H3_VAE(retrained(pipe.vae)) | {"decoder.mask_token": torch.ones(1, 1, 32)}
     for key in [key for key in video if "to_qkv" in key]:
         video[key] = video[key].unflatten(0, (3, 2, -1)).transpose(0, 1).flatten(0, 2)

@@ -16,7 +16,7 @@ from helpers import QUICK, arrays, psnr, same, stock
 from loading import counting_build, load, made, own_pipeline
 from weight_files import described, hadamard, write, write_quantized
 
-WIDE = 256  # the least that every 4-bit layout takes
+WIDE = 256  # the smallest width that every 4-bit layout supports
 
 
 def quantized_paths(module):
@@ -38,7 +38,7 @@ def by_kitchen(layout, **settings):
 
 
 def calibrated(layout, **shapes):
-    """These layouts are made by calibration, which comfy-kitchen does not do. Any values serve as well."""
+    """Return a quantizer with random values, for a layout that needs calibration, which comfy-kitchen does not do."""
 
     def make(weight):
         sizes = dict(rows=len(weight), columns=weight.shape[1], groups=weight.shape[1] // 64, rank=16)
@@ -100,7 +100,7 @@ def test_int8_products_on_a_cpu_are_those_of_comfy_kitchen(layout, multiplies_in
 
 
 def rounded(rows):
-    """To rotated int8 with a scale for each row, and back, by ConvRot's definition."""
+    """Quantize to rotated int8 with a scale for each row and dequantize, following ConvRot's definition."""
     size = next(size for size in (256, 64, 16, 4) if rows.shape[-1] % size == 0)
     rotated = (rows.unflatten(-1, (-1, size)) @ hadamard(size)).flatten(-2)
     scale = rotated.abs().amax(-1, keepdim=True) / 127
@@ -180,7 +180,7 @@ def test_a_quantized_file_gives_its_image_under_offload_sleep_and_compiling(layo
 
 
 @pytest.mark.long
-def test_the_speed_mode_takes_the_rounding_of_int8_activations_for_rounding(monkeypatch):
+def test_the_speed_mode_tolerates_the_rounding_of_int8_activations(monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr("impasto.compilation.compiler.build", counting_build({"built": 0, "run": 0}))
     monkeypatch.setattr("impasto.compilation.denoiser._SHORT_CALL", 0)  # so that it is not also compiled whole

@@ -32,7 +32,7 @@ from weight_files import (
 )
 
 PREFIX = "model.diffusion_model."
-WEIGHT_ONLY = dict(full_precision_matrix_mult=True)  # so that the output can be held to stock's
+WEIGHT_ONLY = dict(full_precision_matrix_mult=True)  # so that the output can be compared with stock diffusers'
 
 
 def stock_of(folder, family):
@@ -40,7 +40,7 @@ def stock_of(folder, family):
 
 
 def assert_matches(engine, pipe, family, *names):
-    """Each weight of these components, since the output hardly depends on some, and then the output."""
+    """Compare each weight of these components, since the output hardly depends on some, and then the output."""
     for name in names:
         ours = getattr(engine._model.pipeline, name)
         for key, expected in getattr(pipe, name).state_dict().items():
@@ -51,7 +51,7 @@ def assert_matches(engine, pipe, family, *names):
 
 
 @pytest.mark.parametrize("family", makers_names.DENOISERS)
-def test_a_rotated_int8_denoiser_in_its_makers_names(family, folder, tmp_path):
+def test_a_rotated_int8_denoiser_in_its_original_names(family, folder, tmp_path):
     pipe, naming = stock_of(folder, family), makers_names.DENOISERS[family]
     state = naming(retrained(pipe.transformer))
     file = write_quantized(tmp_path / "x.safetensors", state, "rotated-int8", PREFIX, **WEIGHT_ONLY)
@@ -170,18 +170,18 @@ def test_an_encoder_without_its_last_layers_can_be_quantized(folder, tmp_path):
         ("flux2klein", makers_names.IMAGE_VAE),
         ("hunyuanvideo15", makers_names.HUNYUAN_VIDEO_15_VAE),
         ("qwenimage21", makers_names.NESTED_WAN_VAE),
-        ("wan21", makers_names.UNCHANGED),  # in diffusers' names: the next test has its makers'
+        ("wan21", makers_names.UNCHANGED),  # in diffusers' names: the next test has the original ones
     ],
 )
-def test_a_vae_in_its_makers_names(family, naming, folder, tmp_path):
+def test_a_vae_in_its_original_names(family, naming, folder, tmp_path):
     pipe = own_pipeline(folder(family))
     with load(folder(family), vae_path=write(tmp_path / "x.safetensors", naming(retrained(pipe.vae)))) as engine:
         assert_matches(engine, pipe, family, "vae")
 
 
 @pytest.mark.parametrize("family", ["wan21", "qwenimage"])
-def test_the_vae_of_wan_21_in_its_makers_names(family, folder, tmp_path):
-    """At the published depth, which diffusers' converter counts on."""
+def test_the_vae_of_wan_21_in_its_original_names(family, folder, tmp_path):
+    """The VAE has the published depth, which diffusers' converter relies on."""
     small, model = own_pipeline(folder(family)).vae, shutil.copytree(folder(family), tmp_path / "model")
     vae = type(small).from_config(small.config, base_dim=4, dim_mult=[1, 2, 4, 4], num_res_blocks=2)
     vae.save_config(model / "vae")
@@ -192,7 +192,7 @@ def test_the_vae_of_wan_21_in_its_makers_names(family, folder, tmp_path):
 
 
 def all_in_one(pipe):
-    """As Stability AI lays out SDXL's checkpoint."""
+    """Return the pipeline's weights in the layout of Stability AI's SDXL checkpoint."""
     second = makers_names.OPEN_CLIP(retrained(pipe.text_encoder_2))
     second |= {"text_projection": second.pop("text_projection.weight").T, "logit_scale": torch.ones(())}
     first = {f"text_model.{key.removeprefix('text_model.')}": t for key, t in retrained(pipe.text_encoder).items()}
@@ -261,7 +261,7 @@ def test_an_option_takes_only_its_own_part_of_a_checkpoint(folder, tmp_path):
         (["wan2.2_t2v_low_noise_14B"], ["transformer_2"]),
     ],
 )
-def test_the_files_of_two_experts_go_by_their_names(names, targets, folder, tmp_path):
+def test_the_files_of_two_experts_are_assigned_by_their_names(names, targets, folder, tmp_path):
     weights = folder("wan22") / "transformer/diffusion_pytorch_model.safetensors"
     files = [str(shutil.copy(weights, tmp_path / f"{name}.safetensors")) for name in names]
     found = open_model(dict(model_path=folder("wan22"), transformer_weights_path=files)).checkpoint.replacements
@@ -306,7 +306,7 @@ def test_a_tensor_that_is_not_understood_is_named(change, message, folder, tmp_p
         load(folder("wan21"), transformer_weights_path=write(tmp_path / "x.safetensors", state | change))
 
 
-def test_a_file_in_the_wrong_place_or_cut_short_is_refused(folder, tmp_path, no_weights):
+def test_a_file_in_the_wrong_place_or_truncated_is_refused(folder, tmp_path, no_weights):
     vae = folder("flux") / "vae/diffusion_pytorch_model.safetensors"
     with pytest.raises(ModelError, match=r"cannot load .* as the text_encoder"):
         load(folder("flux"), text_encoder_path=vae)
@@ -363,7 +363,7 @@ def test_a_scheduler_with_no_folder_is_the_pipelines_own(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
-def test_a_plan_knows_a_file_by_its_content(folder, tmp_path):
+def test_a_plan_identifies_a_file_by_its_content(folder, tmp_path):
     def processor(file):
         return open_model(dict(model_path="demo", transformer_weights_path=file)).admit
 

@@ -1,4 +1,4 @@
-"""LoRAs do what stock diffusers does with them, and leave no trace."""
+"""LoRAs give the output of stock diffusers, and switching one off restores the base model."""
 
 import shutil
 from types import SimpleNamespace
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
 @pytest.fixture(scope="module")
 def flux(folder, tmp_path_factory):
-    """Two LoRAs, one of which reaches the text encoder too, and stock's outputs with them."""
+    """Two LoRAs, one of which changes the text encoder too, and stock diffusers' outputs with them."""
     files, pipe, call = tmp_path_factory.mktemp("loras"), own_pipeline(folder("flux")), tiny.CALLS["flux"]
     x = write_lora(files / "x.safetensors", pipe, 1)
     y = write_lora(files / "y.safetensors", pipe, 2, ("to_v", "to_k", "v_proj"), ("transformer", "text_encoder"), 3)
@@ -46,7 +46,7 @@ def flux(folder, tmp_path_factory):
 @pytest.mark.parametrize(
     "options", [{}, dict(dit_layerwise_offload=True), dict(dit_cpu_offload=True, text_encoder_cpu_offload=True)]
 )
-def test_each_request_gets_stocks_output_in_turn_and_together(options, flux):
+def test_each_request_matches_stock_sequentially_and_concurrently(options, flux):
     with load(flux.path, **options) as engine:
         for name in ("base", "x", "y", "base", "both", "half", "x"):
             assert same(made(engine, "flux", **flux.requests[name]), flux.outputs[name]), name
@@ -65,7 +65,7 @@ def test_the_request_wins_over_the_loads_default(flux):
         assert same(made(engine, "flux", lora_nickname=["ink", "oil"], lora_scale=[0.5, -0.7]), flux.outputs["both"])
 
 
-def test_a_skipping_run_keeps_its_own_lora(flux):
+def test_a_run_with_a_speedup_keeps_its_own_lora(flux):
     with load(flux.path) as engine:
         requests = [
             tiny.CALLS["flux"] | flux.requests[name] | dict(seed=1, num_inference_steps=8, speedup=2)
@@ -77,7 +77,7 @@ def test_a_skipping_run_keeps_its_own_lora(flux):
     assert all(map(same, alone, map(arrays, together))) and not same(*alone)
 
 
-def test_both_transformers_take_it(folder, tmp_path):
+def test_a_lora_applies_to_both_experts(folder, tmp_path):
     pipe = own_pipeline(folder("wan22"))
     file = write_lora(tmp_path / "wan.safetensors", pipe, 1)
     pipe.load_lora_weights(file, adapter_name="x")
@@ -99,7 +99,7 @@ def test_a_pipeline_with_no_loader_of_its_own(folder, tmp_path):
 
 
 @pytest.mark.parametrize("cache", [None, {"residual_diff_threshold": 1e-9}], ids=["plain", "block cache"])
-def test_few_stay_loaded_and_a_running_job_gets_its_own_back(cache, flux, monkeypatch):
+def test_an_evicted_lora_is_reloaded_for_a_running_job(cache, flux, monkeypatch):
     monkeypatch.setattr(adapters, "MAX_LOADED", 1)
     with load(flux.path) as engine:
         gate = Gate(1)
@@ -131,7 +131,7 @@ def pair(layer, inputs=32, outputs=32):
     return {f"{layer}.lora_A.weight": torch.ones(2, inputs), f"{layer}.lora_B.weight": torch.ones(outputs, 2)}
 
 
-def test_one_that_does_not_fit_is_refused_and_leaves_no_trace(flux, tmp_path):
+def test_a_lora_that_does_not_fit_is_refused_and_leaves_no_trace(flux, tmp_path):
     attention = "transformer.transformer_blocks.0.attn"
     misfits = {
         "another model's": pair("unet.mid_block.to_q"),
@@ -177,7 +177,7 @@ def test_diffusers_own_scale_is_refused(demo):
         demo.submit(PROMPT, diffusers_kwargs={"joint_attention_kwargs": {"scale": 0}})
 
 
-def test_a_png_is_made_again_with_its_lora_and_load_options(cli, folder, tmp_path):
+def test_a_png_is_reproduced_with_its_lora_and_load_options(cli, folder, tmp_path):
     write_lora(tmp_path / "x.safetensors", stock_pipeline(folder("demo")), 1)
     lora = ["--lora-path", ".", "--lora-weight-name", "x.safetensors", "--lora-scale", 0.3, "--lora-nickname", "ink"]
     runs = {

@@ -34,14 +34,14 @@ from lora_files import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
-# The others share a denoiser's class with one of these.
+# Every other family has the same denoiser class as one of these.
 FAMILIES = [name for name in tiny.ALL_CALLS if "-" not in name and name != "wan22"] + ["minimax-h3"]
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    """Engines of this module's own, one at a time, since a LoRA leaves its layers wrapped."""
+    """An engine for a family, one at a time. It is not the session's, since a LoRA leaves its layers wrapped."""
     loaded = {}
 
     def get(family):

@@ -1,4 +1,4 @@
-"""LoRAs that were trained on the makers' code, with its layer names, its fused layers and its order of rows."""
+"""LoRAs trained on a model's original implementation, with its layer names, fused layers and row order."""
 
 import dataclasses
 
@@ -30,7 +30,7 @@ def assert_applied(family, folder, pipe, files, **options):
 
 @pytest.mark.long
 @pytest.mark.parametrize("family", NAMINGS)
-def test_every_layer_under_its_makers_name(family, folder, tmp_path):
+def test_every_layer_under_its_original_name(family, folder, tmp_path):
     pipe, naming = fresh(folder(family), family), NAMINGS[family]
     own = dict(denoiser_of(pipe).named_parameters())
     state = naming(denoiser_of(pipe).state_dict())
@@ -86,7 +86,7 @@ def test_lokr_and_loha_of_fused_layers(kind, folder, tmp_path):
     ],
     ids=["anima", "ltx23"],
 )
-def test_a_part_of_the_makers_denoiser_that_is_a_component_here(family, component, renames, folder, tmp_path):
+def test_a_part_of_the_original_denoiser_that_is_a_component_here(family, component, renames, folder, tmp_path):
     pipe, naming = fresh(folder(family), family), Naming(renames)
     state = naming(getattr(pipe, component).state_dict())
     tensors = Trainer("", diffs=True).train(state) | AI_TOOLKIT.merge(pipe.transformer, "to_v")

@@ -21,7 +21,7 @@ DORA = dataclasses.replace(KOHYA, dora_axis=0)
 
 
 def write_weights(tmp_path, state, layout):
-    """The file, and the values that it holds."""
+    """Write a quantized file. Return it, and the dequantized values that it holds."""
     if layout == "gguf":
         return tmp_path / "weights.gguf", write_gguf(tmp_path / "weights.gguf", "flux", state)
     file = write_quantized(tmp_path / "weights.safetensors", state, layout, full_precision_matrix_mult=True)
@@ -29,7 +29,7 @@ def write_weights(tmp_path, state, layout):
 
 
 @pytest.mark.parametrize("layout", ["rotated-int8", "fp8", "nvfp4", "gguf"])
-def test_on_a_quantized_file_in_its_makers_names(layout, folder, tmp_path):
+def test_on_a_quantized_file_in_its_original_names(layout, folder, tmp_path):
     pipe = fresh(folder("flux"), "flux")
     weights, state = write_weights(tmp_path, makers_names.FLUX(pipe.transformer.state_dict()), layout)
     files = [save(tmp_path / f"{n}.safetensors", each.train(state)) for n, each in enumerate((DORA, COMFYUI))]

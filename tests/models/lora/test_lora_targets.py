@@ -1,4 +1,4 @@
-"""Each LoRA goes where `lora_target` says, and a pair for Wan 2.2's experts is never mixed in silence."""
+"""Each LoRA goes where `lora_target` says, and a pair for Wan 2.2's experts is never mixed up without a warning."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ HIGH, LOW = EXPERTS = ["transformer", "transformer_2"]
 
 @pytest.fixture(scope="module")
 def wan(folder, tmp_path_factory):
-    """A LoRA for each expert, and stock with both merged."""
+    """A LoRA for each expert, and a stock pipeline with both merged."""
     files, pipe = tmp_path_factory.mktemp("experts"), fresh(folder("wan22"), "wan22")
     tensors = [KOHYA.merge(getattr(pipe, name)) for name in EXPERTS]
     a, b = (save(files / f"{name}.safetensors", each) for name, each in zip("ab", tensors, strict=True))
@@ -131,7 +131,7 @@ def test_a_target_confines_a_file_to_one_component(folder, tmp_path):
             generate(engine, "sd", lora_path=save(tmp_path / "y.safetensors", unet), lora_target="text_encoder")
 
 
-def test_stages(folder, tmp_path):
+def test_a_lora_can_target_one_stage_of_a_two_stage_run(folder, tmp_path):
     tiny.build_upsampler(tmp_path)
     call, changed = short_call("ltx2"), fresh(folder("ltx2"), "ltx2").transformer
     file = save(tmp_path / "x.safetensors", KOHYA.merge(changed))
@@ -169,7 +169,7 @@ def sd(folder, tmp_path_factory):
     return SimpleNamespace(file=file, **outputs)
 
 
-def test_the_command_line_and_a_png_that_is_made_again(sd, cli, folder):
+def test_the_command_line_and_a_reproduced_png(sd, cli, folder):
     call = [word for key, value in short_call("sd").items() for word in (f"--{key.replace('_', '-')}", value)]
     first = ["--model-path", folder("sd"), *call, "--seed", 1, "--lora-path", sd.file, "--lora-target", "unet"]
     for name, words in (("first.png", first), ("again.png", ["--config", "first.png"])):

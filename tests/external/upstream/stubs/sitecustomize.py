@@ -7,10 +7,10 @@ from importlib.machinery import SourceFileLoader
 def cpu_for_cuda(torch):
     start = torch.autocast.__init__
 
-    def on_cpu(self, device_type, dtype=None, *args, **kwargs):  # float16 convolutions crawl on a CPU
+    def on_cpu(self, device_type, dtype=None, *args, **kwargs):  # float16 convolutions are very slow on a CPU
         start(self, "cpu", torch.bfloat16, *args, **kwargs)
 
-    def wide_group_norm(values, groups, weight, bias, eps):  # as CUDA's autocast has it
+    def wide_group_norm(values, groups, weight, bias, eps):  # in float32, as under CUDA's autocast
         return torch.group_norm(values.float(), groups, weight.float(), bias.float(), eps)
 
     torch.autocast.__init__ = on_cpu
