@@ -1,6 +1,7 @@
 """The trials of `impasto check`. Each compares an engine's output with stock diffusers' on the same device."""
 
 import gc
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,10 +9,10 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import safetensors.torch
 import torch
 from PIL.Image import Image
 
-from impasto.check import files
 from impasto.check.features import Feature, Outcome
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
@@ -26,6 +27,15 @@ _BATCH = 4
 _WIDE = 1024
 _SPARE_BYTES = 2**27  # enough for the demo at its own size
 _TOO_LARGE = {"height": 4096, "width": 4096, "num_inference_steps": 1}
+_LORA_RANK, _LORA_SIZE = 4, 0.12
+_LARGEST_FP8, _LARGEST_FP4 = 448.0, 6.0
+# For each file format: its name in ComfyUI, comfy-kitchen's layout, and the value to which a static input scale maps
+# the peak of a layer's input.
+_FILE_FORMATS = {
+    "int8": ("int8_tensorwise", "TensorWiseINT8Layout", None),
+    "fp8": ("float8_e4m3fn", "TensorCoreFP8Layout", _LARGEST_FP8),
+    "nvfp4": ("nvfp4", "TensorCoreNVFP4Layout", _LARGEST_FP8 * _LARGEST_FP4),
+}
 
 
 class _UnavailableError(Exception):
@@ -91,7 +101,7 @@ class Trials:
 
     def lora(self, feature: Feature) -> float:
         file, pipeline = self._folder / "lora.safetensors", self._pipeline()
-        files.write_and_merge_lora(file, pipeline.transformer)
+        _write_and_merge_lora(file, pipeline.transformer)
         with self._engine(feature) as engine:
             adapted = engine.generate(seed=_SEED, lora_path=file, **_CALL).images
             if self._compare(engine, feature) < feature.floor:
@@ -135,8 +145,7 @@ class Trials:
 
     def wide_int8_layer(self, feature: Feature) -> float:
         """Test the int8 kernels for the rotation size of large models, for which the bundled model is too narrow."""
-        from impasto.models.formats.layers import set_quantized
-        from impasto.models.formats.quantized import Quantized
+        from impasto.models.formats.quantized import Quantized, set_quantized
 
         if self._device.type == "mps":
             raise _UnavailableError("int8-matmul runs on a CPU or on CUDA")
@@ -150,13 +159,13 @@ class Trials:
         if self._device.type == "mps" and feature.file_format != "int8":
             raise _UnavailableError("MPS cannot read this format")
         file, pipeline, peaks = self._folder / "denoiser.safetensors", _pipeline(torch.device("cpu"), "fp32"), {}
-        for path, layer in files.block_layers(pipeline.transformer).items():
+        for path, layer in _block_layers(pipeline.transformer).items():
             peaks[path] = 0.0
             layer.register_forward_pre_hook(
                 lambda _, args, path=path: peaks.update({path: max(peaks[path], float(args[0].abs().max()))})
             )
         _image(pipeline, _CALL)
-        files.write_quantized(file, pipeline.transformer, feature.file_format, peaks)
+        _write_quantized(file, pipeline.transformer, feature.file_format, peaks)
         with self._engine(feature, transformer_weights_path=file) as engine:
             return self._compare(engine, feature)
 
@@ -220,3 +229,42 @@ def _vram_capped(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+
+def _block_layers(denoiser: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    """Return the attention and feed-forward linear layers by path. Published files quantize only these."""
+    return {
+        path: layer
+        for path, layer in denoiser.named_modules()
+        if isinstance(layer, torch.nn.Linear) and "blocks." in path and "norm" not in path
+    }
+
+
+def _write_quantized(file: Path, denoiser: torch.nn.Module, file_format: str, input_peaks: dict[str, float]) -> None:
+    """Write a denoiser in ComfyUI's format. `input_peaks` has the layers to quantize, with their largest inputs."""
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    name, layout, input_range = _FILE_FORMATS[file_format]
+    rotation = {"convrot": True, "convrot_groupsize": 16} if file_format == "int8" else {}
+    description, settings = {"format": name} | rotation, rotation | ({"per_channel": True} if rotation else {})
+    state = {key: tensor.float().cpu() for key, tensor in denoiser.state_dict().items()}
+    for path, peak in input_peaks.items():
+        tensors = dict(QuantizedTensor.from_float(state[f"{path}.weight"], layout, **settings).state_dict("weight"))
+        if input_range:
+            tensors["input_scale"] = torch.tensor(peak / input_range)
+        tensors["comfy_quant"] = torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8)
+        state |= {f"{path}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
+    safetensors.torch.save_file(state, file)
+
+
+def _write_and_merge_lora(file: Path, denoiser: torch.nn.Module) -> None:
+    """Write a random LoRA, and add its product to the denoiser's weights."""
+    generator = torch.Generator().manual_seed(0)
+    state: dict[str, torch.Tensor] = {}
+    for path, layer in _block_layers(denoiser).items():
+        if path.endswith(("to_q", "to_v")):
+            down = _LORA_SIZE * torch.randn(_LORA_RANK, layer.in_features, generator=generator)
+            up = _LORA_SIZE * torch.randn(layer.out_features, _LORA_RANK, generator=generator)
+            state |= {f"transformer.{path}.lora_A.weight": down, f"transformer.{path}.lora_B.weight": up}
+            layer.weight.data = (layer.weight.data.float().cpu() + up @ down).to(layer.weight)
+    safetensors.torch.save_file(state, file)

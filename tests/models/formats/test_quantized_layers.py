@@ -8,7 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 from torch.nn import functional
 
 from impasto import RequestError
-from impasto.models.formats import layers
+from impasto.models.formats import quantized
 
 import makers_names
 import tiny
@@ -20,7 +20,7 @@ WIDE = 256  # the smallest width that every 4-bit layout supports
 
 
 def quantized_paths(module):
-    return {path for path, layer in module.named_modules() if isinstance(layer, layers.QuantizedLinear)}
+    return {path for path, layer in module.named_modules() if isinstance(layer, quantized.QuantizedLinear)}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_the_parts_of_a_fused_4_bit_layer_compute_as_the_whole(name, quantize, w
 @pytest.mark.parametrize("multiplies_int8", [True, False])
 @pytest.mark.parametrize("layout", ["int8", "rotated-int8"])
 def test_int8_products_on_a_cpu_are_those_of_comfy_kitchen(layout, multiplies_int8, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_CPU_MULTIPLIES_INT8", multiplies_int8)
+    monkeypatch.setattr(quantized, "_CPU_MULTIPLIES_INT8", multiplies_int8)
     state = own_pipeline(folder("flux")).transformer.state_dict()
     with load(folder("flux"), transformer_weights_path=write_quantized(tmp_path / "x.sft", state, layout)) as engine:
         layer, rows = engine._model.pipeline.transformer.transformer_blocks[0].attn.to_q, torch.randn(2, 5, 32)

@@ -14,10 +14,9 @@ import torch
 
 from impasto.errors import GenerationError
 from impasto.models.formats.converters import Component
-from impasto.models.formats.layers import frozen, set_quantized
 from impasto.models.formats.matching import Match, dtype_of, keeps_quantized, tied_names
 from impasto.models.formats.pruned import prune_like
-from impasto.models.formats.quantized import Quantized
+from impasto.models.formats.quantized import Quantized, frozen, set_quantized
 from impasto.models.formats.stored import INT8, StoredWeight
 from impasto.models.formats.tracing import Recipe
 
