@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import impasto
-from impasto.graph.transport.relay import refusal
+from impasto.graph.transport.relay import not_installed
 
 OTHER_ADDRESS = "192.0.2.1"  # in the namespace, on an interface that leads nowhere
 _SET_UP = f"""
@@ -22,7 +22,7 @@ ip link set near up && ip link set far up && echo ready && exec cat
 @contextmanager
 def stage_fields(backend, folder):
     """What each stage needs. Mooncake's ports are open to all for a moment, so it gets a network of its own."""
-    if missing := refusal(backend):
+    if missing := not_installed(backend):
         (pytest.fail if os.environ.get("CI") and sys.platform == "linux" else pytest.skip)(str(missing))
     if backend != "mooncake":
         yield {}

@@ -142,9 +142,9 @@ def test_messages_arrive_whole_and_in_order_wherever_they_are_cut(edge, backend,
         pytest.MonkeyPatch.context() as patch,
         closing(SocketLink(address, Hello("a", "b", RelaySpec(backend, size, credits=1)))) as link,
     ):
-        patch.setattr("impasto.graph.transport.relays.inline._PIECE", size)
+        patch.setattr("impasto.graph.transport.relays.inline._SEGMENT_BYTES", size)
         for number, payload in enumerate(payloads):
-            link.send(Header("payload", number, "id", lane=0), pack(payload, "it"), threading.Event())
+            link.send(Header("payload", number, "id", flow=0), pack(payload, "it"), threading.Event())
         got = [arrived.get(timeout=60) for _ in payloads]
     assert [number for number, _ in got] == list(range(len(payloads)))
     assert [list(map(facts, value)) for _, value in got] == [list(map(facts, payload)) for payload in payloads]

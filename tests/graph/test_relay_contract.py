@@ -13,7 +13,7 @@ import torch
 from impasto import GenerationError, Graph, RequestError
 from impasto.errors import CancelledError
 from impasto.graph import StageDiedError
-from impasto.graph.transport.relays.pull import PATIENCE
+from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT
 
 import rank_stages
 from graph_kit import LONG, node, notes, pids, until, until_idle
@@ -160,7 +160,7 @@ def test_a_death_during_a_transfer_neither_hangs_the_other_end_nor_leaks(graph, 
     assert pids(graph)[survivor] == processes[survivor]
     until(lambda: is_back_to(before, graph, survivor))
     until(lambda: holdings(graph, survivor)["memory"] < before["memory"] + 100 * MB)
-    assert time.monotonic() - killed < 0.9 * PATIENCE, "only the time-out freed it"
+    assert time.monotonic() - killed < 0.9 * TRANSFER_TIMEOUT, "only the time-out freed it"
 
 
 def test_torch_tensors_of_every_kind(graph):

@@ -1,4 +1,4 @@
-"""Stage graphs: several models, in several processes, as one service."""
+"""Stage graphs: several models, each in its own process, joined into one service."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -28,22 +28,19 @@ __all__ = [
     "stage",
 ]
 
-# Imported on first use, so that a stage's process starts without pydantic.
-_HOMES = {
-    "Capabilities": "config.fields",
-    "Chunk": "handle",
-    "DeadlineError": "handle",
-    "Graph": "graph",
-    "GraphConfig": "config.graph_config",
-    "Handle": "handle",
-    "StageConfig": "config.fields",
-    "NoRoomError": "coordinator.process",
-    "StageDiedError": "coordinator.process",
-    "load_config": "config.load",
+# These names are imported on first use, so that a stage's process starts without pydantic.
+_LAZY_MODULES = {
+    "config.fields": ("Capabilities", "StageConfig"),
+    "config.graph_config": ("GraphConfig",),
+    "config.load": ("load_config",),
+    "coordinator.process": ("NoRoomError", "StageDiedError"),
+    "graph": ("Graph",),
+    "handle": ("Chunk", "DeadlineError", "Handle"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'impasto.graph' has no attribute {name!r}")
-    return getattr(import_module(f"impasto.graph.{_HOMES[name]}"), name)
+    for module, names in _LAZY_MODULES.items():
+        if name in names:
+            return getattr(import_module(f"impasto.graph.{module}"), name)
+    raise AttributeError(f"module 'impasto.graph' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""What the author of a stage sees."""
+"""The API for writing a stage: the `stage` decorator and the per-request `Context`."""
 
 import functools
 import threading
@@ -8,19 +8,23 @@ from typing import Any, TypeVar, cast
 
 from impasto.errors import RequestError
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
 class Context:
+    """Per-request state, passed to a stage that has a `context` parameter."""
+
     request_id: str
-    request: Any  # what the client submitted
+    request: Any  # the client's original payload
     cancelled: threading.Event
-    payload: Callable[[], Any]  # waits for the payload, in a stage that started on a chunk without it
+    payload: Callable[[], Any]  # blocks until the payload arrives, for a stage that started on a chunk
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of the `stage` decorator, which stores them on the decorated function."""
+
     concurrency: int = 1
     batch: int | None = None
 
@@ -31,17 +35,17 @@ def stage(*, concurrency: int = 1, batch: int | None = None) -> Callable[[F], F]
         if type(value) is not int or not 1 <= value <= 4096:
             raise RequestError(f"must be a whole number from 1 to 4096, not {value!r}", name)
 
-    def mark(function: F) -> F:
-        # A bound method takes no attributes.
-        marked: Any = functools.partial(function) if hasattr(function, "__self__") else function
-        marked._impasto_stage = Settings(concurrency, batch)
-        return cast(F, marked)
+    def decorate(function: F) -> F:
+        # Attributes cannot be set on a bound method, so it is wrapped.
+        decorated: Any = functools.partial(function) if hasattr(function, "__self__") else function
+        decorated._impasto_stage = Settings(concurrency, batch)
+        return cast(F, decorated)
 
-    return mark
+    return decorate
 
 
-def settings_of(function: Any) -> Settings | None:
-    """The mark on a function, on an object's class or `__call__`, or under a partial."""
+def settings_of(function: object) -> Settings | None:
+    """Return the `stage` settings on a function, on an object's class or `__call__`, or inside a partial."""
     for owner in (function, type(function).__call__):
         if isinstance(found := getattr(owner, "_impasto_stage", None), Settings):
             return found

@@ -1,4 +1,4 @@
-"""A running graph, as its client sees it."""
+"""`Graph`, the client of a running stage graph."""
 
 import atexit
 import functools
@@ -24,35 +24,35 @@ from impasto.graph.spec import CLIENT, Follower, ProcessSpec
 from impasto.graph.transport.codec import NotPlainError, pack
 from impasto.graph.transport.link import Hello, SocketLink
 from impasto.graph.transport.port import Port
-from impasto.graph.transport.relay import for_client, prepare, refusal
+from impasto.graph.transport.relay import client_backend, not_installed, prepare
 from impasto.runtime.interpreter import STAGE_NEEDS, check_python
 from impasto.runtime.ray.connection import connect
 
-_STATS_SECONDS = 1.0
+_STATS_TIMEOUT = 1.0
 _RANK_NEEDS = {name: name for name in ("numpy", "psutil", "torch")}
 
 
 class Graph:
-    """Safe to use from any thread."""
+    """A running stage graph: starts the stages' processes and submits requests to them. Thread-safe."""
 
     @classmethod
-    def load(cls, source: Source, /, **overrides: Any) -> Self:
-        """Start a graph from a file, a built-in's name, a checkpoint, a dict or a config. Returns once it is ready."""
+    def load(cls, source: Source, /, **overrides: object) -> Self:
+        """Start a graph from a file, a built-in's name, a checkpoint, a dict or a config, and wait until ready."""
         return cls(load_config(source, **overrides))
 
     def __init__(self, config: GraphConfig) -> None:
         if importing.get():  # its stages would import that module again, and so on without end
             raise RequestError('a stage\'s module starts a graph; do that under `if __name__ == "__main__":`')
         self.config, self.plan = config, make_plan(config)
-        if refusals := unsupported(config):
-            raise refusals[0]
+        if errors := unsupported(config):
+            raise errors[0]
         check_pythons(config, self.plan)
-        prepare(for_client(config.relay_backend))
+        prepare(client_backend(config.relay_backend))
         topology, path = config.topology, config.terminal_stages_fn
         self._entry, self._terminals = topology.entry, topology.terminals
-        self._pick_terminals = import_hook(path, "terminal_stages_fn", config.folder) if path else None
+        self._terminal_stages_fn = import_hook(path, "terminal_stages_fn", config.folder) if path else None
         self._coordinator = Coordinator(self._entry, self._terminals)
-        self._closing = threading.RLock()
+        self._close_lock = threading.RLock()
         with ExitStack() as stack:
             self._start(stack)
             self._cleanup = stack.pop_all()
@@ -64,17 +64,17 @@ class Graph:
         return self._coordinator.healthy
 
     def watch(self, watcher: Watcher) -> None:
-        """Calls `watcher(stages that are down, error)` now and at each change. It must not wait for the graph.
+        """Call `watcher(stages that are down, error)` now and at each change. It must not wait for the graph.
 
-        The error is a StageDiedError at a death, a NoRoomError while a cluster has no place for a stage, any other
-        once the graph has given up, and otherwise None.
+        The error is a StageDiedError when a process dies, a NoRoomError while a cluster lacks resources for a stage,
+        any other error once the graph has stopped restarting it, and otherwise None.
         """
         self._coordinator.watch(watcher)
 
     def submit(
-        self, payload: Any, *, timeout: float | None = None, listener: Callable[[Chunk], object] | None = None
+        self, payload: object, *, timeout: float | None = None, listener: Callable[[Chunk], object] | None = None
     ) -> Handle:
-        """Returns at once. A `listener` gets the chunks in place of the handle, on one of the graph's threads."""
+        """Queue a request without blocking. A `listener` gets the chunks in place of the handle, on a graph thread."""
         if timeout is not None and (
             isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0
         ):
@@ -83,10 +83,10 @@ class Graph:
             packed = pack(payload, "payload")
         except NotPlainError as error:
             raise RequestError(str(error)) from None
-        return self._coordinator.submit(packed, self._named_terminals(payload), timeout, listener)
+        return self._coordinator.submit(packed, self._select_terminals(payload), timeout, listener)
 
-    def run(self, payload: Any, *, timeout: float | None = None) -> Any:
-        """Submit and wait. Chunks are dropped."""
+    def run(self, payload: object, *, timeout: float | None = None) -> Any:
+        """Submit a request and wait for its result, dropping its chunks."""
         handle = self.submit(payload, timeout=timeout, listener=lambda chunk: None)
         try:
             return handle.result()
@@ -95,18 +95,18 @@ class Graph:
                 handle.cancel()
 
     def stats(self) -> dict[str, dict[str, Any]]:
-        """Each stage's figures, by its name."""
-        deadline = time.monotonic() + _STATS_SECONDS
+        """Return each stage's counters and gauges, by stage name."""
+        deadline = time.monotonic() + _STATS_TIMEOUT
         stats: dict[str, dict[str, Any]] = {}
-        for process, question in [(process, process.ask_stats()) for process in self._coordinator.processes]:
-            stats |= process.stats(question, max(0, deadline - time.monotonic()))
+        for process, reply in [(process, process.ask_stats()) for process in self._coordinator.processes]:
+            stats |= process.stats(reply, max(0, deadline - time.monotonic()))
         stats[self._entry]["queue"] += self._coordinator.backlog
         return {name: stats[name] for name in self.plan.stages}
 
     def close(self) -> None:
         """Cancel what is in flight, and end every process."""
         atexit.unregister(self.close)
-        with self._closing:
+        with self._close_lock:
             self._cleanup.close()
 
     def __enter__(self) -> Self:
@@ -120,19 +120,19 @@ class Graph:
         folder = SocketFolder(self.config.endpoints.base_path)
         stack.callback(folder.close)
         leaders = [process for process in self.plan.processes if process.tp_rank == 0]  # each starts its other ranks
-        ours = folder.listen()
-        site = self._site(leaders, folder, ours.getsockname())
+        client_listener = folder.listen()
+        site = self._site(leaders, folder, client_listener.getsockname())
         stack.callback(site.close)
         stack.callback(coordinator.close)
-        stack.callback(Port(ours, {CLIENT: coordinator}).close)
-        beside = [str(self.config.folder)] if self.config.folder else []
+        stack.callback(Port(client_listener, {CLIENT: coordinator}).close)
+        graph_folder = [str(self.config.folder)] if self.config.folder else []
         for process in leaders:
             spec = ProcessSpec(
                 stages=[stages[name] for name in process.stages],
-                memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
+                memory_fractions={gpu: fraction for gpu, fraction in process.gpus.items() if fraction},
                 addresses=site.addresses,
                 folder=str(folder.path),
-                import_path=[os.path.abspath(path) for path in beside + ([] if process.python else sys.path)],
+                import_path=[os.path.abspath(path) for path in graph_folder + ([] if process.python else sys.path)],
                 followers=self._followers(process),
             )
             start = functools.partial(site.start, process, self._environment(process))
@@ -154,7 +154,7 @@ class Graph:
         return [
             Follower(
                 gpu=next(iter(process.gpus), None),
-                memory_fractions={gpu: share for gpu, share in process.gpus.items() if share},
+                memory_fractions={gpu: fraction for gpu, fraction in process.gpus.items() if fraction},
                 env=self._environment(process),
                 python=process.python,
             )
@@ -163,14 +163,14 @@ class Graph:
         ]
 
     def _environment(self, process: ProcessPlan) -> dict[str, str]:
-        """What is laid over its machine's. The maths libraries all fall back on OMP_NUM_THREADS."""
+        """Return the variables to set for a stage's process. The math libraries all fall back on OMP_NUM_THREADS."""
         defaults = {"ORT_DISABLE_TELEMETRY": "1"} | self.config.env_defaults
         given = {name: os.environ.get(name, value) for name, value in defaults.items()}
         return given | {"OMP_NUM_THREADS": str(process.threads)}
 
-    def _named_terminals(self, payload: Any) -> list[str] | None:
+    def _select_terminals(self, payload: object) -> list[str] | None:
         try:
-            answer = self._pick_terminals(payload) if self._pick_terminals else None
+            answer = self._terminal_stages_fn(payload) if self._terminal_stages_fn else None
         except ImpastoError:
             raise
         except Exception as error:
@@ -179,8 +179,9 @@ class Graph:
 
 
 def check_pythons(config: GraphConfig, plan: PlacementPlan) -> None:
+    """Refuse a `worker_python` that lacks the packages that a stage's process needs."""
     if config.ray_address is not None:
-        return  # they are on the nodes
+        return  # the interpreters are on the cluster's nodes
     for process in plan.processes:
         if process.python and process.tp_rank == 0:
             stage = plan.stages[process.stages[0]]
@@ -189,14 +190,14 @@ def check_pythons(config: GraphConfig, plan: PlacementPlan) -> None:
 
 
 def unsupported(config: GraphConfig) -> list[RequestError]:
-    """What can be planned, but not run."""
-    refusals = []
+    """Return an error for each setting that can be planned but cannot run on this machine."""
+    errors = []
     for stage in config.stages:
         if stage.tp_size > 1 and stage.factory.startswith("impasto.graph.builtin."):
             cause = "this built-in stage does not split its model, so each rank would do all the work; set it to 1"
             if stage.factory.startswith("impasto.graph.builtin.diffusion."):
                 cause += ". To split a denoiser, load an engine with its own tp_size (--tp-size), and no graph"
-            refusals.append(RequestError(cause, f"stages.{stage.name}.tp_size"))
-    if missing := refusal(config.relay_backend):
-        refusals.append(missing)
-    return refusals
+            errors.append(RequestError(cause, f"stages.{stage.name}.tp_size"))
+    if missing := not_installed(config.relay_backend):
+        errors.append(missing)
+    return errors

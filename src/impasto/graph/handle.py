@@ -1,4 +1,4 @@
-"""The client's hold on one request."""
+"""The client's handle to one request in a graph."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ from impasto.errors import CancelledError, GenerationError
 from impasto.graph.transport.link import Ack
 
 _log = logging.getLogger("impasto.graph")
-_reading = threading.local()  # the handle that this thread last took a chunk from
+_reader = threading.local()  # `.handle` weakly refers to the handle that this thread last iterated
 
 
 class DeadlineError(GenerationError, TimeoutError):
@@ -21,49 +21,54 @@ class DeadlineError(GenerationError, TimeoutError):
 
 
 class Chunk(NamedTuple):
+    """One item that a stage streamed to the client, with that stage's name."""
+
     stage: str
     data: Any
 
 
 class Handle:
-    """Safe to use from any thread. Iterating gives the chunks, and then raises the request's error if it has one."""
+    """A submitted request: a future for its result and an iterator over its chunks. Thread-safe.
+
+    Iteration ends by raising the request's error, if there is one.
+    """
 
     def __init__(self, end: Callable[[BaseException], bool], listener: Callable[[Chunk], object] | None) -> None:
         self.id = uuid.uuid4().hex
         self._end, self._listener = end, listener
-        self._future: futures.Future[Any] = futures.Future()
+        self._future: futures.Future[object] = futures.Future()
         self._changed = threading.Condition()
-        self._listening = threading.Lock()
+        self._listener_lock = threading.Lock()
         self._chunks: deque[Chunk] = deque()
-        self._acks: deque[Ack] = deque()  # of the newest chunks
-        self._paced = False  # someone is iterating, so the stage waits for them
-        self._over = False
+        self._acks: deque[Ack] = deque()  # credits withheld for the newest unread chunks
+        self._backpressure = False  # true while a reader iterates: the stage then waits for unread chunks
+        self._finished = False
 
     def done(self) -> bool:
         return self._future.done()
 
     def cancel(self) -> bool:
-        """Stop the request in every stage. False if it had already ended otherwise."""
+        """Stop the request in every stage. Return False if it had already succeeded or failed."""
         self._end(CancelledError(f"request {self.id} was cancelled"))
         return isinstance(self._future.exception(), CancelledError)
 
     def result(self, timeout: float | None = None) -> Any:
-        """Wait for the result. After this call's own TimeoutError the request goes on."""
-        _turn_to(None)
-        self._unpace()
+        """Wait for the result. If `timeout` passes, raise TimeoutError and leave the request running."""
+        _switch_reader(None)
+        self._release_backpressure()
         return self._future.result(timeout)
 
     def add_done_callback(self, callback: Callable[["Handle"], object]) -> None:
-        """Called once, at the end, on one of the graph's threads: it must not wait for the graph."""
+        """Call `callback` once when the request ends. It runs on a graph thread, so it must not wait for the graph."""
         self._future.add_done_callback(lambda _: call_back(callback, self))
 
     def __iter__(self) -> Iterator[Chunk]:
         try:
             while True:
-                _turn_to(self)
+                _switch_reader(self)
                 with self._changed:
-                    self._paced = True
-                    self._changed.wait_for(lambda: self._chunks or self._over)
+                    self._backpressure = True
+                    self._changed.wait_for(lambda: self._chunks or self._finished)
                     if not self._chunks:
                         break
                     if len(self._acks) == len(self._chunks):
@@ -71,54 +76,55 @@ class Handle:
                     chunk = self._chunks.popleft()
                 yield chunk
         finally:
-            self._unpace()
+            self._release_backpressure()
         self._future.result()
 
-    def _unpace(self) -> None:
+    def _release_backpressure(self) -> None:
         with self._changed:
-            self._paced = False
+            self._backpressure = False
             while self._acks:
                 self._acks.popleft()()
 
     def _add(self, chunk: Chunk, ack: Ack) -> None:
         if self._listener is None:
             with self._changed:
-                if not self._over:
+                if not self._finished:
                     self._chunks.append(chunk)
                     self._changed.notify_all()
-                if self._paced and not self._over:
+                if self._backpressure and not self._finished:
                     self._acks.append(ack)
                     return
         else:
             try:
-                with self._listening:
-                    if not self._over:
+                with self._listener_lock:
+                    if not self._finished:
                         self._listener(chunk)
-            except BaseException as error:  # even asyncio's CancelledError must not take the edge's thread down
+            except BaseException as error:  # even asyncio's CancelledError must not end the edge's reader thread
                 self._end(error)
         ack()
 
-    def _settle(self, value: Any, error: BaseException | None) -> None:
+    def _settle(self, value: object, error: BaseException | None) -> None:
         with self._changed:
-            self._over = True
+            self._finished = True
             self._changed.notify_all()
-        self._unpace()
+        self._release_backpressure()
         if error is None:
             self._future.set_result(value)
         else:
             self._future.set_exception(error)
 
 
-def call_back(function: Callable[..., object], *arguments: Any) -> None:
+def call_back(function: Callable[..., object], *arguments: object) -> None:
+    """Call a user's callback, and log what it raises."""
     try:
         function(*arguments)
     except BaseException:  # not even SystemExit may end one of the graph's threads
         _log.exception("A graph's callback failed")
 
 
-def _turn_to(handle: Handle | None) -> None:
-    """A thread that waits for one request must not hold up another, which may be ahead of it in a stage."""
-    last = getattr(_reading, "handle", lambda: None)()
+def _switch_reader(handle: Handle | None) -> None:
+    """Lift backpressure from the last handle that this thread read, whose request may block `handle`'s in a stage."""
+    last = getattr(_reader, "handle", lambda: None)()
     if last is not None and last is not handle:
-        last._unpace()
-    _reading.handle = weakref.ref(handle) if handle else lambda: None
+        last._release_backpressure()
+    _reader.handle = weakref.ref(handle) if handle else lambda: None

@@ -1,1 +1,1 @@
-"""What a graph is: its fields, their checks, and its placement plan."""
+"""A graph's configuration: its schema, validation, loading and placement plan."""

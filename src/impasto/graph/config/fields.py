@@ -1,4 +1,4 @@
-"""The parts of a graph's schema: a stage, and the small groups of settings."""
+"""The nested parts of a graph's schema: `StageConfig` and the small groups of settings. See docs/graphs.md."""
 
 import os
 import re
@@ -11,12 +11,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, mo
 from impasto.utils.schema import Float, Int, Schema, Texts, UserPath
 
 
-def _hook(value: Any) -> Any:
+def _import_path(value: object) -> str:
+    """Validate a hook, converting a top-level function to its import path."""
     if callable(value) and hasattr(value, "__qualname__"):
         module = _main_module() if value.__module__ == "__main__" else value.__module__
         if not module or "<" in value.__qualname__:
-            cure = "define it at the top level of a file with a name like my_stages.py"
-            raise ValueError(f"other processes cannot import {value.__qualname__}; {cure}")
+            remedy = "define it at the top level of a file with a name like my_stages.py"
+            raise ValueError(f"other processes cannot import {value.__qualname__}; {remedy}")
         return f"{module}.{value.__qualname__}"
     if not isinstance(value, str) or not re.fullmatch(r"\w+(\.\w+)*[.:]\w+(\.\w+)*", value):
         raise ValueError(f"{value!r} is not an import path; write it like my_module.my_function")
@@ -24,7 +25,7 @@ def _hook(value: Any) -> Any:
 
 
 def _main_module() -> str | None:
-    """The name by which another process can import the running script."""
+    """Return the name by which another process can import the running script, if there is one."""
     main = sys.modules["__main__"]
     if main.__spec__:
         return None if main.__spec__.name == "__main__" else main.__spec__.name
@@ -32,17 +33,17 @@ def _main_module() -> str | None:
     return name if name.isidentifier() and getattr(main, "__file__", "").endswith(".py") else None
 
 
-def _name(value: str) -> str:
+def _validate_name(value: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", value):
         raise ValueError(f"{value!r} is not a name; use letters, digits, dots, dashes and underscores")
     return value
 
 
-def _plain(value: Any) -> Any:
+def _serializable(value: object) -> object:
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {_serializable(key): _serializable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_serializable(item) for item in value]
     if value is None or isinstance(value, str | int | float | bytes):
         return value
     if isinstance(value, os.PathLike):
@@ -50,23 +51,23 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"a {type(value).__name__} cannot go to a stage's process; give text, numbers, lists and maps")
 
 
-def _distinct(values: list[Any]) -> list[Any]:
-    if twice := [value for value, count in Counter(values).items() if count > 1]:
-        raise ValueError(f"lists {twice[0]} twice; drop one")
+def _distinct(values: list[object]) -> list[object]:
+    if duplicates := [value for value, count in Counter(values).items() if count > 1]:
+        raise ValueError(f"lists {duplicates[0]} twice; drop one")
     return values
 
 
-Hook = Annotated[str, BeforeValidator(_hook)]
-Name = Annotated[str, AfterValidator(_name)]
+Hook = Annotated[str, BeforeValidator(_import_path)]
+Name = Annotated[str, AfterValidator(_validate_name)]
 Names = Annotated[Texts, AfterValidator(_distinct)]
-Arguments = Annotated[dict[str, Any], AfterValidator(_plain)]
+Arguments = Annotated[dict[str, Any], AfterValidator(_serializable)]
 Index = Annotated[Int, Field(ge=0)]
 Media = Annotated[frozenset[Literal["text", "image", "audio", "video"]], PlainSerializer(sorted)]
 Tasks = Annotated[frozenset[Literal["chat", "speech", "transcribe"]], PlainSerializer(sorted)]
 
 
 class Capabilities(Schema):
-    """What a server may send to the graph, and ask of it."""
+    """The tasks, media and voices that a graph supports, which tell the server what requests to accept."""
 
     tasks: Tasks = frozenset()  # of the conversation contract
     inputs: Media = frozenset()
@@ -76,30 +77,40 @@ class Capabilities(Schema):
     requires_uploaded_voice: bool = False  # a named voice must be one that was uploaded
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _validate(self) -> Self:
         if self.requires_uploaded_voice and not self.takes_uploaded_voices:
             raise ValueError("requires_uploaded_voice needs takes_uploaded_voices; set both")
         return self
 
 
 class Placement(Schema):
+    """Limits on how stages may share a GPU."""
+
     max_total_gpu_memory_fraction_per_gpu: Float = Field(default=1.0, gt=0, le=1)
     require_memory_fraction_for_colocation: bool = True
 
 
 class Endpoints(Schema):
+    """Where a graph creates the folder for its Unix sockets."""
+
     base_path: UserPath | None = None
 
 
 class Resources(Schema):
+    """A stage's share of its GPU's VRAM."""
+
     total_gpu_memory_fraction: Float | None = Field(default=None, gt=0, le=1)
 
 
 class ServerArgs(Schema):
+    """The SGLang server argument that a stage supports: the memory fraction for weights and KV cache."""
+
     mem_fraction_static: Float | None = Field(default=None, gt=0, lt=1)
 
 
 class Runtime(Schema):
+    """A stage's resource limits, and values that `runtime_arg_map` passes to its factory."""
+
     resources: Resources = Resources()
     max_seq_len: Int | None = Field(default=None, gt=0)
     video_fps: Float | None = Field(default=None, gt=0)
@@ -107,10 +118,14 @@ class Runtime(Schema):
 
 
 class Parallelism(Schema):
+    """A stage's parallel sizes. `tp` is another spelling of `StageConfig.tp_size`."""
+
     tp: Int = Field(default=1, ge=1, le=1024)
 
 
 class Relay(Schema):
+    """Transport settings for the edges that leave a stage, and the device on which its input tensors arrive."""
+
     slot_size_mb: Int = Field(default=512, ge=1, le=65536)
     credits: Int = Field(default=2, ge=1, le=1024)
     rank: Index | None = None
@@ -118,13 +133,15 @@ class Relay(Schema):
     device: str | None = Field(default=None, pattern=r"^(cpu|mps|cuda(:\d+)?)$")
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _validate(self) -> Self:
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
             raise ValueError(f"rank {self.rank} is outside a world_size of {self.world_size}; ranks start at 0")
         return self
 
 
 class StageConfig(Schema):
+    """One stage of a graph: its factory, its edges, and where it runs."""
+
     name: Name
     factory: Hook
     factory_args: Arguments = Field(default_factory=dict)
@@ -157,8 +174,8 @@ class StageConfig(Schema):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill(cls, values: Any) -> Any:
-        """Each spelling of the tensor-parallel size stands in for the other."""
+    def _fill_defaults(cls, values: object) -> object:
+        """Default `process` to the stage's name, and `tp_size` and `parallelism.tp` to each other."""
         if not isinstance(values, dict):
             return values
         values = {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
@@ -170,13 +187,13 @@ class StageConfig(Schema):
         return {"process": values.get("name")} | values
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        strays = ", ".join(target for target in self.project_payload if target not in self.targets)
+    def _validate(self) -> Self:
+        unknown_targets = ", ".join(target for target in self.project_payload if target not in self.targets)
         given = [key for key in ("max_seq_len", "video_fps") if getattr(self.runtime, key) is not None]
         unmapped = ", ".join(key for key in given if key not in self.runtime_arg_map)
         keywords = list(self.runtime_arg_map.values())
         size = self.tp_size
-        faults = [
+        problems = [
             (self.next == [], "next is empty; name a stage, or set terminal in its place"),
             (self.next and self.terminal, "has both next and terminal; keep one"),
             (not self.next and not self.terminal, "has neither next nor terminal; give one"),
@@ -188,11 +205,14 @@ class StageConfig(Schema):
             (self.merge_fn and not self.wait_for, "merge_fn needs wait_for; name the stages to wait for"),
             (self.wait_for_fn and not self.wait_for, "wait_for_fn needs wait_for; name the stages to choose from"),
             (self.stream_done_to_fn and not self.stream_to, "stream_done_to_fn needs stream_to; add it"),
-            (strays, f"project_payload names {strays}, which is not in next; add it there, or drop it"),
+            (
+                unknown_targets,
+                f"project_payload names {unknown_targets}, which is not in next; add it there, or drop it",
+            ),
             (unmapped, f"runtime sets {unmapped} with no runtime_arg_map entry; name the factory's keyword there"),
             (len(set(keywords)) < len(keywords), "runtime_arg_map maps two values to one keyword; give each its own"),
         ]
-        for found, message in faults:
+        for found, message in problems:
             if found:
                 raise ValueError(message)
         return self

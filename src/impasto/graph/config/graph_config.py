@@ -1,4 +1,4 @@
-"""A graph's schema, and the base of every model's own graph."""
+"""`GraphConfig`, the schema of a graph and the base class of every model's own graph."""
 
 import os
 from collections.abc import Mapping
@@ -15,15 +15,16 @@ from impasto.runtime.ray.connection import check_address
 from impasto.utils.schema import Int, Schema, complaint
 
 
-def _text(value: Any) -> Any:
-    if type(value) in (int, float, bool):  # YAML reads these for what was meant as text
+def _as_text(value: object) -> object:
+    if type(value) in (int, float, bool):  # YAML parses unquoted text such as 1 or false into these
         return str(value).lower()
     if isinstance(value, str) and "\0" in value:
         raise ValueError("holds a null character; remove it")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+# The schema of each nested group, for suggesting a key in place of an unknown one.
 _GROUPS: dict[str, type[Schema]] = {
     "capabilities": Capabilities,
     "endpoints": Endpoints,
@@ -37,12 +38,15 @@ _GROUPS: dict[str, type[Schema]] = {
 
 
 class GraphConfig(Schema):
-    """A model's own graph is a subclass: its options are further fields, and `build` makes its stages from them."""
+    """A validated graph: its stages and its graph-wide settings. docs/graphs.md describes each field.
+
+    A model's own graph is a subclass whose options are further fields, from which `build` makes the stages.
+    """
 
     architecture: ClassVar[str | None] = None  # as in a checkpoint's config.json
     architecture_aliases: ClassVar[tuple[str, ...]] = ()
     roles: ClassVar[Mapping[str, str]] = {}  # the stage that plays each role
-    core_weights: ClassVar[Mapping[str, float]] = {}  # a stage's claim on the cores, where it is not 1
+    core_weights: ClassVar[Mapping[str, float]] = {}  # each stage's relative share of CPU cores; 1 by default
 
     model_path: Text | None = None
     stages: list[StageConfig] = Field(default_factory=list)
@@ -64,16 +68,16 @@ class GraphConfig(Schema):
     _folder: Path | None = PrivateAttr(default=None)
 
     def build(self) -> dict[str, Any]:
-        """For a subclass: `stages` and any other fields that follow from its options. What was given wins."""
+        """Override to return `stages` and other fields derived from the options. Fields that the user gave win."""
         return {}
 
-    def tensor_parallel_args(self, stage: StageConfig) -> dict[str, Any]:
-        """For a subclass: further arguments for the factory of a stage whose `tp_size` is above 1."""
+    def tensor_parallel_args(self, stage: StageConfig) -> dict[str, object]:
+        """Override to return further factory arguments for a stage whose `tp_size` is above 1."""
         return {}
 
     @property
     def folder(self) -> Path | None:
-        """Where the graph's file lies. Hooks are looked for there first."""
+        """The folder of the graph's file, which is searched first for hooks."""
         return self._folder
 
     @property
@@ -81,25 +85,25 @@ class GraphConfig(Schema):
         return Topology(self.stages, self.entry_stage or "")
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that loads as this graph again."""
+        """Return JSON-compatible data that `load_config` turns back into this graph."""
         return self.model_dump(mode="json")
 
     def as_given(self) -> dict[str, Any]:
-        """Without a relay that nobody chose, as its default depends on `ray_address`."""
+        """Return the fields for revalidation, less an unset `relay_backend`, whose default depends on `ray_address`."""
         return self.model_dump(exclude={"relay_backend"} - self.model_fields_set)
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, object]) -> Self:
         """Validate `values`, raising a RequestError that names the stage and the field."""
         known = {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
         try:
             return cls.model_validate(known)
         except ValidationError as error:
-            raise cls._explain(error, values) from None
+            raise cls._request_error(error, values) from None
 
     @model_validator(mode="wrap")
     @classmethod
-    def _complete(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _complete(cls, values: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
         draft = validate(values)
         if not isinstance(values, dict):
             return draft
@@ -111,60 +115,60 @@ class GraphConfig(Schema):
             given["capabilities"] = declared
         if not draft.stages:
             raise RequestError("a graph needs at least one stage; list them", "stages")
-        defaults = {"name": draft.model_path, "entry_stage": draft.stages[0].name, "config_cls": cls._own_name()}
+        defaults = {"name": draft.model_path, "entry_stage": draft.stages[0].name, "config_cls": cls._class_name()}
         if draft.ray_address is not None:
             defaults["relay_backend"] = "ray"
         config = validate(defaults | given)
-        config._check_cluster()
+        config._validate_cluster()
         topology = config.topology
-        topology.check(config.fused_stages)
+        topology.validate(config.fused_stages)
         for name in config.runtime_overrides:
             topology.require(name, "runtime_overrides")
         return config
 
-    def _check_cluster(self) -> None:
+    def _validate_cluster(self) -> None:
         if self.ray_address is not None:
             check_address(self.ray_address)
             if self.relay_backend == "shm":
-                cure = "drop it, or give ray, nccl, nixl or mooncake"
-                raise RequestError(f"shm cannot cross the nodes of a cluster; {cure}", "relay_backend")
+                remedy = "drop it, or give ray, nccl, nixl or mooncake"
+                raise RequestError(f"shm cannot cross the nodes of a cluster; {remedy}", "relay_backend")
         elif self.ray_cpus or self.relay_backend == "ray":
             field = "ray_cpus" if self.ray_cpus else "relay_backend"
             raise RequestError("is for a Ray cluster; give ray_address too, or drop it", field)
 
     @classmethod
-    def _own_name(cls) -> str | None:
+    def _class_name(cls) -> str | None:
         if cls is GraphConfig:
             return None
         importable = not cls.__module__.startswith(("impasto.", "__main__")) and "<" not in cls.__qualname__
         return f"{cls.__module__}.{cls.__qualname__}" if importable else cls.__name__
 
     @classmethod
-    def _explain(cls, error: ValidationError, values: Mapping[str, Any]) -> RequestError:
-        # A misspelt key also makes the right one missing, and the misspelling is the news.
+    def _request_error(cls, error: ValidationError, values: Mapping[str, object]) -> RequestError:
+        # A misspelt key also makes the right one missing, so the misspelling is reported first.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
             return cause
-        place = [str(part) for part in first["loc"] if not any(mark in str(part) for mark in ("[", "constrained-"))]
+        location = [str(part) for part in first["loc"] if not any(mark in str(part) for mark in ("[", "constrained-"))]
         if first["type"] == "extra_forbidden":
-            owner = cls if len(place) == 1 else _GROUPS.get(place[-2], StageConfig)
+            owner = cls if len(location) == 1 else _GROUPS.get(location[-2], StageConfig)
             keys = owner.model_fields
-            message = f"no such key; {suggestion(place[-1], keys, 'the keys are ' + ', '.join(keys))}"
+            message = f"no such key; {suggestion(location[-1], keys, 'the keys are ' + ', '.join(keys))}"
         elif first["type"] == "missing":
             message = "is required; give it a value"
         else:
             message = str(cause or complaint(first))
-        if len(place) > 1 and place[0] == "stages" and isinstance(listed := values.get("stages"), list):
-            stage = listed[int(place[1])]
-            place[1] = str(stage.get("name", place[1])) if isinstance(stage, dict) else place[1]
-        return RequestError(message, ".".join(place) or None)
+        if len(location) > 1 and location[0] == "stages" and isinstance(listed := values.get("stages"), list):
+            stage = listed[int(location[1])]
+            location[1] = str(stage.get("name", location[1])) if isinstance(stage, dict) else location[1]
+        return RequestError(message, ".".join(location) or None)
 
 
-def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`over` laid on `base`, map by map."""
+def merged(base: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, Any]:
+    """Return `base` updated with `overrides`, merging nested mappings."""
     result = dict(base)
-    for key, value in over.items():
-        under = result.get(key)
-        under = under.model_dump() if isinstance(under, Schema) else under
-        result[key] = merged(under, value) if isinstance(under, Mapping) and isinstance(value, Mapping) else value
+    for key, value in overrides.items():
+        current = result.get(key)
+        current = current.model_dump() if isinstance(current, Schema) else current
+        result[key] = merged(current, value) if isinstance(current, Mapping) and isinstance(value, Mapping) else value
     return result

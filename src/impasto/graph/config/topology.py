@@ -1,4 +1,4 @@
-"""The shape of a graph, and the refusal of shapes that could never answer."""
+"""A graph's topology, and validation that every request can get through it."""
 
 import graphlib
 import itertools
@@ -11,6 +11,8 @@ MAX_STAGES = 256
 
 
 class Topology:
+    """The edges between a graph's stages: payload edges (`next`) and stream edges (`stream_to`)."""
+
     def __init__(self, stages: Sequence[StageConfig], entry: str) -> None:
         if len(stages) > MAX_STAGES:
             raise RequestError(f"is over the limit of {MAX_STAGES} stages; merge some", "stages")
@@ -22,12 +24,12 @@ class Topology:
         self.streamers = {name: [stage.name for stage in stages if name in stage.stream_to] for name in self.names}
 
     def order(self) -> list[str]:
-        """Each stage after all that feed it."""
-        feeds = {name: self.senders[name] + self.streamers[name] for name in self.names}
-        return list(graphlib.TopologicalSorter(feeds).static_order())
+        """Return the stages' names in topological order."""
+        upstream = {name: self.senders[name] + self.streamers[name] for name in self.names}
+        return list(graphlib.TopologicalSorter(upstream).static_order())
 
     def downstream(self, starts: Iterable[str]) -> set[str]:
-        """`starts`, and all that they feed, however indirectly."""
+        """Return `starts` and every stage reachable from them."""
         found, pending = set(), list(starts)
         while pending:
             if (name := pending.pop()) not in found:
@@ -36,7 +38,7 @@ class Topology:
         return found
 
     def starts_on_chunk(self, name: str) -> bool:
-        """Whether a stage runs without its payload: it may, and the payload cannot be counted on before the stream."""
+        """Whether a stage starts at its first chunk: it allows that, and its payload may come only after the stream."""
         if not (self.stages[name].can_accept_stream_before_payload and self.streamers[name]):
             return False
         return not self.senders[name] or not self.downstream(self.streamers[name]).isdisjoint(self.senders[name])
@@ -46,22 +48,22 @@ class Topology:
             hint = suggestion(name, self.names, f"the stages are {', '.join(self.names)}")
             raise RequestError(f"there is no stage {name}; {hint}", field)
 
-    def check(self, fused: Sequence[Sequence[str]]) -> None:
-        self._check_names()
-        self._check_paths()
+    def validate(self, fused: Sequence[Sequence[str]]) -> None:
+        self._validate_names()
+        self._validate_paths()
         for stage in self.stages.values():
-            self._check_inputs(stage)
-        self._check_double_payloads()
+            self._validate_inputs(stage)
+        self._validate_joins()
         members = [name for group in fused for name in group]
         for name in members:
             self.require(name, "fused_stages")
             if members.count(name) > 1:
                 raise RequestError(f"{name} is listed twice; a stage belongs to one group", "fused_stages")
         for group in fused:
-            if fault := self._fusing_fault(group):
-                raise RequestError(f"cannot fuse [{', '.join(group)}]: {fault}", "fused_stages")
+            if reason := self._why_not_fusable(group):
+                raise RequestError(f"cannot fuse [{', '.join(group)}]: {reason}", "fused_stages")
 
-    def _check_names(self) -> None:
+    def _validate_names(self) -> None:
         self.require(self.entry, "entry_stage")
         for name, stage in self.stages.items():
             if self.names.count(name) > 1:
@@ -70,38 +72,41 @@ class Topology:
                 for other in getattr(stage, field) or ():
                     self.require(other, f"stages.{name}.{field}")
 
-    def _check_paths(self) -> None:
+    def _validate_paths(self) -> None:
         try:
             self.order()
         except graphlib.CycleError as error:
-            cure = "remove one of its edges" if self.terminals else "no stage is terminal, so make the last one so"
-            raise RequestError(f"{' -> '.join(error.args[1])} is a cycle; {cure}", "stages") from None
+            remedy = "remove one of its edges" if self.terminals else "no stage is terminal, so make the last one so"
+            raise RequestError(f"{' -> '.join(error.args[1])} is a cycle; {remedy}", "stages") from None
         reached = self.downstream([self.entry])
-        if lost := ", ".join(name for name in self.names if name not in reached):
-            raise RequestError(f"{lost} is unreachable from {self.entry}; route to it, or remove it", "stages")
+        if unreachable := ", ".join(name for name in self.names if name not in reached):
+            raise RequestError(f"{unreachable} is unreachable from {self.entry}; route to it, or remove it", "stages")
 
-    def _check_inputs(self, stage: StageConfig) -> None:
+    def _validate_inputs(self, stage: StageConfig) -> None:
         name, senders = stage.name, self.senders[stage.name]
         field = f"stages.{name}.wait_for"
-        if silent := ", ".join(source for source in stage.wait_for or () if source not in senders):
-            raise RequestError(f"{silent} never sends to {name}; add {name} to its next, or do not wait for it", field)
-        if stage.wait_for and (unheard := ", ".join(source for source in senders if source not in stage.wait_for)):
-            raise RequestError(f"{unheard} sends to {name}, which does not wait for it; list it", field)
+        if missing := ", ".join(source for source in stage.wait_for or () if source not in senders):
+            raise RequestError(f"{missing} never sends to {name}; add {name} to its next, or do not wait for it", field)
+        if stage.wait_for and (unlisted := ", ".join(source for source in senders if source not in stage.wait_for)):
+            raise RequestError(f"{unlisted} sends to {name}, which does not wait for it; list it", field)
         if name != self.entry and not senders and not stage.can_accept_stream_before_payload:
             cause = f"gets chunks from {', '.join(self.streamers[name])} but never a payload"
             raise RequestError(f"{cause}; set can_accept_stream_before_payload, or route to it", f"stages.{name}")
 
-    def _check_double_payloads(self) -> None:
-        certain = {self.entry}  # stages that every request visits
+    def _validate_joins(self) -> None:
+        """Refuse a stage that gets two payloads for every request and does not join them."""
+        always_run = {self.entry}  # no route_fn can skip these
         for name in self.order():
-            sure = [source for source in self.senders[name] if source in certain and not self.stages[source].route_fn]
-            if len(sure) > 1 and not self.stages[name].wait_for:
-                cause = f"gets a payload from each of {', '.join(sure)}"
+            sources = [
+                source for source in self.senders[name] if source in always_run and not self.stages[source].route_fn
+            ]
+            if len(sources) > 1 and not self.stages[name].wait_for:
+                cause = f"gets a payload from each of {', '.join(sources)}"
                 raise RequestError(f"{cause}; join them with wait_for and merge_fn", f"stages.{name}")
-            if sure:
-                certain.add(name)
+            if sources:
+                always_run.add(name)
 
-    def _fusing_fault(self, group: Sequence[str]) -> str | None:
+    def _why_not_fusable(self, group: Sequence[str]) -> str | None:
         stages = [self.stages[name] for name in group]
         if len(group) < 2:
             return "a group needs two stages or more"

@@ -1,7 +1,7 @@
-"""The sending end of an edge, with its credits.
+"""The sending end of an edge, with credit-based flow control.
 
-A message in a lane takes a credit, which the receiver gives back when it has room. Payloads share one lane, and each
-request's chunks have their own, so that a stalled stream holds up no other.
+A message takes a credit from its flow, and the receiver returns the credit when it is ready for more. All payloads on
+an edge share one flow. Each request's chunks have their own, so that a stalled stream blocks no other.
 """
 
 import functools
@@ -11,81 +11,93 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from impasto.graph.spec import RelaySpec
-from impasto.graph.transport import tensors
+from impasto.graph.spec import CLIENT, RelaySpec
 from impasto.graph.transport.codec import Packed, unpack
-from impasto.graph.transport.relay import of_edge, open_outlet
+from impasto.graph.transport.relay import client_backend, import_backend
+from impasto.graph.transport.tensors import copy_for
 from impasto.runtime import ipc
 
-# Every edge says something for every request, so that nothing waits for what will not come. A `next` edge carries a
-# payload or a skip. A stream ends with end (told), cut (not told) or unused (its stage never ran).
+# Every edge sends a message for every request, so that no stage waits forever. A `next` edge sends "payload" or "skip".
+# A stream closes with "end", "cut" (stream_done_to_fn left the target out) or "unused" (the source never ran).
 Kind = Literal["request", "payload", "skip", "chunk", "end", "cut", "unused"]
 PAYLOAD_LANE = 0
-REPLY = struct.Struct("!?q")  # from the receiver: a lane's credit if true, or else a token for the relay
-Ack = Callable[[], None]
+REPLY = struct.Struct("!?q")  # receiver to sender: (True, a flow whose credit returns) or (False, a relay token)
+Ack = Callable[[], None]  # returns a message's credit to its sender
 
 
 class Header(Struct, array_like=True, frozen=True):
+    """The kind of a message, and the request that it belongs to."""
+
     kind: Kind
-    number: int  # the request's, counted from 1
+    number: int  # the request's sequence number, from 1
     request_id: str
-    lane: int | None = None
+    flow: int | None = None  # None if the message needs no credit
 
 
 class Frame(Struct, array_like=True):
+    """One write on an edge's socket: a relay's control message, or the body that completes a message."""
+
     header: Header
     body: bytes | None
-    ticket: Any = None
+    control: object = None  # a relay's struct, which is typed again by the relay's receiver
 
 
 class Hello(Struct):
+    """The first message on a connection: the edge's two stages, and the sender's relay settings."""
+
     source: str
     target: str
     relay: RelaySpec
 
     def __post_init__(self) -> None:
-        self.relay = of_edge(self.relay, self.source, self.target)
+        if CLIENT in (self.source, self.target):
+            self.relay = structs.replace(self.relay, backend=client_backend(self.relay.backend))
 
 
-class Receiver(Protocol):
+class MessageHandler(Protocol):
+    """The consumer of an edge's messages: a stage's runner, or the coordinator for the client."""
+
     relay: RelaySpec
 
-    def deliver(self, source: str, header: Header, value: Any, ack: Ack) -> None:
-        """Take a message, and call `ack` once, now or later."""
+    def deliver(self, source: str, header: Header, value: object, ack: Ack) -> None:
+        """Accept a message, and call `ack` exactly once, now or later."""
 
-    def fail(self, number: int, error: BaseException) -> None: ...
+    def fail(self, number: int, error: BaseException) -> None:
+        """Fail the request whose message could not be received."""
 
 
 class Credits:
+    """The credits of one edge: at most `limit` unacknowledged messages in each flow."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._taken: Counter[int] = Counter()
+        self._in_use: Counter[int] = Counter()
         self._changed = threading.Condition()
-        self.void = False  # the receiver is gone
+        self.closed = False  # the receiver is gone
 
-    def take(self, lane: int, cancelled: threading.Event) -> bool:
+    def take(self, flow: int, cancelled: threading.Event) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._taken[lane] < self._limit or cancelled.is_set() or self.void)
+            self._changed.wait_for(lambda: self._in_use[flow] < self._limit or cancelled.is_set() or self.closed)
             if cancelled.is_set():
                 return False
-            self._taken[lane] += 1
+            self._in_use[flow] += 1
             return True
 
-    def give(self, lane: int | None) -> None:
-        if lane is not None:
+    def give(self, flow: int | None) -> None:
+        if flow is not None:
             with self._changed:
-                self._taken[lane] -= 1
-                if self._taken[lane] <= 0:
-                    del self._taken[lane]
+                self._in_use[flow] -= 1
+                if self._in_use[flow] <= 0:
+                    del self._in_use[flow]
                 self._changed.notify_all()
 
-    def drain(self, lane: int, cancelled: threading.Event) -> None:
+    def drain(self, flow: int, cancelled: threading.Event) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._taken[lane] or cancelled.is_set() or self.void)
+            self._changed.wait_for(lambda: not self._in_use[flow] or cancelled.is_set() or self.closed)
 
     def wake(self) -> None:
         with self._changed:
@@ -93,27 +105,29 @@ class Credits:
 
 
 class Link(Protocol):
+    """The sending end of an edge."""
+
     credits: Credits
 
     def send(self, header: Header, packed: Packed | None, cancelled: threading.Event) -> None:
-        """Waits for a credit if the header has a lane, and gives up if cancelled meanwhile."""
+        """Send a message. If it has a flow, wait for a credit first, and drop it if cancelled meanwhile."""
 
 
 class LocalLink:
-    """To a stage of the same process. Fused stages share their tensors; others get copies, as over a relay."""
+    """A link to a stage in the same process. Fused stages share tensors; others get copies, as over a relay."""
 
-    def __init__(self, source: str, receiver: Receiver, relay: RelaySpec, fused: bool) -> None:
-        self._source, self._receiver, self._fused = source, receiver, fused
+    def __init__(self, source: str, handler: MessageHandler, relay: RelaySpec, fused: bool) -> None:
+        self._source, self._handler, self._fused = source, handler, fused
         self.credits = Credits(relay.credits)
 
     def send(self, header: Header, packed: Packed | None, cancelled: threading.Event) -> None:
         value = None
         if packed is not None:
-            relay = self._receiver.relay
-            found = packed.tensors if self._fused else [tensors.handed_over(each, relay) for each in packed.tensors]
-            value = unpack(packed.body, found)
-        if header.lane is None or self.credits.take(header.lane, cancelled):
-            self._receiver.deliver(self._source, header, value, functools.partial(self.credits.give, header.lane))
+            relay = self._handler.relay
+            tensors = packed.tensors if self._fused else [copy_for(each, relay) for each in packed.tensors]
+            value = unpack(packed.body, tensors)
+        if header.flow is None or self.credits.take(header.flow, cancelled):
+            self._handler.deliver(self._source, header, value, functools.partial(self.credits.give, header.flow))
 
 
 def dial_path(path: str) -> socket.socket:
@@ -127,7 +141,7 @@ def dial_path(path: str) -> socket.socket:
 
 
 class SocketLink:
-    """To another process. A new connection, with new credits and slots, replaces one whose receiver died."""
+    """A link to another process. If that process dies, it reconnects with fresh credits and a fresh relay."""
 
     def __init__(self, address: str, hello: Hello, dial: Callable[[str], socket.socket] = dial_path) -> None:
         self._address, self._hello, self._dial = address, hello, dial
@@ -137,7 +151,7 @@ class SocketLink:
         self.credits = Credits(hello.relay.credits)
 
     def send(self, header: Header, packed: Packed | None, cancelled: threading.Event) -> None:
-        # Twice, as a death may show only now. Beyond that, the coordinator ends the request when it sees the death.
+        # Retry once, as the receiver's exit may show only now. After that, the coordinator fails the request.
         for _ in range(2):
             with suppress(ConnectionError, FileNotFoundError):
                 return self._connect().send(header, packed, cancelled)
@@ -146,7 +160,7 @@ class SocketLink:
         with self._lock:
             if self._closed:
                 raise BrokenPipeError
-            if self._connection is None or self._connection.credits.void:
+            if self._connection is None or self._connection.credits.closed:
                 self._connection = _Connection(self._dial(self._address), self._hello)
                 self.credits = self._connection.credits
             return self._connection
@@ -162,8 +176,9 @@ class SocketLink:
 class _Connection:
     def __init__(self, sock: socket.socket, hello: Hello) -> None:
         self.credits = Credits(hello.relay.credits)
-        self._outlet = open_outlet(hello.relay)
-        self._writing = threading.Lock()
+        make_sender, _ = import_backend(hello.relay.backend)
+        self._relay = make_sender(hello.relay)
+        self._write_lock = threading.Lock()
         self.sock = sock
         try:
             ipc.write(self.sock, hello)
@@ -173,29 +188,29 @@ class _Connection:
         self.reader = ipc.spawn("credits", self._read_replies)
 
     def send(self, header: Header, packed: Packed | None, cancelled: threading.Event) -> None:
-        if header.lane is not None and not self.credits.take(header.lane, cancelled):
+        if header.flow is not None and not self.credits.take(header.flow, cancelled):
             return
         try:
-            with self._writing:
-                if self.credits.void:
+            with self._write_lock:
+                if self.credits.closed:
                     raise BrokenPipeError
                 if packed is not None and packed.tensors:
-                    for ticket, fds in self._outlet.put(packed.tensors):
-                        ipc.write(self.sock, Frame(header, None, ticket), fds)
+                    for control, fds in self._relay.send(packed.tensors):
+                        ipc.write(self.sock, Frame(header, None, control), fds)
                 ipc.write(self.sock, Frame(header, packed.body if packed else None))
         except BaseException as error:
-            self.credits.give(header.lane)
+            self.credits.give(header.flow)
             if isinstance(error, ConnectionError):
-                self.credits.void = True
+                self.credits.closed = True
             raise
 
     def _read_replies(self) -> None:
         with suppress(EOFError, OSError):
             while True:
                 is_credit, number = REPLY.unpack(ipc.exactly(self.sock, REPLY.size))
-                (self.credits.give if is_credit else self._outlet.release)(number)
-        self.credits.void = True
+                (self.credits.give if is_credit else self._relay.release)(number)
+        self.credits.closed = True
         self.credits.wake()
-        self._outlet.close()
-        with self._writing:
+        self._relay.close()
+        with self._write_lock:
             self.sock.close()

@@ -1,95 +1,96 @@
-"""The interface by which tensors cross between processes. A back end is an outlet, an inlet and a row in `BACKENDS`."""
+"""The relay interface, by which an edge's tensors cross between processes.
 
-import pkgutil
+A back end is a module in `relays` that defines a `Sender` and a `Receiver`, and a row in `BACKENDS`. The sender
+describes each transfer in small control messages, which travel on the edge's socket ahead of the message's body.
+"""
+
+import importlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
-import msgspec
+from msgspec import Struct
 
 from impasto.errors import RequestError, one_line
-from impasto.graph.spec import CLIENT, RelaySpec
+from impasto.graph.spec import RelaySpec
+from impasto.graph.transport.tensors import Tensor
 from impasto.utils.extras import cure_for
 
 
 class Backend(NamedTuple):
-    outlet: str  # in impasto.graph.transport.relays
-    inlet: str
-    extra: str | None = None
-    for_client: str | None = None  # what serves the client's edges in its place
+    """What is known of a relay back end without importing it."""
+
+    extra: str | None = None  # the package extra that installs its library
+    for_client: str | None = None  # the back end that replaces it on edges to and from the client
 
 
 # The transfer libraries open ports and take over signals, so they stay out of the program that loads the graph.
 BACKENDS = {
-    "shm": Backend("shm:SlotOutlet", "shm:SlotInlet"),
-    "inline": Backend("inline:InlineOutlet", "inline:InlineInlet"),
-    "ray": Backend("ray:StoreOutlet", "ray:StoreInlet"),
-    "nccl": Backend("nccl:outlet", "nccl:inlet", for_client="inline"),
-    "nixl": Backend("nixl:outlet", "nixl:inlet", "nixl", "inline"),
-    "mooncake": Backend("mooncake:outlet", "mooncake:inlet", "mooncake", "inline"),
+    "shm": Backend(),
+    "inline": Backend(),
+    "ray": Backend(),
+    "nccl": Backend(for_client="inline"),
+    "nixl": Backend("nixl", "inline"),
+    "mooncake": Backend("mooncake", "inline"),
 }
 
 
 class RelaySender(Protocol):
-    """The sending end of one edge, built from the sender's RelaySpec. One `put` runs at a time."""
+    """The sending end of one edge's relay. Only one `send` runs at a time."""
 
-    def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
-        """Yield tickets (plain data), each with any file descriptors. Each reaches `take` before the next is made."""
+    def send(self, tensors: list[Tensor]) -> Iterator[tuple[Struct, list[int]]]:
+        """Yield control messages, each with any file descriptors. Each is on the socket before the next is made."""
 
     def release(self, token: int) -> None:
-        """The inlet has finished with something."""
+        """Handle a token by which the receiver acknowledged a control message."""
 
     def close(self) -> None:
-        """The receiver is gone: free everything, and make a waiting `put` raise BrokenPipeError."""
+        """Free everything once the receiver is gone, and make a waiting `send` raise BrokenPipeError."""
+
+
+class Peer(NamedTuple):
+    """A relay receiver's view of the sender."""
+
+    spec: RelaySpec
+    release: Callable[[int], None]  # passes a token to `RelaySender.release`, and never raises
+    disconnected: Callable[[], bool]  # for a `receive` that waits on something other than the edge's socket
 
 
 class RelayReceiver(Protocol):
-    """The receiving end, built from the sender's RelaySpec, the receiver's, and a way to the outlet's `release`.
+    """The receiving end of one edge's relay."""
 
-    That way raises nothing. `gone()` says whether the sender has hung up, for a `take` that waits on something else.
-    """
-
-    def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
-        """The tensors, at the last ticket of a `put`."""
+    def receive(self, control: object, fds: list[int]) -> list[Tensor] | None:
+        """Handle one control message, decoded but not yet typed. Return the tensors at the last one of a `send`."""
 
     def close(self) -> None:
-        """The sender is gone: free all but the tensors that were taken."""
+        """Free everything but the tensors that were returned, once the sender is gone."""
 
 
-def for_client(backend: str) -> str:
+def client_backend(backend: str) -> str:
+    """Return the back end for edges to and from the client, in a graph that uses `backend`."""
     return BACKENDS[backend].for_client or backend
 
 
-def of_edge(sender: RelaySpec, source: str, target: str) -> RelaySpec:
-    return msgspec.structs.replace(sender, backend=for_client(sender.backend)) if CLIENT in (source, target) else sender
-
-
-def refusal(backend: str) -> RequestError | None:
-    """Why it cannot run here, as far as that is known without importing it."""
-    if (extra := BACKENDS[backend].extra) and (cure := cure_for(extra)):
-        return RequestError(f"{backend} is not installed; {cure}, or use shm", "relay_backend")
+def not_installed(backend: str) -> RequestError | None:
+    """Return an error if the back end's library is missing. Nothing is imported."""
+    if (extra := BACKENDS[backend].extra) and (remedy := cure_for(extra)):
+        return RequestError(f"{backend} is not installed; {remedy}, or use shm", "relay_backend")
     return None
 
 
 def prepare(backend: str) -> None:
-    """Import it, so that a library that does not load fails the graph's start and not a request."""
-    if missing := refusal(backend):
+    """Import a back end, so that a library that does not load fails the graph's start and not a request."""
+    if missing := not_installed(backend):
         raise missing
     try:
-        _resolve(BACKENDS[backend].outlet)
+        import_backend(backend)
     except (ImportError, OSError) as error:
-        cure = "install what it lacks, or use shm"
-        raise RequestError(f"{backend} does not load ({one_line(error)}); {cure}", "relay_backend") from error
+        remedy = "install what it lacks, or use shm"
+        raise RequestError(f"{backend} does not load ({one_line(error)}); {remedy}", "relay_backend") from error
 
 
-def open_outlet(sender: RelaySpec) -> RelaySender:
-    return cast(RelaySender, _resolve(BACKENDS[sender.backend].outlet)(sender))
-
-
-def open_inlet(
-    sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
-) -> RelayReceiver:
-    return cast(RelayReceiver, _resolve(BACKENDS[sender.backend].inlet)(sender, receiver, release, gone))
-
-
-def _resolve(name: str) -> Any:
-    return pkgutil.resolve_name(f"impasto.graph.transport.relays.{name}")
+def import_backend(
+    backend: str,
+) -> tuple[Callable[[RelaySpec], RelaySender], Callable[[RelaySpec, Peer], RelayReceiver]]:
+    """Return the constructors of a back end's two ends. Each takes the relay settings of its own stage."""
+    module = importlib.import_module(f"impasto.graph.transport.relays.{backend}")
+    return module.Sender, module.Receiver

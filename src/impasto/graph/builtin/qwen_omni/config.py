@@ -8,8 +8,8 @@ from pydantic import Field
 from impasto.errors import RequestError
 from impasto.graph.builtin import ends
 from impasto.graph.builtin.conversation import DEFAULT_VOICE
-from impasto.graph.config.checkpoint import settings_in
 from impasto.graph.config.graph_config import GraphConfig
+from impasto.graph.config.load import read_model_config
 from impasto.options import Precision
 from impasto.utils.schema import Int
 
@@ -58,7 +58,7 @@ class QwenOmniConfig(GraphConfig):
         """Empty if the checkpoint has no talker."""
         if not self.model_path:
             raise RequestError("is required; give a Qwen3-Omni checkpoint's folder or hub id", "model_path")
-        settings = settings_in(self.model_path)
+        settings = read_model_config(self.model_path)
         if settings.get("model_type") not in self.architecture_aliases:
             raise RequestError(f"{self.model_path} is not a Qwen3-Omni checkpoint; give one", "model_path")
         speakers = (settings.get("talker_config") or {}).get("speaker_id")

@@ -1,1 +1,1 @@
-"""The back ends of the relay. Each is imported only by a graph that names it."""
+"""The relay's back ends. Each is imported only by a graph that uses it."""

@@ -1,41 +1,35 @@
-"""Tensors in the tickets themselves, on the edge's own socket: it needs no library, and no memory in common."""
+"""The inline relay, which sends tensors on the edge's own socket. It needs no library and no shared memory."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-import msgspec
+from msgspec import Struct, convert
 
 from impasto.graph.spec import RelaySpec
-from impasto.graph.transport.relays.pieces import Assembly, split
-from impasto.graph.transport.tensors import Layout
+from impasto.graph.transport.relay import Peer, RelayReceiver, RelaySender
+from impasto.graph.transport.tensors import Layout, Reassembler, Tensor, to_segments
 
-_PIECE = 2**18  # it is copied several times, so it should stay in the cache
-
-
-class InlineOutlet:
-    def __init__(self, sender: RelaySpec) -> None:
-        pass
-
-    def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
-        layouts, pieces = split(tensors, _PIECE)
-        for number, piece in enumerate(pieces):
-            yield (None if number else layouts, b"".join(piece)), []
-
-    def release(self, token: int) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+_SEGMENT_BYTES = 2**18  # a segment is copied several times, so it should fit in the CPU's cache
 
 
-class InlineInlet:
-    def __init__(
-        self, sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
-    ) -> None:
-        self._assembly = Assembly(_PIECE, receiver)
+class _InlineSegment(Struct, array_like=True):
+    layouts: list[Layout] | None
+    data: bytes
 
-    def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
-        return self._assembly.add(*msgspec.convert(ticket, tuple[list[Layout] | None, bytes]))
 
-    def close(self) -> None:
-        pass
+class Sender(RelaySender):
+    """Puts each segment's bytes in its control message."""
+
+    def send(self, tensors: list[Tensor]) -> Iterator[tuple[Struct, list[int]]]:
+        for layouts, segment in to_segments(tensors, _SEGMENT_BYTES):
+            yield _InlineSegment(layouts, b"".join(part.data for part in segment)), []
+
+
+class Receiver(RelayReceiver):
+    """Rebuilds tensors from the bytes in the control messages."""
+
+    def __init__(self, spec: RelaySpec, sender: Peer) -> None:
+        self._reassembler = Reassembler(_SEGMENT_BYTES, spec)
+
+    def receive(self, control: object, fds: list[int]) -> list[Tensor] | None:
+        segment = convert(control, _InlineSegment)
+        return self._reassembler.add(segment.layouts, segment.data)

@@ -1,35 +1,46 @@
 """The relay over torch.distributed's point-to-point calls: NCCL from one GPU to another, and gloo for all else.
 
-Each edge is a group of two with a store of its own, unknown to torch.distributed's registry. So a stage keeps the
-default group for itself, and a death breaks only the edges of the process that died.
+Each edge is a group of two with its own store, unknown to torch.distributed's registry. So a stage keeps the default
+group for itself, and a process's death breaks only its own edges.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 import torch
+from msgspec import Struct, convert
 
 from impasto.distributed.process_group import host_store, listen_only_on
 from impasto.graph.spec import RelaySpec
-from impasto.graph.transport.relays.pull import PATIENCE, PullInlet, PullOutlet, Receipts
-from impasto.graph.transport.tensors import Layout, from_bytes, to_bytes
+from impasto.graph.transport.relay import Peer
+from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PendingAcks, PullReceiver, PullSender
+from impasto.graph.transport.tensors import ByteArray, Layout, Tensor, from_bytes, to_byte_tensor, to_bytes
 from impasto.runtime import ipc
 
-dist: Any = torch.distributed
+dist: Any = torch.distributed  # its stubs lack the back ends' constructors and options
+T = TypeVar("T")
 
 _SENDER, _RECEIVER = 0, 1
-_PIECE = 64 * 2**20
-_TIMEOUT = timedelta(seconds=PATIENCE)
+_SEGMENT_BYTES = 64 * 2**20
+_TIMEOUT = timedelta(seconds=TRANSFER_TIMEOUT)
 
 
-class _Pair:
-    """One end's groups."""
+class _Rendezvous(Struct, array_like=True, tag=True):
+    """Asks the receiver to create its end of the process groups."""
+
+
+class _Recv(Struct, array_like=True, tag=True):
+    layouts: list[Layout]
+    over_nccl: list[bool]  # for each tensor; the rest go over gloo
+
+
+class _PairGroup:
+    """One end of an edge's two-rank process groups: gloo, and NCCL too if the ends are on different GPUs."""
 
     def __init__(self, store: Any, rank: int, spec: RelaySpec) -> None:
         self._store, self._rank, self._host = store, rank, spec.host
@@ -40,7 +51,7 @@ class _Pair:
             self.gpu = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         store.set(f"gpu{rank}", str(torch.cuda.get_device_properties(self.gpu).uuid) if self.gpu else "none")
 
-    def meet(self) -> None:
+    def rendezvous(self) -> None:
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._host)]
         options._timeout, options._threads = _TIMEOUT, 1
@@ -48,18 +59,20 @@ class _Pair:
         gpus = {self._store.get(f"gpu{rank}") for rank in (_SENDER, _RECEIVER)}
         if len(gpus - {b"none"}) == 2:  # NCCL refuses two ranks on one GPU
             listen_only_on(self._host)
-            options = dist.ProcessGroupNCCL.Options()  # its long time-out stays, as reaching it ends the process
+            options = dist.ProcessGroupNCCL.Options()  # keeps its long timeout, as reaching it kills the process
             self.nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), self._rank, 2, options)
 
-    def over_nccl(self, flats: list[torch.Tensor], gone: Callable[[], bool]) -> None:
+    def transfer_over_nccl(self, flats: list[torch.Tensor], disconnected: Callable[[], bool]) -> None:
         if not flats:
             return
         torch.cuda.current_stream(self.gpu).synchronize()  # the calls are made from another thread's stream
         call = self.nccl.send if self._rank == _SENDER else self.nccl.recv
-        works = _unless(gone, lambda: [call([flat], 1 - self._rank, 0) for flat in flats])  # the first one connects
-        deadline = time.monotonic() + PATIENCE
+        works = _call_unless_disconnected(
+            disconnected, lambda: [call([flat], 1 - self._rank, 0) for flat in flats]
+        )  # the first one connects
+        deadline = time.monotonic() + TRANSFER_TIMEOUT
         while not all(work.is_completed() for work in works):
-            if gone() or time.monotonic() > deadline:
+            if disconnected() or time.monotonic() > deadline:
                 raise TimeoutError("the other GPU does not answer")
             time.sleep(1e-4)
         for work in works:
@@ -71,82 +84,87 @@ class _Pair:
         self.gloo = self.nccl = self._store = None
 
 
-class GroupSource:
+class NcclSource:
+    """Hosts the store, and sends tensors as rank 0."""
+
     def __init__(self, sender: RelaySpec) -> None:
-        store, self.address = host_store(sender.host)
-        self._pair, self._size = _Pair(store, _SENDER, sender), min(sender.slot_bytes, _PIECE)
-        self.close = self._pair.close
+        store, address = host_store(sender.host)
+        self.address: object = address
+        self._group, self._size = _PairGroup(store, _SENDER, sender), min(sender.slot_bytes, _SEGMENT_BYTES)
+        self.close = self._group.close
 
-    def offer(self, tensors: list[Any], receipts: Receipts) -> Iterator[Any]:
-        pair = self._pair
+    def offer(self, tensors: list[Tensor], acks: PendingAcks) -> Iterator[Struct]:
+        group = self._group
 
-        def gone() -> bool:
-            return receipts.closed or receipts.failed
+        def disconnected() -> bool:
+            return acks.closed or acks.failed
 
-        if pair.gloo is None:
-            yield None
-            _unless(gone, pair.meet)
+        if group.gloo is None:
+            yield _Rendezvous()
+            _call_unless_disconnected(disconnected, group.rendezvous)
         layouts, flats = zip(*map(self._flatten, tensors), strict=True)
-        direct = [isinstance(flat, torch.Tensor) for flat in flats]
-        # Posted before the ticket goes, so that the receiver never waits for this process to get the GIL.
-        works = [pair.gloo.send([piece], _RECEIVER, 0) for piece in _host_pieces(flats, self._size)]
-        yield layouts, direct
-        pair.over_nccl([flat for flat in flats if isinstance(flat, torch.Tensor)], gone)
-        receipts.wait()
+        over_nccl = [isinstance(flat, torch.Tensor) for flat in flats]
+        # Posted before the offer goes, so that the receiver never waits for this process to get the GIL.
+        works = [group.gloo.send([segment], _RECEIVER, 0) for segment in _host_segments(flats, self._size)]
+        yield _Recv(list(layouts), over_nccl)
+        group.transfer_over_nccl([flat for flat in flats if isinstance(flat, torch.Tensor)], disconnected)
+        acks.wait()
         for work in works:
             work.wait()
 
-    def _flatten(self, value: Any) -> tuple[Layout, Any]:
-        """Its bytes: a tensor on the GPU for NCCL, or an array for gloo."""
-        on_gpu = isinstance(value, torch.Tensor) and value.device == self._pair.gpu
-        if not (self._pair.nccl and on_gpu and value.numel()):
-            layout, flat = to_bytes(value)
-            return layout, np.require(flat, requirements="W")  # torch has no read-only tensors
-        dense = value.detach().resolve_conj().resolve_neg().contiguous()
-        flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-        return Layout(str(value.dtype).removeprefix("torch."), list(value.shape), "cuda", flat.numel()), flat
+    def _flatten(self, value: Tensor) -> tuple[Layout, Tensor]:
+        """Return a tensor's layout and bytes: a GPU tensor for NCCL, or an array for gloo."""
+        if isinstance(value, torch.Tensor) and value.device == self._group.gpu and self._group.nccl and value.numel():
+            return to_byte_tensor(value, value.device)
+        layout, flat = to_bytes(value)
+        return layout, np.require(flat, requirements="W")  # torch has no read-only tensors
 
 
-class GroupSink:
-    def __init__(self, address: Any, sender: RelaySpec, receiver: RelaySpec, gone: Callable[[], bool]) -> None:
-        self._receiver, self._gone, self._size = receiver, gone, min(sender.slot_bytes, _PIECE)
-        self._pair = _Pair(dist.TCPStore(*address, timeout=_TIMEOUT), _RECEIVER, receiver)
-        self.close = self._pair.close
+class NcclSink:
+    """Joins the sender's store, and receives tensors as rank 1."""
 
-    def fetch(self, offer: Any) -> list[Any] | None:
-        pair = self._pair
-        if offer is None:
-            _unless(self._gone, pair.meet)
+    def __init__(self, address: object, spec: RelaySpec, sender: Peer) -> None:
+        self._spec, self._disconnected = spec, sender.disconnected
+        self._size = min(sender.spec.slot_bytes, _SEGMENT_BYTES)
+        self._group = _PairGroup(dist.TCPStore(*convert(address, tuple[str, int]), timeout=_TIMEOUT), _RECEIVER, spec)
+        self.close = self._group.close
+
+    def fetch(self, offer: object) -> list[Tensor] | None:
+        group, message = self._group, convert(offer, _Rendezvous | _Recv)
+        if isinstance(message, _Rendezvous):
+            _call_unless_disconnected(self._disconnected, group.rendezvous)
             return None
-        layouts, direct = msgspec.convert(offer, tuple[list[Layout], list[bool]])
-        flats: list[Any] = [
-            torch.empty(layout.size, dtype=torch.uint8, device=pair.gpu) if on_gpu else np.empty(layout.size, np.uint8)
-            for layout, on_gpu in zip(layouts, direct, strict=True)
+        flats: list[ByteArray | torch.Tensor] = [
+            torch.empty(layout.size, dtype=torch.uint8, device=group.gpu) if on_gpu else np.empty(layout.size, np.uint8)
+            for layout, on_gpu in zip(message.layouts, message.over_nccl, strict=True)
         ]
-        works = [pair.gloo.recv([piece], _SENDER, 0) for piece in _host_pieces(flats, self._size)]
-        for piece, mark in zip(works[::2], works[1::2], strict=True):
-            mark.wait()
-            piece.wait()
-        pair.over_nccl([flat for flat in flats if isinstance(flat, torch.Tensor)], self._gone)
+        works = [group.gloo.recv([segment], _SENDER, 0) for segment in _host_segments(flats, self._size)]
+        for segment, sentinel in zip(works[::2], works[1::2], strict=True):
+            sentinel.wait()
+            segment.wait()
+        group.transfer_over_nccl([flat for flat in flats if isinstance(flat, torch.Tensor)], self._disconnected)
         return [
             flat.view(getattr(torch, layout.dtype)).reshape(layout.shape)
             if isinstance(flat, torch.Tensor)
-            else from_bytes(layout, flat, self._receiver)
-            for layout, flat in zip(layouts, flats, strict=True)
+            else from_bytes(layout, flat, self._spec)
+            for layout, flat in zip(message.layouts, flats, strict=True)
         ]
 
 
-def _host_pieces(flats: Any, size: int) -> list[torch.Tensor]:
-    """Each is followed by a byte to wait for: at a death, gloo fails what is queued, but not what has half arrived."""
+def _host_segments(flats: Sequence[Tensor], size: int) -> list[torch.Tensor]:
+    """Cut host arrays into segments, each followed by a one-byte sentinel for the receiver to wait on.
+
+    When the peer dies, gloo fails the receives that are queued, but not one that has half arrived.
+    """
     arrays = [flat for flat in flats if isinstance(flat, np.ndarray)]
-    pieces = [torch.from_numpy(flat[start : start + size]) for flat in arrays for start in range(0, flat.size, size)]
-    mark = torch.zeros(1, dtype=torch.uint8)
-    return [each for piece in pieces for each in (piece, mark)]
+    segments = [torch.from_numpy(flat[start : start + size]) for flat in arrays for start in range(0, flat.size, size)]
+    sentinel = torch.zeros(1, dtype=torch.uint8)
+    return [each for segment in segments for each in (segment, sentinel)]
 
 
-def _unless(gone: Callable[[], bool], call: Callable[[], Any]) -> Any:
-    """A call that waits for the other end cannot be interrupted, so it is left to time out if that end goes."""
-    future: Future[Any] = Future()
+def _call_unless_disconnected(disconnected: Callable[[], bool], call: Callable[[], T]) -> T:
+    """Run an uninterruptible call on a thread. If the peer disconnects, raise and leave the call to time out."""
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
@@ -156,10 +174,10 @@ def _unless(gone: Callable[[], bool], call: Callable[[], Any]) -> Any:
 
     ipc.spawn("relay", run)
     while not wait([future], 0.05).done:
-        if gone():
+        if disconnected():
             raise EOFError("the other end is gone")
     return future.result()
 
 
-outlet = partial(PullOutlet, GroupSource)
-inlet = partial(PullInlet, GroupSink)
+Sender = partial(PullSender, NcclSource)
+Receiver = partial(PullReceiver, NcclSink)

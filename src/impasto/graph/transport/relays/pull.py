@@ -1,50 +1,68 @@
-"""What the transfer libraries' relays share: the sender offers, the receiver fetches, and each ticket gets a receipt.
+"""The base of the relays over transfer libraries: the sender offers data, and the receiver fetches and acknowledges it.
 
-A `put` ends only when all has been fetched, so a message that was sent outlives its sender. The sender waits for
-receipts and never inside a library, so it sees a death at once. After any failure the request fails at the receiver,
-and both ends start afresh with the next message.
+A `send` ends only when everything has been fetched, so a message that was sent outlives its sender. The sender waits
+for acknowledgements and never inside a library, so it notices the receiver's death at once. After any failure the
+request fails at the receiver, and both ends reconnect for the next message.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
+
+from msgspec import Struct, convert
 
 from impasto.errors import GenerationError, one_line
 from impasto.graph.spec import RelaySpec
+from impasto.graph.transport.relay import Peer, RelayReceiver, RelaySender
+from impasto.graph.transport.tensors import Tensor
 
-PATIENCE = 60  # seconds for one piece to cross
-_FETCHED, _FAILED = 0, 1
+TRANSFER_TIMEOUT = 60  # seconds for one segment to cross
+_FETCHED, _FAILED = 0, 1  # the receiver's tokens
 
 
-class Receipts:
+class _Connect(Struct, array_like=True, tag=True):
+    address: object
+
+
+class _Fetch(Struct, array_like=True, tag=True):
+    offer: object
+
+
+class _Abort(Struct, array_like=True, tag=True):
+    cause: str
+
+
+class PendingAcks:
+    """Counts the control messages that the receiver has yet to acknowledge."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._due = 0
+        self._count = 0
         self.failed = self.closed = False
 
     def expect(self) -> None:
         with self._changed:
-            self._due += 1
+            self._count += 1
 
-    def add(self, token: int) -> None:
+    def acknowledge(self, token: int) -> None:
         with self._changed:
-            self._due -= 1
+            self._count -= 1
             self.failed |= token == _FAILED
             self._changed.notify_all()
 
-    def wait(self, due: int = 0) -> None:
-        """Until at most `due` tickets have no receipt."""
+    def wait(self, at_most: int = 0) -> None:
+        """Wait until `at_most` messages are unacknowledged. Raise if the receiver failed or is gone."""
         with self._changed:
-            self._changed.wait_for(lambda: self._due <= due or self.closed)
+            self._changed.wait_for(lambda: self._count <= at_most or self.closed)
         if self.closed:
             raise BrokenPipeError
         if self.failed:
             raise GenerationError("the receiver could not fetch")
 
-    def settle(self) -> None:
-        """Wait out what a failure left."""
+    def reset(self) -> None:
+        """Wait for the acknowledgements of a failed transfer, and clear the failure."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._due or self.closed)
+            self._changed.wait_for(lambda: not self._count or self.closed)
             self.failed = False
 
     def close(self) -> None:
@@ -54,102 +72,101 @@ class Receipts:
 
 
 class Source(Protocol):
-    address: Any  # plain data, from which the sink is built
+    """The sending end of one connection of a transfer library."""
 
-    def offer(self, tensors: list[Any], receipts: Receipts) -> Iterator[Any]:
-        """Yield plain data for `fetch`. Memory that was offered must stay as it is until its receipt."""
+    address: object  # serializable; the receiver connects its `Sink` to this
+
+    def offer(self, tensors: list[Tensor], acks: PendingAcks) -> Iterator[Struct]:
+        """Yield offers for `Sink.fetch`. Offered memory must not change until the offer is acknowledged."""
 
     def close(self) -> None: ...
 
 
 class Sink(Protocol):
-    def fetch(self, offer: Any) -> list[Any] | None:
-        """The tensors, at the last offer of a message."""
+    """The receiving end of one connection of a transfer library."""
+
+    def fetch(self, offer: object) -> list[Tensor] | None:
+        """Fetch one offer, and return the tensors if it was the message's last."""
 
     def close(self) -> None: ...
 
 
-class PullOutlet:
-    """The library is started by the first tensor, as many edges never carry one."""
+class PullSender(RelaySender):
+    """Offers tensors through a `Source`, which is opened for the first tensor, as many edges never carry one."""
 
-    def __init__(self, make: Callable[[RelaySpec], Source], sender: RelaySpec) -> None:
-        self._make, self._sender = make, sender
+    def __init__(self, open_source: Callable[[RelaySpec], Source], spec: RelaySpec) -> None:
+        self._open_source, self._spec = open_source, spec
         self._source: Source | None = None
-        self._receipts = Receipts()
-        self._using = threading.Lock()
+        self._acks = PendingAcks()
+        self._source_lock = threading.Lock()
 
-    def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
-        with self._using:
-            for ticket in self._tickets(tensors):
-                self._receipts.expect()
-                yield ticket, []
+    def send(self, tensors: list[Tensor]) -> Iterator[tuple[Struct, list[int]]]:
+        with self._source_lock:
+            for control in self._control_messages(tensors):
+                self._acks.expect()
+                yield control, []
 
-    def _tickets(self, tensors: list[Any]) -> Iterator[tuple[str, Any]]:
-        receipts = self._receipts
+    def _control_messages(self, tensors: list[Tensor]) -> Iterator[Struct]:
+        acks = self._acks
         try:
-            receipts.wait()
+            acks.wait()
             if self._source is None:
-                self._source = self._make(self._sender)
-                yield "open", self._source.address
-                receipts.wait()
-            for offer in self._source.offer(tensors, receipts):
-                yield "fetch", offer
-            receipts.wait()
+                self._source = self._open_source(self._spec)
+                yield _Connect(self._source.address)
+                acks.wait()
+            for offer in self._source.offer(tensors, acks):
+                yield _Fetch(offer)
+            acks.wait()
             return
         except Exception as error:
-            if receipts.closed:
+            if acks.closed:
                 raise BrokenPipeError from None
             cause = one_line(error)
-        self._drop()
-        # Not raised here: the receiver may hold part of the message, or its death may be the cause.
-        yield "fail", cause
-        receipts.settle()
+        self._close_source()
+        # The receiver raises the error: it may hold part of the message, or its death may be the cause.
+        yield _Abort(cause)
+        acks.reset()
 
     def release(self, token: int) -> None:
-        self._receipts.add(token)
+        self._acks.acknowledge(token)
 
     def close(self) -> None:
-        self._receipts.close()
-        with self._using:
-            self._drop()
+        self._acks.close()
+        with self._source_lock:
+            self._close_source()
 
-    def _drop(self) -> None:
+    def _close_source(self) -> None:
         source, self._source = self._source, None
         if source:
             source.close()
 
 
-class PullInlet:
-    def __init__(
-        self,
-        make: Callable[[Any, RelaySpec, RelaySpec, Callable[[], bool]], Sink],
-        sender: RelaySpec,
-        receiver: RelaySpec,
-        release: Callable[[int], None],
-        gone: Callable[[], bool],
-    ) -> None:
-        self._make, self._sender, self._receiver, self._release, self._gone = make, sender, receiver, release, gone
+class PullReceiver(RelayReceiver):
+    """Fetches offers through a `Sink`, which is opened with the source's address."""
+
+    def __init__(self, open_sink: Callable[[object, RelaySpec, Peer], Sink], spec: RelaySpec, sender: Peer) -> None:
+        self._open_sink, self._spec, self._sender = open_sink, spec, sender
         self._sink: Sink | None = None
 
-    def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
+    def receive(self, control: object, fds: list[int]) -> list[Tensor] | None:
         try:
-            found = self._obey(*ticket)
+            tensors = self._handle(convert(control, _Connect | _Fetch | _Abort))
         except Exception as error:
             self.close()
-            self._release(_FAILED)
-            raise GenerationError(f"the {self._sender.backend} relay failed: {one_line(error)}") from error
-        self._release(_FETCHED)
-        return found
+            self._sender.release(_FAILED)
+            raise GenerationError(f"the {self._sender.spec.backend} relay failed: {one_line(error)}") from error
+        self._sender.release(_FETCHED)
+        return tensors
 
-    def _obey(self, kind: str, detail: Any) -> list[Any] | None:
-        if self._gone():  # a library would go on calling at its address
+    def _handle(self, control: _Connect | _Fetch | _Abort) -> list[Tensor] | None:
+        if self._sender.disconnected():  # a library would keep retrying the sender's address
             raise EOFError("the sender is gone")
-        if kind == "open":
-            self._sink = self._make(detail, self._sender, self._receiver, self._gone)
+        if isinstance(control, _Connect):
+            self._sink = self._open_sink(control.address, self._spec, self._sender)
             return None
-        if kind == "fetch" and self._sink:
-            return self._sink.fetch(detail)
-        raise GenerationError(detail if kind == "fail" else "an earlier piece was lost")
+        if isinstance(control, _Fetch) and self._sink:
+            return self._sink.fetch(control.offer)
+        raise GenerationError(control.cause if isinstance(control, _Abort) else "an earlier segment was lost")
 
     def close(self) -> None:
         sink, self._sink = self._sink, None

@@ -1,64 +1,65 @@
-"""The relay on a Ray cluster, through its object store.
+"""The relay on a Ray cluster, through Ray's object store.
 
-Each piece is a file in memory that goes with its ticket. The actor that keeps this process puts it in the store, and
-the receiver's actor takes it out (`runtime/ray/tunnel.py`). So a stage's own environment needs no Ray.
+Each segment is an in-memory file whose descriptor goes with its control message. The sending process's actor puts the
+file in the store, and the receiving process's actor takes it out. So a stage's own environment does not need Ray.
 """
 
 import mmap
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-import msgspec
+from msgspec import Struct, convert
 
 from impasto.graph.spec import RelaySpec
-from impasto.graph.transport.relays.pieces import Assembly, split
-from impasto.graph.transport.tensors import Layout
+from impasto.graph.transport.relay import Peer, RelayReceiver, RelaySender
+from impasto.graph.transport.tensors import Layout, Reassembler, Tensor, to_segments
 from impasto.runtime import ipc
 
-_PIECE = 8 * 2**20
-_UNDER_WAY = 3 * _PIECE  # an edge's share of the store
+_SEGMENT_BYTES = 8 * 2**20
+_MAX_BYTES_IN_FLIGHT = 3 * _SEGMENT_BYTES  # bounds one edge's use of the object store
 
 
-class StoreOutlet:
-    def __init__(self, sender: RelaySpec) -> None:
-        self._size = min(sender.slot_bytes, _PIECE)
-        self._room = threading.Semaphore(_UNDER_WAY // self._size)
+class _StoredSegment(Struct, array_like=True):
+    layouts: list[Layout] | None
+
+
+class Sender(RelaySender):
+    """Writes each segment to an in-memory file, and waits while too many are unacknowledged."""
+
+    def __init__(self, spec: RelaySpec) -> None:
+        self._size = min(spec.slot_bytes, _SEGMENT_BYTES)
+        self._in_flight = threading.Semaphore(_MAX_BYTES_IN_FLIGHT // self._size)
         self._closed = False
 
-    def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
-        layouts, pieces = split(tensors, self._size)
-        for number, piece in enumerate(pieces):
-            with ipc.memory_files([piece] if piece else []) as fds:
-                self._room.acquire()
+    def send(self, tensors: list[Tensor]) -> Iterator[tuple[Struct, list[int]]]:
+        for layouts, segment in to_segments(tensors, self._size):
+            with ipc.memory_files([[part.data for part in segment]] if segment else []) as fds:
+                self._in_flight.acquire()
                 if self._closed:
-                    self._room.release()
+                    self._in_flight.release()
                     raise BrokenPipeError
-                yield [None if number else layouts], fds
+                yield _StoredSegment(layouts), fds
 
     def release(self, token: int) -> None:
-        self._room.release()
+        self._in_flight.release()
 
     def close(self) -> None:
         self._closed = True
-        self._room.release()
+        self._in_flight.release()
 
 
-class StoreInlet:
-    def __init__(
-        self, sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
-    ) -> None:
-        self._assembly, self._release = Assembly(min(sender.slot_bytes, _PIECE), receiver), release
+class Receiver(RelayReceiver):
+    """Copies each segment out of its file, and acknowledges it."""
 
-    def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
+    def __init__(self, spec: RelaySpec, sender: Peer) -> None:
+        self._reassembler, self._sender = Reassembler(min(sender.spec.slot_bytes, _SEGMENT_BYTES), spec), sender
+
+    def receive(self, control: object, fds: list[int]) -> list[Tensor] | None:
         try:
-            (layouts,) = msgspec.convert(ticket, tuple[list[Layout] | None])
-            return self._assembly.add(layouts, mmap.mmap(fds[0], 0, prot=mmap.PROT_READ) if fds else b"")
+            data = memoryview(mmap.mmap(fds[0], 0, prot=mmap.PROT_READ)) if fds else b""
+            return self._reassembler.add(convert(control, _StoredSegment).layouts, data)
         finally:
             for fd in fds:
                 os.close(fd)
-            self._release(0)
-
-    def close(self) -> None:
-        pass
+            self._sender.release(0)

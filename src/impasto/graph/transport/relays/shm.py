@@ -1,7 +1,7 @@
 """The shared-memory relay.
 
-A slot is a file with no name, passed as a descriptor: it takes memory only where it was written, does not count
-against /dev/shm, and vanishes with the last process that maps it, however that process ends.
+A slot is an anonymous file, passed as a descriptor. It takes memory only where it was written, does not count against
+/dev/shm, and is freed with the last process that maps it, however that process ends.
 """
 
 import itertools
@@ -12,50 +12,52 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
-import msgspec
+from msgspec import Struct, convert
 
 from impasto.graph.spec import RelaySpec
-from impasto.graph.transport.tensors import Layout, from_bytes, to_bytes
+from impasto.graph.transport.relay import Peer, RelayReceiver, RelaySender
+from impasto.graph.transport.tensors import ByteArray, Layout, Tensor, from_bytes, to_bytes
 from impasto.runtime import ipc
 
 _ALIGNMENT = 64
-_LEND_FROM = 2**20  # below this a copy is cheap, and frees the slot at once
-_LOANS = 4  # slots of an edge that a receiver may keep; it copies what comes while all are kept
-_KEPT = 16 * 2**20  # of a slot's memory, once its edge has carried nothing larger for a while
+_ZERO_COPY_MIN_BYTES = 2**20  # below this a copy is cheap, and frees the slot at once
+_MAX_PINNED_SLOTS = 4  # of an edge, held by the receiver's tensors; past this, the receiver copies
+_IDLE_SLOT_BYTES = 16 * 2**20  # a free slot shrinks to this once its edge has carried nothing larger for a while
 _IDLE_SECONDS = 10.0
 
 
-class Ticket(msgspec.Struct, array_like=True):
+class _SlotSegment(Struct, array_like=True):
     slot: int
-    start: int  # of this piece, among the bytes of the whole
+    start: int  # this segment's offset in the message's bytes
     size: int
     total: int
-    layouts: list[Layout] | None  # with the last piece
+    layouts: list[Layout] | None  # only with the last segment
 
 
 def _offsets(layouts: list[Layout]) -> list[int]:
-    """Where each tensor starts, and then the end."""
+    """Return each tensor's aligned offset, followed by the total size."""
     offsets = [0]
     for layout in layouts:
         offsets.append(offsets[-1] + layout.size + -layout.size % _ALIGNMENT)
     return offsets
 
 
-class SlotOutlet:
-    def __init__(self, sender: RelaySpec) -> None:
-        self._size, self._limit = sender.slot_bytes, sender.credits + _LOANS
+class Sender(RelaySender):
+    """Copies tensors into a bounded pool of reusable slots, using several slots for a message that overflows one."""
+
+    def __init__(self, spec: RelaySpec) -> None:
+        self._size, self._limit = spec.slot_bytes, spec.credits + _MAX_PINNED_SLOTS
         self._slots: dict[int, mmap.mmap] = {}
-        self._numbers = itertools.count()
+        self._slot_ids = itertools.count()
         self._free: list[int] = []
-        self._large: set[int] = set()  # written beyond what is kept
+        self._large: set[int] = set()  # slots written past _IDLE_SLOT_BYTES
         self._last_large = 0.0
         self._timer: threading.Timer | None = None
         self._closed = False
         self._changed = threading.Condition()
 
-    def put(self, tensors: list[Any]) -> Iterator[tuple[Any, list[int]]]:
+    def send(self, tensors: list[Tensor]) -> Iterator[tuple[Struct, list[int]]]:
         import numpy as np
 
         layouts, flats = map(list, zip(*map(to_bytes, tensors), strict=True))
@@ -64,20 +66,20 @@ class SlotOutlet:
             end = min(start + self._size, total)
             index, memory, fds = self._acquire()
             try:
-                if end - start > _KEPT:
+                if end - start > _IDLE_SLOT_BYTES:
                     self._last_large = time.monotonic()
                     self._large.add(index)
                 slot = np.frombuffer(memory, np.uint8)
                 for offset, flat in zip(offsets, flats, strict=True):
                     if (low := max(start, offset)) < (high := min(end, offset + flat.size)):
                         slot[low - start : high - start] = flat[low - offset : high - offset]
-                yield Ticket(index, start, end - start, total, layouts if end == total else None), fds
+                yield _SlotSegment(index, start, end - start, total, layouts if end == total else None), fds
             finally:
                 for fd in fds:
                     os.close(fd)
 
     def _acquire(self) -> tuple[int, mmap.mmap, list[int]]:
-        """The slot used last if one is free, as its pages are backed already."""
+        """Return a slot, with its descriptor if it is new. The last one freed comes first: its pages are resident."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._free or len(self._slots) < self._limit)
             if self._closed:
@@ -92,11 +94,11 @@ class SlotOutlet:
             except OSError:
                 os.close(fd)
                 raise
-            self._slots[index := next(self._numbers)] = slot
+            self._slots[index := next(self._slot_ids)] = slot
             return index, slot, [fd]
 
     def release(self, token: int) -> None:
-        """A slot's number, or its complement if the receiver could not map it."""
+        """Free the slot numbered `token`. A token of `~slot` means that the receiver could not map it."""
         with self._changed:
             if token < 0:
                 del self._slots[~token]
@@ -122,7 +124,7 @@ class SlotOutlet:
             self._timer.start()
 
     def _shrink(self) -> None:
-        """One large request must not hold its memory for ever, while a run of them should find their pages backed."""
+        """Return the memory of large free slots, unless large messages are still coming and will reuse it."""
         with self._changed:
             self._timer = None
             if time.monotonic() - self._last_large < _IDLE_SECONDS:
@@ -130,50 +132,50 @@ class SlotOutlet:
             for index in () if self._closed else self._large.intersection(self._free):
                 self._large.remove(index)
                 with suppress(OSError):  # a sandbox may not allow it
-                    self._slots[index].madvise(mmap.MADV_REMOVE, _KEPT)
+                    self._slots[index].madvise(mmap.MADV_REMOVE, _IDLE_SLOT_BYTES)
 
 
-class SlotInlet:
-    """Large tensors are views of their slot, which goes back when the last is dropped: one copy in all, not two."""
+class Receiver(RelayReceiver):
+    """Returns large tensors as views of their slot, which stays pinned until the last view is dropped."""
 
-    def __init__(
-        self, sender: RelaySpec, receiver: RelaySpec, release: Callable[[int], None], gone: Callable[[], bool]
-    ) -> None:
-        self._size, self._receiver, self._release = sender.slot_bytes, receiver, release
+    def __init__(self, spec: RelaySpec, sender: Peer) -> None:
+        self._size, self._spec, self._release = sender.spec.slot_bytes, spec, sender.release
         self._slots: dict[int, mmap.mmap] = {}
-        self._lent: set[int] = set()
-        self._whole: Any = None
+        self._pinned: set[int] = set()
+        self._buffer: ByteArray | None = None  # the message being received
 
-    def take(self, ticket: Any, fds: list[int]) -> list[Any] | None:
+    def receive(self, control: object, fds: list[int]) -> list[Tensor] | None:
         import numpy as np
 
-        piece = msgspec.convert(ticket, Ticket)
-        if piece.slot not in self._slots:
-            self._map(piece.slot, fds)
-        data = np.frombuffer(self._slots[piece.slot], np.uint8, piece.size)
-        if piece.size == piece.total >= _LEND_FROM and len(self._lent) < _LOANS:
-            self._lent.add(piece.slot)
-            weakref.finalize(data, _end_loan, self._lent, self._release, piece.slot).atexit = False
-            self._whole = data
+        segment = convert(control, _SlotSegment)
+        if segment.slot not in self._slots:
+            self._map(segment.slot, fds)
+        data = np.frombuffer(self._slots[segment.slot], np.uint8, segment.size)
+        if segment.size == segment.total >= _ZERO_COPY_MIN_BYTES and len(self._pinned) < _MAX_PINNED_SLOTS:
+            self._pinned.add(segment.slot)
+            weakref.finalize(data, _unpin, self._pinned, self._release, segment.slot).atexit = False
+            self._buffer = data
         else:
             try:
-                if piece.start == 0:
-                    self._whole = np.empty(piece.total, np.uint8)
-                self._whole[piece.start : piece.start + piece.size] = data
+                if segment.start == 0:
+                    self._buffer = np.empty(segment.total, np.uint8)
+                assert self._buffer is not None
+                self._buffer[segment.start : segment.start + segment.size] = data
             finally:
-                self._release(piece.slot)
-        if piece.layouts is None:
+                self._release(segment.slot)
+        if segment.layouts is None:
             return None
-        whole, self._whole = self._whole, None
-        places = zip(piece.layouts, _offsets(piece.layouts), strict=False)
-        return [from_bytes(layout, whole[start : start + layout.size], self._receiver) for layout, start in places]
+        buffer, self._buffer = self._buffer, None
+        assert buffer is not None
+        offsets = zip(segment.layouts, _offsets(segment.layouts), strict=False)
+        return [from_bytes(layout, buffer[start : start + layout.size], self._spec) for layout, start in offsets]
 
     def close(self) -> None:
         self._slots.clear()
 
     def _map(self, slot: int, fds: list[int]) -> None:
         try:
-            if not fds:  # the kernel drops one that the process has no room for
+            if not fds:  # the kernel drops a passed descriptor if the process is at its limit
                 raise OSError("no file descriptor is free for a tensor's shared memory")
             self._slots[slot] = mmap.mmap(fds[0], self._size)
         except OSError:
@@ -184,6 +186,6 @@ class SlotInlet:
                 os.close(fd)
 
 
-def _end_loan(lent: set[int], release: Callable[[int], None], slot: int) -> None:
-    lent.discard(slot)
+def _unpin(pinned: set[int], release: Callable[[int], None], slot: int) -> None:
+    pinned.discard(slot)
     release(slot)
