@@ -15,7 +15,7 @@ from impasto.engine.engine import open_model
 from impasto.graph import Context, load_config
 from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
-from impasto.graph.builtin.diffusion.plain import plain_values, result_from
+from impasto.graph.builtin.diffusion.payloads import result_from_payload, to_payload
 from impasto.graph.builtin.diffusion.stages import PartStage
 from impasto.media.image import read_image
 from impasto.request import storable
@@ -39,7 +39,7 @@ def graph():
 
 def through_stages(path, request, **options):
     """The stages one after another, in this process."""
-    payload = plain_values(request)
+    payload = to_payload(request)
     for part in PARTS:
         stage = PartStage(str(path), part, CPU | options)
         work = stage(payload, Context("id", request, threading.Event(), None))
@@ -121,7 +121,9 @@ def test_a_bad_request_a_cancel_and_a_killed_stage(graph):
 def test_every_kind_of_pipeline(family, folder, engine):
     request = dict(seed=1, speedup=2, diffusers_kwargs=tiny.ALL_CALLS[family] | dict(num_inference_steps=6))
     expected = engine(family).generate(**request)
-    assert same(arrays(result_from(through_stages(folder(family), request), expected.request)), arrays(expected))
+    assert same(
+        arrays(result_from_payload(through_stages(folder(family), request), expected.request)), arrays(expected)
+    )
 
 
 def test_a_controlnet_runs_with_the_denoiser(folder, tmp_path):
@@ -172,7 +174,7 @@ def test_parts_on_a_gpu_make_what_the_whole_makes(family, device, folder):
     with Engine.from_pretrained(folder(family), device=device) as engine:
         expected = engine.generate(**request)
     result = through_stages(folder(family), request, device=device)
-    assert same(arrays(result_from(result, expected.request)), arrays(expected))
+    assert same(arrays(result_from_payload(result, expected.request)), arrays(expected))
 
 
 def test_what_cannot_be_split_is_refused(own_model):
@@ -187,6 +189,6 @@ def test_what_cannot_be_split_is_refused(own_model):
 
 @pytest.mark.parametrize("mode", ["YCbCr", "I", "PA", "CMYK"])
 def test_an_image_of_any_mode_looks_the_same_to_the_next_process(mode):
-    picture = tiny.GRADIENT.convert(mode)
-    picture.getexif()[0x0112] = 6  # on its side
-    assert np.array_equal(read_image(plain_values(picture)), read_image(picture))
+    image = tiny.GRADIENT.convert(mode)
+    image.getexif()[0x0112] = 6  # on its side
+    assert np.array_equal(read_image(to_payload(image)), read_image(image))

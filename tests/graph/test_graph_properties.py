@@ -138,11 +138,7 @@ def edge():
 @given(st.sampled_from(["shm", "inline"]), st.sampled_from([7, 64, 100, 4096]), st.lists(PAYLOADS, max_size=3))
 def test_messages_arrive_whole_and_in_order_wherever_they_are_cut(edge, backend, size, payloads):
     address, arrived = edge
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        closing(SocketLink(address, Hello("a", "b", RelaySpec(backend, size, credits=1)))) as link,
-    ):
-        patch.setattr("impasto.graph.transport.relays.inline._SEGMENT_BYTES", size)
+    with closing(SocketLink(address, Hello("a", "b", RelaySpec(backend, size, credits=1)))) as link:
         for number, payload in enumerate(payloads):
             link.send(Header("payload", number, "id", flow=0), pack(payload, "it"), threading.Event())
         got = [arrived.get(timeout=60) for _ in payloads]

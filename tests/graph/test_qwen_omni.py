@@ -18,7 +18,7 @@ from impasto.graph.builtin.conversation import Conversation
 from impasto.graph.builtin.qwen_omni import stages
 from impasto.graph.builtin.qwen_omni.code2wav import Code2Wav
 from impasto.graph.builtin.qwen_omni.parts import load_part
-from impasto.graph.builtin.qwen_omni.talker import Talker, TalkerOptions
+from impasto.graph.builtin.qwen_omni.talker import Talker
 from impasto.graph.builtin.qwen_omni.thinker import Thinker
 
 from helpers import idle_stats
@@ -95,9 +95,9 @@ def distance(wave, reference):
 
 
 def frames_of(checkpoint, request, chunks, **options):
-    talker = Talker(checkpoint, "cpu", None, None, TalkerOptions(**options))
+    talker = Talker(checkpoint, "cpu", **options)
     embeddings = (chunk["embedding"] for chunk in chunks if "embedding" in chunk)
-    return talker.speak(next(chunks)["prompt"], embeddings, request, threading.Event())
+    return talker.generate(next(chunks)["prompt"], embeddings, request, threading.Event())
 
 
 @pytest.mark.gpu
@@ -130,7 +130,7 @@ def test_concurrent_requests_each_match_generate(graph, stock):
 def test_the_codes_match_generate_and_start_before_the_thinker_ends(checkpoint, stock, name):
     request = Conversation.parse(asking(name))
     written = []
-    chunks = (written.append(chunk) or chunk for chunk in Thinker(checkpoint).answer(request, threading.Event()))
+    chunks = (written.append(chunk) or chunk for chunk in Thinker(checkpoint).generate(request, threading.Event()))
     frames = frames_of(checkpoint, request, chunks, **GREEDY)
     first = next(frames)
     assert sum("embedding" in chunk for chunk in written) == 1
@@ -142,7 +142,9 @@ def test_replies_that_end_by_themselves_match_generate(checkpoint, stock, tmp_pa
     request = asking("text")
     thinker = Thinker(checkpoint)
     table = thinker.model.get_input_embeddings().weight
-    chunks = [chunk for chunk in thinker.answer(Conversation.parse(request), threading.Event()) if "embedding" in chunk]
+    chunks = [
+        chunk for chunk in thinker.generate(Conversation.parse(request), threading.Event()) if "embedding" in chunk
+    ]
     end = int((table == chunks[6]["embedding"]).all(1).nonzero())
     text, codes, _ = stock(request, thinker_eos_token_id=end)
     last = next(index for index in range(20, FRAMES) if codes[index][0] not in [each[0] for each in codes[:index]])
@@ -152,7 +154,7 @@ def test_replies_that_end_by_themselves_match_generate(checkpoint, stock, tmp_pa
     config["im_end_token_id"], config["talker_config"]["codec_eos_token_id"] = end, codes[last][0]
     (tmp_path / "config.json").write_text(json.dumps(config))
     request = Conversation.parse(request)
-    chunks = list(Thinker(str(tmp_path)).answer(request, threading.Event()))
+    chunks = list(Thinker(str(tmp_path)).generate(request, threading.Event()))
     assert "".join(chunk.get("text", "") for chunk in chunks) == text[:-1]
     assert list(frames_of(str(tmp_path), request, iter(chunks), **GREEDY)) == codes[:last]
 
@@ -170,7 +172,7 @@ def test_a_seed_repeats_sampled_text_and_codes(checkpoint):
 
     def sample(seed, temperature):
         request = Conversation.parse(asking("text", seed=seed, temperature=temperature))
-        chunks = list(thinker.answer(request, threading.Event()))
+        chunks = list(thinker.generate(request, threading.Event()))
         return [chunk.get("text") for chunk in chunks], list(frames_of(checkpoint, request, iter(chunks), max_tokens=8))
 
     assert sample(0, 1) == sample(0, 1)
@@ -214,7 +216,7 @@ def test_a_cancel_and_odd_requests_leave_the_graph_fresh(graph, stock):
         ({"task": "speech", "text": "Hi"}, "task: this graph cannot do speech"),
         (asking("text", speed=2), "speed: this graph cannot apply it"),
         (asking("text", voice="alloy"), "voice: .* default, chelsie, ethan"),
-        (asking("text", max_tokens=10**6), "max_tokens: the messages leave room"),
+        (asking("text", max_tokens=10**6), r"max_tokens: the messages leave \d+ of"),
         (one_turn(SOUND, role="system"), "messages: a system message holds audio"),
         (one_turn({"type": "text", "text": "<|image_pad|>"}), "messages: .* marks media"),
         (one_turn(PICTURE | {"pixels": np.zeros((1, 999, 3), np.uint8)}), "messages: .* aspect ratio"),

@@ -13,10 +13,10 @@ import transformers
 from impasto import CancelledError, GenerationError, ImpastoWarning, ModelError, RequestError
 from impasto.graph.builtin.conversation import Conversation
 from impasto.graph.builtin.sound import resample
-from impasto.graph.builtin.tokens import Reply, Sampling, seeded
-from impasto.graph.builtin.voice.chat import Chat
+from impasto.graph.builtin.tokens import Detokenizer, SamplingParams, seeded_generator
+from impasto.graph.builtin.voice.chat import ChatModel
 from impasto.graph.builtin.voice.piper import Voice
-from impasto.graph.builtin.voice.sentences import MAX_CHARS, sentences, speakable
+from impasto.graph.builtin.voice.sentences import MAX_CHARS, sentences, strip_markdown
 
 from tiny import omni
 
@@ -43,7 +43,7 @@ def tiny_chat(tmp_path_factory):
 
 @pytest.fixture
 def chat(tiny_chat):
-    return watched(Chat(tiny_chat))
+    return watched(ChatModel(tiny_chat))
 
 
 def watched(chat):
@@ -54,7 +54,7 @@ def watched(chat):
 
 def start(chat, text, cancelled=None, **fields):
     request = Conversation.parse({"messages": [{"role": "user", "content": text}], "max_tokens": 30} | fields)
-    return chat.answer(request, cancelled or threading.Event())
+    return chat.generate(request, cancelled or threading.Event())
 
 
 def whole(chunks):
@@ -82,14 +82,14 @@ def test_requests_that_join_and_leave_at_any_token_equal_generate(chat, tiny_cha
 def test_a_model_says_when_it_leaves_a_gpu_unused(tiny_chat, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.warns(ImpastoWarning, match="loading on the CPU; to use the GPU"):
-        Chat(tiny_chat)
+        ChatModel(tiny_chat)
 
 
 def test_samples_that_were_never_scaled_are_refused():
     def parse(peak):
         return Conversation.parse({"task": "transcribe", "audio": {"samples": np.array([0, peak]), "rate": 16000}})
 
-    assert parse(-1.5).hears
+    assert parse(-1.5).has_audio
     with pytest.raises(RequestError, match="a sample reaches 32768; scale them"):
         parse(-32768.0)
 
@@ -129,7 +129,7 @@ def test_a_closed_a_cancelled_and_a_failed_request_leave_the_others_whole(chat, 
 def test_the_memory_fraction_bounds_the_batch_and_the_length(chat, tiny_chat):
     bytes_a_token = 2 * 2 * 16 * 4
     fraction = (chat.model.get_memory_footprint() + 100.5 * bytes_a_token) / psutil.virtual_memory().total
-    small = watched(Chat(tiny_chat, mem_fraction_static=fraction))
+    small = watched(ChatModel(tiny_chat, mem_fraction_static=fraction))
     with ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda _: whole(start(small, "Hi", max_tokens=45)), range(4)))
     assert texts == [stock(tiny_chat, "Hi", 45)] * 4
@@ -139,32 +139,39 @@ def test_the_memory_fraction_bounds_the_batch_and_the_length(chat, tiny_chat):
     with pytest.raises(RequestError, match=r"max_tokens: .* of 100 tokens"):
         next(start(small, "Hi", max_tokens=99))
     with pytest.raises(RequestError, match="mem_fraction_static"):
-        Chat(tiny_chat, mem_fraction_static=1e-9)
+        ChatModel(tiny_chat, mem_fraction_static=1e-9)
 
 
 def test_max_seq_len_ends_a_reply_and_refuses_a_long_prompt(tiny_chat):
-    short = Chat(tiny_chat, max_seq_len=13)
+    short = ChatModel(tiny_chat, max_seq_len=13)
     assert whole(start(short, "Hi", max_tokens=None)) == stock(tiny_chat, "Hi", 10)
     with pytest.raises(RequestError, match=r"messages: .* limit is 13"):
         next(start(short, PROMPTS[1]))
     with pytest.raises(RequestError, match="max_seq_len: is over the 512"):
-        Chat(tiny_chat, max_seq_len=513)
+        ChatModel(tiny_chat, max_seq_len=513)
 
 
 def test_sampling_draws_from_the_distribution_that_transformers_gives():
-    logits, generator = torch.tensor([2.0, 0.5, 1.5, -1.0, 1.0, 0.0]), seeded(0)
+    logits, generator = torch.tensor([2.0, 0.5, 1.5, -1.0, 1.0, 0.0]), seeded_generator(0)
     warpers = [
         transformers.TemperatureLogitsWarper(1.5),
         transformers.TopKLogitsWarper(5),
         transformers.TopPLogitsWarper(0.8),
     ]
     expected = transformers.LogitsProcessorList(warpers)(None, logits[None]).softmax(1)[0].numpy()
-    drawn = np.bincount([Sampling(1.5, 0.8, 5).pick(logits, (), generator) for _ in range(3000)], minlength=6) / 3000
+    drawn = (
+        np.bincount([SamplingParams(1.5, 0.8, 5).sample(logits, (), generator) for _ in range(3000)], minlength=6)
+        / 3000
+    )
     assert ((drawn == 0) == (expected == 0)).all()
     assert np.abs(drawn - expected).max() < 0.03
-    assert Sampling(1e-300).pick(logits, (), generator) == Sampling(1, top_p=0).pick(logits, (), generator) == 0
+    assert (
+        SamplingParams(1e-300).sample(logits, (), generator)
+        == SamplingParams(1, top_p=0).sample(logits, (), generator)
+        == 0
+    )
     with pytest.raises(GenerationError, match="NaN"):
-        Sampling().pick(logits * torch.nan, (), generator)
+        SamplingParams().sample(logits * torch.nan, (), generator)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +185,7 @@ def test_sampling_draws_from_the_distribution_that_transformers_gives():
 def test_a_reply_never_shows_half_a_character_or_of_a_stop_text(stops, text, reason):
     tokenizer = omni.tokenizer()
     tokens = tokenizer.encode("né 世界 END. EN")
-    reply = Reply(tokenizer, [], len(tokens), stops)
+    reply = Detokenizer(tokenizer, [], len(tokens), stops)
     assert "".join(reply.add(token) for token in tokens if not reply.finish_reason) == text
     assert reply.finish_reason == reason
 
@@ -231,7 +238,7 @@ def test_a_long_reply_with_no_full_stop_is_cut(unit, ending):
 
 
 def test_markdown_is_not_spelt_out():
-    assert speakable("## **Bold** `code` and *this*: 2 * 3").split() == [
+    assert strip_markdown("## **Bold** `code` and *this*: 2 * 3").split() == [
         "Bold",
         "code",
         "and",

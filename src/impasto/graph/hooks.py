@@ -49,9 +49,8 @@ def _prefer_folder(folder: Path | None, package: str) -> Iterator[None]:
         return
     with _IMPORT_LOCK:
         origin = getattr(sys.modules.get(package), "__file__", None)
-        local_files = [
-            file.resolve() for file in (folder / f"{package}.py", folder / package / "__init__.py") if file.is_file()
-        ]
+        candidates = folder / f"{package}.py", folder / package / "__init__.py"
+        local_files = [file.resolve() for file in candidates if file.is_file()]
         shadowed = origin is not None and local_files and Path(origin).resolve() not in local_files
         hidden = {
             name: sys.modules.pop(name) for name in list(sys.modules) if shadowed and name.split(".")[0] == package

@@ -1,12 +1,13 @@
-"""The built-in graphs. A row's module is imported only when that graph is asked for."""
+"""The registry of built-in graphs. A graph's module is imported only when that graph is requested."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Builtin:
+class Builtin(NamedTuple):
+    """A built-in graph's config class, and the checkpoints that select it."""
+
     config_cls: str  # the import path of its GraphConfig subclass
-    architectures: tuple[str, ...] = ()  # of the checkpoints that pick it, aliases included
+    architectures: tuple[str, ...] = ()  # as in a checkpoint's config.json, aliases included
 
 
 BUILTINS: dict[str, Builtin] = {

@@ -1,4 +1,4 @@
-"""The conversation contract: what a graph that chats, speaks or transcribes is asked. docs/voice.md has the tables."""
+"""The conversation contract: the request schema of graphs that chat, speak or transcribe. See docs/voice.md."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -14,18 +14,20 @@ MAX_SECONDS = 4 * 3600
 MAX_CHARS = 10 * MAX_PROMPT_CHARS  # of all messages, which are tokenized before their length in tokens is known
 DEFAULT_VOICE = "default"
 
-_LOUDEST = 16  # decoders and mixers overshoot 1, but beyond this the samples are unscaled integers
+_MAX_AMPLITUDE = 16  # decoders and mixers overshoot 1, but beyond this the samples are unscaled integers
 _REQUIRED = {"chat": "messages", "speech": "text", "transcribe": "audio"}
 _SPEECH_FIELDS = ("voice", "speed", "ref_audio", "ref_text")
 
 
-class Sound(Schema):
+class AudioPart(Schema):
+    """A mono audio clip, as float samples from -1 to 1."""
+
     type: Literal["audio"] = "audio"
     samples: Any
     rate: Int = Field(ge=1000, le=768_000)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _validate(self) -> Self:
         samples = self.samples
         if not (isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
             raise ValueError("samples should be a float array with one dimension; mix it down to mono")
@@ -33,7 +35,7 @@ class Sound(Schema):
             raise ValueError(f"the audio is over the limit of {MAX_SECONDS} seconds; send it in pieces")
         if not np.isfinite(samples).all():
             raise ValueError("the audio holds NaN or infinity; send samples from -1 to 1")
-        if samples.size and (peak := max(samples.max(), -samples.min())) > _LOUDEST:
+        if samples.size and (peak := max(samples.max(), -samples.min())) > _MAX_AMPLITUDE:
             raise ValueError(f"a sample reaches {peak:g}; scale them to lie from -1 to 1")
         return self
 
@@ -42,13 +44,15 @@ class Sound(Schema):
         return len(self.samples) / self.rate
 
 
-class Picture(Schema):
+class ImagePart(Schema):
+    """An RGB image, as a uint8 array of height x width x 3."""
+
     type: Literal["image"]
     pixels: Any
 
     @field_validator("pixels")
     @classmethod
-    def _check(cls, pixels: Any) -> Any:
+    def _validate(cls, pixels: object) -> object:
         if not (
             isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.size
         ):
@@ -56,34 +60,41 @@ class Picture(Schema):
         return pixels
 
 
-class Text(Schema):
+class TextPart(Schema):
+    """The text in a message."""
+
     type: Literal["text"]
     text: str
 
 
-def _as_parts(content: Any) -> Any:
+Part = TextPart | AudioPart | ImagePart
+
+
+def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class Message(Schema):
+    """One turn of a chat. Content given as a string becomes one text part."""
+
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[Annotated[Text | Sound | Picture, Field(discriminator="type")]], BeforeValidator(_as_parts)]
+    content: Annotated[list[Annotated[Part, Field(discriminator="type")]], BeforeValidator(_as_parts)]
 
 
 class Conversation(Schema):
-    """One request. A field left at None takes the model's own default."""
+    """A chat, speech or transcription request. A field left at None takes the model's own default."""
 
     task: Literal["chat", "speech", "transcribe"] = "chat"
     messages: list[Message] | None = Field(None, min_length=1)
     modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
     text: str | None = Field(None, min_length=1, max_length=MAX_PROMPT_CHARS)
-    audio: Sound | None = None
+    audio: AudioPart | None = None
     voice: str | None = None
     speed: Float | None = Field(None, ge=0.25, le=4)
     language: str | None = None
     prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARS)
     timestamps: bool | None = None
-    ref_audio: Sound | None = None
+    ref_audio: AudioPart | None = None
     ref_text: str | None = Field(None, max_length=MAX_PROMPT_CHARS)
     max_tokens: Int | None = Field(None, ge=1, le=2**24)
     temperature: Float | None = Field(None, ge=0, le=2)
@@ -92,10 +103,10 @@ class Conversation(Schema):
     seed: Int | None = Field(None, ge=0, le=MAX_SEED)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _validate(self) -> Self:
         if getattr(self, _REQUIRED[self.task]) is None:
             raise RequestError(f"is required for the task {self.task}; give it a value", _REQUIRED[self.task])
-        if sum(len(part.text) for part in self.parts if isinstance(part, Text)) > MAX_CHARS:
+        if sum(len(part.text) for part in self.parts if isinstance(part, TextPart)) > MAX_CHARS:
             raise RequestError(f"are over the limit of {MAX_CHARS} characters; shorten them", "messages")
         if sum(map(len, self.stop or ())) > MAX_PROMPT_CHARS:
             raise RequestError(f"is over the limit of {MAX_PROMPT_CHARS} characters; shorten it", "stop")
@@ -104,12 +115,12 @@ class Conversation(Schema):
         return self
 
     @property
-    def parts(self) -> list[Text | Sound | Picture]:
+    def parts(self) -> list[Part]:
         return [part for message in self.messages or () for part in message.content]
 
     @property
-    def hears(self) -> bool:
-        return self.audio is not None or any(isinstance(part, Sound) for part in self.parts)
+    def has_audio(self) -> bool:
+        return self.audio is not None or any(isinstance(part, AudioPart) for part in self.parts)
 
     @property
     def speaks(self) -> bool:
@@ -117,9 +128,9 @@ class Conversation(Schema):
 
 
 def admit(
-    payload: Any, tasks: Mapping[str, Collection[str]], inputs: Collection[str], voices: Collection[str]
+    payload: object, tasks: Mapping[str, Collection[str]], inputs: Collection[str], voices: Collection[str]
 ) -> Conversation:
-    """Check a request for a graph that applies the fields `tasks[task]`, and refuse all else by name."""
+    """Validate a request against what a graph supports: the fields `tasks[task]`, input media and voices."""
     if not isinstance(payload, Mapping):
         raise RequestError(f"a request is a dict with messages or a task, not {type(payload).__name__}")
     request = Conversation.parse(payload)

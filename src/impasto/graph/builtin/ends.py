@@ -1,22 +1,32 @@
-"""The first and last stages of a conversation graph, which hold no model.
+"""The first and last stages of a conversation graph, which hold no model. Saved graphs name these functions.
 
-`intake` checks a request and works out which stages it needs. `reply` passes text on to the client, as a stage cannot
-stream to the client and to another stage at once, and joins the parts of the result.
+`intake` validates a request and picks the stages that it needs. `reply` merges their outputs, and forwards text to the
+client, as a stage cannot stream to the client and to another stage at once.
 """
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 from impasto.graph.api import Context, stage
 
-# For a stage that must not wait for a slower one: text runs ahead of speech, and of other requests' recordings.
-RUNS_AHEAD = {"credits": 1024}
-# A stage that follows a stream is mostly waiting, and a free thread costs little.
-FOLLOWERS = 64
+# Enough credits that a stage never waits for a slower one: text runs ahead of speech synthesis and transcription.
+RUN_AHEAD_RELAY = {"credits": 1024}
+# A stage that consumes a stream mostly waits, and an idle thread costs little.
+STREAM_CONCURRENCY = 64
+
+Data = dict[str, Any]  # a payload, chunk or result, as the conversation contract defines them
 
 
-def intake_stage(factory: str, arguments: dict[str, Any], targets: list[str], process: str) -> dict[str, Any]:
-    """Its output is {"request", "route": the `targets` that get it, "awaited": the stages that make the result}."""
+class Routed(TypedDict):
+    """The output of an `intake` stage."""
+
+    request: object  # the client's payload
+    route: list[str]  # the stages that get it
+    awaited: list[str]  # the stages whose outputs make up the result
+
+
+def intake_stage(factory: str, arguments: dict[str, object], targets: list[str], process: str) -> dict[str, object]:
+    """Return the config of an `intake` stage, whose `factory` makes a function that returns `Routed`."""
     return {
         "name": "intake",
         "factory": factory,
@@ -25,11 +35,11 @@ def intake_stage(factory: str, arguments: dict[str, Any], targets: list[str], pr
         "next": [*targets, "reply"],
         "route_fn": f"{__name__}.route",
         "project_payload": {"reply": f"{__name__}.awaited_alone"},
-        "relay": RUNS_AHEAD,
+        "relay": RUN_AHEAD_RELAY,
     }
 
 
-def reply_stage(sources: list[str], process: str) -> dict[str, Any]:
+def reply_stage(sources: list[str], process: str) -> dict[str, object]:
     return {
         "name": "reply",
         "factory": f"{__name__}.reply",
@@ -42,26 +52,27 @@ def reply_stage(sources: list[str], process: str) -> dict[str, Any]:
     }
 
 
-def reply() -> Callable[..., Any]:
-    @stage(concurrency=FOLLOWERS)
-    def forward(_: None, chunks: Iterator[dict[str, Any]], context: Context) -> Generator[Any, None, Any]:
+def reply() -> Callable[..., object]:
+    @stage(concurrency=STREAM_CONCURRENCY)
+    def forward(_: None, chunks: Iterator[Data], context: Context) -> Generator[Data, None, object]:
         yield from (chunk for chunk in chunks if "text" in chunk)
         return context.payload()
 
     return forward
 
 
-def route(request_id: str, output: dict[str, Any]) -> list[str]:
+def route(request_id: str, output: Routed) -> list[str]:
     return [*output["route"], "reply"]
 
 
-def awaited_alone(output: dict[str, Any]) -> Any:
+def awaited_alone(output: Routed) -> list[str]:
     return output["awaited"]
 
 
-def awaited(request_id: str, source: str, payload: Any) -> list[str] | None:
-    return payload if source == "intake" else None
+def awaited(request_id: str, source: str, payload: list[str] | Data) -> list[str] | None:
+    """The `wait_for_fn` of `reply`: wait for the stages that `intake` listed."""
+    return list(payload) if source == "intake" else None
 
 
-def merge(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def merge(parts: dict[str, Data]) -> Data:
     return {key: value for part in parts.values() for key, value in part.items()}

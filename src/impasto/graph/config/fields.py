@@ -188,7 +188,7 @@ class StageConfig(Schema):
 
     @model_validator(mode="after")
     def _validate(self) -> Self:
-        unknown_targets = ", ".join(target for target in self.project_payload if target not in self.targets)
+        unknown = ", ".join(target for target in self.project_payload if target not in self.targets)
         given = [key for key in ("max_seq_len", "video_fps") if getattr(self.runtime, key) is not None]
         unmapped = ", ".join(key for key in given if key not in self.runtime_arg_map)
         keywords = list(self.runtime_arg_map.values())
@@ -205,10 +205,7 @@ class StageConfig(Schema):
             (self.merge_fn and not self.wait_for, "merge_fn needs wait_for; name the stages to wait for"),
             (self.wait_for_fn and not self.wait_for, "wait_for_fn needs wait_for; name the stages to choose from"),
             (self.stream_done_to_fn and not self.stream_to, "stream_done_to_fn needs stream_to; add it"),
-            (
-                unknown_targets,
-                f"project_payload names {unknown_targets}, which is not in next; add it there, or drop it",
-            ),
+            (unknown, f"project_payload names {unknown}, which is not in next; add it there, or drop it"),
             (unmapped, f"runtime sets {unmapped} with no runtime_arg_map entry; name the factory's keyword there"),
             (len(set(keywords)) < len(keywords), "runtime_arg_map maps two values to one keyword; give each its own"),
         ]

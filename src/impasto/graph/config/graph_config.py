@@ -8,8 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, ValidationError, model_validator
 
 from impasto.errors import RequestError, suggestion
-from impasto.graph.config import fields
-from impasto.graph.config.fields import Arguments, Capabilities, Endpoints, Hook, Placement, StageConfig
+from impasto.graph.config.fields import Arguments, Capabilities, Endpoints, Hook, Placement, Runtime, StageConfig
 from impasto.graph.config.topology import Topology
 from impasto.runtime.ray.connection import check_address
 from impasto.utils.schema import Int, Schema, complaint
@@ -24,17 +23,6 @@ def _as_text(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
-# The schema of each nested group, for suggesting a key in place of an unknown one.
-_GROUPS: dict[str, type[Schema]] = {
-    "capabilities": Capabilities,
-    "endpoints": Endpoints,
-    "parallelism": fields.Parallelism,
-    "placement": Placement,
-    "relay": fields.Relay,
-    "resources": fields.Resources,
-    "runtime": fields.Runtime,
-    "sglang_server_args": fields.ServerArgs,
-}
 
 
 class GraphConfig(Schema):
@@ -151,7 +139,9 @@ class GraphConfig(Schema):
             return cause
         location = [str(part) for part in first["loc"] if not any(mark in str(part) for mark in ("[", "constrained-"))]
         if first["type"] == "extra_forbidden":
-            owner = cls if len(location) == 1 else _GROUPS.get(location[-2], StageConfig)
+            fields = GraphConfig.model_fields | StageConfig.model_fields | Runtime.model_fields
+            groups = {name: type(field.default) for name, field in fields.items() if isinstance(field.default, Schema)}
+            owner = cls if len(location) == 1 else groups.get(location[-2], StageConfig)
             keys = owner.model_fields
             message = f"no such key; {suggestion(location[-1], keys, 'the keys are ' + ', '.join(keys))}"
         elif first["type"] == "missing":

@@ -131,9 +131,8 @@ def _named_class(name: str, folder: Path | None) -> type[GraphConfig]:
     for builtin in BUILTINS.values():
         if builtin.config_cls.replace(":", ".").endswith(f".{name}"):
             return _import_class(builtin.config_cls)
-    if cls := next(
-        (cls for cls in _subclasses(GraphConfig) if cls.__name__ == name), _registered_class(name, by_name=True)
-    ):
+    subclass = next((cls for cls in _subclasses(GraphConfig) if cls.__name__ == name), None)
+    if cls := subclass or _registered_class(name, by_name=True):
         return cls
     raise RequestError(f"there is no config {name}; give its import path, like my_module.{name}", "config_cls")
 

@@ -36,9 +36,8 @@ class PlacementPlan:
 
 def make_plan(config: GraphConfig) -> PlacementPlan:
     """Build and validate the placement plan. This needs no GPU, and imports only the placement policy."""
-    ranks = [
-        (name, stages, rank) for name, stages in _stages_by_process(config).items() for rank in range(stages[0].tp_size)
-    ]
+    groups = _stages_by_process(config)
+    ranks = [(name, stages, rank) for name, stages in groups.items() for rank in range(stages[0].tp_size)]
     threads = _thread_counts(config, [stages for _, stages, _ in ranks])
     processes = [
         ProcessPlan(

@@ -33,9 +33,8 @@ def apply_role_overrides(config: GraphConfig, overrides: Mapping[str, object]) -
     for key, value in overrides.items():
         if key not in keys:
             otherwise = f"give a field of the graph, or ROLE_SETTING with a role of: {', '.join(roles)}"
-            raise RequestError(
-                f"no such option; {suggestion(key, [*keys, *type(config).model_fields], otherwise)}", key
-            )
+            hint = suggestion(key, [*keys, *type(config).model_fields], otherwise)
+            raise RequestError(f"no such option; {hint}", key)
         role, field = keys[key]
         by_role.setdefault(role, {})[field] = value
     for role, given in by_role.items():

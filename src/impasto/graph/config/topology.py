@@ -97,9 +97,7 @@ class Topology:
         """Refuse a stage that gets two payloads for every request and does not join them."""
         always_run = {self.entry}  # no route_fn can skip these
         for name in self.order():
-            sources = [
-                source for source in self.senders[name] if source in always_run and not self.stages[source].route_fn
-            ]
+            sources = [other for other in self.senders[name] if other in always_run and not self.stages[other].route_fn]
             if len(sources) > 1 and not self.stages[name].wait_for:
                 cause = f"gets a payload from each of {', '.join(sources)}"
                 raise RequestError(f"{cause}; join them with wait_for and merge_fn", f"stages.{name}")

@@ -1,7 +1,7 @@
 """The relay interface, by which an edge's tensors cross between processes.
 
-A back end is a module in `relays` that defines a `Sender` and a `Receiver`, and a row in `BACKENDS`. The sender
-describes each transfer in small control messages, which travel on the edge's socket ahead of the message's body.
+A back end is a module in `relays`, named as in `relay_backend`, that defines a `Sender` and a `Receiver`. The sender
+describes each transfer in control messages, which travel on the edge's socket ahead of the message's body.
 """
 
 import importlib
@@ -15,23 +15,8 @@ from impasto.graph.spec import RelaySpec
 from impasto.graph.transport.tensors import Tensor
 from impasto.utils.extras import cure_for
 
-
-class Backend(NamedTuple):
-    """What is known of a relay back end without importing it."""
-
-    extra: str | None = None  # the package extra that installs its library
-    for_client: str | None = None  # the back end that replaces it on edges to and from the client
-
-
-# The transfer libraries open ports and take over signals, so they stay out of the program that loads the graph.
-BACKENDS = {
-    "shm": Backend(),
-    "inline": Backend(),
-    "ray": Backend(),
-    "nccl": Backend(for_client="inline"),
-    "nixl": Backend("nixl", "inline"),
-    "mooncake": Backend("mooncake", "inline"),
-}
+# These back ends open ports and take over signals, so they stay out of the program that loads the graph.
+_TRANSFER_LIBRARIES = ("nccl", "nixl", "mooncake")
 
 
 class RelaySender(Protocol):
@@ -67,12 +52,12 @@ class RelayReceiver(Protocol):
 
 def client_backend(backend: str) -> str:
     """Return the back end for edges to and from the client, in a graph that uses `backend`."""
-    return BACKENDS[backend].for_client or backend
+    return "inline" if backend in _TRANSFER_LIBRARIES else backend
 
 
 def not_installed(backend: str) -> RequestError | None:
-    """Return an error if the back end's library is missing. Nothing is imported."""
-    if (extra := BACKENDS[backend].extra) and (remedy := cure_for(extra)):
+    """Return an error if the back end's package extra is missing. Nothing is imported."""
+    if backend in ("nixl", "mooncake") and (remedy := cure_for(backend)):
         return RequestError(f"{backend} is not installed; {remedy}, or use shm", "relay_backend")
     return None
 

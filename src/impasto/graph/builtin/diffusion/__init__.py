@@ -1,1 +1,1 @@
-"""Any diffusers model in three processes: text encoding, denoising and decoding."""
+"""The diffusion graph: any diffusers model as three stages, for text encoding, denoising and decoding."""

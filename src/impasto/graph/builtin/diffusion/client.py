@@ -1,4 +1,4 @@
-"""The diffusion graph with an engine's face, so that whatever drives an engine can drive it."""
+"""An adapter that lets code written for an `Engine`, such as the server, drive the diffusion graph."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -7,7 +7,7 @@ from impasto.engine.job import Listener, Progress
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.warmup import warmup_call
 from impasto.errors import RequestError
-from impasto.graph.builtin.diffusion.plain import result_from, sealed
+from impasto.graph.builtin.diffusion.payloads import request_to_payload, result_from_payload
 from impasto.graph.graph import Graph
 from impasto.graph.handle import Chunk, Handle
 from impasto.models.sampling.resolve import ResolvedRequest
@@ -16,6 +16,8 @@ from impasto.result import Result
 
 
 class SplitJob:
+    """A request in the diffusion graph, with the methods of `Job` that the server uses."""
+
     def __init__(self, handle: Handle, request: Request) -> None:
         self._handle = handle
         self._request = request
@@ -27,12 +29,13 @@ class SplitJob:
         self._handle.add_done_callback(lambda _: callback(self))
 
     def result(self) -> Result:
-        return result_from(self._handle.result(), self._request)
+        return result_from_payload(self._handle.result(), self._request)
 
 
 class SplitEngine:
+    """The diffusion graph behind an engine's interface. `processor` must have the stages' model and options."""
+
     def __init__(self, processor: RequestProcessor, graph: Graph) -> None:
-        """`processor` is for the same model and options as the graph's stages."""
         self.processor = processor
         self.graph = graph
         if warmup := warmup_call(processor):
@@ -44,14 +47,14 @@ class SplitEngine:
         if previews:
             raise RequestError("a model that is split into stages gives no previews; drop it", "previews")
 
-        def hear(chunk: Chunk) -> None:
+        def on_chunk(chunk: Chunk) -> None:
             if listener:
                 listener(Progress(**chunk.data))
 
-        payload = sealed(call) | {"priority": priority}
-        return SplitJob(self.graph.submit(payload, listener=hear), call.request)
+        payload = request_to_payload(call) | {"priority": priority}
+        return SplitJob(self.graph.submit(payload, listener=on_chunk), call.request)
 
     def stats(self) -> dict[str, Any]:
-        """As an engine's, from the stages that are up."""
+        """Return what `Engine.stats` would, from the stages that are up."""
         own = {name: stage.get("own", {}) for name, stage in self.graph.stats().items()}
         return {"batch_sizes": {}, **own["denoise"], "embedding_cache": own["encode"].get("embedding_cache")}

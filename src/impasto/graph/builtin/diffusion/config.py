@@ -1,7 +1,7 @@
-"""The diffusion graph's options and shape."""
+"""The diffusion graph's options and stages."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -15,18 +15,20 @@ PARTS = ("encode", "denoise", "decode")
 
 
 class DiffusionConfig(GraphConfig):
+    """A graph that runs one diffusers model as the stages encode, denoise and decode."""
+
     roles: ClassVar[Mapping[str, str]] = {part: part for part in PARTS}
     core_weights: ClassVar[Mapping[str, float]] = {"denoise": 4}
 
     options: Arguments = Field(default_factory=dict, description="an engine's load options and defaults")
 
-    def build(self) -> dict[str, Any]:
+    def build(self) -> dict[str, object]:
         defaults = {key: value for key, value in self.options.items() if key in DEFAULT_FIELDS}
         load = {key: value for key, value in self.options.items() if key not in defaults}
         Request.parse(defaults)
         model = ModelOptions.parse(load | {"model_path": self.model_path})
         if self.ray_address is not None:
-            _check_for_ray(model)
+            _validate_for_ray(model)
         if model.upsampler_path:
             raise RequestError("two stages of denoising cannot be split among processes; drop it", "upsampler_path")
         stages = [
@@ -41,11 +43,11 @@ class DiffusionConfig(GraphConfig):
         return {"name": "diffusion", "stages": stages}
 
 
-def _check_for_ray(model: ModelOptions) -> None:
-    """Ray sets aside only what the placement plan counts."""
+def _validate_for_ray(model: ModelOptions) -> None:
+    """Refuse GPUs or ranks in the engine options, as Ray reserves only what the placement plan counts."""
     if model.gpu_ids or model.device not in ("auto", "cpu"):
         cause = "cannot give the roles a GPU on Ray; drop it, and give each its own, as in --denoise-gpu 0"
         raise RequestError(cause, "gpu_ids" if model.gpu_ids else "device")
     if model.ranks > 1:
-        cause = "has no places for a role's further ranks"
+        cause = "reserves no resources for a role's further ranks"
         raise RequestError(f"{cause}; serve the model on Ray with no graph", "ray_address")

@@ -1,1 +1,1 @@
-"""Qwen3-Omni: its thinker, talker and code2wav as streaming stages."""
+"""The qwen-omni graph: the thinker, talker and code2wav of Qwen3-Omni as streaming stages."""

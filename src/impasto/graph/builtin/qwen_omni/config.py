@@ -1,7 +1,7 @@
-"""The qwen-omni graph's options and shape."""
+"""The qwen-omni graph's options and stages."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -17,6 +17,8 @@ _STAGES = "impasto.graph.builtin.qwen_omni.stages"
 
 
 class QwenOmniConfig(GraphConfig):
+    """A graph that runs a Qwen3-Omni checkpoint, with the speech stages only if it has a talker."""
+
     architecture: ClassVar[str | None] = "Qwen3OmniMoeForConditionalGeneration"
     architecture_aliases: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe",)
     roles: ClassVar[Mapping[str, str]] = {name: name for name in ("thinker", "talker", "code2wav")}
@@ -25,20 +27,20 @@ class QwenOmniConfig(GraphConfig):
     precision: Precision | None = Field(None, description="of all three models")
     max_seq_len: Int | None = Field(None, ge=2, description="tokens in a conversation, with its reply")
 
-    def build(self) -> dict[str, Any]:
+    def build(self) -> dict[str, object]:
         voices = self._voices()
         thinker = self._stage(
             "thinker",
             next="reply",
             stream_to=["reply", "talker"] if voices else ["reply"],
-            relay=ends.RUNS_AHEAD,
+            relay=ends.RUN_AHEAD_RELAY,
             runtime={"max_seq_len": self.max_seq_len},
             runtime_arg_map={"max_seq_len": "max_seq_len"},
         )
-        follows = {"can_accept_stream_before_payload": True}
+        streamed = {"can_accept_stream_before_payload": True}
         speech = [
-            self._stage("talker", next="code2wav", stream_to="code2wav", relay={"credits": 64}, **follows),
-            self._stage("code2wav", next="reply", **follows),
+            self._stage("talker", next="code2wav", stream_to="code2wav", relay={"credits": 64}, **streamed),
+            self._stage("code2wav", next="reply", **streamed),
         ]
         first, last = (["thinker", "talker"], ["thinker", "code2wav"]) if voices else (["thinker"], ["thinker"])
         stages = [
@@ -51,11 +53,11 @@ class QwenOmniConfig(GraphConfig):
         capabilities = {"tasks": ["chat"], "inputs": inputs, "outputs": outputs, "voices": voices}
         return {"stages": stages, "capabilities": capabilities}
 
-    def _stage(self, name: str, **fields: Any) -> dict[str, Any]:
+    def _stage(self, name: str, **fields: object) -> dict[str, object]:
         return {"name": name, "factory": f"{_STAGES}.{name}", "factory_args": {"precision": self.precision}, **fields}
 
     def _voices(self) -> list[str]:
-        """Empty if the checkpoint has no talker."""
+        """Return the checkpoint's voices, or none if it has no talker."""
         if not self.model_path:
             raise RequestError("is required; give a Qwen3-Omni checkpoint's folder or hub id", "model_path")
         settings = read_model_config(self.model_path)

@@ -1,15 +1,16 @@
-"""Loading one of the checkpoint's three models, and leaving the others' weights unread."""
+"""Loading one of Qwen3-Omni's three models by itself, and bounding its KV cache."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 from impasto.errors import CancelledError
-from impasto.graph.builtin.pretrained import hushed, load, loading
+from impasto.graph.builtin.pretrained import load_model, loading, quiet_transformers
 from impasto.options import Precision
 
 _CLASSES = {
@@ -19,29 +20,29 @@ _CLASSES = {
 }
 
 
-def load_part(part: str, model_path: str, device: str, precision: Precision | None) -> tuple[Any, Any]:
-    """The model, and the whole checkpoint's configuration."""
-    with loading(model_path), hushed():
+def load_part(
+    part: str, model_path: str, device: str, precision: Precision | None
+) -> tuple[PreTrainedModel, PretrainedConfig]:
+    """Return one model and the whole checkpoint's config, leaving the other models' weights unread."""
+    model_path = os.path.expanduser(model_path)
+    with loading(model_path), quiet_transformers():
         config = transformers.Qwen3OmniMoeConfig.from_pretrained(model_path)
-    if part == "talker":  # its experts are saved one by one, and only the whole model is known to need them merged
+    if part == "talker":  # its experts are saved separately, and transformers merges them only for the whole model
         merge = get_checkpoint_conversion_mapping(config.model_type)
         register_checkpoint_conversion_mapping(_CLASSES[part], merge, overwrite=True)
-    kind = getattr(transformers, _CLASSES[part])
-    model = load(
-        kind, model_path, device, precision, config=getattr(config, f"{part}_config"), key_mapping={rf"^{part}\.": ""}
-    )
-    return model, config
+    options = {"config": getattr(config, f"{part}_config"), "key_mapping": {rf"^{part}\.": ""}}
+    return load_model(getattr(transformers, _CLASSES[part]), model_path, device, precision, **options), config
 
 
-class CacheBudget:
-    """Holds a request back until its KV cache fits beside the others'."""
+class KVCacheBudget:
+    """Makes a request wait until its KV cache fits beside those of the running requests."""
 
     def __init__(self, tokens: float) -> None:
         self.tokens = self._free = tokens
         self._changed = threading.Condition()
 
     @contextmanager
-    def hold(self, tokens: int, cancelled: threading.Event) -> Iterator[None]:
+    def reserve(self, tokens: int, cancelled: threading.Event) -> Iterator[None]:
         with self._changed:
             while not self._changed.wait_for(lambda: self._free >= tokens, timeout=0.2):
                 if cancelled.is_set():

@@ -1,28 +1,30 @@
-"""The talker turns the thinker's tokens, as they come, into frames of audio codes."""
+"""The talker, the model of Qwen3-Omni that turns the thinker's tokens into frames of audio codes as they arrive."""
 
-import threading
 from collections.abc import Generator, Iterator
 from itertools import chain, islice, repeat
-from typing import Any
+from threading import Event, Lock
 
 import torch
 from pydantic import Field
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from impasto.errors import RequestError
+from impasto.graph.api import Context, stage
 from impasto.graph.builtin.conversation import DEFAULT_VOICE, Conversation
-from impasto.graph.builtin.pretrained import cache_capacity, cache_keyword
-from impasto.graph.builtin.qwen_omni.parts import CacheBudget, load_part
-from impasto.graph.builtin.tokens import Sampling, seeded
+from impasto.graph.builtin.ends import Data
+from impasto.graph.builtin.pretrained import cache_keyword, kv_cache_capacity
+from impasto.graph.builtin.qwen_omni.parts import KVCacheBudget, load_part
+from impasto.graph.builtin.qwen_omni.thinker import TalkerPrompt
+from impasto.graph.builtin.tokens import SamplingParams, seeded_generator
 from impasto.options import Precision
 from impasto.utils.schema import Float, Int, Schema
 
-_SPECIAL_CODES = 1024  # the end of the vocabulary, of which only the end mark may be chosen
-_HEADER = 3  # <|im_start|>assistant\n
+_SPECIAL_CODES = 1024  # at the end of the vocabulary; of these only EOS may be sampled
+_HEADER_TOKENS = 3  # <|im_start|>assistant\n
 
 
 class TalkerOptions(Schema):
-    """The defaults are those of transformers' `generate`. Temperature 0 is greedy."""
+    """The talker's sampling options, with the defaults of transformers' `generate`. Temperature 0 is greedy."""
 
     max_tokens: Int = Field(default=4096, ge=2)
     temperature: Float = Field(default=0.9, ge=0, le=2)
@@ -32,60 +34,68 @@ class TalkerOptions(Schema):
 
 
 class Talker:
+    """The stage that generates audio codes one frame at a time, with a separate KV cache for each request."""
+
     def __init__(
         self,
         model_path: str,
         device: str,
-        precision: Precision | None,
-        mem_fraction_static: float | None,
-        options: TalkerOptions,
+        precision: Precision | None = None,
+        mem_fraction_static: float | None = None,
+        **sampling: object,
     ) -> None:
+        options = TalkerOptions.parse(sampling)
         self.model, config = load_part("talker", model_path, device, precision)
         self._config, self._pad_token = self.model.config, config.tts_pad_token_id
-        self._config.audio_config = config.thinker_config.audio_config  # get_rope_index reads it, yet it is not there
-        self._budget = CacheBudget(cache_capacity(self.model, self._config.text_config, mem_fraction_static))
+        self._config.audio_config = config.thinker_config.audio_config  # missing, but get_rope_index reads it
+        self._budget = KVCacheBudget(kv_cache_capacity(self.model, self._config.text_config, mem_fraction_static))
         self._max_tokens = options.max_tokens
-        self._first = Sampling(options.temperature, options.top_p, options.top_k, options.repetition_penalty)
-        self._rest = Sampling(1.0, top_p=0.8, top_k=50) if options.temperature else Sampling()
-        self._keyword = cache_keyword(self.model)
-        self._turn = threading.Lock()  # requests take turns, a frame each
-        self._banned = torch.zeros(self._config.text_config.vocab_size, dtype=torch.bool, device=self.model.device)
-        self._banned[-_SPECIAL_CODES:] = True
-        self._banned[self._config.codec_eos_token_id] = False
-        silence = self._codec([self._config.codec_pad_id] * 2)  # warms up
-        self._frame(self._step(DynamicCache(), silence, self._positions(2))[1], 0, seeded(0))
+        self._first_code = SamplingParams(options.temperature, options.top_p, options.top_k, options.repetition_penalty)
+        self._other_codes = SamplingParams(1.0, top_p=0.8, top_k=50) if options.temperature else SamplingParams()
+        self._cache_keyword = cache_keyword(self.model)
+        self._lock = Lock()  # requests interleave, one frame at a time
+        self._suppressed = torch.zeros(self._config.text_config.vocab_size, dtype=torch.bool, device=self.model.device)
+        self._suppressed[-_SPECIAL_CODES:] = True
+        self._suppressed[self._config.codec_eos_token_id] = False
+        silence = self._embed_codes([self._config.codec_pad_id] * 2)  # warm-up
+        self._predict_frame(self._step(DynamicCache(), silence, self._positions(2))[1], 0, seeded_generator(0))
 
-    def speak(
-        self,
-        prompt: dict[str, Any],
-        embeddings: Iterator[torch.Tensor],
-        request: Conversation,
-        cancelled: threading.Event,
+    @stage(concurrency=8)
+    def __call__(self, payload: Data, chunks: Iterator[Data], context: Context) -> Generator[list[int], None, Data]:
+        if (first := next(chunks, None)) is None:  # cancelled
+            return {}
+        request = Conversation.parse(payload["request"])
+        embeddings = (chunk["embedding"] for chunk in chunks if "embedding" in chunk)
+        complete = yield from self.generate(first["prompt"], embeddings, request, context.cancelled)
+        return {} if complete else {"finish_reason": "length"}
+
+    def generate(
+        self, prompt: TalkerPrompt, embeddings: Iterator[torch.Tensor], request: Conversation, cancelled: Event
     ) -> Generator[list[int], None, bool]:
-        """Yields each frame's codes, waiting for the thinker only when it must. Returns whether it got to the end."""
-        begin, end, pad = self._project(prompt["marks"])
+        """Yield each frame's codes, reading `embeddings` only as needed. Return False if the token limit cut it off."""
+        begin, end, pad = self._project(prompt["tts_tokens"])
         text = chain.from_iterable(map(self._project, chain([prompt["header"]], embeddings)))
-        opening = list(islice(text, _HEADER + 1))
-        if len(opening) <= _HEADER:  # an empty reply
+        opening = list(islice(text, _HEADER_TOKENS + 1))
+        if len(opening) <= _HEADER_TOKENS:  # an empty reply
             return True
-        reply = torch.stack([*opening[:_HEADER], pad, pad, pad, pad, begin, opening[_HEADER]])
-        reply[_HEADER:] += self._codec(self._opening_codes(request.voice))
+        reply = torch.stack([*opening[:_HEADER_TOKENS], pad, pad, pad, pad, begin, opening[_HEADER_TOKENS]])
+        reply[_HEADER_TOKENS:] += self._embed_codes(self._opening_codes(request.voice))
         inputs = torch.cat([self._user_turns(prompt), reply])
         positions = self._positions(len(inputs), prompt)
         if len(inputs) >= self._budget.tokens:
             raise RequestError("are too long for the talker's memory; shorten them", "messages")
         limit = int(min(self._max_tokens, self._budget.tokens - len(inputs)))
-        guide, generator, cache = chain(text, [end], repeat(pad)), seeded(request.seed), DynamicCache()
-        said: list[int] = []
-        with self._budget.hold(len(inputs) + limit, cancelled):
-            while len(said) + 1 < limit:
+        text_inputs, generator, cache = chain(text, [end], repeat(pad)), seeded_generator(request.seed), DynamicCache()
+        first_codes: list[int] = []
+        with self._budget.reserve(len(inputs) + limit, cancelled):
+            while len(first_codes) + 1 < limit:
                 logits, hidden = self._step(cache, inputs, positions)
-                said.append(self._first.pick(logits, said, generator))
-                if said[-1] == self._config.codec_eos_token_id:
+                first_codes.append(self._first_code.sample(logits, first_codes, generator))
+                if first_codes[-1] == self._config.codec_eos_token_id:
                     return True
-                codes, sound = self._frame(hidden, said[-1], generator)
+                codes, frame_embedding = self._predict_frame(hidden, first_codes[-1], generator)
                 yield codes
-                inputs, positions = (sound + next(guide))[None], positions[..., -1:] + 1
+                inputs, positions = (frame_embedding + next(text_inputs))[None], positions[..., -1:] + 1
         return False
 
     def _opening_codes(self, voice: str | None) -> list[int]:
@@ -95,49 +105,55 @@ class Talker:
         thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
         return [*thinking, speakers[voice], config.codec_pad_id, config.codec_bos_id]
 
-    def _user_turns(self, prompt: dict[str, Any]) -> torch.Tensor:
+    def _user_turns(self, prompt: TalkerPrompt) -> torch.Tensor:
         states = prompt["states"].to(self.model.device, self.model.dtype)
-        media = prompt["media"].to(self.model.device)[:, None]
+        media = prompt["is_media"].to(self.model.device)[:, None]
         return torch.where(media, self.model.hidden_projection(states), self.model.text_projection(states))
 
-    def _positions(self, length: int, prompt: dict[str, Any] | None = None) -> torch.Tensor:
-        if not (prompt and prompt["layout"]):
+    def _positions(self, length: int, prompt: TalkerPrompt | None = None) -> torch.Tensor:
+        if not (prompt and prompt["media_sizes"]):
             return torch.arange(length, device=self.model.device).expand(3, 1, -1)
         tokens = torch.nn.functional.pad(prompt["tokens"], (0, length - len(prompt["tokens"])), value=self._pad_token)
         positions: torch.Tensor = self.model.get_rope_index(
-            tokens[None], **prompt["layout"], attention_mask=torch.ones_like(tokens)[None]
+            tokens[None], **prompt["media_sizes"], attention_mask=torch.ones_like(tokens)[None]
         )[0]
         return positions.to(self.model.device)
 
     @torch.inference_mode()
-    def _step(self, cache: Any, inputs: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        with self._turn:
+    def _step(
+        self, cache: DynamicCache, inputs: torch.Tensor, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        with self._lock:
             hidden = self._last_state(self.model.model, cache, inputs, position_ids=positions)
-            return self.model.codec_head(hidden).masked_fill(self._banned, -torch.inf), hidden
+            return self.model.codec_head(hidden).masked_fill(self._suppressed, -torch.inf), hidden
 
     @torch.inference_mode()
-    def _frame(self, hidden: torch.Tensor, first: int, generator: torch.Generator) -> tuple[list[int], torch.Tensor]:
-        """All of a frame's codes from its first, and the sum of their embeddings."""
+    def _predict_frame(
+        self, hidden: torch.Tensor, first: int, generator: torch.Generator
+    ) -> tuple[list[int], torch.Tensor]:
+        """Predict a frame's other codes from its first. Return all its codes, and the sum of their embeddings."""
         predictor, cache = self.model.code_predictor, DynamicCache()
-        codes, embeddings = [first], [self._codec([first])]
+        codes, embeddings = [first], [self._embed_codes([first])]
         inputs = torch.cat([hidden[None], embeddings[0]])
-        with self._turn:
+        with self._lock:
             for head, table in zip(predictor.lm_head, predictor.get_input_embeddings(), strict=True):
-                codes.append(self._rest.pick(head(self._last_state(predictor.model, cache, inputs)), (), generator))
+                logits = head(self._last_state(predictor.model, cache, inputs))
+                codes.append(self._other_codes.sample(logits, (), generator))
                 inputs = table(torch.tensor(codes[-1:], device=hidden.device))
                 embeddings.append(inputs)
         return codes, torch.cat(embeddings).sum(0)
 
-    def _last_state(self, model: Any, cache: Any, inputs: torch.Tensor, **more: Any) -> torch.Tensor:
-        state: torch.Tensor = model(inputs_embeds=inputs[None], **{self._keyword: cache}, use_cache=True, **more)[0][
-            0, -1
-        ]
-        return state
+    def _last_state(
+        self, model: PreTrainedModel, cache: DynamicCache, inputs: torch.Tensor, **kwargs: torch.Tensor
+    ) -> torch.Tensor:
+        kwargs[self._cache_keyword] = cache
+        states: torch.Tensor = model(inputs_embeds=inputs[None], use_cache=True, **kwargs)[0]
+        return states[0, -1]
 
     def _project(self, embeddings: torch.Tensor) -> torch.Tensor:
         projected: torch.Tensor = self.model.text_projection(embeddings.to(self.model.device, self.model.dtype))
         return projected
 
-    def _codec(self, codes: list[int]) -> torch.Tensor:
+    def _embed_codes(self, codes: list[int]) -> torch.Tensor:
         embeddings: torch.Tensor = self.model.get_input_embeddings()(torch.tensor(codes, device=self.model.device))
         return embeddings

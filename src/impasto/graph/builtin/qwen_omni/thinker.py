@@ -1,24 +1,42 @@
-"""The thinker reads text, images and audio, and writes the reply."""
+"""The thinker, Qwen3-Omni's language model, which reads text, images and audio and writes the reply."""
 
+import os
 import threading
 from collections.abc import Generator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
-from transformers import DynamicCache, Qwen3OmniMoeProcessor
+from PIL import Image
+from transformers import DynamicCache, Qwen3OmniMoeProcessor, WhisperFeatureExtractor
 
-from impasto.errors import CancelledError, RequestError
-from impasto.graph.builtin.conversation import Conversation
-from impasto.graph.builtin.pretrained import cache_capacity, cache_keyword, loading
-from impasto.graph.builtin.qwen_omni.parts import CacheBudget, load_part
-from impasto.graph.builtin.qwen_omni.prompt import model_inputs
-from impasto.graph.builtin.tokens import Reply, Sampling, room_for_reply, seeded
+from impasto.errors import CancelledError, RequestError, one_line
+from impasto.graph.api import Context, stage
+from impasto.graph.builtin.conversation import AudioPart, Conversation, ImagePart, TextPart
+from impasto.graph.builtin.ends import Data
+from impasto.graph.builtin.pretrained import cache_keyword, kv_cache_capacity, loading
+from impasto.graph.builtin.qwen_omni.parts import KVCacheBudget, load_part
+from impasto.graph.builtin.sound import Samples, resample
+from impasto.graph.builtin.tokens import Detokenizer, SamplingParams, resolve_max_tokens, seeded_generator
 from impasto.options import Precision
+
+_MEDIA_TOKENS = ("image", "audio", "video", "vision_bos", "vision_eos", "audio_bos", "audio_eos")
+_AUDIO_TOKENS_PER_SECOND = 13
+
+
+class TalkerPrompt(TypedDict):
+    """What the talker needs of the thinker's prompt, on the CPU."""
+
+    tokens: torch.Tensor  # the ids of the user's turns
+    states: torch.Tensor  # for each of those, its embedding, or for media a middle layer's hidden state
+    is_media: torch.Tensor
+    header: torch.Tensor  # the embeddings of the assistant turn's header
+    tts_tokens: torch.Tensor  # the embeddings of the TTS BOS, EOS and pad tokens
+    media_sizes: dict[str, torch.Tensor]
 
 
 class Thinker:
-    """Yields {"text"}; for a spoken reply also the talker's {"prompt"}, and then each token's {"embedding"}."""
+    """The stage that generates replies one token at a time, with a separate KV cache for each request."""
 
     def __init__(
         self,
@@ -28,69 +46,72 @@ class Thinker:
         max_seq_len: int | None = None,
         mem_fraction_static: float | None = None,
     ) -> None:
+        model_path = os.path.expanduser(model_path)
         with loading(model_path):
             self._processor = Qwen3OmniMoeProcessor.from_pretrained(model_path)
         self.model, self._config = load_part("thinker", model_path, device, precision)
         text = self.model.config.text_config
         if (max_seq_len or 0) > (context := text.max_position_embeddings):
             raise RequestError(f"is over the {context} tokens that {model_path} can read; lower it", "max_seq_len")
-        self._budget = CacheBudget(cache_capacity(self.model, text, mem_fraction_static))
+        self._budget = KVCacheBudget(kv_cache_capacity(self.model, text, mem_fraction_static))
         self._max_seq_len = int(min(max_seq_len or context, self._budget.tokens))
-        self._keyword = cache_keyword(self.model)
-        self._turn = threading.Lock()  # requests take turns, a token each
+        self._cache_keyword = cache_keyword(self.model)
+        self._lock = threading.Lock()  # requests interleave, one token at a time
         self._warm_up()
 
-    def answer(
-        self, request: Conversation, cancelled: threading.Event
-    ) -> Generator[dict[str, Any], None, dict[str, Any]]:
+    @stage(concurrency=8)
+    def __call__(self, payload: Data, context: Context) -> Generator[Data, None, Data]:
+        return (yield from self.generate(Conversation.parse(payload["request"]), context.cancelled))
+
+    def generate(self, request: Conversation, cancelled: threading.Event) -> Generator[Data, None, Data]:
+        """Yield {"text"} chunks. For a spoken reply, also yield the talker's {"prompt"} and tokens' {"embedding"}."""
         inputs = self._inputs(request)
         prompt = inputs["input_ids"][0].tolist()
-        limit = room_for_reply(request, len(prompt), self._max_seq_len)
-        reply = Reply(self._processor.tokenizer, [self._config.im_end_token_id], limit, request.stop)
-        sampling, generator = Sampling.of(request, self.model.generation_config), seeded(request.seed)
-        with self._budget.hold(len(prompt) + limit, cancelled):
-            cache, positions, spoken = DynamicCache(), self._positions(inputs), 0
+        max_tokens = resolve_max_tokens(request, len(prompt), self._max_seq_len)
+        detokenizer = Detokenizer(self._processor.tokenizer, [self._config.im_end_token_id], max_tokens, request.stop)
+        sampling = SamplingParams.from_request(request, self.model.generation_config)
+        generator = seeded_generator(request.seed)
+        with self._budget.reserve(len(prompt) + max_tokens, cancelled):
+            cache, positions, sent = DynamicCache(), self._positions(inputs), 0
             logits, hidden = self._forward(cache, **inputs, position_ids=positions, output_hidden_states=request.speaks)
             if request.speaks:
                 yield {"prompt": self._talker_prompt(inputs, hidden)}
             del hidden
             while not cancelled.is_set():
-                token = sampling.pick(logits, prompt + reply.tokens, generator)
-                if delta := reply.add(token):
+                token = sampling.sample(logits, prompt + detokenizer.tokens, generator)
+                if delta := detokenizer.add(token):
                     yield {"text": delta}
-                if request.speaks and spoken < (settled := reply.settled_tokens()):
-                    yield {"embedding": self._embed(reply.tokens[spoken:settled])}
-                    spoken = settled
-                if reply.finish_reason:
-                    return reply.result(len(prompt))
+                if request.speaks and sent < (stable := detokenizer.stable_token_count()):
+                    yield {"embedding": self._embed(detokenizer.tokens[sent:stable])}
+                    sent = stable
+                if detokenizer.finish_reason:
+                    return detokenizer.result(len(prompt))
                 positions = positions[..., -1:] + 1
                 logits, _ = self._forward(cache, input_ids=self._tensor([[token]]), position_ids=positions)
         raise CancelledError("the request was cancelled")
 
     def _inputs(self, request: Conversation) -> dict[str, torch.Tensor]:
-        inputs = model_inputs(self._processor, request, self._max_seq_len)
+        inputs = _model_inputs(self._processor, request, self._max_seq_len)
         return {
             name: value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
             for name, value in inputs.items()
         }
 
     def _positions(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        """Computed here because the model would keep a request's offset on itself."""
+        """Compute the position ids here, as the model would store one request's RoPE offset on itself."""
         # get_rope_index adds CPU tensors to its inputs, so it has to run on the CPU.
-        layout = {name: value.cpu() for name, value in _layout(inputs).items()}
         positions: torch.Tensor = self.model.get_rope_index(
-            inputs["input_ids"].cpu(), **layout, attention_mask=inputs["attention_mask"].cpu()
+            inputs["input_ids"].cpu(), **_media_sizes(inputs), attention_mask=inputs["attention_mask"].cpu()
         )[0]
         return positions.to(self.model.device)
 
     @torch.inference_mode()
-    def _forward(self, cache: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
-        with self._turn:
-            output = self.model.model(**inputs, **{self._keyword: cache}, use_cache=True)
+    def _forward(self, cache: DynamicCache, **inputs: object) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        with self._lock:
+            output = self.model.model(**inputs, **{self._cache_keyword: cache}, use_cache=True)
             return self.model.lm_head(output[0][0, -1]), output.hidden_states
 
-    def _talker_prompt(self, inputs: dict[str, torch.Tensor], hidden: Any) -> dict[str, Any]:
-        """The talker reads the user's turns, with media as a middle layer sees them, and the reply's header."""
+    def _talker_prompt(self, inputs: dict[str, torch.Tensor], hidden: list[torch.Tensor]) -> TalkerPrompt:
         config, tokens = self._config, inputs["input_ids"][0]
         starts = (tokens == config.im_start_token_id).nonzero()[:, 0].tolist()
         user = torch.zeros_like(tokens, dtype=torch.bool)
@@ -98,33 +119,66 @@ class Thinker:
             user[start:end] = tokens[start + 1] == config.user_token_id
         media = torch.isin(tokens, self._tensor([self.model.config.audio_token_id, self.model.config.image_token_id]))
         states = torch.where(media[:, None], hidden[config.talker_config.accept_hidden_layer][0], hidden[0][0])
-        prompt = {
-            "tokens": tokens[user],
-            "states": states[user],
-            "media": media[user],
-            "header": states[starts[-1] :],
-            "marks": self._embed([config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id]),
-        }
-        layout = {name: value.cpu() for name, value in _layout(inputs).items()}
-        return {name: value.cpu() for name, value in prompt.items()} | {"layout": layout}
+        return TalkerPrompt(
+            tokens=tokens[user].cpu(),
+            states=states[user].cpu(),
+            is_media=media[user].cpu(),
+            header=states[starts[-1] :].cpu(),
+            tts_tokens=self._embed([config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id]),
+            media_sizes=_media_sizes(inputs),
+        )
 
     def _embed(self, tokens: list[int]) -> torch.Tensor:
         embeddings: torch.Tensor = self.model.get_input_embeddings()(self._tensor(tokens)).cpu()
         return embeddings
 
-    def _tensor(self, values: Any) -> torch.Tensor:
+    def _tensor(self, values: list[int] | list[list[int]]) -> torch.Tensor:
         return torch.tensor(values, device=self.model.device)
 
     def _warm_up(self) -> None:
-        sound = {"type": "audio", "samples": np.zeros(1600, np.float32), "rate": 16000}
-        picture = {"type": "image", "pixels": np.zeros((64, 64, 3), np.uint8)}
-        inputs = self._inputs(Conversation.parse({"messages": [{"role": "user", "content": [sound, picture]}]}))
+        audio = {"type": "audio", "samples": np.zeros(1600, np.float32), "rate": 16000}
+        image = {"type": "image", "pixels": np.zeros((64, 64, 3), np.uint8)}
+        inputs = self._inputs(Conversation.parse({"messages": [{"role": "user", "content": [audio, image]}]}))
         self._forward(DynamicCache(), **inputs, position_ids=self._positions(inputs))
 
 
-def _layout(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The sizes of the images and audio clips, as get_rope_index names them."""
-    layout = {"image_grid_thw": inputs["image_grid_thw"]} if "image_grid_thw" in inputs else {}
+def _media_sizes(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the sizes of the images and audio clips, on the CPU, as keyword arguments for `get_rope_index`."""
+    sizes = {"image_grid_thw": inputs["image_grid_thw"].cpu()} if "image_grid_thw" in inputs else {}
     if "feature_attention_mask" in inputs:
-        layout["audio_seqlens"] = inputs["feature_attention_mask"].sum(-1)
-    return layout
+        sizes["audio_seqlens"] = inputs["feature_attention_mask"].sum(-1).cpu()
+    return sizes
+
+
+def _model_inputs(processor: Qwen3OmniMoeProcessor, request: Conversation, max_seq_len: int) -> dict[str, torch.Tensor]:
+    _validate_messages(processor, request, max_seq_len)
+    messages = []
+    for message in request.messages or ():
+        content = [part.given() if isinstance(part, TextPart) else {"type": part.type} for part in message.content]
+        messages.append({"role": message.role, "content": content})
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    audio = [_resampled(part, processor.feature_extractor) for part in request.parts if isinstance(part, AudioPart)]
+    images = [Image.fromarray(part.pixels) for part in request.parts if isinstance(part, ImagePart)]
+    try:
+        return dict(processor(text=text, audio=audio or None, images=images or None, return_tensors="pt"))
+    except ValueError as error:
+        raise RequestError(f"the model cannot read them ({one_line(error)}); change them", "messages") from error
+
+
+def _validate_messages(processor: Qwen3OmniMoeProcessor, request: Conversation, max_seq_len: int) -> None:
+    media_tokens = [getattr(processor, f"{name}_token") for name in _MEDIA_TOKENS]
+    for message in request.messages or ():
+        for part in message.content:
+            if not isinstance(part, TextPart) and message.role != "user":
+                raise RequestError(f"a {message.role} message holds {part.type}; move it to a user's", "messages")
+            if isinstance(part, TextPart) and (found := [token for token in media_tokens if token in part.text]):
+                raise RequestError(f"{found[0]} marks media for this model; take it out of the text", "messages")
+    seconds = sum(part.seconds for part in request.parts if isinstance(part, AudioPart))
+    if seconds * _AUDIO_TOKENS_PER_SECOND > max_seq_len:
+        limit = max_seq_len // _AUDIO_TOKENS_PER_SECOND
+        raise RequestError(f"hold {seconds:.0f} seconds of audio, and the limit is {limit}; shorten them", "messages")
+
+
+def _resampled(clip: AudioPart, extractor: WhisperFeatureExtractor) -> Samples:
+    samples = resample(clip.samples, clip.rate, extractor.sampling_rate)
+    return np.pad(samples, (0, max(0, extractor.n_fft - len(samples))))  # the STFT needs one whole window

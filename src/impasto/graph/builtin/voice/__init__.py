@@ -1,1 +1,1 @@
-"""Speech to text, a chat model, and text to speech."""
+"""The voice graph: speech to text, a chat model, and text to speech."""

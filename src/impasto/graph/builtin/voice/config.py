@@ -1,7 +1,7 @@
-"""The voice graph's options and shape."""
+"""The voice graph's options and stages."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -18,6 +18,8 @@ _STAGES = "impasto.graph.builtin.voice.stages"
 
 
 class VoiceConfig(GraphConfig):
+    """A graph that transcribes with Whisper, replies with a chat model, and speaks with Piper."""
+
     roles: ClassVar[Mapping[str, str]] = {name: name for name in ("listen", "chat", "speak")}
     core_weights: ClassVar[Mapping[str, float]] = {"chat": 2}
 
@@ -27,7 +29,7 @@ class VoiceConfig(GraphConfig):
     precision: Precision | None = Field(None, description="of the chat and Whisper models")
     max_seq_len: Int | None = Field(None, ge=2, description="tokens in a conversation, with its reply")
 
-    def build(self) -> dict[str, Any]:
+    def build(self) -> dict[str, object]:
         voices = [DEFAULT_VOICE, *map(voice_name, self.text_to_speech)]
         if len(set(voices)) < len(voices):
             raise RequestError(f"the voices would be {', '.join(voices)}; give each its own name", "text_to_speech")
@@ -48,7 +50,7 @@ class VoiceConfig(GraphConfig):
                 "runtime_arg_map": {"max_seq_len": "max_seq_len"},
                 "next": "reply",
                 "stream_to": ["reply", "speak"],
-                "relay": ends.RUNS_AHEAD,
+                "relay": ends.RUN_AHEAD_RELAY,
             },
             {
                 "name": "speak",

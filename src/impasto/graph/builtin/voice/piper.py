@@ -1,4 +1,4 @@
-"""Piper's voices. Piper is under the GPL, so it comes only with the speech extra."""
+"""Text to speech with Piper. Piper is under the GPL, so it comes only with the speech extra."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from impasto.errors import ModelError, RequestError, one_line
 from impasto.graph.builtin.sound import Samples
-from impasto.graph.builtin.voice.sentences import speakable
+from impasto.graph.builtin.voice.sentences import strip_markdown
 from impasto.utils.extras import cure_for
 
 _REPOSITORY = "rhasspy/piper-voices"
@@ -20,45 +20,45 @@ def voice_name(source: str) -> str:
 
 
 class Voice:
-    """`source` is a voice's name, such as en_US-ljspeech-medium, or an .onnx file with its .onnx.json beside it."""
+    """A loaded Piper voice, from a name such as en_US-ljspeech-medium or an .onnx file with its .onnx.json."""
 
     def __init__(self, source: str, threads: int) -> None:
-        if cure := cure_for("speech"):
-            raise ModelError(f"Piper is not installed, as it is in the speech extra; {cure}")
+        if remedy := cure_for("speech"):
+            raise ModelError(f"Piper is not installed, as it is in the speech extra; {remedy}")
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
         import onnxruntime
         import piper
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other stages want the cores
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other stages need the cores
         try:
-            weights, settings = _files(source)
+            weights, settings = voice_files(source)
             config = piper.PiperConfig.from_dict(json.loads(settings.read_bytes()))
             session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         except Exception as error:
-            cure = f"give a name from {_REPOSITORY}, or an .onnx file with its .onnx.json"
-            raise ModelError(f"cannot load the voice {source} ({one_line(error)}); {cure}") from error
+            remedy = f"give a name from {_REPOSITORY}, or an .onnx file with its .onnx.json"
+            raise ModelError(f"cannot load the voice {source} ({one_line(error)}); {remedy}") from error
         self._voice = piper.PiperVoice(session, config)
         self.rate: int = config.sample_rate
         self._language: str = config.espeak_voice.split("-")[0]
-        list(self.say("Ready."))  # warms up
+        list(self.synthesize("Ready."))  # warm-up
 
-    def require(self, language: str) -> None:
+    def validate_language(self, language: str) -> None:
         if re.split("[-_]", language.lower())[0] != self._language:
             raise RequestError(f"this voice speaks {self._language}, not {language}; choose another voice", "language")
 
-    def say(self, text: str, speed: float = 1.0) -> Iterator[Samples]:
+    def synthesize(self, text: str, speed: float = 1.0) -> Iterator[Samples]:
         from piper import SynthesisConfig
 
-        text = speakable(text)
+        text = strip_markdown(text)
         if any(character.isalnum() for character in text):
             config = SynthesisConfig(length_scale=self._voice.config.length_scale / speed)
             for chunk in self._voice.synthesize(text, config):
                 yield chunk.audio_float_array
 
 
-def _files(source: str) -> tuple[Path, Path]:
+def voice_files(source: str) -> tuple[Path, Path]:
     if not (name := _NAME.fullmatch(source)):
         weights = Path(source).expanduser()
         return weights, weights.with_name(f"{weights.name}.json")

@@ -1,15 +1,15 @@
-"""Cutting text into pieces that can be spoken alone, as it is being written."""
+"""Splitting streamed text into sentences that can be synthesized one at a time."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-MAX_CHARS = 240  # a piece with no full stop is cut before this, at a clause or else at a word
-MIN_CHARS = 24  # of a first clause: enough audio to play while the rest of its sentence is made
+MAX_CHARS = 240  # text with no full stop is cut before this, at a clause or else at a word
+MIN_CHARS = 24  # of a first clause: enough audio to play while the rest of its sentence is synthesized
 
-# A full stop counts once the space after it has come, which spares 3.14 and example.com.
+# A full stop counts only when a space follows, so that 3.14 and example.com stay whole.
 _END = re.compile(r"""[.!?…]+["'\u201d\u2019)\]*_]*(?=\s)|[\u3002\uff01\uff1f]+|\n""")
 _TITLE = re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof|St|Mt|Gen|Rev|Sen|Capt|Lt|vs|cf|e\.g|i\.e|approx|[A-HJ-Z])\.$")
-_SHORT = re.compile(
+_ABBREVIATION = re.compile(
     r"\b(etc|Inc|Ltd|Co|Corp|Jr|Sr|No|Fig|Vol|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|ft|lbs?|oz|[a-z]\.[a-z]|[A-Z]\.[A-Z])\.$"
 )
 _LIST_NUMBER = re.compile(r"\s*\d+\.")
@@ -19,9 +19,9 @@ _MARKUP = re.compile(r"[*#`_]{2,}|[#`\[\]]|\*(?=\S)|(?<=\S)\*|^\s*[-*]\s")
 
 
 def sentences(deltas: Iterable[str], early: bool = False) -> Iterator[str]:
-    """Pieces that add up to the text, each given as soon as its end is certain.
+    """Yield sentences that concatenate to the text, each as soon as its end is certain.
 
-    With `early`, the first piece may end at a clause, since the listener hears nothing until it is written.
+    With `early`, the first may end at a clause, which shortens the time to first audio.
     """
     text = ""
     for delta in deltas:
@@ -33,8 +33,8 @@ def sentences(deltas: Iterable[str], early: bool = False) -> Iterator[str]:
         yield text
 
 
-def speakable(text: str) -> str:
-    """Without the Markdown that a voice would spell out."""
+def strip_markdown(text: str) -> str:
+    """Remove the Markdown symbols that a voice would read aloud."""
     return _MARKUP.sub(" ", text.replace("\0", " ")).strip()
 
 
@@ -48,7 +48,7 @@ def _first_end(text: str) -> int:
         before, after = text[: match.end()], text[match.end() :].lstrip()
         if not before.strip() or _LIST_NUMBER.fullmatch(before):
             continue
-        if _SHORT.search(before):  # it ends a sentence only before a capital
+        if _ABBREVIATION.search(before):  # ends a sentence only before a capital
             if after[:1].isupper() and not re.search(r"[A-Z]\.[A-Z]\.$", before):
                 return match.end()
         elif not _TITLE.search(before):

@@ -1,7 +1,6 @@
 """Speech to text with a Whisper model."""
 
 from threading import Event
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,72 +8,74 @@ from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperPro
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from impasto.errors import CancelledError, ModelError, RequestError
-from impasto.graph.builtin.conversation import Conversation, Sound
-from impasto.graph.builtin.pretrained import hushed, load, loading
+from impasto.graph.builtin.conversation import AudioPart, Conversation
+from impasto.graph.builtin.pretrained import load_model, loading, quiet_transformers
 from impasto.graph.builtin.sound import Samples, resample
 from impasto.options import Precision
 
-_SILENCE = 1e-3  # -60 dB. Whisper makes up words for silence.
+_SILENCE = 1e-3  # -60 dB. Whisper hallucinates words in silence.
 
-Segment = tuple[float, float, str]
+Segment = tuple[float, float, str]  # start and end in seconds, and text
 
 
 class Whisper:
+    """A Whisper model that transcribes recordings of any length, and drops what it makes up for silence."""
+
     def __init__(self, name: str, device: str = "cpu", precision: Precision | None = None) -> None:
         with loading(name):
-            if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) != "whisper":
-                raise ModelError(f"{name} is a {kind} model; give a Whisper model for speech to text")
+            if (model_type := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) != "whisper":
+                raise ModelError(f"{name} is a {model_type} model; give a Whisper model for speech to text")
             processor = WhisperProcessor.from_pretrained(name)
         self._tokenizer, self._extractor = processor.tokenizer, processor.feature_extractor
-        self._model = load(WhisperForConditionalGeneration, name, device, precision)
+        self._model = load_model(WhisperForConditionalGeneration, name, device, precision)
         config = self._model.generation_config
         config.forced_decoder_ids = None  # each request names its language
         self._multilingual = bool(getattr(config, "is_multilingual", False))
         self._languages = {id: token[2:-2] for token, id in config.lang_to_id.items()} if self._multilingual else {}
-        with hushed(), torch.inference_mode():  # warms up
+        with quiet_transformers(), torch.inference_mode():  # warm-up
             self._model.generate(**self._inputs(np.zeros(1600, np.float32)), max_new_tokens=2)
 
     @torch.inference_mode()
-    def transcribe(self, sound: Sound, request: Conversation, cancelled: Event) -> dict[str, Any]:
-        def check(*_: Any, **__: Any) -> bool:
+    def transcribe(self, clip: AudioPart, request: Conversation, cancelled: Event) -> dict[str, object]:
+        def stop_if_cancelled(*_: object, **__: object) -> bool:
             if cancelled.is_set():
                 raise CancelledError("the request was cancelled")
             return False
 
         language = self._language(request.language)
         temperature = request.temperature if request.task == "transcribe" else None
-        options: dict[str, Any] = {"prompt_ids": self._prompt(request.prompt), "temperature": temperature or 0.0}
+        options: dict[str, object] = {"prompt_ids": self._prompt(request.prompt), "temperature": temperature or 0.0}
         rate = self._extractor.sampling_rate
-        samples = resample(sound.samples, sound.rate, rate)
+        samples = resample(clip.samples, clip.rate, rate)
         loud = np.abs(samples) >= _SILENCE
         segments: list[Segment] = []
         if loud.any():
             skipped = max(0, int(loud.argmax()) - rate // 2)
-            options["stopping_criteria"] = [check]
+            options["stopping_criteria"] = [stop_if_cancelled]
             language, found = self._decode(samples[skipped:], language, bool(request.timestamps), options)
             for start, end, text in found:
-                start, end = (min(edge + skipped / rate, sound.seconds) for edge in (start, end))
+                start, end = (min(edge + skipped / rate, clip.seconds) for edge in (start, end))
                 if text.strip() and loud[max(0, int((start - 1) * rate)) : int((end + 1) * rate)].any():
                     segments.append((round(start, 3), round(end, 3), text))
-        result: dict[str, Any] = {
+        result: dict[str, object] = {
             "text": "".join(text for *_, text in segments).strip(),
             "language": language,
-            "duration": sound.seconds,
+            "duration": clip.seconds,
         }
         if request.timestamps:
             result["segments"] = [{"start": start, "end": end, "text": text.strip()} for start, end, text in segments]
         return result
 
     def _decode(
-        self, samples: Samples, language: str | None, timed: bool, options: dict[str, Any]
+        self, samples: Samples, language: str | None, timestamps: bool, options: dict[str, object]
     ) -> tuple[str, list[Segment]]:
         inputs = self._inputs(samples)
-        in_one_pass = not timed and len(samples) <= self._extractor.n_samples
-        if in_one_pass:  # finding the language then costs no second run of the encoder
+        in_one_pass = not timestamps and len(samples) <= self._extractor.n_samples
+        if in_one_pass:  # language detection and decoding share one run of the encoder
             inputs = {"encoder_outputs": self._model.get_encoder()(inputs["input_features"])}
         if language is None:
-            heard = self._model.detect_language(inputs.get("input_features"), inputs.get("encoder_outputs"))
-            language = self._languages[int(heard[0])]
+            detected = self._model.detect_language(inputs.get("input_features"), inputs.get("encoder_outputs"))
+            language = self._languages[int(detected[0])]
         if self._multilingual:
             options = options | {"language": language, "task": "transcribe"}
         if in_one_pass:
@@ -86,7 +87,7 @@ class Whisper:
     def _text(self, tokens: torch.Tensor) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _inputs(self, samples: Samples) -> dict[str, Any]:
+    def _inputs(self, samples: Samples) -> dict[str, torch.Tensor]:
         long = len(samples) > self._extractor.n_samples
         features = self._extractor(
             samples,
@@ -98,13 +99,13 @@ class Whisper:
         )
         return dict(features.to(self._model.device, self._model.dtype))
 
-    def _language(self, asked: str | None) -> str | None:
+    def _language(self, requested: str | None) -> str | None:
         known = set(self._languages.values()) or {"en"}
-        if asked is None:
+        if requested is None:
             return None if self._multilingual else "en"
-        code: str = TO_LANGUAGE_CODE.get(asked.lower(), asked.lower().replace("_", "-").split("-")[0])
+        code: str = TO_LANGUAGE_CODE.get(requested.lower(), requested.lower().replace("_", "-").split("-")[0])
         if code not in known:
-            raise RequestError(f"this model does not know {asked}; give a code such as en, or drop it", "language")
+            raise RequestError(f"this model does not know {requested}; give a code such as en, or drop it", "language")
         return code
 
     def _prompt(self, text: str | None) -> torch.Tensor | None:

@@ -19,8 +19,11 @@ class _InlineSegment(Struct, array_like=True):
 class Sender(RelaySender):
     """Puts each segment's bytes in its control message."""
 
+    def __init__(self, spec: RelaySpec) -> None:
+        self._size = min(spec.slot_bytes, _SEGMENT_BYTES)
+
     def send(self, tensors: list[Tensor]) -> Iterator[tuple[Struct, list[int]]]:
-        for layouts, segment in to_segments(tensors, _SEGMENT_BYTES):
+        for layouts, segment in to_segments(tensors, self._size):
             yield _InlineSegment(layouts, b"".join(part.data for part in segment)), []
 
 
@@ -28,7 +31,7 @@ class Receiver(RelayReceiver):
     """Rebuilds tensors from the bytes in the control messages."""
 
     def __init__(self, spec: RelaySpec, sender: Peer) -> None:
-        self._reassembler = Reassembler(_SEGMENT_BYTES, spec)
+        self._reassembler = Reassembler(min(sender.spec.slot_bytes, _SEGMENT_BYTES), spec)
 
     def receive(self, control: object, fds: list[int]) -> list[Tensor] | None:
         segment = convert(control, _InlineSegment)

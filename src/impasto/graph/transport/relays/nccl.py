@@ -67,9 +67,8 @@ class _PairGroup:
             return
         torch.cuda.current_stream(self.gpu).synchronize()  # the calls are made from another thread's stream
         call = self.nccl.send if self._rank == _SENDER else self.nccl.recv
-        works = _call_unless_disconnected(
-            disconnected, lambda: [call([flat], 1 - self._rank, 0) for flat in flats]
-        )  # the first one connects
+        # The first call also connects, which blocks.
+        works = _call_unless_disconnected(disconnected, lambda: [call([flat], 1 - self._rank, 0) for flat in flats])
         deadline = time.monotonic() + TRANSFER_TIMEOUT
         while not all(work.is_completed() for work in works):
             if disconnected() or time.monotonic() > deadline:

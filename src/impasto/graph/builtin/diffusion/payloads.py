@@ -1,4 +1,4 @@
-"""Requests and results as plain data."""
+"""Converting diffusion requests and results to and from payloads that can cross processes."""
 
 import io
 import os
@@ -18,14 +18,14 @@ from impasto.result import Result
 from impasto.utils.schema import Schema
 
 
-def plain_values(value: Any) -> Any:
-    """A request, with its images as PNG files in memory."""
+def to_payload(value: object) -> object:
+    """Make request values serializable, with images as PNG bytes."""
     if isinstance(value, Schema):
-        return plain_values(value.given())
+        return to_payload(value.given())
     if isinstance(value, dict):
-        return {key: plain_values(item) for key, item in value.items()}
+        return {key: to_payload(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_values(item) for item in value]
+        return [to_payload(item) for item in value]
     if isinstance(value, Image.Image):
         as_shown(value).save(file := io.BytesIO(), "PNG", icc_profile=None)
         return file.getvalue()
@@ -34,26 +34,26 @@ def plain_values(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def sealed(call: ResolvedRequest) -> dict[str, Any]:
-    """A call's keywords for the next process, with its seed and its files' contents, as the files may change."""
+def request_to_payload(call: ResolvedRequest) -> dict[str, object]:
+    """Return a request's keywords for the next process, with its seed fixed and its files read, as they may change."""
     values = call.asked.but(seed=call.request.seed).given()
     if values.pop("prompt_path", None):
         values["prompt"] = call.request.prompt
     if extras := values.get("diffusers_kwargs"):
-        files = ("image", "images", "references")
-        pictures = {key: _contents(value) for key, value in extras.items() if key.endswith(files)}
-        values["diffusers_kwargs"] = extras | pictures
-    values |= {field: _contents(values[field]) for field in ("image_path", "mask_path") if field in values}
-    return dict(plain_values(values))
+        suffixes = ("image", "images", "references")
+        images = {key: _read_files(value) for key, value in extras.items() if key.endswith(suffixes)}
+        values["diffusers_kwargs"] = extras | images
+    values |= {field: _read_files(values[field]) for field in ("image_path", "mask_path") if field in values}
+    return {key: to_payload(value) for key, value in values.items()}
 
 
-def _contents(source: Any) -> Any:
+def _read_files(source: object) -> object:
     if isinstance(source, list):
-        return list(map(_contents, source))
+        return list(map(_read_files, source))
     return Path(source).expanduser().read_bytes() if isinstance(source, str | os.PathLike) else source
 
 
-def plain_result(result: Result) -> dict[str, Any]:
+def result_to_payload(result: Result) -> dict[str, Any]:
     return {field.name: getattr(result, field.name) for field in fields(result)} | {
         "images": [np.asarray(image) for image in result.images],
         "request": storable(result.request),
@@ -62,12 +62,12 @@ def plain_result(result: Result) -> dict[str, Any]:
     }
 
 
-def result_from(data: dict[str, Any], asked: Request) -> Result:
-    """`asked` has what plain data could not carry back: the images, tensors and plan."""
-    kept = {field: getattr(asked, field) for field in ("image_path", "mask_path", "cache_plan")}
+def result_from_payload(data: dict[str, Any], original: Request) -> Result:
+    """Rebuild a `Result`, taking the input images, tensors and cache plan from the `original` request."""
+    inputs = {field: getattr(original, field) for field in ("image_path", "mask_path", "cache_plan")}
 
-    def request(values: dict[str, Any]) -> Request:
-        return asked.but(**{key: value for key, value in values.items() if key != "diffusers_kwargs"} | kept)
+    def request(values: dict[str, object]) -> Request:
+        return original.but(**{key: value for key, value in values.items() if key != "diffusers_kwargs"} | inputs)
 
     values = {field.name: data[field.name] for field in fields(Result)}
     values["images"] = [Image.fromarray(pixels) for pixels in data["images"]]
