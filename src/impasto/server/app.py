@@ -1,4 +1,4 @@
-"""The HTTP application."""
+"""The FastAPI application: its routes, error handlers and middleware."""
 
 from collections.abc import Collection, Sequence
 
@@ -32,6 +32,7 @@ _ABOUT = "OpenAI's media API. If the server has a key, send it as Authorization:
 
 
 def graph_routers(tasks: Collection[str], speaks: bool) -> list[APIRouter]:
+    """Return the routers for the tasks that a graph declares, or /v1/graph/run if it declares none."""
     by_task = {"chat": chat.router, "speech": speech.router, "transcribe": transcriptions.router}
     routers = [router for task, router in by_task.items() if task in tasks]
     return [*routers, *([voices.router] if speaks else [])] if routers else [graph.router]
@@ -49,21 +50,21 @@ def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> F
     )
     app.state.context = server
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
-    app.state.entrances = [route.path for route in routes if "POST" in (route.methods or ())]
+    app.state.post_routes = [route.path for route in routes if "POST" in (route.methods or ())]
     for router in (*routers, models.router, control.router, pages.router):
         app.include_router(router)
     app.mount("/playground", pages.PlaygroundFiles(directory=pages.PLAYGROUND))
     for kind in (ImpastoError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _handle_error)
     app.add_middleware(Guard, options=server.options, metrics=server.metrics, loopback=loopback)
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = RequestError(first["msg"].removeprefix("Input "), str(first["loc"][-1]))
     elif isinstance(error, HTTPException):
-        served = f"this server has POST {', '.join(request.app.state.entrances)}, and " * (error.status_code == 404)
+        served = f"this server has POST {', '.join(request.app.state.post_routes)}, and " * (error.status_code == 404)
         error = ApiError(error.status_code, "unknown_route", f"{error.detail}; {served}/docs lists the routes")
     return error_response(explain(error))

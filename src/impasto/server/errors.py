@@ -1,12 +1,11 @@
-"""A failure as a client sees it."""
+"""Errors in the form that an HTTP client sees."""
 
 import re
 from collections.abc import Collection
-from typing import Any
 
 from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
 from impasto.server.logs import log
-from impasto.server.protocol import Failed
+from impasto.server.protocol import Data, Failed
 from impasto.utils.files import reason
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -14,14 +13,15 @@ _PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,
 
 
 class ApiError(ImpastoError):
+    """An error with an HTTP status and OpenAI's `code` and `param`. `retry_after` (seconds) marks it as temporary."""
+
     def __init__(
         self, status: int, code: str, message: str, param: str | None = None, retry_after: int | None = None
     ) -> None:
-        """Only a failure that may pass has `retry_after`, in seconds."""
         super().__init__(message)
         self.status, self.code, self.param, self.retry_after = status, code, param, retry_after
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self) -> Data:
         """The arguments that make it again."""
         return vars(self) | {"message": str(self)}
 
@@ -32,7 +32,7 @@ class ApiError(ImpastoError):
     def to_event(self) -> Failed:
         return Failed(self.status, self.code, str(self), self.param, self.retry_after)
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Data:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
@@ -43,6 +43,7 @@ class ApiError(ImpastoError):
 
 
 def explain(error: BaseException) -> ApiError:
+    """Convert any exception to an `ApiError`. An unexpected one is logged, and its text is hidden from the client."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):

@@ -1,4 +1,4 @@
-"""The log of either process. A record is one line, whatever a client put into it."""
+"""Logging for the HTTP process and the worker. A record is always one line, whatever text a client sent."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""The server's life: listening, supervising, and draining at a signal."""
+"""The server's entry point: it listens, supervises the workers, and drains on a signal."""
 
 import asyncio
 import ipaddress
@@ -15,37 +15,41 @@ from fastapi import APIRouter
 from impasto.errors import RequestError
 from impasto.server.app import make_app
 from impasto.server.http.context import Context
-from impasto.server.jobs.async_store import AsyncJobStore
 from impasto.server.jobs.manager import JobManager
-from impasto.server.jobs.store import JobStore
+from impasto.server.jobs.store import AsyncJobStore, JobStore
 from impasto.server.logs import log, start_log
 from impasto.server.options import KEY_VARIABLE, ServeOptions
 from impasto.server.pool.autoscaler import Autoscaler
-from impasto.server.pool.layout import Layout, Shares
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.shares import Layout, PlacementOf
 from impasto.server.protocol import Data
-from impasto.server.voices import Voices
+from impasto.server.voices import VoiceStore
 from impasto.utils.files import reason
 
 
 def serve(
-    options: ServeOptions, model: str, service: str, settings: Data, routers: Sequence[APIRouter], shares: Shares
+    options: ServeOptions,
+    model: str,
+    service: str,
+    settings: Data,
+    routers: Sequence[APIRouter],
+    placement_of: PlacementOf,
 ) -> None:
     """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
     start_log(options.log_level)
-    os.environ.pop(KEY_VARIABLE, None)  # which a worker would inherit
-    _allow_many_sockets()
+    os.environ.pop(KEY_VARIABLE, None)  # so that workers do not inherit it
+    _raise_socket_limit()
     with _listen(options.host, options.port) as listener:
         store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]))
-        with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as archive:
+        with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage:
             settings = settings | {"name": model, "limits": options.limits}
-            layout = Layout(options, service, settings, shares, store.scratch)
-            broker = ReplicaPool(layout, options.max_queue_size, options.stall_timeout)
-            metrics = Metrics(broker)
-            jobs = JobManager(model, broker, archive, metrics)
-            context = Context(model, options, broker, archive, jobs, metrics, Voices(folder))
-            asyncio.run(_Server(context, routers, listener).live())
+            layout = Layout(options, service, settings, placement_of, store.scratch)
+            pool = ReplicaPool(layout, options.max_queue_size, options.stall_timeout)
+            metrics = Metrics(pool)
+            jobs = JobManager(model, pool, storage, metrics)
+            context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder))
+            asyncio.run(_Server(context, routers, listener).run_until_stopped())
 
 
 class _Server(uvicorn.Server):
@@ -67,7 +71,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    async def live(self) -> None:
+    async def run_until_stopped(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
         if resumed := self._context.jobs.resume():
@@ -80,30 +84,30 @@ class _Server(uvicorn.Server):
         return nullcontext()
 
     async def main_loop(self) -> None:
-        """In place of uvicorn's, which wakes ten times a second."""
-        broker = self._context.broker
-        broker.on_open = self._announce
+        """Replace uvicorn's loop, which wakes ten times a second, with the server's own tasks."""
+        pool = self._context.pool
+        pool.on_open = self._announce
         tasks = [
-            asyncio.create_task(broker.supervise()),
-            asyncio.create_task(self._context.archive.expire_forever()),
-            asyncio.create_task(self._drain_at_a_signal()),
+            asyncio.create_task(pool.supervise()),
+            asyncio.create_task(self._context.storage.expire_forever()),
+            asyncio.create_task(self._drain_on_signal()),
         ]
-        if broker.layout.fewest < broker.layout.most:
-            tasks.append(asyncio.create_task(Autoscaler(broker, self._context.options.scale_down_delay).run()))
+        if pool.layout.min_replicas < pool.layout.max_replicas:
+            tasks.append(asyncio.create_task(Autoscaler(pool, self._context.options.scale_down_delay).run()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         self._failure = ended.pop().exception()
-        broker.close()
+        pool.close()
         await self._context.jobs.close()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _drain_at_a_signal(self) -> None:
+    async def _drain_on_signal(self) -> None:
         await self._signals.get()
-        broker = self._context.broker
-        waiting = f" once the unfinished jobs ({broker.unfinished}) are done. A second signal stops at once"
-        log.info("Stopping%s", waiting if broker.unfinished else "")
-        waits = [broker.drain(self._context.options.drain_timeout), self._signals.get()]
+        pool = self._context.pool
+        waiting = f" once the unfinished jobs ({pool.unfinished}) are done. A second signal stops at once"
+        log.info("Stopping%s", waiting if pool.unfinished else "")
+        waits = [pool.drain(self._context.options.drain_timeout), self._signals.get()]
         _, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
@@ -115,14 +119,14 @@ class _Server(uvicorn.Server):
             log.warning("Anyone who can reach this address can use the server; set --api-key")
 
 
-def _allow_many_sockets() -> None:
-    """Each waiting client takes one, and each replica a few."""
+def _raise_socket_limit() -> None:
+    """Raise the limit on open files, since each waiting client takes one and each replica a few."""
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port that is taken is known at once."""
+    """Bind the port before the model loads, so that a port in use is reported at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:

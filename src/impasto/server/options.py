@@ -1,15 +1,16 @@
-"""How to serve."""
+"""The options of `impasto serve` that concern the server and not the model."""
 
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from impasto.errors import RequestError
 from impasto.options import WorkerOptions
 from impasto.runtime.ray.connection import check_address
+from impasto.server.protocol import Data
 from impasto.utils.schema import Float, Int, Schema, Texts, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
@@ -20,6 +21,8 @@ Count = Annotated[Int, Field(ge=1, le=4096)]
 
 
 class Limits(Schema):
+    """The limits on what a client may send or ask for."""
+
     max_body_mb: Float = Field(
         64, gt=0, le=1e6, description="of a request's body, and of all that it fetches (default: 64)"
     )
@@ -36,6 +39,8 @@ class Limits(Schema):
 
 
 class Replicas(Schema):
+    """The options that set the number of replicas, and whether they run on Ray."""
+
     dp_size: Count | None = Field(None, description="copies of the model, among which --num-gpus is divided")
     min_replicas: Count | None = Field(None, description="with --max-replicas, the fewest (default: 1)")
     max_replicas: Count | None = Field(None, description="add and remove replicas with the queue, up to this many")
@@ -44,7 +49,7 @@ class Replicas(Schema):
     ray_cpus: Count | None = Field(None, description="CPUs, and so threads, for each rank on Ray (default: 1)")
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_consistent(self) -> Self:
         if self.dp_size and self.max_replicas:
             raise RequestError("is a fixed number of replicas; drop it, or --max-replicas", "dp_size")
         for field, needed in _NEEDS.items():
@@ -58,7 +63,7 @@ class Replicas(Schema):
 
     @property
     def replicas(self) -> tuple[int, int]:
-        """The fewest and the most."""
+        """The minimum and maximum number of replicas."""
         return self.dp_size or self.min_replicas or 1, self.dp_size or self.max_replicas or 1
 
     @property
@@ -67,6 +72,8 @@ class Replicas(Schema):
 
 
 class ServeOptions(Replicas, WorkerOptions, Limits):
+    """All the serving options."""
+
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
     port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
     api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")
@@ -81,14 +88,14 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
 
     @field_validator("api_key")
     @classmethod
-    def _fits_a_header(cls, key: str) -> str:
+    def _check_api_key(cls, key: str) -> str:
         if not re.fullmatch(r"[!-~]+", key):
             raise ValueError("should be one or more ASCII characters, with no spaces")
         return key
 
     @field_validator("plan")
     @classmethod
-    def _named(cls, entries: list[str]) -> list[str]:
+    def _check_plans(cls, entries: list[str]) -> list[str]:
         taken = {AUTO, EXACT}
         for entry in entries:
             if not (found := re.fullmatch(r"([\w.-]+)=.+", entry)):
@@ -100,7 +107,7 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
 
     @field_validator("allowed_media_domains")
     @classmethod
-    def _hosts(cls, hosts: list[str]) -> list[str]:
+    def _check_hosts(cls, hosts: list[str]) -> list[str]:
         for host in hosts:
             if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host):
                 raise ValueError(f"should be HOST or HOST:PORT, not {host!r}")
@@ -108,11 +115,11 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
 
     @field_validator("log_level", mode="before")
     @classmethod
-    def _any_case(cls, level: Any) -> Any:
+    def _lowercase(cls, level: object) -> object:
         return level.lower() if isinstance(level, str) else level
 
     @property
-    def limits(self) -> dict[str, Any]:
+    def limits(self) -> Data:
         return Limits.pick(self.given())
 
     @property
@@ -120,7 +127,7 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
         return dict(entry.split("=", 1) for entry in self.plan)
 
     def folder_for(self, model: str, port: int) -> Path:
-        """By default one for each model and port, so that a restart finds its jobs and two servers can run."""
+        """Return the state folder: by default one per model and port, so that two servers can run and restart."""
         home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
         stem = re.sub(r"[^\w.-]+", "-", model)[-80:]
         return (self.state_dir or home / "impasto" / f"{stem}-{port}").absolute()

@@ -1,4 +1,4 @@
-"""Uploaded voices, in SQLite. A name is only ever a value in a row."""
+"""Uploaded voices, stored in SQLite. A voice's name is only ever a value in a row, never a file name."""
 
 import asyncio
 import sqlite3
@@ -12,7 +12,7 @@ from impasto.server.errors import ApiError
 from impasto.utils.files import reason
 
 VERSION = 1
-MOST_VOICES = 1000
+MAX_VOICES = 1000
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN IMMEDIATE;
@@ -31,6 +31,8 @@ COMMIT;
 
 
 class Voice(NamedTuple):
+    """An uploaded voice, without its audio sample."""
+
     id: str
     name: str
     consent: str
@@ -42,8 +44,8 @@ class Voice(NamedTuple):
 _COLUMNS = ", ".join(Voice._fields)
 
 
-class Voices:
-    """The file is made at the first upload."""
+class VoiceStore:
+    """The database of uploaded voices. Its file is created at the first upload."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "voices.sqlite"
@@ -55,7 +57,7 @@ class Voices:
         return [Voice(*row) for row in await self._rows(f"SELECT {_COLUMNS} FROM voices ORDER BY rowid")]
 
     async def find(self, word: str) -> tuple[Voice, bytes] | None:
-        """By its name or its id, with its sample."""
+        """Return the voice with this name or id, and its sample."""
         rows = await self._rows(f"SELECT {_COLUMNS}, sample FROM voices WHERE ? IN (id, name)", word)
         return (Voice(*rows[0][:-1]), rows[0][-1]) if rows else None
 
@@ -66,14 +68,14 @@ class Voices:
         await asyncio.to_thread(self._add, voice, sample)
 
     def _add(self, voice: Voice, sample: bytes) -> None:
-        with suppress(OSError):  # opening it says why
+        with suppress(OSError):  # `_open` reports the cause
             self._path.touch(mode=0o600)
         with self._open() as db:
             db.execute("BEGIN IMMEDIATE")
             if db.execute("SELECT 1 FROM voices WHERE ? IN (id, name)", (voice.name,)).fetchone():
                 raise name_taken()
-            if db.execute("SELECT count(*) FROM voices").fetchone()[0] >= MOST_VOICES:
-                raise ApiError(409, "too_many_voices", f"there is a limit of {MOST_VOICES} voices; delete one")
+            if db.execute("SELECT count(*) FROM voices").fetchone()[0] >= MAX_VOICES:
+                raise ApiError(409, "too_many_voices", f"there is a limit of {MAX_VOICES} voices; delete one")
             db.execute("INSERT INTO voices VALUES (?, ?, ?, ?, ?, ?, ?)", (*voice, sample))
 
     async def _rows(self, query: str, *values: str) -> list[sqlite3.Row]:
@@ -87,7 +89,7 @@ class Voices:
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(sqlite3.connect(self._path, timeout=60)) as db, db:
-                db.execute("PRAGMA secure_delete = ON")  # a voice is personal
+                db.execute("PRAGMA secure_delete = ON")  # a voice is personal data
                 if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
                     raise ImpastoError("a newer Impasto stored these voices; upgrade, or give another --state-dir")
                 if not version:

@@ -1,1 +1,1 @@
-"""HTTP: the application, its guards, and the bodies of requests and replies."""
+"""HTTP plumbing under the routes: the guard middleware, body parsing, uploads, streams and the /docs page."""

@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""The objects that all routes share."""
 
 import time
 from dataclasses import dataclass, field
@@ -6,33 +6,35 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 
 from impasto.server.errors import ApiError
-from impasto.server.jobs.async_store import AsyncJobStore
 from impasto.server.jobs.manager import JobManager
+from impasto.server.jobs.store import AsyncJobStore
 from impasto.server.options import ServeOptions
 from impasto.server.pool.attempt import unavailable
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
-from impasto.server.voices import Voices
+from impasto.server.voices import VoiceStore
 
 
 @dataclass
 class Context:
+    """The server's long-lived parts, which a route gets with `context(request)`."""
+
     model: str
     options: ServeOptions
-    broker: ReplicaPool
-    archive: AsyncJobStore
+    pool: ReplicaPool
+    storage: AsyncJobStore
     jobs: JobManager
     metrics: Metrics
-    voices: Voices
+    voices: VoiceStore
     started_at: int = field(default_factory=lambda: int(time.time()))
-    chosen_loras: list[Data] | None = None  # by set_lora, in place of those of the command line
+    chosen_loras: list[Data] | None = None  # set by /v1/set_lora, in place of the command line's
 
     @property
     def description(self) -> Data:
-        if self.broker.description is None:
-            raise unavailable(self.broker.state)
-        return self.broker.description
+        if self.pool.description is None:
+            raise unavailable(self.pool.state)
+        return self.pool.description
 
     @property
     def default_loras(self) -> list[Data]:

@@ -1,10 +1,9 @@
-"""Reading a request's body, JSON or a form, into plain values. Nothing of it reaches the disk."""
+"""Parses a request's body, JSON or a form, into plain values. Nothing is written to disk."""
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -13,27 +12,28 @@ from starlette.requests import Request
 
 from impasto.errors import RequestError, one_line
 from impasto.server.errors import ApiError
+from impasto.server.protocol import Data
 from impasto.utils.parsing import check_size, parse_json
 
-_DEEPEST = 8
-_MOST_VALUES = 20_000  # in a field
-_MOST_IN_A_BODY = 5 * _MOST_VALUES
-_MOST_ESCAPES = 1_000_000  # each takes a hundred bytes to decode
+_MAX_DEPTH = 8
+_MAX_VALUES = 20_000  # in a field
+_MAX_BODY_VALUES = 5 * _MAX_VALUES
+_MAX_ESCAPES = 1_000_000  # each takes a hundred bytes to decode
 _NAME = re.compile(r"([^\[\]]{1,100})((?:\[[^\[\]]{0,100}\]){0,8})")
 
-Pairs = list[tuple[list[str], Any]]
+Pairs = list[tuple[list[str], object]]  # the bracketed keys after a field's name, and the value
 
 
-class _InMemory(MultiPartParser):
+class _InMemoryParser(MultiPartParser):
     spool_max_size = 2**62  # the guard limits the body
-    whole = False
+    complete = False
 
     def on_end(self) -> None:
-        self.whole = True
+        self.complete = True
 
 
-async def read_values(request: Request, structured: Collection[str] = ()) -> dict[str, Any]:
-    """In a form, the `structured` fields may be JSON text, or be spelt out with brackets: lora[name]."""
+async def read_values(request: Request, structured: Collection[str] = ()) -> Data:
+    """Return the body's fields. In a form, `structured` fields may be JSON text or use brackets: lora[name]."""
     kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
     if kind == "multipart/form-data":
         values = _nest_form(await _multipart(request), structured)
@@ -44,74 +44,76 @@ async def read_values(request: Request, structured: Collection[str] = ()) -> dic
     else:
         raise ApiError(415, "unsupported_media_type", "the body should be application/json or multipart/form-data")
     for field, value in values.items():
-        _check_plain(field, value)
+        _check_value(field, value)
     return values
 
 
-def _json(body: bytes) -> dict[str, Any]:
+def _json(body: bytes) -> Data:
     try:
         text = body.decode(json.detect_encoding(body))
     except UnicodeError as error:
         raise RequestError("the body holds bytes that are not text; send it as UTF-8") from error
-    values = parse_json(text, "the body", most=_MOST_IN_A_BODY)  # which lets NaN through, to be refused by name
+    values = parse_json(text, "the body", most=_MAX_BODY_VALUES)  # which lets NaN through, to be refused by name
     if not isinstance(values, dict):
         raise RequestError("the body should be a JSON object")
     return values
 
 
-def _urlencoded(body: bytes) -> list[tuple[str, Any]]:
-    if body.count(b"%") > _MOST_ESCAPES:
-        raise RequestError(f"the form is over the limit of {_MOST_ESCAPES} escapes; send JSON or multipart/form-data")
+def _urlencoded(body: bytes) -> Sequence[tuple[str, str | bytes]]:
+    if body.count(b"%") > _MAX_ESCAPES:
+        raise RequestError(f"the form is over the limit of {_MAX_ESCAPES} escapes; send JSON or multipart/form-data")
     try:
-        return parse_qsl(body.decode(), True, errors="strict", max_num_fields=_MOST_VALUES)
+        return parse_qsl(body.decode(), True, errors="strict", max_num_fields=_MAX_VALUES)
     except ValueError as error:
         raise RequestError(f"the body is not a valid form ({one_line(error)}); correct it") from error
 
 
-async def _multipart(request: Request) -> list[tuple[str, Any]]:
-    parser = _InMemory(request.headers, request.stream(), max_files=64, max_part_size=2**62)
+async def _multipart(request: Request) -> Sequence[tuple[str, str | bytes]]:
+    parser = _InMemoryParser(request.headers, request.stream(), max_files=64, max_part_size=2**62)
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"the body is not a valid form ({one_line(error)}); correct it") from error
     try:
-        if not parser.whole:  # the parser would drop the last field without a word
+        if not parser.complete:  # the parser would drop the last field silently
             raise RequestError("the body is not a valid form (it has no closing boundary); correct it")
         return [(name, part if isinstance(part, str) else await part.read()) for name, part in form.multi_items()]
     finally:
         await form.close()
 
 
-def _nest_form(parts: list[tuple[str, Any]], structured: Collection[str]) -> dict[str, Any]:
+def _nest_form(parts: Sequence[tuple[str, str | bytes]], structured: Collection[str]) -> Data:
     fields: dict[str, Pairs] = {}
     count = 0
-    for name, value in parts:
+    for name, part in parts:
+        value: object = part
         if not (found := _NAME.fullmatch(name)):
             raise RequestError(f"{name[:100]!r} is not a field's name; write name, name[] or name[key]")
         path = re.findall(r"\[(.*?)\]", found[2])
         if found[1] in structured and isinstance(value, str) and not re.search("name|prompt", found[2]):
-            value = _typed(found[1], value, whole=not path)
-            if (count := count + check_size(value, found[1])) > _MOST_IN_A_BODY:
-                raise RequestError(f"the body is over the limit of {_MOST_IN_A_BODY} values; give fewer")
+            value = _parse_text(found[1], value, whole=not path)
+            if (count := count + check_size(value, found[1])) > _MAX_BODY_VALUES:
+                raise RequestError(f"the body is over the limit of {_MAX_BODY_VALUES} values; give fewer")
         fields.setdefault(found[1], []).append((path, value))
     return {field: _nest(field, pairs) for field, pairs in fields.items()}
 
 
-def _typed(field: str, text: str, whole: bool) -> Any:
-    """A form has only text, where these fields have numbers, switches and objects too."""
+def _parse_text(field: str, text: str, whole: bool) -> object:
+    """Parse a form's text as JSON where possible, since structured fields hold numbers, booleans and objects."""
     if text.lstrip().startswith(("{", "[")) and whole:
-        return parse_json(text, "it", field, _MOST_VALUES)
+        return parse_json(text, "it", field, _MAX_VALUES)
     with suppress(RequestError):
-        return text if whole else parse_json(text, "it", field, _MOST_VALUES)
+        return text if whole else parse_json(text, "it", field, _MAX_VALUES)
     return text
 
 
-def _nest(field: str, pairs: Pairs) -> Any:
+def _nest(field: str, pairs: Pairs) -> object:
+    """Build nested lists and objects from the bracketed parts of one form field."""
     if not any(path for path, _ in pairs):  # a name that is repeated makes a list
         return pairs[0][1] if len(pairs) == 1 else [value for _, value in pairs]
     if not all(path for path, _ in pairs) or len({path[0] == "" for path, _ in pairs}) > 1:
         raise RequestError("is given in two ways; keep one", field)
-    groups: dict[Any, Pairs] = {}
+    groups: dict[str | tuple[str, ...], Pairs] = {}
     if pairs[0][0][0]:
         for path, value in pairs:
             groups.setdefault(path[0], []).append((path[1:], value))
@@ -125,10 +127,10 @@ def _nest(field: str, pairs: Pairs) -> Any:
     return [_nest(field, list(row)) for row in zip(*groups.values(), strict=True)]
 
 
-def _check_plain(field: str, value: Any) -> None:
+def _check_value(field: str, value: object) -> None:
     """Refuse what could not be sent to the worker, or would take long to check."""
     name = field[:100].encode(errors="replace").decode()
-    check_size(value, name, _DEEPEST, _MOST_VALUES, finite=True)
+    check_size(value, name, _MAX_DEPTH, _MAX_VALUES, finite=True)
     try:
         msgspec.msgpack.encode({field: value})
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""What every request passes: the key, the defences against other sites' pages, and the limit on its size."""
+"""The middleware that every request passes through."""
 
 import base64
 import hmac
@@ -18,13 +18,13 @@ from impasto.server.logs import log
 from impasto.server.options import ServeOptions
 from impasto.server.pool.metrics import Metrics
 
-_POLICY = (
+_CONTENT_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; connect-src 'self' blob: data:; "
     "img-src 'self' blob: data:; media-src 'self' blob: data:; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'"
 )
-_HEADERS = [(b"content-security-policy", _POLICY.encode()), (b"x-content-type-options", b"nosniff")]
-_GONE = 499  # as nginx logs a client that left
+_HEADERS = [(b"content-security-policy", _CONTENT_POLICY.encode()), (b"x-content-type-options", b"nosniff")]
+_CLIENT_LEFT = 499  # the status that nginx logs for this
 
 
 def error_response(error: ApiError) -> JSONResponse:
@@ -32,6 +32,8 @@ def error_response(error: ApiError) -> JSONResponse:
 
 
 class Guard:
+    """Checks the API key, the origin and the body size, adds security headers, and logs and counts each reply."""
+
     def __init__(self, app: ASGIApp, options: ServeOptions, metrics: Metrics, loopback: bool) -> None:
         self._app = app
         self._options = options
@@ -39,16 +41,16 @@ class Guard:
         self._loopback = loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, size = time.monotonic(), _GONE, 0
+        started, status, size = time.monotonic(), _CLIENT_LEFT, 0
 
-        async def counting() -> Message:
+        async def receive_limited() -> Message:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
             self._check_size(size)
             return message
 
-        async def marking(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -58,22 +60,22 @@ class Guard:
         try:
             if scope["path"] != "/health":
                 self._check(scope["method"], Headers(scope=scope))
-            await self._app(scope, counting, marking)
+            await self._app(scope, receive_limited, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
-            if status != _GONE:
+            if status != _CLIENT_LEFT:
                 raise
-            await error_response(explain(error))(scope, receive, marking)
+            await error_response(explain(error))(scope, receive, send_with_headers)
         finally:
-            self._note(scope, status, time.monotonic() - started)
+            self._record(scope, status, time.monotonic() - started)
 
     def _check(self, method: str, headers: Headers) -> None:
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         scheme, key = scheme.lower(), self._options.api_key
         if key and not hmac.compare_digest(_password(scheme, credentials.strip()), key.encode()):
             raise ApiError(401, "invalid_api_key", "the API key is missing or wrong; send Authorization: Bearer KEY")
-        # A site can point its own name at 127.0.0.1, and its pages then count as this server's own.
+        # DNS rebinding: a site can point its own name at 127.0.0.1, and its pages then count as this server's own.
         if not key and self._loopback and not _is_local(headers.get("host", "localhost")):
             raise ApiError(403, "unknown_host", "this server answers to localhost only; for other names set --api-key")
         # A browser adds a remembered Basic password to any site's request, but never a Bearer key.
@@ -86,7 +88,7 @@ class Guard:
             message = f"the body is over the limit of {self._options.max_body_mb:g} MB; send less"
             raise ApiError(413, "body_too_large", message)
 
-    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
         self._metrics.replies.labels(getattr(scope.get("route"), "path", "none"), status).inc()
         is_asset = scope["path"].startswith("/playground/") and status < 400  # dozens at each visit
         if scope["path"] not in ("/health", "/metrics") and not is_asset:

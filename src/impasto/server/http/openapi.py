@@ -1,4 +1,4 @@
-"""Describing routes that read their own bodies, and showing the description with no script."""
+"""OpenAPI entries for routes that parse their own bodies, and the /docs page, which needs no JavaScript."""
 
 import json
 from collections.abc import Iterator
@@ -26,18 +26,21 @@ td:nth-child(2) { width: 30%; opacity: .75 }
 """
 
 
-def takes(body: type[BaseModel], keyed: bool = True) -> Data:
+def request_docs(body: type[BaseModel], keyed: bool = True) -> Data:
+    """Return a route's `openapi_extra` for its body. `keyed` adds the Idempotency-Key header."""
     schema = body.model_json_schema()
     content = {"schema": _inline(schema, schema.pop("$defs", {}))}
     forms = dict.fromkeys(("application/json", "multipart/form-data"), content)
     return {"requestBody": {"required": True, "content": forms}} | ({"parameters": [_KEY]} if keyed else {})
 
 
-def gives(*media_types: str) -> dict[int | str, Data]:
+def response_docs(*media_types: str) -> dict[int | str, Data]:
+    """Return a route's `responses` for replies of these media types."""
     return {200: {"content": {media_type: {} for media_type in media_types}}}
 
 
 def page(description: Data) -> str:
+    """Render an OpenAPI description as HTML."""
     definitions = description.get("components", {}).get("schemas", {})
     routes = [
         _route(f"{method.upper()} {path}", _inline(operation, definitions))
@@ -53,6 +56,7 @@ def page(description: Data) -> str:
 
 
 def _inline(value: Any, definitions: Data) -> Any:
+    """Replace each $ref in a schema by its definition."""
     if isinstance(value, list):
         return [_inline(item, definitions) for item in value]
     if not isinstance(value, dict):

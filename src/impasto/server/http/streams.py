@@ -1,11 +1,11 @@
-"""Answering a client that waits on the line. When it leaves, its job stops."""
+"""Replies to a client that stays connected while its job runs. If the client disconnects, the job is cancelled."""
 
 import asyncio
 import json
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import StreamingResponse
@@ -17,12 +17,12 @@ from impasto.server.protocol import Data, Emit, JobEvent, ProgressEvent
 
 T = TypeVar("T")
 _KEEP_ALIVE = 15  # seconds of silence, after which a proxy might hang up
-_BACKLOG = 64  # events that a slow reader may be behind before its progress is thinned
+_BACKLOG = 64  # events that a slow client may fall behind before its progress events are merged
 
 
-async def attended(request: Request, work: Awaitable[T]) -> T:
-    """Await `work`, unless the client leaves first. The body must have been read."""
-    task, gone = asyncio.ensure_future(work), asyncio.create_task(_departure(request))
+async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:
+    """Await `work`, or cancel it if the client disconnects first. The body must have been read."""
+    task, gone = asyncio.ensure_future(work), asyncio.create_task(_wait_for_disconnect(request))
     try:
         await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -33,35 +33,35 @@ async def attended(request: Request, work: Awaitable[T]) -> T:
         gone.cancel()
 
 
-async def _departure(request: Request) -> None:
+async def _wait_for_disconnect(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
 
 class EventStream(StreamingResponse, Generic[T]):
-    """A job's events as server-sent events. `each` translates those on the way, and `last` the job's result."""
+    """A job's events as server-sent events. `on_event` translates each one, and `on_result` the job's result."""
 
-    _filler = b": waiting\n\n"
+    _keep_alive = b": waiting\n\n"
 
     def __init__(
         self,
-        work: Callable[[Emit], Coroutine[Any, Any, T]],
-        each: Callable[[JobEvent], Data | None],
-        last: Callable[[T], Iterable[Data]],
+        work: Callable[[Emit], Coroutine[object, object, T]],
+        on_event: Callable[[JobEvent], Data | None],
+        on_result: Callable[[T], Iterable[Data]],
         media_type: str = "text/event-stream",
     ) -> None:
         self._events: deque[JobEvent] = deque()
-        self._news = asyncio.Event()
-        self._each, self._last = each, last
-        self._task = asyncio.create_task(work(self._hear))
-        self._task.add_done_callback(self._ended)
+        self._wakeup = asyncio.Event()
+        self._translate_event, self._translate_result = on_event, on_result
+        self._task = asyncio.create_task(work(self._on_event))
+        self._task.add_done_callback(self._on_done)
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         super().__init__(self._chunks(), media_type=media_type, headers=headers)
 
     async def opened(self, request: Request) -> "EventStream[T]":
         """Wait until the job is accepted, so that a refusal still has its HTTP status."""
         try:
-            await attended(request, self._news.wait())
+            await unless_disconnected(request, self._wakeup.wait())
         except BaseException:
             self._task.cancel()
             raise
@@ -71,37 +71,37 @@ class EventStream(StreamingResponse, Generic[T]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await attended(Request(scope, receive), self.stream_response(send))
+            await unless_disconnected(Request(scope, receive), self.stream_response(send))
         finally:
             self._task.cancel()
 
-    def _hear(self, event: JobEvent) -> None:
+    def _on_event(self, event: JobEvent) -> None:
         behind = len(self._events) > _BACKLOG
         if behind and isinstance(event, ProgressEvent) and isinstance(self._events[-1], ProgressEvent):
             self._events.pop()
         self._events.append(event)
-        self._news.set()
+        self._wakeup.set()
 
-    def _ended(self, task: asyncio.Task[T]) -> None:
+    def _on_done(self, task: asyncio.Task[T]) -> None:
         if not task.cancelled():
             task.exception()  # or asyncio would log the failure of a job whose client has left
-        self._news.set()
+        self._wakeup.set()
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         while self._events or not self._task.done():
             if not self._events:
-                self._news.clear()
+                self._wakeup.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_KEEP_ALIVE):
-                        await self._news.wait()
-                if not self._news.is_set():
-                    yield self._filler
-            elif event := self._each(self._events.popleft()):
+                        await self._wakeup.wait()
+                if not self._wakeup.is_set():
+                    yield self._keep_alive
+            elif event := self._translate_event(self._events.popleft()):
                 yield self._encode(event)
         if error := self._task.exception():
             yield self._encode({"type": "error", "error": explain(error).body()})
         else:
-            for event in self._last(self._task.result()):
+            for event in self._translate_result(self._task.result()):
                 yield self._encode(event)
 
     def _encode(self, event: Data) -> bytes:
@@ -109,7 +109,7 @@ class EventStream(StreamingResponse, Generic[T]):
 
 
 class ChatStream(EventStream[T]):
-    """A chat's events have no names, and a mark follows the last."""
+    """Server-sent events in the format of OpenAI's chat: they have no names, and [DONE] follows the last."""
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         async for chunk in super()._chunks():
@@ -121,13 +121,13 @@ class ChatStream(EventStream[T]):
 
 
 class AudioStream(EventStream[T]):
-    """The bare bytes of an audio file. A failure can only be told by breaking the connection before the body's end."""
+    """The raw bytes of an audio file. A failure can only be signalled by closing the connection early."""
 
-    _filler = b""
+    _keep_alive = b""
 
     def _encode(self, event: Data) -> bytes:
         if "error" in event:
             log.warning("A stream of audio was cut short: %s", event["error"]["message"])
             raise ClientDisconnect
-        sound: bytes = event.get("audio", b"")
-        return sound
+        audio: bytes = event.get("audio", b"")
+        return audio

@@ -1,11 +1,10 @@
-"""The one way in for a client's media: an upload, a data: URL, or a URL on a host that the operator allows."""
+"""Loads a client's media, which may only be an upload, a data: URL, or a URL on a host that the operator allows."""
 
 import asyncio
 import base64
 import functools
 import ssl
 import warnings
-from typing import Any
 
 import httpx
 from PIL import Image
@@ -15,24 +14,26 @@ from impasto.media.opening import TooManyPiecesError, open_image
 from impasto.server.options import ServeOptions
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
-_MOST_FILES = 32
-_MOST_LARGE_IMAGES = 8  # a few kilobytes of PNG can stand for all the pixels that one may have
-_MOST_REDIRECTS = 5
-_SECONDS = 20
+_MAX_FILES = 32
+_MAX_LARGE_IMAGES = 8  # limits total pixels too, since a PNG of a few kilobytes can reach --max-pixels
+_MAX_REDIRECTS = 5
+_FETCH_TIMEOUT = 20  # seconds, for all the URLs of a request
+
+Images = bytes | list["Images"]
 
 
 class Loader:
-    """For one request, whose files share its limits."""
+    """Loads the files of one request, which share limits on their number, bytes, pixels and fetch time."""
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
         self._bytes_left = options.body_bytes
-        self._files_left = _MOST_FILES
-        self._pixels_left = self._most_pixels = _MOST_LARGE_IMAGES * options.max_pixels
-        self._deadline = asyncio.get_running_loop().time() + _SECONDS
+        self._files_left = _MAX_FILES
+        self._pixels_left = self._max_pixels = _MAX_LARGE_IMAGES * options.max_pixels
+        self._deadline = asyncio.get_running_loop().time() + _FETCH_TIMEOUT
 
-    async def images(self, source: Any, field: str) -> Any:
-        """An image's bytes, or lists of them for lists."""
+    async def images(self, source: object, field: str) -> Images:
+        """Load an image's bytes and validate its header. A list, which may be nested, gives a list."""
         if isinstance(source, list):
             return [await self.images(item, field) for item in source]
         data = await self.load(source, field)
@@ -41,10 +42,10 @@ class Loader:
 
     pictures = images
 
-    async def load(self, source: Any, field: str) -> bytes:
+    async def load(self, source: object, field: str) -> bytes:
         self._files_left -= 1
         if self._files_left < 0:
-            raise RequestError(f"is over the limit of {_MOST_FILES} files in a request; send fewer", field)
+            raise RequestError(f"is over the limit of {_MAX_FILES} files in a request; send fewer", field)
         if isinstance(source, dict) and source.keys() == {"image_url"}:
             source = source["image_url"]
         if isinstance(source, bytes):
@@ -52,15 +53,15 @@ class Loader:
         if isinstance(source, dict) and "file_id" in source:
             raise RequestError("this server keeps no files for a file_id to name; send the file or image_url", field)
         scheme = source[:6].lower().partition(":")[0] if isinstance(source, str) else None
+        if not isinstance(source, str) or scheme not in ("data", "http", "https"):
+            raise RequestError("should be an uploaded file, a data: URL or an http(s) URL", field)
         if scheme == "data":
             return _decode(source, field)
-        if scheme not in ("http", "https"):
-            raise RequestError("should be an uploaded file, a data: URL or an http(s) URL", field)
         try:
             async with asyncio.timeout_at(self._deadline):
                 return await self._fetch(httpx.URL(source), field)
         except TimeoutError:
-            raise RequestError(f"was not fetched within the limit of {_SECONDS} s; upload it", field) from None
+            raise RequestError(f"was not fetched within the limit of {_FETCH_TIMEOUT} s; upload it", field) from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise RequestError(f"cannot be fetched ({type(error).__name__}); check the URL", field) from error
 
@@ -69,20 +70,20 @@ class Loader:
         # Not compressed, so that the bytes counted are the bytes held.
         headers = {"Accept-Encoding": "identity"}
         async with httpx.AsyncClient(verify=_certificates(), trust_env=False, timeout=None, headers=headers) as client:
-            for _ in range(_MOST_REDIRECTS + 1):
+            for _ in range(_MAX_REDIRECTS + 1):
                 async with client.stream("GET", url) as reply:
                     if reply.next_request is None:
                         return await self._read(reply, field)
                     url = reply.next_request.url
                 self._check_host(url, field)
-        raise RequestError(f"redirects more than {_MOST_REDIRECTS} times; give the last URL", field)
+        raise RequestError(f"redirects more than {_MAX_REDIRECTS} times; give the last URL", field)
 
     def _check_host(self, url: httpx.URL, field: str) -> None:
         host = f"[{url.host}]" if ":" in url.host else url.host
         spellings = {f"{host}:{url.port}"} if url.port else {host, f"{host}:{443 if url.scheme == 'https' else 80}"}
         if url.scheme not in ("http", "https") or spellings.isdisjoint(self._options.allowed_media_domains):
-            cure = "upload it, or ask the operator for --allowed-media-domains"
-            raise RequestError(f"leads to a host that this server does not fetch from; {cure}", field)
+            remedy = "upload it, or ask the operator for --allowed-media-domains"
+            raise RequestError(f"leads to a host that this server does not fetch from; {remedy}", field)
 
     async def _read(self, reply: httpx.Response, field: str) -> bytes:
         if reply.status_code != 200:
@@ -96,11 +97,11 @@ class Loader:
         return bytes(data)
 
     def _check_image(self, data: bytes, field: str) -> None:
-        """From its header alone, before any memory is spent on its pixels."""
+        """Validate an image's format and size from its header, before any memory is spent on its pixels."""
         too_large = RequestError(f"is over the limit of {self._options.max_pixels:,} pixels; scale it down", field)
         try:
-            with open_image(data, _FORMATS) as picture:
-                width, height = picture.size
+            with open_image(data, _FORMATS) as image:
+                width, height = image.size
         except Image.DecompressionBombError:
             raise too_large from None
         except TooManyPiecesError as error:
@@ -111,7 +112,7 @@ class Loader:
             raise too_large
         self._pixels_left -= width * height
         if self._pixels_left < 0:
-            message = f"takes the request's images over the limit of {self._most_pixels:,} pixels; scale them down"
+            message = f"takes the request's images over the limit of {self._max_pixels:,} pixels; scale them down"
             raise RequestError(message, field)
 
 
@@ -129,7 +130,7 @@ def _decode(url: str, field: str) -> bytes:
 
 
 def from_base64(text: str) -> bytes:
-    """Line breaks are allowed. Python would skip any other stray character too, and so give the wrong bytes."""
+    """Decode base64, allowing only whitespace. Python would skip any stray character and give the wrong bytes."""
     return base64.b64decode(text.encode().translate(None, b" \t\r\n"), validate=True)
 
 

@@ -1,1 +1,1 @@
-"""What outlives a worker, or the server: jobs and uploaded voices."""
+"""Jobs: running and retrying them, and storing those that must outlive a worker or the server."""

@@ -5,48 +5,53 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from impasto.server.errors import ApiError
-from impasto.server.jobs.async_store import AsyncJobStore
-from impasto.server.jobs.store import Record
+from impasto.server.jobs.store import AsyncJobStore, Record
 
 HEADER = "Idempotency-Key"
 
 
 @dataclass(frozen=True)
 class Key:
+    """A request's Idempotency-Key, with a digest of its route and body."""
+
     text: str
-    digest: str  # of the route and the body
+    digest: str
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     digest: str
     task: asyncio.Task[Record]
     waiters: int = 0
 
 
-class Keys:
-    def __init__(self, archive: AsyncJobStore) -> None:
-        self._archive = archive
-        self._flights: dict[str, _Flight] = {}
+class Deduplicator:
+    """Runs at most one job for each key, and gives its record to every request with that key."""
+
+    def __init__(self, storage: AsyncJobStore) -> None:
+        self._storage = storage
+        self._in_flight: dict[str, _InFlight] = {}
 
     async def once(self, key: Key | None, start: Callable[[], Awaitable[Record]]) -> Record:
-        """`start` stores its record under the key. It is cancelled when the last who waits for it is."""
+        """Return the key's record, calling `start` to make and store it if needed. The last waiter to go cancels it."""
         if key is None:
             return await start()
-        if (flight := self._flights.get(key.text)) is None:
-            flight = self._flights[key.text] = _Flight(key.digest, asyncio.create_task(self._find_or(key, start)))
-        _check(key, flight.digest)
-        flight.waiters += 1
+        if (shared := self._in_flight.get(key.text)) is None:
+            shared = self._in_flight[key.text] = _InFlight(
+                key.digest, asyncio.create_task(self._find_or_start(key, start))
+            )
+        _check(key, shared.digest)
+        shared.waiters += 1
         try:
-            return await asyncio.shield(flight.task)
+            return await asyncio.shield(shared.task)
         finally:
-            flight.waiters -= 1
-            if not flight.waiters:
-                flight.task.cancel()
-                del self._flights[key.text]
+            shared.waiters -= 1
+            if not shared.waiters:
+                shared.task.cancel()
+                del self._in_flight[key.text]
 
-    async def _find_or(self, key: Key, start: Callable[[], Awaitable[Record]]) -> Record:
-        if record := await self._archive.call(self._archive.store.with_key, key.text):
+    async def _find_or_start(self, key: Key, start: Callable[[], Awaitable[Record]]) -> Record:
+        if record := await self._storage.call(self._storage.store.with_key, key.text):
             _check(key, record.digest)
             return record
         return await start()

@@ -1,4 +1,4 @@
-"""The life of a job: one that a client waits for, or one that is stored first and survives any death."""
+"""The life of a job: synchronous, with a client waiting, or asynchronous, stored first so that it survives a crash."""
 
 import asyncio
 import functools
@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from impasto.errors import OutputError
 from impasto.server.errors import ApiError, explain, not_found
-from impasto.server.jobs.async_store import AsyncJobStore
-from impasto.server.jobs.idempotency import Key, Keys
-from impasto.server.jobs.store import Record
+from impasto.server.jobs.idempotency import Deduplicator, Key
+from impasto.server.jobs.store import AsyncJobStore, Record
 from impasto.server.logs import log
 from impasto.server.pool.attempt import Attempt, WorkerDiedError
 from impasto.server.pool.metrics import Metrics
@@ -30,16 +29,16 @@ from impasto.server.protocol import (
     ProgressEvent,
 )
 
-# Making an order may fetch URLs, which a repeated or refused request should not.
-MakeOrder = Callable[[], Awaitable[JobSpec]]
+# Building a spec may fetch URLs, so it is put off until the request is known to be neither a repeat nor refused.
+MakeSpec = Callable[[], Awaitable[JobSpec]]
 
-# A job that is alone in a worker is blamed for its death. It fails at the third crash, or the fifth kill.
-_MOST_BLAME, _FOR_A_CRASH, _FOR_A_KILL = 5, 2, 1
+# A job gets strikes when its worker dies while running nothing else. It fails at the third crash, or the fifth kill.
+_MAX_STRIKES, _CRASH_STRIKES, _KILL_STRIKES = 5, 2, 1
 
 
 @dataclass
-class Live:
-    """What is known only in memory of a stored job."""
+class LiveJob:
+    """The in-memory state of a stored job that has not finished."""
 
     record: Record
     task: asyncio.Task[None] | None = None
@@ -47,7 +46,7 @@ class Live:
     preview: PreviewEvent | None = None
     previews: int = 0
 
-    def hear(self, event: JobEvent) -> None:
+    def on_event(self, event: JobEvent) -> None:
         if isinstance(event, ProgressEvent):
             self.progress = event
         elif isinstance(event, PreviewEvent):
@@ -56,93 +55,96 @@ class Live:
 
 
 class EventForwarder:
-    """Passes a job's events to its client, and spares it the previews that a rerun makes again."""
+    """Passes a job's events to its client, and drops the previews that a retry makes again."""
 
     def __init__(self, listener: Emit) -> None:
-        self.midway = False  # through an answer, which cannot be begun again
+        self.sent_chunks = False  # the client has part of the answer, so the job cannot be retried
         self._listener = listener
         self._previews: set[tuple[int, int]] = set()
 
     def __call__(self, event: JobEvent) -> None:
-        self.midway |= isinstance(event, ChunkEvent)
+        self.sent_chunks |= isinstance(event, ChunkEvent)
         if isinstance(event, PreviewEvent):
-            if (place := (event.output, event.index)) in self._previews:
+            if (seen := (event.output, event.index)) in self._previews:
                 return
-            self._previews.add(place)
+            self._previews.add(seen)
         self._listener(event)
 
 
 class JobManager:
-    def __init__(self, model: str, broker: ReplicaPool, archive: AsyncJobStore, metrics: Metrics) -> None:
-        self.live: dict[str, Live] = {}
-        self._model = model
-        self._broker = broker
-        self._archive = archive
-        self._store = archive.store
-        self._metrics = metrics
-        self._keys = Keys(archive)
+    """Runs jobs on the pool for the routes, retries them when a worker dies, and stores what must be kept."""
 
-    async def run(self, make: MakeOrder, key: Key | None, keep: bool = False, listener: Emit | None = None) -> Record:
-        """A synchronous job, with its outputs' bytes. It touches the disk only if it has a key or is to be kept."""
+    def __init__(self, model: str, pool: ReplicaPool, storage: AsyncJobStore, metrics: Metrics) -> None:
+        self.live: dict[str, LiveJob] = {}
+        self._model = model
+        self._pool = pool
+        self._storage = storage
+        self._store = storage.store
+        self._metrics = metrics
+        self._deduplicator = Deduplicator(storage)
+
+    async def run(self, make: MakeSpec, key: Key | None, keep: bool = False, listener: Emit | None = None) -> Record:
+        """Run a synchronous job and return its record with the bytes. Only a `key` or `keep` makes it use the disk."""
 
         async def start() -> Record:
-            self._broker.require("ok")
-            with self._broker.place():
-                order = await make()
-                record = self._new(order, key)
-                with self._metrics.job(order.task):
-                    record.outcome = await self._while_awaited(order, listener)
+            self._pool.require("ok")
+            with self._pool.slot():
+                spec = await make()
+                record = self._new_record(spec, key)
+                with self._metrics.job(spec.task):
+                    record.outcome = await self._retry_awaited(spec, listener)
                     record.ended_at = time.time()
                     if keep or key:
-                        await self._archive.save(record)
+                        await self._storage.save(record)
                 return record
 
-        record = await self._keys.once(key, start)
+        record = await self._deduplicator.once(key, start)
         assert record.outcome
-        return record if record.outcome.outputs[0].data else await asyncio.to_thread(self._with_bytes, record)
+        return record if record.outcome.outputs[0].data else await asyncio.to_thread(self._read_outputs, record)
 
-    async def create(self, make: MakeOrder, key: Key | None) -> Record:
-        """An asynchronous job. By the time this returns, it has its seed and is on the disk."""
+    async def create(self, make: MakeSpec, key: Key | None) -> Record:
+        """Start an asynchronous job. When this returns, the job has its seed and is on the disk."""
 
         async def start() -> Record:
-            self._broker.require("ok", "asleep", "restarting")
-            with self._broker.place():
-                order = await make()
-                admitted = await self._admit(order)
-                order = replace(order, values=order.values | admitted["pinned"])
-                record = replace(self._new(order, key), listed=True, facts=admitted["facts"])
-                await self._archive.call(self._store.add, record, order)
-                self._start(record, order)
+            self._pool.require("ok", "asleep", "restarting")
+            with self._pool.slot():
+                spec = await make()
+                admitted = await self._admit(spec)
+                spec = replace(spec, values=spec.values | admitted["pinned"])
+                record = replace(self._new_record(spec, key), listed=True, facts=admitted["facts"])
+                await self._storage.call(self._store.add, record, spec)
+                self._start(record, spec)
                 return record
 
-        return self._freshest(await self._keys.once(key, start))
+        return self._latest(await self._deduplicator.once(key, start))
 
     def resume(self) -> int:
+        """Restart the stored jobs that the last server left unfinished, and return their number."""
         unfinished = self._store.unfinished()
         # A job may take the server down with its worker: out of memory, a container is killed whole.
-        suspects = [record for record, _ in unfinished if record.in_worker]
-        for record in suspects:
-            self._count_death(record, alone=len(suspects) == 1, crashed=False)
-        for record, order in unfinished:
-            self._start(record, order)
+        interrupted = [record for record, _ in unfinished if record.in_worker]
+        for record in interrupted:
+            self._count_death(record, alone=len(interrupted) == 1, crashed=False)
+        for record, spec in unfinished:
+            self._start(record, spec)
         return len(unfinished)
 
     async def get(self, what: str, id: str) -> Record:
-        record = live.record if (live := self.live.get(id)) else await self._archive.call(self._store.get, id)
+        record = live.record if (live := self.live.get(id)) else await self._storage.call(self._store.get, id)
         if record is None or not id.startswith(f"{what}_"):
             raise not_found(what, id)
         return record
 
     async def page(self, after: str | None, count: int, ascending: bool) -> list[Record]:
-        records = await self._archive.call(self._store.page, after, count, ascending)
+        records = await self._storage.call(self._store.page, after, count, ascending)
         if records is None:
             raise ApiError(400, "invalid_value", "after: names no job; start the list again", "after")
-        return [self._freshest(record) for record in records]
+        return [self._latest(record) for record in records]
 
     async def delete(self, id: str) -> None:
         if (live := self.live.pop(id, None)) and live.task:
             live.task.cancel()
-        await self._archive.call(self._store.delete, id)
+        await self._storage.call(self._store.delete, id)
 
     async def close(self) -> None:
         tasks = [live.task for live in self.live.values() if live.task]
@@ -151,91 +153,91 @@ class JobManager:
         await asyncio.gather(*tasks, return_exceptions=True)
         for live in self.live.values():
             if live.record.in_worker and live.record.ended_at is None:
-                self._mark(live.record, False)
+                self._set_in_worker(live.record, False)
 
-    async def _admit(self, order: JobSpec) -> Data:
+    async def _admit(self, spec: JobSpec) -> Data:
         try:
-            return await self._broker.ask(lambda id: AdmitMsg(id, order))
+            return await self._pool.query(lambda id: AdmitMsg(id, spec))
         except ApiError as error:
             if error.status != 503:
                 raise
-        # A new worker takes longer to load than clients keep trying, so the job is checked when it starts instead.
-        pinned = {"seed": order.values.get("seed", secrets.randbelow(2**32))}
-        return {"pinned": pinned, "facts": pinned | {name: order.values.get(name) for name in ("prompt", "quality")}}
+        # A new worker takes longer to load than clients keep trying, so the job is validated when it starts.
+        pinned = {"seed": spec.values.get("seed", secrets.randbelow(2**32))}
+        return {"pinned": pinned, "facts": pinned | {name: spec.values.get(name) for name in ("prompt", "quality")}}
 
-    def _new(self, order: JobSpec, key: Key | None) -> Record:
-        id = f"{order.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
+    def _new_record(self, spec: JobSpec, key: Key | None) -> Record:
+        id = f"{spec.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
         record = Record(id=id, model=self._model, created_at=time.time())
         return replace(record, key=key.text, digest=key.digest) if key else record
 
-    def _freshest(self, record: Record) -> Record:
+    def _latest(self, record: Record) -> Record:
         return self.live[record.id].record if record.id in self.live else record
 
-    def _start(self, record: Record, order: JobSpec) -> None:
-        self._broker.take_place(force=True)
-        live = self.live[record.id] = Live(record)
-        live.task = asyncio.create_task(self._see_through(live, order))
-        live.task.add_done_callback(lambda _: self._broker.leave_place())
+    def _start(self, record: Record, spec: JobSpec) -> None:
+        self._pool.acquire_slot(force=True)
+        live = self.live[record.id] = LiveJob(record)
+        live.task = asyncio.create_task(self._run_stored(live, spec))
+        live.task.add_done_callback(lambda _: self._pool.release_slot())
 
-    async def _see_through(self, live: Live, order: JobSpec) -> None:
+    async def _run_stored(self, live: LiveJob, spec: JobSpec) -> None:
         try:
-            with self._metrics.job(order.task):
-                outcome = await self._outlive_workers(live, order)
-                await self._archive.save(replace(live.record, outcome=outcome, ended_at=time.time()))
+            with self._metrics.job(spec.task):
+                outcome = await self._retry_stored(live, spec)
+                await self._storage.save(replace(live.record, outcome=outcome, ended_at=time.time()))
         except Exception as error:
             failed = replace(live.record, error=explain(error).body(), ended_at=time.time())
             log.warning("%s failed: %s", failed.id, error)
             try:
-                await self._archive.save(failed)
-            except OutputError:  # not even this fits, so it is told from memory, and a restart tries the job again
+                await self._storage.save(failed)
+            except OutputError:  # the disk is full, so the failure stays in memory and a restart retries the job
                 live.record, live.preview = failed, None
                 return
         del self.live[live.record.id]
 
-    async def _while_awaited(self, order: JobSpec, listener: Emit | None) -> Outcome:
-        if order.previews and self._broker.layout.pooled:  # so that a rerun ends on the image that they showed
-            order = replace(order, values={"seed": secrets.randbelow(2**32)} | order.values)
-        hearer, deaths, blame, last = EventForwarder(listener) if listener else None, 0, 0, None
-        while blame < _MOST_BLAME:
+    async def _retry_awaited(self, spec: JobSpec, listener: Emit | None) -> Outcome:
+        if spec.previews and self._pool.layout.pooled:  # pin the seed, so that a retry matches the previews
+            spec = replace(spec, values={"seed": secrets.randbelow(2**32)} | spec.values)
+        forwarder, deaths, strikes, last = EventForwarder(listener) if listener else None, 0, 0, None
+        while strikes < _MAX_STRIKES:
             try:
-                return await self._outcome(Attempt(order, hearer, deaths=deaths, last_death=last))
+                return await self._run_attempt(Attempt(spec, forwarder, deaths=deaths, last_death=last))
             except WorkerDiedError as death:
-                if not self._broker.can_rerun or (hearer and hearer.midway):
+                if not self._pool.can_retry or (forwarder and forwarder.sent_chunks):
                     raise
-                deaths, blame, last = deaths + 1, blame + _blame(death.alone, death.crashed), death
-        raise _given_up(deaths)
+                deaths, strikes, last = deaths + 1, strikes + _strikes(death.alone, death.crashed), death
+        raise _too_many_deaths(deaths)
 
-    async def _outlive_workers(self, live: Live, order: JobSpec) -> Outcome:
+    async def _retry_stored(self, live: LiveJob, spec: JobSpec) -> Outcome:
         record = live.record
         if record.model != self._model:
             message = f"the job was for {record.model}, and the server now runs {self._model}; send it again"
             raise ApiError(500, "model_changed", message)
-        on_sent, last = functools.partial(self._mark, record, True), None
-        while record.blame < _MOST_BLAME:
-            ticket = Attempt(order, live.hear, stored=True, deaths=record.deaths, last_death=last, on_sent=on_sent)
+        on_sent, last = functools.partial(self._set_in_worker, record, True), None
+        while record.strikes < _MAX_STRIKES:
+            attempt = Attempt(spec, live.on_event, stored=True, deaths=record.deaths, last_death=last, on_sent=on_sent)
             try:
-                return await self._outcome(ticket)
+                return await self._run_attempt(attempt)
             except WorkerDiedError as death:
                 live.progress, live.preview, live.previews = None, None, 0
                 self._count_death(record, death.alone, death.crashed)
                 last = death
-        raise _given_up(record.deaths)
+        raise _too_many_deaths(record.deaths)
 
     def _count_death(self, record: Record, alone: bool, crashed: bool) -> None:
         record.deaths += 1
-        record.blame += _blame(alone, crashed)
-        self._mark(record, False)
+        record.strikes += _strikes(alone, crashed)
+        self._set_in_worker(record, False)
 
-    def _mark(self, record: Record, in_worker: bool) -> None:
+    def _set_in_worker(self, record: Record, in_worker: bool) -> None:
         record.in_worker = in_worker
-        self._archive.note(record)
+        self._storage.update(record)
 
-    async def _outcome(self, ticket: Attempt) -> Outcome:
-        outcome = await self._broker.run(ticket)
+    async def _run_attempt(self, attempt: Attempt) -> Outcome:
+        outcome = await self._pool.run(attempt)
         self._metrics.observe(outcome.report)
         return outcome
 
-    def _with_bytes(self, record: Record) -> Record:
+    def _read_outputs(self, record: Record) -> Record:
         assert record.outcome
         try:
             outputs = [
@@ -247,9 +249,9 @@ class JobManager:
         return replace(record, outcome=replace(record.outcome, outputs=outputs))
 
 
-def _blame(alone: bool, crashed: bool) -> int:
-    return alone * (_FOR_A_CRASH if crashed else _FOR_A_KILL)
+def _strikes(alone: bool, crashed: bool) -> int:
+    return alone * (_CRASH_STRIKES if crashed else _KILL_STRIKES)
 
 
-def _given_up(deaths: int) -> ApiError:
+def _too_many_deaths(deaths: int) -> ApiError:
     return ApiError(500, "worker_died", f"the worker died {deaths} times while running this job; try a smaller request")

@@ -1,20 +1,25 @@
-"""Jobs in SQLite, and their outputs in files. Calls block, and come from one thread at a time."""
+"""The job store: records in SQLite, and outputs in files beside it."""
 
+import asyncio
+import copy
 import fcntl
 import os
 import re
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar, TypeVarTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from impasto.errors import ImpastoError, OutputError
 from impasto.server.errors import cannot_write
+from impasto.server.logs import log
 from impasto.server.protocol import Data, JobSpec, Outcome
 from impasto.utils.files import reason
 
@@ -44,25 +49,32 @@ _SETTINGS = (
     "journal_size_limit = 1048576",
 )
 _ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+_RETRY_DELAY = 60  # seconds, after a failure to delete old jobs
 
 
 class Record(msgspec.Struct, kw_only=True):
+    """The stored state of one job. Its encoded field names are part of the database schema."""
+
     id: str
     model: str
     created_at: float
-    listed: bool = False  # an asynchronous job, and not just the kept reply to a request
+    listed: bool = False  # true for an asynchronous job, false for the kept reply to a synchronous request
     key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
     digest: str | None = None
     facts: Data = {}  # the prompt, and what admission knew of the outputs
-    in_worker: bool = False  # if it is found so at a start, the whole server died with it
-    deaths: int = 0  # of workers that had the job
-    blame: int = 0  # for those that had no other
+    in_worker: bool = False  # if true at start-up, the whole server died while running the job
+    deaths: int = 0  # workers that died while they had the job
+    strikes: int = msgspec.field(default=0, name="blame")  # weighted count of the deaths at which it ran alone
     ended_at: float | None = None
     outcome: Outcome | None = None  # stored without its bytes, which are in files
     error: Data | None = None
 
 
 class JobStore:
+    """The database and the output files in a state folder. Calls block, and must come from one thread at a time."""
+
     def __init__(self, folder: Path) -> None:
         self.scratch = folder / "job-scratch"
         self._outputs = folder / "job-outputs"
@@ -73,9 +85,9 @@ class JobStore:
             self._outputs.mkdir(mode=0o700, exist_ok=True)
             self.scratch.mkdir(mode=0o700, exist_ok=True)
             self._clear_scratch()
-            self._check()
+            self._check_integrity()
             self._remove_orphans()
-            # Kept up to date, as `expire` follows every job and a sum would read them all.
+            # A running total, because `expire` runs after every job and a sum would read every row.
             (self._bytes,) = self._db.execute("SELECT total(bytes) FROM jobs").fetchone()
         except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
             raise ImpastoError(f"cannot keep jobs in {folder} ({reason(error)}); give another --state-dir") from error
@@ -88,12 +100,12 @@ class JobStore:
         for entry in self.scratch.glob("*"):
             shutil.rmtree(entry, ignore_errors=True)
 
-    def add(self, record: Record, order: JobSpec) -> None:
+    def add(self, record: Record, spec: JobSpec) -> None:
         with self._transaction():
             self._put(record, 0)
-            self._db.execute("INSERT INTO orders VALUES (?, ?)", (record.id, msgspec.msgpack.encode(order)))
+            self._db.execute("INSERT INTO orders VALUES (?, ?)", (record.id, msgspec.msgpack.encode(spec)))
 
-    def note(self, record: Record) -> None:
+    def update(self, record: Record) -> None:
         """Update an unfinished job, if it is still there and the disk has room."""
         with suppress(OutputError, sqlite3.Error), self._unsynced(), self._transaction():
             change = "UPDATE jobs SET record = ? WHERE id = ? AND ended_at IS NULL"
@@ -122,10 +134,10 @@ class JobStore:
 
     def unfinished(self) -> list[tuple[Record, JobSpec]]:
         rows = self._db.execute("SELECT record, body FROM jobs JOIN orders USING (id) ORDER BY number")
-        return [(_decode(record), msgspec.msgpack.decode(order, type=JobSpec)) for record, order in rows]
+        return [(_decode(record), msgspec.msgpack.decode(spec, type=JobSpec)) for record, spec in rows]
 
     def page(self, after: str | None, count: int, ascending: bool) -> list[Record] | None:
-        """None if `after` is no id. Its job may have gone since the last page, and then its age says where it was."""
+        """Return a page of listed jobs, or None if `after` is no id. Ids sort by age, so `after` may be deleted."""
         if after is not None and not _ID.fullmatch(after):
             return None
         row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
@@ -144,13 +156,13 @@ class JobStore:
             self._db.executemany("DELETE FROM jobs WHERE id = ?", [(id,) for id in ids])
         self._bytes -= sum(size for (size,) in rows)
 
-    def expire(self, seconds: float, most_bytes: float) -> float | None:
-        """Delete what is too old or too much, but never the newest for its size. Gives the time of the next expiry."""
+    def expire(self, seconds: float, max_bytes: float) -> float | None:
+        """Delete the oldest jobs past either limit, but never the newest for its size. Return when the next is due."""
         total = self._bytes
         rows = self._db.execute("SELECT id, ended_at, bytes FROM jobs WHERE ended_at NOT NULL ORDER BY ended_at")
         expired, due = [], None
         for id, ended_at, size in rows:
-            if ended_at + seconds > time.time() and (total <= most_bytes or total == size):
+            if ended_at + seconds > time.time() and (total <= max_bytes or total == size):
                 due = ended_at + seconds
                 break
             expired.append(id)
@@ -170,7 +182,7 @@ class JobStore:
 
     @contextmanager
     def _unsynced(self) -> Iterator[None]:
-        """For a change that must outlive the process, but may be lost in a power cut."""
+        """Skip the fsync, for a change that must outlive the process but may be lost in a power cut."""
         self._db.execute("PRAGMA synchronous = NORMAL")
         try:
             yield
@@ -200,8 +212,8 @@ class JobStore:
         _sync(self._outputs)
         return size
 
-    def _check(self) -> None:
-        """Damage is met now, and not while serving or while deciding which files are orphans."""
+    def _check_integrity(self) -> None:
+        """Detect damage at start-up, before serving and before deciding which files are orphans."""
         if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("jobs.sqlite is damaged")
         self.unfinished()
@@ -211,6 +223,48 @@ class JobStore:
         for entry in self._outputs.iterdir():
             if entry.name not in kept and _ID.fullmatch(entry.name):
                 shutil.rmtree(entry, ignore_errors=True)
+
+
+class AsyncJobStore:
+    """Runs a `JobStore` on a thread of its own for the event loop, and expires old jobs."""
+
+    def __init__(self, store: JobStore, hours: float, gigabytes: float) -> None:
+        self.store = store
+        self.lifetime = hours * 3600
+        self._max_bytes = gigabytes * 2**30
+        self._thread = ThreadPoolExecutor(1, "impasto-store")
+        self._grown = asyncio.Event()
+
+    def call(self, method: Callable[[*Args], T], *arguments: *Args) -> asyncio.Future[T]:
+        """Run one of the store's methods. Calls run in the order in which they are made."""
+        return asyncio.wrap_future(self._thread.submit(method, *arguments))
+
+    def update(self, record: Record) -> None:
+        """Queue an update of an unfinished job, without waiting for it."""
+        self._thread.submit(self.store.update, copy.copy(record))
+
+    async def save(self, record: Record) -> None:
+        try:
+            await self.call(self.store.save, record)
+        finally:
+            self._grown.set()
+
+    async def expire_forever(self) -> None:
+        while True:
+            self._grown.clear()
+            try:
+                due = await self.call(self.store.expire, self.lifetime, self._max_bytes)
+            except OutputError as error:
+                log.error("Old jobs were not deleted: %s", error)
+                due = time.time() + _RETRY_DELAY
+            timer = asyncio.get_running_loop().call_later(due - time.time(), self._grown.set) if due else None
+            await self._grown.wait()
+            if timer:
+                timer.cancel()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.store.close()
 
 
 _decode = msgspec.msgpack.Decoder(Record).decode

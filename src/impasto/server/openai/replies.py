@@ -1,14 +1,16 @@
-"""The bodies that the routes answer with, and their entries in the OpenAPI description."""
+"""The reply bodies of the media routes, which also appear in the OpenAPI description."""
 
 import base64
 import json
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 from starlette.responses import FileResponse, Response
 
-from impasto.server.errors import not_found
+from impasto.errors import RequestError
+from impasto.server.errors import ApiError, not_found
+from impasto.server.http.context import Context
+from impasto.server.jobs.store import Record
 from impasto.server.protocol import Data, Outcome, ProgressEvent
 
 MEDIA_TYPES = {
@@ -19,6 +21,8 @@ MEDIA_TYPES = {
 
 
 class Report(BaseModel):
+    """The timings, counts and warnings of a completed job."""
+
     inference_time_s: float | None = Field(None, description="from the job's first turn on the device to its last")
     peak_memory_mb: float | None = None
     warnings: list[str] = Field([], description="where the job did not run quite as asked")
@@ -31,12 +35,16 @@ class Report(BaseModel):
 
 
 class ImageEntry(BaseModel):
+    """One image of a reply."""
+
     b64_json: str | None = None
     url: str | None = None
     seed: int = Field(description="makes this image again, alone")
 
 
 class Images(Report):
+    """The reply to an image generation or edit."""
+
     created: int
     model: str
     data: list[ImageEntry]
@@ -47,11 +55,15 @@ class Images(Report):
 
 
 class VideoEntry(BaseModel):
+    """One output of a video job."""
+
     seed: int
     url: str
 
 
 class Problem(BaseModel):
+    """An error, in the form that OpenAI uses."""
+
     message: str
     type: str
     param: str | None
@@ -59,10 +71,14 @@ class Problem(BaseModel):
 
 
 class Failure(BaseModel):
+    """The body of every error reply."""
+
     error: Problem
 
 
 class Video(Report):
+    """A video job."""
+
     id: str
     object: Literal["video"] = "video"
     model: str
@@ -87,6 +103,8 @@ class Video(Report):
 
 
 class VideoList(BaseModel):
+    """A page of video jobs."""
+
     object: Literal["list"] = "list"
     data: list[Video]
     first_id: str | None
@@ -95,6 +113,8 @@ class VideoList(BaseModel):
 
 
 class VideoDeleted(BaseModel):
+    """The reply to the deletion of a video job."""
+
     id: str
     object: Literal["video.deleted"] = "video.deleted"
     deleted: bool = True
@@ -109,29 +129,39 @@ def progress_event(family: str, progress: ProgressEvent) -> Data:
     return {"type": f"{family}.progress"} | {name: getattr(progress, name) for name in names}
 
 
-def size_of(facts: dict[str, Any]) -> str:
+def size_of(facts: Data) -> str:
     return f"{facts['width']}x{facts['height']}" if facts.get("width") and facts.get("height") else "auto"
 
 
 def media_reply(outcome: Outcome) -> Response:
-    """The one output as the body, with the rest in headers."""
+    """Reply with a job's only output as the body, and its facts and report in X- headers."""
     (output,) = outcome.outputs
     facts = output.facts | Report(**outcome.report).model_dump()
     headers = {"X-" + name.replace("_", "-"): _ascii(value) for name, value in facts.items() if value not in (None, [])}
     return Response(output.data, media_type=MEDIA_TYPES[output.format], headers=headers)
 
 
-def file_reply(path: Path, format: str, id: str) -> Response:
+def output_reply(server: Context, record: Record, index: int, thumbnail: bool = False) -> Response:
+    """Reply with a stored output of a job, or with its thumbnail."""
+    if record.error:
+        raise ApiError(409, "job_failed", f"the job failed: {record.error['message']}")
+    if record.outcome is None:
+        raise ApiError(409, "not_ready", "the job has not finished; wait until its status is completed")
+    outputs = record.outcome.outputs
+    if not 0 <= index < len(outputs):
+        raise RequestError(f"should be from 0 to {len(outputs) - 1}", "index")
+    suffix, format = ("thumbnail", "webp") if thumbnail else (outputs[index].format,) * 2
+    path = server.storage.store.file(record.id, index, suffix)
     try:
         status = path.stat()
     except FileNotFoundError:
-        raise not_found("output", id) from None
-    name = f"{id}_{path.stem}.{format}"
+        raise not_found("output", record.id) from None
+    name = f"{record.id}_{index}.{format}"
     return FileResponse(
         path, media_type=MEDIA_TYPES[format], filename=name, content_disposition_type="inline", stat_result=status
     )
 
 
-def _ascii(value: Any) -> str:
-    """JSON, which keeps a warning that quotes a prompt on one line."""
+def _ascii(value: object) -> str:
+    """Encode a header value as JSON, which keeps a warning that quotes a prompt on one line."""
     return json.dumps([text[:300] for text in value[:5]] if isinstance(value, list) else value).replace("\x7f", "")

@@ -1,4 +1,4 @@
-// Calling the server. The browser adds the API key itself, once its user has signed in.
+// Calls to the server. The browser adds the API key itself, once its user has signed in.
 
 export class ApiError extends Error {
   constructor({ message, param = null, code = null }) {
@@ -12,7 +12,7 @@ const unreachable = () => new ApiError({ message: "The connection to the server 
 /** A seed has 63 bits, which a number would round, so it is kept as text. */
 const parse = (text) => JSON.parse(text, (key, value, raw) => (key === "seed" ? (raw?.source ?? `${value}`) : value));
 
-/** Not relative, as fetch refuses that on a page whose address holds a password. */
+/** Returns an absolute URL, since fetch refuses a relative one on a page whose address holds a password. */
 export const address = (path) => location.origin + path;
 
 export async function call(path, { body, method = body ? "POST" : "GET", signal } = {}) {
@@ -21,13 +21,13 @@ export async function call(path, { body, method = body ? "POST" : "GET", signal 
     throw unreachable();
   });
   if (reply.ok) return reply;
-  const refusal = await reply.json().catch(() => null); // a proxy answers in its own way
-  throw refusal?.error ? new ApiError(refusal.error) : new ApiError({ message: `The server answered ${reply.status}.` });
+  const body = await reply.json().catch(() => null); // a proxy's error may not be JSON
+  throw body?.error ? new ApiError(body.error) : new ApiError({ message: `The server answered ${reply.status}.` });
 }
 
 export const json = async (path, options) => parse(await (await call(path, options)).text());
 
-/** The server-sent events in the answer to a POST. Aborting closes the connection, which stops the job. */
+/** Yields the server-sent events in the answer to a POST. Aborting closes the connection, which stops the job. */
 export async function* events(path, body, signal) {
   const reader = (await call(path, { body, signal })).body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";

@@ -1,4 +1,4 @@
-// Building elements. A string always becomes a text node, so a user's words are never read as markup.
+// Helpers that build elements. A string always becomes a text node, so a user's words are never read as markup.
 
 /** `h("a.button", {href}, "Save")`. Functions named on... are listeners; null and false are left out. */
 export function h(selector, attributes = {}, ...children) {

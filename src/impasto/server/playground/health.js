@@ -1,4 +1,4 @@
-// The server's state: watched, shown in the header, and told to the panels.
+// Polls the server's state, shows it in the header, and passes it to the panels.
 
 import { address, call, pause } from "./api.js";
 import { button, fill, h } from "./dom.js";
@@ -12,11 +12,11 @@ const STATES = {
   unreachable: ["Unreachable", "The server does not answer. This page keeps trying."],
 };
 
-/** Calls `onChange(state)` with each new state. If that fails, it is called again at the next look. */
+/** Calls `onChange(state)` with each new state. If that fails, it is called again at the next poll. */
 export async function watchHealth(onChange) {
   let known;
   while (true) {
-    const state = await look();
+    const state = await poll();
     if (state !== known) {
       show(state);
       try {
@@ -30,7 +30,7 @@ export async function watchHealth(onChange) {
   }
 }
 
-async function look() {
+async function poll() {
   try {
     const { status } = await (await fetch(address("/health"), { signal: AbortSignal.timeout(10_000) })).json();
     return status in STATES ? status : "unreachable";

@@ -1,4 +1,4 @@
-// The shell: a tab for each panel that suits the served model.
+// The page itself, with a tab for each panel that suits the served model.
 
 import { json } from "./api.js";
 import { fill, h } from "./dom.js";
@@ -6,7 +6,7 @@ import * as generate from "./generate/panel.js";
 import { watchHealth } from "./health.js";
 import * as voice from "./voice/panel.js";
 
-// A panel is a module that exports `title`, `suits(card)` and `mount(card)`, which gives `{element, setReady(bool)}`.
+// A panel is a module that exports `title`, `suits(card)` and `mount(card)`, which returns `{element, setReady(bool)}`.
 const PANELS = [generate, voice];
 const NO_PANEL = "This page has no panel for this model. Call it through ";
 

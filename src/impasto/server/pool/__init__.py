@@ -1,1 +1,1 @@
-"""The workers as one service: starting, watching and scaling them, and giving each its jobs."""
+"""The replica pool: it starts, watches and scales the workers, and balances jobs among them."""

@@ -1,4 +1,4 @@
-"""One attempt at a job, and the ways in which it ends."""
+"""One attempt at running a job on a replica, and the errors that end an attempt."""
 
 import asyncio
 import signal
@@ -12,44 +12,48 @@ from impasto.server.errors import ApiError
 from impasto.server.protocol import Emit, JobSpec, Outcome
 
 T = TypeVar("T")
-ISOLATED = 2  # a job that was there at this many deaths runs with nothing beside it
-_RETRY_AFTER = 5
+_RETRY_AFTER = 5  # seconds
 
 
 class WorkerDiedError(ApiError):
+    """The process that had a job died. The job is at fault (500) only if it ran `alone` and the process crashed."""
+
     def __init__(self, status: int, alone: bool, who: str = "the worker", replica: int = 0) -> None:
         self.alone, self.replica = alone, replica
-        self.crashed = status != -signal.SIGKILL  # a kill may have come from anyone
-        self.guilty = alone and self.crashed
-        cure = "change the request" if self.guilty else "send the request again"
-        message = f"{who} died ({cause_of(status)}) and is being restarted; {cure}"
-        super().__init__(
-            500 if self.guilty else 503, "worker_died", message, retry_after=None if self.guilty else _RETRY_AFTER
-        )
+        self.crashed = status != -signal.SIGKILL  # anyone may have sent a kill
+        cause = f"{who} died ({cause_of(status)}) and is being restarted"
+        if alone and self.crashed:
+            super().__init__(500, "worker_died", f"{cause}; change the request")
+        else:
+            super().__init__(503, "worker_died", f"{cause}; send the request again", retry_after=_RETRY_AFTER)
 
 
 @dataclass(eq=False)
 class Attempt:
-    order: JobSpec
+    """One try at a job. If its worker dies, `JobManager` makes a new attempt with `deaths` increased."""
+
+    spec: JobSpec
     listener: Emit | None = None
-    stored: bool = False  # nobody waits on the line, so it can wait for a worker
-    deaths: int = 0  # of workers that had it; with any, it is a suspect
-    last_death: WorkerDiedError | None = None  # unless that was the whole server's
+    stored: bool = False  # no client is connected, so the job may wait for a worker as long as it takes
+    deaths: int = 0  # workers that died while they had this job
+    last_death: WorkerDiedError | None = None  # None also if the whole server died
     on_sent: Callable[[], None] = lambda: None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    answer: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+    future: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
 
 
-def settle(answer: asyncio.Future[T], result: T | ApiError) -> None:
-    if answer.done():
+def settle(future: asyncio.Future[T], result: T | ApiError) -> None:
+    """Give a future its result or its error, unless it is done already."""
+    if future.done():
         return
     if isinstance(result, ApiError):
-        answer.set_exception(result)
+        future.set_exception(result)
     else:
-        answer.set_result(result)
+        future.set_result(result)
 
 
 def unavailable(state: str) -> ApiError:
+    """Return the 503 for a server that is in this `ReplicaPool.state`."""
     if state == "asleep":
         return ApiError(503, state, "the server is asleep; POST /wake_up first")
     return ApiError(503, state, f"the server is {state}; try again shortly", retry_after=_RETRY_AFTER)

@@ -1,4 +1,4 @@
-"""What /metrics shows."""
+"""The Prometheus metrics of /metrics."""
 
 import asyncio
 import time
@@ -16,8 +16,8 @@ from impasto.server.protocol import Data
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, float("inf"))
-_PATIENCE = 5  # seconds that a scrape waits for a worker, before it leaves its figures out
-_GRAPH: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str], ...] = (
+_STATS_TIMEOUT = 5  # seconds that a scrape waits for a worker, before it omits that worker's metrics
+_STAGE_METRICS: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str], ...] = (
     ("count", CounterMetricFamily, "requests", "Requests that a stage has run"),
     ("errors", CounterMetricFamily, "errors", "Requests that failed in a stage"),
     ("seconds", CounterMetricFamily, "run_seconds", "Time that requests spent inside a stage"),
@@ -30,8 +30,10 @@ _GRAPH: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str, str
 
 
 class Metrics(Collector):
-    def __init__(self, broker: ReplicaPool) -> None:
-        self._broker = broker
+    """Counts replies and jobs in the HTTP process, and collects the pool's and the workers' figures at each scrape."""
+
+    def __init__(self, pool: ReplicaPool) -> None:
+        self._pool = pool
         self._stats: dict[Replica, Data] = {}
         prometheus.disable_created_metrics()
         self._registry = prometheus.CollectorRegistry()
@@ -66,46 +68,46 @@ class Metrics(Collector):
             counter.labels("skipped").inc(total - computed)
 
     async def render(self) -> bytes:
-        replicas = list(self._broker.replicas.values())
-        answers = await asyncio.gather(*(replica.stats(_PATIENCE) for replica in replicas))
-        self._stats = {replica: stats or {} for replica, stats in zip(replicas, answers, strict=True)}
+        replicas = list(self._pool.replicas.values())
+        replies = await asyncio.gather(*(replica.stats(_STATS_TIMEOUT) for replica in replicas))
+        self._stats = {replica: stats or {} for replica, stats in zip(replicas, replies, strict=True)}
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        broker = self._broker
-        warm = any(replica.worker.ready for replica in broker.replicas.values())
+        pool = self._pool
+        warm = any(replica.worker.ready for replica in pool.replicas.values())
         yield GaugeMetricFamily("impasto_worker_up", "Whether a warm worker lives", warm)
-        yield GaugeMetricFamily("impasto_asleep", "Whether the server is asleep", broker.asleep)
-        yield CounterMetricFamily("impasto_worker_deaths", "Workers that have died", broker.deaths)
-        yield GaugeMetricFamily("impasto_queue_jobs", "Jobs accepted and unfinished", broker.unfinished)
-        yield GaugeMetricFamily("impasto_held_jobs", "Jobs that no worker has been given yet", broker.held)
-        census = GaugeMetricFamily("impasto_replicas", "Copies of the model", labels=["state"])
-        for state, count in broker.census.items():
-            census.add_metric([state], count)
-        yield census
-        # Not summed, as a worker's counters start again with a new one.
+        yield GaugeMetricFamily("impasto_asleep", "Whether the server is asleep", pool.asleep)
+        yield CounterMetricFamily("impasto_worker_deaths", "Workers that have died", pool.deaths)
+        yield GaugeMetricFamily("impasto_queue_jobs", "Jobs accepted and unfinished", pool.unfinished)
+        yield GaugeMetricFamily("impasto_held_jobs", "Jobs that no worker has been given yet", pool.held)
+        replica_counts = GaugeMetricFamily("impasto_replicas", "Copies of the model", labels=["state"])
+        for state, count in pool.replica_counts.items():
+            replica_counts.add_metric([state], count)
+        yield replica_counts
+        # These are labelled by replica and not summed, because a restarted worker's counters begin again at zero.
         families: dict[str, Metric] = {}
         for replica, stats in self._stats.items():
-            label = {"replica": str(replica.number)} if broker.layout.pooled else {}
-            for family in _of_replica(replica, stats):
+            label = {"replica": str(replica.number)} if pool.layout.pooled else {}
+            for family in _replica_metrics(replica, stats):
                 samples, family.samples = family.samples, []
-                whole = families.setdefault(family.name, family)
-                whole.samples += [sample._replace(labels=sample.labels | label) for sample in samples]
+                merged = families.setdefault(family.name, family)
+                merged.samples += [sample._replace(labels=sample.labels | label) for sample in samples]
         yield from families.values()
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
-        return prometheus.Counter(f"impasto_{name}", meaning, labels, registry=self._registry)
+    def _counter(self, name: str, description: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(f"impasto_{name}", description, labels, registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str, *labels: str) -> prometheus.Histogram:
-        return prometheus.Histogram(f"impasto_{name}", meaning, labels, registry=self._registry, buckets=_SECONDS)
+    def _histogram(self, name: str, description: str, *labels: str) -> prometheus.Histogram:
+        return prometheus.Histogram(f"impasto_{name}", description, labels, registry=self._registry, buckets=_SECONDS)
 
 
-def _of_replica(replica: Replica, stats: Data) -> Iterator[Metric]:
+def _replica_metrics(replica: Replica, stats: Data) -> Iterator[Metric]:
     yield GaugeMetricFamily("impasto_replica_jobs", "Jobs that a replica has", len(replica.running))
     yield CounterMetricFamily("impasto_replica_completed", "Jobs that a replica has completed", replica.completed)
-    for name, meaning in (("active", "Runs on the device"), ("queued", "Runs that wait for the device")):
+    for name, description in (("active", "Runs on the device"), ("queued", "Runs that wait for the device")):
         if name in stats:
-            yield GaugeMetricFamily(f"impasto_{name}_runs", meaning, stats[name])
+            yield GaugeMetricFamily(f"impasto_{name}_runs", description, stats[name])
     if (sizes := stats.get("batch_sizes")) is not None:
         buckets = [(str(top).replace("inf", "+Inf"), sum(sizes[n] for n in sizes if n <= top)) for top in _BATCHES]
         total = sum(size * count for size, count in sizes.items())
@@ -119,8 +121,8 @@ def _of_replica(replica: Replica, stats: Data) -> Iterator[Metric]:
         memory.add_metric([name.removesuffix("_mb")], round(megabytes * 2**20))
     yield memory
     if stages := stats.get("stages"):
-        for key, family, name, meaning in _GRAPH:
-            metric = family(f"impasto_graph_stage_{name}", meaning, labels=["stage"])
+        for key, family, name, description in _STAGE_METRICS:
+            metric = family(f"impasto_graph_stage_{name}", description, labels=["stage"])
             for stage, figures in stages.items():
                 metric.add_metric([stage], figures[key])
             yield metric

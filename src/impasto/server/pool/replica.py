@@ -1,4 +1,4 @@
-"""One copy of the model: a supervised worker, and the jobs and questions that it has."""
+"""One copy of the model: a supervised worker, with the jobs and queries that it has been sent."""
 
 import asyncio
 import uuid
@@ -7,59 +7,50 @@ from contextlib import suppress
 from typing import Protocol
 
 from impasto.runtime.process import cause_of
+from impasto.server import protocol
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
 from impasto.server.pool.attempt import Attempt, WorkerDiedError, settle, unavailable
 from impasto.server.pool.supervisor import Launch, Supervisor
-from impasto.server.protocol import (
-    Accepted,
-    CancelMsg,
-    Completed,
-    Data,
-    EventMsg,
-    Failed,
-    FromWorker,
-    JobEvent,
-    ProgressEvent,
-    Query,
-    ReplyMsg,
-    StageDiedMsg,
-    StagesMsg,
-    StatsMsg,
-    SubmitMsg,
-)
+from impasto.server.protocol import Accepted, CancelMsg, Completed, Data, Failed, ProgressEvent
 
-_LOOKS = 5  # at a busy worker, within the time that it may stand still
+MakeQuery = Callable[[str], protocol.Query]  # from the id that its reply will carry
+
+_POLLS = 5  # of a busy worker, in each stall timeout
 
 
 class ReplicaListener(Protocol):
+    """The callbacks through which a replica reports to its pool."""
+
     def on_ready(self, replica: "Replica") -> None: ...
 
     def on_change(self, replica: "Replica") -> None:
-        """In whether it can take jobs."""
+        """Called when the replica may have started or stopped taking jobs."""
 
-    def on_loss(self, replica: "Replica", whole: bool) -> None:
-        """Of its jobs, with the whole worker or with a stage."""
+    def on_loss(self, replica: "Replica", whole_worker: bool) -> None:
+        """Called after the replica lost its jobs, because its worker or one of its stages died."""
 
-    def on_progress(self, ticket: Attempt, fraction: float) -> None: ...
+    def on_progress(self, attempt: Attempt, fraction: float) -> None: ...
 
-    def on_end(self, ticket: Attempt, completed: bool) -> None: ...
+    def on_end(self, attempt: Attempt, completed: bool) -> None: ...
 
 
 class Replica:
-    def __init__(self, number: int, name: str, launch: Launch, stall_timeout: float, audience: ReplicaListener) -> None:
+    """The HTTP process's view of one copy of the model. It outlives the worker processes that it supervises."""
+
+    def __init__(self, number: int, name: str, launch: Launch, stall_timeout: float, listener: ReplicaListener) -> None:
         self.number, self.name = number, name
         self.worker = Supervisor(launch, name, self)
         self.running: dict[str, Attempt] = {}
-        self.work = 0  # what remains of them, as the router estimates it
+        self.load = 0  # the remaining cost of the running jobs, kept by the load balancer
         self.completed = 0
-        self.leaving = False  # it takes no more, and is removed once it is empty
-        self.stages_down: list[str] = []  # of a graph, while they restart
+        self.leaving = False  # takes no new jobs, and is removed once it is empty
+        self.stages_down: list[str] = []  # a graph's stages that are restarting
         self._stall_timeout = stall_timeout
-        self._audience = audience
-        self._questions: dict[str, asyncio.Future[Data]] = {}
-        self._given_work = asyncio.Event()
-        self._heard = 0  # messages that show work going on
+        self._listener = listener
+        self._queries: dict[str, asyncio.Future[Data]] = {}
+        self._got_job = asyncio.Event()
+        self._heartbeats = 0  # events that prove that the device is working
 
     @property
     def up(self) -> bool:
@@ -69,110 +60,111 @@ class Replica:
     def state(self) -> str:
         return "leaving" if self.leaving else "ready" if self.up else "starting"
 
-    def submit(self, ticket: Attempt) -> None:
-        self.running[ticket.id] = ticket
-        ticket.on_sent()
-        self.worker.send(SubmitMsg(ticket.id, ticket.order))
-        self._given_work.set()
+    def submit(self, attempt: Attempt) -> None:
+        self.running[attempt.id] = attempt
+        attempt.on_sent()
+        self.worker.send(protocol.SubmitMsg(attempt.id, attempt.spec))
+        self._got_job.set()
 
-    def cancel(self, ticket: Attempt) -> None:
-        if self.running.pop(ticket.id, None):
-            self.worker.send(CancelMsg(ticket.id))
-            self._audience.on_end(ticket, False)
+    def cancel(self, attempt: Attempt) -> None:
+        if self.running.pop(attempt.id, None):
+            self.worker.send(CancelMsg(attempt.id))
+            self._listener.on_end(attempt, False)
 
-    async def ask(self, query: Callable[[str], Query]) -> Data:
-        """A worker that leaves this unanswered has stalled, though it may have no job that shows it."""
-        alarm = asyncio.get_running_loop().call_later(self._stall_timeout, self._end_stall, "given no answer")
+    async def query(self, make: MakeQuery) -> Data:
+        """Send a query and return its reply. Kill a worker that stalls on it, since `watch` only sees jobs."""
+        timer = asyncio.get_running_loop().call_later(self._stall_timeout, self._kill_stalled, "given no answer")
         try:
-            return await self._ask(query)
+            return await self._query(make)
         finally:
-            alarm.cancel()
+            timer.cancel()
 
-    async def stats(self, patience: float) -> Data | None:
+    async def stats(self, timeout: float) -> Data | None:
         with suppress(ApiError, TimeoutError):
-            return await asyncio.wait_for(self._ask(StatsMsg), patience)
+            return await asyncio.wait_for(self._query(protocol.StatsMsg), timeout)
         return None
 
     async def watch(self) -> None:
-        """Kill a worker that has work and stands still. To its jobs, that is a death like any other."""
-        pause = self._stall_timeout / _LOOKS
+        """Kill a worker that has jobs and makes no step within the stall timeout. Its jobs see an ordinary death."""
+        interval = self._stall_timeout / _POLLS
         while True:
             while not self.running:
-                self._given_work.clear()
-                await self._given_work.wait()
-            last, still, deaths = None, 0, self.worker.deaths
-            while still < _LOOKS:
-                await asyncio.sleep(pause)
-                if (stats := await self.stats(pause)) is None:
+                self._got_job.clear()
+                await self._got_job.wait()
+            last, unchanged, deaths = None, 0, self.worker.deaths
+            while unchanged < _POLLS:
+                await asyncio.sleep(interval)
+                if (stats := await self.stats(interval)) is None:
                     stats = {"active": True}
                 if not (self.running or stats.get("active")) or not self.worker.ready or self.worker.deaths > deaths:
                     break
-                pulse = self._heard, stats.get("batch_sizes"), stats.get("pauses")
-                last, still = pulse, still + 1 if pulse == last else 0
+                counters = self._heartbeats, stats.get("batch_sizes"), stats.get("pauses")
+                last, unchanged = counters, unchanged + 1 if counters == last else 0
             else:
-                self._end_stall("made no step")
+                self._kill_stalled("made no step")
 
     def close(self, error: ApiError) -> None:
-        for answer in self._questions.values():
-            settle(answer, error)
-        for ticket in self.running.values():
-            if not ticket.stored:
-                settle(ticket.answer, error)
+        """Fail everything that a client is waiting for. Stored jobs are left for the next start."""
+        for future in self._queries.values():
+            settle(future, error)
+        for attempt in self.running.values():
+            if not attempt.stored:
+                settle(attempt.future, error)
 
     def on_ready(self) -> None:
-        self._audience.on_ready(self)
+        self._listener.on_ready(self)
 
     def on_change(self) -> None:
-        self._audience.on_change(self)
+        self._listener.on_change(self)
 
-    def on_message(self, message: FromWorker) -> None:
+    def on_message(self, message: protocol.FromWorker) -> None:
         match message:
-            case EventMsg(id, event) if id in self.running:
+            case protocol.EventMsg(id, event) if id in self.running:
                 self._on_event(self.running[id], event)
-            case ReplyMsg(id, result, error) if id in self._questions:
-                settle(self._questions[id], ApiError.from_event(error) if error else result)
-            case StagesMsg():
+            case protocol.ReplyMsg(id, result, error) if id in self._queries:
+                settle(self._queries[id], ApiError.from_event(error) if error else result)
+            case protocol.StagesMsg():
                 self.stages_down, self.worker.stranded = message.down, message.stranded
-                self._audience.on_change(self)
-            case StageDiedMsg():
+                self._listener.on_change(self)
+            case protocol.StageDiedMsg():
                 self._on_stage_death(message)
 
     def on_death(self, status: int) -> None:
         self.stages_down = []
-        for answer in self._questions.values():
-            settle(answer, WorkerDiedError(status, alone=False))
+        for future in self._queries.values():
+            settle(future, WorkerDiedError(status, alone=False))
         self._lose_jobs(status, "the worker")
-        self._audience.on_loss(self, whole=True)
+        self._listener.on_loss(self, whole_worker=True)
 
-    async def _ask(self, query: Callable[[str], Query]) -> Data:
+    async def _query(self, make: MakeQuery) -> Data:
         if not self.worker.ready:
             raise unavailable("restarting")
         id = uuid.uuid4().hex
-        self._questions[id] = answer = asyncio.Future[Data]()
+        self._queries[id] = future = asyncio.Future[Data]()
         try:
-            self.worker.send(query(id))
-            return await answer
+            self.worker.send(make(id))
+            return await future
         finally:
-            del self._questions[id]
+            del self._queries[id]
 
-    def _end_stall(self, sign: str) -> None:
-        log.error("%s has %s in %g s, the --stall-timeout", self.name.capitalize(), sign, self._stall_timeout)
+    def _kill_stalled(self, symptom: str) -> None:
+        log.error("%s has %s in %g s, the --stall-timeout", self.name.capitalize(), symptom, self._stall_timeout)
         self.worker.kill()
 
-    def _on_event(self, ticket: Attempt, event: JobEvent) -> None:
-        self._heard += not isinstance(event, Accepted | Failed)  # which need no device
-        if isinstance(event, Completed | Failed):
-            del self.running[ticket.id]
+    def _on_event(self, attempt: Attempt, event: protocol.JobEvent) -> None:
+        self._heartbeats += not isinstance(event, (Accepted, Failed))  # a worker whose device hangs still sends these
+        if isinstance(event, (Completed, Failed)):
+            del self.running[attempt.id]
             self.completed += isinstance(event, Completed)
-            settle(ticket.answer, event.outcome if isinstance(event, Completed) else ApiError.from_event(event))
-            self._audience.on_end(ticket, isinstance(event, Completed))
+            settle(attempt.future, event.outcome if isinstance(event, Completed) else ApiError.from_event(event))
+            self._listener.on_end(attempt, isinstance(event, Completed))
             return
         if isinstance(event, ProgressEvent):
-            self._audience.on_progress(ticket, event.fraction)
-        if ticket.listener and (ticket.order.progress or not isinstance(event, ProgressEvent)):
-            ticket.listener(event)
+            self._listener.on_progress(attempt, event.fraction)
+        if attempt.listener and (attempt.spec.progress or not isinstance(event, ProgressEvent)):
+            attempt.listener(event)
 
-    def _on_stage_death(self, death: StageDiedMsg) -> None:
+    def _on_stage_death(self, death: protocol.StageDiedMsg) -> None:
         """Treat the running jobs as if the whole worker had died. Stored jobs start over once the stage is back."""
         self.stages_down = death.down
         who = f"stage {', '.join(death.died)}"
@@ -180,10 +172,10 @@ class Replica:
         for id in self.running:
             self.worker.send(CancelMsg(id))
         self._lose_jobs(death.status, who)
-        self._audience.on_loss(self, whole=False)
+        self._listener.on_loss(self, whole_worker=False)
 
     def _lose_jobs(self, status: int, who: str) -> None:
         running, self.running = self.running, {}
-        for ticket in running.values():
-            settle(ticket.answer, WorkerDiedError(status, len(running) == 1, who, self.number))
-            self._audience.on_end(ticket, False)
+        for attempt in running.values():
+            settle(attempt.future, WorkerDiedError(status, len(running) == 1, who, self.number))
+            self._listener.on_end(attempt, False)

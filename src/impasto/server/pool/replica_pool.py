@@ -1,4 +1,4 @@
-"""The replicas as one service: its state, its room for jobs, and its sleep. Everything here runs on the event loop."""
+"""The replica pool, which makes all replicas look like one service. Everything here runs on the event loop."""
 
 import asyncio
 import itertools
@@ -10,31 +10,37 @@ from contextlib import contextmanager, suppress
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
 from impasto.server.pool.attempt import Attempt, settle, unavailable
-from impasto.server.pool.layout import Layout
-from impasto.server.pool.replica import Replica
+from impasto.server.pool.load_balancer import LoadBalancer
+from impasto.server.pool.replica import MakeQuery, Replica
 from impasto.server.pool.router import Router
-from impasto.server.protocol import Data, Outcome, Query, SleepMsg, WakeMsg
+from impasto.server.pool.shares import Layout
+from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg
 
 
 class ReplicaPool:
-    def __init__(self, layout: Layout, capacity: int, stall_timeout: float) -> None:
-        self.layout = layout
+    """Owns the replicas and the server's state: the bounded queue, sleep and wake-up, and draining."""
+
+    def __init__(
+        self, layout: Layout, capacity: int, stall_timeout: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.layout, self.clock = layout, clock
         self.replicas: dict[int, Replica] = {}
-        self.router = Router(self.replicas, layout.single, layout.metered)
-        self.description: Data | None = None  # of the model, once the server has opened
-        self.unfinished = 0
+        self.balancer = LoadBalancer(layout.metered, clock)
+        self.router = Router(self.replicas, layout.single, self.balancer)
+        self.description: Data | None = None  # the model card, once the first replicas have loaded
+        self.unfinished = 0  # accepted jobs, each of which holds a slot
         self.deaths = 0
         self.asleep = False
         self.draining = False
         self.on_open: Callable[[], None] = lambda: None
         self._capacity, self._stall_timeout = capacity, stall_timeout
         self._tasks: asyncio.TaskGroup | None = None
-        self._lives: dict[Replica, list[asyncio.Task[None]]] = {}
+        self._replica_tasks: dict[Replica, list[asyncio.Task[None]]] = {}
         self._changed = asyncio.Event()
-        self._switching = asyncio.Lock()
-        self._dozing: set[asyncio.Task[None]] = set()
+        self._sleep_lock = asyncio.Lock()
+        self._resleep_tasks: set[asyncio.Task[None]] = set()
         self._closed = False
-        self._pace = 1.0  # seconds from one finished job to the next, smoothed
+        self._job_interval = 1.0  # smoothed seconds between completed jobs, for Retry-After
         self._last_end = 0.0
 
     @property
@@ -52,96 +58,98 @@ class ReplicaPool:
         return len(self.router.held)
 
     @property
-    def census(self) -> dict[str, int]:
+    def replica_counts(self) -> dict[str, int]:
         states = Counter(replica.state for replica in self.replicas.values())
         return {state: states[state] for state in ("ready", "starting", "leaving")}
 
     @property
-    def can_rerun(self) -> bool:
-        """Whether a job that a client waits for has a replica to go to, now or soon."""
-        hopeful = self.router.up or not all(replica.worker.stranded for replica in self.replicas.values())
-        return self.layout.pooled and bool(hopeful) and not (self.asleep or self._closed)
+    def can_retry(self) -> bool:
+        """Whether a job with a waiting client has a replica to be retried on, now or soon."""
+        expected = self.router.up or not all(replica.worker.stranded for replica in self.replicas.values())
+        return self.layout.pooled and bool(expected) and not (self.asleep or self._closed)
 
     def require(self, *states: str) -> None:
         if (state := self.state) not in states:
             raise unavailable(state)
 
-    def take_place(self, force: bool = False) -> None:
+    def acquire_slot(self, force: bool = False) -> None:
+        """Count a new job, or refuse it with 429 if the queue is full. `force` is for a job that is already stored."""
         if self.unfinished >= self._capacity and not force:
             message = f"the queue is full, at its limit of {self._capacity} jobs; try again later"
-            raise ApiError(429, "queue_full", message, retry_after=min(60, max(1, round(self._pace))))
+            raise ApiError(429, "queue_full", message, retry_after=min(60, max(1, round(self._job_interval))))
         if not self.unfinished:
-            self._last_end = time.monotonic()
+            self._last_end = self.clock()
         self.unfinished += 1
 
-    def leave_place(self) -> None:
+    def release_slot(self) -> None:
         self.unfinished -= 1
         self._changed.set()
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        self.take_place()
+    def slot(self) -> Iterator[None]:
+        self.acquire_slot()
         try:
             yield
         finally:
-            self.leave_place()
+            self.release_slot()
 
-    async def run(self, ticket: Attempt) -> Outcome:
-        """The data of the job's last event. Cancelling this stops the job."""
-        if not (ticket.stored or ticket.deaths):
+    async def run(self, attempt: Attempt) -> Outcome:
+        """Run an attempt on some replica and return its outcome. Cancelling this call stops the job."""
+        if not (attempt.stored or attempt.deaths):
             self.require("ok")
-        self.router.hold(ticket)
+        self.router.hold(attempt)
         try:
             self._dispatch()
-            return await ticket.answer
+            return await attempt.future
         finally:
-            if replica := self.router.lanes.replica_of(ticket):
-                replica.cancel(ticket)
-            self.router.drop(ticket)
+            if replica := self.balancer.replica_of(attempt):
+                replica.cancel(attempt)
+            self.router.drop(attempt)
             self._dispatch()
 
-    async def ask(self, query: Callable[[str], Query]) -> Data:
-        """Of any one replica."""
-        if takers := self.router.lanes.takers:
-            return await self.router.lanes.least_busy(takers).ask(query)
+    async def query(self, make: MakeQuery) -> Data:
+        """Send a query to any one ready replica, the least loaded if possible."""
+        if accepting := self.balancer.accepting:
+            return await self.balancer.least_loaded(accepting).query(make)
         for replica in self._ready():
-            return await replica.ask(query)
+            return await replica.query(make)
         raise unavailable(self.state)
 
     async def sleep(self) -> None:
-        async with self._switching:
+        """Let queued and running jobs finish, then put every replica to sleep."""
+        async with self._sleep_lock:
             self.require("ok", "asleep")
             was_asleep, self.asleep = self.asleep, True
             try:
-                await self.until(self._is_empty)
-                await self._tell_all(SleepMsg)
+                await self.wait_until(self._is_empty)
+                await self._broadcast(SleepMsg)
             except BaseException:
                 if not was_asleep and not self.layout.single:  # some may have gone to sleep
                     with suppress(ApiError):
-                        await self._tell_all(WakeMsg)
+                        await self._broadcast(WakeMsg)
                 self.asleep = was_asleep
                 self._dispatch()
                 raise
 
     async def wake(self) -> None:
-        async with self._switching:
-            await self._tell_all(WakeMsg)
+        async with self._sleep_lock:
+            await self._broadcast(WakeMsg)
             self.asleep = False
             self._dispatch()
 
     async def drain(self, timeout: float) -> None:
-        """Take nothing new, and give the rest time to finish. Stored jobs that do not are resumed at the next start."""
+        """Refuse new jobs, and wait for the others. Stored jobs that miss the timeout resume at the next start."""
         self.draining = True
         if self.description is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    await self.until(lambda: self.unfinished <= (self.held if self.asleep else 0))
+                    await self.wait_until(lambda: self.unfinished <= (self.held if self.asleep else 0))
 
     async def supervise(self) -> None:
-        """Keep the replicas alive. Raises if one of the first cannot load."""
+        """Start the replicas and keep them alive. Raise if one of the initial replicas cannot load."""
         try:
             async with asyncio.TaskGroup() as self._tasks:
-                for _ in range(self.layout.fewest):
+                for _ in range(self.layout.min_replicas):
                     self.add_replica()
                 await asyncio.Future()
         except ExceptionGroup as failures:
@@ -152,34 +160,34 @@ class ReplicaPool:
         number = next(number for number in itertools.count() if number not in self.replicas)
         name = "the worker" if self.layout.single else f"replica {number}"
         replica = self.replicas[number] = Replica(number, name, self.layout.launch(number), self._stall_timeout, self)
-        works = replica.worker.run(must_load=lambda: self.description is None), replica.watch()
-        self._lives[replica] = [self._tasks.create_task(work) for work in works]
+        loops = replica.worker.run(must_load=lambda: self.description is None), replica.watch()
+        self._replica_tasks[replica] = [self._tasks.create_task(loop) for loop in loops]
 
     def remove_replica(self, replica: Replica) -> None:
-        """One that has no job."""
+        """Stop a replica, which must have no jobs."""
         del self.replicas[replica.number]
         self.router.forget(replica)
         replica.close(unavailable("restarting"))
-        for task in self._lives.pop(replica):
+        for task in self._replica_tasks.pop(replica):
             task.cancel()
-        self._turn_away_if_stranded()
+        self._reject_if_stranded()
         self._dispatch()
 
-    async def until(self, condition: Callable[[], object]) -> None:
+    async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
 
     def close(self) -> None:
         self._closed, error = True, unavailable("draining")
-        self._turn_away(error)
+        self._reject_held(error)
         for replica in self.replicas.values():
             replica.close(error)
 
     def on_ready(self, replica: Replica) -> None:
         if self.asleep:  # the operator wanted the device left free
-            self._dozing.add(task := asyncio.create_task(self._sleep_again(replica)))
-            task.add_done_callback(self._dozing.discard)
+            self._resleep_tasks.add(task := asyncio.create_task(self._sleep_again(replica)))
+            task.add_done_callback(self._resleep_tasks.discard)
         if self.layout.pooled:
             log.info("%s is ready", replica.name.capitalize())
         elif self.description is not None:
@@ -188,39 +196,39 @@ class ReplicaPool:
         self.on_change(replica)
 
     def on_change(self, replica: Replica) -> None:
-        self.router.review(replica)
-        # The server opens with all of its replicas warm, but for those that a cluster has no room for.
+        self.router.update(replica)
+        # The server opens once every replica is warm, except those that the cluster has no resources for.
         settled = (each.worker.ready or each.worker.stranded for each in self.replicas.values())
         if self.description is None and all(settled) and (ready := self._ready()):
             self.description = ready[0].worker.description
             self.on_open()
-        self._turn_away_if_stranded()
+        self._reject_if_stranded()
         self._dispatch()
 
-    def on_loss(self, replica: Replica, whole: bool) -> None:
-        self.router.review(replica)
-        if whole:
+    def on_loss(self, replica: Replica, whole_worker: bool) -> None:
+        self.router.update(replica)
+        if whole_worker:
             self.deaths += 1
             self.layout.clean_up(replica.number)
         if not self.layout.pooled:
-            self._turn_away(unavailable("restarting"))
+            self._reject_held(unavailable("restarting"))
         self._dispatch()
 
-    def on_progress(self, ticket: Attempt, fraction: float) -> None:
-        if self.router.lanes.advance(ticket, fraction):
+    def on_progress(self, attempt: Attempt, fraction: float) -> None:
+        if self.balancer.advance(attempt, fraction):
             self._dispatch()
 
-    def on_end(self, ticket: Attempt, completed: bool) -> None:
-        self.router.drop(ticket, completed)
+    def on_end(self, attempt: Attempt, completed: bool) -> None:
+        self.router.drop(attempt, completed)
         if completed:
-            now = time.monotonic()
-            self._pace, self._last_end = 0.8 * self._pace + 0.2 * (now - self._last_end), now
+            now = self.clock()
+            self._job_interval, self._last_end = 0.8 * self._job_interval + 0.2 * (now - self._last_end), now
 
     def _ready(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.worker.ready]
 
     def _is_empty(self) -> bool:
-        coming = self.router.in_line and self.router.up
+        coming = self.router.queued and self.router.up
         return not (coming or any(replica.running for replica in self.replicas.values()))
 
     def _dispatch(self) -> None:
@@ -228,27 +236,27 @@ class ReplicaPool:
         if self.description is not None:
             self.router.dispatch(self.description, paused=self.asleep)
 
-    def _turn_away_if_stranded(self) -> None:
-        if any(each.worker.stranded for each in self.replicas.values()) and not (self.router.up or self.can_rerun):
-            self._turn_away(unavailable("restarting"))
+    def _reject_if_stranded(self) -> None:
+        if any(each.worker.stranded for each in self.replicas.values()) and not (self.router.up or self.can_retry):
+            self._reject_held(unavailable("restarting"))
 
-    def _turn_away(self, error: ApiError) -> None:
-        for ticket in [ticket for ticket in self.router.held if not ticket.stored]:
-            self.router.drop(ticket)
-            settle(ticket.answer, error)
+    def _reject_held(self, error: ApiError) -> None:
+        for attempt in [attempt for attempt in self.router.held if not attempt.stored]:
+            self.router.drop(attempt)
+            settle(attempt.future, error)
 
-    async def _tell_all(self, query: Callable[[str], Query]) -> None:
+    async def _broadcast(self, make: MakeQuery) -> None:
         if not (ready := self._ready()):
             raise unavailable(self.state)
-        answers = await asyncio.gather(*(replica.ask(query) for replica in ready), return_exceptions=True)
-        for replica, answer in zip(ready, answers, strict=True):
-            if isinstance(answer, BaseException) and replica in self._lives:
-                raise answer
+        replies = await asyncio.gather(*(replica.query(make) for replica in ready), return_exceptions=True)
+        for replica, reply in zip(ready, replies, strict=True):
+            if isinstance(reply, BaseException) and replica in self._replica_tasks:
+                raise reply
 
     async def _sleep_again(self, replica: Replica) -> None:
-        async with self._switching:
+        async with self._sleep_lock:
             try:
                 if self.asleep:
-                    await replica.ask(SleepMsg)
+                    await replica.query(SleepMsg)
             except ApiError as error:
                 log.error("The new worker did not go to sleep: %s", error)

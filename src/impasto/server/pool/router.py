@@ -1,97 +1,105 @@
-"""Which job goes to which replica, and when. Suspects of a death are kept to a few replicas, the wards."""
+"""The router: sends ordinary jobs through the load balancer, and jobs that may have crashed a worker to quarantine."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from impasto.server.pool.attempt import ISOLATED, Attempt
-from impasto.server.pool.costs import cost_of
-from impasto.server.pool.load_balancer import LoadBalancer
+from impasto.server.pool.attempt import Attempt
+from impasto.server.pool.load_balancer import LoadBalancer, estimate_cost
 from impasto.server.pool.replica import Replica
 from impasto.server.protocol import Data
 
+_RUN_ALONE_AFTER = 2  # worker deaths, after which a job is retried with no other job beside it
+
 
 class Router:
-    def __init__(self, replicas: Mapping[int, Replica], single: bool, metered: bool) -> None:
+    """Holds every attempt until a replica has it.
+
+    A job that was running when a worker died may be the cause. It is retried on a quarantine replica, which runs one
+    such retry at a time. At most half of the replicas (but at least one) are in quarantine, so the rest keep serving.
+    """
+
+    def __init__(self, replicas: Mapping[int, Replica], single: bool, balancer: LoadBalancer) -> None:
         """`single` says that there will never be a second replica."""
-        self.held: set[Attempt] = set()
+        self.held: set[Attempt] = set()  # not sent to a replica yet
         self.up: set[Replica] = set()
-        self.lanes = LoadBalancer(metered)
+        self.balancer = balancer
         self._replicas, self._single = replicas, single
-        self._new: OrderedDict[Attempt, None] = OrderedDict()  # their cost cannot be told before a model has loaded
-        self._confined: OrderedDict[Attempt, None] = OrderedDict()
-        self._wards: dict[Replica, Attempt | None] = {}  # each runs one suspect at a time
+        self._new: OrderedDict[Attempt, None] = OrderedDict()  # no cost yet, which needs the model card
+        self._retries: OrderedDict[Attempt, None] = OrderedDict()  # waiting for a quarantine replica
+        self._quarantine: dict[Replica, Attempt | None] = {}  # each with the one retry that it is running
 
     @property
-    def in_line(self) -> int:
+    def queued(self) -> int:
         return len(self.held) - len(self._new)
 
-    def hold(self, ticket: Attempt) -> None:
-        self.held.add(ticket)
-        self._new[ticket] = None
+    def hold(self, attempt: Attempt) -> None:
+        self.held.add(attempt)
+        self._new[attempt] = None
 
-    def drop(self, ticket: Attempt, completed: bool = False) -> None:
-        if (ward := self.lanes.replica_of(ticket)) and self._wards.get(ward) is ticket:
-            self._wards[ward] = None
-        self.held.discard(ticket)
-        self._new.pop(ticket, None)
-        self._confined.pop(ticket, None)
-        self.lanes.remove(ticket, completed)
+    def drop(self, attempt: Attempt, completed: bool = False) -> None:
+        if (replica := self.balancer.replica_of(attempt)) and self._quarantine.get(replica) is attempt:
+            self._quarantine[replica] = None
+        self.held.discard(attempt)
+        self._new.pop(attempt, None)
+        self._retries.pop(attempt, None)
+        self.balancer.remove(attempt, completed)
 
-    def review(self, replica: Replica) -> None:
+    def update(self, replica: Replica) -> None:
+        """Recompute whether a replica takes ordinary jobs, after a change in its state."""
         (self.up.add if replica.up else self.up.discard)(replica)
-        suspect = replica in self._wards and (self._wards[replica] or next(iter(self._confined), None))
-        # Nothing passes one that must run alone, so that the worker empties.
-        closed = suspect and suspect.deaths >= ISOLATED
-        self.lanes.allow(replica, replica.up and not replica.leaving and not closed)
+        retry = replica in self._quarantine and (self._quarantine[replica] or next(iter(self._retries), None))
+        # While a retry has to run alone, the replica gets no other job, so that it empties.
+        blocked = retry and retry.deaths >= _RUN_ALONE_AFTER
+        self.balancer.set_accepting(replica, replica.up and not replica.leaving and not blocked)
 
     def forget(self, replica: Replica) -> None:
         self.up.discard(replica)
-        self._wards.pop(replica, None)
-        self.lanes.allow(replica, False)
+        self._quarantine.pop(replica, None)
+        self.balancer.set_accepting(replica, False)
 
     def dispatch(self, card: Data, paused: bool) -> None:
-        """While it is `paused`, only the jobs that were in line already go on."""
+        """Send every job that a replica can take now. While `paused`, only jobs that are already queued go."""
         while self._new and not paused:
-            self._sort(self._new.popitem(last=False)[0], card)
-        if self._confined or self._wards:
-            self._tend_wards()
-        while found := self.lanes.next():
+            self._classify(self._new.popitem(last=False)[0], card)
+        if self._retries or self._quarantine:
+            self._dispatch_retries()
+        while found := self.balancer.pick():
             self._send(*found)
 
-    def _sort(self, ticket: Attempt, card: Data) -> None:
-        """One death in a pool is no cause for more than a rerun, unless another such crash would leave no replica."""
-        self.lanes.add(ticket, cost_of(ticket.order, card))
-        death = ticket.last_death
+    def _classify(self, attempt: Attempt, card: Data) -> None:
+        """Queue or quarantine an attempt. After one death it is just queued, unless a repeat would leave no replica."""
+        self.balancer.add(attempt, estimate_cost(attempt.spec, card))
+        death = attempt.last_death
         risky = self._single or (death and death.crashed and len(self.up) < 2)
-        if ticket.deaths < (1 if risky else ISOLATED):
-            self.lanes.queue(ticket)
+        if attempt.deaths < (1 if risky else _RUN_ALONE_AFTER):
+            self.balancer.enqueue(attempt)
             return
-        self._confined[ticket] = None
-        if death and (scene := self._replicas.get(death.replica)) and self._lacks_wards():
-            self._wards.setdefault(scene, None)
+        self._retries[attempt] = None
+        if death and (origin := self._replicas.get(death.replica)) and self._needs_quarantine():
+            self._quarantine.setdefault(origin, None)
 
-    def _tend_wards(self) -> None:
-        for ward in [ward for ward, suspect in self._wards.items() if not suspect]:
-            if ward.leaving or ward.worker.stranded:
-                del self._wards[ward]
-        while self._lacks_wards() and (others := self.lanes.takers - self._wards.keys()):
-            self._wards[self.lanes.least_busy(others)] = None
-        for ward, suspect in self._wards.items():
-            first = next(iter(self._confined), None)
-            if first and not suspect and ward.up and not (first.deaths >= ISOLATED and ward.running):
-                del self._confined[first]
-                self._wards[ward] = first
-                self._send(first, ward)
-        for ward, suspect in list(self._wards.items()):
-            if not (suspect or self._confined):
-                del self._wards[ward]
-            self.review(ward)
+    def _dispatch_retries(self) -> None:
+        for replica in [replica for replica, retry in self._quarantine.items() if not retry]:
+            if replica.leaving or replica.worker.stranded:
+                del self._quarantine[replica]
+        while self._needs_quarantine() and (others := self.balancer.accepting - self._quarantine.keys()):
+            self._quarantine[self.balancer.least_loaded(others)] = None
+        for replica, retry in self._quarantine.items():
+            first = next(iter(self._retries), None)
+            if first and not retry and replica.up and not (first.deaths >= _RUN_ALONE_AFTER and replica.running):
+                del self._retries[first]
+                self._quarantine[replica] = first
+                self._send(first, replica)
+        for replica, retry in list(self._quarantine.items()):
+            if not (retry or self._retries):
+                del self._quarantine[replica]
+            self.update(replica)
 
-    def _lacks_wards(self) -> bool:
-        suspects = len(self._confined) + sum(map(bool, self._wards.values()))
-        return len(self._wards) < min(suspects, max(1, len(self._replicas) // 2))
+    def _needs_quarantine(self) -> bool:
+        retries = len(self._retries) + sum(map(bool, self._quarantine.values()))
+        return len(self._quarantine) < min(retries, max(1, len(self._replicas) // 2))
 
-    def _send(self, ticket: Attempt, replica: Replica) -> None:
-        self.held.remove(ticket)
-        self.lanes.assign(ticket, replica)
-        replica.submit(ticket)
+    def _send(self, attempt: Attempt, replica: Replica) -> None:
+        self.held.remove(attempt)
+        self.balancer.assign(attempt, replica)
+        replica.submit(attempt)

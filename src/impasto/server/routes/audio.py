@@ -1,4 +1,4 @@
-"""/v1/audio/generate."""
+"""The route /v1/audio/generate, for diffusion models that make audio."""
 
 import functools
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fastapi import APIRouter, Request, Response
 
 from impasto.server.http.context import context
-from impasto.server.http.openapi import gives, takes
-from impasto.server.http.streams import EventStream, attended
+from impasto.server.http.openapi import request_docs, response_docs
+from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import AudioGeneration
 from impasto.server.openai.job_specs import order_for, read_body
@@ -15,10 +15,10 @@ from impasto.server.openai.replies import Report, b64, media_reply, progress_eve
 from impasto.server.protocol import Data, JobEvent, ProgressEvent
 
 router = APIRouter(prefix="/v1/audio")
-_REPLIES = gives("audio/*", "text/event-stream")
+_REPLIES = response_docs("audio/*", "text/event-stream")
 
 
-@router.post("/generate", response_class=Response, responses=_REPLIES, openapi_extra=takes(AudioGeneration))
+@router.post("/generate", response_class=Response, responses=_REPLIES, openapi_extra=request_docs(AudioGeneration))
 async def generate_audio(request: Request) -> Response:
     """Make audio from a prompt."""
     server = context(request)
@@ -28,7 +28,7 @@ async def generate_audio(request: Request) -> Response:
     work = functools.partial(server.jobs.run, make, key, False)
     if body.stream:
         return await EventStream(work, _event, _completed).opened(request)
-    record = await attended(request, work())
+    record = await unless_disconnected(request, work())
     assert record.outcome
     return media_reply(record.outcome)
 
@@ -41,5 +41,5 @@ def _completed(record: Record) -> Iterator[Data]:
     assert record.outcome
     report = Report(**record.outcome.report).model_dump()
     for output in record.outcome.outputs:
-        sound = {"response_format": output.format, "b64_json": b64(output.data)}
-        yield {"type": "audio_generation.completed"} | output.facts | report | sound
+        audio = {"response_format": output.format, "b64_json": b64(output.data)}
+        yield {"type": "audio_generation.completed"} | output.facts | report | audio

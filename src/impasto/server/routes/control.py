@@ -1,4 +1,4 @@
-"""The routes of whoever runs the server."""
+"""The operator's routes: health, metrics, sleep and wake-up."""
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -8,7 +8,7 @@ from impasto.errors import RequestError
 from impasto.server.errors import cannot_sleep
 from impasto.server.http.context import context
 from impasto.server.http.forms import read_values
-from impasto.server.http.openapi import gives
+from impasto.server.http.openapi import response_docs
 from impasto.server.protocol import Data
 
 router = APIRouter()
@@ -18,16 +18,16 @@ router = APIRouter()
 @router.get("/health")
 async def health(request: Request) -> JSONResponse:
     """200 while a warm worker lives, and 503 while loading, restarting or draining. It needs no key."""
-    broker = context(request).broker
-    body: Data = {"status": broker.state}
-    if down := [stage for replica in broker.replicas.values() for stage in replica.stages_down]:
+    pool = context(request).pool
+    body: Data = {"status": pool.state}
+    if down := [stage for replica in pool.replicas.values() for stage in replica.stages_down]:
         body["stages_down"] = list(dict.fromkeys(down))
-    if broker.layout.pooled:
-        body["replicas"] = broker.census
-    return JSONResponse(body, 200 if broker.state in ("ok", "asleep") else 503)
+    if pool.layout.pooled:
+        body["replicas"] = pool.replica_counts
+    return JSONResponse(body, 200 if pool.state in ("ok", "asleep") else 503)
 
 
-@router.get("/metrics", response_class=Response, responses=gives("text/plain"))
+@router.get("/metrics", response_class=Response, responses=response_docs("text/plain"))
 async def metrics(request: Request) -> Response:
     """Figures for Prometheus."""
     return Response(await context(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -37,9 +37,9 @@ async def metrics(request: Request) -> Response:
 async def sleep(request: Request) -> JSONResponse:
     """Let accepted jobs finish, then move the weights off the device."""
     await _refuse_options(request)
-    if "stages" in context(request).description:  # before any request is turned away for it
+    if "stages" in context(request).description:  # refuse now, as `pool.sleep` would reject other requests meanwhile
         raise cannot_sleep()
-    await context(request).broker.sleep()
+    await context(request).pool.sleep()
     return await health(request)
 
 
@@ -47,7 +47,7 @@ async def sleep(request: Request) -> JSONResponse:
 async def wake_up(request: Request) -> JSONResponse:
     """Move the weights back, and run the jobs that have waited."""
     await _refuse_options(request)
-    await context(request).broker.wake()
+    await context(request).pool.wake()
     return await health(request)
 
 

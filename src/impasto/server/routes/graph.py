@@ -1,4 +1,4 @@
-"""/v1/graph/run, for a graph that declares no tasks."""
+"""The route /v1/graph/run, for graphs that declare no tasks."""
 
 import functools
 
@@ -6,28 +6,28 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from impasto.server.chat_protocol import GraphResult
-from impasto.server.http.openapi import gives, takes
-from impasto.server.http.streams import EventStream, attended
+from impasto.server.http.openapi import request_docs, response_docs
+from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.openai.chat.bodies import GraphRun
-from impasto.server.openai.chat.conversation import run_order
+from impasto.server.openai.chat.conversation import run_graph_job
 from impasto.server.openai.job_specs import read_body
 from impasto.server.protocol import Data, JobEvent, JobSpec, JsonChunk
 
 router = APIRouter(prefix="/v1/graph")
 
 
-@router.post("/run", responses=gives("text/event-stream"), openapi_extra=takes(GraphRun))
+@router.post("/run", responses=response_docs("text/event-stream"), openapi_extra=request_docs(GraphRun))
 async def run_graph(request: Request) -> Response:
     """Give the graph any JSON, and get its result as output."""
     body, key = await read_body(request, GraphRun)
-    work = functools.partial(run_order, request, functools.partial(_order, body), key)
+    work = functools.partial(run_graph_job, request, functools.partial(_job_spec, body), key)
     if body.stream:
         return await EventStream(work, _chunk, _completed).opened(request)
-    result = await attended(request, work())
+    result = await unless_disconnected(request, work())
     return Response(msgspec.json.encode({"output": msgspec.Raw(result.json)}), media_type="application/json")
 
 
-async def _order(body: GraphRun) -> JobSpec:
+async def _job_spec(body: GraphRun) -> JobSpec:
     return JobSpec("graph", {"input": body.input, "timeout": body.timeout}, stream=body.stream)
 
 

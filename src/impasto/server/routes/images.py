@@ -1,4 +1,4 @@
-"""/v1/images."""
+"""The routes under /v1/images: generations, edits and stored images."""
 
 import functools
 import time
@@ -8,44 +8,43 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from impasto.server.http.context import context
-from impasto.server.http.openapi import gives, takes
-from impasto.server.http.streams import EventStream, attended
+from impasto.server.http.openapi import request_docs, response_docs
+from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import ImageEdit, ImageGeneration
 from impasto.server.openai.job_specs import order_for, read_body
-from impasto.server.openai.replies import ImageEntry, Images, Report, b64, progress_event, size_of
+from impasto.server.openai.replies import ImageEntry, Images, Report, b64, output_reply, progress_event, size_of
 from impasto.server.options import AUTO
 from impasto.server.protocol import Data, JobEvent, PreviewEvent, ProgressEvent
-from impasto.server.routes.files import output_reply
 
 router = APIRouter(prefix="/v1/images")
-_EVENTS = gives("text/event-stream")
+_EVENTS = response_docs("text/event-stream")
 # Strict clients take no other quality in a reply, and demand a count of tokens in a completed event.
 _QUALITIES = {name: name for name in ("low", "medium", "high", "xhigh", "max")}
 _USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 _USAGE_DETAILS = {"input_tokens_details": {"image_tokens": 0, "text_tokens": 0}}
 
 
-@router.post("/generations", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageGeneration))
+@router.post("/generations", response_model=Images, responses=_EVENTS, openapi_extra=request_docs(ImageGeneration))
 async def generate_images(request: Request) -> Response:
     """Make images from a prompt."""
-    return await _answer(request, ImageGeneration, "image_generation")
+    return await _generate(request, ImageGeneration, "image_generation")
 
 
-@router.post("/edits", response_model=Images, responses=_EVENTS, openapi_extra=takes(ImageEdit))
+@router.post("/edits", response_model=Images, responses=_EVENTS, openapi_extra=request_docs(ImageEdit))
 async def edit_images(request: Request) -> Response:
     """Make images from images, with or without a mask."""
-    return await _answer(request, ImageEdit, "image_edit")
+    return await _generate(request, ImageEdit, "image_edit")
 
 
-@router.get("/{id}/content", response_class=Response, responses=gives("image/*"))
+@router.get("/{id}/content", response_class=Response, responses=response_docs("image/*"))
 async def image_content(request: Request, id: str, index: int = 0) -> Response:
     """The image behind a url in a reply."""
     server = context(request)
     return output_reply(server, await server.jobs.get("image", id), index)
 
 
-async def _answer(request: Request, schema: type[ImageGeneration], family: str) -> Response:
+async def _generate(request: Request, schema: type[ImageGeneration], family: str) -> Response:
     server = context(request)
     body, key = await read_body(request, schema)
     make = functools.partial(
@@ -64,7 +63,7 @@ async def _answer(request: Request, schema: type[ImageGeneration], family: str) 
         common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
         each, last = functools.partial(_event, family, common), functools.partial(_completed, family, common)
         return await EventStream(work, each, last).opened(request)
-    reply = _images(request, body, await attended(request, work()))
+    reply = _images(request, body, await unless_disconnected(request, work()))
     return Response(msgspec.json.encode(reply), media_type="application/json")
 
 
@@ -103,8 +102,8 @@ def _completed(family: str, common: Data, record: Record) -> Iterator[Data]:
     common = {"type": f"{family}.completed", "usage": _USAGE | _USAGE_DETAILS} | common
     common |= Report(**record.outcome.report).model_dump()
     for index, output in enumerate(record.outcome.outputs):
-        place = {"output_index": index, "seed": output.facts["seed"]}
-        yield common | place | _image(output.data, output.format, output.facts)
+        fields = {"output_index": index, "seed": output.facts["seed"]}
+        yield common | fields | _image(output.data, output.format, output.facts)
 
 
 def _image(data: bytes, format: str, facts: Data) -> Data:

@@ -1,7 +1,7 @@
-"""The model, and its LoRAs."""
+"""The routes that describe the served model, and that list and choose its LoRAs."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar, TypeVar
 
 from fastapi import APIRouter, Request
 from pydantic import Field
@@ -9,15 +9,19 @@ from pydantic import Field
 from impasto.errors import RequestError
 from impasto.server.errors import unknown_lora
 from impasto.server.http.context import Context, context
-from impasto.server.http.openapi import takes
+from impasto.server.http.openapi import request_docs
 from impasto.server.openai.bodies import Body, one_or_many
 from impasto.server.openai.job_specs import read_body
+from impasto.server.protocol import Data
 from impasto.utils.schema import Float
 
+T = TypeVar("T")
 router = APIRouter(prefix="/v1")
 
 
 class LoraDefault(Body):
+    """The body of /v1/set_lora."""
+
     unsupported: ClassVar[Mapping[str, str]] = {"lora_path": "only the operator registers LoRAs; give lora_nickname"}
 
     lora_nickname: Annotated[list[str], one_or_many] = Field(description="one name or several; [] for none")
@@ -30,26 +34,26 @@ class LoraDefault(Body):
 
 
 @router.get("/models")
-async def list_models(request: Request) -> dict[str, Any]:
+async def list_models(request: Request) -> Data:
     """The served model: what it makes and takes, and its plans, LoRAs and limits."""
     return {"object": "list", "data": [_card(context(request))]}
 
 
 @router.get("/models/{model:path}")
-async def get_model(request: Request, model: str) -> dict[str, Any]:
+async def get_model(request: Request, model: str) -> Data:
     """The same entry, by its id."""
     context(request).check_model(model)
     return _card(context(request))
 
 
 @router.get("/list_loras")
-async def list_loras(request: Request) -> dict[str, Any]:
+async def list_loras(request: Request) -> Data:
     """The registered LoRAs, each with its scale in a request that chooses none."""
     return {"object": "list", "data": _loras(context(request))}
 
 
-@router.post("/set_lora", openapi_extra=takes(LoraDefault, keyed=False))
-async def set_lora(request: Request) -> dict[str, Any]:
+@router.post("/set_lora", openapi_extra=request_docs(LoraDefault, keyed=False))
+async def set_lora(request: Request) -> Data:
     """Set the LoRAs of later requests that choose none, until the server stops."""
     server = context(request)
     body, _ = await read_body(request, LoraDefault)
@@ -70,17 +74,18 @@ async def set_lora(request: Request) -> dict[str, Any]:
     return await list_loras(request)
 
 
-def _for_each(names: list[str], values: list[Any], field: str) -> list[Any]:
+def _for_each(names: list[str], values: list[T], field: str) -> list[T]:
+    """Return one value for each name, repeating a single value."""
     if len(values) not in (1, len(names)):
         raise RequestError(f"has {len(values)} for {len(names)} LoRAs; give one for each", field)
     return values * len(names) if len(values) == 1 else values
 
 
-def _loras(server: Context) -> list[dict[str, Any]]:
+def _loras(server: Context) -> list[Data]:
     defaults = {lora["name"]: lora for lora in server.default_loras}
     return [lora | defaults.get(lora["name"], {"scale": 0.0}) for lora in server.description.get("loras", [])]
 
 
-def _card(server: Context) -> dict[str, Any]:
+def _card(server: Context) -> Data:
     openai = {"id": server.model, "object": "model", "created": server.started_at, "owned_by": "impasto"}
     return openai | server.description | {"loras": _loras(server), "limits": server.options.limits}

@@ -1,4 +1,4 @@
-"""The pages for people."""
+"""The routes for browsers: the playground and /docs."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ router = APIRouter(include_in_schema=False)
 
 
 class PlaygroundFiles(StaticFiles):
-    """Always checked for changes, or a browser might mix the modules of two versions."""
+    """Serves the playground's files with no-cache, so that a browser never mixes the modules of two versions."""
 
     def file_response(self, *args: Any, **kwargs: Any) -> Response:
         response = super().file_response(*args, **kwargs)

@@ -1,25 +1,33 @@
-"""/v1/videos."""
+"""The routes under /v1/videos: OpenAI's asynchronous video jobs, and a synchronous variant."""
 
 import functools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
 from impasto.errors import RequestError
 from impasto.server.errors import ApiError
 from impasto.server.http.context import context
-from impasto.server.http.openapi import gives, takes
-from impasto.server.http.streams import attended
+from impasto.server.http.openapi import request_docs, response_docs
+from impasto.server.http.streams import unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import VideoCreation
 from impasto.server.openai.job_specs import order_for, read_body
-from impasto.server.openai.replies import MEDIA_TYPES, Video, VideoDeleted, VideoList, media_reply, size_of
-from impasto.server.routes.files import output_reply
+from impasto.server.openai.replies import (
+    MEDIA_TYPES,
+    Video,
+    VideoDeleted,
+    VideoList,
+    media_reply,
+    output_reply,
+    size_of,
+)
+from impasto.server.protocol import Data
 
 router = APIRouter(prefix="/v1/videos")
 
 
-@router.post("", openapi_extra=takes(VideoCreation))
+@router.post("", openapi_extra=request_docs(VideoCreation))
 async def create_video(request: Request) -> Video:
     """Start a video. Once this has answered, the job survives a crash."""
     server = context(request)
@@ -29,7 +37,9 @@ async def create_video(request: Request) -> Video:
     return _video(request, await server.jobs.create(make, key))
 
 
-@router.post("/sync", response_class=Response, responses=gives("video/mp4"), openapi_extra=takes(VideoCreation))
+@router.post(
+    "/sync", response_class=Response, responses=response_docs("video/mp4"), openapi_extra=request_docs(VideoCreation)
+)
 async def create_video_and_wait(request: Request) -> Response:
     """Make one video, and answer with it."""
     server = context(request)
@@ -38,7 +48,7 @@ async def create_video_and_wait(request: Request) -> Response:
         if (getattr(body, field) or 0) > most:
             raise RequestError("this route answers with one MP4 and nothing else; use /v1/videos", field)
     make = functools.partial(order_for, server, body, "video", format="mp4")
-    record = await attended(request, server.jobs.run(make, key))
+    record = await unless_disconnected(request, server.jobs.run(make, key))
     assert record.outcome
     return media_reply(record.outcome)
 
@@ -63,7 +73,7 @@ async def get_video(request: Request, id: str) -> Video:
     return _video(request, await context(request).jobs.get("video", id))
 
 
-@router.get("/{id}/content", response_class=Response, responses=gives("video/mp4", "image/webp"))
+@router.get("/{id}/content", response_class=Response, responses=response_docs("video/mp4", "image/webp"))
 async def video_content(
     request: Request, id: str, variant: Literal["video", "thumbnail", "preview"] = "video", index: int = 0
 ) -> Response:
@@ -90,9 +100,9 @@ async def delete_video(request: Request, id: str) -> VideoDeleted:
 
 def _video(request: Request, record: Record) -> Video:
     server = context(request)
-    fields: dict[str, Any] = {"status": "queued", "progress": 0} | record.facts
+    fields: Data = {"status": "queued", "progress": 0} | record.facts
     if record.ended_at is not None:
-        ended = {"completed_at": int(record.ended_at), "expires_at": int(record.ended_at + server.archive.lifetime)}
+        ended = {"completed_at": int(record.ended_at), "expires_at": int(record.ended_at + server.storage.lifetime)}
         fields |= ended | {"status": "failed", "error": record.error}
     elif (live := server.jobs.live.get(record.id)) and live.progress:
         fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress.fraction))}

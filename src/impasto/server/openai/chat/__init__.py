@@ -1,1 +1,1 @@
-"""What the routes of a graph share: bodies, chat messages, the choice of a voice, and subtitles."""
+"""What a graph's routes share: request bodies, chat messages, and voices."""

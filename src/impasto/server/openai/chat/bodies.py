@@ -1,7 +1,7 @@
-"""The bodies that a graph's routes take: OpenAI's fields, and the extensions beside them."""
+"""The request bodies of a graph's routes: OpenAI's fields, and Impasto's extensions."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
@@ -13,8 +13,8 @@ from impasto.utils.schema import Float, Int, Schema
 S = TypeVar("S", bound=Schema)
 
 
-def nested(schema: type[S], value: Any, place: str) -> S:
-    """Parse a part of a body, so that an error names its whole place."""
+def parse_nested(schema: type[S], value: object, place: str) -> S:
+    """Parse the part of a body at `place`, so that an error names the full path of its field."""
     if not isinstance(value, dict):
         raise RequestError("should be an object", place)
     try:
@@ -23,29 +23,33 @@ def nested(schema: type[S], value: Any, place: str) -> S:
         raise RequestError(error.reason, f"{place}.{error.field[:100]}" if error.field else place) from None
 
 
-def _upload(value: Any) -> Any:
+def _upload(value: object) -> object:
     if not isinstance(value, bytes):
         raise ValueError("should be an uploaded file; send the request as multipart/form-data")
     return value
 
 
-def _voice_id(value: Any) -> Any:
+def _voice_id(value: object) -> object:
     return value["id"] if isinstance(value, dict) and value.keys() == {"id"} else value
 
 
-Upload = Annotated[Any, BeforeValidator(_upload), WithJsonSchema({"type": "string", "format": "binary"})]
+Upload = Annotated[bytes, BeforeValidator(_upload), WithJsonSchema({"type": "string", "format": "binary"})]
 VoiceName = Annotated[str, Field(max_length=100), BeforeValidator(_voice_id)]
 
 
-class Spoken(Body):
+class SpeechOptions(Body):
+    """The fields that speech and chat requests share."""
+
     speed: Float | None = Field(None, ge=0.25, le=4, description="of the speech")
     language: str | None = Field(None, max_length=32, description="a code, such as en")
-    ref_audio: Any = Field(None, description="a voice to imitate: an upload or a URL")
+    ref_audio: object = Field(None, description="a voice to imitate: an upload or a URL")
     ref_text: str | None = Field(None, max_length=MAX_PROMPT_CHARS, description="the words in ref_audio")
     seed: Int | None = Field(None, ge=0, le=MAX_SEED)
 
 
-class Speech(Spoken):
+class Speech(SpeechOptions):
+    """The body of /v1/audio/speech."""
+
     unsupported: ClassVar[Mapping[str, str]] = {"instructions": "the model takes none; choose a voice and a speed"}
 
     input: str = Field(min_length=1, max_length=MAX_PROMPT_CHARS, description="what to say")
@@ -55,6 +59,8 @@ class Speech(Spoken):
 
 
 class ChatAudio(Schema):
+    """The voice and format of a spoken reply."""
+
     voice: VoiceName | None = Field(None, description="default, or one from /v1/audio/voices")
     format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = Field(
         None, description="by default wav, and in a stream pcm16, which is at 24 kHz"
@@ -62,6 +68,8 @@ class ChatAudio(Schema):
 
 
 class StreamOptions(Schema):
+    """The options of a streamed chat."""
+
     include_usage: bool = Field(False, description="end with a chunk that holds usage")
     include_obfuscation: Literal[False] = False
 
@@ -71,7 +79,7 @@ _NOT_KEPT = "the server keeps no completions or prompts; drop it"
 _NO_SCORES = "the model gives no probabilities; drop it"
 _NO_SETTING = "the model has no such setting; drop it"
 # Values of unsupported fields that ask for what happens anyway. Many clients always send them.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+_NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
     **dict.fromkeys(("logprobs", "store", "parallel_tool_calls"), (False,)),
     **dict.fromkeys(("tool_choice", "function_call", "reasoning_effort"), ("none",)),
@@ -83,7 +91,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Chat(Spoken):
+class Chat(SpeechOptions):
+    """The body of /v1/chat/completions."""
+
     unsupported: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"), _NO_TOOLS),
         **dict.fromkeys(("store", "metadata", "prompt_cache_key", "prompt_cache_options"), _NOT_KEPT),
@@ -98,7 +108,7 @@ class Chat(Spoken):
     }
     rivals: ClassVar[Rivals] = (("max_completion_tokens", "max_tokens"),)
 
-    messages: list[Any] = Field(min_length=1, description="with text, image_url, input_audio or audio_url parts")
+    messages: list[object] = Field(min_length=1, description="with text, image_url, input_audio or audio_url parts")
     modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1, description="audio speaks the reply")
     audio: ChatAudio | None = None
     max_completion_tokens: Int | None = Field(None, ge=1)
@@ -110,11 +120,11 @@ class Chat(Spoken):
     stream_options: StreamOptions | None = None
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, object]) -> Self:
         values = {key: value for key, value in values.items() if value not in _NEUTRAL.get(key, ())}
         for key, schema in (("audio", ChatAudio), ("stream_options", StreamOptions)):
             if values.get(key) is not None:
-                values[key] = nested(schema, values[key], key)
+                values[key] = parse_nested(schema, values[key], key)
         return super().parse(values)
 
     @property
@@ -122,7 +132,7 @@ class Chat(Spoken):
         return "audio" in self.modalities
 
     @model_validator(mode="after")
-    def _applicable(self) -> Self:
+    def _check_consistent(self) -> Self:
         if self.stream_options and not self.stream:
             raise RequestError("applies to a stream; add stream=true, or drop it", "stream_options")
         for field in ("audio", "speed", "ref_audio", "ref_text"):
@@ -132,6 +142,8 @@ class Chat(Spoken):
 
 
 class Transcription(Body):
+    """The body of /v1/audio/transcriptions."""
+
     unsupported: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "the model tells no speakers apart"),
         "include": _NO_SCORES,
@@ -153,7 +165,7 @@ class Transcription(Body):
         return self.response_format not in ("json", "text")
 
     @model_validator(mode="after")
-    def _applicable(self) -> Self:
+    def _check_consistent(self) -> Self:
         if self.timestamp_granularities and not self.timed:
             raise RequestError("needs a response_format with times; ask for verbose_json", "timestamp_granularities")
         if self.stream and self.timed:
@@ -162,6 +174,8 @@ class Transcription(Body):
 
 
 class VoiceUpload(Body):
+    """The body of POST /v1/audio/voices."""
+
     unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("prompt", "script_hint"), "a voice is made from a recording; upload audio_sample"
     )
@@ -174,13 +188,15 @@ class VoiceUpload(Body):
 
     @field_validator("name")
     @classmethod
-    def _legible(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         if not name.isprintable() or name != name.strip():
             raise ValueError("should be printable text, with no space at either end")
         return name
 
 
 class GraphRun(Body):
-    input: Any = Field(description="the payload of the graph's entry stage")
+    """The body of /v1/graph/run."""
+
+    input: object = Field(description="the payload of the graph's entry stage")
     stream: bool = Field(False, description="send each chunk as a server-sent event")
     timeout: Float | None = Field(None, gt=0, description="seconds, after which the request is stopped")

@@ -1,7 +1,6 @@
-"""What the routes of a graph share: running an order, and choosing a voice."""
+"""What a graph's routes share: running a job, and resolving a voice."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
 from starlette.requests import Request
@@ -16,7 +15,7 @@ from impasto.server.protocol import Data, Emit, JobSpec
 DEFAULT_VOICE = "default"
 
 
-async def run_order(
+async def run_graph_job(
     request: Request, make: Callable[[], Awaitable[JobSpec]], key: Key | None, listener: Emit | None = None
 ) -> GraphResult:
     if key and listener:
@@ -32,25 +31,26 @@ def capabilities(server: Context) -> Data:
 
 
 def own_voices(server: Context) -> list[str]:
+    """Return the names of the voices that are built into the model."""
     declared = capabilities(server)
     return list(dict.fromkeys([DEFAULT_VOICE, *([] if declared["requires_uploaded_voice"] else declared["voices"])]))
 
 
 def require_uploads(server: Context, field: str) -> None:
     if not capabilities(server)["takes_uploaded_voices"]:
-        cure = f"choose one of its own: {', '.join(own_voices(server))}"
-        raise RequestError(f"this model cannot imitate a voice; {cure}", field)
+        remedy = f"choose one of its own: {', '.join(own_voices(server))}"
+        raise RequestError(f"this model cannot imitate a voice; {remedy}", field)
 
 
-async def voice_values(server: Context, given: Data, voice: Any, field: str, loader: Loader) -> Data:
-    """The contract's `voice`, or else its `ref_audio` and `ref_text`. `field` is the client's name for `voice`."""
+async def voice_values(server: Context, given: Data, voice: str | None, field: str, loader: Loader) -> Data:
+    """Return the job's `voice`, or its `ref_audio` and `ref_text`. `field` is the client's name for `voice`."""
     values: Data = {key: given[key] for key in ("ref_audio", "ref_text") if key in given}
     for key in values:
         require_uploads(server, key)
-    if voice not in (None, DEFAULT_VOICE):
+    if voice is not None and voice != DEFAULT_VOICE:
         if "ref_audio" in values:
             raise RequestError(f"cannot be given with a named voice; drop it, or set {field} to default", "ref_audio")
-        values = await _named(server, voice, field) | values
+        values = await _named_voice(server, voice, field) | values
     elif "ref_audio" in values:
         values["ref_audio"] = await loader.load(values["ref_audio"], "ref_audio")
     if "ref_text" in values and "ref_audio" not in values:
@@ -58,7 +58,7 @@ async def voice_values(server: Context, given: Data, voice: Any, field: str, loa
     return values
 
 
-async def _named(server: Context, name: str, field: str) -> Data:
+async def _named_voice(server: Context, name: str, field: str) -> Data:
     if name in (known := own_voices(server)):
         return {"voice": name}
     if found := await server.voices.find(name):

@@ -1,11 +1,11 @@
-"""OpenAI's chat messages as the conversation contract's, with their images and audio clips as files."""
+"""Converts OpenAI's chat messages to those of the conversation contract, loading their images and audio as bytes."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Literal
 
 from impasto.errors import RequestError
 from impasto.server.http.uploads import Loader, from_base64
-from impasto.server.openai.chat.bodies import nested
+from impasto.server.openai.chat.bodies import parse_nested
 from impasto.server.protocol import Data
 from impasto.utils.schema import Schema
 
@@ -14,8 +14,8 @@ _KINDS = {"text": "text", "image_url": "image", "input_audio": "audio", "audio_u
 
 class _Message(Schema):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Any = None
-    audio: dict[str, Any] | None = None  # of an earlier reply, whose words stand for it
+    content: object = None
+    audio: Data | None = None  # the audio of an earlier reply; only its transcript is used
 
 
 class _Link(Schema):
@@ -28,15 +28,15 @@ class _ImageLink(_Link):
 
 class _InputAudio(Schema):
     data: str
-    format: str | None = None  # the file itself says
+    format: str | None = None  # ignored, as the format is read from the file
 
 
-async def read_messages(messages: list[Any], inputs: Collection[str], loader: Loader) -> list[Data]:
+async def read_messages(messages: list[object], inputs: Collection[str], loader: Loader) -> list[Data]:
     return [await _message(value, f"messages[{n}]", inputs, loader) for n, value in enumerate(messages)]
 
 
-async def _message(value: Any, place: str, inputs: Collection[str], loader: Loader) -> Data:
-    message = nested(_Message, value, place)
+async def _message(value: object, place: str, inputs: Collection[str], loader: Loader) -> Data:
+    message = parse_nested(_Message, value, place)
     if message.audio is not None and message.role != "assistant":
         raise RequestError("is for an earlier reply; send audio as an input_audio part", f"{place}.audio")
     content = (message.audio or {}).get("transcript") if message.content is None else message.content
@@ -52,9 +52,8 @@ async def _message(value: Any, place: str, inputs: Collection[str], loader: Load
     return {"role": "system" if message.role == "developer" else message.role, "content": parts}
 
 
-async def _part(part: Any, place: str, inputs: Collection[str], loader: Loader) -> Data:
-    key = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(key, str) or key not in _KINDS:
+async def _part(part: object, place: str, inputs: Collection[str], loader: Loader) -> Data:
+    if not isinstance(part, dict) or not isinstance(key := part.get("type"), str) or key not in _KINDS:
         raise RequestError(f"should be one of {', '.join(_KINDS)}", f"{place}.type")
     for other in part.keys() - {"type", key}:
         raise RequestError("no such option; drop it", f"{place}.{other[:100]}")
@@ -66,11 +65,11 @@ async def _part(part: Any, place: str, inputs: Collection[str], loader: Loader) 
             raise RequestError("should be text", field)
         return {"type": "text", "text": value}
     if key == "image_url":
-        data = await loader.images(nested(_ImageLink, value, field).url, field)
+        data = await loader.images(parse_nested(_ImageLink, value, field).url, field)
     elif key == "audio_url":
-        data = await loader.load(nested(_Link, value, field).url, field)
+        data = await loader.load(parse_nested(_Link, value, field).url, field)
     else:
-        data = _decode(nested(_InputAudio, value, field).data, field)
+        data = _decode(parse_nested(_InputAudio, value, field).data, field)
     return {"type": _KINDS[key], "data": data, "field": field}
 
 

@@ -1,4 +1,4 @@
-// From the form's settings to a request's body. JSON, since a multipart form would change a prompt's line ends.
+// Turns the form's settings into a request body. It is JSON, since a multipart form would change a prompt's line ends.
 
 import { ApiError } from "../api.js";
 import { MODEL_FIELDS } from "./form.js";
@@ -11,8 +11,8 @@ export async function bodyOf(settings, method) {
   Object.assign(body, method.body(settings), { diffusers_kwargs: extrasOf(settings.diffusers_kwargs) });
   if (task === "audio") return { ...body, prompt: undefined, input: body.prompt };
   if (settings.previews) body.partial_images = PREVIEWS;
-  const pictures = await Promise.all(image.map((file) => dataUrl(file, "image")));
-  if (pictures.length) Object.assign(body, task === "video" ? { input_reference: pictures[0] } : { image: pictures });
+  const images = await Promise.all(image.map((file) => dataUrl(file, "image")));
+  if (images.length) Object.assign(body, task === "video" ? { input_reference: images[0] } : { image: images });
   if (mask.length) body.mask = await dataUrl(mask[0], "mask");
   return body;
 }

@@ -1,4 +1,4 @@
-// Exact beside accelerated: the same seed, one after the other.
+// Compares an exact run with an accelerated one, from the same seed, one after the other.
 
 import { h } from "../dom.js";
 import { runJob } from "./jobs.js";
@@ -38,7 +38,7 @@ async function verdict(exact, fast) {
     fact(`${work.unit} computed`, work.amount),
   ];
   const bars = [bar("Exact", before, Math.max(before, after)), bar("Accelerated", after, Math.max(before, after))];
-  return h("div.verdict", {}, h("dl", {}, figures), h("div.race", {}, bars.flat()));
+  return h("div.verdict", {}, h("dl", {}, figures), h("div.timings", {}, bars.flat()));
 }
 
 function bar(label, time, longest) {

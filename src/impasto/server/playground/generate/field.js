@@ -17,17 +17,17 @@ export function field(label, control, ...extras) {
   return { element, control, setError };
 }
 
-/** Text, since a number input reports a mistyped value as empty, which would run with the default. */
+/** A text input, since a number input reports a mistyped value as empty, which would run with the default. */
 export const numberInput = (attributes) => h("input", { inputmode: "decimal", autocomplete: "off", ...attributes });
 
-/** Undefined when blank. What is not a number goes to the server as typed, to be refused by name. */
+/** Returns undefined when blank. Text that is not a number is sent as typed, so that the server names the error. */
 export function numberIn(control) {
   const text = control.value.trim();
   if (text) return Number.isFinite(Number(text)) ? Number(text) : text;
 }
 
-/** A field for picture files. */
-export function pictureField(label, multiple, onChange) {
+/** A field for image files. */
+export function imageField(label, multiple, onChange) {
   const control = h("input", { type: "file", accept: "image/*", multiple, onchange: () => set([...control.files]) });
   const thumbnails = h("div.thumbnails");
   const self = { ...field(label, control, thumbnails), files: [], set };

@@ -1,7 +1,7 @@
 // The settings, built from the model's card. A blank field is not sent, and shows the default that then applies.
 
 import { fill, h } from "../dom.js";
-import { field, numberIn, numberInput, pictureField } from "./field.js";
+import { field, numberIn, numberInput, imageField } from "./field.js";
 import { loraField } from "./loras.js";
 import { isExact, methodsOf } from "./methods.js";
 
@@ -38,7 +38,7 @@ export class Form {
     this.card = card;
     this.methods = methodsOf(card);
     this.hint = h("p.hint");
-    this.previews = h("input", { type: "checkbox", checked: !card.stages }); // a split model gives none
+    this.previews = h("input", { type: "checkbox", checked: !card.stages }); // a model that is split into stages has no previews
     this.fields = this.#fields();
     const place = (...names) => names.map((name) => this.fields[name].element);
     for (const element of place("prompt", "negative_prompt", "image", "mask", "diffusers_kwargs", "task")) {
@@ -65,11 +65,11 @@ export class Form {
     const example = this.card.example_prompt ?? "";
     return {
       ...Object.fromEntries(numbers),
-      task: field("The model makes", select([["image", "Pictures"], ["video", "Video"], ["audio", "Sound"]])),
+      task: field("The model makes", select([["image", "Images"], ["video", "Video"], ["audio", "Audio"]])),
       prompt: field("Prompt", h("textarea.prompt", { rows: 3, placeholder: "Describe what to make" }, example)),
       negative_prompt: field("Negative prompt", h("textarea", { rows: 2 })),
-      image: pictureField("Input picture", TASKS[this.card.output] !== "video", refresh),
-      mask: pictureField("Mask (white is repainted)", false, refresh),
+      image: imageField("Input image", TASKS[this.card.output] !== "video", refresh),
+      mask: imageField("Mask (white is repainted)", false, refresh),
       seed: field("Seed", numberInput({ placeholder: "random", inputmode: "numeric" })),
       n: field("Outputs", numberInput({ placeholder: 1 })),
       lora: loraField(this.card.loras),
@@ -88,7 +88,7 @@ export class Form {
     return this.methods.find(({ id }) => id === this.fields.method.control.value);
   }
 
-  /** Shows the fields that apply: a picture brings another pipeline's, and a plan has its own step count. */
+  /** Shows the fields that apply: an input image selects another pipeline, and a plan has its own step count. */
   #refresh() {
     const { card, fields, method, task } = this;
     const editing = fields.image.files.length > 0;
@@ -109,7 +109,7 @@ export class Form {
     fill(this.hint, method.hint);
   }
 
-  /** What is filled in, as plain data that `write` takes back. */
+  /** Returns the settings as plain data, which `write` accepts. */
   read() {
     const settings = { task: this.task, method: this.method.id, previews: this.previews.checked };
     for (const [name, { element, control, files, get }] of Object.entries(this.fields)) {
@@ -130,7 +130,7 @@ export class Form {
     this.#refresh();
   }
 
-  /** A comparison needs something to set against the exact run. */
+  /** Selects an accelerated method if Exact is chosen, since a comparison needs one. */
   accelerate() {
     if (isExact(this.method)) this.fields.method.control.value = this.methods.find((method) => !isExact(method)).id;
     this.#refresh();
@@ -140,7 +140,7 @@ export class Form {
     for (const { setError } of Object.values(this.fields)) setError(null);
   }
 
-  /** Shows an error beside the field that it names. False if no such field is on the page. */
+  /** Shows an error beside the field that it names. Returns false if no such field is on the page. */
   showError({ param, message }) {
     const named = this.fields[SHOWN_AT[param] ?? param];
     if (!named || named.element.hidden) return false;

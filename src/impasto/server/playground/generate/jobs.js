@@ -1,4 +1,4 @@
-// Running one job. It tells `watcher.progress` and `watcher.preview`, and gives its outputs: {task, url, seed, report}.
+// Runs one job, calling `watcher.progress` and `watcher.preview`. Its outputs are {task, url, seed, report}.
 
 import { ApiError, events } from "../api.js";
 import { bodyOf } from "./body.js";
@@ -11,7 +11,7 @@ export async function runJob(settings, method, watcher, signal) {
   return outputs.map((output) => ({
     ...output,
     label: method.setting === "speedup" ? `${method.label} ${settings.speedup}` : method.label,
-    settings: { ...settings, method: method.id, seed: output.seed, n: undefined }, // which make this output alone
+    settings: { ...settings, method: method.id, seed: output.seed, n: undefined }, // these reproduce this one output
   }));
 }
 

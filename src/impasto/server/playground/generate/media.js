@@ -1,20 +1,20 @@
-// Showing or playing one output.
+// Shows or plays one output.
 
 import { h } from "../dom.js";
 
-const SMALL = 256; // up to this width, a picture is enlarged as crisp pixels
+const SMALL = 256; // up to this width, an image is enlarged as crisp pixels
 const BARS = 96;
 
-export function picture(src, alt) {
+export function imageOf(src, alt) {
   return h("img", { src, alt, onload: ({ target }) => target.classList.toggle("small", target.naturalWidth <= SMALL) });
 }
 
 export function mediaOf({ task, url, poster, settings }) {
   const name = settings.prompt ?? "The output";
-  if (task === "image") return picture(url, name);
+  if (task === "image") return imageOf(url, name);
   const player = { src: url, controls: true, "aria-label": name };
   if (task === "video") return h("video", { ...player, poster, loop: true, playsinline: true, preload: "none" });
-  return h("div.sound", {}, waveform(url), h("audio", player));
+  return h("div.clip", {}, waveform(url), h("audio", player));
 }
 
 function waveform(url) {
@@ -30,10 +30,10 @@ function waveform(url) {
 }
 
 async function peaksOf(url) {
-  const sound = await new OfflineAudioContext(1, 1, 16_000).decodeAudioData(await (await fetch(url)).arrayBuffer());
+  const audio = await new OfflineAudioContext(1, 1, 16_000).decodeAudioData(await (await fetch(url)).arrayBuffer());
   const peaks = new Float32Array(BARS);
-  sound.getChannelData(0).forEach((sample, index) => {
-    const bar = Math.floor((index * BARS) / sound.length);
+  audio.getChannelData(0).forEach((sample, index) => {
+    const bar = Math.floor((index * BARS) / audio.length);
     peaks[bar] = Math.max(peaks[bar], Math.abs(sample));
   });
   return peaks;

@@ -1,4 +1,4 @@
-// The ways in which this server can run a job: in full, or skipping work.
+// The acceleration methods that this server offers, and Exact, which skips no work.
 
 export const EXACT = { id: "exact", label: "Exact", hint: "Every step is computed.", body: () => ({ quality: "exact" }) };
 

@@ -14,7 +14,7 @@ export const mount = (card) => new Studio(card).handle;
 
 class Studio {
   #ready = false;
-  #control = null; // of the run in progress
+  #control = null; // aborts the run in progress
 
   constructor(card) {
     this.form = new Form(card);
@@ -75,7 +75,7 @@ class Studio {
     this.#refresh();
   }
 
-  /** The buttons are not truly disabled, which would take the keyboard's place away. */
+  /** Updates the buttons. They use aria-disabled, since a disabled button would lose the keyboard's focus. */
   #refresh() {
     for (const starter of this.starters) starter.setAttribute("aria-disabled", !this.#ready || Boolean(this.#control));
     this.cancel.hidden = !this.#control;
@@ -112,7 +112,7 @@ function welcome({ output }) {
     "div.welcome",
     {},
     h("img", { src: "/playground/icon.svg", alt: "" }),
-    h("h2", {}, output ? `This model makes ${output.replace("picture", "pictures")}` : "Nothing is made yet"),
+    h("h2", {}, output ? `This model makes ${output.replace("picture", "images").replace("sound", "audio")}` : "Nothing is made yet"),
     h("p", {}, "Generate runs it once. Compare runs it exact and accelerated, from the same seed, and times both."),
     h("p.keys", {}, h("kbd", {}, "Ctrl"), " ", h("kbd", {}, "Enter"), " generates, and ", h("kbd", {}, "Esc"), " cancels."),
   );

@@ -1,9 +1,9 @@
-// A job that is running: its latest preview, and how far it has come.
+// Shows a running job's latest preview and its progress.
 
 import { fill, h } from "../dom.js";
-import { picture } from "./media.js";
+import { imageOf } from "./media.js";
 
-/** Gives a job's watcher, and its `element`. */
+/** Returns a job's watcher, and its `element`. */
 export function progressOf(task, label, words = "Waiting for the first step") {
   const canvas = h("div.blank");
   const bar = h("progress", { max: 1, value: 0, "aria-label": "Progress" });
@@ -20,9 +20,9 @@ export function progressOf(task, label, words = "Waiting for the first step") {
       fill(text, fraction < 1 ? place : "Decoding");
     },
 
-    /** Shown only once loaded, so that nothing flickers, and a job that has just ended leaves no broken picture. */
+    /** Shown only once loaded, so that nothing flickers, and a job that has just ended leaves no broken image. */
     preview(url) {
-      const [image, turn] = [picture(url, "Preview"), ++asked];
+      const [image, turn] = [imageOf(url, "Preview"), ++asked];
       image.addEventListener("load", () => {
         if (turn > shown) fill(canvas, image);
         shown = Math.max(shown, turn);

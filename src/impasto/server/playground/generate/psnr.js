@@ -1,6 +1,6 @@
 // PSNR over 8-bit RGB, as `impasto tune` measures it.
 
-/** In dB. Infinity if the pictures at the two URLs are the same. */
+/** Returns decibels, or Infinity if the images at the two URLs are the same. */
 export async function psnr(first, second) {
   const [a, b] = await Promise.all([pixelsOf(first), pixelsOf(second)]);
   let squares = 0;

@@ -1,4 +1,4 @@
-// An output with its facts, and what can be done with it.
+// Shows an output with its figures and its buttons.
 
 import { button, h } from "../dom.js";
 import { mediaOf } from "./media.js";

@@ -13,8 +13,8 @@ export const mount = (card) => new Talk(card.capabilities).handle;
 class Talk {
   #ready = false;
   #history = [];
-  #control = null; // of the reply that is being made
-  #player = null; // of the reply that is being heard
+  #control = null; // aborts the reply that is being generated
+  #player = null; // plays the current reply's audio
   #endRecording = null;
 
   constructor({ inputs, outputs }) {
@@ -109,7 +109,7 @@ class Talk {
     if (player && this.#player === player) this.#hush();
   }
 
-  /** Ends the reply and its sound, and drops a recording. */
+  /** Ends the reply and its audio, and drops a recording. */
   #stop() {
     this.#control?.abort();
     this.#endRecording?.then((end) => end(), () => {});

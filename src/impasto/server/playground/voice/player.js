@@ -1,20 +1,20 @@
-// Playing a reply's pieces of sound one after another, as they arrive.
+// Plays a reply's audio chunks one after another, as they arrive.
 
 const RATE = 24000; // of pcm16
-const LEAD = 0.02; // seconds, so that a piece's start is not cut off
+const LEAD = 0.02; // seconds, so that a chunk's start is not cut off
 
 export class Player {
-  #context = new AudioContext({ sampleRate: RATE }); // made in a click, or the browser keeps it silent
-  #pieces = [];
+  #context = new AudioContext({ sampleRate: RATE }); // must be created during a click, or the browser keeps it silent
+  #chunks = [];
   #end = 0;
   #playing = Promise.resolve();
 
-  /** Gives the seconds until it is heard. */
+  /** Queues a chunk, and returns the seconds until it plays. */
   add(base64) {
-    const piece = new Int16Array(Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0)).buffer);
-    this.#pieces.push(piece);
-    const buffer = new AudioBuffer({ length: piece.length, sampleRate: RATE });
-    buffer.copyToChannel(Float32Array.from(piece, (sample) => sample / 32768), 0);
+    const chunk = new Int16Array(Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0)).buffer);
+    this.#chunks.push(chunk);
+    const buffer = new AudioBuffer({ length: chunk.length, sampleRate: RATE });
+    buffer.copyToChannel(Float32Array.from(chunk, (sample) => sample / 32768), 0);
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     const now = this.#context.currentTime;
     const start = this.#end > now ? this.#end : now + LEAD;
@@ -25,7 +25,7 @@ export class Player {
     return start - now;
   }
 
-  /** Once all that was added has played. */
+  /** A promise that resolves once every queued chunk has played. */
   get played() {
     return this.#playing;
   }
@@ -34,11 +34,11 @@ export class Player {
     if (this.#context.state !== "closed") this.#context.close();
   }
 
-  /** All of the sound as a WAV file, or null. */
+  /** Returns all the audio as a WAV file, or null. */
   file() {
-    const size = this.#pieces.reduce((sum, piece) => sum + piece.byteLength, 0);
+    const size = this.#chunks.reduce((sum, chunk) => sum + chunk.byteLength, 0);
     const format = [Uint32Array.of(16), Uint16Array.of(1, 1), Uint32Array.of(RATE, 2 * RATE), Uint16Array.of(2, 16)];
     const header = ["RIFF", Uint32Array.of(36 + size), "WAVEfmt ", ...format, "data", Uint32Array.of(size)];
-    return size ? new Blob([...header, ...this.#pieces], { type: "audio/wav" }) : null;
+    return size ? new Blob([...header, ...this.#chunks], { type: "audio/wav" }) : null;
   }
 }

@@ -1,6 +1,6 @@
-// The microphone.
+// Records from the microphone.
 
-/** Starts recording. Gives a function that stops, frees the microphone and gives the recording. */
+/** Starts recording. Returns a function that stops, frees the microphone and returns the recording. */
 export async function record() {
   if (!navigator.mediaDevices) throw new Error("A browser records only on localhost or HTTPS; upload a file instead.");
   const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {

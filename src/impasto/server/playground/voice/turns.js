@@ -1,10 +1,10 @@
-// One exchange: what was asked, and the reply as it comes.
+// One turn of a chat: the question, and the reply as it streams in.
 
 import { events } from "../api.js";
 import { fill, h } from "../dom.js";
 
 const seconds = (value) => `${value.toFixed(2)} s`;
-const sound = (blob, label) => h("audio", { controls: true, src: URL.createObjectURL(blob), "aria-label": label });
+const audioOf = (blob, label) => h("audio", { controls: true, src: URL.createObjectURL(blob), "aria-label": label });
 
 export class Turn {
   #said = "";
@@ -13,7 +13,7 @@ export class Turn {
 
   constructor(text, recording) {
     Object.assign(this, { text, recording });
-    this.question = h("div.bubble.asked", {}, text && h("p", {}, text), recording && sound(recording, "Your question"));
+    this.question = h("div.bubble.asked", {}, text && h("p", {}, text), recording && audioOf(recording, "Your question"));
     this.words = h("p.words");
     this.figures = h("dl");
     this.reply = h("div.bubble.reply", {}, this.words, this.figures);
@@ -32,7 +32,7 @@ export class Turn {
         this.#note("First word", seconds(elapsed()));
         fill(this.words, (this.#said += delta.content));
       }
-      if (delta.audio?.data) this.#note("First sound", seconds(elapsed() + player.add(delta.audio.data)));
+      if (delta.audio?.data) this.#note("First audio", seconds(elapsed() + player.add(delta.audio.data)));
       if (finish_reason) this.#note("Whole reply", seconds(elapsed()));
       if (finish_reason === "length") this.#note("Cut short by", "the token limit");
       this.#heard ??= event.input_transcript;
@@ -41,16 +41,16 @@ export class Turn {
     if (this.#heard !== undefined) this.question.append(h("p.heard", {}, `Heard: ${this.#heard || "nothing"}`));
   }
 
-  /** Leaves the sound so far to be played again. */
+  /** Adds a player for the audio received so far. */
   keep(file) {
-    if (file) this.figures.before(sound(file, "The reply"));
+    if (file) this.figures.before(audioOf(file, "The reply"));
   }
 
   get answered() {
     return Boolean(this.#said);
   }
 
-  /** For later requests. Words that were heard stand for their sound, so that it is not transcribed again. */
+  /** This turn as history for later requests. A transcript replaces its recording, to save transcribing it again. */
   get messages() {
     const asked = this.#heard === undefined ? this.parts : [this.text, this.#heard].join(" ").trim();
     return [

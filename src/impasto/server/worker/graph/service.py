@@ -1,25 +1,72 @@
-"""A graph that holds a conversation, or takes plain data, as the worker's service."""
+"""The worker's service for a stage graph."""
 
+import os
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from impasto.errors import RequestError
+from impasto.errors import ImpastoError, RequestError
+from impasto.graph.coordinator.process import NoRoomError, StageDiedError
+from impasto.graph.graph import Graph
 from impasto.graph.handle import DeadlineError, Handle
 from impasto.media.audio import read_audio
 from impasto.media.write import encode_audio
-from impasto.server.errors import ApiError, explain, without_paths
+from impasto.server.errors import ApiError, cannot_sleep, explain, without_paths
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import Completed, Data, Emit, JobSpec, Outcome, Output
-from impasto.server.worker.graph.answers import Answer, PlainAnswer, SpokenAnswer
-from impasto.server.worker.graph.host import GraphHost
-from impasto.server.worker.graph.payloads import payload_of
+from impasto.server.protocol import Completed, Data, Emit, JobSpec, Outcome, Output, StageDiedMsg, StagesMsg
+from impasto.server.worker.graph.payloads import ConversationEncoder, JsonEncoder, ResultEncoder, payload_of
 
-_ENCODERS = 4  # so that a short reply passes a long one
+_ENCODERS = 4  # threads, so that a short reply does not wait for a long one
+
+
+class GraphHost:
+    """The base of every service that runs a graph. It loads the graph and reports on its stages."""
+
+    _graph: Graph
+
+    def _load(self, settings: Data) -> None:
+        self._graph = Graph.load(settings["graph"], **settings["overrides"])
+
+    def watch(self, send: Callable[[StagesMsg | StageDiedMsg], None]) -> None:
+        def on_change(down: list[str], error: ImpastoError | None) -> None:
+            if isinstance(error, StageDiedError):
+                send(StageDiedMsg(down, error.stages, error.status))
+            elif isinstance(error, NoRoomError):
+                send(StagesMsg(down, stranded=True))
+            elif error:
+                threading.Thread(target=self._exit, args=(error,)).start()
+            else:
+                send(StagesMsg(down))
+
+        self._graph.watch(on_change)
+
+    def stats(self) -> Data:
+        return {"stages": self._graph.stats()}
+
+    def sleep(self) -> None:
+        raise cannot_sleep()
+
+    def wake(self) -> None:
+        """Do nothing, since a graph never sleeps."""
+
+    def _card(self) -> Data:
+        return {"stages": list(self._graph.plan.stages)}
+
+    def _exit(self, error: ImpastoError) -> None:
+        """End this worker, so that the supervisor starts the whole graph again, with no limit on its attempts."""
+        try:
+            log.error("A stage cannot be restarted: %s", error)
+            self._graph.close()
+        finally:
+            os._exit(1)
 
 
 class GraphService(GraphHost):
+    """Serves a graph that follows the conversation contract, or one that takes plain JSON."""
+
     def __init__(self, settings: Data) -> None:
         self._limits = Limits.parse(settings["limits"])
         log.info("Loading %s, which downloads any models that it lacks", settings["name"])
@@ -32,46 +79,46 @@ class GraphService(GraphHost):
         sets = {name: sorted(getattr(declared, name)) for name in ("tasks", "inputs", "outputs")}
         return self._card() | {"capabilities": declared.model_dump(mode="json") | sets}
 
-    def admit(self, order: JobSpec) -> Data:
-        """Only a voice's sample is kept for later, so only that comes here."""
-        sound = read_audio(order.values["audio_sample"], "audio_sample", order.values["max_seconds"])
-        return {"sample": encode_audio(sound, "wav"), "duration": sound.samples.shape[1] / sound.rate}
+    def admit(self, spec: JobSpec) -> Data:
+        """Decode an uploaded voice sample, which is the only input of a graph that is stored for later."""
+        audio = read_audio(spec.values["audio_sample"], "audio_sample", spec.values["max_seconds"])
+        return {"sample": encode_audio(audio, "wav"), "duration": audio.samples.shape[1] / audio.rate}
 
-    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
-        answer: Answer
+    def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
+        encoder: ResultEncoder
         try:
-            if order.task == "graph":
-                payload, answer = order.values["input"], PlainAnswer(order, emit)
+            if spec.task == "graph":
+                payload, encoder = spec.values["input"], JsonEncoder(spec, emit)
             else:
-                payload, answer = payload_of(order, self._limits), SpokenAnswer(order, emit, self._limits)
-            handle = self._graph.submit(payload, timeout=order.values.get("timeout"), listener=answer.hear)
+                payload, encoder = payload_of(spec, self._limits), ConversationEncoder(spec, emit, self._limits)
+            handle = self._graph.submit(payload, timeout=spec.values.get("timeout"), listener=encoder.on_chunk)
         except Exception as error:
-            raise _explain(error, order) from None
+            raise _explain(error, spec) from None
         self._handles[id] = handle
-        handle.add_done_callback(lambda _: self._pool.submit(self._deliver, id, order, answer, emit))
+        handle.add_done_callback(lambda _: self._pool.submit(self._deliver, id, spec, encoder, emit))
 
     def cancel(self, id: str) -> None:
         if handle := self._handles.pop(id, None):
             handle.cancel()
 
-    def _deliver(self, id: str, order: JobSpec, answer: Answer, emit: Emit) -> None:
-        if (handle := self._handles.pop(id, None)) is None:  # cancelled, so nobody listens
+    def _deliver(self, id: str, spec: JobSpec, encoder: ResultEncoder, emit: Emit) -> None:
+        if (handle := self._handles.pop(id, None)) is None:  # it was cancelled
             return
         try:
-            output = Output("msgpack", msgspec.msgpack.encode(answer.end(handle.result())), {})
+            output = Output("msgpack", msgspec.msgpack.encode(encoder.end(handle.result())), {})
             emit(Completed(Outcome([output], {})))
         except Exception as error:
-            emit(_explain(error, order).to_event())
+            emit(_explain(error, spec).to_event())
 
 
-def _explain(error: Exception, order: JobSpec) -> ApiError:
-    """In the client's words, and without the server's paths."""
+def _explain(error: Exception, spec: JobSpec) -> ApiError:
+    """Convert an error to the client's field names, and remove the server's paths."""
     if isinstance(error, DeadlineError):
         return ApiError(504, "timed_out", str(error), "timeout")
     if isinstance(error, RequestError):
-        error = RequestError(error.reason, order.names.get(error.field or "", error.field))
-    told = explain(error)
-    if told.code == "generation_failed":
+        error = RequestError(error.reason, spec.names.get(error.field or "", error.field))
+    explained = explain(error)
+    if explained.code == "generation_failed":
         log.warning("%s", error)
         log.debug("It failed here", exc_info=error)
-    return ApiError(told.status, told.code, without_paths(str(told)), told.param)
+    return ApiError(explained.status, explained.code, without_paths(str(explained)), explained.param)

@@ -1,14 +1,16 @@
-"""The diffusion graph, served as an engine is."""
+"""The worker's service for the diffusion graph."""
 
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.server.protocol import Data, Emit, JobSpec
 from impasto.server.worker.diffusion.service import DiffusionService
-from impasto.server.worker.graph.host import GraphHost
+from impasto.server.worker.graph.service import GraphHost
 
 
 class SplitService(GraphHost, DiffusionService[SplitEngine]):
+    """Serves a diffusion model that is split into stages, with the same routes as an engine."""
+
     def _start(self, processor: RequestProcessor, settings: Data) -> SplitEngine:
         self._load(settings)
         return SplitEngine(processor, self._graph)
@@ -19,18 +21,18 @@ class SplitService(GraphHost, DiffusionService[SplitEngine]):
     def stats(self) -> Data:
         return self._engine.stats() | super().stats()
 
-    def admit(self, order: JobSpec) -> Data:
-        _refuse_previews(order)
-        return super().admit(order)
+    def admit(self, spec: JobSpec) -> Data:
+        _refuse_previews(spec)
+        return super().admit(spec)
 
-    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
-        _refuse_previews(order)
-        super().submit(id, order, emit)
+    def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
+        _refuse_previews(spec)
+        super().submit(id, spec, emit)
 
     def _exit_if_broken(self) -> None:
-        """This process does not use the device."""
+        """Do nothing, since only the stage processes use the device."""
 
 
-def _refuse_previews(order: JobSpec) -> None:
-    if order.previews:
+def _refuse_previews(spec: JobSpec) -> None:
+    if spec.previews:
         raise RequestError("a model that is split into stages gives no previews; drop it", "partial_images")
