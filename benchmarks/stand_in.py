@@ -28,16 +28,16 @@ class StandIn:
     def describe(self):
         return {}
 
-    def admit(self, order):
-        return {"pinned": {"seed": 0}, "facts": {"seed": 0, "quality": "auto", "prompt": order.values["prompt"]}}
+    def admit(self, spec):
+        return {"pinned": {"seed": 0}, "facts": {"seed": 0, "quality": "auto", "prompt": spec.values["prompt"]}}
 
-    def submit(self, id, order, emit):
+    def submit(self, id, spec, emit):
         last_step = ProgressEvent(1, 1, 1.0)  # the one kind of report that is never thinned out
-        for _ in range(order.values.get("num_inference_steps", 1) - 1):
+        for _ in range(spec.values.get("num_inference_steps", 1) - 1):
             emit(last_step)
             time.sleep(STEP)
         emit(last_step)
-        output = Output(order.format, self.noise[: int(order.values["prompt"])], {"seed": 0})
+        output = Output(spec.format, self.noise[: int(spec.values["prompt"])], {"seed": 0})
         emit(Completed(Outcome([output], {})))
 
     def cancel(self, id):

@@ -15,14 +15,15 @@ from web_site import web_site
 
 @pytest.fixture(scope="session")
 def sites():
-    pages = {"/picture": png(tiny.GRADIENT), "/huge": bytes(2**20 + 1)}
+    """Two sites on loopback. Servers are allowed to fetch from the first only."""
+    pages = {"/image": png(tiny.GRADIENT), "/huge": bytes(2**20 + 1)}
     with web_site(pages) as allowed, web_site(pages) as other:
         yield SimpleNamespace(allowed=allowed, other=other)
 
 
 @pytest.fixture(scope="session")
-def pictures(tmp_path_factory, folder, demo, sites):
-    """The demo, with two LoRAs that are off by default, a plan, and low limits."""
+def demo_server(tmp_path_factory, folder, demo, sites):
+    """A server of the demo model, with two LoRAs that are off by default, a plan, and low limits."""
     files = tmp_path_factory.mktemp("private")
     pipe = own_pipeline(folder("demo"))
     loras = [write_lora(files / f"{name}.safetensors", pipe, seed) for seed, name in enumerate(("ink", "oil"))]
@@ -42,6 +43,6 @@ def pictures(tmp_path_factory, folder, demo, sites):
 
 @pytest.fixture
 def echo(tmp_path):
-    """Makes servers of a service that starts at once. They share a state folder, and are not started."""
+    """Return a function that makes unstarted servers of the echo service, which share a state folder."""
     with ExitStack() as stack:
         yield lambda *flags, **settings: stack.push(echo_server(tmp_path, *flags, **settings))

@@ -10,7 +10,7 @@ from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
 
 
 class Echo:
-    """A job's output is its prompt and seed, num_frames times. One that starts with "hold" waits for a file."""
+    """Outputs a job's prompt and seed, num_frames times. A prompt that starts with "hold" waits for a file."""
 
     def __init__(self, settings):
         self.marks, self.stops = Path(os.environ["MARKS"]), {}
@@ -22,17 +22,17 @@ class Echo:
     def describe(self):
         return {}
 
-    def admit(self, order):
-        seed = order.values.get("seed", secrets.randbelow(2**32))
-        return {"pinned": {"seed": seed}, "facts": {"seed": seed, "quality": "auto", "prompt": order.values["prompt"]}}
+    def admit(self, spec):
+        seed = spec.values.get("seed", secrets.randbelow(2**32))
+        return {"pinned": {"seed": seed}, "facts": {"seed": seed, "quality": "auto", "prompt": spec.values["prompt"]}}
 
-    def submit(self, id, order, emit):
+    def submit(self, id, spec, emit):
         self.stops[id] = threading.Event()
-        threading.Thread(target=self.run, args=(order.values, emit, self.stops[id]), daemon=True).start()
+        threading.Thread(target=self.run, args=(spec.values, emit, self.stops[id]), daemon=True).start()
 
     def run(self, values, emit, stop):
         prompt, seed = values["prompt"], values.get("seed", 0)
-        if "in line" not in prompt:  # as if it waited in an engine's queue
+        if "queued" not in prompt:  # as if it waited in an engine's queue
             emit(ProgressEvent(step=0, steps=1, fraction=0))
         if prompt.startswith(("hold", "crash")):
             with (self.marks / f"began {prompt}").open("a") as file:

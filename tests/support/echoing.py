@@ -1,4 +1,4 @@
-"""Servers of the service in echo_service.py, and their jobs."""
+"""Helpers that start servers of the service in echo_service.py, and follow their jobs."""
 
 import os
 from pathlib import Path
@@ -22,7 +22,7 @@ def echo_server(folder, *flags, model="echo", **settings):
 
 
 def workers_of(marks, prompt, count=1):
-    """The processes that have begun a job that holds, in order, once there are so many."""
+    """Wait until a held job has begun `count` times, and return the ids of the processes that began it, in order."""
     file = marks / f"began {prompt}"
     wait_for(lambda: file.exists() and len(file.read_text().split()) >= count, f"{prompt} to begin")
     return list(map(int, file.read_text().split()))
@@ -32,7 +32,7 @@ def worker_of(marks, prompt, attempt=1):
     return psutil.Process(workers_of(marks, prompt, attempt)[attempt - 1])
 
 
-def census(server):
+def replica_counts(server):
     return {state: count for state, count in server.http.get("/health").json()["replicas"].items() if count}
 
 
@@ -52,5 +52,6 @@ def running(server, job):
 
 
 def completes(server, job):
+    """Wait for a job, and return whether its output is what the echo service should give."""
     finished(server, job["id"])
     return server.http.get(f"/v1/videos/{job['id']}/content").text == f"{job['prompt']} {job['seed']};"

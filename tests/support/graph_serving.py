@@ -17,6 +17,8 @@ MODEL = "parrot"
 
 
 class Parrot(Server):
+    """A server of the graph in parrot.py. Keywords override the capabilities that it declares."""
+
     def __init__(self, folder, *words, **capabilities):
         self.folder = folder
         follows = {"terminal": True, "can_accept_stream_before_payload": True}
@@ -37,7 +39,7 @@ class Parrot(Server):
 
     @property
     def request(self):
-        """The last that the graph was given."""
+        """A summary of the last request that the graph was given."""
         return json.loads((self.folder / "request.json").read_text())
 
     @property
@@ -68,7 +70,7 @@ def asking(content):
 
 
 def recording(pitch=300, seconds=1.0, muxer="wav", codec="pcm_s16le", rate=48000):
-    """A stereo file."""
+    """Return a stereo audio file of a tone."""
     file = io.BytesIO()
     frame = av.AudioFrame.from_ndarray(np.stack([parrot.tone(pitch, seconds, rate)] * 2), "fltp", "stereo")
     frame.sample_rate, frame.pts = rate, 0
@@ -79,7 +81,7 @@ def recording(pitch=300, seconds=1.0, muxer="wav", codec="pcm_s16le", rate=48000
 
 
 def listen(data, format=None):
-    """The codec, pitch and seconds of a mono file."""
+    """Return the codec, pitch and seconds of a mono audio file."""
     if format in ("pcm", "pcm16"):
         samples = np.frombuffer(data, "<i2")
         return "pcm_s16le", parrot.pitch_of(samples, 24000), len(samples) / 24000

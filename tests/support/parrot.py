@@ -1,4 +1,4 @@
-"""A conversation graph with no model: it says what it was given, and a word is a tenth of a second of a tone."""
+"""A conversation graph with no model. It repeats its input, and speaks each word as a tenth of a second of a tone."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def tone(pitch, seconds, rate=RATE):
 
 
 def summary(value):
-    """A request, with each audio clip and image as a few numbers."""
+    """Return a request with each audio clip and image reduced to a few numbers."""
     if isinstance(value, list):
         return [summary(item) for item in value]
     if not isinstance(value, dict):

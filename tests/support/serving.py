@@ -23,7 +23,7 @@ PATIENCE = 180  # seconds; nothing waits this long unless it has failed
 
 
 def wait_for(condition, what="the condition"):
-    """The first true value of `condition()`."""
+    """Poll `condition()` and return its first true value."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -32,7 +32,7 @@ def wait_for(condition, what="the condition"):
 
 
 def port_for(owner):
-    """Linux lets a server bind a port that is held like this, and gives it to nobody else while `owner` lives."""
+    """Reserve a free port while `owner` lives. Linux still lets a server bind it, and gives it to nobody else."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
@@ -50,22 +50,22 @@ def has_ended(process):
 
 
 def image_of(entry):
-    """The image in an entry of a reply, or in an event."""
+    """Return the image in an entry of a reply, or in an event."""
     return Image.open(io.BytesIO(base64.b64decode(entry.b64_json)))
 
 
-def png(picture):
+def png(image):
     file = io.BytesIO()
-    picture.save(file, "PNG")
+    image.save(file, "PNG")
     return file.getvalue()
 
 
-def data_url(picture):
-    return "data:image/png;base64," + base64.b64encode(png(picture)).decode()
+def data_url(image):
+    return "data:image/png;base64," + base64.b64encode(png(image)).decode()
 
 
 class Server:
-    """`with Server(tmp_path, "demo", "--max-steps", 9) as server` gives one that is warm. Its files go in `folder`."""
+    """A server process with its files in `folder`. `with Server(tmp_path, "demo") as server` waits until it is warm."""
 
     def __init__(self, folder, *words, key=None, env=None, device="cpu"):
         self.port = port_for(self)
@@ -87,7 +87,7 @@ class Server:
         return self
 
     def health(self):
-        """Its status, or None while nothing listens."""
+        """Return the status from /health, or None while nothing listens."""
         assert self.process.poll() is None, f"the server has exited:\n{self.log}"
         with suppress(httpx.TransportError):
             return self.http.get("/health").json()["status"]
@@ -112,7 +112,7 @@ class Server:
         return wait_for(lambda: psutil.Process(self.process.pid).children(), "a worker")[0]
 
     def metric(self, name, **labels):
-        """The sum of the samples of impasto_NAME that have these labels."""
+        """Return the sum of the samples of impasto_NAME that have these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == f"impasto_{name}"]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
@@ -135,7 +135,7 @@ class Server:
 
 
 def refusal(reply, status=400):
-    """The error in a reply, which must be in OpenAI's envelope."""
+    """Return the error in a reply, after checking its status and that it has OpenAI's format."""
     assert reply.status_code == status, reply.text
     error = reply.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
@@ -144,7 +144,7 @@ def refusal(reply, status=400):
 
 @contextmanager
 def hanging_up(server, path, body, headers=None):
-    """Sends a request, and closes the connection at the end of the block without reading the answer."""
+    """Send a request, and close the connection at the end of the block without reading the answer."""
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
     try:
         connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json", **(headers or {})})
@@ -154,7 +154,7 @@ def hanging_up(server, path, body, headers=None):
 
 
 def finished(server, id):
-    """A video job, once it has completed or failed."""
+    """Wait for a video job to complete or fail, and return it."""
 
     def ended():
         job = server.http.get(f"/v1/videos/{id}").json()

@@ -1,4 +1,4 @@
-"""A real HTTP server for the product to fetch from, or to leave alone."""
+"""A real HTTP server on loopback, for testing which URLs the product fetches."""
 
 import functools
 import http.server
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 @contextmanager
 def web_site(pages):
-    """A site on loopback that lists what it is asked for."""
+    """Serve `pages`, and record each requested path in `asked`."""
     asked = []
 
     class Handler(http.server.BaseHTTPRequestHandler):

@@ -31,19 +31,19 @@ def test_an_innocent_job_survives_four_kills(echo, tmp_path):
     assert completes(server, job)
 
 
-def test_a_job_that_is_there_each_time_the_whole_server_dies_fails_alone(echo):
+def test_a_job_that_is_running_each_time_the_whole_server_dies_fails_alone(echo):
     server = echo().start().ready()
     job = create(server, "hold")
     for _ in range(5):
         running(server, job)
-        server.http.get("/v1/videos")  # which waits its turn at the database, behind the note that the job runs
+        server.http.get("/v1/videos")  # returns only after the store has recorded that the job is running
         server.stop()
         server.start().ready()
     assert finished(server, job["id"])["error"]["code"] == "worker_died"
     assert completes(server, create(server, "next"))
 
 
-def test_suspects_run_one_at_a_time_and_at_last_alone(echo, tmp_path):
+def test_retried_jobs_run_one_at_a_time_and_finally_alone(echo, tmp_path):
     server = echo().start().ready()
     first, second = create(server, "hold 1"), create(server, "hold 2")
     running(server, second)
@@ -107,7 +107,7 @@ def test_a_frozen_worker_is_replaced(echo):
     assert refusal(server.http.post(SYNC, json={"prompt": "a"}), 503)["code"] == "worker_died"
     assert has_ended(worker) and server.ready().worker != worker
 
-    (worker := server.worker).suspend()  # with no job, so that only the check of a new one finds it out
+    (worker := server.worker).suspend()  # it has no job, so only the admission of a new one reveals the stall
     assert completes(server, create(server, "a")) and has_ended(worker)
 
 
@@ -234,7 +234,7 @@ def test_old_jobs_expire_by_size_and_by_age(echo):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
-def test_a_disk_with_no_room_even_for_a_row(echo, tmp_path):
+def test_a_disk_with_no_space_even_for_a_row(echo, tmp_path):
     server = echo().start().ready()
     job, process = create(server, "hold"), psutil.Process(server.process.pid)
     limits = process.rlimit(resource.RLIMIT_FSIZE)

@@ -28,7 +28,7 @@ READ = """async ({ src }) => btoa(String.fromCharCode(...new Uint8Array(await (a
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
-    with Parrot(tmp_path_factory.mktemp("talk")) as server:
+    with Parrot(tmp_path_factory.mktemp("chat")) as server:
         yield server
 
 
@@ -69,7 +69,7 @@ def test_audio_plays_before_the_reply_is_finished(browser, server):
 
 
 def test_a_recording_an_upload_and_a_refusal(browser, server, tmp_path):
-    (sound := tmp_path / "hum.wav").write_bytes(recording(500))
+    (audio := tmp_path / "hum.wav").write_bytes(recording(500))
     fake = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
     executable = shutil.which("chromium")
     with browser.browser_type.launch(executable_path=executable, args=FLAGS + fake) as own, visit(own, server) as page:
@@ -85,7 +85,7 @@ def test_a_recording_an_upload_and_a_refusal(browser, server, tmp_path):
         tab.get_by_label("Speak the reply").uncheck()
         tab.locator("[type=file]").set_input_files({"name": "a.wav", "mimeType": "audio/wav", "buffer": b"noise"})
         expect(tab.locator(".composer .error")).to_contain_text("is not audio")
-        tab.locator("[type=file]").set_input_files(sound)
+        tab.locator("[type=file]").set_input_files(audio)
         answered(tab, 1)
         asked = [{"role": "user", "content": [{"pitch": 500, "seconds": 1}]}]
         assert server.request == {"task": "chat", "messages": asked}

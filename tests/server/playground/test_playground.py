@@ -60,7 +60,7 @@ def video_server(browser, tmp_path_factory, folder):
 
 
 class Page:
-    """The page as its user sees it. `refusals` matches the failed requests that a test provokes."""
+    """A page object for the playground. `refusals` matches the failed requests that a test provokes."""
 
     def __init__(self, tab):
         self.tab, self.refusals = tab, None
@@ -97,7 +97,7 @@ class Page:
 
 @contextmanager
 def visit(browser, server, **options):
-    """Fails on any error in the console, and on any request for another origin, which is not sent."""
+    """Open the playground. Fail on any console error, and on any request for another origin, which is blocked."""
     with browser.new_context(**options) as context:
         context.set_default_timeout(PATIENCE * 1000)
         page, errors = Page(context.new_page()), []
@@ -138,7 +138,7 @@ def from_api(server, route="generations", **body):
 
 
 def plays(player):
-    """Plays it until its clock moves and some of its audio has been decoded."""
+    """Play a media element until its clock moves and some of its audio has been decoded."""
     player.evaluate("player => player.play()")
     return wait_for(lambda: player.evaluate("p => p.played.length && p.webkitAudioDecodedByteCount"), "playback")
 
@@ -152,7 +152,7 @@ def test_the_form_follows_the_card(page, image_server):
     expect(page.field("Steps")).to_have_attribute("placeholder", "12")
 
 
-def test_outputs_are_stocks_and_can_be_made_again(page, image_server, folder):
+def test_outputs_match_stock_and_can_be_made_again(page, image_server, folder):
     seed = 2**62 + 1  # which a JavaScript number would round
     page.fill({"Seed": seed, "Outputs": 2, "Steps": 4})
     second = page.run()[1]
@@ -197,7 +197,7 @@ def test_an_image_and_its_mask_are_sent(page, image_server):
 
 @pytest.mark.parametrize(("method", "steps", "calls"), [("Speedup", 9, "6 of 18"), ("Exact", "", "8 of 24")])
 def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, calls):
-    """With Exact chosen, Compare takes the first other way, which is the plan."""
+    """With Exact chosen, Compare takes the first accelerated method, which is the plan."""
     page.field("Acceleration").select_option(label=method)
     page.fill({"Steps": steps})
     exact, fast = page.run("Compare")
@@ -310,8 +310,8 @@ def test_audio_behind_a_key_through_the_servers_states(browser, folder, tmp_path
 
             (result,) = page.run()
             assert plays(result.locator("audio"))
-            with wave.open(page.download(result)) as sound:
-                assert sound.getnframes() == sound.getframerate()
+            with wave.open(page.download(result)) as audio:
+                assert audio.getnframes() == audio.getframerate()
             expect(result.locator(".waveform i")).not_to_have_count(0)
 
             server.stop()

@@ -1,4 +1,4 @@
-"""A server's replicas on a real Ray cluster of two nodes, each with room for one rank."""
+"""A server's replicas on a real Ray cluster of two nodes, each with resources for one rank."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tiny
-from echoing import SYNC, census, completes, create, echo_env, echo_server, worker_of, workers_of
+from echoing import SYNC, completes, create, echo_env, echo_server, replica_counts, worker_of, workers_of
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from ray_cluster import RayCluster
@@ -58,13 +58,13 @@ def test_no_image_is_lost_with_a_node(cluster, tmp_path, folder):
         return image_of(server.client.images.generate(prompt=PROMPT, extra_body=fields).data[0])
 
     def edit(_):
-        picture = ("in.png", png(tiny.GRADIENT))
+        image = ("in.png", png(tiny.GRADIENT))
         fields = {"seed": 1, "num_inference_steps": 4}
-        return image_of(server.client.images.edit(image=picture, prompt=PROMPT, extra_body=fields).data[0])
+        return image_of(server.client.images.edit(image=image, prompt=PROMPT, extra_body=fields).data[0])
 
     flags = ["--ray-address", cluster.address, "--dp-size", 2, "--lora-path", lora]
     with Server(tmp_path, "demo", *flags, key="secret", device=None) as server, ThreadPoolExecutor(12) as pool:
-        wait_for(lambda: census(server) == {"ready": 2})
+        wait_for(lambda: replica_counts(server) == {"ready": 2})
         (survivor,), (victim,) = workers_on(head), workers_on(doomed)
         assert not psutil.Process(server.process.pid).children() and "IMPASTO_API_KEY" not in victim.environ()
         lora.unlink()  # the nodes have their own copies, and a request's image travels with it
@@ -72,14 +72,14 @@ def test_no_image_is_lost_with_a_node(cluster, tmp_path, folder):
         assert all(psnr(edits[0], other) > 50 for other in edits)
         assert all(server.metric("replica_completed_total", replica=number) for number in "01")
 
-        victim.suspend()  # so that it still has its jobs when the node goes
-        pictures = pool.map(generate, range(12))
+        victim.suspend()  # so that it still has its jobs when the node is killed
+        images = pool.map(generate, range(12))
         wait_for(lambda: server.metric("replica_completed_total") > 4)
         doomed.kill()
         call = STANDARD_CALL | {"prompt": PROMPT, "num_inference_steps": STEPS}
-        for seed, picture in enumerate(pictures):
-            assert psnr(np.asarray(picture), stock(pipe, seed, **call)[0]) > 50
-        assert server.metric("worker_deaths_total") == 1 and census(server) == {"ready": 1, "starting": 1}
+        for seed, image in enumerate(images):
+            assert psnr(np.asarray(image), stock(pipe, seed, **call)[0]) > 50
+        assert server.metric("worker_deaths_total") == 1 and replica_counts(server) == {"ready": 1, "starting": 1}
 
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log
@@ -90,12 +90,12 @@ def test_replicas_follow_the_queue_and_the_nodes(cluster, tmp_path):
     marks, head, doomed = cluster.marks, cluster.nodes[0], cluster.nodes[-1]
     flags = ["--ray-address", cluster.address, "--max-replicas", 2, "--scale-down-delay", 0]
     with echo_server(tmp_path, *flags) as server, ThreadPoolExecutor() as pool:
-        assert census(server) == {"ready": 1}
-        waiter = pool.submit(server.http.post, SYNC, json={"prompt": "hold in line 0"})
-        worker_of(marks, "hold in line 0")
-        prompts = [f"hold in line {number}" for number in range(12)]
+        assert replica_counts(server) == {"ready": 1}
+        waiter = pool.submit(server.http.post, SYNC, json={"prompt": "hold queued 0"})
+        worker_of(marks, "hold queued 0")
+        prompts = [f"hold queued {number}" for number in range(12)]
         jobs = [create(server, prompt) for prompt in prompts[1:]]
-        wait_for(lambda: census(server) == {"ready": 2})
+        wait_for(lambda: replica_counts(server) == {"ready": 2})
         lost = [prompt for prompt in prompts[:6] if doomed.holds(worker_of(marks, prompt).pid)]
         assert len(lost) == 3
 
@@ -104,16 +104,16 @@ def test_replicas_follow_the_queue_and_the_nodes(cluster, tmp_path):
         assert all(new.holds(worker_of(marks, prompt, 2).pid) for prompt in lost)
         for prompt in prompts:
             (marks / f"free {prompt}").touch()
-        assert waiter.result().text == "hold in line 0 0;" and all(completes(server, job) for job in jobs)
+        assert waiter.result().text == "hold queued 0 0;" and all(completes(server, job) for job in jobs)
         assert all(len(workers_of(marks, prompt)) == 1 + (prompt in lost) for prompt in prompts)
-        wait_for(lambda: census(server) == {"ready": 1} and len(workers_on(head) + workers_on(new)) == 1)
+        wait_for(lambda: replica_counts(server) == {"ready": 1} and len(workers_on(head) + workers_on(new)) == 1)
     # The server was killed, and Ray ends what it had started.
     wait_for(lambda: not workers_on(head) + workers_on(new))
 
 
 def test_a_job_goes_to_the_node_with_the_least_work_left(cluster, tmp_path):
     with echo_server(tmp_path, "--ray-address", cluster.address, "--dp-size", 2) as server:
-        wait_for(lambda: census(server) == {"ready": 2})
+        wait_for(lambda: replica_counts(server) == {"ready": 2})
         frames = {"hold long": 100, "hold a": 1, "hold b": 1, "hold c": 1}
         for prompt, count in frames.items():
             create(server, prompt, num_frames=count)
@@ -129,17 +129,17 @@ def test_a_rank_group_spans_the_nodes_and_outlives_one(cluster, tmp_path, folder
     pipe.load_lora_weights(lora := write_lora(tmp_path / "oil.safetensors", pipe, 1))
     expected = stock(pipe, 1, **call)[0]
 
-    def is_stocks():
+    def matches_stock():
         reply = server.client.images.generate(prompt=PROMPT, extra_body={"seed": 1, "num_inference_steps": STEPS})
         return psnr(np.asarray(image_of(reply.data[0])), expected) > 50
 
     flags = ["--ray-address", cluster.address, "--ulysses-degree", 2, "--lora-path", lora]
     with Server(tmp_path, "demo", *flags) as server, ThreadPoolExecutor() as pool:
         (survivor,), (victim,) = ranks_on(head), ranks_on(doomed)
-        assert is_stocks()
+        assert matches_stock()
         assert not list(cluster.marks.rglob(lora.name))  # a copy would be on one rank's node only
         victim.suspend()
-        waiter = pool.submit(is_stocks)
+        waiter = pool.submit(matches_stock)
         wait_for(lambda: server.metric("replica_jobs"))
         doomed.kill()
         wait_for(lambda: has_ended(survivor))

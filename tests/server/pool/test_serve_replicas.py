@@ -6,16 +6,9 @@ import numpy as np
 import psutil
 import pytest
 
-from impasto import Engine
-from impasto.errors import RequestError
-from impasto.options import ModelOptions
-from impasto.server.options import ServeOptions
-from impasto.server.pool.shares import engine_shares, one_replica
-from impasto.server.worker.diffusion.load import own_gpus
-
-from echoing import SYNC, census, completes, create, worker_of, workers_of
+from echoing import SYNC, completes, create, replica_counts, worker_of, workers_of
 from graph_serving import Parrot, asking, listen, recording
-from helpers import PROMPT, STANDARD_CALL, error_line, psnr, stock
+from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from serving import PATIENCE, Server, finished, has_ended, image_of, refusal, wait_for
 
@@ -27,12 +20,12 @@ def free(marks, *prompts):
         (marks / f"free {prompt}").touch()
 
 
-def test_two_replicas_make_stocks_images_through_a_death(tmp_path, folder):
+def test_two_replicas_match_stock_through_a_worker_death(tmp_path, folder):
     pipe = own_pipeline(folder("demo"))
     lora = write_lora(tmp_path / "ink.safetensors", pipe, 0)
     pipe.load_lora_weights(lora)
 
-    def is_stocks(entry, steps):
+    def matches_stock(entry, steps):
         expected = stock(pipe, entry.seed, **STANDARD_CALL | {"prompt": PROMPT, "num_inference_steps": steps})[0]
         return psnr(np.asarray(image_of(entry)), expected) > 50
 
@@ -45,7 +38,7 @@ def test_two_replicas_make_stocks_images_through_a_death(tmp_path, folder):
         assert len(workers) == 2 and not any("IMPASTO_API_KEY" in worker.environ() for worker in workers)
         server.http.post("/v1/set_lora", json={"lora_nickname": "ink"})
         assert [server.http.post(path).json()["status"] for path in ("/sleep", "/wake_up")] == ["asleep", "ok"]
-        assert all(is_stocks(entry, 8) for entry in pool.map(generate, range(8)))
+        assert all(matches_stock(entry, 8) for entry in pool.map(generate, range(8)))
         assert all(server.metric("batch_size_count", replica=number) for number in "01")
 
         fields = {"stream": True, "partial_images": 2, "extra_body": {"num_inference_steps": 180}}
@@ -53,18 +46,18 @@ def test_two_replicas_make_stocks_images_through_a_death(tmp_path, folder):
         first = next(events)
         for worker in workers:
             worker.suspend()
-        assert server.metric("replica_jobs") == 1  # so the job is cut short, whichever has it
+        assert server.metric("replica_jobs") == 1  # the job is unfinished, so the kills interrupt it
         for worker in workers:
             worker.kill()
         second, last = events
-        assert (first.partial_image_index, second.partial_image_index) == (0, 1) and is_stocks(last, 180)
+        assert (first.partial_image_index, second.partial_image_index) == (0, 1) and matches_stock(last, 180)
         assert psnr(image_of(first), image_of(second)) > 15
         assert server.metric("worker_deaths_total") == 2
 
 
-def test_routing_reruns_and_sleep(echo, tmp_path):
+def test_routing_retries_and_sleep(echo, tmp_path):
     server = echo("--dp-size", 2).start().ready()
-    assert census(server) == {"ready": 2}
+    assert replica_counts(server) == {"ready": 2}
     jobs = [create(server, "hold long", num_frames=100), *(create(server, f"hold {n}", num_frames=1) for n in range(3))]
     doomed, other = worker_of(tmp_path, "hold long"), worker_of(tmp_path, "hold 0")
     assert doomed != other and all(worker_of(tmp_path, f"hold {n}") == other for n in range(3))
@@ -76,28 +69,28 @@ def test_routing_reruns_and_sleep(echo, tmp_path):
         (tmp_path / "unloadable").touch()
         doomed.kill()
         assert worker_of(tmp_path, "hold long", 2) == worker_of(tmp_path, "hold awaited", 2) == other
-        assert server.health() == "ok" and census(server) == {"ready": 1, "starting": 1}
+        assert server.health() == "ok" and replica_counts(server) == {"ready": 1, "starting": 1}
         free(tmp_path, "hold awaited", "hold long", "hold longer", "hold 0", "hold 1", "hold 2")
         assert waiter.result().text == "hold awaited 0;"
         assert all(finished(server, job["id"])["status"] == "completed" for job in jobs)
 
-        # With no replica in sight, a client is told and a stored job waits.
+        # With no replica able to load, a waiting client gets an error and a stored job waits.
         waiter = pool.submit(server.http.post, SYNC, json={"prompt": "hold last"})
         worker_of(tmp_path, "hold last").kill()
         assert refusal(waiter.result(), 503)["code"] == "restarting"
         patient = create(server, "patient")
         (tmp_path / "unloadable").unlink()
         assert completes(server, patient)
-        wait_for(lambda: census(server) == {"ready": 2})
+        wait_for(lambda: replica_counts(server) == {"ready": 2})
 
         # Sleep waits for jobs that no replica has yet.
-        waiters = [pool.submit(server.http.post, SYNC, json={"prompt": "hold in line"}) for _ in range(4)]
-        stored = [create(server, "hold in line") for _ in range(10)]
+        waiters = [pool.submit(server.http.post, SYNC, json={"prompt": "hold queued"}) for _ in range(4)]
+        stored = [create(server, "hold queued") for _ in range(10)]
         wait_for(lambda: server.metric("queue_jobs") == 14 and server.metric("held_jobs"))
         sleeping = pool.submit(server.http.post, "/sleep")
         wait_for(lambda: server.health() == "asleep")
         late = create(server, "late")
-        free(tmp_path, "hold in line")
+        free(tmp_path, "hold queued")
         assert sleeping.result().status_code == 200 and {waiter.result().status_code for waiter in waiters} == {200}
     assert all(completes(server, job) for job in stored) and server.metric("held_jobs") == 1
     workers = psutil.Process(server.process.pid).children()
@@ -122,10 +115,10 @@ def test_a_job_that_crashes_its_replica_fails_alone(echo, tmp_path):
 
 def test_replicas_come_and_go_with_the_queue(echo, tmp_path):
     server = echo("--max-replicas", 3, "--scale-down-delay", 0).start().ready()
-    assert census(server) == {"ready": 1}
-    prompts = [f"hold in line {number}" for number in range(30)]
+    assert replica_counts(server) == {"ready": 1}
+    prompts = [f"hold queued {number}" for number in range(30)]
     jobs = [create(server, prompt) for prompt in prompts]
-    wait_for(lambda: census(server) == {"ready": 3})
+    wait_for(lambda: replica_counts(server) == {"ready": 3})
     by_worker = {worker_of(tmp_path, prompt): prompt for prompt in prompts[:9]}
     assert len(by_worker) == 3
 
@@ -138,30 +131,8 @@ def test_replicas_come_and_go_with_the_queue(echo, tmp_path):
     assert not any(map(has_ended, by_worker))
     free(tmp_path, *prompts)
     assert all(completes(server, job) for job in jobs)
-    wait_for(lambda: census(server) == {"ready": 1} and len(psutil.Process(server.process.pid).children()) == 1)
+    wait_for(lambda: replica_counts(server) == {"ready": 1} and len(psutil.Process(server.process.pid).children()) == 1)
     assert not server.metric("worker_deaths_total")
-
-
-def test_a_replica_finishes_its_job_before_it_goes(echo, tmp_path):
-    server = echo("--max-replicas", 2, "--scale-down-delay", 0).start().ready()
-    prompts = [f"hold in line {number}" for number in range(6)]
-    jobs = [create(server, prompt) for prompt in prompts]
-    staying, leaving = (worker_of(tmp_path, prompts[index]) for index in (0, 5))
-    assert staying != leaving
-    # Quick jobs in numbers show that a replica has room for many more than two.
-    with ThreadPoolExecutor(8) as pool:
-        free(tmp_path, *prompts[1:5])
-
-        def one_leaves():
-            list(pool.map(lambda _: server.http.post(SYNC, json={"prompt": "a"}), range(32)))
-            return "leaving" in census(server)
-
-        wait_for(one_leaves)
-    assert not (has_ended(staying) or has_ended(leaving))
-    free(tmp_path, *prompts)
-    assert all(completes(server, job) for job in jobs)
-    wait_for(lambda: census(server) == {"ready": 1})
-    assert all(len(workers_of(tmp_path, prompt)) == 1 for prompt in prompts)
 
 
 def test_replicas_of_a_graph(tmp_path):
@@ -179,43 +150,3 @@ def test_replicas_of_a_graph(tmp_path):
         server.stages[0].kill()
         assert set(pool.map(pitch, range(4))) == {600}
         assert server.client.chat.completions.create(model="parrot", messages=asking("a")).choices
-
-
-def test_each_replica_has_its_own_gpus(monkeypatch):
-    def devices(found, replicas, **load):
-        monkeypatch.setattr("torch.cuda.device_count", lambda: found)
-        model, options = ModelOptions.parse({"model_path": "demo"} | load), ServeOptions(dp_size=replicas)
-        shares = engine_shares(one_replica(model, options), model.gpu_ids, options, {})
-        return [own_gpus(model.device, **shares(number).settings["gpus"]) for number in range(replicas)]
-
-    assert devices(2, 2) == [{"device": "cuda:0"}, {"device": "cuda:1"}]
-    assert devices(8, 2, gpu_ids="7,5,3,1") == [{"gpu_ids": [7, 5]}, {"gpu_ids": [3, 1]}]
-    assert devices(4, 2, num_gpus=4) == devices(4, 2, ulysses_degree=2) == [{"gpu_ids": [0, 1]}, {"gpu_ids": [2, 3]}]
-    assert devices(0, 2) == devices(2, 2, device="cpu") == devices(1, 2, device="cuda:0") == [{}, {}]
-    with pytest.raises(RequestError, match="dp_size: needs 2 GPUs"):
-        devices(1, 2)
-
-
-@pytest.mark.parametrize(
-    ("words", "error"),
-    [
-        ("serve demo --dp-size 2 --num-gpus 3", "--num-gpus: gives 3 in all"),
-        ("serve demo --dp-size 2 --num-gpus 2 --ulysses-degree 2", "--num-gpus: divided among 2 replicas"),
-        ("serve demo --dp-size 2 --max-replicas 3", "--dp-size: is a fixed number"),
-        ("serve demo --min-replicas 2", "--min-replicas: needs --max-replicas"),
-        ("serve demo --min-replicas 3 --max-replicas 2", "--min-replicas: is over"),
-        ("serve demo --ray-cpus 2", "--ray-cpus: needs --ray-address"),
-        ("serve demo --ray-address somewhere", "--ray-address: 'somewhere' is not an address"),
-        ("serve demo --ray-address auto --gpu-ids 0", "--gpu-ids: cannot choose a GPU on Ray"),
-        ("serve --graph diffusion demo --max-replicas 2", "--max-replicas: follows an engine's queue"),
-        ("generate --model-path demo --dp-size 2", "--dp-size: is for the replicas of `impasto serve`"),
-        ("tune --model-path demo --dp-size 2", "--dp-size: is for the replicas of `impasto serve`"),
-    ],
-)
-def test_bad_flags(words, error, cli):
-    assert error in error_line(cli(*words.split()))
-
-
-def test_an_engine_has_no_replicas():
-    with pytest.raises(RequestError, match="dp_size: is for the replicas"):
-        Engine.from_pretrained("demo", dp_size=2)

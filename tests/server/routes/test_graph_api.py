@@ -32,16 +32,16 @@ def server(tmp_path_factory, sites):
         yield server
 
 
-def heard(sound):
-    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(sound).decode(), "format": "wav"}}
+def audio_part(audio):
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(audio).decode(), "format": "wav"}}
 
 
-def picture(url, **more):
+def image_part(url, **more):
     return {"type": "image_url", "image_url": {"url": url, **more}}
 
 
-def transcribe(server, sound=None, **fields):
-    return server.client.audio.transcriptions.create(model=MODEL, file=sound or recording(), **fields)
+def transcribe(server, audio=None, **fields):
+    return server.client.audio.transcriptions.create(model=MODEL, file=audio or recording(), **fields)
 
 
 def events(reply):
@@ -62,14 +62,14 @@ def test_a_written_reply_and_every_field_that_reaches_the_graph(server):
 
 def test_images_and_audio_reach_the_graph_as_arrays(server, sites):
     link = {"type": "audio_url", "audio_url": {"url": "data:;base64," + base64.b64encode(recording(500)).decode()}}
-    red = picture(data_url(Image.new("RGB", (5, 3), "red")))
-    server.chat([red, heard(recording(300, 2)), link, picture(f"{sites.allowed.url}/picture")])
+    red = image_part(data_url(Image.new("RGB", (5, 3), "red")))
+    server.chat([red, audio_part(recording(300, 2)), link, image_part(f"{sites.allowed.url}/image")])
     *parts, fetched = server.request["messages"][0]["content"]
-    sounds = [{"pitch": 300, "seconds": 2}, {"pitch": 500, "seconds": 1}]
-    assert parts == [{"shape": [3, 5, 3], "corner": [255, 0, 0]}, *sounds]
+    clips = [{"pitch": 300, "seconds": 2}, {"pitch": 500, "seconds": 1}]
+    assert parts == [{"shape": [3, 5, 3], "corner": [255, 0, 0]}, *clips]
     assert fetched["shape"][2] == 3
     with pytest.raises(openai.BadRequestError, match="does not fetch from"):
-        server.chat([picture(f"{sites.other.url}/picture")])
+        server.chat([image_part(f"{sites.other.url}/image")])
     assert not sites.other.asked
 
 
@@ -95,8 +95,8 @@ def test_a_stream_sends_text_and_audio_before_the_reply_is_finished(server):
     (server.folder / "go").unlink()
     *choices, last = [chunk.choices and chunk.choices[0] for chunk in chunks]
     assert [choice.delta.content for choice in choices if choice.delta.content] == ["one ", "wait ", "two "]
-    sound = b"".join(base64.b64decode(choice.delta.audio.data or "") for choice in choices)
-    assert listen(sound, "pcm") == ("pcm_s16le", 400, 0.3)
+    audio = b"".join(base64.b64decode(choice.delta.audio.data or "") for choice in choices)
+    assert listen(audio, "pcm") == ("pcm_s16le", 400, 0.3)
     assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["stop"]
     assert (last, chunks[-1].usage.total_tokens) == ([], 4)
 
@@ -130,8 +130,8 @@ def test_speech_in_every_format_whole_or_streamed(server, format, way):
 def test_the_fields_of_speech(server):
     sample = "data:audio/wav;base64," + base64.b64encode(recording(700)).decode()
     extra = {"language": "en", "seed": 0, "ref_text": "hum"}
-    sound = server.speech(TEN_WORDS, speed=2, response_format="wav", extra_body=extra | {"ref_audio": sample})
-    assert listen(sound) == ("pcm_s16le", 700, 0.5)
+    audio = server.speech(TEN_WORDS, speed=2, response_format="wav", extra_body=extra | {"ref_audio": sample})
+    assert listen(audio) == ("pcm_s16le", 700, 0.5)
     given = {"task": "speech", "text": TEN_WORDS, "speed": 2, "ref_audio": {"pitch": 700, "seconds": 1}}
     assert server.request == given | extra
     assert listen(server.speech(TEN_WORDS, "low"))[:2] == ("mp3", 200)
@@ -204,7 +204,7 @@ def test_every_field_of_the_sdk_is_known(body, params):
 
 
 def test_bad_requests_are_refused_by_name(server):
-    big, part = picture(data_url(Image.new("RGB", (129, 128)))), "messages[0].content[0]"
+    big, part = image_part(data_url(Image.new("RGB", (129, 128)))), "messages[0].content[0]"
     chats = [
         ({"n": 2}, "n"),
         ({"tools": [{"type": "function"}]}, "tools"),
@@ -224,10 +224,10 @@ def test_bad_requests_are_refused_by_name(server):
         ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
         ({"messages": asking([{"type": "file"}])}, f"{part}.type"),
         ({"messages": asking([big])}, f"{part}.image_url"),
-        ({"messages": asking([picture(str(server.log_file))])}, f"{part}.image_url"),
-        ({"messages": asking([picture("data:,", detail="low")])}, f"{part}.image_url.detail"),
-        ({"messages": asking([heard(b"noise")])}, f"{part}.input_audio"),
-        ({"messages": asking([heard(recording(seconds=3))] * 2)}, "messages[0].content[1].input_audio"),
+        ({"messages": asking([image_part(str(server.log_file))])}, f"{part}.image_url"),
+        ({"messages": asking([image_part("data:,", detail="low")])}, f"{part}.image_url.detail"),
+        ({"messages": asking([audio_part(b"noise")])}, f"{part}.input_audio"),
+        ({"messages": asking([audio_part(recording(seconds=3))] * 2)}, "messages[0].content[1].input_audio"),
     ]
     for fields, param in chats:
         reply = server.http.post("/v1/chat/completions", json={"messages": asking("a")} | fields)
@@ -238,8 +238,8 @@ def test_bad_requests_are_refused_by_name(server):
     for fields in ({"temperature": 1}, {"response_format": "diarized_json"}, {"timestamp_granularities": "word"}):
         reply = server.http.post("/v1/audio/transcriptions", data=fields, files={"file": recording()})
         assert [refusal(reply)["param"]] == [*fields]
-    for sound, words in ((recording(seconds=6), "limit of 5 seconds"), (b"", "not audio")):
-        error = refusal(server.http.post("/v1/audio/transcriptions", files={"file": sound}))
+    for audio, words in ((recording(seconds=6), "limit of 5 seconds"), (b"", "not audio")):
+        error = refusal(server.http.post("/v1/audio/transcriptions", files={"file": audio}))
         assert (error["param"], words in error["message"]) == ("file", True)
     assert refusal(server.http.post("/v1/audio/speech", json={"input": "a", "model": "tts-1"}), 404)["param"] == "model"
 

@@ -16,15 +16,15 @@ from serving import Server, data_url, refusal
 
 pytestmark = pytest.mark.long
 
-SOUND = recording(seconds=0.1)
+AUDIO = recording(seconds=0.1)
 # A body that is random throughout fails the first check, so its fields are also tried in one that works.
 WORKING = {
     "/v1/images/generations": QUICK,
     "/v1/images/edits": QUICK | {"image": data_url(tiny.GRADIENT)},
     "/v1/chat/completions": {"messages": asking("hello"), "modalities": ["text", "audio"]},
     "/v1/audio/speech": {"input": "hello"},
-    "/v1/audio/transcriptions": {"file": SOUND},
-    "/v1/audio/voices": {"name": "a", "consent": "given", "audio_sample": SOUND},
+    "/v1/audio/transcriptions": {"file": AUDIO},
+    "/v1/audio/voices": {"name": "a", "consent": "given", "audio_sample": AUDIO},
     "/v1/graph/run": {"input": 1},
 }
 

@@ -21,14 +21,14 @@ BODY = dict(input=CALL["prompt"], audio_length=1, num_inference_steps=4, seed=3)
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    flags = ["--served-model-name", "team/sound", "--max-audio-length", 2, "--warmup-request", '{"audio_length": 1}']
+    flags = ["--served-model-name", "team/audio", "--max-audio-length", 2, "--warmup-request", '{"audio_length": 1}']
     with Server(tmp_path_factory.mktemp("audio"), folder("stableaudio"), *flags, key=KEY) as server:
         yield server
 
 
-def test_the_audio_is_stocks(server, folder):
+def test_the_audio_matches_stock(server, folder):
     pipe = stock_pipeline(folder("stableaudio"))
-    data = server.client.post("/audio/generate", body=BODY | {"model": "team/sound"}, cast_to=bytes)
+    data = server.client.post("/audio/generate", body=BODY | {"model": "team/audio"}, cast_to=bytes)
     with wave.open(io.BytesIO(data)) as file:
         assert file.getframerate() == pipe.vae.config.sampling_rate
         pcm = file.readframes(file.getnframes())
@@ -79,4 +79,4 @@ def test_a_browser_signs_in_with_the_key_as_its_password(server):
         assert browser.get("/").status_code == 200
         assert browser.post(ROUTE, json=BODY, headers={"Origin": server.url}).status_code == 200
         refusal(browser.post(ROUTE, json=BODY, headers={"Origin": "http://site.invalid"}), 403)
-    assert server.http.get("/v1/models/team/sound", headers={"Host": "behind-a-proxy.invalid"}).status_code == 200
+    assert server.http.get("/v1/models/team/audio", headers={"Host": "behind-a-proxy.invalid"}).status_code == 200

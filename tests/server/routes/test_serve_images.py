@@ -38,44 +38,46 @@ def first(reply):
     return np.asarray(image_of(reply.data[0]))
 
 
-def test_an_image_is_stocks(pictures, expected):
-    reply = generate(pictures, model="demo", size="48x32")
+def test_an_image_matches_stock(demo_server, expected):
+    reply = generate(demo_server, model="demo", size="48x32")
     assert same([first(reply)], [expected(width=48, height=32)])
     assert (reply.size, reply.data[0].seed, reply.denoiser_calls_total, reply.warnings) == ("48x32", 1, 6, [])
     assert reply.inference_time_s > 0 and reply.peak_memory_mb > 0
 
 
-def test_each_output_reports_the_seed_that_makes_it_again(pictures, expected):
-    reply = generate(pictures, {"seed": None}, n=3, response_format="url")
+def test_each_output_reports_the_seed_that_makes_it_again(demo_server, expected):
+    reply = generate(demo_server, {"seed": None}, n=3, response_format="url")
     assert len({entry.seed for entry in reply.data}) == 3
     for entry in reply.data:
         assert entry.b64_json is None
-        assert psnr(Image.open(io.BytesIO(pictures.http.get(entry.url).content)), expected(entry.seed)) > 50
+        assert psnr(Image.open(io.BytesIO(demo_server.http.get(entry.url).content)), expected(entry.seed)) > 50
 
 
-def test_an_adjusted_size_is_stated(pictures):
-    reply = generate(pictures, size="50x32")
+def test_an_adjusted_size_is_stated(demo_server):
+    reply = generate(demo_server, size="50x32")
     assert reply.size == "48x32" and reply.warnings[0].startswith("width: 50 was asked for")
 
 
-def test_a_plain_request_leaves_the_disk_alone(pictures):
+def test_a_plain_request_leaves_the_disk_alone(demo_server):
     def files():
-        return {path: path.stat().st_mtime_ns for path in pictures.state_dir.rglob("*")}
+        return {path: path.stat().st_mtime_ns for path in demo_server.state_dir.rglob("*")}
 
     before = files()
-    generate(pictures)
+    generate(demo_server)
     assert files() == before
 
 
 @pytest.mark.parametrize("format", ["jpeg", "webp"])
-def test_formats_and_compression(format, pictures, expected):
-    fine, coarse = (image_of(generate(pictures, output_format=format, output_compression=q).data[0]) for q in (100, 0))
+def test_formats_and_compression(format, demo_server, expected):
+    fine, coarse = (
+        image_of(generate(demo_server, output_format=format, output_compression=q).data[0]) for q in (100, 0)
+    )
     assert fine.format.lower() == format
     assert psnr(fine, expected()) > max(30, psnr(coarse, expected()) + 5)
 
 
-def test_a_stream_has_progress_previews_and_the_same_image(pictures, expected):
-    events = list(generate(pictures, {"progress": True, "num_inference_steps": 12}, stream=True, partial_images=4))
+def test_a_stream_has_progress_previews_and_the_same_image(demo_server, expected):
+    events = list(generate(demo_server, {"progress": True, "num_inference_steps": 12}, stream=True, partial_images=4))
     previews = [event for event in events if event.type == "image_generation.partial_image"]
     steps = [event.step for event in events if event.type == "image_generation.progress"]
     assert [event.partial_image_index for event in previews] == [0, 1, 2, 3]
@@ -92,60 +94,60 @@ def test_a_stream_has_progress_previews_and_the_same_image(pictures, expected):
     assert psnr(image_of(previews[-1]), final) > psnr(image_of(previews[0]), final)
 
 
-def test_a_stream_has_only_what_was_asked_for(pictures):
-    events = generate(pictures, stream=True, n=2)
+def test_a_stream_has_only_what_was_asked_for(demo_server):
+    events = generate(demo_server, stream=True, n=2)
     assert [(e.type, e.output_index, e.seed) for e in events] == [
         ("image_generation.completed", i, 1 + i) for i in (0, 1)
     ]
 
 
-def test_a_refused_stream_has_its_status(pictures):
+def test_a_refused_stream_has_its_status(demo_server):
     with pytest.raises(openai.BadRequestError) as caught:
-        generate(pictures, stream=True, quality="best")
+        generate(demo_server, stream=True, quality="best")
     assert caught.value.param == "quality"
     assert "auto, exact, low, high" in caught.value.message
 
 
-def test_nan_is_an_error_and_no_image(pictures, expected):
+def test_nan_is_an_error_and_no_image(demo_server, expected):
     overflowing = {"num_inference_steps": None, "diffusers_kwargs": {"sigmas": [1e39, 0.5]}}
     with pytest.raises(openai.InternalServerError, match=r"NaN.*precision"):
-        generate(pictures, overflowing)
+        generate(demo_server, overflowing)
     events = []
     with pytest.raises(openai.APIError, match=r"NaN.*precision"):
-        events.extend(generate(pictures, overflowing, stream=True, partial_images=1))
-    assert not events and same([first(generate(pictures))], [expected()])
+        events.extend(generate(demo_server, overflowing, stream=True, partial_images=1))
+    assert not events and same([first(generate(demo_server))], [expected()])
 
 
-def test_edits_by_upload_and_by_url(pictures, expected):
+def test_edits_by_upload_and_by_url(demo_server, expected):
     want = expected(pipeline=diffusers.FluxImg2ImgPipeline, image=tiny.GRADIENT, strength=0.7)
-    edit, extra = pictures.client.images.edit, QUICK | {"strength": 0.7}
+    edit, extra = demo_server.client.images.edit, QUICK | {"strength": 0.7}
     for source in (
         dict(image=png(tiny.GRADIENT)),
         dict(image=[("../../escape.png", png(tiny.GRADIENT))]),
         dict(images=[{"image_url": data_url(tiny.GRADIENT)}]),
     ):
         assert same([first(edit(prompt=PROMPT, extra_body=extra, **source))], [want])
-    assert not [*pictures.files.rglob("escape.png"), *pictures.files.parent.glob("escape.png")]
+    assert not [*demo_server.files.rglob("escape.png"), *demo_server.files.parent.glob("escape.png")]
     (event,) = edit(prompt=PROMPT, image=png(tiny.GRADIENT), stream=True, extra_body=extra)
     assert event.type == "image_edit.completed" and same([image_of(event)], [want])
 
 
-def test_a_mask_is_transparent_where_it_repaints(pictures, expected):
+def test_a_mask_is_transparent_where_it_repaints(demo_server, expected):
     white = Image.new("L", (64, 64))
     white.paste(255, (0, 0, 32, 64))
     clear = Image.new("RGBA", (64, 64), "black")
     clear.paste((0, 0, 0, 0), (0, 0, 32, 64))
     want = expected(pipeline=diffusers.FluxInpaintPipeline, image=tiny.GRADIENT, mask_image=white)
     edit = dict(prompt=PROMPT, image=png(tiny.GRADIENT))
-    assert same([first(pictures.client.images.edit(**edit, mask=png(clear), extra_body=QUICK))], [want])
+    assert same([first(demo_server.client.images.edit(**edit, mask=png(clear), extra_body=QUICK))], [want])
     peers = QUICK | {"mask_image": data_url(white)}
-    assert same([first(pictures.client.images.edit(**edit, extra_body=peers))], [want])
+    assert same([first(demo_server.client.images.edit(**edit, extra_body=peers))], [want])
 
 
-def test_loras_by_name(pictures, expected, folder):
+def test_loras_by_name(demo_server, expected, folder):
     pipe = own_pipeline(folder("demo"))
     for name in ("ink", "oil"):
-        pipe.load_lora_weights(pictures.files / f"{name}.safetensors", adapter_name=name)
+        pipe.load_lora_weights(demo_server.files / f"{name}.safetensors", adapter_name=name)
 
     def with_loras(**scales):
         pipe.set_adapters(list(scales), list(scales.values()))
@@ -154,31 +156,31 @@ def test_loras_by_name(pictures, expected, folder):
     ink, both = with_loras(ink=1), with_loras(ink=0.5, oil=-0.3)
     assert psnr(ink, expected()) < 40 and psnr(ink, both) < 40
     pair = [{"name": "ink", "scale": 0.5}, {"name": "oil", "scale": -0.3}]
-    assert psnr(first(generate(pictures, {"lora": {"name": "ink"}})), ink) > 60
-    assert psnr(first(generate(pictures, {"lora": pair})), both) > 60
+    assert psnr(first(generate(demo_server, {"lora": {"name": "ink"}})), ink) > 60
+    assert psnr(first(generate(demo_server, {"lora": pair})), both) > 60
     form = {"prompt": PROMPT, **QUICK, "lora[][name]": ["ink", "oil"], "lora[][scale]": [0.5, -0.3]}
     for fields in (form, {"prompt": PROMPT, **QUICK, "lora": json.dumps(pair)}):
-        reply = pictures.http.post(ROUTE, data=fields, files={"user": (None, "a form")})
+        reply = demo_server.http.post(ROUTE, data=fields, files={"user": (None, "a form")})
         assert psnr(first(openai.types.ImagesResponse(**reply.json())), both) > 60
 
     try:
-        listed = pictures.http.post("/v1/set_lora", json={"lora_nickname": ["ink", "oil"], "strength": [0.5, -0.3]})
-        assert listed.json()["data"] == pictures.http.get("/v1/list_loras").json()["data"] == pair
-        assert psnr(first(generate(pictures)), both) > 60
-        assert same([first(generate(pictures, {"lora": []}))], [expected()])
+        listed = demo_server.http.post("/v1/set_lora", json={"lora_nickname": ["ink", "oil"], "strength": [0.5, -0.3]})
+        assert listed.json()["data"] == demo_server.http.get("/v1/list_loras").json()["data"] == pair
+        assert psnr(first(generate(demo_server)), both) > 60
+        assert same([first(generate(demo_server, {"lora": []}))], [expected()])
     finally:
-        pictures.http.post("/v1/set_lora", json={"lora_nickname": []})
-    assert same([first(generate(pictures))], [expected()])
+        demo_server.http.post("/v1/set_lora", json={"lora_nickname": []})
+    assert same([first(generate(demo_server))], [expected()])
 
 
-def test_quality_picks_a_plan_and_its_steps(pictures, expected, demo):
-    low = generate(pictures, {"num_inference_steps": None}, quality="low")
+def test_quality_picks_a_plan_and_its_steps(demo_server, expected, demo):
+    low = generate(demo_server, {"num_inference_steps": None}, quality="low")
     assert (low.num_inference_steps, low.denoiser_calls_computed, low.denoiser_calls_total) == (12, 8, 24)
-    local = demo.generate(PROMPT, seed=1, num_inference_steps=12, cache_plan=pictures.files / "plan.json")
+    local = demo.generate(PROMPT, seed=1, num_inference_steps=12, cache_plan=demo_server.files / "plan.json")
     assert psnr(first(low), local.images[0]) > 60
     for quality in ("auto", "exact", "high"):
-        assert same([first(generate(pictures, quality=quality))], [expected()])
-    error = refusal(pictures.http.post(ROUTE, json={"prompt": PROMPT, "quality": "low", **QUICK}))
+        assert same([first(generate(demo_server, quality=quality))], [expected()])
+    error = refusal(demo_server.http.post(ROUTE, json={"prompt": PROMPT, "quality": "low", **QUICK}))
     assert error["param"] == "quality" and "ask for 12 steps" in error["message"]
 
 
@@ -190,93 +192,95 @@ def test_quality_picks_a_plan_and_its_steps(pictures, expected, demo):
         {"seed": None, "extra_body": {"seed": 1, "num_inference_steps": 3}},
     ],
 )
-def test_what_other_clients_always_send(fields, pictures, expected):
+def test_what_other_clients_always_send(fields, demo_server, expected):
     body = {key: value for key, value in ({"prompt": PROMPT} | QUICK | fields).items() if value is not None}
     form = {key: (None, value if isinstance(value, str) else json.dumps(value)) for key, value in body.items()}
-    for reply in (pictures.http.post(ROUTE, json=body), pictures.http.post(ROUTE, files=form)):
+    for reply in (demo_server.http.post(ROUTE, json=body), demo_server.http.post(ROUTE, files=form)):
         assert reply.status_code == 200, reply.text
         assert same([first(openai.types.ImagesResponse(**reply.json()))], [expected()])
 
 
-def test_other_clients_spellings(pictures):
-    assert image_of(generate(pictures, output_format="jpg").data[0]).format == "JPEG"
-    assert pictures.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "all"}).status_code == 200
-    assert refusal(pictures.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "a"}))["param"] == "target"
+def test_other_clients_spellings(demo_server):
+    assert image_of(generate(demo_server, output_format="jpg").data[0]).format == "JPEG"
+    assert demo_server.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "all"}).status_code == 200
+    assert (
+        refusal(demo_server.http.post("/v1/set_lora", json={"lora_nickname": [], "target": "a"}))["param"] == "target"
+    )
 
 
-def test_a_cache_for_each_request(pictures):
-    skipped = pictures.metric("denoiser_calls_total", how="skipped")
-    fast = generate(pictures, {"speedup": 2, "num_inference_steps": 10})
+def test_a_cache_for_each_request(demo_server):
+    skipped = demo_server.metric("denoiser_calls_total", how="skipped")
+    fast = generate(demo_server, {"speedup": 2, "num_inference_steps": 10})
     assert (fast.denoiser_calls_computed, fast.denoiser_calls_total) == (10, 20)
-    assert pictures.metric("denoiser_calls_total", how="skipped") == skipped + 10
+    assert demo_server.metric("denoiser_calls_total", how="skipped") == skipped + 10
     settings = {"residual_diff_threshold": 10, "max_warmup_steps": 2}
-    cached = generate(pictures, {"cache_dit_params": settings, "num_inference_steps": 10})
+    cached = generate(demo_server, {"cache_dit_params": settings, "num_inference_steps": 10})
     assert cached.blocks_computed < cached.blocks_total / 2
 
 
-def test_sixteen_at_once_each_match_their_solo_run(pictures, expected):
+def test_sixteen_at_once_each_match_their_solo_run(demo_server, expected):
     calls = [dict(prompt=f"a {colour} ring", seed=i, num_inference_steps=4 + i % 3, true_cfg_scale=2 + i % 2)
              for i, colour in enumerate(["red", "blue", "green", "white"] * 4)]  # fmt: skip
-    runs, batches = pictures.metric("batch_size_sum"), pictures.metric("batch_size_count")
+    runs, batches = demo_server.metric("batch_size_sum"), demo_server.metric("batch_size_count")
     with ThreadPoolExecutor(16) as pool:
-        replies = list(pool.map(lambda call: generate(pictures, call), calls))
+        replies = list(pool.map(lambda call: generate(demo_server, call), calls))
     assert all(psnr(first(reply), expected(**call)) >= 50 for reply, call in zip(replies, calls, strict=True))
-    assert pictures.metric("batch_size_sum") - runs > pictures.metric("batch_size_count") - batches
-    assert pictures.metric("embedding_cache_hits_total") > 0
-    assert pictures.metric("stage_seconds_count", stage="denoise") >= 16
-    assert pictures.metric("memory_bytes", kind="allocated") > 2**20
+    assert demo_server.metric("batch_size_sum") - runs > demo_server.metric("batch_size_count") - batches
+    assert demo_server.metric("embedding_cache_hits_total") > 0
+    assert demo_server.metric("stage_seconds_count", stage="denoise") >= 16
+    assert demo_server.metric("memory_bytes", kind="allocated") > 2**20
 
 
-def test_a_hundred_disconnects_leave_nothing_behind(pictures, expected):
+def test_a_hundred_disconnects_leave_nothing_behind(demo_server, expected):
     def descriptors():
-        return pictures.worker.num_fds() + pictures.worker.parent().num_fds()
+        return demo_server.worker.num_fds() + demo_server.worker.parent().num_fds()
 
-    generate(pictures)
-    before, cancelled = descriptors(), pictures.metric("jobs_total", outcome="cancelled")
-    completed, logged = pictures.metric("jobs_total", outcome="completed"), len(pictures.log)
+    generate(demo_server)
+    before, cancelled = descriptors(), demo_server.metric("jobs_total", outcome="cancelled")
+    completed, logged = demo_server.metric("jobs_total", outcome="completed"), len(demo_server.log)
 
     def leave(number):
         body = {"prompt": PROMPT, "num_inference_steps": 500 if number % 4 else 1, "stream": number % 3 == 0}
-        with hanging_up(pictures, ROUTE, body):
+        with hanging_up(demo_server, ROUTE, body):
             time.sleep(random.Random(number).uniform(0, 0.15))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(leave, range(100)))
-    pictures.idle()
-    assert pictures.metric("jobs_total", outcome="cancelled") > cancelled
-    assert pictures.metric("jobs_total", outcome="completed") <= completed + 25
-    assert same([first(generate(pictures))], [expected()])
+    demo_server.idle()
+    assert demo_server.metric("jobs_total", outcome="cancelled") > cancelled
+    assert demo_server.metric("jobs_total", outcome="completed") <= completed + 25
+    assert same([first(generate(demo_server))], [expected()])
     wait_for(lambda: descriptors() <= before, "descriptors to close")
-    assert not [line for line in pictures.log[logged:].splitlines() if line.split()[2:3] == ["ERROR"]]
+    assert not [line for line in demo_server.log[logged:].splitlines() if line.split()[2:3] == ["ERROR"]]
 
 
-def test_a_repeated_key_gets_the_same_reply(pictures):
+def test_a_repeated_key_gets_the_same_reply(demo_server):
     def send(prompt=PROMPT):
         body = {"prompt": prompt, "num_inference_steps": 8}
-        return pictures.http.post(ROUTE, json=body, headers={"Idempotency-Key": "picture"})
+        return demo_server.http.post(ROUTE, json=body, headers={"Idempotency-Key": "image"})
 
-    completed = pictures.metric("jobs_total", outcome="completed")
+    completed = demo_server.metric("jobs_total", outcome="completed")
     with ThreadPoolExecutor(3) as pool:
         replies = [reply.json() for reply in pool.map(send, [PROMPT] * 3)]
     assert replies == [send().json()] * 3 and replies[0]["data"][0]["b64_json"]
-    assert pictures.metric("jobs_total", outcome="completed") == completed + 1
+    assert demo_server.metric("jobs_total", outcome="completed") == completed + 1
     assert refusal(send("another"), 422)["param"] == "Idempotency-Key"
 
 
-def test_sleeping_and_waking(pictures, expected):
-    worker = pictures.worker
+def test_sleeping_and_waking(demo_server, expected):
+    worker = demo_server.worker
     try:
-        assert pictures.http.post("/sleep").json() == {"status": "asleep"}
-        assert "/wake_up" in refusal(pictures.http.post(ROUTE, json={"prompt": PROMPT}), 503)["message"]
+        assert demo_server.http.post("/sleep").json() == {"status": "asleep"}
+        assert "/wake_up" in refusal(demo_server.http.post(ROUTE, json={"prompt": PROMPT}), 503)["message"]
     finally:
-        assert pictures.http.post("/wake_up").json() == {"status": "ok"}
-    assert same([first(generate(pictures))], [expected()])
-    assert pictures.worker == worker
+        assert demo_server.http.post("/wake_up").json() == {"status": "ok"}
+    assert same([first(generate(demo_server))], [expected()])
+    assert demo_server.worker == worker
 
 
-def test_the_model_says_what_it_takes(pictures):
-    (model,) = pictures.client.models.list()
-    assert model == pictures.client.models.retrieve("demo")
+def test_the_model_says_what_it_takes(demo_server):
+    (model,) = demo_server.client.models.list()
+    assert model == demo_server.client.models.retrieve("demo")
     assert (model.output, model.takes_image, model.takes_mask) == ("picture", True, True)
     assert STANDARD_CALL.items() <= model.fields.items()
     assert "guidance_scale" not in model.fields | model.edit_fields  # these weights have no input for it
@@ -285,9 +289,9 @@ def test_the_model_says_what_it_takes(pictures):
     assert model.loras == [{"name": "ink", "scale": 0}, {"name": "oil", "scale": 0}]
     assert model.limits["max_steps"] == 500
     with pytest.raises(openai.NotFoundError):
-        pictures.client.models.retrieve("dall-e-3")
+        demo_server.client.models.retrieve("dall-e-3")
 
 
-def test_the_docs_example_prints_its_seeds(pictures, capsys):
-    exec(blocks("docs/api.md", "py")[0].replace("http://localhost:30000", pictures.url), {})
+def test_the_docs_example_prints_its_seeds(demo_server, capsys):
+    exec(blocks("docs/api.md", "py")[0].replace("http://localhost:30000", demo_server.url), {})
     assert capsys.readouterr().out.startswith("[1, 2] ")

@@ -79,8 +79,8 @@ BAD = [
 
 
 @pytest.mark.parametrize(("fields", "param", "words"), BAD, ids=[f"{n}-{row[1]}" for n, row in enumerate(BAD)])
-def test_a_bad_field_is_named(fields, param, words, pictures):
-    reply = pictures.http.post(ROUTE, content=json.dumps(QUICK | fields))
+def test_a_bad_field_is_named(fields, param, words, demo_server):
+    reply = demo_server.http.post(ROUTE, content=json.dumps(QUICK | fields))
     error = refusal(reply)
     assert error["param"] == param and error["message"].startswith(f"{param}: ") and words in error["message"]
     assert reply.headers["x-should-retry"] == "false"
@@ -98,8 +98,8 @@ def test_each_field_of_the_sdk_is_taken_or_refused_with_a_reason(theirs, ours):
     assert theirs.__annotations__.keys() <= {*ours.model_fields, *ours.unsupported}
 
 
-def test_bodies_and_routes_that_make_no_sense(pictures):
-    post = pictures.http.post
+def test_bodies_and_routes_that_make_no_sense(demo_server):
+    post = demo_server.http.post
     for body in (b"{", b"[]", b"[" * 100_000, b"\xff\xfe\x00"):
         assert "body" in refusal(post(ROUTE, content=body, headers={"Content-Type": "application/json"}))["message"]
     for kind in ("multipart/form-data", "multipart/form-data; boundary=x"):
@@ -108,18 +108,18 @@ def test_bodies_and_routes_that_make_no_sense(pictures):
     assert "closing" in refusal(post(ROUTE, content=cut, headers={"Content-Type": kind}))["message"]
     refusal(post(ROUTE, content=b"a", headers={"Content-Type": "text/csv"}), 415)
     refusal(post("/v1/images/variations"), 404)
-    refusal(pictures.http.get(ROUTE), 405)
+    refusal(demo_server.http.get(ROUTE), 405)
     assert refusal(post(ROUTE, json=QUICK | {"model": "dall-e-3"}), 404)["param"] == "model"
     assert ROUTE in refusal(post("/v1/videos", json=QUICK))["message"]
-    assert refusal(pictures.http.get("/v1/videos?limit=many"))["param"] == "limit"
+    assert refusal(demo_server.http.get("/v1/videos?limit=many"))["param"] == "limit"
     assert refusal(post("/sleep?level=2"))["param"] == "level"
     uneven = {"lora[][name]": ["ink", "oil"], "lora[][scale]": [2]}
     assert refusal(post(ROUTE, data=QUICK | uneven))["param"] == "lora"
 
 
-def test_the_size_of_a_body_is_limited_however_it_comes(pictures):
+def test_the_size_of_a_body_is_limited_however_it_comes(demo_server):
     for content in (bytes(2**20 + 1), iter([bytes(2**19)] * 3)):
-        assert "1 MB" in refusal(pictures.http.post(ROUTE, content=content), 413)["message"]
+        assert "1 MB" in refusal(demo_server.http.post(ROUTE, content=content), 413)["message"]
 
 
 @pytest.mark.parametrize(
@@ -133,53 +133,53 @@ def test_the_size_of_a_body_is_limited_however_it_comes(pictures):
     ],
     ids=["large", "postscript", "cut short", "large mask", "none"],
 )
-def test_bad_uploads(files, param, words, pictures):
-    error = refusal(pictures.http.post(EDITS, data=QUICK, files=files))
+def test_bad_uploads(files, param, words, demo_server):
+    error = refusal(demo_server.http.post(EDITS, data=QUICK, files=files))
     assert error["param"] == param and words in error["message"]
 
 
-def test_no_field_names_a_file_on_the_server(pictures):
-    picture, plan, lora = (str(pictures.files / name) for name in ("secret.png", "plan.json", "ink.safetensors"))
-    tiny.GRADIENT.save(picture)
+def test_no_field_names_a_file_on_the_server(demo_server):
+    image, plan, lora = (str(demo_server.files / name) for name in ("secret.png", "plan.json", "ink.safetensors"))
+    tiny.GRADIENT.save(image)
     attempts = [
-        (EDITS, {"image": picture}),
-        (EDITS, {"images": [{"image_url": f"file://{picture}"}]}),
-        (EDITS, {"image": data_url(tiny.GRADIENT), "mask": picture}),
-        *((ROUTE, {field: picture}) for field in ("image_path", "prompt_path", "output_file_path")),
+        (EDITS, {"image": image}),
+        (EDITS, {"images": [{"image_url": f"file://{image}"}]}),
+        (EDITS, {"image": data_url(tiny.GRADIENT), "mask": image}),
+        *((ROUTE, {field: image}) for field in ("image_path", "prompt_path", "output_file_path")),
         *((ROUTE, {field: plan}) for field in ("quality", "cache_plan", "cache_dit_config", "cache_dit_params")),
         *((ROUTE, {"lora": choice}) for choice in (lora, {"path": lora}, {"name": "x", "local_path": lora})),
-        *((ROUTE, {"diffusers_kwargs": {key: picture}}) for key in ("image", "image_path", "prompt_path", "video")),
-        (ROUTE, {"diffusers_kwargs": {"ip_adapter_image": [[picture]]}}),
-        (ROUTE, {"diffusers_kwargs": {"joint_attention_kwargs": {"a": [picture]}}}),
+        *((ROUTE, {"diffusers_kwargs": {key: image}}) for key in ("image", "image_path", "prompt_path", "video")),
+        (ROUTE, {"diffusers_kwargs": {"ip_adapter_image": [[image]]}}),
+        (ROUTE, {"diffusers_kwargs": {"joint_attention_kwargs": {"a": [image]}}}),
     ]
     for route, fields in attempts:
-        assert refusal(pictures.http.post(route, json=QUICK | fields))["param"] in fields, fields
-    assert refusal(pictures.http.post("/v1/set_lora", json={"lora_nickname": "x", "lora_path": lora}))["param"]
+        assert refusal(demo_server.http.post(route, json=QUICK | fields))["param"] in fields, fields
+    assert refusal(demo_server.http.post("/v1/set_lora", json={"lora_nickname": "x", "lora_path": lora}))["param"]
     for path in ("/v1/images/..%2F..%2Fsecret.png/content", "/playground/..%2Fapp.py", "/v1/videos/%2E%2E/content"):
-        refusal(pictures.http.get(path), 404)
+        refusal(demo_server.http.get(path), 404)
 
 
-def test_no_reply_shows_a_path(pictures, folder):
-    reply = pictures.client.images.generate(prompt=PROMPT, quality="low", extra_body={"lora": "ink"})
+def test_no_reply_shows_a_path(demo_server, folder):
+    reply = demo_server.client.images.generate(prompt=PROMPT, quality="low", extra_body={"lora": "ink"})
     record = image_of(reply.data[0]).info["impasto"]
     assert json.loads(record)["seed"] == reply.data[0].seed
     assert "fitted for lora" in reply.warnings[0]
-    for text in (record, str(reply.warnings), pictures.http.get("/v1/models").text):
-        assert pictures.files.name not in text and str(folder("demo")) not in text
+    for text in (record, str(reply.warnings), demo_server.http.get("/v1/models").text):
+        assert demo_server.files.name not in text and str(folder("demo")) not in text
 
 
-def test_urls_are_fetched_from_allowed_hosts_only(pictures, sites):
+def test_urls_are_fetched_from_allowed_hosts_only(demo_server, sites):
     def edit(url):
-        return pictures.http.post(EDITS, json=QUICK | {"images": [{"image_url": url}]})
+        return demo_server.http.post(EDITS, json=QUICK | {"images": [{"image_url": url}]})
 
     allowed, other = sites.allowed, sites.other
     want = edit(data_url(tiny.GRADIENT)).json()["data"]
-    assert edit(f"{allowed.url}/picture").json()["data"] == want
-    assert edit(f"{allowed.url}/away?to=/picture").json()["data"] == want
+    assert edit(f"{allowed.url}/image").json()["data"] == want
+    assert edit(f"{allowed.url}/away?to=/image").json()["data"] == want
     for url in (
-        f"{other.url}/picture",
-        f"{allowed.url}/away?to={other.url}/picture",
-        f"http://{allowed.host}@{other.host}/picture",
+        f"{other.url}/image",
+        f"{allowed.url}/away?to={other.url}/image",
+        f"http://{allowed.host}@{other.host}/image",
     ):
         assert "--allowed-media-domains" in refusal(edit(url))["message"]
     assert other.asked == []
@@ -187,46 +187,46 @@ def test_urls_are_fetched_from_allowed_hosts_only(pictures, sites):
         assert words in refusal(edit(f"{allowed.url}/{path}"))["message"]
 
 
-def test_other_sites_pages_are_turned_away(pictures, sites):
+def test_other_sites_pages_are_turned_away(demo_server, sites):
     def post(**headers):
-        return pictures.http.post(ROUTE, json=QUICK, headers={k.replace("_", "-"): v for k, v in headers.items()})
+        return demo_server.http.post(ROUTE, json=QUICK, headers={k.replace("_", "-"): v for k, v in headers.items()})
 
     assert refusal(post(Origin=sites.other.url), 403)["code"] == "cross_origin"
     assert refusal(post(Origin="null"), 403)["code"] == "cross_origin"
     assert refusal(post(Sec_Fetch_Site="same-site"), 403)["code"] == "cross_origin"
-    rebound = f"site.invalid:{pictures.port}"
+    rebound = f"site.invalid:{demo_server.port}"
     assert refusal(post(Host=rebound, Origin=f"http://{rebound}"), 403)["code"] == "unknown_host"
-    assert post(Origin=pictures.url).status_code == post(Host=f"localhost:{pictures.port}").status_code == 200
+    assert post(Origin=demo_server.url).status_code == post(Host=f"localhost:{demo_server.port}").status_code == 200
 
 
-def test_a_clients_text_stays_text(pictures):
+def test_a_clients_text_stays_text(demo_server):
     forged = "\n2030-01-01 ERROR forged\x1b[2J<script>"
-    assert pictures.http.post(ROUTE, json=QUICK | {"prompt": forged * 50, "user": forged}).status_code == 200
-    reply = pictures.http.get(httpx.URL("/v1/videos/%0A2030-01-01%1B<script>"))
+    assert demo_server.http.post(ROUTE, json=QUICK | {"prompt": forged * 50, "user": forged}).status_code == 200
+    reply = demo_server.http.get(httpx.URL("/v1/videos/%0A2030-01-01%1B<script>"))
     assert reply.headers["content-type"] == "application/json" and reply.headers["x-content-type-options"] == "nosniff"
-    assert "forged" in pictures.log
-    assert "\n2030" not in pictures.log and "\x1b" not in pictures.log
+    assert "forged" in demo_server.log
+    assert "\n2030" not in demo_server.log and "\x1b" not in demo_server.log
 
 
-def test_the_pages_need_nothing_from_elsewhere(pictures):
+def test_the_pages_need_nothing_from_elsewhere(demo_server):
     for path in ("/", "/docs"):
-        page = pictures.http.get(path)
+        page = demo_server.http.get(path)
         assert page.headers["content-type"].startswith("text/html")
         assert "default-src 'none'" in page.headers["content-security-policy"]
         assert 'src="http' not in page.text and 'href="http' not in page.text
     assert "cache_dit_params" in page.text
-    paths = pictures.http.get("/openapi.json").json()["paths"]
+    paths = demo_server.http.get("/openapi.json").json()["paths"]
     body = paths[EDITS]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
     assert body["properties"].keys() == bodies.ImageEdit.model_fields.keys()
     assert body["properties"]["priority"]["maximum"] == 5 and "$ref" not in json.dumps(body)
 
 
-def test_only_the_http_port_listens(pictures):
-    processes = [pictures.worker, pictures.worker.parent()]
+def test_only_the_http_port_listens(demo_server):
+    processes = [demo_server.worker, demo_server.worker.parent()]
     sockets = [found for process in processes for found in process.net_connections("all")]
-    assert [tuple(s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN] == [("127.0.0.1", pictures.port)]
+    assert [tuple(s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN] == [("127.0.0.1", demo_server.port)]
     assert not [found for found in sockets if isinstance(found.laddr, str) and found.laddr]  # no named Unix socket
-    assert (pictures.state_dir.stat().st_mode & 0o077) == 0
+    assert (demo_server.state_dir.stat().st_mode & 0o077) == 0
 
 
 def test_the_http_process_does_not_import_torch():
@@ -234,14 +234,14 @@ def test_the_http_process_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_idle_means_no_work(pictures):
+def test_idle_means_no_work(demo_server):
     def ticks():
-        return sum(sum(process.cpu_times()[:2]) for process in (pictures.worker, pictures.worker.parent()))
+        return sum(sum(process.cpu_times()[:2]) for process in (demo_server.worker, demo_server.worker.parent()))
 
     def rests():
         before = ticks()
         time.sleep(1)
         return ticks() - before < 0.035
 
-    pictures.idle()
+    demo_server.idle()
     assert any(rests() for _ in range(5))  # it may still be clearing up after the last request

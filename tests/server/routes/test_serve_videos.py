@@ -49,7 +49,7 @@ def frames_of(data):
 
 
 def shows(data, frames, other):
-    """MP4 loses much of a random model's noise, so it is held against another clip as well."""
+    """Return whether an MP4 is closer to `frames` than to `other`. MP4 loses too much noise for a fixed PSNR."""
     return psnr(frames_of(data), frames) > psnr(frames_of(data), other) + 2
 
 
@@ -170,7 +170,7 @@ def test_a_bad_job_is_refused_before_it_is_accepted(fields, param, words, server
 
 def test_no_url_is_fetched_by_default(server, sites):
     asked = list(sites.other.asked)
-    reply = server.http.post("/v1/videos", json=BODY | {"input_reference": {"image_url": f"{sites.other.url}/picture"}})
+    reply = server.http.post("/v1/videos", json=BODY | {"input_reference": {"image_url": f"{sites.other.url}/image"}})
     assert "--allowed-media-domains" in refusal(reply)["message"] and sites.other.asked == asked
 
 

@@ -18,22 +18,22 @@ from serving import PATIENCE, Server, has_ended, refusal, wait_for
 COUNTER = {"stages": [{"name": "count", "factory": "parrot.count", "terminal": True}]}
 
 
-def upload(server, name, sound, **fields):
-    return server.client.audio.voices.create(name=name, consent="yes", audio_sample=sound, extra_body=fields)
+def upload(server, name, audio, **fields):
+    return server.client.audio.voices.create(name=name, consent="yes", audio_sample=audio, extra_body=fields)
 
 
 def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
     name = "../../é/ b"
-    (folder := tmp_path / "a" / "b").mkdir(parents=True)  # so that a path made of the name stays where it is looked for
+    (folder := tmp_path / "a" / "b").mkdir(parents=True)  # so that a path made from the name would stay inside tmp_path
     with Parrot(folder) as server:
         voice = upload(server, name, recording(600), ref_text="hum")
         upload(server, "other", recording(800))
         for taken in (name, "default", "low", voice.id):
             with pytest.raises(openai.ConflictError):
                 upload(server, taken, recording())
-        for sound in (b"noise", recording(seconds=61, rate=8000)):
+        for audio in (b"noise", recording(seconds=61, rate=8000)):
             with pytest.raises(openai.BadRequestError, match="audio_sample"):
-                upload(server, "bad", sound)
+                upload(server, "bad", audio)
         assert listen(server.speech("a b c", {"id": voice.id}, response_format="wav"))[1] == 600
     assert not [path for path in tmp_path.rglob("*é*")]
     assert (server.state_dir / "voices.sqlite").stat().st_mode & 0o077 == 0

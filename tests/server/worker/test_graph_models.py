@@ -38,10 +38,10 @@ def test_a_spoken_question_gets_a_right_spoken_answer(voice):
         max_completion_tokens=16,
     )
     assert "France" in reply.input_transcript
-    sound = reply.choices[0].message.audio
-    assert "Paris" in sound.transcript
+    audio = reply.choices[0].message.audio
+    assert "Paris" in audio.transcript
     heard = voice.client.audio.transcriptions.create(
-        model="voice", file=base64.b64decode(sound.data), language="en", response_format="verbose_json"
+        model="voice", file=base64.b64decode(audio.data), language="en", response_format="verbose_json"
     )
     assert "paris" in heard.text.lower()
     assert 0 <= heard.segments[0].start < heard.segments[0].end

@@ -1,4 +1,4 @@
-"""A real engine under crashes, a full disk and too little memory. The pipeline brings its faults as its own code."""
+"""A real engine under crashes, a full disk and too little memory. A custom pipeline fails as its prompt asks."""
 
 import json
 import resource
@@ -40,9 +40,11 @@ class Faulty(DiffusionPipeline):
             ballast = torch.ones(2**26)
             self.unet(x, 0)
             torch.empty(2**50)
-        if prompt == "tell":
-            logging.getLogger("impasto.engine.batching.builder").info("jobs take turns")
+        if prompt == "leak a path":
+            logging.getLogger("impasto.engine").info("a note from the engine")
             raise RuntimeError(f"no file {marks / 'weights.bin'}")
+        while prompt == "block" and not (marks / "free block").exists():
+            time.sleep(0.01)
         while prompt.startswith("hold") and not (marks / f"free {prompt}").exists():
             self.unet(x, 0)
             time.sleep(0.01)
@@ -89,7 +91,8 @@ def began(server, prompt):
     wait_for((server.marks / f"began {prompt}").exists, f"{prompt} to begin")
 
 
-def is_as_if_undisturbed(server, job):
+def matches_a_rerun(server, job):
+    """Return whether a job's video equals that of a new run with the same seed."""
     assert finished(server, job["id"])["status"] == "completed"
     again = server.http.post(SYNC, json={"prompt": job["prompt"], "seed": job["seed"]})
     return server.http.get(f"/v1/videos/{job['id']}/content").content == again.content
@@ -119,7 +122,7 @@ def test_a_killed_worker_and_then_a_killed_server(server):
     server.process.wait()
     wait_for(lambda: has_ended(worker), "the worker to follow its parent")
     (server.marks / "free hold 1").touch()
-    assert is_as_if_undisturbed(server.start().ready(), job)
+    assert matches_a_rerun(server.start().ready(), job)
     assert not any(path.exists() for path in litter)
 
 
@@ -128,7 +131,7 @@ def test_a_job_that_keeps_killing_the_worker_fails_alone(server):
     before, poison, after = (create(server, prompt) for prompt in ("before", "crash", "after"))
     server.http.post("/wake_up")
     assert finished(server, poison["id"])["error"]["code"] == "worker_died"
-    assert is_as_if_undisturbed(server.ready(), before) and is_as_if_undisturbed(server, after)
+    assert matches_a_rerun(server.ready(), before) and matches_a_rerun(server, after)
 
 
 @pytest.mark.gpu
@@ -149,7 +152,7 @@ def test_running_out_of_memory_fails_that_request_alone(server):
         assert "out of memory" in refusal(reply, 500)["message"] and reply.headers["x-should-retry"] == "false"
     wait_for(lambda: worker.memory_info().rss < baseline + 2**27, "the 256 MB of ballast to be freed")
     (server.marks / "free hold 3").touch()
-    assert is_as_if_undisturbed(server, neighbour) and server.worker == worker
+    assert matches_a_rerun(server, neighbour) and server.worker == worker
 
 
 def test_a_worker_is_replaced_when_it_makes_no_steps_and_not_while_it_does(folder, tmp_path):
@@ -164,23 +167,27 @@ def test_a_worker_is_replaced_when_it_makes_no_steps_and_not_while_it_does(folde
 
 
 def test_a_failure_shows_no_path(server):
-    message = finished(server, create(server, "tell")["id"])["error"]["message"]
+    message = finished(server, create(server, "leak a path")["id"])["error"]["message"]
     assert "no file <path>" in message and server.marks.name not in message
-    assert f"no file {server.marks}" in server.log and "INFO jobs take turns" in server.log
+    assert f"no file {server.marks}" in server.log and "INFO a note from the engine" in server.log
 
 
 def test_a_higher_priority_finishes_first(server):
-    server.http.post("/sleep")
+    create(server, "block")  # holds the engine's thread, so that neither job gets a head start
+    began(server, "block")
     jobs = [create(server, f"priority {level}", priority=level, num_inference_steps=100) for level in (-5, 5)]
-    server.http.post("/wake_up")
+    create(server, "marker")  # admission is first in, first out, so after this the engine has both jobs
+    assert not list(server.marks.glob("began priority *"))
+    (server.marks / "free block").touch()
     assert [finished(server, job["id"])["status"] for job in jobs] == ["completed"] * 2
-    assert (server.marks / "ended").read_text().splitlines()[-2:] == ["priority 5", "priority -5"]
+    ended = (server.marks / "ended").read_text().splitlines()
+    assert [prompt for prompt in ended if prompt.startswith("priority")] == ["priority 5", "priority -5"]
 
 
 def test_leaving_or_deleting_frees_the_device(server):
     with hanging_up(server, SYNC, {"prompt": "hold 4"}):
         began(server, "hold 4")
-    server.idle()  # which the job would never be, as nothing frees it
+    server.idle()  # the job never ends by itself, so this shows that it was cancelled
 
     server.http.post("/sleep")
     unwanted, wanted = create(server, "unwanted"), create(server, "wanted")
@@ -201,7 +208,7 @@ def test_a_full_disk_fails_that_job_clearly(where, server):
         large = finished(server, create(server, "large", num_frames=400)["id"])
         assert (large["status"], large["error"]["code"]) == ("failed", "storage_failed")
         assert "free some space" in large["error"]["message"] and server.marks.name not in large["error"]["message"]
-        assert is_as_if_undisturbed(server, create(server, "small"))
+        assert matches_a_rerun(server, create(server, "small"))
         assert not list(server.state_dir.rglob(large["id"])) and not list(server.state_dir.glob("job-scratch/*"))
     finally:
         process.rlimit(resource.RLIMIT_FSIZE, limits)

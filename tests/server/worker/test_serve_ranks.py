@@ -23,13 +23,13 @@ def test_a_killed_follower_restarts_the_group_and_the_job_runs_again(tmp_path, f
         assert undisturbed.status_code == 200, undisturbed.text
         leader = server.worker
         (follower,) = leader.children()
-        follower.suspend()  # so that the jobs are still there when it goes
+        follower.suspend()  # so that the jobs are still running when it is killed
         job = create(server, "a fox", **fields)
         waiter = pool.submit(server.http.post, SYNC, json=fields | {"prompt": "a dog"})
         wait_for(lambda: server.metric("replica_jobs") == 2)
         follower.kill()
         error = refusal(waiter.result(), 503)
-        assert error["code"] == "worker_died" and "(Killed)" in error["message"]  # and so no job's fault
+        assert error["code"] == "worker_died" and "(Killed)" in error["message"]  # so no job is at fault
         assert has_ended(leader) and "rank 1 died (Killed)" in server.log
 
         assert finished(server, job["id"])["status"] == "completed"

@@ -21,8 +21,8 @@ export async function call(path, { body, method = body ? "POST" : "GET", signal 
     throw unreachable();
   });
   if (reply.ok) return reply;
-  const body = await reply.json().catch(() => null); // a proxy's error may not be JSON
-  throw body?.error ? new ApiError(body.error) : new ApiError({ message: `The server answered ${reply.status}.` });
+  const failure = await reply.json().catch(() => null); // a proxy's error may not be JSON
+  throw failure?.error ? new ApiError(failure.error) : new ApiError({ message: `The server answered ${reply.status}.` });
 }
 
 export const json = async (path, options) => parse(await (await call(path, options)).text());

@@ -1,0 +1,116 @@
+"""A real `ReplicaPool` with fake workers and a clock that the test sets, for testing policy without processes."""
+
+import asyncio
+
+import pytest
+
+from impasto.server.options import ServeOptions
+from impasto.server.pool.attempt import Attempt
+from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.shares import Layout, Placement
+from impasto.server.protocol import Completed, EventMsg, JobSpec, Outcome, ProgressEvent, ReplyMsg, SleepMsg, WakeMsg
+
+
+class FakeWorker:
+    """Stands in for `Supervisor`. It records what it is sent, and answers sleep and wake queries at once."""
+
+    def __init__(self, launch, name, owner):
+        self.owner, self.sent = owner, []
+        self.ready = self.stranded = self.stopped = False
+        self.description, self.deaths = None, 0
+
+    async def run(self, must_load):
+        try:
+            await asyncio.Future()
+        finally:
+            self.stopped = True
+
+    def send(self, message):
+        self.sent.append(message)
+        if isinstance(message, SleepMsg | WakeMsg):
+            self.owner.on_message(ReplyMsg(message.id))
+
+
+class PoolDriver:
+    """Drives a pool from a synchronous test. After each action, the event loop runs until it has settled."""
+
+    def __init__(self, loop, scratch, capacity, options):
+        self.loop, self.now, self.tasks = loop, 0.0, {}
+        layout = Layout(ServeOptions(**options), "unused", {}, lambda _: Placement(), scratch)
+        self.pool = ReplicaPool(layout, capacity, stall_timeout=1e6, clock=lambda: self.now)
+        self.spawn(self.pool.supervise())
+
+    def settle(self):
+        for _ in range(10):
+            self.loop.run_until_complete(asyncio.sleep(0))
+
+    def spawn(self, coroutine):
+        task = self.loop.create_task(coroutine)
+        self.settle()
+        return task
+
+    def worker(self, number):
+        return self.pool.replicas[number].worker
+
+    def load(self, *numbers):
+        """Let these replicas, or all that are starting, become ready."""
+        for number in numbers or list(self.pool.replicas):
+            if not (worker := self.worker(number)).ready:
+                worker.ready, worker.stranded, worker.description = True, False, {}
+                self.loop.call_soon(worker.owner.on_ready)
+                self.settle()
+        return self
+
+    def kill(self, number, status=-9):
+        worker = self.worker(number)
+        worker.ready, worker.deaths = False, worker.deaths + 1
+        worker.owner.on_change()
+        worker.owner.on_death(status)
+        self.settle()
+
+    def strand(self, number):
+        self.worker(number).stranded = True
+        self.worker(number).owner.on_change()
+        self.settle()
+
+    def submit(self, steps=30, priority=0, **fields):
+        """Run an attempt at an image job, whose cost is proportional to `steps`."""
+        attempt = Attempt(JobSpec("image", {"num_inference_steps": steps}, priority=priority), **fields)
+
+        async def run():
+            with self.pool.slot():
+                return await self.pool.run(attempt)
+
+        self.tasks[attempt] = self.spawn(run())
+        return attempt
+
+    def submit_many(self, count, **fields):
+        return [self.submit(**fields) for _ in range(count)]
+
+    def where(self, *attempts):
+        """Return the number of the replica that has each attempt, or None."""
+        replicas = self.pool.replicas.values()
+        return [next((r.number for r in replicas if attempt.id in r.running), None) for attempt in attempts]
+
+    def error(self, attempt):
+        return self.tasks[attempt].exception()
+
+    def emit(self, attempt, event):
+        (number,) = self.where(attempt)
+        self.pool.replicas[number].on_message(EventMsg(attempt.id, event))
+        self.settle()
+
+    def advance(self, attempt, fraction):
+        self.emit(attempt, ProgressEvent(1, 1, fraction))
+
+    def finish(self, *attempts):
+        for attempt in attempts:
+            self.emit(attempt, Completed(Outcome([], {})))
+
+
+@pytest.fixture
+def make_pool(monkeypatch, tmp_path):
+    """Return a function that takes serving options and makes a `PoolDriver` whose replicas are still loading."""
+    monkeypatch.setattr("impasto.server.pool.replica.Supervisor", FakeWorker)
+    with asyncio.Runner() as runner:
+        yield lambda capacity=256, **options: PoolDriver(runner.get_loop(), tmp_path, capacity, options)
