@@ -1,3 +1,5 @@
+"""Tests of `DiffGenerator`, the drop-in for SGLang Diffusion's Python API."""
+
 import numpy as np
 import pytest
 from PIL import Image

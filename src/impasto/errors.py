@@ -1,4 +1,4 @@
-"""Every failure that a user can cause or cure. A message is one line: the cause, then the cure."""
+"""The errors that a user can cause or fix. A message is one line: the cause, then the remedy."""
 
 import difflib
 import re
@@ -10,10 +10,10 @@ class ImpastoError(Exception):
 
 
 class RequestError(ImpastoError, ValueError):
-    """An option is wrong, or this model cannot apply it."""
+    """An option is invalid, or this model cannot apply it. `field` names the option, if one is at fault."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
-        message, field = _legible(message, 2000), field and _legible(field, 200)
+        message, field = _printable(message, 2000), field and _printable(field, 200)
         super().__init__(f"{field}: {message}" if field else message)
         self.field = field
         self.reason = message
@@ -40,28 +40,28 @@ class ImpastoWarning(UserWarning):
 
 
 def one_line(error: BaseException | str, limit: int = 400) -> str:
-    """A library's error, short enough to quote."""
+    """Return a library's error as one line that is short enough to quote."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-def _legible(text: str, limit: int) -> str:
-    """A message quotes what was given, which may be anything. Its end has the cure, so its middle gives way."""
+def _printable(text: str, limit: int) -> str:
+    """Escape control characters, as a message may quote any input. Cut a long one's middle, to keep the remedy."""
     if len(text) > limit:
         text = f"{text[: limit // 4]}...{text[-limit // 4 :]}"
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    """A slip of the finger comes first, then a name that was cut short (`steps`), then any that is alike."""
+    """Return "did you mean X?", or else `otherwise`. Try typos, then shortened names (`steps`), then similar ones."""
     word, names = word[:100], list(known)
-    parts = _parts(word)
-    longer = [name for name in names if parts and parts <= _parts(name)]
-    for candidates, likeness in ((names, 0.8), (longer, 0), (names, 0.6)):
-        if close := difflib.get_close_matches(word, candidates, 1, likeness):
+    parts = _words(word)
+    longer = [name for name in names if parts and parts <= _words(name)]
+    for candidates, cutoff in ((names, 0.8), (longer, 0), (names, 0.6)):
+        if close := difflib.get_close_matches(word, candidates, 1, cutoff):
             return f"did you mean {close[0]}?"
     return otherwise
 
 
-def _parts(name: str) -> set[str]:
+def _words(name: str) -> set[str]:
     return set(re.findall("[^-_]+", name))

@@ -1,4 +1,4 @@
-"""Where a request's outputs and its performance dump go. The place is checked first, and the files written last."""
+"""Saves a request's outputs and its performance dump, for the command line and `DiffGenerator`."""
 
 import json
 import subprocess
@@ -17,8 +17,9 @@ from impasto.utils.files import check_writable, write_text
 
 
 class OutputFiles:
+    """The output files of one resolved request. Their paths are validated on construction, before any work is done."""
+
     def __init__(self, options: OutputOptions, request: Request, kind: Kind | None) -> None:
-        """For a resolved request whose outputs are of `kind`, if that is known."""
         count = len(request.outputs())
         self._options = options
         self._count = count
@@ -36,7 +37,7 @@ class OutputFiles:
             check_writable(numbered(path, count - 1, count))
 
     def save(self, result: Result) -> list[list[Path]]:
-        """The files of each of the result's outputs. Results are numbered on from one call to the next."""
+        """Write a result, and return the files of each output. Numbering continues from one call to the next."""
         if not self._options.save_output:
             return [[] for _ in result.requests]
         self._count = max(self._count, len(result.requests))  # a pipeline may return more than it was asked for
@@ -44,18 +45,18 @@ class OutputFiles:
 
     def _save(self, result: Result, index: int) -> list[Path]:
         request, folder = result.requests[index], self._options.folder
-        own_name = folder / f"{stem_for(request.prompts[0])}_{request.seed}_{uuid.uuid4().hex[:8]}"
+        default_path = folder / f"{stem_for(request.prompts[0])}_{request.seed}_{uuid.uuid4().hex[:8]}"
         self._saved += 1
         if self._options.file_name is None:
-            return result.save_output(index, own_name)
+            return result.save_output(index, default_path)
         try:
             return result.save_output(index, numbered(folder / self._options.file_name, self._saved - 1, self._count))
-        except RequestError as error:  # the pipeline did not say beforehand what it makes
-            kept = result.save_output(index, own_name)
+        except RequestError as error:  # the extension is wrong, and the pipeline did not declare its kind of output
+            kept = result.save_output(index, default_path)
             raise OutputError(f"{error}; it is kept as {kept[0]}") from error
 
     def dump(
-        self, metrics: Sequence[dict[str, Any]], duration_ms: float, prompt: Any, model: str, load_ms: float = 0
+        self, metrics: Sequence[dict[str, Any]], duration_ms: float, prompt: object, model: str, load_ms: float = 0
     ) -> None:
         """Write SGLang's performance dump for jobs that took `duration_ms` together, after a load of `load_ms`."""
         if self._options.perf_dump_path is None:
@@ -74,7 +75,7 @@ class OutputFiles:
             "denoise_steps_ms": [{"step": step, "duration_ms": duration} for step, duration in enumerate(steps)],
             "memory_checkpoints": last | {"before_forward": first["before_forward"]},
             "ranks": [
-                first | {name: sum(share[name] for share in (first, *later)) for name in ("denoiser_calls", "tokens")}
+                first | {name: sum(rank[name] for rank in (first, *later)) for name in ("denoiser_calls", "tokens")}
                 for first, *later in zip(*(m["ranks"] for m in metrics), strict=True)
             ],
             "meta": {"prompt": prompt, "model": model},
@@ -83,7 +84,7 @@ class OutputFiles:
 
 
 def _commit_hash() -> str:
-    """Of Impasto's own checkout, if it runs from one."""
+    """Return the commit of Impasto's own checkout, or "N/A" if it does not run from one."""
     git_dir = Path(__file__).parents[2] / ".git"
     try:
         command = ["git", "--git-dir", str(git_dir), "rev-parse", "HEAD"]

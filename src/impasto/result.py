@@ -1,9 +1,9 @@
-"""What a job delivers."""
+"""`Result`, the outputs of a finished request."""
 
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,21 +14,24 @@ from impasto.media.formats import FORMATS, Kind, numbered, with_format
 from impasto.media.write import Audio, Video, write_clip, write_image
 from impasto.request import Request, storable
 
+if TYPE_CHECKING:
+    import torch
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """`images`, `frames` and `audio` have an entry for each output, or are empty if the model makes no such thing."""
+    """A request's outputs. `images`, `frames` and `audio` each have one entry per output, or are empty."""
 
     images: list[Image.Image] = field(repr=False)
     frames: list[NDArray[np.uint8]] = field(repr=False)  # time x height x width x 3
     audio: list[NDArray[np.float32]] = field(repr=False)  # channels x samples
-    latents: list[Any] = field(repr=False)  # tensors, in place of the media, for output_type="latent"
-    audio_latents: list[Any] = field(repr=False)
+    latents: "list[torch.Tensor]" = field(repr=False)  # in place of the media, for output_type="latent"
+    audio_latents: "list[torch.Tensor]" = field(repr=False)
     fps: float | None
     sample_rate: int | None
     request: Request  # resolved: defaults filled in, and the size as delivered
-    requests: list[Request] = field(repr=False)  # for each output, the request that makes it alone
-    model: dict[str, Any]  # the load options that shape the output
+    requests: list[Request] = field(repr=False)  # for each output, the request that reproduces it alone
+    model: dict[str, Any]  # the load options that affect the output
     metrics: dict[str, Any] = field(repr=False)
     warnings: list[str]
     defaults: dict[str, str] = field(default_factory=dict, repr=False)  # the source of each value that was not given
@@ -57,15 +60,16 @@ class Result:
             write_image(path, self.images[index], record)
             return [path]
         video = Video(self.frames[index], self.fps) if self.frames and self.fps else None
-        sound = Audio(self.audio[index], self.sample_rate) if self.audio and self.sample_rate else None
+        audio = Audio(self.audio[index], self.sample_rate) if self.audio and self.sample_rate else None
         files = [path]
-        if video and sound and path.suffix.lower() != ".mp4":
+        if video and audio and path.suffix.lower() != ".mp4":
             files.append(path.with_suffix(".mp4" if path.suffix.lower() in FORMATS["sound"] else ".wav"))
         for file in files:
-            write_clip(file, video, sound, record)
+            write_clip(file, video, audio, record)
         return files
 
 
 def check_savable(request: Request) -> None:
+    """Refuse to save a request whose outputs are latents."""
     if (request.diffusers_kwargs or {}).get("output_type") == "latent":
         raise RequestError("latents have no file format; take them from the result in Python", "output_type")

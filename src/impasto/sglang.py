@@ -1,4 +1,4 @@
-"""SGLang Diffusion's Python call shape, over the engine."""
+"""A drop-in for SGLang Diffusion's Python API, built on `Engine`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from impasto.output_files import OutputFiles
 
 @dataclass(frozen=True)
 class GenerationResult:
+    """One output, in SGLang Diffusion's format."""
+
     frames: list[NDArray[np.uint8]] | None = field(repr=False)  # each height x width x 3; an image is one frame
     audio: NDArray[np.float32] | None = field(repr=False)
     prompt: str | None
@@ -26,13 +28,15 @@ class GenerationResult:
 
 
 class DiffGenerator:
-    def __init__(self, engine: Engine, output: Mapping[str, Any]) -> None:
+    """An engine behind SGLang Diffusion's interface. Unlike `Engine`, it saves its outputs to files by default."""
+
+    def __init__(self, engine: Engine, output: Mapping[str, object]) -> None:
         self.engine = engine
         self._output = output
 
     @classmethod
     def from_pretrained(
-        cls, model_path: Any = None, local_mode: bool = True, server_args: Any = None, **options: Any
+        cls, model_path: object = None, local_mode: bool = True, server_args: object = None, **options: object
     ) -> Self:
         if not local_mode:
             raise RequestError("must be True, as the model runs in this process", "local_mode")
@@ -44,24 +48,24 @@ class DiffGenerator:
         return cls(Engine(open_model({key: value for key, value in options.items() if key not in output})), output)
 
     def generate(
-        self, sampling_params_kwargs: Mapping[str, Any] | None = None
+        self, sampling_params_kwargs: Mapping[str, object] | None = None
     ) -> GenerationResult | list[GenerationResult]:
-        """One result, or a list if there are several outputs."""
+        """Run a request, and return one result, or a list if there are several outputs."""
         values = sampling_params_kwargs or {}
         output = OutputOptions.pick(values)
         defaults = dict(self._output)
         if output.get("output_file_path"):
             defaults.pop("output_path", None)
         call = self.engine.processor.admit({key: value for key, value in values.items() if key not in output})
-        delivery = OutputFiles(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
+        output_files = OutputFiles(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
         job = self.engine.submit_call(call)
         try:
             result = job.result()
         finally:
             job.cancel()  # on Ctrl-C
-        files = delivery.save(result)
+        files = output_files.save(result)
         duration, name = result.metrics["total_duration_ms"], self.engine.processor.checkpoint.served_name
-        delivery.dump([result.metrics], duration, call.request.prompt, name)
+        output_files.dump([result.metrics], duration, call.request.prompt, name)
         clips = [list(clip) for clip in result.frames] or [[np.asarray(image)] for image in result.images]
         results = [
             GenerationResult(

@@ -15,16 +15,16 @@ import tiny
 from helpers import QUICK, arrays, same
 
 
-def encoded(picture, format="PNG", **settings):
+def encoded(image, format="PNG", **settings):
     buffer = io.BytesIO()
-    picture.save(buffer, format, **settings)
+    image.save(buffer, format, **settings)
     return buffer.getvalue()
 
 
 def palette():
-    picture = Image.new("P", (4, 4), 1)
-    picture.putpalette([0, 0, 0, 10, 200, 30])
-    return picture
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 10, 200, 30])
+    return image
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def palette():
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
 def test_modes(data, shown):
-    picture = read_image(data)
-    assert (picture.mode, picture.getpixel((1, 1))) == ("RGB", shown)
+    image = read_image(data)
+    assert (image.mode, image.getpixel((1, 1))) == ("RGB", shown)
 
 
 def test_an_image_from_memory_is_left_as_it_was_and_passes_no_metadata_on():
@@ -71,14 +71,14 @@ def chunk(kind, body=b""):
     ],
     ids=["chunks", "pixels", "after the pixels", "segments", "comments"],
 )
-def test_countless_empty_pieces_are_refused(format, place, empty):
+def test_too_many_empty_chunks_are_refused(format, place, empty):
     data = encoded(Image.new("RGB", (4, 4)), format)
     assert read_image(data[:place] + empty * 1000 + data[place:]).size == (4, 4)
     with pytest.raises(RequestError, match=r"image_path: the image is over the limit of [\d,]+ pieces"):
         read_image(data[:place] + empty * 100_000 + data[place:])
 
 
-def test_countless_strips_are_refused_and_a_format_that_is_read_by_the_pixel_is_not():
+def test_too_many_strips_are_refused_and_a_format_that_is_read_by_the_pixel_is_not():
     with pytest.raises(RequestError, match="pieces"):
         read_image(encoded(Image.new("L", (1, 60_000)), "TIFF", tiffinfo={278: 1}))
     runs = b"\1\0\1\1" * 128 + b"\0\0"  # a row of single pixels, black and blue in turn
@@ -91,8 +91,8 @@ def test_exif_orientation():
     stored.paste((255, 255, 255), (0, 0, 16, 16))
     exif = Image.Exif()
     exif[0x0112] = 6  # the left side is the top
-    picture = read_image(encoded(stored, "JPEG", exif=exif))
-    assert (picture.size, picture.getpixel((8, 4)), picture.getpixel((8, 28))) == ((16, 32), (255,) * 3, (0,) * 3)
+    image = read_image(encoded(stored, "JPEG", exif=exif))
+    assert (image.size, image.getpixel((8, 4)), image.getpixel((8, 28))) == ((16, 32), (255,) * 3, (0,) * 3)
 
 
 def test_a_mask_is_white_or_transparent_where_it_repaints():

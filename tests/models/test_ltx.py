@@ -1,4 +1,4 @@
-"""The request rules of every LTX variant, tensors from Python, and two stages."""
+"""Tests of LTX: its rules for requests, tensors as arguments, and two-stage generation."""
 
 import diffusers
 import numpy as np
@@ -39,9 +39,9 @@ POSITIVE = dict(prompt=None, prompt_embeds=EMBEDS, prompt_attention_mask=MASK)
     ],
 )
 def test_refused_at_submission(options, message, family, engine):
-    picture = tiny.GRADIENT if family.endswith("i2v") else None
+    image = tiny.GRADIENT if family.endswith("i2v") else None
     with pytest.raises(RequestError, match=message):
-        engine(family).submit(**dict(prompt="a fox", image_path=picture) | options)
+        engine(family).submit(**dict(prompt="a fox", image_path=image) | options)
 
 
 def test_a_prompt_or_embeddings_are_needed(engine):
@@ -63,11 +63,11 @@ def test_concurrent_requests_keep_their_own_tensors(engine, folder):
         tensors |= dict(latents=torch.randn(1, 4, 2, 2, 2, generator=noise))
         tensors |= dict(audio_latents=torch.randn(1, 2, 9, 2, generator=noise))
         expected.append(stock(fresh, seed, **SIZES, **tensors))
-        respelt = {key.replace("prompt_attention", "attention"): value for key, value in tensors.items()}
+        aliased = {key.replace("prompt_attention", "attention"): value for key, value in tensors.items()}
         ways = (
             dict(diffusers_kwargs=SIZES | tensors),
-            dict(diffusers_kwargs=SIZES, **respelt),
-            dict(diffusers_kwargs=SIZES, prompt={"additional_information": respelt}),
+            dict(diffusers_kwargs=SIZES, **aliased),
+            dict(diffusers_kwargs=SIZES, prompt={"additional_information": aliased}),
         )
         jobs.append(ways[seed] | dict(seed=seed))
     results = [job.result() for job in [engine("ltx2").submit(**job) for job in jobs]]
@@ -134,6 +134,6 @@ def test_an_upsampler_that_does_not_belong(folder, upsampler):
 
 
 def test_stock_still_refuses_timesteps(folder):
-    """Once it does not, the family's takes_only_sigmas can go."""
+    """When diffusers accepts timesteps here, the family's takes_only_sigmas can be removed."""
     with pytest.raises(ValueError, match="timesteps"):
         diffusers.DiffusionPipeline.from_pretrained(folder("ltx2"))(timesteps=[900, 500], **CALL)

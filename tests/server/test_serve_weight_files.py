@@ -1,4 +1,4 @@
-"""Weight files are named in the record of a file that the owner makes, and hidden from a server's clients."""
+"""The paths of weight files are recorded in a PNG from `generate`, and hidden from a server's clients."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ def files(folder, tmp_path_factory):
     return SimpleNamespace(options=options, flags=flags)
 
 
-def test_a_png_names_the_files_and_makes_itself_again(files, cli):
+def test_a_png_names_the_files_and_reproduces_itself(files, cli):
     size = ("--height", 64, "--width", 64, "--max-sequence-length", 8, "--num-inference-steps", 2)
     run = cli("generate", *files.flags, *size, "--device", "cpu", "--prompt", PROMPT, "--output-file-path", "a.png")
     assert run.status == 0, run.err
@@ -54,7 +54,7 @@ def test_a_client_sees_no_path(files, tmp_path):
 
 
 @pytest.mark.parametrize("public_base", [False, True])
-def test_messages_lose_whole_paths(public_base, files):
+def test_paths_with_spaces_are_removed_from_messages(public_base, files):
     options = files.options | ({"base_model": "demo"} if public_base else {})
     privacy = Privacy("public", open_model(options).checkpoint, options)
     message = privacy.warning(f"cannot read {' or '.join(options.values())}", JobSpec("image", {}))

@@ -1,4 +1,4 @@
-"""Input past a stated limit is refused before it takes much memory or work. The kernel enforces both."""
+"""Input past a stated limit is refused before it takes much memory or CPU time, which rlimits cap here."""
 
 import io
 import json
@@ -41,16 +41,16 @@ for first, *rest in json.load(sys.stdin):
 """
 
 
-def claiming(side):
-    """A small PNG whose header states any size."""
+def png_claiming(side):
+    """Return a small PNG whose header claims this width and height."""
     Image.new("1", (1, 1)).save(file := io.BytesIO(), "PNG")
     header = b"IHDR" + struct.pack(">II", side, side) + file.getvalue()[24:29]
     return file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
 
 
-def in_pieces(count):
-    """A PNG with that many empty chunks."""
-    data = claiming(1)
+def png_with_chunks(count):
+    """Return a PNG with that many empty chunks."""
+    data = png_claiming(1)
     return data[:33] + (bytes(4) + b"abCd" + struct.pack(">I", zlib.crc32(b"abCd"))) * count + data[33:]
 
 
@@ -79,9 +79,9 @@ def test_files_and_flags(tmp_path):
         ([*graph, file("loop.yaml", STAGE + "    a: &a [*a]")], "100000 values"),
         ([*graph, file("chain.json", json.dumps({"stages": chain}))], "256 stages"),
         ([*graph, "voice", "--env-defaults", "[" * 100], "32 levels"),
-        ([*config, file("pieces.png", in_pieces(100_000))], "pieces"),
+        ([*config, file("pieces.png", png_with_chunks(100_000))], "pieces"),
         *((["read_image", name], "512 MB") for name in ("/dev/zero", "huge.png")),
-        *((["read_image", file(f"{side}.png", claiming(side))], "67,108,864 pixels") for side in (9000, 90000)),
+        *((["read_image", file(f"{side}.png", png_claiming(side))], "67,108,864 pixels") for side in (9000, 90000)),
     ]
     words = json.dumps([words for words, _ in cases])
     done = subprocess.run([sys.executable, "-c", RUN], input=words, cwd=tmp_path, capture_output=True, text=True)
@@ -90,7 +90,7 @@ def test_files_and_flags(tmp_path):
         assert "limit of" in line and limit in line
 
 
-def test_python_values_that_have_no_end(demo):
+def test_cyclic_and_huge_python_values(demo):
     endless, doubling = {}, ["a"]
     endless["a"] = endless
     for _ in range(30):
@@ -109,14 +109,18 @@ def test_bodies(tmp_path):
     def chat(*content):
         return json.dumps({"messages": asking(content)})
 
-    def picture(url):
+    def image_part(url):
         return {"type": "image_url", "image_url": {"url": url}}
 
     cases = [
         ("application/json", b'{"messages": [' + b"[]," * (size // 3), "100000 values"),
         ("application/json", b'{"messages": ' + b"[" * 50_000, "32 levels"),
-        ("application/json", chat(*[picture(data_url(Image.new("1", (4096, 4096))))] * 32), "134,217,728 pixels"),
-        ("application/json", chat(picture(f"data:;base64,{b64encode(in_pieces(100_000)).decode()}")), "54,687 pieces"),
+        ("application/json", chat(*[image_part(data_url(Image.new("1", (4096, 4096))))] * 32), "134,217,728 pixels"),
+        (
+            "application/json",
+            chat(image_part(f"data:;base64,{b64encode(png_with_chunks(100_000)).decode()}")),
+            "54,687 pieces",
+        ),
         ("application/json", chat(*[{"type": "text", "text": "a" * 600_000}] * 2), "1000000 characters"),
         (form, b"user=" + b"%41" * (size // 3), "1000000 escapes"),
         (parts, part * 999 + b"--x--\r\n", "100000 values"),

@@ -1,4 +1,4 @@
-"""Every parser that Impasto has of its own, on damaged input: it gives the right value, or refuses in one line."""
+"""Fuzz tests of Impasto's own parsers. On damaged input, each gives the right value or a one-line error."""
 
 import asyncio
 import base64
@@ -38,8 +38,8 @@ from junk import NUMBERS, WORDS, corrupted, damaged, junk, taken_or_refused
 from serving import png
 
 PLAN = json.loads((Path(__file__).parents[1] / "promises/stored/plan-v2.json").read_text())
-MARKS = [*b"""[ ] { } : , - ? " ' \\ & * ! | > # % --- <<: &a *a !!int !!bool !!set !!binary 0x_ 1e999""".split()]
-MARKS += [b"", b" ", b"\t", b"\n", b"\r", b"\0", b"\xff", b"\xef\xbb\xbf", b"\\ud800", b"2024-13-45", b"9" * 5000]
+SYNTAX = [*b"""[ ] { } : , - ? " ' \\ & * ! | > # % --- <<: &a *a !!int !!bool !!set !!binary 0x_ 1e999""".split()]
+SYNTAX += [b"", b" ", b"\t", b"\n", b"\r", b"\0", b"\xff", b"\xef\xbb\xbf", b"\\ud800", b"2024-13-45", b"9" * 5000]
 BYTES = [b"", b"\0", b"\xff", b"\0\0\0\0", b"\x7f\xff\xff\xff", b"\x01", b"\x10"]
 CONFIG = {"model-path": "demo", "prompt": ["a", "b"], "seed": 1, "diffusers_kwargs": {"eta": 0.5}, "gpu_ids": "0"}
 PLAIN = st.recursive(
@@ -60,7 +60,7 @@ def count(value):
 
 
 @given(PLAIN)
-def test_data_is_read_as_it_was_written_and_marks_in_text_count_for_nothing(value):
+def test_data_round_trips_and_brackets_in_strings_are_not_counted(value):
     assert parse_json(json.dumps(value), "it", most=2 * count(value)) == value
     assert parse_yaml(yaml.safe_dump(value), "it") == value
     with pytest.raises(RequestError, match="over the limit"):
@@ -109,9 +109,9 @@ def options_of(values):
 
 
 @given(
-    st.tuples(st.just("c.yaml"), corrupted(yaml.safe_dump(CONFIG).encode(), MARKS))
-    | st.tuples(st.just("c.json"), corrupted(json.dumps(CONFIG).encode(), MARKS))
-    | st.tuples(st.just("c.png"), corrupted(b'{"prompt": "a", "seed": [1]}', MARKS).map(with_record))
+    st.tuples(st.just("c.yaml"), corrupted(yaml.safe_dump(CONFIG).encode(), SYNTAX))
+    | st.tuples(st.just("c.json"), corrupted(json.dumps(CONFIG).encode(), SYNTAX))
+    | st.tuples(st.just("c.png"), corrupted(b'{"prompt": "a", "seed": [1]}', SYNTAX).map(with_record))
     | st.tuples(st.just("c.png"), corrupted(with_record(b'{"seed": 1}'), BYTES))
 )
 @example(("c.yaml", b"seed: !!bool x"))
@@ -176,8 +176,8 @@ def test_images(data):
 @given(corrupted(recording(seconds=0.001), BYTES) | corrupted(recording(0, 0.01, "flac", "flac")[:300], BYTES))
 def test_audio(data):
     with taken_or_refused():
-        sound = read_audio(data, "file", max_seconds=1)
-        assert 0 < sound.samples.shape[1] <= sound.rate and abs(sound.samples).max() <= 1
+        audio = read_audio(data, "file", max_seconds=1)
+        assert 0 < audio.samples.shape[1] <= audio.rate and abs(audio.samples).max() <= 1
 
 
 def posted(content, kind):
@@ -196,10 +196,10 @@ CHARSETS = [b"; charset=" + name for name in (b"utf-16", b"hex", b"idna", b"unic
 
 
 @given(
-    st.tuples(corrupted(urlencode(FORM, safe="[]").encode(), MARKS), st.just("application/x-www-form-urlencoded"))
-    | st.tuples(corrupted(json.dumps(FORM).encode(), MARKS), st.just("application/json"))
+    st.tuples(corrupted(urlencode(FORM, safe="[]").encode(), SYNTAX), st.just("application/x-www-form-urlencoded"))
+    | st.tuples(corrupted(json.dumps(FORM).encode(), SYNTAX), st.just("application/json"))
     | st.tuples(
-        corrupted(MULTIPART, [*MARKS, b"\r\n--x\r\n", b"[]", b"[0]"]),
+        corrupted(MULTIPART, [*SYNTAX, b"\r\n--x\r\n", b"[]", b"[0]"]),
         st.sampled_from([b"", b"", *CHARSETS]).map(lambda more: "multipart/form-data; boundary=x" + more.decode()),
     )
 )
@@ -227,7 +227,7 @@ def test_sizes(size):
 
 
 def loaded(use):
-    """With a loader that allows no host, as a server's does by default."""
+    """Run `use` with a loader that allows no host, like a server's default one."""
 
     async def run():
         return await use(Loader(ServeOptions()))
@@ -251,7 +251,7 @@ PARTS = [
     {"type": "image_url", "image_url": {"url": "data:;base64," + base64.b64encode(png(tiny.GRADIENT)).decode()}},
     {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
 ]
-URLS = corrupted(b"http://localhost:1/a", [*MARKS, b"@", b"xn--", b"[::1]"]).map(lambda url: url.decode("latin-1"))
+URLS = corrupted(b"http://localhost:1/a", [*SYNTAX, b"@", b"xn--", b"[::1]"]).map(lambda url: url.decode("latin-1"))
 
 
 @given(damaged({"role": "assistant", "content": PARTS, "audio": {"transcript": "a"}}, junk(["a", "url"]) | URLS), URLS)

@@ -1,1 +1,1 @@
-"""The command line: it translates flags into calls of the engine."""
+"""The `impasto` command line, which translates flags into calls of the engine and the server."""

@@ -1,4 +1,4 @@
-"""A graph and its plan as text."""
+"""Renders a stage graph and its placement as text or as a Mermaid flowchart."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from impasto.graph.config.plan import PlacementPlan
 
 
 def placement(config: GraphConfig, plan: PlacementPlan) -> str:
+    """Return tables of the processes, the stages' relays and the reserved GPU memory."""
     rows = [["process", "stages", "device", "threads"]]
     for process in plan.processes:
         gpus = [f"GPU {gpu}" + (f" ({share:g})" if share else "") for gpu, share in process.gpus.items()]
@@ -24,12 +25,12 @@ def placement(config: GraphConfig, plan: PlacementPlan) -> str:
 
 
 def text(config: GraphConfig, plan: PlacementPlan) -> str:
-    """Each stage after all that feed it, with its edges beneath."""
+    """Return the stages in topological order, each with its outgoing edges beneath it."""
     topology = config.topology
     lines = [f"client ──> {topology.entry}"]
     for name in topology.order():
         edges = list(_edges(config, name))
-        lines += ["", f"{name}  [{_about(config, plan, name)}]"]
+        lines += ["", f"{name}  [{_stage_label(config, plan, name)}]"]
         for index, (target, streams, notes) in enumerate(edges):
             arrow = ("└" if index == len(edges) - 1 else "├") + ("~~>" if streams else "──>")
             lines.append(f"  {arrow} {target or 'client'}" + (f"  ({notes})" if notes else ""))
@@ -40,14 +41,14 @@ def mermaid(config: GraphConfig, plan: PlacementPlan) -> str:
     ids = {name: f"s{index}" for index, name in enumerate(plan.stages)} | {"": "reply"}
     lines = ["flowchart LR", f"  request([client]) --> {ids[config.topology.entry]}", "  reply([client])"]
     for name in plan.stages:
-        lines.append(f'  {ids[name]}["{name}<br>{_about(config, plan, name)}"]')
+        lines.append(f'  {ids[name]}["{name}<br>{_stage_label(config, plan, name)}"]')
         for target, streams, notes in _edges(config, name):
             label = f'|"{notes}"|' if notes else ""
             lines.append(f"  {ids[name]} {'-.->' if streams else '-->'}{label} {ids[target]}")
     return "\n".join(lines)
 
 
-def _about(config: GraphConfig, plan: PlacementPlan, name: str) -> str:
+def _stage_label(config: GraphConfig, plan: PlacementPlan, name: str) -> str:
     stage = config.topology.stages[name]
     notes = ["process " + ", ".join(process.name for process in plan.processes if name in process.stages)]
     notes += ["GPU " + ", ".join(map(str, stage.gpus))] if stage.gpus else []
@@ -56,6 +57,7 @@ def _about(config: GraphConfig, plan: PlacementPlan, name: str) -> str:
 
 
 def _edges(config: GraphConfig, name: str) -> Iterator[tuple[str, bool, str]]:
+    """Yield each outgoing edge: its target ("" is the client), whether it streams, and its label."""
     stage = config.topology.stages[name]
     for target in stage.stream_to:
         yield target, True, "stream"

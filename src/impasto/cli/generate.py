@@ -1,12 +1,11 @@
-"""`impasto generate`."""
+"""`impasto generate`, which runs one request and saves its outputs."""
 
 import shlex
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from impasto.cli.flags import flag
 from impasto.cli.terminal import Terminal, terminal
@@ -23,14 +22,15 @@ from impasto.result import Result
 def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -> None:
     with terminal() as screen:
         outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
-        most = min(model.batching_max_size, 2 if model.performance_mode == "speed" else 1)  # its two guidance calls
-        alone = {"batching_max_size": most} if outputs == 1 and not request.diffusers_kwargs else {}  # less to compile
-        processor = open_model(model.given() | alone | {"cache_dit_config": request.cache_dit_config})
+        # A single output batches at most its two CFG calls, and a lower limit leaves less to compile.
+        limit = min(model.batching_max_size, 2 if model.performance_mode == "speed" else 1)
+        single = {"batching_max_size": limit} if outputs == 1 and not request.diffusers_kwargs else {}
+        processor = open_model(model.given() | single | {"cache_dit_config": request.cache_dit_config})
         call = processor.admit(request.given())
-        delivery = OutputFiles(output, call.request, call.signature.kind)
-        metrics: list[dict[str, Any]] = []
-        if told := _preset_values(call):
-            screen.say(told)
+        output_files = OutputFiles(output, call.request, call.signature.kind)
+        metrics = []
+        if note := _describe_defaults(call):
+            screen.say(note)
         screen.loading(model, processor.choose_offload(call.request))
         load_started = time.perf_counter()
         with Engine(processor) as engine:
@@ -39,7 +39,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
             started = time.perf_counter()
             for result in _results(engine, call, screen):
                 duration = (time.perf_counter() - started) * 1000
-                for files in delivery.save(result):
+                for files in output_files.save(result):
                     for file in files:
                         screen.result(str(file))
                 screen.warn(*result.warnings)
@@ -47,12 +47,12 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
             if len(call.request.outputs()) > 1:
                 screen.warn(*(f"outputs took turns: {reason}" for reason in engine.stats()["batch_obstacles"]))
         load_ms = (started - load_started) * 1000
-        delivery.dump(metrics, duration, call.request.prompt, processor.checkpoint.served_name, load_ms)
+        output_files.dump(metrics, duration, call.request.prompt, processor.checkpoint.served_name, load_ms)
         screen.say(_summary(metrics, duration, call.request.outputs()))
 
 
-def _preset_values(call: ResolvedRequest) -> str | None:
-    """Says which defaults are the checkpoint's own, and why. The demo's are no news."""
+def _describe_defaults(call: ResolvedRequest) -> str | None:
+    """Return a line that names the defaults taken from the checkpoint's preset, except for the demo model."""
     chosen = {name: source for name, source in call.sources.items() if source not in (FROM_PIPELINE, demo.SOURCE)}
     given = call.request.given()
     flags = [f"{flag(name)} {shlex.quote(str(given[name]))}" for name in chosen if name in given]
@@ -61,18 +61,18 @@ def _preset_values(call: ResolvedRequest) -> str | None:
 
 
 def _results(engine: Engine, call: ResolvedRequest, screen: Terminal) -> Iterator[Result]:
-    """A job for each output, in order: each is on disk as soon as it is made, while the next ones run in batches."""
+    """Run one job per output and yield the results in order, so that each is saved while later ones run."""
     outputs = call.request.outputs()
     jobs = (engine.submit_call(replace(call, request=single)) for single in outputs)
-    ahead = deque(islice(jobs, 2 * engine.processor.checkpoint.options.batching_max_size))
+    in_flight = deque(islice(jobs, 2 * engine.processor.checkpoint.options.batching_max_size))
     for finished in range(len(outputs)):
-        while not ahead[0].wait(0.2):
-            screen.progress("Generating", (finished + sum(job.progress.fraction for job in ahead)) / len(outputs))
-        ahead.extend(islice(jobs, 1))
-        yield ahead.popleft().result()
+        while not in_flight[0].wait(0.2):
+            screen.progress("Generating", (finished + sum(job.progress.fraction for job in in_flight)) / len(outputs))
+        in_flight.extend(islice(jobs, 1))
+        yield in_flight.popleft().result()
 
 
-def _summary(metrics: list[dict[str, Any]], duration: float, outputs: list[Request]) -> str:
+def _summary(metrics: Sequence[Mapping[str, int]], duration: float, outputs: list[Request]) -> str:
     keys = ("denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
     computed, total, blocks, all_blocks = (sum(m[key] for m in metrics) for key in keys)
     first, last = outputs[0].seed, outputs[-1].seed

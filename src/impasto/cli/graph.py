@@ -1,8 +1,7 @@
-"""`impasto graph check|show`. Neither calls a factory or loads weights."""
+"""`impasto graph`, which validates or draws a stage graph without calling a factory or loading weights."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from impasto.cli import draw
 from impasto.cli.flags import Parser
@@ -46,9 +45,9 @@ def run_graph(words: Sequence[str]) -> int:
     return 0
 
 
-def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """`--some-name VALUE` as keywords for `load_config`. Lists and maps are YAML; the schema converts other text."""
-    overrides: dict[str, Any] = {}
+def parse_overrides(words: Sequence[str]) -> dict[str, object]:
+    """Parse `--some-name VALUE` into keywords for `load_config`. Lists and maps are YAML; other values stay text."""
+    overrides: dict[str, object] = {}
     pending = list(words)
     while pending:
         word, equals, value = pending.pop(0).partition("=")

@@ -1,4 +1,4 @@
-"""`impasto info` with no model: what this machine and this environment have."""
+"""`impasto info` with no model, which lists this machine's devices, libraries and extras."""
 
 import platform
 import sys
@@ -45,7 +45,7 @@ def _devices() -> Iterator[tuple[str, ...]]:
     for index in range(torch.cuda.device_count()):
         if cuda_fault(index):
             continue
-        gpu = torch.cuda.get_device_properties(index)  # its free memory would cost a context on each
+        gpu = torch.cuda.get_device_properties(index)  # reading free memory would create a CUDA context on each GPU
         runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         yield f"cuda:{index}", f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {runtime}", decimal(gpu.total_memory)
     if torch.backends.mps.is_available():
@@ -57,8 +57,8 @@ def _devices() -> Iterator[tuple[str, ...]]:
 
 def _extras() -> Iterator[tuple[str, ...]]:
     for extra, needs in EXTRAS.items():
-        if cure := cure_for(extra):
-            yield extra, "missing", cure
+        if hint := cure_for(extra):
+            yield extra, "missing", hint
         else:
             names = [Requirement(line).name for line in needs.values()]
             yield extra, "installed", ", ".join(f"{name} {version_of(name) or '(another build)'}" for name in names)

@@ -1,4 +1,4 @@
-"""`impasto serve`."""
+"""`impasto serve` for one diffusion model, and what it shares with serving a stage graph."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,14 +23,14 @@ def add_serving_flags(parser: Parser, without: Sequence[str] = ()) -> None:
 
 
 def graph_named(words: Sequence[str], parser: Parser, config: ConfigFile | None) -> str | None:
-    """The graph that is typed, or set in the config file. It decides which other flags there are."""
-    if (graph := parser.peek(words, "graph")) is None:
-        graph = stored_flags(config).get("graph")
+    """Return the graph given as a flag or in the config file. It decides which other flags exist."""
+    typed = parser.peek(words, "graph")
+    graph = stored_flags(config).get("graph") if typed is None else typed
     return None if graph is None else str(graph)
 
 
-def serve_options(values: Mapping[str, Any], needs: Needs = ENGINE_NEEDS) -> ServeOptions:
-    """`needs` is what the worker imports."""
+def serve_options(values: Mapping[str, object], needs: Needs = ENGINE_NEEDS) -> ServeOptions:
+    """Parse the serving options, and check that --worker-python has `needs`, which the worker imports."""
     given = {name: value for name, value in ServeOptions.pick(values).items() if value is not None}
     options = ServeOptions.parse({"api_key": os.environ.get(KEY_VARIABLE)} | given)
     if options.worker_python:
@@ -43,12 +43,13 @@ def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> 
     from impasto.server.main import serve
     from impasto.server.pool.shares import engine_shares, one_replica
 
-    name, each = model.served_model_name or public_name(model.model_path), one_replica(model, options)
-    settings = engine_settings(each, named_loras(defaults), options)
-    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, engine_shares(each, model.gpu_ids, options, settings))
+    name, replica = model.served_model_name or public_name(model.model_path), one_replica(model, options)
+    settings = engine_settings(replica, named_loras(defaults), options)
+    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, engine_shares(replica, model.gpu_ids, options, settings))
 
 
 def named_loras(defaults: Request) -> Request:
+    """Name the LoRAs after their files if they have no nicknames, as clients choose them by name."""
     if defaults.lora_path and not defaults.lora_nickname:
         names = [Path(os.path.abspath(path)).name.removesuffix(".safetensors") for path in defaults.lora_path]
         if len(set(names)) < len(names):
@@ -62,6 +63,6 @@ def engine_settings(model: ModelOptions, defaults: Request, options: ServeOption
 
 
 def public_name(model_path: str) -> str:
-    """A folder or a file goes by its last name, as clients are never shown a path."""
+    """Return a model's id in the API. A folder or a file gives its base name, as clients are never shown a path."""
     path = os.path.abspath(os.path.expanduser(model_path))
     return os.path.basename(path) if os.path.exists(path) else model_path

@@ -1,8 +1,7 @@
-"""`impasto serve --graph`. The graph is checked here, and loaded again by the worker."""
+"""`impasto serve --graph`, which validates a stage graph and starts a server whose worker loads it again."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from impasto.cli.config import ConfigFile, stored_flags, with_config
 from impasto.cli.flags import Parser, flag
@@ -20,8 +19,7 @@ from impasto.request import Request
 from impasto.runtime.interpreter import GRAPH_NEEDS
 from impasto.server.options import ServeOptions
 from impasto.server.pool.shares import graph_shares
-
-Values = dict[str, Any]
+from impasto.server.protocol import Data
 
 _SERVICE = "impasto.server.worker.graph.service:GraphService"
 _SERVING = (*ServeOptions.model_fields, "graph", "served_model_name")
@@ -30,14 +28,14 @@ _FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
 
 
 def run_serve_graph(source: str, words: Sequence[str], parser: Parser, file: ConfigFile | None) -> None:
-    """`parser` is that of `impasto serve`. The engine's flags in it are only for the graph that splits an engine."""
+    """Serve a graph. `parser` is that of `impasto serve`; its engine flags apply only to the diffusion graph."""
     cls = config_class(source)
     is_split = issubclass(cls, DiffusionConfig)
     if {"-h", "--help"} & {*words}:
         return _print_help(source, cls, parser if is_split else None)
     values, overrides = _read_flags(words, parser, file, parser.fields if is_split else _SERVING)
     try:
-        (_serve_split if is_split else _serve_whole)(source, values, overrides)
+        (_serve_split_engine if is_split else _serve_graph)(source, values, overrides)
     except RequestError as error:
         if error.field and error.field in overrides:
             raise RequestError(error.reason, flag(error.field)) from None
@@ -60,28 +58,28 @@ def _print_help(source: str, cls: type[GraphConfig], parser: Parser | None) -> N
 
 def _read_flags(
     words: Sequence[str], parser: Parser, file: ConfigFile | None, known: Sequence[str]
-) -> tuple[Values, Values]:
-    """The values of the `known` flags, and the others as the graph's overrides."""
-    ours: list[str] = []
-    theirs = [] if words[0].startswith("--") else ["--model-path"]
-    current = theirs
+) -> tuple[Data, Data]:
+    """Return the values of the `known` flags, and the other flags as overrides of the graph's config."""
+    known_words: list[str] = []
+    graph_words = [] if words[0].startswith("--") else ["--model-path"]
+    current = graph_words
     for word in words:
         if word.startswith("--"):
             name = word[2:].partition("=")[0].replace("-", "_")
-            current = ours if name in (*known, "config") and name != "model_path" else theirs
+            current = known_words if name in (*known, "config") and name != "model_path" else graph_words
         current.append(word)
-    typed = parser.parse(ours)
+    typed = parser.parse(known_words)
     if "model_path" in typed:  # a word that followed the value of another flag
-        theirs = ["--model-path", typed.pop("model_path"), *theirs]
-    if theirs.count("--model-path") > 1:
+        graph_words = ["--model-path", typed.pop("model_path"), *graph_words]
+    if graph_words.count("--model-path") > 1:
         raise RequestError("is given twice; drop one", "model_path")
-    values = with_config(typed | parse_overrides(theirs), file, [*known, *stored_flags(file)])
+    values = with_config(typed | parse_overrides(graph_words), file, [*known, *stored_flags(file)])
     of_graph = [name for name in values if name not in known or name in ("model_path", *_FOR_RAY)]
     overrides = {name: values.pop(name) for name in of_graph}
     return values, overrides
 
 
-def _checked(source: str, overrides: Values) -> GraphConfig:
+def _load_checked(source: str, overrides: Data) -> GraphConfig:
     config = load_config(source, **overrides)
     make_plan(config)
     for refusal in unsupported(config):
@@ -89,18 +87,18 @@ def _checked(source: str, overrides: Values) -> GraphConfig:
     return config
 
 
-def _where(config: GraphConfig, options: ServeOptions) -> ServeOptions:
-    """On Ray the worker stays on this machine, and places the stages. The server then outlives nodes as for engines."""
+def _with_ray_address(config: GraphConfig, options: ServeOptions) -> ServeOptions:
+    """Tell the server that the stages are on Ray, so that it survives lost nodes. The worker itself stays local."""
     return options.model_copy(update={"ray_address": config.ray_address})
 
 
-def _serve_whole(source: str, values: Values, overrides: Values) -> None:
+def _serve_graph(source: str, values: Data, overrides: Data) -> None:
     options = serve_options(values, GRAPH_NEEDS)
     for name in _FOR_MEDIA:
         if values.get(name) is not None:
             raise RequestError("is for a diffusion model, which this graph is not; drop it", name)
-    config = _checked(source, overrides)
-    options = _where(config, options)
+    config = _load_checked(source, overrides)
+    options = _with_ray_address(config, options)
     shares = graph_shares(make_plan(config), options)
     from impasto.server.app import graph_routers
     from impasto.server.main import serve
@@ -111,13 +109,13 @@ def _serve_whole(source: str, values: Values, overrides: Values) -> None:
     serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers, shares)
 
 
-def _serve_split(source: str, values: Values, overrides: Values) -> None:
+def _serve_split_engine(source: str, values: Data, overrides: Data) -> None:
     options = serve_options(values)
     if engine := {name: value for name, value in values.items() if name not in _SERVING}:
-        overrides |= {"options": _with(overrides, engine)}
-    config = _checked(source, overrides)
+        overrides |= {"options": _merged_options(overrides, engine)}
+    config = _load_checked(source, overrides)
     assert isinstance(config, DiffusionConfig)
-    options = _where(config, options)
+    options = _with_ray_address(config, options)
     model = ModelOptions.parse(ModelOptions.pick(config.options) | {"model_path": config.model_path})
     if options.replicas[1] > 1 and (model.num_gpus or model.gpu_ids):
         field = "num_gpus" if model.num_gpus else "gpu_ids"
@@ -125,7 +123,7 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
     shares = graph_shares(make_plan(config), options)
     defaults = named_loras(Request.parse(Request.pick(config.options)))
     if defaults.lora_nickname and "lora_nickname" not in config.options:
-        overrides |= {"options": _with(overrides, {"lora_nickname": defaults.lora_nickname})}
+        overrides |= {"options": _merged_options(overrides, {"lora_nickname": defaults.lora_nickname})}
     from impasto.server.app import MEDIA_ROUTERS
     from impasto.server.main import serve
 
@@ -134,7 +132,7 @@ def _serve_split(source: str, values: Values, overrides: Values) -> None:
     serve(options, name, ENGINE, settings, MEDIA_ROUTERS, shares)
 
 
-def _with(overrides: Values, engine: Values) -> Values:
+def _merged_options(overrides: Data, engine: Data) -> Data:
     if not isinstance(options := overrides.get("options", {}), dict):
         raise RequestError("should be a map of the engine's options; give them as flags", "options")
     return options | engine

@@ -1,4 +1,4 @@
-"""What a command shows while it works. All of it goes to standard error."""
+"""A command's terminal output: progress and warnings on standard error, and results on standard output."""
 
 import logging
 import os
@@ -19,6 +19,8 @@ _LOG_INTERVAL = 10.0
 
 
 class Terminal:
+    """Prints a command's messages around its progress bar."""
+
     def __init__(self, bar: Progress, logs: list[logging.LogRecord]) -> None:
         self._bar = bar
         self._logs = logs
@@ -30,11 +32,11 @@ class Terminal:
     def loading(self, model: ModelOptions, offload: str | None) -> None:
         if offload:
             self.say(offload)
-        if model.compiling_option:  # which shows no progress, and would look like a hang
+        if model.compiling_option:  # compiling shows no progress, and would look like a hang
             self.say("Loading and compiling, which takes minutes the first time.")
 
     def progress(self, label: str, done: float) -> None:
-        """A bar on a terminal. Elsewhere a line now and then, and one when the label changes."""
+        """Show progress: a bar on a terminal, or else a line at intervals and whenever the label changes."""
         changed, self._label = self._label not in (None, label), label
         if self._bar.console.is_terminal:
             self._bar.start()
@@ -49,7 +51,7 @@ class Terminal:
         self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def result(self, text: str) -> None:
-        """A line for standard output."""
+        """Print a line to standard output."""
         if self._bar.live.is_started:
             self._bar.stop()
         try:
@@ -58,7 +60,7 @@ class Terminal:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def warn(self, *messages: str) -> None:
-        """Say each of these once, with whatever the libraries have logged so far."""
+        """Print these warnings and those that the libraries have logged so far, each only once."""
         logged = [one_line(record.getMessage()) for record in self._logs]
         self._logs.clear()
         for message in [*logged, *messages]:
@@ -68,6 +70,7 @@ class Terminal:
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
+    """Yield rows as lines with aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -75,6 +78,7 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
 
 @contextmanager
 def terminal() -> Iterator[Terminal]:
+    """Yield a Terminal, with the libraries' own logs, warnings and progress bars kept off the screen."""
     hush_progress_bars()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)

@@ -1,4 +1,4 @@
-"""`impasto tune`."""
+"""`impasto tune`, which fits plans and reports their fidelity."""
 
 from rich.console import Console
 from rich.table import Table

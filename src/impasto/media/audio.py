@@ -1,12 +1,12 @@
-"""Mono audio on its way in from any file, and on its way out piece by piece."""
+"""Mono audio for the speech routes: decoding an uploaded file, and encoding a stream chunk by chunk."""
 
 import io
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from impasto.errors import RequestError
@@ -17,28 +17,28 @@ _NO_LINKS = {"protocol_whitelist": "none"}  # a playlist would have FFmpeg open 
 
 
 def read_audio(data: bytes, field: str, max_seconds: float) -> Audio:
-    """The first audio track of a file, mixed down. Its length is counted while decoding, as a header can lie."""
-    pieces, count, rate = [], 0, 0
+    """Decode a file's first audio track to mono. Its length is counted while decoding, as a header can be wrong."""
+    chunks, count, rate = [], 0, 0
     try:
         with av.open(io.BytesIO(data), "r", container_options=_NO_LINKS, metadata_errors="ignore") as container:
             for frame in _frames(container):
-                pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
+                chunks.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
                 count, rate = count + frame.samples, frame.sample_rate
                 if count > max_seconds * rate:
-                    raise RequestError(f"is over the limit of {max_seconds:g} seconds; send a shorter audio", field)
+                    raise RequestError(f"is over the limit of {max_seconds:g} seconds; send a shorter recording", field)
     except RequestError:
         raise
     except (av.FFmpegError, ValueError, OSError) as error:
         raise RequestError("is not audio that can be read; give a WAV, MP3, FLAC or Ogg file", field) from error
     if not count:
         raise RequestError("holds no audio; check the file", field)
-    samples = np.concatenate(pieces)
+    samples = np.concatenate(chunks)
     if not np.isfinite(samples).all():
         raise RequestError("holds NaN or infinity; check the file", field)
     return Audio(samples.clip(-1, 1)[None], rate)
 
 
-def _frames(container: Any) -> Iterator[av.AudioFrame]:
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
     resampler = None
     for frame in container.decode(audio=0) if container.streams.audio else ():
         rate = min(max(frame.sample_rate, _LOWEST_RATE), _HIGHEST_RATE)
@@ -49,12 +49,12 @@ def _frames(container: Any) -> Iterator[av.AudioFrame]:
 
 
 class AudioWriter:
-    """What `add` and then `end` give joins into one file. Its header cannot state its length."""
+    """A streaming encoder. The bytes from `add` and `end` together form one file, whose header states no length."""
 
     def __init__(self, format: str, rate: int, new_rate: int) -> None:
-        self._pipe = _Pipe()
+        self._buffer = _WriteOnlyBuffer()
         self._rate, self._count = rate, 0
-        self._container, self._stream = open_track(self._pipe, format, new_rate)
+        self._container, self._stream = open_track(self._buffer, format, new_rate)
 
     def add(self, samples: NDArray[np.float32]) -> bytes:
         if len(samples):
@@ -63,24 +63,24 @@ class AudioWriter:
             frame.sample_rate, frame.pts, frame.time_base = self._rate, self._count, Fraction(1, self._rate)
             self._count += len(samples)
             self._container.mux(self._stream.encode(frame))
-        return self._pipe.take()
+        return self._buffer.take()
 
     def end(self) -> bytes:
         with self._container:
             self._container.mux(self._stream.encode(None))
-        return self._pipe.take()
+        return self._buffer.take()
 
 
-class _Pipe:
-    """It cannot seek, so FFmpeg never goes back to bytes that have left."""
+class _WriteOnlyBuffer:
+    """An output buffer with no `seek`, so that FFmpeg never rewrites bytes that were already sent."""
 
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self._chunks: list[bytes] = []
 
     def write(self, data: bytes) -> int:
-        self._pieces.append(data)
+        self._chunks.append(data)
         return len(data)
 
     def take(self) -> bytes:
-        data, self._pieces = b"".join(self._pieces), []
+        data, self._chunks = b"".join(self._chunks), []
         return data

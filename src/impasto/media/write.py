@@ -1,7 +1,8 @@
-"""Encoding one output: as bytes, or to a file in the format of its extension."""
+"""Encodes one output as bytes or to a file. A `record` is the options that generated it, kept in a PNG or MP4."""
 
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 import av
 import numpy as np
+from av.audio import AudioStream
+from av.container import OutputContainer
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
@@ -17,7 +20,7 @@ from impasto.media.record import MP4_TAG, PNG_KEY
 from impasto.utils.files import atomic
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
-_AUDIO_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if it is choosy
+_AUDIO_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if limited
     "wav": ("wav", "pcm_s16le", ()),
     "flac": ("flac", "flac", ()),
     "pcm": ("s16le", "pcm_s16le", ()),
@@ -31,76 +34,80 @@ _BT709 = 1  # FFmpeg's code for these primaries, this transfer curve and this ma
 
 @dataclass(frozen=True)
 class Video:
+    """A decoded video."""
+
     frames: NDArray[np.uint8]  # time x height x width x 3
     fps: float
 
 
 @dataclass(frozen=True)
 class Audio:
+    """Decoded audio, with samples from -1 to 1."""
+
     samples: NDArray[np.float32]  # channels x samples
     rate: int
 
 
-def write_image(path: Path, picture: Image.Image, record: dict[str, Any]) -> None:
+def write_image(path: Path, image: Image.Image, record: Mapping[str, object]) -> None:
     with atomic(path) as scratch:
-        _save_image(scratch, picture, path.suffix.lower()[1:], record, _QUALITY)
+        _save_image(scratch, image, path.suffix.lower()[1:], record, _QUALITY)
 
 
 def encode_image(
-    picture: Image.Image, format: str, record: dict[str, Any] | None = None, quality: int | None = None
+    image: Image.Image, format: str, record: Mapping[str, object] | None = None, quality: int | None = None
 ) -> bytes:
     file = io.BytesIO()
-    _save_image(file, picture, format, record, _QUALITY if quality is None else quality)
+    _save_image(file, image, format, record, _QUALITY if quality is None else quality)
     return file.getvalue()
 
 
 def _save_image(
-    file: Path | io.BytesIO, picture: Image.Image, format: str, record: dict[str, Any] | None, quality: int
+    file: Path | io.BytesIO, image: Image.Image, format: str, record: Mapping[str, object] | None, quality: int
 ) -> None:
     match format:
         case "png":
             info = PngImagePlugin.PngInfo()
             if record is not None:
                 info.add_itxt(PNG_KEY, json.dumps(record))
-            picture.save(file, "PNG", pnginfo=info)
+            image.save(file, "PNG", pnginfo=info)
         case "jpg" | "jpeg":
-            picture.convert("RGB").save(file, "JPEG", quality=quality, subsampling=0)
+            image.convert("RGB").save(file, "JPEG", quality=quality, subsampling=0)
         case _:
-            picture.save(file, format, quality=quality)
+            image.save(file, format, quality=quality)
 
 
-def encode_audio(sound: Audio, format: str) -> bytes:
-    """As wav, flac, mp3, opus, aac, or pcm, which is bare 16-bit samples. A codec may need a higher rate."""
+def encode_audio(audio: Audio, format: str) -> bytes:
+    """Encode as wav, flac, mp3, opus, aac or pcm (bare 16-bit samples), resampling if the codec needs that."""
     muxer, codec, rates = _AUDIO_FORMATS[format]
     file = io.BytesIO()
     try:
         with av.open(file, "w", format=muxer) as container:
-            stream = _audio_stream(container, codec, sound, _rate_among(rates, sound))
-            container.mux([*stream.encode(_audio_frame(sound)), *stream.encode(None)])
+            stream = _audio_stream(container, codec, audio, _supported_rate(rates, audio))
+            container.mux([*stream.encode(_audio_frame(audio)), *stream.encode(None)])
     except av.FFmpegError as error:
         raise OutputError(f"cannot encode this audio as {format} ({one_line(error)}); try another format") from error
     return file.getvalue()
 
 
-def open_track(file: Any, format: str, rate: int) -> tuple[Any, Any]:
-    """A container and its mono stream, for audio whose bytes should leave as soon as they are encoded."""
+def open_track(file: Any, format: str, rate: int) -> tuple[OutputContainer, AudioStream]:
+    """Open a container with one mono stream, which writes its bytes to `file` as soon as they are encoded."""
     muxer, codec, rates = _AUDIO_FORMATS[format]
-    soon = {"flush_packets": "1"} | ({"page_duration": "100000"} if muxer == "ogg" else {})
-    container, shape = av.open(file, "w", format=muxer, options=soon), Audio(np.zeros((1, 0), np.float32), rate)
-    stream = _audio_stream(container, codec, shape, _rate_among(rates, shape))
+    low_latency = {"flush_packets": "1"} | ({"page_duration": "100000"} if muxer == "ogg" else {})
+    container, shape = av.open(file, "w", format=muxer, options=low_latency), Audio(np.zeros((1, 0), np.float32), rate)
+    stream = _audio_stream(container, codec, shape, _supported_rate(rates, shape))
     container.start_encoding()
     return container, stream
 
 
-def write_clip(path: Path, video: Video | None, sound: Audio | None, record: dict[str, Any]) -> None:
-    """Write the tracks that the format can hold."""
+def write_clip(path: Path, video: Video | None, audio: Audio | None, record: Mapping[str, object]) -> None:
+    """Write those of the video and audio tracks that the path's format can hold."""
     suffix = path.suffix.lower()
     with atomic(path) as scratch:
         try:
             if suffix == ".mp4" and video:
-                write_mp4(scratch, video, sound, record)
-            elif suffix in (".wav", ".flac") and sound:
-                scratch.write_bytes(encode_audio(sound, suffix[1:]))
+                write_mp4(scratch, video, audio, record)
+            elif suffix in (".wav", ".flac") and audio:
+                scratch.write_bytes(encode_audio(audio, suffix[1:]))
             else:
                 assert video
                 _write_animation(scratch, suffix[1:], video)
@@ -119,24 +126,24 @@ def _write_animation(path: Path, format: str, video: Video) -> None:
     first.save(path, format, save_all=True, append_images=rest, duration=durations, loop=0, quality=_QUALITY)
 
 
-def _rate_among(rates: tuple[int, ...], sound: Audio) -> int:
-    return next((rate for rate in rates if rate >= sound.rate), rates[-1]) if rates else sound.rate
+def _supported_rate(rates: tuple[int, ...], audio: Audio) -> int:
+    return next((rate for rate in rates if rate >= audio.rate), rates[-1]) if rates else audio.rate
 
 
-def write_mp4(path: Path, video: Video, sound: Audio | None, record: dict[str, Any]) -> None:
+def write_mp4(path: Path, video: Video, audio: Audio | None, record: Mapping[str, object]) -> None:
     height, width = video.frames.shape[1:3]
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
-        # Without the second, x264's AVX-512 code gives other bytes from one run to the next.
+        # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
         options = {"crf": "17", "x264-params": "cpu-independent=1"}
         stream = container.add_stream("libx264", rate=_exact_rate(video.fps), options=options)
         # Browsers play only 4:2:0, which needs even sides.
         stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        if sound:
-            audio = _audio_stream(container, "aac", sound, _rate_among(_AAC_RATES, sound))
-            container.mux([*audio.encode(_audio_frame(sound)), *audio.encode(None)])
+        if audio:
+            track = _audio_stream(container, "aac", audio, _supported_rate(_AAC_RATES, audio))
+            container.mux([*track.encode(_audio_frame(audio)), *track.encode(None)])
         for pixels in video.frames:
             even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
             frame = av.VideoFrame.from_ndarray(even, format="rgb24")
@@ -145,25 +152,26 @@ def write_mp4(path: Path, video: Video, sound: Audio | None, record: dict[str, A
 
 
 def _exact_rate(fps: float) -> Fraction:
-    """23.976 and its kin are short for a whole rate times 1000/1001."""
+    """Return a frame rate as a fraction. NTSC rates such as 23.976 stand for a whole rate times 1000/1001."""
     broadcast = Fraction(round(fps) * 1000, 1001)
     return broadcast if fps != round(fps) and abs(broadcast - fps) < 1e-3 else Fraction(fps).limit_denominator(1001)
 
 
-def _layout(sound: Audio) -> str:
-    channels = len(sound.samples)
+def _layout(audio: Audio) -> str:
+    channels = len(audio.samples)
     return {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
 
 
-def _audio_stream(container: Any, codec: str, sound: Audio, rate: int) -> Any:
-    stream = container.add_stream(codec, rate=rate, layout=_layout(sound))
+def _audio_stream(container: OutputContainer, codec: str, audio: Audio, rate: int) -> AudioStream:
+    stream = container.add_stream(codec, rate=rate, layout=_layout(audio))
+    assert isinstance(stream, AudioStream)
     if codec == "aac":
-        stream.bit_rate = 96_000 * len(sound.samples)
+        stream.bit_rate = 96_000 * len(audio.samples)
     return stream
 
 
-def _audio_frame(sound: Audio) -> av.AudioFrame:
-    samples = np.ascontiguousarray(sound.samples.clip(-1, 1), dtype=np.float32)
-    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=_layout(sound))
-    frame.sample_rate, frame.pts, frame.time_base = sound.rate, 0, Fraction(1, sound.rate)
+def _audio_frame(audio: Audio) -> av.AudioFrame:
+    samples = np.ascontiguousarray(audio.samples.clip(-1, 1), dtype=np.float32)
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=_layout(audio))
+    frame.sample_rate, frame.pts, frame.time_base = audio.rate, 0, Fraction(1, audio.rate)
     return frame

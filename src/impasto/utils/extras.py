@@ -1,6 +1,6 @@
-"""The optional libraries, and how to add them.
+"""The optional dependencies, and the hint that tells a user how to install them.
 
-A cure names the libraries and not the extra, so that it works from any folder, however Impasto was installed, and in
+The hint names the libraries and not the extra, so that it works from any folder, however Impasto was installed, and in
 a worker's environment, which has no Impasto.
 """
 
@@ -19,7 +19,7 @@ EXTRAS = {
 
 
 def cure_for(extra: str, *modules: str) -> str | None:
-    """What to run if the extra, or these of its modules, are not installed. Nothing is imported."""
+    """Return the pip command for an extra's missing modules, or None if all are installed. Nothing is imported."""
     needs = EXTRAS[extra]
     missing = [needs[module] for module in modules or needs if importlib.util.find_spec(module) is None]
     return f"run `{shlex.join([sys.executable, '-m', 'pip', 'install', *missing])}`" if missing else None

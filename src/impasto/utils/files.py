@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that are whole or absent."""
+"""Reads users' files with a size limit and in any common encoding, and writes files atomically."""
 
 import codecs
 import io
@@ -17,18 +17,18 @@ from impasto.utils.parsing import parse_json, parse_yaml
 MAX_TEXT_BYTES = 16 * 2**20
 
 
-def read_bytes(path: str | os.PathLike[str], field: str, most: int) -> bytes:
-    """It may be a pipe or a device, which has no size to ask for, and perhaps no end."""
+def read_bytes(path: str | os.PathLike[str], field: str, limit: int) -> bytes:
+    """Read a file of at most `limit` bytes. It may be a pipe or a device, which reports no size and may never end."""
     data = io.BytesIO()
     try:
         with open(os.path.expanduser(path), "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            while max(size, data.tell()) <= most and (piece := file.read(2**20)):
-                data.write(piece)
+            while max(size, data.tell()) <= limit and (chunk := file.read(2**20)):
+                data.write(chunk)
     except (OSError, ValueError) as error:
         raise RequestError(f"cannot read {path} ({reason(error)}); check the path", field) from error
-    if max(size, data.tell()) > most:
-        raise RequestError(f"{path} is over the limit of {most >> 20} MB; give a smaller file", field)
+    if max(size, data.tell()) > limit:
+        raise RequestError(f"{path} is over the limit of {limit >> 20} MB; give a smaller file", field)
     return data.getvalue()
 
 
@@ -47,14 +47,14 @@ def read_json(path: Path, field: str) -> Any:
 
 
 def read_data(path: Path, field: str) -> Any:
-    """JSON or YAML, by the extension: YAML is nearly, but not quite, a superset of JSON."""
+    """Read JSON or YAML, chosen by the extension, since YAML is not quite a superset of JSON."""
     if path.suffix.lower() == ".json":
         return read_json(path, field)
     return parse_yaml(read_text(path, field), str(path), field) or {}
 
 
 def check_writable(path: Path) -> None:
-    """Make the folder for `path` and prove that it takes files, before any work is spent on filling it."""
+    """Make the folder for `path` and check that it is writable, before any work is spent on the output."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
@@ -68,24 +68,25 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` only once it is complete."""
+    """Yield a temporary path that becomes `path` only once it is complete."""
     check_writable(path)
-    scratch = path.with_name(f".impasto-{uuid.uuid4().hex}.part")
+    temporary = path.with_name(f".impasto-{uuid.uuid4().hex}.part")
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
+        yield temporary
+        with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        temporary.replace(path)
     except OSError as error:
         raise OutputError(f"cannot write {path} ({reason(error)}); free some space or choose another place") from error
     finally:
-        scratch.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def reason(error: Exception) -> str:
+    """Return an error's cause for a message, without the errno and path that an OSError adds."""
     return getattr(error, "strerror", None) or one_line(error)

@@ -1,4 +1,4 @@
-"""JSON and YAML from users, as plain data of a bounded size. A key that is given twice is refused."""
+"""Parses users' JSON and YAML into plain data of bounded size and depth. Duplicate keys are refused."""
 
 import functools
 import itertools
@@ -14,11 +14,11 @@ from impasto.errors import RequestError, one_line
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
-MAX_YAML_VALUES = 100_000  # it is read far more slowly
+MAX_YAML_VALUES = 100_000  # lower, as YAML parses far more slowly
 MAX_INT = 2**63 - 1
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([\[{,])', re.DOTALL)
-_CHARS_IN_A_VALUE = 256
+_CHARS_PER_VALUE = 256
 _YAML = "tag:yaml.org,2002:"
 # As in YAML 1.2. By PyYAML's own rules 0042 is 34, 16:9 is 969, 1e-3 is text, and 2024-05-01 is not.
 _YAML_NUMBERS = {
@@ -28,13 +28,14 @@ _YAML_NUMBERS = {
 
 
 def parse_json(text: str, name: str, field: str | None = None, most: int = MAX_VALUES) -> Any:
-    """`name` is what an error calls the text. Its values are counted first, as each can take 30 times its length."""
+    """Parse JSON of at most `most` values. `name` is what an error message calls the text."""
+    # Values are counted before parsing, as each can take 30 times its length in memory.
     if sum(map(text.count, "[{,")) > most:
         tokens = itertools.islice(_JSON_TOKEN.finditer(text), 3 * most + 3)  # at most two strings follow each mark
         if sum(token.lastindex or 0 for token in tokens) > most:
             raise _too_many(most, field, name)
     try:
-        data = json.loads(text, object_pairs_hook=_without_repeats)
+        data = json.loads(text, object_pairs_hook=_unique_keys)
     except RecursionError:
         raise _too_deep(MAX_DEPTH, field, name) from None
     except ValueError as error:
@@ -48,21 +49,21 @@ def parse_yaml(text: str, name: str, field: str | None = None) -> Any:
     import yaml
 
     try:
-        _measure(yaml.parse(text, _loader()), name, field)
+        _check_yaml_size(yaml.parse(text, _loader()), name, field)
         return yaml.load(text, _loader())
     except RequestError:
         raise
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three from tags like !!bool
-        cause = _located(error, text) if isinstance(error, yaml.MarkedYAMLError) else one_line(error)
+        cause = _describe_yaml_error(error, text) if isinstance(error, yaml.MarkedYAMLError) else one_line(error)
         raise RequestError(f"{name} is not valid YAML ({cause}); correct it", field) from error
 
 
 def check_size(
-    value: Any, field: str | None, deepest: int = MAX_DEPTH, most: int = MAX_VALUES, finite: bool = False
+    value: object, field: str | None, max_depth: int = MAX_DEPTH, max_values: int = MAX_VALUES, finite: bool = False
 ) -> int:
-    """Refuse what is too large to check, store or send, such as a list that holds itself. Gives the count of values."""
+    """Refuse data too large to validate, store or send, such as a list that holds itself. Return its value count."""
     count = 0
-    for item in _walk(value, field, deepest, most):
+    for item in _walk(value, field, max_depth, max_values):
         count += 1
         if isinstance(item, int) and abs(item) > MAX_INT:
             raise RequestError(f"is outside the limit of {MAX_INT} for any number; lower it", field)
@@ -71,64 +72,64 @@ def check_size(
     return count
 
 
-def _walk(value: Any, field: str | None, deepest: int, most: int, name: str = "") -> Iterator[Any]:
+def _walk(value: object, field: str | None, max_depth: int, max_values: int, name: str = "") -> Iterator[object]:
     level, count = [value], 1
-    for _ in range(deepest):
+    for _ in range(max_depth):
         yield from level
         groups = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list | tuple)]
-        if (count := count + sum(map(len, groups))) > most:
-            raise _too_many(most, field, name)
+        if (count := count + sum(map(len, groups))) > max_values:
+            raise _too_many(max_values, field, name)
         if not (level := list(itertools.chain.from_iterable(groups))):
             return
-    raise _too_deep(deepest, field, name)
+    raise _too_deep(max_depth, field, name)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(members := dict(pairs)) < len(pairs):
-        _refuse_repeats(key for key, _ in pairs)
+        _refuse_duplicates(key for key, _ in pairs)
     return members
 
 
-def _refuse_repeats(keys: Iterable[str], place: str = "") -> None:
+def _refuse_duplicates(keys: Iterable[str], place: str = "") -> None:
     for key, count in Counter(keys).items():
         if count > 1:
             raise ValueError(f"it sets {key[:100]!r} twice{place}")
 
 
 @dataclass
-class _Open:
-    """A list or map whose end has not been read."""
+class _OpenCollection:
+    """A YAML list or map whose end has not been read yet."""
 
-    start: Any
-    before: int  # values
-    members: list[str | None]  # those that are text
+    start: Any  # its CollectionStartEvent
+    before: int  # the count of values at its start
+    members: list[str | None]  # the text of each scalar member, and None for other members
 
 
-def _measure(events: Iterable[Any], name: str, field: str | None) -> None:
-    """Before anything is built. An alias counts as all that it stands for, so a few lines cannot mean billions."""
+def _check_yaml_size(events: Iterable[Any], name: str, field: str | None) -> None:
+    """Check the limits before anything is built. An alias counts as its whole target, which stops "billion laughs"."""
     import yaml
 
     count = 0
     sizes: dict[str | None, int] = {}  # by anchor
-    opened: list[_Open] = []
+    opened: list[_OpenCollection] = []
     for event in events:
         if opened and isinstance(event, yaml.NodeEvent):
             opened[-1].members.append(getattr(event, "value", None))
         if isinstance(event, yaml.AliasEvent):
             count += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value) // _CHARS_IN_A_VALUE
+            sizes[event.anchor] = 1 + len(event.value) // _CHARS_PER_VALUE
             count += sizes[event.anchor]
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append(_Open(event, count, []))
-            sizes[event.anchor] = MAX_YAML_VALUES  # within itself, it has no end
+            opened.append(_OpenCollection(event, count, []))
+            sizes[event.anchor] = MAX_YAML_VALUES  # an alias inside its own target is infinite
             count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             ended = opened.pop()
             sizes[ended.start.anchor] = count - ended.before
             if isinstance(event, yaml.MappingEndEvent):
                 keys = (key for key in ended.members[::2] if key and key != "<<")
-                _refuse_repeats(keys, f" in the map that starts at line {ended.start.start_mark.line + 1}")
+                _refuse_duplicates(keys, f" in the map that starts at line {ended.start.start_mark.line + 1}")
         if count > MAX_YAML_VALUES:
             raise _too_many(MAX_YAML_VALUES, field, name)
         if len(opened) > MAX_DEPTH:
@@ -137,9 +138,10 @@ def _measure(events: Iterable[Any], name: str, field: str | None) -> None:
 
 @functools.cache
 def _loader() -> Any:
+    """Return a safe loader that reads numbers by YAML 1.2's rules, and reads no dates."""
     import yaml
 
-    base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    base = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     loader: Any = type("Loader", (base,), {})
     kept = {_YAML + kind for kind in ("bool", "null", "merge")}
     loader.yaml_implicit_resolvers = {
@@ -151,8 +153,8 @@ def _loader() -> Any:
     return loader
 
 
-def _located(error: Any, text: str) -> str:
-    """With the line itself, in which a tab or a no-break space can be seen."""
+def _describe_yaml_error(error: Any, text: str) -> str:
+    """Describe a syntax error, quoting its line so that a tab or a no-break space can be seen."""
     mark = (error.context_mark if "simple key" in (error.context or "") else None) or error.problem_mark
     start = text.rfind("\n", 0, mark.index) + 1
     line = text[start : start + 80].partition("\n")[0]
@@ -165,9 +167,9 @@ def _integer(text: str) -> int:
     return int(text.replace("_", ""), 16 if "x" in text else 10)
 
 
-def _too_many(most: int, field: str | None, name: str = "") -> RequestError:
-    return RequestError(f"{name} is over the limit of {most} values; give fewer".lstrip(), field)
+def _too_many(max_values: int, field: str | None, name: str = "") -> RequestError:
+    return RequestError(f"{name} is over the limit of {max_values} values; give fewer".lstrip(), field)
 
 
-def _too_deep(deepest: int, field: str | None, name: str = "") -> RequestError:
-    return RequestError(f"{name} is nested past the limit of {deepest} levels; flatten it".lstrip(), field)
+def _too_deep(max_depth: int, field: str | None, name: str = "") -> RequestError:
+    return RequestError(f"{name} is nested past the limit of {max_depth} levels; flatten it".lstrip(), field)

@@ -1,4 +1,4 @@
-"""A private temporary folder that does not pile up when its owner is killed."""
+"""Private temporary folders that are cleaned up even if their process is killed."""
 
 import fcntl
 import os
@@ -7,18 +7,18 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-PARENTS_FOLDER = "_IMPASTO_PARENTS_FOLDER"  # a variable of a child's environment
+PARENTS_FOLDER = "_IMPASTO_PARENTS_FOLDER"  # the environment variable that gives a child its parent's folder
 _MARK = ".scratch"
 
 
 class PrivateTempDir:
-    """Locked while in use. Making one removes those with the same prefix that nobody holds."""
+    """A temporary folder that is locked while in use. Creating one removes unlocked folders with the same prefix."""
 
     def __init__(self, prefix: str, base: Path | None = None) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=base))  # mode 700
         self._lock: int | None = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
-        (self.path / _MARK).touch()  # only now, or another process could take it for abandoned
+        (self.path / _MARK).touch()  # after locking, or another process could remove it as abandoned
         for other in self.path.parent.glob(f"{prefix}*"):
             with suppress(OSError):
                 _remove_if_abandoned(other)
@@ -31,7 +31,7 @@ class PrivateTempDir:
 
 
 def remove_parents_folder() -> None:
-    """For a child whose parent has gone, and may have been killed."""
+    """Remove the folder of a parent process that has exited, and that may have been killed before it could do so."""
     if folder := os.environ.get(PARENTS_FOLDER):
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -26,7 +26,7 @@ LOADED = "the options given when loading"
 
 @pytest.fixture
 def renamed(folder, tmp_path):
-    """A tiny family's folder under another name, with changes to its index."""
+    """Return a function that copies a tiny family's folder under another name, with changes to its index."""
 
     def make(family, name, **index):
         path = shutil.copytree(folder(family), tmp_path / name)
@@ -41,7 +41,7 @@ def weights_of(model, path):
     return shutil.copy(next((model / "transformer").glob("*.safetensors")), path)
 
 
-def bare(family):
+def without_steps(family):
     return {key: value for key, value in tiny.CALLS[family].items() if key != "num_inference_steps"}
 
 
@@ -58,9 +58,11 @@ def bare(family):
 def test_a_distilled_checkpoint_gets_its_own_settings(family, name, index, steps, guidance, source, renamed):
     path = renamed(family, name, **index)
     with Engine.from_pretrained(path, device="cpu") as model:
-        result = model.generate(seed=0, **bare(family))
-        asked = model.generate(seed=0, num_inference_steps=2, guidance_scale=2, **bare(family))
-    expected = stock(stock_pipeline(path), 0, num_inference_steps=steps, guidance_scale=guidance, **bare(family))
+        result = model.generate(seed=0, **without_steps(family))
+        asked = model.generate(seed=0, num_inference_steps=2, guidance_scale=2, **without_steps(family))
+    expected = stock(
+        stock_pipeline(path), 0, num_inference_steps=steps, guidance_scale=guidance, **without_steps(family)
+    )
     assert same(arrays(result), expected)
     assert (result.defaults["num_inference_steps"], result.warnings) == (source, [])
     assert (asked.request.num_inference_steps, asked.request.guidance_scale) == (2, 2)
@@ -86,16 +88,16 @@ def test_distilled_ltx2_runs_its_schedule_with_no_guidance(renamed):
     off = dict(guidance_scale=1, stg_scale=0, modality_scale=1, guidance_rescale=0)
     off |= {f"audio_{key}": value for key, value in off.items()}
     with Engine.from_pretrained(path, device="cpu") as model:
-        result = model.generate(seed=0, diffusers_kwargs=bare("ltx2"))
+        result = model.generate(seed=0, diffusers_kwargs=without_steps("ltx2"))
         again = model.processor.admit(result.requests[0].given())
         fewer = model.processor.admit(dict(prompt="a", num_inference_steps=4))
-    assert same(arrays(result), stock(pipe, 0, sigmas=DISTILLED_SIGMA_VALUES, **off, **bare("ltx2")))
+    assert same(arrays(result), stock(pipe, 0, sigmas=DISTILLED_SIGMA_VALUES, **off, **without_steps("ltx2")))
     assert result.metrics["denoiser_calls_total"] == 8
     assert again.request == result.requests[0]
     assert "sigmas" not in fewer.arguments and fewer.scheduler.settings["use_dynamic_shifting"]
 
 
-def test_a_weight_files_name_tells_and_the_command_says_so(cli, folder):
+def test_a_weight_files_name_selects_a_preset_and_the_command_reports_it(cli, folder):
     file = weights_of(folder("zimage"), "z_image_turbo_bf16.safetensors")
     flags = ["--transformer-weights-path", file, "--device", "cpu", "--height", 64, "--width", 64]
     run = cli("generate", folder("zimage"), "--prompt", "a", *flags)
@@ -108,13 +110,13 @@ def test_a_weight_files_name_tells_and_the_command_says_so(cli, folder):
 def test_a_turbo_file_overrules_the_index_of_its_base_model(folder, renamed, tmp_path):
     file = weights_of(folder("krea2"), tmp_path / "krea2_turbo_int8_convrot.safetensors")
     with Engine.from_pretrained(folder("krea2"), transformer_weights_path=file, device="cpu") as model:
-        result = model.generate(seed=0, **bare("krea2"))
+        result = model.generate(seed=0, **without_steps("krea2"))
     turbo = stock_pipeline(renamed("krea2", "model", is_distilled=True))  # which has another shift
-    assert same(arrays(result), stock(turbo, 0, num_inference_steps=8, guidance_scale=0, **bare("krea2")))
+    assert same(arrays(result), stock(turbo, 0, num_inference_steps=8, guidance_scale=0, **without_steps("krea2")))
 
 
 def test_a_schedule_in_the_index_is_the_default_and_gives_way_to_a_step_count(renamed, folder):
-    path, call = renamed("qwenimage21", "model", sample_sigmas=[1.0, 0.9, 0.3]), bare("qwenimage21")
+    path, call = renamed("qwenimage21", "model", sample_sigmas=[1.0, 0.9, 0.3]), without_steps("qwenimage21")
     with Engine.from_pretrained(path, device="cpu") as model:
         own = model.generate(seed=0, diffusers_kwargs=call)
         two = model.generate(seed=0, num_inference_steps=2, diffusers_kwargs=call)
@@ -145,7 +147,7 @@ def test_a_few_step_lora_warns_of_the_defaults_that_it_was_not_made_for(engine, 
     assert warnings(lora_path=save(tmp_path / "ink_4000steps.safetensors", tensors)) == []
 
 
-def test_a_png_that_was_made_with_no_negative_prompt_is_made_again_without_one(cli, folder):
+def test_a_png_that_was_made_with_no_negative_prompt_is_reproduced_without_one(cli, folder):
     call = dict(SIZE, prompt="a", num_inference_steps=2, true_cfg_scale=4.0)
     (unguided,) = stock(stock_pipeline(folder("qwenimage")), 0, **call)
     write_image(Path("old.png"), Image.fromarray(unguided), dict(call, model_path=str(folder("qwenimage")), seed=0))
@@ -190,7 +192,7 @@ SCHNELL = dict(guidance_embeds=False, num_layers=19, num_single_layers=38)
         ("MiniMaxH3ModularPipeline", {}, {}, "a/b", ["fasth3_8step_v2.safetensors"], 9),  # it counts the last sigma
     ],
 )
-def test_what_tells_a_distilled_checkpoint(pipeline, index, transformer, base, files, steps):
+def test_detection_of_distilled_checkpoints(pipeline, index, transformer, base, files, steps):
     assert preset_for(pipeline, index, transformer, base, files).values.get("num_inference_steps") == steps
 
 

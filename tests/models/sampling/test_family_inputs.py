@@ -1,4 +1,4 @@
-"""The ways in which the most used families take input images and guidance, each against stock diffusers."""
+"""Input images and guidance in the most used model families, compared with stock diffusers."""
 
 import copy
 

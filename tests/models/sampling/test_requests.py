@@ -1,4 +1,4 @@
-"""A request means what it says: it is applied as given, or refused by name."""
+"""Each field of a request is either applied as given, or refused by name."""
 
 import ctypes
 import math
@@ -144,7 +144,7 @@ def test_a_failure_inside_the_pipeline_is_one_line(demo):
 
 
 def test_the_backtrace_of_a_torch_error_stays_on_the_runs_own_stack(demo):
-    """Below greenlet's frames lie stale ones, and walking those crashes now and then."""
+    """The frames below a greenlet's own are stale, and a backtrace that walks them sometimes crashes."""
     libc, frames, names = ctypes.CDLL(None), (ctypes.c_void_p * 65)(), []  # as many as torch asks for
     libc.backtrace_symbols.restype = ctypes.POINTER(ctypes.c_char_p)
 
@@ -157,7 +157,7 @@ def test_the_backtrace_of_a_torch_error_stays_on_the_runs_own_stack(demo):
     assert names and not [name for name in names if b"_greenlet" in name]
 
 
-def test_any_output_can_be_made_again_alone(demo):
+def test_any_output_can_be_reproduced_alone(demo):
     prompts = [PROMPT, "a small blue square on grass"]
     result = demo.generate(**QUICK | dict(prompt=prompts, num_outputs_per_prompt=2, seed=10))
     assert result.seeds == [10, 11, 12, 13]
