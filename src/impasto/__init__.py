@@ -1,7 +1,7 @@
 """Impasto: an inference engine for generative media."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from impasto.errors import (
     CancelledError,
@@ -13,6 +13,7 @@ from impasto.errors import (
     RequestError,
 )
 from impasto.utils.library_logs import hush_imports as _hush_imports
+from impasto.utils.startup import fast_imports as _fast_imports
 from impasto.version import __version__
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `impasto --help` does not wait for torch.
-_HOMES = {
+_LAZY_MODULES = {
     "DiffGenerator": "sglang",
     "Engine": "engine.engine",
     "Graph": "graph.graph",
@@ -61,8 +62,10 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'impasto' has no attribute {name!r}")
-    _hush_imports()
-    return getattr(import_module(f"impasto.{_HOMES[name]}"), name)
+    if name not in ("Plan", "Request", "Result"):  # the others can load a model
+        _hush_imports()  # sets two environment variables, so that no library downloads native code
+    with _fast_imports(freeze=False):
+        return getattr(import_module(f"impasto.{_LAZY_MODULES[name]}"), name)

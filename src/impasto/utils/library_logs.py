@@ -1,4 +1,4 @@
-"""Keeps the libraries' log lines, progress bars and unasked downloads out of a user's way."""
+"""Settings for the Hugging Face libraries: no unrequested downloads of native code, and no noise on the terminal."""
 
 import logging
 import os
@@ -8,40 +8,46 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
 LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
-_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported", "CPU gemm_4bit_forward")
-_NOISY_AT_IMPORT = (
+# diffusers imports torchao and bitsandbytes wherever they are installed, and these loggers then warn at every start.
+_NOISY_LOGGERS = (
     "torch.utils._pytree",
     "diffusers.quantizers.torchao.torchao_quantizer",
     "bitsandbytes.backends.cpu.ops",
 )
+_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported", "CPU gemm_4bit_forward")
 _CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
 
 
 def hush_imports() -> None:
-    """Where torchao and bitsandbytes are installed, diffusers imports them at every start."""
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers fetches kernels for a model that loads on a GPU
-    for name in _NOISY_AT_IMPORT:
-        logging.getLogger(name).addFilter(_worth_showing)
-    # On some CPUs, bitsandbytes would fetch native code from the hub and run it. A local path stops the search.
+    """Prepare this process to import diffusers and transformers: block kernel downloads, and filter import noise.
+
+    The libraries read both switches only from the environment, as they are imported. A user's own value is kept.
+    """
+    # transformers would fetch kernels from the hub for a model that it loads on a GPU.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    # On some CPUs, importing bitsandbytes fetches native code from the hub and runs it. A local path stops that.
     local = os.environ.get("LOCAL_KERNELS", "")
     if f"{_CPU_KERNEL}=" not in local:
         os.environ["LOCAL_KERNELS"] = f"{local}:{_CPU_KERNEL}={os.devnull}".removeprefix(":")
+    for name in _NOISY_LOGGERS:
+        logging.getLogger(name).addFilter(_worth_showing)
 
 
 def hush_progress_bars() -> None:
+    """Turn off the libraries' progress bars, except those of downloads on a terminal."""
     import diffusers
     import transformers
     from huggingface_hub.utils.tqdm import enable_progress_bars
 
     diffusers.utils.logging.disable_progress_bar()
     transformers.logging.disable_progress_bar()
-    if sys.stderr.isatty():  # downloads are long, and worth a bar
+    if sys.stderr.isatty():
         enable_progress_bars()
 
 
 @contextmanager
 def held_logs() -> Iterator[list[logging.LogRecord]]:
-    """Collect the libraries' warnings unshown, so that a failure can be told in one line."""
+    """Capture the libraries' warnings instead of printing them, so that a failure can be reported in one line."""
     held = BufferingHandler(capacity=sys.maxsize)
     held.setLevel(logging.WARNING)
     before = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, LIBRARIES)]
