@@ -1,4 +1,4 @@
-"""How to load a model, and where its outputs go."""
+"""The options that are not request fields: those for loading a model, saving outputs, `info` and `tune`."""
 
 import os
 import re
@@ -9,18 +9,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.utils.schema import Float, Int, Schema, UserPath, listed
+from impasto.utils.schema import Float, Int, Schema, UserPath, one_or_many, path_as_text
 
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
-
-Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _SPELLINGS.get(str(v), v))]
-
+Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _PRECISION_ALIASES.get(str(v), v))]
 Quantization = Literal["int8", "fp8", "int8-matmul", "fp8-matmul", "bnb-8bit", "bnb-4bit"]
-
 Degree = Annotated[Int, Field(ge=1, le=256)]
+_Source = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]  # a path or a hub id
+_Files = Annotated[list[Annotated[str, BeforeValidator(path_as_text)]], Field(min_length=1), one_or_many]
 
-# The load options that shape the output, and so go into the record of a file.
+# The load options that affect the output, and so go into a PNG's or MP4's record. Such a file can set these through
+# --config, so none may run code or choose where to write.
 RECORDED = (
     "model_path",
     "base_model",
@@ -66,18 +66,20 @@ ONLY_SERVED = "is for the replicas of `impasto serve`; drop it"
 
 
 class ModelOptions(Schema):
-    model_path: str = Field(min_length=1, description="a hub id, a folder, an all-in-one file, or demo")
-    base_model: str | None = Field(
-        None, min_length=1, description="the hub id or folder with the configs, and whatever an all-in-one file lacks"
+    """The load options: which model to load, and how to place and run it."""
+
+    model_path: _Source = Field(description="a hub id, a folder, an all-in-one file, or demo")
+    base_model: _Source | None = Field(
+        None, description="the hub id or folder with the configs, and whatever an all-in-one file lacks"
     )
     revision: str | None = Field(None, min_length=1, description="the hub branch, tag or commit to download")
     variant: str | None = Field(None, pattern=r"^\w+$", description="load weight files of this variant, such as fp16")
     trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
     code_path: UserPath | None = Field(
-        None, description="a checkout of the makers' code, for a model outside diffusers"
+        None, description="a checkout of the authors' code, for a model outside diffusers"
     )
-    accelerator_path: list[UserPath] | None = Field(
-        None, min_length=1, description="Python files that define accelerators, which requests can then ask for"
+    accelerator_path: Annotated[list[UserPath], Field(min_length=1), one_or_many] | None = Field(
+        None, description="Python files that define accelerators, which requests can then ask for"
     )
     served_model_name: str | None = Field(None, description="the model's id in the API and the performance dump")
     backend: Literal["auto", "diffusers"] = Field(
@@ -86,20 +88,20 @@ class ModelOptions(Schema):
     device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
     dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
-    upsampler_path: str | None = Field(None, min_length=1, description="a latent upsampler, for LTX-2 in two stages")
+    upsampler_path: _Source | None = Field(None, description="a latent upsampler, for LTX-2 in two stages")
     quantization: Quantization | None = Field(
         None, description="store the denoiser's weights in fewer bits; the matmul methods also multiply in them"
     )
     text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = Field(
         None, description="the same for the text encoders"
     )
-    transformer_weights_path: list[str] | None = Field(
-        None, min_length=1, description="a .safetensors or .gguf file for each denoiser, in place of its own weights"
+    transformer_weights_path: _Files | None = Field(
+        None, description="a .safetensors or .gguf file for each denoiser, in place of its own weights"
     )
-    text_encoder_path: list[str] | None = Field(
-        None, min_length=1, description="such a file for each text encoder to replace, in any order"
+    text_encoder_path: _Files | None = Field(
+        None, description="such a file for each text encoder to replace, in any order"
     )
-    vae_path: list[str] | None = Field(None, min_length=1, description="such a file for the VAE")
+    vae_path: _Files | None = Field(None, description="such a file for the VAE")
     attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
     auto_offload: bool = Field(True, description="choose the offload flags that are not given, so that the model fits")
     dit_cpu_offload: bool | None = Field(None, description="keep the denoiser on the device only while it works")
@@ -133,7 +135,7 @@ class ModelOptions(Schema):
     warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, object]) -> Self:
         for name in FOR_REPLICAS:
             if values.get(name) is not None:
                 raise RequestError(ONLY_SERVED, name)
@@ -141,27 +143,25 @@ class ModelOptions(Schema):
 
     @property
     def compiling_option(self) -> str | None:
-        """The one that has the denoiser compiled, if any."""
+        """The name of the option that turns on compilation of the denoiser, if any."""
         if self.enable_torch_compile:
             return "enable_torch_compile"
         return "performance_mode" if self.performance_mode == "speed" else None
 
     @property
     def sequence_degree(self) -> int | None:
-        """As far as it was given."""
-        parts = (
-            (self.ulysses_degree or 1) * (self.ring_degree or 1) if self.ulysses_degree or self.ring_degree else None
-        )
-        return self.sp_degree or self.sp_size or parts
+        """The degree of sequence parallelism, or None if no option sets it."""
+        ulysses, ring = self.ulysses_degree, self.ring_degree
+        return self.sp_degree or self.sp_size or ((ulysses or 1) * (ring or 1) if ulysses or ring else None)
 
     @property
     def ranks(self) -> int:
-        """A degree that is given alone implies their number."""
+        """The number of ranks: from num_gpus or gpu_ids, or else the product of the degrees."""
         return self.num_gpus or (len(self.gpu_ids) if self.gpu_ids else self._ranks_in_degrees)
 
     @property
     def parallel_fields(self) -> list[str]:
-        """Those that ask for several ranks, the most specific first."""
+        """The names of the options that ask for several ranks, the most specific first."""
         values = {name: getattr(self, name) for name in PARALLEL_FIELDS} | {"gpu_ids": len(self.gpu_ids or ())}
         return [name for name, value in values.items() if value is True or (value or 0) > 1]
 
@@ -170,7 +170,7 @@ class ModelOptions(Schema):
         return (2 if self.enable_cfg_parallel else 1) * (self.sequence_degree or 1) * (self.tp_size or 1)
 
     @model_validator(mode="after")
-    def _degrees_agree(self) -> Self:
+    def _check_degrees(self) -> Self:
         sequence, ulysses, ring = self.sequence_degree or 1, self.ulysses_degree, self.ring_degree
         if self.sp_size not in (None, sequence):
             raise RequestError(f"is the same as sp_degree, which is {sequence}; drop one", "sp_size")
@@ -189,23 +189,13 @@ class ModelOptions(Schema):
 
     @field_validator("gpu_ids", mode="before")
     @classmethod
-    def _with_commas(cls, value: Any) -> Any:
+    def _split_commas(cls, value: object) -> object:
         items = value if isinstance(value, list | tuple) else [value]
         return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
 
-    @field_validator("model_path", "base_model", "upsampler_path", mode="before")
-    @classmethod
-    def _folder(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @field_validator("accelerator_path", "transformer_weights_path", "text_encoder_path", "vae_path", mode="before")
-    @classmethod
-    def _one_or_more(cls, value: Any) -> Any:
-        return [cls._folder(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
     @field_validator("device", mode="before")
     @classmethod
-    def _device(cls, value: Any) -> str:
+    def _check_device(cls, value: object) -> str:
         if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
             raise ValueError(f"should be auto, cpu, mps, cuda or cuda:N, not {value!r}")
         return str(value)
@@ -219,10 +209,14 @@ class InfoOptions(Schema):
 
 
 class WorkerOptions(Schema):
+    """The option that runs a model in another Python environment."""
+
     worker_python: str | None = Field(None, min_length=1, description="run the model in this Python's environment")
 
 
 class OutputOptions(Schema):
+    """The options that say where outputs are saved."""
+
     output_path: UserPath | None = Field(None, description="the folder for outputs (default: outputs)")
     output_file_name: str | None = Field(None, min_length=1, description="a name in that folder")
     output_file_path: UserPath | None = Field(None, description="folder and name in one; the extension is the format")
@@ -231,13 +225,13 @@ class OutputOptions(Schema):
 
     @field_validator("output_file_path", mode="before")
     @classmethod
-    def _names_a_file(cls, value: Any) -> Any:
+    def _refuse_folder(cls, value: object) -> object:
         if isinstance(value, str) and value.endswith(("/", os.sep)):
             raise ValueError("names a folder; add a file name, or use output_path")
         return value
 
     @model_validator(mode="after")
-    def _one_destination(self) -> Self:
+    def _check_destination(self) -> Self:
         if self.output_file_path is not None and (self.output_path, self.output_file_name) != (None, None):
             raise RequestError("is a whole path; drop it, or output_path and output_file_name", "output_file_path")
         if not self.save_output and (self.output_file_path or self.output_file_name):
@@ -256,17 +250,14 @@ class OutputOptions(Schema):
 
 
 class TuneOptions(Schema):
-    speedup: list[Annotated[Float, Field(ge=1, le=100)]] | None = Field(
-        None, min_length=1, description="find the most faithful plan with this cut in work; several give a plan each"
+    """The goal and the output files of `impasto tune`."""
+
+    speedup: Annotated[list[Annotated[Float, Field(ge=1, le=100)]], Field(min_length=1), one_or_many] | None = Field(
+        None, description="find the most faithful plan with this cut in work; several give a plan each"
     )
-    num_inference_steps: list[Int] | None = Field(
-        None, min_length=1, description="denoising steps; several give plans for each"
+    num_inference_steps: Annotated[list[Int], Field(min_length=1), one_or_many] | None = Field(
+        None, description="denoising steps; several give plans for each"
     )
     min_psnr: Float | None = Field(None, gt=0, lt=100, description="find the fastest plan with this mean PSNR, in dB")
     output: UserPath = Field(Path("plan.json"), description="where to write the plan (default: plan.json)")
     report: UserPath | None = Field(None, description="an HTML file for the curve and images side by side")
-
-    @field_validator("speedup", "num_inference_steps", mode="before")
-    @classmethod
-    def _one_or_more(cls, value: Any) -> Any:
-        return listed(value)

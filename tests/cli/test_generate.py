@@ -1,4 +1,4 @@
-"""`impasto generate`."""
+"""Tests of `impasto generate`: flags, config files, output files and errors."""
 
 import json
 import os
@@ -18,14 +18,16 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from impasto.cli.main import _parser
+
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, close, error_line
 from web_site import web_site
 
 
-def stored(path):
-    with Image.open(path) as picture:
-        return json.loads(picture.info["impasto"])
+def record_of(path):
+    with Image.open(path) as image:
+        return json.loads(image.info["impasto"])
 
 
 def test_prompts_and_outputs_match_the_engine(cli, demo):
@@ -126,19 +128,19 @@ def test_a_typed_flag_beats_the_file_which_beats_the_default(cli):
     assert cli("generate", "--config", "c.json", "--prompt", PROMPT).out == ""
     assert not Path("outputs").exists()
     run = cli("generate", "--height", 64, "--seed", 0, "--save-output", "--prompt", PROMPT, "--config", "c.json")
-    request = stored(run.out.strip())
+    request = record_of(run.out.strip())
     assert [request[key] for key in ("height", "width", "seed", "max_sequence_length")] == [64, 32, 0, 8]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("name", ["c.JSON", "c.Yml"])
-def test_files_as_people_save_them(encoding, name, cli):
+def test_config_and_prompt_files_in_any_common_encoding(encoding, name, cli):
     newline = "\r" if encoding == "utf-8" else "\r\n"
     config = '\n{\n\t"prompt-path": "p.TXT"\n}\n' if name == "c.JSON" else "# mine\n\nprompt_path: p.TXT\n"
     Path(name).write_text(config, encoding, newline=newline)
     Path("p.TXT").write_text("\na café, at night  \n\n  \n猫", encoding, newline=newline)
     run = cli(*GENERATE, "--config", name)
-    assert [stored(path)["prompt"] for path in run.out.splitlines()] == ["a café, at night", "猫"]
+    assert [record_of(path)["prompt"] for path in run.out.splitlines()] == ["a café, at night", "猫"]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_files_as_people_save_them(encoding, name, cli):
         ("c.yaml", b"prompt: caf\xe9", "save it as UTF-8"),
         ("c.json", b'{"height": 3,}', "not valid JSON"),
         ("c.png", b"no image", "cannot read c.png"),
-        ("c.mp4", b"no film", "cannot read c.mp4"),
+        ("c.mp4", b"no video", "cannot read c.mp4"),
     ],
 )
 def test_a_bad_config(name, data, message, cli, no_weights):
@@ -160,7 +162,7 @@ def test_a_bad_config(name, data, message, cli, no_weights):
     assert message in error_line(cli(*GENERATE, "--config", name))
 
 
-def test_a_png_is_made_again_from_itself(cli):
+def test_a_png_reproduces_itself(cli):
     tiny.GRADIENT.save("in.png")
     flags = ["--num-inference-steps", 10, "--speedup", 2, "--image-path", "in.png", "--num-outputs-per-prompt", 2]
     flags += ["--batching-max-size", 1]
@@ -169,7 +171,7 @@ def test_a_png_is_made_again_from_itself(cli):
     assert Path("b.png").read_bytes() == Path("a_3.png").read_bytes()
 
 
-def test_an_mp4_is_made_again_from_itself(cli, folder):
+def test_an_mp4_reproduces_itself(cli, folder):
     call = json.dumps(tiny.CALLS["ltx2"])
     common = ["generate", "--device", "cpu", "--output-file-path"]
     cli(*common, "a.mp4", "--model-path", folder("ltx2"), "--fps", 23.976, "--diffusers-kwargs", call)
@@ -177,14 +179,20 @@ def test_an_mp4_is_made_again_from_itself(cli, folder):
     assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
 
 
-def test_what_an_image_cannot_carry(cli, demo, no_weights):
+def test_a_png_cannot_run_code_or_choose_where_to_write(cli, demo, no_weights):
     demo.generate(image_path=tiny.GRADIENT, **QUICK).save("memory.png")
     assert "--image-path: came from memory" in error_line(cli("generate", "--config", "memory.png"))
-    for key in ("trust_remote_code", "output_file_path"):
+    for key in ("trust_remote_code", "code_path", "accelerator_path", "worker_python", "output_file_path"):
         info = PngImagePlugin.PngInfo()
         info.add_text("impasto", json.dumps({"model_path": "demo", key: "1"}))
         tiny.GRADIENT.save("edited.png", pnginfo=info)
         assert f"sets {key}" in error_line(cli("generate", "--config", "edited.png"))
+
+
+@pytest.mark.parametrize("command", ["generate", "serve"])
+def test_accelerators_are_flags(command):
+    flags = ["--accelerator-path", "a.py", "b.py", "--accelerators", '{"mine": {"every": 2}}']
+    assert _parser(command).parse(flags) == dict(accelerator_path=["a.py", "b.py"], accelerators={"mine": {"every": 2}})
 
 
 def test_the_performance_dump(cli):
@@ -239,7 +247,7 @@ def test_the_demo_asks_the_hub_for_nothing(tmp_path):
 def test_a_late_error_is_one_line_in_a_real_process(tmp_path):
     command = [sys.executable, "-m", "impasto", *map(str, GENERATE), "--prompt", PROMPT, "--height", "1"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    err = re.sub(r"Generating: \d+%\n", "", run.stderr)  # a slow start earns a line of progress
+    err = re.sub(r"Generating: \d+%\n", "", run.stderr)  # a slow start prints a line of progress
     assert "FluxPipeline failed" in error_line(SimpleNamespace(status=run.returncode, err=err))
 
 
@@ -250,8 +258,10 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     settings = dict(cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs)
     # A background job ignores SIGINT. A preexec_fn would run Python in a fork, where PyAV's threads can deadlock.
-    heed = "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
-    command = [sys.executable, "-c", heed, *command]
+    restore_sigint = (
+        "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", restore_sigint, *command]
     screen = bytearray()
 
     def watch():  # from the start, since a full terminal would stop the command before its first file
@@ -273,7 +283,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_what_is_finished(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names are always UTF-8")
-def test_a_name_holds_only_what_the_locale_can_spell():
+def test_a_file_name_holds_only_what_the_locale_can_encode():
     code = r"from impasto.media.formats import stem_for; print(stem_for('red \u732b ring'))"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "red-ring\n"

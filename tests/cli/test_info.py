@@ -1,4 +1,4 @@
-"""`impasto info`, on folders from which the weights are gone."""
+"""Tests of `impasto info`, on model folders without their weight files."""
 
 import os
 import re
@@ -19,28 +19,28 @@ from helpers import error_line, stock_pipeline
 
 
 @pytest.fixture
-def bare(folder, tmp_path):
+def without_weights(folder, tmp_path):
     return lambda family: shutil.copytree(folder(family), tmp_path / family, ignore=shutil.ignore_patterns("*tensors"))
 
 
-def values(module):
+def count_values(module):
     return sum(weight.numel() for weight in module.parameters())
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("wan22-i2v", "video"), ("ltx2", "video with sound"), ("stableaudio", "sound")]
+    ("family", "kind"), [("wan22-i2v", "video"), ("ltx2", "video with audio"), ("stableaudio", "audio")]
 )
-def test_it_says_what_a_model_makes_and_weighs(family, kind, cli, bare, folder):
-    run = cli("info", bare(family), "--device", "cpu")
+def test_info_states_the_kind_of_output_and_the_weights(family, kind, cli, without_weights, folder):
+    run = cli("info", without_weights(family), "--device", "cpu")
     assert (run.status, run.err) == (0, "")
     assert f"makes {kind}." in run.out and "It fits" in run.out
     for name, part in stock_pipeline(folder(family)).components.items():
         if isinstance(part, torch.nn.Module):
-            assert re.search(rf"{name} +{values(part):,} +fp32", run.out), name
+            assert re.search(rf"{name} +{count_values(part):,} +fp32", run.out), name
 
 
-def test_it_gives_parameters_and_defaults(cli, bare):
-    out = cli("info", "--model-path", bare("wan22-i2v")).out
+def test_info_lists_parameters_and_defaults(cli, without_weights):
+    out = cli("info", "--model-path", without_weights("wan22-i2v")).out
     for line in ("--image-path +required", "--num-frames +81", "--fps +16", "--diffusers-kwargs: .*last_image"):
         assert re.search(line, out)
     assert re.search(r"--guidance-scale +ignored by these weights\n +--true-cfg-scale +3.0", cli("info", "demo").out)
@@ -54,7 +54,7 @@ def test_the_total_is_the_sum_of_its_table(cli):
     assert counts[-1] == sum(counts[:-1]) and sizes[-1] == pytest.approx(4 * counts[-1], rel=0.01)
 
 
-def test_the_flags_that_it_gives_make_it_fit(cli):
+def test_the_suggested_flags_make_the_model_fit(cli):
     small = ["info", "demo", "--device", "cpu", "--host-memory", "0.008"]
     out = cli(*small).out
     flags = re.search("add: (.*)", out)[1].split()
@@ -63,7 +63,7 @@ def test_the_flags_that_it_gives_make_it_fit(cli):
     assert "No flags make it fit" in cli("info", "demo", "--device", "cpu", "--host-memory", "0.0001").out
 
 
-def test_it_plans_for_a_gpu_that_is_not_here(cli, tmp_path):
+def test_info_plans_for_a_gpu_that_is_not_here(cli, tmp_path):
     flux = ["info", real_size.write_configs("FLUX.1-dev", tmp_path), "--host-memory", "64", "--device-memory"]
     out = cli(*flux, "16").out
     assert "Chose --dit-layerwise-offload. At 1024 x 1024" in out and "GPU of 16 GiB" in out and "It fits" in out
@@ -76,7 +76,7 @@ def test_it_plans_for_a_gpu_that_is_not_here(cli, tmp_path):
     assert "--device-memory: should be greater than 0" in error_line(cli(*flux, "0"))
 
 
-def test_with_no_model_it_describes_the_machine(cli, monkeypatch):
+def test_with_no_model_info_describes_the_machine(cli, monkeypatch):
     run = cli("info")
     assert (run.status, run.err) == (0, "")
     assert re.search(rf"cpu +.*{len(os.sched_getaffinity(0))} cores", run.out)
@@ -87,7 +87,7 @@ def test_with_no_model_it_describes_the_machine(cli, monkeypatch):
     assert f"missing    run `{sys.executable} -m pip install 'piper-tts>=1.3,<2'`\n" in cli("info").out
 
 
-def test_it_knows_every_extra():
+def test_the_table_of_extras_matches_pyproject():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     declared = {
         name: [line.partition(";")[0] for line in lines]

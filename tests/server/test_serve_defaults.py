@@ -1,7 +1,9 @@
 """The sampling flags of `serve` are the defaults of its requests."""
 
+import asyncio
 import copy
 import json
+from types import SimpleNamespace
 
 import diffusers as D
 import numpy as np
@@ -12,7 +14,9 @@ from impasto import RequestError
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
-from impasto.server.options import Limits
+from impasto.server.openai.bodies import ImageGeneration
+from impasto.server.openai.job_specs import order_for
+from impasto.server.options import Limits, ServeOptions
 from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.privacy import Privacy
@@ -55,7 +59,7 @@ def test_a_bare_prompt_gets_the_flags(server, expected):
     assert DEFAULTS.items() <= server.http.get("/v1/models").json()["data"][0]["fields"].items()
 
 
-def test_a_request_overrides_them(server, expected):
+def test_a_request_overrides_the_defaults(server, expected):
     trailing = {"timestep_spacing": "trailing"}
     asked = dict(seed=1, num_inference_steps=2, scheduler="euler_ancestral", scheduler_config=trailing)
     reply = server.client.images.generate(prompt="a fox", size="32x32", extra_body=asked)
@@ -64,7 +68,7 @@ def test_a_request_overrides_them(server, expected):
     assert close([np.asarray(image_of(reply.data[0]))], wanted)
 
 
-def test_an_edit_takes_those_that_its_pipeline_has(server, expected):
+def test_an_edit_gets_the_defaults_that_its_pipeline_takes(server, expected):
     asked = dict(seed=1, scheduler_config={"solver_order": 1})
     reply = server.client.images.edit(prompt="a fox", image=("a.png", png(tiny.GRADIENT)), extra_body=asked)
     call = {name: value for name, value in DEFAULTS.items() if name not in ("height", "width")}
@@ -79,28 +83,78 @@ def test_a_scheduler_that_cannot_serve_the_model_is_a_400(server):
     assert refused.value.param == "scheduler"
 
 
-def intake(limits=None, **options):
+def serving_inputs(limits=None, **options):
     options |= dict(model_path=str(ROOT / "benchmarks/scenes-flux"), device="cpu")
     return ServingInputs(open_model(options), options, {}, Limits.parse(limits or {}))
 
 
 def test_a_default_past_a_limit_stops_the_start():
     with pytest.raises(RequestError, match="num_inference_steps: 20 steps is over the limit of 10"):
-        intake({"max_steps": 10}, num_inference_steps=20)
+        serving_inputs({"max_steps": 10}, num_inference_steps=20)
 
 
 def test_the_default_step_count_picks_among_the_default_plans():
     plans = ROOT / "tests/promises/stored/plan-v2-set.json"
     last = json.loads(plans.read_text())["plans"][-1]
     steps = last["fitted_for"]["num_inference_steps"]
-    served = intake(cache_plan=str(plans), num_inference_steps=steps)
+    served = serving_inputs(cache_plan=str(plans), num_inference_steps=steps)
     call = served.admit(JobSpec("image", dict(prompt="a", quality="auto", lora=[])))
     assert call.request.num_inference_steps == served.describe()["default_plan"]["steps"] == steps
     with pytest.raises(RequestError, match=r"cache_plan: it was fitted for num_inference_steps .* not 999"):
-        intake(cache_plan=str(plans), num_inference_steps=999)
+        serving_inputs(cache_plan=str(plans), num_inference_steps=999)
 
 
 def test_a_record_hides_the_path_of_a_default_image():
     options = dict(model_path="demo", diffusers_kwargs={"ip_adapter_image": "/secret/style.png", "prompt_2": "a"})
     record = Privacy("demo", open_model(options).checkpoint, options).record(options)
     assert record["diffusers_kwargs"] == {"ip_adapter_image": NOT_STORED, "prompt_2": "a"}
+
+
+PLANS = str(ROOT / "tests/promises/stored/plan-v2-set.json")
+ACCELERATORS, BLOCK_CACHE = {"mine": {"every": 2}}, {"residual_diff_threshold": 1}
+
+
+@pytest.fixture
+def to_engine(monkeypatch):
+    """Return a function that gives the request fields which a body hands to the engine of a server with plans."""
+    options = dict(model_path=str(ROOT / "benchmarks/scenes-flux"), device="cpu", cache_plan=PLANS)
+    processor, seen = open_model(options), []
+    inputs = ServingInputs(processor, options, {"fast": PLANS}, Limits())
+    resolved = processor.admit(dict(prompt="a", speedup=1))
+    monkeypatch.setattr(processor, "admit", lambda values: seen.append(values) or resolved)
+
+    def convert(**body):
+        server = SimpleNamespace(options=ServeOptions(), default_loras=[])
+        inputs.admit(asyncio.run(order_for(server, ImageGeneration.parse(body), "image")))
+        return seen.pop()
+
+    return convert
+
+
+def test_a_requests_accelerators_replace_the_default_plan(to_engine):
+    assert "num_inference_steps" in to_engine()
+    assert to_engine(accelerators=ACCELERATORS) == {"accelerators": ACCELERATORS}
+
+
+def test_accelerators_combine_with_each_other_and_with_a_named_plan(to_engine):
+    both, expected = dict(cache_dit_params=BLOCK_CACHE, accelerators=ACCELERATORS), dict(cache_config=BLOCK_CACHE)
+    expected["accelerators"] = ACCELERATORS
+    assert to_engine(speedup=1, **both) == expected | {"speedup": 1}
+    planned = to_engine(quality="fast", **both)
+    assert expected.items() <= planned.items() and planned["cache_plan"]
+
+
+@pytest.mark.parametrize("asked", [dict(accelerators=ACCELERATORS), dict(cache_dit_params={})], ids=str)
+@pytest.mark.parametrize("quality", ["exact", "high"])
+def test_an_exact_request_takes_no_accelerator(quality, asked, to_engine):
+    with pytest.raises(RequestError, match="cannot be given with quality; drop one"):
+        to_engine(quality=quality, **asked)
+
+
+def test_a_client_never_sees_or_sets_the_accelerator_path():
+    options = dict(model_path="demo", accelerator_path=["/my secret/skip.py"])
+    privacy = Privacy("demo", open_model(dict(model_path="demo")).checkpoint, options)
+    assert privacy.record(options)["accelerator_path"] == NOT_STORED
+    assert privacy.warning("/my secret/skip.py failed", JobSpec("image", {})) == "<path> failed"
+    with pytest.raises(RequestError, match="accelerator_path: no such option"):
+        ImageGeneration.parse({"accelerator_path": ["skip.py"]})

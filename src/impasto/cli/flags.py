@@ -1,17 +1,17 @@
-"""Flags, generated from the option schemas."""
+"""An argument parser whose flags are generated from the option schemas."""
 
 import argparse
-import typing
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from impasto.errors import RequestError, suggestion
 from impasto.options import FOR_REPLICAS, ONLY_SERVED
+from impasto.request import FIELDS, Request
 from impasto.utils.parsing import parse_json
-from impasto.utils.schema import Schema
+from impasto.utils.schema import Schema, allowed_types
 
-# Other programs' flags, whose nearest spelling here means something else.
-_INSTEAD = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}
+# Hints for other programs' flags, whose nearest spelling here means something else.
+_FOREIGN_FLAGS = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}
 
 
 def flag(field: str) -> str:
@@ -19,31 +19,33 @@ def flag(field: str) -> str:
 
 
 class Parser(argparse.ArgumentParser):
-    """Leaves out what was not typed, so that a typed flag can beat the config file even when it equals the default."""
+    """A parser that returns only the flags that were typed, so that even a default value overrides a config file."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        self._one_or_many: list[str] = []  # fields whose type is `T | list[T]`
 
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message}; see `{self.prog} --help`")
 
     def add_schema(self, title: str, schema: type[Schema], without: Sequence[str] = ()) -> None:
+        """Add a group with a flag for each field of a schema. Values stay text, for the schema to convert."""
         group = self.add_argument_group(title)
         for name, field in schema.model_fields.items():
             if name in without:
                 continue
-            types = list(_leaves(field.annotation))
-            settings: dict[str, Any] = {"metavar": "PATH" if name.endswith("path") else name.split("_")[-1].upper()}
+            types = allowed_types(field.annotation)
+            noun = "N" if int in types or float in types else name.split("_")[-1].upper()
+            settings: dict[str, Any] = {"metavar": noun}
             if bool in types:
                 settings = {"nargs": "?", "const": True, "metavar": "BOOL"}
             elif list in types:
-                settings |= {"nargs": "*" if name == "lora_path" else "+", "action": "extend"}
-                if name in ("speedup", "num_inference_steps"):
-                    settings["metavar"] = "N"
+                allow_empty = schema is Request and FIELDS[name].allow_empty
+                settings |= {"nargs": "*" if allow_empty else "+", "action": "extend"}
+                if types[0] is not list:
+                    self._one_or_many.append(name)
             elif dict in types:
                 settings = {"type": _json_object, "metavar": "JSON"}
-            elif int in types or float in types:
-                settings = {"metavar": "N"}
             elif words := [word for word in types if isinstance(word, str)]:
                 settings = {"metavar": "|".join(words)}
             group.add_argument(flag(name), help=field.description, **settings)
@@ -53,6 +55,7 @@ class Parser(argparse.ArgumentParser):
                 )
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
+        """Return the typed flags by field name. An unknown flag is refused with a suggestion."""
         typed, unknown = self.parse_known_args([_dashed(word) for word in words])
         if unknown:
             word, see = unknown[0].partition("=")[0], f"see `{self.prog} --help`"
@@ -61,7 +64,7 @@ class Parser(argparse.ArgumentParser):
             if word in map(flag, FOR_REPLICAS):
                 raise RequestError(ONLY_SERVED, word)
             known = self._option_string_actions
-            ours = [name for name in _INSTEAD.get(word, ()) if name in known]
+            ours = [name for name in _FOREIGN_FLAGS.get(word, ()) if name in known]
             hint = f"use {' and '.join(ours)}" if ours else suggestion(word, known, see)
             raise RequestError(f"there is no flag {word}; {hint}")
         values = vars(typed)
@@ -70,12 +73,10 @@ class Parser(argparse.ArgumentParser):
                 cause = f"{values['model']!r} belongs to no flag, and would give the model twice"
                 raise RequestError(f"{cause}; put quotes around text, or drop it")
             values["model_path"] = values.pop("model")
-        if len(values.get("prompt", ())) == 1:
-            values["prompt"] = values["prompt"][0]
-        return values
+        return values | {name: values[name][0] for name in self._one_or_many if len(values.get(name, ())) == 1}
 
     def peek(self, words: Sequence[str], field: str) -> str | None:
-        """The value of one flag, for when that decides how the others are read."""
+        """Return the value of one flag before the rest are parsed, for a flag that decides how they are read."""
         parser = Parser(prog=self.prog, add_help=False)
         parser.add_argument(flag(field))
         return vars(parser.parse_known_args(words)[0]).get(field)
@@ -85,24 +86,12 @@ class Parser(argparse.ArgumentParser):
         return [action.dest for action in self._actions if action.dest not in ("help", "config", "model")]
 
 
-def _leaves(annotation: Any) -> Iterator[Any]:
-    """The types, or for a Literal the words, that an annotation allows."""
-    origin = typing.get_origin(annotation)
-    if origin is Literal:
-        yield from typing.get_args(annotation)
-    elif origin in (None, list, dict):
-        yield origin or annotation
-    else:
-        for part in typing.get_args(annotation):
-            yield from _leaves(part)
-
-
 def _dashed(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
 
 
-def _json_object(text: str) -> Any:
+def _json_object(text: str) -> object:
     try:
         return parse_json(text, "it")
     except RequestError as error:

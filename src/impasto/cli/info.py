@@ -1,4 +1,4 @@
-"""`impasto info MODEL`."""
+"""`impasto info MODEL`, which describes a model's output, parameters and memory needs without loading weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +11,11 @@ from impasto.distributed.dims import ParallelDims
 from impasto.engine.engine import open_model
 from impasto.engine.processor import RequestProcessor
 from impasto.external.checkpoint import ExternalCheckpoint
+from impasto.media.formats import KIND_NAMES
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.memory.footprint import Footprint
 from impasto.models.memory.planner import Machine, MemoryPlan, Planner
-from impasto.models.sampling.guidance import ignored_fields
+from impasto.models.sampling.checks import ignored_fields
 from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.models.transforms.quantization import FIELDS
 from impasto.options import InfoOptions, ModelOptions
@@ -36,8 +37,8 @@ def run_info(options: ModelOptions, given: InfoOptions, request: Request) -> Non
 
 def _summary(checkpoint: Checkpoint, split: ParallelDims) -> Iterator[str]:
     signature = signature_of(checkpoint.pipeline_class)
-    kinds = {"picture": "pictures", None: "an output that its class does not state"}
-    yield f"{checkpoint.name} makes {kinds.get(signature.kind, signature.kind)}."
+    kind = KIND_NAMES[signature.kind] if signature.kind else "an output that its class does not state"
+    yield f"{checkpoint.name} makes {kind}."
     yield f"It is a {signature.name}" + (f" with a {checkpoint.scheduler[0]}." if checkpoint.scheduler[0] else ".")
     for field, mask in (("image_path", False), ("mask_path", True)):
         if (sibling := signature.for_inputs(True, mask)) is not signature and not checkpoint.family.text_only:
@@ -53,11 +54,11 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
     if signature.kind in ("video", "video with sound") and defaults.get("fps") is None:
         defaults["fps"] = checkpoint.family.fps
     yield "Parameters and defaults (a dash leaves it to the pipeline):"
-    shown = {field: _shown(value) for field, value in defaults.items()}
+    shown = {field: _format_default(value) for field, value in defaults.items()}
     shown |= {field: "ignored by these weights" for field in ignored_fields(signature, checkpoint) if field in shown}
     yield from table([(flag(field), text) for field, text in shown.items()])
     others = [
-        name if value is None else f"{name}={_shown(value)}"
+        name if value is None else f"{name}={_format_default(value)}"
         for name, value in signature.defaults.items()
         if name not in (*names.values(), *_SET_BY_THE_ENGINE)
     ]
@@ -86,7 +87,7 @@ def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> 
     if _fits(plan):
         yield "Whether the whole model fits is not known." if unknown else "It fits."
         return
-    for changes in _smaller(checkpoint, footprint):
+    for changes in _memory_savings(checkpoint, footprint):
         if _fits(other := planner.plan(measure=True, **changes)):
             flags = " ".join(f"{flag(field)} {str(value).lower()}" for field, value in changes.items())
             yield f"To fit, add: {flags}"
@@ -117,15 +118,15 @@ def _fits(plan: MemoryPlan) -> bool:
     return plan.fits in ("whole", "tiled") and not (plan.refusal or plan.host_is_short)
 
 
-def _smaller(checkpoint: Checkpoint, footprint: Footprint) -> Iterator[dict[str, Any]]:
-    """Ever more options that lower the need, starting with those that change the output least."""
+def _memory_savings(checkpoint: Checkpoint, footprint: Footprint) -> Iterator[dict[str, Any]]:
+    """Yield growing sets of options that save memory, starting with those that change the output least."""
     options = checkpoint.options
-    weights, changes = footprint.weights(options), dict[str, Any]()
-    steps: list[dict[str, Any]] = (
-        [] if options.auto_offload or not footprint.has_own_memory else [{"auto_offload": True}]
-    )
-    is_wide = any(each.role == "denoiser" and each.precision == "fp32" for each in weights)
-    if is_wide and not options.dit_precision and checkpoint.family.takes_bf16:
+    weights, changes = footprint.weights(options), dict[str, object]()
+    steps: list[dict[str, object]] = []
+    if footprint.has_own_memory and not options.auto_offload:
+        steps.append({"auto_offload": True})
+    is_fp32 = any(each.role == "denoiser" and each.precision == "fp32" for each in weights)
+    if is_fp32 and not options.dit_precision and checkpoint.family.takes_bf16:
         steps.append({"dit_precision": "bf16"})
     for role, field in FIELDS.items():
         members = [each for each in weights if each.role == role]
@@ -135,6 +136,6 @@ def _smaller(checkpoint: Checkpoint, footprint: Footprint) -> Iterator[dict[str,
         yield (changes := changes | step)
 
 
-def _shown(value: Any) -> str:
+def _format_default(value: object) -> str:
     text = "required" if value is REQUIRED else "-" if value is None else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
@@ -14,9 +13,10 @@ from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_o
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
-from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.runtime import interpreter
 from impasto.utils.library_logs import hush_imports
+from impasto.utils.startup import fast_imports
 from impasto.version import __version__
 
 _COMMANDS = {
@@ -27,20 +27,19 @@ _COMMANDS = {
     "graph": "check or draw a stage graph",
     "check": "try each device feature on the bundled model, against stock diffusers",
 }
-_GRAPH = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
-# The one request of a command is known, so a compiled model warms up at its size and not at the model's own.
-_SIZES = ("height", "width", "num_frames", "audio_length", "max_sequence_length", "image_path")
-_SHAPES = (*_SIZES, "guidance_scale", "true_cfg_scale", "negative_prompt")  # guidance adds calls, or rows
-_MOVED = "_IMPASTO_IN_WORKER_PYTHON"
+_GRAPH_HELP = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
+_REEXECUTED = "_IMPASTO_IN_WORKER_PYTHON"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status: 2 for a bad option, and 1 for any other failure."""
     fields: list[str] = []
     try:
         words = list(sys.argv[1:] if argv is None else argv)
         command = _command(words)
         if command == "graph":
-            from impasto.cli.graph import run_graph
+            with fast_imports():
+                from impasto.cli.graph import run_graph
 
             return run_graph(words[1:])
         if command == "check":
@@ -58,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         values = with_config(parser.parse(words[1:]), config, parser.fields)
         if command != "serve":
-            _move_to_worker_python(values, words, config)
+            _exec_in_worker_python(values, words, config)
         _dispatch(command, values)
     except RequestError as error:
         named = flag(error.field) if error.field in fields else None
@@ -66,21 +65,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImpastoError, OSError) as error:
         return _fail(str(error), 1)
     except ImportError as error:
-        cure = f"repair the environment, starting from `{sys.executable} -m pip check`"
-        return _fail(f"a library cannot be imported ({one_line(error)}); {cure}", 1)
+        hint = f"repair the environment, starting from `{sys.executable} -m pip check`"
+        return _fail(f"a library cannot be imported ({one_line(error)}); {hint}", 1)
     except KeyboardInterrupt as stop:
         status = _fail("terminated", 143) if isinstance(stop, _Terminated) else _fail("interrupted", 130)
-        os._exit(status)  # the device's thread may be deep in a download or a decode
+        os._exit(status)  # do not wait for the engine's thread, which may be in a long download or decode
     return 0
 
 
 class _Terminated(KeyboardInterrupt):
-    pass
+    """The process received SIGTERM."""
 
 
 @contextmanager
 def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """So that a file that is half written is removed."""
+    """Raise SIGTERM as a KeyboardInterrupt, so that a half-written file is removed."""
 
     def stop(*_: object) -> None:
         raise _Terminated
@@ -115,7 +114,7 @@ def _parser(command: str) -> Parser:
         parser.add_schema("sampling and speed", Request)
         parser.add_schema("output", OutputOptions)
     elif command == "serve":
-        parser.add_argument("--graph", metavar="FILE_OR_NAME", help=_GRAPH)
+        parser.add_argument("--graph", metavar="FILE_OR_NAME", help=_GRAPH_HELP)
         add_serving_flags(parser)
         per_request = [name for name in Request.model_fields if name not in DEFAULT_FIELDS]
         parser.add_schema("defaults for requests", Request, without=per_request)
@@ -132,22 +131,23 @@ def _parser(command: str) -> Parser:
     return parser
 
 
-def _move_to_worker_python(values: dict[str, Any], words: list[str], config: ConfigFile | None) -> None:
-    """A command that has no worker starts afresh in the other environment, as the same process."""
+def _exec_in_worker_python(values: dict[str, object], words: list[str], config: ConfigFile | None) -> None:
+    """Apply --worker-python to a command that has no worker process, by replacing this process."""
     python = WorkerOptions.parse(WorkerOptions.pick(values)).worker_python
-    if os.environ.pop(_MOVED, None) or python is None:
+    if os.environ.pop(_REEXECUTED, None) or python is None:
         return
     if config and not config.path.is_file():
         raise RequestError("is a pipe, which --worker-python would have to read again; give a file", "config")
     needs = {**interpreter.ENGINE_NEEDS, **({"matplotlib": "matplotlib"} if words[0] == "tune" else {})}
     interpreter.check_python(python, needs)
     command = interpreter.command(python, "impasto", *words)
-    os.execve(command[0], command, os.environ | {_MOVED: "1"})
+    os.execve(command[0], command, os.environ | {_REEXECUTED: "1"})
 
 
-def _dispatch(command: str, values: dict[str, Any]) -> None:
+def _dispatch(command: str, values: dict[str, object]) -> None:
     if command == "info" and values.keys() <= WorkerOptions.model_fields.keys():
-        from impasto.cli.machine import run_machine
+        with fast_imports():
+            from impasto.cli.machine import run_machine
 
         return run_machine()
     ranges = TuneOptions.pick(values) if command == "tune" else {}
@@ -156,11 +156,13 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
     if request.prompt_path is not None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
     if model.compiling_option and model.warmup_request is None:
-        sizes = {field: value for field, value in request.given().items() if field in _SHAPES}
+        # The request is known, so a compiled model warms up with its shapes and not with the model's defaults.
+        sizes = {field: value for field, value in request.given().items() if FIELDS[field].warmup}
         model = model.model_copy(update={"warmup_request": sizes})
     hush_imports()
     if command == "info":
-        from impasto.cli.info import run_info
+        with fast_imports():
+            from impasto.cli.info import run_info
 
         run_info(model, InfoOptions.parse(InfoOptions.pick(values)), request)
     elif command == "serve":
@@ -169,7 +171,8 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
         output = OutputOptions.parse(OutputOptions.pick(values))
         if output.file_name:
             check_format(Path(output.file_name), None)
-        from impasto.cli.generate import run_generate
+        with fast_imports():
+            from impasto.cli.generate import run_generate
 
         with _sigterm_as_ctrl_c():
             run_generate(model, request, output)
@@ -178,8 +181,9 @@ def _dispatch(command: str, values: dict[str, Any]) -> None:
         if (tuning.speedup is None) == (tuning.min_psnr is None):
             raise RequestError("give one goal: either --speedup or --min-psnr")
         for steps in tuning.num_inference_steps or ():
-            Request.parse({"num_inference_steps": steps})  # its limits, before torch is imported
-        from impasto.cli.tune import run_tune
+            Request.parse({"num_inference_steps": steps})  # check its limits before torch is imported
+        with fast_imports():
+            from impasto.cli.tune import run_tune
 
         with _sigterm_as_ctrl_c():
             run_tune(model, request, tuning)

@@ -1,4 +1,4 @@
-"""Which file formats hold which kind of output, and what the files are called."""
+"""The kinds of output, the file formats that can hold each, and the naming of output files."""
 
 import re
 import sys
@@ -8,9 +8,10 @@ from typing import Literal
 
 from impasto.errors import RequestError
 
-Kind = Literal["picture", "video", "sound", "video with sound"]
+Kind = Literal["picture", "video", "sound", "video with sound"]  # public: `Result.kind` and the model card's `output`
+KIND_NAMES = {"picture": "images", "video": "video", "sound": "audio", "video with sound": "video with audio"}
 
-# The first of each is the default.
+# The first extension of each kind is its default.
 FORMATS: dict[Kind, tuple[str, ...]] = {
     "picture": (".png", ".jpg", ".jpeg", ".webp", ".gif"),
     "video": (".mp4", ".gif", ".webp"),
@@ -20,13 +21,15 @@ FORMATS: dict[Kind, tuple[str, ...]] = {
 
 
 def check_format(path: Path, kind: Kind | None) -> None:
-    """Refuse an extension that cannot hold `kind`; with no kind known, one that holds nothing."""
+    """Refuse an extension that cannot hold `kind`; if the kind is unknown, one that is no output format at all."""
     known = FORMATS[kind] if kind else sorted({suffix for suffixes in FORMATS.values() for suffix in suffixes})
     if path.suffix and path.suffix.lower() not in known:
-        raise RequestError(f"cannot save {kind or 'output'} as {path.name}; end the name in {', '.join(known)}")
+        what = KIND_NAMES[kind].removesuffix("s") if kind else "output"
+        raise RequestError(f"cannot save {what} as {path.name}; end the name in {', '.join(known)}")
 
 
 def with_format(path: Path, kind: Kind) -> Path:
+    """Validate the path's extension, or add the default one if it has none."""
     check_format(path, kind)
     return path if path.suffix else path.with_name(path.name + FORMATS[kind][0])
 
@@ -36,7 +39,7 @@ def numbered(path: Path, index: int, count: int) -> Path:
 
 
 def stem_for(prompt: str | None) -> str:
-    """A short name that any file system takes, whatever the prompt holds."""
+    """Return a short file name stem from a prompt, safe on any file system whatever the prompt holds."""
     text, encoding = unicodedata.normalize("NFC", prompt or "").lower(), sys.getfilesystemencoding()
     words = re.findall(r"[^\W_]+", text.encode(encoding, "replace").decode(encoding))
     return "-".join(words).encode()[:80].decode(errors="ignore").strip("-") or "output"

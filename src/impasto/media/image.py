@@ -1,50 +1,52 @@
-"""Input images, loaded as a viewer shows them."""
+"""Decodes input images and masks as an image viewer shows them: upright, in sRGB, and with 8 bits a channel."""
 
 import io
 import os
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from impasto.errors import RequestError
 from impasto.media.opening import MAX_IMAGE_BYTES, TooManyPiecesError, open_image
-from impasto.request import MAX_SIDE
+from impasto.request import MAX_SIDE, MediaKind
 from impasto.utils.files import read_bytes, reason
 
 
-def read_image(source: Any, field: str = "image_path") -> Image.Image:
-    """An upright sRGB image from a path, bytes or a PIL image. White shows through where it is transparent."""
-    picture = _read(source, field)
-    if picture.mode == "RGB":
-        picture.info.clear()  # or a pipeline that pastes onto it would pass its metadata on
-        return picture
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+def read_image(source: object, field: str = "image_path") -> Image.Image:
+    """Return an RGB image from a path, bytes or a PIL image. Transparent parts become white."""
+    image = _read(source, field)
+    if image.mode == "RGB":
+        image.info.clear()  # or a pipeline that pastes onto it would pass its metadata on
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
-def read_mask(source: Any) -> Image.Image:
-    """White where the image is to be repainted. A mask with transparency means its transparent part."""
-    mask = _read(source, "mask_path").convert("RGBA")
+def read_mask(source: object, field: str = "mask_path") -> Image.Image:
+    """Return a mask that is white where the image is repainted. A source with transparency marks those parts by it."""
+    mask = _read(source, field).convert("RGBA")
     alpha = mask.getchannel("A")
     return mask.convert("L") if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)
 
 
-def _read(source: Any, field: str) -> Image.Image:
-    is_path = isinstance(source, str | os.PathLike)
-    name = os.fspath(source) if is_path else "the image"
-    if not is_path and not isinstance(source, bytes | Image.Image):
+READERS: dict[MediaKind, Callable[[object, str], object]] = {"image": read_image, "mask": read_mask}
+
+
+def _read(source: object, field: str) -> Image.Image:
+    name = "the image"
+    if isinstance(source, str | os.PathLike):
+        name, source = os.fspath(source), read_bytes(source, field, MAX_IMAGE_BYTES)
+    if not isinstance(source, bytes | Image.Image):
         raise RequestError(f"should be a path, bytes or a PIL image, not {type(source).__name__}", field)
-    if is_path:
-        source = read_bytes(source, field, MAX_IMAGE_BYTES)
     try:
         if isinstance(source, Image.Image):
             return as_shown(source)
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            open_image(source) as picture,
+            open_image(source) as image,
         ):
-            return as_shown(picture)
+            return as_shown(image)
     except UnidentifiedImageError as error:
         raise RequestError(f"{name} is not an image; give a PNG, JPEG or WebP file", field) from error
     except TooManyPiecesError as error:
@@ -55,20 +57,20 @@ def _read(source: Any, field: str) -> Image.Image:
         raise RequestError(f"cannot read {name} ({reason(error)}); check the file", field) from error
 
 
-def as_shown(picture: Image.Image) -> Image.Image:
-    """A copy, in RGBA if it has transparency and otherwise in RGB."""
-    if not 0 < picture.width * picture.height <= MAX_SIDE**2:
-        raise ValueError(f"{picture.width}x{picture.height} is outside the limit of 1 to {MAX_SIDE**2:,} pixels")
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
-        white = 1 if picture.mode == "F" else 65535
-        picture = Image.fromarray((np.asarray(picture) / white * 255).clip(0, 255).round().astype(np.uint8))
-    if (profile := picture.info.get("icc_profile")) and picture.mode in ("RGB", "RGBA", "CMYK"):
+def as_shown(image: Image.Image) -> Image.Image:
+    """Return an upright sRGB copy, in RGBA if the image has transparency and otherwise in RGB."""
+    if not 0 < image.width * image.height <= MAX_SIDE**2:
+        raise ValueError(f"{image.width}x{image.height} is outside the limit of 1 to {MAX_SIDE**2:,} pixels")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
+        white = 1 if image.mode == "F" else 65535
+        image = Image.fromarray((np.asarray(image) / white * 255).clip(0, 255).round().astype(np.uint8))
+    if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         try:
-            mode = "RGBA" if picture.mode == "RGBA" else "RGB"
+            mode = "RGBA" if image.mode == "RGBA" else "RGB"
             srgb = ImageCms.createProfile("sRGB")
-            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode=mode) or picture
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode=mode) or image
         except ImageCms.PyCMSError:
             pass  # viewers show an image with a broken profile as if it had none
-    mode = "RGBA" if picture.has_transparency_data else "RGB"
-    return picture if picture.mode == mode else picture.convert(mode)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return image if image.mode == mode else image.convert(mode)

@@ -1,7 +1,6 @@
-"""The request that a PNG or MP4 carries, as a JSON map of option names."""
+"""Reads the record of a PNG or MP4: the options that generated it, stored in its metadata as a JSON object."""
 
 from pathlib import Path
-from typing import Any
 
 from impasto.errors import RequestError
 from impasto.utils.files import read_bytes, reason
@@ -9,10 +8,11 @@ from impasto.utils.parsing import parse_json
 
 PNG_KEY = "impasto"
 MP4_TAG = "comment"
-CARRIERS = (".png", ".mp4")
+RECORD_SUFFIXES = (".png", ".mp4")
 
 
-def read_record(path: Path) -> Any:
+def read_record(path: Path) -> object:
+    """Return the record of a file that was given to --config."""
     try:
         text = _in_png(path) if path.suffix.lower() == ".png" else _in_mp4(path)
     except RequestError:
@@ -24,19 +24,19 @@ def read_record(path: Path) -> Any:
     return parse_json(str(text), f"the request in {path}", "config")
 
 
-def _in_png(path: Path) -> Any:
+def _in_png(path: Path) -> str | None:
     from PIL import UnidentifiedImageError
 
     from impasto.media.opening import MAX_IMAGE_BYTES, open_image
 
     try:
-        with open_image(read_bytes(path, "config", MAX_IMAGE_BYTES), ["PNG"]) as picture:
-            return picture.info.get(PNG_KEY)
+        with open_image(read_bytes(path, "config", MAX_IMAGE_BYTES), ["PNG"]) as image:
+            return image.info.get(PNG_KEY)
     except UnidentifiedImageError as error:
         raise ValueError("it is not a PNG") from error
 
 
-def _in_mp4(path: Path) -> Any:
+def _in_mp4(path: Path) -> str | None:
     import av
 
     # An open file, so that FFmpeg cannot take the name for a URL.

@@ -42,9 +42,11 @@ def allowed_types(annotation: object) -> list[object]:
         return list(parts)
     if origin in (None, dict):
         return [origin or annotation]
+    parts = parts[:1] if origin is Annotated else parts
     return [list] * (origin is list) + [leaf for part in parts for leaf in allowed_types(part)]
 
 
+one_or_many = BeforeValidator(listed)
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Int = Annotated[int, BeforeValidator(_no_bool)]
 Float = Annotated[float, BeforeValidator(_no_bool)]

@@ -14,7 +14,7 @@ from impasto import Engine, RequestError
 from impasto.accelerators.forecast.schedule import EVEN
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
-from impasto.models.sampling.samplers import SAMPLERS
+from impasto.models.sampling.schedulers import SAMPLERS
 from impasto.tune.evaluate import Evaluator
 from impasto.tune.search import admit_goal
 
@@ -105,7 +105,7 @@ def test_unipc_takes_a_pipelines_list_of_sigmas(engine, folder):
 
 @pytest.mark.parametrize("name", ["uni_pc", "euler_beta"])
 def test_on_trained_flow_weights_another_solver_reaches_the_same_image(name, demo):
-    """A scheduler that misread the denoiser's output would equal stock too."""
+    """Comparing with stock is not enough: a scheduler that misread the denoiser's output would do so there too."""
     call = dict(prompt=PROMPT, seed=1, true_cfg_scale=1, num_inference_steps=20)
     assert 30 < psnr(demo.generate(scheduler=name, **call).images[0], demo.generate(**call).images[0]) < 100
 
@@ -167,7 +167,7 @@ def test_a_plan_belongs_to_its_scheduler(demo):
     assert open_model(dict(model_path="demo", cache_plan=plan, scheduler="uni_pc")).admit(call).request.cache_plan
 
 
-def test_a_file_records_the_scheduler_and_makes_itself_again(cli, folder):
+def test_a_file_records_the_scheduler_and_reproduces_itself(cli, folder):
     flags = ["--scheduler", "uni_pc", "--scheduler-config", '{"solver_order": 3}', "--num-inference-steps", 4]
     run = cli("generate", "demo", "--device", "cpu", "--prompt", PROMPT, *flags, "--output-file-path", "a.png")
     assert run.status == 0, run.err
@@ -222,7 +222,7 @@ def test_what_cannot_work_is_refused_before_any_weights_load(family, options, me
         open_model(model).admit(dict(options, diffusers_kwargs=tiny.ALL_CALLS[family]))
 
 
-def test_a_misfit_that_shows_only_in_the_run_is_blamed_on_the_scheduler(engine):
+def test_a_scheduler_that_fails_only_in_the_run_is_named_in_the_error(engine):
     with pytest.raises(RequestError, match="scheduler: DDPMPipeline cannot run with this DDIMScheduler"):
         engine("ddpm-variance").generate(scheduler="ddim", num_inference_steps=2)
 

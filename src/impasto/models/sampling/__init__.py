@@ -1,1 +1,1 @@
-"""Mapping a request onto the arguments of a pipeline."""
+"""Resolves a request for one pipeline: validates it, fills in defaults, and builds the pipeline's arguments."""

@@ -1,11 +1,10 @@
-"""Fills the gaps in a request: first from the options given when loading, then from the checkpoint's preset."""
+"""Fills in the fields that a request leaves out, from the load options and then from the checkpoint's preset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from impasto.models.checkpoint import Checkpoint
+from impasto.models.sampling.arguments import Draft
 from impasto.models.sampling.schedulers import SHIFTS, named_scheduler
-from impasto.models.sampling.signature import Signature
 
 FROM_LOAD, FROM_PIPELINE = "the options given when loading", "the pipeline"
 _SCHEDULES = ("sigmas", "timesteps")
@@ -13,24 +12,23 @@ _SHIFT_SETTINGS = {*SHIFTS, "use_dynamic_shifting"}
 
 
 class Defaults:
-    """Adds default values to a request's `values` and `extras` in place, and notes in `sources` where each is from.
+    """Adds default values to a draft, and records in `sources` where each came from.
 
-    A default gives way to whatever the request says about the same thing, so that it never causes a refusal.
+    A default is skipped if it conflicts with anything in the request, so that it never causes a refusal.
     """
 
-    def __init__(
-        self, values: dict[str, Any], extras: dict[str, Any], signature: Signature, takes: Callable[[str], bool]
-    ) -> None:
-        self._values, self._extras, self._signature, self._takes = values, extras, signature, takes
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._values, self._extras, self._signature = draft, draft.values, draft.extras, draft.signature
         self.sources: dict[str, str] = {}
 
-    def fill(self, loaded: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        values, preset = self._values, checkpoint.preset
-        if values.get("scheduler") in (None, loaded.get("scheduler")):  # a config belongs to its scheduler
+    def fill(self, loaded: Mapping[str, Any]) -> None:
+        """Apply `loaded`, the sampling options given when loading, and then the checkpoint's preset."""
+        values, preset = self._values, self._draft.checkpoint.preset
+        if values.get("scheduler") in (None, loaded.get("scheduler")):  # a config applies only to its own scheduler
             self._add_config(loaded.get("scheduler_config", {}), FROM_LOAD)
         self._add(loaded, FROM_LOAD)
         self._add(preset.values, preset.source)
-        scheduler = named_scheduler(values.get("scheduler"), checkpoint)
+        scheduler = named_scheduler(values.get("scheduler"), self._draft.checkpoint)
         config = {key: value for key, value in preset.scheduler_config.items() if key in scheduler.settings}
         own_shift = "flow_shift" in values or values.get("scheduler_config", {}).keys() & _SHIFT_SETTINGS
         if preset.sigmas and not (own_shift or scheduler.is_other_class):
@@ -58,11 +56,11 @@ class Defaults:
         sets_shift = self._values.get("scheduler_config", {}).keys() & _SHIFT_SETTINGS or "timesteps" in self._extras
         if field == "flow_shift" and sets_shift:
             return False
-        return f"{field}_embeds" not in self._extras and self._takes(field)
+        return f"{field}_embeds" not in self._extras and self._draft.takes(field)
 
-    def _add_config(self, config: Mapping[str, Any], source: str) -> None:
+    def _add_config(self, config: Mapping[str, object], source: str) -> None:
         given = self._values.get("scheduler_config", {})
-        hidden = {*given, *(_SHIFT_SETTINGS if "flow_shift" in self._values else ())}
-        if added := {key: value for key, value in config.items() if key not in hidden}:
+        overridden = {*given, *(_SHIFT_SETTINGS if "flow_shift" in self._values else ())}
+        if added := {key: value for key, value in config.items() if key not in overridden}:
             self._values["scheduler_config"] = added | given
             self.sources |= {f"scheduler_config.{key}": source for key in added}

@@ -1,11 +1,11 @@
-"""The scheduler that a request runs with: the model's own, or another class or config that can serve the model."""
+"""Chooses a request's noise scheduler: the model's own, or another class or config that is checked to work with it."""
 
 import difflib
 import inspect
 import re
 import traceback
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -18,14 +18,50 @@ from pydantic import TypeAdapter, ValidationError
 
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint, settings_of
-from impasto.models.sampling.samplers import SAMPLERS, SPACINGS, split_name
 from impasto.models.sampling.signature import Signature, signature_of
 from impasto.utils.schema import complaint
 
 SHIFTS = ("shift", "flow_shift")
+_DPM = "DPMSolverMultistepScheduler"
+
+# ComfyUI's sampler names, as diffusers' classes and settings. The first class that fits the model is used, with those
+# of the settings that it has.
+SAMPLERS: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
+    "euler": (
+        ("EulerDiscreteScheduler", "FlowMatchEulerDiscreteScheduler", "EDMEulerScheduler", "MiniMaxH3Scheduler"),
+        {"stochastic_sampling": False},
+    ),
+    "euler_ancestral": (("EulerAncestralDiscreteScheduler",), {}),
+    "heun": (("HeunDiscreteScheduler", "FlowMatchHeunDiscreteScheduler"), {}),
+    "dpm_2": (("KDPM2DiscreteScheduler",), {}),
+    "dpm_2_ancestral": (("KDPM2AncestralDiscreteScheduler",), {}),
+    "lms": (("LMSDiscreteScheduler",), {}),
+    "dpmpp_sde": (("DPMSolverSDEScheduler",), {}),
+    "dpmpp_2m": ((_DPM, f"EDM{_DPM}"), {"algorithm_type": "dpmsolver++", "solver_order": 2, "solver_type": "midpoint"}),
+    "dpmpp_2m_sde": (
+        (_DPM, f"EDM{_DPM}"),
+        {"algorithm_type": "sde-dpmsolver++", "solver_order": 2, "solver_type": "midpoint"},
+    ),
+    "dpmpp_2m_sde_heun": (
+        (_DPM, f"EDM{_DPM}"),
+        {"algorithm_type": "sde-dpmsolver++", "solver_order": 2, "solver_type": "heun"},
+    ),
+    "dpmpp_3m_sde": ((_DPM,), {"algorithm_type": "sde-dpmsolver++", "solver_order": 3, "solver_type": "midpoint"}),
+    "ddim": (("DDIMScheduler",), {}),
+    "ddpm": (("DDPMScheduler",), {}),
+    "deis": (("DEISMultistepScheduler",), {}),
+    # For a flow model, this sampler is an Euler step to the clean latent, and fresh noise.
+    "lcm": (("LCMScheduler", "FlowMatchEulerDiscreteScheduler", "MiniMaxH3Scheduler"), {"stochastic_sampling": True}),
+    "sa_solver": (("SASolverScheduler",), {}),
+    # ComfyUI's uni_pc is the bh1 variant, which in diffusers gives NaN at a last sigma of 0.
+    "uni_pc": (("UniPCMultistepScheduler",), {"solver_type": "bh2"}),
+    "uni_pc_bh2": (("UniPCMultistepScheduler",), {"solver_type": "bh2"}),
+}
+# What ComfyUI calls schedulers, as a suffix of the sampler's name.
+SPACINGS = {"karras": "use_karras_sigmas", "exponential": "use_exponential_sigmas", "beta": "use_beta_sigmas"}
 
 _MULTISTEP = ("DEISMultistep", "DPMSolverMultistep", "DPMSolverSinglestep", "SASolver", "UniPCMultistep")
-# Classes in one group read the denoiser's output in the same way. Any other class stands only for itself.
+# Classes in one group interpret the denoiser's output alike, and so are interchangeable. Other classes are not.
 _GROUPS = {
     "flow matching": ("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "FlowMatchLCM", *_MULTISTEP),
     "discrete diffusion": (
@@ -36,7 +72,7 @@ _GROUPS = {
     "EDM": ("EDMEuler", "EDMDPMSolverMultistep"),
     "CogVideoX's diffusion": ("CogVideoXDDIM", "CogVideoXDPM"),
 }
-_MAX_ORDER, _MAX_COUNT = 4, 10_000  # schedulers allocate by these
+_MAX_ORDER, _MAX_COUNT = 4, 10_000  # limits on settings, as schedulers allocate memory by them
 
 
 @dataclass(frozen=True)
@@ -44,26 +80,26 @@ class SchedulerChoice:
     """A scheduler class, and the changes to the model's own scheduler config that it is built with."""
 
     name: str
-    changes: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)  # all of them, with the changes
+    changes: dict[str, object] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # the whole config, with the changes
     is_other_class: bool = False
-    option: str | None = None  # the request field to blame if it fails
+    option: str | None = None  # the request field to name in an error, if the request made the choice
 
-    def build(self, own: Any) -> Any:
-        """As `SchedulerClass.from_config(pipe.scheduler.config, **changes)` does in diffusers."""
+    def build(self, own: diffusers.SchedulerMixin) -> diffusers.SchedulerMixin:
+        """Build the scheduler from the model's own, as `SchedulerClass.from_config(own.config, **changes)`."""
         scheduler_class = getattr(diffusers, self.name) if self.is_other_class else type(own)
         return scheduler_class.from_config(own.config, **self.changes)
 
-    def changed(self, changes: Mapping[str, Any]) -> "SchedulerChoice":
+    def changed(self, changes: Mapping[str, object]) -> "SchedulerChoice":
         return replace(self, changes=self.changes | dict(changes), settings=self.settings | dict(changes))
 
-    def unshifted(self) -> dict[str, Any]:
-        """The config under which sigmas are run as they are given."""
+    def unshifted(self) -> dict[str, object]:
+        """Return the config changes under which sigmas run exactly as they are given."""
         plain = dict.fromkeys(SHIFTS, 1.0) | {"use_dynamic_shifting": False, "shift_terminal": None}
         return {key: value for key, value in plain.items() if key in self.settings}
 
     def refusal(self, error: Exception, pipeline: str) -> RequestError | None:
-        """What to tell the user, if an error in a run comes from their choice of scheduler."""
+        """Return the RequestError to raise if a run's error comes from the requested scheduler, or else None."""
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         inside = any("scheduler" in frame.f_globals.get("__name__", "") for frame in frames)
         if self.option is None or not (inside or "scheduler" in str(error).lower()):
@@ -73,13 +109,16 @@ class SchedulerChoice:
 
 
 def named_scheduler(name: str | None, checkpoint: Checkpoint) -> SchedulerChoice:
-    """The scheduler for a class name or a sampler's name, set up for this model. None gives the model's own."""
+    """Return the scheduler for a class or sampler name, configured for this model. None gives the model's own."""
     own, settings = checkpoint.scheduler
     if name is None:
         return SchedulerChoice(own, settings=settings)
     if not own:
         raise RequestError("this model has no diffusers scheduler to replace; drop it", "scheduler")
-    sampler, spacing = split_name(name)
+    # In ComfyUI, `_gpu` only says where the noise is drawn.
+    match = re.fullmatch(rf"(.*?)(?:_gpu)?(?:_({'|'.join(SPACINGS)}))?", name, re.DOTALL)
+    assert match
+    sampler, spacing = match.groups()
     classes, wanted = SAMPLERS.get(sampler) or ((_class_name(name, checkpoint),), {})
     kind, usable = _usable_classes(own, settings)
     if (found := next((each for each in classes if each in usable), None)) is None:
@@ -105,11 +144,11 @@ def choose_scheduler(values: Mapping[str, Any], signature: Signature, checkpoint
         if config.keys() & SHIFTS and choice.settings.get("use_dynamic_shifting"):
             cause = "a fixed shift has no effect, as this model's shift follows the size"
             raise RequestError(f"{cause}; use flow_shift, or set use_dynamic_shifting to false", "scheduler_config")
-    if choice.option and (obstacle := _obstacle(choice, signature, checkpoint)):
-        if config and "scheduler" in values:  # it raises if the class is at fault whatever its config
+    if choice.option and (problem := _incompatibility(choice, signature, checkpoint)):
+        if config and "scheduler" in values:  # raises if the class fails without the config too
             choose_scheduler({key: values[key] for key in values.keys() - {"scheduler_config"}}, signature, checkpoint)
-        cure = "change it" if config else _alternatives(checkpoint, signature)
-        raise RequestError(f"{obstacle}; {cure}", choice.option)
+        hint = "change it" if config else _alternatives(checkpoint, signature)
+        raise RequestError(f"{problem}; {hint}", choice.option)
     return choice
 
 
@@ -122,8 +161,8 @@ def _class_name(name: str, checkpoint: Checkpoint) -> str:
     return name
 
 
-def _usable_classes(own: str, settings: Mapping[str, Any]) -> tuple[str, set[str]]:
-    """The kind of sampling that the model was trained for, and the classes that do it."""
+def _usable_classes(own: str, settings: Mapping[str, object]) -> tuple[str, set[str]]:
+    """Return the kind of sampling that the model was trained for, and the scheduler classes that do it."""
     for kind, stems in _GROUPS.items():
         names = {f"{stem}Scheduler" for stem in stems}
         if own in names and (kind != "flow matching" or settings.get("use_flow_sigmas", True)):
@@ -132,14 +171,14 @@ def _usable_classes(own: str, settings: Mapping[str, Any]) -> tuple[str, set[str
 
 
 def _as_class(name: str, kind: str, checkpoint: Checkpoint) -> SchedulerChoice:
-    """from_config alone would drop a flow model's shift, run it as if it predicted noise, or clip latents."""
+    """Switch class. from_config alone would drop a flow model's shift, assume it predicts noise, or clip latents."""
     own, scheduler_class = checkpoint.scheduler[1], getattr(diffusers, name)
     if backends := getattr(scheduler_class, "_backends", None):  # diffusers' placeholder for a missing library
         raise RequestError(f"{name} needs {backends[-1]}; install it, or choose another", "scheduler")
     settings = settings_of(scheduler_class, checkpoint.scheduler_config)
     choice = SchedulerChoice(name, settings=settings, is_other_class=True)
     if settings.get("clip_sample") and "vae" in checkpoint.components and not own.get("clip_sample"):
-        choice = choice.changed({"clip_sample": False})  # the range is that of pixels
+        choice = choice.changed({"clip_sample": False})  # the clipping range is for pixels, not latents
     if kind != "flow matching":
         return choice
     shift = own.get("shift", own.get("flow_shift", 1.0))
@@ -147,7 +186,7 @@ def _as_class(name: str, kind: str, checkpoint: Checkpoint) -> SchedulerChoice:
     return choice.changed({key: value for key, value in flow.items() if key in settings})
 
 
-def _fixed_shift(shift: float, choice: SchedulerChoice) -> dict[str, Any]:
+def _fixed_shift(shift: float, choice: SchedulerChoice) -> dict[str, object]:
     key = "flow_shift" if choice.settings.get("use_flow_sigmas") else "shift"
     if key not in choice.settings:
         raise RequestError(f"this model's {choice.name or 'scheduler'} has no flow shift; drop it", "flow_shift")
@@ -155,23 +194,23 @@ def _fixed_shift(shift: float, choice: SchedulerChoice) -> dict[str, Any]:
     return {key: shift} | ({"use_dynamic_shifting": False} if choice.settings.get("use_dynamic_shifting") else {})
 
 
-def _checked_config(config: Mapping[str, Any], choice: SchedulerChoice) -> dict[str, Any]:
-    """Schedulers take the text "false" for true, and ignore a setting that they do not have."""
+def _checked_config(config: Mapping[str, object], choice: SchedulerChoice) -> dict[str, object]:
+    """Validate a scheduler_config, as schedulers take the text "false" for true and ignore unknown settings."""
     if not choice.name:
         raise RequestError("this model has no diffusers scheduler to configure; drop it", "scheduler_config")
-    types: dict[str, Any] = {}
+    types: dict[str, object] = {}
     with suppress(AttributeError, NameError, TypeError):  # the model may bring a class of its own
         types = typing.get_type_hints(getattr(diffusers, choice.name).__init__)
     for key, value in config.items():
         if key not in choice.settings:
             hint = suggestion(key, choice.settings, f"it has {', '.join(choice.settings)}")
             raise RequestError(f"{choice.name} has no setting {key[:100]}; {hint}", "scheduler_config")
-        if (fault := _fault_in(key, value, types.get(key, Any), choice.settings[key])) is not None:
-            raise RequestError(f"{key} {fault}", "scheduler_config")
+        if (problem := _setting_error(key, value, types.get(key, object), choice.settings[key])) is not None:
+            raise RequestError(f"{key} {problem}", "scheduler_config")
     return dict(config)
 
 
-def _fault_in(key: str, value: Any, annotation: Any, current: Any) -> str | None:
+def _setting_error(key: str, value: object, annotation: Any, current: object) -> str | None:
     limit = _MAX_ORDER if key.endswith("_order") else _MAX_COUNT
     if isinstance(value, int | float) and abs(value) > limit and not key.endswith("seed"):
         return f"is over the limit of {limit:,}; lower it"
@@ -184,20 +223,20 @@ def _fault_in(key: str, value: Any, annotation: Any, current: Any) -> str | None
     return None
 
 
-def _obstacle(choice: SchedulerChoice, signature: Signature, checkpoint: Checkpoint) -> str | None:
-    """Why the pipeline cannot run with this scheduler, as far as that shows before any weights are loaded."""
+def _incompatibility(choice: SchedulerChoice, signature: Signature, checkpoint: Checkpoint) -> str | None:
+    """Return why the pipeline cannot run with this scheduler, as far as that shows before any weights are loaded."""
     name, pipeline = choice.name, signature.name
     kind, usable = _usable_classes(*checkpoint.scheduler)
     if usable == {name}:
-        return None  # such a class has its own way to be stepped, and fails in the run if at all
+        return None  # such a class is stepped in its own way, so only the real run can test it
     scheduler_class, source = getattr(diffusers, name), _source_of(signature.pipeline_class)
     if checkpoint.two_stages and not hasattr(scheduler_class, "set_shift"):
         return f"{name} cannot run the second stage's schedule"
     arguments = _schedule_arguments(source, choice.settings)
-    if lack := _lack(scheduler_class, getattr(diffusers, checkpoint.scheduler[0]), source, arguments):
-        return f"{pipeline} needs a scheduler {lack}, and {name} is not one"
+    if missing := _missing_feature(scheduler_class, getattr(diffusers, checkpoint.scheduler[0]), source, arguments):
+        return f"{pipeline} needs a scheduler {missing}, and {name} is not one"
     try:
-        scheduler, is_finite = _rehearse(scheduler_class, choice.settings, arguments)
+        is_finite = _dry_run(scheduler := scheduler_class(**choice.settings), arguments)
     except Exception as error:
         if isinstance(error, AssertionError) and "mu" in arguments:
             return f"{name} works in {pipeline} only with use_dynamic_shifting, and an exponential time_shift_type"
@@ -210,19 +249,19 @@ def _obstacle(choice: SchedulerChoice, signature: Signature, checkpoint: Checkpo
     return None if is_finite else f"{name} gives NaN or infinity with these settings"
 
 
-def _schedule_arguments(source: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A short schedule, in the arguments that the pipeline's code gives to set_timesteps."""
+def _schedule_arguments(source: str, settings: Mapping[str, object]) -> dict[str, object]:
+    """Return arguments for a short schedule, of the same kind as the pipeline's code passes to set_timesteps."""
     drops_sigmas = "use_flow_sigmas" in source and settings.get("use_flow_sigmas")
     has_sigmas = re.search(r"\bsigmas = (\w+\.linspace|get_default)", source) and not drops_sigmas
     has_mu = re.search(r"\bmu=mu\b", source) or settings.get("use_dynamic_shifting")
-    steps = {"sigmas": np.linspace(1, 0.25, 4)} if has_sigmas else {"num_inference_steps": 4}
+    steps: dict[str, object] = {"sigmas": np.linspace(1, 0.25, 4)} if has_sigmas else {"num_inference_steps": 4}
     return steps | ({"mu": 1.0} if has_mu else {})
 
 
-def _lack(scheduler_class: Any, own_class: Any, source: str, arguments: Mapping[str, Any]) -> str | None:
-    """What the pipeline uses of the model's own scheduler, and this class does not have."""
+def _missing_feature(scheduler_class: type, own_class: type, source: str, arguments: Iterable[str]) -> str | None:
+    """Describe a method or argument of the model's own scheduler that the pipeline uses and this class lacks."""
 
-    def takes(candidate: Any, method: str, argument: str) -> bool:
+    def takes(candidate: type, method: str, argument: str) -> bool:
         return argument in inspect.signature(getattr(candidate, method)).parameters
 
     used = [("set_timesteps", argument) for argument in arguments]
@@ -237,9 +276,9 @@ def _lack(scheduler_class: Any, own_class: Any, source: str, arguments: Mapping[
     return None
 
 
-def _rehearse(scheduler_class: Any, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> tuple[Any, bool]:
-    """Take the steps on a few numbers. It returns the scheduler, and whether the numbers stayed finite."""
-    scheduler, sample = scheduler_class(**settings), torch.ones(1, 3, 2, 2)
+def _dry_run(scheduler: diffusers.SchedulerMixin, arguments: Mapping[str, object]) -> bool:
+    """Step a scheduler through a short schedule on a tiny tensor, and return whether the values stayed finite."""
+    sample = torch.ones(1, 3, 2, 2)
     takes = inspect.signature(scheduler.set_timesteps).parameters
     scheduler.set_timesteps(**{"num_inference_steps": 4} | {key: v for key, v in arguments.items() if key in takes})
     noise = {"generator": torch.Generator()} if "generator" in inspect.signature(scheduler.step).parameters else {}
@@ -248,27 +287,28 @@ def _rehearse(scheduler_class: Any, settings: Mapping[str, Any], arguments: Mapp
         if hasattr(scheduler, "scale_model_input"):
             scheduler.scale_model_input(sample, timestep)
         output = torch.full_like(sample, 0.5)
-        if str(settings.get("variance_type")).startswith("learned"):
+        if str(scheduler.config.get("variance_type")).startswith("learned"):
             output = output.repeat(1, 2, 1, 1)
         sample = scheduler.step(output, timestep, sample, **noise)[0]
-    return scheduler, bool(sample.isfinite().all())
+    return bool(sample.isfinite().all())
 
 
 @cache
-def _source_of(pipeline_class: Any) -> str:
-    """The code of a pipeline's class, or of a modular pipeline's blocks. It is empty if it cannot be read."""
+def _source_of(pipeline_class: type) -> str:
+    """Return the source code of a pipeline class or of a modular pipeline's blocks, or "" if it cannot be read."""
     with suppress(OSError, TypeError):
         return "".join(map(inspect.getsource, getattr(pipeline_class, "block_types", [pipeline_class])))
     return ""
 
 
 def _alternatives(checkpoint: Checkpoint, signature: Signature | None = None) -> str:
+    """Return the hint of an error message: the samplers that work with this model."""
     names = []
     for name, (classes, _) in SAMPLERS.items():
         with suppress(RequestError):
             if _usable_classes(*checkpoint.scheduler)[1].isdisjoint(classes):
                 continue
             choice = named_scheduler(name, checkpoint)
-            if not _obstacle(choice, signature or signature_of(checkpoint.pipeline_class), checkpoint):
+            if not _incompatibility(choice, signature or signature_of(checkpoint.pipeline_class), checkpoint):
                 names.append(name)
     return f"choose from {', '.join(names)}" if names else "drop it"

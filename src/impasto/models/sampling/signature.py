@@ -1,8 +1,9 @@
-"""What a pipeline class takes and gives, read from its signature."""
+"""The arguments and the kind of output of a pipeline class, read from the signature of its `__call__`."""
 
 import dataclasses
 import inspect
 import typing
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -10,19 +11,9 @@ from typing import Any
 import diffusers
 
 from impasto.media.formats import Kind
+from impasto.request import FIELDS
 
 REQUIRED = inspect.Parameter.empty
-
-# Request fields that pipelines know by other names, in order of preference.
-SPELLINGS = {
-    "image_path": ("image", "images", "control_image"),
-    "mask_path": ("mask_image", "mask"),
-    "num_frames": ("num_frames", "video_length"),
-    "fps": ("frame_rate", "fps"),
-    "audio_length": ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration"),
-    "flow_shift": ("flow_shift", "shift"),
-    "num_outputs_per_prompt": ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt"),
-}
 
 # The fields of a pipeline's output that hold each medium.
 IMAGE_FIELDS = ("images", "image")
@@ -31,11 +22,13 @@ AUDIO_FIELDS = ("audios", "audio", "sound")
 
 
 class Signature:
+    """The parameters of a pipeline class, and the kind of output that it declares."""
+
     def __init__(self, pipeline_class: type) -> None:
         self.pipeline_class = pipeline_class
         self.name = pipeline_class.__name__
-        self.defaults: dict[str, Any] = {}  # of every parameter
-        self.kind: Kind | None = None  # unknown until it has run, if the class does not say
+        self.defaults: dict[str, Any] = {}  # every parameter's default, or REQUIRED
+        self.kind: Kind | None = None  # None if the class does not declare it
         for base in pipeline_class.__mro__:
             if (call := vars(base).get("__call__")) is None:
                 continue
@@ -47,15 +40,15 @@ class Signature:
                 break  # **kwargs may be passed on to a base class, but never counts as taking anything itself
 
     def parameter(self, field: str) -> str | None:
-        """The pipeline's name for a request field, if it takes it."""
-        names = SPELLINGS.get(field, (field,))
+        """Return the pipeline's name for a request field, or None if it does not take the field."""
+        names = FIELDS[field].pipeline_names
         if field == "num_outputs_per_prompt" and "prompt" not in self.defaults:
             names = (*names, "batch_size")
         return next((name for name in names if name in self.defaults), None)
 
-    def for_inputs(self, picture: bool, mask: bool) -> "Signature":
-        """This pipeline, or if it does not take these inputs, the one that diffusers has for them on its weights."""
-        if not picture or self.parameter("mask_path" if mask else "image_path"):
+    def for_inputs(self, image: bool, mask: bool) -> "Signature":
+        """Return this signature or, if it lacks these inputs, that of diffusers' sibling pipeline that takes them."""
+        if not image or self.parameter("mask_path" if mask else "image_path"):
             return self
         if self.pipeline_class.__module__.startswith("diffusers."):
             stem = self.name.removesuffix("Pipeline").removesuffix("Img2Img")
@@ -70,7 +63,7 @@ def signature_of(pipeline_class: type) -> Signature:
     return Signature(pipeline_class)
 
 
-def _annotated_kind(call: Any) -> Kind | None:
+def _annotated_kind(call: Callable[..., object]) -> Kind | None:
     returned = inspect.signature(call).return_annotation
     if isinstance(returned, str):
         with suppress(NameError, TypeError, AttributeError):

@@ -1,48 +1,59 @@
-"""The bodies that the media routes take: OpenAI's fields, and the extensions beside them."""
+"""The request bodies of the image, video and audio routes.
+
+The classes declare OpenAI's fields and the server's own. `_with_request_fields` adds the rest from `Request`'s table.
+"""
 
 import copy
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
+from pydantic import Field, WithJsonSchema, create_model, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.request import MAX_PREVIEWS, MAX_PRIORITY, Request
+from impasto.request import FIELDS, LIST_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request, Route
 from impasto.server.options import AUTO
-from impasto.utils.schema import Float, Int, Schema, listed
+from impasto.utils.schema import Float, Int, Schema, allowed_types
+from impasto.utils.schema import one_or_many as one_or_many
 
-STRUCTURED = (
-    "diffusers_kwargs",
-    "scheduler_config",
-    "cache_dit_params",
-    "lora",
-    "images",
-    "input_reference",
-    "extra_body",
-)
+_MAPS = [name for name, info in Request.model_fields.items() if dict in allowed_types(info.annotation)]
+# The fields that a form may give as JSON text, or spell out with brackets.
+STRUCTURED = (*(FIELDS[name].http_names[0] for name in _MAPS), "lora", "images", "input_reference", "extra_body")
 
-Rivals = tuple[tuple[str, ...], ...]  # groups of fields, of which only one may be given
+Rivals = tuple[tuple[str, ...], ...]  # groups of mutually exclusive fields
+B = TypeVar("B", bound="Body")
 
 _FILE = {"type": "string", "format": "binary"}
 _URL = {"type": "object", "properties": {"image_url": {"type": "string"}}, "required": ["image_url"]}
-Picture = Annotated[Any, WithJsonSchema({"anyOf": [_FILE, {"type": "string", "format": "uri"}, _URL]})]
-one_or_many = BeforeValidator(listed)
+Upload = Annotated[object, WithJsonSchema({"anyOf": [_FILE, {"type": "string", "format": "uri"}, _URL]})]
+Uploads = Annotated[list[Upload], one_or_many]
 
 
-def _like(field: str) -> Any:
-    """The engine's own limits and words for a field."""
-    return copy.copy(Request.model_fields[field])
+def _with_request_fields(route: Route) -> Callable[[type[B]], type[B]]:
+    """Add to a body each request field that `route` takes, unless the body declares it under one of its HTTP names."""
+
+    def extend(body: type[B]) -> type[B]:
+        fields: dict[str, Any] = {}
+        for name, spec in FIELDS.items():
+            if route in spec.routes and body.model_fields.keys().isdisjoint(spec.http_names):
+                info = copy.copy(Request.model_fields[name])
+                upload = Uploads | None if name in LIST_FIELDS else Upload
+                fields[spec.http_names[0]] = (upload if spec.media else info.annotation, info)
+        return create_model(body.__name__, __base__=body, __module__=__name__, **fields)
+
+    return extend
 
 
 class LoraChoice(Schema):
+    """A registered LoRA, chosen by name."""
+
     name: str = Field(description="one of those that the server lists")
     scale: Float = 1.0
     target: str | None = Field(None, max_length=100, description="a component, a stage or all (default: the server's)")
 
     @model_validator(mode="before")
     @classmethod
-    def _by_name(cls, value: Any) -> Any:
+    def _accept_bare_name(cls, value: object) -> object:
         if isinstance(value, dict) and (unknown := value.keys() - cls.model_fields.keys()):
             cause = f"takes name, scale and target, not {min(unknown)[:100]!r}"
             raise ValueError(f"{cause}; choose a LoRA by its registered name")
@@ -52,8 +63,10 @@ class LoraChoice(Schema):
 
 
 class Body(Schema):
+    """The base of the bodies of OpenAI's routes."""
+
     unsupported: ClassVar[Mapping[str, str]] = {}  # OpenAI's fields that cannot be applied, and why
-    no_choice: ClassVar[Mapping[str, str]] = {}  # their default values, which some clients always send
+    neutral: ClassVar[Mapping[str, str]] = {}  # values of those that ask for nothing, and that some clients send
     rivals: ClassVar[Rivals] = ()
 
     model: str | None = Field(None, description="the served model's id")
@@ -61,8 +74,8 @@ class Body(Schema):
     safety_identifier: str | None = Field(None, max_length=256, description="the same as user")
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        values = {k: v for k, v in values.items() if k not in cls.unsupported or v not in (None, cls.no_choice.get(k))}
+    def parse(cls, values: Mapping[str, object]) -> Self:
+        values = {k: v for k, v in values.items() if k not in cls.unsupported or v not in (None, cls.neutral.get(k))}
         for key in values:
             if key in cls.unsupported:
                 raise RequestError(f"is not supported, as {cls.unsupported[key]}", key)
@@ -74,28 +87,19 @@ class Body(Schema):
 
 
 class Sampling(Body):
-    rivals: ClassVar[Rivals] = (("quality", "speedup", "cache_dit_params"),)
+    """The base of the bodies that ask a diffusion model for media."""
 
-    negative_prompt: str | None = _like("negative_prompt")
-    num_inference_steps: Int | None = _like("num_inference_steps")
-    guidance_scale: Float | None = _like("guidance_scale")
-    true_cfg_scale: Float | None = _like("true_cfg_scale")
-    guidance_rescale: Float | None = _like("guidance_rescale")
-    scheduler: str | None = _like("scheduler")
-    scheduler_config: dict[str, Any] | None = _like("scheduler_config")
-    flow_shift: Float | None = _like("flow_shift")
-    max_sequence_length: Int | None = _like("max_sequence_length")
-    seed: Int | None = _like("seed")
-    generator_device: Literal["cpu", "cuda", "mps"] | None = _like("generator_device")
-    diffusers_kwargs: dict[str, Any] | None = _like("diffusers_kwargs")
+    rivals: ClassVar[Rivals] = (("quality", "speedup"),)
+
     quality: str = Field(AUTO, max_length=100, description="a plan's name, exact, or auto for the server's default")
-    speedup: Float | None = _like("speedup")
-    cache_dit_params: dict[str, Any] | None = Field(None, description="use the block cache, with these settings")
+    cache_dit_params: dict[str, object] | None = Field(None, description="use the block cache, with these settings")
     lora: Annotated[list[LoraChoice], one_or_many] | None = Field(None, description="one or several; [] for none")
     priority: Int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="higher is sooner")
 
 
 class Visual(Sampling):
+    """The base of the image and video bodies."""
+
     rivals: ClassVar[Rivals] = (
         *Sampling.rivals,
         ("size", "width"),
@@ -105,16 +109,13 @@ class Visual(Sampling):
 
     prompt: str | None = Field(None, description="what to make")
     size: str | None = Field(None, description="WIDTHxHEIGHT, or auto for the model's own")
-    width: Int | None = _like("width")
-    height: Int | None = _like("height")
     n: Int | None = Field(None, ge=1, description="how many outputs; output i uses seed + i")
     num_outputs_per_prompt: Int | None = Field(None, ge=1, description="the same as n")
-    guidance_scale_2: Float | None = _like("guidance_scale_2")
     partial_images: Int = Field(0, ge=0, le=MAX_PREVIEWS, description="previews of each output, evenly spread")
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Two spellings may both be given if they agree."""
+    def parse(cls, values: Mapping[str, object]) -> Self:
+        """Parse a body, allowing both spellings of the size or the output count if they agree."""
         values = dict(values)
         if values.get("size") == f"{values.get('width')}x{values.get('height')}":
             values |= {"width": None, "height": None}
@@ -124,18 +125,20 @@ class Visual(Sampling):
 
     @field_validator("size")
     @classmethod
-    def _two_sides(cls, size: str) -> str | None:
+    def _check_size(cls, size: str) -> str | None:
         if size != AUTO and not re.fullmatch(r"[0-9]{1,9}x[0-9]{1,9}", size):
             raise ValueError(f"should be WIDTHxHEIGHT, such as 1024x1024, or auto, not {size[:40]!r}")
         return None if size == AUTO else size
 
 
 class Streamable(Schema):
+    """The fields of a route that can answer with server-sent events."""
+
     stream: bool = Field(False, description="answer with server-sent events")
     progress: bool = Field(False, description="in a stream, send an event for each step")
 
     @model_validator(mode="after")
-    def _needs_a_stream(self) -> Self:
+    def _require_stream(self) -> Self:
         for field in ("progress", "partial_images"):
             if getattr(self, field, None) and not self.stream:
                 raise RequestError("arrives only in a stream; add stream=true", field)
@@ -147,13 +150,16 @@ _PIXELS = "the model makes pixels, not SVG; drop it"
 _STATELESS = "an edit keeps no state; send the image again"
 
 
+@_with_request_fields("image")
 class ImageGeneration(Streamable, Visual):
+    """The body of /v1/images/generations."""
+
     unsupported: ClassVar[Mapping[str, str]] = {
         "style": "the model has no styles; describe it in the prompt",
         **dict.fromkeys(("complexity", "svg"), _PIXELS),
         **dict.fromkeys(("frame_count", "frame_duration_ms"), _STILL),
     }
-    no_choice: ClassVar[Mapping[str, str]] = {"style": "vivid", "input_fidelity": "low"}
+    neutral: ClassVar[Mapping[str, str]] = {"style": "vivid", "input_fidelity": "low"}
 
     response_format: Literal["b64_json", "url"] = Field("b64_json", description="a url lasts as long as a job is kept")
     output_format: Literal["png", "jpeg", "webp", "gif"] = Field("png", description="png carries its request")
@@ -163,11 +169,11 @@ class ImageGeneration(Streamable, Visual):
 
     @field_validator("output_format", mode="before")
     @classmethod
-    def _jpg(cls, format: Any) -> Any:
+    def _accept_jpg(cls, format: object) -> object:
         return "jpeg" if format == "jpg" else format
 
     @model_validator(mode="after")
-    def _applicable(self) -> Self:
+    def _check_format(self) -> Self:
         lossless = (self.output_format, self.output_compression) == ("png", 100)
         if self.output_compression is not None and self.output_format not in ("jpeg", "webp") and not lossless:
             raise RequestError("applies to jpeg and webp; set output_format, or drop it", "output_compression")
@@ -176,7 +182,10 @@ class ImageGeneration(Streamable, Visual):
         return self
 
 
+@_with_request_fields("edit")
 class ImageEdit(ImageGeneration):
+    """The body of /v1/images/edits."""
+
     unsupported: ClassVar[Mapping[str, str]] = {
         **ImageGeneration.unsupported,
         **dict.fromkeys(("encrypted_edit_state", "previous_request_id"), _STATELESS),
@@ -185,15 +194,14 @@ class ImageEdit(ImageGeneration):
     }
     rivals: ClassVar[Rivals] = (*Visual.rivals, ("image", "images"), ("mask", "mask_image"))
 
-    image: Annotated[list[Picture], one_or_many] | None = Field(None, description="the images to start from")
-    images: Annotated[list[Picture], one_or_many] | None = Field(None, description="the same as image")
-    mask: Picture = Field(None, description="transparent, or else white, where the image is to be repainted")
-    mask_image: Picture = Field(None, description="the same as mask")
-    strength: Float | None = _like("strength")
+    image: Uploads | None = Field(None, description="the images to start from")
+    images: Uploads | None = Field(None, description="the same as image")
+    mask: Upload = Field(None, description="transparent, or else white, where the image is to be repainted")
+    mask_image: Upload = Field(None, description="the same as mask")
     store: bool = Field(False, description="only false: an edit keeps no state")
 
     @model_validator(mode="after")
-    def _has_an_image(self) -> Self:
+    def _check_edit(self) -> Self:
         if self.store:
             raise RequestError(f"is not supported, as {_STATELESS}", "store")
         if not (self.image or self.images):
@@ -201,16 +209,17 @@ class ImageEdit(ImageGeneration):
         return self
 
 
+@_with_request_fields("video")
 class VideoCreation(Visual):
-    input_reference: Picture = Field(None, description="an image to start from")
+    """The body of /v1/videos."""
+
+    input_reference: Upload = Field(None, description="an image to start from")
     seconds: Float | None = Field(None, gt=0, le=3600, description="the length, to the nearest that the model makes")
-    num_frames: Int | None = _like("num_frames")
-    fps: Float | None = _like("fps")
-    strength: Float | None = _like("strength")
-    boundary_ratio: Float | None = _like("boundary_ratio")
 
 
+@_with_request_fields("audio")
 class AudioGeneration(Streamable, Sampling):
+    """The body of /v1/audio/generate."""
+
     input: str = Field(description="what to make")
-    audio_length: Float | None = _like("audio_length")
     response_format: Literal["wav", "flac", "mp3", "opus", "aac", "pcm"] = Field("wav", description="pcm is 16-bit")

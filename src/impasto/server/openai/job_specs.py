@@ -1,49 +1,40 @@
-"""Turning a body into an order for the worker."""
+"""Reads an HTTP body, and turns it into a `JobSpec` for the worker."""
 
 import hashlib
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.requests import Request as HttpRequest
 
 from impasto.errors import RequestError
-from impasto.request import Request
+from impasto.request import FIELDS, MEDIA_FIELDS, argument_media
 from impasto.server.http.context import Context, context
 from impasto.server.http.forms import read_values
 from impasto.server.http.uploads import Loader
 from impasto.server.jobs.idempotency import HEADER, Key
-from impasto.server.openai.bodies import STRUCTURED, Body, Sampling
-from impasto.server.protocol import IMAGE_KEYS, Data, JobSpec
+from impasto.server.openai.bodies import STRUCTURED, B, Sampling
+from impasto.server.protocol import Data, JobSpec
 
-B = TypeVar("B", bound=Body)
-
-# What a client may call the engine's fields. The first is for errors about one that it did not give.
-_SPELLINGS = {
-    "prompt": ("prompt", "input"),
-    "num_outputs_per_prompt": ("n", "num_outputs_per_prompt"),
-    "image_path": ("image", "images", "input_reference"),
-    "mask_path": ("mask", "mask_image"),
-    "cache_config": ("cache_dit_params",),
-}
-_FOR_THE_SERVICE = ("quality", "seconds")
-_LONGEST_KEY = 255
+_FOR_THE_WORKER = ("quality", "seconds")  # the worker turns these into request fields
+_MAX_KEY_LENGTH = 255
 
 
 async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | None]:
-    body = schema.parse(_flat(await read_values(request, STRUCTURED)))
+    """Return a request's validated body, and its idempotency key if it has one."""
+    body = schema.parse(_merge_extra_body(await read_values(request, STRUCTURED)))
     context(request).check_model(body.model)
     if user := body.user or body.safety_identifier:
         request.scope["impasto.user"] = user
     if (text := request.headers.get(HEADER)) is None:
         return body, None
-    if not 0 < len(text) <= _LONGEST_KEY:
-        raise RequestError(f"should be 1 to {_LONGEST_KEY} characters long", HEADER)
-    meaning = [request.scope["path"], body.model_dump(exclude_defaults=True)]
-    return body, Key(text, hashlib.sha256(msgspec.msgpack.encode(meaning, order="sorted")).hexdigest())
+    if not 0 < len(text) <= _MAX_KEY_LENGTH:
+        raise RequestError(f"should be 1 to {_MAX_KEY_LENGTH} characters long", HEADER)
+    content = [request.scope["path"], body.model_dump(exclude_defaults=True)]
+    return body, Key(text, hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest())
 
 
-def _flat(values: Data) -> Data:
-    """The SDK merges extra_body into the body, and other clients send it as a field."""
+def _merge_extra_body(values: Data) -> Data:
+    """Merge extra_body into the body. OpenAI's SDK does that itself, but other clients send it as a field."""
     extra = values.pop("extra_body", None) or {}
     if not isinstance(extra, dict):
         raise RequestError("should be an object of more fields", "extra_body")
@@ -54,34 +45,39 @@ def _flat(values: Data) -> Data:
 
 
 async def order_for(server: Context, body: Sampling, task: str, **delivery: Any) -> JobSpec:
+    """Build the job spec for a body, with its media fetched. `delivery` holds the spec's format and event options."""
     given = body.given()
-    values = {name: value for name, value in given.items() if name in Request.model_fields or name in _FOR_THE_SERVICE}
-    names: dict[str, str] = {}
-    for field, spellings in _SPELLINGS.items():
-        known = [name for name in spellings if name in type(body).model_fields] or [spellings[0]]
-        names[field] = next((name for name in known if name in given), known[0])
-        if names[field] in given:
-            values[field] = given[names[field]]
+    values = {name: given[name] for name in _FOR_THE_WORKER if name in given}
+    names: dict[str, str] = {}  # the client's name for a field, for error messages
+    for field, spec in FIELDS.items():
+        if not spec.routes:
+            continue
+        # Prefer the name that the client gave, then one that this route takes.
+        name = min(spec.http_names, key=lambda name: (name not in given, name not in type(body).model_fields))
+        if name in given:
+            values[field] = given[name]
+        if spec.http_names != (field,):
+            names[field] = name
     if "size" in given:
         values["width"], values["height"] = map(int, given["size"].split("x"))
         names |= {"width": "size", "height": "size"}
     if "seconds" in given and "num_frames" not in given:
         names["num_frames"] = "seconds"
     values["lora"] = server.default_loras if body.lora is None else [choice.given() for choice in body.lora]
-    await _load_images(values, names, Loader(server.options))
+    await _load_media(values, names, Loader(server.options))
     return JobSpec(task, values, names, priority=body.priority, **delivery)
 
 
-async def _load_images(values: Data, names: dict[str, str], loader: Loader) -> None:
-    """The engine reads text in these places as a path, so only bytes may arrive there."""
-    for field in ("image_path", "mask_path"):
+async def _load_media(values: Data, names: dict[str, str], loader: Loader) -> None:
+    """Replace each upload or URL by its bytes. The engine would read text in these places as a path on the server."""
+    for field in MEDIA_FIELDS:
         if field in values:
-            values[field] = await loader.pictures(values[field], names[field])
+            values[field] = await loader.images(values[field], names.get(field, field))
     if extras := values.get("diffusers_kwargs"):
         values["diffusers_kwargs"] = extras = dict(extras)
         for key, value in extras.items():
-            if key.endswith(IMAGE_KEYS) and not isinstance(value, int | float | None):
+            if argument_media(key) and not isinstance(value, int | float | None):
                 try:
-                    extras[key] = await loader.pictures(value, key)
+                    extras[key] = await loader.images(value, key)
                 except RequestError as error:
                     raise RequestError(str(error), "diffusers_kwargs") from error

@@ -1,1 +1,1 @@
-"""The service that puts one engine behind the worker. Only the worker imports it."""
+"""The worker's service for a diffusion model. The HTTP process never imports this package."""

@@ -1,19 +1,17 @@
-"""What a model makes and takes, for clients that build a form from it."""
+"""The model card in /v1/models: a model's kind of output, its fields and their defaults, for clients' forms."""
 
 from impasto.models import demo
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.sampling.guidance import ignored_fields
+from impasto.models.sampling.checks import ignored_fields
 from impasto.models.sampling.signature import REQUIRED, Signature, signature_of
+from impasto.request import FIELDS, PIPELINE_FIELDS
 from impasto.server.protocol import Data
 
-_FIELDS = (
-    *("prompt", "negative_prompt", "width", "height", "num_frames", "fps", "audio_length", "num_inference_steps"),
-    *("guidance_scale", "guidance_scale_2", "true_cfg_scale", "guidance_rescale", "strength", "max_sequence_length"),
-)
+_CARD_FIELDS = [name for name in PIPELINE_FIELDS if FIELDS[name].routes and FIELDS[name].on_card]
 
 
 def card_of(checkpoint: Checkpoint, loaded: Data) -> Data:
-    """`loaded` are the sampling options that the server was started with."""
+    """Return the model card. `loaded` holds the sampling options that the server was started with."""
     plain = signature_of(checkpoint.pipeline_class)
     edit, masked = (plain.for_inputs(not checkpoint.family.text_only, mask) for mask in (False, True))
     return {
@@ -32,9 +30,9 @@ def card_of(checkpoint: Checkpoint, loaded: Data) -> Data:
 
 
 def defaults_of(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> Data:
-    """The fields that a pipeline takes. None stands for a default that it works out as it runs."""
+    """Return the card's fields that a pipeline takes, with their defaults. None is a default computed at run time."""
     fields: Data = {}
-    for field in _FIELDS:
+    for field in _CARD_FIELDS:
         if parameter := signature.parameter(field):
             default = loaded.get(field, checkpoint.defaults.get(field, signature.defaults[parameter]))
             fields[field] = default if isinstance(default, str | int | float) else None

@@ -1,4 +1,4 @@
-"""A result as bytes and plain data. This runs in a pool, off the device's thread."""
+"""Encodes results and previews for the HTTP process. This runs in a thread pool, off the engine's thread."""
 
 import tempfile
 import time
@@ -11,7 +11,7 @@ from impasto.media.write import Audio, Video, encode_audio, encode_image, write_
 from impasto.request import storable
 from impasto.result import Result
 from impasto.server.errors import cannot_write
-from impasto.server.protocol import Data, JobSpec, Output
+from impasto.server.protocol import Data, JobSpec, Outcome, Output, PreviewEvent
 from impasto.server.worker.diffusion.inputs import check_task
 from impasto.server.worker.diffusion.privacy import Privacy
 
@@ -20,47 +20,49 @@ _THUMBNAIL = (640, 640)
 
 
 class Encoder:
+    """Turns a `Result` into encoded files and a report, with the server's paths removed."""
+
     def __init__(self, scratch: str | None, privacy: Privacy) -> None:
         self._scratch = Path(scratch or tempfile.gettempdir())
         self._privacy = privacy
 
-    def outcome(self, result: Result, order: JobSpec) -> Data:
-        check_task(result.kind, order.task)  # a pipeline need not say beforehand what it makes
+    def outcome(self, result: Result, spec: JobSpec) -> Outcome:
+        check_task(result.kind, spec.task)  # not every pipeline declares its kind of output
         started, metrics = time.perf_counter(), result.metrics
-        outputs = [self._output(result, index, order) for index in range(len(result.requests))]
+        outputs = [self._output(result, index, spec) for index in range(len(result.requests))]
         report = {name: metrics[name] for name in _COUNTS} | {
             "inference_time_s": round(metrics["total_duration_ms"] / 1000, 4),
             "peak_memory_mb": metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
             "num_inference_steps": result.request.num_inference_steps,
             "defaults": result.defaults,
-            "warnings": [self._privacy.warning(warning, order) for warning in result.warnings],
+            "warnings": [self._privacy.warning(warning, spec) for warning in result.warnings],
             "stages": metrics["stages"] | {"media": (time.perf_counter() - started) * 1000},
         }
-        return {"outputs": outputs, "report": report}
+        return Outcome(outputs, report)
 
-    def _output(self, result: Result, index: int, order: JobSpec) -> Output:
+    def _output(self, result: Result, index: int, spec: JobSpec) -> Output:
         request = result.requests[index]
         facts: Data = {"seed": request.seed}
-        hidden = {"cache_plan": True} if request.cache_plan else {}  # spares copying its weights
+        hidden = {"cache_plan": True} if request.cache_plan else {}  # it is hidden anyway, so skip serializing it
         record = self._privacy.record(result.model | storable(request.but(**hidden)))
         if result.images:
-            picture = result.images[index]
-            data = encode_image(picture, order.format, record, order.compression)
-            return Output(order.format, data, facts | {"width": picture.width, "height": picture.height})
-        sound = Audio(result.audio[index], result.sample_rate) if result.audio and result.sample_rate else None
+            image = result.images[index]
+            data = encode_image(image, spec.format, record, spec.compression)
+            return Output(spec.format, data, facts | {"width": image.width, "height": image.height})
+        audio = Audio(result.audio[index], result.sample_rate) if result.audio and result.sample_rate else None
         if result.frames and result.fps:
-            return self._video(Video(result.frames[index], result.fps), sound, record, facts)
-        assert sound
-        channels, samples = sound.samples.shape
-        facts |= {"sample_rate": sound.rate, "channels": channels, "audio_length": samples / sound.rate}
-        return Output(order.format, encode_audio(sound, order.format), facts)
+            return self._video(Video(result.frames[index], result.fps), audio, record, facts)
+        assert audio
+        channels, samples = audio.samples.shape
+        facts |= {"sample_rate": audio.rate, "channels": channels, "audio_length": samples / audio.rate}
+        return Output(spec.format, encode_audio(audio, spec.format), facts)
 
-    def _video(self, video: Video, sound: Audio | None, record: Data, facts: Data) -> Output:
+    def _video(self, video: Video, audio: Audio | None, record: Data, facts: Data) -> Output:
         try:
             self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)  # someone may have deleted it to free the disk
             # A file, because FFmpeg reads an MP4 back by its name to put the index first.
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-                write_mp4(path := Path(folder, "video.mp4"), video, sound, record)
+                write_mp4(path := Path(folder, "video.mp4"), video, audio, record)
                 data = path.read_bytes()
         except OSError as error:
             raise cannot_write(error) from error
@@ -70,8 +72,7 @@ class Encoder:
         return Output("mp4", data, facts | {"fps": video.fps}, encode_image(thumbnail, "webp"))
 
 
-def preview_of(preview: Preview, order: JobSpec) -> Data:
-    format = order.format if order.task == "image" else "webp"
-    data = encode_image(preview.image, format, quality=order.compression)
-    size = {"width": preview.image.width, "height": preview.image.height}
-    return {"output": preview.output, "index": preview.index, "format": format, "data": data} | size
+def preview_of(preview: Preview, spec: JobSpec) -> PreviewEvent:
+    format = spec.format if spec.task == "image" else "webp"
+    data = encode_image(preview.image, format, quality=spec.compression)
+    return PreviewEvent(preview.output, preview.index, format, data, preview.image.width, preview.image.height)

@@ -1,4 +1,4 @@
-"""From a client's order to the engine's call: names become plans and LoRAs, and the limits are applied."""
+"""Turns a client's `JobSpec` into a resolved request: looks up plans and LoRAs by name, and applies the limits."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
-from impasto.media.formats import Kind
-from impasto.models.lora.targets import known_targets
+from impasto.media.formats import KIND_NAMES, Kind
+from impasto.models.lora.registry import known_targets
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import signature_of
 from impasto.request import CACHE_FIELDS, Request
@@ -15,29 +15,33 @@ from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
 from impasto.server.worker.diffusion.card import defaults_of
-from impasto.server.worker.diffusion.screening import check_limits, screen_extras
+from impasto.server.worker.diffusion.screening import check_client_extras, check_limits
 
 _TASKS: dict[Kind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
 _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
-# What OpenAI's words mean until the operator registers plans for them.
-_BEST, _LESSER = ("high", "hd", "xhigh", "max"), ("low", "medium")
-_UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LESSER, AUTO)
+# What OpenAI's quality names mean when the operator has registered no plan under them.
+_BEST, _LOWER = ("high", "hd", "xhigh", "max"), ("low", "medium")
+_UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LOWER, AUTO)
 
 
 def check_task(kind: Kind | None, task: str) -> None:
+    """Refuse a job that came through the route for another kind of output."""
     if kind and _TASKS[kind] != task:
-        raise RequestError(f"makes {kind.replace('picture', 'pictures')}; use {_ROUTES[_TASKS[kind]]}", "model")
+        raise RequestError(f"makes {KIND_NAMES[kind]}; use {_ROUTES[_TASKS[kind]]}", "model")
 
 
 class ServingInputs:
+    """Validates and resolves clients' jobs, given the operator's plans, LoRAs and limits."""
+
     def __init__(self, processor: RequestProcessor, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
         self._processor = processor
         self._checkpoint = processor.checkpoint
         self._signature = signature_of(self._checkpoint.pipeline_class)
         self._limits = limits
         check_limits(Request.parse(processor.sampling), limits, self._signature)
-        self._accelerated = any(options.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
+        defaults = options | {"accelerators": options.get("accelerators") or None}  # {} names none
+        self._accelerated = any(defaults.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
         self._default_plans = load_plans(options["cache_plan"]) if "cache_plan" in options else None
         self._default_plan = self._default_plans and for_speedup(self._default_plans, options.get("speedup"))[0]
         if self._default_plans and (steps := processor.sampling.get("num_inference_steps")):
@@ -47,6 +51,7 @@ class ServingInputs:
         self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
 
     def describe(self) -> Data:
+        """Return the model card's entries for plans and LoRAs."""
         targets = {name: {"target": target} for name, target in self._processor.loras.targets.items()}
         return {
             "accelerated_by_default": self._accelerated,
@@ -56,16 +61,16 @@ class ServingInputs:
             "lora_targets": known_targets(self._checkpoint),
         }
 
-    def admit(self, order: JobSpec) -> ResolvedRequest:
-        check_task(self._signature.kind, order.task)
-        values = dict(order.values)
+    def admit(self, spec: JobSpec) -> ResolvedRequest:
+        check_task(self._signature.kind, spec.task)
+        values = dict(spec.values)
         extras = values.get("diffusers_kwargs", {})
-        screen_extras(extras, self._signature)
+        check_client_extras(extras, self._signature)
         if values.get("prompt") == "" and not self._signature.parameter("prompt"):
-            del values["prompt"]  # the SDK insists on one
+            del values["prompt"]  # OpenAI's SDK requires one
         quality, warnings = values.pop("quality"), []
         if quality not in self._plans:
-            if quality in _LESSER:
+            if quality in _LOWER:
                 warnings.append(f"quality: this server has no plan named {quality}, so it ran as {AUTO}")
             quality = _UNREGISTERED.get(quality, quality)
         self._choose_plan(values, quality)
@@ -88,13 +93,16 @@ class ServingInputs:
         return plan
 
     def _choose_plan(self, values: Data, quality: str) -> None:
-        plan: Plan | PlanSet | None
+        """Apply the plan that `quality` names, and the plan's step count unless the request sets one."""
+        asked = [field for field in CACHE_FIELDS if field in values]
         if quality == AUTO:
-            plan = None if values.keys() & CACHE_FIELDS else self._default_plan
+            plan = None if asked else self._default_plan  # a request's own accelerators replace the defaults
             if isinstance(self._default_plans, PlanSet) and values.get("speedup") not in (None, 1):
                 plan = for_speedup(self._default_plans, values["speedup"])[0]
         elif quality == EXACT or quality in self._plans:
             plan = self._plans.get(quality)
+            if asked and not plan:
+                raise RequestError("cannot be given with quality; drop one", asked[0])
             values |= {"cache_plan": plan} if plan else {"cache_backend": "none"}
         else:
             choices = ", ".join([AUTO, EXACT, *self._plans])
@@ -116,6 +124,7 @@ class ServingInputs:
             values["lora_path"] = []
 
     def _frames_in(self, seconds: float, fps: object) -> int:
+        """Return the frame count nearest to a duration, among those that the model can make."""
         defaults = defaults_of(self._signature, self._checkpoint, self._processor.sampling)
         rate = fps if isinstance(fps, int | float) else defaults["fps"]
         step = self._checkpoint.family.frame_step

@@ -1,4 +1,4 @@
-"""The worker's entrance. The libraries' logs are held back until the model is warm, so that a failure is one line."""
+"""The entry point through which the worker loads a diffusion model."""
 
 import logging
 import warnings
@@ -7,15 +7,19 @@ from impasto.errors import RequestError
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Service
 from impasto.utils.library_logs import LIBRARIES, held_logs, hush_imports, hush_progress_bars
+from impasto.utils.startup import fast_imports
 
 
 def load(settings: Data) -> Service:
-    warnings.simplefilter("ignore")  # those about a job are in its reply
+    """Build the service. Library logs are held back until the model is warm, so that a failure is one line."""
+    warnings.simplefilter("ignore")  # a job's warnings go in its reply
     hush_imports()
-    hush_progress_bars()
+    with fast_imports():
+        hush_progress_bars()
     with held_logs() as held:
-        from impasto.server.worker.diffusion.service import EngineService
-        from impasto.server.worker.graph.split import SplitService
+        with fast_imports():
+            from impasto.server.worker.diffusion.service import EngineService
+            from impasto.server.worker.graph.split import SplitService
 
         if "gpus" in settings:
             settings["options"] |= own_gpus(settings["options"].get("device", "auto"), **settings["gpus"])
@@ -29,13 +33,13 @@ def load(settings: Data) -> Service:
 
 
 def own_gpus(device: str, own: list[int], needed: int, field: str) -> Data:
-    """The options that keep one of a machine's replicas to its `own` GPUs. A named device is shared by them all."""
+    """Return the options that confine a replica to its `own` GPUs. An explicit device is shared by all replicas."""
     import torch
 
     found = torch.cuda.device_count()
     if device not in ("auto", "cuda") or not (found or field == "gpu_ids"):
         return {}
     if found < needed:
-        cure = "choose others" if field == "gpu_ids" else "lower it, or share one with --device cuda:0"
-        raise RequestError(f"needs {needed} GPUs on this machine, and torch finds {found}; {cure}", field)
+        hint = "choose others" if field == "gpu_ids" else "lower it, or share one with --device cuda:0"
+        raise RequestError(f"needs {needed} GPUs on this machine, and torch finds {found}; {hint}", field)
     return {"gpu_ids": own} if len(own) > 1 else {"device": f"cuda:{own[0]}"}

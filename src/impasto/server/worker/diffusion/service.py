@@ -1,4 +1,4 @@
-"""One engine, as the worker's service."""
+"""The worker's `Service` for a diffusion model: validates jobs, runs them on an engine, and encodes the results."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 import torch
 
@@ -20,16 +20,16 @@ from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.result import Result
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import ACCEPTED, DONE, FAILED, PREVIEW, PROGRESS, Data, Emit, JobSpec
+from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, ProgressEvent
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.privacy import Privacy
 
-_ENCODERS = 4  # so that images pass a long video
+_ENCODER_THREADS = 4  # several, so that images do not wait behind a long video
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
-_SHAPING = ("diffusers_kwargs", "width", "height", "num_frames", "image_path")
-_SLOW = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
+_SHAPE_FIELDS = ("diffusers_kwargs", "width", "height", "num_frames", "image_path")
+_WARMUP_HINT = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
 
 
 class _Job(Protocol):
@@ -48,41 +48,41 @@ E = TypeVar("E", bound=_Engine)
 
 
 class DiffusionService(ABC, Generic[E]):
-    """Admits, submits and encodes, for an engine or a graph that stands in for one."""
+    """The base of the services for an engine, and for a stage graph that has an engine's interface."""
 
     def __init__(self, settings: Data) -> None:
         processor = open_model(settings["options"])
-        self._intake = ServingInputs(
+        self._inputs = ServingInputs(
             processor, settings["options"], settings["plans"], Limits.parse(settings["limits"])
         )
-        hint = "" if processor.checkpoint.options.warmup_request else f". {_SLOW}"
+        hint = "" if processor.checkpoint.options.warmup_request else f". {_WARMUP_HINT}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
         self._privacy = Privacy(settings["name"], processor.checkpoint, settings["options"])
         self._encoder = Encoder(settings["scratch"], self._privacy)
         self._engine = self._start(processor, settings)
-        self._pool = ThreadPoolExecutor(_ENCODERS, "impasto-encode")
+        self._pool = ThreadPoolExecutor(_ENCODER_THREADS, "impasto-encode")
         self._jobs: dict[str, _Job] = {}
 
     def describe(self) -> Data:
         processor = self._engine.processor
-        return card_of(processor.checkpoint, processor.sampling) | self._intake.describe()
+        return card_of(processor.checkpoint, processor.sampling) | self._inputs.describe()
 
-    def admit(self, order: JobSpec) -> Data:
-        with self._privacy.errors(order):
-            request = self._intake.admit(order).request
-        facts = {name: getattr(request, name) for name in _FACTS} | {"quality": order.values["quality"]}
+    def admit(self, spec: JobSpec) -> Data:
+        with self._privacy.errors(spec):
+            request = self._inputs.admit(spec).request
+        facts = {name: getattr(request, name) for name in _FACTS} | {"quality": spec.values["quality"]}
         return {"pinned": {"seed": request.seed}, "facts": facts}
 
-    def submit(self, id: str, order: JobSpec, emit: Emit) -> None:
-        with self._privacy.errors(order):
-            call = self._intake.admit(order)
-            if order.stream:
-                emit(ACCEPTED, {})
-            relay = _Relay(order, emit, self._pool)
-            listener = relay.hear if order.progress or order.previews else None
-            job = self._engine.submit_call(call, priority=order.priority, previews=order.previews, listener=listener)
+    def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
+        with self._privacy.errors(spec):
+            call = self._inputs.admit(spec)
+            if spec.stream:
+                emit(Accepted())
+            events = _EventForwarder(spec, emit, self._pool)
+            listener = events.on_event if spec.progress or spec.previews else None
+            job = self._engine.submit_call(call, priority=spec.priority, previews=spec.previews, listener=listener)
         self._jobs[id] = job
-        job.add_done_callback(lambda job: self._pool.submit(self._deliver, id, relay, job))
+        job.add_done_callback(lambda job: self._pool.submit(self._deliver, id, events, job))
 
     def cancel(self, id: str) -> None:
         if job := self._jobs.pop(id, None):
@@ -91,23 +91,25 @@ class DiffusionService(ABC, Generic[E]):
     @abstractmethod
     def _start(self, processor: RequestProcessor, settings: Data) -> E: ...
 
-    def _deliver(self, id: str, relay: "_Relay", job: _Job) -> None:
-        relay.flush()
+    def _deliver(self, id: str, events: "_EventForwarder", job: _Job) -> None:
+        events.flush()
         if self._jobs.pop(id, None) is None:  # cancelled, so nobody listens
             return
         try:
-            relay.emit(DONE, self._encoder.outcome(job.result(), relay.order))
+            events.emit(Completed(self._encoder.outcome(job.result(), events.spec)))
         except BaseException as error:  # a model's own code may raise even SystemExit
             self._exit_if_broken()
             if isinstance(error, GenerationError):
                 log.warning("A job failed: %s", error)
-            relay.emit(FAILED, self._privacy.explain(_blamed(error, relay.order), relay.order).plain())
+            events.emit(self._privacy.explain(_attribute_to_request(error, events.spec), events.spec).to_event())
 
     @abstractmethod
     def _exit_if_broken(self) -> None: ...
 
 
 class EngineService(DiffusionService[Engine]):
+    """The service for an engine in the worker's own process."""
+
     def stats(self) -> Data:
         return self._engine.stats()
 
@@ -119,12 +121,12 @@ class EngineService(DiffusionService[Engine]):
 
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
         engine = Engine(processor)
-        engine.on_lost_rank(_exit_for)
+        engine.on_lost_rank(_exit_on_lost_rank)
         self._device = choose_device(processor.checkpoint.options.device)
         return engine
 
     def _exit_if_broken(self) -> None:
-        """After some CUDA errors every later call fails too. Only a new process cures that, and finds the culprit."""
+        """Exit after a CUDA error that fails every later call. The server then starts a worker and isolates the job."""
         if self._device.type == "cuda":
             try:
                 torch.cuda.synchronize(self._device)
@@ -133,50 +135,49 @@ class EngineService(DiffusionService[Engine]):
                 os._exit(1)
 
 
-def _exit_for(error: Exception) -> None:
-    """Before any job fails, so that the server starts another worker and runs them again."""
+def _exit_on_lost_rank(error: Exception) -> None:
+    """Exit before any job fails, so that the server starts another worker and retries the jobs."""
     log.error("%s", error)
     if isinstance(error, CutOffError):  # an exit status would tell the server that a job crashed it
         os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
 
-def _blamed(error: BaseException, order: JobSpec) -> BaseException:
-    """The model ran its warm-up, so when it trips over a type or a shape, the request is at fault."""
+def _attribute_to_request(error: BaseException, spec: JobSpec) -> BaseException:
+    """Turn a type or shape error into a RequestError. The model passed its warm-up, so the request is at fault."""
     cause = error.__cause__
     if not isinstance(error, GenerationError) or not isinstance(cause, Exception) or out_of_memory(cause):
         return error
     if device_limit(cause):
         return error
-    suspects: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = ()
     if isinstance(cause, TypeError | ValueError | AttributeError | LookupError):
-        suspects = ("diffusers_kwargs",)
+        candidates = ("diffusers_kwargs",)
     elif isinstance(cause, RuntimeError) and re.search(r"\b(sizes?|shapes?)\b", str(cause), re.IGNORECASE):
-        suspects = _SHAPING
-    if field := next((field for field in suspects if order.values.get(field)), None):
+        candidates = _SHAPE_FIELDS
+    if field := next((field for field in candidates if spec.values.get(field)), None):
         return RequestError(f"the model cannot take it ({type(cause).__name__}: {one_line(cause)}); change it", field)
     return error
 
 
-class _Relay:
-    """Takes a job's events off the device's thread. Previews are encoded in the pool, and leave in order."""
+class _EventForwarder:
+    """Forwards a job's events without blocking the engine. Previews are encoded in the pool, and sent in order."""
 
-    def __init__(self, order: JobSpec, emit: Emit, pool: ThreadPoolExecutor) -> None:
-        self.order, self.emit = order, emit
+    def __init__(self, spec: JobSpec, emit: Emit, pool: ThreadPoolExecutor) -> None:
+        self.spec, self.emit = spec, emit
         self._pool = pool
-        self._last: list[Future[Any]] = []
+        self._last: list[Future[None]] = []
 
-    def hear(self, event: Progress | Preview) -> None:
+    def on_event(self, event: Progress | Preview) -> None:
         if isinstance(event, Preview):
             self._last = [self._pool.submit(self._send, event, self._last)]
-        elif self.order.progress:
-            names = ("output", "outputs", "step", "steps", "fraction")
-            self.emit(PROGRESS, {name: getattr(event, name) for name in names})
+        elif self.spec.progress:
+            self.emit(ProgressEvent(event.step, event.steps, event.fraction, event.output, event.outputs))
 
     def flush(self) -> None:
         wait(self._last)
 
-    def _send(self, preview: Preview, before: list[Future[Any]]) -> None:
-        data = preview_of(preview, self.order)
+    def _send(self, preview: Preview, before: list[Future[None]]) -> None:
+        event = preview_of(preview, self.spec)
         wait(before)
-        self.emit(PREVIEW, data)
+        self.emit(event)
