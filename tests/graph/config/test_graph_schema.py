@@ -19,7 +19,7 @@ from impasto.graph.config.plan import make_plan
 import graph_stages
 from graph_kit import node
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
