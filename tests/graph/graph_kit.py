@@ -1,4 +1,4 @@
-"""Building and watching graphs in tests."""
+"""Helpers for building and inspecting graphs in tests."""
 
 import os
 import time
@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
-LONG = 60
+LONG = 60  # seconds; a timeout that only a hang reaches
 
 
 def node(name, factory="step", args=None, **fields):
-    """A stage of graph_stages.py, terminal unless it has a `next`."""
+    """Return the config of a stage from graph_stages.py. It is terminal unless it has a `next`."""
     hooks = {key: f"graph_stages.{value}" for key, value in fields.items() if key.endswith("_fn")}
     args = ({"name": name} if factory == "step" else {}) | (args or {})
     ending = {} if "next" in fields else {"terminal": True}
@@ -25,11 +25,12 @@ def until(condition):
 
 
 def notes(path):
+    """Return how many times `graph_stages.note` was called on this file."""
     return len(Path(path).read_text()) if os.path.exists(path) else 0
 
 
 def until_idle(graph):
-    """No stage holds anything for any request."""
+    """Wait until no stage holds any request, and assert that the coordinator holds none either."""
     until(lambda: not any(stats[key] for stats in graph.stats().values() for key in ("queue", "running", "held")))
     coordinator = graph._coordinator
     assert not (coordinator._flights or coordinator._backlog or coordinator._deadlines)
@@ -47,6 +48,6 @@ def gone(pid):
 
 
 def slots(pid):
-    """The distinct shared-memory slots that a process maps."""
+    """Return the distinct shared-memory slots that a process maps."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
     return {line.split()[4] for line in lines if "impasto-slot" in line}

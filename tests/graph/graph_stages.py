@@ -1,4 +1,4 @@
-"""Stages and hooks for the tests. They run in other processes, and are steered by their payloads and by files."""
+"""Stages and hooks for the tests. They run in other processes, and are controlled by their payloads and by files."""
 
 import ctypes
 import importlib
@@ -30,34 +30,34 @@ def echo():
 
 
 def step(name, concurrency=1):
-    """Adds its name to the trail, after doing what the payload asks of it."""
+    """Make a stage that performs the actions in `payload[name]`, and appends its name to the payload's trail."""
 
     @stage(concurrency=concurrency)
     def run(payload, context):
-        orders = payload.get(name, {})
-        if "note" in orders:
-            note(orders["note"])
-        if "wait" in orders:
-            while not os.path.exists(orders["wait"]) and not context.cancelled.wait(0.005):
+        actions = payload.get(name, {})
+        if "note" in actions:
+            note(actions["note"])
+        if "wait" in actions:
+            while not os.path.exists(actions["wait"]) and not context.cancelled.wait(0.005):
                 pass
-        if "deaf" in orders:
-            wait(orders["deaf"])
-        if "raise" in orders:
+        if "deaf" in actions:  # wait, ignoring a cancel
+            wait(actions["deaf"])
+        if "raise" in actions:
             errors = {"request": RequestError("is too high; lower it", "pitch"), "exit": SystemExit(3)}
-            raise errors.get(orders["raise"], ZeroDivisionError("no luck"))
-        if "import" in orders:
-            importlib.import_module(orders["import"])
-        if "odd" in orders:
+            raise errors.get(actions["raise"], ZeroDivisionError("no luck"))
+        if "import" in actions:
+            importlib.import_module(actions["import"])
+        if "odd" in actions:
             return {"deep": [object()]}
-        if "child" in orders:
+        if "child" in actions:
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
-        if "fork" in orders:
-            child = multiprocessing.get_context("fork").Process(target=lambda: note(orders["fork"]) or time.sleep(120))
+        if "fork" in actions:
+            child = multiprocessing.get_context("fork").Process(target=lambda: note(actions["fork"]) or time.sleep(120))
             child.start()
-            wait(orders["fork"])
+            wait(actions["fork"])
             child.terminate()
             child.join()
-        if "hold_gil" in orders:
+        if "hold_gil" in actions:
             ctypes.PyDLL(None).sleep(120)
             ctypes.PyDLL(None).sleep(120)  # a signal cuts the first short
         return payload | {"trail": [*payload.get("trail", []), name]}
@@ -79,7 +79,7 @@ def sized(size=1):
 
 
 def address():
-    """Where the payload's array lies in memory."""
+    """Make a stage that records the memory address of the payload's array."""
     return lambda payload: payload | {"at": [*payload.get("at", []), payload["array"].ctypes.data]}
 
 
@@ -192,22 +192,22 @@ def merge(payloads):
 
 
 def no_gpu_one(config, plan):
-    if crowd := [process.name for process in plan.processes if 1 in process.gpus]:
-        raise ValueError(f"{config.name} puts {crowd[0]} on GPU 1")
+    if names := [process.name for process in plan.processes if 1 in process.gpus]:
+        raise ValueError(f"{config.name} puts {names[0]} on GPU 1")
 
 
 def erratic(name, concurrency, streams):
-    """Reads all, some or none of its chunks, and yields a few, as the request's number decides."""
+    """Make a stage that reads all, some or none of its chunks and yields a few, seeded by the request."""
 
     @stage(concurrency=concurrency)
     def run(payload, chunks, context):
-        chance = random.Random(f"{context.request} {name}")
-        for _ in itertools.islice(chunks, chance.choice([None, None, None, 0, 2])):
-            if streams and chance.random() < 0.5:
+        rng = random.Random(f"{context.request} {name}")
+        for _ in itertools.islice(chunks, rng.choice([None, None, None, 0, 2])):
+            if streams and rng.random() < 0.5:
                 yield name
-        yield from [name] * chance.choice([0, 1, 6]) * streams
-        time.sleep(chance.choice([0, 0, 0.002]))
-        return {"chance": chance.random()}
+        yield from [name] * rng.choice([0, 1, 6]) * streams
+        time.sleep(rng.choice([0, 0, 0.002]))
+        return {"chance": rng.random()}
 
     return run
 

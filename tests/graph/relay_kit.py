@@ -1,4 +1,4 @@
-"""Where each relay back end can run in a test."""
+"""Setup for running each relay back end in a test."""
 
 import os
 import shlex
@@ -21,7 +21,7 @@ ip link set near up && ip link set far up && echo ready && exec cat
 
 @contextmanager
 def stage_fields(backend, folder):
-    """What each stage needs. Mooncake's ports are open to all for a moment, so it gets a network of its own."""
+    """Yield a back end's stage fields. Mooncake briefly listens on every interface, so it gets a network namespace."""
     if missing := not_installed(backend):
         (pytest.fail if os.environ.get("CI") and sys.platform == "linux" else pytest.skip)(str(missing))
     if backend != "mooncake":

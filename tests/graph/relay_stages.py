@@ -1,4 +1,4 @@
-"""The two ends of an edge, for the relay's contract. Either reports on its process when asked."""
+"""A sender and a receiver stage for the relay contract tests. Each reports on its process when asked."""
 
 import gc
 import os
@@ -19,23 +19,23 @@ def noise(size, seed=0):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
-def _holdings():
+def _resource_usage():
     gc.collect()
     process = psutil.Process()
     return {"fds": process.num_fds(), "threads": process.num_threads(), "memory": process.memory_info().rss}
 
 
-def _answers(host, port):
+def _accepts(host, port):
     with socket.socket() as probe:
         return probe.connect_ex((host, port)) == 0
 
 
 def _network(other_address):
-    """`other_address` is one of this process's own, on an interface other than loopback."""
+    """Report this process's sockets. `other_address` is one of its own, on an interface other than loopback."""
     sockets = psutil.Process().net_connections("inet")
     listening = [each.laddr for each in sockets if not each.raddr]
     if other_address:
-        exposed = [port for _, port in listening if _answers(other_address, port)]
+        exposed = [port for _, port in listening if _accepts(other_address, port)]
     else:
         exposed = [port for host, port in listening if host != "127.0.0.1"]
     connections = [[each.laddr.port, each.raddr.port] for each in sockets if each.raddr]
@@ -44,8 +44,8 @@ def _network(other_address):
 
 
 def _report(name, payload):
-    if "holdings" in payload:
-        return payload | {name: _holdings()}
+    if "usage" in payload:
+        return payload | {name: _resource_usage()}
     return payload | {name: _network(payload["network"])} if "network" in payload else payload
 
 
@@ -72,9 +72,9 @@ def receiver():
             pass
         seen = {"seen": [[int(chunk.min()), int(chunk.max()), chunk.size] for chunk in list(chunks)]}
         payload = context.payload() or {}
-        if "room" in payload:
+        if "memory_limit" in payload:  # bytes beyond the current size, or None to lift the limit
             hard = resource.getrlimit(resource.RLIMIT_AS)[1]
-            soft = payload["room"] and psutil.Process().memory_info().vms + payload["room"]
+            soft = payload["memory_limit"] and psutil.Process().memory_info().vms + payload["memory_limit"]
             resource.setrlimit(resource.RLIMIT_AS, (soft or hard, hard))
         if "zeros" in payload:
             return {"size": payload["data"].size}

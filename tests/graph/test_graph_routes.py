@@ -4,7 +4,6 @@ import os
 import threading
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -12,23 +11,21 @@ from impasto import CancelledError, GenerationError, Graph, ModelError, RequestE
 from impasto.graph import DeadlineError
 
 from graph_kit import LONG, node, notes, pids, until, until_idle
-from helpers import blocks
-
-ROOT = Path(__file__).parents[2]
+from helpers import ROOT, blocks
 
 
 @pytest.fixture(scope="module", params=["apart", "together"])
 def running(request):
-    """The same graph in a process for each stage, and in one process."""
+    """A diamond-shaped graph, once with a process for each stage and once in a single process."""
     stages = [
         node("fork", next=["left", "right"], route_fn="by_route", project_payload={"left": "graph_stages.mark_left"}),
         node("left", next="join", args={"concurrency": 3}),
         node("right", next="join"),
         node("join", wait_for=["left", "right"], merge_fn="merge", wait_for_fn="by_wanted"),
     ]
-    home = {"process": "all"} if request.param == "together" else {}
-    with Graph.load({"stages": [stage | home for stage in stages]}) as graph:
-        assert len(set(pids(graph).values()) - {os.getpid()}) == (1 if home else 4)
+    placement = {"process": "all"} if request.param == "together" else {}
+    with Graph.load({"stages": [stage | placement for stage in stages]}) as graph:
+        assert len(set(pids(graph).values()) - {os.getpid()}) == (1 if placement else 4)
         yield graph
 
 
@@ -105,9 +102,9 @@ def test_many_threads_each_get_their_own_answer(diamond):
 
 
 def test_concurrency_and_credits_bound_what_is_in_flight(diamond, tmp_path):
-    orders = {"note": str(tmp_path / "in"), "wait": str(tmp_path / "go")}
+    actions = {"note": str(tmp_path / "in"), "wait": str(tmp_path / "go")}
     before = diamond.stats()["fork"]["count"]
-    handles = [diamond.submit({"left": orders}) for _ in range(12)]
+    handles = [diamond.submit({"left": actions}) for _ in range(12)]
 
     def state():
         stats = diamond.stats()
@@ -121,11 +118,11 @@ def test_concurrency_and_credits_bound_what_is_in_flight(diamond, tmp_path):
 
 
 def test_cancel_ends_a_request_once_and_a_queued_one_never_starts(diamond, tmp_path):
-    orders = {
+    actions = {
         "fork": {"note": str(tmp_path / "in"), "deaf": str(tmp_path / "go")},
         "left": {"note": str(tmp_path / "x")},
     }
-    handles, ends = [diamond.submit(orders) for _ in range(6)], []
+    handles, ends = [diamond.submit(actions) for _ in range(6)], []
     until(lambda: notes(tmp_path / "in"))
     for handle in handles:
         handle.add_done_callback(ends.append)
@@ -140,7 +137,7 @@ def test_cancel_ends_a_request_once_and_a_queued_one_never_starts(diamond, tmp_p
     assert finished.result(LONG) and not finished.cancel()
 
 
-def test_a_time_out_stops_the_request_but_an_impatient_wait_does_not(diamond, tmp_path):
+def test_the_timeout_of_submit_stops_the_request_but_that_of_result_does_not(diamond, tmp_path):
     with pytest.raises(DeadlineError, match=r"took over 0\.05 s"):
         diamond.run({"left": {"wait": str(tmp_path / "never")}}, timeout=0.05)
     handle = diamond.submit({"left": {"wait": str(tmp_path / "go")}}, timeout=float("inf"))
@@ -172,10 +169,10 @@ def test_exclusive_routes_meet_without_a_join():
             graph.run({"right": {"wait": "never"}}, timeout=LONG)
 
 
-def test_a_batch_takes_what_waits_and_only_a_culprit_fails(tmp_path):
+def test_queued_requests_form_a_batch_and_only_the_bad_one_fails(tmp_path):
     with Graph.load({"stages": [node("batcher", "Batcher")]}) as graph:
 
-        def gathered(gate, *payloads):
+        def submit_while_blocked(gate, *payloads):
             graph.submit({"n": -1, "note": str(tmp_path / f"{gate}.in"), "wait": str(tmp_path / gate)})
             until(lambda: notes(tmp_path / f"{gate}.in"))
             handles = [graph.submit(payload) for payload in payloads]
@@ -183,9 +180,9 @@ def test_a_batch_takes_what_waits_and_only_a_culprit_fails(tmp_path):
             (tmp_path / gate).touch()
             return handles
 
-        handles = gathered("one", *({"n": n} for n in range(6)))
+        handles = submit_while_blocked("one", *({"n": n} for n in range(6)))
         assert [h.result(LONG) for h in handles] == [[n, 4 if n < 4 else 2, h.id] for n, h in enumerate(handles)]
-        good, poisoned, refused = gathered("two", {"n": 1}, {"poison": 1}, {"refuse": 1})
+        good, poisoned, refused = submit_while_blocked("two", {"n": 1}, {"poison": 1}, {"refuse": 1})
         assert good.result(LONG)[0] == 1
         with pytest.raises(GenerationError, match="poisoned"):
             poisoned.result(LONG)
@@ -235,7 +232,7 @@ def test_a_failed_start_is_one_line_and_leaves_nothing(stage, error, message):
     until(lambda: set(threading.enumerate()) <= before)
 
 
-def test_the_manual_shows_the_example_and_its_code_runs(monkeypatch, capsys):
+def test_the_docs_show_the_example_and_their_code_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     page = (ROOT / "docs/graphs.md").read_text()
     assert (ROOT / "examples/graph/words.yaml").read_text() in page

@@ -1,4 +1,4 @@
-"""Chunks between stages and to the client."""
+"""Streaming chunks between stages and to the client."""
 
 import random
 import threading
@@ -60,7 +60,7 @@ def test_the_payload_comes_first_if_it_can_and_else_through_the_context(graph, c
     assert result["later"] == ({"count": count} if senders == ["count"] else result["first"])
 
 
-def test_a_slow_reader_holds_the_stream_back_and_cancel_closes_it(graph, tmp_path):
+def test_a_slow_reader_applies_backpressure_and_cancel_closes_the_generator(graph, tmp_path):
     files = {name: str(tmp_path / name) for name in ("yields", "closed", "pause")}
     handle = graph.submit(files, timeout=LONG)
     chunks = iter(handle)
@@ -71,7 +71,7 @@ def test_a_slow_reader_holds_the_stream_back_and_cancel_closes_it(graph, tmp_pat
         graph.stats()
     made = notes(files["yields"])
     assert handle.cancel()
-    assert made == 7  # one read, and for each of two edges two credits and one in hand
+    assert made == 7  # one was read, and each of two edges holds two (its credits) with a third waiting to be sent
     until(lambda: notes(files["closed"]))
     with pytest.raises(CancelledError):
         list(chunks)
@@ -108,7 +108,7 @@ def test_reading_requests_in_any_order_cannot_stall_them(graph):
 
 
 def test_requests_that_overtake_one_another_cannot_stall_the_stages(graph, tmp_path):
-    """With the fanned shape, `double` is taken by a request whose stream comes only after all the others."""
+    """With the fanned shape, `double` is occupied by a request whose stream comes only after all the others."""
     slow = graph.submit({"count": 9, "left": {"wait": str(tmp_path / "go")}}, timeout=LONG)
     before = graph.stats()["count"]["count"]
     others = [graph.submit({"count": 9}, timeout=LONG) for _ in range(10)]
@@ -117,17 +117,15 @@ def test_requests_that_overtake_one_another_cannot_stall_the_stages(graph, tmp_p
     assert [doubled(handle.result())["total"] for handle in (slow, *others)] == [36] * 11
 
 
-def test_random_cancels_and_time_outs_lose_no_credit(graph):
-    chance = random.Random(0)
-    handles = [
-        graph.submit({"count": 20}, timeout=chance.choice([LONG, chance.uniform(0.001, 0.2)])) for _ in range(100)
-    ]
+def test_random_cancels_and_timeouts_lose_no_credit(graph):
+    rng = random.Random(0)
+    handles = [graph.submit({"count": 20}, timeout=rng.choice([LONG, rng.uniform(0.001, 0.2)])) for _ in range(100)]
     for handle in handles:
         seen = []
         try:
             for chunk in handle:
                 seen.append(chunk.data)
-                if chance.random() < 0.05:
+                if rng.random() < 0.05:
                     handle.cancel()
         except (CancelledError, TimeoutError):
             assert seen == list(range(0, 2 * len(seen), 2))
@@ -151,7 +149,7 @@ def test_chunks_of_an_inner_stage_all_come_before_the_result():
             assert list(graph.submit({"count": 3})) == [("count", 0), ("count", 1), ("count", 2)]
 
 
-def test_a_receiver_is_left_out_by_a_route_or_by_not_being_told():
+def test_a_receiver_is_skipped_by_route_fn_or_stream_done_to_fn():
     hooks = {"route_fn": "by_route", "stream_done_to_fn": "by_told"}
     stages = [
         node("count", "counter", next=["left", "right"], stream_to=["right"], **hooks),
@@ -161,10 +159,10 @@ def test_a_receiver_is_left_out_by_a_route_or_by_not_being_told():
     ]
     with Graph.load({"stages": stages}) as graph:
         for count in (0, 7):
-            for orders in ({}, {"told": "right"}):
-                assert graph.run({"count": count, **orders}, timeout=LONG)["tail"]["total"] == count * (count - 1)
-            for orders in ({"route": "left"}, {"told": []}, {"route": "left", "told": []}):
-                assert list(graph.run({"count": count, **orders}, timeout=LONG)) == ["left"]
+            for actions in ({}, {"told": "right"}):
+                assert graph.run({"count": count, **actions}, timeout=LONG)["tail"]["total"] == count * (count - 1)
+            for actions in ({"route": "left"}, {"told": []}, {"route": "left", "told": []}):
+                assert list(graph.run({"count": count, **actions}, timeout=LONG)) == ["left"]
         with pytest.raises(GenerationError, match="never reached the terminal stage left, tail"):
             graph.run({"count": 2, "route": "right", "told": []}, timeout=LONG)
         with pytest.raises(GenerationError, match="stream_done_to_fn returned 'left'"):
@@ -172,27 +170,27 @@ def test_a_receiver_is_left_out_by_a_route_or_by_not_being_told():
         until_idle(graph)
 
 
-def tangle(seed):
-    """A random graph of fan-outs, joins and streams, with a single credit on every edge."""
-    chance, names = random.Random(seed), "abcdefg"
-    senders = {name: chance.sample(names[:i], min(i, chance.choice([1, 1, 2]))) for i, name in enumerate(names)}
+def random_graph(seed):
+    """Yield the stages of a random graph of fan-outs, joins and streams, with one credit on every edge."""
+    rng, names = random.Random(seed), "abcdefg"
+    senders = {name: rng.sample(names[:i], min(i, rng.choice([1, 1, 2]))) for i, name in enumerate(names)}
     for i, name in enumerate(names):
-        stream_to = [other for other in names[i + 1 :] if chance.random() < 0.3]
-        fields = {"stream_to": stream_to, "can_accept_stream_before_payload": chance.random() < 0.7}
+        stream_to = [other for other in names[i + 1 :] if rng.random() < 0.3]
+        fields = {"stream_to": stream_to, "can_accept_stream_before_payload": rng.random() < 0.7}
         if targets := [other for other in names if name in senders[other]]:
             fields["next"] = targets
         if len(senders[name]) > 1:
             fields |= {"wait_for": senders[name], "merge_fn": "merge"}
-            fields |= {"wait_for_fn": "first_to_come"} if chance.random() < 0.5 else {}
-        if stream_to and chance.random() < 0.3:
+            fields |= {"wait_for_fn": "first_to_come"} if rng.random() < 0.5 else {}
+        if stream_to and rng.random() < 0.3:
             fields["stream_done_to_fn"] = "by_chance"
-        args = {"name": name, "concurrency": chance.choice([1, 1, 3]), "streams": bool(stream_to)}
-        yield node(name, "erratic", args, process=chance.choice("xy"), relay={"credits": 1}, **fields)
+        args = {"name": name, "concurrency": rng.choice([1, 1, 3]), "streams": bool(stream_to)}
+        yield node(name, "erratic", args, process=rng.choice("xy"), relay={"credits": 1}, **fields)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_no_tangle_of_stages_deadlocks(seed):
-    with Graph.load({"stages": list(tangle(seed))}) as graph:
+def test_no_random_graph_deadlocks(seed):
+    with Graph.load({"stages": list(random_graph(seed))}) as graph:
         for handle in [graph.submit(number, timeout=LONG) for number in range(40)]:
             try:
                 assert handle.result()

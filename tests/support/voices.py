@@ -1,4 +1,4 @@
-"""Piper's real voice, for tests that listen to it."""
+"""A deterministic Piper voice, for tests that transcribe its speech."""
 
 import json
 
@@ -7,7 +7,7 @@ from impasto.graph.builtin.voice import piper
 
 
 def steady_voice(folder):
-    """The default voice with no noise. Piper cannot be seeded, and Whisper mishears some of its takes."""
+    """Return the default voice with its noise off. Piper cannot be seeded, and Whisper mishears some noisy samples."""
     weights, settings = piper.voice_files(load_config("voice").text_to_speech[0])
     values = json.loads(settings.read_bytes())
     values["inference"] |= {"noise_scale": 0, "noise_w": 0}

@@ -1,4 +1,4 @@
-"""A model in three processes makes what one engine makes."""
+"""The diffusion graph, whose three stages must give the same output as one engine."""
 
 import os
 import signal
@@ -38,7 +38,7 @@ def graph():
 
 
 def through_stages(path, request, **options):
-    """The stages one after another, in this process."""
+    """Run the three stages one after another in this process, and return the result."""
     payload = to_payload(request)
     for part in PARTS:
         stage = PartStage(str(path), part, CPU | options)
@@ -53,7 +53,7 @@ def through_stages(path, request, **options):
     return payload
 
 
-def test_the_output_is_stock(graph, folder):
+def test_the_output_matches_stock_diffusers(graph, folder):
     request = STANDARD_CALL | QUICK
     handle = graph.submit(request)
     assert [(chunk.stage, chunk.data["step"]) for chunk in handle] == [("denoise", step) for step in (1, 2, 3)]
@@ -66,7 +66,7 @@ def test_the_output_is_stock(graph, folder):
 def test_images_plans_and_batches(graph, demo):
     plan = dict(steps=8, first_loop=8, computed=[0, 1, 4, 7], version=1)
     plan["fitted_for"] = demo.processor.target(demo.processor.admit(QUICK | dict(num_inference_steps=8))).model_dump()
-    ways = [
+    variants = [
         dict(cache_plan=plan),
         dict(speedup=2, num_outputs_per_prompt=3),
         dict(cache_backend="cache_dit"),
@@ -74,7 +74,7 @@ def test_images_plans_and_batches(graph, demo):
         dict(seed=None),
     ]
     engine = SplitEngine(open_model(CPU | {"model_path": "demo"}), graph)
-    calls = [engine.processor.admit(QUICK | dict(num_inference_steps=8) | way) for way in ways]
+    calls = [engine.processor.admit(QUICK | dict(num_inference_steps=8) | variant) for variant in variants]
     for call, job in [(call, engine.submit_call(call)) for call in calls]:
         ours, theirs = job.result(), demo.submit_call(call).result()
         assert all(close(arrays(ours, i), arrays(theirs, i)) for i in range(len(theirs.images)))
@@ -129,7 +129,7 @@ def test_every_kind_of_pipeline(family, folder, engine):
 def test_a_controlnet_runs_with_the_denoiser(folder, tmp_path):
     parts = own_pipeline(folder("sd")).components
     controlnet = diffusers.ControlNetModel.from_unet(parts["unet"], conditioning_embedding_out_channels=(4,) * 4)
-    for weight in controlnet.parameters():  # many start at zero, which would hide it
+    for weight in controlnet.parameters():  # many start at zero, which would hide its effect
         weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
     pipe = diffusers.StableDiffusionControlNetPipeline(**parts, controlnet=controlnet, requires_safety_checker=False)
     pipe.save_pretrained(tmp_path)
@@ -137,7 +137,7 @@ def test_a_controlnet_runs_with_the_denoiser(folder, tmp_path):
     assert same(through_stages(tmp_path, dict(seed=1, diffusers_kwargs=call))["images"], stock(pipe, 1, **call))
 
 
-def test_stand_ins_are_made_without_a_warning(folder, monkeypatch):
+def test_weightless_components_are_built_without_a_warning(folder, monkeypatch):
     logged = []
     monkeypatch.setattr(diffusers.models.modeling_utils.logger, "warning", logged.append)
     PartStage(str(folder("sd")), "encode", CPU)._engine.close()
@@ -169,7 +169,7 @@ def test_load_options_go_to_the_stage_that_they_concern(folder, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["flux", "wan22-i2v", "ltx2", "qwenimage-edit"])
-def test_parts_on_a_gpu_make_what_the_whole_makes(family, device, folder):
+def test_stages_on_a_gpu_match_one_engine(family, device, folder):
     request = dict(seed=1, diffusers_kwargs=tiny.CALLS[family])
     with Engine.from_pretrained(folder(family), device=device) as engine:
         expected = engine.generate(**request)
@@ -190,5 +190,5 @@ def test_what_cannot_be_split_is_refused(own_model):
 @pytest.mark.parametrize("mode", ["YCbCr", "I", "PA", "CMYK"])
 def test_an_image_of_any_mode_looks_the_same_to_the_next_process(mode):
     image = tiny.GRADIENT.convert(mode)
-    image.getexif()[0x0112] = 6  # on its side
+    image.getexif()[0x0112] = 6  # EXIF orientation: rotated by 90 degrees
     assert np.array_equal(read_image(to_payload(image)), read_image(image))

@@ -1,6 +1,7 @@
 """The qwen-omni graph against transformers' own `generate`, on a tiny checkpoint."""
 
 import json
+import pickle
 import shutil
 import threading
 from pathlib import Path
@@ -29,13 +30,13 @@ pytestmark = pytest.mark.long
 TOKENS, FRAMES = 16, 40
 GREEDY = {"temperature": 0, "max_tokens": FRAMES}
 TEXT = {"type": "text", "text": "What is this?"}
-SOUND = {"type": "audio", "samples": np.random.default_rng(0).normal(0, 0.1, 20_000).astype("f"), "rate": 16_000}
-PICTURE = {"type": "image", "pixels": np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)}
+AUDIO = {"type": "audio", "samples": np.random.default_rng(0).normal(0, 0.1, 20_000).astype("f"), "rate": 16_000}
+IMAGE = {"type": "image", "pixels": np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)}
 CONVERSATIONS = {
     "text": [("user", [TEXT])],
-    "sound": [("system", [TEXT]), ("user", [SOUND])],
-    "picture": [("user", [PICTURE, TEXT])],
-    "all": [("user", [SOUND, TEXT]), ("assistant", [TEXT]), ("user", [TEXT, PICTURE])],
+    "audio": [("system", [TEXT]), ("user", [AUDIO])],
+    "image": [("user", [IMAGE, TEXT])],
+    "all": [("user", [AUDIO, TEXT]), ("assistant", [TEXT]), ("user", [TEXT, IMAGE])],
 }
 
 
@@ -51,8 +52,13 @@ def graph(checkpoint):
 
 
 @pytest.fixture(scope="module")
+def thinker(checkpoint):
+    return Thinker(checkpoint)
+
+
+@pytest.fixture(scope="module")
 def stock(checkpoint):
-    """The text, codes and waveform that `generate` gives for a request."""
+    """A function that returns the text, codes and waveform of transformers' `generate` for a request."""
     model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(checkpoint)
     model.talker.config.audio_config = model.thinker.config.audio_config  # or it fails on an image with audio
     processor, codes = transformers.AutoProcessor.from_pretrained(checkpoint), []
@@ -77,16 +83,23 @@ def stock(checkpoint):
         text = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         return text, codes.pop(), wave[0, 0].numpy()
 
-    return generate
+    results = {}
+
+    def cached(request, **options):
+        if (key := pickle.dumps((request, options))) not in results:
+            results[key] = generate(request, **options)
+        return results[key]
+
+    return cached
 
 
-def asking(name, **fields):
+def chat_request(name, **fields):
     messages = [{"role": role, "content": content} for role, content in CONVERSATIONS[name]]
     return {"messages": messages, "modalities": ["text", "audio"], "max_tokens": TOKENS} | fields
 
 
 def one_turn(*content, role="user", **fields):
-    return asking("text", messages=[{"role": role, "content": list(content)}], **fields)
+    return chat_request("text", messages=[{"role": role, "content": list(content)}], **fields)
 
 
 def distance(wave, reference):
@@ -103,44 +116,43 @@ def frames_of(checkpoint, request, chunks, **options):
 @pytest.mark.gpu
 def test_three_stages_share_a_gpu(device, checkpoint, stock):
     roles = ("thinker", "talker", "code2wav") if device == "cuda" else ()
-    places = {f"{role}_{key}": value for role in roles for key, value in (("gpu", 0), ("memory_fraction", 0.1))}
-    with Graph.load(checkpoint, precision="fp32", runtime_overrides={"talker": GREEDY}, **places) as graph:
-        heard, result = graph.run(asking("all")), graph.run(asking("text"))
-    text, _, wave = stock(asking("text"))
+    placement = {f"{role}_{key}": value for role in roles for key, value in (("gpu", 0), ("memory_fraction", 0.1))}
+    with Graph.load(checkpoint, precision="fp32", runtime_overrides={"talker": GREEDY}, **placement) as graph:
+        with_media, result = graph.run(chat_request("all")), graph.run(chat_request("text"))
+    text, _, wave = stock(chat_request("text"))
     assert result["text"] == text and distance(result["audio"], wave) < 0.1
-    assert heard["text"] == stock(asking("all"))[0]
+    assert with_media["text"] == stock(chat_request("all"))[0]
 
 
 def test_concurrent_requests_each_match_generate(graph, stock):
-    requests = [*map(asking, CONVERSATIONS), asking("text", voice="chelsie")]
+    requests = [*map(chat_request, CONVERSATIONS), chat_request("text", voice="chelsie")]
     waves = []
     for request, handle in [(request, graph.submit(request)) for request in requests]:
         chunks, result = [chunk.data for chunk in handle], handle.result()
         text, _, wave = stock(request)
-        pieces = [chunk["audio"] for chunk in chunks if "audio" in chunk]
+        audio_chunks = [chunk["audio"] for chunk in chunks if "audio" in chunk]
         assert result["text"] == text == "".join(chunk.get("text", "") for chunk in chunks)
         assert distance(result["audio"], wave) < 1e-3
-        assert len(pieces) > 2 and np.array_equal(np.concatenate(pieces), result["audio"])
+        assert len(audio_chunks) > 2 and np.array_equal(np.concatenate(audio_chunks), result["audio"])
         assert result["rate"] == 24_000
         waves.append(wave)
     assert min(distance(wave, waves[0]) for wave in waves[1:]) > 0.5  # so the match above could have failed
 
 
 @pytest.mark.parametrize("name", ["text", "all"])
-def test_the_codes_match_generate_and_start_before_the_thinker_ends(checkpoint, stock, name):
-    request = Conversation.parse(asking(name))
+def test_the_codes_match_generate_and_start_before_the_thinker_ends(checkpoint, thinker, stock, name):
+    request = Conversation.parse(chat_request(name))
     written = []
-    chunks = (written.append(chunk) or chunk for chunk in Thinker(checkpoint).generate(request, threading.Event()))
+    chunks = (written.append(chunk) or chunk for chunk in thinker.generate(request, threading.Event()))
     frames = frames_of(checkpoint, request, chunks, **GREEDY)
     first = next(frames)
     assert sum("embedding" in chunk for chunk in written) == 1
-    assert [first, *frames] == stock(asking(name))[1]
+    assert [first, *frames] == stock(chat_request(name))[1]
 
 
-def test_replies_that_end_by_themselves_match_generate(checkpoint, stock, tmp_path):
-    """Random weights never choose the end marks, so two tokens that they do choose are made the marks."""
-    request = asking("text")
-    thinker = Thinker(checkpoint)
+def test_replies_that_end_by_themselves_match_generate(checkpoint, thinker, stock, tmp_path):
+    """Random weights never sample EOS, so two tokens that they do sample are made the EOS tokens."""
+    request = chat_request("text")
     table = thinker.model.get_input_embeddings().weight
     chunks = [
         chunk for chunk in thinker.generate(Conversation.parse(request), threading.Event()) if "embedding" in chunk
@@ -160,18 +172,16 @@ def test_replies_that_end_by_themselves_match_generate(checkpoint, stock, tmp_pa
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), (3, 50)])
-def test_pieces_of_any_size_join_into_one_pass(checkpoint, sizes):
+def test_audio_chunks_of_any_size_match_one_pass(checkpoint, sizes):
     decoder = Code2Wav(checkpoint, "cpu", None, *sizes)
     codes = torch.randint(omni.CODES, (45, 4), generator=torch.Generator().manual_seed(0))
-    pieces = list(decoder.decode(iter(codes.tolist())))
-    assert distance(np.concatenate(pieces), decoder.model(codes.T[None])[0, 0].numpy()) < 1e-3
+    audio_chunks = list(decoder.decode(iter(codes.tolist())))
+    assert distance(np.concatenate(audio_chunks), decoder.model(codes.T[None])[0, 0].numpy()) < 1e-3
 
 
-def test_a_seed_repeats_sampled_text_and_codes(checkpoint):
-    thinker = Thinker(checkpoint)
-
+def test_a_seed_repeats_sampled_text_and_codes(checkpoint, thinker):
     def sample(seed, temperature):
-        request = Conversation.parse(asking("text", seed=seed, temperature=temperature))
+        request = Conversation.parse(chat_request("text", seed=seed, temperature=temperature))
         chunks = list(thinker.generate(request, threading.Event()))
         return [chunk.get("text") for chunk in chunks], list(frames_of(checkpoint, request, iter(chunks), max_tokens=8))
 
@@ -181,45 +191,45 @@ def test_a_seed_repeats_sampled_text_and_codes(checkpoint):
 
 
 def test_a_stop_text_is_neither_written_nor_spoken(graph):
-    text = graph.run(asking("text", modalities=["text"]))["text"]
+    text = graph.run(chat_request("text", modalities=["text"]))["text"]
     stop = next(text[i : i + 2] for i in range(2, len(text)) if text[i : i + 2].isascii())
-    stopped = graph.run(asking("text", stop=stop))
+    stopped = graph.run(chat_request("text", stop=stop))
     assert stopped["text"] == text[: text.index(stop)]
     # The same words, ended by the limit: its last token is not spoken.
-    limited = graph.run(asking("text", max_tokens=stopped["usage"]["completion_tokens"] - 1))
+    limited = graph.run(chat_request("text", max_tokens=stopped["usage"]["completion_tokens"] - 1))
     assert distance(stopped["audio"], limited["audio"]) < 1e-3
 
 
 def test_a_written_reply_skips_the_speech_stages(graph, stock):
     before = idle_stats(graph)
-    result = graph.run(asking("picture", modalities=["text"]))
-    assert result["text"] == stock(asking("picture"))[0] and "audio" not in result
+    result = graph.run(chat_request("image", modalities=["text"]))
+    assert result["text"] == stock(chat_request("image"))[0] and "audio" not in result
     assert result["usage"]["completion_tokens"] == TOKENS
     assert [graph.stats()[name]["count"] - before[name]["count"] for name in graph.config.roles] == [1, 0, 0]
 
 
-def test_a_cancel_and_odd_requests_leave_the_graph_fresh(graph, stock):
-    handle = graph.submit(asking("text", max_tokens=5000))
+def test_a_cancel_and_edge_cases_do_not_affect_later_requests(graph, stock):
+    handle = graph.submit(chat_request("text", max_tokens=5000))
     next(chunk for chunk in handle if "audio" in chunk.data)
     assert handle.cancel()
     with pytest.raises(CancelledError):
         handle.result()
-    assert len(graph.run(asking("text", max_tokens=1))["audio"]) == 0
+    assert len(graph.run(chat_request("text", max_tokens=1))["audio"]) == 0
     for samples in (np.zeros(0, "f"), np.zeros(44_100, "f")):
-        assert len(graph.run(one_turn(SOUND | {"samples": samples, "rate": 44_100}, max_tokens=3))["audio"])
-    assert distance(graph.run(asking("text"))["audio"], stock(asking("text"))[2]) < 1e-3
+        assert len(graph.run(one_turn(AUDIO | {"samples": samples, "rate": 44_100}, max_tokens=3))["audio"])
+    assert distance(graph.run(chat_request("text"))["audio"], stock(chat_request("text"))[2]) < 1e-3
 
 
 @pytest.mark.parametrize(
     ("payload", "message"),
     [
         ({"task": "speech", "text": "Hi"}, "task: this graph cannot do speech"),
-        (asking("text", speed=2), "speed: this graph cannot apply it"),
-        (asking("text", voice="alloy"), "voice: .* default, chelsie, ethan"),
-        (asking("text", max_tokens=10**6), r"max_tokens: the messages leave \d+ of"),
-        (one_turn(SOUND, role="system"), "messages: a system message holds audio"),
+        (chat_request("text", speed=2), "speed: this graph cannot apply it"),
+        (chat_request("text", voice="alloy"), "voice: .* default, chelsie, ethan"),
+        (chat_request("text", max_tokens=10**6), r"max_tokens: the messages leave \d+ of"),
+        (one_turn(AUDIO, role="system"), "messages: a system message holds audio"),
         (one_turn({"type": "text", "text": "<|image_pad|>"}), "messages: .* marks media"),
-        (one_turn(PICTURE | {"pixels": np.zeros((1, 999, 3), np.uint8)}), "messages: .* aspect ratio"),
+        (one_turn(IMAGE | {"pixels": np.zeros((1, 999, 3), np.uint8)}), "messages: .* aspect ratio"),
     ],
 )
 def test_a_bad_request_is_refused_by_name(graph, payload, message):
@@ -252,10 +262,10 @@ def test_overrides_by_role_reach_the_stages(checkpoint):
 def test_the_checkpoint_decides_the_stages(checkpoint, tmp_path):
     config = json.loads(Path(checkpoint, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"enable_audio_output": False}))
-    mute = load_config("qwen-omni", model_path=tmp_path)
-    assert mute.topology.names == ["intake", "thinker", "reply"]
+    text_only = load_config("qwen-omni", model_path=tmp_path)
+    assert text_only.topology.names == ["intake", "thinker", "reply"]
     with pytest.raises(RequestError, match="modalities: this model makes no audio"):
-        stages.intake(mute.capabilities.voices)(asking("text"))
+        stages.intake(text_only.capabilities.voices)(chat_request("text"))
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(RequestError, match="is not a Qwen3-Omni checkpoint"):
         load_config("qwen-omni", model_path=tmp_path)

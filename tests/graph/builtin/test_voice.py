@@ -1,4 +1,4 @@
-"""The voice graph in its processes, with its real default weights."""
+"""The voice graph, running in its own processes with its real default weights."""
 
 import re
 
@@ -16,7 +16,7 @@ from voices import steady_voice
 pytestmark = pytest.mark.long
 
 QUESTION = "Tell me the name of the capital city of France."
-LONG = "Why is the sky blue?"
+LONG_QUESTION = "Why is the sky blue?"
 
 
 @pytest.fixture(scope="module")
@@ -25,16 +25,16 @@ def graph(tmp_path_factory):
         yield graph
 
 
-def say(graph, text, **fields):
+def speak(graph, text, **fields):
     result = graph.run({"task": "speech", "text": text, **fields})
     return {"samples": result["audio"], "rate": result["rate"]}
 
 
-def hear(graph, sound, **fields):
-    return graph.run({"task": "transcribe", "audio": sound, **fields})
+def transcribe(graph, audio, **fields):
+    return graph.run({"task": "transcribe", "audio": audio, **fields})
 
 
-def asking(content, **fields):
+def chat_request(content, **fields):
     return {"messages": [{"role": "user", "content": content}], **fields}
 
 
@@ -50,24 +50,26 @@ def stages_run_by(graph, request):
 
 
 def test_a_spoken_question_gets_a_right_spoken_answer(graph):
-    handle = graph.submit(asking([{"type": "audio", **say(graph, QUESTION)}], modalities=["text", "audio"]))
+    handle = graph.submit(chat_request([{"type": "audio", **speak(graph, QUESTION)}], modalities=["text", "audio"]))
     chunks, result = [chunk.data for chunk in handle], handle.result()
     assert {"capital", "france"} <= set(words(result["transcript"]))
     assert "Paris" in result["text"]
-    assert "paris" in words(hear(graph, {"samples": result["audio"], "rate": result["rate"]}, language="en")["text"])
+    assert "paris" in words(
+        transcribe(graph, {"samples": result["audio"], "rate": result["rate"]}, language="en")["text"]
+    )
     assert "".join(chunk.get("text", "") for chunk in chunks) == result["text"]
     assert np.array_equal(np.concatenate([chunk["audio"] for chunk in chunks if "audio" in chunk]), result["audio"])
 
 
 def test_audio_starts_while_the_reply_is_written_and_a_cancel_frees_the_stages(graph):
-    handle = graph.submit(asking(LONG, modalities=["text", "audio"], max_tokens=400))
+    handle = graph.submit(chat_request(LONG_QUESTION, modalities=["text", "audio"], max_tokens=400))
     chunks = (chunk.data for chunk in handle)
     next(chunk for chunk in chunks if "audio" in chunk)
     assert next(chunk for chunk in chunks if "text" in chunk)
     assert handle.cancel()
     with pytest.raises(CancelledError):
         handle.result()
-    assert "Paris" in graph.run(asking(QUESTION))["text"]
+    assert "Paris" in graph.run(chat_request(QUESTION))["text"]
 
 
 def test_concurrent_greedy_replies_equal_generate(graph):
@@ -75,9 +77,9 @@ def test_concurrent_greedy_replies_equal_generate(graph):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     requests = [
-        asking(QUESTION, max_tokens=12),
-        asking(LONG, max_tokens=10),
-        asking("Name a big animal.", max_tokens=3),
+        chat_request(QUESTION, max_tokens=12),
+        chat_request(LONG_QUESTION, max_tokens=10),
+        chat_request("Name a big animal.", max_tokens=3),
     ]
     for request, handle in [(request, graph.submit(request)) for request in requests]:
         inputs = tokenizer.apply_chat_template(request["messages"], add_generation_prompt=True, return_tensors="pt")
@@ -92,17 +94,17 @@ def test_concurrent_greedy_replies_equal_generate(graph):
 
 def test_each_task_runs_only_the_stages_that_it_needs(graph):
     silence = {"samples": np.zeros(8000, np.float32), "rate": 8000}
-    assert stages_run_by(graph, asking("Hello", max_tokens=2)) == {"chat"}
+    assert stages_run_by(graph, chat_request("Hello", max_tokens=2)) == {"chat"}
     assert stages_run_by(graph, {"task": "speech", "text": "Hello"}) == {"speak"}
     assert stages_run_by(graph, {"task": "transcribe", "audio": silence}) == {"listen"}
-    assert stages_run_by(graph, asking([{"type": "audio", **silence}], max_tokens=2)) == {"listen", "chat"}
+    assert stages_run_by(graph, chat_request([{"type": "audio", **silence}], max_tokens=2)) == {"listen", "chat"}
 
 
 def test_a_long_recording_is_transcribed_whole_with_times(graph):
-    first, last = say(graph, "The weather is very cold today."), say(graph, QUESTION)
+    first, last = speak(graph, "The weather is very cold today."), speak(graph, QUESTION)
     pause = np.zeros(60 * first["rate"], np.float32)
     samples = np.concatenate([first["samples"], pause, last["samples"]])
-    result = hear(graph, {"samples": samples, "rate": first["rate"]}, timestamps=True)
+    result = transcribe(graph, {"samples": samples, "rate": first["rate"]}, timestamps=True)
     assert (result["language"], result["duration"]) == ("en", len(samples) / first["rate"])
     assert "cold" in words(result["segments"][0]["text"]) and result["segments"][0]["start"] < 1
     assert "france" in words(result["segments"][-1]["text"]) and 61 < result["segments"][-1]["end"] < 67
@@ -110,26 +112,26 @@ def test_a_long_recording_is_transcribed_whole_with_times(graph):
 
 
 def test_a_prompt_is_not_part_of_the_transcript(graph):
-    heard = words(hear(graph, say(graph, QUESTION), prompt="A quiz about countries.")["text"])
-    assert "france" in heard and "quiz" not in heard
+    transcript = words(transcribe(graph, speak(graph, QUESTION), prompt="A quiz about countries.")["text"])
+    assert "france" in transcript and "quiz" not in transcript
 
 
 @pytest.mark.parametrize("length", [0, 3, 48000])
 def test_silence_is_an_empty_transcript(graph, length):
-    result = hear(graph, {"samples": np.zeros(length, np.float32), "rate": 48000}, timestamps=True)
+    result = transcribe(graph, {"samples": np.zeros(length, np.float32), "rate": 48000}, timestamps=True)
     assert result == {"text": "", "language": None, "duration": length / 48000, "segments": []}
 
 
 def test_speech_follows_its_speed_and_streams_by_sentence(graph):
-    slow, fast = (say(graph, QUESTION, speed=speed, voice="default", language="en-US") for speed in (0.5, 2))
+    slow, fast = (speak(graph, QUESTION, speed=speed, voice="default", language="en-US") for speed in (0.5, 2))
     assert len(slow["samples"]) > 2 * len(fast["samples"])
     handle = graph.submit({"task": "speech", "text": "Dr. Lee paid 3.50. Why? ***", "voice": "en_US-ljspeech-medium"})
     assert len(list(handle)) == 2
-    assert np.array_equal(say(graph, QUESTION, speed=2)["samples"], fast["samples"])  # so no test here is left to luck
-    assert len(say(graph, "...")["samples"]) == 0
+    assert np.array_equal(speak(graph, QUESTION, speed=2)["samples"], fast["samples"])  # the voice is deterministic
+    assert len(speak(graph, "...")["samples"]) == 0
 
 
-SOUND = {"samples": np.zeros(10, np.float32), "rate": 16000}
+AUDIO = {"samples": np.zeros(10, np.float32), "rate": 16000}
 
 
 @pytest.mark.parametrize(
@@ -137,21 +139,24 @@ SOUND = {"samples": np.zeros(10, np.float32), "rate": 16000}
     [
         ("hello", "a request is a dict"),
         ({}, "messages: is required"),
-        (asking("Hi", temprature=1), "temprature: no such option; did you mean temperature"),
-        (asking("Hi", voice="default"), "voice: has no effect on a written reply"),
-        (asking("Hi", language="en"), "language: is that of the audio"),
-        (asking("Hi", stop=[""]), "stop: holds an empty text"),
-        (asking("Hi", max_tokens=600, modalities=["audio"]), "max_tokens: .* of 512 tokens"),
-        (asking("Hi " * 600), "messages: .* limit is 512"),
-        (asking([{"type": "image", "pixels": np.zeros((4, 4, 3), np.uint8)}]), "messages: this graph takes no image"),
-        (asking([{"type": "audio", "samples": np.full(9, np.nan), "rate": 8000}]), r"content\[0\]: .* holds NaN"),
+        (chat_request("Hi", temprature=1), "temprature: no such option; did you mean temperature"),
+        (chat_request("Hi", voice="default"), "voice: has no effect on a written reply"),
+        (chat_request("Hi", language="en"), "language: is that of the audio"),
+        (chat_request("Hi", stop=[""]), "stop: holds an empty text"),
+        (chat_request("Hi", max_tokens=600, modalities=["audio"]), "max_tokens: .* of 512 tokens"),
+        (chat_request("Hi " * 600), "messages: .* limit is 512"),
+        (
+            chat_request([{"type": "image", "pixels": np.zeros((4, 4, 3), np.uint8)}]),
+            "messages: this graph takes no image",
+        ),
+        (chat_request([{"type": "audio", "samples": np.full(9, np.nan), "rate": 8000}]), r"content\[0\]: .* holds NaN"),
         ({"task": "speech", "text": "Hi", "voice": "alloy"}, "voice: .* the voices are default, en_US"),
         ({"task": "speech", "text": "Hi", "seed": 0}, "seed: this graph cannot apply it"),
-        ({"task": "speech", "text": "Hi", "ref_audio": SOUND}, "ref_audio: this graph cannot apply it"),
+        ({"task": "speech", "text": "Hi", "ref_audio": AUDIO}, "ref_audio: this graph cannot apply it"),
         ({"task": "speech", "text": "Hi", "language": "fr"}, "language: this voice speaks en"),
-        ({"task": "transcribe", "audio": SOUND | {"samples": np.zeros((2, 9))}}, "audio: .* mono"),
-        ({"task": "transcribe", "audio": SOUND, "language": "elvish"}, "language: this model does not know"),
-        ({"task": "transcribe", "audio": SOUND, "prompt": "word " * 300}, "prompt: .* limit is 224"),
+        ({"task": "transcribe", "audio": AUDIO | {"samples": np.zeros((2, 9))}}, "audio: .* mono"),
+        ({"task": "transcribe", "audio": AUDIO, "language": "elvish"}, "language: this model does not know"),
+        ({"task": "transcribe", "audio": AUDIO, "prompt": "word " * 300}, "prompt: .* limit is 224"),
     ],
 )
 def test_a_bad_request_is_refused_by_name(graph, payload, message):
@@ -160,9 +165,9 @@ def test_a_bad_request_is_refused_by_name(graph, payload, message):
 
 
 def test_each_model_can_be_swapped():
-    config = load_config("voice", model_path="a/chat", speech_to_text="a/ears", text_to_speech=["/x/me.onnx", "you"])
+    config = load_config("voice", model_path="a/chat", speech_to_text="a/whisper", text_to_speech=["/x/me.onnx", "you"])
     stages = config.topology.stages
-    assert (config.model_path, stages["listen"].factory_args["model"]) == ("a/chat", "a/ears")
+    assert (config.model_path, stages["listen"].factory_args["model"]) == ("a/chat", "a/whisper")
     assert stages["speak"].factory_args["voices"] == ["/x/me.onnx", "you"]
     assert config.capabilities.voices == ["default", "me", "you"]
     assert load_config(config.to_dict()) == config

@@ -1,5 +1,6 @@
-"""The voice graph's parts, in this process."""
+"""The voice graph's components, tested in this process."""
 
+import functools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ PROMPTS = ["Hi", "A much longer question than the others, by some way", "Why not
 
 @pytest.fixture(scope="module")
 def tiny_chat(tmp_path_factory):
-    """One layer has a sliding window, and the generation config has a repetition penalty."""
+    """A tiny chat model with one sliding-window layer, and a repetition penalty in its generation config."""
     torch.manual_seed(0)
     path, tokenizer = tmp_path_factory.mktemp("chat"), omni.tokenizer()
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}<|im_start|>"
@@ -43,10 +44,10 @@ def tiny_chat(tmp_path_factory):
 
 @pytest.fixture
 def chat(tiny_chat):
-    return watched(ChatModel(tiny_chat))
+    return record_batch_sizes(ChatModel(tiny_chat))
 
 
-def watched(chat):
+def record_batch_sizes(chat):
     chat.batches = []
     chat.model.lm_head.register_forward_hook(lambda module, args, output: chat.batches.append(len(output)))
     return chat
@@ -57,10 +58,11 @@ def start(chat, text, cancelled=None, **fields):
     return chat.generate(request, cancelled or threading.Event())
 
 
-def whole(chunks):
+def full_text(chunks):
     return "".join(chunk["text"] for chunk in chunks)
 
 
+@functools.cache
 def stock(path, text, max_tokens=30):
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     inputs = tokenizer(text + "<|im_start|>", return_tensors="pt")
@@ -73,13 +75,13 @@ def test_requests_that_join_and_leave_at_any_token_equal_generate(chat, tiny_cha
     for prompt, length in zip(PROMPTS, lengths, strict=True):
         replies.append(start(chat, prompt, max_tokens=length))
         texts.append(next(replies[-1])["text"] + next(replies[-1])["text"])
-    texts = [text + whole(reply) for text, reply in zip(texts, replies, strict=True)]
+    texts = [text + full_text(reply) for text, reply in zip(texts, replies, strict=True)]
     assert texts == [stock(tiny_chat, prompt, length) for prompt, length in zip(PROMPTS, lengths, strict=True)]
     assert max(chat.batches) == 4
     assert len(chat.batches) < sum(lengths) / 2
 
 
-def test_a_model_says_when_it_leaves_a_gpu_unused(tiny_chat, monkeypatch):
+def test_loading_on_the_cpu_warns_if_there_is_a_gpu(tiny_chat, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.warns(ImpastoWarning, match="loading on the CPU; to use the GPU"):
         ChatModel(tiny_chat)
@@ -96,7 +98,7 @@ def test_samples_that_were_never_scaled_are_refused():
 
 def test_sixteen_threads_each_get_their_own_sampling_and_seed(chat):
     def ask(index):
-        return whole(start(chat, PROMPTS[0], seed=index, temperature=0.8 + index / 20, top_p=1 - index / 100))
+        return full_text(start(chat, PROMPTS[0], seed=index, temperature=0.8 + index / 20, top_p=1 - index / 100))
 
     alone = [ask(index) for index in range(16)]
     with ThreadPoolExecutor(16) as pool:
@@ -104,7 +106,7 @@ def test_sixteen_threads_each_get_their_own_sampling_and_seed(chat):
     assert len(set(alone)) == 16
 
 
-def test_a_closed_a_cancelled_and_a_failed_request_leave_the_others_whole(chat, tiny_chat):
+def test_a_closed_a_cancelled_and_a_failed_request_do_not_affect_the_others(chat, tiny_chat):
     cancelled = threading.Event()
     kept, closed, dropped = start(chat, PROMPTS[0]), start(chat, PROMPTS[1]), start(chat, PROMPTS[2], cancelled)
     first = next(kept)["text"]
@@ -122,16 +124,16 @@ def test_a_closed_a_cancelled_and_a_failed_request_leave_the_others_whole(chat, 
         with pytest.raises(GenerationError, match="out of memory"):
             next(start(chat, PROMPTS[3]))
         chat.batches.clear()
-        assert first + whole(kept) == stock(tiny_chat, PROMPTS[0])
+        assert first + full_text(kept) == stock(tiny_chat, PROMPTS[0])
     assert set(chat.batches) == {1}
 
 
 def test_the_memory_fraction_bounds_the_batch_and_the_length(chat, tiny_chat):
-    bytes_a_token = 2 * 2 * 16 * 4
-    fraction = (chat.model.get_memory_footprint() + 100.5 * bytes_a_token) / psutil.virtual_memory().total
-    small = watched(ChatModel(tiny_chat, mem_fraction_static=fraction))
+    bytes_per_token = 2 * 2 * 16 * 4
+    fraction = (chat.model.get_memory_footprint() + 100.5 * bytes_per_token) / psutil.virtual_memory().total
+    small = record_batch_sizes(ChatModel(tiny_chat, mem_fraction_static=fraction))
     with ThreadPoolExecutor(4) as pool:
-        texts = list(pool.map(lambda _: whole(start(small, "Hi", max_tokens=45)), range(4)))
+        texts = list(pool.map(lambda _: full_text(start(small, "Hi", max_tokens=45)), range(4)))
     assert texts == [stock(tiny_chat, "Hi", 45)] * 4
     first, second, third = (start(small, "Hi", max_tokens=45) for _ in range(3))
     next(first), next(second), next(third)
@@ -144,7 +146,7 @@ def test_the_memory_fraction_bounds_the_batch_and_the_length(chat, tiny_chat):
 
 def test_max_seq_len_ends_a_reply_and_refuses_a_long_prompt(tiny_chat):
     short = ChatModel(tiny_chat, max_seq_len=13)
-    assert whole(start(short, "Hi", max_tokens=None)) == stock(tiny_chat, "Hi", 10)
+    assert full_text(start(short, "Hi", max_tokens=None)) == stock(tiny_chat, "Hi", 10)
     with pytest.raises(RequestError, match=r"messages: .* limit is 13"):
         next(start(short, PROMPTS[1]))
     with pytest.raises(RequestError, match="max_seq_len: is over the 512"):
@@ -218,7 +220,7 @@ def test_sentences_are_the_same_however_the_text_arrives(pieces):
         ["It is Paris.", " It is a large and lovely city, which many people visit."],
     ],
 )
-def test_only_the_first_piece_of_a_reply_may_be_a_clause(pieces):
+def test_only_the_first_sentence_of_a_reply_may_be_cut_at_a_clause(pieces):
     text = "".join(pieces)
     assert list(sentences(text, early=True)) == list(sentences([text], early=True)) == pieces
 
@@ -237,7 +239,7 @@ def test_a_long_reply_with_no_full_stop_is_cut(unit, ending):
     assert len(pieces[-1]) <= MAX_CHARS
 
 
-def test_markdown_is_not_spelt_out():
+def test_markdown_is_not_read_aloud():
     assert strip_markdown("## **Bold** `code` and *this*: 2 * 3").split() == [
         "Bold",
         "code",
@@ -251,14 +253,14 @@ def test_markdown_is_not_spelt_out():
 
 
 @pytest.mark.parametrize("rate", [8000, 22050, 48000])
-def test_resampling_keeps_a_note_and_drops_one_that_is_too_high(rate):
-    def note(pitch, rate):
+def test_resampling_keeps_a_low_tone_and_filters_out_a_high_one(rate):
+    def tone(pitch, rate):
         return np.sin(2 * np.pi * pitch * np.arange(rate) / rate).astype(np.float32)
 
-    high = note(10_000, rate) if rate > 20_000 else 0
-    result = resample(note(440, rate) + high, rate, 16_000)
+    high = tone(10_000, rate) if rate > 20_000 else 0
+    result = resample(tone(440, rate) + high, rate, 16_000)
     assert len(result) == 16_000
-    assert np.abs(result - note(440, 16_000))[200:-200].max() < 0.01
+    assert np.abs(result - tone(440, 16_000))[200:-200].max() < 0.01
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):

@@ -1,11 +1,10 @@
-"""Loading, refusing and planning graphs. Nothing here starts a process."""
+"""Loading, validating and planning graphs. No graph is started."""
 
 import json
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 from typing import ClassVar
 
 import pytest
@@ -15,16 +14,16 @@ from impasto import GraphConfig, RequestError
 from impasto.graph import StageConfig, load_config, stage
 from impasto.graph.builtin import BUILTINS
 from impasto.graph.config.plan import make_plan
+from impasto.graph.hooks import import_hook
 
 import graph_stages
 from graph_kit import node
-
-ROOT = Path(__file__).parents[3]
+from helpers import ROOT
 
 
 @pytest.fixture
 def quota(monkeypatch, tmp_path):
-    """Nine cores, and the file in which a container could limit them."""
+    """Fake nine cores, and return the cgroup file in which a container's CPU quota can be set."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(9), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("impasto.runtime.cores._CPU_QUOTA", file := tmp_path / "cpu.max")
@@ -32,7 +31,7 @@ def quota(monkeypatch, tmp_path):
     return file
 
 
-def share(fraction):
+def memory_fraction(fraction):
     return {"resources": {"total_gpu_memory_fraction": fraction}}
 
 
@@ -45,7 +44,7 @@ def stages(*listed, **fields):
 
 
 JOIN = {"wait_for": ["b", "c"], "merge_fn": "merge"}
-REFUSED = {
+INVALID_GRAPHS = {
     "a -> b -> a is a cycle": stages(node("a", next="b"), node("b", next=["a", "c"]), node("c")),
     "a -> b -> a is a cycle; remove": chain(b={"stream_to": ["a"]}),
     "a -> a is a cycle; no stage is terminal": stages(node("a", next="a")),
@@ -92,7 +91,7 @@ REFUSED = {
     "runtime sets video_fps with no runtime_arg_map": chain({"runtime": {"video_fps": 2}}),
     "stages.a.runtime.max_seq_len": chain({"runtime": {"max_seq_len": 0}}),
     "stages.a.runtime_arg_map.fps": chain({"runtime_arg_map": {"fps": "rate"}}),
-    "stages.a.runtime.resources.total_gpu_memory_fraction": chain({"runtime": share(1.5)}),
+    "stages.a.runtime.resources.total_gpu_memory_fraction": chain({"runtime": memory_fraction(1.5)}),
     "static: should be less than 1": chain({"runtime": {"sglang_server_args": {"mem_fraction_static": 1}}}),
     "^stage: no such key; did you mean stages": {"stage": []},
     "stages.a.nxt: no such key; did you mean next": chain({"nxt": None}),
@@ -110,22 +109,22 @@ REFUSED = {
     "b is tensor-parallel": chain(b={"tp_size": 2}, fused_stages=[["a", "b"]]),
     r"they are on GPUs \[0, 1\]": chain({"gpu": 0}, {"gpu": 1}, fused_stages=[["a", "b"]]),
     r"GPU 1 is overbooked: a 0.6 \+ b 0.5 = 1.1": chain(
-        {"gpu": [0, 1], "tp_size": 2, "runtime": share(0.6)}, {"gpu": 1, "runtime": share(0.5)}
+        {"gpu": [0, 1], "tp_size": 2, "runtime": memory_fraction(0.6)}, {"gpu": 1, "runtime": memory_fraction(0.5)}
     ),
     "over the limit of 0.5": chain(
-        {"gpu": 0, "runtime": share(0.6)}, placement={"max_total_gpu_memory_fraction_per_gpu": 0.5}
+        {"gpu": 0, "runtime": memory_fraction(0.6)}, placement={"max_total_gpu_memory_fraction_per_gpu": 0.5}
     ),
-    "a, b share GPU 0 .* give b a": chain({"gpu": 0, "runtime": share(0.5)}, {"gpu": 0}),
+    "a, b share GPU 0 .* give b a": chain({"gpu": 0, "runtime": memory_fraction(0.5)}, {"gpu": 0}),
     "placement_policy: refused the plan: mine puts b on GPU 1": chain(
         b={"gpu": 1}, name="mine", placement_policy="graph_stages.no_gpu_one"
     ),
 }
 
 
-@pytest.mark.parametrize("message", REFUSED)
+@pytest.mark.parametrize("message", INVALID_GRAPHS)
 def test_a_bad_graph_is_refused_by_name(message):
     with pytest.raises(RequestError, match=message) as caught:
-        make_plan(load_config(REFUSED[message]))
+        make_plan(load_config(INVALID_GRAPHS[message]))
     assert "\n" not in str(caught.value)
 
 
@@ -165,9 +164,9 @@ def test_a_variable_may_be_written_as_yamls_false():
 
 def test_the_plan_follows_process_names_fusing_and_ranks(quota):
     config = stages(
-        node("a", next="b", gpu=0, runtime=share(0.1), process="front"),
-        node("b", next="c", gpu=0, runtime=share(0.2), process="other"),
-        node("c", next="d", gpu=[0, 1], tp_size=2, runtime=share(0.7)),
+        node("a", next="b", gpu=0, runtime=memory_fraction(0.1), process="front"),
+        node("b", next="c", gpu=0, runtime=memory_fraction(0.2), process="other"),
+        node("c", next="d", gpu=[0, 1], tp_size=2, runtime=memory_fraction(0.7)),
         node("d", next="e", process="back"),
         node("e", process="back", relay={"rank": 5, "world_size": 8, "device": "cuda:1"}),
         fused_stages=[["a", "b"]],
@@ -185,7 +184,7 @@ def test_the_plan_follows_process_names_fusing_and_ranks(quota):
     assert relays == [(0, 4, "cuda:0"), (0, 4, "cuda:0"), (1, 4, "cuda:0"), (3, 4, "cpu"), (5, 8, "cuda:1")]
 
 
-def test_a_gpu_may_be_shared_without_fractions_in_one_process_or_by_consent():
+def test_a_gpu_may_be_shared_without_fractions_in_one_process_or_if_placement_allows():
     assert len(make_plan(load_config(chain({"gpu": 0}, {"gpu": 0, "process": "a"}))).processes) == 1
     loose = {"require_memory_fraction_for_colocation": False}
     assert len(make_plan(load_config(chain({"gpu": 0}, {"gpu": 0}), placement=loose)).processes) == 2
@@ -251,11 +250,9 @@ def test_a_bad_source_or_override_is_refused(source, overrides, message):
 
 
 def test_the_table_of_built_in_graphs_agrees_with_their_classes():
-    from impasto.graph.hooks import import_hook
-
-    for row in BUILTINS.values():
-        cls = import_hook(row.config_cls, "config_cls")
-        assert set(row.architectures) == {cls.architecture, *cls.architecture_aliases} - {None}
+    for builtin in BUILTINS.values():
+        cls = import_hook(builtin.config_cls, "config_cls")
+        assert set(builtin.architectures) == {cls.architecture, *cls.architecture_aliases} - {None}
 
 
 def test_the_decorator_refuses_bad_numbers():
@@ -265,7 +262,7 @@ def test_the_decorator_refuses_bad_numbers():
 
 def test_check_plans_for_absent_gpus_and_calls_no_factory(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    config = stages(node("a", "crashing", next="b", gpu=[6, 7], tp_size=2, runtime=share(0.5)), node("b"))
+    config = stages(node("a", "crashing", next="b", gpu=[6, 7], tp_size=2, runtime=memory_fraction(0.5)), node("b"))
     (tmp_path / "g.yaml").write_text(yaml.safe_dump(config))
     done = cli("graph", "check", "g.yaml", "--b-gpu", "7", "--b-memory-fraction=0.25", "--relay-backend", "nixl")
     assert done.status == 0
@@ -288,7 +285,7 @@ def test_check_plans_for_absent_gpus_and_calls_no_factory(cli, tmp_path, monkeyp
         (chain(terminal_stages_fn="absent.f"), "terminal_stages_fn: cannot import"),
         (stages(node("a", "sized", {"sise": 1})), "takes no sise; did you mean size?"),
         (stages(node("a", "report")), "needs model_path"),
-        (stages(node("a", runtime=share(0.5))), "but no gpu"),
+        (stages(node("a", runtime=memory_fraction(0.5))), "but no gpu"),
         (stages(node("a", runtime={"sglang_server_args": {"mem_fraction_static": 0.5}})), "takes no mem_fraction"),
     ],
 )
@@ -310,7 +307,7 @@ def test_check_needs_no_torch():
     subprocess.run([sys.executable, "-c", code, "graph", "check", ROOT / "examples/graph/words.yaml"], check=True)
 
 
-def test_two_files_each_get_the_hooks_beside_them(tmp_path):
+def test_each_graph_file_imports_hooks_from_its_own_folder(tmp_path):
     for name in ("one", "two"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "my_policy.py").write_text(f"def veto(config, plan):\n    raise ValueError('{name}')")

@@ -1,8 +1,9 @@
-"""Tensors between processes."""
+"""Payloads and tensors between processes, over the default shared-memory relay."""
 
 import os
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -11,8 +12,8 @@ from impasto import GenerationError, Graph, RequestError
 from impasto.graph.transport.codec import pack, unpack
 
 from graph_kit import LONG, node, pids, slots, until
+from relay_stages import MB, noise
 
-MB = 2**20
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -23,11 +24,7 @@ def graph():
         yield graph
 
 
-def noise(size, seed=0):
-    return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
-
-
-def test_plain_data_arrives_as_it_left(graph):
+def test_builtin_types_arrive_unchanged(graph):
     payload = {"a": [1, -2.5, True, None, "é", b"\0" * MB, {3: {}}], "big": 2**63, "inf": float("inf")}
     assert graph.run(payload) == payload
     assert [graph.run(falsy) for falsy in (None, 0, "", [])] == [None, 0, "", []]
@@ -38,9 +35,9 @@ def test_arrays_of_every_kind(graph):
     grid = np.arange(24).reshape(2, 3, 4)
     arrays = [grid.astype(kind) for kind in ("?", "u1", "i2", ">i4", "f2", "f8", "c16", "U3", "S2", "M8[s]")]
     arrays += [grid.T, grid[:, ::-2], np.array(3.5), np.zeros((0, 3)), np.ones(3, [("a", "i1"), ("b", "f4", (2,))])]
-    for sent, came in zip(arrays, graph.run({"deep": [arrays]})["deep"][0], strict=True):
-        assert came.flags.writeable
-        np.testing.assert_array_equal(came, sent, strict=True)
+    for sent, received in zip(arrays, graph.run({"deep": [arrays]})["deep"][0], strict=True):
+        assert received.flags.writeable
+        np.testing.assert_array_equal(received, sent, strict=True)
     assert graph.run(np.zeros(0)).shape == (0,)
 
 
@@ -59,20 +56,18 @@ def test_torch_tensors_of_every_dtype():
     sent += [grid.T, grid[:1, 2], grid[1, 1], grid[:0], grid.clone().requires_grad_(), (grid * 1j).conj()]
     sent += [torch.randn(MB).bfloat16()]
     with Graph.load({"stages": [node("a", "echo")]}) as graph:
-        for ours, came in zip(sent, graph.run(sent, timeout=2 * LONG), strict=True):
-            assert (came.dtype, came.shape) == (ours.dtype, ours.shape)
-            assert torch.equal(came.to(torch.complex128), ours.to(torch.complex128))
+        for ours, received in zip(sent, graph.run(sent, timeout=2 * LONG), strict=True):
+            assert (received.dtype, received.shape) == (ours.dtype, ours.shape)
+            assert torch.equal(received.to(torch.complex128), ours.to(torch.complex128))
 
 
 @pytest.mark.parametrize("value", [np.array([{}]), np.ma.array([1]), torch.eye(2).to_sparse(), 1j, {(1, 2): 3}])
-def test_what_has_no_raw_form_is_refused(graph, value):
+def test_an_unserializable_value_is_refused(graph, value):
     with pytest.raises(RequestError, match=r"payload\['x'\] (is|has) a"):
         graph.submit({"x": value})
 
 
 def test_an_encoded_payload_holds_no_pickle_and_no_tensor_bytes():
-    import msgspec
-
     packed = pack({"a": np.zeros(MB)}, "payload")
     assert msgspec.msgpack.decode(packed.body) == {"a": msgspec.msgpack.Ext(0, bytes(4))}
     assert unpack(packed.body, ["it"]) == {"a": "it"}
@@ -89,11 +84,11 @@ def test_slots_are_reused_and_a_kept_result_is_never_overwritten(graph):
     handles = [graph.submit(noise(2 * MB, seed)) for seed in range(30)]
     kept = [handle.result(LONG) for handle in handles]
     assert all(np.array_equal(array, noise(2 * MB, seed)) for seed, array in enumerate(kept))
-    assert 0 < len(slots(pids(graph)["b"])) <= 12  # two edges, each with 2 credits and 4 loans
+    assert 0 < len(slots(pids(graph)["b"])) <= 12  # two edges, each with 2 credits and 4 pinned slots
 
 
 @linux
-def test_a_slot_is_backed_only_where_written_and_outlives_the_graph_only_in_a_result():
+def test_a_slot_takes_memory_only_where_written_and_outlives_the_graph_only_in_a_result():
     before = slots(os.getpid())
     with Graph.load({"stages": [node("a", "echo")]}) as graph:
         result = graph.run(noise(2 * MB))
@@ -108,8 +103,8 @@ def test_a_slot_is_backed_only_where_written_and_outlives_the_graph_only_in_a_re
 
 
 @linux
-def test_an_idle_edge_gives_back_the_memory_of_a_large_payload(monkeypatch):
-    def backed():
+def test_an_idle_edge_frees_the_memory_of_a_large_payload(monkeypatch):
+    def resident():
         paths = [entry.path for entry in os.scandir(f"/proc/{pids(graph)['a']}/fd")]
         return sorted(os.stat(path).st_blocks * 512 for path in paths if "impasto-slot" in os.path.realpath(path))
 
@@ -117,7 +112,7 @@ def test_an_idle_edge_gives_back_the_memory_of_a_large_payload(monkeypatch):
     with Graph.load({"stages": [node("a", "echo")]}) as graph:
         for seed in (0, 1):
             assert np.array_equal(graph.run(noise(40 * MB, seed)), noise(40 * MB, seed))
-            until(lambda: backed()[0] <= 16 * MB)
+            until(lambda: resident()[0] <= 16 * MB)
 
 
 @pytest.mark.parametrize("fused", [True, False])

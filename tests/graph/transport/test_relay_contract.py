@@ -1,4 +1,4 @@
-"""What every relay back end owes an edge: each real library, between two stage processes, on host memory."""
+"""The contract of every relay back end, tested with each real library between two processes, on host memory."""
 
 import os
 import signal
@@ -42,20 +42,20 @@ def graph(request, tmp_path_factory):
             yield graph
 
 
-def crossed(graph, data):
+def round_trip(graph, data):
     return graph.run({"data": data}, timeout=2 * LONG)["data"]
 
 
 def works(graph):
-    return np.array_equal(crossed(graph, noise(3 * MB)), noise(3 * MB))
+    return np.array_equal(round_trip(graph, noise(3 * MB)), noise(3 * MB))
 
 
-def holdings(graph, name):
-    return graph.run({"holdings": True}, timeout=LONG)[name]
+def resource_usage(graph, name):
+    return graph.run({"usage": True}, timeout=LONG)[name]
 
 
 def is_back_to(before, graph, name):
-    now = holdings(graph, name)
+    now = resource_usage(graph, name)
     return now["fds"] <= before["fds"] and now["threads"] <= before["threads"]
 
 
@@ -63,25 +63,25 @@ def test_arrays_of_every_kind(graph):
     grid = np.arange(24).reshape(2, 3, 4)
     arrays = [grid.astype(kind) for kind in ("?", "u1", "i2", ">i4", "f2", "f8", "c16", "U3", "M8[s]")]
     arrays += [grid.T, grid[:, ::-2], np.array(3.5), np.zeros((0, 3)), np.ones(3, [("a", "i1"), ("b", "f4", (2,))])]
-    for sent, came in zip(arrays, crossed(graph, arrays), strict=True):
-        assert came.flags.writeable
-        np.testing.assert_array_equal(came, sent, strict=True)
+    for sent, received in zip(arrays, round_trip(graph, arrays), strict=True):
+        assert received.flags.writeable
+        np.testing.assert_array_equal(received, sent, strict=True)
 
 
 @pytest.mark.parametrize("sizes", [[0], [0, 0], [MB], [MB + 1], [3 * MB + 7, 5, 37 * MB, 0, MB], [3] * 500])
 def test_a_payload_of_any_size_arrives(graph, sizes):
     arrays = [noise(size, seed) for seed, size in enumerate(sizes)]
-    for sent, came in zip(arrays, crossed(graph, arrays), strict=True):
-        assert np.array_equal(came, sent)
+    for sent, received in zip(arrays, round_trip(graph, arrays), strict=True):
+        assert np.array_equal(received, sent)
 
 
-def test_the_tensors_cross_by_the_library_and_on_loopback_alone(graph):
+def test_tensors_cross_by_the_library_and_only_on_loopback(graph):
     backend = graph.config.relay_backend
     assert works(graph)
     report = graph.run({"network": OTHER_ADDRESS if backend == "mooncake" else None}, timeout=LONG)
     sender, receiver = report["sender"], report["receiver"]
-    joined = any(ports[::-1] in receiver["connections"] for ports in sender["connections"])
-    assert joined == bool(sender["listening"]) == (backend in LIBRARIES)
+    connected = any(ports[::-1] in receiver["connections"] for ports in sender["connections"])
+    assert connected == bool(sender["listening"]) == (backend in LIBRARIES)
     assert sender["exposed"] == receiver["exposed"] == []
     assert {*sender["peers"], *receiver["peers"]} <= {"127.0.0.1"}
 
@@ -113,7 +113,7 @@ def test_a_sender_waits_for_a_slow_receiver_until_it_reads_or_the_request_is_can
 
 
 def begin_a_long_transfer(graph, tmp_path):
-    """Returns once part of it has arrived. Its request never ends by itself."""
+    """Start a request that never ends by itself, and return its handle once part of its payload has arrived."""
     receiver = psutil.Process(pids(graph)["receiver"])
     start = receiver.memory_info().rss
     handle = graph.submit({"zeros": 400 * MB, "wait": str(tmp_path / "never")})
@@ -121,28 +121,28 @@ def begin_a_long_transfer(graph, tmp_path):
     return handle
 
 
-def test_nothing_is_kept_of_what_crossed_or_was_cancelled_on_the_way(graph, tmp_path):
+def test_finished_and_cancelled_transfers_leak_nothing(graph, tmp_path):
     assert works(graph)
-    before = {name: holdings(graph, name) for name in ("sender", "receiver")}
+    before = {name: resource_usage(graph, name) for name in ("sender", "receiver")}
     for _ in range(20):
         assert graph.run({"zeros": 10 * MB}, timeout=LONG) == {"size": 10 * MB}
     begin_a_long_transfer(graph, tmp_path).cancel()
     until_idle(graph)
     assert works(graph)
     for name, earlier in before.items():
-        until(lambda: holdings(graph, name)["memory"] < earlier["memory"] + 100 * MB)  # noqa: B023
-        assert holdings(graph, name)["fds"] <= earlier["fds"] + 8  # a library's further connections, or slots
+        until(lambda: resource_usage(graph, name)["memory"] < earlier["memory"] + 100 * MB)  # noqa: B023
+        assert resource_usage(graph, name)["fds"] <= earlier["fds"] + 8  # a library's further connections, or slots
 
 
 def test_a_receiver_out_of_memory_fails_that_request_alone(graph):
     assert works(graph)
     before = pids(graph)
-    graph.run({"room": 400 * MB}, timeout=LONG)
+    graph.run({"memory_limit": 400 * MB}, timeout=LONG)
     try:
         with pytest.raises(GenerationError, match=r"stage receiver failed: .*Unable to allocate"):
             graph.run({"zeros": 600 * MB}, timeout=LONG)
     finally:
-        graph.run({"room": None}, timeout=LONG)
+        graph.run({"memory_limit": None}, timeout=LONG)
     assert works(graph)
     assert pids(graph) == before
 
@@ -150,7 +150,7 @@ def test_a_receiver_out_of_memory_fails_that_request_alone(graph):
 @pytest.mark.parametrize(("victim", "survivor"), [("receiver", "sender"), ("sender", "receiver")])
 def test_a_death_during_a_transfer_neither_hangs_the_other_end_nor_leaks(graph, tmp_path, victim, survivor):
     assert graph.run({"zeros": 40 * MB}, timeout=LONG) == {"size": 40 * MB}
-    before, processes = holdings(graph, survivor), pids(graph)
+    before, processes = resource_usage(graph, survivor), pids(graph)
     handle = begin_a_long_transfer(graph, tmp_path)
     os.kill(processes[victim], signal.SIGKILL)
     killed = time.monotonic()
@@ -159,8 +159,8 @@ def test_a_death_during_a_transfer_neither_hangs_the_other_end_nor_leaks(graph, 
     assert works(graph)
     assert pids(graph)[survivor] == processes[survivor]
     until(lambda: is_back_to(before, graph, survivor))
-    until(lambda: holdings(graph, survivor)["memory"] < before["memory"] + 100 * MB)
-    assert time.monotonic() - killed < 0.9 * TRANSFER_TIMEOUT, "only the time-out freed it"
+    until(lambda: resource_usage(graph, survivor)["memory"] < before["memory"] + 100 * MB)
+    assert time.monotonic() - killed < 0.9 * TRANSFER_TIMEOUT, "only the timeout freed it"
 
 
 def test_torch_tensors_of_every_kind(graph):
@@ -168,9 +168,9 @@ def test_torch_tensors_of_every_kind(graph):
     dtypes = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.complex64, torch.bool, torch.uint16]
     sent = [grid.to(dtype) for dtype in dtypes]
     sent += [grid.T, grid[:1, 2], grid[1, 1], grid[:0], (grid * 1j).conj(), torch.randn(MB + 1).bfloat16()]
-    for ours, came in zip(sent, crossed(graph, sent), strict=True):
-        assert (came.dtype, came.shape) == (ours.dtype, ours.shape)
-        assert torch.equal(came.to(torch.complex128), ours.to(torch.complex128))
+    for ours, received in zip(sent, round_trip(graph, sent), strict=True):
+        assert (received.dtype, received.shape) == (ours.dtype, ours.shape)
+        assert torch.equal(received.to(torch.complex128), ours.to(torch.complex128))
 
 
 def test_nccl_edges_live_beside_a_stages_default_process_group():
