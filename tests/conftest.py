@@ -141,4 +141,4 @@ def no_weights(monkeypatch):
     def refuse(*args, **kwargs):
         pytest.fail("weights were loaded")
 
-    monkeypatch.setattr("impasto.engine.engine.Model", refuse)
+    monkeypatch.setattr("impasto.models.model.Model.__init__", refuse)
