@@ -45,7 +45,7 @@ def test_commands_run_or_at_least_have_their_flags(page, only_quick, checkout, c
         with monkeypatch.context() as patch:
             if not needs_no_download(words) or (only_quick and not is_quick(words)):
                 words = ["demo" if word == "MODEL" else word for word in words]
-                for name in ("cli.main._dispatch", "cli.main._move_to_worker_python", "server.serve.serve"):
+                for name in ("cli.main._dispatch", "cli.main._exec_in_worker_python", "server.main.serve"):
                     patch.setattr(f"impasto.{name}", lambda *args: None)
                 patch.setattr("impasto.cli.check._report", lambda *args: 0)
             run = cli(*words)

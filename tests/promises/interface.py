@@ -1,4 +1,7 @@
-"""The public interface, as groups of words. Run this file to add what is new to interface.txt; it never removes."""
+"""Lists the public interface (Python names, flags and routes) as (group, word) pairs.
+
+Run this file to add what is new to interface.txt. It never removes anything.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +21,6 @@ from impasto.cli.main import main
 from impasto.options import ModelOptions
 from impasto.server.app import MEDIA_ROUTERS, graph_routers
 from impasto.server.routes import control, models, pages
-from impasto.sglang import GenerationResult
 
 FILE = Path(__file__).with_name("interface.txt")
 # Members that serve Impasto's other modules. They are in no doc, and no promise covers them.
@@ -29,13 +31,13 @@ INNER = {
 
 
 def arguments(function):
-    """name@2 may be given third, name= may be left out, and * and ** take any more."""
+    """Yield a signature's words: `name@2` is positional at index 2, `name=` is optional, `*` and `**` are variadic."""
     parameters = [given for given in inspect.signature(function).parameters.values() if given.name != "self"]
-    for place, given in enumerate(parameters):
+    for position, given in enumerate(parameters):
         if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
             yield "*" if given.kind == given.VAR_POSITIONAL else "**"
             continue
-        yield given.name if given.kind == given.KEYWORD_ONLY else f"{given.name}@{place}"
+        yield given.name if given.kind == given.KEYWORD_ONLY else f"{given.name}@{position}"
         if given.default is not given.empty:
             yield f"{given.name}="
 
@@ -64,6 +66,9 @@ def python():
             if (value := getattr(module, name)) not in seen and callable(value):
                 seen.add(value)
                 yield from members(name, value) if inspect.isclass(value) else [(f"{name}()", set(arguments(value)))]
+    # Not at the top: only `impasto`'s lazy names, used above, keep bitsandbytes from asking the hub for a kernel.
+    from impasto.sglang import GenerationResult
+
     yield from members("GenerationResult", GenerationResult)  # what DiffGenerator returns
     yield "Engine.from_pretrained(**)", set(ModelOptions.model_fields)
 
@@ -77,8 +82,8 @@ def flags():
 
 def routes():
     app = FastAPI()
-    talking, plain = graph_routers(["chat", "speech", "transcribe"], speaks=True), graph_routers([], speaks=False)
-    for router in (*MEDIA_ROUTERS, *talking, *plain, models.router, control.router, pages.router):
+    with_speech, plain = graph_routers(["chat", "speech", "transcribe"], speaks=True), graph_routers([], speaks=False)
+    for router in (*MEDIA_ROUTERS, *with_speech, *plain, models.router, control.router, pages.router):
         app.include_router(router)
     spec = app.openapi()
 
