@@ -2,16 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-long test-slow test-gpu test-simulated-gpu lint bench soak
+.PHONY: demo test test-long test-slow test-gpu test-simulated-gpu lint bench soak bytecode
 
 demo: .venv/.installed
 	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
 		--output-file-path outputs/demo.png
 
-test: .venv/.installed-dev
+test: bytecode
 	$(PYTEST) -m 'not long and not slow'
 
-test-long: .venv/.installed-dev
+test-long: bytecode
 	$(PYTEST) -m 'long and not slow'
 
 test-slow: .venv/.installed-dev
@@ -20,7 +20,7 @@ test-slow: .venv/.installed-dev
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu
 
-test-simulated-gpu: .venv/.installed-dev
+test-simulated-gpu: bytecode
 	IMPASTO_TEST_DEVICE=simulated $(PYTEST) -m 'gpu and not slow'
 
 lint: .venv/.installed-dev
@@ -50,6 +50,10 @@ bench: .venv/.installed-dev
 soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py pictures
 	$(BIN)/python benchmarks/soak.py videos
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' hundreds of processes would compile the source again.
+bytecode: .venv/.installed-dev
+	$(BIN)/python -m compileall -q src tests/support
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes and, on Linux, about 6 GB."
