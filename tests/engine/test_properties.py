@@ -20,7 +20,7 @@ from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.engine.scheduler import RequestScheduler
 from impasto.request import Request, storable
 
-from junk import WORDS, junk, taken_or_refused
+from fuzzing import WORDS, junk, taken_or_refused
 
 PARAMETERS = inspect.signature(diffusers.StableDiffusionPipeline.__call__).parameters
 GOOD = {

@@ -19,7 +19,7 @@ from impasto.runtime.ray.connection import connect
 
 import rank_stages
 import tiny
-from echoing import SYNC, create
+from echo_server import SYNC, create
 from graph_kit import LONG, gone, node, notes, pids, until, until_idle
 from helpers import psnr, stock, stock_pipeline
 from ray_cluster import RayCluster

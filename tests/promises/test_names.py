@@ -11,7 +11,7 @@ from impasto.server.chat_protocol import GraphResult, Segment, Usage
 from impasto.server.jobs.store import Record
 from impasto.server.protocol import JobSpec, Outcome, Output
 
-from graph_serving import Parrot
+from graph_server import GraphServer
 from helpers import PROMPT, QUICK, ROOT
 from serving import Server
 
@@ -86,7 +86,7 @@ def test_prometheus_names_of_an_engine(tmp_path):
 
 
 def test_prometheus_names_of_a_graph(tmp_path):
-    with Parrot(tmp_path) as server:
+    with GraphServer(tmp_path) as server:
         found = {name.removeprefix("graph_stage_") for name in metric_names(server)}
     assert not missing(METRICS_OF_ANY_SERVER, found)
     assert not missing("requests errors run_seconds wait_seconds queued running restarts up", found)

@@ -18,7 +18,7 @@ from impasto.accelerators.forecast import plan
 from impasto.server import voices
 from impasto.server.jobs import store
 
-from graph_serving import Parrot
+from graph_server import GraphServer
 from helpers import PROMPT, STANDARD_CALL, psnr
 from serving import Server, finished
 
@@ -75,7 +75,7 @@ def test_stored_jobs_are_served_and_finished(version, folder, tmp_path):
 
 @versions(voices)
 def test_a_stored_voice_is_listed_and_imitated(version, tmp_path):
-    server = Parrot(tmp_path)
+    server = GraphServer(tmp_path)
     voice = restore(f"voices-v{version}", server)
     with server:
         (listed,) = server.http.get("/v1/audio/voices").json()["uploaded_voices"]

@@ -6,7 +6,7 @@ import pytest
 from impasto.accelerators.forecast.plan import Plan, Score
 
 import tiny
-from echoing import echo_server
+from echo_server import echo_server
 from helpers import PROMPT
 from loading import own_pipeline, write_lora
 from serving import Server, png

@@ -16,7 +16,7 @@ from PIL import Image
 from impasto import RequestError
 from impasto.graph import load_config
 
-from graph_serving import Parrot, asking
+from graph_server import GraphServer, asking
 from helpers import QUICK
 from serving import data_url, refusal
 
@@ -125,7 +125,7 @@ def test_bodies(tmp_path):
         (form, b"user=" + b"%41" * (size // 3), "1000000 escapes"),
         (parts, part * 999 + b"--x--\r\n", "100000 values"),
     ]
-    with Parrot(tmp_path, "--max-body-mb", 25) as server:
+    with GraphServer(tmp_path, "--max-body-mb", 25) as server:
         for process in (psutil.Process(server.process.pid), server.worker):
             process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + 256 * 2**20,) * 2)
         for kind, body, limit in cases:

@@ -33,8 +33,8 @@ from impasto.server.options import ServeOptions
 from impasto.utils.parsing import parse_json, parse_yaml
 
 import tiny
-from graph_serving import recording
-from junk import NUMBERS, WORDS, corrupted, damaged, junk, taken_or_refused
+from fuzzing import NUMBERS, WORDS, corrupted, damaged, junk, taken_or_refused
+from graph_server import recording
 from serving import png
 
 PLAN = json.loads((Path(__file__).parents[1] / "promises/stored/plan-v2.json").read_text())

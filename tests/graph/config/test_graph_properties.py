@@ -12,8 +12,8 @@ from impasto.cli import draw
 from impasto.graph import load_config
 from impasto.graph.config.plan import make_plan
 
+from fuzzing import damaged, junk, taken_or_refused
 from graph_kit import node
-from junk import damaged, junk, taken_or_refused
 
 NAMES = "abcde"
 

@@ -23,7 +23,7 @@ from impasto.graph.transport.link import Frame, Header, Hello, SocketLink
 from impasto.graph.transport.port import Port
 from impasto.runtime import ipc
 
-from junk import corrupted
+from fuzzing import corrupted
 
 DTYPES = st.sampled_from(["?", "u1", ">i2", "f2", "f8", "c8", "U2", "M8[s]", "u1,f4"]).map(np.dtype)
 ARRAYS = hnp.arrays(DTYPES, hnp.array_shapes(min_dims=0, min_side=0, max_side=5))

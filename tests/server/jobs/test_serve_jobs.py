@@ -10,7 +10,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from echoing import SYNC, completes, create, running, status
+from echo_server import SYNC, completes, create, running, status
 from helpers import error_line
 from serving import PATIENCE, finished, hanging_up, has_ended, refusal, wait_for
 

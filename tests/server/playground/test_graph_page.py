@@ -8,7 +8,7 @@ import test_playground
 from playwright.sync_api import expect
 from test_playground import FLAGS, facts, visit
 
-from graph_serving import Parrot, listen, recording
+from graph_server import GraphServer, listen, recording
 from serving import wait_for
 
 pytestmark = pytest.mark.long
@@ -28,7 +28,7 @@ READ = """async ({ src }) => btoa(String.fromCharCode(...new Uint8Array(await (a
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
-    with Parrot(tmp_path_factory.mktemp("chat")) as server:
+    with GraphServer(tmp_path_factory.mktemp("chat")) as server:
         yield server
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tiny
-from echoing import SYNC, completes, create, echo_env, echo_server, replica_counts, worker_of, workers_of
+from echo_server import SYNC, completes, create, echo_env, echo_server, replica_counts, worker_of, workers_of
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from ray_cluster import RayCluster

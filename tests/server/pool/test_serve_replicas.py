@@ -6,8 +6,8 @@ import numpy as np
 import psutil
 import pytest
 
-from echoing import SYNC, completes, create, replica_counts, worker_of, workers_of
-from graph_serving import Parrot, asking, listen, recording
+from echo_server import SYNC, completes, create, replica_counts, worker_of, workers_of
+from graph_server import GraphServer, asking, listen, recording
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from serving import PATIENCE, Server, finished, has_ended, image_of, refusal, wait_for
@@ -136,7 +136,7 @@ def test_replicas_come_and_go_with_the_queue(echo, tmp_path):
 
 
 def test_replicas_of_a_graph(tmp_path):
-    with Parrot(tmp_path, "--dp-size", 2) as server, ThreadPoolExecutor(4) as pool:
+    with GraphServer(tmp_path, "--dp-size", 2) as server, ThreadPoolExecutor(4) as pool:
         server.client.audio.voices.create(name="high", consent="yes", audio_sample=recording(600))
 
         def pitch(_):
@@ -149,4 +149,4 @@ def test_replicas_of_a_graph(tmp_path):
         wait_for(used_both)
         server.stages[0].kill()
         assert set(pool.map(pitch, range(4))) == {600}
-        assert server.client.chat.completions.create(model="parrot", messages=asking("a")).choices
+        assert server.client.chat.completions.create(model="echo_graph", messages=asking("a")).choices

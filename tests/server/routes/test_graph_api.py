@@ -17,7 +17,7 @@ from impasto import RequestError
 from impasto.media.audio import read_audio
 from impasto.server.openai.chat import bodies as graph_bodies
 
-from graph_serving import MODEL, Parrot, asking, listen, recording
+from graph_server import MODEL, GraphServer, asking, listen, recording
 from serving import data_url, hanging_up, refusal
 
 CODECS = {"mp3": "mp3", "opus": "opus", "aac": "aac", "flac": "flac", "wav": "pcm_s16le", "pcm": "pcm_s16le"}
@@ -28,7 +28,7 @@ SPOKEN = {"modalities": ["text", "audio"]}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, sites):
     limits = ("--max-audio-length", 5, "--max-pixels", 128 * 128, "--allowed-media-domains", sites.allowed.host)
-    with Parrot(tmp_path_factory.mktemp("parrot"), *limits) as server:
+    with GraphServer(tmp_path_factory.mktemp("echo_graph"), *limits) as server:
         yield server
 
 

@@ -10,7 +10,7 @@ import requests
 import schemathesis
 
 import tiny
-from graph_serving import Parrot, asking, recording, write_graph
+from graph_server import GraphServer, asking, recording, write_graph
 from helpers import QUICK
 from serving import Server, data_url, refusal
 
@@ -34,7 +34,7 @@ def image_server(folder):
 
 
 def plain_graph(folder):
-    graph = {"stages": [{"name": "echo", "factory": "parrot.echo", "terminal": True}]}
+    graph = {"stages": [{"name": "echo", "factory": "echo_graph.echo", "terminal": True}]}
     return Server(folder, "--graph", write_graph(folder, graph), device=None)
 
 
@@ -67,7 +67,7 @@ def fuzz(server, session, operation):
     run()
 
 
-@pytest.mark.parametrize("make", [image_server, Parrot, plain_graph])
+@pytest.mark.parametrize("make", [image_server, GraphServer, plain_graph])
 def test_no_request_gets_a_5xx(make, tmp_path):
     with make(tmp_path) as server, requests.Session() as session:
         session.trust_env = False

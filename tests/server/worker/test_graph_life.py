@@ -12,10 +12,10 @@ import pytest
 
 from impasto.cli.main import main
 
-from graph_serving import Parrot, asking, listen, recording, write_graph
+from graph_server import GraphServer, asking, listen, recording, write_graph
 from serving import PATIENCE, Server, has_ended, refusal, wait_for
 
-COUNTER = {"stages": [{"name": "count", "factory": "parrot.count", "terminal": True}]}
+COUNTER = {"stages": [{"name": "count", "factory": "echo_graph.count", "terminal": True}]}
 
 
 def upload(server, name, audio, **fields):
@@ -25,7 +25,7 @@ def upload(server, name, audio, **fields):
 def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
     name = "../../é/ b"
     (folder := tmp_path / "a" / "b").mkdir(parents=True)  # so that a path made from the name would stay inside tmp_path
-    with Parrot(folder) as server:
+    with GraphServer(folder) as server:
         voice = upload(server, name, recording(600), ref_text="hum")
         upload(server, "other", recording(800))
         for taken in (name, "default", "low", voice.id):
@@ -38,7 +38,7 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
     assert not [path for path in tmp_path.rglob("*é*")]
     assert (server.state_dir / "voices.sqlite").stat().st_mode & 0o077 == 0
 
-    with Parrot(folder, requires_uploaded_voice=True) as server:
+    with GraphServer(folder, requires_uploaded_voice=True) as server:
         listed = server.http.get("/v1/audio/voices").json()
         assert listed["voices"] == ["default", name, "other"]
         assert listed["uploaded_voices"][0] == voice.to_dict()
@@ -51,7 +51,7 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
         refusal(server.http.delete(f"/v1/audio/voices/{voice.id}"), 404)
         refusal(server.http.delete("/v1/audio/voices/default"))
 
-    with Parrot(folder, takes_uploaded_voices=False, inputs=["text"], tasks=["chat", "speech"]) as server:
+    with GraphServer(folder, takes_uploaded_voices=False, inputs=["text"], tasks=["chat", "speech"]) as server:
         assert server.http.get("/v1/audio/voices").json()["voices"] == ["default", "low"]
         for attempt in (
             lambda: upload(server, "new", recording()),
@@ -71,7 +71,7 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
 
 
 def test_a_dead_stage_is_restarted_and_one_that_cannot_be_restarts_the_worker(tmp_path):
-    with Parrot(tmp_path) as server:
+    with GraphServer(tmp_path) as server:
         worker = server.worker
         (tmp_path / "slow").touch()
         error = refusal(server.http.post("/v1/chat/completions", json={"messages": asking("crash")}), 500)
@@ -100,7 +100,7 @@ def test_a_dead_stage_is_restarted_and_one_that_cannot_be_restarts_the_worker(tm
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_nothing_behind(tmp_path, tmp_path_factory, number):
     sockets = tmp_path_factory.mktemp("s")
-    server = Parrot(tmp_path, "--endpoints", json.dumps({"base_path": str(sockets)}))
+    server = GraphServer(tmp_path, "--endpoints", json.dumps({"base_path": str(sockets)}))
     with server.log_file.open("ab") as log:
         server.process = subprocess.Popen(server.command, stderr=log, env=server.env, start_new_session=True)
     with server:
@@ -139,7 +139,7 @@ def test_a_graph_with_no_tasks_takes_plain_json(tmp_path):
 
 def test_a_stage_that_cannot_load_ends_the_server_with_one_line(tmp_path):
     (tmp_path / "broken").touch()
-    server = Parrot(tmp_path).start()
+    server = GraphServer(tmp_path).start()
     assert server.process.wait(PATIENCE) == 1
     loading, line = server.log.splitlines()
     assert "INFO Loading" in loading

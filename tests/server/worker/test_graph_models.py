@@ -6,7 +6,7 @@ import numpy as np
 import openai
 import pytest
 
-from graph_serving import asking
+from graph_server import asking
 from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import Server, image_of, refusal

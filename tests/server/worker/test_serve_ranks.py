@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tiny
-from echoing import SYNC, create
+from echo_server import SYNC, create
 from serving import PATIENCE, Server, finished, has_ended, refusal, wait_for
 
 pytestmark = pytest.mark.long

@@ -1,4 +1,4 @@
-"""Servers of the parrot graph, and audio clips to send to them."""
+"""Servers of the echo graph, and audio clips to send to them."""
 
 import io
 import json
@@ -10,21 +10,21 @@ import numpy as np
 import psutil
 import yaml
 
-import parrot
+import echo_graph
 from serving import Server, wait_for
 
-MODEL = "parrot"
+MODEL = "echo_graph"
 
 
-class Parrot(Server):
-    """A server of the graph in parrot.py. Keywords override the capabilities that it declares."""
+class GraphServer(Server):
+    """A server of the graph in echo_graph.py. Keywords override the capabilities that it declares."""
 
     def __init__(self, folder, *words, **capabilities):
         self.folder = folder
         follows = {"terminal": True, "can_accept_stream_before_payload": True}
         stages = [
-            {"name": "think", "factory": "parrot.think", "factory_args": {"folder": str(folder)}},
-            {"name": "speak", "factory": "parrot.speak", **follows},
+            {"name": "think", "factory": "echo_graph.think", "factory_args": {"folder": str(folder)}},
+            {"name": "speak", "factory": "echo_graph.speak", **follows},
         ]
         stages[0] |= {"next": "speak", "stream_to": ["speak"]}
         declared = {
@@ -60,9 +60,9 @@ class Parrot(Server):
 
 
 def write_graph(folder, graph):
-    shutil.copy(parrot.__file__, folder)
-    Path(folder, "parrot.yaml").write_text(yaml.safe_dump(graph))
-    return Path(folder, "parrot.yaml")
+    shutil.copy(echo_graph.__file__, folder)
+    Path(folder, "echo_graph.yaml").write_text(yaml.safe_dump(graph))
+    return Path(folder, "echo_graph.yaml")
 
 
 def asking(content):
@@ -72,7 +72,7 @@ def asking(content):
 def recording(pitch=300, seconds=1.0, muxer="wav", codec="pcm_s16le", rate=48000):
     """Return a stereo audio file of a tone."""
     file = io.BytesIO()
-    frame = av.AudioFrame.from_ndarray(np.stack([parrot.tone(pitch, seconds, rate)] * 2), "fltp", "stereo")
+    frame = av.AudioFrame.from_ndarray(np.stack([echo_graph.tone(pitch, seconds, rate)] * 2), "fltp", "stereo")
     frame.sample_rate, frame.pts = rate, 0
     with av.open(file, "w", format=muxer) as container:
         stream = container.add_stream(codec, rate=rate, layout="stereo")
@@ -84,9 +84,9 @@ def listen(data, format=None):
     """Return the codec, pitch and seconds of a mono audio file."""
     if format in ("pcm", "pcm16"):
         samples = np.frombuffer(data, "<i2")
-        return "pcm_s16le", parrot.pitch_of(samples, 24000), len(samples) / 24000
+        return "pcm_s16le", echo_graph.pitch_of(samples, 24000), len(samples) / 24000
     with av.open(io.BytesIO(data)) as container:
         frames = list(container.decode(audio=0))
         codec, rate = container.streams.audio[0].codec_context.codec.canonical_name, frames[0].sample_rate
     samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
-    return codec, parrot.pitch_of(samples, rate), len(samples) / rate
+    return codec, echo_graph.pitch_of(samples, rate), len(samples) / rate
