@@ -20,7 +20,7 @@ from impasto.tune.search import admit_goal, tune
 from contenders import SCENES, STANDARD_CALL, setting
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-import makers_names
+import original_names
 from helpers import arrays, psnr, together
 from loading import own_pipeline
 from weight_files import write_quantized
@@ -77,8 +77,8 @@ def main():
     scenes = PROMPTS.read_text().splitlines()[:TUNED_ON], unseen_prompts(samples)
     clips = clip_prompts()[:TUNED_ON], clip_prompts()[TUNED_ON:][:samples]
     with tempfile.TemporaryDirectory() as folder:
-        means = [*compare(SCENES, makers_names.FLUX, STANDARD_CALL, *scenes, Path(folder))]
-        means += compare(CLIPS, makers_names.WAN, CLIPS_CALL, *clips, Path(folder))
+        means = [*compare(SCENES, original_names.FLUX, STANDARD_CALL, *scenes, Path(folder))]
+        means += compare(CLIPS, original_names.WAN, CLIPS_CALL, *clips, Path(folder))
     if min(means) < FLOOR_DB:
         sys.exit(f"A mean is under {FLOOR_DB} dB.")
 

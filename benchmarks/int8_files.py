@@ -29,7 +29,7 @@ from large_models import PROMPT
 from weights import forget
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-import makers_names
+import original_names
 from tiny import parts, text
 from weight_files import described
 
@@ -63,12 +63,12 @@ def write_component(folder, name):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32 if name == "vae" else torch.bfloat16)
     if name == "transformer":
-        module, naming = diffusers.Flux2Transformer2DModel(**DENOISER, guidance_embeds=False), makers_names.FLUX2
+        module, naming = diffusers.Flux2Transformer2DModel(**DENOISER, guidance_embeds=False), original_names.FLUX2
     elif name == "text_encoder":
         config = transformers.Qwen3Config(**TEXT_ENCODER, tie_word_embeddings=True)
         module, naming = transformers.Qwen3ForCausalLM(config), dict
     else:
-        module, naming = diffusers.AutoencoderKLFlux2(), makers_names.IMAGE_VAE
+        module, naming = diffusers.AutoencoderKLFlux2(), original_names.IMAGE_VAE
     module.save_pretrained(folder / "bfloat16" / name, max_shard_size="2GB")
     entry, state = index_entry(module), naming(module.state_dict())
     state.pop("lm_head.weight", None)

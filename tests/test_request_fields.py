@@ -28,7 +28,7 @@ from PIL import Image
 from impasto.cli.main import _parser
 from impasto.engine.engine import open_model
 from impasto.server.openai.bodies import AudioGeneration, ImageGeneration
-from impasto.server.openai.job_specs import order_for
+from impasto.server.openai.job_specs import job_spec_for
 from impasto.server.options import ServeOptions
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
@@ -44,12 +44,12 @@ assert (card["prompt_2"], card["style"]) == ("the default", None)
 Image.new("L", (3, 2)).save(upload := io.BytesIO(), "PNG")
 body = ImageGeneration.parse({"prompt": "a", "prompt_2": "b", "look": upload.getvalue()})
 server = types.SimpleNamespace(options=ServeOptions(), default_loras=[])
-spec = asyncio.run(order_for(server, body, "image"))
+spec = asyncio.run(job_spec_for(server, body, "image"))
 arguments = ServingInputs(processor, {}, {}, server.options).admit(spec).arguments
 assert (arguments["prompt_2"], arguments["ip_adapter_image"].mode) == ("b", "RGB")
 
 try:
-    asyncio.run(order_for(server, ImageGeneration.parse({"look": "c.png"}), "image"))
+    asyncio.run(job_spec_for(server, ImageGeneration.parse({"look": "c.png"}), "image"))
 except ValueError as error:
     print(error)
 """

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import OutputError, RequestError
-from impasto.media.formats import Kind, check_format, numbered, stem_for
+from impasto.media.formats import OutputKind, check_format, numbered, stem_for
 from impasto.options import OutputOptions
 from impasto.request import Request
 from impasto.result import Result, check_savable
@@ -19,7 +19,7 @@ from impasto.utils.files import check_writable, write_text
 class OutputFiles:
     """The output files of one resolved request. Their paths are validated on construction, before any work is done."""
 
-    def __init__(self, options: OutputOptions, request: Request, kind: Kind | None) -> None:
+    def __init__(self, options: OutputOptions, request: Request, kind: OutputKind | None) -> None:
         count = len(request.outputs())
         self._options = options
         self._count = count

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.media.formats import FORMATS, Kind, numbered, with_format
+from impasto.media.formats import FORMATS, OutputKind, numbered, with_format
 from impasto.media.write import Audio, Video, write_clip, write_image
 from impasto.request import Request, storable
 
@@ -41,7 +41,7 @@ class Result:
         return [request.seed for request in self.requests if request.seed is not None]
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> OutputKind:
         if self.frames:
             return "video with sound" if self.audio else "video"
         return "sound" if self.audio else "picture"

@@ -14,11 +14,10 @@ from impasto import Engine
 from impasto.engine.batching.size_tuner import BatchSizeTuner
 from impasto.models.checkpoint import VAE_NAMES
 from impasto.models.devices import DTYPES
-from impasto.models.formats.layers import set_quantized
-from impasto.models.formats.quantized import Quantized
+from impasto.models.formats.quantized import Quantized, set_quantized
 from impasto.tune.search import admit_goal, tune
 
-import makers_names
+import original_names
 import tiny
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, on_device, psnr, same, stock, together
 from loading import load, made, own_pipeline, write_lora
@@ -191,7 +190,9 @@ def test_quantized_files_agree_with_the_cpu_in_batches_with_a_lora_and_offloaded
 ):
     pipe = own_pipeline(folder("demo"))
     encoder = {key: value for key, value in pipe.text_encoder_2.state_dict().items() if "embed_tokens" not in key}
-    states = dict(transformer_weights_path=makers_names.FLUX(pipe.transformer.state_dict()), text_encoder_path=encoder)
+    states = dict(
+        transformer_weights_path=original_names.FLUX(pipe.transformer.state_dict()), text_encoder_path=encoder
+    )
     files = {key: write_quantized(tmp_path / f"{key}.sft", s, layout, input_scale=False) for key, s in states.items()}
     lora = write_lora(tmp_path / "lora.safetensors", pipe, 1)
     requests = [QUICK | dict(seed=seed, lora_path=lora, lora_scale=0.1) for seed in range(2)]

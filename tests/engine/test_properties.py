@@ -20,7 +20,7 @@ from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.engine.scheduler import RequestScheduler
 from impasto.request import Request, storable
 
-from fuzzing import WORDS, junk, taken_or_refused
+from fuzzing import WORDS, any_value, taken_or_refused
 
 PARAMETERS = inspect.signature(diffusers.StableDiffusionPipeline.__call__).parameters
 GOOD = {
@@ -73,9 +73,9 @@ OPEN = ["prompt", "diffusers_kwargs", "cache_config", "cache_dit_config", "cache
 
 @pytest.mark.parametrize("name", ["demo", "ltx2"])
 @given(
-    st.dictionaries(st.sampled_from([*Request.model_fields, *KEYWORDS]), junk(), max_size=2)
+    st.dictionaries(st.sampled_from([*Request.model_fields, *KEYWORDS]), any_value(), max_size=2)
     | st.dictionaries(
-        st.sampled_from(OPEN), st.dictionaries(st.sampled_from(INNER), junk(INNER), max_size=2), max_size=1
+        st.sampled_from(OPEN), st.dictionaries(st.sampled_from(INNER), any_value(INNER), max_size=2), max_size=1
     )
 )
 @example({"timesteps": True})

@@ -20,15 +20,15 @@ from impasto.external import Setup
 from impasto.runtime.interpreter import command
 
 from helpers import error_line
-from painter import Painter, build, paint
 from serving import Server, hanging_up, image_of
+from toy_model import ToyModel, build, run_alone
 
 pytestmark = pytest.mark.long
 
 PLUGIN = """
-import painter
+import toy_model
 
-class Guest(painter.Painter):
+class Guest(toy_model.ToyModel):
     requires = ("ftfy<1",)
 """
 STAGES = """
@@ -63,7 +63,7 @@ def python(tmp_path_factory):
             (packages / library.name).symlink_to(library)
     install(packages, "ftfy", "0.1")
     install(packages, "guest", "1", "[impasto.models]\nguest = guest:Guest\n")
-    shutil.copy(Path(__file__).with_name("painter.py"), packages)
+    shutil.copy(Path(__file__).with_name("toy_model.py"), packages)
     (packages / "guest.py").write_text(PLUGIN)
     return python
 
@@ -76,7 +76,7 @@ def no_shared_path(monkeypatch):
 def test_a_model_that_only_the_other_environment_has_is_served_and_generated(python, tmp_path):
     (folder := tmp_path / "model").mkdir()
     build(folder, "cache")
-    expected = paint(Painter(Setup(folder, torch.device("cpu"), torch.float32, "cpu")), "a fox", 3)
+    expected = run_alone(ToyModel(Setup(folder, torch.device("cpu"), torch.float32, "cpu")), "a fox", 3)
     assert subprocess.run([python, "-P", "-c", "import impasto"], capture_output=True).returncode
     server = Server(tmp_path, folder, "--worker-python", python, "--stall-timeout", 3)
     server.command[:3] = command(None, "impasto")

@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-import makers_names
+import original_names
 from helpers import QUICK, STANDARD_CALL, same, stock
 from loading import own_pipeline
 from weight_files import write
@@ -83,7 +83,7 @@ def test_replaced_components_are_not_downloaded_and_a_variant_is_found(folder, t
     own_pipeline(folder("demo")).to(torch.float16).save_pretrained(base, variant="fp16")
     files.mkdir()
     pipe.transformer.proj_out.weight.data *= 0.5
-    write(files / "denoiser.safetensors", makers_names.FLUX(pipe.transformer.state_dict()))
+    write(files / "denoiser.safetensors", original_names.FLUX(pipe.transformer.state_dict()))
     write(files / "other.safetensors", {"x": torch.zeros(1)})
     write(files / "clip_l.safetensors", pipe.text_encoder.state_dict())
     call = STANDARD_CALL | QUICK

@@ -15,11 +15,11 @@ from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
 from impasto.server.openai.bodies import ImageGeneration
-from impasto.server.openai.job_specs import order_for
+from impasto.server.openai.job_specs import job_spec_for
 from impasto.server.options import Limits, ServeOptions
 from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.inputs import ServingInputs
-from impasto.server.worker.diffusion.privacy import Privacy
+from impasto.server.worker.diffusion.redaction import Redactor
 
 import tiny
 from helpers import ROOT, close, stock, stock_pipeline
@@ -106,7 +106,7 @@ def test_the_default_step_count_picks_among_the_default_plans():
 
 def test_a_record_hides_the_path_of_a_default_image():
     options = dict(model_path="demo", diffusers_kwargs={"ip_adapter_image": "/secret/style.png", "prompt_2": "a"})
-    record = Privacy("demo", open_model(options).checkpoint, options).record(options)
+    record = Redactor("demo", open_model(options).checkpoint, options).record(options)
     assert record["diffusers_kwargs"] == {"ip_adapter_image": NOT_STORED, "prompt_2": "a"}
 
 
@@ -125,7 +125,7 @@ def to_engine(monkeypatch):
 
     def convert(**body):
         server = SimpleNamespace(options=ServeOptions(), default_loras=[])
-        inputs.admit(asyncio.run(order_for(server, ImageGeneration.parse(body), "image")))
+        inputs.admit(asyncio.run(job_spec_for(server, ImageGeneration.parse(body), "image")))
         return seen.pop()
 
     return convert
@@ -153,8 +153,8 @@ def test_an_exact_request_takes_no_accelerator(quality, asked, to_engine):
 
 def test_a_client_never_sees_or_sets_the_accelerator_path():
     options = dict(model_path="demo", accelerator_path=["/my secret/skip.py"])
-    privacy = Privacy("demo", open_model(dict(model_path="demo")).checkpoint, options)
-    assert privacy.record(options)["accelerator_path"] == NOT_STORED
-    assert privacy.warning("/my secret/skip.py failed", JobSpec("image", {})) == "<path> failed"
+    redactor = Redactor("demo", open_model(dict(model_path="demo")).checkpoint, options)
+    assert redactor.record(options)["accelerator_path"] == NOT_STORED
+    assert redactor.warning("/my secret/skip.py failed", JobSpec("image", {})) == "<path> failed"
     with pytest.raises(RequestError, match="accelerator_path: no such option"):
         ImageGeneration.parse({"accelerator_path": ["skip.py"]})

@@ -12,7 +12,7 @@ from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
 from impasto.server.protocol import JobSpec
-from impasto.server.worker.diffusion.privacy import Privacy
+from impasto.server.worker.diffusion.redaction import Redactor
 
 from helpers import PROMPT
 from serving import Server, image_of
@@ -56,8 +56,8 @@ def test_a_client_sees_no_path(files, tmp_path):
 @pytest.mark.parametrize("public_base", [False, True])
 def test_paths_with_spaces_are_removed_from_messages(public_base, files):
     options = files.options | ({"base_model": "demo"} if public_base else {})
-    privacy = Privacy("public", open_model(options).checkpoint, options)
-    message = privacy.warning(f"cannot read {' or '.join(options.values())}", JobSpec("image", {}))
+    redactor = Redactor("public", open_model(options).checkpoint, options)
+    message = redactor.warning(f"cannot read {' or '.join(options.values())}", JobSpec("image", {}))
     assert "secret" not in message and "public" in message
-    record = privacy.record(options)
+    record = redactor.record(options)
     assert (record["model_path"], record["base_model"]) == (NOT_STORED, "demo" if public_base else NOT_STORED)

@@ -13,7 +13,7 @@ WORDS = ["", " ", "a", "b", "0", "1e3", "none", "auto", "slow", ".", "~nobody", 
 SCALARS = st.sampled_from([None, True, False, *NUMBERS, *WORDS])
 
 
-def junk(keys=WORDS, leaves=SCALARS):
+def any_value(keys=WORDS, leaves=SCALARS):
     def nest(inner):
         return st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*keys, 1]), inner, max_size=2)
 

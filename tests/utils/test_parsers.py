@@ -33,7 +33,7 @@ from impasto.server.options import ServeOptions
 from impasto.utils.parsing import parse_json, parse_yaml
 
 import tiny
-from fuzzing import NUMBERS, WORDS, corrupted, damaged, junk, taken_or_refused
+from fuzzing import NUMBERS, WORDS, any_value, corrupted, damaged, taken_or_refused
 from graph_server import recording
 from serving import png
 
@@ -133,7 +133,7 @@ def test_flags_and_the_same_in_a_file(scratch, command, data):
     names = st.sampled_from(parser.fields)
     values = st.lists(st.sampled_from([*map(str, NUMBERS), *WORDS, "{", "{}", "0,1", "a=b", "[::1]:1"]), max_size=2)
     typed = data.draw(st.dictionaries(names, values, max_size=2))
-    stored = data.draw(st.dictionaries(names, junk(), max_size=2))
+    stored = data.draw(st.dictionaries(names, any_value(), max_size=2))
     (path := scratch / "flags.json").write_text(json.dumps({"model_path": "demo"} | stored))
     words = [word for name, given in typed.items() for word in (f"--{name}", *given)]
     with taken_or_refused():
@@ -150,7 +150,7 @@ def test_prompt_files(scratch, lines, newline, encoding):
     assert read_prompts(path) == [line.strip() for line in lines if line.strip()]
 
 
-@given(damaged(PLAN, junk()) | damaged({"version": 2, "plans": [PLAN]}, junk()))
+@given(damaged(PLAN, any_value()) | damaged({"version": 2, "plans": [PLAN]}, any_value()))
 @example(PLAN | {"fitted_for": PLAN["fitted_for"] | {"model": "\udcff"}})
 @example(PLAN | {"cache_config": {"residual_diff_threshold": math.nan}})
 def test_plan_files(scratch, plan):
@@ -211,7 +211,7 @@ def test_bodies(body):
 @given(st.sampled_from([ImageGeneration, ImageEdit, VideoCreation, Chat, Speech, Transcription]), st.data())
 def test_fields(schema, data):
     names = st.sampled_from([*schema.model_fields, *schema.unsupported])
-    values = data.draw(st.dictionaries(names, junk(["name", "scale", "id", "voice", "image_url"]), max_size=2))
+    values = data.draw(st.dictionaries(names, any_value(["name", "scale", "id", "voice", "image_url"]), max_size=2))
     with taken_or_refused():
         schema.parse(posted(json.dumps(values).encode(), "application/json"))
 
@@ -254,7 +254,9 @@ PARTS = [
 URLS = corrupted(b"http://localhost:1/a", [*SYNTAX, b"@", b"xn--", b"[::1]"]).map(lambda url: url.decode("latin-1"))
 
 
-@given(damaged({"role": "assistant", "content": PARTS, "audio": {"transcript": "a"}}, junk(["a", "url"]) | URLS), URLS)
+@given(
+    damaged({"role": "assistant", "content": PARTS, "audio": {"transcript": "a"}}, any_value(["a", "url"]) | URLS), URLS
+)
 def test_chat_messages_and_urls(message, url):
     with taken_or_refused():
         messages = posted(json.dumps({"messages": [message]}).encode(), "application/json")["messages"]

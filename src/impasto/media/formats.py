@@ -8,11 +8,13 @@ from typing import Literal
 
 from impasto.errors import RequestError
 
-Kind = Literal["picture", "video", "sound", "video with sound"]  # public: `Result.kind` and the model card's `output`
+OutputKind = Literal[
+    "picture", "video", "sound", "video with sound"
+]  # public: `Result.kind` and the model card's `output`
 KIND_NAMES = {"picture": "images", "video": "video", "sound": "audio", "video with sound": "video with audio"}
 
 # The first extension of each kind is its default.
-FORMATS: dict[Kind, tuple[str, ...]] = {
+FORMATS: dict[OutputKind, tuple[str, ...]] = {
     "picture": (".png", ".jpg", ".jpeg", ".webp", ".gif"),
     "video": (".mp4", ".gif", ".webp"),
     "sound": (".wav", ".flac"),
@@ -20,7 +22,7 @@ FORMATS: dict[Kind, tuple[str, ...]] = {
 }
 
 
-def check_format(path: Path, kind: Kind | None) -> None:
+def check_format(path: Path, kind: OutputKind | None) -> None:
     """Refuse an extension that cannot hold `kind`; if the kind is unknown, one that is no output format at all."""
     known = FORMATS[kind] if kind else sorted({suffix for suffixes in FORMATS.values() for suffix in suffixes})
     if path.suffix and path.suffix.lower() not in known:
@@ -28,7 +30,7 @@ def check_format(path: Path, kind: Kind | None) -> None:
         raise RequestError(f"cannot save {what} as {path.name}; end the name in {', '.join(known)}")
 
 
-def with_format(path: Path, kind: Kind) -> Path:
+def with_format(path: Path, kind: OutputKind) -> Path:
     """Validate the path's extension, or add the default one if it has none."""
     check_format(path, kind)
     return path if path.suffix else path.with_name(path.name + FORMATS[kind][0])

@@ -21,8 +21,7 @@ from impasto.models import demo, modular, sources
 from impasto.models.denoiser_names import unwanted_denoiser
 from impasto.models.devices import choose_device
 from impasto.models.families import family_of
-from impasto.models.formats.files import SUFFIXES, open_file
-from impasto.models.formats.fingerprint import digest, samples_of
+from impasto.models.formats.files import SUFFIXES, digest, open_file, samples_of
 from impasto.models.presets import Preset, preset_for
 from impasto.options import ModelOptions
 

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from by_hand import reusing
+from reference_cache import reference_block_cache
 
 checkout, folder, calls = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
 sys.path.insert(0, str(checkout))
@@ -54,5 +54,5 @@ def denoising(inputs):
 for name, call in calls.items():
     torch.manual_seed(call.pop("seed"))
     image = Image.open(call.pop("image")) if "image" in call else None
-    with reusing(model.language_model.model.layers, call.pop("mask", None), denoising):
+    with reference_block_cache(model.language_model.model.layers, call.pop("mask", None), denoising):
         inferencer(image=image, **call)["image"].save(folder.parent / f"{name}.png")

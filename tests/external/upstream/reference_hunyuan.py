@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from by_hand import reusing
+from reference_cache import reference_block_cache
 
 checkout, folder, calls = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
 sys.path.insert(0, checkout)
@@ -76,5 +76,5 @@ for name, call in calls.items():
     model.load_tokenizer(str(folder))
     model.generation_config.update(**call.pop("settings", {}))
     torch.manual_seed(call["seed"])
-    with reusing(model.model.layers, call.pop("mask", None), denoising):
+    with reference_block_cache(model.model.layers, call.pop("mask", None), denoising):
         model.generate_image(**call).save(folder.parent / f"{name}.png")

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import example, given
 
 from impasto import RequestError
-from impasto.cli import draw
+from impasto.cli.graph import render_mermaid, render_text
 from impasto.graph import load_config
 from impasto.graph.config.plan import make_plan
 
-from fuzzing import damaged, junk, taken_or_refused
+from fuzzing import any_value, damaged, taken_or_refused
 from graph_kit import node
 
 NAMES = "abcde"
@@ -78,7 +78,7 @@ def changed(**fields):
     return FULL | fields
 
 
-@given(damaged(FULL, junk(["a", "b", "tp", "name", "next"]) | st.sampled_from(NAMES)))
+@given(damaged(FULL, any_value(["a", "b", "tp", "name", "next"]) | st.sampled_from(NAMES)))
 @example(FULL)
 @example(changed(runtime_overrides={"a": {"x": "\udcff"}}))
 @example(changed(env_defaults={"X": "\0"}))
@@ -86,7 +86,7 @@ def changed(**fields):
 def test_a_corrupted_graph_is_refused_in_one_line_or_can_be_drawn_saved_and_sent(values):
     with taken_or_refused():
         plan = make_plan(config := load_config(values))
-        assert all(name in draw.text(config, plan) and name in draw.mermaid(config, plan) for name in plan.stages)
+        assert all(name in render_text(config, plan) and name in render_mermaid(config, plan) for name in plan.stages)
         assert msgspec.msgpack.encode(plan.stages)
         assert b"\0" not in b"".join(map(os.fsencode, config.env_defaults.values()))
         assert make_plan(load_config(config.to_dict())).processes == plan.processes

@@ -7,7 +7,7 @@ import pytest
 
 from impasto import Engine
 
-import makers_names
+import original_names
 from helpers import CIFAR, ROOT, STANDARD_CALL, arrays, psnr, stock, together
 from loading import load, own_pipeline
 from weight_files import write_quantized
@@ -18,12 +18,12 @@ FLOOR_DB = 42
 STEPS = dict(num_inference_steps=12)
 MODELS = {
     "scenes-flux": (
-        makers_names.FLUX,
+        original_names.FLUX,
         STANDARD_CALL | STEPS,
         ["a small blue cross on grass", "a large white square on water"],
     ),
     "clips-wan": (
-        makers_names.WAN,
+        original_names.WAN,
         dict(height=32, width=32, num_frames=9, max_sequence_length=8, guidance_scale=3.0) | STEPS,
         ["a red circle moving left on sand", "a black square moving up on grass"],
     ),

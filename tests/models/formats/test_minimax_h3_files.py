@@ -11,7 +11,7 @@ from impasto import ModelError, RequestError
 from impasto.engine.engine import open_model
 from impasto.models.memory.footprint import Footprint
 
-import makers_names
+import original_names
 import tiny
 from helpers import arrays, psnr
 from loading import load, made
@@ -33,7 +33,7 @@ def pruned(dit, width=12):
         curve = torch.nn.functional.silu(dit.time_embedder(dit.time_proj(torch.linspace(0, 1, 1025))))
     mean = curve.mean(0)
     basis = torch.linalg.svd(curve - mean, full_matrices=False).Vh[:width].T
-    state = {key: t for key, t in makers_names.MINIMAX_H3(dit.state_dict()).items() if "time_embedder" not in key}
+    state = {key: t for key, t in original_names.MINIMAX_H3(dit.state_dict()).items() if "time_embedder" not in key}
     for layer in [key.removesuffix("weight") for key in state if key.endswith("adaln_proj.linear.weight")]:
         weight = state[f"{layer}weight"]
         state |= {f"{layer}weight": weight @ basis, f"{layer}bias": state[f"{layer}bias"] + weight @ mean}
@@ -69,7 +69,7 @@ def test_a_file_for_one_workflow_needs_no_weights_of_the_other(as_model, pipe, f
     base = shutil.copytree(folder(H3), tmp_path / "base", ignore=shutil.ignore_patterns("transformer"))
     index = base / "modular_model_index.json"
     index.write_text(index.read_text().replace(str(folder(H3)), str(base)))
-    file = write(tmp_path / "minimax_h3_ref2va.safetensors", makers_names.MINIMAX_H3(retrained(pipe.transformer_ref)))
+    file = write(tmp_path / "minimax_h3_ref2va.safetensors", original_names.MINIMAX_H3(retrained(pipe.transformer_ref)))
     image = Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 20).convert("RGB")
     references = [MiniMaxH3ImageReference(image=image)]
     with load(file, base_model=base) if as_model else load(base, transformer_weights_path=file) as engine:
@@ -93,7 +93,7 @@ def statistics(vae):
 
 
 def test_both_vaes_in_their_original_names(pipe, folder, tmp_path):
-    video = makers_names.MINIMAX_H3_VAE(retrained(pipe.vae)) | {"decoder.mask_token": torch.ones(1, 1, 32)}
+    video = original_names.MINIMAX_H3_VAE(retrained(pipe.vae)) | {"decoder.mask_token": torch.ones(1, 1, 32)}
     for key in [key for key in video if "to_qkv" in key]:
         video[key] = video[key].unflatten(0, (3, 2, -1)).transpose(0, 1).flatten(0, 2)
     audio = dict(retrained(pipe.audio_vae))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from impasto import RequestError
 from impasto.models.formats import quantized
 
-import makers_names
+import original_names
 import tiny
 from helpers import QUICK, arrays, psnr, same, stock
 from loading import counting_build, load, made, own_pipeline
@@ -73,7 +73,7 @@ FOUR_BIT = [
 @pytest.mark.parametrize(("name", "quantize"), FOUR_BIT, ids=[name for name, _ in FOUR_BIT])
 def test_the_parts_of_a_fused_4_bit_layer_compute_as_the_whole(name, quantize, wide_flux, tmp_path):
     torch.manual_seed(0)
-    state, layer = makers_names.FLUX(own_pipeline(wide_flux).transformer.state_dict()), "double_blocks.0.img_attn.qkv"
+    state, layer = original_names.FLUX(own_pipeline(wide_flux).transformer.state_dict()), "double_blocks.0.img_attn.qkv"
     whole = quantize(state[f"{layer}.weight"])
     stored = whole.state_dict(f"{layer}.weight") | {f"{layer}.comfy_quant": described(format=name)}
     with load(wide_flux, transformer_weights_path=write(tmp_path / "x.safetensors", state | stored)) as engine:
@@ -160,7 +160,7 @@ def test_int8_matmul_turns_an_fp8_file_into_rotated_int8_and_other_methods_refus
 @pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 @pytest.mark.parametrize("layout", ["rotated-int8", "fp8", "nvfp4"])
 def test_a_quantized_file_gives_its_image_under_offload_sleep_and_compiling(layout, folder, tmp_path, monkeypatch):
-    state = makers_names.FLUX(own_pipeline(folder("demo")).transformer.state_dict())
+    state = original_names.FLUX(own_pipeline(folder("demo")).transformer.state_dict())
     file = dict(transformer_weights_path=write_quantized(tmp_path / "x.safetensors", state, layout))
     with load("demo", **file) as engine:
         expected = arrays(engine.generate(**QUICK))

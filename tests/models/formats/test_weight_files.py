@@ -15,7 +15,7 @@ from impasto import GenerationError, ImpastoWarning, ModelError, RequestError
 from impasto.engine.engine import open_model
 from impasto.tune.search import admit_goal, tune
 
-import makers_names
+import original_names
 import tiny
 from helpers import psnr, same
 from loading import load, made, own_pipeline
@@ -50,9 +50,9 @@ def assert_matches(engine, pipe, family, *names):
     assert psnr(made(engine, family)[0], output_of(pipe, family)[0]) > 60
 
 
-@pytest.mark.parametrize("family", makers_names.DENOISERS)
+@pytest.mark.parametrize("family", original_names.DENOISERS)
 def test_a_rotated_int8_denoiser_in_its_original_names(family, folder, tmp_path):
-    pipe, naming = stock_of(folder, family), makers_names.DENOISERS[family]
+    pipe, naming = stock_of(folder, family), original_names.DENOISERS[family]
     state = naming(retrained(pipe.transformer))
     file = write_quantized(tmp_path / "x.safetensors", state, "rotated-int8", PREFIX, **WEIGHT_ONLY)
     naming.restore(pipe.transformer, dequantized(read(file, PREFIX)))
@@ -72,10 +72,10 @@ def older_fp8(stored):
 @pytest.mark.parametrize("layout", ["fp8", "older fp8", "fp8 in the header", "int8", "nvfp4", "mxfp8"])
 def test_scales_follow_their_rows_in_each_layout(layout, folder, tmp_path):
     pipe, file = own_pipeline(folder("flux")), tmp_path / "x.safetensors"
-    state = makers_names.FLUX(pipe.transformer.state_dict())
+    state = original_names.FLUX(pipe.transformer.state_dict())
     settings = WEIGHT_ONLY if layout == "int8" else dict(save_quant_metadata="header" in layout)
     stored = read(write_quantized(file, state, "fp8" if " " in layout else layout, **settings))
-    makers_names.FLUX.restore(pipe.transformer, dequantized(stored))
+    original_names.FLUX.restore(pipe.transformer, dequantized(stored))
     if layout == "older fp8":
         write(file, older_fp8(stored), PREFIX)
     elif "header" in layout:
@@ -90,8 +90,8 @@ def test_scales_follow_their_rows_in_each_layout(layout, folder, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
 def test_a_plain_file_of_any_float_type(dtype, folder, tmp_path):
     pipe = own_pipeline(folder("wan21"))
-    state = {key: tensor.to(dtype) for key, tensor in makers_names.WAN(pipe.transformer.state_dict()).items()}
-    makers_names.WAN.restore(pipe.transformer, state)
+    state = {key: tensor.to(dtype) for key, tensor in original_names.WAN(pipe.transformer.state_dict()).items()}
+    original_names.WAN.restore(pipe.transformer, state)
     with load(folder("wan21"), transformer_weights_path=write(tmp_path / "x.safetensors", state, PREFIX)) as engine:
         assert_matches(engine, pipe, "wan21", "transformer")
 
@@ -121,7 +121,7 @@ def test_a_quantized_text_encoder_finds_its_component(family, name, layout, fold
 
 @pytest.mark.parametrize(
     ("family", "architecture", "naming"),
-    [("flux2klein", "qwen3", makers_names.LLAMA_CPP), ("wan21", "t5encoder", makers_names.LLAMA_CPP_T5)],
+    [("flux2klein", "qwen3", original_names.LLAMA_CPP), ("wan21", "t5encoder", original_names.LLAMA_CPP_T5)],
 )
 def test_a_gguf_text_encoder_has_the_names_of_llama_cpp(family, architecture, naming, folder, tmp_path):
     pipe = own_pipeline(folder(family))
@@ -166,11 +166,11 @@ def test_an_encoder_without_its_last_layers_can_be_quantized(folder, tmp_path):
 @pytest.mark.parametrize(
     ("family", "naming"),
     [
-        ("flux", makers_names.IMAGE_VAE),
-        ("flux2klein", makers_names.IMAGE_VAE),
-        ("hunyuanvideo15", makers_names.HUNYUAN_VIDEO_15_VAE),
-        ("qwenimage21", makers_names.NESTED_WAN_VAE),
-        ("wan21", makers_names.UNCHANGED),  # in diffusers' names: the next test has the original ones
+        ("flux", original_names.IMAGE_VAE),
+        ("flux2klein", original_names.IMAGE_VAE),
+        ("hunyuanvideo15", original_names.HUNYUAN_VIDEO_15_VAE),
+        ("qwenimage21", original_names.NESTED_WAN_VAE),
+        ("wan21", original_names.UNCHANGED),  # in diffusers' names: the next test has the original ones
     ],
 )
 def test_a_vae_in_its_original_names(family, naming, folder, tmp_path):
@@ -185,7 +185,7 @@ def test_the_vae_of_wan_21_in_its_original_names(family, folder, tmp_path):
     small, model = own_pipeline(folder(family)).vae, shutil.copytree(folder(family), tmp_path / "model")
     vae = type(small).from_config(small.config, base_dim=4, dim_mult=[1, 2, 4, 4], num_res_blocks=2)
     vae.save_config(model / "vae")
-    file = write(tmp_path / "wan_2.1_vae.safetensors", makers_names.FLAT_WAN_VAE(retrained(vae)))
+    file = write(tmp_path / "wan_2.1_vae.safetensors", original_names.FLAT_WAN_VAE(retrained(vae)))
     assert "decoder.upsamples.14.residual.6.weight" in read(file)
     with load(model, vae_path=file) as engine:
         torch.testing.assert_close(engine._model.pipeline.vae.state_dict(), vae.state_dict())
@@ -193,12 +193,12 @@ def test_the_vae_of_wan_21_in_its_original_names(family, folder, tmp_path):
 
 def all_in_one(pipe):
     """Return the pipeline's weights in the layout of Stability AI's SDXL checkpoint."""
-    second = makers_names.OPEN_CLIP(retrained(pipe.text_encoder_2))
+    second = original_names.OPEN_CLIP(retrained(pipe.text_encoder_2))
     second |= {"text_projection": second.pop("text_projection.weight").T, "logit_scale": torch.ones(())}
     first = {f"text_model.{key.removeprefix('text_model.')}": t for key, t in retrained(pipe.text_encoder).items()}
     sections = {
-        PREFIX: makers_names.SDXL(retrained(pipe.unet)),
-        "first_stage_model.": makers_names.IMAGE_VAE(retrained(pipe.vae)),
+        PREFIX: original_names.SDXL(retrained(pipe.unet)),
+        "first_stage_model.": original_names.IMAGE_VAE(retrained(pipe.vae)),
         "conditioner.embedders.0.transformer.": first,
         "conditioner.embedders.1.model.": second,
     }
@@ -231,11 +231,11 @@ def test_the_base_model_or_another_file_gives_what_a_checkpoint_lacks(folder, tm
 @pytest.mark.parametrize("family", ["ltx2", "ltx23"])
 def test_an_ltx2_checkpoint_has_connectors_and_a_vocoder(family, folder, tmp_path):
     pipe = own_pipeline(folder(family))
-    state = makers_names.LTX2_CONNECTORS(retrained(pipe.connectors))
-    state |= {PREFIX + key: t for key, t in makers_names.LTX2(retrained(pipe.transformer)).items()}
+    state = original_names.LTX2_CONNECTORS(retrained(pipe.connectors))
+    state |= {PREFIX + key: t for key, t in original_names.LTX2(retrained(pipe.transformer)).items()}
     with load(folder(family), transformer_weights_path=write(tmp_path / "dit.safetensors", state)) as engine:
         assert_matches(engine, pipe, family, "transformer", "connectors")
-    state |= {f"vocoder.{key}": t for key, t in makers_names.LTX2_VOCODER(retrained(pipe.vocoder)).items()}
+    state |= {f"vocoder.{key}": t for key, t in original_names.LTX2_VOCODER(retrained(pipe.vocoder)).items()}
     with load(write(tmp_path / "x.safetensors", state), base_model=folder(family)) as engine:
         assert_matches(engine, pipe, family, "transformer", "connectors", "vocoder")
 
@@ -301,7 +301,7 @@ def int8(**description):
     ],
 )
 def test_a_tensor_that_is_not_understood_is_named(change, message, folder, tmp_path):
-    state = makers_names.WAN(read(folder("wan21") / "transformer/diffusion_pytorch_model.safetensors"))
+    state = original_names.WAN(read(folder("wan21") / "transformer/diffusion_pytorch_model.safetensors"))
     with pytest.raises(ModelError, match=message):
         load(folder("wan21"), transformer_weights_path=write(tmp_path / "x.safetensors", state | change))
 

@@ -6,20 +6,20 @@ import pytest
 import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-import makers_names
+import original_names
 from loading import load
 from lora_files import AI_TOOLKIT, COMFYUI, DIFFSYNTH, KOHYA, Trainer, assert_as_merged, denoiser_of, fresh, save
-from makers_names import Naming
+from original_names import Naming
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
-NAMINGS = {family: naming for family, naming in makers_names.DENOISERS.items() if naming.renames} | {
-    "anima": makers_names.ANIMA,
-    "longcat": makers_names.LONGCAT,
-    "ltx2": makers_names.LTX2,
-    "ltx23": makers_names.LTX2,
-    "sd3": makers_names.SD3,
-    "sdxl": makers_names.SDXL,
+NAMINGS = {family: naming for family, naming in original_names.DENOISERS.items() if naming.renames} | {
+    "anima": original_names.ANIMA,
+    "longcat": original_names.LONGCAT,
+    "ltx2": original_names.LTX2,
+    "ltx23": original_names.LTX2,
+    "sd3": original_names.SD3,
+    "sdxl": original_names.SDXL,
 }
 
 
@@ -52,7 +52,7 @@ def test_the_names_here_are_those_that_diffusers_converts(family, folder):
 def test_lokr_and_loha_of_fused_layers(kind, folder, tmp_path):
     """A block of the Kronecker product straddles two of diffusers' layers."""
     pipe, tensors = fresh(folder("flux"), "flux"), {}
-    state = makers_names.FLUX(pipe.transformer.state_dict())
+    state = original_names.FLUX(pipe.transformer.state_dict())
     for key, weight in state.items():
         if not key.endswith(("qkv.weight", "linear1.weight", "adaLN_modulation.1.weight")):
             continue
@@ -65,7 +65,7 @@ def test_lokr_and_loha_of_fused_layers(kind, folder, tmp_path):
             factors = {f"hada_w{n}_{side}": 0.5 * torch.randn(shape) for n in "12" for side, shape in shapes.items()}
             weight += (factors["hada_w1_a"] @ factors["hada_w1_b"]) * (factors["hada_w2_a"] @ factors["hada_w2_b"])
         tensors |= {f"diffusion_model.{key.removesuffix('weight')}{role}": each for role, each in factors.items()}
-    makers_names.FLUX.restore(pipe.transformer, state)
+    original_names.FLUX.restore(pipe.transformer, state)
     assert_applied("flux", folder, pipe, save(tmp_path / "x.safetensors", tensors))
 
 
@@ -96,12 +96,12 @@ def test_a_part_of_the_original_denoiser_that_is_a_component_here(family, compon
 
 def test_diffsynth_interleaves_the_heads_of_minimax_h3(folder, tmp_path):
     pipe = fresh(folder("minimax-h3"), "minimax-h3")
-    state = makers_names.MINIMAX_H3(pipe.transformer.state_dict())
+    state = original_names.MINIMAX_H3(pipe.transformer.state_dict())
     tensors = DIFFSYNTH.train(state)
     heads = pipe.transformer.config.num_attention_heads
     for key in [key for key in tensors if "qkv_proj.lora_B" in key]:
         tensors[key] = tensors[key].unflatten(0, (3, heads, -1)).transpose(0, 1).flatten(0, 2)
-    makers_names.MINIMAX_H3.restore(pipe.transformer, state)
+    original_names.MINIMAX_H3.restore(pipe.transformer, state)
     assert heads > 1
     assert_applied("minimax-h3", folder, pipe, save(tmp_path / "x.safetensors", tensors), lora_target="transformer")
 
@@ -109,26 +109,26 @@ def test_diffsynth_interleaves_the_heads_of_minimax_h3(folder, tmp_path):
 def test_names_that_only_the_pipelines_loader_knows(folder, tmp_path):
     """XLabs' names. The alpha and the order of a fused layer's rows must survive the loader."""
     pipe = fresh(folder("flux"), "flux")
-    state = makers_names.FLUX(pipe.transformer.state_dict())
+    state = original_names.FLUX(pipe.transformer.state_dict())
     rename = Naming([(r"img_attn\.(\w+)", r"processor.\1_lora1"), (r"txt_attn\.(\w+)", r"processor.\1_lora2")])
     trained = rename({key: weight for key, weight in state.items() if "_attn.qkv" in key or "_attn.proj" in key})
     tensors = Trainer("", "down.weight", "up.weight", alpha=1.0, strength=1.0).train(trained)
-    makers_names.FLUX.restore(pipe.transformer, state)
+    original_names.FLUX.restore(pipe.transformer, state)
     assert_applied("flux", folder, pipe, save(tmp_path / "x.safetensors", tensors))
 
 
 def test_a_layer_under_two_names_is_changed_once(folder, tmp_path):
     pipe = fresh(folder("wan21"), "wan21")
     tensors = Trainer("transformer.", strength=1.0).merge(pipe.transformer, "to_v")
-    again = {key.replace("transformer.", "diffusion_model."): each for key, each in makers_names.WAN(tensors).items()}
+    again = {key.replace("transformer.", "diffusion_model."): each for key, each in original_names.WAN(tensors).items()}
     assert_applied("wan21", folder, pipe, save(tmp_path / "x.safetensors", tensors | again))
 
 
 def test_an_extracted_lora_with_modulation_keys_and_zeros_for_layers_that_the_model_lacks(folder, tmp_path):
     pipe = fresh(folder("wan21"), "wan21")
-    state = makers_names.WAN(pipe.transformer.state_dict())
+    state = original_names.WAN(pipe.transformer.state_dict())
     tensors = {key.replace(".modulation.diff", ".diff_m"): each for key, each in COMFYUI.train(state).items()}
     tensors["diffusion_model.blocks.0.cross_attn.norm_k_img.diff"] = torch.zeros(8)
-    makers_names.WAN.restore(pipe.transformer, state)
+    original_names.WAN.restore(pipe.transformer, state)
     assert "diffusion_model.head.diff_m" in tensors
     assert_applied("wan21", folder, pipe, save(tmp_path / "x.safetensors", tensors))

@@ -9,7 +9,7 @@ import torch
 
 from impasto import RequestError
 
-import makers_names
+import original_names
 from helpers import PROMPT, STANDARD_CALL, arrays, same, stock
 from loading import load
 from lora_files import COMFYUI, KOHYA, Trainer, assert_as_merged, decibels, expected, fresh, generate, save
@@ -31,9 +31,9 @@ def write_weights(tmp_path, state, layout):
 @pytest.mark.parametrize("layout", ["rotated-int8", "fp8", "nvfp4", "gguf"])
 def test_on_a_quantized_file_in_its_original_names(layout, folder, tmp_path):
     pipe = fresh(folder("flux"), "flux")
-    weights, state = write_weights(tmp_path, makers_names.FLUX(pipe.transformer.state_dict()), layout)
+    weights, state = write_weights(tmp_path, original_names.FLUX(pipe.transformer.state_dict()), layout)
     files = [save(tmp_path / f"{n}.safetensors", each.train(state)) for n, each in enumerate((DORA, COMFYUI))]
-    makers_names.FLUX.restore(pipe.transformer, state)
+    original_names.FLUX.restore(pipe.transformer, state)
     with load(folder("flux"), transformer_weights_path=weights) as engine:
         assert_as_merged(engine, "flux", pipe, lora_path=files)
         assert engine._model.denoisers[0].transformer_blocks[0].attn.to_q.codes.itemsize == 1
@@ -50,7 +50,7 @@ def test_on_a_quantized_text_encoder(folder, tmp_path):
 
 def test_a_quantized_embedding_table_is_refused(folder, tmp_path):
     encoder = fresh(folder("flux2klein"), "flux2klein").text_encoder
-    write_gguf(weights := tmp_path / "x.gguf", "qwen3", makers_names.LLAMA_CPP(encoder.state_dict()))
+    write_gguf(weights := tmp_path / "x.gguf", "qwen3", original_names.LLAMA_CPP(encoder.state_dict()))
     file = save(tmp_path / "x.safetensors", Trainer("text_encoder.").merge(encoder, "embed_tokens"))
     with pytest.raises(RequestError, match="embed_tokens is quantized in the model, and is not a linear layer"):
         load(folder("flux2klein"), text_encoder_path=weights, lora_path=file)

@@ -10,7 +10,7 @@ import torch
 
 from impasto import GenerationError, RequestError
 from impasto.models.components import role_of
-from impasto.models.formats.layers import QuantizedLinear
+from impasto.models.formats.quantized import QuantizedLinear
 from impasto.models.memory import offload
 from impasto.options import ModelOptions
 from impasto.utils.blocks import all_blocks

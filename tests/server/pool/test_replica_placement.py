@@ -7,7 +7,7 @@ from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.server.options import ServeOptions
 from impasto.server.pool.shares import engine_shares, one_replica
-from impasto.server.worker.diffusion.load import own_gpus
+from impasto.server.worker.diffusion.load import replica_gpu_options
 
 from helpers import error_line
 
@@ -30,7 +30,9 @@ def test_each_replica_has_its_own_gpus(monkeypatch):
         monkeypatch.setattr("torch.cuda.device_count", lambda: found)
         model, options = ModelOptions.parse({"model_path": "demo"} | load), ServeOptions(dp_size=replicas)
         placement_of = engine_shares(one_replica(model, options), model.gpu_ids, options, {})
-        return [own_gpus(model.device, **placement_of(number).settings["gpus"]) for number in range(replicas)]
+        return [
+            replica_gpu_options(model.device, **placement_of(number).settings["gpus"]) for number in range(replicas)
+        ]
 
     assert devices(2, 2) == [{"device": "cuda:0"}, {"device": "cuda:1"}]
     assert devices(8, 2, gpu_ids="7,5,3,1") == [{"gpu_ids": [7, 5]}, {"gpu_ids": [3, 1]}]

@@ -10,7 +10,7 @@ from typing import Any
 
 import diffusers
 
-from impasto.media.formats import Kind
+from impasto.media.formats import OutputKind
 from impasto.request import FIELDS
 
 REQUIRED = inspect.Parameter.empty
@@ -28,7 +28,7 @@ class Signature:
         self.pipeline_class = pipeline_class
         self.name = pipeline_class.__name__
         self.defaults: dict[str, Any] = {}  # every parameter's default, or REQUIRED
-        self.kind: Kind | None = None  # None if the class does not declare it
+        self.kind: OutputKind | None = None  # None if the class does not declare it
         for base in pipeline_class.__mro__:
             if (call := vars(base).get("__call__")) is None:
                 continue
@@ -63,7 +63,7 @@ def signature_of(pipeline_class: type) -> Signature:
     return Signature(pipeline_class)
 
 
-def _annotated_kind(call: Callable[..., object]) -> Kind | None:
+def _annotated_kind(call: Callable[..., object]) -> OutputKind | None:
     returned = inspect.signature(call).return_annotation
     if isinstance(returned, str):
         with suppress(NameError, TypeError, AttributeError):

@@ -101,8 +101,7 @@ def _check_component(checkpoint: Checkpoint, name: str, method: Method, field: s
 
 
 def _by_kitchen(method: str, layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
-    from impasto.models.formats.layers import set_quantized
-    from impasto.models.formats.quantized import Quantized
+    from impasto.models.formats.quantized import Quantized, set_quantized
 
     set_quantized([layer], Quantized.of(weight.to(device if device.type == "cuda" else "cpu"), method), dtype)
 

@@ -13,14 +13,13 @@ from pydantic import Field, WithJsonSchema, create_model, field_validator, model
 from impasto.errors import RequestError
 from impasto.request import FIELDS, LIST_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request, Route
 from impasto.server.options import AUTO
-from impasto.utils.schema import Float, Int, Schema, allowed_types
-from impasto.utils.schema import one_or_many as one_or_many
+from impasto.utils.schema import Float, Int, Schema, allowed_types, one_or_many
 
 _MAPS = [name for name, info in Request.model_fields.items() if dict in allowed_types(info.annotation)]
 # The fields that a form may give as JSON text, or spell out with brackets.
 STRUCTURED = (*(FIELDS[name].http_names[0] for name in _MAPS), "lora", "images", "input_reference", "extra_body")
 
-Rivals = tuple[tuple[str, ...], ...]  # groups of mutually exclusive fields
+Exclusive = tuple[tuple[str, ...], ...]  # groups of mutually exclusive fields
 B = TypeVar("B", bound="Body")
 
 _FILE = {"type": "string", "format": "binary"}
@@ -67,7 +66,7 @@ class Body(Schema):
 
     unsupported: ClassVar[Mapping[str, str]] = {}  # OpenAI's fields that cannot be applied, and why
     neutral: ClassVar[Mapping[str, str]] = {}  # values of those that ask for nothing, and that some clients send
-    rivals: ClassVar[Rivals] = ()
+    exclusive: ClassVar[Exclusive] = ()
 
     model: str | None = Field(None, description="the served model's id")
     user: str | None = Field(None, max_length=256, description="the end user, for the server's log")
@@ -79,8 +78,8 @@ class Body(Schema):
         for key in values:
             if key in cls.unsupported:
                 raise RequestError(f"is not supported, as {cls.unsupported[key]}", key)
-        for rivals in cls.rivals:
-            given = [key for key in rivals if values.get(key) not in (None, AUTO)]
+        for group in cls.exclusive:
+            given = [key for key in group if values.get(key) not in (None, AUTO)]
             if len(given) > 1:
                 raise RequestError(f"cannot be given with {given[0]}; drop one", given[1])
         return super().parse(values)
@@ -89,7 +88,7 @@ class Body(Schema):
 class Sampling(Body):
     """The base of the bodies that ask a diffusion model for media."""
 
-    rivals: ClassVar[Rivals] = (("quality", "speedup"),)
+    exclusive: ClassVar[Exclusive] = (("quality", "speedup"),)
 
     quality: str = Field(AUTO, max_length=100, description="a plan's name, exact, or auto for the server's default")
     cache_dit_params: dict[str, object] | None = Field(None, description="use the block cache, with these settings")
@@ -100,8 +99,8 @@ class Sampling(Body):
 class Visual(Sampling):
     """The base of the image and video bodies."""
 
-    rivals: ClassVar[Rivals] = (
-        *Sampling.rivals,
+    exclusive: ClassVar[Exclusive] = (
+        *Sampling.exclusive,
         ("size", "width"),
         ("size", "height"),
         ("n", "num_outputs_per_prompt"),
@@ -192,7 +191,7 @@ class ImageEdit(ImageGeneration):
         "input_fidelity": "the model has no such setting; give strength",
         "markup": "the model reads no markup; give mask",
     }
-    rivals: ClassVar[Rivals] = (*Visual.rivals, ("image", "images"), ("mask", "mask_image"))
+    exclusive: ClassVar[Exclusive] = (*Visual.exclusive, ("image", "images"), ("mask", "mask_image"))
 
     image: Uploads | None = Field(None, description="the images to start from")
     images: Uploads | None = Field(None, description="the same as image")

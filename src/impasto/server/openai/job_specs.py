@@ -44,7 +44,7 @@ def _merge_extra_body(values: Data) -> Data:
     return values
 
 
-async def order_for(server: Context, body: Sampling, task: str, **delivery: Any) -> JobSpec:
+async def job_spec_for(server: Context, body: Sampling, task: str, **delivery: Any) -> JobSpec:
     """Build the job spec for a body, with its media fetched. `delivery` holds the spec's format and event options."""
     given = body.given()
     values = {name: given[name] for name in _FOR_THE_WORKER if name in given}

@@ -10,7 +10,7 @@ from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import AudioGeneration
-from impasto.server.openai.job_specs import order_for, read_body
+from impasto.server.openai.job_specs import job_spec_for, read_body
 from impasto.server.openai.replies import Report, b64, media_reply, progress_event
 from impasto.server.protocol import Data, JobEvent, ProgressEvent
 
@@ -24,7 +24,7 @@ async def generate_audio(request: Request) -> Response:
     server = context(request)
     body, key = await read_body(request, AudioGeneration)
     delivery = {"format": body.response_format, "stream": body.stream, "progress": body.progress}
-    make = functools.partial(order_for, server, body, "audio", **delivery)
+    make = functools.partial(job_spec_for, server, body, "audio", **delivery)
     work = functools.partial(server.jobs.run, make, key, False)
     if body.stream:
         return await EventStream(work, _event, _completed).opened(request)

@@ -12,7 +12,7 @@ from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import ImageEdit, ImageGeneration
-from impasto.server.openai.job_specs import order_for, read_body
+from impasto.server.openai.job_specs import job_spec_for, read_body
 from impasto.server.openai.replies import ImageEntry, Images, Report, b64, output_reply, progress_event, size_of
 from impasto.server.options import AUTO
 from impasto.server.protocol import Data, JobEvent, PreviewEvent, ProgressEvent
@@ -48,7 +48,7 @@ async def _generate(request: Request, schema: type[ImageGeneration], family: str
     server = context(request)
     body, key = await read_body(request, schema)
     make = functools.partial(
-        order_for,
+        job_spec_for,
         server,
         body,
         "image",

@@ -10,10 +10,10 @@ from impasto.errors import RequestError
 from impasto.server.errors import unknown_lora
 from impasto.server.http.context import Context, context
 from impasto.server.http.openapi import request_docs
-from impasto.server.openai.bodies import Body, one_or_many
+from impasto.server.openai.bodies import Body
 from impasto.server.openai.job_specs import read_body
 from impasto.server.protocol import Data
-from impasto.utils.schema import Float
+from impasto.utils.schema import Float, one_or_many
 
 T = TypeVar("T")
 router = APIRouter(prefix="/v1")

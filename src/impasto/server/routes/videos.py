@@ -12,7 +12,7 @@ from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import VideoCreation
-from impasto.server.openai.job_specs import order_for, read_body
+from impasto.server.openai.job_specs import job_spec_for, read_body
 from impasto.server.openai.replies import (
     MEDIA_TYPES,
     Video,
@@ -33,7 +33,7 @@ async def create_video(request: Request) -> Video:
     server = context(request)
     body, key = await read_body(request, VideoCreation)
     delivery = {"format": "mp4", "progress": True, "previews": body.partial_images}
-    make = functools.partial(order_for, server, body, "video", **delivery)
+    make = functools.partial(job_spec_for, server, body, "video", **delivery)
     return _video(request, await server.jobs.create(make, key))
 
 
@@ -47,7 +47,7 @@ async def create_video_and_wait(request: Request) -> Response:
     for field, most in (("n", 1), ("num_outputs_per_prompt", 1), ("partial_images", 0)):
         if (getattr(body, field) or 0) > most:
             raise RequestError("this route answers with one MP4 and nothing else; use /v1/videos", field)
-    make = functools.partial(order_for, server, body, "video", format="mp4")
+    make = functools.partial(job_spec_for, server, body, "video", format="mp4")
     record = await unless_disconnected(request, server.jobs.run(make, key))
     assert record.outcome
     return media_reply(record.outcome)

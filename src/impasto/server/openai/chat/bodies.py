@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 
 from impasto.errors import RequestError
 from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
-from impasto.server.openai.bodies import Body, Rivals, one_or_many
-from impasto.utils.schema import Float, Int, Schema
+from impasto.server.openai.bodies import Body, Exclusive
+from impasto.utils.schema import Float, Int, Schema, one_or_many
 
 S = TypeVar("S", bound=Schema)
 
@@ -106,7 +106,7 @@ class Chat(SpeechOptions):
         "response_format": "the model writes free text; ask for the format in a message",
         "service_tier": "the server has one tier; drop it",
     }
-    rivals: ClassVar[Rivals] = (("max_completion_tokens", "max_tokens"),)
+    exclusive: ClassVar[Exclusive] = (("max_completion_tokens", "max_tokens"),)
 
     messages: list[object] = Field(min_length=1, description="with text, image_url, input_audio or audio_url parts")
     modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1, description="audio speaks the reply")

@@ -13,7 +13,7 @@ from impasto.result import Result
 from impasto.server.errors import cannot_write
 from impasto.server.protocol import Data, JobSpec, Outcome, Output, PreviewEvent
 from impasto.server.worker.diffusion.inputs import check_task
-from impasto.server.worker.diffusion.privacy import Privacy
+from impasto.server.worker.diffusion.redaction import Redactor
 
 _COUNTS = ("denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
 _THUMBNAIL = (640, 640)
@@ -22,9 +22,9 @@ _THUMBNAIL = (640, 640)
 class Encoder:
     """Turns a `Result` into encoded files and a report, with the server's paths removed."""
 
-    def __init__(self, scratch: str | None, privacy: Privacy) -> None:
+    def __init__(self, scratch: str | None, redactor: Redactor) -> None:
         self._scratch = Path(scratch or tempfile.gettempdir())
-        self._privacy = privacy
+        self._redactor = redactor
 
     def outcome(self, result: Result, spec: JobSpec) -> Outcome:
         check_task(result.kind, spec.task)  # not every pipeline declares its kind of output
@@ -35,7 +35,7 @@ class Encoder:
             "peak_memory_mb": metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
             "num_inference_steps": result.request.num_inference_steps,
             "defaults": result.defaults,
-            "warnings": [self._privacy.warning(warning, spec) for warning in result.warnings],
+            "warnings": [self._redactor.warning(warning, spec) for warning in result.warnings],
             "stages": metrics["stages"] | {"media": (time.perf_counter() - started) * 1000},
         }
         return Outcome(outputs, report)
@@ -44,7 +44,7 @@ class Encoder:
         request = result.requests[index]
         facts: Data = {"seed": request.seed}
         hidden = {"cache_plan": True} if request.cache_plan else {}  # it is hidden anyway, so skip serializing it
-        record = self._privacy.record(result.model | storable(request.but(**hidden)))
+        record = self._redactor.record(result.model | storable(request.but(**hidden)))
         if result.images:
             image = result.images[index]
             data = encode_image(image, spec.format, record, spec.compression)

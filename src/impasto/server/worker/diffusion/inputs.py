@@ -6,7 +6,7 @@ from dataclasses import replace
 from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
-from impasto.media.formats import KIND_NAMES, Kind
+from impasto.media.formats import KIND_NAMES, OutputKind
 from impasto.models.lora.registry import known_targets
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import signature_of
@@ -17,7 +17,7 @@ from impasto.server.protocol import Data, JobSpec
 from impasto.server.worker.diffusion.card import defaults_of
 from impasto.server.worker.diffusion.screening import check_client_extras, check_limits
 
-_TASKS: dict[Kind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
+_TASKS: dict[OutputKind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
 _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
 # What OpenAI's quality names mean when the operator has registered no plan under them.
@@ -25,7 +25,7 @@ _BEST, _LOWER = ("high", "hd", "xhigh", "max"), ("low", "medium")
 _UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LOWER, AUTO)
 
 
-def check_task(kind: Kind | None, task: str) -> None:
+def check_task(kind: OutputKind | None, task: str) -> None:
     """Refuse a job that came through the route for another kind of output."""
     if kind and _TASKS[kind] != task:
         raise RequestError(f"makes {KIND_NAMES[kind]}; use {_ROUTES[_TASKS[kind]]}", "model")

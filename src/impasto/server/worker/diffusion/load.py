@@ -22,7 +22,7 @@ def load(settings: Data) -> Service:
             from impasto.server.worker.graph.split import SplitService
 
         if "gpus" in settings:
-            settings["options"] |= own_gpus(settings["options"].get("device", "auto"), **settings["gpus"])
+            settings["options"] |= replica_gpu_options(settings["options"].get("device", "auto"), **settings["gpus"])
         service = (SplitService if "graph" in settings else EngineService)(settings)
     for message in dict.fromkeys(record.getMessage() for record in held):
         log.warning("%s", message)
@@ -32,7 +32,7 @@ def load(settings: Data) -> Service:
     return service
 
 
-def own_gpus(device: str, own: list[int], needed: int, field: str) -> Data:
+def replica_gpu_options(device: str, own: list[int], needed: int, field: str) -> Data:
     """Return the options that confine a replica to its `own` GPUs. An explicit device is shared by all replicas."""
     import torch
 

@@ -24,7 +24,7 @@ from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, Pr
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
-from impasto.server.worker.diffusion.privacy import Privacy
+from impasto.server.worker.diffusion.redaction import Redactor
 
 _ENCODER_THREADS = 4  # several, so that images do not wait behind a long video
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
@@ -57,8 +57,8 @@ class DiffusionService(ABC, Generic[E]):
         )
         hint = "" if processor.checkpoint.options.warmup_request else f". {_WARMUP_HINT}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
-        self._privacy = Privacy(settings["name"], processor.checkpoint, settings["options"])
-        self._encoder = Encoder(settings["scratch"], self._privacy)
+        self._redactor = Redactor(settings["name"], processor.checkpoint, settings["options"])
+        self._encoder = Encoder(settings["scratch"], self._redactor)
         self._engine = self._start(processor, settings)
         self._pool = ThreadPoolExecutor(_ENCODER_THREADS, "impasto-encode")
         self._jobs: dict[str, _Job] = {}
@@ -68,13 +68,13 @@ class DiffusionService(ABC, Generic[E]):
         return card_of(processor.checkpoint, processor.sampling) | self._inputs.describe()
 
     def admit(self, spec: JobSpec) -> Data:
-        with self._privacy.errors(spec):
+        with self._redactor.errors(spec):
             request = self._inputs.admit(spec).request
         facts = {name: getattr(request, name) for name in _FACTS} | {"quality": spec.values["quality"]}
         return {"pinned": {"seed": request.seed}, "facts": facts}
 
     def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
-        with self._privacy.errors(spec):
+        with self._redactor.errors(spec):
             call = self._inputs.admit(spec)
             if spec.stream:
                 emit(Accepted())
@@ -101,7 +101,7 @@ class DiffusionService(ABC, Generic[E]):
             self._exit_if_broken()
             if isinstance(error, GenerationError):
                 log.warning("A job failed: %s", error)
-            events.emit(self._privacy.explain(_attribute_to_request(error, events.spec), events.spec).to_event())
+            events.emit(self._redactor.explain(_attribute_to_request(error, events.spec), events.spec).to_event())
 
     @abstractmethod
     def _exit_if_broken(self) -> None: ...

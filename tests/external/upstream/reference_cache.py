@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def reusing(layers, mask, denoising):
+def reference_block_cache(layers, mask, denoising):
     """Cache the steps where `mask` is 0. `denoising(kwargs)` returns a call's KV cache (its CFG branch), or None."""
     starts, residuals, steps = {}, {}, Counter()
 

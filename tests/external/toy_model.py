@@ -64,22 +64,22 @@ class Network(torch.nn.Module):
         return self.out(states[:, -latent.shape[1] :])
 
 
-class Painter(ExternalModel):
-    files = ("painter.safetensors",)
+class ToyModel(ExternalModel):
+    files = ("toy.safetensors",)
     precisions = ("fp32",)
     size_step = 2
 
     @classmethod
     def recognizes(cls, folder):
-        return (folder / "painter.json").is_file()
+        return (folder / "toy.json").is_file()
 
     @classmethod
     def defaults(cls, folder):
-        return {"num_inference_steps": json.loads((folder / "painter.json").read_text())["steps"]}
+        return {"num_inference_steps": json.loads((folder / "toy.json").read_text())["steps"]}
 
     def __init__(self, setup):
-        self.network = Network(json.loads((setup.folder / "painter.json").read_text())["style"]).eval()
-        load_model(self.network, setup.folder / "painter.safetensors")
+        self.network = Network(json.loads((setup.folder / "toy.json").read_text())["style"]).eval()
+        load_model(self.network, setup.folder / "toy.safetensors")
         self.denoiser, self.blocks = self.network, self.network.llm.layers
 
     def __call__(self, prompt, generator, height=8, width=8, num_inference_steps=50, thoughts=2) -> Pictures:
@@ -105,13 +105,13 @@ class Painter(ExternalModel):
 
 def build(folder, style="stock"):
     torch.manual_seed(0)
-    save_model(Network(style), folder / "painter.safetensors")
-    (folder / "painter.json").write_text(json.dumps({"style": style, "steps": 10}))
+    save_model(Network(style), folder / "toy.safetensors")
+    (folder / "toy.json").write_text(json.dumps({"style": style, "steps": 10}))
     return folder
 
 
 @torch.no_grad()
-def paint(model, prompt, seed, steps=10):
+def run_alone(model, prompt, seed, steps=10):
     """Call the adapter without an engine, and return its image as 8-bit pixels."""
     output = model(prompt, torch.Generator().manual_seed(seed), num_inference_steps=steps)
     return (output.images[0].clip(0, 1) * 255).round().astype("uint8")

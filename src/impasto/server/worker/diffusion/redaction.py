@@ -17,7 +17,7 @@ _FILES = (*_MODEL_FILES, "lora_path", "lora_weight_name", "cache_plan")
 _CLIENT_NAMES = {name: spec.http_names[0] for name, spec in FIELDS.items() if not spec.routes}
 
 
-class Privacy:
+class Redactor:
     """Rewrites the engine's errors, warnings and records: removes paths, and uses the client's field names."""
 
     def __init__(self, name: str, checkpoint: Checkpoint, options: Data) -> None:
