@@ -76,7 +76,7 @@ def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
 @pytest.mark.real_gpu("it records CUDA graphs")
 def test_a_family_in_graphs(family, folder, monkeypatch):
     monkeypatch.setattr(compiler, "build", lambda graph, inputs: graph)
-    monkeypatch.setattr(autotune, "_LEAST_GAIN", 0)  # the last way that is right wins
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)  # the last way that is right wins
     options, warmup = dict(device="cuda", dit_precision="fp32"), dict(diffusers_kwargs=tiny.CALLS[family])
     with (
         Engine.from_pretrained(folder(family), performance_mode="speed", warmup_request=warmup, **options) as fast,

@@ -31,7 +31,7 @@ def rewritten(monkeypatch):
         codes = []
         monkeypatch.setattr(rewrites, "BY_DEVICE", {"cpu": RULES[device]})
         monkeypatch.setattr(compiler, "build", lambda graph, inputs: codes.append(graph.code) or graph)
-        compiled = compiler.compiled(function, dynamic=True)
+        compiled = compiler.compile_forward(function, dynamic=True)
         for call in calls:
             with torch.no_grad():
                 torch.testing.assert_close(compiled(*call), function(*call), atol=tolerance, rtol=0)

@@ -45,7 +45,7 @@ CALL = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=6, height=32, wid
 WAN = tiny.WAN | dict(height=32, width=32)
 CACHE = dict(residual_diff_threshold=1, max_warmup_steps=1, max_continuous_cached_steps=2)
 COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed", "steps_skipped")
-BUILD, LEAST_GAIN = compiler.build, autotune._LEAST_GAIN
+BUILD, MIN_SPEEDUP = compiler.build, autotune._MIN_SPEEDUP
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -55,7 +55,7 @@ def graphs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.setattr(compiler, "build", counting_build(counts))
-        patch.setattr(autotune, "_LEAST_GAIN", 0)
+        patch.setattr(autotune, "_MIN_SPEEDUP", 0)
         patch.setattr(autotune, "_ROUNDS", range(1, 1))
         patch.setattr(denoiser, "_SHORT_CALL", math.inf)
         patch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
@@ -285,7 +285,7 @@ def test_compiled_whole_at_the_warm_ups_size_and_by_blocks_at_others(graphs, fol
 
 
 def test_a_compiled_decoder_serves_the_warm_ups_size_alone(graphs, expected, monkeypatch):
-    monkeypatch.setattr(denoiser, "compiled", lambda forward, dynamic: forward)
+    monkeypatch.setattr(denoiser, "compile_forward", lambda forward, dynamic: forward)
     with speedy("demo", CALL, batching_max_size=1) as engine:
         for call, runs in [(CALL, 1), (CALL | dict(width=16), 0)]:
             graphs["run"] = 0
@@ -294,7 +294,7 @@ def test_a_compiled_decoder_serves_the_warm_ups_size_alone(graphs, expected, mon
 
 
 def test_a_unet_compiles_when_told_to_whatever_the_race_says(graphs, folder, monkeypatch):
-    monkeypatch.setattr(autotune, "_LEAST_GAIN", math.inf)
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", math.inf)
     options = dict(enable_torch_compile=True, batching_max_size=1, vae_cpu_offload=True)
     with speedy(folder("sd"), tiny.CALLS["sd"], **options) as engine:
         graphs["run"] = 0
@@ -386,10 +386,10 @@ def test_a_faulty_route_loses_and_is_reported(route, fault, expected, monkeypatc
 
 
 def test_the_simpler_route_stays_unless_another_clearly_gains(monkeypatch):
-    monkeypatch.setattr(autotune, "_LEAST_GAIN", LEAST_GAIN)
-    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.999, "graph": 1.5}).winner == "stock"
-    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.5, "graph": 0.499}).winner == "blocks"
-    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 2, "graph": 0.8}).winner == "graph"
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", MIN_SPEEDUP)
+    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.999, "graph": 1.5}).chosen == "stock"
+    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.5, "graph": 0.499}).chosen == "blocks"
+    assert autotune.AutotuneResult("", {"stock": 1, "blocks": 2, "graph": 0.8}).chosen == "graph"
 
 
 @pytest.mark.parametrize("value", ["fast", "SPEED", "", True])

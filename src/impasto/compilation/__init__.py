@@ -1,1 +1,1 @@
-"""Running the work that is not skipped as fast as the device allows. Only torch is known here."""
+"""Lossless speed-ups: autotuning, torch.compile, graph rewrites and CUDA graphs. This package needs only torch."""

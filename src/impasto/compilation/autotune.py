@@ -1,84 +1,145 @@
-"""Timing several ways to compute one thing, and dropping those that compute something else."""
+"""Kernel autotuning: time several implementations of one computation, and choose the fastest that is correct.
 
+Attention kernels are autotuned here. `denoiser.py` and `decoder.py` use `autotune` for whole modules.
+"""
+
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from impasto.errors import one_line
-from impasto.utils.tensors import errors, synchronize, tensors_in
+from impasto.utils.tensors import Args, Kwargs, errors, synchronize, tensors_in
 
-_LEAST_GAIN = 1.01  # below which the simpler way stays
+_MIN_SPEEDUP = 1.01  # below this, the simpler candidate is kept
 _ROUNDS = range(2, 16)
-_SECONDS = 3  # for each entrant
-_ONE_IS_ENOUGH = 1  # seconds
+_BUDGET_SECONDS = 3  # of timing, for each candidate
+_SINGLE_ROUND_SECONDS = 1  # a slower call is timed only once
+
+_DEFAULT_KERNEL = "torch's choice"
+_ATTENTION_KERNELS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 @dataclass
 class AutotuneResult:
-    """The first entrant is the stock way, and the others follow from the simplest on."""
+    """The timings of one computation's candidates, ordered from the stock one to the most complex."""
 
-    what: str
+    label: str
     seconds: dict[str, float] = field(default_factory=dict)
-    faults: dict[str, str] = field(default_factory=dict)
-    barred: set[str] = field(default_factory=set)  # by the user's choice
+    failures: dict[str, str] = field(default_factory=dict)
+    excluded: set[str] = field(default_factory=set)  # timed, but ruled out by the load options
+
+    what = property(lambda self: self.label)  # ALIAS
+    faults = property(lambda self: self.failures)  # ALIAS
 
     @property
-    def winner(self) -> str:
-        best, *others = (name for name in self.seconds if name not in self.barred)
+    def chosen(self) -> str:
+        best, *others = (name for name in self.seconds if name not in self.excluded)
         for name in others:
-            if self.beats(name, best):
+            if self.is_faster(name, best):
                 best = name
         return best
 
-    def beats(self, name: str, other: str) -> bool:
-        return name in self.seconds and self.seconds[name] * _LEAST_GAIN < self.seconds[other]
+    def is_faster(self, name: str, other: str) -> bool:
+        return name in self.seconds and self.seconds[name] * _MIN_SPEEDUP < self.seconds[other]
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {seconds * 1000:.3g} ms" for name, seconds in self.seconds.items())
-        return f"{self.what}: {self.winner} ({times})"
+        return f"{self.label}: {self.chosen} ({times})"
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> dict[str, object]:
+        """Return this result's entry in `Engine.stats()["speed"]`, whose keys are public."""
         times = {name: round(seconds * 1000, 3) for name, seconds in self.seconds.items()}
-        return {"what": self.what, "chosen": self.winner, "ms": times, "failed": self.faults}
+        return {"what": self.label, "chosen": self.chosen, "ms": times, "failed": self.failures}
 
 
-def race(
-    what: str,
-    entrants: Mapping[str, Callable[[], Any]],
+def autotune(
+    label: str,
+    candidates: Mapping[str, Callable[[], object]],
     device: torch.device,
-    slack: float = 1,
+    tolerance: float = 1,
     quantized: bool = False,
 ) -> AutotuneResult:
-    """An error in the stock way is raised. `slack` and `quantized` activations widen what counts as rounding."""
-    result, (stock, *others) = AutotuneResult(what), entrants
-    expected = entrants[stock]()
+    """Check each candidate's output against that of the first, the stock one, and time those that agree.
+
+    Only the stock candidate's exceptions propagate. `tolerance` and `quantized` activations widen the allowed error.
+    """
+    result, (stock, *others) = AutotuneResult(label), candidates
+    expected = candidates[stock]()
     for name in others:
         try:
-            if not all(error <= slack for error in errors(entrants[name](), expected, quantized)):
-                result.faults[name] = "its output differs by more than rounding"
+            if not all(error <= tolerance for error in errors(candidates[name](), expected, quantized)):
+                result.failures[name] = "its output differs by more than rounding"
         except Exception as error:
-            result.faults[name] = one_line(error, 200)
+            result.failures[name] = one_line(error, 200)
     del expected
-    result.seconds = {name: math.inf for name in entrants if name not in result.faults}
-    # In turns, and the best of each, since whatever else the machine does can only slow one down.
-    for finished in range(_ROUNDS.stop):
-        if finished and finished * result.seconds[stock] > (_SECONDS if finished in _ROUNDS else _ONE_IS_ENOUGH):
+    result.seconds = {name: math.inf for name in candidates if name not in result.failures}
+    # Interleave the candidates and keep the minimum of each, since other load can only slow a call down.
+    for done in range(_ROUNDS.stop):
+        if done and done * result.seconds[stock] > (_BUDGET_SECONDS if done in _ROUNDS else _SINGLE_ROUND_SECONDS):
             break
         for name, best in result.seconds.items():
-            result.seconds[name] = min(best, timed(entrants[name], device))
+            result.seconds[name] = min(best, time_call(candidates[name], device))
     return result
 
 
-def size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Of a call's first sample, to name its race."""
+def autotune_attention(name: str, call: Callable[[], object], device: torch.device) -> AutotuneResult | None:
+    """Autotune torch's SDPA kernels on the largest attention that `call` computes. Return None if it has none."""
+    with _LargestAttention() as largest:
+        call()
+    if not (found := largest.arguments):
+        return None
+
+    def attend(kernel: str) -> torch.Tensor:
+        with prefer_attention_kernel(kernel):
+            return scaled_dot_product_attention(*found[0], **found[1])
+
+    candidates = {kernel: functools.partial(attend, kernel) for kernel in (_DEFAULT_KERNEL, *_ATTENTION_KERNELS)}
+    return autotune(f"{name}'s attention on {shape_label(*found)}", candidates, device)
+
+
+def prefer_attention_kernel(kernel: str | None) -> AbstractContextManager[object]:
+    """Give an SDPA kernel the highest priority. The others remain as fallbacks for calls that it cannot take."""
+    if kernel not in _ATTENTION_KERNELS:
+        return nullcontext()
+    order = dict.fromkeys([_ATTENTION_KERNELS[kernel], *_ATTENTION_KERNELS.values(), SDPBackend.MATH])
+    return sdpa_kernel(list(order), set_priority=True)
+
+
+class _LargestAttention(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self._size = 0
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if func is scaled_dot_product_attention:
+            size = sum(tensor.numel() for tensor in tensors_in((args, kwargs)))
+            if size > self._size:
+                self.arguments, self._size = (args, kwargs or {}), size
+        return func(*args, **kwargs or {})
+
+
+def shape_label(args: Args, kwargs: Kwargs) -> str:
+    """Return the shape of a call's first tensor that has several axes, such as "1 x 4096 x 64"."""
     return " x ".join(map(str, next((t.shape for t in tensors_in((args, kwargs)) if t.ndim > 1), ())))
 
 
-def timed(function: Callable[[], Any], device: torch.device) -> float:
+def time_call(function: Callable[[], object], device: torch.device) -> float:
     synchronize(device)
     started = time.perf_counter()
     function()

@@ -1,29 +1,28 @@
-"""torch.compile with Impasto's rewrites, and a cache that outlives the process."""
+"""torch.compile with Impasto's graph rewrites, and with a kernel cache that survives a reboot."""
 
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from impasto.compilation.rewrites import rewrite
 
-# Graphs for one block class, over all engines of the process. Past its limit, which is 8, torch runs uncompiled.
+# The limit for one block class, over all engines of the process. Past its default of 8, torch would run uncompiled.
 _MAX_GRAPHS = 128
 
 
-def compiled(forward: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-    """Graphs are built at the first call, on the thread that called this."""
+def compile_forward(forward: Callable[..., object], dynamic: bool) -> Callable[..., object]:
+    """Return `forward` compiled. Graphs are built at the first call, which must be made on this thread."""
     _configure()
     optimized = torch.compile(forward, dynamic=dynamic, backend=_backend)
 
     @functools.wraps(forward)
-    def without_views(*args: Any, **kwargs: Any) -> Any:
-        # A graph for a view does not serve a copy, and which of the two a block gets depends on its batch.
+    def without_views(*args: object, **kwargs: object) -> object:
+        # Dynamo needs separate graphs for a view and a copy, and which of the two a block gets depends on its batch.
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         return optimized(*args, **kwargs)
 
@@ -31,8 +30,8 @@ def compiled(forward: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
 
 
 @contextmanager
-def replacing(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """`forward` alone, so that offload's hooks stay outside."""
+def replace_forwards(forwards: Mapping[torch.nn.Module, Callable[..., object]]) -> Iterator[None]:
+    """Temporarily replace each module's `forward`, and not its `__call__`, so that offload's hooks stay uncompiled."""
     before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
@@ -52,21 +51,21 @@ def _configure() -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_GRAPHS)
-    torch._dynamo.config.specialize_float = True  # or each norm's epsilon is made a tensor at every call
-    shapes.use_duck_shape = False  # or sizes that happen to be equal in the warm-up would have to stay equal
-    # torch's own choice, which it writes there on import, is a folder that a restart empties.
+    torch._dynamo.config.specialize_float = True  # otherwise each norm's epsilon becomes a tensor at every call
+    shapes.use_duck_shape = False  # otherwise sizes that happen to be equal in the warm-up must stay equal
+    # On import, torch sets this variable to its default, a temporary folder that a reboot empties.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "compiled")
         if os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK):
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
-def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+def _backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> object:
     rewrite(graph)
     return build(graph, inputs)
 
 
-def build(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+def build(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> object:
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches={"size_asserts": False})  # the guards have checked the sizes

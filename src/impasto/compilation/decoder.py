@@ -1,68 +1,64 @@
-"""A VAE whose decoder is compiled, or has its channels last, where the warm-up measured that as faster."""
+"""Autotuning a VAE's decoder: stock, with channels-last weights, or compiled."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 
-from impasto.compilation.autotune import AutotuneResult, race, size_of
-from impasto.compilation.compiler import compiled, replacing
-from impasto.utils.tensors import shape_of
+from impasto.compilation.autotune import AutotuneResult, autotune, shape_label
+from impasto.compilation.compiler import compile_forward, replace_forwards
+from impasto.utils.tensors import Args, Kwargs, shape_of
 
 STOCK, CHANNELS_LAST, COMPILED = "stock", "channels last", "compiled"
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class FastDecoder:
-    """Takes the place of the VAE's `decode`."""
+class AutotunedDecoder:
+    """Wraps a VAE's `decode`. The first call is autotuned, and later ones run the fastest variant."""
 
-    def __init__(self, name: str, vae: Any, device: torch.device) -> None:
-        self.learning = True  # while set, the first call is raced
-        self.races: list[AutotuneResult] = []
+    def __init__(self, name: str, vae: torch.nn.Module, decode: Callable[..., object], device: torch.device) -> None:
+        self.is_tuning = True
+        self.results: list[AutotuneResult] = []
         self._name = name
         self._device = device
-        self._decoder = vae.decoder
-        self._decode = vae.decode
+        self._decoder = vae.get_submodule("decoder")
+        self._decode = decode
         # Tiles come in many shapes, and a causal decoder carries a cache from one frame to the next.
-        self._compiles = not (getattr(vae, "use_tiling", False) or hasattr(vae, "clear_cache"))
-        self._forwards = {vae.decoder: compiled(vae.decoder.forward, dynamic=False)}
-        self._compiled_for: Hashable = ()
-        vae.decode = functools.wraps(vae.decode)(lambda *args, **kwargs: self._call(args, kwargs))
+        self._can_compile = not (getattr(vae, "use_tiling", False) or hasattr(vae, "clear_cache"))
+        self._forwards = {self._decoder: compile_forward(self._decoder.forward, dynamic=False)}
+        self._compiled_shape: Hashable = ()
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         shape = shape_of((args, kwargs))
-        output = self._run(shape == self._compiled_for, args, kwargs)
-        if self.learning and shape is not None and not self.races:
-            self._race(shape, args, kwargs)
+        output = self._run(shape == self._compiled_shape, args, kwargs)
+        if self.is_tuning and shape is not None and not self.results:
+            self._autotune(shape, args, kwargs)
         return output
 
-    def _run(self, use_compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with replacing(self._forwards if use_compiled else {}):
+    def _run(self, use_compiled: bool, args: Args, kwargs: Kwargs) -> object:
+        with replace_forwards(self._forwards if use_compiled else {}):
             return self._decode(*args, **kwargs)
 
-    def _race(self, shape: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _autotune(self, shape: Hashable, args: Args, kwargs: Kwargs) -> None:
         stock = {weight: weight.data for weight in self._decoder.parameters() if weight.ndim in _FORMATS}
         with torch.inference_mode(False):
             last = {weight: data.contiguous(memory_format=_FORMATS[data.ndim]) for weight, data in stock.items()}
 
-        def run(weights: dict[Any, torch.Tensor], use_compiled: bool) -> Any:
-            _load(weights)
-            return self._run(use_compiled, args, kwargs)
+        def set_layout(variant: str) -> None:
+            for weight, data in (stock if variant == STOCK else last).items():
+                weight.data = data
 
-        entrants = {STOCK: lambda: run(stock, False), CHANNELS_LAST: lambda: run(last, False)}
-        if self._compiles:
-            entrants[COMPILED] = lambda: run(last, True)
+        def run(variant: str) -> object:
+            set_layout(variant)
+            return self._run(variant == COMPILED, args, kwargs)
+
+        variants = [STOCK, CHANNELS_LAST, COMPILED] if self._can_compile else [STOCK, CHANNELS_LAST]
+        candidates = {variant: functools.partial(run, variant) for variant in variants}
         try:
-            self.races.append(race(f"{self._name} on {size_of(args, kwargs)}", entrants, self._device))
+            self.results.append(autotune(f"{self._name} on {shape_label(args, kwargs)}", candidates, self._device))
         finally:
-            winner = self.races[0].winner if self.races else STOCK
-            _load(stock if winner == STOCK else last)
-        if winner == COMPILED:
-            self._compiled_for = shape
-
-
-def _load(weights: dict[Any, torch.Tensor]) -> None:
-    for weight, data in weights.items():
-        weight.data = data
+            chosen = self.results[0].chosen if self.results else STOCK
+            set_layout(chosen)
+        if chosen == COMPILED:
+            self._compiled_shape = shape

@@ -1,1 +1,1 @@
-"""Finding and loading a model, and fitting a request to its pipeline."""
+"""Finding and loading a model, and mapping a request to its pipeline's arguments."""

@@ -1,4 +1,4 @@
-"""A model's files, and all that can be known of it before its weights are loaded."""
+"""A model's files, and everything that can be known about the model before its weights are loaded."""
 
 import inspect
 import json
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import diffusers
-import httpx
 import huggingface_hub as hub
 import torch
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
@@ -26,7 +25,7 @@ from impasto.models.presets import Preset, preset_for
 from impasto.options import ModelOptions
 
 if TYPE_CHECKING:
-    from impasto.models.formats.replacements import Replacements
+    from impasto.models.formats.replacements import Replacements, WeightSource
 
 INDEX = "model_index.json"
 _CONFIG_FILES = (INDEX, modular.INDEX, modular.BLOCKS_CONFIG, "*scheduler_config.json", "config.json", "*/config.json")
@@ -34,9 +33,9 @@ VAE_NAMES = ("vae", "movq", "vqvae", "vqgan")
 
 
 class Checkpoint:
-    """Making one reads, and if need be downloads, only small configuration files."""
+    """A model's configuration and the location of its weights. Creating one downloads only small config files."""
 
-    is_for_another_gpu = False  # it is only planned for, so this machine's device does not limit its options
+    is_for_another_gpu = False  # set when only planning memory, so that the local device does not limit options
     left_out: str | None = None  # a component of the index that is neither downloaded nor loaded
 
     def __init__(self, options: ModelOptions) -> None:
@@ -50,7 +49,7 @@ class Checkpoint:
             )
         if self.is_file and not sources.is_file(self.name):
             raise ModelError(f"the model {self.name} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub")
-        self.base = (options.base_model or _base_of(self.name)) if self.is_file else self.name  # has the configs
+        self.base = (options.base_model or _guess_base(self.name)) if self.is_file else self.name  # has the configs
         self.is_demo = self.base == demo.NAME
         self._revision = options.revision
         self._local = _local_folder(self.base, options.revision)
@@ -66,15 +65,15 @@ class Checkpoint:
             self.components = {
                 name: entry
                 for name, entry in self.index.items()
-                if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and _all_text(entry)
+                if not name.startswith("_") and isinstance(entry, list) and list(map(type, entry)) == [str, str]
             }
             files = [*(self.options.transformer_weights_path or ()), *([self.name] if self.is_file else ())]
             if left_out := unwanted_denoiser(files, self.components):
                 self.left_out = left_out
                 del self.components[left_out]
             self.pipeline_class = self._pipeline_class()
-            self.makes_own_scheduler = False  # the index names one, which has no folder
-            self._stored_scheduler = self._scheduler()
+            self.makes_own_scheduler = False  # True if the index names a scheduler that has no folder
+            self._stored_scheduler = self._read_scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
         if self.two_stages and (self.is_modular or not self.family.has_second_stage):
             raise RequestError(f"{self.pipeline_class.__name__} has no second stage; drop it", "upsampler_path")
@@ -84,9 +83,13 @@ class Checkpoint:
         """The device that the options are checked for. None is a recent CUDA GPU on another machine."""
         return None if self.is_for_another_gpu else choose_device(self.options.device)
 
+    @property
+    def vae_names(self) -> list[str]:
+        return [name for name in self.components if name in VAE_NAMES]
+
     @cached_property
     def scheduler(self) -> tuple[str, dict[str, Any]]:
-        """The scheduler's class name and its settings, with defaults, and with what an all-in-one file changes."""
+        """The scheduler's class name and all its settings, including defaults and an all-in-one file's overrides."""
         name = self._stored_scheduler[0]
         if self.makes_own_scheduler or not hasattr(diffusers, name):
             return name, self.scheduler_config
@@ -94,7 +97,7 @@ class Checkpoint:
 
     @cached_property
     def scheduler_config(self) -> dict[str, Any]:
-        """As the model states it, which may leave settings out and hold some that only other classes have."""
+        """The scheduler's config as stored. It may omit settings, and have some that only other classes take."""
         return self._stored_scheduler[1] | (self.replacements.scheduler_settings if self.is_file else {})
 
     @cached_property
@@ -110,6 +113,7 @@ class Checkpoint:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
+        """Turn any error while reading this model into a one-line ModelError."""
         with sources.loading(self.base, is_local=not self.on_hub):
             try:
                 yield
@@ -118,19 +122,26 @@ class Checkpoint:
             except Exception as error:
                 asks_trust = "trust_remote_code" in str(error) and not isinstance(error, ImpastoError)
                 if asks_trust and not self.options.trust_remote_code:
-                    raise self._untrusted() from error
+                    raise self._untrusted_code_error() from error
                 raise
 
     @cached_property
+    def weight_sources(self) -> list["WeightSource"]:
+        """The weight files that the options name, validated without downloading them."""
+        from impasto.models.formats.replacements import weight_sources
+
+        return weight_sources(self)
+
+    @cached_property
     def replacements(self) -> "Replacements":
-        """What weight files put in place of the base model's components. Files on the hub are downloaded."""
+        """The components that weight files replace. Reading this downloads the files that are on the hub."""
         from impasto.models.formats.replacements import find_replacements
 
         return find_replacements(self)
 
     @cached_property
     def variant(self) -> str | None:
-        """The one that was asked for, or else the one that a component has when it has no plain weights."""
+        """The weight variant to load: the requested one, or else that of a component with no plain weights."""
         if self.options.variant or self.is_demo:
             return self.options.variant
         with self.loading():
@@ -139,12 +150,12 @@ class Checkpoint:
 
     @cached_property
     def folder(self) -> Path:
-        """The base model, downloaded if need be, without the weights of components that a file replaces."""
+        """The base model's folder, downloaded if need be, less the weights of components that a file replaces."""
         if self._local:
             return self._local
         replaced = self.replacements.whole
         with self.loading():
-            if self._brings_code or self.is_modular:
+            if self._needs_remote_code or self.is_modular:
                 return self._download("*.json", "*.py", *(f"{n}/*" for n in self.components if n not in replaced))
             passed = dict.fromkeys(replaced)  # diffusers leaves out the components that it is given
             return Path(
@@ -152,32 +163,45 @@ class Checkpoint:
             )
 
     def folder_of(self, component: str) -> Path:
-        """Old checkpoints have no subfolders."""
+        """Return a component's folder, which in old checkpoints without subfolders is the model's own."""
         return self.folder / component if (self.folder / component).is_dir() else self.folder
 
     def weight_files(self, component: str) -> list[Path]:
-        """The files from which its library would load a component."""
-        return sources.weight_files(self.folder_of(component), self.variant)
+        """Return the files from which diffusers or transformers would load a component."""
+        folder = self.folder_of(component)
+        return [folder / name for name in sources.weight_names(os.listdir(folder), self.variant)]
+
+    def stored_bytes(self, component: str) -> int:
+        """Return the size of a component's weight files without downloading them, or 0 if that is not known."""
+        if self.on_hub:
+            sizes = sources.hub_file_sizes(self.base, self.options.revision)
+        else:
+            files = (file for file in self.folder.glob("*/*") if file.is_file())
+            sizes = {file.relative_to(self.folder).as_posix(): file.stat().st_size for file in files}
+        own = {path.partition("/")[2]: size for path, size in sizes.items() if path.startswith(f"{component}/")}
+        variants = (self.options.variant, *sources.PRECISIONS)
+        names = next(filter(None, (sources.weight_names(own, variant) for variant in variants)), [])
+        return sum(own[name] for name in names)
 
     @cached_property
     def denoiser_files(self) -> list[Path]:
-        """The base model's files for its denoisers and their helpers, but for those that a file replaces."""
+        """The base model's files for its denoisers and their helper models, less those that a file replaces."""
         names = sorted(set(self.components) - {*VAE_NAMES, *self.replacements.whole})
         files = dict.fromkeys(file for name in names for file in self.weight_files(name))
         return [file for file in files if file.name.startswith("diffusion_pytorch_model")]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the weights, wherever they lie and at whatever precision they are loaded."""
+        """A hash that identifies the denoiser's weights, regardless of their path and their precision once loaded."""
         found = self.replacements.sources
         files = [source.fetch() for name, source in found.items() if "encoder" not in name and "vae" not in name]
         with self.loading():
-            samples: list[Any] = [*samples_of(self.denoiser_files), *(samples_of([file]) for file in files)]
-        # With no weights of its own, a modular index is named by the repositories that it points to.
+            samples: list[object] = [*samples_of(self.denoiser_files), *(samples_of([file]) for file in files)]
+        # A modular index with no weights of its own is identified by the repositories that it points to.
         return digest(samples or self.index)
 
     def has_fingerprint(self, fingerprint: str) -> bool:
-        """Older plans name a weights file by its name and size, and are still taken."""
+        """Whether `fingerprint` matches. Older cache plans, which hash a weight file's name and size, match too."""
         files = [Path(os.path.expanduser(source)) for source in self.options.transformer_weights_path or ()]
         by_name = [(file.name, [file.stat().st_size if file.is_file() else 0]) for file in files]
         return fingerprint == self.fingerprint or (bool(files) and fingerprint == digest(by_name))
@@ -193,9 +217,9 @@ class Checkpoint:
         return snapshot
 
     def _file_names(self) -> list[str]:
-        """Of the base model's repository. Without a connection, the cached ones are all that can be loaded."""
+        """List the base model's repository. Offline, only the cached files can be loaded, so those are listed."""
         if self.on_hub:
-            with suppress(httpx.TransportError, hub.errors.OfflineModeIsEnabled, hub.errors.HfHubHTTPError):
+            with suppress(*sources.HUB_UNREACHABLE):
                 return [file.rfilename for file in hub.model_info(self.base, revision=self._revision).siblings or ()]
         files = (file for pattern in ("*", "*/*") for file in self._configs.glob(pattern))
         return [file.relative_to(self._configs).as_posix() for file in files]
@@ -206,15 +230,18 @@ class Checkpoint:
 
     def _read_index(self) -> dict[str, Any]:
         if not (self._configs / INDEX).is_file():
-            cure = "give a pipeline that diffusers' save_pretrained wrote, or a folder that an installed adapter knows"
-            raise ModelError(f"{self.base} has no {INDEX}; {cure}")
+            remedy = (
+                "give a pipeline that diffusers' save_pretrained wrote, or a folder that an installed adapter knows"
+            )
+            raise ModelError(f"{self.base} has no {INDEX}; {remedy}")
         index = json.loads((self._configs / INDEX).read_bytes())
         if not isinstance(index, dict) or "_class_name" not in index:
             raise ValueError(f"{INDEX} has no _class_name")
         return index
 
     @cached_property
-    def _brings_code(self) -> bool:
+    def _needs_remote_code(self) -> bool:
+        """Whether the model needs Python code that diffusers and transformers do not have."""
         name = self.index["_class_name"]
         stock = {"diffusers", "transformers"}
         libraries = {library for library, _ in self.components.values()} - stock
@@ -225,8 +252,8 @@ class Checkpoint:
 
     def _pipeline_class(self) -> Any:
         name = self.index["_class_name"]
-        if self._brings_code and not self.options.trust_remote_code:
-            raise self._untrusted()
+        if self._needs_remote_code and not self.options.trust_remote_code:
+            raise self._untrusted_code_error()
         if isinstance(name, str) and hasattr(diffusers, name):
             found = getattr(diffusers, name)
         else:
@@ -235,18 +262,18 @@ class Checkpoint:
                 str(self._code_folder), f"{module}.py", class_name=name, trust_remote_code=True
             )
         if self.is_modular:
-            return modular.pipeline_class(found, self._code_folder if self._brings_code else self._configs)
+            return modular.pipeline_class(found, self._code_folder if self._needs_remote_code else self._configs)
         if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
             raise ModelError(f"{self.name} names {name}, which is not a DiffusionPipeline; give a model that is one")
         return found
 
-    def _untrusted(self) -> ModelError:
+    def _untrusted_code_error(self) -> ModelError:
         return ModelError(
             f"{self.name} needs code that diffusers {diffusers.__version__} does not have; "
             "if the model brings its own and you trust its authors, pass --trust-remote-code"
         )
 
-    def _scheduler(self) -> tuple[str, dict[str, Any]]:
+    def _read_scheduler(self) -> tuple[str, dict[str, Any]]:
         built_in = getattr(self.pipeline_class, "built_in_scheduler", None)
         if "scheduler" not in self.components and built_in is None:
             return "", {}
@@ -265,19 +292,15 @@ class Checkpoint:
             return name, {}
         else:
             saved = json.loads((folder / "scheduler_config.json").read_bytes())
-        unstated = saved.get("_use_default_values", ())
-        return name, {key: value for key, value in saved.items() if not key.startswith("_") and key not in unstated}
+        defaulted = saved.get("_use_default_values", ())
+        return name, {key: value for key, value in saved.items() if not key.startswith("_") and key not in defaulted}
 
 
-def settings_of(scheduler_class: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Every setting of a scheduler that is built from `config`, as JSON values."""
+def settings_of(scheduler_class: type, config: Mapping[str, object]) -> dict[str, Any]:
+    """Return every setting of a scheduler that is built from `config`, as JSON values."""
     parameters = inspect.signature(scheduler_class).parameters.values()
     settings = {p.name: config.get(p.name, p.default) for p in parameters if p.default is not p.empty}
     return dict(json.loads(json.dumps(settings, default=str)))
-
-
-def _all_text(values: list[Any]) -> bool:
-    return all(isinstance(value, str) for value in values)
 
 
 def _local_folder(name: str, revision: str | None) -> Path | None:
@@ -287,13 +310,13 @@ def _local_folder(name: str, revision: str | None) -> Path | None:
             raise RequestError(f"applies to hub ids, and {name} is a folder; drop it", "revision")
         return folder
     if os.path.exists(folder) or not sources.is_hub_id(name, needs_owner=False):
-        cure = f"give a folder with a {INDEX}, a .safetensors or .gguf file, a hub id, or demo"
-        raise ModelError(f"the model {name} is not a folder; {cure}")
+        remedy = f"give a folder with a {INDEX}, a .safetensors or .gguf file, a hub id, or demo"
+        raise ModelError(f"the model {name} is not a folder; {remedy}")
     return None
 
 
-def _base_of(file: str) -> str:
-    """The repository that diffusers takes the configs from for a file with such tensors."""
+def _guess_base(file: str) -> str:
+    """Return the repository whose configs diffusers would use for a single file with these tensors."""
     from diffusers.loaders.single_file_utils import CHECKPOINT_KEY_NAMES, fetch_diffusers_config
 
     with sources.loading(file, is_local=True):

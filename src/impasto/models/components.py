@@ -1,4 +1,4 @@
-"""A pipeline's components: what each is for, and its shape before any weights are loaded."""
+"""A pipeline's components: the role of each, and its structure before any weights are loaded."""
 
 import inspect
 import re
@@ -8,14 +8,15 @@ import diffusers
 import torch
 import transformers
 
+from impasto.errors import RequestError
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 
 Role = Literal["denoiser", "text encoder", "image encoder", "VAE"]
 
 
-def role_of(name: str, part_class: Any) -> Role | None:
-    """`part_class` is None where it is not known yet."""
-    if part_class is not None and not issubclass(part_class, torch.nn.Module):
+def role_of(name: str, component_class: type | None) -> Role | None:
+    """Infer a component's role from its name and its class, which is None where it is not known yet."""
+    if component_class is not None and not issubclass(component_class, torch.nn.Module):
         return None
     if name in VAE_NAMES or "vae" in name:
         return "VAE"
@@ -23,26 +24,33 @@ def role_of(name: str, part_class: Any) -> Role | None:
         return "image encoder" if "image" in name else "text encoder" if re.search("text|language", name) else None
     if "controlnet" in name:
         return None
-    parameters = inspect.signature(part_class.forward).parameters if part_class else ()
+    parameters = inspect.signature(component_class.forward).parameters if component_class else ()
     takes_time = any(re.fullmatch("t|timestep.*", parameter) for parameter in parameters)
     return "denoiser" if takes_time or re.search("transformer|unet|denoiser", name) else None
 
 
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
-    """None for a class that the model brings itself."""
+    """Return a component's class, or None if it is in the model's own code."""
     library, class_name = checkpoint.components[name]
-    home = {"diffusers": diffusers, "transformers": transformers}.get(library)
-    return getattr(home or getattr(diffusers.pipelines, library, None), class_name, None)
+    package = {"diffusers": diffusers, "transformers": transformers}.get(library)
+    return getattr(package or getattr(diffusers.pipelines, library, None), class_name, None)
 
 
-def parts_for(checkpoint: Checkpoint, role: Role) -> dict[str, Any]:
-    """The names and classes of the components in a role."""
+def parts_for(checkpoint: Checkpoint, role: Role) -> dict[str, type | None]:
+    """Return the classes of the components in a role, by name."""
     classes = {name: class_of(checkpoint, name) for name in checkpoint.components}
     return {name: found for name, found in classes.items() if role_of(name, found) == role}
 
 
+def require_role(checkpoint: Checkpoint, role: Role, field: str) -> dict[str, type | None]:
+    """Return the components in a role, and refuse the load option `field` if the model has none."""
+    if not (classes := parts_for(checkpoint, role)):
+        raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
+    return classes
+
+
 def skeleton(checkpoint: Checkpoint, name: str) -> Any:
-    """The component with shapes and no values, or None if it cannot be built from its configuration alone."""
+    """Build a component on the meta device. Return None if it cannot be built from its configuration alone."""
     found = class_of(checkpoint, name)
     if found is None or not issubclass(found, diffusers.ModelMixin | transformers.PreTrainedModel):
         return None
@@ -54,5 +62,5 @@ def skeleton(checkpoint: Checkpoint, name: str) -> Any:
             if issubclass(found, diffusers.ModelMixin):
                 return found.from_config(config)
             return found(found.config_class.from_dict(config))
-    except Exception:  # such as one that reads a tensor's values while it is built; loading reports a bad config
+    except Exception:  # as when it reads a tensor's values while it is built; a bad config is reported by loading
         return None

@@ -1,14 +1,14 @@
 """The bundled model: a 3M-parameter FluxPipeline, trained by scripts/train_scenes.py and then train_demo.py."""
 
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 NAME = "demo"
 FOLDER = Path(__file__).with_name("demo-flux")
 PROMPT = "a large red ring on sand"
-SOURCE = "the demo"  # of its defaults
+SOURCE = "the demo"  # shown to the user as the source of its defaults
 PRECISION: Final = "fp32"
-DEFAULTS: dict[str, Any] = {
+DEFAULTS = {
     "height": 64,
     "width": 64,
     "max_sequence_length": 8,

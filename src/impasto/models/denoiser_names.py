@@ -1,11 +1,13 @@
-"""Which of a model's denoisers a weight file or a LoRA is for, as far as the file's name tells."""
+"""Inferring from the name of a weight file or a LoRA which of a model's denoisers it is for."""
 
 import re
 from collections.abc import Collection, Sequence
 from pathlib import PurePath
 
-EXPERTS = {"high": "transformer", "low": "transformer_2"}  # of a model that has one for each half of the noise levels
-# MiniMax-H3 runs one of these in a request: the second if it has references.
+from impasto.models.formats.files import split_component
+
+EXPERTS = {"high": "transformer", "low": "transformer_2"}  # as in Wan 2.2: one each for high and low noise
+# A MiniMax-H3 request runs one of these: the second if it has references.
 _WORKFLOWS = {"fl2va": "transformer", "ref2va": "transformer_ref"}
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -14,7 +16,7 @@ _ABBREVIATIONS = {"h": "high", "hi": "high", "hn": "high", "l": "low", "lo": "lo
 
 
 def denoiser_of(file: str, others: Sequence[str], denoisers: Collection[str]) -> str:
-    """One of `denoisers`, or "" if the name does not tell. `others` are the files that were given with it."""
+    """Return the one of `denoisers` that `file` is for, or "" if unknown. `others` are the files given with it."""
     if set(denoisers) == set(_WORKFLOWS.values()):
         workflows = [name for word, name in _WORKFLOWS.items() if word in PurePath(file).stem.lower()]
         return workflows[0] if len(workflows) == 1 else ""
@@ -22,15 +24,16 @@ def denoiser_of(file: str, others: Sequence[str], denoisers: Collection[str]) ->
 
 
 def unwanted_denoiser(files: Sequence[str], components: Collection[str]) -> str | None:
-    """The denoiser of MiniMax-H3 that is not loaded, because the weight files are all for the other."""
+    """Return the MiniMax-H3 denoiser that need not be loaded, because all the weight files are for the other."""
     both = set(_WORKFLOWS.values())
     if not both <= set(components):
         return None
-    given = {name if (name := file.partition("=")[0]) in both else denoiser_of(file, (), both) for file in files}
+    given = {name if (name := split_component(file)[0]) in both else denoiser_of(file, (), both) for file in files}
     return next((name for name in both if given == both - {name}), None)
 
 
 def expert_of(file: str, others: Sequence[str]) -> str:
+    """Return the high-noise or low-noise denoiser, by the strongest clue in the path, or "" if that is ambiguous."""
     path = PurePath(file)
     words = _WORD.findall(path.stem)
     clues = (
@@ -51,7 +54,7 @@ def may_name_an_expert(file: str) -> bool:
 
 
 def _level_in_pair(ours: PurePath, theirs: PurePath) -> str | None:
-    """High or low, if one of two files has that word, or its abbreviation, where the other has the opposite."""
+    """Return "high" or "low" if `ours` has that word, or its abbreviation, where `theirs` has the opposite."""
     words = [_WORD.findall(f"{path.parent.name} {path.stem}") for path in (ours, theirs)]
     for pair in zip(*words, strict=False):
         first, second = map(_spelled_out, pair)

@@ -15,7 +15,7 @@ from impasto.options import Precision
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WITHOUT_FLOAT64 = ("mps",)
 _LARGE_MODEL_BYTES = 2**30
-# Only CUDA's caching allocator raises OutOfMemoryError. These are the CPU's, MPS's, the driver's and cuBLAS's words.
+# Only CUDA's caching allocator raises OutOfMemoryError. These are the messages of CPU, MPS, driver and cuBLAS.
 _OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|MPS backend out of memory|Invalid buffer size: [\d.]+ [MGT]i?B"
     r"|(CUDA|HIP) error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
@@ -23,7 +23,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def choose_device(name: str) -> torch.device:
-    """A GPU that is here but cannot be used is refused, even by auto: a large model on the CPU looks like a hang."""
+    """Resolve a device name. Even "auto" refuses an unusable GPU, since a large model on the CPU looks like a hang."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         name = next(kind for kind, count in counts.items() if count)
@@ -41,9 +41,9 @@ def choose_device(name: str) -> torch.device:
 
 
 def cuda_fault(index: int) -> str | None:
-    """The cause and the cure, if torch counts this GPU and cannot use it. No context is made on it."""
+    """Return the cause and the remedy if torch counts this GPU but cannot use it. This creates no CUDA context."""
     try:
-        torch.cuda.init()  # counting asks only the driver's management library, which takes any torch
+        torch.cuda.init()  # device_count asks only NVML, which works with any build of torch
         capability = torch.cuda.get_device_capability(index)
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         if found := re.search(r"driver on your system is too old \(found version (\d+)\)", str(error)):
@@ -69,7 +69,7 @@ def _has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that NVIDIA's driver can run, as torch does not tell."""
+    """Return the newest CUDA version that NVIDIA's driver supports, which torch does not report."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -96,7 +96,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def device_limit(error: BaseException) -> str | None:
-    """The cause and the cure, if the error says that MPS lacks a dtype or an operator."""
+    """Return the cause and the remedy if the error says that MPS lacks a dtype or an operator."""
     text = str(error)
     if re.search("MPS framework doesn't support float64|Double to the MPS backend", text):
         return "it computes in float64, which MPS lacks; use --device cpu, or a CUDA GPU"
@@ -106,7 +106,7 @@ def device_limit(error: BaseException) -> str | None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Hand the allocator's spare memory back to the system."""
+    """Return the allocator's cached memory to the system."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -122,13 +122,13 @@ def free_bytes(device: torch.device) -> int:
     try:
         return int(torch.cuda.mem_get_info(device)[0])
     except RuntimeError as error:
-        if out_of_memory(error):  # others have left no room even for a context
+        if out_of_memory(error):  # other processes have left too little VRAM even for a context
             return 0
         raise
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:
-    """The CUDA allocator's figures, or elsewhere the process's resident memory. Peaks are since its start."""
+    """Return the CUDA allocator's usage, or else the process's resident memory. Peaks are since the process began."""
     if device.type == "cuda":
         cuda = torch.cuda
         readers = (cuda.memory_allocated, cuda.memory_reserved, cuda.max_memory_allocated, cuda.max_memory_reserved)

@@ -1,58 +1,59 @@
-"""What text encoders answered lately, so that a repeated prompt is not encoded again."""
+"""A cache of text encoders' outputs, so that a repeated prompt is not encoded again."""
 
 import hashlib
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from impasto.utils.tensors import Args, Kwargs
 
 _MAX_ENTRIES = 1024
 
 
 class Embeddings:
-    """Kept in host memory, the least recently used leaving first. For the device's thread only."""
+    """An LRU cache of text encoders' outputs, in host memory. It is not thread-safe."""
 
     def __init__(self, megabytes: int) -> None:
         self.hits = self.misses = self.bytes = 0
-        self._room = megabytes * 2**20
-        self._entries: OrderedDict[Hashable, Encoding] = OrderedDict()
+        self._capacity = megabytes * 2**20
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 
-    def encode(self, encoder: Any, state: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`state` is whatever else shapes the output, such as the LoRAs."""
-        if not self._room or (inputs := digest(args, kwargs)) is None:
+    def encode(self, encoder: torch.nn.Module, state: Hashable, args: Args, kwargs: Kwargs) -> object:
+        """Call the encoder, or return its cached output. `state` is all else that affects it, such as the LoRAs."""
+        if not self._capacity or (inputs := _hash_inputs(args, kwargs)) is None:
             return encoder(*args, **kwargs)
-        key = id(encoder), state, inputs, _hooks(encoder)
+        key = id(encoder), state, inputs, _hook_ids(encoder)
         if key in self._entries:
             self.hits += 1
             self._entries.move_to_end(key)
             return self._entries[key].output()
         self.misses += 1
         output = encoder(*args, **kwargs)
-        key = *key[:-1], _hooks(encoder)  # transformers adds some of its own at the first call
-        if 0 < _size(_leaves(output)[0]) <= self._room and key not in self._entries:
-            self._entries[key] = Encoding(output)
+        key = *key[:-1], _hook_ids(encoder)  # transformers adds hooks of its own at the first call
+        if 0 < _size(_flatten(output)[0]) <= self._capacity and key not in self._entries:
+            self._entries[key] = _Entry(output)
             self.bytes += self._entries[key].bytes
-            while self.bytes > self._room or len(self._entries) > _MAX_ENTRIES:
+            while self.bytes > self._capacity or len(self._entries) > _MAX_ENTRIES:
                 self.bytes -= self._entries.popitem(last=False)[1].bytes
         return output
 
 
-class Encoding:
-    """A copy of an encoder's output, since pipelines write into theirs. A language model's KV cache is left out."""
+class _Entry:
+    """A copy of an encoder's output, since pipelines modify theirs in place. A KV cache in it is left out."""
 
-    def __init__(self, output: Any) -> None:
-        leaves, self._structure = _leaves(output)
+    def __init__(self, output: object) -> None:
+        leaves, self._structure = _flatten(output)
         self._leaves = [(_copy(t, "cpu"), t.device) if isinstance(t, torch.Tensor) else None for t in leaves]
         self.bytes = _size(leaves)
 
-    def output(self) -> Any:
+    def output(self) -> object:
         return tree_unflatten([leaf and _copy(*leaf) for leaf in self._leaves], self._structure)
 
 
-def digest(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """None for a call that carries state, as those of a model that is writing text do."""
+def _hash_inputs(args: Args, kwargs: Kwargs) -> str | None:
+    """Hash a call's arguments. Return None for a stateful call, such as one step of text generation."""
     leaves, structure = tree_flatten((args, kwargs))
     if kwargs.get("use_cache") or not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves):
         return None
@@ -66,24 +67,24 @@ def digest(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     return hasher.hexdigest()
 
 
-def _hooks(encoder: Any) -> Hashable:
-    """A pipeline may read its encoder through a hook, which a cached answer would never call."""
+def _hook_ids(encoder: torch.nn.Module) -> Hashable:
+    """Return the forward hooks' ids. A pipeline may read its encoder through a hook, which a cache hit would skip."""
     return tuple(number for module in encoder.modules() for number in module._forward_hooks)
 
 
-def _leaves(output: Any) -> tuple[list[Any], Any]:
-    """A language model that was asked for its hidden states also gives logits, which are larger and not wanted."""
+def _flatten(output: object) -> tuple[list[object], TreeSpec]:
+    """Flatten an output. Logits that come with hidden states are large and unused, so they become a NaN placeholder."""
     leaves, structure = tree_flatten(output)
     if isinstance(output, dict) and "hidden_states" in output and (logits := output.get("logits")) is not None:
         leaves = [logits.new_full((), torch.nan).expand_as(logits) if leaf is logits else leaf for leaf in leaves]
     return leaves, structure
 
 
-def _copy(tensor: torch.Tensor, device: Any) -> torch.Tensor:
+def _copy(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     if any(tensor.stride()) or not tensor.numel():
         return tensor.to(device, copy=True)
     return tensor[(0,) * tensor.ndim].to(device, copy=True).expand_as(tensor)
 
 
-def _size(leaves: list[Any]) -> int:
+def _size(leaves: list[object]) -> int:
     return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor) and any(leaf.stride()))

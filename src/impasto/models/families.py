@@ -1,31 +1,32 @@
-"""What cannot be learnt by watching a pipeline. A model with no row here runs all the same."""
+"""The facts about model families that cannot be found by inspecting a pipeline. A model needs no entry to run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from impasto.options import Precision
 
 
 @dataclass(frozen=True)
 class SequencePlan:
-    """How ranks divide the tokens, where diffusers' own plan is wrong."""
+    """How sequence parallelism splits a denoiser's tokens across ranks, where diffusers' own plan is wrong."""
 
-    arguments: Mapping[str, int | None]  # divided along axis 1, if they have this many axes
-    rotations: tuple[str, ...]  # modules that give cosines and sines for each token
-    attention: tuple[str, ...]  # the layers whose keys are the divided tokens
-    gathered: str = "proj_out"
+    arguments: Mapping[str, int | None]  # split along axis 1, if they have this many axes
+    rotations: tuple[str, ...]  # the RoPE modules, which return cosines and sines for each token
+    attention: tuple[str, ...]  # the attention layers whose keys are the split tokens
+    gathered: str = "proj_out"  # the layer whose output is gathered from all ranks
 
 
 @dataclass(frozen=True)
 class Family:
-    prefix: str  # of the pipeline's class name
+    """What is special about the pipelines whose class names start with `prefix`."""
+
+    prefix: str
     flag: str | None = None  # a key of model_index.json that must be true
     fps: float = 24  # the rate it was trained at, for pipelines that take none
     vae_precision: Precision | None = None
-    takes_bf16: bool = True  # not if it hands its output to NumPy uncast. Those are small, and run in float32
-    block_cache: Mapping[str, Any] = field(default_factory=dict)  # over the servers' defaults
-    second_block_cache: Mapping[str, Any] = field(default_factory=dict)  # for the second transformer
+    takes_bf16: bool = True  # False if it passes its output to NumPy uncast. Such models are small, and run in fp32
+    block_cache: Mapping[str, object] = field(default_factory=dict)  # overrides of the block cache's defaults
+    second_block_cache: Mapping[str, object] = field(default_factory=dict)  # the same for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
     text_only: bool = False  # its text-to-video weights do not fit its image-to-video pipeline
     lists_images: bool = False  # whether even a single input image goes in a list
@@ -33,10 +34,10 @@ class Family:
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
     min_steps: int = 1
     image_reference: str | None = None  # the class in diffusers that wraps an image in its `references`
-    batches_embeddings: bool = False  # so that the positive and the negative must agree in shape
+    batches_embeddings: bool = False  # it concatenates the positive and negative, so their shapes must agree
     takes_only_sigmas: bool = False  # its `timesteps` argument fails
     has_second_stage: bool = False
-    timestep_per_token: bool = False  # which multiplies the activations
+    timestep_per_token: bool = False  # each token has its own timestep, which multiplies the activations
     sequence_plan: SequencePlan | None = None
 
 
@@ -84,5 +85,5 @@ FAMILIES = (
 )
 
 
-def family_of(class_name: str, index: Mapping[str, Any]) -> Family:
+def family_of(class_name: str, index: Mapping[str, object]) -> Family:
     return next(f for f in FAMILIES if class_name.startswith(f.prefix) and (f.flag is None or index.get(f.flag)))

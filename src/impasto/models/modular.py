@@ -1,4 +1,4 @@
-"""A ModularPipeline, given the shape of an ordinary pipeline: a signature, an output, and loading that can fail."""
+"""Adapting a ModularPipeline to an ordinary pipeline's interface: a signature, an output, and loading that raises."""
 
 import dataclasses
 import inspect
@@ -10,6 +10,7 @@ import diffusers
 import torch
 
 from impasto.models.sampling.signature import AUDIO_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
+from impasto.utils.tensors import Kwargs
 
 INDEX = "modular_model_index.json"
 BLOCKS_CONFIG = "modular_config.json"
@@ -19,7 +20,7 @@ _OUTPUTS = (*IMAGE_FIELDS, *VIDEO_FIELDS, *AUDIO_FIELDS, "sampling_rate")
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    """The modular index, with its components as [library, class] like an ordinary one's."""
+    """Read the modular index, with each component as [library, class], as in an ordinary index."""
     index: dict[str, Any] = json.loads((folder / INDEX).read_bytes())
     for name, entry in list(index.items()):
         if isinstance(entry, list) and len(entry) == 3:
@@ -33,8 +34,8 @@ def has_own_blocks(folder: Path) -> bool:
     return (folder / BLOCKS_CONFIG).is_file() and "auto_map" in json.loads((folder / BLOCKS_CONFIG).read_bytes())
 
 
-def pipeline_class(stock: Any, folder: Path) -> Any:
-    """A subclass of `stock` for this checkpoint. Blocks of its own are imported, so consent must be had by now."""
+def pipeline_class(stock: type[diffusers.ModularPipeline], folder: Path) -> type[diffusers.ModularPipeline]:
+    """Subclass `stock` for this checkpoint. This imports the model's own blocks, so check trust_remote_code first."""
     own = has_own_blocks(folder)
     blocks = diffusers.ModularPipelineBlocks.from_pretrained(str(folder), trust_remote_code=True) if own else None
     empty = stock(blocks=blocks, pretrained_model_name_or_path=str(folder))
@@ -48,55 +49,48 @@ def pipeline_class(stock: Any, folder: Path) -> Any:
     defaults |= {key: getattr(empty, name).config.get("guidance_scale") for key, name in guiders.items()}
     output = dataclasses.make_dataclass("Output", [item.name for item in empty.blocks.outputs if item.name in _OUTPUTS])
 
-    def call(self: Any, **arguments: Any) -> Any:
-        for key in guiders.keys() & arguments.keys():  # `self` is a run's own view
+    def call(self: diffusers.ModularPipeline, **arguments: object) -> object:
+        for key in guiders.keys() & arguments.keys():  # `self` is this run's own pipeline proxy
             setattr(self, guiders[key], getattr(self, guiders[key]).new(guidance_scale=arguments.pop(key)))
         return output(**stock.__call__(self, output=[item.name for item in dataclasses.fields(output)], **arguments))
 
-    def from_pretrained(cls: Any, /, path: str, **options: Any) -> Any:
+    def from_pretrained(cls: type, /, path: str, **options: Any) -> diffusers.ModularPipeline:
         pipeline = cls(blocks=empty.blocks, pretrained_model_name_or_path=path)
         _load_components(pipeline, path, **options)
-        _silence(pipeline._blocks)
+        for block in _walk(pipeline._blocks):
+            block._progress_bar_config = {"disable": True}
         return pipeline
 
     parameter = inspect.Parameter
     keywords = [parameter(name, parameter.KEYWORD_ONLY, default=default) for name, default in defaults.items()]
     signature = inspect.Signature([parameter("self", parameter.POSITIONAL_ONLY), *keywords], return_annotation=output)
     vars(call)["__signature__"] = signature
-    members: dict[str, Any] = {"__call__": call, "from_pretrained": classmethod(from_pretrained)}
-    members["block_types"] = list(dict.fromkeys(_types_in(empty.blocks)))
+    members: dict[str, object] = {"__call__": call, "from_pretrained": classmethod(from_pretrained)}
+    members["block_types"] = list(dict.fromkeys(map(type, _walk(empty.blocks))))
     members["built_in_scheduler"] = getattr(empty, "scheduler", None)  # blocks may make one that the index lacks
     return type(stock.__name__, (stock,), members)
 
 
-def _types_in(block: Any) -> list[type]:
-    return [type(block), *(found for inner in getattr(block, "sub_blocks", {}).values() for found in _types_in(inner))]
+def _walk(block: diffusers.ModularPipelineBlocks) -> list[diffusers.ModularPipelineBlocks]:
+    return [block, *(found for inner in getattr(block, "sub_blocks", {}).values() for found in _walk(inner))]
 
 
 def _load_components(
-    pipeline: Any,
+    pipeline: diffusers.ModularPipeline,
     path: str,
     dtype: dict[str, torch.dtype],
     variant: str | None,
     trust_remote_code: bool,
-    **ready: Any,
+    **ready: object,
 ) -> None:
-    """As load_components does, except that it only logs a component that fails to load."""
+    """Load the components as diffusers' `load_components` does, but raise where that only logs a failure."""
     for name in pipeline.pretrained_component_names:
         spec = pipeline.get_component_spec(name)
         if name in ready or not spec.pretrained_model_name_or_path:
             continue
-        # Consent to one repository's code does not extend to the others that it names.
-        options: dict[str, Any] = {
-            "trust_remote_code": trust_remote_code and spec.pretrained_model_name_or_path == path
-        }
+        # Trust in one repository's code does not extend to the other repositories that it names.
+        options: Kwargs = {"trust_remote_code": trust_remote_code and spec.pretrained_model_name_or_path == path}
         if spec.type_hint is None or issubclass(spec.type_hint, torch.nn.Module):
             options |= {"dtype": dtype.get(name, dtype["default"])} | ({"variant": variant} if variant else {})
         ready[name] = spec.load(**options)
     pipeline.register_components(**ready)
-
-
-def _silence(block: Any) -> None:
-    block._progress_bar_config = {"disable": True}
-    for inner in getattr(block, "sub_blocks", {}).values():
-        _silence(inner)

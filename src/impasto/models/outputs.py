@@ -1,15 +1,15 @@
-"""Taking media out of a pipeline's output. Layout and range follow from the output type, never from values."""
+"""Extracting media from a pipeline's output. Layout and range follow from the output's type, never from its values."""
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from impasto.errors import GenerationError
@@ -26,6 +26,7 @@ _SAMPLE_RATES = (
     "vae.config.sample_rate",
     "unet.config.sample_rate",
 )
+_Frame = Image.Image | NDArray[np.generic] | torch.Tensor
 
 
 class NotFiniteError(GenerationError):
@@ -34,6 +35,8 @@ class NotFiniteError(GenerationError):
 
 @dataclass
 class Media:
+    """A run's outputs, as lists with one entry for each output. `frames` holds videos as (frames, height, width, 3)."""
+
     images: list[Image.Image] = field(default_factory=list)
     frames: list[NDArray[np.uint8]] = field(default_factory=list)
     audio: list[NDArray[np.float32]] = field(default_factory=list)
@@ -46,17 +49,17 @@ class Media:
         return max(len(self.images), len(self.frames), len(self.audio), len(self.latents), len(self.audio_latents))
 
 
-def read_output(output: Any, pipeline: Any) -> Media:
-    """`output` is what `pipeline` returned for output_type="np"."""
+def read_output(output: object, pipeline: object) -> Media:
+    """Convert what `pipeline` returned for output_type="np"."""
     fields = _fields(output)
     entries = functools.partial(_entries, fields)
-    clips, sounds = entries(VIDEO_FIELDS), entries(AUDIO_FIELDS)
+    clips, tracks = entries(VIDEO_FIELDS), entries(AUDIO_FIELDS)
     if len(clips) and (isinstance(clips[0], Image.Image) or getattr(clips[0], "ndim", 4) == 3):  # no batch axis
-        clips, sounds = [clips], [sounds] if getattr(sounds, "ndim", 3) < 3 else sounds
+        clips, tracks = [clips], [tracks] if getattr(tracks, "ndim", 3) < 3 else tracks
     media = Media(frames=[_clip(clip) for clip in clips])
     if not media.frames:
-        media.images = [_image(picture) for picture in entries(IMAGE_FIELDS)]
-    media.audio = [np.atleast_2d(_floats(sound)) for sound in sounds]
+        media.images = [_image(image) for image in entries(IMAGE_FIELDS)]
+    media.audio = [np.atleast_2d(_floats(track)) for track in tracks]
     if not media:
         found = ", ".join(fields) or type(output).__name__
         raise GenerationError(f"{type(pipeline).__name__} returns no image, video or audio ({found}); use another")
@@ -67,14 +70,14 @@ def read_output(output: Any, pipeline: Any) -> Media:
     return media
 
 
-def read_latents(output: Any) -> Media:
-    """`output` is what a pipeline returned for output_type="latent". Each entry keeps its batch axis."""
+def read_latents(output: object) -> Media:
+    """Convert what a pipeline returned for output_type="latent". Each entry keeps its batch axis."""
     found = (_entries(_fields(output), names) for names in (VIDEO_FIELDS + IMAGE_FIELDS, AUDIO_FIELDS))
     latents, audio_latents = ([row[None].cpu() for row in batch] for batch in found)
     return Media(latents=latents, audio_latents=audio_latents)
 
 
-def _fields(output: Any) -> Mapping[str, Any]:
+def _fields(output: object) -> Mapping[str, Any]:
     return output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
 
 
@@ -82,27 +85,27 @@ def _entries(fields: Mapping[str, Any], names: tuple[str, ...]) -> Any:
     return next((fields[name] for name in names if fields.get(name) is not None), [])
 
 
-def _floats(values: Any) -> NDArray[np.float32]:
+def _floats(values: torch.Tensor | ArrayLike) -> NDArray[np.float32]:
     array = values.float().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values, dtype=np.float32)
     if not np.isfinite(array).all():
         raise NotFiniteError
     return array
 
 
-def _pixels(picture: Any) -> NDArray[np.uint8]:
-    if isinstance(picture, Image.Image) or picture.dtype == np.uint8:
-        return np.asarray(picture)
-    if isinstance(picture, torch.Tensor):  # from a pipeline that ignores output_type; torch puts channels first
-        picture = picture.movedim(0, -1)
-    return np.asarray(np.rint(_floats(picture).clip(0, 1) * 255), dtype=np.uint8)
+def _pixels(image: _Frame) -> NDArray[np.uint8]:
+    if isinstance(image, Image.Image) or image.dtype == np.uint8:
+        return np.asarray(image)
+    if isinstance(image, torch.Tensor):  # from a pipeline that ignores output_type; torch puts channels first
+        image = image.movedim(0, -1)
+    return np.asarray(np.rint(_floats(image).clip(0, 1) * 255), dtype=np.uint8)
 
 
-def _image(picture: Any) -> Image.Image:
-    pixels = _pixels(picture)
+def _image(image: _Frame) -> Image.Image:
+    pixels = _pixels(image)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _clip(frames: Any) -> NDArray[np.uint8]:
+def _clip(frames: Sequence[_Frame]) -> NDArray[np.uint8]:
     # A frame at a time, to hold no second copy of the clip in floats.
     clip = np.empty((len(frames), *_pixels(frames[0]).shape[:2], 3), np.uint8)
     for index, frame in enumerate(frames):
@@ -110,9 +113,9 @@ def _clip(frames: Any) -> NDArray[np.uint8]:
     return clip
 
 
-def _sample_rate(pipeline: Any) -> int:
-    for place in _SAMPLE_RATES:
+def _sample_rate(pipeline: object) -> int:
+    for attribute in _SAMPLE_RATES:
         with suppress(AttributeError):
-            if rate := operator.attrgetter(place)(pipeline):
+            if rate := operator.attrgetter(attribute)(pipeline):
                 return int(rate)
     raise GenerationError(f"{type(pipeline).__name__} does not state its sample rate; give it a sample_rate attribute")

@@ -1,4 +1,4 @@
-"""The settings that a checkpoint was made for, where its pipeline's defaults are those of another checkpoint."""
+"""Default settings for checkpoints, such as distilled ones, for which their pipeline's defaults are wrong."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from impasto.models import demo
 
 _UNDISTILLED = r"\b(de|un) (turbo|distill)|(de|un)(turbo|distill)"
 _STATED_STEPS = r"\b([1-8]) ?steps?\b"
-_TRAILING = {"timestep_spacing": "trailing"}  # otherwise a few steps start far below the noise that they are given
+_TRAILING = {"timestep_spacing": "trailing"}  # otherwise a few-step schedule starts far below the initial noise
 
 
 @dataclass(frozen=True)
@@ -22,24 +22,24 @@ class Preset:
     values: Mapping[str, Any] = field(default_factory=dict)
     sigmas: Sequence[float] = ()  # the schedule that it was distilled for, which is run with no shift
     scheduler_config: Mapping[str, Any] = field(default_factory=dict)  # for schedulers that have these settings
-    pipeline_config: Mapping[str, Any] = field(default_factory=dict)  # in place of what the base model's index says
+    pipeline_config: Mapping[str, object] = field(default_factory=dict)  # in place of what the base model's index says
 
 
 @dataclass(frozen=True)
 class Distilled:
-    """A family's few-step checkpoint, and how to tell it from the others."""
+    """A family's few-step checkpoint: its settings, and how to tell it from the family's other checkpoints."""
 
     pipeline: str  # a pattern for the start of the pipeline's class name
     label: str
-    name: str | None  # a pattern for the words of its name. With none, the name has to state a number of steps
+    name: str | None  # a pattern for the words of its name. If None, the name must state a number of steps
     steps: int | None
-    unguided: Mapping[str, Any]  # what turns CFG off in this pipeline
-    values: Mapping[str, Any] = field(default_factory=dict)
+    no_cfg: Mapping[str, object]  # the request values that turn CFG off in this pipeline
+    values: Mapping[str, object] = field(default_factory=dict)
     sigmas: Sequence[float] = ()
-    scheduler_config: Mapping[str, Any] = field(default_factory=dict)
+    scheduler_config: Mapping[str, object] = field(default_factory=dict)
     undistilled: str = "base"  # the word in the name of the checkpoint that it was distilled from
-    flag: str | None = None  # a key of model_index.json that says so
-    transformer: Mapping[str, Any] = field(default_factory=dict)  # config values that only this checkpoint has
+    flag: str | None = None  # the key of model_index.json that marks it as distilled
+    transformer: Mapping[str, object] = field(default_factory=dict)  # config values that only this checkpoint has
     counts_last_sigma: bool = False  # the pipeline takes one step fewer than it is asked for
 
     def is_distilled_name(self, words: str) -> bool:
@@ -50,7 +50,7 @@ class Distilled:
 
 
 _OFF_AT_0, _OFF_AT_1 = {"guidance_scale": 0.0}, {"guidance_scale": 1.0}
-_LTX2_UNGUIDED = {
+_LTX2_NO_CFG = {
     "guidance_scale": 1.0,
     "guidance_rescale": 0.0,
     "diffusers_kwargs": {
@@ -85,7 +85,7 @@ DISTILLED = (
     Distilled(
         "StableDiffusionXL",
         "SDXL-Turbo",
-        "sd xl turbo",  # other makers' "XL Turbo" models want guidance, and a larger size
+        "sd xl turbo",  # third-party "XL Turbo" models need CFG, and a larger size
         4,
         _OFF_AT_0,
         values={"height": 512, "width": 512},
@@ -106,7 +106,7 @@ DISTILLED = (
         "distilled LTX-2",
         "distilled",
         8,
-        _LTX2_UNGUIDED,
+        _LTX2_NO_CFG,
         sigmas=(1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875),
         undistilled="dev|base",
     ),
@@ -125,15 +125,15 @@ DISTILLED = (
 
 
 def preset_for(
-    pipeline: str, index: Mapping[str, Any], transformer: Mapping[str, Any], base: str | None, files: Sequence[str]
+    pipeline: str, index: Mapping[str, Any], transformer: Mapping[str, object], base: str | None, files: Sequence[str]
 ) -> Preset:
-    """`files` replace the denoiser of `base`, and so their names say more than its name or its index.
+    """Choose a checkpoint's preset. The names of `files`, which replace the denoiser, outrank `base` and its index.
 
     `base` is None if it was guessed from a file's tensors, which are the same for distilled weights.
     """
     if base == demo.NAME:
         return Preset(demo.SOURCE, demo.DEFAULTS)
-    usual = _of_architecture(pipeline, index)
+    usual = _architecture_preset(pipeline, index)
     if (row := _row_for(pipeline)) is None:
         return usual
     evidence, words = _evidence(row, index, transformer, base, files)
@@ -143,7 +143,7 @@ def preset_for(
         return replace(usual, pipeline_config=config)
     stated = re.search(_STATED_STEPS, words)
     steps = int(stated[1]) + row.counts_last_sigma if stated else row.steps
-    values = {**usual.values, **row.unguided, "num_inference_steps": steps}
+    values = {**usual.values, **row.no_cfg, "num_inference_steps": steps}
     if stated and not row.is_distilled_name(words):
         return Preset(f"a {stated[1]}-step model, by {evidence}", values, (), row.scheduler_config, config)
     sigmas = row.sigmas if len(row.sigmas) == steps and not index.get("sample_sigmas") else ()
@@ -152,11 +152,11 @@ def preset_for(
 
 
 def few_step_values(pipeline: str, file: str) -> dict[str, Any]:
-    """The steps and guidance for a file whose name states a number of steps, and nothing for any other."""
+    """Return the steps and CFG values for a file whose name states a number of steps, and {} for any other."""
     if (stated := re.search(_STATED_STEPS, _words(PurePath(file).stem))) is None:
         return {}
     row = _row_for(pipeline)
-    guidance = {key: value for key, value in row.unguided.items() if key != "diffusers_kwargs"} if row else {}
+    guidance = {key: value for key, value in row.no_cfg.items() if key != "diffusers_kwargs"} if row else {}
     return {"num_inference_steps": int(stated[1]) + bool(row and row.counts_last_sigma), **guidance}
 
 
@@ -164,7 +164,7 @@ def _row_for(pipeline: str) -> Distilled | None:
     return next((row for row in DISTILLED if re.match(row.pipeline, pipeline)), None)
 
 
-def _of_architecture(pipeline: str, index: Mapping[str, Any]) -> Preset:
+def _architecture_preset(pipeline: str, index: Mapping[str, Any]) -> Preset:
     if sigmas := index.get("sample_sigmas"):
         return Preset("the schedule in the model's index", {"num_inference_steps": len(sigmas)})
     if pipeline.startswith("Wan") and index.get("expand_timesteps"):
@@ -177,9 +177,13 @@ def _of_architecture(pipeline: str, index: Mapping[str, Any]) -> Preset:
 
 
 def _evidence(
-    row: Distilled, index: Mapping[str, Any], transformer: Mapping[str, Any], base: str | None, files: Sequence[str]
+    row: Distilled,
+    index: Mapping[str, object],
+    transformer: Mapping[str, object],
+    base: str | None,
+    files: Sequence[str],
 ) -> tuple[str | None, str]:
-    """What shows that the weights are distilled, if anything does, and the words of the name that shows it."""
+    """Return what shows that the weights are distilled, if anything does, and the words of the name that shows it."""
 
     def says_distilled(words: str) -> bool:
         return (row.is_distilled_name(words) and not row.is_undistilled_name(words)) or bool(
@@ -201,16 +205,16 @@ def _evidence(
 
 
 def _last_name(model: str) -> str:
-    """A snapshot in the hub's cache is named by its commit, two folders below the repository's name."""
+    """Return the last part of a model's name. In the hub's cache, that lies two folders above the snapshot."""
     path = PurePath(os.path.abspath(os.path.expanduser(model)))
     return path.parents[1].name if path.parent.name == "snapshots" else path.name
 
 
 def _contains(pattern: str, words: str) -> bool:
-    """Whether a name has these words. It may lack any separator but the one after them, as `zimageturbo_v1` does."""
+    """Whether a name has these words. Only the separator after them is required, as in `zimageturbo_v1`."""
     return re.search(rf"({pattern.replace(' ', ' ?')})(?![a-z])", words) is not None
 
 
 def _words(name: str) -> str:
-    """`zImageTurbo_v1` becomes `z image turbo v1`."""
+    """Split a name into words: `zImageTurbo_v1` becomes `z image turbo v1`."""
     return re.sub(r"[\W_]+|(?<=[a-z\d])(?=[A-Z])", " ", name).lower()

@@ -1,12 +1,15 @@
-"""The tensors in a call's arguments and outputs: finding them, comparing them, and waiting for them."""
+"""Helpers for the tensors in a call's arguments and outputs: finding them, comparing them, and waiting for them."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import torch
 
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Yield the tensors in nested containers. Unlike torch's pytree, this also enters unregistered subclasses."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
@@ -14,28 +17,28 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def shape_of(value: Any) -> Hashable:
-    """All but the numbers in its tensors. None if it holds an object, which a call may change, so none is repeated."""
+def shape_of(value: object) -> Hashable:
+    """Return a key of all but the tensors' contents, or None if `value` has an object that a call may mutate."""
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.device
-    if type(value) in (dict, list, tuple):
+    if type(value) is tuple or type(value) is dict or type(value) is list:
         items = tuple(map(shape_of, value.items() if isinstance(value, dict) else value))
         return None if None in items else items
     return (value,) if isinstance(value, int | float | str | None) else None
 
 
-def quantizes_activations(model: Any) -> bool:
-    """Whether a layer rounds its input to a few bits, which turns a difference in the last bit into a large one."""
+def quantizes_activations(model: object) -> bool:
+    """Whether any layer quantizes its input, which turns a difference in the last bit into a large one."""
     return isinstance(model, torch.nn.Module) and any(getattr(m, "quantizes_input", False) for m in model.modules())
 
 
-def errors(found: Any, expected: Any, quantized: bool = False) -> Iterator[float]:
-    """Each tensor's relative error, where 1 is what another kernel's rounding can explain.
+def errors(found: object, expected: object, quantized: bool = False) -> Iterator[float]:
+    """Yield each tensor's relative error, scaled so that 1 is the most that another kernel's rounding explains.
 
-    Outputs that come of `quantized` activations round as coarsely as half precision, whatever their dtype.
+    Outputs computed from `quantized` activations get the tolerance of half precision, whatever their dtype.
     """
     for ours, theirs in zip(tensors_in(found), tensors_in(expected), strict=True):
-        # A GPU may round float32 products to ten bits.
+        # A GPU may run float32 matmuls in TF32, with a ten-bit mantissa.
         allowed = 5e-2 if quantized or theirs.element_size() < 4 else 1e-4 if theirs.is_cpu else 3e-3
         yield float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)) / allowed
 

@@ -9,8 +9,9 @@ import torch
 
 from impasto import ModelError
 from impasto.engine.engine import open_model
+from impasto.models import sources
 from impasto.models.components import skeleton
-from impasto.models.memory import activations, host, stored
+from impasto.models.memory import activations, host
 from impasto.models.memory.footprint import Footprint
 from impasto.models.memory.planner import Machine, Planner
 
@@ -226,7 +227,7 @@ def test_a_model_on_the_hub_is_refused_before_its_weights_are_asked_for(configs,
     monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(siblings=files))
     monkeypatch.setattr("diffusers.DiffusionPipeline.download", lambda *_, **__: pytest.fail("it was downloaded"))
     monkeypatch.setattr("impasto.models.memory.planner.host_memory", lambda: host.HostMemory(32 * GB, 30 * GB, 4 * GB))
-    stored._hub_sizes.cache_clear()
+    sources.hub_file_sizes.cache_clear()
     run = cli("generate", "some/flux", "--prompt", "a fox", "--device", "cpu", "--dit-precision", "fp32")
     assert "casts or quantizes 47.6 GB of weights, and the host has 36.0 GB with swap" in error_line(run)
 

@@ -1,13 +1,13 @@
-"""Changes to a traced graph that keep its arithmetic and give the compiler faster kernels. They know no model."""
+"""Rewrites of traced FX graphs that keep the arithmetic and lead to faster kernels. None is specific to a model."""
 
 import torch
 from torch.fx import GraphModule
 
-from impasto.compilation.rewrites import products, rotary
+from impasto.compilation.rewrites import linear, rotary
 
 BY_DEVICE = {
-    "cpu": [products.gelu_by_sigmoid, products.bias_apart],
-    "cuda": [rotary.in_one_kernel, rotary.by_flipping, products.in_pieces, products.gelu_in_the_product],
+    "cpu": [linear.gelu_as_sigmoid, linear.unfuse_bias],
+    "cuda": [rotary.fuse_norm_and_rope, rotary.stack_as_flip, linear.split_concatenated_input, linear.fuse_gelu],
 }
 
 

@@ -1,10 +1,10 @@
-"""Triton kernels, for what the compiler leaves time behind in. Imported only for a GPU."""
+"""Triton kernels for patterns that Inductor compiles poorly. This module is imported only for a GPU."""
 
 import torch
 import triton
 import triton.language as tl
 
-_HEADS = 8  # in one program
+_HEADS_PER_PROGRAM = 8
 _WARPS = 2
 
 
@@ -12,26 +12,29 @@ _WARPS = 2
 def norm_and_rotate(
     pieces: list[torch.Tensor], weights: list[torch.Tensor], eps: list[float], cos: torch.Tensor, sin: torch.Tensor
 ) -> torch.Tensor:
-    """Pieces are (batch, tokens, heads, width), and come out one after another. The tables have a row a token."""
-    output, start = _joined(pieces), 0
+    """Apply RMS norm to each piece, concatenate the pieces along the tokens, and apply RoPE, in one pass.
+
+    Pieces are (batch, tokens, heads, width). `cos` and `sin` have one row for each token of the output.
+    """
+    output, start = _empty_output(pieces), 0
     batch, total, heads, width = output.shape
     cos, sin = cos.contiguous(), sin.contiguous()
     for piece, weight, epsilon in zip(pieces, weights, eps, strict=True):
         if tokens := piece.shape[1]:
-            _norm_and_rotate[tokens * triton.cdiv(heads, _HEADS), batch](
+            _norm_and_rotate[tokens * triton.cdiv(heads, _HEADS_PER_PROGRAM), batch](
                 piece, weight.contiguous(), cos, sin, output, *piece.stride(), start, total, epsilon,
-                heads, width, _HEADS, num_warps=_WARPS,
+                heads, width, _HEADS_PER_PROGRAM, num_warps=_WARPS,
             )  # fmt: skip
         start += tokens
     return output
 
 
-def _joined(pieces: list[torch.Tensor], *_: object) -> torch.Tensor:
+def _empty_output(pieces: list[torch.Tensor], *_: object) -> torch.Tensor:
     batch, _tokens, heads, width = pieces[0].shape
     return pieces[0].new_empty(batch, sum(piece.shape[1] for piece in pieces), heads, width)
 
 
-norm_and_rotate.register_fake(_joined)
+norm_and_rotate.register_fake(_empty_output)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -47,7 +50,7 @@ def _norm_and_rotate(  # type: ignore[no-untyped-def]
     x = tl.load(source, head < heads, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps) * tl.load(weight + value).to(tl.float32)
     a, b = tl.split(tl.reshape(x, (group, width // 2, 2)))
-    turned = tl.reshape(tl.join(-b, a), (group, width))
+    rotated = tl.reshape(tl.join(-b, a), (group, width))
     angle = (start + token) * width + value
-    x = x * tl.load(cos + angle) + turned * tl.load(sin + angle)
+    x = x * tl.load(cos + angle) + rotated * tl.load(sin + angle)
     tl.store(output + ((sample * total + start + token) * heads + head) * width + value, x, head < heads)

@@ -1,4 +1,4 @@
-"""Reading and replacing the nodes of a graph as dynamo traced it."""
+"""Helpers for matching and replacing the nodes of an FX graph as Dynamo traced it."""
 
 import re
 from collections.abc import Callable
@@ -8,35 +8,36 @@ import torch
 from torch.fx import Node, Proxy
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_WRITES = re.compile(r"[^_].*_(\.\w+)?|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)")
+_IN_PLACE = re.compile(r"[^_].*_(\.\w+)?|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)")
 
 
-def arguments(node: Any, *targets: Any) -> tuple[Any, ...]:
-    """Those given by position, if `node` calls one of `targets`, where a string names a method. Otherwise none."""
-    calls = isinstance(node, Node) and node.op in ("call_function", "call_method")
-    return tuple(node.args) if calls and node.target in targets else ()
+def arguments(node: object, *targets: object) -> tuple[Any, ...]:
+    """Return the positional arguments if `node` calls one of `targets`, else (). A string target names a method."""
+    if isinstance(node, Node) and node.op in ("call_function", "call_method") and node.target in targets:
+        return tuple(node.args)
+    return ()
 
 
-def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+def argument(node: Node, position: int, name: str, default: object = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
 def example(node: Node) -> Any:
-    """A tensor with the node's shape and no values."""
+    """Return the node's fake tensor, which has its shape and dtype but no values."""
     return node.meta["example_value"]
 
 
-def joined(node: Any, dim: int) -> list[Node]:
-    """The pieces, if `node` joins tensors of one type along `dim`."""
+def concatenated(node: Node, dim: int) -> list[Node]:
+    """Return the inputs if `node` concatenates tensors of one dtype along `dim`, else []."""
     if not arguments(node, torch.cat) or (argument(node, 1, "dim", 0) - dim) % example(node).ndim:
         return []
-    pieces = list(node.args[0])
+    pieces = list(argument(node, 0, "tensors"))
     return pieces if all(example(piece).dtype == example(node).dtype for piece in pieces) else []
 
 
-def replace(node: Node, function: Callable[..., Any], *args: Any) -> None:
-    """Put what `function` does with `args` in a node's place, unless it might then read other values."""
-    inner = _inner(node, {arg for arg in tree_leaves(args) if isinstance(arg, Node)})
+def replace(node: Node, function: Callable[..., Any], *args: object) -> None:
+    """Replace `node` by the trace of `function(*args)`, unless an in-place write in between could change the inputs."""
+    inner = _nodes_between(node, {arg for arg in tree_leaves(args) if isinstance(arg, Node)})
     if inner is None:
         return
     graph = node.graph
@@ -45,16 +46,16 @@ def replace(node: Node, function: Callable[..., Any], *args: Any) -> None:
         new = function(*tree_map_only(Node, lambda arg: Proxy(arg, tracer), args)).node
     new.meta["example_value"] = example(node)
     node.replace_all_uses_with(new)
-    for old in inner:  # not eliminate_dead_code, which takes a write in place for dead too
+    for old in inner:  # eliminate_dead_code would also remove in-place writes
         if not old.users:
             graph.erase_node(old)
 
 
-def _inner(node: Node, inputs: set[Node]) -> list[Node] | None:
-    """The nodes that lead from `inputs` to `node`, last first. None if something is written in place meanwhile."""
+def _nodes_between(node: Node, inputs: set[Node]) -> list[Node] | None:
+    """Return the nodes that lead from `inputs` to `node`, last first, or None if an in-place op lies among them."""
     found, wanted = [], {node}
     while wanted:
-        if node.op.startswith("call") and _WRITES.fullmatch(getattr(node.target, "__name__", str(node.target))):
+        if node.op.startswith("call") and _IN_PLACE.fullmatch(getattr(node.target, "__name__", str(node.target))):
             return None
         if node in wanted:
             found.append(node)

@@ -1,22 +1,23 @@
-"""Rules for rotary position embeddings, which turn each pair of neighbouring values by an angle."""
+"""Graph rewrites for rotary position embeddings (RoPE), which rotate each pair of adjacent values by an angle."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from impasto.compilation.rewrites.nodes import argument, arguments, example, joined, replace
+from impasto.compilation.rewrites.nodes import argument, arguments, concatenated, example, replace
 
 
-def in_one_kernel(node: Node) -> None:
-    """From the layer's output to attention's input in one pass: RMS norm, joining text to image, and rotation."""
+def fuse_norm_and_rope(node: Node) -> None:
+    """Fuse QK RMS norm, the concatenation of text and image tokens, and RoPE into one Triton kernel."""
     if not (found := _rotation(node)):
         return
     x, cos, sin = found
-    norms = joined(x, 1) or [x]
+    norms = concatenated(x, 1) or [x]
     width = int(example(x).shape[-1])
-    fits = all(_is_table(table, x) for table in (cos, sin)) and width.bit_count() == 1
+    fits = all(_is_rope_table(table, x) for table in (cos, sin)) and width.bit_count() == 1
     if fits and all(map(_is_head_norm, norms)):
         from impasto.compilation.rewrites.kernels import norm_and_rotate
 
@@ -24,33 +25,33 @@ def in_one_kernel(node: Node) -> None:
         replace(node, norm_and_rotate, *map(list, zip(*columns, strict=True)), cos, sin)
 
 
-def by_flipping(node: Node) -> None:
-    """The compiler gives a `stack` a kernel and a buffer of its own, and a flip neither."""
+def stack_as_flip(node: Node) -> None:
+    """Write RoPE's stack([-b, a]) as a flip. Inductor gives a stack its own kernel and buffer, and fuses a flip."""
 
     def flipped(pairs: Any, device: torch.device) -> Any:
         first = pairs.tracer.create_proxy("call_function", torch.arange, (2,), {"device": device}) == 0
         return torch.where(first, -pairs.flip(-1), pairs.flip(-1))
 
-    if pairs := _quarter_turn(node):
+    if pairs := _rotate_half(node):
         replace(node, flipped, pairs, example(node).device)
 
 
 def _rotation(node: Node) -> tuple[Node, Node, Node] | None:
-    """x, cos and sin, if `node` is (x.float() * cos + turned.float() * sin).to(x.dtype), where x has four axes."""
+    """Return (x, cos, sin) if `node` is (x.float() * cos + rotated.float() * sin).to(x.dtype) for a 4D x."""
     try:
         total, dtype = arguments(node, "to")
         (straight, cos), (across, sin) = (arguments(term, operator.mul) for term in arguments(total, operator.add))
-        (x,), (turned,) = arguments(straight, "float"), arguments(across, "float")
-        stacked, start = arguments(turned, "flatten")
-        source, *_ = arguments(_quarter_turn(stacked), "reshape", "view", "unflatten")
+        (x,), (rotated,) = arguments(straight, "float"), arguments(across, "float")
+        stacked, start = arguments(rotated, "flatten")
+        source, *_ = arguments(_rotate_half(stacked), "reshape", "view", "unflatten")
     except ValueError:
         return None
     same = source is x and start in (3, -2) and example(stacked).ndim == 5 and dtype == example(x).dtype
     return (x, cos, sin) if same and _equal(example(stacked).shape[:3], example(x).shape[:-1]) else None
 
 
-def _quarter_turn(node: Any) -> Node | None:
-    """The pairs (a, b), if `node` stacks them again as (-b, a)."""
+def _rotate_half(node: Node) -> Node | None:
+    """Return the tensor of pairs (a, b) if `node` restacks them as (-b, a)."""
     try:
         (minus_b, a), *_ = arguments(node, torch.stack)
         (b,) = arguments(minus_b, operator.neg)
@@ -62,7 +63,7 @@ def _quarter_turn(node: Any) -> Node | None:
     return pairs if plain and len(example(halves)) == 2 else None
 
 
-def _is_table(table: Any, x: Node) -> bool:
+def _is_rope_table(table: object, x: Node) -> bool:
     _, tokens, _, width = example(x).shape
     return isinstance(table, Node) and _equal(getattr(example(table), "shape", ()), (1, tokens, 1, width))
 
@@ -76,5 +77,5 @@ def _is_head_norm(node: Node) -> bool:
     return bool(example(weight).ndim == 1 and example(node.all_input_nodes[0]).dtype == example(node).dtype)
 
 
-def _equal(ours: Any, theirs: Any) -> bool:
+def _equal(ours: Iterable[int], theirs: Iterable[int]) -> bool:
     return tuple(ours) == tuple(theirs)

@@ -1,1 +1,1 @@
-"""Where weights are kept: estimating memory, and offloading to the host."""
+"""Estimating a model's VRAM and host memory, and offloading weights to the host so that it fits."""

@@ -1,4 +1,4 @@
-"""The device memory that components need beside their weights, for an output of a given size.
+"""The VRAM that components need for their activations, for an output of a given size.
 
 A VAE's decode is measured, by running it on the meta device. A denoiser's and a text encoder's arguments differ from
 model to model, so their activations are estimated from the widths of their layers.
@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto.models.checkpoint import Checkpoint
@@ -23,13 +25,14 @@ from impasto.models.components import parts_for
 from impasto.models.memory.tiling import spatial_ratio, tile_sides
 from impasto.models.sampling.signature import signature_of
 from impasto.utils.blocks import all_blocks
+from impasto.utils.tensors import Args, Kwargs
 
 _PROMPT_TOKENS = 512
-# The tensors that are alive at a block's peak: so many of its hidden size, and so many of its feed-forward's size.
+# How many tensors are live at a block's peak: of its hidden size, and of its feed-forward size.
 _HIDDEN_TENSORS, _FEED_FORWARD_TENSORS = 12, 2
 _MODULATION_TENSORS = 18  # six shifts, scales and gates for each token, in 16 bits and again in 32
 _UNET_TENSORS = 24
-_COMMON_SIDE, _COMMON_SECONDS = 1024, 5  # where neither the request nor the model gives a size
+_DEFAULT_SIDE, _DEFAULT_SECONDS = 1024, 5  # where neither the request nor the model gives a size
 _OUTPUT_COPIES = 4  # of a tiled decode: its overlapping tiles, their rows, and the whole
 
 
@@ -46,16 +49,18 @@ class OutputSize:
 
 
 class PeakMemory(TorchDispatchMode):
-    """Counts the most bytes that tensors made inside it take at one time.
+    """Measures the peak size of the live tensors that are created inside this context.
 
-    Use it under `torch.inference_mode`, where attention is one operator that makes no matrix of scores, as on a GPU.
+    Use it under `torch.inference_mode`, where attention is one op that allocates no score matrix, as on a GPU.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.peak = self.live = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         output = func(*args, **(kwargs or {}))
         inputs = [value.untyped_storage() for value in args if isinstance(value, torch.Tensor)]
         for tensor in output if isinstance(output, list | tuple) else [output]:
@@ -71,28 +76,28 @@ class PeakMemory(TorchDispatchMode):
 
 
 def output_size(
-    checkpoint: Checkpoint, request: Mapping[str, Any], shapes: Mapping[str, Any], vae: Any
+    checkpoint: Checkpoint, request: Mapping[str, object], modules: Mapping[str, ModelMixin], vae: ModelMixin | None
 ) -> OutputSize | None:
-    """The size that the request gives, or else the model's default. None for audio."""
+    """Return the size that the request gives, or else the model's default. Return None for an audio model."""
     signature = signature_of(checkpoint.pipeline_class)
     if signature.kind == "sound":
         return None
 
     def value(field: str, otherwise: int) -> int:
-        places = request.get(field), checkpoint.defaults.get(field)
-        candidates = (*places, signature.defaults.get(signature.parameter(field) or ""))
+        given = request.get(field), checkpoint.defaults.get(field)
+        candidates = (*given, signature.defaults.get(signature.parameter(field) or ""))
         return next((each for each in candidates if type(each) is int and each > 0), otherwise)
 
-    denoisers = [shapes[name] for name in parts_for(checkpoint, "denoiser") if shapes[name] is not None]
+    denoisers = [modules[name] for name in parts_for(checkpoint, "denoiser") if modules[name] is not None]
     latent_side = getattr(denoisers[0].config, "sample_size", None) if denoisers else None
     ratio = 1 if vae is None else spatial_ratio(vae)
-    side = latent_side * ratio if type(latent_side) is int and ratio else _COMMON_SIDE
-    frames = round(_COMMON_SECONDS * checkpoint.family.fps) + 1 if signature.parameter("num_frames") else 1
+    side = latent_side * ratio if type(latent_side) is int and ratio else _DEFAULT_SIDE
+    frames = round(_DEFAULT_SECONDS * checkpoint.family.fps) + 1 if signature.parameter("num_frames") else 1
     return OutputSize(value("height", side), value("width", side), value("num_frames", frames))
 
 
-def latent_shape(vae: Any, size: OutputSize) -> tuple[int, ...] | None:
-    """The shape that the VAE decodes into `size`, or None if its configuration does not tell."""
+def latent_shape(vae: ModelMixin, size: OutputSize) -> tuple[int, ...] | None:
+    """Return the shape that the VAE decodes into `size`, or None if its configuration does not tell."""
     config, ratio = vae.config, spatial_ratio(vae)
     if not ratio or not (channels := config.get("latent_channels") or config.get("z_dim")):
         return None
@@ -107,26 +112,26 @@ def latent_shape(vae: Any, size: OutputSize) -> tuple[int, ...] | None:
     return 1, channels, (size.frames - 1) // next(filter(None, named), 1) + 1, *sides
 
 
-def decode_bytes(vae: Any, size: OutputSize, dtype: torch.dtype) -> int | None:
-    """The peak of a decode by a VAE on the meta device, or None if it cannot run there."""
+def decode_bytes(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int | None:
+    """Measure the peak of a decode with a VAE on the meta device. Return None if it cannot run there."""
     if (shape := latent_shape(vae, size)) is None:
         return None
     torch.nn.Module.to(vae, dtype).eval()  # diffusers' own `to` warns of every cast
     try:
         quiet = warnings.catch_warnings(action="ignore")  # they would be about kernels that never run
-        with quiet, torch.inference_mode(), PeakMemory() as memory, _measured_once(vae.decoder, memory):
+        with quiet, torch.inference_mode(), PeakMemory() as memory, _memoize_by_shape(vae.decoder, memory):
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
-    except Exception:  # such as one that reads its tensors' values, or needs more arguments
+    except Exception:  # as when it reads its tensors' values, or needs more arguments
         return None
     return int(memory.peak)
 
 
 @contextmanager
-def _measured_once(decoder: torch.nn.Module, memory: PeakMemory) -> Iterator[None]:
-    """Answer a call with a lone tensor of a known shape without running it. A VAE that tiles makes hundreds."""
+def _memoize_by_shape(decoder: torch.nn.Module, memory: PeakMemory) -> Iterator[None]:
+    """Run the decoder once for each input shape, and reuse the measurement. A tiled decode makes hundreds of calls."""
     forward, known = decoder.forward, dict[torch.Size, tuple[int, torch.Size]]()
 
-    def measured(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def measured(x: torch.Tensor, *args: object, **kwargs: object) -> object:
         if args or kwargs:  # such as the cache of a causal decoder
             return forward(x, *args, **kwargs)
         if x.shape not in known:
@@ -144,15 +149,15 @@ def _measured_once(decoder: torch.nn.Module, memory: PeakMemory) -> Iterator[Non
         del vars(decoder)["forward"]
 
 
-def decode_bound(vae: Any, size: OutputSize, dtype: torch.dtype) -> int:
-    """Far more than a decode takes, found at once: many frames at full size with the decoder's most channels."""
+def decode_bound(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int:
+    """Return a quick, loose upper bound for a decode: many frames at full size, at the decoder's widest layer."""
     layers = getattr(vae, "decoder", vae).modules()
     channels = max(getattr(layer, "in_channels", 0) or getattr(layer, "in_features", 0) for layer in layers)
     return int(size.height * size.width * (16 + size.frames) * channels * dtype.itemsize)
 
 
-def tiled_decode_bytes(vae: Any, size: OutputSize, dtype: torch.dtype, whole: int, retry: bool) -> int:
-    """The peak of a decode in the VAE's own tiles, or in the first tiles of a `retry` that divide the output."""
+def tiled_decode_bytes(vae: ModelMixin, size: OutputSize, dtype: torch.dtype, whole: int, retry: bool) -> int:
+    """Estimate the peak of a decode in the VAE's own tiles, or for a `retry` in the first that split the output."""
     sides = [side for side in tile_sides(vae) if not retry or side < max(size.height, size.width)]
     if not sides or vae.use_tiling:  # then `whole` was measured in its tiles
         return whole
@@ -162,22 +167,24 @@ def tiled_decode_bytes(vae: Any, size: OutputSize, dtype: torch.dtype, whole: in
     return min(whole, round(whole * share) + _OUTPUT_COPIES * output)
 
 
-def denoiser_bytes(checkpoint: Checkpoint, denoiser: Any, vae: Any, size: OutputSize, dtype: torch.dtype) -> int | None:
-    """An estimate for one call that the pipeline makes. A batch of several calls is split when memory runs out."""
+def denoiser_bytes(
+    checkpoint: Checkpoint, denoiser: ModelMixin, vae: ModelMixin | None, size: OutputSize, dtype: torch.dtype
+) -> int | None:
+    """Estimate one denoiser call of the pipeline. The engine splits a batch of several when memory runs out."""
     latent = (1, 3, size.height, size.width) if vae is None else latent_shape(vae, size)
     if latent is None:
         return None
     config, positions = denoiser.config, math.prod(latent) // latent[1]
-    rows = 2 if _batches_cfg(checkpoint.pipeline_class) else 1
+    batch = 2 if _batches_cfg(checkpoint.pipeline_class) else 1
     if channels := getattr(config, "block_out_channels", None):  # a UNet, whose first level has the most values
-        return int(rows * positions * _UNET_TENSORS * channels[0] * dtype.itemsize)
+        return int(batch * positions * _UNET_TENSORS * channels[0] * dtype.itemsize)
     tokens = positions // _patch_volume(config, latent[1]) + _PROMPT_TOKENS
     hidden = _HIDDEN_TENSORS + _MODULATION_TENSORS * checkpoint.family.timestep_per_token
-    return rows * tokens * _values_per_token(denoiser, hidden) * dtype.itemsize
+    return batch * tokens * _values_per_token(denoiser, hidden) * dtype.itemsize
 
 
-def encoder_bytes(encoder: Any, dtype: torch.dtype) -> int:
-    """An estimate for one prompt, with a language model's logits and every layer's hidden state."""
+def encoder_bytes(encoder: torch.nn.Module, dtype: torch.dtype) -> int:
+    """Estimate the encoding of one prompt, including a language model's logits and all its hidden states."""
     head = getattr(encoder, "lm_head", None)
     kept = head.out_features + 2 * len(list(all_blocks(encoder))) * head.in_features if head is not None else 0
     return int(2 * _PROMPT_TOKENS * (kept + _values_per_token(encoder)) * dtype.itemsize)
@@ -190,7 +197,7 @@ def _values_per_token(model: torch.nn.Module, hidden_tensors: int = _HIDDEN_TENS
     return hidden_tensors * statistics.median_high(widths) + _FEED_FORWARD_TENSORS * max(widths)
 
 
-def _batches_cfg(pipeline_class: Any) -> bool:
+def _batches_cfg(pipeline_class: type) -> bool:
     """Whether the pipeline puts both CFG branches in one call, which only its source tells before it runs."""
     try:
         source = inspect.getsource(inspect.unwrap(pipeline_class.__call__))
@@ -200,9 +207,9 @@ def _batches_cfg(pipeline_class: Any) -> bool:
 
 
 def _patch_volume(config: Any, latent_channels: int) -> int:
-    """The latent positions in one token."""
+    """Return the number of latent positions in one token."""
     config = config if isinstance(config, Mapping) else vars(config)
     patch = config.get("patch_size") or (config.get("all_patch_size") or [1])[0]
     volume = patch**2 * (config.get("patch_size_t") or 1) if isinstance(patch, int) else math.prod(patch)
-    packed = (config.get("out_channels") or config.get("in_channels") or 0) // latent_channels  # by the pipeline
+    packed = (config.get("out_channels") or config.get("in_channels") or 0) // latent_channels  # as in FLUX
     return int(volume if volume > 1 else max(1, packed))

@@ -1,13 +1,13 @@
-"""Keeping weights in host memory, with a copy on the device only while they compute.
+"""CPU offload and sleep: keeping weights in host memory, with a copy in VRAM only while they are used.
 
 Diffusers' own offload is all components or none, expects them in the order of one request, and is undone and redone
-by every LoRA load. Here a module's own call uploads it, so any order of calls is right. Weights never change, so the
+by every LoRA load. Here a module's own call uploads it, so any order of calls works. Weights never change, so the
 host keeps its copy and nothing is copied back.
 """
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from accelerate.utils import send_to_device
 
 from impasto.errors import RequestError
 from impasto.models.components import Role, role_of
-from impasto.models.memory.pinned import pin
+from impasto.models.memory.host import pin
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
 from impasto.utils.blocks import all_blocks
+from impasto.utils.tensors import Args, Kwargs
 
 FLAGS: dict[Role, str] = {
     "text encoder": "text_encoder_cpu_offload",
@@ -28,14 +29,14 @@ FLAGS: dict[Role, str] = {
 }
 LAYERWISE = "dit_layerwise_offload"
 LAYERWISE_FLAGS: dict[Role, str] = {"denoiser": LAYERWISE, "text encoder": "text_encoder_layerwise_offload"}
-BLOCKS_ON_DEVICE = 2  # the one that computes, and the next
+BLOCKS_ON_DEVICE = 2  # in layerwise offload: the running block and the prefetched one
 
-_Copies = dict[int, tuple[torch.Tensor, torch.Tensor]]  # a host's weight and the device's, by the id of the first
+_Copies = dict[int, tuple[torch.Tensor, torch.Tensor]]  # (host weight, device copy), by the host weight's id
 
 
-def offload_role(name: str, part_class: Any) -> Role | None:
-    """The role whose flags apply to a component. A language model that rewrites prompts goes with the text encoders."""
-    return role_of(name, part_class) or ("text encoder" if hasattr(part_class, "generate") else None)
+def offload_role(name: str, component_class: type | None) -> Role | None:
+    """Return the role whose flags apply to a component. A prompt-rewriting language model counts as a text encoder."""
+    return role_of(name, component_class) or ("text encoder" if hasattr(component_class, "generate") else None)
 
 
 def offloads(options: ModelOptions, role: Role | None) -> bool:
@@ -48,19 +49,19 @@ def streams(options: ModelOptions, role: Role | None) -> bool:
     return role in LAYERWISE_FLAGS and bool(getattr(options, LAYERWISE_FLAGS[role]))
 
 
-def needs_upload(module: Any) -> bool:
+def needs_upload(module: torch.nn.Module) -> bool:
     """Whether calling the module now would first copy it to the device, in place of another component."""
     hook = getattr(module, "_hf_hook", None)
     return isinstance(hook, _Hook) and hook.weights is not None and not hook.weights.on_device
 
 
 class Offload:
-    """Puts components on the device. An offloaded one stays from its call until another component is called."""
+    """Places components on the device. An offloaded one stays there from its call until another one is called."""
 
-    def __init__(self, modules: dict[str, Any], options: ModelOptions, device: torch.device) -> None:
+    def __init__(self, modules: Mapping[str, torch.nn.Module], options: ModelOptions, device: torch.device) -> None:
         self._device = device
         self._resident: _Weights | None = None
-        # A text encoder runs once for each prompt, which is not worth a second copy of it in locked memory.
+        # A text encoder runs once for each prompt, which is not worth a second copy of it in pinned memory.
         self._streamers = {role: _BlockStreamer(device, pins=role == "denoiser") for role in LAYERWISE_FLAGS}
         self._active = any(getattr(options, field) for field in OFFLOAD_FIELDS)
         for name, module in modules.items():
@@ -73,24 +74,24 @@ class Offload:
             if self._active:
                 self._add_hooks(module, role, weights)
 
-    def declare_device(self, modules: Iterable[Any]) -> None:
-        """Mark components whose weights another process holds, since a pipeline may ask any where to compute."""
+    def declare_device(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Tell placeholder components the execution device, since a pipeline may ask any component for it."""
         for module in modules if self._active else ():
             self._add_hooks(module, None, None)
 
     def release(self) -> None:
-        """Leave every offloaded weight on the host alone."""
+        """Free the device's copies of all offloaded weights."""
         for streamer in self._streamers.values():
             streamer.release()
         if self._resident is not None:
             self._resident.release()
             self._resident = None
 
-    def _offload(self, name: str, module: Any, role: Role, options: ModelOptions) -> "_Weights | None":
-        """Returns the weights that each call must upload, if there are any besides streamed blocks."""
+    def _offload(self, name: str, module: torch.nn.Module, role: Role, options: ModelOptions) -> "_Weights | None":
+        """Set up a component's offload. Return the weights that each call must upload, besides streamed blocks."""
         layerwise = streams(options, role)
-        _refuse_immovable(name, module, (LAYERWISE_FLAGS if layerwise else FLAGS)[role])
-        layers = streamed_layers(name, module, role) if layerwise else []
+        _check_offloadable(name, module, (LAYERWISE_FLAGS if layerwise else FLAGS)[role])
+        layers = streamed_blocks(name, module, role) if layerwise else []
         for layer in layers:
             self._streamers[role].add(layer)
         weights = _Weights(module, self._device, without=layers)
@@ -101,15 +102,15 @@ class Offload:
         weights.move()
         return None
 
-    def _add_hooks(self, module: Any, role: Role | None, weights: "_Weights | None") -> None:
+    def _add_hooks(self, module: torch.nn.Module, role: Role | None, weights: "_Weights | None") -> None:
         # A helper with no role, such as a ControlNet, runs beside the denoiser and must not evict it.
         enter = functools.partial(self._enter, role, weights) if role else lambda *_: None
-        module._hf_hook = _Hook(self._device, enter, weights)
-        # Pipelines call the insides of encoders and VAEs too.
+        vars(module)["_hf_hook"] = _Hook(self._device, enter, weights)
+        # Pipelines also call the submodules of encoders and VAEs directly.
         for part in module.modules() if weights and role != "denoiser" else [module]:
             part.register_forward_pre_hook(enter, prepend=True)
 
-    def _enter(self, role: Role, weights: "_Weights | None", *_: Any) -> None:
+    def _enter(self, role: Role, weights: "_Weights | None", *_: object) -> None:
         for other, streamer in self._streamers.items():
             if other != role:
                 streamer.release()
@@ -121,7 +122,7 @@ class Offload:
 
 
 class Sleep:
-    """Moves modules' weights from the device to host memory, and remembers which to move back."""
+    """A sleeping model's state. Creating it moves the weights to host memory, and `wake` moves them back."""
 
     def __init__(self, modules: Collection[torch.nn.Module], device: torch.device) -> None:
         self._device = device
@@ -129,7 +130,7 @@ class Sleep:
         for layer in layers:
             _reset_bitsandbytes_state(layer)
         tables: list[Any] = [table for layer in layers for table in (layer._parameters, layer._buffers)]
-        self._places = [(t, name) for t in tables for name in t if t[name] is not None and not t[name].is_cpu]
+        self._slots = [(t, name) for t in tables for name in t if t[name] is not None and not t[name].is_cpu]
         self._move_all(torch.device("cpu"), back=device)
 
     def wake(self) -> None:
@@ -143,46 +144,46 @@ class Sleep:
             raise
 
     def _move(self, device: torch.device) -> None:
-        ties = defaultdict(list)
-        for table, name in self._places:
-            ties[id(table[name])].append((table, name))
-        for places in ties.values():
-            old = places[0][0][places[0][1]]
+        tied = defaultdict(list)
+        for table, name in self._slots:
+            tied[id(table[name])].append((table, name))
+        for slots in tied.values():
+            old = slots[0][0][slots[0][1]]
             if old.device == device:
                 continue
             new = _copy(old, device) if isinstance(old, torch.nn.Parameter) else old.to(device)
-            for table, name in places:
+            for table, name in slots:
                 table[name] = new
 
 
 class _Hook(ModelHook):  # type: ignore[misc]
-    """Where pipelines look for the device to compute on, and what a VAE calls before it encodes or decodes."""
+    """The accelerate hook from which pipelines read the execution device, and which a VAE calls before it runs."""
 
     def __init__(self, device: torch.device, enter: Callable[[], None], weights: "_Weights | None") -> None:
         self.execution_device = device
         self.weights = weights
         self._enter = enter
 
-    def pre_forward(self, module: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def pre_forward(self, module: torch.nn.Module, *args: object, **kwargs: object) -> tuple[Args, Kwargs]:
         self._enter()
         return args, kwargs
 
 
 class _BlockStreamer:
-    """Uploads each block's weights for one call, and meanwhile prefetches the block that followed it last time.
+    """Layerwise offload: uploads each block for its call, and prefetches the block that followed it last time.
 
-    On a GPU the copies are made on a second stream, and the host waits for neither. Torch gives memory that a stream
-    allocated to that stream alone, and each round of copies first waits for the computing that is queued. So memory
-    is overwritten only after its last reader, and is reused however far the host runs ahead.
+    On a GPU the copies run on a second stream, and the host waits for neither. Torch reuses a stream's memory only
+    for that stream, and each round of copies first waits for the queued compute. So memory is overwritten only after
+    its last reader, and is reused however far the host runs ahead.
     """
 
     def __init__(self, device: torch.device, pins: bool) -> None:
         self._device = device
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream | None = None
         self._pins = pins and device.type == "cuda"
         self._next: dict[_Weights, _Weights] = {}
         self._last: _Weights | None = None
-        self._prefetched: dict[_Weights, _Copies] = {}  # of one block at most
+        self._prefetched: dict[_Weights, _Copies] = {}  # holds at most one block
 
     def add(self, layer: torch.nn.Module) -> None:
         if self._device.type == "cuda" and self._stream is None:
@@ -205,19 +206,19 @@ class _BlockStreamer:
             copies = self._start_copying(block)
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        if following := self._next.get(block):  # itself, while the block cache skips all the others
+        if following := self._next.get(block):  # the same block, while the block cache skips all the others
             self._prefetched = {following: copies if following is block else self._start_copying(following)}
         block.upload(copies)
 
-    def _leave(self, block: "_Weights", output: Any) -> None:
+    def _leave(self, block: "_Weights", output: object) -> None:
         block.release()
-        if output is None:  # it failed, perhaps for want of memory
+        if output is None:  # the block raised, perhaps for lack of VRAM
             self.release()
 
     def _start_copying(self, block: "_Weights") -> _Copies:
         if self._stream is None:
             return block.copies()
-        self._pin(block)  # a LoRA may have come since
+        self._pin(block)  # a LoRA may have added weights since `add`
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             return block.copies(non_blocking=True)
@@ -227,13 +228,13 @@ class _BlockStreamer:
 
 
 class _Weights:
-    """The parameters under a module. They are looked up at each upload, since LoRAs come and go."""
+    """The parameters of a module and its children. They are looked up at each upload, since LoRAs change them."""
 
     def __init__(self, root: torch.nn.Module, device: torch.device, without: Collection[torch.nn.Module] = ()) -> None:
         self._root = root
         self._device = device
         self._without = set(without)
-        self._replaced: list[tuple[Any, str, torch.Tensor]] = []  # the host's parameters, while copies stand in
+        self._replaced: list[tuple[Any, str, torch.Tensor]] = []  # the host's parameters, while their copies are in use
         self.on_device = False
 
     def parameters(self) -> list[torch.Tensor]:
@@ -247,7 +248,7 @@ class _Weights:
     def upload(self, ready: _Copies | None = None) -> None:
         copies = {key: copy for key, (_, copy) in (ready or {}).items()}  # tied weights stay tied
         try:
-            with torch.inference_mode(False), torch.no_grad():  # the next run may be in another mode
+            with torch.inference_mode(False), torch.no_grad():  # the next run may not be in inference mode
                 for module in dict.fromkeys(self._modules(self._root)):
                     for name, host in module._parameters.items():
                         if host is not None:
@@ -255,7 +256,7 @@ class _Weights:
                                 copies[id(host)] = _copy(host, self._device)
                             self._replaced.append((module, name, host))
                             module._parameters[name] = copies[id(host)]
-                    for name, buffer in module._buffers.items():  # small, so they stay
+                    for name, buffer in module._buffers.items():  # buffers are small, so they stay on the device
                         if buffer is not None:
                             module._buffers[name] = buffer.to(self._device)
         except BaseException:
@@ -265,14 +266,14 @@ class _Weights:
 
     def release(self) -> None:
         for module, name, host in self._replaced:
-            if (dtype := module._parameters[name].dtype) != host.dtype:  # some pipelines cast their VAE to and fro
+            if (dtype := module._parameters[name].dtype) != host.dtype:  # some pipelines cast their VAE
                 host.data = host.data.to(dtype)
             module._parameters[name] = host
         self._replaced.clear()
         self.on_device = False
 
     def move(self) -> None:
-        """Upload the weights for good, and drop the host's copy."""
+        """Upload the weights permanently, and drop the host's copy."""
         self.upload()
         self._replaced.clear()
 
@@ -300,18 +301,18 @@ def _copy_tensor(tensor: Any, device: torch.device, non_blocking: bool) -> torch
     return copy
 
 
-def streamed_layers(name: str, module: torch.nn.Module, role: Role) -> list[torch.nn.Module]:
+def streamed_blocks(name: str, module: torch.nn.Module, role: Role) -> list[torch.nn.Module]:
     if not (layers := list(dict.fromkeys(all_blocks(module)))):
         raise RequestError(f"the {name} has no list of blocks; use {FLAGS[role]}", LAYERWISE_FLAGS[role])
     return layers
 
 
-def _refuse_immovable(name: str, module: torch.nn.Module, field: str) -> None:
+def _check_offloadable(name: str, module: torch.nn.Module, field: str) -> None:
     if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
-        raise immovable(name, field)
+        raise not_offloadable(name, field)
 
 
-def immovable(name: str, field: str) -> RequestError:
+def not_offloadable(name: str, field: str) -> RequestError:
     return RequestError(f"the {name} is quantized by bitsandbytes, which holds it on the GPU; drop it", field)
 
 

@@ -1,4 +1,4 @@
-"""Chooses offload from a model's configuration, so that the model fits the device and its output stays the same."""
+"""Automatic offload: choosing from a model's configuration the cheapest offload with which it fits in VRAM."""
 
 import copy
 import itertools
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 from rich.filesize import decimal
@@ -14,12 +14,10 @@ from rich.filesize import decimal
 from impasto.errors import ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, free_bytes
-from impasto.models.formats.replacements import weight_sources
 from impasto.models.lora.registry import Lora
-from impasto.models.memory.footprint import Counting, Footprint
+from impasto.models.memory.footprint import Estimate, Footprint
 from impasto.models.memory.host import HostMemory, host_memory
 from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS
-from impasto.models.memory.stored import stored_bytes
 from impasto.models.model import check_options
 from impasto.models.partial_load import Part
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
@@ -41,7 +39,7 @@ class Machine:
 
     @classmethod
     def of(cls, options: ModelOptions, device_gib: float | None = None, host_gib: float | None = None) -> Self:
-        """This machine as it is now, but for the sizes that are given."""
+        """Describe this machine as it is now, with the given sizes in place of its own."""
         host = HostMemory(int(host_gib * _GIB), int(host_gib * _GIB)) if host_gib else host_memory()
         if device_gib:
             total = int(device_gib * _GIB)
@@ -59,10 +57,10 @@ class MemoryPlan:
 
     options: ModelOptions  # with the chosen fields on
     chosen: tuple[str, ...]
-    fits: Counting | None  # the most that fits: everything, or a decode in tiles, or just the weights
+    fits: Estimate | None  # the largest estimate that fits, or None if not even the weights do
     device_bytes: int
     summary: str  # one line, with the numbers
-    host_is_short: bool  # of room for the weights that stay there
+    host_is_short: bool  # the weights that stay on the host exceed its available memory
     refusal: str | None  # the reason that it cannot load
 
 
@@ -73,44 +71,44 @@ class Planner:
         self,
         checkpoint: Checkpoint,
         machine: Machine,
-        request: Mapping[str, Any],
+        request: Mapping[str, object],
         part: Part | None = None,
         tensor_ranks: int = 1,
         loras: Sequence[Lora] = (),
     ) -> None:
-        """`request` has the output's size, as far as it is not the model's default."""
+        """`request` gives the output's size, where that is not the model's default."""
         self._checkpoint, self.machine, self._tensor_ranks = checkpoint, machine, tensor_ranks
         self.footprint = Footprint(checkpoint, machine.device, request, part, tensor_ranks, loras)
 
-    def plan(self, measure: bool = False, **changes: Any) -> MemoryPlan:
-        """`changes` are further load options, to see what they would save.
+    def plan(self, measure: bool = False, **changes: object) -> MemoryPlan:
+        """Choose the offload. `changes` override load options, to see what they would save.
 
         Measuring a video's decode takes seconds, so unless `measure` is set, it is skipped where even its bound fits.
         """
         options, footprint = self._checkpoint.options.model_copy(update=changes), self.footprint
         usable = self.machine.free * USABLE_SHARE
         if not measure and footprint.peak(options, "bound") <= usable:
-            return self._judge(options, (), "bound")
+            return self._make_plan(options, (), "bound")
         placements = self._placements(options)
-        counting: Counting
-        for counting in ("whole", "tiled"):
-            if fitting := [chosen for chosen, each in placements.items() if footprint.peak(each, counting) <= usable]:
+        estimate: Estimate
+        for estimate in ("whole", "tiled"):
+            if fitting := [chosen for chosen, each in placements.items() if footprint.peak(each, estimate) <= usable]:
                 chosen = min(fitting, key=lambda chosen: self._drawbacks(placements[chosen]))
-                return self._judge(placements[chosen], chosen, counting)
+                return self._make_plan(placements[chosen], chosen, estimate)
         loadable = [c for c, each in placements.items() if footprint.peak(each, "weights") <= self.machine.free]
-        counting = "tiled" if loadable else "weights"
-        chosen = min(loadable or placements, key=lambda chosen: footprint.peak(placements[chosen], counting))
-        return self._judge(placements[chosen], chosen, "weights" if loadable else None)
+        estimate = "tiled" if loadable else "weights"
+        chosen = min(loadable or placements, key=lambda chosen: footprint.peak(placements[chosen], estimate))
+        return self._make_plan(placements[chosen], chosen, "weights" if loadable else None)
 
     def _drawbacks(self, options: ModelOptions) -> tuple[bool, bool]:
-        """What counts against a placement before its speed: a decode that cannot be whole, then paging from disk."""
+        """Return a sort key that outranks a placement's speed: first a decode that must be tiled, then paging."""
         footprint, machine = self.footprint, self.machine
         return footprint.peak(options, "whole") > machine.free, footprint.host_bytes(options) > machine.host.available
 
     def _placements(self, options: ModelOptions) -> dict[tuple[str, ...], ModelOptions]:
-        """Each set of the fields that may be turned on, with its options. Those with a costlier field come later."""
-        is_free = options.auto_offload and self.footprint.has_own_memory
-        fields = [field for field, obstacle in self._obstacles.items() if not obstacle] if is_free else []
+        """Return the options for each subset of the offload fields that may be turned on, the cheapest first."""
+        may_choose = options.auto_offload and self.footprint.has_own_memory
+        fields = [field for field, obstacle in self._obstacles.items() if not obstacle] if may_choose else []
         if self.footprint.rewrites_prompts:
             fields.sort(key=lambda field: field == LAYERWISE_FLAGS["text encoder"])
         masks = itertools.product((False, True), repeat=len(fields))
@@ -119,7 +117,7 @@ class Planner:
 
     @cached_property
     def _obstacles(self) -> dict[str, str | None]:
-        """For each offload field that is not on and has a component, the reason that it cannot be chosen, if any."""
+        """For each offload field that is off and applies to a component, why it cannot be chosen, or None."""
         options = self._checkpoint.options
         roles = {weights.role for weights in self.footprint.weights(options)}
         fields = [field for field in OFFLOAD_FIELDS if _ROLES[field] in roles and not getattr(options, field)]
@@ -141,10 +139,10 @@ class Planner:
             return error.reason.partition(";")[0]
         return None
 
-    def _judge(self, options: ModelOptions, chosen: tuple[str, ...], fits: Counting | None) -> MemoryPlan:
+    def _make_plan(self, options: ModelOptions, chosen: tuple[str, ...], fits: Estimate | None) -> MemoryPlan:
         footprint, machine = self.footprint, self.machine
-        counting: Counting = "tiled" if fits == "weights" else fits or "weights"
-        need, on_host = footprint.peak(options, counting), footprint.host_bytes(options)
+        estimate: Estimate = "tiled" if fits == "weights" else fits or "weights"
+        need, on_host = footprint.peak(options, estimate), footprint.host_bytes(options)
         host_is_short = on_host > machine.host.available
         summary = self._summary(options, chosen, fits, need)
         if host_is_short:
@@ -152,7 +150,7 @@ class Planner:
         refusal = self._device_refusal(options, chosen) if fits is None and footprint.has_own_memory else None
         return MemoryPlan(options, chosen, fits, need, summary, host_is_short, refusal or self._host_refusal(options))
 
-    def _summary(self, options: ModelOptions, chosen: tuple[str, ...], fits: Counting | None, need: int) -> str:
+    def _summary(self, options: ModelOptions, chosen: tuple[str, ...], fits: Estimate | None, need: int) -> str:
         footprint, machine = self.footprint, self.machine
         at = f"At {footprint.size}" if footprint.size else "Without its activations"
         start = f"Chose {_flags(chosen)}. {at} the model then" if chosen else f"{at} the model"
@@ -177,7 +175,7 @@ class Planner:
         return "; ".join([f"{self._checkpoint.name} does not fit on {machine.name}: {text}", *obstacles])
 
     def _host_refusal(self, options: ModelOptions) -> str | None:
-        """Every component is in host memory before any is placed. macOS makes swap as it needs it."""
+        """Return why loading exhausts the host, which holds all components before any is placed. macOS grows swap."""
         host, footprint = self.machine.host, self.footprint
         most = host.total + host.swap
         if sys.platform == "darwin" or sum(weights.size for weights in footprint.weights(options)) <= most:
@@ -189,25 +187,27 @@ class Planner:
 
 
 def apply_auto_offload(
-    checkpoint: Checkpoint, request: Mapping[str, Any], part: Part | None, tensor_ranks: int, loras: Sequence[Lora]
+    checkpoint: Checkpoint, request: Mapping[str, object], part: Part | None, tensor_ranks: int, loras: Sequence[Lora]
 ) -> str | None:
     """Turn on the offload that the model needs here, in the checkpoint's options, or raise ModelError.
 
-    It returns a line for the user, if anything was chosen or the model fits badly.
+    Return a line for the user, if anything was chosen or the model fits badly.
     """
     if not checkpoint.options.auto_offload or not checkpoint.components:
         return None
-    machine, sources = Machine.of(checkpoint.options), weight_sources(checkpoint)
+    machine, sources = Machine.of(checkpoint.options), checkpoint.weight_sources
     if choose_device(checkpoint.options.device).type != "cuda" and not (sources or checkpoint.on_hub):
-        files = sum(stored_bytes(checkpoint, name) for name in checkpoint.components)
-        if 0 < 4 * files <= machine.free:  # there is no offload to choose, and room to spare even after a cast
+        files = sum(checkpoint.stored_bytes(name) for name in checkpoint.components)
+        if 0 < 4 * files <= machine.free:  # there is no offload to choose, and it fits even after a cast
             return None
     if any(source.component is None for source in sources):
         checkpoint.replacements  # noqa: B018 (only a file's own header tells which components it replaces)
     plan = Planner(checkpoint, machine, request, part, tensor_ranks, loras).plan()
     if plan.refusal:
-        cure = f"`impasto info {checkpoint.name}` gives flags that need less, and --auto-offload false skips this check"
-        raise ModelError(f"{plan.refusal}; {cure}")
+        remedy = (
+            f"`impasto info {checkpoint.name}` gives flags that need less, and --auto-offload false skips this check"
+        )
+        raise ModelError(f"{plan.refusal}; {remedy}")
     checkpoint.options = plan.options
     return plan.summary if plan.chosen or plan.host_is_short or plan.fits not in ("whole", "bound") else None
 

@@ -1,54 +1,18 @@
-"""Running a VAE again in tiles when the device runs out of memory."""
+"""The tile sizes in which a VAE can run, for retrying after it runs out of memory."""
 
-import functools
-import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
+import diffusers
 
-from impasto.models.devices import out_of_memory, release_memory
-
-_log = logging.getLogger(__name__)
 # The attributes in which diffusers' VAEs keep their tiles' sides, strides and overlaps, in pixels or in latents.
 _TILE_LENGTH = re.compile(r"tile_(sample|latent)_(min|stride|min_overlap)_(size|height|width)")
-_MOST_HALVINGS = 3
+_MAX_HALVINGS = 3
 
 
-def retry_in_tiles(name: str, vae: Any, device: torch.device) -> None:
-    """Make `encode` and `decode` try ever smaller tiles after running out of memory, for that one call."""
-
-    def retrying(method: Callable[..., Any], verb: str) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            attempts = [{}, *tilings(vae)]
-            for settings in attempts:
-                try:
-                    with _attributes(vae, settings):
-                        output = method(*args, **kwargs)
-                    break
-                except Exception as error:
-                    if not out_of_memory(error) or settings is attempts[-1]:
-                        raise
-                release_memory(device)  # outside the handler, whose traceback holds the failed call's tensors
-            if settings:
-                tiles = "smaller tiles" if vae.use_tiling else "tiles"
-                _log.warning(
-                    f"{device} ran out of memory, so the {name} {verb} in {tiles}, which changes the output slightly"
-                )
-            return output
-
-        return wrapper
-
-    for method in ("encode", "decode"):
-        if hasattr(vae, method) and hasattr(vae, "use_tiling"):
-            setattr(vae, method, retrying(getattr(vae, method), f"{method}d"))
-
-
-def tilings(vae: Any) -> Iterator[dict[str, Any]]:
-    """The VAE's attributes for each tiling that takes less memory than it does now: its own tiles, then halves."""
+def tilings(vae: diffusers.ModelMixin) -> Iterator[dict[str, int]]:
+    """Yield the VAE attributes of each tiling that needs less memory than now: the VAE's own tiles, then halves."""
     if not hasattr(vae, "use_tiling"):
         return
     lengths = _tile_lengths(vae)
@@ -56,7 +20,7 @@ def tilings(vae: Any) -> Iterator[dict[str, Any]]:
         yield {"use_tiling": True} | lengths
     if not lengths or (ratio := spatial_ratio(vae)) is None:
         return
-    for _ in range(_MOST_HALVINGS):
+    for _ in range(_MAX_HALVINGS):
         # A half must be a whole number of latents, and so must the quarter by which some VAEs overlap their tiles.
         if any(length % (2 * ratio if "sample" in key else 8) for key, length in lengths.items()):
             return
@@ -64,28 +28,29 @@ def tilings(vae: Any) -> Iterator[dict[str, Any]]:
         yield {"use_tiling": True} | lengths
 
 
-def tile_sides(vae: Any) -> list[int]:
-    """The longer side, in pixels, of each tiling that a retry takes."""
-    lengths = [[n for key, n in settings.items() if "sample" in key] for settings in tilings(vae)]
+def tile_sides(vae: diffusers.ModelMixin) -> list[int]:
+    """Return the longer side, in pixels, of each tiling that a retry tries."""
+    lengths = [[n for key, n in tiling.items() if "sample" in key] for tiling in tilings(vae)]
     return [max(each) for each in lengths if each]
 
 
-def spatial_ratio(vae: Any) -> int | None:
-    """The pixels along one side of a latent."""
+def spatial_ratio(vae: diffusers.ModelMixin) -> int | None:
+    """Return the VAE's spatial compression: the pixels along one side of a latent."""
     if ratio := vars(vae).get("spatial_compression_ratio") or vae.config.get("spatial_compression_ratio"):
         return int(ratio)
     levels = vae.config.get("block_out_channels") or vae.config.get("decoder_block_out_channels")
     return 2 ** (len(levels) - 1) if levels else None
 
 
-def _tile_lengths(vae: Any) -> dict[str, int]:
+def _tile_lengths(vae: diffusers.ModelMixin) -> dict[str, int]:
     return {key: value for key, value in vars(vae).items() if _TILE_LENGTH.fullmatch(key) and type(value) is int}
 
 
 @contextmanager
-def _attributes(vae: Any, settings: dict[str, Any]) -> Iterator[None]:
-    before = {key: getattr(vae, key) for key in settings}
-    vars(vae).update(settings)
+def use_tiling(vae: diffusers.ModelMixin, tiling: dict[str, int]) -> Iterator[None]:
+    """Temporarily set the attributes of one of `tilings(vae)`."""
+    before = {key: getattr(vae, key) for key in tiling}
+    vars(vae).update(tiling)
     try:
         yield
     finally:

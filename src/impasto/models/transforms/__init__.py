@@ -1,1 +1,1 @@
-"""The changes that load options make to a loaded model. `impasto.models.model` lists them in order."""
+"""One `ModelTransform` for each load option. `impasto.models.model.TRANSFORMS` lists them in order."""

@@ -1,13 +1,15 @@
-"""Choosing one of diffusers' attention backends."""
+"""The transform for `attention_backend`, which selects one of diffusers' attention backends."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import diffusers
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import parts_for, skeleton
+from impasto.models.components import require_role, skeleton
+from impasto.models.devices import DTYPES
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
 
@@ -16,8 +18,8 @@ if TYPE_CHECKING:
 
 _FIELD = "attention_backend"
 _DEFAULT = "native"
-# As other servers spell them.
-_SPELLINGS = {"torch_sdpa": _DEFAULT, "sdpa": _DEFAULT, "fa": "flash", "flash_attn": "flash", "sage_attn": "sage"}
+# The names that other servers use.
+_ALIASES = {"torch_sdpa": _DEFAULT, "sdpa": _DEFAULT, "fa": "flash", "flash_attn": "flash", "sage_attn": "sage"}
 
 
 class AttentionBackend(ModelTransform):
@@ -26,23 +28,26 @@ class AttentionBackend(ModelTransform):
     def check(self, checkpoint: Checkpoint) -> None:
         if (backend := backend_of(checkpoint.options)) is None:
             return
-        if not (denoisers := parts_for(checkpoint, "denoiser")):
-            raise RequestError(f"{checkpoint.name} has no denoiser; drop it", _FIELD)
-        for name in denoisers:
-            if (shape := skeleton(checkpoint, name)) is not None:
-                set_attention(shape, backend)
+        for name in require_role(checkpoint, "denoiser", _FIELD):
+            if (denoiser := skeleton(checkpoint, name)) is not None:
+                _set_backend(denoiser, backend)
+
+    def prepare(self, model: "Model") -> None:
+        if backend := backend_of(model.options):
+            _try_backend(backend, model.device, DTYPES[model.precision])
 
     def apply(self, model: "Model") -> None:
         if backend := backend_of(model.options):
             for denoiser in model.held_in_role("denoiser").values():
-                set_attention(denoiser, backend)
+                _set_backend(denoiser, backend)
 
 
 def backend_of(options: ModelOptions) -> str | None:
+    """Return diffusers' name for the backend in the options, and refuse an unknown or untrusted one."""
     if options.attention_backend is None:
         return None
     name = options.attention_backend.lower()
-    name = _SPELLINGS.get(name, name)
+    name = _ALIASES.get(name, name)
     known = [backend.value for backend in AttentionBackendName]
     if name not in known:
         hint = suggestion(name, known, f"the backends are {', '.join(known)}")
@@ -52,8 +57,8 @@ def backend_of(options: ModelOptions) -> str | None:
     return name
 
 
-def try_attention(backend: str, device: torch.device, dtype: torch.dtype) -> None:
-    """Most backends take only some devices and precisions, and say so only when they are called."""
+def _try_backend(backend: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Run one small attention: most backends take only some devices and dtypes, and say so only when called."""
     tokens = torch.zeros(1, 128, 2, 64, device=device, dtype=dtype)
     try:
         dispatch_attention_fn(tokens, tokens, tokens, backend=AttentionBackendName(backend))
@@ -62,10 +67,10 @@ def try_attention(backend: str, device: torch.device, dtype: torch.dtype) -> Non
         raise RequestError(f"{cause}; choose another, or drop it", _FIELD) from error
 
 
-def set_attention(denoiser: Any, backend: str) -> None:
+def _set_backend(denoiser: diffusers.ModelMixin, backend: str) -> None:
     if not any(hasattr(vars(module).get("processor"), "_attention_backend") for module in denoiser.modules()):
         if backend == _DEFAULT:
-            return  # which is what such layers call
+            return  # such layers already call torch's own attention
         raise RequestError(f"{type(denoiser).__name__} always calls torch's own attention; drop it", _FIELD)
     try:
         denoiser.set_attention_backend(backend)

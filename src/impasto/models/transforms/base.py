@@ -1,6 +1,5 @@
 """The interface of a load option that changes a model."""
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from impasto.models.checkpoint import Checkpoint
@@ -9,12 +8,18 @@ if TYPE_CHECKING:
     from impasto.models.model import Model
 
 
-class ModelTransform(ABC):
-    """A change to a loaded model. It reads its own fields of the load options, and does nothing if they are unset."""
+class ModelTransform:
+    """One load option's effect on a model. It reads its own fields of `ModelOptions`, and is inert if they are unset.
 
-    def check(self, checkpoint: Checkpoint) -> None:  # noqa: B027 (not every transform has options to refuse)
-        """Raise a RequestError for options that this model cannot take. It runs before any weights are downloaded."""
+    To add an option, add its field, subclass this in a new file, and list an instance in `model.TRANSFORMS`. Each
+    hook is optional, and runs for every transform in that order before the next hook runs for any.
+    """
 
-    @abstractmethod
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raise a RequestError for options that this model cannot take. No weights have been downloaded yet."""
+
+    def prepare(self, model: "Model") -> None:
+        """Do what needs the device and must precede loading. `model.pipeline` does not exist yet."""
+
     def apply(self, model: "Model") -> None:
-        """Change the model in place. The transforms before this one in the list have been applied."""
+        """Change the loaded model in place."""

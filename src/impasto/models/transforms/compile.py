@@ -1,11 +1,14 @@
-"""torch.compile for denoisers."""
+"""The transform for `enable_torch_compile`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
-from impasto.compilation.compiler import compiled
+import torch
+
+from impasto.compilation.compiler import compile_forward
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import parts_for
+from impasto.models.components import require_role
 from impasto.models.transforms.base import ModelTransform
 from impasto.utils.blocks import repeated_blocks
 
@@ -13,18 +16,17 @@ if TYPE_CHECKING:
     from impasto.models.model import Model
 
 _FIELD = "enable_torch_compile"
+_COMPILED: WeakSet[torch.nn.Module] = WeakSet()
 
 
 class Compile(ModelTransform):
-    """Applies `enable_torch_compile`, unless the speed mode does."""
+    """Compiles each denoiser by blocks, or whole if it declares none. The speed mode does its own compiling."""
 
     def check(self, checkpoint: Checkpoint) -> None:
         if not checkpoint.options.enable_torch_compile:
             return
-        if not (denoisers := parts_for(checkpoint, "denoiser")):
-            raise RequestError(f"{checkpoint.name} has no denoiser; drop it", _FIELD)
-        for name, found in denoisers.items():
-            if checkpoint.options.dit_layerwise_offload and not getattr(found, "_repeated_blocks", None):
+        for name, model_class in require_role(checkpoint, "denoiser", _FIELD).items():
+            if checkpoint.options.dit_layerwise_offload and not getattr(model_class, "_repeated_blocks", None):
                 raise RequestError(
                     f"the {name} declares no repeated blocks, so it compiles whole, which rules out "
                     "dit_layerwise_offload; drop one, or use dit_cpu_offload",
@@ -34,23 +36,17 @@ class Compile(ModelTransform):
     def apply(self, model: "Model") -> None:
         if model.options.enable_torch_compile and model.options.performance_mode != "speed":
             for denoiser in model.held_in_role("denoiser").values():
-                compile_denoiser(denoiser)
+                # Only `forward`, so that offload's hooks stay uncompiled. Dynamic, since the prompt's length is part
+                # of the shape in some models, and so that a result does not depend on earlier requests' sizes.
+                for module in repeated_blocks(denoiser) or [denoiser]:
+                    vars(module)["forward"] = compile_forward(module.forward, dynamic=True)
+                _COMPILED.add(denoiser)
 
 
-def compile_denoiser(denoiser: Any) -> None:
-    """Graphs are built at the first call, on this thread."""
-    blocks = repeated_blocks(denoiser)
-    for module in blocks or [denoiser]:
-        # `forward` alone, so that offload's hooks stay outside. Dynamic, since a prompt's length is part of the
-        # shape in some models, and so that a result does not depend on the sizes that came before it.
-        module.forward = compiled(module.forward, dynamic=True)
-    denoiser._impasto_compiles_whole = not blocks
+def is_compiled(denoiser: torch.nn.Module) -> bool:
+    return denoiser in _COMPILED
 
 
-def is_compiled(denoiser: Any) -> bool:
-    return "_impasto_compiles_whole" in vars(denoiser)
-
-
-def compiles_whole(denoiser: Any) -> bool:
-    """Whether it is compiled in one piece, so that nothing may come between its blocks."""
-    return bool(getattr(denoiser, "_impasto_compiles_whole", False))
+def compiles_whole(denoiser: torch.nn.Module) -> bool:
+    """Whether the denoiser is compiled as one graph, so that nothing can be inserted between its blocks."""
+    return is_compiled(denoiser) and not repeated_blocks(denoiser)

@@ -1,4 +1,4 @@
-"""Loading the LoRAs that were given with the model."""
+"""The transform that loads the LoRAs given at start-up."""
 
 from typing import TYPE_CHECKING
 

@@ -1,16 +1,16 @@
-"""The methods that quantize a denoiser or a text encoder while it loads."""
+"""The transform for `quantization` and `text_encoder_quantization`, and the methods that they name."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import diffusers
 import torch
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import Role, class_of, parts_for, role_of, skeleton
+from impasto.models.components import Role, class_of, require_role, role_of, skeleton
 from impasto.models.precision import dit_precision
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
@@ -23,54 +23,54 @@ if TYPE_CHECKING:
 FIELDS: dict[Role | None, str] = {"denoiser": "quantization", "text encoder": "text_encoder_quantization"}
 INT8_MATMUL = "int8-matmul"
 
-_OLDEST_FP8_GPU = (8, 9)
-_LEAST_FP8_SCALE = 1e-12  # a row of zeros would otherwise be divided by zero
+_MIN_FP8_CAPABILITY = (8, 9)
+_MIN_FP8_SCALE = 1e-12  # a row of zeros would otherwise be divided by zero
 
 
 @dataclass(frozen=True)
 class Method:
-    """A way to quantize a model: layer by layer, or by a config that diffusers applies to a folder, or either."""
+    """A quantization method. It works layer by layer (`quantize`), through diffusers' loader (`config`), or both."""
 
-    # Gives a linear layer its weight, quantized. It takes the values, the layer's dtype and the device to work on.
-    quantize: Callable[[Any, torch.Tensor, torch.dtype, torch.device], None] | None = None
-    config: Callable[[torch.dtype], Any] | None = None
-    package: str | None = None  # of the quant extra
+    # Sets a linear layer's weight, quantized. Takes the layer, the values, its dtype and the device to work on.
+    quantize: Callable[[torch.nn.Linear, torch.Tensor, torch.dtype, torch.device], None] | None = None
+    config: Callable[[torch.dtype], object] | None = None
+    package: str | None = None  # the package from the `quant` extra that it needs
     check: Callable[[Checkpoint, str], None] | None = None
-    # The layers that lead into the blocks and out of them cost little, and their errors weigh most.
+    # The input and output projections are small, and the most sensitive to quantization error.
     blocks_only: bool = True
-    multiple: int = 1  # of both sizes of a layer, for the kernels
-    width: float = 1  # in bytes, of a value
+    multiple: int = 1  # the kernels need a layer's in_features and out_features to be multiples of this
+    width: float = 1  # bytes per weight
 
-    def layers(self, model: Any) -> dict[str, Any]:
-        """The linear layers that it applies to, by path."""
+    def layers(self, model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+        """Return the linear layers that this method applies to, by path."""
         inside = {layer for block in (all_blocks(model) if self.blocks_only else [model]) for layer in block.modules()}
-        delicate = {*(model._keep_in_fp32_modules or ())} if isinstance(model, diffusers.ModelMixin) else set()
+        in_fp32 = {*(model._keep_in_fp32_modules or ())} if isinstance(model, diffusers.ModelMixin) else set()
         return {
             path: layer
             for path, layer in model.named_modules()
-            if layer in inside and delicate.isdisjoint(path.split(".")) and self._suits(layer)
+            if layer in inside and in_fp32.isdisjoint(path.split(".")) and self._supports(layer)
         }
 
-    def _suits(self, layer: Any) -> bool:
-        # A subclass has a forward of its own, which only a tensor subclass such as torchao's can stand in.
-        is_linear = isinstance(layer, torch.nn.Linear) if self.package else type(layer) is torch.nn.Linear
-        return is_linear and not (layer.in_features % self.multiple or layer.out_features % self.multiple)
+    def _supports(self, layer: torch.nn.Module) -> TypeGuard[torch.nn.Linear]:
+        # A subclass of Linear has its own forward, which only a tensor subclass such as torchao's can work with.
+        if not isinstance(layer, torch.nn.Linear) or not (self.package or type(layer) is torch.nn.Linear):
+            return False
+        return not (layer.in_features % self.multiple or layer.out_features % self.multiple)
 
 
 class Quantization(ModelTransform):
-    """Applies `quantization` and `text_encoder_quantization`. Loading does most of it, a layer at a time."""
+    """Validates the quantization options, and quantizes the layers that `loading.py` has not done while reading."""
 
     def check(self, checkpoint: Checkpoint) -> None:
         for role, field in FIELDS.items():
             if role is None or (method := method_for(checkpoint.options, role)) is None:
                 continue
-            if not (parts := parts_for(checkpoint, role)):
-                raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
-            if method.package and (cure := cure_for("quant", method.package)):
-                raise RequestError(f"needs {method.package}; {cure}", field)
+            names = require_role(checkpoint, role, field)
+            if method.package and (remedy := cure_for("quant", method.package)):
+                raise RequestError(f"needs {method.package}; {remedy}", field)
             if method.check:
                 method.check(checkpoint, field)
-            for name in parts:
+            for name in names:
                 _check_component(checkpoint, name, method, field)
 
     def apply(self, model: "Model") -> None:
@@ -95,18 +95,22 @@ def _check_component(checkpoint: Checkpoint, name: str, method: Method, field: s
         raise RequestError(f"the {name} lies in another repository than {checkpoint.name}; drop it", field)
     if "quantization_config" in checkpoint.config_of(name):
         raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", field)
-    if (shape := skeleton(checkpoint, name)) is not None and not method.layers(shape):
+    if (module := skeleton(checkpoint, name)) is not None and not method.layers(module):
         cause = f"the {name} has no blocks with linear layers that {getattr(checkpoint.options, field)} applies to"
         raise RequestError(f"{cause}; drop it", field)
 
 
-def _by_kitchen(method: str, layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
+def _with_comfy_kitchen(
+    method: str, layer: torch.nn.Linear, weight: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> None:
     from impasto.models.formats.quantized import Quantized, set_quantized
 
     set_quantized([layer], Quantized.of(weight.to(device if device.type == "cuda" else "cpu"), method), dtype)
 
 
-def _by_torchao(scheme: Callable[[], Any], layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: Any) -> None:
+def _with_torchao(
+    scheme: Callable[[], object], layer: torch.nn.Linear, weight: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> None:
     from torchao.quantization import quantize_
 
     layer.weight = torch.nn.Parameter(weight.to(device, dtype), requires_grad=False)
@@ -115,29 +119,29 @@ def _by_torchao(scheme: Callable[[], Any], layer: Any, weight: torch.Tensor, dty
 
 
 def _weight_only(scheme_name: str) -> Method:
-    def scheme() -> Any:
+    def scheme() -> object:
         import torchao.quantization
 
-        # Or it changes float32 products for the whole process.
+        # Otherwise torchao changes the float32 matmul precision of the whole process.
         return getattr(torchao.quantization, scheme_name)(set_inductor_config=False)
 
-    def quantize(layer: Any, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        _by_torchao(scheme, layer, weight, dtype, "cpu")
+    def quantize(layer: torch.nn.Linear, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        _with_torchao(scheme, layer, weight, dtype, torch.device("cpu"))
 
     return Method(quantize, lambda dtype: diffusers.TorchAoConfig(scheme()), "torchao", blocks_only=False)
 
 
-def _fp8_matmul_scheme() -> Any:
+def _fp8_matmul_scheme() -> object:
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow
 
     return Float8DynamicActivationFloat8WeightConfig(
-        granularity=PerRow(), activation_value_lb=_LEAST_FP8_SCALE, set_inductor_config=False
+        granularity=PerRow(), activation_value_lb=_MIN_FP8_SCALE, set_inductor_config=False
     )
 
 
 def _check_fp8_matmul(checkpoint: Checkpoint, field: str) -> None:
     device = checkpoint.device
-    if device and (device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_FP8_GPU):
+    if device and (device.type != "cuda" or torch.cuda.get_device_capability(device) < _MIN_FP8_CAPABILITY):
         raise RequestError(
             f"fp8-matmul needs an NVIDIA GPU from Ada or Hopper on, and {device} is none; use fp8", field
         )
@@ -160,22 +164,22 @@ def _check_bitsandbytes(checkpoint: Checkpoint, field: str) -> None:
         raise RequestError(f"{name} needs a CUDA GPU, and the device is {device}; use int8", field)
 
 
-def _nf4(dtype: torch.dtype) -> Any:
+def _nf4(dtype: torch.dtype) -> object:
     return diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 _bitsandbytes = functools.partial(Method, package="bitsandbytes", check=_check_bitsandbytes, blocks_only=False)
 _FOR_TEXT_ENCODERS = {
-    "int8": Method(functools.partial(_by_kitchen, "int8")),
-    "fp8": Method(functools.partial(_by_kitchen, "fp8"), check=_check_not_mps),
-    INT8_MATMUL: Method(functools.partial(_by_kitchen, INT8_MATMUL), check=_check_not_mps, multiple=4),
+    "int8": Method(functools.partial(_with_comfy_kitchen, "int8")),
+    "fp8": Method(functools.partial(_with_comfy_kitchen, "fp8"), check=_check_not_mps),
+    INT8_MATMUL: Method(functools.partial(_with_comfy_kitchen, INT8_MATMUL), check=_check_not_mps, multiple=4),
 }
 _FOR_DENOISERS = {
     "int8": _weight_only("Int8WeightOnlyConfig"),
     "fp8": _weight_only("Float8WeightOnlyConfig"),
     INT8_MATMUL: _FOR_TEXT_ENCODERS[INT8_MATMUL],
     "fp8-matmul": Method(
-        functools.partial(_by_torchao, _fp8_matmul_scheme), package="torchao", check=_check_fp8_matmul, multiple=16
+        functools.partial(_with_torchao, _fp8_matmul_scheme), package="torchao", check=_check_fp8_matmul, multiple=16
     ),
     "bnb-8bit": _bitsandbytes(config=lambda dtype: diffusers.BitsAndBytesConfig(load_in_8bit=True)),
     "bnb-4bit": _bitsandbytes(config=_nf4, width=0.5625),  # 4 bits, and a scale for each 64

@@ -1,67 +1,70 @@
-"""`--performance-mode speed` for a loaded model."""
+"""The transform for `--performance-mode speed`, which autotunes the denoisers and VAE decoders."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import torch
 
 from impasto.compilation.autotune import AutotuneResult
-from impasto.compilation.decoder import FastDecoder
-from impasto.compilation.denoiser import FastDenoiser
-from impasto.models.components import role_of
-from impasto.models.memory.offload import offloads
+from impasto.compilation.denoiser import AutotunedDenoiser
+from impasto.models.memory.offload import offloads, streams
 from impasto.models.transforms.base import ModelTransform
-from impasto.options import ModelOptions
 
 if TYPE_CHECKING:
     from impasto.models.model import Model
 
+# By the id of the wrapped module, which stays valid since each value holds its module. The Autotuner owns the values.
+_AUTOTUNED: WeakValueDictionary[int, AutotunedDenoiser] = WeakValueDictionary()
+
 
 class SpeedMode(ModelTransform):
-    """Applies `--performance-mode speed`."""
+    """Sets `Model.speed`. The autotuning itself happens during the warm-up."""
 
     def apply(self, model: "Model") -> None:
         if model.options.performance_mode == "speed":
-            model.speed = Speed(model.held, model.options, model.device)
+            model.speed = Autotuner(model)
 
 
-class Speed:
-    def __init__(self, modules: dict[str, Any], options: ModelOptions, device: torch.device) -> None:
-        self._denoisers: list[FastDenoiser] = []
-        self._decoders: list[FastDecoder] = []
-        moves = bool(options.dit_cpu_offload or options.dit_layerwise_offload)
-        for name, module in modules.items():
-            role = role_of(name, type(module))
-            if role == "denoiser":
-                self._denoisers.append(FastDenoiser(name, module, device, moves, options.enable_torch_compile))
-                parts = list(module.modules())
-                module._impasto_fast = self._denoisers[-1], parts, [part.forward for part in parts]
-            elif role == "VAE" and hasattr(module, "decoder") and not offloads(options, role):
-                self._decoders.append(FastDecoder(name, module, device))
+class Autotuner:
+    """Owns a model's autotuned denoisers and decoders, and collects their results."""
+
+    def __init__(self, model: "Model") -> None:
+        options, self._denoisers = model.options, []
+        offloaded = offloads(options, "denoiser") or streams(options, "denoiser")
+        for name, module in model.held_in_role("denoiser").items():
+            self._denoisers.append(
+                AutotunedDenoiser(name, module, model.device, offloaded, options.enable_torch_compile)
+            )
+            _AUTOTUNED[id(module)] = self._denoisers[-1]
+        vaes = {} if offloads(options, "VAE") else model.held_in_role("VAE")
+        self._decoders = [model.vaes[name].autotune_decode() for name, vae in vaes.items() if hasattr(vae, "decoder")]
+
+    races = property(lambda self: self.results)  # ALIAS
+
+    def settle(self) -> None:  # ALIAS
+        self.stop_tuning()  # ALIAS
 
     @property
-    def races(self) -> list[AutotuneResult]:
-        attention = [part.attention for part in self._denoisers if part.attention]
-        return attention + [race for part in self._parts for race in part.races]
+    def results(self) -> list[AutotuneResult]:
+        attention = [denoiser.attention for denoiser in self._denoisers if denoiser.attention]
+        return attention + [result for tuned in self._denoisers + self._decoders for result in tuned.results]
 
     @property
     def longest_call(self) -> float:
-        return max((race.seconds[race.winner] for part in self._denoisers for race in part.races), default=0)
+        """The seconds that the slowest autotuned denoiser call takes in its chosen variant."""
+        return max((result.seconds[result.chosen] for each in self._denoisers for result in each.results), default=0)
 
-    def settle(self) -> None:
-        """Race no more: calls of other shapes take what serves all."""
-        for part in self._parts:
-            part.learning = False
+    def stop_tuning(self) -> None:
+        """End the autotuning. From now on, a new shape runs in the variant that serves every shape."""
+        for tuned in self._denoisers + self._decoders:
+            tuned.is_tuning = False
 
-    def release(self) -> None:
+    def release_graphs(self) -> None:
         for denoiser in self._denoisers:
-            denoiser.release()
-
-    @property
-    def _parts(self) -> list[FastDenoiser | FastDecoder]:
-        return [*self._denoisers, *self._decoders]
+            denoiser.release_graphs()
 
 
-def fast_route(denoiser: Any) -> FastDenoiser | None:
-    """None too while a pipeline has hooked one of its layers, as skip-layer guidance does between a step's calls."""
-    route, parts, forwards = vars(denoiser).get("_impasto_fast", (None, [], []))
-    return route if [part.forward for part in parts] == forwards else None
+def fast_route(denoiser: torch.nn.Module) -> AutotunedDenoiser | None:
+    """Return a denoiser's autotuned wrapper, or None if it has none or a pipeline has hooked one of its layers."""
+    tuned = _AUTOTUNED.get(id(denoiser))
+    return None if tuned is None or tuned.is_hooked() else tuned

@@ -1,107 +1,121 @@
-"""A VAE's own options: tiling, slicing and precision; and what it does after a failure."""
+"""The VAE's load options, and the one wrapper around its `encode` and `decode`."""
 
 import functools
+import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import diffusers
 import torch
+from torch.utils._pytree import tree_map
 
+from impasto.compilation.decoder import AutotunedDecoder
 from impasto.errors import RequestError
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
-from impasto.models.components import skeleton
-from impasto.models.devices import DTYPES
-from impasto.models.memory.tiling import retry_in_tiles
+from impasto.models.components import role_of, skeleton
+from impasto.models.devices import DTYPES, out_of_memory, release_memory
+from impasto.models.memory.tiling import tilings, use_tiling
 from impasto.models.transforms.base import ModelTransform
 from impasto.options import ModelOptions
+from impasto.utils.tensors import Args, Kwargs
 
 if TYPE_CHECKING:
     from impasto.models.model import Model
 
-_SWITCHES = {"vae_tiling": "enable_tiling", "vae_slicing": "enable_slicing"}
+_log = logging.getLogger(__name__)
+_ENABLE_METHODS = {"vae_tiling": "enable_tiling", "vae_slicing": "enable_slicing"}
 
 
 class VaeOptions(ModelTransform):
-    """Applies tiling, slicing and a precision of its own to each VAE, and its retry in tiles."""
+    """Applies `vae_tiling`, `vae_slicing` and `vae_precision`, and gives each VAE a `VaeWrapper`."""
 
     def check(self, checkpoint: Checkpoint) -> None:
-        options, names = checkpoint.options, vae_names(checkpoint)
-        for field in ("vae_precision", *_SWITCHES):
+        options, names = checkpoint.options, checkpoint.vae_names
+        for field in ("vae_precision", *_ENABLE_METHODS):
             if getattr(options, field) and not names:
                 raise RequestError(f"{checkpoint.name} has no VAE; drop it", field)
         for name in names if options.vae_tiling or options.vae_slicing else ():
-            if (shape := skeleton(checkpoint, name)) is not None:
-                split_work(shape, options)
+            if (vae := skeleton(checkpoint, name)) is not None:
+                _enable_tiling_and_slicing(vae, options)
 
     def apply(self, model: "Model") -> None:
-        for name in vae_names(model.checkpoint):
-            vae = model.modules[name]
-            split_work(vae, model.options)
-            clear_after_failure(vae)
-            retry_in_tiles(name, vae, model.device)
-            if model.vae_precision != model.precision:
-                cast_at_boundary(vae, DTYPES[model.vae_precision])
+        dtype = DTYPES[model.vae_precision] if model.vae_precision != model.precision else None
+        for name in model.checkpoint.vae_names:
+            _enable_tiling_and_slicing(model.modules[name], model.options)
+        vaes = {name: module for name, module in model.modules.items() if role_of(name, type(module)) == "VAE"}
+        model.vaes = {name: VaeWrapper(name, vae, model.device, dtype) for name, vae in vaes.items()}
 
 
-def vae_names(checkpoint: Checkpoint) -> list[str]:
-    return [name for name in checkpoint.components if name in VAE_NAMES]
+class VaeWrapper:
+    """Replaces a VAE's `encode` and `decode`. From the outside in, a call:
 
+    1. takes the autotuned variant, if it is a decode in the speed mode;
+    2. is cast to the VAE's own `dtype`, if it has one, since most pipelines assume that it shares the denoiser's;
+    3. is retried in ever smaller tiles after running out of memory;
+    4. clears a causal VAE's frame cache after a failure, which the VAE itself does only when it finishes.
 
-def split_work(vae: Any, options: ModelOptions) -> None:
-    for field, method in _SWITCHES.items():
-        if getattr(options, field):
+    Steps 2 to 4 are for the VAE of images and video, and not for others, such as an audio VAE.
+    """
+
+    def __init__(self, name: str, vae: diffusers.ModelMixin, device: torch.device, dtype: torch.dtype | None) -> None:
+        self._name, self._vae, self._device, self._dtype = name, vae, device, dtype
+        if name not in VAE_NAMES:
+            return
+        for method in ("encode", "decode"):
+            if stock := getattr(vae, method, None):
+                setattr(vae, method, functools.wraps(stock)(functools.partial(self._call, method, stock)))
+        if dtype:
+            vae.to = functools.partial(self._move_without_casting, vae.to)
+
+    def autotune_decode(self) -> AutotunedDecoder:
+        decoder = AutotunedDecoder(self._name, self._vae, self._vae.decode, self._device)
+        self._vae.decode = functools.wraps(self._vae.decode)(functools.partial(decoder))
+        return decoder
+
+    def _call(self, method: str, stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if not (self._dtype and args and isinstance(tensor := args[0], torch.Tensor)):
+            return self._call_with_retries(method, stock, args, kwargs)
+        output = self._call_with_retries(method, stock, (tensor.to(self._dtype), *args[1:]), kwargs)
+        return tree_map(lambda leaf: _cast_encoding(leaf, tensor.dtype), output) if method == "encode" else output
+
+    def _call_with_retries(self, method: str, stock: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        attempts = [{}, *tilings(self._vae)]
+        for tiling in attempts:
             try:
-                getattr(vae, method)()
-            except (AttributeError, NotImplementedError):
-                raise RequestError(
-                    f"{type(vae).__name__} has no {field.removeprefix('vae_')}; drop it", field
-                ) from None
+                with use_tiling(self._vae, tiling):
+                    output = stock(*args, **kwargs)
+                break
+            except BaseException as error:
+                if hasattr(self._vae, "clear_cache"):
+                    self._vae.clear_cache()
+                if not out_of_memory(error) or tiling is attempts[-1]:
+                    raise
+            release_memory(self._device)  # outside the handler, whose traceback holds the failed call's tensors
+        if tiling:
+            effect = (
+                f"{method}d in {'smaller ' if self._vae.use_tiling else ''}tiles, which changes the output slightly"
+            )
+            _log.warning(f"{self._device} ran out of memory, so the {self._name} {effect}")
+        return output
 
-
-def clear_after_failure(vae: Any) -> None:
-    """Causal VAEs carry activations from frame to frame, and drop them only when they finish."""
-
-    def clearing(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return method(*args, **kwargs)
-            except BaseException:
-                vae.clear_cache()
-                raise
-
-        return wrapper
-
-    if hasattr(vae, "clear_cache"):
-        vae.encode, vae.decode = clearing(vae.encode), clearing(vae.decode)
-
-
-def cast_at_boundary(vae: Any, dtype: torch.dtype) -> None:
-    """Let a VAE have its own precision: most pipelines assume that it shares the denoiser's."""
-
-    def casting(method: Callable[..., Any], cast_back: bool) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            output = method(tensor.to(dtype), *args, **kwargs)
-            return _cast_encoding(output, tensor.dtype) if cast_back else output
-
-        return wrapper
-
-    def keeping_precision(*args: Any, **kwargs: Any) -> Any:
-        # Some pipelines widen the VAE and then cast it to the denoiser's precision, which would round it for good.
+    def _move_without_casting(self, to: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Some pipelines upcast the VAE and then cast it to the denoiser's dtype, which would round it permanently."""
         kwargs.pop("dtype", None)
-        return move(*(dtype if isinstance(arg, torch.dtype) else arg for arg in args), **kwargs)
-
-    move, vae.to = vae.to, keeping_precision
-    vae.encode, vae.decode = casting(vae.encode, cast_back=True), casting(vae.decode, cast_back=False)
+        return to(*(self._dtype if isinstance(arg, torch.dtype) else arg for arg in args), **kwargs)
 
 
-def _cast_encoding(value: Any, dtype: torch.dtype) -> Any:
+def _enable_tiling_and_slicing(vae: torch.nn.Module, options: ModelOptions) -> None:
+    for field, method in _ENABLE_METHODS.items():
+        try:
+            if getattr(options, field):
+                getattr(vae, method)()
+        except (AttributeError, NotImplementedError):
+            raise RequestError(f"{type(vae).__name__} has no {field.removeprefix('vae_')}; drop it", field) from None
+
+
+def _cast_encoding(value: object, dtype: torch.dtype) -> object:
+    """Cast a tensor, or in place the tensors of a latent distribution."""
     if isinstance(value, torch.Tensor):
         return value.to(dtype)
-    if isinstance(value, tuple):
-        return tuple(_cast_encoding(item, dtype) for item in value)
-    if isinstance(value, dict):  # diffusers' output classes
-        return type(value)(**{key: _cast_encoding(item, dtype) for key, item in value.items()})
-    tensors = {key: item.to(dtype) for key, item in vars(value).items() if isinstance(item, torch.Tensor)}
-    vars(value).update(tensors)  # a latent distribution
+    vars(value).update({key: item.to(dtype) for key, item in vars(value).items() if isinstance(item, torch.Tensor)})
     return value

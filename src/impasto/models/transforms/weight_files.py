@@ -1,4 +1,4 @@
-"""The load options that name weight files, and keeping a loaded model apart from its files."""
+"""The transform that validates weight files, and detaches a loaded model from memory-mapped files."""
 
 import warnings
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from impasto.errors import ImpastoWarning, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import class_of, role_of
 from impasto.models.formats.replacements import FIELDS as FILE_FIELDS
-from impasto.models.formats.replacements import local_matches, weight_sources
+from impasto.models.formats.replacements import local_matches
 from impasto.models.formats.stored import GGUF, INT8
 from impasto.models.transforms.base import ModelTransform
 from impasto.models.transforms.quantization import FIELDS, INT8_MATMUL
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     from impasto.models.model import Model
 
 _ALIGNMENT = 64
-_MOST_OF_FREE_MEMORY = 0.8
+_MAX_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class WeightFiles(ModelTransform):
     """Checks the weight files from their headers, and copies weights that are still mapped from a local folder.
 
-    A trainer that writes over a mapped file would otherwise change the running model. The hub's cache is never
-    written over, so its files stay mapped.
+    A trainer that overwrites a mapped file would otherwise change the running model. The hub's cache is never
+    overwritten, so its files stay mapped.
     """
 
     def check(self, checkpoint: Checkpoint) -> None:
-        for source in weight_sources(checkpoint):
+        for source in checkpoint.weight_sources:
             field = FIELDS.get(FILE_FIELDS.get(source.option, "denoiser"))
             if source.source.endswith(".gguf") and field and getattr(checkpoint.options, field):
                 raise RequestError("a GGUF file is quantized already; drop it", field)
@@ -42,7 +42,7 @@ class WeightFiles(ModelTransform):
             return
         tensors = {id(t): t for module in model.held.values() for t in (*module.parameters(), *module.buffers())}
         mapped = [tensor for tensor in tensors.values() if _is_mapped(tensor)]
-        if sum(tensor.nbytes for tensor in mapped) > _MOST_OF_FREE_MEMORY * psutil.virtual_memory().available:
+        if sum(tensor.nbytes for tensor in mapped) > _MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:
             cause = f"host memory has no room for a copy of the weights of {model.checkpoint.base}"
             warnings.warn(f"{cause}, so its files must not be written while the model runs", ImpastoWarning, 1)
             return
@@ -62,13 +62,13 @@ def check_formats(checkpoint: Checkpoint) -> None:
 
 
 def _is_mapped(tensor: torch.Tensor) -> bool:
-    """Torch cannot resize memory that it did not allocate. Pinned memory is such memory too, and is a copy already."""
+    """Detect mapped storage by its not being resizable. Pinned storage is not either, but is a copy already."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.is_contiguous()
     return plain and tensor.numel() > 0 and not tensor.untyped_storage().resizable() and not tensor.is_pinned()
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """At the same alignment, by which some CPUs round their products, so that outputs stay those of stock diffusers."""
+    """Copy at the same alignment. Some CPUs' matmuls round differently by alignment, and outputs must match stock."""
     memory = torch.empty(tensor.numel() + _ALIGNMENT, dtype=tensor.dtype)
     start = (tensor.data_ptr() - memory.data_ptr()) % _ALIGNMENT // tensor.itemsize
     return memory[start : start + tensor.numel()].view(tensor.shape).copy_(tensor)

@@ -1,12 +1,12 @@
-"""Placing a model's components on the device, or in host memory with offload."""
+"""The transform that places a model's components: on the device, sharded across ranks, or offloaded to the host."""
 
 from typing import TYPE_CHECKING
 
-from impasto.errors import ModelError, RequestError
+from impasto.errors import ModelError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.components import parts_for, skeleton
+from impasto.models.components import parts_for, require_role, skeleton
 from impasto.models.devices import out_of_memory
-from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS, Offload, immovable, streamed_layers, streams
+from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS, Offload, not_offloadable, streamed_blocks, streams
 from impasto.models.partial_load import keep_part
 from impasto.models.transforms.base import ModelTransform
 
@@ -20,18 +20,19 @@ class Placement(ModelTransform):
     def check(self, checkpoint: Checkpoint) -> None:
         options = checkpoint.options
         for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]:
-            if getattr(options, field) and not parts_for(checkpoint, role):
-                raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
-            for name in parts_for(checkpoint, role) if getattr(options, field) else ():
+            for name in require_role(checkpoint, role, field) if getattr(options, field) else ():
                 stored = checkpoint.config_of(name).get("quantization_config") or {}
                 if stored.get("quant_method") == "bitsandbytes":
-                    raise immovable(name, field)
+                    raise not_offloadable(name, field)
         for role in LAYERWISE_FLAGS:
             for name in parts_for(checkpoint, role) if streams(options, role) else ():
-                if (shape := skeleton(checkpoint, name)) is not None:
-                    streamed_layers(name, shape, role)
+                if (module := skeleton(checkpoint, name)) is not None:
+                    streamed_blocks(name, module, role)
 
     def apply(self, model: "Model") -> None:
+        if model.shard:  # first, so that the device never holds more than this rank's shard
+            for denoiser in model.held_in_role("denoiser").values():
+                model.shard(denoiser)
         try:
             model.offload = Offload(model.held, model.options, model.device)
         except Exception as error:
