@@ -1,5 +1,6 @@
-"""Compiling. One test builds real kernels (`make test-slow`); the others trace, and run the graphs as they are."""
+"""Tests of `enable_torch_compile`. Only the slow one builds kernels; the others run the traced graphs as they are."""
 
+import diffusers
 import pytest
 import torch
 
@@ -77,11 +78,18 @@ def test_a_denoiser_that_declares_no_blocks_compiles_whole(graphs, folder, engin
     assert graphs == {"built": built, "run": 4}
 
 
-def test_whole_and_layer_by_layer_are_refused_together(folder, no_weights):
+def test_compiling_whole_with_layerwise_offload_is_refused(folder, no_weights):
     with pytest.raises(RequestError, match=r"enable_torch_compile: .*dit_layerwise_offload"):
         load(folder("sd3"), enable_torch_compile=True, dit_layerwise_offload=True)
 
 
-def test_a_model_that_needs_an_image_warms_up_with_one(folder):
-    with load(folder("wan22-i2v"), warmup_request=dict(height=32, width=32, num_frames=5)):
-        pass
+def test_a_model_that_needs_an_image_warms_up_with_one(folder, monkeypatch):
+    def encode(vae, video, **options):
+        videos.append(video)
+        return stock_encode(vae, video, **options)
+
+    videos, stock_encode = [], diffusers.AutoencoderKLWan.encode
+    monkeypatch.setattr(diffusers.AutoencoderKLWan, "encode", encode)
+    load(folder("wan22-i2v"), warmup_request=dict(height=32, width=32, num_frames=5)).close()
+    assert [video.shape for video in videos] == [(1, 3, 5, 32, 32)]
+    assert videos[0][:, :, 0].any() and not videos[0][:, :, 1:].any()  # the image, padded with empty frames

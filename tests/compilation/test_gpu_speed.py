@@ -1,4 +1,4 @@
-"""The speed mode's kernels and graphs, and FP8 products, on a GPU."""
+"""GPU tests of the speed mode's kernels and CUDA graphs, and of FP8 matmuls."""
 
 import diffusers
 import pytest
@@ -35,25 +35,25 @@ def test_the_rotary_kernel_agrees_with_diffusers(heads, width):
 
 
 @torch.no_grad()
-@pytest.mark.real_gpu("it records CUDA graphs")
-def test_a_cuda_graph_answers_new_values_and_refuses_what_it_cannot_repeat():
+@pytest.mark.real_gpu("it captures CUDA graphs")
+def test_a_cuda_graph_replays_new_inputs_and_refuses_what_it_cannot_capture():
     layer, (first, second) = torch.nn.Linear(8, 8).cuda(), torch.randn(2, 4, 8, device="cuda")
 
-    def record(function):
+    def capture(function):
         def call(args, kwargs):
             return function(*args)
 
         return CudaGraph(call, call, (first,), {}, None)
 
-    graph = record(layer)
+    graph = capture(layer)
     outputs = [graph((x,), {}) for x in (second, first)]
     torch.testing.assert_close(outputs, [layer(second), layer(first)])
     with pytest.raises(ValueError, match="reads a value back"):
-        record(lambda x: x * float(x.sum()))
+        capture(lambda x: x * float(x.sum()))
     with pytest.raises(ValueError, match="between the host and the device"):
-        record(lambda x: x + torch.ones(8).cuda())
+        capture(lambda x: x + torch.ones(8).cuda())
     with pytest.raises(ValueError, match="reads a value back"):
-        record(lambda x: x.index_put((x[:, 0] > 0,), x[0]))
+        capture(lambda x: x.index_put((x[:, 0] > 0,), x[0]))
 
 
 @pytest.mark.real_gpu("it compiles CUDA kernels")
@@ -73,10 +73,10 @@ def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
 
 
 @pytest.mark.parametrize("family", ["wan21", "qwenimage", "sd3", "sd"])
-@pytest.mark.real_gpu("it records CUDA graphs")
-def test_a_family_in_graphs(family, folder, monkeypatch):
+@pytest.mark.real_gpu("it captures CUDA graphs")
+def test_a_family_runs_in_cuda_graphs(family, folder, monkeypatch):
     monkeypatch.setattr(compiler, "build", lambda graph, inputs: graph)
-    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)  # the last way that is right wins
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)  # the last correct candidate is chosen
     options, warmup = dict(device="cuda", dit_precision="fp32"), dict(diffusers_kwargs=tiny.CALLS[family])
     with (
         Engine.from_pretrained(folder(family), performance_mode="speed", warmup_request=warmup, **options) as fast,
@@ -84,25 +84,25 @@ def test_a_family_in_graphs(family, folder, monkeypatch):
     ):
         for _ in range(3):
             assert psnr(made(fast, family)[0], made(plain, family)[0]) > 45
-        races = [entry for entry in fast.stats()["speed"] if "compiled blocks" in entry["ms"] | entry["failed"]]
-        assert {entry["chosen"] for entry in races} == {"CUDA graph"}, races
+        tuned = [entry for entry in fast.stats()["speed"] if "compiled blocks" in entry["ms"] | entry["failed"]]
+        assert {entry["chosen"] for entry in tuned} == {"CUDA graph"}, tuned
 
 
-def test_fp8_products_keep_the_image_offloaded_and_after_sleep():
+def test_fp8_matmuls_keep_the_image_offloaded_and_after_sleep():
     pytest.importorskip("torchao")
-    pictures = []
+    images = []
     for options in ({}, dict(dit_layerwise_offload=True)):
         with Engine.from_pretrained("demo", quantization="fp8-matmul", **GPU, **options) as engine:
-            pictures.append(arrays(engine.generate(**QUICK)))
+            images.append(arrays(engine.generate(**QUICK)))
             engine.sleep()
             engine.wake_up()
-            pictures.append(arrays(engine.generate(**QUICK)))
-    assert all(same(picture, pictures[0]) for picture in pictures)
+            images.append(arrays(engine.generate(**QUICK)))
+    assert all(same(image, images[0]) for image in images)
     with Engine.from_pretrained("demo", **GPU) as exact:
-        assert 22 < psnr(pictures[0][0], exact.generate(**QUICK).images[0]) < 70
+        assert 22 < psnr(images[0][0], exact.generate(**QUICK).images[0]) < 70
 
 
-def test_fp8_products_take_a_lora(folder, tmp_path):
+def test_fp8_matmuls_take_a_lora(folder, tmp_path):
     pytest.importorskip("torchao")
     file = write_lora(tmp_path / "x.safetensors", own_pipeline(folder("demo")), 1)
     with (

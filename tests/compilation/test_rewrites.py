@@ -1,4 +1,4 @@
-"""The rules that rewrite traced graphs. A GPU's rules are tried on the CPU, and its kernel in Triton's interpreter."""
+"""Tests of the graph rewrites. The CUDA rewrites run on the CPU, and the Triton kernel in Triton's interpreter."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def norm_and_rotate(pieces, weights, eps, cos, sin):
 
 @pytest.fixture
 def rewritten(monkeypatch):
-    """Checks a function's outputs under a device's rules, and gives the code that made them."""
+    """A function that checks a function's outputs under a device's rewrites, and returns the rewritten code."""
     from impasto.compilation.rewrites import kernels
 
     def check(device, function, *calls, tolerance=1e-4):
@@ -55,7 +55,7 @@ def test_a_block_keeps_its_output_at_any_size(device, kind, rewritten):
         (torch.randn(b, n, 32), torch.randn(b, text, 32), torch.randn(b, 32), tuple(torch.randn(2, n + text, 16)))
         for b, n, text in [(2, 9, 5), (3, 12, 7)]
     ]
-    # The fused product's GELU is the tanh form on a GPU only.
+    # The fused matmul's GELU is the tanh form on a GPU only.
     code = rewritten(device, block.forward, *calls, tolerance=2e-2 if device == "cuda" else 1e-4)
     assert "nn.gelu" not in code
     if device == "cuda":
@@ -72,7 +72,7 @@ def test_a_rotation_that_the_kernel_does_not_fit_is_flipped(dim, rewritten):
     assert "flip" in code and "stack" not in code and "norm_and_rotate" not in code
 
 
-def test_what_only_looks_alike_is_left(rewritten):
+def test_similar_patterns_are_not_rewritten(rewritten):
     def function(x, weight, bias):
         a, b = x.reshape(3, -1, 2).unbind(-1)
         shared = linear(x, weight, bias)

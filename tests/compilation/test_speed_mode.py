@@ -1,7 +1,7 @@
-"""`performance_mode="speed"`. One test builds real kernels (`make test-slow`).
+"""Tests of `performance_mode="speed"`. Only the slow one builds real kernels.
 
-The others run each traced graph as it is, or trace nothing where only the pairing of guidance calls is at stake. The
-last route that is right wins every race, and every batch pays, so that nothing depends on this machine's times.
+The others run each traced graph as it is, or trace nothing if they test only speculative CFG batching. Autotuning
+always chooses the last correct variant, and batching always counts as faster, so that no test depends on timings.
 """
 
 import functools
@@ -73,14 +73,14 @@ def untraced():
 @pytest.fixture(scope="module")
 def shared():
     with torch.compiler.set_stance("force_eager"):
-        engine = speedy("demo", CALL)
+        engine = load_speed("demo", CALL)
     with engine:
         yield engine
 
 
 @pytest.fixture
-def paired(shared, untraced):
-    """The demo, with nothing traced."""
+def speed_demo(shared, untraced):
+    """The demo in the speed mode, with nothing traced."""
     return shared
 
 
@@ -89,13 +89,13 @@ def expected(folder):
     return functools.partial(stock, stock_pipeline(folder("demo")), 1)
 
 
-def speedy(path, call, **options):
-    """An engine that has warmed up with two steps of `call`."""
+def load_speed(path, call, **options):
+    """Load an engine in the speed mode, warmed up with two steps of `call`."""
     return load(path, performance_mode="speed", warmup_request=call | dict(num_inference_steps=2), **options)
 
 
 def batches_of(engine, **request):
-    """The result, and how many batches of each size made it."""
+    """Return a request's result, and the number of batches of each size that it ran."""
     before = Counter(engine.stats()["batch_sizes"])
     result = engine.generate(seed=1, **request)
     return result, Counter(engine.stats()["batch_sizes"]) - before
@@ -105,7 +105,7 @@ def counts_of(result):
     return {key: result.metrics[key] for key in COUNTS}
 
 
-def races_of(engine, name):
+def autotune_results(engine, name):
     found = [entry for entry in engine.stats()["speed"] if entry["what"].startswith(name)]
     assert found
     return found
@@ -115,16 +115,18 @@ def races_of(engine, name):
     ("family", "batches"),
     [
         ("wan21", {1: 2, 2: 3}),
-        ("wan22", {1: 4, 2: 2}),  # each transformer begins unpaired
+        ("wan22", {1: 4, 2: 2}),  # each transformer's first step is not batched
         ("qwenimage", {1: 2, 2: 3}),  # its negative prompt is shorter
-        ("ltx2", {1: 12}),  # its passes differ in switches
-        ("sd", {1: 4}),  # the pipeline batches its guidance itself
+        ("ltx2", {1: 12}),  # its calls differ in boolean arguments
+        ("sd", {1: 4}),  # the pipeline batches CFG itself
         ("sd-pag", {1: 4}),
     ],
 )
 def test_families_match_stock(family, batches, untraced, folder, engine):
     call = tiny.CALLS[family]
-    with speedy(folder(family), {key: call[key] for key in ("height", "width", "num_frames") if key in call}) as ours:
+    with load_speed(
+        folder(family), {key: call[key] for key in ("height", "width", "num_frames") if key in call}
+    ) as ours:
         result, sizes = batches_of(ours, diffusers_kwargs=call)
     assert close(arrays(result), stock(stock_pipeline(folder(family)), 1, **call))
     assert counts_of(result) == counts_of(engine(family).generate(diffusers_kwargs=call))
@@ -132,25 +134,25 @@ def test_families_match_stock(family, batches, untraced, folder, engine):
     assert sizes == batches
 
 
-def test_guidance_calls_share_a_batch_from_the_second_step(paired, expected):
-    with watching(paired) as calls:
-        result = paired.generate(seed=1, **CALL)
+def test_cfg_calls_share_a_batch_from_the_second_step(speed_demo, expected):
+    with watching(speed_demo) as calls:
+        result = speed_demo.generate(seed=1, **CALL)
     assert [len(call["hidden_states"]) for call in calls] == [1, 1, 2, 2, 2, 2, 2]
     assert close(arrays(result), expected(**CALL))
     assert result.metrics["denoiser_calls_total"] == result.metrics["denoiser_calls_computed"] == 12
     assert result.model["performance_mode"] == "speed"
 
 
-def test_a_step_is_charged_for_its_whole_batch_once(paired):
-    """A sleep is a floor under the time, however busy the machine is."""
-    with watching(paired, lambda count: time.sleep(0.03)):
-        metrics = paired.generate(**CALL).metrics
+def test_a_step_is_charged_for_its_whole_batch_once(speed_demo):
+    """The sleep is a lower bound on the time, however busy the machine is."""
+    with watching(speed_demo, lambda count: time.sleep(0.03)):
+        metrics = speed_demo.generate(**CALL).metrics
     assert len(metrics["steps"]) == 6 and min(metrics["steps"]) >= 30
     assert sum(metrics["stages"].values()) <= metrics["total_duration_ms"]
 
 
-def test_with_batching_off_nothing_is_guessed(untraced, expected):
-    with speedy("demo", CALL, batching_max_size=1) as engine:
+def test_with_batching_off_no_call_is_speculated(untraced, expected):
+    with load_speed("demo", CALL, batching_max_size=1) as engine:
         result, sizes = batches_of(engine, **CALL)
     assert sizes == {1: 12}
     assert close(arrays(result), expected(**CALL))
@@ -169,7 +171,7 @@ def scale_in_place(pipe, tensors):
 
 NAMES = ["prompt_embeds", "negative_prompt_embeds"]
 CHANGES = {
-    # The calls that were computed in vain, last.
+    # The steps at which to change, the change, and the number of speculative calls that are wasted.
     "new negative": ([2], lambda pipe, tensors: {NAMES[1]: -2 * tensors[NAMES[1]]}, 1),
     "new positive": ([2], lambda pipe, tensors: {NAMES[0]: -2 * tensors[NAMES[0]]}, 0),
     "in place": ([2], scale_in_place, 0),
@@ -182,13 +184,13 @@ CHANGES = {
 @pytest.fixture(scope="module")
 def video(folder):
     with torch.compiler.set_stance("force_eager"):
-        engine = speedy(folder("wan21"), WAN)
+        engine = load_speed(folder("wan21"), WAN)
     with engine:
         yield engine
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_wrong_guess_is_dropped(change, video, untraced, folder):
+def test_a_wrong_speculative_call_is_dropped(change, video, untraced, folder):
     steps, function, wasted = CHANGES[change]
     plain = WAN | dict(num_inference_steps=8)
     call, pipe = plain | changing(steps, function), stock_pipeline(folder("wan21"))
@@ -200,10 +202,10 @@ def test_a_wrong_guess_is_dropped(change, video, untraced, folder):
 
 
 def test_a_guider_that_hooks_the_blocks_between_calls(untraced, folder):
-    """Its third call has the first one's arguments, and another output."""
+    """The guider's third call has the first one's arguments, and a different output."""
     family, call = "wan21-modular", WAN
     guider = diffusers.SkipLayerGuidance(skip_layer_config=diffusers.LayerSkipConfig([1]), skip_layer_guidance_stop=1.0)
-    with load(folder(family)) as plain, speedy(folder(family), call, dit_cpu_offload=True) as ours:
+    with load(folder(family)) as plain, load_speed(folder(family), call, dit_cpu_offload=True) as ours:
         unguided = arrays(ours.generate(seed=1, **call))
         for engine in (plain, ours):
             engine._model.pipeline.guider = guider
@@ -211,63 +213,63 @@ def test_a_guider_that_hooks_the_blocks_between_calls(untraced, folder):
     assert close(found, wanted) and not close(unguided, wanted)
 
 
-def test_a_guess_that_fails_costs_its_job_nothing(paired, expected):
+def test_a_speculative_call_that_fails_does_not_fail_its_job(speed_demo, expected):
     def refuse_pairs(count):
         if len(calls[-1]["hidden_states"]) > 1:
             raise torch.OutOfMemoryError
 
-    call = CALL | dict(height=48)  # a size of its own, as the engine remembers
-    with watching(paired, refuse_pairs) as calls:
-        result = paired.generate(seed=1, **call)
+    call = CALL | dict(height=48)  # a size that no other test uses, since the engine remembers the failure
+    with watching(speed_demo, refuse_pairs) as calls:
+        result = speed_demo.generate(seed=1, **call)
     assert close(arrays(result), expected(**call))
     assert sum(len(call["hidden_states"]) > 1 for call in calls) == 1
 
 
-def test_skipped_steps_and_blocks_are_those_of_the_manual_mode(paired, demo, tmp_path):
+def test_skipped_steps_and_blocks_are_those_of_the_manual_mode(speed_demo, demo, tmp_path):
     call = CALL | dict(num_inference_steps=12)
     plan = tmp_path / "plan.json"
     target = demo.processor.target(demo.processor.admit(call))
     score = Score(samples=4, cut=3, speed=2.5, mean_psnr=31, worst_psnr=29)
     Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9], score=score).save(plan)
-    for way, pairs in [(dict(speedup=2), True), (dict(cache_plan=plan), True), (dict(cache_config=CACHE), False)]:
-        result, sizes = batches_of(paired, **call, **way)
-        manual = demo.generate(seed=1, **call, **way)
+    for caching, pairs in [(dict(speedup=2), True), (dict(cache_plan=plan), True), (dict(cache_config=CACHE), False)]:
+        result, sizes = batches_of(speed_demo, **call, **caching)
+        manual = demo.generate(seed=1, **call, **caching)
         assert close(arrays(result), arrays(manual))
         assert counts_of(result) == counts_of(manual) and result.metrics["steps_skipped"] != [[]]
         computed = result.metrics["denoiser_calls_computed"]
         assert sizes == ({1: 2, 2: computed / 2 - 1} if pairs else {1: computed})
 
 
-def test_concurrent_requests_get_their_own_guesses(paired, folder):
+def test_concurrent_requests_get_their_own_speculative_calls(speed_demo, folder):
     calls = [
         CALL | dict(prompt=f"a {colour} ring on water", negative_prompt=negative, num_inference_steps=4 + i)
         for i, (colour, negative) in enumerate([("red", ""), ("blue", "sand"), ("pink", "a cross")])
     ]
     calls += [CALL | dict(true_cfg_scale=1.0), CALL | dict(width=16)]
-    jobs = together(paired, [call | dict(seed=seed) for seed, call in enumerate(calls)])
+    jobs = together(speed_demo, [call | dict(seed=seed) for seed, call in enumerate(calls)])
     for seed, (call, job) in enumerate(zip(calls, jobs, strict=True)):
         assert close(arrays(job.result()), stock(stock_pipeline(folder("demo")), seed, **call))
-    assert max(paired.stats()["batch_sizes"]) >= 6
+    assert max(speed_demo.stats()["batch_sizes"]) >= 6
 
 
-def test_a_cancel_in_a_shared_batch_spares_the_other_job(paired, expected):
+def test_a_cancel_in_a_shared_batch_spares_the_other_job(speed_demo, expected):
     gate = Gate(4)
-    with watching(paired, gate) as calls:
-        doomed, spared = together(paired, [CALL | dict(seed=2, prompt="a blue cross"), CALL | dict(seed=1)])
+    with watching(speed_demo, gate) as calls:
+        cancelled, kept = together(speed_demo, [CALL | dict(seed=2, prompt="a blue cross"), CALL | dict(seed=1)])
         assert gate.reached.wait(60)
-        doomed.cancel()
+        cancelled.cancel()
         gate.opened.set()
-        assert close(arrays(spared.result()), expected(**CALL))
+        assert close(arrays(kept.result()), expected(**CALL))
     with pytest.raises(CancelledError):
-        doomed.result()
+        cancelled.result()
     assert [len(call["hidden_states"]) for call in calls[3:]] == [4, 2, 2, 2]
 
 
 def test_compiled_whole_at_the_warm_ups_size_and_by_blocks_at_others(graphs, folder, engine):
     pipe, other = stock_pipeline(folder("wan21")), WAN | dict(width=48, max_sequence_length=20)
-    with speedy(folder("wan21"), WAN, batching_max_size=2) as ours:
-        assert {entry["chosen"] for entry in races_of(ours, "transformer")} == {"compiled whole"}
-        raced, built = ours.stats()["speed"], graphs["built"]
+    with load_speed(folder("wan21"), WAN, batching_max_size=2) as ours:
+        assert {entry["chosen"] for entry in autotune_results(ours, "transformer")} == {"compiled whole"}
+        tuned, built = ours.stats()["speed"], graphs["built"]
         for _ in range(2):
             graphs["run"] = 0
             assert close(arrays(ours.generate(seed=1, **WAN)), stock(pipe, 1, **WAN))
@@ -281,31 +283,31 @@ def test_compiled_whole_at_the_warm_ups_size_and_by_blocks_at_others(graphs, fol
         cached, manual = (each.generate(seed=1, **other, cache_config=CACHE) for each in (ours, engine("wan21")))
         assert close(arrays(cached), arrays(manual)) and counts_of(cached) == counts_of(manual)
         assert graphs["run"] == cached.metrics["blocks_computed"] < cached.metrics["blocks_total"]
-        assert ours.stats()["speed"] == raced
+        assert ours.stats()["speed"] == tuned
 
 
 def test_a_compiled_decoder_serves_the_warm_ups_size_alone(graphs, expected, monkeypatch):
     monkeypatch.setattr(denoiser, "compile_forward", lambda forward, dynamic: forward)
-    with speedy("demo", CALL, batching_max_size=1) as engine:
+    with load_speed("demo", CALL, batching_max_size=1) as engine:
         for call, runs in [(CALL, 1), (CALL | dict(width=16), 0)]:
             graphs["run"] = 0
             assert close(arrays(engine.generate(seed=1, **call)), expected(**call))
             assert graphs["run"] == runs
 
 
-def test_a_unet_compiles_when_told_to_whatever_the_race_says(graphs, folder, monkeypatch):
+def test_a_unet_compiles_when_told_to_whatever_the_timings(graphs, folder, monkeypatch):
     monkeypatch.setattr(autotune, "_MIN_SPEEDUP", math.inf)
     options = dict(enable_torch_compile=True, batching_max_size=1, vae_cpu_offload=True)
-    with speedy(folder("sd"), tiny.CALLS["sd"], **options) as engine:
+    with load_speed(folder("sd"), tiny.CALLS["sd"], **options) as engine:
         graphs["run"] = 0
         assert close(made(engine, "sd"), stock(stock_pipeline(folder("sd")), 1, **tiny.CALLS["sd"]))
-        assert races_of(engine, "unet")[0]["chosen"].startswith("compiled")
+        assert autotune_results(engine, "unet")[0]["chosen"].startswith("compiled")
     assert graphs["run"] >= 4
 
 
 def test_an_offloaded_denoiser_with_no_repeated_blocks_compiles_when_told_to(graphs, folder):
     options = dict(enable_torch_compile=True, batching_max_size=1, dit_cpu_offload=True, vae_cpu_offload=True)
-    with speedy(folder("sd3"), tiny.CALLS["sd3"], **options) as engine:
+    with load_speed(folder("sd3"), tiny.CALLS["sd3"], **options) as engine:
         built, graphs["run"] = graphs["built"], 0
         assert close(made(engine, "sd3"), stock(stock_pipeline(folder("sd3")), 1, **tiny.CALLS["sd3"]))
     assert graphs["run"] >= 4 and graphs["built"] == built
@@ -318,9 +320,9 @@ def test_compiling_and_offload_run_together_or_are_refused_by_name(family, must_
     options, call = {"enable_torch_compile": must_compile, offload: True}, tiny.CALLS[family]
     if (family, must_compile, offload) == ("sd3", True, "dit_layerwise_offload"):
         with pytest.raises(RequestError, match=r"enable_torch_compile: .* rules out dit_layerwise_offload"):
-            speedy(folder(family), call, **options)
+            load_speed(folder(family), call, **options)
         return
-    with speedy(folder(family), call, **options) as engine:
+    with load_speed(folder(family), call, **options) as engine:
         assert close(made(engine, family), stock(stock_pipeline(folder(family)), 1, **call))
 
 
@@ -331,7 +333,7 @@ def test_compiled_blocks_with_offload_and_loras(graphs, folder, tmp_path):
     wanted = [stock(pipe, 1, **call)]
     pipe.load_lora_weights(known)
     wanted += [stock(pipe, 1, **call, attention_kwargs=dict(scale=scale)) for scale in (1, 0.3)]
-    with speedy(path, call, lora_path=known, dit_layerwise_offload=True, vae_cpu_offload=True) as engine:
+    with load_speed(path, call, lora_path=known, dit_layerwise_offload=True, vae_cpu_offload=True) as engine:
         built, graphs["run"] = graphs["built"], 0
         jobs = together(engine, [call | dict(seed=1, lora_scale=scale) for scale in (0, 1, 0.3)])
         assert all(close(arrays(job.result()), theirs) for job, theirs in zip(jobs, wanted, strict=True))
@@ -351,7 +353,7 @@ def test_shards_load_in_threads(untraced, folder, tmp_path, monkeypatch):
     threads, stock_read = set(), utilities.load_state_dict
     monkeypatch.setattr(utilities, "load_state_dict", read)
     monkeypatch.delenv("HF_ENABLE_PARALLEL_LOADING", raising=False)
-    with speedy(tmp_path, WAN, batching_max_size=1) as engine:
+    with load_speed(tmp_path, WAN, batching_max_size=1) as engine:
         assert close(arrays(engine.generate(seed=1, **WAN)), stock(pipe, 1, **WAN))
     assert any(name.startswith("ThreadPool") for name in threads)
     assert not diffusers.models.modeling_utils.HF_ENABLE_PARALLEL_LOADING
@@ -370,22 +372,22 @@ def skewed(forward, dynamic):
     )
 
 
-@pytest.mark.parametrize(("route", "fault"), [(broken, "no compiler"), (skewed, "differs by more than rounding")])
-def test_a_faulty_route_loses_and_is_reported(route, fault, expected, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda forward, dynamic, **options: route(forward, dynamic))
-    with pytest.warns(ImpastoWarning, match=f"performance_mode: no compiled .*{fault}") as told:
-        engine = speedy("demo", CALL)
+@pytest.mark.parametrize(("variant", "failure"), [(broken, "no compiler"), (skewed, "differs by more than rounding")])
+def test_a_failing_variant_is_not_chosen_and_is_reported(variant, failure, expected, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda forward, dynamic, **options: variant(forward, dynamic))
+    with pytest.warns(ImpastoWarning, match=f"performance_mode: no compiled .*{failure}") as warned:
+        engine = load_speed("demo", CALL)
     with engine:
         for call in (CALL, CALL | dict(height=16)):
             assert close(arrays(engine.generate(seed=1, **call)), expected(**call))
-        for entry in races_of(engine, ""):
-            assert "compiled" not in entry["chosen"] and fault in str(entry["failed"])
-    assert {warning.filename for warning in told if warning.category is ImpastoWarning} <= {load.__code__.co_filename}
-    with pytest.raises(ImpastoError, match=f"does not compile .*{fault}.*drop enable_torch_compile"):
-        speedy("demo", CALL, enable_torch_compile=True)
+        for entry in autotune_results(engine, ""):
+            assert "compiled" not in entry["chosen"] and failure in str(entry["failed"])
+    assert {warning.filename for warning in warned if warning.category is ImpastoWarning} <= {load.__code__.co_filename}
+    with pytest.raises(ImpastoError, match=f"does not compile .*{failure}.*drop enable_torch_compile"):
+        load_speed("demo", CALL, enable_torch_compile=True)
 
 
-def test_the_simpler_route_stays_unless_another_clearly_gains(monkeypatch):
+def test_the_simpler_variant_is_chosen_unless_another_is_clearly_faster(monkeypatch):
     monkeypatch.setattr(autotune, "_MIN_SPEEDUP", MIN_SPEEDUP)
     assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.999, "graph": 1.5}).chosen == "stock"
     assert autotune.AutotuneResult("", {"stock": 1, "blocks": 0.5, "graph": 0.499}).chosen == "blocks"
@@ -399,22 +401,22 @@ def test_a_bad_value_is_refused_before_loading(value, cli, no_weights):
     assert "performance" in error_line(cli(*GENERATE, "--prompt", PROMPT, "--performance-mode", value))
 
 
-def test_it_is_no_option_of_a_request(demo):
+def test_performance_mode_is_not_a_request_field(demo):
     with pytest.raises(RequestError, match="performance_mode"):
         demo.submit(PROMPT, performance_mode="speed")
 
 
-def test_the_command_takes_it(cli, untraced, expected, tmp_path):
+def test_the_cli_accepts_the_speed_mode(cli, untraced, expected, tmp_path):
     flags = [word for key, value in CALL.items() for word in ("--" + key.replace("_", "-"), value)]
     run = cli(*GENERATE[:-2], *flags, "--seed", 1, "--performance-mode", "speed")
     assert run.status == 0 and "Loading and compiling" in run.err, run.err
     (file,) = tmp_path.rglob("*.png")
-    with Image.open(file) as picture:
-        assert close([np.asarray(picture)], expected(**CALL))
-        assert '"performance_mode": "speed"' in str(picture.info)
+    with Image.open(file) as image:
+        assert close([np.asarray(image)], expected(**CALL))
+        assert '"performance_mode": "speed"' in str(image.info)
 
 
-def test_the_server_takes_it(expected, tmp_path):
+def test_the_server_accepts_the_speed_mode(expected, tmp_path):
     flags = "--performance-mode", "speed", "--warmup-request", '{"height": 16, "width": 16}', "--batching-max-size", 2
     with Server(tmp_path, "demo", *flags, env={"TORCHDYNAMO_DISABLE": "1"}) as server:
         reply = server.client.images.generate(prompt=PROMPT, response_format="b64_json", extra_body=CALL | {"seed": 1})
@@ -426,7 +428,7 @@ def test_the_server_takes_it(expected, tmp_path):
 def test_real_kernels_match_stock(graphs, expected, monkeypatch):
     monkeypatch.setattr(compiler, "build", BUILD)
     torch.compiler.reset()
-    with speedy("demo", CALL, enable_torch_compile=True) as engine:
-        assert all("compiled" in entry["chosen"] and not entry["failed"] for entry in races_of(engine, ""))
+    with load_speed("demo", CALL, enable_torch_compile=True) as engine:
+        assert all("compiled" in entry["chosen"] and not entry["failed"] for entry in autotune_results(engine, ""))
         for call in (CALL, CALL | dict(height=32, width=48)):
             assert psnr(arrays(engine.generate(seed=1, **call))[0], expected(**call)[0]) > 50

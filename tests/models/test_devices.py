@@ -1,4 +1,4 @@
-"""Devices that cannot do what is asked: a model works on them, or one line gives the true cause and the cure."""
+"""Devices that cannot do what is asked: a model works on them, or one line gives the cause and the remedy."""
 
 import diffusers
 import pytest
@@ -6,6 +6,7 @@ import torch
 
 from impasto import Engine, GenerationError, ModelError, RequestError
 from impasto.models import devices
+from impasto.models.memory.offload import Sleep
 
 import tiny
 from gpu_simulator import cuda_api
@@ -14,7 +15,7 @@ from loading import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
-# The errors are in torch's own words.
+# The errors are torch's own messages.
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
 NO_DRIVER = "CUDA unknown error - this may be due to an incorrectly set up environment"
 NO_FLOAT64 = "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64."
@@ -96,7 +97,7 @@ def test_each_allocator_is_understood_at_load_in_a_run_and_on_waking(text, monke
         with pytest.raises(GenerationError, match="ran out of memory"):
             engine.generate(**QUICK)
         engine.sleep()
-        monkeypatch.setattr(engine._sleep, "wake", raising(RuntimeError(text)))
+        monkeypatch.setattr(Sleep, "wake", raising(RuntimeError(text)))
         with pytest.raises(ModelError, match="no longer fit"):
             engine.wake_up()
     monkeypatch.setattr(diffusers.FluxTransformer2DModel, "to", raising(RuntimeError(text)))

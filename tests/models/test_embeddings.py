@@ -7,7 +7,7 @@ from helpers import arrays, same, stock, stock_pipeline
 from loading import load, made, own_pipeline, write_lora
 
 
-def encodings(engine):
+def record_encoder_calls(engine):
     calls = []
     for encoder in engine._model.text_encoders.values():
         encoder.register_forward_hook(lambda *_: calls.append(None))
@@ -15,10 +15,10 @@ def encodings(engine):
 
 
 @pytest.mark.parametrize("family", ["flux", "sd3", "wan21", "qwenimage-edit", "ltx2", "stableaudio"])
-def test_the_second_time_is_free_and_still_stock(family, folder):
+def test_a_repeated_prompt_is_a_cache_hit_and_matches_stock(family, folder):
     expected = stock(stock_pipeline(folder(family)), 1, **tiny.CALLS[family])
     with load(folder(family)) as engine:
-        calls = encodings(engine)
+        calls = record_encoder_calls(engine)
         assert same(made(engine, family), expected) and calls
         calls.clear()
         assert same(made(engine, family), expected) and not calls
@@ -26,7 +26,7 @@ def test_the_second_time_is_free_and_still_stock(family, folder):
         assert not same(arrays(other), expected) and calls
 
 
-def test_a_lora_in_the_encoder_gets_its_own(folder, tmp_path):
+def test_a_lora_in_the_encoder_gets_its_own_entry(folder, tmp_path):
     pipe = own_pipeline(folder("sd"))
     file = write_lora(tmp_path / "x.safetensors", pipe, 0, ("q_proj", "v_proj"), ("text_encoder",))
     with load(folder("sd")) as cached, load(folder("sd"), embedding_cache_mb=0) as plain:
@@ -36,12 +36,12 @@ def test_a_lora_in_the_encoder_gets_its_own(folder, tmp_path):
         assert plain.stats()["embedding_cache"] == {"hits": 0, "misses": 0, "bytes": 0}
 
 
-def test_it_is_bounded_and_keeps_the_recent(folder):
+def test_the_cache_evicts_the_least_recently_used(folder):
     def encode(prompt):
         engine.generate(**tiny.WAN | dict(prompt=prompt, max_sequence_length=2048, num_inference_steps=1))
 
-    with load(folder("wan21"), embedding_cache_mb=1) as engine:  # room for four, one being the negative prompt's
-        calls = encodings(engine)
+    with load(folder("wan21"), embedding_cache_mb=1) as engine:  # four entries, with the negative prompt's
+        calls = record_encoder_calls(engine)
         for prompt in ("a", "b", "c", "a", "d", "a"):
             encode(prompt)
         assert (len(calls), engine.stats()["embedding_cache"]["bytes"]) == (5, 2**20)

@@ -1,4 +1,4 @@
-"""What a load asks of the hub, which here is a server on loopback."""
+"""Tests of what loading downloads from the hub, which here is a mock server on loopback."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ COMMIT = "a" * 40
 
 @contextmanager
 def hub(repositories):
-    """Serves folders by their ids. It gives its address, and the list of the files that were downloaded."""
+    """Serve folders by their hub ids. Yield the server's address and the list of the files that were downloaded."""
     downloaded = []
 
     class Handler(BaseHTTPRequestHandler):

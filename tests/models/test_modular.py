@@ -43,7 +43,7 @@ def test_inpainting(engine, folder):
     assert same(arrays(result), stock(tiny.load_modular(folder("qwenimage-modular")), 0, **call))
 
 
-def test_what_would_do_nothing_is_refused(engine):
+def test_arguments_without_effect_are_refused(engine):
     with pytest.raises(RequestError, match="strength: has no effect without an image"):
         engine("anima").submit(prompt="a", strength=0.3)
     with pytest.raises(RequestError, match="output_type: "):
@@ -59,7 +59,7 @@ def test_a_component_that_fails_to_load_is_an_error(folder, tmp_path):
         Engine.from_pretrained(model)
 
 
-def test_blocks_of_its_own_need_consent(folder, tmp_path):
+def test_custom_blocks_need_trust_remote_code(folder, tmp_path):
     model = shutil.copytree(folder("anima"), tmp_path / "model")
     stock_blocks = json.loads((model / "modular_model_index.json").read_text())["_blocks_class_name"]
     code = (
@@ -75,7 +75,7 @@ def test_blocks_of_its_own_need_consent(folder, tmp_path):
         assert engine.generate(**tiny.MODULAR_CALLS["anima"]).images
 
 
-def test_components_that_lie_elsewhere(cli, engine, folder):
+def test_components_in_another_repository(cli, engine, folder):
     index = json.loads((folder("anima") / "modular_model_index.json").read_text())
     for entry in index.values():
         if isinstance(entry, list):

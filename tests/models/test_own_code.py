@@ -34,7 +34,7 @@ COMPONENT = "from diffusers import UNet2DModel\nclass OwnUNet(UNet2DModel): pass
     ],
     ids=["named module", "pipeline.py", "component"],
 )
-def test_code_runs_with_consent_and_only_then(file, code, index, own_model, folder, cli, tmp_path):
+def test_code_runs_only_with_trust_remote_code(file, code, index, own_model, folder, cli, tmp_path):
     path = own_model(file, code, **index)
     command = ["generate", "--model-path", path, "--num-inference-steps", 3, "--seed", 2, "--device", "cpu"]
     assert "--trust-remote-code" in error_line(cli(*command))

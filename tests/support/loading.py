@@ -1,4 +1,4 @@
-"""What the tests of load options share."""
+"""Helpers for the tests of load options."""
 
 import diffusers
 import safetensors.torch
@@ -15,18 +15,19 @@ def load(path, **options):
 
 
 def made(engine, family, **options):
+    """Return the output arrays of a tiny family's standard call, with seed 1."""
     return arrays(engine.generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family], **options))
 
 
 def own_pipeline(path, **options):
-    """A stock pipeline that a test may change."""
+    """Load a stock pipeline that is not shared, so that a test may change it."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(path, dtype=torch.float32, **options)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
 def as_offloaded(modules):
-    """Copies their weights, as offload does: on some CPUs, a product's last bit depends on alignment."""
+    """Copy the modules' weights, as offload does: on some CPUs, a matmul's last bit depends on alignment."""
     for module in modules:
         for weight in module.parameters():
             if type(weight) is torch.nn.Parameter:  # quantized ones are copies already
@@ -49,7 +50,7 @@ def addresses(module):
 
 
 def counting_build(counts):
-    """In place of `compiler.build`: runs each graph as it was traced, and counts those built and their runs."""
+    """Return a replacement for `compiler.build` that runs graphs as traced, and counts the builds and the runs."""
 
     def build(graph, inputs):
         def run(*arguments):

@@ -25,6 +25,8 @@ class Own(DiffusionPipeline):
 
 @pytest.fixture
 def own_model(folder, tmp_path):
+    """A function that copies a tiny model and adds a Python file, which creates `tmp_path / "ran"` when imported."""
+
     def make(file, code, **index):
         path = shutil.copytree(folder("ddpm"), tmp_path / "model")
         (path / file).write_text(MARK.format(str(tmp_path / "ran")) + textwrap.dedent(code))

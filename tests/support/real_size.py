@@ -123,8 +123,8 @@ def write_configs(model, parent):
         index[name] = entry
         if isinstance(entry, tuple):
             found, config = entry
-            home = found.__module__.split(".")
-            index[name] = [home[2] if home[1] == "pipelines" else home[0], found.__name__]
+            package = found.__module__.split(".")
+            index[name] = [package[2] if package[1] == "pipelines" else package[0], found.__name__]
             (folder / name).mkdir(parents=True)
             (folder / name / "config.json").write_text(json.dumps(config | {"_class_name": found.__name__}))
     D.FlowMatchEulerDiscreteScheduler().save_pretrained(folder / "scheduler")

@@ -1,4 +1,4 @@
-"""Offload that is chosen from the configs: published models at their real size, on the meta device."""
+"""Tests of automatic offload, with published models at their real size on the meta device."""
 
 import json
 import shutil
@@ -66,7 +66,7 @@ def test_a_published_model_gets_a_placement_on_12_gib(model, size, gigabytes, fi
     ("gib", "chosen"),
     [
         (48, ()),
-        (40, ("text_encoder_cpu_offload",)),  # once a smaller reserve is not enough
+        (40, ("text_encoder_cpu_offload",)),  # at this size, the activations no longer fit beside it
         (32, ("text_encoder_layerwise_offload",)),
         (16, ("dit_layerwise_offload",)),
         (8, ("text_encoder_layerwise_offload", "dit_layerwise_offload")),
@@ -77,7 +77,7 @@ def test_a_smaller_gpu_gets_costlier_offload(gib, chosen, configs):
     assert planner(configs["FLUX.1-dev"], gib, request=size).plan().chosen == chosen
 
 
-def test_the_denoiser_makes_way_for_a_whole_decode_that_barely_fits(configs):
+def test_the_denoiser_is_offloaded_for_a_whole_decode_that_barely_fits(configs):
     planning = planner(configs["Wan2.1-1.3B"], 9, request=dict(num_frames=9))
     plan = planning.plan()
     assert plan.fits == "tiled" and planning.footprint.peak(plan.options, "whole") < planning.machine.free
@@ -124,12 +124,12 @@ def test_the_estimate_for_a_denoiser_covers_a_real_call(model, size, arguments, 
 
 
 @pytest.mark.parametrize(("model", "size"), [("FLUX.1-dev", (2048, 2048)), ("Wan2.1-1.3B", (480, 480, 9))])
-def test_the_figures_for_a_decode_cover_stock_tiles(model, size, configs):
+def test_the_estimates_for_a_decode_cover_stock_tiles(model, size, configs):
     vae, size = skeleton(open_model(dict(model_path=configs[model])).checkpoint, "vae"), activations.OutputSize(*size)
     whole = activations.decode_bytes(vae, size, torch.float32)
     estimate = activations.tiled_decode_bytes(vae, size, torch.float32, whole, retry=True)
     vae.enable_tiling()
-    vae.blend_v = vae.blend_h = lambda above, tile, extent: tile  # which work in place, a row at a time
+    vae.blend_v = vae.blend_h = lambda above, tile, extent: tile  # which work in index, a row at a time
     tiled = activations.decode_bytes(vae, size, torch.float32)
     assert 0.95 * tiled < estimate < 1.3 * tiled < whole < activations.decode_bound(vae, size, torch.float32)
 
@@ -142,7 +142,7 @@ def test_peak_memory_counts_tensors_that_are_alive_together():
     assert memory.peak == 8000
 
 
-def test_flags_that_were_given_win(configs):
+def test_flags_that_were_given_are_kept(configs):
     plan = planner(configs["FLUX.1-dev"], 32, text_encoder_layerwise_offload=False, vae_cpu_offload=True).plan()
     assert plan.chosen == ("text_encoder_cpu_offload", "dit_cpu_offload")
     assert (plan.options.text_encoder_layerwise_offload, plan.options.vae_cpu_offload) == (False, True)
@@ -199,11 +199,11 @@ def test_a_weight_file_is_copied_and_so_must_fit_in_host_memory(folder):
     assert "does not fit in host memory" in refusal
 
 
-def test_room_is_kept_for_the_loras_that_are_given_when_loading(configs, tmp_path, cli):
+def test_vram_is_reserved_for_the_loras_that_are_given_when_loading(configs, tmp_path, cli):
     shapes = {"lora_A": [2**18, 3072], "lora_B": [3072, 2**18]}  # 3.2 GB, in a sparse file
     size, header = 2 * 3072 * 2**18, {}
-    for place, (role, shape) in enumerate(shapes.items()):
-        entry = dict(dtype="BF16", shape=shape, data_offsets=[place * size, (place + 1) * size])
+    for index, (role, shape) in enumerate(shapes.items()):
+        entry = dict(dtype="BF16", shape=shape, data_offsets=[index * size, (index + 1) * size])
         header[f"transformer.transformer_blocks.0.attn.to_q.{role}.weight"] = entry
     text, lora = json.dumps(header).encode(), tmp_path / "x.safetensors"
     with lora.open("wb") as file:

@@ -1,4 +1,4 @@
-"""What a GPU holds: offload, sleep, and running out."""
+"""GPU tests of VRAM use: offload, sleep, and running out of memory."""
 
 import gc
 import json
@@ -39,7 +39,7 @@ def size(modules):
 
 
 @contextmanager
-def room_for(spare):
+def vram_limit(spare):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / torch.cuda.mem_get_info()[1])
@@ -73,7 +73,7 @@ def every_role(tmp_path_factory):
 
 @pytest.mark.parametrize("flag", [*FLAGS.values(), LAYERWISE])
 def test_each_flag_frees_its_component(flag, device, every_role):
-    call = tiny.CALLS["wan22-i2v"] | dict(max_sequence_length=512)  # the model counts on it to find the image
+    call = tiny.CALLS["wan22-i2v"] | dict(max_sequence_length=512)  # the model locates the image tokens by this length
 
     def load(**options):
         before = allocated()
@@ -100,7 +100,7 @@ def test_blocks_that_the_cache_skips_are_not_mistaken_for_others(device):
 
 
 class Slow(torch.nn.Linear):
-    """It reads its weights late, so that a copy which did not wait for it would have overwritten them."""
+    """A layer that reads its weights late, so that a copy which did not wait for it would overwrite them first."""
 
     cycles = 0
 
@@ -133,19 +133,21 @@ class Chain(torch.nn.Module):
     ],
 )
 @pytest.mark.parametrize("method", [None, "Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
-def test_the_host_runs_ahead_of_two_blocks(method, cycles, device, monkeypatch):
+def test_streaming_holds_two_blocks_and_never_synchronizes(method, cycles, device, monkeypatch):
     monkeypatch.setattr(Slow, "cycles", cycles)
     orders = [range(DEPTH), range(DEPTH), [0, 7], [0], [0], [5, 2, 2, 6], range(DEPTH)]
     chain, resident, x = Chain(method), Chain(method).to(device), torch.ones(1, WIDTH, device=device)
     Offload({"transformer": chain}, ModelOptions(model_path="any", **{LAYERWISE: True}), x.device)
     expected = [resident(x, order) for order in orders]
-    with never_waiting(device, most=(4 if method else 2.2) * BLOCK_BYTES):  # quantized weights are widened for use
+    with assert_no_sync(
+        device, max_bytes=(4 if method else 2.2) * BLOCK_BYTES
+    ):  # quantized weights are widened for use
         outputs = [chain(x, order) for order in orders]
     assert all(map(torch.equal, outputs, expected))
 
 
 @contextmanager
-def never_waiting(device, most):
+def assert_no_sync(device, max_bytes):
     if device != "cuda":
         yield
         return
@@ -156,11 +158,11 @@ def never_waiting(device, most):
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before < most
-    assert torch.cuda.max_memory_reserved() - reserved < most + BLOCK_BYTES
+    assert torch.cuda.max_memory_allocated() - before < max_bytes
+    assert torch.cuda.max_memory_reserved() - reserved < max_bytes + BLOCK_BYTES
 
 
-def test_offloaded_blocks_are_locked_outside_torchs_allocator(cuda):
+def test_offloaded_blocks_are_pinned_outside_torchs_allocator(cuda):
     def pooled():
         return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
 
@@ -188,7 +190,7 @@ def test_sleeping_and_closing_free_every_weight(options, device):
 def test_a_request_that_does_not_fit_fails_alone(options, cuda):
     with Engine.from_pretrained("demo", device="cuda", **options) as engine:
         before, baseline = engine.generate(**QUICK), allocated()
-        with room_for(2**27):
+        with vram_limit(2**27):
             for _ in range(2):
                 with pytest.raises(GenerationError, match="ran out of memory"):
                     engine.generate(**QUICK | dict(num_inference_steps=1, height=2048, width=2048))
@@ -202,7 +204,7 @@ def test_waking_on_a_full_device_fails_and_can_be_tried_again(cuda):
         engine._model.denoisers[0].ballast = torch.nn.Parameter(torch.empty(2**27, device="cuda"))
         engine.sleep()
         asleep = allocated()
-        with room_for(2**26), pytest.raises(ModelError, match="no longer fit"):
+        with vram_limit(2**26), pytest.raises(ModelError, match="no longer fit"):
             engine.wake_up()
         assert allocated() <= asleep
         engine.wake_up()
@@ -223,12 +225,12 @@ def heavy(folder, tmp_path_factory):
 def test_a_model_that_is_too_large_fits_itself_and_keeps_its_output(heavy, simulated_gpu, cli, tmp_path):
     generate = ["generate", heavy, "--seed=1", "--diffusers-kwargs", json.dumps(tiny.CALLS["flux"])]
     before = allocated()
-    roomy = cli(*generate, "--output-file-path=roomy.png")
-    assert roomy.status == 0 and "Chose" not in roomy.err
+    ample = cli(*generate, "--output-file-path=ample.png")
+    assert ample.status == 0 and "Chose" not in ample.err
     simulated_gpu.capacity = allocated() + (simulated_gpu.peak - before) // 2
     tight = cli(*generate, "--output-file-path=tight.png")
     assert tight.status == 0 and tight.err.count("Chose --") == 1 and "--dit-layerwise-offload" in tight.err
-    assert same([Image.open(tmp_path / "tight.png")], [Image.open(tmp_path / "roomy.png")])
+    assert same([Image.open(tmp_path / "tight.png")], [Image.open(tmp_path / "ample.png")])
     assert "does not fit on cuda:0;" in error_line(cli(*generate, "--auto-offload", "false"))
     assert "as it was set to false" in error_line(cli(*generate, "--dit-layerwise-offload", "false"))
 

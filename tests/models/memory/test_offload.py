@@ -1,4 +1,4 @@
-"""Offload keeps the arithmetic. On a CPU the device's weights are real copies, told from the host's by address."""
+"""Offload does not change outputs. On a CPU the device's weights are real copies, told from the host's by address."""
 
 import gc
 import itertools
@@ -27,7 +27,7 @@ EVERYTHING = COMPONENTS | dict(dit_layerwise_offload=True, text_encoder_layerwis
 
 @contextmanager
 def residents(groups):
-    """Lists, for each call of a weighted layer in the groups, its group and the groups that are on the device."""
+    """Record, for each call of a group's first or last layer, that group and the groups that are on the device."""
     host = {name: addresses(module) for name, module in groups.items()}
     seen, handles = [], []
     for name, module in groups.items():
@@ -128,25 +128,25 @@ def test_a_pipeline_computes_on_the_device_while_its_weights_are_elsewhere(folde
 
 
 def tensor_bytes():
-    """Of weights and activations. A generator's state, 5 kB of bytes on the host, is neither."""
+    """Return the size of all live weights and activations. A generator's state, 5 kB of uint8, is not counted."""
     gc.collect()
-    tensors = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
     return sum(tensor.nbytes for tensor in tensors if tensor.dtype != torch.uint8 and tensor.layout == torch.strided)
 
 
-@pytest.mark.parametrize("place", ["a block", "a fetch", "the decoder"])
+@pytest.mark.parametrize("place", ["a block", "an upload", "the decoder"])
 def test_memory_returns_after_running_out(place, folder, monkeypatch):
     calls, failed, copy = [], False, offload._copy
 
     def exhaust(*_):
         calls.append(None)
-        if len(calls) >= {"a block": 3, "a fetch": 100, "the decoder": 1}[place] and not failed:
+        if len(calls) >= {"a block": 3, "an upload": 100, "the decoder": 1}[place] and not failed:
             torch.empty(2**60, dtype=torch.uint8)
 
     with load(folder("wan22"), **EVERYTHING) as engine:
         fresh, pipeline = made(engine, "wan22"), engine._model.pipeline
         baseline, host = tensor_bytes(), addresses(pipeline.transformer.blocks)
-        if place == "a fetch":
+        if place == "an upload":
             monkeypatch.setattr(offload, "_copy", lambda *arguments: exhaust() or copy(*arguments))
         else:
             layer = pipeline.transformer.blocks[2].ffn if place == "a block" else pipeline.vae.decoder.conv_out

@@ -15,7 +15,7 @@ SIDE = 128
 
 
 def set_tiles(vae, side):
-    """Tiles of this many pixels, as diffusers' own users set them."""
+    """Enable tiles of `side` pixels, as a user of diffusers would."""
     if hasattr(vae, "tile_sample_stride_height"):
         vae.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
     else:
@@ -24,9 +24,9 @@ def set_tiles(vae, side):
         vae.enable_tiling()
 
 
-def limit_width(layer, most):
+def limit_width(layer, max_width):
     def allocate(_, inputs):
-        if inputs[0].shape[-1] > most:
+        if inputs[0].shape[-1] > max_width:
             torch.empty(2**60, dtype=torch.uint8)
 
     return layer.register_forward_pre_hook(allocate)
