@@ -11,8 +11,7 @@ from impasto.cli.flags import flag
 from impasto.cli.terminal import Terminal, terminal
 from impasto.engine.engine import Engine, open_model
 from impasto.models import demo
-from impasto.models.sampling.defaults import FROM_PIPELINE
-from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.resolve import FROM_PIPELINE, ResolvedRequest
 from impasto.options import ModelOptions, OutputOptions
 from impasto.output_files import OutputFiles
 from impasto.request import Request

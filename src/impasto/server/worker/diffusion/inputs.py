@@ -15,7 +15,7 @@ from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
 from impasto.server.worker.diffusion.card import defaults_of
-from impasto.server.worker.diffusion.screening import check_client_extras, check_limits
+from impasto.server.worker.diffusion.limits import check_client_extras, check_limits
 
 _TASKS: dict[OutputKind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
