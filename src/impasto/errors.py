@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class ImpastoError(Exception):
@@ -43,6 +43,10 @@ def one_line(error: BaseException | str, limit: int = 400) -> str:
     """Return a library's error as one line that is short enough to quote."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def some_of(names: Sequence[str]) -> str:
+    return names[0][:200] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
 
 
 def _printable(text: str, limit: int) -> str:

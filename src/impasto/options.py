@@ -18,6 +18,7 @@ Quantization = Literal["int8", "fp8", "int8-matmul", "fp8-matmul", "bnb-8bit", "
 Degree = Annotated[Int, Field(ge=1, le=256)]
 _Source = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]  # a path or a hub id
 _Files = Annotated[list[Annotated[str, BeforeValidator(path_as_text)]], Field(min_length=1), one_or_many]
+_Paths = Annotated[list[UserPath], Field(min_length=1), one_or_many]
 
 # The load options that affect the output, and so go into a PNG's or MP4's record. Such a file can set these through
 # --config, so none may run code or choose where to write.
@@ -51,7 +52,7 @@ PARALLEL_FIELDS = (
     "gpu_ids",
 )
 
-# In order of the time that they cost, the cheapest first.
+# Ordered by how much they slow a run, the least first.
 OFFLOAD_FIELDS = (
     "text_encoder_cpu_offload",
     "image_encoder_cpu_offload",
@@ -65,57 +66,42 @@ FOR_REPLICAS = ("dp_size", "min_replicas", "max_replicas", "ray_address")
 ONLY_SERVED = "is for the replicas of `impasto serve`; drop it"
 
 
+def _option(description: str, **limits: Any) -> Any:
+    """Declare an option that defaults to None. `description` is its flag's help, and `limits` are pydantic's."""
+    return Field(None, description=description, **limits)
+
+
 class ModelOptions(Schema):
     """The load options: which model to load, and how to place and run it."""
 
     model_path: _Source = Field(description="a hub id, a folder, an all-in-one file, or demo")
-    base_model: _Source | None = Field(
-        None, description="the hub id or folder with the configs, and whatever an all-in-one file lacks"
-    )
-    revision: str | None = Field(None, min_length=1, description="the hub branch, tag or commit to download")
-    variant: str | None = Field(None, pattern=r"^\w+$", description="load weight files of this variant, such as fp16")
+    base_model: _Source | None = _option("a hub id or folder with an all-in-one file's configs and other parts")
+    revision: str | None = _option("the hub branch, tag or commit to download", min_length=1)
+    variant: str | None = _option("load weight files of this variant, such as fp16", pattern=r"^\w+$")
     trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
-    code_path: UserPath | None = Field(
-        None, description="a checkout of the authors' code, for a model outside diffusers"
-    )
-    accelerator_path: Annotated[list[UserPath], Field(min_length=1), one_or_many] | None = Field(
-        None, description="Python files that define accelerators, which requests can then ask for"
-    )
-    served_model_name: str | None = Field(None, description="the model's id in the API and the performance dump")
+    code_path: UserPath | None = _option("a checkout of the authors' code, for a model outside diffusers")
+    accelerator_path: _Paths | None = _option("Python files that define accelerators, which requests can then ask for")
+    served_model_name: str | None = _option("the model's id in the API and the performance dump")
     backend: Literal["auto", "diffusers"] = Field(
         "auto", description="auto also finds the adapter of a model outside diffusers"
     )
     device: str = Field("auto", description="auto (CUDA, then MPS, then CPU), cpu, mps, cuda or cuda:N")
-    dit_precision: Precision | None = Field(None, description="of the denoiser and encoders; by default, per device")
-    vae_precision: Precision | None = Field(None, description="of the VAE; by default the denoiser's")
-    upsampler_path: _Source | None = Field(None, description="a latent upsampler, for LTX-2 in two stages")
-    quantization: Quantization | None = Field(
-        None, description="store the denoiser's weights in fewer bits; the matmul methods also multiply in them"
-    )
-    text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = Field(
-        None, description="the same for the text encoders"
-    )
-    transformer_weights_path: _Files | None = Field(
-        None, description="a .safetensors or .gguf file for each denoiser, in place of its own weights"
-    )
-    text_encoder_path: _Files | None = Field(
-        None, description="such a file for each text encoder to replace, in any order"
-    )
-    vae_path: _Files | None = Field(None, description="such a file for the VAE")
-    attention_backend: str | None = Field(None, min_length=1, description="one of diffusers', such as flash or sage")
+    dit_precision: Precision | None = _option("of the denoiser and encoders; by default, per device")
+    vae_precision: Precision | None = _option("of the VAE; by default the denoiser's")
+    upsampler_path: _Source | None = _option("a latent upsampler, for LTX-2 in two stages")
+    quantization: Quantization | None = _option("quantize the denoiser; *-matmul also computes in low precision")
+    text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = _option("quantize the text encoders")
+    transformer_weights_path: _Files | None = _option("a .safetensors or .gguf file to replace each denoiser")
+    text_encoder_path: _Files | None = _option("such a file for each text encoder to replace, in any order")
+    vae_path: _Files | None = _option("such a file for the VAE")
+    attention_backend: str | None = _option("one of diffusers', such as flash or sage", min_length=1)
     auto_offload: bool = Field(True, description="choose the offload flags that are not given, so that the model fits")
-    dit_cpu_offload: bool | None = Field(None, description="keep the denoiser on the device only while it works")
-    dit_layerwise_offload: bool | None = Field(None, description="keep only two of the denoiser's blocks on the device")
-    text_encoder_cpu_offload: bool | None = Field(
-        None, description="keep text encoders on the device only while they work"
-    )
-    text_encoder_layerwise_offload: bool | None = Field(
-        None, description="keep only two of a text encoder's layers on the device"
-    )
-    image_encoder_cpu_offload: bool | None = Field(
-        None, description="keep the image encoder on the device only while it works"
-    )
-    vae_cpu_offload: bool | None = Field(None, description="the same for the VAE")
+    dit_cpu_offload: bool | None = _option("keep the denoiser on the device only while it runs")
+    dit_layerwise_offload: bool | None = _option("keep only two of the denoiser's blocks on the device")
+    text_encoder_cpu_offload: bool | None = _option("keep text encoders on the device only while they run")
+    text_encoder_layerwise_offload: bool | None = _option("keep only two of a text encoder's layers on the device")
+    image_encoder_cpu_offload: bool | None = _option("keep the image encoder on the device only while it runs")
+    vae_cpu_offload: bool | None = _option("keep the VAE on the device only while it runs")
     vae_tiling: bool = Field(False, description="encode and decode large outputs in tiles")
     vae_slicing: bool = Field(False, description="encode and decode a batch one item at a time")
     enable_torch_compile: bool = Field(False, description="compile the denoiser, during a warm-up")
@@ -124,15 +110,15 @@ class ModelOptions(Schema):
     )
     batching_max_size: Int = Field(32, ge=1, le=1024, description="the most denoiser calls in a batch; 1 is off")
     embedding_cache_mb: Int = Field(1024, ge=0, description="host memory for recent prompts' embeddings; 0 is off")
-    num_gpus: Degree | None = Field(None, description="ranks to run on, split to suit the model; processes on a CPU")
-    gpu_ids: list[Annotated[Int, Field(ge=0)]] | None = Field(None, min_length=1, description="the GPU of each rank")
-    enable_cfg_parallel: bool | None = Field(None, description="run guidance's two branches on two groups of ranks")
-    sp_degree: Degree | None = Field(None, description="ranks that share the sequence: Ulysses' times the ring's")
-    sp_size: Degree | None = Field(None, description="the same as --sp-degree")
-    ulysses_degree: Degree | None = Field(None, description="ranks that trade their tokens for heads in attention")
-    ring_degree: Degree | None = Field(None, description="ranks that pass keys and values around a ring")
-    tp_size: Degree | None = Field(None, description="ranks that each hold a slice of the denoiser's weights")
-    warmup_request: dict[str, Any] | None = Field(None, description="a request to run first; {} is a short one")
+    num_gpus: Degree | None = _option("ranks to run on, split to suit the model; processes on a CPU")
+    gpu_ids: list[Annotated[Int, Field(ge=0)]] | None = _option("the GPU of each rank", min_length=1)
+    enable_cfg_parallel: bool | None = _option("run the two CFG branches on two groups of ranks")
+    sp_degree: Degree | None = _option("sequence parallel ranks: the Ulysses degree times the ring degree")
+    sp_size: Degree | None = _option("the same as --sp-degree")
+    ulysses_degree: Degree | None = _option("Ulysses attention: ranks that each compute some of the heads")
+    ring_degree: Degree | None = _option("ring attention: ranks that pass keys and values around a ring")
+    tp_size: Degree | None = _option("tensor parallel ranks, each with a shard of the denoiser's weights")
+    warmup_request: dict[str, Any] | None = _option("a request to run first; {} is a short one")
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
@@ -204,24 +190,24 @@ class ModelOptions(Schema):
 class InfoOptions(Schema):
     """The options of `impasto info` that describe another machine."""
 
-    device_memory: Float | None = Field(None, gt=0, le=4096, description="plan for a CUDA GPU with this many GiB")
-    host_memory: Float | None = Field(None, gt=0, le=65536, description="plan for this many GiB of host memory")
+    device_memory: Float | None = _option("plan for a CUDA GPU with this many GiB", gt=0, le=4096)
+    host_memory: Float | None = _option("plan for this many GiB of host memory", gt=0, le=65536)
 
 
 class WorkerOptions(Schema):
     """The option that runs a model in another Python environment."""
 
-    worker_python: str | None = Field(None, min_length=1, description="run the model in this Python's environment")
+    worker_python: str | None = _option("run the model in this Python's environment", min_length=1)
 
 
 class OutputOptions(Schema):
     """The options that say where outputs are saved."""
 
-    output_path: UserPath | None = Field(None, description="the folder for outputs (default: outputs)")
-    output_file_name: str | None = Field(None, min_length=1, description="a name in that folder")
-    output_file_path: UserPath | None = Field(None, description="folder and name in one; the extension is the format")
+    output_path: UserPath | None = _option("the folder for outputs (default: outputs)")
+    output_file_name: str | None = _option("a name in that folder", min_length=1)
+    output_file_path: UserPath | None = _option("folder and name in one; the extension is the format")
     save_output: bool = Field(True, description="write the outputs to files")
-    perf_dump_path: UserPath | None = Field(None, description="write timings and memory use to this JSON file")
+    perf_dump_path: UserPath | None = _option("write timings and memory use to this JSON file")
 
     @field_validator("output_file_path", mode="before")
     @classmethod
@@ -252,12 +238,12 @@ class OutputOptions(Schema):
 class TuneOptions(Schema):
     """The goal and the output files of `impasto tune`."""
 
-    speedup: Annotated[list[Annotated[Float, Field(ge=1, le=100)]], Field(min_length=1), one_or_many] | None = Field(
-        None, description="find the most faithful plan with this cut in work; several give a plan each"
+    speedup: Annotated[list[Annotated[Float, Field(ge=1, le=100)]], Field(min_length=1), one_or_many] | None = _option(
+        "find the most faithful plan with this cut in work; several give a plan each"
     )
-    num_inference_steps: Annotated[list[Int], Field(min_length=1), one_or_many] | None = Field(
-        None, description="denoising steps; several give plans for each"
+    num_inference_steps: Annotated[list[Int], Field(min_length=1), one_or_many] | None = _option(
+        "denoising steps; several give plans for each"
     )
-    min_psnr: Float | None = Field(None, gt=0, lt=100, description="find the fastest plan with this mean PSNR, in dB")
+    min_psnr: Float | None = _option("find the fastest plan with this mean PSNR, in dB", gt=0, lt=100)
     output: UserPath = Field(Path("plan.json"), description="where to write the plan (default: plan.json)")
-    report: UserPath | None = Field(None, description="an HTML file for the curve and images side by side")
+    report: UserPath | None = _option("an HTML file for the curve and images side by side")

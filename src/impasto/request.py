@@ -46,12 +46,12 @@ class FieldSpec:
     routes: tuple[Route, ...] = ()  # the routes whose bodies take the field
     http_names: tuple[str, ...] = ()  # default: its own name. With no routes, the body field that sets it indirectly
     pipeline_names: tuple[str, ...] = ()  # the pipeline's argument, in order of preference; default: its own name
-    engine: bool = False  # the engine applies it, not the pipeline; implied for accelerators and LoRAs
-    media: MediaKind | None = None  # it holds files, which HTTP takes only as uploads and the pipeline gets decoded
+    engine: bool = False  # applied by the engine, not the pipeline; implied for accelerators and LoRAs
+    media: MediaKind | None = None  # the kind of files in the field, which are decoded before the pipeline runs
     plan: Literal["size", "score"] | None = None  # a plan's score holds only for the value that it was fitted with
-    warmup: bool = False  # it changes the denoiser's input shapes or calls, so a compiled model warms up with it
-    on_card: bool = True  # the model card lists it, if both a route and the pipeline take it
-    allow_empty: bool = False  # its flag may be given with no values
+    warmup: bool = False  # changes the denoiser's shapes or calls, so a compiled model's warm-up needs it
+    on_card: bool = True  # listed in the model card, if both a route and the pipeline take the field
+    allow_empty: bool = False  # the flag may be given with no values
 
     def field(self, description: str, **limits: Any) -> Any:
         """Return an optional pydantic field that carries this spec. `limits` are pydantic's, such as `ge`."""
@@ -101,14 +101,14 @@ class Request(Schema):
         "sampling", ("audio",), pipeline_names=_AUDIO_LENGTHS, plan="size", warmup=True
     ).field("seconds of audio", ge=0.01, le=3600)
     num_inference_steps: Int | None = FieldSpec("sampling", ALL).field("denoising steps", ge=1, le=MAX_STEPS)
-    guidance_scale: Float | None = _CFG.field("guidance strength", ge=0, le=1000)
+    guidance_scale: Float | None = _CFG.field("the CFG scale, or a distilled model's guidance input", ge=0, le=1000)
     guidance_scale_2: Float | None = FieldSpec("sampling", VISUAL, plan="score").field(
         "guidance for a second transformer", ge=0, le=1000
     )
     boundary_ratio: Float | None = FieldSpec("sampling", ("video",), plan="score", on_card=False).field(
         "where a second transformer takes over", ge=0, le=1
     )
-    true_cfg_scale: Float | None = _CFG.field("guidance against the negative prompt", ge=0, le=1000)
+    true_cfg_scale: Float | None = _CFG.field("the CFG scale, where guidance_scale is a model input", ge=0, le=1000)
     guidance_rescale: Float | None = FieldSpec("sampling", ALL, plan="score").field(
         "damps the overexposure of strong guidance", ge=0, le=1
     )
@@ -253,7 +253,7 @@ DEFAULT_FIELDS = (*SAMPLING_FIELDS, *CACHE_FIELDS, *LORA_FIELDS)  # may be given
 PIPELINE_FIELDS = tuple(name for name, spec in FIELDS.items() if not spec.engine)
 MEDIA_FIELDS = {name: spec.media for name, spec in FIELDS.items() if spec.media}
 LIST_FIELDS = {name for name, info in Request.model_fields.items() if allowed_types(info.annotation)[0] is list}
-# A plan stores these. It still works when they differ, but its score no longer holds.
+# A plan stores these fields. A request with other values can still use the plan, but its score no longer holds.
 SIZE_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.plan == "size")
 PLAN_FIELDS = (*SIZE_FIELDS, *(name for name, spec in FIELDS.items() if spec.plan == "score"))
 

@@ -1,12 +1,12 @@
 """Describes the machine for a bug report. The description has no paths and no host name."""
 
 import platform
-from importlib import metadata
 
 import psutil
 import torch
 
 from impasto.models.devices import driver_cuda_version
+from impasto.utils.extras import version_of
 from impasto.version import __version__
 
 _LIBRARIES = ("diffusers", "transformers", "comfy-kitchen", "torchao", "bitsandbytes", "triton")
@@ -20,13 +20,6 @@ def describe(device: torch.device, precision: str) -> list[str]:
         f"{device}: {_hardware(device)}; in {precision} unless a feature names a precision",
         ", ".join([f"torch {torch.__version__}", *versions]),
     ]
-
-
-def version_of(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _hardware(device: torch.device) -> str:

@@ -14,7 +14,7 @@ from impasto.options import RECORDED
 from impasto.request import CACHE_FIELDS, LORA_FIELDS, NOT_STORED, Request
 from impasto.utils.files import read_data
 
-# Images get passed around, so one may say what to generate, but never run code or choose where to write.
+# A PNG or MP4 may come from anyone, so it may say what to generate, but never run code or choose where to write.
 _ALLOWED_IN_MEDIA = {*Request.model_fields, *RECORDED} - {"prompt_path"}
 
 # A typed flag also overrides these related options in the file.
@@ -100,9 +100,8 @@ def _options(data: object, path: Path, fields: Collection[str]) -> dict[str, obj
         if name == "no_save_output" and isinstance(value, bool):
             name, value = "save_output", not value
         if name not in fields:
-            raise RequestError(
-                f"{path} sets {key}, which is no option here; {suggestion(name, fields, 'drop it')}", "config"
-            )
+            hint = suggestion(name, fields, "drop it")
+            raise RequestError(f"{path} sets {key}, which is no option here; {hint}", "config")
         if name in options:
             raise RequestError(f"{path} sets {name} twice; keep one", "config")
         options[name] = value

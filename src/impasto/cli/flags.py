@@ -50,9 +50,8 @@ class Parser(argparse.ArgumentParser):
                 settings = {"metavar": "|".join(words)}
             group.add_argument(flag(name), help=field.description, **settings)
             if field.default is True:
-                group.add_argument(
-                    flag(f"no_{name}"), dest=name, action="store_false", help=f"do not {field.description}"
-                )
+                negated = flag(f"no_{name}")
+                group.add_argument(negated, dest=name, action="store_false", help=f"do not {field.description}")
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """Return the typed flags by field name. An unknown flag is refused with a suggestion."""

@@ -102,14 +102,8 @@ def _components(footprint: Footprint, options: ModelOptions) -> Iterator[tuple[s
     for weights in (components := footprint.weights(options)):
         method = getattr(options, FIELDS[weights.role]) if weights.role in FIELDS else None
         precision = (method or "quantized") if weights.is_quantized else weights.precision
-        working = footprint.activations(weights, "whole")
-        yield (
-            weights.name,
-            f"{weights.values:,}",
-            precision,
-            decimal(weights.size),
-            decimal(working) if working else "-",
-        )
+        peak = footprint.activations(weights, "whole")
+        yield weights.name, f"{weights.values:,}", precision, decimal(weights.size), decimal(peak) if peak else "-"
     values, size = sum(each.values for each in components), sum(each.size for each in components)
     yield "total", f"{values:,}", "", decimal(size), ""
 

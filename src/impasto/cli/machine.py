@@ -9,12 +9,11 @@ import torch
 from packaging.requirements import Requirement
 from rich.filesize import decimal
 
-from impasto.check.machine import version_of
 from impasto.cli.terminal import table
 from impasto.errors import RequestError
 from impasto.models.devices import choose_device, cuda_fault
 from impasto.runtime.cores import usable_cores
-from impasto.utils.extras import EXTRAS, cure_for
+from impasto.utils.extras import EXTRAS, cure_for, version_of
 from impasto.version import __version__
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", "triton")

@@ -31,9 +31,8 @@ def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> Non
         (PlanSet(plans=plans) if len(plans) > 1 else plans[0]).save(options.output)
         screen.warn(*dict.fromkeys(warning for goal in goals for warning in goal.call.warnings))
         for tuning in tunings:
-            screen.result(
-                f"{tuning.title}. Fitted on {tuning.fitted_on} runs, and scored on {len(tuning.held_out)} others:"
-            )
+            runs = f"Fitted on {tuning.fitted_on} runs, and scored on {len(tuning.held_out)} others"
+            screen.result(f"{tuning.title}. {runs}:")
             Console().print(_table(tuning))
             fewer = [rival.score.mean_psnr for rival in tuning.rivals if rival.plan is None]
             if not fewer:

@@ -23,6 +23,7 @@ from impasto.models.checkpoint import INDEX, Checkpoint
 from impasto.models.families import Family
 from impasto.models.presets import Preset
 from impasto.options import PARALLEL_FIELDS, ModelOptions
+from impasto.utils.extras import version_of
 
 _ENTRY_POINT_GROUP = "impasto.models"
 # The load options that apply to an external model. All others are refused, so a new one is never silently ignored.
@@ -124,10 +125,7 @@ class ExternalCheckpoint(Checkpoint):
 
     def _check_environment(self) -> None:
         for wanted in map(Requirement, self.adapter.requires):
-            try:
-                found = metadata.version(wanted.name)
-            except metadata.PackageNotFoundError:
-                found = None
+            found = version_of(wanted.name)
             if found is None or not wanted.specifier.contains(found, prereleases=True):
                 cause = f"{self.adapter.__name__} needs {wanted}, and {sys.executable} has {found or 'none'}"
                 raise ModelError(f"{cause}; {_USE_WORKER_PYTHON}")

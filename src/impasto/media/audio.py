@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -10,7 +9,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from impasto.errors import RequestError
-from impasto.media.write import Audio, open_track
+from impasto.media.write import AUDIO_FORMATS, Audio, add_audio_stream, audio_frame
 
 _LOWEST_RATE, _HIGHEST_RATE = 8000, 48000
 _NO_LINKS = {"protocol_whitelist": "none"}  # a playlist would have FFmpeg open the files and URLs that it names
@@ -54,13 +53,15 @@ class AudioWriter:
     def __init__(self, format: str, rate: int, new_rate: int) -> None:
         self._buffer = _WriteOnlyBuffer()
         self._rate, self._count = rate, 0
-        self._container, self._stream = open_track(self._buffer, format, new_rate)
+        muxer = AUDIO_FORMATS[format][0]
+        low_latency = {"flush_packets": "1"} | ({"page_duration": "100000"} if muxer == "ogg" else {})
+        self._container = av.open(self._buffer, "w", format=muxer, options=low_latency)
+        self._stream = add_audio_stream(self._container, format, 1, new_rate)
+        self._container.start_encoding()
 
     def add(self, samples: NDArray[np.float32]) -> bytes:
         if len(samples):
-            planes = np.ascontiguousarray(samples.clip(-1, 1)[None], np.float32)
-            frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout="mono")
-            frame.sample_rate, frame.pts, frame.time_base = self._rate, self._count, Fraction(1, self._rate)
+            frame = audio_frame(Audio(samples[None], self._rate), self._count)
             self._count += len(samples)
             self._container.mux(self._stream.encode(frame))
         return self._buffer.take()

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
@@ -20,7 +19,7 @@ from impasto.media.record import MP4_TAG, PNG_KEY
 from impasto.utils.files import atomic
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
-_AUDIO_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if limited
+AUDIO_FORMATS: dict[str, tuple[str, str, tuple[int, ...]]] = {  # container, codec, and its rates if limited
     "wav": ("wav", "pcm_s16le", ()),
     "flac": ("flac", "flac", ()),
     "pcm": ("s16le", "pcm_s16le", ()),
@@ -49,8 +48,8 @@ class Audio:
 
 
 def write_image(path: Path, image: Image.Image, record: Mapping[str, object]) -> None:
-    with atomic(path) as scratch:
-        _save_image(scratch, image, path.suffix.lower()[1:], record, _QUALITY)
+    with atomic(path) as temporary:
+        _save_image(temporary, image, path.suffix.lower()[1:], record, _QUALITY)
 
 
 def encode_image(
@@ -78,39 +77,27 @@ def _save_image(
 
 def encode_audio(audio: Audio, format: str) -> bytes:
     """Encode as wav, flac, mp3, opus, aac or pcm (bare 16-bit samples), resampling if the codec needs that."""
-    muxer, codec, rates = _AUDIO_FORMATS[format]
     file = io.BytesIO()
     try:
-        with av.open(file, "w", format=muxer) as container:
-            stream = _audio_stream(container, codec, audio, _supported_rate(rates, audio))
-            container.mux([*stream.encode(_audio_frame(audio)), *stream.encode(None)])
+        with av.open(file, "w", format=AUDIO_FORMATS[format][0]) as container:
+            _write_audio_track(container, format, audio)
     except av.FFmpegError as error:
         raise OutputError(f"cannot encode this audio as {format} ({one_line(error)}); try another format") from error
     return file.getvalue()
 
 
-def open_track(file: Any, format: str, rate: int) -> tuple[OutputContainer, AudioStream]:
-    """Open a container with one mono stream, which writes its bytes to `file` as soon as they are encoded."""
-    muxer, codec, rates = _AUDIO_FORMATS[format]
-    low_latency = {"flush_packets": "1"} | ({"page_duration": "100000"} if muxer == "ogg" else {})
-    container, shape = av.open(file, "w", format=muxer, options=low_latency), Audio(np.zeros((1, 0), np.float32), rate)
-    stream = _audio_stream(container, codec, shape, _supported_rate(rates, shape))
-    container.start_encoding()
-    return container, stream
-
-
 def write_clip(path: Path, video: Video | None, audio: Audio | None, record: Mapping[str, object]) -> None:
     """Write those of the video and audio tracks that the path's format can hold."""
     suffix = path.suffix.lower()
-    with atomic(path) as scratch:
+    with atomic(path) as temporary:
         try:
             if suffix == ".mp4" and video:
-                write_mp4(scratch, video, audio, record)
+                write_mp4(temporary, video, audio, record)
             elif suffix in (".wav", ".flac") and audio:
-                scratch.write_bytes(encode_audio(audio, suffix[1:]))
+                temporary.write_bytes(encode_audio(audio, suffix[1:]))
             else:
                 assert video
-                _write_animation(scratch, suffix[1:], video)
+                _write_animation(temporary, suffix[1:], video)
         except av.FFmpegError as error:
             if isinstance(error, OSError):
                 raise
@@ -126,10 +113,6 @@ def _write_animation(path: Path, format: str, video: Video) -> None:
     first.save(path, format, save_all=True, append_images=rest, duration=durations, loop=0, quality=_QUALITY)
 
 
-def _supported_rate(rates: tuple[int, ...], audio: Audio) -> int:
-    return next((rate for rate in rates if rate >= audio.rate), rates[-1]) if rates else audio.rate
-
-
 def write_mp4(path: Path, video: Video, audio: Audio | None, record: Mapping[str, object]) -> None:
     height, width = video.frames.shape[1:3]
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
@@ -142,8 +125,7 @@ def write_mp4(path: Path, video: Video, audio: Audio | None, record: Mapping[str
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         if audio:
-            track = _audio_stream(container, "aac", audio, _supported_rate(_AAC_RATES, audio))
-            container.mux([*track.encode(_audio_frame(audio)), *track.encode(None)])
+            _write_audio_track(container, "aac", audio)
         for pixels in video.frames:
             even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
             frame = av.VideoFrame.from_ndarray(even, format="rgb24")
@@ -157,21 +139,28 @@ def _exact_rate(fps: float) -> Fraction:
     return broadcast if fps != round(fps) and abs(broadcast - fps) < 1e-3 else Fraction(fps).limit_denominator(1001)
 
 
-def _layout(audio: Audio) -> str:
-    channels = len(audio.samples)
+def _layout(channels: int) -> str:
     return {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
 
 
-def _audio_stream(container: OutputContainer, codec: str, audio: Audio, rate: int) -> AudioStream:
-    stream = container.add_stream(codec, rate=rate, layout=_layout(audio))
+def add_audio_stream(container: OutputContainer, format: str, channels: int, rate: int) -> AudioStream:
+    """Add a stream with the format's codec, at the lowest sample rate from `rate` up that the codec supports."""
+    _, codec, rates = AUDIO_FORMATS[format]
+    rate = next((each for each in rates if each >= rate), rates[-1]) if rates else rate
+    stream = container.add_stream(codec, rate=rate, layout=_layout(channels))
     assert isinstance(stream, AudioStream)
     if codec == "aac":
-        stream.bit_rate = 96_000 * len(audio.samples)
+        stream.bit_rate = 96_000 * channels
     return stream
 
 
-def _audio_frame(audio: Audio) -> av.AudioFrame:
+def audio_frame(audio: Audio, first_sample: int = 0) -> av.AudioFrame:
     samples = np.ascontiguousarray(audio.samples.clip(-1, 1), dtype=np.float32)
-    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=_layout(audio))
-    frame.sample_rate, frame.pts, frame.time_base = audio.rate, 0, Fraction(1, audio.rate)
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=_layout(len(samples)))
+    frame.sample_rate, frame.pts, frame.time_base = audio.rate, first_sample, Fraction(1, audio.rate)
     return frame
+
+
+def _write_audio_track(container: OutputContainer, format: str, audio: Audio) -> None:
+    stream = add_audio_stream(container, format, len(audio.samples), audio.rate)
+    container.mux([*stream.encode(audio_frame(audio)), *stream.encode(None)])

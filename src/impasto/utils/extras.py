@@ -7,6 +7,7 @@ a worker's environment, which has no Impasto.
 import importlib.util
 import shlex
 import sys
+from importlib import metadata
 
 # pyproject.toml's extras: each module, with what pip needs for it.
 EXTRAS = {
@@ -16,6 +17,13 @@ EXTRAS = {
     "nixl": {"nixl": "nixl>=1.5"},
     "mooncake": {"mooncake": "mooncake-transfer-engine-non-cuda>=0.3.13"},
 }
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def cure_for(extra: str, *modules: str) -> str | None:

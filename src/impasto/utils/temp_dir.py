@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 PARENTS_FOLDER = "_IMPASTO_PARENTS_FOLDER"  # the environment variable that gives a child its parent's folder
-_MARK = ".scratch"
+_MARKER = ".scratch"
 
 
 class PrivateTempDir:
@@ -18,7 +18,7 @@ class PrivateTempDir:
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=base))  # mode 700
         self._lock: int | None = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
-        (self.path / _MARK).touch()  # after locking, or another process could remove it as abandoned
+        (self.path / _MARKER).touch()  # after locking, or another process could remove it as abandoned
         for other in self.path.parent.glob(f"{prefix}*"):
             with suppress(OSError):
                 _remove_if_abandoned(other)
@@ -37,7 +37,7 @@ def remove_parents_folder() -> None:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    if folder.lstat().st_uid == os.getuid() and (folder / _MARK).exists():
+    if folder.lstat().st_uid == os.getuid() and (folder / _MARKER).exists():
         fd = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -3,13 +3,13 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import diffusers
 import torch
 
-from impasto.errors import one_line
+from impasto.errors import one_line, some_of
 from impasto.models.formats.converters import Component, converters_for
 from impasto.models.formats.stored import StoredWeight
 from impasto.models.formats.tracing import Recipe, trace
@@ -45,7 +45,7 @@ class Match:
 
     @property
     def problems(self) -> list[str]:
-        return [*self.faults, *([f"it lacks {_some_of(self.missing)}"] if self.missing else [])]
+        return [*self.faults, *([f"it lacks {some_of(self.missing)}"] if self.missing else [])]
 
 
 def is_unused(key: str) -> bool:
@@ -115,7 +115,7 @@ def _compare(model: Component, weights: Mapping[str, StoredWeight], converted: M
     unread = [key for key in weights if key in unmatched or key not in read]
     statistics = [key for key in unread if key in _STATISTICS and getattr(model.config, key, None) is not None]
     unknown = [key for key in unread if key not in statistics and not _can_ignore(model, key)]
-    faults = [f"{_some_of(unknown)} fits no layer"] if unknown else []
+    faults = [f"{some_of(unknown)} fits no layer"] if unknown else []
     faults += [f"{key} is not the config's" for key in statistics if not _equals(weights[key], model.config[key])]
     if wrong := [key for key, recipe in recipes.items() if _squeezed(recipe.shape) != _squeezed(shapes[key])]:
         source, found, wanted = next(iter(recipes[wrong[0]].sources)), recipes[wrong[0]].shape, shapes[wrong[0]]
@@ -164,10 +164,6 @@ def _absent_modules(model: Component, missing: Collection[str]) -> Iterator[str]
                     yield last
                 elif last != f"{prefix}norm":
                     break
-
-
-def _some_of(keys: Sequence[str]) -> str:
-    return keys[0] + (f" (and {len(keys) - 1} more)" if len(keys) > 1 else "")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

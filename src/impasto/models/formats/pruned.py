@@ -1,6 +1,6 @@
 """Support for pruned MiniMax-H3 files, which diffusers refuses.
 
-Their AdaLN layers read a few values that are interpolated from a table of timesteps, with no activation, in position of
+Their AdaLN layers read a few values that are interpolated from a table of timesteps, with no activation, in place of
 the wide timestep embedding. That removes 13 of the model's 33 billion weights.
 """
 

@@ -254,16 +254,14 @@ def _dequantized_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tens
 
 def _int8_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
     rotated, group = weight.settings.get("convrot", False), weight.settings.get("convrot_groupsize", 256)
-    kitchen, scale = torch.ops.comfy_kitchen, weight.parts["scale"]
+    ops, scale = torch.ops.comfy_kitchen, weight.parts["scale"]
     if not input.is_cpu:
         dtype = DTYPE_TO_CODE[input.dtype]
-        output: torch.Tensor = kitchen.int8_linear(input.contiguous(), weight.codes, scale, bias, dtype, rotated, group)
+        output: torch.Tensor = ops.int8_linear(input.contiguous(), weight.codes, scale, bias, dtype, rotated, group)
         return output
     # The same arithmetic step by step, because on a CPU int8_linear copies the weight per call and always uses int8.
     rows = input.reshape(-1, input.shape[-1])
-    codes, scales = (
-        kitchen.quantize_int8_convrot_weight(rows, group) if rotated else kitchen.quantize_int8_rowwise(rows)
-    )
+    codes, scales = ops.quantize_int8_convrot_weight(rows, group) if rotated else ops.quantize_int8_rowwise(rows)
     if _CPU_MULTIPLIES_INT8:
         sums = comfy_kitchen.mm_int8(codes, weight.codes.T).float()
     else:

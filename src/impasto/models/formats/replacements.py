@@ -96,9 +96,8 @@ def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
         if not each.source.endswith(SUFFIXES):
             raise RequestError(f"{each.source} is not a .safetensors or .gguf file; give one", each.option)
         if not is_file(each.source):
-            raise RequestError(
-                f"{each.source} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub", each.option
-            )
+            remedy = "give one, or OWNER/REPOSITORY/FILE on the hub"
+            raise RequestError(f"{each.source} is not a file; {remedy}", each.option)
         if each.source.endswith(".gguf") and (install := cure_for("quant", "gguf")):
             raise RequestError(f"needs gguf; {install}", each.option)
     return found

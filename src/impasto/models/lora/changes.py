@@ -11,8 +11,8 @@ import torch
 from diffusers import DiffusionPipeline
 from torch.nn import Module
 
-from impasto.errors import one_line
-from impasto.models.lora.file import LayerKeys, LoraFile, some_of
+from impasto.errors import one_line, some_of
+from impasto.models.lora.file import LayerKeys, LoraFile
 from impasto.models.lora.layers import Change, adds_to_output
 from impasto.models.lora.matching import Destination, LayerMatcher
 from impasto.models.lora.original_names import WIDENED_INPUTS

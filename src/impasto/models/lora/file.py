@@ -10,6 +10,8 @@ from typing import Any
 
 import safetensors
 
+from impasto.errors import some_of
+
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 _ADAPTER = r"(?:\.(?!weight$|bias$)[\w-]+)?"  # PEFT's name for an adapter, such as `default`, which DiffSynth keeps
@@ -92,10 +94,8 @@ class LoraFile:
         if alpha := self._number("lora_alpha"):  # small layers may have a lower rank, and still the same factor
             return alpha / (self._number("lora_rank") or rank)
         # A file converted from kohya's keys has its alpha folded into the weights, but may keep kohya's header.
-        is_kohya = ".lora_A" not in layer.keys.get("down", "")
-        alpha = (
-            self._number("alpha") or self._number("network_alpha") or (is_kohya and self._number("ss_network_alpha"))
-        )
+        kohya_alpha = None if ".lora_A" in layer.keys.get("down", "") else self._number("ss_network_alpha")
+        alpha = self._number("alpha") or self._number("network_alpha") or kohya_alpha
         return alpha / rank if alpha else 1.0
 
     def _number(self, key: str) -> float | None:
@@ -133,10 +133,6 @@ def _not_understood(keys: list[str]) -> str:
         if found := [key for key in keys if re.search(pattern, key)]:
             return f"{some_of(found)} is from {kind}, which is not supported"
     return f"{some_of(keys)} is not a tensor of a LoRA, DoRA, LoKr, LoHa or diff"
-
-
-def some_of(names: list[str]) -> str:
-    return names[0][:200] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
 
 
 def peft_config_of(path: Path) -> Path | None:

@@ -160,9 +160,8 @@ def _seed_from_generator(draft: Draft) -> None:
     if "seed" in values or values.setdefault("generator_device", generator.device.type) != generator.device.type:
         raise RequestError("cannot be given with seed or generator_device; drop one", "generator")
     values["seed"] = seed % 2**63
-    if not torch.equal(
-        generator.get_state(), torch.Generator(generator.device).manual_seed(values["seed"]).get_state()
-    ):
+    unused = torch.Generator(generator.device).manual_seed(values["seed"])
+    if not torch.equal(generator.get_state(), unused.get_state()):
         if values.get("num_outputs_per_prompt", 1) > 1 or isinstance(values.get("prompt"), list):
             raise RequestError("has been drawn from, and so can make only one output; give seed", "generator")
         extras["generator"] = generator.clone_state()

@@ -12,13 +12,12 @@ from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
 from impasto.models.sampling import checks
 from impasto.models.sampling.arguments import Draft, check_extras, pipeline_arguments
-from impasto.models.sampling.schedulers import SHIFTS, SchedulerChoice, choose_scheduler, named_scheduler
+from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, choose_scheduler, named_scheduler
 from impasto.models.sampling.signature import Signature
 from impasto.request import MAX_SEED, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
 
 FROM_LOAD, FROM_PIPELINE = "the options given when loading", "the pipeline"  # sources of defaults
 _SCHEDULES = ("sigmas", "timesteps")
-_SHIFT_SETTINGS = {*SHIFTS, "use_dynamic_shifting"}
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class _Defaults:
         self._add(preset.values, preset.source)
         scheduler = named_scheduler(values.get("scheduler"), self._draft.checkpoint)
         config = {key: value for key, value in preset.scheduler_config.items() if key in scheduler.settings}
-        own_shift = "flow_shift" in values or values.get("scheduler_config", {}).keys() & _SHIFT_SETTINGS
+        own_shift = "flow_shift" in values or values.get("scheduler_config", {}).keys() & SHIFT_SETTINGS
         if preset.sigmas and not (own_shift or scheduler.is_other_class):
             self._add({"diffusers_kwargs": {"sigmas": list(preset.sigmas)}}, preset.source)
             config |= scheduler.unshifted() if self._extras.get("sigmas") == list(preset.sigmas) else {}
@@ -181,14 +180,14 @@ class _Defaults:
     def _applies(self, field: str) -> bool:
         if field == "strength" and "image_path" not in self._values:
             return False
-        sets_shift = self._values.get("scheduler_config", {}).keys() & _SHIFT_SETTINGS or "timesteps" in self._extras
+        sets_shift = self._values.get("scheduler_config", {}).keys() & SHIFT_SETTINGS or "timesteps" in self._extras
         if field == "flow_shift" and sets_shift:
             return False
         return f"{field}_embeds" not in self._extras and self._draft.takes(field)
 
     def _add_config(self, config: Mapping[str, object], source: str) -> None:
         given = self._values.get("scheduler_config", {})
-        overridden = {*given, *(_SHIFT_SETTINGS if "flow_shift" in self._values else ())}
+        overridden = {*given, *(SHIFT_SETTINGS if "flow_shift" in self._values else ())}
         if added := {key: value for key, value in config.items() if key not in overridden}:
             self._values["scheduler_config"] = added | given
             self.sources |= {f"scheduler_config.{key}": source for key in added}

@@ -22,7 +22,10 @@ from impasto.models.sampling.signature import Signature, signature_of
 from impasto.utils.schema import complaint
 
 SHIFTS = ("shift", "flow_shift")
+SHIFT_SETTINGS = {*SHIFTS, "use_dynamic_shifting"}
 _DPM = "DPMSolverMultistepScheduler"
+_DPM_2M = {"algorithm_type": "dpmsolver++", "solver_order": 2, "solver_type": "midpoint"}
+_DPM_2M_SDE = _DPM_2M | {"algorithm_type": "sde-dpmsolver++"}
 
 # ComfyUI's sampler names, as diffusers' classes and settings. The first class that fits the model is used, with those
 # of the settings that it has.
@@ -37,16 +40,10 @@ SAMPLERS: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
     "dpm_2_ancestral": (("KDPM2AncestralDiscreteScheduler",), {}),
     "lms": (("LMSDiscreteScheduler",), {}),
     "dpmpp_sde": (("DPMSolverSDEScheduler",), {}),
-    "dpmpp_2m": ((_DPM, f"EDM{_DPM}"), {"algorithm_type": "dpmsolver++", "solver_order": 2, "solver_type": "midpoint"}),
-    "dpmpp_2m_sde": (
-        (_DPM, f"EDM{_DPM}"),
-        {"algorithm_type": "sde-dpmsolver++", "solver_order": 2, "solver_type": "midpoint"},
-    ),
-    "dpmpp_2m_sde_heun": (
-        (_DPM, f"EDM{_DPM}"),
-        {"algorithm_type": "sde-dpmsolver++", "solver_order": 2, "solver_type": "heun"},
-    ),
-    "dpmpp_3m_sde": ((_DPM,), {"algorithm_type": "sde-dpmsolver++", "solver_order": 3, "solver_type": "midpoint"}),
+    "dpmpp_2m": ((_DPM, f"EDM{_DPM}"), _DPM_2M),
+    "dpmpp_2m_sde": ((_DPM, f"EDM{_DPM}"), _DPM_2M_SDE),
+    "dpmpp_2m_sde_heun": ((_DPM, f"EDM{_DPM}"), _DPM_2M_SDE | {"solver_type": "heun"}),
+    "dpmpp_3m_sde": ((_DPM,), _DPM_2M_SDE | {"solver_order": 3}),
     "ddim": (("DDIMScheduler",), {}),
     "ddpm": (("DDPMScheduler",), {}),
     "deis": (("DEISMultistepScheduler",), {}),
@@ -138,7 +135,7 @@ def choose_scheduler(values: Mapping[str, Any], signature: Signature, checkpoint
     if "flow_shift" in values and not signature.parameter("flow_shift"):
         choice = choice.changed(_fixed_shift(values["flow_shift"], choice))
     if config := values.get("scheduler_config"):
-        if "flow_shift" in values and config.keys() & {*SHIFTS, "use_dynamic_shifting"}:
+        if "flow_shift" in values and config.keys() & SHIFT_SETTINGS:
             raise RequestError("sets the shift, and so does flow_shift; drop one", "scheduler_config")
         choice = replace(choice.changed(_checked_config(config, choice)), option="scheduler_config")
         if config.keys() & SHIFTS and choice.settings.get("use_dynamic_shifting"):

@@ -1,4 +1,4 @@
-"""The restrictions on HTTP clients, who may ask less of a pipeline than a local caller may."""
+"""Limits on what an HTTP client may ask of a pipeline: sizes, step counts, and which arguments it may set."""
 
 import re
 
@@ -39,9 +39,8 @@ def check_client_extras(extras: Data, signature: Signature) -> None:
         is_text = _TEXT_ARGUMENT.search(key) or isinstance(signature.defaults.get(key), str)
         is_media = argument_media(key)  # the HTTP process has replaced its uploads by checked bytes
         if (not is_text and _contains(value, str)) or (not is_media and _contains(value, bytes)):
-            raise RequestError(
-                f"{key[:100]} might be read as a path, so it takes no text or file; drop it", "diffusers_kwargs"
-            )
+            message = f"{key[:100]} might be read as a path, so it takes no text or file; drop it"
+            raise RequestError(message, "diffusers_kwargs")
 
 
 def check_limits(request: Request, limits: Limits, signature: Signature) -> None:
