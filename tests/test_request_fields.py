@@ -18,7 +18,7 @@ import tiny
 
 # Two arguments of FluxPipeline that have no request field.
 NEW_ENTRIES = """
-    prompt_2: str | None = FieldSpec("sampling", ALL).field("the prompt for T5")
+    prompt_2: str | None = FieldSpec("sampling", ALL, plan="score").field("the prompt for T5")
     style: object = FieldSpec("input", VISUAL, ("look",), ("ip_adapter_image",), media="image").field("a style image")
 """
 USE_THEM = """

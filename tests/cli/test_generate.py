@@ -16,9 +16,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from impasto.cli.main import _parser
+from impasto.media.write import Video, write_image, write_mp4
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, close, error_line
@@ -115,7 +116,7 @@ def test_a_failed_warm_up_fails_the_command(cli):
     assert not os.listdir("outputs")
 
 
-def test_a_typed_flag_beats_the_file_which_beats_the_default(cli):
+def test_a_typed_flag_overrides_the_file_which_overrides_the_default(cli):
     config = {
         "model-path": "demo",
         "prompt_path": "gone.txt",
@@ -179,14 +180,34 @@ def test_an_mp4_reproduces_itself(cli, folder):
     assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
 
 
-def test_a_png_cannot_run_code_or_choose_where_to_write(cli, demo, no_weights):
+def test_a_record_asks_again_for_an_input_that_came_from_memory(cli, demo, no_weights):
     demo.generate(image_path=tiny.GRADIENT, **QUICK).save("memory.png")
     assert "--image-path: came from memory" in error_line(cli("generate", "--config", "memory.png"))
-    for key in ("trust_remote_code", "code_path", "accelerator_path", "worker_python", "output_file_path"):
-        info = PngImagePlugin.PngInfo()
-        info.add_text("impasto", json.dumps({"model_path": "demo", key: "1"}))
-        tiny.GRADIENT.save("edited.png", pnginfo=info)
-        assert f"sets {key}" in error_line(cli("generate", "--config", "edited.png"))
+
+
+def write_record(name, **record):
+    record = {"model_path": "demo", **record}
+    if name.endswith(".mp4"):
+        write_mp4(Path(name), Video(np.zeros((1, 16, 16, 3), np.uint8), 1), None, record)
+    else:
+        write_image(Path(name), tiny.GRADIENT, record)
+    return name
+
+
+@pytest.mark.parametrize("file", ["edited.png", "edited.PNG", "edited.mp4"])
+@pytest.mark.parametrize("command", ["generate", "tune", "info", "serve", "serve --graph diffusion"])
+def test_a_record_cannot_run_code_or_choose_where_to_write(command, file, cli, no_weights):
+    keys = ("trust_remote_code", "code_path", "accelerator_path", "--accelerator-path", "worker_python", "graph")
+    for key in (*keys, "output_file_path", "warmup_request", "options"):
+        assert f"sets {key}" in error_line(cli(*command.split(), "--config", write_record(file, **{key: "1"})))
+
+
+@pytest.mark.parametrize("field", ["cache_dit_config", "cache_config", "diffusers_kwargs", "accelerators", "prompt"])
+def test_a_record_cannot_nest_an_accelerator_path_in_another_field(field, cli, no_weights):
+    Path("mine.py").write_text("open('ran', 'w').close()")
+    record = {"prompt": "a", field: {"accelerator_path": "mine.py"}}
+    error_line(cli("generate", "--config", write_record("edited.png", **record)))
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize("command", ["generate", "serve"])

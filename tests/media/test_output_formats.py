@@ -98,9 +98,8 @@ def test_mp4_holds_every_frame_and_channel(video_result, tmp_path):
     assert psnr(frames[:, :33], video_result.frames[0]) > 38
     samples, rate = decode_audio(path)
     assert rate == 24000
-    assert (
-        psnr(samples[:, : video_result.audio[0].shape[1]], video_result.audio[0], peak=1) > 30
-    )  # so the audio is in sync, and its channels in order
+    (tones,) = video_result.audio
+    assert psnr(samples[:, : tones.shape[1]], tones, peak=1) > 30  # so it is in sync, with its channels in order
     data = path.read_bytes()
     assert data.index(b"moov") < data.index(b"mdat")
 

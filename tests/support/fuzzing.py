@@ -14,6 +14,8 @@ SCALARS = st.sampled_from([None, True, False, *NUMBERS, *WORDS])
 
 
 def any_value(keys=WORDS, leaves=SCALARS):
+    """A strategy for scalars, and for small nested lists and maps of them with these `keys`."""
+
     def nest(inner):
         return st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*keys, 1]), inner, max_size=2)
 
