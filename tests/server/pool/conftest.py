@@ -8,16 +8,16 @@ from impasto.server.options import ServeOptions
 from impasto.server.pool.attempt import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.shares import Layout, Placement
-from impasto.server.protocol import Completed, EventMsg, JobSpec, Outcome, ProgressEvent, ReplyMsg, SleepMsg, WakeMsg
+from impasto.server.protocol import Completed, EventMsg, JobSpec, Outcome, ProgressEvent, Query, ReplyMsg
 
 
 class FakeWorker:
-    """Stands in for `Supervisor`. It records what it is sent, and answers sleep and wake queries at once."""
+    """Stands in for `Supervisor`. It records what it is sent, and answers queries at once, unless it is frozen."""
 
     def __init__(self, launch, name, owner):
         self.owner, self.sent = owner, []
-        self.ready = self.stranded = self.stopped = False
-        self.description, self.deaths = None, 0
+        self.ready = self.stranded = self.stopped = self.frozen = self.killed = False
+        self.description, self.deaths, self.stats = None, 0, {}
 
     async def run(self, must_load):
         try:
@@ -27,22 +27,32 @@ class FakeWorker:
 
     def send(self, message):
         self.sent.append(message)
-        if isinstance(message, SleepMsg | WakeMsg):
-            self.owner.on_message(ReplyMsg(message.id))
+        if isinstance(message, Query) and not self.frozen:
+            self.owner.on_message(ReplyMsg(message.id, self.stats))
+
+    def kill(self):
+        self.killed = True
 
 
 class PoolDriver:
     """Drives a pool from a synchronous test. After each action, the event loop runs until it has settled."""
 
-    def __init__(self, loop, scratch, capacity, options):
+    def __init__(self, loop, scratch, options):
         self.loop, self.now, self.tasks = loop, 0.0, {}
-        layout = Layout(ServeOptions(**options), "unused", {}, lambda _: Placement(), scratch)
-        self.pool = ReplicaPool(layout, capacity, stall_timeout=1e6, clock=lambda: self.now)
+        loop.time = lambda: self.now  # so that asyncio's timers follow the same clock
+        layout = Layout(options, "unused", {}, lambda _: Placement(), scratch)
+        self.pool = ReplicaPool(layout, options.max_queue_size, options.stall_timeout, clock=loop.time)
         self.spawn(self.pool.supervise())
 
     def settle(self):
         for _ in range(10):
             self.loop.run_until_complete(asyncio.sleep(0))
+
+    def wait(self, seconds):
+        """Move the clock on a second at a time, so that timers fire in order."""
+        for _ in range(seconds):
+            self.now += 1
+            self.settle()
 
     def spawn(self, coroutine):
         task = self.loop.create_task(coroutine)
@@ -113,4 +123,4 @@ def make_pool(monkeypatch, tmp_path):
     """Return a function that takes serving options and makes a `PoolDriver` whose replicas are still loading."""
     monkeypatch.setattr("impasto.server.pool.replica.Supervisor", FakeWorker)
     with asyncio.Runner() as runner:
-        yield lambda capacity=256, **options: PoolDriver(runner.get_loop(), tmp_path, capacity, options)
+        yield lambda **options: PoolDriver(runner.get_loop(), tmp_path, ServeOptions(**options))

@@ -1,4 +1,4 @@
-"""The pool's states: opening, a full queue, lost replicas, sleep and draining."""
+"""The pool's states: opening, a full queue, lost and stalled replicas, sleep and draining."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def test_the_server_opens_once_every_replica_is_ready_or_stranded(make_pool):
 
 
 def test_a_full_queue_suggests_a_retry_after_the_usual_time_between_jobs(make_pool):
-    driver = make_pool(capacity=1).load()
+    driver = make_pool(max_queue_size=1).load()
     for _ in range(30):
         driver.now += 1000  # idle time does not count
         job = driver.submit()
@@ -46,6 +46,33 @@ def test_a_dead_stage_fails_the_jobs_and_is_no_worker_death(make_pool):
     assert (driver.pool.state, driver.pool.deaths) == ("restarting", 0)
     replica.on_message(StagesMsg([]))
     assert driver.pool.state == "ok"
+
+
+@pytest.mark.parametrize("sign_of_life", ["batch_sizes", "pauses", "progress"])
+def test_a_worker_is_killed_when_it_makes_no_steps_and_not_while_it_does(make_pool, sign_of_life):
+    driver = make_pool(stall_timeout=5).load()
+    job, worker = driver.submit(), driver.worker(0)
+    for step in range(10):
+        if sign_of_life == "progress":
+            driver.advance(job, step / 10)
+        else:
+            worker.stats = {sign_of_life: step}
+        driver.wait(4)
+    assert not worker.killed
+    driver.wait(2)
+    assert worker.killed
+
+
+def test_an_idle_worker_is_killed_only_if_it_leaves_a_query_unanswered(make_pool):
+    driver = make_pool(stall_timeout=5).load()
+    worker = driver.worker(0)
+    worker.frozen = True
+    driver.wait(20)
+    driver.spawn(driver.pool.query(WakeMsg))
+    driver.wait(4)
+    assert not worker.killed
+    driver.wait(1)
+    assert worker.killed
 
 
 def test_sleep_waits_for_queued_jobs_and_holds_new_ones(make_pool):

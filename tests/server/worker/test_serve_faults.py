@@ -4,7 +4,6 @@ import json
 import resource
 import shutil
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -160,7 +159,9 @@ def test_a_worker_is_replaced_when_it_makes_no_steps_and_not_while_it_does(folde
         assert "--warmup-request" in server.log
         with hanging_up(server, SYNC, {"prompt": "hold"}):
             began(server, "hold")
-            time.sleep(8)
+            # The stall watch reads this counter. That it spares a worker while the counter moves is tested on fakes.
+            steps = server.metric("batch_size_count")
+            wait_for(lambda: server.metric("batch_size_count") > steps, "another step")
             assert server.metric("worker_deaths_total") == 0
         assert refusal(server.http.post(SYNC, json={"prompt": "hang"}), 503)["code"] == "worker_died"
         assert "--stall-timeout" in server.log
