@@ -7,9 +7,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from impasto import Graph
-from impasto.server.chat_protocol import GraphResult, Segment, Usage
 from impasto.server.jobs.store import Record
-from impasto.server.protocol import JobSpec, Outcome, Output
+from impasto.server.protocol import GraphResult, JobSpec, Outcome, Output, Segment, Usage
 
 from graph_server import GraphServer
 from helpers import PROMPT, QUICK, ROOT

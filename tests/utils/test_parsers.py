@@ -27,9 +27,9 @@ from impasto.request import Request, read_prompts
 from impasto.server.http.forms import read_values
 from impasto.server.http.uploads import Loader
 from impasto.server.openai.bodies import STRUCTURED, ImageEdit, ImageGeneration, VideoCreation
-from impasto.server.openai.chat.bodies import Chat, Speech, Transcription
-from impasto.server.openai.chat.messages import read_messages
+from impasto.server.openai.graph_bodies import Chat, Speech, Transcription
 from impasto.server.options import ServeOptions
+from impasto.server.routes.chat import read_messages
 from impasto.utils.parsing import parse_json, parse_yaml
 
 import tiny

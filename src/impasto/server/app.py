@@ -12,30 +12,18 @@ from impasto.server.errors import ApiError, explain
 from impasto.server.http.context import Context
 from impasto.server.http.guard import Guard, error_response
 from impasto.server.openai.replies import Failure
-from impasto.server.routes import (
-    audio,
-    chat,
-    control,
-    graph,
-    images,
-    models,
-    pages,
-    speech,
-    transcriptions,
-    videos,
-    voices,
-)
+from impasto.server.routes import audio, chat, control, graph, images, models, pages, videos
 from impasto.version import __version__
 
-MEDIA_ROUTERS = (images.router, videos.router, audio.router)
+MEDIA_ROUTERS = (images.router, videos.router, audio.generate_router)
 _ABOUT = "OpenAI's media API. If the server has a key, send it as Authorization: Bearer KEY."
 
 
 def graph_routers(tasks: Collection[str], speaks: bool) -> list[APIRouter]:
     """Return the routers for the tasks that a graph declares, or /v1/graph/run if it declares none."""
-    by_task = {"chat": chat.router, "speech": speech.router, "transcribe": transcriptions.router}
+    by_task = {"chat": chat.router, "speech": audio.speech_router, "transcribe": audio.transcriptions_router}
     routers = [router for task, router in by_task.items() if task in tasks]
-    return [*routers, *([voices.router] if speaks else [])] if routers else [graph.router]
+    return [*routers, *([audio.voices_router] if speaks else [])] if routers else [graph.router]
 
 
 def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> FastAPI:

@@ -5,7 +5,7 @@ then `StartMsg`. The worker answers with `ReadyMsg` or `LoadFailedMsg`, and afte
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import msgspec
 
@@ -43,6 +43,35 @@ class Outcome(msgspec.Struct, frozen=True):
 
     outputs: list[Output]
     report: Data  # timings, counts and warnings
+
+
+class Usage(msgspec.Struct):
+    """The token counts of one reply."""
+
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Segment(msgspec.Struct):
+    """A stretch of a transcript, with its times in seconds."""
+
+    start: float
+    end: float
+    text: str
+
+
+class GraphResult(msgspec.Struct, omit_defaults=True):
+    """The result of a graph's job. It is stored if the request has an Idempotency-Key, so fields may only be added."""
+
+    text: str = ""
+    audio: bytes = b""  # encoded; empty if it was streamed
+    finish_reason: Literal["stop", "length"] = "stop"
+    usage: Usage | None = None
+    transcript: str | None = None
+    language: str | None = None
+    duration: float | None = None
+    segments: list[Segment] = []
+    json: bytes = b""  # the whole result of a graph that declares no tasks
 
 
 class _Tagged(msgspec.Struct, frozen=True, tag=True, array_like=True):

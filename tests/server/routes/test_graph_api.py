@@ -15,7 +15,7 @@ from PIL import Image
 
 from impasto import RequestError
 from impasto.media.audio import read_audio
-from impasto.server.openai.chat import bodies as graph_bodies
+from impasto.server.openai import graph_bodies
 
 from graph_server import MODEL, GraphServer, asking, listen, recording
 from serving import data_url, hanging_up, refusal

@@ -1,1 +1,1 @@
-"""A router for each family of routes. They only translate: bodies into job specs, and outcomes into replies."""
+"""A module for each URL prefix. Routes only translate: bodies into job specs, and outcomes into replies."""

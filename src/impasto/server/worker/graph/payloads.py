@@ -12,9 +12,8 @@ from impasto.graph.handle import Chunk
 from impasto.media.audio import AudioWriter, read_audio
 from impasto.media.image import read_image
 from impasto.media.write import Audio, encode_audio
-from impasto.server.chat_protocol import GraphResult
 from impasto.server.options import Limits
-from impasto.server.protocol import AudioChunk, Data, Emit, JobSpec, JsonChunk, TextChunk
+from impasto.server.protocol import AudioChunk, Data, Emit, GraphResult, JobSpec, JsonChunk, TextChunk
 
 Samples = NDArray[np.float32]
 

@@ -6,11 +6,10 @@ import msgspec
 from starlette.requests import Request
 
 from impasto.errors import RequestError, suggestion
-from impasto.server.chat_protocol import GraphResult
 from impasto.server.http.context import Context, context
 from impasto.server.http.uploads import Loader
 from impasto.server.jobs.idempotency import HEADER, Key
-from impasto.server.protocol import Data, Emit, JobSpec
+from impasto.server.protocol import Data, Emit, GraphResult, JobSpec
 
 DEFAULT_VOICE = "default"
 

@@ -1,1 +1,0 @@
-"""What a graph's routes share: request bodies, chat messages, and voices."""
