@@ -1,13 +1,16 @@
 """Errors in the form that an HTTP client sees."""
 
 import re
+import signal
 from collections.abc import Collection
 
 from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
+from impasto.runtime.process import cause_of
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Failed
 from impasto.utils.files import reason
 
+_RETRY_AFTER = 5  # seconds
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")
 
@@ -42,6 +45,19 @@ class ApiError(ImpastoError):
         return {"x-should-retry": "false"} if self.retry_after is None else {"Retry-After": str(self.retry_after)}
 
 
+class WorkerDiedError(ApiError):
+    """The process that had a job died. The job is at fault (500) only if it ran `alone` and the process crashed."""
+
+    def __init__(self, status: int, alone: bool, who: str = "the worker", replica: int = 0) -> None:
+        self.alone, self.replica = alone, replica
+        self.crashed = status != -signal.SIGKILL  # anyone may have sent a kill
+        cause = f"{who} died ({cause_of(status)}) and is being restarted"
+        if alone and self.crashed:
+            super().__init__(500, "worker_died", f"{cause}; change the request")
+        else:
+            super().__init__(503, "worker_died", f"{cause}; send the request again", retry_after=_RETRY_AFTER)
+
+
 def explain(error: BaseException) -> ApiError:
     """Convert any exception to an `ApiError`. An unexpected one is logged, and its text is hidden from the client."""
     if isinstance(error, ApiError):
@@ -58,6 +74,13 @@ def explain(error: BaseException) -> ApiError:
 
 def without_paths(text: str) -> str:
     return _PATH.sub("<path>", text)
+
+
+def unavailable(state: str) -> ApiError:
+    """Return the 503 for a server that is in this `ReplicaPool.state`."""
+    if state == "asleep":
+        return ApiError(503, state, "the server is asleep; POST /wake_up first")
+    return ApiError(503, state, f"the server is {state}; try again shortly", retry_after=_RETRY_AFTER)
 
 
 def cannot_sleep() -> ApiError:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from impasto.server.pool.attempt import WorkerDiedError
+from impasto.server.errors import WorkerDiedError
 
 KILLED, CRASHED = -9, 7  # exit statuses
 

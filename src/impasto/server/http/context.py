@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
-from impasto.server.errors import ApiError
+from impasto.server.errors import ApiError, unavailable
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore
 from impasto.server.options import ServeOptions
-from impasto.server.pool.attempt import unavailable
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data

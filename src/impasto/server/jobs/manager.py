@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from impasto.errors import OutputError
-from impasto.server.errors import ApiError, explain, not_found
+from impasto.server.errors import ApiError, WorkerDiedError, explain, not_found
 from impasto.server.jobs.idempotency import Deduplicator, Key
 from impasto.server.jobs.store import AsyncJobStore, Record
 from impasto.server.logs import log
-from impasto.server.pool.attempt import Attempt, WorkerDiedError
 from impasto.server.pool.metrics import Metrics
+from impasto.server.pool.replica import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import (
     AdmitMsg,

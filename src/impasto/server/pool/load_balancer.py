@@ -11,8 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from impasto.server.pool.attempt import Attempt
-from impasto.server.pool.replica import Replica
+from impasto.server.pool.replica import Attempt, Replica
 from impasto.server.protocol import Data, JobSpec
 
 _MIN_CONCURRENCY = 2  # an engine interleaves this many similar jobs, even if it cannot batch them

@@ -4,19 +4,44 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 from impasto.runtime.process import cause_of
 from impasto.server import protocol
-from impasto.server.errors import ApiError
+from impasto.server.errors import ApiError, WorkerDiedError, unavailable
 from impasto.server.logs import log
-from impasto.server.pool.attempt import Attempt, WorkerDiedError, settle, unavailable
 from impasto.server.pool.supervisor import Launch, Supervisor
-from impasto.server.protocol import Accepted, CancelMsg, Completed, Data, Failed, ProgressEvent
+from impasto.server.protocol import Accepted, CancelMsg, Completed, Data, Emit, Failed, JobSpec, Outcome, ProgressEvent
 
+T = TypeVar("T")
 MakeQuery = Callable[[str], protocol.Query]  # from the id that its reply will carry
 
 _POLLS = 5  # of a busy worker, in each stall timeout
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One try at a job. If its worker dies, `JobManager` makes a new attempt with `deaths` increased."""
+
+    spec: JobSpec
+    listener: Emit | None = None
+    stored: bool = False  # no client is connected, so the job may wait for a worker as long as it takes
+    deaths: int = 0  # workers that died while they had this job
+    last_death: WorkerDiedError | None = None  # None also if the whole server died
+    on_sent: Callable[[], None] = lambda: None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    future: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+
+
+def settle(future: asyncio.Future[T], result: T | ApiError) -> None:
+    """Give a future its result or its error, unless it is done already."""
+    if future.done():
+        return
+    if isinstance(result, ApiError):
+        future.set_exception(result)
+    else:
+        future.set_result(result)
 
 
 class ReplicaListener(Protocol):

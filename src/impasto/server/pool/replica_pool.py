@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from impasto.server.errors import ApiError
+from impasto.server.errors import ApiError, unavailable
 from impasto.server.logs import log
-from impasto.server.pool.attempt import Attempt, settle, unavailable
 from impasto.server.pool.load_balancer import LoadBalancer
-from impasto.server.pool.replica import MakeQuery, Replica
+from impasto.server.pool.replica import Attempt, MakeQuery, Replica, settle
 from impasto.server.pool.router import Router
 from impasto.server.pool.shares import Layout
 from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg

@@ -3,9 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from impasto.server.pool.attempt import Attempt
 from impasto.server.pool.load_balancer import LoadBalancer, estimate_cost
-from impasto.server.pool.replica import Replica
+from impasto.server.pool.replica import Attempt, Replica
 from impasto.server.protocol import Data
 
 _RUN_ALONE_AFTER = 2  # worker deaths, after which a job is retried with no other job beside it
