@@ -24,10 +24,6 @@ class ApiError(ImpastoError):
         super().__init__(message)
         self.status, self.code, self.param, self.retry_after = status, code, param, retry_after
 
-    def plain(self) -> Data:
-        """The arguments that make it again."""
-        return vars(self) | {"message": str(self)}
-
     @classmethod
     def from_event(cls, failed: Failed) -> "ApiError":
         return cls(failed.status, failed.code, failed.message, failed.param, failed.retry_after)
@@ -92,9 +88,8 @@ def cannot_write(error: Exception) -> OutputError:
 
 
 def unknown_lora(name: str, known: Collection[str], field: str) -> RequestError:
-    return RequestError(
-        f"no LoRA is named {name[:100]!r}; {suggestion(name[:100], known, 'see /v1/list_loras')}", field
-    )
+    hint = suggestion(name[:100], known, "see /v1/list_loras")
+    return RequestError(f"no LoRA is named {name[:100]!r}; {hint}", field)
 
 
 def not_found(what: str, id: str) -> ApiError:

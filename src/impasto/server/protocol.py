@@ -11,9 +11,6 @@ import msgspec
 
 Data = dict[str, Any]  # a JSON-like object whose keys depend on the model or the client
 
-# A key of diffusers_kwargs with one of these endings holds images, which a job spec carries as bytes.
-IMAGE_KEYS = ("image", "images", "mask", "references")
-
 
 class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job as a route hands it to a worker. Unfinished jobs store theirs, so a change here changes the schema."""
@@ -140,7 +137,7 @@ class Failed(_Tagged, frozen=True):
 
 ChunkEvent = TextChunk | AudioChunk | JsonChunk
 JobEvent = Accepted | ProgressEvent | PreviewEvent | ChunkEvent | Completed | Failed
-Emit = Callable[..., None]
+Emit = Callable[[JobEvent], None]
 
 
 class FileChunkMsg(_Tagged, frozen=True):
@@ -287,13 +284,4 @@ class Staged(Protocol):
 
 def emitter(id: str, send: Callable[[EventMsg], None]) -> Emit:
     """Return the function with which a service emits the events of one job."""
-
-    def emit(event: Any, data: Data | None = None) -> None:
-        if data is not None:
-            event = Completed(Outcome(**data)) if event is Completed else event(**data)
-        send(EventMsg(id, event))
-
-    return emit
-
-
-ACCEPTED, PROGRESS, PREVIEW, DONE, FAILED = Accepted, ProgressEvent, PreviewEvent, Completed, Failed
+    return lambda event: send(EventMsg(id, event))

@@ -64,7 +64,8 @@ class Page:
 
     def __init__(self, tab):
         self.tab, self.refusals = tab, None
-        self.stage, self.gallery = tab.get_by_role("region", name="Output"), tab.get_by_role("region", name="Gallery")
+        self.viewer = tab.get_by_role("region", name="Output")
+        self.gallery = tab.get_by_role("region", name="Gallery")
         self.state, self.message = tab.locator("#state"), tab.locator(".message")
 
     def field(self, label):
@@ -84,7 +85,7 @@ class Page:
         self.press(button)
         expect(self.tab.locator("form .stop")).to_be_hidden()
         assert self.message.inner_text() == "Done.", self.tab.locator(".error:visible").all_inner_texts()
-        return self.stage.locator(".result").all()
+        return self.viewer.locator(".result").all()
 
     def download(self, result):
         with self.tab.expect_download() as download:
@@ -204,7 +205,7 @@ def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, cal
     total = calls.split()[-1]
     assert (facts(exact)["Calls"], facts(fast)["Calls"]) == (f"{total} of {total}", calls)
     assert facts(exact)["Seed"] == facts(fast)["Seed"]
-    verdict = facts(page.stage.locator(".verdict"))
+    verdict = facts(page.viewer.locator(".verdict"))
     assert float(verdict["PSNR"][:-3]) == pytest.approx(psnr(page.pixels(exact), page.pixels(fast)), abs=0.051)
     before, after = (float(facts(result)["Time"][:-2]) for result in (exact, fast))
     assert float(verdict["Speed-up"][:-1]) == pytest.approx(before / after, rel=0.3, abs=0.06)  # all three are rounded
@@ -214,7 +215,7 @@ def test_the_keyboard_starts_a_job_and_stops_its_work(page, image_server):
     cancelled = image_server.metric("jobs_total", outcome="cancelled")
     page.fill({"Steps": ENDLESS})
     page.tab.keyboard.press("Control+Enter")
-    expect(page.stage).to_contain_text(re.compile(rf"Step [1-9]\d* of {ENDLESS}"))
+    expect(page.viewer).to_contain_text(re.compile(rf"Step [1-9]\d* of {ENDLESS}"))
     page.tab.keyboard.press("Escape")
     expect(page.message).to_have_text("Cancelled.")
     image_server.idle()
@@ -224,7 +225,7 @@ def test_the_keyboard_starts_a_job_and_stops_its_work(page, image_server):
 def test_a_preview_shows_while_the_job_runs(page):
     page.fill({"Steps": 1500})
     page.press("Generate")
-    page.stage.get_by_alt_text("Preview").wait_for()
+    page.viewer.get_by_alt_text("Preview").wait_for()
     page.press("Cancel")
     expect(page.message).to_have_text("Cancelled.")
     expect(page.gallery).to_be_hidden()

@@ -5,6 +5,7 @@ import base64
 import functools
 import ssl
 import warnings
+from contextlib import suppress
 
 import httpx
 from PIL import Image
@@ -20,6 +21,8 @@ _MAX_REDIRECTS = 5
 _FETCH_TIMEOUT = 20  # seconds, for all the URLs of a request
 
 Images = bytes | list["Images"]
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # --max-pixels is the limit here
 
 
 class Loader:
@@ -39,8 +42,6 @@ class Loader:
         data = await self.load(source, field)
         await asyncio.to_thread(self._check_image, data, field)
         return data
-
-    pictures = images
 
     async def load(self, source: object, field: str) -> bytes:
         self._files_left -= 1
@@ -116,16 +117,11 @@ class Loader:
             raise RequestError(message, field)
 
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # the limit here is the operator's
-
-
 def _decode(url: str, field: str) -> bytes:
     kind, _, text = url.partition(",")
-    try:
-        if kind.lower().endswith(";base64"):
+    if kind.lower().endswith(";base64"):
+        with suppress(ValueError):
             return from_base64(text)
-    except ValueError:
-        pass
     raise RequestError("is not a valid data: URL; write data:TYPE;base64,DATA", field)
 
 

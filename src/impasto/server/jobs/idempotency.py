@@ -37,9 +37,8 @@ class Deduplicator:
         if key is None:
             return await start()
         if (shared := self._in_flight.get(key.text)) is None:
-            shared = self._in_flight[key.text] = _InFlight(
-                key.digest, asyncio.create_task(self._find_or_start(key, start))
-            )
+            task = asyncio.create_task(self._find_or_start(key, start))
+            shared = self._in_flight[key.text] = _InFlight(key.digest, task)
         _check(key, shared.digest)
         shared.waiters += 1
         try:

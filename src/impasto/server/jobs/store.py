@@ -84,7 +84,8 @@ class JobStore:
             self._db = _connect(folder / "jobs.sqlite")
             self._outputs.mkdir(mode=0o700, exist_ok=True)
             self.scratch.mkdir(mode=0o700, exist_ok=True)
-            self._clear_scratch()
+            for entry in self.scratch.glob("*"):
+                shutil.rmtree(entry, ignore_errors=True)
             self._check_integrity()
             self._remove_orphans()
             # A running total, because `expire` runs after every job and a sum would read every row.
@@ -95,10 +96,6 @@ class JobStore:
     def close(self) -> None:
         self._db.close()
         os.close(self._lock)
-
-    def _clear_scratch(self) -> None:
-        for entry in self.scratch.glob("*"):
-            shutil.rmtree(entry, ignore_errors=True)
 
     def add(self, record: Record, spec: JobSpec) -> None:
         with self._transaction():

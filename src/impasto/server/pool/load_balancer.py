@@ -184,10 +184,8 @@ def estimate_cost(spec: JobSpec, card: Data) -> int:
     sources = (*known, card.get("fields", {}), _TYPICAL)
 
     def amount(name: str) -> float:
-        found = (source.get(name) for source in sources)
-        return next(
-            (min(n, 1e6) for n in found if isinstance(n, int | float) and n > 0), 1
-        )  # values are not validated yet
+        found = (source.get(name) for source in sources)  # not validated yet
+        return next((min(n, 1e6) for n in found if isinstance(n, int | float) and n > 0), 1)
 
     size = 1000 * amount("audio_length") if spec.task == "audio" else amount("width") * amount("height")
     if spec.task == "video":

@@ -1,6 +1,7 @@
 """The Prometheus metrics of /metrics."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,12 +40,14 @@ class Metrics(Collector):
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
-        self.replies = self._counter("http_requests", "Replies", "route", "status")
-        self._jobs = self._counter("jobs", "Jobs that have ended", "task", "outcome")
-        self._calls = self._counter("denoiser_calls", "Denoiser calls of completed jobs", "how")
-        self._blocks = self._counter("blocks", "Transformer blocks of completed jobs", "how")
-        self._seconds = self._histogram("job_seconds", "From a job's acceptance to its completion", "task")
-        self._stages = self._histogram("stage_seconds", "Time that a job spent in a stage", "stage")
+        counter = functools.partial(prometheus.Counter, namespace="impasto", registry=self._registry)
+        timer = functools.partial(prometheus.Histogram, namespace="impasto", registry=self._registry, buckets=_SECONDS)
+        self.replies = counter("http_requests", "Replies", ["route", "status"])
+        self._jobs = counter("jobs", "Jobs that have ended", ["task", "outcome"])
+        self._calls = counter("denoiser_calls", "Denoiser calls of completed jobs", ["how"])
+        self._blocks = counter("blocks", "Transformer blocks of completed jobs", ["how"])
+        self._seconds = timer("job_seconds", "From a job's acceptance to its completion", ["task"])
+        self._stages = timer("stage_seconds", "Time that a job spent in a stage", ["stage"])
 
     @contextmanager
     def job(self, task: str) -> Iterator[None]:
@@ -94,12 +97,6 @@ class Metrics(Collector):
                 merged = families.setdefault(family.name, family)
                 merged.samples += [sample._replace(labels=sample.labels | label) for sample in samples]
         yield from families.values()
-
-    def _counter(self, name: str, description: str, *labels: str) -> prometheus.Counter:
-        return prometheus.Counter(f"impasto_{name}", description, labels, registry=self._registry)
-
-    def _histogram(self, name: str, description: str, *labels: str) -> prometheus.Histogram:
-        return prometheus.Histogram(f"impasto_{name}", description, labels, registry=self._registry, buckets=_SECONDS)
 
 
 def _replica_metrics(replica: Replica, stats: Data) -> Iterator[Metric]:

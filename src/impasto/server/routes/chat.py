@@ -75,11 +75,8 @@ class _ChatReply:
             audio = {"data": b64(result.audio), "transcript": result.text}
             message["audio"] = {"id": self._audio_id, "expires_at": self._now} | audio
         choice = {"index": 0, "message": message, "finish_reason": result.finish_reason, "logprobs": None}
-        return (
-            self._head
-            | {"object": "chat.completion", "choices": [choice], "usage": _usage(result)}
-            | _input_transcript(result)
-        )
+        completion = {"object": "chat.completion", "choices": [choice], "usage": _usage(result)}
+        return self._head | completion | _input_transcript(result)
 
     def chunk(self, event: JobEvent) -> Data:
         if isinstance(event, AudioChunk):
@@ -146,9 +143,8 @@ async def _message(value: object, place: str, inputs: Collection[str], loader: L
         raise RequestError("is for an earlier reply; send audio as an input_audio part", f"{place}.audio")
     content = (message.audio or {}).get("transcript") if message.content is None else message.content
     if content is None and message.audio:
-        raise RequestError(
-            "names an audio clip, but the server keeps none; send its words as content", f"{place}.audio"
-        )
+        cause = "names an audio clip, but the server keeps none"
+        raise RequestError(f"{cause}; send its words as content", f"{place}.audio")
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list) or not content:

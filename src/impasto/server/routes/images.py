@@ -47,17 +47,9 @@ async def image_content(request: Request, id: str, index: int = 0) -> Response:
 async def _generate(request: Request, schema: type[ImageGeneration], family: str) -> Response:
     server = context(request)
     body, key = await read_body(request, schema)
-    make = functools.partial(
-        job_spec_for,
-        server,
-        body,
-        "image",
-        format=body.output_format,
-        compression=body.output_compression,
-        stream=body.stream,
-        progress=body.progress,
-        previews=body.partial_images,
-    )
+    events = {"stream": body.stream, "progress": body.progress, "previews": body.partial_images}
+    encoding = {"format": body.output_format, "compression": body.output_compression}
+    make = functools.partial(job_spec_for, server, body, "image", **encoding, **events)
     work = functools.partial(server.jobs.run, make, key, body.response_format == "url")
     if body.stream:
         common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}

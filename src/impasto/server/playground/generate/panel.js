@@ -1,4 +1,4 @@
-// The panel for diffusion models: a form, a stage for the latest run, and a gallery.
+// The panel for diffusion models: a form, a viewer for the latest run, and a gallery.
 
 import { button, fill, h } from "../dom.js";
 import { compare } from "./compare.js";
@@ -20,7 +20,7 @@ class Studio {
     this.form = new Form(card);
     this.actions = { reuse: (output) => this.#reuse(output) };
     this.gallery = new Gallery({ ...this.actions, open: (output) => this.#open(output) });
-    this.stage = h("section.stage", { "aria-label": "Output" }, welcome(card));
+    this.viewer = h("section.viewer", { "aria-label": "Output" }, welcome(card));
     this.message = h("p.message", { role: "status" });
     this.starters = [h("button.primary", {}, "Generate"), button("Compare", () => this.#start(compare))];
     this.cancel = button("Cancel", () => this.#control?.abort(), { hidden: true, class: "stop" });
@@ -35,7 +35,7 @@ class Studio {
       if (key === "Escape") this.#control?.abort();
     };
     this.handle = {
-      element: h("div.studio", { onkeydown }, form, h("div.work", {}, this.stage, this.gallery.element)),
+      element: h("div.studio", { onkeydown }, form, h("div.work", {}, this.viewer, this.gallery.element)),
       setReady: (ready) => {
         this.#ready = ready;
         this.#refresh();
@@ -45,7 +45,7 @@ class Studio {
   }
 
   show(...elements) {
-    fill(this.stage, elements);
+    fill(this.viewer, elements);
   }
 
   keep(outputs) {
@@ -54,7 +54,7 @@ class Studio {
 
   async #start(work) {
     if (!this.#ready || this.#control) return;
-    const before = [...this.stage.children];
+    const before = [...this.viewer.children];
     const { signal } = (this.#control = new AbortController());
     if (work === compare) this.form.accelerate();
     this.form.clearErrors();
@@ -62,7 +62,7 @@ class Studio {
     this.#refresh();
     try {
       const done = work(this.form.read(), this.form.method, this, signal);
-      this.stage.scrollIntoView({ block: "nearest" });
+      this.viewer.scrollIntoView({ block: "nearest" });
       await done;
       this.#say("Done.");
     } catch (error) {
@@ -95,7 +95,7 @@ class Studio {
   #open(output) {
     if (this.#control) return this.#say("A job is on show; wait for it, or cancel it.");
     this.show(h("div.outputs", {}, resultOf(output, this.actions)));
-    this.stage.scrollIntoView({ block: "nearest" });
+    this.viewer.scrollIntoView({ block: "nearest" });
   }
 }
 

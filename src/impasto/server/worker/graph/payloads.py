@@ -1,7 +1,6 @@
 """Converts between jobs, which hold encoded files, and a graph's payloads, which hold arrays."""
 
 import threading
-from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -58,16 +57,8 @@ class _MediaReader:
         return {"samples": audio.samples[0], "rate": audio.rate}
 
 
-class ResultEncoder(Protocol):
-    """Turns the chunks of one graph request into job events, and its result into a `GraphResult`."""
-
-    def on_chunk(self, chunk: Chunk) -> None: ...
-
-    def end(self, result: object) -> GraphResult: ...
-
-
 class JsonEncoder:
-    """The `ResultEncoder` for a graph that declares no tasks. Everything is passed on as JSON."""
+    """Passes on the chunks and the result of one request as JSON, for a graph that declares no tasks."""
 
     def __init__(self, spec: JobSpec, emit: Emit) -> None:
         self._spec, self._emit = spec, emit
@@ -85,7 +76,7 @@ def _json(value: object) -> bytes:
 
 
 class ConversationEncoder:
-    """The `ResultEncoder` for text and audio, which also checks them against the conversation contract.
+    """Checks one request's text and audio against the conversation contract, and encodes them as events and a result.
 
     A stream ends with whatever the result holds beyond the chunks, so a graph need not send any chunk.
     """

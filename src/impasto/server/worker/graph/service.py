@@ -17,7 +17,7 @@ from impasto.server.errors import ApiError, cannot_sleep, explain, without_paths
 from impasto.server.logs import log
 from impasto.server.options import Limits
 from impasto.server.protocol import Completed, Data, Emit, JobSpec, Outcome, Output, StageDiedMsg, StagesMsg
-from impasto.server.worker.graph.payloads import ConversationEncoder, JsonEncoder, ResultEncoder, payload_of
+from impasto.server.worker.graph.payloads import ConversationEncoder, JsonEncoder, payload_of
 
 _ENCODERS = 4  # threads, so that a short reply does not wait for a long one
 
@@ -85,7 +85,7 @@ class GraphService(GraphHost):
         return {"sample": encode_audio(audio, "wav"), "duration": audio.samples.shape[1] / audio.rate}
 
     def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
-        encoder: ResultEncoder
+        encoder: JsonEncoder | ConversationEncoder
         try:
             if spec.task == "graph":
                 payload, encoder = spec.values["input"], JsonEncoder(spec, emit)
@@ -101,7 +101,7 @@ class GraphService(GraphHost):
         if handle := self._handles.pop(id, None):
             handle.cancel()
 
-    def _deliver(self, id: str, spec: JobSpec, encoder: ResultEncoder, emit: Emit) -> None:
+    def _deliver(self, id: str, spec: JobSpec, encoder: JsonEncoder | ConversationEncoder, emit: Emit) -> None:
         if (handle := self._handles.pop(id, None)) is None:  # it was cancelled
             return
         try:
