@@ -1,4 +1,4 @@
-"""The sampling flags of `serve` are the defaults of its requests."""
+"""The sampling flags of `serve` are the defaults of its requests, on one engine and on the diffusion graph."""
 
 import asyncio
 import copy
@@ -23,18 +23,36 @@ from impasto.server.worker.diffusion.redaction import Redactor
 
 import tiny
 from helpers import ROOT, close, stock, stock_pipeline
+from loading import write_lora
 from serving import Server, image_of, png
 
 DEFAULTS = dict(height=64, width=32, num_inference_steps=3, guidance_scale=2.0, negative_prompt="blur")
 KARRAS = dict(use_karras_sigmas=True)
 
 
-@pytest.fixture(scope="module", params=[[], pytest.param(["--graph", "diffusion"], marks=pytest.mark.long)], ids=str)
-def server(request, folder, tmp_path_factory):
-    flags = [word for name, value in DEFAULTS.items() for word in (f"--{name}", value)]
-    flags += ["--scheduler", "dpmpp_2m", "--scheduler-config", json.dumps(KARRAS), "--strength", 0.7, *request.param]
-    with Server(tmp_path_factory.mktemp("server"), folder("sdxl"), *flags) as running:
-        yield running
+def sdxl_server(home, folder, *flags):
+    defaults = [word for name, value in DEFAULTS.items() for word in (f"--{name}", value)]
+    defaults += ["--scheduler", "dpmpp_2m", "--scheduler-config", json.dumps(KARRAS), "--strength", 0.7]
+    return Server(home, folder("sdxl"), "--served-model-name", "sdxl", *defaults, *flags)
+
+
+@pytest.fixture(scope="module")
+def engine_server(folder, tmp_path_factory):
+    with sdxl_server(tmp_path_factory.mktemp("engine"), folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def split_server(folder, tmp_path_factory):
+    home = tmp_path_factory.mktemp("split")
+    lora = write_lora(home / "ink.safetensors", stock_pipeline(folder("sdxl")), 0, parts=["unet"])
+    with sdxl_server(home, folder, "--graph", "diffusion", "--lora-path", lora, "--lora-scale", 0) as server:
+        yield server
+
+
+@pytest.fixture(params=["engine_server", pytest.param("split_server", marks=pytest.mark.long)])
+def server(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -81,6 +99,24 @@ def test_a_scheduler_that_cannot_serve_the_model_is_a_400(server):
     with pytest.raises(openai.BadRequestError) as refused:
         server.client.images.generate(prompt="a", extra_body={"scheduler": "FlowMatchEulerDiscreteScheduler"})
     assert refused.value.param == "scheduler"
+
+
+@pytest.mark.long
+def test_the_diffusion_graph_equals_stock_diffusers(split_server, expected):
+    client, (wanted,) = split_server.client, expected(1, D.DPMSolverMultistepScheduler, KARRAS, **DEFAULTS)
+
+    def generate(**fields):
+        return image_of(client.images.generate(prompt="a fox", extra_body={"seed": 1} | fields).data[0])
+
+    assert np.array_equal(generate(), wanted)
+    assert not np.array_equal(generate(lora="ink"), wanted)
+    assert client.models.retrieve("sdxl").stages == ["encode", "denoise", "decode"]
+    assert split_server.metric("graph_stage_run_seconds_total", stage="denoise") > 0
+    assert split_server.metric("batch_size_count") > 0
+    with pytest.raises(openai.BadRequestError, match="partial_images"):
+        client.images.generate(prompt="a fox", stream=True, partial_images=1)
+    with pytest.raises(openai.NotFoundError, match="has POST /v1/images/generations"):
+        client.chat.completions.create(model="sdxl", messages=[{"role": "user", "content": "Hello."}])
 
 
 def serving_inputs(limits=None, **options):

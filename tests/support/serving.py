@@ -24,10 +24,11 @@ PATIENCE = 180  # seconds; nothing waits this long unless it has failed
 
 def wait_for(condition, what="the condition"):
     """Poll `condition()` and return its first true value."""
-    deadline = time.monotonic() + PATIENCE
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < PATIENCE, f"timed out waiting for {what}"
+        time.sleep(min(0.1, 0.005 + waited / 10))  # frequent polls would take CPU from a model that is loading
     return value
 
 

@@ -1,15 +1,12 @@
-"""The built-in graphs behind a server, with real weights."""
+"""The built-in voice graph behind a server, with real weights."""
 
 import base64
 
-import numpy as np
-import openai
 import pytest
 
 from graph_server import asking
-from helpers import PROMPT, STANDARD_CALL, blocks, stock, stock_pipeline
-from loading import own_pipeline, write_lora
-from serving import Server, image_of, refusal
+from helpers import blocks
+from serving import Server, refusal
 from voices import steady_voice
 
 pytestmark = pytest.mark.long
@@ -58,24 +55,3 @@ def test_the_graphs_own_refusals_keep_their_fields(voice):
     assert refusal(reply)["param"] == "seed"
     reply = voice.http.post("/v1/chat/completions", json={"messages": asking("Hello."), "max_tokens": 512})
     assert refusal(reply)["param"] == "max_tokens"
-
-
-def test_the_diffusion_graph_equals_stock_diffusers(tmp_path, folder):
-    lora = write_lora(tmp_path / "ink.safetensors", own_pipeline(folder("demo")), 0)
-    call = STANDARD_CALL | {"num_inference_steps": 4}
-    (expected,) = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **call)
-    with Server(tmp_path, "demo", "--graph", "diffusion", "--lora-path", lora, "--lora-scale", 0) as server:
-
-        def generate(**fields):
-            extra = {"seed": 1} | call | fields
-            return image_of(server.client.images.generate(prompt=PROMPT, extra_body=extra).data[0])
-
-        assert np.array_equal(generate(), expected)
-        assert not np.array_equal(generate(lora="ink"), expected)
-        assert server.client.models.retrieve("demo").stages == ["encode", "denoise", "decode"]
-        assert server.metric("graph_stage_run_seconds_total", stage="denoise") > 0
-        assert server.metric("batch_size_count") > 0
-        with pytest.raises(openai.BadRequestError, match="partial_images"):
-            server.client.images.generate(prompt=PROMPT, stream=True, partial_images=1)
-        with pytest.raises(openai.NotFoundError, match="has POST /v1/images/generations"):
-            server.client.chat.completions.create(model="demo", messages=asking("Hello."))
