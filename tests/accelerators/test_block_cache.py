@@ -39,7 +39,7 @@ def blocks_run(pipe):
             handle.remove()
 
 
-def with_cache_dit(folder, call, separate, settings, encoder=True, second=None):
+def with_cache_dit(folder, call, separate, settings, encoder=True, second=None, prepare=lambda pipe: None):
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     pipe.set_progress_bar_config(disable=True)
     pipe.__class__ = type(type(pipe).__name__, (type(pipe),), {"__module__": type(pipe).__module__})  # it patches this
@@ -56,6 +56,7 @@ def with_cache_dit(folder, call, separate, settings, encoder=True, second=None):
             calibrator_config=taylor or None,
             params_modifiers=modifiers,
         )
+        prepare(pipe)
         return stock(pipe, 0, **call), ran
 
 
@@ -93,6 +94,29 @@ def test_settings_match_cache_dit_on_trained_weights(settings, demo, folder):
     call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=14, height=32, width=32)
     oracle = with_cache_dit(folder("demo"), call, True, SERVERS | settings)
     assert_matches(demo, call, oracle, cache_backend="cache-dit", cache_config=settings)
+
+
+@pytest.mark.parametrize("settings", [dict(residual_diff_threshold=0.4), ALWAYS], ids=json.dumps)
+def test_with_the_forecast_it_works_inside_the_computed_steps(settings, demo, folder):
+    """The oracle is cache-dit, in a transformer that computes every second step and extrapolates the others."""
+
+    def skip_odd_steps(pipe):
+        forward, calls, computed = pipe.transformer.forward, iter(range(40)), ([], [])
+
+        def forecast(*args, **kwargs):
+            step, branch = divmod(next(calls), 2)
+            if step % 2 == 0:
+                computed[branch].append(forward(*args, **kwargs)[0])
+            new, old = computed[branch][-1], computed[branch][-2:][0]
+            return (new + (new - old) * (step % 2) / 2,)
+
+        pipe.transformer.forward = forecast
+
+    call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=20, height=32, width=32)
+    warmup = dict(max_warmup_steps=2)  # cache-dit sees only the computed steps, of which two are in our first four
+    oracle = with_cache_dit(folder("demo"), call, True, SERVERS | settings | warmup, prepare=skip_odd_steps)
+    assert_matches(demo, call, oracle, speedup=2, cache_config=settings | dict(max_warmup_steps=4))
+    assert len(oracle[1]) < demo.generate(seed=0, speedup=2, **call).metrics["blocks_computed"]
 
 
 @pytest.mark.parametrize("nested", [True, False])

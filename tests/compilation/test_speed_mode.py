@@ -19,9 +19,9 @@ from PIL import Image
 from impasto import CancelledError, ImpastoError, ImpastoWarning, RequestError
 from impasto.accelerators.forecast.plan import Plan, Score
 from impasto.compilation import autotune, compiler, denoiser
-from impasto.engine.batching.size_tuner import BatchSizeTuner
 
 import tiny
+from batch_times import assume_large_batches_pay
 from helpers import (
     GENERATE,
     PROMPT,
@@ -58,7 +58,7 @@ def graphs(tmp_path_factory):
         patch.setattr(autotune, "_MIN_SPEEDUP", 0)
         patch.setattr(autotune, "_ROUNDS", range(1, 1))
         patch.setattr(denoiser, "_SHORT_CALL", math.inf)
-        patch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
+        assume_large_batches_pay(patch)
         torch.compiler.reset()
         yield counts
     torch.compiler.reset()

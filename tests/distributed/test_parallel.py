@@ -61,7 +61,7 @@ def shares(result):
 
 
 def followers(engine):
-    return [psutil.Process(child.pid) for child in engine._crew._children.values()]
+    return [psutil.Process(child.pid) for child in engine._executor._workers._children.values()]
 
 
 def check_shortcuts(many, one, call):

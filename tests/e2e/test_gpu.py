@@ -11,7 +11,6 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto import Engine
-from impasto.engine.batching.size_tuner import BatchSizeTuner
 from impasto.models.checkpoint import VAE_NAMES
 from impasto.models.devices import DTYPES
 from impasto.models.formats.quantized import Quantized, set_quantized
@@ -19,6 +18,7 @@ from impasto.tune.search import admit_goal, tune
 
 import original_names
 import tiny
+from batch_times import assume_large_batches_pay
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, on_device, psnr, same, stock, together
 from loading import load, made, own_pipeline, write_lora
 from weight_files import write_quantized
@@ -36,7 +36,7 @@ def demo(device):
 
 @pytest.fixture
 def largest_batches(monkeypatch):
-    monkeypatch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
+    assume_large_batches_pay(monkeypatch)
 
 
 def decibels(ours, theirs):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from impasto import GenerationError, RequestError
-from impasto.engine.batching.size_tuner import BatchSizeTuner
 
 import tiny
+from batch_times import assume_large_batches_pay
 from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline, together, watching
 from loading import load, write_lora
 
@@ -27,8 +27,7 @@ CACHES = [
 
 @pytest.fixture(autouse=True)
 def largest_batches(monkeypatch):
-    """So that no test depends on what a batch happens to gain on this machine."""
-    monkeypatch.setattr(BatchSizeTuner, "limit", property(lambda gain: gain._fits))
+    assume_large_batches_pay(monkeypatch)
 
 
 def batched(engine, requests):

@@ -15,6 +15,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 import impasto
+import impasto.accelerators
 import impasto.external
 import impasto.graph
 from impasto.cli.main import main
@@ -60,7 +61,7 @@ def members(name, kind):
 
 def python():
     seen = set()
-    for module in (impasto, impasto.graph, impasto.external):
+    for module in (impasto, impasto.accelerators, impasto.graph, impasto.external):
         yield module.__name__, set(module.__all__)
         for name in module.__all__:
             if (value := getattr(module, name)) not in seen and callable(value):

@@ -1,1 +1,1 @@
-"""One request on several ranks."""
+"""Parallelism over several ranks: the degrees, process groups, and the sharding of sequences and weights."""

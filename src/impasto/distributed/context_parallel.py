@@ -1,4 +1,4 @@
-"""Sequence parallelism, by the context-parallel plans of diffusers: each rank computes a share of the tokens."""
+"""Sequence parallelism, by the context-parallel plans of diffusers: each rank computes a shard of the tokens."""
 
 import inspect
 import logging
@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
+from torch.distributed.device_mesh import DeviceMesh
 
-from impasto.distributed.diffusers_patches import complete_attention
+from impasto.accelerators.base import Args, Kwargs
+from impasto.distributed.diffusers_patches import patch_attention
 from impasto.models.families import Family
 from impasto.models.lora.layers import wrap_forward
 
-# Said of an argument that only some calls give for each token, such as the timestep.
+# diffusers logs this for an argument that only some calls give for each token, such as the timestep.
 logging.getLogger("diffusers.hooks.context_parallel").addFilter(lambda r: "will not be applied" not in r.getMessage())
 
 
-def obstacle(denoiser: Any, family: Family, ulysses: int, tensor: int, backend: str | None) -> str | None:
+def obstacle(denoiser: torch.nn.Module, family: Family, ulysses: int, tensor: int, backend: str | None) -> str | None:
+    """Return the reason why the denoiser's sequence cannot be divided in this way, if there is one."""
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
     layers = _attention_layers(denoiser, family)
@@ -32,22 +35,22 @@ def obstacle(denoiser: Any, family: Family, ulysses: int, tensor: int, backend: 
     return None
 
 
-class SharedSequence:
-    """One denoiser's, on one rank."""
+class ContextParallel:
+    """Installs the hooks that divide one denoiser's sequence, on one rank."""
 
-    def __init__(self, denoiser: Any, family: Family, mesh: Any) -> None:
+    def __init__(self, denoiser: torch.nn.Module, family: Family, mesh: DeviceMesh) -> None:
         from diffusers import ContextParallelConfig, ParallelConfig
         from diffusers.hooks.context_parallel import apply_context_parallel
 
-        complete_attention()
+        patch_attention()
         self.tokens = 0  # that this rank had in the last call
         self._alone = mesh["alone"]
         config = self._config = ContextParallelConfig(mesh["ring"].size(), mesh["ulysses"].size())
-        config.ring_anything = config.ulysses_anything = True  # any length, so that no size is changed to suit
+        config.ring_anything = config.ulysses_anything = True  # any length, so that no requested size has to change
         config.setup(mesh.get_rank(), mesh.size(), None, mesh)
-        self._shared = ParallelConfig(config)
+        self._parallel = ParallelConfig(config)
         self._processors = [layer.processor for layer in _attention_layers(denoiser, family)]
-        self._tell_attention(self._shared)
+        self._set_attention_config(self._parallel)
         plan = _plan(denoiser, family)
         for path, layer in denoiser.named_modules():
             if path in plan and isinstance(layer, torch.nn.Linear):
@@ -55,33 +58,35 @@ class SharedSequence:
         apply_context_parallel(denoiser, config, plan)
         self._parameters = list(inspect.signature(type(denoiser).forward).parameters.values())[1:]
         self._planned = plan.get("", {})
-        denoiser.register_forward_pre_hook(self._name_defaults, with_kwargs=True)
+        denoiser.register_forward_pre_hook(self._add_defaults, with_kwargs=True)
         gathered = next(path for path, entry in plan.items() if not isinstance(entry, dict))
-        denoiser.get_submodule(gathered).register_forward_pre_hook(self._count)
+        denoiser.get_submodule(gathered).register_forward_pre_hook(self._count_tokens)
 
     @contextmanager
     def undivided(self) -> Iterator[None]:
+        """Have this rank compute the whole sequence by itself."""
         together, self._config._flattened_mesh = self._config._flattened_mesh, self._alone
-        self._tell_attention(None)
+        self._set_attention_config(None)
         try:
             yield
         finally:
             self._config._flattened_mesh = together
-            self._tell_attention(self._shared)
+            self._set_attention_config(self._parallel)
 
-    def _tell_attention(self, config: Any) -> None:
+    def _set_attention_config(self, config: object) -> None:
         for processor in self._processors:
             processor._parallel_config = config
 
-    def _name_defaults(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """diffusers' hook fails on a planned argument that the caller leaves out."""
+    def _add_defaults(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Pass the defaults explicitly, as diffusers' hook fails on a planned argument that the caller leaves out."""
         return args, {p.name: p.default for p in self._parameters[len(args) :] if p.name in self._planned} | kwargs
 
-    def _count(self, module: Any, args: tuple[Any, ...]) -> None:
+    def _count_tokens(self, module: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> None:
         self.tokens = args[0].shape[:-1].numel()
 
 
-def _plan(denoiser: Any, family: Family) -> dict[str, Any]:
+def _plan(denoiser: torch.nn.Module, family: Family) -> dict[str, Any]:
+    """Return diffusers' context-parallel plan, or the family's own where diffusers has none that works."""
     if (own := family.sequence_plan) is None:
         return dict(getattr(denoiser, "_cp_plan", None) or {})
     arguments = {name: ContextParallelInput(1, rank) for name, rank in own.arguments.items()}
@@ -89,7 +94,7 @@ def _plan(denoiser: Any, family: Family) -> dict[str, Any]:
     return {"": arguments, **dict.fromkeys(own.rotations, pair), own.gathered: ContextParallelOutput(1)}
 
 
-def _attention_layers(denoiser: Any, family: Family) -> list[Any]:
+def _attention_layers(denoiser: torch.nn.Module, family: Family) -> list[Any]:
     own = family.sequence_plan
     return [
         layer

@@ -1,18 +1,38 @@
-"""What diffusers' sequence parallelism lacks: a ring on torch's own kernels and, for lengths that do not divide, masks,
-a ring of Ulysses groups and a gather that gloo can do."""
+"""Every patch of a private diffusers name that parallelism needs. A test fails when diffusers changes one of them.
+
+diffusers' sequence parallelism lacks ring attention on torch's own kernels. For lengths that do not divide evenly, it
+also lacks masks, a ring of Ulysses groups, and an all-gather that gloo can do.
+"""
 
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from diffusers.hooks import context_parallel
 from diffusers.models import attention_dispatch as dispatch
+from torch import Tensor
+
+Attention = Callable[..., Tensor]
+
+
+@contextmanager
+def allow_tensor_parallel_on(device_type: str) -> Iterator[None]:
+    """diffusers does not list the CPU as supported, although torch's own layers, which do the work, run there."""
+    from diffusers.hooks import tensor_parallel
+
+    supported, tensor_parallel._SUPPORTED_TP_DEVICES = tensor_parallel._SUPPORTED_TP_DEVICES, (device_type,)
+    try:
+        yield
+    finally:
+        tensor_parallel._SUPPORTED_TP_DEVICES = supported
 
 
 @functools.cache
-def complete_attention() -> None:
-    """Calls that are not divided reach none of these functions."""
+def patch_attention() -> None:
+    """Patch diffusers for the rest of the process. Calls that are not divided reach none of these functions."""
     context_parallel._all_gather_anything = _gather
     dispatch._native_attention_forward_op = functools.partial(_attend, dispatch._native_attention_forward_op)
     dispatch._templated_unified_attention = _ring_of_groups
@@ -21,8 +41,8 @@ def complete_attention() -> None:
     dispatch._templated_context_parallel_attention = torch.compiler.disable(functools.partial(_with_mask, divided))
 
 
-def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
-    """A ring merges its parts by their log-sum-exps, which torch's public function keeps to itself."""
+def _attend(stock: Attention, context: object, *args: Any, **kwargs: object) -> object:
+    """Return the log-sum-exps too if asked. Ring attention needs them, and torch's public function hides them."""
     *tensors, _, _, _, scale, _, wants_sums = args
     if not wants_sums:
         return stock(context, *args, **kwargs)
@@ -37,8 +57,16 @@ def _attend(stock: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
     return output.transpose(1, 2), sums[..., : query.shape[2]].transpose(1, 2)
 
 
-def _with_mask(divided: Any, query: Any, key: Any, value: Any, mask: Any = None, *settings: Any, **ops: Any) -> Any:
-    """diffusers' ring takes no mask, and its Ulysses misplaces one if a rank before the last has a short share."""
+def _with_mask(
+    divided: Attention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *settings: object,
+    **ops: Any,
+) -> object:
+    """diffusers' ring takes no mask, and its Ulysses misplaces one if a rank before the last has a short shard."""
     if mask is None:
         return divided(query, key, value, mask, *settings, **ops)
     config = ops["_parallel_config"]
@@ -48,11 +76,11 @@ def _with_mask(divided: Any, query: Any, key: Any, value: Any, mask: Any = None,
         mask = _gather(mask, -1, group)
     if ranks.ring_degree == 1:
         return divided(query, key, value, mask, *settings, **ops)
-    key, value = _gather(key, 1, group), _gather(value, 1, group)  # as its ring does too, before the first turn
+    key, value = _gather(key, 1, group), _gather(value, 1, group)  # as its ring does too, before its first round
     return ops["forward_op"](None, query, key, value, mask, *settings, _save_ctx=False, _parallel_config=config)
 
 
-def _gather(tensor: torch.Tensor, dim: int, group: Any) -> torch.Tensor:
+def _gather(tensor: Tensor, dim: int, group: dist.ProcessGroup) -> Tensor:
     """gloo gathers only parts of one size, so the short ones are padded."""
     from diffusers.models._modeling_parallel import gather_size_by_comm  # a worker's diffusers may be older
 
@@ -64,10 +92,11 @@ def _gather(tensor: torch.Tensor, dim: int, group: Any) -> torch.Tensor:
     return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
 
 
-def _ring_of_groups(*args: Any) -> Any:
+def _ring_of_groups(*args: object) -> object:
+    """Run Ulysses attention inside each group, and ring attention between the groups."""
     *arguments, attend, backward, config = args
 
-    def ring(context: Any, *traded: Any, **_: Any) -> Any:
+    def ring(context: object, *traded: object, **_: object) -> object:
         return dispatch.TemplatedRingAnythingAttention.apply(*traded, attend, backward, config)
 
     return dispatch.TemplatedUlyssesAnythingAttention.apply(*arguments, ring, backward, config)

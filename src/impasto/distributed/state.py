@@ -1,4 +1,4 @@
-"""One rank's place in a split: its groups, and its share of the model."""
+"""The process groups of one rank, and its shard of the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,83 +7,87 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from impasto.accelerators.block_cache.cache import block_lists
 from impasto.accelerators.block_cache.policy import TokenShards
-from impasto.distributed.context_parallel import SharedSequence
+from impasto.distributed.context_parallel import ContextParallel
 from impasto.distributed.dims import ParallelDims
-from impasto.distributed.tensor_parallel import slice_weights
+from impasto.distributed.tensor_parallel import shard_weights
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
+from impasto.utils.blocks import block_lists
 from impasto.utils.tensors import errors, quantizes_activations
 
 _BLOCKS_COMPARED = 2  # of each list: the first divides the tokens in some plans, and the second is like the rest
 
 
 class ParallelState:
-    def __init__(self, split: ParallelDims, rank: int, device: torch.device) -> None:
-        """Every rank makes one at the same time, once it has joined the process group."""
-        self.split, self.rank, self.device = split, rank, device
-        self._sequences: dict[int, SharedSequence] = {}
-        self._mesh: Any = None
-        if split.team_size > 1:
+    """One rank's place in the device mesh. All ranks create theirs at the same time, after joining the world."""
+
+    def __init__(self, dims: ParallelDims, rank: int, device: torch.device) -> None:
+        self.dims, self.rank = dims, rank
+        self._context_parallel: dict[int, ContextParallel] = {}  # by denoiser
+        if dims.group_size > 1:
             from torch.distributed.device_mesh import init_device_mesh
 
-            shape = split.guidance, split.ring, split.ulysses, split.tensor, 1
-            names = "guidance", "ring", "ulysses", "tensor", "alone"
+            shape = dims.cfg, dims.ring, dims.ulysses, dims.tensor, 1
+            names = "cfg", "ring", "ulysses", "tensor", "alone"
             self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
-        teams = [dist.new_group(list(split.team(team)), backend="gloo") for team in range(split.guidance)]
-        team, within = divmod(rank, split.team_size)
-        self._in_team = _Ranks(teams[team], within // split.tensor, split.sequence)
-        self._in_all = _Ranks(dist.group.WORLD, within // split.tensor, split.sequence)
+        groups = [dist.new_group(list(dims.cfg_group(group)), backend="gloo") for group in range(dims.cfg)]
+        group, rank_in_group = divmod(rank, dims.group_size)
+        self._group_shards = _DistributedShards(groups[group], rank_in_group // dims.tensor, dims.sequence)
+        self._world_shards = _DistributedShards(dist.group.WORLD, rank_in_group // dims.tensor, dims.sequence)
 
-    def slice(self, denoiser: Any) -> None:
-        if self.split.tensor > 1:
-            slice_weights(denoiser, self._mesh["tensor"])
+    def shard_weights(self, denoiser: torch.nn.Module) -> None:
+        if self.dims.tensor > 1:
+            shard_weights(denoiser, self._mesh["tensor"])
 
-    def divide(self, model: Model) -> None:
-        for denoiser in model.denoisers if self.split.sequence > 1 else ():
-            self._sequences[id(denoiser)] = SharedSequence(denoiser, model.checkpoint.family, self._mesh)
+    def shard_sequences(self, model: Model) -> None:
+        for denoiser in model.denoisers if self.dims.sequence > 1 else ():
+            self._context_parallel[id(denoiser)] = ContextParallel(denoiser, model.checkpoint.family, self._mesh)
 
-    def spread(self, both_teams: bool) -> TokenShards:
-        return self._in_all if both_teams else self._in_team if self.split.team_size > 1 else TokenShards()
+    def token_shards(self, both_groups: bool) -> TokenShards:
+        """Return the ranks that make the block cache's decisions together for a call."""
+        return self._world_shards if both_groups else self._group_shards if self.dims.group_size > 1 else TokenShards()
 
-    def own_tokens(self, denoiser: Any) -> int | None:
-        """In its last call, or None if this rank had them all."""
-        sequence = self._sequences.get(id(denoiser))
-        return sequence.tokens if sequence else None
+    def local_tokens(self, denoiser: torch.nn.Module) -> int | None:
+        """Return this rank's tokens in the denoiser's last call, or None if it had them all."""
+        context_parallel = self._context_parallel.get(id(denoiser))
+        return context_parallel.tokens if context_parallel else None
 
-    def divides_rightly(self, denoiser: Any, call: Callable[[], Any]) -> bool:
-        """A plan may not foresee a call's arguments. So compare it divided and not, on the first blocks alone."""
+    def verify_sequence_split(self, denoiser: torch.nn.Module, call: Callable[[], object]) -> bool:
+        """Return whether a call gives the same output with its sequence divided and whole, on the first blocks alone.
+
+        diffusers' context-parallel plan may not provide for all of a call's arguments.
+        """
         lists = block_lists(denoiser)
         vars(denoiser).update({name: list(blocks)[:_BLOCKS_COMPARED] for name, blocks in lists.items()})
         try:
             with torch.compiler.set_stance("force_eager"):
                 divided = call()
                 try:
-                    with self._sequences[id(denoiser)].undivided():
+                    with self._context_parallel[id(denoiser)].undivided():
                         whole = call()
                 except Exception as error:
-                    if out_of_memory(error) and self.split.tensor == 1:
-                        return True  # which may be why it is divided
+                    if out_of_memory(error) and self.dims.tensor == 1:
+                        return True  # the whole sequence does not fit, which may be why it is divided
                     raise
             found = errors(divided, whole, quantizes_activations(denoiser))
-            return not any(error > 1 for error in found)  # NaN is reported as such later
+            return not any(error > 1 for error in found)  # NaN passes here, and is reported later
         finally:
             for name in lists:
                 del vars(denoiser)[name]
 
 
 @dataclass(frozen=True)
-class _Ranks(TokenShards):
+class _DistributedShards(TokenShards):
     group: Any
-    share: int
-    shares: int
+    index: int  # of this rank's shard of the sequence
+    count: int
 
-    def change(self, before: torch.Tensor, signal: torch.Tensor) -> float:
+    def relative_change(self, before: torch.Tensor, signal: torch.Tensor) -> float:
         sums = torch.stack([part.abs().sum(dtype=torch.float32) for part in (signal - before, before)]).cpu().double()
         dist.all_reduce(sums, group=self.group)
         return float(sums[0] / sums[1])
 
-    def own(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    def local_part(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         longer = [axis for axis, (a, b) in enumerate(zip(whole.shape, like.shape, strict=False)) if a > b]
-        return whole.tensor_split(self.shares, longer[0])[self.share] if longer else whole
+        return whole.tensor_split(self.count, longer[0])[self.index] if longer else whole

@@ -1,10 +1,15 @@
-"""Tensor parallelism, by the plans of diffusers: each rank holds a slice of the blocks' weights."""
+"""Tensor parallelism, by the plans of diffusers: each rank holds a shard of the blocks' weights."""
 
 from typing import Any
-from unittest.mock import patch
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from impasto.distributed.diffusers_patches import allow_tensor_parallel_on
 
 
 def obstacle(denoiser: Any, degree: int) -> str | None:
+    """Return the reason why the denoiser's weights cannot be sharded over `degree` ranks, if there is one."""
     name, heads = type(denoiser).__name__, denoiser.config.get("num_attention_heads")
     if not (plan := getattr(denoiser, "_tp_plan", None)):
         return f"diffusers has no tensor-parallel plan for {name}"
@@ -19,13 +24,12 @@ def obstacle(denoiser: Any, degree: int) -> str | None:
     return None
 
 
-def slice_weights(denoiser: Any, mesh: Any) -> None:
-    """Before they go to the device, which then never holds more than its slice."""
+def shard_weights(denoiser: torch.nn.Module, mesh: DeviceMesh) -> None:
+    """Keep only this rank's shard. Call it before the weights go to the device, which then never holds more."""
     from diffusers import TensorParallelConfig
     from diffusers.hooks import tensor_parallel
 
     config = TensorParallelConfig(mesh.size(), mesh)
     config.setup(mesh.get_local_rank(), mesh.size(), None, mesh)
-    # diffusers lists no CPU, though torch's own layers, which do the work, run there.
-    with patch.object(tensor_parallel, "_SUPPORTED_TP_DEVICES", (mesh.device_type,)):
+    with allow_tensor_parallel_on(mesh.device_type):
         tensor_parallel.apply_tensor_parallel(denoiser, config, denoiser._tp_plan)

@@ -1,1 +1,1 @@
-"""Jobs, the device loop and the seam."""
+"""The engine: it validates requests, schedules their denoiser calls, and runs them in batches."""

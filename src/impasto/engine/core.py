@@ -1,4 +1,4 @@
-"""The one thread that owns the device."""
+"""The engine's main loop, on the one thread that uses the device."""
 
 import threading
 import time
@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from impasto.engine.batching.builder import Answer, BatchBuilder
-from impasto.engine.job import DEVICE_THREAD, Job, Task, drop_tensors
+from impasto.engine.executor.base import CallResult, Executor
+from impasto.engine.job import ENGINE_THREAD, Job, T
+from impasto.engine.job_state import JobState, Task, clear_frames
 from impasto.engine.scheduler import RequestScheduler
 from impasto.errors import ImpastoError
 from impasto.models.devices import out_of_memory
@@ -16,31 +17,33 @@ from impasto.models.memory.offload import needs_upload
 
 
 class EngineCore:
-    """At each turn the most deserving task's call runs, in one batch with every other that can join it."""
+    """Runs jobs, one `step` after another. Other threads only add jobs, and cancel them through their handles."""
 
-    def __init__(self, largest_batch: int, longest_batch: float, device: torch.device) -> None:
-        self.batcher = BatchBuilder(largest_batch, longest_batch, device)
-        self.turns: RequestScheduler[Task] = RequestScheduler(largest_batch)
+    def __init__(self, scheduler: RequestScheduler[Task], executor: Executor) -> None:
+        self.scheduler = scheduler
+        self._executor = executor
         self._changed = threading.Condition()
-        self._jobs: set[Job[Any]] = set()
-        self._arrived: list[tuple[Job[Any], int, Hashable]] = []
-        self._ended: list[Job[Any]] = []
+        self._jobs: set[JobState[Any]] = set()
+        self._added: list[tuple[JobState[Any], int, Hashable]] = []
+        self._ended: list[JobState[Any]] = []
         self._closed = False
-        self._refusal: ImpastoError | None = None
-        self._thread = threading.Thread(target=self._run, name=DEVICE_THREAD, daemon=True)
+        self._fatal_error: ImpastoError | None = None
+        self._thread = threading.Thread(target=self._run, name=ENGINE_THREAD, daemon=True)
         self._thread.start()
 
-    def add(self, job: Job[Any], priority: int = 0, kind: Hashable = None) -> None:
-        """Jobs of one `kind` cost about the same, and start in the order that they came."""
+    def add(self, job: JobState[T], priority: int = 0, cost_class: Hashable = None) -> Job[T]:
+        """Queue a job, and return its handle. Jobs of one priority and cost class start in the order that they came."""
         with self._changed:
             if self._closed:
                 raise ImpastoError("the engine is closed; make a new one")
-            if self._refusal:
-                raise type(self._refusal)(str(self._refusal))
+            if self._fatal_error:
+                raise type(self._fatal_error)(str(self._fatal_error))
             self._jobs.add(job)
-            self._arrived.append((job, priority, kind))
+            self._added.append((job, priority, cost_class))
             self._changed.notify_all()
-        job.add_done_callback(self._on_end)
+        pending = [job]  # a future keeps its callbacks, and the cycle would keep the result until a collection
+        job.handle.add_done_callback(lambda _: self._on_end(pending.pop()))
+        return job.handle
 
     def drain(self) -> None:
         """Wait until no job is left."""
@@ -48,114 +51,121 @@ class EngineCore:
             self._changed.wait_for(lambda: not self._jobs)
 
     def close(self, wait: bool = True) -> None:
-        """Cancel every job and end the thread."""
-        with self._changed:
-            self._closed = True
-            jobs = list(self._jobs)
-            self._changed.notify_all()
-        for job in jobs:
-            job.cancel()
-        if wait and threading.current_thread() is not self._thread:
-            self._thread.join()
+        """Cancel every job, end the thread, and close the executor."""
+        try:
+            with self._changed:
+                self._closed = True
+                jobs = list(self._jobs)
+                self._changed.notify_all()
+            for job in jobs:
+                job.handle.cancel()
+            if wait and threading.current_thread() is not self._thread:
+                self._thread.join()
+        finally:
+            self._executor.close()
 
-    def fail(self, error: ImpastoError) -> None:
-        """End every job with an error, from any thread, even while the device's is stuck."""
+    def fail_all(self, error: ImpastoError) -> None:
+        """Fail every job, now and in future. Any thread may call this, even while the engine thread is stuck."""
         with self._changed:
-            self._refusal, jobs = error, list(self._jobs)
+            self._fatal_error, jobs = error, list(self._jobs)
         for job in jobs:
-            job._fail(type(error)(str(error)))
+            job.fail(type(error)(str(error)))
 
-    def _on_end(self, job: Job[Any]) -> None:
-        with self._changed:
-            self._ended.append(job)
-            self._changed.notify_all()
+    def step(self) -> None:
+        """Schedule a task, execute its denoiser call in a batch with those that can join it, and resume them all."""
+        if not (running := self.scheduler.schedule()):
+            return
+        started = time.perf_counter()
+        # New tasks go first, as far as their first denoiser call, so that they can join the next batch.
+        first = next((task for task in running if task.call is None), None) or self.scheduler.pick(running, _offloaded)
+        try:
+            results = self._execute(first, running)
+        except BaseException as error:  # not even SystemExit from a model's own code may end the loop
+            self._fail(first.job, error)
+            return
+        tasks = list(results)
+        self.scheduler.charge(tasks, time.perf_counter() - started)
+        for task in tasks:
+            self._resume(task, results.pop(task))
 
     def _run(self) -> None:
         torch.set_grad_enabled(False)
-        while self._take_news():
-            self._turn()
+        while self._update_jobs():
+            self.step()
 
-    def _take_news(self) -> bool:
-        """Wait for something to do. False once there will be nothing more."""
+    def _update_jobs(self) -> bool:
+        """Wait for work, and tell the scheduler which jobs were added or have ended. Return False once closed."""
+        scheduler = self.scheduler
         with self._changed:
             self._changed.wait_for(
-                lambda: self._arrived or self._ended or self.turns.active or self.turns.waiting or self._closed
+                lambda: self._added or self._ended or scheduler.num_running or scheduler.num_waiting or self._closed
             )
-            arrived, ended = self._arrived, self._ended
-            self._arrived, self._ended = [], []
-        for job, priority, kind in arrived:
-            for task in job._tasks:
-                self.turns.add(task, priority, kind)
+            added, ended = self._added, self._ended
+            self._added, self._ended = [], []
+        for job, priority, cost_class in added:
+            for task in job.tasks:
+                scheduler.add(task, priority, cost_class)
         for job in ended:
-            self._stop(job)
-            job._owner = None
+            self._release(job)
+            job.owner = None
         with self._changed:
             if ended:
                 self._jobs.difference_update(ended)
                 self._changed.notify_all()
             return bool(self._jobs) or not self._closed
 
-    def _turn(self) -> None:
-        if not (order := self.turns.order()):
-            return
-        started = time.perf_counter()
-        # Newcomers go as far as their first call, so that they can join the next batch.
-        tasks = [next((task for task in order if task.call is None), None) or self.turns.choose(order, _needs_upload)]
-        try:
-            tasks, answers = self._answer(tasks[0], order)
-        except BaseException as error:  # even SystemExit from a model's own code must not end the loop
-            self._fail(tasks[0].job, error)
-            return
-        self.turns.charge(tasks, time.perf_counter() - started)
-        for task in tasks:
-            self._resume(task, answers.pop(0))
+    def _execute(self, first: Task, running: list[Task]) -> dict[Task, CallResult]:
+        """Run a batch that starts with `first`, and return the result for each task in it."""
+        if first.call is None or first.job.handle.done():
+            return {first: CallResult()}
+        tasks = {first.call: first} | {task.call: task for task in running if task.call and not task.job.handle.done()}
+        # Speculative calls come right after their own call, so that a full batch holds whole steps.
+        calls = (call for own in tasks for call in (own, *own.speculative))
+        candidates = (call for call in calls if call is not first.call and call.output is None)
+        is_shared = len(tasks) > 1
+        has_candidates = is_shared or first.call.speculative
+        batch = self._executor.build_batch(first.call, candidates) if has_candidates else [first.call]
+        results = dict(zip(batch, self._executor.execute(batch, is_shared), strict=True))
+        if is_shared:
+            self.scheduler.set_batch_size(first, self._executor.batch_size(first.call))
+        for speculative in results.keys() - tasks:
+            speculative.output = results.pop(speculative).output
+        return {tasks[call]: result for call, result in results.items()}
 
-    def _answer(self, first: Task, order: list[Task]) -> tuple[list[Task], list[Answer]]:
-        if first.call is None or first.job.done():
-            return [first], [Answer()]
-        tasks = {task.call: task for task in (first, *order) if task.call and (task is first or not task.job.done())}
-        # A guess comes right after its call, so that a full batch holds whole steps.
-        others = (
-            call for own in tasks for call in (own, *own.guesses) if call is not first.call and call.output is None
-        )
-        batch = self.batcher.gather(first.call, others) if len(tasks) > 1 or first.call.guesses else [first.call]
-        answers = self.batcher.run(batch, contended=len(tasks) > 1 or self.batcher.weighs_guesses(first.call))
-        if len(tasks) > 1:
-            self.turns.batches_hold(first, self.batcher.limit(first.call))
-        answered = dict(zip(batch, answers, strict=True))
-        for guess in answered.keys() - tasks:
-            guess.output = answered.pop(guess).output
-        return [tasks[call] for call in answered], list(answered.values())
-
-    def _resume(self, task: Task, answer: Answer) -> None:
+    def _resume(self, task: Task, result: CallResult) -> None:
         job, started = task.job, time.perf_counter()
-        if job.done():
-            self._stop(job)
+        if job.handle.done():
+            self._release(job)
             return
         try:
-            finished = task.advance(answer.output, answer.error)
+            finished = task.resume(result.output, result.error)
         except BaseException as error:
-            del answer
-            if task.repeatable and out_of_memory(error.__cause__ or error) and self.turns.retry_with_fewer(task):
-                drop_tensors(error)
+            del result
+            if task.can_restart and out_of_memory(error.__cause__ or error) and self.scheduler.requeue_after_oom(task):
+                clear_frames(error)
                 task.restart()
             else:
                 self._fail(job, error)
             return
-        self.turns.charge([task], time.perf_counter() - started)
+        self.scheduler.charge([task], time.perf_counter() - started)
         if finished:
-            del answer  # first, so that whoever wakes finds the job's tensors gone
-            self.turns.finish(task)
-            job._finish(task)
+            del result  # first, so that a caller who waits for the job finds its tensors freed
+            self.scheduler.finish(task)
+            job.finish_task(task)
 
-    def _fail(self, job: Job[Any], error: BaseException) -> None:
-        self._stop(job)
-        job._fail(error)
+    def _on_end(self, job: JobState[Any]) -> None:
+        with self._changed:
+            self._ended.append(job)
+            self._changed.notify_all()
 
-    def _stop(self, job: Job[Any]) -> None:
-        for task in job._abandon():
-            self.turns.remove(task)
+    def _fail(self, job: JobState[Any], error: BaseException) -> None:
+        self._release(job)
+        job.fail(error)
+
+    def _release(self, job: JobState[Any]) -> None:
+        for task in job.release():
+            self.scheduler.remove(task)
 
 
-def _needs_upload(task: Task) -> bool:
+def _offloaded(task: Task) -> bool:
     return task.call is not None and needs_upload(task.call.denoiser)

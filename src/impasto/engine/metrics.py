@@ -1,4 +1,4 @@
-"""A run's counts and timings."""
+"""The counts and timings of a run, which become a result's `metrics`."""
 
 import math
 import time
@@ -9,50 +9,54 @@ from typing import Any
 
 import torch
 
-from impasto.accelerators.block_cache.cache import block_lists
+from impasto.accelerators.base import Args, Kwargs
+from impasto.utils.blocks import block_lists
 from impasto.utils.tensors import tensors_in
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
-_SHARES = ("denoiser_calls", "tokens")
+_RANK_COUNTS = ("denoiser_calls", "tokens")
 _STAGES = ("encode", "denoise", "decode")
+
+_Mark = tuple[Any, float]  # a time or a CUDA event, and the milliseconds that had been excluded by then
 
 
 class RunMetrics:
-    """Its times are the run's own share of the device: what others took while it waited is left out."""
+    """Measures one run. Its times, in milliseconds, leave out what other runs took while this one waited."""
 
     def __init__(self, device: torch.device) -> None:
         self.counts: Counter[str] = Counter()
         self.stages = dict.fromkeys(_STAGES, 0.0)
         self.steps: list[float] = []
-        self.skipped: list[int] = []
-        self.ranks: dict[int, Counter[str]] = {}  # what each computed
+        self.skipped: list[int] = []  # the steps at which a call or a block was skipped
+        self.ranks: dict[int, Counter[str]] = {}  # what each rank computed
         self._device = device
-        self._blocks: dict[int, int] = {}
-        self._away = 0.0
-        self._marks: list[Any] = []  # the start, the first denoiser call, and each step's end
+        self._block_counts: dict[int, int] = {}  # by denoiser
+        self._excluded_ms = 0.0
+        self._marks: list[_Mark] = []  # the start, the first denoiser call, and each step's end
 
     def begin_run(self) -> None:
         self._marks = [self._now()]
 
-    def denoising(self) -> None:
+    def begin_denoising(self) -> None:
         if len(self._marks) == 1:
             self._marks.append(self._now())
 
-    def stepped(self, index: int) -> None:
+    def end_step(self, index: int) -> None:
         self._marks[index + 2 :] = [self._now()]
 
-    def waited(self, seconds: float) -> None:
-        self._away += seconds * 1000
+    def exclude(self, seconds: float) -> None:
+        """Leave out time that the run has just spent waiting."""
+        self._excluded_ms += seconds * 1000
 
-    def count(self, denoiser: Any, step: int, computed: bool, skipped_blocks: int = 0) -> None:
-        if (blocks := self._blocks.get(id(denoiser))) is None:
-            blocks = self._blocks[id(denoiser)] = sum(map(len, block_lists(denoiser).values()))
+    def count_call(self, denoiser: torch.nn.Module, step: int, computed: bool, skipped_blocks: int) -> None:
+        if (blocks := self._block_counts.get(id(denoiser))) is None:
+            blocks = self._block_counts[id(denoiser)] = sum(map(len, block_lists(denoiser).values()))
         for name, amount in zip(_COUNTS, (1, computed, blocks, blocks * computed - skipped_blocks), strict=True):
             self.counts[name] += amount
         if (skipped_blocks or not computed) and self.skipped[-1:] != [step]:
             self.skipped.append(step)
 
-    def computed(self, rank: int, tokens: int) -> None:
+    def count_rank_call(self, rank: int, tokens: int) -> None:
         self.ranks.setdefault(rank, Counter()).update(denoiser_calls=1, tokens=tokens)
 
     def end_run(self) -> None:
@@ -63,22 +67,24 @@ class RunMetrics:
             self.steps = spans[1:-1]
         self.stages = dict(zip(_STAGES, (spans[0], sum(spans[1:-1]), spans[-1]), strict=True))
 
-    def _now(self) -> tuple[Any, float]:
+    def _now(self) -> _Mark:
         if self._device.type != "cuda":
-            return time.perf_counter(), self._away
+            return time.perf_counter(), self._excluded_ms
         # An event times the queued work without making the host wait for it.
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True)), self._away
+        return torch.cuda.current_stream(self._device).record_event(
+            torch.cuda.Event(enable_timing=True)
+        ), self._excluded_ms
 
-    def _between(self, first: tuple[Any, float], last: tuple[Any, float]) -> float:
-        (start, away_before), (end, away) = first, last
+    def _between(self, first: _Mark, last: _Mark) -> float:
+        (start, excluded_before), (end, excluded) = first, last
         if self._device.type == "cuda":
             end.synchronize()
         elapsed = start.elapsed_time(end) if self._device.type == "cuda" else (end - start) * 1000
-        return max(0.0, float(elapsed) - (away - away_before))
+        return max(0.0, float(elapsed) - (excluded - excluded_before))
 
 
-def tokens_in(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """Of the latent, over all rows: its patches, or in a model that has none its pixels."""
+def count_tokens(denoiser: torch.nn.Module, args: Args, kwargs: Kwargs) -> int:
+    """Count the latent's tokens over all rows: its patches, or its pixels if the model has no patches."""
     latent = next((v for v in (kwargs.get("hidden_states"), *args, *kwargs.values()) if _is_latent(v)), None)
     config = getattr(denoiser, "config", None)
     channels, patch = getattr(config, "in_channels", None), getattr(config, "patch_size", None) or 1
@@ -86,23 +92,24 @@ def tokens_in(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> i
     volume *= getattr(config, "patch_size_t", None) or 1
     tokens = 0
     for tensor in tensors_in(latent):
-        packed = tensor.ndim < 4  # into tokens already
+        packed = tensor.ndim < 4  # it is a sequence of tokens already
         width = channels if channels and channels in tensor.shape else tensor.shape[-1 if packed else 1]
         tokens += tensor.numel() // width // (1 if packed else volume)
     return tokens
 
 
-def _is_latent(value: Any) -> bool:
+def _is_latent(value: object) -> bool:
     return any(tensor.ndim > 1 and tensor.numel() for tensor in tensors_in(value))
 
 
-def totals(meters: Sequence[RunMetrics], ranks: int) -> dict[str, Any]:
-    return {name: int(sum(meter.counts[name] for meter in meters)) for name in _COUNTS} | {
-        "steps_skipped": [meter.skipped for meter in meters],
-        "stages": {stage: sum(meter.stages[stage] for meter in meters) for stage in _STAGES},
-        "steps": [duration for meter in meters for duration in meter.steps],
+def totals(runs: Sequence[RunMetrics], ranks: int) -> dict[str, object]:
+    """Sum the metrics of a job's runs, under the keys of `Result.metrics`."""
+    return {name: int(sum(run.counts[name] for run in runs)) for name in _COUNTS} | {
+        "steps_skipped": [run.skipped for run in runs],
+        "stages": {stage: sum(run.stages[stage] for run in runs) for stage in _STAGES},
+        "steps": [duration for run in runs for duration in run.steps],
         "ranks": [
-            {"rank": rank} | {name: sum(m.ranks[rank][name] for m in meters if rank in m.ranks) for name in _SHARES}
+            {"rank": rank} | {name: sum(r.ranks[rank][name] for r in runs if rank in r.ranks) for name in _RANK_COUNTS}
             for rank in range(ranks)
         ],
     }

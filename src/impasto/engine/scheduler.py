@@ -1,7 +1,8 @@
-"""Whose turn it is. Plain bookkeeping: no tensor and no thread is known here.
+"""The request scheduler: it decides which tasks may run, and which of them gets the device next.
 
-Tasks of one priority and about one cost form a lane, and enter the device in order, a few at a time. Those on the
-device share its time, twice as much for each level of priority. So a short job passes a long one, and none starves.
+Tasks of one priority and one cost class share a queue, from which a few at a time are admitted, in order. Running tasks
+share the device's time fairly, with twice the share for each level of priority. So a short job overtakes a long one,
+and none starves. This module has no tensors and no threads, and has nothing to do with diffusers' noise schedulers.
 """
 
 import time
@@ -12,131 +13,135 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_FEWEST_IN_A_LANE = 2
-_REGROWTH = 1 / 16  # of room, for each task that finishes, after memory ran out
-_HEAD_START = 10.0  # seconds of waiting that a level of priority is worth, when the device is full
+_MIN_RUNNING_PER_QUEUE = 2
+_CAPACITY_REGROWTH = 1 / 16  # for each task that finishes, after the device ran out of memory
+_PRIORITY_SECONDS = 10.0  # the waiting time that a level of priority is worth at admission
 _MOST_DEFERRED = 10.0  # seconds that a task whose weights are offloaded waits for those whose weights are resident
 
 
 @dataclass
-class _Lane(Generic[T]):
+class _Queue(Generic[T]):
     priority: int
-    waiting: OrderedDict[T, float] = field(default_factory=OrderedDict)  # with the time that each came
-    active: int = 0
-    room: int = _FEWEST_IN_A_LANE
+    waiting: OrderedDict[T, float] = field(default_factory=OrderedDict)  # each with its time of arrival
+    running: int = 0
+    max_running: int = _MIN_RUNNING_PER_QUEUE
 
     @property
-    def due(self) -> float:
-        return next(iter(self.waiting.values())) - self.priority * _HEAD_START
+    def effective_arrival(self) -> float:
+        return next(iter(self.waiting.values())) - self.priority * _PRIORITY_SECONDS
 
 
 class RequestScheduler(Generic[T]):
-    def __init__(self, largest_batch: int) -> None:
-        self._widest = max(_FEWEST_IN_A_LANE, largest_batch)
-        # Each active task holds its embeddings and latents on the device.
-        self._room = self._most_room = float(max(16, 2 * largest_batch))
-        self._crowded: dict[T, int] = {}  # tasks that ran out of memory, each with the room for its next try
-        self._lanes: dict[Hashable, _Lane[T]] = {}
-        self._homes: dict[T, Hashable] = {}
-        self._used: dict[T, float] = {}  # the weighted device time of each active task
-        self._clock = 0.0
-        self._settled = True  # no lane has room, and need not be asked at every turn
-        self._deferred: float | None = None  # how long the most deserving task has been waiting for resident ones
+    """Weighted fair scheduling of tasks, with a limit on how many run at once."""
+
+    def __init__(self, max_batch_size: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._max_running_per_queue = max(_MIN_RUNNING_PER_QUEUE, max_batch_size)
+        # The number of running tasks is limited, as each holds its embeddings and latents on the device.
+        self._capacity = self._max_capacity = float(max(16, 2 * max_batch_size))
+        self._retry_capacity: dict[T, int] = {}  # for tasks that ran out of memory, the capacity at their next try
+        self._queues: dict[Hashable, _Queue[T]] = {}
+        self._queue_keys: dict[T, Hashable] = {}
+        self._virtual_time: dict[T, float] = {}  # of each running task: its device time, divided by its weight
+        self._min_virtual_time = 0.0
+        self._may_admit = False  # lets most steps skip the search for a task to admit
+        self._deferred_seconds: float | None = None  # how long the first task has waited for resident ones
 
     @property
-    def active(self) -> int:
-        return len(self._used)
+    def num_running(self) -> int:
+        return len(self._virtual_time)
 
     @property
-    def waiting(self) -> int:
-        return len(self._homes) - len(self._used)
+    def num_waiting(self) -> int:
+        return len(self._queue_keys) - len(self._virtual_time)
 
-    def add(self, task: T, priority: int, kind: Hashable) -> None:
-        self._settled = False
-        self._homes[task] = home = priority, kind
-        self._lanes.setdefault(home, _Lane(priority)).waiting[task] = time.monotonic()
+    def add(self, task: T, priority: int, cost_class: Hashable) -> None:
+        self._may_admit = True
+        self._queue_keys[task] = key = priority, cost_class
+        self._queues.setdefault(key, _Queue(priority)).waiting[task] = self._clock()
 
     def remove(self, task: T) -> None:
-        self._settled = False
-        home = self._homes.pop(task)
-        lane = self._lanes[home]
-        self._crowded.pop(task, None)
-        if self._used.pop(task, None) is None:
-            del lane.waiting[task]
+        """Forget a task, whether it is waiting or running."""
+        self._may_admit = True
+        key = self._queue_keys.pop(task)
+        queue = self._queues[key]
+        self._retry_capacity.pop(task, None)
+        if self._virtual_time.pop(task, None) is None:
+            del queue.waiting[task]
         else:
-            lane.active -= 1
-        if not (lane.active or lane.waiting):
-            del self._lanes[home]
+            queue.running -= 1
+        if not (queue.running or queue.waiting):
+            del self._queues[key]
 
     def finish(self, task: T) -> None:
-        if task in self._crowded:  # it fits now, so the others were too many
-            self._room = min(self._room, self._crowded[task])
+        """Remove a task that has succeeded, and adjust the capacity."""
+        if task in self._retry_capacity:  # it fitted beside fewer tasks, so there had been too many
+            self._capacity = min(self._capacity, self._retry_capacity[task])
         else:
-            self._room = min(self._most_room, self._room + _REGROWTH)
+            self._capacity = min(self._max_capacity, self._capacity + _CAPACITY_REGROWTH)
         self.remove(task)
 
-    def retry_with_fewer(self, task: T) -> bool:
-        """For an active task that ran out of memory. False if too few others were there to be the cause."""
-        if (crowd := min(self.active, self._crowded.get(task, self.active))) <= _FEWEST_IN_A_LANE:
+    def requeue_after_oom(self, task: T) -> bool:
+        """Requeue a task that ran out of memory, to run beside half as many. Return False if too few were running."""
+        if (count := min(self.num_running, self._retry_capacity.get(task, self.num_running))) <= _MIN_RUNNING_PER_QUEUE:
             return False
-        self._settled = False
-        self._crowded[task] = crowd // 2
-        del self._used[task]
-        lane = self._lane(task)
-        lane.active -= 1
-        lane.waiting[task] = time.monotonic()
-        lane.waiting.move_to_end(task, last=False)
+        self._may_admit = True
+        self._retry_capacity[task] = count // 2
+        del self._virtual_time[task]
+        queue = self._queue(task)
+        queue.running -= 1
+        queue.waiting[task] = self._clock()
+        queue.waiting.move_to_end(task, last=False)
         return True
 
-    def order(self) -> list[T]:
-        """The active tasks, the most deserving first."""
-        while not self._settled and (lane := self._next_lane()):
-            self._admit(next(iter(lane.waiting)))
-        self._settled = True
-        order = sorted(self._used, key=lambda task: (self._used[task], -self._lane(task).priority))
-        self._clock = self._used[order[0]] if order else 0.0
-        return order
+    def schedule(self) -> list[T]:
+        """Admit the waiting tasks that fit, and return all running tasks, the one that is owed the most time first."""
+        while self._may_admit and (queue := self._next_queue()):
+            task, _ = queue.waiting.popitem(last=False)
+            queue.running += 1
+            self._virtual_time[task] = self._min_virtual_time
+        self._may_admit = False
+        running = sorted(self._virtual_time, key=lambda task: (self._virtual_time[task], -self._queue(task).priority))
+        self._min_virtual_time = self._virtual_time[running[0]] if running else 0.0
+        return running
 
-    def choose(self, order: list[T], needs_upload: Callable[[T], bool]) -> T:
-        """The task to run next. For a while, those whose weights are resident go before one that would evict them."""
-        first = order[0]
-        if needs_upload(first) and (self._deferred or 0) < _MOST_DEFERRED:
-            for task in order:
-                if self._lane(task).priority >= self._lane(first).priority and not needs_upload(task):
-                    self._deferred = self._deferred or 0.0
+    def pick(self, running: list[T], needs_upload: Callable[[T], bool]) -> T:
+        """Return the task to run next. For a while, tasks with resident weights go before one that would evict them."""
+        first = running[0]
+        if needs_upload(first) and (self._deferred_seconds or 0) < _MOST_DEFERRED:
+            for task in running:
+                if self._queue(task).priority >= self._queue(first).priority and not needs_upload(task):
+                    self._deferred_seconds = self._deferred_seconds or 0.0
                     return task
-        self._deferred = None
+        self._deferred_seconds = None
         return first
 
     def charge(self, tasks: list[T], seconds: float) -> None:
-        """Each of a batch pays for all of it, or a crowd would take the device from a lone task."""
-        if self._deferred is not None:
-            self._deferred += seconds
-        weight = 2.0 ** max(self._lane(task).priority for task in tasks)
+        """Charge each task of a batch for the whole batch. Otherwise a large batch would crowd out a lone task."""
+        if self._deferred_seconds is not None:
+            self._deferred_seconds += seconds
+        weight = 2.0 ** max(self._queue(task).priority for task in tasks)
         for task in tasks:
-            self._used[task] += seconds / weight
+            self._virtual_time[task] += seconds / weight
 
-    def batches_hold(self, task: T, calls: int) -> None:
-        """Let enough of this task's lane in to fill batches, even if not all of them can share one."""
-        lane, room = self._lane(task), min(self._widest, 4 * calls) if calls > 1 else _FEWEST_IN_A_LANE
-        self._settled &= room <= lane.room
-        lane.room = room
+    def set_batch_size(self, task: T, size: int) -> None:
+        """Admit enough tasks from this task's queue to fill batches of `size`, even if not all can share one."""
+        queue = self._queue(task)
+        max_running = min(self._max_running_per_queue, 4 * size) if size > 1 else _MIN_RUNNING_PER_QUEUE
+        self._may_admit |= max_running > queue.max_running
+        queue.max_running = max_running
 
-    def _lane(self, task: T) -> _Lane[T]:
-        return self._lanes[self._homes[task]]
+    def _queue(self, task: T) -> _Queue[T]:
+        return self._queues[self._queue_keys[task]]
 
-    def _next_lane(self) -> _Lane[T] | None:
-        lanes = [lane for lane in self._lanes.values() if lane.waiting and self._has_room(lane)]
-        return min(lanes, key=lambda lane: lane.due, default=None)
+    def _next_queue(self) -> _Queue[T] | None:
+        queues = [queue for queue in self._queues.values() if queue.waiting and self._can_admit(queue)]
+        return min(queues, key=lambda queue: queue.effective_arrival, default=None)
 
-    def _has_room(self, lane: _Lane[T]) -> bool:
-        """Half as much again is kept for lanes with nothing on the device, and there is always a place for urgency."""
-        room = min([self._room, *self._crowded.values()])
-        if lane.active:
-            return lane.active < lane.room and self.active + 1 <= room
-        return self.active < 1.5 * room or all(lane.priority > self._lane(task).priority for task in self._used)
-
-    def _admit(self, task: T) -> None:
-        del self._lane(task).waiting[task]
-        self._lane(task).active += 1
-        self._used[task] = self._clock
+    def _can_admit(self, queue: _Queue[T]) -> bool:
+        """A queue with no running task may use 1.5x the capacity, or more if its priority is above all running ones."""
+        capacity = min([self._capacity, *self._retry_capacity.values()])
+        if queue.running:
+            return queue.running < queue.max_running and self.num_running + 1 <= capacity
+        is_most_urgent = all(queue.priority > self._queue(task).priority for task in self._virtual_time)
+        return self.num_running < 1.5 * capacity or is_most_urgent

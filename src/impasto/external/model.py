@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import torch
 
-from impasto.accelerators.block_cache.cache import point_at_stack
 from impasto.errors import ImpastoError, ModelError
 from impasto.external.api import ExternalModel, Setup
 from impasto.external.checkpoint import ExternalCheckpoint
@@ -15,6 +14,7 @@ from impasto.models.embeddings import Embeddings
 from impasto.models.lora.adapters import Adapters
 from impasto.models.memory.offload import Offload, Sleep
 from impasto.models.model import Model
+from impasto.utils.blocks import declare_block_list
 
 
 class LoadedExternal(Model):
@@ -29,7 +29,7 @@ class LoadedExternal(Model):
         self.precision = self.vae_precision = checkpoint.precision
         with checkpoint.loading():
             self.pipeline = self._make_adapter()
-            point_at_stack(self.pipeline.denoiser, self.pipeline.blocks)
+            declare_block_list(self.pipeline.denoiser, self.pipeline.blocks)
         self.modules = {name: m for name, m in vars(self.pipeline).items() if isinstance(m, torch.nn.Module)}
         self.denoisers = [self.pipeline.denoiser]
         self.text_encoders, self.attention_layers, self.upsampler, self.speed = {}, [], None, None

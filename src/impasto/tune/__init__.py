@@ -1,1 +1,1 @@
-"""Fitting and scoring forecast plans."""
+"""`impasto tune`: fits forecast plans to a model, and scores them against full runs."""

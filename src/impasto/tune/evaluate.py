@@ -1,4 +1,4 @@
-"""The test bench of a tuning: its full runs, and the fitting and scoring of candidates against them."""
+"""Makes the full runs of a tuning, and fits and scores candidate plans against them."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,25 +20,27 @@ from impasto.models.outputs import NotFiniteError
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.result import Result
-from impasto.tune.fidelity import Tracks, psnr, tracks
+from impasto.tune.fidelity import References, Tracks, psnr, tracks
 from impasto.tune.fit import Fit, fit
-from impasto.tune.references import References
 from impasto.tune.trajectory import Trajectory, record
 
-Reporter = Callable[[str, float], None]  # what is being done, and the share of it that is finished
+Item = TypeVar("Item")
+Reporter = Callable[[str, float], None]  # called with what is being done, and the share of it that is finished
 
-# Runs that are fitted together all hold their latents, history and sampler state on the device.
+# Runs that are fitted together all hold their latents, history and scheduler state on the device.
 _FIT_BYTES = 2**30
 _LATENTS_A_RUN = 20
 _MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
-_MAX_TOGETHER = 16
+_MAX_CONCURRENT = 16
 _TIMED = 3  # runs that have the device to themselves; the rest share batches
-_SHOWN = 6
+_SHOWN = 6  # outputs in the report
 _THUMBNAIL = (256, 256)
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One way to cut the work, with its measured speed and fidelity."""
+
     method: str
     score: Score
     plan: Plan | None  # none for a baseline
@@ -47,7 +49,7 @@ class Candidate:
 
 
 def split(request: Request) -> tuple[list[Request], list[Request]]:
-    """Outputs to fit on, and outputs to score on: no prompt and no seed is in both."""
+    """Return the outputs to fit on, and the outputs to score on. No prompt and no seed is in both."""
     prompts = list(dict.fromkeys(request.prompts))
     if prompts == [None]:
         outputs = request.outputs()
@@ -64,23 +66,25 @@ def split(request: Request) -> tuple[list[Request], list[Request]]:
 
 
 class Evaluator:
+    """Fits and scores candidates for one request. Creating it makes the first full run."""
+
     def __init__(self, engine: Engine, call: ResolvedRequest, report: Reporter) -> None:
         self.call = call
         self._engine = engine
         self._references = References()
         self._report = report
         self._to_fit, self.held_out = split(call.request)
-        self._room = 1  # how many runs' latents fit on the device together
+        self._max_concurrent = 1  # how many runs' latents fit on the device together
         self.trajectories = self._record(self._to_fit[:1])
-        self._room = max(1, _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values))
+        self._max_concurrent = max(1, _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values))
         self.steps = self.trajectories[0].steps
         self.thumbnails: list[Image.Image] = []
         self._delivered = call.request
         self._full_work = self._full_ms = 0.0
-        self._always_run: float | None = None  # the share of a cached call's blocks
+        self._always_run: float | None = None  # the share of blocks that a cached call still computes
 
     def run_references(self) -> None:
-        count = min(max(_MIN_FIT_RUNS, self._room), _MAX_FIT_RUNS)
+        count = min(max(_MIN_FIT_RUNS, self._max_concurrent), _MAX_FIT_RUNS)
         self.trajectories += self._record(self._to_fit[1:count])
         calls = [replace(self.call, request=request) for request in self.held_out]
         for number, result in enumerate(self._generate("Full runs to score against", calls)):
@@ -93,9 +97,8 @@ class Evaluator:
 
     def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
         work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
-        fits: list[Fit] = list(
-            self._run(f"Fitting {count} of {self.steps} steps", self._engine.submit_work, [work], alone=1)
-        )
+        label = f"Fitting {count} of {self.steps} steps"
+        fits: list[Fit] = list(self._run(label, self._engine.submit_work, [work], alone=1))
         return fits[0]
 
     def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
@@ -104,8 +107,8 @@ class Evaluator:
         return self._score("fitted" if weighted else "unfitted", label, self.call.arguments, plan)
 
     def score_block_cache(self, cut: float, order: int) -> Candidate | None:
-        """TaylorSeer on evenly spread steps, as many as `cut` leaves after the first block of every call."""
-        settings: dict[str, Any] = {"Fn_compute_blocks": 1, "enable_taylorseer": True, "taylorseer_order": order}
+        """Score TaylorSeer on evenly spread steps: as many as `cut` allows, as every call runs its first block."""
+        settings: dict[str, object] = {"Fn_compute_blocks": 1, "enable_taylorseer": True, "taylorseer_order": order}
         settings |= {"steps_computation_policy": "static"}
         try:
             if self._always_run is None:  # measured, since a model may have several stacks
@@ -129,7 +132,7 @@ class Evaluator:
         return self._score("block cache", "Scoring the block cache", self.call.arguments, plan)
 
     def score_fewer_steps(self, cut: float) -> Candidate | None:
-        """The baseline of simply asking for fewer steps, where the pipeline lets one ask."""
+        """Score the baseline of simply running fewer steps, if the pipeline takes a step count."""
         steps = self.call.request.num_inference_steps
         if steps is None or {"sigmas", "timesteps"} & set(self.call.arguments):
             return None
@@ -140,11 +143,11 @@ class Evaluator:
         except RequestError:
             return None
 
-    def _plan(self, **fields: Any) -> Plan:
+    def _plan(self, **fields: object) -> Plan:
         target = self._engine.processor.target(self.call, self._delivered)
         return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
 
-    def _score(self, method: str, label: str, arguments: dict[str, Any], plan: Plan | None) -> Candidate | None:
+    def _score(self, method: str, label: str, arguments: dict[str, object], plan: Plan | None) -> Candidate | None:
         psnrs, thumbnails, work, duration = [], [], 0, 0.0
         calls = [replace(self.call, request=each.but(cache_plan=plan), arguments=arguments) for each in self.held_out]
         try:
@@ -157,7 +160,7 @@ class Evaluator:
         except GenerationError as error:
             if plan and not isinstance(error.__cause__, NotFiniteError):
                 raise
-            return None  # it diverged, or the sampler cannot take so few steps
+            return None  # it diverged, or the scheduler cannot take so few steps
         score = Score(
             samples=len(psnrs),
             cut=self._full_work / work,
@@ -174,11 +177,11 @@ class Evaluator:
     def _generate(self, label: str, calls: Sequence[ResolvedRequest]) -> Iterator[Result]:
         return self._run(label, self._engine.submit_call, calls, alone=_TIMED)
 
-    def _run(self, label: str, submit: Callable[[Any], Job[T]], items: Sequence[Any], alone: int) -> Iterator[T]:
-        """The results in order: of the first `alone` one at a time, and of the rest in groups."""
+    def _run(self, label: str, submit: Callable[[Item], Job[T]], items: Sequence[Item], alone: int) -> Iterator[T]:
+        """Submit the items, and yield results in order. The first `alone` run one at a time, the rest in groups."""
         start = 0
         while start < len(items):
-            size = 1 if start < alone else min(self._room, _MAX_TOGETHER)
+            size = 1 if start < alone else min(self._max_concurrent, _MAX_CONCURRENT)
             with ExitStack() as stack:
                 jobs = []
                 for item in items[start : start + size]:
@@ -196,12 +199,13 @@ class Evaluator:
 
 
 def _work(result: Result) -> int:
+    """Return the denoiser work of a run: its blocks, or its calls if the model has no stack of blocks."""
     return int(result.metrics["blocks_computed"] or result.metrics["denoiser_calls_computed"])
 
 
 def _thumbnail(number: int, found: Tracks) -> list[Image.Image]:
     if number >= _SHOWN or "pixels" not in found:
         return []
-    picture = Image.fromarray(np.array(found["pixels"][len(found["pixels"]) // 2]))
-    picture.thumbnail(_THUMBNAIL)
-    return [picture]
+    image = Image.fromarray(np.array(found["pixels"][len(found["pixels"]) // 2]))
+    image.thumbnail(_THUMBNAIL)
+    return [image]

@@ -1,4 +1,4 @@
-"""Fitting a plan in closed loop: all runs advance together, and each step's weights are solved as it is reached."""
+"""Fits a plan in closed loop: all runs advance together, and each step's weights are solved as it is reached."""
 
 import itertools
 import math
@@ -10,24 +10,27 @@ from typing import Any
 
 import torch
 
-from impasto.accelerators.forecast.forecast import Forecast, Point, Step, basis, line_weights, weighted_sum
+from impasto.accelerators.base import SchedulerStep
+from impasto.accelerators.forecast.forecast import ComputedStep, Forecast, basis, line_weights, weighted_sum
 from impasto.accelerators.forecast.plan import Weights
 from impasto.accelerators.forecast.schedule import Bend
-from impasto.engine.job import Job, Progress, Work
-from impasto.engine.metrics import RunMetrics
-from impasto.engine.pipeline.denoiser_call import wait_for
+from impasto.engine.job import Progress, T
+from impasto.engine.job_state import JobState, Work
+from impasto.engine.pipeline.denoiser_call import pause
 from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.tune.solve import Probe, solve
-from impasto.tune.trajectory import Trajectory, sketch
+from impasto.tune.solve import StepProblem, solve
+from impasto.tune.trajectory import Trajectory, subsample
 
 _UNEVEN = "the runs differ in their steps, so no one plan fits them; fix the size and length with flags"
 
 
 @dataclass(frozen=True)
 class Fit:
+    """The computed steps and the weights that a fit has found."""
+
     computed: list[int]
     weights: list[list[Weights | None]]
     closeness: float  # of the last latents to the full runs', in dB; only for ranking fits
@@ -37,65 +40,66 @@ class Fit:
         return any(weights and weights.branches for row in self.weights for weights in row)
 
 
-class _Fitting(Forecast):
+class _FittingForecast(Forecast):
+    """A forecast that pauses its run at every step, to ask for that step's weights."""
+
     depth = 3
 
     def __init__(self, speedup: float, bend: Bend, branches: bool, trajectory: Trajectory) -> None:
         super().__init__(speedup, bend)
-        self.reads_branches = branches
+        self.uses_cfg_gaps = branches
         self.errors: dict[int, float] = {}
         self._targets = trajectory.latents
         self._last = max(trajectory.latents)
 
-    def observe(self, step: Step, next_latent: torch.Tensor) -> None:
+    def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
+        super().after_step(step, next_latent, drew_noise)
         target = self._target(step)
-        self.errors[step.stream] = float((sketch(next_latent, len(target)) - target).square().mean())
+        self.errors[step.stream] = float((subsample(next_latent, len(target)) - target).square().mean())
         if (step.index, step.stream) == self._last:
-            wait_for(None)  # never answered: there is no need to decode
+            pause(None)  # never resumed: there is no need to decode
 
-    def _predict(self, step: Step, history: Sequence[Point]) -> torch.Tensor:
-        vectors = [*basis(step, history), *(gap for point in history for gap in point.gaps)]
+    def _predict(self, step: SchedulerStep, history: Sequence[ComputedStep]) -> torch.Tensor:
+        vectors = [*basis(step, history), *(gap for past in history for gap in past.cfg_gaps)]
         start = line_weights(step, history) + [0.0] * (len(vectors) - len(history))
-        gaps = tuple(len(point.gaps) for point in history)
-        return weighted_sum(wait_for(Probe(step, vectors, start, self._target(step), gaps)), vectors)
+        gaps = tuple(len(past.cfg_gaps) for past in history)
+        return weighted_sum(pause(StepProblem(step, vectors, start, self._target(step), gaps)), vectors)
 
-    def _target(self, step: Step) -> torch.Tensor:
+    def _target(self, step: SchedulerStep) -> torch.Tensor:
         if (step.index, step.stream) not in self._targets:
             raise RequestError(_UNEVEN)
         return self._targets[step.index, step.stream]
 
 
 def fit(
-    call: ResolvedRequest,
+    resolved: ResolvedRequest,
     trajectories: Sequence[Trajectory],
     speedup: float,
     bend: Bend,
     branches: bool,
     model: Model,
-    job: Job[Fit],
+    job: JobState[Fit],
 ) -> Work[Fit]:
+    """Fit weights for one choice of computed steps. With `branches`, they also weigh the CFG gaps."""
     steps = trajectories[0].steps
-    forecasts = [_Fitting(speedup, bend, branches, trajectory) for trajectory in trajectories]
+    forecasts = [_FittingForecast(speedup, bend, branches, trajectory) for trajectory in trajectories]
     rows: list[list[Weights | None]] = [[] for _ in range(steps)]
     with ExitStack() as stack:
-        runs = [
-            Run(model, call, t.request, f, RunMetrics(model.device))
-            for t, f in zip(trajectories, forecasts, strict=True)
-        ]
+        runs = [Run(model, resolved, t.request, [f]) for t, f in zip(trajectories, forecasts, strict=True)]
         works = [stack.enter_context(closing(run.work())) for run in runs]
         answer = None
         while True:
             paused = yield from _until_paused(works, answer)
-            places = {(p.step.index, p.step.stream, p.gaps) if p else None for p in paused}
-            if len(places) > 1:
+            positions = {(p.step.index, p.step.stream, p.gaps) if p else None for p in paused}
+            if len(positions) > 1:
                 raise RequestError(_UNEVEN)
-            if (place := places.pop()) is None:
+            if (position := positions.pop()) is None:
                 break
-            index, stream, gaps = place
-            answer = solve([probe for probe in paused if probe])
+            index, stream, gaps = position
+            answer = solve([problem for problem in paused if problem])
             rows[index] += [None] * (stream + 1 - len(rows[index]))
             rows[index][stream] = _weights(answer, gaps)
-            job.progress = Progress(step=index + 1, steps=steps)
+            job.report(Progress(step=index + 1, steps=steps))
     closeness = statistics.fmean(-10 * math.log10(error + 1e-12) for f in forecasts for error in f.errors.values())
     return Fit(forecasts[0].computed, rows, closeness if math.isfinite(closeness) else -math.inf)
 
@@ -106,26 +110,28 @@ def _weights(answer: list[float], gaps: Sequence[int]) -> Weights:
     return Weights(outputs=outputs, latents=latents, branches=branches if any(gaps) else [])
 
 
-def _until_paused(works: Sequence[Generator[Any, Any, Any]], answer: Any) -> Work[list[Probe | None]]:
-    """Pass the runs' denoiser calls on to the device loop until each asks for weights, or has none left to ask for."""
-    questions = [_resume(work.send, answer) for work in works]
-    while waiting := [number for number, question in enumerate(questions) if not isinstance(question, Probe | None)]:
+def _until_paused(works: Sequence[Generator[object, object, object]], answer: object) -> Work[list[StepProblem | None]]:
+    """Pass the runs' denoiser calls on to the engine, until each run asks for weights or has finished."""
+    reasons = [_resume(work.send, answer) for work in works]
+    while waiting := [
+        number for number, question in enumerate(reasons) if not isinstance(question, StepProblem | None)
+    ]:
         first, *others = waiting
-        # As guesses, the other runs' calls share the first's batch wherever that is safe and pays.
-        questions[first].guesses = [*questions[first].guesses, *(questions[number] for number in others)]
+        # As speculative calls, the other runs' calls share the first's batch wherever that is safe and faster.
+        reasons[first].speculative = [*reasons[first].speculative, *(reasons[number] for number in others)]
         try:
-            output = yield questions[first]
+            output = yield reasons[first]
         except Exception as error:
-            questions[first] = _resume(works[first].throw, error)
+            reasons[first] = _resume(works[first].throw, error)
         else:
-            questions[first] = _resume(works[first].send, output)
+            reasons[first] = _resume(works[first].send, output)
         for number in others:
-            if (output := questions[number].output) is not None:
-                questions[number] = _resume(works[number].send, output)
-    return questions
+            if (output := reasons[number].output) is not None:
+                reasons[number] = _resume(works[number].send, output)
+    return reasons
 
 
-def _resume(how: Callable[[Any], Any], value: Any) -> Any:
+def _resume(how: Callable[[T], object], value: T) -> Any:
     try:
         return how(value)
     except StopIteration:

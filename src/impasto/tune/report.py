@@ -1,4 +1,4 @@
-"""A tuning as one self-contained HTML page."""
+"""Renders the results of tuning as one self-contained HTML page."""
 
 import base64
 import io
@@ -24,6 +24,7 @@ figure { margin: 0 } figure img { width: 100%; max-width: 46rem }
 
 
 def cells(candidate: Candidate) -> list[str]:
+    """Return a candidate's row under COLUMNS."""
     score = candidate.score
     speeds = [f"{value:.2f}x" for value in (score.cut, score.speed)]
     return [candidate.method, *speeds, *(f"{value:.1f} dB" for value in (score.mean_psnr, score.worst_psnr))]
@@ -40,7 +41,7 @@ def render(tunings: Sequence[Tuning]) -> str:
 
 def _section(tuning: Tuning) -> str:
     plan, shown = tuning.plan, [tuning.best, *tuning.rivals]
-    pictures = [
+    image_rows = [
         [
             escape(f"{request.prompt or ''} (seed {request.seed})"),
             _image(full),
@@ -48,7 +49,7 @@ def _section(tuning: Tuning) -> str:
         ]
         for row, (request, full) in enumerate(zip(tuning.held_out, tuning.thumbnails, strict=False))
     ]
-    side_by_side = "<h3>Side by side</h3>" + _table(["Prompt", "full run", *(c.method for c in shown)], pictures)
+    side_by_side = "<h3>Side by side</h3>" + _table(["Prompt", "full run", *(c.method for c in shown)], image_rows)
     return f"""<h2>{tuning.title}</h2>
 <p>The {tuning.best.method} plan was kept. It runs the whole denoiser at {len(plan.computed)} of {plan.steps} steps:
 {", ".join(map(str, plan.computed))}. Weights were fitted on {tuning.fitted_on} runs.
@@ -56,7 +57,7 @@ Every figure here is from {len(tuning.held_out)} other runs, against the same ru
 {_table(COLUMNS, [cells(candidate) for candidate in shown])}
 <h3>Fidelity against work</h3>
 <figure><img alt="Mean PSNR against the cut in denoiser work" src="{_curve(tuning)}"></figure>
-{side_by_side if pictures else ""}
+{side_by_side if image_rows else ""}
 <h3>Every cut tried</h3>
 {_table(COLUMNS, [cells(candidate) for candidate in tuning.curve])}
 """
@@ -67,9 +68,9 @@ def _table(head: Sequence[str], rows: list[list[str]]) -> str:
     return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def _image(picture: Image.Image) -> str:
+def _image(image: Image.Image) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, "PNG")
+    image.save(buffer, "PNG")
     return f'<img alt="" src="{_data_url(buffer)}">'
 
 

@@ -1,13 +1,14 @@
-"""The path of a full run, kept as a sample of each latent so that its size does not grow with the video's."""
+"""Records the latents of a full run, which a fit aims at. Only a sample of each is kept, to bound the memory."""
 
 import functools
 from dataclasses import dataclass
 
 import torch
 
-from impasto.accelerators.forecast.forecast import Forecast, Step
-from impasto.engine.job import Job, Progress, Work
-from impasto.engine.metrics import RunMetrics
+from impasto.accelerators.base import SchedulerStep
+from impasto.accelerators.forecast.forecast import Forecast
+from impasto.engine.job import Progress
+from impasto.engine.job_state import JobState, Work
 from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
@@ -20,26 +21,28 @@ _MIN_VALUES_A_STEP = 1024
 
 @dataclass(frozen=True)
 class Trajectory:
+    """The latents after each step of one run with no acceleration."""
+
     request: Request
-    latents: dict[tuple[int, int], torch.Tensor]  # sketches of the result of each (step, stream)
-    first_loop: int
-    latent_values: int  # of the largest latent, in full
+    latents: dict[tuple[int, int], torch.Tensor]  # subsampled, by (step, stream)
+    first_loop: int  # its number of steps
+    latent_values: int  # the full size of the largest latent
 
     @property
     def steps(self) -> int:
         return max(self.latents)[0] + 1
 
 
-def sketch(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    """The same `size` values of every tensor of this shape. A few scalar weights need no more to be fitted."""
+def subsample(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Return `size` values, from the same positions in every tensor of this shape. Enough to fit a few scalars."""
     flat = tensor.flatten()
     if len(flat) > size:
-        flat = flat[_places(len(flat), size).to(flat.device)]
+        flat = flat[_positions(len(flat), size).to(flat.device)]
     return flat.to("cpu", torch.float32, copy=True)
 
 
 @functools.lru_cache(maxsize=8)
-def _places(length: int, size: int) -> torch.Tensor:
+def _positions(length: int, size: int) -> torch.Tensor:
     return torch.randint(length, (size,), generator=torch.Generator().manual_seed(0)).sort().values
 
 
@@ -51,18 +54,19 @@ class _Recorder(Forecast):
         self.latents: dict[tuple[int, int], torch.Tensor] = {}
         self.latent_values = 0
 
-    def observe(self, step: Step, next_latent: torch.Tensor) -> None:
-        size = max(_MIN_VALUES_A_STEP, _VALUES_A_RUN // max(64, self.loops[0]))
-        self.latents[step.index, step.stream] = sketch(next_latent, size)
+    def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
+        size = max(_MIN_VALUES_A_STEP, _VALUES_A_RUN // max(64, self.loop_lengths[0]))
+        self.latents[step.index, step.stream] = subsample(next_latent, size)
         self.latent_values = max(self.latent_values, next_latent.numel())
 
 
-def record(call: ResolvedRequest, request: Request, model: Model, job: Job[Trajectory]) -> Work[Trajectory]:
-    def report(step: int, steps: int | None) -> None:
-        job.progress = Progress(step=step, steps=steps)
-
+def record(resolved: ResolvedRequest, request: Request, model: Model, job: JobState[Trajectory]) -> Work[Trajectory]:
+    """Run a request in full, and return its trajectory."""
     recorder = _Recorder()
-    yield from Run(model, call, request, recorder, RunMetrics(model.device)).work(report)
+    run = Run(model, resolved, request, [recorder])
+    yield from run.work(lambda step, steps: job.report(Progress(step=step, steps=steps)))
     if not recorder.latents:
-        raise RequestError(f"{call.signature.name} passes no denoiser output to a scheduler's step, so no plan fits it")
-    return Trajectory(request, recorder.latents, recorder.loops[0], recorder.latent_values)
+        raise RequestError(
+            f"{resolved.signature.name} passes no denoiser output to a scheduler's step, so no plan fits it"
+        )
+    return Trajectory(request, recorder.latents, recorder.loop_lengths[0], recorder.latent_values)

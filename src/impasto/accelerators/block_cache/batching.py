@@ -1,115 +1,109 @@
-"""The block cache in a batch: each job decides on its own rows, and a block runs only on the rows that need it.
+"""The block cache in a batch: each run decides for its own rows, and a block computes only the rows that need it.
 
-Where a tensor keeps its rows is read off the difference from its shape in the job's first call, which ran alone.
+The batch axis of each tensor is found by comparing its shape with the one from the run's first, unbatched call.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from impasto.accelerators.block_cache.stack import Stack, as_tuple, named_inputs
+from impasto.accelerators.base import Args, BatchLayout, Kwargs
+from impasto.accelerators.block_cache.stack import BlockProxy, BlockStack, as_tuple, named_inputs
 
 
 class UnevenRowsError(Exception):
-    """A block's arguments cannot be parted among the jobs."""
+    """A block's arguments cannot be divided among the runs of a batch."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How the jobs lie in a batch."""
+class BatchedStack:
+    """One stack of blocks for a whole batch. `stacks` has each run's own, or None for a run with no cache."""
 
-    rows: int  # of each job
-    padding: Sequence[int]  # how much longer each job's text was made
-
-
-class SharedStack:
-    """One stack of blocks, for a batch. `stacks` has each job's, or None for a job with no cache."""
-
-    def __init__(self, stacks: Sequence[Stack | None], layout: Layout) -> None:
+    def __init__(self, stacks: Sequence[BlockStack | None], layout: BatchLayout) -> None:
         self._stacks = stacks
         self._rows = layout.rows
-        self._guide, self._padding = next((s, more) for s, more in zip(stacks, layout.padding, strict=True) if s)
-        self.blocks = self._guide.blocks
+        # One run's unbatched shapes are enough to find the batch axes.
+        self._reference, self._padding = next((s, pad) for s, pad in zip(stacks, layout.padding, strict=True) if s)
 
-    def stand_ins(self) -> dict[str, list[Any]]:
-        return self._guide.stand_ins(self)
+    def proxies(self) -> dict[str, list[BlockProxy]]:
+        return self._reference.proxies(self._run_block)
 
-    def run(self, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        block, count = self.blocks[place], len(self._stacks)
-        inputs = named_inputs(block, args, kwargs)
-        lone_inputs, lone_output = self._guide.outlines[place]
-        for job, stack in enumerate(self._stacks):
-            if stack and stack.looks_at(place):
-                stack.enter(place, self._streams(stack, place, self._take(inputs, lone_inputs, [job], count)))
-        running = [job for job, stack in enumerate(self._stacks) if not (stack and stack.skipping)]
+    def _run_block(self, index: int, args: Args, kwargs: Kwargs) -> object:
+        block, count = self._reference.blocks[index], len(self._stacks)
+        inputs, shapes = named_inputs(block, args, kwargs), self._reference.shapes[index]
+        for run, stack in enumerate(self._stacks):
+            if stack and stack.needs_inputs(index):
+                own = self._select(inputs, shapes.inputs, [run], count)
+                stack.before_block(index, _without_padding(own, stack, index))
+        computing = [run for run, stack in enumerate(self._stacks) if not (stack and stack.is_skipping)]
         output = None
-        if len(running) == count:
+        if len(computing) == count:
             output = block(*args, **kwargs)
-        elif running:
-            theirs = list(self._take(inputs, lone_inputs, running, count).items())
-            output = block(*(value for _, value in theirs[: len(args)]), **dict(theirs[len(args) :]))
-        shares = []
-        for job, stack in enumerate(self._stacks):
-            if stack and job not in running:
-                shares.append(stack.skip(place))
-            elif len(running) < count or (stack and stack.closes_at(place)):
-                shares.append(self._take(output, lone_output, [running.index(job)], len(running)))
+        elif computing:
+            selected = list(self._select(inputs, shapes.inputs, computing, count).items())
+            output = block(*(value for _, value in selected[: len(args)]), **dict(selected[len(args) :]))
+        outputs = []
+        for run, stack in enumerate(self._stacks):
+            if stack and run not in computing:
+                outputs.append(stack.skip_block(index))
+            elif len(computing) < count or (stack and stack.ends_segment(index)):
+                outputs.append(self._select(output, shapes.output, [computing.index(run)], len(computing)))
                 if stack:
-                    own = map(_resized, as_tuple(shares[-1]), as_tuple(stack.outlines[place][1]))
-                    stack.leave(place, stack.packed(list(own)))
-        return output if len(running) == count else self._join(shares, inputs, lone_inputs)
+                    unpadded = map(_resize, as_tuple(outputs[-1]), as_tuple(stack.shapes[index].output))
+                    stack.after_block(index, stack.as_block_output(list(unpadded)))
+        return output if len(computing) == count else self._join(outputs, inputs, shapes.inputs)
 
-    def _streams(self, stack: Stack, place: int, inputs: dict[str, Any]) -> dict[str, Any]:
-        """A job's inputs without the padding of its text."""
-        lone = stack.outlines[place][0]
-        if (main := inputs.get(stack.main)) is not None and main.shape != lone[stack.main]:
-            raise UnevenRowsError("the padding of the text lies somewhere in the main stream")
-        return inputs | {name: _resized(inputs[name], lone[name]) for name in stack.wiring.values() if name in lone}
-
-    def _take(self, value: Any, lone: Any, jobs: list[int], count: int) -> Any:
-        """The part of `value` that belongs to these of `count` jobs."""
+    def _select(self, value: Any, unbatched: Any, runs: list[int], count: int) -> Any:
+        """Return the rows of `value` that belong to `runs`, out of `count` runs. `unbatched` holds its shapes."""
         if isinstance(value, torch.Tensor):
-            if (axis := self._axis(value, lone, count)) is None:
+            if (axis := self._batch_axis(value, unbatched, count)) is None:
                 return value
-            parts = [value.narrow(axis, job * self._rows, self._rows) for job in jobs]
-            return torch.cat(parts, axis)  # a copy even of one: a view would hold the whole batch
+            parts = [value.narrow(axis, run * self._rows, self._rows) for run in runs]
+            return torch.cat(parts, axis)  # a copy even of one part, as a view would keep the whole batch alive
         if type(value) is dict:
-            return {key: self._take(item, (lone or {}).get(key), jobs, count) for key, item in value.items()}
-        if type(value) in (list, tuple) and type(lone) is type(value) and len(value) == len(lone):
-            return type(value)(self._take(item, alone, jobs, count) for item, alone in zip(value, lone, strict=True))
-        if isinstance(value, list | tuple | int) and value != lone:
+            return {key: self._select(item, (unbatched or {}).get(key), runs, count) for key, item in value.items()}
+        if type(value) in (list, tuple) and type(unbatched) is type(value) and len(value) == len(unbatched):
+            return type(value)(self._select(a, b, runs, count) for a, b in zip(value, unbatched, strict=True))
+        if isinstance(value, list | tuple | int) and value != unbatched:
             raise UnevenRowsError(f"a block takes a {type(value).__name__} that grows with the batch")
         return value
 
-    def _axis(self, value: torch.Tensor, lone: Any, count: int) -> int | None:
-        """Where the rows are, or None if all jobs share it."""
-        if lone is None:  # a mask that came with the padding
-            lone = (self._rows, *value.shape[1:])
-        if len(lone) == value.ndim:
-            grown = [axis for axis, size in enumerate(value.shape) if size != lone[axis]]
-            rows = next((a for a in grown if (lone[a], value.shape[a]) == (self._rows, self._rows * count)), None)
-            if all(value.shape[axis] == lone[axis] + self._padding for axis in grown if axis != rows):
-                return rows
-        raise UnevenRowsError(f"a block takes a tensor of shape {list(value.shape)}, which has no axis of rows")
+    def _batch_axis(self, value: torch.Tensor, unbatched: object, count: int) -> int | None:
+        """Return the axis that holds the runs' rows, or None if all runs share the tensor."""
+        # A tensor that the unbatched call lacked is a mask that came with the padding.
+        shape = unbatched if isinstance(unbatched, tuple) else (self._rows, *value.shape[1:])
+        if len(shape) == value.ndim:
+            grown = [axis for axis, size in enumerate(value.shape) if size != shape[axis]]
+            found = next((a for a in grown if (shape[a], value.shape[a]) == (self._rows, self._rows * count)), None)
+            if all(value.shape[axis] == shape[axis] + self._padding for axis in grown if axis != found):
+                return found
+        raise UnevenRowsError(f"a block takes a tensor of shape {list(value.shape)}, which has no batch axis")
 
-    def _join(self, shares: list[Any], inputs: dict[str, Any], lone_inputs: dict[str, Any]) -> Any:
+    def _join(self, outputs: list[object], inputs: dict[str, Any], unbatched: Kwargs) -> object:
+        """Join the runs' outputs of one block into the output of the batch."""
         streams: list[torch.Tensor | None] = []
-        for position, parts in enumerate(zip(*map(as_tuple, shares), strict=True)):
+        for position, parts in enumerate(zip(*map(as_tuple, outputs), strict=True)):
             if parts[0] is None:
                 streams.append(None)
                 continue
-            whole = inputs[name := self._guide.wiring[position]]
-            if (axis := self._axis(whole, lone_inputs[name], len(shares))) is None:
-                raise UnevenRowsError(f"the jobs share the stream {name}")
-            shape = (*whole.shape[:axis], self._rows, *whole.shape[axis + 1 :])
-            streams.append(torch.cat([_resized(part, shape) for part in parts], axis))
-        return self._guide.packed(streams)
+            batched = inputs[name := self._reference.wiring[position]]
+            if (axis := self._batch_axis(batched, unbatched[name], len(outputs))) is None:
+                raise UnevenRowsError(f"the runs share the stream {name}")
+            shape = (*batched.shape[:axis], self._rows, *batched.shape[axis + 1 :])
+            streams.append(torch.cat([_resize(part, shape) for part in parts], axis))
+        return self._reference.as_block_output(streams)
 
 
-def _resized(value: Any, shape: Any) -> Any:
-    """Cut short, or filled up with zeros, at the far end."""
+def _without_padding(inputs: Kwargs, stack: BlockStack, index: int) -> Kwargs:
+    """Cut one run's streams back to their unbatched shapes, which removes the padding of its text."""
+    shapes = stack.shapes[index].inputs
+    if isinstance(main := inputs.get(stack.main_stream), torch.Tensor) and main.shape != shapes[stack.main_stream]:
+        raise UnevenRowsError("the padding of the text lies somewhere in the main stream")
+    return inputs | {name: _resize(inputs[name], shapes[name]) for name in stack.wiring.values() if name in shapes}
+
+
+def _resize(value: Any, shape: Any) -> Any:
+    """Truncate or zero-pad a tensor at the end of each axis. Other values are returned as they are."""
     if not isinstance(value, torch.Tensor) or value.shape == shape:
         return value
     changes = [change for axis in reversed(range(value.ndim)) for change in (0, shape[axis] - value.shape[axis])]

@@ -1,182 +1,184 @@
-"""The block cache: inside a denoiser call, skip the middle blocks and add what they added before.
+"""The block cache accelerator: inside a denoiser call, it skips the middle blocks and adds their earlier residual.
 
-For the length of one call, the denoiser's lists of blocks are shadowed by lists of stand-ins.
+For the length of one forward pass, the denoiser's lists of blocks are shadowed by lists of proxies.
 """
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 
-from impasto.accelerators.block_cache.batching import Layout, SharedStack
+from impasto.accelerators.base import Accelerator, BatchLayout, DenoiserInput, SamplingLoop, UnbatchableError
+from impasto.accelerators.block_cache.batching import BatchedStack, UnevenRowsError
 from impasto.accelerators.block_cache.policy import TokenShards
-from impasto.accelerators.block_cache.settings import BlockConfig
-from impasto.accelerators.block_cache.stack import Stack
+from impasto.accelerators.block_cache.settings import BlockConfig, block_config
+from impasto.accelerators.block_cache.stack import BlockProxy, BlockStack
 from impasto.errors import RequestError
+from impasto.utils.blocks import block_lists
 
-NO_STACK = "this model has no stack of transformer blocks to cache; use --speedup, which needs none"
+if TYPE_CHECKING:
+    from impasto.models.checkpoint import Checkpoint
+    from impasto.request import Request
 
-
-def point_at_stack(denoiser: torch.nn.Module, blocks: torch.nn.ModuleList | None) -> None:
-    """For a denoiser whose one stack, if any, may lie deep inside it, beside other models' blocks."""
-    paths = [path for path, module in denoiser.named_modules() if module is blocks]
-    if blocks is not None and not (paths and isinstance(blocks, torch.nn.ModuleList)):
-        raise ValueError("its blocks are no ModuleList inside its denoiser")
-    vars(denoiser)["_impasto_stack"] = dict.fromkeys(paths[:1], blocks)
-
-
-def block_lists(denoiser: Any) -> dict[str, torch.nn.ModuleList]:
-    """By their paths from the denoiser."""
-    if (stack := vars(denoiser).get("_impasto_stack")) is not None:
-        return dict(stack)
-    lists = {name: child for name, child in denoiser.named_children() if isinstance(child, torch.nn.ModuleList)}
-    return {name: blocks for name, blocks in lists.items() if ("block" in name or "layer" in name) and len(blocks)}
-
-
-def stack_names(denoiser: Any, joined: bool) -> list[list[str]]:
-    """The lists that make up each stack. A UNet's change the shape, and so have no residual."""
-    names = list(block_lists(denoiser))
-    if "down_blocks" in names:
-        return []
-    return [names] if joined and names else [[name] for name in names]
+_NO_STACK = "this model has no stack of transformer blocks to cache; use --speedup, which needs none"
 
 
 class CacheStepInfo(NamedTuple):
-    """All that a cache is told before a call, so that another rank's can be told the same."""
+    """Everything that the cache needs to know about a call. Other ranks get it too, to keep their copies in step."""
 
+    denoiser: str  # the component's name
     loop: int
-    ends: tuple[int, ...]
-    branch: Any
     step: int
+    previous_step: int  # the last earlier step that the cache saw; the forecast hides the steps that it skips
+    branch: Hashable
+    ends: tuple[int, ...]  # the step at which each transformer's part of the loop ends, once that is known
 
 
-class BlockCache:
-    """One run's cache, with a history for each transformer, stack and guidance branch."""
+class BlockCache(Accelerator):
+    """The block cache of one run, with a history for each transformer, stack of blocks and CFG branch."""
 
-    def __init__(self, config: BlockConfig, joined: bool, second: Any, boundary_ratio: float | None) -> None:
-        """`joined` makes one stack of all lists. `second` is the transformer that takes over at `boundary_ratio`."""
+    name = "block_cache"
+    patches_forward = True
+
+    def __init__(self, config: BlockConfig, one_stack: bool, boundary_ratio: float | None) -> None:
+        """`one_stack` joins all lists of blocks into one stack. At `boundary_ratio` a second transformer takes over."""
+        self.step_info = CacheStepInfo("", 0, -1, -1, None, ())  # of the current call
+        self.skipped_on_other_ranks = 0  # blocks of the current call, if this rank did not compute it
         self._config = config
-        self._joined = joined
-        self._second = second
+        self._one_stack = one_stack
         self._boundary_ratio = boundary_ratio
-        self._stacks: dict[int, list[Stack]] = {}
-        self._ends: list[int] = []
+        self._stacks: dict[str, list[BlockStack]] = {}  # by denoiser
+        self._current: list[BlockStack] = []  # the stacks of the current call
         self._loop = 0
-        self.cue = CacheStepInfo(0, (), None, 0)  # of the current call
-        self.skipped_elsewhere = 0  # in the current call, if other ranks made it
-        self.stacks: list[Stack] = []  # of the current call
-        self.alone = False  # set once a batch could not be parted among its jobs
-        self._usable = False  # whether any stack's blocks turned out to hand their streams straight on
+        self._ends: tuple[int, ...] = ()
+        self._is_unbatchable = False
+        self._has_residuals = False  # some stack's blocks turned out to pass their outputs straight to the next
         self._mask_ran_out = False
 
-    @property
-    def skipped(self) -> int:
-        """Blocks, in the current call."""
-        return self.skipped_elsewhere + sum(stack.skipped for stack in self.stacks)
+    @classmethod
+    def from_request(cls, request: Request, checkpoint: Checkpoint) -> BlockCache | None:
+        family = checkpoint.family
+        if (config := block_config(request, family.block_cache, family.second_block_cache)) is None:
+            return None
+        if "unet" in checkpoint.components:
+            raise RequestError(_NO_STACK, "cache_backend")
+        if config.has_secondary and "transformer_2" not in checkpoint.components:
+            raise RequestError("this model has one transformer; drop it from the cache's settings", "secondary")
+        boundary = checkpoint.index.get("boundary_ratio") if request.boundary_ratio is None else request.boundary_ratio
+        return cls(config, family.one_stack, boundary)
+
+    def begin_loop(self, loop: SamplingLoop) -> None:
+        self._enter_loop(loop.number)
+        self._ends = (loop.first_step + len(loop.noise_levels),)
+        if (boundary := self._boundary_ratio) is not None:
+            self._ends = (loop.first_step + sum(level >= boundary for level in loop.noise_levels), *self._ends)
+
+    def denoise(self, call: DenoiserInput, proceed: Callable[[DenoiserInput], object]) -> object:
+        self._enter_loop(call.loop)
+        last = self.step_info
+        previous = last.previous_step if last.step == call.step else last.step
+        self.begin_call(
+            call.denoiser, CacheStepInfo(call.name, call.loop, call.step, previous, call.branch, self._ends)
+        )
+        output = proceed(call)
+        self.end_call()
+        return output
+
+    @classmethod
+    @contextmanager
+    def patch_forward(
+        cls, denoiser: torch.nn.Module, runs: Sequence[BlockCache | None], layout: BatchLayout | None
+    ) -> Iterator[None]:
+        stacks_by_run = [{tuple(stack.indices): stack for stack in run._current} if run else {} for run in runs]
+        proxies: dict[str, list[BlockProxy]] = {}
+        for paths in {paths for stacks in stacks_by_run for paths in stacks}:
+            same_stack = [stacks.get(paths) for stacks in stacks_by_run]
+            proxies |= (BatchedStack(same_stack, layout) if layout else stacks_by_run[0][paths]).proxies()
+        # A batch that fails is run again in halves, so it must leave the histories as it found them.
+        saved = [(stack, stack.history.copy()) for stacks in stacks_by_run for stack in stacks.values() if layout]
+        owners = {path: vars(denoiser.get_submodule(path.rpartition(".")[0])) for path in proxies}
+        for path, attributes in owners.items():
+            attributes[path.rpartition(".")[2]] = proxies[path]  # found before the module's own children
+        try:
+            yield
+        except BaseException as error:
+            for stack, history in saved:
+                stack.restore(history)
+            if not isinstance(error, UnevenRowsError):
+                raise
+            for run in filter(None, runs):
+                run._is_unbatchable = True
+            raise UnbatchableError("with the block cache, their blocks' arguments cannot be told apart") from error
+        finally:
+            for path, attributes in owners.items():
+                del attributes[path.rpartition(".")[2]]
 
     @property
-    def learning(self) -> bool:
-        return any(stack.learning for stack in self.stacks)
+    def batch_key(self) -> Hashable:
+        """Runs with any settings, or with no cache, can share a batch, since each decides for its own rows."""
+        must_run_alone = self._is_unbatchable or any(stack.is_learning for stack in self._current)
+        return id(self) if must_run_alone else None
 
     @property
-    def warnings(self) -> list[str]:
-        if not (self._usable and self._ends):
+    def skipped_blocks(self) -> int:
+        return self.skipped_on_other_ranks + sum(stack.skipped for stack in self._current)
+
+    def warnings(self, steps: int) -> list[str]:
+        if not (self._has_residuals and self._ends):
             return ["cache_backend: this pipeline's blocks or steps cannot be cached; try --speedup"]
         if self._mask_ran_out:
             return ["steps_computation_mask: it is shorter than the run, and being static it cached every later step"]
         return []
 
-    def begin_loop(self) -> None:
-        self._stacks.clear()
-        self._ends = []
-        self._loop += 1
-
-    def announce(self, index: int, noise_levels: list[float]) -> None:
-        """The loop's timesteps from step `index`, from 1 down to 0. They tell how many steps each transformer has."""
-        self._ends = [index + len(noise_levels)]
-        if self._boundary_ratio is not None:
-            self._ends.insert(0, index + sum(level >= self._boundary_ratio for level in noise_levels))
-
-    def begin_call(self, denoiser: Any, branch: Hashable, index: int) -> None:
-        """Before the denoiser's call for `branch` at step `index`."""
-        if id(denoiser) not in self._stacks:
-            self._stacks[id(denoiser)] = self._find_stacks(denoiser, index)
-        self.stacks = self._stacks[id(denoiser)]
-        self.cue, self.skipped_elsewhere = CacheStepInfo(self._loop, tuple(self._ends), branch, index), 0
-        end = next((end for end in self._ends if end > index), None)
-        for stack in self.stacks:
-            stack.begin_call(branch, index, end)
-
-    def follow(self, denoiser: Any, cue: CacheStepInfo) -> None:
-        """Begin the call that another rank's cache has begun."""
-        self.end_call()
-        if cue.loop != self._loop:
-            self.begin_loop()
-        self._loop, self._ends = cue.loop, list(cue.ends)
-        self.begin_call(denoiser, cue.branch, cue.step)
-
-    def copy(self) -> Self:
-        """For a call that may turn out not to be wanted."""
-        self.end_call()
-        twin = copy.copy(self)
-        twin._stacks = {key: [stack.copy() for stack in stacks] for key, stacks in self._stacks.items()}
-        twin.stacks = []
-        return twin
-
-    def spread_over(self, spread: TokenShards) -> None:
-        """For the current call."""
-        for stack in self.stacks:
-            stack.spread = spread
+    def begin_call(self, denoiser: torch.nn.Module, info: CacheStepInfo) -> None:
+        """Prepare for a denoiser call. On other ranks, `info` comes from rank 0's cache."""
+        self._enter_loop(info.loop)
+        if info.denoiser not in self._stacks:
+            self._stacks[info.denoiser] = self._find_stacks(denoiser, info)
+        self._current = self._stacks[info.denoiser]
+        self.step_info, self.skipped_on_other_ranks = info, 0
+        end = next((end for end in info.ends if end > info.step), None)
+        for stack in self._current:
+            stack.begin_call(info.branch, info.step, info.previous_step, end)
 
     def end_call(self) -> None:
-        for stack in self.stacks:
-            self._usable |= stack.end_call()
+        for stack in self._current:
+            self._has_residuals |= stack.end_call()
             self._mask_ran_out |= stack.mask_ran_out
 
-    def _find_stacks(self, denoiser: Any, index: int) -> list[Stack]:
-        settings = self._config.second if denoiser is self._second else self._config.first
+    def set_shards(self, shards: TokenShards) -> None:
+        """Say how the tokens of the current call are divided among ranks."""
+        for stack in self._current:
+            stack.shards = shards
+
+    def fork(self) -> Self:
+        """Return a copy for a speculative call, whose effect on the history may have to be discarded."""
+        self.end_call()
+        fork = copy.copy(self)
+        fork._stacks = {name: [stack.copy() for stack in stacks] for name, stacks in self._stacks.items()}
+        fork._current = []
+        return fork
+
+    def _enter_loop(self, number: int) -> None:
+        if number != self._loop:
+            self._loop, self._stacks, self._ends = number, {}, ()
+
+    def _find_stacks(self, denoiser: torch.nn.Module, info: CacheStepInfo) -> list[BlockStack]:
+        settings = self._config.second if info.denoiser == "transformer_2" else self._config.first
         if self._config.mask_spans_run and isinstance(mask := settings.steps_computation_mask, list):
-            settings = settings.model_copy(update={"steps_computation_mask": mask[index:]})
+            settings = settings.model_copy(update={"steps_computation_mask": mask[info.step :]})
         lists = block_lists(denoiser)
-        stacks = [
-            Stack({name: lists[name] for name in names}, settings, self._config.extrapolate_all, index)
-            for names in stack_names(denoiser, self._joined)
-        ]
-        if not stacks:
-            raise RequestError(NO_STACK, "cache_backend")
+        if not lists or "down_blocks" in lists:  # a UNet's blocks change the shape, and so have no residual
+            raise RequestError(_NO_STACK, "cache_backend")
+        groups = [lists] if self._one_stack else [{path: blocks} for path, blocks in lists.items()]
+        stacks = [BlockStack(group, settings, self._config.extrapolate_all, info.step) for group in groups]
         if not any(stack.segments for stack in stacks):
             most = max(len(stack.blocks) for stack in stacks)
             raise RequestError(
                 f"with Bn_compute_blocks it leaves none of {most} blocks to skip; lower it", "Fn_compute_blocks"
             )
         return [stack for stack in stacks if stack.segments]
-
-
-@contextmanager
-def caching(denoiser: Any, caches: Sequence[BlockCache | None], layout: Layout | None = None) -> Iterator[None]:
-    """Around one call of the denoiser, for one job or for several in a `layout`. A batch that fails leaves no trace."""
-    by_names = [{tuple(stack.places): stack for stack in cache.stacks} if cache else {} for cache in caches]
-    stand_ins: dict[str, list[Any]] = {}
-    for names in {names for stacks in by_names for names in stacks}:
-        shared = SharedStack([stacks.get(names) for stacks in by_names], layout) if layout else by_names[0][names]
-        stand_ins |= shared.stand_ins()
-    saved = [(stack, stack.branch.copy()) for stacks in by_names for stack in stacks.values() if layout]
-    homes = {path: _home(denoiser, path) for path in stand_ins}
-    for path, (members, name) in homes.items():
-        members[name] = stand_ins[path]  # found before the module's own children
-    try:
-        yield
-    except BaseException:
-        for stack, branch in saved:
-            stack.restore(branch)
-        raise
-    finally:
-        for members, name in homes.values():
-            del members[name]
-
-
-def _home(denoiser: Any, path: str) -> tuple[dict[str, Any], str]:
-    owner, _, name = path.rpartition(".")
-    return vars(denoiser.get_submodule(owner)), name

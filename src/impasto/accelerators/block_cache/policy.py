@@ -1,8 +1,8 @@
-"""When the block cache may reuse a residual, and what it then adds. No model and no hook is known here."""
+"""The block cache's policy: when a residual may be reused, and what is added then. It knows nothing of models."""
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -11,18 +11,18 @@ from impasto.accelerators.block_cache.settings import BlockSettings
 
 
 class TokenShards:
-    """Where a call's tokens lie: here, all in this process. Ranks that share them must come to one decision."""
+    """How a call's tokens are divided among ranks, which must reach one decision. This base class is for one rank."""
 
-    def change(self, before: torch.Tensor, signal: torch.Tensor) -> float:
+    def relative_change(self, before: torch.Tensor, signal: torch.Tensor) -> float:
         return float((signal - before).abs_().mean() / before.abs().mean())
 
-    def own(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        """This process's tokens of a stream that was not divided yet."""
+    def local_part(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """Return this rank's tokens of a stream that has not been divided yet."""
         return whole
 
 
 class Residual:
-    """What some blocks added to a stream, with its finite differences over steps (TaylorSeer, Liu et al. 2025)."""
+    """What a segment added to a stream, with its finite differences over steps (TaylorSeer, Liu et al. 2025)."""
 
     def __init__(self, order: int, step: int) -> None:
         self._order = order
@@ -45,51 +45,50 @@ class Residual:
 
 @dataclass
 class Segment:
-    """Blocks that are run or skipped together, as they were last run."""
+    """Consecutive blocks that are run or skipped together, as they were when they last ran."""
 
-    signal: torch.Tensor | None = None
-    residuals: dict[str, Residual] = field(default_factory=dict)
-    outputs: tuple[str | None, ...] = ()  # the stream at each place of the last block's output
+    signal: torch.Tensor | None = None  # the tensor whose change since then decides whether to skip
+    residuals: dict[str, Residual] = field(default_factory=dict)  # by stream
+    output_names: tuple[str | None, ...] = ()  # the stream at each position of the last block's output
 
 
-class Branch:
-    """One guidance branch's history in one stack of blocks. Steps count from the transformer's first."""
+class BranchHistory:
+    """The history of one CFG branch in one stack of blocks. Steps count from the transformer's first."""
 
     def __init__(self, settings: BlockSettings) -> None:
+        self.segments: dict[int, Segment] = {}  # by their first block
         self._settings = settings
-        self.segments: dict[int, Segment] = {}
-        self._cached = self._in_a_row = 0  # steps
-        self._last_cached: int | None = None
-        self._changes = 0.0  # the sum of each step's first
-        self._last_changed: int | None = None
+        self._step = self._cached_steps = self._cached_in_a_row = 0
+        self._last_cached_step: int | None = None
+        self._total_change = 0.0  # the sum of the first change measured in each step
+        self._last_measured_step: int | None = None
 
     def copy(self) -> Self:
-        """Tensors are never written into, so the copy shares them."""
-        twin = copy.copy(self)
-        twin.segments = {
-            place: Segment(segment.signal, {k: copy.copy(v) for k, v in segment.residuals.items()}, segment.outputs)
-            for place, segment in self.segments.items()
+        """Return a copy that shares the tensors, which are never written into."""
+        copied = copy.copy(self)
+        copied.segments = {
+            first: replace(segment, residuals={name: copy.copy(each) for name, each in segment.residuals.items()})
+            for first, segment in self.segments.items()
         }
-        return twin
+        return copied
 
-    def reuses(
-        self, segment: Segment, signal: torch.Tensor, step: int, mask: list[int] | None, spread: TokenShards
-    ) -> bool:
-        """Decide, and count the step as cached if so."""
-        if self._last_cached not in (step - 1, step):
-            self._in_a_row = 0
-        if segment.signal is None or not self._allows(segment.signal, signal, step, mask, spread):
+    def begin_step(self, step: int, previous_step: int) -> None:
+        self._step = step
+        if self._last_cached_step not in (previous_step, step):
+            self._cached_in_a_row = 0
+
+    def decide_reuse(self, segment: Segment, signal: torch.Tensor, mask: list[int] | None, shards: TokenShards) -> bool:
+        """Return whether to skip the segment at this step, and count the step as cached if so."""
+        if segment.signal is None or not self._allows(segment.signal, signal, mask, shards):
             return False
-        if self._last_cached != step:
-            self._last_cached = step
-            self._cached += 1
-            self._in_a_row += 1
+        if self._last_cached_step != self._step:
+            self._last_cached_step = self._step
+            self._cached_steps += 1
+            self._cached_in_a_row += 1
         return True
 
-    def _allows(
-        self, before: torch.Tensor, signal: torch.Tensor, step: int, mask: list[int] | None, spread: TokenShards
-    ) -> bool:
-        settings = self._settings
+    def _allows(self, before: torch.Tensor, signal: torch.Tensor, mask: list[int] | None, shards: TokenShards) -> bool:
+        settings, step = self._settings, self._step
         warm_up = settings.max_warmup_steps
         if mask is not None and 0 in mask:
             warm_up = min(warm_up, mask.index(0))
@@ -100,17 +99,16 @@ class Branch:
                 return False
             if settings.steps_computation_policy == "static":
                 return True
-        earlier_in_a_row = self._in_a_row - (self._last_cached == step)
-        if 0 <= settings.max_cached_steps <= self._cached:
+        if 0 <= settings.max_cached_steps <= self._cached_steps:
             return False
-        if 0 <= settings.max_continuous_cached_steps <= earlier_in_a_row:
+        if 0 <= settings.max_continuous_cached_steps <= self._cached_in_a_row - (self._last_cached_step == step):
             return False
-        if 0 < (settings.max_accumulated_residual_diff_threshold or 0) <= self._changes:
+        if 0 < (settings.max_accumulated_residual_diff_threshold or 0) <= self._total_change:
             return False
         threshold = settings.residual_diff_threshold
         if not 0 < threshold < 1:
             return threshold >= 1
-        change = spread.change(before, signal)
-        if self._last_changed != step:
-            self._changes, self._last_changed = self._changes + change, step
+        change = shards.relative_change(before, signal)
+        if self._last_measured_step != step:
+            self._total_change, self._last_measured_step = self._total_change + change, step
         return change < threshold

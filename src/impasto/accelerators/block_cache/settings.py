@@ -8,19 +8,23 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from impasto.accelerators.base import AcceleratorConfig
 from impasto.accelerators.block_cache.step_masks import MaskName, from_bins, named_mask
 from impasto.errors import RequestError
 from impasto.request import MAX_STEPS, Request
 from impasto.utils.files import read_data
-from impasto.utils.schema import Float, Int, Schema
+from impasto.utils.schema import Float, Int
 
+Settings = Mapping[str, object]
+
+# The defaults of vLLM-Omni and SGLang Diffusion, which apply to cache_config.
 _SERVER_DEFAULTS = {
     "Fn_compute_blocks": 1,
     "residual_diff_threshold": 0.24,
     "max_warmup_steps": 4,
     "max_continuous_cached_steps": 3,
 }
-_SPELLINGS = {
+_KEY_ALIASES = {
     "scm_steps_mask_policy": "steps_computation_mask",
     "scm_preset": "steps_computation_mask",
     "scm_steps_policy": "steps_computation_policy",
@@ -32,8 +36,8 @@ _DEGREES = {"ulysses_size": "ulysses_degree", "ring_size": "ring_degree", "tp_si
 _LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
 
 
-class BlockSettings(Schema):
-    """For one transformer. The defaults here are those of cache-dit's YAML."""
+class BlockSettings(AcceleratorConfig):
+    """The block cache's settings for one transformer. The defaults here are those of cache-dit's YAML."""
 
     cache_type: Literal["DBCache", "DBPrune"] = "DBCache"
     Fn_compute_blocks: Int = Field(8, ge=1)
@@ -52,7 +56,7 @@ class BlockSettings(Schema):
     scm_cache_bins: list[NonNegativeInt] | None = None
     force_refresh_step_hint: Int | None = Field(None, ge=1)
     force_refresh_step_policy: Literal["once", "repeat"] = "once"
-    # cache-dit must be told these three. The engine sees them for itself.
+    # cache-dit must be told these three. They are accepted, but the engine observes them itself.
     enable_separate_cfg: bool | None = None
     cfg_compute_first: bool | None = None
     num_inference_steps: Int | None = None
@@ -68,6 +72,7 @@ class BlockSettings(Schema):
         return self
 
     def mask(self, steps: int) -> list[int] | None:
+        """Return the step mask for a run of `steps` steps, however it was given."""
         if isinstance(self.steps_computation_mask, str):
             return named_mask(self.steps_computation_mask, steps)
         if self.scm_compute_bins is not None and self.scm_cache_bins is not None:
@@ -77,14 +82,17 @@ class BlockSettings(Schema):
 
 @dataclass(frozen=True)
 class BlockConfig:
+    """The block cache's settings for a whole run."""
+
     first: BlockSettings
     second: BlockSettings  # for a second transformer
-    extrapolate_all: bool  # cache-dit's YAML has TaylorSeer hold the text stream; the servers extrapolate it too
-    mask_spans_run: bool = False  # a plan's does; otherwise each transformer and loop starts the mask afresh
+    has_secondary: bool  # whether the user gave settings for a second transformer
+    extrapolate_all: bool  # False for cache-dit's YAML, under which TaylorSeer extrapolates only the main stream
+    mask_spans_run: bool  # True for a plan's mask; otherwise each transformer and loop starts the mask afresh
 
 
-def read_cache_file(source: Any) -> dict[str, Any]:
-    """cache-dit's YAML, from a path or already read, with the cache's settings under `cache_config`."""
+def read_cache_file(source: object) -> dict[str, Any]:
+    """Return cache-dit's YAML, from a path or from its data, with the cache's settings under `cache_config`."""
     data = read_data(Path(source), "cache_dit_config") if isinstance(source, str | os.PathLike) else source
     if not isinstance(data, Mapping):
         raise RequestError("should be a map of cache-dit's settings, or a file of one", "cache_dit_config")
@@ -98,7 +106,7 @@ def read_cache_file(source: Any) -> dict[str, Any]:
 
 
 def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The load options that the other sections of cache-dit's YAML stand for."""
+    """Return the load options that the other sections of cache-dit's YAML stand for."""
     sections = [data.get(name) or {} for name in ("quantize_config", "parallelism_config")]
     if not all(isinstance(section, Mapping) for section in sections):
         raise RequestError("quantize_config and parallelism_config should be maps", "cache_dit_config")
@@ -114,8 +122,12 @@ def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def block_config(request: Request, family: Mapping[str, Any], family_second: Mapping[str, Any]) -> BlockConfig | None:
-    """What the user gave, over the family's defaults, over the general ones."""
+def block_config(request: Request, family: Settings, family_second: Settings) -> BlockConfig | None:
+    """Merge the request's settings over the model family's defaults. Return None if it asks for no block cache."""
+    if planned := request.cache_plan and request.cache_plan.cache_config:
+        if request.cache_backend == "cache_dit" or (request.cache_config, request.cache_dit_config) != (None, None):
+            raise RequestError("has block cache settings of its own; drop it, or the other cache options", "cache_plan")
+        request = request.but(cache_config=planned)
     if request.cache_dit_config is not None:
         field, base, given = "cache_dit_config", {}, read_cache_file(request.cache_dit_config).get("cache_config")
     else:
@@ -123,26 +135,27 @@ def block_config(request: Request, family: Mapping[str, Any], family_second: Map
     if given is None and request.cache_backend != "cache_dit":
         return None
     try:
-        first = _respelt(given or {})
+        first = _with_canonical_keys(given or {})
         second = first.pop("secondary", {})
         if not isinstance(second, Mapping):
             raise RequestError("should be a map of settings", "secondary")
-        second = _respelt(second)
+        second = _with_canonical_keys(second)
         shared = {key: value for key, value in first.items() if key not in _MASK_KEYS or not _MASK_KEYS & second.keys()}
         return BlockConfig(
             BlockSettings.parse(base | first),
             BlockSettings.parse(base | dict(family_second) | shared | second),
+            has_secondary="secondary" in (given or {}),
             extrapolate_all=field == "cache_config",
-            mask_spans_run=request.cache_plan is not None,
+            mask_spans_run=bool(planned),
         )
     except RequestError as error:
         raise RequestError(str(error), field) from error
 
 
-def _respelt(given: Mapping[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+def _with_canonical_keys(given: Settings) -> dict[str, object]:
+    settings: dict[str, object] = {}
     for key, value in given.items():
-        name = _SPELLINGS.get(key, key)
+        name = _KEY_ALIASES.get(key, key)
         if name in settings:
             raise RequestError(f"is another spelling of a key that is given too ({name}); keep one", key)
         if value is not None:

@@ -9,7 +9,7 @@ Bins = tuple[tuple[int, ...], tuple[int, ...]]  # runs of computed steps, and of
 _NAMES = ("slow", "medium", "fast", "ultra")
 _FULL_LENGTH = 28
 
-# By the fewest steps that they serve, each name's bins.
+# Each table serves runs of at least that many steps, and has the bins of each name in _NAMES.
 _TABLES: dict[int, tuple[Bins, ...]] = {
     16: (
         ((8, 3, 3, 2, 1, 1), (1, 2, 2, 2, 3)),
@@ -33,6 +33,7 @@ def from_bins(computed: list[int], cached: list[int]) -> list[int]:
 
 
 def named_mask(name: MaskName, steps: int) -> list[int]:
+    """Return one of cache-dit's preset masks, fitted to `steps`. The last step is always computed."""
     if steps < min(_TABLES):
         mask = [1, 1, 0, 1] if steps == 4 else [1, 1, 1, 0, 0, 1, 1][:steps]
     else:
@@ -55,7 +56,7 @@ def _grow(computed: list[int], cached: list[int], steps: int) -> None:
 
 
 def _trim(computed: list[int], cached: list[int], steps: int) -> None:
-    """Shorten the last bin of each kind by turns."""
+    """Shorten the last cached bin and the last computed bin alternately, until they cover only `steps`."""
     turns = cycle((cached, computed))
     while sum(computed) + sum(cached) > steps:
         if bins := next(turns):

@@ -1,179 +1,235 @@
-"""Forecasting what the sampler would be given at the steps where the denoiser is skipped.
+"""The forecast accelerator: it skips the denoiser at some steps, and predicts what the noise scheduler would get.
 
-The forecast is of the output after guidance. So it is the same for one, two or three calls a step, batched
-or not, and it has the latent's shape even where the denoiser's input does not.
+The prediction is of the output after CFG. So it works alike for one, two or three denoiser calls a step, batched or
+not, and it has the latent's shape even where the denoiser's input does not.
 """
 
+from __future__ import annotations
+
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from impasto.accelerators.forecast.cfg_gaps import branch_gaps
+from impasto.accelerators.base import Accelerator, DenoiserInput, SamplingLoop, SchedulerStep
 from impasto.accelerators.forecast.plan import Plan
 from impasto.accelerators.forecast.schedule import EVEN, Bend, budget, spread
 from impasto.errors import RequestError
 
+if TYPE_CHECKING:
+    from impasto.models.checkpoint import Checkpoint
+    from impasto.request import Request
 
-@dataclass(frozen=True)
-class Step:
-    """One call of a scheduler."""
-
-    index: int
-    stream: int  # video and its audio each have a scheduler
-    output: torch.Tensor  # meaningless where not `real`
-    latent: torch.Tensor
-    real: bool
-    trial: Callable[[torch.Tensor], torch.Tensor]  # the next latent for a given output, with no side effect
-    answers: Sequence[Any] = ()  # the denoiser's own outputs, before guidance
+_MAX_CFG_GAPS = 2
 
 
 @dataclass(frozen=True)
-class Point:
+class ComputedStep:
+    """What the forecast remembers of a step at which the denoiser ran."""
+
     index: int
     output: torch.Tensor
     latent: torch.Tensor
-    gaps: Sequence[torch.Tensor] = ()  # from the output to its branches
+    cfg_gaps: Sequence[torch.Tensor] = ()  # each CFG branch's output minus `output`
 
 
-class Forecast:
-    """The unfitted rule: evenly spread real steps, and a straight line through the last two."""
+class Forecast(Accelerator):
+    """The forecast of `--speedup`: it computes evenly spread steps, and extends a line through the last two.
 
-    depth = 2
-    reads_branches = False
+    At a skipped step the pipeline gets each call's last computed output, only so that its CFG code has tensors of the
+    right shape. `before_step` then replaces the result on its way into the noise scheduler.
+    """
+
+    name = "forecast"
+    depth = 2  # how many computed steps to remember
+    uses_cfg_gaps = False
 
     def __init__(self, speedup: float, bend: Bend = EVEN) -> None:
         self.speedup = speedup
-        self.bend = bend
-        self.noisy = False  # whether the sampler adds fresh noise
-        self.loops: list[int] = []
-        self.computed: list[int] = []
-        self.warnings: list[str] = []
-        self._due: set[int] = set()
-        self._end = 0
-        self._history: dict[int, deque[Point]] = {}
+        self.loop_lengths: list[int] = []
+        self.computed: list[int] = []  # the steps at which the denoiser ran
+        self._bend = bend
+        self._warnings: list[str] = []
+        self._scheduler_adds_noise = False
+        self._to_compute: set[int] = set()
+        self._loop = self._loop_end = 0
+        self._computes_step = True
+        self._first_branch: Hashable = None  # of the previous step
+        self._last_outputs: dict[Hashable, object] = {}  # by branch
+        self._history: dict[int, deque[ComputedStep]] = {}  # by stream, the newest first
 
-    def begin_loop(self, index: int, length: int) -> None:
-        self.loops.append(length)
-        self._history.clear()
-        self._schedule(index, length)
+    @classmethod
+    def from_request(cls, request: Request, checkpoint: Checkpoint) -> Forecast | None:
+        if request.cache_plan is not None:
+            return None if request.cache_plan.cache_config else PlannedForecast(request.cache_plan)
+        return Forecast(request.speedup) if request.speedup is not None and request.speedup > 1 else None
 
-    def skips(self, index: int) -> bool:
-        return index < self._end and index not in self._due
+    def begin_loop(self, loop: SamplingLoop) -> None:
+        if loop.has_step_hooks:
+            self.loop_lengths.append(len(loop.noise_levels))
+            self._history.clear()
+            self._schedule(loop.first_step, len(loop.noise_levels))
 
-    def restart(self, index: int) -> None:
-        """Step `index` is real whatever the schedule said, and earlier outputs tell nothing about later ones."""
-        self._history.clear()
-        if self.skips(index):
-            self._reschedule(index)
+    def denoise(self, call: DenoiserInput, proceed: Callable[[DenoiserInput], object]) -> object:
+        if call.position == 0:
+            self._begin_step(call)
+        if not self._computes_step and call.branch in self._last_outputs:
+            return self._last_outputs[call.branch]
+        output = proceed(call)
+        if is_reusable(output):
+            self._last_outputs[call.branch] = output
+        return output
 
-    def output(self, step: Step) -> torch.Tensor:
-        """What the scheduler gets at this step."""
+    def before_step(self, step: SchedulerStep) -> torch.Tensor:
         history = self._history.setdefault(step.stream, deque(maxlen=self.depth))
         if history and history[0].latent.shape != step.latent.shape:
             history.clear()
-        if step.real:
-            gaps = branch_gaps(step.answers, step.output) if self.reads_branches else ()
-            history.appendleft(Point(step.index, step.output.clone(), step.latent.clone(), gaps))
+        if self._computes_step:
+            gaps = _cfg_gaps(self._last_outputs.values(), step.output) if self.uses_cfg_gaps else ()
+            history.appendleft(ComputedStep(step.index, step.output.clone(), step.latent.clone(), gaps))
             if self.computed[-1:] != [step.index]:
                 self.computed.append(step.index)
         return self._predict(step, history).to(step.output.dtype) if history else step.output
 
-    def observe(self, step: Step, next_latent: torch.Tensor) -> None:
-        """Called with each step's result."""
+    def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
+        self._scheduler_adds_noise |= drew_noise and self._computes_step
 
-    def _schedule(self, index: int, length: int) -> None:
+    def warnings(self, steps: int) -> list[str]:
+        if not self.loop_lengths:
+            return ["speedup: this pipeline passes no denoiser output to a scheduler's step, so it ran in full"]
+        if not self._warnings and (computed := len(self.computed)) * self.speedup > steps + 1e-6:
+            cut = f"a cut of {steps / computed:.3g}x"
+            return [f"speedup: {computed} of this pipeline's {steps} steps had to be computed, {cut}"]
+        return self._warnings
+
+    def _begin_step(self, call: DenoiserInput) -> None:
+        """Decide, at a step's first denoiser call, whether the step is computed."""
+        is_skippable = call.step < self._loop_end and call.step not in self._to_compute
+        self._computes_step = call.loop != self._loop or not is_skippable
+        # With another denoiser or other shapes, the earlier outputs say nothing about the later ones.
+        has_changed = call.branch != self._first_branch
+        if call.loop == self._loop and (has_changed or (is_skippable and call.branch not in self._last_outputs)):
+            self._history.clear()
+            self._computes_step = True
+            if is_skippable:
+                self._reschedule(call.step)
+        self._loop, self._first_branch = call.loop, call.branch
+        if self._computes_step:
+            self._last_outputs.clear()
+
+    def _schedule(self, first_step: int, length: int) -> None:
         count = budget(length, self.speedup)
-        self._end = index + length
-        self._due = {index + step for step in spread(count, length, self.bend)}
-        if index == 0 and count * self.speedup > length + 1e-6:
+        self._loop_end = first_step + length
+        self._to_compute = {first_step + step for step in spread(count, length, self._bend)}
+        if first_step == 0 and count * self.speedup > length + 1e-6:
             outcome = "ran in full" if count == length else f"was cut by {length / count:.3g}x"
-            self.warnings.append(f"speedup: a run of {length} steps is too short for {self.speedup:g}x, and {outcome}")
+            self._warnings.append(f"speedup: a run of {length} steps is too short for {self.speedup:g}x, and {outcome}")
 
     def _reschedule(self, index: int) -> None:
-        left = max(1, sum(step > index for step in self._due))
-        self._due = {index + step for step in spread(left, self._end - index)}
+        """Spread the remaining computed steps again, because step `index` had to be computed out of turn."""
+        remaining = max(1, sum(step > index for step in self._to_compute))
+        self._to_compute = {index + step for step in spread(remaining, self._loop_end - index)}
 
-    def _predict(self, step: Step, history: Sequence[Point]) -> torch.Tensor:
-        if step.real:
+    def _predict(self, step: SchedulerStep, history: Sequence[ComputedStep]) -> torch.Tensor:
+        if self._computes_step:
             return step.output
         line = line_weights(step, history)
-        output = weighted_sum(line, [point.output for point in history])
-        if self.noisy and len(history) > 1:
-            # No line foresees fresh noise. Answer it as the denoiser answered the latent's last change.
+        output = weighted_sum(line, [past.output for past in history])
+        if self._scheduler_adds_noise and len(history) > 1:
+            # A line cannot predict fresh noise. Assume that the output responds to it as to the latent's last change.
             new, old = history[0], history[1]
-            moved, answered = new.latent.float() - old.latent, new.output.float() - old.output
-            gain = (moved * answered).sum() / moved.square().sum().clamp(min=1e-30)
-            output += gain * (step.latent - weighted_sum(line, [point.latent for point in history]))
+            latent_change, output_change = new.latent.float() - old.latent, new.output.float() - old.output
+            slope = (latent_change * output_change).sum() / latent_change.square().sum().clamp(min=1e-30)
+            output += slope * (step.latent - weighted_sum(line, [past.latent for past in history]))
         return output
 
 
 class PlannedForecast(Forecast):
-    """The steps and weights of a plan."""
+    """The forecast of `--cache-plan`: a plan gives the steps to compute, and fitted weights for every step."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.steps / len(plan.computed))
-        self.plan = plan
+        self._plan = plan
         self._weights = plan.weights
         entries = [weights for row in plan.weights for weights in row if weights]
         self.depth = max([self.depth, *(len(weights.outputs) for weights in entries)])
-        self.reads_branches = any(weights.branches for weights in entries)
+        self.uses_cfg_gaps = any(weights.branches for weights in entries)
 
-    def _schedule(self, index: int, length: int) -> None:
-        if index == 0 and length != self.plan.first_loop:
+    def _schedule(self, first_step: int, length: int) -> None:
+        if first_step == 0 and length != self._plan.first_loop:
             raise RequestError(
-                f"it was fitted for a step count of {self.plan.first_loop}, and this request runs {length}; "
+                f"it was fitted for a step count of {self._plan.first_loop}, and this request runs {length}; "
                 "give the strength and schedule that it was tuned with, or tune again",
                 "cache_plan",
             )
-        self._end = min(index + length, self.plan.steps)
-        self._due = set(self.plan.computed)
+        self._loop_end = min(first_step + length, self._plan.steps)
+        self._to_compute = set(self._plan.computed)
 
     def _reschedule(self, index: int) -> None:
         self._weights = []
-        self.warnings.append(f"cache_plan: the run left the plan at step {index}, and went on unfitted; tune again")
+        self._warnings.append(f"cache_plan: the run left the plan at step {index}, and went on unfitted; tune again")
 
-    def _predict(self, step: Step, history: Sequence[Point]) -> torch.Tensor:
+    def _predict(self, step: SchedulerStep, history: Sequence[ComputedStep]) -> torch.Tensor:
         row = self._weights[step.index] if step.index < len(self._weights) else []
         weights = row[step.stream] if step.stream < len(row) else None
-        if weights and any(any(own[len(at.gaps) :]) for own, at in zip(weights.branches, history, strict=False)):
-            # A missing gap is no gap of zero where the pipeline negates or scales its outputs.
+        pairs = list(zip(weights.branches if weights else (), history, strict=False))
+        if any(any(gap_weights[len(past.cfg_gaps) :]) for gap_weights, past in pairs):
+            # A missing gap cannot count as zero, since the pipeline may negate or scale its outputs.
             self._weights, weights = [], None
-            self.warnings.append("cache_plan: it weighs guidance branches that this run lacks, so it went on unfitted")
-        if weights and len(weights.outputs) == len(history):
-            gaps = [
-                term
-                for own, point in zip(weights.branches, history, strict=False)
-                for term in zip(own, point.gaps, strict=False)
-            ]
-            factors = [*weights.outputs, *weights.latents, *(factor for factor, _ in gaps)]
-            return weighted_sum(factors, [*basis(step, history), *(gap for _, gap in gaps)])
-        return super()._predict(step, history)
+            self._warnings.append("cache_plan: it weighs CFG branches that this run lacks, so it went on unfitted")
+        if not weights or len(weights.outputs) != len(history):
+            return super()._predict(step, history)
+        gaps = [term for gap_weights, past in pairs for term in zip(gap_weights, past.cfg_gaps, strict=False)]
+        factors = [*weights.outputs, *weights.latents, *(factor for factor, _ in gaps)]
+        return weighted_sum(factors, [*basis(step, history), *(gap for _, gap in gaps)])
 
 
-def line_weights(step: Step, history: Sequence[Point]) -> list[float]:
-    """Weights for `history` that extend the line through its two newest outputs.
+def is_reusable(output: object) -> bool:
+    """Return whether a denoiser output holds only tensors. One that holds a KV cache cannot be returned twice."""
+    if isinstance(output, Mapping | list | tuple):
+        return all(map(is_reusable, output.values() if isinstance(output, Mapping) else output))
+    return isinstance(output, torch.Tensor | None)
 
-    Steps are the axis, not timesteps: some samplers repeat those, and it measures no worse.
+
+def line_weights(step: SchedulerStep, history: Sequence[ComputedStep]) -> list[float]:
+    """Return weights for `history` that extend the line through its two newest outputs to `step`.
+
+    The axis is the step index, because some schedulers repeat timesteps, and timesteps measured no better.
     """
     weights = [1.0] + [0.0] * (len(history) - 1)
-    if len(history) > 1 and (gap := history[0].index - history[1].index):
-        beyond = (step.index - history[0].index) / gap
+    if len(history) > 1 and (distance := history[0].index - history[1].index):
+        beyond = (step.index - history[0].index) / distance
         weights[:2] = 1 + beyond, -beyond
     return weights
 
 
-def basis(step: Step, history: Sequence[Point]) -> list[torch.Tensor]:
-    """The vectors that the `outputs` and `latents` of a plan's weights multiply."""
-    return [*(point.output for point in history), step.latent, *(point.latent for point in history)]
+def basis(step: SchedulerStep, history: Sequence[ComputedStep]) -> list[torch.Tensor]:
+    """Return the tensors that the `outputs` and `latents` of a plan's weights multiply."""
+    return [*(past.output for past in history), step.latent, *(past.latent for past in history)]
 
 
-def weighted_sum(weights: Sequence[float], vectors: Sequence[torch.Tensor]) -> torch.Tensor:
+def weighted_sum(weights: Sequence[float], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     # In float32 whatever the model's precision, since the terms largely cancel.
-    total = torch.zeros_like(vectors[0], dtype=torch.float32)
-    for weight, vector in zip(weights, vectors, strict=True):
+    total = torch.zeros_like(tensors[0], dtype=torch.float32)
+    for weight, tensor in zip(weights, tensors, strict=True):
         if weight:
-            total.add_(vector, alpha=weight)
+            total.add_(tensor, alpha=weight)
     return total
+
+
+def _cfg_gaps(denoiser_outputs: Iterable[object], guided: torch.Tensor) -> list[torch.Tensor]:
+    """Return each CFG branch's output minus the guided output, without knowing the pipeline's CFG formula.
+
+    The gaps change at another pace than the guided output, so they help to predict it. The last branch is left out,
+    because it follows from the others and the guided output. So is a branch that the pipeline reshapes before CFG.
+    """
+    branches: list[torch.Tensor] = []
+    for output in denoiser_outputs:
+        parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+        for part in parts:
+            if isinstance(part, torch.Tensor) and part.shape[1:] == guided.shape[1:] and len(part) % len(guided) == 0:
+                branches += part.split(len(guided))  # batched CFG has all its branches in one call
+                break
+    return [branch.to(guided.device).float() - guided for branch in branches[:-1][:_MAX_CFG_GAPS]]

@@ -18,20 +18,20 @@ VERSION = 2
 MAX_DEPTH = 8
 
 
-def _as_saved(settings: dict[str, Any]) -> Any:
-    """JSON has no infinity, which is a default of DPM-Solver's. A request must be compared with what a file holds."""
+def _as_saved(settings: object) -> object:
+    """Convert settings as saving does, so that they compare equal to a file's. JSON lacks DPM-Solver's infinity."""
     return json.loads(json.dumps(storable(settings)), parse_constant=lambda name: None)
 
 
-Settings = Annotated[dict[str, Any], AfterValidator(_as_saved)]
+Settings = Annotated[dict[str, object], AfterValidator(_as_saved)]
 
 
 class Weights(Schema):
-    """A step's output as a weighted sum. Each list runs from the newest back."""
+    """The weights that give one step's output as a sum of earlier tensors. Each list starts with the newest."""
 
-    outputs: list[float] = Field(min_length=1, max_length=MAX_DEPTH)  # the real outputs so far
+    outputs: list[float] = Field(min_length=1, max_length=MAX_DEPTH)  # the outputs of the computed steps so far
     latents: list[float]  # this step's latent, then the latent at each of those outputs
-    branches: list[list[float]] = Field([])  # for each of those outputs, the gaps from it to its guidance branches
+    branches: list[list[float]] = Field([])  # for each of those outputs, its CFG gaps
 
     @model_validator(mode="after")
     def _paired(self) -> Self:
@@ -43,7 +43,7 @@ class Weights(Schema):
 
 
 class Target(Schema):
-    """A model, a sampler and a request, as far as a plan depends on them."""
+    """What a plan was fitted for: the model, the noise scheduler, and the request fields that affect it."""
 
     model: str
     fingerprint: str
@@ -55,11 +55,11 @@ class Target(Schema):
 
 
 class Score(Schema):
-    """As measured on outputs that were not fitted on."""
+    """A plan's speed and fidelity, measured on outputs that it was not fitted on."""
 
     samples: int
-    cut: float
-    speed: float
+    cut: float  # the full run's denoiser work over the plan's
+    speed: float  # the full run's time over the plan's
     mean_psnr: float
     worst_psnr: float
 
@@ -71,13 +71,15 @@ class _File(Schema):
 
 
 class Plan(_File):
+    """The result of `impasto tune` for one model and step count: which steps to compute, and how to skip the rest."""
+
     version: Literal[1, 2] = 2
     fitted_for: Target
-    speedup: float | None = None  # that it was tuned for, and by which a request picks it
-    steps: int = Field(ge=1)  # of the sampler, over all its loops; Heun takes two for each inference step
-    first_loop: int = Field(ge=1)  # the steps that the sampler announces for its first loop
+    speedup: float | None = None  # the goal that it was tuned for, by which a request picks it from a PlanSet
+    steps: int = Field(ge=1)  # of the scheduler, over all its loops; Heun takes two for each inference step
+    first_loop: int = Field(ge=1)  # the steps that the scheduler announces for its first loop
     computed: list[int]
-    weights: list[list[Weights | None]] = Field([], repr=False)  # [step][stream]; else the unfitted rule
+    weights: list[list[Weights | None]] = Field([], repr=False)  # [step][stream]; empty means unfitted
     cache_config: dict[str, Any] | None = None  # the block cache's settings, where that scored best
     score: Score | None = None
 
@@ -91,8 +93,8 @@ class Plan(_File):
         return self
 
     @classmethod
-    def load(cls, source: Any) -> "Plan":
-        """From a path, or from the data of a plan file. Of several plans, this is the first."""
+    def load(cls, source: object) -> "Plan":
+        """Load a plan from a path, or from the data of a plan file. If it has several, return the first."""
         return plans_in(load_plans(source))[0]
 
 
@@ -103,24 +105,25 @@ class PlanSet(_File):
     plans: list[Plan] = Field(min_length=1)
 
 
-def load_plans(source: Any) -> Plan | PlanSet:
-    """From a path, or from the data of a plan file."""
+def load_plans(source: object) -> Plan | PlanSet:
+    """Load the plans from a path, or from the data of a plan file."""
     if isinstance(source, Plan | PlanSet):
         return source
-    is_path = isinstance(source, str | os.PathLike)
-    name, data = (source, read_json(Path(source), "cache_plan")) if is_path else ("the value", source)
-    cure = "make one with `impasto tune`"
+    name, data = "the value", source
+    if isinstance(source, str | os.PathLike):
+        name, data = str(source), read_json(Path(source), "cache_plan")
+    remedy = "make one with `impasto tune`"
     if not isinstance(data, Mapping) or "version" not in data:
-        raise RequestError(f"{name} is not a plan; {cure}", "cache_plan")
+        raise RequestError(f"{name} is not a plan; {remedy}", "cache_plan")
     if not isinstance(data["version"], int | float):
-        raise RequestError(f"{name} is damaged (version: should be a number); {cure}", "cache_plan")
+        raise RequestError(f"{name} is damaged (version: should be a number); {remedy}", "cache_plan")
     if data["version"] not in range(1, VERSION + 1):
         found = f"{name} has format version {data['version']}, and this Impasto reads up to {VERSION}"
-        raise RequestError(f"{found}; upgrade, or {cure}", "cache_plan")
+        raise RequestError(f"{found}; upgrade, or {remedy}", "cache_plan")
     try:
         return PlanSet.parse(data) if "plans" in data else Plan.parse(data)
     except RequestError as error:
-        raise RequestError(f"{name} is damaged ({error}); {cure}", "cache_plan") from error
+        raise RequestError(f"{name} is damaged ({error}); {remedy}", "cache_plan") from error
 
 
 def plans_in(source: Plan | PlanSet) -> list[Plan]:
@@ -128,7 +131,7 @@ def plans_in(source: Plan | PlanSet) -> list[Plan]:
 
 
 def for_speedup(source: Plan | PlanSet, speedup: float | None) -> list[Plan]:
-    """The plans that were tuned for `speedup`, or all of them if none is asked for."""
+    """Return the plans that were tuned for `speedup`, or all of them if none is asked for."""
     plans = plans_in(source)
     if found := [plan for plan in plans if speedup in (None, plan.speedup)]:
         return found
@@ -140,14 +143,14 @@ def for_speedup(source: Plan | PlanSet, speedup: float | None) -> list[Plan]:
 
 
 def pick(source: Plan | PlanSet, speedup: float | None, steps: int | None) -> Plan:
-    """The first plan for this speed and step count."""
+    """Return the first plan for this speed and step count."""
     plans = for_speedup(source, speedup)
     for plan in plans:
         if plan.fitted_for.num_inference_steps == steps:
             return plan
     counts = _either(str(plan.fitted_for.num_inference_steps) for plan in plans)
-    cure = f"ask for {counts} steps, or tune again"
-    raise RequestError(f"it was fitted for num_inference_steps {counts}, not {steps}; {cure}", "cache_plan")
+    remedy = f"ask for {counts} steps, or tune again"
+    raise RequestError(f"it was fitted for num_inference_steps {counts}, not {steps}; {remedy}", "cache_plan")
 
 
 def _either(words: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Which steps of a loop call the denoiser."""
+"""Chooses the steps of a sampling loop at which the forecast runs the denoiser."""
 
 import math
 
@@ -10,15 +10,15 @@ EVEN: Bend = (0.0, 0.0)
 
 
 def budget(length: int, speedup: float) -> int:
-    """How many of `length` steps to compute."""
+    """Return how many of `length` steps to compute."""
     return length if length < MIN_STEPS else max(MIN_COMPUTED, math.floor(length / speedup + 1e-9))
 
 
 def spread(count: int, length: int, bend: Bend = EVEN) -> list[int]:
-    """`count` of the steps below `length`, from 0.
+    """Return `count` step indices below `length`, starting at 0 and evenly spaced unless `bend` shifts them.
 
-    The first number of `bend` widens the gaps at the start and narrows them at the end, by that share.
-    The second widens them at both ends.
+    The first number of `bend` widens the spacing at the start and narrows it at the end, by that fraction.
+    The second widens it at both ends.
     """
     steps: list[int] = []
     for k in range(count):

@@ -1,150 +1,106 @@
-"""Choosing which waiting calls run as one, and running them."""
+"""The batch builder: it chooses which waiting denoiser calls run as one batch, and joins their arguments."""
 
 import functools
 import logging
-import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
-from impasto.accelerators.block_cache.batching import Layout, UnevenRowsError
-from impasto.accelerators.block_cache.cache import caching
+from impasto.accelerators.base import Args, BatchLayout, Kwargs
 from impasto.engine.batching.size_tuner import BatchSizeTuner
 from impasto.engine.batching.verifier import BatchVerifier
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
-from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
-from impasto.utils.tensors import synchronize
 
 _log = logging.getLogger(__name__)
 _MAX_OBSTACLES = 16
 
 
-@dataclass(frozen=True)
-class Answer:
-    output: Any = None
-    error: Exception | None = None
-
-
 class BatchBuilder:
-    """For the device's thread only."""
+    """Batches calls that a BatchVerifier has shown to be safe together, up to the size that a BatchSizeTuner finds."""
 
-    def __init__(self, most: int, longest: float, device: torch.device) -> None:
-        self.sizes: Counter[int] = Counter()  # how many calls of the denoiser there were of each
-        self.pauses = 0  # turns that ended with no such call
-        self.obstacles: tuple[str, ...] = ()  # why jobs that look alike have had to take turns
-        self.rehearsing = 0  # while set, batches are of this size whether that pays or not
-        self._most = most
-        self._device = device
-        self._trusts = functools.lru_cache(maxsize=256)(lambda form: BatchVerifier())
-        self._gains = functools.lru_cache(maxsize=256)(lambda size: BatchSizeTuner(most, longest))
+    def __init__(self, max_batch_size: int, max_batch_seconds: float) -> None:
+        self.obstacles: tuple[str, ...] = ()  # the reasons why calls that look alike have not shared a batch
+        self._forced_size = 0
+        self._max_batch_size = max_batch_size
+        self._verifiers = functools.lru_cache(maxsize=256)(lambda signature: BatchVerifier())
+        self._tuners = functools.lru_cache(maxsize=256)(lambda shape: BatchSizeTuner(max_batch_size, max_batch_seconds))
 
-    def limit(self, call: DenoiserCall) -> int:
-        if self._most == 1 or not call.rows.count or self._trust(call).refusal:
+    def batch_size(self, call: DenoiserCall) -> int:
+        """Return the largest batch to build for calls like this one."""
+        if self._max_batch_size == 1 or not call.batchable.rows or self._verifier(call).failure:
             return 1
-        return self.rehearsing or self._gain(call).limit
+        return self._forced_size or self._tuner(call).limit
 
-    def weighs_guesses(self, call: DenoiserCall) -> bool:
-        """Whether a call should be timed for its guesses' sake. Once they are seen not to pay, a GPU is spared that."""
-        gain = self._gain(call) if call.guesses else None
-        return gain is not None and (self._device.type == "cpu" or gain.limit > 1 or not gain.measured_any)
+    @contextmanager
+    def forcing_size(self, size: int) -> Iterator[None]:
+        """Build batches of this size whether or not they are faster, so that the warm-up compiles them."""
+        self._forced_size = size
+        yield
+        self._forced_size = 0
 
-    def gather(self, first: DenoiserCall, others: Iterable[DenoiserCall]) -> list[DenoiserCall]:
-        """`first`, and as many of the others as can and should run with it."""
+    def build(self, first: DenoiserCall, candidates: Iterable[DenoiserCall]) -> list[DenoiserCall]:
+        """Return `first`, and as many of the candidates as can and should run with it."""
         batch = [first]
-        if (limit := self.limit(first)) == 1 or not _may_join(first):
+        if (size := self.batch_size(first)) == 1:
             return batch
         try:
-            for call in others:
-                if len(batch) == limit:
+            for call in candidates:
+                if len(batch) == size:
                     break
-                if self._fits(first, call):
+                if self._can_join(first, call):
                     batch.append(call)
-        except Exception as error:
+        except Exception as error:  # from a trial of the verifier, which is a batch of two
             if not out_of_memory(error):
                 raise
-            self._gain(first).overflowed(2)
+            self.record_oom(first, 2)
             return [first]
         return batch
 
-    def run(self, batch: Sequence[DenoiserCall], contended: bool) -> list[Answer]:
-        """An error belongs to one call alone. While others wait, the device is timed, which means waiting for it."""
-        started = time.perf_counter()
-        try:
-            outputs = self._invoke(batch, contended)
-        except Exception as error:
-            if len(batch) == 1:
-                return [Answer(error=error)]
-            self._blame(batch, error)
-        else:
-            if batch[0].is_pause:
-                self.pauses += 1
-            else:
-                self.sizes[len(batch)] += 1
-            if contended:
-                self._account(batch, time.perf_counter() - started)
-            return [Answer(output) for output in outputs]
-        # Outside the handler, whose traceback holds the failed call's memory.
-        half = len(batch) // 2
-        answers = self.run(batch[:half], contended) + self.run(batch[half:], contended)
-        if all(map(_may_join, batch)) and not any(answer.error for answer in answers):
-            self._gain(batch[0]).overflowed(len(batch))  # no job is at fault, so the size is
-        return answers
+    def join(self, batch: Sequence[DenoiserCall]) -> tuple[Args, Kwargs, BatchLayout]:
+        """Return the arguments of the one call that computes a whole batch."""
+        members = [call.batchable for call in batch]
+        args, kwargs = members[0].join(members, self._verifier(batch[0]).batched_args or set())
+        longest = max(member.text_length for member in members)
+        return args, kwargs, BatchLayout(members[0].rows, [longest - member.text_length for member in members])
 
-    def _fits(self, first: DenoiserCall, call: DenoiserCall) -> bool:
-        if call.key != first.key:
-            if call.rows.size == first.rows.size and (objects := first.rows.objects):
-                self._note(f"each passes the denoiser an object of its own ({', '.join(objects)})")
-            return False
-        if not (_may_join(call) and call.same_state(first)):
-            return False
-        trust = self._trust(first)
-        if not (allowed := trust.allows(first, call)) and trust.obstacle:
-            self._note(trust.obstacle)
-        return allowed
+    def needs_timing(self, call: DenoiserCall, device: torch.device) -> bool:
+        """Return whether to time a lone run's call, to learn whether its speculative calls are worth batching.
 
-    def _note(self, obstacle: str) -> None:
+        Timing makes the host wait for a GPU, so there it stops once they are seen not to be.
+        """
+        tuner = self._tuner(call) if call.speculative else None
+        return tuner is not None and (device.type == "cpu" or tuner.limit > 1 or not tuner.has_times)
+
+    def record_time(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
+        for call in batch:
+            call.seconds = seconds / len(batch)
+        if self._max_batch_size > 1 and not self._forced_size and not any(call.skipped_blocks for call in batch):
+            self._tuner(batch[0]).record_time(len(batch), seconds)
+
+    def record_oom(self, call: DenoiserCall, size: int) -> None:
+        self._tuner(call).record_oom(size)
+
+    def note_obstacle(self, obstacle: str) -> None:
         if obstacle not in self.obstacles and len(self.obstacles) < _MAX_OBSTACLES:
             self.obstacles = (*self.obstacles, obstacle)
             _log.info("jobs take turns instead of sharing a batch: %s", obstacle)
 
-    def _invoke(self, batch: Sequence[DenoiserCall], wait: bool) -> list[Any]:
-        first, layout = batch[0], None
-        arguments = first.args, first.kwargs
-        if len(batch) > 1:
-            arguments = first.rows.joined([call.rows for call in batch], self._trust(first).stacked or set())
-            longest = max(call.rows.text_length for call in batch)
-            layout = Layout(first.rows.count, [longest - call.rows.text_length for call in batch])
-        first.ambient.use_loras()
-        with caching(first.denoiser, [call.blocks for call in batch], layout):
-            output = first.invoke(*arguments, skips_blocks=any(call.blocks for call in batch))
-            if wait:
-                synchronize(self._device)
-            return first.rows.parted(output, len(batch)) if layout else [output]
+    def _can_join(self, first: DenoiserCall, call: DenoiserCall) -> bool:
+        if call.batch_key != first.batch_key:
+            if call.batchable.latent_shape == first.batchable.latent_shape and (objects := first.batchable.objects):
+                self.note_obstacle(f"each passes the denoiser an object of its own ({', '.join(objects)})")
+            return False
+        if not call.has_same_state(first):
+            return False
+        verifier = self._verifier(first)
+        if not (is_allowed := verifier.allows(first, call)) and verifier.obstacle:
+            self.note_obstacle(verifier.obstacle)
+        return is_allowed
 
-    def _account(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
-        for call in batch:
-            call.seconds = seconds / len(batch)
-        whole = not any(call.blocks and call.blocks.skipped for call in batch)
-        if whole and self._most > 1 and not self.rehearsing:
-            self._gain(batch[0]).measured(len(batch), seconds)
+    def _verifier(self, call: DenoiserCall) -> BatchVerifier:
+        return self._verifiers(call.signature)
 
-    def _blame(self, batch: Sequence[DenoiserCall], error: Exception) -> None:
-        _log.info("a batch of %d runs again in halves: %s", len(batch), one_line(error))
-        if isinstance(error, UnevenRowsError):
-            for cache in filter(None, (call.blocks for call in batch)):
-                cache.alone = True
-            self._note("with the block cache, their blocks' arguments cannot be told apart")
-
-    def _trust(self, call: DenoiserCall) -> BatchVerifier:
-        return self._trusts(call.form)
-
-    def _gain(self, call: DenoiserCall) -> BatchSizeTuner:
-        return self._gains((id(call.denoiser), call.rows.size))
-
-
-def _may_join(call: DenoiserCall) -> bool:
-    return call.blocks is None or not (call.blocks.alone or call.blocks.learning)
+    def _tuner(self, call: DenoiserCall) -> BatchSizeTuner:
+        return self._tuners((id(call.denoiser), call.batchable.latent_shape))

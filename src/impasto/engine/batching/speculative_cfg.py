@@ -1,106 +1,104 @@
-"""Guessing a step's later denoiser calls from its first, so that they can run beside it.
+"""Speculative CFG: predicts a step's later denoiser calls from its first, so that they can run at the same time.
 
-Guidance calls come one after another, and differ as they did at the step before. A guess's output is used only if the
-call that then arrives is the same in every value.
+Many pipelines call the denoiser once for each CFG branch, and the calls of a step differ from each other as they did
+in the step before. A speculative output is used only if the call that then arrives is equal in every value.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 
-_MAX_GUESSES = 3  # in a step
-_MAX_MISSES = 3  # in a run, since each is a call wasted
+_MAX_CALLS = 3  # speculative calls in a step
+_MAX_MISSES = 3  # in a run, since each wastes a call
 
 
-class _Arguments:
+class _Snapshot:
     """A call's arguments as they were when it was made."""
 
     def __init__(self, call: DenoiserCall) -> None:
-        leaves, structure = tree_flatten((call.args, call.kwargs))
-        # Writes to an inference tensor are not counted, so only a copy can show one.
-        self.leaves = [leaf.clone() if _is_tensor(leaf) and leaf.is_inference() else leaf for leaf in leaves]
-        self.plain = all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves)
-        self.structure = structure
-        self.kind = id(call.denoiser), structure, call.ambient.state, [(k, id(v)) for k, v in call.attributes.items()]
-        self._writes = self._count_writes()
+        leaves, self.structure = tree_flatten((call.args, call.kwargs))
+        # torch counts no writes to an inference tensor, so only a copy can reveal one.
+        self.leaves = [v.clone() if isinstance(v, torch.Tensor) and v.is_inference() else v for v in leaves]
+        self.is_plain = all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves)
+        attributes = [(name, id(value)) for name, value in call.attributes.items()]
+        self.key = id(call.denoiser), self.structure, call.torch_state.key, attributes
+        self._versions = self._read_versions()
 
     @property
-    def intact(self) -> bool:
-        return self._writes == self._count_writes()
+    def is_unmodified(self) -> bool:
+        return self._versions == self._read_versions()
 
-    def _count_writes(self) -> list[int]:
-        return [leaf._version for leaf in self.leaves if _is_tensor(leaf) and not leaf.is_inference()]
+    def equal_leaves(self, other: "_Snapshot") -> list[bool]:
+        return [a is b or _equal(a, b) for a, b in zip(self.leaves, other.leaves, strict=True)]
+
+    def _read_versions(self) -> list[int]:
+        return [leaf._version for leaf in self.leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
 
 
 @dataclass
-class _Later:
-    """A call that came after the first, and which of its arguments were the first's."""
+class _LaterCall:
+    """A call that came after its step's first."""
 
-    arguments: _Arguments
-    follows: list[bool] | None = None
+    snapshot: _Snapshot
+    shared_leaves: list[bool] | None = None  # which of its arguments were equal to the first call's
 
 
 class SpeculativeCFG:
-    """One run's."""
+    """Speculatively batches a step's CFG calls. Each pipeline run has its own instance."""
 
     def __init__(self) -> None:
         self._step = -1
-        self._first: _Arguments | None = None
-        self._later: list[_Later] = []
-        self._guesses: list[tuple[DenoiserCall, _Arguments, _Later]] = []
+        self._first: _Snapshot | None = None
+        self._later: list[_LaterCall] = []
+        self._pending: list[tuple[DenoiserCall, _Snapshot, _LaterCall]] = []  # each with the call that it imitates
         self._misses = 0
 
-    def answer(self, call: DenoiserCall, step: int) -> Any:
-        """The output, if a guess has computed it. Otherwise None, and a step's first call is given its guesses."""
+    def lookup(self, call: DenoiserCall, step: int) -> object:
+        """Return the output of `call` if it was computed speculatively, or else None.
+
+        At a step's first call, also set `call.speculative` to the calls that are likely to follow.
+        """
         if self._misses >= _MAX_MISSES:
             return None
-        arguments = _Arguments(call)
+        snapshot = _Snapshot(call)
         if step != self._step:
-            self._misses += sum(guess.output is not None for guess, *_ in self._guesses)
-            self._guesses = self._guess(call, arguments)
-            self._step, self._first, self._later = step, arguments, []
-            call.guesses = [guess for guess, *_ in self._guesses]
+            self._misses += sum(unused.output is not None for unused, *_ in self._pending)
+            self._pending = self._predict(call, snapshot)
+            self._step, self._first, self._later = step, snapshot, []
+            call.speculative = [predicted for predicted, *_ in self._pending]
             return None
-        later, output = _Later(arguments), None
-        if self._guesses:
-            guess, guessed, before = self._guesses.pop(0)
-            if guess.output is None:
-                later.follows = before.follows  # it did not run, and a comparison would wait for the device
-            elif guessed.intact and guessed.kind == arguments.kind and all(_alike(guessed, arguments)):
-                later.follows, output = before.follows, guess.output
+        later, output = _LaterCall(snapshot), None
+        if self._pending:
+            predicted, expected, earlier = self._pending.pop(0)
+            if predicted.output is None:  # it did not run, and a comparison would wait for the device
+                later.shared_leaves = earlier.shared_leaves
+            elif expected.is_unmodified and expected.key == snapshot.key and all(expected.equal_leaves(snapshot)):
+                later.shared_leaves, output = earlier.shared_leaves, predicted.output
             else:
                 self._misses += 1
-        if len(self._later) < _MAX_GUESSES:
+        if len(self._later) < _MAX_CALLS:
             self._later.append(later)
         return output
 
-    def _guess(self, call: DenoiserCall, now: _Arguments) -> list[tuple[DenoiserCall, _Arguments, _Later]]:
-        guesses, first = [], self._first
+    def _predict(self, call: DenoiserCall, now: _Snapshot) -> list[tuple[DenoiserCall, _Snapshot, _LaterCall]]:
+        """Repeat the last step's later calls, with this step's values where they had shared the first call's."""
+        predictions, first = [], self._first
         for later in self._later:
-            then = later.arguments
-            if not (first and now.plain and then.plain and first.kind == then.kind == now.kind):
+            then = later.snapshot
+            if not (first and now.is_plain and then.is_plain and first.key == then.key == now.key):
                 break
-            later.follows = later.follows or _alike(first, then)
-            leaves = [new if own else old for new, old, own in zip(now.leaves, then.leaves, later.follows, strict=True)]
+            shared = later.shared_leaves = later.shared_leaves or first.equal_leaves(then)
+            leaves = [new if same else old for new, old, same in zip(now.leaves, then.leaves, shared, strict=True)]
             args, kwargs = tree_unflatten(leaves, now.structure)
-            guess = replace(call, args=args, kwargs=kwargs, guesses=())
-            guesses.append((guess, _Arguments(guess), later))
-        return guesses
+            predicted = replace(call, args=args, kwargs=kwargs, speculative=())
+            predictions.append((predicted, _Snapshot(predicted), later))
+        return predictions
 
 
-def _alike(ours: _Arguments, theirs: _Arguments) -> list[bool]:
-    return [a is b or _equal(a, b) for a, b in zip(ours.leaves, theirs.leaves, strict=True)]
-
-
-def _equal(a: Any, b: Any) -> bool:
-    if _is_tensor(a) and _is_tensor(b):
+def _equal(a: object, b: object) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
     return type(a) is type(b) and bool(a == b)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)

@@ -1,11 +1,10 @@
-"""What a denoiser has been seen to do in a batch.
+"""Verifies by trial that a denoiser gives the same outputs in a batch as in single calls.
 
 A model may mix its rows, or read an argument from the first row alone. So no argument may differ within a batch
 until a trial in which it differed has matched the single calls.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
@@ -16,106 +15,111 @@ from impasto.models.devices import out_of_memory
 from impasto.utils.tensors import errors, quantizes_activations, tensors_in
 
 
-class _NoVerdictError(Exception):
-    """A call failed by itself, which says nothing about batches."""
+class _InconclusiveError(Exception):
+    """A call failed even unbatched, which says nothing about batches."""
 
 
 class BatchVerifier:
-    """For calls of one form."""
+    """Learns which arguments may differ within a batch, for denoiser calls of one signature."""
 
     def __init__(self) -> None:
-        self.refusal: str | None = None  # why no batch works
-        self.stacked: frozenset[ArgPath] | None = None  # the arguments that were seen to take a row for each sample
-        self._pinned: set[ArgPath] = set()  # must be equal
-        self._free: set[ArgPath] = set()
+        self.failure: str | None = None  # why no batch works at all
+        self.batched_args: frozenset[ArgPath] | None = None  # those that were seen to have a row for each sample
+        self._must_match: set[ArgPath] = set()
+        self._may_differ: set[ArgPath] = set()
 
     @property
     def obstacle(self) -> str | None:
-        names = ", ".join(sorted({place[0] for place in self._pinned}))
-        return self.refusal or (f"a batch is right only if its calls agree in {names}" if names else None)
+        names = ", ".join(sorted({path[0] for path in self._must_match}))
+        return self.failure or (f"a batch is right only if its calls agree in {names}" if names else None)
 
     def allows(self, first: DenoiserCall, second: DenoiserCall) -> bool:
-        """Whether two calls of one key may share a batch. It runs a trial if that is not known yet."""
-        if self.refusal:
+        """Return whether two calls with one batch key may share a batch. If that is not known yet, run a trial."""
+        if self.failure:
             return False
-        differences = first.rows.differences(second.rows, self._free)
-        if differences & self._pinned:
+        differences = first.batchable.differences(second.batchable, self._may_differ)
+        if differences & self._must_match:
             return False
-        if self.stacked is not None and not differences:
+        if self.batched_args is not None and not differences:
             return True
-        shorter, longer = sorted((first.rows, second.rows), key=lambda rows: rows.text_length)
+        shorter, longer = sorted((first.batchable, second.batchable), key=lambda args: args.text_length)
         try:
-            self._try(_Trial(first), shorter, longer, differences)
-        except _NoVerdictError:
+            self._learn(_Trial(first), shorter, longer, differences)
+        except _InconclusiveError:
             return False
         return self.allows(first, second)
 
-    def _try(self, trial: "_Trial", other: BatchableArgs, rows: BatchableArgs, differences: set[ArgPath]) -> None:
-        if self.stacked is None:
-            self.stacked = next((guess for guess in row_guesses(rows) if trial.passes(rows, rows, guess)), None)
-        if self.stacked is None:
-            self.refusal = trial.faults[0]
+    def _learn(self, trial: "_Trial", other: BatchableArgs, args: BatchableArgs, differences: set[ArgPath]) -> None:
+        """Find out whether `differences` may differ in a batch, and which of them are to blame if not."""
+        if self.batched_args is None:
+            candidates = batched_arg_candidates(args)
+            self.batched_args = next((each for each in candidates if trial.passes(args, args, each)), None)
+        if self.batched_args is None:
+            self.failure = trial.failures[0]
             return
-        # One that differs and seemed shared may have rows after all, such as text that is repeated for each frame.
-        for place in [place for place in differences - self.stacked if place not in (TEXT_LENGTH, rows.mask)]:
-            if trial.passes(rows, rows, self.stacked | {place}):
-                self.stacked |= {place}
-            else:
-                self._pinned.add(place)
+        # An argument that differs but looked shared may have rows after all, such as text repeated for each frame.
+        for path in [path for path in differences - self.batched_args if path not in (TEXT_LENGTH, args.text_mask)]:
+            if not trial.passes(args, args, self.batched_args | {path}):
+                self._must_match.add(path)
                 return
-        if not differences or trial.passes(other, rows, self.stacked):
-            self._free |= differences
+            self.batched_args |= {path}
+        if not differences or trial.passes(other, args, self.batched_args):
+            self._may_differ |= differences
             return
-        suspects = differences - {TEXT_LENGTH}
-        guilty = {place for place in suspects if not trial.passes(rows.borrowing(place, other), rows, self.stacked)}
-        self._pinned |= guilty or (differences & {TEXT_LENGTH}) or differences
+        paths = differences - {TEXT_LENGTH}
+        failing = {path for path in paths if not trial.passes(args.with_value(path, other), args, self.batched_args)}
+        self._must_match |= failing or (differences & {TEXT_LENGTH}) or differences
 
 
-def row_guesses(rows: BatchableArgs) -> Iterator[frozenset[ArgPath]]:
-    """What its shapes suggest. Then that, less one that a batch takes once, or plus one with several rows a sample."""
-    likely = frozenset(rows.stacked)
+def batched_arg_candidates(args: BatchableArgs) -> Iterator[frozenset[ArgPath]]:
+    """Yield guesses at the set of arguments that have a row for each sample, the likeliest first.
+
+    The first follows from the shapes. Each later one drops an argument that a batch may take only once, or adds one
+    that may have several rows for each sample.
+    """
+    likely = frozenset(args.batched)
     yield likely
-    for place, value in rows.values.items():
-        if isinstance(value, torch.Tensor) and value.ndim and (place not in likely or rows.count == 1):
-            yield likely ^ {place}
+    for path, value in args.values.items():
+        if isinstance(value, torch.Tensor) and value.ndim and (path not in likely or args.rows == 1):
+            yield likely ^ {path}
 
 
 class _Trial:
-    """Real calls whose outputs are compared and then dropped."""
+    """Real denoiser calls whose outputs are only compared."""
 
     def __init__(self, call: DenoiserCall) -> None:
-        self.faults: list[str] = []
+        self.failures: list[str] = []
         self._call = call
-        self._outputs: dict[Any, Any] = {}
+        self._single_outputs: dict[BatchableArgs, object] = {}
+        self._batch_outputs: dict[Hashable, list[object]] = {}
 
-    def passes(self, first: BatchableArgs, second: BatchableArgs, stacked: frozenset[ArgPath]) -> bool:
-        alone = [self._alone(rows) for rows in (first, second)]
+    def passes(self, first: BatchableArgs, second: BatchableArgs, batched: frozenset[ArgPath]) -> bool:
+        singles = [self._run_single(args) for args in (first, second)]
         try:
-            together, twins = self._together([first, second], stacked), self._together([second, second], stacked)
-            found = list(errors(together, alone, quantizes_activations(self._call.denoiser)))
-            # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is sharp.
-            found += [error * 10 for error in errors(together[1], twins[1])]
+            mixed, doubled = self._run_batch([first, second], batched), self._run_batch([second, second], batched)
+            found = list(errors(mixed, singles, quantizes_activations(self._call.denoiser)))
+            # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is strict.
+            found += [error * 10 for error in errors(mixed[1], doubled[1])]
         except Exception as error:
             if out_of_memory(error):
                 raise
-            self.faults.append(f"a batch fails ({one_line(error, 120)})")
+            self.failures.append(f"a batch fails ({one_line(error, 120)})")
             return False
         if not (passed := all(error <= 1 for error in found)):
-            self.faults.append("a batch gives other outputs than single calls")
+            self.failures.append("a batch gives other outputs than single calls")
         return passed
 
-    def _alone(self, rows: BatchableArgs) -> Any:
-        if rows not in self._outputs:
+    def _run_single(self, args: BatchableArgs) -> object:
+        if args not in self._single_outputs:
             try:
-                self._outputs[rows] = self._call.invoke_plainly(*rows.joined([rows], rows.stacked))
+                self._single_outputs[args] = self._call.forward_eager(*args.join([args], args.batched))
             except Exception as error:
-                raise _NoVerdictError from error
-            if not all(tensor.isfinite().all() for tensor in tensors_in(self._outputs[rows])):
-                raise _NoVerdictError
-        return self._outputs[rows]
+                raise _InconclusiveError from error
+            if not all(tensor.isfinite().all() for tensor in tensors_in(self._single_outputs[args])):
+                raise _InconclusiveError
+        return self._single_outputs[args]
 
-    def _together(self, pair: Sequence[BatchableArgs], stacked: frozenset[ArgPath]) -> Any:
-        key = (*pair, stacked)
-        if key not in self._outputs:
-            self._outputs[key] = pair[0].parted(self._call.invoke_plainly(*pair[0].joined(pair, stacked)), 2)
-        return self._outputs[key]
+    def _run_batch(self, pair: Sequence[BatchableArgs], batched: frozenset[ArgPath]) -> list[object]:
+        if (key := (*pair, batched)) not in self._batch_outputs:
+            self._batch_outputs[key] = pair[0].split_output(self._call.forward_eager(*pair[0].join(pair, batched)), 2)
+        return self._batch_outputs[key]

@@ -1,1 +1,1 @@
-"""The engine on several ranks. Rank 0 runs the pipeline, and deals each denoiser call out to the others."""
+"""Executors run denoiser calls: on this process's device, or spread over several ranks."""

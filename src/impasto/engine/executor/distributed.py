@@ -1,183 +1,186 @@
-"""Running a denoiser call on the ranks, in place of a batch on one.
-
-Guidance's branches are found as they come. Where they are the rows of one call, each team takes half. Where they are
-calls in a row, the second team computes a guess at the next (see `pairing.py`).
-"""
+"""The executor for a model on several ranks. Rank 0 runs the pipeline, and sends each denoiser call to the others."""
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from impasto.accelerators.block_cache.cache import CacheStepInfo
+from impasto.distributed.dims import ParallelDims, device_of
 from impasto.distributed.message import NotDataError
 from impasto.distributed.state import ParallelState
 from impasto.distributed.worker_group import WorkerGroup
-from impasto.engine.batching.batchable_args import ArgPath
-from impasto.engine.batching.builder import Answer, BatchBuilder
-from impasto.engine.batching.verifier import row_guesses
-from impasto.engine.executor.messages import ExecuteMsg, ExecuteResult, FreeRunMsg, Purpose, carry_out
+from impasto.engine.executor.base import CallResult, Executor
+from impasto.engine.executor.cfg_parallel import CFGParallel, GroupWork
+from impasto.engine.executor.messages import ExecuteMsg, ExecuteResult, FreeRunMsg, ModelInit, Purpose, SleepMsg
+from impasto.engine.executor.model_runner import execute_on_rank
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
-from impasto.errors import RequestError
-from impasto.models.devices import out_of_memory
+from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.models.checkpoint import Checkpoint
 from impasto.models.lora.layers import forwards_without_loras
+from impasto.models.lora.registry import Lora
 from impasto.models.model import Model
-from impasto.utils.tensors import errors, quantizes_activations, synchronize, tensors_in
+from impasto.models.partial_load import Part
+from impasto.utils.tensors import synchronize, tensors_in
 
-_PLAIN = torch.Tensor, int, float, str, type(None), np.generic, np.ndarray, torch.dtype
-_ALWAYS_WORKS = "use one rank, or two with --enable-cfg-parallel"
-
-
-@dataclass(frozen=True)
-class _Share:
-    """One team's work."""
-
-    call: DenoiserCall
-    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # if not the call's own
-    guessed: CacheStepInfo | None = None
+_SENDABLE = torch.Tensor, int, float, str, type(None), np.generic, np.ndarray, torch.dtype
+_SAFE_CHOICES = "use one rank, or two with --enable-cfg-parallel"
 
 
-class DistributedExecutor(BatchBuilder):
-    def __init__(self, crew: WorkerGroup, seat: ParallelState, model: Model) -> None:
-        super().__init__(1, 0, model.device)
-        self.obstacles = ("each call is spread over the ranks instead",)
-        self._crew, self._seat, self._split = crew, seat, crew.split
-        self._denoisers = model.denoisers
-        self._layers = {id(d): list(d.modules()) for d in model.denoisers}
-        self._forwards = {key: forwards_without_loras(layers) for key, layers in self._layers.items()}
-        self._verdicts: Callable[[Hashable], dict[str, Any]] = functools.lru_cache(maxsize=256)(lambda form: {})
+class DistributedExecutor(Executor):
+    """Spreads each denoiser call over the ranks, and so builds no batches. Creating it starts the other ranks."""
 
-    def run(self, batch: Sequence[DenoiserCall], contended: bool) -> list[Answer]:
+    def __init__(self, checkpoint: Checkpoint, dims: ParallelDims, loras: list[Lora], part: Part | None) -> None:
+        super().__init__()
+        self._checkpoint, self._dims, self._loras, self._part = checkpoint, dims, loras, part
+        self._parallel: ParallelState | None = None
+        checkpoint.folder  # noqa: B018 (download it once, before the other ranks look for it)
+        devices = [device_of(rank, checkpoint.options) for rank in range(dims.ranks)]
+        self._device = devices[0]
+        options = checkpoint.options.model_copy(update={"warmup_request": None})  # it may hold any object
+        self._workers = WorkerGroup(dims, devices, "impasto.engine.executor.worker_main", ModelInit(options, loras))
+        self._cfg_parallel = CFGParallel(self._dispatch, is_broken=lambda: self._workers.fault is not None)
+        # By signature and lengths: an empty list until it is known whether the sequence can be divided.
+        self._sequence_trials: Callable[[Hashable], list[bool]] = functools.lru_cache(256)(lambda key: [])
+
+    def load(self) -> Model:
+        checkpoint = self._checkpoint
+        self._workers.join()
+        parallel = self._parallel = ParallelState(self._dims, 0, self._device)
+        model = Model(checkpoint, self._loras, self._part, {}, parallel.shard_weights)
+        parallel.shard_sequences(model)
+        for rank, (fingerprint, precision) in self._workers.gather().items():
+            if fingerprint != checkpoint.fingerprint:
+                cause = f"rank {rank} finds other weights under {checkpoint.name}"
+                raise ModelError(f"{cause}; give every machine the same")
+            if precision != model.precision:
+                raise ModelError(f"rank {rank} chose {precision}, and rank 0 {model.precision}; give --dit-precision")
+        layers = {denoiser: list(denoiser.modules()) for denoiser in model.denoisers}
+        self._layers = {denoiser: (each, forwards_without_loras(each)) for denoiser, each in layers.items()}
+        self.model = model
+        return model
+
+    def build_batch(self, first: DenoiserCall, candidates: Iterable[DenoiserCall]) -> list[DenoiserCall]:
+        return [first]
+
+    def batch_size(self, call: DenoiserCall) -> int:
+        return 1
+
+    @property
+    def batch_obstacles(self) -> Sequence[str]:
+        return ["each call is spread over the ranks instead"]
+
+    def execute(self, batch: Sequence[DenoiserCall], timed: bool) -> list[CallResult]:
         (call,), started = batch, time.perf_counter()
         try:
-            output = self._deal(call, call.course)
-            if contended:
+            output = self._execute(call, _run_of(call))
+            if timed:
                 synchronize(self._device)
                 call.seconds = time.perf_counter() - started
         except Exception as error:
-            return [Answer(error=error)]
-        return [Answer(output)]
+            return [CallResult(error=error)]
+        return [CallResult(output)]
 
-    def _deal(self, call: DenoiserCall, course: DistributedRunState) -> Any:
-        course.on_end = self._forget
-        course.note(self._denoisers.index(call.denoiser), call)
+    def sleep(self) -> None:
+        self._ask_workers(SleepMsg(asleep=True))
+        super().sleep()
+
+    def wake_up(self) -> None:
+        self._ask_workers(SleepMsg(asleep=False))
+        super().wake_up()
+
+    def on_failure(self, callback: Callable[[ImpastoError], None]) -> None:
+        self._workers.listen_first(callback)
+
+    def close(self) -> None:
+        self._workers.close()
+        self._layers, self._parallel = {}, None
+        super().close()
+
+    def _execute(self, call: DenoiserCall, run: DistributedRunState) -> object:
+        run.free_on_ranks = lambda run_id: self._workers.tell(FreeRunMsg(run_id))
         if (reason := self._why_unsendable(call)) is None:
             try:
-                return self._share_out(call, course)
-            except NotDataError as error:  # a subclass, a key or a container; nothing of it was sent
+                return self._distribute(call, run)
+            except NotDataError as error:  # a subclass, a key or a container; nothing was sent
                 reason = f"this pipeline passes the denoiser a {error.name}"
-        if self._split.team_size > 1:
-            raise RequestError(f"{reason}, which other ranks cannot follow; {_ALWAYS_WORKS}", "num_gpus")
-        course.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
-        return self._compute({0: _Share(call)})[0].output
+        if self._dims.group_size > 1:
+            raise RequestError(f"{reason}, which other ranks cannot follow; {_SAFE_CHOICES}", "num_gpus")
+        run.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
+        return self._dispatch({0: GroupWork(call)})[0].output
 
-    def _share_out(self, call: DenoiserCall, course: DistributedRunState) -> Any:
-        if self._split.sequence > 1 and not self._divides_rightly(call):
+    def _distribute(self, call: DenoiserCall, run: DistributedRunState) -> object:
+        if self._dims.sequence > 1 and not self._can_split_sequence(call):
             cause = "with this request's inputs, a divided sequence gives another result"
-            raise RequestError(f"{cause}; {_ALWAYS_WORKS}", "sp_degree")
-        if self._split.guidance == 1:
-            return self._compute({0: _Share(call)})[0].output
-        if call.rows.count > 1 and (stacked := self._halving(call)):
-            return self._in_halves(call, stacked, "result")
-        if call.rows.count > 1:
-            course.warn("enable_cfg_parallel: this denoiser's rows give another result apart, so they were not parted")
-        return self._in_turn(call, course)
+            raise RequestError(f"{cause}; {_SAFE_CHOICES}", "sp_degree")
+        if self._dims.cfg > 1:
+            return self._cfg_parallel.execute(call, run)
+        return self._dispatch({0: GroupWork(call)})[0].output
 
-    def _in_turn(self, call: DenoiserCall, course: DistributedRunState) -> Any:
-        if (output := course.recall(call)) is not None:
-            return output
-        if (home := course.home(call)) == 1 or (following := course.next_guess(call)) is None:
-            done = self._compute({home: _Share(call)})[home]
-            if home and call.blocks:
-                call.blocks.skipped_elsewhere = done.skipped
-            return done.output
-        guess, cue = following
-        answers = self._compute({0: _Share(call), 1: _Share(guess, guessed=cue)}, optional=1)
-        if 1 in answers:
-            guess.output = answers[1].output
-            course.guessed(cue, answers[1].skipped)
-        return answers[0].output
+    def _can_split_sequence(self, call: DenoiserCall) -> bool:
+        # The remainders decide which ranks get one token more than the rest, and that matters to masks.
+        sizes = (size for tensor in tensors_in((call.args, call.kwargs)) for size in tensor.shape)
+        if not (trial := self._sequence_trials((call.signature, tuple(size % self._dims.sequence for size in sizes)))):
+            trial.append(bool(self._dispatch({0: GroupWork(call)}, "verify_sequence")[0].output))
+        return trial[0]
 
-    def _in_halves(self, call: DenoiserCall, stacked: frozenset[ArgPath], purpose: Purpose) -> Any:
-        answers = self._compute({team: _Share(call, call.rows.half(team, stacked)) for team in (0, 1)}, purpose)
-        return call.rows.stitched(answers[0].output, answers[1].output)
-
-    def _halving(self, call: DenoiserCall) -> frozenset[ArgPath] | None:
-        """The arguments to halve, as a trial has shown. None if no way gives the whole call's output."""
-        if "halving" not in (verdicts := self._verdicts(call.form)):
-            whole = self._compute({0: _Share(call)}, "trial")[0].output
-            if not all(tensor.isfinite().all() for tensor in tensors_in(whole)):
-                return None  # which says nothing of other calls
-            verdicts["halving"] = next((g for g in row_guesses(call.rows) if self._halves_match(call, g, whole)), None)
-        stacked: frozenset[ArgPath] | None = verdicts["halving"]
-        return stacked
-
-    def _halves_match(self, call: DenoiserCall, stacked: frozenset[ArgPath], whole: Any) -> bool:
-        try:
-            halves = self._in_halves(call, stacked, "trial")
-            return all(error <= 1 for error in errors(halves, whole, quantizes_activations(call.denoiser)))
-        except Exception as error:
-            if self._crew.fault or out_of_memory(error) or isinstance(error, NotDataError):
-                raise
-            return False
-
-    def _divides_rightly(self, call: DenoiserCall) -> bool:
-        # Which ranks get a token more than the rest matters to masks.
-        tensors, shares = tensors_in((call.args, call.kwargs)), self._split.sequence
-        verdicts = self._verdicts((call.form, tuple(size % shares for t in tensors for size in t.shape)))
-        if "dividing" not in verdicts:
-            verdicts["dividing"] = self._compute({0: _Share(call)}, "comparison")[0].output
-        return bool(verdicts["dividing"])
-
-    def _compute(
-        self, shares: Mapping[int, _Share], purpose: Purpose = "result", optional: int | None = None
+    def _dispatch(
+        self, work: Mapping[int, GroupWork], purpose: Purpose = "result", optional: int | None = None
     ) -> dict[int, ExecuteResult]:
-        """Each team's answer. If the `optional` team fails, it is left out."""
-        split, first = self._split, next(iter(shares.values()))
-        orders = {team: self._order(team, share, purpose) for team, share in shares.items()}
-        teams = [split.team(team) for team in shares]
-        decide_together = first.arguments is not None and first.call.blocks is not None
-        answers = self._crew.ask(
-            {rank: order for team, order in orders.items() for rank in split.team(team) if rank},
-            functools.partial(carry_out, orders[0], first.call, self._seat) if 0 in shares else None,
-            [range(split.ranks)] if decide_together else teams,
+        assert self._parallel is not None
+        dims, first = self._dims, next(iter(work.values()))
+        run = _run_of(first.call)
+        messages = {group: self._message(group, each, purpose) for group, each in work.items()}
+        groups = [dims.cfg_group(group) for group in work]
+        # With half of the rows each, both groups take part in the block cache's decisions, and so wait for each other.
+        are_coupled = first.half is not None and first.call.block_cache is not None
+        replies = self._workers.ask(
+            {rank: message for group, message in messages.items() for rank in dims.cfg_group(group) if rank},
+            functools.partial(execute_on_rank, messages[0], first.call, self._parallel) if 0 in work else None,
+            [range(dims.ranks)] if are_coupled else groups,
         )
-        for team, order in orders.items():
-            if order.lesson:
-                first.call.course.taught(team)
-        done = {}
-        for team, ranks in zip(shares, teams, strict=True):
-            if error := next((answers[rank] for rank in ranks if isinstance(answers[rank], Exception)), None):
-                if team == optional:
+        for group, message in messages.items():
+            if message.cache_sync:
+                run.mark_synced(group)
+        results = {}
+        for group, ranks in zip(work, groups, strict=True):
+            if error := next((replies[rank] for rank in ranks if isinstance(replies[rank], Exception)), None):
+                if group == optional:
                     continue
                 raise error
-            done[team] = answers[ranks[0]]
+            results[group] = replies[ranks[0]]
             for rank in ranks if purpose == "result" else ():
-                first.call.course.meter.computed(rank, answers[rank].tokens)
-        self.sizes[1] += purpose == "result"
-        return done
+                run.metrics.count_rank_call(rank, replies[rank].tokens)
+        self.batch_sizes[1] += purpose == "result"
+        return results
 
-    def _order(self, team: int, share: _Share, purpose: Purpose) -> ExecuteMsg:
-        call = share.call
-        args, kwargs = share.arguments or (call.args, call.kwargs)
-        lesson = call.course.lesson(team, share.guessed) if call.blocks and purpose == "result" else None
-        number, is_half = self._denoisers.index(call.denoiser), share.arguments is not None
-        return ExecuteMsg(purpose, is_half, number, call.attributes, args, kwargs, call.ambient.exported(), lesson)
+    def _message(self, group: int, work: GroupWork, purpose: Purpose) -> ExecuteMsg:
+        call = work.call
+        args, kwargs = work.half or (call.args, call.kwargs)
+        sync = _run_of(call).cache_sync(group, work.speculative) if call.block_cache and purpose == "result" else None
+        denoiser, is_half = list(self._layers).index(call.denoiser), work.half is not None
+        return ExecuteMsg(purpose, is_half, denoiser, call.attributes, args, kwargs, call.torch_state.modes, sync)
 
     def _why_unsendable(self, call: DenoiserCall) -> str | None:
-        key = id(call.denoiser)
-        if call.ambient.swaps_processors or forwards_without_loras(self._layers[key]) != self._forwards[key]:
+        layers, loaded_forwards = self._layers[call.denoiser]
+        if call.torch_state.swaps_processors or forwards_without_loras(layers) != loaded_forwards:
             return "this pipeline alters the denoiser's layers as it runs"
-        arguments = call.args, call.kwargs, call.attributes
-        if objects := [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, _PLAIN)]:
+        leaves = tree_leaves((call.args, call.kwargs, call.attributes))
+        if objects := [leaf for leaf in leaves if not isinstance(leaf, _SENDABLE)]:
             return f"this pipeline passes the denoiser a {type(objects[0]).__name__}"
         return None
 
-    def _forget(self, course: int) -> None:
-        self._crew.tell(FreeRunMsg(course))
+    def _ask_workers(self, message: SleepMsg) -> None:
+        if self._dims.tensor > 1:
+            raise ImpastoError("sliced weights cannot sleep; close the engine instead, or drop tp_size")
+        for reply in self._workers.ask(dict.fromkeys(range(1, self._dims.ranks), message), None).values():
+            if isinstance(reply, Exception):
+                raise reply
+
+
+def _run_of(call: DenoiserCall) -> DistributedRunState:
+    assert call.run_state is not None
+    return call.run_state

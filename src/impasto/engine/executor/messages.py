@@ -1,68 +1,71 @@
-"""What rank 0 asks of a rank, itself included."""
+"""The messages between rank 0 and the other ranks."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from impasto.accelerators.block_cache.cache import caching
-from impasto.distributed.state import ParallelState
-from impasto.engine.executor.run_state import CacheSync
-from impasto.engine.metrics import tokens_in
-from impasto.engine.pipeline.denoiser_call import DenoiserCall
+from impasto.accelerators.base import Args, Kwargs
+from impasto.accelerators.block_cache.cache import CacheStepInfo
+from impasto.engine.pipeline.torch_state import TorchModes
 from impasto.models.lora.registry import Lora
 from impasto.options import ModelOptions
+from impasto.request import Request
 
-# A trial is computed and dropped, and a comparison answers whether the sequence is divided rightly.
-Purpose = Literal["result", "trial", "comparison"]
+# "result" is a real call. "trial" is computed only to be compared, and leaves the block cache alone.
+# "verify_sequence" asks whether the call gives the same output with its sequence divided and undivided.
+Purpose = Literal["result", "trial", "verify_sequence"]
 
 
 @dataclass(frozen=True)
 class ModelInit:
+    """Tells a new rank which model to load."""
+
     options: ModelOptions
     loras: list[Lora]
 
 
 @dataclass(frozen=True)
+class CacheSync:
+    """The calls that a CFG group's copies of a run's block cache have not seen yet, up to the current one."""
+
+    run_id: int
+    settings: Request | None  # only in the first message of a run
+    keeps_speculation: bool  # the last speculative call was right, so its effect on the cache stands
+    calls: list[CacheStepInfo]
+    speculative: CacheStepInfo | None  # the current call, if that is speculative
+
+
+@dataclass(frozen=True)
 class ExecuteMsg:
+    """Asks a rank to compute its part of a denoiser call."""
+
     purpose: Purpose
-    is_half: bool  # the other team has the other rows
-    denoiser: int
-    attributes: dict[str, Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    ambient: Any
-    lesson: CacheSync | None
-
-
-@dataclass(frozen=True)
-class FreeRunMsg:
-    course: int
-
-
-@dataclass(frozen=True)
-class SleepMsg:
-    asleep: bool
+    is_half: bool  # the other CFG group has the other half of the rows
+    denoiser: int  # its position in Model.denoisers
+    attributes: Kwargs
+    args: Args
+    kwargs: Kwargs
+    modes: TorchModes
+    cache_sync: CacheSync | None
 
 
 @dataclass(frozen=True)
 class ExecuteResult:
-    output: Any  # from the first rank of a team
+    """A rank's reply to an ExecuteMsg."""
+
+    output: object  # only from the first rank of a CFG group
     tokens: int = 0
-    skipped: int = 0  # blocks
+    skipped_blocks: int = 0
 
 
-def carry_out(order: ExecuteMsg, call: DenoiserCall, seat: ParallelState) -> ExecuteResult:
-    """`call` is this rank's own, for its denoiser, state and block cache."""
-    args, kwargs, blocks = order.args, order.kwargs, call.blocks
-    call.ambient.use_loras()
-    if order.purpose == "comparison":
-        return ExecuteResult(seat.divides_rightly(call.denoiser, lambda: call.invoke_plainly(args, kwargs)))
-    if order.purpose == "trial":
-        output = call.invoke_plainly(args, kwargs)
-    else:
-        if blocks:
-            blocks.spread_over(seat.spread(both_teams=order.is_half))
-        with caching(call.denoiser, [blocks]):
-            output = call.invoke(args, kwargs, skips_blocks=blocks is not None)
-    tokens = seat.own_tokens(call.denoiser) or tokens_in(call.denoiser, args, kwargs)
-    speaks = seat.rank % seat.split.team_size == 0
-    return ExecuteResult(output if speaks else None, tokens, blocks.skipped if blocks else 0)
+@dataclass(frozen=True)
+class FreeRunMsg:
+    """Tells a rank to drop the block cache of a run that has ended. It has no reply."""
+
+    run_id: int
+
+
+@dataclass(frozen=True)
+class SleepMsg:
+    """Asks a rank to move its weights to host memory, or back."""
+
+    asleep: bool

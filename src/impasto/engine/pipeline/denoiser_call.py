@@ -1,120 +1,141 @@
-"""A call of the denoiser, at which a run pauses."""
+"""The denoiser call at which a run pauses, and the greenlet functions that pause it."""
 
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import greenlet
 import torch
 
+from impasto.accelerators.base import Accelerator, Args, BatchLayout, Kwargs
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.engine.batching.batchable_args import BatchableArgs
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.models.transforms.compile import is_compiled
 from impasto.models.transforms.speed import fast_route
 
-_BACKTRACE_DEPTH = 64  # the native frames that torch records for each of its errors
+if TYPE_CHECKING:
+    from impasto.engine.executor.run_state import DistributedRunState
+
+_BACKTRACE_DEPTH = 64  # the number of native frames that torch records for each of its errors
 
 
-def pausable(function: Callable[[], Any]) -> greenlet.greenlet:
-    """A greenlet in which `function` may `wait_for` answers.
+def pausable(function: Callable[[], object]) -> greenlet.greenlet:
+    """Return a greenlet in which `function` may call `pause`.
 
     The frames below a greenlet's own go stale when it pauses, and a backtrace that reaches them can crash the
-    process. So it starts with enough nested native calls that torch's never does.
+    process. So the greenlet starts with enough nested native calls that torch's backtraces never do.
     """
     nested: list[Any] = [*[operator.call] * _BACKTRACE_DEPTH, function]
     return greenlet.greenlet(functools.partial(operator.call, *nested))
 
 
-def wait_for(question: Any) -> Any:
-    """Pause this run until whoever drives it answers."""
+def pause(reason: object) -> Any:
+    """Pause the current run, hand `reason` to the code that drives it, and return the value that it is resumed with."""
     driver = greenlet.getcurrent().parent
     assert driver is not None
-    return driver.switch(question)
+    return driver.switch(reason)
 
 
 @dataclass(eq=False)
 class DenoiserCall:
-    """What a run hands to the device loop, and waits on."""
+    """A forward pass that a paused run is waiting for. The executor runs it, alone or in a batch."""
 
-    denoiser: Any
-    attributes: dict[str, Any]  # that the pipeline has set on its stand-in
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    ambient: TorchState
-    blocks: BlockCache | None = None
-    seconds: float | None = None  # its share of the device's time, if others were waiting
-    guesses: Sequence["DenoiserCall"] = ()  # at the calls that will follow it, which may run if they fit in a batch
-    output: Any = None  # of a guess that ran
-    is_pause: bool = False  # it only ends the run's turn
-    course: Any = None  # on several ranks, its run's
+    denoiser: torch.nn.Module
+    attributes: Kwargs  # those that the pipeline has set on its proxy of the denoiser
+    args: Args
+    kwargs: Kwargs
+    torch_state: TorchState
+    patches: Sequence[Accelerator] = ()  # the run's accelerators that patch the forward pass
+    seconds: float | None = None  # its share of the device's time, if that was measured
+    speculative: Sequence["DenoiserCall"] = ()  # calls that are likely to follow, and may join its batch
+    output: object = None  # set on a speculative call that ran
+    is_pause: bool = False  # it computes nothing: an external model uses it to let other runs have the device
+    run_state: "DistributedRunState | None" = None  # only on several ranks
 
     @functools.cached_property
-    def rows(self) -> BatchableArgs:
+    def batchable(self) -> BatchableArgs:
         # Padding brings a mask, for which a compiled model would compile again.
         return BatchableArgs(self.denoiser, self.args, self.kwargs, may_pad=not is_compiled(self.denoiser))
 
     @property
-    def key(self) -> Hashable:
-        return id(self.denoiser), self.rows.key
+    def batch_key(self) -> Hashable:
+        """Equal for calls whose arguments can be joined."""
+        return id(self.denoiser), self.batchable.key
 
     @functools.cached_property
-    def form(self) -> Hashable:
-        """What a trial shows of one call holds for others of its form, whatever their sizes."""
-        return id(self.denoiser), self.rows.form, self.ambient.kind, frozenset(self.attributes)
+    def signature(self) -> Hashable:
+        """Equal for calls that differ only in sizes and numbers. What a trial shows for one holds for the others."""
+        return id(self.denoiser), self.batchable.signature, self.torch_state.code_path, frozenset(self.attributes)
 
-    def same_state(self, other: "DenoiserCall") -> bool:
-        """Whether both want the shared weights as the other does."""
+    @property
+    def block_cache(self) -> BlockCache | None:
+        return next((patch for patch in self.patches if isinstance(patch, BlockCache)), None)
+
+    @property
+    def skipped_blocks(self) -> int:
+        return sum(patch.skipped_blocks for patch in self.patches)
+
+    def has_same_state(self, other: "DenoiserCall") -> bool:
+        """Return whether both calls need the shared denoiser in the same state."""
         mine, theirs = self.attributes, other.attributes
-        same_attributes = mine.keys() == theirs.keys() and all(mine[key] is theirs[key] for key in mine)
-        return same_attributes and self.ambient.state == other.ambient.state
+        if mine.keys() != theirs.keys() or any(mine[name] is not theirs[name] for name in mine):
+            return False
+        return self.torch_state.key == other.torch_state.key and self._patch_keys() == other._patch_keys()
 
-    def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any], skips_blocks: bool) -> Any:
-        """Call the denoiser in the state that this call wants it in."""
+    def forward(self, args: Args, kwargs: Kwargs, is_patched: bool) -> object:
+        """Run the denoiser in this call's state, by its autotuned variant if it has one."""
         if (fast := fast_route(self.denoiser)) is None:
-            return self.invoke_plainly(args, kwargs)
-        altered = skips_blocks or self.attributes or self.ambient.swaps_processors
-        with self._state():
-            return fast(args, kwargs, None if altered else self.ambient.state)
+            return self.forward_eager(args, kwargs)
+        is_altered = is_patched or self.attributes or self.torch_state.swaps_processors
+        with self._applied():
+            return fast(args, kwargs, None if is_altered else self.torch_state.key)
 
-    def invoke_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a call that is made once, and is worth no compiling."""
-        with self._state():
+    def forward_eager(self, args: Args, kwargs: Kwargs) -> object:
+        """Run the denoiser without autotuning, for a call that is made only once."""
+        with self._applied():
             return self.denoiser(*args, **kwargs)
 
+    def _patch_keys(self) -> dict[str, Hashable]:
+        return {patch.name: key for patch in self.patches if (key := patch.batch_key) is not None}
+
     @contextmanager
-    def _state(self) -> Iterator[None]:
+    def _applied(self) -> Iterator[None]:
         members = vars(self.denoiser)
-        shared = {key: members[key] for key in self.attributes if key in members}
+        shadowed = {name: members[name] for name in self.attributes if name in members}
         members.update(self.attributes)
         try:
-            with self.ambient.modes():
+            with self.torch_state.applied():
                 yield
         finally:
-            for key in self.attributes:
-                del members[key]
-            members.update(shared)
+            for name in self.attributes:
+                del members[name]
+            members.update(shadowed)
 
 
-def call_layout(denoiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    return id(denoiser), layout(args), layout(kwargs)
+def patched_forward(batch: Sequence[DenoiserCall], layout: BatchLayout | None = None) -> ExitStack:
+    """Enter the `patch_forward` of every kind of accelerator in a batch, and return the stack that leaves them."""
+    by_call = [{type(patch): patch for patch in call.patches} for call in batch]
+    with ExitStack() as stack:
+        for kind in dict.fromkeys(kind for patches in by_call for kind in patches):
+            runs = [patches.get(kind) for patches in by_call]
+            stack.enter_context(kind.patch_forward(batch[0].denoiser, runs, layout))
+        return stack.pop_all()
 
 
-def layout(value: Any) -> Hashable:
-    """Shapes and switches without the numbers: calls of one layout return outputs of one layout."""
+def call_layout(denoiser: torch.nn.Module, args: Args, kwargs: Kwargs) -> Hashable:
+    """Return a call's shapes and flags, without its numbers. Calls of one layout return outputs of one shape."""
+    return id(denoiser), _layout(args), _layout(kwargs)
+
+
+def _layout(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.shape
     if isinstance(value, Mapping):
-        return tuple((key, layout(item)) for key, item in value.items())
+        return tuple((key, _layout(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(layout(item) for item in value)
+        return tuple(_layout(item) for item in value)
     return value if isinstance(value, bool | str | None) else type(value).__name__
-
-
-def only_tensors(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return all(map(only_tensors, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, torch.Tensor | None)

@@ -1,122 +1,183 @@
-"""A run's own view of a pipeline: the weights are shared, and all that a call changes is not."""
+"""Pipeline proxies: each run gets its own shallow copy of the pipeline, whose weights are shared with all others.
+
+The copy has its own attributes, noise schedulers and guiders. Its denoisers, text encoders and schedulers pass their
+calls to the run. Each proxy's class is a subclass under the same name, since pipelines check types, names and
+signatures.
+"""
 
 import copy
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Self, TypeVar
 
 import diffusers
 import numpy as np
+import torch
 
+from impasto.accelerators.base import Args, Kwargs
+from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
+from impasto.engine.pipeline.scheduler_call import SchedulerCall
+from impasto.engine.pipeline.torch_state import TorchState
+from impasto.external import ExternalModel
 from impasto.models.model import Model
 from impasto.models.sampling.schedulers import SchedulerChoice
 
-_OWN = {"_impasto", "_diffusers_hook"}
+T = TypeVar("T")
+EncoderHook = Callable[..., object]  # called with a component's name, the name of its method, and the arguments
+
+_PRIVATE_ATTRIBUTES = {"_impasto", "_diffusers_hook"}
 
 
-class Hooks(Protocol):
-    def denoise(
-        self, denoiser: Any, attributes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any: ...
+class PipelineHooks(ABC):
+    """Receives the calls that a pipeline proxy makes to its denoisers and noise schedulers."""
 
-    def step(self, scheduler: Any, stock_step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    @abstractmethod
+    def denoise(self, denoiser: torch.nn.Module, attributes: Kwargs, args: Args, kwargs: Kwargs) -> object:
+        """Return the denoiser's output. `attributes` are those that the pipeline has set on its proxy."""
 
-    def schedule_changed(self) -> None: ...
+    @abstractmethod
+    def step(self, call: SchedulerCall) -> object:
+        """Return the result of a scheduler's `step`."""
 
-
-Relay = Callable[..., Any]  # called with a component's name, the name of its method, and that method's arguments
-
-
-@contextmanager
-def viewing(pipeline: Any, model: Model, scheduler: SchedulerChoice, hooks: Hooks, relay: Relay) -> Iterator[Any]:
-    """`relay` stands in for calling a text encoder, and for a language model's `generate`."""
-    maker = _Maker(model, scheduler, hooks, relay)
-    try:
-        yield maker.own("", pipeline)
-    finally:
-        for mine in maker.made.values():  # they form cycles, which would keep the run's tensors until a collection
-            if "_impasto" in getattr(mine, "__dict__", ()):
-                vars(mine).clear()
+    def schedule_changed(self) -> None:  # noqa: B027 (optional)
+        """Note that the pipeline has called `set_timesteps`."""
 
 
-@dataclass
-class _Maker:
-    model: Model
-    scheduler: SchedulerChoice
-    hooks: Hooks
-    relay: Relay
-    made: dict[int, Any] = field(default_factory=dict)  # a combined pipeline shares its parts with those inside it
+class ProxyFactory:
+    """Makes the proxies for one run."""
 
-    def own(self, name: str, part: Any) -> Any:
-        if id(part) in self.made:
-            return self.made[id(part)]
+    def __init__(self, model: Model, hooks: PipelineHooks, generator: torch.Generator) -> None:
+        self._model = model
+        self._hooks = hooks
+        self._generator = generator
+        self._proxies: dict[int, Any] = {}  # by original: a combined pipeline shares parts with those inside it
+
+    @contextmanager
+    def diffusers_proxy(self, pipeline: T, scheduler: SchedulerChoice, encoder_hook: EncoderHook) -> Iterator[T]:
+        """`encoder_hook` replaces the call of a text encoder, and a language model's `generate`."""
+        try:
+            yield self._proxy("", pipeline, scheduler, encoder_hook)
+        finally:
+            self._clear()
+
+    @contextmanager
+    def external_proxy(self, adapter: ExternalModel, torch_state: TorchState) -> Iterator[ExternalModel]:
+        """The proxy for a model outside diffusers, whose adapter calls `denoiser`, `follow` and `pause` itself."""
+
+        def follow(scheduler: object) -> object:
+            proxy = self._hook_scheduler(copy.copy(scheduler))
+            self._proxies[id(proxy)] = proxy
+            self._hooks.schedule_changed()
+            return proxy
+
+        proxy = self._proxies[id(adapter)] = copy.copy(adapter)
+        vars(proxy).update(
+            _impasto=None,
+            denoiser=lambda *args, **kwargs: self._hooks.denoise(adapter.denoiser, {}, args, kwargs),
+            follow=follow,
+            pause=lambda: pause(DenoiserCall(_NO_OP, {}, (), {}, torch_state, is_pause=True)),
+        )
+        try:
+            yield proxy
+        finally:
+            self._clear()
+
+    def _clear(self) -> None:
+        """Break the proxies' reference cycles, which would keep the run's tensors until a garbage collection."""
+        for proxy in self._proxies.values():
+            if "_impasto" in getattr(proxy, "__dict__", ()):
+                vars(proxy).clear()
+        self._proxies.clear()
+
+    def _proxy(self, name: str, part: Any, scheduler: SchedulerChoice, encoder_hook: EncoderHook) -> Any:
+        """Return the run's version of an attribute of the pipeline, or the attribute itself if it can be shared."""
+        if id(part) in self._proxies:
+            return self._proxies[id(part)]
         if isinstance(part, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
-            mine = copy.copy(part)
-            vars(mine).update({key: self.own(key, value) for key, value in vars(part).items()})
-            vars(mine).update(_progress_bar_config={"disable": True}, _impasto=None)
-        elif any(part is denoiser for denoiser in self.model.denoisers):
-            mine = copy.copy(part)
-            mine.__class__ = _stand_in(part.__class__)
-            vars(mine)["_impasto"] = self.hooks, part, dict(vars(part))
-            vars(mine).pop("forward", None)  # a hook library's wrapper, which belongs to the real one
-        elif readers := [key for key, module in self.model.text_encoders.items() if module is part]:
-            mine = object.__new__(_relayed(part.__class__))
-            object.__setattr__(mine, "__dict__", vars(part))
-            object.__setattr__(mine, "_relay", functools.partial(self.relay, readers[0]))
+            proxy = copy.copy(part)
+            vars(proxy).update({key: self._proxy(key, v, scheduler, encoder_hook) for key, v in vars(part).items()})
+            vars(proxy).update(_progress_bar_config={"disable": True}, _impasto=None)
+        elif any(part is denoiser for denoiser in self._model.denoisers):
+            proxy = copy.copy(part)
+            proxy.__class__ = _denoiser_class(part.__class__)
+            vars(proxy)["_impasto"] = self._hooks, part, dict(vars(part))
+            vars(proxy).pop("forward", None)  # a hook library's wrapper, which belongs to the real denoiser
+        elif names := [key for key, module in self._model.text_encoders.items() if module is part]:
+            proxy = object.__new__(_encoder_class(part.__class__))
+            object.__setattr__(proxy, "__dict__", vars(part))
+            object.__setattr__(proxy, "_hook", functools.partial(encoder_hook, names[0]))
         elif "scheduler" in name and callable(getattr(part, "step", None)):
-            is_changed = name == "scheduler" and (self.scheduler.changes or self.scheduler.is_other_class)
-            mine = self.scheduler.build(part) if is_changed else copy.deepcopy(part)
-            mine.__class__ = watched(mine.__class__)
-            mine._impasto = self.hooks
+            is_changed = name == "scheduler" and (scheduler.changes or scheduler.is_other_class)
+            proxy = self._hook_scheduler(scheduler.build(part) if is_changed else copy.deepcopy(part))
         elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
-            mine = object.__new__(part.__class__)
-            vars(mine).update(vars(part))
+            proxy = object.__new__(part.__class__)
+            vars(proxy).update(vars(part))
         elif "guider" in name or type(part) in (list, dict):
-            mine = copy.deepcopy(part) if "guider" in name else part.copy()
+            proxy = copy.deepcopy(part) if "guider" in name else part.copy()
         else:
             return part
-        self.made[id(part)] = mine
-        return mine
+        self._proxies[id(part)] = proxy
+        return proxy
+
+    def _hook_scheduler(self, scheduler: Any) -> object:
+        scheduler.__class__ = _scheduler_class(scheduler.__class__)
+        scheduler._impasto = _SchedulerHooks(self._hooks, self._generator)
+        return scheduler
 
 
-# All are subclasses under the same name, since pipelines check types, names and signatures.
+class _SchedulerHooks:
+    def __init__(self, hooks: PipelineHooks, generator: torch.Generator) -> None:
+        self.hooks, self.generator = hooks, generator
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # so that a pipeline's own copy of its scheduler reports to the same run
+
+
+class _NoOp(torch.nn.Module):
+    def forward(self) -> None:
+        pass
+
+
+_NO_OP = _NoOp()
 
 
 @functools.cache
-def _stand_in(stock: Any) -> type:
+def _denoiser_class(stock: type[torch.nn.Module]) -> type:
     @functools.wraps(stock.forward)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: object, **kwargs: object) -> object:
         hooks, denoiser, original = self._impasto
         changes = {key: value for key, value in vars(self).items() if original.get(key, self) is not value}
-        return hooks.denoise(denoiser, {key: changes[key] for key in changes.keys() - _OWN}, args, kwargs)
+        return hooks.denoise(
+            denoiser, {key: changes[key] for key in changes.keys() - _PRIVATE_ATTRIBUTES}, args, kwargs
+        )
 
     return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
 
 
 @functools.cache
-def _relayed(stock: Any) -> type:
-    """The very module, down to its attributes, but for these two methods."""
-    members: dict[str, Any] = {"__slots__": ("_relay",), "__module__": stock.__module__}
-    members["__call__"] = lambda self, *args, **kwargs: self._relay("__call__", *args, **kwargs)
+def _encoder_class(stock: type) -> type:
+    """Return a class whose instances share the real encoder's attributes, and hook only `__call__` and `generate`."""
+    members: Kwargs = {"__slots__": ("_hook",), "__module__": stock.__module__}
+    members["__call__"] = lambda self, *args, **kwargs: self._hook("__call__", *args, **kwargs)
     if hasattr(stock, "generate"):
-        members["generate"] = property(lambda self: functools.partial(self._relay, "generate"))
+        members["generate"] = property(lambda self: functools.partial(self._hook, "generate"))
     return type(stock.__name__, (stock,), members)
 
 
 @functools.cache
-def watched(stock: Any) -> type:
+def _scheduler_class(stock: Any) -> type:
     @functools.wraps(stock.step)
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._impasto.step(self, stock.step, args, kwargs)
+    def step(self: Any, *args: object, **kwargs: object) -> object:
+        return self._impasto.hooks.step(SchedulerCall(self, stock.step, args, kwargs, self._impasto.generator))
 
-    members = {"step": step, "__module__": stock.__module__}
+    members: Kwargs = {"step": step, "__module__": stock.__module__}
     if hasattr(stock, "set_timesteps"):
 
         @functools.wraps(stock.set_timesteps)
-        def set_timesteps(self: Any, *args: Any, **kwargs: Any) -> Any:
-            self._impasto.schedule_changed()
+        def set_timesteps(self: Any, *args: object, **kwargs: object) -> object:
+            self._impasto.hooks.schedule_changed()
             if isinstance(kwargs.get("sigmas"), list) and getattr(self, "config", {}).get("use_flow_sigmas"):
                 kwargs["sigmas"] = np.array(kwargs["sigmas"])  # UniPC fails on the list that its signature asks for
             return stock.set_timesteps(self, *args, **kwargs)

@@ -1,7 +1,7 @@
-"""One run in three processes, with no knowledge of the pipeline.
+"""Record and replay, which splits one pipeline run over three processes: encode, denoise and decode.
 
-Each process runs the pipeline from its start. The calls of components that earlier processes made are answered from
-their tape, in order. The process then records its own, and stops at the first component that it does not hold.
+Each process runs the pipeline from its start. The component calls that earlier processes made are replayed from their
+recording, in order. The process then records its own calls, and stops at the first component that it does not hold.
 """
 
 import contextvars
@@ -9,75 +9,82 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
 
 import torch
 
-from impasto.engine.pipeline.denoiser_call import wait_for
-from impasto.engine.pipeline.proxy import Hooks
-from impasto.engine.pipeline.scheduler_call import next_latent
-from impasto.engine.pipeline.serialize import deserialize, hollowed, serialize
+from impasto.accelerators.base import Args, Kwargs
+from impasto.engine.pipeline.denoiser_call import pause
+from impasto.engine.pipeline.proxy import PipelineHooks
+from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
+from impasto.engine.pipeline.serialize import Serialized, deserialize, serialize, without_values
 from impasto.errors import GenerationError
 from impasto.models.model import Model
 from impasto.models.partial_load import Part, holds, part_of
 
-_METHODS = re.compile(r"forward|encode|decode|generate|get_\w+_(features|tokens)")
-playing: contextvars.ContextVar["Recording | None"] = contextvars.ContextVar("tape", default=None)  # one to a greenlet
+_RECORDED_METHODS = re.compile(r"forward|encode|decode|generate|get_\w+_(features|tokens)")
+# Each greenlet, and so each run, has its own value.
+current_recording: contextvars.ContextVar["Recording | None"] = contextvars.ContextVar("recording", default=None)
 
 
 class Handover:
-    """What a run waits for when the next process must go on. It is never answered."""
+    """The reason for which a run pauses when the next process must take over. That run is never resumed."""
 
 
 @dataclass
 class Recording:
+    """The component outputs of one run so far, as one process replays and extends them."""
+
     part: Part
     device: torch.device
-    entries: list[Any] = field(default_factory=list)  # a component's name, and its output as plain data
-    latents: list[torch.Tensor] = field(default_factory=list)  # where each sampler ended
-    handed: torch.Tensor | None = None  # what the denoiser's process would have decoded
-    _played: int = 0
-    _inside: bool = False
+    entries: list[tuple[str, Serialized]] = field(default_factory=list)  # each call's component and output
+    latents: list[torch.Tensor] = field(default_factory=list)  # the last result of each scheduler
+    handed: torch.Tensor | None = None  # what the denoising process would have passed to the decoder
+    _replayed: int = 0
+    _is_inside_call: bool = False
 
-    def plain(self) -> dict[str, Any]:
-        """For the next process. A decoder needs no more than the shape of what conditioned the denoiser."""
-        keep = self.part == "encode"
+    def plain(self) -> dict[str, object]:
+        """Return the fields for the next process. The decoder needs only the shapes of the denoiser's conditioning."""
+        keeps_all = self.part == "encode"
         entries = [
-            [name, data if keep or part_of(name, None) is None else hollowed(data)] for name, data in self.entries
+            [name, data if keeps_all or part_of(name, None) is None else without_values(data)]
+            for name, data in self.entries
         ]
         return {"entries": entries, "latents": self.latents, "handed": self.handed}
 
-    def call(self, name: str, held: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._inside:
-            return function(*args, **kwargs)
-        if self._played < len(self.entries):
-            recorded, data = self.entries[self._played]
-            self._played += 1
+    def call(
+        self, name: str, is_held: bool, method: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        """Replay a call of the component `name`, or make and record it, or hand over to the next process."""
+        if self._is_inside_call:
+            return method(*args, **kwargs)
+        if self._replayed < len(self.entries):
+            recorded, data = self.entries[self._replayed]
+            self._replayed += 1
             if recorded != name:
                 raise _unsplittable(f"calls {name} where it called {recorded} before")
             return deserialize(data, self.device)
         first = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
-        if not held:
+        if not is_held:
             self._hand_over(name, first)
         if self.part == "decode":
-            self._check(first)
-        self._inside = True
+            self._check_decoder_input(first)
+        self._is_inside_call = True
         try:
-            output = function(*args, **kwargs)
+            output = method(*args, **kwargs)
         finally:
-            self._inside = False
+            self._is_inside_call = False
         if self.part != "decode":
-            self.entries.append([name, serialize(output, values=self.part == "encode")])
-            self._played += 1
+            self.entries.append((name, serialize(output, values=self.part == "encode")))
+            self._replayed += 1
         return output
 
     def _hand_over(self, name: str, first: torch.Tensor | None) -> None:
         if self.part == "decode":
             raise _unsplittable(f"needs {name} after denoising has begun")
         self.handed = first if self.part == "denoise" else None
-        wait_for(Handover())
+        pause(Handover())
 
-    def _check(self, first: torch.Tensor | None) -> None:
+    def _check_decoder_input(self, first: torch.Tensor | None) -> None:
         handed, self.handed = self.handed, None
         if handed is None or first is None or not handed.isfinite().all():
             return
@@ -85,49 +92,46 @@ class Recording:
             raise _unsplittable("decodes something other than its sampler's last result")
 
 
-class RecordingHooks:
-    """Puts the denoiser's calls on the tape too, and notes where the samplers end."""
+class RecordingHooks(PipelineHooks):
+    """Wraps a run's hooks, to record or replay its denoiser calls too, and to keep each scheduler's last result."""
 
-    def __init__(self, tape: Recording, inner: Hooks) -> None:
-        self._tape = tape
+    def __init__(self, recording: Recording, inner: PipelineHooks) -> None:
+        self._recording = recording
         self._inner = inner
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
-
-    def denoise(self, denoiser: Any, attributes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._tape.part == "decode" and not self._tape.latents:
+    def denoise(self, denoiser: torch.nn.Module, attributes: Kwargs, args: Args, kwargs: Kwargs) -> object:
+        if self._recording.part == "decode" and not self._recording.latents:
             raise _unsplittable("steps without a scheduler")
-        held = self._tape.part == "denoise"
-        return self._tape.call("the denoiser", held, self._inner.denoise, denoiser, attributes, args, kwargs)
+        is_held = self._recording.part == "denoise"
+        return self._recording.call("the denoiser", is_held, self._inner.denoise, denoiser, attributes, args, kwargs)
 
-    def step(self, scheduler: Any, stock_step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._inner.step(scheduler, stock_step, args, kwargs)
-        if self._tape.part == "denoise" and isinstance(latent := next_latent(result), torch.Tensor):
+    def step(self, call: SchedulerCall) -> object:
+        recording, result = self._recording, self._inner.step(call)
+        if recording.part == "denoise" and isinstance(latent := next_latent(result), torch.Tensor):
             # A copy, as pipelines write into their latents.
-            self._tape.latents = [*(old for old in self._tape.latents if old.shape != latent.shape), latent.clone()]
+            recording.latents = [*(old for old in recording.latents if old.shape != latent.shape), latent.clone()]
         return result
 
     def schedule_changed(self) -> None:
         self._inner.schedule_changed()
 
 
-def tap(model: Model, part: Part) -> None:
-    """Route the calls of a model's components through the tape of the run that makes them."""
+def hook_components(model: Model, part: Part) -> None:
+    """Route the calls of a model's components through the recording of the run that makes them."""
     for name, root in model.modules.items():
-        held = holds(part, name, type(root))
-        if held and root in model.denoisers:
+        is_held = holds(part, name, type(root))
+        if is_held and root in model.denoisers:
             continue
-        for module in root.modules():  # pipelines call the insides of components too
-            for method in filter(_METHODS.fullmatch, dir(type(module))):
-                vars(module)[method] = _taped(name, held, getattr(module, method))
+        for module in root.modules():  # pipelines call a component's submodules too
+            for method in filter(_RECORDED_METHODS.fullmatch, dir(type(module))):
+                vars(module)[method] = _recorded(name, is_held, getattr(module, method))
 
 
-def _taped(name: str, held: bool, method: Callable[..., Any]) -> Callable[..., Any]:
+def _recorded(name: str, is_held: bool, method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        tape = playing.get()
-        return tape.call(name, held, method, *args, **kwargs) if tape else method(*args, **kwargs)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        recording = current_recording.get()
+        return recording.call(name, is_held, method, *args, **kwargs) if recording else method(*args, **kwargs)
 
     return wrapper
 

@@ -1,4 +1,4 @@
-"""One call of a pipeline, for one output, paused wherever it needs the denoiser."""
+"""A run: one call of the unmodified pipeline for one output, in a greenlet that pauses at each denoiser call."""
 
 import functools
 import itertools
@@ -6,25 +6,24 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from impasto.accelerators.forecast.forecast import Forecast
+from impasto.accelerators.base import Accelerator, Kwargs
 from impasto.engine.batching.speculative_cfg import SpeculativeCFG
 from impasto.engine.executor.run_state import DistributedRunState
-from impasto.engine.metrics import RunMetrics, tokens_in
+from impasto.engine.job_state import Work
+from impasto.engine.metrics import RunMetrics, count_tokens
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, pausable
-from impasto.engine.pipeline.external_proxy import viewing_external
 from impasto.engine.pipeline.preview import PreviewDecoder, PreviewLatents
-from impasto.engine.pipeline.proxy import Hooks, viewing
-from impasto.engine.pipeline.record_replay import Handover, Recording, RecordingHooks, playing
+from impasto.engine.pipeline.proxy import PipelineHooks, ProxyFactory
+from impasto.engine.pipeline.record_replay import Handover, Recording, RecordingHooks, current_recording
 from impasto.engine.pipeline.step_hooks import StepHooks
 from impasto.engine.pipeline.torch_state import TorchState
-from impasto.engine.shortcuts import block_cache_for
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
 from impasto.models.devices import device_limit, out_of_memory
@@ -36,195 +35,202 @@ from impasto.models.transforms.speed import fast_route
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
 
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
 # What these log during a run goes into the warnings of its result.
 _WARNING_LOGGERS = [logging.getLogger(name) for name in ("diffusers", "impasto.models")]
-# What diffusers logs whenever a guider is made, a scheduler changes class, or SDXL's VAE is cast.
-_ROUTINE = ("Guiders are currently an experimental", "Scheduler, but are not expected", "kept in float32: [].")
+# diffusers logs these whenever a guider is made, a scheduler changes class, or SDXL's VAE is cast.
+_ROUTINE_LOGS = ("Guiders are currently an experimental", "Scheduler, but are not expected", "kept in float32: [].")
 
 
 class Run:
+    """One call of the pipeline, with all the state that belongs to it."""
+
     def __init__(
         self,
         model: Model,
-        call: ResolvedRequest,
+        resolved: ResolvedRequest,
         request: Request,
-        forecast: Forecast | None,
-        meter: RunMetrics,
-        glimpse: PreviewLatents | None = None,
-        tape: Recording | None = None,
+        accelerators: Sequence[Accelerator] = (),
+        *,
+        previews: int = 0,
+        decode_only: PreviewLatents | None = None,
+        recording: Recording | None = None,
     ) -> None:
-        """`request` is one of `call.request.outputs()`. With a `glimpse`, the run only decodes that.
+        """`request` is one of `resolved.request.outputs()`. `previews` is how many times to pause for a preview.
 
-        With a `tape`, it does one process's part, and gives no media unless that is the last.
+        With a `recording`, the run does one process's part of the pipeline, and gives no media unless that is the last.
         """
         assert request.seed is not None
-        self._model = model
-        self._call = call
-        self._request = request
-        self._meter = meter
-        self._warnings = _Warnings()
+        self.metrics = RunMetrics(model.device)
+        self._model, self._resolved, self._request = model, resolved, request
+        self._logs = _LogCollector()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
-        if "generator" in call.arguments:
-            self._generator = call.arguments["generator"].clone_state()
-        self._ambient = TorchState(model, request)
-        self.seam = StepHooks(forecast, block_cache_for(request, model), self._ambient, meter, self._generator)
+        if "generator" in resolved.arguments:
+            self._generator = resolved.arguments["generator"].clone_state()
+        self._torch_state = TorchState(model, request)
+        self.steps = StepHooks(accelerators, model.modules, self._torch_state, self.metrics, previews)
         options = model.checkpoint.options
-        self._course = DistributedRunState(request, meter) if options.ranks > 1 else None
-        self._pairing = SpeculativeCFG() if model.speed and options.batching_max_size > 1 and not self._course else None
-        self._glimpse = glimpse
-        self._writings: list[Any] = []
-        if tape and tape.part == "decode":
-            glimpse = PreviewLatents({latent.shape: latent.to(model.device) for latent in tape.latents}, {})
-        hooks: Hooks = PreviewDecoder(glimpse, self._ambient, self._generator) if glimpse else self.seam
-        self._tape, self._hooks = tape, RecordingHooks(tape, hooks) if tape else hooks
+        self._distributed = DistributedRunState(request, self.metrics) if options.ranks > 1 else None
+        speculates = model.speed and options.batching_max_size > 1 and not self._distributed
+        self._speculation = SpeculativeCFG() if speculates else None
+        self._preview, self._recording = decode_only, recording
+        self._generations: list[object] = []
+        if recording and recording.part == "decode":
+            decode_only = PreviewLatents({latent.shape: latent.to(model.device) for latent in recording.latents}, {})
+        hooks: PipelineHooks = PreviewDecoder(decode_only, self._torch_state) if decode_only else self.steps
+        self._hooks = RecordingHooks(recording, hooks) if recording else hooks
 
     def work(
         self,
-        report: Callable[[int, int | None], None] | None = None,
-        show: Callable[[int, PreviewLatents], Generator[Any, Any, None]] | None = None,
-    ) -> Generator[Any, Any, Media]:
-        """Yields what the pipeline waits for, and is sent each answer. Closing it unwinds the pipeline."""
-        pipeline = pausable(self._call_pipeline)
-        answer: tuple[Any, ...] = ()
-        shown = itertools.count()
+        on_progress: Callable[[int, int | None], None] | None = None,
+        on_preview: Callable[[int, PreviewLatents], Work[None]] | None = None,
+    ) -> Generator[Any, object, Media]:
+        """Run the pipeline. Yield each reason for which it pauses, usually a DenoiserCall, and receive the answer.
+
+        Closing this generator unwinds the pipeline.
+        """
+        pipeline = pausable(self._run_pipeline)
+        answer: tuple[object, ...] = ()
+        preview_numbers = itertools.count()
         try:
             while True:
-                with self._turn():
-                    question = pipeline.switch(*answer)
+                with self._resumed():
+                    reason = pipeline.switch(*answer)
                 if pipeline.dead:
-                    media: Media = question
+                    media: Media = reason
                     return media
-                if isinstance(question, Handover):
-                    self._check_latent()
-                    self._meter.end_run()
-                    return Media(warnings=self._all_warnings())
-                if report:
-                    report(self.seam.steps, self.seam.expected)
-                paused = time.perf_counter()
-                if show and isinstance(question, PreviewLatents):
-                    yield from show(next(shown), replace(question, writings=self._writings))
-                    self._meter.waited(time.perf_counter() - paused)
+                if isinstance(reason, Handover):
+                    self._check_finite()
+                    self.metrics.end_run()
+                    return Media(warnings=self._warnings())
+                if on_progress:
+                    on_progress(self.steps.finished_steps, self.steps.expected_steps)
+                if on_preview and isinstance(reason, PreviewLatents):
+                    paused = time.perf_counter()
+                    yield from on_preview(next(preview_numbers), replace(reason, generations=self._generations))
+                    self.metrics.exclude(time.perf_counter() - paused)
                     answer = ()
-                    continue
-                self._book(question)
-                answer = (self._guessed(question),)
-                if answer[0] is None:
-                    answer = ((yield question),)
-                if (own := getattr(question, "seconds", None)) is not None:
-                    own += sum(guess.seconds or 0 for guess in question.guesses)
-                    self._meter.waited(time.perf_counter() - paused - own)
+                elif isinstance(reason, DenoiserCall):
+                    answer = ((yield from self._wait_for_output(reason)),)
+                else:
+                    answer = ((yield reason),)
         except RequestError:
             raise
         except Exception as error:
             raise self._explain(error) from error
         finally:
-            if self._course:
-                self._course.end()
+            if self._distributed:
+                self._distributed.close()
             if not pipeline.dead:
-                with self._turn():
+                with self._resumed():
                     pipeline.throw()
 
-    def _book(self, question: Any) -> None:
-        if not isinstance(question, DenoiserCall) or question.is_pause:
-            return
-        if self._course:
-            question.course = self._course
-            self._course.reach(self.seam.index)
-        else:
-            self._meter.computed(0, tokens_in(question.denoiser, question.args, question.kwargs))
+    def _wait_for_output(self, call: DenoiserCall) -> Work[object]:
+        paused, step, output = time.perf_counter(), self.steps.index, None
+        if self._distributed and not call.is_pause:
+            call.run_state = self._distributed
+            self._distributed.begin_call(call, step)
+        elif not call.is_pause:
+            self.metrics.count_rank_call(0, count_tokens(call.denoiser, call.args, call.kwargs))
+        # A denoiser that has lost its autotuned variants has hooks of the pipeline's, which no argument reveals.
+        if self._speculation and step >= 0 and not call.patches and fast_route(call.denoiser) is not None:
+            output = self._speculation.lookup(call, step)
+        if output is None:
+            output = yield call
+        if call.seconds is not None:
+            own_seconds = call.seconds + sum(each.seconds or 0 for each in call.speculative)
+            self.metrics.exclude(time.perf_counter() - paused - own_seconds)
+        return output
 
-    def _guessed(self, question: Any) -> Any:
-        if not (self._pairing and isinstance(question, DenoiserCall) and self.seam.index >= 0):
-            return None
-        # Without its fast route, a denoiser has hooks of the pipeline's, which no argument shows.
-        if question.blocks is not None or fast_route(question.denoiser) is None:
-            return None
-        return self._pairing.answer(question, self.seam.index)
-
-    def _all_warnings(self) -> list[str]:
-        ranks = self._model.checkpoint.options.ranks
-        return self._ambient.warnings + self._warnings.messages + (self._course.warnings(ranks) if self._course else [])
+    def _warnings(self) -> list[str]:
+        of_ranks = self._distributed.warnings(self._model.checkpoint.options.ranks) if self._distributed else []
+        return self._torch_state.warnings + self._logs.messages + of_ranks
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _resumed(self) -> Iterator[None]:
+        """Give the thread the run's state for as long as its pipeline code runs."""
         for logger in _WARNING_LOGGERS:
-            logger.addHandler(self._warnings)
+            logger.addHandler(self._logs)
         try:
-            with self._ambient.modes(), self._ambient.randomness():
+            with self._torch_state.applied(), self._torch_state.global_rng():
                 yield
         finally:
             for logger in _WARNING_LOGGERS:
-                logger.removeHandler(self._warnings)
+                logger.removeHandler(self._logs)
 
-    def _call_pipeline(self) -> Media:
-        call, model = self._call, self._model
-        self._meter.begin_run()
-        playing.set(self._tape)
-        pipeline = model.pipeline_as(call.signature.pipeline_class)
+    def _run_pipeline(self) -> Media:
+        self.metrics.begin_run()
+        current_recording.set(self._recording)
+        pipeline = self._model.pipeline_as(self._resolved.signature.pipeline_class)
+        factory = ProxyFactory(self._model, self._hooks, self._generator)
         with (
-            viewing_external(pipeline, self._hooks, self._ambient)
+            factory.external_proxy(pipeline, self._torch_state)
             if isinstance(pipeline, ExternalModel)
-            else viewing(pipeline, model, call.scheduler, self._hooks, self._read)
-        ) as view:
-            media = self._call_view(view)
-        media.warnings += self._all_warnings()
-        self._meter.end_run()
+            else factory.diffusers_proxy(pipeline, self._resolved.scheduler, self._call_encoder)
+        ) as proxy:
+            media = self._call_proxy(proxy)
+        media.warnings += self._warnings()
+        self.metrics.end_run()
         return media
 
-    def _call_view(self, view: Any) -> Media:
-        call, upsampler, arguments = self._call, self._model.upsampler, self._arguments()
-        if call.pipeline_config:
-            view.register_to_config(**call.pipeline_config)
-        if self._request.guidance_scale is not None and not call.signature.parameter("guidance_scale"):
-            view.guider = view.guider.new(guidance_scale=self._request.guidance_scale)
-        # A preview needs one step, but a mask's outside is clean only at the last.
-        if self._glimpse and isinstance(self._hooks, PreviewDecoder) and self._request.mask_path is None:
-            self._hooks.on_step = functools.partial(setattr, view, "_interrupt", True)
+    def _call_proxy(self, proxy: "DiffusionPipeline") -> Media:
+        resolved, upsampler, arguments = self._resolved, self._model.upsampler, self._arguments()
+        defaults = resolved.signature.defaults
+        if resolved.pipeline_config:
+            proxy.register_to_config(**resolved.pipeline_config)
+        if self._request.guidance_scale is not None and not resolved.signature.parameter("guidance_scale"):
+            proxy.guider = proxy.guider.new(guidance_scale=self._request.guidance_scale)
+        # One step is enough for a preview, except with a mask, whose unmasked area is clean only at the last step.
+        if self._preview and isinstance(self._hooks, PreviewDecoder) and self._request.mask_path is None:
+            self._hooks.on_step = functools.partial(setattr, proxy, "_interrupt", True)
         if upsampler is None:
-            output = view(**arguments)
-        elif self._glimpse:
-            output = view(**first_stage(arguments, call.signature.defaults))
+            output = proxy(**arguments)
+        elif self._preview:
+            output = proxy(**first_stage(arguments, defaults))
         else:
-            output = in_two_stages(
-                view, upsampler, arguments, call.signature.defaults, self._ambient.begin_second_stage
-            )
-        self._check_latent()
-        return read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, view)
+            output = in_two_stages(proxy, upsampler, arguments, defaults, self._torch_state.begin_second_stage)
+        self._check_finite()
+        return read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, proxy)
 
-    def _check_latent(self) -> None:
-        if isinstance(self.seam.latent, torch.Tensor) and not self.seam.latent.isfinite().all():
-            raise NotFiniteError  # which the pipeline may have hidden by clipping or rounding
+    def _check_finite(self) -> None:
+        """Check the last latent, as the pipeline may hide NaN in its output by clipping or rounding."""
+        if isinstance(self.steps.latent, torch.Tensor) and not self.steps.latent.isfinite().all():
+            raise NotFiniteError
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> Kwargs:
         # Pipelines write into the dicts and lists that they are given.
         arguments = {
             key: value.copy() if type(value) in (dict, list) else value
-            for key, value in self._call.arguments.items()
-            if not (self._glimpse and key.startswith("callback"))
+            for key, value in self._resolved.arguments.items()
+            if not (self._preview and key.startswith("callback"))
         }
         if "prompt" in arguments:
             arguments["prompt"] = self._request.prompt
-        if "generator" in self._call.signature.defaults:
+        if "generator" in self._resolved.signature.defaults:
             arguments["generator"] = self._generator
         return arguments
 
-    def _read(self, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        reader, place = self._model.text_encoders[name], len(self._writings)
+    def _call_encoder(self, name: str, method: str, /, *args: object, **kwargs: object) -> object:
+        """Call a text encoder through the embedding cache, or a language model's `generate`."""
+        encoder: Any = self._model.text_encoders[name]
         if method != "generate":
-            encode = functools.partial(self._model.embeddings.encode, reader, self._ambient.state, args, kwargs)
-            tape = self._tape  # outside the cache, so that a hit is recorded too
-            return tape.call(name, holds(tape.part, name, type(reader)), encode) if tape else encode()
-        earlier = self._glimpse.writings[place:] if self._glimpse else ()
-        self._writings.append(earlier[0] if earlier else reader.generate(*args, **kwargs))
-        return self._writings[-1]
+            encode = functools.partial(self._model.embeddings.encode, encoder, self._torch_state.key, args, kwargs)
+            recording = self._recording  # it wraps the cache, so that a hit is recorded too
+            return recording.call(name, holds(recording.part, name, type(encoder)), encode) if recording else encode()
+        earlier = self._preview.generations[len(self._generations) :] if self._preview else ()
+        self._generations.append(earlier[0] if earlier else encoder.generate(*args, **kwargs))
+        return self._generations[-1]
 
     def _explain(self, error: Exception) -> ImpastoError:
-        name, text = self._call.signature.name, one_line(error)
+        """Turn what a pipeline raised into one line with the cause and a remedy."""
+        name, text = self._resolved.signature.name, one_line(error)
         if isinstance(error, NotFiniteError):
-            wider = "--dit-precision and --vae-precision fp32"
+            remedy = "--dit-precision and --vae-precision fp32"
             if {self._model.precision, self._model.vae_precision} == {"fp32"}:
-                wider = "less guidance, or check the weights, as the precision is fp32 already"
-            return GenerationError(f"the output is not finite (NaN or infinity); try {wider}")
+                remedy = "less guidance, or check the weights, as the precision is fp32 already"
+            return GenerationError(f"the output is not finite (NaN or infinity); try {remedy}")
         if isinstance(error, ImpastoError):
             return GenerationError(str(error))
         if out_of_memory(error):
@@ -232,17 +238,18 @@ class Run:
             return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
         if limit := device_limit(error):
             return GenerationError(f"{name} cannot run, as {limit}")
-        if refusal := self._call.scheduler.refusal(error, name):
+        if refusal := self._resolved.scheduler.refusal(error, name):
             return refusal
-        if isinstance(error, ValueError) and self.seam.index < 0:
+        if isinstance(error, ValueError) and self.steps.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
-        suspects = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]
-        cure = f"check that this model supports the {', '.join(suspects) or 'arguments'} given"
-        cure += _nearest_size(" ".join(self._warnings.messages), self._request)  # it may have rounded a side to nothing
-        return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {cure}")
+        given = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]
+        remedy = f"check that this model supports the {', '.join(given) or 'arguments'} given"
+        remedy += _nearest_size(" ".join(self._logs.messages), self._request)  # it may have rounded a side to zero
+        return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {remedy}")
 
 
 def _nearest_size(complaint: str, request: Request) -> str:
+    """Suggest the nearest sizes if a pipeline's message says that they must be multiples of some number."""
     rule = re.search(r"(?:divisible by|multiples? of) ([1-9]\d*)", complaint)
     if not rule or "height" not in complaint:
         return ""
@@ -256,7 +263,7 @@ def _nearest_size(complaint: str, request: Request) -> str:
     return f"; try {' and '.join(nearest)}" if nearest else ""
 
 
-class _Warnings(logging.Handler):
+class _LogCollector(logging.Handler):
     """Collects what the pipeline logs, such as a truncated prompt or an argument that it ignores."""
 
     def __init__(self) -> None:
@@ -265,5 +272,5 @@ class _Warnings(logging.Handler):
         self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread and not any(text in record.getMessage() for text in _ROUTINE):
+        if record.thread == self._thread and not any(text in record.getMessage() for text in _ROUTINE_LOGS):
             self.messages.append(one_line(record.getMessage()))

@@ -1,40 +1,43 @@
-"""A component's output as plain data and tensors, which can cross to another process without pickle."""
+"""Converts a component's output to plain data and tensors, which can go to another process without pickle."""
 
 import sys
 from typing import Any
 
 import torch
 
-# The objects that are rebuilt. Others, such as a language model's KV cache, become None.
+Serialized = list[Any]
+
+# Only dicts and these objects are rebuilt. Others, such as a language model's KV cache, become None.
 _DISTRIBUTION = "Distribution"
 
 
-def serialize(value: Any, values: bool = True) -> Any:
-    """A tree of [kind, ...] lists. Without `values`, floating-point tensors leave only their shape."""
+def serialize(value: object, values: bool = True) -> Serialized:
+    """Return a tree of [kind, content, ...] lists. Without `values`, floating-point tensors keep only their shape."""
     if isinstance(value, torch.Tensor):
         if not values and value.is_floating_point():
-            return _blank(value)
+            return _shape_only(value)
         return ["tensor", value.detach().to("cpu", copy=True), value.is_cpu]
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return [type(value).__name__, [serialize(item, values) for item in value]]
     if isinstance(value, dict) or type(value).__name__.endswith(_DISTRIBUTION):
         members = value if isinstance(value, dict) else vars(value)
-        frozen = {key: serialize(item, values) for key, item in members.items()}
-        return ["object", frozen, type(value).__module__, type(value).__qualname__]
+        data = {key: serialize(item, values) for key, item in members.items()}
+        return ["object", data, type(value).__module__, type(value).__qualname__]
     return ["value", value if isinstance(value, str | int | float) else None]
 
 
-def hollowed(frozen: Any) -> Any:
-    kind, content, *rest = frozen
+def without_values(data: Serialized) -> Serialized:
+    """Reduce the floating-point tensors in serialized data to their shapes."""
+    kind, content, *rest = data
     if kind == "tensor" and content.is_floating_point():
-        return [*_blank(content)[:-1], *rest]
+        return [*_shape_only(content)[:-1], *rest]
     if kind in ("list", "tuple"):
-        return [kind, list(map(hollowed, content))]
-    return [kind, {key: hollowed(item) for key, item in content.items()}, *rest] if kind == "object" else frozen
+        return [kind, list(map(without_values, content))]
+    return [kind, {key: without_values(item) for key, item in content.items()}, *rest] if kind == "object" else data
 
 
-def deserialize(frozen: Any, device: torch.device) -> Any:
-    kind, content, *rest = frozen
+def deserialize(data: Serialized, device: torch.device) -> object:
+    kind, content, *rest = data
     if kind == "tensor":
         return content if rest[0] else content.to(device)
     if kind == "blank":
@@ -54,5 +57,5 @@ def deserialize(frozen: Any, device: torch.device) -> Any:
     return made
 
 
-def _blank(tensor: torch.Tensor) -> list[Any]:
+def _shape_only(tensor: torch.Tensor) -> Serialized:
     return ["blank", list(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.is_cpu]

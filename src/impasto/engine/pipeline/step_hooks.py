@@ -1,156 +1,147 @@
-"""Where the engine takes over from the pipeline: it counts steps, and answers or passes on each denoiser call."""
+"""The hooks through which a pipeline's denoiser and scheduler calls reach the accelerators and the engine."""
 
 import functools
 from collections import Counter
-from collections.abc import Hashable
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 
-from impasto.accelerators.block_cache.cache import BlockCache
-from impasto.accelerators.forecast.forecast import Forecast, Step
+from impasto.accelerators.base import Accelerator, Args, DenoiserInput, Kwargs, SamplingLoop, SchedulerStep
+from impasto.accelerators.forecast.forecast import is_reusable
 from impasto.engine.metrics import RunMetrics
-from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, only_tensors, wait_for
+from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, pause
 from impasto.engine.pipeline.preview import PreviewLatents
+from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
 from impasto.engine.pipeline.torch_state import TorchState
 
-_MAX_CALLS_A_STEP = 64
+_MAX_CALLS_PER_STEP = 64  # beyond this the pipeline is taken to have no scheduler, and nothing is remembered
 
 
-class StepHooks:
-    """A step is the denoiser calls since a scheduler last stepped, and the scheduler calls that follow them.
+class StepHooks(PipelineHooks):
+    """Counts a run's steps, applies its accelerators, and pauses it for denoiser calls and previews.
 
-    At a skipped step the pipeline gets each call's last real output, only so that its guidance code has
-    something of the right shape to work on. The forecast replaces the result on its way into the scheduler.
+    A step is the denoiser calls since a scheduler last stepped, and the scheduler calls that follow them. Timesteps
+    cannot mark steps, since some schedulers repeat them.
     """
 
     def __init__(
         self,
-        forecast: Forecast | None,
-        blocks: BlockCache | None,
-        ambient: TorchState,
-        meter: RunMetrics,
-        generator: torch.Generator,
+        accelerators: Sequence[Accelerator],
+        components: Mapping[str, torch.nn.Module],
+        torch_state: TorchState,
+        metrics: RunMetrics,
+        previews: int,
     ) -> None:
-        self.forecast = forecast
-        self.blocks = blocks
         self.index = -1  # of the current step, over all loops
-        self.expected: int | None = None  # the steps of the loops so far
-        self.latent: torch.Tensor | None = None
-        self.previews = 0  # how many times to pause with a glimpse of the end
-        self._guesses: dict[torch.Size, torch.Tensor] = {}
-        self._first_loop = self._previews_passed = 0
-        self._ambient = ambient
-        self._meter = meter
-        self._generator = generator
-        self._stepped = True
-        self._new_loop = True
-        self._real = True
-        self._opening: Hashable = None  # the first call of the step before
-        self._seen: Counter[Hashable] = Counter()  # within this step
+        self.expected_steps: int | None = None  # in all the loops that have begun
+        self.latent: torch.Tensor | None = None  # after the last step
+        self._accelerators = accelerators
+        self._patches = [each for each in accelerators if each.patches_forward]
+        self._names = {id(module): name for name, module in components.items()}
+        self._torch_state = torch_state
+        self._metrics = metrics
+        self._loop = self._first_loop_steps = 0
+        self._has_new_schedule = True
+        self._scheduler_has_stepped = True
+        self._step_is_computed = True
+        self._seen: Counter[Hashable] = Counter()  # the calls of this step, by layout or by scheduler
         self._streams: dict[Hashable, int] = {}
-        self._last_outputs: dict[tuple[Hashable, int], Any] = {}
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # a pipeline's copy of its scheduler reports here too
+        self._previews, self._previews_taken = previews, 0
+        self._preview_latents: dict[torch.Size, torch.Tensor] = {}
+        self._outputs_for_previews: dict[Hashable, object] = {}  # by layout
 
     @property
-    def steps(self) -> int:
-        """How many are finished."""
-        return self.index + 1 if self._stepped else self.index
+    def finished_steps(self) -> int:
+        return self.index + 1 if self._scheduler_has_stepped else self.index
 
     def schedule_changed(self) -> None:
-        self._new_loop = True
+        self._has_new_schedule = True
 
-    def denoise(self, denoiser: Any, attributes: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        first = self._stepped
-        if first:
-            self.index += 1
-            self._stepped = False
-            self._seen.clear()
-            self._meter.denoising()
-            if self.blocks and self._new_loop:
-                self.blocks.begin_loop()
-        if first and self._guesses:
-            guesses, self._guesses, self._previews_passed = self._guesses, {}, self._previews_passed + 1
-            wait_for(PreviewLatents(guesses, {branch[0]: output for branch, output in self._last_outputs.items()}))
-        # A call's branch: its layout, and how many like it came before in this step. Parity would not do.
-        remembers = self.forecast or self.previews
-        key = self._nth(call_layout(denoiser, args, kwargs)) if remembers or self.blocks else (None, 0)
-        if first and self.forecast:
-            self._decide(self.forecast, key)
-        if not self._real and key in self._last_outputs:
-            self._meter.count(denoiser, self.index, computed=False)
-            return self._last_outputs[key]
-        blocks = self.blocks if self._seen.total() <= _MAX_CALLS_A_STEP else None
-        if blocks:
-            blocks.begin_call(denoiser, key, self.index)
-        output = wait_for(DenoiserCall(denoiser, attributes, args, kwargs, self._ambient, blocks))
-        if blocks:
-            blocks.end_call()
-        self._meter.count(denoiser, self.index, computed=True, skipped_blocks=blocks.skipped if blocks else 0)
-        # An output that holds a cache object cannot be reused. Nor is a loop with no scheduler worth remembering.
-        if remembers and only_tensors(output) and self._seen.total() <= _MAX_CALLS_A_STEP:
-            self._last_outputs[key] = output
+    def denoise(self, denoiser: torch.nn.Module, attributes: Kwargs, args: Args, kwargs: Kwargs) -> object:
+        if self._scheduler_has_stepped:
+            self._begin_step()
+        position = self._seen.total()
+        is_tracked = bool(self._accelerators or self._previews) and position < _MAX_CALLS_PER_STEP
+        # A branch is a call's layout and how many like it came before in this step. Parity would not identify it.
+        branch = self._count(call_layout(denoiser, args, kwargs)) if is_tracked else (None, 0)
+        computed: list[DenoiserCall] = []
+
+        def compute(call: DenoiserInput) -> object:
+            patches = self._patches if is_tracked else ()
+            computed.append(DenoiserCall(call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches))
+            return pause(computed[-1])
+
+        proceed: Callable[[DenoiserInput], object] = compute
+        for accelerator in reversed(self._accelerators if is_tracked else ()):
+            proceed = functools.partial(accelerator.denoise, proceed=proceed)
+        name = self._names.get(id(denoiser), "denoiser")
+        output = proceed(DenoiserInput(denoiser, name, args, kwargs, self._loop, self.index, position, branch))
+        self._metrics.count_call(denoiser, self.index, bool(computed), sum(call.skipped_blocks for call in computed))
+        if position == 0:
+            self._step_is_computed = bool(computed)
+        if is_tracked and self._previews and is_reusable(output):
+            self._outputs_for_previews[branch[0]] = output
         return output
 
-    def step(self, scheduler: Any, stock_step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = SchedulerCall(scheduler, stock_step, args, kwargs, self._generator)
-        if self.index < 0:  # no denoiser that we know of
+    def step(self, call: SchedulerCall) -> object:
+        if self.index < 0:  # no denoiser that the engine knows of has been called
             return call.run()
-        forecast = self.forecast if call.can_forecast else None
-        if self._new_loop and not self._stepped:
-            self._new_loop = False
-            levels = call.levels_ahead()
-            self.expected = self.index + len(levels)
-            self._first_loop = self._first_loop or self.expected
-            if self.blocks:
-                self.blocks.announce(self.index, levels)
-            if forecast:
-                forecast.begin_loop(self.index, len(levels))
-        self._stepped = True
-        result = self._forecast_step(forecast, call) if forecast else call.run()
+        if self._has_new_schedule and not self._scheduler_has_stepped:
+            self._begin_loop(call)
+        self._scheduler_has_stepped = True
+        result = self._step_with_accelerators(call) if self._accelerators and call.has_output else call.run()
         self.latent = result[0] if isinstance(result, tuple | dict) else None
-        if self._real and self._previews_due() > self._previews_passed and isinstance(call.latent, torch.Tensor):
-            self._guesses[call.latent.shape] = call.clean_latent(result)
-        self._meter.stepped(self.index)
+        # A forecast step is too rough for a preview, so that waits for the next computed one.
+        if self._step_is_computed and self._is_preview_due() and isinstance(call.latent, torch.Tensor):
+            self._preview_latents[call.latent.shape] = call.clean_latent(result)
+        self._metrics.end_step(self.index)
         return result
 
-    def _previews_due(self) -> int:
-        """They are spread evenly over the first loop. A forecast step is too rough for one, so it waits."""
-        if self.expected != self._first_loop:
-            return 0
-        return min(self.previews, self.steps * (self.previews + 1) // self._first_loop)
+    def _begin_step(self) -> None:
+        self.index += 1
+        self._loop += self._has_new_schedule
+        self._scheduler_has_stepped = False
+        self._seen.clear()
+        self._metrics.begin_denoising()
+        if self._preview_latents:
+            latents, self._preview_latents = self._preview_latents, {}
+            self._previews_taken += 1
+            pause(PreviewLatents(latents, dict(self._outputs_for_previews)))
 
-    def _decide(self, forecast: Forecast, key: Hashable) -> None:
-        """Settle, at its first call, whether a step is real."""
-        self._real = self._new_loop or not forecast.skips(self.index)
-        changed = key != self._opening  # another transformer, or other shapes
-        if not self._new_loop and (changed or not (self._real or key in self._last_outputs)):
-            forecast.restart(self.index)
-            self._real = True
-        self._opening = key
-        if self._real:
-            self._last_outputs.clear()
+    def _begin_loop(self, call: SchedulerCall) -> None:
+        self._has_new_schedule = False
+        loop = SamplingLoop(self._loop, self.index, call.noise_levels(), call.has_output)
+        self.expected_steps = self.index + len(loop.noise_levels)
+        self._first_loop_steps = self._first_loop_steps or self.expected_steps
+        for accelerator in self._accelerators:
+            accelerator.begin_loop(loop)
 
-    def _forecast_step(self, forecast: Forecast, call: SchedulerCall) -> Any:
-        stream = self._streams.setdefault(self._nth(id(call.scheduler)), len(self._streams))
-        trial, answers = functools.partial(self._trial, call), list(self._last_outputs.values())
-        step = Step(self.index, stream, call.output, call.latent, self._real, trial, answers)
-        output = forecast.output(step)
-        watch = self._real and not forecast.noisy
-        before = call.noise_state() if watch else None
+    def _step_with_accelerators(self, call: SchedulerCall) -> object:
+        stream = self._streams.setdefault(self._count(id(call.scheduler)), len(self._streams))
+        dry_run = functools.partial(self._dry_run, call)
+        output, steps = call.output, []
+        for accelerator in self._accelerators:
+            steps.append(SchedulerStep(self.index, stream, output, call.latent, dry_run))
+            output = accelerator.before_step(steps[-1])
+        noise_before = call.noise_state()
         result = call.run(output)
-        if watch:
-            forecast.noisy = call.noise_state() != before
-        forecast.observe(step, next_latent(result))
+        drew_noise = call.noise_state() != noise_before
+        for accelerator, step in zip(self._accelerators, steps, strict=True):
+            accelerator.after_step(step, next_latent(result), drew_noise)
         return result
 
-    def _trial(self, call: SchedulerCall, output: torch.Tensor) -> torch.Tensor:
-        with self._ambient.randomness(keep=False):
-            return call.trial(output)
+    def _dry_run(self, call: SchedulerCall, output: torch.Tensor) -> torch.Tensor:
+        with self._torch_state.global_rng(keep_draws=False):
+            return call.dry_run(output)
 
-    def _nth(self, key: Hashable) -> tuple[Hashable, int]:
+    def _is_preview_due(self) -> bool:
+        """Previews are spread evenly over the first loop."""
+        if self.expected_steps != self._first_loop_steps:
+            return False
+        due = self.finished_steps * (self._previews + 1) // self._first_loop_steps
+        return min(self._previews, due) > self._previews_taken
+
+    def _count(self, key: Hashable) -> tuple[Hashable, int]:
         self._seen[key] += 1
         return key, self._seen[key]

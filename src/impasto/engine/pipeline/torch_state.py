@@ -1,107 +1,113 @@
-"""State that torch and diffusers keep on the thread or on shared modules, kept apart for each run.
+"""The state that torch and diffusers keep on the thread or on shared modules, saved and restored for each run.
 
-Runs take turns on one thread. Without this, one run's grad mode, autocast, attention processors, LoRAs
-or draws from the global generator would reach the others, and would outlive a run that was cancelled.
+Runs take turns on one thread. Without this, one run's grad mode, autocast, attention processors, LoRAs or draws from
+the global generator would affect the others, and would outlive a run that was cancelled.
 """
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from impasto.models.lora.registry import loras_by_stage, target_warnings
+from impasto.models.lora.registry import Lora, loras_by_stage, target_warnings
 from impasto.models.model import Model
 from impasto.request import Request
 
 
+class TorchModes(NamedTuple):
+    """The part of a run's torch state that is plain data, which other ranks get with each call."""
+
+    loras: dict[Lora, float]  # with their scales
+    inference: bool
+    grad: bool
+    autocast: tuple[bool, torch.dtype]
+
+
 class TorchState:
+    """One run's grad and autocast modes, LoRAs, attention processors and global random state."""
+
     def __init__(self, model: Model, request: Request) -> None:
         assert request.seed is not None
-        device, attention_layers = model.device, model.attention_layers
-        # Not the seed itself: noise from the global generator would then repeat the starting noise.
-        seed = request.seed ^ 0x9E3779B9
-        self._device = device.type
+        device = model.device
+        self._device_type = device.type
         self._adapters = model.adapters
-        self._loras, self._second_stage_loras = loras_by_stage(request)
-        loras = self._loras | self._second_stage_loras
-        self._adapters.load(loras)  # one that does not fit is refused before the pipeline starts
+        first_stage_loras, self._second_stage_loras = loras_by_stage(request)
+        self.modes = TorchModes(first_stage_loras, False, False, (False, torch.get_autocast_dtype(device.type)))
+        loras = first_stage_loras | self._second_stage_loras
+        self._adapters.load(loras)  # so that a LoRA that does not fit is refused before the pipeline starts
         self.warnings = target_warnings(model.checkpoint, request)
         self.warnings += [warning for lora in loras for warning in self._adapters.warnings(lora)]
-        self._layers = attention_layers
-        self._stock = self._processors = [layer.processor for layer in attention_layers]
-        self._inference, self._grad = False, False
-        self._autocast = False, torch.get_autocast_dtype(device.type)
+        self._layers = model.attention_layers
+        self._stock_processors = self._processors = [layer.processor for layer in self._layers]
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
-        self._random = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+        # Not the seed itself, or noise from the global generator would repeat the starting noise.
+        seed = request.seed ^ 0x9E3779B9
+        self._rng_states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
 
     @property
     def swaps_processors(self) -> bool:
-        return self._processors != self._stock
+        return self._processors != self._stock_processors
 
     @property
-    def state(self) -> Hashable:
-        """Runs of equal state get equal outputs from the shared weights."""
-        own = tuple(map(id, self._processors)) if self.swaps_processors else None
-        return tuple(self._loras.items()), own, self._inference, self._grad, self._autocast
+    def key(self) -> Hashable:
+        """Equal for runs that get the same outputs from the shared weights."""
+        processors = tuple(map(id, self._processors)) if self.swaps_processors else None
+        return tuple(self.modes.loras.items()), processors, *self.modes[1:]
 
     @property
-    def kind(self) -> Hashable:
-        """Runs of one kind take the same path through the denoiser's code."""
-        return tuple(map(type, self._processors)) if self.swaps_processors else None, self._autocast
-
-    def exported(self) -> Any:
-        """What another rank needs of it."""
-        return self._loras, self._inference, self._grad, self._autocast
-
-    def adopt(self, exported: Any) -> None:
-        self._loras, self._inference, self._grad, self._autocast = exported
+    def code_path(self) -> Hashable:
+        """Equal for runs that take the same path through the denoiser's code."""
+        return tuple(map(type, self._processors)) if self.swaps_processors else None, self.modes.autocast
 
     def use_loras(self) -> None:
-        """It may load them, which cannot be done while stand-ins take the place of the denoiser's blocks."""
-        self._adapters.use(self._loras)
+        """Activate the run's LoRAs. This may load them, which is impossible while proxies replace the blocks."""
+        self._adapters.use(self.modes.loras)
 
     def begin_second_stage(self) -> None:
-        self._loras = self._second_stage_loras
+        self.modes = self.modes._replace(loras=self._second_stage_loras)
         self.use_loras()
 
     @contextmanager
-    def modes(self) -> Iterator[None]:
-        self.use_loras()  # and left on, since the next turn most often wants the same
-        # Leaving inference_mode also puts back the grad mode and autocast, whatever the run did to them.
-        with torch.inference_mode(self._inference):
-            torch.set_grad_enabled(self._grad)
-            torch.set_autocast_enabled(self._device, self._autocast[0])
-            torch.set_autocast_dtype(self._device, self._autocast[1])
-            self._install(self._processors, over=self._stock)
+    def applied(self) -> Iterator[None]:
+        """Apply the run's modes and processors, and on leaving save what the run has changed in them."""
+        self.use_loras()  # they are left on, since the next run most often wants the same
+        device_type = self._device_type
+        # Leaving inference_mode also restores the grad mode and autocast, whatever the run did to them.
+        with torch.inference_mode(self.modes.inference):
+            torch.set_grad_enabled(self.modes.grad)
+            torch.set_autocast_enabled(device_type, self.modes.autocast[0])
+            torch.set_autocast_dtype(device_type, self.modes.autocast[1])
+            self._set_processors(self._processors)
             try:
                 yield
             finally:
-                self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-                self._autocast = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
+                autocast = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+                inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+                self.modes = TorchModes(self.modes.loras, inference, grad, autocast)
                 self._processors = [layer.processor for layer in self._layers]
-                self._install(self._stock, over=self._processors)
+                self._set_processors(self._stock_processors)
 
     @contextmanager
-    def randomness(self, keep: bool = True) -> Iterator[None]:
-        """Lend the run the global generators. Unless `keep`, its draws are forgotten."""
-        outside = self._swap(self._random)
+    def global_rng(self, keep_draws: bool = True) -> Iterator[None]:
+        """Give the global generators the run's random state, and restore their own on leaving."""
+        outside = self._swap_rng(self._rng_states)
         try:
             yield
         finally:
-            inside = self._swap(outside)
-            if keep:
-                self._random = inside
+            inside = self._swap_rng(outside)
+            if keep_draws:
+                self._rng_states = inside
 
-    def _swap(self, states: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _swap_rng(self, states: list[torch.Tensor]) -> list[torch.Tensor]:
         before = [generator.get_state() for generator in self._generators]
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
         return before
 
-    def _install(self, processors: list[Any], over: list[Any]) -> None:
-        if processors != over:
+    def _set_processors(self, processors: list[Any]) -> None:
+        if self.swaps_processors:
             for layer, processor in zip(self._layers, processors, strict=True):
                 layer.processor = processor

@@ -1,0 +1,67 @@
+"""The accelerators that a model's requests can ask for: the built-in ones, and those in the user's files."""
+
+import importlib.util
+import sys
+import uuid
+from pathlib import Path
+
+from impasto.accelerators.base import Accelerator
+from impasto.accelerators.block_cache.cache import BlockCache
+from impasto.accelerators.forecast.forecast import Forecast
+from impasto.errors import RequestError, one_line, suggestion
+from impasto.models.checkpoint import Checkpoint
+from impasto.request import Request
+
+
+class AcceleratorRegistry:
+    """Creates the accelerators of each run from its request."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._custom: dict[str, type[Accelerator]] = {}
+        for path in checkpoint.options.accelerator_path or ():
+            for found in _import_accelerators(path):
+                if found.name in (*self._custom, Forecast.name, BlockCache.name):
+                    raise RequestError(f"the name {found.name} in {path} is taken; choose another", "accelerator_path")
+                self._custom[found.name] = found
+
+    def create(self, request: Request) -> list[Accelerator]:
+        """Return new accelerators for one run, in the order in which they see a denoiser call."""
+        checkpoint = self._checkpoint
+        for name in (request.accelerators or {}).keys() - self._custom:
+            known = f"the loaded ones are {', '.join(self._custom)}" if self._custom else "no accelerator is loaded"
+            raise RequestError(f"there is no {name[:100]}; {suggestion(name, self._custom, known)}", "accelerators")
+        # The forecast skips whole steps, so it comes first. The block cache is last, as it expects its call to run.
+        custom = [self._create_custom(name, request) for name in self._custom]
+        created = [Forecast.from_request(request, checkpoint), *custom, BlockCache.from_request(request, checkpoint)]
+        accelerators = list(filter(None, created))
+        for each in accelerators:
+            if other := next((other for other in accelerators if other.name in each.conflicts), None):
+                raise RequestError(f"{each.name} cannot be combined with {other.name}; drop one", "accelerators")
+        return accelerators
+
+    def _create_custom(self, name: str, request: Request) -> Accelerator | None:
+        try:
+            accelerator = self._custom[name].from_request(request, self._checkpoint)
+        except RequestError as error:
+            raise RequestError(f"{name}: {error}", "accelerators") from error
+        if accelerator and accelerator.patches_forward and self._checkpoint.options.ranks > 1:
+            raise RequestError(f"{name} patches the denoiser, which other ranks cannot follow; drop it", "accelerators")
+        return accelerator
+
+
+def _import_accelerators(path: Path) -> list[type[Accelerator]]:
+    """Run a Python file, and return the Accelerator subclasses with a `name` that it defines."""
+    spec = importlib.util.spec_from_file_location(f"impasto_accelerator_{uuid.uuid4().hex}", path)
+    if not (spec and spec.loader and path.is_file()):
+        raise RequestError(f"{path} is not a Python file; give a .py file", "accelerator_path")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        cause = f"{path} raised {type(error).__name__}: {one_line(error)}"
+        raise RequestError(f"{cause}; correct it", "accelerator_path") from error
+    classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == spec.name]
+    if not (found := [each for each in classes if issubclass(each, Accelerator) and "name" in vars(each)]):
+        raise RequestError(f"{path} has no subclass of Accelerator with a name; define one", "accelerator_path")
+    return found
