@@ -223,7 +223,7 @@ def test_the_keyboard_starts_a_job_and_stops_its_work(page, image_server):
 
 
 def test_a_preview_shows_while_the_job_runs(page):
-    page.fill({"Steps": 1500})
+    page.fill({"Steps": 600})  # the first preview comes after a ninth of them
     page.press("Generate")
     page.viewer.get_by_alt_text("Preview").wait_for()
     page.press("Cancel")
