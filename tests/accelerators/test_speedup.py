@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from impasto import Engine, ImpastoWarning
-from impasto.accelerators.forecast.schedule import spread
+from impasto.accelerators.forecast.forecast import spread
 
 import tiny
 from helpers import CIFAR, PROMPT, QUICK, STANDARD_CALL, arrays, psnr, same, stock, watching

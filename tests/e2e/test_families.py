@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from impasto import RequestError
-from impasto.accelerators.forecast.schedule import EVEN
+from impasto.accelerators.forecast.forecast import EVEN
 from impasto.models.transforms import compile
 from impasto.tune.evaluate import Evaluator
 from impasto.tune.search import admit_goal

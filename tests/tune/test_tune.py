@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from impasto import Engine, ImpastoWarning, Plan, Request, RequestError
-from impasto.accelerators.forecast.schedule import EVEN
+from impasto.accelerators.forecast.forecast import EVEN
 from impasto.cli.main import main
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.tune import evaluate as bench_module
@@ -331,7 +331,7 @@ def test_no_prompt_or_seed_is_both_fitted_on_and_scored():
 
 def test_what_is_held_does_not_grow_with_the_latent(engine, monkeypatch):
     monkeypatch.setattr(bench_module, "_FIT_BYTES", 15 * 2**15)
-    monkeypatch.setattr("impasto.tune.trajectory._VALUES_A_RUN", 1)
+    monkeypatch.setattr("impasto.tune.fit._VALUES_A_RUN", 1)
     call = tiny.CALLS["wan21"] | dict(prompt=list("abcdefgh"), height=128, width=128, num_frames=5, guidance_scale=1)
     bench = bench_for(engine("wan21"), **call | dict(num_inference_steps=6))
     assert [t.latent_values for t in bench.trajectories] == [2048] * 3

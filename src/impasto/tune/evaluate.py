@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
+from impasto.accelerators.forecast.forecast import MIN_COMPUTED, Bend, spread
 from impasto.accelerators.forecast.plan import Plan, Score
-from impasto.accelerators.forecast.schedule import MIN_COMPUTED, Bend, spread
 from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
 from impasto.errors import GenerationError, RequestError
@@ -21,8 +21,7 @@ from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.result import Result
 from impasto.tune.fidelity import References, Tracks, psnr, tracks
-from impasto.tune.fit import Fit, fit
-from impasto.tune.trajectory import Trajectory, record
+from impasto.tune.fit import Fit, Trajectory, fit, record
 
 Item = TypeVar("Item")
 Reporter = Callable[[str, float], None]  # called with what is being done, and the share of it that is finished

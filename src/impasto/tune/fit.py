@@ -1,4 +1,4 @@
-"""Fits a plan in closed loop: all runs advance together, and each step's weights are solved as it is reached."""
+"""Records the latents of full runs, and fits a plan to them: all runs advance together, and are solved step by step."""
 
 import itertools
 import math
@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from impasto.accelerators.base import SchedulerStep
-from impasto.accelerators.forecast.forecast import ComputedStep, Forecast, basis, line_weights, weighted_sum
+from impasto.accelerators.forecast.forecast import Bend, ComputedStep, Forecast, basis, line_weights, weighted_sum
 from impasto.accelerators.forecast.plan import Weights
-from impasto.accelerators.forecast.schedule import Bend
 from impasto.engine.job import Progress, T
 from impasto.engine.job_state import JobState, Work
 from impasto.engine.pipeline.denoiser_call import pause
@@ -21,10 +20,52 @@ from impasto.engine.pipeline.run import Run
 from impasto.errors import RequestError
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.tune.solve import StepProblem, solve
-from impasto.tune.trajectory import Trajectory, subsample
+from impasto.request import Request
+from impasto.tune.solve import StepProblem, solve, subsample
 
+_VALUES_A_RUN = 2**20
+_MIN_VALUES_A_STEP = 1024
 _UNEVEN = "the runs differ in their steps, so no one plan fits them; fix the size and length with flags"
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """The latents after each step of one run with no acceleration. A sample of each bounds the memory."""
+
+    request: Request
+    latents: dict[tuple[int, int], torch.Tensor]  # subsampled, by (step, stream)
+    first_loop: int  # its number of steps
+    latent_values: int  # the full size of the largest latent
+
+    @property
+    def steps(self) -> int:
+        return max(self.latents)[0] + 1
+
+
+class _Recorder(Forecast):
+    depth = 1
+
+    def __init__(self) -> None:
+        super().__init__(speedup=1)
+        self.latents: dict[tuple[int, int], torch.Tensor] = {}
+        self.latent_values = 0
+
+    def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
+        size = max(_MIN_VALUES_A_STEP, _VALUES_A_RUN // max(64, self.loop_lengths[0]))
+        self.latents[step.index, step.stream] = subsample(next_latent, size)
+        self.latent_values = max(self.latent_values, next_latent.numel())
+
+
+def record(resolved: ResolvedRequest, request: Request, model: Model, job: JobState[Trajectory]) -> Work[Trajectory]:
+    """Run a request in full, and return its trajectory."""
+    recorder = _Recorder()
+    run = Run(model, resolved, request, [recorder])
+    yield from run.work(lambda step, steps: job.report(Progress(step=step, steps=steps)))
+    if not recorder.latents:
+        raise RequestError(
+            f"{resolved.signature.name} passes no denoiser output to a scheduler's step, so no plan fits it"
+        )
+    return Trajectory(request, recorder.latents, recorder.loop_lengths[0], recorder.latent_values)
 
 
 @dataclass(frozen=True)

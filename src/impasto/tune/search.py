@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
+from impasto.accelerators.forecast.forecast import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
 from impasto.accelerators.forecast.plan import Plan
-from impasto.accelerators.forecast.schedule import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
 from impasto.engine.engine import Engine
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError

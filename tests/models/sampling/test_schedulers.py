@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from impasto import Engine, RequestError
-from impasto.accelerators.forecast.schedule import EVEN
+from impasto.accelerators.forecast.forecast import EVEN
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.models.sampling.schedulers import SAMPLERS

@@ -6,6 +6,7 @@ not, and it has the latent's shape even where the denoiser's input does not.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ import torch
 
 from impasto.accelerators.base import Accelerator, DenoiserInput, SamplingLoop, SchedulerStep
 from impasto.accelerators.forecast.plan import Plan
-from impasto.accelerators.forecast.schedule import EVEN, Bend, budget, spread
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from impasto.request import Request
 
 _MAX_CFG_GAPS = 2
+MIN_COMPUTED = 2  # a line needs two points
+MIN_STEPS = 5  # shorter runs are distilled: every step changes too much to be forecast
+
+Bend = tuple[float, float]
+EVEN: Bend = (0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -184,6 +189,26 @@ class PlannedForecast(Forecast):
         gaps = [term for gap_weights, past in pairs for term in zip(gap_weights, past.cfg_gaps, strict=False)]
         factors = [*weights.outputs, *weights.latents, *(factor for factor, _ in gaps)]
         return weighted_sum(factors, [*basis(step, history), *(gap for _, gap in gaps)])
+
+
+def budget(length: int, speedup: float) -> int:
+    """Return how many of `length` steps to compute."""
+    return length if length < MIN_STEPS else max(MIN_COMPUTED, math.floor(length / speedup + 1e-9))
+
+
+def spread(count: int, length: int, bend: Bend = EVEN) -> list[int]:
+    """Return `count` step indices below `length`, starting at 0 and evenly spaced unless `bend` shifts them.
+
+    The first number of `bend` widens the spacing at the start and narrows it at the end, by that fraction.
+    The second widens it at both ends.
+    """
+    steps: list[int] = []
+    for k in range(count):
+        angle = math.pi * k / count
+        place = (angle + bend[0] * math.sin(angle) + bend[1] * math.sin(2 * angle) / 2) / math.pi
+        lowest = steps[-1] + 1 if steps else 0
+        steps.append(min(max(round(place * length + 1e-6), lowest), length - count + k))
+    return steps
 
 
 def is_reusable(output: object) -> bool:
