@@ -247,9 +247,9 @@ def _spec_of(name: str, info: FieldInfo) -> FieldSpec:
 FIELDS = {name: _spec_of(name, info) for name, info in Request.model_fields.items()}
 
 SAMPLING_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "sampling")
-CACHE_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "accelerator")
+ACCELERATOR_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "accelerator")
 LORA_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.group == "lora")
-DEFAULT_FIELDS = (*SAMPLING_FIELDS, *CACHE_FIELDS, *LORA_FIELDS)  # may be given when loading
+DEFAULT_FIELDS = (*SAMPLING_FIELDS, *ACCELERATOR_FIELDS, *LORA_FIELDS)  # may be given when loading
 PIPELINE_FIELDS = tuple(name for name, spec in FIELDS.items() if not spec.engine)
 MEDIA_FIELDS = {name: spec.media for name, spec in FIELDS.items() if spec.media}
 LIST_FIELDS = {name for name, info in Request.model_fields.items() if allowed_types(info.annotation)[0] is list}

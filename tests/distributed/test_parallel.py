@@ -305,7 +305,7 @@ def test_a_command_listens_only_on_loopback_and_leaves_nothing_when_it_is_stoppe
     ],
 )
 def test_the_split_suits_the_model(family, options, split, folder):
-    assert str(open_model(dict(model_path=folder(family), device="cpu", **options)).split) == split
+    assert str(open_model(dict(model_path=folder(family), device="cpu", **options)).dims) == split
 
 
 @pytest.mark.parametrize(

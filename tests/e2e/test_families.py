@@ -62,7 +62,7 @@ def test_a_row(name, families, engine, folder, tmp_path):
         longer = tiny.call_of(family, steps=5)
         outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
         goal = admit_goal(plain.processor, dict(outputs, diffusers_kwargs=longer), [2], None)
-        bench = Evaluator(plain, goal.call, lambda label, done: None)
+        bench = Evaluator(plain, goal.resolved, lambda label, done: None)
         bench.run_references()
         return bench.score_plan(bench.fit(3, EVEN), weighted=True).score.cut > 1.4
 

@@ -21,23 +21,25 @@ class FakeCall:
     output = None
 
 
-class FakeExecutor(Executor):
-    """Batches any two calls, and fails a call with a negative number."""
+class PairBuilder:
+    """Batches any two calls."""
 
-    batch_obstacles = ()
-
-    def __init__(self):
-        super().__init__()
-        self.batches = []
-
-    def load(self):
-        raise NotImplementedError
-
-    def build_batch(self, first, candidates):
+    def build(self, first, candidates):
         return [first, *candidates][:2]
 
     def batch_size(self, call):
         return 2
+
+
+class FakeExecutor(Executor):
+    """Fails a call with a negative number."""
+
+    def __init__(self):
+        super().__init__(PairBuilder())
+        self.batches = []
+
+    def load(self):
+        raise NotImplementedError
 
     def execute(self, batch, timed):
         self.batches.append(sorted(call.number for call in batch))

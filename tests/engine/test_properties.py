@@ -183,7 +183,7 @@ def test_whatever_shares_a_batch_each_call_gets_its_own_output_or_its_own_error(
     waiting = [DenoiserCall(denoiser, {}, args, {}, torch_state) for args in inputs]
     while waiting:
         with builder.forcing_size(8):
-            batch = executor.build_batch(waiting[0], waiting[1:])
+            batch = builder.build(waiting[0], waiting[1:])
             results = executor.execute(batch, timed=True)
         assert batch[0] is waiting[0] and len(batch) <= 8
         for call, result in zip(batch, results, strict=True):

@@ -19,7 +19,7 @@ class _OverheadBoundTuner(BatchSizeTuner):
 
 
 def assume_large_batches_pay(monkeypatch):
-    tuners = functools.cache(lambda builder, denoiser, shape: _OverheadBoundTuner(builder._max_batch_size))
+    tuners = functools.cache(lambda builder, denoiser, shape: _OverheadBoundTuner(builder.max_batch_size))
     monkeypatch.setattr(
         BatchBuilder, "_tuner", lambda builder, call: tuners(builder, id(call.denoiser), call.batchable.latent_shape)
     )

@@ -19,7 +19,7 @@ from impasto.accelerators.forecast.forecast import EVEN
 from impasto.cli.main import main
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.tune import evaluate as bench_module
-from impasto.tune.evaluate import Evaluator, split
+from impasto.tune.evaluate import Evaluator, train_test_split
 from impasto.tune.fidelity import psnr as tuned_psnr
 from impasto.tune.search import admit_goal
 
@@ -33,7 +33,7 @@ TINY = ["--device", "cpu", "--prompt", "a fox", "two boats", "--height", 32, "--
 
 def bench_for(engine, **values):
     goal = admit_goal(engine.processor, values, [2], None)
-    bench = Evaluator(engine, goal.call, lambda label, done: None)
+    bench = Evaluator(engine, goal.resolved, lambda label, done: None)
     bench.run_references()
     return bench
 
@@ -322,16 +322,16 @@ def test_a_goal_that_cannot_be_met(flags, message, cli, folder):
 
 
 def test_no_prompt_or_seed_is_both_fitted_on_and_scored():
-    fitted, scored = split(Request(prompt=["a", "b", "a", "c", "d", "b"], num_outputs_per_prompt=2, seed=0))
+    fitted, scored = train_test_split(Request(prompt=["a", "b", "a", "c", "d", "b"], num_outputs_per_prompt=2, seed=0))
     assert [r.prompt for r in fitted] == ["a", "b", "a", "b"] and [r.prompt for r in scored] == ["c", "c", "d", "d"]
     assert len({r.seed for r in fitted + scored}) == 8
     with pytest.raises(RequestError, match="2 different prompts"):
-        split(Request(prompt=["a", "a"], seed=0))
+        train_test_split(Request(prompt=["a", "a"], seed=0))
 
 
 def test_what_is_held_does_not_grow_with_the_latent(engine, monkeypatch):
     monkeypatch.setattr(bench_module, "_FIT_BYTES", 15 * 2**15)
-    monkeypatch.setattr("impasto.tune.fit._VALUES_A_RUN", 1)
+    monkeypatch.setattr("impasto.tune.fit._VALUES_PER_RUN", 1)
     call = tiny.CALLS["wan21"] | dict(prompt=list("abcdefgh"), height=128, width=128, num_frames=5, guidance_scale=1)
     bench = bench_for(engine("wan21"), **call | dict(num_inference_steps=6))
     assert [t.latent_values for t in bench.trajectories] == [2048] * 3

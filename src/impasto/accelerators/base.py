@@ -14,9 +14,7 @@ if TYPE_CHECKING:  # the command line reads plan files from this package before 
 
     from impasto.models.checkpoint import Checkpoint
     from impasto.request import Request
-
-Args = tuple[object, ...]
-Kwargs = dict[str, object]
+    from impasto.utils.tensors import Args, Kwargs
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from impasto.accelerators.forecast.plan import PlanSet, load_plans
 from impasto.errors import RequestError, suggestion
 from impasto.media.record import RECORD_SUFFIXES, read_record
 from impasto.options import RECORDED
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, NOT_STORED, Request
+from impasto.request import ACCELERATOR_FIELDS, LORA_FIELDS, NOT_STORED, Request
 from impasto.utils.files import read_data
 
 # A PNG or MP4 may come from anyone, so it may say what to generate, but never run code or choose where to write.
@@ -21,7 +21,7 @@ _ALLOWED_IN_MEDIA = {*Request.model_fields, *RECORDED} - {"prompt_path"}
 _OVERRIDES = {
     "prompt": ("prompt_path",),
     "prompt_path": ("prompt",),
-    **dict.fromkeys(CACHE_FIELDS, (*CACHE_FIELDS, "min_psnr")),
+    **dict.fromkeys(ACCELERATOR_FIELDS, (*ACCELERATOR_FIELDS, "min_psnr")),
     "lora_path": LORA_FIELDS,
     "min_psnr": ("speedup",),
     "scheduler": ("scheduler_config",),
@@ -52,7 +52,7 @@ def with_config(typed: dict[str, object], config: ConfigFile | None, fields: Col
         del stored["output_file_path"]
         stored |= {"output_path": Path(file).parent, "output_file_name": Path(file).name}
     overridden = {*typed, *(other for name in typed for other in _OVERRIDES.get(name, ()))}
-    if [typed.get(name) for name in CACHE_FIELDS if name in typed] in (["cache_dit"], ["cache-dit"]):
+    if [typed.get(name) for name in ACCELERATOR_FIELDS if name in typed] in (["cache_dit"], ["cache-dit"]):
         overridden -= {"cache_config", "cache_dit_config"}  # typing only the backend keeps the file's settings
     if not is_media and _picks_a_plan(typed, stored.get("cache_plan")):
         overridden.remove("cache_plan")
@@ -80,7 +80,7 @@ def _keep_cfg_off(record: dict[str, object], typed: dict[str, object]) -> dict[s
 
 def _picks_a_plan(typed: dict[str, object], plans: object) -> bool:
     """Return whether a typed speedup chooses among the file's plans, and so must not override them."""
-    if plans is None or typed.keys() & CACHE_FIELDS != {"speedup"}:
+    if plans is None or typed.keys() & ACCELERATOR_FIELDS != {"speedup"}:
         return False
     with suppress(RequestError):  # a bad speedup is refused later, and a replaced plan need not open
         return Request.parse({"speedup": typed["speedup"]}).speedup != 1 and isinstance(load_plans(plans), PlanSet)

@@ -31,7 +31,7 @@ def run_info(options: ModelOptions, given: InfoOptions, request: Request) -> Non
         checkpoint = processor.checkpoint
         machine = Machine.of(checkpoint.options, given.device_memory, given.host_memory)
         memory = _memory(processor, machine, request)
-        sections = (_summary(checkpoint, processor.split), _parameters(checkpoint), memory)
+        sections = (_summary(checkpoint, processor.dims), _parameters(checkpoint), memory)
         screen.result("\n\n".join("\n".join(lines) for lines in sections))
 
 
@@ -73,7 +73,7 @@ def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> 
         yield f"Its files are {size} on disk, and {machine.name} has {decimal(machine.free)} free."
         return
     planner = Planner(
-        checkpoint, machine, request.given(), tensor_ranks=processor.split.tensor, loras=processor.loras.initial
+        checkpoint, machine, request.given(), tensor_ranks=processor.dims.tensor, loras=processor.loras.initial
     )
     footprint = planner.footprint
     yield "Memory" + (f" at {footprint.size}:" if footprint.size else ":")

@@ -13,7 +13,7 @@ from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_o
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
-from impasto.request import CACHE_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.runtime import interpreter
 from impasto.utils.library_logs import hush_imports
 from impasto.utils.startup import fast_imports
@@ -120,7 +120,7 @@ def _parser(command: str) -> Parser:
         parser.add_schema("defaults for requests", Request, without=per_request)
     elif command == "tune":
         parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
-        parser.add_schema("sampling", Request, without=[*CACHE_FIELDS, *TuneOptions.model_fields])
+        parser.add_schema("sampling", Request, without=[*ACCELERATOR_FIELDS, *TuneOptions.model_fields])
     elif command == "info":
         parser.add_schema("another machine", InfoOptions)
         others = [name for name in Request.model_fields if name not in ("height", "width", "num_frames", *LORA_FIELDS)]

@@ -24,17 +24,17 @@ def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> Non
             raise RequestError("is the plan's own file; give another", "report")
         for path in filter(None, (options.output, options.report)):
             check_writable(path)
-        screen.loading(model, processor.choose_offload(goals[0].call.request))
+        screen.loading(model, processor.choose_offload(goals[0].resolved.request))
         with Engine(processor) as engine:
             tunings = tune(engine, goals, screen.progress, curve=options.report is not None)
         plans = [tuning.plan for tuning in tunings]
         (PlanSet(plans=plans) if len(plans) > 1 else plans[0]).save(options.output)
-        screen.warn(*dict.fromkeys(warning for goal in goals for warning in goal.call.warnings))
+        screen.warn(*dict.fromkeys(warning for goal in goals for warning in goal.resolved.warnings))
         for tuning in tunings:
             runs = f"Fitted on {tuning.fitted_on} runs, and scored on {len(tuning.held_out)} others"
             screen.result(f"{tuning.title}. {runs}:")
             Console().print(_table(tuning))
-            fewer = [rival.score.mean_psnr for rival in tuning.rivals if rival.plan is None]
+            fewer = [rival.score.mean_psnr for rival in tuning.alternatives if rival.plan is None]
             if not fewer:
                 screen.warn("this request cannot simply be run with fewer steps, so that comparison is missing")
             elif max(fewer) > tuning.best.score.mean_psnr:
@@ -54,6 +54,6 @@ def _table(tuning: Tuning) -> Table:
     table = Table(box=None)
     for index, column in enumerate(report.COLUMNS):
         table.add_column(column, justify="right" if index else "left")
-    for candidate in (tuning.best, *tuning.rivals):
+    for candidate in (tuning.best, *tuning.alternatives):
         table.add_row(*report.cells(candidate), style="bold" if candidate is tuning.best else None)
     return table

@@ -10,10 +10,10 @@ import torch
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from torch.distributed.device_mesh import DeviceMesh
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.distributed.diffusers_patches import patch_attention
 from impasto.models.families import Family
 from impasto.models.lora.layers import wrap_forward
+from impasto.utils.tensors import Args, Kwargs
 
 # diffusers logs this for an argument that only some calls give for each token, such as the timestep.
 logging.getLogger("diffusers.hooks.context_parallel").addFilter(lambda r: "will not be applied" not in r.getMessage())

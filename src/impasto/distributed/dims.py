@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -63,9 +63,7 @@ def choose_dims(checkpoint: Checkpoint, has_loras: bool = False) -> ParallelDims
     if chosen := next((dims for dims in asked if not support.obstacle(dims)), None):
         return chosen
     cause = f"{asked[0]} is not possible, as {support.obstacle(asked[0])}" if asked else "no split has these degrees"
-    if possible := support.possible(options.ranks) or [
-        s for count in _SUGGESTED_RANKS for s in support.possible(count)
-    ]:
+    if possible := support.possible([options.ranks]) or support.possible(_SUGGESTED_RANKS):
         raise RequestError(f"{cause}; use one of: {', '.join(map(str, possible[:6]))}", field)
     raise RequestError(f"{cause}; this model runs on one rank, and a server takes --dp-size for replicas", field)
 
@@ -86,8 +84,8 @@ class ParallelSupport:
         self._has_loras = has_loras
         self._defaults = signature_of(checkpoint.pipeline_class).defaults
 
-    def possible(self, ranks: int) -> list[ParallelDims]:
-        return [dims for dims in self.ordered(ranks) if not self.obstacle(dims)]
+    def possible(self, rank_counts: Iterable[int]) -> list[ParallelDims]:
+        return [dims for ranks in rank_counts for dims in self.ordered(ranks) if not self.obstacle(dims)]
 
     def ordered(self, ranks: int) -> list[ParallelDims]:
         """Return all degrees for `ranks`, those that communicate least first. Two CFG groups need CFG to be on."""

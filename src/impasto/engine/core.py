@@ -124,10 +124,10 @@ class EngineCore:
         candidates = (call for call in calls if call is not first.call and call.output is None)
         is_shared = len(tasks) > 1
         has_candidates = is_shared or first.call.speculative
-        batch = self._executor.build_batch(first.call, candidates) if has_candidates else [first.call]
+        batch = self._executor.batch_builder.build(first.call, candidates) if has_candidates else [first.call]
         results = dict(zip(batch, self._executor.execute(batch, is_shared), strict=True))
         if is_shared:
-            self.scheduler.set_batch_size(first, self._executor.batch_size(first.call))
+            self.scheduler.set_batch_size(first, self._executor.batch_builder.batch_size(first.call))
         for speculative in results.keys() - tasks:
             speculative.output = results.pop(speculative).output
         return {tasks[call]: result for call, result in results.items()}

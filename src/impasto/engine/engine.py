@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -25,7 +24,7 @@ from impasto.engine.job_state import JobState, Work
 from impasto.engine.pipeline.record_replay import Recording, hook_components
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.scheduler import RequestScheduler
-from impasto.engine.warmup import warm_up, warmup_call
+from impasto.engine.warmup import resolve_warmup, warm_up
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
@@ -77,7 +76,7 @@ class Engine:
         `components` are modules that are in memory already, and take the place of the checkpoint's.
         """
         self.processor = processor
-        warmup = None if part else warmup_call(processor)
+        warmup = None if part else resolve_warmup(processor)
         if not components and (line := processor.choose_offload(part=part)):
             _log.warning("%s", line)
         options = processor.checkpoint.options
@@ -196,7 +195,7 @@ class Engine:
             "active": self._core.scheduler.num_running,
             "queued": self._core.scheduler.num_waiting,
             "batch_sizes": dict(self._executor.batch_sizes),
-            "batch_obstacles": list(self._executor.batch_obstacles),
+            "batch_obstacles": list(self._executor.batch_builder.obstacles),
             "pauses": self._executor.pauses,
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
@@ -218,11 +217,10 @@ class Engine:
         return self._executor.model
 
     def _run_warmup(self, warmup: ResolvedRequest, batch_size: int, outputs: int | None) -> None:
-        builder = self._executor.batch_builder if isinstance(self._executor, LocalExecutor) else None
-        if batch_size > (self.processor.checkpoint.options.batching_max_size if builder else 1):
+        if batch_size > (builder := self._executor.batch_builder).max_batch_size:
             return
         request = warmup.request.but(num_outputs_per_prompt=outputs) if outputs else warmup.request
-        with builder.forcing_size(batch_size) if builder else nullcontext():
+        with builder.forcing_size(batch_size):
             self.submit_call(replace(warmup, request=request)).result()
 
     def _awake_model(self) -> Model:
@@ -257,10 +255,10 @@ def _create_executor(
     processor: RequestProcessor, part: Part | None, components: Mapping[str, torch.nn.Module], max_batch_seconds: float
 ) -> Executor:
     checkpoint, loras = processor.checkpoint, processor.loras.close()
-    if processor.split.ranks > 1 and part in (None, "denoise"):
+    if processor.dims.ranks > 1 and part in (None, "denoise"):
         if components:
             raise ModelError("other ranks cannot load components that are in this process's memory; use one rank")
-        return DistributedExecutor(checkpoint, processor.split, loras, part)
+        return DistributedExecutor(checkpoint, processor.dims, loras, part)
     model_class = LoadedExternal if isinstance(checkpoint, ExternalCheckpoint) else Model
     batch_builder = BatchBuilder(checkpoint.options.batching_max_size, max_batch_seconds)
     return LocalExecutor(functools.partial(model_class, checkpoint, loras, part, components), batch_builder)

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.utils.blocks import block_lists
-from impasto.utils.tensors import tensors_in
+from impasto.utils.tensors import Args, Kwargs, tensors_in
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
 _RANK_COUNTS = ("denoiser_calls", "tokens")
@@ -71,9 +70,8 @@ class RunMetrics:
         if self._device.type != "cuda":
             return time.perf_counter(), self._excluded_ms
         # An event times the queued work without making the host wait for it.
-        return torch.cuda.current_stream(self._device).record_event(
-            torch.cuda.Event(enable_timing=True)
-        ), self._excluded_ms
+        event = torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return event, self._excluded_ms
 
     def _between(self, first: _Mark, last: _Mark) -> float:
         (start, excluded_before), (end, excluded) = first, last

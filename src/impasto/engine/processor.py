@@ -18,7 +18,15 @@ from impasto.models.partial_load import Part
 from impasto.models.sampling.arguments import gather
 from impasto.models.sampling.resolve import ResolvedRequest, checked_defaults, resolve
 from impasto.models.sampling.schedulers import named_scheduler
-from impasto.request import CACHE_FIELDS, LORA_FIELDS, PLAN_FIELDS, SAMPLING_FIELDS, SIZE_FIELDS, Request, storable
+from impasto.request import (
+    ACCELERATOR_FIELDS,
+    LORA_FIELDS,
+    PLAN_FIELDS,
+    SAMPLING_FIELDS,
+    SIZE_FIELDS,
+    Request,
+    storable,
+)
 
 
 class RequestProcessor:
@@ -32,9 +40,9 @@ class RequestProcessor:
         given = Request.parse(defaults).given()
         self.sampling = checked_defaults(Request.parse({f: given.get(f) for f in SAMPLING_FIELDS}), checkpoint)
         self.loras = LoraRegistry(checkpoint, {field: given[field] for field in LORA_FIELDS if field in given})
-        self.split = choose_dims(checkpoint, has_loras="lora_path" in given)
+        self.dims = choose_dims(checkpoint, has_loras="lora_path" in given)
         self.accelerators = AcceleratorRegistry(checkpoint)
-        self._defaults = self._read_accelerators(Request.parse({f: given.get(f) for f in CACHE_FIELDS})).given()
+        self._defaults = self._read_accelerators(Request.parse({f: given.get(f) for f in ACCELERATOR_FIELDS})).given()
         self._plans = self._defaults.get("cache_plan")
         self._check_generator(self.sampling.get("generator_device"))
         for plan in plans_in(self._plans) if self._plans else ():
@@ -48,7 +56,7 @@ class RequestProcessor:
                 if getattr(self.checkpoint.options, option) != value:
                     raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         self._check_generator(request.generator_device)
-        if request.lora_path and self.split.tensor > 1:
+        if request.lora_path and self.dims.tensor > 1:
             raise RequestError("the weights are sliced by tp_size, and take no LoRA; drop one", "lora_path")
         resolved = resolve(self.loras.admit(request), self.checkpoint, self.sampling)
         if request.cache_plan is None:
@@ -67,7 +75,7 @@ class RequestProcessor:
         if self._has_chosen_offload:
             return None
         sizes = request.given() if request else {}
-        line = apply_auto_offload(self.checkpoint, sizes, part, self.split.tensor, self.loras.initial)
+        line = apply_auto_offload(self.checkpoint, sizes, part, self.dims.tensor, self.loras.initial)
         self._has_chosen_offload = True
         return line
 
@@ -78,13 +86,10 @@ class RequestProcessor:
         schedule["stages"] = 2 if self.checkpoint.two_stages else 1
         if resolved.signature.parameter("flow_shift"):
             schedule["flow_shift"] = resolved.request.flow_shift
-        settings = {field: values[field] for field in PLAN_FIELDS if field in values} | {
-            "pipeline": resolved.signature.name
-        }
+        settings = {field: values[field] for field in PLAN_FIELDS if field in values}
+        settings["pipeline"] = resolved.signature.name
         options = storable(self.checkpoint.options)
-        settings |= {
-            field: options[field] for field in ("quantization", "text_encoder_quantization") if field in options
-        }
+        settings |= {name: options[name] for name in ("quantization", "text_encoder_quantization") if name in options}
         if "true_cfg_scale" in settings and not any(key.startswith("negative_prompt") for key in resolved.arguments):
             settings["true_cfg_scale"] = 1.0  # it is off without a negative prompt
         return Target(
@@ -99,7 +104,7 @@ class RequestProcessor:
 
     def _with_default_accelerators(self, request: Request) -> Request:
         """Apply the default accelerator options, unless the request gives any that differs from them."""
-        asked = {field: value for field, value in request.given().items() if field in CACHE_FIELDS}
+        asked = {field: value for field, value in request.given().items() if field in ACCELERATOR_FIELDS}
         if asked.items() <= self._defaults.items() and request.cache_backend != "none":
             return request.but(**self._defaults)
         if asked.keys() == {"speedup"} and request.speedup != 1 and isinstance(self._plans, PlanSet):

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _MIN_RUNNING_PER_QUEUE = 2
 _CAPACITY_REGROWTH = 1 / 16  # for each task that finishes, after the device ran out of memory
 _PRIORITY_SECONDS = 10.0  # the waiting time that a level of priority is worth at admission
-_MOST_DEFERRED = 10.0  # seconds that a task whose weights are offloaded waits for those whose weights are resident
+_MAX_DEFERRED_SECONDS = 10.0  # the longest that a task with offloaded weights waits for those with resident ones
 
 
 @dataclass
@@ -108,7 +108,7 @@ class RequestScheduler(Generic[T]):
     def pick(self, running: list[T], needs_upload: Callable[[T], bool]) -> T:
         """Return the task to run next. For a while, tasks with resident weights go before one that would evict them."""
         first = running[0]
-        if needs_upload(first) and (self._deferred_seconds or 0) < _MOST_DEFERRED:
+        if needs_upload(first) and (self._deferred_seconds or 0) < _MAX_DEFERRED_SECONDS:
             for task in running:
                 if self._queue(task).priority >= self._queue(first).priority and not needs_upload(task):
                     self._deferred_seconds = self._deferred_seconds or 0.0

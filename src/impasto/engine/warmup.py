@@ -12,18 +12,18 @@ from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import REQUIRED, signature_of
-from impasto.request import CACHE_FIELDS
+from impasto.request import ACCELERATOR_FIELDS
 
 _log = logging.getLogger(__name__)
 # If the warm-up request gives one of these alternatives, the field needs no default.
 _ALTERNATIVES = {
     "prompt": ("prompt_path", "prompt_embeds"),
     "num_inference_steps": ("sigmas", "timesteps"),
-    "speedup": CACHE_FIELDS,
+    "speedup": ACCELERATOR_FIELDS,
 }
 
 
-def warmup_call(processor: RequestProcessor) -> ResolvedRequest | None:
+def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
     """Return the user's warm-up request with short defaults filled in, or None if no warm-up is needed."""
     options = processor.checkpoint.options
     if options.warmup_request is None and not options.compiling_option:

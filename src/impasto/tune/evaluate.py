@@ -28,7 +28,7 @@ Reporter = Callable[[str, float], None]  # called with what is being done, and t
 
 # Runs that are fitted together all hold their latents, history and scheduler state on the device.
 _FIT_BYTES = 2**30
-_LATENTS_A_RUN = 20
+_LATENTS_PER_RUN = 20
 _MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
 _MAX_CONCURRENT = 16
 _TIMED = 3  # runs that have the device to themselves; the rest share batches
@@ -47,7 +47,7 @@ class Candidate:
     thumbnails: list[Image.Image] = field(repr=False)
 
 
-def split(request: Request) -> tuple[list[Request], list[Request]]:
+def train_test_split(request: Request) -> tuple[list[Request], list[Request]]:
     """Return the outputs to fit on, and the outputs to score on. No prompt and no seed is in both."""
     prompts = list(dict.fromkeys(request.prompts))
     if prompts == [None]:
@@ -67,26 +67,26 @@ def split(request: Request) -> tuple[list[Request], list[Request]]:
 class Evaluator:
     """Fits and scores candidates for one request. Creating it makes the first full run."""
 
-    def __init__(self, engine: Engine, call: ResolvedRequest, report: Reporter) -> None:
-        self.call = call
+    def __init__(self, engine: Engine, resolved: ResolvedRequest, report: Reporter) -> None:
+        self._resolved = resolved
         self._engine = engine
         self._references = References()
         self._report = report
-        self._to_fit, self.held_out = split(call.request)
+        self._to_fit, self.held_out = train_test_split(resolved.request)
         self._max_concurrent = 1  # how many runs' latents fit on the device together
         self.trajectories = self._record(self._to_fit[:1])
-        self._max_concurrent = max(1, _FIT_BYTES // (4 * _LATENTS_A_RUN * self.trajectories[0].latent_values))
+        self._max_concurrent = max(1, _FIT_BYTES // (4 * _LATENTS_PER_RUN * self.trajectories[0].latent_values))
         self.steps = self.trajectories[0].steps
         self.thumbnails: list[Image.Image] = []
-        self._delivered = call.request
+        self._delivered = resolved.request
         self._full_work = self._full_ms = 0.0
         self._always_run: float | None = None  # the share of blocks that a cached call still computes
 
     def run_references(self) -> None:
         count = min(max(_MIN_FIT_RUNS, self._max_concurrent), _MAX_FIT_RUNS)
         self.trajectories += self._record(self._to_fit[1:count])
-        calls = [replace(self.call, request=request) for request in self.held_out]
-        for number, result in enumerate(self._generate("Full runs to score against", calls)):
+        requests = [replace(self._resolved, request=request) for request in self.held_out]
+        for number, result in enumerate(self._generate("Full runs to score against", requests)):
             self._full_work += _work(result)
             self._full_ms += result.metrics["total_duration_ms"] if number < _TIMED else 0
             self._delivered = result.request
@@ -95,7 +95,7 @@ class Evaluator:
             self._references.append(found)
 
     def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
-        work = functools.partial(fit, self.call, self.trajectories, self.steps / count, bend, branches)
+        work = functools.partial(fit, self._resolved, self.trajectories, self.steps / count, bend, branches)
         label = f"Fitting {count} of {self.steps} steps"
         fits: list[Fit] = list(self._run(label, self._engine.submit_work, [work], alone=1))
         return fits[0]
@@ -103,7 +103,7 @@ class Evaluator:
     def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
         plan = self._plan(computed=fitted.computed, weights=fitted.weights if weighted else [])
         label = f"Scoring {len(plan.computed)} of {self.steps} steps"
-        return self._score("fitted" if weighted else "unfitted", label, self.call.arguments, plan)
+        return self._score("fitted" if weighted else "unfitted", label, self._resolved.arguments, plan)
 
     def score_block_cache(self, cut: float, order: int) -> Candidate | None:
         """Score TaylorSeer on evenly spread steps: as many as `cut` allows, as every call runs its first block."""
@@ -113,12 +113,11 @@ class Evaluator:
             if self._always_run is None:  # measured, since a model may have several stacks
                 once = {"steps_computation_mask": [1] + [0] * self.steps}
                 probe = self.held_out[0].but(speedup=None, cache_config=settings | once)
-                (result,) = self._generate("Trying the block cache", [replace(self.call, request=probe)])
+                (result,) = self._generate("Trying the block cache", [replace(self._resolved, request=probe)])
                 metrics = result.metrics
                 cached = len(metrics["steps_skipped"][0]) / self.steps
-                self._always_run = (
-                    1 - (1 - metrics["blocks_computed"] / metrics["blocks_total"]) / cached if cached else 1
-                )
+                saved = 1 - metrics["blocks_computed"] / metrics["blocks_total"] if cached else 0
+                self._always_run = 1 - saved / cached if cached else 1
         except (RequestError, GenerationError):
             self._always_run = 1
         share = self._always_run
@@ -128,29 +127,30 @@ class Evaluator:
         computed = spread(count, self.steps)
         mask = [int(step in computed) for step in range(self.steps)]
         plan = self._plan(computed=computed, cache_config=settings | {"steps_computation_mask": mask})
-        return self._score("block cache", "Scoring the block cache", self.call.arguments, plan)
+        return self._score("block cache", "Scoring the block cache", self._resolved.arguments, plan)
 
     def score_fewer_steps(self, cut: float) -> Candidate | None:
         """Score the baseline of simply running fewer steps, if the pipeline takes a step count."""
-        steps = self.call.request.num_inference_steps
-        if steps is None or {"sigmas", "timesteps"} & set(self.call.arguments):
+        steps = self._resolved.request.num_inference_steps
+        if steps is None or {"sigmas", "timesteps"} & set(self._resolved.arguments):
             return None
         fewer = max(1, round(steps / cut))
-        arguments = self.call.arguments | {"num_inference_steps": fewer}
+        arguments = self._resolved.arguments | {"num_inference_steps": fewer}
         try:
             return self._score("fewer steps", f"Scoring simply {fewer} steps", arguments, None)
         except RequestError:
             return None
 
     def _plan(self, **fields: object) -> Plan:
-        target = self._engine.processor.target(self.call, self._delivered)
+        target = self._engine.processor.target(self._resolved, self._delivered)
         return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
 
     def _score(self, method: str, label: str, arguments: dict[str, object], plan: Plan | None) -> Candidate | None:
         psnrs, thumbnails, work, duration = [], [], 0, 0.0
-        calls = [replace(self.call, request=each.but(cache_plan=plan), arguments=arguments) for each in self.held_out]
+        resolved = replace(self._resolved, arguments=arguments)
+        requests = [replace(resolved, request=each.but(cache_plan=plan)) for each in self.held_out]
         try:
-            for number, result in enumerate(self._generate(label, calls)):
+            for number, result in enumerate(self._generate(label, requests)):
                 found = tracks(result)
                 psnrs.append(psnr(found, self._references[number]))
                 thumbnails += _thumbnail(number, found)
@@ -170,11 +170,11 @@ class Evaluator:
         return Candidate(method, score, plan and plan.model_copy(update={"score": score}), psnrs, thumbnails)
 
     def _record(self, requests: Sequence[Request]) -> list[Trajectory]:
-        works = [functools.partial(record, self.call, request) for request in requests]
+        works = [functools.partial(record, self._resolved, request) for request in requests]
         return list(self._run("Full runs to fit on", self._engine.submit_work, works, alone=0))
 
-    def _generate(self, label: str, calls: Sequence[ResolvedRequest]) -> Iterator[Result]:
-        return self._run(label, self._engine.submit_call, calls, alone=_TIMED)
+    def _generate(self, label: str, requests: Sequence[ResolvedRequest]) -> Iterator[Result]:
+        return self._run(label, self._engine.submit_call, requests, alone=_TIMED)
 
     def _run(self, label: str, submit: Callable[[Item], Job[T]], items: Sequence[Item], alone: int) -> Iterator[T]:
         """Submit the items, and yield results in order. The first `alone` run one at a time, the rest in groups."""

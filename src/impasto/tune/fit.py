@@ -23,8 +23,8 @@ from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.tune.solve import StepProblem, solve, subsample
 
-_VALUES_A_RUN = 2**20
-_MIN_VALUES_A_STEP = 1024
+_VALUES_PER_RUN = 2**20
+_MIN_VALUES_PER_STEP = 1024
 _UNEVEN = "the runs differ in their steps, so no one plan fits them; fix the size and length with flags"
 
 
@@ -51,7 +51,7 @@ class _Recorder(Forecast):
         self.latent_values = 0
 
     def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
-        size = max(_MIN_VALUES_A_STEP, _VALUES_A_RUN // max(64, self.loop_lengths[0]))
+        size = max(_MIN_VALUES_PER_STEP, _VALUES_PER_RUN // max(64, self.loop_lengths[0]))
         self.latents[step.index, step.stream] = subsample(next_latent, size)
         self.latent_values = max(self.latent_values, next_latent.numel())
 
@@ -154,9 +154,7 @@ def _weights(answer: list[float], gaps: Sequence[int]) -> Weights:
 def _until_paused(works: Sequence[Generator[object, object, object]], answer: object) -> Work[list[StepProblem | None]]:
     """Pass the runs' denoiser calls on to the engine, until each run asks for weights or has finished."""
     reasons = [_resume(work.send, answer) for work in works]
-    while waiting := [
-        number for number, question in enumerate(reasons) if not isinstance(question, StepProblem | None)
-    ]:
+    while waiting := [number for number, reason in enumerate(reasons) if not isinstance(reason, StepProblem | None)]:
         first, *others = waiting
         # As speculative calls, the other runs' calls share the first's batch wherever that is safe and faster.
         reasons[first].speculative = [*reasons[first].speculative, *(reasons[number] for number in others)]

@@ -40,7 +40,7 @@ def render(tunings: Sequence[Tuning]) -> str:
 
 
 def _section(tuning: Tuning) -> str:
-    plan, shown = tuning.plan, [tuning.best, *tuning.rivals]
+    plan, shown = tuning.plan, [tuning.best, *tuning.alternatives]
     image_rows = [
         [
             escape(f"{request.prompt or ''} (seed {request.seed})"),

@@ -12,9 +12,9 @@ from impasto.engine.engine import Engine
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import CACHE_FIELDS, Request
+from impasto.request import ACCELERATOR_FIELDS, Request
 from impasto.result import check_savable
-from impasto.tune.evaluate import Candidate, Evaluator, Reporter, split
+from impasto.tune.evaluate import Candidate, Evaluator, Reporter, train_test_split
 from impasto.tune.fit import Fit
 
 _SEEDS_WITHOUT_PROMPTS = 16
@@ -27,7 +27,7 @@ _FINALISTS = 2
 class Goal:
     """What to tune for at one step count: given speedups, or a minimum PSNR."""
 
-    call: ResolvedRequest
+    resolved: ResolvedRequest
     speedups: Sequence[float]  # empty if min_psnr is given
     min_psnr: float | None
 
@@ -37,7 +37,7 @@ class Tuning:
     """The result for one speedup or minimum PSNR: the best candidate, and what the report shows beside it."""
 
     best: Candidate
-    rivals: list[Candidate]  # the unfitted rule and fewer steps, at the same cut
+    alternatives: list[Candidate]  # the unfitted rule and fewer steps, at the same cut
     curve: list[Candidate]  # the best of each method at each cut that was tried
     fitted_on: int  # the number of runs
     held_out: list[Request]
@@ -63,16 +63,16 @@ def admit_goal(
         raise RequestError("give one goal: either speedup or min_psnr")
     if 1 in speedups:
         raise RequestError("must be above 1 for there to be anything to tune", "speedup")
-    for field in CACHE_FIELDS:
+    for field in ACCELERATOR_FIELDS:
         if getattr(request, field) is not None:
             raise RequestError("is for tuning to choose; drop it", field)
     defaults = {"seed": 0}
     if request.prompt is None and request.prompt_path is None:
         defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS
-    call = processor.admit(defaults | request.given() | {"speedup": 1})
-    check_savable(call.request)
-    split(call.request)
-    return Goal(call, list(dict.fromkeys(speedups)), min_psnr)
+    resolved = processor.admit(defaults | request.given() | {"speedup": 1})
+    check_savable(resolved.request)
+    train_test_split(resolved.request)
+    return Goal(resolved, list(dict.fromkeys(speedups)), min_psnr)
 
 
 def tune(
@@ -85,7 +85,7 @@ def tune(
 
 
 def _evaluator_for(engine: Engine, goal: Goal, report: Reporter) -> Evaluator:
-    evaluator = Evaluator(engine, goal.call, report)
+    evaluator = Evaluator(engine, goal.resolved, report)
     most = evaluator.steps / MIN_COMPUTED
     if evaluator.steps < MIN_STEPS or max(goal.speedups, default=1) > most:
         remedy = "use it as it is" if evaluator.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"
@@ -105,8 +105,8 @@ def _tune(evaluator: Evaluator, goal: Goal, curve: bool) -> list[Tuning]:
         best = search.best(count)
         assert best.plan is not None
         best = replace(best, plan=best.plan.model_copy(update={"speedup": speedup or None}))
-        rivals = [c for c in search.leaders(count) if c.method != best.method]
-        tunings.append(Tuning(best, rivals, [], len(evaluator.trajectories), evaluator.held_out, evaluator.thumbnails))
+        others = [c for c in search.leaders(count) if c.method != best.method]
+        tunings.append(Tuning(best, others, [], len(evaluator.trajectories), evaluator.held_out, evaluator.thumbnails))
     if curve:
         for factor in (0.7, 1.4, 2) if len(tunings) == 1 else ():
             search.even(min(max(round(count * factor), MIN_COMPUTED), evaluator.steps - 1))
@@ -189,9 +189,8 @@ class _Search:
         for fit in sorted(others, key=lambda fit: -fit.closeness)[:_FINALISTS]:
             self._keep(count, self._evaluator.score_plan(fit, weighted=True))
         if even.has_branches:  # they bring the latents closer, but with few runs to fit on not always the pixels
-            self._keep(
-                count, self._evaluator.score_plan(self._evaluator.fit(count, bend, branches=False), weighted=True)
-            )
+            without_gaps = self._evaluator.fit(count, bend, branches=False)
+            self._keep(count, self._evaluator.score_plan(without_gaps, weighted=True))
 
     def block_cache(self, count: int) -> None:
         """Score the block cache, at no more work than the best forecast does."""

@@ -57,9 +57,7 @@ def solve(problems: Sequence[StepProblem]) -> list[float]:
             break
         jacobians = [problem.jacobian(weights, residual) for problem, residual in zip(problems, residuals, strict=True)]
         change = _least_squares(jacobians, residuals, floors, start - weights)
-        predicted = loss(
-            [residual - jacobian @ change for jacobian, residual in zip(jacobians, residuals, strict=True)]
-        )
+        predicted = loss([old - jacobian @ change for jacobian, old in zip(jacobians, residuals, strict=True)])
         for share in (1, 0.5, 0.25):
             moved = (weights + share * change).float().double()  # as it will be applied
             moved_residuals = [problem.residual(moved) for problem in problems]

@@ -92,7 +92,7 @@ def test_one_layer_of_a_text_encoder_is_on_the_device_at_a_time(folder):
 
 
 def test_jobs_in_different_experts_do_not_upload_them_at_every_step(folder, monkeypatch):
-    monkeypatch.setattr("impasto.engine.scheduler._MOST_DEFERRED", math.inf)  # a slow machine would reach the limit
+    monkeypatch.setattr("impasto.engine.scheduler._MAX_DEFERRED_SECONDS", math.inf)  # a slow machine would reach it
     calls = []
     with load(folder("wan22"), dit_cpu_offload=True, batching_max_size=1) as engine:
         for expert in engine._model.denoisers:

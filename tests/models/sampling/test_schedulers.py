@@ -153,7 +153,7 @@ def test_requests_with_different_schedulers_share_batches(engine):
 def test_a_plan_belongs_to_its_scheduler(demo):
     call = dict(QUICK, num_inference_steps=6, true_cfg_scale=1)
     goal = admit_goal(demo.processor, call | dict(prompt=[PROMPT, "a ring"], scheduler="uni_pc"), [2], None)
-    bench = Evaluator(demo, goal.call, lambda label, done: None)
+    bench = Evaluator(demo, goal.resolved, lambda label, done: None)
     bench.run_references()
     plan = bench.score_plan(bench.fit(3, EVEN), weighted=True).plan
     for name in ("uni_pc", "UniPCMultistepScheduler"):

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from impasto.accelerators.base import Args, BatchLayout, Kwargs
+from impasto.accelerators.base import BatchLayout
 from impasto.accelerators.block_cache.stack import BlockProxy, BlockStack, as_tuple, named_inputs
+from impasto.utils.tensors import Args, Kwargs
 
 
 class UnevenRowsError(Exception):

@@ -81,9 +81,8 @@ class BlockCache(Accelerator):
         self._enter_loop(call.loop)
         last = self.step_info
         previous = last.previous_step if last.step == call.step else last.step
-        self.begin_call(
-            call.denoiser, CacheStepInfo(call.name, call.loop, call.step, previous, call.branch, self._ends)
-        )
+        info = CacheStepInfo(call.name, call.loop, call.step, previous, call.branch, self._ends)
+        self.begin_call(call.denoiser, info)
         output = proceed(call)
         self.end_call()
         return output

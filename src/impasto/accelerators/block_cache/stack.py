@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.accelerators.block_cache.policy import BranchHistory, Residual, Segment, TokenShards
 from impasto.accelerators.block_cache.settings import BlockSettings
+from impasto.utils.tensors import Args, Kwargs
 
 BlockRunner = Callable[[int, Args, Kwargs], object]  # called with a block's index and its arguments
 

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.accelerators.block_cache.stack import forward_parameters
+from impasto.utils.tensors import Args, Kwargs
 
 ArgPath = tuple[str, *tuple[Hashable, ...]]  # an argument's name, then the keys that lead to a value inside it
 TEXT_LENGTH: ArgPath = ("the length of the text",)  # stands for a difference that padding removes

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 import torch
 
-from impasto.accelerators.base import Args, BatchLayout, Kwargs
+from impasto.accelerators.base import BatchLayout
 from impasto.engine.batching.size_tuner import BatchSizeTuner
 from impasto.engine.batching.verifier import BatchVerifier
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.models.devices import out_of_memory
+from impasto.utils.tensors import Args, Kwargs
 
 _log = logging.getLogger(__name__)
 _MAX_OBSTACLES = 16
@@ -23,13 +24,13 @@ class BatchBuilder:
     def __init__(self, max_batch_size: int, max_batch_seconds: float) -> None:
         self.obstacles: tuple[str, ...] = ()  # the reasons why calls that look alike have not shared a batch
         self._forced_size = 0
-        self._max_batch_size = max_batch_size
+        self.max_batch_size = max_batch_size
         self._verifiers = functools.lru_cache(maxsize=256)(lambda signature: BatchVerifier())
         self._tuners = functools.lru_cache(maxsize=256)(lambda shape: BatchSizeTuner(max_batch_size, max_batch_seconds))
 
     def batch_size(self, call: DenoiserCall) -> int:
         """Return the largest batch to build for calls like this one."""
-        if self._max_batch_size == 1 or not call.batchable.rows or self._verifier(call).failure:
+        if self.max_batch_size == 1 or not call.batchable.rows or self._verifier(call).failure:
             return 1
         return self._forced_size or self._tuner(call).limit
 
@@ -76,7 +77,7 @@ class BatchBuilder:
     def record_time(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
         for call in batch:
             call.seconds = seconds / len(batch)
-        if self._max_batch_size > 1 and not self._forced_size and not any(call.skipped_blocks for call in batch):
+        if self.max_batch_size > 1 and not self._forced_size and not any(call.skipped_blocks for call in batch):
             self._tuner(batch[0]).record_time(len(batch), seconds)
 
     def record_oom(self, call: DenoiserCall, size: int) -> None:

@@ -18,12 +18,8 @@ class BatchSizeTuner:
         self._max_size = self._max_that_fits = max_size
         self._times: dict[int, deque[float]] = {}  # of one call, by the size of its batch
         self._batches = 0
-        self._best = self._limit = 1
-
-    @property
-    def limit(self) -> int:
-        """The size for the next batch: the best so far, or the next larger one while that is being measured."""
-        return self._limit
+        self._best = 1
+        self.limit = 1  # for the next batch: the best size so far, or the next larger one while that is being measured
 
     @property
     def has_times(self) -> bool:
@@ -48,11 +44,11 @@ class BatchSizeTuner:
 
     def _update_limit(self) -> None:
         times = {size: statistics.median_low(each) for size, each in self._times.items() if size <= self._max_that_fits}
-        self._best = self._limit = min(times, key=lambda size: times[size] * _MIN_GAIN ** size.bit_length(), default=1)
+        self._best = self.limit = min(times, key=lambda size: times[size] * _MIN_GAIN ** size.bit_length(), default=1)
         larger = self._next_size()
         is_unmeasured = len(self._times.get(larger, ())) < _MIN_SAMPLES
         if times and is_unmeasured and times[self._best] * larger <= self._max_seconds:
-            self._limit = larger
+            self.limit = larger
 
     def _next_size(self) -> int:
         return min(self._max_that_fits, self._best * 2)

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import ImpastoError
 from impasto.models.memory.offload import Sleep
@@ -22,7 +23,8 @@ class CallResult:
 class Executor(ABC):
     """Holds the loaded model, and runs batches of denoiser calls on it. Use it on the engine thread, unless noted."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_builder: BatchBuilder) -> None:
+        self.batch_builder = batch_builder  # chooses the batches that this executor is given
         self.model: Model | None = None  # None before `load` and after `close`
         self.batch_sizes: Counter[int] = Counter()  # how many forward passes there were of each size
         self.pauses = 0  # steps that ended without a denoiser call; see DenoiserCall.is_pause
@@ -33,21 +35,8 @@ class Executor(ABC):
         """Load the weights, and set `model`."""
 
     @abstractmethod
-    def build_batch(self, first: DenoiserCall, candidates: Iterable[DenoiserCall]) -> list[DenoiserCall]:
-        """Return `first`, and those of the candidates that should run with it."""
-
-    @abstractmethod
-    def batch_size(self, call: DenoiserCall) -> int:
-        """Return the largest batch that `build_batch` would now build for calls like this one."""
-
-    @abstractmethod
     def execute(self, batch: Sequence[DenoiserCall], timed: bool) -> list[CallResult]:
         """Run a batch. If `timed`, wait for the device, and set each call's `seconds`."""
-
-    @property
-    @abstractmethod
-    def batch_obstacles(self) -> Sequence[str]:
-        """The reasons why calls that look alike have not shared a batch."""
 
     def sleep(self) -> None:
         """Move the weights to host memory."""

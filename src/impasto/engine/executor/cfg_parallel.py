@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.accelerators.block_cache.cache import CacheStepInfo
 from impasto.distributed.message import NotDataError
 from impasto.engine.batching.batchable_args import ArgPath
@@ -18,7 +17,7 @@ from impasto.engine.executor.messages import ExecuteResult, Purpose
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.models.devices import out_of_memory
-from impasto.utils.tensors import errors, quantizes_activations, tensors_in
+from impasto.utils.tensors import Args, Kwargs, errors, quantizes_activations, tensors_in
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from impasto.distributed.dims import ParallelDims, device_of
 from impasto.distributed.message import NotDataError
 from impasto.distributed.state import ParallelState
 from impasto.distributed.worker_group import WorkerGroup
+from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.executor.base import CallResult, Executor
 from impasto.engine.executor.cfg_parallel import CFGParallel, GroupWork
 from impasto.engine.executor.messages import ExecuteMsg, ExecuteResult, FreeRunMsg, ModelInit, Purpose, SleepMsg
@@ -34,7 +35,8 @@ class DistributedExecutor(Executor):
     """Spreads each denoiser call over the ranks, and so builds no batches. Creating it starts the other ranks."""
 
     def __init__(self, checkpoint: Checkpoint, dims: ParallelDims, loras: list[Lora], part: Part | None) -> None:
-        super().__init__()
+        super().__init__(BatchBuilder(max_batch_size=1, max_batch_seconds=0))
+        self.batch_builder.obstacles = ("each call is spread over the ranks instead",)
         self._checkpoint, self._dims, self._loras, self._part = checkpoint, dims, loras, part
         self._parallel: ParallelState | None = None
         checkpoint.folder  # noqa: B018 (download it once, before the other ranks look for it)
@@ -62,16 +64,6 @@ class DistributedExecutor(Executor):
         self._layers = {denoiser: (each, forwards_without_loras(each)) for denoiser, each in layers.items()}
         self.model = model
         return model
-
-    def build_batch(self, first: DenoiserCall, candidates: Iterable[DenoiserCall]) -> list[DenoiserCall]:
-        return [first]
-
-    def batch_size(self, call: DenoiserCall) -> int:
-        return 1
-
-    @property
-    def batch_obstacles(self) -> Sequence[str]:
-        return ["each call is spread over the ranks instead"]
 
     def execute(self, batch: Sequence[DenoiserCall], timed: bool) -> list[CallResult]:
         (call,), started = batch, time.perf_counter()

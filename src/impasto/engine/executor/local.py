@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from impasto.accelerators.base import UnbatchableError
 from impasto.engine.batching.builder import BatchBuilder
@@ -19,8 +19,7 @@ class LocalExecutor(Executor):
     """Runs batches in this process. A batch that fails is run again in halves, so an error reaches only its call."""
 
     def __init__(self, load_model: Callable[[], Model], batch_builder: BatchBuilder) -> None:
-        super().__init__()
-        self.batch_builder = batch_builder
+        super().__init__(batch_builder)
         self._load_model = load_model
 
     def load(self) -> Model:
@@ -28,16 +27,6 @@ class LocalExecutor(Executor):
         del self._load_model  # it may hold modules that the caller passed in, which `close` must free
         self._device = self.model.device
         return self.model
-
-    def build_batch(self, first: DenoiserCall, candidates: Iterable[DenoiserCall]) -> list[DenoiserCall]:
-        return self.batch_builder.build(first, candidates)
-
-    def batch_size(self, call: DenoiserCall) -> int:
-        return self.batch_builder.batch_size(call)
-
-    @property
-    def batch_obstacles(self) -> Sequence[str]:
-        return self.batch_builder.obstacles
 
     def execute(self, batch: Sequence[DenoiserCall], timed: bool) -> list[CallResult]:
         timed = timed or self.batch_builder.needs_timing(batch[0], self._device)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.accelerators.block_cache.cache import CacheStepInfo
 from impasto.engine.pipeline.torch_state import TorchModes
 from impasto.models.lora.registry import Lora
 from impasto.options import ModelOptions
 from impasto.request import Request
+from impasto.utils.tensors import Args, Kwargs
 
 # "result" is a real call. "trial" is computed only to be compared, and leaves the block cache alone.
 # "verify_sequence" asks whether the call gives the same output with its sequence divided and undivided.

@@ -8,7 +8,7 @@ from impasto.engine.batching.speculative_cfg import SpeculativeCFG
 from impasto.engine.executor.messages import CacheSync
 from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout
-from impasto.request import CACHE_FIELDS, Request
+from impasto.request import ACCELERATOR_FIELDS, Request
 
 _run_ids = itertools.count()
 
@@ -20,7 +20,7 @@ class DistributedRunState:
         self.id = next(_run_ids)
         self.metrics = metrics
         self.free_on_ranks: Callable[[int], None] | None = None  # set by the executor
-        fields = {*CACHE_FIELDS, "boundary_ratio"} - {"accelerators"}
+        fields = {*ACCELERATOR_FIELDS, "boundary_ratio"} - {"accelerators"}
         self._cache_settings = Request().but(**{name: getattr(request, name) for name in fields})
         self._warnings: dict[str, None] = {}
         self._step, self._position = -1, 0  # of the current call, and its position among its step's calls
@@ -74,9 +74,8 @@ class DistributedRunState:
 
     def cache_sync(self, group: int, speculative: CacheStepInfo | None) -> CacheSync:
         synced, keeps = self._synced[group], group == 1 and self._keeps_speculation
-        return CacheSync(
-            self.id, None if synced else self._cache_settings, keeps, self._cache_calls[synced:], speculative
-        )
+        settings = None if synced else self._cache_settings
+        return CacheSync(self.id, settings, keeps, self._cache_calls[synced:], speculative)
 
     def mark_synced(self, group: int) -> None:
         self._synced[group] = len(self._cache_calls)

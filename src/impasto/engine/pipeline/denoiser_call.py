@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import greenlet
 import torch
 
-from impasto.accelerators.base import Accelerator, Args, BatchLayout, Kwargs
+from impasto.accelerators.base import Accelerator, BatchLayout
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.engine.batching.batchable_args import BatchableArgs
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.models.transforms.compile import is_compiled
 from impasto.models.transforms.speed import fast_route
+from impasto.utils.tensors import Args, Kwargs
 
 if TYPE_CHECKING:
     from impasto.engine.executor.run_state import DistributedRunState

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.accelerators.forecast.forecast import is_reusable
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, pause
 from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.engine.pipeline.torch_state import TorchState
+from impasto.utils.tensors import Args, Kwargs
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ import diffusers
 import numpy as np
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.external import ExternalModel
 from impasto.models.model import Model
 from impasto.models.sampling.schedulers import SchedulerChoice
+from impasto.utils.tensors import Args, Kwargs
 
 T = TypeVar("T")
 EncoderHook = Callable[..., object]  # called with a component's name, the name of its method, and the arguments
@@ -148,10 +148,8 @@ def _denoiser_class(stock: type[torch.nn.Module]) -> type:
     @functools.wraps(stock.forward)
     def call(self: Any, *args: object, **kwargs: object) -> object:
         hooks, denoiser, original = self._impasto
-        changes = {key: value for key, value in vars(self).items() if original.get(key, self) is not value}
-        return hooks.denoise(
-            denoiser, {key: changes[key] for key in changes.keys() - _PRIVATE_ATTRIBUTES}, args, kwargs
-        )
+        changed = {key for key, value in vars(self).items() if original.get(key, self) is not value}
+        return hooks.denoise(denoiser, {key: vars(self)[key] for key in changed - _PRIVATE_ATTRIBUTES}, args, kwargs)
 
     return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
 from impasto.engine.pipeline.denoiser_call import pause
 from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
 from impasto.errors import GenerationError
 from impasto.models.model import Model
 from impasto.models.partial_load import Part, holds, part_of
+from impasto.utils.tensors import Args, Kwargs
 
 Serialized = list[Any]  # plain data and tensors, which can go to another process without pickle
 
@@ -43,18 +43,18 @@ class Recording:
     device: torch.device
     entries: list[tuple[str, Serialized]] = field(default_factory=list)  # each call's component and output
     latents: list[torch.Tensor] = field(default_factory=list)  # the last result of each scheduler
-    handed: torch.Tensor | None = None  # what the denoising process would have passed to the decoder
+    decoder_input: torch.Tensor | None = None  # what the denoising process would have passed to the decoder
     _replayed: int = 0
     _is_inside_call: bool = False
 
-    def plain(self) -> dict[str, object]:
+    def to_payload(self) -> dict[str, object]:
         """Return the fields for the next process. The decoder needs only the shapes of the denoiser's conditioning."""
         keeps_all = self.part == "encode"
         entries = [
             [name, data if keeps_all or part_of(name, None) is None else without_values(data)]
             for name, data in self.entries
         ]
-        return {"entries": entries, "latents": self.latents, "handed": self.handed}
+        return {"entries": entries, "latents": self.latents, "decoder_input": self.decoder_input}
 
     def call(
         self, name: str, is_held: bool, method: Callable[..., object], /, *args: object, **kwargs: object
@@ -86,14 +86,14 @@ class Recording:
     def _hand_over(self, name: str, first: torch.Tensor | None) -> None:
         if self.part == "decode":
             raise _unsplittable(f"needs {name} after denoising has begun")
-        self.handed = first if self.part == "denoise" else None
+        self.decoder_input = first if self.part == "denoise" else None
         pause(Handover())
 
     def _check_decoder_input(self, first: torch.Tensor | None) -> None:
-        handed, self.handed = self.handed, None
-        if handed is None or first is None or not handed.isfinite().all():
+        expected, self.decoder_input = self.decoder_input, None
+        if expected is None or first is None or not expected.isfinite().all():
             return
-        if handed.shape != first.shape or not torch.allclose(handed.to(first.device), first, rtol=2e-2, atol=1e-3):
+        if expected.shape != first.shape or not torch.allclose(expected.to(first.device), first, rtol=2e-2, atol=1e-3):
             raise _unsplittable("decodes something other than its sampler's last result")
 
 

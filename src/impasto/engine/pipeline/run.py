@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from impasto.accelerators.base import Accelerator, Kwargs
+from impasto.accelerators.base import Accelerator
 from impasto.engine.batching.speculative_cfg import SpeculativeCFG
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.job_state import Work
@@ -34,6 +34,7 @@ from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.transforms.speed import fast_route
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
+from impasto.utils.tensors import Kwargs
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from impasto.accelerators.base import Args, Kwargs
+from impasto.utils.tensors import Args, Kwargs
 
 _signature = functools.cache(inspect.signature)
 

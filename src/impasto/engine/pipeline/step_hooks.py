@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 
-from impasto.accelerators.base import Accelerator, Args, DenoiserInput, Kwargs, SamplingLoop, SchedulerStep
+from impasto.accelerators.base import Accelerator, DenoiserInput, SamplingLoop, SchedulerStep
 from impasto.accelerators.forecast.forecast import is_reusable
 from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, pause
@@ -14,6 +14,7 @@ from impasto.engine.pipeline.preview import PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
 from impasto.engine.pipeline.torch_state import TorchState
+from impasto.utils.tensors import Args, Kwargs
 
 _MAX_CALLS_PER_STEP = 64  # beyond this the pipeline is taken to have no scheduler, and nothing is remembered
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from impasto.engine.job import Listener, Progress
 from impasto.engine.processor import RequestProcessor
-from impasto.engine.warmup import warmup_call
+from impasto.engine.warmup import resolve_warmup
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.payloads import request_to_payload, result_from_payload
 from impasto.graph.graph import Graph
@@ -38,7 +38,7 @@ class SplitEngine:
     def __init__(self, processor: RequestProcessor, graph: Graph) -> None:
         self.processor = processor
         self.graph = graph
-        if warmup := warmup_call(processor):
+        if warmup := resolve_warmup(processor):
             self.submit_call(warmup).result()
 
     def submit_call(

@@ -19,7 +19,7 @@ from impasto.graph.builtin.diffusion.payloads import request_to_payload, result_
 from impasto.models.devices import choose_device
 from impasto.models.partial_load import Part
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import CACHE_FIELDS, storable
+from impasto.request import ACCELERATOR_FIELDS, storable
 from impasto.result import Result
 
 _CANCEL_POLL_SECONDS = 0.05  # how soon a waiting request notices a cancel
@@ -66,7 +66,7 @@ class PartStage:
             for request in (data["request"], *data["requests"]):
                 request |= payload["file_fields"]
             return data
-        recorded = [recording.plain() for recording in recordings]
+        recorded = [recording.to_payload() for recording in recordings]
         return dict(payload) | {"recordings": recorded, "warnings": warnings, "metrics": metrics}
 
     def stats(self) -> Mapping[str, object]:
@@ -77,7 +77,7 @@ class PartStage:
     ) -> Generator[object, None, Result]:
         events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         if self._part != "denoise":
-            call = replace(call, request=call.request.but(**dict.fromkeys(CACHE_FIELDS)))
+            call = replace(call, request=call.request.but(**dict.fromkeys(ACCELERATOR_FIELDS)))
         job = self._engine.submit_call(call, priority, 0, events.put if self._part == "denoise" else None, recordings)
         job.add_done_callback(events.put)
         try:
@@ -101,4 +101,4 @@ class PartStage:
 
 
 def _cache_fields(call: ResolvedRequest) -> dict[str, object]:
-    return {field: getattr(call.request, field) for field in CACHE_FIELDS}
+    return {field: getattr(call.request, field) for field in ACCELERATOR_FIELDS}

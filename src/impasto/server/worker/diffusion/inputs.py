@@ -10,7 +10,7 @@ from impasto.media.formats import KIND_NAMES, OutputKind
 from impasto.models.lora.registry import known_targets
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import signature_of
-from impasto.request import CACHE_FIELDS, Request
+from impasto.request import ACCELERATOR_FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
@@ -41,7 +41,7 @@ class ServingInputs:
         self._limits = limits
         check_limits(Request.parse(processor.sampling), limits, self._signature)
         defaults = options | {"accelerators": options.get("accelerators") or None}  # {} names none
-        self._accelerated = any(defaults.get(field) not in (None, "none", 1) for field in CACHE_FIELDS)
+        self._accelerated = any(defaults.get(field) not in (None, "none", 1) for field in ACCELERATOR_FIELDS)
         self._default_plans = load_plans(options["cache_plan"]) if "cache_plan" in options else None
         self._default_plan = self._default_plans and for_speedup(self._default_plans, options.get("speedup"))[0]
         if self._default_plans and (steps := processor.sampling.get("num_inference_steps")):
@@ -94,7 +94,7 @@ class ServingInputs:
 
     def _choose_plan(self, values: Data, quality: str) -> None:
         """Apply the plan that `quality` names, and the plan's step count unless the request sets one."""
-        asked = [field for field in CACHE_FIELDS if field in values]
+        asked = [field for field in ACCELERATOR_FIELDS if field in values]
         if quality == AUTO:
             plan = None if asked else self._default_plan  # a request's own accelerators replace the defaults
             if isinstance(self._default_plans, PlanSet) and values.get("speedup") not in (None, 1):
