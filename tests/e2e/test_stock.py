@@ -107,7 +107,7 @@ def test_bfloat16_equals_stock(folder):
 
 
 def test_a_pipeline_that_fails_in_bfloat16_is_never_given_it(folder, monkeypatch):
-    monkeypatch.setattr("impasto.models.precision.default_precision", lambda *_: "bf16")  # as on a GPU
+    monkeypatch.setattr("impasto.models.transforms.precision.default_precision", lambda *_: "bf16")  # as on a GPU
     with Engine.from_pretrained(folder("ddpm"), device="cpu") as engine:
         result = engine.generate(seed=0, **tiny.CALLS["ddpm"])
     assert same(arrays(result), stock(stock_pipeline(folder("ddpm")), 0, **tiny.CALLS["ddpm"]))

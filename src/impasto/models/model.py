@@ -16,12 +16,12 @@ from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
 from impasto.models.partial_load import Part, holds, placeholders
-from impasto.models.precision import ChoosePrecision
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.base import ModelTransform
 from impasto.models.transforms.compile import Compile
 from impasto.models.transforms.lora import PreloadLoras
 from impasto.models.transforms.placement import Placement
+from impasto.models.transforms.precision import ChoosePrecision
 from impasto.models.transforms.quantization import Quantization
 from impasto.models.transforms.speed import Autotuner, SpeedMode
 from impasto.models.transforms.vae import VaeOptions, VaeWrapper

@@ -16,7 +16,7 @@ from impasto.models.lora.registry import Lora
 from impasto.models.memory import activations
 from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offload_role, offloads, streams
 from impasto.models.partial_load import Part, holds
-from impasto.models.precision import dit_precision, vae_precision
+from impasto.models.transforms.precision import dit_precision, vae_precision
 from impasto.options import ModelOptions, Precision
 from impasto.utils.blocks import all_blocks
 

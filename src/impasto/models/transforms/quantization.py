@@ -11,8 +11,8 @@ import torch
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, class_of, require_role, role_of, skeleton
-from impasto.models.precision import dit_precision
 from impasto.models.transforms.base import ModelTransform
+from impasto.models.transforms.precision import dit_precision
 from impasto.options import ModelOptions
 from impasto.utils.blocks import all_blocks
 from impasto.utils.extras import cure_for
