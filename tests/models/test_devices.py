@@ -1,4 +1,4 @@
-"""Devices that cannot do what is asked: a model works on them, or one line gives the cause and the remedy."""
+"""Tests of broken or limited devices: the model runs, or a one-line error gives the cause and the remedy."""
 
 import diffusers
 import pytest

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from impasto import RequestError
-from impasto.models import model, transforms
-from impasto.models.transforms.base import ModelTransform
+from impasto.models import loading, transforms
+from impasto.models.model import ModelTransform
 from impasto.utils.blocks import all_blocks, block_lists, declare_block_list
 
 from loading import load
@@ -20,7 +20,7 @@ def test_every_transform_is_listed_once():
     for module in pkgutil.iter_modules(transforms.__path__):
         importlib.import_module(f"{transforms.__name__}.{module.name}")
     defined = [each.__name__ for each in ModelTransform.__subclasses__() if each.__module__.startswith("impasto.")]
-    assert sorted(type(each).__name__ for each in model.TRANSFORMS) == sorted(defined)
+    assert sorted(type(each).__name__ for each in loading.TRANSFORMS) == sorted(defined)
 
 
 def test_a_new_transform_is_checked_and_prepared_before_loading_and_applied_after(monkeypatch):
@@ -36,7 +36,7 @@ def test_a_new_transform_is_checked_and_prepared_before_loading_and_applied_afte
             calls.append(("apply", hasattr(model, "pipeline")))
 
     calls = []
-    monkeypatch.setattr(model, "TRANSFORMS", (*model.TRANSFORMS, Recording()))
+    monkeypatch.setattr(loading, "TRANSFORMS", (*loading.TRANSFORMS, Recording()))
     with pytest.raises(RequestError, match="vae_slicing: is refused here"):
         load("demo", vae_slicing=True)
     assert not calls

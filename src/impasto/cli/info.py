@@ -72,10 +72,10 @@ def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> 
         size = decimal(sum(file.stat().st_size for file in checkpoint.files))
         yield f"Its files are {size} on disk, and {machine.name} has {decimal(machine.free)} free."
         return
-    planner = Planner(
-        checkpoint, machine, request.given(), tensor_ranks=processor.dims.tensor, loras=processor.loras.initial
+    footprint = Footprint(
+        checkpoint, machine.device, request.given(), None, processor.dims.tensor, processor.loras.initial
     )
-    footprint = planner.footprint
+    planner = Planner(footprint, machine)
     yield "Memory" + (f" at {footprint.size}:" if footprint.size else ":")
     yield from table(list(_components(footprint, checkpoint.options)))
     if loras := sum(weights.loras for weights in footprint.weights(checkpoint.options)):

@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from impasto.errors import one_line
-from impasto.utils.tensors import Args, Kwargs, errors, synchronize, tensors_in
+from impasto.utils.tensors import Args, Kwargs, scaled_errors, synchronize, tensors_in
 
 _MIN_SPEEDUP = 1.01  # below this, the simpler candidate is kept
 _ROUNDS = range(2, 16)
@@ -40,9 +40,6 @@ class AutotuneResult:
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     excluded: set[str] = field(default_factory=set)  # timed, but ruled out by the load options
-
-    what = property(lambda self: self.label)  # ALIAS
-    faults = property(lambda self: self.failures)  # ALIAS
 
     @property
     def chosen(self) -> str:
@@ -80,7 +77,7 @@ def autotune(
     expected = candidates[stock]()
     for name in others:
         try:
-            if not all(error <= tolerance for error in errors(candidates[name](), expected, quantized)):
+            if not all(error <= tolerance for error in scaled_errors(candidates[name](), expected, quantized)):
                 result.failures[name] = "its output differs by more than rounding"
         except Exception as error:
             result.failures[name] = one_line(error, 200)

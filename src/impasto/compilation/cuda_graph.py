@@ -62,10 +62,8 @@ class _CaptureCheck(TorchDispatchMode):
         self.external |= {id(tensor): tensor for tensor in read if id(tensor) not in self._created}
         output = func(*args, **kwargs or {})
         written = list(tensors_in(output))
-        copies = func.overloadpacket in _COPIES
-        if (copies and len({tensor.device for tensor in read + written}) > 1) or (
-            on_device and func is _aten.lift_fresh.default
-        ):
+        crosses = func.overloadpacket in _COPIES and len({tensor.device for tensor in read + written}) > 1
+        if crosses or (on_device and func is _aten.lift_fresh.default):
             raise ValueError("the model copies between the host and the device")
         self._created |= set(map(id, written))
         return output

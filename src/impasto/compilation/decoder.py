@@ -1,8 +1,9 @@
 """Autotuning a VAE's decoder: stock, with channels-last weights, or compiled."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
+import diffusers
 import torch
 
 from impasto.compilation.autotune import AutotuneResult, autotune, shape_label
@@ -15,19 +16,20 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class AutotunedDecoder:
-    """Wraps a VAE's `decode`. The first call is autotuned, and later ones run the fastest variant."""
+    """Replaces a VAE's `decode`. The first call is autotuned, and later ones run the fastest variant."""
 
-    def __init__(self, name: str, vae: torch.nn.Module, decode: Callable[..., object], device: torch.device) -> None:
+    def __init__(self, name: str, vae: diffusers.ModelMixin, device: torch.device) -> None:
         self.is_tuning = True
         self.results: list[AutotuneResult] = []
         self._name = name
         self._device = device
-        self._decoder = vae.get_submodule("decoder")
-        self._decode = decode
+        self._decoder = vae.decoder
+        self._decode = vae.decode
         # Tiles come in many shapes, and a causal decoder carries a cache from one frame to the next.
         self._can_compile = not (getattr(vae, "use_tiling", False) or hasattr(vae, "clear_cache"))
         self._forwards = {self._decoder: compile_forward(self._decoder.forward, dynamic=False)}
         self._compiled_shape: Hashable = ()
+        vae.decode = functools.wraps(vae.decode)(functools.partial(self))
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         shape = shape_of((args, kwargs))

@@ -14,7 +14,7 @@ from impasto.distributed.tensor_parallel import shard_weights
 from impasto.models.devices import out_of_memory
 from impasto.models.model import Model
 from impasto.utils.blocks import block_lists
-from impasto.utils.tensors import errors, quantizes_activations
+from impasto.utils.tensors import quantizes_activations, scaled_errors
 
 _BLOCKS_COMPARED = 2  # of each list: the first divides the tokens in some plans, and the second is like the rest
 
@@ -70,7 +70,7 @@ class ParallelState:
                     if out_of_memory(error) and self.dims.tensor == 1:
                         return True  # the whole sequence does not fit, which may be why it is divided
                     raise
-            found = errors(divided, whole, quantizes_activations(denoiser))
+            found = scaled_errors(divided, whole, quantizes_activations(denoiser))
             return not any(error > 1 for error in found)  # NaN passes here, and is reported later
         finally:
             for name in lists:

@@ -29,8 +29,9 @@ from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
 from impasto.models.devices import choose_device, memory_mb, out_of_memory, release_memory
-from impasto.models.embeddings import Embeddings
-from impasto.models.model import Model, check_options
+from impasto.models.embeddings import EmbeddingCache
+from impasto.models.loading import DiffusersModel, check_options
+from impasto.models.model import Model
 from impasto.models.partial_load import Part
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.options import ModelOptions
@@ -148,8 +149,8 @@ class Engine:
             model = self._awake_model()
             generation = Generation(model, self.processor.accelerators, resolved, previews, recordings)
             job = self._core.add(JobState(generation.work, self, listener), priority, _cost_class(resolved.request))
-        if recordings and (speed := model.speed):  # for a part of a model, the first job is the warm-up
-            job.add_done_callback(lambda job: speed.settle())
+        if recordings and (autotuner := model.autotuner):  # for a part of a model, the first job is the warm-up
+            job.add_done_callback(lambda job: autotuner.stop_tuning())
         return job
 
     def submit_work(self, work: Callable[[Model, JobState[T]], Work[T]]) -> Job[T]:
@@ -189,8 +190,8 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """Return the counts since loading, and the state now."""
-        cache = self._model.embeddings if self._model else Embeddings(0)
-        speed = self._model.speed if self._model else None
+        cache = self._model.embeddings if self._model else EmbeddingCache(0)
+        autotuner = self._model.autotuner if self._model else None
         return {
             "active": self._core.scheduler.num_running,
             "queued": self._core.scheduler.num_waiting,
@@ -199,7 +200,7 @@ class Engine:
             "pauses": self._executor.pauses,
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
-            "speed": [result.report() for result in speed.races] if speed else [],
+            "speed": [result.report() for result in autotuner.results] if autotuner else [],
         }
 
     def close(self) -> None:
@@ -259,7 +260,7 @@ def _create_executor(
         if components:
             raise ModelError("other ranks cannot load components that are in this process's memory; use one rank")
         return DistributedExecutor(checkpoint, processor.dims, loras, part)
-    model_class = LoadedExternal if isinstance(checkpoint, ExternalCheckpoint) else Model
+    model_class = LoadedExternal if isinstance(checkpoint, ExternalCheckpoint) else DiffusersModel
     batch_builder = BatchBuilder(checkpoint.options.batching_max_size, max_batch_seconds)
     return LocalExecutor(functools.partial(model_class, checkpoint, loras, part, components), batch_builder)
 

@@ -54,17 +54,17 @@ def warm_up(model: Model, max_batch_seconds: float, run: Callable[[int, int | No
     `run` takes a batch size and a number of outputs.
     """
     run(1, None)
-    if (speed := model.speed) is None:
+    if (autotuner := model.autotuner) is None:
         if model.checkpoint.options.enable_torch_compile:
             run(2, 2)
         return
-    will_batch = 2 * speed.longest_call <= max_batch_seconds
+    will_batch = 2 * autotuner.longest_call <= max_batch_seconds
     if will_batch:
         run(2, None)  # a step's two CFG calls
-    speed.settle()
+    autotuner.stop_tuning()
     if will_batch:
         run(3, 3)
-    for result in speed.races:
+    for result in autotuner.results:
         _log.info("%s", result)
-        for name, fault in result.faults.items():
-            warnings.warn(f"performance_mode: no {name} for the {result.what}: {fault}", ImpastoWarning, 4)
+        for name, fault in result.failures.items():
+            warnings.warn(f"performance_mode: no {name} for the {result.label}: {fault}", ImpastoWarning, 4)

@@ -10,7 +10,7 @@ from impasto.errors import ImpastoError, ModelError
 from impasto.external.api import ExternalModel, Setup
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.devices import DTYPES, out_of_memory
-from impasto.models.embeddings import Embeddings
+from impasto.models.embeddings import EmbeddingCache
 from impasto.models.lora.adapters import Adapters
 from impasto.models.memory.offload import Offload, Sleep
 from impasto.models.model import Model
@@ -32,12 +32,11 @@ class LoadedExternal(Model):
             declare_block_list(self.pipeline.denoiser, self.pipeline.blocks)
         self.modules = {name: m for name, m in vars(self.pipeline).items() if isinstance(m, torch.nn.Module)}
         self.denoisers = [self.pipeline.denoiser]
-        self.text_encoders, self.attention_layers, self.upsampler, self.speed = {}, [], None, None
-        self.embeddings = Embeddings(0)
+        self.text_encoders, self.attention_layers = {}, []
+        self.embeddings = EmbeddingCache(0)
         self.offload = Offload({}, options, self.device)
         self.adapters = Adapters(self.pipeline, {}, self.offload, self.device)
         self.held = self.modules
-        self._siblings = {checkpoint.pipeline_class: self.pipeline}
         self.record = {"model_path": options.model_path, "dit_precision": self.precision}
 
     def sleep(self) -> Sleep:

@@ -36,6 +36,7 @@ class Checkpoint:
     """A model's configuration and the location of its weights. Creating one downloads only small config files."""
 
     is_for_another_gpu = False  # set when only planning memory, so that the local device does not limit options
+    makes_own_scheduler = False  # set if the index names a scheduler that has no folder
     left_out: str | None = None  # a component of the index that is neither downloaded nor loaded
 
     def __init__(self, options: ModelOptions) -> None:
@@ -44,9 +45,8 @@ class Checkpoint:
         self.served_name = options.served_model_name or self.name
         self.is_file = self.name.endswith(SUFFIXES) and not os.path.isdir(self.name)
         if options.base_model and not self.is_file:
-            raise RequestError(
-                f"is for a model_path that is a single file, and {self.name} is none; drop it", "base_model"
-            )
+            cause = f"is for a model_path that is a single file, and {self.name} is none"
+            raise RequestError(f"{cause}; drop it", "base_model")
         if self.is_file and not sources.is_file(self.name):
             raise ModelError(f"the model {self.name} is not a file; give one, or OWNER/REPOSITORY/FILE on the hub")
         self.base = (options.base_model or _guess_base(self.name)) if self.is_file else self.name  # has the configs
@@ -72,7 +72,6 @@ class Checkpoint:
                 self.left_out = left_out
                 del self.components[left_out]
             self.pipeline_class = self._pipeline_class()
-            self.makes_own_scheduler = False  # True if the index names a scheduler that has no folder
             self._stored_scheduler = self._read_scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
         if self.two_stages and (self.is_modular or not self.family.has_second_stage):
@@ -158,9 +157,8 @@ class Checkpoint:
             if self._needs_remote_code or self.is_modular:
                 return self._download("*.json", "*.py", *(f"{n}/*" for n in self.components if n not in replaced))
             passed = dict.fromkeys(replaced)  # diffusers leaves out the components that it is given
-            return Path(
-                self.pipeline_class.download(self.base, revision=self._revision, variant=self.variant, **passed)
-            )
+            folder = self.pipeline_class.download(self.base, revision=self._revision, variant=self.variant, **passed)
+        return Path(folder)
 
     def folder_of(self, component: str) -> Path:
         """Return a component's folder, which in old checkpoints without subfolders is the model's own."""
@@ -230,10 +228,8 @@ class Checkpoint:
 
     def _read_index(self) -> dict[str, Any]:
         if not (self._configs / INDEX).is_file():
-            remedy = (
-                "give a pipeline that diffusers' save_pretrained wrote, or a folder that an installed adapter knows"
-            )
-            raise ModelError(f"{self.base} has no {INDEX}; {remedy}")
+            either = "a pipeline that diffusers' save_pretrained wrote, or a folder that an installed adapter knows"
+            raise ModelError(f"{self.base} has no {INDEX}; give {either}")
         index = json.loads((self._configs / INDEX).read_bytes())
         if not isinstance(index, dict) or "_class_name" not in index:
             raise ValueError(f"{INDEX} has no _class_name")
@@ -274,24 +270,22 @@ class Checkpoint:
         )
 
     def _read_scheduler(self) -> tuple[str, dict[str, Any]]:
-        built_in = getattr(self.pipeline_class, "built_in_scheduler", None)
-        if "scheduler" not in self.components and built_in is None:
-            return "", {}
-        name = self.components["scheduler"][1] if "scheduler" in self.components else type(built_in).__name__
         folder = self._configs / "scheduler" if (self._configs / "scheduler").is_dir() else self._configs
-        if built_in is not None and "scheduler" not in self.components:
-            saved = built_in.config
-        elif self.is_modular and not (folder / "scheduler_config.json").is_file():
+        file, name = folder / "scheduler_config.json", self.components.get("scheduler", ("", ""))[1]
+        if not name:
+            if (built_in := getattr(self.pipeline_class, "built_in_scheduler", None)) is None:
+                return "", {}
+            name, saved = type(built_in).__name__, built_in.config
+        elif file.is_file():
+            saved = json.loads(file.read_bytes())
+        elif self.is_modular:
             source, subfolder, revision = self.index["_source_of_scheduler"]
             saved = getattr(diffusers, name).load_config(source, subfolder=subfolder, revision=revision)
-        elif not (folder / "scheduler_config.json").is_file():
+        else:
             parameter = inspect.signature(self.pipeline_class).parameters.get("scheduler")
             if parameter is None or parameter.default is not None:
                 raise ModelError(f"{self.base} has no scheduler/scheduler_config.json; copy it from its base model")
-            self.makes_own_scheduler = True
-            return name, {}
-        else:
-            saved = json.loads((folder / "scheduler_config.json").read_bytes())
+            self.makes_own_scheduler, saved = True, {}
         defaulted = saved.get("_use_default_values", ())
         return name, {key: value for key, value in saved.items() if not key.startswith("_") and key not in defaulted}
 

@@ -53,9 +53,8 @@ def cuda_fault(index: int) -> str | None:
         return f"CUDA does not start ({one_line(error, 200)}); repair the driver until `nvidia-smi` and torch agree"
     if torch.version.hip or _has_kernels(torch.cuda.get_arch_list(), capability):
         return None
-    cause = "this torch has no kernels for the {}, of capability {}.{}".format(
-        torch.cuda.get_device_name(index), *capability
-    )
+    (major, minor), gpu = capability, torch.cuda.get_device_name(index)
+    cause = f"this torch has no kernels for the {gpu}, of capability {major}.{minor}"
     return f"{cause}; install torch and torchvision as built for a CUDA version that supports it"
 
 

@@ -12,7 +12,7 @@ from impasto.utils.tensors import Args, Kwargs
 _MAX_ENTRIES = 1024
 
 
-class Embeddings:
+class EmbeddingCache:
     """An LRU cache of text encoders' outputs, in host memory. It is not thread-safe."""
 
     def __init__(self, megabytes: int) -> None:

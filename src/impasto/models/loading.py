@@ -1,4 +1,4 @@
-"""Loading a pipeline. Components that are quantized or come from weight files are built here and passed to it."""
+"""Loading a diffusers pipeline, and applying the ordered list of transforms to it."""
 
 import os
 import warnings
@@ -12,15 +12,78 @@ import transformers
 from impasto.errors import ImpastoWarning, ModelError, one_line
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import class_of, role_of, skeleton
-from impasto.models.devices import release_memory
+from impasto.models.devices import DTYPES, release_memory
+from impasto.models.embeddings import EmbeddingCache
 from impasto.models.formats.files import TensorFile, open_file
 from impasto.models.formats.matching import Match, match
 from impasto.models.formats.stored import stored_weights
-from impasto.models.transforms.quantization import method_for
-from impasto.models.transforms.weight_files import check_formats
+from impasto.models.model import Model, ModelTransform
+from impasto.models.partial_load import holds, placeholders
+from impasto.models.transforms.attention import AttentionBackend
+from impasto.models.transforms.compile import Compile
+from impasto.models.transforms.lora import PreloadLoras
+from impasto.models.transforms.placement import Placement
+from impasto.models.transforms.precision import ChoosePrecision
+from impasto.models.transforms.quantization import Quantization, method_for
+from impasto.models.transforms.speed import SpeedMode
+from impasto.models.transforms.vae import VaeOptions
+from impasto.models.transforms.weight_files import WeightFiles, check_formats
+from impasto.models.two_stage import LoadUpsampler
+from impasto.options import RECORDED
+
+# The order matters: weights get their final format, then their device, and compiling follows all that changes a layer.
+TRANSFORMS: tuple[ModelTransform, ...] = (
+    ChoosePrecision(),
+    Quantization(),
+    Placement(),
+    WeightFiles(),
+    VaeOptions(),
+    PreloadLoras(),
+    AttentionBackend(),
+    Compile(),
+    SpeedMode(),
+    LoadUpsampler(),
+)
 
 
-def load_pipeline(
+def check_options(checkpoint: Checkpoint) -> None:
+    """Refuse the load options that this model cannot take, as far as its configuration tells."""
+    for transform in TRANSFORMS:
+        transform.check(checkpoint)
+
+
+class DiffusersModel(Model):
+    """A diffusers pipeline with its weights loaded and every transform applied."""
+
+    def _load(self, components: Mapping[str, object]) -> None:
+        checkpoint, options, part, vaes = self.checkpoint, self.options, self.part, self.checkpoint.vae_names
+        with checkpoint.loading():
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)  # creates the CUDA context, which can run out of VRAM
+            for transform in TRANSFORMS:
+                transform.prepare(self)
+            dtypes = {"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision])
+            given = {**components, **(placeholders(checkpoint, part, dtypes["default"], self.device) if part else {})}
+            self.pipeline = _load_pipeline(checkpoint, dtypes, self.device, given)
+            loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
+            modules = self.modules = {name: m for name, m in loaded.items() if isinstance(m, torch.nn.Module)}
+            self.held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
+            for transform in TRANSFORMS:
+                transform.apply(self)
+        self.denoisers = [m for name, m in modules.items() if role_of(name, type(m)) == "denoiser"]
+        self.text_encoders = {
+            name: m for name, m in modules.items() if role_of(name, type(m)) == "text encoder" or hasattr(m, "generate")
+        }
+        self.embeddings = EmbeddingCache(options.embedding_cache_mb)
+        self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
+
+        record = {field: getattr(options, field) for field in RECORDED}
+        record["base_model"] = checkpoint.base if checkpoint.is_file else None
+        record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
+        self.record = {key: value for key, value in record.items() if value and value != "manual"}
+
+
+def _load_pipeline(
     checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype], device: torch.device, given: Mapping[str, object]
 ) -> diffusers.DiffusionPipeline:
     """Load all components but the `given` ones. `dtypes` has a "default", and entries for components that differ."""
@@ -28,9 +91,8 @@ def load_pipeline(
     components = dict(given) | ({checkpoint.left_out: None} if checkpoint.left_out else {})
     with _parallel_loading(checkpoint.options.performance_mode == "speed"):
         for name in checkpoint.components:
-            if name not in given and (
-                built := _build_component(checkpoint, name, dtypes.get(name, dtypes["default"]), device)
-            ):
+            dtype = dtypes.get(name, dtypes["default"])
+            if name not in given and (built := _build_component(checkpoint, name, dtype, device)):
                 components[name] = built
         if checkpoint.makes_own_scheduler:
             components.setdefault("scheduler", None)
@@ -62,9 +124,8 @@ def _build_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype, devi
         model = empty_model(model_class, checkpoint.config_of(name) or checkpoint.config_of(""), dtype)
     if (settings := checkpoint.folder_of(name) / "generation_config.json").is_file() and hasattr(model, "generate"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(settings.parent)
-    source = (
-        checkpoint.replacements.sources[name].source if name in checkpoint.replacements.sources else checkpoint.name
-    )
+    files = checkpoint.replacements.sources
+    source = files[name].source if name in files else checkpoint.name
     try:
         fill(model, found, dtype, method, device)
     except ValueError as error:
@@ -87,12 +148,9 @@ def _match_folder_weights(checkpoint: Checkpoint, name: str) -> Match | None:
 
 
 def _from_folder(checkpoint: Checkpoint, name: str, dtype: torch.dtype, **options: object) -> diffusers.ModelMixin:
-    variant = (
-        checkpoint.variant if any(f".{checkpoint.variant}" in f.name for f in checkpoint.weight_files(name)) else None
-    )
-    return class_of(checkpoint, name).from_pretrained(
-        str(checkpoint.folder_of(name)), dtype=dtype, variant=variant, **options
-    )
+    has_variant = any(f".{checkpoint.variant}" in file.name for file in checkpoint.weight_files(name))
+    folder, variant = str(checkpoint.folder_of(name)), checkpoint.variant if has_variant else None
+    return class_of(checkpoint, name).from_pretrained(folder, dtype=dtype, variant=variant, **options)
 
 
 @contextmanager

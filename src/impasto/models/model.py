@@ -1,63 +1,44 @@
-"""A loaded pipeline on its device, and the ordered list of transforms that the load options apply to it."""
+"""A loaded model, and `ModelTransform`, the interface of a load option that changes one."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import diffusers
 import torch
 
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, role_of
-from impasto.models.devices import DTYPES, choose_device, release_memory
-from impasto.models.embeddings import Embeddings
-from impasto.models.loading import load_pipeline
+from impasto.models.devices import choose_device, release_memory
+from impasto.models.embeddings import EmbeddingCache
 from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
-from impasto.models.partial_load import Part, holds, placeholders
-from impasto.models.transforms.attention import AttentionBackend
-from impasto.models.transforms.base import ModelTransform
-from impasto.models.transforms.compile import Compile
-from impasto.models.transforms.lora import PreloadLoras
-from impasto.models.transforms.placement import Placement
-from impasto.models.transforms.precision import ChoosePrecision
-from impasto.models.transforms.quantization import Quantization
-from impasto.models.transforms.speed import Autotuner, SpeedMode
-from impasto.models.transforms.vae import VaeOptions, VaeWrapper
-from impasto.models.transforms.weight_files import WeightFiles
-from impasto.models.two_stage import LoadUpsampler
-from impasto.options import RECORDED, Precision
+from impasto.models.partial_load import Part
+from impasto.options import Precision
 
-# The order matters: weights get their final format, then their device, and compiling follows all that changes a layer.
-TRANSFORMS: tuple[ModelTransform, ...] = (
-    ChoosePrecision(),
-    Quantization(),
-    Placement(),
-    WeightFiles(),
-    VaeOptions(),
-    PreloadLoras(),
-    AttentionBackend(),
-    Compile(),
-    SpeedMode(),
-    LoadUpsampler(),
-)
+if TYPE_CHECKING:
+    from impasto.models.transforms.speed import Autotuner
 
 
-def check_options(checkpoint: Checkpoint) -> None:
-    """Refuse the load options that this model cannot take, as far as its configuration tells."""
-    for transform in TRANSFORMS:
-        transform.check(checkpoint)
+class Model(ABC):
+    """A pipeline with its weights loaded. A subclass does the loading, and sets these attributes."""
 
-
-class Model:
-    """A pipeline with its weights loaded and every transform applied."""
-
-    # Set by the transforms.
+    pipeline: diffusers.DiffusionPipeline
+    modules: dict[str, torch.nn.Module]
+    held: dict[str, torch.nn.Module]  # the modules whose weights this process has
+    denoisers: list[Any]
+    text_encoders: dict[str, Any]  # including language models that rewrite the prompt
+    attention_layers: list[Any]
+    embeddings: EmbeddingCache
     precision: Precision
     vae_precision: Precision
     offload: Offload
     adapters: Adapters
+    autotuner: "Autotuner | None" = None
+    upsampler: torch.nn.Module | None = None
+    record: dict[str, Any]  # the load options that are stored in each output file's metadata
 
     def __init__(
         self,
@@ -75,38 +56,11 @@ class Model:
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.device = choose_device(checkpoint.options.device)
-        self.vaes: dict[str, VaeWrapper] = {}
-        self.speed: Autotuner | None = None
-        self.upsampler: torch.nn.Module | None = None
         self._load(components)
-
-    def _load(self, components: Mapping[str, object]) -> None:
-        checkpoint, options, part, vaes = self.checkpoint, self.options, self.part, self.checkpoint.vae_names
-        with checkpoint.loading():
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)  # creates the CUDA context, which can run out of VRAM
-            for transform in TRANSFORMS:
-                transform.prepare(self)
-            dtypes = {"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision])
-            given = {**components, **(placeholders(checkpoint, part, dtypes["default"], self.device) if part else {})}
-            self.pipeline = load_pipeline(checkpoint, dtypes, self.device, given)
-            loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
-            modules = self.modules = {name: m for name, m in loaded.items() if isinstance(m, torch.nn.Module)}
-            self.held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
-            for transform in TRANSFORMS:
-                transform.apply(self)
-        self.denoisers: list[Any] = [m for name, m in modules.items() if role_of(name, type(m)) == "denoiser"]
-        self.text_encoders: dict[str, Any] = {  # including language models that rewrite the prompt
-            name: m for name, m in modules.items() if role_of(name, type(m)) == "text encoder" or hasattr(m, "generate")
-        }
-        self.embeddings = Embeddings(options.embedding_cache_mb)
-        self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
         self._siblings = {checkpoint.pipeline_class: self.pipeline}  # pipelines for other tasks, by class
 
-        record = {field: getattr(options, field) for field in RECORDED}  # stored in each output file's metadata
-        record["base_model"] = checkpoint.base if checkpoint.is_file else None
-        record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
-        self.record = {key: value for key, value in record.items() if value and value != "manual"}
+    @abstractmethod
+    def _load(self, components: Mapping[str, object]) -> None: ...
 
     def held_in_role(self, role: Role) -> dict[str, torch.nn.Module]:
         """Return the components of a role whose weights this process holds, by name."""
@@ -125,8 +79,25 @@ class Model:
     def sleep(self) -> Sleep:
         """Move all weights to host memory and free their VRAM. Call `wake` on the result to move them back."""
         self.offload.release()
-        if self.speed:
-            self.speed.release_graphs()
+        if self.autotuner:
+            self.autotuner.release_graphs()
         asleep = Sleep([*self.held.values(), *filter(None, [self.upsampler])], self.device)
         release_memory(self.device)
         return asleep
+
+
+class ModelTransform:
+    """One load option's effect on a model. It reads its own fields of `ModelOptions`, and is inert if they are unset.
+
+    To add an option, add its field, subclass this in `transforms/`, and list an instance in `loading.TRANSFORMS`. Each
+    hook is optional, and runs for every transform in that order before the next hook runs for any.
+    """
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raise a RequestError for options that this model cannot take. No weights have been downloaded yet."""
+
+    def prepare(self, model: Model) -> None:
+        """Do what needs the device and must precede loading. `model.pipeline` does not exist yet."""
+
+    def apply(self, model: Model) -> None:
+        """Change the loaded model in place."""

@@ -42,9 +42,8 @@ def pipeline_class(stock: type[diffusers.ModularPipeline], folder: Path) -> type
     inputs = {item.name: item for item in empty.blocks.inputs if item.name}
     # Many inputs are marked as required although an earlier block makes them.
     defaults = {name: item.default for name, item in inputs.items()}
-    defaults |= {
-        name: inspect.Parameter.empty for name in ("prompt", "image") if name in inputs and inputs[name].required
-    }
+    required = [name for name in ("prompt", "image") if name in inputs and inputs[name].required]
+    defaults |= dict.fromkeys(required, inspect.Parameter.empty)
     guiders = {key: name for key, name in _GUIDERS.items() if key not in inputs and getattr(empty, name, None)}
     defaults |= {key: getattr(empty, name).config.get("guidance_scale") for key, name in guiders.items()}
     output = dataclasses.make_dataclass("Output", [item.name for item in empty.blocks.outputs if item.name in _OUTPUTS])

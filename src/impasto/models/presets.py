@@ -45,6 +45,10 @@ class Distilled:
     def is_distilled_name(self, words: str) -> bool:
         return bool(self.name and _contains(self.name, words))
 
+    def says_distilled(self, words: str) -> bool:
+        by_name = self.is_distilled_name(words) and not self.is_undistilled_name(words)
+        return by_name or re.search(_STATED_STEPS, words) is not None
+
     def is_undistilled_name(self, words: str) -> bool:
         return _contains(self.undistilled, words) or re.search(_UNDISTILLED, words) is not None
 
@@ -184,21 +188,15 @@ def _evidence(
     files: Sequence[str],
 ) -> tuple[str | None, str]:
     """Return what shows that the weights are distilled, if anything does, and the words of the name that shows it."""
-
-    def says_distilled(words: str) -> bool:
-        return (row.is_distilled_name(words) and not row.is_undistilled_name(words)) or bool(
-            re.search(_STATED_STEPS, words)
-        )
-
     names = [_words(PurePath(file).stem) for file in files]
-    if words := next(filter(says_distilled, names), None):
+    if words := next(filter(row.says_distilled, names), None):
         return "its file's name", words
     if any(map(row.is_undistilled_name, names)):
         return None, ""
     if row.flag and row.flag in index:
         return "its index" if index[row.flag] else None, ""
     words = _words(_last_name(base)) if base else ""
-    if says_distilled(words):
+    if row.says_distilled(words):
         return "its name", words
     matches = row.transformer and all(transformer.get(key) == value for key, value in row.transformer.items())
     return "its config" if matches and not row.is_undistilled_name(words) else None, ""

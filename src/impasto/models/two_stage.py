@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import diffusers
 import huggingface_hub as hub
@@ -10,10 +10,7 @@ import torch
 
 from impasto.errors import ModelError, one_line
 from impasto.models.devices import DTYPES, out_of_memory
-from impasto.models.transforms.base import ModelTransform
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
+from impasto.models.model import Model, ModelTransform
 
 _SUBFOLDER = "latent_upsampler"
 _ONLY_FIRST_STAGE = ("timesteps", "latents", "audio_latents")
@@ -23,7 +20,7 @@ _NO_GUIDANCE = {"guidance_scale": 1.0, "stg_scale": 0.0, "modality_scale": 1.0}
 class LoadUpsampler(ModelTransform):
     """Loads `upsampler_path`, a folder or hub id that is the latent upsampler or has it in a subfolder."""
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         if not (path := model.options.upsampler_path):
             return
         upsampler, patterns = diffusers.LTX2LatentUpsamplerModel, [f"{_SUBFOLDER}/*", "config.json", "diffusion_*"]

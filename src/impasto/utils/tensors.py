@@ -32,7 +32,7 @@ def quantizes_activations(model: object) -> bool:
     return isinstance(model, torch.nn.Module) and any(getattr(m, "quantizes_input", False) for m in model.modules())
 
 
-def errors(found: object, expected: object, quantized: bool = False) -> Iterator[float]:
+def scaled_errors(found: object, expected: object, quantized: bool = False) -> Iterator[float]:
     """Yield each tensor's relative error, scaled so that 1 is the most that another kernel's rounding explains.
 
     Outputs computed from `quantized` activations get the tolerance of half precision, whatever their dtype.

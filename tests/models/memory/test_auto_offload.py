@@ -32,7 +32,8 @@ def configs(tmp_path_factory):
 def planner(path, device_gib, host_gib=128, request=None, part=None, tensor_ranks=1, **options):
     processor = open_model(dict(model_path=path, **options))
     machine = Machine.of(processor.checkpoint.options, device_gib, host_gib)
-    return Planner(processor.checkpoint, machine, request or {}, part, tensor_ranks, processor.loras.initial)
+    loras = processor.loras.initial
+    return Planner(Footprint(processor.checkpoint, machine.device, request or {}, part, tensor_ranks, loras), machine)
 
 
 def meta(*shape):

@@ -139,9 +139,8 @@ def test_streaming_holds_two_blocks_and_never_synchronizes(method, cycles, devic
     chain, resident, x = Chain(method), Chain(method).to(device), torch.ones(1, WIDTH, device=device)
     Offload({"transformer": chain}, ModelOptions(model_path="any", **{LAYERWISE: True}), x.device)
     expected = [resident(x, order) for order in orders]
-    with assert_no_sync(
-        device, max_bytes=(4 if method else 2.2) * BLOCK_BYTES
-    ):  # quantized weights are widened for use
+    blocks = 4 if method else 2.2  # quantized weights are widened for use
+    with assert_no_sync(device, max_bytes=blocks * BLOCK_BYTES):
         outputs = [chain(x, order) for order in orders]
     assert all(map(torch.equal, outputs, expected))
 

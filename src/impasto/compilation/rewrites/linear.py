@@ -72,6 +72,5 @@ def _linear_arguments(node: Node) -> tuple[Node, ...]:
 
 
 def _linear_before_gelu(node: Node) -> tuple[Node, ...]:
-    return (
-        _linear_arguments(source) if _is_tanh_gelu(node) and len((source := node.all_input_nodes[0]).users) == 1 else ()
-    )
+    is_only_user = _is_tanh_gelu(node) and len(node.all_input_nodes[0].users) == 1
+    return _linear_arguments(node.all_input_nodes[0]) if is_only_user else ()

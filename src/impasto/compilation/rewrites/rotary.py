@@ -1,7 +1,6 @@
 """Graph rewrites for rotary position embeddings (RoPE), which rotate each pair of adjacent values by an angle."""
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ def _rotation(node: Node) -> tuple[Node, Node, Node] | None:
     except ValueError:
         return None
     same = source is x and start in (3, -2) and example(stacked).ndim == 5 and dtype == example(x).dtype
-    return (x, cos, sin) if same and _equal(example(stacked).shape[:3], example(x).shape[:-1]) else None
+    return (x, cos, sin) if same and example(stacked).shape[:3] == example(x).shape[:-1] else None
 
 
 def _rotate_half(node: Node) -> Node | None:
@@ -65,7 +64,7 @@ def _rotate_half(node: Node) -> Node | None:
 
 def _is_rope_table(table: object, x: Node) -> bool:
     _, tokens, _, width = example(x).shape
-    return isinstance(table, Node) and _equal(getattr(example(table), "shape", ()), (1, tokens, 1, width))
+    return isinstance(table, Node) and getattr(example(table), "shape", ()) == (1, tokens, 1, width)
 
 
 def _is_head_norm(node: Node) -> bool:
@@ -75,7 +74,3 @@ def _is_head_norm(node: Node) -> bool:
     if not (isinstance(weight, Node) and isinstance(eps, float)):
         return False
     return bool(example(weight).ndim == 1 and example(node.all_input_nodes[0]).dtype == example(node).dtype)
-
-
-def _equal(ours: Iterable[int], theirs: Iterable[int]) -> bool:
-    return tuple(ours) == tuple(theirs)

@@ -12,7 +12,7 @@ from impasto.engine.batching.batchable_args import TEXT_LENGTH, ArgPath, Batchab
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import one_line
 from impasto.models.devices import out_of_memory
-from impasto.utils.tensors import errors, quantizes_activations, tensors_in
+from impasto.utils.tensors import quantizes_activations, scaled_errors, tensors_in
 
 
 class _InconclusiveError(Exception):
@@ -97,9 +97,9 @@ class _Trial:
         singles = [self._run_single(args) for args in (first, second)]
         try:
             mixed, doubled = self._run_batch([first, second], batched), self._run_batch([second, second], batched)
-            found = list(errors(mixed, singles, quantizes_activations(self._call.denoiser)))
+            found = list(scaled_errors(mixed, singles, quantizes_activations(self._call.denoiser)))
             # In half precision, rounding can hide a wrong row. Batches of one size round alike, so this test is strict.
-            found += [error * 10 for error in errors(mixed[1], doubled[1])]
+            found += [error * 10 for error in scaled_errors(mixed[1], doubled[1])]
         except Exception as error:
             if out_of_memory(error):
                 raise

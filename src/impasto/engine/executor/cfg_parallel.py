@@ -17,7 +17,7 @@ from impasto.engine.executor.messages import ExecuteResult, Purpose
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.models.devices import out_of_memory
-from impasto.utils.tensors import Args, Kwargs, errors, quantizes_activations, tensors_in
+from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_errors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class CFGParallel:
     def _halves_match(self, call: DenoiserCall, batched: Set[ArgPath], whole: object) -> bool:
         try:
             halves = self._split_rows(call, batched, "trial")
-            return all(error <= 1 for error in errors(halves, whole, quantizes_activations(call.denoiser)))
+            return all(error <= 1 for error in scaled_errors(halves, whole, quantizes_activations(call.denoiser)))
         except Exception as error:
             if self._is_broken() or out_of_memory(error) or isinstance(error, NotDataError):
                 raise

@@ -21,6 +21,7 @@ from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.loading import DiffusersModel
 from impasto.models.lora.layers import forwards_without_loras
 from impasto.models.lora.registry import Lora
 from impasto.models.model import Model
@@ -52,7 +53,7 @@ class DistributedExecutor(Executor):
         checkpoint = self._checkpoint
         self._workers.join()
         parallel = self._parallel = ParallelState(self._dims, 0, self._device)
-        model = Model(checkpoint, self._loras, self._part, {}, parallel.shard_weights)
+        model = DiffusersModel(checkpoint, self._loras, self._part, {}, parallel.shard_weights)
         parallel.shard_sequences(model)
         for rank, (fingerprint, precision) in self._workers.gather().items():
             if fingerprint != checkpoint.fingerprint:

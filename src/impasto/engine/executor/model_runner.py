@@ -49,8 +49,8 @@ class ModelRunner:
         patches = [self._synced_cache(message.cache_sync)] if message.cache_sync else []
         call = DenoiserCall(denoiser, message.attributes, message.args, message.kwargs, self._torch_state, patches)
         result = execute_on_rank(message, call, self._parallel)
-        if self._model.speed and self._model.speed.races:  # a rank's first call is its warm-up
-            self._model.speed.settle()
+        if self._model.autotuner and self._model.autotuner.results:  # a rank's first call is its warm-up
+            self._model.autotuner.stop_tuning()
         return result
 
     def free_run(self, message: FreeRunMsg) -> None:

@@ -15,7 +15,7 @@ from impasto.engine.executor.model_runner import ModelRunner
 from impasto.errors import one_line
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import out_of_memory
-from impasto.models.model import Model
+from impasto.models.loading import DiffusersModel
 from impasto.utils.tensors import synchronize
 
 
@@ -32,7 +32,7 @@ class DenoiserWorker:
         self._answer(None)
         join_group(open_store(summons.meeting), self._rank, summons.split.ranks, self._device, summons.host)
         parallel = ParallelState(summons.split, self._rank, self._device)
-        model = Model(checkpoint, brief.loras, "denoise", {}, parallel.shard_weights)
+        model = DiffusersModel(checkpoint, brief.loras, "denoise", {}, parallel.shard_weights)
         parallel.shard_sequences(model)
         self._runner = ModelRunner(model, parallel)
         self._answer((checkpoint.fingerprint, model.precision))

@@ -15,7 +15,7 @@ from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.engine.batching.batchable_args import BatchableArgs
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.models.transforms.compile import is_compiled
-from impasto.models.transforms.speed import fast_route
+from impasto.models.transforms.speed import autotuned
 from impasto.utils.tensors import Args, Kwargs
 
 if TYPE_CHECKING:
@@ -89,11 +89,11 @@ class DenoiserCall:
 
     def forward(self, args: Args, kwargs: Kwargs, is_patched: bool) -> object:
         """Run the denoiser in this call's state, by its autotuned variant if it has one."""
-        if (fast := fast_route(self.denoiser)) is None:
+        if (tuned := autotuned(self.denoiser)) is None:
             return self.forward_eager(args, kwargs)
         is_altered = is_patched or self.attributes or self.torch_state.swaps_processors
         with self._applied():
-            return fast(args, kwargs, None if is_altered else self.torch_state.key)
+            return tuned(args, kwargs, None if is_altered else self.torch_state.key)
 
     def forward_eager(self, args: Args, kwargs: Kwargs) -> object:
         """Run the denoiser without autotuning, for a call that is made only once."""

@@ -31,7 +31,7 @@ from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.models.transforms.speed import fast_route
+from impasto.models.transforms.speed import autotuned
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
 from impasto.utils.tensors import Kwargs
@@ -74,7 +74,7 @@ class Run:
         self.steps = StepHooks(accelerators, model.modules, self._torch_state, self.metrics, previews)
         options = model.checkpoint.options
         self._distributed = DistributedRunState(request, self.metrics) if options.ranks > 1 else None
-        speculates = model.speed and options.batching_max_size > 1 and not self._distributed
+        speculates = model.autotuner and options.batching_max_size > 1 and not self._distributed
         self._speculation = SpeculativeCFG() if speculates else None
         self._preview, self._recording = decode_only, recording
         self._generations: list[object] = []
@@ -136,7 +136,7 @@ class Run:
         elif not call.is_pause:
             self.metrics.count_rank_call(0, count_tokens(call.denoiser, call.args, call.kwargs))
         # A denoiser that has lost its autotuned variants has hooks of the pipeline's, which no argument reveals.
-        if self._speculation and step >= 0 and not call.patches and fast_route(call.denoiser) is not None:
+        if self._speculation and step >= 0 and not call.patches and autotuned(call.denoiser) is not None:
             output = self._speculation.lookup(call, step)
         if output is None:
             output = yield call

@@ -10,8 +10,7 @@ import re
 import statistics
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +19,7 @@ from diffusers import ModelMixin
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from impasto.compilation.compiler import replace_forwards
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
 from impasto.models.memory.tiling import spatial_ratio, tile_sides
@@ -105,11 +105,9 @@ def latent_shape(vae: ModelMixin, size: OutputSize) -> tuple[int, ...] | None:
     # An image VAE that was made from a video one keeps the axis of frames, and the names of its layers.
     if not any(isinstance(layer, torch.nn.Conv3d) or type(layer).__name__.endswith("3d") for layer in vae.modules()):
         return size.frames, channels, *sides
-    named = [
-        vars(vae).get("temporal_compression_ratio"),
-        *map(config.get, ("temporal_compression_ratio", "scale_factor_temporal")),
-    ]
-    return 1, channels, (size.frames - 1) // next(filter(None, named), 1) + 1, *sides
+    key = "temporal_compression_ratio"
+    time_ratio = vars(vae).get(key) or config.get(key) or config.get("scale_factor_temporal") or 1
+    return 1, channels, (size.frames - 1) // time_ratio + 1, *sides
 
 
 def decode_bytes(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int | None:
@@ -117,19 +115,20 @@ def decode_bytes(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int |
     if (shape := latent_shape(vae, size)) is None:
         return None
     torch.nn.Module.to(vae, dtype).eval()  # diffusers' own `to` warns of every cast
+    memory = PeakMemory()
     try:
         quiet = warnings.catch_warnings(action="ignore")  # they would be about kernels that never run
-        with quiet, torch.inference_mode(), PeakMemory() as memory, _memoize_by_shape(vae.decoder, memory):
+        memoized = replace_forwards({vae.decoder: _memoize_by_shape(vae.decoder.forward, memory)})
+        with quiet, torch.inference_mode(), memory, memoized:
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
     except Exception:  # as when it reads its tensors' values, or needs more arguments
         return None
     return int(memory.peak)
 
 
-@contextmanager
-def _memoize_by_shape(decoder: torch.nn.Module, memory: PeakMemory) -> Iterator[None]:
+def _memoize_by_shape(forward: Callable[..., torch.Tensor], memory: PeakMemory) -> Callable[..., object]:
     """Run the decoder once for each input shape, and reuse the measurement. A tiled decode makes hundreds of calls."""
-    forward, known = decoder.forward, dict[torch.Size, tuple[int, torch.Size]]()
+    known: dict[torch.Size, tuple[int, torch.Size]] = {}  # the peak and the output's shape
 
     def measured(x: torch.Tensor, *args: object, **kwargs: object) -> object:
         if args or kwargs:  # such as the cache of a causal decoder
@@ -142,11 +141,7 @@ def _memoize_by_shape(decoder: torch.nn.Module, memory: PeakMemory) -> Iterator[
         memory.peak = max(memory.peak, memory.live + peak)
         return x.new_empty(shape)
 
-    vars(decoder)["forward"] = measured
-    try:
-        yield
-    finally:
-        del vars(decoder)["forward"]
+    return measured
 
 
 def decode_bound(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int:

@@ -57,7 +57,8 @@ class Footprint:
         tensor_ranks: int = 1,
         loras: Sequence[Lora] = (),
     ) -> None:
-        self._checkpoint, self._device, self._part, self._tensor_ranks = checkpoint, device, part, tensor_ranks
+        """`request` gives the output's size, where that is not the model's default."""
+        self.checkpoint, self._device, self._part, self.tensor_ranks = checkpoint, device, part, tensor_ranks
         self._loras, self._matches = loras, local_matches(checkpoint)
         modules = {name: skeleton(checkpoint, name) for name in checkpoint.components}
         modules |= {name: skeleton_for(checkpoint, name, m.weights) for name, m in (self._matches or {}).items()}
@@ -134,20 +135,20 @@ class Footprint:
     def _is_private(self, weights: Weights, options: ModelOptions) -> bool:
         if weights.role == "denoiser" and (options.quantization or "").startswith("bnb"):
             return False  # bitsandbytes creates its weights on the GPU
-        if weights.name in (self._matches or [source.component for source in self._checkpoint.weight_sources]):
+        if weights.name in (self._matches or [source.component for source in self.checkpoint.weight_sources]):
             return True  # a weight file is copied as it is read
         if self._is_stored_quantized(weights.name):
             return False
         if weights.is_quantized:
             return True
-        stored = self._checkpoint.stored_bytes(weights.name)
+        stored = self.checkpoint.stored_bytes(weights.name)
         return bool(stored) and not 2 / 3 < stored / weights.size_without_loras < 3 / 2  # it is cast to another width
 
     def _is_stored_quantized(self, name: str) -> bool:
-        return "quantization_config" in self._checkpoint.config_of(name)
+        return "quantization_config" in self.checkpoint.config_of(name)
 
     def _measure_weights(self, name: str, options: ModelOptions) -> Weights:
-        checkpoint, module = self._checkpoint, self._modules[name]
+        checkpoint, module = self.checkpoint, self._modules[name]
         role, values = offload_role(name, type(module)), _parameter_count(module)
         denoisers = [other for key, other in self._modules.items() if role_of(key, type(other)) == "denoiser"]
         precision = dit_precision(checkpoint, options, self._device, 2 * sum(map(_parameter_count, denoisers)))
@@ -155,15 +156,13 @@ class Footprint:
             precision = vae_precision(checkpoint, options, precision)
         by_name = loaded_sizes(checkpoint, options, name, module, DTYPES[precision])
         sizes = {id(weight): by_name[key] for key, weight in module.named_parameters()}
-        blocks = [
-            sum(sizes[id(weight)] for weight in block.parameters()) for block in dict.fromkeys(all_blocks(module))
-        ]
+        blocks = [sum(sizes[id(w)] for w in block.parameters()) for block in dict.fromkeys(all_blocks(module))]
         size = sum(sizes.values())
         if self._is_stored_quantized(name):
             share = checkpoint.stored_bytes(name) / size
             size, blocks = round(size * share), [int(block * share) for block in blocks]
-        if role == "denoiser" and self._tensor_ranks > 1:
-            size -= sum(blocks) - sum(blocks) // self._tensor_ranks
+        if role == "denoiser" and self.tensor_ranks > 1:
+            size -= sum(blocks) - sum(blocks) // self.tensor_ranks
         # A LoRA is about as large as its file, and lies in the layers that it changes, so it is offloaded with them.
         targets = (name, None) if role == "denoiser" else (name,)
         loras = sum(lora.file.stat().st_size for lora in self._loras if lora.component in targets)
@@ -178,7 +177,7 @@ class Footprint:
         if size is None:
             return None
         if role == "denoiser":
-            return activations.denoiser_bytes(self._checkpoint, module, self._vae, size, dtype)
+            return activations.denoiser_bytes(self.checkpoint, module, self._vae, size, dtype)
         if module is not self._vae or self._part == "encode":
             return None
         if estimate == "bound":
@@ -186,7 +185,7 @@ class Footprint:
         if estimate is None:
             return activations.decode_bytes(module, size, dtype)
         whole = self._activations(name, dtype, None)
-        if whole and (estimate == "tiled" or self._checkpoint.options.vae_tiling):
+        if whole and (estimate == "tiled" or self.checkpoint.options.vae_tiling):
             return activations.tiled_decode_bytes(module, size, dtype, whole, retry=estimate == "tiled")
         return whole
 

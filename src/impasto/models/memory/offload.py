@@ -90,7 +90,8 @@ class Offload:
     def _offload(self, name: str, module: torch.nn.Module, role: Role, options: ModelOptions) -> "_Weights | None":
         """Set up a component's offload. Return the weights that each call must upload, besides streamed blocks."""
         layerwise = streams(options, role)
-        _check_offloadable(name, module, (LAYERWISE_FLAGS if layerwise else FLAGS)[role])
+        if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
+            raise not_offloadable(name, (LAYERWISE_FLAGS if layerwise else FLAGS)[role])
         layers = streamed_blocks(name, module, role) if layerwise else []
         for layer in layers:
             self._streamers[role].add(layer)
@@ -305,11 +306,6 @@ def streamed_blocks(name: str, module: torch.nn.Module, role: Role) -> list[torc
     if not (layers := list(dict.fromkeys(all_blocks(module)))):
         raise RequestError(f"the {name} has no list of blocks; use {FLAGS[role]}", LAYERWISE_FLAGS[role])
     return layers
-
-
-def _check_offloadable(name: str, module: torch.nn.Module, field: str) -> None:
-    if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
-        raise not_offloadable(name, field)
 
 
 def not_offloadable(name: str, field: str) -> RequestError:

@@ -14,11 +14,11 @@ from rich.filesize import decimal
 from impasto.errors import ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device, free_bytes
+from impasto.models.loading import check_options
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.footprint import Estimate, Footprint
 from impasto.models.memory.host import HostMemory, host_memory
 from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS
-from impasto.models.model import check_options
 from impasto.models.partial_load import Part
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
 
@@ -67,18 +67,8 @@ class MemoryPlan:
 class Planner:
     """Finds the cheapest offload with which a model fits a machine. Flags that were given stay as they are."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        machine: Machine,
-        request: Mapping[str, object],
-        part: Part | None = None,
-        tensor_ranks: int = 1,
-        loras: Sequence[Lora] = (),
-    ) -> None:
-        """`request` gives the output's size, where that is not the model's default."""
-        self._checkpoint, self.machine, self._tensor_ranks = checkpoint, machine, tensor_ranks
-        self.footprint = Footprint(checkpoint, machine.device, request, part, tensor_ranks, loras)
+    def __init__(self, footprint: Footprint, machine: Machine) -> None:
+        self._checkpoint, self.footprint, self.machine = footprint.checkpoint, footprint, machine
 
     def plan(self, measure: bool = False, **changes: object) -> MemoryPlan:
         """Choose the offload. `changes` override load options, to see what they would save.
@@ -127,7 +117,7 @@ class Planner:
         options = self._checkpoint.options
         if getattr(options, field) is False:
             return "it was set to false"
-        if _ROLES[field] == "denoiser" and self._tensor_ranks > 1:
+        if _ROLES[field] == "denoiser" and self.footprint.tensor_ranks > 1:
             return "the weights are sliced by --tp-size"
         if _ROLES[field] in self.footprint.unknown.values():
             return f"a {_ROLES[field]} cannot be measured"
@@ -202,12 +192,10 @@ def apply_auto_offload(
             return None
     if any(source.component is None for source in sources):
         checkpoint.replacements  # noqa: B018 (only a file's own header tells which components it replaces)
-    plan = Planner(checkpoint, machine, request, part, tensor_ranks, loras).plan()
+    plan = Planner(Footprint(checkpoint, machine.device, request, part, tensor_ranks, loras), machine).plan()
     if plan.refusal:
-        remedy = (
-            f"`impasto info {checkpoint.name}` gives flags that need less, and --auto-offload false skips this check"
-        )
-        raise ModelError(f"{plan.refusal}; {remedy}")
+        remedy = f"`impasto info {checkpoint.name}` gives flags that need less"
+        raise ModelError(f"{plan.refusal}; {remedy}, and --auto-offload false skips this check")
     checkpoint.options = plan.options
     return plan.summary if plan.chosen or plan.host_is_short or plan.fits not in ("whole", "bound") else None
 

@@ -15,7 +15,7 @@ def tilings(vae: diffusers.ModelMixin) -> Iterator[dict[str, int]]:
     """Yield the VAE attributes of each tiling that needs less memory than now: the VAE's own tiles, then halves."""
     if not hasattr(vae, "use_tiling"):
         return
-    lengths = _tile_lengths(vae)
+    lengths = {key: value for key, value in vars(vae).items() if _TILE_LENGTH.fullmatch(key) and type(value) is int}
     if not vae.use_tiling:
         yield {"use_tiling": True} | lengths
     if not lengths or (ratio := spatial_ratio(vae)) is None:
@@ -40,10 +40,6 @@ def spatial_ratio(vae: diffusers.ModelMixin) -> int | None:
         return int(ratio)
     levels = vae.config.get("block_out_channels") or vae.config.get("decoder_block_out_channels")
     return 2 ** (len(levels) - 1) if levels else None
-
-
-def _tile_lengths(vae: diffusers.ModelMixin) -> dict[str, int]:
-    return {key: value for key, value in vars(vae).items() if _TILE_LENGTH.fullmatch(key) and type(value) is int}
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""One `ModelTransform` for each load option. `impasto.models.model.TRANSFORMS` lists them in order."""
+"""One `ModelTransform` for each load option. `impasto.models.loading.TRANSFORMS` lists them in order."""

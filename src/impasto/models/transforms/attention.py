@@ -1,7 +1,5 @@
 """The transform for `attention_backend`, which selects one of diffusers' attention backends."""
 
-from typing import TYPE_CHECKING
-
 import diffusers
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
@@ -10,11 +8,8 @@ from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import require_role, skeleton
 from impasto.models.devices import DTYPES
-from impasto.models.transforms.base import ModelTransform
+from impasto.models.model import Model, ModelTransform
 from impasto.options import ModelOptions
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 _FIELD = "attention_backend"
 _DEFAULT = "native"
@@ -32,11 +27,11 @@ class AttentionBackend(ModelTransform):
             if (denoiser := skeleton(checkpoint, name)) is not None:
                 _set_backend(denoiser, backend)
 
-    def prepare(self, model: "Model") -> None:
+    def prepare(self, model: Model) -> None:
         if backend := backend_of(model.options):
             _try_backend(backend, model.device, DTYPES[model.precision])
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         if backend := backend_of(model.options):
             for denoiser in model.held_in_role("denoiser").values():
                 _set_backend(denoiser, backend)

@@ -1,6 +1,5 @@
 """The transform for `enable_torch_compile`."""
 
-from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import torch
@@ -9,11 +8,8 @@ from impasto.compilation.compiler import compile_forward
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import require_role
-from impasto.models.transforms.base import ModelTransform
+from impasto.models.model import Model, ModelTransform
 from impasto.utils.blocks import repeated_blocks
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 _FIELD = "enable_torch_compile"
 _COMPILED: WeakSet[torch.nn.Module] = WeakSet()
@@ -27,13 +23,11 @@ class Compile(ModelTransform):
             return
         for name, model_class in require_role(checkpoint, "denoiser", _FIELD).items():
             if checkpoint.options.dit_layerwise_offload and not getattr(model_class, "_repeated_blocks", None):
-                raise RequestError(
-                    f"the {name} declares no repeated blocks, so it compiles whole, which rules out "
-                    "dit_layerwise_offload; drop one, or use dit_cpu_offload",
-                    _FIELD,
-                )
+                cause = f"the {name} declares no repeated blocks, so it compiles whole"
+                remedy = "drop one, or use dit_cpu_offload"
+                raise RequestError(f"{cause}, which rules out dit_layerwise_offload; {remedy}", _FIELD)
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         if model.options.enable_torch_compile and model.options.performance_mode != "speed":
             for denoiser in model.held_in_role("denoiser").values():
                 # Only `forward`, so that offload's hooks stay uncompiled. Dynamic, since the prompt's length is part

@@ -1,17 +1,12 @@
 """The transform that places a model's components: on the device, sharded across ranks, or offloaded to the host."""
 
-from typing import TYPE_CHECKING
-
 from impasto.errors import ModelError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for, require_role, skeleton
 from impasto.models.devices import out_of_memory
 from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS, Offload, not_offloadable, streamed_blocks, streams
+from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import keep_part
-from impasto.models.transforms.base import ModelTransform
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 
 class Placement(ModelTransform):
@@ -29,7 +24,7 @@ class Placement(ModelTransform):
                 if (module := skeleton(checkpoint, name)) is not None:
                     streamed_blocks(name, module, role)
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         if model.shard:  # first, so that the device never holds more than this rank's shard
             for denoiser in model.held_in_role("denoiser").values():
                 model.shard(denoiser)

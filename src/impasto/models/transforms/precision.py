@@ -1,7 +1,6 @@
 """The transform that chooses a model's precision, where the options leave it open."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,11 +9,8 @@ from impasto.models import demo, devices
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
 from impasto.models.devices import default_precision
-from impasto.models.transforms.base import ModelTransform
+from impasto.models.model import Model, ModelTransform
 from impasto.options import ModelOptions, Precision
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 
 class ChoosePrecision(ModelTransform):
@@ -24,13 +20,12 @@ class ChoosePrecision(ModelTransform):
         if checkpoint.options.dit_precision == "bf16" and not checkpoint.family.takes_bf16:
             raise RequestError(f"the pipeline of {checkpoint.name} fails in bf16; use fp32 or fp16", "dit_precision")
 
-    def prepare(self, model: "Model") -> None:
-        model.precision = dit_precision(
-            model.checkpoint, model.options, model.device, _denoiser_bytes(model.checkpoint)
-        )
-        model.vae_precision = vae_precision(model.checkpoint, model.options, model.precision)
+    def prepare(self, model: Model) -> None:
+        checkpoint, options = model.checkpoint, model.options
+        model.precision = dit_precision(checkpoint, options, model.device, _denoiser_bytes(checkpoint))
+        model.vae_precision = vae_precision(checkpoint, options, model.precision)
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         # Most diffusers models compute rotary embeddings in float32 on MPS by themselves. LTX-2's have a switch.
         if model.device.type in devices.WITHOUT_FLOAT64:
             for module in (layer for component in model.held.values() for layer in component.modules()):
@@ -60,8 +55,6 @@ def vae_precision(checkpoint: Checkpoint, options: ModelOptions, default: Precis
 
 def _denoiser_bytes(checkpoint: Checkpoint) -> int:
     """Return the size of the denoisers' files. A denoiser that a weight file replaces counts as 16-bit."""
-    replaced = checkpoint.replacements.components
-    recipes = [
-        r for name in parts_for(checkpoint, "denoiser") if name in replaced for r in replaced[name].recipes.values()
-    ]
-    return sum(file.stat().st_size for file in checkpoint.denoiser_files) + sum(2 * math.prod(r.shape) for r in recipes)
+    denoisers, replaced = parts_for(checkpoint, "denoiser"), checkpoint.replacements.components
+    values = sum(math.prod(r.shape) for name in denoisers if name in replaced for r in replaced[name].recipes.values())
+    return sum(file.stat().st_size for file in checkpoint.denoiser_files) + 2 * values

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import diffusers
 import torch
@@ -11,14 +11,11 @@ import torch
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, class_of, require_role, role_of, skeleton
-from impasto.models.transforms.base import ModelTransform
+from impasto.models.model import Model, ModelTransform
 from impasto.models.transforms.precision import dit_precision
 from impasto.options import ModelOptions
 from impasto.utils.blocks import all_blocks
 from impasto.utils.extras import cure_for
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 FIELDS: dict[Role | None, str] = {"denoiser": "quantization", "text encoder": "text_encoder_quantization"}
 INT8_MATMUL = "int8-matmul"
@@ -73,7 +70,7 @@ class Quantization(ModelTransform):
             for name in names:
                 _check_component(checkpoint, name, method, field)
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         for name, module in model.held.items():
             role = role_of(name, type(module))
             if (method := method_for(model.options, role)) and method.quantize:
@@ -142,9 +139,8 @@ def _fp8_matmul_scheme() -> object:
 def _check_fp8_matmul(checkpoint: Checkpoint, field: str) -> None:
     device = checkpoint.device
     if device and (device.type != "cuda" or torch.cuda.get_device_capability(device) < _MIN_FP8_CAPABILITY):
-        raise RequestError(
-            f"fp8-matmul needs an NVIDIA GPU from Ada or Hopper on, and {device} is none; use fp8", field
-        )
+        cause = f"fp8-matmul needs an NVIDIA GPU from Ada or Hopper on, and {device} is none"
+        raise RequestError(f"{cause}; use fp8", field)
     if (precision := dit_precision(checkpoint, checkpoint.options, device, weight_bytes=0)) != "bf16":
         raise RequestError(f"fp8-matmul needs dit_precision bf16, not {precision}; set that, or use fp8", field)
 

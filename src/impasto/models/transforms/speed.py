@@ -1,48 +1,39 @@
 """The transform for `--performance-mode speed`, which autotunes the denoisers and VAE decoders."""
 
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import torch
 
 from impasto.compilation.autotune import AutotuneResult
+from impasto.compilation.decoder import AutotunedDecoder
 from impasto.compilation.denoiser import AutotunedDenoiser
 from impasto.models.memory.offload import offloads, streams
-from impasto.models.transforms.base import ModelTransform
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
+from impasto.models.model import Model, ModelTransform
 
 # By the id of the wrapped module, which stays valid since each value holds its module. The Autotuner owns the values.
 _AUTOTUNED: WeakValueDictionary[int, AutotunedDenoiser] = WeakValueDictionary()
 
 
 class SpeedMode(ModelTransform):
-    """Sets `Model.speed`. The autotuning itself happens during the warm-up."""
+    """Sets `Model.autotuner`. The autotuning itself happens during the warm-up."""
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         if model.options.performance_mode == "speed":
-            model.speed = Autotuner(model)
+            model.autotuner = Autotuner(model)
 
 
 class Autotuner:
     """Owns a model's autotuned denoisers and decoders, and collects their results."""
 
-    def __init__(self, model: "Model") -> None:
-        options, self._denoisers = model.options, []
+    def __init__(self, model: Model) -> None:
+        options, device, must_compile = model.options, model.device, model.options.enable_torch_compile
         offloaded = offloads(options, "denoiser") or streams(options, "denoiser")
+        self._denoisers = []
         for name, module in model.held_in_role("denoiser").items():
-            self._denoisers.append(
-                AutotunedDenoiser(name, module, model.device, offloaded, options.enable_torch_compile)
-            )
-            _AUTOTUNED[id(module)] = self._denoisers[-1]
+            tuned = _AUTOTUNED[id(module)] = AutotunedDenoiser(name, module, device, offloaded, must_compile)
+            self._denoisers.append(tuned)
         vaes = {} if offloads(options, "VAE") else model.held_in_role("VAE")
-        self._decoders = [model.vaes[name].autotune_decode() for name, vae in vaes.items() if hasattr(vae, "decoder")]
-
-    races = property(lambda self: self.results)  # ALIAS
-
-    def settle(self) -> None:  # ALIAS
-        self.stop_tuning()  # ALIAS
+        self._decoders = [AutotunedDecoder(name, vae, device) for name, vae in vaes.items() if hasattr(vae, "decoder")]
 
     @property
     def results(self) -> list[AutotuneResult]:
@@ -64,7 +55,7 @@ class Autotuner:
             denoiser.release_graphs()
 
 
-def fast_route(denoiser: torch.nn.Module) -> AutotunedDenoiser | None:
+def autotuned(denoiser: torch.nn.Module) -> AutotunedDenoiser | None:
     """Return a denoiser's autotuned wrapper, or None if it has none or a pipeline has hooked one of its layers."""
     tuned = _AUTOTUNED.get(id(denoiser))
     return None if tuned is None or tuned.is_hooked() else tuned

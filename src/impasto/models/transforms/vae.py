@@ -1,26 +1,21 @@
-"""The VAE's load options, and the one wrapper around its `encode` and `decode`."""
+"""The VAE's load options, and the wrapper that casts and retries its `encode` and `decode`."""
 
 import functools
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import diffusers
 import torch
 from torch.utils._pytree import tree_map
 
-from impasto.compilation.decoder import AutotunedDecoder
 from impasto.errors import RequestError
-from impasto.models.checkpoint import VAE_NAMES, Checkpoint
-from impasto.models.components import role_of, skeleton
+from impasto.models.checkpoint import Checkpoint
+from impasto.models.components import skeleton
 from impasto.models.devices import DTYPES, out_of_memory, release_memory
 from impasto.models.memory.tiling import tilings, use_tiling
-from impasto.models.transforms.base import ModelTransform
+from impasto.models.model import Model, ModelTransform
 from impasto.options import ModelOptions
 from impasto.utils.tensors import Args, Kwargs
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 _log = logging.getLogger(__name__)
 _ENABLE_METHODS = {"vae_tiling": "enable_tiling", "vae_slicing": "enable_slicing"}
@@ -38,39 +33,28 @@ class VaeOptions(ModelTransform):
             if (vae := skeleton(checkpoint, name)) is not None:
                 _enable_tiling_and_slicing(vae, options)
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         dtype = DTYPES[model.vae_precision] if model.vae_precision != model.precision else None
         for name in model.checkpoint.vae_names:
             _enable_tiling_and_slicing(model.modules[name], model.options)
-        vaes = {name: module for name, module in model.modules.items() if role_of(name, type(module)) == "VAE"}
-        model.vaes = {name: VaeWrapper(name, vae, model.device, dtype) for name, vae in vaes.items()}
+            VaeWrapper(name, model.modules[name], model.device, dtype)
 
 
 class VaeWrapper:
     """Replaces a VAE's `encode` and `decode`. From the outside in, a call:
 
-    1. takes the autotuned variant, if it is a decode in the speed mode;
-    2. is cast to the VAE's own `dtype`, if it has one, since most pipelines assume that it shares the denoiser's;
-    3. is retried in ever smaller tiles after running out of memory;
-    4. clears a causal VAE's frame cache after a failure, which the VAE itself does only when it finishes.
-
-    Steps 2 to 4 are for the VAE of images and video, and not for others, such as an audio VAE.
+    1. is cast to the VAE's own `dtype`, if it has one, since most pipelines assume that it shares the denoiser's;
+    2. is retried in ever smaller tiles after running out of memory;
+    3. clears a causal VAE's frame cache after a failure, which the VAE itself does only when it finishes.
     """
 
     def __init__(self, name: str, vae: diffusers.ModelMixin, device: torch.device, dtype: torch.dtype | None) -> None:
         self._name, self._vae, self._device, self._dtype = name, vae, device, dtype
-        if name not in VAE_NAMES:
-            return
         for method in ("encode", "decode"):
             if stock := getattr(vae, method, None):
                 setattr(vae, method, functools.wraps(stock)(functools.partial(self._call, method, stock)))
         if dtype:
             vae.to = functools.partial(self._move_without_casting, vae.to)
-
-    def autotune_decode(self) -> AutotunedDecoder:
-        decoder = AutotunedDecoder(self._name, self._vae, self._vae.decode, self._device)
-        self._vae.decode = functools.wraps(self._vae.decode)(functools.partial(decoder))
-        return decoder
 
     def _call(self, method: str, stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if not (self._dtype and args and isinstance(tensor := args[0], torch.Tensor)):
@@ -92,10 +76,9 @@ class VaeWrapper:
                     raise
             release_memory(self._device)  # outside the handler, whose traceback holds the failed call's tensors
         if tiling:
-            effect = (
-                f"{method}d in {'smaller ' if self._vae.use_tiling else ''}tiles, which changes the output slightly"
-            )
-            _log.warning(f"{self._device} ran out of memory, so the {self._name} {effect}")
+            tiles = "smaller tiles" if self._vae.use_tiling else "tiles"
+            effect = f"the {self._name} {method}d in {tiles}, which changes the output slightly"
+            _log.warning(f"{self._device} ran out of memory, so {effect}")
         return output
 
     def _move_without_casting(self, to: Callable[..., object], /, *args: object, **kwargs: object) -> object:

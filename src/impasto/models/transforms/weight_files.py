@@ -1,7 +1,6 @@
 """The transform that validates weight files, and detaches a loaded model from memory-mapped files."""
 
 import warnings
-from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -12,11 +11,8 @@ from impasto.models.components import class_of, role_of
 from impasto.models.formats.replacements import FIELDS as FILE_FIELDS
 from impasto.models.formats.replacements import local_matches
 from impasto.models.formats.stored import GGUF, INT8
-from impasto.models.transforms.base import ModelTransform
+from impasto.models.model import Model, ModelTransform
 from impasto.models.transforms.quantization import FIELDS, INT8_MATMUL
-
-if TYPE_CHECKING:
-    from impasto.models.model import Model
 
 _ALIGNMENT = 64
 _MAX_SHARE_OF_FREE_MEMORY = 0.8
@@ -37,7 +33,7 @@ class WeightFiles(ModelTransform):
         if local_matches(checkpoint) is not None:
             check_formats(checkpoint)
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         if model.checkpoint.on_hub or model.checkpoint.is_demo:
             return
         tensors = {id(t): t for module in model.held.values() for t in (*module.parameters(), *module.buffers())}
