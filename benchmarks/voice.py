@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from impasto.graph import Graph
-from impasto.graph.builtin.sound import resample
+from impasto.graph.builtin.audio import resample
 from impasto.graph.builtin.voice.sentences import sentences
 
 from contenders import interval, setting

@@ -10,9 +10,8 @@ from impasto.cli.serve import ENGINE, add_serving_flags, engine_settings, named_
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.config import DiffusionConfig
 from impasto.graph.config.graph_config import GraphConfig
-from impasto.graph.config.load import config_class, load_config
+from impasto.graph.config.load import RoleSettings, config_class, load_config
 from impasto.graph.config.plan import make_plan
-from impasto.graph.config.roles import RoleSettings
 from impasto.graph.graph import unsupported
 from impasto.options import ModelOptions
 from impasto.request import Request

@@ -15,8 +15,7 @@ from impasto.engine.engine import open_model
 from impasto.graph import Context, load_config
 from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
-from impasto.graph.builtin.diffusion.payloads import result_from_payload, to_payload
-from impasto.graph.builtin.diffusion.stages import PartStage
+from impasto.graph.builtin.diffusion.stages import PartStage, result_from_payload, to_payload
 from impasto.media.image import read_image
 from impasto.request import storable
 

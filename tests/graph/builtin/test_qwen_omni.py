@@ -18,7 +18,7 @@ from impasto.graph import Graph, load_config
 from impasto.graph.builtin.conversation import Conversation
 from impasto.graph.builtin.qwen_omni import stages
 from impasto.graph.builtin.qwen_omni.code2wav import Code2Wav
-from impasto.graph.builtin.qwen_omni.parts import load_part
+from impasto.graph.builtin.qwen_omni.submodels import load_submodel
 from impasto.graph.builtin.qwen_omni.talker import Talker
 from impasto.graph.builtin.qwen_omni.thinker import Thinker
 
@@ -241,11 +241,11 @@ def test_a_bad_request_is_refused_by_name(graph, payload, message):
 def test_a_stage_needs_and_holds_only_its_own_weights(checkpoint, tmp_path, part):
     weights = load_file(f"{checkpoint}/model.safetensors")
     own = {name: weight for name, weight in weights.items() if name.startswith(part)}
-    assert load_part(part, checkpoint, "cpu", None)[0].num_parameters() == sum(map(torch.numel, own.values()))
+    assert load_submodel(part, checkpoint, "cpu", None)[0].num_parameters() == sum(map(torch.numel, own.values()))
     shutil.copy(f"{checkpoint}/config.json", tmp_path)
     save_file({name: weight for name, weight in weights.items() if name not in own}, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match="lacks"):
-        load_part(part, str(tmp_path), "cpu", None)
+        load_submodel(part, str(tmp_path), "cpu", None)
 
 
 def test_overrides_by_role_reach_the_stages(checkpoint):

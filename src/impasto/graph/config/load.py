@@ -1,20 +1,21 @@
-"""Loading a validated `GraphConfig` from a file, a built-in's name, a checkpoint or a dict."""
+"""Loading a validated `GraphConfig` from a file, a built-in's name, a checkpoint or a dict, with overrides."""
 
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from pydantic import Field
 
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.graph.builtin import BUILTINS
-from impasto.graph.config.fields import StageConfig
+from impasto.graph.config.fields import Index, StageConfig
 from impasto.graph.config.graph_config import GraphConfig, merged
-from impasto.graph.config.roles import apply_role_overrides
 from impasto.graph.hooks import import_hook
 from impasto.utils.files import read_data, read_json
 from impasto.utils.parsing import check_size
+from impasto.utils.schema import Float, Int, Schema
 
 Source = str | os.PathLike[str] | Mapping[str, object] | GraphConfig | type[GraphConfig]
 
@@ -33,7 +34,7 @@ def load_config(source: Source, **overrides: object) -> GraphConfig:
     config = cls.parse(merged(values, fields))
     if "stages" in values:
         _refuse_ignored_options(config)
-    config = apply_role_overrides(config, {key: value for key, value in overrides.items() if key not in fields})
+    config = _apply_role_overrides(config, {key: value for key, value in overrides.items() if key not in fields})
     _refuse_unserializable(config)
     config._folder = folder
     return config
@@ -156,3 +157,52 @@ def _import_class(path: str, folder: Path | None = None) -> type[GraphConfig]:
     if not (isinstance(cls, type) and issubclass(cls, GraphConfig)):
         raise RequestError(f"{path} is not a subclass of GraphConfig; name one", "config_cls")
     return cls
+
+
+class RoleSettings(Schema):
+    """The overrides for one role, such as `talker_gpu=1`. A role is a stage's name, or a key of `GraphConfig.roles`."""
+
+    gpu: Index | Annotated[list[Index], Field(min_length=1)] | None = None
+    tp_size: Int | None = Field(default=None, ge=1)
+    memory_fraction: Float | None = Field(default=None, gt=0, le=1)
+    mem_fraction_static: Float | None = Field(default=None, gt=0, lt=1)
+    encoder_mem_reserve: Float | None = Field(default=None, ge=0, lt=1)
+    worker_python: str | None = Field(default=None, min_length=1)
+
+
+def _apply_role_overrides(config: GraphConfig, overrides: Mapping[str, object]) -> GraphConfig:
+    if not overrides:
+        return config
+    values = config.as_given()
+    stages = {stage["name"]: stage for stage in values["stages"]}
+    roles = {name: name for name in stages} | {role: name for role, name in config.roles.items() if name in stages}
+    keys = {f"{role.replace('-', '_')}_{field}": (role, field) for role in roles for field in RoleSettings.model_fields}
+    by_role: dict[str, dict[str, object]] = {}
+    for key, value in overrides.items():
+        if key not in keys:
+            otherwise = f"give a field of the graph, or ROLE_SETTING with a role of: {', '.join(roles)}"
+            hint = suggestion(key, [*keys, *type(config).model_fields], otherwise)
+            raise RequestError(f"no such option; {hint}", key)
+        role, field = keys[key]
+        by_role.setdefault(role, {})[field] = value
+    for role, given in by_role.items():
+        try:
+            stages[roles[role]] = _apply_to_stage(stages[roles[role]], RoleSettings.parse(given))
+        except RequestError as error:
+            raise RequestError(error.reason, f"{role}_{error.field}") from None
+    return config.parse(values | {"stages": list(stages.values())})
+
+
+def _apply_to_stage(stage: dict[str, Any], settings: RoleSettings) -> dict[str, Any]:
+    gpu, runtime = stage["gpu"] if settings.gpu is None else settings.gpu, stage["runtime"]
+    size = settings.tp_size or (len(gpu) if isinstance(gpu, list) else stage["tp_size"] if gpu is None else 1)
+    total = settings.memory_fraction or runtime["resources"]["total_gpu_memory_fraction"]
+    static = settings.mem_fraction_static or runtime["sglang_server_args"]["mem_fraction_static"]
+    if settings.encoder_mem_reserve:
+        fraction = static or total or 1.0
+        static = round(fraction - settings.encoder_mem_reserve, 9)
+        if static <= 0:
+            raise RequestError(f"leaves nothing of the stage's share of {fraction:g}; lower it", "encoder_mem_reserve")
+    runtime = {"resources": {"total_gpu_memory_fraction": total}, "sglang_server_args": {"mem_fraction_static": static}}
+    stage = stage | {"worker_python": settings.worker_python or stage["worker_python"]}
+    return merged(stage, {"gpu": gpu, "tp_size": size, "parallelism": {"tp": size}, "runtime": runtime})

@@ -7,7 +7,7 @@ from impasto.engine.job import Listener, Progress
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.warmup import resolve_warmup
 from impasto.errors import RequestError
-from impasto.graph.builtin.diffusion.payloads import request_to_payload, result_from_payload
+from impasto.graph.builtin.diffusion.stages import request_to_payload, result_from_payload
 from impasto.graph.graph import Graph
 from impasto.graph.handle import Chunk, Handle
 from impasto.models.sampling.resolve import ResolvedRequest

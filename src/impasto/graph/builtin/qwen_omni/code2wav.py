@@ -10,10 +10,10 @@ from transformers import DynamicCache
 
 from impasto.errors import GenerationError, RequestError
 from impasto.graph.api import Context, stage
+from impasto.graph.builtin.audio import Samples, concatenate_audio
 from impasto.graph.builtin.ends import STREAM_CONCURRENCY, Data
 from impasto.graph.builtin.pretrained import cache_keyword
-from impasto.graph.builtin.qwen_omni.parts import load_part
-from impasto.graph.builtin.sound import Samples, concatenate_audio
+from impasto.graph.builtin.qwen_omni.submodels import load_submodel
 from impasto.options import Precision
 
 SAMPLE_RATE = 24_000
@@ -36,7 +36,7 @@ class Code2Wav:
     ) -> None:
         if not 1 <= first_chunk_frames <= chunk_frames:
             raise RequestError(f"should be from 1 to chunk_frames, which is {chunk_frames}", "first_chunk_frames")
-        self.model, _ = load_part("code2wav", model_path, device, precision)
+        self.model, _ = load_submodel("code2wav", model_path, device, precision)
         self._chunk_sizes = first_chunk_frames, chunk_frames
         self._layers = [*chain.from_iterable(self.model.upsample), *self.model.decoder]
         self._context_frames = _receptive_field(self._layers)

@@ -13,7 +13,7 @@ from impasto.graph.api import Context, stage
 from impasto.graph.builtin.conversation import DEFAULT_VOICE, Conversation
 from impasto.graph.builtin.ends import Data
 from impasto.graph.builtin.pretrained import cache_keyword, kv_cache_capacity
-from impasto.graph.builtin.qwen_omni.parts import KVCacheBudget, load_part
+from impasto.graph.builtin.qwen_omni.submodels import KVCacheBudget, load_submodel
 from impasto.graph.builtin.qwen_omni.thinker import TalkerPrompt
 from impasto.graph.builtin.tokens import SamplingParams, seeded_generator
 from impasto.options import Precision
@@ -45,7 +45,7 @@ class Talker:
         **sampling: object,
     ) -> None:
         options = TalkerOptions.parse(sampling)
-        self.model, config = load_part("talker", model_path, device, precision)
+        self.model, config = load_submodel("talker", model_path, device, precision)
         self._config, self._pad_token = self.model.config, config.tts_pad_token_id
         self._config.audio_config = config.thinker_config.audio_config  # missing, but get_rope_index reads it
         self._budget = KVCacheBudget(kv_cache_capacity(self.model, self._config.text_config, mem_fraction_static))

@@ -12,11 +12,11 @@ from transformers import DynamicCache, Qwen3OmniMoeProcessor, WhisperFeatureExtr
 
 from impasto.errors import CancelledError, RequestError, one_line
 from impasto.graph.api import Context, stage
+from impasto.graph.builtin.audio import Samples, resample
 from impasto.graph.builtin.conversation import AudioPart, Conversation, ImagePart, TextPart
 from impasto.graph.builtin.ends import Data
 from impasto.graph.builtin.pretrained import cache_keyword, kv_cache_capacity, loading
-from impasto.graph.builtin.qwen_omni.parts import KVCacheBudget, load_part
-from impasto.graph.builtin.sound import Samples, resample
+from impasto.graph.builtin.qwen_omni.submodels import KVCacheBudget, load_submodel
 from impasto.graph.builtin.tokens import Detokenizer, SamplingParams, resolve_max_tokens, seeded_generator
 from impasto.options import Precision
 
@@ -49,7 +49,7 @@ class Thinker:
         model_path = os.path.expanduser(model_path)
         with loading(model_path):
             self._processor = Qwen3OmniMoeProcessor.from_pretrained(model_path)
-        self.model, self._config = load_part("thinker", model_path, device, precision)
+        self.model, self._config = load_submodel("thinker", model_path, device, precision)
         text = self.model.config.text_config
         if (max_seq_len or 0) > (context := text.max_position_embeddings):
             raise RequestError(f"is over the {context} tokens that {model_path} can read; lower it", "max_seq_len")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from impasto.errors import ModelError, RequestError, one_line
-from impasto.graph.builtin.sound import Samples
+from impasto.graph.builtin.audio import Samples
 from impasto.graph.builtin.voice.sentences import strip_markdown
 from impasto.utils.extras import cure_for
 

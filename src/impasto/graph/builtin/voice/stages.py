@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterator
 
 from impasto.errors import RequestError
 from impasto.graph.api import Context, stage
+from impasto.graph.builtin.audio import concatenate_audio
 from impasto.graph.builtin.conversation import DEFAULT_VOICE, AudioPart, Conversation, admit
 from impasto.graph.builtin.ends import STREAM_CONCURRENCY, Data, Routed
-from impasto.graph.builtin.sound import concatenate_audio
 from impasto.graph.builtin.voice.piper import Voice, voice_name
 from impasto.graph.builtin.voice.sentences import sentences
 from impasto.options import Precision

@@ -8,9 +8,9 @@ from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperPro
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from impasto.errors import CancelledError, ModelError, RequestError
+from impasto.graph.builtin.audio import Samples, resample
 from impasto.graph.builtin.conversation import AudioPart, Conversation
 from impasto.graph.builtin.pretrained import load_model, loading, quiet_transformers
-from impasto.graph.builtin.sound import Samples, resample
 from impasto.options import Precision
 
 _SILENCE = 1e-3  # -60 dB. Whisper hallucinates words in silence.

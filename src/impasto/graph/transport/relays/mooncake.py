@@ -8,8 +8,7 @@ from functools import partial
 
 import psutil
 
-from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PullReceiver, PullSender
-from impasto.graph.transport.relays.staging import StagedSink, StagedSource
+from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PullReceiver, PullSender, StagedSink, StagedSource
 from impasto.graph.transport.tensors import ByteArray
 from impasto.runtime.network import interface_of, is_loopback
 

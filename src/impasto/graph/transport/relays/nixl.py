@@ -6,8 +6,7 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 
-from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PullReceiver, PullSender
-from impasto.graph.transport.relays.staging import StagedSink, StagedSource
+from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PullReceiver, PullSender, StagedSink, StagedSource
 from impasto.graph.transport.tensors import ByteArray
 from impasto.runtime.network import interface_of
 

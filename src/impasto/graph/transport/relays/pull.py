@@ -3,20 +3,25 @@
 A `send` ends only when everything has been fetched, so a message that was sent outlives its sender. The sender waits
 for acknowledgements and never inside a library, so it notices the receiver's death at once. After any failure the
 request fails at the receiver, and both ends reconnect for the next message.
+
+NIXL and Mooncake read another process's memory, so each end registers one small staging buffer, once. Registering
+every tensor would cost about as much as copying it, and would expose the stage's own memory to the network.
 """
 
 import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import numpy as np
 from msgspec import Struct, convert
 
 from impasto.errors import GenerationError, one_line
 from impasto.graph.spec import RelaySpec
 from impasto.graph.transport.relay import Peer, RelayReceiver, RelaySender
-from impasto.graph.transport.tensors import Tensor
+from impasto.graph.transport.tensors import ByteArray, Layout, Reassembler, Tensor, to_segments
 
 TRANSFER_TIMEOUT = 60  # seconds for one segment to cross
+_STAGING_BYTES = 4 * 2**20
 _FETCHED, _FAILED = 0, 1  # the receiver's tokens
 
 
@@ -172,3 +177,60 @@ class PullReceiver(RelayReceiver):
         sink, self._sink = self._sink, None
         if sink:
             sink.close()
+
+
+class _StagedSegment(Struct, array_like=True):
+    layouts: list[Layout] | None
+    pointer: int  # in the sender's memory
+    size: int
+
+
+class Endpoint(Protocol):
+    """An instance of a transfer library, which listens on `host` and has registered `buffer`."""
+
+    address: object
+
+    def __init__(self, host: str, buffer: ByteArray) -> None: ...
+
+    def read(self, peer: object, pointer: int, size: int, disconnected: Callable[[], bool]) -> None:
+        """Copy from `pointer` in the endpoint whose address is `peer` to the start of this endpoint's buffer."""
+
+    def close(self) -> None:
+        """Stop the library, which does not touch the buffer afterwards."""
+
+
+class StagedSource:
+    """A `Source` that copies each segment into one half of its staging buffer while the other half is being read."""
+
+    def __init__(self, endpoint_class: type[Endpoint], spec: RelaySpec) -> None:
+        self._size = min(spec.slot_bytes, _STAGING_BYTES)
+        self._halves = np.zeros((2, self._size), np.uint8)
+        endpoint = endpoint_class(spec.host, self._halves.reshape(-1))
+        self.address, self.close = endpoint.address, endpoint.close
+
+    def offer(self, tensors: list[Tensor], acks: PendingAcks) -> Iterator[Struct]:
+        for index, (layouts, segment) in enumerate(to_segments(tensors, self._size)):
+            half = self._halves[index % 2, : sum(part.size for part in segment)]
+            acks.wait(at_most=1)
+            if segment:
+                np.concatenate(segment, out=half)
+            yield _StagedSegment(layouts, half.ctypes.data, half.size)
+
+
+class StagedSink:
+    """A `Sink` that reads each offered segment into its staging buffer, and copies it from there into the tensors."""
+
+    def __init__(self, endpoint_class: type[Endpoint], address: object, spec: RelaySpec, sender: Peer) -> None:
+        self._address, self._sender = address, sender
+        self._buffer = np.zeros(min(sender.spec.slot_bytes, _STAGING_BYTES), np.uint8)
+        self._reassembler = Reassembler(self._buffer.size, spec)
+        self._endpoint = endpoint_class(spec.host, self._buffer)
+        self.close = self._endpoint.close
+
+    def fetch(self, offer: object) -> list[Tensor] | None:
+        segment = convert(offer, _StagedSegment)
+        if segment.size > self._buffer.size:
+            raise ValueError(f"a segment of {segment.size} bytes does not fit")
+        if segment.size:
+            self._endpoint.read(self._address, segment.pointer, segment.size, self._sender.disconnected)
+        return self._reassembler.add(segment.layouts, self._buffer[: segment.size].data)

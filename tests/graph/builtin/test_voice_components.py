@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from impasto import CancelledError, GenerationError, ImpastoWarning, ModelError, RequestError
+from impasto.graph.builtin.audio import resample
 from impasto.graph.builtin.conversation import Conversation
-from impasto.graph.builtin.sound import resample
 from impasto.graph.builtin.tokens import Detokenizer, SamplingParams, seeded_generator
 from impasto.graph.builtin.voice.chat import ChatModel
 from impasto.graph.builtin.voice.piper import Voice

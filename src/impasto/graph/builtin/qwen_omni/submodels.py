@@ -20,7 +20,7 @@ _CLASSES = {
 }
 
 
-def load_part(
+def load_submodel(
     part: str, model_path: str, device: str, precision: Precision | None
 ) -> tuple[PreTrainedModel, PretrainedConfig]:
     """Return one model and the whole checkpoint's config, leaving the other models' weights unread."""
