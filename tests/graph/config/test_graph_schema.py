@@ -12,7 +12,7 @@ import yaml
 
 from impasto import GraphConfig, RequestError
 from impasto.graph import StageConfig, load_config, stage
-from impasto.graph.builtin import BUILTINS
+from impasto.graph.builtin import ARCHITECTURES, BUILTINS
 from impasto.graph.config.plan import make_plan
 from impasto.graph.hooks import import_hook
 
@@ -250,9 +250,10 @@ def test_a_bad_source_or_override_is_refused(source, overrides, message):
 
 
 def test_the_table_of_built_in_graphs_agrees_with_their_classes():
-    for builtin in BUILTINS.values():
-        cls = import_hook(builtin.config_cls, "config_cls")
-        assert set(builtin.architectures) == {cls.architecture, *cls.architecture_aliases} - {None}
+    for name, path in BUILTINS.items():
+        cls = import_hook(path, "config_cls")
+        architectures = {architecture for architecture, graph in ARCHITECTURES.items() if graph == name}
+        assert architectures == {cls.architecture, *cls.architecture_aliases} - {None}
 
 
 def test_the_decorator_refuses_bad_numbers():

@@ -1,4 +1,4 @@
-"""The conversation contract: the request schema of graphs that chat, speak or transcribe. See docs/voice.md."""
+"""The request schema shared by graphs that chat, speak or transcribe (the conversation contract of docs/voice.md)."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -52,12 +52,10 @@ class ImagePart(Schema):
 
     @field_validator("pixels")
     @classmethod
-    def _validate(cls, pixels: object) -> object:
-        if not (
-            isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.size
-        ):
+    def _validate(cls, array: object) -> object:
+        if not (isinstance(array, np.ndarray) and array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size):
             raise ValueError("pixels should be a uint8 array of height x width x 3")
-        return pixels
+        return array
 
 
 class TextPart(Schema):

@@ -14,7 +14,7 @@ RUN_AHEAD_RELAY = {"credits": 1024}
 # A stage that consumes a stream mostly waits, and an idle thread costs little.
 STREAM_CONCURRENCY = 64
 
-Data = dict[str, Any]  # a payload, chunk or result, as the conversation contract defines them
+Data = dict[str, Any]  # a payload, chunk or result, whose keys docs/voice.md lists
 
 
 class Routed(TypedDict):
@@ -40,6 +40,7 @@ def intake_stage(factory: str, arguments: dict[str, object], targets: list[str],
 
 
 def reply_stage(sources: list[str], process: str) -> dict[str, object]:
+    """Return the config of a `reply` stage, which merges the outputs of those `sources` that a request runs."""
     return {
         "name": "reply",
         "factory": f"{__name__}.reply",
@@ -66,6 +67,7 @@ def route(request_id: str, output: Routed) -> list[str]:
 
 
 def awaited_alone(output: Routed) -> list[str]:
+    """The projection from `intake` to `reply`, which needs only the names and not the request's media."""
     return output["awaited"]
 
 

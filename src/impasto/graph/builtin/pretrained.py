@@ -1,4 +1,4 @@
-"""Loading transformers models for a stage, and sizing their KV cache."""
+"""Loading transformers models for a stage, and bounding their KV cache."""
 
 import inspect
 import os

@@ -69,7 +69,7 @@ Tasks = Annotated[frozenset[Literal["chat", "speech", "transcribe"]], PlainSeria
 class Capabilities(Schema):
     """The tasks, media and voices that a graph supports, which tell the server what requests to accept."""
 
-    tasks: Tasks = frozenset()  # of the conversation contract
+    tasks: Tasks = frozenset()  # the values of `Conversation.task` that it accepts
     inputs: Media = frozenset()
     outputs: Media = frozenset()
     voices: Names = Field(default_factory=list)

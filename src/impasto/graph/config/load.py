@@ -9,7 +9,7 @@ import msgspec
 from pydantic import Field
 
 from impasto.errors import RequestError, one_line, suggestion
-from impasto.graph.builtin import BUILTINS
+from impasto.graph.builtin import ARCHITECTURES, BUILTINS
 from impasto.graph.config.fields import Index, StageConfig
 from impasto.graph.config.graph_config import GraphConfig, merged
 from impasto.graph.hooks import import_hook
@@ -88,6 +88,7 @@ def _factory_arguments(config: GraphConfig) -> dict[tuple[str, str], object]:
 
 
 def _read_source(source: Source) -> tuple[type[GraphConfig] | None, dict[str, object], Path | None]:
+    """Return the config class if `source` decides it, the field values, and the folder of the graph's file."""
     if isinstance(source, GraphConfig):
         return type(source), source.as_given(), source.folder
     if isinstance(source, type) and issubclass(source, GraphConfig):
@@ -129,9 +130,9 @@ def _named_class(name: str, folder: Path | None) -> type[GraphConfig]:
         return GraphConfig
     if "." in name or ":" in name:
         return _import_class(name, folder)
-    for builtin in BUILTINS.values():
-        if builtin.config_cls.replace(":", ".").endswith(f".{name}"):
-            return _import_class(builtin.config_cls)
+    for path in BUILTINS.values():
+        if path.endswith(f".{name}"):
+            return _import_class(path)
     subclass = next((cls for cls in _subclasses(GraphConfig) if cls.__name__ == name), None)
     if cls := subclass or _registered_class(name, by_name=True):
         return cls
@@ -140,9 +141,8 @@ def _named_class(name: str, folder: Path | None) -> type[GraphConfig]:
 
 def _registered_class(key: str, by_name: bool = False) -> type[GraphConfig] | None:
     """Find the built-in graph or imported subclass for an architecture or alias, or for a name with `by_name`."""
-    for name, builtin in BUILTINS.items():
-        if key in builtin.architectures or (by_name and key == name):
-            return _import_class(builtin.config_cls)
+    if key in ARCHITECTURES or (by_name and key in BUILTINS):
+        return _import_class(BUILTINS[ARCHITECTURES.get(key, key)])
     return next((cls for cls in _subclasses(GraphConfig) if key in (cls.architecture, *cls.architecture_aliases)), None)
 
 

@@ -30,7 +30,7 @@ class PlacementPlan:
     """A graph's processes and GPU use, and the resolved spec of each stage."""
 
     processes: list[ProcessPlan]
-    gpus: dict[int, float]  # the sum of the fractions declared on each
+    gpus: dict[int, float]  # the sum of the VRAM fractions declared on each GPU
     stages: dict[str, StageSpec]
 
 

@@ -24,12 +24,12 @@ from impasto.media.image import as_shown
 from impasto.models.devices import choose_device
 from impasto.models.partial_load import Part
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import ACCELERATOR_FIELDS, Request, storable
+from impasto.request import ACCELERATOR_FIELDS, MEDIA_FIELDS, Request, argument_media, storable
 from impasto.result import Result
 from impasto.utils.schema import Schema
 
 _CANCEL_POLL_SECONDS = 0.05  # how soon a waiting request notices a cancel
-_FILE_FIELDS = ("image_path", "mask_path", "diffusers_kwargs")  # a result reports these as given, not as contents
+_FILE_FIELDS = (*MEDIA_FIELDS, "diffusers_kwargs")  # a result reports these as given, not as contents
 
 
 class PartStage:
@@ -66,9 +66,10 @@ class PartStage:
         metrics = self._merge_metrics(payload.get("metrics", {}), result.metrics)
         if self._part == "decode":
             metrics |= {"total_duration_ms": (time.time() - payload["started"]) * 1000}
-            outputs = [output.but(**_cache_fields(call)) for output in result.requests]
-            whole = replace(result, request=result.request.but(**_cache_fields(call)), requests=outputs)
-            data = result_to_payload(replace(whole, warnings=warnings, metrics=metrics))
+            accelerators = {field: getattr(call.request, field) for field in ACCELERATOR_FIELDS}  # `_run` cleared them
+            outputs = [output.but(**accelerators) for output in result.requests]
+            whole = replace(result, request=result.request.but(**accelerators), requests=outputs)
+            data = _result_to_payload(replace(whole, warnings=warnings, metrics=metrics))
             for request in (data["request"], *data["requests"]):
                 request |= payload["file_fields"]
             return data
@@ -106,10 +107,6 @@ class PartStage:
         return (earlier if self._part == "decode" else own) | {"stages": stages}
 
 
-def _cache_fields(call: ResolvedRequest) -> dict[str, object]:
-    return {field: getattr(call.request, field) for field in ACCELERATOR_FIELDS}
-
-
 def to_payload(value: object) -> object:
     """Make request values serializable, with images as PNG bytes."""
     if isinstance(value, Schema):
@@ -132,10 +129,9 @@ def request_to_payload(call: ResolvedRequest) -> dict[str, object]:
     if values.pop("prompt_path", None):
         values["prompt"] = call.request.prompt
     if extras := values.get("diffusers_kwargs"):
-        suffixes = ("image", "images", "references")
-        images = {key: _read_files(value) for key, value in extras.items() if key.endswith(suffixes)}
-        values["diffusers_kwargs"] = extras | images
-    values |= {field: _read_files(values[field]) for field in ("image_path", "mask_path") if field in values}
+        media = {key: _read_files(value) for key, value in extras.items() if argument_media(key)}
+        values["diffusers_kwargs"] = extras | media
+    values |= {field: _read_files(values[field]) for field in MEDIA_FIELDS if field in values}
     return {key: to_payload(value) for key, value in values.items()}
 
 
@@ -145,7 +141,7 @@ def _read_files(source: object) -> object:
     return Path(source).expanduser().read_bytes() if isinstance(source, str | os.PathLike) else source
 
 
-def result_to_payload(result: Result) -> dict[str, Any]:
+def _result_to_payload(result: Result) -> dict[str, Any]:
     return {field.name: getattr(result, field.name) for field in fields(result)} | {
         "images": [np.asarray(image) for image in result.images],
         "request": storable(result.request),
@@ -156,7 +152,7 @@ def result_to_payload(result: Result) -> dict[str, Any]:
 
 def result_from_payload(data: dict[str, Any], original: Request) -> Result:
     """Rebuild a `Result`, taking the input images, tensors and cache plan from the `original` request."""
-    inputs = {field: getattr(original, field) for field in ("image_path", "mask_path", "cache_plan")}
+    inputs = {field: getattr(original, field) for field in (*MEDIA_FIELDS, "cache_plan")}
 
     def request(values: dict[str, object]) -> Request:
         return original.but(**{key: value for key, value in values.items() if key != "diffusers_kwargs"} | inputs)

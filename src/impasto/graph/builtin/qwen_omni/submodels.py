@@ -1,4 +1,4 @@
-"""Loading one of Qwen3-Omni's three models by itself, and bounding its KV cache."""
+"""Loading one of Qwen3-Omni's three submodels by itself, and bounding its KV cache."""
 
 import os
 import threading
@@ -21,17 +21,17 @@ _CLASSES = {
 
 
 def load_submodel(
-    part: str, model_path: str, device: str, precision: Precision | None
+    name: str, model_path: str, device: str, precision: Precision | None
 ) -> tuple[PreTrainedModel, PretrainedConfig]:
-    """Return one model and the whole checkpoint's config, leaving the other models' weights unread."""
+    """Return one submodel and the whole checkpoint's config, leaving the other submodels' weights unread."""
     model_path = os.path.expanduser(model_path)
     with loading(model_path), quiet_transformers():
         config = transformers.Qwen3OmniMoeConfig.from_pretrained(model_path)
-    if part == "talker":  # its experts are saved separately, and transformers merges them only for the whole model
+    if name == "talker":  # its experts are saved separately, and transformers merges them only for the whole model
         merge = get_checkpoint_conversion_mapping(config.model_type)
-        register_checkpoint_conversion_mapping(_CLASSES[part], merge, overwrite=True)
-    options = {"config": getattr(config, f"{part}_config"), "key_mapping": {rf"^{part}\.": ""}}
-    return load_model(getattr(transformers, _CLASSES[part]), model_path, device, precision, **options), config
+        register_checkpoint_conversion_mapping(_CLASSES[name], merge, overwrite=True)
+    options = {"config": getattr(config, f"{name}_config"), "key_mapping": {rf"^{name}\.": ""}}
+    return load_model(getattr(transformers, _CLASSES[name]), model_path, device, precision, **options), config
 
 
 class KVCacheBudget:

@@ -8,7 +8,7 @@ from typing import TypedDict
 import numpy as np
 import torch
 from PIL import Image
-from transformers import DynamicCache, Qwen3OmniMoeProcessor, WhisperFeatureExtractor
+from transformers import BatchFeature, DynamicCache, Qwen3OmniMoeProcessor, WhisperFeatureExtractor
 
 from impasto.errors import CancelledError, RequestError, one_line
 from impasto.graph.api import Context, stage
@@ -91,11 +91,9 @@ class Thinker:
         raise CancelledError("the request was cancelled")
 
     def _inputs(self, request: Conversation) -> dict[str, torch.Tensor]:
-        inputs = _model_inputs(self._processor, request, self._max_seq_len)
-        return {
-            name: value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
-            for name, value in inputs.items()
-        }
+        _validate_messages(self._processor, request, self._max_seq_len)
+        features = _preprocess(self._processor, request)
+        return dict(features.to(self.model.device, self.model.dtype))  # casts only the floating-point tensors
 
     def _positions(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         """Compute the position ids here, as the model would store one request's RoPE offset on itself."""
@@ -150,8 +148,7 @@ def _media_sizes(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return sizes
 
 
-def _model_inputs(processor: Qwen3OmniMoeProcessor, request: Conversation, max_seq_len: int) -> dict[str, torch.Tensor]:
-    _validate_messages(processor, request, max_seq_len)
+def _preprocess(processor: Qwen3OmniMoeProcessor, request: Conversation) -> BatchFeature:
     messages = []
     for message in request.messages or ():
         content = [part.given() if isinstance(part, TextPart) else {"type": part.type} for part in message.content]
@@ -160,7 +157,7 @@ def _model_inputs(processor: Qwen3OmniMoeProcessor, request: Conversation, max_s
     audio = [_resampled(part, processor.feature_extractor) for part in request.parts if isinstance(part, AudioPart)]
     images = [Image.fromarray(part.pixels) for part in request.parts if isinstance(part, ImagePart)]
     try:
-        return dict(processor(text=text, audio=audio or None, images=images or None, return_tensors="pt"))
+        return processor(text=text, audio=audio or None, images=images or None, return_tensors="pt")
     except ValueError as error:
         raise RequestError(f"the model cannot read them ({one_line(error)}); change them", "messages") from error
 
