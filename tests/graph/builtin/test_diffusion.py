@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -15,7 +16,7 @@ from impasto.engine.engine import open_model
 from impasto.graph import Context, load_config
 from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS
-from impasto.graph.builtin.diffusion.stages import PartStage, result_from_payload, to_payload
+from impasto.graph.builtin.diffusion.stages import PartStage, request_to_payload, result_from_payload, to_payload
 from impasto.media.image import read_image
 from impasto.request import storable
 
@@ -101,6 +102,14 @@ def test_a_request_reads_its_files_once(graph, demo, tmp_path):
     result = handle.result()
     assert same(result["images"], arrays(expected))
     assert result["request"] == storable(expected.request)
+
+
+@pytest.mark.parametrize("key", ["image", "mask"])
+def test_media_files_in_diffusers_kwargs_are_read_for_the_next_process(demo, tmp_path, key):
+    tiny.GRADIENT.save(file := tmp_path / "input.png")
+    call = demo.processor.admit(QUICK)
+    call = replace(call, asked=call.asked.but(diffusers_kwargs={key: str(file)}))
+    assert request_to_payload(call)["diffusers_kwargs"] == {key: file.read_bytes()}
 
 
 def test_a_bad_request_a_cancel_and_a_killed_stage(graph):

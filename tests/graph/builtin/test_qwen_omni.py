@@ -185,8 +185,9 @@ def test_a_seed_repeats_sampled_text_and_codes(checkpoint, thinker):
         chunks = list(thinker.generate(request, threading.Event()))
         return [chunk.get("text") for chunk in chunks], list(frames_of(checkpoint, request, iter(chunks), max_tokens=8))
 
-    assert sample(0, 1) == sample(0, 1)
-    assert sample(0, 1)[0] != sample(1, 1)[0]
+    first = sample(0, 1)
+    assert first == sample(0, 1)
+    assert first[0] != sample(1, 1)[0]
     assert sample(0, 0)[1] != sample(1, 0)[1]
 
 
@@ -237,15 +238,15 @@ def test_a_bad_request_is_refused_by_name(graph, payload, message):
         graph.run(payload, timeout=120)
 
 
-@pytest.mark.parametrize("part", ["thinker", "talker", "code2wav"])
-def test_a_stage_needs_and_holds_only_its_own_weights(checkpoint, tmp_path, part):
+@pytest.mark.parametrize("submodel", ["thinker", "talker", "code2wav"])
+def test_a_stage_needs_and_holds_only_its_own_weights(checkpoint, tmp_path, submodel):
     weights = load_file(f"{checkpoint}/model.safetensors")
-    own = {name: weight for name, weight in weights.items() if name.startswith(part)}
-    assert load_submodel(part, checkpoint, "cpu", None)[0].num_parameters() == sum(map(torch.numel, own.values()))
+    own = {name: weight for name, weight in weights.items() if name.startswith(submodel)}
+    assert load_submodel(submodel, checkpoint, "cpu", None)[0].num_parameters() == sum(map(torch.numel, own.values()))
     shutil.copy(f"{checkpoint}/config.json", tmp_path)
     save_file({name: weight for name, weight in weights.items() if name not in own}, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match="lacks"):
-        load_submodel(part, str(tmp_path), "cpu", None)
+        load_submodel(submodel, str(tmp_path), "cpu", None)
 
 
 def test_overrides_by_role_reach_the_stages(checkpoint):

@@ -161,17 +161,12 @@ def test_sampling_draws_from_the_distribution_that_transformers_gives():
         transformers.TopPLogitsWarper(0.8),
     ]
     expected = transformers.LogitsProcessorList(warpers)(None, logits[None]).softmax(1)[0].numpy()
-    drawn = (
-        np.bincount([SamplingParams(1.5, 0.8, 5).sample(logits, (), generator) for _ in range(3000)], minlength=6)
-        / 3000
-    )
+    tokens = [SamplingParams(1.5, 0.8, 5).sample(logits, (), generator) for _ in range(3000)]
+    drawn = np.bincount(tokens, minlength=6) / len(tokens)
     assert ((drawn == 0) == (expected == 0)).all()
     assert np.abs(drawn - expected).max() < 0.03
-    assert (
-        SamplingParams(1e-300).sample(logits, (), generator)
-        == SamplingParams(1, top_p=0).sample(logits, (), generator)
-        == 0
-    )
+    assert SamplingParams(1e-300).sample(logits, (), generator) == 0
+    assert SamplingParams(1, top_p=0).sample(logits, (), generator) == 0
     with pytest.raises(GenerationError, match="NaN"):
         SamplingParams().sample(logits * torch.nan, (), generator)
 
@@ -240,16 +235,8 @@ def test_a_long_reply_with_no_full_stop_is_cut(unit, ending):
 
 
 def test_markdown_is_not_read_aloud():
-    assert strip_markdown("## **Bold** `code` and *this*: 2 * 3").split() == [
-        "Bold",
-        "code",
-        "and",
-        "this",
-        ":",
-        "2",
-        "*",
-        "3",
-    ]
+    words = strip_markdown("## **Bold** `code` and *this*: 2 * 3").split()
+    assert words == ["Bold", "code", "and", "this", ":", "2", "*", "3"]
 
 
 @pytest.mark.parametrize("rate", [8000, 22050, 48000])
