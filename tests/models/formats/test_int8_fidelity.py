@@ -1,5 +1,6 @@
 """Trained models in 8 bits, against the same run in float32."""
 
+import functools
 import json
 
 import diffusers
@@ -30,22 +31,29 @@ MODELS = {
 }
 
 
+@functools.cache
+def reference(name):
+    """Return a model's stock pipeline, its requests, and their outputs in float32."""
+    (_, call, prompts), pipe = MODELS[name], own_pipeline(ROOT / "benchmarks" / name)
+    requests = [dict(prompt=prompt, seed=seed, **call) for seed, prompt in enumerate(prompts, 100)]
+    return pipe, requests, [stock(pipe, **request) for request in requests]
+
+
 @pytest.mark.parametrize("source", ["files", "int8-matmul"])
 @pytest.mark.parametrize("name", MODELS)
 def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, tmp_path, cli):
     (naming, call, prompts), path = MODELS[name], ROOT / "benchmarks" / name
-    pipe, options = own_pipeline(path), dict(quantization="int8-matmul", text_encoder_quantization="int8-matmul")
+    pipe, requests, expected = reference(name)
+    options = dict(quantization="int8-matmul", text_encoder_quantization="int8-matmul")
     if source == "files":
         encoder = pipe.components.get("text_encoder_2", pipe.text_encoder).state_dict()
         del encoder["encoder.embed_tokens.weight"]
         states = dict(transformer_weights_path=naming(pipe.transformer.state_dict()), text_encoder_path=encoder)
         options = {key: write_quantized(tmp_path / f"{key}.sft", s, "rotated-int8") for key, s in states.items()}
-    requests = [dict(prompt=prompt, seed=seed, **call) for seed, prompt in enumerate(prompts, 100)]
     flags = [f"--{key}={value}" for key, value in (call | options).items()]
     assert cli("tune", path, *flags, "--device=cpu", "--speedup=2", "--prompt", *prompts).status == 0
     plan = json.loads((tmp_path / "plan.json").read_text())
     with load(path, **options) as engine, load(path) as exact:
-        expected = [stock(pipe, **request) for request in requests]
         assert FLOOR_DB <= psnr(arrays(engine.generate(**requests[0])), expected[0]) < 100
         for job, image in zip(together(engine, requests), expected, strict=True):
             assert psnr(arrays(job.result()), image) >= FLOOR_DB

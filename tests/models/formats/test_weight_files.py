@@ -368,7 +368,8 @@ def test_a_plan_identifies_a_file_by_its_content(folder, tmp_path):
         return open_model(dict(model_path="demo", transformer_weights_path=file)).admit
 
     state = own_pipeline(folder("demo")).transformer.state_dict()
-    file, request = write(tmp_path / "a.safetensors", state), dict(prompt="a ring", num_inference_steps=8)
+    file = write(tmp_path / "a.safetensors", state)
+    request = dict(prompt="a ring", num_inference_steps=8, height=32, width=32, true_cfg_scale=1)
     with load("demo", transformer_weights_path=file) as engine:
         goal = admit_goal(engine.processor, request | dict(prompt=["a ring", "a cross"]), [2], None)
         plan = tune(engine, [goal])[0].plan
