@@ -3,10 +3,11 @@
 A tensor is on the GPU if its storage is marked, so views, `.data =` and parameters need no subclass. A torch function
 mode in every thread answers `.device`, moves data, and checks each call. Torch suspends the mode during a call, so
 the inside of an operator, or of a tensor subclass's handler, sees the CPU and takes no device memory.
+
+The mode runs on every torch call and costs more than a tiny model's arithmetic, so plain tensors take short paths.
 """
 
 import threading
-import weakref
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,6 +17,7 @@ from gpu_simulator.state import state
 
 CPU = torch.device("cpu")
 
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _NO_FLOAT64 = "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64."
 _ATTRIBUTES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 _UNCHECKED = {
@@ -44,7 +46,7 @@ class Placement(TorchFunctionMode):
     """Runs every torch call on the CPU, as if the marked tensors were on a GPU."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        kwargs, name = dict(kwargs) if kwargs else {}, getattr(func, "__name__", "")
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", "")
             return _ATTRIBUTES[attribute] if attribute in _ATTRIBUTES and on_gpu(args[0]) else func(*args)
@@ -55,13 +57,28 @@ class Placement(TorchFunctionMode):
         return _compute(func, name, args, kwargs)
 
 
+class _Allocation:
+    """The mark on a storage that is on the GPU. It counts as used VRAM until the storage is freed."""
+
+    size = 0  # if the allocation fails
+
+    def __init__(self, size):
+        state.allocate(size)
+        self.size = size
+
+    def __del__(self, free=state.free):  # bound now, as globals may be gone at exit
+        free(self.size)
+
+
 def on_gpu(tensor):
+    if type(tensor) in _PLAIN_TYPES:
+        return "on_gpu" in tensor.untyped_storage().__dict__
     return any("on_gpu" in vars(part.untyped_storage()) for part in _plain_parts(tensor))
 
 
 def _is_wrapper(tensor):
-    """A quantized weight is a wrapper round the tensors that hold its bytes."""
-    return hasattr(tensor, "__tensor_flatten__")
+    """Return whether a tensor only wraps others that hold its bytes, as a quantized weight does."""
+    return type(tensor) not in _PLAIN_TYPES and hasattr(tensor, "__tensor_flatten__")
 
 
 def _plain_parts(tensor):
@@ -76,26 +93,27 @@ def _put_on_gpu(tensor):
         if "on_gpu" not in vars(storage) and not part.is_meta:
             if not state.has_float64 and part.dtype in (torch.float64, torch.complex128):
                 raise TypeError(_NO_FLOAT64)
-            state.allocate(storage.nbytes())
-            storage.on_gpu = True
-            weakref.finalize(storage, state.free, storage.nbytes()).atexit = False
+            storage.on_gpu = _Allocation(storage.nbytes())
     return tensor
 
 
-def _tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)
+def _tensors_in(values):
+    """List the tensors in a sequence, at any depth."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += _tensors_in(value.values() if isinstance(value, dict) else value)
+    return found
 
 
 def _compute(func, name, args, kwargs):
-    inputs = list(_tensors_in((args, kwargs)))
+    inputs = _tensors_in((*args, *kwargs.values()) if kwargs else args)
     on_host = [tensor for tensor in inputs if not on_gpu(tensor)]
     gpu = len(on_host) < len(inputs)
     # A scalar may stay on the host, unless it is joined to others.
-    if gpu and any(not tensor.is_meta and (tensor.ndim or name in ("cat", "stack")) for tensor in on_host):
+    if gpu and on_host and any(not tensor.is_meta and (tensor.ndim or name in ("cat", "stack")) for tensor in on_host):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu (in {name})")
     if kwargs.get("device") is not None and (gpu := is_cuda(kwargs["device"])):
         kwargs["device"] = CPU
@@ -110,8 +128,10 @@ def _compute(func, name, args, kwargs):
     if name in _SYNCHRONIZING:
         state.synchronize()
     output = func(*args, **kwargs)
+    if not on_host and type(output) is torch.Tensor:
+        return _put_on_gpu(output)
     host_storages = {part.untyped_storage()._cdata for tensor in on_host for part in _plain_parts(tensor)}
-    for tensor in _tensors_in(output):
+    for tensor in _tensors_in([output]):
         if _is_wrapper(tensor) or tensor.untyped_storage()._cdata not in host_storages:
             _put_on_gpu(tensor)
     return output
@@ -138,7 +158,7 @@ def _to(_, tensor, *args, copy=False, **kwargs):
 
 
 def _clone(tensor):
-    """A wrapper's own `to` would share its parts with the result, since it sees the CPU on both sides."""
+    """Copy a tensor. A wrapper's own `to` would share its parts with the result, as it sees the CPU on both sides."""
     if not _is_wrapper(tensor):
         return tensor.clone()
     names, context = tensor.__tensor_flatten__()
@@ -173,7 +193,7 @@ def _from_data(func, data, *args, device=None, **kwargs):
 
 
 def _index(func, tensor, index, *value):
-    gpu_indices = [part for part in _tensors_in(index) if on_gpu(part)]
+    gpu_indices = [part for part in _tensors_in([index]) if on_gpu(part)]
     if not on_gpu(tensor) and any(part.ndim for part in gpu_indices):
         raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
     if any(part.dtype == torch.bool or not part.ndim for part in gpu_indices):
