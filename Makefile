@@ -1,18 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# One more worker than cores, as a worker often waits for a server or a timeout.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 4
+# A file stays on one worker, which shares its servers and engines. tests/conftest.py chooses the order.
+BY_FILE := --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-long test-slow test-gpu test-simulated-gpu lint bench soak bytecode
+# Without cached bytecode, each of the tests' hundreds of processes would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-long test-all test-slow test-gpu test-simulated-gpu lint bench soak
 
 demo: .venv/.installed
 	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
 		--output-file-path outputs/demo.png
 
-test: bytecode
-	$(PYTEST) -m 'not long and not slow'
+test: .venv/.installed-dev
+	$(PYTEST) $(BY_FILE) -m 'not long and not slow'
 
-test-long: bytecode
-	$(PYTEST) -m 'long and not slow'
+test-long: .venv/.installed-dev
+	$(PYTEST) $(BY_FILE) -m 'long and not slow'
+
+test-all: .venv/.installed-dev
+	$(PYTEST) $(BY_FILE) -m 'not slow'
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
@@ -20,8 +30,9 @@ test-slow: .venv/.installed-dev
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu
 
-test-simulated-gpu: bytecode
-	IMPASTO_TEST_DEVICE=simulated $(PYTEST) -m 'gpu and not slow'
+# Most of these tests are in two files, so workers share files.
+test-simulated-gpu: .venv/.installed-dev
+	IMPASTO_TEST_DEVICE=simulated $(PYTEST) --dist worksteal -m 'gpu and not slow'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -50,10 +61,6 @@ bench: .venv/.installed-dev
 soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py pictures
 	$(BIN)/python benchmarks/soak.py videos
-
-# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' hundreds of processes would compile the source again.
-bytecode: .venv/.installed-dev
-	$(BIN)/python -m compileall -q src tests/support
 
 .venv/.installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes and, on Linux, about 6 GB."

@@ -3,6 +3,8 @@
 This file imports nothing heavy, because pytest-xdist's controller loads it too and starts no worker until it has.
 """
 
+from collections import Counter
+
 import hypothesis
 import pytest
 
@@ -29,3 +31,12 @@ def pytest_sessionstart(session):
 def pytest_collection():
     with fast_imports():
         return (yield)
+
+
+@pytest.hookimpl(trylast=True)  # after -m has deselected tests
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, run files with `long` tests first and small files last, so that the workers end together."""
+    if hasattr(config, "workerinput"):
+        long_files = {item.path for item in items if item.get_closest_marker("long")}
+        sizes = Counter(item.path for item in items)
+        items.sort(key=lambda item: (item.path not in long_files, -sizes[item.path], item.path))
