@@ -54,12 +54,12 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py
 	$(BIN)/python benchmarks/replicas.py
-	$(BIN)/python benchmarks/front.py
+	$(BIN)/python benchmarks/http_throughput.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large.py wide --device cpu
 
 soak: .venv/.installed-dev
-	$(BIN)/python benchmarks/soak.py pictures
+	$(BIN)/python benchmarks/soak.py images
 	$(BIN)/python benchmarks/soak.py videos
 
 .venv/.installed: pyproject.toml constraints.txt

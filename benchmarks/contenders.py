@@ -1,4 +1,7 @@
-"""Each contender runs in a process of its own, so that none shares threads, patches or memory with another."""
+"""The implementations that the benchmarks compare: stock diffusers, cache-dit and Impasto.
+
+Each runs in its own process, so that none shares threads, patches or memory with another.
+"""
 
 import multiprocessing
 import os
@@ -14,7 +17,7 @@ import numpy as np
 
 from impasto.utils.library_logs import hush_imports
 
-hush_imports()  # in the peers too, where bitsandbytes would fetch a kernel
+hush_imports()  # in the baselines too, where bitsandbytes would fetch a kernel
 
 SCENES = str(Path(__file__).with_name("scenes-flux"))
 STANDARD_CALL = dict(
@@ -23,7 +26,7 @@ STANDARD_CALL = dict(
 
 
 def stock(model, device, cache=None):
-    """Stock diffusers, with cache-dit if `cache` gives its settings."""
+    """Return a function that generates with stock diffusers, with cache-dit if `cache` gives its settings."""
     import diffusers
     import torch
 
@@ -50,8 +53,8 @@ def stock(model, device, cache=None):
         if many and "negative_prompt" in call:
             call["negative_prompt"] = [call["negative_prompt"]] * len(seed)
         output = pipe(generator=generator, **call)
-        made = (output.frames * 255).round().astype(np.uint8) if "frames" in output else output.images
-        return made if many else made[0]
+        outputs = (output.frames * 255).round().astype(np.uint8) if "frames" in output else output.images
+        return outputs if many else outputs[0]
 
     return run
 
@@ -67,8 +70,8 @@ def impasto(model, device, options=None):
         if many and "prompt" not in call:
             call["num_outputs_per_prompt"] = len(seed)
         result = engine.generate(seed=seed[0] if many else seed, **call)
-        made = result.frames or result.images
-        return made if many else made[0]
+        outputs = result.frames or result.images
+        return outputs if many else outputs[0]
 
     return run
 
@@ -78,13 +81,15 @@ def _serve(pipe, factory, args):
     run = factory(*args)
     while call := pipe.recv():
         start = time.perf_counter()
-        picture = run(**call)
+        output = run(**call)
         seconds = time.perf_counter() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if platform.system() == "Darwin" else 2**10)
-        pipe.send(dict(seconds=seconds, pixels=np.asarray(picture), peak_mb=peak))
+        pipe.send(dict(seconds=seconds, pixels=np.asarray(output), peak_mb=peak))
 
 
 class Contender:
+    """A child process that runs `factory(*args)`. Calling it returns one generation's time, pixels and memory."""
+
     def __init__(self, factory, *args):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -102,13 +107,14 @@ class Contender:
 
 
 def interval(values, statistic=statistics.fmean):
-    """A 95% bootstrap interval."""
+    """Return a 95% bootstrap confidence interval."""
     draw = random.Random(0)
     estimates = sorted(statistic(draw.choices(values, k=len(values))) for _ in range(2000))
     return estimates[50], estimates[-51]
 
 
 def setting(device):
+    """Describe the hardware and library versions, for the head of a report."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())

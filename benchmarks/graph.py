@@ -1,4 +1,4 @@
-"""What a stage graph costs: a hop between processes, and a large tensor against a plain copy of it.
+"""Measures what a stage graph costs: a hop between processes, and a large tensor against a plain copy of it.
 
 python benchmarks/graph.py [--messages 2000] [--tensors 30] [--megabytes 64] [--backends shm nccl nixl mooncake]
 python benchmarks/graph.py --backends ray --ray-address ADDRESS [--ray-cpus N]
@@ -52,7 +52,7 @@ def timed(function, *args):
 
 
 def hops(messages, cluster):
-    """Seconds for each hop of a round trip from the client through every stage, all overhead included."""
+    """Return the seconds per hop of a round trip from the client through every stage, all overhead included."""
     ends = [{"next": f"s{index + 1}"} for index in range(STAGES - 1)] + [{"terminal": True}]
     stages = [{"name": f"s{index}", "factory": "graph.echo", **end} for index, end in enumerate(ends)]
     with Graph.load({"stages": stages}, **cluster) as graph:
@@ -61,7 +61,7 @@ def hops(messages, cluster):
 
 
 def relays(count, megabytes, library, backend, cluster):
-    """Seconds for a relay and for a copy between arrays that are already in memory, taken in turns."""
+    """Return pairs of seconds: for a relay, and for a plain copy between arrays that are already in memory."""
     arguments = {"megabytes": megabytes, "library": library}
     stages = [
         {"name": "source", "factory": "graph.source", "factory_args": arguments, "next": "sink"},

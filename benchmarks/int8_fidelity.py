@@ -1,4 +1,4 @@
-"""The trained models in int8, against the same run in float32: alone, in batches, and with a plan.
+"""Measures the PSNR of the trained models in int8, against the same run in float32: alone, in batches, and with a plan.
 
     python benchmarks/int8_fidelity.py [--samples N]
 
@@ -37,7 +37,7 @@ def int8_files(path, naming, folder):
 
 
 def outputs(engine, requests, plan):
-    """For each way of running, the output of each request."""
+    """Return the output of each request, for each method."""
     plan = plan.model_dump(mode="json")
     plan["fitted_for"]["fingerprint"] = engine.processor.checkpoint.fingerprint  # so that every method has one plan
     found = {
@@ -50,7 +50,7 @@ def outputs(engine, requests, plan):
 
 
 def compare(path, naming, call, tuned_on, prompts, folder):
-    """Prints a row for each method, and gives their mean PSNRs."""
+    """Print a row for each method, and return their mean PSNRs."""
     requests = [call | dict(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts, FIRST_SEED)]
     with Engine.from_pretrained(path, device="cpu") as engine:
         plan = tune(engine, [admit_goal(engine.processor, call | dict(prompt=tuned_on), [SPEEDUP], None)])[0].plan

@@ -1,9 +1,9 @@
-"""`impasto generate` on FLUX.2-klein 4B at full size, from ComfyUI-format rotated int8 files of random weights.
+"""Measures `impasto generate` on FLUX.2-klein 4B at full size, from ComfyUI rotated int8 files of random weights.
 
     python benchmarks/int8_files.py [--device cuda] [--folder DIR] [--no-stock]
 
-The peer is stock diffusers on the same model in bfloat16, since it cannot read such files. Each runs in a process of
-its own, and starts with its files out of the page cache. The files take 25 GB of disk, and `--folder` keeps them.
+The baseline is stock diffusers on the same model in bfloat16, since it cannot read such files. Each runs in its own
+process, and starts with its files out of the page cache. The files take 25 GB of disk, and `--folder` keeps them.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import transformers
 
 from contenders import setting
 from large_models import PROMPT
-from weights import forget
+from weights import drop_from_page_cache
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 import original_names
@@ -46,7 +46,7 @@ MOST_OF_FILES, ALLOWANCE = 1.3, 2e9  # the bound on private memory
 
 
 def write(folder):
-    """The whole model in bfloat16, its configs alone, and the three files."""
+    """Write the whole model in bfloat16, its configs alone, and the three files."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # one component in memory at a time
         classes = {name: pool.apply(write_component, [folder, name]) for name in FILES}
     index = dict(_class_name="Flux2KleinPipeline", _diffusers_version=diffusers.__version__, is_distilled=True)
@@ -59,7 +59,7 @@ def write(folder):
 
 
 def write_component(folder, name):
-    """Writes it into the bfloat16 folder and as a file of its own, and gives its entry in `model_index.json`."""
+    """Write a component into the bfloat16 folder and as a single file, and return its entry in `model_index.json`."""
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32 if name == "vae" else torch.bfloat16)
     if name == "transformer":
@@ -82,7 +82,7 @@ def index_entry(component):
 
 
 def quantized(state):
-    """With the linear layers of the blocks in rotated int8. It empties `state`, to make room."""
+    """Return `state` with the blocks' linear layers in rotated int8. It empties `state`, to save memory."""
     stored = {}
     while state:
         key, tensor = state.popitem()
@@ -97,7 +97,7 @@ def quantized(state):
 
 
 def run_stock(folder, device):
-    """Writes the part of `--perf-dump-path`'s JSON that the table reads."""
+    """Run stock diffusers, and write the part of `--perf-dump-path`'s JSON that the table reads."""
 
     def mark(*args):
         if device.startswith("cuda"):
@@ -120,9 +120,9 @@ def run_stock(folder, device):
 
 
 def measure(command, files, dump):
-    """Runs the command, and gives its row of the table. Memory is sampled every 10 ms."""
+    """Run the command, and return its row of the table. Memory is sampled every 10 ms."""
     for file in files:
-        forget(file)
+        drop_from_page_cache(file)
     start, private, resident = time.perf_counter(), 0, 0
     process = psutil.Popen(list(map(str, command)), stdout=sys.stderr)
     while process.poll() is None:

@@ -1,4 +1,4 @@
-"""How fast a large model's steps run, beside stock diffusers and cache-dit. The weights are random: nothing downloads.
+"""Times a large model's steps against stock diffusers and cache-dit. The weights are random: nothing downloads.
 
     python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds N] [--steps N]
         [--only NAME ...]
@@ -38,8 +38,8 @@ for library in (diffusers, transformers):
     library.utils.logging.set_verbosity_error()
 
 
-class Site:
-    """A process. Its contenders share one copy of the denoiser's weights."""
+class ContenderGroup:
+    """The contenders of one process, which share one copy of the denoiser's weights."""
 
     def __init__(self, recipe, folder, device):
         self.recipe, self.folder, self.device = recipe, folder, device
@@ -48,7 +48,7 @@ class Site:
         self._engines = {}
 
     def stock(self, compile=None, cache=False, offload=False):
-        denoiser = self.weights if offload else self.recipe.twin(self.weights)
+        denoiser = self.weights if offload else self.recipe.sharing_weights(self.weights)
         kind = type(self.recipe.pipeline, (getattr(diffusers, self.recipe.pipeline),), {})  # cache-dit patches it
         dtypes = {"default": self.dtype} | ({"vae": torch.float32} if "num_frames" in self.recipe.call else {})
         pipe = kind.from_pretrained(self.folder, transformer=denoiser, dtype=dtypes)
@@ -78,11 +78,11 @@ class Site:
             precision = "bf16" if self.device == "cuda" else "fp32"
             common = dict(device=self.device, dit_precision=precision, batching_max_size=2, embedding_cache_mb=0)
             processor = open_model(dict(model_path=self.folder, warmup_request=warmup, **common, **options))
-            # Load options rearrange, quantize or move the weights, so each set has a site to itself.
-            denoiser = self.weights if options else self.recipe.twin(self.weights)
+            # Load options rearrange, quantize or move the weights, so each set has its own process.
+            denoiser = self.weights if options else self.recipe.sharing_weights(self.weights)
             self._engines[key] = Engine(processor, components={"transformer": denoiser})
-            for race in self._engines[key].stats()["speed"]:
-                print(f"{options}: {race}", flush=True)
+            for choice in self._engines[key].stats()["speed"]:
+                print(f"{options}: {choice}", flush=True)
         return lambda **call: self._engines[key].generate(PROMPT, seed=1, **self._request(call), **request or {})
 
     def _request(self, call):
@@ -90,7 +90,7 @@ class Site:
         return {key: call[key] for key in call.keys() - extra} | {"diffusers_kwargs": extra}
 
 
-# Each contender's site, and how that makes it.
+# For each contender: its process, the method of ContenderGroup that builds it, and that method's arguments.
 CONTENDERS = {
     STOCK: (0, "stock", {}),
     "stock, blocks compiled": (0, "stock", dict(compile="blocks")),
@@ -104,7 +104,7 @@ CONTENDERS = {
     "stock, group offload": (3, "stock", dict(offload=True)),
     "Impasto, layerwise offload": (4, "impasto", dict(dit_layerwise_offload=True)),
 }
-FROM_THE_HOST = {2, 3, 4}  # sites for a GPU only, whose weights start in host memory
+FROM_THE_HOST = {2, 3, 4}  # processes for a GPU only, whose weights start in host memory
 
 
 def measure(run, call, device):
@@ -133,20 +133,20 @@ def measure(run, call, device):
 
 def serve(pipe, built, names, recipe, folder, device):
     os.environ.update(CACHE_DIT_LOG_LEVEL="error", TQDM_DISABLE="1")
-    site, runs = None, {}
-    if CONTENDERS[names[0]][0] in FROM_THE_HOST:  # first, as the device has no room for every site's copy
-        with in_turns(folder):
-            site = Site(recipe, folder, device)
-            site.weights.cpu()
+    group, runs = None, {}
+    if CONTENDERS[names[0]][0] in FROM_THE_HOST:  # first, as the device has no room for every process's copy
+        with device_lock(folder):
+            group = ContenderGroup(recipe, folder, device)
+            group.weights.cpu()
             torch.cuda.empty_cache()
     if built:
         built.wait()
-    site = site or Site(recipe, folder, device)
+    group = group or ContenderGroup(recipe, folder, device)
 
     def prepare(name):
-        start, (_, maker, arguments) = time.perf_counter(), CONTENDERS[name]
-        with in_turns(folder):
-            run = functools.partial(measure, getattr(site, maker)(**arguments), device=device)
+        start, (_, method, arguments) = time.perf_counter(), CONTENDERS[name]
+        with device_lock(folder):
+            run = functools.partial(measure, getattr(group, method)(**arguments), device=device)
             run(recipe.call | {"num_inference_steps": 6 if "cache" in name else 2})
         print(f"{name}: ready in {time.perf_counter() - start:.0f} s", flush=True)
         return run
@@ -155,11 +155,11 @@ def serve(pipe, built, names, recipe, folder, device):
         runs[name] = attempt(name, prepare, name)
     pipe.send(None)
     while name := pipe.recv():
-        pipe.send(runs[name] and attempt(name, runs[name], recipe.call) if name in runs else matrix_rate(site))
+        pipe.send(runs[name] and attempt(name, runs[name], recipe.call) if name in runs else matrix_rate(group))
 
 
 def attempt(name, function, argument):
-    """None if it fails, so that the other contenders are still measured."""
+    """Return None on failure, so that the other contenders are still measured."""
     try:
         return function(argument)
     except Exception:
@@ -168,34 +168,34 @@ def attempt(name, function, argument):
 
 
 @contextlib.contextmanager
-def in_turns(folder):
-    """Sites compile side by side, but only one computes at a time, since the speed mode's warm-up times its ways."""
-    with open(os.path.join(folder, "turn"), "w") as file:
+def device_lock(folder):
+    """Hold the device except while compiling, so that no other process disturbs the timings of autotuning."""
+    with open(os.path.join(folder, "device.lock"), "w") as file:
 
-        def take(_=None):
+        def acquire(_=None):
             fcntl.flock(file, fcntl.LOCK_EX)
 
-        def give(_=None):
+        def release(_=None):
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
             fcntl.flock(file, fcntl.LOCK_UN)
 
         compiling = torch._dynamo.callback_handler
-        compiling.register_start_callback(give)
-        compiling.register_end_callback(take)
-        take()
+        compiling.register_start_callback(release)
+        compiling.register_end_callback(acquire)
+        acquire()
         try:
             yield
         finally:
-            compiling.remove_start_callback(give)
-            compiling.remove_end_callback(take)
+            compiling.remove_start_callback(release)
+            compiling.remove_end_callback(acquire)
 
 
-def matrix_rate(site):
-    """Operations a second in square products, kept up for as long as a request takes, since a hot GPU slows down."""
-    size = 8192 if site.device == "cuda" else 2048
-    a, b = torch.randn(2, size, size, device=site.device, dtype=site.dtype)
+def matrix_rate(group):
+    """Return the FLOP/s of square matmuls, sustained for as long as a request takes, since a hot GPU slows down."""
+    size = 8192 if group.device == "cuda" else 2048
+    a, b = torch.randn(2, size, size, device=group.device, dtype=group.dtype)
     start, count = time.perf_counter(), 0
     while time.perf_counter() - start < 2:
         count += len([a @ b for _ in range(3)])
@@ -204,7 +204,7 @@ def matrix_rate(site):
 
 
 def operations_in_a_step(recipe, folder):
-    """Of its matrix products and attention, counted on tensors that have no values."""
+    """Count the FLOPs of a step's matmuls and attention, on meta tensors."""
     real, counts = recipe.denoiser_on("meta", torch.float32), []
     forward = real.forward
 
@@ -239,23 +239,23 @@ def main():
     names = [name for name in names if CONTENDERS[name][0] not in FROM_THE_HOST or options.device == "cuda"]
     pipes, found, rates = {}, {name: [] for name in names}, []
 
-    def ask(site, question):
-        pipes[site].send(question)
-        return pipes[site].recv()
+    def ask(group, question):
+        pipes[group].send(question)
+        return pipes[group].recv()
 
     with tempfile.TemporaryDirectory() as folder:
         recipe.save_all_but_weights(folder)
-        sites = dict.fromkeys(CONTENDERS[name][0] for name in names)
-        built = context.Barrier(len(sites)) if options.device == "cuda" else None
-        for site in sites:
-            pipes[site], theirs = context.Pipe()
-            own = [name for name in names if CONTENDERS[name][0] == site]
+        groups = dict.fromkeys(CONTENDERS[name][0] for name in names)
+        built = context.Barrier(len(groups)) if options.device == "cuda" else None
+        for group in groups:
+            pipes[group], theirs = context.Pipe()
+            own = [name for name in names if CONTENDERS[name][0] == group]
             context.Process(
                 target=serve, args=(theirs, built, own, recipe, folder, options.device), daemon=True
             ).start()
             theirs.close()
-            if options.device == "cpu":  # or one's compiling would upset what another measures in its warm-up
-                pipes[site].poll(None)
+            if options.device == "cpu":  # or one process's compiling would disturb another's autotuning
+                pipes[group].poll(None)
         operations = operations_in_a_step(recipe, folder)
         for pipe in pipes.values():
             pipe.recv()

@@ -19,6 +19,8 @@ PROMPT = "a lighthouse in a storm"
 
 @dataclass(frozen=True)
 class Recipe:
+    """A model to benchmark: its diffusers classes, its denoiser's config and its call."""
+
     pipeline: str
     denoiser: str
     config: dict
@@ -26,7 +28,7 @@ class Recipe:
     tiny: bool = False
 
     def denoiser_on(self, device, dtype):
-        """The same weights in every process."""
+        """Build the denoiser, with the same random weights in every process."""
         torch.manual_seed(0)
         torch.set_default_dtype(dtype)
         with torch.device(device):
@@ -37,8 +39,8 @@ class Recipe:
                 weight.data = weight.data.float()
         return model.eval().requires_grad_(False)
 
-    def twin(self, model):
-        """Another module with the same weights in the same memory, for a contender to patch."""
+    def sharing_weights(self, model):
+        """Return another module that shares the weights of `model`, for a contender to patch."""
         other = self.denoiser_on("meta", torch.float32)
         other.load_state_dict(model.state_dict(), assign=True)
         for mine, theirs in zip(other.modules(), model.modules(), strict=True):

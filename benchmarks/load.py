@@ -1,4 +1,4 @@
-"""The server under load, beside a stock diffusers loop in the same run.
+"""Measures the server under load, against a stock diffusers loop in the same run.
 
     python benchmarks/load.py [--clients 16] [--rounds 4] [--plan FILE] [--device cpu]
 

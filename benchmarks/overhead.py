@@ -1,4 +1,4 @@
-"""What the engine costs when it skips nothing: time and peak memory against stock diffusers, and `--help`.
+"""Measures the time and peak memory of the engine, with no acceleration, against stock diffusers. Times `--help` too.
 
 python benchmarks/overhead.py [--rounds 6] [--pairs 6] [--device cpu]
 """
@@ -14,7 +14,7 @@ from contenders import SCENES, STANDARD_CALL, Contender, impasto, interval, sett
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6, help="fresh processes, as each has its own luck with memory")
+    parser.add_argument("--rounds", type=int, default=6, help="fresh processes, as memory layout differs in each")
     parser.add_argument("--pairs", type=int, default=6, help="timed requests for each process")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()

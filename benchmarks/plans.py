@@ -1,4 +1,4 @@
-"""Tuned plans and the block cache beside stock diffusers, fewer steps and cache-dit: speed and fidelity.
+"""Compares tuned plans and the block cache with stock diffusers, fewer steps and cache-dit, in speed and fidelity.
 
     python benchmarks/plans.py {scenes,clips,cifar,cifar-ddim} [--plans DIR] [--samples N] [--timed N] [--device cpu]
 
@@ -90,11 +90,11 @@ class Case:
     prompts: list  # one for each sample; None where the model takes none
     speedups: list
     tune_flags: list = field(default_factory=list)
-    peers: dict = field(default_factory=dict)
+    baselines: dict = field(default_factory=dict)
     speed_mode: bool = False
 
     def sample(self, number):
-        """The call for a number, or for a slice of them."""
+        """Return the call for a sample's index, or for a slice of indexes."""
         seeds = list(range(FIRST_SEED, FIRST_SEED + len(self.prompts)))
         return self.call | dict(seed=seeds[number]) | (dict(prompt=self.prompts[number]) if self.prompts[0] else {})
 
@@ -112,7 +112,7 @@ def case_named(name, samples, folder):
 
 
 def tune(model, call, speedups, device, flags, folder):
-    """The file of a plan for each speed, made unless `folder` has it."""
+    """Return the file with a plan for each speedup. It is tuned unless `folder` has it."""
     speedups = [str(speedup) for speedup in np.atleast_1d(speedups)]
     plan = folder / f"plan-{'-'.join(speedups)}.json"
     flags = [*flags, *(f"--{name}={value}" for name, value in call.items()), f"--device={device}"]
@@ -147,7 +147,7 @@ def methods_of(case):
             yield Method(f"{tuned}, speed mode", "tuned plan, speed mode", impasto, speed_mode, planned)
         yield Method(f"`--speedup {speedup}`, no fitting", "no fitting", impasto, None, asked)
         yield Method(f"simply {fewer} steps", "fewer steps", stock, None, dict(num_inference_steps=fewer))
-    for name, settings in case.peers.items():
+    for name, settings in case.baselines.items():
         yield Method(f"cache-dit, {name}", "cache-dit", stock, settings)
         config = settings | dict(enable_taylorseer="taylorseer_order" in settings)
         yield Method(f"Impasto's block cache, {name}", "block cache", impasto, None, dict(cache_config=config))
@@ -183,7 +183,7 @@ class Runner:
         return map(np.load, paths)
 
     def check_references(self, timed_stock):
-        """Once stock's outputs have changed, nothing that was kept holds."""
+        """Discard the saved results if stock's outputs have changed."""
         paths = [self._reference(number) for number in range(len(timed_stock))]
         pairs = zip(paths, timed_stock, strict=True)
         if any(path.exists() and psnr(np.load(path), run["pixels"]) < SAME_DB for path, run in pairs):

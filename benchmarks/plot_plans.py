@@ -1,4 +1,4 @@
-"""Speed against fidelity, a panel for each case that plans.py has timed.
+"""Plots speed against fidelity, a panel for each case that plans.py has timed.
 
 python benchmarks/plot_plans.py DIR [--output docs/speed-fidelity.png]
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 TITLES = {
-    "scenes": "Pictures: scenes-flux (FLUX architecture)",
+    "scenes": "Images: scenes-flux (FLUX architecture)",
     "clips": "Video: clips (Wan architecture)",
     "cifar-ddim": "CIFAR-10 UNet, DDIM",
     "cifar": "CIFAR-10 UNet, DDPM",

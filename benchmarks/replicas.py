@@ -1,4 +1,4 @@
-"""Two replicas against one, each with one thread, in the same run.
+"""Measures the throughput of two replicas against one, each with one thread, in the same run.
 
     python benchmarks/replicas.py [--replicas 2] [--clients 32] [--rounds 3] [--steps 10]
 
@@ -28,9 +28,9 @@ EACH = 2  # requests from a client in a round
 
 
 def cpu_of(server):
-    """The seconds that its HTTP process and its workers have used."""
-    front = psutil.Process(server.process.pid)
-    return sum(sum(process.cpu_times()[:2]) for process in [front, *front.children()])
+    """Return the CPU seconds that a server's HTTP process and workers have used."""
+    http_process = psutil.Process(server.process.pid)
+    return sum(sum(process.cpu_times()[:2]) for process in [http_process, *http_process.children()])
 
 
 def main():
@@ -56,12 +56,12 @@ def main():
         before = {count: cpu_of(server) for count, server in servers.items()}
         for round in range(options.rounds):
             samples = [(prompt, FIRST_SEED + round * len(prompts) + i) for i, prompt in enumerate(prompts)]
-            pictures = []
+            images = []
             for count in sorted(servers, reverse=bool(round % 2)):
                 took, answers = asyncio.run(under_load(servers[count].url, options.clients, samples, fields))
                 seconds[count].append(took)
-                pictures.append([np.asarray(image_of(entry)) for _, entry in answers])
-            worst = min(worst, *map(psnr, *pictures))
+                images.append([np.asarray(image_of(entry)) for _, entry in answers])
+            worst = min(worst, *map(psnr, *images))
         used = {count: cpu_of(server) - before[count] for count, server in servers.items()}
 
     requests = len(prompts) * options.rounds

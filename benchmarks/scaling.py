@@ -1,4 +1,4 @@
-"""Time and memory at the usual size of a piece of work, and at ten times that.
+"""Measures time and memory at the usual number of steps, outputs or queued jobs, and at ten times that.
 
     python benchmarks/scaling.py [steps] [outputs] [queue] [--cpu-time]
 
@@ -47,7 +47,7 @@ def requests_for(grows, size, call):
 
 
 def measure(run, loads, processes):
-    """The cost of each list of requests, the smaller first. `run` returns the blocks that it computed."""
+    """Return the cost of each list of requests, the smaller first. `run` returns the blocks that it computed."""
 
     def resident():
         return sum(process.memory_info().rss for process in processes) / 2**20

@@ -1,6 +1,6 @@
 """A long run of mixed requests, with random cancels, bad input and kills. It exits with 1 if anything is lost or grows.
 
-    python benchmarks/soak.py {pictures,videos} [--requests 2000] [--seed 0]
+    python benchmarks/soak.py {images,videos} [--requests 2000] [--seed 0]
 
 The worker is killed, and the server too, only in the first half. So the second half shows one worker's memory.
 Uncached outputs that are not streamed are compared with stock diffusers'.
@@ -38,6 +38,8 @@ BAD = [{"seed": 2**64}, {"size": "-32x64"}, {"n": 10**6}, {"model": "other"}, {"
 
 
 class Soak:
+    """Sends one random kind of request at a time, checks its reply, and records the faults."""
+
     def __init__(self, server, model, call, videos):
         self.server, self.call, self.videos = server, call, videos
         self.route = "/v1/videos/sync" if videos else "/v1/images/generations"
@@ -48,19 +50,19 @@ class Soak:
     def one(self, draw):
         seed = draw.randrange(SEEDS)
         body = self.call | {"seed": seed, "priority": draw.randint(-1, 1)}
-        ways = {self.plain: 3, self.cached: 1, self.bad: 1, self.leave: 1}
-        ways |= {self.stored: 5, self.deleted: 1} if self.videos else {self.by_url: 1, self.streamed: 2}
-        way = draw.choices(list(ways), list(ways.values()))[0]
+        kinds = {self.plain: 3, self.cached: 1, self.bad: 1, self.disconnect: 1}
+        kinds |= {self.stored: 5, self.deleted: 1} if self.videos else {self.by_url: 1, self.streamed: 2}
+        kind = draw.choices(list(kinds), list(kinds.values()))[0]
         try:
             wait_for(lambda: self.server.process.poll() is None and self.server.health() == "ok")
-            way(body, draw)
-            self.counts[way.__name__] += 1
+            kind(body, draw)
+            self.counts[kind.__name__] += 1
         except (httpx.HTTPError, AssertionError) as error:
             unavailable = isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 503
             if self.disturbed and (unavailable or isinstance(error, httpx.TransportError) or "exited" in str(error)):
                 self.counts["cut short by a kill"] += 1
             else:
-                self.faults.append(f"{way.__name__}: {error!r}")
+                self.faults.append(f"{kind.__name__}: {error!r}")
 
     def post(self, route, body):
         return self.server.http.post(route, json=body).raise_for_status()
@@ -77,8 +79,8 @@ class Soak:
         self.check(body["seed"], data)
 
     def cached(self, body, draw):
-        way = draw.choice([{"speedup": 2}, {"cache_dit_params": {"max_warmup_steps": 1}}])
-        self.post(self.route, body | way | {"num_inference_steps": 8, "prompt": f"a {draw.random()} ring"})
+        kind = draw.choice([{"speedup": 2}, {"cache_dit_params": {"max_warmup_steps": 1}}])
+        self.post(self.route, body | kind | {"num_inference_steps": 8, "prompt": f"a {draw.random()} ring"})
 
     def streamed(self, body, draw):
         text = self.post(self.route, body | {"stream": True, "partial_images": 1, "progress": True}).text
@@ -91,7 +93,7 @@ class Soak:
             reply.raise_for_status()
         assert reply.status_code in (400, 404, 415) and reply.json()["error"]["message"], reply.text[:300]
 
-    def leave(self, body, draw):
+    def disconnect(self, body, draw):
         try:
             self.server.http.post(self.route, json=body | {"num_inference_steps": 500}, timeout=draw.random() + 0.05)
         except httpx.TimeoutException:
@@ -133,7 +135,7 @@ class Soak:
         self.counts["server kills" if whole else "worker kills"] += 1
 
     def footprint(self):
-        """At rest. The connections that clients keep open are not counted."""
+        """Return each process's memory and open files when idle, not counting clients' connections."""
         self.server.idle()
         processes = {"server": psutil.Process(self.server.process.pid), "worker": self.server.worker}
         sockets = {name: len(process.net_connections("tcp")) for name, process in processes.items()}
@@ -141,14 +143,14 @@ class Soak:
 
 
 def run_part(soak, draws, kills):
-    """`kills` maps the place of a request to whether the whole server dies there."""
+    """`kills` maps the index of a request to whether the whole server, and not only its worker, is killed there."""
     killing = threading.Lock()
 
-    def send(place):
-        if place in kills:
+    def send(index):
+        if index in kills:
             with killing:
-                soak.kill(kills[place])
-        soak.one(draws[place])
+                soak.kill(kills[index])
+        soak.one(draws[index])
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(send, range(len(draws))))
@@ -157,7 +159,7 @@ def run_part(soak, draws, kills):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["pictures", "videos"])
+    parser.add_argument("kind", choices=["images", "videos"])
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -170,8 +172,8 @@ def main():
         flags = ["--log-level=warning", "--embedding-cache-mb=1", "--max-queue-size=2000"]
         with Server(folder, model, *flags, "--warmup-request", json.dumps(call)) as server:
             soak, marks = Soak(server, model, call, videos), []
-            places = draw.sample(range(4 * eighth), WORKER_KILLS + SERVER_KILLS)
-            first_half = 4 * eighth, {place: i < SERVER_KILLS for i, place in enumerate(places)}
+            indexes = draw.sample(range(4 * eighth), WORKER_KILLS + SERVER_KILLS)
+            first_half = 4 * eighth, {index: i < SERVER_KILLS for i, index in enumerate(indexes)}
             for count, kills in [first_half, *[(eighth, {})] * 4]:
                 run_part(soak, [random.Random(draw.random()) for _ in range(count)], kills)
                 marks.append(soak.footprint())

@@ -45,7 +45,7 @@ PROMPTS = ["a {} {} moving {} on {}".format(*words) for words in itertools.produ
 
 
 def draw(count, device):
-    """Clips in [-1, 1], as (clip, colour, frame, row, column), and the index of each one's prompt."""
+    """Return clips in [-1, 1], as (clip, colour, frame, row, column), and the index of each one's prompt."""
 
     def uniform(low, high):
         return low + (high - low) * torch.rand(count, 1, 1, 1, device=device)
@@ -75,7 +75,7 @@ def draw(count, device):
 
 
 def build():
-    """The untrained pipeline. Its text encoder stays random, which is enough for a vocabulary of 20 words."""
+    """Build the untrained pipeline. Its text encoder stays random, which is enough for a vocabulary of 20 words."""
     words = ["<pad>", "<unk>", "</s>", "a", "moving", "on", *itertools.chain(*TABLES)]
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="<unk>"))
     core.normalizer, core.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
@@ -165,7 +165,7 @@ def train_vae(vae, batch, until):
 
 @torch.no_grad()
 def encode(vae, batch, until):
-    """As many clips as there is time for, as latents of unit variance, and their labels."""
+    """Encode as many clips as there is time for, and return latents of unit variance and their labels."""
     pieces = []
     while not pieces or (time.monotonic() < until and len(pieces) < 200):
         clips, label = draw(batch, vae.device)
@@ -190,7 +190,7 @@ def train_denoiser(model, latents, labels, texts, batch, until):
 
 
 def contact_sheet(pipe, path, steps):
-    """A row for each of eight clips, and a column for each frame."""
+    """Draw a row for each of eight clips, and a column for each frame."""
     call = dict(height=SIZE, width=SIZE, num_frames=FRAMES, max_sequence_length=TEXT_LENGTH, guidance_scale=3.0)
     prompts = PROMPTS[::37]
     print("\n".join(prompts))

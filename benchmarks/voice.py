@@ -1,4 +1,4 @@
-"""Time from a spoken question to the first audio of a three-sentence reply: the voice graph against its models in turn.
+"""Times a spoken question to the first audio of a three-sentence reply: the voice graph against its models in turn.
 
 python benchmarks/voice.py [--questions 6] [--rounds 1]
 """
@@ -22,8 +22,8 @@ from contenders import interval, setting
 TOPICS = ["the moon", "a piano", "coffee", "a river", "the sea", "a rainbow"]
 
 
-class InTurn:
-    """Stock transformers and Piper, one after another. Each has all the cores."""
+class Sequential:
+    """Runs stock transformers and Piper, one after another. Each has all the cores."""
 
     def __init__(self, config):
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -36,20 +36,20 @@ class InTurn:
         stem = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
         self.voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", stem + end) for end in ("", ".json")))
 
-    def hear(self, samples):
+    def transcribe(self, samples):
         features = self.processor(samples, sampling_rate=16_000, return_tensors="pt")
         return self.processor.decode(
             self.whisper.generate(**features, language="en")[0], skip_special_tokens=True
         ).strip()
 
-    def write(self, text, max_tokens):
+    def reply(self, text, max_tokens):
         messages = [{"role": "user", "content": text}]
         inputs = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         return self.chat.generate(**inputs, max_new_tokens=max_tokens)[0, inputs["input_ids"].shape[1] :]
 
     def __call__(self, samples, max_tokens):
         start = time.perf_counter()
-        text = self.tokenizer.decode(self.write(self.hear(samples), max_tokens), skip_special_tokens=True)
+        text = self.tokenizer.decode(self.reply(self.transcribe(samples), max_tokens), skip_special_tokens=True)
         list(self.voice.synthesize(text))
         return text, time.perf_counter() - start
 
@@ -58,15 +58,15 @@ def streamed(graph, samples, max_tokens):
     messages = [{"role": "user", "content": [{"type": "audio", "samples": samples, "rate": 16_000}]}]
     start = time.perf_counter()
     handle = graph.submit({"messages": messages, "modalities": ["audio"], "language": "en", "max_tokens": max_tokens})
-    sounds = [time.perf_counter() - start for chunk in handle if "audio" in chunk.data]
-    return handle.result()["text"], sounds[0], sounds[-1]
+    arrivals = [time.perf_counter() - start for chunk in handle if "audio" in chunk.data]
+    return handle.result()["text"], arrivals[0], arrivals[-1]
 
 
 def question(graph, stock, topic):
-    """Its audio, and the number of tokens that ends its reply after three sentences; None if the reply is shorter."""
+    """Return a question's audio and the tokens in three sentences of its reply, or None if the reply is shorter."""
     spoken = graph.run({"task": "speech", "text": f"Please tell me about {topic}."})
     samples = resample(spoken["audio"], spoken["rate"], 16_000)
-    tokens = stock.write(stock.hear(samples), 120)
+    tokens = stock.reply(stock.transcribe(samples), 120)
     pieces = list(itertools.islice(sentences([stock.tokenizer.decode(tokens)]), 4))
     if len(pieces) < 4:
         return None
@@ -82,25 +82,26 @@ def main():
     transformers.logging.set_verbosity_error()
     rows = []
     with Graph.load("voice") as graph:
-        stock = InTurn(graph.config)
+        stock = Sequential(graph.config)
         list(stock.voice.synthesize("Ready."))
         for topic in TOPICS[: args.questions]:
             if (asked := question(graph, stock, topic)) is None:
                 print(f"{topic}: left out, as the reply is short")
                 continue
             for _ in range(args.rounds):
-                (theirs, in_turn), (ours, first, last) = stock(*asked), streamed(graph, *asked)
+                (theirs, sequential), (ours, first, last) = stock(*asked), streamed(graph, *asked)
                 assert ours == theirs, "the graph's reply is not stock's"
-                rows.append((first, last, in_turn))
+                rows.append((first, last, sequential))
                 print(
-                    f"{topic}: {asked[1]} tokens, first audio after {first:.2f} s against {in_turn:.2f} s", flush=True
+                    f"{topic}: {asked[1]} tokens, first audio after {first:.2f} s against {sequential:.2f} s",
+                    flush=True,
                 )
 
-    ratios = [first / in_turn for first, _, in_turn in rows]
-    first, last, in_turn = map(statistics.median, zip(*rows, strict=True))
+    ratios = [first / sequential for first, _, sequential in rows]
+    first, last, sequential = map(statistics.median, zip(*rows, strict=True))
     low, high = interval(ratios, statistics.median)
     print(setting("cpu"))
-    print(f"one after another: {in_turn:.2f} s; the graph's first audio: {first:.2f} s, and its last: {last:.2f} s")
+    print(f"one after another: {sequential:.2f} s; the graph's first audio: {first:.2f} s, and its last: {last:.2f} s")
     print(f"first audio: {statistics.median(ratios):.2f}x ({low:.2f} to {high:.2f}); the target is at most 0.5x")
 
 

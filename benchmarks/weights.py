@@ -1,4 +1,4 @@
-"""Whether loading weights in parallel gains, on a sharded bfloat16 checkpoint of random weights.
+"""Measures whether loading weights in parallel is faster, on a sharded bfloat16 checkpoint of random weights.
 
     python benchmarks/weights.py [--device cuda] [--rounds 3]
 
@@ -41,7 +41,7 @@ def write(folder):
     return sorted(folder.rglob("*.safetensors"))
 
 
-def forget(file):
+def drop_from_page_cache(file):
     with file.open("rb") as opened:
         os.fsync(opened.fileno())
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -60,29 +60,29 @@ def load(folder, dtype, device, name):
         weight.view(-1)[:: mmap.PAGESIZE // weight.element_size()].sum().item()
 
 
-def in_turn(load, files):
-    """As Impasto loads by default. Transformers has threads of its own."""
+def sequential(load, files):
+    """Load as Impasto does by default. Transformers has threads of its own."""
     list(map(load, PARTS))
 
 
 def shards_in_threads(load, files):
-    """As it loads in speed mode."""
+    """Load as Impasto does in speed mode."""
     with mock.patch("diffusers.models.modeling_utils.HF_ENABLE_PARALLEL_LOADING", True):
-        in_turn(load, files)
+        sequential(load, files)
 
 
 def no_threads(load, files):
     with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-        in_turn(load, files)
+        sequential(load, files)
 
 
 def files_read_in_threads(load, files):
     with ThreadPoolExecutor(4) as pool:
         pool.map(read, files)
-        in_turn(load, files)
+        sequential(load, files)
 
 
-WAYS = [in_turn, no_threads, shards_in_threads, files_read_in_threads]
+METHODS = [sequential, no_threads, shards_in_threads, files_read_in_threads]
 
 
 def main():
@@ -96,17 +96,20 @@ def main():
         files = write(Path(folder))
         size = sum(file.stat().st_size for file in files) / 1e9
         print(f"{setting(options.device)}\n{size:.2f} GB in {len(files)} files. Seconds: median (least to most)\n")
-        print("| Loaded as | Cache |", " | ".join(way.__name__.replace("_", " ") for way in WAYS), "|")
-        print("|---" * (2 + len(WAYS)) + "|")
-        for dtype, prepare in itertools.product((torch.bfloat16, torch.float32), (forget, read)):
-            seconds = {way: [] for way in WAYS}
-            for _, way in itertools.product(range(options.rounds), WAYS):
+        print("| Loaded as | Cache |", " | ".join(way.__name__.replace("_", " ") for way in METHODS), "|")
+        print("|---" * (2 + len(METHODS)) + "|")
+        for dtype, prepare in itertools.product((torch.bfloat16, torch.float32), (drop_from_page_cache, read)):
+            seconds = {way: [] for way in METHODS}
+            for _, way in itertools.product(range(options.rounds), METHODS):
                 list(map(prepare, files))
                 start = time.perf_counter()
                 way(functools.partial(load, Path(folder), dtype, options.device), files)
                 seconds[way].append(time.perf_counter() - start)
             cells = [f"{statistics.median(s):.2f} ({min(s):.2f} to {max(s):.2f})" for s in seconds.values()]
-            print(f"| {dtype} | {'cold' if prepare is forget else 'warm'} | {' | '.join(cells)} |", flush=True)
+            print(
+                f"| {dtype} | {'cold' if prepare is drop_from_page_cache else 'warm'} | {' | '.join(cells)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ MIN_IOU = 0.85
 
 
 def paint_mask(images: Tensor, scenes: list[Scene]) -> Tensor:
-    """The pixels of images in [0, 1] that are nearer to a shade of the named colour than to one of the ground."""
+    """Mask the pixels of images in [0, 1] that are nearer to a shade of the named colour than to one of the ground."""
     colour = torch.tensor([COLOURS[scene[1]] for scene in scenes])[:, None]
     dark, light = torch.tensor([GROUNDS[scene[3]][:2] for scene in scenes]).split(1, 1)
     tones = dark + (light - dark) * torch.linspace(0, 1, 12)[:, None]
@@ -35,7 +35,7 @@ def paint_mask(images: Tensor, scenes: list[Scene]) -> Tensor:
 
 
 def overlaps(masks: Tensor) -> Tensor:
-    """Each mask's best IoU with each true shape, over radii and half-pixel positions: (masks, shapes)."""
+    """Return each mask's best IoU with each true shape, over radii and half-pixel positions: (masks, shapes)."""
     axis = torch.linspace(-1, 1, SIZE)
     radius = torch.linspace(0.22, 0.68, 32)[:, None, None]
     grids = [(axis + dx, axis[:, None] + dy) for dx, dy in itertools.product((0, 1 / SIZE), repeat=2)]
@@ -62,7 +62,7 @@ def score(title: str, images: Tensor, scenes: list[Scene]) -> None:
 
 
 def generate(pipe: FluxPipeline, scenes: list[Scene], first_seed: int) -> Tensor:
-    """With the demo's own settings."""
+    """Generate with the demo's own settings."""
     images: Tensor = pipe(
         ["a {} {} {} on {}".format(*scene) for scene in scenes], negative_prompt=[""] * len(scenes), true_cfg_scale=3.0,
         height=SIZE, width=SIZE, max_sequence_length=TEXT_LEN, num_inference_steps=50, output_type="pt",

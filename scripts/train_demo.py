@@ -40,7 +40,7 @@ PITCH = 2 * (SIZE // SIDE) / (SIZE - 1)  # of a token, where the image runs from
 
 @torch.no_grad()
 def encode_pairs(pipe: FluxPipeline, count: int, places: int) -> tuple[Tensor, Tensor]:
-    """Packed latents (count, 2, tokens, channels) of scenes that differ only in their shape's place, and labels."""
+    """Return packed latents (count, 2, tokens, channels) of scenes that differ only in position, and labels."""
     offsets = [(place - (places - 1) / 2) * PITCH for place in range(places)]
     labels, config, latents = torch.arange(count) % len(SCENES), pipe.vae.config, []
     for batch in labels.split(25):
@@ -53,8 +53,8 @@ def encode_pairs(pipe: FluxPipeline, count: int, places: int) -> tuple[Tensor, T
     return torch.cat(latents).unflatten(0, (count, 2)), labels
 
 
-def muddled(clean: Tensor, rival: Tensor, t: Tensor) -> Tensor:
-    """Half of the noisier samples get patches of the shape in another place.
+def mix_in_rival(clean: Tensor, rival: Tensor, t: Tensor) -> Tensor:
+    """Give half of the noisier samples patches of `rival`, which has the shape in another place.
 
     A sampler that has not settled on one place meets such latents. No true scene shows them, so a model that is not
     taught to drop the weaker shape fuses the two.
@@ -65,8 +65,8 @@ def muddled(clean: Tensor, rival: Tensor, t: Tensor) -> Tensor:
     return torch.lerp(clean, rival, share * ((t > 0.5) & (torch.rand_like(t) < 0.5)))
 
 
-def emphasis(predicted: Tensor) -> Tensor:
-    """Loss weights (n, tokens, 1), of mean one, that are high on and around what stands out in predicted latents.
+def loss_weights(predicted: Tensor) -> Tensor:
+    """Return weights (n, tokens, 1), of mean one, that are high on and around what stands out in predicted latents.
 
     Most of the plain loss is the ground's unpredictable texture. Weights taken from the prediction depend only on the
     model's inputs, so the best prediction stays the same; the true shape's mask would bias it towards more paint.
@@ -87,14 +87,14 @@ def train(pipe: FluxPipeline, pairs: Tensor, labels: Tensor, minutes: float, lr:
 
     def loss(batch: int = 24) -> Tensor:
         pick, first = torch.randint(len(pairs), (batch,)), torch.randint(2, (batch,))
-        prompt = (labels[pick] + 1) * (torch.rand(batch) > 0.1)  # the empty prompt, for guidance
+        prompt = (labels[pick] + 1) * (torch.rand(batch) > 0.1)  # the empty prompt, for CFG
         clean, rival = pairs[pick, first], pairs[pick, 1 - first]
         # Mostly the high noise at which the shape is decided; the uniform quarter keeps both ends trained.
         times = torch.where(torch.rand(batch) < 0.25, torch.rand(batch), torch.sigmoid(torch.randn(batch) + 1))
         t = times.clamp(min=1e-3)[:, None, None]
-        noisy = torch.lerp(muddled(clean, rival, t), torch.randn_like(clean), t)
+        noisy = torch.lerp(mix_in_rival(clean, rival, t), torch.randn_like(clean), t)
         velocity = model(noisy, text[prompt], pooled[prompt], t.flatten(), image_ids, text_ids).sample
-        return (emphasis(noisy - t * velocity.detach()) * (velocity - (noisy - clean) / t).square()).mean()
+        return (loss_weights(noisy - t * velocity.detach()) * (velocity - (noisy - clean) / t).square()).mean()
 
     loss().backward()  # compile outside the budget
     optimise(model, loss, minutes, lr)

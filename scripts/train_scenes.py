@@ -48,7 +48,7 @@ def draw_ground(ground: str) -> torch.Tensor:
 
 
 def draw_shape(ground: torch.Tensor, shape: str, colour: str, radius: float, at_x: float, at_y: float) -> torch.Tensor:
-    """An image in [-1, 1]. Its sides run from -1 to 1 too."""
+    """Return an image in [-1, 1]. Its sides run from -1 to 1 too."""
     axis = torch.linspace(-1, 1, SIZE)
     x, y = (axis[None] - at_x) / radius, (axis[:, None] - at_y) / radius
     image = ground * (1 - 0.45 * torch.sigmoid(-9 * SHAPES[shape](x - 0.15, y - 0.15)))  # shadow
@@ -58,7 +58,7 @@ def draw_shape(ground: torch.Tensor, shape: str, colour: str, radius: float, at_
 
 
 def draw_scene() -> tuple[torch.Tensor, str]:
-    """One image and its caption."""
+    """Return one image and its caption."""
     size, colour, shape, ground = (random.choice(list(d)) for d in (RADII, COLOURS, SHAPES, GROUNDS))
     radius = random.uniform(*RADII[size])
     place = (random.uniform(radius - 0.95, 0.95 - radius) for _ in range(2))
@@ -71,7 +71,7 @@ def draw_batch(count: int) -> tuple[torch.Tensor, list[str]]:
 
 
 def build_text_side() -> tuple[PreTrainedTokenizerFast, CLIPTextModel, T5EncoderModel]:
-    """A word-level tokenizer and two frozen random encoders: enough for a vocabulary of 25 words."""
+    """Build a word-level tokenizer and two frozen random encoders: enough for a vocabulary of 25 words."""
     words = ["<pad>", "<unk>", "a", "on", *RADII, *COLOURS, *SHAPES, *GROUNDS, "</s>"]
     end = len(words) - 1
     core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, unk_token="<unk>"))
@@ -169,7 +169,7 @@ def train_denoiser(pipe: FluxPipeline, latents: torch.Tensor, captions: list[str
 
     def loss(batch: int = 24) -> torch.Tensor:
         pick = torch.randint(len(latents), (batch,))
-        label = labels[pick] * (torch.rand(batch) > 0.1)  # the empty prompt, for guidance
+        label = labels[pick] * (torch.rand(batch) > 0.1)  # the empty prompt, for CFG
         clean, noise = latents[pick], torch.randn_like(latents[pick])
         t = torch.sigmoid(1.3 * torch.randn(batch) + 0.5)
         velocity = model(torch.lerp(clean, noise, t[:, None, None]), text[label], pooled[label], t, image_ids, text_ids)

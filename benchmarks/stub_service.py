@@ -1,4 +1,4 @@
-"""`impasto serve` with workers that answer at once, for front.py.
+"""Runs `impasto serve` with workers that answer at once, for http_throughput.py.
 
 SIGUSR1 starts a sampling profile of the HTTP process, and SIGUSR2 writes it to the file that $PROFILE names.
 """
@@ -15,12 +15,12 @@ from pathlib import Path
 from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
 
 PERIOD = 0.002  # seconds
-STEP = 0.01  # seconds, which is long enough for each report to travel alone
+STEP = 0.01  # seconds, which is long enough for each progress event to be sent alone
 WAITS = {"selectors.select", "thread._worker"}  # where the two threads are when they have nothing to do
 
 
-class StandIn:
-    """A prompt is the size of its output, in bytes. It takes no time unless it is given steps."""
+class StubService:
+    """A service with no model. The prompt is the output's size in bytes, and only steps take time."""
 
     def __init__(self, settings):
         self.noise = os.urandom(16 << 20)
@@ -32,7 +32,7 @@ class StandIn:
         return {"pinned": {"seed": 0}, "facts": {"seed": 0, "quality": "auto", "prompt": spec.values["prompt"]}}
 
     def submit(self, id, spec, emit):
-        last_step = ProgressEvent(1, 1, 1.0)  # the one kind of report that is never thinned out
+        last_step = ProgressEvent(1, 1, 1.0)  # the one progress event that is never throttled
         for _ in range(spec.values.get("num_inference_steps", 1) - 1):
             emit(last_step)
             time.sleep(STEP)
@@ -53,8 +53,8 @@ class StandIn:
         pass
 
 
-def place_of(frame):
-    """The innermost function of Impasto's, or else the library that is at work."""
+def location_of(frame):
+    """Return a stack's innermost Impasto function, or else the library that is running."""
     innermost = f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
     if innermost in WAITS:
         return "idle"
@@ -72,11 +72,11 @@ def profile_at_signals():
     samples = {"loop": Counter(), "store": Counter()}
 
     def sample(_, frame):
-        samples["loop"][place_of(frame)] += 1
+        samples["loop"][location_of(frame)] += 1
         frames = sys._current_frames()
         for thread in threading.enumerate():
             if thread.name.startswith("impasto-store") and thread.ident in frames:
-                samples["store"][place_of(frames[thread.ident])] += 1
+                samples["store"][location_of(frames[thread.ident])] += 1
 
     def write(*_):
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -96,5 +96,5 @@ if __name__ == "__main__":
 
     profile_at_signals()
     serve = module.serve
-    module.serve = lambda options, name, _, *rest: serve(options, name, "stand_in:StandIn", *rest)
+    module.serve = lambda options, name, _, *rest: serve(options, name, "stub_service:StubService", *rest)
     sys.exit(main())

@@ -1,6 +1,6 @@
-"""The requests a second that one HTTP process and its store sustain, with stand-in workers that answer at once.
+"""Measures the requests per second that one HTTP process and its store sustain, with stub workers that answer at once.
 
-    python benchmarks/front.py [local] [many] [ray] [--seconds 5] [--profile]
+    python benchmarks/http_throughput.py [local] [many] [ray] [--seconds 5] [--profile]
 
 Clients on bare sockets send back to back, and share the machine with the server and its workers. A stored job counts
 once it has completed. The store starts with --kept finished jobs, and expires the oldest as it fills, as a busy
@@ -32,14 +32,14 @@ from serving import Server, wait_for
 
 CLIENTS = 32
 IMAGES, VIDEOS = "/v1/images/generations", "/v1/videos"
-SMALL, PICTURE, VIDEO = 10_000, 1_500_000, 5_000_000  # the last two as a 1024 x 1024 PNG and a few seconds of 720p
+SMALL, IMAGE, VIDEO = 10_000, 1_500_000, 5_000_000  # the last two as a 1024 x 1024 PNG and a few seconds of 720p
 REQUESTS = {
     "a 10 kB image in the reply": (IMAGES, {"prompt": str(SMALL)}),
-    "a 1.5 MB image in the reply": (IMAGES, {"prompt": str(PICTURE)}),
-    "a stored 1.5 MB image": (IMAGES, {"prompt": str(PICTURE), "response_format": "url"}),
+    "a 1.5 MB image in the reply": (IMAGES, {"prompt": str(IMAGE)}),
+    "a stored 1.5 MB image": (IMAGES, {"prompt": str(IMAGE), "response_format": "url"}),
     "a stored job of 10 kB": (VIDEOS, {"prompt": str(SMALL)}),
     "a stored job of 5 MB": (VIDEOS, {"prompt": str(VIDEO)}),
-    "one report of progress": (IMAGES, {"prompt": "1", "num_inference_steps": 50}),
+    "one progress event": (IMAGES, {"prompt": "1", "num_inference_steps": 50}),
 }
 # The number of workers, and which of the requests above are sent to them.
 POOLS = {"local": (2, range(6)), "many": (128, [0]), "ray": (8, [0, 1, 4, 5])}
@@ -63,15 +63,15 @@ async def send_for(seconds, clients, port, path, fields):
 
 
 def measure(server, seconds, path, fields):
-    """Jobs completed in a second, and the HTTP process's CPU seconds for each. With steps, only those for a report."""
+    """Return jobs per second and the HTTP process's CPU seconds per job, or with steps, per progress event."""
     steps = fields.get("num_inference_steps")
-    front = psutil.Process(server.process.pid)
+    http_process = psutil.Process(server.process.pid)
     before = server.metric("jobs_total", outcome="completed")
-    used, start = sum(front.cpu_times()[:2]), time.perf_counter()
+    used, start = sum(http_process.cpu_times()[:2]), time.perf_counter()
     asyncio.run(send_for(seconds, 2 if steps else CLIENTS, server.port, path, fields))
     if path == VIDEOS:
         wait_for(lambda: not server.metric("queue_jobs"))
-    took, used = time.perf_counter() - start, sum(front.cpu_times()[:2]) - used
+    took, used = time.perf_counter() - start, sum(http_process.cpu_times()[:2]) - used
     count = (server.metric("jobs_total", outcome="completed") - before) * (steps or 1)
     assert not server.metric("jobs_total", outcome="failed")
     return None if steps else count / took, used / count
@@ -89,11 +89,11 @@ def profile(server, seconds, path, fields):
 
 
 def fill(folder, count):
-    """Finished jobs that have no files."""
+    """Store `count` finished jobs that have no files."""
     store = JobStore(folder)
     store._db.execute("PRAGMA synchronous = OFF")
     for number in range(count):
-        record = Record(id=f"video_{number:032x}", model="stand-in", created_at=time.time(), listed=True)
+        record = Record(id=f"video_{number:032x}", model="stub", created_at=time.time(), listed=True)
         store.add(record, JobSpec("video", {}))
         record.ended_at = time.time()
         store.save(record)
@@ -109,8 +109,8 @@ def serving(pool, workers, kept):
         flags = ["--dp-size", workers, "--max-queue-size", 100_000]
         if pool == "ray":
             flags += ["--ray-address", stack.enter_context(RayCluster((0, workers), env=env)).address]
-        server = Server(folder, "stand-in", *flags, env=env | {"PROFILE": str(folder / "profile.json")})
-        server.command[2] = "stand_in"
+        server = Server(folder, "stub", *flags, env=env | {"PROFILE": str(folder / "profile.json")})
+        server.command[2] = "stub_service"
         fill(server.state_dir, kept if pool == "local" else 0)
         yield stack.enter_context(server)
 
