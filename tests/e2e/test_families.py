@@ -25,7 +25,7 @@ CACHE = dict(max_warmup_steps=1, residual_diff_threshold=1)
 
 @pytest.fixture(scope="module")
 def families(folder):
-    """The first tiny family of each pipeline class."""
+    """Map each pipeline class to its first tiny family."""
     classes = {
         f: json.loads(next(folder(f).glob("*model_index.json")).read_text())["_class_name"] for f in tiny.ALL_CALLS
     }
@@ -37,7 +37,7 @@ def test_the_rows_are_the_tested_pipelines(families):
     assert {name for name, row in TABLE.items() if row["Weights"] == "trained"} == {"FluxPipeline", "DDPMPipeline"}
 
 
-def answer(attempt):
+def yes_or_no(attempt):
     try:
         assert attempt()
     except RequestError:
@@ -51,20 +51,20 @@ def test_a_row(name, families, engine, folder, tmp_path):
     plain, call = engine(family), tiny.ALL_CALLS[family] | {"num_inference_steps": 2}
     denoiser = "unet" if family in tiny.UNETS else "transformer"
 
-    def made(model=plain, **options):
+    def generate(model=plain, **options):
         return model.generate(seed=0, diffusers_kwargs=call, **options)
 
     def loaded(**options):
         with load(folder(family), **options) as model:
-            return arrays(made(model))
+            return arrays(generate(model))
 
     def plan():
         longer = tiny.call_of(family, steps=5)
         outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
         goal = admit_goal(plain.processor, dict(outputs, diffusers_kwargs=longer), [2], None)
-        bench = Evaluator(plain, goal.resolved, lambda label, done: None)
-        bench.run_references()
-        return bench.score_plan(bench.fit(3, EVEN), weighted=True).score.cut > 1.4
+        evaluator = Evaluator(plain, goal.resolved, lambda label, done: None)
+        evaluator.run_references()
+        return evaluator.score_plan(evaluator.fit(3, EVEN), weighted=True).score.cut > 1.4
 
     def block_cache():
         longer = call | {"num_inference_steps": 4}
@@ -73,7 +73,7 @@ def test_a_row(name, families, engine, folder, tmp_path):
     def offload():
         with load(folder(family)) as model:
             as_offloaded(model._model.denoisers)
-            return same(loaded(dit_cpu_offload=True, dit_layerwise_offload=True), arrays(made(model)))
+            return same(loaded(dit_cpu_offload=True, dit_layerwise_offload=True), arrays(generate(model)))
 
     def lora():
         file = write_lora(tmp_path / "a.safetensors", plain._model.pipeline, 0, ("to_v", "to_out.0"), (denoiser,))
@@ -84,13 +84,13 @@ def test_a_row(name, families, engine, folder, tmp_path):
         compile.compile_denoiser(module := type(module).from_config(module.config))
         return "whole" if compile.compiles_whole(module) else "blocks"
 
-    base = arrays(made())
+    base = arrays(generate())
     found = {
-        "Plans": answer(plan),
-        "Block cache": answer(block_cache),
-        "Offload": answer(offload),
-        "int8": answer(lambda: not same(loaded(quantization="int8"), base)),
-        "LoRA": answer(lora),
+        "Plans": yes_or_no(plan),
+        "Block cache": yes_or_no(block_cache),
+        "Offload": yes_or_no(offload),
+        "int8": yes_or_no(lambda: not same(loaded(quantization="int8"), base)),
+        "LoRA": yes_or_no(lora),
         "Compiles": compiles(),
     }
     assert found == {column: TABLE[name][column] for column in HEAD[3:]}

@@ -39,14 +39,14 @@ def largest_batches(monkeypatch):
     assume_large_batches_pay(monkeypatch)
 
 
-def decibels(ours, theirs):
-    """Of the worst track."""
+def worst_psnr(ours, theirs):
+    """Return the PSNR of the worst track."""
     pairs = zip(ours, theirs, strict=True)
     return float(np.min([psnr(a, b, 255 if b.dtype == np.uint8 else np.abs(b).max()) for a, b in pairs]))
 
 
 def stock_like(engine, path):
-    """On the engine's device, and in its precisions."""
+    """Load a stock pipeline on the engine's device, in the engine's precisions."""
     model = engine._model
     dtype = {"default": DTYPES[model.precision]} | dict.fromkeys(VAE_NAMES, DTYPES[model.vae_precision])
     pipe = diffusers.DiffusionPipeline.from_pretrained(path, dtype=dtype).to(model.device)
@@ -54,28 +54,28 @@ def stock_like(engine, path):
     return pipe
 
 
-def test_a_server_draws_sleeps_and_wakes(device, demo, tmp_path):
+def test_a_server_generates_sleeps_and_wakes(device, demo, tmp_path):
     from serving import Server  # here, so that the other tests need none of its packages
 
-    def draw(**more):
+    def generate(**more):
         reply = server.http.post("/v1/images/generations", json=QUICK | {"response_format": "b64_json"} | more)
         assert reply.status_code == 200, reply.text
         return Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"])))
 
     with Server(tmp_path, "demo", device=device) as server:
         for more in ({}, {"generator_device": device}, {"num_inference_steps": 12, "speedup": 2}):
-            assert psnr(draw(**more), demo.generate(**QUICK | more).images[0]) > 50
-        before = draw()
+            assert psnr(generate(**more), demo.generate(**QUICK | more).images[0]) > 50
+        before = generate()
         for route, status in (("/sleep", "asleep"), ("/wake_up", "ok")):
             assert server.http.post(route).status_code == 200
             assert server.health() == status
-        assert psnr(draw(), before) > 50
+        assert psnr(generate(), before) > 50
 
 
 def test_the_demo_and_its_timings(demo, folder):
     result = demo.generate(prompt=PROMPT, seed=1)
     expected = stock(stock_like(demo, folder("demo")), 1, prompt=PROMPT, **STANDARD_CALL)
-    assert decibels(arrays(result), expected) > 50
+    assert worst_psnr(arrays(result), expected) > 50
     assert 0 < result.metrics["stages"]["denoise"] <= result.metrics["total_duration_ms"]
     assert demo.stats()["memory"]["peak_allocated_mb"] >= demo.stats()["memory"]["allocated_mb"] > 1
 
@@ -86,14 +86,14 @@ def test_every_family(family, precision, device, folder):
     with Engine.from_pretrained(folder(family), device=device, dit_precision=precision) as engine:
         call = on_device(tiny.CALLS[family], device)
         expected = stock(stock_like(engine, folder(family)), 1, **call)
-        assert decibels(arrays(engine.generate(seed=1, diffusers_kwargs=call)), expected) > 50
+        assert worst_psnr(arrays(engine.generate(seed=1, diffusers_kwargs=call)), expected) > 50
 
 
 @pytest.mark.parametrize("family", tiny.MODULAR_CALLS)
 def test_a_modular_pipeline_agrees_with_the_cpu(family, device, folder, engine):
     request = dict(seed=1, diffusers_kwargs=tiny.MODULAR_CALLS[family])
     with Engine.from_pretrained(folder(family), device=device, dit_precision="fp32") as ours:
-        assert decibels(arrays(ours.generate(**request)), arrays(engine(family).generate(**request))) > 35
+        assert worst_psnr(arrays(ours.generate(**request)), arrays(engine(family).generate(**request))) > 35
 
 
 def test_a_generator_on_the_device(device, demo, folder):
@@ -132,7 +132,7 @@ def test_a_family_batches_and_skips_steps_in_the_default_precision(family, devic
         result, *_ = [job.result() for job in together(engine, requests)]
         assert max(engine.stats()["batch_sizes"]) > 1, engine.stats()["batch_obstacles"]
         assert result.metrics["denoiser_calls_computed"] * 2 == result.metrics["denoiser_calls_total"]
-        assert decibels(arrays(result), arrays(engine.generate(**requests[0]))) > 25
+        assert worst_psnr(arrays(result), arrays(engine.generate(**requests[0]))) > 25
 
 
 @pytest.mark.parametrize("options", [dict(speedup=3), dict(cache_config=CACHE)])
@@ -160,13 +160,13 @@ def test_previews_leave_the_output_alone(demo):
 
 
 @pytest.mark.parametrize("options", [{}, dict(dit_layerwise_offload=True), dict(dit_cpu_offload=True)])
-def test_a_lora_comes_and_goes(options, device, folder, tmp_path):
+def test_a_lora_applies_to_one_request_only(options, device, folder, tmp_path):
     file = write_lora(tmp_path / "x.safetensors", own_pipeline(folder("flux")), 1)
     with Engine.from_pretrained(folder("flux"), device=device, **options) as engine:
         pipe, base = stock_like(engine, folder("flux")), made(engine, "flux")
         pipe.load_lora_weights(file)
         expected = stock(pipe, 1, **tiny.CALLS["flux"])
-        assert decibels(made(engine, "flux", lora_path=file), expected) > max(50, decibels(base, expected))
+        assert worst_psnr(made(engine, "flux", lora_path=file), expected) > max(50, worst_psnr(base, expected))
         assert same(made(engine, "flux"), base)
 
 
@@ -181,7 +181,7 @@ def test_quantized_weights_are_offloaded_and_sleep(method, device, demo):
             engine.wake_up()
             outputs.append(arrays(engine.generate(**QUICK)))
     assert all(same(output, outputs[0]) for output in outputs)
-    assert 22 < decibels(outputs[0], arrays(demo.generate(**QUICK))) < 100
+    assert 22 < worst_psnr(outputs[0], arrays(demo.generate(**QUICK))) < 100
 
 
 @pytest.mark.parametrize("layout", ["rotated-int8", "fp8", "nvfp4"])
@@ -201,7 +201,7 @@ def test_quantized_files_agree_with_the_cpu_in_batches_with_a_lora_and_offloaded
     for options in ({}, dict(dit_layerwise_offload=True, text_encoder_layerwise_offload=True)):
         with Engine.from_pretrained("demo", device=device, dit_precision="bf16", **files, **options) as engine:
             for job, image in zip(together(engine, requests), expected, strict=True):
-                assert decibels(arrays(job.result()), image) > 30
+                assert worst_psnr(arrays(job.result()), image) > 30
             assert max(engine.stats()["batch_sizes"]) > 1, engine.stats()["batch_obstacles"]
 
 
@@ -226,7 +226,7 @@ def test_bitsandbytes(method, cuda, demo):
     pytest.importorskip("bitsandbytes")
     with Engine.from_pretrained("demo", device="cuda", quantization=method) as engine:
         assert engine._model.denoisers[0].is_quantized
-        assert decibels(arrays(engine.generate(**QUICK)), arrays(demo.generate(**QUICK))) > 18
+        assert worst_psnr(arrays(engine.generate(**QUICK)), arrays(demo.generate(**QUICK))) > 18
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def test_bitsandbytes(method, cuda, demo):
 @pytest.mark.real_gpu("these are CUDA kernels")
 def test_an_attention_backend_of_torch(backend, operator, cuda, demo):
     with Engine.from_pretrained("demo", device="cuda", dit_precision="bf16", attention_backend=backend) as engine:
-        assert decibels(arrays(engine.generate(**QUICK)), arrays(demo.generate(**QUICK))) > 25
+        assert worst_psnr(arrays(engine.generate(**QUICK)), arrays(demo.generate(**QUICK))) > 25
         attention, seen = engine._model.denoisers[0].transformer_blocks[0].attn, set()
         tokens = torch.zeros(1, 64, attention.to_q.in_features, device="cuda", dtype=torch.bfloat16)
         with torch.no_grad(), Operators(seen):

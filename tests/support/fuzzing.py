@@ -1,4 +1,4 @@
-"""Values that nobody meant to give, for property tests. No text here is a hub id or a URL."""
+"""Hypothesis strategies for bad input. No text here is a hub id or a URL."""
 
 import copy
 import math
@@ -24,7 +24,7 @@ def any_value(keys=WORDS, leaves=SCALARS):
 
 @st.composite
 def damaged(draw, document, values):
-    """A copy of a map with one or two values replaced or removed, at any depth."""
+    """Draw a copy of a dict with one or two values replaced or removed, at any depth."""
     document = copy.deepcopy(document)
     for _ in range(draw(st.integers(1, 2))):
         holder = document
@@ -43,7 +43,7 @@ def damaged(draw, document, values):
 
 @st.composite
 def corrupted(draw, data, pieces):
-    """`data` with a few stretches replaced by some of `pieces`."""
+    """Draw `data` with a few slices replaced by some of `pieces`."""
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, len(data)))
         data = data[:start] + draw(st.sampled_from(pieces)) + data[start + draw(st.sampled_from([0, 0, 1, 4, 999])) :]
@@ -52,7 +52,7 @@ def corrupted(draw, data, pieces):
 
 @contextmanager
 def taken_or_refused():
-    """The only error allowed is a RequestError of one short line, which can be printed and sent."""
+    """Allow the block to succeed, or to raise a RequestError of one short line that can be printed and sent."""
     try:
         yield
     except RequestError as error:

@@ -1,3 +1,5 @@
+"""Constants and helpers that tests of every area use: stock diffusers as the reference, comparisons, and hooks."""
+
 import functools
 import re
 import threading
@@ -21,7 +23,7 @@ GENERATE = ["generate", "--model-path", "demo", "--device", "cpu", "--num-infere
 
 
 def blocks(page, language):
-    """The examples in a page of the docs."""
+    """Return the code blocks of one language in a page of the docs."""
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
@@ -33,7 +35,7 @@ def stock_pipeline(folder, pipeline=diffusers.DiffusionPipeline):
 
 
 def stock(pipe, seed, **call):
-    """The first output of stock diffusers: its pixels as stock rounds them, then its audio, whichever it has."""
+    """Run stock diffusers, and return its first output as arrays: 8-bit pixels, then audio, whichever it has."""
     output_type = "np" if "audio_end_in_s" in call else "pil"
     output = pipe(generator=torch.Generator().manual_seed(seed), output_type=output_type, **call)
     tracks = [output[name][0] for name in ("images", "frames", "audio", "audios") if name in output]
@@ -49,13 +51,13 @@ def same(ours, theirs):
 
 
 def close(ours, theirs):
-    """Equal but for the rounding of a batch."""
+    """Return whether two outputs are equal except for the rounding that batching causes."""
     peaks = (255 if b.dtype == np.uint8 else np.abs(b).max() for b in theirs)
     return len(ours) == len(theirs) > 0 and min(map(psnr, ours, theirs, peaks)) > 65
 
 
 def on_device(call, device):
-    """A pipeline takes its tensor arguments on the device of its weights."""
+    """Move a call's tensors to `device`, where a pipeline expects them."""
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), call)
 
 
@@ -64,7 +66,7 @@ def psnr(a, b, peak=255):
 
 
 def error_line(run):
-    """The one line of a failed command."""
+    """Return the error of a failed command, after checking that it is a single line."""
     assert run.status != 0
     assert len(run.err.splitlines()) == 1, run.err
     assert run.err.startswith("impasto: error: ")
@@ -73,7 +75,7 @@ def error_line(run):
 
 @contextmanager
 def watching(engine, on_call=None):
-    """Lists the real calls of an engine's denoisers, as the modules themselves see them."""
+    """Yield a list that collects the arguments of each forward call of an engine's denoisers."""
     calls = []
 
     def hook(module, args, kwargs):
@@ -90,7 +92,7 @@ def watching(engine, on_call=None):
 
 
 def together(engine, requests):
-    """Jobs that all reach the device at once."""
+    """Submit requests while the engine is blocked, so that they are all queued when it next schedules."""
     submitted = threading.Event()
 
     def hold(model, job):
@@ -105,7 +107,7 @@ def together(engine, requests):
 
 
 class Gate:
-    """Holds the device inside its nth denoiser call until it is opened."""
+    """A callback for `watching` that blocks the nth denoiser call until `opened` is set."""
 
     def __init__(self, nth):
         self.nth, self.reached, self.opened = nth, threading.Event(), threading.Event()
@@ -117,7 +119,7 @@ class Gate:
 
 
 def idle_stats(graph):
-    """A graph's figures, once no stage holds an earlier request."""
+    """Return a graph's stats, once no stage holds an earlier request."""
     deadline = time.monotonic() + 120
     while any(each["held"] for each in graph.stats().values()):
         assert time.monotonic() < deadline, graph.stats()

@@ -99,17 +99,17 @@ class Node:
         return self.alive and ray_node.session_of(pid) == self.process.pid
 
     def kill(self):
-        """All of its processes at once, as when a machine fails."""
+        """Kill all of the node's processes at once, as when a machine fails."""
         if self.alive:
             ray_node.kill_session(self.process.pid)
             self.process.communicate()
 
 
 class RayCluster:
-    """`nodes[0]` is the head, where whoever connects is attached: kill only the others."""
+    """A local Ray cluster. `nodes[0]` is the head, to which clients attach, so kill only the others."""
 
     def __init__(self, cpus=(2, 2), gpus=0, env=None):
-        """A node for each of `cpus`. `env` is laid over the nodes' environment."""
+        """Start a node for each of `cpus`. `env` overrides the nodes' environment."""
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, for the sockets' sake
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # with this, a head asks no metadata address
         self.nodes, self._env = [], env or {}
@@ -148,6 +148,6 @@ class RayCluster:
 
 @pytest.fixture(scope="module")
 def ray_cluster():
-    """Two nodes of two CPUs. A test that kills the second adds another."""
+    """Yield a cluster of two nodes with two CPUs each. A test that kills the second must add another."""
     with RayCluster() as cluster:
         yield cluster

@@ -13,7 +13,7 @@ import psutil
 
 
 def kill_session(leader):
-    """Stopped first, so that none of them can start another, or say goodbye."""
+    """Kill every process of a session. All are stopped first, so that none can start another or exit cleanly."""
     stopped = set()
     while found := {pid for pid in psutil.pids() if pid != os.getpid() and session_of(pid) == leader} - stopped:
         _signal(found, signal.SIGSTOP)

@@ -84,10 +84,10 @@ def test_an_engine_and_a_server_pick_from_their_default(plans, folder, tmp_path)
         assert (computed(results[0]), computed(results[2])) == (2, 8)
         named = tmp_path / "reversed.json"
         named.write_text(json.dumps({"version": 2, "plans": json.loads(plans.read_text())["plans"][-2::-1]}))
-        intake = ServingInputs(model.processor, options, {"low": str(named)}, Limits())
+        inputs = ServingInputs(model.processor, options, {"low": str(named)}, Limits())
 
         def served(**values):
-            plan = intake.admit(
+            plan = inputs.admit(
                 JobSpec(task="image", values=CALL | dict(quality="auto", lora=[]) | values)
             ).request.cache_plan
             return plan.steps, plan.speedup

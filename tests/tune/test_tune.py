@@ -18,8 +18,13 @@ from impasto import Engine, ImpastoWarning, Plan, Request, RequestError
 from impasto.accelerators.forecast.forecast import EVEN
 from impasto.cli.main import main
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
+<<<<<<< HEAD
 from impasto.tune import evaluate as bench_module
 from impasto.tune.evaluate import Evaluator, train_test_split
+=======
+from impasto.tune import evaluate
+from impasto.tune.evaluate import Evaluator, split
+>>>>>>> 176b514 (Say plainly what the tests' helpers do)
 from impasto.tune.fidelity import psnr as tuned_psnr
 from impasto.tune.search import admit_goal
 
@@ -31,15 +36,21 @@ STEPS = dict(num_inference_steps=16)
 TINY = ["--device", "cpu", "--prompt", "a fox", "two boats", "--height", 32, "--width", 32, "--max-sequence-length", 8]
 
 
-def bench_for(engine, **values):
+def evaluator_for(engine, **values):
     goal = admit_goal(engine.processor, values, [2], None)
+<<<<<<< HEAD
     bench = Evaluator(engine, goal.resolved, lambda label, done: None)
     bench.run_references()
     return bench
+=======
+    evaluator = Evaluator(engine, goal.call, lambda label, done: None)
+    evaluator.run_references()
+    return evaluator
+>>>>>>> 176b514 (Say plainly what the tests' helpers do)
 
 
 def last_latents(engine, **request):
-    """What each scheduler of a run returned last."""
+    """Return the last latents from each scheduler of a run."""
     last, run = {}, SchedulerCall.run
 
     def remembering(call, *args):
@@ -56,9 +67,9 @@ def last_latents(engine, **request):
     ("family", "scheduler", "settings"),
     [
         ("flux", None, {}),  # one call a step
-        ("sd3", None, {}),  # batched guidance
+        ("sd3", None, {}),  # batched CFG
         ("wan22-i2v", None, {}),  # two calls, two transformers, a multistep sampler, more channels in than out
-        ("ltx2", None, {}),  # three calls, tuple outputs, two schedulers, rescaled guidance
+        ("ltx2", None, {}),  # three calls, tuple outputs, two schedulers, rescaled CFG
         ("stableaudio-sde", None, {}),  # Brownian noise
         ("ddpm-variance", None, {}),  # a UNet, fresh noise, clipping, a learned variance
         ("flux", "FlowMatchEulerDiscreteScheduler", dict(stochastic_sampling=True)),
@@ -72,14 +83,14 @@ def test_a_plan_replays_what_was_fitted(family, scheduler, settings, engine, tmp
     model = engine(family, scheduler, **settings) if scheduler else engine(family)
     call = tiny.CALLS[family] | {"num_inference_steps": 12}
     outputs = dict(prompt=[call.pop("prompt"), "two boats"]) if "prompt" in call else dict(num_outputs_per_prompt=2)
-    bench = bench_for(model, diffusers_kwargs=call, **outputs)
-    fit = bench.fit(bench.steps // 3, EVEN)
-    candidate = bench.score_plan(fit, weighted=True)
+    evaluator = evaluator_for(model, diffusers_kwargs=call, **outputs)
+    fit = evaluator.fit(evaluator.steps // 3, EVEN)
+    candidate = evaluator.score_plan(fit, weighted=True)
     candidate.plan.save(tmp_path / "plan.json")
 
     def closeness(**cache):
         errors = []
-        for trajectory in bench.trajectories:
+        for trajectory in evaluator.trajectories:
             request = trajectory.request.given() | {"speedup": None}
             pairs = zip(last_latents(model, **request | cache), last_latents(model, **request), strict=True)
             errors += [psnr(ours, full, peak=1) for ours, full in pairs]
@@ -94,16 +105,16 @@ def test_a_plan_replays_what_was_fitted(family, scheduler, settings, engine, tmp
     ("family", "guidance", "gaps"),
     [("flux", {}, 0), ("wan21", dict(guidance_scale=4), 1), ("sd3", dict(guidance_scale=4), 1), ("ltx2", {}, 2)],
 )
-def test_each_guidance_branch_but_the_last_is_weighted(family, guidance, gaps, engine):
+def test_each_cfg_branch_but_the_last_is_weighted(family, guidance, gaps, engine):
     call = tiny.CALLS[family] | guidance | {"num_inference_steps": 6}
-    bench = bench_for(engine(family), prompt=[call.pop("prompt"), "two boats"], diffusers_kwargs=call)
-    for weights in bench.fit(2, EVEN).weights[3]:
+    evaluator = evaluator_for(engine(family), prompt=[call.pop("prompt"), "two boats"], diffusers_kwargs=call)
+    for weights in evaluator.fit(2, EVEN).weights[3]:
         assert [np.count_nonzero(own) for own in weights.branches] == ([gaps] * 2 if gaps else [])
 
 
-def test_weights_for_branches_are_set_aside_when_guidance_is_off(demo):
-    bench = bench_for(demo, prompt=PROMPTS[:2], num_inference_steps=8)
-    plan = bench.score_plan(bench.fit(4, EVEN), weighted=True).plan
+def test_weights_for_branches_are_ignored_when_cfg_is_off(demo):
+    evaluator = evaluator_for(demo, prompt=PROMPTS[:2], num_inference_steps=8)
+    plan = evaluator.score_plan(evaluator.fit(4, EVEN), weighted=True).plan
     with pytest.warns(ImpastoWarning):
         guided, unguided = (
             demo.generate(prompt=PROMPT, num_inference_steps=8, cache_plan=plan, true_cfg_scale=scale)
@@ -116,8 +127,8 @@ def test_weights_for_branches_are_set_aside_when_guidance_is_off(demo):
 def test_a_plan_is_the_sum_that_its_file_states(demo, folder, tmp_path):
     """The oracle: the stock pipeline, with the documented sum put into its scheduler."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)
-    bench, plan = bench_for(demo, prompt=PROMPTS[:2], num_inference_steps=8), tmp_path / "plan.json"
-    bench.score_plan(bench.fit(4, EVEN), weighted=True).plan.save(plan)
+    evaluator, plan = evaluator_for(demo, prompt=PROMPTS[:2], num_inference_steps=8), tmp_path / "plan.json"
+    evaluator.score_plan(evaluator.fit(4, EVEN), weighted=True).plan.save(plan)
     data, answers, history, step = json.loads(plan.read_text()), [], [], pipe.scheduler.step
     pipe.transformer.register_forward_hook(lambda module, args, output: answers.append(output[0]))
 
@@ -329,27 +340,38 @@ def test_no_prompt_or_seed_is_both_fitted_on_and_scored():
         train_test_split(Request(prompt=["a", "a"], seed=0))
 
 
+<<<<<<< HEAD
 def test_what_is_held_does_not_grow_with_the_latent(engine, monkeypatch):
     monkeypatch.setattr(bench_module, "_FIT_BYTES", 15 * 2**15)
     monkeypatch.setattr("impasto.tune.fit._VALUES_PER_RUN", 1)
+=======
+def test_memory_held_for_fitting_does_not_grow_with_the_latent(engine, monkeypatch):
+    monkeypatch.setattr(evaluate, "_FIT_BYTES", 15 * 2**15)
+    monkeypatch.setattr("impasto.tune.trajectory._VALUES_A_RUN", 1)
+>>>>>>> 176b514 (Say plainly what the tests' helpers do)
     call = tiny.CALLS["wan21"] | dict(prompt=list("abcdefgh"), height=128, width=128, num_frames=5, guidance_scale=1)
-    bench = bench_for(engine("wan21"), **call | dict(num_inference_steps=6))
-    assert [t.latent_values for t in bench.trajectories] == [2048] * 3
-    assert {len(kept) for t in bench.trajectories for kept in t.latents.values()} == {1024}
-    fit = bench.fit(2, EVEN)
-    assert bench.score_plan(fit, weighted=True).score.mean_psnr > bench.score_plan(fit, weighted=False).score.mean_psnr
+    evaluator = evaluator_for(engine("wan21"), **call | dict(num_inference_steps=6))
+    assert [t.latent_values for t in evaluator.trajectories] == [2048] * 3
+    assert {len(kept) for t in evaluator.trajectories for kept in t.latents.values()} == {1024}
+    fit = evaluator.fit(2, EVEN)
+    assert (
+        evaluator.score_plan(fit, weighted=True).score.mean_psnr
+        > evaluator.score_plan(fit, weighted=False).score.mean_psnr
+    )
 
 
 def test_psnr_does_not_wrap_around():
     black, white = ({"pixels": np.full((1, 2, 2, 3), level, np.uint8)} for level in (0, 255))
     assert tuned_psnr(black, white) == tuned_psnr(white, black) == 0
-    sound = np.array([[0.01, -0.01]], np.float32)
-    assert tuned_psnr(white | {"samples": sound * 0.9}, white | {"samples": sound}) == pytest.approx(20, abs=1e-3)
+    audio = np.array([[0.01, -0.01]], np.float32)
+    assert tuned_psnr(white | {"samples": audio * 0.9}, white | {"samples": audio}) == pytest.approx(20, abs=1e-3)
 
 
 def test_the_block_cache_is_a_candidate(cli, folder, monkeypatch):
     monkeypatch.setattr(
-        Evaluator, "score_plan", lambda *args, score=Evaluator.score_plan, **named: spoilt(score(*args, **named))
+        Evaluator,
+        "score_plan",
+        lambda *args, score=Evaluator.score_plan, **named: with_zero_psnr(score(*args, **named)),
     )
     command = ["--model-path", folder("flux"), *TINY, "--num-inference-steps", 12]
     assert "Wrote the block cache plan" in cli("tune", *command, "--speedup", 2).out
@@ -357,12 +379,12 @@ def test_the_block_cache_is_a_candidate(cli, folder, monkeypatch):
     assert "94 of 192 blocks" in cli("generate", *command, "--cache-plan", "plan.json").err
 
 
-def spoilt(candidate):
+def with_zero_psnr(candidate):
     return replace(candidate, score=candidate.score.model_copy(update={"mean_psnr": 0}))
 
 
 def test_a_block_cache_plans_mask_spans_both_transformers(engine):
     call = tiny.CALLS["wan22"] | dict(prompt=["a", "b"], num_inference_steps=20, height=32, width=32)
-    plan = bench_for(engine("wan22"), **call).score_block_cache(1.7, order=1).plan
+    plan = evaluator_for(engine("wan22"), **call).score_block_cache(1.7, order=1).plan
     skipped = engine("wan22").generate(cache_plan=plan, **call).metrics["steps_skipped"][0]
     assert set(range(20)) - set(skipped) == {*plan.computed, 7}  # the second takes over at step 7

@@ -15,7 +15,7 @@ __all__ = ["CAPACITY_VARIABLE", "State", "install", "install_in_children", "stat
 
 
 def install():
-    """Give this process the device, for good."""
+    """Install the simulated GPU in this process. It cannot be removed."""
     if not state.installed:
         state.installed = True
         cuda_api.install()

@@ -40,7 +40,7 @@ class Generator(metaclass=_AnyGenerator):
 
 
 class Event:
-    """It records the host's clock."""
+    """A CUDA event that records the host's clock."""
 
     def __init__(self, **_):
         self._seconds = 0.0
@@ -56,7 +56,7 @@ class Event:
 
 
 class Stream:
-    """It never has work waiting."""
+    """A CUDA stream that never has pending work."""
 
     def __init__(self, *_, **__):
         pass

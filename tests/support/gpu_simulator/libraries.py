@@ -14,7 +14,7 @@ def _keep_to_eager(comfy_kitchen):
 
 
 def _after_import(name, change):
-    """Importing it here would cost seconds in each process that never needs it."""
+    """Call `change` on a module once it is imported. Importing it here would cost seconds in every process."""
     if name in sys.modules:
         change(sys.modules[name])
         return

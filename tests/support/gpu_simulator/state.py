@@ -1,4 +1,4 @@
-"""What the simulated GPU holds and has counted."""
+"""The simulated GPU's memory use and counters."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ _OWN_FOLDERS = os.path.dirname(__file__), os.path.dirname(torch.__file__)
 
 @dataclass
 class State:
-    """Sizes are in bytes. A counter's keys are the lines of code, as `file:line`, that caused what it counts."""
+    """The simulated GPU's state. Sizes are in bytes, and `syncs` is keyed by the `file:line` that caused each."""
 
     capacity: int = int(os.environ.get(CAPACITY_VARIABLE, 24 * 2**30))
     capability: tuple[int, int] = (8, 9)
@@ -66,7 +66,7 @@ class State:
 
 
 def call_site():
-    """The innermost line that is neither torch's nor the simulator's."""
+    """Return the innermost `file:line` that is neither torch's nor the simulator's."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(tuple(folder + os.sep for folder in _OWN_FOLDERS)):
         frame = frame.f_back

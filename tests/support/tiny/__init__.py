@@ -127,5 +127,5 @@ def build(family, folder):
 
 
 def call_of(family, steps):
-    """A family's call, with this many steps. MiniMax-H3 counts the last sigma as one."""
+    """Return a family's call with this many steps. MiniMax-H3 counts the last sigma as one."""
     return ALL_CALLS[family] | {"num_inference_steps": steps + (family == "minimax-h3")}

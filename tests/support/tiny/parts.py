@@ -5,7 +5,7 @@ import torch
 
 
 def image_vae(model=D.AutoencoderKL, channels=(8,) * 4, latent_channels=4, **extra):
-    """Every level after the first halves the image, so the default gives one eighth of its size."""
+    """Build an image VAE. Each level after the first halves the image, so the default gives one eighth."""
     return model(
         down_block_types=["DownEncoderBlock2D"] * len(channels),
         up_block_types=["UpDecoderBlock2D"] * len(channels),
@@ -33,7 +33,7 @@ def flow(**extra):
 
 
 def without_zeros(model):
-    """Gates that start at zero would make every block an identity."""
+    """Randomize weights that start at zero, since zero gates would make every block an identity."""
     for weight in model.parameters():
         if not weight.any():
             torch.nn.init.normal_(weight, std=0.1)
