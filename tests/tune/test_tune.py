@@ -18,13 +18,8 @@ from impasto import Engine, ImpastoWarning, Plan, Request, RequestError
 from impasto.accelerators.forecast.forecast import EVEN
 from impasto.cli.main import main
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
-<<<<<<< HEAD
-from impasto.tune import evaluate as bench_module
-from impasto.tune.evaluate import Evaluator, train_test_split
-=======
 from impasto.tune import evaluate
-from impasto.tune.evaluate import Evaluator, split
->>>>>>> 176b514 (Say plainly what the tests' helpers do)
+from impasto.tune.evaluate import Evaluator, train_test_split
 from impasto.tune.fidelity import psnr as tuned_psnr
 from impasto.tune.search import admit_goal
 
@@ -38,15 +33,9 @@ TINY = ["--device", "cpu", "--prompt", "a fox", "two boats", "--height", 32, "--
 
 def evaluator_for(engine, **values):
     goal = admit_goal(engine.processor, values, [2], None)
-<<<<<<< HEAD
-    bench = Evaluator(engine, goal.resolved, lambda label, done: None)
-    bench.run_references()
-    return bench
-=======
-    evaluator = Evaluator(engine, goal.call, lambda label, done: None)
+    evaluator = Evaluator(engine, goal.resolved, lambda label, done: None)
     evaluator.run_references()
     return evaluator
->>>>>>> 176b514 (Say plainly what the tests' helpers do)
 
 
 def last_latents(engine, **request):
@@ -340,15 +329,9 @@ def test_no_prompt_or_seed_is_both_fitted_on_and_scored():
         train_test_split(Request(prompt=["a", "a"], seed=0))
 
 
-<<<<<<< HEAD
-def test_what_is_held_does_not_grow_with_the_latent(engine, monkeypatch):
-    monkeypatch.setattr(bench_module, "_FIT_BYTES", 15 * 2**15)
-    monkeypatch.setattr("impasto.tune.fit._VALUES_PER_RUN", 1)
-=======
 def test_memory_held_for_fitting_does_not_grow_with_the_latent(engine, monkeypatch):
     monkeypatch.setattr(evaluate, "_FIT_BYTES", 15 * 2**15)
-    monkeypatch.setattr("impasto.tune.trajectory._VALUES_A_RUN", 1)
->>>>>>> 176b514 (Say plainly what the tests' helpers do)
+    monkeypatch.setattr("impasto.tune.fit._VALUES_PER_RUN", 1)
     call = tiny.CALLS["wan21"] | dict(prompt=list("abcdefgh"), height=128, width=128, num_frames=5, guidance_scale=1)
     evaluator = evaluator_for(engine("wan21"), **call | dict(num_inference_steps=6))
     assert [t.latent_values for t in evaluator.trajectories] == [2048] * 3
