@@ -17,7 +17,7 @@ from impasto.options import ModelOptions
 from impasto.request import Request
 from impasto.runtime.interpreter import GRAPH_NEEDS
 from impasto.server.options import ServeOptions
-from impasto.server.pool.shares import graph_shares
+from impasto.server.pool.placement import graph_shares
 from impasto.server.protocol import Data
 
 _SERVICE = "impasto.server.worker.graph.service:GraphService"

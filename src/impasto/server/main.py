@@ -21,8 +21,8 @@ from impasto.server.logs import log, start_log
 from impasto.server.options import KEY_VARIABLE, ServeOptions
 from impasto.server.pool.autoscaler import Autoscaler
 from impasto.server.pool.metrics import Metrics
+from impasto.server.pool.placement import Layout, PlacementOf
 from impasto.server.pool.replica_pool import ReplicaPool
-from impasto.server.pool.shares import Layout, PlacementOf
 from impasto.server.protocol import Data
 from impasto.server.voices import VoiceStore
 from impasto.utils.files import reason

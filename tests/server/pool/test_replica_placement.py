@@ -6,7 +6,7 @@ from impasto import Engine
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.server.options import ServeOptions
-from impasto.server.pool.shares import engine_shares, one_replica
+from impasto.server.pool.placement import engine_shares, one_replica
 from impasto.server.worker.diffusion.load import replica_gpu_options
 
 from helpers import error_line
@@ -14,8 +14,8 @@ from helpers import error_line
 
 def test_on_ray_plans_are_sent_and_accelerator_files_are_only_made_absolute(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("impasto.server.pool.shares.connect", lambda address: None)
-    monkeypatch.setattr("impasto.server.pool.shares.start_log", lambda level: None)
+    monkeypatch.setattr("impasto.server.pool.placement.connect", lambda address: None)
+    monkeypatch.setattr("impasto.server.pool.placement.start_log", lambda level: None)
     for name in ("mine.py", "plan.json"):
         (tmp_path / name).touch()
     model = ModelOptions.parse({"model_path": "demo", "device": "cpu"})

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from impasto.server.errors import ApiError, unavailable
 from impasto.server.logs import log
 from impasto.server.pool.load_balancer import LoadBalancer
+from impasto.server.pool.placement import Layout
 from impasto.server.pool.replica import Attempt, MakeQuery, Replica, settle
 from impasto.server.pool.router import Router
-from impasto.server.pool.shares import Layout
 from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg
 
 

@@ -17,7 +17,7 @@ def test_nodes_with_their_own_addresses_reach_for_no_other():
     if not shutil.which("unshare") or subprocess.run([*SEAL, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no network namespace")
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    run = subprocess.run([*SEAL, sys.executable, HERE / "sealed.py"], env=env, stdout=subprocess.PIPE, timeout=120)
+    run = subprocess.run([*SEAL, sys.executable, HERE / "isolated_cluster.py"], env=env, stdout=subprocess.PIPE, timeout=120)
     seen = json.loads(run.stdout.splitlines()[-1])
     assert seen["control"] > 0
     assert seen["strays"] == 0

@@ -25,7 +25,7 @@ while True:
         with suppress(OSError):
             socket.getnameinfo((f"::ffff:{own_host()}", 0, 0, 0), socket.NI_NUMERICSERV)
     elif order == "start":
-        others = [place.start("errand", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in peer_launchers()]
+        others = [place.start("scripted_child", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in peer_launchers()]
     elif order == "pass":
         index, message = value
         ipc.write(others[index].channel, message)

@@ -34,7 +34,7 @@ with socket.socket() as sock:
     fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
 
 with RayCluster() as nodes, connect(nodes.address).reserve(2, cpus=2) as group:
-    children = [place.start("errand", None, {"PYTHONPATH": str(Path(__file__).parent)}) for place in group.places]
+    children = [place.start("scripted_child", None, {"PYTHONPATH": str(Path(__file__).parent)}) for place in group.places]
     for child in children:
         ipc.write(child.channel, ["look up", None])
         ipc.write(child.channel, ["describe", None])

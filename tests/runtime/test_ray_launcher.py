@@ -37,7 +37,7 @@ def cluster(nodes):
 
 
 def start(place, **env):
-    child = place.start("errand", None, ENV | env)
+    child = place.start("scripted_child", None, ENV | env)
     child.channel.settimeout(60)
     return child
 
@@ -113,7 +113,7 @@ def test_a_group_spans_nodes_and_its_first_child_starts_the_rest(nodes, cluster,
 
 def test_a_child_that_cannot_start_says_why(cluster):
     with cluster.reserve(1) as group:
-        child = group.places[0].start("errand", "/no/such/python", {})
+        child = group.places[0].start("scripted_child", "/no/such/python", {})
         assert child.wait() == 127
         assert "/no/such/python" in child.trouble
         assert child.channel.recv(1) == b""
@@ -132,7 +132,7 @@ def test_a_killed_owner_leaves_no_orphan_and_holds_no_room(nodes, cluster):
     script = f"""
 from impasto import wire
 from impasto.runtime.ray.connection import connect
-child = connect({nodes.address!r}).reserve(2, cpus=2).places[0].start("errand", None, {ENV!r})
+child = connect({nodes.address!r}).reserve(2, cpus=2).places[0].start("scripted_child", None, {ENV!r})
 wire.write(child.channel, ["hang", None])
 print(wire.read(child.channel)[0], flush=True)
 input()
