@@ -330,7 +330,7 @@ def test_an_impossible_split_is_refused_with_those_that_work(family, options, me
 
 def test_only_data_passes_between_ranks():
     data = [np.float32(2), torch.bfloat16, torch.Size([2]), Path("a"), {"b": (None, 1.5)}, Request(seed=1)]
-    *arrived, array = open_message(RankMessage([*data, np.eye(2)]).label, 0, "cpu")
+    *arrived, array = open_message(RankMessage([*data, np.eye(2)]).header, 0, "cpu")
     assert arrived == data and (array == np.eye(2)).all()
     for code in (os.getpid, subprocess.Popen):
         with pytest.raises(NotDataError):

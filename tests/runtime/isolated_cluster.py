@@ -13,7 +13,7 @@ from impasto.runtime.ray.connection import connect
 from ray_cluster import RayCluster, only_loopback
 
 
-def strays():
+def outside_attempts():
     """Connections and datagrams that had no route, and datagrams for a local name server."""
     rows = [line.split() for line in Path("/proc/net/snmp").read_text().splitlines()]
     counts = {
@@ -30,13 +30,16 @@ def strays():
 assert only_loopback()
 with socket.socket() as sock:
     sock.connect_ex(("127.0.0.1", 1))  # loopback is still down, so this shows that the count counts
-    control = strays()
+    control = outside_attempts()
     fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
 
-with RayCluster() as nodes, connect(nodes.address).reserve(2, cpus=2) as group:
-    children = [place.start("scripted_child", None, {"PYTHONPATH": str(Path(__file__).parent)}) for place in group.places]
+with RayCluster() as nodes, connect(nodes.address).reserve(2, cpus=2) as reservation:
+    children = [
+        launcher.start("scripted_child", None, {"PYTHONPATH": str(Path(__file__).parent)})
+        for launcher in reservation.launchers
+    ]
     for child in children:
-        ipc.write(child.channel, ["look up", None])
-        ipc.write(child.channel, ["describe", None])
-    hosts = sorted(ipc.read(child.channel)[0]["host"] for child in children)
-print(json.dumps({"control": control, "strays": strays() - control, "hosts": hosts}))
+        ipc.write(child.sock, ["look up", None])
+        ipc.write(child.sock, ["describe", None])
+    hosts = sorted(ipc.read(child.sock)[0]["host"] for child in children)
+print(json.dumps({"control": control, "outside_attempts": outside_attempts() - control, "hosts": hosts}))

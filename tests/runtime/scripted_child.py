@@ -1,4 +1,4 @@
-"""A child for the tests of places. It does as it is told over its channel."""
+"""A child process for the launcher tests, which carries out the commands that it reads from its socket."""
 
 import os
 import socket
@@ -12,34 +12,37 @@ from impasto.runtime.process import own_host, peer_launchers
 channel = socket.socket(fileno=int(sys.argv[1]))
 while True:
     try:
-        (order, value), _ = ipc.read(channel)
+        (command, value), _ = ipc.read(channel)
     except EOFError:
         sys.exit(0)
-    if order == "echo":
+    if command == "echo":
         ipc.write(channel, value)
-    elif order == "describe":
-        hosts = [place.host for place in peer_launchers()]
-        facts = {"pid": os.getpid(), "host": own_host(), "beside": hosts, "ray": "ray" in sys.modules}
+    elif command == "describe":
+        hosts = [launcher.host for launcher in peer_launchers()]
+        facts = {"pid": os.getpid(), "host": own_host(), "peer_hosts": hosts, "ray": "ray" in sys.modules}
         ipc.write(channel, facts | {"env": {name: os.environ.get(name) for name in value or ()}})
-    elif order == "look up":  # as torch's TCPStore does
+    elif command == "look up":  # as torch's TCPStore does
         with suppress(OSError):
             socket.getnameinfo((f"::ffff:{own_host()}", 0, 0, 0), socket.NI_NUMERICSERV)
-    elif order == "start":
-        others = [place.start("scripted_child", None, {"PYTHONPATH": os.environ["PYTHONPATH"]}) for place in peer_launchers()]
-    elif order == "pass":
+    elif command == "start":
+        peers = [
+            launcher.start("scripted_child", None, {"PYTHONPATH": os.environ["PYTHONPATH"]})
+            for launcher in peer_launchers()
+        ]
+    elif command == "pass":
         index, message = value
-        ipc.write(others[index].channel, message)
-        ipc.write(channel, ipc.read(others[index].channel)[0])
-    elif order == "kill":
-        others[value].kill()
-    elif order == "wait":
-        ipc.write(channel, others[value].wait())
-    elif order == "say":
+        ipc.write(peers[index].sock, message)
+        ipc.write(channel, ipc.read(peers[index].sock)[0])
+    elif command == "kill":
+        peers[value].kill()
+    elif command == "wait":
+        ipc.write(channel, peers[value].wait())
+    elif command == "say":
         print(value, file=sys.stderr)
         ipc.write(channel, None)
-    elif order == "fail":
+    elif command == "fail":
         ipc.write(channel, value)
         raise SystemExit("the last words")
-    elif order == "hang":
+    elif command == "hang":
         ipc.write(channel, os.getpid())
         time.sleep(600)

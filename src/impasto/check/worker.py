@@ -1,51 +1,72 @@
-"""The process in which `impasto check` runs its trials. Its arguments are a device, a folder and features.
+"""The process in which `impasto check` runs its trials, and its messages. Its argument is CHANNEL_FD.
 
-It writes lines of JSON: the machine or an error, and then each feature's `Outcome`. It ends early if a trial has
-broken the device's context, so that the others get a new one.
+It exits early if a trial has broken the device's context, so that the remaining trials get a new one.
 """
 
-import dataclasses
-import json
-import os
-import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from impasto.check.features import FEATURES
+from impasto.check.features import FEATURES, Outcome
 from impasto.errors import ImpastoError
+from impasto.runtime import child, ipc
 from impasto.utils.library_logs import held_logs, hush_imports, hush_progress_bars
+from impasto.utils.startup import fast_imports
+
+if TYPE_CHECKING:
+    import torch
 
 
-def main(device_name: str, folder: str, *names: str) -> None:
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+class CheckInit(ipc.Message):
+    """The command's only message: the features to try, and a folder for their files."""
 
-    def reply(**values: Any) -> None:
-        print(json.dumps(values), file=replies, flush=True)
+    device: str
+    folder: str
+    features: list[str]
 
+
+class MachineMsg(ipc.Message):
+    """The worker's first message, which describes the machine."""
+
+    lines: list[str]
+
+
+class OutcomeMsg(ipc.Message):
+    """The outcome of the next feature."""
+
+    outcome: Outcome
+
+
+FromChecker = MachineMsg | OutcomeMsg | child.Fatal
+
+
+def main() -> None:
+    (sock,) = child.attach()
+    init = child.read_or_exit(sock, CheckInit)
+    channel: ipc.Channel[CheckInit, FromChecker] = ipc.Channel(sock, CheckInit)
+    child.exit_after("parent", lambda: channel.dispatch(lambda _: None))
     hush_imports()
-    from impasto.check.machine import describe
-    from impasto.check.trials import Trials
-    from impasto.models.devices import choose_device
+    with fast_imports():
+        from impasto.check.machine import describe
+        from impasto.check.trials import Trials
+        from impasto.models.devices import choose_device
 
-    hush_progress_bars()
+        hush_progress_bars()
     try:
-        device = choose_device(device_name)
+        device = choose_device(init.device)
     except ImpastoError as error:
-        reply(error=str(error))
+        channel.send(child.Fatal(child.Failure(str(error))))
         return
-    trials = Trials(device, Path(folder))
-    reply(machine=describe(device, trials.precision))
+    trials = Trials(device, Path(init.folder))
+    channel.send(MachineMsg(describe(device, trials.precision)))
     with held_logs(), warnings.catch_warnings(action="ignore"):
-        for name in names:
-            outcome = trials.run(FEATURES[name])
-            reply(**dataclasses.asdict(outcome))
+        for name in init.features:
+            channel.send(OutcomeMsg(trials.run(FEATURES[name])))
             if not _works(device):
                 return
 
 
-def _works(device: Any) -> bool:
+def _works(device: "torch.device") -> bool:
     import torch
 
     try:
@@ -55,4 +76,4 @@ def _works(device: Any) -> bool:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

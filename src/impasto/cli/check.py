@@ -1,21 +1,20 @@
-"""`impasto check`. The trials run in a child process, so that one which crashes takes no other with it."""
+"""`impasto check`. The trials run in a child process, so that a crash fails only its own row."""
 
-import json
 import math
-import signal
-import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from impasto.check.features import FEATURES, Outcome
+from impasto.check.worker import CheckInit, FromChecker, OutcomeMsg
 from impasto.cli.flags import Parser
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.options import ModelOptions, WorkerOptions
-from impasto.runtime import interpreter
+from impasto.runtime import interpreter, ipc
+from impasto.runtime.child import Fatal
+from impasto.runtime.process import LocalProcess, cause_of
 
 _NAME_WIDTH = max(map(len, FEATURES))
 
@@ -45,49 +44,48 @@ def _report(names: list[str], device: str, python: str | None) -> int:
         interpreter.check_python(python, interpreter.ENGINE_NEEDS)
     outcomes: list[Outcome] = []
     while pending := names[len(outcomes) :]:
-        with _worker(python, device, pending) as replies:
-            first = next(replies)
-            if "machine" not in first:
-                raise ImpastoError(first.get("error") or f"no feature could be tried, as {first['note']}")
-            if not outcomes:
-                print(*first["machine"], "", _line("Feature", "Result", "PSNR", "Floor", "Note"), sep="\n")
-                print(_line("-" * _NAME_WIDTH, "-" * 7, "-" * 8, "-" * 5, "-" * 4), flush=True)
-            for name, reply in zip(pending, replies, strict=False):
-                outcomes.append(Outcome(**reply))
-                print(_row(name, outcomes[-1]), flush=True)
+        with closing(_run_worker(python, device, pending)) as messages:
+            for message in messages:
+                if isinstance(message, Fatal):
+                    raise ImpastoError(message.failure.message)
+                if isinstance(message, OutcomeMsg):
+                    print(_row(names[len(outcomes)], message.outcome), flush=True)
+                    outcomes.append(message.outcome)
+                    if len(outcomes) == len(names):
+                        break
+                elif not outcomes:
+                    print(*message.lines, "", _line("Feature", "Result", "PSNR", "Floor", "Note"), sep="\n")
+                    print(_line("-" * _NAME_WIDTH, "-" * 7, "-" * 8, "-" * 5, "-" * 4), flush=True)
     counts = Counter(outcome.result for outcome in outcomes)
     print(f"\n{counts['ok']} ok, {counts['FAILED']} failed, {counts['skipped']} skipped.")
     return int(counts["FAILED"] > 0)
 
 
-@contextmanager
-def _worker(python: str | None, device: str, names: list[str]) -> Iterator[Iterator[dict[str, Any]]]:
-    """The replies of a new worker. If it dies, the last is a failure that says how."""
+def _run_worker(python: str | None, device: str, names: list[str]) -> Generator[FromChecker, None, None]:
+    """Start a worker and yield its messages. If it dies during a trial, yield that trial's failure last."""
     with tempfile.TemporaryDirectory(prefix="impasto-check-") as folder, Path(folder, "log").open("w+b") as log:
-        command = interpreter.command(python, "impasto.check.worker", device, folder, *names)
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
-
-        def replies() -> Iterator[dict[str, Any]]:
-            lines = 0
-            for line in process.stdout or ():
-                if line.startswith(b"{"):  # an environment may print as it starts
-                    lines += 1
-                    yield json.loads(line)
-            if (status := process.wait()) or lines < 2:
-                log.seek(0)
-                yield {"result": "FAILED", "note": _cause_of_death(status, log.read().decode(errors="replace"))}
-
-        with process:
-            try:
-                yield replies()
-            finally:
-                process.kill()
-
-
-def _cause_of_death(status: int, log: str) -> str:
-    how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-    last_words = log.strip().splitlines()[-1:]
-    return ": ".join([f"the process {how}", *map(one_line, last_words)])
+        process = LocalProcess("impasto.check.worker", python, {}, output=log.fileno())
+        channel: ipc.Channel[FromChecker, CheckInit] = ipc.Channel(process.sock, FromChecker)
+        received = 0
+        try:
+            channel.send(CheckInit(device, folder, names))
+            with suppress(EOFError):
+                while True:
+                    yield channel.receive()
+                    received += 1
+            status = process.wait()
+        finally:
+            process.kill()
+            process.wait()
+            process.sock.close()
+        if status or received < 2:  # a clean exit after an outcome asks for a fresh process
+            log.seek(0)
+            ending = f"was killed ({cause_of(status)})" if status < 0 else f"exited with status {status}"
+            last_line = log.read().decode(errors="replace").strip().splitlines()[-1:]
+            note = ": ".join([f"the process {ending}", *map(one_line, last_line)])
+            if not received:
+                raise ImpastoError(f"no feature could be tried, as {note}")
+            yield OutcomeMsg(Outcome("FAILED", note=note))
 
 
 def _row(name: str, outcome: Outcome) -> str:
@@ -99,5 +97,5 @@ def _row(name: str, outcome: Outcome) -> str:
 
 
 def _line(name: str, result: str, psnr: str, floor: str, note: str) -> str:
-    """A row that reads well both in a terminal and as Markdown."""
+    """Format a row that reads well both in a terminal and as Markdown."""
     return f"| {name:{_NAME_WIDTH}} | {result:7} | {psnr:>8} | {floor:>5} | {note}".rstrip()

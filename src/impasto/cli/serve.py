@@ -41,11 +41,11 @@ def serve_options(values: Mapping[str, object], needs: Needs = ENGINE_NEEDS) -> 
 def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> None:
     from impasto.server.app import MEDIA_ROUTERS
     from impasto.server.main import serve
-    from impasto.server.pool.placement import engine_shares, one_replica
+    from impasto.server.pool.placement import one_replica, place_engine
 
     name, replica = model.served_model_name or public_name(model.model_path), one_replica(model, options)
     settings = engine_settings(replica, named_loras(defaults), options)
-    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, engine_shares(replica, model.gpu_ids, options, settings))
+    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, place_engine(replica, model.gpu_ids, options, settings))
 
 
 def named_loras(defaults: Request) -> Request:

@@ -17,7 +17,7 @@ from impasto.options import ModelOptions
 from impasto.request import Request
 from impasto.runtime.interpreter import GRAPH_NEEDS
 from impasto.server.options import ServeOptions
-from impasto.server.pool.placement import graph_shares
+from impasto.server.pool.placement import place_graph
 from impasto.server.protocol import Data
 
 _SERVICE = "impasto.server.worker.graph.service:GraphService"
@@ -98,14 +98,14 @@ def _serve_graph(source: str, values: Data, overrides: Data) -> None:
             raise RequestError("is for a diffusion model, which this graph is not; drop it", name)
     config = _load_checked(source, overrides)
     options = _with_ray_address(config, options)
-    shares = graph_shares(make_plan(config), options)
+    placement_of = place_graph(make_plan(config), options)
     from impasto.server.app import graph_routers
     from impasto.server.main import serve
 
     tasks, outputs = config.capabilities.tasks, config.capabilities.outputs
     name = str(values.get("served_model_name") or public_name(config.name or Path(source).stem))
     routers = graph_routers(tasks, speaks="speech" in tasks or "audio" in outputs)
-    serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers, shares)
+    serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers, placement_of)
 
 
 def _serve_split_engine(source: str, values: Data, overrides: Data) -> None:
@@ -119,7 +119,7 @@ def _serve_split_engine(source: str, values: Data, overrides: Data) -> None:
     if options.replicas[1] > 1 and (model.num_gpus or model.gpu_ids):
         field = "num_gpus" if model.num_gpus else "gpu_ids"
         raise RequestError("is not divided among a graph's replicas; give each stage its GPU", field)
-    shares = graph_shares(make_plan(config), options)
+    placement_of = place_graph(make_plan(config), options)
     defaults = named_loras(Request.parse(Request.pick(config.options)))
     if defaults.lora_nickname and "lora_nickname" not in config.options:
         overrides |= {"options": _merged_options(overrides, {"lora_nickname": defaults.lora_nickname})}
@@ -128,7 +128,7 @@ def _serve_split_engine(source: str, values: Data, overrides: Data) -> None:
 
     name = str(values.get("served_model_name") or model.served_model_name or public_name(model.model_path))
     settings = engine_settings(model, defaults, options) | {"graph": source, "overrides": overrides}
-    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, shares)
+    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, placement_of)
 
 
 def _merged_options(overrides: Data, engine: Data) -> Data:

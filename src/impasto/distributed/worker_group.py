@@ -1,223 +1,197 @@
-"""Rank 0's hold on the other ranks: it starts them, gives them orders, and sees at once when one is lost."""
+"""An engine's ranks, as rank 0 holds them: starting the workers, sending them calls, and failing fast at a loss."""
 
-import queue
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from impasto.distributed.dims import ParallelDims
 from impasto.distributed.message import RankMessage, open_message
-from impasto.distributed.process_group import Meeting, host_store, join_group, leave_group, open_store
+from impasto.distributed.process_group import create_store, join_group, leave_group
 from impasto.errors import GenerationError, ImpastoError, ModelError, one_line
-from impasto.runtime import ipc
+from impasto.runtime.child import Failure, Fatal
 from impasto.runtime.cores import threads_each
-from impasto.runtime.process import Launcher, LocalLauncher, ProcessHandle, cause_of, own_host, peer_launchers
+from impasto.runtime.process import EXIT_GRACE_SECONDS, cause_of, own_host, peer_launchers
+from impasto.runtime.rank_group import Pickled, RankGroup, Rendezvous
 from impasto.utils.temp_dir import PARENTS_FOLDER, PrivateTempDir
 from impasto.utils.tensors import synchronize
 
-_GRACE = 10  # seconds, for the ranks that work with one that raised to come back too
-_LAST_WORDS = 2  # seconds, for a lost rank's watcher to learn why
+Init = TypeVar("Init")
+
+_GRACE = 10  # seconds, for the ranks that work with one that raised to finish too
 
 
 class CutOffError(GenerationError):
-    """A rank was killed or is out of reach, which need not be the fault of any job."""
+    """A rank was killed or is unreachable, which need not be the fault of any job."""
 
 
 @dataclass(frozen=True)
-class WorkerInit:
-    """A follower's first message."""
+class WorkerInit(Generic[Init]):
+    """Rank 0's first message to a worker."""
 
     rank: int
-    split: ParallelDims
+    dims: ParallelDims
     device: torch.device
     host: str
-    meeting: Meeting
-    brief: Any
+    rendezvous: Rendezvous
+    model: Init  # what to load
 
 
-@dataclass
-class _Round:
-    couples: Sequence[Collection[int]] = ()  # of ranks that wait for one another
-    back: set[int] = field(default_factory=set)
+class WorkerGroup(RankGroup[Pickled, Pickled]):
+    """The worker processes of a multi-rank engine, with the process group that joins them to this one.
 
+    The first failure kills every worker, and is raised from then on. Call only `close`, `on_failure` and `error`
+    from threads other than the device's.
+    """
 
-class WorkerGroup:
-    """Once it is broken it stays so. `close` and the watchers aside, it is for the device's thread."""
-
-    def __init__(self, split: ParallelDims, devices: Sequence[torch.device], module: str, brief: Any) -> None:
-        """Each follower runs `module`, and is given `brief`."""
+    def __init__(self, dims: ParallelDims, devices: Sequence[torch.device], module: str, model_init: object) -> None:
+        """Start a process that runs `module` for each rank above 0, and send it a `WorkerInit`."""
         if dist.is_initialized():
             raise ImpastoError("this process is in a process group already; close its other engine, or use one rank")
-        self.split = split
+        super().__init__(dims.ranks, Pickled)
+        self._size = dims.ranks
         self.fault: ImpastoError | None = None
-        self.on_break: list[Callable[[ImpastoError], None]] = []  # called in order, before anyone else hears
+        self._listeners: list[Callable[[ImpastoError], None]] = []
         self._device = devices[0]
-        self._breaking = threading.RLock()
-        self._round = _Round()
+        self._failing = threading.RLock()
         self._joined = False
-        self._threads = torch.get_num_threads()
-        self._children: dict[int, ProcessHandle] = {}
-        self._inboxes: dict[int, queue.SimpleQueue[bytes | None]] = {}
-        self._watchers: list[threading.Thread] = []
+        self._original_threads = torch.get_num_threads()
         self._folder = PrivateTempDir("impasto-ranks-")
-        places: Sequence[Launcher] = peer_launchers() or [LocalLauncher()] * (split.ranks - 1)
-        meeting: Meeting = str(self._folder.path / "store")
-        self._store, meeting = host_store(own_host()) if peer_launchers() else (open_store(meeting), meeting)
-        here = {"OMP_NUM_THREADS": str(threads_each(split.ranks)), PARENTS_FOLDER: str(self._folder.path)}
-        env = {} if peer_launchers() else here
+        store, rendezvous = create_store(self._folder.path / "store")
+        self._store: Store | None = store
+        local_env = {"OMP_NUM_THREADS": str(threads_each(dims.ranks)), PARENTS_FOLDER: str(self._folder.path)}
         try:
-            with self._breaking:  # so that the loss of one ends those that start after it too
-                for rank, place in zip(range(1, split.ranks), places, strict=False):
-                    self._inboxes[rank], self._children[rank] = queue.SimpleQueue(), place.start(module, None, env)
-                    self._watchers.append(ipc.spawn(f"rank-{rank}", self._watch, rank))
-            for rank, place in zip(self._children, places, strict=False):
-                self._post(rank, RankMessage(WorkerInit(rank, split, devices[rank], place.host, meeting, brief)).label)
+            with self._failing:  # so that the loss of one worker also kills those that start after it
+                for rank in range(1, dims.ranks):
+                    self._start_rank(rank, module, None, {} if peer_launchers() else local_env)
+            for rank, launcher in zip(self._children, self._launchers, strict=False):
+                init = WorkerInit(rank, dims, devices[rank], launcher.host, rendezvous, model_init)
+                self._channels[rank].send(Pickled(RankMessage(init).header))
         except BaseException:
             self.close()
             raise
 
     def join(self) -> None:
+        """Join the process group as rank 0."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         elif not peer_launchers():
-            torch.set_num_threads(threads_each(self.split.ranks))
-        self.gather()  # each has started, since the rendezvous would wait long for one that has not
-        with self._in_step():
+            torch.set_num_threads(threads_each(self._size))
+        self.gather()  # every worker has started; the rendezvous would wait for hours on one that has not
+        with self._fatal_on_error():
+            assert self._store is not None
             self._joined = True
-            join_group(self._store, 0, self.split.ranks, self._device, own_host())
+            join_group(self._store, 0, self._size, self._device, own_host())
 
     def gather(self, ranks: Collection[int] | None = None) -> dict[int, Any]:
-        """The next answer of each."""
-        answers = {}
-        for rank in self._inboxes if ranks is None else ranks:
-            if self.fault or (label := self._inboxes[rank].get()) is None:
+        """Return the next reply of each of these workers, or of all."""
+        replies = {}
+        for rank in self._children if ranks is None else ranks:
+            if self.fault or (reply := self._next_reply(rank)) is None:
                 raise self.error()
-            with self._in_step():
-                answers[rank] = open_message(label, rank, self._device)
-        return answers
+            with self._fatal_on_error():
+                replies[rank] = open_message(reply.data, rank, self._device)
+        return replies
 
     def ask(
-        self, orders: Mapping[int, Any], own: Callable[[], Any] | None, couples: Sequence[Collection[int]] = ()
+        self, commands: Mapping[int, object], own: Callable[[], object] | None, coupled: Sequence[Collection[int]] = ()
     ) -> dict[int, Any]:
-        """Each rank's answer, or the exception that it raised. `own` is this rank's work meanwhile.
+        """Send commands to workers, run `own` meanwhile as rank 0, and return each rank's result or exception.
 
-        A NotDataError comes before anything is sent.
+        The ranks in each of `coupled` wait for one another. A NotDataError is raised before anything is sent.
         """
-        messages = {key: RankMessage(order) for key, order in {id(order): order for order in orders.values()}.items()}
-        self._round, answers = _Round(couples), {}
-        with self._in_step():
-            for rank, order in orders.items():
-                self._post(rank, messages[id(order)].label)
-            for rank, order in orders.items():
-                messages[id(order)].send_tensors(rank)
+        messages = {key: RankMessage(each) for key, each in {id(each): each for each in commands.values()}.items()}
+        results = {}
+        self._begin_step(coupled, _GRACE)
+        with self._fatal_on_error():
+            for rank, command in commands.items():
+                self._channels[rank].send(Pickled(messages[id(command)].header))
+            for rank, command in commands.items():
+                messages[id(command)].send_tensors(rank)
         if own is not None:
             try:
-                answers[0] = own()
+                results[0] = own()
             except Exception as error:
-                answers[0] = error
-                self._start_clock(0, one_line(error))
-                with self._in_step():
+                results[0] = error
+                self._rank_raised(0, Failure(one_line(error)))
+                with self._fatal_on_error():
                     synchronize(self._device)  # NCCL only queues a collective, so a rank is in step once it is idle
-            self._round.back.add(0)
-        return answers | self.gather(orders)
+            self._rank_finished(0)
+        return results | self.gather(commands)
 
-    def tell(self, order: Any) -> None:
-        """For every follower. It holds no tensor, and gets no answer."""
-        for rank in self._children:
-            self._post(rank, RankMessage(order).label)
+    def tell(self, command: object) -> None:
+        """Send every worker a command that holds no tensor and gets no reply."""
+        message = Pickled(RankMessage(command).header)
+        for channel in self._channels.values():
+            channel.send(message)
 
-    def listen_first(self, listener: Callable[[ImpastoError], None]) -> None:
-        """If it has broken already, the listener is told now."""
-        with self._breaking:
+    def on_failure(self, listener: Callable[[ImpastoError], None]) -> None:
+        """Call `listener` when the group fails, ahead of earlier listeners and waiting calls; or now, if it has."""
+        with self._failing:
             if self.fault:
                 listener(self.error())
             else:
-                self.on_break.insert(0, listener)
+                self._listeners.insert(0, listener)
 
     def error(self) -> ImpastoError:
-        with self._breaking:
+        """Return a copy of the group's failure, once the listeners have been called."""
+        with self._failing:
             assert self.fault is not None
             return type(self.fault)(str(self.fault))
 
     def close(self) -> None:
-        with self._breaking:
-            self.on_break = []
-            self._break(ImpastoError("the engine is closed; make a new one"))
-        for watcher in self._watchers:
-            if watcher is not threading.current_thread():
-                watcher.join()
+        with self._failing:
+            self._listeners = []
+            self._fail(ImpastoError("the engine is closed; make a new one"))
+        self._kill_followers()  # `_fail` has not yet, if one of its listeners is the caller
+        self._await_exits()
         if self._joined:
             self._joined = False
             leave_group(self._device)
-        torch.set_num_threads(self._threads)
+        torch.set_num_threads(self._original_threads)
         self._store = None
         self._folder.close()
 
-    def _post(self, rank: int, label: bytes) -> None:
-        with suppress(OSError):  # its watcher reports that
-            ipc.write(self._children[rank].channel, label)
-
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """A failure here leaves some rank waiting for ever."""
+    def _fatal_on_error(self) -> Iterator[None]:
+        """Fail the whole group if the block raises, as that leaves some rank waiting forever."""
         if self.fault:
             raise self.error()
         try:
             yield
         except Exception as error:
-            for watcher in self._watchers:
-                watcher.join(_LAST_WORDS / len(self._watchers))
-            self._break(_lost(f"the ranks lost touch ({one_line(error, 200)})", cut_off=True))
+            self._await_exits(EXIT_GRACE_SECONDS)  # if a worker has died, its exit status is the better explanation
+            self._fail(_lost(f"the ranks lost their connection ({one_line(error, 200)})", cut_off=True))
             raise self.error() from error
 
-    def _watch(self, rank: int) -> None:
-        child = self._children[rank]
-        reaper = ipc.spawn(f"rank-{rank}-end", child.wait)  # which hangs up, whoever else holds the channel
-        with suppress(EOFError):
-            while True:
-                kind, body = ipc.read(child.channel, tuple[str, bytes])[0]
-                if kind == "answer":
-                    self._round.back.add(rank)
-                    self._inboxes[rank].put(body)
-                elif kind == "raising":
-                    self._start_clock(rank, body.decode())
-                else:
-                    cause = f"rank {rank} {kind}: {body.decode()}"
-                    self._break(ModelError(cause) if kind == "could not load" else _lost(cause))
-        reaper.join(_LAST_WORDS)
-        child.kill()
-        status = child.wait()
-        self._break(_lost(f"rank {rank} died ({cause_of(status)})", cut_off=status == -signal.SIGKILL))
-        child.channel.close()
+    def _on_fatal(self, rank: int, report: Fatal) -> None:
+        if report.while_loading:
+            self._fail(ModelError(f"rank {rank} could not load: {report.failure.message}"))
+        else:
+            self._fail(_lost(f"rank {rank} failed: {report.failure.message}"))
 
-    def _start_clock(self, rank: int, cause: str) -> None:
-        """If all raise at the same place, the ranks are still in step, and only that call has failed."""
-        current = self._round
+    def _on_stuck(self, rank: int, failure: Failure) -> None:
+        self._fail(_lost(f"rank {rank} failed ({failure.message}) and left the others waiting"))
 
-        def check() -> None:
-            if any(rank in couple and not current.back.issuperset(couple) for couple in current.couples):
-                self._break(_lost(f"rank {rank} failed ({cause}) and left the others waiting"))
+    def _on_exit(self, rank: int, status: int) -> None:
+        self._fail(_lost(f"rank {rank} died ({cause_of(status)})", cut_off=status == -signal.SIGKILL))
 
-        timer = threading.Timer(_GRACE, check)
-        timer.daemon = True
-        timer.start()
-
-    def _break(self, fault: ImpastoError) -> None:
-        with self._breaking:
+    def _fail(self, fault: ImpastoError) -> None:
+        if self.fault:  # without the lock, which a listener may hold while its `close` waits for this thread
+            return
+        with self._failing:
             if self.fault:
                 return
             self.fault = fault
-            for listener in self.on_break:
+            for listener in self._listeners:
                 listener(self.error())
-            for rank, child in self._children.items():
-                child.kill()  # which also ends any wait for it in gloo
-                self._inboxes[rank].put(None)
+            self._kill_followers()
             if self._joined and self._device.type == "cuda":
                 self._joined = False
                 leave_group(self._device)

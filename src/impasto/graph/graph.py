@@ -15,8 +15,7 @@ from impasto.graph.config.graph_config import GraphConfig
 from impasto.graph.config.load import Source, load_config
 from impasto.graph.config.plan import PlacementPlan, ProcessPlan, make_plan
 from impasto.graph.coordinator.coordinator import Coordinator, Watcher
-from impasto.graph.coordinator.folder import SocketFolder
-from impasto.graph.coordinator.launcher import Site, ThisMachine
+from impasto.graph.coordinator.launcher import GraphLauncher, LocalGraphLauncher, SocketFolder
 from impasto.graph.coordinator.process import StageProcess
 from impasto.graph.handle import Chunk, Handle
 from impasto.graph.hooks import chosen, import_hook, importing
@@ -121,8 +120,8 @@ class Graph:
         stack.callback(folder.close)
         leaders = [process for process in self.plan.processes if process.tp_rank == 0]  # each starts its other ranks
         client_listener = folder.listen()
-        site = self._site(leaders, folder, client_listener.getsockname())
-        stack.callback(site.close)
+        launcher = self._launcher(leaders, folder, client_listener.getsockname())
+        stack.callback(launcher.close)
         stack.callback(coordinator.close)
         stack.callback(Port(client_listener, {CLIENT: coordinator}).close)
         graph_folder = [str(self.config.folder)] if self.config.folder else []
@@ -130,25 +129,23 @@ class Graph:
             spec = ProcessSpec(
                 stages=[stages[name] for name in process.stages],
                 memory_fractions={gpu: fraction for gpu, fraction in process.gpus.items() if fraction},
-                addresses=site.addresses,
+                addresses=launcher.addresses,
                 folder=str(folder.path),
                 import_path=[os.path.abspath(path) for path in graph_folder + ([] if process.python else sys.path)],
                 followers=self._followers(process),
             )
-            start = functools.partial(site.start, process, self._environment(process))
-            coordinator.processes.append(
-                StageProcess(site.localise(spec), start, coordinator, site.keeps_what_was_sent)
-            )
+            start = functools.partial(launcher.start, process, self._environment(process))
+            coordinator.processes.append(StageProcess(spec, start, launcher, coordinator))
         hellos = {name: Hello(CLIENT, name, stage.relay) for name, stage in stages.items()}
-        coordinator.start({name: SocketLink(site.addresses[name], hellos[name], site.dial) for name in stages})
+        coordinator.start({name: SocketLink(launcher.addresses[name], hellos[name], launcher.dial) for name in stages})
 
-    def _site(self, leaders: list[ProcessPlan], folder: SocketFolder, client: str) -> Site:
+    def _launcher(self, leaders: list[ProcessPlan], folder: SocketFolder, client: str) -> GraphLauncher:
         if self.config.ray_address is None:
-            return ThisMachine(leaders, folder, client)
+            return LocalGraphLauncher(leaders, folder, client)
         connect(self.config.ray_address)
-        from impasto.graph.coordinator.ray_launcher import OnRay
+        from impasto.graph.coordinator.ray_launcher import RayGraphLauncher
 
-        return OnRay(self.plan, self.config.ray_cpus or 1, client)
+        return RayGraphLauncher(self.plan, self.config.ray_cpus or 1, client)
 
     def _followers(self, leader: ProcessPlan) -> list[Follower]:
         return [

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from impasto.errors import RequestError, one_line
 
-Needs = Mapping[str, str]  # modules, and what pip calls them
+Needs = Mapping[str, str]  # required modules, and the package that pip installs for each
 
 STAGE_NEEDS: Needs = {"msgspec": "msgspec"}
 GRAPH_NEEDS: Needs = {
@@ -27,8 +27,8 @@ ENGINE_NEEDS: Needs = {
     **{name: name for name in ("accelerate", "diffusers", "greenlet", "psutil", "rich", "torch", "transformers")},
 }
 
-_OLDEST = [3, 11]
-_PATIENCE = 120
+_MIN_VERSION = [3, 11]
+_PROBE_TIMEOUT = 120
 _PROBE = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -45,24 +45,24 @@ print(json.dumps([sys.version_info[:2], missing, pins]))
 
 
 def command(python: str | None, module: str, *arguments: object) -> list[str]:
-    """With no `python`, this process's own."""
+    """Return the command that runs one of Impasto's modules in `python`, or else in this process's interpreter."""
     launcher = Path(__file__).absolute().with_name("launch.py")
     return [_find(python) if python else sys.executable, "-P", str(launcher), module, *map(str, arguments)]
 
 
 def check_python(python: str, needs: Needs, field: str = "worker_python") -> None:
-    """Refuse an interpreter that cannot run the work."""
-    cure = "give the Python of an environment, such as VENV/bin/python"
+    """Refuse an interpreter that does not start, is too old, or lacks one of `needs`."""
+    remedy = "give the Python of an environment, such as VENV/bin/python"
     try:
         probe = [_find(python), "-c", _PROBE, *needs]
-        answer = subprocess.run(probe, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PATIENCE, check=True)
-        version, missing, pins = json.loads(answer.stdout.splitlines()[-1])
+        done = subprocess.run(probe, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PROBE_TIMEOUT, check=True)
+        version, missing, pins = json.loads(done.stdout.splitlines()[-1])
     except OSError as error:
-        raise RequestError(f"cannot run {python} ({error.strerror or one_line(error)}); {cure}", field) from error
+        raise RequestError(f"cannot run {python} ({error.strerror or one_line(error)}); {remedy}", field) from error
     except (subprocess.SubprocessError, ValueError, IndexError, TypeError) as error:
-        raise RequestError(f"{python} does not answer as Python does; {cure}", field) from error
-    if version < _OLDEST:
-        found, oldest = ("{}.{}".format(*numbers) for numbers in (version, _OLDEST))
+        raise RequestError(f"{python} does not answer as Python does; {remedy}", field) from error
+    if version < _MIN_VERSION:
+        found, oldest = ("{}.{}".format(*numbers) for numbers in (version, _MIN_VERSION))
         raise RequestError(f"{python} is Python {found}; make its environment with {oldest} or newer", field)
     if missing:
         # Unless pip is told to keep the environment's own versions, it upgrades them or what they depend on.
@@ -71,6 +71,6 @@ def check_python(python: str, needs: Needs, field: str = "worker_python") -> Non
 
 
 def _find(python: str) -> str:
-    """Links are kept, since a virtual environment is known by where its link lies."""
+    """Return an absolute path. Symlinks are not resolved, as Python finds its virtual environment by the link."""
     path = os.path.expanduser(python)
     return os.path.abspath(shutil.which(path) or path)

@@ -1,4 +1,4 @@
-"""`python -P launch.py MODULE ARGS` runs a module of this very Impasto, in any environment.
+"""`python -P launch.py MODULE ARGS` runs a module of this copy of Impasto, in any Python environment.
 
 Putting the package's parent folder on the path would not do: it may be a site-packages, full of clashing versions.
 """

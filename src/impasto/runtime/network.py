@@ -10,7 +10,8 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_of(host: str) -> str:
-    wanted = "127.0.0.1" if is_loopback(host) else host  # its other addresses are not listed
+    """Return the name of the interface that has this address."""
+    wanted = "127.0.0.1" if is_loopback(host) else host  # the loopback interface lists no other address
     for name, addresses in psutil.net_if_addrs().items():
         if any(a.address == wanted for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):
             return name

@@ -1,103 +1,145 @@
-"""Starting one of Impasto's processes, with a private channel to it."""
+"""The parent's side of the runtime: starting a child process, watching it, and saying how it ended."""
 
 import os
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from impasto.runtime import interpreter, ipc
 from impasto.runtime.ray import peers
 
+EXIT_GRACE_SECONDS = 2  # for a child to exit once its socket is shut down, before it is killed
+_MAX_RESTART_DELAY = 60
+
 
 class ProcessHandle(Protocol):
-    """A module of Impasto's at work. Its argument is the channel's descriptor, and it ends when that closes."""
+    """A running child process, here or on a cluster. The child exits when `sock` is shut down."""
 
-    channel: socket.socket
-    trouble: str | None  # why it ended, where its status does not say
+    sock: socket.socket
+    location: dict[str, object]  # for stats: its "pid", and on a cluster its "node"
+    exit_reason: str | None  # why it ended, where its status does not say: its node was lost, for example
 
     def wait(self) -> int:
-        """Its exit status, or a signal's number negated. The channel is hung up by then."""
+        """Wait for the exit status, or a signal's number negated. After that, reading `sock` soon gives EOF."""
 
     def kill(self) -> None: ...
 
 
 class Launcher(Protocol):
-    """Room for one process."""
+    """Starts a child process in one place: on this machine, or in a bundle of a Ray placement group."""
 
     @property
     def host(self) -> str:
-        """The address at which the other places of its group reach it."""
+        """The address at which the other processes of its group reach the child."""
 
     def start(self, module: str, python: str | None, env: Mapping[str, str]) -> ProcessHandle:
-        """`env` is laid over the place's own environment."""
+        """Run `module` as a program, with `env` laid over that machine's environment."""
 
 
 class LocalLauncher:
+    """The `Launcher` for this machine."""
+
     host = "127.0.0.1"
 
     def start(self, module: str, python: str | None, env: Mapping[str, str]) -> ProcessHandle:
-        return LocalProcess(module, python, os.environ | dict(env))
+        return LocalProcess(module, python, env)
 
 
 class LocalProcess:
-    trouble: str | None = None
+    """A child process on this machine. Its first argument is the descriptor of the other end of `sock`."""
+
+    exit_reason: str | None = None
 
     def __init__(
         self,
         module: str,
         python: str | None,
         env: Mapping[str, str],
-        output: socket.socket | None = None,
-        *inherited: socket.socket,
+        *arguments: object,
+        inherited: Sequence[socket.socket] = (),
+        output: int | None = None,
+        new_session: bool = False,
     ) -> None:
-        printed = output.fileno() if output else None
-        self.channel, self._process = launch(module, python, env, inherited=inherited, stdout=printed, stderr=printed)
-        self.pid = self._process.pid
+        """`output` takes stdout and stderr. In a `new_session`, whatever the child has started is killed with it."""
+        self.sock, theirs = ipc.socket_pair()
+        try:
+            with theirs:
+                self._process = subprocess.Popen(
+                    interpreter.command(python, module, theirs.fileno(), *arguments),
+                    env=os.environ | dict(env),
+                    pass_fds=[sock.fileno() for sock in (theirs, *inherited)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=new_session,
+                )
+        except BaseException:
+            self.sock.close()
+            raise
+        self.pid, self._new_session = self._process.pid, new_session
+        self.location: dict[str, object] = {"pid": self.pid}
 
     def wait(self) -> int:
         status = self._process.wait()
-        with suppress(OSError):  # a process that it forked may still hold the other end
-            self.channel.shutdown(socket.SHUT_RD)
+        if self._new_session:
+            self.kill()
+        ipc.hang_up(self.sock, socket.SHUT_RD)  # a process that the child forked may still hold the other end
         return status
 
     def kill(self) -> None:
-        self._process.kill()
+        if self._new_session:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        else:
+            self._process.kill()
 
 
-def launch(
-    module: str,
-    python: str | None,
-    env: Mapping[str, str],
-    *arguments: object,
-    inherited: Sequence[socket.socket],
-    **options: Any,
-) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """A channel, and a process whose first argument is its other end. `options` are Popen's."""
-    channel, theirs = map(ipc.blocking, socket.socketpair())
-    try:
-        with theirs:
-            command = interpreter.command(python, module, theirs.fileno(), *arguments)
-            fds = [sock.fileno() for sock in (theirs, *inherited)]
-            return channel, subprocess.Popen(command, env=env, pass_fds=fds, stdin=subprocess.DEVNULL, **options)
-    except BaseException:
-        channel.close()
-        raise
+def watch(
+    process: ProcessHandle, channel: ipc.Channel[ipc.Incoming, ipc.Outgoing], handler: Callable[[ipc.Incoming], object]
+) -> int:
+    """Pass a child's messages to `handler`, on another thread, until the child has ended. Return its exit status.
+
+    A child that outlives its channel is killed after a grace period, so shutting down the socket stops any child. The
+    child's last messages are handled before this returns, unless the handler is stuck.
+    """
+    exited = threading.Event()
+
+    def read() -> None:
+        try:
+            channel.dispatch(handler)
+        finally:
+            if not exited.wait(EXIT_GRACE_SECONDS):
+                process.kill()
+
+    reader = ipc.spawn("child-messages", read)
+    status = process.wait()
+    exited.set()
+    reader.join(EXIT_GRACE_SECONDS)
+    ipc.hang_up(process.sock)
+    return status
 
 
-def peer_launchers() -> list[Launcher] | None:
-    """The further places that a cluster has set aside for this process's ranks. None if no cluster started it."""
-    setting = peers.setting()
-    return list(setting.places) if setting else None
-
-
-def own_host() -> str:
-    """The address at which the places beside this process reach it."""
-    setting = peers.setting()
-    return setting.host if setting else LocalLauncher.host
+def restart_delay(failures: int, first: float) -> float:
+    """Return the seconds to wait after so many failed starts in a row: none, `first`, then doubling up to a minute."""
+    return min(first * 2.0 ** min(failures - 1, 16), _MAX_RESTART_DELAY) if failures else 0
 
 
 def cause_of(status: int) -> str:
+    """Name an exit status, for the parentheses after "died": "exit status 3", or "Killed"."""
     return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
+
+
+def peer_launchers() -> list[Launcher] | None:
+    """Return the launchers that a cluster has reserved for this process's other ranks, or None off a cluster."""
+    link = peers.actor_link()
+    return list(link.launchers) if link else None
+
+
+def own_host() -> str:
+    """Return the address at which the other processes of its group reach this one."""
+    link = peers.actor_link()
+    return link.host if link else LocalLauncher.host

@@ -248,9 +248,6 @@ Query = AdmitMsg | StatsMsg | SleepMsg | WakeMsg
 ToWorker = FileChunkMsg | FileEndMsg | StartMsg | SubmitMsg | CancelMsg | Query
 FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | StagesMsg | StageDiedMsg
 
-decode_to_worker: Callable[[bytes], ToWorker] = msgspec.msgpack.Decoder(ToWorker).decode
-decode_from_worker: Callable[[bytes], FromWorker] = msgspec.msgpack.Decoder(FromWorker).decode
-
 
 class Service(Protocol):
     """What a worker serves: an engine or a graph. It is built from plain settings, and is warm once built."""
@@ -280,8 +277,3 @@ class Staged(Protocol):
 
     def watch(self, send: Callable[[StagesMsg | StageDiedMsg], None]) -> None:
         """Send the state of the stages now, and at each change."""
-
-
-def emitter(id: str, send: Callable[[EventMsg], None]) -> Emit:
-    """Return the function with which a service emits the events of one job."""
-    return lambda event: send(EventMsg(id, event))

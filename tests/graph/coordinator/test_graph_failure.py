@@ -23,7 +23,7 @@ import pytest
 
 from impasto import CancelledError, GenerationError, Graph, RequestError
 from impasto.graph import DeadlineError, StageDiedError
-from impasto.graph.worker.inbox import Ended
+from impasto.graph.worker.inbox import EndedRequests
 
 from graph_kit import LONG, gone, node, notes, pids, slots, until, until_idle
 
@@ -297,7 +297,7 @@ def test_an_idle_graph_never_wakes(base):
 
 
 def test_the_memory_of_ended_requests_empties_when_none_is_in_flight():
-    ended = Ended(floor=1)
+    ended = EndedRequests(floor=1)
     ended.add(3, floor=1)
     assert [number in ended for number in (1, 2, 3, 4)] == [False, False, True, False]
     ended.add(2, floor=4)  # these two ended on different threads, and are told out of order

@@ -152,8 +152,8 @@ def test_stages_that_share_a_gpu_get_the_same_one(nodes, tmp_path):
     python = tmp_path / "python"
     python.write_text(f"""#!{sys.executable}
 import json, os, pathlib, socket, sys, time
-from impasto import wire
-(spec, _), _ = wire.read(socket.socket(fileno=int(sys.argv[-1])))
+from impasto.runtime import ipc
+(spec, _), _ = ipc.read(socket.socket(fileno=int(sys.argv[-1])))
 (stage,) = spec["stages"]
 folder = pathlib.Path({str(tmp_path)!r})
 seen = os.getsid(0), os.environ["CUDA_VISIBLE_DEVICES"], stage["gpu"], stage["relay"]["device"]

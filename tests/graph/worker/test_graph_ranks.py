@@ -54,10 +54,13 @@ def test_a_split_mlp_equals_the_whole_one(mlp):
 
 
 def test_idle_ranks_use_no_cpu_and_listen_only_on_loopback(mlp):
+    def idle_for_a_second():
+        before = [sum(rank.cpu_times()[:2]) for rank in ranks]
+        time.sleep(1)
+        return all(sum(rank.cpu_times()[:2]) - used < 0.05 for rank, used in zip(ranks, before, strict=True))
+
     ranks = [psutil.Process(pid) for pid in mlp.run({"x": X})["pids"]]
-    before = [sum(rank.cpu_times()[:2]) for rank in ranks]
-    time.sleep(1)
-    assert all(sum(rank.cpu_times()[:2]) - used < 0.05 for rank, used in zip(ranks, before, strict=True))
+    until(idle_for_a_second)  # the request's clean-up may run into the first second; a rank that polls never passes
     assert {each.laddr.ip for rank in ranks for each in rank.net_connections()} == {"127.0.0.1"}
 
 

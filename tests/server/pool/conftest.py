@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from impasto.server.options import ServeOptions
-from impasto.server.pool.placement import Layout, Placement
+from impasto.server.pool.placement import Layout
 from impasto.server.pool.replica import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.supervisor import Placement
 from impasto.server.protocol import Completed, EventMsg, JobSpec, Outcome, ProgressEvent, Query, ReplyMsg
 
 

@@ -1,12 +1,14 @@
 """How GPUs and files are assigned to replicas, and the flags that are refused."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from impasto import Engine
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.server.options import ServeOptions
-from impasto.server.pool.placement import engine_shares, one_replica
+from impasto.server.pool.placement import one_replica, place_engine
 from impasto.server.worker.diffusion.load import replica_gpu_options
 
 from helpers import error_line
@@ -14,13 +16,15 @@ from helpers import error_line
 
 def test_on_ray_plans_are_sent_and_accelerator_files_are_only_made_absolute(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("impasto.server.pool.placement.connect", lambda address: None)
+    monkeypatch.setattr(
+        "impasto.server.pool.placement.connect", lambda address: SimpleNamespace(reserve=lambda *_: None)
+    )
     monkeypatch.setattr("impasto.server.pool.placement.start_log", lambda level: None)
     for name in ("mine.py", "plan.json"):
         (tmp_path / name).touch()
     model = ModelOptions.parse({"model_path": "demo", "device": "cpu"})
     settings = {"options": {"accelerator_path": ["mine.py"]}, "plans": {"low": "plan.json"}}
-    placement = engine_shares(model, None, ServeOptions(ray_address="auto"), settings)(0)
+    placement = place_engine(model, None, ServeOptions(ray_address="auto"), settings)(0)
     assert placement.settings["options"]["accelerator_path"] == [str(tmp_path / "mine.py")]
     assert [group.path for group in placement.files] == [tmp_path / "plan.json"]
 
@@ -29,7 +33,7 @@ def test_each_replica_has_its_own_gpus(monkeypatch):
     def devices(found, replicas, **load):
         monkeypatch.setattr("torch.cuda.device_count", lambda: found)
         model, options = ModelOptions.parse({"model_path": "demo"} | load), ServeOptions(dp_size=replicas)
-        placement_of = engine_shares(one_replica(model, options), model.gpu_ids, options, {})
+        placement_of = place_engine(one_replica(model, options), model.gpu_ids, options, {})
         return [
             replica_gpu_options(model.device, **placement_of(number).settings["gpus"]) for number in range(replicas)
         ]

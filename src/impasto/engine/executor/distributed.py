@@ -86,7 +86,7 @@ class DistributedExecutor(Executor):
         super().wake_up()
 
     def on_failure(self, callback: Callable[[ImpastoError], None]) -> None:
-        self._workers.listen_first(callback)
+        self._workers.on_failure(callback)
 
     def close(self) -> None:
         self._workers.close()

@@ -1,8 +1,7 @@
-"""A rank above 0: it holds the denoiser alone, and computes what rank 0 orders."""
+"""The worker of an engine's rank above 0, which holds only the denoiser."""
 
 import queue
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -16,49 +15,53 @@ from impasto.errors import one_line
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import out_of_memory
 from impasto.models.loading import DiffusersModel
+from impasto.runtime.child import Failure
+from impasto.runtime.rank_group import Pickled, Raised, WorkerChannel
 from impasto.utils.tensors import synchronize
 
 
 class DenoiserWorker:
-    def __init__(self, labels: queue.SimpleQueue[bytes], say: Callable[[str, bytes], None]) -> None:
-        self._labels, self._say = labels, say
-        summons: WorkerInit = open_message(labels.get(), 0, torch.device("cpu"))
-        brief: ModelInit = summons.brief
-        self._rank, self._device = summons.rank, summons.device
+    """Loads this rank's share of the denoiser, and passes rank 0's commands to a `ModelRunner`."""
+
+    def __init__(self, channel: WorkerChannel, commands: queue.SimpleQueue[Pickled]) -> None:
+        """Another thread fills `commands` from `channel`."""
+        self._channel, self._commands = channel, commands
+        init: WorkerInit[ModelInit] = open_message(commands.get().data, 0, torch.device("cpu"))
+        self._rank, self._device = init.rank, init.device
         torch.set_grad_enabled(False)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        checkpoint = Checkpoint(brief.options.model_copy(update={"device": str(self._device)}))
-        self._answer(None)
-        join_group(open_store(summons.meeting), self._rank, summons.split.ranks, self._device, summons.host)
-        parallel = ParallelState(summons.split, self._rank, self._device)
-        model = DiffusersModel(checkpoint, brief.loras, "denoise", {}, parallel.shard_weights)
+        checkpoint = Checkpoint(init.model.options.model_copy(update={"device": str(self._device)}))
+        self._reply(None)
+        join_group(open_store(init.rendezvous), self._rank, init.dims.ranks, self._device, init.host)
+        parallel = ParallelState(init.dims, self._rank, self._device)
+        model = DiffusersModel(checkpoint, init.model.loras, "denoise", {}, parallel.shard_weights)
         parallel.shard_sequences(model)
         self._runner = ModelRunner(model, parallel)
-        self._answer((checkpoint.fingerprint, model.precision))
+        self._reply((checkpoint.fingerprint, model.precision))
 
-    def obey(self) -> NoReturn:
+    def run(self) -> NoReturn:
         while True:
-            self._obey(open_message(self._labels.get(), 0, self._device))
+            self._on_command(open_message(self._commands.get().data, 0, self._device))
 
-    def _obey(self, order: ExecuteMsg | FreeRunMsg | SleepMsg) -> None:
-        if isinstance(order, FreeRunMsg):
-            self._runner.free_run(order)
+    def _on_command(self, command: ExecuteMsg | FreeRunMsg | SleepMsg) -> None:
+        if isinstance(command, FreeRunMsg):
+            self._runner.free_run(command)
             return
-        answer: Any = None
+        result: object = None
         try:
-            if isinstance(order, ExecuteMsg):
-                answer = self._runner.execute(order)
+            if isinstance(command, ExecuteMsg):
+                result = self._runner.execute(command)
             else:
-                self._runner.sleep(order)
+                self._runner.sleep(command)
         except Exception as error:
             text = f"{type(error).__name__}: {one_line(error)}"
-            answer = (torch.OutOfMemoryError if out_of_memory(error) else RuntimeError)(f"rank {self._rank}: {text}")
-            self._say("raising", text.encode())
+            result = (torch.OutOfMemoryError if out_of_memory(error) else RuntimeError)(f"rank {self._rank}: {text}")
+            self._channel.send(Raised(Failure(text)))
             synchronize(self._device)
-        self._answer(answer)
+        self._reply(result)
 
-    def _answer(self, answer: Any) -> None:
-        message = RankMessage(answer)
-        self._say("answer", message.label)
+    def _reply(self, result: object) -> None:
+        message = RankMessage(result)
+        self._channel.send(Pickled(message.header))
         message.send_tensors(0)

@@ -1,52 +1,36 @@
-"""The process of a rank above 0. Its argument is CHANNEL_FD, and it ends when rank 0 does."""
+"""The entry point of an engine's rank above 0. Its argument is CHANNEL_FD, and it exits when rank 0 does."""
 
 import logging
-import os
 import queue
-import signal
-import socket
-import sys
 import warnings
-from contextlib import suppress
 
 from impasto.errors import one_line
-from impasto.runtime import ipc
+from impasto.runtime import child, ipc
+from impasto.runtime.rank_group import Pickled, WorkerChannel
 from impasto.utils import library_logs
+from impasto.utils.startup import fast_imports
 from impasto.utils.temp_dir import remove_parents_folder
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # which reach the whole group, while rank 0 may want to finish
-        signal.signal(number, signal.SIG_IGN)
-    channel = ipc.blocking(socket.socket(fileno=int(sys.argv[1])))
-    channel.set_inheritable(False)
-    labels: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-
-    def listen() -> None:
-        with suppress(EOFError):
-            while True:
-                labels.put(ipc.read(channel, bytes)[0])
-        remove_parents_folder()
-        os._exit(0)
-
-    def say(kind: str, body: bytes) -> None:
-        with suppress(OSError):
-            ipc.write(channel, (kind, body))
-
-    listener = ipc.spawn("orders", listen)
-    # Rank 0 has said the same already.
+    (sock,) = child.attach()
+    channel: WorkerChannel = ipc.Channel(sock, Pickled)
+    commands: queue.SimpleQueue[Pickled] = queue.SimpleQueue()
+    receiver = child.exit_after("commands", lambda: channel.dispatch(commands.put), remove_parents_folder)
+    # Rank 0 gives the same warnings.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    what = "could not load"
+    worker = None
     try:
-        from impasto.engine.executor.worker import DenoiserWorker
+        with fast_imports():
+            from impasto.engine.executor.worker import DenoiserWorker
 
-        library_logs.hush_progress_bars()
-        follower, what = DenoiserWorker(labels, say), "failed"
-        follower.obey()
+            library_logs.hush_progress_bars()
+        worker = DenoiserWorker(channel, commands)
+        worker.run()
     except BaseException as error:
-        say(what, one_line(error).encode())
-    listener.join()  # to end now would have another rank report its lost connection first
+        channel.send(child.Fatal(child.Failure(one_line(error)), while_loading=worker is None))
+    receiver.join()  # on an exit now, another rank could report its lost connection before this cause arrives
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The caller's side of a running graph: its requests, and the processes that it keeps alive."""
+"""The client's side of a running graph: tracking its requests, and starting and supervising its stage processes."""

@@ -1,16 +1,15 @@
-"""The requests in flight: each is fed to the entry stage, and ended exactly once, here."""
+"""The coordinator, which tracks a graph's requests from submission to their single end."""
 
 import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from impasto.errors import CancelledError, GenerationError, ImpastoError, one_line
 from impasto.graph.coordinator.process import NoRoomError, StageDiedError, StageProcess
 from impasto.graph.handle import Chunk, DeadlineError, Handle, call_back
-from impasto.graph.spec import RelaySpec
+from impasto.graph.spec import DropMsg, RelaySpec
 from impasto.graph.transport.codec import Packed
 from impasto.graph.transport.link import PAYLOAD_LANE, Ack, Header, SocketLink
 from impasto.runtime import ipc
@@ -20,16 +19,23 @@ Watcher = Callable[[list[str], ImpastoError | None], object]
 
 @dataclass
 class _Flight:
+    """The state of one request in flight."""
+
     handle: Handle
     terminals: list[str]
-    named: bool  # terminal_stages_fn chose them, so each must answer
-    results: dict[str, Any] = field(default_factory=dict)
-    heard: set[str] = field(default_factory=set)
-    passed: set[str] = field(default_factory=set)  # the stages that have sent all that they will for it
-    over: threading.Event = field(default_factory=threading.Event)
+    all_required: bool  # terminal_stages_fn chose the terminals, so each must give a result
+    results: dict[str, object] = field(default_factory=dict)
+    answered: set[str] = field(default_factory=set)  # the terminals that have sent a result or a skip
+    passed: set[str] = field(default_factory=set)  # the stages that will send nothing more for it
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
 class Coordinator:
+    """Feeds requests to the entry stage, collects the terminal stages' results, and ends each request exactly once.
+
+    It runs in the client's process. It also enforces timeouts, and fails the requests that a dead process affects.
+    """
+
     relay = RelaySpec()
 
     def __init__(self, entry: str, terminals: list[str]) -> None:
@@ -38,13 +44,13 @@ class Coordinator:
         self._links: Mapping[str, SocketLink] = {}
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._timing = threading.Condition(self._lock)
-        self._next = 1
+        self._deadline_changed = threading.Condition(self._lock)
+        self._next_number = 1
         self._flights: dict[int, _Flight] = {}
         self._backlog: dict[int, Packed] = {}  # not yet sent to any stage
-        self._feeding = False  # one more is on its way, or waits for a credit
-        self._deadlines: dict[int, tuple[float, float]] = {}
-        self._refusal: ImpastoError | None = None  # why it takes no more requests
+        self._feeding = False  # one more request is being sent, or waits for a credit
+        self._deadlines: dict[int, tuple[float, float]] = {}  # each request's deadline and timeout
+        self._refusal: ImpastoError | None = None  # why the graph takes no more requests
         self._threads: list[threading.Thread] = []
         self._watchers: list[Watcher] = []
 
@@ -63,24 +69,25 @@ class Coordinator:
             self._changed.wait_for(lambda: self.healthy or self._refusal)
             if self._refusal:
                 raise self._refusal
-        self._threads = [ipc.spawn("feeder", self._feed), ipc.spawn("clock", self._watch_clock)]
+        self._threads = [ipc.spawn("feeder", self._feed), ipc.spawn("timeouts", self._enforce_timeouts)]
 
     def submit(
         self, packed: Packed, named: list[str] | None, timeout: float | None, listener: Callable[[Chunk], object] | None
     ) -> Handle:
+        """Queue a request. `named` lists the terminal stages that terminal_stages_fn chose, if it did."""
         with self._lock:
             if self._refusal:
                 raise type(self._refusal)(str(self._refusal))
             if shortage := self._shortage():
                 raise shortage
-            number, self._next = self._next, self._next + 1
+            number, self._next_number = self._next_number, self._next_number + 1
             handle = Handle(functools.partial(self._end, number), listener)
             self._flights[number] = _Flight(handle, named or self._terminals, named is not None)
             self._backlog[number] = packed
             self._changed.notify_all()
             if timeout is not None:
                 self._deadlines[number] = (time.monotonic() + timeout, timeout)
-                self._timing.notify()
+                self._deadline_changed.notify()
         return handle
 
     def refuse(self, error: ImpastoError) -> None:
@@ -89,7 +96,7 @@ class Coordinator:
             self._refusal = error
             numbers = list(self._flights)
             self._changed.notify_all()
-            self._timing.notify()
+            self._deadline_changed.notify()
         for number in numbers:
             self._end(number, error)
 
@@ -105,7 +112,8 @@ class Coordinator:
             if thread is not threading.current_thread():
                 thread.join(5)
 
-    def deliver(self, source: str, header: Header, value: Any, ack: Ack) -> None:
+    def deliver(self, source: str, header: Header, value: object, ack: Ack) -> None:
+        """Accept a stage's chunk, result or skip."""
         flight = self._flights.get(header.number)
         if flight and header.kind == "chunk":
             flight.handle._add(Chunk(source, value), ack)
@@ -113,12 +121,12 @@ class Coordinator:
         ack()
         if flight and header.kind in ("payload", "skip") and source in flight.terminals:
             with self._lock:
-                flight.heard.add(source)
+                flight.answered.add(source)
                 if header.kind == "payload":
                     flight.results[source] = value
-                answered = len(flight.heard) == len(flight.terminals)
-            if answered:
-                self._answer(header.number, flight)
+                complete = len(flight.answered) == len(flight.terminals)
+            if complete:
+                self._complete(header.number, flight)
 
     def fail(self, number: int, error: BaseException) -> None:
         self._end(number, error if isinstance(error, ImpastoError) else GenerationError(one_line(error)))
@@ -128,8 +136,9 @@ class Coordinator:
             flight.passed.add(stage)
 
     def first_unsent(self) -> int:
+        """Return the lowest request number that no stage has seen."""
         with self._lock:
-            return next(iter(self._backlog), self._next)
+            return next(iter(self._backlog), self._next_number)
 
     def watch(self, watcher: Watcher) -> None:
         with self._lock:
@@ -138,34 +147,35 @@ class Coordinator:
 
     def process_ready(self) -> None:
         with self._lock:
-            self._tell_watchers(self._shortage())
+            self._notify_watchers(self._shortage())
             self._changed.notify_all()
 
     def process_died(self, error: StageDiedError) -> None:
-        """A request that was sent may have lost a message with it, unless it had passed all of its stages."""
+        """Fail each sent request that had not passed all the dead process's stages: it may have lost a message."""
         with self._lock:
-            self._tell_watchers(error)
+            self._notify_watchers(error)
             sent = {number: flight for number, flight in self._flights.items() if number not in self._backlog}
             numbers = [number for number, flight in sent.items() if not flight.passed.issuperset(error.stages)]
         for number in numbers:
             self._end(number, error)
 
-    def process_stranded(self) -> None:
-        """A new node may never come, so nothing waits for one."""
+    def process_unplaced(self) -> None:
+        """Fail the waiting requests while the cluster lacks resources for a process, as a new node may never come."""
         with self._lock:
             if (error := self._shortage()) is None:
                 return
-            self._tell_watchers(error)
+            self._notify_watchers(error)
             numbers = list(self._backlog)
         for number in numbers:
             self._end(number, error)
 
     def process_lost(self, error: ImpastoError) -> None:
+        """Give up, as a process could not be started."""
         if self._refusal is None:
             self.refuse(GenerationError(f"{error}; load the graph again") if self._threads else error)
             with self._lock:
-                self._tell_watchers(error)
-                self._watchers.clear()  # news of another process would read as a recovery
+                self._notify_watchers(error)
+                self._watchers.clear()  # another process becoming ready would look like a recovery
 
     def _shortage(self) -> NoRoomError | None:
         return next((NoRoomError(text) for process in self.processes if (text := process.shortage)), None)
@@ -173,30 +183,31 @@ class Coordinator:
     def _down(self) -> list[str]:
         return [name for process in self.processes if not process.ready for name in process.stages]
 
-    def _tell_watchers(self, error: ImpastoError | None) -> None:
-        """With the lock held, so that they hear of changes in order."""
+    def _notify_watchers(self, error: ImpastoError | None) -> None:
+        """Call the watchers. The caller holds the lock, so that they see the changes in order."""
         for watcher in self._watchers:
             call_back(watcher, self._down(), error)
 
-    def _answer(self, number: int, flight: _Flight) -> None:
+    def _complete(self, number: int, flight: _Flight) -> None:
         results = {name: flight.results[name] for name in flight.terminals if name in flight.results}
         missing = ", ".join(name for name in flight.terminals if name not in results)
-        if missing and (flight.named or not results):
-            cure = "make the routes, stream_done_to_fn and terminal_stages_fn agree"
-            self._end(number, GenerationError(f"the request never reached the terminal stage {missing}; {cure}"))
+        if missing and (flight.all_required or not results):
+            remedy = "make the routes, stream_done_to_fn and terminal_stages_fn agree"
+            self._end(number, GenerationError(f"the request never reached the terminal stage {missing}; {remedy}"))
         else:
             self._end(number, None, results if len(flight.terminals) > 1 else results[flight.terminals[0]])
 
-    def _end(self, number: int, error: BaseException | None, value: Any = None) -> bool:
+    def _end(self, number: int, error: BaseException | None, value: object = None) -> bool:
+        """End a request in every stage, and settle its handle. Returns False if it had ended already."""
         with self._lock:
             if (flight := self._flights.pop(number, None)) is None:
                 return False
             self._backlog.pop(number, None)
             self._deadlines.pop(number, None)
-            floor = next(iter(self._flights), self._next)  # every request below it is over
-        flight.over.set()
+            floor = next(iter(self._flights), self._next_number)  # every request below this has ended
+        flight.ended.set()
         for process in self.processes:
-            process.tell("drop", number, floor)
+            process.send(DropMsg(number, floor))
         if link := self._links.get(self._entry):
             link.credits.wake()
         flight.handle._settle(value, error)
@@ -216,16 +227,16 @@ class Coordinator:
             self._feeding = True
         try:
             for name in (name for process in self.processes for name in process.wants_request):
-                self._links[name].send(Header("request", number, flight.handle.id), packed, flight.over)
+                self._links[name].send(Header("request", number, flight.handle.id), packed, flight.ended)
             self._links[self._entry].send(
-                Header("payload", number, flight.handle.id, PAYLOAD_LANE), packed, flight.over
+                Header("payload", number, flight.handle.id, PAYLOAD_LANE), packed, flight.ended
             )
         except Exception as error:
             self.fail(number, error)
         self._feeding = False
         return True
 
-    def _watch_clock(self) -> None:
+    def _enforce_timeouts(self) -> None:
         while True:
             with self._lock:
                 if self._refusal:
@@ -234,6 +245,6 @@ class Coordinator:
                 late = {number: limit for number, (when, limit) in self._deadlines.items() if when <= now}
                 if not late:
                     soonest = min(self._deadlines.values(), default=None)
-                    self._timing.wait(min(soonest[0] - now, threading.TIMEOUT_MAX) if soonest else None)
+                    self._deadline_changed.wait(min(soonest[0] - now, threading.TIMEOUT_MAX) if soonest else None)
             for number, limit in late.items():
                 self._end(number, DeadlineError(f"the request took over {limit:g} s, and was stopped; allow it longer"))

@@ -1,60 +1,83 @@
-"""Where a graph's processes run, and how its edges find them. This is the site without a cluster."""
+"""Starting and reaching a graph's processes: the interface, and its implementation for one machine."""
 
 import os
-import signal
 import socket
+import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Protocol
+from pathlib import Path
 
+from impasto.errors import RequestError
 from impasto.graph.config.plan import ProcessPlan
-from impasto.graph.coordinator.folder import SocketFolder
 from impasto.graph.spec import CLIENT, ProcessSpec
 from impasto.graph.transport.link import dial_path
-from impasto.runtime.process import launch
+from impasto.runtime import ipc
+from impasto.runtime.process import LocalProcess, ProcessHandle
+from impasto.utils.files import reason
+from impasto.utils.temp_dir import PrivateTempDir
 
-WORKER = "impasto.graph.worker.main"
-
-
-class Life(Protocol):
-    """One run of a stage's process."""
-
-    channel: socket.socket
-
-    @property
-    def whereabouts(self) -> dict[str, Any]:
-        """For the stages' figures."""
-
-    @property
-    def trouble(self) -> str | None:
-        """Why it ended, where its status does not say."""
-
-    def shortage(self) -> str | None:
-        """What it lacks, if there is no room for it just now. It starts once there is."""
-
-    def wait(self) -> int: ...
-
-    def kill(self) -> None:
-        """With whatever its stages started."""
+STAGE_MODULE = "impasto.graph.worker.main"
+_PREFIX = "impasto-graph-"
+_MAX_BASE_BYTES = 103 - len(f"/{_PREFIX}12345678/999")  # a socket's path has 103 bytes on macOS, and 107 on Linux
 
 
-class Site(Protocol):
+class SocketFolder:
+    """A folder that only its owner can open, with a path short enough for Unix sockets, and the listeners in it."""
+
+    def __init__(self, base: Path | None) -> None:
+        if base is None:
+            base = Path(tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _MAX_BASE_BYTES else "/tmp")
+        base, field = base.absolute(), "endpoints.base_path"
+        if len(os.fsencode(base)) > _MAX_BASE_BYTES:
+            raise RequestError(f"{base} is too long for sockets; give one of at most {_MAX_BASE_BYTES} bytes", field)
+        try:
+            base.mkdir(parents=True, exist_ok=True)
+            self._folder = PrivateTempDir(_PREFIX, base)
+        except OSError as error:
+            raise RequestError(f"cannot make a folder in {base} ({reason(error)}); choose another", field) from error
+        self.path = self._folder.path
+        self._listeners: list[socket.socket] = []
+
+    def listen(self) -> socket.socket:
+        listener = ipc.blocking(socket.socket(socket.AF_UNIX))
+        self._listeners.append(listener)
+        listener.bind(str(self.path / str(len(self._listeners))))
+        listener.listen()
+        return listener
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        self._folder.close()
+
+
+class GraphLauncher(ABC):
+    """Starts a graph's processes and opens sockets to them: on this machine, or on a Ray cluster."""
+
     addresses: dict[str, str]  # by stage
-    keeps_what_was_sent: bool  # a message outlives its sender
+    keeps_what_was_sent: bool  # a message that was sent still arrives if its sender dies
 
-    def localise(self, spec: ProcessSpec) -> ProcessSpec:
-        """In the terms of the machine that will run it."""
+    @abstractmethod
+    def start(self, process: ProcessPlan, env: Mapping[str, str]) -> ProcessHandle:
+        """Start a stage process, without waiting for it. Killing it also kills whatever its stages started."""
 
-    def start(self, process: ProcessPlan, env: Mapping[str, str]) -> Life:
-        """Does not wait. `env` is laid over the machine's own."""
-
+    @abstractmethod
     def dial(self, address: str) -> socket.socket: ...
 
-    def close(self) -> None: ...
+    def localize(self, spec: ProcessSpec) -> ProcessSpec:
+        """Translate a spec's GPU numbers and paths for the machine that will run it."""
+        return spec
+
+    def shortage(self) -> str | None:
+        """Describe what the cluster lacks, if it cannot place the graph just now. Processes start once it can."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 (only a cluster has anything to release)
+        """Release the graph's resources."""
 
 
-class ThisMachine:
-    """A listener outlives its process, so an edge to one that is starting again just waits."""
+class LocalGraphLauncher(GraphLauncher):
+    """Runs a graph on this machine. It holds each process's listener, so connections wait while one restarts."""
 
     keeps_what_was_sent = True
 
@@ -64,38 +87,10 @@ class ThisMachine:
             name: self._listeners[process.stages[0]].getsockname() for process in leaders for name in process.stages
         }
 
-    def localise(self, spec: ProcessSpec) -> ProcessSpec:
-        return spec
-
-    def start(self, process: ProcessPlan, env: Mapping[str, str]) -> Life:
-        return _Session(process.python, os.environ | dict(env), self._listeners[process.stages[0]])
+    def start(self, process: ProcessPlan, env: Mapping[str, str]) -> ProcessHandle:
+        sock = self._listeners[process.stages[0]]
+        # In a session of its own, so that Ctrl-C reaches the coordinator alone.
+        return LocalProcess(STAGE_MODULE, process.python, env, sock.fileno(), inherited=[sock], new_session=True)
 
     def dial(self, address: str) -> socket.socket:
         return dial_path(address)
-
-    def close(self) -> None:
-        """The folder closes the listeners."""
-
-
-class _Session:
-    """In a session of its own, so that Ctrl-C reaches the coordinator alone."""
-
-    trouble = None
-
-    def __init__(self, python: str | None, env: Mapping[str, str], listener: socket.socket) -> None:
-        self.channel, self._process = launch(
-            WORKER, python, env, listener.fileno(), inherited=[listener], start_new_session=True
-        )
-        self.whereabouts = {"pid": self._process.pid}
-
-    def shortage(self) -> None:
-        return None
-
-    def wait(self) -> int:
-        status = self._process.wait()
-        self.kill()
-        return status
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)

@@ -13,7 +13,7 @@ from impasto.graph.transport.link import REPLY, Frame, Hello, MessageHandler
 from impasto.graph.transport.relay import Peer, RelayReceiver, import_backend
 from impasto.graph.transport.tensors import Tensor
 from impasto.runtime import ipc
-from impasto.runtime.ray import tunnel_client
+from impasto.runtime.ray import peers
 
 
 class Port:
@@ -43,7 +43,7 @@ class Port:
     def _accept(self) -> None:
         while not self._closed:
             try:
-                sock = ipc.blocking(self._listener.accept()[0] if self._listener else tunnel_client.answer())
+                sock = ipc.blocking(self._listener.accept()[0] if self._listener else peers.accept())
             except EOFError:
                 return
             except OSError:

@@ -1,1 +1,1 @@
-"""What runs in a stage's process."""
+"""The inside of a stage process: building its stages, queueing and running their requests, and sending results."""

@@ -1,4 +1,4 @@
-"""From a stage's description to the callable and the hooks that do its work."""
+"""Building a stage from its spec: importing its factory and hooks, validating them, and calling the factory."""
 
 import functools
 import inspect
@@ -12,8 +12,8 @@ from impasto.graph.api import Settings, settings_of
 from impasto.graph.hooks import import_hook
 from impasto.graph.spec import StageSpec
 
-Function = Callable[..., Any]
-_HOOKS = {
+Function = Callable[..., Any]  # the user's code
+_HOOK_PARAMETERS = {
     "route_fn": ("request_id", "output"),
     "wait_for_fn": ("request_id", "from_stage", "payload"),
     "merge_fn": ("payloads",),
@@ -23,16 +23,18 @@ _HOOKS = {
 
 
 @dataclass(frozen=True)
-class Code:
-    """All that a stage imports. Nothing has been called yet."""
+class StageCode:
+    """A stage's imported functions. The factory has its arguments bound, but has not been called."""
 
-    factory: functools.partial[Any]
+    factory: Function
     hooks: dict[str, Function]
     projections: dict[str, Function]
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltStage:
+    """The function that a stage's factory returned, and how it is to be called."""
+
     call: Function
     settings: Settings
     takes_chunks: bool
@@ -40,10 +42,11 @@ class Built:
     stats: Function | None
 
 
-def import_code(spec: StageSpec, folder: Path | None = None) -> Code:
+def import_code(spec: StageSpec, folder: Path | None = None) -> StageCode:
+    """Import a stage's factory and hooks, and validate their signatures. Modules in `folder` come first."""
     field = f"stages.{spec.name}"
     factory = import_hook(spec.factory, f"{field}.factory", folder)
-    code = Code(
+    code = StageCode(
         functools.partial(factory, **_arguments(spec, factory)),
         {name: import_hook(path, f"{field}.{name}", folder) for name, path in spec.hooks.items()},
         {name: import_hook(path, f"{field}.project_payload", folder) for name, path in spec.projections.items()},
@@ -57,22 +60,23 @@ def import_code(spec: StageSpec, folder: Path | None = None) -> Code:
 
 def _check_hook(hook: Function, name: str, owner: str) -> None:
     try:
-        inspect.signature(hook).bind(*_HOOKS[name])
+        inspect.signature(hook).bind(*_HOOK_PARAMETERS[name])
     except TypeError:
-        cause = f"is called with ({', '.join(_HOOKS[name])}), but takes {inspect.signature(hook)}"
+        cause = f"is called with ({', '.join(_HOOK_PARAMETERS[name])}), but takes {inspect.signature(hook)}"
         raise RequestError(f"{cause}; change its parameters", f"{owner}.{name}") from None
     except ValueError:  # some built-in functions have no signature
         pass
 
 
-def build(spec: StageSpec, code: Code) -> Built:
+def build(spec: StageSpec, code: StageCode) -> BuiltStage:
+    """Call the factory, and refuse a result that cannot run as this stage."""
     call = code.factory()
     field = f"stages.{spec.name}.factory"
     if not callable(call):
         raise RequestError(f"{spec.factory} returned a {type(call).__name__}; return a function of the payload", field)
     named, stats = _parameters(call), getattr(call, "stats", None)
     settings = settings_of(call) or settings_of(code.factory) or Settings()
-    built = Built(call, settings, "chunks" in named, "context" in named, stats if callable(stats) else None)
+    built = BuiltStage(call, settings, "chunks" in named, "context" in named, stats if callable(stats) else None)
     if spec.streamers and not built.takes_chunks:
         raise RequestError(f"{', '.join(spec.streamers)} streams to this stage; give it a `chunks` parameter", field)
     if built.settings.batch and (built.takes_chunks or inspect.isgeneratorfunction(call)):
@@ -92,7 +96,8 @@ def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _arguments(spec: StageSpec, factory: Function) -> dict[str, Any]:
+def _arguments(spec: StageSpec, factory: Function) -> dict[str, object]:
+    """Return the factory's arguments: its `factory_args`, and those standard ones that it names as parameters."""
     parameters, field = _parameters(factory), f"stages.{spec.name}"
     named = {
         name: each for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
@@ -107,7 +112,7 @@ def _arguments(spec: StageSpec, factory: Function) -> dict[str, Any]:
         "total_gpu_memory_fraction": spec.memory_fraction,
         "mem_fraction_static": spec.static_fraction,
     }
-    arguments = {
+    arguments: dict[str, object] = {
         name: value
         for name, value in offered.items()
         if name in named and (value is not None or (name != "model_path" and named[name].default is named[name].empty))

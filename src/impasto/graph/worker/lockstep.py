@@ -1,52 +1,101 @@
-"""What the ranks of a tensor-parallel stage have in common: their group, their messages and their steps."""
+"""The protocol between the ranks of a tensor-parallel stage.
 
+A step is a call, or a generator's run to its next `yield`. All ranks take each step together, and report how it ended.
+Unless it ended alike in all of them, a collective may be half done, so the whole group is restarted.
+"""
+
+import functools
 import inspect
-import socket
 import threading
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
-from typing import Any, Literal
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, Never
 
 from msgspec import Struct
 
-from impasto.graph.spec import Failure, RelaySpec, StageSpec
-from impasto.graph.transport.codec import Packed, unpack
-from impasto.graph.transport.tensors import Layout, from_bytes, to_bytes
-from impasto.graph.worker.failure import failure_of
-from impasto.runtime import ipc
+from impasto.graph.api import Context
+from impasto.graph.spec import StageSpec
+from impasto.graph.transport.tensors import Layout
+from impasto.graph.worker.common import to_failure
+from impasto.graph.worker.factory import BuiltStage
+from impasto.runtime.child import Failure
+from impasto.runtime.ipc import Message
+from impasto.runtime.rank_group import Rendezvous
 
-How = Literal["returned", "made a generator", "yielded", "raising", "raised", "broke"]
-Step = Callable[[], tuple[How, Any]]
+if TYPE_CHECKING:
+    from torch.distributed import Store  # type: ignore[attr-defined]
+
+Ending = Literal["returned", "made a generator", "yielded", "raised"]
+StageGenerator = Generator[object, Never, object]
+# Takes a topic and a way to read a value. Rank 0 reads and broadcasts it; a follower returns what rank 0 read.
+Share = Callable[[str, Callable[[], object]], Any]
 
 
-class RankSpec(Struct):
+class FollowerInit(Struct):
+    """Rank 0's first message to a follower."""
+
     stage: StageSpec
     memory_fractions: dict[int, float]
     import_path: list[str]
-    meeting: str | tuple[str, int]  # a file, or for ranks on several machines a host and port
     workdir: str | None
+    rendezvous: Rendezvous
 
 
-class Outcome(Struct):
-    how: How
+class ValueMsg(Message):
+    """The base of messages that carry a packed value. The bytes of its tensors follow the frame."""
+
+    body: bytes
+    layouts: list[Layout]
+
+
+class CallMsg(ValueMsg):
+    """Starts a step that calls the stage. The value is the payload, and the id and client payload of each request."""
+
+
+class ObservedMsg(ValueMsg):
+    """Something that rank 0 read from outside during a call: a chunk, a late payload, or whether it was cancelled."""
+
+    call: int  # counted from 1
+    topic: str
+
+
+class GeneratorMsg(Message):
+    """Starts a step that advances the stage's generator, or closes it."""
+
+    close: bool
+
+
+class StepOverMsg(Message):
+    """Rank 0 has finished the step, so no further `ObservedMsg` belongs to it."""
+
+
+class StepResult(Message):
+    """How a step ended in one rank. A follower also sends one when it has built the stage."""
+
+    ending: Ending
     failure: Failure | None = None
 
 
-class Agreed(threading.Event):
-    """`context.cancelled`, with rank 0's answer in every rank, so that all leave a loop at the same turn."""
+ToFollower = CallMsg | ObservedMsg | GeneratorMsg | StepOverMsg
 
-    def __init__(self, ask: Callable[[float | None], bool]) -> None:
+
+class SharedEvent(threading.Event):
+    """A `context.cancelled` that gives rank 0's answer in every rank, so that all leave a loop at the same turn."""
+
+    def __init__(self, ask: Callable[[float | None], object]) -> None:
         super().__init__()
         self._ask = ask
 
     def is_set(self) -> bool:
-        return self._ask(0)
+        return self.wait(0)
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self._ask(timeout)
+        return bool(self._ask(timeout))
 
 
-def join(stage: StageSpec, store: Any) -> None:
+def join(stage: StageSpec, store: "Store") -> None:
+    """Join the stage's default process group."""
     import torch
 
     from impasto.distributed.process_group import join_group
@@ -55,49 +104,50 @@ def join(stage: StageSpec, store: Any) -> None:
     join_group(store, stage.tp_rank, stage.tp_size, device, stage.relay.host)
 
 
-def send(channels: Sequence[socket.socket], kind: str, packed: Packed | None) -> None:
-    raw = [to_bytes(tensor) for tensor in packed.tensors] if packed else []
-    for channel in channels:
-        with suppress(OSError):  # its death is noticed elsewhere
-            ipc.write(channel, (kind, packed.body if packed else None, [layout for layout, _ in raw]))
-            for _, flat in raw:
-                channel.sendall(flat)
+def call_step(
+    stage: StageSpec, built: BuiltStage, payload: Any, contexts: list[Context], chunks: Iterator[object], share: Share
+) -> tuple[Ending, object]:
+    """Call the stage. Whatever it reads from `contexts` or `chunks` goes through `share`, so all ranks read alike."""
 
+    def shared_context(index: int, own: Context, payload: object) -> Context:
+        cancelled = SharedEvent(lambda timeout: share(f"cancelled {index}", lambda: own.cancelled.wait(timeout)))
+        late_payload = functools.cache(lambda: share("payload", own.payload))
+        return replace(own, cancelled=cancelled, payload=late_payload if stage.starts_on_chunk else lambda: payload)
 
-def receive(channel: socket.socket, relay: RelaySpec) -> tuple[str, Any]:
-    import numpy as np
+    def shared_chunks() -> Iterator[object]:
+        while chunk := share("chunks", lambda: list(islice(chunks, 1))):  # an empty list ends the stream
+            yield chunk.pop()
 
-    kind, body, layouts = ipc.read(channel, tuple[str, bytes | None, list[Layout]])[0]
-    found = [from_bytes(each, np.frombuffer(ipc.exactly(channel, each.size), np.uint8), relay) for each in layouts]
-    return kind, None if body is None else unpack(body, found)
-
-
-def begin(call: Callable[..., Any], payload: Any, extras: dict[str, Any]) -> tuple[How, Any]:
-    output = call(payload, **extras)
+    extras: dict[str, object] = {"chunks": shared_chunks()} if built.takes_chunks else {}
+    if built.takes_context:
+        payloads = payload if built.settings.batch else [payload]
+        shared = [shared_context(i, each, payloads[i]) for i, each in enumerate(contexts)]
+        extras["context"] = shared if built.settings.batch else shared[0]
+    output = built.call(payload, **extras)
     return "made a generator" if inspect.isgenerator(output) else "returned", output
 
 
-def advance(generator: Generator[Any, Any, Any]) -> tuple[How, Any]:
+def generator_step(generator: StageGenerator, close: bool) -> tuple[Ending, object]:
+    if close:
+        generator.close()
+        return "returned", None
     try:
         return "yielded", next(generator)
     except StopIteration as stop:
         return "returned", stop.value
 
 
-def finish(generator: Generator[Any, Any, Any]) -> tuple[How, Any]:
-    generator.close()
-    return "returned", None
+def report_error(stage: StageSpec, error: BaseException, notify: Callable[[Failure], None]) -> StepResult:
+    """Call `notify` with a step's error at once, and return the step's result when the rank's GPU is idle.
 
-
-def confess(stage: StageSpec, error: BaseException, report: Callable[[Outcome], None]) -> None:
-    """NCCL only queues a collective, so a rank that raised is not known to be in step until its GPU is idle."""
-    failure = failure_of(f"stage {stage.name} failed in rank {stage.tp_rank}", error)
-    report(Outcome("raising", failure))
+    NCCL only queues a collective, so a rank that raised is not known to be in step with the others until then.
+    """
+    notify(failure := to_failure(f"stage {stage.name} failed in rank {stage.tp_rank}", error))
     if stage.gpu is not None:
         import torch
 
         try:
             torch.cuda.synchronize(stage.gpu)
-        except RuntimeError:  # the GPU is unusable, so let the group's patience run out
-            return
-    report(Outcome("raised", failure))
+        except RuntimeError:  # the GPU is unusable, so let the grace period run out, which restarts the group
+            threading.Event().wait()
+    return StepResult("raised", failure)

@@ -1,55 +1,48 @@
-"""A stage process: its arguments are CONTROL_FD and, unless it is on a cluster, LISTENER_FD."""
+"""The entry point of a stage process. Its arguments are CONTROL_FD and, unless it is on a cluster, LISTENER_FD."""
 
 import os
 import shutil
 import signal
 import socket
 import sys
-import threading
 import traceback
-from contextlib import suppress
-from typing import Any, NoReturn
 
-from impasto.graph.spec import CLIENT, ProcessSpec, StageSpec
+from impasto.graph import spec as messages
+from impasto.graph.spec import CLIENT, FromStage, StageInit, StageSpec, ToStage
 from impasto.graph.transport.link import Hello, Link, LocalLink, SocketLink, dial_path
 from impasto.graph.transport.port import Port
 from impasto.graph.transport.relay import prepare
-from impasto.graph.worker.factory import Built, Code, build, import_code
-from impasto.graph.worker.failure import failure_of
-from impasto.graph.worker.inbox import Ended
-from impasto.graph.worker.ranks import Ranks
-from impasto.graph.worker.runner import Runner
-from impasto.graph.worker.startup import (
-    claim_gpu,
-    end_with_children,
-    given_sockets,
-    on_this_host,
-    set_signals,
-    settle_in,
-)
-from impasto.runtime import ipc
-from impasto.runtime.ray import tunnel_client
+from impasto.graph.worker.common import adopt_paths, select_gpu, to_failure, with_own_host
+from impasto.graph.worker.factory import BuiltStage, StageCode, build, import_code
+from impasto.graph.worker.inbox import EndedRequests
+from impasto.graph.worker.leader import StageLeader
+from impasto.graph.worker.runner import StageRunner
+from impasto.runtime import child, ipc
+from impasto.runtime.ray import peers
 from impasto.utils.library_logs import hush_imports
+from impasto.utils.startup import fast_imports
 
 
-class Worker:
-    def __init__(self, control: socket.socket, listener: socket.socket | None, spec: ProcessSpec, floor: int) -> None:
-        self._listener = listener
-        self._control, self._spec, self._ended = control, spec, Ended(floor)
-        self._writing = threading.Lock()
-        self._runners: dict[str, Runner] = {}
+class StageWorker:
+    """Builds the stages of one process, connects their edges, and answers the coordinator."""
+
+    def __init__(self, control: socket.socket, listener: socket.socket | None, init: StageInit) -> None:
+        self._channel: ipc.Channel[ToStage, FromStage] = ipc.Channel(control, ToStage)
+        self._listener, self._spec, self._ended = listener, init.spec, EndedRequests(init.floor)
+        self._runners: dict[str, StageRunner] = {}
 
     def start(self) -> None:
-        runners = {}
-        for stage in map(on_this_host, self._spec.stages):
+        runners: dict[str, StageRunner] = {}
+        for stage in map(with_own_host, self._spec.stages):
             try:
-                claim_gpu(stage, self._spec.memory_fractions)
-                hush_imports()
-                prepare(stage.relay.backend)
-                code = import_code(stage)
-                runners[stage.name] = Runner(stage, code, self._build(stage, code), self._ended, self._report)
+                with fast_imports(freeze=not runners):  # garbage from loading an earlier stage must not be frozen
+                    select_gpu(stage, self._spec.memory_fractions)
+                    hush_imports()
+                    prepare(stage.relay.backend)
+                    code = import_code(stage)
+                runners[stage.name] = StageRunner(stage, code, self._build(stage, code), self._ended, self._report)
             except BaseException as error:
-                self._tell("broken", failure_of(f"stage {stage.name} could not start", error))
+                self._channel.send(child.Fatal(to_failure(f"stage {stage.name} could not start", error)))
                 return
         for runner in runners.values():
             stage = runner.spec
@@ -59,66 +52,58 @@ class Worker:
                 ipc.spawn(stage.name, runner.work)
         self._runners = runners
         Port(self._listener, runners)
-        self._tell("ready", [name for name, runner in runners.items() if runner.built.takes_context])
+        self._channel.send(messages.ReadyMsg([name for name, runner in runners.items() if runner.built.takes_context]))
 
-    def obey(self) -> NoReturn:
-        """Follow the coordinator until it hangs up or dies."""
-        try:
-            with suppress(EOFError):
-                while True:
-                    kind, *details = ipc.read(self._control)[0]
-                    if kind == "drop":
-                        self._ended.add(*details)
-                        for runner in self._runners.values():
-                            runner.drop(details[0])
-                    stats = {name: runner.stats() for name, runner in self._runners.items()}
-                    self._tell("stats", stats, details[0] if kind == "stats" else 0)
-            if self._listener:
-                shutil.rmtree(self._spec.folder, ignore_errors=True)  # a killed coordinator cannot
-            sys.stdout.flush()
-        finally:
-            if not self._listener:
-                end_with_children()
-            os.killpg(os.getpid(), signal.SIGKILL)  # this process, and any that its stages started
-            os._exit(1)
+    def serve_coordinator(self) -> None:
+        """Answer the coordinator until it shuts the channel down or dies."""
+        self._channel.dispatch(self._on_message)
+        if self._listener:
+            shutil.rmtree(self._spec.folder, ignore_errors=True)  # a killed coordinator cannot
+        sys.stdout.flush()
 
-    def _build(self, stage: StageSpec, code: Code) -> Built:
+    def kill_children(self) -> None:
+        """Kill whatever the stages started. Off a cluster this process leads their group, and is killed with them."""
+        if self._listener:
+            os.killpg(os.getpid(), signal.SIGKILL)
+        child.kill_descendants()
+
+    def _on_message(self, message: ToStage) -> None:
+        if isinstance(message, messages.DropMsg):
+            self._ended.add(message.number, message.floor)
+            for runner in self._runners.values():
+                runner.drop(message.number)
+        stats = {name: runner.stats() for name, runner in self._runners.items()}
+        self._channel.send(messages.StatsMsg(stats, message.query if isinstance(message, messages.GetStatsMsg) else 0))
+
+    def _build(self, stage: StageSpec, code: StageCode) -> BuiltStage:
         if stage.tp_size == 1:
             return build(stage, code)
-        ranks = Ranks(self._spec, lambda failure: self._tell("broken", failure))
-        ranks.start()
-        return ranks.lead(build(stage, code))
+        leader = StageLeader(self._spec, stage, lambda failure: self._channel.send(child.Fatal(failure)))
+        return leader.wrap(build(stage, code))
 
-    def _link(self, stage: StageSpec, target: str, neighbour: Runner | None) -> Link:
-        if neighbour:
-            return LocalLink(stage.name, neighbour, stage.relay, fused=target == stage.fused_to)
-        dial = dial_path if self._listener else tunnel_client.dial
+    def _link(self, stage: StageSpec, target: str, local_target: StageRunner | None) -> Link:
+        if local_target:
+            return LocalLink(stage.name, local_target, stage.relay, fused=target == stage.fused_to)
+        dial = dial_path if self._listener else peers.dial
         return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay), dial)
 
     def _report(self, stage: str, number: int, error: BaseException | None) -> None:
         if error is None:
-            self._tell("passed", number, stage)
+            self._channel.send(messages.PassedMsg(number, stage))
         else:
-            self._tell("failed", number, failure_of(f"stage {stage} failed", error))
+            self._channel.send(messages.FailedMsg(number, to_failure(f"stage {stage} failed", error)))
             traceback.clear_frames(error.__traceback__)
-
-    def _tell(self, *message: Any) -> None:
-        with self._writing, suppress(OSError):
-            ipc.write(self._control, message)
 
 
 def main() -> None:
-    set_signals()
-    control, *listeners = given_sockets()
-    try:
-        spec, floor = ipc.read(control, tuple[ProcessSpec, int])[0]
-    except EOFError:
-        return
-    settle_in(spec.import_path, spec.workdir)
-    worker = Worker(control, listeners[0] if listeners else None, spec, floor)
-    obeying = ipc.spawn("control", worker.obey)
+    child.die_with_parent()
+    control, *listeners = child.attach()
+    init = child.read_or_exit(control, StageInit)
+    adopt_paths(init.spec.import_path, init.spec.workdir)
+    worker = StageWorker(control, listeners[0] if listeners else None, init)
+    control_thread = child.exit_after("control", worker.serve_coordinator, worker.kill_children)
     worker.start()
-    obeying.join()
+    control_thread.join()
 
 
 if __name__ == "__main__":

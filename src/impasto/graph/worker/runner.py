@@ -1,37 +1,101 @@
-"""One stage at work: its threads take requests from the inbox, call the stage, and hand the results to the outbox."""
+"""The loop that runs one stage, and the sending of its chunks and output along its edges."""
 
 import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Never, TypeVar, TypeVarTuple
 
 import msgspec
 
 from impasto.errors import GenerationError, one_line
 from impasto.graph.api import Context
-from impasto.graph.spec import CLIENT, COUNTERS, StageSpec
-from impasto.graph.transport.link import Ack, Header
-from impasto.graph.worker.factory import Built, Code
-from impasto.graph.worker.inbox import Ended, Inbox
-from impasto.graph.worker.outbox import Outbox
-from impasto.graph.worker.stage_request import StageRequest
+from impasto.graph.hooks import chosen
+from impasto.graph.spec import CLIENT, COUNTERS, StageSpec, StageStats
+from impasto.graph.transport.codec import Packed, pack
+from impasto.graph.transport.link import PAYLOAD_LANE, Ack, Header, Kind, Link
+from impasto.graph.worker.factory import BuiltStage, StageCode
+from impasto.graph.worker.inbox import EndedRequests, Inbox, StageRequest
 
-Report = Callable[[str, int, BaseException | None], None]  # a request failed in a stage, or passed it
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+Report = Callable[[str, int, BaseException | None], None]  # takes a stage, a request's number, and its error if any
 
 
-class Runner:
-    def __init__(self, spec: StageSpec, code: Code, built: Built, ended: Ended, report: Report) -> None:
+class Outbox:
+    """Applies a stage's routing hooks and projections, and sends the results over its links."""
+
+    def __init__(self, spec: StageSpec, code: StageCode) -> None:
+        self._spec, self._code = spec, code
+        self.links: Mapping[str, Link] = {}
+
+    def chunk(self, request: StageRequest, value: object) -> None:
+        packed = pack(value, "chunk")
+        for target in self._spec.stream_to or [CLIENT]:
+            self._send(target, "chunk", request, packed, flow=request.number)
+
+    def flush(self, request: StageRequest) -> None:
+        """Wait until the client has this stage's chunks, as the request's end could overtake them on another socket."""
+        if not self._spec.stream_to:
+            self._send(CLIENT, "end", request, flow=-request.number)
+            self.links[CLIENT].credits.drain(-request.number, request.cancelled)
+
+    def output(self, request: StageRequest, value: object) -> None:
+        spec, hooks = self._spec, self._code.hooks
+        routed, finished = spec.targets, spec.stream_to
+        if route := hooks.get("route_fn"):
+            routed = chosen(route(request.request_id, value), spec.targets, "route_fn")
+        if (done_to := hooks.get("stream_done_to_fn")) and (answer := done_to(request.request_id, value)) is not None:
+            finished = chosen(answer, spec.stream_to, "stream_done_to_fn", may_be_empty=True)
+        projections = self._code.projections
+        whole = pack(value, "output") if any(target not in projections for target in routed) else None
+        payloads = {
+            target: pack(projections[target](value), f"the projection for {target}") if target in projections else whole
+            for target in routed
+        }
+        # Skips go first, so that a receiver that was left out does not take the end of its stream for a success.
+        for target in spec.targets:
+            if target not in routed:
+                self._send(target, "skip", request)
+        for target in spec.stream_to:
+            self._send(target, "end" if target in finished else "cut", request)
+        for target, packed in payloads.items():
+            self._send(target, "payload", request, packed, flow=PAYLOAD_LANE)
+
+    def skip(self, request: StageRequest) -> None:
+        """Tell every stage downstream that this one has nothing for the request."""
+        for target in self._spec.targets:
+            self._send(target, "skip", request)
+        for target in self._spec.stream_to:
+            self._send(target, "cut" if request.streamed or request.cut else "unused", request)
+
+    def wake(self) -> None:
+        """Let a sender that waits for a credit see that its request was cancelled."""
+        for link in self.links.values():
+            link.credits.wake()
+
+    def _send(
+        self, target: str, kind: Kind, request: StageRequest, packed: Packed | None = None, flow: int | None = None
+    ) -> None:
+        self.links[target].send(Header(kind, request.number, request.request_id, flow), packed, request.cancelled)
+
+
+class StageRunner:
+    """Runs one stage: its threads take requests from the inbox, call the stage, and pass results to the outbox."""
+
+    def __init__(
+        self, spec: StageSpec, code: StageCode, built: BuiltStage, ended: EndedRequests, report: Report
+    ) -> None:
         self.spec, self.built, self.relay = spec, built, spec.relay
         self.outbox = Outbox(spec, code)
-        self._inbox = Inbox(spec, ended, built.settings.batch, built.takes_context, code.hooks.get("wait_for_fn"))
+        self._inbox = Inbox(spec, ended, built, code.hooks.get("wait_for_fn"))
         self._merge, self._ended, self._report = code.hooks.get("merge_fn"), ended, report
         self._counters: dict[str, float] = dict.fromkeys(COUNTERS, 0)
         self._counting = threading.Lock()
 
-    def deliver(self, source: str, header: Header, value: Any, ack: Ack) -> None:
+    def deliver(self, source: str, header: Header, value: object, ack: Ack) -> None:
         try:
             if left_out := self._inbox.add(source, header, value, ack):
                 self._skip(left_out)
@@ -48,106 +112,107 @@ class Runner:
         self._inbox.drop(number)
         self.outbox.wake()
 
-    def stats(self) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        if report := self.built.stats:
+    def stats(self) -> StageStats:
+        stats = StageStats({**self._counters, **self._inbox.gauges()})
+        if self.built.stats:
             try:
-                own = {"own": msgspec.Raw(msgspec.msgpack.encode(report()))}
-            except Exception as error:  # which must not take the control channel down
-                own = {"own": {"error": one_line(error)}}
-        return {**self._counters, **self._inbox.gauges(), **own}
+                stats.own = msgspec.Raw(msgspec.msgpack.encode(self.built.stats()))
+            except Exception as error:  # the stage's own code must not take the control channel down
+                stats.own = {"error": one_line(error)}
+        return stats
 
     def work(self) -> None:
+        """Serve requests forever. One thread runs this for each unit of the stage's concurrency."""
         if self.spec.gpu is not None:
             import torch
 
-            torch.cuda.set_device(self.spec.gpu)  # it is a setting of each thread
+            torch.cuda.set_device(self.spec.gpu)  # the current device is per thread
         while True:
             self._serve(self._inbox.take())
 
-    def _serve(self, visits: list[StageRequest]) -> None:
+    def _serve(self, requests: list[StageRequest]) -> None:
         start = time.perf_counter()
-        outputs = self._call_batch(visits) if self.built.settings.batch else [_caught(self._call, visits[0])]
-        waited = sum(start - visit.queued_at for visit in visits)
-        self._count(count=len(visits), seconds=time.perf_counter() - start, queue_seconds=waited)
-        for visit, output in zip(visits, outputs, strict=True):
-            if isinstance(error := _caught(self._conclude, visit, output), BaseException):
-                self.fail(visit.number, error)
+        outputs = self._call_batch(requests) if self.built.settings.batch else [_caught(self._call, requests[0])]
+        waited = sum(start - request.queued_at for request in requests)
+        self._count(count=len(requests), seconds=time.perf_counter() - start, queue_seconds=waited)
+        for request, output in zip(requests, outputs, strict=True):
+            if isinstance(error := _caught(self._finish, request, output), BaseException):
+                self.fail(request.number, error)
         outputs.clear()  # a traceback holds this frame, and with it the failed call's tensors
 
-    def _conclude(self, visit: StageRequest, output: Any) -> None:
+    def _finish(self, request: StageRequest, output: object) -> None:
         if not isinstance(output, BaseException):
-            self._inbox.payloads(visit)  # one that started on a chunk may yet be left out by a route
-        self._inbox.finish(visit)
-        if visit.cancelled.is_set():
-            if not visit.failed and visit.number not in self._ended:  # left out, and the request goes on
-                self._skip(visit)
+            self._inbox.payloads(request)  # a request that started on a chunk may yet be left out by a route
+        self._inbox.finish(request)
+        if request.cancelled.is_set():
+            if not request.failed and request.number not in self._ended:  # only this stage is left out
+                self._skip(request)
         elif isinstance(output, BaseException):
-            self.fail(visit.number, output)
+            self.fail(request.number, output)
         else:
-            self.outbox.output(visit, output)
-            self._report(self.spec.name, visit.number, None)
+            self.outbox.output(request, output)
+            self._report(self.spec.name, request.number, None)
 
-    def _skip(self, visit: StageRequest) -> None:
-        self.outbox.skip(visit)
-        self._report(self.spec.name, visit.number, None)
+    def _skip(self, request: StageRequest) -> None:
+        self.outbox.skip(request)
+        self._report(self.spec.name, request.number, None)
 
-    def _call(self, visit: StageRequest) -> Any:
-        context = self._context(visit)
-        extras: dict[str, Any] = {"context": context} if self.built.takes_context else {}
+    def _call(self, request: StageRequest) -> object:
+        context = self._context(request)
+        extras: dict[str, object] = {"context": context} if self.built.takes_context else {}
         if self.built.takes_chunks:
-            extras["chunks"] = self._inbox.chunks(visit)
+            extras["chunks"] = self._inbox.chunks(request)
         payload = None if self.spec.starts_on_chunk else context.payload()
-        if visit.cancelled.is_set():
+        if request.cancelled.is_set():
             return None
         output = self.built.call(payload, **extras)
-        return self._stream(visit, output) if inspect.isgenerator(output) else output
+        return self._stream(request, output) if inspect.isgenerator(output) else output
 
-    def _stream(self, visit: StageRequest, generator: Generator[Any, Any, Any]) -> Any:
+    def _stream(self, request: StageRequest, generator: Generator[object, Never, object]) -> object:
         try:
             with closing(generator):
-                while not visit.cancelled.is_set():
-                    self.outbox.chunk(visit, next(generator))
+                while not request.cancelled.is_set():
+                    self.outbox.chunk(request, next(generator))
         except StopIteration as stop:
             if self.spec.targets != [CLIENT]:  # a terminal's output follows its chunks on one socket
-                self.outbox.flush(visit)
+                self.outbox.flush(request)
             return stop.value
         except BaseException:
-            self.outbox.flush(visit)
+            self.outbox.flush(request)
             raise
+        return None
 
-    def _call_batch(self, visits: list[StageRequest]) -> list[Any]:
-        """An output or an error for each. If a batch raises, each is tried alone, so that only the culprit fails."""
-        contexts = [self._context(visit) for visit in visits]
-        outputs = [_caught(context.payload) for context in contexts]
-        good = [i for i, visit in enumerate(visits) if not (visit.cancelled.is_set() or _failed(outputs[i]))]
+    def _call_batch(self, requests: list[StageRequest]) -> list[object]:
+        """Return an output or an error for each request. If the batch raises, each is retried alone."""
+        contexts = [self._context(request) for request in requests]
+        outputs: list[object] = [_caught(context.payload) for context in contexts]
+        merged = [i for i, output in enumerate(outputs) if not isinstance(output, BaseException)]
+        good = [i for i in merged if not requests[i].cancelled.is_set()]
         answers = _caught(self._call_list, [contexts[i] for i in good]) if good else []
-        if _failed(answers):
+        if isinstance(answers, BaseException):
             alone = [_caught(self._call_list, [contexts[i]]) for i in good] if len(good) > 1 else [answers]
-            answers = [answer if _failed(answer) else answer[0] for answer in alone]
+            answers = [answer if isinstance(answer, BaseException) else answer[0] for answer in alone]
         for i, answer in zip(good, answers, strict=True):
             outputs[i] = answer
         return outputs
 
-    def _call_list(self, contexts: list[Context]) -> list[Any]:
+    def _call_list(self, contexts: list[Context]) -> list[object]:
         extras = {"context": contexts} if self.built.takes_context else {}
         outputs = self.built.call([context.payload() for context in contexts], **extras)
         if not isinstance(outputs, list):
             raise GenerationError(f"a batch returned a {type(outputs).__name__}; return a list")
         if len(outputs) != len(contexts):
-            miscount = GenerationError(
-                f"a batch of {len(contexts)} returned {len(outputs)}; return one output for each"
-            )
-            return [miscount] * len(contexts)
+            cause = f"a batch of {len(contexts)} returned {len(outputs)}"
+            return [GenerationError(f"{cause}; return one output for each")] * len(contexts)
         return outputs
 
-    def _context(self, visit: StageRequest) -> Context:
+    def _context(self, request: StageRequest) -> Context:
         @functools.cache
-        def payload() -> Any:
-            payloads = self._inbox.payloads(visit)
+        def payload() -> object:
+            payloads = self._inbox.payloads(request)
             return self._merge(payloads) if self._merge and payloads else next(iter(payloads.values()), None)
 
-        return Context(visit.request_id, next(iter(visit.request), None), visit.cancelled, payload)
+        return Context(request.request_id, next(iter(request.client_payload), None), request.cancelled, payload)
 
     def _count(self, **amounts: float) -> None:
         with self._counting:
@@ -155,12 +220,9 @@ class Runner:
                 self._counters[name] += amount
 
 
-def _caught(function: Callable[..., Any], *args: Any) -> Any:
+def _caught(function: Callable[[*Args], T], *args: *Args) -> T | BaseException:
+    """Call a function, and return its exception instead of raising it."""
     try:
         return function(*args)
     except BaseException as error:  # even a SystemExit must end the request, not the thread
         return error
-
-
-def _failed(outcome: Any) -> bool:
-    return isinstance(outcome, BaseException)

@@ -1,9 +1,8 @@
-"""A child on a node of a Ray cluster: the actor that keeps it there, and the owner's end.
+"""A child process on a node of a Ray cluster: the actor that launches it there, and its owner's handle.
 
 The child itself never imports Ray, so it may run in any Python, and its crash is an exit status like any other.
 """
 
-import os
 import select
 import signal
 import socket
@@ -22,133 +21,149 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from impasto.errors import one_line
 from impasto.runtime import ipc
 from impasto.runtime.process import LocalProcess
-from impasto.runtime.ray import peers as lending
-from impasto.runtime.ray.tunnel import CHUNK, End, FarEnd, carry
+from impasto.runtime.ray import peers
+from impasto.runtime.ray.tunnel import MAX_BATCH_BYTES, LocalEnd, RemoteEnd, pump
 from impasto.version import __version__
 
-_BURST = 64 << 10  # after this much at once, more is likely to follow
-_GRACE = 3  # seconds
+_BURST_BYTES = 64 << 10  # after this much at once, more is likely to follow
+_GRACE_SECONDS = 3
 _CANNOT_START = 127
-_CALLS, _CALLS_A_LINE = 10, 4  # that may be open at once in an actor, each on a thread
+_BASE_CALLS, _CALLS_PER_TUNNEL = 10, 4  # that may be open at once in an actor, each on a thread
 
 
-class Room(NamedTuple):
-    """A bundle, and what an actor takes of it."""
+class Allocation(NamedTuple):
+    """The CPUs and GPUs that one actor takes from a bundle of a placement group."""
 
     group: PlacementGroup
     bundle: int
     cpus: float
     gpus: float
 
+    @property
+    def node(self) -> str:
+        """Ray's id of the bundle's node, or "" while it has none. Nodes may share a host."""
+        return str(placement_group_table(self.group)["bundles_to_node_id"].get(self.bundle, ""))
 
-def node_of(room: Room) -> str:
-    return str(placement_group_table(room.group)["bundles_to_node_id"].get(room.bundle, ""))
+    @property
+    def host(self) -> str:
+        """The address of the bundle's node, or "" while it has none."""
+        wanted = self.node
+        return next((str(node["NodeManagerAddress"]) for node in ray.nodes() if node["NodeID"] == wanted), "")
 
 
-def host_of(room: Room) -> str:
-    wanted = node_of(room)
-    return next((str(node["NodeManagerAddress"]) for node in ray.nodes() if node["NodeID"] == wanted), "")
-
-
-def gather(sock: socket.socket) -> bytes:
-    """What there is to read, once there is any. Empty at the end."""
+def _read_available(sock: socket.socket) -> bytes:
+    """Wait for data, and return what has arrived. Empty at EOF."""
     parts, size = [], 0
-    more = select.poll()
+    readable = select.poll()
     with suppress(OSError, ValueError):
-        more.register(sock, select.POLLIN)
-        while size < CHUNK and (part := sock.recv(1 << 18)):
+        readable.register(sock, select.POLLIN)
+        while size < MAX_BATCH_BYTES and (part := sock.recv(1 << 18)):
             parts.append(part)
             size += len(part)
-            if not more.poll(2 if size >= _BURST else 0):
+            if not readable.poll(2 if size >= _BURST_BYTES else 0):
                 break
     return b"".join(parts)
 
 
 class LauncherActor:
-    """The actor. Each of the owner's threads has one call open at a time, which keeps the bytes in order."""
+    """The Ray actor that starts one child on its node, and relays the child's socket, output and tunnels.
+
+    Each of the owner's threads has one call open at a time, which keeps the bytes in order.
+    """
 
     def start(
-        self, version: str, cpus: float, beside: Sequence[Room], module: str, python: str | None, env: dict[str, str]
+        self,
+        version: str,
+        cpus: float,
+        for_peers: Sequence[Allocation],
+        module: str,
+        python: str | None,
+        env: dict[str, str],
     ) -> tuple[str, int]:
+        """Start the child, and return its node's id and its pid."""
         if version != __version__:
             raise OSError(f"the node has Impasto {__version__}, and this machine {version}")
-        self._output, self._printed = socket.socketpair()
-        self._requests, theirs = socket.socketpair()
-        self._exchange, exchange = socket.socketpair()
-        self._ringing = threading.Lock()
-        self._lines: dict[str, End] = {}
-        own = {
+        self._output_reader, self._output_writer = socket.socketpair()
+        requests, far_requests = socket.socketpair()
+        self._tunnel_socket, far_tunnels = socket.socketpair()
+        self._announcing = threading.Lock()
+        self._tunnels: dict[str, LocalEnd] = {}
+        peer_hosts = [allocation.host for allocation in for_peers]
+        defaults = {
             "OMP_NUM_THREADS": str(max(1, int(cpus))),
-            "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids())),  # with none, Ray would leave it all
-            **lending.describe(theirs, exchange, ray.util.get_node_ip_address(), [host_of(room) for room in beside]),
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids())),  # with none, Ray would leave all visible
+            **peers.link_env(far_requests, far_tunnels, ray.util.get_node_ip_address(), peer_hosts),
         }
-        with theirs, exchange:
-            self._child = LocalProcess(module, python, os.environ | own | env, self._printed, theirs, exchange)
+        with far_requests, far_tunnels:
+            inherited, output = [far_requests, far_tunnels], self._output_writer.fileno()
+            self._child = LocalProcess(module, python, defaults | env, inherited=inherited, output=output)
 
-        def start_beside(index: int, module: str, python: str | None, env: Any, end: socket.socket) -> RayProcess:
-            return RayProcess(beside[index], (), module, python, env, self._printed.sendall, end)
+        def start_peer(request: peers.StartPeer, far_sock: socket.socket) -> RayProcess:
+            allocation, log = for_peers[request.index], self._output_writer.sendall
+            return RayProcess(allocation, (), request.module, request.python, request.env, log, far_sock)
 
-        ipc.spawn("lender", lending.serve, self._requests, start_beside)
+        ipc.spawn("peers", peers.serve, requests, start_peer)
         return ray.get_runtime_context().get_node_id(), self._child.pid
 
     def write(self, data: bytes) -> bool:
+        """Write to the child's socket, or send EOF for empty `data`. Returns whether more can be written."""
         try:
             if data:
-                self._child.channel.sendall(data)
+                self._child.sock.sendall(data)
             else:
-                self._child.channel.shutdown(socket.SHUT_WR)
+                self._child.sock.shutdown(socket.SHUT_WR)
         except OSError:
             return False
         return bool(data)
 
     def read(self) -> bytes:
-        return gather(self._child.channel)
+        return _read_available(self._child.sock)
 
     def read_output(self) -> bytes:
-        return gather(self._output)
+        return _read_available(self._output_reader)
 
     def wait(self) -> int:
         status = self._child.wait()
-        ipc.hang_up(self._printed)
+        ipc.hang_up(self._output_writer)
         return status
 
     def kill(self) -> None:
         self._child.kill()
 
-    def next_dialled(self) -> tuple[str, str] | None:
-        """A line that the child has opened, and the name that it asked for."""
+    def next_dialed(self) -> tuple[str, str] | None:
+        """Wait for the child to open a tunnel. Return its id and the name dialed, or None once the child has ended."""
         try:
-            name, (fd,) = ipc.read(self._exchange, str)
+            name, (fd,) = ipc.read(self._tunnel_socket, str)
         except EOFError:
             return None
-        self._lines[line := uuid.uuid4().hex] = End(socket.socket(fileno=fd))
-        return line, name
+        self._tunnels[tunnel_id := uuid.uuid4().hex] = LocalEnd(socket.socket(fileno=fd))
+        return tunnel_id, name
 
-    def open_line(self, line: str) -> None:
-        self._lines[line] = End(self._ring())
+    def open_tunnel(self, tunnel_id: str) -> None:
+        self._tunnels[tunnel_id] = LocalEnd(self._connect_to_child())
 
-    def on_line(self, line: str, method: str, *arguments: Any) -> Any:
-        """The socket of a line that is cut closes as its last call returns."""
-        end = self._lines.pop(line, None) if method == "cut" else self._lines.get(line)
+    def call_tunnel(self, tunnel_id: str, method: str, *arguments: object) -> object:
+        """Call a method of a tunnel's `LocalEnd`. After `shut_down`, its socket closes as the last call returns."""
+        end = self._tunnels.pop(tunnel_id, None) if method == "shut_down" else self._tunnels.get(tunnel_id)
         return end and getattr(end, method)(*arguments)
 
-    def carry_from(self, source: FarEnd) -> str | None:
-        """For the life of a line from another actor. It gives the cause if that failed."""
+    def pump_from(self, source: RemoteEnd) -> str | None:
+        """Pump a tunnel from another actor to the child until it ends. Returns the cause if it failed."""
         try:
-            with self._ring() as sock:
-                carry(source, End(sock))
+            with self._connect_to_child() as sock:
+                pump(source, LocalEnd(sock))
         except Exception as error:
             return one_line(error)
         return None
 
-    def _ring(self) -> socket.socket:
+    def _connect_to_child(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        with theirs, self._ringing, suppress(ConnectionError):  # to a child that has ended, it is a line hung up
-            ipc.write(self._exchange, None, [theirs.fileno()])
+        with theirs, self._announcing, suppress(ConnectionError):  # if the child has ended, `ours` just reads EOF
+            ipc.write(self._tunnel_socket, None, [theirs.fileno()])
         return ours
 
 
-_RemoteLauncher: Any = ray.remote(enable_task_events=False)(LauncherActor)  # type: ignore[call-overload]
+_RemoteLauncher = ray.remote(enable_task_events=False)(LauncherActor)  # type: ignore[call-overload]
 
 
 def _to_stderr(output: bytes) -> None:
@@ -157,141 +172,140 @@ def _to_stderr(output: bytes) -> None:
 
 
 class RayProcess:
-    """It starts in the background. If it cannot, it ends with status 127, and `trouble` and the log say why."""
+    """The `ProcessHandle` of a child on a cluster, whose threads relay `sock` to and from a `LauncherActor`.
+
+    The child starts in the background. If it cannot, it ends with status 127, and `exit_reason` and the log say why.
+    """
 
     def __init__(
         self,
-        room: Room,
-        beside: Sequence[Room],
+        allocation: Allocation,
+        for_peers: Sequence[Allocation],
         module: str,
         python: str | None,
         env: Mapping[str, str],
         log: Callable[[bytes], object] = _to_stderr,
-        end: socket.socket | None = None,
-        lines: int = 0,
+        far_sock: socket.socket | None = None,
+        max_tunnels: int = 0,
     ) -> None:
-        """`end` is the far end of a channel that another process holds. `lines` is the most that it will have."""
-        self.node: str | None = None
-        self.pid: int | None = None  # on that node
-        self.trouble: str | None = None
-        self.placed = threading.Event()  # it has started, or never will
+        """With `far_sock`, another process holds the owner's end of the channel, and this handle has no `sock`."""
+        self.pid: int | None = None  # on its node
+        self.location: dict[str, object] = {"pid": None, "node": None}
+        self.exit_reason: str | None = None
+        self.start_settled = threading.Event()  # the child has started, or never will
         self._log = log
         self._status = -int(signal.SIGKILL)
         self._killed = False
-        self._ended = threading.Event()
-        strategy = PlacementGroupSchedulingStrategy(room.group, room.bundle)
+        self._exited = threading.Event()
         self.actor = _RemoteLauncher.options(
-            num_cpus=room.cpus,
-            num_gpus=room.gpus,
-            scheduling_strategy=strategy,
-            max_concurrency=_CALLS + _CALLS_A_LINE * lines,
+            num_cpus=allocation.cpus,
+            num_gpus=allocation.gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(allocation.group, allocation.bundle),
+            max_concurrency=_BASE_CALLS + _CALLS_PER_TUNNEL * max_tunnels,
         ).remote()
-        if end is None:
-            self.channel, end = map(ipc.blocking, socket.socketpair())
-        self._end = end
-        self._life = ipc.spawn("ray-child", self._live, (__version__, room.cpus, beside, module, python, dict(env)))
+        if far_sock is None:
+            self.sock, far_sock = ipc.socket_pair()
+        self._far_sock = far_sock
+        arguments = __version__, allocation.cpus, for_peers, module, python, dict(env)
+        self._thread = ipc.spawn("ray-child", self._run, arguments)
 
     @property
-    def is_over(self) -> bool:
-        return not self._life.is_alive()
+    def is_finished(self) -> bool:
+        """Whether the child has ended and all that it sent has been relayed."""
+        return not self._thread.is_alive()
 
     def wait(self) -> int:
-        self._ended.wait()
+        self._exited.wait()
         return self._status
 
     def kill(self) -> None:
-        if self._killed or self.is_over:
+        if self._killed or self.is_finished:
             return
         self._killed = True
         if self.pid is None:
-            self._dismiss()
-        else:  # through the actor, so that `wait` returns only once the process has let go of its device
+            self._kill_actor()
+        else:  # through the actor, so that `wait` returns only once the process has released its device
             self.actor.kill.remote()
-            ipc.spawn("ray-kill", self._insist)
+            ipc.spawn("ray-kill", self._kill_actor_if_slow)
 
-    def fail(self, trouble: str) -> None:
-        """Kill it, unless its own end turns out to be the cause."""
-        if not self._ended.wait(_GRACE) and not self._killed:
-            self._complain(trouble)
+    def fail(self, reason: str) -> None:
+        """Kill the child for this reason, unless it soon ends by itself, which was then the real cause."""
+        if not self._exited.wait(_GRACE_SECONDS) and not self._killed:
+            self._report(reason)
             self.kill()
 
     def abandon(self) -> None:
-        """After `kill`: wait for the end, and drop what has not been read."""
-        self._ended.wait(2 * _GRACE)
-        ipc.hang_up(self._end)
-        self._life.join(_GRACE)
+        """After `kill`, wait for the child to end, and drop whatever it sent that has not been read."""
+        self._exited.wait(2 * _GRACE_SECONDS)
+        ipc.hang_up(self._far_sock)
+        self._thread.join(_GRACE_SECONDS)
 
-    def _live(self, arguments: tuple[Any, ...]) -> None:
-        pumps = []
+    def _run(self, arguments: tuple[object, ...]) -> None:
+        readers, writers = [], []
         try:
-            self.node, self.pid = ray.get(self.actor.start.remote(*arguments))
-            self.placed.set()
-            pumps = [
-                ipc.spawn("ray-read", self._read),
-                ipc.spawn("ray-output", self._read_output),
-                ipc.spawn("ray-write", self._write),
+            node, self.pid = ray.get(self.actor.start.remote(*arguments))
+            self.location = {"pid": self.pid, "node": node}
+            self.start_settled.set()
+            readers = [
+                ipc.spawn("ray-read", self._relay_from_child),
+                ipc.spawn("ray-output", self._drain, self.actor.read_output, self._log),
             ]
+            writers = [ipc.spawn("ray-write", self._relay_to_child)]
             self._status = ray.get(self.actor.wait.remote())
         except Exception as error:
-            self._blame(error)
-            self._dismiss()
-        self.placed.set()
-        for pump in pumps[:2]:  # its last words come before its end, unless nobody reads them
-            pump.join(_GRACE / 2)
-        with suppress(OSError):
-            self._end.shutdown(socket.SHUT_RD if pumps else socket.SHUT_RDWR)
-        self._ended.set()
-        for pump in pumps[:2]:
-            pump.join()
-        self._dismiss()
-        for pump in pumps:
-            pump.join()
-        self._end.close()
+            self._explain(error)
+            self._kill_actor()
+        self.start_settled.set()
+        for thread in readers:  # the child's last messages come before its exit, unless nobody reads them
+            thread.join(_GRACE_SECONDS / 2)
+        ipc.hang_up(self._far_sock, socket.SHUT_RD if readers else socket.SHUT_RDWR)
+        self._exited.set()
+        for thread in readers:
+            thread.join()
+        self._kill_actor()
+        for thread in writers:
+            thread.join()
+        self._far_sock.close()
 
-    def _blame(self, error: Exception) -> None:
+    def _explain(self, error: Exception) -> None:
         if self._killed:
             return
         if isinstance(error, RayTaskError):
-            self._status, trouble = _CANNOT_START, f"cannot start on its node: {one_line(error.cause)}"
+            self._status, reason = _CANNOT_START, f"cannot start on its node: {one_line(error.cause)}"
         elif self.pid is None and "ModuleNotFoundError" in str(error):
-            self._status, trouble = _CANNOT_START, "cannot start on its node: Impasto is not installed there"
+            self._status, reason = _CANNOT_START, "cannot start on its node: Impasto is not installed there"
         else:
-            trouble = f"was lost with its Ray actor or node: {one_line(error)}"
-        self._complain(trouble)
+            reason = f"was lost with its Ray actor or node: {one_line(error)}"
+        self._report(reason)
 
-    def _complain(self, trouble: str) -> None:
-        self.trouble = trouble
+    def _report(self, reason: str) -> None:
+        self.exit_reason = reason
         with suppress(OSError, ValueError):
-            self._log(f"impasto: a process {trouble}\n".encode())
+            self._log(f"impasto: a process {reason}\n".encode())
 
-    def _write(self) -> None:
+    def _relay_to_child(self) -> None:
         with suppress(RayError):
-            while ray.get(self.actor.write.remote(gather(self._end))):
+            while ray.get(self.actor.write.remote(_read_available(self._far_sock))):
                 pass
-        with suppress(OSError):  # so a writer fails, as it would on a socket of the child's own
-            self._end.shutdown(socket.SHUT_RD)
+        ipc.hang_up(self._far_sock, socket.SHUT_RD)  # so that a writer fails, as it would with a local child
 
-    def _read(self) -> None:
-        self._drain(self.actor.read, self._end.sendall)
-        with suppress(OSError):
-            self._end.shutdown(socket.SHUT_WR)
+    def _relay_from_child(self) -> None:
+        self._drain(self.actor.read, self._far_sock.sendall)
+        ipc.hang_up(self._far_sock, socket.SHUT_WR)
 
-    def _read_output(self) -> None:
-        self._drain(self.actor.read_output, self._log)
-
-    def _drain(self, method: Any, deliver: Callable[[bytes], object]) -> None:
+    def _drain(self, actor_method: Any, deliver: Callable[[bytes], object]) -> None:
         try:
-            while data := ray.get(method.remote()):
+            while data := ray.get(actor_method.remote()):
                 with suppress(OSError, ValueError):  # nobody listens, which must not block the child
                     deliver(data)
         except RayError:
-            self._dismiss()  # a channel with a gap in it is of no use
+            self._kill_actor()  # a stream with a gap in it is of no use
 
-    def _insist(self) -> None:
-        if not self._ended.wait(_GRACE):
-            self._dismiss()
+    def _kill_actor_if_slow(self) -> None:
+        if not self._exited.wait(_GRACE_SECONDS):
+            self._kill_actor()
 
-    def _dismiss(self) -> None:
-        """Ray then kills the actor's process group, and the actors that it made."""
+    def _kill_actor(self) -> None:
+        """Kill the actor. Ray then kills its process group, and the actors that it made."""
         with suppress(Exception):  # the cluster has gone
             ray.kill(self.actor)

@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from impasto.runtime.ray.placement import Cluster
 
 _FIELD = "ray_address"
-_KNOCK = 3  # seconds
-_PATIENCE = 20
+_CONNECT_TIMEOUT = 3  # seconds
+_JOIN_TIMEOUT = 20
 _lock = threading.Lock()
 
 
 def check_address(address: str) -> tuple[str, int] | None:
-    """Its host and port, or None for `auto`. Nothing is imported or contacted."""
-    if cure := cure_for("ray"):
-        raise RequestError(f"Ray is not installed; {cure}", _FIELD)
+    """Validate an address without importing or contacting Ray. Return its host and port, or None for `auto`."""
+    if remedy := cure_for("ray"):
+        raise RequestError(f"Ray is not installed; {remedy}", _FIELD)
     if address == "auto":
         return None
     try:
@@ -33,17 +33,19 @@ def check_address(address: str) -> tuple[str, int] | None:
             return parts.hostname, parts.port
     except ValueError:
         pass
-    cure = "give the HOST:PORT that `ray start --head` prints, or auto"
+    remedy = "give the HOST:PORT that `ray start --head` prints, or auto"
     if "://" in address:
-        raise RequestError(f"Ray Client addresses are not supported; run on a node of the cluster, and {cure}", _FIELD)
-    raise RequestError(f"{address!r} is not an address; {cure}", _FIELD)
+        raise RequestError(
+            f"Ray Client addresses are not supported; run on a node of the cluster, and {remedy}", _FIELD
+        )
+    raise RequestError(f"{address!r} is not an address; {remedy}", _FIELD)
 
 
 def connect(address: str) -> "Cluster":
-    """A process has one connection, which it keeps until it exits. One that the host program made is used as it is."""
+    """Join the cluster until this process exits. If the host program has joined it already, use that connection."""
     if head := check_address(address):
         try:
-            socket.create_connection(head, _KNOCK).close()
+            socket.create_connection(head, _CONNECT_TIMEOUT).close()
         except OSError as error:
             cause = error.strerror or one_line(error)
             raise RequestError(f"nothing answers at {address} ({cause}); start Ray there first", _FIELD) from error
@@ -75,13 +77,13 @@ def _import_ray() -> None:
 
 
 def _join(address: str) -> None:
-    """On a thread, where Ray leaves SIGTERM alone, and where its minutes of retries need not be waited for."""
+    """Call `ray.init` on a thread: there it leaves SIGTERM alone, and its minutes of retries can be abandoned."""
     import psutil
     import ray
 
     if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
-        cure = "run `ray start --address HOST:PORT` here, with `--num-cpus 0` to keep work away"
-        raise RequestError(f"this machine is not a node of a Ray cluster; {cure}", _FIELD)
+        remedy = "run `ray start --address HOST:PORT` here, with `--num-cpus 0` to keep work away"
+        raise RequestError(f"this machine is not a node of a Ray cluster; {remedy}", _FIELD)
     outcome: Future[object] = Future()
 
     def join() -> None:
@@ -90,16 +92,16 @@ def _join(address: str) -> None:
         except Exception as error:
             outcome.set_exception(error)
 
-    ipc.spawn("ray-join", join).join(_PATIENCE)
+    ipc.spawn("ray-join", join).join(_JOIN_TIMEOUT)
     if not outcome.done():
-        cure = "check that it is the head's own port, and that this machine is one of its nodes"
-        raise RequestError(f"{address} did not let this process join in {_PATIENCE} s; {cure}", _FIELD)
+        remedy = "check that it is the head's own port, and that this machine is one of its nodes"
+        raise RequestError(f"{address} did not let this process join in {_JOIN_TIMEOUT} s; {remedy}", _FIELD)
     if error := outcome.exception():
         raise RequestError(f"cannot join the cluster at {address}: {one_line(error)}", _FIELD) from error
 
 
 def _is_same(head: tuple[str, int], joined: str) -> bool:
-    """One head has many names, so it is told from another by its port and by what the names resolve to."""
+    """Return whether two addresses name one head node, judging by their ports and what their hosts resolve to."""
     other = urlsplit(f"//{joined}")
     ours, theirs = ({found[4][0] for found in socket.getaddrinfo(host, None)} for host in (head[0], other.hostname))
     return head[1] == other.port and bool(ours & theirs or ours & {"127.0.0.1", "::1"})

@@ -1,4 +1,4 @@
-"""Carrying a line between two sockets in different processes of a cluster.
+"""A tunnel joins two Unix sockets in different processes of a cluster, by way of Ray calls.
 
 Frames go forward and bytes come back. A frame's descriptors are files in memory, whose contents cross through Ray's
 object store and become such files again.
@@ -9,7 +9,7 @@ import os
 import select
 import socket
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import ray
@@ -17,34 +17,39 @@ from ray.exceptions import RayError
 
 from impasto.runtime import ipc
 
-CHUNK = 8 << 20  # the most that is gathered for one call
-_SMALL = 100 << 10  # below this, as with Ray's own arguments, a file goes in the call itself
+StoredFile: TypeAlias = "bytes | ray.ObjectRef[Any]"
+
+MAX_BATCH_BYTES = 8 << 20  # reading for one Ray call stops here
+_INLINE_BYTES = 100 << 10  # below this, as with Ray's own arguments, a file goes in the call itself
 
 
 class StoredFrame(NamedTuple):
+    """A frame on its way through Ray, with the contents of its files in place of their descriptors."""
+
     body: bytes
-    files: list[Any]  # references into the object store, or the bytes of small ones
+    files: list[StoredFile]
 
 
-class End:
-    """Whatever gives something false has found the line hung up."""
+class LocalEnd:
+    """The end of a tunnel whose socket is in this process. An empty or false result means that it is shut down."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = ipc.blocking(sock)
 
-    def take(self) -> list[StoredFrame]:
+    def read_frames(self) -> list[StoredFrame]:
+        """Wait for one frame, and add those that are ready behind it."""
         frames: list[StoredFrame] = []
         size = 0
-        more = select.poll()
-        more.register(self._sock, select.POLLIN)
+        readable = select.poll()
+        readable.register(self._sock, select.POLLIN)
         with suppress(EOFError):
-            while not frames or (size < CHUNK and more.poll(0)):
+            while not frames or (size < MAX_BATCH_BYTES and readable.poll(0)):
                 body, fds = ipc.read(self._sock, msgspec.Raw)
                 size += len(body) + sum(os.fstat(fd).st_size for fd in fds)
-                frames.append(StoredFrame(bytes(body), [_stored(fd) for fd in fds]))
+                frames.append(StoredFrame(bytes(body), [_store(fd) for fd in fds]))
         return frames
 
-    def give(self, frames: list[StoredFrame]) -> bool:
+    def write_frames(self, frames: list[StoredFrame]) -> bool:
         fetched = iter(ray.get([file for frame in frames for file in frame.files if not isinstance(file, bytes)]))
         for frame in frames:
             contents = [[file if isinstance(file, bytes) else next(fetched)] for file in frame.files]
@@ -55,77 +60,77 @@ class End:
                 return False
         return True
 
-    def take_replies(self) -> bytes:
+    def read_replies(self) -> bytes:
         try:
             return self._sock.recv(1 << 16)
         except OSError:
             return b""
 
-    def give_replies(self, data: bytes) -> bool:
+    def write_replies(self, data: bytes) -> bool:
         try:
             self._sock.sendall(data)
         except OSError:
             return False
         return True
 
-    def cut(self) -> None:
+    def shut_down(self) -> None:
         ipc.hang_up(self._sock)
 
 
-class FarEnd:
-    """An `End` that an actor holds."""
+class RemoteEnd:
+    """A proxy for a `LocalEnd` that a launcher actor holds."""
 
-    def __init__(self, actor: Any, line: str) -> None:
-        self._actor, self._line = actor, line
+    def __init__(self, actor: Any, tunnel_id: str) -> None:
+        self._actor, self._tunnel_id = actor, tunnel_id
 
-    def take(self) -> list[StoredFrame]:
-        return self._call("take") or []
+    def read_frames(self) -> list[StoredFrame]:
+        return self._call("read_frames") or []
 
-    def give(self, frames: list[StoredFrame]) -> bool:
-        return bool(self._call("give", frames))
+    def write_frames(self, frames: list[StoredFrame]) -> bool:
+        return bool(self._call("write_frames", frames))
 
-    def take_replies(self) -> bytes:
-        return self._call("take_replies") or b""
+    def read_replies(self) -> bytes:
+        return self._call("read_replies") or b""
 
-    def give_replies(self, data: bytes) -> bool:
-        return bool(self._call("give_replies", data))
+    def write_replies(self, data: bytes) -> bool:
+        return bool(self._call("write_replies", data))
 
-    def cut(self) -> None:
-        with suppress(RayError):  # it has gone with its actor
-            self._call("cut")
+    def shut_down(self) -> None:
+        with suppress(RayError):  # the socket has gone with its actor
+            self._call("shut_down")
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return ray.get(self._actor.on_line.remote(self._line, method, *arguments))
+    def _call(self, method: str, *arguments: object) -> Any:
+        return ray.get(self._actor.call_tunnel.remote(self._tunnel_id, method, *arguments))
 
 
-def carry(source: End | FarEnd, sink: End | FarEnd) -> None:
-    """Until either hangs up. If it raises, something that was sent may not have arrived."""
+def pump(source: LocalEnd | RemoteEnd, sink: LocalEnd | RemoteEnd) -> None:
+    """Copy frames to `sink` and replies to `source` until either is shut down. If this raises, data may be lost."""
     errors: list[Exception] = []
 
-    def carry_back() -> None:
+    def pump_replies() -> None:
         try:
-            while (replies := sink.take_replies()) and source.give_replies(replies):
+            while (replies := sink.read_replies()) and source.write_replies(replies):
                 pass
         except Exception as error:
             errors.append(error)
-        source.cut()
+        source.shut_down()
 
-    back = ipc.spawn("line-back", carry_back)
+    replier = ipc.spawn("tunnel-replies", pump_replies)
     try:
-        while (frames := source.take()) and sink.give(frames):
-            del frames  # an idle line would keep them in the store
+        while (frames := source.read_frames()) and sink.write_frames(frames):
+            del frames  # an idle tunnel would keep their files in the object store
     finally:
-        sink.cut()
-        back.join()
+        sink.shut_down()
+        replier.join()
     if errors:
         raise errors[0]
 
 
-def _stored(fd: int) -> Any:
-    import numpy as np  # Ray copies an array straight into its store, and out of it not at all
+def _store(fd: int) -> StoredFile:
+    import numpy as np  # Ray copies an array straight into its store, and reads it there without a copy
 
     try:
-        if (size := os.fstat(fd).st_size) < _SMALL:
+        if (size := os.fstat(fd).st_size) < _INLINE_BYTES:
             return os.pread(fd, size, 0)
         return ray.put(np.frombuffer(mmap.mmap(fd, 0, prot=mmap.PROT_READ), np.uint8))
     finally:

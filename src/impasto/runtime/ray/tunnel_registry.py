@@ -1,4 +1,4 @@
-"""Joining the lines that children dial by name. It only introduces their actors, which then call one another."""
+"""Connecting the tunnels that children dial by name. Once introduced, their actors call one another directly."""
 
 import socket
 import threading
@@ -12,47 +12,50 @@ from ray.exceptions import RayError
 from impasto.errors import one_line
 from impasto.runtime import ipc
 from impasto.runtime.ray.actor import RayProcess
-from impasto.runtime.ray.tunnel import End, FarEnd, carry
+from impasto.runtime.ray.tunnel import LocalEnd, RemoteEnd, pump
 
 
 @dataclass(eq=False)
-class _Life:
+class _Entry:
     child: RayProcess
-    callers: dict[str, End | FarEnd] = field(default_factory=dict)  # the other ends of the lines that lead to it
-    over: bool = False
+    callers: dict[str, LocalEnd | RemoteEnd] = field(default_factory=dict)  # the far ends of tunnels to it, by id
+    detached: bool = False
 
 
 class TunnelRegistry:
-    """A line that fails costs a child its life, so that whoever watches for deaths hears of all that may be lost."""
+    """Maps names to running children, and connects the tunnels among them and this process.
+
+    When a tunnel fails, the child at one end is killed. Whoever watches for deaths thus learns of every possible loss.
+    """
 
     def __init__(self, own_name: str, dial_self: Callable[[], socket.socket]) -> None:
         self._own_name, self._dial_self = own_name, dial_self
         self._changed = threading.Condition()
-        self._lives: dict[str, _Life] = {}
+        self._entries: dict[str, _Entry] = {}
         self._closed = False
 
     def attach(self, name: str, child: RayProcess) -> None:
-        """One that has started."""
+        """Register a child that has started."""
         with self._changed:
-            life = self._lives[name] = _Life(child)
+            entry = self._entries[name] = _Entry(child)
             self._changed.notify_all()
-        ipc.spawn("switchboard", self._attend, life)
+        ipc.spawn("tunnel-registry", self._serve_dials, entry)
 
     def detach(self, name: str) -> None:
-        """After its end. Once this returns, no caller can take an old line for one to its successor."""
+        """Remove a child that has ended. After this, no caller can mistake an old tunnel for one to its successor."""
         with self._changed:
-            life = self._lives.pop(name, None)
-            if life is None:
+            entry = self._entries.pop(name, None)
+            if entry is None:
                 return
-            life.over, callers = True, list(life.callers.values())
+            entry.detached, callers = True, list(entry.callers.values())
             self._changed.notify_all()
         for caller in callers:
-            caller.cut()
+            caller.shut_down()
 
     def dial(self, name: str) -> socket.socket:
-        """As a child's `dial`, for this process."""
-        ours, theirs = map(ipc.blocking, socket.socketpair())
-        ipc.spawn("line", self._from_here, theirs, name)
+        """Open a tunnel from this process, as `peers.dial` does from a child."""
+        ours, theirs = ipc.socket_pair()
+        ipc.spawn("tunnel", self._pump_from_here, theirs, name)
         return ours
 
     def close(self) -> None:
@@ -60,55 +63,60 @@ class TunnelRegistry:
             self._closed = True
             self._changed.notify_all()
 
-    def _attend(self, life: _Life) -> None:
+    def _serve_dials(self, entry: _Entry) -> None:
         try:
-            while call := ray.get(life.child.actor.next_dialled.remote()):
-                line, name = call
-                ipc.spawn("line", self._to_here if name == self._own_name else self._between, life, line, name)
+            while dialed := ray.get(entry.child.actor.next_dialed.remote()):
+                tunnel_id, name = dialed
+                if name == self._own_name:
+                    ipc.spawn("tunnel", self._pump_to_here, entry, tunnel_id)
+                else:
+                    ipc.spawn("tunnel", self._pump_between, entry, tunnel_id, name)
         except RayError as error:
-            _fail(life, error)
+            _fail(entry, error)
 
-    def _reach(self, name: str, line: str, caller: End | FarEnd, given_up: Callable[[], bool]) -> _Life | None:
-        """A line to one that is starting again waits for it."""
+    def _connect(
+        self, name: str, tunnel_id: str, caller: LocalEnd | RemoteEnd, abandoned: Callable[[], bool]
+    ) -> _Entry | None:
+        """Record a tunnel to the child of that name. If the child is restarting, wait for it."""
         with self._changed:
-            self._changed.wait_for(lambda: name in self._lives or self._closed or given_up())
-            if life := self._lives.get(name):
-                life.callers[line] = caller
-            return life
+            self._changed.wait_for(lambda: name in self._entries or self._closed or abandoned())
+            if entry := self._entries.get(name):
+                entry.callers[tunnel_id] = caller
+            return entry
 
-    def _leave(self, life: _Life, line: str) -> None:
-        life.callers[line].cut()
+    def _disconnect(self, entry: _Entry, tunnel_id: str) -> None:
+        entry.callers[tunnel_id].shut_down()
         with self._changed:
-            del life.callers[line]
+            del entry.callers[tunnel_id]
 
-    def _from_here(self, sock: socket.socket, name: str) -> None:
-        line, source = uuid.uuid4().hex, End(sock)
+    def _pump_from_here(self, sock: socket.socket, name: str) -> None:
+        tunnel_id, source = uuid.uuid4().hex, LocalEnd(sock)
         with sock:
-            if callee := self._reach(name, line, source, lambda: False):
+            if callee := self._connect(name, tunnel_id, source, lambda: False):
                 try:
-                    ray.get(callee.child.actor.open_line.remote(line))
-                    carry(source, FarEnd(callee.child.actor, line))
+                    ray.get(callee.child.actor.open_tunnel.remote(tunnel_id))
+                    pump(source, RemoteEnd(callee.child.actor, tunnel_id))
                 except Exception as error:
                     _fail(callee, error)
-                self._leave(callee, line)
+                self._disconnect(callee, tunnel_id)
 
-    def _to_here(self, caller: _Life, line: str, name: str) -> None:
+    def _pump_to_here(self, caller: _Entry, tunnel_id: str) -> None:
         try:
             with self._dial_self() as sock:
-                carry(FarEnd(caller.child.actor, line), End(sock))
+                pump(RemoteEnd(caller.child.actor, tunnel_id), LocalEnd(sock))
         except Exception as error:
             _fail(caller, error)
 
-    def _between(self, caller: _Life, line: str, name: str) -> None:
-        source = FarEnd(caller.child.actor, line)
-        if callee := self._reach(name, line, source, lambda: caller.over):
+    def _pump_between(self, caller: _Entry, tunnel_id: str, name: str) -> None:
+        source = RemoteEnd(caller.child.actor, tunnel_id)
+        if callee := self._connect(name, tunnel_id, source, lambda: caller.detached):
             try:
-                if cause := ray.get(callee.child.actor.carry_from.remote(source)):
+                if cause := ray.get(callee.child.actor.pump_from.remote(source)):
                     _fail(caller, cause)
             except RayError as error:
                 _fail(callee, error)
-            self._leave(callee, line)
+            self._disconnect(callee, tunnel_id)
 
 
-def _fail(life: _Life, cause: BaseException | str) -> None:
-    life.child.fail(f"lost a line through Ray: {cause if isinstance(cause, str) else one_line(cause)}")
+def _fail(entry: _Entry, cause: BaseException | str) -> None:
+    entry.child.fail(f"lost a tunnel through Ray: {cause if isinstance(cause, str) else one_line(cause)}")

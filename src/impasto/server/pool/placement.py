@@ -4,8 +4,7 @@ import functools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from impasto.errors import RequestError
@@ -17,24 +16,12 @@ from impasto.runtime.ray.connection import connect
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
-from impasto.server.pool.rooms import Room, here, on_ray
-from impasto.server.pool.supervisor import Launch
+from impasto.server.pool.supervisor import Launch, Placement
 from impasto.server.protocol import Data, StartMsg
 
 _WEIGHT_FILES = ("transformer_weights_path", "text_encoder_path", "vae_path")
 # Weights are too large to send to a Ray node, and code may import other files. Every node must have these paths.
 _NEVER_SENT = ("model_path", "base_model", "code_path", "accelerator_path", "upsampler_path", *_WEIGHT_FILES)
-
-
-@dataclass(frozen=True)
-class Placement:
-    """The hardware of one replica, as settings, environment, a place to run, and files to send there."""
-
-    settings: Data = field(default_factory=dict)  # override the service's settings
-    env: Mapping[str, str] = field(default_factory=dict)
-    room: Room = here
-    files: Sequence[FileGroup] = ()
-
 
 PlacementOf = Callable[[int], Placement]  # by the replica's number
 
@@ -55,10 +42,12 @@ class Layout:
 
     def launch(self, number: int) -> Launch:
         placement = self._placement_of(number)
-        scratch = str(self._scratch_of(number)) if placement.room is here else None  # another machine has its own disk
+        scratch = (
+            str(self._scratch_of(number)) if placement.reserve is None else None
+        )  # another machine has its own disk
         settings = self._settings | placement.settings | {"scratch": scratch}
         start = StartMsg(self._service, settings, self._options.log_level, self.metered)
-        return Launch(start, self._options.worker_python, placement.env, placement.room, placement.files)
+        return Launch(start, self._options.worker_python, placement)
 
     def clean_up(self, number: int) -> None:
         """Delete a dead replica's scratch files, without touching those that other replicas are writing."""
@@ -86,7 +75,7 @@ def one_replica(model: ModelOptions, options: ServeOptions) -> ModelOptions:
         raise RequestError(f"divided among {replicas} replicas, it {error.reason}", field) from None
 
 
-def engine_shares(model: ModelOptions, gpu_ids: list[int] | None, options: ServeOptions, settings: Data) -> PlacementOf:
+def place_engine(model: ModelOptions, gpu_ids: list[int] | None, options: ServeOptions, settings: Data) -> PlacementOf:
     """Place the replicas of an engine. `model` describes one replica, and `gpu_ids` lists the GPUs of all."""
     if options.ray_address:
         placement = _on_ray(options.ray_address, model, options, settings)
@@ -101,7 +90,7 @@ def engine_shares(model: ModelOptions, gpu_ids: list[int] | None, options: Serve
     return lambda number: Placement({"gpus": machine | {"own": gpus[number * ranks :][:ranks]}}, env)
 
 
-def graph_shares(plan: PlacementPlan, options: ServeOptions) -> PlacementOf:
+def place_graph(plan: PlacementPlan, options: ServeOptions) -> PlacementOf:
     """Place the replicas of a graph, which numbers GPUs from 0 and so sees only its own. On Ray it places itself."""
     if options.max_replicas:
         raise RequestError("follows an engine's queue, which a graph does not have; give --dp-size", "max_replicas")
@@ -128,9 +117,9 @@ def _on_ray(address: str, model: ModelOptions, options: ServeOptions, settings: 
     unsent = {*_NEVER_SENT, *(["lora_path"] if model.ranks > 1 else [])}
     for name in load.keys() & unsent:  # a node's working directory differs
         load[name] = [*map(_absolute, load[name])] if isinstance(load[name], list) else _absolute(load[name])
-    room = functools.partial(on_ray, cluster, model.ranks, cpus, int(device == "cuda"))
+    reserve = functools.partial(cluster.reserve, model.ranks, cpus, int(device == "cuda"))
     sent = settings | {"options": {name: value for name, value in load.items() if name not in unsent}}
-    return Placement({"options": load}, room=room, files=list(_file_groups(sent)))
+    return Placement({"options": load}, reserve=reserve, files=list(_file_groups(sent)))
 
 
 def _absolute(name: str) -> str:

@@ -1,35 +1,50 @@
-"""Keeping one worker process alive."""
+"""Supervising one of the server's worker processes, from the HTTP process's event loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.errors import ImpastoError, ModelError, RequestError, one_line
 from impasto.runtime import ipc
-from impasto.runtime.ipc import LENGTH, frame
-from impasto.runtime.process import ProcessHandle, cause_of
+from impasto.runtime.process import EXIT_GRACE_SECONDS, Launcher, LocalLauncher, ProcessHandle, cause_of, restart_delay
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
-from impasto.server.pool.rooms import Room, off_loop
-from impasto.server.protocol import Data, FromWorker, LoadFailedMsg, ReadyMsg, StartMsg, ToWorker, decode_from_worker
+from impasto.server.protocol import Data, FromWorker, LoadFailedMsg, ReadyMsg, StartMsg, ToWorker
+
+if TYPE_CHECKING:
+    from impasto.runtime.ray.placement import Reservation
+
+T = TypeVar("T")
 
 _WORKER = "impasto.server.worker.main"
-_LONGEST_PAUSE = 60  # seconds between attempts to load again
-_WAIT_FOR_ROOM = 10  # seconds, after which nothing counts on the worker any more
+_PLACEMENT_TIMEOUT = 10  # seconds without resources on the cluster, after which the worker counts as stranded
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The hardware of one replica, as settings and environment; on Ray, also its resources and files to send there."""
+
+    settings: Data = field(default_factory=dict)  # override the service's settings
+    env: Mapping[str, str] = field(default_factory=dict)
+    reserve: Callable[[], "Reservation"] | None = None  # None for this machine
+    files: Sequence[FileGroup] = ()
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Everything needed to start a worker: what it loads, in which Python, and where."""
+
     start: StartMsg
     python: str | None
-    env: Mapping[str, str]
-    room: Room
-    files: Sequence[FileGroup]
+    placement: Placement
 
 
-class Owner(Protocol):
+class WorkerListener(Protocol):
+    """The callbacks through which a `Supervisor` reports on its worker."""
+
     def on_ready(self) -> None: ...
 
     def on_message(self, message: FromWorker) -> None: ...
@@ -37,17 +52,19 @@ class Owner(Protocol):
     def on_death(self, status: int) -> None: ...
 
     def on_change(self) -> None:
-        """It has hung up, or is stranded."""
+        """Note that the worker has disconnected, or is stranded."""
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, name: str, owner: Owner) -> None:
-        self._launch, self._name, self._owner = launch, name, owner
+    """Starts a worker process, exchanges messages with it, and starts another when it dies."""
+
+    def __init__(self, launch: Launch, name: str, listener: WorkerListener) -> None:
+        self._launch, self._name, self._listener = launch, name, listener
         self._writer: asyncio.StreamWriter | None = None
         self._child: ProcessHandle | None = None
         self.description: Data | None = None  # from the last worker that became ready
         self.deaths = 0
-        self.stranded = False  # it has found no room, or has failed to load
+        self.stranded = False  # the cluster has no resources for the worker, or it has failed to load
 
     @property
     def ready(self) -> bool:
@@ -55,91 +72,127 @@ class Supervisor:
 
     def send(self, message: ToWorker) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(frame(message))
+            self._writer.write(ipc.frame(message))
 
     def kill(self) -> None:
         if self._child:
             ipc.spawn("kill", self._child.kill)
 
     async def run(self, must_load: Callable[[], bool]) -> None:
-        """Raises if a worker cannot load while it must. Otherwise there is always another attempt."""
-        pause = 1
+        """Keep a worker running. A failed load is retried, unless none has ever loaded and `must_load()` is true."""
+        failures = 0
         while True:
             try:
-                await self._life()
-                pause = 1
+                await self._run_once()
+                failures = 0
             except (ImpastoError, OSError) as error:
                 if self.description is None and must_load():
                     raise
-                log.error("%s did not start: %s. Trying again in %d s", self._name.capitalize(), error, pause)
+                failures += 1
+                delay = restart_delay(failures, first=1)
+                log.error("%s did not start: %s. Trying again in %d s", self._name.capitalize(), error, delay)
                 self._strand()
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                await asyncio.sleep(delay)
 
-    async def _life(self) -> None:
-        patience = asyncio.get_running_loop().call_later(_WAIT_FOR_ROOM, self._lacks_room)
-        try:
-            async with self._launch.room() as place:
-                patience.cancel()
-                arguments = _WORKER, self._launch.python, self._launch.env
-                status = await self._attend(await off_loop(place.start, *arguments, undo=lambda child: child.kill()))
-                self.deaths += 1
-                log.error("%s died (%s). Starting another", self._name.capitalize(), cause_of(status))
-                self._owner.on_death(status)
-        finally:
-            patience.cancel()
+    async def _run_once(self) -> None:
+        async with self._launcher() as launcher:
+            arguments = _WORKER, self._launch.python, self._launch.placement.env
+            child = await _in_thread(lambda: launcher.start(*arguments), undo=lambda child: child.kill())
+            status = await self._watch(child)
+            self.deaths += 1
+            log.error("%s died (%s). Starting another", self._name.capitalize(), cause_of(status))
+            self._listener.on_death(status)
 
-    async def _attend(self, child: ProcessHandle) -> int:
-        self._child, ended = child, off_loop(child.wait)
-        # A socket of its own, as the child's is hung up from another thread, perhaps after this one is closed.
-        reader, writer = await asyncio.open_connection(sock=child.channel.dup(), limit=2**22)
+    @asynccontextmanager
+    async def _launcher(self) -> AsyncIterator[Launcher]:
+        """On Ray, hold a new placement group for each worker, so that none of the last is left and nodes may change."""
+        if (reserve := self._launch.placement.reserve) is None:
+            yield LocalLauncher()
+            return
+        async with AsyncExitStack() as stack:
+            timer = asyncio.get_running_loop().call_later(_PLACEMENT_TIMEOUT, self._on_placement_timeout)
+            stack.callback(timer.cancel)
+            try:
+                reservation = await _in_thread(reserve, undo=lambda reservation: reservation.release())
+            except Exception as error:
+                raise ImpastoError(f"Ray refused the placement group ({one_line(error)})") from error
+            stack.push_async_callback(lambda: _in_thread(reservation.release))
+            if not await _in_thread(reservation.wait):
+                raise ImpastoError("Ray withdrew its placement group")
+            timer.cancel()
+            yield reservation.launchers[0]
+
+    async def _watch(self, child: ProcessHandle) -> int:
+        """Pass on a worker's messages until it ends, and return its exit status. Raises if it never became ready."""
+        self._child, ended = child, _in_thread(child.wait)
+        # A duplicate, as another thread shuts `child.sock` down, perhaps after asyncio has closed its own.
+        reader, writer = await asyncio.open_connection(sock=child.sock.dup(), limit=2**22)
+        first: FromWorker | None = None
         try:
             with suppress(ConnectionError):
-                await self._brief(writer)
-            if isinstance(first := await _receive(reader), ReadyMsg):
+                await self._send_start(writer)
+            first = await ipc.read_async(reader, FromWorker)
+            if isinstance(first, ReadyMsg):
                 self.description, self._writer, self.stranded = first.description, writer, False
-                self._owner.on_ready()
-                while message := await _receive(reader):
-                    self._owner.on_message(message)
-                    del message  # an idle server would hold the last output
+                self._listener.on_ready()
+                while True:  # no variable keeps a message, or an idle server would hold the last output
+                    self._listener.on_message(await ipc.read_async(reader, FromWorker))
+        except EOFError:
+            pass
         finally:
             self._writer = None
-            self._owner.on_change()
+            self._listener.on_change()
             writer.transport.abort()
-            ipc.hang_up(child.channel)
-            if not (await asyncio.wait([ended], timeout=2))[0]:
+            ipc.hang_up(child.sock)
+            if not (await asyncio.wait([ended], timeout=EXIT_GRACE_SECONDS))[0]:
                 self.kill()
             status = await ended
             self._child = None
-            child.channel.close()
-        if first is None and child.trouble:
-            raise ImpastoError(f"the worker {child.trouble}")
+            child.sock.close()
+        if first is None and child.exit_reason:
+            raise ImpastoError(f"the worker {child.exit_reason}")
         if first is None:
             raise ModelError(f"the worker died while loading ({cause_of(status)}); check that the model fits in memory")
         if isinstance(first, LoadFailedMsg):
             raise RequestError(first.message, first.field) if first.field else ModelError(first.message)
         return status
 
-    async def _brief(self, writer: asyncio.StreamWriter) -> None:
-        for group in self._launch.files:
+    async def _send_start(self, writer: asyncio.StreamWriter) -> None:
+        for group in self._launch.placement.files:
             messages = group.messages()
             while message := await asyncio.to_thread(next, messages, None):
-                writer.write(frame(message))
+                writer.write(ipc.frame(message))
                 await writer.drain()
-        writer.write(frame(self._launch.start))
+        writer.write(ipc.frame(self._launch.start))
 
-    def _lacks_room(self) -> None:
+    def _on_placement_timeout(self) -> None:
         log.warning("%s is waiting for room in the cluster", self._name.capitalize())
         self._strand()
 
     def _strand(self) -> None:
         self.stranded = True
-        self._owner.on_change()
+        self._listener.on_change()
 
 
-async def _receive(reader: asyncio.StreamReader) -> FromWorker | None:
-    try:
-        (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        return decode_from_worker(await reader.readexactly(size))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None
+def _in_thread(call: Callable[[], T], undo: Callable[[T], object] | None = None) -> asyncio.Future[T]:
+    """Run a call on a new daemon thread: it may block while a worker lives, which would fill a pool or delay exit.
+
+    If the future is cancelled, `undo` is called with the result once there is one.
+    """
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+    def after(waited: asyncio.Future[T]) -> None:
+        if undo and waited.cancelled():
+            result.add_done_callback(lambda _: result.exception() or ipc.spawn("undo", undo, result.result()))
+
+    result.set_running_or_notify_cancel()
+    ipc.spawn("supervise", run)
+    waited = asyncio.wrap_future(result)
+    waited.add_done_callback(after)
+    return waited
