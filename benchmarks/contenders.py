@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from impasto.utils.library_logs import hush_imports
+from impasto.utils.library_logs import configure_libraries
 
-hush_imports()  # in the baselines too, where bitsandbytes would fetch a kernel
+configure_libraries()  # in the baselines too, where bitsandbytes would fetch a kernel
 
 SCENES = str(Path(__file__).with_name("scenes-flux"))
 STANDARD_CALL = dict(

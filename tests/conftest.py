@@ -8,10 +8,10 @@ from collections import Counter
 import hypothesis
 import pytest
 
-from impasto.utils.library_logs import hush_imports
+from impasto.utils.library_logs import configure_libraries
 from impasto.utils.startup import fast_imports
 
-hush_imports()  # before any test imports diffusers, or bitsandbytes asks the hub for a kernel
+configure_libraries()  # before any test imports diffusers, or bitsandbytes asks the hub for a kernel
 
 # "quick" runs the same few examples every time. `--hypothesis-profile long` looks for new faults.
 _NO_TIME_LIMITS = dict(deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))

@@ -12,7 +12,7 @@ from impasto.errors import (
     OutputError,
     RequestError,
 )
-from impasto.utils.library_logs import hush_imports as _hush_imports
+from impasto.utils.library_logs import configure_libraries as _configure_libraries
 from impasto.utils.startup import fast_imports as _fast_imports
 from impasto.version import __version__
 
@@ -66,6 +66,6 @@ def __getattr__(name: str) -> object:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'impasto' has no attribute {name!r}")
     if name not in ("Plan", "Request", "Result"):  # the others can load a model
-        _hush_imports()  # sets two environment variables, so that no library downloads native code
+        _configure_libraries()  # sets two environment variables, so that no library downloads native code
     with _fast_imports(freeze=False):
         return getattr(import_module(f"impasto.{_LAZY_MODULES[name]}"), name)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from impasto.check.features import FEATURES, Outcome
 from impasto.errors import ImpastoError
 from impasto.runtime import child, ipc
-from impasto.utils.library_logs import held_logs, hush_imports, hush_progress_bars
+from impasto.utils.library_logs import captured_logs, configure_libraries, disable_progress_bars
 from impasto.utils.startup import fast_imports
 
 if TYPE_CHECKING:
@@ -45,13 +45,13 @@ def main() -> None:
     init = child.read_or_exit(sock, CheckInit)
     channel: ipc.Channel[CheckInit, FromChecker] = ipc.Channel(sock, CheckInit)
     child.exit_after("parent", lambda: channel.dispatch(lambda _: None))
-    hush_imports()
+    configure_libraries()
     with fast_imports():
         from impasto.check.machine import describe
         from impasto.check.trials import Trials
         from impasto.models.devices import choose_device
 
-        hush_progress_bars()
+        disable_progress_bars()
     try:
         device = choose_device(init.device)
     except ImpastoError as error:
@@ -59,7 +59,7 @@ def main() -> None:
         return
     trials = Trials(device, Path(init.folder))
     channel.send(MachineMsg(describe(device, trials.precision)))
-    with held_logs(), warnings.catch_warnings(action="ignore"):
+    with captured_logs(), warnings.catch_warnings(action="ignore"):
         for name in init.features:
             channel.send(OutcomeMsg(trials.run(FEATURES[name])))
             if not _works(device):

@@ -13,7 +13,7 @@ from impasto.cli.terminal import table
 from impasto.errors import RequestError
 from impasto.models.devices import choose_device, cuda_fault
 from impasto.runtime.cores import usable_cores
-from impasto.utils.extras import EXTRAS, cure_for, version_of
+from impasto.utils.extras import EXTRAS, install_hint, version_of
 from impasto.version import __version__
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "av", "triton")
@@ -56,7 +56,7 @@ def _devices() -> Iterator[tuple[str, ...]]:
 
 def _extras() -> Iterator[tuple[str, ...]]:
     for extra, needs in EXTRAS.items():
-        if hint := cure_for(extra):
+        if hint := install_hint(extra):
             yield extra, "missing", hint
         else:
             names = [Requirement(line).name for line in needs.values()]

@@ -15,7 +15,7 @@ from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.runtime import interpreter
-from impasto.utils.library_logs import hush_imports
+from impasto.utils.library_logs import configure_libraries
 from impasto.utils.startup import fast_imports
 from impasto.version import __version__
 
@@ -159,7 +159,7 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
         # The request is known, so a compiled model warms up with its shapes and not with the model's defaults.
         sizes = {field: value for field, value in request.given().items() if FIELDS[field].warmup}
         model = model.model_copy(update={"warmup_request": sizes})
-    hush_imports()
+    configure_libraries()
     if command == "info":
         with fast_imports():
             from impasto.cli.info import run_info

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from impasto.errors import one_line
 from impasto.options import ModelOptions
-from impasto.utils.library_logs import held_logs, hush_progress_bars
+from impasto.utils.library_logs import captured_logs, disable_progress_bars
 
 _LOG_INTERVAL = 10.0
 
@@ -79,11 +79,11 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
 @contextmanager
 def terminal() -> Iterator[Terminal]:
     """Yield a Terminal, with the libraries' own logs, warnings and progress bars kept off the screen."""
-    hush_progress_bars()
+    disable_progress_bars()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
     try:
-        with held_logs() as logs, warnings.catch_warnings(action="ignore"):
+        with captured_logs() as logs, warnings.catch_warnings(action="ignore"):
             yield Terminal(bar, logs)
     finally:
         if bar.live.is_started:

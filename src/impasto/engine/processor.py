@@ -15,7 +15,7 @@ from impasto.models.devices import choose_device
 from impasto.models.lora.registry import LoraRegistry
 from impasto.models.memory.planner import apply_auto_offload
 from impasto.models.partial_load import Part
-from impasto.models.sampling.arguments import gather
+from impasto.models.sampling.arguments import as_request_fields
 from impasto.models.sampling.resolve import ResolvedRequest, checked_defaults, resolve
 from impasto.models.sampling.schedulers import named_scheduler
 from impasto.request import (
@@ -50,7 +50,7 @@ class RequestProcessor:
 
     def admit(self, values: Mapping[str, object]) -> ResolvedRequest:
         """Validate a request, fill in its defaults, and map it to the pipeline's arguments."""
-        request = self._read_accelerators(self._with_default_accelerators(Request.parse(gather(values))))
+        request = self._read_accelerators(self._with_default_accelerators(Request.parse(as_request_fields(values))))
         if request.cache_dit_config not in (None, self._defaults.get("cache_dit_config")):
             for option, value in load_options_in(request.cache_dit_config).items():
                 if getattr(self.checkpoint.options, option) != value:

@@ -26,7 +26,7 @@ def version_of(package: str) -> str | None:
         return None
 
 
-def cure_for(extra: str, *modules: str) -> str | None:
+def install_hint(extra: str, *modules: str) -> str | None:
     """Return the pip command for an extra's missing modules, or None if all are installed. Nothing is imported."""
     needs = EXTRAS[extra]
     missing = [needs[module] for module in modules or needs if importlib.util.find_spec(module) is None]

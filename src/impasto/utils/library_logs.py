@@ -18,7 +18,7 @@ _NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is
 _CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
 
 
-def hush_imports() -> None:
+def configure_libraries() -> None:
     """Prepare this process to import diffusers and transformers: block kernel downloads, and filter import noise.
 
     The libraries read both switches only from the environment, as they are imported. A user's own value is kept.
@@ -33,7 +33,7 @@ def hush_imports() -> None:
         logging.getLogger(name).addFilter(_worth_showing)
 
 
-def hush_progress_bars() -> None:
+def disable_progress_bars() -> None:
     """Turn off the libraries' progress bars, except those of downloads on a terminal."""
     import diffusers
     import transformers
@@ -46,15 +46,15 @@ def hush_progress_bars() -> None:
 
 
 @contextmanager
-def held_logs() -> Iterator[list[logging.LogRecord]]:
+def captured_logs() -> Iterator[list[logging.LogRecord]]:
     """Capture the libraries' warnings instead of printing them, so that a failure can be reported in one line."""
-    held = BufferingHandler(capacity=sys.maxsize)
-    held.setLevel(logging.WARNING)
+    captured = BufferingHandler(capacity=sys.maxsize)
+    captured.setLevel(logging.WARNING)
     before = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, LIBRARIES)]
     for logger, _, _ in before:
-        logger.handlers, logger.propagate = [held], False
+        logger.handlers, logger.propagate = [captured], False
     try:
-        yield held.buffer
+        yield captured.buffer
     finally:
         for logger, handlers, propagate in before:
             logger.handlers, logger.propagate = handlers, propagate

@@ -53,7 +53,7 @@ Float = Annotated[float, BeforeValidator(_no_bool)]
 UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
-def complaint(error: Mapping[str, Any]) -> str:
+def describe_invalid(error: Mapping[str, Any]) -> str:
     """Describe one of pydantic's validation errors, with the value that caused it."""
     unquoted = error["type"] == "string_type" and isinstance(error["input"], int | float)  # YAML reads no as False
     hint = "; put it in quotes" if unquoted else ""
@@ -103,7 +103,7 @@ class Schema(BaseModel):
             elif first["type"] == "extra_forbidden":
                 message = "no such option; drop it"
             else:
-                message = complaint(first)
+                message = describe_invalid(first)
             if place := _nested_location(values, first):
                 message = f"{place}: {message}"
             raise RequestError(message, str(first["loc"][0]) if first["loc"] else None) from None

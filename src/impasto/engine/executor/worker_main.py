@@ -25,7 +25,7 @@ def main() -> None:
         with fast_imports():
             from impasto.engine.executor.worker import DenoiserWorker
 
-            library_logs.hush_progress_bars()
+            library_logs.disable_progress_bars()
         worker = DenoiserWorker(channel, commands)
         worker.run()
     except BaseException as error:

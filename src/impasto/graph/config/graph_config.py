@@ -11,7 +11,7 @@ from impasto.errors import RequestError, suggestion
 from impasto.graph.config.fields import Arguments, Capabilities, Endpoints, Hook, Placement, Runtime, StageConfig
 from impasto.graph.config.topology import Topology
 from impasto.runtime.ray.connection import check_address
-from impasto.utils.schema import Int, Schema, complaint
+from impasto.utils.schema import Int, Schema, describe_invalid
 
 
 def _as_text(value: object) -> object:
@@ -147,7 +147,7 @@ class GraphConfig(Schema):
         elif first["type"] == "missing":
             message = "is required; give it a value"
         else:
-            message = str(cause or complaint(first))
+            message = str(cause or describe_invalid(first))
         if len(location) > 1 and location[0] == "stages" and isinstance(listed := values.get("stages"), list):
             stage = listed[int(location[1])]
             location[1] = str(stage.get("name", location[1])) if isinstance(stage, dict) else location[1]

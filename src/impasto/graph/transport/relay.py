@@ -13,7 +13,7 @@ from msgspec import Struct
 from impasto.errors import RequestError, one_line
 from impasto.graph.spec import RelaySpec
 from impasto.graph.transport.tensors import Tensor
-from impasto.utils.extras import cure_for
+from impasto.utils.extras import install_hint
 
 # These back ends open ports and take over signals, so they stay out of the program that loads the graph.
 _TRANSFER_LIBRARIES = ("nccl", "nixl", "mooncake")
@@ -57,7 +57,7 @@ def client_backend(backend: str) -> str:
 
 def not_installed(backend: str) -> RequestError | None:
     """Return an error if the back end's package extra is missing. Nothing is imported."""
-    if backend in ("nixl", "mooncake") and (remedy := cure_for(backend)):
+    if backend in ("nixl", "mooncake") and (remedy := install_hint(backend)):
         return RequestError(f"{backend} is not installed; {remedy}, or use shm", "relay_backend")
     return None
 

@@ -18,7 +18,7 @@ from impasto.graph.worker.factory import BuiltStage, build, import_code
 from impasto.graph.worker.lockstep import CallMsg, GeneratorMsg, ObservedMsg, StepOverMsg, StepResult, ToFollower
 from impasto.runtime import child, ipc
 from impasto.runtime.rank_group import Raised
-from impasto.utils.library_logs import hush_imports
+from impasto.utils.library_logs import configure_libraries
 from impasto.utils.startup import fast_imports
 
 
@@ -40,7 +40,7 @@ class StageFollower:
         try:
             with fast_imports():
                 select_gpu(stage, self._init.memory_fractions)
-                hush_imports()
+                configure_libraries()
                 code = import_code(stage)
                 from impasto.distributed.process_group import open_store  # here, so that a missing torch is reported
             lockstep.join(stage, open_store(self._init.rendezvous))

@@ -19,7 +19,7 @@ from impasto.graph.worker.leader import StageLeader
 from impasto.graph.worker.runner import StageRunner
 from impasto.runtime import child, ipc
 from impasto.runtime.ray import peers
-from impasto.utils.library_logs import hush_imports
+from impasto.utils.library_logs import configure_libraries
 from impasto.utils.startup import fast_imports
 
 
@@ -37,7 +37,7 @@ class StageWorker:
             try:
                 with fast_imports(freeze=not runners):  # garbage from loading an earlier stage must not be frozen
                     select_gpu(stage, self._spec.memory_fractions)
-                    hush_imports()
+                    configure_libraries()
                     prepare(stage.relay.backend)
                     code = import_code(stage)
                 runners[stage.name] = StageRunner(stage, code, self._build(stage, code), self._ended, self._report)

@@ -19,7 +19,7 @@ from impasto.models.formats.matching import Match, is_unused, match
 from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.stored import StoredWeight, stored_weights
 from impasto.models.sources import fetch, hub_file, is_file
-from impasto.utils.extras import cure_for
+from impasto.utils.extras import install_hint
 
 FIELDS: dict[str, Role] = {
     "transformer_weights_path": "denoiser",
@@ -98,7 +98,7 @@ def weight_sources(checkpoint: Checkpoint) -> list[WeightSource]:
         if not is_file(each.source):
             remedy = "give one, or OWNER/REPOSITORY/FILE on the hub"
             raise RequestError(f"{each.source} is not a file; {remedy}", each.option)
-        if each.source.endswith(".gguf") and (install := cure_for("quant", "gguf")):
+        if each.source.endswith(".gguf") and (install := install_hint("quant", "gguf")):
             raise RequestError(f"needs gguf; {install}", each.option)
     return found
 

@@ -63,7 +63,7 @@ class Draft:
         return field == "fps" and self.signature.kind not in ("picture", "sound")
 
 
-def gather(values: Mapping[str, object]) -> dict[str, object]:
+def as_request_fields(values: Mapping[str, object]) -> dict[str, object]:
     """Return `values` as request fields: unpack a prompt given as a dict, and move _KEYWORDS into diffusers_kwargs."""
     values = {key: value for key, value in values.items() if value is not None}
     if isinstance(prompt := values.get("prompt"), Mapping):

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint, settings_of
 from impasto.models.sampling.signature import Signature, signature_of
-from impasto.utils.schema import complaint
+from impasto.utils.schema import describe_invalid
 
 SHIFTS = ("shift", "flow_shift")
 SHIFT_SETTINGS = {*SHIFTS, "use_dynamic_shifting"}
@@ -216,7 +216,7 @@ def _setting_error(key: str, value: object, annotation: Any, current: object) ->
     try:
         TypeAdapter(annotation, config={"arbitrary_types_allowed": True}).validate_python(value, strict=True)
     except ValidationError as error:
-        return complaint(error.errors()[0])
+        return describe_invalid(error.errors()[0])
     return None
 
 

@@ -15,7 +15,7 @@ from impasto.models.model import Model, ModelTransform
 from impasto.models.transforms.precision import dit_precision
 from impasto.options import ModelOptions
 from impasto.utils.blocks import all_blocks
-from impasto.utils.extras import cure_for
+from impasto.utils.extras import install_hint
 
 FIELDS: dict[Role | None, str] = {"denoiser": "quantization", "text encoder": "text_encoder_quantization"}
 INT8_MATMUL = "int8-matmul"
@@ -63,7 +63,7 @@ class Quantization(ModelTransform):
             if role is None or (method := method_for(checkpoint.options, role)) is None:
                 continue
             names = require_role(checkpoint, role, field)
-            if method.package and (remedy := cure_for("quant", method.package)):
+            if method.package and (remedy := install_hint("quant", method.package)):
                 raise RequestError(f"needs {method.package}; {remedy}", field)
             if method.check:
                 method.check(checkpoint, field)

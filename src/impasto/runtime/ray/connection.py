@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from impasto.errors import RequestError, one_line
 from impasto.runtime import ipc
-from impasto.utils.extras import cure_for
+from impasto.utils.extras import install_hint
 
 if TYPE_CHECKING:
     from impasto.runtime.ray.placement import Cluster
@@ -23,7 +23,7 @@ _lock = threading.Lock()
 
 def check_address(address: str) -> tuple[str, int] | None:
     """Validate an address without importing or contacting Ray. Return its host and port, or None for `auto`."""
-    if remedy := cure_for("ray"):
+    if remedy := install_hint("ray"):
         raise RequestError(f"Ray is not installed; {remedy}", _FIELD)
     if address == "auto":
         return None

@@ -9,7 +9,7 @@ from pathlib import Path
 from impasto.errors import ModelError, RequestError, one_line
 from impasto.graph.builtin.audio import Samples
 from impasto.graph.builtin.voice.sentences import strip_markdown
-from impasto.utils.extras import cure_for
+from impasto.utils.extras import install_hint
 
 _REPOSITORY = "rhasspy/piper-voices"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
@@ -23,7 +23,7 @@ class Voice:
     """A loaded Piper voice, from a name such as en_US-ljspeech-medium or an .onnx file with its .onnx.json."""
 
     def __init__(self, source: str, threads: int) -> None:
-        if remedy := cure_for("speech"):
+        if remedy := install_hint("speech"):
             raise ModelError(f"Piper is not installed, as it is in the speech extra; {remedy}")
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
         import onnxruntime

@@ -6,17 +6,17 @@ import warnings
 from impasto.errors import RequestError
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Service
-from impasto.utils.library_logs import LIBRARIES, held_logs, hush_imports, hush_progress_bars
+from impasto.utils.library_logs import LIBRARIES, captured_logs, configure_libraries, disable_progress_bars
 from impasto.utils.startup import fast_imports
 
 
 def load(settings: Data) -> Service:
     """Build the service. Library logs are held back until the model is warm, so that a failure is one line."""
     warnings.simplefilter("ignore")  # a job's warnings go in its reply
-    hush_imports()
+    configure_libraries()
     with fast_imports():
-        hush_progress_bars()
-    with held_logs() as held:
+        disable_progress_bars()
+    with captured_logs() as captured:
         with fast_imports():
             from impasto.server.worker.diffusion.service import EngineService
             from impasto.server.worker.graph.split import SplitService
@@ -24,7 +24,7 @@ def load(settings: Data) -> Service:
         if "gpus" in settings:
             settings["options"] |= replica_gpu_options(settings["options"].get("device", "auto"), **settings["gpus"])
         service = (SplitService if "graph" in settings else EngineService)(settings)
-    for message in dict.fromkeys(record.getMessage() for record in held):
+    for message in dict.fromkeys(record.getMessage() for record in captured):
         log.warning("%s", message)
     for name in LIBRARIES:  # from now on they may quote prompts
         logging.getLogger(name).handlers = [logging.NullHandler()]
