@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -80,8 +81,11 @@ def test_a_row(name, families, engine, folder, tmp_path):
         return not same(loaded(lora_path=file), base)
 
     def compiles():
+        """Apply the transform to a copy of the denoiser. Loading with the option would compile it, in the warm-up."""
         module = getattr(plain._model.pipeline, denoiser)
-        compile.compile_denoiser(module := type(module).from_config(module.config))
+        module = type(module).from_config(module.config)
+        options = plain._model.options.model_copy(update={"enable_torch_compile": True})
+        compile.Compile().apply(SimpleNamespace(options=options, held_in_role=lambda role: {denoiser: module}))
         return "whole" if compile.compiles_whole(module) else "blocks"
 
     base = arrays(generate())
