@@ -25,6 +25,7 @@ from impasto.tune.search import admit_goal
 
 import tiny
 from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, error_line, psnr, same, stock, stock_pipeline
+from loading import as_offloaded
 
 PROMPTS = (Path(__file__).parents[2] / "examples/prompts.txt").read_text().splitlines()
 STEPS = dict(num_inference_steps=16)
@@ -200,6 +201,8 @@ def test_a_plan_follows_the_weights_and_not_their_path_or_precision(plan, demo, 
     stock_pipeline(folder("demo")).save_pretrained(tmp_path, max_shard_size="4MB")
     call = dict(prompt=PROMPT, seed=0, **STANDARD_CALL | STEPS)
     with Engine.from_pretrained(tmp_path, cache_plan=plan, device="cpu") as moved:
+        # Align these weights, which are mapped from their files, as the demo's are by their conversion to float32.
+        as_offloaded(part for part in moved._model.pipeline.components.values() if isinstance(part, torch.nn.Module))
         assert same(arrays(moved.generate(**call)), arrays(demo.generate(cache_plan=plan, **call)))
 
 
