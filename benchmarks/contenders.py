@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from impasto.utils.library_logs import configure_libraries
+from impasto.utils.libraries import configure_libraries
 
 configure_libraries()  # in the baselines too, where bitsandbytes would fetch a kernel
 

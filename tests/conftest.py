@@ -8,8 +8,7 @@ from collections import Counter
 import hypothesis
 import pytest
 
-from impasto.utils.library_logs import configure_libraries
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import configure_libraries, fast_imports
 
 configure_libraries()  # before any test imports diffusers, or bitsandbytes asks the hub for a kernel
 

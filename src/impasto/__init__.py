@@ -12,8 +12,8 @@ from impasto.errors import (
     OutputError,
     RequestError,
 )
-from impasto.utils.library_logs import configure_libraries as _configure_libraries
-from impasto.utils.startup import fast_imports as _fast_imports
+from impasto.utils.libraries import configure_libraries as _configure_libraries
+from impasto.utils.libraries import fast_imports as _fast_imports
 from impasto.version import __version__
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import yaml
 from PIL import Image
 
 from impasto import Engine, ImpastoWarning, RequestError
-from impasto.accelerators.block_cache.step_masks import named_mask
+from impasto.accelerators.block_cache.settings import named_mask
 
 import tiny
 from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, close, error_line, psnr, same, stock

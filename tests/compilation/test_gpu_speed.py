@@ -24,7 +24,7 @@ GPU = dict(device="cuda", dit_precision="bf16")
 @pytest.mark.parametrize(("heads", "width"), [(24, 128), (3, 32)])
 @pytest.mark.real_gpu("it is a Triton kernel")
 def test_the_rotary_kernel_agrees_with_diffusers(heads, width):
-    from impasto.compilation.rewrites.kernels import norm_and_rotate
+    from impasto.compilation.triton_kernels import norm_and_rotate
 
     pieces = [torch.randn(2, tokens, 3, heads, width, device="cuda")[:, :, 1] for tokens in (5, 0, 33)]
     weights, tables = torch.randn(3, width, device="cuda"), torch.randn(2, 38, width, device="cuda")

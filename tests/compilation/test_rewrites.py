@@ -25,7 +25,7 @@ def norm_and_rotate(pieces, weights, eps, cos, sin):
 @pytest.fixture
 def rewritten(monkeypatch):
     """A function that checks a function's outputs under a device's rewrites, and returns the rewritten code."""
-    from impasto.compilation.rewrites import kernels
+    from impasto.compilation import triton_kernels
 
     def check(device, function, *calls, tolerance=1e-4):
         codes = []
@@ -38,7 +38,7 @@ def rewritten(monkeypatch):
         (code,) = codes
         return code
 
-    kernels.norm_and_rotate.register_kernel("cpu")(norm_and_rotate)
+    triton_kernels.norm_and_rotate.register_kernel("cpu")(norm_and_rotate)
     torch.compiler.reset()
     yield check
     torch.compiler.reset()
@@ -99,7 +99,7 @@ def test_the_rotary_kernel_agrees_with_diffusers(tmp_path):
     pieces = [torch.randn(2, tokens, 3, 9, 16)[:, :, 1] for tokens in (2, 0, 3)]
     arguments = pieces, list(torch.randn(3, 16)), [0.1, 0.2, 0.3], *torch.randn(2, 1, 5, 1, 16)
     torch.save(arguments, file := tmp_path / "tensors.pt")
-    script = "from impasto.compilation.rewrites.kernels import *"
+    script = "from impasto.compilation.triton_kernels import *"
     script += "; torch.save(norm_and_rotate(*torch.load(f := input())), f)"
     subprocess.run(
         [sys.executable, "-c", script], input=bytes(file), env=os.environ | {"TRITON_INTERPRET": "1"}, check=True

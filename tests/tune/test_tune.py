@@ -20,7 +20,7 @@ from impasto.cli.main import main
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.tune import evaluate
 from impasto.tune.evaluate import Evaluator, train_test_split
-from impasto.tune.fidelity import psnr as tuned_psnr
+from impasto.tune.evaluate import psnr as tuned_psnr
 from impasto.tune.search import admit_goal
 
 import tiny

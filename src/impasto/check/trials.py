@@ -1,14 +1,16 @@
-"""The trials of `impasto check`. Each compares an engine's output with stock diffusers' on the same device."""
+"""The trials of `impasto check`, which compare an engine with stock diffusers, and its description of the machine."""
 
 import gc
 import json
 import math
+import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import diffusers
 import numpy as np
+import psutil
 import safetensors.torch
 import torch
 from PIL.Image import Image
@@ -17,8 +19,10 @@ from impasto.check.features import Feature, Outcome
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models import demo
-from impasto.models.devices import DTYPES, default_precision, release_memory
+from impasto.models.devices import DTYPES, default_precision, driver_cuda_version, release_memory
 from impasto.options import Precision
+from impasto.utils.extras import version_of
+from impasto.version import __version__
 
 _CALL = demo.DEFAULTS | {"prompt": demo.PROMPT, "num_inference_steps": 6}
 _SEED = 1
@@ -36,6 +40,7 @@ _FILE_FORMATS = {
     "fp8": ("float8_e4m3fn", "TensorCoreFP8Layout", _LARGEST_FP8),
     "nvfp4": ("nvfp4", "TensorCoreNVFP4Layout", _LARGEST_FP8 * _LARGEST_FP4),
 }
+_LIBRARIES = ("diffusers", "transformers", "comfy-kitchen", "torchao", "bitsandbytes", "triton")
 
 
 class _UnavailableError(Exception):
@@ -268,3 +273,25 @@ def _write_and_merge_lora(file: Path, denoiser: torch.nn.Module) -> None:
             state |= {f"transformer.{path}.lora_A.weight": down, f"transformer.{path}.lora_B.weight": up}
             layer.weight.data = (layer.weight.data.float().cpu() + up @ down).to(layer.weight)
     safetensors.torch.save_file(state, file)
+
+
+def describe(device: torch.device, precision: str) -> list[str]:
+    versions = [f"{name} {found}" for name in _LIBRARIES if (found := version_of(name))]
+    host_memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of host memory"
+    return [
+        f"Impasto {__version__}, Python {platform.python_version()}, {platform.platform()}, {host_memory}",
+        f"{device}: {_hardware(device)}; in {precision} unless a feature names a precision",
+        ", ".join([f"torch {torch.__version__}", *versions]),
+    ]
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "mps":
+        return "Apple's GPU"
+    if device.type == "cpu":
+        return f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    gpu = torch.cuda.get_device_properties(device)
+    facts = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"capability {gpu.major}.{gpu.minor}"]
+    if driver := driver_cuda_version():
+        facts.append("driver for CUDA {}.{}".format(*driver))
+    return ", ".join(facts)

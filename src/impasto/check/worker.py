@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from impasto.check.features import FEATURES, Outcome
 from impasto.errors import ImpastoError
 from impasto.runtime import child, ipc
-from impasto.utils.library_logs import captured_logs, configure_libraries, disable_progress_bars
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import captured_logs, configure_libraries, disable_progress_bars, fast_imports
 
 if TYPE_CHECKING:
     import torch
@@ -47,8 +46,7 @@ def main() -> None:
     child.exit_after("parent", lambda: channel.dispatch(lambda _: None))
     configure_libraries()
     with fast_imports():
-        from impasto.check.machine import describe
-        from impasto.check.trials import Trials
+        from impasto.check.trials import Trials, describe
         from impasto.models.devices import choose_device
 
         disable_progress_bars()

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from impasto.cli.terminal import table
 from impasto.errors import RequestError
 from impasto.models.devices import choose_device, cuda_fault
-from impasto.runtime.cores import usable_cores
+from impasto.runtime.host import usable_cores
 from impasto.utils.extras import EXTRAS, install_hint, version_of
 from impasto.version import __version__
 

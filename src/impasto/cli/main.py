@@ -15,8 +15,7 @@ from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.runtime import interpreter
-from impasto.utils.library_logs import configure_libraries
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import configure_libraries, fast_imports
 from impasto.version import __version__
 
 _COMMANDS = {

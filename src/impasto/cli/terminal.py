@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from impasto.errors import one_line
 from impasto.options import ModelOptions
-from impasto.utils.library_logs import captured_logs, disable_progress_bars
+from impasto.utils.libraries import captured_logs, disable_progress_bars
 
 _LOG_INTERVAL = 10.0
 

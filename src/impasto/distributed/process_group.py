@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from impasto.runtime.network import interface_of
+from impasto.runtime.host import interface_of
 from impasto.runtime.process import own_host, peer_launchers
 from impasto.runtime.rank_group import Rendezvous
 

@@ -16,7 +16,7 @@ from impasto.distributed.message import RankMessage, open_message
 from impasto.distributed.process_group import create_store, join_group, leave_group
 from impasto.errors import GenerationError, ImpastoError, ModelError, one_line
 from impasto.runtime.child import Failure, Fatal
-from impasto.runtime.cores import threads_each
+from impasto.runtime.host import threads_each
 from impasto.runtime.process import EXIT_GRACE_SECONDS, cause_of, own_host, peer_launchers
 from impasto.runtime.rank_group import Pickled, RankGroup, Rendezvous
 from impasto.utils.temp_dir import PARENTS_FOLDER, PrivateTempDir

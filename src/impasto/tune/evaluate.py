@@ -2,26 +2,30 @@
 
 import functools
 import math
+import os
 import statistics
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.accelerators.forecast.forecast import MIN_COMPUTED, Bend, spread
 from impasto.accelerators.forecast.plan import Plan, Score
 from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
-from impasto.errors import GenerationError, RequestError
+from impasto.errors import GenerationError, OutputError, RequestError
 from impasto.models.outputs import NotFiniteError
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import Request
 from impasto.result import Result
-from impasto.tune.fidelity import References, Tracks, psnr, tracks
 from impasto.tune.fit import Fit, Trajectory, fit, record
+from impasto.utils.files import reason
 
 Item = TypeVar("Item")
 Reporter = Callable[[str, float], None]  # called with what is being done, and the share of it that is finished
@@ -34,6 +38,8 @@ _MAX_CONCURRENT = 16
 _TIMED = 3  # runs that have the device to themselves; the rest share batches
 _SHOWN = 6  # outputs in the report
 _THUMBNAIL = (256, 256)
+IDENTICAL_DB = 100.0
+Tracks = dict[str, NDArray[np.uint8 | np.float32]]
 
 
 @dataclass(frozen=True)
@@ -208,3 +214,54 @@ def _thumbnail(number: int, found: Tracks) -> list[Image.Image]:
     image = Image.fromarray(np.array(found["pixels"][len(found["pixels"]) // 2]))
     image.thumbnail(_THUMBNAIL)
     return [image]
+
+
+def tracks(result: Result) -> Tracks:
+    """Return the first output's pixels (time x height x width x channels) and audio samples, whichever it has."""
+    found: Tracks = {}
+    if result.images or result.frames:
+        found["pixels"] = result.frames[0] if result.frames else np.asarray(result.images[0].convert("RGB"))[None]
+    if result.audio:
+        found["samples"] = result.audio[0]
+    return found
+
+
+def psnr(output: Tracks, reference: Tracks) -> float:
+    """Return the worse track's PSNR in dB. Audio is measured against its own peak, or a quiet clip would score high."""
+    scores = []
+    for name, expected in reference.items():
+        peak = 255.0 if name == "pixels" else float(np.abs(expected).max())
+        # A frame at a time and in floating point: bytes would wrap around.
+        parts = zip(output[name], expected, strict=True)
+        error = float(np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in parts]))
+        scores.append(10 * math.log10(max(peak**2, 1e-30) / error) if error else IDENTICAL_DB)
+    return min(IDENTICAL_DB, *scores)
+
+
+class References:
+    """The outputs of the full runs, on disk as each may be a long video. The file is unlinked, so it cannot leak."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts: list[dict[str, int]] = []
+
+    def append(self, tracks: Tracks) -> None:
+        starts = {}
+        try:
+            for name, values in tracks.items():
+                starts[name] = self._file.seek(0, os.SEEK_END)
+                np.save(self._file, values)
+        except OSError as error:
+            remedy = "free some space, or set TMPDIR to another place"
+            raise OutputError(
+                f"cannot keep a full run in {tempfile.gettempdir()} ({reason(error)}); {remedy}"
+            ) from error
+        self._starts.append(starts)
+
+    def __getitem__(self, number: int) -> Tracks:
+        tracks = {}
+        for name, start in self._starts[number].items():
+            self._file.seek(start)
+            tracks[name] = np.load(self._file)
+        return tracks

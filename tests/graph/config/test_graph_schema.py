@@ -26,7 +26,7 @@ def quota(monkeypatch, tmp_path):
     """Fake nine cores, and return the cgroup file in which a container's CPU quota can be set."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(9), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("impasto.runtime.cores._CPU_QUOTA", file := tmp_path / "cpu.max")
+    monkeypatch.setattr("impasto.runtime.host._CPU_QUOTA", file := tmp_path / "cpu.max")
     file.write_text("max 100000\n")
     return file
 

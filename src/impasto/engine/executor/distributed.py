@@ -16,8 +16,8 @@ from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.executor.base import CallResult, Executor
 from impasto.engine.executor.cfg_parallel import CFGParallel, GroupWork
 from impasto.engine.executor.messages import ExecuteMsg, ExecuteResult, FreeRunMsg, ModelInit, Purpose, SleepMsg
-from impasto.engine.executor.model_runner import execute_on_rank
 from impasto.engine.executor.run_state import DistributedRunState
+from impasto.engine.executor.worker import execute_on_rank
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint

@@ -7,8 +7,8 @@ import warnings
 from impasto.errors import one_line
 from impasto.runtime import child, ipc
 from impasto.runtime.rank_group import Pickled, WorkerChannel
-from impasto.utils import library_logs
-from impasto.utils.startup import fast_imports
+from impasto.utils import libraries
+from impasto.utils.libraries import fast_imports
 from impasto.utils.temp_dir import remove_parents_folder
 
 
@@ -25,7 +25,7 @@ def main() -> None:
         with fast_imports():
             from impasto.engine.executor.worker import DenoiserWorker
 
-            library_logs.disable_progress_bars()
+            libraries.disable_progress_bars()
         worker = DenoiserWorker(channel, commands)
         worker.run()
     except BaseException as error:

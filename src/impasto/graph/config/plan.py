@@ -8,7 +8,7 @@ from impasto.graph.config.fields import StageConfig
 from impasto.graph.config.graph_config import GraphConfig
 from impasto.graph.hooks import import_hook
 from impasto.graph.spec import CLIENT, RelaySpec, StageSpec
-from impasto.runtime.cores import usable_cores
+from impasto.runtime.host import usable_cores
 
 _HOOKS = ("route_fn", "wait_for_fn", "merge_fn", "stream_done_to_fn")
 

@@ -18,8 +18,7 @@ from impasto.graph.worker.factory import BuiltStage, build, import_code
 from impasto.graph.worker.lockstep import CallMsg, GeneratorMsg, ObservedMsg, StepOverMsg, StepResult, ToFollower
 from impasto.runtime import child, ipc
 from impasto.runtime.rank_group import Raised
-from impasto.utils.library_logs import configure_libraries
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import configure_libraries, fast_imports
 
 
 class StageFollower:

@@ -19,8 +19,7 @@ from impasto.graph.worker.leader import StageLeader
 from impasto.graph.worker.runner import StageRunner
 from impasto.runtime import child, ipc
 from impasto.runtime.ray import peers
-from impasto.utils.library_logs import configure_libraries
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import configure_libraries, fast_imports
 
 
 class StageWorker:

@@ -1,6 +1,7 @@
 """The VRAM and host memory that a model needs under given options, worked out from its configuration."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,13 +11,15 @@ import torch
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
 from impasto.models.components import Role, class_of, role_of, skeleton
 from impasto.models.devices import DTYPES
-from impasto.models.formats.replacements import local_matches, skeleton_for
-from impasto.models.formats.sizes import loaded_sizes
+from impasto.models.formats.matching import Match, dtype_of, keeps_quantized, tied_names
+from impasto.models.formats.replacements import local_matches, skeleton_for, weight_sources
 from impasto.models.lora.registry import Lora
 from impasto.models.memory import activations
 from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offload_role, offloads, streams
 from impasto.models.partial_load import Part, holds
+from impasto.models.sources import file_size
 from impasto.models.transforms.precision import dit_precision, vae_precision
+from impasto.models.transforms.quantization import method_for
 from impasto.options import ModelOptions, Precision
 from impasto.utils.blocks import all_blocks
 
@@ -192,3 +195,29 @@ class Footprint:
 
 def _parameter_count(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
+
+
+def loaded_sizes(
+    checkpoint: Checkpoint, options: ModelOptions, name: str, skeleton: torch.nn.Module, dtype: torch.dtype
+) -> dict[str, int]:
+    """Return the size in bytes of each parameter by name, allowing for quantization and weight files."""
+    values = {key: weight.numel() for key, weight in skeleton.named_parameters()}
+    widths: dict[str, float] = {key: dtype_of(skeleton, key, dtype).itemsize for key in values}
+    if (matches := local_matches(checkpoint)) is not None:
+        widths |= _stored_widths(skeleton, matches[name]) if name in matches else {}
+    elif source := next((source for source in weight_sources(checkpoint) if source.component == name), None):
+        widths = dict.fromkeys(values, min(dtype.itemsize, file_size(source.source) / sum(values.values())))
+    if method := method_for(options, role_of(name, type(skeleton))):
+        widths |= {key: method.width for path in method.layers(skeleton) if widths.get(key := f"{path}.weight")}
+    return {key: int(count * widths[key]) for key, count in values.items()}
+
+
+def _stored_widths(skeleton: torch.nn.Module, found: Match) -> dict[str, float]:
+    """Return the bytes per element of the parameters that stay quantized, and 0 for those that the file omits."""
+    ties = tied_names(skeleton)
+    widths: dict[str, float] = {}
+    for key, recipe in found.recipes.items():
+        stored = [found.weights[source] for source in recipe.sources]
+        if len(stored) == 1 and stored[0].format and keeps_quantized(skeleton, ties[key]):
+            widths |= dict.fromkeys(ties[key], stored[0].nbytes / math.prod(stored[0].shape))
+    return widths | {key: 0 for key in ties if key.startswith(tuple(f"{path}." for path in found.absent))}

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from impasto.server.jobs.idempotency import HEADER
+from impasto.server.jobs.manager import KEY_HEADER
 from impasto.server.protocol import Data
 
-_KEY = {"name": HEADER, "in": "header", "schema": {"type": "string"}, "description": "a repeat gets the same job"}
+_KEY = {"name": KEY_HEADER, "in": "header", "schema": {"type": "string"}, "description": "a repeat gets the same job"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }

@@ -1,22 +1,25 @@
-"""Reads an HTTP body, and turns it into a `JobSpec` for the worker."""
+"""Reads an HTTP body and turns it into a `JobSpec` for the worker, for a diffusion model or for a graph."""
 
 import hashlib
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
+from starlette.requests import Request
 from starlette.requests import Request as HttpRequest
 
-from impasto.errors import RequestError
+from impasto.errors import RequestError, suggestion
 from impasto.request import FIELDS, MEDIA_FIELDS, argument_media
 from impasto.server.http.context import Context, context
 from impasto.server.http.forms import read_values
 from impasto.server.http.uploads import Loader
-from impasto.server.jobs.idempotency import HEADER, Key
+from impasto.server.jobs.manager import KEY_HEADER, Key
 from impasto.server.openai.bodies import STRUCTURED, B, Sampling
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import Data, Emit, GraphResult, JobSpec
 
 _FOR_THE_WORKER = ("quality", "seconds")  # the worker turns these into request fields
 _MAX_KEY_LENGTH = 255
+DEFAULT_VOICE = "default"
 
 
 async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | None]:
@@ -25,10 +28,10 @@ async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | Non
     context(request).check_model(body.model)
     if user := body.user or body.safety_identifier:
         request.scope["impasto.user"] = user
-    if (text := request.headers.get(HEADER)) is None:
+    if (text := request.headers.get(KEY_HEADER)) is None:
         return body, None
     if not 0 < len(text) <= _MAX_KEY_LENGTH:
-        raise RequestError(f"should be 1 to {_MAX_KEY_LENGTH} characters long", HEADER)
+        raise RequestError(f"should be 1 to {_MAX_KEY_LENGTH} characters long", KEY_HEADER)
     content = [request.scope["path"], body.model_dump(exclude_defaults=True)]
     return body, Key(text, hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest())
 
@@ -81,3 +84,57 @@ async def _load_media(values: Data, names: dict[str, str], loader: Loader) -> No
                     extras[key] = await loader.images(value, key)
                 except RequestError as error:
                     raise RequestError(str(error), "diffusers_kwargs") from error
+
+
+async def run_graph_job(
+    request: Request, make: Callable[[], Awaitable[JobSpec]], key: Key | None, listener: Emit | None = None
+) -> GraphResult:
+    if key and listener:
+        raise RequestError("cannot repeat a stream; drop it, or do not stream", KEY_HEADER)
+    record = await context(request).jobs.run(make, key, False, listener)
+    assert record.outcome
+    return msgspec.msgpack.decode(record.outcome.outputs[0].data, type=GraphResult)
+
+
+def capabilities(server: Context) -> Data:
+    declared: Data = server.description["capabilities"]
+    return declared
+
+
+def own_voices(server: Context) -> list[str]:
+    """Return the names of the voices that are built into the model."""
+    declared = capabilities(server)
+    return list(dict.fromkeys([DEFAULT_VOICE, *([] if declared["requires_uploaded_voice"] else declared["voices"])]))
+
+
+def require_uploads(server: Context, field: str) -> None:
+    if not capabilities(server)["takes_uploaded_voices"]:
+        remedy = f"choose one of its own: {', '.join(own_voices(server))}"
+        raise RequestError(f"this model cannot imitate a voice; {remedy}", field)
+
+
+async def voice_values(server: Context, given: Data, voice: str | None, field: str, loader: Loader) -> Data:
+    """Return the job's `voice`, or its `ref_audio` and `ref_text`. `field` is the client's name for `voice`."""
+    values: Data = {key: given[key] for key in ("ref_audio", "ref_text") if key in given}
+    for key in values:
+        require_uploads(server, key)
+    if voice is not None and voice != DEFAULT_VOICE:
+        if "ref_audio" in values:
+            raise RequestError(f"cannot be given with a named voice; drop it, or set {field} to default", "ref_audio")
+        values = await _named_voice(server, voice, field) | values
+    elif "ref_audio" in values:
+        values["ref_audio"] = await loader.load(values["ref_audio"], "ref_audio")
+    if "ref_text" in values and "ref_audio" not in values:
+        raise RequestError("is the words of ref_audio or of an uploaded voice; add one, or drop it", "ref_text")
+    return values
+
+
+async def _named_voice(server: Context, name: str, field: str) -> Data:
+    if name in (known := own_voices(server)):
+        return {"voice": name}
+    if found := await server.voices.find(name):
+        require_uploads(server, field)
+        voice, sample = found
+        return {"ref_audio": sample} | ({} if voice.ref_text is None else {"ref_text": voice.ref_text})
+    hint = suggestion(name, known, f"choose from {', '.join(known)}, or see /v1/audio/voices")
+    raise RequestError(f"there is no voice {name!r}; {hint}", field)

@@ -11,7 +11,7 @@ from impasto.errors import RequestError
 from impasto.graph.config.plan import PlacementPlan
 from impasto.models.lora.file import peft_config_of
 from impasto.options import ModelOptions
-from impasto.runtime.cores import threads_each
+from impasto.runtime.host import threads_each
 from impasto.runtime.ray.connection import connect
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log, start_log

@@ -20,8 +20,15 @@ from impasto.server.http.uploads import Loader
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import AudioGeneration
 from impasto.server.openai.graph_bodies import Speech, Transcription, VoiceUpload
-from impasto.server.openai.graph_jobs import capabilities, own_voices, require_uploads, run_graph_job, voice_values
-from impasto.server.openai.job_specs import job_spec_for, read_body
+from impasto.server.openai.job_specs import (
+    capabilities,
+    job_spec_for,
+    own_voices,
+    read_body,
+    require_uploads,
+    run_graph_job,
+    voice_values,
+)
 from impasto.server.openai.replies import MEDIA_TYPES, Report, b64, media_reply, progress_event
 from impasto.server.protocol import (
     AdmitMsg,

@@ -15,8 +15,7 @@ from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import ChatStream, unless_disconnected
 from impasto.server.http.uploads import Loader, from_base64
 from impasto.server.openai.graph_bodies import Chat, ChatAudio, parse_nested
-from impasto.server.openai.graph_jobs import capabilities, run_graph_job, voice_values
-from impasto.server.openai.job_specs import read_body
+from impasto.server.openai.job_specs import capabilities, read_body, run_graph_job, voice_values
 from impasto.server.openai.replies import b64
 from impasto.server.protocol import AudioChunk, Data, GraphResult, JobEvent, JobSpec, TextChunk
 from impasto.utils.schema import Schema

@@ -8,8 +8,7 @@ from fastapi import APIRouter, Request, Response
 from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.openai.graph_bodies import GraphRun
-from impasto.server.openai.graph_jobs import run_graph_job
-from impasto.server.openai.job_specs import read_body
+from impasto.server.openai.job_specs import read_body, run_graph_job
 from impasto.server.protocol import Data, GraphResult, JobEvent, JobSpec, JsonChunk
 
 router = APIRouter(prefix="/v1/graph")

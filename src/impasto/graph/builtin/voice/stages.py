@@ -12,7 +12,7 @@ from impasto.graph.builtin.ends import STREAM_CONCURRENCY, Data, Routed
 from impasto.graph.builtin.voice.piper import Voice, voice_name
 from impasto.graph.builtin.voice.sentences import sentences
 from impasto.options import Precision
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import fast_imports
 
 _SUPPORTED_FIELDS = {
     "chat": ("modalities", "voice", "speed", "language", "max_tokens", "temperature", "top_p", "stop", "seed"),

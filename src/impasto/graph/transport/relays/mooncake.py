@@ -10,7 +10,7 @@ import psutil
 
 from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PullReceiver, PullSender, StagedSink, StagedSource
 from impasto.graph.transport.tensors import ByteArray
-from impasto.runtime.network import interface_of, is_loopback
+from impasto.runtime.host import interface_of, is_loopback
 
 os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
 os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(TRANSFER_TIMEOUT))

@@ -8,7 +8,7 @@ from functools import partial
 
 from impasto.graph.transport.relays.pull import TRANSFER_TIMEOUT, PullReceiver, PullSender, StagedSink, StagedSource
 from impasto.graph.transport.tensors import ByteArray
-from impasto.runtime.network import interface_of
+from impasto.runtime.host import interface_of
 
 # UCX would take over SIGHUP, by which a stage learns that its coordinator has exited.
 os.environ.setdefault("UCX_DEBUG_SIGNO", "0")

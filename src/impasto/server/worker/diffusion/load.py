@@ -6,8 +6,7 @@ import warnings
 from impasto.errors import RequestError
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Service
-from impasto.utils.library_logs import LIBRARIES, captured_logs, configure_libraries, disable_progress_bars
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import LIBRARIES, captured_logs, configure_libraries, disable_progress_bars, fast_imports
 
 
 def load(settings: Data) -> Service:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from impasto.utils.startup import fast_imports
+from impasto.utils.libraries import fast_imports
 
 
 @pytest.mark.parametrize(("modules", "freeze", "freezes"), [(1000, True, 1), (1000, False, 0), (3, True, 0)])

@@ -1,5 +1,6 @@
-"""Settings for the Hugging Face libraries: no unrequested downloads of native code, and no noise on the terminal."""
+"""Importing the Hugging Face libraries: quickly, with no unrequested downloads of native code, and with no noise."""
 
+import gc
 import logging
 import os
 import sys
@@ -16,6 +17,7 @@ _NOISY_LOGGERS = (
 )
 _NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported", "CPU gemm_4bit_forward")
 _CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
+_LARGE_IMPORT = 500  # modules; torch alone has about a thousand
 
 
 def configure_libraries() -> None:
@@ -62,3 +64,21 @@ def captured_logs() -> Iterator[list[logging.LogRecord]]:
 
 def _worth_showing(record: logging.LogRecord) -> bool:
     return not any(text in record.getMessage() for text in _NOISE)
+
+
+@contextmanager
+def fast_imports(*, freeze: bool = True) -> Iterator[None]:
+    """Pause garbage collection during imports, which create about a million objects that never become garbage.
+
+    With `freeze`, all that is alive after a large import is exempt from later collections, including those at exit.
+    Use it only in Impasto's own processes, and put nothing but imports in the block: a frozen cycle is never freed.
+    """
+    was_enabled, modules_before = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze and len(sys.modules) - modules_before > _LARGE_IMPORT:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()

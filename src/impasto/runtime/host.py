@@ -1,9 +1,12 @@
-"""Counting the CPU cores, and dividing them among the processes that compute."""
+"""This machine's CPU cores and network interfaces."""
 
 import math
 import os
+import socket
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -21,3 +24,16 @@ def threads_each(processes: int) -> int:
     """Return the threads for each of so many processes: OMP_NUM_THREADS if it is set, or else an equal share."""
     given = os.environ.get("OMP_NUM_THREADS", "")
     return int(given) if given.isdecimal() else max(1, usable_cores() // processes)
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host == "::1"
+
+
+def interface_of(host: str) -> str:
+    """Return the name of the interface that has this address."""
+    wanted = "127.0.0.1" if is_loopback(host) else host  # the loopback interface lists no other address
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(a.address == wanted for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):
+            return name
+    raise OSError(f"no network interface has the address {host}")
