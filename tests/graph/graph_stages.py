@@ -133,7 +133,7 @@ class Batcher:
         ]
 
 
-class Boastful:
+class HugeStats:
     def __call__(self, payload):
         yield payload
         return payload

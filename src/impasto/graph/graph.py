@@ -18,11 +18,10 @@ from impasto.graph.coordinator.coordinator import Coordinator, Watcher
 from impasto.graph.coordinator.launcher import GraphLauncher, LocalGraphLauncher, SocketFolder
 from impasto.graph.coordinator.process import StageProcess
 from impasto.graph.handle import Chunk, Handle
-from impasto.graph.hooks import chosen, import_hook, importing
+from impasto.graph.hooks import import_hook, importing, selected_stages
 from impasto.graph.spec import CLIENT, Follower, ProcessSpec
 from impasto.graph.transport.codec import NotPlainError, pack
-from impasto.graph.transport.link import Hello, SocketLink
-from impasto.graph.transport.port import Port
+from impasto.graph.transport.edge import EdgeListener, Hello, SocketEdgeSender
 from impasto.graph.transport.relay import client_backend, not_installed, prepare
 from impasto.runtime.interpreter import STAGE_NEEDS, check_python
 from impasto.runtime.ray.connection import connect
@@ -123,7 +122,7 @@ class Graph:
         launcher = self._launcher(leaders, folder, client_listener.getsockname())
         stack.callback(launcher.close)
         stack.callback(coordinator.close)
-        stack.callback(Port(client_listener, {CLIENT: coordinator}).close)
+        stack.callback(EdgeListener(client_listener, {CLIENT: coordinator}).close)
         graph_folder = [str(self.config.folder)] if self.config.folder else []
         for process in leaders:
             spec = ProcessSpec(
@@ -137,7 +136,9 @@ class Graph:
             start = functools.partial(launcher.start, process, self._environment(process))
             coordinator.processes.append(StageProcess(spec, start, launcher, coordinator))
         hellos = {name: Hello(CLIENT, name, stage.relay) for name, stage in stages.items()}
-        coordinator.start({name: SocketLink(launcher.addresses[name], hellos[name], launcher.dial) for name in stages})
+        coordinator.start(
+            {name: SocketEdgeSender(launcher.addresses[name], hellos[name], launcher.dial) for name in stages}
+        )
 
     def _launcher(self, leaders: list[ProcessPlan], folder: SocketFolder, client: str) -> GraphLauncher:
         if self.config.ray_address is None:
@@ -172,7 +173,7 @@ class Graph:
             raise
         except Exception as error:
             raise GenerationError(f"terminal_stages_fn failed: {type(error).__name__}: {one_line(error)}") from error
-        return None if answer is None else chosen(answer, self._terminals, "terminal_stages_fn")
+        return None if answer is None else selected_stages(answer, self._terminals, "terminal_stages_fn")
 
 
 def check_pythons(config: GraphConfig, plan: PlacementPlan) -> None:

@@ -10,7 +10,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from impasto.errors import CancelledError, GenerationError
-from impasto.graph.transport.link import Ack
+from impasto.graph.transport.edge import Ack
 
 _log = logging.getLogger("impasto.graph")
 _reader = threading.local()  # `.handle` weakly refers to the handle that this thread last iterated
@@ -60,7 +60,7 @@ class Handle:
 
     def add_done_callback(self, callback: Callable[["Handle"], object]) -> None:
         """Call `callback` once when the request ends. It runs on a graph thread, so it must not wait for the graph."""
-        self._future.add_done_callback(lambda _: call_back(callback, self))
+        self._future.add_done_callback(lambda _: run_callback(callback, self))
 
     def __iter__(self) -> Iterator[Chunk]:
         try:
@@ -114,7 +114,7 @@ class Handle:
             self._future.set_exception(error)
 
 
-def call_back(function: Callable[..., object], *arguments: object) -> None:
+def run_callback(function: Callable[..., object], *arguments: object) -> None:
     """Call a user's callback, and log what it raises."""
     try:
         function(*arguments)

@@ -32,7 +32,7 @@ def import_hook(path: str, field: str, folder: Path | None = None) -> Callable[.
     return hook
 
 
-def chosen(answer: Any, allowed: Collection[str], hook: str, *, may_be_empty: bool = False) -> list[str]:
+def selected_stages(answer: Any, allowed: Collection[str], hook: str, *, may_be_empty: bool = False) -> list[str]:
     """Validate the stage names that a routing hook returned, and return them in the order of `allowed`."""
     names = [answer] if isinstance(answer, str) else answer
     is_names = isinstance(names, list | tuple | set | frozenset) and all(isinstance(name, str) for name in names)

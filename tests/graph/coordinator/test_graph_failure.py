@@ -104,7 +104,7 @@ def test_neither_a_listener_nor_a_stages_figures_can_take_the_graph_down(base):
     def listener(chunk):
         raise asyncio.CancelledError
 
-    with load(base, [node("a", "Boastful")]) as graph:
+    with load(base, [node("a", "HugeStats")]) as graph:
         with pytest.raises(asyncio.CancelledError):
             graph.submit(1, listener=listener, timeout=LONG).result()
         assert graph.run(2, timeout=LONG) == 2

@@ -19,8 +19,7 @@ from hypothesis import example, given
 
 from impasto.graph.spec import RelaySpec
 from impasto.graph.transport.codec import pack
-from impasto.graph.transport.link import Frame, Header, Hello, SocketLink
-from impasto.graph.transport.port import Port
+from impasto.graph.transport.edge import EdgeListener, Frame, Header, Hello, SocketEdgeSender
 from impasto.runtime import ipc
 
 from fuzzing import corrupted
@@ -36,7 +35,7 @@ def comparable(value):
 
 @pytest.fixture(scope="module")
 def edge():
-    """Yield a port's address, and a queue of the messages that it receives."""
+    """Yield a listener's address, and a queue of the messages that it receives."""
     arrived = queue.SimpleQueue()
 
     def deliver(source, header, value, ack):
@@ -45,18 +44,18 @@ def edge():
 
     handler = SimpleNamespace(relay=RelaySpec(), deliver=deliver, fail=lambda *failure: arrived.put(failure))
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{folder}/port")
+        listener.bind(f"{folder}/edges")
         listener.listen()
-        with closing(Port(listener, {"b": handler})):
+        with closing(EdgeListener(listener, {"b": handler})):
             yield listener.getsockname(), arrived
 
 
 @given(st.sampled_from(["shm", "inline"]), st.sampled_from([7, 64, 100, 4096]), st.lists(PAYLOADS, max_size=3))
 def test_messages_arrive_intact_and_in_order_for_any_segment_size(edge, backend, size, payloads):
     address, arrived = edge
-    with closing(SocketLink(address, Hello("a", "b", RelaySpec(backend, size, credits=1)))) as link:
+    with closing(SocketEdgeSender(address, Hello("a", "b", RelaySpec(backend, size, credits=1)))) as sender:
         for number, payload in enumerate(payloads):
-            link.send(Header("payload", number, "id", flow=0), pack(payload, "it"), threading.Event())
+            sender.send(Header("payload", number, "id", flow=0), pack(payload, "it"), threading.Event())
         got = [arrived.get(timeout=60) for _ in payloads]
     assert [number for number, _ in got] == list(range(len(payloads)))
     assert [list(map(comparable, value)) for _, value in got] == [
@@ -87,7 +86,7 @@ FRAME = msgspec.msgpack.encode(Frame(Header("chunk", 1, "id", 1), b"body", [0, 0
 
 @given(corrupted(FRAME, [b"", b"\xc1", b"\xff", b"\xdd\xff\xff\xff\xff", b"\x91" * 5000]), st.sampled_from([0, 2**60]))
 @example(FRAME, 2**63)
-def test_a_corrupted_frame_raises_what_a_port_handles_and_leaks_no_descriptor(body, extra):
+def test_a_corrupted_frame_raises_what_a_listener_handles_and_leaks_no_descriptor(body, extra):
     before = psutil.Process().num_fds()
     ours, theirs = socket.socketpair()
     with ours, theirs, suppress(EOFError, ValueError):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from impasto.errors import CancelledError, GenerationError, ImpastoError, one_line
 from impasto.graph.coordinator.process import NoRoomError, StageDiedError, StageProcess
-from impasto.graph.handle import Chunk, DeadlineError, Handle, call_back
+from impasto.graph.handle import Chunk, DeadlineError, Handle, run_callback
 from impasto.graph.spec import DropMsg, RelaySpec
 from impasto.graph.transport.codec import Packed
-from impasto.graph.transport.link import PAYLOAD_LANE, Ack, Header, SocketLink
+from impasto.graph.transport.edge import PAYLOAD_FLOW, Ack, Header, SocketEdgeSender
 from impasto.runtime import ipc
 
 Watcher = Callable[[list[str], ImpastoError | None], object]
@@ -41,7 +41,7 @@ class Coordinator:
     def __init__(self, entry: str, terminals: list[str]) -> None:
         self._entry, self._terminals = entry, terminals
         self.processes: list[StageProcess] = []
-        self._links: Mapping[str, SocketLink] = {}
+        self._edges: Mapping[str, SocketEdgeSender] = {}
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._deadline_changed = threading.Condition(self._lock)
@@ -62,9 +62,9 @@ class Coordinator:
     def backlog(self) -> int:
         return len(self._backlog) + self._feeding
 
-    def start(self, links: Mapping[str, SocketLink]) -> None:
+    def start(self, edges: Mapping[str, SocketEdgeSender]) -> None:
         """Wait until every process is ready."""
-        self._links = links
+        self._edges = edges
         with self._lock:
             self._changed.wait_for(lambda: self.healthy or self._refusal)
             if self._refusal:
@@ -106,8 +106,8 @@ class Coordinator:
             process.stop()
         for process in self.processes:
             process.join()
-        for link in self._links.values():
-            link.close()
+        for edge in self._edges.values():
+            edge.close()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(5)
@@ -186,7 +186,7 @@ class Coordinator:
     def _notify_watchers(self, error: ImpastoError | None) -> None:
         """Call the watchers. The caller holds the lock, so that they see the changes in order."""
         for watcher in self._watchers:
-            call_back(watcher, self._down(), error)
+            run_callback(watcher, self._down(), error)
 
     def _complete(self, number: int, flight: _Flight) -> None:
         results = {name: flight.results[name] for name in flight.terminals if name in flight.results}
@@ -208,8 +208,8 @@ class Coordinator:
         flight.ended.set()
         for process in self.processes:
             process.send(DropMsg(number, floor))
-        if link := self._links.get(self._entry):
-            link.credits.wake()
+        if edge := self._edges.get(self._entry):
+            edge.credits.wake()
         flight.handle._settle(value, error)
         return True
 
@@ -227,9 +227,9 @@ class Coordinator:
             self._feeding = True
         try:
             for name in (name for process in self.processes for name in process.wants_request):
-                self._links[name].send(Header("request", number, flight.handle.id), packed, flight.ended)
-            self._links[self._entry].send(
-                Header("payload", number, flight.handle.id, PAYLOAD_LANE), packed, flight.ended
+                self._edges[name].send(Header("request", number, flight.handle.id), packed, flight.ended)
+            self._edges[self._entry].send(
+                Header("payload", number, flight.handle.id, PAYLOAD_FLOW), packed, flight.ended
             )
         except Exception as error:
             self.fail(number, error)

@@ -10,7 +10,7 @@ from pathlib import Path
 from impasto.errors import RequestError
 from impasto.graph.config.plan import ProcessPlan
 from impasto.graph.spec import CLIENT, ProcessSpec
-from impasto.graph.transport.link import dial_path
+from impasto.graph.transport.edge import dial_path
 from impasto.runtime import ipc
 from impasto.runtime.process import LocalProcess, ProcessHandle
 from impasto.utils.files import reason

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from impasto.graph.config.plan import PlacementPlan, ProcessPlan
 from impasto.graph.coordinator.launcher import STAGE_MODULE, GraphLauncher
 from impasto.graph.spec import CLIENT, ProcessSpec, StageSpec
-from impasto.graph.transport.link import dial_path
+from impasto.graph.transport.edge import dial_path
 from impasto.runtime.ray.actor import Allocation, RayProcess
 from impasto.runtime.ray.placement import Reservation
 from impasto.runtime.ray.tunnel_registry import TunnelRegistry

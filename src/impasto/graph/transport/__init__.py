@@ -1,5 +1,4 @@
 """Moving messages and their tensors along a graph's edges.
 
-`link` is the sending end of an edge and `port` the receiving end. A message is MessagePack on a Unix socket (`codec`),
-and its tensors cross separately, by a `relay`.
+A message is MessagePack (`codec`) on the Unix socket of an `edge`, and its tensors cross separately, by a `relay`.
 """

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from impasto.errors import GenerationError
-from impasto.graph.hooks import chosen
+from impasto.graph.hooks import selected_stages
 from impasto.graph.spec import StageSpec
-from impasto.graph.transport.link import Ack, Header
+from impasto.graph.transport.edge import Ack, Header
 from impasto.graph.worker.factory import BuiltStage, Function
 
 
@@ -79,7 +79,7 @@ class StageRequest:
                 self.payloads[source] = value
                 ask = wait_for_fn if self._wanted is None else None
                 if ask and (answer := ask(self.request_id, source, value)) is not None:
-                    self._wanted = chosen(answer, self._spec.senders, "wait_for_fn")
+                    self._wanted = selected_stages(answer, self._spec.senders, "wait_for_fn")
             self._join()
 
     def _join(self) -> None:

@@ -9,8 +9,7 @@ import traceback
 
 from impasto.graph import spec as messages
 from impasto.graph.spec import CLIENT, FromStage, StageInit, StageSpec, ToStage
-from impasto.graph.transport.link import Hello, Link, LocalLink, SocketLink, dial_path
-from impasto.graph.transport.port import Port
+from impasto.graph.transport.edge import EdgeListener, EdgeSender, Hello, LocalEdgeSender, SocketEdgeSender, dial_path
 from impasto.graph.transport.relay import prepare
 from impasto.graph.worker.common import adopt_paths, select_gpu, to_failure, with_own_host
 from impasto.graph.worker.factory import BuiltStage, StageCode, build, import_code
@@ -46,11 +45,11 @@ class StageWorker:
         for runner in runners.values():
             stage = runner.spec
             targets = {*stage.targets, *(stage.stream_to or [CLIENT])}
-            runner.outbox.links = {target: self._link(stage, target, runners.get(target)) for target in targets}
+            runner.outbox.edges = {target: self._edge(stage, target, runners.get(target)) for target in targets}
             for _ in range(runner.built.settings.concurrency):
                 ipc.spawn(stage.name, runner.work)
         self._runners = runners
-        Port(self._listener, runners)
+        EdgeListener(self._listener, runners)
         self._channel.send(messages.ReadyMsg([name for name, runner in runners.items() if runner.built.takes_context]))
 
     def serve_coordinator(self) -> None:
@@ -80,11 +79,11 @@ class StageWorker:
         leader = StageLeader(self._spec, stage, lambda failure: self._channel.send(child.Fatal(failure)))
         return leader.wrap(build(stage, code))
 
-    def _link(self, stage: StageSpec, target: str, local_target: StageRunner | None) -> Link:
+    def _edge(self, stage: StageSpec, target: str, local_target: StageRunner | None) -> EdgeSender:
         if local_target:
-            return LocalLink(stage.name, local_target, stage.relay, fused=target == stage.fused_to)
+            return LocalEdgeSender(stage.name, local_target, stage.relay, fused=target == stage.fused_to)
         dial = dial_path if self._listener else peers.dial
-        return SocketLink(self._spec.addresses[target], Hello(stage.name, target, stage.relay), dial)
+        return SocketEdgeSender(self._spec.addresses[target], Hello(stage.name, target, stage.relay), dial)
 
     def _report(self, stage: str, number: int, error: BaseException | None) -> None:
         if error is None:

@@ -12,10 +12,10 @@ import msgspec
 
 from impasto.errors import GenerationError, one_line
 from impasto.graph.api import Context
-from impasto.graph.hooks import chosen
+from impasto.graph.hooks import selected_stages
 from impasto.graph.spec import CLIENT, COUNTERS, StageSpec, StageStats
 from impasto.graph.transport.codec import Packed, pack
-from impasto.graph.transport.link import PAYLOAD_LANE, Ack, Header, Kind, Link
+from impasto.graph.transport.edge import PAYLOAD_FLOW, Ack, EdgeSender, Header, Kind
 from impasto.graph.worker.factory import BuiltStage, StageCode
 from impasto.graph.worker.inbox import EndedRequests, Inbox, StageRequest
 
@@ -25,11 +25,11 @@ Report = Callable[[str, int, BaseException | None], None]  # takes a stage, a re
 
 
 class Outbox:
-    """Applies a stage's routing hooks and projections, and sends the results over its links."""
+    """Applies a stage's routing hooks and projections, and sends the results over its edges."""
 
     def __init__(self, spec: StageSpec, code: StageCode) -> None:
         self._spec, self._code = spec, code
-        self.links: Mapping[str, Link] = {}
+        self.edges: Mapping[str, EdgeSender] = {}
 
     def chunk(self, request: StageRequest, value: object) -> None:
         packed = pack(value, "chunk")
@@ -40,15 +40,15 @@ class Outbox:
         """Wait until the client has this stage's chunks, as the request's end could overtake them on another socket."""
         if not self._spec.stream_to:
             self._send(CLIENT, "end", request, flow=-request.number)
-            self.links[CLIENT].credits.drain(-request.number, request.cancelled)
+            self.edges[CLIENT].credits.drain(-request.number, request.cancelled)
 
     def output(self, request: StageRequest, value: object) -> None:
         spec, hooks = self._spec, self._code.hooks
         routed, finished = spec.targets, spec.stream_to
         if route := hooks.get("route_fn"):
-            routed = chosen(route(request.request_id, value), spec.targets, "route_fn")
+            routed = selected_stages(route(request.request_id, value), spec.targets, "route_fn")
         if (done_to := hooks.get("stream_done_to_fn")) and (answer := done_to(request.request_id, value)) is not None:
-            finished = chosen(answer, spec.stream_to, "stream_done_to_fn", may_be_empty=True)
+            finished = selected_stages(answer, spec.stream_to, "stream_done_to_fn", may_be_empty=True)
         projections = self._code.projections
         whole = pack(value, "output") if any(target not in projections for target in routed) else None
         payloads = {
@@ -62,7 +62,7 @@ class Outbox:
         for target in spec.stream_to:
             self._send(target, "end" if target in finished else "cut", request)
         for target, packed in payloads.items():
-            self._send(target, "payload", request, packed, flow=PAYLOAD_LANE)
+            self._send(target, "payload", request, packed, flow=PAYLOAD_FLOW)
 
     def skip(self, request: StageRequest) -> None:
         """Tell every stage downstream that this one has nothing for the request."""
@@ -73,13 +73,13 @@ class Outbox:
 
     def wake(self) -> None:
         """Let a sender that waits for a credit see that its request was cancelled."""
-        for link in self.links.values():
-            link.credits.wake()
+        for edge in self.edges.values():
+            edge.credits.wake()
 
     def _send(
         self, target: str, kind: Kind, request: StageRequest, packed: Packed | None = None, flow: int | None = None
     ) -> None:
-        self.links[target].send(Header(kind, request.number, request.request_id, flow), packed, request.cancelled)
+        self.edges[target].send(Header(kind, request.number, request.request_id, flow), packed, request.cancelled)
 
 
 class StageRunner:

@@ -1,30 +1,33 @@
-"""The sending end of an edge, with credit-based flow control.
+"""The two ends of an edge, `EdgeSender` and `EdgeListener`, with credit-based flow control.
 
 A message takes a credit from its flow, and the receiver returns the credit when it is ready for more. All payloads on
 an edge share one flow. Each request's chunks have their own, so that a stalled stream blocks no other.
 """
 
 import functools
+import select
 import socket
 import struct
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
 from impasto.graph.spec import CLIENT, RelaySpec
 from impasto.graph.transport.codec import Packed, unpack
-from impasto.graph.transport.relay import client_backend, import_backend
-from impasto.graph.transport.tensors import copy_for
+from impasto.graph.transport.relay import Peer, RelayReceiver, client_backend, import_backend
+from impasto.graph.transport.tensors import Tensor, copy_for
 from impasto.runtime import ipc
+from impasto.runtime.ray import peers
 
 # Every edge sends a message for every request, so that no stage waits forever. A `next` edge sends "payload" or "skip".
 # A stream closes with "end", "cut" (stream_done_to_fn left the target out) or "unused" (the source never ran).
 Kind = Literal["request", "payload", "skip", "chunk", "end", "cut", "unused"]
-PAYLOAD_LANE = 0
+PAYLOAD_FLOW = 0
 REPLY = struct.Struct("!?q")  # receiver to sender: (True, a flow whose credit returns) or (False, a relay token)
 Ack = Callable[[], None]  # returns a message's credit to its sender
 
@@ -104,7 +107,7 @@ class Credits:
             self._changed.notify_all()
 
 
-class Link(Protocol):
+class EdgeSender(Protocol):
     """The sending end of an edge."""
 
     credits: Credits
@@ -113,8 +116,8 @@ class Link(Protocol):
         """Send a message. If it has a flow, wait for a credit first, and drop it if cancelled meanwhile."""
 
 
-class LocalLink:
-    """A link to a stage in the same process. Fused stages share tensors; others get copies, as over a relay."""
+class LocalEdgeSender:
+    """Sends to a stage in the same process. Fused stages share tensors; others get copies, as over a relay."""
 
     def __init__(self, source: str, handler: MessageHandler, relay: RelaySpec, fused: bool) -> None:
         self._source, self._handler, self._fused = source, handler, fused
@@ -140,8 +143,8 @@ def dial_path(path: str) -> socket.socket:
     return sock
 
 
-class SocketLink:
-    """A link to another process. If that process dies, it reconnects with fresh credits and a fresh relay."""
+class SocketEdgeSender:
+    """Sends to another process. If that process dies, it reconnects with fresh credits and a fresh relay."""
 
     def __init__(self, address: str, hello: Hello, dial: Callable[[str], socket.socket] = dial_path) -> None:
         self._address, self._hello, self._dial = address, hello, dial
@@ -214,3 +217,92 @@ class _Connection:
         self._relay.close()
         with self._write_lock:
             self.sock.close()
+
+
+class EdgeListener:
+    """Accepts a process's incoming edges, and reads each on its own thread.
+
+    With no `listener`, connections come through the Ray tunnel for as long as the process lives.
+    """
+
+    def __init__(self, listener: socket.socket | None, handlers: Mapping[str, MessageHandler]) -> None:
+        self._listener, self._handlers = listener, handlers
+        self._readers: dict[socket.socket, threading.Thread] = {}
+        self._closed = False
+        self._acceptor = ipc.spawn("edges", self._accept)
+
+    def close(self) -> None:
+        assert self._listener
+        self._closed = True
+        with socket.socket(socket.AF_UNIX) as wakeup, suppress(OSError):
+            wakeup.connect(self._listener.getsockname())  # not every system wakes `accept` at a shutdown
+        ipc.hang_up(self._listener)
+        self._acceptor.join()
+        for sock, reader in list(self._readers.items()):
+            ipc.hang_up(sock)
+            if reader is not threading.current_thread():
+                reader.join(5)  # it may be inside a client's listener
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock = ipc.blocking(self._listener.accept()[0] if self._listener else peers.accept())
+            except EOFError:
+                return
+            except OSError:
+                time.sleep(0 if self._closed else 0.1)  # out of file descriptors; try again
+                continue
+            self._readers[sock] = threading.Thread(None, self._read, "impasto-graph-edge", (sock,), daemon=True)
+            self._readers[sock].start()
+
+    def _read(self, sock: socket.socket) -> None:
+        try:
+            hello: Hello = ipc.read(sock, Hello)[0]
+            handler = self._handlers[hello.target]
+            sender = Peer(hello.relay, functools.partial(_reply, sock, False), functools.partial(_disconnected, sock))
+            _, make_receiver = import_backend(hello.relay.backend)
+            with closing(make_receiver(handler.relay, sender)) as relay:
+                while True:
+                    _receive(sock, hello.source, relay, handler)
+        except (EOFError, KeyError, ValueError, MemoryError):  # the sender is gone, or is not part of this graph
+            pass
+        finally:
+            sock.close()
+            del self._readers[sock]
+
+
+def _receive(sock: socket.socket, source: str, relay: RelayReceiver, handler: MessageHandler) -> None:
+    """Receive one message. As a separate function, it leaves no local that pins shared memory on an idle edge."""
+    tensors: list[Tensor] = []
+    failure: Exception | None = None
+    frame, fds = ipc.read(sock, Frame)
+    while frame.control is not None:
+        try:
+            tensors = relay.receive(frame.control, fds) or []
+        except Exception as error:  # such as out of memory: only this request fails
+            failure = failure or error
+        frame, fds = ipc.read(sock, Frame)
+    ack = functools.partial(_reply, sock, True, frame.header.flow)
+    try:
+        if failure:
+            raise failure
+        value = None if frame.body is None else unpack(frame.body, tensors)
+    except Exception as error:
+        ack()
+        handler.fail(frame.header.number, error)
+    else:
+        handler.deliver(source, frame.header, value, ack)
+
+
+def _disconnected(sock: socket.socket) -> bool:
+    """Whether the peer has closed the socket, even if unread data remains."""
+    poller = select.poll()
+    poller.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poller.poll(0))
+
+
+def _reply(sock: socket.socket, is_credit: bool, number: int | None) -> None:
+    # One small write is atomic. A lock could deadlock, as the garbage collector may call this at any point.
+    if number is not None:
+        with suppress(OSError):
+            sock.send(REPLY.pack(is_credit, number))
