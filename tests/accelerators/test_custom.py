@@ -1,15 +1,29 @@
 """Accelerators in the user's own files, starting with the one in examples/."""
 
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from impasto import RequestError
+from impasto import GenerationError, Preview, RequestError
 
 from batch_times import assume_large_batches_pay
-from helpers import PROMPT, ROOT, STANDARD_CALL, arrays, close, error_line, same, stock, stock_pipeline, together
+from helpers import (
+    PROMPT,
+    QUICK,
+    ROOT,
+    STANDARD_CALL,
+    arrays,
+    close,
+    error_line,
+    same,
+    stock,
+    stock_pipeline,
+    together,
+    watching,
+)
 from loading import load, own_pipeline
 from serving import Server, image_of, refusal
 
@@ -23,7 +37,6 @@ from impasto.accelerators import Accelerator, AcceleratorConfig
 
 class ScaleOutput(Accelerator):
     name = "scale"
-    patches_forward = True
 
     class Config(AcceleratorConfig):
         factor: float
@@ -34,11 +47,51 @@ class ScaleOutput(Accelerator):
         with denoiser.proj_out.register_forward_hook(lambda layer, args, output: output * runs[0].config.factor):
             yield
 """
+OTHERS = """
+class Twice(Accelerator):
+    name = "twice"
+
+    def denoise(self, call, proceed):
+        proceed(call)
+        return proceed(call)
+
+class Faulty(Accelerator):
+    name = "faulty"
+
+    class Config(AcceleratorConfig):
+        member: str
+
+    def fail_in(self, member, otherwise):
+        if member == self.config.member:
+            raise KeyError(member)
+        return otherwise
+
+    def denoise(self, call, proceed):
+        return self.fail_in("denoise", proceed)(call)
+
+    def warnings(self, steps):
+        return self.fail_in("warnings", [])
+
+    @classmethod
+    @contextmanager
+    def patch_forward(cls, denoiser, runs, layout):
+        yield [run.fail_in("patch_forward", None) for run in runs if run]
+
+    batch_key = property(lambda self: self.fail_in("batch_key", None))
+    skipped_blocks = property(lambda self: self.fail_in("skipped_blocks", 0))
+"""
+
+
+@contextmanager
+def watching_last_block(engine):
+    calls = []
+    with engine._model.denoisers[0].single_transformer_blocks[-1].register_forward_hook(lambda *_: calls.append(None)):
+        yield calls
 
 
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
-    (file := tmp_path_factory.mktemp("accelerators") / "scale.py").write_text(SCALE_OUTPUT)
+    (file := tmp_path_factory.mktemp("accelerators") / "mine.py").write_text(SCALE_OUTPUT + OTHERS)
     with load("demo", accelerator_path=[EXAMPLE, file]) as engine:
         yield engine
 
@@ -143,7 +196,53 @@ def test_a_bad_file_is_refused_before_weights_load(source, message, tmp_path, no
         load("demo", accelerator_path=tmp_path / "mine.py")
 
 
-def test_a_patched_forward_is_refused_on_several_ranks(tmp_path, no_weights):
+@pytest.mark.parametrize("option", [dict(ulysses_degree=2), dict(enable_torch_compile=True)], ids=str)
+def test_a_patched_forward_is_refused_where_it_would_not_take_effect(option, tmp_path, no_weights):
     (tmp_path / "scale.py").write_text(SCALE_OUTPUT)
-    with pytest.raises(RequestError, match="scale patches the denoiser, which other ranks cannot follow"):
-        load("demo", accelerator_path=tmp_path / "scale.py", accelerators={"scale": {"factor": 2}}, ulysses_degree=2)
+    with pytest.raises(RequestError, match=f"scale patches the denoiser, which rules out {next(iter(option))}"):
+        load("demo", accelerator_path=tmp_path / "scale.py", accelerators={"scale": {"factor": 2}}, **option)
+
+
+@pytest.mark.parametrize("member", ["denoise", "patch_forward", "batch_key", "skipped_blocks", "warnings"])
+def test_an_error_in_it_names_its_file_and_fails_no_other_job(member, extended, monkeypatch):
+    assume_large_batches_pay(monkeypatch)
+    *plain, faulty = together(extended, [QUICK, QUICK, QUICK | dict(accelerators={"faulty": {"member": member}})])
+    with pytest.raises(GenerationError, match=rf"the accelerator in mine\.py raised KeyError: '{member}'"):
+        faulty.result()
+    assert all(close(arrays(job.result()), arrays(extended.generate(**QUICK))) for job in plain)
+
+
+def test_previews_leave_its_output_unchanged(extended, expected):
+    events = []
+    job = extended.submit(seed=1, accelerators=EVERY_THIRD, previews=2, listener=events.append, **CALL)
+    assert same(arrays(job.result()), expected)
+    assert sum(isinstance(event, Preview) for event in events) == 2
+
+
+@pytest.mark.long
+def test_it_works_with_cfg_parallelism(expected):
+    with load("demo", accelerator_path=EXAMPLE, enable_cfg_parallel=True) as engine:
+        assert close(arrays(engine.generate(seed=1, accelerators=EVERY_THIRD, **CALL)), expected)
+
+
+def test_the_block_cache_counts_steps_in_a_row_for_each_branch(extended):
+    """Each branch alternates computed and cached calls, over the 9 steps of one and the 5 that the other sees."""
+    cache = dict(residual_diff_threshold=1, max_warmup_steps=0, max_continuous_cached_steps=1)
+    with watching(extended) as calls, watching_last_block(extended) as full_calls:
+        extended.generate(accelerators={"cfg_cache": {"interval": 2}}, cache_config=cache, **CALL)
+    assert (len(calls), len(full_calls)) == (9 + 5, 5 + 3)
+
+
+def test_each_of_the_calls_that_it_makes_from_one_has_its_own_block_cache(extended):
+    cache = dict(residual_diff_threshold=1, max_warmup_steps=5, enable_taylorseer=True)
+    once = extended.generate(seed=1, cache_config=cache, **CALL)
+    twice = extended.generate(seed=1, cache_config=cache, accelerators={"twice": {}}, **CALL)
+    assert same(arrays(twice), arrays(once))
+    assert twice.metrics["blocks_computed"] == 2 * once.metrics["blocks_computed"]
+
+
+def test_a_step_that_the_mask_forces_and_the_forecast_skips_forces_the_next_computed_one(extended):
+    cache = dict(steps_computation_mask=[1, 0, 0, 1, 0, 0, 0, 0, 0, 0], steps_computation_policy="static")
+    with watching_last_block(extended) as full_calls:
+        extended.generate(speedup=2, cache_config=cache, **CALL | dict(num_inference_steps=10))
+    assert len(full_calls) == 2 * 2  # both branches, at steps 0 and 4

@@ -77,7 +77,10 @@ class Accelerator:
     name: ClassVar[str]  # the key in a request's `accelerators`
     Config: ClassVar[type[AcceleratorConfig]] = AcceleratorConfig
     conflicts: ClassVar[Sequence[str]] = ()  # the names of accelerators that cannot share a run with this one
-    patches_forward: ClassVar[bool] = False  # True if it overrides `patch_forward`
+    patches_forward: ClassVar[bool] = False  # set for a subclass that overrides `patch_forward`
+
+    def __init_subclass__(cls) -> None:
+        cls.patches_forward |= "patch_forward" in vars(cls)
 
     def __init__(self, config: AcceleratorConfig) -> None:
         self.config = config

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import traceback
 import uuid
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from impasto.accelerators.forecast.forecast import Forecast
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import Request
+
+_MODULE_PREFIX = "impasto_accelerator_"
 
 
 class AcceleratorRegistry:
@@ -43,16 +46,27 @@ class AcceleratorRegistry:
     def _create_custom(self, name: str, request: Request) -> Accelerator | None:
         try:
             accelerator = self._custom[name].from_request(request, self._checkpoint)
-        except RequestError as error:
-            raise RequestError(f"{name}: {error}", "accelerators") from error
-        if accelerator and accelerator.patches_forward and self._checkpoint.options.ranks > 1:
-            raise RequestError(f"{name} patches the denoiser, which other ranks cannot follow; drop it", "accelerators")
+        except Exception as error:
+            cause = error if isinstance(error, RequestError) else f"{type(error).__name__}: {one_line(error)}"
+            raise RequestError(f"{name}: {cause}", "accelerators") from error
+        # Other ranks would not be patched, and compiled code would ignore a hook on its layers.
+        options = self._checkpoint.options
+        conflict = options.parallel_fields[0] if options.ranks > 1 else options.compiling_option
+        if accelerator and accelerator.patches_forward and conflict:
+            raise RequestError(f"{name} patches the denoiser, which rules out {conflict}; drop one", "accelerators")
         return accelerator
+
+
+def file_at_fault(error: BaseException) -> str | None:
+    """Return the name of the user's accelerator file in which an error arose, if it arose in one."""
+    frames = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    innermost = next((each for each in frames[::-1] if each.get("__name__", "").startswith("impasto")), {})
+    return Path(innermost["__file__"]).name if innermost.get("__name__", "").startswith(_MODULE_PREFIX) else None
 
 
 def _import_accelerators(path: Path) -> list[type[Accelerator]]:
     """Run a Python file, and return the Accelerator subclasses with a `name` that it defines."""
-    spec = importlib.util.spec_from_file_location(f"impasto_accelerator_{uuid.uuid4().hex}", path)
+    spec = importlib.util.spec_from_file_location(_MODULE_PREFIX + uuid.uuid4().hex, path)
     if not (spec and spec.loader and path.is_file()):
         raise RequestError(f"{path} is not a Python file; give a .py file", "accelerator_path")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

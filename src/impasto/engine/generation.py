@@ -57,10 +57,9 @@ class Generation:
         model, request = self.model, self._requests[number]
         self._start = self._start or (time.perf_counter(), memory_mb(model.device))
         accelerators = self.accelerators.create(request)
-        for name in (each.name for each in accelerators if each.patches_forward):
-            if any(map(compiles_whole, model.denoisers)):
-                field = "accelerators" if name in (request.accelerators or {}) else "cache_backend"
-                raise RequestError("this denoiser is compiled whole, so its blocks cannot change; use speedup", field)
+        if any(each.patches_forward for each in accelerators) and any(map(compiles_whole, model.denoisers)):
+            cause = "this denoiser is compiled whole, so its blocks cannot change"
+            raise RequestError(f"{cause}; use speedup", "cache_backend")
         recording = self.recordings[number] if self.recordings else None
         run = Run(model, self.resolved, request, accelerators, previews=self.previews, recording=recording)
         media = yield from run.work(functools.partial(self._on_step, number), functools.partial(self._preview, number))
@@ -70,7 +69,6 @@ class Generation:
             self._report_progress()
         size = _actual_size(media, self.resolved, model)
         warnings = _size_warnings(request, size, media) + media.warnings
-        warnings += [warning for each in accelerators for warning in each.warnings(self._steps)]
         # Only the request as it was given is sure to make this output again, so the actual size fills only its gaps.
         return _Output(media, request.but(**size | request.given()), size, run.metrics, warnings)
 

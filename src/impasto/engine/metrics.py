@@ -47,7 +47,7 @@ class RunMetrics:
         """Leave out time that the run has just spent waiting."""
         self._excluded_ms += seconds * 1000
 
-    def count_call(self, denoiser: torch.nn.Module, step: int, computed: bool, skipped_blocks: int) -> None:
+    def count_call(self, denoiser: torch.nn.Module, step: int, computed: int, skipped_blocks: int) -> None:
         if (blocks := self._block_counts.get(id(denoiser))) is None:
             blocks = self._block_counts[id(denoiser)] = sum(map(len, block_lists(denoiser).values()))
         for name, amount in zip(_COUNTS, (1, computed, blocks, blocks * computed - skipped_blocks), strict=True):

@@ -105,7 +105,7 @@ class RequestProcessor:
     def _with_default_accelerators(self, request: Request) -> Request:
         """Apply the default accelerator options, unless the request gives any that differs from them."""
         asked = {field: value for field, value in request.given().items() if field in ACCELERATOR_FIELDS}
-        if asked.items() <= self._defaults.items() and request.cache_backend != "none":
+        if asked.items() <= self._defaults.items():
             return request.but(**self._defaults)
         if asked.keys() == {"speedup"} and request.speedup != 1 and isinstance(self._plans, PlanSet):
             return request.but(cache_plan=self._plans)  # the speedup picks one of the default plans

@@ -65,7 +65,7 @@ def admit_goal(
         raise RequestError("must be above 1 for there to be anything to tune", "speedup")
     for field in ACCELERATOR_FIELDS:
         if getattr(request, field) is not None:
-            raise RequestError("is for tuning to choose; drop it", field)
+            raise RequestError("tuning chooses among the built-in accelerators by itself; drop it", field)
     defaults = {"seed": 0}
     if request.prompt is None and request.prompt_path is None:
         defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS

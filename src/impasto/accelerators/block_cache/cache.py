@@ -33,7 +33,6 @@ class CacheStepInfo(NamedTuple):
     denoiser: str  # the component's name
     loop: int
     step: int
-    previous_step: int  # the last earlier step that the cache saw; the forecast hides the steps that it skips
     branch: Hashable
     ends: tuple[int, ...]  # the step at which each transformer's part of the loop ends, once that is known
 
@@ -42,18 +41,18 @@ class BlockCache(Accelerator):
     """The block cache of one run, with a history for each transformer, stack of blocks and CFG branch."""
 
     name = "block_cache"
-    patches_forward = True
 
     def __init__(self, config: BlockConfig, one_stack: bool, boundary_ratio: float | None) -> None:
         """`one_stack` joins all lists of blocks into one stack. At `boundary_ratio` a second transformer takes over."""
-        self.step_info = CacheStepInfo("", 0, -1, -1, None, ())  # of the current call
+        self.step_info = CacheStepInfo("", 0, -1, None, ())  # of the current call
         self.skipped_on_other_ranks = 0  # blocks of the current call, if this rank did not compute it
         self._config = config
         self._one_stack = one_stack
         self._boundary_ratio = boundary_ratio
         self._stacks: dict[str, list[BlockStack]] = {}  # by denoiser
         self._current: list[BlockStack] = []  # the stacks of the current call
-        self._loop = 0
+        self._loop = self._repeats = 0
+        self._last_call: Hashable = None
         self._ends: tuple[int, ...] = ()
         self._is_unbatchable = False
         self._has_residuals = False  # some stack's blocks turned out to pass their outputs straight to the next
@@ -79,10 +78,11 @@ class BlockCache(Accelerator):
 
     def denoise(self, call: DenoiserInput, proceed: Callable[[DenoiserInput], object]) -> object:
         self._enter_loop(call.loop)
-        last = self.step_info
-        previous = last.previous_step if last.step == call.step else last.step
-        info = CacheStepInfo(call.name, call.loop, call.step, previous, call.branch, self._ends)
-        self.begin_call(call.denoiser, info)
+        # An earlier accelerator may make one call into several, such as tiles, and each needs its own history.
+        self._repeats = self._repeats + 1 if self._last_call == (call.step, call.branch) else 0
+        self._last_call = call.step, call.branch
+        branch = (call.branch, self._repeats) if self._repeats else call.branch
+        self.begin_call(call.denoiser, CacheStepInfo(call.name, call.loop, call.step, branch, self._ends))
         output = proceed(call)
         self.end_call()
         return output
@@ -142,7 +142,7 @@ class BlockCache(Accelerator):
         self.step_info, self.skipped_on_other_ranks = info, 0
         end = next((end for end in info.ends if end > info.step), None)
         for stack in self._current:
-            stack.begin_call(info.branch, info.step, info.previous_step, end)
+            stack.begin_call(info.branch, info.step, end)
 
     def end_call(self) -> None:
         for stack in self._current:

@@ -58,7 +58,8 @@ class BranchHistory:
     def __init__(self, settings: BlockSettings) -> None:
         self.segments: dict[int, Segment] = {}  # by their first block
         self._settings = settings
-        self._step = self._cached_steps = self._cached_in_a_row = 0
+        self._step = self._previous_step = -1
+        self._cached_steps = self._cached_in_a_row = 0
         self._last_cached_step: int | None = None
         self._total_change = 0.0  # the sum of the first change measured in each step
         self._last_measured_step: int | None = None
@@ -72,9 +73,11 @@ class BranchHistory:
         }
         return copied
 
-    def begin_step(self, step: int, previous_step: int) -> None:
-        self._step = step
-        if self._last_cached_step not in (previous_step, step):
+    def begin_step(self, step: int) -> None:
+        """Move on to `step`. Other accelerators may have hidden the steps since this branch's last one."""
+        if step != self._step:
+            self._previous_step, self._step = self._step, step
+        if self._last_cached_step not in (self._previous_step, step):
             self._cached_in_a_row = 0
 
     def decide_reuse(self, segment: Segment, signal: torch.Tensor, mask: list[int] | None, shards: TokenShards) -> bool:
@@ -95,7 +98,7 @@ class BranchHistory:
         if before.shape != signal.shape or (step < warm_up and step % settings.warmup_interval == 0):
             return False
         if mask is not None:
-            if mask[step : step + 1] == [1]:
+            if 1 in mask[self._previous_step + 1 : step + 1]:
                 return False
             if settings.steps_computation_policy == "static":
                 return True

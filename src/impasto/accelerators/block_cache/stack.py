@@ -110,7 +110,7 @@ class BlockStack:
         run = run or self.run_block
         return {path: [BlockProxy(self.blocks[i], i, run) for i in indices] for path, indices in self.indices.items()}
 
-    def begin_call(self, branch: Hashable, step: int, previous_step: int, end: int | None) -> None:
+    def begin_call(self, branch: Hashable, step: int, end: int | None) -> None:
         """Select the history of `branch`. `end` is the step at which this transformer's work ends, if it is known."""
         if self._calls == self._refresh_at:
             self._histories.clear()
@@ -122,7 +122,7 @@ class BlockStack:
             self._histories[branch] = BranchHistory(self._settings), step if self._refreshed else self._first_step
         self.history, origin = self._histories[branch]
         self._branch, self._step = branch, step - origin
-        self.history.begin_step(self._step, previous_step - origin)
+        self.history.begin_step(self._step)
         if self._mask is None and end is not None:
             self._mask = self._settings.mask(end - self._first_step)
         self.shapes = self._shapes_by_branch.setdefault(branch, {})

@@ -67,17 +67,18 @@ class BatchBuilder:
         return args, kwargs, BatchLayout(members[0].rows, [longest - member.text_length for member in members])
 
     def needs_timing(self, call: DenoiserCall, device: torch.device) -> bool:
-        """Return whether to time a lone run's call, to learn whether its speculative calls are worth batching.
+        """Return whether to time a call when only one run is active, to learn whether batching its CFG calls pays.
 
-        Timing makes the host wait for a GPU, so there it stops once they are seen not to be.
+        Timing synchronizes a GPU, so there it stops once batching has proved no faster.
         """
         tuner = self._tuner(call) if call.speculative else None
         return tuner is not None and (device.type == "cpu" or tuner.limit > 1 or not tuner.has_times)
 
-    def record_time(self, batch: Sequence[DenoiserCall], seconds: float) -> None:
+    def record_time(self, batch: Sequence[DenoiserCall], seconds: float, is_full: bool) -> None:
+        """Share a batch's time among its calls. Only a full forward pass says anything about batch sizes."""
         for call in batch:
             call.seconds = seconds / len(batch)
-        if self.max_batch_size > 1 and not self._forced_size and not any(call.skipped_blocks for call in batch):
+        if self.max_batch_size > 1 and not self._forced_size and is_full:
             self._tuner(batch[0]).record_time(len(batch), seconds)
 
     def record_oom(self, call: DenoiserCall, size: int) -> None:

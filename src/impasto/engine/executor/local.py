@@ -32,7 +32,7 @@ class LocalExecutor(Executor):
         timed = timed or self.batch_builder.needs_timing(batch[0], self._device)
         started, size_may_be_at_fault = time.perf_counter(), True
         try:
-            outputs = self._forward(batch, timed)
+            outputs, skipped_blocks = self._forward(batch, timed)
         except Exception as error:
             if len(batch) == 1:
                 return [CallResult(error=error)]
@@ -46,7 +46,7 @@ class LocalExecutor(Executor):
             else:
                 self.batch_sizes[len(batch)] += 1
             if timed:
-                self.batch_builder.record_time(batch, time.perf_counter() - started)
+                self.batch_builder.record_time(batch, time.perf_counter() - started, is_full=not skipped_blocks)
             return [CallResult(output) for output in outputs]
         # This is outside the handler, whose traceback holds the failed batch's memory.
         half = len(batch) // 2
@@ -55,7 +55,8 @@ class LocalExecutor(Executor):
             self.batch_builder.record_oom(batch[0], len(batch))
         return results
 
-    def _forward(self, batch: Sequence[DenoiserCall], wait: bool) -> list[object]:
+    def _forward(self, batch: Sequence[DenoiserCall], wait: bool) -> tuple[list[object], int]:
+        """Return each call's output, and the number of blocks that accelerators skipped."""
         first = batch[0]
         args, kwargs, layout = self.batch_builder.join(batch) if len(batch) > 1 else (first.args, first.kwargs, None)
         first.torch_state.use_loras()
@@ -63,4 +64,5 @@ class LocalExecutor(Executor):
             output = first.forward(args, kwargs, is_patched=any(call.patches for call in batch))
             if wait:
                 synchronize(self._device)
-            return first.batchable.split_output(output, len(batch)) if layout else [output]
+            outputs = first.batchable.split_output(output, len(batch)) if layout else [output]
+            return outputs, sum(call.skipped_blocks for call in batch)

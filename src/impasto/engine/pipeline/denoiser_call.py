@@ -57,6 +57,10 @@ class DenoiserCall:
     is_pause: bool = False  # it computes nothing: an external model uses it to let other runs have the device
     run_state: "DistributedRunState | None" = None  # only on several ranks
 
+    def __post_init__(self) -> None:
+        # Read inside the run, so that an error in a user's accelerator fails no other job.
+        self._patch_keys = {patch.name: key for patch in self.patches if (key := patch.batch_key) is not None}
+
     @functools.cached_property
     def batchable(self) -> BatchableArgs:
         # Padding brings a mask, for which a compiled model would compile again.
@@ -85,7 +89,7 @@ class DenoiserCall:
         mine, theirs = self.attributes, other.attributes
         if mine.keys() != theirs.keys() or any(mine[name] is not theirs[name] for name in mine):
             return False
-        return self.torch_state.key == other.torch_state.key and self._patch_keys() == other._patch_keys()
+        return self.torch_state.key == other.torch_state.key and self._patch_keys == other._patch_keys
 
     def forward(self, args: Args, kwargs: Kwargs, is_patched: bool) -> object:
         """Run the denoiser in this call's state, by its autotuned variant if it has one."""
@@ -99,9 +103,6 @@ class DenoiserCall:
         """Run the denoiser without autotuning, for a call that is made only once."""
         with self._applied():
             return self.denoiser(*args, **kwargs)
-
-    def _patch_keys(self) -> dict[str, Hashable]:
-        return {patch.name: key for patch in self.patches if (key := patch.batch_key) is not None}
 
     @contextmanager
     def _applied(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from impasto.accelerators.base import Accelerator
+from impasto.accelerators.registry import file_at_fault
 from impasto.engine.batching.speculative_cfg import SpeculativeCFG
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.job_state import Work
@@ -65,7 +66,7 @@ class Run:
         """
         assert request.seed is not None
         self.metrics = RunMetrics(model.device)
-        self._model, self._resolved, self._request = model, resolved, request
+        self._model, self._resolved, self._request, self._accelerators = model, resolved, request, accelerators
         self._logs = _LogCollector()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
         if "generator" in resolved.arguments:
@@ -135,7 +136,7 @@ class Run:
             self._distributed.begin_call(call, step)
         elif not call.is_pause:
             self.metrics.count_rank_call(0, count_tokens(call.denoiser, call.args, call.kwargs))
-        # A denoiser that has lost its autotuned variants has hooks of the pipeline's, which no argument reveals.
+        # Autotuning turns off if the pipeline installs hooks. No argument shows those, so speculation stops too.
         if self._speculation and step >= 0 and not call.patches and autotuned(call.denoiser) is not None:
             output = self._speculation.lookup(call, step)
         if output is None:
@@ -147,7 +148,8 @@ class Run:
 
     def _warnings(self) -> list[str]:
         of_ranks = self._distributed.warnings(self._model.checkpoint.options.ranks) if self._distributed else []
-        return self._torch_state.warnings + self._logs.messages + of_ranks
+        of_accelerators = [text for each in self._accelerators for text in each.warnings(self.steps.finished_steps)]
+        return self._torch_state.warnings + self._logs.messages + of_ranks + of_accelerators
 
     @contextmanager
     def _resumed(self) -> Iterator[None]:
@@ -237,6 +239,8 @@ class Run:
         if out_of_memory(error):
             error.__traceback__ = None  # a hooked module's frame holds its tensors in a closure, even when cleared
             return GenerationError(f"{self._model.device} ran out of memory; lower the size, frames or precision")
+        if file := file_at_fault(error):
+            return GenerationError(f"the accelerator in {file} raised {type(error).__name__}: {text}; correct it")
         if limit := device_limit(error):
             return GenerationError(f"{name} cannot run, as {limit}")
         if refusal := self._resolved.scheduler.refusal(error, name):

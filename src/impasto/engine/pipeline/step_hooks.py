@@ -16,7 +16,7 @@ from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.utils.tensors import Args, Kwargs
 
-_MAX_CALLS_PER_STEP = 64  # beyond this the pipeline is taken to have no scheduler, and nothing is remembered
+_MAX_CALLS_PER_STEP = 64  # after this many with no scheduler step, accelerators and previews are bypassed
 
 
 class StepHooks(PipelineHooks):
@@ -66,21 +66,23 @@ class StepHooks(PipelineHooks):
         is_tracked = bool(self._accelerators or self._previews) and position < _MAX_CALLS_PER_STEP
         # A branch is a call's layout and how many like it came before in this step. Parity would not identify it.
         branch = self._count(call_layout(denoiser, args, kwargs)) if is_tracked else (None, 0)
-        computed: list[DenoiserCall] = []
+        skipped_blocks: list[int] = []  # for each forward pass; an accelerator may make none, or several
 
         def compute(call: DenoiserInput) -> object:
             patches = self._patches if is_tracked else ()
-            computed.append(DenoiserCall(call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches))
-            return pause(computed[-1])
+            forward = DenoiserCall(call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches)
+            output = pause(forward)
+            skipped_blocks.append(forward.skipped_blocks)
+            return output
 
         proceed: Callable[[DenoiserInput], object] = compute
         for accelerator in reversed(self._accelerators if is_tracked else ()):
             proceed = functools.partial(accelerator.denoise, proceed=proceed)
         name = self._names.get(id(denoiser), "denoiser")
         output = proceed(DenoiserInput(denoiser, name, args, kwargs, self._loop, self.index, position, branch))
-        self._metrics.count_call(denoiser, self.index, bool(computed), sum(call.skipped_blocks for call in computed))
+        self._metrics.count_call(denoiser, self.index, len(skipped_blocks), sum(skipped_blocks))
         if position == 0:
-            self._step_is_computed = bool(computed)
+            self._step_is_computed = bool(skipped_blocks)
         if is_tracked and self._previews and is_reusable(output):
             self._outputs_for_previews[branch[0]] = output
         return output
