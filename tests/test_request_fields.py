@@ -92,6 +92,14 @@ def test_an_arguments_name_gives_its_kind_of_media(name, kind):
     assert argument_media(name) == kind
 
 
+def test_text_under_such_a_name_reaches_a_models_own_code_as_it_is(monkeypatch):
+    processor = open_model({"model_path": "demo", "device": "cpu"})
+    signature, extras = processor.admit(dict(prompt="a")).signature, dict(references=["text"], loss_mask="auto")
+    monkeypatch.setattr(signature.pipeline_class, "__module__", "the_models_own_code")
+    monkeypatch.setattr(signature, "defaults", signature.defaults | dict.fromkeys(extras))
+    assert extras.items() <= processor.admit(dict(prompt="a", diffusers_kwargs=extras)).arguments.items()
+
+
 def test_a_mask_among_the_extras_is_decoded_like_an_image(monkeypatch, tmp_path):
     processor = open_model(dict(model_path="demo", device="cpu"))
     monkeypatch.setitem(processor.admit(dict(prompt="a")).signature.defaults, "control_mask", None)

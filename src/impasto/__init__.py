@@ -68,4 +68,4 @@ def __getattr__(name: str) -> object:
     if name not in ("Plan", "Request", "Result"):  # the others can load a model
         _configure_libraries()  # sets two environment variables, so that no library downloads native code
     with _fast_imports(freeze=False):
-        return getattr(import_module(f"impasto.{_LAZY_MODULES[name]}"), name)
+        return globals().setdefault(name, getattr(import_module(f"impasto.{_LAZY_MODULES[name]}"), name))

@@ -7,17 +7,19 @@ import sys
 import sysconfig
 import time
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
 import torch
+from packaging.requirements import Requirement
 from PIL import Image
 
 from impasto import Engine, Graph, RequestError
 from impasto.external import Setup
-from impasto.runtime.interpreter import command
+from impasto.runtime.interpreter import GRAPH_NEEDS, command
 
 from helpers import error_line
 from serving import Server, hanging_up, image_of
@@ -119,6 +121,14 @@ def test_one_stage_of_a_graph_runs_in_an_environment_with_only_msgspec(graph_fil
     assert "there is for another environment" in cli("graph", "check", graph_file, "--there-worker-python", python).out
     with pytest.raises(RequestError, match=r"stages\.there\.worker_python: differs"):
         Graph.load(graph_file, there_worker_python=str(python), fused_stages=[["here", "there"]])
+
+
+def test_the_graph_service_imports_with_only_the_libraries_that_are_asked_for():
+    code = "import sys, impasto.server.worker.main, impasto.server.worker.graph.service; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    ours = {Requirement(line).name for line in metadata.requires("impasto")}
+    providers = metadata.packages_distributions()
+    assert {name.lower() for module in loaded for name in providers.get(module, ())} & ours <= {*GRAPH_NEEDS.values()}
 
 
 def test_an_interpreter_that_cannot_do_the_work_is_refused(graph_file, tmp_path, cli):

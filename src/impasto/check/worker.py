@@ -3,7 +3,9 @@
 It exits early if a trial has broken the device's context, so that the remaining trials get a new one.
 """
 
+import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +22,7 @@ class CheckInit(ipc.Message):
     """The command's only message: the features to try, and a folder for their files."""
 
     device: str
-    folder: str
+    folder: bytes  # a path need not be UTF-8
     features: list[str]
 
 
@@ -53,13 +55,14 @@ def main() -> None:
     try:
         device = choose_device(init.device)
     except ImpastoError as error:
-        channel.send(child.Fatal(child.Failure(str(error))))
+        channel.send(child.Fatal(child.Failure(child.encodable(error))))
         return
-    trials = Trials(device, Path(init.folder))
+    trials = Trials(device, Path(os.fsdecode(init.folder)))
     channel.send(MachineMsg(describe(device, trials.precision)))
     with captured_logs(), warnings.catch_warnings(action="ignore"):
         for name in init.features:
-            channel.send(OutcomeMsg(trials.run(FEATURES[name])))
+            outcome = trials.run(FEATURES[name])
+            channel.send(OutcomeMsg(replace(outcome, note=child.encodable(outcome.note))))
             if not _works(device):
                 return
 

@@ -1,6 +1,7 @@
 """`impasto check`. The trials run in a child process, so that a crash fails only its own row."""
 
 import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -68,7 +69,7 @@ def _run_worker(python: str | None, device: str, names: list[str]) -> Generator[
         channel: ipc.Channel[FromChecker, CheckInit] = ipc.Channel(process.sock, FromChecker)
         received = 0
         try:
-            channel.send(CheckInit(device, folder, names))
+            channel.send(CheckInit(device, os.fsencode(folder), names))
             with suppress(EOFError):
                 while True:
                     yield channel.receive()

@@ -103,3 +103,8 @@ def kill_descendants() -> None:
     for descendant in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             descendant.kill()
+
+
+def encodable(text: object) -> str:
+    """Return text that a message can carry. A path that is not UTF-8 has surrogates, which MessagePack refuses."""
+    return str(text).encode(errors="replace").decode()

@@ -6,8 +6,6 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -32,6 +30,8 @@ def is_loopback(host: str) -> bool:
 
 def interface_of(host: str) -> str:
     """Return the name of the interface that has this address."""
+    import psutil  # here, since the environment of a graph's worker need not have it
+
     wanted = "127.0.0.1" if is_loopback(host) else host  # the loopback interface lists no other address
     for name, addresses in psutil.net_if_addrs().items():
         if any(a.address == wanted for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):

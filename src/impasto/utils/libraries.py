@@ -74,7 +74,8 @@ def fast_imports(*, freeze: bool = True) -> Iterator[None]:
     Use it only in Impasto's own processes, and put nothing but imports in the block: a frozen cycle is never freed.
     """
     was_enabled, modules_before = gc.isenabled(), len(sys.modules)
-    gc.disable()
+    if was_enabled:  # or another thread that is leaving this block could be overruled for good
+        gc.disable()
     try:
         yield
     finally:

@@ -112,11 +112,11 @@ def test_a_sender_waits_for_a_slow_receiver_until_it_reads_or_the_request_is_can
     assert works(graph)
 
 
-def begin_a_long_transfer(graph, tmp_path, size=400 * MB):
+def begin_a_long_transfer(graph, tmp_path):
     """Start a request that never ends by itself, and return its handle once part of its payload has arrived."""
     receiver = psutil.Process(pids(graph)["receiver"])
     start = receiver.memory_info().rss
-    handle = graph.submit({"zeros": size, "wait": str(tmp_path / "never")})
+    handle = graph.submit({"zeros": 400 * MB, "wait": str(tmp_path / "never")})
     until(lambda: receiver.memory_info().rss > start + 16 * MB)
     return handle
 
@@ -126,7 +126,7 @@ def test_finished_and_cancelled_transfers_leak_nothing(graph, tmp_path):
     before = {name: resource_usage(graph, name) for name in ("sender", "receiver")}
     for _ in range(20):
         assert graph.run({"zeros": 10 * MB}, timeout=LONG) == {"size": 10 * MB}
-    begin_a_long_transfer(graph, tmp_path, 200 * MB).cancel()  # twice the bound below, as are the transfers above
+    begin_a_long_transfer(graph, tmp_path).cancel()
     until_idle(graph)
     assert works(graph)
     for name, earlier in before.items():

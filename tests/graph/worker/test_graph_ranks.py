@@ -60,7 +60,7 @@ def test_idle_ranks_use_no_cpu_and_listen_only_on_loopback(mlp):
         return all(sum(rank.cpu_times()[:2]) - used < 0.05 for rank, used in zip(ranks, before, strict=True))
 
     ranks = [psutil.Process(pid) for pid in mlp.run({"x": X})["pids"]]
-    until(idle_for_a_second)  # the request's clean-up may run into the first second; a rank that polls never passes
+    assert idle_for_a_second() or idle_for_a_second()  # the request's clean-up may run into the first second
     assert {each.laddr.ip for rank in ranks for each in rank.net_connections()} == {"127.0.0.1"}
 
 

@@ -7,6 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import time
+
 import pytest
 
 from serving import Server, finished, hanging_up, has_ended, refusal, wait_for
@@ -159,9 +161,9 @@ def test_a_worker_is_replaced_when_it_makes_no_steps_and_not_while_it_does(folde
         assert "--warmup-request" in server.log
         with hanging_up(server, SYNC, {"prompt": "hold"}):
             began(server, "hold")
-            # The stall watch reads this counter. That it spares a worker while the counter moves is tested on fakes.
             steps = server.metric("batch_size_count")
-            wait_for(lambda: server.metric("batch_size_count") > steps, "another step")
+            time.sleep(8)  # only to outlast the timeout; pool/test_replica_pool.py tests the policy on a fake clock
+            assert server.metric("batch_size_count") > steps
             assert server.metric("worker_deaths_total") == 0
         assert refusal(server.http.post(SYNC, json={"prompt": "hang"}), 503)["code"] == "worker_died"
         assert "--stall-timeout" in server.log

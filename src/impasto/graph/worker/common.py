@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.graph.spec import StageSpec
 from impasto.graph.transport.codec import NotPlainError
-from impasto.runtime.child import Failure
+from impasto.runtime.child import Failure, encodable
 from impasto.runtime.process import own_host
 
 
@@ -45,12 +45,8 @@ def select_gpu(stage: StageSpec, memory_fractions: dict[int, float]) -> None:
 
 def to_failure(prefix: str, error: BaseException) -> Failure:
     """Convert an error for the client. A RequestError keeps its own wording; any other follows `prefix`."""
-    trace = _encodable("".join(traceback.format_exception(error)))
+    trace = encodable("".join(traceback.format_exception(error)))
     if isinstance(error, RequestError):
-        return Failure(_encodable(error.reason), True, error.field and _encodable(error.field), trace)
+        return Failure(encodable(error.reason), True, error.field and encodable(error.field), trace)
     kind = "" if isinstance(error, ImpastoError | NotPlainError) or not str(error) else f"{type(error).__name__}: "
-    return Failure(_encodable(f"{prefix}: {kind}{one_line(error)}"), trace=trace)
-
-
-def _encodable(text: object) -> str:
-    return str(text).encode(errors="replace").decode()
+    return Failure(encodable(f"{prefix}: {kind}{one_line(error)}"), trace=trace)

@@ -115,7 +115,10 @@ def pipeline_arguments(draft: Draft) -> dict[str, Any]:
         values["fps"] = int(values["fps"])  # some pipelines index by it
     arguments = {name: values[f] for f in PIPELINE_FIELDS if f in values and (name := signature.parameter(f))}
     arguments |= {k: v for k, v in (("output_type", "np"), ("return_dict", True)) if k in signature.defaults}
-    arguments |= {key: _decoded(value, key, argument_media(key)) for key, value in draft.extras.items()}
+    # In a model's own code, a string under `references` or `*mask` may be text and not a path.
+    is_known = family.image_reference or signature.pipeline_class.__module__.startswith("diffusers.")
+    kinds = {key: argument_media(key) for key in draft.extras if is_known or key.endswith(("image", "images"))}
+    arguments |= {key: _decoded(value, key, kinds.get(key)) for key, value in draft.extras.items()}
     if family.image_reference and (references := listed(arguments.get("references"))) is not None:
         wrap = pkgutil.resolve_name(family.image_reference)
         arguments["references"] = [wrap(image=item) if isinstance(item, Image.Image) else item for item in references]
