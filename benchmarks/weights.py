@@ -48,9 +48,9 @@ def drop_from_page_cache(file):
 
 
 def read(file):
-    room = bytearray(2**22)
+    buffer = bytearray(2**22)
     with file.open("rb", buffering=0) as opened:
-        while opened.readinto(room):
+        while opened.readinto(buffer):
             pass
 
 

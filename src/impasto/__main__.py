@@ -1,3 +1,5 @@
+"""`python -m impasto`, which is the same as the `impasto` command."""
+
 import sys
 
 from impasto.cli.main import main

@@ -48,7 +48,7 @@ class FieldSpec:
     pipeline_names: tuple[str, ...] = ()  # the pipeline's argument, in order of preference; default: its own name
     engine: bool = False  # applied by the engine, not the pipeline; implied for accelerators and LoRAs
     media: MediaKind | None = None  # the kind of files in the field, which are decoded before the pipeline runs
-    plan: Literal["size", "score"] | None = None  # a plan's score holds only for the value that it was fitted with
+    plan: Literal["size", "score"] | None = None  # a plan's fidelity holds only if this field is as it was tuned
     warmup: bool = False  # changes the denoiser's shapes or calls, so a compiled model's warm-up needs it
     on_card: bool = True  # listed in the model card, if both a route and the pipeline take the field
     allow_empty: bool = False  # the flag may be given with no values

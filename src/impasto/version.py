@@ -1,1 +1,3 @@
+"""The version of Impasto."""
+
 __version__ = "0.1.0"

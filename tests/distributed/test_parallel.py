@@ -64,11 +64,11 @@ def followers(engine):
     return [psutil.Process(child.pid) for child in engine._executor._workers._children.values()]
 
 
-def check_shortcuts(many, one, call):
+def check_accelerators(many, one, call):
     """They skip what one rank skips."""
-    for shortcut in (dict(speedup=2), CACHE):
-        ours, theirs = (engine.generate(seed=1, **call, **shortcut) for engine in (many, one))
-        assert alike(arrays(ours), arrays(theirs)), shortcut
+    for accelerator in (dict(speedup=2), CACHE):
+        ours, theirs = (engine.generate(seed=1, **call, **accelerator) for engine in (many, one))
+        assert alike(arrays(ours), arrays(theirs)), accelerator
         assert ours.metrics["blocks_computed"] == theirs.metrics["blocks_computed"] < ours.metrics["blocks_total"]
         assert ours.metrics["steps_skipped"] == theirs.metrics["steps_skipped"]
 
@@ -94,7 +94,7 @@ def test_the_demo_draws_stocks_image_and_skips_as_on_one_rank(options, expected,
         assert shares(result) == expected
         assert not result.warnings
         assert bool(graphs["run"]) == ("enable_torch_compile" in options)
-        check_shortcuts(engine, demo, ODD)
+        check_accelerators(engine, demo, ODD)
         others = followers(engine)
     assert not any(process.is_running() for process in others)
 
@@ -114,7 +114,7 @@ def test_a_family_gives_stocks_output(family, options, share_of_tokens, folder, 
         assert alike(arrays(result), stock(stock_pipeline(folder(family)), 1, **call))
         ((_, tokens),) = shares(engine(family).generate(seed=1, diffusers_kwargs=call))
         assert {own for _, own in shares(result)} == {tokens * share_of_tokens}
-        check_shortcuts(many, engine(family), dict(diffusers_kwargs=call))
+        check_accelerators(many, engine(family), dict(diffusers_kwargs=call))
 
 
 def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):
@@ -123,7 +123,7 @@ def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):
         assert alike(arrays(many.generate(seed=1, **call)), stock(stock_pipeline(folder("flux")), 1, **call))
         weight = many._model.denoisers[0].transformer_blocks[0].attn.to_q.weight
         assert 2 * weight.to_local().numel() == weight.numel()
-        check_shortcuts(many, engine("flux"), call)
+        check_accelerators(many, engine("flux"), call)
         with pytest.raises(RequestError, match=r"lora_path: .* tp_size"):
             many.submit(lora_path=write_lora(tmp_path / "x.safetensors", own_pipeline(folder("flux")), 1), **call)
         with pytest.raises(ImpastoError, match="cannot sleep"):
@@ -131,17 +131,17 @@ def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):
         assert many.generate(**call).images
 
 
-class TestGuidance:
+class TestCFGParallel:
     @pytest.fixture(scope="class")
     @classmethod
     def pair(cls):
         with ranked("demo", enable_cfg_parallel=True) as engine:
             yield engine
 
-    @pytest.mark.parametrize("shortcut", [{}, CACHE], ids=["plain", "block cache"])
-    def test_the_branches_run_at_once_from_the_second_step(self, pair, shortcut):
+    @pytest.mark.parametrize("accelerator", [{}, CACHE], ids=["plain", "block cache"])
+    def test_the_branches_run_at_once_from_the_second_step(self, pair, accelerator):
         before = pair.stats()["batch_sizes"].get(1, 0)
-        pair.generate(seed=1, **ODD, **shortcut)
+        pair.generate(seed=1, **ODD, **accelerator)
         assert pair.stats()["batch_sizes"][1] - before == STEPS + 1
 
     def test_a_wrong_guess_is_not_used(self, pair, demo):
@@ -235,7 +235,7 @@ class TestRing:
 
     def test_a_class_of_the_callers_fails_only_its_job(self, ring):
         values = self.CALL | dict(attention_kwargs={"mode": enum.StrEnum("Mode", ["fast"]).fast})
-        with pytest.raises(RequestError, match="passes the denoiser a Mode, which other ranks cannot follow"):
+        with pytest.raises(RequestError, match="passes the denoiser a Mode, which is not supported on several ranks"):
             ring.generate(diffusers_kwargs=values)
         assert ring.generate(**self.CALL).images
 
@@ -253,17 +253,17 @@ def test_a_sequence_that_the_plan_divides_wrongly_is_refused(monkeypatch):
         # A layer that mixes tokens outside attention, which no plan would know of.
         embedder = engine._model.denoisers[0].x_embedder
         embedder.register_forward_hook(lambda module, args, output: output.roll(1, 1))
-        with pytest.raises(RequestError, match="a divided sequence gives another result"):
+        with pytest.raises(RequestError, match="sequence parallelism changes the output"):
             engine.generate(**QUICK)
         os.kill(followers(engine)[0].pid, signal.SIGINT)  # which is for rank 0 to act on
-        with pytest.raises(RequestError, match="divided sequence"):
+        with pytest.raises(RequestError, match="sequence parallelism changes"):
             engine.generate(**QUICK, height=40, width=40)
 
 
 def test_the_command_dumps_each_ranks_share(cli, demo):
     flags = ["--prompt", PROMPT, "--seed", 1, "--output-file-path", "a.png", "--perf-dump-path", "dump.json"]
     run = cli(*GENERATE, *flags, "--num-gpus", 2)
-    assert run.status == 0 and "took turns" not in run.err
+    assert run.status == 0 and "were not batched" not in run.err
     ranks = json.loads(Path("dump.json").read_text())["ranks"]
     assert ranks == [{"rank": rank, "denoiser_calls": 4, "tokens": 4 * 32} for rank in (0, 1)]
     alone = demo.generate(PROMPT, seed=1, num_inference_steps=2)

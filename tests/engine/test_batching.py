@@ -12,7 +12,7 @@ from loading import load, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
-TAKE_TURNS = {
+UNBATCHED = {
     **dict.fromkeys(("glm", "glm-edit"), "kv_caches"),
     **dict.fromkeys(("qwenimage21", "qwenimage21-edit"), "kv_cache"),
     **dict.fromkeys(("sd-pag", "minimax-h3")),
@@ -58,8 +58,8 @@ def test_every_family(family, engine):
     requests = [request(0), request(1) | dict(speedup=2), request(2), request(3)]
     results, sizes = batched(engine(family), requests)
     assert_solo(engine(family), requests, results)
-    assert (sizes == {1}) == (family in TAKE_TURNS)
-    if reason := TAKE_TURNS.get(family):
+    assert (sizes == {1}) == (family in UNBATCHED)
+    if reason := UNBATCHED.get(family):
         assert reason in engine(family).stats()["batch_obstacles"][0]
 
 
@@ -144,7 +144,7 @@ def test_a_denoiser_that_mixes_its_rows_is_found_out(folder):
         assert "sample" in engine.stats()["batch_obstacles"][0]
 
 
-def test_other_loras_take_turns(folder, tmp_path):
+def test_runs_with_other_loras_are_not_batched(folder, tmp_path):
     file = write_lora(tmp_path / "x.safetensors", stock_pipeline(folder("flux")), 0)
     ways = [{}, {}, dict(lora_path=file), dict(lora_path=file), dict(lora_path=file, lora_scale=0.5)]
     requests = [tiny.CALLS["flux"] | dict(seed=i, num_inference_steps=8) | way for i, way in enumerate(ways)]

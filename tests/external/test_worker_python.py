@@ -124,11 +124,11 @@ def test_one_stage_of_a_graph_runs_in_an_environment_with_only_msgspec(graph_fil
 
 
 def test_the_graph_service_imports_with_only_the_libraries_that_are_asked_for():
-    code = "import sys, impasto.server.worker.main, impasto.server.worker.graph.service; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    ours = {Requirement(line).name for line in metadata.requires("impasto")}
-    providers = metadata.packages_distributions()
-    assert {name.lower() for module in loaded for name in providers.get(module, ())} & ours <= {*GRAPH_NEEDS.values()}
+    absent = {Requirement(line).name for line in metadata.requires("impasto")} - {"impasto", *GRAPH_NEEDS.values()}
+    blocked = [module for module, names in metadata.packages_distributions().items() if names[0].lower() in absent]
+    assert {"psutil", "torch"} <= set(blocked)
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import impasto.server.worker.graph.service"
+    assert subprocess.run([sys.executable, "-c", f"{code}, impasto.server.worker.main"]).returncode == 0
 
 
 def test_an_interpreter_that_cannot_do_the_work_is_refused(graph_file, tmp_path, cli):

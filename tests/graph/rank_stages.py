@@ -57,15 +57,15 @@ def talker(tp_rank):
         try:
             for chunk in chunks:
                 yield everyone(chunk + 100 * tp_rank)
-            orders = context.payload() or {}
-            for number in itertools.count() if "endless" in orders else ():
+            options = context.payload() or {}
+            for number in itertools.count() if "endless" in options else ():
                 yield everyone(number)
-            if "spin" in orders:
+            if "spin" in options:
                 yield "spinning"
                 while not context.cancelled.is_set():
                     everyone(0)
                     time.sleep(0.003 * tp_rank)  # so that a cancel falls between the ranks' looks at it
-            return {"count": everyone(orders.get("count", -1)), "closed": everyone(closed)}
+            return {"count": everyone(options.get("count", -1)), "closed": everyone(closed)}
         except GeneratorExit:
             closed += 1
             raise

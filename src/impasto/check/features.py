@@ -22,7 +22,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """The result of testing a feature. A feature is skipped if this machine's device or libraries rule it out."""
 
     result: Literal["ok", "FAILED", "skipped"]

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from PIL.Image import Image
 
-from impasto.check.features import Feature, Outcome
+from impasto.check.features import Feature, TrialResult
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models import demo
@@ -60,17 +60,17 @@ class Trials:
         self.precision = default_precision(device, weight_bytes=0)
         self._stock_images: dict[str, Image] = {}
 
-    def run(self, feature: Feature) -> Outcome:
+    def run(self, feature: Feature) -> TrialResult:
         try:
             psnr = getattr(self, feature.trial)(feature)
         except _UnavailableError as error:
-            return Outcome("skipped", note=str(error))
+            return TrialResult("skipped", note=str(error))
         except Exception as error:
             kind = "" if isinstance(error, ImpastoError | _IneffectiveError) else f"{type(error).__name__}: "
-            return Outcome("FAILED", note=kind + one_line(error))
+            return TrialResult("FAILED", note=kind + one_line(error))
         if psnr >= feature.floor:
-            return Outcome("ok", psnr)
-        return Outcome("FAILED", psnr, "the output is too far from that of stock diffusers")
+            return TrialResult("ok", psnr)
+        return TrialResult("FAILED", psnr, "the output is too far from that of stock diffusers")
 
     def stock_against_cpu(self, feature: Feature) -> float:
         """Compare stock diffusers on the device and on the CPU. A failure is in torch, diffusers or the driver."""

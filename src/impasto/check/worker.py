@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from impasto.check.features import FEATURES, Outcome
+from impasto.check.features import FEATURES, TrialResult
 from impasto.errors import ImpastoError
 from impasto.runtime import child, ipc
 from impasto.utils.libraries import captured_logs, configure_libraries, disable_progress_bars, fast_imports
@@ -32,13 +32,13 @@ class MachineMsg(ipc.Message):
     lines: list[str]
 
 
-class OutcomeMsg(ipc.Message):
+class TrialResultMsg(ipc.Message):
     """The outcome of the next feature."""
 
-    outcome: Outcome
+    outcome: TrialResult
 
 
-FromChecker = MachineMsg | OutcomeMsg | child.Fatal
+FromChecker = MachineMsg | TrialResultMsg | child.Fatal
 
 
 def main() -> None:
@@ -62,7 +62,7 @@ def main() -> None:
     with captured_logs(), warnings.catch_warnings(action="ignore"):
         for name in init.features:
             outcome = trials.run(FEATURES[name])
-            channel.send(OutcomeMsg(replace(outcome, note=child.encodable(outcome.note))))
+            channel.send(TrialResultMsg(replace(outcome, note=child.encodable(outcome.note))))
             if not _works(device):
                 return
 

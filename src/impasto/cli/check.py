@@ -8,8 +8,8 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from impasto.check.features import FEATURES, Outcome
-from impasto.check.worker import CheckInit, FromChecker, OutcomeMsg
+from impasto.check.features import FEATURES, TrialResult
+from impasto.check.worker import CheckInit, FromChecker, TrialResultMsg
 from impasto.cli.flags import Parser
 from impasto.errors import ImpastoError, RequestError, one_line, suggestion
 from impasto.options import ModelOptions, WorkerOptions
@@ -43,13 +43,13 @@ def _report(names: list[str], device: str, python: str | None) -> int:
     """Print the table a row at a time, and return the exit status."""
     if python:
         interpreter.check_python(python, interpreter.ENGINE_NEEDS)
-    outcomes: list[Outcome] = []
+    outcomes: list[TrialResult] = []
     while pending := names[len(outcomes) :]:
         with closing(_run_worker(python, device, pending)) as messages:
             for message in messages:
                 if isinstance(message, Fatal):
                     raise ImpastoError(message.failure.message)
-                if isinstance(message, OutcomeMsg):
+                if isinstance(message, TrialResultMsg):
                     print(_row(names[len(outcomes)], message.outcome), flush=True)
                     outcomes.append(message.outcome)
                     if len(outcomes) == len(names):
@@ -86,10 +86,10 @@ def _run_worker(python: str | None, device: str, names: list[str]) -> Generator[
             note = ": ".join([f"the process {ending}", *map(one_line, last_line)])
             if not received:
                 raise ImpastoError(f"no feature could be tried, as {note}")
-            yield OutcomeMsg(Outcome("FAILED", note=note))
+            yield TrialResultMsg(TrialResult("FAILED", note=note))
 
 
-def _row(name: str, outcome: Outcome) -> str:
+def _row(name: str, outcome: TrialResult) -> str:
     note = outcome.note.replace("|", "/")
     if outcome.psnr is None:
         return _line(name, outcome.result, "", "", note)

@@ -30,7 +30,7 @@ _OVERRIDES = {
 
 
 class ConfigFile:
-    """A config file, read at most once, since a pipe would be empty the second time."""
+    """A config file or a generated file with a record. It is read once, as a pipe would be empty the second time."""
 
     def __init__(self, name: str) -> None:
         self.path = Path(os.path.expanduser(name))

@@ -44,7 +44,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
                 screen.warn(*result.warnings)
                 metrics.append(result.metrics)
             if len(call.request.outputs()) > 1:
-                screen.warn(*(f"outputs took turns: {reason}" for reason in engine.stats()["batch_obstacles"]))
+                screen.warn(*(f"outputs were not batched: {reason}" for reason in engine.stats()["batch_obstacles"]))
         load_ms = (started - load_started) * 1000
         output_files.dump(metrics, duration, call.request.prompt, processor.checkpoint.served_name, load_ms)
         screen.say(_summary(metrics, duration, call.request.outputs()))

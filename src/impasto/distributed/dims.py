@@ -108,11 +108,11 @@ class ParallelSupport:
             yield "a ControlNet's outputs are not divided with the sequence"
         for field in ("quantization", "transformer_weights_path", "dit_cpu_offload", "dit_layerwise_offload"):
             if dims.tensor > 1 and getattr(options, field):
-                yield f"sliced weights rule out {field}"
+                yield f"sharded weights rule out {field}"
         if dims.tensor > 1 and checkpoint.is_file:
-            yield "sliced weights do not come from a single file"
+            yield "sharded weights do not come from a single file"
         if dims.tensor > 1 and self._has_loras:
-            yield "sliced weights take no LoRA"
+            yield "sharded weights take no LoRA"
         for name, denoiser in self._denoisers.items() if dims.group_size > 1 else ():
             if denoiser is None:
                 yield f"the {name} cannot be built from its configuration"
@@ -140,10 +140,10 @@ class ParallelSupport:
 
 def _all_dims(ranks: int) -> Iterator[ParallelDims]:
     divisors = [degree for degree in range(1, ranks + 1) if ranks % degree == 0]
-    for cfg, ring, sliced in itertools.product((1, 2), divisors, divisors):
-        ulysses, rest = divmod(ranks, cfg * ring * sliced)
+    for cfg, ring, tensor in itertools.product((1, 2), divisors, divisors):
+        ulysses, rest = divmod(ranks, cfg * ring * tensor)
         if not rest:
-            yield ParallelDims(cfg, ring, ulysses, sliced)
+            yield ParallelDims(cfg, ring, ulysses, tensor)
 
 
 def _agrees(dims: ParallelDims, options: ModelOptions) -> bool:
@@ -162,6 +162,6 @@ def _check_devices(options: ModelOptions, field: str) -> None:
         cause = f"{options.ranks} ranks need as many CUDA GPUs, and torch finds none"
         raise RequestError(f"{cause}; use one rank, or --device cpu for processes on the CPU", field)
     if launchers is not None and (reserved := len(launchers) + 1) < options.ranks:
-        raise RequestError(f"the cluster gave room for {reserved} ranks, not {options.ranks}; use fewer", field)
+        raise RequestError(f"the cluster has resources for {reserved} ranks, not {options.ranks}; use fewer", field)
     if first.type == "cuda" and (last := max(device_of(r, options).index for r in range(options.ranks))) >= count:
         raise RequestError(f"a rank needs cuda:{last}, and torch finds {count} GPUs; use fewer or others", field)

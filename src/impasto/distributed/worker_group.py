@@ -149,7 +149,7 @@ class WorkerGroup(RankGroup[Pickled, Pickled]):
         with self._failing:
             self._listeners = []
             self._fail(ImpastoError("the engine is closed; make a new one"))
-        self._kill_followers()  # `_fail` has not yet, if one of its listeners is the caller
+        self._kill_followers()  # if a failure listener called `close`, `_fail` has not killed them yet
         self._await_exits()
         if self._joined:
             self._joined = False

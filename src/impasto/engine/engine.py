@@ -189,7 +189,7 @@ class Engine:
             self._takes_jobs, self._is_asleep = True, False
 
     def stats(self) -> dict[str, Any]:
-        """Return the counts since loading, and the state now."""
+        """Return counters since loading, and the current queue, cache and memory figures."""
         cache = self._model.embeddings if self._model else EmbeddingCache(0)
         autotuner = self._model.autotuner if self._model else None
         return {

@@ -57,7 +57,7 @@ class RequestProcessor:
                     raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         self._check_generator(request.generator_device)
         if request.lora_path and self.dims.tensor > 1:
-            raise RequestError("the weights are sliced by tp_size, and take no LoRA; drop one", "lora_path")
+            raise RequestError("the weights are sharded by tp_size, and take no LoRA; drop one", "lora_path")
         resolved = resolve(self.loras.admit(request), self.checkpoint, self.sampling)
         if request.cache_plan is None:
             return resolved

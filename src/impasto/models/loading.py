@@ -22,7 +22,7 @@ from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
 from impasto.models.transforms.lora import PreloadLoras
-from impasto.models.transforms.placement import Placement
+from impasto.models.transforms.placement import DevicePlacement
 from impasto.models.transforms.precision import ChoosePrecision
 from impasto.models.transforms.quantization import Quantization, method_for
 from impasto.models.transforms.speed import SpeedMode
@@ -35,7 +35,7 @@ from impasto.options import RECORDED
 TRANSFORMS: tuple[ModelTransform, ...] = (
     ChoosePrecision(),
     Quantization(),
-    Placement(),
+    DevicePlacement(),
     WeightFiles(),
     VaeOptions(),
     PreloadLoras(),

@@ -50,7 +50,7 @@ class Model(ABC):
     ) -> None:
         """Load the model, using the given `components` in place of the checkpoint's.
 
-        With a `part`, only that part's weights are kept. `shard` slices each denoiser for tensor parallelism.
+        With a `part`, only that part's weights are kept. `shard` shards each denoiser for tensor parallelism.
         """
         self.checkpoint = checkpoint
         self.options = checkpoint.options

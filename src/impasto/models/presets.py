@@ -29,7 +29,7 @@ class Preset:
 class Distilled:
     """A family's few-step checkpoint: its settings, and how to tell it from the family's other checkpoints."""
 
-    pipeline: str  # a pattern for the start of the pipeline's class name
+    pipeline: str  # a regex that is matched against the start of the pipeline's class name
     label: str
     name: str | None  # a pattern for the words of its name. If None, the name must state a number of steps
     steps: int | None

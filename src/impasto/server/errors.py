@@ -46,7 +46,7 @@ class WorkerDiedError(ApiError):
 
     def __init__(self, status: int, alone: bool, who: str = "the worker", replica: int = 0) -> None:
         self.alone, self.replica = alone, replica
-        self.crashed = status != -signal.SIGKILL  # anyone may have sent a kill
+        self.crashed = status != -signal.SIGKILL  # SIGKILL may come from outside, so it is no crash
         cause = f"{who} died ({cause_of(status)}) and is being restarted"
         if alone and self.crashed:
             super().__init__(500, "worker_died", f"{cause}; change the request")

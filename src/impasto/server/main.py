@@ -21,7 +21,7 @@ from impasto.server.logs import log, start_log
 from impasto.server.options import KEY_VARIABLE, ServeOptions
 from impasto.server.pool.autoscaler import Autoscaler
 from impasto.server.pool.metrics import Metrics
-from impasto.server.pool.placement import Layout, PlacementOf
+from impasto.server.pool.placement import PlacementOf, ReplicaSpecs
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
 from impasto.server.voices import VoiceStore
@@ -44,8 +44,8 @@ def serve(
         store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]))
         with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage:
             settings = settings | {"name": model, "limits": options.limits}
-            layout = Layout(options, service, settings, placement_of, store.scratch)
-            pool = ReplicaPool(layout, options.max_queue_size, options.stall_timeout)
+            specs = ReplicaSpecs(options, service, settings, placement_of, store.scratch)
+            pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(pool)
             jobs = JobManager(model, pool, storage, metrics)
             context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder))
@@ -92,7 +92,7 @@ class _Server(uvicorn.Server):
             asyncio.create_task(self._context.storage.expire_forever()),
             asyncio.create_task(self._drain_on_signal()),
         ]
-        if pool.layout.min_replicas < pool.layout.max_replicas:
+        if pool.specs.min_replicas < pool.specs.max_replicas:
             tasks.append(asyncio.create_task(Autoscaler(pool, self._context.options.scale_down_delay).run()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         self._failure = ended.pop().exception()

@@ -80,13 +80,13 @@ def test_a_payload_that_cannot_go_to_the_other_ranks_fails_that_request_alone(ml
 
 
 @pytest.mark.parametrize(
-    ("orders", "message"),
+    ("options", "message"),
     [({"raise": [1]}, "is too high"), ({"raise_late": 0}, "failed in rank 0: ValueError: too late")],
 )
-def test_an_error_in_one_rank_restarts_the_group(mlp, orders, message):
+def test_an_error_in_one_rank_restarts_the_group(mlp, options, message):
     ranks = mlp.run({"x": X})["pids"]
     with pytest.raises(StageDiedError, match=message):
-        mlp.run({"x": X} | orders, timeout=LONG)
+        mlp.run({"x": X} | options, timeout=LONG)
     until(lambda: all(map(gone, ranks)))
     torch.testing.assert_close(mlp.run({"x": X}, timeout=LONG)["y"], rank_stages.whole_mlp()(X))
 

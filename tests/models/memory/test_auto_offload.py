@@ -162,7 +162,7 @@ def test_a_process_plans_for_the_weights_that_it_holds(configs):
     assert planner(configs["FLUX.1-dev"], 12, part="encode").plan().chosen == ()
     assert planner(configs["FLUX.1-dev"], 12, part="denoise").plan().chosen == ("dit_layerwise_offload",)
     assert planner(configs["FLUX.1-dev"], 16, tensor_ranks=2).plan().chosen == ("text_encoder_layerwise_offload",)
-    assert "sliced by --tp-size" in planner(configs["FLUX.1-dev"], 8, tensor_ranks=2).plan().refusal
+    assert "sharded by --tp-size" in planner(configs["FLUX.1-dev"], 8, tensor_ranks=2).plan().refusal
 
 
 def test_a_checkpoint_stored_by_bitsandbytes_counts_as_its_files_and_stays_on_the_gpu(configs, tmp_path):

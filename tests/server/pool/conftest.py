@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from impasto.server.options import ServeOptions
-from impasto.server.pool.placement import Layout
+from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.supervisor import Placement
@@ -41,8 +41,8 @@ class PoolDriver:
     def __init__(self, loop, scratch, options):
         self.loop, self.now, self.tasks = loop, 0.0, {}
         loop.time = lambda: self.now  # so that asyncio's timers follow the same clock
-        layout = Layout(options, "unused", {}, lambda _: Placement(), scratch)
-        self.pool = ReplicaPool(layout, options.max_queue_size, options.stall_timeout, clock=loop.time)
+        specs = ReplicaSpecs(options, "unused", {}, lambda _: Placement(), scratch)
+        self.pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout, clock=loop.time)
         self.spawn(self.pool.supervise())
 
     def settle(self):

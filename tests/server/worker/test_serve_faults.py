@@ -4,11 +4,10 @@ import json
 import resource
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import time
-
 import pytest
 
 from serving import Server, finished, hanging_up, has_ended, refusal, wait_for

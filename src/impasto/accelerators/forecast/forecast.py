@@ -26,7 +26,7 @@ _MAX_CFG_GAPS = 2
 MIN_COMPUTED = 2  # a line needs two points
 MIN_STEPS = 5  # shorter runs are distilled: every step changes too much to be forecast
 
-Bend = tuple[float, float]
+Bend = tuple[float, float]  # how the spacing of the computed steps departs from even; see `spread`
 EVEN: Bend = (0.0, 0.0)
 
 

@@ -87,7 +87,7 @@ class BatchBuilder:
     def note_obstacle(self, obstacle: str) -> None:
         if obstacle not in self.obstacles and len(self.obstacles) < _MAX_OBSTACLES:
             self.obstacles = (*self.obstacles, obstacle)
-            _log.info("jobs take turns instead of sharing a batch: %s", obstacle)
+            _log.info("jobs are not batched: %s", obstacle)
 
     def _can_join(self, first: DenoiserCall, call: DenoiserCall) -> bool:
         if call.batch_key != first.batch_key:

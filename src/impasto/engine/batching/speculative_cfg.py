@@ -40,7 +40,7 @@ class _Snapshot:
 
 @dataclass
 class _LaterCall:
-    """A call that came after its step's first."""
+    """A step's second or later denoiser call, kept to predict that of the next step."""
 
     snapshot: _Snapshot
     shared_leaves: list[bool] | None = None  # which of its arguments were equal to the first call's

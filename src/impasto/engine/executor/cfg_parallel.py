@@ -50,7 +50,7 @@ class CFGParallel:
         if call.batchable.rows > 1:
             if batched := self._args_to_halve(call):
                 return self._split_rows(call, batched, "result")
-            run.warn("enable_cfg_parallel: this denoiser's rows give another result apart, so they were not parted")
+            run.warn("enable_cfg_parallel: splitting the CFG batch changes this denoiser's output, so it was not split")
         return self._alternate_calls(call, run)
 
     def _alternate_calls(self, call: DenoiserCall, run: DistributedRunState) -> object:

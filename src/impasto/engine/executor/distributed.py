@@ -101,13 +101,13 @@ class DistributedExecutor(Executor):
             except NotDataError as error:  # a subclass, a key or a container; nothing was sent
                 reason = f"this pipeline passes the denoiser a {error.name}"
         if self._dims.group_size > 1:
-            raise RequestError(f"{reason}, which other ranks cannot follow; {_SAFE_CHOICES}", "num_gpus")
+            raise RequestError(f"{reason}, which is not supported on several ranks; {_SAFE_CHOICES}", "num_gpus")
         run.warn(f"enable_cfg_parallel: {reason}, so rank 0 made those calls alone")
         return self._dispatch({0: GroupWork(call)})[0].output
 
     def _distribute(self, call: DenoiserCall, run: DistributedRunState) -> object:
         if self._dims.sequence > 1 and not self._can_split_sequence(call):
-            cause = "with this request's inputs, a divided sequence gives another result"
+            cause = "with this request's inputs, sequence parallelism changes the output"
             raise RequestError(f"{cause}; {_SAFE_CHOICES}", "sp_degree")
         if self._dims.cfg > 1:
             return self._cfg_parallel.execute(call, run)
@@ -168,7 +168,7 @@ class DistributedExecutor(Executor):
 
     def _ask_workers(self, message: SleepMsg) -> None:
         if self._dims.tensor > 1:
-            raise ImpastoError("sliced weights cannot sleep; close the engine instead, or drop tp_size")
+            raise ImpastoError("sharded weights cannot sleep; close the engine instead, or drop tp_size")
         for reply in self._workers.ask(dict.fromkeys(range(1, self._dims.ranks), message), None).values():
             if isinstance(reply, Exception):
                 raise reply

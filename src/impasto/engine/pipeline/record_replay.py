@@ -32,7 +32,7 @@ current_recording: contextvars.ContextVar["Recording | None"] = contextvars.Cont
 
 
 class Handover:
-    """The reason for which a run pauses when the next process must take over. That run is never resumed."""
+    """Passed to `pause` when a run reaches a component that the next process holds. The run ends there."""
 
 
 @dataclass

@@ -18,7 +18,7 @@ Watcher = Callable[[list[str], ImpastoError | None], object]
 
 
 @dataclass
-class _Flight:
+class _RequestState:
     """The state of one request in flight."""
 
     handle: Handle
@@ -46,7 +46,7 @@ class Coordinator:
         self._changed = threading.Condition(self._lock)
         self._deadline_changed = threading.Condition(self._lock)
         self._next_number = 1
-        self._flights: dict[int, _Flight] = {}
+        self._requests: dict[int, _RequestState] = {}
         self._backlog: dict[int, Packed] = {}  # not yet sent to any stage
         self._feeding = False  # one more request is being sent, or waits for a credit
         self._deadlines: dict[int, tuple[float, float]] = {}  # each request's deadline and timeout
@@ -82,7 +82,7 @@ class Coordinator:
                 raise shortage
             number, self._next_number = self._next_number, self._next_number + 1
             handle = Handle(functools.partial(self._end, number), listener)
-            self._flights[number] = _Flight(handle, named or self._terminals, named is not None)
+            self._requests[number] = _RequestState(handle, named or self._terminals, named is not None)
             self._backlog[number] = packed
             self._changed.notify_all()
             if timeout is not None:
@@ -94,7 +94,7 @@ class Coordinator:
         """End every request with `error`, and take no more."""
         with self._lock:
             self._refusal = error
-            numbers = list(self._flights)
+            numbers = list(self._requests)
             self._changed.notify_all()
             self._deadline_changed.notify()
         for number in numbers:
@@ -114,26 +114,26 @@ class Coordinator:
 
     def deliver(self, source: str, header: Header, value: object, ack: Ack) -> None:
         """Accept a stage's chunk, result or skip."""
-        flight = self._flights.get(header.number)
-        if flight and header.kind == "chunk":
-            flight.handle._add(Chunk(source, value), ack)
+        state = self._requests.get(header.number)
+        if state and header.kind == "chunk":
+            state.handle._add(Chunk(source, value), ack)
             return
         ack()
-        if flight and header.kind in ("payload", "skip") and source in flight.terminals:
+        if state and header.kind in ("payload", "skip") and source in state.terminals:
             with self._lock:
-                flight.answered.add(source)
+                state.answered.add(source)
                 if header.kind == "payload":
-                    flight.results[source] = value
-                complete = len(flight.answered) == len(flight.terminals)
+                    state.results[source] = value
+                complete = len(state.answered) == len(state.terminals)
             if complete:
-                self._complete(header.number, flight)
+                self._complete(header.number, state)
 
     def fail(self, number: int, error: BaseException) -> None:
         self._end(number, error if isinstance(error, ImpastoError) else GenerationError(one_line(error)))
 
     def passed(self, number: int, stage: str) -> None:
-        if flight := self._flights.get(number):
-            flight.passed.add(stage)
+        if state := self._requests.get(number):
+            state.passed.add(stage)
 
     def first_unsent(self) -> int:
         """Return the lowest request number that no stage has seen."""
@@ -154,8 +154,8 @@ class Coordinator:
         """Fail each sent request that had not passed all the dead process's stages: it may have lost a message."""
         with self._lock:
             self._notify_watchers(error)
-            sent = {number: flight for number, flight in self._flights.items() if number not in self._backlog}
-            numbers = [number for number, flight in sent.items() if not flight.passed.issuperset(error.stages)]
+            sent = {number: state for number, state in self._requests.items() if number not in self._backlog}
+            numbers = [number for number, state in sent.items() if not state.passed.issuperset(error.stages)]
         for number in numbers:
             self._end(number, error)
 
@@ -188,29 +188,29 @@ class Coordinator:
         for watcher in self._watchers:
             run_callback(watcher, self._down(), error)
 
-    def _complete(self, number: int, flight: _Flight) -> None:
-        results = {name: flight.results[name] for name in flight.terminals if name in flight.results}
-        missing = ", ".join(name for name in flight.terminals if name not in results)
-        if missing and (flight.all_required or not results):
+    def _complete(self, number: int, state: _RequestState) -> None:
+        results = {name: state.results[name] for name in state.terminals if name in state.results}
+        missing = ", ".join(name for name in state.terminals if name not in results)
+        if missing and (state.all_required or not results):
             remedy = "make the routes, stream_done_to_fn and terminal_stages_fn agree"
             self._end(number, GenerationError(f"the request never reached the terminal stage {missing}; {remedy}"))
         else:
-            self._end(number, None, results if len(flight.terminals) > 1 else results[flight.terminals[0]])
+            self._end(number, None, results if len(state.terminals) > 1 else results[state.terminals[0]])
 
     def _end(self, number: int, error: BaseException | None, value: object = None) -> bool:
         """End a request in every stage, and settle its handle. Returns False if it had ended already."""
         with self._lock:
-            if (flight := self._flights.pop(number, None)) is None:
+            if (state := self._requests.pop(number, None)) is None:
                 return False
             self._backlog.pop(number, None)
             self._deadlines.pop(number, None)
-            floor = next(iter(self._flights), self._next_number)  # every request below this has ended
-        flight.ended.set()
+            floor = next(iter(self._requests), self._next_number)  # every request below this has ended
+        state.ended.set()
         for process in self.processes:
             process.send(DropMsg(number, floor))
         if edge := self._edges.get(self._entry):
             edge.credits.wake()
-        flight.handle._settle(value, error)
+        state.handle._settle(value, error)
         return True
 
     def _feed(self) -> None:
@@ -223,14 +223,12 @@ class Coordinator:
             if self._refusal:
                 return False
             number = next(iter(self._backlog))
-            packed, flight = self._backlog.pop(number), self._flights[number]
+            packed, state = self._backlog.pop(number), self._requests[number]
             self._feeding = True
         try:
             for name in (name for process in self.processes for name in process.wants_request):
-                self._edges[name].send(Header("request", number, flight.handle.id), packed, flight.ended)
-            self._edges[self._entry].send(
-                Header("payload", number, flight.handle.id, PAYLOAD_FLOW), packed, flight.ended
-            )
+                self._edges[name].send(Header("request", number, state.handle.id), packed, state.ended)
+            self._edges[self._entry].send(Header("payload", number, state.handle.id, PAYLOAD_FLOW), packed, state.ended)
         except Exception as error:
             self.fail(number, error)
         self._feeding = False

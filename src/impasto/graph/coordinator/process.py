@@ -162,7 +162,7 @@ class StageProcess:
         return status, child.exit_reason or ending
 
     def _await_placed(self, settled: threading.Event) -> None:
-        """Watch for a lasting shortage until the process is ready: its ranks start later, and node loss shows late."""
+        """Report a lasting lack of cluster resources. It watches until the process is ready, as ranks start late."""
         seconds = 0
         while seconds < _PLACEMENT_SECONDS:
             if settled.wait(1):

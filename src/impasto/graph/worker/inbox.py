@@ -33,7 +33,7 @@ class EndedRequests:
             self._above = {each for each in self._above if each >= self._floor}
 
     def __contains__(self, number: int) -> bool:
-        return number in self._above or number < self._floor  # in this order, it needs no lock
+        return number in self._above or number < self._floor  # `add` raises the floor first, so this needs no lock
 
 
 class StageRequest:

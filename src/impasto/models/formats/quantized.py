@@ -32,6 +32,8 @@ class _GGUFLayout:
 
     @dataclass(frozen=True)
     class Params(BaseLayoutParams):  # type: ignore[misc]
+        """The settings of one GGUF weight."""
+
         gguf_type: str
 
         def _tensor_fields(self) -> list[str]:

@@ -114,7 +114,7 @@ def _linear_forward(layer: Any, base: Callable[..., torch.Tensor], inputs: torch
 
 @functools.cache
 def _with_changed_parameter(stock: type, parameter: str) -> type:
-    """Return a subclass whose `parameter` includes the LoRAs, under the same name, which pipelines and dynamo check."""
+    """Return a subclass whose `parameter` includes the LoRAs. It keeps its name, which pipelines and dynamo check."""
 
     def read(module: Any) -> torch.Tensor:
         weight: torch.Tensor = module._parameters[parameter]

@@ -31,7 +31,7 @@ class Destination:
     """A parameter of the model that a layer of the LoRA file changes. A fused layer has several."""
 
     component: str
-    path: str  # of its module within the component
+    path: str  # the module's dotted path within the component
     module: torch.nn.Module
     parameter: str
     rows: torch.Tensor | None = None  # the outputs of the file's layer that it takes, or None for all in order

@@ -187,7 +187,7 @@ def _resolve_targets(checkpoint: Checkpoint, files: Sequence[str], targets: Sequ
 
 
 def target_warnings(checkpoint: Checkpoint, request: Request) -> list[str]:
-    """Return a warning for each LoRA of an admitted request that may go into an expert it was not trained for."""
+    """Warn about each LoRA that may be applied to the wrong one of the high-noise and low-noise denoisers."""
     choices = lora_choices(request) if _has_experts(checkpoint) else []
     experts = [expert_of(choice.path, [each.path for each in choices]) for choice in choices]
     is_pair, warnings = set(EXPERTS.values()) <= set(experts), []

@@ -33,7 +33,7 @@ class Update(torch.nn.Module):
 
 
 class Dense(Update):
-    """A whole difference of weights, as in a `.diff` key."""
+    """A full-rank weight delta, as stored under a `.diff` key."""
 
     def __init__(self, difference: torch.Tensor) -> None:
         super().__init__()

@@ -28,7 +28,7 @@ Estimate = Literal["weights", "tiled", "whole", "bound"]
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightSizes:
     """One component's weights once they are loaded. Sizes are in bytes."""
 
     name: str
@@ -77,16 +77,16 @@ class Footprint:
                 self.unknown[name] = offload_role(name, found)
             else:
                 self._modules[name] = module
-        self._weights: dict[tuple[str | None, ...], list[Weights]] = {}
+        self._weights: dict[tuple[str | None, ...], list[WeightSizes]] = {}
         self._activations = functools.cache(self._measure_activations)
 
-    def weights(self, options: ModelOptions) -> list[Weights]:
+    def weights(self, options: ModelOptions) -> list[WeightSizes]:
         key = options.dit_precision, options.quantization, options.text_encoder_quantization
         if key not in self._weights:
             self._weights[key] = [self._measure_weights(name, options) for name in self._modules]
         return self._weights[key]
 
-    def activations(self, weights: Weights, estimate: Estimate) -> int | None:
+    def activations(self, weights: WeightSizes, estimate: Estimate) -> int | None:
         """Return what a component needs beside its weights while it runs, or None if that is not known."""
         if estimate == "weights":
             return 0
@@ -130,12 +130,12 @@ class Footprint:
         """Whether a language model writes text, which takes a pass over its weights for each token."""
         return any(role_of(name, type(m)) != offload_role(name, type(m)) for name, m in self._modules.items())
 
-    def _offloaded(self, weights: Weights, options: ModelOptions) -> int:
+    def _offloaded(self, weights: WeightSizes, options: ModelOptions) -> int:
         if offloads(options, weights.role):
             return weights.size
         return sum(weights.blocks) if streams(options, weights.role) else 0
 
-    def _is_private(self, weights: Weights, options: ModelOptions) -> bool:
+    def _is_private(self, weights: WeightSizes, options: ModelOptions) -> bool:
         if weights.role == "denoiser" and (options.quantization or "").startswith("bnb"):
             return False  # bitsandbytes creates its weights on the GPU
         if weights.name in (self._matches or [source.component for source in self.checkpoint.weight_sources]):
@@ -150,7 +150,7 @@ class Footprint:
     def _is_stored_quantized(self, name: str) -> bool:
         return "quantization_config" in self.checkpoint.config_of(name)
 
-    def _measure_weights(self, name: str, options: ModelOptions) -> Weights:
+    def _measure_weights(self, name: str, options: ModelOptions) -> WeightSizes:
         checkpoint, module = self.checkpoint, self._modules[name]
         role, values = offload_role(name, type(module)), _parameter_count(module)
         denoisers = [other for key, other in self._modules.items() if role_of(key, type(other)) == "denoiser"]
@@ -170,7 +170,7 @@ class Footprint:
         targets = (name, None) if role == "denoiser" else (name,)
         loras = sum(lora.file.stat().st_size for lora in self._loras if lora.component in targets)
         blocks = [block + loras * block // sum(blocks) for block in blocks] if any(blocks) else blocks
-        return Weights(name, role, values, precision, size + loras, tuple(blocks), loras)
+        return WeightSizes(name, role, values, precision, size + loras, tuple(blocks), loras)
 
     def _measure_activations(self, name: str, dtype: torch.dtype, estimate: Estimate | None) -> int | None:
         module, size = self._modules[name], self.size

@@ -118,7 +118,7 @@ class Planner:
         if getattr(options, field) is False:
             return "it was set to false"
         if _ROLES[field] == "denoiser" and self.footprint.tensor_ranks > 1:
-            return "the weights are sliced by --tp-size"
+            return "the weights are sharded by --tp-size"
         if _ROLES[field] in self.footprint.unknown.values():
             return f"a {_ROLES[field]} cannot be measured"
         trial = copy.copy(self._checkpoint)

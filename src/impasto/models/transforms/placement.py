@@ -9,7 +9,7 @@ from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import keep_part
 
 
-class Placement(ModelTransform):
+class DevicePlacement(ModelTransform):
     """Moves each component to the device, or keeps it in host memory if its offload flag is set."""
 
     def check(self, checkpoint: Checkpoint) -> None:

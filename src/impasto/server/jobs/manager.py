@@ -156,7 +156,7 @@ class JobManager:
         return record if record.outcome.outputs[0].data else await asyncio.to_thread(self._read_outputs, record)
 
     async def create(self, make: MakeSpec, key: Key | None) -> Record:
-        """Start an asynchronous job. When this returns, the job has its seed and is on the disk."""
+        """Start an asynchronous job. On return, its seed is chosen and its record is stored."""
 
         async def start() -> Record:
             self._pool.require("ok", "asleep", "restarting")
@@ -248,7 +248,7 @@ class JobManager:
         del self.live[live.record.id]
 
     async def _retry_awaited(self, spec: JobSpec, listener: Emit | None) -> Outcome:
-        if spec.previews and self._pool.layout.pooled:  # pin the seed, so that a retry matches the previews
+        if spec.previews and self._pool.specs.pooled:  # pin the seed, so that a retry matches the previews
             spec = replace(spec, values={"seed": secrets.randbelow(2**32)} | spec.values)
         forwarder, deaths, strikes, last = EventForwarder(listener) if listener else None, 0, 0, None
         while strikes < _MAX_STRIKES:

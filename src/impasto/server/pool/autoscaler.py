@@ -19,7 +19,7 @@ class Autoscaler:
 
     def __init__(self, pool: ReplicaPool, delay: float | None) -> None:
         self._pool, self._delay = pool, _SCALE_DOWN_DELAY if delay is None else delay
-        self._min, self._max = pool.layout.min_replicas, pool.layout.max_replicas
+        self._min, self._max = pool.specs.min_replicas, pool.specs.max_replicas
         self._backlog_since: float | None = None
         self._peaks: deque[tuple[float, int]] = deque()  # (time, replicas needed), in decreasing order of need
 

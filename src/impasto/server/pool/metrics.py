@@ -91,7 +91,7 @@ class Metrics(Collector):
         # These are labelled by replica and not summed, because a restarted worker's counters begin again at zero.
         families: dict[str, Metric] = {}
         for replica, stats in self._stats.items():
-            label = {"replica": str(replica.number)} if pool.layout.pooled else {}
+            label = {"replica": str(replica.number)} if pool.specs.pooled else {}
             for family in _replica_metrics(replica, stats):
                 samples, family.samples = family.samples, []
                 merged = families.setdefault(family.name, family)

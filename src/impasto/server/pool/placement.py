@@ -26,7 +26,7 @@ _NEVER_SENT = ("model_path", "base_model", "code_path", "accelerator_path", "ups
 PlacementOf = Callable[[int], Placement]  # by the replica's number
 
 
-class Layout:
+class ReplicaSpecs:
     """The number of replicas, and how to launch the worker of each."""
 
     def __init__(

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from impasto.server.errors import ApiError, unavailable
 from impasto.server.logs import log
 from impasto.server.pool.load_balancer import LoadBalancer
-from impasto.server.pool.placement import Layout
+from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt, MakeQuery, Replica, settle
 from impasto.server.pool.router import Router
 from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg
@@ -20,12 +20,12 @@ class ReplicaPool:
     """Owns the replicas and the server's state: the bounded queue, sleep and wake-up, and draining."""
 
     def __init__(
-        self, layout: Layout, capacity: int, stall_timeout: float, clock: Callable[[], float] = time.monotonic
+        self, specs: ReplicaSpecs, capacity: int, stall_timeout: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.layout, self.clock = layout, clock
+        self.specs, self.clock = specs, clock
         self.replicas: dict[int, Replica] = {}
-        self.balancer = LoadBalancer(layout.metered, clock)
-        self.router = Router(self.replicas, layout.single, self.balancer)
+        self.balancer = LoadBalancer(specs.metered, clock)
+        self.router = Router(self.replicas, specs.single, self.balancer)
         self.description: Data | None = None  # the model card, once the first replicas have loaded
         self.unfinished = 0  # accepted jobs, each of which holds a slot
         self.deaths = 0
@@ -65,7 +65,7 @@ class ReplicaPool:
     def can_retry(self) -> bool:
         """Whether a job with a waiting client has a replica to be retried on, now or soon."""
         expected = self.router.up or not all(replica.worker.stranded for replica in self.replicas.values())
-        return self.layout.pooled and bool(expected) and not (self.asleep or self._closed)
+        return self.specs.pooled and bool(expected) and not (self.asleep or self._closed)
 
     def require(self, *states: str) -> None:
         if (state := self.state) not in states:
@@ -123,7 +123,7 @@ class ReplicaPool:
                 await self.wait_until(self._is_empty)
                 await self._broadcast(SleepMsg)
             except BaseException:
-                if not was_asleep and not self.layout.single:  # some may have gone to sleep
+                if not was_asleep and not self.specs.single:  # some may have gone to sleep
                     with suppress(ApiError):
                         await self._broadcast(WakeMsg)
                 self.asleep = was_asleep
@@ -148,7 +148,7 @@ class ReplicaPool:
         """Start the replicas and keep them alive. Raise if one of the initial replicas cannot load."""
         try:
             async with asyncio.TaskGroup() as self._tasks:
-                for _ in range(self.layout.min_replicas):
+                for _ in range(self.specs.min_replicas):
                     self.add_replica()
                 await asyncio.Future()
         except ExceptionGroup as failures:
@@ -157,8 +157,8 @@ class ReplicaPool:
     def add_replica(self) -> None:
         assert self._tasks
         number = next(number for number in itertools.count() if number not in self.replicas)
-        name = "the worker" if self.layout.single else f"replica {number}"
-        replica = self.replicas[number] = Replica(number, name, self.layout.launch(number), self._stall_timeout, self)
+        name = "the worker" if self.specs.single else f"replica {number}"
+        replica = self.replicas[number] = Replica(number, name, self.specs.launch(number), self._stall_timeout, self)
         loops = replica.worker.run(must_load=lambda: self.description is None), replica.watch()
         self._replica_tasks[replica] = [self._tasks.create_task(loop) for loop in loops]
 
@@ -187,7 +187,7 @@ class ReplicaPool:
         if self.asleep:  # the operator wanted the device left free
             self._resleep_tasks.add(task := asyncio.create_task(self._sleep_again(replica)))
             task.add_done_callback(self._resleep_tasks.discard)
-        if self.layout.pooled:
+        if self.specs.pooled:
             log.info("%s is ready", replica.name.capitalize())
         elif self.description is not None:
             self.description = replica.worker.description
@@ -208,8 +208,8 @@ class ReplicaPool:
         self.router.update(replica)
         if whole_worker:
             self.deaths += 1
-            self.layout.clean_up(replica.number)
-        if not self.layout.pooled:
+            self.specs.clean_up(replica.number)
+        if not self.specs.pooled:
             self._reject_held(unavailable("restarting"))
         self._dispatch()
 

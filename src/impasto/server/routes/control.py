@@ -22,7 +22,7 @@ async def health(request: Request) -> JSONResponse:
     body: Data = {"status": pool.state}
     if down := [stage for replica in pool.replicas.values() for stage in replica.stages_down]:
         body["stages_down"] = list(dict.fromkeys(down))
-    if pool.layout.pooled:
+    if pool.specs.pooled:
         body["replicas"] = pool.replica_counts
     return JSONResponse(body, 200 if pool.state in ("ok", "asleep") else 503)
 

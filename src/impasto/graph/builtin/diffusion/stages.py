@@ -98,7 +98,7 @@ class PartStage:
                 yield asdict(event)
         finally:
             job.cancel()
-        job.warnings = []  # they travel with the result
+        job.warnings = []  # the result takes them to the next stage, so they are not emitted here
         return job.result()
 
     def _merge_metrics(self, earlier: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class _PairGroup:
 
 
 class NcclSource:
-    """Hosts the store, and sends tensors as rank 0."""
+    """The sending end of an NCCL edge. It is rank 0 of the pair, and hosts their rendezvous store."""
 
     def __init__(self, sender: RelaySpec) -> None:
         store, address = host_store(sender.host)

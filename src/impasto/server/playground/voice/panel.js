@@ -8,9 +8,9 @@ import { Turn } from "./turns.js";
 
 export const title = "Voice";
 export const suits = (card) => Boolean(card.capabilities?.tasks.includes("chat"));
-export const mount = (card) => new Talk(card.capabilities).handle;
+export const mount = (card) => new ChatPanel(card.capabilities).handle;
 
-class Talk {
+class ChatPanel {
   #ready = false;
   #history = [];
   #control = null; // aborts the reply that is being generated

@@ -59,11 +59,11 @@ def test_it_is_a_straight_line_through_the_last_two_real_outputs(demo, folder):
         ("LMSDiscreteScheduler", dict(steps_offset=1), 12),
     ],
 )
-@pytest.mark.parametrize("picture", [None, tiny.GRADIENT], ids=["text", "picture"])
-def test_steps_are_counted_at_the_sampler(scheduler, settings, steps, picture, engine):
-    call = dict(prompt="a fox", num_inference_steps=12, image_path=picture, strength=picture and 0.5)
+@pytest.mark.parametrize("image", [None, tiny.GRADIENT], ids=["text", "image"])
+def test_steps_are_counted_at_the_sampler(scheduler, settings, steps, image, engine):
+    call = dict(prompt="a fox", num_inference_steps=12, image_path=image, strength=image and 0.5)
     metrics = engine("sd", scheduler, **settings).generate(speedup=2, **call).metrics
-    assert metrics["denoiser_calls_total"] == steps if picture is None else metrics["denoiser_calls_total"] < steps
+    assert metrics["denoiser_calls_total"] == steps if image is None else metrics["denoiser_calls_total"] < steps
     assert metrics["denoiser_calls_computed"] == metrics["denoiser_calls_total"] // 2
 
 
