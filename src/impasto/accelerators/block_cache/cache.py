@@ -46,7 +46,7 @@ class BlockCache(Accelerator):
         """`one_stack` joins all lists of blocks into one stack. At `boundary_ratio` a second transformer takes over."""
         self.step_info = CacheStepInfo("", 0, -1, None, ())  # of the current call
         self.skipped_on_other_ranks = 0  # blocks of the current call, if this rank did not compute it
-        self._config = config
+        self.settings = config
         self._one_stack = one_stack
         self._boundary_ratio = boundary_ratio
         self._stacks: dict[str, list[BlockStack]] = {}  # by denoiser
@@ -167,14 +167,14 @@ class BlockCache(Accelerator):
             self._loop, self._stacks, self._ends = number, {}, ()
 
     def _find_stacks(self, denoiser: torch.nn.Module, info: CacheStepInfo) -> list[BlockStack]:
-        settings = self._config.second if info.denoiser == "transformer_2" else self._config.first
-        if self._config.mask_spans_run and isinstance(mask := settings.steps_computation_mask, list):
+        settings = self.settings.second if info.denoiser == "transformer_2" else self.settings.first
+        if self.settings.mask_spans_run and isinstance(mask := settings.steps_computation_mask, list):
             settings = settings.model_copy(update={"steps_computation_mask": mask[info.step :]})
         lists = block_lists(denoiser)
         if not lists or "down_blocks" in lists:  # a UNet's blocks change the shape, and so have no residual
             raise RequestError(_NO_STACK, "cache_backend")
         groups = [lists] if self._one_stack else [{path: blocks} for path, blocks in lists.items()]
-        stacks = [BlockStack(group, settings, self._config.extrapolate_all, info.step) for group in groups]
+        stacks = [BlockStack(group, settings, self.settings.extrapolate_all, info.step) for group in groups]
         if not any(stack.segments for stack in stacks):
             most = max(len(stack.blocks) for stack in stacks)
             raise RequestError(

@@ -153,7 +153,8 @@ class DistributedExecutor(Executor):
     def _message(self, group: int, work: GroupWork, purpose: Purpose) -> ExecuteMsg:
         call = work.call
         args, kwargs = work.half or (call.args, call.kwargs)
-        sync = _run_of(call).cache_sync(group, work.speculative) if call.block_cache and purpose == "result" else None
+        cache = call.block_cache if purpose == "result" else None
+        sync = _run_of(call).cache_sync(cache, group, work.speculative) if cache else None
         denoiser, is_half = list(self._layers).index(call.denoiser), work.half is not None
         return ExecuteMsg(purpose, is_half, denoiser, call.attributes, args, kwargs, call.torch_state.modes, sync)
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from impasto.accelerators.block_cache.cache import CacheStepInfo
+from impasto.accelerators.block_cache.settings import BlockConfig
 from impasto.engine.pipeline.torch_state import TorchModes
 from impasto.models.lora.registry import Lora
 from impasto.options import ModelOptions
-from impasto.request import Request
 from impasto.utils.tensors import Args, Kwargs
 
 # "result" is a real call. "trial" is computed only to be compared, and leaves the block cache alone.
@@ -28,7 +28,7 @@ class CacheSync:
     """The calls that a CFG group's copies of a run's block cache have not seen yet, up to the current one."""
 
     run_id: int
-    settings: Request | None  # only in the first message of a run
+    settings: BlockConfig | None  # only in the first message of a run
     keeps_speculation: bool  # the last speculative call was right, so its effect on the cache stands
     calls: list[CacheStepInfo]
     speculative: CacheStepInfo | None  # the current call, if that is speculative

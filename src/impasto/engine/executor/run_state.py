@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Callable, Hashable
 
-from impasto.accelerators.block_cache.cache import CacheStepInfo
+from impasto.accelerators.block_cache.cache import BlockCache, CacheStepInfo
 from impasto.engine.batching.speculative_cfg import SpeculativeCFG
 from impasto.engine.executor.messages import CacheSync
 from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout
-from impasto.request import ACCELERATOR_FIELDS, Request
 
 _run_ids = itertools.count()
 
@@ -16,12 +15,10 @@ _run_ids = itertools.count()
 class DistributedRunState:
     """Tracks one run's speculative CFG calls, and what each CFG group's copy of its block cache has seen."""
 
-    def __init__(self, request: Request, metrics: RunMetrics) -> None:
+    def __init__(self, metrics: RunMetrics) -> None:
         self.id = next(_run_ids)
         self.metrics = metrics
         self.free_on_ranks: Callable[[int], None] | None = None  # set by the executor
-        fields = {*ACCELERATOR_FIELDS, "boundary_ratio"} - {"accelerators"}
-        self._cache_settings = Request().but(**{name: getattr(request, name) for name in fields})
         self._warnings: dict[str, None] = {}
         self._step, self._position = -1, 0  # of the current call, and its position among its step's calls
         self._speculation = SpeculativeCFG()
@@ -72,10 +69,9 @@ class DistributedRunState:
     def record_speculation(self, info: CacheStepInfo | None, skipped_blocks: int) -> None:
         self._last_speculation = info, skipped_blocks
 
-    def cache_sync(self, group: int, speculative: CacheStepInfo | None) -> CacheSync:
+    def cache_sync(self, cache: BlockCache, group: int, speculative: CacheStepInfo | None) -> CacheSync:
         synced, keeps = self._synced[group], group == 1 and self._keeps_speculation
-        settings = None if synced else self._cache_settings
-        return CacheSync(self.id, settings, keeps, self._cache_calls[synced:], speculative)
+        return CacheSync(self.id, None if synced else cache.settings, keeps, self._cache_calls[synced:], speculative)
 
     def mark_synced(self, group: int) -> None:
         self._synced[group] = len(self._cache_calls)

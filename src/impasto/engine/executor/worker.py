@@ -81,8 +81,8 @@ class ModelRunner:
     def _synced_cache(self, sync: CacheSync) -> BlockCache:
         """Bring this rank's copy of a run's block cache up to the current call."""
         run_id, modules = sync.run_id, self._model.modules
-        if sync.settings and (created := BlockCache.from_request(sync.settings, self._model.checkpoint)):
-            self._caches[run_id] = created
+        if sync.settings:
+            self._caches[run_id] = BlockCache(sync.settings, self._model.checkpoint.family.one_stack, None)
         if (speculated := self._speculative_caches.pop(run_id, None)) and sync.keeps_speculation:
             self._caches[run_id] = speculated
         cache = self._caches[run_id]

@@ -74,7 +74,7 @@ class Run:
         self._torch_state = TorchState(model, request)
         self.steps = StepHooks(accelerators, model.modules, self._torch_state, self.metrics, previews)
         options = model.checkpoint.options
-        self._distributed = DistributedRunState(request, self.metrics) if options.ranks > 1 else None
+        self._distributed = DistributedRunState(self.metrics) if options.ranks > 1 else None
         speculates = model.autotuner and options.batching_max_size > 1 and not self._distributed
         self._speculation = SpeculativeCFG() if speculates else None
         self._preview, self._recording = decode_only, recording
