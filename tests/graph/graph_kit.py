@@ -33,7 +33,7 @@ def until_idle(graph):
     """Wait until no stage holds any request, and assert that the coordinator holds none either."""
     until(lambda: not any(stats[key] for stats in graph.stats().values() for key in ("queue", "running", "held")))
     coordinator = graph._coordinator
-    assert not (coordinator._flights or coordinator._backlog or coordinator._deadlines)
+    assert not (coordinator._requests or coordinator._backlog or coordinator._deadlines)
 
 
 def pids(graph):

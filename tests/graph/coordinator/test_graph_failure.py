@@ -83,7 +83,7 @@ def test_a_killed_stage_spares_the_requests_that_had_passed_it_or_left_it_out(ba
     with load(base, stages) as graph:
         payload = {"count": 9, "pause": str(tmp_path / "go"), "tail": {"wait": str(tmp_path / "end")}}
         spared, cancelled, inside = (graph.submit(payload | way) for way in [{"route": "left"}] * 2 + [{}])
-        flights = graph._coordinator._flights.values()
+        flights = graph._coordinator._requests.values()
         until(lambda: [flight.passed for flight in flights] == [{"a", "right"}, {"a", "right"}, {"a"}])
         cancelled.cancel()
         os.kill(pids(graph)["right"], signal.SIGKILL)
