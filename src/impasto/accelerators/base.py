@@ -103,7 +103,7 @@ class Accelerator:
         return step.output
 
     def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
-        """Receive the result of a scheduler step, and whether the scheduler added fresh noise in it."""
+        """Receive the result of a scheduler step. `drew_noise` is set if a computed step added fresh noise."""
 
     @classmethod
     def patch_forward(

@@ -127,9 +127,9 @@ class StepHooks(PipelineHooks):
         for accelerator in self._accelerators:
             steps.append(SchedulerStep(self.index, stream, output, call.latent, dry_run))
             output = accelerator.before_step(steps[-1])
-        noise_before = call.noise_state()
+        noise_before = call.noise_state() if self._step_is_computed else None
         result = call.run(output)
-        drew_noise = call.noise_state() != noise_before
+        drew_noise = self._step_is_computed and call.noise_state() != noise_before
         for accelerator, step in zip(self._accelerators, steps, strict=True):
             accelerator.after_step(step, next_latent(result), drew_noise)
         return result
