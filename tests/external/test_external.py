@@ -194,7 +194,7 @@ def test_an_external_model_cannot_be_split_among_processes(toy):
 
 def test_load_errors_say_what_to_do(toy, tmp_path, monkeypatch):
     folder = shutil.copytree(toy().folder, tmp_path / "model")
-    (folder / "toy.safetensors").write_text("cut short")
+    (folder / "net.safetensors").write_text("cut short")
     with pytest.raises(ModelError, match="check its files"):
         Engine.from_pretrained(folder)
     monkeypatch.setattr(ToyModel, "__init__", lambda self, setup: __import__("absent_kernels"))

@@ -65,7 +65,7 @@ class Network(torch.nn.Module):
 
 
 class ToyModel(ExternalModel):
-    files = ("toy.safetensors",)
+    files = ("net.safetensors",)
     precisions = ("fp32",)
     size_step = 2
 
@@ -79,7 +79,7 @@ class ToyModel(ExternalModel):
 
     def __init__(self, setup):
         self.network = Network(json.loads((setup.folder / "toy.json").read_text())["style"]).eval()
-        load_model(self.network, setup.folder / "toy.safetensors")
+        load_model(self.network, setup.folder / "net.safetensors")
         self.denoiser, self.blocks = self.network, self.network.llm.layers
 
     def __call__(self, prompt, generator, height=8, width=8, num_inference_steps=50, thoughts=2) -> Pictures:
@@ -105,7 +105,7 @@ class ToyModel(ExternalModel):
 
 def build(folder, style="stock"):
     torch.manual_seed(0)
-    save_model(Network(style), folder / "toy.safetensors")
+    save_model(Network(style), folder / "net.safetensors")
     (folder / "toy.json").write_text(json.dumps({"style": style, "steps": 10}))
     return folder
 
