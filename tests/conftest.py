@@ -3,6 +3,8 @@
 This file imports nothing heavy, because pytest-xdist's controller loads it too and starts no worker until it has.
 """
 
+import os
+import tempfile
 from collections import Counter
 
 import hypothesis
@@ -17,6 +19,20 @@ _NO_TIME_LIMITS = dict(deadline=None, database=None, suppress_health_check=list(
 hypothesis.settings.register_profile("quick", max_examples=50, derandomize=True, **_NO_TIME_LIMITS)
 hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, **_NO_TIME_LIMITS)
 hypothesis.settings.load_profile("quick")
+
+
+_CACHES = tempfile.TemporaryDirectory(prefix="impasto-test-caches-", ignore_cleanup_errors=True)
+os.environ["IMPASTO_CACHE_DIR"] = _CACHES.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Give each test, and the fixtures that it is first to use, an empty cache of autotuning choices."""
+    os.environ["IMPASTO_CACHE_DIR"] = os.path.join(_CACHES.name, os.urandom(8).hex())
+
+
+def pytest_unconfigure():
+    _CACHES.cleanup()
 
 
 def pytest_sessionstart(session):

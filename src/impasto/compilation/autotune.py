@@ -4,10 +4,12 @@ Attention kernels are autotuned here. `denoiser.py` and `decoder.py` use `autotu
 """
 
 import functools
+import json
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from impasto.compilation.cache import CacheEntry
 from impasto.errors import one_line
 from impasto.utils.tensors import Args, Kwargs, scaled_errors, synchronize, tensors_in
 
@@ -23,6 +26,11 @@ _MIN_SPEEDUP = 1.01  # below this, the simpler candidate is kept
 _ROUNDS = range(2, 16)
 _BUDGET_SECONDS = 3  # of timing, for each candidate
 _SINGLE_ROUND_SECONDS = 1  # a slower call is timed only once
+
+_DIFFERS = "its output differs by more than rounding"
+_THREAD = threading.local()
+
+Candidates = Mapping[str, Callable[[], object]]
 
 _DEFAULT_KERNEL = "torch's choice"
 _ATTENTION_KERNELS = {
@@ -40,6 +48,7 @@ class AutotuneResult:
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     excluded: set[str] = field(default_factory=set)  # timed, but ruled out by the load options
+    is_cached: bool = False  # measured by an earlier start
 
     @property
     def chosen(self) -> str:
@@ -54,17 +63,73 @@ class AutotuneResult:
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {seconds * 1000:.3g} ms" for name, seconds in self.seconds.items())
-        return f"{self.label}: {self.chosen} ({times})"
+        return f"{self.label}: {self.chosen} ({times}{'; cached' if self.is_cached else ''})"
 
     def report(self) -> dict[str, object]:
         """Return this result's entry in `Engine.stats()["speed"]`, whose keys are public."""
         times = {name: round(seconds * 1000, 3) for name, seconds in self.seconds.items()}
-        return {"what": self.label, "chosen": self.chosen, "ms": times, "failed": self.failures}
+        return {
+            "what": self.label,
+            "chosen": self.chosen,
+            "ms": times,
+            "failed": self.failures,
+            "cached": self.is_cached,
+        }
+
+    def save(self, entry: CacheEntry) -> None:
+        entry.write(json.dumps({"seconds": self.seconds, "failures": self.failures}).encode())
+
+    @classmethod
+    def load(cls, label: str, entry: CacheEntry) -> "AutotuneResult | None":
+        data = entry.read()
+        return None if data is None else cls(label, **json.loads(data), is_cached=True)
+
+
+def autotune_once(
+    label: str,
+    candidates: Callable[[], Candidates],
+    device: torch.device,
+    key: object = (),
+    tolerance: float = 1,
+    quantized: bool = False,
+) -> AutotuneResult:
+    """Like `autotune`, but reuse what any process measured on this hardware and software, and list the result in stats.
+
+    `label` and `key` together must identify the computation: its shapes, its dtypes and the candidates on offer.
+    `candidates` is called only if some have to run, so it may allocate their inputs.
+    """
+    entry, results = CacheEntry("choices", (label, key, tolerance, quantized), device), kernel_results()
+    if entry.path.name not in results:
+        result = AutotuneResult.load(label, entry)
+        if result is None or _can_run_now(result, candidates):
+            result = autotune(label, candidates(), device, tolerance, quantized)
+            result.save(entry)
+        results[entry.path.name] = result
+    return results[entry.path.name]
+
+
+def kernel_results(reset: bool = False) -> dict[str, AutotuneResult]:
+    """Return the results of `autotune_once` on this thread. They are one model's, as each engine has its own thread."""
+    if reset or not hasattr(_THREAD, "results"):
+        _THREAD.results = {}
+    results: dict[str, AutotuneResult] = _THREAD.results
+    return results
+
+
+def _can_run_now(result: AutotuneResult, candidates: Callable[[], Candidates]) -> bool:
+    """Whether a candidate that raised no longer does, as when memory was short or a compiler was missing."""
+    raised = [name for name, failure in result.failures.items() if failure != _DIFFERS]
+    for name, call in candidates().items() if raised else ():
+        if name in raised:
+            with suppress(Exception):
+                call()
+                return True
+    return False
 
 
 def autotune(
     label: str,
-    candidates: Mapping[str, Callable[[], object]],
+    candidates: Candidates,
     device: torch.device,
     tolerance: float = 1,
     quantized: bool = False,
@@ -78,7 +143,7 @@ def autotune(
     for name in others:
         try:
             if not all(error <= tolerance for error in scaled_errors(candidates[name](), expected, quantized)):
-                result.failures[name] = "its output differs by more than rounding"
+                result.failures[name] = _DIFFERS
         except Exception as error:
             result.failures[name] = one_line(error, 200)
     del expected

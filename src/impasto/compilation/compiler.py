@@ -4,11 +4,11 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from impasto.compilation.cache import cache_folder
 from impasto.compilation.rewrites import rewrite
 
 # The limit for one block class, over all engines of the process. Past its default of 8, torch would run uncompiled.
@@ -55,7 +55,7 @@ def _configure() -> None:
     shapes.use_duck_shape = False  # otherwise sizes that happen to be equal in the warm-up must stay equal
     # On import, torch sets this variable to its default, a temporary folder that a reboot empties.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "compiled")
+        folder = cache_folder() / "compiled"
         if os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK):
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 

@@ -191,7 +191,6 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """Return counters since loading, and the current queue, cache and memory figures."""
         cache = self._model.embeddings if self._model else EmbeddingCache(0)
-        autotuner = self._model.autotuner if self._model else None
         return {
             "active": self._core.scheduler.num_running,
             "queued": self._core.scheduler.num_waiting,
@@ -200,7 +199,7 @@ class Engine:
             "pauses": self._executor.pauses,
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
-            "speed": [result.report() for result in autotuner.results] if autotuner else [],
+            "speed": [result.report() for result in self._model.autotune_results] if self._model else [],
         }
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import diffusers
 import torch
 
+from impasto.compilation.autotune import AutotuneResult, kernel_results
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, role_of
 from impasto.models.devices import choose_device, release_memory
@@ -56,11 +57,17 @@ class Model(ABC):
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.device = choose_device(checkpoint.options.device)
+        self._kernel_results = kernel_results(reset=True)
         self._load(components)
         self._siblings = {checkpoint.pipeline_class: self.pipeline}  # pipelines for other tasks, by class
 
     @abstractmethod
     def _load(self, components: Mapping[str, object]) -> None: ...
+
+    @property
+    def autotune_results(self) -> list[AutotuneResult]:
+        """All that was autotuned for this model: single kernels in any mode, then the speed mode's whole modules."""
+        return [*self._kernel_results.values(), *(self.autotuner.results if self.autotuner else ())]
 
     def held_in_role(self, role: Role) -> dict[str, torch.nn.Module]:
         """Return the components of a role whose weights this process holds, by name."""
