@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import comfy_kitchen
 import torch
 from comfy_kitchen.backends.eager.quantization import DTYPE_TO_CODE
 from comfy_kitchen.tensor import BaseLayoutParams, QuantizedTensor, get_layout_class, register_layout_class
 from torch.nn import functional
 
 from impasto.models.formats.stored import FORMATS, GGUF, INPUT_PARTS, INT8, Format, Part, StoredWeight
+from impasto.utils.kitchen import comfy_kitchen
 
 ROTATION_GROUPS = (256, 64, 16, 4)  # the sizes of a regular Hadamard matrix, the best first
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -20,11 +20,6 @@ _TAKE_QUANTIZED_INPUT = ("float8_e4m3fn", "nvfp4", "mxfp8")
 _WEIGHT_ONLY = ("float8_e5m2", GGUF)
 # Without AVX-512 VNNI, torch multiplies int8 in a plain loop, some 30 times slower than float32.
 _CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported()
-
-# Use the kernels that ComfyUI uses, which are the well-tested ones: no Triton, and CUDA kernels only with CUDA 13.
-comfy_kitchen.registry.disable("triton")
-if int((torch.version.cuda or "0").partition(".")[0]) < 13:
-    comfy_kitchen.registry.disable("cuda")
 
 
 class _GGUFLayout:
