@@ -75,9 +75,9 @@ def python():
 
 
 def flags():
-    for command in ("generate", "tune", "serve", "info", "graph", "check"):
+    for command in ("generate", "tune", "serve", "info", "graph", "check", "bench model"):
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-            main([command, "--help"])
+            main([*command.split(), "--help"])
         yield f"impasto {command}", set(re.findall(r"(?m)^  (--[\w-]+)", text.getvalue()))
 
 

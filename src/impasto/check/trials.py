@@ -1,16 +1,13 @@
-"""The trials of `impasto check`, which compare an engine with stock diffusers, and its description of the machine."""
+"""The trials of `impasto check`, which compare an engine with stock diffusers."""
 
 import gc
 import json
-import math
-import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import diffusers
 import numpy as np
-import psutil
 import safetensors.torch
 import torch
 from PIL.Image import Image
@@ -19,10 +16,9 @@ from impasto.check.features import Feature, TrialResult
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models import demo
-from impasto.models.devices import DTYPES, default_precision, driver_cuda_version, release_memory
+from impasto.models.devices import DTYPES, default_precision, release_memory
 from impasto.options import Precision
-from impasto.utils.extras import version_of
-from impasto.version import __version__
+from impasto.utils.psnr import psnr
 
 _CALL = demo.DEFAULTS | {"prompt": demo.PROMPT, "num_inference_steps": 6}
 _SEED = 1
@@ -40,7 +36,6 @@ _FILE_FORMATS = {
     "fp8": ("float8_e4m3fn", "TensorCoreFP8Layout", _LARGEST_FP8),
     "nvfp4": ("nvfp4", "TensorCoreNVFP4Layout", _LARGEST_FP8 * _LARGEST_FP4),
 }
-_LIBRARIES = ("diffusers", "transformers", "comfy-kitchen", "torchao", "bitsandbytes", "triton")
 
 
 class _UnavailableError(Exception):
@@ -62,15 +57,15 @@ class Trials:
 
     def run(self, feature: Feature) -> TrialResult:
         try:
-            psnr = getattr(self, feature.trial)(feature)
+            decibels = getattr(self, feature.trial)(feature)
         except _UnavailableError as error:
             return TrialResult("skipped", note=str(error))
         except Exception as error:
             kind = "" if isinstance(error, ImpastoError | _IneffectiveError) else f"{type(error).__name__}: "
             return TrialResult("FAILED", note=kind + one_line(error))
-        if psnr >= feature.floor:
-            return TrialResult("ok", psnr)
-        return TrialResult("FAILED", psnr, "the output is too far from that of stock diffusers")
+        if decibels >= feature.floor:
+            return TrialResult("ok", decibels)
+        return TrialResult("FAILED", decibels, "the output is too far from that of stock diffusers")
 
     def stock_against_cpu(self, feature: Feature) -> float:
         """Compare stock diffusers on the device and on the CPU. A failure is in torch, diffusers or the driver."""
@@ -158,7 +153,7 @@ class Trials:
         layer, dtype = torch.nn.Linear(_WIDE, _WIDE, bias=False), DTYPES[self.precision]
         set_quantized([layer], Quantized.of(weight.to(self._device), "int8-matmul"), dtype)
         ours, exact = layer.to(self._device)(inputs.to(self._device, dtype)).float().cpu(), inputs @ weight.T
-        return _psnr([ours], [exact], peak=float(exact.abs().max()))
+        return _psnr([ours], [exact])
 
     def quantized_file(self, feature: Feature) -> float:
         if self._device.type == "mps" and feature.file_format != "int8":
@@ -218,11 +213,9 @@ def _image(
     return image
 
 
-def _psnr(ours: Sequence[object], theirs: Sequence[object], peak: float = 255) -> float:
+def _psnr(ours: Sequence[object], theirs: Sequence[object]) -> float:
     """Return the PSNR in dB of the worst pair."""
-    pairs = zip(ours, theirs, strict=True)
-    error = np.max([np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2) for a, b in pairs])
-    return 10 * math.log10(peak**2) - 10 * math.log10(error) if error else math.inf
+    return float(np.min([psnr(np.asarray(a), np.asarray(b)) for a, b in zip(ours, theirs, strict=True)]))
 
 
 @contextmanager
@@ -273,25 +266,3 @@ def _write_and_merge_lora(file: Path, denoiser: torch.nn.Module) -> None:
             state |= {f"transformer.{path}.lora_A.weight": down, f"transformer.{path}.lora_B.weight": up}
             layer.weight.data = (layer.weight.data.float().cpu() + up @ down).to(layer.weight)
     safetensors.torch.save_file(state, file)
-
-
-def describe(device: torch.device, precision: str) -> list[str]:
-    versions = [f"{name} {found}" for name in _LIBRARIES if (found := version_of(name))]
-    host_memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of host memory"
-    return [
-        f"Impasto {__version__}, Python {platform.python_version()}, {platform.platform()}, {host_memory}",
-        f"{device}: {_hardware(device)}; in {precision} unless a feature names a precision",
-        ", ".join([f"torch {torch.__version__}", *versions]),
-    ]
-
-
-def _hardware(device: torch.device) -> str:
-    if device.type == "mps":
-        return "Apple's GPU"
-    if device.type == "cpu":
-        return f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
-    gpu = torch.cuda.get_device_properties(device)
-    facts = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"capability {gpu.major}.{gpu.minor}"]
-    if driver := driver_cuda_version():
-        facts.append("driver for CUDA {}.{}".format(*driver))
-    return ", ".join(facts)

@@ -48,7 +48,8 @@ def main() -> None:
     child.exit_after("parent", lambda: channel.dispatch(lambda _: None))
     configure_libraries()
     with fast_imports():
-        from impasto.check.trials import Trials, describe
+        from impasto.check.machine import describe
+        from impasto.check.trials import Trials
         from impasto.models.devices import choose_device
 
         disable_progress_bars()
@@ -58,7 +59,7 @@ def main() -> None:
         channel.send(child.Fatal(child.Failure(child.encodable(error))))
         return
     trials = Trials(device, Path(os.fsdecode(init.folder)))
-    channel.send(MachineMsg(describe(device, trials.precision)))
+    channel.send(MachineMsg(describe(device, f"{trials.precision} unless a feature names a precision")))
     with captured_logs(), warnings.catch_warnings(action="ignore"):
         for name in init.features:
             outcome = trials.run(FEATURES[name])

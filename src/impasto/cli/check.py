@@ -6,16 +6,15 @@ import tempfile
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 
 from impasto.check.features import FEATURES, TrialResult
 from impasto.check.worker import CheckInit, FromChecker, TrialResultMsg
 from impasto.cli.flags import Parser
-from impasto.errors import ImpastoError, RequestError, one_line, suggestion
+from impasto.errors import ImpastoError, RequestError, suggestion
 from impasto.options import ModelOptions, WorkerOptions
-from impasto.runtime import interpreter, ipc
+from impasto.runtime import interpreter
 from impasto.runtime.child import Fatal
-from impasto.runtime.process import LocalProcess, cause_of
+from impasto.runtime.logged_process import LoggedProcess
 
 _NAME_WIDTH = max(map(len, FEATURES))
 
@@ -64,29 +63,20 @@ def _report(names: list[str], device: str, python: str | None) -> int:
 
 def _run_worker(python: str | None, device: str, names: list[str]) -> Generator[FromChecker, None, None]:
     """Start a worker and yield its messages. If it dies during a trial, yield that trial's failure last."""
-    with tempfile.TemporaryDirectory(prefix="impasto-check-") as folder, Path(folder, "log").open("w+b") as log:
-        process = LocalProcess("impasto.check.worker", python, {}, output=log.fileno())
-        channel: ipc.Channel[FromChecker, CheckInit] = ipc.Channel(process.sock, FromChecker)
+    with (
+        tempfile.TemporaryDirectory(prefix="impasto-check-") as folder,
+        LoggedProcess[FromChecker, CheckInit]("impasto.check.worker", python, FromChecker) as process,
+    ):
         received = 0
-        try:
-            channel.send(CheckInit(device, os.fsencode(folder), names))
-            with suppress(EOFError):
-                while True:
-                    yield channel.receive()
-                    received += 1
-            status = process.wait()
-        finally:
-            process.kill()
-            process.wait()
-            process.sock.close()
-        if status or received < 2:  # a clean exit after an outcome asks for a fresh process
-            log.seek(0)
-            ending = f"was killed ({cause_of(status)})" if status < 0 else f"exited with status {status}"
-            last_line = log.read().decode(errors="replace").strip().splitlines()[-1:]
-            note = ": ".join([f"the process {ending}", *map(one_line, last_line)])
+        process.channel.send(CheckInit(device, os.fsencode(folder), names))
+        with suppress(EOFError):
+            while True:
+                yield process.channel.receive()
+                received += 1
+        if process.wait() or received < 2:  # a clean exit after an outcome asks for a fresh process
             if not received:
-                raise ImpastoError(f"no feature could be tried, as {note}")
-            yield TrialResultMsg(TrialResult("FAILED", note=note))
+                raise ImpastoError(f"no feature could be tried, as {process.describe_ending()}")
+            yield TrialResultMsg(TrialResult("FAILED", note=process.describe_ending()))
 
 
 def _row(name: str, outcome: TrialResult) -> str:

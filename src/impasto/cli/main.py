@@ -25,6 +25,7 @@ _COMMANDS = {
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
     "graph": "check or draw a stage graph",
     "check": "try each device feature on the bundled model, against stock diffusers",
+    "bench": "time a model against stock diffusers, or a server under load",
 }
 _GRAPH_HELP = "serve a stage graph, such as voice; with it, --help lists that graph's own flags"
 _REEXECUTED = "_IMPASTO_IN_WORKER_PYTHON"
@@ -46,6 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             with _sigterm_as_ctrl_c():
                 return run_check(words[1:])
+        if command == "bench":
+            from impasto.cli.bench import bench_command
+
+            parser, run = bench_command(words[1:])
+            fields = [*parser.fields, "config"]
+            with _sigterm_as_ctrl_c():
+                return run(parser, words[2:])
         parser = _parser(command)
         fields = [*parser.fields, "config"]
         config = None if (file := parser.peek(words[1:], "config")) is None else ConfigFile(file)

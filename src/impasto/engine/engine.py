@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -94,8 +95,10 @@ class Engine:
             model = self._on_engine_thread(self._executor.load)
             if part:
                 hook_components(model, part)
+            loaded = time.perf_counter()
             if warmup:
                 warm_up(model, max_batch_seconds, functools.partial(self._run_warmup, warmup))
+            self._warmup_seconds = time.perf_counter() - loaded
         except BaseException:
             self._close_core.detach()
             self._core.close(wait=False)
@@ -199,6 +202,7 @@ class Engine:
             "pauses": self._executor.pauses,
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
+            "warmup_seconds": self._warmup_seconds,
             "speed": [result.report() for result in self._model.autotune_results] if self._model else [],
         }
 

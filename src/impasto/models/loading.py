@@ -64,7 +64,7 @@ class DiffusersModel(Model):
                 transform.prepare(self)
             dtypes = {"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision])
             given = {**components, **(placeholders(checkpoint, part, dtypes["default"], self.device) if part else {})}
-            self.pipeline = _load_pipeline(checkpoint, dtypes, self.device, given)
+            self.pipeline = load_pipeline(checkpoint, dtypes, self.device, given)
             loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
             modules = self.modules = {name: m for name, m in loaded.items() if isinstance(m, torch.nn.Module)}
             self.held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
@@ -83,7 +83,7 @@ class DiffusersModel(Model):
         self.record = {key: value for key, value in record.items() if value and value != "manual"}
 
 
-def _load_pipeline(
+def load_pipeline(
     checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype], device: torch.device, given: Mapping[str, object]
 ) -> diffusers.DiffusionPipeline:
     """Load all components but the `given` ones. `dtypes` has a "default", and entries for components that differ."""

@@ -2,11 +2,20 @@
 
 import math
 import os
+import platform
+import re
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"(?m)^model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
 def usable_cores() -> int:

@@ -26,6 +26,7 @@ from impasto.request import Request
 from impasto.result import Result
 from impasto.tune.fit import Fit, Trajectory, fit, record
 from impasto.utils.files import reason
+from impasto.utils.psnr import psnr as array_psnr
 
 Item = TypeVar("Item")
 Reporter = Callable[[str, float], None]  # called with what is being done, and the share of it that is finished
@@ -227,15 +228,8 @@ def tracks(result: Result) -> Tracks:
 
 
 def psnr(output: Tracks, reference: Tracks) -> float:
-    """Return the worse track's PSNR in dB. Audio is measured against its own peak, or a quiet clip would score high."""
-    scores = []
-    for name, expected in reference.items():
-        peak = 255.0 if name == "pixels" else float(np.abs(expected).max())
-        # A frame at a time and in floating point: bytes would wrap around.
-        parts = zip(output[name], expected, strict=True)
-        error = float(np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in parts]))
-        scores.append(10 * math.log10(max(peak**2, 1e-30) / error) if error else IDENTICAL_DB)
-    return min(IDENTICAL_DB, *scores)
+    """Return the worse track's PSNR in dB."""
+    return min(IDENTICAL_DB, *(array_psnr(output[name], expected) for name, expected in reference.items()))
 
 
 class References:

@@ -1,0 +1,69 @@
+"""`impasto bench`. This process never imports torch: a model runs in workers, and a server is reached by HTTP."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from impasto.bench.comparison import Comparison
+from impasto.bench.contenders import choose_contenders
+from impasto.bench.options import ComparisonOptions
+from impasto.bench.report import render, summarize
+from impasto.cli.config import ConfigFile, with_config
+from impasto.cli.flags import Parser
+from impasto.errors import RequestError, suggestion
+from impasto.options import ModelOptions, WorkerOptions
+from impasto.request import Request, read_prompts
+from impasto.runtime import interpreter
+from impasto.utils.files import check_writable, write_text
+
+_COMMANDS = {
+    "model": "compare stock diffusers with Impasto's modes, on this model and device",
+}
+
+
+def bench_command(words: Sequence[str]) -> tuple[Parser, Callable[[Parser, Sequence[str]], int]]:
+    """Return the parser of the subcommand in `words`, and the function that runs it and returns the exit status."""
+    if not words or words[0] not in _COMMANDS:
+        parser = Parser(prog="impasto bench")
+        commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+        for name, summary in _COMMANDS.items():
+            commands.add_parser(name, help=summary)
+        if not words or words[0].startswith("-"):
+            parser.parse_known_args(words[:1] or ["--help"])
+        hint = suggestion(words[0], _COMMANDS, f"start with one of: {', '.join(_COMMANDS)}")
+        raise RequestError(f"there is no command bench {words[0]}; {hint}")
+    summary = _COMMANDS[words[0]]
+    parser = Parser(prog=f"impasto bench {words[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.usage = "%(prog)s MODEL [flags]"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, folder, file or demo; also --model-path")
+    parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4")
+    parser.add_schema("comparison", ComparisonOptions)
+    parser.add_schema("sampling and speed", Request)
+    parser.add_schema("model", ModelOptions, without=["served_model_name", "embedding_cache_mb"])
+    parser.add_schema("environment", WorkerOptions)
+    return parser, _run_model
+
+
+def _run_model(parser: Parser, words: Sequence[str]) -> int:
+    typed = parser.parse(words)
+    values = with_config(typed, ConfigFile(typed["config"]) if "config" in typed else None, parser.fields)
+    model, request = ModelOptions.parse(ModelOptions.pick(values)), Request.parse(Request.pick(values))
+    options = ComparisonOptions.parse(ComparisonOptions.pick(values))
+    if request.prompt_path is not None:
+        request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
+    contenders = choose_contenders(model, request.but(prompt=request.prompts[0]), options.contenders)
+    if python := WorkerOptions.parse(WorkerOptions.pick(values)).worker_python:
+        interpreter.check_python(python, interpreter.ENGINE_NEEDS)
+    if options.output_file:
+        check_writable(options.output_file)
+    with closing(Comparison(contenders, request, options, python, _say).run()) as progress:
+        for finished in progress:
+            if options.output_file:  # after each contender, so that an interrupted run leaves what it has
+                write_text(options.output_file, json.dumps(summarize(finished, options.interleave), indent=2) + "\n")
+    print(*render(finished, options.interleave), sep="\n")
+    return int(any(each.error for each in finished))
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
