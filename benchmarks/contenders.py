@@ -25,13 +25,15 @@ STANDARD_CALL = dict(
 )
 
 
-def stock(model, device, cache=None):
+def stock(model, device, cache=None, compiled=False):
     """Return a function that generates with stock diffusers, with cache-dit if `cache` gives its settings."""
     import diffusers
     import torch
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(model, dtype=torch.float32).to(device)
     pipe.set_progress_bar_config(disable=True)
+    if compiled:
+        (pipe.components.get("transformer") or pipe.unet).compile()
     if cache:
         import cache_dit
 
