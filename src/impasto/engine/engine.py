@@ -22,6 +22,7 @@ from impasto.engine.executor.local import LocalExecutor
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, forbid_engine_thread
 from impasto.engine.job_state import JobState, Work
+from impasto.engine.padding_trial import decide_padding
 from impasto.engine.pipeline.record_replay import Recording, hook_components
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.scheduler import RequestScheduler
@@ -98,6 +99,9 @@ class Engine:
             loaded = time.perf_counter()
             if warmup:
                 warm_up(model, max_batch_seconds, functools.partial(self._run_warmup, warmup))
+                self._on_engine_thread(functools.partial(decide_padding, model, warmup))
+                for decision in model.decisions:
+                    _log.info("%s", decision)
             self._warmup_seconds = time.perf_counter() - loaded
         except BaseException:
             self._close_core.detach()
@@ -194,6 +198,8 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """Return counters since loading, and the current queue, cache and memory figures."""
         cache = self._model.embeddings if self._model else EmbeddingCache(0)
+        speed = [result.report() for result in self._model.autotune_results] if self._model else []
+        speed += [decision.report() for decision in self._model.decisions] if self._model else []
         return {
             "active": self._core.scheduler.num_running,
             "queued": self._core.scheduler.num_waiting,
@@ -203,7 +209,7 @@ class Engine:
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
             "warmup_seconds": self._warmup_seconds,
-            "speed": [result.report() for result in self._model.autotune_results] if self._model else [],
+            "speed": speed,
         }
 
     def close(self) -> None:

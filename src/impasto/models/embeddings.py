@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
@@ -20,17 +20,28 @@ class EmbeddingCache:
         self._capacity = megabytes * 2**20
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 
-    def encode(self, encoder: torch.nn.Module, state: Hashable, args: Args, kwargs: Kwargs) -> object:
-        """Call the encoder, or return its cached output. `state` is all else that affects it, such as the LoRAs."""
+    def encode(
+        self,
+        encoder: torch.nn.Module,
+        state: Hashable,
+        args: Args,
+        kwargs: Kwargs,
+        call: Callable[..., object] | None = None,
+    ) -> object:
+        """Call the encoder, or return its cached output. `state` is all else that affects it, such as the LoRAs.
+
+        `call` takes the encoder's place, to compute only part of its output. `state` must then tell which part.
+        """
+        call = call or encoder
         if not self._capacity or (inputs := _hash_inputs(args, kwargs)) is None:
-            return encoder(*args, **kwargs)
+            return call(*args, **kwargs)
         key = id(encoder), state, inputs, _hook_ids(encoder)
         if key in self._entries:
             self.hits += 1
             self._entries.move_to_end(key)
             return self._entries[key].output()
         self.misses += 1
-        output = encoder(*args, **kwargs)
+        output = call(*args, **kwargs)
         key = *key[:-1], _hook_ids(encoder)  # transformers adds hooks of its own at the first call
         if 0 < _size(_flatten(output)[0]) <= self._capacity and key not in self._entries:
             self._entries[key] = _Entry(output)

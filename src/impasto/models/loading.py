@@ -26,6 +26,7 @@ from impasto.models.transforms.placement import DevicePlacement
 from impasto.models.transforms.precision import ChoosePrecision
 from impasto.models.transforms.quantization import Quantization, method_for
 from impasto.models.transforms.speed import SpeedMode
+from impasto.models.transforms.text_encoding import TrimTextEncoding
 from impasto.models.transforms.vae import VaeOptions
 from impasto.models.transforms.weight_files import WeightFiles, check_formats
 from impasto.models.two_stage import LoadUpsampler
@@ -42,6 +43,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     AttentionBackend(),
     Compile(),
     SpeedMode(),
+    TrimTextEncoding(),
     LoadUpsampler(),
 )
 
@@ -57,6 +59,7 @@ class DiffusersModel(Model):
 
     def _load(self, components: Mapping[str, object]) -> None:
         checkpoint, options, part, vaes = self.checkpoint, self.options, self.part, self.checkpoint.vae_names
+        self.embeddings = EmbeddingCache(options.embedding_cache_mb)
         with checkpoint.loading():
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)  # creates the CUDA context, which can run out of VRAM
@@ -74,7 +77,6 @@ class DiffusersModel(Model):
         self.text_encoders = {
             name: m for name, m in modules.items() if role_of(name, type(m)) == "text encoder" or hasattr(m, "generate")
         }
-        self.embeddings = EmbeddingCache(options.embedding_cache_mb)
         self.attention_layers = [m for d in self.denoisers for m in d.modules() if "processor" in vars(m)]
 
         record = {field: getattr(options, field) for field in RECORDED}

@@ -11,8 +11,10 @@ import torch
 from impasto.compilation.autotune import AutotuneResult, kernel_results
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, role_of
+from impasto.models.decision import Decision
 from impasto.models.devices import choose_device, release_memory
 from impasto.models.embeddings import EmbeddingCache
+from impasto.models.encoding.encoders import TextEncoding
 from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
@@ -38,6 +40,7 @@ class Model(ABC):
     offload: Offload
     adapters: Adapters
     autotuner: "Autotuner | None" = None
+    text_encoding: TextEncoding | None = None
     upsampler: torch.nn.Module | None = None
     record: dict[str, Any]  # the load options that are stored in each output file's metadata
 
@@ -68,6 +71,11 @@ class Model(ABC):
     def autotune_results(self) -> list[AutotuneResult]:
         """All that was autotuned for this model: single kernels in any mode, then the speed mode's whole modules."""
         return [*self._kernel_results.values(), *(self.autotuner.results if self.autotuner else ())]
+
+    @property
+    def decisions(self) -> list[Decision]:
+        """What the speed mode has chosen by checks, and not by timing."""
+        return self.text_encoding.decisions if self.text_encoding else []
 
     def held_in_role(self, role: Role) -> dict[str, torch.nn.Module]:
         """Return the components of a role whose weights this process holds, by name."""

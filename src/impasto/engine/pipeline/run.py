@@ -28,6 +28,7 @@ from impasto.engine.pipeline.torch_state import TorchState
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
 from impasto.models.devices import device_limit, out_of_memory
+from impasto.models.encoding.encoders import EncoderCall, TextEncoding
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
@@ -218,6 +219,9 @@ class Run:
     def _call_encoder(self, name: str, method: str, /, *args: object, **kwargs: object) -> object:
         """Call a text encoder through the embedding cache, or a language model's `generate`."""
         encoder: Any = self._model.text_encoders[name]
+        if method != "generate" and (encoding := self._model.text_encoding):
+            extras = self._request.diffusers_kwargs or {}
+            return self._encode(encoding, EncoderCall.of(name, encoder, args, kwargs, self._torch_state.key, extras))
         if method != "generate":
             encode = functools.partial(self._model.embeddings.encode, encoder, self._torch_state.key, args, kwargs)
             recording = self._recording  # it wraps the cache, so that a hit is recorded too
@@ -225,6 +229,9 @@ class Run:
         earlier = self._preview.generations[len(self._generations) :] if self._preview else ()
         self._generations.append(earlier[0] if earlier else encoder.generate(*args, **kwargs))
         return self._generations[-1]
+
+    def _encode(self, encoding: TextEncoding, call: EncoderCall) -> object:
+        return encoding.encode(call)
 
     def _explain(self, error: Exception) -> ImpastoError:
         """Turn what a pipeline raised into one line with the cause and a remedy."""

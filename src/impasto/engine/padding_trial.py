@@ -1,0 +1,205 @@
+"""The warm-up's trial of encoding text without its padding.
+
+Two things are checked for each padded call of a text encoder:
+
+1. The pipeline ignores the padding. It is run to the end of its first step with the encoder's output as it is, and
+   again with zeros in the padding. The denoiser's arguments must be the same, bit for bit. If they are not and include
+   a mask, its outputs must be; only this check runs the denoiser.
+2. The encoder gives the same tokens without the padding, but for rounding.
+"""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch.utils._pytree import tree_map_only
+
+from impasto.compilation.cache import CacheEntry
+from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
+from impasto.engine.pipeline.proxy import PipelineHooks
+from impasto.engine.pipeline.run import Run
+from impasto.engine.pipeline.scheduler_call import SchedulerCall
+from impasto.errors import ImpastoError, one_line
+from impasto.models.decision import Decision
+from impasto.models.encoding.deferred import Deferred, computed
+from impasto.models.encoding.encoders import KEPT, LEFT_OUT, EncoderCall, TextEncoding
+from impasto.models.model import Model
+from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.request import storable
+from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_errors, shape_of, tensors_in
+
+# Besides the warm-up's own, so that a result does not rest on one length, and covers requests with a negative prompt.
+_PROMPT, _NEGATIVE_PROMPT = "a fox in the snow", "dull"
+_MAX_CALLS = 8  # a pipeline that steps without a scheduler is stopped after these
+
+_Edit = Callable[[torch.Tensor], torch.Tensor]
+
+
+def decide_padding(model: Model, warmup: ResolvedRequest) -> None:
+    """Decide which encoder calls lose their padding, or reuse an earlier start's decisions. The warm-up has run."""
+    if (encoding := model.text_encoding) is None or not encoding.has_seen_padding:
+        return
+    checkpoint = model.checkpoint
+    components = [(name, type(module).__name__, checkpoint.config_of(name)) for name, module in model.modules.items()]
+    key = checkpoint.fingerprint, components, storable(model.options), storable(warmup.request.but(seed=None))
+    entry = CacheEntry("padding", key, model.device)
+    if (stored := entry.read()) is not None:
+        encoding.padding = {form: replace(Decision(*row), is_cached=True) for form, row in json.loads(stored).items()}
+        return
+    decisions: dict[str, Decision] = {}
+    for resolved in _trial_requests(warmup):
+        _Trial(model, encoding, resolved).decide(decisions)
+        if all(decision.chosen == KEPT for decision in decisions.values()):
+            break
+    encoding.padding = decisions
+    entry.write(json.dumps({form: [d.label, d.chosen, d.reason] for form, d in decisions.items()}).encode())
+
+
+def _trial_requests(warmup: ResolvedRequest) -> Iterator[ResolvedRequest]:
+    request = warmup.request.outputs()[0]
+    yield replace(warmup, request=request)
+    arguments = dict(warmup.arguments)
+    if (negative := warmup.signature.parameter("negative_prompt")) and "negative_prompt_embeds" not in arguments:
+        arguments[negative] = _NEGATIVE_PROMPT
+    yield replace(warmup, request=request.but(prompt=_PROMPT), arguments=arguments)
+
+
+class _Trial:
+    """The checks on one request. Each encoder call is computed once, and replayed in the later runs."""
+
+    def __init__(self, model: Model, encoding: TextEncoding, resolved: ResolvedRequest) -> None:
+        self._model, self._encoding, self._resolved = model, encoding, resolved
+        self._calls: list[tuple[EncoderCall | None, object]] = []  # with their outputs; None for a `generate`
+        self._stock = self._first_step()
+        self._stock_output = functools.cache(lambda number: _forward(self._stock[number]))
+
+    def decide(self, decisions: dict[str, Decision]) -> None:
+        """Add a decision for each padded call. One failure settles a form."""
+        for number, (call, _) in enumerate(self._calls):
+            if call is None or call.padding is None or not self._encoding.knows_reads(call):
+                continue
+            if (earlier := decisions.get(call.padded_form)) is None or earlier.chosen == LEFT_OUT:
+                try:
+                    chosen, reason = self._check(number, call)
+                except Exception as error:
+                    chosen, reason = KEPT, f"the trial failed: {one_line(error, 200)}"
+                decisions[call.padded_form] = Decision(f"{call.name}'s padding", chosen, reason)
+
+    def _check(self, number: int, call: EncoderCall) -> tuple[str, str]:
+        assert call.padding is not None
+        if (changed := self._changed(self._first_step(number, call.padding.zeroed))) == {}:
+            if self._changed(self._first_step(number, torch.zeros_like)) == {}:
+                return KEPT, "the first step does not use this output, so the trial shows nothing"
+            reason = "the pipeline discards it"
+        elif changed is None or not all(map(_has_mask, changed.values())):
+            return KEPT, "the denoiser reads it"
+        elif self._model.options.ranks > 1:
+            return KEPT, "it reaches the denoiser, whose masking is not tried on several ranks"
+        elif all(_is_equal(_forward(other), self._stock_output(index)) for index, other in changed.items()):
+            reason = "the denoiser masks it"
+        else:
+            return KEPT, "the denoiser reads it"
+        fault = self._fault_without_padding(call)
+        return (KEPT, fault) if fault else (LEFT_OUT, reason)
+
+    def _fault_without_padding(self, call: EncoderCall) -> str | None:
+        assert call.padding is not None
+        with self._stock[0].torch_state.applied():
+            padded = self._encoding.read_outputs(call, unpadded=False)
+            unpadded = self._encoding.read_outputs(call, unpadded=True)
+        quantized = quantizes_activations(call.encoder)
+        if all(_is_close(unpadded[index], call.padding.zeroed(output), quantized) for index, output in padded.items()):
+            return None
+        return "the encoder's output differs without it"
+
+    def _changed(self, calls: Sequence[DenoiserCall]) -> dict[int, DenoiserCall] | None:
+        """Return the calls whose arguments differ from stock's, or None if the pipeline made other calls."""
+        if [call.denoiser for call in calls] != [call.denoiser for call in self._stock]:
+            return None
+        pairs = enumerate(zip(calls, self._stock, strict=True))
+        return {i: a for i, (a, b) in pairs if not _is_equal((a.args, a.kwargs), (b.args, b.kwargs))}
+
+    def _first_step(self, edited: int | None = None, edit: _Edit = torch.clone) -> list[DenoiserCall]:
+        """Return the denoiser calls of the first step, with `edit` applied to the outputs of one encoder call."""
+        made = 0
+
+        def encode(call: EncoderCall | None, compute: Callable[[], object]) -> object:
+            nonlocal made
+            number, made = made, made + 1
+            if number == len(self._calls):
+                self._calls.append((call, compute()))
+            change = functools.partial(_edited, edit if number == edited else torch.clone)
+            return tree_map_only(torch.Tensor, change, self._calls[number][1])
+
+        run = _FirstStep(self._model, self._resolved, encode)
+        # The pipeline may refuse the denoiser's made-up output. The calls until then still count.
+        with closing(run.work()) as work, suppress(ImpastoError):
+            next(work, None)
+        return run.denoiser_calls
+
+
+class _FirstStep(Run, PipelineHooks):
+    """A run that collects its first step's denoiser calls without computing them, and then pauses."""
+
+    def __init__(
+        self,
+        model: Model,
+        resolved: ResolvedRequest,
+        encode: Callable[[EncoderCall | None, Callable[[], object]], object],
+    ) -> None:
+        super().__init__(model, resolved, resolved.request)
+        self.denoiser_calls: list[DenoiserCall] = []
+        self._hooks, self._replay = self, encode
+
+    def denoise(self, denoiser: torch.nn.Module, attributes: Kwargs, args: Args, kwargs: Kwargs) -> object:
+        args, kwargs = computed((args, kwargs))
+        if len(self.denoiser_calls) == _MAX_CALLS:
+            pause(None)
+        self.denoiser_calls.append(DenoiserCall(denoiser, attributes, args, kwargs, self._torch_state))
+        latent = [*args, kwargs.get("hidden_states", kwargs.get("sample"))][0]
+        return Transformer2DModelOutput(sample=tree_map_only(torch.Tensor, torch.zeros_like, latent))
+
+    def step(self, call: SchedulerCall) -> object:
+        return pause(None) if self.denoiser_calls else call.run()
+
+    def _encode(self, encoding: TextEncoding, call: EncoderCall) -> object:
+        return self._replay(call, functools.partial(encoding.encode, call))
+
+    def _call_encoder(self, name: str, method: str, /, *args: object, **kwargs: object) -> object:
+        call = functools.partial(super()._call_encoder, name, method, *args, **kwargs)
+        return self._replay(None, call) if method == "generate" else call()
+
+
+def _edited(edit: _Edit, output: torch.Tensor) -> torch.Tensor:
+    """Apply `edit` to an output. A deferred one stays so, since it may never be read."""
+    if isinstance(output, Deferred):
+        return Deferred(lambda: tree_map_only(torch.Tensor, edit, output.value()))
+    return edit(output)
+
+
+def _forward(call: DenoiserCall) -> object:
+    return call.forward_eager(call.args, call.kwargs)
+
+
+def _has_mask(call: DenoiserCall) -> bool:
+    named = dict(zip(inspect.signature(call.denoiser.forward).parameters, call.args, strict=False)) | call.kwargs
+    return any("mask" in name and value is not None for name, value in named.items())
+
+
+def _is_equal(ours: object, theirs: object) -> bool:
+    mine, others = list(tensors_in(ours)), list(tensors_in(theirs))
+    return shape_of(ours) == shape_of(theirs) and len(mine) == len(others) and all(map(torch.equal, mine, others))
+
+
+def _is_close(found: torch.Tensor, expected: torch.Tensor, quantized: bool) -> bool:
+    """Compare with each token at the same scale, since a language model's first token can outweigh all the others."""
+    if found.shape != expected.shape or not expected.is_floating_point():
+        return torch.equal(found, expected)
+    norms = expected.float().norm(dim=-1, keepdim=True).clamp(min=1e-12)
+    ours, theirs = ((each / norms).to(expected.dtype) for each in (found, expected))
+    return all(error <= 1 for error in scaled_errors(ours, theirs, quantized))
