@@ -1,4 +1,4 @@
-"""Lazy access to the tensors of a .safetensors, .gguf or .bin file, and fingerprints of their values."""
+"""Lazy access to the tensors of a .safetensors, .gguf or PyTorch file, and fingerprints of their values."""
 
 import functools
 import hashlib
@@ -64,7 +64,9 @@ def split_component(text: str) -> tuple[str | None, str]:
 
 
 def open_file(path: Path) -> TensorFile:
-    return {".gguf": _open_gguf, ".bin": _open_pickle}.get(path.suffix, _open_safetensors)(path)
+    if path.suffix in (".bin", ".pt", ".pth"):
+        return _open_pickle(path)
+    return _open_gguf(path) if path.suffix == ".gguf" else _open_safetensors(path)
 
 
 def _open_safetensors(path: Path) -> TensorFile:

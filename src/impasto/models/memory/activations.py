@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from impasto.compilation.compiler import replace_forwards
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
-from impasto.models.memory.tiling import spatial_ratio, tile_sides
+from impasto.models.memory.tiling import spatial_ratio, temporal_ratio, tile_sides
 from impasto.models.sampling.signature import signature_of
 from impasto.utils.blocks import all_blocks
 from impasto.utils.tensors import Args, Kwargs
@@ -105,9 +105,7 @@ def latent_shape(vae: ModelMixin, size: OutputSize) -> tuple[int, ...] | None:
     # An image VAE that was made from a video one keeps the axis of frames, and the names of its layers.
     if not any(isinstance(layer, torch.nn.Conv3d) or type(layer).__name__.endswith("3d") for layer in vae.modules()):
         return size.frames, channels, *sides
-    key = "temporal_compression_ratio"
-    time_ratio = vars(vae).get(key) or config.get(key) or config.get("scale_factor_temporal") or 1
-    return 1, channels, (size.frames - 1) // time_ratio + 1, *sides
+    return 1, channels, (size.frames - 1) // temporal_ratio(vae) + 1, *sides
 
 
 def decode_bytes(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int | None:

@@ -42,6 +42,12 @@ def spatial_ratio(vae: diffusers.ModelMixin) -> int | None:
     return 2 ** (len(levels) - 1) if levels else None
 
 
+def temporal_ratio(vae: diffusers.ModelMixin) -> int:
+    """Return the VAE's temporal compression: the frames that one latent frame stands for."""
+    key = "temporal_compression_ratio"
+    return int(vars(vae).get(key) or vae.config.get(key) or vae.config.get("scale_factor_temporal") or 1)
+
+
 @contextmanager
 def use_tiling(vae: diffusers.ModelMixin, tiling: dict[str, int]) -> Iterator[None]:
     """Temporarily set the attributes of one of `tilings(vae)`."""
