@@ -165,7 +165,9 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
     if model.compiling_option and model.warmup_request is None:
         # The request is known, so a compiled model warms up with its shapes and not with the model's defaults.
         sizes = {field: value for field, value in request.given().items() if FIELDS[field].warmup}
-        model = model.model_copy(update={"warmup_request": sizes})
+        # Its LoRAs are included, since the speed mode merges a lone one at the warm-up's scale.
+        loras = {field: value for field, value in request.given().items() if field in LORA_FIELDS}
+        model = model.model_copy(update={"warmup_request": sizes | (loras if command == "generate" else {})})
     configure_libraries()
     if command == "info":
         with fast_imports():

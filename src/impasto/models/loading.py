@@ -21,7 +21,7 @@ from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
-from impasto.models.transforms.lora import PreloadLoras
+from impasto.models.transforms.lora import MergeLoneLora, PreloadLoras
 from impasto.models.transforms.placement import DevicePlacement
 from impasto.models.transforms.precision import ChoosePrecision
 from impasto.models.transforms.quantization import Quantization, method_for
@@ -40,6 +40,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     WeightFiles(),
     VaeOptions(),
     PreloadLoras(),
+    MergeLoneLora(),
     AttentionBackend(),
     Compile(),
     SpeedMode(),

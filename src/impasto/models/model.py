@@ -59,6 +59,7 @@ class Model(ABC):
         self.checkpoint = checkpoint
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
+        self.borrowed = set(components)  # the caller's own modules, whose weights must not change
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
         self._load(components)
@@ -75,7 +76,7 @@ class Model(ABC):
     @property
     def decisions(self) -> list[Decision]:
         """What the speed mode has chosen by checks, and not by timing."""
-        return self.text_encoding.decisions if self.text_encoding else []
+        return [*(self.text_encoding.decisions if self.text_encoding else ()), *self.adapters.decisions]
 
     def held_in_role(self, role: Role) -> dict[str, torch.nn.Module]:
         """Return the components of a role whose weights this process holds, by name."""

@@ -1,9 +1,11 @@
 """Loads LoRAs into a model, evicts them, and switches them on and off between requests.
 
-LoRA weights are never merged into the base weights, so switching one off restores the model exactly.
+LoRAs are kept apart from the base weights, so switching one off restores the model exactly. Only the speed mode merges
+one, if it is the only one.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +14,11 @@ import safetensors
 import torch
 
 from impasto.errors import GenerationError, RequestError, one_line
+from impasto.models.decision import Decision
 from impasto.models.devices import out_of_memory
 from impasto.models.lora.changes import LoraChanges
-from impasto.models.lora.layers import Scales, attach, detach
+from impasto.models.lora.layers import Scales, attach, attached, detach
+from impasto.models.lora.merge import MERGED, merge, own_weights
 from impasto.models.lora.registry import Lora, read_header
 from impasto.models.memory.offload import Offload
 
@@ -26,6 +30,14 @@ class _LoadedLora:
     name: str  # its key in `Scales`
     parameters: list[tuple[torch.nn.Module, str]]  # each module that it changes, and the name of the parameter
     left_out: list[str]  # components that the file has layers for, but `lora_target` excludes
+
+
+@dataclass(frozen=True)
+class _Merged:
+    lora: Lora
+    name: str  # the key in `Scales` of its merged changes, which is there only while the scale differs
+    scale: float  # in the weights
+    difference: torch.Tensor  # of the current scale from that one
 
 
 class Adapters:
@@ -50,6 +62,9 @@ class Adapters:
         self._scales: Scales = {}  # shared with every layer that a LoRA changes
         self._active: list[tuple[Lora, float]] | None = []  # None after a load or an eviction
         self._compiled_in: dict[Lora, torch.Tensor] = {}
+        self._merges_into: Collection[str] | None = None  # the components, until the first use
+        self._merged: _Merged | None = None
+        self.decisions: list[Decision] = []
 
     def preload(self, loras: Sequence[Lora], compiles: bool) -> None:
         """Load LoRAs at startup. If the model compiles, they stay on (at scale 0 if unused), so one graph suffices."""
@@ -58,6 +73,10 @@ class Adapters:
             with torch.inference_mode(False):
                 self._compiled_in = {lora: torch.zeros((), device=self._device) for lora in loras}
             self._scales.update({self._loaded[lora].name: scale for lora, scale in self._compiled_in.items()})
+
+    def merge_at_first_use(self, components: Collection[str]) -> None:
+        """Merge a lone LoRA into these components, at the first run's scale. It must have been compiled in."""
+        self._merges_into = components
 
     def load(self, loras: Collection[Lora]) -> None:
         """Load the LoRAs that are not in memory, evicting the least recently used."""
@@ -68,6 +87,9 @@ class Adapters:
         """Switch on exactly these LoRAs at these scales. This costs nothing if they are on already."""
         if (wanted := list(scales.items())) != self._active:
             self.load(scales)
+            if (components := self._merges_into) is not None:
+                self._merges_into = None
+                self.decisions = [Decision("LoRA", *self._merge(scales, components))]
             self._switch(scales)
             self._active = wanted
 
@@ -80,9 +102,36 @@ class Adapters:
     def _switch(self, scales: Mapping[Lora, float]) -> None:
         for lora, scale in self._compiled_in.items():
             scale.fill_(scales.get(lora, 0.0))
+        if merged := self._merged:
+            self._scales.pop(merged.name, None)
+            if difference := scales.get(merged.lora, 0.0) - merged.scale:
+                self._scales[merged.name] = merged.difference.fill_(difference)
         if not self._compiled_in:
             self._scales.clear()
             self._scales.update({self._loaded[lora].name: scale for lora, scale in scales.items() if scale})
+
+    def _merge(self, scales: Mapping[Lora, float], components: Collection[str]) -> tuple[str, str]:
+        """Merge each change that can be. Return what was decided, and why."""
+        lora, *others = self._compiled_in
+        if others:
+            return "not merged", f"{len(self._compiled_in)} were given when loading"
+        if not (scale := scales.get(lora)):
+            return "not merged", "the warm-up does not use it"
+        self._offload.release()  # so that the host's weights change, and not a copy of them
+        loaded, writable = self._loaded[lora], own_weights(self._modules, components)
+        with torch.inference_mode(False):
+            merged = _Merged(lora, f"{loaded.name} merged", scale, torch.zeros((), device=self._device))
+        self._merged, outcomes = merged, Counter[str]()
+        for module, parameter in loaded.parameters:
+            change = attached(module, parameter, loaded.name)
+            outcomes[outcome := merge(module, parameter, change, scale, writable)] += 1
+            if outcome == MERGED:
+                detach(module, parameter, loaded.name)
+                attach(module, parameter, merged.name, change, self._scales)
+        count, total = outcomes.pop(MERGED, 0), len(loaded.parameters)
+        left = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.items())
+        chosen = f"merged at scale {scale:g} into {count} of {total} layers" if count else "not merged"
+        return chosen, f"layers left apart: {left}" if left else "every update survives rounding"
 
     def _read(self, lora: Lora, keep: Collection[Lora]) -> _LoadedLora:
         if self._compiled_in:

@@ -97,6 +97,11 @@ def attach(module: Any, parameter: str, lora: str, change: Change, scales: Scale
     module._modules[_CHILD][f"{lora}:{parameter}"] = change
 
 
+def attached(module: Any, parameter: str, lora: str) -> Change:
+    change: Change = module._modules[_CHILD][f"{lora}:{parameter}"]
+    return change
+
+
 def detach(module: Any, parameter: str, lora: str) -> None:
     del module._modules[_CHILD][f"{lora}:{parameter}"]
 
