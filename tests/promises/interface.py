@@ -75,7 +75,7 @@ def python():
 
 
 def flags():
-    for command in ("generate", "tune", "serve", "info", "graph", "check", "bench model"):
+    for command in ("generate", "tune", "serve", "info", "graph", "check", "bench model", "bench serve"):
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
             main([*command.split(), "--help"])
         yield f"impasto {command}", set(re.findall(r"(?m)^  (--[\w-]+)", text.getvalue()))

@@ -1,5 +1,6 @@
 """The results of `impasto bench model`, as JSON data and as Markdown."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from impasto.bench.comparison import Measurement, baseline_of
 
 STAGES = ("encode", "denoise", "decode", "whole")
-EXACT_DB = 100  # stands for equal outputs, whose infinite PSNR would make any mean infinite
+MAX_DB = 100  # the most that an output counts for, as one infinite PSNR would make the mean infinite
 
 
 def speedup(baseline: Sequence[float], seconds: Sequence[float]) -> dict[str, float] | None:
@@ -45,7 +46,7 @@ def _summary_of(each: Measurement, baseline: Measurement | None) -> dict[str, An
     if each.error or baseline is None:
         return summary
     ours, theirs = ({s: [one.seconds[s] for one in m.rounds] for s in STAGES} for m in (each, baseline))
-    psnrs = [min(db, EXACT_DB) for db in each.psnrs]
+    psnrs = [min(db, MAX_DB) for db in each.psnrs]
     return summary | {
         "load_seconds": each.load,
         "warmup_seconds": each.warmup,
@@ -53,6 +54,7 @@ def _summary_of(each: Measurement, baseline: Measurement | None) -> dict[str, An
         "speedup": {stage: speedup(theirs[stage], ours[stage]) for stage in STAGES},
         "peak_memory_mb": each.rounds[-1].peak_memory_mb,
         "psnr": {"mean": statistics.fmean(psnrs), "worst": min(psnrs), "each": psnrs} if psnrs else None,
+        "exact": bool(psnrs) and min(each.psnrs) == math.inf,
         "warnings": [*dict.fromkeys([*(text for one in each.rounds for text in one.warnings), *each.warnings])],
     }
 
@@ -85,7 +87,7 @@ def _times(each: dict[str, Any]) -> Iterator[str]:
 def _ratios(each: dict[str, Any]) -> Iterator[str]:
     yield from (format_speedup(each["speedup"][stage]) for stage in STAGES)
     for key in ("mean", "worst"):
-        yield "" if not (psnr := each["psnr"]) else "exact" if psnr[key] == EXACT_DB else f"{psnr[key]:.1f} dB"
+        yield "exact" if each["exact"] else f"{each['psnr'][key]:.1f} dB" if each["psnr"] else ""
 
 
 def _notes(measurements: Sequence[Measurement], ran: dict[str, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`impasto bench`. This process never imports torch: a model runs in workers, and a server is reached by HTTP."""
 
+import asyncio
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -7,7 +8,8 @@ from contextlib import closing
 
 from impasto.bench.comparison import Comparison
 from impasto.bench.contenders import choose_contenders
-from impasto.bench.options import ComparisonOptions
+from impasto.bench.load_test import render_load_test, run_load_test
+from impasto.bench.options import ComparisonOptions, LoadTestOptions
 from impasto.bench.report import render, summarize
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser
@@ -19,6 +21,7 @@ from impasto.utils.files import check_writable, write_text
 
 _COMMANDS = {
     "model": "compare stock diffusers with Impasto's modes, on this model and device",
+    "serve": "load an OpenAI-style image or video server, and measure its throughput and latency",
 }
 
 
@@ -35,6 +38,9 @@ def bench_command(words: Sequence[str]) -> tuple[Parser, Callable[[Parser, Seque
         raise RequestError(f"there is no command bench {words[0]}; {hint}")
     summary = _COMMANDS[words[0]]
     parser = Parser(prog=f"impasto bench {words[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
+    if words[0] == "serve":
+        parser.add_schema("load", LoadTestOptions)
+        return parser, _run_serve
     parser.usage = "%(prog)s MODEL [flags]"
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, folder, file or demo; also --model-path")
     parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4")
@@ -63,6 +69,19 @@ def _run_model(parser: Parser, words: Sequence[str]) -> int:
                 write_text(options.output_file, json.dumps(summarize(finished, options.interleave), indent=2) + "\n")
     print(*render(finished, options.interleave), sep="\n")
     return int(any(each.error for each in finished))
+
+
+def _run_serve(parser: Parser, words: Sequence[str]) -> int:
+    values = parser.parse(words)
+    values["model"] = values.pop("model_path", None)  # the parser's name for it
+    options = LoadTestOptions.parse(values)
+    if options.output_file:
+        check_writable(options.output_file)
+    results = asyncio.run(run_load_test(options, _say))
+    print(*render_load_test(results), sep="\n")
+    if options.output_file:
+        write_text(options.output_file, json.dumps(results, indent=2) + "\n")
+    return int(results["failed_requests"] > 0)
 
 
 def _say(line: str) -> None:

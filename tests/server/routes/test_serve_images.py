@@ -295,3 +295,20 @@ def test_the_model_says_what_it_takes(demo_server):
 def test_the_docs_example_prints_its_seeds(demo_server, capsys):
     exec(blocks("docs/api.md", "py")[0].replace("http://localhost:30000", demo_server.url), {})
     assert capsys.readouterr().out.startswith("[1, 2] ")
+
+
+def test_the_requests_of_sglangs_benchmark_client(demo_server):
+    """It takes the model's name from /v1/model_info, warms up with one step, and uploads with no media type."""
+    http = demo_server.http
+    fields = dict(model=http.get("/v1/model_info").json()["model_path"], prompt=PROMPT, response_format="b64_json")
+    fields |= dict(n=2, size="64x64", num_inference_steps=1, guidance_scale=3.0)
+    upload = {"image": ("input.png", png(tiny.GRADIENT), "application/octet-stream")}
+    for reply in (http.post(ROUTE, json=fields), http.post("/v1/images/edits", data=fields, files=upload)):
+        assert len(reply.json()["data"]) == 2 and reply.json()["peak_memory_mb"] > 0
+
+
+@pytest.mark.parametrize("task", [[], ["--task", "image-to-image"]])
+def test_bench_serve(task, demo_server, cli):
+    flags = ["--num-prompts", 2, "--width", 64, "--height", 64, "--num-inference-steps", 2, *task]
+    run = cli("bench", "serve", "--base-url", demo_server.url, *flags)
+    assert (run.status, run.err) == (0, "") and "-image with demo" in run.out

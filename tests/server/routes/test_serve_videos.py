@@ -13,7 +13,7 @@ from PIL import Image
 
 import tiny
 from helpers import psnr, stock, stock_pipeline
-from serving import Server, png, refusal, wait_for
+from serving import Server, finished, png, refusal, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 CALL = tiny.CALLS["ltx2"]
@@ -178,3 +178,21 @@ def test_a_folder_goes_by_its_last_name(server, folder):
     (model,) = server.client.models.list()
     assert (model.id, model.output, model.accelerated_by_default) == (folder("ltx2").name, "video with sound", True)
     assert str(folder("ltx2").parent) not in model.to_json()
+
+
+def test_the_requests_of_sglangs_benchmark_client(server):
+    """With an image it sends a form, whose extra fields are one JSON text. It counts a job's `num_outputs`."""
+    fields = dict(model=server.http.get("/v1/model_info").json()["model_path"], prompt=CALL["prompt"], size="64x64")
+    fields |= dict(num_outputs_per_prompt=2, num_frames=9, num_inference_steps=4, fps=8)
+    extra = dict(guidance_scale=3.0, max_sequence_length=32, diffusers_kwargs=GUIDED)
+    upload = {"input_reference": ("input.png", png(tiny.GRADIENT), "application/octet-stream")}
+    for body in (dict(json=fields | extra), dict(data=fields | {"extra_body": json.dumps(extra)}, files=upload)):
+        job = finished(server, server.http.post("/v1/videos", **body).json()["id"])
+        assert (job["status"], job["num_outputs"], job["fps"]) == ("completed", 2, 8) and job["peak_memory_mb"] > 0
+
+
+@pytest.mark.parametrize("task", [[], ["--task", "image-to-video"]])
+def test_bench_serve(task, server, cli):
+    flags = ["--num-prompts", 1, "--warmup-requests", 0, "--width", 64, "--height", 64, *task]
+    run = cli("bench", "serve", "--base-url", server.url, *flags, "--extra-body", json.dumps(EXTRA))
+    assert run.status == 0 and "-video with" in run.out, run.out

@@ -98,6 +98,7 @@ class Video(Report):
     quality: str
     seed: int = Field(description="of the first output")
     outputs: list[VideoEntry] = []
+    num_outputs: int | None = Field(None, description="how many there are, once the job is completed")
     error: Problem | None = None
     remixed_from_video_id: None = None
 

@@ -46,6 +46,12 @@ async def get_model(request: Request, model: str) -> Data:
     return _card(context(request))
 
 
+@router.get("/model_info")
+async def model_info(request: Request) -> Data:
+    """The served model's id, under the name that SGLang's clients read."""
+    return {"model_path": context(request).model}
+
+
 @router.get("/list_loras")
 async def list_loras(request: Request) -> Data:
     """The registered LoRAs, each with its scale in a request that chooses none."""

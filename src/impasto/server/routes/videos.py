@@ -111,7 +111,7 @@ def _video(request: Request, record: Record) -> Video:
         url = f"{request.base_url}v1/videos/{record.id}/content"
         outputs = [{"seed": o.facts["seed"], "url": f"{url}?index={i}"} for i, o in enumerate(record.outcome.outputs)]
         fields |= record.outcome.outputs[0].facts | record.outcome.report
-        fields |= {"status": "completed", "progress": 100, "outputs": outputs}
+        fields |= {"status": "completed", "progress": 100, "outputs": outputs, "num_outputs": len(outputs)}
     frames, fps = fields.get("num_frames"), fields.get("fps")
     fields |= {"size": size_of(fields), "seconds": f"{frames / fps:.4g}" if frames and fps else "auto"}
     return Video(id=record.id, model=record.model, created_at=int(record.created_at), **fields)
