@@ -36,6 +36,7 @@ RECORDED = (
     "text_encoder_path",
     "vae_path",
     "attention_backend",
+    "attention_backend_config",
     "vae_tiling",
     "enable_torch_compile",
     "performance_mode",
@@ -94,7 +95,10 @@ class ModelOptions(Schema):
     transformer_weights_path: _Files | None = _option("a .safetensors or .gguf file to replace each denoiser")
     text_encoder_path: _Files | None = _option("such a file for each text encoder to replace, in any order")
     vae_path: _Files | None = _option("such a file for the VAE")
-    attention_backend: str | None = _option("one of diffusers', such as flash or sage", min_length=1)
+    attention_backend: str | None = _option(
+        "sol_attn (sparse), int8_attention, or one of diffusers', such as flash or sage", min_length=1
+    )
+    attention_backend_config: dict[str, Any] | None = _option("sol_attn's settings, such as tau and dense_steps")
     auto_offload: bool = Field(True, description="choose the offload flags that are not given, so that the model fits")
     dit_cpu_offload: bool | None = _option("keep the denoiser on the device only while it runs")
     dit_layerwise_offload: bool | None = _option("keep only two of the denoiser's blocks on the device")

@@ -12,6 +12,7 @@ from impasto.utils.schema import Schema
 if TYPE_CHECKING:  # the command line reads plan files from this package before it imports torch
     import torch
 
+    from impasto.models.attention.settings import AttentionKernels
     from impasto.models.checkpoint import Checkpoint
     from impasto.request import Request
     from impasto.utils.tensors import Args, Kwargs
@@ -29,6 +30,7 @@ class DenoiserInput:
     step: int  # counted from 0 over all loops
     position: int  # among the calls of this step; where CFG makes two calls, they are 0 and 1
     branch: Hashable  # equal for the calls of different steps that serve the same CFG branch
+    attention: AttentionKernels | None = None  # those that may replace torch's SDPA in this call
 
 
 @dataclass(frozen=True)

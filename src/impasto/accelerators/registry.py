@@ -6,6 +6,7 @@ import traceback
 import uuid
 from pathlib import Path
 
+from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.base import Accelerator
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.forecast.forecast import Forecast
@@ -24,20 +25,22 @@ class AcceleratorRegistry:
         self._custom: dict[str, type[Accelerator]] = {}
         for path in checkpoint.options.accelerator_path or ():
             for found in _import_accelerators(path):
-                if found.name in (*self._custom, Forecast.name, BlockCache.name):
+                if found.name in (*self._custom, Forecast.name, ApproximateAttention.name, BlockCache.name):
                     raise RequestError(f"the name {found.name} in {path} is taken; choose another", "accelerator_path")
                 self._custom[found.name] = found
 
     def create(self, request: Request) -> list[Accelerator]:
         """Return new accelerators for one run, in the order in which they see a denoiser call."""
         checkpoint = self._checkpoint
-        for name in (request.accelerators or {}).keys() - self._custom:
+        for name in (request.accelerators or {}).keys() - {*self._custom, ApproximateAttention.name}:
             known = f"the loaded ones are {', '.join(self._custom)}" if self._custom else "no accelerator is loaded"
             raise RequestError(f"there is no {name[:100]}; {suggestion(name, self._custom, known)}", "accelerators")
         # The forecast skips whole steps, so it comes first. The block cache is last, as it expects its call to run.
         custom = [self._create_custom(name, request) for name in self._custom]
-        created = [Forecast.from_request(request, checkpoint), *custom, BlockCache.from_request(request, checkpoint)]
-        accelerators = list(filter(None, created))
+        forecast, attention, cache = (
+            kind.from_request(request, checkpoint) for kind in (Forecast, ApproximateAttention, BlockCache)
+        )
+        accelerators = list(filter(None, [forecast, *custom, attention, cache]))
         for each in accelerators:
             if other := next((other for other in accelerators if other.name in each.conflicts), None):
                 raise RequestError(f"{each.name} cannot be combined with {other.name}; drop one", "accelerators")

@@ -11,6 +11,7 @@ from diffusers.models._modeling_parallel import ContextParallelInput, ContextPar
 from torch.distributed.device_mesh import DeviceMesh
 
 from impasto.distributed.diffusers_patches import patch_attention
+from impasto.models.attention.settings import INT8, SPARSE
 from impasto.models.families import Family
 from impasto.models.lora.layers import wrap_forward
 from impasto.utils.tensors import Args, Kwargs
@@ -26,7 +27,9 @@ def obstacle(denoiser: torch.nn.Module, family: Family, ulysses: int, tensor: in
     layers = _attention_layers(denoiser, family)
     if not (layers and _plan(denoiser, family)):
         return f"diffusers has no context-parallel plan for {type(denoiser).__name__}"
-    if backend and not _AttentionBackendRegistry._is_context_parallel_available(AttentionBackendName(backend)):
+    if backend in (SPARSE, INT8) or (
+        backend and not _AttentionBackendRegistry._is_context_parallel_available(AttentionBackendName(backend))
+    ):
         return f"the attention backend {backend} cannot divide a sequence"
     for heads in {layer.heads // tensor for layer in layers if hasattr(layer, "heads")}:
         padding = -heads % ulysses  # it all falls to the last rank, which must keep a real head

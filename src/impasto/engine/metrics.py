@@ -85,7 +85,8 @@ def count_tokens(denoiser: torch.nn.Module, args: Args, kwargs: Kwargs) -> int:
     """Count the latent's tokens over all rows: its patches, or its pixels if the model has no patches."""
     latent = next((v for v in (kwargs.get("hidden_states"), *args, *kwargs.values()) if _is_latent(v)), None)
     config = getattr(denoiser, "config", None)
-    channels, patch = getattr(config, "in_channels", None), getattr(config, "patch_size", None) or 1
+    channels = getattr(config, "in_channels", None)
+    patch = getattr(config, "patch_size", None) or getattr(config, "all_patch_size", [1])[0]
     volume = math.prod(patch) if isinstance(patch, list | tuple) else patch**2
     volume *= getattr(config, "patch_size_t", None) or 1
     tokens = 0

@@ -4,12 +4,14 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
 from impasto.accelerators.forecast.plan import PlanSet, Target, for_speedup, load_plans, pick, plans_in
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.distributed.dims import choose_dims
 from impasto.errors import RequestError
+from impasto.models.attention.settings import kernels_of
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
 from impasto.models.lora.registry import LoraRegistry
@@ -66,7 +68,8 @@ class RequestProcessor:
         request, asked = (each.but(cache_plan=plan, speedup=None) for each in (resolved.request, resolved.asked))
         resolved = replace(resolved, request=request, asked=asked)
         warnings = _compare_targets(plan.fitted_for, self.target(resolved))
-        if len(self.accelerators.create(request)) > 1:
+        of_request = [each for each in self.accelerators.create(request) if not isinstance(each, ApproximateAttention)]
+        if len(of_request) > 1 or request.accelerators:
             warnings.append("cache_plan: it was scored with no other accelerator, so fidelity may be lower")
         return replace(resolved, warnings=resolved.warnings + warnings)
 
@@ -90,6 +93,8 @@ class RequestProcessor:
         settings["pipeline"] = resolved.signature.name
         options = storable(self.checkpoint.options)
         settings |= {name: options[name] for name in ("quantization", "text_encoder_quantization") if name in options}
+        if kernels_of(self.checkpoint.options):
+            settings["attention_backend"] = options["attention_backend"].lower()
         if "true_cfg_scale" in settings and not any(key.startswith("negative_prompt") for key in resolved.arguments):
             settings["true_cfg_scale"] = 1.0  # it is off without a negative prompt
         return Target(

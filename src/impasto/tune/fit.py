@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.base import SchedulerStep
 from impasto.accelerators.forecast.forecast import Bend, ComputedStep, Forecast, basis, line_weights, weighted_sum
 from impasto.accelerators.forecast.plan import Weights
@@ -56,10 +57,16 @@ class _Recorder(Forecast):
         self.latent_values = max(self.latent_values, next_latent.numel())
 
 
+def _run(model: Model, resolved: ResolvedRequest, request: Request, forecast: Forecast) -> Run:
+    """Return a run with the model's attention backend, which the plan's users will have too."""
+    attention = ApproximateAttention.from_request(request, model.checkpoint)
+    return Run(model, resolved, request, [forecast, attention] if attention else [forecast])
+
+
 def record(resolved: ResolvedRequest, request: Request, model: Model, job: JobState[Trajectory]) -> Work[Trajectory]:
     """Run a request in full, and return its trajectory."""
     recorder = _Recorder()
-    run = Run(model, resolved, request, [recorder])
+    run = _run(model, resolved, request, recorder)
     yield from run.work(lambda step, steps: job.report(Progress(step=step, steps=steps)))
     if not recorder.latents:
         raise RequestError(
@@ -126,7 +133,7 @@ def fit(
     forecasts = [_FittingForecast(speedup, bend, branches, trajectory) for trajectory in trajectories]
     rows: list[list[Weights | None]] = [[] for _ in range(steps)]
     with ExitStack() as stack:
-        runs = [Run(model, resolved, t.request, [f]) for t, f in zip(trajectories, forecasts, strict=True)]
+        runs = [_run(model, resolved, t.request, f) for t, f in zip(trajectories, forecasts, strict=True)]
         works = [stack.enter_context(closing(run.work())) for run in runs]
         answer = None
         while True:

@@ -156,7 +156,9 @@ class DistributedExecutor(Executor):
         cache = call.block_cache if purpose == "result" else None
         sync = _run_of(call).cache_sync(cache, group, work.speculative) if cache else None
         denoiser, is_half = list(self._layers).index(call.denoiser), work.half is not None
-        return ExecuteMsg(purpose, is_half, denoiser, call.attributes, args, kwargs, call.torch_state.modes, sync)
+        return ExecuteMsg(
+            purpose, is_half, denoiser, call.attributes, args, kwargs, call.torch_state.modes, sync, call.attention
+        )
 
     def _why_unsendable(self, call: DenoiserCall) -> str | None:
         layers, loaded_forwards = self._layers[call.denoiser]

@@ -6,6 +6,7 @@ from typing import Literal
 from impasto.accelerators.block_cache.cache import CacheStepInfo
 from impasto.accelerators.block_cache.settings import BlockConfig
 from impasto.engine.pipeline.torch_state import TorchModes
+from impasto.models.attention.settings import AttentionKernels
 from impasto.models.lora.registry import Lora
 from impasto.options import ModelOptions
 from impasto.utils.tensors import Args, Kwargs
@@ -46,6 +47,7 @@ class ExecuteMsg:
     kwargs: Kwargs
     modes: TorchModes
     cache_sync: CacheSync | None
+    attention: AttentionKernels | None
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,9 @@ class ModelRunner:
         denoiser = self._model.denoisers[message.denoiser]
         self._torch_state.modes = message.modes
         patches = [self._synced_cache(message.cache_sync)] if message.cache_sync else []
-        call = DenoiserCall(denoiser, message.attributes, message.args, message.kwargs, self._torch_state, patches)
+        call = DenoiserCall(
+            denoiser, message.attributes, message.args, message.kwargs, self._torch_state, patches, message.attention
+        )
         result = execute_on_rank(message, call, self._parallel)
         if self._model.autotuner and self._model.autotuner.results:  # a rank's first call is its warm-up
             self._model.autotuner.stop_tuning()

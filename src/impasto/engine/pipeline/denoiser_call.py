@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,12 @@ import torch
 
 from impasto.accelerators.base import Accelerator, BatchLayout
 from impasto.accelerators.block_cache.cache import BlockCache
+from impasto.compilation.intercept import intercept_attention
 from impasto.engine.batching.batchable_args import BatchableArgs
+from impasto.engine.metrics import count_tokens
 from impasto.engine.pipeline.torch_state import TorchState
+from impasto.models.attention.routes import routes_of, routing_key
+from impasto.models.attention.settings import AttentionKernels
 from impasto.models.transforms.compile import is_compiled
 from impasto.models.transforms.speed import autotuned
 from impasto.utils.tensors import Args, Kwargs
@@ -51,6 +55,7 @@ class DenoiserCall:
     kwargs: Kwargs
     torch_state: TorchState
     patches: Sequence[Accelerator] = ()  # the run's accelerators that patch the forward pass
+    attention: AttentionKernels | None = None
     seconds: float | None = None  # its share of the device's time, if that was measured
     speculative: Sequence["DenoiserCall"] = ()  # calls that are likely to follow, and may join its batch
     output: object = None  # set on a speculative call that ran
@@ -60,6 +65,8 @@ class DenoiserCall:
     def __post_init__(self) -> None:
         # Read inside the run, so that an error in a user's accelerator fails no other job.
         self._patch_keys = {patch.name: key for patch in self.patches if (key := patch.batch_key) is not None}
+        # It has the shapes, so that such calls are never padded: a mask would turn sparse attention dense.
+        self._routing_key = routing_key(self.attention, self.args, self.kwargs)
 
     @functools.cached_property
     def batchable(self) -> BatchableArgs:
@@ -89,20 +96,31 @@ class DenoiserCall:
         mine, theirs = self.attributes, other.attributes
         if mine.keys() != theirs.keys() or any(mine[name] is not theirs[name] for name in mine):
             return False
+        if self._routing_key != other._routing_key:
+            return False
         return self.torch_state.key == other.torch_state.key and self._patch_keys == other._patch_keys
 
     def forward(self, args: Args, kwargs: Kwargs, is_patched: bool) -> object:
         """Run the denoiser in this call's state, by its autotuned variant if it has one."""
-        if (tuned := autotuned(self.denoiser)) is None:
-            return self.forward_eager(args, kwargs)
+        tuned = autotuned(self.denoiser)
         is_altered = is_patched or self.attributes or self.torch_state.swaps_processors
-        with self._applied():
-            return tuned(args, kwargs, None if is_altered else self.torch_state.key)
+        with self._applied(), self._attention_routed(args, kwargs):
+            if tuned is None:
+                return self.denoiser(*args, **kwargs)
+            return tuned(args, kwargs, None if is_altered else (self.torch_state.key, self._routing_key))
 
     def forward_eager(self, args: Args, kwargs: Kwargs) -> object:
-        """Run the denoiser without autotuning, for a call that is made only once."""
-        with self._applied():
+        """Run the denoiser for a trial: without autotuning, and with exact attention, which only rounding changes."""
+        with self._applied(), intercept_attention() if self.attention else nullcontext():
             return self.denoiser(*args, **kwargs)
+
+    def _attention_routed(self, args: Args, kwargs: Kwargs) -> AbstractContextManager[None]:
+        if self.attention is None:
+            return nullcontext()
+        from impasto.models.attention.router import AttentionRouter  # it imports comfy-kitchen
+
+        tokens, routes = count_tokens(self.denoiser, args, kwargs), routes_of(self.denoiser, self._routing_key)
+        return AttentionRouter(self.attention, tokens, routes).applied(self.denoiser)
 
     @contextmanager
     def _applied(self) -> Iterator[None]:

@@ -70,7 +70,9 @@ class StepHooks(PipelineHooks):
 
         def compute(call: DenoiserInput) -> object:
             patches = self._patches if is_tracked else ()
-            forward = DenoiserCall(call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches)
+            forward = DenoiserCall(
+                call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches, call.attention
+            )
             output = pause(forward)
             skipped_blocks.append(forward.skipped_blocks)
             return output
