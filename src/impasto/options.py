@@ -35,6 +35,7 @@ RECORDED = (
     "transformer_weights_path",
     "text_encoder_path",
     "vae_path",
+    "tiny_decoder",
     "attention_backend",
     "attention_backend_config",
     "vae_tiling",
@@ -95,6 +96,7 @@ class ModelOptions(Schema):
     transformer_weights_path: _Files | None = _option("a .safetensors or .gguf file to replace each denoiser")
     text_encoder_path: _Files | None = _option("such a file for each text encoder to replace, in any order")
     vae_path: _Files | None = _option("such a file for the VAE")
+    tiny_decoder: _Source | None = _option("a TAESD or TAEHV decoder, for previews and --use-tiny-decoder")
     attention_backend: str | None = _option(
         "sol_attn (sparse), int8_attention, or one of diffusers', such as flash or sage", min_length=1
     )
