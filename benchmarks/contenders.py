@@ -86,7 +86,7 @@ def _serve(pipe, factory, args):
         output = run(**call)
         seconds = time.perf_counter() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if platform.system() == "Darwin" else 2**10)
-        pipe.send(dict(seconds=seconds, pixels=np.asarray(output), peak_mb=peak))
+        pipe.send(dict(seconds=seconds, stages=getattr(run, "stages", None), pixels=np.asarray(output), peak_mb=peak))
 
 
 class Contender:

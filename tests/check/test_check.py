@@ -52,10 +52,10 @@ def test_a_crash_fails_its_own_row_and_the_rest_still_run(cli, tmp_path, monkeyp
 
 
 def test_a_kernel_with_wrong_values_fails(tmp_path, monkeypatch):
-    trials, product = Trials(torch.device("cpu"), tmp_path), quantized._int8_linear
+    trials, product = Trials(torch.device("cpu"), tmp_path), quantized.int8_linear
     names = ("int8-matmul", "int8-matmul-wide", "int8-file")
     assert [trials.run(FEATURES[name]).result for name in names] == ["ok"] * 3
-    monkeypatch.setattr(quantized, "_int8_linear", lambda *args: 0.8 * product(*args))
+    monkeypatch.setattr(quantized, "int8_linear", lambda *args: 0.8 * product(*args))
     for name in names:
         outcome = trials.run(FEATURES[name])
         assert outcome.result == "FAILED" and outcome.psnr < FEATURES[name].floor, name

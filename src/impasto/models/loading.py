@@ -21,6 +21,7 @@ from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
+from impasto.models.transforms.int8_kernels import Int8Kernels
 from impasto.models.transforms.lora import MergeLoneLora, PreloadLoras
 from impasto.models.transforms.placement import DevicePlacement
 from impasto.models.transforms.precision import ChoosePrecision
@@ -38,6 +39,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     Quantization(),
     DevicePlacement(),
     WeightFiles(),
+    Int8Kernels(),
     VaeOptions(),
     PreloadLoras(),
     MergeLoneLora(),

@@ -8,6 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 from torch.nn import functional
 
 from impasto import RequestError
+from impasto.compilation.int8 import linear
 from impasto.models.formats import quantized
 
 import original_names
@@ -85,10 +86,10 @@ def test_the_parts_of_a_fused_4_bit_layer_compute_as_the_whole(name, quantize, w
         assert made(engine, "flux")[0].std() > 0
 
 
-@pytest.mark.parametrize("multiplies_int8", [True, False])
+@pytest.mark.parametrize("matmul", [linear.INT_MM, linear.FLOAT32])
 @pytest.mark.parametrize("layout", ["int8", "rotated-int8"])
-def test_int8_products_on_a_cpu_are_those_of_comfy_kitchen(layout, multiplies_int8, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantized, "_CPU_MULTIPLIES_INT8", multiplies_int8)
+def test_int8_products_on_a_cpu_are_those_of_comfy_kitchen(layout, matmul, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "CPU_MATMUL", matmul)
     state = own_pipeline(folder("flux")).transformer.state_dict()
     with load(folder("flux"), transformer_weights_path=write_quantized(tmp_path / "x.sft", state, layout)) as engine:
         layer, rows = engine._model.pipeline.transformer.transformer_blocks[0].attn.to_q, torch.randn(2, 5, 32)
@@ -113,8 +114,8 @@ def test_int8_matmul_rounds_the_weights_and_inputs_of_both_experts_blocks(folder
     with load(folder("wan22"), quantization="int8-matmul") as engine:
         for name in ("transformer", "transformer_2"):
             ours, theirs = getattr(engine._model.pipeline, name), dict(getattr(pipe, name).named_modules())
-            linear = {path for path, layer in theirs.items() if isinstance(layer, torch.nn.Linear)}
-            assert quantized_paths(ours) == {path for path in linear if path.startswith("blocks.")}
+            paths = {path for path, layer in theirs.items() if isinstance(layer, torch.nn.Linear)}
+            assert quantized_paths(ours) == {path for path in paths if path.startswith("blocks.")}
             for path in quantized_paths(ours):
                 rows = torch.randn(3, theirs[path].in_features)
                 expected = functional.linear(rounded(rows), rounded(theirs[path].weight), theirs[path].bias)

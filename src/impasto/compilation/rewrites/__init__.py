@@ -3,9 +3,9 @@
 import torch
 from torch.fx import GraphModule
 
-from impasto.compilation.rewrites import cpu, cuda
+from impasto.compilation.rewrites import cpu, cuda, int8, matmul
 
-BY_DEVICE = {"cpu": cpu.RULES, "cuda": cuda.RULES}
+BY_DEVICE = {"cpu": [*int8.RULES, matmul.choose_library, *cpu.RULES], "cuda": [*int8.RULES, *cuda.RULES]}
 
 
 def rewrite(module: GraphModule) -> None:

@@ -70,7 +70,7 @@ def _nodes_between(node: Node, inputs: set[Node]) -> list[Node] | None:
     """Return the nodes that lead from `inputs` to `node`, last first, or None if an in-place op lies among them."""
     found, wanted = [], {node}
     while wanted:
-        if node.op.startswith("call") and _IN_PLACE.fullmatch(getattr(node.target, "__name__", str(node.target))):
+        if _is_in_place(node):
             return None
         if node in wanted:
             found.append(node)
@@ -79,6 +79,30 @@ def _nodes_between(node: Node, inputs: set[Node]) -> list[Node] | None:
             wanted.remove(node)
         node = node.prev
     return found
+
+
+def is_written_between(tensor: Node, start: Node, end: Node) -> bool:
+    """Whether an in-place op between `start` and `end` takes `tensor` or one of its views."""
+    storage = example(tensor).untyped_storage()
+    while (start := start.next) is not end:
+        values = (source.meta.get("example_value") for source in start.all_input_nodes)
+        if _is_in_place(start) and any(torch.is_tensor(v) and v.untyped_storage() is storage for v in values):
+            return True
+    return False
+
+
+def move_before(node: Node, user: Node) -> None:
+    """Move `node`, and what it is computed from, ahead of `user` unless they are there already."""
+    if node > user:
+        for source in node.all_input_nodes:
+            move_before(source, user)
+        user.prepend(node)
+
+
+def _is_in_place(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    by_argument = node.kwargs.get("inplace") or node.kwargs.get("out")
+    return node.op.startswith("call") and bool(_IN_PLACE.fullmatch(name) or by_argument)
 
 
 def _is_size(node: Node) -> bool:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
-from comfy_kitchen.backends.eager.quantization import DTYPE_TO_CODE
 from comfy_kitchen.tensor import BaseLayoutParams, QuantizedTensor, get_layout_class, register_layout_class
 from torch.nn import functional
 
+from impasto.compilation.int8 import packed
+from impasto.compilation.int8.linear import NO_ROTATION, PACKED, Kernels, int8_linear
 from impasto.models.formats.stored import FORMATS, GGUF, INPUT_PARTS, INT8, Format, Part, StoredWeight
 from impasto.utils.kitchen import comfy_kitchen
 
@@ -18,8 +19,6 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # These formats multiply in low precision only if the input is quantized too, which needs a recent NVIDIA GPU.
 _TAKE_QUANTIZED_INPUT = ("float8_e4m3fn", "nvfp4", "mxfp8")
 _WEIGHT_ONLY = ("float8_e5m2", GGUF)
-# Without AVX-512 VNNI, torch multiplies int8 in a plain loop, some 30 times slower than float32.
-_CPU_MULTIPLIES_INT8 = torch.cpu._is_vnni_supported()
 
 
 class _GGUFLayout:
@@ -174,6 +173,10 @@ class _QuantizedLayer(torch.nn.Module):
 
     @property
     def quantized(self) -> Quantized:
+        return self._stored
+
+    @property
+    def _stored(self) -> Quantized:
         parts = {name: getattr(self, name).view(dtype) for name, dtype in self._dtypes.items()}
         return Quantized(self.format, self._shape, parts.pop("codes"), parts, self.settings, self.weight_only)
 
@@ -196,15 +199,39 @@ class _QuantizedLayer(torch.nn.Module):
 class QuantizedLinear(_QuantizedLayer, torch.nn.Linear):  # type: ignore[override]
     """A linear layer that multiplies in its weight's format where the device can, and else dequantizes at each call."""
 
+    kernels = Kernels()  # of an int8 layer
+
+    @property
+    def quantized(self) -> Quantized:
+        weight = self._stored
+        if self.kernels.matmul != PACKED:
+            return weight
+        return replace(weight, codes=packed.unpack_matrix(weight.codes, *weight.shape))
+
+    @property
+    def rotation_group(self) -> int:
+        """The number of inputs that an int8 layer rotates together."""
+        size = (
+            self.settings.get("convrot_groupsize", ROTATION_GROUPS[0]) if self.settings.get("convrot") else NO_ROTATION
+        )
+        return cast(int, size)
+
+    def use_kernels(self, kernels: Kernels) -> None:
+        """Set the kernels of an int8 layer. Packing replaces its codes, and cannot be undone."""
+        if kernels.matmul == PACKED:
+            self.codes = frozen(packed.pack_matrix(self._stored.codes, self))
+            self._dtypes = self._dtypes | {"codes": self.codes.dtype}
+        self.kernels = kernels
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self.quantized
+        weight = self._stored
         if "pre_quant_scale" in weight.parts:
             input = input * weight.parts["pre_quant_scale"].to(input.dtype)
         bias = None if self.bias is None else self.bias.to(input.dtype)
-        if self.weight_only or self.format in _WEIGHT_ONLY or input.device.type == "mps" or not input.numel():
-            return _dequantized_linear(input, weight, bias)
+        if not self.quantizes_input or input.device.type == "mps" or not input.numel():
+            return _dequantized_linear(input, self.quantized, bias)
         if self.format == INT8:
-            return _int8_linear(input, weight, bias)
+            return int8_linear(input, weight.codes, weight.parts["scale"], bias, self.rotation_group, self.kernels)
         if self.format not in _TAKE_QUANTIZED_INPUT:
             return functional.linear(input, weight.tensor(input.dtype), bias)
         # The input's scale must be static: a dynamic one would make a request's output depend on its batch.
@@ -247,21 +274,3 @@ def frozen(tensor: torch.Tensor) -> torch.nn.Parameter:
 def _dequantized_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
     values = weight.layout.dequantize(weight.codes, weight.params(input.dtype))
     return functional.linear(input, values[: weight.shape[0], : weight.shape[1]], bias)
-
-
-def _int8_linear(input: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-    rotated, group = weight.settings.get("convrot", False), weight.settings.get("convrot_groupsize", 256)
-    ops, scale = torch.ops.comfy_kitchen, weight.parts["scale"]
-    if not input.is_cpu:
-        dtype = DTYPE_TO_CODE[input.dtype]
-        output: torch.Tensor = ops.int8_linear(input.contiguous(), weight.codes, scale, bias, dtype, rotated, group)
-        return output
-    # The same arithmetic step by step, because on a CPU int8_linear copies the weight per call and always uses int8.
-    rows = input.reshape(-1, input.shape[-1])
-    codes, scales = ops.quantize_int8_convrot_weight(rows, group) if rotated else ops.quantize_int8_rowwise(rows)
-    if _CPU_MULTIPLIES_INT8:
-        sums = comfy_kitchen.mm_int8(codes, weight.codes.T).float()
-    else:
-        sums = functional.linear(codes.float(), weight.codes.float())  # exact up to 2 ** 24
-    output = sums.mul_(scales).mul_(scale.T).to(input.dtype).reshape(*input.shape[:-1], -1)
-    return output if bias is None else output.add_(bias)

@@ -1,0 +1,1 @@
+"""The kernels of int8 linear layers and convolutions."""

@@ -1,0 +1,80 @@
+"""The rewrite that chooses the library for each large matmul and convolution on a CPU.
+
+torch gives float32 to MKL, which is slow on CPUs other than Intel's. It gives 16-bit floats to oneDNN, which emulates
+them at a fifth of float32's speed on a CPU that lacks their instructions.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn.functional import conv2d, conv3d, linear
+
+from impasto.compilation.autotune import AutotuneResult, Candidates, autotune_once
+from impasto.compilation.rewrites.fx import arguments, example, replace
+
+STOCK, ONEDNN, FLOAT32 = "stock", "oneDNN", "through float32"
+
+_MIN_WEIGHTS = 2**17  # with fewer, the time goes to calling the kernel
+_MIN_GAIN = 1.1  # the stock call has other rewrites, and a fused bias
+_MAX_ROWS, _MAX_SIDE = 256, 16  # of the input that is timed; the ranking holds for larger ones
+
+
+def choose_library(node: Node) -> None:
+    found = arguments(node, linear, conv2d, conv3d)
+    if len(found) < 3 or not all(_is_plain(part, node) for part in found[:3] if part is not None):
+        return
+    (input, weight), settings = map(example, found[:2]), found[3:]
+    if weight.numel() < _MIN_WEIGHTS or (node.target is not linear and input.ndim != weight.ndim):
+        return
+    kernels = _kernels(node.target, weight.dtype)
+    if len(kernels) == 1:
+        return
+    shape, weight_shape = _timed_shape(input, node.target is linear), tuple(map(int, weight.shape))
+
+    def candidates() -> Candidates:
+        generator = torch.Generator().manual_seed(0)
+        tensors = [torch.randn(size, generator=generator).to(weight.dtype) for size in (shape, weight_shape)]
+        return {name: functools.partial(kernel, *tensors, None, *settings) for name, kernel in kernels.items()}
+
+    label = f"{str(weight.dtype).removeprefix('torch.')} product of {list(shape)} and {list(weight_shape)}"
+    result = autotune_once(label, candidates, weight.device, settings)
+    require_gain(result, _MIN_GAIN)
+    if result.chosen != STOCK:
+        replace(node, kernels[result.chosen], *found)
+
+
+def require_gain(result: AutotuneResult, factor: float) -> None:
+    """Exclude the candidates that are not `factor` times as fast as the first."""
+    (_, first), *others = result.seconds.items()
+    result.excluded |= {name for name, seconds in others if seconds * factor > first}
+
+
+def _kernels(function: Any, dtype: torch.dtype) -> dict[str, Callable[..., Tensor]]:
+    def through_float32(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: object) -> Any:
+        return function(input.float(), weight.float(), None if bias is None else bias.float(), *settings).to(dtype)
+
+    def by_onednn(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+    if dtype.itemsize == 2:
+        return {STOCK: function, FLOAT32: through_float32}
+    has_choice = function is linear and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    return {STOCK: function, ONEDNN: by_onednn} if has_choice else {STOCK: function}
+
+
+def _timed_shape(input: Tensor, is_linear: bool) -> tuple[int, ...]:
+    """Return a shape like the input's, no larger than timing needs. A symbolic size counts as its traced value."""
+    sizes: list[int] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in input.shape]
+    if is_linear:
+        return min(1 << (torch.Size(sizes[:-1]).numel() - 1).bit_length(), _MAX_ROWS), sizes[-1]
+    return 1, sizes[1], *(min(size, _MAX_SIDE) for size in sizes[2:])
+
+
+def _is_plain(part: object, node: Node) -> bool:
+    """Whether an argument is a tensor of the result's dtype, so neither quantized nor autocast."""
+    value = part.meta.get("example_value") if isinstance(part, Node) else None
+    return torch.is_tensor(value) and value.dtype == example(node).dtype and not hasattr(value, "__tensor_flatten__")

@@ -1,0 +1,35 @@
+"""The rewrite that chooses the library for a large matmul or convolution on a CPU."""
+
+import pytest
+import torch
+
+from impasto.compilation import autotune, compiler
+
+LAYERS = {
+    "linear": (lambda: torch.nn.Linear(512, 256), (2, 5, 512)),
+    "no bias": (lambda: torch.nn.Linear(512, 256, bias=False), (3, 512)),
+    "convolution": (lambda: torch.nn.Conv2d(128, 128, 3, stride=2, padding=1), (2, 128, 5, 7)),
+}
+
+
+@pytest.mark.parametrize(("seconds", "is_rewritten"), [(0.5, True), (0.95, False)])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "call"),
+    [
+        ("linear", torch.float32, "_linear_pointwise"),
+        ("no bias", torch.float32, "_linear_pointwise"),
+        ("linear", torch.bfloat16, ".float()"),
+        ("convolution", torch.bfloat16, ".float()"),
+    ],
+)
+def test_another_library_is_used_only_if_it_is_clearly_faster(kind, dtype, call, seconds, is_rewritten, monkeypatch):
+    torch.compiler.reset()
+    make, shape = LAYERS[kind]
+    layer, input, codes, times = make().to(dtype), torch.randn(shape).to(dtype), [], iter([1.5, 1.5 * seconds])
+    monkeypatch.setattr(autotune, "time_call", lambda *_: next(times))
+    monkeypatch.setattr(compiler, "build", lambda graph, inputs: codes.append(graph.code) or graph)
+    autotune.kernel_results(reset=True)
+    with torch.no_grad():
+        found = compiler.compile_forward(lambda x: layer(x), dynamic=True)(input)
+        torch.testing.assert_close(found, layer(input), rtol=0, atol=1e-5 if dtype == torch.float32 else 2e-2)
+    assert (call in codes[0]) == is_rewritten
