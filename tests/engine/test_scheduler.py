@@ -190,6 +190,14 @@ def test_batch_sizes_are_measured_again_after_a_slow_period():
     assert usual_size(tuner, lambda n: 0.02 + 0.0001 * n) == 32
 
 
+@pytest.mark.parametrize("slow_batches", [4, 10, 20])
+def test_a_slow_start_holds_batches_back_for_about_as_long_again(slow_batches):
+    tuner = BatchSizeTuner(32, 2)
+    assert usual_size(tuner, lambda n: 0.02 * n * n, steps=slow_batches) <= 2
+    usual_size(tuner, lambda n: 0.02 + 0.0001 * n, steps=slow_batches + 6)
+    assert tuner.limit == 32
+
+
 def test_batches_stay_under_what_ran_out_of_memory():
     tuner = BatchSizeTuner(32, 2)
     usual_size(tuner, lambda n: 0.02)

@@ -6,6 +6,7 @@ from collections import deque
 _MIN_SAMPLES = 3  # before a size is judged
 _MIN_GAIN = 1.03  # the speedup that each doubling must bring
 _REMEASURE_EVERY = 64  # batches, after which the next larger size is measured again
+_REMEASURE_EARLY = (8, 16, 32)  # the first times are taken while a burst of requests is still being admitted
 _RETRY_OOM_EVERY = 1024  # batches, after which a size that ran out of memory is tried again
 
 
@@ -30,7 +31,8 @@ class BatchSizeTuner:
         if calls * 4 >= size * 3:  # a batch counts for the next power of two if it is at least 3/4 of that
             self._times.setdefault(size, deque(maxlen=5)).append(seconds / calls)
         self._batches += 1
-        if self._batches % _REMEASURE_EVERY == 0 and (larger := self._next_size()) > self._best:
+        is_due = self._batches in _REMEASURE_EARLY or self._batches % _REMEASURE_EVERY == 0
+        if is_due and (larger := self._next_size()) > self._best:
             self._times.pop(larger, None)  # the machine may have been busy then
         if self._batches % _RETRY_OOM_EVERY == 0:
             self._max_that_fits = self._max_size
