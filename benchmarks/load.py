@@ -1,9 +1,10 @@
 """Measures the server under load, against a stock diffusers loop in the same run.
 
-    python benchmarks/load.py [--clients 16] [--rounds 4] [--plan FILE] [--device cpu]
+    python benchmarks/load.py [--clients 16] [--rounds 4] [--plan FILE] [--modes manual speed] [--device cpu]
 
 Each client is the openai SDK, and sends its next request when it has the last one's image. Clients, server and
 worker share the machine. The plan comes from `impasto tune --speedup 6`, and has seen none of these prompts.
+A first burst is one request from each client, with nothing skipped, sent as soon as a new server is ready.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +30,13 @@ from serving import Server, image_of
 serving.PATIENCE = 900  # the first compilation takes minutes
 
 SCORED = 16  # images a round, which stock makes too
+EXACT = {"quality": "exact"}
+FIRST_BURSTS = {"manual": "the first burst", "speed": "speed mode, the first burst"}
 # Each method's performance mode, its fields, and the requests that a client sends in a round.
 METHODS = {
-    "nothing skipped": ("manual", {"quality": "exact"}, 1),
+    "nothing skipped": ("manual", EXACT, 1),
     "the plan": ("manual", {"quality": "low"}, 4),
-    "speed mode, nothing skipped": ("speed", {"quality": "exact"}, 2),
+    "speed mode, nothing skipped": ("speed", EXACT, 2),
     "speed mode, block cache with the servers' defaults": ("speed", {"cache_dit_params": {}}, 2),
     "speed mode, the plan": ("speed", {"quality": "low"}, 8),
 }
@@ -60,10 +64,23 @@ def main():
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--plan", help="one that was tuned already")
+    parser.add_argument("--modes", nargs="+", choices=FIRST_BURSTS, default=list(FIRST_BURSTS))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     prompts = unseen_prompts(SCORED * options.rounds)
-    stock_seconds, found = [], {name: {"seconds": 0, "latencies": [], "psnrs": [], "ratios": []} for name in METHODS}
+    methods = {name: method for name, method in METHODS.items() if method[0] in options.modes}
+    stock_seconds, found = [], defaultdict(lambda: {"seconds": 0, "latencies": [], "psnrs": [], "ratios": []})
+
+    def samples_from(first):
+        count = max(SCORED, options.clients * max(each for *_, each in methods.values()))
+        return [(prompts[(first + i) % len(prompts)], FIRST_SEED + first + i) for i in range(count)]
+
+    def record(name, seconds, answers, theirs):
+        found[name]["seconds"] += seconds
+        found[name]["ratios"].append(statistics.fmean(stock_seconds[-SCORED:]) * len(answers) / seconds)
+        found[name]["latencies"] += [latency for latency, _ in answers]
+        pairs = zip(answers, theirs, strict=False)
+        found[name]["psnrs"] += [psnr(np.asarray(image_of(a)), b["pixels"]) for (_, a), b in pairs]
 
     with tempfile.TemporaryDirectory() as folder:
         plan = options.plan or tune(
@@ -72,30 +89,28 @@ def main():
         # The prompts repeat, and stock encodes each every time.
         flags = ["--plan", f"low={plan}", "--dit-precision=fp32", "--embedding-cache-mb=0"]
         with contextlib.ExitStack() as stack:
-            servers = {}
-            for mode in ("manual", "speed"):
+            servers, bursts = {}, {}
+            for mode in options.modes:
                 server = Server(
                     stack.enter_context(tempfile.TemporaryDirectory()), SCENES, *flags, device=options.device
                 )
                 server.command.append(f"--performance-mode={mode}")
                 servers[mode] = stack.enter_context(server)
-            for mode, fields, _ in METHODS.values():  # so that each has learnt its batch size
+                burst = under_load(server.url, options.clients, samples_from(0)[: options.clients], EXACT)
+                bursts[FIRST_BURSTS[mode]] = asyncio.run(burst)
+            for mode, fields, _ in methods.values():  # so that each has learnt its batch size
                 asyncio.run(under_load(servers[mode].url, options.clients, [(prompts[0], 0)] * options.clients, fields))
             peer = Contender(stock, SCENES, options.device)
             peer(prompt=prompts[0], seed=0, **STANDARD_CALL)
             for first in range(0, len(prompts), SCORED):
-                count = max(SCORED, options.clients * max(each for *_, each in METHODS.values()))
-                samples = [(prompts[(first + i) % len(prompts)], FIRST_SEED + first + i) for i in range(count)]
+                samples = samples_from(first)
                 theirs = [peer(prompt=prompt, seed=seed, **STANDARD_CALL) for prompt, seed in samples[:SCORED]]
                 stock_seconds += [sample["seconds"] for sample in theirs]
-                for name, (mode, fields, each) in METHODS.items():
+                for name, burst in bursts.items() if first == 0 else ():
+                    record(name, *burst, theirs)
+                for name, (mode, fields, each) in methods.items():
                     asked = samples[: max(SCORED, options.clients * each)]
-                    seconds, answers = asyncio.run(under_load(servers[mode].url, options.clients, asked, fields))
-                    found[name]["seconds"] += seconds
-                    found[name]["ratios"].append(statistics.fmean(stock_seconds[-SCORED:]) * len(asked) / seconds)
-                    found[name]["latencies"] += [latency for latency, _ in answers]
-                    pairs = zip(answers, theirs, strict=False)
-                    found[name]["psnrs"] += [psnr(np.asarray(image_of(a)), b["pixels"]) for (_, a), b in pairs]
+                    record(name, *asyncio.run(under_load(servers[mode].url, options.clients, asked, fields)), theirs)
             peer.close()
 
     alone = statistics.fmean(stock_seconds)
