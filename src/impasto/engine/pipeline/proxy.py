@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import diffusers
 import numpy as np
@@ -28,6 +29,7 @@ T = TypeVar("T")
 EncoderHook = Callable[..., object]  # called with a component's name, the name of its method, and the arguments
 
 _PRIVATE_ATTRIBUTES = {"_impasto", "_diffusers_hook"}
+_EXECUTION_DEVICES: WeakKeyDictionary[object, torch.device] = WeakKeyDictionary()  # by pipeline
 
 
 class PipelineHooks(ABC):
@@ -97,8 +99,9 @@ class ProxyFactory:
             return self._proxies[id(part)]
         if isinstance(part, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
             proxy = copy.copy(part)
+            proxy.__class__ = _pipeline_class(part.__class__)
             vars(proxy).update({key: self._proxy(key, v, scheduler, encoder_hook) for key, v in vars(part).items()})
-            vars(proxy).update(_progress_bar_config={"disable": True}, _impasto=None)
+            vars(proxy).update(_progress_bar_config={"disable": True}, _impasto=part)
         elif any(part is denoiser for denoiser in self._model.denoisers):
             proxy = copy.copy(part)
             proxy.__class__ = _denoiser_class(part.__class__)
@@ -141,6 +144,18 @@ class _NoOp(torch.nn.Module):
 
 
 _NO_OP = _NoOp()
+
+
+@functools.cache
+def _pipeline_class(stock: Any) -> type:
+    """Return a class that finds its execution device only once. diffusers walks every layer for it at each use."""
+
+    def device(self: Any) -> torch.device:
+        if self._impasto not in _EXECUTION_DEVICES:
+            _EXECUTION_DEVICES[self._impasto] = stock._execution_device.fget(self)
+        return _EXECUTION_DEVICES[self._impasto]
+
+    return type(stock.__name__, (stock,), {"_execution_device": property(device), "__module__": stock.__module__})
 
 
 @functools.cache
