@@ -6,19 +6,23 @@ always chooses the last correct variant, and batching always counts as faster, s
 
 import functools
 import math
+import shutil
 import threading
 import time
 from collections import Counter
 
 import diffusers
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 
 from impasto import CancelledError, ImpastoError, ImpastoWarning, RequestError
 from impasto.accelerators.forecast.plan import Plan, Score
-from impasto.compilation import autotune, compiler, denoiser
+from impasto.compilation import autotune, background, compiler, denoiser
+from impasto.compilation.cache import cache_folder
+from impasto.utils.blocks import repeated_blocks
 
 import tiny
 from batch_times import assume_large_batches_pay
@@ -36,7 +40,7 @@ from helpers import (
     together,
     watching,
 )
-from loading import counting_build, load, made, own_pipeline, write_lora
+from loading import counting_build, finish_compiling, load, made, own_pipeline, write_lora
 from serving import Server, image_of
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
@@ -55,6 +59,7 @@ def graphs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.setattr(compiler, "build", counting_build(counts))
+        patch.setattr(background, "_WORKER", "traced_graphs")
         patch.setattr(autotune, "_MIN_SPEEDUP", 0)
         patch.setattr(autotune, "_ROUNDS", range(1, 1))
         patch.setattr(denoiser, "_SHORT_CALL", math.inf)
@@ -106,7 +111,7 @@ def counts_of(result):
 
 
 def autotune_results(engine, name):
-    found = [entry for entry in engine.stats()["speed"] if entry["what"].startswith(name)]
+    found = [entry for entry in engine.stats()["speed"] if entry["what"].startswith(name) and entry["ms"]]
     assert found
     return found
 
@@ -286,8 +291,54 @@ def test_compiled_whole_at_the_warm_ups_size_and_by_blocks_at_others(graphs, fol
         assert ours.stats()["speed"] == tuned
 
 
+def test_a_second_start_reuses_the_choices_and_graphs(graphs, folder, monkeypatch):
+    def start(call=WAN, **options):
+        built, graphs["run"] = graphs["built"], 0
+        with load_speed(folder("wan21"), call, batching_max_size=1, **options) as engine:
+            stats, graphs["run"] = engine.stats(), 0
+            assert close(arrays(engine.generate(seed=1, **call)), stock(stock_pipeline(folder("wan21")), 1, **call))
+            assert graphs["run"] == 8 * tiny.DEPTH and not engine.stats()["compiling"]
+        return [entry for entry in stats["speed"] if entry["ms"]], stats["batch_sizes"], graphs["built"] - built
+
+    monkeypatch.setattr(denoiser, "_SHORT_CALL", 0)  # as for a large model
+    monkeypatch.setattr(denoiser, "_MIN_BLOCKS_SHARE", 0)
+    first, calls, built = start()
+    assert calls and built and not any(entry["cached"] for entry in first)
+    assert start() == ([entry | {"cached": True} for entry in first], {}, 0)
+
+    other, calls, built = start(WAN | dict(width=48))
+    assert calls and not built and not any(entry["cached"] for entry in other)
+    shutil.rmtree(cache_folder() / "graphs")
+    again, calls, built = start()
+    assert calls and built and all(entry["cached"] for entry in again)
+
+
+def test_a_new_size_is_tuned_in_the_background_once_it_recurs(graphs, folder):
+    def runs_of(call):
+        graphs["run"] = 0
+        assert close(arrays(engine.generate(seed=1, **call)), stock(stock_pipeline(folder("flux")), 1, **call))
+        return graphs["run"]
+
+    call = dict(prompt=PROMPT, height=32, width=32, max_sequence_length=8, num_inference_steps=3)
+    with load_speed(folder("flux"), call, batching_max_size=1) as engine:
+        other, built, tuned = call | dict(width=48), graphs["built"], engine.stats()["speed"]
+        blocks = len(repeated_blocks(engine._model.denoisers[0]))
+        assert [runs_of(other), runs_of(other), engine.stats()["compiling"]] == [3 * blocks, 3 * blocks, 0]
+        assert runs_of(other) == 2 * blocks and engine.stats()["compiling"] == 2  # the denoiser and the decoder
+        finish_compiling(engine)
+        runs_of(other)
+        assert runs_of(other) == runs_of(call) == 3 + 1 and graphs["built"] == built
+        new = [entry for entry in engine.stats()["speed"] if entry not in tuned]
+        assert [entry["chosen"] for entry in new] == ["compiled whole", "compiled"]
+
+        for _ in range(3):
+            runs_of(call | dict(width=16))
+        child = psutil.Process(engine._model.compiler.background._process.pid)
+    child.wait(60)
+
+
 def test_a_compiled_decoder_serves_the_warm_ups_size_alone(graphs, expected, monkeypatch):
-    monkeypatch.setattr(denoiser, "compile_forward", lambda forward, dynamic: forward)
+    monkeypatch.setattr(denoiser.AutotunedDenoiser, "_variants_to_try", lambda self, seconds: [denoiser.STOCK])
     with load_speed("demo", CALL, batching_max_size=1) as engine:
         for call, runs in [(CALL, 1), (CALL | dict(width=16), 0)]:
             graphs["run"] = 0
@@ -329,13 +380,14 @@ def test_compiling_and_offload_run_together_or_are_refused_by_name(family, must_
 def test_compiled_blocks_with_offload_and_loras(graphs, folder, tmp_path):
     path, call = folder("wan21"), WAN
     pipe = own_pipeline(path)
-    known, unknown = (write_lora(tmp_path / f"{seed}.safetensors", pipe, seed) for seed in range(2))
+    known, unknown, second = (write_lora(tmp_path / f"{seed}.safetensors", pipe, seed) for seed in range(3))
     wanted = [stock(pipe, 1, **call)]
     pipe.load_lora_weights(known)
     wanted += [stock(pipe, 1, **call, attention_kwargs=dict(scale=scale)) for scale in (1, 0.3)]
-    with load_speed(path, call, lora_path=known, dit_layerwise_offload=True, vae_cpu_offload=True) as engine:
+    loras = dict(lora_path=[known, second], lora_scale=[1, 0])  # a lone one would be merged
+    with load_speed(path, call, **loras, dit_layerwise_offload=True, vae_cpu_offload=True) as engine:
         built, graphs["run"] = graphs["built"], 0
-        jobs = together(engine, [call | dict(seed=1, lora_scale=scale) for scale in (0, 1, 0.3)])
+        jobs = together(engine, [call | dict(seed=1, lora_path=known, lora_scale=scale) for scale in (0, 1, 0.3)])
         assert all(close(arrays(job.result()), theirs) for job, theirs in zip(jobs, wanted, strict=True))
         assert graphs["built"] == built and graphs["run"] == 3 * 5 * tiny.DEPTH
         with pytest.raises(RequestError, match=r"lora_path: .* drop performance_mode"):

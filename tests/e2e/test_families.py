@@ -1,8 +1,8 @@
 """Keeps the table in docs/models.md true, by trying each of its cells."""
 
+import copy
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -85,7 +85,9 @@ def test_a_row(name, families, engine, folder, tmp_path):
         module = getattr(plain._model.pipeline, denoiser)
         module = type(module).from_config(module.config)
         options = plain._model.options.model_copy(update={"enable_torch_compile": True})
-        compile.Compile().apply(SimpleNamespace(options=options, held_in_role=lambda role: {denoiser: module}))
+        model = copy.copy(plain._model)
+        model.options, model.held = options, {denoiser: module}
+        compile.Compile().apply(model)
         return "whole" if compile.compiles_whole(module) else "blocks"
 
     base = arrays(generate())

@@ -1,5 +1,7 @@
 """Helpers for the tests of load options."""
 
+import time
+
 import diffusers
 import safetensors.torch
 import torch
@@ -51,13 +53,13 @@ def addresses(module):
 
 def counting_build(counts):
     """Return a replacement for `compiler.build` that runs graphs as traced, and counts the builds and the runs."""
+    import traced_graphs  # it imports Dynamo
 
-    def build(graph, inputs):
-        def run(*arguments):
-            counts["run"] += 1
-            return graph(*arguments)
+    return traced_graphs.counting_build(counts)
 
-        counts["built"] += 1
-        return run
 
-    return build
+def finish_compiling(engine):
+    deadline = time.monotonic() + 600
+    while engine.stats()["compiling"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

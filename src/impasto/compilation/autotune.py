@@ -5,13 +5,13 @@ Attention kernels are autotuned here. `denoiser.py` and `decoder.py` use `autotu
 
 import functools
 import json
-import math
+import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -20,14 +20,16 @@ from torch.overrides import TorchFunctionMode
 
 from impasto.compilation.cache import CacheEntry
 from impasto.errors import one_line
-from impasto.utils.tensors import Args, Kwargs, scaled_errors, synchronize, tensors_in
+from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_errors, synchronize, tensors_in
 
+_log = logging.getLogger(__name__)
 _MIN_SPEEDUP = 1.01  # below this, the simpler candidate is kept
 _ROUNDS = range(2, 16)
 _BUDGET_SECONDS = 3  # of timing, for each candidate
+_BRIEF_SECONDS = 0.02  # the same while other jobs are waiting
 _SINGLE_ROUND_SECONDS = 1  # a slower call is timed only once
 
-_DIFFERS = "its output differs by more than rounding"
+DIFFERS = "its output differs by more than rounding"
 _THREAD = threading.local()
 
 Candidates = Mapping[str, Callable[[], object]]
@@ -38,6 +40,30 @@ _ATTENTION_KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+
+
+class Tolerance(NamedTuple):
+    """How far an output may be from stock's: a factor on the error that rounding explains."""
+
+    factor: float = 1
+    quantized: bool = False  # activations are, which widens that error
+
+    @classmethod
+    def of(cls, module: Any) -> "Tolerance":
+        """Quantized activations amplify a last-bit difference by two bits."""
+        quantized = quantizes_activations(module)
+        has_subclass = any(type(weight) is not torch.nn.Parameter for weight in module.parameters())
+        return cls(4 if has_subclass or (quantized and module.dtype.itemsize < 4) else 1, quantized)
+
+    def allows(self, found: object, expected: object) -> bool:
+        return all(error <= self.factor for error in scaled_errors(found, expected, self.quantized))
+
+
+class Timed(NamedTuple):
+    """A call's output, and the time that it took."""
+
+    output: object
+    seconds: float
 
 
 @dataclass
@@ -52,14 +78,28 @@ class AutotuneResult:
 
     @property
     def chosen(self) -> str:
-        best, *others = (name for name in self.seconds if name not in self.excluded)
+        best, *others = [name for name in self.seconds if name not in self.excluded] or ["stock"]
         for name in others:
             if self.is_faster(name, best):
                 best = name
         return best
 
+    @property
+    def errors(self) -> dict[str, str]:
+        """The failures of candidates that raised. Those may not last, as when a compiler was missing."""
+        return {name: failure for name, failure in self.failures.items() if failure != DIFFERS}
+
     def is_faster(self, name: str, other: str) -> bool:
         return name in self.seconds and self.seconds[name] * _MIN_SPEEDUP < self.seconds[other]
+
+    def require_gain(self, factor: float) -> None:
+        """Exclude the candidates that are not `factor` times as fast as the first."""
+        stock, *others = self.seconds
+        self.excluded |= {name for name in others if self.seconds[name] * factor > self.seconds[stock]}
+
+    def warn(self) -> None:
+        for name, failure in self.failures.items():
+            _log.warning("no %s for the %s: %s", name, self.label, failure)
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {seconds * 1000:.3g} ms" for name, seconds in self.seconds.items())
@@ -77,12 +117,12 @@ class AutotuneResult:
         }
 
     def save(self, entry: CacheEntry) -> None:
-        entry.write(json.dumps({"seconds": self.seconds, "failures": self.failures}).encode())
+        entry.write(json.dumps({"label": self.label, "seconds": self.seconds, "failures": self.failures}).encode())
 
     @classmethod
-    def load(cls, label: str, entry: CacheEntry) -> "AutotuneResult | None":
+    def load(cls, entry: CacheEntry) -> "AutotuneResult | None":
         data = entry.read()
-        return None if data is None else cls(label, **json.loads(data), is_cached=True)
+        return None if data is None else cls(**json.loads(data), is_cached=True)
 
 
 def autotune_once(
@@ -100,11 +140,13 @@ def autotune_once(
     """
     entry, results = CacheEntry("choices", (label, key, tolerance, quantized), device), kernel_results()
     if entry.path.name not in results:
-        result = AutotuneResult.load(label, entry)
-        if result is None or _can_run_now(result, candidates):
-            result = autotune(label, candidates(), device, tolerance, quantized)
-            result.save(entry)
+        with untimed():
+            result = AutotuneResult.load(entry)
+            if result is None or _can_run_now(result, candidates):
+                result = autotune(label, candidates(), device, tolerance, quantized)
+                result.save(entry)
         results[entry.path.name] = result
+        result.warn()
     return results[entry.path.name]
 
 
@@ -117,10 +159,8 @@ def kernel_results(reset: bool = False) -> dict[str, AutotuneResult]:
 
 
 def _can_run_now(result: AutotuneResult, candidates: Callable[[], Candidates]) -> bool:
-    """Whether a candidate that raised no longer does, as when memory was short or a compiler was missing."""
-    raised = [name for name, failure in result.failures.items() if failure != _DIFFERS]
-    for name, call in candidates().items() if raised else ():
-        if name in raised:
+    for name, call in candidates().items() if result.errors else ():
+        if name in result.errors:
             with suppress(Exception):
                 call()
                 return True
@@ -133,24 +173,33 @@ def autotune(
     device: torch.device,
     tolerance: float = 1,
     quantized: bool = False,
+    reference: Timed | None = None,
+    is_brief: bool = False,
 ) -> AutotuneResult:
     """Check each candidate's output against that of the first, the stock one, and time those that agree.
 
     Only the stock candidate's exceptions propagate. `tolerance` and `quantized` activations widen the allowed error.
+    `reference` is the stock candidate's call, if that has been made already.
     """
-    result, (stock, *others) = AutotuneResult(label), candidates
-    expected = candidates[stock]()
+    stock, *others = candidates
+    reference = reference or timed(candidates[stock], device)
+    result = AutotuneResult(label, {stock: reference.seconds})
     for name in others:
         try:
-            if not all(error <= tolerance for error in scaled_errors(candidates[name](), expected, quantized)):
-                result.failures[name] = _DIFFERS
+            output, result.seconds[name] = timed(candidates[name], device)
+            if not Tolerance(tolerance, quantized).allows(output, reference.output):
+                result.failures[name] = DIFFERS
+            del output
         except Exception as error:
             result.failures[name] = one_line(error, 200)
-    del expected
-    result.seconds = {name: math.inf for name in candidates if name not in result.failures}
+    del reference
+    result.seconds = {name: seconds for name, seconds in result.seconds.items() if name not in result.failures}
+    if device.type == "cpu" and min(result.seconds.values()) > _SINGLE_ROUND_SECONDS:
+        return result  # on a GPU, a first call also loads and tunes kernels
     # Interleave the candidates and keep the minimum of each, since other load can only slow a call down.
     for done in range(_ROUNDS.stop):
-        if done and done * result.seconds[stock] > (_BUDGET_SECONDS if done in _ROUNDS else _SINGLE_ROUND_SECONDS):
+        budget = _BRIEF_SECONDS if is_brief else _BUDGET_SECONDS if done in _ROUNDS else _SINGLE_ROUND_SECONDS
+        if done and done * result.seconds[stock] > budget:
             break
         for name, best in result.seconds.items():
             result.seconds[name] = min(best, time_call(candidates[name], device))
@@ -201,9 +250,27 @@ def shape_label(args: Args, kwargs: Kwargs) -> str:
     return " x ".join(map(str, next((t.shape for t in tensors_in((args, kwargs)) if t.ndim > 1), ())))
 
 
+def timed(function: Callable[[], object], device: torch.device) -> Timed:
+    synchronize(device)
+    started = _clock()
+    output = function()
+    synchronize(device)
+    return Timed(output, _clock() - started)
+
+
 def time_call(function: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    started = time.perf_counter()
-    function()
-    synchronize(device)
-    return time.perf_counter() - started
+    return timed(function, device).seconds
+
+
+@contextmanager
+def untimed() -> Iterator[None]:
+    """Leave work that is done only once, such as compiling, out of the times that `timed` measures around it."""
+    started = _clock()
+    try:
+        yield
+    finally:
+        _THREAD.untimed = time.perf_counter() - started
+
+
+def _clock() -> float:
+    return time.perf_counter() - float(getattr(_THREAD, "untimed", 0))

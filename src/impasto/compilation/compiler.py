@@ -15,10 +15,15 @@ from impasto.compilation.rewrites import rewrite
 _MAX_GRAPHS = 128
 
 
-def compile_forward(forward: Callable[..., object], dynamic: bool) -> Callable[..., object]:
-    """Return `forward` compiled. Graphs are built at the first call, which must be made on this thread."""
-    _configure()
-    optimized = torch.compile(forward, dynamic=dynamic, backend=_backend)
+def compile_forward(forward: Callable[..., object], dynamic: bool | None) -> Callable[..., object]:
+    """Return `forward` compiled. Graphs are built at the first call, which must be made on this thread.
+
+    If `dynamic` is None, none is built: a call runs the graphs that exist, or else uncompiled.
+    """
+    configure()
+    optimized = (
+        torch._dynamo.run(forward) if dynamic is None else torch.compile(forward, dynamic=dynamic, backend=backend)
+    )
 
     @functools.wraps(forward)
     def without_views(*args: object, **kwargs: object) -> object:
@@ -32,20 +37,27 @@ def compile_forward(forward: Callable[..., object], dynamic: bool) -> Callable[.
 @contextmanager
 def replace_forwards(forwards: Mapping[torch.nn.Module, Callable[..., object]]) -> Iterator[None]:
     """Temporarily replace each module's `forward`, and not its `__call__`, so that offload's hooks stay uncompiled."""
-    before = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+    members = list(map(vars, forwards))
+    before = [each.get("forward") for each in members]
+    for each, forward in zip(members, forwards.values(), strict=True):
+        each["forward"] = forward
     try:
         yield
     finally:
-        for module, own in before.items():
+        for each, own in zip(members, before, strict=True):
             if own is None:
-                del vars(module)["forward"]
+                del each["forward"]
             else:
-                vars(module)["forward"] = own
+                each["forward"] = own
 
 
-def _configure() -> None:
+def is_disabled() -> bool:
+    """Whether the user has turned compiling off, in one of the ways that torch.compile itself obeys."""
+    is_eager = torch._dynamo.eval_frame._stance.stance == "force_eager"
+    return is_eager or torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
+def configure() -> None:
     import torch._dynamo
     import torch.fx.experimental._config as shapes
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
@@ -60,7 +72,7 @@ def _configure() -> None:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
-def _backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> object:
+def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor], **_: object) -> object:
     rewrite(graph)
     return build(graph, inputs)
 

@@ -98,7 +98,8 @@ class Engine:
                 hook_components(model, part)
             loaded = time.perf_counter()
             if warmup:
-                warm_up(model, max_batch_seconds, functools.partial(self._run_warmup, warmup))
+                run = functools.partial(self._run_warmup, warmup)
+                warm_up(model, warmup, max_batch_seconds, run, self._on_engine_thread)
                 self._on_engine_thread(functools.partial(decide_padding, model, warmup))
                 for decision in model.decisions:
                     _log.info("%s", decision)
@@ -156,8 +157,8 @@ class Engine:
             model = self._awake_model()
             generation = Generation(model, self.processor.accelerators, resolved, previews, recordings)
             job = self._core.add(JobState(generation.work, self, listener), priority, _cost_class(resolved.request))
-        if recordings and (autotuner := model.autotuner):  # for a part of a model, the first job is the warm-up
-            job.add_done_callback(lambda job: autotuner.stop_tuning())
+        if recordings and (compiler := model.compiler):  # for a part of a model, the first job is the warm-up
+            job.add_done_callback(lambda job: compiler.end_warm_up())
         return job
 
     def submit_work(self, work: Callable[[Model, JobState[T]], Work[T]]) -> Job[T]:
@@ -209,6 +210,7 @@ class Engine:
             "embedding_cache": {"hits": cache.hits, "misses": cache.misses, "bytes": cache.bytes},
             "memory": memory_mb(self._device),
             "warmup_seconds": self._warmup_seconds,
+            "compiling": self._model.compiler.pending if self._model and self._model.compiler else 0,
             "speed": speed,
         }
 

@@ -1,5 +1,6 @@
 """The warm-up: the requests that an engine runs before it is ready, to compile and autotune."""
 
+import functools
 import logging
 import re
 import warnings
@@ -9,6 +10,7 @@ from PIL import Image
 
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import ImpastoWarning, RequestError
+from impasto.models.lora.registry import loras_by_stage
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import REQUIRED, signature_of
@@ -48,23 +50,54 @@ def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
         raise RequestError(str(error), "warmup_request") from error
 
 
-def warm_up(model: Model, max_batch_seconds: float, run: Callable[[int, int | None], None]) -> None:
+def warm_up(
+    model: Model,
+    warmup: ResolvedRequest,
+    max_batch_seconds: float,
+    run: Callable[[int, int | None], None],
+    on_engine_thread: Callable[[Callable[[], bool]], bool],
+) -> None:
     """Run the warm-up request alone and in batches, since those are compiled separately.
 
-    `run` takes a batch size and a number of outputs.
+    `run` takes a batch size and a number of outputs. In the speed mode, what an earlier start stored is loaded first.
     """
-    run(1, None)
-    if (autotuner := model.autotuner) is None:
-        if model.checkpoint.options.enable_torch_compile:
+    if autotuner := model.autotuner:
+        is_restored = on_engine_thread(functools.partial(_restore, model, warmup))
+        # Short calls are run all the same: a first request would feel the batches' trials and the CUDA graphs' capture.
+        if not is_restored or autotuner.has_short_calls:
+            run(1, None)
+            if 2 * autotuner.longest_call <= max_batch_seconds:
+                run(2, None)  # a step's two CFG calls
+                autotuner.limit_shapes()
+                run(3, 3)
+        if not is_restored:
+            autotuner.save(_cache_key(warmup))
+    else:
+        run(1, None)
+        if model.options.enable_torch_compile:
             run(2, 2)
-        return
-    will_batch = 2 * autotuner.longest_call <= max_batch_seconds
-    if will_batch:
-        run(2, None)  # a step's two CFG calls
-    autotuner.stop_tuning()
-    if will_batch:
-        run(3, 3)
-    for result in autotuner.results:
+    if model.compiler:
+        model.compiler.end_warm_up()
+    for result in model.autotuner.results if model.autotuner else ():
         _log.info("%s", result)
         for name, fault in result.failures.items():
             warnings.warn(f"performance_mode: no {name} for the {result.label}: {fault}", ImpastoWarning, 4)
+
+
+def _restore(model: Model, warmup: ResolvedRequest) -> bool:
+    assert model.autotuner is not None
+    model.adapters.use(loras_by_stage(warmup.request)[0])  # a lone LoRA is merged at its first use
+    return model.autotuner.restore(_cache_key(warmup))
+
+
+def _cache_key(warmup: ResolvedRequest) -> object:
+    """Return what decides the shapes of the warm-up's calls."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, Image.Image):
+            return value.size
+        return value if isinstance(value, int | float | str | None) else getattr(value, "shape", type(value))
+
+    return warmup.signature.name, sorted((name, plain(value)) for name, value in warmup.arguments.items())

@@ -9,6 +9,7 @@ import diffusers
 import torch
 
 from impasto.compilation.autotune import AutotuneResult, kernel_results
+from impasto.compilation.forwards import Compiler
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, role_of
 from impasto.models.decision import Decision
@@ -39,6 +40,7 @@ class Model(ABC):
     vae_precision: Precision
     offload: Offload
     adapters: Adapters
+    compiler: Compiler | None = None
     autotuner: "Autotuner | None" = None
     text_encoding: TextEncoding | None = None
     upsampler: torch.nn.Module | None = None
@@ -71,7 +73,8 @@ class Model(ABC):
     @property
     def autotune_results(self) -> list[AutotuneResult]:
         """All that was autotuned for this model: single kernels in any mode, then the speed mode's whole modules."""
-        return [*self._kernel_results.values(), *(self.autotuner.results if self.autotuner else ())]
+        tuned = self.autotuner.results if self.autotuner else ()
+        return [*self._kernel_results.values(), *tuned, *(self.compiler.failures if self.compiler else ())]
 
     @property
     def decisions(self) -> list[Decision]:

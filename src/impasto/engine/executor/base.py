@@ -53,4 +53,6 @@ class Executor(ABC):
 
     def close(self) -> None:
         """Let go of the weights, and stop any other processes. Any thread may call this."""
+        if (model := self.model) and model.compiler:
+            model.compiler.close()
         self.model = self._sleep = None

@@ -107,7 +107,9 @@ class DenoiserCall:
         with self._applied(), self._attention_routed(args, kwargs):
             if tuned is None:
                 return self.denoiser(*args, **kwargs)
-            return tuned(args, kwargs, None if is_altered else (self.torch_state.key, self._routing_key))
+            return tuned(
+                args, kwargs, None if is_altered else (self.torch_state.key, self._routing_key), self.torch_state.run_id
+            )
 
     def forward_eager(self, args: Args, kwargs: Kwargs) -> object:
         """Run the denoiser for a trial: without autotuning, and with exact attention, which only rounding changes."""

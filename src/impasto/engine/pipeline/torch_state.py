@@ -4,6 +4,7 @@ Runs take turns on one thread. Without this, one run's grad mode, autocast, atte
 the global generator would affect the others, and would outlive a run that was cancelled.
 """
 
+import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ import torch
 from impasto.models.lora.registry import Lora, loras_by_stage, target_warnings
 from impasto.models.model import Model
 from impasto.request import Request
+
+_RUN_IDS = itertools.count()
 
 
 class TorchModes(NamedTuple):
@@ -29,6 +32,7 @@ class TorchState:
 
     def __init__(self, model: Model, request: Request) -> None:
         assert request.seed is not None
+        self.run_id = next(_RUN_IDS)
         device = model.device
         self._device_type = device.type
         self._adapters = model.adapters

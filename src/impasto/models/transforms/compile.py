@@ -1,10 +1,14 @@
-"""The transform for `enable_torch_compile`."""
+"""The transform for `enable_torch_compile`, which also gives the speed mode its compiler."""
 
+import json
 from weakref import WeakSet
 
 import torch
 
+from impasto.compilation.autotune import Tolerance
+from impasto.compilation.cache import digest
 from impasto.compilation.compiler import compile_forward
+from impasto.compilation.forwards import Compiler
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import require_role
@@ -28,13 +32,31 @@ class Compile(ModelTransform):
                 raise RequestError(f"{cause}, which rules out dit_layerwise_offload; {remedy}", _FIELD)
 
     def apply(self, model: Model) -> None:
-        if model.options.enable_torch_compile and model.options.performance_mode != "speed":
-            for denoiser in model.held_in_role("denoiser").values():
-                # Only `forward`, so that offload's hooks stay uncompiled. Dynamic, since the prompt's length is part
-                # of the shape in some models, and so that a result does not depend on earlier requests' sizes.
-                for module in repeated_blocks(denoiser) or [denoiser]:
-                    vars(module)["forward"] = compile_forward(module.forward, dynamic=True)
-                _COMPILED.add(denoiser)
+        options = model.options
+        if not options.compiling_option:
+            return
+        compiler = model.compiler = Compiler(_cache_key(model), model.device, options.enable_torch_compile)
+        for denoiser in model.held_in_role("denoiser").values() if options.performance_mode != "speed" else ():
+            # Only `forward`, so that offload's hooks stay uncompiled. Dynamic, since the prompt's length is part
+            # of the shape in some models, and so that a result does not depend on earlier requests' sizes.
+            modules = repeated_blocks(denoiser) or [denoiser]
+            if model.shard:  # ranks exchange tensors inside a block, so none may run an extra call to check a graph
+                forwards = {module: compile_forward(module.forward, dynamic=True) for module in modules}
+            else:
+                forwards = dict(compiler.forwards(modules, True, Tolerance.of(denoiser)))
+            for module, forward in forwards.items():
+                vars(module)["forward"] = forward
+            _COMPILED.add(denoiser)
+
+
+def _cache_key(model: Model) -> str:
+    """Identify the model in the cache, by its load options and the classes and configs of its denoisers and VAEs."""
+    options = model.options.model_dump(exclude={"warmup_request"})
+    parts = {}
+    for name, module in (model.held_in_role("denoiser") | model.held_in_role("VAE")).items():
+        config = {key: value for key, value in getattr(module, "config", {}).items() if not key.startswith("_")}
+        parts[name] = type(module).__name__, config
+    return digest(json.dumps([options, parts, model.precision, model.vae_precision], sort_keys=True, default=str))
 
 
 def is_compiled(denoiser: torch.nn.Module) -> bool:

@@ -1,12 +1,15 @@
 """The transform for `--performance-mode speed`, which autotunes the denoisers and VAE decoders."""
 
+import pickle
 from weakref import WeakValueDictionary
 
 import torch
 
 from impasto.compilation.autotune import AutotuneResult
+from impasto.compilation.cache import CacheEntry
 from impasto.compilation.decoder import AutotunedDecoder
 from impasto.compilation.denoiser import AutotunedDenoiser
+from impasto.compilation.forwards import Graphs
 from impasto.models.memory.offload import offloads, streams
 from impasto.models.model import Model, ModelTransform
 
@@ -23,36 +26,69 @@ class SpeedMode(ModelTransform):
 
 
 class Autotuner:
-    """Owns a model's autotuned denoisers and decoders, and collects their results."""
+    """Owns a model's autotuned denoisers and decoders, collects their results, and carries them to the next start."""
 
     def __init__(self, model: Model) -> None:
-        options, device, must_compile = model.options, model.device, model.options.enable_torch_compile
+        assert model.compiler is not None
+        options, compiler, must_compile = model.options, model.compiler, model.options.enable_torch_compile
+        self._compiler = compiler
+        self._has_ranks = model.shard is not None
         offloaded = offloads(options, "denoiser") or streams(options, "denoiser")
         self._denoisers = []
         for name, module in model.held_in_role("denoiser").items():
-            tuned = _AUTOTUNED[id(module)] = AutotunedDenoiser(name, module, device, offloaded, must_compile)
+            tuned = _AUTOTUNED[id(module)] = AutotunedDenoiser(name, module, compiler, offloaded, must_compile)
             self._denoisers.append(tuned)
         vaes = {} if offloads(options, "VAE") else model.held_in_role("VAE")
-        self._decoders = [AutotunedDecoder(name, vae, device) for name, vae in vaes.items() if hasattr(vae, "decoder")]
+        decoders = [AutotunedDecoder(name, vae, compiler) for name, vae in vaes.items() if hasattr(vae, "decoder")]
+        self._tuners = [*self._denoisers, *decoders]
 
     @property
     def results(self) -> list[AutotuneResult]:
-        attention = [denoiser.attention for denoiser in self._denoisers if denoiser.attention]
-        return attention + [result for tuned in self._denoisers + self._decoders for result in tuned.results]
+        return [result for tuner in self._tuners for result in list(tuner.results.values())]
 
     @property
     def longest_call(self) -> float:
         """The seconds that the slowest autotuned denoiser call takes in its chosen variant."""
-        return max((result.seconds[result.chosen] for each in self._denoisers for result in each.results), default=0)
+        return max((denoiser.longest_call for denoiser in self._denoisers), default=0)
+
+    @property
+    def has_short_calls(self) -> bool:
+        return all(denoiser.has_short_calls for denoiser in self._denoisers)
+
+    def limit_shapes(self) -> None:
+        """For the rest of the warm-up, run a new shape in the variant that serves every shape."""
+        for tuner in self._tuners:
+            tuner.is_tuning = False
 
     def stop_tuning(self) -> None:
-        """End the autotuning. From now on, a new shape runs in the variant that serves every shape."""
-        for tuned in self._denoisers + self._decoders:
-            tuned.is_tuning = False
+        """End the warm-up. From now on, whatever is new is compiled in the background."""
+        self._compiler.end_warm_up()
+
+    def save(self, warmup: object) -> None:
+        """Record which choices and graphs this warm-up has left in the cache, unless some could not be stored."""
+        forms = {graphs.key: graphs.stored_forms for graphs in self._graphs_in_use}
+        if None not in forms.values():
+            self._entry(warmup).write(pickle.dumps(([list(tuner.results) for tuner in self._tuners], forms)))
+
+    def restore(self, warmup: object) -> bool:
+        """Load what an earlier start saved after this warm-up. Return whether nothing is left to compile or time."""
+        if self._has_ranks or (data := self._entry(warmup).read()) is None:  # other ranks load theirs at a call
+            return False
+        shapes, forms = pickle.loads(data)
+        if not all(tuner.recall(shape) for tuner, own in zip(self._tuners, shapes, strict=True) for shape in own):
+            return False
+        return all(graphs.key in forms and all(map(graphs.load, forms[graphs.key])) for graphs in self._graphs_in_use)
 
     def release_graphs(self) -> None:
         for denoiser in self._denoisers:
             denoiser.release_graphs()
+
+    @property
+    def _graphs_in_use(self) -> list[Graphs]:
+        return [graphs for tuner in self._tuners for graphs in tuner.graphs_in_use]
+
+    def _entry(self, warmup: object) -> CacheEntry:
+        return CacheEntry("warmups", (self._compiler.key, warmup), self._compiler.device)
 
 
 def autotuned(denoiser: torch.nn.Module) -> AutotunedDenoiser | None:
