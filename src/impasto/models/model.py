@@ -23,6 +23,7 @@ from impasto.models.partial_load import Part
 from impasto.options import Precision
 
 if TYPE_CHECKING:
+    from impasto.models.tiny_decoder.decoder import TinyDecoder
     from impasto.models.transforms.speed import Autotuner
 
 
@@ -44,6 +45,7 @@ class Model(ABC):
     autotuner: "Autotuner | None" = None
     text_encoding: TextEncoding | None = None
     upsampler: torch.nn.Module | None = None
+    tiny_decoder: "TinyDecoder | None" = None
     record: dict[str, Any]  # the load options that are stored in each output file's metadata
 
     def __init__(
@@ -100,7 +102,7 @@ class Model(ABC):
         self.offload.release()
         if self.autotuner:
             self.autotuner.release_graphs()
-        asleep = Sleep([*self.held.values(), *filter(None, [self.upsampler])], self.device)
+        asleep = Sleep([*self.held.values(), *filter(None, [self.upsampler, self.tiny_decoder])], self.device)
         release_memory(self.device)
         return asleep
 
