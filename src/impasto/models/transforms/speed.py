@@ -39,6 +39,7 @@ class Autotuner:
             tuned = _AUTOTUNED[id(module)] = AutotunedDenoiser(name, module, compiler, offloaded, must_compile)
             self._denoisers.append(tuned)
         vaes = {} if offloads(options, "VAE") else model.held_in_role("VAE")
+        vaes |= {"tiny decoder": model.tiny_decoder} if model.tiny_decoder else {}
         decoders = [AutotunedDecoder(name, vae, compiler) for name, vae in vaes.items() if hasattr(vae, "decoder")]
         self._tuners = [*self._denoisers, *decoders]
 
