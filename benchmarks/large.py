@@ -1,7 +1,7 @@
 """Times a large model's steps against stock diffusers and cache-dit. The weights are random: nothing downloads.
 
     python benchmarks/large.py flux|wan|wide|tiny-flux|tiny-wan [--device cuda] [--rounds N] [--steps N]
-        [--only NAME ...]
+        [--only NAME ...] [--output-file FILE]
 
 flux is FLUX.1 (12B) at 1024 x 1024, and needs 80 GB. wan is Wan 2.1 (1.3B) at 832 x 480 x 81, left undecoded. wide has
 FLUX's blocks 1,024 wide, for a CPU. The contenders take turns. The error is the last latent's, relative to stock's.
@@ -12,19 +12,25 @@ import contextlib
 import dataclasses
 import fcntl
 import functools
+import json
 import multiprocessing
 import os
 import resource
 import statistics
 import tempfile
+import threading
 import time
 import traceback
+from pathlib import Path
 
 import diffusers
 import torch
 import torch._dynamo
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
+
+from impasto.bench.report import format_speedup, speedup
+from impasto.utils.files import write_text
 
 from contenders import setting
 from large_models import PROMPT, RECIPES
@@ -97,14 +103,17 @@ CONTENDERS = {
     "stock, compiled whole": (0, "stock", dict(compile="whole")),
     "Impasto": (0, "impasto", {}),
     "Impasto, speed mode": (1, "impasto", SPEED),
-    "Impasto, speed mode, FP8 products": (2, "impasto", SPEED | dict(quantization="fp8-matmul")),
+    "Impasto, speed mode, FP8 matmuls": (2, "impasto", SPEED | dict(quantization="fp8-matmul")),
+    "Impasto, speed mode, int8 matmuls": (5, "impasto", SPEED | dict(quantization="int8-matmul")),
     "cache-dit": (0, "stock", dict(cache=True)),
     "cache-dit, blocks compiled": (0, "stock", dict(cache=True, compile="blocks")),
     "Impasto, speed mode, block cache": (1, "impasto", SPEED | dict(request=dict(cache_config=BLOCK_CACHE))),
     "stock, group offload": (3, "stock", dict(offload=True)),
     "Impasto, layerwise offload": (4, "impasto", dict(dit_layerwise_offload=True)),
 }
-FROM_THE_HOST = {2, 3, 4}  # processes for a GPU only, whose weights start in host memory
+FROM_THE_HOST = {2, 3, 4, 5}  # processes whose weights start in host memory
+GPU_ONLY = {2, 3, 4}
+BUILD_SECONDS = 120  # the longest wait for the other processes' weights, in case one has died
 
 
 def measure(run, call, device):
@@ -140,7 +149,8 @@ def serve(pipe, built, names, recipe, folder, device):
             group.weights.cpu()
             torch.cuda.empty_cache()
     if built:
-        built.wait()
+        with contextlib.suppress(threading.BrokenBarrierError):
+            built.wait(BUILD_SECONDS)
     group = group or ContenderGroup(recipe, folder, device)
 
     def prepare(name):
@@ -229,19 +239,24 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="of a request, at least 2")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="contenders besides stock")
+    parser.add_argument("--output-file", type=Path, help="JSON, written after each round")
     options = parser.parse_args()
     recipe, context = RECIPES[options.model], multiprocessing.get_context("spawn")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if options.steps is not None:
         if options.steps < 2:
             parser.error("--steps must be at least 2, since a step is timed from the end of the one before")
         recipe = dataclasses.replace(recipe, call=recipe.call | {"num_inference_steps": options.steps})
     names = [name for name in CONTENDERS if name in (STOCK, *(options.only or CONTENDERS))]
-    names = [name for name in names if CONTENDERS[name][0] not in FROM_THE_HOST or options.device == "cuda"]
+    names = [name for name in names if CONTENDERS[name][0] not in GPU_ONLY or options.device == "cuda"]
     pipes, found, rates = {}, {name: [] for name in names}, []
 
     def ask(group, question):
-        pipes[group].send(question)
-        return pipes[group].recv()
+        """Return None if the process has died. The question None ends it."""
+        with contextlib.suppress(EOFError, OSError):
+            pipes[group].send(question)
+            return question and pipes[group].recv()
 
     with tempfile.TemporaryDirectory() as folder:
         recipe.save_all_but_weights(folder)
@@ -258,37 +273,55 @@ def main():
                 pipes[group].poll(None)
         operations = operations_in_a_step(recipe, folder)
         for pipe in pipes.values():
-            pipe.recv()
+            with contextlib.suppress(EOFError):
+                pipe.recv()
         for _ in range(options.rounds):
             for name in names:
                 found[name].append(run := ask(CONTENDERS[name][0], name))
                 if run:
                     print(f"{name}: {run['step']:.1f} ms a step, {run['peak']:.1f} GiB", flush=True)
             rates.append(ask(0, "matrix rate"))
-        for pipe in pipes.values():
-            pipe.send(None)
-    whole = {name: runs for name, runs in found.items() if all(runs)}
-    if STOCK in whole:
-        report(whole, operations, statistics.median(rates), options.device)
-    if failed := found.keys() - whole:
-        raise SystemExit(f"These failed: {'; '.join(sorted(failed))}")
+            results = summarize(found)
+            if options.output_file:
+                write_text(options.output_file, json.dumps(results, indent=2))
+        for group in pipes:
+            ask(group, None)
+    if results and all(rates):
+        report(results, operations, statistics.median(rates), options.device)
+    if failed := [name for name, runs in found.items() if not all(runs)]:
+        raise SystemExit(f"These failed: {'; '.join(failed)}")
 
 
-def report(found, operations, rate, device):
+def summarize(found):
+    """Return the figures of each contender that has run in every round. There are none if stock has not."""
+    if not all(stock := found[STOCK]):
+        return {}
+    expected = torch.tensor(stock[0]["latent"])
+    return {
+        name: dict(
+            rounds=len(runs),
+            step_ms=statistics.median(run["step"] for run in runs),
+            seconds=statistics.median(run["seconds"] for run in runs),
+            step_speedup=speedup(*([run["step"] for run in each] for each in (stock, runs))),
+            request_speedup=speedup(*([run["seconds"] for run in each] for each in (stock, runs))),
+            peak_gib=max(run["peak"] for run in runs),
+            error=float((torch.tensor(runs[-1]["latent"]) - expected).norm() / expected.norm()),
+        )
+        for name, runs in found.items()
+        if all(runs)
+    }
+
+
+def report(results, operations, rate, device):
     card = f"{torch.cuda.get_device_name()}; " if device == "cuda" else ""
     print(f"\n{card}{setting(device)}")
     print(f"A step is {operations / 1e12:.3g} TFLOP, and products run at {rate / 1e12:.3g} TFLOP/s\n")
     print("| Method | A step | Speed (range of rounds) | Share of the matrix rate | A request | Peak memory | Error |")
     print("|---|---|---|---|---|---|---|")
-    expected = torch.tensor(found[STOCK][0]["latent"])
-    for name, runs in found.items():
-        step, seconds = (statistics.median(run[key] for run in runs) for key in ("step", "seconds"))
-        ratios = [theirs["step"] / ours["step"] for ours, theirs in zip(runs, found[STOCK], strict=True)]
-        speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        share = "" if "cache" in name else f"{operations / rate / step * 1000:.0%}"
-        error = (torch.tensor(runs[-1]["latent"]) - expected).norm() / expected.norm()
-        peak = max(run["peak"] for run in runs)
-        print(f"| {name} | {step:.1f} ms | {speed} | {share} | {seconds:.2f} s | {peak:.1f} GiB | {error:.1e} |")
+    for name, each in results.items():
+        share = "" if "cache" in name else f"{operations / rate / each['step_ms'] * 1000:.0%}"
+        row = "| {name} | {step_ms:.1f} ms | {speed} | {share} | {seconds:.2f} s | {peak_gib:.1f} GiB | {error:.1e} |"
+        print(row.format(name=name, speed=format_speedup(each["step_speedup"]), share=share, **each))
 
 
 if __name__ == "__main__":
