@@ -9,7 +9,7 @@ BY_FILE := --dist loadfile --no-loadscope-reorder
 # Without cached bytecode, each of the tests' hundreds of processes would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-all test-slow test-gpu test-simulated-gpu lint bench soak
+.PHONY: demo test test-long test-all test-slow test-gpu test-simulated-gpu lint bench gpu-report soak
 
 demo: .venv/.installed
 	$(BIN)/impasto generate --model-path demo --prompt "a large red ring on sand" --seed 1 \
@@ -57,6 +57,10 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/http_throughput.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large.py wide --device cpu
+
+# PIECES names the pieces to run; by default, all that have no result yet.
+gpu-report: .venv/.installed-dev
+	$(BIN)/python benchmarks/gpu_report.py $(PIECES)
 
 soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py images

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from impasto.runtime.host import cpu_name
 from impasto.utils.libraries import configure_libraries
 
 configure_libraries()  # in the baselines too, where bitsandbytes would fetch a kernel
@@ -117,8 +118,5 @@ def interval(values, statistic=statistics.fmean):
 
 def setting(device):
     """Describe the hardware and library versions, for the head of a report."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "diffusers"))
-    return f"device {device}; {cpu}, {os.cpu_count()} cores; {libraries}"
+    return f"device {device}; {cpu_name()}, {os.cpu_count()} cores; {libraries}"

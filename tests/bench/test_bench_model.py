@@ -142,3 +142,13 @@ def test_a_contender_that_dies_is_reported_and_the_rest_are_scored(demo, folder,
         (np.mean(expected), min(expected)), abs=0.05
     )
     assert f"| {given['psnr']['worst']:.1f} dB |" in out and "- given has speedup 2.0" in out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [[], ["text_encoder_cpu_offload", "dit_layerwise_offload"]])
+def test_stock_and_plain_agree_on_the_device(offload, device, tmp_path):
+    options = dict(model_path="demo", device=device, num_inference_steps=2)
+    theirs, ours = (loaded(name, offload, **options) for name in ("stock", "plain"))
+    with ours._model:
+        assert close(outputs(theirs, tmp_path), outputs(ours, tmp_path))
+    assert all(theirs.run({"seed": 0}, None).seconds.values())

@@ -47,7 +47,8 @@ def test_commands_run_or_at_least_have_their_flags(page, only_quick, checkout, c
                 words = ["demo" if word == "MODEL" else word for word in words]
                 for name in ("cli.main._dispatch", "cli.main._exec_in_worker_python", "server.main.serve"):
                     patch.setattr(f"impasto.{name}", lambda *args: None)
-                patch.setattr("impasto.cli.check._report", lambda *args: 0)
+                for name in ("check._report", "bench._compare", "bench._load_test"):
+                    patch.setattr(f"impasto.cli.{name}", lambda *args: 0)
             run = cli(*words)
         assert run.status == 0, (words, run.err)
 

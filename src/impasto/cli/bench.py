@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from impasto.bench.comparison import Comparison
-from impasto.bench.contenders import choose_contenders
+from impasto.bench.contenders import Contender, choose_contenders
 from impasto.bench.load_test import render_load_test, run_load_test
 from impasto.bench.options import ComparisonOptions, LoadTestOptions
 from impasto.bench.report import render, summarize
@@ -59,7 +59,11 @@ def _run_model(parser: Parser, words: Sequence[str]) -> int:
     if request.prompt_path is not None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
     contenders = choose_contenders(model, request.but(prompt=request.prompts[0]), options.contenders)
-    if python := WorkerOptions.parse(WorkerOptions.pick(values)).worker_python:
+    return _compare(contenders, request, options, WorkerOptions.parse(WorkerOptions.pick(values)).worker_python)
+
+
+def _compare(contenders: list[Contender], request: Request, options: ComparisonOptions, python: str | None) -> int:
+    if python:
         interpreter.check_python(python, interpreter.ENGINE_NEEDS)
     if options.output_file:
         check_writable(options.output_file)
@@ -74,7 +78,10 @@ def _run_model(parser: Parser, words: Sequence[str]) -> int:
 def _run_serve(parser: Parser, words: Sequence[str]) -> int:
     values = parser.parse(words)
     values["model"] = values.pop("model_path", None)  # the parser's name for it
-    options = LoadTestOptions.parse(values)
+    return _load_test(LoadTestOptions.parse(values))
+
+
+def _load_test(options: LoadTestOptions) -> int:
     if options.output_file:
         check_writable(options.output_file)
     results = asyncio.run(run_load_test(options, _say))
