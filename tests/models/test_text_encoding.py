@@ -110,6 +110,22 @@ def test_other_pipeline_settings_keep_their_padding(folder):
     assert lengths == [4, 32]
 
 
+@pytest.mark.long
+def test_a_modular_pipeline_with_two_latents_and_a_call_for_each_branch(folder):
+    with load(folder("ltx2-modular"), **speed_options("ltx2-modular")) as engine:
+        assert decided(engine, "text_encoder's padding") == {DISCARDED}
+
+
+@pytest.mark.long
+def test_a_pipeline_that_calls_the_model_inside_its_encoder(folder, engine):
+    call = call_of("minimax-h3", prompt="an owl")
+    with load(folder("minimax-h3"), **speed_options("minimax-h3")) as ours:
+        layers = ours._model.text_encoders["text_encoder"].model.language_model.layers
+        with lengths_seen(layers[49]) as read, lengths_seen(layers[50]) as unread:
+            found, expected = (each.generate(seed=1, diffusers_kwargs=call) for each in (ours, engine("minimax-h3")))
+    assert close(arrays(found), arrays(expected)) and read and not unread
+
+
 @pytest.fixture
 def deep_klein(folder):
     """A function that loads FLUX.2-klein with more layers than its pipeline reads, and the stock pipeline."""

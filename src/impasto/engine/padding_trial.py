@@ -11,8 +11,10 @@ Two things are checked for each padded call of a text encoder:
 import functools
 import inspect
 import json
+import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -138,7 +140,7 @@ class _Trial:
 
         run = _FirstStep(self._model, self._resolved, encode)
         # The pipeline may refuse the denoiser's made-up output. The calls until then still count.
-        with closing(run.work()) as work, suppress(ImpastoError):
+        with _diffusers_silenced(), closing(run.work()) as work, suppress(ImpastoError):
             next(work, None)
         return run.denoiser_calls
 
@@ -161,8 +163,11 @@ class _FirstStep(Run, PipelineHooks):
         if len(self.denoiser_calls) == _MAX_CALLS:
             pause(None)
         self.denoiser_calls.append(DenoiserCall(denoiser, attributes, args, kwargs, self._torch_state))
-        latent = [*args, kwargs.get("hidden_states", kwargs.get("sample"))][0]
-        return Transformer2DModelOutput(sample=tree_map_only(torch.Tensor, torch.zeros_like, latent))
+        # A made-up output lets the pipeline go on to the step's other calls: zeros for each latent that it passed.
+        named = _named(self.denoiser_calls[-1])
+        latents = [value for name, value in named.items() if re.fullmatch("(audio_)?hidden_states", name)]
+        zeros = tree_map_only(torch.Tensor, torch.zeros_like, latents or list(named.values())[:1])
+        return Transformer2DModelOutput(sample=zeros[0]) if len(zeros) == 1 else tuple(zeros)
 
     def step(self, call: SchedulerCall) -> object:
         return pause(None) if self.denoiser_calls else call.run()
@@ -186,9 +191,24 @@ def _forward(call: DenoiserCall) -> object:
     return call.forward_eager(call.args, call.kwargs)
 
 
+def _named(call: DenoiserCall) -> Kwargs:
+    return dict(zip(inspect.signature(call.denoiser.forward).parameters, call.args, strict=False)) | call.kwargs
+
+
 def _has_mask(call: DenoiserCall) -> bool:
-    named = dict(zip(inspect.signature(call.denoiser.forward).parameters, call.args, strict=False)) | call.kwargs
-    return any("mask" in name and value is not None for name, value in named.items())
+    return any("mask" in name and value is not None for name, value in _named(call).items())
+
+
+@contextmanager
+def _diffusers_silenced() -> Iterator[None]:
+    """Keep a trial's runs from repeating the warm-up's warnings, and a modular pipeline from logging its failure."""
+    logger = logging.getLogger("diffusers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _is_equal(ours: object, theirs: object) -> bool:

@@ -108,9 +108,10 @@ class ProxyFactory:
             vars(proxy)["_impasto"] = self._hooks, part, dict(vars(part))
             vars(proxy).pop("forward", None)  # a hook library's wrapper, which belongs to the real denoiser
         elif names := [key for key, module in self._model.text_encoders.items() if module is part]:
-            proxy = object.__new__(_encoder_class(part.__class__))
-            object.__setattr__(proxy, "__dict__", vars(part))
-            object.__setattr__(proxy, "_hook", functools.partial(encoder_hook, names[0]))
+            proxy = _encoder_proxy(part, names[0], encoder_hook)
+            # A pipeline may call the model inside a language model, to leave out its head.
+            if self._model.text_encoding and (base := _base_model_name(part.__class__)) in part._modules:
+                object.__setattr__(proxy, base, _encoder_proxy(part._modules[base], f"{names[0]}.{base}", encoder_hook))
         elif "scheduler" in name and callable(getattr(part, "step", None)):
             is_changed = name == "scheduler" and (scheduler.changes or scheduler.is_other_class)
             proxy = self._hook_scheduler(scheduler.build(part) if is_changed else copy.deepcopy(part))
@@ -169,10 +170,23 @@ def _denoiser_class(stock: type[torch.nn.Module]) -> type:
     return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
 
 
+def _encoder_proxy(encoder: Any, name: str, hook: EncoderHook) -> object:
+    proxy: object = object.__new__(_encoder_class(encoder.__class__))
+    object.__setattr__(proxy, "__dict__", vars(encoder))
+    object.__setattr__(proxy, "_hook", functools.partial(hook, name))
+    return proxy
+
+
+def _base_model_name(stock: type) -> str:
+    """Return the attribute in which a transformers model keeps the model without its head, or else an unused name."""
+    name = getattr(stock, "base_model_prefix", "")
+    return name if name.isidentifier() and not hasattr(stock, name) else "_no_base_model"
+
+
 @functools.cache
 def _encoder_class(stock: type) -> type:
     """Return a class whose instances share the real encoder's attributes, and hook only `__call__` and `generate`."""
-    members: Kwargs = {"__slots__": ("_hook",), "__module__": stock.__module__}
+    members: Kwargs = {"__slots__": ("_hook", _base_model_name(stock)), "__module__": stock.__module__}
     members["__call__"] = lambda self, *args, **kwargs: self._hook("__call__", *args, **kwargs)
     if hasattr(stock, "generate"):
         members["generate"] = property(lambda self: functools.partial(self._hook, "generate"))

@@ -218,7 +218,8 @@ class Run:
 
     def _call_encoder(self, name: str, method: str, /, *args: object, **kwargs: object) -> object:
         """Call a text encoder through the embedding cache, or a language model's `generate`."""
-        encoder: Any = self._model.text_encoders[name]
+        component, _, path = name.partition(".")
+        encoder: Any = self._model.text_encoders[component].get_submodule(path)
         if method != "generate" and (encoding := self._model.text_encoding):
             extras = self._request.diffusers_kwargs or {}
             return self._encode(encoding, EncoderCall.of(name, encoder, args, kwargs, self._torch_state.key, extras))
