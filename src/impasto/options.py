@@ -32,6 +32,7 @@ RECORDED = (
     "upsampler_path",
     "quantization",
     "text_encoder_quantization",
+    "int8_convolutions",
     "transformer_weights_path",
     "text_encoder_path",
     "vae_path",
@@ -93,6 +94,7 @@ class ModelOptions(Schema):
     upsampler_path: _Source | None = _option("a latent upsampler, for LTX-2 in two stages")
     quantization: Quantization | None = _option("quantize the denoiser; *-matmul also computes in low precision")
     text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = _option("quantize the text encoders")
+    int8_convolutions: Literal["vae", "denoiser", "all"] | None = _option("on a CPU, convolve in int8 where faster")
     transformer_weights_path: _Files | None = _option("a .safetensors or .gguf file to replace each denoiser")
     text_encoder_path: _Files | None = _option("such a file for each text encoder to replace, in any order")
     vae_path: _Files | None = _option("such a file for the VAE")

@@ -83,7 +83,7 @@ def rewritten(monkeypatch):
     def check(function, *args):
         codes = []
         monkeypatch.setattr(compiler, "build", lambda graph, inputs: codes.append(graph.code) or graph)
-        found = torch.compile(function, dynamic=True, fullgraph=True, backend=compiler._backend)(*copy.deepcopy(args))
+        found = torch.compile(function, dynamic=True, fullgraph=True, backend=compiler.backend)(*copy.deepcopy(args))
         torch.testing.assert_close(found, function(*args), atol=5e-3, rtol=0)
         return codes[0]
 

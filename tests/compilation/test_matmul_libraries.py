@@ -5,6 +5,8 @@ import torch
 
 from impasto.compilation import autotune, compiler
 
+from kernel_times import assume_gain
+
 LAYERS = {
     "linear": (lambda: torch.nn.Linear(512, 256), (2, 5, 512)),
     "no bias": (lambda: torch.nn.Linear(512, 256, bias=False), (3, 512)),
@@ -12,7 +14,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize(("seconds", "is_rewritten"), [(0.5, True), (0.95, False)])
+@pytest.mark.parametrize(("gain", "is_rewritten"), [(2, True), (1.05, False)])
 @pytest.mark.parametrize(
     ("kind", "dtype", "call"),
     [
@@ -22,14 +24,14 @@ LAYERS = {
         ("convolution", torch.bfloat16, ".float()"),
     ],
 )
-def test_another_library_is_used_only_if_it_is_clearly_faster(kind, dtype, call, seconds, is_rewritten, monkeypatch):
+def test_another_library_is_used_only_if_it_is_clearly_faster(kind, dtype, call, gain, is_rewritten, monkeypatch):
     torch.compiler.reset()
     make, shape = LAYERS[kind]
-    layer, input, codes, times = make().to(dtype), torch.randn(shape).to(dtype), [], iter([1.5, 1.5 * seconds])
-    monkeypatch.setattr(autotune, "time_call", lambda *_: next(times))
+    layer, input, codes = make().to(dtype), torch.randn(shape).to(dtype), []
+    assume_gain(monkeypatch, gain)
     monkeypatch.setattr(compiler, "build", lambda graph, inputs: codes.append(graph.code) or graph)
     autotune.kernel_results(reset=True)
     with torch.no_grad():
-        found = compiler.compile_forward(lambda x: layer(x), dynamic=True)(input)
+        found = torch.compile(lambda x: layer(x), dynamic=True, backend=compiler.backend)(input)
         torch.testing.assert_close(found, layer(input), rtol=0, atol=1e-5 if dtype == torch.float32 else 2e-2)
     assert (call in codes[0]) == is_rewritten

@@ -2,14 +2,16 @@
 
 import diffusers
 import pytest
+import safetensors.torch
 import torch
 
-from impasto.compilation import autotune
+from impasto import Engine, ImpastoWarning, RequestError
 from impasto.compilation.int8 import native
 from impasto.compilation.int8.linear import PACKED
 
 import tiny
-from helpers import psnr, stock
+from helpers import CIFAR, QUICK, ROOT, arrays, psnr, same, stock, together
+from kernel_times import assume_gain
 from loading import load, made, own_pipeline, write_lora
 
 needs_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="oneDNN's int8 sums may saturate")
@@ -17,16 +19,7 @@ needs_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="oneD
 
 @pytest.fixture
 def last_is_fastest(monkeypatch):
-    """Replace the timings, so that each choice is the last candidate that passes its check."""
-
-    def untimed(*args, **kwargs):
-        result = measure(*args, **kwargs)
-        result.seconds = {name: 1 / 2**place for place, name in enumerate(result.seconds)}
-        return result
-
-    measure = autotune.autotune
-    monkeypatch.setattr(autotune, "time_call", lambda *_: 10)
-    monkeypatch.setattr(autotune, "autotune", untimed)
+    assume_gain(monkeypatch, 2)
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +69,54 @@ def test_packed_weights_serve_loras_offload_and_sleep(wide_flux, last_is_fastest
         engine.sleep()
         engine.wake_up()
         assert psnr(made(engine, "flux"), stock(pipe, 1, **tiny.CALLS["flux"])) > 45
+
+
+@needs_vnni
+@pytest.mark.parametrize("name", ["scenes-flux", "clips-wan"])
+def test_a_trained_vae_decodes_in_int8(name, last_is_fastest):
+    path, call = ROOT / "benchmarks" / name, QUICK | dict(height=32, width=32, max_sequence_length=8)
+    call |= dict(num_frames=9) if name == "clips-wan" else {}
+    with load(path, int8_convolutions="vae") as engine:
+        result = engine.generate(**call)
+        assert {entry["chosen"] for entry in choices(engine, "convolution")} == {"int8"}
+    assert 50 < psnr(arrays(result), stock(own_pipeline(path), **call)) < 100
+    assert result.model["int8_convolutions"] == "vae"
+
+
+@needs_vnni
+@pytest.mark.long
+def test_a_pretrained_unet_runs_in_int8_alone_and_in_a_batch(last_is_fastest):
+    pipe = own_pipeline(CIFAR["model_path"], revision=CIFAR["revision"])
+    requests = [dict(seed=seed, num_inference_steps=5) for seed in (5, 6)]
+    with Engine.from_pretrained(**CIFAR, device="cpu", int8_convolutions="denoiser") as engine:
+        for request, job in zip(requests, together(engine, requests), strict=True):
+            assert 38 < psnr(arrays(job.result()), stock(pipe, **request)) < 100
+        assert max(engine.stats()["batch_sizes"]) == 2
+
+
+@needs_vnni
+def test_a_lora_changes_an_int8_convolution_for_its_own_request_only(folder, last_is_fastest, tmp_path, monkeypatch):
+    monkeypatch.setattr("impasto.models.transforms.convolutions._MIN_CHANNELS", 8)
+    pipe, path = own_pipeline(folder("sd")), "down_blocks.0.resnets.0.conv1"
+    weight, generator = pipe.unet.get_submodule(path).weight, torch.Generator().manual_seed(0)
+    down, up = (torch.randn(shape, generator=generator) for shape in ((2, *weight.shape[1:]), (len(weight), 2, 1, 1)))
+    lora = tmp_path / "lora.safetensors"
+    safetensors.torch.save_file({f"unet.{path}.lora_A.weight": down, f"unet.{path}.lora_B.weight": up}, lora)
+    pipe.load_lora_weights(lora)
+    with load(folder("sd"), int8_convolutions="denoiser") as engine:
+        assert engine._model.pipeline.unet.get_submodule(path).quantizes_input
+        plain, expected = made(engine, "sd"), stock(pipe, 1, **tiny.CALLS["sd"])
+        assert psnr(made(engine, "sd", lora_path=lora), expected) > psnr(plain, expected) + 10
+        assert same(made(engine, "sd"), plain)
+
+
+def test_int8_convolutions_that_cannot_apply_are_refused_or_reported(monkeypatch):
+    with pytest.raises(RequestError, match="int8_convolutions: the transformer has no convolutions"):
+        load("demo", int8_convolutions="all")
+    with pytest.raises(RequestError, match="int8_convolutions: would choose for each rank apart"):
+        load("demo", int8_convolutions="vae", enable_cfg_parallel=True)
+    assume_gain(monkeypatch, 1)
+    with pytest.warns(ImpastoWarning, match="no convolution of the vae is faster"):
+        engine = load("demo", int8_convolutions="vae")
+    with engine, load("demo") as exact:
+        assert same(arrays(engine.generate(**QUICK)), arrays(exact.generate(**QUICK)))

@@ -21,6 +21,7 @@ from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
+from impasto.models.transforms.convolutions import Int8Convolutions
 from impasto.models.transforms.int8_kernels import Int8Kernels
 from impasto.models.transforms.lora import MergeLoneLora, PreloadLoras
 from impasto.models.transforms.placement import DevicePlacement
@@ -40,6 +41,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     DevicePlacement(),
     WeightFiles(),
     Int8Kernels(),
+    Int8Convolutions(),
     VaeOptions(),
     PreloadLoras(),
     MergeLoneLora(),

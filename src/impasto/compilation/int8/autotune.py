@@ -16,7 +16,6 @@ from impasto.compilation.int8.linear import (
     matmul,
     quantize_rows,
 )
-from impasto.compilation.rewrites.matmul import require_gain
 
 KITCHEN, NATIVE = "comfy-kitchen", "C++"
 
@@ -50,7 +49,7 @@ def autotune_cpu_matmul(outputs: int, inputs: int) -> AutotuneResult:
         }
 
     result = autotune_once(f"int8 matmul of {inputs} to {outputs} channels", candidates, _CPU)
-    require_gain(result, _MIN_GAIN_OF_PACKING)
+    result.require_gain(_MIN_GAIN_OF_PACKING)
     return result
 
 

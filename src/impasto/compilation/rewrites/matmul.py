@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn.functional import conv2d, conv3d, linear
 
-from impasto.compilation.autotune import AutotuneResult, Candidates, autotune_once
+from impasto.compilation.autotune import Candidates, autotune_once
 from impasto.compilation.rewrites.fx import arguments, example, replace
 
 STOCK, ONEDNN, FLOAT32 = "stock", "oneDNN", "through float32"
@@ -42,15 +42,9 @@ def choose_library(node: Node) -> None:
 
     label = f"{str(weight.dtype).removeprefix('torch.')} product of {list(shape)} and {list(weight_shape)}"
     result = autotune_once(label, candidates, weight.device, settings)
-    require_gain(result, _MIN_GAIN)
+    result.require_gain(_MIN_GAIN)
     if result.chosen != STOCK:
         replace(node, kernels[result.chosen], *found)
-
-
-def require_gain(result: AutotuneResult, factor: float) -> None:
-    """Exclude the candidates that are not `factor` times as fast as the first."""
-    (_, first), *others = result.seconds.items()
-    result.excluded |= {name for name, seconds in others if seconds * factor > first}
 
 
 def _kernels(function: Any, dtype: torch.dtype) -> dict[str, Callable[..., Tensor]]:
