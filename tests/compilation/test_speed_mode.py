@@ -22,6 +22,7 @@ from impasto import CancelledError, ImpastoError, ImpastoWarning, RequestError
 from impasto.accelerators.forecast.plan import Plan, Score
 from impasto.compilation import autotune, background, compiler, denoiser
 from impasto.compilation.cache import cache_folder
+from impasto.engine import warmup
 from impasto.utils.blocks import repeated_blocks
 
 import tiny
@@ -311,6 +312,15 @@ def test_a_second_start_reuses_the_choices_and_graphs(graphs, folder, monkeypatc
     shutil.rmtree(cache_folder() / "graphs")
     again, calls, built = start()
     assert calls and built and all(entry["cached"] for entry in again)
+
+
+def test_batches_are_compiled_in_the_warm_up_though_the_default_size_is_too_slow_to_batch(graphs, folder, monkeypatch):
+    monkeypatch.setattr(denoiser, "_SHORT_CALL", 0)
+    monkeypatch.setattr(denoiser.AutotunedDenoiser, "longest_call", 4)
+    monkeypatch.setattr(warmup, "_SIDE_STEP", 16)
+    with load("demo", performance_mode="speed") as engine:
+        _, batches = batches_of(engine, **CALL, num_outputs_per_prompt=2)
+        assert max(batches) == 4 and engine._model.compiler.misses == 0
 
 
 def test_a_new_size_is_tuned_in_the_background_once_it_recurs(graphs, folder):

@@ -167,7 +167,9 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
         sizes = {field: value for field, value in request.given().items() if FIELDS[field].warmup}
         # Its LoRAs are included, since the speed mode merges a lone one at the warm-up's scale.
         loras = {field: value for field, value in request.given().items() if field in LORA_FIELDS}
-        model = model.model_copy(update={"warmup_request": sizes | (loras if command == "generate" else {})})
+        # Never empty for `generate`: an empty one also prepares for requests of other sizes.
+        own = loras | {"speedup": 1} if command == "generate" else {}
+        model = model.model_copy(update={"warmup_request": sizes | own})
     configure_libraries()
     if command == "info":
         with fast_imports():

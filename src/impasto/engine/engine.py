@@ -98,8 +98,7 @@ class Engine:
                 hook_components(model, part)
             loaded = time.perf_counter()
             if warmup:
-                run = functools.partial(self._run_warmup, warmup)
-                warm_up(model, warmup, max_batch_seconds, run, self._on_engine_thread)
+                warm_up(model, processor, warmup, max_batch_seconds, self._run_warmup, self._on_engine_thread)
                 self._on_engine_thread(functools.partial(decide_padding, model, warmup))
                 for decision in model.decisions:
                     _log.info("%s", decision)
@@ -228,12 +227,12 @@ class Engine:
     def _model(self) -> Model | None:
         return self._executor.model
 
-    def _run_warmup(self, warmup: ResolvedRequest, batch_size: int, outputs: int | None) -> None:
+    def _run_warmup(self, warmup: ResolvedRequest, batch_size: int, outputs: int | None) -> Result | None:
         if batch_size > (builder := self._executor.batch_builder).max_batch_size:
-            return
+            return None
         request = warmup.request.but(num_outputs_per_prompt=outputs) if outputs else warmup.request
         with builder.forcing_size(batch_size):
-            self.submit_call(replace(warmup, request=request)).result()
+            return self.submit_call(replace(warmup, request=request)).result()
 
     def _awake_model(self) -> Model:
         if (model := self._model) is None:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from PIL import Image
 
 from impasto.engine.processor import RequestProcessor
-from impasto.errors import ImpastoWarning, RequestError
+from impasto.errors import GenerationError, ImpastoWarning, RequestError
 from impasto.models.lora.registry import loras_by_stage
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.request import ACCELERATOR_FIELDS
+from impasto.result import Result
 
 _log = logging.getLogger(__name__)
 # If the warm-up request gives one of these alternatives, the field needs no default.
@@ -23,6 +24,9 @@ _ALTERNATIVES = {
     "num_inference_steps": ("sigmas", "timesteps"),
     "speedup": ACCELERATOR_FIELDS,
 }
+_SIDE_STEP = 64  # nearly every model takes a multiple of this
+
+WarmupRun = Callable[[ResolvedRequest, int, int | None], Result | None]  # takes a batch size and a number of outputs
 
 
 def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
@@ -52,36 +56,59 @@ def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
 
 def warm_up(
     model: Model,
+    processor: RequestProcessor,
     warmup: ResolvedRequest,
     max_batch_seconds: float,
-    run: Callable[[int, int | None], None],
+    run: WarmupRun,
     on_engine_thread: Callable[[Callable[[], bool]], bool],
 ) -> None:
     """Run the warm-up request alone and in batches, since those are compiled separately.
 
-    `run` takes a batch size and a number of outputs. In the speed mode, what an earlier start stored is loaded first.
+    In the speed mode, what an earlier start stored is loaded first.
     """
     if autotuner := model.autotuner:
         is_restored = on_engine_thread(functools.partial(_restore, model, warmup))
         # Short calls are run all the same: a first request would feel the batches' trials and the CUDA graphs' capture.
         if not is_restored or autotuner.has_short_calls:
-            run(1, None)
+            result = run(warmup, 1, None)
             if 2 * autotuner.longest_call <= max_batch_seconds:
-                run(2, None)  # a step's two CFG calls
+                run(warmup, 2, None)  # a step's two CFG calls
                 autotuner.limit_shapes()
-                run(3, 3)
+                run(warmup, 3, 3)
+            elif result and not model.options.warmup_request:
+                autotuner.limit_shapes()
+                _run_smaller_batches(processor, warmup, result, max_batch_seconds / (2 * autotuner.longest_call), run)
         if not is_restored:
             autotuner.save(_cache_key(warmup))
     else:
-        run(1, None)
+        run(warmup, 1, None)
         if model.options.enable_torch_compile:
-            run(2, 2)
+            run(warmup, 2, 2)
     if model.compiler:
         model.compiler.end_warm_up()
     for result in model.autotuner.results if model.autotuner else ():
         _log.info("%s", result)
         for name, fault in result.failures.items():
             warnings.warn(f"performance_mode: no {name} for the {result.label}: {fault}", ImpastoWarning, 4)
+
+
+def _run_smaller_batches(
+    processor: RequestProcessor, warmup: ResolvedRequest, result: Result, max_share: float, run: WarmupRun
+) -> None:
+    """Run batches at a quarter of the result's sides, if that has at most `max_share` of its pixels.
+
+    The model's default size is too slow to batch, but nothing says that requests will have it. Smaller ones would
+    otherwise wait for their batches to be compiled.
+    """
+    if not ((height := result.request.height) and (width := result.request.width)):
+        return
+    new_height, new_width = (max(1, side // 4 // _SIDE_STEP) * _SIDE_STEP for side in (height, width))
+    if new_height * new_width > max_share * height * width:
+        return
+    try:
+        run(processor.admit(warmup.asked.given() | {"height": new_height, "width": new_width}), 3, 3)
+    except (RequestError, GenerationError) as error:  # the user did not ask for this size
+        _log.info("batches are compiled when they first occur, as the warm-up failed at a smaller size: %s", error)
 
 
 def _restore(model: Model, warmup: ResolvedRequest) -> bool:

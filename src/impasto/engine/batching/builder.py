@@ -38,8 +38,10 @@ class BatchBuilder:
     def forcing_size(self, size: int) -> Iterator[None]:
         """Build batches of this size whether or not they are faster, so that the warm-up compiles them."""
         self._forced_size = size
-        yield
-        self._forced_size = 0
+        try:
+            yield
+        finally:
+            self._forced_size = 0
 
     def build(self, first: DenoiserCall, candidates: Iterable[DenoiserCall]) -> list[DenoiserCall]:
         """Return `first`, and as many of the candidates as can and should run with it."""
