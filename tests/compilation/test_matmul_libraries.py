@@ -18,8 +18,8 @@ LAYERS = {
 @pytest.mark.parametrize(
     ("kind", "dtype", "call"),
     [
-        ("linear", torch.float32, "_linear_pointwise"),
-        ("no bias", torch.float32, "_linear_pointwise"),
+        ("linear", torch.float32, "onednn_linear"),
+        ("no bias", torch.float32, "onednn_linear"),
         ("linear", torch.bfloat16, ".float()"),
         ("convolution", torch.bfloat16, ".float()"),
     ],
@@ -35,3 +35,14 @@ def test_another_library_is_used_only_if_it_is_clearly_faster(kind, dtype, call,
         found = torch.compile(lambda x: layer(x), dynamic=True, backend=compiler.backend)(input)
         torch.testing.assert_close(found, layer(input), rtol=0, atol=1e-5 if dtype == torch.float32 else 2e-2)
     assert (call in codes[0]) == is_rewritten
+
+
+@pytest.mark.long
+def test_inductor_compiles_the_other_library(monkeypatch):
+    torch.compiler.reset()
+    assume_gain(monkeypatch, 2)
+    autotune.kernel_results(reset=True)
+    layer, input = torch.nn.Linear(512, 256), torch.randn(2, 5, 512)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer, backend=compiler.backend)(input), layer(input))
+    assert [result.chosen for result in autotune.kernel_results().values()] == ["oneDNN"]

@@ -14,7 +14,8 @@ STOCK, INT8 = "stock", "int8"
 Convolution = torch.nn.Conv2d | torch.nn.Conv3d
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_AUTOTUNED_SIZE = {4: (32, 32), 5: (4, 16, 16)}
+_SIDE_TIMES_CHANNELS = 2**14  # of the input that is timed: networks halve their channels as they double the side
+_MIN_SIDE, _MAX_SIDE = 16, 128
 
 
 def quantize_convolution(layer: Any) -> None:
@@ -35,11 +36,13 @@ def quantize_convolution(layer: Any) -> None:
 def autotune_convolution(layer: Convolution) -> AutotuneResult:
     """Choose between STOCK and INT8 for convolutions like this one."""
     weight, geometry = layer.weight, (layer.stride, layer.padding, layer.dilation)
+    side = min(max(_SIDE_TIMES_CHANNELS // layer.out_channels, _MIN_SIDE), _MAX_SIDE)
+    size = (side, side) if weight.ndim == 4 else (4, side // 2, side // 2)
 
     def candidates() -> Candidates:
         # Uniform values, at which a kernel whose 16-bit sums saturate gives a wrong result.
         generator = torch.Generator().manual_seed(0)
-        input = torch.empty(1, layer.in_channels, *_AUTOTUNED_SIZE[weight.ndim]).uniform_(-1, 1, generator=generator)
+        input = torch.empty(1, layer.in_channels, *size).uniform_(-1, 1, generator=generator)
         input = input.to(weight.dtype, memory_format=_CHANNELS_LAST[weight.ndim])
         kind: Any = torch.nn.Conv2d if weight.ndim == 4 else torch.nn.Conv3d
         stock, quantized = (

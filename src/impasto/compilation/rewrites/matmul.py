@@ -51,13 +51,20 @@ def _kernels(function: Any, dtype: torch.dtype) -> dict[str, Callable[..., Tenso
     def through_float32(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: object) -> Any:
         return function(input.float(), weight.float(), None if bias is None else bias.float(), *settings).to(dtype)
 
-    def by_onednn(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
-
     if dtype.itemsize == 2:
         return {STOCK: function, FLOAT32: through_float32}
     has_choice = function is linear and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    return {STOCK: function, ONEDNN: by_onednn} if has_choice else {STOCK: function}
+    return {STOCK: function, ONEDNN: torch.ops.impasto.onednn_linear.default} if has_choice else {STOCK: function}
+
+
+@torch.library.custom_op("impasto::onednn_linear", mutates_args=(), device_types="cpu")
+def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An operator of our own, as Inductor takes torch's only with a weight that is frozen into the graph."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(input.contiguous(), weight.contiguous(), bias, "none", [], "")
+    return output
+
+
+_onednn_linear.register_fake(lambda input, weight, bias: input.new_empty(*input.shape[:-1], weight.shape[0]))
 
 
 def _timed_shape(input: Tensor, is_linear: bool) -> tuple[int, ...]:
