@@ -122,6 +122,9 @@ class Request(Schema):
     max_sequence_length: Int | None = FieldSpec("sampling", ALL, warmup=True).field(
         "prompt length in tokens", ge=1, le=16384
     )
+    use_tiny_decoder: bool | None = FieldSpec("sampling", VISUAL, engine=True, warmup=True).field(
+        "decode with the model's --tiny-decoder: faster, and less detailed"
+    )
     seed: Int | None = FieldSpec("input", ALL, engine=True).field(
         "output i uses seed + i (default: random)", ge=0, le=MAX_SEED
     )

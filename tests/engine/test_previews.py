@@ -1,5 +1,7 @@
 """Images of a run that is under way."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from impasto import Preview, RequestError
 from impasto.models.memory.tiling import tilings
 
 import tiny
-from helpers import CIFAR, QUICK, arrays, psnr, same
+from helpers import CIFAR, QUICK, ROOT, arrays, psnr, same
 from loading import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -48,6 +50,47 @@ def test_each_output_of_any_family_has_its_own(family, engine):
     assert sorted(preview.output for preview in previews) == [0, 1]
     for preview in previews:
         assert np.argmax([psnr(preview.image, final) for final in finals]) == preview.output
+
+
+@contextmanager
+def counting_frames(engine):
+    """Yield a list of the number of latent frames in each of the VAE's decodes."""
+    vae, counts = engine._model.pipeline.vae, []
+    stock = vae._decode
+    vae._decode = lambda latents, *args, **kwargs: counts.append(latents.shape[2]) or stock(latents, *args, **kwargs)
+    yield counts
+    del vae._decode
+
+
+def test_a_videos_preview_decodes_little_and_shows_its_middle():
+    request = dict(prompt="a red circle moving left on grass", seed=1, height=32, width=32, num_frames=17)
+    with load(ROOT / "benchmarks/clips-wan") as engine, counting_frames(engine) as counts:
+        result, previews = previewed(engine, 3, **request, num_inference_steps=8, max_sequence_length=8)
+    scores = [psnr(previews[-1].image, frame) for frame in result.frames[0]]
+    assert counts == [2, 2, 2, 5] and abs(np.argmax(scores) - 8) <= 1 and scores[8] > 25
+
+
+@pytest.mark.parametrize(
+    ("family", "frames", "expected"),
+    [
+        ("ltx2", 25, [2, 4]),
+        ("hunyuanvideo15", 13, [2, 4]),
+        pytest.param("minimax-h3", 124, [7, 37], marks=pytest.mark.long),
+    ],
+)
+def test_other_video_vaes_decode_little(family, frames, expected, engine):
+    with counting_frames(engine(family)) as counts:
+        _, (preview,) = previewed(engine(family), 1, diffusers_kwargs=tiny.ALL_CALLS[family] | dict(num_frames=frames))
+    assert counts == expected and preview.image.size[0] == tiny.ALL_CALLS[family]["width"]
+
+
+def test_a_pipeline_that_trims_its_video_gets_all_of_it(engine, monkeypatch):
+    processor = engine("wan21")._model.pipeline.video_processor
+    stock = processor.postprocess_video
+    monkeypatch.setattr(processor, "postprocess_video", lambda video, **options: stock(video[:, :, 4:], **options))
+    with counting_frames(engine("wan21")) as counts:
+        result, previews = previewed(engine("wan21"), 2, diffusers_kwargs=tiny.CALLS["wan21"] | dict(num_frames=13))
+    assert len(previews) == 2 and counts == [2, 4, 4, 4] and not any("previews" in text for text in result.warnings)
 
 
 def test_they_repeat_no_writing_and_no_callback(engine):

@@ -35,6 +35,8 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         with Engine(processor) as engine:
             if call.warnings:
                 screen.warn(*call.warnings)
+            if model.tiny_decoder and call.request.use_tiny_decoder is None:
+                screen.warn("tiny_decoder: it decodes an output only with --use-tiny-decoder")
             started = time.perf_counter()
             for result in _results(engine, call, screen):
                 duration = (time.perf_counter() - started) * 1000

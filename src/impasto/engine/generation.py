@@ -49,6 +49,7 @@ class Generation:
         self._running: dict[int, tuple[int, int | None]] = {}  # by output: its finished and its expected steps
         self._warnings = list(self.resolved.warnings)
         self._finished = self._steps = 0
+        self._previews_one_frame = self.resolved.signature.kind in ("video", "video with sound")
         self._start: tuple[float, dict[str, float]] | None = None  # the time, and the memory in use
         tasks = [functools.partial(self._generate, number) for number in range(len(self._requests))]
         return ParallelWork(tasks, self._gather, can_restart=not self.recordings)
@@ -83,12 +84,21 @@ class Generation:
 
     def _preview(self, number: int, index: int, latents: PreviewLatents) -> Work[None]:
         try:
-            media = yield from Run(self.model, self.resolved, self._requests[number], decode_only=latents).work()
+            media = yield from self._decode_preview(self._requests[number], latents)
         except GenerationError as error:
             self._warnings.append(f"previews: one was left out, as {error}")
             return
         if images := media.images or [Image.fromarray(clip[len(clip) // 2]) for clip in media.frames]:
             self._job.report(Preview(number, index, images[0]))
+
+    def _decode_preview(self, request: Request, latents: PreviewLatents) -> Work[Media]:
+        run = functools.partial(Run, self.model, self.resolved, request, decode_only=latents)
+        if self._previews_one_frame:
+            try:
+                return (yield from run(one_frame=True).work())
+            except GenerationError:  # a pipeline that trims or continues the decoded video needs all of it
+                self._previews_one_frame = False
+        return (yield from run().work())
 
     def _gather(self, outputs: list[_Output]) -> Result:
         assert self._start is not None
@@ -98,6 +108,7 @@ class Generation:
         resolved = self.resolved.request.but(**outputs[-1].actual_size)
         metrics = {"request_id": job.id, "total_duration_ms": (time.perf_counter() - started) * 1000}
         metrics["memory_snapshots"] = {"before_forward": memory, "after_forward": memory_mb(self.model.device)}
+        record = {key: v for key, v in self.model.record.items() if key != "tiny_decoder" or resolved.use_tiny_decoder}
         return Result(
             images=[image for made in media for image in made.images],
             frames=[clip for made in media for clip in made.frames],
@@ -108,7 +119,7 @@ class Generation:
             sample_rate=media[-1].sample_rate,
             request=resolved,
             requests=[output.request for output in outputs for _ in range(len(output.media))],
-            model=self.model.record,
+            model=record,
             metrics=metrics | totals([output.metrics for output in outputs], self.model.checkpoint.options.ranks),
             warnings=job.warnings,
             defaults=dict(self.resolved.sources),

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from tiny_decoders import taesd, write
 
 from impasto import Engine, GenerationError, Graph, RequestError
 from impasto.engine.engine import open_model
@@ -61,6 +62,14 @@ def test_the_output_matches_stock_diffusers(graph, folder):
     assert same(result["images"], stock(stock_pipeline(folder("demo")), **request))
     assert result["seeds"] == [1] and result["metrics"]["denoiser_calls_computed"] == 6
     assert len({*pids(graph).values(), os.getpid()}) == 4
+
+
+def test_a_tiny_decoder_decodes_only_when_asked(tmp_path):
+    file = str(write(taesd(8, width=8, levels=2), tmp_path / "decoder.pth"))
+    with load("demo", tiny_decoder=file) as engine:
+        for request in (QUICK, QUICK | dict(use_tiny_decoder=True)):
+            images = through_stages("demo", request, tiny_decoder=file)["images"]
+            assert close(list(map(np.asarray, images)), arrays(engine.generate(**request)))
 
 
 def test_images_plans_and_batches(graph, demo):

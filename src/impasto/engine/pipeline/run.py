@@ -19,6 +19,7 @@ from impasto.engine.batching.speculative_cfg import SpeculativeCFG
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.job_state import Work
 from impasto.engine.metrics import RunMetrics, count_tokens
+from impasto.engine.pipeline.decoding import RunDecoder
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, pausable
 from impasto.engine.pipeline.preview import PreviewDecoder, PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks, ProxyFactory
@@ -33,6 +34,7 @@ from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.transforms.decode_hook import decode_hook
 from impasto.models.transforms.speed import autotuned
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
@@ -59,10 +61,12 @@ class Run:
         *,
         previews: int = 0,
         decode_only: PreviewLatents | None = None,
+        one_frame: bool = False,
         recording: Recording | None = None,
     ) -> None:
         """`request` is one of `resolved.request.outputs()`. `previews` is how many times to pause for a preview.
 
+        With `one_frame`, only a video's middle frame is decoded.
         With a `recording`, the run does one process's part of the pipeline, and gives no media unless that is the last.
         """
         assert request.seed is not None
@@ -79,6 +83,8 @@ class Run:
         speculates = model.autotuner and options.batching_max_size > 1 and not self._distributed
         self._speculation = SpeculativeCFG() if speculates else None
         self._preview, self._recording = decode_only, recording
+        is_tiny = model.tiny_decoder is not None and bool(decode_only or request.use_tiny_decoder)
+        self._decoder = RunDecoder(model, is_tiny, one_frame) if is_tiny or one_frame else None
         self._generations: list[object] = []
         if recording and recording.part == "decode":
             decode_only = PreviewLatents({latent.shape: latent.to(model.device) for latent in recording.latents}, {})
@@ -167,6 +173,7 @@ class Run:
     def _run_pipeline(self) -> Media:
         self.metrics.begin_run()
         current_recording.set(self._recording)
+        decode_hook.set(self._decoder)
         pipeline = self._model.pipeline_as(self._resolved.signature.pipeline_class)
         factory = ProxyFactory(self._model, self._hooks, self._generator)
         with (
@@ -196,7 +203,11 @@ class Run:
         else:
             output = in_two_stages(proxy, upsampler, arguments, defaults, self._torch_state.begin_second_stage)
         self._check_finite()
-        return read_latents(output) if arguments.get("output_type") == "latent" else read_output(output, proxy)
+        if arguments.get("output_type") == "latent":
+            return read_latents(output)
+        if self._request.use_tiny_decoder and self._decoder and not self._decoder.was_called:
+            raise GenerationError(f"use_tiny_decoder: {resolved.signature.name} does not decode with its VAE; drop it")
+        return read_output(output, proxy)
 
     def _check_finite(self) -> None:
         """Check the last latent, as the pipeline may hide NaN in its output by clipping or rounding."""

@@ -31,6 +31,14 @@ def check_strength(draft: Draft) -> None:
         raise RequestError("has no effect without an image; add image_path or drop it", "strength")
 
 
+def check_tiny_decoder(draft: Draft) -> None:
+    """Refuse `use_tiny_decoder` if there is no such decoder, or nothing to decode."""
+    if draft.values.get("use_tiny_decoder") and not draft.checkpoint.options.tiny_decoder:
+        raise RequestError("needs a model that was loaded with tiny_decoder; load one, or drop it", "use_tiny_decoder")
+    if draft.values.get("use_tiny_decoder") and draft.extras.get("output_type") == "latent":
+        raise RequestError("has no effect on latents, which are not decoded; drop it", "use_tiny_decoder")
+
+
 def require_denoiser(draft: Draft) -> None:
     """Refuse a request that needs the one of a model's two denoisers that was not loaded."""
     kind, needed = ("with", "transformer_ref") if "references" in draft.extras else ("without", "transformer")

@@ -45,6 +45,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     check_extras(draft)
     checks.refuse_unused(draft)
     checks.check_strength(draft)
+    checks.check_tiny_decoder(draft)
     checks.require_denoiser(draft)
     asked = dict(values)
     filled = _Defaults(draft)
@@ -91,6 +92,7 @@ def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any
     with_image = replace(draft, signature=signature.for_inputs(not checkpoint.family.text_only, False))
     check_extras(draft if extras.keys() <= signature.defaults.keys() else with_image)
     checks.check_family_rules(draft)
+    checks.check_tiny_decoder(draft)
     checks.refuse_unused(replace(draft, values={f: v for f, v in values.items() if not with_image.takes(f)}))
     choose_scheduler(values, signature, checkpoint)
     checks.check_guidance(values, _implicit_defaults(draft) | dict(checkpoint.defaults) | values, extras, signature)
@@ -179,6 +181,8 @@ class _Defaults:
 
     def _applies(self, field: str) -> bool:
         if field == "strength" and "image_path" not in self._values:
+            return False
+        if field == "use_tiny_decoder" and self._extras.get("output_type") == "latent":
             return False
         sets_shift = self._values.get("scheduler_config", {}).keys() & SHIFT_SETTINGS or "timesteps" in self._extras
         if field == "flow_shift" and sets_shift:

@@ -11,7 +11,10 @@ from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.protocol import Data, JobSpec
 from impasto.utils.schema import listed
 
-_MODEL_FILES = ("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path", "accelerator_path")
+_MODEL_FILES = (
+    *("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path"),
+    *("tiny_decoder", "accelerator_path"),
+)
 _FILES = (*_MODEL_FILES, "lora_path", "lora_weight_name", "cache_plan")
 # For a request field that no route takes directly, the body field through which a client sets it.
 _CLIENT_NAMES = {name: spec.http_names[0] for name, spec in FIELDS.items() if not spec.routes}
