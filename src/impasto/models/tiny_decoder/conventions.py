@@ -21,7 +21,7 @@ CONVENTIONS = (
     Convention("lighttaehy", negative_slope=0.2),
     Convention("lighttaew2_1", normalized=False, vae_constant=-0.7571),
     Convention("lighttae", normalized=False),
-    Convention("taecvx", normalized=False, trims_even=False),
+    Convention("taecvx", normalized=False, trims_even=False, vae_constant=1.15258426),
     Convention("taew2_1", vae_constant=-0.7571),
     Convention("taehv(?!1)", vae_constant=0.476986),
     Convention("taef1", vae_constant=0.3611),
