@@ -15,7 +15,7 @@ from impasto.options import OFFLOAD_FIELDS, ModelOptions
 from impasto.request import Request
 
 import tiny
-from helpers import PROMPT, STANDARD_CALL, close, error_line, psnr, same, stock, stock_pipeline
+from helpers import PROMPT, STANDARD_CALL, close, error_line, psnr, same, stock, stock_pipeline, watching
 from loading import own_pipeline, write_lora
 
 # torch.compile kills its process, as the kernel does to one that takes all of the host's memory.
@@ -115,6 +115,14 @@ def test_the_stages_of_stock_end_where_the_denoiser_starts_and_stops(monkeypatch
         module.register_forward_pre_hook(lambda *_, seconds=seconds: clock.append(clock[-1] + seconds))
     monkeypatch.setattr("time.perf_counter", lambda: clock[-1])
     assert runner.run({"seed": 0}, None).seconds == dict(encode=2, denoise=40, decode=100, whole=142)
+
+
+def test_a_request_that_overlaps_a_compilation_is_timed_again(monkeypatch):
+    runner, pending = loaded("plain", model_path="demo", num_inference_steps=1), [0, 0, 1, 1]
+    with runner._model as engine, watching(engine) as calls:
+        monkeypatch.setattr(engine, "stats", lambda: {"compiling": pending.pop() if pending else 0})
+        assert runner.run({"seed": 0}, None).discarded_seconds > 0 and len(calls) == 3 * 2
+        assert runner.run({"seed": 0}, None).discarded_seconds == 0 and len(calls) == 4 * 2
 
 
 @pytest.mark.long

@@ -121,6 +121,7 @@ class Comparison:
                         continue
                     with self._recording_failure(each, worker):
                         each.rounds.append(worker.ask(Run(changes, os.fsencode(self._file(each, number))), Round))
+                        each.warmup += each.rounds[-1].discarded_seconds
                         seconds = each.rounds[-1].seconds["whole"]
                         self._say(f"{each.contender.name}: round {number + 1} took {seconds:.3f} s")
 
@@ -130,7 +131,8 @@ class Comparison:
         loaded = worker.ask(Load(contender.name, json.dumps(contender.options), each.offload), Loaded)
         count = self._options.warmup_requests or len({changes["prompt"] for changes in self._changes})
         rounds = [worker.ask(Run(changes, None), Round) for changes in islice(cycle(self._changes), count)]
-        each.load, each.warmup = loaded.load, loaded.warmup + sum(one.seconds["whole"] for one in rounds)
+        each.load = loaded.load
+        each.warmup = loaded.warmup + sum(one.discarded_seconds + one.seconds["whole"] for one in rounds)
 
     @contextmanager
     def _recording_failure(self, each: Measurement, worker: _Worker) -> Iterator[None]:

@@ -52,6 +52,7 @@ class Round(ipc.Message):
     warnings: list[str]
     sampling: dict[str, Any]  # with defaults filled in
     machine: list[str]
+    discarded_seconds: float = 0  # spent before the timed request, on compiling in the background
 
 
 ToWorker = Admit | Load | Run

@@ -75,7 +75,25 @@ class Runner:
         return Loaded(time.perf_counter() - started - warmup, warmup)
 
     def run(self, changes: Mapping[str, object], file: str | None) -> Round:
-        """Time the request with another prompt and seed, and save its outputs' arrays in `file`."""
+        """Time the request with another prompt and seed, and save its outputs' arrays in `file`.
+
+        A request that sets off a compilation in the background is timed again once that is in use.
+        """
+        started = time.perf_counter()
+        measured = self._run_once(changes, file)
+        while self._is_compiling():
+            while self._is_compiling():
+                time.sleep(0.1)
+            self._run_once(changes, None)  # loads the new graph, and checks it against stock
+            discarded = time.perf_counter() - started
+            measured = self._run_once(changes, file)
+            measured.discarded_seconds = discarded
+        return measured
+
+    def _is_compiling(self) -> bool:
+        return isinstance(self._model, Engine) and self._model.stats()["compiling"] > 0
+
+    def _run_once(self, changes: Mapping[str, object], file: str | None) -> Round:
         given = {name: value for name, value in changes.items() if value is not None}
         resolved, started = self._processor.admit(self._request | given), time.perf_counter()
         media: Media | Result
