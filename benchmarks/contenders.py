@@ -33,7 +33,7 @@ def stock(model, device, cache=None, compiled=False):
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(model, dtype=torch.float32).to(device)
     pipe.set_progress_bar_config(disable=True)
-    if compiled:
+    if compiled and not cache:
         (pipe.components.get("transformer") or pipe.unet).compile()
     if cache:
         import cache_dit
@@ -44,6 +44,8 @@ def stock(model, device, cache=None, compiled=False):
             cache_config=cache_dit.DBCacheConfig(enable_separate_cfg=True, **cache),
             calibrator_config=cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=order) if order else None,
         )
+        if compiled:  # the cache's decisions lie between the blocks
+            pipe.transformer.compile_repeated_blocks()
 
     def run(seed, **call):
         """A list of seeds, with a list of prompts, makes a batch."""

@@ -1,6 +1,8 @@
 """Compares tuned plans and the block cache with stock diffusers, fewer steps and cache-dit, in speed and fidelity.
 
-    python benchmarks/plans.py {scenes,clips,cifar,cifar-ddim} [--plans DIR] [--samples N] [--timed N] [--device cpu]
+    python benchmarks/plans.py {scenes,compiled,clips,cifar,cifar-ddim} [--plans DIR] [--samples N] [--timed N]
+
+The case `compiled` is scenes-flux with every method compiled, and the other cases compile nothing.
 
 Plans come from `impasto tune`. They are then scored on prompts and seeds that the tuning never saw, against stock
 diffusers' outputs. In the timed samples the contenders take turns, so that a slow spell of the machine hits them all.
@@ -91,7 +93,7 @@ class Case:
     speedups: list
     tune_flags: list = field(default_factory=list)
     baselines: dict = field(default_factory=dict)
-    speed_mode: bool = False
+    compiled: bool = False
 
     def sample(self, number):
         """Return the call for a sample's index, or for a slice of indexes."""
@@ -100,9 +102,10 @@ class Case:
 
 
 def case_named(name, samples, folder):
-    if name == "scenes":
-        prompts = unseen_prompts(samples or 64)
-        return Case(SCENES, STANDARD_CALL, prompts, [5, 6, 7], [f"--prompt-path={PROMPTS}"], CACHE_DIT, speed_mode=True)
+    if name in ("scenes", "compiled"):
+        prompts, compiled = unseen_prompts(samples or 64), name == "compiled"
+        speedups = [6] if compiled else [5, 6, 7]
+        return Case(SCENES, STANDARD_CALL, prompts, speedups, [f"--prompt-path={PROMPTS}"], CACHE_DIT, compiled)
     if name == "clips":
         tuned_on, unseen = clip_prompts()[:24], clip_prompts()[24:]
         return Case(CLIPS, CLIPS_CALL, unseen[: samples or 32], [5, 7], ["--prompt", *tuned_on], CACHE_DIT)
@@ -136,21 +139,28 @@ class Method:
 
 
 def methods_of(case):
-    speed_mode = dict(performance_mode="speed", warmup_request=case.call | dict(num_inference_steps=2))
-    if case.speed_mode:
-        yield Method("speed mode, nothing skipped", "speed mode", impasto, speed_mode)
     for speedup in case.speedups:
         fewer, asked = round(case.call["num_inference_steps"] / speedup), dict(speedup=speedup)
         tuned, planned = f"`tune --speedup {speedup}`", asked | dict(cache_plan=None)  # the file comes later
         yield Method(tuned, "tuned plan", impasto, None, planned)
-        if case.speed_mode:
-            yield Method(f"{tuned}, speed mode", "tuned plan, speed mode", impasto, speed_mode, planned)
         yield Method(f"`--speedup {speedup}`, no fitting", "no fitting", impasto, None, asked)
         yield Method(f"simply {fewer} steps", "fewer steps", stock, None, dict(num_inference_steps=fewer))
     for name, settings in case.baselines.items():
         yield Method(f"cache-dit, {name}", "cache-dit", stock, settings)
         config = settings | dict(enable_taylorseer="taylorseer_order" in settings)
         yield Method(f"Impasto's block cache, {name}", "block cache", impasto, None, dict(cache_config=config))
+
+
+def compiled_methods_of(case):
+    speed_mode = dict(performance_mode="speed", warmup_request=case.call | dict(num_inference_steps=2))
+    compiled, (speedup,) = functools.partial(stock, compiled=True), case.speedups
+    planned, best = dict(speedup=speedup, cache_plan=None), "TaylorSeer 2, 4 cached in a row"
+    yield Method("stock, compiled whole", "compiled", compiled)
+    yield Method(f"cache-dit, {best}, blocks compiled", "cache-dit", compiled, case.baselines[best])
+    yield Method("simply 10 steps, compiled whole", "compiled", compiled, None, dict(num_inference_steps=10))
+    yield Method("speed mode, nothing skipped", "speed mode", impasto, speed_mode)
+    yield Method("speed mode, `--speedup 5`", "speed mode", impasto, speed_mode, dict(speedup=5))
+    yield Method(f"speed mode, `tune --speedup {speedup}`", "speed mode", impasto, speed_mode, planned)
 
 
 class Runner:
@@ -170,7 +180,8 @@ class Runner:
         return self._contenders[key](**self.case.sample(number) | method.options)
 
     def batch(self, method, part):
-        if method.family == "cache-dit":  # it decides for a batch as a whole
+        # cache-dit decides for a batch as a whole, and a compiled model would compile again for a batch.
+        if method.family in ("cache-dit", "compiled", "speed mode"):
             return [self.run(method, number)["pixels"] for number in range(len(self.case.prompts))[part]]
         return self.run(method, part)["pixels"]
 
@@ -257,7 +268,7 @@ def show(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["scenes", "clips", "cifar", "cifar-ddim"])
+    parser.add_argument("case", choices=["scenes", "compiled", "clips", "cifar", "cifar-ddim"])
     parser.add_argument("--plans", type=Path, metavar="DIR", help="default: a temporary folder")
     parser.add_argument("--samples", type=int, help="to score; default: 64 for scenes, 32 for clips, 24 for CIFAR")
     parser.add_argument("--timed", type=int, default=8, help="how many of them to time (default: 8)")
@@ -268,7 +279,8 @@ def main():
         folder = (args.plans or Path(scratch)) / args.case
         folder.mkdir(parents=True, exist_ok=True)
         case = case_named(args.case, args.samples, folder)
-        methods = [method for method in methods_of(case) if not any(text in method.name for text in args.without)]
+        methods = compiled_methods_of(case) if case.compiled else methods_of(case)
+        methods = [method for method in methods if not any(text in method.name for text in args.without)]
         results = compare(case, methods, min(args.timed, len(case.prompts)), args.device, folder)
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     show(results)

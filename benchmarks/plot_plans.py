@@ -17,7 +17,6 @@ TITLES = {
 }
 STYLES = {
     "tuned plan": dict(color="#c2410c", marker="o"),
-    "tuned plan, speed mode": dict(color="#7e22ce", marker="D"),
     "no fitting": dict(color="#2563eb", marker="^"),
     "block cache": dict(color="#15803d", marker="s", linestyle="none", fillstyle="none", markersize=9),
     "cache-dit": dict(color="black", marker="x", linestyle="none"),
