@@ -14,9 +14,10 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import torch
 from PIL import Image
+from tiny_decoders import taesd
 
 import original_names
-from helpers import QUICK, STANDARD_CALL, same, stock
+from helpers import GENERATE, QUICK, STANDARD_CALL, same, stock
 from loading import own_pipeline
 from weight_files import write
 
@@ -101,3 +102,15 @@ def test_replaced_components_are_not_downloaded_and_a_variant_is_found(folder, t
         "vae/diffusion_pytorch_model.fp16.safetensors",
     ]
     assert same([Image.open(tmp_path / "x.png")], stock(pipe, **call))
+
+
+def test_of_a_tiny_decoders_repository_only_its_own_file_is_downloaded(tmp_path):
+    (files := tmp_path / "files").mkdir()
+    write(files / "small.safetensors", taesd(8, width=8, levels=2))
+    write(files / "large.safetensors", {"x": torch.zeros(1)})
+    with hub({"someone/small": files}) as (address, downloaded):
+        settings = dict(HF_ENDPOINT=address, HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path / "hub"))
+        command = [sys.executable, "-m", "impasto", *map(str, GENERATE), "--prompt=a", "--use-tiny-decoder"]
+        command += ["--tiny-decoder", "someone/small"]
+        subprocess.run(command, env=os.environ | settings | {"HF_HUB_OFFLINE": "0"}, cwd=tmp_path, check=True)
+    assert downloaded == ["small.safetensors"]

@@ -4,6 +4,7 @@ import diffusers
 import pytest
 import safetensors.torch
 import torch
+from tiny_decoders import taesd
 
 from impasto import Engine, ImpastoWarning, RequestError
 from impasto.compilation.int8 import native
@@ -81,6 +82,14 @@ def test_a_trained_vae_decodes_in_int8(name, last_is_fastest):
         assert {entry["chosen"] for entry in choices(engine, "convolution")} == {"int8"}
     assert 50 < psnr(arrays(result), stock(own_pipeline(path), **call)) < 100
     assert result.model["int8_convolutions"] == "vae"
+
+
+@needs_vnni
+def test_a_tiny_decoder_runs_in_int8_too(last_is_fastest, tmp_path):
+    torch.save(taesd(8, width=32, levels=2), tmp_path / "decoder.pth")
+    options = dict(tiny_decoder=tmp_path / "decoder.pth", use_tiny_decoder=True)
+    with load("demo", int8_convolutions="vae", **options) as engine, load("demo", **options) as exact:
+        assert 35 < psnr(arrays(engine.generate(**QUICK)), arrays(exact.generate(**QUICK))) < 100
 
 
 @needs_vnni

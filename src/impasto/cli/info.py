@@ -80,7 +80,8 @@ def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> 
     yield from table(list(_components(footprint, checkpoint.options)))
     if loras := sum(weights.loras for weights in footprint.weights(checkpoint.options)):
         yield f"The weights include {decimal(loras)} of LoRAs."
-    if unknown := [*footprint.unknown] + ["the upsampler"] * checkpoint.two_stages:
+    extras = {"the upsampler": checkpoint.options.upsampler_path, "the tiny decoder": checkpoint.options.tiny_decoder}
+    if unknown := [*footprint.unknown, *(name for name, path in extras.items() if path)]:
         yield f"Not counted, as they cannot be measured without loading: {', '.join(unknown)}."
     plan = planner.plan(measure=True)
     yield f"{plan.refusal}." if plan.refusal else plan.summary

@@ -38,7 +38,9 @@ class Int8Convolutions(ModelTransform):
 
     def apply(self, model: Model) -> None:
         for role in _ROLES[model.options.int8_convolutions]:
-            for name, module in model.held_in_role(role).items():
+            modules = model.held_in_role(role)
+            modules |= {"tiny decoder": model.tiny_decoder} if role == "VAE" and model.tiny_decoder else {}
+            for name, module in modules.items():
                 faster = [layer for layer in _convolutions(module, role) if autotune_convolution(layer).chosen == INT8]
                 for layer in faster:
                     quantize_convolution(layer)
