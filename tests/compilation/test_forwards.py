@@ -1,6 +1,7 @@
 """Compiled forwards on small modules: the cache of graphs, the check against stock, and compiling in the background."""
 
 import importlib
+import itertools
 import time
 import uuid
 from collections import Counter
@@ -14,6 +15,8 @@ from impasto.compilation import background, compiler, forwards
 from impasto.compilation.autotune import Tolerance, timed, untimed
 from impasto.compilation.example import Example, Modes
 from impasto.compilation.forwards import CompileError, Compiler
+from impasto.models.lora.layers import Change, attach
+from impasto.models.lora.updates import Dense
 
 from loading import counting_build
 
@@ -123,6 +126,17 @@ def test_a_stored_graph_is_not_used_after_a_change(change, code, start, counts):
         assert runs_compiled(start(module)[0], counts, x)
         assert runs_compiled(start(module)[0], counts, x)
     assert counts["built"] == 2
+
+
+def test_layers_with_loras_on_any_parameter_are_stored_and_sent_to_a_child(start, counts):
+    module, x, scales = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4)), torch.randn(3, 4), {}
+    for layer, name in itertools.product(module, ("weight", "bias")):
+        attach(layer, name, "lora", Change(Dense(torch.randn_like(getattr(layer, name)))), scales)
+    for _ in range(2):
+        assert runs_compiled(start(module)[0], counts, x) and counts["built"] == 1
+    scales["lora"] = torch.tensor(0.5)
+    assert runs_compiled(start(module)[0], counts, x) and counts["built"] == 2
+    assert type(Example.loads(Example(module, (x,), {}, True, Modes.current(CPU)).dumps()).module[1]) is type(module[1])
 
 
 def test_the_check_does_not_write_to_an_argument_twice(code, start):

@@ -5,6 +5,7 @@ always chooses the last correct variant, and batching always counts as faster, s
 """
 
 import functools
+import itertools
 import math
 import shutil
 import threading
@@ -20,7 +21,7 @@ from PIL import Image
 
 from impasto import CancelledError, ImpastoError, ImpastoWarning, RequestError
 from impasto.accelerators.forecast.plan import Plan, Score
-from impasto.compilation import autotune, background, compiler, denoiser
+from impasto.compilation import autotune, background, compiler, denoiser, shapes
 from impasto.compilation.cache import cache_folder
 from impasto.engine import warmup
 from impasto.utils.blocks import repeated_blocks
@@ -64,6 +65,7 @@ def graphs(tmp_path_factory):
         patch.setattr(autotune, "_MIN_SPEEDUP", 0)
         patch.setattr(autotune, "_ROUNDS", range(1, 1))
         patch.setattr(denoiser, "_SHORT_CALL", math.inf)
+        patch.setattr(shapes, "_MAX_SLOWDOWN", math.inf)
         assume_large_batches_pay(patch)
         torch.compiler.reset()
         yield counts
@@ -321,6 +323,19 @@ def test_batches_are_compiled_in_the_warm_up_though_the_default_size_is_too_slow
     with load("demo", performance_mode="speed") as engine:
         _, batches = batches_of(engine, **CALL, num_outputs_per_prompt=2)
         assert max(batches) == 4 and engine._model.compiler.misses == 0
+
+
+def test_choices_that_were_timed_on_a_busy_machine_are_not_kept(untraced, monkeypatch, caplog):
+    def are_cached():
+        with load_speed("demo", CALL, batching_max_size=1) as engine:
+            return {entry["cached"] for entry in autotune_results(engine, "transformer")}
+
+    monkeypatch.setattr(shapes, "_MAX_SLOWDOWN", 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(autotune, "_clock", functools.partial(next, itertools.count(step=1000)))
+        assert are_cached() == {False} and "autotuned on a busy machine" in caplog.text
+    monkeypatch.setattr(shapes, "_MAX_SLOWDOWN", math.inf)
+    assert [are_cached(), are_cached()] == [{False}, {True}]
 
 
 def test_a_new_size_is_tuned_in_the_background_once_it_recurs(graphs, folder):

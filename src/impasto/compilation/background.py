@@ -56,7 +56,8 @@ class BackgroundCompiler:
         """Kill the child and the compilers that it has started. Nothing more is compiled."""
         with self._lock:
             self._is_closed = True
-            self._stop_child()
+            if self._process:
+                _kill(self._process)
 
     def _work(self) -> None:
         while True:
@@ -65,8 +66,10 @@ class BackgroundCompiler:
             with self._lock:
                 self._queue.popleft()
                 if not self._queue:
-                    self._stop_child()
-                    return
+                    process, self._process = self._process, None
+                    break
+        if process:
+            _end(process)
 
     def _compile(self, message: CompileMsg) -> CompiledMsg:
         with self._lock:
@@ -82,16 +85,8 @@ class BackgroundCompiler:
             return channel.receive()
         except EOFError:
             with self._lock:
-                self._stop_child()
-            return CompiledMsg(failure=f"the compiling process died ({cause_of(process.wait())})")
-
-    def _stop_child(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            ipc.spawn("background-compiler-exit", _reap, process)
+                self._process = None
+            return CompiledMsg(failure=f"the compiling process died ({cause_of(_end(process))})")
 
 
 def _start_child() -> LocalProcess:
@@ -100,6 +95,13 @@ def _start_child() -> LocalProcess:
     return LocalProcess(_WORKER, None, {"PYTHONPATH": path, "TORCHINDUCTOR_COMPILE_THREADS": "1"})
 
 
-def _reap(process: LocalProcess) -> None:
-    process.wait()
-    process.sock.close()
+def _kill(process: LocalProcess) -> None:
+    process.kill()
+    with suppress(ProcessLookupError, PermissionError):  # the child makes its process group as it starts
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _end(process: LocalProcess) -> int:
+    _kill(process)
+    with process.sock:
+        return process.wait()

@@ -52,6 +52,10 @@ class CacheEntry:
         except (OutputError, OSError) as error:
             _log.info("the next start will tune again: %s", error)
 
+    def remove(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
     def _checksum(self, data: bytes) -> bytes:
         return hashlib.sha256(self.path.name.encode() + data).digest()
 

@@ -41,7 +41,7 @@ class AutotunedDecoder(ShapeTuner):
         if may_tune and self._needs_tuning(shape, next(self._calls)):
             usual, static = (functools.partial(self._run, compiled, args, kwargs) for compiled in (False, True))
             return self._tune_recurring(shape, usual, static, lambda: self._autotune_other(shape, args, kwargs))
-        return self._run(shape in self._compiled_shapes, args, kwargs)
+        return self._watch(shape, lambda: self._run(shape in self._compiled_shapes, args, kwargs))
 
     @property
     def graphs_in_use(self) -> Iterable[Graphs]:

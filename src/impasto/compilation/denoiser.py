@@ -90,7 +90,7 @@ class AutotunedDenoiser(ShapeTuner):
                 return self._tune_recurring(shape, usual, static, tune)
         call = functools.partial(self._run, self._variants.get(shape, self._fallback))
         graph = self._graph_for(shape, state, call, args, kwargs) if self._graphed_shapes else None
-        return (graph or call)(args, kwargs)
+        return self._watch(shape, lambda: (graph or call)(args, kwargs))
 
     @property
     def graphs_in_use(self) -> Iterable[Graphs]:
@@ -180,7 +180,7 @@ class AutotunedDenoiser(ShapeTuner):
         if self._offloaded:
             return False
         blocks = torch.nn.ModuleList(repeated_blocks(self._module))
-        in_blocks, in_all = (sum(weight.numel() for weight in part.parameters()) for part in (blocks, self._module))
+        in_blocks, in_all = _count_weights(blocks), _count_weights(self._module)
         return in_blocks < _MIN_BLOCKS_SHARE * in_all or (self._device.type == "cpu" and seconds < _SHORT_CALL)
 
     def _graph_for(self, shape: Hashable, state: Hashable, call: Call, args: Args, kwargs: Kwargs) -> CudaGraph | None:
@@ -214,3 +214,13 @@ class AutotunedDenoiser(ShapeTuner):
     def _capture(self, call: Call, args: Args, kwargs: Kwargs) -> CudaGraph:
         pool = next((graph.pool for graph in self._graphs.values() if graph), None)
         return CudaGraph(call, functools.partial(self._run, STOCK), args, kwargs, pool)
+
+
+def _count_weights(module: torch.nn.Module) -> int:
+    """Count linear layers by their widths, since a quantized one's parameters are packed."""
+    return sum(
+        layer.in_features * layer.out_features
+        if isinstance(layer, torch.nn.Linear)
+        else sum(weight.numel() for weight in layer.parameters(recurse=False))
+        for layer in module.modules()
+    )

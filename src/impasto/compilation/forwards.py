@@ -113,7 +113,7 @@ class _Form:
     compilations: int = 0
     future: Future[CompiledMsg] | None = None
     unchecked: list[tuple[CompiledGraph, bytes]] = field(default_factory=list)
-    is_traced: bool = False  # it has no storable graph, and runs by plain torch.compile
+    is_traced: bool = False  # it has no graph that can be stored, and runs by plain torch.compile
     failure: str | None = None
 
 
@@ -162,10 +162,10 @@ class Graphs:
             return forward.traced[not compiler.is_warming_up](*args, **kwargs)
         if form.future and form.future.done():
             self._receive(form, form.future.result(), example)
-        if not (form.failure or self._unchecked(form, example)) and compiler.is_warming_up:
-            self._compile_now(form, forward, example)
-        if form.is_traced or self._unchecked(form, example):
-            return self._check(name, forward, example)
+        if found := next((pair for pair in form.unchecked if pair[0].accepts(forward.module, args, kwargs)), None):
+            return self._try_graph(name, found, forward, example)
+        if compiler.is_warming_up and not form.failure:
+            return self._compile_now(name, forward, example)
         if compiler.is_required:
             raise CompileError(form.failure or "it is not compiled yet")
         output = forward.stock(*args, **kwargs)  # first, so that a bad request compiles nothing
@@ -174,25 +174,29 @@ class Graphs:
         compiler.misses += not form.failure
         return output
 
-    def _compile_now(self, form: _Form, forward: CompiledForward, example: Example) -> None:
+    def _compile_now(self, name: str, forward: CompiledForward, example: Example) -> object:
+        form = self._forms[name]
         try:
-            if obstacle := self._obstacle(form, forward):
-                raise ValueError(obstacle)
+            self._count_attempt(form, forward)
             with untimed():
                 data = compile_graph(example)
                 graph = CompiledGraph(data)
-            if not graph.accepts(*example[:3]):
+            if not graph.accepts(example.module, example.args, example.kwargs):
                 raise ValueError("its stored guards refuse the call")
-            form.unchecked.append((graph, data))
         except Exception as error:
             cause = one_line(error, 200)
-            _log.info("%s is traced at each start, and only in the warm-up: %s", _label(example), cause)
-            form.is_traced = True
+        else:
+            form.unchecked.append((graph, data))
+            return self._try_graph(name, (graph, data), forward, example)
+        with untimed():  # torch.compile builds its graphs during the first call
+            _, form.is_traced = self._check(form, forward.traced[0], forward, _with_copied_arguments(example))
+        if form.is_traced and CAN_STORE:
+            _log.warning("%s cannot be stored, so every start compiles it: %s", _label(example), cause)
+        return (forward.traced[0] if form.is_traced else forward.stock)(*example.args, **example.kwargs)
 
     def _compile_later(self, form: _Form, forward: CompiledForward, example: Example) -> None:
         try:
-            if obstacle := self._obstacle(form, forward):
-                raise ValueError(obstacle)
+            self._count_attempt(form, forward)
             message = CompileMsg(example.dumps(), pickle.dumps(read_globals(self._compiler.globals)))
         except Exception as error:  # pickling runs the model's own code
             self._fail(form, one_line(error, 200), example)
@@ -201,14 +205,15 @@ class Graphs:
         form.future = self._compiler.background.submit(message)
         _log.info("%s runs uncompiled while it is compiled in the background", _label(example))
 
-    def _obstacle(self, form: _Form, forward: CompiledForward) -> str | None:
-        """Count an attempt to compile, and return what rules it out."""
+    def _count_attempt(self, form: _Form, forward: CompiledForward) -> None:
+        """Count an attempt to compile a graph, and raise if there can be none."""
         form.compilations += 1
         if not CAN_STORE:
-            return f"compiling ahead of time needs torch {OLDEST_TORCH}"
+            raise ValueError(f"compiling ahead of time needs torch {OLDEST_TORCH}")
         if forward.is_wrapped:
-            return "a hook has replaced its forward"
-        return "its calls keep changing" if form.compilations > _MAX_COMPILATIONS else None
+            raise ValueError("a hook has replaced its forward")
+        if form.compilations > _MAX_COMPILATIONS:
+            raise ValueError("its calls keep changing")
 
     def _receive(self, form: _Form, answer: CompiledMsg, example: Example) -> None:
         form.future = None
@@ -224,40 +229,41 @@ class Graphs:
         form.unchecked.append((graph, answer.graph))
         self._compiler.globals |= graph.globals.keys()
 
-    def _unchecked(self, form: _Form, example: Example) -> tuple[CompiledGraph, bytes] | None:
-        return next((pair for pair in form.unchecked if pair[0].accepts(*example[:3])), None)
+    def _try_graph(
+        self, name: str, found: tuple[CompiledGraph, bytes], forward: CompiledForward, example: Example
+    ) -> object:
+        """Answer a call by an unchecked graph, and keep the graph if it matches stock."""
+        form, (graph, data) = self._forms[name], found
+        output, matches = self._check(form, lambda *a, **k: graph.run(forward.module, a, k), forward, example)
+        if matches:
+            form.unchecked.remove(found)
+            self._add(graph)
+            self._entry(name, form.stored).write(data)
+            form.stored += 1
+        return output
 
-    def _check(self, name: str, forward: CompiledForward, example: Example) -> object:
-        """Run a call both stock and by its new graph. Keep the graph if they agree."""
-        form, (module, args, kwargs) = self._forms[name], example[:3]
-        found = None if form.is_traced else self._unchecked(form, example)
+    def _check(
+        self, form: _Form, compiled: Callable[..., object], forward: CompiledForward, example: Example
+    ) -> tuple[object, bool]:
+        """Make a call both stock and compiled. Return a correct output, and whether the two were seen to match."""
         with untimed():
-            own_args, own_kwargs = copy.deepcopy((args, kwargs))  # a module may write to its arguments
-            form.is_traced = False
-            expected = forward.stock(*own_args, **own_kwargs)
+            own = _with_copied_arguments(example)
+            expected = forward.stock(*own.args, **own.kwargs)
         if not all(tensor.isfinite().all() for tensor in tensors_in(expected)):
-            return expected  # it shows nothing about the graph
+            return expected, False  # it would show nothing
         try:
-            output = found[0].run(module, args, kwargs) if found else forward.traced[0](*args, **kwargs)
-            failure = None if self._tolerance.allows(output, expected) else DIFFERS
+            if self._tolerance.allows(output := compiled(*example.args, **example.kwargs), expected):
+                return output, True
+            failure = DIFFERS
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             failure = one_line(error, 200)
-        if found:
-            form.unchecked.remove(found)
-        if failure:
-            self._fail(form, failure, example)
-            return expected
-        if found:
-            self._add(found[0])
-            self._entry(name, form.stored).write(found[1])
-            form.stored += 1
-        form.is_traced = not found
-        return output
+        self._fail(form, failure, example)
+        return expected, False
 
     def _fail(self, form: _Form, failure: str, example: Example) -> None:
-        form.failure = failure
+        form.failure, form.unchecked = failure, []
         if self._compiler.is_required:
             raise CompileError(failure)
         self._compiler.failures.append(AutotuneResult(_label(example), failures={"compiled": failure}))
@@ -269,6 +275,12 @@ class Graphs:
 
     def _entry(self, form: str, index: int) -> CacheEntry:
         return CacheEntry("graphs", (self.key, form, index), self._compiler.device)
+
+
+def _with_copied_arguments(example: Example) -> Example:
+    """Return the example for an extra call, since a module may write to its arguments."""
+    args, kwargs = copy.deepcopy((example.args, example.kwargs))
+    return example._replace(args=args, kwargs=kwargs)
 
 
 def _label(example: Example) -> str:

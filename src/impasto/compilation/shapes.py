@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 
@@ -13,6 +14,7 @@ _log = logging.getLogger(__name__)
 _MAX_SHAPES = 16
 _RUNS_BEFORE_TUNING = 3  # after the warm-up, a shape must recur to be worth its own kernels
 _MAX_COUNTED_SHAPES = 1024
+_MAX_SLOWDOWN = 3  # of a shape's tuned time over a later call's; beyond it, the machine was busy during the tuning
 
 
 class ShapeTuner(ABC):
@@ -25,6 +27,7 @@ class ShapeTuner(ABC):
         self._compiler = compiler
         self._runs: dict[Hashable, set[Hashable]] = {}  # those that had each shape which has no result
         self._requested: set[Hashable] = set()  # recurring shapes whose kernels have been asked for
+        self._stored: set[Hashable] = set()  # the shapes whose results are in the cache
 
     @property
     @abstractmethod
@@ -35,6 +38,7 @@ class ShapeTuner(ABC):
         if shape not in self.results and (result := AutotuneResult.load(self._entry(shape))):
             self.results[shape] = result
             self._adopt(shape, result)
+            self._stored.add(shape)
         return shape in self.results
 
     @abstractmethod
@@ -46,9 +50,22 @@ class ShapeTuner(ABC):
         self._adopt(shape, result)
         if is_lasting:
             result.save(self._entry(shape))
+            self._stored.add(shape)
         if not self._compiler.is_warming_up:  # the warm-up reports its own
             _log.info("%s", result)
             result.warn()
+
+    def _watch(self, shape: Hashable, call: Callable[[], object]) -> object:
+        """Make a call, and remove its shape's result from the cache if the call's time shows that to be unreliable."""
+        if shape not in self._stored or self._compiler.device.type != "cpu":  # timing would synchronize a GPU
+            return call()
+        result, started = self.results[shape], time.perf_counter()
+        output = call()
+        if (time.perf_counter() - started) * _MAX_SLOWDOWN < result.seconds.get(result.chosen, 0):
+            _log.warning("the %s was autotuned on a busy machine; the next start will tune it again", result.label)
+            self._stored.remove(shape)
+            self._entry(shape).remove()
+        return output
 
     def _needs_tuning(self, shape: Hashable, run: Hashable) -> bool:
         """Note that a run has this shape. Return whether it has no result yet, and is the warm-up's or has recurred."""

@@ -17,6 +17,7 @@ from impasto.models.lora.updates import Update, frozen
 Scales = dict[str, float | torch.Tensor]
 
 _CHILD, _WRAPPED = "impasto_loras", "impasto_takes_loras"
+_RECIPE = "impasto_subclass_of"  # of a subclass: its stock class, and the parameters that it changes
 
 
 class Change(torch.nn.Module):
@@ -128,4 +129,13 @@ def _with_changed_parameter(stock: type, parameter: str) -> type:
             changed = changed + (change.of_parameter(weight) * scale).to(weight.dtype)
         return changed
 
-    return type(stock.__name__, (stock,), {parameter: property(read), "__module__": stock.__module__})
+    def reduce(module: Any, protocol: int) -> object:  # pickle cannot find the subclass by its name
+        return _new_module, recipe, module.__getstate__()
+
+    recipe = (*getattr(stock, _RECIPE, (stock,)), parameter)
+    members = {parameter: property(read), _RECIPE: recipe, "__reduce_ex__": reduce, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), members)
+
+
+def _new_module(stock: type, *parameters: str) -> object:
+    return object.__new__(functools.reduce(_with_changed_parameter, parameters, stock))
