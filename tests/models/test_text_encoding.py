@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shutil
 from contextlib import contextmanager
 
 import diffusers
@@ -10,11 +11,11 @@ import torch
 import transformers
 
 from impasto import Engine
-from impasto.compilation import autotune
+from impasto.compilation import autotune, cache
 from impasto.engine.engine import open_model
 
 import tiny
-from helpers import arrays, close, stock, stock_pipeline, watching
+from helpers import arrays, close, psnr, stock, stock_pipeline, watching
 from loading import load, own_pipeline, write_lora
 from tiny import text
 
@@ -149,6 +150,20 @@ def test_unread_layers_and_the_head_are_skipped(deep_klein):
             assert matches_stock(engine, pipe, call_of("flux2klein", prompt=prompt, text_encoder_out_layers=(1, 2, 29)))
 
 
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_the_first_request_exits_early_after_a_start_without_a_warm_up(deep_klein, monkeypatch, is_stored):
+    start, encoder, pipe = deep_klein
+    start().close()
+    if not is_stored:
+        shutil.rmtree(cache.cache_folder() / "text-encoding")
+    monkeypatch.setattr("impasto.engine.engine.warm_up", lambda *_: None)  # as when its calls are long, and stored
+    with lengths_seen(encoder.model.layers[0]) as passes, start() as engine:
+        assert len(passes) == (not is_stored)
+        with lengths_seen(encoder.model.layers[27]) as unread:
+            assert matches_stock(engine, pipe, call_of("flux2klein", prompt="an owl"))
+    assert not unread
+
+
 def test_an_output_that_only_some_prompts_read_is_computed(deep_klein, monkeypatch):
     def encode(**arguments):
         return stock_encode(**arguments | dict(hidden_states_layers=(9, 18, 29 if "owl" in str(arguments) else 27)))
@@ -240,3 +255,21 @@ def test_a_text_encoder_lora_at_each_scale(folder, tmp_path):
             found.append(arrays(engine.generate(**request)))
             assert close(found[-1], arrays(plain.generate(**request)))
     assert not close(*found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, dict(text_encoder_layerwise_offload=True, dit_cpu_offload=True)], ids=len)
+def test_on_a_device_with_a_merged_lora(folder, device, tmp_path, options):
+    path = folder("zimage")
+    parts = ("transformer", "text_encoder")
+    lora = write_lora(tmp_path / "a.safetensors", stock_pipeline(path), 0, ("to_v", "v_proj"), parts)
+    options = options | dict(device=device, dit_precision="fp32", vae_precision="fp32", lora_path=lora)
+    with (
+        Engine.from_pretrained(path, **options) as plain,
+        Engine.from_pretrained(path, **speed_options("zimage", **options)) as engine,
+    ):
+        assert decided(engine, "text_encoder's padding") == {DISCARDED}
+        assert [reason for _, reason in decided(engine, "LoRA")] == ["every update survives rounding"]
+        for scale in (1, 0.5):
+            request = dict(seed=1, lora_scale=scale, diffusers_kwargs=call_of("zimage", prompt="an owl"))
+            assert psnr(*(each.generate(**request).images[0] for each in (engine, plain))) > 50

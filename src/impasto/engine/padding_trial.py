@@ -10,7 +10,6 @@ Two things are checked for each padded call of a text encoder:
 
 import functools
 import inspect
-import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -43,23 +42,27 @@ _Edit = Callable[[torch.Tensor], torch.Tensor]
 
 
 def decide_padding(model: Model, warmup: ResolvedRequest) -> None:
-    """Decide which encoder calls lose their padding, or reuse an earlier start's decisions. The warm-up has run."""
-    if (encoding := model.text_encoding) is None or not encoding.has_seen_padding:
+    """Decide which encoder calls lose their padding, or restore all that an earlier start learned of the encoders."""
+    if (encoding := model.text_encoding) is None or not model.text_encoders:
         return
     checkpoint = model.checkpoint
-    components = [(name, type(module).__name__, checkpoint.config_of(name)) for name, module in model.modules.items()]
-    key = checkpoint.fingerprint, components, storable(model.options), storable(warmup.request.but(seed=None))
-    entry = CacheEntry("padding", key, model.device)
+    configs = [(name, checkpoint.config_of(name)) for name in model.modules]
+    layers = [
+        (name, type(layer).__name__) for root in model.text_encoders.values() for name, layer in root.named_modules()
+    ]
+    key = checkpoint.fingerprint, configs, layers, storable(model.options), storable(warmup.request.but(seed=None))
+    entry = CacheEntry("text-encoding", key, model.device)
     if (stored := entry.read()) is not None:
-        encoding.padding = {form: replace(Decision(*row), is_cached=True) for form, row in json.loads(stored).items()}
+        encoding.restore(stored, model.text_encoders)
         return
     decisions: dict[str, Decision] = {}
-    for resolved in _trial_requests(warmup):
+    # A warm-up that found its choices stored has made no calls.
+    for resolved in _trial_requests(warmup) if encoding.has_seen_padding or not encoding.has_seen_calls else ():
         _Trial(model, encoding, resolved).decide(decisions)
         if all(decision.chosen == KEPT for decision in decisions.values()):
             break
     encoding.padding = decisions
-    entry.write(json.dumps({form: [d.label, d.chosen, d.reason] for form, d in decisions.items()}).encode())
+    entry.write(encoding.dumps())
 
 
 def _trial_requests(warmup: ResolvedRequest) -> Iterator[ResolvedRequest]:

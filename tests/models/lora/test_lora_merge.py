@@ -2,19 +2,20 @@
 
 import functools
 import logging
+from collections import Counter
 
 import pytest
 import safetensors.torch
 import torch
 
 from impasto import Engine
-from impasto.compilation import autotune
+from impasto.compilation import autotune, background, compiler
 from impasto.engine.engine import open_model
 from impasto.models.lora.updates import LowRank
 
 import tiny
 from helpers import GENERATE, arrays, close, stock, stock_pipeline, together
-from loading import load, own_pipeline, write_lora
+from loading import counting_build, finish_compiling, load, own_pipeline, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
@@ -24,9 +25,9 @@ LAYERS = 4 * tiny.DEPTH  # the queries and values of two attentions in each bloc
 
 
 @pytest.fixture(autouse=True)
-def _uncompiled(monkeypatch):
+def _uncompiled(monkeypatch, request):
     monkeypatch.setattr(autotune, "_ROUNDS", range(1, 1))
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("default" if "graphs" in request.fixturenames else "force_eager"):
         yield
 
 
@@ -52,6 +53,17 @@ def update_calls(monkeypatch):
     calls, forward = [], LowRank.forward
     monkeypatch.setattr(LowRank, "forward", lambda self, inputs: calls.append(self) or forward(self, inputs))
     return calls
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Counts the runs of traced graphs, which are always chosen and never built."""
+    counts = Counter()
+    monkeypatch.setattr(compiler, "build", counting_build(counts))
+    monkeypatch.setattr(background, "_WORKER", "traced_graphs")
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)
+    yield counts
+    torch.compiler.reset()
 
 
 def decision(engine):
@@ -86,6 +98,17 @@ def test_every_scale_matches_stock_and_nothing_drifts(path, lora, expected, upda
         assert close(arrays(engine.generate(seed=1, **CALL)), expected(0.5)) and not update_calls
     assert not close(expected(0.5), expected(1)) and not close(expected(0.5), expected(0))
     assert close(stock(own_pipeline(path), 1, **CALL), expected(0))  # the mapped files are as they were
+
+
+@pytest.mark.long
+def test_graphs_that_were_compiled_with_it_merged_serve_no_other_scale(path, lora, expected, graphs):
+    with load(path, lora_path=lora, **SPEED, vae_cpu_offload=True) as engine:
+        assert close(arrays(engine.generate(seed=1, lora_scale=0.5, **CALL)), expected(0.5))
+        finish_compiling(engine)
+        for scale in (1, 0, -0.3, 1):
+            graphs["run"] = 0
+            assert close(arrays(engine.generate(seed=1, lora_scale=scale, **CALL)), expected(scale))
+            assert graphs["run"]
 
 
 def test_bfloat16_layers_are_merged_only_where_update_and_weight_survive(path, lora, tmp_path):

@@ -9,11 +9,12 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
+import msgspec
 import torch
 from torch.nn import Module
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten, treespec_dumps, treespec_loads
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from impasto.models.encoding.deferred import Deferred
@@ -23,9 +24,18 @@ Outputs = Mapping[int, torch.Tensor]  # by their index among the leaves of the e
 
 
 class _Source(NamedTuple):
-    module: Module
+    module: str
     position: int  # among the tensors that the module returns
-    version: int  # torch's count of changes in place
+
+
+class Trace(msgspec.Struct):
+    """What one form of encoder call returns, which modules make it, and what the pipeline reads."""
+
+    structure: str  # of the output, as a serialized pytree
+    kinds: list[Literal["tensor", "none", "object"]]  # of each leaf
+    sources: dict[int, _Source]
+    order: list[str]  # in which the modules return
+    read: frozenset[int] = frozenset()
 
 
 class _EarlyExitError(Exception):
@@ -33,73 +43,77 @@ class _EarlyExitError(Exception):
 
 
 class EarlyExit:
-    """The outputs that the pipeline reads from one form of encoder call, and the modules that make them."""
+    """Runs one form of encoder call as far as its trace shows to be needed."""
 
-    def __init__(self, encoder: Module) -> None:
-        self.read: frozenset[int] = frozenset()
+    def __init__(self, encoder: Module, trace: Trace) -> None:
+        self.trace = trace
         self.has_missed = False  # whether the pipeline has used an output that was left out
         self._encoder = encoder
-        self._leaves: list[type] = []  # the type of each output
-        self._sources: dict[int, _Source] = {}
-        self._order: list[Module] = []  # in which the modules returned
+        self._structure = treespec_loads(trace.structure)
 
-    @property
-    def is_traced(self) -> bool:
-        return bool(self._leaves)
+    @classmethod
+    def traced(cls, encoder: Module, args: Args, kwargs: Kwargs) -> tuple[Self | None, object]:
+        """Run the whole encoder. Return its early exit, if it can have one, and an output that notes what is read."""
+        order: list[str] = []
+        made = WeakTensorKeyDictionary()
+
+        def note(name: str, module: Module, inputs: Args, output: object) -> None:
+            order.append(name)
+            for position, tensor in enumerate(tensors_in(output)):
+                if not tensor.is_inference():  # which does not count its changes in place
+                    made.setdefault(tensor, []).append((_Source(name, position), tensor._version))
+
+        with ExitStack() as hooks:
+            for name, module in encoder.named_modules():
+                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+            output = encoder(*args, **kwargs)
+        leaves, structure = tree_flatten(output)
+        try:
+            trace = Trace(treespec_dumps(structure), [], {}, order)
+        except (NotImplementedError, TypeError):  # a container of the model's own
+            return None, output
+        calls = Counter(order)
+        for index, leaf in enumerate(leaves):
+            trace.kinds.append("tensor" if isinstance(leaf, torch.Tensor) else "none" if leaf is None else "object")
+            for source, version in made.get(leaf, ()) if isinstance(leaf, torch.Tensor) else ():
+                if calls[source.module] == 1 and version == leaf._version:
+                    trace.sources.setdefault(index, source)
+        if "tensor" not in trace.kinds:
+            return None, output
+        early_exit = cls(encoder, trace)
+        return early_exit, early_exit._output({}, lambda: leaves)
 
     @property
     def is_usable(self) -> bool:
         """Whether the pipeline has been seen to read tensors, and nothing else."""
-        return bool(self.read) and all(issubclass(self._leaves[index], torch.Tensor) for index in self.read)
+        return {self.trace.kinds[index] for index in self.trace.read} == {"tensor"}
 
     @property
     def last_module(self) -> str | None:
         """The name of the module after which calls stop, or None if that skips no weights."""
-        if not self.is_usable or not self.read <= self._sources.keys():
+        order, sources, read = self.trace.order, self.trace.sources, self.trace.read
+        if not self.is_usable or not read <= sources.keys():
             return None
-        last = max(self._order.index(self._sources[index].module) for index in self.read)
-        if not any(module._parameters for module in self._order[last + 1 :]):
-            return None
-        return next(str(name) for name, module in self._encoder.named_modules() if module is self._order[last])
-
-    def trace(self, args: Args, kwargs: Kwargs) -> object:
-        """Run the whole encoder, and return its output in a form that notes what is read."""
-        order: list[Module] = []
-        made = WeakTensorKeyDictionary()
-
-        def note(module: Module, inputs: Args, output: object) -> None:
-            order.append(module)
-            for position, tensor in enumerate(tensors_in(output)):
-                if not tensor.is_inference():  # which does not count its changes
-                    made.setdefault(tensor, []).append(_Source(module, position, tensor._version))
-
-        with ExitStack() as hooks:
-            for module in self._encoder.modules():
-                hooks.enter_context(module.register_forward_hook(note))
-            output = self._encoder(*args, **kwargs)
-        leaves, self._structure = tree_flatten(output)
-        self._leaves, self._order, calls = [type(leaf) for leaf in leaves], order, Counter(order)
-        tensors = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
-        for index, tensor in tensors.items():
-            for source in made.get(tensor, ()):
-                if calls[source.module] == 1 and source.version == tensor._version:
-                    self._sources.setdefault(index, source)
-        return self._output({}, lambda: leaves) if tensors else output
+        last = max(order.index(sources[index].module) for index in read)
+        skips_weights = any(self._encoder.get_submodule(name)._parameters for name in order[last + 1 :])
+        return order[last] if skips_weights else None
 
     def run(self, /, *args: object, **kwargs: object) -> Outputs:
         """Compute the outputs that the pipeline reads."""
+        sources, read = self.trace.sources, self.trace.read
         found: dict[int, torch.Tensor] = {}
 
         def keep(index: int, module: Module, inputs: Args, output: object) -> None:
-            found[index] = list(tensors_in(output))[self._sources[index].position]
-            if len(found) == len(self.read):
+            found[index] = list(tensors_in(output))[sources[index].position]
+            if len(found) == len(read):
                 raise _EarlyExitError
 
         with ExitStack() as hooks, suppress(_EarlyExitError):
-            for index in self.read & self._sources.keys():
-                hooks.enter_context(self._sources[index].module.register_forward_hook(functools.partial(keep, index)))
+            for index in read & sources.keys():
+                module = self._encoder.get_submodule(sources[index].module)
+                hooks.enter_context(module.register_forward_hook(functools.partial(keep, index)))
             leaves = tree_leaves(self._encoder(*args, **kwargs))
-            found = {index: leaves[index] for index in self.read}
+            found = {index: leaves[index] for index in read}
         return found
 
     def complete(self, outputs: Outputs, args: Args, kwargs: Kwargs) -> object:
@@ -115,11 +129,11 @@ class EarlyExit:
 
     def _output(self, known: Outputs, all_leaves: Callable[[], list[object]]) -> object:
         def read(index: int) -> object:
-            self.read |= {index}
+            self.trace.read |= {index}
             return all_leaves()[index]
 
         leaves = [
-            None if kind is type(None) else known[index] if index in known else Deferred(functools.partial(read, index))
-            for index, kind in enumerate(self._leaves)
+            None if kind == "none" else known[index] if index in known else Deferred(functools.partial(read, index))
+            for index, kind in enumerate(self.trace.kinds)
         ]
         return tree_unflatten(leaves, self._structure)

@@ -1,9 +1,11 @@
 """Calls a model's text encoders in the speed mode: with an early exit, and without padding where that is proved."""
 
+import inspect
 import traceback
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import msgspec
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -11,7 +13,7 @@ from impasto.compilation.cache import digest
 from impasto.models.decision import Decision
 from impasto.models.embeddings import EmbeddingCache
 from impasto.models.encoding.deferred import computed
-from impasto.models.encoding.early_exit import EarlyExit, Outputs
+from impasto.models.encoding.early_exit import EarlyExit, Outputs, Trace
 from impasto.models.encoding.padding import Padding
 from impasto.request import NOT_STORED, storable
 from impasto.utils.tensors import Args, Kwargs, shape_of
@@ -50,8 +52,11 @@ class EncoderCall:
     ) -> "EncoderCall":
         """Describe the call that the pipeline is making now. `extras` are the request's `diffusers_kwargs`."""
         args, kwargs = computed((args, kwargs))
-        frames = ((frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_stack(None))
-        lines = [(module, line) for module, line in frames if not module.startswith("impasto.")]
+        lines = [
+            (frame.f_code.co_code, line)  # with the code, so that what was stored does not outlive an edit of it
+            for frame, line in traceback.walk_stack(inspect.currentframe())
+            if not frame.f_globals.get("__name__", "").startswith("impasto.")
+        ]
         leaves, structure = tree_flatten((args, kwargs))
         constants = [leaf if isinstance(leaf, int | float | str | None) else type(leaf).__name__ for leaf in leaves]
         settings = sorted(
@@ -66,14 +71,19 @@ class EncoderCall:
         return f"{self.form} {self.padding.layout if self.padding else ''}"
 
 
+class _Stored(msgspec.Struct):
+    traces: dict[str, tuple[str, Trace]]
+    padding: dict[str, Decision]
+
+
 class TextEncoding:
     """What has been learned about a model's encoder calls. Call `encode` only on the device's thread."""
 
     def __init__(self, cache: EmbeddingCache) -> None:
-        self.has_seen_padding = False
+        self.has_seen_calls = self.has_seen_padding = False
         self.padding: dict[str, Decision] = {}  # by padded form; the padding trial fills it
         self._cache = cache
-        self._exits: dict[str, tuple[str, EarlyExit]] = {}  # by form, with the encoder's name
+        self._exits: dict[str, tuple[str, EarlyExit | None]] = {}  # by form, with the encoder's name
         self._obstacles: dict[str, str] = {}  # by the encoder's name
 
     @property
@@ -83,17 +93,15 @@ class TextEncoding:
 
     def encode(self, call: EncoderCall) -> object:
         """Return the call's output, as far as the pipeline can tell."""
+        self.has_seen_calls = True
+        self.has_seen_padding |= call.padding is not None
         if obstacle := _obstacle(call):
             self._obstacles[call.name] = obstacle
         elif call.form not in self._exits and len(self._exits) < _MAX_FORMS:
-            self._exits[call.form] = call.name, EarlyExit(call.encoder)
-        if obstacle or call.form not in self._exits:
-            return self._cache.encode(call.encoder, call.state, call.args, call.kwargs)
-        self.has_seen_padding |= call.padding is not None
-        _, early_exit = self._exits[call.form]
-        if not early_exit.is_traced:
-            return early_exit.trace(call.args, call.kwargs)
-        if not early_exit.is_usable:
+            traced, output = EarlyExit.traced(call.encoder, call.args, call.kwargs)
+            self._exits[call.form] = call.name, traced
+            return output
+        if obstacle or not (early_exit := self._usable_exit(call)):
             return self._cache.encode(call.encoder, call.state, call.args, call.kwargs)
         decision = self.padding.get(call.padded_form)
         # The trial did not cover an output that the pipeline has begun to read since.
@@ -101,25 +109,50 @@ class TextEncoding:
         return early_exit.complete(self.read_outputs(call, unpadded), call.args, call.kwargs)
 
     def knows_reads(self, call: EncoderCall) -> bool:
-        return not _obstacle(call) and call.form in self._exits and self._exits[call.form][1].is_usable
+        return not _obstacle(call) and self._usable_exit(call) is not None
 
     def read_outputs(self, call: EncoderCall, unpadded: bool) -> Outputs:
         """Return the outputs that the pipeline reads, through the embedding cache. `knows_reads` must hold."""
-        _, early_exit = self._exits[call.form]
+        early_exit = self._usable_exit(call)
+        assert early_exit is not None
         padding = call.padding if unpadded else None
         args, kwargs = padding.remove(call.args, call.kwargs) if padding else (call.args, call.kwargs)
-        outputs = self._cache.encode(call.encoder, (call.state, early_exit.read), args, kwargs, early_exit.run)
+        outputs = self._cache.encode(call.encoder, (call.state, early_exit.trace.read), args, kwargs, early_exit.run)
         assert isinstance(outputs, dict)
         return padding.restore(outputs) if padding else outputs
+
+    def dumps(self) -> bytes:
+        """Serialize what has been learned, for a later start."""
+        traces = {form: (name, each.trace) for form, (name, each) in self._exits.items() if each}
+        return msgspec.json.encode(_Stored(traces, self.padding))
+
+    def restore(self, data: bytes, encoders: Mapping[str, torch.nn.Module]) -> None:
+        """Take over what `dumps` returned for the same model."""
+        stored = msgspec.json.decode(data, type=_Stored)
+        for form, (name, trace) in stored.traces.items():
+            self._exits[form] = name, EarlyExit(encoder_named(name, encoders), trace)
+        self.padding = {form: replace(decision, is_cached=True) for form, decision in stored.padding.items()}
+
+    def _usable_exit(self, call: EncoderCall) -> EarlyExit | None:
+        _, early_exit = self._exits.get(call.form, ("", None))
+        return early_exit if early_exit and early_exit.is_usable else None
 
     def _layer_decisions(self) -> Iterator[Decision]:
         for name, obstacle in list(self._obstacles.items()):
             yield Decision(f"{name}'s layers", "all", obstacle)
         for name, early_exit in list(self._exits.values()):
-            if last := early_exit.last_module:
+            if early_exit is None:
+                yield Decision(f"{name}'s layers", "all", "its output is of an unknown type")
+            elif last := early_exit.last_module:
                 yield Decision(f"{name}'s layers", f"up to {last}", "the pipeline reads nothing that comes later")
-            elif early_exit.read:
+            elif early_exit.trace.read:
                 yield Decision(f"{name}'s layers", "all", "the pipeline reads its last output")
+
+
+def encoder_named(name: str, encoders: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
+    """Return a text encoder, or the module inside one that a name such as "text_encoder.model" stands for."""
+    component, _, path = name.partition(".")
+    return encoders[component].get_submodule(path)
 
 
 def _obstacle(call: EncoderCall) -> str | None:
