@@ -64,6 +64,8 @@ def test_the_demo_in_real_kernels_at_several_sizes_and_after_sleep():
         Engine.from_pretrained("demo", device="cuda") as plain,
     ):
         assert not any(entry["failed"] for entry in fast.stats()["speed"]), fast.stats()["speed"]
+        ropes = [entry["ms"] for entry in fast.stats()["speed"] if "RoPE" in entry["what"]]
+        assert {"Inductor", "comfy-kitchen", "Triton"} <= {name for timings in ropes for name in timings}
         results = [job.result() for job in together(fast, requests)]
         fast.sleep()
         fast.wake_up()

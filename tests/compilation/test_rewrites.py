@@ -1,5 +1,6 @@
 """Tests of the graph rewrites. The CUDA rewrites run on the CPU, and the Triton kernel in Triton's interpreter."""
 
+import math
 import os
 import subprocess
 import sys
@@ -8,9 +9,10 @@ import pytest
 import torch
 from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
-from torch.nn.functional import gelu, linear
+from torch.nn.functional import gelu, layer_norm, linear
 
-from impasto.compilation import compiler, rewrites
+from impasto.compilation import autotune, compiler, kitchen_kernels, rewrites
+from impasto.compilation.rewrites import choice
 
 pytest.importorskip("triton")
 
@@ -39,14 +41,26 @@ def rewritten(monkeypatch):
         return code
 
     triton_kernels.norm_and_rotate.register_kernel("cpu")(norm_and_rotate)
+    monkeypatch.setattr(choice, "_MIN_GAIN", 1e-9)
+    monkeypatch.setattr(choice, "_compile", lambda graph, tensors: graph)
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)  # the last correct candidate is chosen
+    autotune.kernel_results(reset=True)
     torch.compiler.reset()
     yield check
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("kind", [FluxTransformerBlock, FluxSingleTransformerBlock])
-@pytest.mark.parametrize("device", RULES)
-def test_a_block_keeps_its_output_at_any_size(device, kind, rewritten):
+@pytest.fixture
+def kitchen(monkeypatch):
+    """Offer comfy-kitchen's operators as on a GPU. They run their eager forms."""
+    monkeypatch.setattr(kitchen_kernels, "has_gpu_kernels", lambda: True)
+
+
+def reports():
+    return [result.report() for result in autotune.kernel_results().values()]
+
+
+def block_and_calls(kind):
     torch.manual_seed(0)
     block = kind(32, 2, 16)
     for weight in block.parameters():
@@ -55,11 +69,84 @@ def test_a_block_keeps_its_output_at_any_size(device, kind, rewritten):
         (torch.randn(b, n, 32), torch.randn(b, text, 32), torch.randn(b, 32), tuple(torch.randn(2, n + text, 16)))
         for b, n, text in [(2, 9, 5), (3, 12, 7)]
     ]
+    return block, calls
+
+
+@pytest.mark.parametrize("kind", [FluxTransformerBlock, FluxSingleTransformerBlock])
+@pytest.mark.parametrize("device", RULES)
+def test_a_block_keeps_its_output_at_any_size(device, kind, rewritten, kitchen):
+    block, calls = block_and_calls(kind)
     # The fused matmul's GELU is the tanh form on a GPU only.
     code = rewritten(device, block.forward, *calls, tolerance=2e-2 if device == "cuda" else 1e-4)
     assert "nn.gelu" not in code
     if device == "cuda":
-        assert code.count("impasto.norm_and_rotate") == 2 and "rms_norm" not in code and "_addmm_activation" in code
+        is_joint = kind is FluxTransformerBlock  # ours competes only where there are tokens to concatenate
+        assert code.count("impasto.norm_and_rotate" if is_joint else "comfy_kitchen.rms_rope1") == 2
+        assert code.count("comfy_kitchen.adaln") == (4 if is_joint else 1)
+        assert "rms_norm" not in code and "layer_norm" not in code and "_addmm_activation" in code
+        rope = next(report for report in reports() if report["what"] == "QK norm and RoPE on 2 x 14 x 2 x 16")
+        assert list(rope["ms"]) == ["stock", "Inductor", "comfy-kitchen", "Triton"][: 3 + is_joint]
+        assert not any(report["failed"] for report in reports())
+
+
+def test_comfy_kitchen_takes_a_bare_rotation_and_a_modulated_rms_norm(rewritten, kitchen):
+    def function(x, scale, shift, cos, sin):
+        modulated = (1 + scale) * torch.nn.functional.rms_norm(x, (8,), None, 0.5) + shift
+        return apply_rotary_emb(modulated, (cos, sin), sequence_dim=1)
+
+    calls = [
+        (torch.randn(2, 3, n, 8).transpose(1, 2), *torch.randn(2, 2, 1, 1, 8), *torch.randn(2, n, 8)) for n in (5, 7)
+    ]
+    code = rewritten("cuda", function, *calls)
+    assert "comfy_kitchen.rms_adaln" in code and "comfy_kitchen.apply_rope1" in code
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises", "slow"])
+def test_a_pattern_is_left_to_inductor_unless_a_kernel_is_right_and_faster(fault, rewritten, kitchen, monkeypatch):
+    adaln = kitchen_kernels.adaln
+    if fault == "slow":
+        monkeypatch.setattr(choice, "_MIN_GAIN", math.inf)
+    else:
+        faulty = (lambda x, scale, shift, eps: adaln(x, shift, scale, eps)) if fault == "wrong" else (lambda *_: 1 / 0)
+        monkeypatch.setattr(kitchen_kernels, "adaln", faulty)
+    call = tuple(torch.randn(3, 2, 5, 8))
+    code = rewritten("cuda", lambda x, scale, shift: layer_norm(x, (8,)) * (1 + scale) + shift, call)
+    (report,) = reports()
+    assert "comfy_kitchen" not in code and report["chosen"] == "Inductor"
+    assert list(report["failed"]) == ([] if fault == "slow" else ["comfy-kitchen"])
+
+
+def test_other_modulations_get_no_kernel(rewritten, kitchen):
+    def function(x, scale, shift):
+        weighted, shared = layer_norm(x, (8,), shift[0, 0]), layer_norm(x, (8,))
+        return (
+            weighted * (1 + scale) + shift,
+            shared * (1 + scale) + shared,
+            layer_norm(x, (8,)) * (2 + scale) + shift,
+            layer_norm(x, (5, 8)) * (1 + scale) + shift,
+            layer_norm(x, (8,)) * (1 + scale.double()) + shift,
+            layer_norm(x[:1], (8,)) * (1 + scale) + shift,
+            layer_norm(x, (8,)) * (1 + scale) + 1,
+        )
+
+    assert "comfy_kitchen" not in rewritten("cuda", function, tuple(torch.randn(3, 2, 5, 8))) and not reports()
+
+
+@pytest.mark.slow
+def test_candidates_compile_inside_a_compilation(kitchen, monkeypatch):
+    monkeypatch.setattr(rewrites, "BY_DEVICE", {"cpu": RULES["cuda"]})
+    monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)
+    monkeypatch.setattr(choice, "_MIN_GAIN", 1e-9)
+    autotune.kernel_results(reset=True)
+
+    def function(x, weight, cos, sin):
+        return apply_rotary_emb(torch.rms_norm(x, (8,), weight, 1e-6), (cos, sin), sequence_dim=1) + 1
+
+    compiled = compiler.compile_forward(function, dynamic=True)
+    for tokens in (5, 7):
+        call = torch.randn(2, tokens, 3, 4, 8)[:, :, 1], torch.randn(8), *torch.randn(2, tokens, 8)
+        torch.testing.assert_close(compiled(*call), function(*call))
+    assert [(report["chosen"], report["failed"]) for report in reports()] == [("comfy-kitchen", {})]
 
 
 @pytest.mark.parametrize("dim", [1, 2])

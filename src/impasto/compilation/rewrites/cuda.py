@@ -1,13 +1,17 @@
 """The rewrites for CUDA."""
 
+import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn.functional import linear
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.nn.functional import layer_norm, linear, rms_norm
 
+from impasto.compilation.rewrites.choice import Kernel, replace_by_fastest
 from impasto.compilation.rewrites.fx import (
     argument,
     arguments,
@@ -54,19 +58,64 @@ def _linear_before_gelu(node: Node) -> tuple[Node, ...]:
     return linear_arguments(node.all_input_nodes[0]) if is_only_user else ()
 
 
-def fuse_norm_and_rope(node: Node) -> None:
-    """Fuse QK RMS norm, the concatenation of text and image tokens, and RoPE into one Triton kernel."""
+def fuse_rope(node: Node) -> None:
+    """Choose a kernel for RoPE, with the QK RMS norm and the concatenation of text and image tokens before it."""
     if not (found := _rotation(node)):
         return
     x, cos, sin = found
+    if not all(_is_rope_table(table, x) for table in (cos, sin)):
+        return
     norms = concatenated(x, 1) or [x]
-    width = int(example(x).shape[-1])
-    fits = all(_is_rope_table(table, x) for table in (cos, sin)) and width.bit_count() == 1
-    if fits and all(map(_is_head_norm, norms)):
+    if not all(map(_is_head_norm, norms)):
+        replace_by_fastest(node, "RoPE", _from_kitchen("rotate"), x, cos, sin, rules=[stack_as_flip])
+        return
+    kernels = _from_kitchen("norm_and_rotate")
+    if len(norms) > 1 and int(example(x).shape[-1]).bit_count() == 1:  # only ours concatenates as it writes
         from impasto.compilation.triton_kernels import norm_and_rotate
 
-        columns = [(norm.args[0], argument(norm, 2, "weight"), argument(norm, 3, "eps")) for norm in norms]
-        replace(node, norm_and_rotate, *map(list, zip(*columns, strict=True)), cos, sin)
+        kernels["Triton"] = norm_and_rotate
+    columns = [(norm.args[0], argument(norm, 2, "weight"), argument(norm, 3, "eps")) for norm in norms]
+    pieces, weights, eps = map(list, zip(*columns, strict=True))
+    replace_by_fastest(node, "QK norm and RoPE", kernels, pieces, weights, eps, cos, sin, rules=[stack_as_flip])
+
+
+def fuse_modulated_norm(node: Node) -> None:
+    """Choose a kernel for adaptive layer norm: norm(x) * (1 + scale) + shift, where the norm has no weights."""
+    product, shift = arguments(node, operator.add) or (None, None)
+    for norm, factor in itertools.permutations(arguments(product, operator.mul), 2):
+        one, scale = arguments(factor, operator.add) or (None, None)
+        if one == 1 and (found := _plain_norm(norm)):
+            kernel, x, eps = found
+            if _have_dtype_of(x, scale, shift, norm) and statically_known_true(
+                sym_eq(example(node).shape, example(x).shape)
+            ):
+                replace_by_fastest(node, "adaptive norm", _from_kitchen(kernel), x, scale, shift, eps)
+            return
+
+
+def _from_kitchen(name: str) -> dict[str, Kernel]:
+    from impasto.compilation import kitchen_kernels
+
+    return {"comfy-kitchen": getattr(kitchen_kernels, name)} if kitchen_kernels.has_gpu_kernels() else {}
+
+
+def _plain_norm(node: Node) -> tuple[str, Node, float] | None:
+    """Return (kernel, x, eps) if `node` normalizes the last axis of x without weights, for one user."""
+    if arguments(node, torch.layer_norm, layer_norm):
+        kernel, bias, eps = "adaln", argument(node, 3, "bias"), argument(node, 4, "eps", 1e-5)
+    elif arguments(node, torch.rms_norm, rms_norm):
+        kernel, bias, eps = "rms_adaln", None, argument(node, 3, "eps")
+    else:
+        return None
+    axes = argument(node, 1, "normalized_shape")
+    is_plain = argument(node, 2, "weight") is None and bias is None and isinstance(axes, Sequence) and len(axes) == 1
+    fits = is_plain and isinstance(eps, float) and len(node.users) == 1
+    return (kernel, node.all_input_nodes[0], eps) if fits else None
+
+
+def _have_dtype_of(x: Node, *others: object) -> bool:
+    values = [other.meta.get("example_value") if isinstance(other, Node) else None for other in others]
+    return all(isinstance(value, Tensor) and value.dtype == example(x).dtype for value in values)
 
 
 def stack_as_flip(node: Node) -> None:
@@ -113,7 +162,7 @@ def _is_rope_table(table: object, x: Node) -> bool:
 
 
 def _is_head_norm(node: Node) -> bool:
-    if not arguments(node, torch.rms_norm, torch.nn.functional.rms_norm):
+    if not arguments(node, torch.rms_norm, rms_norm):
         return False
     weight, eps = argument(node, 2, "weight"), argument(node, 3, "eps")
     if not (isinstance(weight, Node) and isinstance(eps, float)):
@@ -121,4 +170,4 @@ def _is_head_norm(node: Node) -> bool:
     return bool(example(weight).ndim == 1 and example(node.all_input_nodes[0]).dtype == example(node).dtype)
 
 
-RULES = [fuse_norm_and_rope, stack_as_flip, split_concatenated_input, fuse_gelu]
+RULES = [fuse_rope, stack_as_flip, fuse_modulated_norm, split_concatenated_input, fuse_gelu]

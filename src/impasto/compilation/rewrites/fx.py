@@ -52,7 +52,7 @@ def linear_arguments(node: Node) -> tuple[Node, ...]:
 
 def replace(node: Node, function: Callable[..., Any], *args: object) -> None:
     """Replace `node` by the trace of `function(*args)`, unless an in-place write in between could change the inputs."""
-    inner = _nodes_between(node, {arg for arg in tree_leaves(args) if isinstance(arg, Node)})
+    inner = nodes_between(node, {arg for arg in tree_leaves(args) if isinstance(arg, Node)})
     if inner is None:
         return
     graph = node.graph
@@ -66,7 +66,7 @@ def replace(node: Node, function: Callable[..., Any], *args: object) -> None:
             graph.erase_node(old)
 
 
-def _nodes_between(node: Node, inputs: set[Node]) -> list[Node] | None:
+def nodes_between(node: Node, inputs: set[Node]) -> list[Node] | None:
     """Return the nodes that lead from `inputs` to `node`, last first, or None if an in-place op lies among them."""
     found, wanted = [], {node}
     while wanted:
