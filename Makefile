@@ -50,6 +50,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/int8_files.py
 	$(BIN)/python benchmarks/int8_fidelity.py
+	$(BIN)/python benchmarks/sparse_attention.py
 	$(BIN)/python benchmarks/graph.py
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py

@@ -1,5 +1,6 @@
 """Sparse and int8 attention. On a CPU the sparse kernel is comfy-kitchen's eager form, and int8 has a stand-in."""
 
+import functools
 import json
 import math
 import re
@@ -11,13 +12,17 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from impasto import Engine, ImpastoWarning, RequestError
+from impasto import Engine, ImpastoWarning, ModelError, RequestError
+from impasto.check.features import FEATURES
+from impasto.check.trials import Trials
 from impasto.compilation import autotune, compiler, denoiser
 from impasto.media.record import read_record
 from impasto.models.attention import kernels
 from impasto.models.attention.router import AttentionRouter
 from impasto.models.attention.routes import Routes
 from impasto.models.attention.settings import AttentionKernels, SparseSettings
+from impasto.tune import fit
+from impasto.tune.search import admit_goal, tune
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, arrays, psnr, same, together
@@ -249,18 +254,32 @@ def test_one_compiled_graph_serves_dense_and_sparse_steps(option, folder, monkey
     with load(folder("wan21"), **settings) as plain:
         exact, expected = (plain.generate(**request).latents[0] for request in requests)
     warmup = dict(diffusers_kwargs=call | dict(num_inference_steps=2))
-    with load(folder("wan21"), **settings, **option, warmup_request=warmup, batching_max_size=1) as engine:
-        before = counts.copy()
-        found = [engine.generate(**request).latents[0] for request in requests]
-    assert counts["built"] == before["built"] and counts["run"] > before["run"]
-    assert max(map(relative_error, found, (exact, expected))) < relative_error(exact, expected) / 30
+    for _ in range(2):  # the second start loads the stored graphs
+        with load(folder("wan21"), **settings, **option, warmup_request=warmup, batching_max_size=1) as engine:
+            before = counts.copy()
+            found = [engine.generate(**request).latents[0] for request in requests]
+            assert not engine.stats()["compiling"]
+        assert counts["built"] == before["built"] and counts["run"] > before["run"]
+        assert max(map(relative_error, found, (exact, expected))) < relative_error(exact, expected) / 30
+
+
+@pytest.mark.slow
+def test_real_compiled_code_reads_the_output_of_either_kernel(qkv):
+    def attend(query, key, value):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2) + 1
+
+    layer = torch.nn.Module()
+    layer.forward = compiler.compile_forward(attend, dynamic=True)
+    for settings, expected in [(None, dense(*qkv)), (SparseSettings.parse(EVERYWHERE), by_definition(*qkv))]:
+        with AttentionRouter(AttentionKernels(settings), 10**6, Routes()).applied(layer):
+            torch.testing.assert_close(layer(*qkv), expected.transpose(1, 2).flatten(2) + 1)
 
 
 @pytest.mark.long
 def test_dense_and_sparse_calls_have_cuda_graphs_of_their_own(folder, monkeypatch):
     states = []
 
-    def replay(self, args, kwargs, state):
+    def replay(self, args, kwargs, state, run):
         states.append(state)
         return self._module(*args, **kwargs)
 
@@ -279,6 +298,20 @@ def test_other_ranks_use_the_same_kernels(sparse_demo, demo):
     with load("demo", **sparse(min_tokens=400, dense_layers="0-13"), enable_cfg_parallel=True) as engine:
         result = engine.generate(**request)
     assert relative_error(result.latents[0], expected) < relative_error(exact, expected) / 30 and not result.warnings
+
+
+@pytest.mark.long
+def test_a_plan_is_fitted_with_the_backend_and_other_engines_are_warned(demo, sparse_rows):
+    call = dict(prompt=[PROMPT, "a small blue cross on grass"], num_inference_steps=6, true_cfg_scale=1)
+    with load("demo", **sparse(min_tokens=1, dense_layers="0-14")) as engine:
+        goal = admit_goal(engine.processor, call, [2], None)
+        sparse_rows.clear()
+        request = goal.resolved.request.outputs()[0]
+        engine.submit_work(functools.partial(fit.record, goal.resolved, request)).result()
+        assert len(sparse_rows) == 4
+        plan = tune(engine, [goal])[0].plan
+        assert not engine.generate(**call, cache_plan=plan).warnings
+    assert "fitted for attention_backend sol_attn" in demo.generate(**call, cache_plan=plan).warnings[0]
 
 
 def test_sglangs_settings_are_taken_and_an_output_records_them(cli):
@@ -315,14 +348,31 @@ def test_refusals_come_before_weights_load(options, message, monkeypatch):
 
 def test_a_kernel_with_wrong_values_is_refused(monkeypatch):
     monkeypatch.setattr(comfy_kitchen, "sol_attn", lambda q, k, v, **_: v)
-    with pytest.raises(RequestError, match=r"sol_attn does not run on cpu .*differs from torch's"):
+    with pytest.raises(ModelError, match="sol_attn gives wrong values on cpu"):
         load("demo", **sparse())
 
 
-@pytest.mark.gpu
-def test_the_wiring_of_both_kernels_on_a_gpu(simulated_gpu, folder, sparse_rows, monkeypatch):
+@pytest.fixture
+def gpu_kernels(simulated_gpu, monkeypatch):
+    """Have comfy-kitchen report its kernels as available on the simulated GPU, after checking the refusal without."""
     with pytest.raises(RequestError, match="sol_attn does not run on cuda"):  # the eager form would be slow
         Engine.from_pretrained("demo", device="cuda", **sparse())
+    monkeypatch.setattr(comfy_kitchen, "int8_attention_is_available", lambda device: True)
+    monkeypatch.setattr(comfy_kitchen, "sol_attn_is_available", lambda device, width=128: width == 128)
+    monkeypatch.setattr(kernels, "has_gpu_kernels", lambda: True)
+
+
+@pytest.mark.gpu
+def test_impasto_check_notices_a_kernel_that_is_wrong_only_when_sparse(gpu_kernels, tmp_path, monkeypatch):
+    trials, kernel = Trials(torch.device("cuda", 0), tmp_path), comfy_kitchen.sol_attn
+    names = "sparse-attention", "sparse-attention-long"
+    assert [trials.run(FEATURES[name]).result for name in names] == ["ok", "ok"]
+    monkeypatch.setattr(comfy_kitchen, "sol_attn", lambda q, *args, **kw: kernel(q, *args, **kw, tail=q.is_cpu))
+    assert [trials.run(FEATURES[name]).result for name in names] == ["ok", "FAILED"]
+
+
+@pytest.mark.gpu
+def test_the_wiring_of_both_kernels_on_a_gpu(gpu_kernels, folder, sparse_rows, monkeypatch):
     keys = []
 
     def int8_attention(q, k, v, *, scale, attn_mask):
@@ -330,9 +380,6 @@ def test_the_wiring_of_both_kernels_on_a_gpu(simulated_gpu, folder, sparse_rows,
         return dense(q, k, v, attn_mask, scale=scale)
 
     monkeypatch.setattr(comfy_kitchen, "int8_attention", int8_attention)
-    monkeypatch.setattr(comfy_kitchen, "int8_attention_is_available", lambda device: True)
-    monkeypatch.setattr(comfy_kitchen, "sol_attn_is_available", lambda device, width=128: width == 128)
-    monkeypatch.setattr(kernels, "has_gpu_kernels", lambda: True)
     outputs, counts = [], []
     both = sparse(min_tokens=1, dense_steps=1, dense_layers=[0], dense_backend="int8_attention", tau=-100)
     for options in ({}, dict(attention_backend="int8_attention"), both):
@@ -353,6 +400,7 @@ def test_the_cuda_kernels_agree_with_their_definitions(width, cuda):
     generator = torch.Generator().manual_seed(0)
     blocks = torch.randn(3, 2, 2, 16, 1, width, generator=generator)  # so that the choice of blocks is seldom close
     qkv = (0.5 * blocks + torch.randn(3, 2, 2, 16, 64, width, generator=generator)).flatten(3, 4)[:, :, :, :1000]
+    qkv = qkv.bfloat16().float()
     on_gpu, mask = qkv.to("cuda", torch.bfloat16), torch.arange(1000)[None] < 900
     assert kernels.is_available("sol_attn", on_gpu.device) and kernels.is_available("int8_attention", on_gpu.device)
     expected = with_sinks_at_both_ends(*qkv, 40)

@@ -36,6 +36,7 @@ def _loaded(floor: int, slow: bool = False, **load: object) -> Feature:
 
 _COMPONENTS = dict(dit_cpu_offload=True, text_encoder_cpu_offload=True, vae_cpu_offload=True)
 _LAYERS = dict(dit_layerwise_offload=True, text_encoder_layerwise_offload=True)
+_SPARSE = dict(attention_backend="sol_attn", attention_backend_config=dict(min_tokens=1))
 _BLOCK_CACHE = dict(residual_diff_threshold=0.25, max_warmup_steps=4, enable_taylorseer=True)
 
 FEATURES = {
@@ -64,6 +65,9 @@ FEATURES = {
     "cudnn-attention": _loaded(ROUNDED, attention_backend="_native_cudnn"),
     "flash-attention": _loaded(ROUNDED, attention_backend="flash"),
     "sage-attention": _loaded(LOSSY, attention_backend="sage"),
+    "int8-attention": Feature(LOSSY, "approximate_attention", dict(attention_backend="int8_attention")),
+    "sparse-attention": Feature(LOSSY, "approximate_attention", _SPARSE),
+    "sparse-attention-long": Feature(17, "sparse_kernel"),  # a cosine of 0.99, where comfy-kitchen expects 0.999
     "compile": _loaded(ROUNDED, slow=True, enable_torch_compile=True),
     "speed-mode": _loaded(ROUNDED, slow=True, performance_mode="speed"),
     "cfg-parallel": _loaded(ROUNDED, slow=True, enable_cfg_parallel=True),

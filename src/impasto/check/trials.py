@@ -16,6 +16,7 @@ from impasto.check.features import Feature, TrialResult
 from impasto.engine.engine import Engine, open_model
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models import demo
+from impasto.models.attention.settings import SPARSE, SparseSettings
 from impasto.models.devices import DTYPES, default_precision, release_memory
 from impasto.options import Precision
 from impasto.utils.psnr import psnr
@@ -98,6 +99,26 @@ class Trials:
         if result.metrics["blocks_computed"] == result.metrics["blocks_total"]:
             raise _IneffectiveError("no work was skipped")
         return _psnr(result.images, [self._stock(feature, call)])
+
+    def approximate_attention(self, feature: Feature) -> float:
+        with self._engine(feature) as engine:
+            result = engine.generate(seed=_SEED, **_CALL)
+        if unused := [warning for warning in result.warnings if warning.startswith("attention_backend")]:
+            raise _IneffectiveError(unused[0])
+        return _psnr(result.images, [self._stock(feature)])
+
+    def sparse_kernel(self, feature: Feature) -> float:
+        """Compare sol_attn's kernel with its eager form. The bundled model is too short for any block to be pooled."""
+        from impasto.models.attention.kernels import is_available, sparse_attention
+
+        if self._device.type != "cuda" or not is_available(SPARSE, self._device):
+            raise _UnavailableError(f"{SPARSE} has no kernel for {self._device}")
+        generator, settings = torch.Generator().manual_seed(_SEED), SparseSettings.parse({})
+        qkv = torch.randn(3, 1, 4, _WIDE, 128, generator=generator).to(DTYPES[self.precision])
+        ours, exact = (
+            sparse_attention(q, k, v, None, settings, 8).float().cpu() for q, k, v in (qkv.to(self._device), qkv)
+        )
+        return float(20 * torch.log10(exact.norm() / (ours - exact).norm()))  # with the RMS as the peak
 
     def lora(self, feature: Feature) -> float:
         file, pipeline = self._folder / "lora.safetensors", self._pipeline()

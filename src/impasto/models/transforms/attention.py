@@ -7,7 +7,7 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 from torch.nn.functional import scaled_dot_product_attention
 
-from impasto.errors import ImpastoWarning, RequestError, one_line, suggestion
+from impasto.errors import ImpastoWarning, ModelError, RequestError, one_line, suggestion
 from impasto.models.attention.settings import INT8, SPARSE, AttentionKernels, SparseSettings, kernels_of
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import require_role, skeleton
@@ -81,14 +81,11 @@ def _try_kernels(kernels: AttentionKernels, device: torch.device, dtype: torch.d
     if kernels.int8:
         trials[INT8] = lambda: int8_attention(query, key, value, None, None)
     for backend, trial in trials.items():
-        try:
-            if not is_available(backend, device):
-                raise ValueError("it needs an NVIDIA GPU from Turing on, and torch built for CUDA 13")
-            if not (trial() - expected).norm() <= _MAX_KERNEL_ERROR * expected.norm():
-                raise ValueError("its output differs from torch's")
-        except Exception as error:
-            cause = f"{backend} does not run on {device} ({one_line(error, 200)})"
-            raise RequestError(f"{cause}; choose another, or drop it", _FIELD) from error
+        if not is_available(backend, device):
+            cause = f"{backend} does not run on {device} (it needs an NVIDIA GPU from Turing on, and torch for CUDA 13)"
+            raise RequestError(f"{cause}; choose another, or drop it", _FIELD)
+        if not (trial() - expected).norm() <= _MAX_KERNEL_ERROR * expected.norm():
+            raise ModelError(f"{backend} gives wrong values on {device}; choose another {_FIELD}, or drop it")
     if device.type != "cuda":
         cause = f"on {device}, {SPARSE} runs in its reference form, which is slower than dense attention"
         warnings.warn(f"{_FIELD}: {cause}; use it only to judge fidelity", ImpastoWarning, 1)
