@@ -70,14 +70,14 @@ def warm_up(
         is_restored = on_engine_thread(functools.partial(_restore, model, warmup))
         # Short calls are run all the same: a first request would feel the batches' trials and the CUDA graphs' capture.
         if not is_restored or autotuner.has_short_calls:
-            result = run(warmup, 1, None)
+            first = run(warmup, 1, None)
             if 2 * autotuner.longest_call <= max_batch_seconds:
                 run(warmup, 2, None)  # a step's two CFG calls
                 autotuner.limit_shapes()
                 run(warmup, 3, 3)
-            elif result and not model.options.warmup_request:
+            elif first and not model.options.warmup_request:
                 autotuner.limit_shapes()
-                _run_smaller_batches(processor, warmup, result, max_batch_seconds / (2 * autotuner.longest_call), run)
+                _run_smaller_batches(processor, warmup, first, max_batch_seconds / (2 * autotuner.longest_call), run)
         if not is_restored:
             autotuner.save(_cache_key(warmup))
     else:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,21 +71,22 @@ def interleave_by_stacking(node: Node) -> None:
     writes = sorted(node.users)[:2]
     if [arguments(write, operator.setitem)[:2] for write in writes] != [(node, _EVEN), (node, _ODD)]:
         return
-    values = [write.args[2] for write in writes]
+    values: list[Any] = [write.args[2] for write in writes]
     has_pairs = statically_known_true(example(node).shape[-1] % 2 == 0)
     if not has_pairs or not all(isinstance(v, Node) and torch.is_tensor(v.meta.get("example_value")) for v in values):
         return
     graph, halves = node.graph, []
     later_users = set(node.users) - set(writes)
-    empty, *sources = (Proxy(each, GraphAppendingTracer(graph)) for each in (node, *values))
+    proxies: list[Any] = [Proxy(each, GraphAppendingTracer(graph)) for each in (node, *values)]
+    empty, *sources = proxies
     for write, source in zip(writes, sources, strict=True):
         with graph.inserting_before(write):
             halves.append(empty[_EVEN].clone().copy_(source))  # which casts and broadcasts as the write does
     with graph.inserting_before(writes[1]):
-        filled = torch.stack(halves, -1).flatten(-2).node
+        filled: Any = torch.stack(halves, -1).flatten(-2)
     for write in writes:
         graph.erase_node(write)
-    node.replace_all_uses_with(filled, later_users.__contains__, propagate_meta=True)
+    node.replace_all_uses_with(filled.node, later_users.__contains__, propagate_meta=True)
 
 
 def _is_plain_float32(*nodes: Node) -> bool:
