@@ -58,6 +58,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/http_throughput.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large.py wide --device cpu
+	$(BIN)/python benchmarks/cold_start.py scenes
+	$(BIN)/python benchmarks/cold_start.py full-width
 
 # PIECES names the pieces to run; by default, all that have no result yet.
 gpu-report: .venv/.installed-dev

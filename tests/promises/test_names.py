@@ -60,7 +60,7 @@ def test_import_paths_in_saved_graphs(module):
 
 def test_keys_of_an_engines_stats_and_a_results_metrics(demo):
     metrics, stats = demo.generate(**QUICK).metrics, demo.stats()
-    assert not missing("active queued batch_sizes batch_obstacles pauses embedding_cache memory speed", stats)
+    assert not missing("active queued batch_sizes batch_obstacles pauses embedding_cache memory speed compiling", stats)
     assert not missing("warmup_seconds", stats)
     assert not missing("hits misses bytes", stats["embedding_cache"])
     assert not missing("request_id total_duration_ms memory_snapshots steps_skipped stages steps ranks", metrics)

@@ -24,6 +24,7 @@ from impasto.compilation import compiler, intercept
 from impasto.compilation.autotune import AutotuneResult, kernel_results
 from impasto.compilation.cache import digest
 from impasto.compilation.example import Example, outline, without_hooks
+from impasto.utils.libraries import fast_imports
 from impasto.utils.tensors import Args, Kwargs
 
 OLDEST_TORCH = "2.14"
@@ -57,7 +58,8 @@ class CompiledGraph:
             importlib.import_module(name)
         if stored.sources != _hash_sources(stored.sources):
             raise ValueError("the model's code has changed")
-        function = AOTCompiledFunction.deserialize(stored.function, globals())
+        with fast_imports(freeze=False):  # full garbage collections would take a third of the time
+            function = AOTCompiledFunction.deserialize(stored.function, globals())
         for key, result in stored.choices.items():
             kernel_results().setdefault(key, replace(result, is_cached=True))
         self.globals = stored.globals
