@@ -46,6 +46,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/plans.py cifar-ddim --plans outputs/plans
 	$(BIN)/python benchmarks/plot_plans.py outputs/plans
 	$(BIN)/python benchmarks/plans.py cifar
+	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/int8_files.py
