@@ -56,11 +56,11 @@ def test_a_row_of_zeros_or_with_a_nan_affects_only_its_own_output():
     assert torch.equal(zeros, layer.bias) and nans.isnan().all() and torch.equal(other, expected)
 
 
-@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("outputs", "bias"), [(72, True), (72, False), (70, True)])  # 70 is padded for the matmul
 @pytest.mark.parametrize("is_native", [True, False])
 @pytest.mark.parametrize("matmul", [INT_MM, FLOAT32, pytest.param(PACKED, marks=needs_vnni)])
-def test_every_matmul_gives_the_output_of_comfy_kitchen(matmul, is_native, bias):
-    layer, input = torch.nn.Linear(256, 72, bias), torch.randn(2, 5, 256)
+def test_every_matmul_gives_the_output_of_comfy_kitchen(matmul, is_native, outputs, bias):
+    layer, input = torch.nn.Linear(256, outputs, bias), torch.randn(2, 5, 256)
     expected = in_int8(layer, matmul=FUSED)(input)
     torch.testing.assert_close(in_int8(layer, matmul=matmul, native=is_native)(input), expected)
 

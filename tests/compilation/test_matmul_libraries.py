@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import conv2d
 
 from impasto.compilation import autotune, compiler
 
@@ -35,6 +36,25 @@ def test_another_library_is_used_only_if_it_is_clearly_faster(kind, dtype, call,
         found = torch.compile(lambda x: layer(x), dynamic=True, backend=compiler.backend)(input)
         torch.testing.assert_close(found, layer(input), rtol=0, atol=1e-5 if dtype == torch.float32 else 2e-2)
     assert (call in codes[0]) == is_rewritten
+
+
+@pytest.mark.parametrize(
+    ("convolve", "kernel", "side"),
+    [
+        pytest.param(lambda x, w: conv2d(x, w, None, padding=1), 3, 8, id="a setting by name"),
+        pytest.param(lambda x, w: conv2d(x, w, None, 1, x.shape[-1] // 8), 3, 8, id="a setting from a size"),
+        pytest.param(lambda x, w: conv2d(x, w, None, 20), 20, 20, id="a large kernel"),
+        pytest.param(lambda x, w: conv2d(x, w, None, 1, 0, (9, 9)), 3, 20, id="a dilated kernel"),
+    ],
+)
+def test_an_unusual_convolution_keeps_its_output(convolve, kernel, side, monkeypatch):
+    torch.compiler.reset()
+    assume_gain(monkeypatch, 2)
+    monkeypatch.setattr(compiler, "build", lambda graph, inputs: graph)
+    autotune.kernel_results(reset=True)
+    input, weight = torch.randn(1, 128, side, side).bfloat16(), torch.randn(128, 128, kernel, kernel).bfloat16()
+    found = torch.compile(convolve, dynamic=True, backend=compiler.backend)(input, weight)
+    torch.testing.assert_close(found, convolve(input, weight), rtol=2e-2, atol=2e-2)
 
 
 @pytest.mark.long

@@ -39,6 +39,7 @@ quantize_rows.register_fake(empty_rows)
 
 def scale_sums(sums: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None) -> Tensor:
     """Return `sums * row_scales * column_scales + bias` in float32. It takes over the memory of the int32 `sums`."""
+    sums = sums.contiguous()  # a matmul that pads its width returns a slice
     bias = sums.new_zeros(sums.shape[1]) if bias is None else bias
     factors = [vector.float().contiguous() for vector in (row_scales, column_scales, bias)]
     _call("scale_sums", sums, *factors, *sums.shape)

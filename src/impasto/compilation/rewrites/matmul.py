@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn.functional import conv2d, conv3d, linear
+from torch.utils._pytree import tree_leaves
 
 from impasto.compilation.autotune import Candidates, autotune_once
-from impasto.compilation.rewrites.fx import arguments, example, replace
+from impasto.compilation.rewrites.fx import argument, arguments, example, replace
 
 STOCK, ONEDNN, FLOAT32 = "stock", "oneDNN", "through float32"
 
@@ -28,12 +29,14 @@ def choose_library(node: Node) -> None:
     if len(found) < 3 or not all(_is_plain(part, node) for part in found[:3] if part is not None):
         return
     (input, weight), settings = map(example, found[:2]), found[3:]
+    if node.kwargs or any(isinstance(setting, Node) for setting in tree_leaves(settings)):
+        return  # the kernels take only constant settings, by position
     if weight.numel() < _MIN_WEIGHTS or (node.target is not linear and input.ndim != weight.ndim):
         return
     kernels = _kernels(node.target, weight.dtype)
     if len(kernels) == 1:
         return
-    shape, weight_shape = _timed_shape(input, node.target is linear), tuple(map(int, weight.shape))
+    shape, weight_shape = _timed_shape(node, input, weight), tuple(map(int, weight.shape))
 
     def candidates() -> Candidates:
         generator = torch.Generator().manual_seed(0)
@@ -67,12 +70,13 @@ def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 _onednn_linear.register_fake(lambda input, weight, bias: input.new_empty(*input.shape[:-1], weight.shape[0]))
 
 
-def _timed_shape(input: Tensor, is_linear: bool) -> tuple[int, ...]:
+def _timed_shape(node: Node, input: Tensor, weight: Tensor) -> tuple[int, ...]:
     """Return a shape like the input's, no larger than timing needs. A symbolic size counts as its traced value."""
     sizes: list[int] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in input.shape]
-    if is_linear:
+    if node.target is linear:
         return min(1 << (torch.Size(sizes[:-1]).numel() - 1).bit_length(), _MAX_ROWS), sizes[-1]
-    return 1, sizes[1], *(min(size, _MAX_SIDE) for size in sizes[2:])
+    kernel_side = max(map(int, weight.shape[2:])) * max(tree_leaves(argument(node, 5, "dilation", 1)))
+    return 1, sizes[1], *(min(size, max(_MAX_SIDE, kernel_side)) for size in sizes[2:])
 
 
 def _is_plain(part: object, node: Node) -> bool:
