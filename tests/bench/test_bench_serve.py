@@ -133,11 +133,20 @@ def test_arrivals_are_poisson_sizes_follow_their_weights_and_no_prompt_repeats()
         (["--random-request-config", '[{"width": 8}]'], "weight: is required"),
         (["--dataset-path", "absent.txt"], "--dataset-path: cannot read"),
         (["--dataset-path", ".", "--task", "image-to-image"], "has no PNG"),
+        (["--extra-body", '{"seed": NaN}'], "--extra-body: has NaN"),
+        (["--model", "\udcff"], "model: has NaN, infinity or text that is not UTF-8"),
+        (["--width", 10**11, "--height", 8, "--task", "image-to-image"], "--width: should be"),
+        (["--random-request-config", '[{"weight": 1e308}, {"weight": 1e308}]'], "should be less than"),
         (["--port", 1], "--base-url: has the host and the port"),
     ],
 )
 def test_bad_options_are_refused_before_any_request(flags, message, cli, server):
     assert message in error_line(cli("bench", "serve", "--base-url", server.url, *flags)) and not server.bodies
+
+
+@pytest.mark.parametrize("port", ["99999", "abc"])
+def test_an_address_with_a_bad_port_is_refused(port, cli):
+    assert "is not an address" in error_line(cli("bench", "serve", "--base-url", f"http://127.0.0.1:{port}"))
 
 
 def test_a_server_that_is_down_is_an_error_and_torch_is_never_imported(request):

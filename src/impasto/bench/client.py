@@ -97,7 +97,10 @@ class Client:
     def _connect(self) -> httpx.AsyncClient:
         url, key = self._options.url, self._options.api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        try:  # with no proxy from the environment, which would be measured too
+        try:
+            if not 0 <= (port := httpx.URL(url).port or 0) <= 65535:
+                raise httpx.InvalidURL(f"there is no port {port}")
+            # With no proxy from the environment, which would be measured too.
             return httpx.AsyncClient(base_url=url, headers=headers, timeout=None, verify=self._tls, trust_env=False)
         except httpx.InvalidURL as error:
             raise RequestError(f"{url} is not an address ({one_line(error)}); correct it") from error

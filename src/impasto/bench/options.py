@@ -1,5 +1,6 @@
 """The options of `impasto bench`."""
 
+import json
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,8 @@ from impasto.utils.schema import Float, Int, Schema, UserPath, one_or_many
 ContenderName = Literal["stock", "stock-compiled", "plain", "speed", "given", "given-speed"]
 Task = Literal["text-to-image", "image-to-image", "text-to-video", "image-to-video"]
 DEFAULT_ROUNDS = 5
+
+_MAX_SIDE = 16_384  # an input image of that size may have to be drawn
 
 
 class ComparisonOptions(Schema):
@@ -32,8 +35,8 @@ class ComparisonOptions(Schema):
 class RequestSize(Schema):
     """The fields that may differ between the requests of `impasto bench serve`. None leaves it to the server."""
 
-    width: Int | None = Field(None, ge=1, description="in pixels; give it with --height")
-    height: Int | None = Field(None, ge=1, description="in pixels")
+    width: Int | None = Field(None, ge=1, le=_MAX_SIDE, description="in pixels; give it with --height")
+    height: Int | None = Field(None, ge=1, le=_MAX_SIDE, description="in pixels")
     num_frames: Int | None = Field(None, ge=1, description="frames of video")
     fps: Int | None = Field(None, ge=1, description="frames a second")
     num_inference_steps: Int | None = Field(None, ge=1, description="denoising steps")
@@ -43,7 +46,7 @@ class RequestSize(Schema):
 class WeightedSize(RequestSize):
     """An entry of `random_request_config`."""
 
-    weight: Float = Field(gt=0)
+    weight: Float = Field(gt=0, le=1e9)
 
 
 def _from_json(value: object) -> object:
@@ -88,6 +91,11 @@ class LoadTestOptions(RequestSize):
             raise RequestError("nothing is downloaded; give its file as --dataset-path, or use random", "dataset")
         if self.dataset == "random" and self.dataset_path is not None:
             raise RequestError("is not read by the random dataset; drop one", "dataset_path")
+        for field in ("model", "extra_body"):
+            try:
+                json.dumps(getattr(self, field), ensure_ascii=False, allow_nan=False).encode()
+            except ValueError as error:
+                raise RequestError("has NaN, infinity or text that is not UTF-8; correct it", field) from error
         for size in self.random_request_config or [self]:
             if (size.width or self.width) is None and (size.height or self.height):
                 raise RequestError("needs a width too", "height")
