@@ -21,6 +21,7 @@ from impasto.compilation.cache import CacheEntry, digest
 from impasto.compilation.compiler import compile_forward, configure, is_disabled
 from impasto.compilation.example import Example, Modes, outline, without_hooks
 from impasto.compilation.graph import CAN_STORE, OLDEST_TORCH, CompiledGraph, compile_graph, read_globals
+from impasto.compilation.intercept import has_handler, without_handler
 from impasto.errors import one_line
 from impasto.utils.tensors import Args, Kwargs, tensors_in
 
@@ -188,7 +189,7 @@ class Graphs:
         else:
             form.unchecked.append((graph, data))
             return self._try_graph(name, (graph, data), forward, example)
-        with untimed():  # torch.compile builds its graphs during the first call
+        with untimed(), without_handler():  # torch.compile builds its graphs during the first call
             _, form.is_traced = self._check(form, forward.traced[0], forward, _with_copied_arguments(example))
         if form.is_traced and CAN_STORE:
             _log.warning("%s cannot be stored, so every start compiles it: %s", _label(example), cause)
@@ -234,7 +235,16 @@ class Graphs:
     ) -> object:
         """Answer a call by an unchecked graph, and keep the graph if it matches stock."""
         form, (graph, data) = self._forms[name], found
-        output, matches = self._check(form, lambda *a, **k: graph.run(forward.module, a, k), forward, example)
+
+        def compiled(*args: object, **kwargs: object) -> object:
+            return graph.run(forward.module, args, kwargs)
+
+        if has_handler():  # its lossy kernels amplify rounding, and it numbers the layers by counting their calls
+            with untimed(), without_handler():
+                _, matches = self._check(form, compiled, forward, _with_copied_arguments(example))
+            output = (compiled if matches else forward.stock)(*example.args, **example.kwargs)
+        else:
+            output, matches = self._check(form, compiled, forward, example)
         if matches:
             form.unchecked.remove(found)
             self._add(graph)

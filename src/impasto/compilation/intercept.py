@@ -39,8 +39,22 @@ def intercept_attention(handler: Handler | None = None) -> Iterator[None]:
         _state.is_intercepting, _state.handler = before
 
 
+@contextmanager
+def without_handler() -> Iterator[None]:
+    """Leave this thread's SDPA calls to torch. The same compiled graphs still apply."""
+    handler, _state.handler = _state.handler, None
+    try:
+        yield
+    finally:
+        _state.handler = handler
+
+
 def is_intercepting() -> bool:
     return _state.is_intercepting
+
+
+def has_handler() -> bool:
+    return _state.handler is not None
 
 
 def _attention(
