@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from impasto import Engine, ImpastoWarning, ModelError, RequestError
 from impasto.check.features import FEATURES
 from impasto.check.trials import Trials
-from impasto.compilation import autotune, compiler, denoiser
+from impasto.compilation import autotune, background, compiler, denoiser
 from impasto.media.record import read_record
 from impasto.models.attention import kernels
 from impasto.models.attention.router import AttentionRouter
@@ -26,7 +26,7 @@ from impasto.tune.search import admit_goal, tune
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, arrays, psnr, same, together
-from loading import counting_build, load, own_pipeline
+from loading import counting_build, finish_compiling, load, own_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
@@ -134,6 +134,7 @@ def test_calls_that_the_sparse_kernel_cannot_take_are_torchs_own(qkv):
         "a mask": ({}, qkv, dict(attn_mask=torch.arange(500)[None] < 400)),
         "heads 144 wide": ({}, qkv.repeat(1, 1, 1, 1, 6), {}),
         "only sink tokens": (dict(sink_tokens=250), qkv, {}),
+        "too few tokens for sink_start": (dict(sink_start=493, sink_tokens=8), qkv, {}),
         "keys or values of an irregular shape": ({}, (query, key, value[..., :8]), {}),
     }
     for reason, (settings, tensors, arguments) in cases.items():
@@ -261,6 +262,26 @@ def test_one_compiled_graph_serves_dense_and_sparse_steps(option, folder, monkey
             assert not engine.stats()["compiling"]
         assert counts["built"] == before["built"] and counts["run"] > before["run"]
         assert max(map(relative_error, found, (exact, expected))) < relative_error(exact, expected) / 30
+
+
+@pytest.mark.long
+def test_checking_a_graph_in_a_sparse_step_changes_no_layers_kernel(folder, monkeypatch):
+    counts, settings = Counter(), sparse(min_tokens=512, dense_steps=0, dense_layers=[0])
+    monkeypatch.setattr(compiler, "build", counting_build(counts))
+    monkeypatch.setattr(background, "_WORKER", "traced_graphs")
+    call = tiny.call_of("wan21", 2) | dict(height=256, width=256, output_type="latent")
+    other = dict(seed=1, diffusers_kwargs=call | dict(max_sequence_length=1))  # a size of 1 needs its own graph
+    with load(folder("wan21"), **settings) as plain:
+        expected = plain.generate(**other).latents[0]
+        exact = plain.generate(**other, accelerators={"sol_attn": dict(tau=-100)}).latents[0]
+    options = dict(enable_torch_compile=True, warmup_request=dict(diffusers_kwargs=call), batching_max_size=1)
+    with load(folder("wan21"), **settings, **options) as engine:
+        engine.generate(**other)
+        assert engine.stats()["compiling"]
+        finish_compiling(engine)
+        before, found = counts["run"], engine.generate(**other).latents[0]
+    assert counts["run"] - before >= 2 * 2 * tiny.DEPTH
+    assert relative_error(found, expected) < relative_error(exact, expected) / 30
 
 
 @pytest.mark.slow

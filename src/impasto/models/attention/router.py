@@ -60,8 +60,11 @@ class AttentionRouter:
             return "a mask"
         if sparse_width(width, query.device) is None:
             return f"heads {width} wide"
-        if self._sink_tokens(settings, query) * (2 if settings.sink_start is None else 1) >= tokens:
+        sinks = self._sink_tokens(settings, query)
+        if sinks * (2 if settings.sink_start is None else 1) >= tokens:
             return "only sink tokens"
+        if (settings.sink_start or 0) + sinks > tokens:
+            return "too few tokens for sink_start"
         return _why_irregular(query, key, value)
 
     def _sink_tokens(self, settings: SparseSettings, query: Tensor) -> int:
