@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import diffusers
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 from tiny_decoders import as_diffusers, run_taehv, run_taesd, taehv, taesd, write, write_real_size
 
 from impasto import Engine, GenerationError, Preview, RequestError
+from impasto.compilation import compiler, denoiser
 from impasto.media.record import PNG_KEY
 from impasto.models.memory.activations import PeakMemory
 from impasto.models.tiny_decoder.file import TinyDecoderFile
@@ -19,7 +21,7 @@ from impasto.request import NOT_STORED
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, arrays, close, error_line, psnr, same, stock
-from loading import load, made, own_pipeline
+from loading import counting_build, load, made, own_pipeline
 from serving import Server, image_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -195,6 +197,27 @@ def test_the_speed_mode_tunes_the_decoder_that_the_warm_up_uses(with_decoder, de
         tuned = [entry["what"].partition(" on ")[0] for entry in engine.stats()["speed"]]
         ours, plain = (arrays(each.generate(**QUICK, use_tiny_decoder=True)) for each in (engine, with_decoder))
     assert "tiny decoder" in tuned and "vae" not in tuned and close(ours, plain)
+
+
+@pytest.mark.long
+def test_a_start_that_changes_decoder_tunes_the_new_one(demo_decoder, monkeypatch):
+    monkeypatch.setattr(compiler, "build", counting_build(Counter()))
+    monkeypatch.setattr(denoiser, "_SHORT_CALL", 0)  # as for a large model, whose stored warm-up is not run again
+    options = dict(performance_mode="speed", tiny_decoder=demo_decoder, batching_max_size=1)
+    for use_tiny_decoder, name in ((False, "vae"), (True, "tiny decoder")):
+        with load("demo", use_tiny_decoder=use_tiny_decoder, **options) as engine:
+            assert name in [entry["what"].partition(" on ")[0] for entry in engine.stats()["speed"]]
+
+
+@pytest.mark.long
+def test_the_speed_mode_takes_a_decoder_with_int8_convolutions(tmp_path):
+    file = write(taesd(8, levels=2), tmp_path / "decoder.pth")
+    options = dict(tiny_decoder=file, use_tiny_decoder=True, batching_max_size=1)
+    with load("demo", **options) as plain:
+        expected = plain.generate(**QUICK).images[0]
+    options |= dict(int8_convolutions="vae", performance_mode="speed")
+    with torch.compiler.set_stance("force_eager"), load("demo", **options) as engine:
+        assert psnr(engine.generate(**QUICK).images[0], expected) > 35
 
 
 @pytest.mark.long

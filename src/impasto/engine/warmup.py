@@ -127,4 +127,5 @@ def _cache_key(warmup: ResolvedRequest) -> object:
             return value.size
         return value if isinstance(value, int | float | str | None) else getattr(value, "shape", type(value))
 
-    return warmup.signature.name, sorted((name, plain(value)) for name, value in warmup.arguments.items())
+    arguments = sorted((name, plain(value)) for name, value in warmup.arguments.items())
+    return warmup.signature.name, arguments, bool(warmup.request.use_tiny_decoder)

@@ -16,7 +16,7 @@ class TinyDecoder(torch.nn.Module):
     def __init__(self, file: TinyDecoderFile, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.decoder = file.load(device, dtype)
-        self._convention, self._config, self._device, self._dtype = file.convention, file.config, device, dtype
+        self._convention, self._config, self._device, self.dtype = file.convention, file.config, device, dtype
 
     def stand_in_for(self, vae: diffusers.ModelMixin, pipeline: object) -> None:
         """Take over the conventions of the VAE, once that is loaded."""
@@ -30,7 +30,7 @@ class TinyDecoder(torch.nn.Module):
         x = F.pixel_unshuffle(latents.to(self._device, torch.float32).movedim(1, -3), self._patch)
         x = F.pixel_shuffle(x * self._per_channel(self._scale) + self._per_channel(self._shift), self._patch)
         x = x / self._config.get("scaling_factor", 1) + (self._config.get("shift_factor") or 0)
-        clips = (x if latents.ndim == 5 else x[:, None]).to(self._dtype)
+        clips = (x if latents.ndim == 5 else x[:, None]).to(self.dtype)
 
         counts, ratio = self._frame_counts(clips.shape[1]), self.decoder.spatial_ratio
         pixels = clips.new_empty(len(clips), sum(counts), 3, x.shape[-2] * ratio, x.shape[-1] * ratio)
