@@ -46,7 +46,11 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/plans.py cifar-ddim --plans outputs/plans
 	$(BIN)/python benchmarks/plot_plans.py outputs/plans
 	$(BIN)/python benchmarks/plans.py cifar
+	$(BIN)/python benchmarks/plans.py compiled --plans outputs/plans
 	$(BIN)/python benchmarks/architectures.py
+	$(BIN)/python benchmarks/few_steps.py image
+	$(BIN)/python benchmarks/few_steps.py klein --rounds 1
+	$(BIN)/python benchmarks/few_steps.py video
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/int8_files.py

@@ -8,7 +8,7 @@ from tiny_decoders import taesd
 
 from impasto import Engine, ImpastoWarning, RequestError
 from impasto.compilation.int8 import native
-from impasto.compilation.int8.linear import PACKED
+from impasto.compilation.int8.linear import FUSED, INT_MM, PACKED
 
 import tiny
 from helpers import CIFAR, QUICK, ROOT, arrays, psnr, same, stock, together
@@ -129,3 +129,19 @@ def test_int8_convolutions_that_cannot_apply_are_refused_or_reported(monkeypatch
         engine = load("demo", int8_convolutions="vae")
     with engine, load("demo") as exact:
         assert same(arrays(engine.generate(**QUICK)), arrays(exact.generate(**QUICK)))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+@pytest.mark.parametrize(("gain", "kernel"), [(2, INT_MM), (0.5, FUSED)])
+def test_the_speed_mode_chooses_a_cuda_kernel_for_int8_layers(gain, kernel, wide_flux, cuda, monkeypatch):
+    assume_gain(monkeypatch, gain)
+    options = dict(device="cuda", dit_precision="fp32", quantization="int8-matmul", performance_mode="speed")
+    warmup = dict(diffusers_kwargs=tiny.CALLS["flux"])
+    with (
+        torch.compiler.set_stance("force_eager"),
+        Engine.from_pretrained(wide_flux, **options, warmup_request=warmup) as engine,
+    ):
+        assert mlp_kernels(engine).matmul == kernel
+        assert all(entry["failed"] == {} for entry in choices(engine, "int8 layer"))
+        assert psnr(made(engine, "flux"), stock(own_pipeline(wide_flux), 1, **tiny.CALLS["flux"])) > 40

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from impasto.compilation.autotune import AutotuneResult, Candidates, autotune_once
+from impasto.compilation.compiler import compile_forward
 from impasto.compilation.int8 import native, packed
 from impasto.compilation.int8.linear import (
     CPU_MATMUL,
@@ -16,8 +17,9 @@ from impasto.compilation.int8.linear import (
     matmul,
     quantize_rows,
 )
+from impasto.errors import ModelError
 
-KITCHEN, NATIVE = "comfy-kitchen", "C++"
+KITCHEN, NATIVE, UNQUANTIZED = "comfy-kitchen", "C++", "unquantized"
 
 _CPU = torch.device("cpu")
 _CPU_TOKENS, _GPU_TOKENS = 256, 4096  # enough to be bound by arithmetic, beyond which the ranking holds
@@ -25,7 +27,7 @@ _MIN_GAIN_OF_PACKING = 1.1  # packing takes about 3 s for a billion weights, at 
 
 
 def autotune_quantizer(width: int, group: int, dtype: torch.dtype) -> AutotuneResult:
-    """Choose what quantizes a layer's input on a CPU: KITCHEN or NATIVE."""
+    """Choose what quantizes a layer's input on a CPU: NATIVE if it builds and is correct, and else KITCHEN."""
 
     def candidates() -> Candidates:
         input = _random(_CPU_TOKENS, width).to(dtype)
@@ -34,7 +36,10 @@ def autotune_quantizer(width: int, group: int, dtype: torch.dtype) -> AutotuneRe
             NATIVE: lambda: torch.mul(*native.quantize_rows(input, group)),
         }
 
-    return autotune_once(f"quantizing {width} channels to int8", candidates, _CPU, (group, dtype), quantized=True)
+    result = autotune_once(f"quantizing {width} channels to int8", candidates, _CPU, (group, dtype), quantized=True)
+    if NATIVE in result.seconds:  # the two round differently, and an output should not depend on a timing
+        result.excluded.add(KITCHEN)
+    return result
 
 
 def autotune_cpu_matmul(outputs: int, inputs: int) -> AutotuneResult:
@@ -56,16 +61,26 @@ def autotune_cpu_matmul(outputs: int, inputs: int) -> AutotuneResult:
 def autotune_gpu_matmul(
     outputs: int, inputs: int, group: int, dtype: torch.dtype, device: torch.device
 ) -> AutotuneResult:
-    """Choose between torch's matmul and comfy-kitchen's whole layer, which is checked against it."""
+    """Choose FUSED, or INT_MM with its scaling compiled. Both are checked against a layer that is not quantized."""
 
     def candidates() -> Candidates:
-        input, weight = _random(_GPU_TOKENS, inputs).to(device, dtype), _random_codes(outputs, inputs).to(device)
-        scales, bias = (_random(outputs, 1).abs() / inputs).to(device), _random(outputs).to(device, dtype)
-        layer = functools.partial(int8_linear, input, weight, scales, bias, group)
-        return {kernel: functools.partial(layer, Kernels(kernel)) for kernel in (INT_MM, FUSED)}
+        input, weight, bias = (_random(*shape).to(device, dtype) for shape in shapes)
+        codes, scales = quantize_rows(weight, group)
+        layer = functools.partial(int8_linear, input, codes, scales, bias, group)
+        compiled = compile_forward(lambda: layer(Kernels(INT_MM)), dynamic=False)
+        return {
+            UNQUANTIZED: lambda: torch.nn.functional.linear(input, weight, bias),
+            FUSED: lambda: layer(Kernels(FUSED)),
+            INT_MM: compiled,
+        }
 
+    shapes = (_GPU_TOKENS, inputs), (outputs, inputs), (outputs,)
     label = f"int8 layer of {inputs} to {outputs} channels"
-    return autotune_once(label, candidates, device, (group, dtype), quantized=True)
+    result = autotune_once(label, candidates, device, (group, dtype), quantized=True)
+    if len(result.seconds) == 1:
+        raise ModelError(f"no kernel computes an {label} on {device} ({result.failures[FUSED]}); run `impasto check`")
+    result.excluded.add(UNQUANTIZED)
+    return result
 
 
 def _random(*shape: int) -> torch.Tensor:
