@@ -197,14 +197,15 @@ CASES = {
 
 
 def measure(case, names, folder, device, rounds):
-    """Return each contender's timed runs, which follow an untimed request of one step."""
+    """Return each contender's timed runs."""
     found = {name: [] for name in names}
     for group in [names] if case.takes_turns else [[name] for name in names]:
         contenders = {}
         for name in group:
             print(f"{name}: loading", file=sys.stderr)
             contenders[name] = Contender(case.contenders[name], folder, device, case.call)
-            contenders[name](seed=0, num_inference_steps=1)
+            if case.takes_turns or device != "cpu":  # otherwise a warm-up takes minutes, and changes little
+                contenders[name](seed=0, num_inference_steps=1)
         for seed in range(rounds):
             for name, contender in contenders.items():
                 found[name].append(run := contender(seed=seed))
