@@ -1,13 +1,16 @@
 """Images of a run that is under way."""
 
+import gc
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
-from impasto import Preview, RequestError
+from impasto import Engine, Preview, RequestError
+from impasto.engine.pipeline import run
 from impasto.models.memory.tiling import tilings
 
 import tiny
@@ -106,6 +109,58 @@ def test_they_repeat_no_writing_and_no_callback(engine):
         return len(calls), steps
 
     assert counted(2) == counted(0)
+
+
+@pytest.mark.parametrize("family", ["wan22-i2v", "ltx2-i2v", "qwenimage-edit"])
+def test_they_encode_no_input_again(family, engine):
+    def counted(count):
+        calls = []
+        with engine(family)._model.pipeline.vae.encoder.register_forward_hook(lambda *_: calls.append(1)):
+            result, previews = previewed(engine(family), count, seed=1, diffusers_kwargs=tiny.CALLS[family])
+        assert len(previews) == count
+        return len(calls), arrays(result)
+
+    (calls, output), (plain_calls, plain_output) = counted(2), counted(0)
+    assert calls == plain_calls > 0 and same(output, plain_output)
+
+
+def test_a_replayed_encoding_gives_the_same_previews_and_output(demo, monkeypatch):
+    """This pipeline samples from each encoding, and here it also writes into it."""
+
+    def sample(self, generator):
+        return stock(self, generator) + self.mean.mul_(0.5)
+
+    stock = DiagonalGaussianDistribution.sample
+    monkeypatch.setattr(DiagonalGaussianDistribution, "sample", sample)
+    mask = Image.fromarray(np.tri(64, dtype=np.uint8) * 255)
+    request = QUICK | dict(num_inference_steps=8, image_path=tiny.GRADIENT, mask_path=mask, strength=1)
+    result, replayed = previewed(demo, 2, **request)
+    monkeypatch.setattr(run, "_replay_encoding", lambda _, encode, *args: encode(*args))
+    _, encoded = previewed(demo, 2, **request)
+    assert len(replayed) == 2 and [each.image for each in replayed] == [each.image for each in encoded]
+    assert same(arrays(result), arrays(demo.generate(**request)))
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_only_a_run_with_previews_keeps_its_encodings(count, demo):
+    def count_encodings(pipe, step, time, values):
+        alive.append(sum(type(each) is DiagonalGaussianDistribution for each in gc.get_objects()) if step == 0 else 0)
+        return {}
+
+    alive = []
+    gc.collect()
+    extras = dict(callback_on_step_end=count_encodings)
+    previewed(demo, count, **QUICK, image_path=tiny.GRADIENT, strength=1, diffusers_kwargs=extras)
+    assert alive[0] == count
+
+
+@pytest.mark.gpu
+def test_an_offloaded_vae_encodes_once(folder, device):
+    calls, call = [], tiny.CALLS["wan22-i2v"]
+    with Engine.from_pretrained(folder("wan22-i2v"), device=device, vae_cpu_offload=True) as engine:
+        engine._model.pipeline.vae.quant_conv.register_forward_hook(lambda *_: calls.append(1))
+        _, previews = previewed(engine, 2, diffusers_kwargs=call)
+    assert (len(previews), len(calls)) == (2, 1)
 
 
 def test_outside_a_mask_they_show_the_image(demo):

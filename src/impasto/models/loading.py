@@ -22,7 +22,6 @@ from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
 from impasto.models.transforms.convolutions import Int8Convolutions
-from impasto.models.transforms.decode_hook import HookDecode
 from impasto.models.transforms.int8_kernels import Int8Kernels
 from impasto.models.transforms.lora import MergeLoneLora, PreloadLoras
 from impasto.models.transforms.placement import DevicePlacement
@@ -32,6 +31,7 @@ from impasto.models.transforms.speed import SpeedMode
 from impasto.models.transforms.text_encoding import TrimTextEncoding
 from impasto.models.transforms.tiny_decoder import LoadTinyDecoder
 from impasto.models.transforms.vae import VaeOptions
+from impasto.models.transforms.vae_hooks import HookVae
 from impasto.models.transforms.weight_files import WeightFiles, check_formats
 from impasto.models.two_stage import LoadUpsampler
 from impasto.options import RECORDED
@@ -53,7 +53,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     SpeedMode(),
     TrimTextEncoding(),
     LoadUpsampler(),
-    HookDecode(),
+    HookVae(),
 )
 
 

@@ -20,6 +20,7 @@ class PreviewLatents:
     latents: dict[torch.Size, torch.Tensor]  # by shape; video and its audio each have one
     outputs: dict[Hashable, object]  # a denoiser output for each call layout, to return in place of computing one
     generations: Sequence[object] = ()  # what the pipeline's language models generated, in order
+    encodings: Sequence[object] = ()  # what its VAE encoded before the first step, in order
 
 
 class PreviewDecoder(PipelineHooks):

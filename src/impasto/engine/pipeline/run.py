@@ -1,5 +1,6 @@
 """A run: one call of the unmodified pipeline for one output, in a greenlet that pauses at each denoiser call."""
 
+import copy
 import functools
 import itertools
 import logging
@@ -34,8 +35,8 @@ from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.models.transforms.decode_hook import decode_hook
 from impasto.models.transforms.speed import autotuned
+from impasto.models.transforms.vae_hooks import decode_hook, encode_hook
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
 from impasto.utils.tensors import Kwargs
@@ -86,6 +87,8 @@ class Run:
         is_tiny = model.tiny_decoder is not None and bool(decode_only or request.use_tiny_decoder)
         self._decoder = RunDecoder(model, is_tiny, one_frame) if is_tiny or one_frame else None
         self._generations: list[object] = []
+        self._encodings: list[object] = []
+        self._has_previews = previews > 0
         if recording and recording.part == "decode":
             decode_only = PreviewLatents({latent.shape: latent.to(model.device) for latent in recording.latents}, {})
         hooks: PipelineHooks = PreviewDecoder(decode_only, self._torch_state) if decode_only else self.steps
@@ -118,7 +121,8 @@ class Run:
                     on_progress(self.steps.finished_steps, self.steps.expected_steps)
                 if on_preview and isinstance(reason, PreviewLatents):
                     paused = time.perf_counter()
-                    yield from on_preview(next(preview_numbers), replace(reason, generations=self._generations))
+                    latents = replace(reason, generations=self._generations, encodings=self._encodings)
+                    yield from on_preview(next(preview_numbers), latents)
                     self.metrics.exclude(time.perf_counter() - paused)
                     answer = ()
                 elif isinstance(reason, DenoiserCall):
@@ -174,6 +178,10 @@ class Run:
         self.metrics.begin_run()
         current_recording.set(self._recording)
         decode_hook.set(self._decoder)
+        if self._preview:
+            encode_hook.set(functools.partial(_replay_encoding, iter(self._preview.encodings)))
+        elif self._has_previews:
+            encode_hook.set(self._record_encoding)
         pipeline = self._model.pipeline_as(self._resolved.signature.pipeline_class)
         factory = ProxyFactory(self._model, self._hooks, self._generator)
         with (
@@ -245,6 +253,13 @@ class Run:
     def _encode(self, encoding: TextEncoding, call: EncoderCall) -> object:
         return encoding.encode(call)
 
+    def _record_encoding(self, encode: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Call the VAE's `encode`, and keep a copy of its output for previews, as the pipeline may write into it."""
+        output = encode(*args, **kwargs)
+        if self.steps.index < 0:  # a preview skips steps and callbacks, so its later calls may be other ones
+            self._encodings.append(copy.deepcopy(output))
+        return output
+
     def _explain(self, error: Exception) -> ImpastoError:
         """Turn what a pipeline raised into one line with the cause and a remedy."""
         name, text = self._resolved.signature.name, one_line(error)
@@ -270,6 +285,13 @@ class Run:
         remedy = f"check that this model supports the {', '.join(given) or 'arguments'} given"
         remedy += _nearest_size(" ".join(self._logs.messages), self._request)  # it may have rounded a side to zero
         return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {remedy}")
+
+
+def _replay_encoding(
+    recorded: Iterator[object], encode: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    output = next(recorded, None)
+    return encode(*args, **kwargs) if output is None else copy.deepcopy(output)
 
 
 def _nearest_size(complaint: str, request: Request) -> str:
