@@ -13,6 +13,7 @@ import transformers
 from impasto import Engine
 from impasto.compilation import autotune, cache
 from impasto.engine.engine import open_model
+from impasto.models.encoding.padding import Padding
 
 import tiny
 from helpers import arrays, close, psnr, stock, stock_pipeline, watching
@@ -211,6 +212,31 @@ def test_absolute_positions_need_their_left_padding(folder, monkeypatch, side, e
     processor = open_model(dict(model_path=folder("wan21"), device="cpu", **speed_options("wan21")))
     with Engine(processor, components={"text_encoder": encoder}) as engine:
         assert decided(engine, "text_encoder's padding") == {expected}
+
+
+@pytest.mark.parametrize("moment", ["without padding", "on the second prompt", "with an edited output"])
+def test_a_trial_that_runs_out_of_memory_is_repeated_by_the_next_start(folder, monkeypatch, moment):
+    def encode(self, prompt, **arguments):
+        states = stock_encode(self, prompt=prompt, **arguments)
+        if (moment == "on the second prompt" and "snow" in prompt[0]) or (
+            moment == "with an edited output" and not states.any()
+        ):
+            exhaust()
+        return states
+
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    stock_encode = diffusers.WanPipeline._get_t5_prompt_embeds
+    with monkeypatch.context() as patch:
+        patch.setattr(diffusers.WanPipeline, "_get_t5_prompt_embeds", encode)
+        if moment == "without padding":
+            patch.setattr(Padding, "remove", exhaust)
+        with load(folder("wan21"), **speed_options("wan21")) as engine:
+            entries = [entry for entry in engine.stats()["speed"] if "padding" in entry["what"]]
+    assert {(entry["chosen"], entry["reason"].partition(":")[0]) for entry in entries} == {("kept", "the trial failed")}
+    with load(folder("wan21"), **speed_options("wan21")) as engine:
+        assert decided(engine, "text_encoder's padding") == {DISCARDED}
 
 
 @pytest.mark.long

@@ -6,6 +6,8 @@ Two things are checked for each padded call of a text encoder:
    again with zeros in the padding. The denoiser's arguments must be the same, bit for bit. If they are not and include
    a mask, its outputs must be; only this check runs the denoiser.
 2. The encoder gives the same tokens without the padding, but for rounding.
+
+If the trial itself fails, as by running out of memory, the padding is kept and the next start tries again.
 """
 
 import functools
@@ -13,7 +15,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import torch
@@ -25,8 +27,9 @@ from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
 from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.run import Run
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
-from impasto.errors import ImpastoError, one_line
+from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.models.decision import Decision
+from impasto.models.devices import out_of_memory
 from impasto.models.encoding.deferred import Deferred, computed
 from impasto.models.encoding.encoders import KEPT, LEFT_OUT, EncoderCall, TextEncoding
 from impasto.models.model import Model
@@ -37,6 +40,7 @@ from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_er
 # Besides the warm-up's own, so that a result does not rest on one length, and covers requests with a negative prompt.
 _PROMPT, _NEGATIVE_PROMPT = "a fox in the snow", "dull"
 _MAX_CALLS = 8  # a pipeline that steps without a scheduler is stopped after these
+_FAILED = "the trial failed"
 
 _Edit = Callable[[torch.Tensor], torch.Tensor]
 
@@ -56,13 +60,21 @@ def decide_padding(model: Model, warmup: ResolvedRequest) -> None:
         encoding.restore(stored, model.text_encoders)
         return
     decisions: dict[str, Decision] = {}
-    # A warm-up that found its choices stored has made no calls.
-    for resolved in _trial_requests(warmup) if encoding.has_seen_padding or not encoding.has_seen_calls else ():
-        _Trial(model, encoding, resolved).decide(decisions)
-        if all(decision.chosen == KEPT for decision in decisions.values()):
-            break
+    try:
+        # A warm-up that found its choices stored has made no calls.
+        for resolved in _trial_requests(warmup) if encoding.has_seen_padding or not encoding.has_seen_calls else ():
+            _Trial(model, encoding, resolved).decide(decisions)
+            if all(decision.chosen == KEPT for decision in decisions.values()):
+                break
+    except ImpastoError as error:  # before any edit, so this request has confirmed no form
+        decisions = {"": Decision("text encoders' padding", KEPT, _failure(error))}
     encoding.padding = decisions
-    entry.write(encoding.dumps())
+    if not any(decision.reason.startswith(_FAILED) for decision in decisions.values()):
+        entry.write(encoding.dumps())
+
+
+def _failure(error: Exception) -> str:
+    return f"{_FAILED}: {one_line(error, 200)}"
 
 
 def _trial_requests(warmup: ResolvedRequest) -> Iterator[ResolvedRequest]:
@@ -92,7 +104,7 @@ class _Trial:
                 try:
                     chosen, reason = self._check(number, call)
                 except Exception as error:
-                    chosen, reason = KEPT, f"the trial failed: {one_line(error, 200)}"
+                    chosen, reason = KEPT, _failure(error)
                 decisions[call.padded_form] = Decision(f"{call.name}'s padding", chosen, reason)
 
     def _check(self, number: int, call: EncoderCall) -> tuple[str, str]:
@@ -142,9 +154,14 @@ class _Trial:
             return tree_map_only(torch.Tensor, change, self._calls[number][1])
 
         run = _FirstStep(self._model, self._resolved, encode)
-        # The pipeline may refuse the denoiser's made-up output. The calls until then still count.
-        with _diffusers_silenced(), closing(run.work()) as work, suppress(ImpastoError):
-            next(work, None)
+        try:
+            with _diffusers_silenced(), closing(run.work()) as work:
+                next(work, None)
+        except ImpastoError as error:
+            # The pipeline may refuse the request, or the denoiser's made-up output. The calls until then still count.
+            is_refusal = isinstance(error, RequestError) or bool(run.denoiser_calls)
+            if not is_refusal or out_of_memory(error.__cause__ or error):
+                raise
         return run.denoiser_calls
 
 
