@@ -29,6 +29,9 @@ REPLIES = {
     "refused": (429, {"error": {"message": "the queue is full"}}),
     "garbled": (200, "<html>"),
     "dropped": None,
+    "blank": (200, {"id": "blank"}),
+    "erred": (200, {"error": {"message": "no such model"}}),
+    "silent": (200, {"id": "silent", "status": "failed"}),
     **{name: (200, {"id": name, "status": "queued"}) for name in ("done", "broken", "stuck", "lost")},
     "/v1/videos/done": (200, {"status": "completed", "num_outputs": 3}),
     "/v1/videos/broken": (200, {"status": "failed", "error": {"message": "out of memory"}}),
@@ -98,6 +101,16 @@ def test_a_video_counts_only_once_its_job_completes(bench):
     assert results["errors"] == {"the job's status is failed: out of memory": 1, "HTTP 404: {}": 1}
     run, results = bench(["stuck"], "--model", "clips", "--timeout", 0.2)
     assert results["errors"] == {"not finished after 0.2 s": 1} and results["latency_p50"] is None and run.status == 1
+
+
+def test_a_video_reply_without_a_status_or_a_message_is_described(bench):
+    _, results = bench(["blank", "erred", "silent"], "--model", "clips")
+    expected = [
+        "the reply has no job status",
+        "the reply has no job status: no such model",
+        "the job's status is failed",
+    ]
+    assert results["errors"] == dict.fromkeys(expected, 1)
 
 
 def test_as_many_requests_are_in_flight_as_are_allowed(bench, server):

@@ -121,7 +121,8 @@ class Client:
         path = f"/v1/videos/{job.get('id')}"
         while (status := job.get("status")) != "completed":
             if status in _FAILED_STATUSES:
-                raise _BadReplyError(f"the job's status is {status}: {_message(job)}")
+                cause = "the reply has no job status" if status is None else f"the job's status is {status}"
+                raise _BadReplyError(f"{cause}: {message}" if (message := _message(job)) else cause)
             await asyncio.sleep(self._options.poll_interval)
             job = _json(await http.get(path))
         return job, count if isinstance(count := job.get("num_outputs"), int) else 1
