@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from impasto.options import RECORDED
+
 from helpers import ROOT, blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -62,3 +64,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.+)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], path
+
+
+def test_the_recorded_options_are_listed():
+    section = (ROOT / "docs/loading.md").read_text().partition("## Reproducing an output")[2].partition("\n## ")[0]
+    assert set(re.findall(r"`(\w+)`", section)) == set(RECORDED)
