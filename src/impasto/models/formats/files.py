@@ -5,7 +5,9 @@ import hashlib
 import json
 import math
 import os
+import pickle
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +83,11 @@ def _open_safetensors(path: Path) -> TensorFile:
 
 
 def _open_pickle(path: Path) -> TensorFile:
-    state = torch.load(path, "cpu", weights_only=True, mmap=True)
+    try:
+        # The format from before torch 1.6 is no zip file, and cannot be mapped, so it is read whole.
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, EOFError, LookupError) as error:  # torch would advise to let the file run code
+        raise ValueError("it is not a PyTorch file that holds only tensors") from error
     return TensorFile({key: FileTensor(tuple(t.shape), t.dtype, t.clone) for key, t in state.items()}, {})
 
 
