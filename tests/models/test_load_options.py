@@ -9,6 +9,8 @@ import torch
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 from impasto import ModelError, RequestError
+from impasto.accelerators.forecast.plan import Plan
+from impasto.engine.engine import open_model
 
 import tiny
 from helpers import QUICK, arrays, psnr, same, stock, stock_pipeline
@@ -147,3 +149,19 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, no_weights):
     monkeypatch.setitem(sys.modules, "torchao", None)
     with pytest.raises(RequestError, match=r"needs torchao; .*pip install 'torchao>="):
         load("demo", quantization="fp8")
+
+
+def test_a_plan_records_the_denoisers_int8_convolutions(folder, monkeypatch):
+    monkeypatch.setattr("impasto.models.transforms.convolutions._MIN_CHANNELS", 1)  # the tiny VAE is too narrow
+    request = dict(prompt="a cat", num_inference_steps=6)
+    processors = {
+        value: open_model(dict(model_path=folder("sd"), device="cpu", int8_convolutions=value))
+        for value in (None, "vae", "denoiser", "all")
+    }
+
+    def warned(fitted_with):
+        target = processors[fitted_with].target(processors[fitted_with].admit(request))
+        values = request | dict(cache_plan=Plan(fitted_for=target, steps=6, first_loop=6, computed=[0, 1, 4]))
+        return {value for value, each in processors.items() if "int8_convolutions" in str(each.admit(values).warnings)}
+
+    assert warned(None) == {"denoiser", "all"} and warned("all") == {None, "vae"}

@@ -13,11 +13,14 @@ from PIL import Image
 from tiny_decoders import as_diffusers, run_taehv, run_taesd, taehv, taesd, write, write_real_size
 
 from impasto import Engine, GenerationError, Preview, RequestError
+from impasto.accelerators.forecast.plan import Plan
 from impasto.compilation import compiler, denoiser
+from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.models.memory.activations import PeakMemory
 from impasto.models.tiny_decoder.file import TinyDecoderFile
 from impasto.request import NOT_STORED
+from impasto.server.worker.diffusion.card import card_of
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, arrays, close, error_line, psnr, same, stock
@@ -138,7 +141,8 @@ def test_layouts(with_decoder, tmp_path):
     whole |= {"taesd_encoder.0.weight": torch.zeros(1), "vae_scale": torch.tensor(1.09)}
     (tmp_path / "both").mkdir()
     write(state, tmp_path / "both/small_decoder.safetensors"), write({}, tmp_path / "both/small_encoder.pth")
-    for source in (write(whole, tmp_path / "whole.safetensors"), tmp_path / "both"):
+    torch.save(state, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    for source in (write(whole, tmp_path / "whole.safetensors"), tmp_path / "both", tmp_path / "old.pth"):
         with load("demo", tiny_decoder=source) as engine:
             assert same(arrays(engine.generate(**QUICK, use_tiny_decoder=True)), expected)
 
@@ -176,6 +180,33 @@ def test_as_a_default(with_decoder, demo_decoder, demo):
         assert same(arrays(engine.generate(**QUICK)), arrays(with_decoder.generate(**QUICK, use_tiny_decoder=True)))
         assert same(arrays(engine.generate(**QUICK, use_tiny_decoder=False)), arrays(demo.generate(**QUICK)))
         assert engine.generate(**QUICK, output_type="latent").latents
+
+
+def test_a_plan_says_whether_it_was_scored_with_it(with_decoder, demo):
+    def plan_for(engine, **fields):
+        target = engine.processor.target(engine.processor.admit(request | fields))
+        return Plan(fitted_for=target, steps=6, first_loop=6, computed=[0, 1, 4])
+
+    def warned(plan, choice):
+        return " ".join(with_decoder.processor.admit(request | dict(cache_plan=plan, use_tiny_decoder=choice)).warnings)
+
+    request = QUICK | dict(num_inference_steps=6)
+    small, full = plan_for(with_decoder, use_tiny_decoder=True), plan_for(demo)
+    assert plan_for(with_decoder, use_tiny_decoder=False) == full and "use_tiny_decoder" not in full.fitted_for.settings
+    assert warned(small, True) == warned(full, False) == warned(full, None) == ""
+    assert warned(small, False) == warned(small, None) and "use_tiny_decoder True, not unset" in warned(small, None)
+    assert "use_tiny_decoder unset, not True" in warned(full, True)
+
+
+def test_the_model_card_lists_it_only_if_it_is_loaded(demo_decoder):
+    def listed(**options):
+        processor = open_model(dict(model_path="demo", device="cpu", **options))
+        card = card_of(processor.checkpoint, processor.sampling)
+        return {card[key].get("use_tiny_decoder", "absent") for key in ("fields", "edit_fields")}
+
+    assert listed() == listed(use_tiny_decoder=False) == {"absent"}
+    assert listed(tiny_decoder=demo_decoder) == {False}
+    assert listed(tiny_decoder=demo_decoder, use_tiny_decoder=True) == {True}
 
 
 def test_only_the_output_grows_with_a_videos_length(folder, tmp_path):
@@ -299,9 +330,16 @@ def test_a_misfit_is_refused_before_weights_load(case, folder, tmp_path, no_weig
 
 def test_a_path_that_names_no_single_decoder_is_refused(tmp_path, no_weights):
     (tmp_path / "broken.pth").write_text("text"), write(SMALL, tmp_path / "other.pth")
-    for name, message in [("gone.pth", "does not exist"), ("broken.pth", "cannot read"), ("", "several files")]:
+    for name, message in [("gone.pth", "does not exist"), ("broken.pth", "not a PyTorch"), ("", "several files")]:
         with pytest.raises(RequestError, match=f"tiny_decoder: .*{message}"):
             load("demo", tiny_decoder=tmp_path / name)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pickle_of_more_than_tensors_is_refused(is_zip, tmp_path, no_weights):
+    torch.save(SMALL | {"folder": tmp_path}, tmp_path / "a.pth", _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(RequestError, match=r"tiny_decoder: .*not a PyTorch file that holds only tensors"):
+        load("demo", tiny_decoder=tmp_path / "a.pth")
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("taew2_1", 9_844_611), ("taef2", 1_338_499)])

@@ -93,6 +93,10 @@ class RequestProcessor:
         settings["pipeline"] = resolved.signature.name
         options = storable(self.checkpoint.options)
         settings |= {name: options[name] for name in ("quantization", "text_encoder_quantization") if name in options}
+        if options.get("int8_convolutions") in ("denoiser", "all"):
+            settings["int8_convolutions"] = "denoiser"
+        if resolved.request.use_tiny_decoder:  # False is left out, as in plans that were made without the field
+            settings["use_tiny_decoder"] = True
         if kernels_of(self.checkpoint.options):
             settings["attention_backend"] = options["attention_backend"].lower()
         if "true_cfg_scale" in settings and not any(key.startswith("negative_prompt") for key in resolved.arguments):

@@ -40,6 +40,8 @@ def defaults_of(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> D
         fields["fps"] = loaded.get("fps", checkpoint.family.fps)
     if "guider" in checkpoint.components and "guidance_scale" not in fields:
         fields["guidance_scale"] = loaded.get("guidance_scale", checkpoint.defaults.get("guidance_scale"))
+    if checkpoint.options.tiny_decoder:
+        fields["use_tiny_decoder"] = loaded.get("use_tiny_decoder", False)
     return fields
 
 
