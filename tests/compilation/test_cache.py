@@ -1,5 +1,6 @@
 """The cache of autotuning choices."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -10,11 +11,13 @@ from impasto.compilation.autotune import autotune_once, kernel_results
 from impasto.compilation.cache import cache_folder
 
 CPU = torch.device("cpu")
+MIN_CORE_SHARE = autotune._MIN_CORE_SHARE
 
 
 @pytest.fixture
 def calls(monkeypatch):
     monkeypatch.setattr(autotune, "_MIN_SPEEDUP", 0)  # the last correct candidate is chosen
+    monkeypatch.setattr(autotune, "_MIN_CORE_SHARE", 0)  # other tests keep this machine busy
     return Counter()
 
 
@@ -44,6 +47,16 @@ def test_another_key_thread_count_or_library_setting_is_tuned_again(calls, monke
     assert not start(calls).is_cached
     monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
     assert not start(calls).is_cached
+
+
+@pytest.mark.parametrize("seconds", [0.5, 2], ids=["in rounds", "in one call"])
+@pytest.mark.parametrize(("share", "is_stored"), [(0.5, False), (0.95, True)])
+def test_a_choice_is_stored_only_if_its_thread_had_a_core(seconds, share, is_stored, calls, monkeypatch, caplog):
+    monkeypatch.setattr(autotune, "_MIN_CORE_SHARE", MIN_CORE_SHARE)
+    monkeypatch.setattr(time, "perf_counter", lambda: calls.total() * seconds)
+    monkeypatch.setattr(time, "thread_time", lambda: calls.total() * seconds * share)
+    assert start(calls).chosen == "fast" and ("busy machine" in caplog.text) != is_stored
+    assert start(calls).is_cached == is_stored
 
 
 def test_a_candidate_that_raised_is_tried_again(calls):

@@ -10,11 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch._inductor.config
 
 from impasto.compilation import background, compiler, forwards
-from impasto.compilation.autotune import Tolerance, timed, untimed
+from impasto.compilation.autotune import AutotuneResult, Tolerance, kernel_results, timed, untimed
 from impasto.compilation.example import Example, Modes
 from impasto.compilation.forwards import CompileError, Compiler
+from impasto.compilation.intercept import intercept_attention
 from impasto.models.lora.layers import Change, attach
 from impasto.models.lora.updates import Dense
 
@@ -27,6 +29,7 @@ SOURCE = """
 import torch
 
 OFFSET = 0
+FACTORS = {"all": (1.0, 1.0)}
 
 
 def finish(x):
@@ -34,13 +37,21 @@ def finish(x):
 
 
 class Block(torch.nn.Module):
+    shift = 0.0
+
     def __init__(self, scale=1.0, activation=torch.sin):
         super().__init__()
         self.linear, self.scale, self.activation = torch.nn.Linear(4, 4), scale, activation
 
     def forward(self, x, mask=None):
         x = finish(self.activation(self.linear(x))) * self.scale + OFFSET
+        x = x * sum(FACTORS["all"]) + self.shift
         return x if mask is None else x * mask
+
+
+class Attending(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
 
 
 class InPlace(Block):
@@ -60,6 +71,7 @@ def counts(monkeypatch):
     counts = Counter()
     monkeypatch.setattr(compiler, "build", counting_build(counts))
     monkeypatch.setattr(background, "_WORKER", "traced_graphs")
+    kernel_results(reset=True)
     with torch.no_grad():
         yield counts
 
@@ -126,6 +138,45 @@ def test_a_stored_graph_is_not_used_after_a_change(change, code, start, counts):
         assert runs_compiled(start(module)[0], counts, x)
         assert runs_compiled(start(module)[0], counts, x)
     assert counts["built"] == 2
+
+
+@pytest.mark.parametrize("change", ["forward", "layer's forward", "constant", "table", "builtin"])
+def test_a_stored_graph_is_not_used_by_a_program_that_patches_the_model(change, code, start, counts, monkeypatch):
+    x = torch.randn(4, 4)
+    start(code.Block())[0](x)
+    patches = {
+        "forward": (code.Block, "forward", code.Attending.forward),
+        "layer's forward": (torch.nn.Linear, "forward", code.Attending.forward),
+        "constant": (code.Block, "shift", 1.0),
+        "table": (code, "FACTORS", {"all": (1.0, 2.0)}),
+        "builtin": (torch.nn.functional, "linear", torch.addcmul),
+    }
+    monkeypatch.setattr(*patches[change])
+    assert runs_compiled(start(code.Block())[0], counts, x) and counts["built"] == 2
+
+
+def test_a_graph_outlasts_another_engines_interception_of_attention(code, start, counts, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", torch._C._nn.scaled_dot_product_attention)
+    forward, x = start(code.Attending())[0], torch.randn(3, 4)
+    forward(x)
+    with intercept_attention():
+        pass
+    assert runs_compiled(forward, counts, x) and counts["built"] == 1
+
+
+def test_a_graph_holds_no_weights_though_inductor_is_set_to_freeze_them(code, start, counts):
+    with torch._inductor.config.patch(freezing=True):
+        for _ in range(2):
+            assert runs_compiled(start(code.Block())[0], counts, torch.randn(3, 4)) and counts["built"] == 1
+
+
+def test_a_graph_whose_kernels_were_chosen_on_a_busy_machine_is_used_but_not_stored(code, start, counts):
+    kernel_results()["product"] = AutotuneResult("product", was_busy=True)
+    forward, x = start(code.Block())[0], torch.randn(3, 4)
+    assert runs_compiled(forward, counts, x) and runs_compiled(forward, counts, x) and counts["built"] == 1
+    assert forward.graphs.stored_forms is None
+    kernel_results(reset=True)
+    assert runs_compiled(start(code.Block())[0], counts, x) and counts["built"] == 2
 
 
 def test_layers_with_loras_on_any_parameter_are_stored_and_sent_to_a_child(start, counts):

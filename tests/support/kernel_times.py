@@ -9,6 +9,7 @@ def assume_gain(monkeypatch, factor):
     def with_assumed_times(*args, **kwargs):
         result = measure(*args, **kwargs)
         result.seconds = {name: factor**-place for place, name in enumerate(result.seconds)}
+        result.was_busy = False
         return result
 
     measure = autotune.autotune

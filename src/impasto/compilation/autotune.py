@@ -28,6 +28,8 @@ _ROUNDS = range(2, 16)
 _BUDGET_SECONDS = 3  # of timing, for each candidate
 _BRIEF_SECONDS = 0.02  # the same while other jobs are waiting
 _SINGLE_ROUND_SECONDS = 1  # a slower call is timed only once
+_MIN_CORE_SHARE = 2 / 3  # of the time that a CPU's timings took; a thread that computed for less was kept waiting
+_CLOCK_TICK = 0.02  # some systems count a thread's CPU time no more finely
 
 DIFFERS = "its output differs by more than rounding"
 _THREAD = threading.local()
@@ -75,6 +77,7 @@ class AutotuneResult:
     failures: dict[str, str] = field(default_factory=dict)
     excluded: set[str] = field(default_factory=set)  # timed, but ruled out by the load options
     is_cached: bool = False  # measured by an earlier start
+    was_busy: bool = False  # measured on a CPU that was busy with other work
 
     @property
     def chosen(self) -> str:
@@ -136,7 +139,8 @@ def autotune_once(
     """Like `autotune`, but reuse what any process measured on this hardware and software, and list the result in stats.
 
     `label` and `key` together must identify the computation: its shapes, its dtypes and the candidates on offer.
-    `candidates` is called only if some have to run, so it may allocate their inputs.
+    `candidates` is called only if some have to run, so it may allocate their inputs. A result from a busy machine
+    is not stored.
     """
     entry, results = CacheEntry("choices", (label, key, tolerance, quantized), device), kernel_results()
     if entry.path.name not in results:
@@ -144,7 +148,10 @@ def autotune_once(
             result = AutotuneResult.load(entry)
             if result is None or _can_run_now(result, candidates):
                 result = autotune(label, candidates(), device, tolerance, quantized)
-                result.save(entry)
+                if result.was_busy:
+                    _log.warning("the %s was autotuned on a busy machine; the next start will tune it again", label)
+                else:
+                    result.save(entry)
         results[entry.path.name] = result
         result.warn()
     return results[entry.path.name]
@@ -182,6 +189,7 @@ def autotune(
     `reference` is the stock candidate's call, if that has been made already.
     """
     stock, *others = candidates
+    was_busy = _watch_core(device)
     reference = reference or timed(candidates[stock], device)
     result = AutotuneResult(label, {stock: reference.seconds})
     for name in others:
@@ -195,7 +203,9 @@ def autotune(
     del reference
     result.seconds = {name: seconds for name, seconds in result.seconds.items() if name not in result.failures}
     if device.type == "cpu" and min(result.seconds.values()) > _SINGLE_ROUND_SECONDS:
+        result.was_busy = was_busy()
         return result  # on a GPU, a first call also loads and tunes kernels
+    was_busy = _watch_core(device)  # anew, since a first call may have waited for a compiler
     # Interleave the candidates and keep the minimum of each, since other load can only slow a call down.
     for done in range(_ROUNDS.stop):
         budget = _BRIEF_SECONDS if is_brief else _BUDGET_SECONDS if done in _ROUNDS else _SINGLE_ROUND_SECONDS
@@ -203,7 +213,17 @@ def autotune(
             break
         for name, best in result.seconds.items():
             result.seconds[name] = min(best, time_call(candidates[name], device))
+    result.was_busy = was_busy()
     return result
+
+
+def _watch_core(device: torch.device) -> Callable[[], bool]:
+    """Return a function that says whether this thread has since lacked a core for much of the time."""
+    started, computed = time.perf_counter(), time.thread_time()
+    return lambda: (
+        device.type == "cpu"
+        and time.thread_time() - computed + _CLOCK_TICK < (time.perf_counter() - started) * _MIN_CORE_SHARE
+    )
 
 
 def autotune_attention(name: str, call: Callable[[], object], device: torch.device) -> AutotuneResult | None:

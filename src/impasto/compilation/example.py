@@ -7,6 +7,7 @@ import pickle
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -93,7 +94,8 @@ def without_hooks(module: torch.nn.Module) -> torch.nn.Module:
 def outline(value: object, dynamic: bool = False, _parents: tuple[object, ...] = ()) -> object:
     """Describe a module or arguments in the same way in every process: by classes, functions and tensors' shapes.
 
-    Numbers and strings are left out, as a graph's guards check those that matter. With `dynamic`, so are sizes over 1.
+    An object's own numbers and strings are left out, as a graph's guards check those that matter. With `dynamic`, so
+    are sizes over 1.
     """
     if isinstance(value, torch.Tensor):
         return type(value).__name__, value.dtype, [min(size, 2) if dynamic else size for size in value.shape]
@@ -113,7 +115,24 @@ def outline(value: object, dynamic: bool = False, _parents: tuple[object, ...] =
     # An object that is no module, such as an attention processor, is entered, but not the objects that it holds.
     enters = all(isinstance(parent, torch.nn.Module) for parent in _parents)
     members = getattr(value, "__dict__", {}) if enters else {}
-    return outline(type(value)), outline(members, dynamic, (*_parents, value))
+    return outline(type(value)), _class_members(type(value)), outline(members, dynamic, (*_parents, value))
+
+
+def is_plain(value: object) -> bool:
+    """Whether a value is data that compares equal, and has the same `repr`, in every process."""
+    if type(value) is dict:
+        return is_plain(list(value.items()))
+    if type(value) is list or type(value) is tuple:
+        return all(map(is_plain, value))
+    return isinstance(value, int | float | str | enum.Enum | torch.dtype | None)
+
+
+def _class_members(kind: type) -> object:
+    """Describe a class's methods and constants. A program may have replaced them, which no stored guard notices."""
+    bases = [base for base in kind.__mro__ if base not in torch.nn.Module.__mro__]  # torch patches these as it traces
+    members = [item for base in bases for item in vars(base).items() if item[0] == "__call__" or item[0][:2] != "__"]
+    methods = [(name, outline(value)) for name, value in members if isinstance(value, FunctionType)]
+    return methods, [(name, value) for name, value in members if is_plain(value)]
 
 
 class _Layout(NamedTuple):

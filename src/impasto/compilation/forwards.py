@@ -115,6 +115,7 @@ class _Form:
     future: Future[CompiledMsg] | None = None
     unchecked: list[tuple[CompiledGraph, bytes]] = field(default_factory=list)
     is_traced: bool = False  # it has no graph that can be stored, and runs by plain torch.compile
+    is_lasting: bool = True  # no graph of it was left out of the cache for its kernels' timings
     failure: str | None = None
 
 
@@ -131,7 +132,7 @@ class Graphs:
     @property
     def stored_forms(self) -> list[str] | None:
         """The forms that a later start can `load`, or None if it would have to trace one of them."""
-        if any(form.is_traced for form in self._forms.values()):
+        if any(form.is_traced or not form.is_lasting for form in self._forms.values()):
             return None
         return [name for name, form in self._forms.items() if form.stored]
 
@@ -248,8 +249,10 @@ class Graphs:
         if matches:
             form.unchecked.remove(found)
             self._add(graph)
-            self._entry(name, form.stored).write(data)
-            form.stored += 1
+            form.is_lasting &= graph.is_lasting
+            if graph.is_lasting:
+                self._entry(name, form.stored).write(data)
+                form.stored += 1
         return output
 
     def _check(

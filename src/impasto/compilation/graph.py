@@ -4,7 +4,6 @@ Torch's ahead-of-time compilation stores the kernels with Dynamo's guards on the
 guards on globals and does not notice edited source, so those two checks are made here.
 """
 
-import enum
 import functools
 import importlib
 import inspect
@@ -14,7 +13,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from impasto.compilation import compiler, intercept
 from impasto.compilation.autotune import AutotuneResult, kernel_results
 from impasto.compilation.cache import digest
-from impasto.compilation.example import Example, outline, without_hooks
+from impasto.compilation.example import Example, is_plain, outline, without_hooks
 from impasto.utils.libraries import fast_imports
 from impasto.utils.tensors import Args, Kwargs
 
@@ -33,6 +32,7 @@ CAN_STORE = torch.__version__ >= OLDEST_TORCH  # which torch compares as a versi
 Globals = dict[tuple[str, str], Any]  # values, by a module's name and the path of an attribute in it
 
 _GLOBAL = re.compile(r"G\['__import_(\w+)'\]\.([\w.]+)")  # how Dynamo names an attribute of a Python module
+_FUNCTIONS = FunctionType, BuiltinFunctionType, type
 _INTERCEPTING = intercept.__name__, "_state.is_intercepting"  # a trace reads it only once SDPA has been replaced
 
 
@@ -63,6 +63,7 @@ class CompiledGraph:
         for key, result in stored.choices.items():
             kernel_results().setdefault(key, replace(result, is_cached=True))
         self.globals = stored.globals
+        self.is_lasting = not any(result.was_busy for result in stored.choices.values())  # its kernels are well chosen
         self._function = function.fn
         self._guards: Any = function._artifacts.guard_manager
         self._expected = stored.globals | stored.functions
@@ -73,7 +74,7 @@ class CompiledGraph:
         if not self._guards.check({"forward": type(module).forward, "module": module, "args": args, "kwargs": kwargs}):
             return False
         if (values := [read() for read in self._readers]) != self._matching:
-            if [outline(value) if callable(value) else value for value in values] != list(self._expected.values()):
+            if list(map(_described, values)) != list(self._expected.values()):
                 return False
             self._matching = values
         return True
@@ -85,6 +86,8 @@ class CompiledGraph:
 def compile_graph(example: Example) -> bytes:
     """Trace and compile a call as a single graph. No kernel is run."""
     compiler.configure()
+    from torch._inductor import config as inductor_config
+
     paths = {_INTERCEPTING}
     # Dynamo would guard on the base of a view. A tensor that is passed twice must stay one tensor.
     detach = functools.cache(torch.Tensor.detach)
@@ -93,14 +96,15 @@ def compile_graph(example: Example) -> bytes:
     traced: Any = torch.compile(
         _call, fullgraph=True, dynamic=example.dynamic, backend=compiler.backend, options=options
     )
-    function = traced.aot_compile(((type(example.module).forward, without_hooks(example.module), args, kwargs), {}))
+    with inductor_config.patch(freezing=False):  # it would make one module's weights constants of the graph
+        function = traced.aot_compile(((type(example.module).forward, without_hooks(example.module), args, kwargs), {}))
     sources = _hash_sources({source.module for source in function.source_info().inlined_sources})
     function.source_info().inlined_sources.clear()  # each has its module's whole text
     imports = [name for name in sys.modules if name.startswith(f"{__package__}.")]
     data = type(function).serialize(function).serialized_data
     read = read_globals(paths)
-    plain = {path: value for path, value in read.items() if isinstance(value, int | float | str | enum.Enum | None)}
-    functions = {path: outline(value) for path, value in read.items() if isinstance(value, FunctionType | type)}
+    plain = {path: value for path, value in read.items() if is_plain(value)}
+    functions = {path: _described(value) for path, value in read.items() if isinstance(value, _FUNCTIONS)}
     return pickle.dumps(_Stored(data, plain, functions, sources, kernel_results(), imports))
 
 
@@ -137,6 +141,10 @@ def _storable_guards(paths: set[tuple[str, str]], guards: Sequence[Any]) -> list
         elif by_identity and re.fullmatch(r"(kw)?args(\[[^]]*\])+", guard.name):
             raise ValueError(f"it depends on the identity of its argument {guard.name}")
     return kept
+
+
+def _described(value: object) -> object:
+    return outline(intercept.without_interception(value)) if callable(value) else value
 
 
 def _reader(module: str, path: str) -> functools.partial[object]:

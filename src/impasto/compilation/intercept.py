@@ -57,6 +57,11 @@ def has_handler() -> bool:
     return _state.handler is not None
 
 
+def without_interception(function: object) -> object:
+    """Return torch's SDPA for its replacement, which any engine in the process may have installed."""
+    return _stock if function is _attention else function
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
