@@ -34,6 +34,18 @@ def test_the_rotary_kernel_agrees_with_diffusers(heads, width):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_start_with_another_warm_up_keeps_the_stored_attention_kernel(monkeypatch):
+    timings = autotune.AutotuneResult("attention", {"torch's choice": 2, "efficient": 1})
+    monkeypatch.setattr("impasto.compilation.denoiser.autotune_attention", lambda *_: timings)
+    monkeypatch.setattr("impasto.compilation.denoiser._LONG_CALL", 0)  # so that no CUDA graph is tried
+    found = []
+    for prompt in ("a red ring", "a blue cross"):
+        options = dict(performance_mode="speed", batching_max_size=1, warmup_request=dict(prompt=prompt))
+        with torch.compiler.set_stance("force_eager"), Engine.from_pretrained("demo", **GPU, **options) as engine:
+            found += [(e["chosen"], e["cached"]) for e in engine.stats()["speed"] if e["what"] == "attention"]
+    assert found == [("efficient", False), ("efficient", True)]
+
+
 @torch.no_grad()
 @pytest.mark.real_gpu("it captures CUDA graphs")
 def test_a_cuda_graph_replays_new_inputs_and_refuses_what_it_cannot_capture():

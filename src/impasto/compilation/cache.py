@@ -85,7 +85,8 @@ def _software() -> str:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     source = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.cpp")]):
         source.update(path.read_bytes())
     return digest((versions, source.digest()))
 

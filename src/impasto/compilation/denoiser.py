@@ -78,6 +78,8 @@ class AutotunedDenoiser(ShapeTuner):
 
         A `state` of None means that the call alters the module, as by skipping blocks, so only blocks run compiled.
         """
+        if self._device.type == "cuda" and not self.results:  # first, as the stored graphs were traced with it
+            self.recall(ATTENTION)
         if (shape := shape_of((args, kwargs))) is None or state is None:
             variant = STATIC_BLOCKS if self._variants.get(shape) == STATIC_BLOCKS else self._fallback
             return self._run(STOCK if self._module in self._forwards[variant] else variant, args, kwargs)
@@ -125,7 +127,7 @@ class AutotunedDenoiser(ShapeTuner):
     def _autotune(self, shape: Hashable, state: Hashable, args: Args, kwargs: Kwargs) -> object:
         """Choose the variant for a shape, and return the call's output."""
         stock = functools.partial(self._run, STOCK, args, kwargs)
-        is_first_on_cuda = self._device.type == "cuda" and not self.results and not self.recall(ATTENTION)
+        is_first_on_cuda = self._device.type == "cuda" and not self.results
         if is_first_on_cuda and (attention := autotune_attention(self.name, stock, self._device)):
             self._record(ATTENTION, attention, is_lasting=True)
         is_warming_up, reference = self._compiler.is_warming_up, timed(stock, self._device)

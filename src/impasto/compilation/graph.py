@@ -84,7 +84,7 @@ class CompiledGraph:
 
 
 def compile_graph(example: Example) -> bytes:
-    """Trace and compile a call as a single graph. No kernel is run."""
+    """Trace and compile a call as a single graph. The module is not run, but a rewrite may time kernels."""
     compiler.configure()
     from torch._inductor import config as inductor_config
 
