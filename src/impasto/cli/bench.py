@@ -13,7 +13,6 @@ from impasto.bench.options import ComparisonOptions, LoadTestOptions
 from impasto.bench.report import render, summarize
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser
-from impasto.errors import RequestError, suggestion
 from impasto.options import ModelOptions, WorkerOptions
 from impasto.request import Request, read_prompts
 from impasto.runtime import interpreter
@@ -27,16 +26,7 @@ _COMMANDS = {
 
 def bench_command(words: Sequence[str]) -> tuple[Parser, Callable[[Parser, Sequence[str]], int]]:
     """Return the parser of the subcommand in `words`, and the function that runs it and returns the exit status."""
-    if not words or words[0] not in _COMMANDS:
-        parser = Parser(prog="impasto bench")
-        commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-        for name, summary in _COMMANDS.items():
-            commands.add_parser(name, help=summary)
-        if not words or words[0].startswith("-"):
-            parser.parse_known_args(words[:1] or ["--help"])
-        hint = suggestion(words[0], _COMMANDS, f"start with one of: {', '.join(_COMMANDS)}")
-        raise RequestError(f"there is no command bench {words[0]}; {hint}")
-    summary = _COMMANDS[words[0]]
+    summary = _COMMANDS[Parser(prog="impasto bench").choose_command(words, _COMMANDS)]
     parser = Parser(prog=f"impasto bench {words[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
     if words[0] == "serve":
         parser.add_schema("load", LoadTestOptions)

@@ -1,7 +1,7 @@
 """An argument parser whose flags are generated from the option schemas."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from impasto.errors import RequestError, suggestion
@@ -27,6 +27,18 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message}; see `{self.prog} --help`")
+
+    def choose_command(self, words: Sequence[str], summaries: Mapping[str, str]) -> str:
+        """Return the command that `words` start with. If there is none, print the help or raise a RequestError."""
+        if words and words[0] in summaries:
+            return words[0]
+        commands = self.add_subparsers(title="commands", metavar="COMMAND")
+        for name, summary in summaries.items():
+            commands.add_parser(name, help=summary)
+        if not words or words[0].startswith("-"):
+            self.parse_known_args(words[:1] or ["--help"])
+        hint = suggestion(words[0], summaries, f"start with one of: {', '.join(summaries)}")
+        raise RequestError(f"there is no command {' '.join([*self.prog.split()[1:], words[0]])}; {hint}")
 
     def add_schema(self, title: str, schema: type[Schema], without: Sequence[str] = ()) -> None:
         """Add a group with a flag for each field of a schema. Values stay text, for the schema to convert."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
-from impasto.errors import ImpastoError, RequestError, one_line, suggestion
+from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
@@ -99,17 +99,9 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 def _command(words: list[str]) -> str:
-    if words and words[0] in _COMMANDS:
-        return words[0]
     parser = Parser(prog="impasto", description="An inference engine for generative media.")
     parser.add_argument("--version", action="version", version=f"impasto {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    if not words or words[0].startswith("-"):
-        parser.parse_known_args(words[:1] or ["--help"])
-    hint = suggestion(words[0], _COMMANDS, f"start with one of: {', '.join(_COMMANDS)}")
-    raise RequestError(f"there is no command {words[0]}; {hint}")
+    return parser.choose_command(words, _COMMANDS)
 
 
 def _parser(command: str) -> Parser:
