@@ -177,7 +177,9 @@ def test_whatever_shares_a_batch_each_call_gets_its_own_output_or_its_own_error(
     denoiser, builder = Denoiser(flaw, max_rows), BatchBuilder(8, 2)
     executor = LocalExecutor(lambda: SimpleNamespace(device=torch.device("cpu")), builder)
     executor.load()
-    torch_state = SimpleNamespace(code_path=None, key=None, applied=torch.no_grad, use_loras=lambda: None)
+    torch_state = SimpleNamespace(
+        code_path=None, key=None, swaps_processors=False, applied=torch.no_grad, use_loras=lambda: None
+    )
     noise = torch.Generator().manual_seed(0)
     inputs = [(torch.randn(1, width, generator=noise), torch.tensor([float(step)])) for width, step in shapes]
     waiting = [DenoiserCall(denoiser, {}, args, {}, torch_state) for args in inputs]
