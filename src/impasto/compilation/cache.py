@@ -6,7 +6,6 @@ reading is a miss, and any fault in writing is ignored.
 
 import functools
 import hashlib
-import importlib.metadata
 import logging
 import os
 import platform
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 
 from impasto.errors import OutputError
+from impasto.utils.extras import version_of
 from impasto.utils.files import atomic
 
 _log = logging.getLogger(__name__)
@@ -81,9 +81,7 @@ def _environment(device: torch.device) -> object:
 @functools.cache
 def _software() -> str:
     versions = {"python": platform.python_version(), "torch": f"{torch.__version__} {torch.version.git_version}"}
-    for name in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
+    versions |= {name: found for name in _LIBRARIES if (found := version_of(name))}
     source = hashlib.sha256()
     package = Path(__file__).parents[1]
     for path in sorted([*package.rglob("*.py"), *package.rglob("*.cpp")]):

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from impasto.compilation.autotune import Candidates, autotune_once
-from impasto.compilation.rewrites.fx import example, nodes_between, replace
+from impasto.compilation.rewrites.fx import example, nodes_between, replace, traced_sizes
 
 STOCK, INDUCTOR = "stock", "Inductor"
 _MIN_GAIN = 1.1  # over Inductor, which can also fuse the pattern with its neighbours
@@ -31,7 +31,7 @@ def replace_by_fastest(
     inputs = list(dict.fromkeys(leaf for leaf in tree_leaves(args) if isinstance(leaf, Node)))
     if not kernels or (pattern := nodes_between(node, set(inputs))) is None:
         return
-    layouts = [(_hints(value.shape), _hints(value.stride()), value.dtype) for value in map(example, inputs)]
+    layouts = [(traced_sizes(value.shape), traced_sizes(value.stride()), value.dtype) for value in map(example, inputs)]
     if any(size is None for shape, *_ in layouts for size in shape):  # it depends on a tensor's values
         return
     device = example(node).device
@@ -46,7 +46,7 @@ def replace_by_fastest(
         stock = functools.partial(_extract(pattern, inputs, ()), *tensors)
         return {STOCK: stock} | {key: _compiled_call(function, tensors) for key, function in functions.items()}
 
-    label = f"{name} on {' x '.join(map(str, _hints(example(node).shape)))}"
+    label = f"{name} on {' x '.join(map(str, traced_sizes(example(node).shape)))}"
     operations = [getattr(each.target, "__name__", each.target) for each in pattern]
     with _outside_compilation():
         result = autotune_once(label, candidates, device, (operations, layouts, list(kernels)))
@@ -62,19 +62,12 @@ def _extract(pattern: list[Node], inputs: list[Node], rules: Sequence[Callable[[
     graph = Graph()
     copies: dict[Node, Any] = {node: graph.placeholder(node.name) for node in inputs}
     for node in reversed(pattern):
-        copies[node] = graph.node_copy(node, lambda arg: copies[arg] if arg in copies else _hints(example(arg)))
+        copies[node] = graph.node_copy(node, lambda arg: copies[arg] if arg in copies else traced_sizes(example(arg)))
     graph.output(copies[pattern[0]])
     for rule in rules:
         for node in list(graph.nodes):
             rule(node)
     return GraphModule({}, graph)
-
-
-def _hints(sizes: Any) -> Any:
-    """Return a size, or a tuple of them, as it was in the traced call. `int` would fix it for all calls."""
-    if isinstance(sizes, tuple):
-        return tuple(map(_hints, sizes))
-    return sizes.node.hint if isinstance(sizes, torch.SymInt) else sizes
 
 
 def _random(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:

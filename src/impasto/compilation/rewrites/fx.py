@@ -28,6 +28,13 @@ def example(node: Node) -> Any:
     return node.meta["example_value"]
 
 
+def traced_sizes(sizes: Any) -> Any:
+    """Return a size, or a tuple of them, as it was in the traced call. `int` would fix it for all calls."""
+    if isinstance(sizes, tuple):
+        return tuple(map(traced_sizes, sizes))
+    return sizes.node.hint if isinstance(sizes, torch.SymInt) else sizes
+
+
 def concatenated(node: Node, dim: int) -> list[Node]:
     """Return the inputs if `node` concatenates tensors of one dtype along `dim`, else []."""
     if not arguments(node, torch.cat) or (argument(node, 1, "dim", 0) - dim) % example(node).ndim:

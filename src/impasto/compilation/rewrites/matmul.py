@@ -15,7 +15,7 @@ from torch.nn.functional import conv2d, conv3d, linear
 from torch.utils._pytree import tree_leaves
 
 from impasto.compilation.autotune import Candidates, autotune_once
-from impasto.compilation.rewrites.fx import argument, arguments, example, replace
+from impasto.compilation.rewrites.fx import argument, arguments, example, replace, traced_sizes
 
 STOCK, ONEDNN, FLOAT32 = "stock", "oneDNN", "through float32"
 
@@ -72,7 +72,7 @@ _onednn_linear.register_fake(lambda input, weight, bias: input.new_empty(*input.
 
 def _timed_shape(node: Node, input: Tensor, weight: Tensor) -> tuple[int, ...]:
     """Return a shape like the input's, no larger than timing needs. A symbolic size counts as its traced value."""
-    sizes: list[int] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in input.shape]
+    sizes: tuple[int, ...] = traced_sizes(input.shape)
     if node.target is linear:
         return min(1 << (torch.Size(sizes[:-1]).numel() - 1).bit_length(), _MAX_ROWS), sizes[-1]
     kernel_side = max(map(int, weight.shape[2:])) * max(tree_leaves(argument(node, 5, "dilation", 1)))

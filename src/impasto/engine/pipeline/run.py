@@ -30,7 +30,7 @@ from impasto.engine.pipeline.torch_state import TorchState
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
 from impasto.models.devices import device_limit, out_of_memory
-from impasto.models.encoding.encoders import EncoderCall, TextEncoding
+from impasto.models.encoding.encoders import EncoderCall, TextEncoding, encoder_named
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.partial_load import holds
@@ -237,8 +237,7 @@ class Run:
 
     def _call_encoder(self, name: str, method: str, /, *args: object, **kwargs: object) -> object:
         """Call a text encoder through the embedding cache, or a language model's `generate`."""
-        component, _, path = name.partition(".")
-        encoder: Any = self._model.text_encoders[component].get_submodule(path)
+        encoder: Any = encoder_named(name, self._model.text_encoders)
         if method != "generate" and (encoding := self._model.text_encoding):
             extras = self._request.diffusers_kwargs or {}
             return self._encode(encoding, EncoderCall.of(name, encoder, args, kwargs, self._torch_state.key, extras))
