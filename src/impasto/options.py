@@ -44,6 +44,9 @@ RECORDED = (
     "performance_mode",
 )
 
+# The load options that a plan can ask for.
+PLANNED = ("quantization", "int8_convolutions", "tiny_decoder", "attention_backend")
+
 PARALLEL_FIELDS = (
     "tp_size",
     "ring_degree",

@@ -32,6 +32,8 @@ class AcceleratorRegistry:
     def create(self, request: Request) -> list[Accelerator]:
         """Return new accelerators for one run, in the order in which they see a denoiser call."""
         checkpoint = self._checkpoint
+        if request.cache_plan and (planned := request.cache_plan.accelerators):
+            request = request.but(accelerators=planned | (request.accelerators or {}))
         for name in (request.accelerators or {}).keys() - {*self._custom, ApproximateAttention.name}:
             known = f"the loaded ones are {', '.join(self._custom)}" if self._custom else "no accelerator is loaded"
             raise RequestError(f"there is no {name[:100]}; {suggestion(name, self._custom, known)}", "accelerators")

@@ -73,6 +73,19 @@ class RequestProcessor:
             warnings.append("cache_plan: it was scored with no other accelerator, so fidelity may be lower")
         return replace(resolved, warnings=resolved.warnings + warnings)
 
+    def with_fewer_steps(self, resolved: ResolvedRequest, steps: int) -> ResolvedRequest | None:
+        """Return a request that runs as if it had asked for `steps`, or None if it sets its own schedule.
+
+        It keeps the count that it did ask for, since that is what makes its outputs again.
+        """
+        arguments = resolved.arguments.keys()
+        if resolved.request.num_inference_steps is None or not arguments.isdisjoint(("sigmas", "timesteps")):
+            return None
+        shorter = resolve(resolved.asked.but(num_inference_steps=steps), self.checkpoint, self.sampling)
+        return replace(
+            resolved, arguments=shorter.arguments, scheduler=shorter.scheduler, pipeline_config=shorter.pipeline_config
+        )
+
     def choose_offload(self, request: Request | None = None, part: Part | None = None) -> str | None:
         """Choose the offload options for outputs like the request's, once. Return a line for the user, if any."""
         if self._has_chosen_offload:

@@ -68,7 +68,7 @@ class Forecast(Accelerator):
     @classmethod
     def from_request(cls, request: Request, checkpoint: Checkpoint) -> Forecast | None:
         if request.cache_plan is not None:
-            return None if request.cache_plan.cache_config else PlannedForecast(request.cache_plan)
+            return PlannedForecast(request.cache_plan) if request.cache_plan.skips_steps else None
         return Forecast(request.speedup) if request.speedup is not None and request.speedup > 1 else None
 
     def begin_loop(self, loop: SamplingLoop) -> None:

@@ -1,4 +1,4 @@
-"""The plan file: which steps call the denoiser, how the rest are forecast, and what that was fitted for."""
+"""The plan file: the techniques that speed up a run, their settings and weights, and what they were tuned for."""
 
 import json
 import os
@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from impasto.errors import RequestError
-from impasto.request import storable
+from impasto.options import PLANNED, ModelOptions
+from impasto.request import MAX_STEPS, storable
 from impasto.utils.files import read_json, write_text
 from impasto.utils.parsing import check_size
 from impasto.utils.schema import Schema
 
-VERSION = 2
+VERSION = 3
 MAX_DEPTH = 8
 
 
@@ -52,6 +53,7 @@ class Target(Schema):
     num_inference_steps: int | None = None
     settings: Settings  # size, guidance and the like
     delivered: Settings = Field(default_factory=dict)  # the size that came out, given or not
+    others: list[Settings] = Field([])  # the settings of the rows that differed from the first, with their sizes
 
 
 class Score(Schema):
@@ -62,6 +64,13 @@ class Score(Schema):
     speed: float  # the full run's time over the plan's
     mean_psnr: float
     worst_psnr: float
+    metric: str | None = None  # that of the fields below
+    mean: float | None = None
+    worst: float | None = None
+    floor: float | None = None
+    below: int | None = None  # how many of the samples were under the floor
+    coverage: float | None = None  # the share of outputs that is claimed to reach the floor
+    confidence: float | None = None  # of that claim
 
 
 class _File(Schema):
@@ -71,17 +80,30 @@ class _File(Schema):
 
 
 class Plan(_File):
-    """The result of `impasto tune` for one model and step count: which steps to compute, and how to skip the rest."""
+    """The result of `impasto tune` for one model and step count: the techniques to run it with."""
 
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     fitted_for: Target
     speedup: float | None = None  # the goal that it was tuned for, by which a request picks it from a PlanSet
     steps: int = Field(ge=1)  # of the scheduler, over all its loops; Heun takes two for each inference step
     first_loop: int = Field(ge=1)  # the steps that the scheduler announces for its first loop
     computed: list[int]
     weights: list[list[Weights | None]] = Field([], repr=False)  # [step][stream]; empty means unfitted
-    cache_config: dict[str, Any] | None = None  # the block cache's settings, where that scored best
+    cache_config: dict[str, Any] | None = None  # the block cache's settings
+    cache_within_steps: bool = False  # the cache works within the computed steps, and not in place of the forecast
+    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)  # to run in place of those that were asked for
+    accelerators: dict[str, dict[str, Any]] = Field({})  # as in a request
+    use_tiny_decoder: bool = False
+    load_options: dict[str, Any] = Field({})
+    fallback: "Plan | None" = Field(None, repr=False)  # for the same goal, on an engine without the load options
     score: Score | None = None
+
+    @property
+    def skips_steps(self) -> bool:
+        """Whether the plan needs the forecast."""
+        if self.cache_config and not self.cache_within_steps:
+            return False
+        return len(self.computed) < self.steps or bool(self.weights)
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -90,6 +112,12 @@ class Plan(_File):
             raise ValueError(f"computed must rise from 0 and stay under {self.steps}")
         if len(self.weights) not in (0, self.steps):
             raise ValueError(f"weights has {len(self.weights)} rows for {self.steps} steps")
+        check_size(self.accelerators, "accelerators", finite=True)
+        if others := self.load_options.keys() - PLANNED:
+            raise ValueError(f"load_options may hold only {', '.join(PLANNED)}, not {min(others)[:100]}")
+        ModelOptions.parse({"model_path": "any", **self.load_options})
+        if self.fallback and (self.fallback.load_options or self.fallback.fallback):
+            raise ValueError("fallback must need no load options")
         return self
 
     @classmethod
@@ -101,7 +129,7 @@ class Plan(_File):
 class PlanSet(_File):
     """Plans for several step counts or speeds, in one file."""
 
-    version: Literal[2] = 2
+    version: Literal[2, 3] = 3
     plans: list[Plan] = Field(min_length=1)
 
 
