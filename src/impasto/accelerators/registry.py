@@ -10,6 +10,7 @@ from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.base import Accelerator
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.forecast.forecast import Forecast
+from impasto.accelerators.forecast.planned import PlannedForecast
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import Request
@@ -39,8 +40,9 @@ class AcceleratorRegistry:
             raise RequestError(f"there is no {name[:100]}; {suggestion(name, self._custom, known)}", "accelerators")
         # The forecast skips whole steps, so it comes first. The block cache is last, as it expects its call to run.
         custom = [self._create_custom(name, request) for name in self._custom]
+        forecast_kind = Forecast if request.cache_plan is None else PlannedForecast
         forecast, attention, cache = (
-            kind.from_request(request, checkpoint) for kind in (Forecast, ApproximateAttention, BlockCache)
+            kind.from_request(request, checkpoint) for kind in (forecast_kind, ApproximateAttention, BlockCache)
         )
         accelerators = list(filter(None, [forecast, *custom, attention, cache]))
         for each in accelerators:
