@@ -47,10 +47,13 @@ class CacheEntry:
 
     def write(self, data: bytes) -> None:
         try:
-            with atomic(self.path) as temporary:
-                temporary.write_bytes(self._checksum(data) + data)
+            self.write_or_raise(data)
         except (OutputError, OSError) as error:
             _log.info("the next start will tune again: %s", error)
+
+    def write_or_raise(self, data: bytes) -> None:
+        with atomic(self.path) as temporary:
+            temporary.write_bytes(self._checksum(data) + data)
 
     def remove(self) -> None:
         with suppress(OSError):

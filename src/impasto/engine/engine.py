@@ -14,6 +14,8 @@ import torch
 from pydantic import Field
 
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
+from impasto.accelerators.forecast.load_options import with_planned_options
+from impasto.accelerators.forecast.plan import Plan, PlanSet, load_plans
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.core import EngineCore
 from impasto.engine.executor.base import Executor
@@ -56,6 +58,9 @@ def open_model(options: Mapping[str, object], for_another_gpu: bool = False) -> 
     if defaults.get("cache_dit_config") is not None:
         defaults["cache_dit_config"] = read_cache_file(defaults["cache_dit_config"])
         load = load_options_in(defaults["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
+    if defaults.get("cache_plan") is not None:
+        defaults["cache_plan"] = load_plans(defaults["cache_plan"])
+        load = with_planned_options(load, Request.parse(defaults))
     parsed = ModelOptions.parse(load)
     if parsed.gpu_ids and peer_launchers() is None:
         parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
@@ -164,6 +169,16 @@ class Engine:
         """Queue any generator that yields denoiser calls, as tuning does."""
         with self._submitting:
             return self._core.add(JobState(functools.partial(work, self._awake_model()), self))
+
+    def tune(self, prompt: Any = None, **options: Any) -> Plan | PlanSet:
+        """Search for the best way to speed up requests like these, and return it as a value for `cache_plan`.
+
+        `options` are the flags of `impasto tune`, with underscores. Files are written only if `output` or `report` is
+        given.
+        """
+        from impasto.tune.tuner import tune_engine  # it is built on this class
+
+        return tune_engine(self, {"prompt": prompt, **options})
 
     def sleep(self) -> None:
         """Finish the jobs that were submitted, then move the weights to host memory and free the device."""
@@ -277,7 +292,9 @@ def _create_executor(
 
 def _cost_class(request: Request) -> Hashable:
     """Return the output size, and the number of computed steps to within a factor of four."""
-    speedup = request.cache_plan.steps / len(request.cache_plan.computed) if request.cache_plan else request.speedup
-    steps = len(request.prompts) * (request.num_outputs_per_prompt or 1) * (request.num_inference_steps or 1)
+    plan = request.cache_plan
+    speedup = plan.steps / len(plan.computed) if plan else request.speedup
+    each = (plan and plan.num_inference_steps) or request.num_inference_steps or 1
+    steps = len(request.prompts) * (request.num_outputs_per_prompt or 1) * each
     size = request.height, request.width, request.num_frames, request.audio_length
     return size, int(steps / (speedup or 1)).bit_length() // 2

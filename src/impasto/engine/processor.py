@@ -4,10 +4,10 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
-from impasto.accelerators.forecast.plan import PlanSet, Target, for_speedup, load_plans, pick, plans_in
+from impasto.accelerators.forecast.load_options import missing_options, runnable
+from impasto.accelerators.forecast.plan import Plan, PlanSet, Target, for_speedup, load_plans, pick, plans_in
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.distributed.dims import choose_dims
 from impasto.errors import RequestError
@@ -37,6 +37,7 @@ class RequestProcessor:
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, object]) -> None:
         """`defaults` holds the sampling, accelerator and LoRA options for requests that bring none."""
         self.checkpoint = checkpoint
+        self.load_options = checkpoint.options.given()  # before the offload is chosen
         self._device = choose_device(checkpoint.options.device)
         self._has_chosen_offload = False
         given = Request.parse(defaults).given()
@@ -46,6 +47,8 @@ class RequestProcessor:
         self.accelerators = AcceleratorRegistry(checkpoint)
         self._defaults = self._read_accelerators(Request.parse({f: given.get(f) for f in ACCELERATOR_FIELDS})).given()
         self._plans = self._defaults.get("cache_plan")
+        if self._plans:
+            runnable(for_speedup(self._plans, self._defaults.get("speedup"))[0], checkpoint.options)
         self._check_generator(self.sampling.get("generator_device"))
         for plan in plans_in(self._plans) if self._plans else ():
             self._check_scheduler(plan.fitted_for, named_scheduler(self.sampling.get("scheduler"), checkpoint).name)
@@ -64,26 +67,39 @@ class RequestProcessor:
         if request.cache_plan is None:
             return resolved
         plan = pick(request.cache_plan, request.speedup, resolved.request.num_inference_steps)
+        plan, warnings = runnable(plan, self.checkpoint.options)
         self._check_scheduler(plan.fitted_for, resolved.scheduler.name)
-        request, asked = (each.but(cache_plan=plan, speedup=None) for each in (resolved.request, resolved.asked))
-        resolved = replace(resolved, request=request, asked=asked)
-        warnings = _compare_targets(plan.fitted_for, self.target(resolved))
-        of_request = [each for each in self.accelerators.create(request) if not isinstance(each, ApproximateAttention)]
-        if len(of_request) > 1 or request.accelerators:
+        warnings += _compare_targets(plan, self.target(resolved))
+        has_own_cache = BlockCache.from_request(request.but(cache_plan=None), self.checkpoint) is not None
+        if has_own_cache or request.accelerators:
             warnings.append("cache_plan: it was scored with no other accelerator, so fidelity may be lower")
-        return replace(resolved, warnings=resolved.warnings + warnings)
+        return self.with_plan(replace(resolved, warnings=resolved.warnings + warnings), plan)
+
+    def with_plan(self, resolved: ResolvedRequest, plan: Plan) -> ResolvedRequest:
+        """Return a request that runs under `plan`. Whether the plan was made for it is not checked."""
+        changes: dict[str, object] = {"cache_plan": plan.model_copy(update={"fallback": None}), "speedup": None}
+        decodes = resolved.arguments.get("output_type") != "latent"
+        if plan.use_tiny_decoder and decodes and resolved.request.use_tiny_decoder is None:
+            changes["use_tiny_decoder"] = True
+        resolved = replace(resolved, request=resolved.request.but(**changes), asked=resolved.asked.but(**changes))
+        if plan.num_inference_steps is None:
+            return resolved
+        if (shorter := self.with_fewer_steps(resolved, plan.num_inference_steps)) is None:
+            raise RequestError("it runs fewer steps, and this request sets its own schedule; tune again", "cache_plan")
+        return shorter
 
     def with_fewer_steps(self, resolved: ResolvedRequest, steps: int) -> ResolvedRequest | None:
         """Return a request that runs as if it had asked for `steps`, or None if it sets its own schedule.
 
         It keeps the count that it did ask for, since that is what makes its outputs again.
         """
-        arguments = resolved.arguments.keys()
-        if resolved.request.num_inference_steps is None or not arguments.isdisjoint(("sigmas", "timesteps")):
+        name = resolved.signature.parameter("num_inference_steps")
+        if not (name and resolved.request.num_inference_steps) or resolved.arguments.keys() & {"sigmas", "timesteps"}:
             return None
-        shorter = resolve(resolved.asked.but(num_inference_steps=steps), self.checkpoint, self.sampling)
+        # A pipeline with these in its config would ignore the count.
+        config = {"sample_sigmas": None} if self.checkpoint.index.get("sample_sigmas") else {}
         return replace(
-            resolved, arguments=shorter.arguments, scheduler=shorter.scheduler, pipeline_config=shorter.pipeline_config
+            resolved, arguments=resolved.arguments | {name: steps}, pipeline_config=resolved.pipeline_config | config
         )
 
     def choose_offload(self, request: Request | None = None, part: Part | None = None) -> str | None:
@@ -145,7 +161,8 @@ class RequestProcessor:
         for plan in plans_in(plans):
             if not self.checkpoint.has_fingerprint(plan.fitted_for.fingerprint):
                 raise _misfit(f"the model {plan.fitted_for.model}, and {self.checkpoint.name} has other weights")
-            self.accelerators.create(request.but(cache_plan=plan, speedup=None))
+            if usable := plan.fallback if missing_options(plan, self.checkpoint.options.given()) else plan:
+                self.accelerators.create(request.but(cache_plan=usable, speedup=None))
         return request.but(cache_plan=plans)
 
     def _check_scheduler(self, fitted: Target, name: str) -> None:
@@ -157,19 +174,24 @@ class RequestProcessor:
             raise RequestError(f"is {device}, but the device is {self._device}; use cpu", "generator_device")
 
 
-def _compare_targets(fitted: Target, asked: Target) -> list[str]:
+def _compare_targets(plan: Plan, asked: Target) -> list[str]:
     """Refuse a request with another noise schedule than a plan's, and return a warning for other differences."""
+    fitted = plan.fitted_for
     for key, value in asked.scheduler_settings.items():
         # A setting that only one side knows came or went with a diffusers release.
         if (then := fitted.scheduler_settings.get(key, value)) != value:
             raise _misfit(f"a scheduler with {key} {reprlib.repr(then)}, not {reprlib.repr(value)}", "match it")
+    planned = {*plan.load_options, *(["use_tiny_decoder"] if plan.use_tiny_decoder else [])}
+    settings = {field: value for field, value in asked.settings.items() if field not in planned}
     changes = [
-        f"{field} {fitted.settings.get(field, 'unset')}, not {asked.settings.get(field, 'unset')}"
-        for field in fitted.settings | asked.settings
-        if asked.settings.get(field)
+        f"{field} {fitted.settings.get(field, 'unset')}, not {settings.get(field, 'unset')}"
+        for field in fitted.settings | settings
+        if settings.get(field)
         not in (fitted.settings.get(field), fitted.delivered.get(field) or fitted.settings.get(field))
     ]
-    return [f"cache_plan: it was fitted for {'; '.join(changes)}, so fidelity may be lower"] if changes else []
+    if not changes or settings in fitted.others:
+        return []
+    return [f"cache_plan: it was fitted for {'; '.join(changes)}, so fidelity may be lower"]
 
 
 def _misfit(fitted_for: str, remedy: str | None = None) -> RequestError:

@@ -53,7 +53,7 @@ class Target(Schema):
     num_inference_steps: int | None = None
     settings: Settings  # size, guidance and the like
     delivered: Settings = Field(default_factory=dict)  # the size that came out, given or not
-    others: list[Settings] = Field([])  # the settings of the rows that differed from the first, with their sizes
+    others: list[Settings] = Field([])  # the settings of any rows that differed from the first
 
 
 class Score(Schema):
@@ -116,6 +116,8 @@ class Plan(_File):
         if others := self.load_options.keys() - PLANNED:
             raise ValueError(f"load_options may hold only {', '.join(PLANNED)}, not {min(others)[:100]}")
         ModelOptions.parse({"model_path": "any", **self.load_options})
+        if self.use_tiny_decoder and "tiny_decoder" not in self.load_options:
+            raise ValueError("use_tiny_decoder needs a tiny_decoder in load_options")
         if self.fallback and (self.fallback.load_options or self.fallback.fallback):
             raise ValueError("fallback must need no load options")
         return self

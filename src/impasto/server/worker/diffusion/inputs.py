@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from impasto.accelerators.forecast.load_options import runnable
 from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
@@ -68,8 +69,8 @@ class ServingInputs:
         targets = {name: {"target": target} for name, target in self._processor.loras.targets.items()}
         return {
             "accelerated_by_default": self._accelerated,
-            "default_plan": _summary(self._default_plan) if self._default_plan else None,
-            "plans": [{"name": name} | _summary(plan) for name, plan in self._plans.items()],
+            "default_plan": self._summary(self._default_plan) if self._default_plan else None,
+            "plans": [{"name": name} | self._summary(plan) for name, plan in self._plans.items()],
             "loras": [{"name": name, "scale": scale} | targets.get(name, {}) for name, scale in self._loras.items()],
             "lora_targets": known_targets(self._checkpoint),
         }
@@ -104,6 +105,13 @@ class ServingInputs:
         except RequestError as error:
             raise RequestError(f"{name}: {error.reason}", "plan") from error
         return plan
+
+    def _summary(self, source: Plan | PlanSet | None) -> Data:
+        if source is None:
+            return {"exact": True, "steps": None, "score": None}
+        plan, _ = runnable(plans_in(source)[0], self._checkpoint.options)
+        steps = plan.fitted_for.num_inference_steps
+        return {"exact": False, "steps": steps, "score": plan.score and plan.score.given()}
 
     def _choose_plan(self, values: Data, quality: str) -> None:
         """Apply the plan that `quality` names, and the plan's step count unless the request sets one."""
@@ -142,13 +150,6 @@ class ServingInputs:
         rate = fps if isinstance(fps, int | float) else defaults["fps"]
         step = self._checkpoint.family.frame_step
         return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
-
-
-def _summary(source: Plan | PlanSet | None) -> Data:
-    if source is None:
-        return {"exact": True, "steps": None, "score": None}
-    plan = plans_in(source)[0]
-    return {"exact": False, "steps": plan.fitted_for.num_inference_steps, "score": plan.score and plan.score.given()}
 
 
 def check_client_extras(extras: Data, signature: Signature) -> None:
