@@ -4,7 +4,6 @@ The noise scheduler is a black box that allows dry runs. Nearly all are affine i
 dry run gives every slope and least squares is exact. For one that clips, this is Gauss-Newton with backtracking.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ import torch
 
 from impasto.accelerators.base import SchedulerStep
 from impasto.accelerators.forecast.forecast import weighted_sum
+from impasto.tune.trajectory import subsample
 
 _RIDGE = 1e-3  # the share of the error that a unit change of one weight must remove
 _NUDGE = 0.01  # the finite difference, as a share of the output's RMS
@@ -69,19 +69,6 @@ def solve(problems: Sequence[StepProblem]) -> list[float]:
         if abs(loss(residuals) - predicted) < 1e-3:
             break
     return [float(f"{weight:.9g}") for weight in weights.tolist()]
-
-
-def subsample(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    """Return `size` values, from the same positions in every tensor of this shape. Enough to fit a few scalars."""
-    flat = tensor.flatten()
-    if len(flat) > size:
-        flat = flat[_positions(len(flat), size).to(flat.device)]
-    return flat.to("cpu", torch.float32, copy=True)
-
-
-@functools.lru_cache(maxsize=8)
-def _positions(length: int, size: int) -> torch.Tensor:
-    return torch.randint(length, (size,), generator=torch.Generator().manual_seed(0)).sort().values
 
 
 def _errors(residuals: Sequence[torch.Tensor]) -> torch.Tensor:
