@@ -31,6 +31,10 @@ class DenoiserInput:
     position: int  # among the calls of this step; where CFG makes two calls, they are 0 and 1
     branch: Hashable  # equal for the calls of different steps that serve the same CFG branch
     attention: AttentionKernels | None = None  # those that may replace torch's SDPA in this call
+    # Given (i, n), returns the pipeline's call with only the ith of n groups of its rows, or None if that cannot work.
+    select_rows: Callable[[int, int], DenoiserInput | None] | None = None
+    share: float = 1  # of the pipeline's rows that this call has, for the metrics
+    is_last: bool = False  # no later call of this step will be computed, so none is started speculatively
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class SchedulerStep:
     output: torch.Tensor  # the denoiser's output after CFG
     latent: torch.Tensor
     dry_run: Callable[[torch.Tensor], torch.Tensor]  # returns the next latent for an output, with no side effect
+    pipeline_output: torch.Tensor | None = None  # `output` as it was before any accelerator replaced it
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.base import Accelerator
 from impasto.accelerators.block_cache.cache import BlockCache
+from impasto.accelerators.cfg_truncation import CFGTruncation
 from impasto.accelerators.forecast.forecast import Forecast
 from impasto.accelerators.forecast.planned import PlannedForecast
 from impasto.errors import RequestError, one_line, suggestion
@@ -35,24 +36,28 @@ class AcceleratorRegistry:
         checkpoint = self._checkpoint
         if request.cache_plan and (planned := request.cache_plan.accelerators):
             request = request.but(accelerators=planned | (request.accelerators or {}))
-        for name in (request.accelerators or {}).keys() - {*self._custom, ApproximateAttention.name}:
+        # A user's file may take CFG truncation's name, as it could before that was built in.
+        built_in: dict[str, type[Accelerator]] = {CFGTruncation.name: CFGTruncation}
+        kinds = self._custom if CFGTruncation.name in self._custom else built_in | self._custom
+        for name in (request.accelerators or {}).keys() - {*kinds, ApproximateAttention.name}:
             known = f"the loaded ones are {', '.join(self._custom)}" if self._custom else "no accelerator is loaded"
-            raise RequestError(f"there is no {name[:100]}; {suggestion(name, self._custom, known)}", "accelerators")
+            raise RequestError(f"there is no {name[:100]}; {suggestion(name, kinds, known)}", "accelerators")
         # The forecast skips whole steps, so it comes first. The block cache is last, as it expects its call to run.
-        custom = [self._create_custom(name, request) for name in self._custom]
+        named = [self._create_named(kind, request) for kind in kinds.values()]
         forecast_kind = Forecast if request.cache_plan is None else PlannedForecast
         forecast, attention, cache = (
             kind.from_request(request, checkpoint) for kind in (forecast_kind, ApproximateAttention, BlockCache)
         )
-        accelerators = list(filter(None, [forecast, *custom, attention, cache]))
+        accelerators = list(filter(None, [forecast, *named, attention, cache]))
         for each in accelerators:
             if other := next((other for other in accelerators if other.name in each.conflicts), None):
                 raise RequestError(f"{each.name} cannot be combined with {other.name}; drop one", "accelerators")
         return accelerators
 
-    def _create_custom(self, name: str, request: Request) -> Accelerator | None:
+    def _create_named(self, kind: type[Accelerator], request: Request) -> Accelerator | None:
+        name = kind.name
         try:
-            accelerator = self._custom[name].from_request(request, self._checkpoint)
+            accelerator = kind.from_request(request, self._checkpoint)
         except Exception as error:
             cause = error if isinstance(error, RequestError) else f"{type(error).__name__}: {one_line(error)}"
             raise RequestError(f"{name}: {cause}", "accelerators") from error

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,14 +19,21 @@ _STAGES = ("encode", "denoise", "decode")
 _Mark = tuple[Any, float]  # a time or a CUDA event, and the milliseconds that had been excluded by then
 
 
+class ForwardPass(NamedTuple):
+    """The work of one forward pass that was made for a denoiser call."""
+
+    share: float  # of the call's rows
+    skipped_blocks: int
+
+
 class RunMetrics:
     """Measures one run. Its times, in milliseconds, leave out what other runs took while this one waited."""
 
     def __init__(self, device: torch.device) -> None:
-        self.counts: Counter[str] = Counter()
+        self.counts = dict.fromkeys(_COUNTS, 0.0)
         self.stages = dict.fromkeys(_STAGES, 0.0)
         self.steps: list[float] = []
-        self.skipped: list[int] = []  # the steps at which a call or a block was skipped
+        self.skipped: list[int] = []  # the steps at which a call, some of its rows or a block was skipped
         self.ranks: dict[int, Counter[str]] = {}  # what each rank computed
         self._device = device
         self._block_counts: dict[int, int] = {}  # by denoiser
@@ -47,12 +54,14 @@ class RunMetrics:
         """Leave out time that the run has just spent waiting."""
         self._excluded_ms += seconds * 1000
 
-    def count_call(self, denoiser: torch.nn.Module, step: int, computed: int, skipped_blocks: int) -> None:
+    def count_call(self, denoiser: torch.nn.Module, step: int, passes: Sequence[ForwardPass]) -> None:
         if (blocks := self._block_counts.get(id(denoiser))) is None:
             blocks = self._block_counts[id(denoiser)] = sum(map(len, block_lists(denoiser).values()))
-        for name, amount in zip(_COUNTS, (1, computed, blocks, blocks * computed - skipped_blocks), strict=True):
+        computed = sum(each.share * (blocks - each.skipped_blocks) for each in passes)
+        for name, amount in zip(_COUNTS, (1, len(passes), blocks, computed), strict=True):
             self.counts[name] += amount
-        if (skipped_blocks or not computed) and self.skipped[-1:] != [step]:
+        is_partial = not passes or any(each.skipped_blocks or each.share < 1 for each in passes)
+        if is_partial and self.skipped[-1:] != [step]:
             self.skipped.append(step)
 
     def count_rank_call(self, rank: int, tokens: int) -> None:
@@ -103,7 +112,7 @@ def _is_latent(value: object) -> bool:
 
 def totals(runs: Sequence[RunMetrics], ranks: int) -> dict[str, object]:
     """Sum the metrics of a job's runs, under the keys of `Result.metrics`."""
-    return {name: int(sum(run.counts[name] for run in runs)) for name in _COUNTS} | {
+    return {name: round(sum(run.counts[name] for run in runs)) for name in _COUNTS} | {
         "steps_skipped": [run.skipped for run in runs],
         "stages": {stage: sum(run.stages[stage] for run in runs) for stage in _STAGES},
         "steps": [duration for run in runs for duration in run.steps],

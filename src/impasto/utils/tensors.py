@@ -27,6 +27,15 @@ def shape_of(value: object) -> Hashable:
     return (value,) if isinstance(value, int | float | str | None) else None
 
 
+def is_equal(a: object, b: object) -> bool:
+    """Return whether two tensors or plain values are equal. Any other object is equal only to itself."""
+    if a is b:
+        return True
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
+    return type(a) is type(b) and isinstance(a, int | float | str) and a == b
+
+
 def quantizes_activations(model: object) -> bool:
     """Whether any layer quantizes its input, which turns a difference in the last bit into a large one."""
     return isinstance(model, torch.nn.Module) and any(getattr(m, "quantizes_input", False) for m in model.modules())

@@ -94,10 +94,14 @@ class BatchableArgs:
 
     def half(self, which: int, batched: Set[ArgPath]) -> tuple[Args, Kwargs]:
         """Return the arguments for the first half of the rows (0) or the second (1)."""
+        return self.select(range(self.rows // 2, self.rows) if which else range(self.rows // 2), batched)
+
+    def select(self, rows: range, batched: Set[ArgPath]) -> tuple[Args, Kwargs]:
+        """Return the arguments for some consecutive rows."""
         values = dict(self.values)
         for path in batched:
-            cut = len(values[path]) * (self.rows // 2) // self.rows
-            values[path] = values[path][cut:] if which else values[path][:cut]
+            start, stop = (len(values[path]) * row // self.rows for row in (rows.start, rows.stop))
+            values[path] = values[path][start:stop]
         return self._rebuild(self._arguments, values)
 
     def join_outputs(self, first: object, second: Any) -> object:

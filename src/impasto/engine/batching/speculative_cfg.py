@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
+from impasto.utils.tensors import is_equal
 
 _MAX_CALLS = 3  # speculative calls in a step
 _MAX_MISSES = 3  # in a run, since each wastes a call
@@ -32,7 +33,7 @@ class _Snapshot:
         return self._versions == self._read_versions()
 
     def equal_leaves(self, other: "_Snapshot") -> list[bool]:
-        return [a is b or _equal(a, b) for a, b in zip(self.leaves, other.leaves, strict=True)]
+        return [is_equal(a, b) for a, b in zip(self.leaves, other.leaves, strict=True)]
 
     def _read_versions(self) -> list[int]:
         return [leaf._version for leaf in self.leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
@@ -66,7 +67,7 @@ class SpeculativeCFG:
         snapshot = _Snapshot(call)
         if step != self._step:
             self._misses += sum(unused.output is not None for unused, *_ in self._pending)
-            self._pending = self._predict(call, snapshot)
+            self._pending = [] if call.is_last else self._predict(call, snapshot)
             self._step, self._first, self._later = step, snapshot, []
             call.speculative = [predicted for predicted, *_ in self._pending]
             return None
@@ -96,9 +97,3 @@ class SpeculativeCFG:
             predicted = replace(call, args=args, kwargs=kwargs, speculative=())
             predictions.append((predicted, _Snapshot(predicted), later))
         return predictions
-
-
-def _equal(a: object, b: object) -> bool:
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
-    return type(a) is type(b) and bool(a == b)

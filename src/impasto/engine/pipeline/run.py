@@ -151,7 +151,12 @@ class Run:
         if self._speculation and step >= 0 and not call.patches and autotuned(call.denoiser) is not None:
             output = self._speculation.lookup(call, step)
         if output is None:
-            output = yield call
+            try:
+                output = yield call
+            except Exception as error:
+                if not call.may_fail or out_of_memory(error):
+                    raise
+                return error.with_traceback(None)
         if call.seconds is not None:
             own_seconds = call.seconds + sum(each.seconds or 0 for each in call.speculative)
             self.metrics.exclude(time.perf_counter() - paused - own_seconds)

@@ -3,12 +3,14 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from impasto.accelerators.base import Accelerator, DenoiserInput, SamplingLoop, SchedulerStep
 from impasto.accelerators.forecast.forecast import is_reusable
-from impasto.engine.metrics import RunMetrics
+from impasto.engine.batching.row_selection import select_rows
+from impasto.engine.metrics import ForwardPass, RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, pause
 from impasto.engine.pipeline.preview import PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks
@@ -66,25 +68,31 @@ class StepHooks(PipelineHooks):
         is_tracked = bool(self._accelerators or self._previews) and position < _MAX_CALLS_PER_STEP
         # A branch is a call's layout and how many like it came before in this step. Parity would not identify it.
         branch = self._count(call_layout(denoiser, args, kwargs)) if is_tracked else (None, 0)
-        skipped_blocks: list[int] = []  # for each forward pass; an accelerator may make none, or several
+        passes: list[ForwardPass] = []  # an accelerator may make none, or several
 
         def compute(call: DenoiserInput) -> object:
             patches = self._patches if is_tracked else ()
             forward = DenoiserCall(
                 call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches, call.attention
             )
+            forward.is_last = call.is_last
             output = pause(forward)
-            skipped_blocks.append(forward.skipped_blocks)
+            passes.append(ForwardPass(call.share, forward.skipped_blocks))
             return output
+
+        def select(part: int, parts: int) -> DenoiserInput | None:
+            found = select_rows(DenoiserCall(denoiser, attributes, args, kwargs, self._torch_state), part, parts)
+            return found and replace(whole, args=found[0], kwargs=found[1], branch=(branch, part), share=1 / parts)
 
         proceed: Callable[[DenoiserInput], object] = compute
         for accelerator in reversed(self._accelerators if is_tracked else ()):
             proceed = functools.partial(accelerator.denoise, proceed=proceed)
         name = self._names.get(id(denoiser), "denoiser")
-        output = proceed(DenoiserInput(denoiser, name, args, kwargs, self._loop, self.index, position, branch))
-        self._metrics.count_call(denoiser, self.index, len(skipped_blocks), sum(skipped_blocks))
+        whole = DenoiserInput(denoiser, name, args, kwargs, self._loop, self.index, position, branch)
+        output = proceed(replace(whole, select_rows=select))
+        self._metrics.count_call(denoiser, self.index, passes)
         if position == 0:
-            self._step_is_computed = bool(skipped_blocks)
+            self._step_is_computed = bool(passes)
         if is_tracked and self._previews and is_reusable(output):
             self._outputs_for_previews[branch[0]] = output
         return output
@@ -127,7 +135,7 @@ class StepHooks(PipelineHooks):
         dry_run = functools.partial(self._dry_run, call)
         output, steps = call.output, []
         for accelerator in self._accelerators:
-            steps.append(SchedulerStep(self.index, stream, output, call.latent, dry_run))
+            steps.append(SchedulerStep(self.index, stream, output, call.latent, dry_run, call.output))
             output = accelerator.before_step(steps[-1])
         noise_before = call.noise_state() if self._step_is_computed else None
         result = call.run(output)
