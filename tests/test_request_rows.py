@@ -1,0 +1,157 @@
+"""The reader of request rows, on files as people and spreadsheets save them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from impasto.errors import RequestError
+from impasto.request_rows import Row, read_rows, row_error
+
+FOX = {"prompt": "a fox, café", "guidance_scale": 3.5, "width": 1024}
+OWL = {"prompt": "an owl", "width": 512}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="rows.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return list(read_rows(tmp_path / name))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ('prompt,guidance_scale,width\n"a fox, café",3.5,1024\nan owl,,512', (2, 3)),
+        ('prompt, guidance_scale, width\n"a fox, café", "3,5", 1024\nan owl , , 512.0\n', (2, 3)),
+        ("Prompt;Guidance Scale ;WIDTH\r\na fox, café;3,5;1024\r\nan owl;;512\r\n;;\r\n", (2, 3)),
+        ("--prompt\t--guidance-scale\t--width\ra fox, café\t3,5\t1024\r\ran owl\t\t512\r", (2, 4)),
+        ('"width";"prompt";"guidance\nscale"\n"1024";"a fox, café";"3.5"\n512;an owl\n', (2, 3)),
+        ("Seed, 2nd try;;;;\n;;;;\n;prompt;guidance_scale;width;\n;a fox, café;3,5;1024;\n;an owl;;512;\n", (4, 5)),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_tables_as_people_save_them(read, text, numbers, encoding):
+    rows = read(text, encoding=encoding)
+    assert rows == [Row(numbers[0], FOX), Row(numbers[1], OWL)]
+    assert type(rows[1].values["width"]) is int
+
+
+def test_json_lines(read):
+    lines = [json.dumps(FOX, ensure_ascii=False), "", '{"Prompt": "an owl", "--width": 512, "seed": null}', "{}"]
+    assert read("\r\n".join(lines), "rows.JSONL", "utf-8-sig") == [Row(1, FOX), Row(3, OWL)]
+    assert read('{"negative_prompt": " "}', "rows.jsonl") == [Row(1, {"negative_prompt": " "})]
+
+
+def test_a_single_column_keeps_its_commas_and_semicolons(read):
+    rows = read('prompt\na fox, red; small\n"an owl,\nat night"\n["1,5"]\n')
+    assert [(row.number, row.values["prompt"]) for row in rows] == [
+        (2, "a fox, red; small"),
+        (3, "an owl,\nat night"),
+        (4, '["1,5"]'),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("field", "cell", "value"),
+    [
+        ("fps", "23,976", 23.976),
+        ("audio_length", "1,2500", 1.25),
+        ("seed", "0", 0),
+        ("seed", "9223372036854775807", 2**63 - 1),
+        ("use_tiny_decoder", "FALSE", False),
+        ("negative_prompt", "1,5", "1,5"),
+        ("lora_scale", "0,8 1.125 -1", [0.8, 1.125, -1]),
+        ("lora_scale", "0,8", [0.8]),
+        ("lora_scale", "[1,0.5]", [1, 0.5]),
+        ("lora_path", "[]", []),
+        (
+            "lora_path",
+            r"""org/ink 'old ink' "new ink" C:\loras\#1""",
+            ["org/ink", "old ink", "new ink", r"C:\loras\#1"],
+        ),
+        ("lora_nickname", '["old ink", "oil"]', ["old ink", "oil"]),
+        ("diffusers_kwargs", '{"eta": 0.5, "sigmas": [1,0]}', {"eta": 0.5, "sigmas": [1, 0]}),
+    ],
+)
+def test_cells_hold_what_the_flags_take(read, field, cell, value):
+    assert read(f"prompt;{field}\na fox;{cell}\n") == [Row(2, {"prompt": "a fox", field: value})]
+
+
+def test_paths_start_from_the_file(tmp_path, monkeypatch):
+    folder = tmp_path / "job"
+    folder.mkdir()
+    (folder / "Ann's photo.png").touch()
+    (folder / "ink.safetensors").touch()
+    (folder / "rows.csv").write_text(
+        "image_path;mask_path;lora_path;prompt_path;cache_plan;diffusers_kwargs\n"
+        "Ann's photo.png;a mask.png;ink.safetensors org/oil;p.txt;plan.json\n"
+        'in/a.png /b.png ~/c.png;;;;;{"last_image": "z.png", "mode": "z.png"}\n'
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/ann")
+    first, second = read_rows(Path("job/rows.csv"))
+    assert first.values == {
+        "image_path": [f"{folder}/Ann's photo.png"],
+        "mask_path": f"{folder}/a mask.png",
+        "lora_path": [f"{folder}/ink.safetensors", "org/oil"],
+        "prompt_path": folder / "p.txt",
+        "cache_plan": f"{folder}/plan.json",
+    }
+    assert second.values == {
+        "image_path": [f"{folder}/in/a.png", "/b.png", "/home/ann/c.png"],
+        "diffusers_kwargs": {"last_image": f"{folder}/z.png", "mode": "z.png"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "r.csv",
+            "Title\nprompt,Steps\na,4",
+            "row 2: 'Steps' is not a request field; did you mean num_inference_steps",
+        ),
+        ("r.csv", "prompt,seed,Seed\na,1,2", "row 1: seed is given twice"),
+        ("r.csv", "a fox,1\nan owl,2", "has no header"),
+        ("r.csv", "", "has no header"),
+        ("r.csv", "prompt,seed\n,\n", "has no requests"),
+        ("r.csv", "prompt,negative_prompt\na fox, red,\n", "row 2: it has 3 cells, and the header has 2"),
+        ("r.csv", "prompt,,seed\na,b,1", "row 2: column 2 holds 'b', and has no header"),
+        ("r.csv", "prompt\na\nPrompt\nb", "row 3: it repeats the header"),
+        ("r.csv", 'seed,prompt\n1,"a\nb"\n2,"c\n3,d\n', "row 3: a cell is too long or has a stray quote"),
+        ("r.csv", "prompt,width\na,64\nTotal,64", "row 3: it starts with 'Total'"),
+        ("r.csv", "```csv\nprompt,width\na,64\n```", "row 4: it starts with '```'"),
+        ("r.csv", "prompt;seed\na;1.000", "row 2: seed: 1.000 could be thousands or a decimal; write 1000$"),
+        ("r.csv", "prompt;audio_length\na;1,200", "row 2: audio_length: 1,200 could be .*; write 1200, or 1,2000"),
+        ("r.csv", 'prompt,lora_scale\na,"1,1"', "row 2: lora_scale: 1,1 could be one number or two"),
+        ("r.csv", "prompt,seed\na,1.23457E+18", "row 2: seed: should be a valid integer"),
+        ("r.csv", "prompt,width\na,64\n\nb,0", "row 4: width: should be greater than or equal to 1"),
+        ("r.csv", "prompt,image_path\na,Ann's.png", "row 2: image_path: .* is no file, and as a list it has an open"),
+        ("r.csv", "prompt,cache_config\na,{rdt}", "row 2: cache_config: the cell is not valid JSON"),
+        ("r.jsonl", '{"seed": 1}\n\n{"seed": 1,}', "line 3: it is not valid JSON"),
+        ("r.jsonl", '["a fox"]', "line 1: it is not a JSON object"),
+        ("r.jsonl", '{"promt": "a"}', "line 1: 'promt' is not a request field; did you mean prompt"),
+        ("r.jsonl", '{"seed": 1, "Seed": 2}', "line 1: seed is given twice"),
+        ("r.jsonl", "\n", "has no requests"),
+    ],
+)
+def test_errors_name_the_file_the_row_and_the_cause(read, tmp_path, name, text, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        read(text, name)
+    assert caught.value.field == "requests"
+    assert caught.value.reason.startswith(str(tmp_path / name))
+
+
+def test_a_later_error_can_name_its_row():
+    error = row_error(Path("rows.csv"), 7, RequestError("is too wide; lower it", "width"))
+    assert str(error) == "requests: rows.csv, row 7: width: is too wide; lower it"
+
+
+def test_the_reader_needs_no_torch():
+    code = "import sys, impasto.request_rows; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
