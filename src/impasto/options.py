@@ -18,6 +18,7 @@ Quantization = Literal["int8", "fp8", "int8-matmul", "fp8-matmul", "bnb-8bit", "
 Degree = Annotated[Int, Field(ge=1, le=256)]
 _Source = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]  # a path or a hub id
 _Files = Annotated[list[Annotated[str, BeforeValidator(path_as_text)]], Field(min_length=1), one_or_many]
+_Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1), one_or_many]
 _Paths = Annotated[list[UserPath], Field(min_length=1), one_or_many]
 
 # The load options that affect the output, and so go into a PNG's or MP4's record. Such a file can set these through
@@ -33,6 +34,7 @@ RECORDED = (
     "quantization",
     "text_encoder_quantization",
     "int8_convolutions",
+    "quantization_ignored_layers",
     "transformer_weights_path",
     "text_encoder_path",
     "vae_path",
@@ -45,7 +47,7 @@ RECORDED = (
 )
 
 # The load options that a plan can ask for.
-PLANNED = ("quantization", "int8_convolutions", "tiny_decoder", "attention_backend")
+PLANNED = ("quantization", "int8_convolutions", "quantization_ignored_layers", "tiny_decoder", "attention_backend")
 
 PARALLEL_FIELDS = (
     "tp_size",
@@ -98,6 +100,7 @@ class ModelOptions(Schema):
     quantization: Quantization | None = _option("quantize the denoiser; *-matmul also computes in low precision")
     text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = _option("quantize the text encoders")
     int8_convolutions: Literal["vae", "denoiser", "all"] | None = _option("on a CPU, convolve in int8 where faster")
+    quantization_ignored_layers: _Names | None = _option("the denoiser's modules to leave unquantized, such as to_out")
     transformer_weights_path: _Files | None = _option("a .safetensors or .gguf file to replace each denoiser")
     text_encoder_path: _Files | None = _option("such a file for each text encoder to replace, in any order")
     vae_path: _Files | None = _option("such a file for the VAE")

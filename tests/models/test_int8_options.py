@@ -7,8 +7,10 @@ import torch
 from tiny_decoders import taesd
 
 from impasto import Engine, ImpastoWarning, RequestError
+from impasto.compilation import autotune
 from impasto.compilation.int8 import native
 from impasto.compilation.int8.linear import FUSED, INT_MM, PACKED
+from impasto.models.transforms.convolutions import convolutions_for
 
 import tiny
 from helpers import CIFAR, QUICK, ROOT, arrays, psnr, same, stock, together
@@ -119,13 +121,32 @@ def test_a_lora_changes_an_int8_convolution_for_its_own_request_only(folder, las
         assert same(made(engine, "sd"), plain)
 
 
+@needs_vnni
+def test_a_shape_that_is_timed_as_slower_does_not_change_which_convolutions_are_quantized(last_is_fastest, monkeypatch):
+    def with_one_slower(label, *args, **kwargs):
+        result = measure(label, *args, **kwargs)
+        if not labels:
+            result.seconds["int8"] = 1.05 * result.seconds["stock"]
+        labels.append(label)
+        return result
+
+    measure, labels = autotune.autotune, []
+    monkeypatch.setattr(autotune, "autotune", with_one_slower)
+    monkeypatch.setattr("impasto.models.transforms.convolutions._MIN_CHANNELS", 8)
+    with load(ROOT / "benchmarks/scenes-flux", int8_convolutions="vae") as engine:
+        assert len(labels) > 1
+        assert [entry["chosen"] for entry in choices(engine, "convolution")] == ["int8"] * len(labels)
+        layers = convolutions_for(engine._model.options, engine._model.pipeline.vae, "VAE").values()
+        assert {layer.quantizes_input for layer in layers} == {True}
+
+
 def test_int8_convolutions_that_cannot_apply_are_refused_or_reported(monkeypatch):
     with pytest.raises(RequestError, match="int8_convolutions: the transformer has no convolutions"):
         load("demo", int8_convolutions="all")
     with pytest.raises(RequestError, match="int8_convolutions: would choose for each rank apart"):
         load("demo", int8_convolutions="vae", enable_cfg_parallel=True)
     assume_gain(monkeypatch, 1)
-    with pytest.warns(ImpastoWarning, match="no convolution of the vae is faster"):
+    with pytest.warns(ImpastoWarning, match="the convolutions of the vae are no faster"):
         engine = load("demo", int8_convolutions="vae")
     with engine, load("demo") as exact:
         assert same(arrays(engine.generate(**QUICK)), arrays(exact.generate(**QUICK)))

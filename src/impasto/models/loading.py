@@ -22,6 +22,7 @@ from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
 from impasto.models.transforms.convolutions import Int8Convolutions
+from impasto.models.transforms.ignored_layers import IgnoredLayers
 from impasto.models.transforms.int8_kernels import Int8Kernels
 from impasto.models.transforms.lora import MergeLoneLora, PreloadLoras
 from impasto.models.transforms.placement import DevicePlacement
@@ -44,6 +45,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
     WeightFiles(),
     Int8Kernels(),
     Int8Convolutions(),
+    IgnoredLayers(),
     VaeOptions(),
     LoadTinyDecoder(),
     PreloadLoras(),
@@ -124,7 +126,8 @@ def _build_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype, devi
     model_class, found = class_of(checkpoint, name), checkpoint.replacements.components.get(name)
     method = method_for(checkpoint.options, role_of(name, model_class))
     if found is None and method and method.config:
-        return _from_folder(checkpoint, name, dtype, quantization_config=method.config(dtype))
+        ignored = method.ignored_paths(skeleton(checkpoint, name)) if method.ignored else []
+        return _from_folder(checkpoint, name, dtype, quantization_config=method.config(dtype, ignored))
     if (found := found or (_match_folder_weights(checkpoint, name) if method else None)) is None:
         return None
     from impasto.models.formats.loader import empty_model, fill  # comfy-kitchen is imported only when it is needed

@@ -14,14 +14,14 @@ STOCK, INT8 = "stock", "int8"
 Convolution = torch.nn.Conv2d | torch.nn.Conv3d
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_SIDE_TIMES_CHANNELS = 2**14  # of the input that is timed: networks halve their channels as they double the side
+_SIDE_TIMES_CHANNELS = 2**13  # of the input that is timed: networks halve their channels as they double the side
 _MIN_SIDE, _MAX_SIDE = 16, 128
 
 
 def quantize_convolution(layer: Any) -> None:
     """Make a convolution compute in int8. It keeps its weight, for calls in which a LoRA changes it."""
     weight = layer._parameters["weight"].detach().float()
-    scales = _per_item(weight.abs(), torch.amax).clamp(min=1e-30) / 127
+    scales = scales_of_weight(weight)
     codes = (weight / scales).round().to(torch.int8).contiguous()
     geometry = list(layer.stride), list(layer.padding), list(layer.dilation)
     blocked = torch.ops.onednn.qconv_prepack(codes, scales.flatten(), 1.0, packed.ZERO_POINT, *geometry, 1, None)
@@ -33,8 +33,21 @@ def quantize_convolution(layer: Any) -> None:
     layer.quantizes_input = True
 
 
+def scales_of_weight(weight: Tensor) -> Tensor:
+    """Return the value of one int8 step for each output channel."""
+    return _per_item(weight.abs(), torch.amax).float().clamp(min=1e-30) / 127
+
+
+def scales_of_input(input: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the value of one int8 step for each sample, and the sample's zero point."""
+    # The range includes zero, which the padding needs. It is asymmetric, as inputs mostly come from a SiLU or a ReLU.
+    low, high = _per_item(input, torch.amin).float().clamp(max=0), _per_item(input, torch.amax).float().clamp(min=0)
+    scales = ((high - low) / 254).clamp(min=1e-30)
+    return scales, (-low / scales).floor() + 1  # never 0, for which oneDNN would pack the weight anew
+
+
 def autotune_convolution(layer: Convolution) -> AutotuneResult:
-    """Choose between STOCK and INT8 for convolutions like this one."""
+    """Check INT8 against STOCK, and time both, for convolutions like this one."""
     weight, geometry = layer.weight, (layer.stride, layer.padding, layer.dilation)
     side = min(max(_SIDE_TIMES_CHANNELS // layer.out_channels, _MIN_SIDE), _MAX_SIDE)
     size = (side, side) if weight.ndim == 4 else (4, side // 2, side // 2)
@@ -62,10 +75,7 @@ def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) ->
     if weight is not layer._parameters["weight"] or input.ndim != weight.ndim:
         output: Tensor = type(layer)._conv_forward(layer, input, weight, bias)
         return output
-    # The range includes zero, which the padding needs. It is asymmetric, as inputs mostly come from a SiLU or a ReLU.
-    low, high = _per_item(input, torch.amin).float().clamp(max=0), _per_item(input, torch.amax).float().clamp(min=0)
-    scales = ((high - low) / 254).clamp(min=1e-30)
-    zero_points = (-low / scales).floor() + 1  # never 0, for which oneDNN would pack the weight anew
+    scales, zero_points = scales_of_input(input)
     # Converting truncates, so the half rounds to the nearest.
     codes = torch.addcmul(zero_points + 0.5, input, 1 / scales).to(
         torch.uint8, memory_format=_CHANNELS_LAST[input.ndim]

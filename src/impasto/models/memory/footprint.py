@@ -81,7 +81,8 @@ class Footprint:
         self._activations = functools.cache(self._measure_activations)
 
     def weights(self, options: ModelOptions) -> list[WeightSizes]:
-        key = options.dit_precision, options.quantization, options.text_encoder_quantization
+        key: tuple[str | None, ...] = options.dit_precision, options.quantization, options.text_encoder_quantization
+        key += (*(options.quantization_ignored_layers or ()),)
         if key not in self._weights:
             self._weights[key] = [self._measure_weights(name, options) for name in self._modules]
         return self._weights[key]

@@ -2,14 +2,17 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 
 import torch
 
-from impasto.compilation.int8.convolution import INT8, Convolution, autotune_convolution, quantize_convolution
+from impasto.compilation.int8.convolution import INT8, STOCK, Convolution, autotune_convolution, quantize_convolution
 from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, require_role, skeleton
 from impasto.models.model import Model, ModelTransform
+from impasto.options import ModelOptions
+from impasto.utils.module_paths import matches_any
 
 _FIELD = "int8_convolutions"
 _ROLES: dict[str | None, tuple[Role, ...]] = {
@@ -22,7 +25,7 @@ _MIN_CHANNELS = 32  # which leaves out the first and last layers: they are small
 
 
 class Int8Convolutions(ModelTransform):
-    """Quantizes the convolutions of the denoisers or the VAEs' decoders, for each shape where that is faster."""
+    """Quantizes the convolutions of the denoisers or the VAEs' decoders, if that is faster."""
 
     def check(self, checkpoint: Checkpoint) -> None:
         options, device = checkpoint.options, checkpoint.device
@@ -41,17 +44,37 @@ class Int8Convolutions(ModelTransform):
             modules = model.held_in_role(role)
             modules |= {"tiny decoder": model.tiny_decoder} if role == "VAE" and model.tiny_decoder else {}
             for name, module in modules.items():
-                faster = [layer for layer in _convolutions(module, role) if autotune_convolution(layer).chosen == INT8]
+                layers = convolutions_for(model.options, module, role).values()
+                faster = _all_if_faster(layers)
                 for layer in faster:
                     quantize_convolution(layer)
-                if not faster:
-                    cause = f"no convolution of the {name} is faster in int8 on this CPU"
+                if layers and not faster:
+                    cause = f"the convolutions of the {name} are no faster in int8 on this CPU"
                     warnings.warn(f"{_FIELD}: {cause}, so none is quantized", ImpastoWarning, 1)
 
 
-def _convolutions(module: torch.nn.Module, role: Role) -> list[Convolution]:
+def convolutions_for(options: ModelOptions, module: torch.nn.Module, role: Role) -> dict[str, Convolution]:
+    """Return the convolutions of a component that the options ask to quantize, by path."""
+    layers = _convolutions(module, role) if role in _ROLES[options.int8_convolutions] else {}
+    ignored = options.quantization_ignored_layers if role == "denoiser" else None
+    return {path: layer for path, layer in layers.items() if not matches_any(path, ignored or ())}
+
+
+def _all_if_faster(layers: Iterable[Convolution]) -> list[Convolution]:
+    """Return all the layers whose int8 kernel is correct, or none if together they are no faster with it.
+
+    A choice for each shape would change the output between starts, since some shapes are about as fast either way.
+    """
+    results = {layer: result for layer in layers if INT8 in (result := autotune_convolution(layer)).seconds}
+    is_faster = sum(result.seconds[STOCK] - result.seconds[INT8] for result in results.values()) > 0
+    for result in results.values():
+        result.excluded = {STOCK if is_faster else INT8}
+    return list(results) if is_faster else []
+
+
+def _convolutions(module: torch.nn.Module, role: Role) -> dict[str, Convolution]:
     part = getattr(module, "decoder", module) if role == "VAE" else module
-    return [layer for layer in part.modules() if isinstance(layer, Convolution) and _is_supported(layer)]
+    return {path: m for path, m in part.named_modules() if isinstance(m, Convolution) and _is_supported(m)}
 
 
 def _is_supported(layer: Convolution) -> bool:

@@ -15,7 +15,7 @@ from impasto.models.model import Model, ModelTransform
 if TYPE_CHECKING:
     from impasto.models.formats.quantized import QuantizedLinear
 
-_MIN_WEIGHTS = 2**18  # in a smaller layer, the time goes to calling the kernels
+MIN_WEIGHTS = 2**18  # in a smaller layer, the time goes to calling the kernels
 
 
 class Int8Kernels(ModelTransform):
@@ -32,7 +32,7 @@ class Int8Kernels(ModelTransform):
             if not (layers := _int8_layers(module.modules())):
                 continue
             for layer in layers:
-                if layer.in_features * layer.out_features >= _MIN_WEIGHTS:
+                if layer.in_features * layer.out_features >= MIN_WEIGHTS:
                     _choose_kernels(layer, model.device, tunes_matmul)
             is_resident = not (offloads(options, "denoiser") or streams(options, "denoiser"))
             if is_denoiser and is_resident and options.compiling_option and model.device.type == "cuda":

@@ -1,8 +1,8 @@
 """The transform for `quantization` and `text_encoder_quantization`, and the methods that they name."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 import diffusers
@@ -16,6 +16,7 @@ from impasto.models.transforms.precision import dit_precision
 from impasto.options import ModelOptions
 from impasto.utils.blocks import all_blocks
 from impasto.utils.extras import install_hint
+from impasto.utils.module_paths import matches_any
 
 FIELDS: dict[Role | None, str] = {"denoiser": "quantization", "text encoder": "text_encoder_quantization"}
 INT8_MATMUL = "int8-matmul"
@@ -30,13 +31,14 @@ class Method:
 
     # Sets a linear layer's weight, quantized. Takes the layer, the values, its dtype and the device to work on.
     quantize: Callable[[torch.nn.Linear, torch.Tensor, torch.dtype, torch.device], None] | None = None
-    config: Callable[[torch.dtype], object] | None = None
+    config: Callable[[torch.dtype, list[str]], object] | None = None  # takes the paths of the layers to leave out
     package: str | None = None  # the package from the `quant` extra that it needs
     check: Callable[[Checkpoint, str], None] | None = None
     # The input and output projections are small, and the most sensitive to quantization error.
     blocks_only: bool = True
     multiple: int = 1  # the kernels need a layer's in_features and out_features to be multiples of this
     width: float = 1  # bytes per weight
+    ignored: Sequence[str] = ()  # the patterns of `quantization_ignored_layers`
 
     def layers(self, model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
         """Return the linear layers that this method applies to, by path."""
@@ -46,7 +48,12 @@ class Method:
             path: layer
             for path, layer in model.named_modules()
             if layer in inside and in_fp32.isdisjoint(path.split(".")) and self._supports(layer)
+            if not matches_any(path, self.ignored)
         }
+
+    def ignored_paths(self, model: torch.nn.Module) -> list[str]:
+        """Return the paths of the linear layers that this method would apply to if none were ignored."""
+        return [path for path in replace(self, ignored=()).layers(model) if matches_any(path, self.ignored)]
 
     def _supports(self, layer: torch.nn.Module) -> TypeGuard[torch.nn.Linear]:
         # A subclass of Linear has its own forward, which only a tensor subclass such as torchao's can work with.
@@ -81,7 +88,9 @@ class Quantization(ModelTransform):
 
 def method_for(options: ModelOptions, role: Role | None) -> Method | None:
     name = getattr(options, FIELDS[role]) if role in FIELDS else None
-    return (_FOR_DENOISERS if role == "denoiser" else _FOR_TEXT_ENCODERS)[name] if name else None
+    if name and role == "denoiser":
+        return replace(_FOR_DENOISERS[name], ignored=options.quantization_ignored_layers or ())
+    return _FOR_TEXT_ENCODERS[name] if name else None
 
 
 def _check_component(checkpoint: Checkpoint, name: str, method: Method, field: str) -> None:
@@ -92,7 +101,7 @@ def _check_component(checkpoint: Checkpoint, name: str, method: Method, field: s
         raise RequestError(f"the {name} lies in another repository than {checkpoint.name}; drop it", field)
     if "quantization_config" in checkpoint.config_of(name):
         raise RequestError(f"the {name} of {checkpoint.name} is quantized already; drop it", field)
-    if (module := skeleton(checkpoint, name)) is not None and not method.layers(module):
+    if (module := skeleton(checkpoint, name)) is not None and not replace(method, ignored=()).layers(module):
         cause = f"the {name} has no blocks with linear layers that {getattr(checkpoint.options, field)} applies to"
         raise RequestError(f"{cause}; drop it", field)
 
@@ -125,7 +134,11 @@ def _weight_only(scheme_name: str) -> Method:
     def quantize(layer: torch.nn.Linear, weight: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
         _with_torchao(scheme, layer, weight, dtype, torch.device("cpu"))
 
-    return Method(quantize, lambda dtype: diffusers.TorchAoConfig(scheme()), "torchao", blocks_only=False)
+    def config(dtype: torch.dtype, ignored: list[str]) -> object:
+        # diffusers matches a parameter's name exactly, but a module's path also with any longer path that ends in it.
+        return diffusers.TorchAoConfig(scheme(), modules_to_not_convert=[f"{path}.weight" for path in ignored] or None)
+
+    return Method(quantize, config, "torchao", blocks_only=False)
 
 
 def _fp8_matmul_scheme() -> object:
@@ -160,8 +173,17 @@ def _check_bitsandbytes(checkpoint: Checkpoint, field: str) -> None:
         raise RequestError(f"{name} needs a CUDA GPU, and the device is {device}; use int8", field)
 
 
-def _nf4(dtype: torch.dtype) -> object:
-    return diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+def _llm_int8(dtype: torch.dtype, ignored: list[str]) -> object:
+    return diffusers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=ignored or None)
+
+
+def _nf4(dtype: torch.dtype, ignored: list[str]) -> object:
+    return diffusers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=ignored or None,
+    )
 
 
 _bitsandbytes = functools.partial(Method, package="bitsandbytes", check=_check_bitsandbytes, blocks_only=False)
@@ -177,6 +199,6 @@ _FOR_DENOISERS = {
     "fp8-matmul": Method(
         functools.partial(_with_torchao, _fp8_matmul_scheme), package="torchao", check=_check_fp8_matmul, multiple=16
     ),
-    "bnb-8bit": _bitsandbytes(config=lambda dtype: diffusers.BitsAndBytesConfig(load_in_8bit=True)),
+    "bnb-8bit": _bitsandbytes(config=_llm_int8),
     "bnb-4bit": _bitsandbytes(config=_nf4, width=0.5625),  # 4 bits, and a scale for each 64
 }
