@@ -15,7 +15,6 @@ from pathlib import Path
 from plans import CLIPS, CLIPS_CALL, FIRST_SEED, PROMPTS, clip_prompts, unseen_prompts
 
 from impasto import Engine, ImpastoWarning
-from impasto.tune.search import admit_goal, tune
 
 from contenders import SCENES, STANDARD_CALL, setting
 
@@ -53,7 +52,7 @@ def compare(path, naming, call, tuned_on, prompts, folder):
     """Print a row for each method, and return their mean PSNRs."""
     requests = [call | dict(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts, FIRST_SEED)]
     with Engine.from_pretrained(path, device="cpu") as engine:
-        plan = tune(engine, [admit_goal(engine.processor, call | dict(prompt=tuned_on), [SPEEDUP], None)])[0].plan
+        plan = engine.tune(tuned_on, speedup=SPEEDUP, techniques="forecast", **call)
         expected = outputs(engine, requests, plan)
     methods = {
         "Rotated int8 files of the denoiser and encoder": int8_files(path, naming, folder),

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -12,6 +12,7 @@ from impasto.errors import RequestError
 from impasto.utils.schema import Float, Int, Schema, UserPath, one_or_many, path_as_text
 
 _PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_MAX_COVERAGE = 0.9999
 
 Precision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(lambda v: _PRECISION_ALIASES.get(str(v), v))]
 Quantization = Literal["int8", "fp8", "int8-matmul", "fp8-matmul", "bnb-8bit", "bnb-4bit"]
@@ -249,15 +250,55 @@ class OutputOptions(Schema):
         return self.output_file_path.name if self.output_file_path else self.output_file_name
 
 
+Technique = Literal[
+    "forecast", "fewer-steps", "block-cache", "cfg-truncation", "int8", "sparse-attention", "tiny-decoder"
+]
+TECHNIQUES: tuple[Technique, ...] = get_args(Technique)
+_Metric = Annotated[Literal["psnr", "ssim", "dinov2", "perceptual"], BeforeValidator(lambda name: str(name).lower())]
+
+
 class TuneOptions(Schema):
-    """The goal and the output files of `impasto tune`."""
+    """The goal, the budget and the files of `impasto tune`."""
 
     speedup: Annotated[list[Annotated[Float, Field(ge=1, le=100)]], Field(min_length=1), one_or_many] | None = _option(
-        "find the most faithful plan with this cut in work; several give a plan each"
+        "find the most faithful plan with this cut in work or time; several give a plan each"
     )
+    min_psnr: Float | None = _option("find the fastest plan with this PSNR, in dB", gt=0, lt=100)
+    min_score: Float | None = _option("find the fastest plan with this score in --metric")
+    metric: _Metric = Field("psnr", description="how outputs are scored (default: psnr); perceptual is dinov2")
+    metric_model: _Source | None = _option("a hub id or folder in place of facebook/dinov2-small")
+    coverage: Float | None = _option("the share of outputs, such as 0.9, that must reach the floor; else their mean")
+    confidence: Float | None = _option("with which the coverage is established (default: 0.95)", ge=0.5, le=0.9999)
     num_inference_steps: Annotated[list[Int], Field(min_length=1), one_or_many] | None = _option(
         "denoising steps; several give plans for each"
     )
-    min_psnr: Float | None = _option("find the fastest plan with this mean PSNR, in dB", gt=0, lt=100)
+    requests: UserPath | None = _option("a .csv or .jsonl file of rows, each with its own prompt, image or size")
+    techniques: Annotated[list[Technique], Field(min_length=1), one_or_many] | None = _option(
+        "the ones to search (default: all)"
+    )
+    budget_minutes: Float | None = _option("the time to spend (default: that of 60 full runs)", gt=0, le=10**6)
     output: UserPath = Field(Path("plan.json"), description="where to write the plan (default: plan.json)")
-    report: UserPath | None = _option("an HTML file for the curve and images side by side")
+    report: UserPath | None = _option("an HTML file that shows what was tried, and the plan's worst outputs")
+
+    @property
+    def floor(self) -> float | None:
+        return self.min_score if self.min_psnr is None else self.min_psnr
+
+    @model_validator(mode="after")
+    def _check_goal(self) -> Self:
+        if [self.speedup, self.min_psnr, self.min_score].count(None) != 2:
+            raise RequestError("give one goal: either --speedup or --min-psnr, or --min-score for another metric")
+        if 1 in (self.speedup or ()):
+            raise RequestError("must be above 1 for there to be anything to tune", "speedup")
+        if self.min_psnr is not None and self.metric != "psnr":
+            raise RequestError(f"is a floor for PSNR, and the metric is {self.metric}; give min_score", "min_psnr")
+        if self.coverage is not None and self.floor is None:
+            raise RequestError("is the share of outputs that reach a floor; give min_psnr or min_score", "coverage")
+        if self.coverage is not None and not 0 < self.coverage <= _MAX_COVERAGE:
+            cause = (
+                "no number of runs shows that every output reaches a floor" if self.coverage == 1 else "it is a share"
+            )
+            raise RequestError(f"must be above 0 and at most {_MAX_COVERAGE}, as {cause}; try 0.9", "coverage")
+        if self.confidence is not None and self.coverage is None:
+            raise RequestError("is that of a coverage; give one, or drop it", "confidence")
+        return self

@@ -21,12 +21,12 @@ from impasto.models.attention import kernels
 from impasto.models.attention.router import AttentionRouter
 from impasto.models.attention.routes import Routes
 from impasto.models.attention.settings import AttentionKernels, SparseSettings
-from impasto.tune import fit
-from impasto.tune.search import admit_goal, tune
+from impasto.tune.trajectory import record
 
 import tiny
 from helpers import GENERATE, PROMPT, QUICK, arrays, psnr, same, together
 from loading import counting_build, finish_compiling, load, own_pipeline
+from tuning import quick_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
 
@@ -325,12 +325,11 @@ def test_other_ranks_use_the_same_kernels(sparse_demo, demo):
 def test_a_plan_is_fitted_with_the_backend_and_other_engines_are_warned(demo, sparse_rows):
     call = dict(prompt=[PROMPT, "a small blue cross on grass"], num_inference_steps=6, true_cfg_scale=1)
     with load("demo", **sparse(min_tokens=1, dense_layers="0-14")) as engine:
-        goal = admit_goal(engine.processor, call, [2], None)
         sparse_rows.clear()
-        request = goal.resolved.request.outputs()[0]
-        engine.submit_work(functools.partial(fit.record, goal.resolved, request)).result()
+        resolved = engine.processor.admit(call | dict(prompt=PROMPT, seed=0))
+        engine.submit_work(functools.partial(record, resolved, engine.processor.accelerators)).result()
         assert len(sparse_rows) == 4
-        plan = tune(engine, [goal])[0].plan
+        plan = quick_plan(engine, **call)
         assert not engine.generate(**call, cache_plan=plan).warnings
     assert "fitted for attention_backend sol_attn" in demo.generate(**call, cache_plan=plan).warnings[0]
 

@@ -20,7 +20,6 @@ from impasto.distributed import worker_group
 from impasto.distributed.diffusers_patches import _attend
 from impasto.distributed.message import NotDataError, RankMessage, open_message
 from impasto.engine.engine import open_model
-from impasto.tune.search import admit_goal, tune
 
 import tiny
 from helpers import (
@@ -38,6 +37,7 @@ from helpers import (
 )
 from loading import counting_build, own_pipeline, write_lora
 from serving import has_ended, wait_for
+from tuning import quick_plan
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
@@ -167,8 +167,8 @@ class TestCFGParallel:
 
     def test_a_plan_is_tuned_on_the_ranks_and_serves_one(self, pair, demo):
         values = dict(prompt=[PROMPT, "a small blue cross on grass"], num_inference_steps=8, height=32, width=32)
-        (tuning,) = tune(pair, [admit_goal(pair.processor, values, [2], None)])
-        call = dict(values, prompt=PROMPT, seed=1, cache_plan=tuning.plan)
+        plan = quick_plan(pair, **values)
+        call = dict(values, prompt=PROMPT, seed=1, cache_plan=plan)
         result = pair.generate(**call)
         assert [calls for calls, _ in shares(result)] == [4, 4]
         assert alike(arrays(result), arrays(demo.generate(**call)))
@@ -277,7 +277,7 @@ def test_a_command_listens_only_on_loopback_and_leaves_nothing_when_it_is_stoppe
     settings = dict(cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([sys.executable, *words.split()], **settings) as command:
         try:
-            assert "%" in command.stderr.readline()
+            assert "A full run takes" in command.stderr.readline()
             ranks = [leader := psutil.Process(command.pid), *leader.children()]
             hosts = {each.laddr.ip for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"}
             assert (len(ranks), hosts, len(list(tmp_path.glob("impasto-*")))) == (2, {"127.0.0.1"}, 1)

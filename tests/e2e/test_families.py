@@ -7,14 +7,12 @@ from pathlib import Path
 import pytest
 
 from impasto import RequestError
-from impasto.accelerators.forecast.forecast import EVEN
 from impasto.models.transforms import compile
-from impasto.tune.evaluate import Evaluator
-from impasto.tune.search import admit_goal
 
 import tiny
 from helpers import arrays, same
 from loading import as_offloaded, load, write_lora
+from tuning import quick_plan
 
 pytestmark = pytest.mark.long
 
@@ -61,11 +59,8 @@ def test_a_row(name, families, engine, folder, tmp_path):
 
     def plan():
         longer = tiny.call_of(family, steps=5)
-        outputs = dict(prompt=[longer.pop("prompt"), "b"]) if "prompt" in longer else dict(num_outputs_per_prompt=2)
-        goal = admit_goal(plain.processor, dict(outputs, diffusers_kwargs=longer), [2], None)
-        evaluator = Evaluator(plain, goal.resolved, lambda label, done: None)
-        evaluator.run_references()
-        return evaluator.score_plan(evaluator.fit(3, EVEN), weighted=True).score.cut > 1.4
+        prompts = [longer.pop("prompt"), "b"] if "prompt" in longer else None
+        return bool(quick_plan(plain, prompts, speedup=1.4, diffusers_kwargs=longer).weights)
 
     def block_cache():
         longer = call | {"num_inference_steps": 4}

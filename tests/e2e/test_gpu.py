@@ -14,7 +14,6 @@ from impasto import Engine
 from impasto.models.checkpoint import VAE_NAMES
 from impasto.models.devices import DTYPES
 from impasto.models.formats.quantized import Quantized, set_quantized
-from impasto.tune.search import admit_goal, tune
 
 import original_names
 import tiny
@@ -145,7 +144,7 @@ def test_skipping_work_keeps_the_image(options, demo):
 
 def test_a_plan_is_tuned_and_used(demo):
     prompts = [PROMPT, "a small blue square on grass", "a large green ring on snow"]
-    plan = tune(demo, [admit_goal(demo.processor, dict(prompt=prompts, num_inference_steps=10), [2], None)])[0].plan
+    plan = demo.tune(prompts, num_inference_steps=10, speedup=2, num_outputs_per_prompt=1)
     request = QUICK | dict(num_inference_steps=10, seed=99)
     fast = demo.generate(**request, cache_plan=plan)
     assert fast.metrics["blocks_computed"] < 0.7 * fast.metrics["blocks_total"]

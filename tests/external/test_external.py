@@ -17,6 +17,7 @@ from impasto.external.builtin.hunyuan_image_3 import HunyuanImage3
 
 from helpers import Gate, error_line, psnr, together, watching
 from toy_model import LAYERS, ToyModel, build, run_alone
+from tuning import ONE_SEED
 
 STYLES = ("stock", "tuple", "cache")
 CALLS = 8 * 3 + 2  # three CFG branches for eight steps, and one for the last two
@@ -109,7 +110,7 @@ def test_concurrent_jobs_each_match_their_run_alone(toy):
 def test_a_plan_is_tuned_applied_and_refused_for_other_weights(toy, cli):
     model = toy("tuple")
     flags = ["--model-path", model.folder, "--device", "cpu", "--num-inference-steps", 24]
-    assert cli("tune", *flags, "--prompt", "a cat", "a tree", "--seed", 1, "--speedup", 2).status == 0
+    assert cli("tune", *flags, "--prompt", "a cat", "a tree", "--seed", 1, "--speedup", 2, *ONE_SEED).status == 0
     with watching(model.engine) as calls:
         result = model.engine.generate(**REQUEST, num_inference_steps=24, cache_plan="plan.json")
     assert len(calls) == result.metrics["denoiser_calls_computed"]

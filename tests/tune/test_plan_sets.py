@@ -18,11 +18,12 @@ from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.tune import evaluate
 
-from helpers import PROMPT, arrays, error_line, same
+from helpers import PROMPT, arrays, same
 
 VERSION_1 = Path(__file__).parents[1] / "promises/stored/plan-v1.json"
 SIZE = dict(height=32, width=32, max_sequence_length=8)
-TINY = ["--device=cpu", "--prompt", "a fox", "two boats", *(f"--{key}={value}" for key, value in SIZE.items())]
+TINY = ["--device=cpu", "--techniques=forecast", "--num-outputs-per-prompt=1", "--prompt", "a fox", "two boats"]
+TINY += [*(f"--{key}={value}" for key, value in SIZE.items())]
 CALL = dict(prompt="a fox", seed=0, **SIZE)
 
 
@@ -115,9 +116,9 @@ def test_a_typed_speedup_picks_from_a_config_files_plans(plans, tmp_path):
 
 
 def test_a_goal_out_of_reach_is_refused_before_any_fitting(cli, folder, monkeypatch):
-    monkeypatch.delattr(evaluate.Evaluator, "run_references")
-    run = cli("tune", "--model-path", folder("flux"), *TINY, "--speedup", 2, 5, "--num-inference-steps", 12, 8)
-    assert "8 steps is too short" in error_line(run)
+    monkeypatch.delattr(evaluate.Evaluator, "trajectories")
+    run = cli("tune", "--model-path", folder("flux"), *TINY, "--speedup", 2, 9, "--num-inference-steps", 12, 8)
+    assert run.status and "8 steps is too short for that; ask for at most 8" in run.err
     assert not list(Path().iterdir())
 
 

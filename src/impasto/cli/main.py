@@ -20,7 +20,7 @@ from impasto.version import __version__
 
 _COMMANDS = {
     "generate": "make images, video or audio with any diffusers pipeline",
-    "tune": "fit a plan that runs a model faster, and measure its fidelity",
+    "tune": "search for a plan that runs a model faster, and measure its fidelity",
     "serve": "serve a model or a stage graph over OpenAI's media API",
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
     "graph": "check or draw a stage graph",
@@ -118,7 +118,7 @@ def _parser(command: str) -> Parser:
         per_request = [name for name in Request.model_fields if name not in DEFAULT_FIELDS]
         parser.add_schema("defaults for requests", Request, without=per_request)
     elif command == "tune":
-        parser.add_schema("tuning (give --speedup or --min-psnr)", TuneOptions)
+        parser.add_schema("tuning (give --speedup, --min-psnr or --min-score)", TuneOptions)
         parser.add_schema("sampling", Request, without=[*ACCELERATOR_FIELDS, *TuneOptions.model_fields])
     elif command == "info":
         parser.add_schema("another machine", InfoOptions)
@@ -181,8 +181,6 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
             run_generate(model, request, output)
     else:
         tuning = TuneOptions.parse(ranges)
-        if (tuning.speedup is None) == (tuning.min_psnr is None):
-            raise RequestError("give one goal: either --speedup or --min-psnr")
         for steps in tuning.num_inference_steps or ():
             Request.parse({"num_inference_steps": steps})  # check its limits before torch is imported
         with fast_imports():

@@ -1,1 +1,1 @@
-"""`impasto tune`: fits forecast plans to a model, and scores them against full runs."""
+"""`impasto tune`: searches for the plan that best meets a goal, and scores it against full runs."""

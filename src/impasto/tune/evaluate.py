@@ -1,261 +1,209 @@
-"""Makes the full runs of a tuning, and fits and scores candidate plans against them."""
+"""Makes the runs of a tuning: full runs, fits and scored runs. Each is kept on the disk, and made only once."""
 
 import functools
-import math
-import os
-import statistics
-import tempfile
-import weakref
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
+import safetensors.numpy
+from pydantic import TypeAdapter
 
-from impasto.accelerators.forecast.forecast import MIN_COMPUTED, Bend, spread
-from impasto.accelerators.forecast.plan import Plan, Score
+from impasto.accelerators.forecast.plan import Plan
 from impasto.engine.engine import Engine
 from impasto.engine.job import Job, T
-from impasto.errors import GenerationError, OutputError, RequestError
-from impasto.models.outputs import NotFiniteError
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import Request
+from impasto.request import SIZE_FIELDS
 from impasto.result import Result
-from impasto.tune.fit import Fit, Trajectory, fit, record
-from impasto.utils.files import reason
-from impasto.utils.psnr import psnr as array_psnr
+from impasto.tune.engines import Engines
+from impasto.tune.fit import Fit, fit
+from impasto.tune.int8 import sensitive_layers
+from impasto.tune.metrics import PSNR, Metric
+from impasto.tune.samples import Sample
+from impasto.tune.store import Store
+from impasto.tune.tracks import Tracks, tracks_of
+from impasto.tune.trajectory import Trajectory, record
+from impasto.utils.schema import Schema
 
-Item = TypeVar("Item")
-Reporter = Callable[[str, float], None]  # called with what is being done, and the share of it that is finished
+Progress = Callable[[str, float], None]  # called with what is being done, and the share of it that is finished
 
-# Runs that are fitted together all hold their latents, history and scheduler state on the device.
-_FIT_BYTES = 2**30
-_LATENTS_PER_RUN = 20
-_MIN_FIT_RUNS, _MAX_FIT_RUNS = 2, 64
 _MAX_CONCURRENT = 16
-_TIMED = 3  # runs that have the device to themselves; the rest share batches
-_SHOWN = 6  # outputs in the report
-_THUMBNAIL = (256, 256)
-IDENTICAL_DB = 100.0
-Tracks = dict[str, NDArray[np.uint8 | np.float32]]
+_BATCH_SECONDS = 0.5  # longer calls gain little from a batch, and each run in flight holds device memory
+_LAYER_SETS = TypeAdapter(list[list[str]])
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """One way to cut the work, with its measured speed and fidelity."""
+class Measurement(Schema):
+    """What one run took, and its fidelity unless it is a full run."""
 
-    method: str
-    score: Score
-    plan: Plan | None  # none for a baseline
-    psnrs: list[float]
-    thumbnails: list[Image.Image] = field(repr=False)
+    encode: float  # seconds
+    denoise: float
+    decode: float
+    work: int  # the denoiser's blocks, or its calls if it has no stack of blocks
+    calls: int
+    steps: int
+    tokens: int  # of an average call
+    warnings: list[str]
+    size: dict[str, Any]  # in request fields
+    fps: float | None
+    sample_rate: int | None
+    score: float = 0.0
+    psnr: float = 0.0
 
+    @property
+    def seconds(self) -> float:
+        return self.encode + self.denoise + self.decode
 
-def train_test_split(request: Request) -> tuple[list[Request], list[Request]]:
-    """Return the outputs to fit on, and the outputs to score on. No prompt and no seed is in both."""
-    prompts = list(dict.fromkeys(request.prompts))
-    if prompts == [None]:
-        outputs = request.outputs()
-        if len(outputs) < 2:
-            raise RequestError("must be 2 or more, to fit on some seeds and score on others", "num_outputs_per_prompt")
-        return outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
-    if len(prompts) < 2:
-        raise RequestError("tuning needs 2 different prompts or more, to fit on some and score on others", "prompt")
-    outputs = request.but(prompt=prompts).outputs()
-    each = len(outputs) // len(prompts)
-    fitted = len(prompts) // 2 * each
-    # Every prompt's first seed comes before any second, in case only some are used.
-    return [output for k in range(each) for output in outputs[k:fitted:each]], outputs[fitted:]
+    @classmethod
+    def of(cls, result: Result) -> "Measurement":
+        metrics, rank = result.metrics, result.metrics["ranks"][0]
+        return cls(
+            **{stage: milliseconds / 1000 for stage, milliseconds in metrics["stages"].items()},
+            work=max(1, metrics["blocks_computed"] or metrics["denoiser_calls_computed"]),
+            calls=metrics["denoiser_calls_computed"],
+            steps=len(metrics["steps"]),
+            tokens=rank["tokens"] // max(1, rank["denoiser_calls"]),
+            warnings=result.warnings,
+            size={field: getattr(result.request, field) for field in SIZE_FIELDS},
+            fps=result.fps,
+            sample_rate=result.sample_rate,
+        )
 
 
 class Evaluator:
-    """Fits and scores candidates for one request. Creating it makes the first full run."""
+    """Runs samples under plans. Where a plan is None, that is the full run."""
 
-    def __init__(self, engine: Engine, resolved: ResolvedRequest, report: Reporter) -> None:
-        self._resolved = resolved
-        self._engine = engine
-        self._references = References()
-        self._report = report
-        self._to_fit, self.held_out = train_test_split(resolved.request)
-        self._max_concurrent = 1  # how many runs' latents fit on the device together
-        self.trajectories = self._record(self._to_fit[:1])
-        self._max_concurrent = max(1, _FIT_BYTES // (4 * _LATENTS_PER_RUN * self.trajectories[0].latent_values))
-        self.steps = self.trajectories[0].steps
-        self.thumbnails: list[Image.Image] = []
-        self._delivered = resolved.request
-        self._full_work = self._full_ms = 0.0
-        self._always_run: float | None = None  # the share of blocks that a cached call still computes
+    def __init__(self, engines: Engines, store: Store, metric: Metric, progress: Progress) -> None:
+        self.processor = engines.processor
+        self.metric = metric
+        self._engines, self._store, self._progress = engines, store, progress
+        self._concurrent = 1
 
-    def run_references(self) -> None:
-        count = min(max(_MIN_FIT_RUNS, self._max_concurrent), _MAX_FIT_RUNS)
-        self.trajectories += self._record(self._to_fit[1:count])
-        requests = [replace(self._resolved, request=request) for request in self.held_out]
-        for number, result in enumerate(self._generate("Full runs to score against", requests)):
-            self._full_work += _work(result)
-            self._full_ms += result.metrics["total_duration_ms"] if number < _TIMED else 0
-            self._delivered = result.request
-            found = tracks(result)
-            self.thumbnails += _thumbnail(number, found)
-            self._references.append(found)
+    def is_stored(self, sample: Sample) -> bool:
+        """Return whether the sample's full run is on the disk."""
+        return self._store.has("output", sample.key, None) or self._store.has("trajectory", sample.key)
 
-    def fit(self, count: int, bend: Bend, branches: bool = True) -> Fit:
-        work = functools.partial(fit, self._resolved, self.trajectories, self.steps / count, bend, branches)
-        label = f"Fitting {count} of {self.steps} steps"
-        fits: list[Fit] = list(self._run(label, self._engine.submit_work, [work], alone=1))
-        return fits[0]
+    def full_runs(self, label: str, samples: Sequence[Sample]) -> list[Measurement]:
+        runs = self.score(label, None, samples, keep=True)
+        call_seconds = max(run.denoise / max(1, run.calls) for run in runs)
+        most = min(_MAX_CONCURRENT, self.processor.checkpoint.options.batching_max_size)
+        self._concurrent = max(1, min(most, int(_BATCH_SECONDS / max(call_seconds, 1e-6))))
+        return runs
 
-    def score_plan(self, fitted: Fit, weighted: bool) -> Candidate | None:
-        plan = self._plan(computed=fitted.computed, weights=fitted.weights if weighted else [])
-        label = f"Scoring {len(plan.computed)} of {self.steps} steps"
-        return self._score("fitted" if weighted else "unfitted", label, self._resolved.arguments, plan)
+    def score(
+        self, label: str, plan: Plan | None, samples: Sequence[Sample], against: Plan | None = None, keep: bool = False
+    ) -> list[Measurement]:
+        """Score runs under `plan` against those under another. Their outputs are stored only with `keep`."""
+        name = _name(plan)
+        judged = (self.metric.name, self.metric.model, _name(against)) if plan else None
+        keys = {sample.key: ("run", sample.key, sample.is_timed, name, judged) for sample in samples}
+        found = {
+            sample.key: Measurement.model_validate_json(data)
+            for sample in samples
+            if (data := self._store.read(*keys[sample.key]))
+            and (not keep or self._store.has("output", sample.key, name))
+        }
+        missing = [sample for sample in samples if sample.key not in found]
+        for sample, result in zip(missing, self._generate(label, plan, missing), strict=True):
+            run, tracks = Measurement.of(result), tracks_of(result)
+            if keep:
+                self._store.write(safetensors.numpy.save(tracks), "output", sample.key, name)
+            if plan:
+                reference = self.output(against, sample)
+                scores = {"score": self.metric.score(tracks, reference), "psnr": PSNR().score(tracks, reference)}
+                run = run.model_copy(update=scores)
+            self._store.write(run.model_dump_json().encode(), *keys[sample.key])
+            found[sample.key] = run
+        return [found[sample.key] for sample in samples]
 
-    def score_block_cache(self, cut: float, order: int) -> Candidate | None:
-        """Score TaylorSeer on evenly spread steps: as many as `cut` allows, as every call runs its first block."""
-        settings: dict[str, object] = {"Fn_compute_blocks": 1, "enable_taylorseer": True, "taylorseer_order": order}
-        settings |= {"steps_computation_policy": "static"}
-        try:
-            if self._always_run is None:  # measured, since a model may have several stacks
-                once = {"steps_computation_mask": [1] + [0] * self.steps}
-                probe = self.held_out[0].but(speedup=None, cache_config=settings | once)
-                (result,) = self._generate("Trying the block cache", [replace(self._resolved, request=probe)])
-                metrics = result.metrics
-                cached = len(metrics["steps_skipped"][0]) / self.steps
-                saved = 1 - metrics["blocks_computed"] / metrics["blocks_total"] if cached else 0
-                self._always_run = 1 - saved / cached if cached else 1
-        except (RequestError, GenerationError):
-            self._always_run = 1
-        share = self._always_run
-        count = math.floor(self.steps * (1 / cut - share) / (1 - share) + 1e-6) if share < 1 else 0
-        if count < MIN_COMPUTED:
-            return None
-        computed = spread(count, self.steps)
-        mask = [int(step in computed) for step in range(self.steps)]
-        plan = self._plan(computed=computed, cache_config=settings | {"steps_computation_mask": mask})
-        return self._score("block cache", "Scoring the block cache", self._resolved.arguments, plan)
+    def output(self, plan: Plan | None, sample: Sample) -> Tracks:
+        key = "output", sample.key, _name(plan)
+        if (data := self._store.read(*key)) is None:
+            (result,) = self._generate("Making an output again", plan, [sample])
+            self._store.write(data := safetensors.numpy.save(tracks_of(result)), *key)
+        return safetensors.numpy.load(data)
 
-    def score_fewer_steps(self, cut: float) -> Candidate | None:
-        """Score the baseline of simply running fewer steps, if the pipeline takes a step count."""
-        steps = self._resolved.request.num_inference_steps
-        if steps is None or {"sigmas", "timesteps"} & set(self._resolved.arguments):
-            return None
-        fewer = max(1, round(steps / cut))
-        arguments = self._resolved.arguments | {"num_inference_steps": fewer}
-        try:
-            return self._score("fewer steps", f"Scoring simply {fewer} steps", arguments, None)
-        except RequestError:
-            return None
+    def trajectories(self, samples: Sequence[Sample]) -> list[Trajectory]:
+        def submit(engine: Engine, sample: Sample) -> Job[Trajectory]:
+            return engine.submit_work(functools.partial(record, sample.resolved, engine.processor.accelerators))
 
-    def _plan(self, **fields: object) -> Plan:
-        target = self._engine.processor.target(self._resolved, self._delivered)
-        return Plan(fitted_for=target, steps=self.steps, first_loop=self.trajectories[0].first_loop, **fields)
+        found = {sample.key: self._store.read("trajectory", sample.key) for sample in samples}
+        missing = [sample for sample in samples if not found[sample.key]]
+        for sample, made in zip(missing, self._run("Full runs to fit on", None, submit, missing), strict=True):
+            self._store.write(data := made.to_bytes(), "trajectory", sample.key)
+            found[sample.key] = data
+        return [Trajectory.from_bytes(data) for data in found.values() if data]
 
-    def _score(self, method: str, label: str, arguments: dict[str, object], plan: Plan | None) -> Candidate | None:
-        psnrs, thumbnails, work, duration = [], [], 0, 0.0
-        resolved = replace(self._resolved, arguments=arguments)
-        requests = [replace(resolved, request=each.but(cache_plan=plan)) for each in self.held_out]
-        try:
-            for number, result in enumerate(self._generate(label, requests)):
-                found = tracks(result)
-                psnrs.append(psnr(found, self._references[number]))
-                thumbnails += _thumbnail(number, found)
-                work += _work(result)
-                duration += result.metrics["total_duration_ms"] if number < _TIMED else 0
-        except GenerationError as error:
-            if plan and not isinstance(error.__cause__, NotFiniteError):
-                raise
-            return None  # it diverged, or the scheduler cannot take so few steps
-        score = Score(
-            samples=len(psnrs),
-            cut=self._full_work / work,
-            speed=self._full_ms / duration,
-            mean_psnr=statistics.fmean(psnrs),
-            worst_psnr=min(psnrs),
-        )
-        return Candidate(method, score, plan and plan.model_copy(update={"score": score}), psnrs, thumbnails)
+    def fit(self, label: str, template: Plan, samples: Sequence[Sample], trajectories: Sequence[Trajectory]) -> Fit:
+        key = "fit", [sample.key for sample in samples], _name(template)
+        if data := self._store.read(*key):
+            return Fit.model_validate_json(data)
+        runs = [(self._under(template, sample), each) for sample, each in zip(samples, trajectories, strict=True)]
+        engine = self._engines.get()
+        fitted = self._finish(label, engine.submit_work(functools.partial(fit, runs, engine.processor.accelerators)))
+        self._store.write(fitted.model_dump_json().encode(), *key)
+        return fitted
 
-    def _record(self, requests: Sequence[Request]) -> list[Trajectory]:
-        works = [functools.partial(record, self._resolved, request) for request in requests]
-        return list(self._run("Full runs to fit on", self._engine.submit_work, works, alone=0))
+    def sensitive_layers(self, sample: Sample) -> list[list[str]]:
+        """Return sets of layers to leave out of int8."""
+        if data := self._store.read("layers", sample.key):
+            return _LAYER_SETS.validate_json(data)
+        job = self._engines.get().submit_work(functools.partial(sensitive_layers, sample.resolved))
+        found = self._finish("Finding the layers that int8 harms most", job)
+        self._store.write(_LAYER_SETS.dump_json(found), "layers", sample.key)
+        return found
 
-    def _generate(self, label: str, requests: Sequence[ResolvedRequest]) -> Iterator[Result]:
-        return self._run(label, self._engine.submit_call, requests, alone=_TIMED)
+    def _under(self, plan: Plan | None, sample: Sample) -> ResolvedRequest:
+        return self.processor.with_plan(sample.resolved, plan) if plan else sample.resolved
 
-    def _run(self, label: str, submit: Callable[[Item], Job[T]], items: Sequence[Item], alone: int) -> Iterator[T]:
-        """Submit the items, and yield results in order. The first `alone` run one at a time, the rest in groups."""
+    def _generate(self, label: str, plan: Plan | None, samples: Sequence[Sample]) -> Iterator[Result]:
+        def submit(engine: Engine, sample: Sample) -> Job[Result]:
+            job = engine.submit_call(self._under(plan, sample))
+            if sample.is_timed and engine.processor.checkpoint.options.compiling_option:
+                # A new shape compiles in the background, and runs slowly until then.
+                job.wait()
+                if engine.stats()["compiling"]:
+                    while engine.stats()["compiling"]:
+                        self._progress("Compiling", 0)
+                        time.sleep(0.2)
+                    return engine.submit_call(self._under(plan, sample))
+            return job
+
+        return self._run(label, plan, submit, samples)
+
+    def _run(
+        self, label: str, plan: Plan | None, submit: Callable[[Engine, Sample], Job[T]], samples: Sequence[Sample]
+    ) -> Iterator[T]:
+        """Yield the samples' results in order. Timed ones run alone, and the rest in groups."""
         start = 0
-        while start < len(items):
-            size = 1 if start < alone else min(self._max_concurrent, _MAX_CONCURRENT)
+        while start < len(samples):
+            group = samples[start : start + (1 if samples[start].is_timed else self._concurrent)]
+            engine = self._engines.get(plan.load_options if plan else None)
             with ExitStack() as stack:
                 jobs = []
-                for item in items[start : start + size]:
-                    jobs.append(submit(item))
+                for sample in group:
+                    jobs.append(submit(engine, sample))
                     stack.callback(jobs[-1].cancel)
-                for job in jobs:
-                    while True:
-                        done = job.wait(0.2)
-                        shares = [1 if each.done() else each.progress.fraction for each in jobs]
-                        self._report(label, (start + sum(shares)) / len(items))
-                        if done:
-                            break
-                    yield job.result()
-            start += size
+                self._wait(label, jobs, start, len(samples))
+            for job in jobs:
+                yield job.result()
+            start += len(group)
 
-
-def _work(result: Result) -> int:
-    """Return the denoiser work of a run: its blocks, or its calls if the model has no stack of blocks."""
-    return int(result.metrics["blocks_computed"] or result.metrics["denoiser_calls_computed"])
-
-
-def _thumbnail(number: int, found: Tracks) -> list[Image.Image]:
-    if number >= _SHOWN or "pixels" not in found:
-        return []
-    image = Image.fromarray(np.array(found["pixels"][len(found["pixels"]) // 2]))
-    image.thumbnail(_THUMBNAIL)
-    return [image]
-
-
-def tracks(result: Result) -> Tracks:
-    """Return the first output's pixels (time x height x width x channels) and audio samples, whichever it has."""
-    found: Tracks = {}
-    if result.images or result.frames:
-        found["pixels"] = result.frames[0] if result.frames else np.asarray(result.images[0].convert("RGB"))[None]
-    if result.audio:
-        found["samples"] = result.audio[0]
-    return found
-
-
-def psnr(output: Tracks, reference: Tracks) -> float:
-    """Return the worse track's PSNR in dB."""
-    return min(IDENTICAL_DB, *(array_psnr(output[name], expected) for name, expected in reference.items()))
-
-
-class References:
-    """The outputs of the full runs, on disk as each may be a long video. The file is unlinked, so it cannot leak."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._starts: list[dict[str, int]] = []
-
-    def append(self, tracks: Tracks) -> None:
-        starts = {}
+    def _finish(self, label: str, job: Job[T]) -> T:
         try:
-            for name, values in tracks.items():
-                starts[name] = self._file.seek(0, os.SEEK_END)
-                np.save(self._file, values)
-        except OSError as error:
-            remedy = "free some space, or set TMPDIR to another place"
-            raise OutputError(
-                f"cannot keep a full run in {tempfile.gettempdir()} ({reason(error)}); {remedy}"
-            ) from error
-        self._starts.append(starts)
+            self._wait(label, [job], 0, 1)
+            return job.result()
+        finally:
+            job.cancel()
 
-    def __getitem__(self, number: int) -> Tracks:
-        tracks = {}
-        for name, start in self._starts[number].items():
-            self._file.seek(start)
-            tracks[name] = np.load(self._file)
-        return tracks
+    def _wait(self, label: str, jobs: Sequence[Job[T]], finished: int, total: int) -> None:
+        for job in jobs:
+            is_done = False
+            while not is_done:
+                is_done = job.wait(0.2)
+                shares = [1 if each.done() else each.progress.fraction for each in jobs]
+                self._progress(label, (finished + sum(shares)) / total)
+
+
+def _name(plan: Plan | None) -> str | None:
+    """Return what decides a plan's output, as text."""
+    return plan and plan.model_dump_json(exclude={"fitted_for", "speedup", "score", "fallback"})

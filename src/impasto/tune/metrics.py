@@ -30,6 +30,7 @@ class Metric:
     description: ClassVar[str]  # for a reader of the report
     scores_audio: ClassVar[bool]
     identical: ClassVar[float]  # the score of equal outputs, which is the highest
+    model: str | None = None  # the pretrained one that it uses
 
     def score(self, output: Tracks, reference: Tracks) -> float:
         raise NotImplementedError
@@ -123,6 +124,7 @@ class DINOv2(_Similarity):
     )
 
     def __init__(self, model: str = DINOV2_MODEL) -> None:
+        self.model = model
         self._features = PatchFeatures(model)
 
     def _error(self, frames: NDArray[np.uint8], reference: NDArray[np.uint8]) -> float:

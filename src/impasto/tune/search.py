@@ -1,225 +1,232 @@
-"""The search of `impasto tune`: it chooses which plans to try, and which to keep."""
+"""The search: it measures one choice of steps and each other technique, and then the most promising combinations."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-from PIL import Image
+from impasto.accelerators.forecast.forecast import MIN_COMPUTED
+from impasto.errors import GenerationError, ModelError, RequestError
+from impasto.options import TECHNIQUES
+from impasto.tune.goal import MIN_GAIN, Estimate, Goal
+from impasto.tune.predict import Effect, Predictor
+from impasto.tune.samples import Rows
+from impasto.tune.techniques import FEW_STEPS, FEWER_STEPS, FORECAST, SETTINGS, Setting, Stack
+from impasto.tune.trials import Trial, Trials
 
-from impasto.accelerators.forecast.forecast import EVEN, MIN_COMPUTED, MIN_STEPS, Bend, budget, spread
-from impasto.accelerators.forecast.plan import Plan
-from impasto.engine.engine import Engine
-from impasto.engine.processor import RequestProcessor
-from impasto.errors import GenerationError, RequestError
-from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import ACCELERATOR_FIELDS, Request
-from impasto.result import check_savable
-from impasto.tune.evaluate import Candidate, Evaluator, Reporter, train_test_split
-from impasto.tune.fit import Fit
-
-_SEEDS_WITHOUT_PROMPTS = 16
-_BEND_STEP = 0.2
-_MAX_BEND_STEPS = 4
-_FINALISTS = 2
+_FIRST_CUT = 5  # where the search for a floor starts, as a trial there is cheap
+_MIN_GAIN_OF_LOAD_OPTIONS = 1.1  # they bind a whole engine, so they must earn more
+_MARGIN_DB, _LAST_MARGIN_DB = 0.5, 3.0  # above the floor, for a prediction; the second if a miss would leave no plan
+_MAX_COUNTS = 64
 
 
-@dataclass(frozen=True)
-class Goal:
-    """What to tune for at one step count: given speedups, or a minimum PSNR."""
+class Search:
+    """Searches for the stack that best meets a goal, within the budget of its trials."""
 
-    resolved: ResolvedRequest
-    speedups: Sequence[float]  # empty if min_psnr is given
-    min_psnr: float | None
+    def __init__(self, trials: Trials, goal: Goal, techniques: Collection[str]) -> None:
+        self.trials, self.goal = trials, goal
+        self.measured: dict[Stack, Trial] = {}
+        self.effects: dict[Setting, Effect] = {}
+        self.obstacles = {name: "it is not among the techniques given" for name in TECHNIQUES if name not in techniques}
+        self._tried: set[Stack] = set()
+        self._needs_loading: set[Setting] = set()
+        row = trials.validation[0].resolved
+        self._totals = {FORECAST: trials.steps, FEWER_STEPS: row.request.num_inference_steps or 0}
+        if trials.evaluator.processor.with_fewer_steps(row, 1) is None:
+            self.obstacles.setdefault(FEWER_STEPS, "the request has its own schedule, or no count of steps")
 
+    def run(self, sizes: tuple[int, int]) -> None:
+        """Make the full runs, with up to `sizes` fitting and validation runs, and search."""
+        first = list(self._first_stacks())
+        self.trials.run_references(sizes, first[0] if first else self.trials.every_step.stack)
+        for stack in first:
+            with self._recording_obstacle(stack.base):
+                if stack.base == FORECAST:
+                    self.trials.record()
+                self._tried.add(stack)
+                self.measured[stack] = self.trials.measure(stack, keep=not self.measured)
+        self._try_settings()
+        self.improve()
+        self._refine()
 
-@dataclass(frozen=True)
-class Tuning:
-    """The result for one speedup or minimum PSNR: the best candidate, and what the report shows beside it."""
+    def improve(self) -> None:
+        """Measure the most promising stack, for as long as one promises a gain and the budget lasts."""
+        while stack := self._most_promising():
+            self._try(stack)
+            best = self.best()
+            # An engine without the load options needs a fallback, which `_most_promising` has left room for.
+            if best and best.plan.load_options and not self.best(plain=True):
+                self._try(self._without_loading(best.stack))
 
-    best: Candidate
-    alternatives: list[Candidate]  # the unfitted rule and fewer steps, at the same cut
-    curve: list[Candidate]  # the best of each method at each cut that was tried
-    fitted_on: int  # the number of runs
-    held_out: list[Request]
-    thumbnails: list[Image.Image]  # of the full runs
-
-    @property
-    def title(self) -> str:
-        steps, speedup = self.plan.fitted_for.num_inference_steps or self.plan.steps, self.plan.speedup
-        return f"{steps} steps" + (f" at {speedup:g}x" if speedup else "")
-
-    @property
-    def plan(self) -> Plan:
-        assert self.best.plan is not None
-        return self.best.plan
-
-
-def admit_goal(
-    processor: RequestProcessor, values: Mapping[str, object], speedups: Sequence[float], min_psnr: float | None
-) -> Goal:
-    """Validate the goal for one step count. That needs no weights."""
-    request = Request.parse(values)
-    if bool(speedups) == (min_psnr is not None):
-        raise RequestError("give one goal: either speedup or min_psnr")
-    if 1 in speedups:
-        raise RequestError("must be above 1 for there to be anything to tune", "speedup")
-    for field in ACCELERATOR_FIELDS:
-        if getattr(request, field) is not None:
-            raise RequestError("tuning chooses among the built-in accelerators by itself; drop it", field)
-    defaults = {"seed": 0}
-    if request.prompt is None and request.prompt_path is None:
-        defaults["num_outputs_per_prompt"] = _SEEDS_WITHOUT_PROMPTS
-    resolved = processor.admit(defaults | request.given() | {"speedup": 1})
-    check_savable(resolved.request)
-    train_test_split(resolved.request)
-    return Goal(resolved, list(dict.fromkeys(speedups)), min_psnr)
-
-
-def tune(
-    engine: Engine, goals: Sequence[Goal], report: Reporter = lambda label, done: None, curve: bool = False
-) -> list[Tuning]:
-    """Return a Tuning for each speedup of each goal, in order. With `curve`, also measure a few other cuts."""
-    # Each makes one run first, so that a goal out of reach is refused before the long work begins.
-    evaluators = [_evaluator_for(engine, goal, report) for goal in goals]
-    return [tuning for goal in goals for tuning in _tune(evaluators.pop(0), goal, curve)]
-
-
-def _evaluator_for(engine: Engine, goal: Goal, report: Reporter) -> Evaluator:
-    evaluator = Evaluator(engine, goal.resolved, report)
-    most = evaluator.steps / MIN_COMPUTED
-    if evaluator.steps < MIN_STEPS or max(goal.speedups, default=1) > most:
-        remedy = "use it as it is" if evaluator.steps < MIN_STEPS else f"ask for at most {math.floor(most * 10) / 10:g}"
-        raise RequestError(f"a run of {evaluator.steps} steps is too short to gain that from a plan; {remedy}")
-    return evaluator
-
-
-def _tune(evaluator: Evaluator, goal: Goal, curve: bool) -> list[Tuning]:
-    """Tune one goal. Its speedups share the full runs, and every fit and score."""
-    evaluator.run_references()
-    search = _Search(evaluator)
-    tunings = []
-    for speedup in goal.speedups or [0]:
-        count = search.for_speedup(speedup) if speedup else search.for_floor(goal.min_psnr or 0)
-        search.block_cache(count)
-        search.baseline(count)
-        best = search.best(count)
-        assert best.plan is not None
-        best = replace(best, plan=best.plan.model_copy(update={"speedup": speedup or None}))
-        others = [c for c in search.leaders(count) if c.method != best.method]
-        tunings.append(Tuning(best, others, [], len(evaluator.trajectories), evaluator.held_out, evaluator.thumbnails))
-    if curve:
-        for factor in (0.7, 1.4, 2) if len(tunings) == 1 else ():
-            search.even(min(max(round(count * factor), MIN_COMPUTED), evaluator.steps - 1))
-        for tried in search.scored:
-            search.baseline(tried)
-    points = [c for tried in sorted(search.scored) for c in search.leaders(tried)]
-    return [replace(tuning, curve=points) for tuning in tunings]
-
-
-class _Search:
-    """Searches over the number of computed steps and their spacing, and keeps every candidate that it scores."""
-
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.scored: dict[int, list[Candidate]] = {}  # by the number of steps that they set out to compute
-        self._evaluator = evaluator
-        self._fits: dict[tuple[int, ...], Fit] = {}
-        self._refined: set[int] = set()
-        self._min_cut = 0.0
-
-    def for_speedup(self, speedup: float) -> int:
-        """Return the largest number of computed steps that reaches `speedup`."""
-        self._min_cut = speedup - 1e-6
-        # A change of transformer forces a step, and steps may differ in their calls, so the cut is measured.
-        for count in range(budget(self._evaluator.steps, speedup), MIN_COMPUTED - 1, -1):
-            self.even(count)
-            if self._plans(count):
-                self.refine(count)
-                return count
-        raise GenerationError(f"no plan cuts this model's work by {speedup:g}x; ask for less")
-
-    def for_floor(self, floor: float) -> int:
-        """Return the smallest number of computed steps whose mean PSNR reaches `floor`."""
-
-        def psnr(count: int) -> float:
-            return max((plan.score.mean_psnr for plan in self._plans(count)), default=-math.inf)
-
-        fails, passes = MIN_COMPUTED - 1, self._evaluator.steps
-        while passes - fails > 1:
-            count = min(max(round(math.sqrt(fails * passes)), fails + 1), passes - 1)
-            self.even(count)
-            fails, passes = (fails, count) if psnr(count) >= floor else (count, passes)
-        while passes > MIN_COMPUTED:  # better placed steps may do with fewer
-            self.refine(passes - 1)
-            if psnr(passes - 1) < floor:
-                break
-            passes -= 1
-        if passes == self._evaluator.steps:
-            closest = max(map(psnr, self.scored))
-            raise RequestError(
-                f"no plan reaches {floor:g} dB, and the best gave {closest:.1f}; ask for less", "min_psnr"
-            )
-        return passes
-
-    def even(self, count: int) -> None:
-        """Score `count` evenly spaced steps, with and without fitted weights."""
-        if count not in self.scored:
-            self.scored[count] = []
-            for weighted in (False, True):
-                self._keep(count, self._evaluator.score_plan(self._fit(count, EVEN), weighted))
-
-    def refine(self, count: int) -> None:
-        """Shift the computed steps, along one axis of `Bend` at a time, for as long as the fit gets closer."""
-        self.even(count)
-        if count in self._refined:
+    def fill_front(self) -> None:
+        """Spend what is left on other counts of steps, for the report's chart."""
+        if (best := self.best()) is None:
             return
-        self._refined.add(count)
-        bend = EVEN
-        for axis in (0, 1):
-            for sign in (-1, 1):
-                start = bend
-                for _ in range(_MAX_BEND_STEPS):
-                    moved = (bend[0] + sign * _BEND_STEP * (axis == 0), bend[1] + sign * _BEND_STEP * (axis == 1))
-                    if self._fit(count, moved).closeness <= self._fit(count, bend).closeness:
+        share = best.stack.count / best.stack.total
+        for factor, base in itertools.product((1, 0.7, 1.4, 0.5), self._bases()):
+            stack = Stack(base, round(share * factor * self._totals[base]), self._totals[base])
+            if _fewest(base) <= stack.count < stack.total and self.trials.affords(stack, 1):
+                self._try(stack)
+
+    def best(self, plain: bool = False) -> Trial | None:
+        """Return the best trial that meets the goal. A `plain` one needs no load options."""
+        trials = [each for each in self.measured.values() if self._meets_goal(each)]
+        best, best_plain = (
+            max(some, key=lambda each: self.goal.value(self.estimate(each)), default=None)
+            for some in (trials, [each for each in trials if not each.plan.load_options])
+        )
+        if plain or not best:
+            return best_plain
+        is_worth_loading = not best_plain or self.goal.is_clearly_better(*map(self.estimate, (best, best_plain)))
+        return best if is_worth_loading else best_plain
+
+    def estimate(self, trial: Trial, goal: Goal | None = None) -> Estimate:
+        """Return a trial's figures. One that was scored on fewer runs is corrected for how hard those are."""
+        goal = goal or self.goal
+        widest = max(self.measured.values(), key=lambda each: len(each.runs)).scores
+        level = goal.level(trial.scores) + min(0, goal.level(widest) - goal.level(widest[: len(trial.runs)]))
+        cut, speed = 1 / trial.timing.work, trial.timing.speed
+        # Skipping work cannot gain more than its cut, so such a time is noise.
+        return Estimate(level, speed if trial.plan.load_options else min(speed, cut), cut)
+
+    def predictor(self, goal: Goal | None = None) -> Predictor:
+        measured = {stack: (self.estimate(trial, goal).level, trial.timing) for stack, trial in self.measured.items()}
+        return Predictor(self.trials.full, measured, self.effects)
+
+    def _meets_goal(self, trial: Trial) -> bool:
+        return self.goal.is_met(self.estimate(trial))
+
+    def _first_stacks(self) -> Iterator[Stack]:
+        for base, total in self._totals.items():
+            count = math.floor(total / self.goal.speedup + 1e-9) if self.goal.speedup else total // _FIRST_CUT
+            count = max(count, MIN_COMPUTED if total > MIN_COMPUTED and not self.goal.speedup else _fewest(base))
+            if count >= total:
+                self.obstacles.setdefault(base, "the run has too few steps")
+            if base not in self.obstacles:
+                yield Stack(base, count, total)
+
+    def _bases(self) -> list[str]:
+        return [base for base in self._totals if any(each.base == base for each in self.measured)]
+
+    def _try_settings(self) -> None:
+        trials = self.trials
+        base = next(iter(self.measured.values()), trials.every_step) if trials.steps > FEW_STEPS else trials.every_step
+        # Each technique is tried only if a trial of the best combination would still fit.
+        cost = min(Rows.TIMED, len(trials.validation)) * trials.run_cost(base.stack)
+        needed = cost + trials.cost(replace(base.stack, count=base.stack.count + 1))
+        for technique, settings in SETTINGS.items():
+            if technique in self.obstacles:
+                continue
+            with self._recording_obstacle(technique):
+                for setting in settings(trials.evaluator, trials.validation[0], trials.full_runs[0], base.stack):
+                    if trials.budget.left < needed:
+                        raise RequestError("the budget had no room to try it; give more budget_minutes")
+                    self._keep_if_faster(setting, base, trials.effect(setting, base))
+                    if self._is_harmless(setting, base):
                         break
-                    bend = moved
-                if bend != start:
-                    break
-        even = self._fit(count, EVEN)
-        others = [fit for steps, fit in self._fits.items() if len(steps) == count and fit.computed != even.computed]
-        for fit in sorted(others, key=lambda fit: -fit.closeness)[:_FINALISTS]:
-            self._keep(count, self._evaluator.score_plan(fit, weighted=True))
-        if even.has_branches:  # they bring the latents closer, but with few runs to fit on not always the pixels
-            without_gaps = self._evaluator.fit(count, bend, branches=False)
-            self._keep(count, self._evaluator.score_plan(without_gaps, weighted=True))
+            if any(setting.technique == technique for setting in self.effects):
+                self.obstacles.pop(technique, None)
 
-    def block_cache(self, count: int) -> None:
-        """Score the block cache, at no more work than the best forecast does."""
-        cut = self._min_cut or self.best(count).score.cut
-        for order in (1, 2):
-            candidate = self._evaluator.score_block_cache(cut, order)
-            self._keep(count, candidate if candidate and candidate.score.cut >= cut - 1e-6 else None)
+    def _keep_if_faster(self, setting: Setting, base: Trial, effect: Effect) -> None:
+        gain = max(each.times(effect.factors).speed / each.speed for each in (base.timing, self.trials.full))
+        if setting.apply(base.plan).load_options:
+            self._needs_loading.add(setting)
+            is_useful = gain > _MIN_GAIN_OF_LOAD_OPTIONS
+        else:
+            is_useful = effect.factors.work * MIN_GAIN < 1 and (gain > MIN_GAIN or bool(self.goal.speedup))
+        if not is_useful:
+            raise RequestError(f"with {setting.label}, a run had {gain:.2f} times its speed on this device")
+        self.effects[setting] = effect
 
-    def baseline(self, count: int) -> None:
-        if all(candidate.plan for candidate in self.scored[count]):
-            self._keep(count, self._evaluator.score_fewer_steps(self._evaluator.steps / count))
+    def _is_harmless(self, setting: Setting, base: Trial) -> bool:
+        """Return whether a setting's error is too small to matter, so that a milder one has nothing to gain."""
+        level = self.estimate(base).level if self.goal.speedup and base.stack.base else None
+        level = level if self.goal.speedup else self.goal.target
+        return level is not None and self.effects[setting].error < 10 ** (-(level + 12) / 10)
 
-    def best(self, count: int) -> Candidate:
-        return max(self._plans(count), key=lambda candidate: candidate.score.mean_psnr)
+    def _most_promising(self) -> Stack | None:
+        best, predictor = self.best(), self.predictor()
+        estimates = {stack: predictor.estimate(stack) for stack in self._stacks() if stack not in self._tried}
+        incumbent = best and self.estimate(best)
+        has_fallback = self.best(plain=True) is not None
+        for stack in sorted(estimates, key=lambda stack: -self.goal.value(estimates[stack])):
+            estimate = estimates[stack]
+            if incumbent and not self.goal.is_clearly_better(estimate, incumbent):
+                return None
+            if not self.goal.is_met(replace(estimate, level=estimate.level - _MARGIN_DB)):
+                continue
+            besides = 0 if has_fallback else self._fallback_cost(stack)
+            is_last = not best and not self.trials.affords(stack, 1.6, besides + 0.6 * self.trials.cost(stack))
+            if is_last and not self.goal.is_met(replace(estimate, level=estimate.level - _LAST_MARGIN_DB)):
+                continue
+            if self.trials.affords(stack, 0.6 if best else 0, besides):
+                return stack
+        return None if best else self._closest(estimates)
 
-    def leaders(self, count: int) -> list[Candidate]:
-        """Return the best candidate of each method."""
-        ranked = sorted(self.scored[count], key=lambda candidate: candidate.score.mean_psnr)
-        return list({candidate.method: candidate for candidate in ranked}.values())[::-1]
+    def _closest(self, estimates: dict[Stack, Estimate]) -> Stack | None:
+        """Return the stack that comes closest to a goal that none is expected to meet, unless it was tried."""
 
-    def _plans(self, count: int) -> list[Candidate]:
-        return [c for c in self.scored[count] if c.plan and c.score.cut > 1 and c.score.cut >= self._min_cut]
+        def closeness(estimate: Estimate) -> float:
+            return max(estimate.cut, estimate.speed) if self.goal.speedup else estimate.level
 
-    def _keep(self, count: int, candidate: Candidate | None) -> None:
-        if candidate:
-            self.scored[count].append(candidate)
+        stack = max(estimates, key=lambda each: closeness(estimates[each]), default=None)
+        tried = max((closeness(self.estimate(each)) for each in self.measured.values()), default=-math.inf)
+        return stack if stack and closeness(estimates[stack]) > tried and self.trials.affords(stack, 0) else None
 
-    def _fit(self, count: int, bend: Bend) -> Fit:
-        steps = tuple(spread(count, self._evaluator.steps, bend))
-        if steps not in self._fits:
-            self._fits[steps] = self._evaluator.fit(count, bend)
-        return self._fits[steps]
+    def _stacks(self) -> Iterator[Stack]:
+        choices = [[None, *group] for _, group in itertools.groupby(self.effects, key=lambda each: each.technique)]
+        steps = [self.trials.every_step.stack]
+        for base in self._bases():
+            total = self._totals[base]
+            counts = {round(total ** (k / _MAX_COUNTS)) for k in range(_MAX_COUNTS)} | {*range(min(total, _MAX_COUNTS))}
+            counts |= {each.count + change for each in self._tried if each.base == base for change in (-1, 0, 1)}
+            steps += [Stack(base, count, total) for count in sorted(counts) if _fewest(base) <= count < total]
+        for stack, settings in itertools.product(steps, itertools.product(*choices)):
+            if (stack := replace(stack, settings=tuple(filter(None, settings)))).techniques:
+                yield stack
+
+    def _refine(self) -> None:
+        """Look for better placed steps: for more fidelity at a speedup, or to do with one step fewer at a floor."""
+        if (best := self.best()) is None or best.stack.base != FORECAST:
+            return
+        stack = best.stack if self.goal.speedup else replace(best.stack, count=best.stack.count - 1)
+        if stack.count < MIN_COMPUTED:
+            return
+        with self._recording_obstacle(None):
+            trial, before = self.trials.refine(stack), self.measured.get(stack)
+            if trial and (not before or (self._meets_goal(trial) and self._level(trial) > self._level(before))):
+                self._tried.add(stack)
+                self.measured[stack] = trial
+
+    def _level(self, trial: Trial) -> float:
+        return self.estimate(trial).level
+
+    def _try(self, stack: Stack) -> None:
+        if stack in self._tried or not stack.techniques:
+            return
+        self._tried.add(stack)
+        besides = 0 if self.best(plain=True) else self._fallback_cost(stack)
+        with self._recording_obstacle(None):
+            self.measured[stack] = self.trials.measure(stack, besides)
+
+    def _without_loading(self, stack: Stack) -> Stack:
+        return replace(stack, settings=tuple(each for each in stack.settings if each not in self._needs_loading))
+
+    def _fallback_cost(self, stack: Stack) -> float:
+        plain = self._without_loading(stack)
+        if plain == stack or not plain.techniques or self.goal.speedup:
+            return 0
+        return min(len(self.trials.validation), 2 * Rows.TIMED) * self.trials.run_cost(plain)
+
+    @contextmanager
+    def _recording_obstacle(self, technique: str | None) -> Iterator[None]:
+        """Go on without what the model refuses, or diverges under, and keep the reason for the user."""
+        try:
+            yield
+        except (RequestError, GenerationError, ModelError) as error:
+            self.obstacles[technique or "a combination"] = getattr(error, "reason", str(error))
+
+
+def _fewest(base: str) -> int:
+    return MIN_COMPUTED if base == FORECAST else 1

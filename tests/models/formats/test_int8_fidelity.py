@@ -11,6 +11,7 @@ from impasto import Engine
 import original_names
 from helpers import CIFAR, ROOT, STANDARD_CALL, arrays, psnr, stock, together
 from loading import load, own_pipeline
+from tuning import ONE_SEED
 from weight_files import write_quantized
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
@@ -51,7 +52,7 @@ def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, 
         states = dict(transformer_weights_path=naming(pipe.transformer.state_dict()), text_encoder_path=encoder)
         options = {key: write_quantized(tmp_path / f"{key}.sft", s, "rotated-int8") for key, s in states.items()}
     flags = [f"--{key}={value}" for key, value in (call | options).items()]
-    assert cli("tune", path, *flags, "--device=cpu", "--speedup=2", "--prompt", *prompts).status == 0
+    assert cli("tune", path, *flags, "--device=cpu", "--speedup=2", *ONE_SEED, "--prompt", *prompts).status == 0
     plan = json.loads((tmp_path / "plan.json").read_text())
     with load(path, **options) as engine, load(path) as exact:
         assert FLOOR_DB <= psnr(arrays(engine.generate(**requests[0])), expected[0]) < 100

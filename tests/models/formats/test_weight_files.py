@@ -13,12 +13,12 @@ from safetensors import safe_open
 
 from impasto import GenerationError, ImpastoWarning, ModelError, RequestError
 from impasto.engine.engine import open_model
-from impasto.tune.search import admit_goal, tune
 
 import original_names
 import tiny
 from helpers import psnr, same
 from loading import load, made, own_pipeline
+from tuning import quick_plan
 from weight_files import (
     bytes_of,
     dequantized,
@@ -371,8 +371,7 @@ def test_a_plan_identifies_a_file_by_its_content(folder, tmp_path):
     file = write(tmp_path / "a.safetensors", state)
     request = dict(prompt="a ring", num_inference_steps=8, height=32, width=32, true_cfg_scale=1)
     with load("demo", transformer_weights_path=file) as engine:
-        goal = admit_goal(engine.processor, request | dict(prompt=["a ring", "a cross"]), [2], None)
-        plan = tune(engine, [goal])[0].plan
+        plan = quick_plan(engine, **request | dict(prompt=["a ring", "a cross"]))
     assert processor(shutil.copy(file, tmp_path / "renamed.safetensors"))(request | dict(cache_plan=plan))
 
     released = plan.model_dump(mode="json")

@@ -11,15 +11,13 @@ import pytest
 from PIL import Image
 
 from impasto import Engine, RequestError
-from impasto.accelerators.forecast.forecast import EVEN
 from impasto.engine.engine import open_model
 from impasto.media.record import PNG_KEY
 from impasto.models.sampling.schedulers import SAMPLERS
-from impasto.tune.evaluate import Evaluator
-from impasto.tune.search import admit_goal
 
 import tiny
 from helpers import CIFAR, PROMPT, QUICK, arrays, close, error_line, psnr, same, stock, stock_pipeline, together
+from tuning import quick_plan
 
 FLOW = dict(use_flow_sigmas=True, prediction_type="flow_prediction")
 SDE = dict(algorithm_type="sde-dpmsolver++")
@@ -152,10 +150,7 @@ def test_requests_with_different_schedulers_share_batches(engine):
 
 def test_a_plan_belongs_to_its_scheduler(demo):
     call = dict(QUICK, num_inference_steps=6, true_cfg_scale=1)
-    goal = admit_goal(demo.processor, call | dict(prompt=[PROMPT, "a ring"], scheduler="uni_pc"), [2], None)
-    bench = Evaluator(demo, goal.resolved, lambda label, done: None)
-    bench.run_references()
-    plan = bench.score_plan(bench.fit(3, EVEN), weighted=True).plan
+    plan = quick_plan(demo, **call | dict(prompt=[PROMPT, "a ring"], scheduler="uni_pc"))
     for name in ("uni_pc", "UniPCMultistepScheduler"):
         assert demo.generate(cache_plan=plan, scheduler=name, **call).metrics["denoiser_calls_computed"] == 3
     with pytest.raises(RequestError, match="fitted for the scheduler UniPCMultistepScheduler, not FlowMatchEuler"):

@@ -1,0 +1,71 @@
+"""The engines of a tuning. A technique such as int8 is a load option, so measuring it takes another engine."""
+
+from collections.abc import Mapping
+
+import psutil
+
+from impasto.engine.engine import Engine, open_model
+from impasto.engine.processor import RequestProcessor
+from impasto.errors import RequestError
+from impasto.models.devices import choose_device
+from impasto.tune.samples import Rows
+
+
+class Engines:
+    """Gives the engine for any load options, and keeps only one on the device.
+
+    The caller's `resident` engine sleeps while another runs. Any other is closed.
+    """
+
+    def __init__(self, processor: RequestProcessor, rows: Rows, resident: Engine | None = None) -> None:
+        self.processor = processor
+        self._rows, self._resident = rows, resident
+        self._unloaded = None if resident else processor
+        self._current, self._options = resident, dict[str, object]()
+        self._is_on_cpu = choose_device(processor.checkpoint.options.device).type == "cpu"
+
+    def get(self, load_options: Mapping[str, object] | None = None) -> Engine:
+        """Return an engine that has these load options besides the user's."""
+        given = self.processor.load_options
+        options = {name: value for name, value in (load_options or {}).items() if given.get(name) != value}
+        if self._current and options == self._options:
+            return self._current
+        if self._resident and not options:
+            self.close()
+            return self._resident
+        processor = self._open(options)  # first, as it refuses what the model cannot take
+        self._release()
+        if self._resident:
+            self._make_room(self._resident)
+        self._current, self._options = Engine(processor), options
+        return self._current
+
+    def close(self) -> None:
+        """Leave only the resident engine, awake."""
+        self._release()
+        self._current, self._options = self._resident, {}
+        if self._resident:
+            self._resident.wake_up()
+
+    def _open(self, options: Mapping[str, object]) -> RequestProcessor:
+        if self._unloaded and not options:
+            processor, self._unloaded = self._unloaded, None
+            return processor
+        processor = open_model(self.processor.load_options | self.processor.sampling | dict(options))
+        for row in self._rows.all:
+            processor.loras.admit(row.request)
+        processor.choose_offload(self._rows.largest)
+        return processor
+
+    def _release(self) -> None:
+        if self._current and self._current is not self._resident:
+            self._current.close()
+        self._current = None
+
+    def _make_room(self, resident: Engine) -> None:
+        checkpoint = self.processor.checkpoint
+        copies = 1 if self._is_on_cpu else 2  # the one that is loaded, and the one that sleeps
+        if copies * sum(map(checkpoint.stored_bytes, checkpoint.components)) > psutil.virtual_memory().available:
+            raise RequestError("host memory has no room for a second copy of the model; `impasto tune` needs none")
+        if not self._is_on_cpu:
+            resident.sleep()

@@ -1,0 +1,62 @@
+"""The goal of a tuning, and how candidates rank under it."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from impasto.tune.metrics import Metric
+
+# A test passes only with far fewer misses than the coverage allows, so candidates are chosen for this share of them.
+_MISSES_AIMED_FOR = 0.25
+MIN_GAIN = 1.03  # a smaller gain in time is within the noise of its measurement
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A plan's fidelity and speed, measured or predicted."""
+
+    level: float  # in dB; see `Goal.level`
+    speed: float  # the full run's time over the plan's
+    cut: float  # the full run's denoiser work over the plan's
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The highest fidelity at a `speedup`, or the highest speed at a `floor`."""
+
+    metric: Metric
+    speedup: float | None = None
+    floor: float | None = None
+    coverage: float | None = None  # the share of outputs that must reach the floor; without it, their mean must
+    confidence: float = 0.95
+    margin: float = 0.0  # in dB above the floor
+
+    def level(self, scores: Sequence[float]) -> float:
+        """Return the figure in dB that the goal judges: the mean score, or with a coverage a low quantile."""
+        if self.coverage is None:
+            return self.metric.decibels(statistics.fmean(scores))
+        values, share = [self.metric.decibels(score) for score in scores], (1 - self.coverage) * _MISSES_AIMED_FOR
+        # A few runs seldom include the quantile, so a normal distribution bounds it too.
+        normal = statistics.fmean(values) + statistics.NormalDist().inv_cdf(share) * float(np.std(values))
+        return min(normal, float(np.quantile(values, share, method="lower")))
+
+    @property
+    def target(self) -> float:
+        """The level that a floor asks for."""
+        assert self.floor is not None
+        return self.metric.decibels(self.floor) + self.margin
+
+    def is_met(self, estimate: Estimate) -> bool:
+        if self.speedup:
+            return max(estimate.cut, estimate.speed) >= self.speedup - 1e-6
+        return estimate.level >= self.target and (estimate.cut > 1 or estimate.speed > MIN_GAIN)
+
+    def value(self, estimate: Estimate) -> float:
+        """Return what is maximized among the plans that meet the goal."""
+        return estimate.level if self.speedup else estimate.speed
+
+    def is_clearly_better(self, estimate: Estimate, other: Estimate) -> bool:
+        """Return whether a predicted gain is worth measuring."""
+        return estimate.level > other.level + 0.5 if self.speedup else estimate.speed > other.speed * MIN_GAIN

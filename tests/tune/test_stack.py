@@ -1,0 +1,168 @@
+"""Plans with other techniques than the forecast: finding them, and applying them."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_decoders
+import torch
+from PIL import Image
+
+from impasto import Engine, ImpastoWarning, Plan, RequestError
+from impasto.engine.metrics import RunMetrics
+from impasto.server.options import Limits
+from impasto.server.protocol import JobSpec
+from impasto.server.worker.diffusion.inputs import ServingInputs
+from impasto.tune.evaluate import Measurement
+
+import tiny
+from helpers import PROMPT, STANDARD_CALL, arrays, psnr, same, stock, stock_pipeline
+
+PROMPTS = [PROMPT, "a small blue cross on grass", "a large white square on water"]
+INT8 = {"quantization": "int8-matmul"}
+CALL = dict(prompt=PROMPT, seed=1, num_inference_steps=4)
+
+
+def plan_for(engine, steps=4, **fields):
+    target = engine.processor.target(engine.processor.admit(CALL | dict(num_inference_steps=steps)))
+    count = fields.get("num_inference_steps", steps)
+    return Plan(fitted_for=target, steps=count, first_loop=count, computed=[*range(count)], **fields)
+
+
+@pytest.fixture
+def decoder(tmp_path):
+    return str(tiny_decoders.write(tiny_decoders.taesd(8, width=8, levels=2), tmp_path / "tiny.safetensors"))
+
+
+@pytest.fixture
+def assumed_times(monkeypatch):
+    """Time runs by their work, with int8 and a tiny decoder twice as fast, so that the choice is certain."""
+    of = Measurement.of
+
+    def timed(result):
+        run, plan = of(result), result.request.cache_plan
+        denoise = run.work / (2 if plan and "quantization" in plan.load_options else 1)
+        decode = result.metrics["blocks_total"] / run.steps * (1 if result.request.use_tiny_decoder else 2)
+        return run.model_copy(update=dict(encode=0, denoise=denoise, decode=decode))
+
+    monkeypatch.setattr(Measurement, "of", timed)
+
+
+def test_a_plan_of_fewer_steps_is_stock_with_that_count(demo, folder, cli):
+    plan_for(demo, 12, num_inference_steps=3).save("plan.json")
+    flags = ["--num-inference-steps", 12, "--prompt", PROMPT, "--seed", 1, "--cache-plan", "plan.json"]
+    assert "warning" not in cli("generate", "demo", "--device=cpu", *flags, "--output-file-path", "a.png").err
+    expected = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **STANDARD_CALL | dict(num_inference_steps=3))
+    assert psnr(Image.open("a.png"), expected[0]) > 65
+    cli("generate", "--config", "a.png", "--device=cpu", "--output-file-path", "b.png")
+    assert np.array_equal(Image.open("a.png"), Image.open("b.png"))
+
+
+def test_a_plan_applies_each_of_its_techniques(demo, decoder, cli):
+    loading, truncation = INT8 | {"tiny_decoder": decoder}, {"cfg_truncation": {"after": 0.5}}
+    plan = plan_for(
+        demo, 8, num_inference_steps=4, load_options=loading, use_tiny_decoder=True, accelerators=truncation
+    )
+    plan.save("plan.json")
+    with Engine.from_pretrained("demo", device="cpu", **loading) as by_hand:
+        expected = by_hand.generate(**CALL, use_tiny_decoder=True, accelerators=truncation).images[0]
+    with Engine.from_pretrained("demo", device="cpu", cache_plan="plan.json") as planned:
+        result = planned.generate(**CALL | dict(num_inference_steps=8))
+    assert np.array_equal(result.images[0], expected) and not result.warnings
+
+    flags = ["--num-inference-steps", 8, "--prompt", PROMPT, "--seed", 1, "--cache-plan", "plan.json"]
+    run = cli("generate", "demo", "--device=cpu", *flags, "--output-file-path", "a.png")
+    assert "loading with quantization int8-matmul" in run.err and "fidelity may be lower" not in run.err
+    cli("generate", "--config", "a.png", "--device=cpu", "--output-file-path", "b.png")
+    assert min(psnr(Image.open(name), expected) for name in ("a.png", "b.png")) > 65
+
+
+def test_an_engine_without_the_load_options_names_them(demo, tmp_path):
+    with pytest.raises(RequestError, match="cache_plan: it needs a model that is loaded with quantization int8-matmul"):
+        demo.submit(**CALL, cache_plan=plan_for(demo, load_options=INT8))
+    with pytest.raises(RequestError, match="loaded with quantization int8-matmul"):
+        Engine.from_pretrained("demo", quantization="int8", cache_plan=plan_for(demo, load_options=INT8))
+
+    plan = plan_for(demo, load_options=INT8, fallback=plan_for(demo, num_inference_steps=2))
+    with pytest.warns(ImpastoWarning, match="loaded with quantization int8-matmul, so its fallback"):
+        result = demo.generate(**CALL, cache_plan=plan)
+    assert same(arrays(result), arrays(demo.generate(**CALL | dict(num_inference_steps=2))))
+
+    plan.save(file := tmp_path / "plan.json")
+    inputs = ServingInputs(demo.processor, {}, {"low": str(file)}, Limits())
+    served = inputs.admit(JobSpec(task="image", values=dict(prompt=PROMPT, quality="low", lora=[])))
+    assert served.request.cache_plan == plan.fallback and "its fallback" in served.warnings[0]
+
+
+def test_a_four_step_model_gets_a_plan(demo, assumed_times):
+    plan = demo.tune(PROMPTS, min_psnr=36, num_inference_steps=4, num_outputs_per_prompt=1, techniques=["int8"])
+    assert plan.load_options["quantization"] == "int8-matmul" and plan.fallback is None
+    assert plan.score.speed == pytest.approx(6 / 4)
+    full = [demo.generate(PROMPTS[seed], seed=seed, num_inference_steps=4).images[0] for seed in (1, 2)]
+    with Engine.from_pretrained("demo", device="cpu", cache_plan=plan) as engine:
+        ours = [engine.generate(PROMPTS[seed], seed=seed, num_inference_steps=4).images[0] for seed in (1, 2)]
+    assert plan.score.mean_psnr == pytest.approx(np.mean(list(map(psnr, ours, full))), abs=0.01)
+
+
+@pytest.mark.long
+def test_the_stack_beats_its_parts_and_keeps_a_fallback(demo, assumed_times, caplog):
+    options = dict(min_psnr=28, num_inference_steps=12, num_outputs_per_prompt=2, height=32, width=32)
+    alone = [demo.tune(PROMPTS, techniques=name, **options).score.speed for name in ("forecast", "fewer-steps", "int8")]
+    with caplog.at_level(logging.INFO, "impasto.tune"):
+        plan = demo.tune(PROMPTS, **options)
+    assert plan.score.speed > max(alone) and plan.load_options
+    assert min(plan.score.mean_psnr, plan.fallback.score.mean_psnr) >= 28
+    assert "It needs load options: quantization int8-matmul" in caplog.text
+
+
+def test_the_tiny_decoder_is_used_only_if_the_floor_allows(decoder, assumed_times):
+    """It has random weights, so its images are far from the VAE's."""
+    options = dict(num_inference_steps=4, num_outputs_per_prompt=1, techniques=["tiny-decoder", "fewer-steps"])
+    with Engine.from_pretrained("demo", device="cpu", tiny_decoder=decoder) as engine:
+        low, high = (engine.tune(PROMPTS, min_psnr=floor, **options) for floor in (1, 20))
+        assert (low.use_tiny_decoder, high.use_tiny_decoder) == (True, False)
+        result = engine.generate(**CALL, cache_plan=low)
+    assert result.request.use_tiny_decoder and not result.warnings
+
+
+def test_a_technique_that_cannot_act_is_left_out_with_its_reason(cli, folder):
+    flags = ["--num-inference-steps", 6, "--speedup", 2, "--num-outputs-per-prompt", 2, "--device", "cpu"]
+    out = cli("tune", folder("ddpm"), *flags).out
+    for text in ("block-cache: this model has no stack", "sparse-attention: it is faster only on", "cfg-truncation: "):
+        assert text in out
+
+
+def test_rows_bring_their_own_images_and_sizes(cli, folder, engine):
+    for number in range(3):
+        tiny.GRADIENT.rotate(90 * number).save(f"{number}.png")
+    rows = [dict(prompt="a fox", image_path=f"{k}.png", height=32, width=32 + 16 * k) for k in range(3)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    common = dict(num_inference_steps=8, strength=1, max_sequence_length=8)
+    flags = [f"--{name}={value}" for name, value in common.items()]
+    flags += ["--device=cpu", "--speedup=2", "--num-outputs-per-prompt=1", "--techniques=forecast"]
+    assert cli("tune", folder("flux"), "--requests=rows.jsonl", *flags).status == 0
+    model = engine("flux")
+    pairs = [
+        [model.generate(**rows[k], **common, seed=k, cache_plan=plan) for plan in ("plan.json", None)] for k in (1, 2)
+    ]
+    assert not any(planned.warnings for planned, _ in pairs)
+    scores = [psnr(planned.images[0], full.images[0]) for planned, full in pairs]
+    assert Plan.load("plan.json").score.mean_psnr == pytest.approx(np.mean(scores), abs=0.01)
+
+    with pytest.raises(RequestError, match=r"requests: \[1]: strength: differs from the first row's"):
+        model.tune(requests=[rows[0], rows[1] | dict(strength=0.5)], speedup=2, **common)
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, [*rows, dict(prompt="a", image_path="none.png")])))
+    assert "rows.jsonl, line 4: " in cli("tune", folder("flux"), "--requests=rows.jsonl", *flags).err
+
+
+@pytest.mark.gpu
+def test_the_callers_engine_sleeps_while_another_is_measured(cuda, assumed_times, monkeypatch):
+    with Engine.from_pretrained("demo", device="cuda") as engine:
+        devices, begin = set(), RunMetrics.begin_run
+        weight = lambda: next(engine._model.denoisers[0].parameters())  # noqa: E731
+        monkeypatch.setattr(RunMetrics, "begin_run", lambda run: devices.add(weight().device.type) or begin(run))
+        engine.tune(PROMPTS, min_psnr=20, num_inference_steps=2, num_outputs_per_prompt=1, techniques=["int8"])
+        assert devices == {"cuda", "cpu"} and weight().device == torch.device("cuda", 0)
+        assert engine.generate(**CALL).images
