@@ -151,6 +151,24 @@ def test_cfg_calls_share_a_batch_from_the_second_step(speed_demo, expected):
     assert result.model["performance_mode"] == "speed"
 
 
+def test_a_dropped_cfg_branch_is_not_speculated(speed_demo, demo):
+    request = CALL | dict(seed=1, accelerators={"cfg_truncation": {"after": 0.5}})
+    with watching(speed_demo) as calls:
+        result = speed_demo.generate(**request)
+    assert [len(call["hidden_states"]) for call in calls] == [1, 1, 2, 2, 1, 1, 1]
+    assert close(arrays(result), arrays(demo.generate(**request)))
+
+
+@pytest.mark.parametrize("option", [dict(performance_mode="speed"), dict(enable_torch_compile=True)], ids=str)
+def test_a_compiled_model_takes_a_cfg_batch_that_is_cut(option, graphs, folder, engine):
+    call, truncation = tiny.CALLS["sd3"], dict(accelerators={"cfg_truncation": {"after": 0.5}})
+    with load(folder("sd3"), warmup_request=call, batching_max_size=1, **option) as compiled:
+        before = graphs["run"]
+        result = compiled.generate(seed=1, **call, **truncation)
+    assert close(arrays(result), made(engine("sd3"), "sd3", **truncation)) and graphs["run"] > before
+    assert 4 * result.metrics["blocks_computed"] == 3 * result.metrics["blocks_total"]
+
+
 def test_a_step_is_charged_for_its_whole_batch_once(speed_demo):
     """The sleep is a lower bound on the time, however busy the machine is."""
     with watching(speed_demo, lambda count: time.sleep(0.03)):

@@ -45,6 +45,7 @@ STEPS = 10
 ODD = dict(prompt=PROMPT, height=56, width=40, num_inference_steps=STEPS)  # 35 tokens, which no two ranks share evenly
 HALVES = [(2 * STEPS, 2 * STEPS * tokens) for tokens in (18, 17)]
 CACHE = dict(cache_backend="cache_dit", cache_config=dict(residual_diff_threshold=0.25, max_warmup_steps=2))
+TRUNCATION = dict(accelerators={"cfg_truncation": {"after": 0.6}})
 
 
 def ranked(path, **options):
@@ -66,7 +67,7 @@ def followers(engine):
 
 def check_accelerators(many, one, call):
     """They skip what one rank skips."""
-    for accelerator in (dict(speedup=2), CACHE):
+    for accelerator in (dict(speedup=2), CACHE, CACHE | TRUNCATION):
         ours, theirs = (engine.generate(seed=1, **call, **accelerator) for engine in (many, one))
         assert alike(arrays(ours), arrays(theirs)), accelerator
         assert ours.metrics["blocks_computed"] == theirs.metrics["blocks_computed"] < ours.metrics["blocks_total"]
@@ -143,6 +144,9 @@ class TestCFGParallel:
         before = pair.stats()["batch_sizes"].get(1, 0)
         pair.generate(seed=1, **ODD, **accelerator)
         assert pair.stats()["batch_sizes"][1] - before == STEPS + 1
+
+    def test_a_dropped_branch_is_not_computed(self, pair):
+        assert [calls for calls, _ in shares(pair.generate(seed=1, **ODD, **TRUNCATION))] == [STEPS, 6]
 
     def test_a_wrong_guess_is_not_used(self, pair, demo):
         def swap(pipe, step, timestep, values):

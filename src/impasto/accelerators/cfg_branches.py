@@ -59,10 +59,10 @@ class BranchGaps:
     def __contains__(self, call: Hashable) -> bool:
         return call in self._gaps
 
-    def derive(self, call: Hashable, conditional: DenoiserOutput) -> object:
-        """Return the output of a call, given the conditional branch's output at the current step."""
+    def derive(self, call: Hashable, conditional: DenoiserOutput, scale: float) -> object:
+        """Return the output of a call: the conditional branch's current output, plus `scale` times the call's gaps."""
         pairs = zip(conditional.tensors, self._gaps[call], strict=True)
-        return self._outputs[call].holding([(base + gap).flatten(0, 1).to(base.dtype) for base, gap in pairs])
+        return self._outputs[call].holding([(base + scale * gap).flatten(0, 1).to(base.dtype) for base, gap in pairs])
 
 
 def find_conditional(

@@ -1,7 +1,7 @@
 """CFG truncation: at the late steps of a sampling loop, only the conditional branch is computed.
 
-The pipeline still gets an output for every branch: the conditional one, plus that branch's last measured gap from it.
-So its own CFG formula applies as before, and a plan's weights find the gaps that they were fitted on.
+The pipeline still gets an output for every branch: the conditional one, plus that branch's last measured gap from it,
+which fades with the noise. So its own CFG formula applies as before, and a plan's weights still find their CFG gaps.
 """
 
 import math
@@ -61,6 +61,7 @@ class CFGTruncation(Accelerator):
         super().__init__(config)
         self._after = config.after
         self._first_late_step: dict[int, int] = {}  # by loop
+        self._noise_levels: dict[int, float] = {}  # by step
         self._step = -1
         self._full: _FullStep | None = None  # the latest
         self._conditional: DenoiserOutput | None = None  # of the current step, if that is truncated
@@ -70,6 +71,7 @@ class CFGTruncation(Accelerator):
 
     def begin_loop(self, loop: SamplingLoop) -> None:
         if loop.has_step_hooks:
+            self._noise_levels = dict(enumerate(loop.noise_levels, loop.first_step))
             early_steps = math.ceil(self._after * len(loop.noise_levels) - 1e-9)
             self._first_late_step[loop.number] = loop.first_step + early_steps
             self._obstacle = _NO_LATE_STEP if self._obstacle == _NO_STEPS else self._obstacle
@@ -88,7 +90,7 @@ class CFGTruncation(Accelerator):
             self._has_mispredicted = not all(self._predicted.equal_leaves(_Arguments(call)) or [False])
         if self._has_mispredicted or call.branch not in full.gaps:
             return proceed(call)
-        return full.gaps.derive(call.branch, self._conditional)
+        return full.gaps.derive(call.branch, self._conditional, self._fade(full.index, call.step))
 
     def before_step(self, step: SchedulerStep) -> torch.Tensor:
         if self._full and self._full.index == step.index:
@@ -101,6 +103,11 @@ class CFGTruncation(Accelerator):
         if self._has_mispredicted:
             return [f"{self.name}: {_NO_PREDICTION}, so it stopped after one step"]
         return [] if self._has_truncated else [f"{self.name}: {self._obstacle}, so nothing was dropped"]
+
+    def _fade(self, measured: int, step: int) -> float:
+        """Return the share of a gap that is left at a later step. The square measured better than all or none."""
+        then, now = (self._noise_levels.get(index, 0) for index in (measured, step))
+        return (now / then) ** 2 if 0 < now <= then else 0
 
     def _begin_step(self, first: DenoiserInput, proceed: Callable[[DenoiserInput], object]) -> None:
         """At a step's first call, compute the conditional branch alone if possible, or else prepare to watch."""
