@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
 
 from impasto.errors import ImpastoError, ModelError, RequestError, one_line
 from impasto.models.devices import device_limit, out_of_memory
@@ -19,7 +20,7 @@ _NAME = r"\w[\w.-]*"
 _SHARD = r"(-\d+-of-\d+)?"
 _WEIGHTS = re.compile(rf"((diffusion_)?pytorch_)?model{_SHARD}(\.(?P<variant>\w+))?{_SHARD}\.(safetensors|bin)")
 PRECISIONS = ("fp32", "bf16", "fp16")  # variants that differ only in precision, the best first
-HUB_UNREACHABLE = (httpx.TransportError, hub.errors.OfflineModeIsEnabled, hub.errors.HfHubHTTPError)
+HUB_UNREACHABLE = (httpx.TransportError, hub_errors.OfflineModeIsEnabled, hub_errors.HfHubHTTPError)
 
 
 def is_hub_id(text: str, needs_owner: bool = True) -> bool:
@@ -66,7 +67,7 @@ def _hub_errors(text: str) -> Iterator[None]:
     """A mistyped relative path has the form of a file on the hub, so the error names both."""
     try:
         yield
-    except hub.errors.GatedRepoError as error:
+    except hub_errors.GatedRepoError as error:
         raise _gated(text) from error
     except (OSError, ValueError, httpx.HTTPError) as error:
         cause = f"{text} is no file here, and cannot be had from the hub ({one_line(error, 200)})"
@@ -107,7 +108,7 @@ def loading(name: str, is_local: bool) -> Iterator[None]:
         yield
     except ImpastoError:
         raise
-    except hub.errors.GatedRepoError as error:
+    except hub_errors.GatedRepoError as error:
         raise _gated(name) from error
     except Exception as error:
         if out_of_memory(error):
