@@ -137,8 +137,7 @@ def _exec_in_worker_python(values: dict[str, object], words: list[str], config: 
         return
     if config and not config.path.is_file():
         raise RequestError("is a pipe, which --worker-python would have to read again; give a file", "config")
-    needs = {**interpreter.ENGINE_NEEDS, **({"matplotlib": "matplotlib"} if words[0] == "tune" else {})}
-    interpreter.check_python(python, needs)
+    interpreter.check_python(python, interpreter.ENGINE_NEEDS)
     command = interpreter.command(python, "impasto", *words)
     os.execve(command[0], command, os.environ | {_REEXECUTED: "1"})
 

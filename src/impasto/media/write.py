@@ -1,8 +1,9 @@
 """Encodes one output as bytes or to a file. A `record` is the options that generated it, kept in a PNG or MP4."""
 
 import io
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -114,19 +115,33 @@ def _write_animation(path: Path, format: str, video: Video) -> None:
 
 
 def write_mp4(path: Path, video: Video, audio: Audio | None, record: Mapping[str, object]) -> None:
-    height, width = video.frames.shape[1:3]
+    write_mp4_frames(path, video.frames, video.fps, audio, record)
+
+
+def write_mp4_frames(
+    path: Path,
+    frames: Iterable[NDArray[np.uint8]],
+    fps: float,
+    audio: Audio | None,
+    record: Mapping[str, object],
+    **x264: str,
+) -> None:
+    """Write frames as they come, so that they need not all be in memory. `x264` overrides the encoder's options."""
+    rest = iter(frames)
+    first = next(rest)
+    height, width = first.shape[:2]
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
         # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
-        options = {"crf": "17", "x264-params": "cpu-independent=1"}
-        stream = container.add_stream("libx264", rate=_exact_rate(video.fps), options=options)
+        options = {"crf": "17", "x264-params": "cpu-independent=1"} | x264
+        stream = container.add_stream("libx264", rate=_exact_rate(fps), options=options)
         # Browsers play only 4:2:0, which needs even sides.
         stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         if audio:
             _write_audio_track(container, "aac", audio)
-        for pixels in video.frames:
+        for pixels in itertools.chain([first], rest):
             even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
             frame = av.VideoFrame.from_ndarray(even, format="rgb24")
             container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709")))
