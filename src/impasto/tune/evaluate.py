@@ -139,7 +139,8 @@ class Evaluator:
             return Fit.model_validate_json(data)
         runs = [(self._under(template, sample), each) for sample, each in zip(samples, trajectories, strict=True)]
         engine = self._engines.get()
-        fitted = self._finish(label, engine.submit_work(functools.partial(fit, runs, engine.processor.accelerators)))
+        job: Job[Fit] = engine.submit_work(functools.partial(fit, runs, engine.processor.accelerators))
+        fitted = self._finish(label, job)
         self._store.write(fitted.model_dump_json().encode(), *key)
         return fitted
 
@@ -147,7 +148,8 @@ class Evaluator:
         """Return sets of layers to leave out of int8."""
         if data := self._store.read("layers", sample.key):
             return _LAYER_SETS.validate_json(data)
-        job = self._engines.get().submit_work(functools.partial(sensitive_layers, sample.resolved))
+        engine = self._engines.get()
+        job: Job[list[list[str]]] = engine.submit_work(functools.partial(sensitive_layers, sample.resolved))
         found = self._finish("Finding the layers that int8 harms most", job)
         self._store.write(_LAYER_SETS.dump_json(found), "layers", sample.key)
         return found
@@ -206,4 +208,4 @@ class Evaluator:
 
 def _name(plan: Plan | None) -> str | None:
     """Return what decides a plan's output, as text."""
-    return plan and plan.model_dump_json(exclude={"fitted_for", "speedup", "score", "fallback"})
+    return plan.model_dump_json(exclude={"fitted_for", "speedup", "score", "fallback"}) if plan else None

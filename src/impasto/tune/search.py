@@ -28,7 +28,9 @@ class Search:
         self.trials, self.goal = trials, goal
         self.measured: dict[Stack, Trial] = {}
         self.effects: dict[Setting, Effect] = {}
-        self.obstacles = {name: "it is not among the techniques given" for name in TECHNIQUES if name not in techniques}
+        self.obstacles: dict[str, str] = {  # why each technique cannot be used
+            name: "it is not among the techniques given" for name in TECHNIQUES if name not in techniques
+        }
         self._tried: set[Stack] = set()
         self._needs_loading: set[Setting] = set()
         row = trials.validation[0].resolved

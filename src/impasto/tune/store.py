@@ -70,7 +70,7 @@ def _contents(value: object) -> object:
     if isinstance(value, torch.Tensor):
         value = value.detach().to("cpu", torch.float32).numpy()
     if isinstance(value, Image.Image | np.ndarray):
-        return np.shape(value), hashlib.sha256(value.tobytes()).hexdigest()
+        return np.asarray(value).shape, hashlib.sha256(value.tobytes()).hexdigest()
     return value
 
 

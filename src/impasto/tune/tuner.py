@@ -60,14 +60,12 @@ class Tuner:
         if options.min_score is not None:
             metric.check_floor(options.min_score)
         confidence = options.confidence or Goal.confidence
-        self._goals = [
-            Goal(metric, speedup, options.floor, options.coverage, confidence)
-            for speedup in dict.fromkeys(options.speedup or [None])
-        ]
+        self._goals = [Goal(metric, speedup) for speedup in dict.fromkeys(options.speedup or ())]
+        self._goals = self._goals or [Goal(metric, None, options.floor, options.coverage, confidence)]
         self._check_test_size()
         if options.report and saves_plan and options.report.resolve() == options.output.resolve():
             raise RequestError("is the plan's own file; give another", "report")
-        for path in filter(None, (saves_plan and options.output, options.report)):
+        for path in filter(None, (options.output if saves_plan else None, options.report)):
             check_writable(path)
 
     def run(self, progress: Progress, say: Callable[[str], None], resident: Engine | None = None) -> list[Tuning]:
