@@ -115,11 +115,16 @@ def case_named(name, samples, folder):
 
 
 def tune(model, call, speedups, device, flags, folder):
-    """Return the file with a plan for each speedup. It is tuned unless `folder` has it."""
+    """Return the file with a forecast for each speedup. It is tuned unless `folder` has it."""
     speedups = [str(speedup) for speedup in np.atleast_1d(speedups)]
-    plan = folder / f"plan-{'-'.join(speedups)}.json"
+    goal = ["--speedup", *speedups, "--techniques=forecast"]
+    return tuned(folder / f"plan-{'-'.join(speedups)}.json", model, call, device, [*flags, *goal])
+
+
+def tuned(plan, model, call, device, flags):
+    """Return `plan`, after `impasto tune` has written it unless it exists."""
     flags = [*flags, *(f"--{name}={value}" for name, value in call.items()), f"--device={device}"]
-    flags += [f"--model-path={model}", "--speedup", *speedups, f"--output={plan}", "--dit-precision=fp32"]
+    flags += [f"--model-path={model}", f"--output={plan}", "--dit-precision=fp32"]
     if not plan.exists():
         subprocess.run([sys.executable, "-m", "impasto", "tune", *flags], check=True, stdout=sys.stderr)
     return plan
@@ -231,7 +236,7 @@ class Runner:
 def compare(case, methods, timed, device, folder):
     plan = functools.cache(lambda: tune(case.model, case.call, case.speedups, device, case.tune_flags, folder))
     for method in methods:
-        if "cache_plan" in method.options:
+        if method.options.get("cache_plan", False) is None:
             method.options["cache_plan"] = plan()
     runner = Runner(case, device, folder)
     runs = {method.name: [] for method in (runner.stock, *methods)}
@@ -248,7 +253,7 @@ def compare(case, methods, timed, device, folder):
         print(f"scoring {method.name}", file=sys.stderr)
         scores = runner.scores(method, runs[method.name], runs[STOCK])
         speed = seconds[STOCK] / seconds[method.name] if timed else None
-        fidelity = dict(mean=statistics.fmean(scores), interval=interval(scores), worst=min(scores))
+        fidelity = dict(mean=statistics.fmean(scores), interval=interval(scores), worst=min(scores), scores=scores)
         rows.append(dict(method=method.name, family=method.family, speed=speed, **fidelity))
     runner.close()
     return dict(samples=len(case.prompts), timed=timed, seconds=seconds[STOCK], setting=setting(device), rows=rows)

@@ -60,7 +60,7 @@ def test_a_plan_of_fewer_steps_is_stock_with_that_count(demo, folder, cli):
     assert np.array_equal(Image.open("a.png"), Image.open("b.png"))
 
 
-def test_a_plan_applies_each_of_its_techniques(demo, decoder, cli):
+def test_a_plan_applies_each_of_its_techniques(demo, decoder, cli, caplog):
     loading, truncation = INT8 | {"tiny_decoder": decoder}, {"cfg_truncation": {"after": 0.5}}
     plan = plan_for(
         demo, 8, num_inference_steps=4, load_options=loading, use_tiny_decoder=True, accelerators=truncation
@@ -73,8 +73,9 @@ def test_a_plan_applies_each_of_its_techniques(demo, decoder, cli):
     assert np.array_equal(result.images[0], expected) and not result.warnings
 
     flags = ["--num-inference-steps", 8, "--prompt", PROMPT, "--seed", 1, "--cache-plan", "plan.json"]
+    caplog.clear()
     run = cli("generate", "demo", "--device=cpu", *flags, "--output-file-path", "a.png")
-    assert "loading with quantization int8-matmul" in run.err and "fidelity may be lower" not in run.err
+    assert "loading with quantization int8-matmul" in caplog.text and "warning" not in run.err
     cli("generate", "--config", "a.png", "--device=cpu", "--output-file-path", "b.png")
     assert min(psnr(Image.open(name), expected) for name in ("a.png", "b.png")) > 65
 

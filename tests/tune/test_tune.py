@@ -185,6 +185,11 @@ def test_a_fidelity_floor_is_met_or_nothing_is_saved(cli, folder):
     assert Path("plan.json").read_bytes() == before
 
 
+def test_one_prompt_cannot_be_both_fitted_on_and_scored(demo):
+    with pytest.raises(RequestError, match="prompt: tuning needs 2 different prompts"):
+        demo.tune(["a", "a"], speedup=2)
+
+
 def test_a_model_without_prompts_is_tuned_on_seeds(cli, folder):
     flags = ["--num-inference-steps", 6, "--speedup", 2, "--num-outputs-per-prompt", 6, "--device", "cpu"]
     assert "on 3 validation runs" in cli("tune", "--model-path", folder("ddpm"), *flags).out
@@ -204,7 +209,6 @@ def test_a_model_without_prompts_is_tuned_on_seeds(cli, folder):
         (["--min-psnr", 30, "--confidence", 0.9], "--confidence: is that of a coverage"),
         (["--min-psnr", 30, "--metric", "ssim"], "--min-psnr: is a floor for PSNR"),
         (["--min-score", 30, "--metric", "ssim"], "--min-score"),
-        (["--speedup", 2, "--prompt", "a", "a"], "2 different prompts"),
         (["--speedup", 2, "--report", "plan.json"], "--report: is the plan's own file"),
         (["--speedup", 2, "--output", "."], "which is a folder"),
     ],

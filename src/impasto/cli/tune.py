@@ -16,6 +16,7 @@ def run_tune(model: ModelOptions, request: Request, options: TuneOptions) -> Non
         screen.loading(model, processor.choose_offload(tuner.rows[0].largest))
         tunings = tuner.run(screen.progress, screen.say)
         for tuning in tunings:
+            screen.warn(*tuning.warnings)
             _show(tuning, screen)
         if len(tunings) > 1:
             flags = "--num-inference-steps and --speedup" if options.speedup else "--num-inference-steps"

@@ -187,6 +187,7 @@ class Evaluator:
                     stack.callback(jobs[-1].cancel)
                 self._wait(label, jobs, start, len(samples))
             for job in jobs:
+                job.warnings = []  # the result has them, and a trial's are not for the user
                 yield job.result()
             start += len(group)
 

@@ -1,7 +1,7 @@
 """What a tuning found, as the terminal and the report show it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from impasto.accelerators.forecast.plan import Plan, Score
 from impasto.tune.metrics import Metric
@@ -59,3 +59,4 @@ class Tuning:
     examples: list[Example]  # the worst first, then a median one. Empty unless a report was asked for
     summary: list[str]  # whole sentences: the claim with its confidence, the share under the floor, and the cost
     not_used: dict[str, str]  # why each other technique is not in the plan
+    warnings: list[str] = field(default_factory=list)  # of the chosen plan's runs

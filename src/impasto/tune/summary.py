@@ -44,6 +44,7 @@ def summarize(search: Search, chosen: Trial, claim: Claim | None, test_rows: int
             *(["The metric does not score the audio."] if runs[0].sample_rate and not goal.metric.scores_audio else []),
             *_loading_sentences(best, fallback),
         ],
+        warnings=list(dict.fromkeys(warning for run in runs for warning in run.warnings)),
         not_used={name: unused for name in TECHNIQUES if name not in best.techniques}
         | {name: reason for name, reason in search.obstacles.items() if name not in best.techniques},
     )

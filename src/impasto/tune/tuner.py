@@ -2,6 +2,7 @@
 
 import logging
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from impasto.accelerators.forecast.plan import Plan, PlanSet
 from impasto.engine.engine import Engine
 from impasto.engine.processor import RequestProcessor
-from impasto.errors import RequestError
+from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.sampling.arguments import as_request_fields
 from impasto.options import TECHNIQUES, TuneOptions
 from impasto.request import Request
@@ -149,6 +150,8 @@ def tune_engine(engine: Engine, values: Mapping[str, object]) -> Plan | PlanSet:
     tunings = tuner.run(lambda label, done: None, _log.info, engine)
     for tuning in tunings:
         _log.info("%s: %s", tuning.title, " ".join(tuning.summary))
+    for warning in dict.fromkeys(warning for tuning in tunings for warning in tuning.warnings):
+        warnings.warn(warning, ImpastoWarning, stacklevel=3)
     return plans_of(tunings)
 
 
