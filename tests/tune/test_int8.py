@@ -1,19 +1,22 @@
 """The load options that tuning proposes for 8-bit products."""
 
 import functools
+import weakref
 
 import diffusers
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto import Engine, RequestError
 from impasto.engine.engine import open_model
 from impasto.tune import int8
 from impasto.tune.int8 import choose_layers, int8_options, sensitive_layers
 from impasto.utils.module_paths import matches_any
+from impasto.utils.tensors import tensors_in
 
 import tiny
-from helpers import CIFAR, arrays, same
+from helpers import CIFAR, QUICK, ROOT, arrays, same
 from loading import load, made, own_pipeline, write_lora
 from weight_files import write_quantized
 
@@ -79,7 +82,14 @@ def test_leaving_out_a_planted_outlier_removes_most_of_the_error(with_outlier):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, dict(dit_layerwise_offload=True, dit_cpu_offload=True), dict(enable_torch_compile=True)], ids=str
+    "options",
+    [
+        {},
+        dict(dit_layerwise_offload=True, dit_cpu_offload=True),
+        dict(enable_torch_compile=True),
+        dict(performance_mode="speed"),
+    ],
+    ids=str,
 )
 def test_measuring_leaves_the_model_and_other_jobs_as_they_were(options, with_outlier, tmp_path):
     lora = dict(lora_path=write_lora(tmp_path / "lora.safetensors", own_pipeline(with_outlier), 1))
@@ -95,6 +105,7 @@ def test_measuring_leaves_the_model_and_other_jobs_as_they_were(options, with_ou
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("the simulation does not reach into a backward pass")
 def test_an_offloaded_denoiser_is_measured_on_a_gpu(with_outlier, cuda):
     with Engine.from_pretrained(with_outlier, device="cuda", dit_layerwise_offload=True) as engine:
         assert matches_any(OUTLIER, proposed(engine)[0])
@@ -132,3 +143,39 @@ def test_sets_are_nested_and_within_their_share_and_need_layers_that_stand_out()
     assert choose_layers(costs | {"3": 2}, costs) == []
     assert choose_layers(costs | {"3": 100}, costs) == [["3"]]
     assert choose_layers(costs | {"3": 100, "4": 90, "5": 80}, costs) == [["3", "4"], ["3", "4", "5"]]
+
+
+def test_measuring_holds_one_block_at_a_time_and_enters_its_hooks_again(monkeypatch):
+    def tracked(call, layers):
+        with MemoryPeak() as memory:
+            found = measure(call, layers)
+        peaks.append(memory.peak)
+        return found
+
+    measure, peaks, entered = int8.measure_sensitivity, [], []
+    monkeypatch.setattr(int8, "measure_sensitivity", tracked)
+    with load(ROOT / "benchmarks/scenes-flux") as engine:
+        call = dict(height=64, width=64, max_sequence_length=8, num_inference_steps=1)
+        work = functools.partial(sensitive_layers, engine.processor.admit(QUICK | call))
+        block = engine._model.pipeline.transformer.single_transformer_blocks[3]
+        block.register_forward_pre_hook(lambda *_: entered.append(True))  # as offload does
+        sets = engine.submit_work(work).result()
+        assert len(entered) == 2
+        monkeypatch.setattr("impasto.tune.sensitivity._recomputed", lambda block: block.forward)
+        assert engine.submit_work(work).result() == sets != []
+    assert peaks[0] < peaks[1] / 4  # it has 16 blocks
+
+
+class MemoryPeak(TorchDispatchMode):
+    """Tracks the most memory that the outputs of operators have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._sizes = 0, weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        output = operator(*args, **kwargs or {})
+        for tensor in () if operator.is_view else tensors_in(output):
+            self._sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        self.peak = max(self.peak, sum(self._sizes.values()))
+        return output

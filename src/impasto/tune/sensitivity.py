@@ -73,7 +73,7 @@ class _Probe:
             with torch.autograd.graph.save_on_cpu():
                 outputs = [tensor for tensor in tensors_in(forward(*args, **kwargs)) if tensor.requires_grad]
             generator = torch.Generator().manual_seed(0)
-            directions = [torch.randn(tensor.shape, generator=generator).to(tensor) for tensor in outputs]
+            directions = [_direction(tensor.shape, generator).to(tensor) for tensor in outputs]
             torch.autograd.grad(outputs, self._anchor, directions, allow_unused=True)
 
     def watched(self, path: str, layer: Any) -> _Forward:
@@ -118,6 +118,12 @@ class _Watch(torch.autograd.Function):
         if gradient.numel():  # an expert may have been given no tokens
             context.report(*context.saved_tensors, gradient)
         return gradient, None, None
+
+
+def _direction(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Return white noise plus noise along each axis alone. Later steps remove grain, but keep a shift of a channel."""
+    axes = ([size if axis == kept else 1 for axis, size in enumerate(shape)] for kept in range(1, len(shape)))
+    return sum((torch.randn(sizes, generator=generator) for sizes in axes), torch.randn(shape, generator=generator))
 
 
 def _recomputed(block: Module) -> _Forward:
