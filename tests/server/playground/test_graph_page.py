@@ -6,8 +6,9 @@ import shutil
 import pytest
 import test_playground
 from playwright.sync_api import expect
-from test_playground import FLAGS, facts, visit
+from test_playground import facts, visit
 
+from chromium import FLAGS
 from graph_server import GraphServer, listen, recording
 from serving import wait_for
 

@@ -3,28 +3,25 @@
 import base64
 import io
 import json
-import os
 import re
-import shutil
 import wave
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from impasto.accelerators.forecast.plan import Plan
 
 import tiny
+from chromium import launch_chromium
 from helpers import PROMPT, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from serving import PATIENCE, Server, png, wait_for
 
 pytestmark = pytest.mark.long
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-FLAGS += ["--disable-background-networking", "--disable-component-update"]
 GUIDED = {"spatio_temporal_guidance_blocks": tiny.CALLS["ltx2"]["spatio_temporal_guidance_blocks"]}
 CLIP = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 4, "max_sequence_length": 32}
 KEY = "s3cret-key"
@@ -33,11 +30,9 @@ ENDLESS = 4000  # steps
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if "CI" in os.environ else pytest.skip)("chromium is not on PATH")
     expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+    with launch_chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")

@@ -52,6 +52,7 @@ class Point:
     candidate: Candidate
     x: float
     y: float
+    worst_y: float | None
 
 
 @dataclass(frozen=True)
@@ -93,30 +94,39 @@ def series_name(candidate: Candidate) -> str:
     return candidate.techniques[0].replace("_", " ") if candidate.techniques else "full run"
 
 
-def front(candidates: Sequence[Candidate], chosen: Candidate, metric: Metric, floor: float | None) -> Front:
+def front(
+    candidates: Sequence[Candidate], chosen: Candidate, metric: Metric, floor: float | None, with_worst: bool
+) -> Front:
+    """Lay out the candidates. `with_worst` is for a floor on single runs, which a mean above it does not meet."""
     shown = [each for each in candidates if each is not chosen] + [chosen]  # the last is drawn on top
-    axis = ScoreAxis([*map(_mean, shown), *([] if floor is None else [floor])], metric)
+    worst = [min(each.scores) for each in shown if with_worst]
+    axis = ScoreAxis([*map(_mean, shown), *worst, *([] if floor is None else [floor])], metric)
     speeds = [1, *(each.score.speed for each in shown)]
     slowest, fastest = min(speeds) / 1.08, max(*speeds, 1.5) * 1.12
 
     def x_of(speed: float) -> float:
         return 100 * math.log(speed / slowest) / math.log(fastest / slowest)
 
-    points = [Point(each, x_of(each.score.speed), 100 - axis.position(_mean(each))) for each in shown]
+    def y_of(score: float) -> float:
+        return 100 - axis.position(score)
+
+    points = [
+        Point(each, x_of(each.score.speed), y_of(_mean(each)), y_of(min(each.scores)) if with_worst else None)
+        for each in shown
+    ]
     line: list[Point] = []
     for point in sorted(points, key=lambda point: (-point.x, point.y)):
         if not line or point.y < line[-1].y:
             line.append(point)
-    choices = [1, 1.2, 1.5, 2, 3, 4, 6, 10, 15, 20], [0.5, 1, 2, 3, 5, 10, 20, 50], [2.0**n for n in range(-4, 12, 2)]
-    inside = [[speed for speed in each if slowest <= speed <= fastest] for each in choices]
-    ticks = next((each for each in inside if len(each) <= _MAX_TICKS), inside[-1])
+    choices = [1, 1.2, 1.5, 2, 3, 4], [0.5, 1, 2, 3, 5, 10, 20], [2.0**n for n in range(-4, 12, 2)]
+    ticks = [speed for speed in choices[(fastest > 4) + (fastest > 24)] if slowest <= speed <= fastest]
     return Front(
         points,
         points[-1],
         line,
         x_ticks=[(x_of(speed), f"{speed:g}x") for speed in ticks],
         y_ticks=[(100 - position, label) for position, label in axis.ticks()],
-        floor=None if floor is None else 100 - axis.position(floor),
+        floor=None if floor is None else y_of(floor),
     )
 
 

@@ -20,6 +20,7 @@ _DEFAULT_FPS = 16
 _MIN_VIDEO_SIDE = 256
 _VIDEO_BITS = 48_000_000  # roughly the most that one video takes
 _MACROBLOCK = 16
+_MARGIN = 8  # rows above and below each view of a video, so that no colour bleeds from the next
 _WAVEFORM_POINTS = 400
 
 Pixels = NDArray[np.uint8]
@@ -43,7 +44,7 @@ class Clip:
     url: str
     width: int  # of each of the three
     height: int
-    stride: int  # from the top of one to the top of the next
+    tops: list[int]  # the first row of each
     frames: int
     fps: float
 
@@ -98,7 +99,9 @@ def _clip(reference: Pixels, output: Pixels, fps: float) -> Clip:
     # An even enlargement gives each pixel of a small video its own colour in 4:2:0.
     scale = 2 * math.ceil(_MIN_VIDEO_SIDE / 2 / max(height, width)) if max(height, width) <= _MIN_VIDEO_SIDE else 1
     height, width = height * scale, width * scale
-    padding = -height % _MACROBLOCK  # so that the codec's blocks fall on the same pixels of both runs
+    # Whole macroblocks, so that they fall on the same pixels of both runs.
+    stride = math.ceil((height + 2 * _MARGIN) / _MACROBLOCK) * _MACROBLOCK
+    padding = (0, 0), (_MARGIN, stride - height - _MARGIN), (0, 0), (0, 0)
 
     def stacked(first: Pixels, second: Pixels) -> Pixels:
         # Taken before encoding, so that the codec's own errors are not amplified.
@@ -106,13 +109,14 @@ def _clip(reference: Pixels, output: Pixels, fps: float) -> Clip:
         panels = np.stack([first, second, difference])
         if scale > 1:
             panels = panels.repeat(scale, 1).repeat(scale, 2)
-        return np.pad(panels, ((0, 0), (0, padding), (0, 0), (0, 0)), mode="edge").reshape(-1, width, 3)
+        return np.pad(panels, padding, mode="edge").reshape(-1, width, 3)
 
     rate = str(round(_VIDEO_BITS / (count / fps + 1)))  # the encoder's buffer adds a second
     limits = {"crf": "14", "preset": "veryfast", "maxrate": rate, "bufsize": rate}
     with TemporaryDirectory() as folder:
         write_mp4_frames(path := Path(folder, "clip.mp4"), map(stacked, reference, output), fps, None, {}, **limits)
-        return Clip(_data_url("video/mp4", path.read_bytes()), width, height, height + padding, count, fps)
+        url = _data_url("video/mp4", path.read_bytes())
+    return Clip(url, width, height, [_MARGIN + view * stride for view in range(3)], count, fps)
 
 
 def _sound(samples: NDArray[np.float32], rate: int, peak: float) -> Sound:

@@ -11,7 +11,7 @@ import jinja2
 from impasto.tune.report import charts, media
 from impasto.tune.results import Candidate, Example, Tuning
 
-MEDIA_BYTES = 32_000_000  # of a file. Each tuning shows its first and last examples even if they take more
+MEDIA_BYTES = 32_000_000  # of a file. Each tuning shows its worst example even if that takes more
 _FOLDER = Path(__file__).parent
 
 
@@ -48,13 +48,13 @@ def render(tunings: Sequence[Tuning]) -> str:
 
 
 def _section(tuning: Tuning, budget: int) -> dict[str, object]:
-    chosen, scores = _chosen(tuning), tuning.best.scores
+    chosen, score, scores = _chosen(tuning), tuning.best.score, tuning.best.scores
     gains = [max(math.log(share.speed), 0) for share in tuning.shares]  # speeds multiply, so their logarithms add
     return {
         "tuning": tuning,
         "chosen": chosen,
-        "front": charts.front(tuning.candidates, chosen, tuning.metric, tuning.best.score.floor),
-        "histogram": charts.histogram(scores, tuning.metric, tuning.best.score.floor),
+        "front": charts.front(tuning.candidates, chosen, tuning.metric, score.floor, score.coverage is not None),
+        "histogram": charts.histogram(scores, tuning.metric, score.floor),
         "median": statistics.median(scores),
         "speed_shares": [gain / (sum(gains) or 1) for gain in gains],
         "cases": _cases(tuning.examples, len(scores), budget),
@@ -62,22 +62,21 @@ def _section(tuning: Tuning, budget: int) -> dict[str, object]:
 
 
 def _chosen(tuning: Tuning) -> Candidate:
-    """Return the chosen plan among the candidates. It differs from `best` if that was scored again on test runs."""
+    """Return the chosen plan among the candidates. Its scores are not those of `best` if that has test runs."""
     best = tuning.best
-    if any(each is best for each in tuning.candidates):
-        return best
-    return next((each for each in tuning.candidates if each.label == best.label), best)
+    alike = [each for each in tuning.candidates if each.label == best.label]
+    return min(alike, key=lambda each: abs(each.score.speed - best.score.speed), default=best)
 
 
 def _cases(examples: Sequence[Example], runs: int, budget: int) -> list[Case]:
-    """Return the first and the last example, and between them as many as are likely to fit in `budget` bytes."""
-    cases = [_case(example, runs) for example in (*examples[:1], *examples[1:][-1:])]
-    for example in examples[1:-1]:
+    """Return the examples that are likely to fit in `budget` bytes: the worst, the median, and then the others."""
+    cases: list[Case] = []
+    for example in (*examples[:1], *examples[1:][-1:], *examples[1:-1]):
         sizes = [case.media.size for case in cases]
-        if sum(sizes) + max(sizes) > budget:
+        if sizes and sum(sizes) + max(sizes) > budget:
             break
-        cases.insert(-1, _case(example, runs))
-    return cases
+        cases.append(_case(example, runs))
+    return sorted(cases, key=lambda case: case.example.rank)
 
 
 def _case(example: Example, runs: int) -> Case:

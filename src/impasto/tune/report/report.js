@@ -1,7 +1,7 @@
 // The report's viewers, players and chart captions.
 
 const VIEWS = ["reference", "output", "difference"];
-const MAX_AUDIO_DRIFT = 0.08; // seconds
+const MAX_AUDIO_DRIFT = 0.25; // seconds
 
 /** Draws the amplified difference of a case's two images, which are lossless. */
 async function drawDifference(figure) {
@@ -23,13 +23,13 @@ async function drawDifference(figure) {
 function setUpVideo(figure, video) {
   const [canvas, play, slider, exact] = [".playback", ".play", "input", ".exact"].map((q) => figure.querySelector(q));
   const sounds = [...figure.querySelectorAll("audio")];
-  const [stride, fps] = [video.dataset.stride, video.dataset.fps].map(Number);
+  const [tops, fps] = [JSON.parse(video.dataset.tops), Number(video.dataset.fps)];
   let request;
 
   function draw() {
     const view = VIEWS.indexOf(figure.dataset.view);
     const { width, height } = canvas;
-    canvas.getContext("2d").drawImage(video, 0, view * stride, width, height, 0, 0, width, height);
+    canvas.getContext("2d").drawImage(video, 0, tops[view], width, height, 0, 0, width, height);
     sounds.forEach((sound, index) => (sound.muted = index !== view));
   }
 
@@ -37,9 +37,11 @@ function setUpVideo(figure, video) {
     draw();
     slider.value = Math.floor(video.currentTime * fps);
     for (const sound of sounds) {
-      const drifted = Math.abs(sound.currentTime - video.currentTime) > MAX_AUDIO_DRIFT;
       if (sound.seeking || !(video.currentTime < sound.duration - MAX_AUDIO_DRIFT)) continue;
-      if (drifted) sound.currentTime = video.currentTime;
+      const lead = sound.currentTime - video.currentTime;
+      // A seek can be heard, so the picture makes up a small drift by changing its speed.
+      if (Math.abs(lead) > MAX_AUDIO_DRIFT) sound.currentTime = video.currentTime;
+      else if (!sound.muted) video.playbackRate = 1 + 2 * lead;
       if (sound.paused) start(sound);
     }
     request = requestAnimationFrame(follow);
