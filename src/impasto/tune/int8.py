@@ -35,14 +35,12 @@ def int8_options(checkpoint: Checkpoint) -> dict[str, object]:
     """Return the load options that turn on 8-bit products. Raise a RequestError that says why, if none do."""
     if isinstance(checkpoint, ExternalCheckpoint):
         raise RequestError("a model outside diffusers cannot be quantized")
-    if given := next(
-        (name for name in ("quantization", "int8_convolutions") if getattr(checkpoint.options, name)), None
-    ):
-        raise RequestError(f"the model is loaded with {given} already")
-    if name := next(
-        (name for name in parts_for(checkpoint, "denoiser") if _is_stored_quantized(checkpoint, name)), None
-    ):
-        raise RequestError(f"the weights of the {name} are quantized already")
+    for field in ("quantization", "int8_convolutions"):
+        if getattr(checkpoint.options, field):
+            raise RequestError(f"the model is loaded with {field} already")
+    for name in parts_for(checkpoint, "denoiser"):
+        if _is_stored_quantized(checkpoint, name):
+            raise RequestError(f"the weights of the {name} are quantized already")
     parts = (part for part in ("all", "denoiser", "vae") if not _refusal(checkpoint, int8_convolutions=part))
     part, refusal = next(parts, None), _refusal(checkpoint, quantization=INT8_MATMUL)
     if refusal and not part:
