@@ -261,6 +261,16 @@ SIZE_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.plan == "size"
 PLAN_FIELDS = (*SIZE_FIELDS, *(name for name, spec in FIELDS.items() if spec.plan == "score"))
 
 
+def warmup_for(given: Mapping[str, object], *, is_only_request: bool) -> dict[str, object]:
+    """Return the warm-up request that gives a compiled model the shapes of a request's `given` fields."""
+    shapes = {field: value for field, value in given.items() if FIELDS[field].warmup}
+    if not is_only_request:
+        return shapes
+    # The speed mode merges a lone LoRA at the warm-up's scale.
+    loras = {field: value for field, value in given.items() if field in LORA_FIELDS}
+    return shapes | loras | {"speedup": 1}  # never empty, as an empty one also prepares for requests of other sizes
+
+
 def argument_media(name: str) -> MediaKind | None:
     """Return the kind of media that a key of `diffusers_kwargs` holds, going by its name, such as `last_image`."""
     if name.endswith("mask"):

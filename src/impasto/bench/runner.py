@@ -20,7 +20,7 @@ from impasto.models.devices import choose_device, memory_mb
 from impasto.models.outputs import Media
 from impasto.models.sampling.signature import signature_of
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
-from impasto.request import FIELDS, SAMPLING_FIELDS, Request, storable
+from impasto.request import SAMPLING_FIELDS, Request, storable, warmup_for
 from impasto.result import Result
 
 
@@ -33,7 +33,7 @@ class Runner:
         self._contender, self._request = contender, Request.pick(contender.options)
         options = ModelOptions.pick(contender.options)
         if ModelOptions.parse(options).compiling_option:  # as in `impasto generate`
-            options.setdefault("warmup_request", {f: v for f, v in self._request.items() if FIELDS[f].warmup})
+            options.setdefault("warmup_request", warmup_for(self._request, is_only_request=True))
         self._processor = open_model(options | {"cache_dit_config": self._request.get("cache_dit_config")})
         self._checkpoint = checkpoint = self._processor.checkpoint
         self._device = choose_device(checkpoint.options.device)

@@ -13,7 +13,7 @@ from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_o
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
-from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, FIELDS, LORA_FIELDS, Request, read_prompts
+from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts, warmup_for
 from impasto.runtime import interpreter
 from impasto.utils.libraries import configure_libraries, fast_imports
 from impasto.version import __version__
@@ -155,12 +155,8 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
     if model.compiling_option and model.warmup_request is None:
         # The request is known, so a compiled model warms up with its shapes and not with the model's defaults.
-        sizes = {field: value for field, value in request.given().items() if FIELDS[field].warmup}
-        # Its LoRAs are included, since the speed mode merges a lone one at the warm-up's scale.
-        loras = {field: value for field, value in request.given().items() if field in LORA_FIELDS}
-        # Never empty for `generate`: an empty one also prepares for requests of other sizes.
-        own = loras | {"speedup": 1} if command == "generate" else {}
-        model = model.model_copy(update={"warmup_request": sizes | own})
+        warmup = warmup_for(request.given(), is_only_request=command == "generate")
+        model = model.model_copy(update={"warmup_request": warmup})
     configure_libraries()
     if command == "info":
         with fast_imports():

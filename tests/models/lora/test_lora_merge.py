@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 
 from impasto import Engine
+from impasto.bench.contenders import Contender
+from impasto.bench.runner import Runner
 from impasto.compilation import autotune, background, compiler
 from impasto.engine.engine import open_model
 from impasto.models.lora.updates import LowRank
@@ -172,3 +174,13 @@ def test_generate_merges_its_requests_lora(cli, folder, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "impasto"):
         assert cli(*GENERATE, "--prompt", "a ring", *flags).status == 0
     assert any(message.startswith("LoRA: merged at scale 0.25") for message in caplog.messages)
+
+
+def test_a_speed_contender_of_bench_merges_its_requests_lora(path, lora):
+    options = dict(
+        model_path=str(path), device="cpu", performance_mode="speed", lora_path=[str(lora)], lora_scale=[0.25]
+    )
+    runner = Runner(Contender("speed", CALL | options))
+    runner.load([])
+    with runner._model as engine:
+        assert decision(engine)[0] == f"merged at scale 0.25 into {LAYERS} of {LAYERS} layers"
