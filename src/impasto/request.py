@@ -158,7 +158,7 @@ class Request(Schema):
     )
     cache_dit_config: Any = FieldSpec("accelerator").field("the block cache's settings, as cache-dit's YAML file")
     accelerators: dict[str, dict[str, Any]] | None = FieldSpec("accelerator", ALL).field(
-        "accelerators from --accelerator-path, by name, each with its settings"
+        "cfg_truncation, sol_attn or accelerators from --accelerator-path, by name, each with its settings"
     )
 
     @field_validator("*", mode="before")

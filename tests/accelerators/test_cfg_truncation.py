@@ -158,6 +158,14 @@ def test_bad_settings_are_refused_by_name(settings, demo):
         demo.submit(**CALL, accelerators={"cfg_truncation": settings})
 
 
+def test_with_a_speedup_only_the_computed_late_steps_are_truncated(demo):
+    call = CALL | dict(seed=1, num_inference_steps=30, speedup=2)
+    computed = set(range(30)) - set(demo.generate(**call).metrics["steps_skipped"][0])
+    result = demo.generate(**call, **after(0.5))
+    assert result.metrics["denoiser_calls_computed"] == sum(1 if step >= 15 else 2 for step in computed) < 30
+    assert not result.warnings
+
+
 def test_under_a_plan_it_finds_the_branch_though_the_weights_replace_the_guided_output(demo):
     # The guided output plus 1.5 times its gap to the first branch is, at a scale of 3, the unconditional branch.
     unconditional = Weights(outputs=[1, 0], latents=[0, 0, 0], branches=[[1.5], [0]])
