@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from forecasting import forecast_in
 from PIL import Image
 
 from impasto import Engine, ImpastoWarning, RequestError
@@ -101,16 +102,7 @@ def test_with_the_forecast_it_works_inside_the_computed_steps(settings, demo, fo
     """The oracle is cache-dit, in a transformer that computes every second step and extrapolates the others."""
 
     def skip_odd_steps(pipe):
-        forward, calls, computed = pipe.transformer.forward, iter(range(40)), ([], [])
-
-        def forecast(*args, **kwargs):
-            step, branch = divmod(next(calls), 2)
-            if step % 2 == 0:
-                computed[branch].append(forward(*args, **kwargs)[0])
-            new, old = computed[branch][-1], computed[branch][-2:][0]
-            return (new + (new - old) * (step % 2) / 2,)
-
-        pipe.transformer.forward = forecast
+        forecast_in(pipe, range(0, 20, 2), STANDARD_CALL["true_cfg_scale"])
 
     call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=20, height=32, width=32)
     warmup = dict(max_warmup_steps=2)  # cache-dit sees only the computed steps, of which two are in our first four
@@ -264,10 +256,11 @@ def test_concurrent_jobs_have_their_own_cache(engine):
 
 def test_the_request_overrides_the_engine(folder):
     options = [{}, dict(cache_backend="cache_dit"), dict(cache_backend="none"), dict(speedup=2)]
-    call = tiny.CALLS["flux"] | dict(num_inference_steps=6)
+    call = tiny.CALLS["flux"] | dict(num_inference_steps=16)
     with Engine.from_pretrained(folder("flux"), cache_config=ALWAYS, device="cpu") as model:
         skipped = [model.generate(**call, **option).metrics["steps_skipped"][0] for option in options]
-    assert skipped == [[2, 3, 5], [2, 3, 5], [], [1, 3, 5]]
+    cached = [2, 3, 5, 6, 8, 9, 11, 12, 14, 15]
+    assert skipped == [cached, cached, [], list(range(1, 16, 2))]
 
 
 @pytest.mark.parametrize(

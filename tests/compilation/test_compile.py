@@ -47,7 +47,7 @@ def test_with_offload_loras_and_caches(graphs, folder, tmp_path):
             {},
             dict(lora_path=[]),
             dict(lora_path=y, lora_scale=0.3),
-            dict(num_inference_steps=12, speedup=2),
+            dict(num_inference_steps=16, speedup=2),
             dict(num_inference_steps=12, lora_path=y, cache_config=CACHE),
             dict(num_inference_steps=12, cache_config=CACHE | dict(cache_type="DBPrune")),
         )

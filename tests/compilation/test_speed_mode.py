@@ -257,9 +257,10 @@ def test_skipped_steps_and_blocks_are_those_of_the_manual_mode(speed_demo, demo,
     target = demo.processor.target(demo.processor.admit(call))
     score = Score(samples=4, cut=3, speed=2.5, mean_psnr=31, worst_psnr=29)
     Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9], score=score).save(plan)
-    for caching, pairs in [(dict(speedup=2), True), (dict(cache_plan=plan), True), (dict(cache_config=CACHE), False)]:
-        result, sizes = batches_of(speed_demo, **call, **caching)
-        manual = demo.generate(seed=1, **call, **caching)
+    unfitted = dict(speedup=2, num_inference_steps=16)
+    for caching, pairs in [(unfitted, True), (dict(cache_plan=plan), True), (dict(cache_config=CACHE), False)]:
+        result, sizes = batches_of(speed_demo, **call | caching)
+        manual = demo.generate(seed=1, **call | caching)
         assert close(arrays(result), arrays(manual))
         assert counts_of(result) == counts_of(manual) and result.metrics["steps_skipped"] != [[]]
         computed = result.metrics["denoiser_calls_computed"]

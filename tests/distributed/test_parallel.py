@@ -67,8 +67,8 @@ def followers(engine):
 
 def check_accelerators(many, one, call):
     """They skip what one rank skips."""
-    for accelerator in (dict(speedup=2), CACHE, CACHE | TRUNCATION):
-        ours, theirs = (engine.generate(seed=1, **call, **accelerator) for engine in (many, one))
+    for accelerator in (dict(speedup=2, num_inference_steps=16), CACHE, CACHE | TRUNCATION):
+        ours, theirs = (engine.generate(seed=1, **call | accelerator) for engine in (many, one))
         assert alike(arrays(ours), arrays(theirs)), accelerator
         assert ours.metrics["blocks_computed"] == theirs.metrics["blocks_computed"] < ours.metrics["blocks_total"]
         assert ours.metrics["steps_skipped"] == theirs.metrics["steps_skipped"]
@@ -115,7 +115,8 @@ def test_a_family_gives_stocks_output(family, options, share_of_tokens, folder, 
         assert alike(arrays(result), stock(stock_pipeline(folder(family)), 1, **call))
         ((_, tokens),) = shares(engine(family).generate(seed=1, diffusers_kwargs=call))
         assert {own for _, own in shares(result)} == {tokens * share_of_tokens}
-        check_accelerators(many, engine(family), dict(diffusers_kwargs=call))
+        extras = {key: value for key, value in call.items() if key != "num_inference_steps"}
+        check_accelerators(many, engine(family), dict(num_inference_steps=STEPS, diffusers_kwargs=extras))
 
 
 def test_tensor_parallel_ranks_hold_a_slice_each(folder, engine, tmp_path):

@@ -62,7 +62,7 @@ def test_a_server_generates_sleeps_and_wakes(device, demo, tmp_path):
         return Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"])))
 
     with Server(tmp_path, "demo", device=device) as server:
-        for more in ({}, {"generator_device": device}, {"num_inference_steps": 12, "speedup": 2}):
+        for more in ({}, {"generator_device": device}, {"num_inference_steps": 16, "speedup": 2}):
             assert psnr(generate(**more), demo.generate(**QUICK | more).images[0]) > 50
         before = generate()
         for route, status in (("/sleep", "asleep"), ("/wake_up", "ok")):
@@ -125,7 +125,7 @@ def test_a_batch_gives_each_its_own_image(precision, floor, cached, device, larg
 
 @pytest.mark.parametrize("family", ["flux", "wan22", "ltx2", "qwenimage", "sd3", "sd"])
 def test_a_family_batches_and_skips_steps_in_the_default_precision(family, device, folder, largest_batches):
-    call = tiny.CALLS[family] | dict(num_inference_steps=12)
+    call = tiny.CALLS[family] | dict(num_inference_steps=16)
     requests = [dict(seed=seed, speedup=2, diffusers_kwargs=call) for seed in range(3)]
     with Engine.from_pretrained(folder(family), device=device) as engine:
         result, *_ = [job.result() for job in together(engine, requests)]

@@ -53,7 +53,7 @@ def test_a_result_equals_fresh_after_anything(family, extra, folder):
     call = tiny.CALLS[family]
     with Engine.from_pretrained(folder(family), device="cpu") as engine:
         fresh = arrays(engine.generate(seed=1, diffusers_kwargs=call | extra))
-        engine.generate(**call | dict(width=32, num_inference_steps=9, guidance_scale=1, speedup=3))
+        engine.generate(**call | dict(width=32, num_inference_steps=16, guidance_scale=1, speedup=2))
         with watching(engine, fail_at(3, RuntimeError("boom"))), pytest.raises(GenerationError, match="boom"):
             engine.generate(**call)
         gate = Gate(3)
@@ -139,7 +139,7 @@ def test_a_jobs_tensors_go_with_it_and_wait_for_no_collection(more, demo):
         demo.submit_work(lambda model, job: (call for call in ())).result()  # the device's thread has moved on
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
-    request = QUICK | dict(num_inference_steps=8) | more
+    request = QUICK | dict(num_inference_steps=16) | more
     demo.generate(**request)
     gc.collect()
     gc.disable()

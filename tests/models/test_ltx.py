@@ -116,11 +116,13 @@ def test_two_stages(family, folder, upsampler):
         assert result.frames[0].shape == (9, 64, 128, 3)
         assert same(arrays(result), [expected.frames[0], expected.audio[0]])
 
-        fast = engine.generate(speedup=2, diffusers_kwargs=call)
+        fast = engine.generate(speedup=2, diffusers_kwargs=call | dict(num_inference_steps=16))
+        fewer = engine.generate(seed=2, speedup=2, diffusers_kwargs=call | dict(num_inference_steps=12))
+        assert same(arrays(fewer), arrays(result))
         cached = engine.generate(
             cache_config=dict(max_warmup_steps=2, residual_diff_threshold=1), diffusers_kwargs=call
         )
-        assert fast.metrics["steps_skipped"] == [[1, 3, 5]] and "a cut of 1.5x" in fast.warnings[0]
+        assert fast.metrics["steps_skipped"] == [list(range(1, 16, 2))] and "a cut of 1.73x" in fast.warnings[0]
         assert cached.metrics["steps_skipped"] == [[2, 3, 4, 8]]
         with pytest.raises(RequestError, match="height: must be a multiple of 64"):
             engine.submit(diffusers_kwargs=call | dict(height=96))

@@ -12,6 +12,7 @@ from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.cfg_truncation import CFGTruncation
 from impasto.accelerators.forecast.forecast import Forecast
 from impasto.accelerators.forecast.planned import PlannedForecast
+from impasto.accelerators.forecast.speedup import SpeedupForecast
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import Request
@@ -44,7 +45,7 @@ class AcceleratorRegistry:
             raise RequestError(f"there is no {name[:100]}; {suggestion(name, kinds, known)}", "accelerators")
         # The forecast skips whole steps, so it comes first. The block cache is last, as it expects its call to run.
         named = [self._create_named(kind, request) for kind in kinds.values()]
-        forecast_kind = Forecast if request.cache_plan is None else PlannedForecast
+        forecast_kind = SpeedupForecast if request.cache_plan is None else PlannedForecast
         forecast, attention, cache = (
             kind.from_request(request, checkpoint) for kind in (forecast_kind, ApproximateAttention, BlockCache)
         )

@@ -57,7 +57,9 @@ class Generation:
     def _generate(self, number: int) -> Work[_Output]:
         model, request = self.model, self._requests[number]
         self._start = self._start or (time.perf_counter(), memory_mb(model.device))
-        accelerators = self.accelerators.create(request)
+        accelerators = self.accelerators.create(
+            request.but(speedup=None) if self.resolved.runs_fewer_steps else request
+        )
         if any(each.patches_forward for each in accelerators) and any(map(compiles_whole, model.denoisers)):
             cause = "this denoiser is compiled whole, so its blocks cannot change"
             raise RequestError(f"{cause}; use speedup", "cache_backend")

@@ -10,6 +10,7 @@ from impasto.accelerators.forecast.load_options import missing_options, runnable
 from impasto.accelerators.forecast.plan import Plan, PlanSet, Target, for_speedup, load_plans, pick, plans_in
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.distributed.dims import choose_dims
+from impasto.engine.fewer_steps import fewer_steps_for_speedup
 from impasto.errors import RequestError
 from impasto.models.attention.settings import kernels_of
 from impasto.models.checkpoint import Checkpoint
@@ -65,7 +66,7 @@ class RequestProcessor:
             raise RequestError("the weights are sharded by tp_size, and take no LoRA; drop one", "lora_path")
         resolved = resolve(self.loras.admit(request), self.checkpoint, self.sampling)
         if request.cache_plan is None:
-            return resolved
+            return self._with_speedup(resolved)
         plan = pick(request.cache_plan, request.speedup, resolved.request.num_inference_steps)
         plan, warnings = runnable(plan, self.checkpoint.options)
         self._check_scheduler(plan.fitted_for, resolved.scheduler.name)
@@ -139,6 +140,14 @@ class RequestProcessor:
             settings=settings,
             delivered={field: getattr(delivered, field) for field in SIZE_FIELDS} if delivered else {},
         )
+
+    def _with_speedup(self, resolved: ResolvedRequest) -> ResolvedRequest:
+        """Serve the request's `speedup` with fewer steps, where the forecast would do no better."""
+        if not (found := fewer_steps_for_speedup(resolved)):
+            return resolved
+        steps, warning = found
+        shorter = self.with_fewer_steps(resolved, steps)
+        return replace(shorter, runs_fewer_steps=True, warnings=[*resolved.warnings, warning]) if shorter else resolved
 
     def _with_default_accelerators(self, request: Request) -> Request:
         """Apply the default accelerator options, unless the request gives any that differs from them."""

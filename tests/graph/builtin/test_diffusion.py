@@ -77,7 +77,8 @@ def test_images_plans_and_batches(graph, demo):
     plan["fitted_for"] = demo.processor.target(demo.processor.admit(QUICK | dict(num_inference_steps=8))).model_dump()
     variants = [
         dict(cache_plan=plan),
-        dict(speedup=2, num_outputs_per_prompt=3),
+        dict(speedup=2, num_outputs_per_prompt=3),  # as fewer steps
+        dict(speedup=2, num_inference_steps=16),
         dict(cache_backend="cache_dit"),
         dict(image_path=tiny.GRADIENT, mask_path=tiny.GRADIENT.rotate(90), strength=0.8),
         dict(seed=None),

@@ -68,12 +68,12 @@ def test_the_request_wins_over_the_loads_default(flux):
 def test_a_run_with_a_speedup_keeps_its_own_lora(flux):
     with load(flux.path) as engine:
         requests = [
-            tiny.CALLS["flux"] | flux.requests[name] | dict(seed=1, num_inference_steps=8, speedup=2)
+            tiny.CALLS["flux"] | flux.requests[name] | dict(seed=1, num_inference_steps=16, speedup=2)
             for name in ("x", "base")
         ]
         alone = [arrays(engine.generate(**request)) for request in requests]
         together = [job.result() for job in [engine.submit(**request) for request in requests]]
-    assert together[0].metrics["denoiser_calls_computed"] == 4
+    assert together[0].metrics["steps_skipped"] == [list(range(1, 16, 2))]
     assert all(map(same, alone, map(arrays, together))) and not same(*alone)
 
 

@@ -210,9 +210,9 @@ def test_other_clients_spellings(demo_server):
 
 def test_a_cache_for_each_request(demo_server):
     skipped = demo_server.metric("denoiser_calls_total", how="skipped")
-    fast = generate(demo_server, {"speedup": 2, "num_inference_steps": 10})
-    assert (fast.denoiser_calls_computed, fast.denoiser_calls_total) == (10, 20)
-    assert demo_server.metric("denoiser_calls_total", how="skipped") == skipped + 10
+    fast = generate(demo_server, {"speedup": 2, "num_inference_steps": 16})
+    assert (fast.denoiser_calls_computed, fast.denoiser_calls_total) == (16, 32)
+    assert demo_server.metric("denoiser_calls_total", how="skipped") == skipped + 16
     settings = {"residual_diff_threshold": 10, "max_warmup_steps": 2}
     cached = generate(demo_server, {"cache_dit_params": settings, "num_inference_steps": 10})
     assert cached.blocks_computed < cached.blocks_total / 2

@@ -10,15 +10,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from impasto.accelerators.base import Accelerator, DenoiserInput, SamplingLoop, SchedulerStep
-
-if TYPE_CHECKING:
-    from impasto.models.checkpoint import Checkpoint
-    from impasto.request import Request
 
 _MAX_CFG_GAPS = 2
 MIN_COMPUTED = 2  # a line needs two points
@@ -39,7 +34,7 @@ class ComputedStep:
 
 
 class Forecast(Accelerator):
-    """The forecast of `--speedup`: it computes evenly spread steps, and extends a line through the last two.
+    """The plain forecast: it computes evenly spread steps, and extends a line through the last two.
 
     At a skipped step the pipeline gets each call's last computed output, only so that its CFG code has tensors of the
     right shape. `before_step` then replaces the result on its way into the noise scheduler.
@@ -62,10 +57,6 @@ class Forecast(Accelerator):
         self._first_branch: Hashable = None  # of the previous step
         self._last_outputs: dict[Hashable, object] = {}  # by branch
         self._history: dict[int, deque[ComputedStep]] = {}  # by stream, the newest first
-
-    @classmethod
-    def from_request(cls, request: Request, checkpoint: Checkpoint) -> Forecast | None:
-        return Forecast(request.speedup) if request.speedup is not None and request.speedup > 1 else None
 
     def begin_loop(self, loop: SamplingLoop) -> None:
         if loop.has_step_hooks:
@@ -136,15 +127,18 @@ class Forecast(Accelerator):
     def _predict(self, step: SchedulerStep, history: Sequence[ComputedStep]) -> torch.Tensor:
         if self._computes_step:
             return step.output
-        line = line_weights(step, history)
-        output = weighted_sum(line, [past.output for past in history])
+        output = self._extend(step, history, [past.output for past in history])
         if self._scheduler_adds_noise and len(history) > 1:
             # A line cannot predict fresh noise. Assume that the output responds to it as to the latent's last change.
             new, old = history[0], history[1]
             latent_change, output_change = new.latent.float() - old.latent, new.output.float() - old.output
             slope = (latent_change * output_change).sum() / latent_change.square().sum().clamp(min=1e-30)
-            output += slope * (step.latent - weighted_sum(line, [past.latent for past in history]))
+            output += slope * (step.latent - self._extend(step, history, [past.latent for past in history]))
         return output
+
+    def _extend(self, step: SchedulerStep, history: Sequence[ComputedStep], values: list[torch.Tensor]) -> torch.Tensor:
+        """Return a new tensor with the value at `step`, from those at the steps of `history`."""
+        return weighted_sum(line_weights(step, history), values)
 
 
 def budget(length: int, speedup: float) -> int:

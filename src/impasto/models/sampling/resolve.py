@@ -32,6 +32,7 @@ class ResolvedRequest:
     asked: Request  # before defaults were filled in
     sources: dict[str, str]  # where each default came from
     pipeline_config: dict[str, object]  # changes to the pipeline's own config, for this run
+    runs_fewer_steps: bool = False  # the arguments have a lower step count, which serves `speedup` with no forecast
 
 
 def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, object]) -> ResolvedRequest:
