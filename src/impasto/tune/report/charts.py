@@ -91,7 +91,7 @@ def series_name(candidate: Candidate) -> str:
     """Return the name under which the legend lists a candidate."""
     if len(candidate.techniques) > 1:
         return "several techniques"
-    return candidate.techniques[0].replace("_", " ") if candidate.techniques else "full run"
+    return candidate.techniques[0] if candidate.techniques else "full run"
 
 
 def front(
