@@ -47,6 +47,10 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/plot_plans.py outputs/plans
 	$(BIN)/python benchmarks/plans.py cifar
 	$(BIN)/python benchmarks/plans.py compiled --plans outputs/plans
+	$(BIN)/python benchmarks/floors.py coverage scenes --min-psnr 35 --plans outputs/floors
+	$(BIN)/python benchmarks/floors.py coverage clips --min-psnr 40 --plans outputs/floors
+	$(BIN)/python benchmarks/floors.py coverage cifar-ddim --min-psnr 25 --plans outputs/floors
+	$(BIN)/python benchmarks/floors.py stack cifar-ddim --min-psnr 33 --samples 48 --plans outputs/floors
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/few_steps.py image
 	$(BIN)/python benchmarks/few_steps.py klein --rounds 1

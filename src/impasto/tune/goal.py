@@ -1,5 +1,6 @@
 """The goal of a tuning, and how candidates rank under it."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,8 +39,9 @@ class Goal:
         if self.coverage is None:
             return self.metric.decibels(statistics.fmean(scores))
         values, share = [self.metric.decibels(score) for score in scores], (1 - self.coverage) * _MISSES_AIMED_FOR
-        # A few runs seldom include the quantile, so a normal distribution bounds it too.
-        normal = statistics.fmean(values) + statistics.NormalDist().inv_cdf(share) * float(np.std(values))
+        # A few runs seldom include the quantile, so a normal distribution's prediction for a new run bounds it too.
+        spread = statistics.stdev(values) * math.sqrt(1 + 1 / len(values)) if len(values) > 1 else 0
+        normal = statistics.fmean(values) + statistics.NormalDist().inv_cdf(share) * spread
         return min(normal, float(np.quantile(values, share, method="lower")))
 
     @property

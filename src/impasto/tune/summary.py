@@ -28,7 +28,7 @@ def summarize(search: Search, chosen: Trial, claim: Claim | None, test_rows: int
     fallback = _candidate(goal, plain, claim and claim.fallback) if plain and chosen.plan.load_options else None
     best = replace(best, plan=best.plan.model_copy(update={"fallback": fallback and fallback.plan}))
     steps = chosen.plan.fitted_for.num_inference_steps or search.trials.steps
-    aim = f"{goal.speedup:g}x" if goal.speedup else goal.metric.text(goal.floor or 0)
+    aim = f"{goal.speedup:g}x" if goal.speedup else f"{goal.metric.text(goal.floor or 0)} in {goal.metric.title}"
     unused = "no combination with it was found to meet the goal better"
     return Tuning(
         title=f"{steps} steps at {aim}",
