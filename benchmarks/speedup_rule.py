@@ -52,9 +52,9 @@ def rows(case, step_counts, speedups, device, scheduler):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=["scenes", "clips", "cifar", "cifar-ddim"], metavar="CASE")
-    parser.add_argument("--steps", type=int, nargs="+", default=[8, 14, 20, 30, 50])
+    parser.add_argument("--steps", type=int, nargs="+", default=[8, 16, 20, 30, 50])
     parser.add_argument("--speedups", type=float, nargs="+", default=[1.5, 2.5, 3.5, 5, 10])
-    parser.add_argument("--samples", type=int, default=12)
+    parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--scheduler", help="default: the model's own")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()

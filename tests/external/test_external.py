@@ -100,7 +100,7 @@ def test_the_block_cache_skips_layers_and_keeps_each_branch_apart(toy, style):
 
 def test_concurrent_jobs_each_match_their_run_alone(toy):
     engine = toy("cache").engine
-    speeds = [{}, {"cache_backend": "cache_dit"}, {"speedup": 1.25, "num_inference_steps": 14}, {}]
+    speeds = [{}, {"cache_backend": "cache_dit"}, {"speedup": 2, "num_inference_steps": 16}, {}]
     requests = [{"prompt": f"fox {n}", "seed": n} | speed for n, speed in enumerate(speeds)]
     results = [job.result() for job in together(engine, requests)]
     for request, result in zip(requests, results, strict=True):

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from impasto.request import Request
 
 _MIN_COMPUTED_FOR_LINE = 8
-_MIN_STEPS_FOR_LINE = 14  # even one skipped step makes a gap of two, which should be at most a seventh of the run
 
 
 class SpeedupForecast(Forecast):
@@ -58,7 +57,8 @@ class SpeedupForecast(Forecast):
 
 def line_beats_fewer_steps(count: int, length: int) -> bool:
     """Return whether `count` computed steps of `length` are close enough together to extend a line through them."""
-    return count >= _MIN_COMPUTED_FOR_LINE and length >= _MIN_STEPS_FOR_LINE
+    # However few are skipped, each leaves a gap as wide as if only every second step were computed.
+    return min(count, length // 2) >= _MIN_COMPUTED_FOR_LINE
 
 
 def spread_from_ends(count: int, length: int) -> list[int]:
