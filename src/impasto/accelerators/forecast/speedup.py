@@ -52,7 +52,10 @@ class SpeedupForecast(Forecast):
         if not self._extends_line:
             return last
         line = super()._extend(step, history, values)
-        return line if len(history) < self.depth else last.lerp_(line, self._damping[step.stream])
+        # Fresh noise makes the output turn back with no overshoot.
+        if len(history) < self.depth or self._scheduler_adds_noise:
+            return line
+        return last.lerp_(line, self._damping[step.stream])
 
 
 def line_beats_fewer_steps(count: int, length: int) -> bool:
