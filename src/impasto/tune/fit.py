@@ -1,4 +1,8 @@
-"""Fits a plan's weights to the trajectories of full runs: all runs advance together, and are solved step by step."""
+"""Fits a plan's weights to the trajectories of full runs.
+
+A group of runs advances in lockstep, and each step is solved as they reach it. A group is at most one batch. When it
+has finished, only a small matrix for each run and step is kept, with which the next group solves for all runs so far.
+"""
 
 import itertools
 import math
@@ -10,66 +14,59 @@ from typing import Any
 import torch
 
 from impasto.accelerators.base import SchedulerStep
-from impasto.accelerators.forecast.forecast import ComputedStep, Forecast, basis, line_weights, weighted_sum
+from impasto.accelerators.forecast.forecast import ComputedStep, Forecast, basis, line_weights
 from impasto.accelerators.forecast.plan import Plan, Weights
+from impasto.accelerators.forecast.planned import PlannedForecast, planned_sum
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.engine.job import Progress, T
 from impasto.engine.job_state import JobState, Work
-from impasto.engine.pipeline.denoiser_call import pause
-from impasto.errors import RequestError
+from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
+from impasto.errors import GenerationError, RequestError
 from impasto.models.model import Model
+from impasto.models.outputs import Media, NotFiniteError
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.tune.solve import StepProblem, solve
-from impasto.tune.trajectory import Trajectory, record, run_with, subsample
+from impasto.tune.solve import Quadratic, StepProblem, solve
+from impasto.tune.trajectory import Trajectory, run_with, sample_tracks
 from impasto.utils.schema import Schema
 
-__all__ = ["Fit", "Trajectory", "fit", "record"]
-
+_DEPTH = 3
+_VALUES_PER_GROUP = 2**15  # of latents. One run of a large model has more, and gains nothing from a batch
+_FIRST_TIMESTEP = 0.4  # how far towards the second computed step the first is evaluated
 _UNEVEN = "the runs differ in their steps, so no one plan fits them; fix the size and length with flags"
 _DIVERGED_DB = -1000.0
+
+_Position = tuple[int, int, tuple[int, ...]]  # a step, a stream, and the number of CFG gaps of each remembered step
 
 
 class Fit(Schema):
     """A plan with fitted weights, and how well they did on the runs that they were fitted to."""
 
     plan: Plan
-    closeness: float  # of the last latents to the full runs', in dB; only for ranking fits
+    scores: list[float]  # each run's mean squared error in what came out, in dB below 1; only for ranking fits
+
+    @property
+    def closeness(self) -> float:
+        return statistics.fmean(self.scores)
 
 
-class _FittingForecast(Forecast):
+class _FittingForecast(PlannedForecast):
     """A forecast that pauses its run at every step, to ask for that step's weights."""
 
-    depth = 3
-    uses_cfg_gaps = True
-
     def __init__(self, template: Plan, trajectory: Trajectory) -> None:
-        super().__init__(template.steps / len(template.computed))
-        self._template = template
-        self.errors: dict[int, float] = {}
+        super().__init__(template)
+        self.depth, self.uses_cfg_gaps = _DEPTH, True
         self._targets = trajectory.latents
-        self._last = max(trajectory.latents)
 
-    def after_step(self, step: SchedulerStep, next_latent: torch.Tensor, drew_noise: bool) -> None:
-        super().after_step(step, next_latent, drew_noise)
-        target = self._target(step)
-        self.errors[step.stream] = float((subsample(next_latent, len(target)) - target).square().mean())
-        if (step.index, step.stream) == self._last:
-            pause(None)  # never resumed: there is no need to decode
-
-    def _schedule(self, first_step: int, length: int) -> None:
-        self._loop_end = first_step + length
-        self._to_compute = {step for step in self._template.computed if step < self._loop_end}
+    def _reschedule(self, index: int) -> None:
+        self._to_compute = {step for step in self._to_compute if step < self._loop_end}
+        Forecast._reschedule(self, index)
 
     def _predict(self, step: SchedulerStep, history: Sequence[ComputedStep]) -> torch.Tensor:
-        vectors = [*basis(step, history), *(gap for past in history for gap in past.cfg_gaps)]
-        start = line_weights(step, history) + [0.0] * (len(vectors) - len(history))
-        gaps = tuple(len(past.cfg_gaps) for past in history)
-        return weighted_sum(pause(StepProblem(step, vectors, start, self._target(step), gaps)), vectors)
-
-    def _target(self, step: SchedulerStep) -> torch.Tensor:
-        if (step.index, step.stream) not in self._targets:
+        if (target := self._targets.get((step.index, step.stream))) is None:
             raise RequestError(_UNEVEN)
-        return self._targets[step.index, step.stream]
+        tensors = [*basis(step, history), *(gap for past in history for gap in past.cfg_gaps)]
+        position = step.index, step.stream, tuple(len(past.cfg_gaps) for past in history)
+        return planned_sum(pause((position, StepProblem(step, tensors, line_weights(step, history), target))), tensors)
 
 
 def fit(
@@ -79,44 +76,82 @@ def fit(
     job: JobState[Fit],
 ) -> Work[Fit]:
     """Fit weights for the unfitted plan that every run's request has, under all the techniques that it holds."""
-    template = runs[0][0].request.cache_plan
+    template, trajectories = runs[0][0].request.cache_plan, [trajectory for _, trajectory in runs]
     assert isinstance(template, Plan)
-    steps = template.steps
-    if any((each.steps, each.first_loop) != (steps, template.first_loop) for _, each in runs):
+    if any((each.steps, each.first_loop) != (template.steps, template.first_loop) for each in trajectories):
         raise RequestError(_UNEVEN)
-    forecasts = [_FittingForecast(template, trajectory) for _, trajectory in runs]
+    if template.first_timestep_shift is None:
+        shift = timestep_shift(first_timestep(template.computed, trajectories), trajectories)
+        template = template.model_copy(update={"first_timestep_shift": shift})
+    size = _VALUES_PER_GROUP // max(each.latent_values for each in trajectories)
+    size = max(1, min(size, model.checkpoint.options.batching_max_size))
+    errors: dict[_Position, list[Quadratic]] = {}
+    answers: dict[_Position, list[float]] = {}
+    scores: list[float] = []
+    for done in range(0, len(runs), size):
+        group = runs[done : done + size]
+        forecasts = [_FittingForecast(template, trajectory) for _, trajectory in group]
+        with ExitStack() as stack:
+            works = [
+                stack.enter_context(closing(run_with(forecast, resolved, accelerators, model).work()))
+                for (resolved, _), forecast in zip(group, forecasts, strict=True)
+            ]
+            reasons = yield from _until_paused(works, None)
+            while positions := {reason[0] for reason in reasons if not isinstance(reason, Media)}:
+                position = positions.pop()
+                earlier = errors.setdefault(position, [])
+                if positions or len(earlier) != done or any(isinstance(reason, Media) for reason in reasons):
+                    raise RequestError(_UNEVEN)
+                answers[position], measured = solve([problem for _, problem in reasons], earlier)
+                earlier += measured
+                steps_done = done * template.steps + len(group) * (position[0] + 1)
+                job.report(Progress(step=steps_done, steps=len(runs) * template.steps))
+                reasons = yield from _until_paused(works, answers[position])
+        scores += [_score(media, trajectory) for media, (_, trajectory) in zip(reasons, group, strict=True)]
+    plan = template.model_copy(update={"computed": forecasts[0].computed, "weights": _rows(answers, template.steps)})
+    return Fit(plan=plan, scores=scores)
+
+
+def first_timestep(computed: Sequence[int], trajectories: Sequence[Trajectory]) -> int:
+    """Return the step whose timestep the denoiser should get at step 0, for want of a search.
+
+    The latent hardly changes over the first steps, unless fresh noise is added. So the first call can be made as if
+    a little before the middle of the steps that it stands for.
+    """
+    span = [*computed, trajectories[0].steps][1]
+    return 0 if trajectories[0].is_stochastic else math.floor(_FIRST_TIMESTEP * span)
+
+
+def timestep_shift(step: int, trajectories: Sequence[Trajectory]) -> float:
+    """Return the shift that gives step 0 the timestep of a later step of the same loop and denoiser."""
+    step = min(step, [*trajectories[0].starts, trajectories[0].steps][1] - 1)
+    shifts = [each.timesteps[step] - each.timesteps[0] if step < len(each.timesteps) else 0 for each in trajectories]
+    return statistics.median_low(shifts)  # a schedule may depend on the size
+
+
+def _score(media: Media, trajectory: Trajectory) -> float:
+    tracks = sample_tracks(media)
+    if tracks.keys() != trajectory.tracks.keys():
+        return _DIVERGED_DB
+    errors = [float((track - trajectory.tracks[key]).square().mean()) for key, track in tracks.items()]
+    return statistics.fmean(-10 * math.log10(max(error, 1e-12)) for error in errors)
+
+
+def _rows(answers: dict[_Position, list[float]], steps: int) -> list[list[Weights | None]]:
     rows: list[list[Weights | None]] = [[] for _ in range(steps)]
-    with ExitStack() as stack:
-        started = [run_with(f, resolved, accelerators, model) for (resolved, _), f in zip(runs, forecasts, strict=True)]
-        works = [stack.enter_context(closing(run.work())) for run in started]
-        answer = None
-        while True:
-            paused = yield from _until_paused(works, answer)
-            positions = {(p.step.index, p.step.stream, p.gaps) if p else None for p in paused}
-            if len(positions) > 1:
-                raise RequestError(_UNEVEN)
-            if (position := positions.pop()) is None:
-                break
-            index, stream, gaps = position
-            answer = solve([problem for problem in paused if problem])
-            rows[index] += [None] * (stream + 1 - len(rows[index]))
-            rows[index][stream] = _weights(answer, gaps)
-            job.report(Progress(step=index + 1, steps=steps))
-    closeness = statistics.fmean(-10 * math.log10(error + 1e-12) for f in forecasts for error in f.errors.values())
-    plan = template.model_copy(update={"computed": forecasts[0].computed, "weights": rows})
-    return Fit(plan=plan, closeness=closeness if math.isfinite(closeness) else _DIVERGED_DB)
+    for (index, stream, gaps), answer in answers.items():
+        values, sizes = iter(answer), (len(gaps), len(gaps) + 1, *gaps)
+        outputs, latents, *branches = (list(itertools.islice(values, size)) for size in sizes)
+        means = list(values)
+        rows[index] += [None] * (stream + 1 - len(rows[index]))
+        rows[index][stream] = Weights(outputs=outputs, latents=latents, branches=branches * any(gaps), means=means)
+    return rows
 
 
-def _weights(answer: list[float], gaps: Sequence[int]) -> Weights:
-    values = iter(answer)
-    outputs, latents, *branches = (list(itertools.islice(values, size)) for size in (len(gaps), len(gaps) + 1, *gaps))
-    return Weights(outputs=outputs, latents=latents, branches=branches if any(gaps) else [])
-
-
-def _until_paused(works: Sequence[Generator[object, object, object]], answer: object) -> Work[list[StepProblem | None]]:
-    """Pass the runs' denoiser calls on to the engine, until each run asks for weights or has finished."""
+def _until_paused(works: Sequence[Generator[object, object, Media]], answer: object) -> Work[list[Any]]:
+    """Pass the runs' denoiser calls on to the engine, until each run asks for weights or has returned its media."""
     reasons = [_resume(work.send, answer) for work in works]
-    while waiting := [number for number, reason in enumerate(reasons) if not isinstance(reason, StepProblem | None)]:
+    while waiting := [number for number, reason in enumerate(reasons) if isinstance(reason, DenoiserCall)]:
         first, *others = waiting
         # As speculative calls, the other runs' calls share the first's batch wherever that is safe and faster.
         reasons[first].speculative = [*reasons[first].speculative, *(reasons[number] for number in others)]
@@ -135,5 +170,9 @@ def _until_paused(works: Sequence[Generator[object, object, object]], answer: ob
 def _resume(how: Callable[[T], object], value: T) -> Any:
     try:
         return how(value)
-    except StopIteration:
-        return None
+    except StopIteration as stop:
+        return stop.value
+    except GenerationError as error:
+        if not isinstance(error.__cause__, NotFiniteError):
+            raise
+        return Media()  # these steps are a bad choice, and the search goes on

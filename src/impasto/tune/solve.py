@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from impasto.accelerators.base import SchedulerStep
-from impasto.accelerators.forecast.forecast import weighted_sum
+from impasto.accelerators.forecast.planned import channel_means, planned_sum
 from impasto.tune.trajectory import subsample
 
 _RIDGE = 1e-3  # the share of the error that a unit change of one weight must remove
@@ -19,72 +19,82 @@ _FLOOR = 1e-13  # float32 rounding, as a share of the latent's power
 
 
 @dataclass(frozen=True)
+class Quadratic:
+    """One run's squared error at one step, as a function of the weights. It is all that is kept of a finished run."""
+
+    center: torch.Tensor  # the weights at which it was measured
+    error: float  # at those weights
+    cross: torch.Tensor  # of the Jacobian with the residual
+    gram: torch.Tensor  # of the Jacobian
+    floor: float
+
+    def at(self, weights: torch.Tensor) -> float:
+        change = weights - self.center
+        return max(self.error + float(change @ (self.gram @ change - 2 * self.cross)), 0) + self.floor
+
+
 class StepProblem:
     """One run's part of a step's problem. The run is paused before its scheduler step until it is given the weights."""
 
-    step: SchedulerStep
-    vectors: list[torch.Tensor]  # the tensors that the weights multiply
-    start: list[float]  # the unfitted weights
-    target: torch.Tensor
-    gaps: tuple[int, ...]  # how many of the last vectors are the CFG gaps of each computed step
+    def __init__(
+        self, step: SchedulerStep, tensors: list[torch.Tensor], line: list[float], target: torch.Tensor
+    ) -> None:
+        """The weights multiply `tensors`, and then their channel means. `line` has the first few, unfitted."""
+        self.step = step
+        self.start = torch.tensor(line + [0.0] * (2 * len(tensors) - len(line)), dtype=torch.float64)
+        self._tensors = tensors
+        self._target = target.double()
+        self._floor = _FLOOR * float(self._target.square().mean()) + 1e-30
+        terms = [*map(self._sample, tensors), *(self._sample(channel_means(tensor)) for tensor in tensors)]
+        self._terms = torch.stack(terms, dim=1)
 
-    def subsample(self, tensor: torch.Tensor) -> torch.Tensor:
-        return subsample(tensor, len(self.target)).double()
-
-    def residual(self, weights: torch.Tensor) -> torch.Tensor:
-        return self.target - self.subsample(self.step.dry_run(weighted_sum(weights.tolist(), self.vectors)))
-
-    def jacobian(self, weights: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-        """Return the derivative of the next latent by the weights, as values x weights."""
-        output = weighted_sum(weights.tolist(), self.vectors)
+    def measure(self, weights: torch.Tensor) -> Quadratic:
+        """Return the run's error near these weights, from two dry runs."""
+        output = planned_sum(weights.tolist(), self._tensors)
         nudge = _NUDGE * float(output.square().mean().sqrt()) + 1e-12
-        slope = (self.subsample(self.step.dry_run(output + nudge)) - (self.target - residual)) / nudge
-        return slope[:, None] * torch.stack([self.subsample(vector) for vector in self.vectors], dim=1)
+        latent, nudged = (self._sample(self.step.dry_run(each)) for each in (output, output + nudge))
+        residual, jacobian = self._target - latent, ((nudged - latent) / nudge)[:, None] * self._terms
+        cross, gram = (jacobian.T @ each / len(residual) for each in (residual, jacobian))
+        return Quadratic(weights, float(residual.square().mean()), cross, gram, self._floor)
+
+    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
+        return subsample(tensor, len(self._target)).double()
 
 
-def solve(problems: Sequence[StepProblem]) -> list[float]:
-    """Return the weights that minimize the error over all runs."""
-    start = weights = torch.tensor(problems[0].start, dtype=torch.float64)
-    floors = torch.stack([_FLOOR * problem.target.double().square().mean() + 1e-30 for problem in problems])
-
-    def loss(residuals: Sequence[torch.Tensor]) -> float:
-        # A mean of logarithms, as mean PSNR is: one bad run must not dominate the fit.
-        return float((_errors(residuals) + floors).log().mean())
-
-    residuals = [problem.residual(weights) for problem in problems]
+def solve(problems: Sequence[StepProblem], earlier: Sequence[Quadratic]) -> tuple[list[float], list[Quadratic]]:
+    """Return the weights that minimize the error over the paused and the earlier runs, and the former's errors."""
+    start = problems[0].start
+    weights = earlier[-1].center if earlier else start
+    measured = [problem.measure(weights) for problem in problems]
     for _ in range(2):
-        if not (_errors(residuals) > floors).any() or not _errors(residuals).isfinite().all():
+        errors = [*earlier, *measured]
+        if not all(each.cross.isfinite().all() for each in errors) or all(each.error <= each.floor for each in errors):
             break
-        jacobians = [problem.jacobian(weights, residual) for problem, residual in zip(problems, residuals, strict=True)]
-        change = _least_squares(jacobians, residuals, floors, start - weights)
-        predicted = loss([old - jacobian @ change for jacobian, old in zip(jacobians, residuals, strict=True)])
+        best = _least_squares(errors, weights, start)
         for share in (1, 0.5, 0.25):
-            moved = (weights + share * change).float().double()  # as it will be applied
-            moved_residuals = [problem.residual(moved) for problem in problems]
-            if loss(moved_residuals) < loss(residuals):
-                weights, residuals = moved, moved_residuals
+            moved = weights.lerp(best, share).float().double()  # as it will be applied
+            there = [problem.measure(moved) for problem in problems]
+            if _loss([*earlier, *there], moved) < _loss(errors, weights):
+                weights, measured = moved, there
                 break
         else:
             break
-        if abs(loss(residuals) - predicted) < 1e-3:
+        if abs(_loss([*earlier, *measured], weights) - _loss(errors, best)) < 1e-3:
             break
-    return [float(f"{weight:.9g}") for weight in weights.tolist()]
+    return [float(f"{weight:.9g}") for weight in weights.tolist()], measured
 
 
-def _errors(residuals: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.stack([residual.square().mean() for residual in residuals])
+def _loss(errors: Sequence[Quadratic], weights: torch.Tensor) -> float:
+    # A mean of logarithms, as mean PSNR is: one bad run must not dominate the fit.
+    return float(torch.tensor([each.at(weights) for each in errors], dtype=torch.float64).log().mean())
 
 
-def _least_squares(
-    jacobians: list[torch.Tensor], residuals: list[torch.Tensor], floors: torch.Tensor, to_start: torch.Tensor
-) -> torch.Tensor:
-    """Return the change of weights, by least squares reweighted by each run's error, with a ridge towards the start."""
-    pairs = list(zip(jacobians, residuals, strict=True))
-    grams = torch.stack([jacobian.T @ jacobian / len(residual) for jacobian, residual in pairs])
-    crosses = torch.stack([jacobian.T @ residual / len(residual) for jacobian, residual in pairs])
-    change = torch.zeros_like(to_start)
+def _least_squares(errors: Sequence[Quadratic], weights: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    """Return the best weights, by least squares reweighted by each run's error, with a ridge towards the start."""
+    grams = torch.stack([each.gram for each in errors])
+    crosses = torch.stack([each.cross + each.gram @ (each.center - start) for each in errors])
     for _ in range(4):
-        shares = 1 / (_errors([residual - jacobian @ change for jacobian, residual in pairs]) + floors) / len(pairs)
-        gram = (shares[:, None, None] * grams).sum(0) + _RIDGE * torch.eye(len(change))
-        change = torch.linalg.pinv(gram, hermitian=True) @ (shares @ crosses + _RIDGE * to_start)
-    return change
+        shares = torch.tensor([1 / each.at(weights) / len(errors) for each in errors], dtype=torch.float64)
+        gram = (shares[:, None, None] * grams).sum(0) + _RIDGE * torch.eye(len(start))
+        weights = start + torch.linalg.pinv(gram, hermitian=True) @ (shares @ crosses)
+    return weights

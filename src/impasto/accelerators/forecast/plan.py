@@ -33,6 +33,7 @@ class Weights(Schema):
     outputs: list[float] = Field(min_length=1, max_length=MAX_DEPTH)  # the outputs of the computed steps so far
     latents: list[float]  # this step's latent, then the latent at each of those outputs
     branches: list[list[float]] = Field([])  # for each of those outputs, its CFG gaps
+    means: list[float] = Field([])  # for the channel means of all those tensors, in the same order
 
     @model_validator(mode="after")
     def _paired(self) -> Self:
@@ -40,6 +41,8 @@ class Weights(Schema):
             raise ValueError("latents must be one longer than outputs")
         if len(self.branches) not in (0, len(self.outputs)):
             raise ValueError("branches must be empty, or as long as outputs")
+        if len(self.means) not in (0, len(self.outputs) + len(self.latents) + sum(map(len, self.branches))):
+            raise ValueError("means must be empty, or have a weight for each of the others")
         return self
 
 
@@ -89,6 +92,7 @@ class Plan(_File):
     first_loop: int = Field(ge=1)  # the steps that the scheduler announces for its first loop
     computed: list[int]
     weights: list[list[Weights | None]] = Field([], repr=False)  # [step][stream]; empty means unfitted
+    first_timestep_shift: float | None = None  # added to the timestep that the denoiser gets at step 0
     cache_config: dict[str, Any] | None = None  # the block cache's settings
     cache_within_steps: bool = False  # the cache works within the computed steps, and not in place of the forecast
     num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)  # to run in place of those that were asked for
@@ -103,7 +107,7 @@ class Plan(_File):
         """Whether the plan needs the forecast."""
         if self.cache_config and not self.cache_within_steps:
             return False
-        return len(self.computed) < self.steps or bool(self.weights)
+        return len(self.computed) < self.steps or bool(self.weights or self.first_timestep_shift)
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

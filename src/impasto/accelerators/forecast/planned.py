@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from impasto.accelerators.base import SchedulerStep
+from impasto.accelerators.base import DenoiserInput, SchedulerStep
 from impasto.accelerators.forecast.forecast import ComputedStep, Forecast, basis, weighted_sum
 from impasto.accelerators.forecast.plan import Plan
+from impasto.accelerators.forecast.timestep import with_timestep_shift
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
@@ -31,6 +32,11 @@ class PlannedForecast(Forecast):
     @classmethod
     def from_request(cls, request: Request, checkpoint: Checkpoint) -> PlannedForecast | None:
         return cls(request.cache_plan) if request.cache_plan is not None and request.cache_plan.skips_steps else None
+
+    def denoise(self, call: DenoiserInput, proceed: Callable[[DenoiserInput], object]) -> object:
+        if call.step == 0 and self._plan.first_timestep_shift:
+            call = with_timestep_shift(call, self._plan.first_timestep_shift)
+        return super().denoise(call, proceed)
 
     def _schedule(self, first_step: int, length: int) -> None:
         if first_step == 0 and length != self._plan.first_loop:
@@ -56,6 +62,23 @@ class PlannedForecast(Forecast):
             self._warnings.append("cache_plan: it weighs CFG branches that this run lacks, so it went on unfitted")
         if not weights or len(weights.outputs) != len(history):
             return super()._predict(step, history)
-        gaps = [term for gap_weights, past in pairs for term in zip(gap_weights, past.cfg_gaps, strict=False)]
-        factors = [*weights.outputs, *weights.latents, *(factor for factor, _ in gaps)]
-        return weighted_sum(factors, [*basis(step, history), *(gap for _, gap in gaps)])
+        factors, tensors = [*weights.outputs, *weights.latents], basis(step, history)
+        for gap_weights, past in pairs:
+            factors += gap_weights
+            # A gap that this run lacks has a weight of zero, so any tensor can take its place.
+            tensors += [*past.cfg_gaps, *[past.output] * len(gap_weights)][: len(gap_weights)]
+        return planned_sum([*factors, *weights.means], tensors)
+
+
+def planned_sum(weights: Sequence[float], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the weighted sum of some tensors. Any weights beyond one for each are for their channel means."""
+    total = weighted_sum(weights[: len(tensors)], tensors)
+    if any(means := weights[len(tensors) :]):
+        total += channel_means(weighted_sum(means, tensors))
+    return total
+
+
+def channel_means(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the mean over positions: the tokens of a sequence, or the axes that follow an image's channels."""
+    axes = tuple(range(2, tensor.ndim)) if tensor.ndim > 3 else max(0, tensor.ndim - 2)
+    return tensor.mean(axes, keepdim=True, dtype=torch.float32).expand_as(tensor)
