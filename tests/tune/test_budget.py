@@ -6,12 +6,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from impasto import Engine, OutputError, Plan, RequestError
-from impasto.tune import budget
+from impasto.engine.engine import open_model
+from impasto.tune.metrics import SSIM
+from impasto.tune.store import Store
 
 import tiny
 
@@ -56,6 +59,15 @@ def test_a_default_tuning_computes_at_most_sixty_full_runs(steps, goal, counted)
     assert 15 < rows.taken() / steps <= 60
 
 
+@pytest.mark.long
+def test_a_floor_that_only_the_most_faithful_plan_reaches_is_not_refused(demo):
+    """On a trained model, fidelity rises more slowly than the first guesses predict, and they use up the budget."""
+    prompts = (Path(__file__).parents[2] / "examples/prompts.txt").read_text().splitlines()
+    techniques = ["forecast", "fewer-steps", "block-cache", "cfg-truncation"]
+    plan = demo.tune(prompts, min_psnr=40, num_inference_steps=8, techniques=techniques)
+    assert plan.score.mean_psnr >= 40 and plan.score.cut > 1
+
+
 def test_the_same_goal_runs_nothing_again_and_another_reuses_the_full_runs(counted):
     engine, rows = counted
     first = engine.tune(PROMPTS, speedup=5, **SMALL)
@@ -96,6 +108,31 @@ def test_a_changed_image_or_decoder_is_not_taken_for_the_stored_one(folder, tmp_
     assert rows_computed() == fresh
 
 
+def test_all_else_that_changes_the_outputs_starts_afresh(folder, tmp_path):
+    model = shutil.copytree(folder("flux"), tmp_path / "model")
+    vae = shutil.copy(model / "vae/diffusion_pytorch_model.safetensors", tmp_path / "vae.safetensors")
+
+    def store(**chosen):
+        processor = open_model(dict(model_path=model, device="cpu", vae_path=f"vae={vae}"))
+        processor.checkpoint.options = processor.checkpoint.options.model_copy(update=chosen)  # as auto_offload does
+        return Store(processor).folder
+
+    folders = [store(), store(vae_tiling=True)]
+    assert store() == folders[0]
+    os.utime(vae, (0, 0))
+    folders.append(store())
+    index = model / "model_index.json"
+    index.write_text(index.read_text().replace("{", '{"is_distilled": true,', 1))
+    assert len({*folders, store()}) == 4
+
+
+def test_a_stored_fit_is_not_described_by_an_earlier_tunings_rows(counted):
+    for width in (48, 64):
+        rows = [dict(prompt="a fox"), dict(prompt="a tree", width=width)]
+        plan = counted[0].tune(requests=rows, speedup=5, **SMALL | dict(techniques="forecast"))
+        assert [each["width"] for each in plan.fitted_for.others] == [width]
+
+
 @pytest.mark.long
 def test_a_killed_tuning_resumes(cli, folder):
     flags = ["tune", folder("flux"), "--device=cpu", "--speedup=5", "--techniques=forecast", "--prompt", *PROMPTS]
@@ -111,17 +148,23 @@ def test_a_killed_tuning_resumes(cli, folder):
     assert sum(file.stat().st_mtime_ns != written for file, written in before.items()) <= 1
 
 
-def test_a_budget_in_minutes_is_kept_or_refused(counted, monkeypatch):
-    """On a clock that only the denoiser advances, by a minute for each full run."""
-    engine, rows = counted
-    clock = type("Clock", (), {"monotonic": staticmethod(lambda: 6.0 * rows.count)})
-    monkeypatch.setattr(budget, "time", clock)
-    monkeypatch.setattr("impasto.tune.tuner.time", clock)
+@pytest.fixture
+def clock(counted, monkeypatch):
+    """A clock that the denoiser advances by a minute for each full run. A test may add `other` seconds."""
+    clock = SimpleNamespace(other=0)
+    clock.monotonic = clock.perf_counter = lambda: 6.0 * counted[1].count + clock.other
+    for module in ("budget", "tuner", "evaluate"):
+        monkeypatch.setattr(f"impasto.tune.{module}.time", clock)
 
     def stages(run):
         run.stages, run.steps = dict(encode=0, denoise=6000 * run.counts["denoiser_calls_computed"], decode=0), [0] * 10
 
     monkeypatch.setattr("impasto.engine.metrics.RunMetrics.end_run", stages)
+    return clock
+
+
+def test_a_budget_in_minutes_is_kept_or_refused(counted, clock):
+    engine, rows = counted
     options = CALL | dict(techniques=["forecast", "fewer-steps"])
     with pytest.raises(RequestError, match=r"budget_minutes: is too little\. A full run takes 60 s"):
         engine.tune(PROMPTS, speedup=2, budget_minutes=5, **options)
@@ -131,6 +174,27 @@ def test_a_budget_in_minutes_is_kept_or_refused(counted, monkeypatch):
     for minutes in (20, 45):
         plan = engine.tune(PROMPTS, min_psnr=45, seed=minutes, budget_minutes=minutes, **options)
         assert minutes / 3 < rows.taken() / 10 <= minutes and plan.score.mean_psnr >= 45
+
+
+def test_the_budget_that_a_refusal_names_pays_for_the_test_and_the_report(counted, clock):
+    options = CALL | dict(min_psnr=41, coverage=0.7, techniques="fewer-steps", report="report.html")
+    with pytest.raises(RequestError, match="is too little") as refusal:
+        counted[0].tune(PROMPTS, budget_minutes=1, **options)
+    minutes, started = float(str(refusal.value).split()[-3]), clock.monotonic()
+    plan = counted[0].tune(PROMPTS, budget_minutes=minutes, **options)
+    assert plan.score.coverage and clock.monotonic() - started <= 60 * minutes
+
+
+def test_a_budget_allows_for_a_slow_metric(counted, clock, monkeypatch):
+    def slowly(*args):
+        clock.other += 120
+        return score(*args)
+
+    score = SSIM.score
+    monkeypatch.setattr(SSIM, "score", slowly)
+    options = dict(metric="ssim", min_score=0.5, coverage=0.7, techniques="fewer-steps")
+    counted[0].tune(PROMPTS, budget_minutes=80, **options, **CALL)
+    assert clock.monotonic() <= 60 * 80
 
 
 def test_the_time_is_estimated_before_the_long_work(cli, folder):

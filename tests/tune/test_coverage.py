@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from impasto import RequestError
+from impasto import Request, RequestError
 from impasto.tune.coverage import CoverageTest
 from impasto.tune.evaluate import Evaluator
 from impasto.tune.goal import Goal
 from impasto.tune.metrics import PSNR
+from impasto.tune.samples import admit_rows, read_requests
 
 from helpers import psnr
 
@@ -65,8 +66,27 @@ def test_the_claim_rests_on_runs_that_neither_fitted_nor_chose(engine, runs, cap
     assert (score.samples, score.below) == (len(scores), sum(each < 40 for each in scores))
     assert score.worst == pytest.approx(min(scores), abs=0.3)
     assert binom.cdf(score.below, score.samples, 0.3) <= 0.2 and (score.coverage, score.confidence) == (0.7, 0.8)
-    assert "At least 70% of its outputs reach 40.0 dB, with 80% confidence" in caplog.text
-    assert "too few to speak for other prompts" in caplog.text
+    assert "At least 70% of its outputs for the 2 tested prompts reach 40.0 dB, with 80% confidence" in caplog.text
+    assert f"other prompts, which takes one for each test run; give {3 * score.samples} for that" in caplog.text
+
+
+def test_the_claim_is_for_other_prompts_only_if_no_prompt_is_tested_twice(engine, runs, caplog):
+    options = OPTIONS | dict(num_outputs_per_prompt=None, num_inference_steps=4, min_psnr=10)
+    for count, is_general in ((33, False), (36, True)):
+        caplog.clear(), runs.clear()
+        with caplog.at_level(logging.INFO, "impasto.tune"):
+            plan = engine("flux").tune([f"fox {k}" for k in range(count)], **options)
+        assert (len(dict(having(runs, "Testing"))) == plan.score.samples) == is_general
+        assert ("At least 70% of its outputs reach" in caplog.text) == is_general
+
+
+def test_each_purpose_gets_a_fair_sample_of_an_ordered_file(engine):
+    """The rows cycle through three sizes, and their prompts are sorted."""
+    given = [dict(prompt=f"{k:03}", width=32 + 16 * (k % 3)) for k in range(180)]
+    rows = admit_rows(engine("flux").processor, read_requests(Request(), given), has_test=True)
+    for samples in (rows.fitting(12), rows.validation(16), rows.test(0, 54)):
+        requests = [each.resolved.request for each in samples]
+        assert {each.width for each in requests} == {32, 48, 64} and max(each.prompt for each in requests) > "120"
 
 
 def failing_tests(monkeypatch, fails):

@@ -10,7 +10,7 @@ import tiny_decoders
 import torch
 from PIL import Image
 
-from impasto import Engine, ImpastoWarning, Plan, RequestError
+from impasto import Engine, ImpastoError, ImpastoWarning, Plan, RequestError
 from impasto.engine.metrics import RunMetrics
 from impasto.server.options import Limits
 from impasto.server.protocol import JobSpec
@@ -156,6 +156,66 @@ def test_rows_bring_their_own_images_and_sizes(cli, folder, engine):
         model.tune(requests=[rows[0], rows[1] | dict(strength=0.5)], speedup=2, **common)
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, [*rows, dict(prompt="a", image_path="none.png")])))
     assert "rows.jsonl, line 4: " in cli("tune", folder("flux"), "--requests=rows.jsonl", *flags).err
+
+
+def test_stereo_audio_is_scored_as_it_is_delivered(engine):
+    """Its array is transposed in memory."""
+    model, call = engine("stableaudio"), dict(num_inference_steps=4, audio_length=1.0)
+    plan = model.tune(["a", "b"], speedup=2, num_outputs_per_prompt=1, techniques="fewer-steps", **call)
+    ours, full = (model.generate("b", seed=1, cache_plan=each, **call).audio[0] for each in (plan, None))
+    assert not full.flags.c_contiguous
+    assert plan.score.mean_psnr == pytest.approx(10 * np.log10(np.abs(full).max() ** 2 / np.square(ours - full).mean()))
+
+
+def test_a_modular_pipeline_runs_on_each_engine_that_is_loaded(cli, folder, assumed_times):
+    flags = ["--num-inference-steps=2", "--num-frames=1", "--height=32", "--width=32", "--max-sequence-length=8"]
+    flags += ["--min-psnr=1", "--num-outputs-per-prompt=1", "--techniques=int8", "--prompt", "a", "b"]
+    assert cli("tune", folder("wan21-modular"), "--device=cpu", *flags).status == 0
+    assert Plan.load("plan.json").load_options["quantization"] == "int8-matmul"
+
+
+@pytest.mark.long
+def test_an_engine_with_several_ranks_is_tuned_without_load_options(folder):
+    call = dict(height=32, width=32, max_sequence_length=8, num_inference_steps=6, num_outputs_per_prompt=1)
+    with Engine.from_pretrained(folder("sd3"), device="cpu", num_gpus=2, enable_cfg_parallel=True) as engine:
+        plan = engine.tune(PROMPTS, speedup=2, **call)
+        assert not plan.load_options and engine.generate(PROMPT, cache_plan=plan, **call).images
+
+
+def test_a_fallback_is_sought_when_the_best_plan_keeps_every_step(demo, assumed_times):
+    """int8 alone is the fastest, and three steps of four reach the floor too."""
+    call = dict(num_inference_steps=4, num_outputs_per_prompt=1)
+    scores = [
+        psnr(*(demo.generate(PROMPTS[seed], seed=seed, num_inference_steps=steps).images[0] for steps in (3, 4)))
+        for seed in (1, 2)
+    ]
+    plan = demo.tune(PROMPTS, min_psnr=np.mean(scores) - 0.2, techniques=["int8", "fewer-steps"], **call)
+    assert plan.load_options and plan.fallback.num_inference_steps == 3
+
+
+def test_a_plans_tiny_decoder_is_found_from_another_folder(decoder, assumed_times, monkeypatch):
+    monkeypatch.chdir(Path(decoder).parent)
+    with Engine.from_pretrained("demo", device="cpu", tiny_decoder=Path(decoder).name) as engine:
+        plan = engine.tune(
+            PROMPTS, min_psnr=1, num_inference_steps=4, num_outputs_per_prompt=1, techniques="tiny-decoder"
+        )
+    monkeypatch.chdir(Path(decoder).parent.parent)
+    with Engine.from_pretrained("demo", device="cpu", cache_plan=plan) as engine:
+        assert engine.generate(**CALL).request.use_tiny_decoder
+
+
+def test_a_load_option_that_the_full_run_had_too_is_no_difference():
+    """As when a sparser attention is tuned for a model that is loaded with sparse attention."""
+    with Engine.from_pretrained("demo", device="cpu", **INT8) as engine:
+        assert not engine.generate(**CALL, cache_plan=plan_for(engine, load_options=INT8)).warnings
+
+
+def test_an_engine_that_was_asleep_stays_so(folder):
+    with Engine.from_pretrained("demo", device="cpu") as engine:
+        engine.sleep()
+        for attempt in (lambda: engine.tune(PROMPTS, speedup=2), lambda: engine.generate(**CALL)):
+            with pytest.raises(ImpastoError, match="asleep"):
+                attempt()
 
 
 @pytest.mark.gpu

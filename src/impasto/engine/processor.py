@@ -188,17 +188,19 @@ def _compare_targets(plan: Plan, asked: Target) -> list[str]:
     fitted = plan.fitted_for
     for key, value in asked.scheduler_settings.items():
         # A setting that only one side knows came or went with a diffusers release.
-        if (then := fitted.scheduler_settings.get(key, value)) != value:
-            raise _misfit(f"a scheduler with {key} {reprlib.repr(then)}, not {reprlib.repr(value)}", "match it")
+        if (before := fitted.scheduler_settings.get(key, value)) != value:
+            raise _misfit(f"a scheduler with {key} {reprlib.repr(before)}, not {reprlib.repr(value)}", "match it")
     planned = {*plan.load_options, *(["use_tiny_decoder"] if plan.use_tiny_decoder else [])}
-    settings = {field: value for field, value in asked.settings.items() if field not in planned}
+    now, then, *others = (
+        {field: value for field, value in each.items() if field not in planned}
+        for each in (asked.settings, fitted.settings, *fitted.others)
+    )
     changes = [
-        f"{field} {fitted.settings.get(field, 'unset')}, not {settings.get(field, 'unset')}"
-        for field in fitted.settings | settings
-        if settings.get(field)
-        not in (fitted.settings.get(field), fitted.delivered.get(field) or fitted.settings.get(field))
+        f"{field} {then.get(field, 'unset')}, not {now.get(field, 'unset')}"
+        for field in then | now
+        if now.get(field) not in (then.get(field), fitted.delivered.get(field) or then.get(field))
     ]
-    if not changes or settings in fitted.others:
+    if not changes or now in others:
         return []
     return [f"cache_plan: it was fitted for {'; '.join(changes)}, so fidelity may be lower"]
 

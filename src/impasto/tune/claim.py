@@ -38,12 +38,24 @@ def choose_test(goal: Goal, budget: Budget, attempt: int) -> CoverageTest:
     if not isinstance(budget, TimeBudget):
         return next(tests)
     for test in tests:  # half of the time stays for the search, or for another attempt
-        chosen = test if 2 * cost_of(test) <= budget.total - budget.spent else chosen
+        chosen = test if 2 * cost_of(test, budget.scoring) <= budget.left else chosen
     return chosen
 
 
-def cost_of(test: CoverageTest) -> float:
-    return test.runs * _RUN_COST
+def cost_of(test: CoverageTest, scoring: float) -> float:
+    return test.runs * (_RUN_COST + scoring)
+
+
+def least_cost(goal: Goal, attempt: int, scoring: float) -> float:
+    """Return what pays for an attempt's shortest test, however slow the plan."""
+    assert goal.coverage is not None
+    return CoverageTest.for_attempt(attempt, goal.coverage, goal.confidence, 0).runs * (2 + scoring)
+
+
+def reserve_test(goal: Goal, budget: TimeBudget, attempt: int) -> None:
+    """Keep the time for an attempt's test from the search that comes before it."""
+    usual = cost_of(choose_test(goal, budget, attempt), budget.scoring)
+    budget.reserved = max(usual, least_cost(goal, attempt, budget.scoring))
 
 
 def establish(search: Search, rows: Rows) -> Claim:
@@ -54,17 +66,16 @@ def establish(search: Search, rows: Rows) -> Claim:
     for attempt in range(_ATTEMPTS):
         if (best := search.best()) is None:
             break
-        test = choose_test(goal, budget, attempt)
         budget.reserved = 0
-        budget.extend(cost := test.runs * (1 + search.trials.run_cost(best.stack)))
-        if isinstance(budget, TimeBudget) and budget.left < cost:
+        test = choose_test(goal, budget, attempt)
+        if isinstance(budget, TimeBudget) and budget.left < test.runs * (1 + search.trials.run_cost(best.stack)):
             raise RequestError(
                 f"ended before the coverage was established, which takes {test.runs} more runs; give more, and tuning "
                 "resumes",
                 "budget_minutes",
             )
         samples = rows.test(used, test.runs)
-        runs = _run(search, best, samples, test, count_full_runs=True)
+        runs = _run(search, best, samples, test)
         used += len(runs)
         if len(misses := _misses(goal, runs)) <= test.misses:
             return Claim(best, samples, runs, attempt, _fallback(search, best, samples, test, attempt))
@@ -73,7 +84,7 @@ def establish(search: Search, rows: Rows) -> Claim:
         target = search.estimate(best).level + min(max(shortfall, _RAISE_DB[0]), _RAISE_DB[1])
         search.goal = replace(goal, margin=target - goal.metric.decibels(goal.floor))
         if isinstance(budget, TimeBudget):
-            budget.reserved = cost_of(choose_test(goal, budget, attempt + 1))
+            reserve_test(goal, budget, attempt + 1)
         else:
             budget.total = budget.spent + DEFAULT_RUNS / 3
         search.improve()
@@ -87,13 +98,11 @@ def _fallback(search: Search, best: Trial, samples: list[Sample], test: Coverage
         return None
     if isinstance(budget, TimeBudget) and budget.left < test.runs * search.trials.run_cost(plain.stack):
         return None
-    runs = _run(search, plain, samples, test, count_full_runs=False)
+    runs = _run(search, plain, samples, test)
     return Claim(plain, samples, runs, attempt) if len(_misses(search.goal, runs)) <= test.misses else None
 
 
-def _run(
-    search: Search, trial: Trial, samples: list[Sample], test: CoverageTest, count_full_runs: bool
-) -> list[Measurement]:
+def _run(search: Search, trial: Trial, samples: list[Sample], test: CoverageTest) -> list[Measurement]:
     """Score the test's runs, until they are all done or too many have missed."""
     trials, runs = search.trials, list[Measurement]()
     # Another engine takes long to load, so its runs are not interleaved with the full ones.
@@ -103,7 +112,6 @@ def _run(
         progress = f"from run {len(runs) + 1} of {len(samples)}"
         trials.evaluator.score(f"Full runs to test against, {progress}", None, group, keep=True)
         runs += trials.evaluator.score(f"Testing {trial.stack.label}, {progress}", trial.plan, group)
-        trials.budget.spent += len(group) * (count_full_runs + trials.run_cost(trial.stack))
     return runs
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import psutil
 
+from impasto.accelerators.forecast.load_options import missing_options
+from impasto.accelerators.forecast.plan import Plan
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
@@ -22,12 +24,12 @@ class Engines:
         self._rows, self._resident = rows, resident
         self._unloaded = None if resident else processor
         self._current, self._options = resident, dict[str, object]()
+        self._sleeping: Engine | None = None
         self._is_on_cpu = choose_device(processor.checkpoint.options.device).type == "cpu"
 
-    def get(self, load_options: Mapping[str, object] | None = None) -> Engine:
-        """Return an engine that has these load options besides the user's."""
-        given = self.processor.load_options
-        options = {name: value for name, value in (load_options or {}).items() if given.get(name) != value}
+    def get(self, plan: Plan | None = None) -> Engine:
+        """Return an engine that has the plan's load options besides the user's."""
+        options = missing_options(plan, self.processor.load_options) if plan else {}
         if self._current and options == self._options:
             return self._current
         if self._resident and not options:
@@ -41,17 +43,20 @@ class Engines:
         return self._current
 
     def close(self) -> None:
-        """Leave only the resident engine, awake."""
+        """Leave only the resident engine, as it was."""
         self._release()
         self._current, self._options = self._resident, {}
-        if self._resident:
-            self._resident.wake_up()
+        if self._sleeping:
+            self._sleeping.wake_up()
+            self._sleeping = None
 
     def _open(self, options: Mapping[str, object]) -> RequestProcessor:
         if self._unloaded and not options:
             processor, self._unloaded = self._unloaded, None
             return processor
         processor = open_model(self.processor.load_options | self.processor.sampling | dict(options))
+        # The rows were resolved for this class, and each opening of a modular pipeline makes another.
+        processor.checkpoint.pipeline_class = self.processor.checkpoint.pipeline_class
         for row in self._rows.all:
             processor.loras.admit(row.request)
         processor.choose_offload(self._rows.largest)
@@ -64,8 +69,11 @@ class Engines:
 
     def _make_room(self, resident: Engine) -> None:
         checkpoint = self.processor.checkpoint
+        if checkpoint.options.ranks > 1:
+            raise RequestError("a process can hold only one engine with several ranks; `impasto tune` needs no second")
         copies = 1 if self._is_on_cpu else 2  # the one that is loaded, and the one that sleeps
         if copies * sum(map(checkpoint.stored_bytes, checkpoint.components)) > psutil.virtual_memory().available:
             raise RequestError("host memory has no room for a second copy of the model; `impasto tune` needs none")
         if not self._is_on_cpu:
+            self._sleeping = resident
             resident.sleep()

@@ -115,6 +115,14 @@ class Evaluator:
             found[sample.key] = run
         return [found[sample.key] for sample in samples]
 
+    def scoring_seconds(self, sample: Sample) -> float:
+        """Time the metric, which can take longer on the CPU than a run does on a GPU."""
+        tracks = self.output(None, sample)
+        changed: Tracks = {name: track + 1 for name, track in tracks.items()}  # equal frames would be skipped
+        started = time.perf_counter()
+        self.metric.score(changed, tracks)
+        return time.perf_counter() - started
+
     def output(self, plan: Plan | None, sample: Sample) -> Tracks:
         key = "output", sample.key, _name(plan)
         if (data := self._store.read(*key)) is None:
@@ -134,7 +142,7 @@ class Evaluator:
         return [Trajectory.from_bytes(data) for data in found.values() if data]
 
     def fit(self, label: str, template: Plan, samples: Sequence[Sample], trajectories: Sequence[Trajectory]) -> Fit:
-        key = "fit", [sample.key for sample in samples], _name(template)
+        key = "fit", [sample.key for sample in samples], template.model_dump_json()
         if data := self._store.read(*key):
             return Fit.model_validate_json(data)
         runs = [(self._under(template, sample), each) for sample, each in zip(samples, trajectories, strict=True)]
@@ -159,16 +167,15 @@ class Evaluator:
 
     def _generate(self, label: str, plan: Plan | None, samples: Sequence[Sample]) -> Iterator[Result]:
         def submit(engine: Engine, sample: Sample) -> Job[Result]:
-            job = engine.submit_call(self._under(plan, sample))
             if sample.is_timed and engine.processor.checkpoint.options.compiling_option:
                 # A new shape compiles in the background, and runs slowly until then.
-                job.wait()
-                if engine.stats()["compiling"]:
-                    while engine.stats()["compiling"]:
-                        self._progress("Compiling", 0)
-                        time.sleep(0.2)
-                    return engine.submit_call(self._under(plan, sample))
-            return job
+                self._finish(label, job := engine.submit_call(self._under(plan, sample)))
+                if not engine.stats()["compiling"]:
+                    return job
+                while engine.stats()["compiling"]:
+                    self._progress("Compiling", 0)
+                    time.sleep(0.2)
+            return engine.submit_call(self._under(plan, sample))
 
         return self._run(label, plan, submit, samples)
 
@@ -179,7 +186,7 @@ class Evaluator:
         start = 0
         while start < len(samples):
             group = samples[start : start + (1 if samples[start].is_timed else self._concurrent)]
-            engine = self._engines.get(plan.load_options if plan else None)
+            engine = self._engines.get(plan)
             with ExitStack() as stack:
                 jobs = []
                 for sample in group:
@@ -194,6 +201,7 @@ class Evaluator:
     def _finish(self, label: str, job: Job[T]) -> T:
         try:
             self._wait(label, [job], 0, 1)
+            job.warnings = []
             return job.result()
         finally:
             job.cancel()

@@ -1,6 +1,7 @@
 """The runs of a tuning: its rows, and their division among fitting, choosing and testing."""
 
 import functools
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from impasto.request_rows import read_rows, row_error
 from impasto.result import check_savable
 from impasto.tune.store import row_key
 
-_MAX_ROWS = 192  # no tuning runs more, and each holds its decoded images
+MAX_ROWS = 384  # a third of them are enough for a long test, and each holds its decoded images
 _PROMPTLESS_ROWS = 3  # one for each purpose
 
 
@@ -57,7 +58,8 @@ class Rows:
 
     @property
     def test_rows(self) -> int:
-        return len(self._test)
+        """The number of rows to test on, or 0 if seeds are all that sets any two runs apart."""
+        return len(self._test) if len(set(self._keys)) > 1 else 0
 
     def sizes(self, outputs: int) -> tuple[int, int]:
         """Return the numbers of fitting and validation runs with `outputs` for each row."""
@@ -104,9 +106,10 @@ def read_requests(common: Request, requests: Path | Sequence[Mapping[str, object
 
 def admit_rows(processor: RequestProcessor, given: Sequence[GivenRow], has_test: bool) -> Rows:
     """Validate the rows for one step count. That needs no weights."""
-    count = min(len(given), _MAX_ROWS)
+    # A file is often sorted, or cycles through sizes or styles, and each purpose must get a fair sample of it.
+    first, others = given[:3], given[3:]
     rows: list[ResolvedRequest] = []
-    for row in (given[k * len(given) // count] for k in range(count)):
+    for row in (*first, *random.Random(0).sample(others, min(len(others), MAX_ROWS - len(first)))):
         try:
             rows.append(_admit(processor, row.values, has_test))
             _check_same_steps(processor, rows[0], rows[-1])

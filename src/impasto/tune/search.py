@@ -19,6 +19,7 @@ _FIRST_CUT = 5  # where the search for a floor starts, as a trial there is cheap
 _MIN_GAIN_OF_LOAD_OPTIONS = 1.1  # they bind a whole engine, so they must earn more
 _MARGIN_DB, _LAST_MARGIN_DB = 0.5, 3.0  # above the floor, for a prediction; the second if a miss would leave no plan
 _MAX_COUNTS = 64
+_NO_ROOM = "the budget had no room to try it; give more budget_minutes"
 
 
 class Search:
@@ -44,6 +45,8 @@ class Search:
         self.trials.run_references(sizes, first[0] if first else self.trials.every_step.stack)
         for stack in first:
             with self._recording_obstacle(stack.base):
+                if self.measured and not self.trials.affords(stack, 0):
+                    raise RequestError(_NO_ROOM)
                 if stack.base == FORECAST:
                     self.trials.record()
                 self._tried.add(stack)
@@ -56,10 +59,16 @@ class Search:
         """Measure the most promising stack, for as long as one promises a gain and the budget lasts."""
         while stack := self._most_promising():
             self._try(stack)
-            best = self.best()
-            # An engine without the load options needs a fallback, which `_most_promising` has left room for.
-            if best and best.plan.load_options and not self.best(plain=True):
-                self._try(self._without_loading(best.stack))
+            if (best := self.best()) and not self.best(plain=True):
+                self._find_fallback(best)
+
+    def _find_fallback(self, best: Trial) -> None:
+        """Look for a plan that meets the goal on an engine without the load options that `best` needs."""
+        alike = self._without_loading(best.stack)  # it needs no new fit
+        if not self.goal.speedup and self.trials.affords(alike, 0):
+            self._try(alike)
+        while not self.best(plain=True) and (stack := self._most_promising(plain=True)):
+            self._try(stack)
 
     def fill_front(self) -> None:
         """Spend what is left on other counts of steps, for the report's chart."""
@@ -116,17 +125,18 @@ class Search:
         base = next(iter(self.measured.values()), trials.every_step) if trials.steps > FEW_STEPS else trials.every_step
         # Each technique is tried only if a trial of the best combination would still fit.
         cost = min(Rows.TIMED, len(trials.validation)) * trials.run_cost(base.stack)
-        needed = cost + trials.cost(replace(base.stack, count=base.stack.count + 1))
+        needed = cost + 0.6 * trials.cost(replace(base.stack, count=base.stack.count + 1)) + self._kept_back(base.stack)
         for technique, settings in SETTINGS.items():
             if technique in self.obstacles:
                 continue
             with self._recording_obstacle(technique):
                 for setting in settings(trials.evaluator, trials.validation[0], trials.full_runs[0], base.stack):
                     if trials.budget.left < needed:
-                        raise RequestError("the budget had no room to try it; give more budget_minutes")
+                        raise RequestError(_NO_ROOM)
                     self._keep_if_faster(setting, base, trials.effect(setting, base))
-                    if self._is_harmless(setting, base):
+                    if self._is_harmless(setting, base) or trials.budget.left < needed + setting.cost_of_next:
                         break
+                    trials.budget.spent += setting.cost_of_next
             if any(setting.technique == technique for setting in self.effects):
                 self.obstacles.pop(technique, None)
 
@@ -147,33 +157,36 @@ class Search:
         level = level if self.goal.speedup else self.goal.target
         return level is not None and self.effects[setting].error < 10 ** (-(level + 12) / 10)
 
-    def _most_promising(self) -> Stack | None:
-        best, predictor = self.best(), self.predictor()
-        estimates = {stack: predictor.estimate(stack) for stack in self._stacks() if stack not in self._tried}
+    def _most_promising(self, plain: bool = False) -> Stack | None:
+        best, predictor = self.best(plain), self.predictor()
+        stacks = (each for each in self._stacks() if not plain or each == self._without_loading(each))
+        estimates = {stack: predictor.estimate(stack) for stack in stacks if stack not in self._tried}
         incumbent = best and self.estimate(best)
-        has_fallback = self.best(plain=True) is not None
         for stack in sorted(estimates, key=lambda stack: -self.goal.value(estimates[stack])):
             estimate = estimates[stack]
             if incumbent and not self.goal.is_clearly_better(estimate, incumbent):
                 return None
             if not self.goal.is_met(replace(estimate, level=estimate.level - _MARGIN_DB)):
                 continue
-            besides = 0 if has_fallback else self._fallback_cost(stack)
-            is_last = not best and not self.trials.affords(stack, 1.6, besides + 0.6 * self.trials.cost(stack))
+            besides = self._kept_back(stack)
+            is_last = not best and not self.trials.affords(stack, 1, besides + self.trials.least_cost(stack))
             if is_last and not self.goal.is_met(replace(estimate, level=estimate.level - _LAST_MARGIN_DB)):
                 continue
             if self.trials.affords(stack, 0.6 if best else 0, besides):
                 return stack
-        return None if best else self._closest(estimates)
+        if (last := self._last_resort()) and self.trials.affords(last, 0):
+            return last
+        return None if best else self._closest(estimates, plain)
 
-    def _closest(self, estimates: dict[Stack, Estimate]) -> Stack | None:
+    def _closest(self, estimates: dict[Stack, Estimate], plain: bool) -> Stack | None:
         """Return the stack that comes closest to a goal that none is expected to meet, unless it was tried."""
 
         def closeness(estimate: Estimate) -> float:
             return max(estimate.cut, estimate.speed) if self.goal.speedup else estimate.level
 
         stack = max(estimates, key=lambda each: closeness(estimates[each]), default=None)
-        tried = max((closeness(self.estimate(each)) for each in self.measured.values()), default=-math.inf)
+        trials = (each for each in self.measured.values() if not (plain and each.plan.load_options))
+        tried = max((closeness(self.estimate(each)) for each in trials), default=-math.inf)
         return stack if stack and closeness(estimates[stack]) > tried and self.trials.affords(stack, 0) else None
 
     def _stacks(self) -> Iterator[Stack]:
@@ -208,18 +221,23 @@ class Search:
         if stack in self._tried or not stack.techniques:
             return
         self._tried.add(stack)
-        besides = 0 if self.best(plain=True) else self._fallback_cost(stack)
         with self._recording_obstacle(None):
-            self.measured[stack] = self.trials.measure(stack, besides)
+            self.measured[stack] = self.trials.measure(stack, self._kept_back(stack))
 
     def _without_loading(self, stack: Stack) -> Stack:
         return replace(stack, settings=tuple(each for each in stack.settings if each not in self._needs_loading))
 
-    def _fallback_cost(self, stack: Stack) -> float:
-        plain = self._without_loading(stack)
-        if plain == stack or not plain.techniques or self.goal.speedup:
-            return 0
-        return min(len(self.trials.validation), 2 * Rows.TIMED) * self.trials.run_cost(plain)
+    def _last_resort(self) -> Stack | None:
+        """Return the stack that leaves out only one step, while a floor is not met without load options."""
+        if self.goal.speedup or self.best(plain=True) or not (bases := self._bases()):
+            return None
+        stack = Stack(bases[0], self._totals[bases[0]] - 1, self._totals[bases[0]])
+        return None if stack in self._tried else stack
+
+    def _kept_back(self, stack: Stack) -> float:
+        """Return the cost that a trial must leave in the budget, so that a wrong guess does not end in a refusal."""
+        last = self._last_resort()
+        return self.trials.least_cost(last) if last and last != stack else 0
 
     @contextmanager
     def _recording_obstacle(self, technique: str | None) -> Iterator[None]:

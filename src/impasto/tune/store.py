@@ -15,13 +15,14 @@ from PIL import Image
 from impasto.compilation.cache import CacheEntry, cache_folder, digest
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import OutputError
+from impasto.external.checkpoint import ExternalCheckpoint
+from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
+from impasto.models.lora.registry import lora_choices
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import storable
-from impasto.utils.schema import listed
 
-_WEIGHT_OPTIONS = ("transformer_weights_path", "text_encoder_path", "vae_path", "tiny_decoder", "upsampler_path")
-_IRRELEVANT_OPTIONS = ("served_model_name", "warmup_request", "embedding_cache_mb", "accelerator_path")
+_IRRELEVANT = ("served_model_name", "warmup_request", "embedding_cache_mb", "accelerator_path")  # load options
 
 
 class Store:
@@ -29,12 +30,11 @@ class Store:
 
     def __init__(self, processor: RequestProcessor) -> None:
         checkpoint = processor.checkpoint
-        options = {name: value for name, value in processor.load_options.items() if name not in _IRRELEVANT_OPTIONS}
+        # These include the offload and the tiling that were chosen, which depend on the memory that was free.
+        options = {name: value for name, value in storable(checkpoint.options).items() if name not in _IRRELEVANT}
         # The fingerprint samples only the denoiser, and may miss a fine-tune.
-        sources = [str(checkpoint.folder / name) for name in checkpoint.components]
-        sources += [source for name in _WEIGHT_OPTIONS for source in listed(options.get(name)) or ()]
-        sources += [checkpoint.name] if checkpoint.is_file else []
-        self._kind = f"tune/{digest((storable(options), checkpoint.fingerprint, _file_stamps(sources)))}"
+        model = checkpoint.index, checkpoint.fingerprint, _file_stamps(_sources(checkpoint))
+        self._kind = f"tune/{digest((options, model))}"
         self._device = choose_device(checkpoint.options.device)
         self.folder = cache_folder() / self._kind
 
@@ -57,7 +57,25 @@ class Store:
 def row_key(resolved: ResolvedRequest) -> str:
     """Return a hash of all that decides a row's output but its seed, with images by their contents."""
     request = resolved.request.but(seed=None, num_outputs_per_prompt=None, image_path=None, mask_path=None)
-    return digest((storable(request), _contents(resolved.arguments), _file_stamps(request.lora_path or ())))
+    loras = [choice.lora().stamp for choice in lora_choices(request)]
+    return digest((storable(request), _contents(resolved.arguments), loras))
+
+
+def _sources(checkpoint: Checkpoint) -> list[str | Path]:
+    """Return the files and folders that a model is loaded from."""
+    options = checkpoint.options
+    if isinstance(checkpoint, ExternalCheckpoint):
+        return [*checkpoint.files, *sorted(options.code_path.rglob("*.py") if options.code_path else ())]
+    # An old checkpoint has no folders for its components.
+    weights = [
+        file
+        for name in checkpoint.components
+        if not (checkpoint.folder / name).is_dir()
+        for file in checkpoint.weight_files(name)
+    ]
+    folders = [checkpoint.folder / name for name in checkpoint.components]
+    files = [source.fetch() for source in checkpoint.weight_sources]
+    return [*folders, *weights, *files, *filter(None, (options.tiny_decoder, options.upsampler_path))]
 
 
 def _contents(value: object) -> object:
@@ -74,7 +92,7 @@ def _contents(value: object) -> object:
     return value
 
 
-def _file_stamps(sources: Iterable[str]) -> list[object]:
+def _file_stamps(sources: Iterable[str | Path]) -> list[object]:
     """Return the size and the time of each file at or under these paths. A hub id has none."""
     paths = [Path(os.path.expanduser(source)) for source in sources]
     files = [file for path in paths for file in (path, *sorted(path.rglob("*"))) if file.is_file()]

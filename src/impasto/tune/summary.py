@@ -13,11 +13,12 @@ from impasto.tune.claim import Claim
 from impasto.tune.evaluate import Measurement
 from impasto.tune.goal import Goal
 from impasto.tune.results import Candidate, Example, Share, Tuning
-from impasto.tune.samples import Sample
+from impasto.tune.samples import MAX_ROWS, Sample
 from impasto.tune.search import Search
 from impasto.tune.trials import Trial
 
 _WORST_SHOWN = 4
+EXAMPLES = _WORST_SHOWN + 1  # with a median one
 
 
 def summarize(search: Search, chosen: Trial, claim: Claim | None, test_rows: int, with_examples: bool) -> Tuning:
@@ -73,9 +74,12 @@ def _candidate(goal: Goal, trial: Trial, claim: Claim | None) -> Candidate:
 
 def _claim_sentences(goal: Goal, score: Score, claim: Claim, test_rows: int) -> list[str]:
     assert goal.coverage and goal.floor is not None and score.mean is not None and score.worst is not None
-    metric, has_prompts = goal.metric, len({sample.resolved.request.prompt for sample in claim.samples} - {None}) > 0
+    metric = goal.metric
+    # Runs of one prompt are alike, so they are a sample of its seeds, and not of other prompts.
+    repeats_rows = 0 < test_rows < score.samples
+    scope = f" for the {test_rows} tested {'prompt' if test_rows == 1 else 'prompts'}" if repeats_rows else ""
     sentences = [
-        f"At least {100 * goal.coverage:g}% of its outputs reach {metric.text(goal.floor)}, with "
+        f"At least {100 * goal.coverage:g}% of its outputs{scope} reach {metric.text(goal.floor)}, with "
         f"{100 * goal.confidence:g}% confidence: {score.below} of {score.samples} test runs fell below. These runs had "
         "no part in fitting or choosing.",
         f"Their mean {metric.title} is {metric.text(score.mean)}, and the worst is {metric.text(score.worst)}.",
@@ -83,11 +87,11 @@ def _claim_sentences(goal: Goal, score: Score, claim: Claim, test_rows: int) -> 
     if claim.attempt:
         plans = "One faster plan" if claim.attempt == 1 else f"{claim.attempt} faster plans"
         sentences.append(f"{plans} failed on other test runs first, which the confidence allows for.")
-    if has_prompts:
-        rows = min(test_rows, score.samples)
-        is_few = rows * (1 - goal.coverage) < 1 - 1e-9
-        caution = ", which is too few to speak for other prompts; give three times as many as you want tested"
-        sentences.append(f"The test runs use {rows} of your prompts{caution if is_few else ''}.")
+    if repeats_rows:
+        more = f"; give {3 * score.samples} for that" if 3 * score.samples <= MAX_ROWS else ""
+        sentences.append(f"That is too few to speak for other prompts, which takes one for each test run{more}.")
+    elif test_rows:
+        sentences.append("Each test run had its own prompt, so the claim holds for other prompts like yours.")
     return sentences
 
 

@@ -1,6 +1,7 @@
 """The techniques that a tuning tries, and their settings."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -27,6 +28,7 @@ class Setting:
     apply: Callable[[Plan], Plan] = field(compare=False)
     # A fit can make up for an error that is alike in every run. Rounding is not, so it needs no new fit.
     is_fitted: bool = False
+    cost_of_next: float = 0  # the full runs that it takes to find the technique's next setting
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def _cfg_truncation(evaluator: Evaluator, sample: Sample, full: Measurement, bas
 
 def _int8(evaluator: Evaluator, sample: Sample, full: Measurement, base: Stack) -> Iterator[Setting]:
     options = int8_options(evaluator.processor.checkpoint)
-    yield Setting("int8", "int8", _adding(load_options=options))
+    yield Setting("int8", "int8", _adding(load_options=options), cost_of_next=2)
     for layers in evaluator.sensitive_layers(sample):
         apply = _adding(load_options=options | {"quantization_ignored_layers": layers})
         yield Setting("int8", f"int8 but for {len(layers)} of its layers", apply)
@@ -106,6 +108,8 @@ def _tiny_decoder(evaluator: Evaluator, sample: Sample, full: Measurement, base:
         raise RequestError("the model is loaded with no tiny_decoder")
     if sample.resolved.request.use_tiny_decoder is not None:
         raise RequestError("the request sets use_tiny_decoder itself")
+    if os.path.exists(source):  # the plan may be used from another folder
+        source = os.path.abspath(source)
 
     def apply(plan: Plan) -> Plan:
         return _adding(load_options={"tiny_decoder": source})(plan).model_copy(update={"use_tiny_decoder": True})

@@ -16,4 +16,5 @@ def tracks_of(result: Result) -> Tracks:
         found["pixels"] = result.frames[0] if result.frames else np.asarray(result.images[0].convert("RGB"))[None]
     if result.audio:
         found["samples"] = result.audio[0]
-    return found
+    # safetensors saves an array's memory as it lies, so a transposed one would be scrambled.
+    return {name: np.ascontiguousarray(track) for name, track in found.items()}

@@ -79,7 +79,6 @@ class Trials:
         self.full_runs = self.evaluator.full_runs("Full runs to score against", self.validation)
         self.full = _shares(self.full_runs[: Rows.TIMED])
         self.budget.spent += validation
-        self.budget.run_seconds = statistics.median(run.seconds for run in self.full_runs[: Rows.TIMED])
 
     def record(self) -> None:
         """Make the full runs that the forecast is fitted to. Raise a RequestError if none can be."""
@@ -89,12 +88,16 @@ class Trials:
         self._trajectories = self.evaluator.trajectories(self.fitting)
 
     def run_cost(self, stack: Stack) -> float:
-        """Return the cost of one run. Its settings only lower that."""
-        return 1 - self.full.denoise * (1 - stack.count / stack.total)
+        """Return the cost of one scored run. Its settings only lower that."""
+        return 1 - self.full.denoise * (1 - stack.count / stack.total) + self.budget.scoring
 
     def cost(self, stack: Stack) -> float:
         """Return the cost of a trial, if the budget is ample."""
         return self._cost(stack, self._shrunk(stack, self._sizes(stack), self._most))
+
+    def least_cost(self, stack: Stack) -> float:
+        """Return the cost of a trial with the fewest runs."""
+        return self._cost(stack, self._shrunk(stack, self._sizes(stack), 0))
 
     def affords(self, stack: Stack, share: float, besides: float = 0) -> bool:
         """Return whether the budget has room for at least this share of a trial's usual runs."""

@@ -1,6 +1,8 @@
 """A whole tuning, for `impasto tune` and `Engine.tune`: its goals, their budgets and its files."""
 
 import logging
+import math
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +18,7 @@ from impasto.options import TECHNIQUES, TuneOptions
 from impasto.request import Request
 from impasto.tune import report
 from impasto.tune.budget import DEFAULT_RUNS, Budget, TimeBudget
-from impasto.tune.claim import MAX_RUNS_UNASKED, choose_test, cost_of, establish
+from impasto.tune.claim import MAX_RUNS_UNASKED, choose_test, cost_of, establish, least_cost, reserve_test
 from impasto.tune.coverage import CoverageTest
 from impasto.tune.engines import Engines
 from impasto.tune.evaluate import Evaluator, Measurement, Progress
@@ -26,12 +28,13 @@ from impasto.tune.results import Tuning
 from impasto.tune.samples import Rows, admit_rows, read_requests
 from impasto.tune.search import Search
 from impasto.tune.store import Store
-from impasto.tune.summary import summarize
+from impasto.tune.summary import EXAMPLES, summarize
 from impasto.tune.trials import DEFAULT_SIZES, Trials
 from impasto.utils.files import check_writable, write_text
 
 _log = logging.getLogger(__name__)
 _MIN_RUNS = 14  # the fewest full runs, and a few trials on them
+_SCORED_RUNS = 100  # about the most in a default search, as a trial's runs cost less than full ones
 _MAX_SCALE = 4  # of the default numbers of runs, however long the budget
 
 
@@ -64,6 +67,7 @@ class Tuner:
         self._goals = [Goal(metric, speedup) for speedup in dict.fromkeys(options.speedup or ())]
         self._goals = self._goals or [Goal(metric, None, options.floor, options.coverage, confidence)]
         self._check_test_size()
+        self._report_runs = EXAMPLES if options.report else 0
         if options.report and saves_plan and options.report.resolve() == options.output.resolve():
             raise RequestError("is the plan's own file; give another", "report")
         for path in filter(None, (options.output if saves_plan else None, options.report)):
@@ -104,10 +108,12 @@ class Tuner:
                 raise RequestError(f"a run of {steps} steps is too short for that; ask for at most {steps}", "speedup")
             # The goals of one step count share their full runs.
             stored = _stored(evaluator, rows) if goal is self._goals[0] else sum(DEFAULT_SIZES)
-            runs, fewest = _default_runs(rows) - stored, max(_MIN_RUNS - stored, _MIN_RUNS / 2)
+            scoring = evaluator.scoring_seconds(rows.validation(1)[0]) / first.seconds
+            runs = _default_runs(rows) - stored + _SCORED_RUNS * scoring + self._report_runs
+            fewest = max(_MIN_RUNS - stored, _MIN_RUNS / 2) + 2 * Rows.TIMED * scoring + self._report_runs
             if goal.coverage:
-                runs += cost_of(choose_test(goal, Budget(runs), 0))
-                fewest += cost_of(CoverageTest.for_attempt(0, goal.coverage, goal.confidence, 0))
+                runs += cost_of(choose_test(goal, Budget(runs), 0), scoring)
+                fewest += least_cost(goal, 0, scoring)
             seconds, least = seconds + runs * first.seconds, least + fewest * first.seconds
         one = f"A full run takes {_duration(tasks[0][1].seconds)}"
         if (minutes := self._options.budget_minutes) is None:
@@ -116,15 +122,15 @@ class Tuner:
             claim = " with the runs that the coverage needs" if self._goals[0].coverage else ""
             raise RequestError(
                 f"is too little. {one}, and the smallest tuning{claim} takes {_duration(least)}; give "
-                f"{1.2 * least / 60:.2g} or more",
+                f"{math.ceil(1.2 * least / 6) / 10:g} or more",
                 "budget_minutes",
             )
         return f"{one}. Tuning will take up to {_duration(60 * minutes)}, where the default is {_duration(seconds)}."
 
     def _tune(self, evaluator: Evaluator, rows: Rows, first: Measurement, goal: Goal, goals_left: int) -> Tuning:
-        budget = self._budget(rows, first, goals_left)
+        budget = self._budget(evaluator, rows, goals_left)
         if goal.coverage and isinstance(budget, TimeBudget):
-            budget.reserved = cost_of(choose_test(goal, budget, 0))
+            reserve_test(goal, budget, 0)
         search = Search(Trials(evaluator, rows, budget, first), goal, self._options.techniques or TECHNIQUES)
         search.run(_sizes(rows, budget, _stored(evaluator, rows)))
         if self._options.report:
@@ -134,11 +140,17 @@ class Tuner:
         claim = establish(search, rows) if goal.coverage else None
         return summarize(search, claim.trial if claim else best, claim, rows.test_rows, bool(self._options.report))
 
-    def _budget(self, rows: Rows, first: Measurement, goals_left: int) -> Budget:
+    def _budget(self, evaluator: Evaluator, rows: Rows, goals_left: int) -> Budget:
         if (minutes := self._options.budget_minutes) is None:
             return Budget(_default_runs(rows))
-        now = time.monotonic()
-        return TimeBudget(now + (self._started + 60 * minutes - now) / goals_left, first.seconds)
+        samples = rows.validation(min(Rows.TIMED, (_asked_sizes(rows) or DEFAULT_SIZES)[1]))
+        runs = evaluator.full_runs("Timing the full runs", samples)
+        # Rows may differ in size, and an engine's first run is slow.
+        seconds = statistics.fmean(run.seconds for run in runs[1:] or runs)
+        scoring, now = evaluator.scoring_seconds(samples[0]), time.monotonic()
+        # The report is made last, for all the goals.
+        end = self._started + 60 * minutes - self._report_runs * seconds * len(self.rows) * len(self._goals)
+        return TimeBudget(now + (end - now) / goals_left, seconds, scoring)
 
 
 def tune_engine(engine: Engine, values: Mapping[str, object]) -> Plan | PlanSet:
