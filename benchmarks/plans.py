@@ -53,7 +53,7 @@ CACHE_DIT = {
 }
 
 
-def unseen_prompts(count):
+def unseen_prompts(count, without=(), draw=0):
     words = (
         ["small", "large"],
         ["red", "yellow", "blue", "white", "black", "orange", "purple", "pink"],
@@ -61,7 +61,7 @@ def unseen_prompts(count):
         ["grass", "sand", "water", "clouds", "stone"],
     )
     every = {"a {} {} {} on {}".format(*choice) for choice in itertools.product(*words)}
-    return random.Random(0).sample(sorted(every - set(PROMPTS.read_text().splitlines())), count)
+    return random.Random(draw).sample(sorted(every - {*PROMPTS.read_text().splitlines(), *without}), count)
 
 
 def clip_prompts():
@@ -278,12 +278,17 @@ def main():
     parser.add_argument("--samples", type=int, help="to score; default: 64 for scenes, 32 for clips, 24 for CIFAR")
     parser.add_argument("--timed", type=int, default=8, help="how many of them to time (default: 8)")
     parser.add_argument("--without", nargs="+", default=[], metavar="TEXT", help="leave out methods named with this")
+    parser.add_argument("--speedups", nargs="+", type=int, help="in place of the case's own")
+    parser.add_argument("--draw", type=int, help="tune scenes on this random draw of 32 prompts, not on the examples")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.plans or Path(scratch)) / args.case
         folder.mkdir(parents=True, exist_ok=True)
         case = case_named(args.case, args.samples, folder)
+        case.speedups = args.speedups or case.speedups
+        if args.draw is not None:
+            case.tune_flags = ["--prompt", *unseen_prompts(32, case.prompts, args.draw)]
         methods = compiled_methods_of(case) if case.compiled else methods_of(case)
         methods = [method for method in methods if not any(text in method.name for text in args.without)]
         results = compare(case, methods, min(args.timed, len(case.prompts)), args.device, folder)

@@ -80,7 +80,7 @@ class Soak:
 
     def cached(self, body, draw):
         kind = draw.choice([{"speedup": 2}, {"cache_dit_params": {"max_warmup_steps": 1}}])
-        self.post(self.route, body | kind | {"num_inference_steps": 8, "prompt": f"a {draw.random()} ring"})
+        self.post(self.route, body | kind | {"num_inference_steps": 16, "prompt": f"a {draw.random()} ring"})
 
     def streamed(self, body, draw):
         text = self.post(self.route, body | {"stream": True, "partial_images": 1, "progress": True}).text
