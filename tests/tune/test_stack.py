@@ -135,6 +135,17 @@ def test_a_technique_that_cannot_act_is_left_out_with_its_reason(cli, folder):
         assert text in out
 
 
+def test_a_technique_with_no_step_to_act_on_or_with_its_name_taken_is_left_out(cli, folder):
+    Path("mine.py").write_text(
+        "from impasto.accelerators.base import Accelerator\nclass Mine(Accelerator):\n    name = 'cfg_truncation'\n"
+        "    from_request = classmethod(lambda cls, request, checkpoint: None)\n"
+    )
+    flags = ["--num-inference-steps=10", "--speedup=5", "--num-outputs-per-prompt=1", "--height=32", "--width=32"]
+    flags += ["--techniques", "forecast", "block-cache", "cfg-truncation", "--accelerator-path=mine.py"]
+    out = cli("tune", folder("flux"), "--device=cpu", "--max-sequence-length=8", *flags, "--prompt", "a", "b").out
+    assert "block-cache: it was tried on 2 of 10 steps" in out and "cfg-truncation: a file in accelerator_path" in out
+
+
 def test_rows_bring_their_own_images_and_sizes(cli, folder, engine):
     for number in range(3):
         tiny.GRADIENT.rotate(90 * number).save(f"{number}.png")

@@ -12,8 +12,9 @@ import pytest
 import torch
 from PIL import Image
 
-from impasto import Engine, ImpastoWarning, Plan, RequestError
+from impasto import Engine, ImpastoWarning, Plan, Request, RequestError
 from impasto.cli.main import main
+from impasto.tune.samples import admit_rows, read_requests
 
 import tiny
 from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, error_line, psnr, same, stock, stock_pipeline
@@ -45,10 +46,12 @@ def plan(tuned):
 
 
 def test_the_stated_score_is_true_against_stock(plan, demo, folder):
+    rows = admit_rows(demo.processor, read_requests(Request(prompt=PROMPTS[:12]), None), has_test=False)
+    dealt = [row.request.prompts[0] for row in rows.all]
     scores = [
         psnr(
-            demo.generate(prompt=PROMPTS[seed], seed=seed, cache_plan=plan, **STEPS).images[0],
-            stock(stock_pipeline(folder("demo")), seed, prompt=PROMPTS[seed], **STANDARD_CALL | STEPS)[0],
+            demo.generate(prompt=dealt[seed], seed=seed, cache_plan=plan, **STEPS).images[0],
+            stock(stock_pipeline(folder("demo")), seed, prompt=dealt[seed], **STANDARD_CALL | STEPS)[0],
         )
         for seed in range(12)
         if seed % 3  # every third is fitted on

@@ -32,6 +32,9 @@ class AcceleratorRegistry:
                     raise RequestError(f"the name {found.name} in {path} is taken; choose another", "accelerator_path")
                 self._custom[found.name] = found
 
+    def is_custom(self, name: str) -> bool:
+        return name in self._custom
+
     def create(self, request: Request) -> list[Accelerator]:
         """Return new accelerators for one run, in the order in which they see a denoiser call."""
         checkpoint = self._checkpoint

@@ -16,6 +16,7 @@ from impasto.tune.techniques import FEW_STEPS, FEWER_STEPS, FORECAST, SETTINGS, 
 from impasto.tune.trials import Trial, Trials
 
 _FIRST_CUT = 5  # where the search for a floor starts, as a trial there is cheap
+_MIN_FIRST_COUNT = 4  # the other techniques are tried on that stack, and need some steps to act on
 _MIN_GAIN_OF_LOAD_OPTIONS = 1.1  # they bind a whole engine, so they must earn more
 _MARGIN_DB, _LAST_MARGIN_DB = 0.5, 3.0  # above the floor, for a prediction; the second if a miss would leave no plan
 _MAX_COUNTS = 64
@@ -112,6 +113,8 @@ class Search:
         for base, total in self._totals.items():
             count = math.floor(total / self.goal.speedup + 1e-9) if self.goal.speedup else total // _FIRST_CUT
             count = max(count, MIN_COMPUTED if total > MIN_COMPUTED and not self.goal.speedup else _fewest(base))
+            if base == FORECAST and total > FEW_STEPS and not self.goal.speedup:
+                count = max(count, _MIN_FIRST_COUNT)
             if count >= total:
                 self.obstacles.setdefault(base, "the run has too few steps")
             if base not in self.obstacles:

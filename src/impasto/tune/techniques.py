@@ -69,6 +69,8 @@ def _block_cache(evaluator: Evaluator, sample: Sample, full: Measurement, base: 
 
 
 def _cfg_truncation(evaluator: Evaluator, sample: Sample, full: Measurement, base: Stack) -> Iterator[Setting]:
+    if evaluator.processor.accelerators.is_custom("cfg_truncation"):
+        raise RequestError("a file in accelerator_path has taken its name")
     for after in (0.6, 0.8):
         apply = _adding(accelerators={"cfg_truncation": {"after": after}})
         yield Setting("cfg-truncation", f"no CFG after {after:.0%} of the steps", apply, is_fitted=True)

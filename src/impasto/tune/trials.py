@@ -131,6 +131,8 @@ class Trials:
 
     def effect(self, setting: Setting, base: Trial) -> Effect:
         """Measure a setting on top of `base`. Raise a RequestError if it cannot act on this model."""
+        if setting.apply(base.plan) == base.plan:
+            raise RequestError(f"it was tried on {base.stack.label}, which leaves it no step to act on")
         samples, before = self.validation[: Rows.TIMED], base.runs[: Rows.TIMED]
         self.budget.spent += len(samples) * self.run_cost(base.stack)
         against = base.plan if base.stack.base else None
