@@ -150,7 +150,7 @@ class Trials:
         return len(self.fitting) if needs_fit else 0, len(self.validation)
 
     def _cost(self, stack: Stack, sizes: tuple[int, int]) -> float:
-        return sizes[0] * stack.count / stack.total + sizes[1] * self.run_cost(stack)
+        return sum(sizes) * self.run_cost(stack) - sizes[0] * self.budget.scoring  # a fit does not use the metric
 
     def _shrunk(self, stack: Stack, sizes: tuple[int, int], most: float) -> tuple[int, int]:
         """Return the numbers of fitting and validation runs that cost at most `most`, or else the fewest."""
