@@ -233,7 +233,7 @@ def test_a_trajectory_does_not_grow_with_the_latent(engine, monkeypatch):
         Trajectory.from_bytes(runs.trajectories[0].to_bytes()[:-1])
 
 
-def jumping_trajectory(changes, steps=20):
+def jumping_trajectory(changes, steps=30):
     """Return an Euler run whose output is constant, except that it changes to an unrelated one at some steps."""
     generator = torch.Generator().manual_seed(0)
     latent = torch.randn(256, generator=generator)
@@ -249,6 +249,10 @@ def jumping_trajectory(changes, steps=20):
 @pytest.mark.parametrize("changes", [(3, 4, 17), (9,), (2, 11, 12, 13, 19)])
 def test_the_first_guess_computes_the_steps_at_which_the_output_changes(changes):
     assert first_guess(len(changes) + 1, [jumping_trajectory(changes)]) == [0, *changes]
+
+
+def test_the_first_guess_for_a_short_run_is_even():
+    assert first_guess(4, [jumping_trajectory((1, 2, 3), steps=8)]) == [0, 2, 4, 6]
 
 
 def test_the_search_keeps_only_a_clear_gain_and_stops_with_its_allowance(demo_runs):
