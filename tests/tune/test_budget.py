@@ -176,8 +176,8 @@ def test_a_budget_in_minutes_is_kept_or_refused(counted, clock):
         assert minutes / 3 < rows.taken() / 10 <= minutes and plan.score.mean_psnr >= 45
 
 
-def test_the_budget_that_a_refusal_names_pays_for_the_test_and_the_report(counted, clock):
-    options = CALL | dict(min_psnr=41, coverage=0.7, techniques="fewer-steps", report="report.html")
+def test_the_budget_that_a_refusal_names_pays_for_the_test_and_the_report(counted, clock, tmp_path):
+    options = CALL | dict(min_psnr=41, coverage=0.7, techniques="fewer-steps", report=tmp_path / "report.html")
     with pytest.raises(RequestError, match="is too little") as refusal:
         counted[0].tune(PROMPTS, budget_minutes=1, **options)
     minutes, started = float(str(refusal.value).split()[-3]), clock.monotonic()
