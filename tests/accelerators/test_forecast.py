@@ -219,3 +219,18 @@ def test_the_longer_gaps_are_in_the_middle():
             assert not len(longer) or (
                 np.ptp(longer) + 1 == len(longer) and count - 1 <= longer[0] + longer[-1] <= count
             )
+
+
+def test_the_users_own_code_sees_the_steps_that_were_asked_for(demo, tmp_path):
+    seen, call = [], CALL | dict(num_inference_steps=12, speedup=4)
+    callback = lambda pipe, step, timestep, values: seen.append(step) or values  # noqa: E731
+    demo.generate(**call, diffusers_kwargs=dict(callback_on_step_end=callback))
+    assert seen == [*range(12)]
+
+    (file := tmp_path / "mine.py").write_text(
+        "from impasto.accelerators import Accelerator\nclass Mine(Accelerator):\n    name = 'mine'\n"
+        "    def warnings(self, steps): return [f'{steps} steps']\n"
+    )
+    with Engine.from_pretrained("demo", device="cpu", accelerator_path=file) as model:
+        assert model.generate(**call, accelerators={"mine": {}}).warnings == ["12 steps"]
+        assert model.processor.admit(call).runs_fewer_steps

@@ -7,6 +7,8 @@ from impasto.accelerators.forecast.speedup import line_beats_fewer_steps
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.schedulers import SchedulerChoice
 
+_REFER_TO_STEPS = ("denoising_start", "denoising_end", "callback", "callback_on_step_end")
+
 
 def fewer_steps_for_speedup(resolved: ResolvedRequest) -> tuple[int, str] | None:
     """Return the step count to run in place of the forecast, and a warning that says so. None keeps the forecast."""
@@ -41,5 +43,5 @@ def _is_tied_to_steps(resolved: ResolvedRequest) -> bool:
     request = resolved.request
     arguments = {**resolved.signature.defaults, **(request.diffusers_kwargs or {})}
     lengths = [len(value) for value in arguments.values() if isinstance(value, list | tuple)]
-    runs_a_part = any(arguments.get(name) is not None for name in ("denoising_start", "denoising_end"))
-    return request.num_inference_steps in lengths or runs_a_part or request.cache_backend == "cache_dit"
+    has_argument = any(arguments.get(name) is not None for name in _REFER_TO_STEPS)
+    return request.num_inference_steps in lengths or has_argument or request.cache_backend == "cache_dit"

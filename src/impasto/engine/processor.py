@@ -145,6 +145,8 @@ class RequestProcessor:
         """Serve the request's `speedup` with fewer steps, where the forecast would do no better."""
         if not (found := fewer_steps_for_speedup(resolved)):
             return resolved
+        if any(self.accelerators.is_custom(each.name) for each in self.accelerators.create(resolved.request)):
+            return resolved  # its settings may refer to the steps
         steps, warning = found
         shorter = self.with_fewer_steps(resolved, steps)
         return replace(shorter, runs_fewer_steps=True, warnings=[*resolved.warnings, warning]) if shorter else resolved
