@@ -11,6 +11,8 @@ import torch
 from PIL import Image
 
 from impasto import Engine, ImpastoError, ImpastoWarning, Plan, RequestError
+from impasto.accelerators.forecast.plan import PlanSet
+from impasto.engine.engine import open_model
 from impasto.engine.metrics import RunMetrics
 from impasto.server.options import Limits
 from impasto.server.protocol import JobSpec
@@ -238,3 +240,47 @@ def test_the_callers_engine_sleeps_while_another_is_measured(cuda, assumed_times
         engine.tune(PROMPTS, min_psnr=20, num_inference_steps=2, num_outputs_per_prompt=1, techniques=["int8"])
         assert devices == {"cuda", "cpu"} and weight().device == torch.device("cuda", 0)
         assert engine.generate(**CALL).images
+
+
+def test_load_options_that_are_refused_here_give_way_to_the_fallback(demo, cli, caplog):
+    """As with a plan from another machine."""
+    absent = {"tiny_decoder": "/absent/tiny.safetensors"}
+    plan = plan_for(demo, load_options=absent, fallback=plan_for(demo, num_inference_steps=2))
+    expected = demo.generate(**CALL | dict(num_inference_steps=2)).images[0]
+    with (
+        Engine.from_pretrained("demo", device="cpu", cache_plan=plan) as engine,
+        pytest.warns(ImpastoWarning, match="its fallback"),
+    ):
+        assert np.array_equal(engine.generate(**CALL).images[0], expected)
+    assert "tiny.safetensors does not exist" in caplog.text and "loading with" not in caplog.text
+
+    plan.save("plan.json")
+    flags = ["--num-inference-steps", 4, "--prompt", PROMPT, "--seed", 1, "--cache-plan", "plan.json"]
+    assert "its fallback" in cli("generate", "demo", "--device=cpu", *flags, "--output-file-path", "a.png").err
+    assert psnr(Image.open("a.png"), expected) > 65
+
+    with pytest.raises(RequestError, match=r"^cache_plan: .*does not exist.*tune again"):
+        Engine.from_pretrained("demo", device="cpu", cache_plan=plan_for(demo, load_options=absent))
+    with pytest.raises(RequestError, match=r"^scheduler: "):
+        Engine.from_pretrained("demo", device="cpu", cache_plan=plan, scheduler="none such")
+
+
+@pytest.mark.gpu
+def test_a_plan_with_int8_convolutions_runs_its_fallback_on_a_gpu(cuda, demo):
+    plan = plan_for(demo, load_options={"int8_convolutions": "vae"}, fallback=plan_for(demo, num_inference_steps=2))
+    with (
+        Engine.from_pretrained("demo", device="cuda", cache_plan=plan) as engine,
+        pytest.warns(ImpastoWarning, match="its fallback"),
+    ):
+        assert engine.generate(**CALL).request.cache_plan == plan.fallback
+
+
+def test_of_several_plans_only_that_for_the_default_steps_needs_its_load_options(demo, tmp_path):
+    plans = PlanSet(plans=[plan_for(demo, load_options=INT8), plan_for(demo, 8, num_inference_steps=2)])
+    plans.save(file := tmp_path / "plans.json")
+    options = dict(cache_plan=str(file), num_inference_steps=8)
+    processor = open_model(dict(model_path="demo", device="cpu") | options)
+    assert processor.checkpoint.options.quantization is None
+    assert processor.admit(dict(prompt=PROMPT)).arguments["num_inference_steps"] == 2
+    card = ServingInputs(processor, options, {"low": str(file)}, Limits()).describe()
+    assert card["default_plan"]["steps"] == card["plans"][0]["steps"] == 8

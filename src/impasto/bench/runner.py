@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.accelerators.forecast.load_options import with_planned_options
 from impasto.bench.contenders import Contender
 from impasto.bench.messages import Admitted, Loaded, Round
 from impasto.bench.stock import StockModel, check_stock
@@ -35,8 +34,8 @@ class Runner:
         options = ModelOptions.pick(contender.options)
         if ModelOptions.parse(options).compiling_option:  # as in `impasto generate`
             options.setdefault("warmup_request", warmup_for(self._request, is_only_request=True))
-        options = with_planned_options(options, Request.parse(self._request))
-        self._processor = open_model(options | {"cache_dit_config": self._request.get("cache_dit_config")})
+        options["cache_dit_config"] = self._request.get("cache_dit_config")
+        self._processor = open_model(options, only_request=Request.parse(self._request))
         self._checkpoint = checkpoint = self._processor.checkpoint
         self._device = choose_device(checkpoint.options.device)
         takes_prompt = signature_of(checkpoint.pipeline_class).parameter("prompt")

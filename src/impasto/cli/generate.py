@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from impasto.accelerators.forecast.load_options import with_planned_options
 from impasto.accelerators.forecast.plan import load_plans
 from impasto.cli.flags import flag
 from impasto.cli.terminal import Terminal, terminal
@@ -28,8 +27,8 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         single = {"batching_max_size": limit} if outputs == 1 and not request.diffusers_kwargs else {}
         if request.cache_plan is not None:  # read once, as it may be a pipe
             request = request.but(cache_plan=load_plans(request.cache_plan))
-        options = with_planned_options(model.given(), request)
-        processor = open_model(options | single | {"cache_dit_config": request.cache_dit_config})
+        options = model.given() | single | {"cache_dit_config": request.cache_dit_config}
+        processor = open_model(options, only_request=request)
         call = processor.admit(request.given())
         output_files = OutputFiles(output, call.request, call.signature.kind)
         metrics = []

@@ -14,7 +14,7 @@ import torch
 from pydantic import Field
 
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
-from impasto.accelerators.forecast.load_options import with_planned_options
+from impasto.accelerators.forecast.load_options import open_for_plan
 from impasto.accelerators.forecast.plan import Plan, PlanSet, load_plans
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.core import EngineCore
@@ -47,8 +47,13 @@ from impasto.utils.schema import Int, Schema
 _log = logging.getLogger(__name__)
 
 
-def open_model(options: Mapping[str, object], for_another_gpu: bool = False) -> RequestProcessor:
-    """Validate load options and defaults for requests, and read the model's configs. No weights are loaded."""
+def open_model(
+    options: Mapping[str, object], for_another_gpu: bool = False, only_request: Request | None = None
+) -> RequestProcessor:
+    """Validate load options and defaults for requests, and read the model's configs. No weights are loaded.
+
+    The plan of `only_request`, or else the default plan, adds the load options that it needs.
+    """
     defaults: dict[str, Any] = {key: value for key, value in options.items() if key in DEFAULT_FIELDS}
     load = {key: value for key, value in options.items() if key not in defaults}
     if misplaced := Request.pick(load):
@@ -60,7 +65,11 @@ def open_model(options: Mapping[str, object], for_another_gpu: bool = False) -> 
         load = load_options_in(defaults["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
     if defaults.get("cache_plan") is not None:
         defaults["cache_plan"] = load_plans(defaults["cache_plan"])
-        load = with_planned_options(load, Request.parse(defaults))
+    request = only_request or Request.parse(defaults if defaults.get("cache_plan") else {})
+    return open_for_plan(functools.partial(_open_model, defaults, for_another_gpu), load, request)
+
+
+def _open_model(defaults: Mapping[str, object], for_another_gpu: bool, load: Mapping[str, object]) -> RequestProcessor:
     parsed = ModelOptions.parse(load)
     if parsed.gpu_ids and peer_launchers() is None:
         parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})

@@ -7,7 +7,7 @@ from dataclasses import replace
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
 from impasto.accelerators.forecast.load_options import missing_options, runnable
-from impasto.accelerators.forecast.plan import Plan, PlanSet, Target, for_speedup, load_plans, pick, plans_in
+from impasto.accelerators.forecast.plan import Plan, PlanSet, Target, for_speedup, load_plans, pick, plans_in, preferred
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.distributed.dims import choose_dims
 from impasto.engine.fewer_steps import fewer_steps_for_speedup
@@ -49,7 +49,8 @@ class RequestProcessor:
         self._defaults = self._read_accelerators(Request.parse({f: given.get(f) for f in ACCELERATOR_FIELDS})).given()
         self._plans = self._defaults.get("cache_plan")
         if self._plans:
-            runnable(for_speedup(self._plans, self._defaults.get("speedup"))[0], checkpoint.options)
+            steps = self.sampling.get("num_inference_steps")
+            runnable(preferred(self._plans, self._defaults.get("speedup"), steps), checkpoint.options)
         self._check_generator(self.sampling.get("generator_device"))
         for plan in plans_in(self._plans) if self._plans else ():
             self._check_scheduler(plan.fitted_for, named_scheduler(self.sampling.get("scheduler"), checkpoint).name)

@@ -1,27 +1,43 @@
 """The load options that a plan needs, such as int8. An engine that is running cannot change them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from impasto.accelerators.forecast.plan import Plan, for_speedup, load_plans
+from impasto.accelerators.forecast.plan import Plan, load_plans, preferred
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.request import Request
 
 _log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
-def with_planned_options(given: Mapping[str, object], request: Request) -> dict[str, object]:
-    """Add the load options of the plan that `request` will run, unless one that was given contradicts them."""
+def open_for_plan(open_with: Callable[[Mapping[str, object]], T], given: Mapping[str, object], request: Request) -> T:
+    """Open a model with the load options of the plan that `request` will run, unless a given one contradicts them.
+
+    If they are refused, as those from another device may be, it is opened for the plan's fallback.
+    """
     if request.cache_plan is None:
-        return dict(given)
-    plans, steps = for_speedup(load_plans(request.cache_plan), request.speedup), request.num_inference_steps
-    plan = next((each for each in plans if each.fitted_for.num_inference_steps == steps), plans[0])
+        return open_with(given)
+    plan = preferred(load_plans(request.cache_plan), request.speedup, request.num_inference_steps)
     missing = missing_options(plan, given)
     if not missing or any(given.get(name) is not None for name in missing):
-        return dict(given)
-    _log.warning("cache_plan: loading with %s, as it needs; that applies to every request", describe(missing))
-    return {**given, **missing}
+        return open_with(given)
+    try:
+        opened = open_with({**given, **missing})
+    except RequestError as error:
+        refusal = str(error).partition("; ")[0]  # the remedy is for one who gave the option
+        cause = f"its load options are refused here ({refusal})"
+        if plan.fallback is None and error.field in missing:
+            raise RequestError(f"{cause}, and it has no fallback; tune again here", "cache_plan") from error
+        if plan.fallback is None:
+            raise
+        opened = open_with(given)  # this raises again if the plan was not at fault
+        _log.warning("cache_plan: %s, so loading for its fallback", cause)
+    else:
+        _log.warning("cache_plan: loading with %s, as it needs; that applies to every request", describe(missing))
+    return opened
 
 
 def runnable(plan: Plan, options: ModelOptions) -> tuple[Plan, list[str]]:

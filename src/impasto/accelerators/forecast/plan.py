@@ -176,6 +176,12 @@ def for_speedup(source: Plan | PlanSet, speedup: float | None) -> list[Plan]:
     raise RequestError(f"cache_plan was tuned for {tuned}, not {speedup:g}; ask for that, or tune again", "speedup")
 
 
+def preferred(source: Plan | PlanSet, speedup: float | None, steps: int | None) -> Plan:
+    """Return the first plan for this speed and step count, or else the first for this speed."""
+    plans = for_speedup(source, speedup)
+    return next((plan for plan in plans if plan.fitted_for.num_inference_steps == steps), plans[0])
+
+
 def pick(source: Plan | PlanSet, speedup: float | None, steps: int | None) -> Plan:
     """Return the first plan for this speed and step count."""
     plans = for_speedup(source, speedup)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from impasto.accelerators.forecast.load_options import runnable
-from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in
+from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in, preferred
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.media.formats import KIND_NAMES, OutputKind
@@ -109,7 +109,8 @@ class ServingInputs:
     def _summary(self, source: Plan | PlanSet | None) -> Data:
         if source is None:
             return {"exact": True, "steps": None, "score": None}
-        plan, _ = runnable(plans_in(source)[0], self._checkpoint.options)
+        plan = preferred(source, None, self._processor.sampling.get("num_inference_steps"))
+        plan, _ = runnable(plan, self._checkpoint.options)
         steps = plan.fitted_for.num_inference_steps
         return {"exact": False, "steps": steps, "score": plan.score and plan.score.given()}
 
