@@ -17,7 +17,7 @@ from impasto.tune.techniques import FEWER_STEPS, FORECAST, Setting, Stack
 # In dB for a tenfold rise in computed steps over skipped ones, until two counts are measured. Euler's error is
 # proportional to the inverse of that ratio, which gives 20. The forecast is of a higher order.
 _SLOPES = {FEWER_STEPS: 20.0, FORECAST: 30.0}
-_SLOPE_LIMITS = (10.0, 50.0)
+_SLOPE_LIMITS = (20.0, 50.0)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ class Predictor:
             return 0.0, self._full
         # The few runs of a fit or a score are noisy, so a stack with settings is not a point of this curve.
         points = sorted((each for each in self._measured if each.base == base and not each.settings), key=_position)
-        positions, levels = [_position(each) for each in points], [self._measured[each][0] for each in points]
+        positions = [_position(each) for each in points]
+        # More steps are not worse, though one unlucky run or fit can make them seem so.
+        levels = np.maximum.accumulate([self._measured[each][0] for each in points])
         slope = _SLOPES[base]
         if len(points) > 1 and positions[-1] - positions[0] > 0.1:
             slope = float(np.clip(np.polyfit(positions, levels, 1)[0], *_SLOPE_LIMITS))
