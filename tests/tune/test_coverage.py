@@ -33,6 +33,12 @@ def test_a_coverage_judges_the_worst_outputs_and_not_the_mean():
     assert Goal(PSNR(), floor=30, coverage=0.9).level(scores) == 20
 
 
+def test_a_failed_test_raises_the_mean_by_how_many_runs_missed():
+    goal = Goal(PSNR(), floor=30, coverage=0.9)
+    assert [goal.after_failure(40, share).target for share in (0.03, 0.1, 1)] == pytest.approx([43, 46, 49], abs=0.1)
+    assert goal.after_failure(40, 0.1).level([50.0] * 15 + [18.0]) == 48
+
+
 @pytest.fixture
 def runs(monkeypatch):
     """The label, prompt and seed of every run that is scored or fitted on."""
@@ -108,7 +114,7 @@ def test_after_a_failed_test_a_slower_plan_is_tested_on_new_runs(engine, runs, m
     assert plan.num_inference_steps > tested[0]
     first, second = (having(runs, f"Testing simply {steps} ") for steps in (tested[0], plan.num_inference_steps))
     assert first and first.isdisjoint(second) and len(second) == plan.score.samples
-    assert binom.cdf(1, len(second), 0.3) <= 0.2 / 4
+    assert binom.cdf(2, len(second), 0.3) <= 0.2 / 4
 
 
 def test_a_claim_that_no_plan_bears_out_is_refused(engine, monkeypatch, tmp_path):

@@ -16,7 +16,6 @@ _ATTEMPTS = 4
 _MAX_MISSES = 4
 _GROUP = 8  # runs between looks at whether the test has failed already
 _RUN_COST = 1.4  # a full run and the plan's, before the plan is known
-_RAISE_DB = (3.0, 9.0)  # the least and the most by which a failed test raises the next plan's fidelity
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,11 @@ class Claim:
 def choose_test(goal: Goal, budget: Budget, attempt: int) -> CoverageTest:
     """Return an attempt's test. One that allows more misses takes more runs, and passes faster plans."""
     assert goal.coverage is not None
-    tests = (CoverageTest.for_attempt(attempt, goal.coverage, goal.confidence, k) for k in range(_MAX_MISSES + 1))
-    chosen = next(tests)
+    tests = [CoverageTest.for_attempt(attempt, goal.coverage, goal.confidence, k) for k in range(_MAX_MISSES + 1)]
     if not isinstance(budget, TimeBudget):
-        return next(tests)
+        # A failure shows that the model has rare bad outputs, which a short test cannot tell from frequent ones.
+        return tests[min(attempt + 1, _MAX_MISSES)]
+    chosen = tests[0]
     for test in tests:  # half of the time stays for the search, or for another attempt
         chosen = test if 2 * cost_of(test, budget.scoring) <= budget.left else chosen
     return chosen
@@ -80,9 +80,8 @@ def establish(search: Search, rows: Rows) -> Claim:
         if len(misses := _misses(goal, runs)) <= test.misses:
             return Claim(best, samples, runs, attempt, _fallback(search, best, samples, test, attempt))
         outcome = f"with {best.stack.label}, {len(misses)} of {len(runs)} test runs fell below the floor"
-        shortfall = goal.metric.decibels(goal.floor) - goal.metric.decibels(max(misses))
-        target = search.estimate(best).level + min(max(shortfall, _RAISE_DB[0]), _RAISE_DB[1])
-        search.goal = replace(goal, margin=target - goal.metric.decibels(goal.floor))
+        mean = search.estimate(best, replace(goal, coverage=None)).level
+        search.goal = goal.after_failure(mean, len(misses) / len(runs))
         if isinstance(budget, TimeBudget):
             reserve_test(goal, budget, attempt + 1)
         else:

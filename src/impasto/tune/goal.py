@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from impasto.tune.metrics import Metric
 
 # A test passes only with far fewer misses than the coverage allows, so candidates are chosen for this share of them.
 _MISSES_AIMED_FOR = 0.25
+_RAISE_DB = (3.0, 9.0)  # the least and the most by which a failed test raises the next plan's mean
 MIN_GAIN = 1.03  # a smaller gain in time is within the noise of its measurement
 
 
@@ -32,11 +33,11 @@ class Goal:
     floor: float | None = None
     coverage: float | None = None  # the share of outputs that must reach the floor; without it, their mean must
     confidence: float = 0.95
-    margin: float = 0.0  # in dB above the floor
+    min_mean: float | None = None  # in dB; after a failed test of the coverage, plans are chosen by this instead
 
     def level(self, scores: Sequence[float]) -> float:
         """Return the figure in dB that the goal judges: the mean score, or with a coverage a low quantile."""
-        if self.coverage is None:
+        if self.coverage is None or self.min_mean is not None:
             return self.metric.decibels(statistics.fmean(scores))
         values, share = [self.metric.decibels(score) for score in scores], (1 - self.coverage) * _MISSES_AIMED_FOR
         # A few runs seldom include the quantile, so a normal distribution's prediction for a new run bounds it too.
@@ -48,7 +49,17 @@ class Goal:
     def target(self) -> float:
         """The level that a floor asks for."""
         assert self.floor is not None
-        return self.metric.decibels(self.floor) + self.margin
+        return self.metric.decibels(self.floor) if self.min_mean is None else self.min_mean
+
+    def after_failure(self, mean: float, share_missed: float) -> "Goal":
+        """Return the goal for the next plan, after one with this mean level has failed its test.
+
+        The validation runs have then hidden how bad the worst outputs are, so only their mean is relied on. The more
+        runs missed, the more it must rise.
+        """
+        assert self.coverage is not None
+        excess = share_missed / ((1 - self.coverage) * _MISSES_AIMED_FOR)
+        return replace(self, min_mean=mean + float(np.clip(10 * math.log10(excess), *_RAISE_DB)))
 
     def is_met(self, estimate: Estimate) -> bool:
         if self.speedup:
