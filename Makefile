@@ -51,6 +51,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/floors.py coverage clips --min-psnr 40 --plans outputs/floors
 	$(BIN)/python benchmarks/floors.py coverage cifar-ddim --min-psnr 25 --plans outputs/floors
 	$(BIN)/python benchmarks/floors.py stack cifar-ddim --min-psnr 33 --samples 48 --plans outputs/floors
+	$(BIN)/python benchmarks/int8_layers.py cifar-ddim
 	$(BIN)/python benchmarks/speedup_rule.py scenes clips
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/few_steps.py image

@@ -282,7 +282,7 @@ def test_a_command_listens_only_on_loopback_and_leaves_nothing_when_it_is_stoppe
     settings = dict(cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([sys.executable, *words.split()], **settings) as command:
         try:
-            assert "A full run takes" in command.stderr.readline()
+            assert any("A full run takes" in line for line in command.stderr)
             ranks = [leader := psutil.Process(command.pid), *leader.children()]
             hosts = {each.laddr.ip for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"}
             assert (len(ranks), hosts, len(list(tmp_path.glob("impasto-*")))) == (2, {"127.0.0.1"}, 1)

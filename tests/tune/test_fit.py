@@ -120,7 +120,7 @@ def test_a_plan_is_the_sum_that_its_file_states(demo, folder, tmp_path):
     """The oracle: the stock pipeline, with the documented sum put into its scheduler."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder("demo"), dtype=torch.float32)
     runs, plan = Runs(demo, prompt=PROMPTS[:2], num_inference_steps=8), tmp_path / "plan.json"
-    runs.fit([0, 3, 5, 7]).plan.save(plan)
+    runs.fit([0, 3, 5, 7], first_timestep_shift=-0.05).plan.save(plan)
     data, answers, history, step = json.loads(plan.read_text()), [], [], pipe.scheduler.step
     pipe.transformer.register_forward_hook(lambda module, args, output: answers.append(output[0]))
 

@@ -30,6 +30,7 @@ from impasto.tune.trajectory import Trajectory, run_with, sample_tracks
 from impasto.utils.schema import Schema
 
 _DEPTH = 3
+LONG_RUN = 30  # steps. With fewer, each changes too much for a first guess to depart from the plain choice
 _VALUES_PER_GROUP = 2**15  # of latents. One run of a large model has more, and gains nothing from a batch
 _FIRST_TIMESTEP = 0.4  # how far towards the second computed step the first is evaluated
 _UNEVEN = "the runs differ in their steps, so no one plan fits them; fix the size and length with flags"
@@ -116,10 +117,11 @@ def first_timestep(computed: Sequence[int], trajectories: Sequence[Trajectory]) 
     """Return the step whose timestep the denoiser should get at step 0, for want of a search.
 
     The latent hardly changes over the first steps, unless fresh noise is added. So the first call can be made as if
-    a little before the middle of the steps that it stands for.
+    a little before the middle of the steps that it stands for. In a short run, only a search may choose that.
     """
-    span = [*computed, trajectories[0].steps][1]
-    return 0 if trajectories[0].is_stochastic else math.floor(_FIRST_TIMESTEP * span)
+    first = trajectories[0]
+    span = [*computed, first.steps][1]
+    return 0 if first.is_stochastic or first.steps < LONG_RUN else math.floor(_FIRST_TIMESTEP * span)
 
 
 def timestep_shift(step: int, trajectories: Sequence[Trajectory]) -> float:

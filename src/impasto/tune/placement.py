@@ -9,10 +9,9 @@ import torch
 
 from impasto.accelerators.forecast.forecast import spread
 from impasto.accelerators.forecast.plan import Plan
-from impasto.tune.fit import Fit, first_timestep, timestep_shift
+from impasto.tune.fit import LONG_RUN, Fit, first_timestep, timestep_shift
 from impasto.tune.trajectory import Trajectory
 
-_MIN_STEPS = 30  # in shorter runs, the errors of jumps choose worse steps than an even spread does
 _MAX_STEPS = 128  # the table of errors grows with the cube of this
 _EARLY_WEIGHT = 0.75  # at 1, an error counts relative to the signal that the latent has by then; at 0, to all of it
 _EARLY_WEIGHT_STEP = 0.25
@@ -69,7 +68,7 @@ def _choose_steps(count: int, trajectories: Sequence[Trajectory], later: int, in
     count = max(count, len(first.starts))
     alike = [each for each in trajectories if each.latents.keys() == first.latents.keys()]  # a fit refuses the others
     # No jump can predict fresh noise, so its error says little about the steps.
-    if not first.is_stochastic and _MIN_STEPS <= first.steps <= _MAX_STEPS:
+    if not first.is_stochastic and LONG_RUN <= first.steps <= _MAX_STEPS:
         return _least_error(count, _jump_errors(alike, _EARLY_WEIGHT - later * _EARLY_WEIGHT_STEP))
     steps = set(spread(count, first.steps, (later * _BEND_STEP, inward * _BEND_STEP)))
     for start in sorted(set(first.starts) - steps):

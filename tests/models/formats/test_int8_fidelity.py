@@ -55,13 +55,14 @@ def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, 
     assert cli("tune", path, *flags, "--device=cpu", "--speedup=2", *ONE_SEED, "--prompt", *prompts).status == 0
     plan = json.loads((tmp_path / "plan.json").read_text())
     with load(path, **options) as engine, load(path) as exact:
-        assert FLOOR_DB <= psnr(arrays(engine.generate(**requests[0])), expected[0]) < 100
+        full = engine.generate(**requests[0])
+        assert FLOOR_DB <= psnr(arrays(full), expected[0]) < 100
         for job, image in zip(together(engine, requests), expected, strict=True):
             assert psnr(arrays(job.result()), image) >= FLOOR_DB
         assert max(engine.stats()["batch_sizes"]) >= len(requests)
 
         planned = engine.generate(**requests[1], cache_plan=plan)
-        assert planned.metrics["blocks_computed"] <= planned.metrics["blocks_total"] / 2
+        assert planned.metrics["blocks_computed"] <= full.metrics["blocks_total"] / 2
         plan["fitted_for"]["fingerprint"] = exact.processor.checkpoint.fingerprint
         assert psnr(arrays(planned), arrays(exact.generate(**requests[1], cache_plan=plan))) >= FLOOR_DB
 

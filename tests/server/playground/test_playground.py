@@ -191,7 +191,7 @@ def test_an_image_and_its_mask_are_sent(page, image_server):
     assert np.array_equal(page.pixels(page.run()[0]), expected)
 
 
-@pytest.mark.parametrize(("method", "steps", "calls"), [("Speedup", 9, "6 of 18"), ("Exact", "", "8 of 24")])
+@pytest.mark.parametrize(("method", "steps", "calls"), [("Speedup", 24, "16 of 48"), ("Exact", "", "8 of 24")])
 def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, calls):
     """With Exact chosen, Compare takes the first accelerated method, which is the plan."""
     page.field("Acceleration").select_option(label=method)
