@@ -109,8 +109,9 @@ class Evaluator:
                 self._store.write(safetensors.numpy.save(tracks), "output", sample.key, name)
             if plan:
                 reference = self.output(against, sample)
-                scores = {"score": self.metric.score(tracks, reference), "psnr": PSNR().score(tracks, reference)}
-                run = run.model_copy(update=scores)
+                score = self.metric.score(tracks, reference)
+                psnr = score if isinstance(self.metric, PSNR) else PSNR().score(tracks, reference)
+                run = run.model_copy(update={"score": score, "psnr": psnr})
             self._store.write(run.model_dump_json().encode(), *keys[sample.key])
             found[sample.key] = run
         return [found[sample.key] for sample in samples]
