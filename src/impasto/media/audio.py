@@ -9,6 +9,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from impasto.errors import RequestError
+from impasto.media.container import open_container
 from impasto.media.write import AUDIO_FORMATS, Audio, add_audio_stream, audio_frame
 
 _LOWEST_RATE, _HIGHEST_RATE = 8000, 48000
@@ -35,6 +36,30 @@ def read_audio(data: bytes, field: str, max_seconds: float) -> Audio:
     if not np.isfinite(samples).all():
         raise RequestError("holds NaN or infinity; check the file", field)
     return Audio(samples.clip(-1, 1)[None], rate)
+
+
+def read_audio_input(
+    source: object,
+    field: str = "audio_path",
+    rate: int | None = None,
+    channels: int | None = None,
+    *,
+    seconds: float | None = None,
+    max_seconds: float = 3600,
+) -> Audio:
+    """Decode a path or bytes to `rate` and `channels`, or else the file's own. `seconds` takes only the start."""
+    chunks, count = [], 0
+    with open_container(source, field, "audio") as container:
+        resampler = av.AudioResampler("flt", {None: None, 1: "mono", 2: "stereo"}[channels], rate)
+        for decoded in (*container.decode(audio=0), None) if container.streams.audio else ():
+            for frame in resampler.resample(decoded):
+                chunks.append(frame.to_ndarray().reshape(frame.samples, -1))
+                count, rate = count + frame.samples, frame.sample_rate
+                if count > max_seconds * rate:
+                    raise RequestError(f"is over the limit of {max_seconds:g} seconds; send a shorter recording", field)
+    if not count or not rate:
+        raise RequestError("holds no audio; check the file", field)
+    return Audio(np.concatenate(chunks)[: seconds and round(seconds * rate)].T.astype(np.float32, order="C"), rate)
 
 
 def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:

@@ -56,3 +56,8 @@ def _count_strips(file: _CountedFile) -> int:
     tags.load(file)
     offset_tags = (TiffImagePlugin.STRIPOFFSETS, TiffImagePlugin.TILEOFFSETS)
     return sum(len(tags.tagdata.get(tag, b"")) for tag in offset_tags) // 4
+
+
+def is_animated(image: Image.Image) -> bool:
+    """Say whether an image has frames in time. The pages of a TIFF and the previews in a JPEG are not such."""
+    return image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
