@@ -109,6 +109,67 @@ def test_paths_start_from_the_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("0,5", 0.5),
+        ("2", 2),
+        ("1e-3", 0.001),
+        ("TRUE", True),
+        ("[1, 0.5]", [1, 0.5]),
+        ('"""7"""', "7"),
+        ("a fox, red", "a fox, red"),
+    ],
+)
+def test_a_column_holds_one_argument_of_the_pipeline(read, cell, value):
+    (row,) = read(f'Diffusers Kwargs.Some Value;diffusers_kwargs.K;diffusers_kwargs\n{cell};1;{{"eta": 0}}\n')
+    assert row.values == {"diffusers_kwargs": {"eta": 0, "some_value": value, "K": 1}}
+    assert type(row.values["diffusers_kwargs"]["some_value"]) is type(value)
+
+
+def test_files_in_any_argument_start_from_the_table(read, tmp_path):
+    (tmp_path / "a.mp4").touch()
+    given = {"conditions": [{"frames": "a.mp4", "mode": "first"}], "prompt_2": "b.mp4"}
+    (row,) = read(json.dumps({"diffusers_kwargs": given}), "rows.jsonl")
+    assert row.values["diffusers_kwargs"] == given | {"conditions": [{"frames": f"{tmp_path}/a.mp4", "mode": "first"}]}
+
+
+def test_the_output_name_and_the_users_own_columns(read):
+    rows = read("# Spring campaign\nID,Prompt,# Client's SKU,Output File Name,Notes\n007,a fox,A-1,fox.png,\n")
+    assert rows == [Row(3, {"prompt": "a fox"}, "fox.png", {"id": "007", "# Client's SKU": "A-1"})]
+
+
+@pytest.mark.parametrize(
+    ("defaults", "row", "values"),
+    [
+        ({"width": 64, "seed": 1}, {"seed": 2}, {"width": 64, "seed": 2}),
+        ({"image_path": ["/a.png"]}, {"mask_path": "/m.png"}, {"image_path": ["/a.png"], "mask_path": "/m.png"}),
+        ({"diffusers_kwargs": {"a": 1, "b": 1}}, {"diffusers_kwargs.b": 2}, {"diffusers_kwargs": {"a": 1, "b": 2}}),
+        ({"lora_path": ["x/a"], "lora_scale": [2]}, {"lora_path": "x/b"}, {"lora_path": ["x/b"]}),
+        ({"lora_path": ["x/a"], "lora_scale": [2]}, {"lora_scale": 3}, {"lora_path": ["x/a"], "lora_scale": [3]}),
+        ({"lora_scale": [2]}, {"lora_path": "x/b"}, {"lora_path": ["x/b"], "lora_scale": [2]}),
+        ({"scheduler": "a", "scheduler_config": {"shift": 2}}, {"scheduler": "b"}, {"scheduler": "b"}),
+        ({"cache_plan": "p.json", "speedup": 3}, {"speedup": 5}, {"cache_plan": "p.json", "speedup": 5}),
+        ({"cache_plan": "p.json"}, {"speedup": "1"}, {"speedup": 1}),
+        ({"speedup": 3}, {"cache_backend": "cache_dit"}, {"cache_backend": "cache_dit"}),
+    ],
+)
+def test_a_row_replaces_the_defaults_that_belong_together(defaults, row, values, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    assert list(read_rows(tmp_path / "rows.jsonl", defaults)) == [Row(1, values)]
+
+
+def test_reading_can_go_on_after_a_bad_row(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,width\na,0\nb,64\nc,64,64\n\nd,wide\ne,32\n")
+    bad = []
+    rows = read_rows(tmp_path / "rows.csv", on_error=lambda number, error: bad.append(number))
+    assert ([row.number for row in rows], bad) == ([3, 7], [2, 4, 6])
+
+
+def test_a_table_may_be_larger_than_other_text_files(read):
+    assert len(read("prompt\n" + f"{'a fox ' * 15_000}\n" * 200)) == 200  # 18 MB
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         (
@@ -117,6 +178,10 @@ def test_paths_start_from_the_file(tmp_path, monkeypatch):
             "row 2: 'Steps' is not a request field; did you mean num_inference_steps",
         ),
         ("r.csv", "prompt,seed,Seed\na,1,2", "row 1: seed is given twice"),
+        ("r.csv", "prompt,Client\na,b", "row 1: 'Client' is not a request field; .* of your own starts with #"),
+        ("r.csv", "diffusers_kwargs.k;seed\n1.024;1", "row 2: diffusers_kwargs.k: 1.024 could be thousands"),
+        ("r.jsonl", '{"diffusers_kwargs": {"k": 1}, "diffusers_kwargs.k": 2}', "line 1: .* k also has a column"),
+        ("r.jsonl", '{"output_file_name": 7}', "line 1: output_file_name: should be text"),
         ("r.csv", "a fox,1\nan owl,2", "has no header"),
         ("r.csv", "", "has no header"),
         ("r.csv", "prompt,seed\n,\n", "has no requests"),

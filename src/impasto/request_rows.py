@@ -1,26 +1,33 @@
 """Reads a file with one request in each row: a table (CSV or TSV) or JSON Lines."""
 
 import csv
+import functools
 import io
 import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from impasto.errors import RequestError, one_line, suggestion
-from impasto.request import FIELDS, LIST_FIELDS, MEDIA_FIELDS, Request, argument_media
+from impasto.request import ACCELERATOR_FIELDS, FIELDS, LIST_FIELDS, LORA_FIELDS, MEDIA_FIELDS, Request, argument_media
 from impasto.utils.files import read_text
 from impasto.utils.parsing import parse_json
-from impasto.utils.schema import allowed_types
+from impasto.utils.schema import allowed_types, listed
 
+NAME_COLUMN = "output_file_name"
+PATH_FIELDS = {*MEDIA_FIELDS, "prompt_path", "cache_plan", "cache_dit_config"}
+MAX_ROWS = 1_000_000
+_MAX_BYTES = 256 * 2**20
+_ARGUMENT = "diffusers_kwargs."  # starts a column that holds one argument of the pipeline
+_NOTES = ("id", "note", "notes", "comment", "comments")  # the user's own columns, as are those that start with #
 _MAX_TITLE_LINES = 50
 _DELIMITERS = "\t;,"  # a tie goes to the tab, so that the cells of a table with one column may hold the other two
 _FOOTERS = ("total", "```")  # a spreadsheet's sums, and the end of a table that was pasted from Markdown
-_PATH_FIELDS = {*MEDIA_FIELDS, "prompt_path", "cache_plan", "cache_dit_config"}
+_NUMBER = r"[-+]?(\d+|\d*\.\d+)([eE][-+]?\d+)?"
 _TYPES = {name: allowed_types(info.annotation) for name, info in Request.model_fields.items()}
 # The fields in which 1,024 or 1.024 may be a number over a thousand.
 _LARGE_FIELDS = {
@@ -33,59 +40,87 @@ class Row:
     """One request of a file."""
 
     number: int  # from 1: a table's row as a spreadsheet shows it, or the line of JSON Lines
-    values: dict[str, Any]  # the fields of `Request` that the row gives, checked and typed
+    values: dict[str, Any]  # the fields of `Request` that the row or the defaults give, checked and typed
+    file_name: str | None = None  # of its output
+    notes: dict[str, Any] = field(default_factory=dict)  # the user's own columns
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """Yield the rows that are not empty. A bad row raises a RequestError once it is reached, as does a file of none."""
-    text = read_text(path, "requests")
-    rows = _json_rows(text, path) if _is_json_lines(path) else _table_rows(text, path)
+# A row's number, and a function that returns its values by column. One that raises does not end the file.
+_Unread = tuple[int, Callable[[], dict[str, Any]]]
+
+
+def read_rows(
+    path: Path,
+    defaults: Mapping[str, Any] | None = None,
+    on_error: Callable[[int, RequestError], None] | None = None,
+) -> Iterator[Row]:
+    """Yield the rows that are not empty, with `defaults` for the fields that they leave out.
+
+    A bad row raises a RequestError once it is reached, or else goes to `on_error` with its number. A bad header, a
+    stray quote and a file with no rows always raise.
+    """
+    text, folder = read_text(path, "requests", _MAX_BYTES), _folder_of(path)
     is_empty = True
-    for row in rows:
-        if row.values:
-            is_empty = False
-            yield row
+    for number, read in _json_rows(text) if _is_json_lines(path) else _table_rows(text, path):
+        if number > MAX_ROWS:
+            raise RequestError(f"{path} is over the limit of {MAX_ROWS:,} rows; split it", "requests")
+        try:
+            if not (given := read()):
+                continue
+            yield _row(number, given, defaults or {}, folder)
+        except RequestError as error:
+            if on_error is None:
+                raise row_error(path, number, error) from error
+            on_error(number, error)
+        is_empty = False
     if is_empty:
         raise RequestError(f"{path} has no requests; write one in each row", "requests")
 
 
+def row_word(path: Path) -> str:
+    return "line" if _is_json_lines(path) else "row"
+
+
 def row_error(path: Path, number: int, error: RequestError) -> RequestError:
     """Return `error` with the file and the row that caused it."""
-    return RequestError(f"{path}, {'line' if _is_json_lines(path) else 'row'} {number}: {error}", "requests")
+    return RequestError(f"{path}, {row_word(path)} {number}: {error}", "requests")
 
 
 def _is_json_lines(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".ndjson")
 
 
-def _json_rows(text: str, path: Path) -> Iterator[Row]:
-    folder = _folder_of(path)
+def _json_rows(text: str) -> Iterator[_Unread]:
     for number, line in enumerate(io.StringIO(text), 1):
-        try:
-            data = parse_json(line.rstrip(), "it") if line.strip() else {}
-            if not isinstance(data, dict):
-                raise RequestError('it is not a JSON object; write one such as {"prompt": "a fox"}')
-            yield _row(number, dict(zip(_fields(data), data.values(), strict=True)), folder)
-        except RequestError as error:
-            raise row_error(path, number, error) from error
+        if line.strip():
+            yield number, functools.partial(_json_values, line)
 
 
-def _table_rows(text: str, path: Path) -> Iterator[Row]:
+def _json_values(line: str) -> dict[str, Any]:
+    if not isinstance(data := parse_json(line.rstrip(), "it"), dict):
+        raise RequestError('it is not a JSON object; write one such as {"prompt": "a fox"}')
+    return {name: value for name, value in zip(_columns(data), data.values(), strict=True) if value is not None}
+
+
+def _table_rows(text: str, path: Path) -> Iterator[_Unread]:
     folder, delimiter = _folder_of(path), _delimiter(text)
     header: list[str] = []
     for number, cells in _records(text, delimiter, path):
-        try:
-            if header and any(cells):
-                given = _by_column(header, cells)
-                yield _row(number, {name: _value(name, cell, delimiter, folder) for name, cell in given}, folder)
-            elif _count_fields(cells):  # the rows above the header are a title
-                _fields(filter(None, cells))
-                header = [_field_name(cell) for cell in cells]
-        except RequestError as error:
-            raise row_error(path, number, error) from error
+        if header and any(cells):
+            yield number, functools.partial(_table_values, header, cells, delimiter, folder)
+        elif _count_fields(cells):  # the rows above the header are a title
+            try:
+                _columns(filter(None, cells))
+            except RequestError as error:
+                raise row_error(path, number, error) from error
+            header = [_column_name(cell) for cell in cells]
     if not header:
         remedy = "name the columns above the requests, as in prompt,seed, or give JSON Lines as a .jsonl file"
         raise RequestError(f"{path} has no header that names a request field; {remedy}", "requests")
+
+
+def _table_values(header: list[str], cells: list[str], delimiter: str, folder: str) -> dict[str, Any]:
+    return {name: _value(name, cell, delimiter, folder) for name, cell in _by_column(header, cells)}
 
 
 def _delimiter(text: str) -> str:
@@ -107,20 +142,33 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[
         raise row_error(path, number + 1, cause) from error
 
 
-def _field_name(column: str) -> str:
-    return "_".join(re.findall(r"[^\s_-]+", column.lower()))
+def _column_name(column: str) -> str:
+    """Return a column's name in its normal form. A pipeline's argument keeps its case, if the rest is exact."""
+    if column.startswith("#") or (column.startswith(_ARGUMENT) and column.removeprefix(_ARGUMENT).isidentifier()):
+        return column
+    return ".".join("_".join(re.findall(r"[^\s_-]+", part)) for part in column.lower().split("."))
+
+
+def _is_field(name: str) -> bool:
+    return name in FIELDS or name == NAME_COLUMN or name.startswith(_ARGUMENT)
+
+
+def _is_note(name: str) -> bool:
+    return name in _NOTES or name.startswith("#")
 
 
 def _count_fields(cells: Iterable[str]) -> int:
-    return sum(_field_name(cell) in FIELDS for cell in cells)
+    return sum(_is_field(_column_name(cell)) for cell in cells)
 
 
-def _fields(columns: Iterable[str]) -> list[str]:
-    """Return the field that each column names. Refuse an unknown or repeated one."""
+def _columns(columns: Iterable[str]) -> list[str]:
+    """Return the columns' names. Refuse an unknown or repeated one."""
     names: list[str] = []
     for column in columns:
-        if (name := _field_name(column)) not in FIELDS:
-            raise RequestError(f"{column[:100]!r} is not a request field; {suggestion(name, FIELDS, 'drop it')}")
+        if not (_is_field(name := _column_name(column)) or _is_note(name)):
+            hint = suggestion(name, [*FIELDS, NAME_COLUMN], "drop it")
+            others = f"A pipeline's argument is written {_ARGUMENT}NAME, and a column of your own starts with #"
+            raise RequestError(f"{column[:100]!r} is not a request field; {hint}{'.' * (hint[-1] != '?')} {others}")
         if name in names:
             raise RequestError(f"{name} is given twice; keep one")
         names.append(name)
@@ -132,7 +180,7 @@ def _by_column(header: list[str], cells: list[str]) -> Iterator[tuple[str, str]]
     if len(cells) > len(header):  # even an empty cell at the end may have been pushed there
         cause = f"it has {len(cells)} cells, and the header has {len(header)}"
         raise RequestError(f"{cause}; put quotes around a cell that holds a comma, a semicolon or a tab")
-    if [_field_name(cell) for cell in cells] == header:
+    if all(_column_name(cell) == name for name, cell in itertools.zip_longest(header, cells, fillvalue="")):
         raise RequestError("it repeats the header; drop it")
     if cells[0].lower() in _FOOTERS:
         raise RequestError(f"it starts with {cells[0]!r}, which looks like the table's footer; drop it or reword it")
@@ -145,6 +193,10 @@ def _by_column(header: list[str], cells: list[str]) -> Iterator[tuple[str, str]]
 
 def _value(name: str, cell: str, delimiter: str, folder: str) -> object:
     """Turn a cell into what its flag would give: JSON data, a list of words, or text for `Request` to convert."""
+    if name.startswith(_ARGUMENT):
+        return _argument(name, cell, delimiter)
+    if name not in FIELDS:
+        return cell
     types = _TYPES[name]
     is_number = int in types or float in types
     if dict in types or (name in LIST_FIELDS and re.match(r'\[\s*["\d\].-]', cell) and cell.endswith("]")):
@@ -156,6 +208,18 @@ def _value(name: str, cell: str, delimiter: str, folder: str) -> object:
     if delimiter == "," and re.fullmatch(r"-?\d+,\d+", cell):
         raise RequestError(f"{cell} could be one number or two; write a decimal point or a space", name)
     return [_number(name, word) for word in cell.split()]
+
+
+def _argument(name: str, cell: str, delimiter: str) -> object:
+    """Return a pipeline's argument, whose type is unknown: a number, a truth value or other JSON, or else text."""
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) and ("," in cell or delimiter == ";"):
+        remedy = f"write {re.sub('[.,]', '', cell)}, or {cell}0"
+        raise RequestError(f"{cell} could be thousands or a decimal; {remedy}", name)
+    if re.fullmatch(_NUMBER, text := cell.replace(",", ".")):
+        return int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else float(text)
+    if cell.lower() in ("true", "false", "null"):
+        return parse_json(cell.lower(), "the cell", name)
+    return parse_json(cell, "the cell", name) if cell[0] in '[{"' else cell
 
 
 def _number(name: str, text: str) -> str:
@@ -178,15 +242,66 @@ def _words(name: str, cell: str) -> list[str]:
         ) from error
 
 
-def _row(number: int, given: dict[str, object], folder: str) -> Row:
-    values = Request.parse(given).given()
-    for name in values.keys() & _PATH_FIELDS:
+def _row(number: int, given: dict[str, Any], defaults: Mapping[str, Any], folder: str) -> Row:
+    if not isinstance(file_name := given.get(NAME_COLUMN), str | None):
+        raise RequestError("should be text; put it in quotes", NAME_COLUMN)
+    values = {name: value for name, value in given.items() if name in FIELDS}
+    for name in values.keys() & PATH_FIELDS:
         values[name] = _beside(values[name], folder)
     if loras := values.get("lora_path"):  # one that is not beside the file may be a hub id
-        values["lora_path"] = [file if os.path.exists(file := _beside(lora, folder)) else lora for lora in loras]
-    if extras := values.get("diffusers_kwargs"):
-        values["diffusers_kwargs"] = extras | {k: _beside(v, folder) for k, v in extras.items() if argument_media(k)}
-    return Row(number, values)
+        values["lora_path"] = [file if _exists(file := _beside(lora, folder)) else lora for lora in listed(loras)]
+    if extras := _extras(given):
+        values["diffusers_kwargs"] = _files_beside(extras, folder)
+    notes = {name: value for name, value in given.items() if _is_note(name)}
+    return Row(number, Request.parse(_over(defaults, values)).given(), file_name, notes)
+
+
+def _extras(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Join the diffusers_kwargs column and the columns of single arguments."""
+    if not isinstance(extras := given.get("diffusers_kwargs", {}), dict):
+        raise RequestError('should be a JSON object, such as {"eta": 0.5}', "diffusers_kwargs")
+    singles = {name.removeprefix(_ARGUMENT): value for name, value in given.items() if name.startswith(_ARGUMENT)}
+    if twice := extras.keys() & singles.keys():
+        raise RequestError(f"{min(twice)} also has a column of its own; keep one", "diffusers_kwargs")
+    return extras | singles
+
+
+def _over(defaults: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Return a row's values over the defaults, less the defaults that belong with one that the row replaces."""
+    dropped: set[str] = set()
+    if values.keys() & {"prompt", "prompt_path"}:
+        dropped |= {"prompt", "prompt_path"}
+    if "lora_path" in defaults and values.keys() & {"lora_path", "lora_nickname"}:
+        dropped |= {*LORA_FIELDS}
+    if "scheduler" in defaults and values.get("scheduler", defaults["scheduler"]) != defaults["scheduler"]:
+        dropped.add("scheduler_config")
+    if own := Request.parse({name: values.get(name) for name in values.keys() & ACCELERATOR_FIELDS}).given():
+        picks_a_plan = own.keys() == {"speedup"} and own["speedup"] != 1
+        settings = ("cache_config", "cache_dit_config") if own == {"cache_backend": "cache_dit"} else ()
+        dropped |= {*ACCELERATOR_FIELDS} - {*(["cache_plan"] if picks_a_plan else settings)}
+    extras = defaults.get("diffusers_kwargs", {}) | values.get("diffusers_kwargs", {})
+    kept = {name: value for name, value in defaults.items() if name not in dropped}
+    return kept | values | {"diffusers_kwargs": extras or None}
+
+
+def _files_beside(value: Any, folder: str, is_media: bool = False) -> Any:
+    """Make the files in a pipeline's arguments start from `folder`.
+
+    Text is a path if its argument is named for media, or if it names a file. One that is found only from the working
+    folder counts too, so that it is refused and the table means the same from anywhere.
+    """
+    if isinstance(value, dict):
+        return {key: _files_beside(item, folder, bool(argument_media(key))) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_files_beside(item, folder, is_media) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_file = os.path.splitext(value)[1] and (_exists(_beside(value, folder)) or _exists(value))
+    return _beside(value, folder) if is_media or is_file else value
+
+
+def _exists(path: object) -> bool:
+    return isinstance(path, str) and os.path.exists(path)
 
 
 def _folder_of(path: Path) -> str:
@@ -197,6 +312,4 @@ def _beside(value: Any, folder: str) -> Any:
     """Make a path, or each path of a list, start from `folder` if it is relative. Other values stay as they are."""
     if isinstance(value, list):
         return [_beside(item, folder) for item in value]
-    if isinstance(value, Path):
-        return folder / value
     return os.path.join(folder, os.path.expanduser(value)) if value and isinstance(value, str) else value

@@ -16,6 +16,7 @@ from impasto.options import ModelOptions
 from impasto.utils.libraries import captured_logs, disable_progress_bars
 
 _LOG_INTERVAL = 10.0
+_MAX_WARNINGS = 100
 
 
 class Terminal:
@@ -35,17 +36,21 @@ class Terminal:
         if model.compiling_option:  # compiling shows no progress, and would look like a hang
             self.say("Loading and compiling, which takes minutes the first time.")
 
-    def progress(self, label: str, done: float) -> None:
-        """Show progress: a bar on a terminal, or else a line at intervals and whenever the label changes."""
+    def progress(self, label: str, done: float, detail: str = "") -> None:
+        """Show progress: a bar on a terminal, or else a line at intervals and whenever the label changes.
+
+        `detail` follows the label, and may change from call to call.
+        """
         changed, self._label = self._label not in (None, label), label
         if self._bar.console.is_terminal:
             self._bar.start()
             if changed or self._bar.tasks[0].completed > done:
                 self._bar.reset(self._task)
-            self._bar.update(self._task, description=label, completed=done, visible=True, refresh=True)
+            self._bar.update(self._task, description=f"{label} {detail}".rstrip(), completed=done, visible=True)
+            self._bar.refresh()
         elif changed or time.monotonic() - self._logged_at > _LOG_INTERVAL:
             self._logged_at = time.monotonic()
-            self.say(f"{label}: {done:.0%}")
+            self.say(f"{label}: {done:.0%} {detail}".rstrip())
 
     def say(self, text: str) -> None:
         self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -60,13 +65,14 @@ class Terminal:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def warn(self, *messages: str) -> None:
-        """Print these warnings and those that the libraries have logged so far, each only once."""
+        """Print these warnings and those that the libraries have logged so far, each only once, up to a limit."""
         logged = [one_line(record.getMessage()) for record in self._logs]
         self._logs.clear()
         for message in [*logged, *messages]:
-            if message not in self._warned:
+            if message not in self._warned and len(self._warned) <= _MAX_WARNINGS:
                 self._warned.add(message)
-                self.say(f"impasto: warning: {message}")
+                is_shown = len(self._warned) <= _MAX_WARNINGS
+                self.say(f"impasto: warning: {message if is_shown else 'further warnings are not shown'}")
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:

@@ -32,8 +32,8 @@ def read_bytes(path: str | os.PathLike[str], field: str, limit: int) -> bytes:
     return data.getvalue()
 
 
-def read_text(path: Path, field: str) -> str:
-    data = read_bytes(path, field, MAX_TEXT_BYTES)
+def read_text(path: Path, field: str, limit: int = MAX_TEXT_BYTES) -> str:
+    data = read_bytes(path, field, limit)
     with suppress(UnicodeDecodeError):
         # json tells UTF-8, -16 and -32 apart, with or without a byte order mark.
         text = codecs.decode(data, json.detect_encoding(data))
