@@ -29,6 +29,7 @@ RECORDED = (
     "base_model",
     "revision",
     "variant",
+    "pipeline_class_name",
     "dit_precision",
     "vae_precision",
     "upsampler_path",
@@ -87,6 +88,9 @@ class ModelOptions(Schema):
     base_model: _Source | None = _option("a hub id or folder with an all-in-one file's configs and other parts")
     revision: str | None = _option("the hub branch, tag or commit to download", min_length=1)
     variant: str | None = _option("load weight files of this variant, such as fp16", pattern=r"^\w+$")
+    pipeline_class_name: str | None = _option(
+        "the diffusers class to run; by default it is chosen from each request's inputs", min_length=1
+    )
     trust_remote_code: bool = Field(False, description="run the Python code that the model brings with it")
     code_path: UserPath | None = _option("a checkout of the authors' code, for a model outside diffusers")
     accelerator_path: _Paths | None = _option("Python files that define accelerators, which requests can then ask for")

@@ -16,10 +16,11 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.models.memory.footprint import Footprint
 from impasto.models.memory.planner import Machine, MemoryPlan, Planner
 from impasto.models.sampling.checks import ignored_fields
+from impasto.models.sampling.siblings import pipeline_for
 from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.models.transforms.quantization import FIELDS
 from impasto.options import InfoOptions, ModelOptions
-from impasto.request import LORA_FIELDS, Request
+from impasto.request import LORA_FIELDS, MEDIA_FIELDS, Request
 
 _SET_BY_THE_ENGINE = ("generator", "output_type", "return_dict")
 
@@ -40,8 +41,11 @@ def _summary(checkpoint: Checkpoint, split: ParallelDims) -> Iterator[str]:
     kind = KIND_NAMES[signature.kind] if signature.kind else "an output that its class does not state"
     yield f"{checkpoint.name} makes {kind}."
     yield f"It is a {signature.name}" + (f" with a {checkpoint.scheduler[0]}." if checkpoint.scheduler[0] else ".")
-    for field, mask in (("image_path", False), ("mask_path", True)):
-        if (sibling := signature.for_inputs(True, mask)) is not signature and not checkpoint.family.text_only:
+    if (plain := pipeline_for(checkpoint, [])) is not signature:
+        yield f"With no input it runs as a {plain.name}."
+    for field in MEDIA_FIELDS:
+        given = ["image_path", field] if field == "mask_path" else [field]
+        if (sibling := pipeline_for(checkpoint, given)) not in (signature, plain):
             yield f"With {flag(field)} it runs as a {sibling.name}."
     if split.ranks > 1:
         yield f"On {split.ranks} ranks it runs with {split}. The weights below are rank 0's, before any slicing."

@@ -13,8 +13,9 @@ from impasto.models.presets import few_step_values
 from impasto.models.sampling import checks
 from impasto.models.sampling.arguments import Draft, check_extras, pipeline_arguments
 from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, choose_scheduler, named_scheduler
+from impasto.models.sampling.siblings import pipeline_for, refuse_inputs
 from impasto.models.sampling.signature import Signature
-from impasto.request import MAX_SEED, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
+from impasto.request import MAX_SEED, MEDIA_FIELDS, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
 
 FROM_LOAD, FROM_PIPELINE = "the options given when loading", "the pipeline"  # sources of defaults
 _SCHEDULES = ("sigmas", "timesteps")
@@ -38,8 +39,9 @@ class ResolvedRequest:
 def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, object]) -> ResolvedRequest:
     """Validate a request and fill in its defaults. `loaded` is the result of `checked_defaults`."""
     draft = Draft.of(request, checkpoint)
-    if not checkpoint.family.text_only:
-        draft.signature = draft.signature.for_inputs("image_path" in draft.values, "mask_path" in draft.values)
+    given = [*draft.values, *(key for key, value in draft.extras.items() if value is not None)]
+    draft.signature = pipeline_for(checkpoint, given)
+    refuse_inputs(checkpoint, draft.signature, given)
     values, extras, signature = draft.values, draft.extras, draft.signature
     if path := values.pop("prompt_path", None):
         values["prompt"] = read_prompts(path)
@@ -89,12 +91,13 @@ def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any
     values, extras, signature = draft.values, draft.extras, draft.signature
     if "generator" in extras or values.keys() - {*SAMPLING_FIELDS}:
         raise RequestError("holds an input or a count that belongs to a request; give it there", "diffusers_kwargs")
-    # A default may apply only to requests with an input image, which can run on a sibling pipeline.
-    with_image = replace(draft, signature=signature.for_inputs(not checkpoint.family.text_only, False))
-    check_extras(draft if extras.keys() <= signature.defaults.keys() else with_image)
+    # A default may apply only to requests with some input, which can run on a sibling pipeline.
+    drafts = [draft, *(replace(draft, signature=pipeline_for(checkpoint, [field])) for field in MEDIA_FIELDS)]
+    check_extras(next((each for each in drafts if extras.keys() <= each.signature.defaults.keys()), drafts[1]))
     checks.check_family_rules(draft)
     checks.check_tiny_decoder(draft)
-    checks.refuse_unused(replace(draft, values={f: v for f, v in values.items() if not with_image.takes(f)}))
+    unused = {field: value for field, value in values.items() if not any(each.takes(field) for each in drafts)}
+    checks.refuse_unused(replace(draft, values=unused))
     choose_scheduler(values, signature, checkpoint)
     checks.check_guidance(values, _implicit_defaults(draft) | dict(checkpoint.defaults) | values, extras, signature)
     return values | {"diffusers_kwargs": extras}

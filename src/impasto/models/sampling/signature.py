@@ -8,8 +8,6 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import diffusers
-
 from impasto.media.formats import OutputKind
 from impasto.request import FIELDS
 
@@ -29,6 +27,7 @@ class Signature:
         self.name = pipeline_class.__name__
         self.defaults: dict[str, Any] = {}  # every parameter's default, or REQUIRED
         self.kind: OutputKind | None = None  # None if the class does not declare it
+        has_control = not {"controlnet", "adapter"}.isdisjoint(inspect.signature(pipeline_class).parameters)
         for base in pipeline_class.__mro__:
             if (call := vars(base).get("__call__")) is None:
                 continue
@@ -38,24 +37,16 @@ class Signature:
             self.kind = self.kind or _annotated_kind(call)
             if not any(p.kind is p.VAR_KEYWORD for p in parameters):
                 break  # **kwargs may be passed on to a base class, but never counts as taking anything itself
+        self._is_controlled_by_image = has_control and "strength" not in self.defaults
 
     def parameter(self, field: str) -> str | None:
         """Return the pipeline's name for a request field, or None if it does not take the field."""
         names = FIELDS[field].pipeline_names
         if field == "num_outputs_per_prompt" and "prompt" not in self.defaults:
             names = (*names, "batch_size")
+        if field == "control_image_path" and self._is_controlled_by_image:
+            names = (*names, "image")
         return next((name for name in names if name in self.defaults), None)
-
-    def for_inputs(self, image: bool, mask: bool) -> "Signature":
-        """Return this signature or, if it lacks these inputs, that of diffusers' sibling pipeline that takes them."""
-        if not image or self.parameter("mask_path" if mask else "image_path"):
-            return self
-        if self.pipeline_class.__module__.startswith("diffusers."):
-            stem = self.name.removesuffix("Pipeline").removesuffix("Img2Img")
-            for task in ("Inpaint", "Inpainting") if mask else ("Img2Img", "ImageToVideo"):
-                if sibling := getattr(diffusers, f"{stem}{task}Pipeline", None):
-                    return signature_of(sibling)
-        return self
 
 
 @cache

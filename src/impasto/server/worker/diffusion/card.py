@@ -3,7 +3,8 @@
 from impasto.models import demo
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.sampling.checks import ignored_fields
-from impasto.models.sampling.signature import REQUIRED, Signature, signature_of
+from impasto.models.sampling.siblings import pipeline_for
+from impasto.models.sampling.signature import REQUIRED, Signature
 from impasto.request import FIELDS, PIPELINE_FIELDS
 from impasto.server.protocol import Data
 
@@ -12,8 +13,8 @@ _CARD_FIELDS = [name for name in PIPELINE_FIELDS if FIELDS[name].routes and FIEL
 
 def card_of(checkpoint: Checkpoint, loaded: Data) -> Data:
     """Return the model card. `loaded` holds the sampling options that the server was started with."""
-    plain = signature_of(checkpoint.pipeline_class)
-    edit, masked = (plain.for_inputs(not checkpoint.family.text_only, mask) for mask in (False, True))
+    plain = pipeline_for(checkpoint, [])
+    edit, masked = pipeline_for(checkpoint, ["image_path"]), pipeline_for(checkpoint, ["image_path", "mask_path"])
     return {
         "output": plain.kind,
         "pipeline": plain.name,
