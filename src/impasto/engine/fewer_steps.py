@@ -43,5 +43,5 @@ def _is_tied_to_steps(resolved: ResolvedRequest) -> bool:
     request = resolved.request
     arguments = {**resolved.signature.defaults, **(request.diffusers_kwargs or {})}
     lengths = [len(value) for value in arguments.values() if isinstance(value, list | tuple)]
-    has_argument = any(arguments.get(name) is not None for name in _REFER_TO_STEPS)
+    has_argument = any((arguments | resolved.arguments).get(name) is not None for name in _REFER_TO_STEPS)
     return request.num_inference_steps in lengths or has_argument or request.cache_backend == "cache_dit"

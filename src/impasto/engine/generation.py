@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from impasto.accelerators.base import Accelerator
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.engine.job import Preview, Progress
 from impasto.engine.job_state import JobState, ParallelWork, Work
@@ -57,12 +58,7 @@ class Generation:
     def _generate(self, number: int) -> Work[_Output]:
         model, request = self.model, self._requests[number]
         self._start = self._start or (time.perf_counter(), memory_mb(model.device))
-        accelerators = self.accelerators.create(
-            request.but(speedup=None) if self.resolved.runs_fewer_steps else request
-        )
-        if any(each.patches_forward for each in accelerators) and any(map(compiles_whole, model.denoisers)):
-            cause = "this denoiser is compiled whole, so its blocks cannot change"
-            raise RequestError(f"{cause}; use speedup", "cache_backend")
+        accelerators = accelerators_for(model, self.accelerators, request, self.resolved.runs_fewer_steps)
         recording = self.recordings[number] if self.recordings else None
         run = Run(model, self.resolved, request, accelerators, previews=self.previews, recording=recording)
         media = yield from run.work(functools.partial(self._on_step, number), functools.partial(self._preview, number))
@@ -126,6 +122,17 @@ class Generation:
             warnings=job.warnings,
             defaults=dict(self.resolved.sources),
         )
+
+
+def accelerators_for(
+    model: Model, registry: AcceleratorRegistry, request: Request, runs_fewer_steps: bool
+) -> list[Accelerator]:
+    """Return new accelerators for one run on a loaded model."""
+    accelerators = registry.create(request.but(speedup=None) if runs_fewer_steps else request)
+    if any(each.patches_forward for each in accelerators) and any(map(compiles_whole, model.denoisers)):
+        cause = "this denoiser is compiled whole, so its blocks cannot change"
+        raise RequestError(f"{cause}; use speedup", "cache_backend")
+    return accelerators
 
 
 def _actual_size(media: Media, resolved: ResolvedRequest, model: Model) -> dict[str, float]:

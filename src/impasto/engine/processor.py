@@ -65,17 +65,14 @@ class RequestProcessor:
         self._check_generator(request.generator_device)
         if request.lora_path and self.dims.tensor > 1:
             raise RequestError("the weights are sharded by tp_size, and take no LoRA; drop one", "lora_path")
-        resolved = resolve(self.loras.admit(request), self.checkpoint, self.sampling)
-        if request.cache_plan is None:
-            return self._with_speedup(resolved)
-        plan = pick(request.cache_plan, request.speedup, resolved.request.num_inference_steps)
-        plan, warnings = runnable(plan, self.checkpoint.options)
-        self._check_scheduler(plan.fitted_for, resolved.scheduler.name)
-        warnings += _compare_targets(plan, self.target(resolved))
-        has_own_cache = BlockCache.from_request(request.but(cache_plan=None), self.checkpoint) is not None
-        if has_own_cache or request.accelerators:
-            warnings.append("cache_plan: it was scored with no other accelerator, so fidelity may be lower")
-        return self.with_plan(replace(resolved, warnings=resolved.warnings + warnings), plan)
+        return self._with_accelerators(resolve(self.loras.admit(request), self.checkpoint, self.sampling), request)
+
+    def admit_direct(self, described: ResolvedRequest) -> ResolvedRequest:
+        """Apply the options given when loading to a direct call of the pipeline, whose arguments are not checked."""
+        request = self.loras.admit(described.request).but(**self._defaults)
+        if described.arguments.get("output_type") != "latent":
+            request = request.but(use_tiny_decoder=self.sampling.get("use_tiny_decoder"))
+        return self._with_accelerators(replace(described, request=request), request)
 
     def with_plan(self, resolved: ResolvedRequest, plan: Plan) -> ResolvedRequest:
         """Return a request that runs under `plan`. Whether the plan was made for it is not checked."""
@@ -141,6 +138,19 @@ class RequestProcessor:
             settings=settings,
             delivered={field: getattr(delivered, field) for field in SIZE_FIELDS} if delivered else {},
         )
+
+    def _with_accelerators(self, resolved: ResolvedRequest, request: Request) -> ResolvedRequest:
+        """Pick and check the plan that `request` asks for, or else decide how its `speedup` is served."""
+        if request.cache_plan is None:
+            return self._with_speedup(resolved)
+        plan = pick(request.cache_plan, request.speedup, resolved.request.num_inference_steps)
+        plan, warnings = runnable(plan, self.checkpoint.options)
+        self._check_scheduler(plan.fitted_for, resolved.scheduler.name)
+        warnings += _compare_targets(plan, self.target(resolved))
+        has_own_cache = BlockCache.from_request(request.but(cache_plan=None), self.checkpoint) is not None
+        if has_own_cache or request.accelerators:
+            warnings.append("cache_plan: it was scored with no other accelerator, so fidelity may be lower")
+        return self.with_plan(replace(resolved, warnings=resolved.warnings + warnings), plan)
 
     def _with_speedup(self, resolved: ResolvedRequest) -> ResolvedRequest:
         """Serve the request's `speedup` with fewer steps, where the forecast would do no better."""

@@ -132,7 +132,7 @@ class Forecast(Accelerator):
             # A line cannot predict fresh noise. Assume that the output responds to it as to the latent's last change.
             new, old = history[0], history[1]
             latent_change, output_change = new.latent.float() - old.latent, new.output.float() - old.output
-            slope = (latent_change * output_change).sum() / latent_change.square().sum().clamp(min=1e-30)
+            slope = sample_sums(latent_change * output_change) / sample_sums(latent_change.square()).clamp(min=1e-30)
             output += slope * (step.latent - self._extend(step, history, [past.latent for past in history]))
         return output
 
@@ -192,6 +192,11 @@ def weighted_sum(weights: Sequence[float], tensors: Sequence[torch.Tensor]) -> t
         if weight:
             total.add_(tensor, alpha=weight)
     return total
+
+
+def sample_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the sum of each sample of a batch, with the batch's axes. A tensor with under three axes is one sample."""
+    return tensor.sum(tuple(range(tensor.ndim > 2, tensor.ndim)), keepdim=True)
 
 
 def _cfg_gaps(denoiser_outputs: Iterable[object], guided: torch.Tensor) -> list[torch.Tensor]:

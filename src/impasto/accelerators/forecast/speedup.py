@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from impasto.accelerators.base import SchedulerStep
-from impasto.accelerators.forecast.forecast import ComputedStep, Forecast
+from impasto.accelerators.forecast.forecast import ComputedStep, Forecast, sample_sums
 
 if TYPE_CHECKING:
     from impasto.models.checkpoint import Checkpoint
@@ -75,10 +75,12 @@ def spread_from_ends(count: int, length: int) -> list[int]:
 
 
 def damping(history: Sequence[ComputedStep]) -> torch.Tensor:
-    """Return the share of the line's slope to keep, from the angle between the last two changes of the output.
+    """Return each sample's share of the line's slope to keep, from the angle between its output's last two changes.
 
     An output that turns back is correcting an overshoot, which a line would amplify. So the share falls from 1 at a
     right angle to 0 at 120 degrees.
     """
-    new, old, older = (past.output.float().flatten() for past in history)
-    return (1 + 2 * torch.cosine_similarity(new - old, old - older, dim=0)).clamp(0, 1)
+    new, old, older = (past.output.float() for past in history)
+    last, earlier = new - old, old - older
+    lengths = sample_sums(last.square()).sqrt() * sample_sums(earlier.square()).sqrt()
+    return (1 + 2 * sample_sums(last * earlier) / lengths.clamp(min=1e-16)).clamp(0, 1)

@@ -1,4 +1,4 @@
-"""A run: one call of the unmodified pipeline for one output, in a greenlet that pauses at each denoiser call."""
+"""A request's run: one call of the unmodified pipeline for one output, which becomes media or a one-line error."""
 
 import copy
 import functools
@@ -16,26 +16,20 @@ import torch
 
 from impasto.accelerators.base import Accelerator
 from impasto.accelerators.registry import file_at_fault
-from impasto.engine.batching.speculative_cfg import SpeculativeCFG
-from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.job_state import Work
-from impasto.engine.metrics import RunMetrics, count_tokens
+from impasto.engine.pipeline.base_run import BaseRun
 from impasto.engine.pipeline.decoding import RunDecoder
-from impasto.engine.pipeline.denoiser_call import DenoiserCall, pausable
+from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.engine.pipeline.preview import PreviewDecoder, PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks, ProxyFactory
 from impasto.engine.pipeline.record_replay import Handover, Recording, RecordingHooks, current_recording
-from impasto.engine.pipeline.step_hooks import StepHooks
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
 from impasto.models.devices import device_limit, out_of_memory
-from impasto.models.encoding.encoders import EncoderCall, TextEncoding, encoder_named
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
-from impasto.models.partial_load import holds
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.models.transforms.speed import autotuned
 from impasto.models.transforms.vae_hooks import decode_hook, encode_hook
 from impasto.models.two_stage import first_stage, in_two_stages
 from impasto.request import Request
@@ -50,8 +44,8 @@ _WARNING_LOGGERS = [logging.getLogger(name) for name in ("diffusers", "impasto.m
 _ROUTINE_LOGS = ("Guiders are currently an experimental", "Scheduler, but are not expected", "kept in float32: [].")
 
 
-class Run:
-    """One call of the pipeline, with all the state that belongs to it."""
+class Run(BaseRun):
+    """The call of the pipeline that makes one output of a request."""
 
     def __init__(
         self,
@@ -71,18 +65,12 @@ class Run:
         With a `recording`, the run does one process's part of the pipeline, and gives no media unless that is the last.
         """
         assert request.seed is not None
-        self.metrics = RunMetrics(model.device)
-        self._model, self._resolved, self._request, self._accelerators = model, resolved, request, accelerators
+        super().__init__(model, request, TorchState(model, request), accelerators, previews)
+        self._resolved = resolved
         self._logs = _LogCollector()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
         if "generator" in resolved.arguments:
             self._generator = resolved.arguments["generator"].clone_state()
-        self._torch_state = TorchState(model, request)
-        self.steps = StepHooks(accelerators, model.modules, self._torch_state, self.metrics, previews)
-        options = model.checkpoint.options
-        self._distributed = DistributedRunState(self.metrics) if options.ranks > 1 else None
-        speculates = model.autotuner and options.batching_max_size > 1 and not self._distributed
-        self._speculation = SpeculativeCFG() if speculates else None
         self._preview, self._recording = decode_only, recording
         is_tiny = model.tiny_decoder is not None and bool(decode_only or request.use_tiny_decoder)
         self._decoder = RunDecoder(model, is_tiny, one_frame) if is_tiny or one_frame else None
@@ -103,77 +91,42 @@ class Run:
 
         Closing this generator unwinds the pipeline.
         """
-        pipeline = pausable(self._run_pipeline)
-        answer: tuple[object, ...] = ()
         preview_numbers = itertools.count()
+
+        def answer(reason: Any) -> Work[object]:
+            if on_progress:
+                on_progress(self.steps.finished_steps, self.steps.expected_steps)
+            if isinstance(reason, DenoiserCall):
+                return (yield from self._wait_for_output(reason))
+            if not (on_preview and isinstance(reason, PreviewLatents)):
+                return (yield reason)
+            paused = time.perf_counter()
+            latents = replace(reason, generations=self._generations, encodings=self._encodings)
+            yield from on_preview(next(preview_numbers), latents)
+            self.metrics.exclude(time.perf_counter() - paused)
+            return None
+
         try:
-            while True:
-                with self._resumed():
-                    reason = pipeline.switch(*answer)
-                if pipeline.dead:
-                    media: Media = reason
-                    return media
-                if isinstance(reason, Handover):
-                    self._check_finite()
-                    self.metrics.end_run()
-                    return Media(warnings=self._warnings())
-                if on_progress:
-                    on_progress(self.steps.finished_steps, self.steps.expected_steps)
-                if on_preview and isinstance(reason, PreviewLatents):
-                    paused = time.perf_counter()
-                    latents = replace(reason, generations=self._generations, encodings=self._encodings)
-                    yield from on_preview(next(preview_numbers), latents)
-                    self.metrics.exclude(time.perf_counter() - paused)
-                    answer = ()
-                elif isinstance(reason, DenoiserCall):
-                    answer = ((yield from self._wait_for_output(reason)),)
-                else:
-                    answer = ((yield reason),)
+            outcome: Media | Handover = yield from self._drive(answer)
+            if not isinstance(outcome, Handover):
+                return outcome
+            self._check_finite()
+            self.metrics.end_run()
+            return Media(warnings=self._warnings())
         except RequestError:
             raise
         except Exception as error:
             raise self._explain(error) from error
-        finally:
-            if self._distributed:
-                self._distributed.close()
-            if not pipeline.dead:
-                with self._resumed():
-                    pipeline.throw()
-
-    def _wait_for_output(self, call: DenoiserCall) -> Work[object]:
-        paused, step, output = time.perf_counter(), self.steps.index, None
-        if self._distributed and not call.is_pause:
-            call.run_state = self._distributed
-            self._distributed.begin_call(call, step)
-        elif not call.is_pause:
-            self.metrics.count_rank_call(0, count_tokens(call.denoiser, call.args, call.kwargs))
-        # Autotuning turns off if the pipeline installs hooks. No argument shows those, so speculation stops too.
-        if self._speculation and step >= 0 and not call.patches and autotuned(call.denoiser) is not None:
-            output = self._speculation.lookup(call, step)
-        if output is None:
-            try:
-                output = yield call
-            except Exception as error:
-                if not call.may_fail or out_of_memory(error):
-                    raise
-                return error.with_traceback(None)
-        if call.seconds is not None:
-            own_seconds = call.seconds + sum(each.seconds or 0 for each in call.speculative)
-            self.metrics.exclude(time.perf_counter() - paused - own_seconds)
-        return output
 
     def _warnings(self) -> list[str]:
-        of_ranks = self._distributed.warnings(self._model.checkpoint.options.ranks) if self._distributed else []
-        of_accelerators = [text for each in self._accelerators for text in each.warnings(self.steps.finished_steps)]
-        return self._torch_state.warnings + self._logs.messages + of_ranks + of_accelerators
+        return self._logs.messages + super()._warnings()
 
     @contextmanager
     def _resumed(self) -> Iterator[None]:
-        """Give the thread the run's state for as long as its pipeline code runs."""
         for logger in _WARNING_LOGGERS:
             logger.addHandler(self._logs)
         try:
-            with self._torch_state.applied(), self._torch_state.global_rng():
+            with super()._resumed(), self._torch_state.global_rng():
                 yield
         finally:
             for logger in _WARNING_LOGGERS:
@@ -241,21 +194,13 @@ class Run:
         return arguments
 
     def _call_encoder(self, name: str, method: str, /, *args: object, **kwargs: object) -> object:
-        """Call a text encoder through the embedding cache, or a language model's `generate`."""
-        encoder: Any = encoder_named(name, self._model.text_encoders)
-        if method != "generate" and (encoding := self._model.text_encoding):
-            extras = self._request.diffusers_kwargs or {}
-            return self._encode(encoding, EncoderCall.of(name, encoder, args, kwargs, self._torch_state.key, extras))
+        """A preview gets what the run's language models have generated, and does not generate it again."""
+        call = functools.partial(super()._call_encoder, name, method, *args, **kwargs)
         if method != "generate":
-            encode = functools.partial(self._model.embeddings.encode, encoder, self._torch_state.key, args, kwargs)
-            recording = self._recording  # it wraps the cache, so that a hit is recorded too
-            return recording.call(name, holds(recording.part, name, type(encoder)), encode) if recording else encode()
+            return call()
         earlier = self._preview.generations[len(self._generations) :] if self._preview else ()
-        self._generations.append(earlier[0] if earlier else encoder.generate(*args, **kwargs))
+        self._generations.append(earlier[0] if earlier else call())
         return self._generations[-1]
-
-    def _encode(self, encoding: TextEncoding, call: EncoderCall) -> object:
-        return encoding.encode(call)
 
     def _record_encoding(self, encode: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """Call the VAE's `encode`, and keep a copy of its output for previews, as the pipeline may write into it."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from impasto.utils.tensors import Args, Kwargs
 
@@ -17,8 +18,9 @@ class SchedulerCall:
     """The bound arguments of a scheduler step, which can be run as they are, with another output, or as a dry run."""
 
     def __init__(
-        self, scheduler: Any, step: Callable[..., object], args: Args, kwargs: Kwargs, generator: torch.Generator
+        self, scheduler: Any, step: Callable[..., object], args: Args, kwargs: Kwargs, generator: torch.Generator | None
     ) -> None:
+        """`generator` is the run's own, if it has one."""
         self.scheduler = scheduler
         self._step = step
         signature = _signature(step)
@@ -70,8 +72,8 @@ class SchedulerCall:
             self._output: self._with_variance(output.float()),
             "sample": self.latent.to(torch.float32, copy=True),
         }
-        if generator := self._generator():
-            changes["generator"] = generator.clone_state()
+        if generator := self._bound.arguments.get("generator"):
+            changes["generator"] = tree_map_only(torch.Generator, torch.Generator.clone_state, generator)
         return next_latent(self._run(changes))
 
     def noise_levels(self) -> list[float]:
@@ -86,16 +88,18 @@ class SchedulerCall:
 
     def noise_state(self) -> Hashable:
         """Return a value that changes across a step if the scheduler draws noise in it."""
-        generator = self._generator()
-        state = generator.get_state().numpy().tobytes() if generator else None
+        state = tuple(generator.get_state().numpy().tobytes() for generator in self._generators())
         return state, getattr(self.scheduler, "noise_sampler", None) is not None
 
     def _with_variance(self, output: torch.Tensor) -> torch.Tensor:
         return output if self._variance is None else torch.cat([output, self._variance], dim=1)
 
-    def _generator(self) -> torch.Generator | None:
-        generator = self._bound.arguments.get("generator")
-        return generator if isinstance(generator, torch.Generator) else None
+    def _generators(self) -> list[torch.Generator]:
+        """Return the generators from which the step may draw: one, one for each sample, or the global one."""
+        if (given := self._bound.arguments.get("generator", ())) is not None:
+            return [each for each in tree_leaves(given) if isinstance(each, torch.Generator)]
+        is_on_gpu = isinstance(self.latent, torch.Tensor) and self.latent.device.type == "cuda"
+        return [torch.cuda.default_generators[self.latent.device.index] if is_on_gpu else torch.default_generator]
 
     def _run(self, changes: Kwargs) -> object:
         bound = copy.copy(self._bound)

@@ -31,7 +31,7 @@ class TorchState:
     """One run's grad and autocast modes, LoRAs, attention processors and global random state."""
 
     def __init__(self, model: Model, request: Request) -> None:
-        assert request.seed is not None
+        """With no seed in the request, the run has no random state of its own, and draws from the process's."""
         self.run_id = next(_RUN_IDS)
         device = model.device
         self._device_type = device.type
@@ -47,9 +47,11 @@ class TorchState:
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
-        # Not the seed itself, or noise from the global generator would repeat the starting noise.
-        seed = request.seed ^ 0x9E3779B9
-        self._rng_states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+        self._rng_states: list[torch.Tensor] | None = None
+        if request.seed is not None:
+            # Not the seed itself, or noise from the global generator would repeat the starting noise.
+            seed = request.seed ^ 0x9E3779B9
+            self._rng_states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
 
     @property
     def swaps_processors(self) -> bool:
@@ -97,7 +99,7 @@ class TorchState:
     @contextmanager
     def global_rng(self, keep_draws: bool = True) -> Iterator[None]:
         """Give the global generators the run's random state, and restore their own on leaving."""
-        outside = self._swap_rng(self._rng_states)
+        outside = self._swap_rng(self._rng_states or [generator.get_state() for generator in self._generators])
         try:
             yield
         finally:
