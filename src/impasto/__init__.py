@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from impasto.engine.job import Job, Preview, Progress
     from impasto.graph.config.graph_config import GraphConfig
     from impasto.graph.graph import Graph
+    from impasto.models.demo import demo_pipeline
     from impasto.request import Request
     from impasto.result import Result
     from impasto.sglang import DiffGenerator
@@ -45,6 +46,7 @@ __all__ = [
     "RequestError",
     "Result",
     "__version__",
+    "demo_pipeline",
 ]
 
 # Imported on first use, so that `impasto --help` does not wait for torch.
@@ -59,6 +61,7 @@ _LAZY_MODULES = {
     "Progress": "engine.job",
     "Request": "request",
     "Result": "result",
+    "demo_pipeline": "models.demo",
 }
 
 

@@ -84,12 +84,22 @@ def warm_up(
         run(warmup, 1, None)
         if model.options.enable_torch_compile:
             run(warmup, 2, 2)
+    for message in end_warm_up(model):
+        warnings.warn(message, ImpastoWarning, 4)
+
+
+def end_warm_up(model: Model) -> list[str]:
+    """Leave all later compiling to the background, and log what was chosen. Return a warning for each failure."""
     if model.compiler:
         model.compiler.end_warm_up()
-    for result in model.autotuner.results if model.autotuner else ():
+    results = model.autotuner.results if model.autotuner else []
+    for result in results:
         _log.info("%s", result)
-        for name, fault in result.failures.items():
-            warnings.warn(f"performance_mode: no {name} for the {result.label}: {fault}", ImpastoWarning, 4)
+    return [
+        f"performance_mode: no {name} for the {result.label}: {fault}"
+        for result in results
+        for name, fault in result.failures.items()
+    ]
 
 
 def _run_smaller_batches(

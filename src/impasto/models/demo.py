@@ -1,7 +1,10 @@
 """The bundled model: a 3M-parameter FluxPipeline, trained by scripts/train_scenes.py and then train_demo.py."""
 
 from pathlib import Path
-from typing import Final
+from typing import TYPE_CHECKING, Final
+
+if TYPE_CHECKING:
+    from diffusers import FluxPipeline
 
 NAME = "demo"
 FOLDER = Path(__file__).with_name("demo-flux")
@@ -16,3 +19,10 @@ DEFAULTS = {
     "true_cfg_scale": 3.0,
     "negative_prompt": "",
 }
+
+
+def demo_pipeline() -> "FluxPipeline":
+    """Load the bundled model as an ordinary diffusers pipeline, on the CPU. Nothing is downloaded."""
+    from diffusers import FluxPipeline
+
+    return FluxPipeline.from_pretrained(FOLDER)

@@ -50,7 +50,7 @@ class PipelineHooks(ABC):
 class ProxyFactory:
     """Makes the proxies for one run."""
 
-    def __init__(self, model: Model, hooks: PipelineHooks, generator: torch.Generator) -> None:
+    def __init__(self, model: Model, hooks: PipelineHooks, generator: torch.Generator | None) -> None:
         self._model = model
         self._hooks = hooks
         self._generator = generator
@@ -132,7 +132,7 @@ class ProxyFactory:
 
 
 class _SchedulerHooks:
-    def __init__(self, hooks: PipelineHooks, generator: torch.Generator) -> None:
+    def __init__(self, hooks: PipelineHooks, generator: torch.Generator | None) -> None:
         self.hooks, self.generator = hooks, generator
 
     def __deepcopy__(self, memo: object) -> Self:
