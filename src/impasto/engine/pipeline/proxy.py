@@ -20,6 +20,7 @@ import torch
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.engine.pipeline.torch_state import TorchState
+from impasto.engine.pipeline.truncation import Truncations
 from impasto.external import ExternalModel
 from impasto.models.model import Model
 from impasto.models.sampling.schedulers import SchedulerChoice
@@ -54,6 +55,7 @@ class ProxyFactory:
         self._model = model
         self._hooks = hooks
         self._generator = generator
+        self.truncations = Truncations()
         self._proxies: dict[int, Any] = {}  # by original: a combined pipeline shares parts with those inside it
 
     @contextmanager
@@ -116,8 +118,12 @@ class ProxyFactory:
             is_changed = name == "scheduler" and (scheduler.changes or scheduler.is_other_class)
             proxy = self._hook_scheduler(scheduler.build(part) if is_changed else copy.deepcopy(part))
         elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
+            proxy = self.truncations.watch(part)
+        elif name.startswith("tokenizer") or name.endswith("processor"):
+            if not hasattr(tokenizer := getattr(part, "__dict__", {}).get("tokenizer"), "padding_side"):
+                return part
             proxy = object.__new__(part.__class__)
-            vars(proxy).update(vars(part))
+            vars(proxy).update(vars(part), tokenizer=self.truncations.watch(tokenizer))
         elif "guider" in name or type(part) in (list, dict):
             proxy = copy.deepcopy(part) if "guider" in name else part.copy()
         else:
