@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -28,10 +28,13 @@ MAX_OUTPUTS = 100_000  # over all prompts
 MAX_SEED = 2**63 - 1
 MAX_PRIORITY = 5
 MAX_PREVIEWS = 16
+MIN_FPS, MAX_FPS = 0.1, 240
 NOT_STORED = "<not stored>"
+TENSOR_SUFFIXES = (".safetensors", ".npy")
+TENSOR_NAMES = re.compile("(latents|embeds|embeddings|attention_mask)$")  # arguments that only a tensor can fill
 
 Route = Literal["image", "edit", "video", "audio"]  # the HTTP routes that generate media; "edit" extends "image"
-MediaKind = Literal["image", "mask"]
+MediaKind = Literal["image", "mask", "video", "audio"]
 
 VISUAL: tuple[Route, ...] = ("image", "edit", "video")
 ALL: tuple[Route, ...] = (*VISUAL, "audio")
@@ -62,6 +65,15 @@ class FieldSpec:
 
 _AUDIO_LENGTHS = ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration")
 _OUTPUT_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt")
+_VIDEOS = ("video", "control_video", "conditioning_frames", "controls", "pose_video", "driving_video")
+_SOUNDS = ("audio", "src_audio", "initial_audio_waveforms", "reference_audio")
+CONDITION_NAMES = ("reference_conditions", "conditions", "references")  # arguments that take condition objects
+_MEDIA_NAMES: dict[MediaKind, str] = {
+    "mask": "mask$",
+    "image": "(images?|references|image_reference|depth_map|^hint)$",
+    "video": "^(?!num_|max_).*(videos?|frames)$|^controls$",
+    "audio": "(audio|waveforms)$",
+}
 _SIDE = FieldSpec("sampling", VISUAL, plan="size", warmup=True)
 _CFG = FieldSpec("sampling", ALL, plan="score", warmup=True)
 _SAMPLING_BY_ENGINE = FieldSpec("sampling", ALL, engine=True)
@@ -83,11 +95,35 @@ class Request(Schema):
         warmup=True,
         on_card=False,
     ).field("input images", min_length=1, max_length=16)
+    video_path: object = FieldSpec(
+        "input",
+        ("video",),
+        http_names=("video", "video_reference"),
+        pipeline_names=(*_VIDEOS, *CONDITION_NAMES),
+        media="video",
+        warmup=True,
+        on_card=False,
+    ).field("an input video, or a folder of frames")
+    audio_path: object = FieldSpec(
+        "input",
+        ("video", "audio"),
+        http_names=("audio", "audio_reference"),
+        pipeline_names=(*_SOUNDS, "references"),
+        media="audio",
+        warmup=True,
+        on_card=False,
+    ).field("an input sound, or a video with one")
     mask_path: object = FieldSpec(
-        "input", ("edit",), ("mask", "mask_image"), pipeline_names=("mask_image", "mask"), media="mask", on_card=False
-    ).field("a mask for the input image: white, or transparent, is repainted")
+        "input",
+        ("edit", "video"),
+        http_names=("mask", "mask_image"),
+        pipeline_names=("mask_image", "mask", "mask_video"),
+        media="mask",
+        warmup=True,
+        on_card=False,
+    ).field("a mask for the input image or video: white, or transparent, is repainted")
     strength: Float | None = FieldSpec("sampling", ("edit", "video"), plan="score").field(
-        "how far to move from the input image, 0 to 1", ge=0, le=1
+        "how far to move from the input image or video, 0 to 1", ge=0, le=1
     )
     height: Int | None = _SIDE.field("in pixels", ge=1, le=MAX_SIDE)
     width: Int | None = _SIDE.field("in pixels", ge=1, le=MAX_SIDE)
@@ -95,7 +131,7 @@ class Request(Schema):
         "sampling", ("video",), pipeline_names=("num_frames", "video_length"), plan="size", warmup=True
     ).field("frames of video", ge=1, le=4096)
     fps: Float | None = FieldSpec("sampling", ("video",), pipeline_names=("frame_rate", "fps")).field(
-        "frames a second; 23.976 is fine", ge=0.1, le=240
+        "frames a second; 23.976 is fine", ge=MIN_FPS, le=MAX_FPS
     )
     audio_length: Float | None = FieldSpec(
         "sampling", ("audio",), pipeline_names=_AUDIO_LENGTHS, plan="size", warmup=True
@@ -214,8 +250,8 @@ class Request(Schema):
             raise RequestError("cannot be given with cache_dit_config, as both set the block cache", "cache_config")
         if self.cache_backend == "none" and (self.cache_config, self.cache_dit_config) != (None, None):
             raise RequestError("is none, so the cache's settings would do nothing; drop one", "cache_backend")
-        if self.mask_path is not None and self.image_path is None:
-            raise RequestError("needs an image to mask; add image_path", "mask_path")
+        if self.mask_path is not None and not self.diffusers_kwargs and len(self.given().keys() & MEDIA_FIELDS) == 1:
+            raise RequestError("needs an image or a video to mask; add image_path or video_path", "mask_path")
         if (outputs := len(self.prompts) * (self.num_outputs_per_prompt or 1)) > MAX_OUTPUTS:
             raise RequestError(f"comes to {outputs:,} outputs, over the limit of {MAX_OUTPUTS:,}; give fewer", "prompt")
         sizes = ("height", "width", "num_frames", "num_outputs_per_prompt")
@@ -273,9 +309,22 @@ def warmup_for(given: Mapping[str, object], *, is_only_request: bool) -> dict[st
 
 def argument_media(name: str) -> MediaKind | None:
     """Return the kind of media that a key of `diffusers_kwargs` holds, going by its name, such as `last_image`."""
-    if name.endswith("mask"):
-        return "mask"
-    return "image" if name.endswith(("image", "images", "references")) else None
+    return next((kind for kind, pattern in _MEDIA_NAMES.items() if re.search(pattern, name)), None)
+
+
+def map_files(name: str, value: Any, change: Callable[[Any], object]) -> Any:
+    """Return the value of a key of `diffusers_kwargs` with each path in it changed, at any depth.
+
+    It goes by names, for callers that have no pipeline to ask.
+    """
+    if isinstance(value, list | tuple):
+        return [map_files(name, item, change) for item in value]
+    if isinstance(value, Mapping):  # a condition's fields, or else videos by any names
+        is_videos = argument_media(name) == "video"
+        return {key: map_files(name if is_videos else str(key), item, change) for key, item in value.items()}
+    is_media = argument_media(name) or name in CONDITION_NAMES
+    is_path = isinstance(value, str | os.PathLike) and (is_media or os.fspath(value).lower().endswith(TENSOR_SUFFIXES))
+    return change(value) if is_path else value
 
 
 def read_prompts(path: Path) -> list[str]:

@@ -29,11 +29,9 @@ class Family:
     second_block_cache: Mapping[str, object] = field(default_factory=dict)  # the same for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
     text_only: bool = False  # its text-to-video weights do not fit its image-to-video pipeline
-    lists_images: bool = False  # whether even a single input image goes in a list
     size_step: int = 1  # height and width are multiples of this
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
     min_steps: int = 1
-    image_reference: str | None = None  # the class in diffusers that wraps an image in its `references`
     batches_embeddings: bool = False  # it concatenates the positive and negative, so their shapes must agree
     takes_only_sigmas: bool = False  # its `timesteps` argument fails
     has_second_stage: bool = False
@@ -55,7 +53,6 @@ FAMILIES = (
     Family("Allegro", fps=15, vae_precision="fp32"),
     Family("AnimateDiff", fps=8),
     Family("CogVideoX", fps=8),
-    Family("GlmImage", lists_images=True),
     Family("HunyuanVideo15", text_only=True),
     Family(
         "LTX2",
@@ -73,12 +70,7 @@ FAMILIES = (
     ),
     Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),
     Family("Latte", fps=8),
-    Family(
-        "MiniMaxH3Modular",
-        size_step=32,
-        min_steps=2,
-        image_reference="diffusers.modular_pipelines.minimax_h3:MiniMaxH3ImageReference",
-    ),
+    Family("MiniMaxH3Modular", size_step=32, min_steps=2),
     Family("Mochi", fps=30),
     *(Family(prefix, takes_bf16=False) for prefix in ("ConsistencyModel", "DDIM", "DDPM", "LDM", "PNDM")),
     Family(""),

@@ -1,20 +1,19 @@
 """`Draft`, a request while it is being resolved, and its extras: the pipeline arguments that have no request field."""
 
+import dataclasses
 import os
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from PIL import Image
 
 from impasto.errors import RequestError, suggestion
-from impasto.media.image import READERS
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.sampling.layouts import in_layout
+from impasto.models.sampling.media_arguments import media_arguments
 from impasto.models.sampling.signature import Signature, signature_of
-from impasto.request import FIELDS, LIST_FIELDS, MEDIA_FIELDS, PIPELINE_FIELDS, MediaKind, Request, argument_media
-from impasto.utils.schema import listed
+from impasto.request import CONDITION_NAMES, FIELDS, MEDIA_FIELDS, PIPELINE_FIELDS, Request
 
 # Python callers may give these as keywords, as other engines allow, as well as in diffusers_kwargs.
 _KEYWORDS = (
@@ -35,6 +34,14 @@ class Draft:
     signature: Signature
     values: dict[str, Any]  # request fields, without diffusers_kwargs
     extras: dict[str, Any]  # the contents of diffusers_kwargs
+    asked: frozenset[str] = frozenset()  # the fields that the request itself gave
+    moved: frozenset[str] = frozenset()  # those of them that it gave as extras, under the pipeline's names
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    # `read_media` fills in the rest.
+    media: dict[str, Any] = dataclasses.field(default_factory=dict)  # decoded, by the pipeline's argument
+    read_tensors: set[str] = dataclasses.field(default_factory=set)  # those of them that must go to the model's device
+    input_size: tuple[int, int] | None = None  # the width and height of the main video, or else of the first image
+    input_frames: int | None = None  # the length of a main video that sets the output's
 
     @classmethod
     def of(cls, request: Request, checkpoint: Checkpoint) -> Self:
@@ -42,14 +49,28 @@ class Draft:
         signature, values = signature_of(checkpoint.pipeline_class), request.given()
         extras = dict(values.pop("diffusers_kwargs", {}))
         for field in PIPELINE_FIELDS:
-            if (key := signature.parameter(field) or FIELDS[field].pipeline_names[0]) not in extras:
+            key = signature.parameter(field) or FIELDS[field].pipeline_names[0]
+            if key not in extras or key in CONDITION_NAMES:  # a field's condition joins those among the extras
                 continue
             if field in values:
                 raise RequestError(f"is given twice, also as {key} in diffusers_kwargs; drop one", field)
             values[field] = extras.pop(key)
             if key == "audio_end_in_s" and isinstance(values[field], int | float):
                 values[field] -= _audio_start(extras)
-        return cls(checkpoint, signature, Request.parse(values).given(), extras)
+        values = Request.parse(values | {"diffusers_kwargs": extras}).given()
+        del values["diffusers_kwargs"]
+        return cls(
+            checkpoint, signature, values, extras, frozenset(values), frozenset(values.keys() - request.given().keys())
+        )
+
+    def value_or_default(self, field: str) -> Any:
+        """Return a numeric field's value, or else the pipeline's default for it, or None."""
+        default = self.signature.defaults.get(self.signature.parameter(field) or "")
+        return self.values.get(field, default if isinstance(default, int | float) and default > 0 else None)
+
+    def output_size(self) -> tuple[int, int] | None:
+        width, height = self.value_or_default("width"), self.value_or_default("height")
+        return (width, height) if width and height else None
 
     def takes(self, field: str) -> bool:
         """Return whether the pipeline has an argument for a field, or the engine can apply the field itself."""
@@ -58,6 +79,8 @@ class Draft:
             return True
         if field == "boundary_ratio":
             return "transformer_2" in checkpoint.components and checkpoint.index.get(field) is not None
+        if field == "num_frames":  # the video is cut to it
+            return "video_path" in self.values and not hasattr(self.values["video_path"], "shape")
         if field == "guidance_scale":
             return "guider" in checkpoint.components
         return field == "fps" and self.signature.kind not in ("picture", "sound")
@@ -100,41 +123,23 @@ def check_extras(draft: Draft) -> None:
 
 
 def pipeline_arguments(draft: Draft) -> dict[str, Any]:
-    """Return the pipeline's keyword arguments: fields under the pipeline's names, then extras, with media decoded."""
-    signature, family, values = draft.signature, draft.checkpoint.family, dict(draft.values)
+    """Return the pipeline's keyword arguments: fields under the pipeline's names, extras, and the decoded media."""
+    signature = draft.signature
+    values = {field: value for field, value in draft.values.items() if field not in MEDIA_FIELDS}
     values.pop("num_outputs_per_prompt", None)  # each output is a call of its own
-    if len(values.get("image_path", ())) > 1 and signature.parameter("strength"):
-        raise RequestError(f"{signature.name} starts from one image; give one", "image_path")
-    for field, kind in MEDIA_FIELDS.items():
-        if field in values:
-            read, given = READERS[kind], values[field]
-            values[field] = [read(item, field) for item in given] if field in LIST_FIELDS else read(given, field)
-    if len(values.get("image_path", ())) == 1 and not family.lists_images:
-        values["image_path"] = values["image_path"][0]
     if "fps" in values and values["fps"].is_integer():
         values["fps"] = int(values["fps"])  # some pipelines index by it
     arguments = {name: values[f] for f in PIPELINE_FIELDS if f in values and (name := signature.parameter(f))}
     arguments |= {k: v for k, v in (("output_type", "np"), ("return_dict", True)) if k in signature.defaults}
-    # In a model's own code, a string under `references` or `*mask` may be text and not a path.
-    is_known = family.image_reference or signature.pipeline_class.__module__.startswith("diffusers.")
-    kinds = {key: argument_media(key) for key in draft.extras if is_known or key.endswith(("image", "images"))}
-    arguments |= {key: _decoded(value, key, kinds.get(key)) for key, value in draft.extras.items()}
-    if family.image_reference and (references := listed(arguments.get("references"))) is not None:
-        wrap = pkgutil.resolve_name(family.image_reference)
-        arguments["references"] = [wrap(image=item) if isinstance(item, Image.Image) else item for item in references]
+    arguments |= draft.extras | draft.media
+    for name, argument in media_arguments(signature).items() if draft.media else ():
+        if name in draft.media:
+            arguments[name] = in_layout(draft.media[name], argument, draft.output_size())
     if draft.extras.get("padding_mask_crop") is not None:  # pasting the crop back is done on PIL images
         arguments["output_type"] = "pil"
     if "audio_end_in_s" in arguments:  # the pipeline takes an end, where the request has a length
         arguments["audio_end_in_s"] += _audio_start(draft.extras)
     return arguments
-
-
-def _decoded(value: object, key: str, kind: MediaKind | None) -> object:
-    """Decode the files in an extra that holds media. Other values, such as tensors, pass through."""
-    if kind and isinstance(value, list | tuple):
-        items = [_decoded(item, key, kind) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return READERS[kind](value, key) if kind and isinstance(value, str | bytes | os.PathLike) else value
 
 
 def _audio_start(extras: Mapping[str, object]) -> float:
@@ -195,5 +200,6 @@ def _check_embeddings(draft: Draft) -> None:
         if mask in draft.signature.defaults and (embeds in extras) != (mask in extras):
             raise RequestError(f"goes with {mask}; give both", embeds)
     for key, value in extras.items():
-        if key.endswith(("latents", "prompt_embeds", "attention_mask")) and not isinstance(value, torch.Tensor | list):
+        is_tensor = isinstance(value, torch.Tensor | list | str | bytes | os.PathLike)  # a file is checked when read
+        if key.endswith(("latents", "prompt_embeds", "attention_mask")) and not is_tensor:
             raise RequestError(f"should be a tensor, not {type(value).__name__}", key)

@@ -7,6 +7,7 @@ from typing import Any
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.sampling.arguments import Draft
+from impasto.models.sampling.media_arguments import media_arguments
 from impasto.models.sampling.signature import REQUIRED, Signature
 from impasto.request import MEDIA_FIELDS, PIPELINE_FIELDS
 
@@ -41,7 +42,8 @@ def check_tiny_decoder(draft: Draft) -> None:
 
 def require_denoiser(draft: Draft) -> None:
     """Refuse a request that needs the one of a model's two denoisers that was not loaded."""
-    kind, needed = ("with", "transformer_ref") if "references" in draft.extras else ("without", "transformer")
+    names = [*draft.extras, *(draft.signature.parameter(field) for field in MEDIA_FIELDS if field in draft.values)]
+    kind, needed = ("with", "transformer_ref") if "references" in names else ("without", "transformer")
     if draft.checkpoint.left_out == needed:
         hint = f"load with a file for it too, as {needed}=FILE in transformer_weights_path"
         raise RequestError(f"a request {kind} references needs the {needed}, which is not loaded; {hint}")
@@ -49,13 +51,15 @@ def require_denoiser(draft: Draft) -> None:
 
 def require_inputs(arguments: Collection[str], signature: Signature) -> None:
     """Refuse a call that lacks an argument which the pipeline requires."""
+    has_stand_in = any(key.endswith(("latents", "image_embeds")) for key in arguments)
+    needed = [] if has_stand_in else [name for name, each in media_arguments(signature).items() if each.is_required]
     for name, default in signature.defaults.items():
-        if default is REQUIRED and name not in arguments and name != "generator":
+        if (default is REQUIRED or name in needed) and name not in arguments and name != "generator":
             field = next((field for field in PIPELINE_FIELDS if signature.parameter(field) == name), None)
             where = "give it" if field else f"give {name} there"
             raise RequestError(f"is required by {signature.name}; {where}", field or "diffusers_kwargs")
     # An image or embeddings may be enough without a prompt; the pipeline will say if not.
-    inputs = ("prompt", "prompt_embeds", "image_embeds", signature.parameter("image_path"))
+    inputs = ("prompt", "prompt_embeds", "image_embeds", *map(signature.parameter, MEDIA_FIELDS))
     if signature.defaults.get("prompt", "") is None and not any(key in inputs for key in arguments):
         raise RequestError(f"is required by {signature.name}; give prompt or prompt_path", "prompt")
 

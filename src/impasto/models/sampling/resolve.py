@@ -12,6 +12,7 @@ from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
 from impasto.models.sampling import checks
 from impasto.models.sampling.arguments import Draft, check_extras, pipeline_arguments
+from impasto.models.sampling.media_inputs import read_media
 from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, choose_scheduler, named_scheduler
 from impasto.models.sampling.siblings import pipeline_for, refuse_inputs
 from impasto.models.sampling.signature import Signature
@@ -34,6 +35,8 @@ class ResolvedRequest:
     sources: dict[str, str]  # where each default came from
     pipeline_config: dict[str, object]  # changes to the pipeline's own config, for this run
     runs_fewer_steps: bool = False  # the arguments have a lower step count, which serves `speedup` with no forecast
+    read_tensors: frozenset[str] = frozenset()  # the arguments from files that a run moves to the model's device
+    input_frames: int | None = None  # the length of an input video that sets the output's
 
 
 def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, object]) -> ResolvedRequest:
@@ -55,6 +58,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     filled.fill(loaded)
     checks.check_family_rules(draft)
     scheduler = choose_scheduler(values, signature, checkpoint)
+    read_media(draft)
     arguments = pipeline_arguments(draft)
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
         if "sigmas" in arguments or "flow_shift" in values:
@@ -72,7 +76,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     echoed = [field for field in defaults if field in SAMPLING_FIELDS and field not in (*values, "generator_device")]
     sources = dict.fromkeys(echoed, FROM_PIPELINE) | filled.sources
     values = defaults | values | {"diffusers_kwargs": extras or None}
-    warnings = checks.check_guidance(asked, values, arguments, signature)
+    warnings = draft.warnings + checks.check_guidance(asked, values, arguments, signature)
     warnings += checks.check_embedded_guidance(asked, signature, checkpoint)
     resolved = Request.parse(values)
     outputs = len(resolved.prompts) * (resolved.num_outputs_per_prompt or 1)
@@ -82,7 +86,8 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
         warnings.append("latents: every output starts from these, whatever its seed")
     warnings += _few_step_lora_warnings(resolved, sources, checkpoint)
     config = _pipeline_config(resolved, signature, checkpoint)
-    return ResolvedRequest(resolved, signature, arguments, scheduler, warnings, request, sources, config)
+    call = ResolvedRequest(resolved, signature, arguments, scheduler, warnings, request, sources, config)
+    return replace(call, read_tensors=frozenset(draft.read_tensors), input_frames=draft.input_frames)
 
 
 def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -184,7 +189,7 @@ class _Defaults:
                 extras[key], self.sources[key] = value, source
 
     def _applies(self, field: str) -> bool:
-        if field == "strength" and "image_path" not in self._values:
+        if field == "strength" and self._values.keys().isdisjoint(("image_path", "video_path")):
             return False
         if field == "use_tiny_decoder" and self._extras.get("output_type") == "latent":
             return False

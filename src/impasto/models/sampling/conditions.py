@@ -1,0 +1,55 @@
+"""Builds a pipeline's condition objects, which are dataclasses, from maps of their fields."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from impasto.errors import RequestError, one_line, suggestion
+from impasto.models.sampling.media_arguments import field_types, is_scalar, media_fields
+from impasto.utils.schema import describe_invalid
+
+
+def condition_class(classes: Sequence[type], given: Mapping[str, object], field: str) -> type:
+    """Return the class that has all the given fields and needs no others. Numbers and text are checked."""
+    known = list(dict.fromkeys(name for each in classes for name in field_types(each)))
+    for key in given:
+        if key not in known:
+            hint = suggestion(str(key), known, f"the fields are {', '.join(known)}")
+            raise RequestError(f"has no field {str(key)[:100]}; {hint}", field)
+    if not (fitting := [each for each in classes if given.keys() <= field_types(each).keys()]):
+        raise RequestError(f"no one condition has all of {', '.join(given)}; give them as several", field)
+    condition = min(fitting, key=lambda each: len(_missing(each, given)))
+    if missing := _missing(condition, given):
+        raise RequestError(f"a {condition.__name__} needs {' and '.join(missing)}; add it", field)
+    for name, annotation in field_types(condition).items():
+        if name in given and is_scalar(annotation):
+            try:
+                TypeAdapter(annotation).validate_python(given[name], strict=True)
+            except ValidationError as error:
+                raise RequestError(describe_invalid(error.errors()[0]), f"{field}.{name}") from None
+    return condition
+
+
+def values_for(classes: Sequence[type], kind: str | None, media: object, field: str) -> tuple[type, dict[str, Any]]:
+    """Return the class and the fields of the condition that holds just one image, video or sound."""
+    for wanted in (kind, "video") if kind == "image" else (kind,):  # an image is a video of one frame
+        for condition in classes:
+            for name, argument in media_fields(condition).items():
+                if argument.kind == wanted and not _missing(condition, {name: media}):
+                    return condition, {name: media}
+    names = ", ".join(dict.fromkeys(name for each in classes for name in field_types(each)))
+    raise RequestError(f"this file alone makes no condition; give an object with fields from {names}", field)
+
+
+def build_condition(condition: type, values: Mapping[str, object], field: str) -> object:
+    try:
+        return condition(**values)
+    except (ValueError, TypeError) as error:
+        raise RequestError(f"{condition.__name__} refuses it: {one_line(error).rstrip('.')}", field) from error
+
+
+def _missing(condition: type, given: Mapping[str, object]) -> list[str]:
+    required = [f for f in dataclasses.fields(condition) if f.default is f.default_factory is dataclasses.MISSING]
+    return [each.name for each in required if each.init and given.get(each.name) is None]
