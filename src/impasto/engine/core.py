@@ -45,6 +45,11 @@ class EngineCore:
         job.handle.add_done_callback(lambda _: self._on_end(pending.pop()))
         return job.handle
 
+    @property
+    def is_idle(self) -> bool:
+        with self._changed:
+            return all(job.handle.done() for job in self._jobs)
+
     def drain(self) -> None:
         """Wait until no job is left."""
         with self._changed:

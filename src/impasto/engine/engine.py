@@ -34,6 +34,8 @@ from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
 from impasto.models.devices import choose_device, memory_mb, out_of_memory, release_memory
 from impasto.models.embeddings import EmbeddingCache
+from impasto.models.in_memory.checkpoint import PipelineCheckpoint
+from impasto.models.in_memory.model import PipelineModel
 from impasto.models.loading import DiffusersModel, check_options
 from impasto.models.model import Model
 from impasto.models.partial_load import Part
@@ -45,19 +47,28 @@ from impasto.runtime.process import peer_launchers
 from impasto.utils.schema import Int, Schema
 
 _log = logging.getLogger(__name__)
+_MODEL_CLASSES: dict[type, type[Model]] = {ExternalCheckpoint: LoadedExternal, PipelineCheckpoint: PipelineModel}
 
 
 def open_model(
-    options: Mapping[str, object], for_another_gpu: bool = False, only_request: Request | None = None
+    options: Mapping[str, object],
+    for_another_gpu: bool = False,
+    only_request: Request | None = None,
+    pipeline: object = None,
 ) -> RequestProcessor:
     """Validate load options and defaults for requests, and read the model's configs. No weights are loaded.
 
-    The plan of `only_request`, or else the default plan, adds the load options that it needs.
+    The plan of `only_request`, or else the default plan, adds the load options that it needs. A `pipeline` in
+    memory takes the place of `model_path`.
     """
     defaults: dict[str, Any] = {key: value for key, value in options.items() if key in DEFAULT_FIELDS}
     load = {key: value for key, value in options.items() if key not in defaults}
     if misplaced := Request.pick(load):
         raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
+    if pipeline is not None:
+        if load.get("model_path") is not None:
+            raise RequestError("names a model, and so does the pipeline; drop it, or use from_pretrained", "model_path")
+        load["model_path"] = type(pipeline).__name__
     if "worker_python" in load:
         raise RequestError("an Engine runs in the process that makes it; start that with this Python", "worker_python")
     if defaults.get("cache_dit_config") is not None:
@@ -66,14 +77,16 @@ def open_model(
     if defaults.get("cache_plan") is not None:
         defaults["cache_plan"] = load_plans(defaults["cache_plan"])
     request = only_request or Request.parse(defaults if defaults.get("cache_plan") else {})
-    return open_for_plan(functools.partial(_open_model, defaults, for_another_gpu), load, request)
+    return open_for_plan(functools.partial(_open_model, defaults, for_another_gpu, pipeline), load, request)
 
 
-def _open_model(defaults: Mapping[str, object], for_another_gpu: bool, load: Mapping[str, object]) -> RequestProcessor:
+def _open_model(
+    defaults: Mapping[str, object], for_another_gpu: bool, pipeline: object, load: Mapping[str, object]
+) -> RequestProcessor:
     parsed = ModelOptions.parse(load)
     if parsed.gpu_ids and peer_launchers() is None:
         parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
-    checkpoint = open_checkpoint(parsed)
+    checkpoint = open_checkpoint(parsed) if pipeline is None else PipelineCheckpoint(parsed, pipeline)
     checkpoint.is_for_another_gpu = for_another_gpu
     check_options(checkpoint)
     return RequestProcessor(checkpoint, defaults)
@@ -87,20 +100,21 @@ class Engine:
         processor: RequestProcessor,
         part: Part | None = None,
         components: Mapping[str, torch.nn.Module] | None = None,
+        warms_up: bool = True,
     ) -> None:
         """With a `part`, the engine holds only those weights, needs a recording for each run, and has no warm-up.
 
-        `components` are modules that are in memory already, and take the place of the checkpoint's.
+        `components` are modules that are in memory already, and take the place of the checkpoint's. Without
+        `warms_up`, only a `warmup_request` is run, and the caller ends the compiler's warm-up.
         """
         self.processor = processor
-        warmup = None if part else resolve_warmup(processor)
+        self._warms_up = warms_up
+        warmup = None if part else self._warmup_for(processor)
         if not components and (line := processor.choose_offload(part=part)):
             _log.warning("%s", line)
         options = processor.checkpoint.options
         self._device = choose_device(options.device)
-        # A call that takes seconds fills the device already, unless it spends them waiting for its weights.
-        max_batch_seconds = 30 if options.dit_layerwise_offload else 2
-        self._executor = _create_executor(processor, part, components or {}, max_batch_seconds)
+        self._executor = _create_executor(processor, part, components or {})
         self._core = EngineCore(RequestScheduler(options.batching_max_size), self._executor)
         self._close_core = weakref.finalize(self, self._core.close)
         self._takes_jobs, self._is_asleep = True, False
@@ -110,13 +124,7 @@ class Engine:
             model = self._on_engine_thread(self._executor.load)
             if part:
                 hook_components(model, part)
-            loaded = time.perf_counter()
-            if warmup:
-                warm_up(model, processor, warmup, max_batch_seconds, self._run_warmup, self._on_engine_thread)
-                self._on_engine_thread(functools.partial(decide_padding, model, warmup))
-                for decision in model.decisions:
-                    _log.info("%s", decision)
-            self._warmup_seconds = time.perf_counter() - loaded
+            self._warm_up(model, processor, warmup)
         except BaseException:
             self._close_core.detach()
             self._core.close(wait=False)
@@ -126,6 +134,34 @@ class Engine:
     def from_pretrained(cls, model_path: str | os.PathLike[str], **options: object) -> Self:
         """Load a hub id, a folder or "demo". `options` are the load flags, and defaults for requests."""
         return cls(open_model({"model_path": model_path, **options}))
+
+    @classmethod
+    def from_pipeline(cls, pipeline: object, **options: object) -> Self:
+        """Run a diffusers pipeline that is loaded already, with all that is attached to it. It is never changed.
+
+        `options` are those of `from_pretrained`, except for the ones that choose files or ranks.
+        """
+        if pipeline is None:
+            raise ModelError("None is not a diffusers pipeline; give one")
+        return cls(open_model(options, pipeline=pipeline))
+
+    def follow_pipeline(self) -> None:
+        """Take over what has changed in the pipeline that was given to `from_pipeline`. `submit` and `tune` do this.
+
+        If its modules have changed, this waits for the running jobs, and applies the load options again.
+        """
+        checkpoint, model = self.processor.checkpoint, self._model
+        if not (isinstance(checkpoint, PipelineCheckpoint) and self._takes_jobs and self._close_core.alive):
+            return
+        if checkpoint.has_changed() or checkpoint.modules.have_changed():
+            forbid_engine_thread()
+            with self._switching:
+                self._follow_changes()
+            model = self._model
+        if isinstance(model, PipelineModel) and model.adapter_settings.has_changed():
+            with self._submitting:
+                if self._core.is_idle:  # or else they may be a running job's
+                    self._core.add(JobState(functools.partial(_call, model.adapter_settings.restore)))
 
     def generate(self, prompt: Any = None, **options: Any) -> Result:
         """Run a request to its end. `options` are the sampling and accelerator flags, with underscores."""
@@ -148,6 +184,7 @@ class Engine:
 
         `listener` is given each change of progress, and `previews` images of each output, on the engine thread.
         """
+        self.follow_pipeline()
         return self.submit_call(self.processor.admit({"prompt": prompt, **options}), priority, previews, listener)
 
     def submit_call(
@@ -187,6 +224,7 @@ class Engine:
         """
         from impasto.tune.tuner import tune_engine  # it is built on this class
 
+        self.follow_pipeline()
         return tune_engine(self, {"prompt": prompt, **options})
 
     def sleep(self) -> None:
@@ -251,6 +289,46 @@ class Engine:
     def _model(self) -> Model | None:
         return self._executor.model
 
+    def _follow_changes(self) -> None:
+        checkpoint, executor = self.processor.checkpoint, self._executor
+        assert isinstance(checkpoint, PipelineCheckpoint) and isinstance(executor, LocalExecutor)
+        if checkpoint.modules.have_changed():
+            self._core.drain()  # a running job may be changing a module that is not copied
+        if checkpoint.modules.have_changed():
+            self._load_again(checkpoint, executor)
+        elif checkpoint.has_changed() and isinstance(model := executor.model, PipelineModel):
+            changed = checkpoint.read_again()
+            processor = self.processor.for_checkpoint(changed)
+            executor.model, self.processor = model.for_checkpoint(changed), processor
+
+    def _load_again(self, outdated: PipelineCheckpoint, executor: LocalExecutor) -> None:
+        """Load the pipeline's modules as they are now. If that fails, the next request tries again."""
+        checkpoint = outdated.open_again()
+        check_options(checkpoint)
+        processor = self.processor.for_checkpoint(checkpoint)
+        warmup = self._warmup_for(processor)
+        load = functools.partial(PipelineModel, checkpoint, processor.loras.initial, None, {})
+        outdated.modules.is_outdated = True
+        with self._submitting:
+            model = self._on_engine_thread(functools.partial(executor.reload, load, _batch_builder(checkpoint.options)))
+        self._device = model.device
+        self._warm_up(model, processor, warmup)
+        self.processor = processor
+
+    def _warmup_for(self, processor: RequestProcessor) -> ResolvedRequest | None:
+        is_asked = processor.checkpoint.options.warmup_request is not None
+        return resolve_warmup(processor) if self._warms_up or is_asked else None
+
+    def _warm_up(self, model: Model, processor: RequestProcessor, warmup: ResolvedRequest | None) -> None:
+        started = time.perf_counter()
+        if warmup:
+            seconds = _max_batch_seconds(model.options)
+            warm_up(model, processor, warmup, seconds, self._run_warmup, self._on_engine_thread)
+            self._on_engine_thread(functools.partial(decide_padding, model, warmup))
+            for decision in model.decisions:
+                _log.info("%s", decision)
+        self._warmup_seconds = time.perf_counter() - started
+
     def _run_warmup(self, warmup: ResolvedRequest, batch_size: int, outputs: int | None) -> Result | None:
         if batch_size > (builder := self._executor.batch_builder).max_batch_size:
             return None
@@ -267,12 +345,8 @@ class Engine:
 
     def _on_engine_thread(self, function: Callable[[], T]) -> T:
         """Run `function` on the engine thread, as a second thread that computes would start its own OpenMP pool."""
-
-        def work(job: JobState[T]) -> Work[T]:
-            yield from ()
-            return function()
-
-        return self._core.add(JobState(work)).result()
+        job: JobState[T] = JobState(functools.partial(_call, function))
+        return self._core.add(job).result()
 
     def __enter__(self) -> Self:
         return self
@@ -286,17 +360,31 @@ class _SubmitOptions(Schema):
     previews: Int = Field(ge=0, le=MAX_PREVIEWS)
 
 
+def _call(function: Callable[[], T], job: JobState[T]) -> Work[T]:
+    yield from ()
+    return function()
+
+
 def _create_executor(
-    processor: RequestProcessor, part: Part | None, components: Mapping[str, torch.nn.Module], max_batch_seconds: float
+    processor: RequestProcessor, part: Part | None, components: Mapping[str, torch.nn.Module]
 ) -> Executor:
     checkpoint, loras = processor.checkpoint, processor.loras.close()
     if processor.dims.ranks > 1 and part in (None, "denoise"):
         if components:
             raise ModelError("other ranks cannot load components that are in this process's memory; use one rank")
         return DistributedExecutor(checkpoint, processor.dims, loras, part)
-    model_class = LoadedExternal if isinstance(checkpoint, ExternalCheckpoint) else DiffusersModel
-    batch_builder = BatchBuilder(checkpoint.options.batching_max_size, max_batch_seconds)
-    return LocalExecutor(functools.partial(model_class, checkpoint, loras, part, components), batch_builder)
+    model_class = _MODEL_CLASSES.get(type(checkpoint), DiffusersModel)
+    load = functools.partial(model_class, checkpoint, loras, part, components)
+    return LocalExecutor(load, _batch_builder(checkpoint.options))
+
+
+def _batch_builder(options: ModelOptions) -> BatchBuilder:
+    return BatchBuilder(options.batching_max_size, _max_batch_seconds(options))
+
+
+def _max_batch_seconds(options: ModelOptions) -> float:
+    """A call that takes seconds fills the device already, unless it spends them waiting for its weights."""
+    return 30 if options.dit_layerwise_offload else 2
 
 
 def _cost_class(request: Request) -> Hashable:

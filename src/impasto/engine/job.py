@@ -4,15 +4,16 @@ import logging
 import threading
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from PIL import Image
 
 from impasto.errors import CancelledError, ImpastoError, ImpastoWarning
+from impasto.utils.awaiting import until_done
 
 ENGINE_THREAD = "impasto-device"  # the name of the thread that runs EngineCore
 _log = logging.getLogger(__name__)
@@ -95,12 +96,20 @@ class Job(Generic[T]):
         """Wait for the result. After a TimeoutError the job goes on."""
         if not self.done():
             forbid_engine_thread()
+        return self._result(timeout)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Wait for the result in asyncio. Cancelling the task that waits cancels the job."""
+        yield from until_done(self).__await__()
+        return self._result(0)
+
+    def _result(self, timeout: float | None) -> T:
         try:
             result = self._future.result(timeout)
         except futures.CancelledError:
             raise CancelledError(f"job {self.id} was cancelled") from None
         for message in self.warnings:
-            warnings.warn(message, ImpastoWarning, stacklevel=2)
+            warnings.warn(message, ImpastoWarning, stacklevel=3)
         return result
 
 

@@ -54,7 +54,13 @@ def decide_padding(model: Model, warmup: ResolvedRequest) -> None:
     layers = [
         (name, type(layer).__name__) for root in model.text_encoders.values() for name, layer in root.named_modules()
     ]
-    key = checkpoint.fingerprint, configs, layers, storable(model.options), storable(warmup.request.but(seed=None))
+    key = (
+        checkpoint.fingerprint + checkpoint.state_id,
+        configs,
+        layers,
+        storable(model.options),
+        storable(warmup.request.but(seed=None)),
+    )
     entry = CacheEntry("text-encoding", key, model.device)
     if (stored := entry.read()) is not None:
         encoding.restore(stored, model.text_encoders)

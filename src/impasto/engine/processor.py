@@ -1,8 +1,10 @@
 """The request processor: it validates requests and resolves their defaults. None of that needs loaded weights."""
 
+import copy
 import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Self
 
 from impasto.accelerators.block_cache.cache import BlockCache
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
@@ -54,6 +56,13 @@ class RequestProcessor:
         self._check_generator(self.sampling.get("generator_device"))
         for plan in plans_in(self._plans) if self._plans else ():
             self._check_scheduler(plan.fitted_for, named_scheduler(self.sampling.get("scheduler"), checkpoint).name)
+
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Self:
+        """Return a processor with the same defaults for a later state of a pipeline in memory."""
+        processor = copy.copy(self)
+        processor.checkpoint, processor.loras = checkpoint, self.loras.for_checkpoint(checkpoint)
+        processor.load_options, processor._device = checkpoint.options.given(), choose_device(checkpoint.options.device)
+        return processor
 
     def admit(self, values: Mapping[str, object]) -> ResolvedRequest:
         """Validate a request, fill in its defaults, and map it to the pipeline's arguments."""

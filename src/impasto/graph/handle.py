@@ -5,12 +5,13 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
 
 from impasto.errors import CancelledError, GenerationError
 from impasto.graph.transport.edge import Ack
+from impasto.utils.awaiting import until_done
 
 _log = logging.getLogger("impasto.graph")
 _reader = threading.local()  # `.handle` weakly refers to the handle that this thread last iterated
@@ -57,6 +58,12 @@ class Handle:
         _switch_reader(None)
         self._release_backpressure()
         return self._future.result(timeout)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Wait for the result in asyncio. Cancelling the task that waits cancels the request."""
+        self._release_backpressure()
+        yield from until_done(self).__await__()
+        return self._future.result()
 
     def add_done_callback(self, callback: Callable[["Handle"], object]) -> None:
         """Call `callback` once when the request ends. It runs on a graph thread, so it must not wait for the graph."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import diffusers
@@ -38,6 +39,9 @@ class Checkpoint:
     is_for_another_gpu = False  # set when only planning memory, so that the local device does not limit options
     makes_own_scheduler = False  # set if the index names a scheduler that has no folder
     left_out: str | None = None  # a component of the index that is neither downloaded nor loaded
+    pipeline: Any = None  # the user's own, for a pipeline in memory
+    objects: Mapping[str, Any] = MappingProxyType({})  # its components, by name
+    state_id = ""  # tells apart the states of such a pipeline, which no file describes
 
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
@@ -74,6 +78,15 @@ class Checkpoint:
             self.pipeline_class = self._pipeline_class()
             self._stored_scheduler = self._read_scheduler()
         self.family = family_of(self.pipeline_class.__name__, self.index)
+        self._check_two_stages()
+
+    def check_own_options(self) -> None:
+        """Refuse the load options that this kind of checkpoint cannot take, whatever the model is."""
+
+    def check_loras(self) -> None:
+        """Refuse `lora_path` if this kind of checkpoint cannot take it."""
+
+    def _check_two_stages(self) -> None:
         if self.two_stages and (self.is_modular or not self.family.has_second_stage):
             raise RequestError(f"{self.pipeline_class.__name__} has no second stage; drop it", "upsampler_path")
 

@@ -10,6 +10,7 @@ import transformers
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import VAE_NAMES, Checkpoint
+from impasto.models.in_memory.copies import Copier
 
 Role = Literal["denoiser", "text encoder", "image encoder", "VAE"]
 
@@ -31,6 +32,8 @@ def role_of(name: str, component_class: type | None) -> Role | None:
 
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
     """Return a component's class, or None if it is in the model's own code."""
+    if name in checkpoint.objects:
+        return type(checkpoint.objects[name])
     library, class_name = checkpoint.components[name]
     package = {"diffusers": diffusers, "transformers": transformers}.get(library)
     return getattr(package or getattr(diffusers.pipelines, library, None), class_name, None)
@@ -51,6 +54,8 @@ def require_role(checkpoint: Checkpoint, role: Role, field: str) -> dict[str, ty
 
 def skeleton(checkpoint: Checkpoint, name: str) -> Any:
     """Build a component on the meta device. Return None if it cannot be built from its configuration alone."""
+    if isinstance(module := checkpoint.objects.get(name), torch.nn.Module):
+        return Copier(on_meta=True)(module)
     found = class_of(checkpoint, name)
     if found is None or not issubclass(found, diffusers.ModelMixin | transformers.PreTrainedModel):
         return None

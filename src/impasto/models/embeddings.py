@@ -35,7 +35,7 @@ class EmbeddingCache:
         call = call or encoder
         if not self._capacity or (inputs := _hash_inputs(args, kwargs)) is None:
             return call(*args, **kwargs)
-        key = id(encoder), state, inputs, _hook_ids(encoder)
+        key = id(encoder), state, inputs, _peft_scales(encoder), _hook_ids(encoder)
         if key in self._entries:
             self.hits += 1
             self._entries.move_to_end(key)
@@ -81,6 +81,12 @@ def _hash_inputs(args: Args, kwargs: Kwargs) -> str | None:
 def _hook_ids(encoder: torch.nn.Module) -> Hashable:
     """Return the forward hooks' ids. A pipeline may read its encoder through a hook, which a cache hit would skip."""
     return tuple(number for module in encoder.modules() for number in module._forward_hooks)
+
+
+def _peft_scales(encoder: torch.nn.Module) -> Hashable:
+    """Return the scales of the LoRAs that peft has attached, which a pipeline sets around its call of the encoder."""
+    layers = encoder.modules() if hasattr(encoder, "peft_config") else ()
+    return tuple(tuple(scales.items()) for layer in layers if isinstance(scales := vars(layer).get("scaling"), dict))
 
 
 def _flatten(output: object) -> tuple[list[object], TreeSpec]:

@@ -61,6 +61,7 @@ TRANSFORMS: tuple[ModelTransform, ...] = (
 
 def check_options(checkpoint: Checkpoint) -> None:
     """Refuse the load options that this model cannot take, as far as its configuration tells."""
+    checkpoint.check_own_options()
     for transform in TRANSFORMS:
         transform.check(checkpoint)
 
@@ -76,9 +77,7 @@ class DiffusersModel(Model):
                 torch.cuda.set_device(self.device)  # creates the CUDA context, which can run out of VRAM
             for transform in TRANSFORMS:
                 transform.prepare(self)
-            dtypes = {"default": DTYPES[self.precision]} | dict.fromkeys(vaes, DTYPES[self.vae_precision])
-            given = {**components, **(placeholders(checkpoint, part, dtypes["default"], self.device) if part else {})}
-            self.pipeline = load_pipeline(checkpoint, dtypes, self.device, given)
+            self.pipeline = self._load_pipeline(components)
             loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
             modules = self.modules = {name: m for name, m in loaded.items() if isinstance(m, torch.nn.Module)}
             self.held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
@@ -94,6 +93,12 @@ class DiffusersModel(Model):
         record["base_model"] = checkpoint.base if checkpoint.is_file else None
         record |= {"dit_precision": self.precision, "vae_precision": self.vae_precision if vaes else None}
         self.record = {key: value for key, value in record.items() if value and value != "manual"}
+
+    def _load_pipeline(self, components: Mapping[str, object]) -> diffusers.DiffusionPipeline:
+        checkpoint, part = self.checkpoint, self.part
+        dtypes = {"default": DTYPES[self.precision]} | dict.fromkeys(checkpoint.vae_names, DTYPES[self.vae_precision])
+        given = {**components, **(placeholders(checkpoint, part, dtypes["default"], self.device) if part else {})}
+        return load_pipeline(checkpoint, dtypes, self.device, given)
 
 
 def load_pipeline(

@@ -64,6 +64,7 @@ class Model(ABC):
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.borrowed = set(components)  # the caller's own modules, whose weights must not change
+        self.unplaced: set[str] = set()  # those of them that stay on the device that they are on
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
         self._load(components)

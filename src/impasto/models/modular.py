@@ -38,7 +38,11 @@ def pipeline_class(stock: type[diffusers.ModularPipeline], folder: Path) -> type
     """Subclass `stock` for this checkpoint. This imports the model's own blocks, so check trust_remote_code first."""
     own = has_own_blocks(folder)
     blocks = diffusers.ModularPipelineBlocks.from_pretrained(str(folder), trust_remote_code=True) if own else None
-    empty = stock(blocks=blocks, pretrained_model_name_or_path=str(folder))
+    return adapted_class(stock, stock(blocks=blocks, pretrained_model_name_or_path=str(folder)))
+
+
+def adapted_class(stock: type[diffusers.ModularPipeline], empty: Any) -> type[diffusers.ModularPipeline]:
+    """Subclass `stock` for the blocks and guiders of the pipeline `empty`, which need not have its weights."""
     inputs = {item.name: item for item in empty.blocks.inputs if item.name}
     # Many inputs are marked as required although an earlier block makes them.
     defaults = {name: item.default for name, item in inputs.items()}
@@ -56,8 +60,7 @@ def pipeline_class(stock: type[diffusers.ModularPipeline], folder: Path) -> type
     def from_pretrained(cls: type, /, path: str, **options: Any) -> diffusers.ModularPipeline:
         pipeline = cls(blocks=empty.blocks, pretrained_model_name_or_path=path)
         _load_components(pipeline, path, **options)
-        for block in _walk(pipeline._blocks):
-            block._progress_bar_config = {"disable": True}
+        without_progress_bars(pipeline._blocks)
         return pipeline
 
     parameter = inspect.Parameter
@@ -68,6 +71,12 @@ def pipeline_class(stock: type[diffusers.ModularPipeline], folder: Path) -> type
     members["block_types"] = list(dict.fromkeys(map(type, _walk(empty.blocks))))
     members["built_in_scheduler"] = getattr(empty, "scheduler", None)  # blocks may make one that the index lacks
     return type(stock.__name__, (stock,), members)
+
+
+def without_progress_bars(blocks: diffusers.ModularPipelineBlocks) -> diffusers.ModularPipelineBlocks:
+    for block in _walk(blocks):
+        block._progress_bar_config = {"disable": True}
+    return blocks
 
 
 def _walk(block: diffusers.ModularPipelineBlocks) -> list[diffusers.ModularPipelineBlocks]:

@@ -10,6 +10,7 @@ from impasto.engine.engine import Engine, open_model
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.models.devices import choose_device
+from impasto.models.in_memory.checkpoint import PipelineCheckpoint
 from impasto.tune.samples import Rows
 
 
@@ -54,9 +55,11 @@ class Engines:
         if self._unloaded and not options:
             processor, self._unloaded = self._unloaded, None
             return processor
-        processor = open_model(self.processor.load_options | self.processor.sampling | dict(options))
+        checkpoint = self.processor.checkpoint
+        given = checkpoint.given_options if isinstance(checkpoint, PipelineCheckpoint) else self.processor.load_options
+        processor = open_model(given | self.processor.sampling | dict(options), pipeline=checkpoint.pipeline)
         # The rows were resolved for this class, and each opening of a modular pipeline makes another.
-        processor.checkpoint.pipeline_class = self.processor.checkpoint.pipeline_class
+        processor.checkpoint.pipeline_class = checkpoint.pipeline_class
         for row in self._rows.all:
             processor.loras.admit(row.request)
         processor.choose_offload(self._rows.largest)
@@ -71,6 +74,8 @@ class Engines:
         checkpoint = self.processor.checkpoint
         if checkpoint.options.ranks > 1:
             raise RequestError("a process can hold only one engine with several ranks; `impasto tune` needs no second")
+        if isinstance(checkpoint, PipelineCheckpoint) and (self._is_on_cpu or checkpoint.holds_device_memory):
+            return  # both engines share the pipeline's weights, except for those that the second one quantizes
         copies = 1 if self._is_on_cpu else 2  # the one that is loaded, and the one that sleeps
         if copies * sum(map(checkpoint.stored_bytes, checkpoint.components)) > psutil.virtual_memory().available:
             raise RequestError("host memory has no room for a second copy of the model; `impasto tune` needs none")

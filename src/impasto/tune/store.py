@@ -5,6 +5,8 @@ A result is named by all that it depends on, so a stale one is never found. A da
 
 import hashlib
 import os
+import shutil
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -33,10 +35,14 @@ class Store:
         # These include the offload and the tiling that were chosen, which depend on the memory that was free.
         options = {name: value for name, value in storable(checkpoint.options).items() if name not in _IRRELEVANT}
         # The fingerprint samples only the denoiser, and may miss a fine-tune.
-        model = checkpoint.index, checkpoint.fingerprint, _file_stamps(_sources(checkpoint))
+        model = checkpoint.state_id or (checkpoint.index, checkpoint.fingerprint, _file_stamps(_sources(checkpoint)))
         self._kind = f"tune/{digest((options, model))}"
         self._device = choose_device(checkpoint.options.device)
         self.folder = cache_folder() / self._kind
+        # Nothing tells that two pipelines in memory have the same code, so no later one can use these results.
+        self.is_lasting = not checkpoint.state_id
+        if not self.is_lasting:
+            weakref.finalize(checkpoint, shutil.rmtree, self.folder, ignore_errors=True)
 
     def has(self, *key: object) -> bool:
         return self._entry(key).path.is_file()

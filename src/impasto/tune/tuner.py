@@ -82,7 +82,10 @@ class Tuner:
             firsts = [evaluator.full_runs("A first full run", rows.validation(1))[0] for rows in self.rows]
             tasks = [(rows, first, goal) for rows, first in zip(self.rows, firsts, strict=True) for goal in self._goals]
             say(self._estimate(evaluator, tasks))
-            say(f"Its runs are kept in {store.folder}, so that it resumes after a stop, and other goals reuse them.")
+            if store.is_lasting:
+                say(
+                    f"Its runs are kept in {store.folder}, so that it resumes after a stop, and other goals reuse them."
+                )
             tunings = [self._tune(evaluator, *task, len(tasks) - done) for done, task in enumerate(tasks)]
             if self._saves_plan:
                 plans_of(tunings).save(self._options.output)

@@ -9,6 +9,7 @@ from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.executor.base import CallResult, Executor
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, patched_forward
 from impasto.errors import one_line
+from impasto.models.devices import release_memory
 from impasto.models.model import Model
 from impasto.utils.tensors import synchronize
 
@@ -27,6 +28,13 @@ class LocalExecutor(Executor):
         del self._load_model  # it may hold modules that the caller passed in, which `close` must free
         self._device = self.model.device
         return self.model
+
+    def reload(self, load_model: Callable[[], Model], batch_builder: BatchBuilder) -> Model:
+        """Let go of the model, and of what was learned about its batches, and load another."""
+        self.close()
+        release_memory(self._device)
+        self._load_model, self.batch_builder = load_model, batch_builder
+        return self.load()
 
     def execute(self, batch: Sequence[DenoiserCall], timed: bool) -> list[CallResult]:
         timed = timed or self.batch_builder.needs_timing(batch[0], self._device)

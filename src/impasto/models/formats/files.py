@@ -122,17 +122,26 @@ def samples_of(files: Iterable[Path]) -> list[tuple[str, list[float]]]:
     return sorted(sample for file in files for sample in _samples(file))
 
 
-def _samples(file: Path) -> Iterator[tuple[str, list[float]]]:
-    def head(tensor: torch.Tensor) -> list[float]:
-        return tensor.flatten()[:_SAMPLE_VALUES].to(torch.float16).to(torch.bfloat16).tolist()
+def first_values(tensor: torch.Tensor) -> list[float]:
+    return tensor.flatten()[:_SAMPLE_VALUES].to(torch.float16).to(torch.bfloat16).tolist()
 
+
+def heads_of(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the start of every tensor in a .safetensors or .bin file, as it is stored."""
     if file.suffix == ".bin":
-        yield from ((key, head(tensor)) for key, tensor in torch.load(file, "cpu", weights_only=True).items())
-    elif file.suffix == ".gguf":
+        for key, tensor in torch.load(file, "cpu", weights_only=True).items():
+            yield key, tensor.flatten()[:_SAMPLE_VALUES].clone()
+        return
+    with safetensors.safe_open(file, "pt") as tensors:
+        for key in tensors.keys():  # noqa: SIM118 (not a dict)
+            yield key, tensors.get_tensor(key).flatten()[:_SAMPLE_VALUES].clone()
+
+
+def _samples(file: Path) -> Iterator[tuple[str, list[float]]]:
+    if file.suffix == ".gguf":
         import gguf
 
         for entry in gguf.GGUFReader(file).tensors:
             yield entry.name, entry.data.reshape(-1).view("uint8")[:_SAMPLE_GGUF_BYTES].tolist()
     else:
-        with safetensors.safe_open(file, "pt") as tensors:
-            yield from ((key, head(tensors.get_tensor(key))) for key in tensors.keys())  # noqa: SIM118 (not a dict)
+        yield from ((key, first_values(head)) for key, head in heads_of(file))

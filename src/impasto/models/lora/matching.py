@@ -66,9 +66,10 @@ class _ParameterIndex:
         self._is_encoder = role_of(name, type(root)) == "text encoder"
         self._dests: dict[str, Destination] = {}
         for path, module in root.named_modules(remove_duplicate=False):
+            named = path.removesuffix(".base_layer")  # peft has wrapped it, in a pipeline in memory
             for parameter in _parameter_names(module):
-                key = path if parameter == "weight" else f"{path}.{parameter}".lstrip(".")
-                self._dests.setdefault(self._key(key), Destination(name, path, module, parameter))
+                key = named if parameter == "weight" else f"{named}.{parameter}".lstrip(".")
+                self._dests.setdefault(self._key(key), Destination(name, named, module, parameter))
         renames = {flattened(old): new for old, new in original_names.renames_for(root).items()}
         self._renames = [renames[old] for old in sorted(renames, key=len, reverse=True)]
         rows = "|".join(f"({old})" for old in sorted(renames, key=len, reverse=True)) or "(?!)"

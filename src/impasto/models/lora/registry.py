@@ -1,11 +1,12 @@
 """Resolves a request's LoRA options to files, scales and targets. None of this needs the model's weights."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import huggingface_hub as hub
 import safetensors
@@ -99,14 +100,25 @@ class LoraRegistry:
         self._closed = True
         return self.initial
 
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Self:
+        """Return this registry, with its nicknames, for a later state of a pipeline in memory."""
+        registry = copy.copy(self)
+        registry._checkpoint = checkpoint
+        if self._initial:
+            checkpoint.check_loras()
+        return registry
+
     def admit(self, request: Request) -> Request:
         """Return the request with each LoRA's file, scale and target spelled out, so that any engine reads it alike."""
-        _refuse_second_scale(request)
-        if not (chosen := self._choose(request)):
+        chosen = self._choose(request)
+        if chosen or not self._checkpoint.objects:  # a pipeline in memory may have PEFT layers
+            _refuse_second_scale(request)
+        if not chosen:
             for field in LORA_FIELDS[1:]:
                 if getattr(request, field):
                     raise RequestError("there is no LoRA to apply it to; give lora_path, or drop it", field)
             return request
+        self._checkpoint.check_loras()
         inherits = request.lora_path is None and request.lora_nickname is None
         scales = request.lora_scale or (self._defaults.lora_scale if inherits else None) or [1.0]
         scales = _one_each(scales * len(chosen) if len(scales) == 1 else scales, len(chosen), "lora_scale")

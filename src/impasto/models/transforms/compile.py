@@ -46,7 +46,7 @@ class Compile(ModelTransform):
                 forwards = dict(compiler.forwards(modules, True, Tolerance.of(denoiser)))
             for module, forward in forwards.items():
                 vars(module)["forward"] = forward
-            _COMPILED.add(denoiser)
+            mark_compiled(denoiser)
 
 
 def _cache_key(model: Model) -> str:
@@ -59,10 +59,14 @@ def _cache_key(model: Model) -> str:
     return digest(json.dumps([options, parts, model.precision, model.vae_precision], sort_keys=True, default=str))
 
 
+def mark_compiled(denoiser: torch.nn.Module) -> None:
+    _COMPILED.add(denoiser)
+
+
 def is_compiled(denoiser: torch.nn.Module) -> bool:
     return denoiser in _COMPILED
 
 
 def compiles_whole(denoiser: torch.nn.Module) -> bool:
     """Whether the denoiser is compiled as one graph, so that nothing can be inserted between its blocks."""
-    return is_compiled(denoiser) and not repeated_blocks(denoiser)
+    return denoiser._compiled_call_impl is not None or (is_compiled(denoiser) and not repeated_blocks(denoiser))

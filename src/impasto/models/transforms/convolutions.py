@@ -11,6 +11,7 @@ from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, require_role, skeleton
 from impasto.models.model import Model, ModelTransform
+from impasto.models.transforms.quantization import PEFT_FACTORS
 from impasto.options import ModelOptions
 from impasto.utils.module_paths import matches_any
 
@@ -57,7 +58,7 @@ def convolutions_for(options: ModelOptions, module: torch.nn.Module, role: Role)
     """Return the convolutions of a component that the options ask to quantize, by path."""
     layers = _convolutions(module, role) if role in _ROLES[options.int8_convolutions] else {}
     ignored = options.quantization_ignored_layers if role == "denoiser" else None
-    return {path: layer for path, layer in layers.items() if not matches_any(path, ignored or ())}
+    return {path: layer for path, layer in layers.items() if not matches_any(path, [*(ignored or ()), *PEFT_FACTORS])}
 
 
 def _all_if_faster(layers: Iterable[Convolution]) -> list[Convolution]:

@@ -28,13 +28,15 @@ class DevicePlacement(ModelTransform):
         if model.shard:  # first, so that the device never holds more than this rank's shard
             for denoiser in model.held_in_role("denoiser").values():
                 model.shard(denoiser)
+        placed = {name: module for name, module in model.held.items() if name not in model.unplaced}
         try:
-            model.offload = Offload(model.held, model.options, model.device)
+            model.offload = Offload(placed, model.options, model.device)
         except Exception as error:
             if not out_of_memory(error):
                 raise
             name = model.checkpoint.name
-            raise ModelError(f"{name} does not fit on {model.device}; `impasto info {name}` gives flags") from error
+            remedy = "offload or quantize it" if model.checkpoint.objects else f"`impasto info {name}` gives flags"
+            raise ModelError(f"{name} does not fit on {model.device}; {remedy}") from error
         if model.part:
             keep_part(model.modules, model.part, model.device)
             model.offload.declare_device(module for name, module in model.modules.items() if name not in model.held)

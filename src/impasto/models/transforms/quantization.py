@@ -20,6 +20,7 @@ from impasto.utils.module_paths import matches_any
 
 FIELDS: dict[Role | None, str] = {"denoiser": "quantization", "text encoder": "text_encoder_quantization"}
 INT8_MATMUL = "int8-matmul"
+PEFT_FACTORS = ("lora_A", "lora_B")  # the layers of a LoRA that a pipeline in memory has, which are never quantized
 
 _MIN_FP8_CAPABILITY = (8, 9)
 _MIN_FP8_SCALE = 1e-12  # a row of zeros would otherwise be divided by zero
@@ -48,7 +49,7 @@ class Method:
             path: layer
             for path, layer in model.named_modules()
             if layer in inside and in_fp32.isdisjoint(path.split(".")) and self._supports(layer)
-            if not matches_any(path, self.ignored)
+            if not matches_any(path, [*self.ignored, *PEFT_FACTORS])
         }
 
     def ignored_paths(self, model: torch.nn.Module) -> list[str]:

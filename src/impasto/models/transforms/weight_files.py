@@ -34,7 +34,7 @@ class WeightFiles(ModelTransform):
             check_formats(checkpoint)
 
     def apply(self, model: Model) -> None:
-        if model.checkpoint.on_hub or model.checkpoint.is_demo:
+        if model.checkpoint.on_hub or model.checkpoint.is_demo or model.checkpoint.objects:
             return
         tensors = {id(t): t for module in model.held.values() for t in (*module.parameters(), *module.buffers())}
         mapped = [tensor for tensor in tensors.values() if _is_mapped(tensor)]

@@ -1,0 +1,80 @@
+"""The modules of a user's pipeline as they were at one moment, and what is attached to them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import diffusers
+import torch
+
+from impasto.errors import ModelError
+from impasto.models.checkpoint import VAE_NAMES
+from impasto.models.formats.files import digest
+from impasto.models.in_memory.copies import diffusers_hooks, is_opaque, model_offload_hook, unwrapped, wrapper_of
+from impasto.models.in_memory.fingerprint import samples_in_memory, samples_on_disk
+from impasto.models.in_memory.snapshot import ModuleSnapshot
+
+Pipeline = diffusers.DiffusionPipeline | diffusers.ModularPipeline
+
+
+class UserModules:
+    """A pipeline's modules. The engine runs those in `wrapped` as they are, and copies of the others."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline
+        self.by_name = modules_of(pipeline)
+        self.wrapped = {name: found for name, module in self.by_name.items() if (found := wrapper_of(module))}
+        self.opaque = [name for name, module in self.by_name.items() if any(map(is_opaque, module.parameters()))]
+        offloaded = [name for name, module in self.by_name.items() if model_offload_hook(module)]
+        if self.wrapped or self.opaque:  # the engine's offload takes the place of all of the hooks, or of none
+            self.wrapped = dict.fromkeys(offloaded, "the hook of enable_model_cpu_offload") | self.wrapped
+        self.offloaded = [name for name in offloaded if name not in self.wrapped]
+        for name, wrapper in self.wrapped.items():
+            _check_usable(name, self.by_name[name], wrapper)
+        self._snapshot = ModuleSnapshot(self.by_name.values(), [self.by_name[name] for name in self.wrapped])
+        self.is_outdated = False  # set once the engine has let go of its copies
+
+    def have_changed(self) -> bool:
+        return self.is_outdated or modules_of(self._pipeline) != self.by_name or self._snapshot.has_changed()
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        """Those that the modules have as a checkpoint. The first leaves out ControlNets, as `controlnet_path` does."""
+        source = self._pipeline.config.get("_name_or_path")
+        models = {name: unwrapped(module) for name, module in self.by_name.items() if name not in VAE_NAMES}
+        models = {name: model for name, model in models.items() if isinstance(model, diffusers.ModelMixin)}
+        saved = {name: samples_in_memory(model) for name, model in models.items()}
+        stored = {name: samples_on_disk(model, name, source) or saved[name] for name, model in models.items()}
+        choices = [name for name in models if "controlnet" not in name], list(models)
+        if not choices[0]:  # the denoiser is a plain torch module
+            stored = saved = {name: samples_in_memory(module) for name, module in self.by_name.items()}
+            choices = (list(saved),) * 2
+        return [
+            digest(sorted(sample for name in names for sample in samples[name]))
+            for samples in (stored, saved)
+            for names in choices
+        ]
+
+
+def pipelines_in(pipeline: Any) -> Iterator[Any]:
+    """Yield a pipeline, and those that a combined pipeline is made of."""
+    yield pipeline
+    for part in list(vars(pipeline).values()):
+        if isinstance(part, Pipeline):
+            yield from pipelines_in(part)
+
+
+def modules_of(pipeline: Any) -> dict[str, torch.nn.Module]:
+    """Return a pipeline's modules by name, whether or not it has registered them."""
+    return {name: part for name, part in list(vars(pipeline).items()) if isinstance(part, torch.nn.Module)}
+
+
+def _check_usable(name: str, module: torch.nn.Module, wrapper: str) -> None:
+    hooks = (hook for layer in module.modules() for hook in diffusers_hooks(layer))
+    if stateful := next((hook for hook in hooks if hook._is_stateful), None):
+        cause = f"the {name} has a {type(stateful).__name__}, whose state requests that run together would mix up"
+        raise ModelError(f"{cause}; call its disable_cache, and use speedup or cache_backend")
+    if unwrapped(module) is not module:
+        raise ModelError(
+            f"the {name} has {wrapper} and is wrapped by torch.compile; use its own compile method instead"
+        )
