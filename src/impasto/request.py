@@ -69,7 +69,7 @@ _VIDEOS = ("video", "control_video", "conditioning_frames", "controls", "pose_vi
 _SOUNDS = ("audio", "src_audio", "initial_audio_waveforms", "reference_audio")
 CONDITION_NAMES = ("reference_conditions", "conditions", "references")  # arguments that take condition objects
 _MEDIA_NAMES: dict[MediaKind, str] = {
-    "mask": "mask$",
+    "mask": "mask$|^mask_image$",
     "image": "(images?|references|image_reference|depth_map|^hint)$",
     "video": "^(?!num_|max_).*(videos?|frames)$|^controls$",
     "audio": "(audio|waveforms)$",

@@ -65,7 +65,7 @@ def media_arguments(signature: Signature) -> dict[str, MediaArgument]:
     """Return the arguments of a pipeline that take media or tensors, by name."""
     pipeline_class, found = signature.pipeline_class, {}
     for name, default in signature.defaults.items():
-        if name == "prompt" or isinstance(default, str | int | float):
+        if name == "prompt" or name.endswith("_rate") or isinstance(default, str | int | float):
             continue
         if argument := _argument(pipeline_class, name, _is_known(pipeline_class)):
             is_needed = name in _NEEDED_BY and bool(re.search(_NEEDED_BY[name], signature.name))
@@ -148,7 +148,8 @@ def _conditions(leaves: list[object]) -> tuple[type, ...]:
     """Return the dataclasses that hold media among some types and their subclasses."""
     bases = [leaf for leaf in leaves if isinstance(leaf, type) and leaf.__module__ not in ("builtins", "typing")]
     classes = dict.fromkeys(each for base in bases for each in (base, *type.__subclasses__(base)))
-    return tuple(each for each in classes if dataclasses.is_dataclass(each) and _holds_media(each))
+    records = (each for each in classes if dataclasses.is_dataclass(each) and not issubclass(each, dict))  # no outputs
+    return tuple(filter(_holds_media, records))
 
 
 def _holds_media(condition: type) -> bool:
