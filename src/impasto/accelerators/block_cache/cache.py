@@ -6,7 +6,7 @@ For the length of one forward pass, the denoiser's lists of blocks are shadowed 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -35,6 +35,7 @@ class CacheStepInfo(NamedTuple):
     step: int
     branch: Hashable
     ends: tuple[int, ...]  # the step at which each transformer's part of the loop ends, once that is known
+    is_controlled: bool = False  # the denoiser adds a ControlNet's residuals between its blocks
 
 
 class BlockCache(Accelerator):
@@ -82,7 +83,9 @@ class BlockCache(Accelerator):
         self._repeats = self._repeats + 1 if self._last_call == (call.step, call.branch) else 0
         self._last_call = call.step, call.branch
         branch = (call.branch, self._repeats) if self._repeats else call.branch
-        self.begin_call(call.denoiser, CacheStepInfo(call.name, call.loop, call.step, branch, self._ends))
+        is_controlled = any("controlnet" in name and isinstance(v, Collection) for name, v in call.kwargs.items())
+        info = CacheStepInfo(call.name, call.loop, call.step, branch, self._ends, is_controlled)
+        self.begin_call(call.denoiser, info)
         output = proceed(call)
         self.end_call()
         return output
@@ -142,6 +145,7 @@ class BlockCache(Accelerator):
         self.step_info, self.skipped_on_other_ranks = info, 0
         end = next((end for end in info.ends if end > info.step), None)
         for stack in self._current:
+            stack.is_controlled = info.is_controlled
             stack.begin_call(info.branch, info.step, end)
 
     def end_call(self) -> None:

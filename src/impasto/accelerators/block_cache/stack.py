@@ -72,6 +72,7 @@ class BlockStack:
         self.wiring: dict[int, str] = {}  # maps each position in a block's output to the next block's argument
         self.shapes: dict[int, BlockShapes] = {}  # of the current branch, by block
         self.skipped = 0  # blocks, in the current call
+        self.is_controlled = False  # a ControlNet's residuals are added to the main stream between blocks
         self.shards = TokenShards()
         self._settings = settings
         self._taylor_order = settings.taylorseer_order if settings.enable_taylorseer else 0
@@ -188,6 +189,8 @@ class BlockStack:
         for position, output in enumerate(as_tuple(self._call.previous_output)):
             if name := next((name for name, value in inputs.items() if value is output is not None), None):
                 self.wiring[position] = name
+            elif self.is_controlled and output is not None and _shapes(output) == _shapes(inputs.get(self.main_stream)):
+                self.wiring[position] = self.main_stream
 
     def _begin_segment(self, index: int, inputs: Kwargs) -> None:
         """Decide whether to skip the segment that starts at block `index`."""

@@ -1,8 +1,8 @@
 """Pipeline proxies: each run gets its own shallow copy of the pipeline, whose weights are shared with all others.
 
-The copy has its own attributes, noise schedulers and guiders. Its denoisers, text encoders and schedulers pass their
-calls to the run. Each proxy's class is a subclass under the same name, since pipelines check types, names and
-signatures.
+The copy has its own attributes, noise schedulers and guiders. Its denoisers, ControlNets, text encoders and
+schedulers pass their calls to the run. Each proxy's class is a subclass under the same name, since pipelines check
+types, names and signatures.
 """
 
 import copy
@@ -43,6 +43,10 @@ class PipelineHooks(ABC):
     @abstractmethod
     def step(self, call: SchedulerCall) -> object:
         """Return the result of a scheduler's `step`."""
+
+    def control(self, name: str, net: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
+        """Return the output of the ControlNet that is the component `name`."""
+        return net(*args, **kwargs)
 
     def schedule_changed(self) -> None:  # noqa: B027 (optional)
         """Note that the pipeline has called `set_timesteps`."""
@@ -110,10 +114,12 @@ class ProxyFactory:
             vars(proxy)["_impasto"] = self._hooks, part, dict(vars(part))
             vars(proxy).pop("forward", None)  # a hook library's wrapper, which belongs to the real denoiser
         elif names := [key for key, module in self._model.text_encoders.items() if module is part]:
-            proxy = _encoder_proxy(part, names[0], encoder_hook)
+            proxy = _module_proxy(part, names[0], encoder_hook)
             # A pipeline may call the model inside a language model, to leave out its head.
             if self._model.text_encoding and (base := _base_model_name(part.__class__)) in part._modules:
-                object.__setattr__(proxy, base, _encoder_proxy(part._modules[base], f"{names[0]}.{base}", encoder_hook))
+                object.__setattr__(proxy, base, _module_proxy(part._modules[base], f"{names[0]}.{base}", encoder_hook))
+        elif "controlnet" in name and isinstance(part, torch.nn.Module):
+            proxy = _module_proxy(part, name, lambda _, __, /, *a, **k: self._hooks.control(name, part, a, k))
         elif "scheduler" in name and callable(getattr(part, "step", None)):
             is_changed = name == "scheduler" and (scheduler.changes or scheduler.is_other_class)
             proxy = self._hook_scheduler(scheduler.build(part) if is_changed else copy.deepcopy(part))
@@ -176,9 +182,9 @@ def _denoiser_class(stock: type[torch.nn.Module]) -> type:
     return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
 
 
-def _encoder_proxy(encoder: Any, name: str, hook: EncoderHook) -> object:
-    proxy: object = object.__new__(_encoder_class(encoder.__class__))
-    object.__setattr__(proxy, "__dict__", vars(encoder))
+def _module_proxy(module: Any, name: str, hook: EncoderHook) -> object:
+    proxy: object = object.__new__(_module_class(module.__class__))
+    object.__setattr__(proxy, "__dict__", vars(module))
     object.__setattr__(proxy, "_hook", functools.partial(hook, name))
     return proxy
 
@@ -190,8 +196,8 @@ def _base_model_name(stock: type) -> str:
 
 
 @functools.cache
-def _encoder_class(stock: type) -> type:
-    """Return a class whose instances share the real encoder's attributes, and hook only `__call__` and `generate`."""
+def _module_class(stock: type) -> type:
+    """Return a class whose instances share the real module's attributes, and hook only `__call__` and `generate`."""
     members: Kwargs = {"__slots__": ("_hook", _base_model_name(stock)), "__module__": stock.__module__}
     members["__call__"] = lambda self, *args, **kwargs: self._hook("__call__", *args, **kwargs)
     if hasattr(stock, "generate"):

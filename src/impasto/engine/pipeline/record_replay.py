@@ -110,6 +110,10 @@ class RecordingHooks(PipelineHooks):
         is_held = self._recording.part == "denoise"
         return self._recording.call("the denoiser", is_held, self._inner.denoise, denoiser, attributes, args, kwargs)
 
+    def control(self, name: str, net: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
+        is_held = self._recording.part == "denoise"
+        return self._recording.call(name, is_held, self._inner.control, name, net, args, kwargs)
+
     def step(self, call: SchedulerCall) -> object:
         recording, result = self._recording, self._inner.step(call)
         if recording.part == "denoise" and isinstance(latent := next_latent(result), torch.Tensor):

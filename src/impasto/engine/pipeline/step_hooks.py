@@ -11,6 +11,7 @@ from impasto.accelerators.base import Accelerator, DenoiserInput, SamplingLoop, 
 from impasto.accelerators.forecast.forecast import is_reusable
 from impasto.engine.batching.row_selection import select_rows
 from impasto.engine.metrics import ForwardPass, RunMetrics
+from impasto.engine.pipeline.deferred_control import DeferredControl
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout, pause
 from impasto.engine.pipeline.preview import PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks
@@ -53,6 +54,7 @@ class StepHooks(PipelineHooks):
         self._previews, self._previews_taken = previews, 0
         self._preview_latents: dict[torch.Size, torch.Tensor] = {}
         self._outputs_for_previews: dict[Hashable, object] = {}  # by layout
+        self._control = DeferredControl()
 
     @property
     def finished_steps(self) -> int:
@@ -60,6 +62,9 @@ class StepHooks(PipelineHooks):
 
     def schedule_changed(self) -> None:
         self._has_new_schedule = True
+
+    def control(self, name: str, net: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
+        return self._control.call(net, args, kwargs) if self._accelerators or self._previews else net(*args, **kwargs)
 
     def denoise(self, denoiser: torch.nn.Module, attributes: Kwargs, args: Args, kwargs: Kwargs) -> object:
         if self._scheduler_has_stepped:
@@ -72,16 +77,16 @@ class StepHooks(PipelineHooks):
 
         def compute(call: DenoiserInput) -> object:
             patches = self._patches if is_tracked else ()
-            forward = DenoiserCall(
-                call.denoiser, attributes, call.args, call.kwargs, self._torch_state, patches, call.attention
-            )
+            given = self._control.resolve(call.args, call.kwargs)
+            forward = DenoiserCall(call.denoiser, attributes, *given, self._torch_state, patches, call.attention)
             forward.is_last = call.is_last
             output = pause(forward)
             passes.append(ForwardPass(call.share, forward.skipped_blocks))
             return output
 
         def select(part: int, parts: int) -> DenoiserInput | None:
-            found = select_rows(DenoiserCall(denoiser, attributes, args, kwargs, self._torch_state), part, parts)
+            given = self._control.resolve(args, kwargs)
+            found = select_rows(DenoiserCall(denoiser, attributes, *given, self._torch_state), part, parts)
             return found and replace(whole, args=found[0], kwargs=found[1], branch=(branch, part), share=1 / parts)
 
         proceed: Callable[[DenoiserInput], object] = compute
@@ -120,7 +125,7 @@ class StepHooks(PipelineHooks):
         if self._preview_latents:
             latents, self._preview_latents = self._preview_latents, {}
             self._previews_taken += 1
-            pause(PreviewLatents(latents, dict(self._outputs_for_previews)))
+            pause(PreviewLatents(latents, dict(self._outputs_for_previews), residuals=self._control.outputs))
 
     def _begin_loop(self, call: SchedulerCall) -> None:
         self._has_new_schedule = False
