@@ -211,10 +211,11 @@ class Engine:
             job.add_done_callback(lambda job: compiler.end_warm_up())
         return job
 
-    def submit_work(self, work: Callable[[Model, JobState[T]], Work[T]]) -> Job[T]:
-        """Queue any generator that yields denoiser calls, as tuning does."""
+    def submit_work(self, work: Callable[[Model, JobState[T]], Work[T]], request: Request | None = None) -> Job[T]:
+        """Queue any generator that yields denoiser calls, as tuning does. `request` tells how long it may take."""
         with self._submitting:
-            return self._core.add(JobState(functools.partial(work, self._awake_model()), self))
+            job: JobState[T] = JobState(functools.partial(work, self._awake_model()), self)
+            return self._core.add(job, cost_class=None if request is None else _cost_class(request))
 
     def tune(self, prompt: Any = None, **options: Any) -> Plan | PlanSet:
         """Search for the best way to speed up requests like these, and return it as a value for `cache_plan`.
