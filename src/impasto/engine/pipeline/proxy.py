@@ -1,8 +1,7 @@
 """Pipeline proxies: each run gets its own shallow copy of the pipeline, whose weights are shared with all others.
 
 The copy has its own attributes, noise schedulers and guiders. Its denoisers, ControlNets, text encoders and
-schedulers pass their calls to the run. Each proxy's class is a subclass under the same name, since pipelines check
-types, names and signatures.
+schedulers pass their calls to the run. Their methods keep their signatures, since pipelines inspect those.
 """
 
 import copy
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, pause
+from impasto.engine.pipeline.proxy_class import proxy_class
 from impasto.engine.pipeline.scheduler_call import SchedulerCall
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.engine.pipeline.truncation import Truncations
@@ -168,7 +168,7 @@ def _pipeline_class(stock: Any) -> type:
             _EXECUTION_DEVICES[self._impasto] = stock._execution_device.fget(self)
         return _EXECUTION_DEVICES[self._impasto]
 
-    return type(stock.__name__, (stock,), {"_execution_device": property(device), "__module__": stock.__module__})
+    return proxy_class(stock, {"_execution_device": property(device)})
 
 
 @functools.cache
@@ -179,7 +179,7 @@ def _denoiser_class(stock: type[torch.nn.Module]) -> type:
         changed = {key for key, value in vars(self).items() if original.get(key, self) is not value}
         return hooks.denoise(denoiser, {key: vars(self)[key] for key in changed - _PRIVATE_ATTRIBUTES}, args, kwargs)
 
-    return type(stock.__name__, (stock,), {"__call__": call, "forward": call, "__module__": stock.__module__})
+    return proxy_class(stock, {"__call__": call, "forward": call})
 
 
 def _module_proxy(module: Any, name: str, hook: EncoderHook) -> object:
@@ -198,11 +198,11 @@ def _base_model_name(stock: type) -> str:
 @functools.cache
 def _module_class(stock: type) -> type:
     """Return a class whose instances share the real module's attributes, and hook only `__call__` and `generate`."""
-    members: Kwargs = {"__slots__": ("_hook", _base_model_name(stock)), "__module__": stock.__module__}
+    members: Kwargs = {"__slots__": ("_hook", _base_model_name(stock))}
     members["__call__"] = lambda self, *args, **kwargs: self._hook("__call__", *args, **kwargs)
     if hasattr(stock, "generate"):
         members["generate"] = property(lambda self: functools.partial(self._hook, "generate"))
-    return type(stock.__name__, (stock,), members)
+    return proxy_class(stock, members)
 
 
 @functools.cache
@@ -211,7 +211,7 @@ def _scheduler_class(stock: Any) -> type:
     def step(self: Any, *args: object, **kwargs: object) -> object:
         return self._impasto.hooks.step(SchedulerCall(self, stock.step, args, kwargs, self._impasto.generator))
 
-    members: Kwargs = {"step": step, "__module__": stock.__module__}
+    members: Kwargs = {"step": step}
     if hasattr(stock, "set_timesteps"):
 
         @functools.wraps(stock.set_timesteps)
@@ -222,4 +222,4 @@ def _scheduler_class(stock: Any) -> type:
             return stock.set_timesteps(self, *args, **kwargs)
 
         members["set_timesteps"] = set_timesteps
-    return type(stock.__name__, (stock,), members)
+    return proxy_class(stock, members)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from impasto.engine.pipeline.proxy_class import proxy_class
 from impasto.utils.schema import listed
 from impasto.utils.tensors import Kwargs
 
@@ -81,8 +82,6 @@ class Truncations:
 
 @functools.cache
 def _tokenizer_class(stock: Any) -> type:
-    """Return a subclass under the same name, since pipelines check types and names."""
-
     @functools.wraps(stock.__call__)
     def call(self: Any, *args: object, **kwargs: Any) -> object:
         output = stock.__call__(self, *args, **kwargs)
@@ -90,7 +89,7 @@ def _tokenizer_class(stock: Any) -> type:
             self._truncations.note(self, args[0] if args else kwargs.get("text"), kwargs, output)
         return output
 
-    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})
+    return proxy_class(stock, {"__call__": call})
 
 
 @functools.cache
