@@ -17,7 +17,7 @@ import torch
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
-from impasto.models import demo, modular, sources
+from impasto.models import demo, modular, pipeline_classes, sources
 from impasto.models.denoiser_names import unwanted_denoiser
 from impasto.models.devices import choose_device
 from impasto.models.families import family_of
@@ -62,15 +62,20 @@ class Checkpoint:
         self._read_configuration()
 
     def _read_configuration(self) -> None:
+        named = self.options.pipeline_class_name and pipeline_classes.named_class(self.options.pipeline_class_name)
         with self.loading():
             self._configs = self._local or self._download(*_CONFIG_FILES)
             self.is_modular = not (self._configs / INDEX).is_file() and (self._configs / modular.INDEX).is_file()
+            if named:
+                self.is_modular = self._is_modular_for(named)
             self.index = modular.read_index(self._configs) if self.is_modular else self._read_index()
             self.components = {
                 name: entry
                 for name, entry in self.index.items()
                 if not name.startswith("_") and isinstance(entry, list) and list(map(type, entry)) == [str, str]
             }
+            if named:
+                self._use_named_class(named)
             files = [*(self.options.transformer_weights_path or ()), *([self.name] if self.is_file else ())]
             if left_out := unwanted_denoiser(files, self.components):
                 self.left_out = left_out
@@ -247,6 +252,25 @@ class Checkpoint:
         if not isinstance(index, dict) or "_class_name" not in index:
             raise ValueError(f"{INDEX} has no _class_name")
         return index
+
+    def _is_modular_for(self, named: type) -> bool:
+        """Return whether a class is modular. Refuse it if the model has only the other kind of index."""
+        is_modular = issubclass(named, diffusers.ModularPipeline)
+        needed, other = (modular.INDEX, INDEX) if is_modular else (INDEX, modular.INDEX)
+        if (self._configs / other).is_file() and not (self._configs / needed).is_file():
+            cause = f"{named.__name__} needs a {needed}, and {self.base} has only a {other}"
+            raise RequestError(f"{cause}; give another class", "pipeline_class_name")
+        return is_modular
+
+    def _use_named_class(self, named: type) -> None:
+        """Put a class in the index in place of the saved one, and keep only the components that it takes."""
+        if not isinstance(self.index["_class_name"], str):  # diffusers would load that code, whatever the class
+            raise RequestError(f"{self.base} runs a pipeline of its own; drop it", "pipeline_class_name")
+        if not self.is_modular:
+            attached = ("controlnet", "adapter") if getattr(self.options, "controlnet_path", None) else ()
+            taken = pipeline_classes.components_for(named, self.index, self.components, attached)
+            self.components = {name: entry for name, entry in self.components.items() if name in taken}
+        self.index["_class_name"] = named.__name__
 
     @cached_property
     def _needs_remote_code(self) -> bool:

@@ -28,8 +28,9 @@ class Family:
     block_cache: Mapping[str, object] = field(default_factory=dict)  # overrides of the block cache's defaults
     second_block_cache: Mapping[str, object] = field(default_factory=dict)  # the same for the second transformer
     one_stack: bool = False  # whether cache-dit's settings count all lists of blocks as one
-    text_only: bool = False  # its text-to-video weights do not fit its image-to-video pipeline
+    own_weights: str | None = None  # a task, as class names spell it, whose weights suit no other task's pipeline
     size_step: int = 1  # height and width are multiples of this
+    edit_step: int = 1  # other sizes are rounded or fail, so a size that follows an input is a multiple of this
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
     min_steps: int = 1
     batches_embeddings: bool = False  # it concatenates the positive and negative, so their shapes must agree
@@ -45,15 +46,18 @@ _SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
 # The first match wins.
 FAMILIES = (
     Family("Wan", flag="expand_timesteps", fps=24, vae_precision="fp32", timestep_per_token=True),
-    Family("Wan", fps=16, vae_precision="fp32", text_only=True, second_block_cache=_SECOND_EXPERT),
+    Family("Wan", fps=16, vae_precision="fp32", own_weights="ImageToVideo", second_block_cache=_SECOND_EXPERT),
     Family("Flux2Klein", block_cache={"Fn_compute_blocks": 2}),
     Family("Flux2"),
     Family("Flux3"),
     Family("Flux", one_stack=True),
     Family("Allegro", fps=15, vae_precision="fp32"),
     Family("AnimateDiff", fps=8),
-    Family("CogVideoX", fps=8),
-    Family("HunyuanVideo15", text_only=True),
+    Family("CogVideoX", fps=8, own_weights="ImageToVideo"),
+    Family("Helios", edit_step=64),
+    Family("HunyuanVideo15", own_weights="ImageToVideo"),
+    Family("Kandinsky5", edit_step=128),
+    Family("Kandinsky", own_weights="Inpaint", edit_step=64),
     Family(
         "LTX2",
         size_step=32,

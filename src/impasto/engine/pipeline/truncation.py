@@ -10,7 +10,6 @@ from typing import Any
 
 from impasto.engine.pipeline.proxy_class import proxy_class
 from impasto.utils.schema import listed
-from impasto.utils.tensors import Kwargs
 
 DIFFUSERS_LOG = "The following part of your input was truncated"
 
@@ -55,9 +54,9 @@ class Truncations:
             by_name.setdefault(max(inside, key=lambda name: len(texts[name]), default="prompt"), {})[cut.kept] = cut
         return [self._describe(name, [cuts[kept] for kept in sorted(cuts)]) for name, cuts in by_name.items()]
 
-    def note(self, tokenizer: Any, text: object, options: Kwargs, output: Any) -> None:
+    def note(self, tokenizer: Any, text: object, options: Mapping[str, Any], output: Any) -> None:
         """Check a call that may have truncated. Only a text that filled its limit is tokenized again."""
-        limit = options.get("max_length") or tokenizer.model_max_length
+        limit: int = options.get("max_length") or tokenizer.model_max_length
         limit = min(limit, self._later_limit or limit)
         masks = output.get("attention_mask")
         if isinstance(text, str) and isinstance(masks, list) and not (masks and isinstance(masks[0], list)):

@@ -69,8 +69,8 @@ def check_family_rules(draft: Draft) -> None:
     family, values, extras = draft.checkpoint.family, draft.values, draft.extras
     stages = 2 if draft.checkpoint.two_stages else 1  # the first of two stages runs at half the size
     for side in ("height", "width"):
-        _check_multiple(side, values.get(side), family.size_step * stages, 0)
-    _check_multiple("num_frames", values.get("num_frames"), family.frame_step, 1)
+        check_multiple(side, values.get(side), family.size_step * stages, 0)
+    check_multiple("num_frames", values.get("num_frames"), family.frame_step, 1)
     if values.get("num_inference_steps", family.min_steps) < family.min_steps:
         raise RequestError(f"this model needs {family.min_steps} steps or more", "num_inference_steps")
     for name in ("prompt_embeds", "prompt_attention_mask") if family.batches_embeddings else ():
@@ -116,7 +116,7 @@ def ignored_fields(signature: Signature, checkpoint: Checkpoint) -> tuple[str, .
     return ()
 
 
-def _check_multiple(field: str, value: int | None, step: int, offset: int) -> None:
+def check_multiple(field: str, value: int | None, step: int, offset: int) -> None:
     if value is not None and (extra := (value - offset) % step):
         nearest = " or ".join(str(n) for n in (value - extra, value - extra + step) if n)
         rule = f"a multiple of {step}" + (f", plus {offset}" if offset else "")

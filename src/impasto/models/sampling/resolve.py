@@ -16,6 +16,7 @@ from impasto.models.sampling.media_inputs import read_media
 from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, choose_scheduler, named_scheduler
 from impasto.models.sampling.siblings import pipeline_for, refuse_inputs
 from impasto.models.sampling.signature import Signature
+from impasto.models.sampling.sizes import SIDES, fit_size, set_aside_size
 from impasto.request import MAX_SEED, MEDIA_FIELDS, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
 
 FROM_LOAD, FROM_PIPELINE = "the options given when loading", "the pipeline"  # sources of defaults
@@ -49,7 +50,9 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     if path := values.pop("prompt_path", None):
         values["prompt"] = read_prompts(path)
     check_extras(draft)
+    input_size = set_aside_size(draft)
     checks.refuse_unused(draft)
+    values |= input_size
     checks.check_strength(draft)
     checks.check_tiny_decoder(draft)
     checks.require_denoiser(draft)
@@ -60,6 +63,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     scheduler = choose_scheduler(values, signature, checkpoint)
     read_media(draft)
     arguments = pipeline_arguments(draft)
+    draft.warnings += fit_size(draft, arguments, filled.sources, FROM_LOAD in map(filled.sources.get, SIDES))
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
         if "sigmas" in arguments or "flow_shift" in values:
             raise RequestError("cannot be given with sigmas or flow_shift; drop one", "timesteps")

@@ -150,7 +150,7 @@ def _weights_fit(checkpoint: Checkpoint, sibling: type) -> bool:
     tasks, own_tasks = _tasks(sibling.__name__), _tasks(own.__name__)
     if signature_of(sibling).kind != signature_of(own).kind:
         return False
-    if checkpoint.family.text_only and "ImageToVideo" in tasks ^ own_tasks:
+    if checkpoint.family.own_weights in tasks ^ own_tasks:
         return False
     # It must use every denoiser, and every setting that is on, such as a refiner's or a boundary between two denoisers.
     dropped = constructor_of(own).keys() - constructor_of(sibling).keys()

@@ -1,0 +1,118 @@
+"""The size of edits: the input's shape, or the size asked for. Stock diffusers gets the same size by hand."""
+
+import diffusers as D
+import pytest
+import torch
+from PIL import Image
+
+from impasto import RequestError
+from impasto.engine.processor import RequestProcessor
+from impasto.models.checkpoint import Checkpoint
+from impasto.options import ModelOptions
+
+import real_size
+import tiny
+from helpers import arrays, same, stock, stock_pipeline
+
+CALL = dict(prompt="a fox", num_inference_steps=2, strength=1.0)
+PORTRAIT = tiny.GRADIENT.resize((64, 96))
+MASK = PORTRAIT.convert("L")
+DERIVED = dict.fromkeys(("width", "height"), "the shape of the input")
+
+
+def admitted(path, shape, loaded=None, options=None, **values):
+    processor = RequestProcessor(Checkpoint(ModelOptions(model_path=path, **options or {})), loaded or {})
+    return processor.admit(dict(prompt="a fox", image_path=Image.new("RGB", shape), **values))
+
+
+def size_of(resolved):
+    return resolved.arguments.get("width"), resolved.arguments.get("height")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "masked", "size"),
+    [
+        ("sd", "StableDiffusionInpaint", True, (48, 72)),
+        ("sdxl", "StableDiffusionXLInpaint", True, (48, 72)),
+        ("sd3", "StableDiffusion3Img2Img", False, (32, 48)),
+    ],
+)
+def test_an_edit_with_no_size_keeps_its_shape(family, name, masked, size, engine, folder):
+    image, mask = PORTRAIT.resize((128, 192)), {"mask_image": MASK.resize((128, 192))} if masked else {}
+    result = engine(family).generate(seed=1, image_path=image, mask_path=mask.get("mask_image"), **CALL)
+    assert result.images[0].size == size
+    assert DERIVED.items() <= result.defaults.items()
+    assert not result.warnings
+    pipe = stock_pipeline(folder(family), getattr(D, f"{name}Pipeline"))
+    assert same(arrays(result), stock(pipe, 1, image=image, width=size[0], height=size[1], **mask, **CALL))
+    assert same(arrays(engine(family).generate(**result.requests[0].given())), arrays(result))
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    return real_size.write_configs("FLUX.1-dev", tmp_path_factory.mktemp("real"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "asked", "size"),
+    [
+        ((4032, 3024), {}, (1152, 864)),  # a phone's photo, scaled to the model's area
+        ((1024, 1536), {}, (1024, 1536)),
+        ((512, 768), {}, (512, 768)),
+        ((1000, 750), {}, (960, 720)),
+        ((64, 96), {}, (832, 1248)),
+        ((512, 512), {}, (None, None)),  # the pipeline's default has this shape already
+        ((3000, 2990), {}, (None, None)),
+        ((512, 768), {"width": 640}, (640, 960)),
+        ((512, 768), {"height": 500}, (336, 500)),
+    ],
+)
+def test_the_rule_at_real_size(shape, asked, size, flux):
+    resolved = admitted(flux, shape, **asked)
+    assert size_of(resolved) == (resolved.request.width, resolved.request.height) == size
+    assert not resolved.warnings
+
+
+def test_a_size_given_when_loading_is_the_largest_area(flux):
+    loaded = dict(width=512, height=512)
+    assert size_of(admitted(flux, (512, 768), loaded)) == (416, 624)
+    assert size_of(admitted(flux, (900, 900), loaded)) == (512, 512)
+
+
+def test_a_pipeline_that_scales_to_an_area_gets_the_size(folder):
+    options = dict(pipeline_class_name="FluxKontextPipeline")
+    resolved = admitted(folder("flux"), (512, 768), options=options)
+    assert (*size_of(resolved), resolved.arguments["max_area"]) == (512, 768, 512 * 768)
+
+
+def test_a_portrait_gives_a_portrait_video(folder):
+    assert size_of(admitted(folder("wan22-i2v"), (1200, 1600))) == (528, 704)
+    assert size_of(admitted(folder("wan22-i2v"), (1920, 1080))) == (None, None)  # 832 x 480 stands for 16:9
+    assert size_of(admitted(folder("ltx2"), (1200, 1800))) == (512, 768)
+
+
+@pytest.mark.parametrize("family", ["sd", "zimage", "flux2klein", "qwenimage-edit", "longcat-edit"])
+def test_a_pipeline_that_follows_its_input_is_left_alone(family, folder):
+    resolved = admitted(folder(family), (640, 960))
+    assert size_of(resolved) == (None, None)
+    assert resolved.arguments["image"].size == (640, 960)
+
+
+@pytest.mark.parametrize(("family", "name"), [("sd", "StableDiffusionImg2Img"), ("zimage", "ZImageImg2Img")])
+@pytest.mark.parametrize(("asked", "size"), [(dict(width=32), (32, 48)), (dict(width=64, height=32), (64, 32))])
+@pytest.mark.filterwarnings("ignore:the input is")
+def test_a_size_is_delivered_by_resizing_the_input(family, name, asked, size, engine, folder):
+    result = engine(family).generate(seed=1, image_path=PORTRAIT, **asked, **CALL)
+    pipe = stock_pipeline(folder(family), getattr(D, f"{name}Pipeline"))
+    assert same(arrays(result), stock(pipe, 1, image=PORTRAIT.resize(size, Image.Resampling.LANCZOS), **CALL))
+    assert (result.request.width, result.request.height) == result.images[0].size == size
+    assert ["the input is 64x96 and the output 64x32" in w for w in result.warnings] == [True] * (size == (64, 32))
+
+
+def test_a_size_that_cannot_be_delivered_is_refused(engine):
+    with pytest.raises(RequestError, match="width: must be a multiple of 8, not 60; try 56 or 64"):
+        engine("sd").submit(image_path=PORTRAIT, width=60, **CALL)
+    with pytest.raises(RequestError, match=r"width: .* a tensor or array is not resized"):
+        engine("sd").submit(image_path=torch.rand(1, 3, 64, 64), width=32, **CALL)
+    with pytest.raises(RequestError, match="width: LongCatImageEditPipeline does not take it"):
+        engine("longcat-edit").submit("a fox", image_path=PORTRAIT, width=32)
