@@ -17,6 +17,7 @@ from impasto.models.memory.offload import offloads, streams
 from impasto.models.model import Model
 from impasto.models.outputs import Media, read_latents, read_output
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.run_arguments import run_arguments
 from impasto.models.transforms.placement import DevicePlacement
 from impasto.models.transforms.precision import ChoosePrecision
 from impasto.models.transforms.vae import VaeOptions
@@ -91,7 +92,7 @@ class StockModel(Model):
 
     def generate(self, resolved: ResolvedRequest) -> tuple[Media, dict[str, float]]:
         """Return a request's outputs, and the milliseconds of its stages. Several outputs are one batch."""
-        pipeline, arguments, scheduler = self._caller, _arguments(resolved), resolved.scheduler
+        pipeline, arguments, scheduler = self._caller, _arguments(resolved, self), resolved.scheduler
         if scheduler.changes or scheduler.is_other_class or self.upsampler:  # the second stage changes its config
             pipeline.scheduler = scheduler.build(self._scheduler)
         torch.manual_seed(resolved.request.seed)
@@ -105,8 +106,9 @@ class StockModel(Model):
         return media, self._metrics.stages
 
 
-def _arguments(resolved: ResolvedRequest) -> dict[str, Any]:
-    request, signature, arguments = resolved.request, resolved.signature, dict(resolved.arguments)
+def _arguments(resolved: ResolvedRequest, model: Model) -> dict[str, Any]:
+    request, signature = resolved.request, resolved.signature
+    arguments = run_arguments(resolved, model.device, DTYPES[model.precision], DTYPES[model.vae_precision])
     seeds = [output.seed or 0 for output in request.outputs()]
     generators = [torch.Generator(request.generator_device or "cpu").manual_seed(seed) for seed in seeds]
     if "generator" in signature.defaults:

@@ -3,9 +3,10 @@
 import functools
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from impasto.accelerators.forecast.plan import PlanSet, load_plans
 from impasto.errors import RequestError, suggestion
@@ -43,9 +44,12 @@ class ConfigFile:
 
 def with_config(typed: dict[str, object], config: ConfigFile | None, fields: Collection[str]) -> dict[str, object]:
     """Merge the typed flags over the config file's. `fields` are the options that the command takes."""
+    files: Any = typed.get("media", ())
+    typed = {name: value for name, value in typed.items() if name != "media" and not (config and name == "config")}
+    if files and (config is None or "diffusers_kwargs" in typed):
+        typed = _with_files(typed, files, replaces=False)
     if config is None:
         return typed
-    typed = {name: value for name, value in typed.items() if name != "config"}
     path, is_media = config.path, config.is_media
     stored = _options(config.data, path, _ALLOWED_IN_MEDIA & {*fields} if is_media else fields)
     if {"output_path", "output_file_name"} & typed.keys() and isinstance(file := stored.get("output_file_path"), str):
@@ -57,6 +61,8 @@ def with_config(typed: dict[str, object], config: ConfigFile | None, fields: Col
     if not is_media and _picks_a_plan(typed, stored.get("cache_plan")):
         overridden.remove("cache_plan")
     kept = {name: value for name, value in stored.items() if name not in overridden}
+    if files and "diffusers_kwargs" not in typed:
+        kept = _with_files(kept, files, replaces=True)
     for name, value in kept.items():
         if is_media and NOT_STORED in json.dumps(value) and name not in ("prompt", "negative_prompt"):
             raise RequestError(f"came from memory, so {path} does not hold it; give it again", name)
@@ -68,6 +74,16 @@ def stored_flags(config: ConfigFile | None) -> dict[str, object]:
     if config is None or config.is_media or not isinstance(config.data, dict):
         return {}
     return {_field_name(key): value for key, value in config.data.items()}
+
+
+def _with_files(values: dict[str, object], files: Sequence[tuple[str, str]], replaces: bool) -> dict[str, object]:
+    """Add the files of --media to diffusers_kwargs. A name that is repeated gets a list."""
+    if not isinstance(extras := values.get("diffusers_kwargs") or {}, dict):
+        raise RequestError("should be a map of the pipeline's arguments", "diffusers_kwargs")
+    lists = {name: [file for other, file in files if other == name] for name, _ in files}
+    if not replaces and (twice := lists.keys() & extras.keys()):
+        raise RequestError(f"{min(twice)} is given twice, also by --media; drop one", "diffusers_kwargs")
+    return values | {"diffusers_kwargs": extras | {name: each if each[1:] else each[0] for name, each in lists.items()}}
 
 
 def _keep_cfg_off(record: dict[str, object], typed: dict[str, object]) -> dict[str, object]:

@@ -12,6 +12,7 @@ from impasto.utils.schema import Schema, allowed_types
 
 # Hints for other programs' flags, whose nearest spelling here means something else.
 _FOREIGN_FLAGS = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}
+_MEDIA_HELP = "a file for any other argument of the pipeline, such as last_image; repeat a name for a list"
 
 
 def flag(field: str) -> str:
@@ -64,6 +65,10 @@ class Parser(argparse.ArgumentParser):
             if field.default is True:
                 negated = flag(f"no_{name}")
                 group.add_argument(negated, dest=name, action="store_false", help=f"do not {field.description}")
+        if schema is Request and "image_path" not in without:
+            group.add_argument(
+                "--media", nargs="+", action="extend", type=_named_file, metavar="NAME=FILE", help=_MEDIA_HELP
+            )
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """Return the typed flags by field name. An unknown flag is refused with a suggestion."""
@@ -94,12 +99,19 @@ class Parser(argparse.ArgumentParser):
 
     @property
     def fields(self) -> list[str]:
-        return [action.dest for action in self._actions if action.dest not in ("help", "config", "model")]
+        return [action.dest for action in self._actions if action.dest not in ("help", "config", "model", "media")]
 
 
 def _dashed(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
+
+
+def _named_file(text: str) -> tuple[str, str]:
+    name, _, file = text.partition("=")
+    if not (file and (name := name.replace("-", "_")).isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} should be NAME=FILE. An example is last_image=end.png")
+    return name, file
 
 
 def _json_object(text: str) -> object:

@@ -16,6 +16,7 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.models.memory.footprint import Footprint
 from impasto.models.memory.planner import Machine, MemoryPlan, Planner
 from impasto.models.sampling.checks import ignored_fields
+from impasto.models.sampling.media_arguments import MediaArgument, field_types, media_arguments
 from impasto.models.sampling.siblings import pipeline_for
 from impasto.models.sampling.signature import REQUIRED, signature_of
 from impasto.models.transforms.quantization import FIELDS
@@ -60,14 +61,25 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
     yield "Parameters and defaults (a dash leaves it to the pipeline):"
     shown = {field: _format_default(value) for field, value in defaults.items()}
     shown |= {field: "ignored by these weights" for field in ignored_fields(signature, checkpoint) if field in shown}
+    media = media_arguments(signature)
+    shown |= {field: _describe(media[name]) for field, name in names.items() if name in media}
     yield from table([(flag(field), text) for field, text in shown.items()])
+    files = {name: each for name, each in media.items() if name not in names.values() or each.conditions}
+    if rows := [(name, _describe(each)) for name, each in files.items() if each.kind != "tensor" or each.is_required]:
+        yield "Other media, as --media NAME=FILE or in --diffusers-kwargs:"
+        yield from table(rows)
     others = [
         name if value is None else f"{name}={_format_default(value)}"
         for name, value in signature.defaults.items()
-        if name not in (*names.values(), *_SET_BY_THE_ENGINE)
+        if name not in (*names.values(), *_SET_BY_THE_ENGINE, *dict(rows))
     ]
     if others:
         yield f"In --diffusers-kwargs: {', '.join(others)}"
+
+
+def _describe(argument: MediaArgument) -> str:
+    shapes = " or ".join("{" + ", ".join(field_types(condition)) + "}" for condition in argument.conditions)
+    return f"{argument.kind} {shapes}".strip() + (", required" if argument.is_required else "")
 
 
 def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> Iterator[str]:

@@ -144,7 +144,8 @@ def _actual_size(media: Media, resolved: ResolvedRequest, model: Model) -> dict[
         found["num_frames"], found["height"], found["width"] = media.frames[0].shape[:3]
     elif media.sample_rate:
         found["audio_length"] = media.audio[0].shape[-1] / media.sample_rate
-    found = {field: value for field, value in found.items() if resolved.signature.parameter(field)}
+    of_input = ["num_frames"] if resolved.input_frames else []
+    found = {field: value for field, value in found.items() if resolved.signature.parameter(field) or field in of_input}
     if media.frames and resolved.request.fps is None:
         found["fps"] = model.checkpoint.family.fps
     return found

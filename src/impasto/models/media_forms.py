@@ -40,9 +40,6 @@ FORMS = {
     ("LTX2", "reference_conditions"): Form(condition=f"{_LTX2}.pipeline_ltx2_ic_lora:LTX2ReferenceCondition"),
     ("LTXCondition", "video"): Form(is_list=True, overridden_by="image"),
     ("Lucy", "video"): Form(sets_length=True),
-    ("MiniMaxH3Modular", "references"): Form(
-        is_list=True, condition="diffusers.modular_pipelines.minimax_h3:MiniMaxH3Reference"
-    ),
     ("OmniGen", "input_images"): Form(is_list=True),
     ("StableAudio", "initial_audio_waveforms"): Form(on_vae=True),
     ("StableDiffusionDepth2Img", "depth_map"): Form("BHW"),

@@ -64,7 +64,11 @@ def adapted_class(stock: type[diffusers.ModularPipeline], empty: Any) -> type[di
         return pipeline
 
     parameter = inspect.Parameter
-    keywords = [parameter(name, parameter.KEYWORD_ONLY, default=default) for name, default in defaults.items()]
+    hints = {name: item.type_hint for name, item in inputs.items() if item.type_hint}
+    keywords = [
+        parameter(name, parameter.KEYWORD_ONLY, default=default, annotation=hints.get(name, parameter.empty))
+        for name, default in defaults.items()
+    ]
     signature = inspect.Signature([parameter("self", parameter.POSITIONAL_ONLY), *keywords], return_annotation=output)
     vars(call)["__signature__"] = signature
     members: dict[str, object] = {"__call__": call, "from_pretrained": classmethod(from_pretrained)}

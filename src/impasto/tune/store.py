@@ -8,6 +8,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.models.devices import choose_device
 from impasto.models.lora.registry import lora_choices
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import storable
+from impasto.request import MEDIA_FIELDS, storable
 
 _IRRELEVANT = ("served_model_name", "warmup_request", "embedding_cache_mb", "accelerator_path")  # load options
 
@@ -61,8 +62,8 @@ class Store:
 
 
 def row_key(resolved: ResolvedRequest) -> str:
-    """Return a hash of all that decides a row's output but its seed, with images by their contents."""
-    request = resolved.request.but(seed=None, num_outputs_per_prompt=None, image_path=None, mask_path=None)
+    """Return a hash of all that decides a row's output but its seed, with media by their contents."""
+    request = resolved.request.but(seed=None, num_outputs_per_prompt=None, **dict.fromkeys(MEDIA_FIELDS))
     loras = [choice.lora().stamp for choice in lora_choices(request)]
     return digest((storable(request), _contents(resolved.arguments), loras))
 
@@ -89,6 +90,8 @@ def _contents(value: object) -> object:
         return {key: _contents(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_contents, value))
+    if is_dataclass(value):  # a condition
+        return _contents(vars(value))
     if isinstance(value, torch.Generator):
         value = value.get_state()
     if isinstance(value, torch.Tensor):

@@ -26,13 +26,14 @@ from impasto.engine.pipeline.record_replay import Handover, Recording, Recording
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
-from impasto.models.devices import device_limit, out_of_memory
+from impasto.models.devices import DTYPES, device_limit, out_of_memory
 from impasto.models.model import Model
 from impasto.models.outputs import Media, NotFiniteError, read_latents, read_output
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.run_arguments import run_arguments
 from impasto.models.transforms.vae_hooks import decode_hook, encode_hook
 from impasto.models.two_stage import first_stage, in_two_stages
-from impasto.request import Request
+from impasto.request import MEDIA_FIELDS, Request
 from impasto.utils.tensors import Kwargs
 
 if TYPE_CHECKING:
@@ -181,12 +182,9 @@ class Run(BaseRun):
             raise NotFiniteError
 
     def _arguments(self) -> Kwargs:
-        # Pipelines write into the dicts and lists that they are given.
-        arguments = {
-            key: value.copy() if type(value) in (dict, list) else value
-            for key, value in self._resolved.arguments.items()
-            if not (self._preview and key.startswith("callback"))
-        }
+        model = self._model
+        copies = run_arguments(self._resolved, model.device, DTYPES[model.precision], DTYPES[model.vae_precision])
+        arguments = {key: value for key, value in copies.items() if not (self._preview and key.startswith("callback"))}
         if "prompt" in arguments:
             arguments["prompt"] = self._request.prompt
         if "generator" in self._resolved.signature.defaults:
@@ -230,7 +228,7 @@ class Run(BaseRun):
             return refusal
         if isinstance(error, ValueError) and self.steps.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
-        given = [field for field in ("height", "width", "num_frames", "image_path") if getattr(self._request, field)]
+        given = [field for field in ("height", "width", "num_frames", *MEDIA_FIELDS) if field in self._request.given()]
         remedy = f"check that this model supports the {', '.join(given) or 'arguments'} given"
         remedy += _nearest_size(" ".join(self._logs.messages), self._request)  # it may have rounded a side to zero
         return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {remedy}")

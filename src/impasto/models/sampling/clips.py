@@ -90,7 +90,8 @@ class Clips:
             reasons.insert(0, f"num_frames is {wanted}{origin}")
         if reasons:
             draft.warnings.append(f"{field}: only its first {fitted} frames are used, as {' and '.join(reasons)}")
-        if self._has_count:
+        is_valid = (fitted - 1) % draft.checkpoint.family.frame_step == 0  # or its record could not be run again
+        if self._has_count or (is_valid and not draft.signature.parameter("num_frames")):
             draft.values["num_frames"] = fitted
         self._was_cut, draft.input_frames = bool(reasons), fitted
         return fitted

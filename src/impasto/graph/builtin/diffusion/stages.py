@@ -6,7 +6,7 @@ import os
 import queue
 import time
 from collections.abc import Generator, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from impasto.media.image import as_shown
 from impasto.models.devices import choose_device
 from impasto.models.partial_load import Part
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.request import ACCELERATOR_FIELDS, MEDIA_FIELDS, Request, argument_media, storable
+from impasto.request import ACCELERATOR_FIELDS, MEDIA_FIELDS, Request, map_files, storable
 from impasto.result import Result
 from impasto.utils.schema import Schema
 
@@ -115,6 +115,8 @@ def to_payload(value: object) -> object:
         return {key: to_payload(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_payload(item) for item in value]
+    if is_dataclass(value):  # a condition, which the next process builds again
+        return to_payload({field.name: getattr(value, field.name) for field in fields(value) if field.init})
     if isinstance(value, Image.Image):
         as_shown(value).save(file := io.BytesIO(), "PNG", icc_profile=None)
         return file.getvalue()
@@ -129,8 +131,7 @@ def request_to_payload(call: ResolvedRequest) -> dict[str, object]:
     if values.pop("prompt_path", None):
         values["prompt"] = call.request.prompt
     if extras := values.get("diffusers_kwargs"):
-        media = {key: _read_files(value) for key, value in extras.items() if argument_media(key)}
-        values["diffusers_kwargs"] = extras | media
+        values["diffusers_kwargs"] = {key: map_files(key, value, _read_files) for key, value in extras.items()}
     values |= {field: _read_files(values[field]) for field in MEDIA_FIELDS if field in values}
     return {key: to_payload(value) for key, value in values.items()}
 
@@ -138,7 +139,10 @@ def request_to_payload(call: ResolvedRequest) -> dict[str, object]:
 def _read_files(source: object) -> object:
     if isinstance(source, list):
         return list(map(_read_files, source))
-    return Path(source).expanduser().read_bytes() if isinstance(source, str | os.PathLike) else source
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(source).expanduser()
+    return path.absolute() if path.is_dir() else path.read_bytes()  # a folder of frames is read again by each process
 
 
 def _result_to_payload(result: Result) -> dict[str, Any]:
