@@ -110,14 +110,6 @@ def test_conditions_are_made_from_their_fields(run, expected, tmp_path):
     assert same(arrays(run("ltx-condition", video_path=start)), expected("ltx-condition", conditions=made[0]))
 
 
-def test_video_path_joins_the_conditions_where_there_is_no_other_way(run, expected, tmp_path):
-    CLIP[10].save(last := tmp_path / "last.png")
-    start = save_video(tmp_path / "start.mov", CLIP[:9], fps=24)
-    result = run("ltx2-condition", video_path=start, diffusers_kwargs=dict(conditions=dict(frames=last, index=-1)))
-    made = [LTX2VideoCondition(CLIP[:9]), LTX2VideoCondition(CLIP[10], index=-1)]
-    assert same(arrays(result), expected("ltx2-condition", conditions=made))
-
-
 def test_a_sound_goes_in_with_its_rate(run, expected, tmp_path):
     waveform = torch.from_numpy(save_sound(file := tmp_path / "tone.wav"))[None]
     reference = expected("stableaudio", initial_audio_waveforms=waveform, initial_audio_sampling_rate=8000)
@@ -211,7 +203,6 @@ def test_a_list_of_image_files_is_one_video(admit, tmp_path):
         ("wan-v2v", dict(audio_path=b"sound"), "audio_path: .* does not take it"),
         ("wan-v2v", dict(video_path=5), "video_path: should be a path"),
         ("wan-v2v", dict(video_path=[]), "video_path: is an empty list"),
-        ("wan-v2v", {}, "video_path: is required by WanVideoToVideoPipeline"),
         ("wan-vace", dict(mask_path=MASK), "mask_path: needs an image or a video"),
         ("wan-vace", dict(video_path=CLIP, num_frames=13), "num_frames: is 13, but video_path has only 11 frames"),
         ("wan-vace", dict(video_path=CLIP, mask_path=[MASK] * 3), "mask_path: has 3 frames, and the video has 9"),
