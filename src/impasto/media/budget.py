@@ -19,6 +19,10 @@ class Budget:
     max_bytes: float = math.inf  # of all the request's files together, once decoded
     _spent: int = 0
 
+    @property
+    def bytes_left(self) -> float:
+        return self.max_bytes - self._spent
+
     def check_frame(self, width: int, height: int, field: str) -> None:
         if width * height > self.max_pixels:
             raise RequestError(f"is over the limit of {self.max_pixels:,} pixels; scale it down", field)

@@ -3,12 +3,15 @@
 import io
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from impasto.errors import RequestError
+from impasto.media.budget import budget
+from impasto.media.color import needs_conversion, to_srgb
 from impasto.media.opening import MAX_IMAGE_BYTES, TooManyPiecesError, open_image
 from impasto.request import MAX_SIDE, MediaKind
 from impasto.utils.files import read_bytes, reason
@@ -16,21 +19,28 @@ from impasto.utils.files import read_bytes, reason
 
 def read_image(source: object, field: str = "image_path") -> Image.Image:
     """Return an RGB image from a path, bytes or a PIL image. Transparent parts become white."""
-    image = _read(source, field)
+    return over_white(_read(source, field))
+
+
+def read_mask(source: object, field: str = "mask_path") -> Image.Image:
+    """Return a mask that is white where the image is repainted. A source with transparency marks those parts by it."""
+    mask = _read(source, field).convert("RGBA")
+    return mask.convert("L") if is_opaque(mask) else ImageOps.invert(mask.getchannel("A"))
+
+
+READERS: dict[MediaKind, Callable[[object, str], object]] = {"image": read_image, "mask": read_mask}
+
+
+def over_white(image: Image.Image) -> Image.Image:
+    """Return an RGB or RGBA image as RGB, with no metadata."""
     if image.mode == "RGB":
         image.info.clear()  # or a pipeline that pastes onto it would pass its metadata on
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
-def read_mask(source: object, field: str = "mask_path") -> Image.Image:
-    """Return a mask that is white where the image is repainted. A source with transparency marks those parts by it."""
-    mask = _read(source, field).convert("RGBA")
-    alpha = mask.getchannel("A")
-    return mask.convert("L") if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)
-
-
-READERS: dict[MediaKind, Callable[[object, str], object]] = {"image": read_image, "mask": read_mask}
+def is_opaque(image: Image.Image) -> bool:
+    return image.getchannel("A").getextrema() == (255, 255)
 
 
 def _read(source: object, field: str) -> Image.Image:
@@ -39,16 +49,25 @@ def _read(source: object, field: str) -> Image.Image:
         name, source = os.fspath(source), read_bytes(source, field, MAX_IMAGE_BYTES)
     if not isinstance(source, bytes | Image.Image):
         raise RequestError(f"should be a path, bytes or a PIL image, not {type(source).__name__}", field)
+    with decoding(source, name, field) as image:
+        budget().check_frame(*image.size, field)
+        budget().spend(4 * image.width * image.height, field)
+        return as_shown(image)
+
+
+@contextmanager
+def decoding(source: bytes | Image.Image, name: str, field: str) -> Iterator[Image.Image]:
+    """Open an image. Pillow's errors, in the caller's block too, become a RequestError."""
     try:
-        if isinstance(source, Image.Image):
-            return as_shown(source)
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            open_image(source) as image,
-        ):
-            return as_shown(image)
+        with ExitStack() as stack:
+            if isinstance(source, bytes):
+                with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                    source = stack.enter_context(open_image(source))
+            yield source
+    except RequestError:
+        raise
     except UnidentifiedImageError as error:
-        raise RequestError(f"{name} is not an image; give a PNG, JPEG or WebP file", field) from error
+        raise RequestError(f"{name} is not an image; give a PNG, JPEG, WebP, HEIC or AVIF file", field) from error
     except TooManyPiecesError as error:
         raise RequestError(f"{name} is {error}; save it again", field) from error
     except Image.DecompressionBombError as error:
@@ -61,6 +80,7 @@ def as_shown(image: Image.Image) -> Image.Image:
     """Return an upright sRGB copy, in RGBA if the image has transparency and otherwise in RGB."""
     if not 0 < image.width * image.height <= MAX_SIDE**2:
         raise ValueError(f"{image.width}x{image.height} is outside the limit of 1 to {MAX_SIDE**2:,} pixels")
+    tags = None if image.info.get("icc_profile") else image.info.get("nclx_profile")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
         white = 1 if image.mode == "F" else 65535
@@ -73,4 +93,7 @@ def as_shown(image: Image.Image) -> Image.Image:
         except ImageCms.PyCMSError:
             pass  # viewers show an image with a broken profile as if it had none
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+    image = image if image.mode == mode else image.convert(mode)
+    if tags and needs_conversion(*(color := (tags["color_primaries"], tags["transfer_characteristics"]))):
+        return to_srgb(np.asarray(image), *color)
+    return image

@@ -5,15 +5,23 @@ every format each such piece costs a read, so reads are counted.
 """
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from PIL import Image, TiffImagePlugin
 
 MAX_IMAGE_BYTES = 512 * 2**20  # the largest allowed image, at 16 bits in four channels
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")  # some others need outside programs
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif")
+_HEIF_START = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
+_OTHER_STARTS = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8|BM|II[*+]\0|MM\0[*+]|....ftypavi[fs]", re.DOTALL)
+_COLOR_BOX = re.compile(rb"\0\0\0\x13colrnclx\0(.)\0(.)", re.DOTALL)  # the first is that of the main image
+_AVIF_HEADER_BYTES = 2**16
 _FREE_PIECES = 50_000  # enough for a chunk to each of 8,192 rows
 _BYTES_PER_PIECE = 256
 _PIECES_PER_PIXEL = 4
+_BYTES_PER_GIF_PIECE = 32  # its pixels come in blocks of 255 bytes, which are read again on each pass over the frames
 
 
 class TooManyPiecesError(ValueError):
@@ -42,10 +50,34 @@ def open_image(data: bytes, formats: Sequence[str] | None = None) -> Iterator[Im
     file = _CountedFile(data)
     if data.startswith(tuple(TiffImagePlugin.PREFIXES)):
         file.count(_count_strips(file))
+    if _HEIF_START.match(data):
+        _register_heif()
+    if formats is not None:
+        Image.init()
+        formats = [name for name in formats if name in Image.OPEN]
     with Image.open(file, formats=None if formats is None else tuple(formats)) as image:
+        if image.format == "AVIF" and (tags := _COLOR_BOX.search(data, 0, _AVIF_HEADER_BYTES)):  # Pillow omits them
+            image.info["nclx_profile"] = {"color_primaries": tags[1][0], "transfer_characteristics": tags[2][0]}
+        if image.format == "GIF":
+            file.limit += len(data) // _BYTES_PER_GIF_PIECE
         if any(tile[0] in Image.DECODERS for tile in image.tile):  # these Python decoders read pixel by pixel
             file.limit += _PIECES_PER_PIXEL * image.width * image.height
         yield image
+
+
+def is_image(head: bytes) -> bool:
+    """Say whether a file starts as one of IMAGE_FORMATS does."""
+    return bool(_HEIF_START.match(head) or _OTHER_STARTS.match(head))
+
+
+def _register_heif() -> None:
+    """Add the HEIC plugin to Pillow. It is imported late, as the environment of an external model may lack it."""
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError as error:
+        raise ValueError("HEIC needs `pip install pillow-heif`") from error
+    Image.init()  # so that the AVIF plugin comes first, for the brands that both accept
+    register_heif_opener()
 
 
 def _count_strips(file: _CountedFile) -> int:

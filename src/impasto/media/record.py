@@ -7,6 +7,7 @@ from impasto.utils.files import read_bytes, reason
 from impasto.utils.parsing import parse_json
 
 PNG_KEY = "impasto"
+SAFETENSORS_KEY = "impasto"
 MP4_TAG = "comment"
 RECORD_SUFFIXES = (".png", ".mp4")
 
