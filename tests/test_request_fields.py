@@ -69,6 +69,7 @@ def test_a_new_field_is_one_entry(tmp_path):
 def test_the_fields_that_stored_plans_depend_on():
     assert SIZE_FIELDS == ("height", "width", "num_frames", "audio_length")
     assert PLAN_FIELDS[4:] == (
+        *("controlnet_conditioning_scale", "ip_adapter_scale"),
         *("strength", "guidance_scale", "guidance_scale_2", "boundary_ratio", "true_cfg_scale", "guidance_rescale"),
         *("diffusers_kwargs", "lora_path", "lora_scale", "lora_target"),
     )

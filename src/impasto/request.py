@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic.fields import FieldInfo
@@ -74,6 +74,7 @@ _MEDIA_NAMES: dict[MediaKind, str] = {
     "video": "^(?!num_|max_).*(videos?|frames)$|^controls$",
     "audio": "(audio|waveforms)$",
 }
+_Scales = Annotated[list[Float], Field(min_length=1, max_length=16)]
 _SIDE = FieldSpec("sampling", VISUAL, plan="size", warmup=True)
 _CFG = FieldSpec("sampling", ALL, plan="score", warmup=True)
 _SAMPLING_BY_ENGINE = FieldSpec("sampling", ALL, engine=True)
@@ -122,6 +123,24 @@ class Request(Schema):
         warmup=True,
         on_card=False,
     ).field("a mask for the input image or video: white, or transparent, is repainted")
+    control_image_path: list[object] | None = FieldSpec(
+        "input",
+        VISUAL,
+        ("control_image",),
+        pipeline_names=("control_image",),
+        media="image",
+        warmup=True,
+        on_card=False,
+    ).field("edges, depth or the like: one image for each ControlNet", min_length=1, max_length=16)
+    controlnet_conditioning_scale: Float | _Scales | None = FieldSpec(
+        "sampling", VISUAL, pipeline_names=("controlnet_conditioning_scale", "adapter_conditioning_scale"), plan="score"
+    ).field("the ControlNets' weight: one for all, or one for each")
+    ip_adapter_image_path: list[object] | None = FieldSpec(
+        "input", VISUAL, ("ip_adapter_image",), ("ip_adapter_image",), media="image", warmup=True, on_card=False
+    ).field("an image prompt: one for each IP-Adapter", min_length=1, max_length=16)
+    ip_adapter_scale: Float | _Scales | None = FieldSpec(
+        "sampling", VISUAL, engine=True, plan="score", warmup=True, on_card=False
+    ).field("the IP-Adapters' weight: one for all, or one for each (default: 1)")
     strength: Float | None = FieldSpec("sampling", ("edit", "video"), plan="score").field(
         "how far to move from the input image or video, 0 to 1", ge=0, le=1
     )

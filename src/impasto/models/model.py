@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import diffusers
@@ -12,6 +13,7 @@ from impasto.compilation.autotune import AutotuneResult, kernel_results
 from impasto.compilation.forwards import Compiler
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, role_of
+from impasto.models.controls.ip_scales import IPScales
 from impasto.models.decision import Decision
 from impasto.models.devices import choose_device, release_memory
 from impasto.models.embeddings import EmbeddingCache
@@ -83,6 +85,10 @@ class Model(ABC):
     def decisions(self) -> list[Decision]:
         """What the speed mode has chosen by checks, and not by timing."""
         return [*(self.text_encoding.decisions if self.text_encoding else ()), *self.adapters.decisions]
+
+    @cached_property
+    def ip_scales(self) -> IPScales:
+        return IPScales(self.denoisers)
 
     def held_in_role(self, role: Role) -> dict[str, torch.nn.Module]:
         """Return the components of a role whose weights this process holds, by name."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from impasto.models.controls.ip_scales import Scales
 from impasto.models.lora.registry import Lora, loras_by_stage, target_warnings
 from impasto.models.model import Model
 from impasto.request import Request
@@ -25,10 +26,11 @@ class TorchModes(NamedTuple):
     inference: bool
     grad: bool
     autocast: tuple[bool, torch.dtype]
+    ip_scales: Scales
 
 
 class TorchState:
-    """One run's grad and autocast modes, LoRAs, attention processors and global random state."""
+    """One run's grad and autocast modes, LoRAs, attention processors, IP-Adapter scales and global random state."""
 
     def __init__(self, model: Model, request: Request) -> None:
         """With no seed in the request, the run has no random state of its own, and draws from the process's."""
@@ -37,7 +39,10 @@ class TorchState:
         self._device_type = device.type
         self._adapters = model.adapters
         first_stage_loras, self._second_stage_loras = loras_by_stage(request)
-        self.modes = TorchModes(first_stage_loras, False, False, (False, torch.get_autocast_dtype(device.type)))
+        self._ip_scales = model.ip_scales
+        autocast = False, torch.get_autocast_dtype(device.type)
+        scales = self._ip_scales.for_request(request.ip_adapter_scale)
+        self.modes = TorchModes(first_stage_loras, False, False, autocast, scales)
         loras = first_stage_loras | self._second_stage_loras
         self._adapters.load(loras)  # so that a LoRA that does not fit is refused before the pipeline starts
         self.warnings = target_warnings(model.checkpoint, request)
@@ -87,12 +92,13 @@ class TorchState:
             torch.set_autocast_enabled(device_type, self.modes.autocast[0])
             torch.set_autocast_dtype(device_type, self.modes.autocast[1])
             self._set_processors(self._processors)
+            stock_scales = self._ip_scales.swap(self.modes.ip_scales)
             try:
                 yield
             finally:
                 autocast = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
                 inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-                self.modes = TorchModes(self.modes.loras, inference, grad, autocast)
+                self.modes = TorchModes(self.modes.loras, inference, grad, autocast, self._ip_scales.swap(stock_scales))
                 self._processors = [layer.processor for layer in self._layers]
                 self._set_processors(self._stock_processors)
 

@@ -10,6 +10,7 @@ import torch
 
 from impasto.errors import RequestError, suggestion
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.sampling.chaining import with_outputs
 from impasto.models.sampling.layouts import in_layout
 from impasto.models.sampling.media_arguments import media_arguments
 from impasto.models.sampling.signature import Signature, signature_of
@@ -36,6 +37,7 @@ class Draft:
     extras: dict[str, Any]  # the contents of diffusers_kwargs
     asked: frozenset[str] = frozenset()  # the fields that the request itself gave
     moved: frozenset[str] = frozenset()  # those of them that it gave as extras, under the pipeline's names
+    moved_lists: frozenset[str] = frozenset()  # those of these that were lists, which stay lists
     warnings: list[str] = dataclasses.field(default_factory=list)
     # `read_media` fills in the rest.
     media: dict[str, Any] = dataclasses.field(default_factory=dict)  # decoded, by the pipeline's argument
@@ -52,16 +54,18 @@ class Draft:
             key = signature.parameter(field) or FIELDS[field].pipeline_names[0]
             if key not in extras or key in CONDITION_NAMES:  # a field's condition joins those among the extras
                 continue
+            if field == "image_path" and field in values and key == "control_image":
+                continue  # the two go to a sibling that takes both
             if field in values:
                 raise RequestError(f"is given twice, also as {key} in diffusers_kwargs; drop one", field)
             values[field] = extras.pop(key)
             if key == "audio_end_in_s" and isinstance(values[field], int | float):
                 values[field] -= _audio_start(extras)
+        lists = frozenset(f for f in values.keys() - request.given().keys() if isinstance(values[f], list | tuple))
         values = Request.parse(values | {"diffusers_kwargs": extras}).given()
         del values["diffusers_kwargs"]
-        return cls(
-            checkpoint, signature, values, extras, frozenset(values), frozenset(values.keys() - request.given().keys())
-        )
+        moved = frozenset(values.keys() - request.given().keys())
+        return cls(checkpoint, signature, values, extras, frozenset(values), moved, lists)
 
     def value_or_default(self, field: str) -> Any:
         """Return a numeric field's value, or else the pipeline's default for it, or None."""
@@ -87,7 +91,7 @@ class Draft:
 
 
 def as_request_fields(values: Mapping[str, object]) -> dict[str, object]:
-    """Return `values` as request fields: unpack a prompt given as a dict, and move _KEYWORDS into diffusers_kwargs."""
+    """Return `values` as request fields: unpack a prompt dict and any Result, and move _KEYWORDS into the extras."""
     values = {key: value for key, value in values.items() if value is not None}
     if isinstance(prompt := values.get("prompt"), Mapping):
         inner = dict(prompt)
@@ -97,7 +101,7 @@ def as_request_fields(values: Mapping[str, object]) -> dict[str, object]:
     keywords = {key: values.pop(key) for key in _KEYWORDS if key in values}
     if keywords and isinstance(extras := values.get("diffusers_kwargs", {}), Mapping):
         values["diffusers_kwargs"] = _merge(dict(extras), keywords)
-    return values
+    return with_outputs(values)
 
 
 def check_extras(draft: Draft) -> None:

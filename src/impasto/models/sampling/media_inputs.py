@@ -20,6 +20,7 @@ from impasto.media.tensors import read_tensor
 from impasto.media.video import read_video
 from impasto.media.write import Audio
 from impasto.models.sampling.arguments import Draft
+from impasto.models.sampling.chaining import as_wav
 from impasto.models.sampling.clips import Clips
 from impasto.models.sampling.conditions import build_condition, condition_class, values_for
 from impasto.models.sampling.media_arguments import MediaArgument, media_arguments, media_fields
@@ -61,10 +62,17 @@ class _Reader:
 
     def add_field(self, field: str, name: str, argument: MediaArgument) -> None:
         value = self._draft.values[field]
-        if field in LIST_FIELDS and len(value) == 1 and not isinstance(value[0], list | tuple):
+        if (
+            field in LIST_FIELDS - self._draft.moved_lists
+            and len(value) == 1
+            and not isinstance(value[0], list | tuple)
+        ):
             value = value[0]  # the field cannot tell it from a bare value, and `add` restores a list that is needed
         if field not in self._draft.moved and argument.kind not in ("audio", "tensor"):
             value = _bytes_as_images(value)
+        if field not in self._draft.moved and argument.kind == "audio" and isinstance(value, np.ndarray):
+            self._name = name
+            value = self._audio(argument, value, field)
         self.add(name, argument, value, field)
 
     def add(self, name: str, argument: MediaArgument, value: object, field: str) -> None:
@@ -156,6 +164,11 @@ class _Reader:
         if not isinstance(stated := draft.extras.get(key, draft.media.get(key)), int | None):
             raise RequestError(f"should be one whole number, or left out, as {field} is a file", key)
         rate = stated or form.sample_rate or vae.get("sampling_rate") or vae.get("sample_rate")
+        if isinstance(source, np.ndarray):
+            if not rate or source.dtype.kind != "f" or source.ndim not in (1, 2) or len(np.atleast_2d(source)) > 8:
+                wanted = "floats of channels x samples" if rate else f"given with its rate, as {key or 'a file'}"
+                raise RequestError(f"is an array, which must be {wanted}; or give the whole result", field)
+            source = as_wav(Audio(source, rate))
         audio = read_audio_input(source, field, rate, 1 if form.layout == "S" else vae.get("audio_channels"))
         if key:
             draft.media[key] = audio.rate

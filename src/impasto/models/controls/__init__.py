@@ -1,0 +1,1 @@
+"""What is attached to a model when it loads: ControlNets, IP-Adapters and textual inversions."""
