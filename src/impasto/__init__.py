@@ -18,6 +18,7 @@ from impasto.version import __version__
 
 if TYPE_CHECKING:
     from impasto.accelerators.forecast.plan import Plan
+    from impasto.engine.accelerated import AcceleratedPipeline, accelerate
     from impasto.engine.engine import Engine
     from impasto.engine.job import Job, Preview, Progress
     from impasto.graph.config.graph_config import GraphConfig
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from impasto.sglang import DiffGenerator
 
 __all__ = [
+    "AcceleratedPipeline",
     "CancelledError",
     "DiffGenerator",
     "Engine",
@@ -46,11 +48,13 @@ __all__ = [
     "RequestError",
     "Result",
     "__version__",
+    "accelerate",
     "demo_pipeline",
 ]
 
 # Imported on first use, so that `impasto --help` does not wait for torch.
 _LAZY_MODULES = {
+    "AcceleratedPipeline": "engine.accelerated",
     "DiffGenerator": "sglang",
     "Engine": "engine.engine",
     "Graph": "graph.graph",
@@ -61,6 +65,7 @@ _LAZY_MODULES = {
     "Progress": "engine.job",
     "Request": "request",
     "Result": "result",
+    "accelerate": "engine.accelerated",
     "demo_pipeline": "models.demo",
 }
 

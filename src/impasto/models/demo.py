@@ -23,6 +23,7 @@ DEFAULTS = {
 
 def demo_pipeline() -> "FluxPipeline":
     """Load the bundled model as an ordinary diffusers pipeline, on the CPU. Nothing is downloaded."""
+    import torch
     from diffusers import FluxPipeline
 
-    return FluxPipeline.from_pretrained(FOLDER)
+    return FluxPipeline.from_pretrained(FOLDER, dtype=torch.float32)
