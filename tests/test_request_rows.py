@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from impasto.errors import RequestError
+from impasto.request import MEDIA_FIELDS
 from impasto.request_rows import Row, read_rows, row_error
 
 FOX = {"prompt": "a fox, café", "guidance_scale": 3.5, "width": 1024}
@@ -69,6 +70,8 @@ def test_a_single_column_keeps_its_commas_and_semicolons(read):
         ("lora_scale", "0,8", [0.8]),
         ("lora_scale", "[1,0.5]", [1, 0.5]),
         ("lora_path", "[]", []),
+        ("video_path", '["/a.png", "/b.png"]', ["/a.png", "/b.png"]),
+        ("video_path", '{"frames": "/a b.mp4", "index": 1}', {"frames": "/a b.mp4", "index": 1}),
         (
             "lora_path",
             r"""org/ink 'old ink' "new ink" C:\loras\#1""",
@@ -128,9 +131,17 @@ def test_a_column_holds_one_argument_of_the_pipeline(read, cell, value):
 
 def test_files_in_any_argument_start_from_the_table(read, tmp_path):
     (tmp_path / "a.mp4").touch()
-    given = {"conditions": [{"frames": "a.mp4", "mode": "first"}], "prompt_2": "b.mp4"}
+    given = {"conditions": [{"frames": "b.mp4", "mode": "first"}], "guide": "a.mp4", "prompt_2": "b.mp4"}
     (row,) = read(json.dumps({"diffusers_kwargs": given}), "rows.jsonl")
-    assert row.values["diffusers_kwargs"] == given | {"conditions": [{"frames": f"{tmp_path}/a.mp4", "mode": "first"}]}
+    moved = {"conditions": [{"frames": f"{tmp_path}/b.mp4", "mode": "first"}], "guide": f"{tmp_path}/a.mp4"}
+    assert row.values["diffusers_kwargs"] == given | moved
+
+
+@pytest.mark.parametrize("field", MEDIA_FIELDS)
+def test_every_media_field_starts_from_the_table(read, field, tmp_path):
+    other = "video_path" if field == "image_path" else "image_path"  # which a mask needs
+    (row,) = read(f"{field},{other}\nin/[1].x,y\n")
+    assert row.values[field] in (f"{tmp_path}/in/[1].x", [f"{tmp_path}/in/[1].x"])
 
 
 def test_the_output_name_and_the_users_own_columns(read):

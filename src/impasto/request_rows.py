@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import RequestError, one_line, suggestion
-from impasto.request import ACCELERATOR_FIELDS, FIELDS, LIST_FIELDS, LORA_FIELDS, MEDIA_FIELDS, Request, argument_media
+from impasto.request import ACCELERATOR_FIELDS, FIELDS, LIST_FIELDS, LORA_FIELDS, MEDIA_FIELDS, Request, map_files
 from impasto.utils.files import read_text
 from impasto.utils.parsing import parse_json
 from impasto.utils.schema import allowed_types, listed
@@ -28,6 +28,7 @@ _MAX_TITLE_LINES = 50
 _DELIMITERS = "\t;,"  # a tie goes to the tab, so that the cells of a table with one column may hold the other two
 _FOOTERS = ("total", "```")  # a spreadsheet's sums, and the end of a table that was pasted from Markdown
 _NUMBER = r"[-+]?(\d+|\d*\.\d+)([eE][-+]?\d+)?"
+_JSON = r'\[\s*(["\d.{[-].*)?\]|\{\s*".*\}'  # and not a file name with brackets
 _TYPES = {name: allowed_types(info.annotation) for name, info in Request.model_fields.items()}
 # The fields in which 1,024 or 1.024 may be a number over a thousand.
 _LARGE_FIELDS = {
@@ -199,15 +200,17 @@ def _value(name: str, cell: str, delimiter: str, folder: str) -> object:
         return cell
     types = _TYPES[name]
     is_number = int in types or float in types
-    if dict in types or (name in LIST_FIELDS and re.match(r'\[\s*["\d\].-]', cell) and cell.endswith("]")):
+    is_list = name in LIST_FIELDS or (is_number and list in types)
+    if dict in types or ((is_list or name in MEDIA_FIELDS) and re.fullmatch(_JSON, cell, re.DOTALL)):
         return parse_json(cell, "the cell", name)
-    if name not in LIST_FIELDS:
+    if not is_list:
         return _number(name, cell) if is_number else cell
     if not is_number:
         return [cell] if os.path.exists(_beside(cell, folder)) else _words(name, cell)
     if delimiter == "," and re.fullmatch(r"-?\d+,\d+", cell):
         raise RequestError(f"{cell} could be one number or two; write a decimal point or a space", name)
-    return [_number(name, word) for word in cell.split()]
+    numbers = [_number(name, word) for word in cell.split()]
+    return numbers if name in LIST_FIELDS or len(numbers) > 1 else numbers[0]
 
 
 def _argument(name: str, cell: str, delimiter: str) -> object:
@@ -247,11 +250,12 @@ def _row(number: int, given: dict[str, Any], defaults: Mapping[str, Any], folder
         raise RequestError("should be text; put it in quotes", NAME_COLUMN)
     values = {name: value for name, value in given.items() if name in FIELDS}
     for name in values.keys() & PATH_FIELDS:
-        values[name] = _beside(values[name], folder)
+        value = values[name]  # a media field may hold conditions
+        values[name] = _files_beside("conditions", value, folder) if name in MEDIA_FIELDS else _beside(value, folder)
     if loras := values.get("lora_path"):  # one that is not beside the file may be a hub id
         values["lora_path"] = [file if _exists(file := _beside(lora, folder)) else lora for lora in listed(loras)]
     if extras := _extras(given):
-        values["diffusers_kwargs"] = _files_beside(extras, folder)
+        values["diffusers_kwargs"] = {name: _files_beside(name, value, folder) for name, value in extras.items()}
     notes = {name: value for name, value in given.items() if _is_note(name)}
     return Row(number, Request.parse(_over(defaults, values)).given(), file_name, notes)
 
@@ -284,20 +288,24 @@ def _over(defaults: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]
     return kept | values | {"diffusers_kwargs": extras or None}
 
 
-def _files_beside(value: Any, folder: str, is_media: bool = False) -> Any:
-    """Make the files in a pipeline's arguments start from `folder`.
+def _files_beside(name: str, value: Any, folder: str) -> Any:
+    """Make the files in one of a pipeline's arguments start from `folder`."""
+    return _named_files_beside(map_files(name, value, functools.partial(_beside, folder=folder)), folder)
 
-    Text is a path if its argument is named for media, or if it names a file. One that is found only from the working
-    folder counts too, so that it is refused and the table means the same from anywhere.
+
+def _named_files_beside(value: Any, folder: str) -> Any:
+    """Take any text that names a file for a path, since not every argument's name tells that it holds media.
+
+    A file that is found only from the working folder counts too, so that a table means the same from anywhere.
     """
     if isinstance(value, dict):
-        return {key: _files_beside(item, folder, bool(argument_media(key))) for key, item in value.items()}
+        return {key: _named_files_beside(item, folder) for key, item in value.items()}
     if isinstance(value, list):
-        return [_files_beside(item, folder, is_media) for item in value]
-    if not isinstance(value, str):
-        return value
-    is_file = os.path.splitext(value)[1] and (_exists(_beside(value, folder)) or _exists(value))
-    return _beside(value, folder) if is_media or is_file else value
+        return [_named_files_beside(item, folder) for item in value]
+    is_file = (
+        isinstance(value, str) and os.path.splitext(value)[1] and any(map(_exists, (_beside(value, folder), value)))
+    )
+    return _beside(value, folder) if is_file else value
 
 
 def _exists(path: object) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.media.formats import FORMATS, OutputKind, numbered, with_format
+from impasto.media.formats import OutputKind, companion, numbered, with_format
 from impasto.media.write import Audio, Video, write_clip, write_image
 from impasto.request import Request, storable
 
@@ -62,8 +62,8 @@ class Result:
         video = Video(self.frames[index], self.fps) if self.frames and self.fps else None
         audio = Audio(self.audio[index], self.sample_rate) if self.audio and self.sample_rate else None
         files = [path]
-        if video and audio and path.suffix.lower() != ".mp4":
-            files.append(path.with_suffix(".mp4" if path.suffix.lower() in FORMATS["sound"] else ".wav"))
+        if video and audio and (second := companion(path)):
+            files.append(second)
         for file in files:
             write_clip(file, video, audio, record)
         return files

@@ -15,6 +15,7 @@ from PIL import Image
 
 from impasto import Engine
 from impasto.accelerators.forecast import plan
+from impasto.batch import manifest
 from impasto.server import voices
 from impasto.server.jobs import store
 
@@ -52,6 +53,23 @@ def test_a_plan_gives_the_image_that_it_gave(version):
                 **STANDARD_CALL | dict(prompt=PROMPT, seed=1, num_inference_steps=12, cache_plan=file)
             )
         assert psnr(result.images[0], Image.open(file.with_suffix(".png"))) > 65
+
+
+@versions(manifest)
+@pytest.mark.parametrize("has_journal", [True, False])
+def test_a_stored_batch_is_resumed(version, has_journal, cli):
+    """Its last row has lost one of two outputs, and one row has left the table."""
+    shutil.copytree(STORED / f"manifest-v{version}", ".", dirs_exist_ok=True)
+    Path("scenes-flux").symlink_to(SCENES)
+    if not has_journal:
+        shutil.rmtree("outputs/.impasto")
+    before = Path("outputs/manifest.jsonl").read_text().splitlines()
+    run = cli("generate", "--config", "flags.json")
+    assert (run.status, run.out) == (0, "outputs/cross_1.png\n"), run.err
+    assert psnr(Image.open("outputs/cross_1.png"), Image.open("lost.png")) > 65
+    for old, new in zip(before, Path("outputs/manifest.jsonl").read_text().splitlines(), strict=True):
+        for key in ("row", "status", "id", "notes", "files", "seeds", "warnings", "error"):
+            assert json.loads(new)[key] == json.loads(old)[key]
 
 
 @versions(store)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from impasto.batch.options import BatchOptions, row_defaults
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
@@ -112,6 +113,7 @@ def _parser(command: str) -> Parser:
     if command == "generate":
         parser.add_schema("sampling and speed", Request)
         parser.add_schema("output", OutputOptions)
+        parser.add_schema("batch work", BatchOptions)
     elif command == "serve":
         parser.add_argument("--graph", metavar="FILE_OR_NAME", help=_GRAPH_HELP)
         add_serving_flags(parser)
@@ -148,6 +150,8 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
             from impasto.cli.machine import run_machine
 
         return run_machine()
+    if command == "generate" and (table := BatchOptions.parse(BatchOptions.pick(values)).requests):
+        return _generate_batch(table, values)
     ranges = TuneOptions.pick(values) if command == "tune" else {}
     request = Request.parse(Request.pick(values) | dict.fromkeys(Request.pick(ranges)))
     model = ModelOptions.parse(ModelOptions.pick(values))
@@ -183,6 +187,19 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
 
         with _sigterm_as_ctrl_c():
             run_tune(model, request, tuning)
+
+
+def _generate_batch(table: Path, values: dict[str, object]) -> None:
+    flags = row_defaults(Request.pick(values))
+    model, output = ModelOptions.parse(ModelOptions.pick(values)), OutputOptions.parse(OutputOptions.pick(values))
+    if output.file_name:
+        check_format(Path(output.file_name), None)
+    configure_libraries()
+    with fast_imports():
+        from impasto.cli.batch import run_batch
+
+    with _sigterm_as_ctrl_c():
+        run_batch(model, table, flags, output)
 
 
 def _fail(message: str, status: int) -> int:

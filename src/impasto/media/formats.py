@@ -36,6 +36,12 @@ def with_format(path: Path, kind: OutputKind) -> Path:
     return path if path.suffix else path.with_name(path.name + FORMATS[kind][0])
 
 
+def companion(path: Path) -> Path | None:
+    """Return the second file of a video with audio, for the track that the path's format cannot hold."""
+    suffix = path.suffix.lower()
+    return None if suffix == ".mp4" else path.with_suffix(".mp4" if suffix in FORMATS["sound"] else ".wav")
+
+
 def numbered(path: Path, index: int, count: int) -> Path:
     return path if count == 1 else path.with_name(f"{path.stem}_{index}{path.suffix}")
 
