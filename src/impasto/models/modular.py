@@ -73,6 +73,8 @@ def adapted_class(stock: type[diffusers.ModularPipeline], empty: Any) -> type[di
     vars(call)["__signature__"] = signature
     members: dict[str, object] = {"__call__": call, "from_pretrained": classmethod(from_pretrained)}
     members["block_types"] = list(dict.fromkeys(map(type, _walk(empty.blocks))))
+    sides = {side: getattr(empty, f"default_{side}", None) for side in ("width", "height")}
+    members["default_size"] = sides if all(sides.values()) else None
     members["built_in_scheduler"] = getattr(empty, "scheduler", None)  # blocks may make one that the index lacks
     return type(stock.__name__, (stock,), members)
 

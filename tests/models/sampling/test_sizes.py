@@ -116,3 +116,9 @@ def test_a_size_that_cannot_be_delivered_is_refused(engine):
         engine("sd").submit(image_path=torch.rand(1, 3, 64, 64), width=32, **CALL)
     with pytest.raises(RequestError, match="width: LongCatImageEditPipeline does not take it"):
         engine("longcat-edit").submit("a fox", image_path=PORTRAIT, width=32)
+
+
+def test_a_modular_pipeline_keeps_the_shape_too(folder):
+    assert size_of(admitted(folder("qwenimage-modular"), (4000, 6000))) == (832, 1248)
+    assert size_of(admitted(folder("ltx2-modular"), (1200, 1800))) == (448, 672)
+    assert size_of(admitted(folder("flux3"), (1200, 1800))) == (None, None)  # its images are references

@@ -55,11 +55,17 @@ class PipelineHooks(ABC):
 class ProxyFactory:
     """Makes the proxies for one run."""
 
-    def __init__(self, model: Model, hooks: PipelineHooks, generator: torch.Generator | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        hooks: PipelineHooks,
+        generator: torch.Generator | None,
+        truncations: Truncations | None = None,
+    ) -> None:
         self._model = model
         self._hooks = hooks
         self._generator = generator
-        self.truncations = Truncations()
+        self._truncations = truncations or Truncations()
         self._proxies: dict[int, Any] = {}  # by original: a combined pipeline shares parts with those inside it
 
     @contextmanager
@@ -124,12 +130,12 @@ class ProxyFactory:
             is_changed = name == "scheduler" and (scheduler.changes or scheduler.is_other_class)
             proxy = self._hook_scheduler(scheduler.build(part) if is_changed else copy.deepcopy(part))
         elif "tokenizer" in name and hasattr(part, "padding_side"):  # which pipelines set, and read back later
-            proxy = self.truncations.watch(part)
+            proxy = self._truncations.watch(part)
         elif name.startswith("tokenizer") or name.endswith("processor"):
             if not hasattr(tokenizer := getattr(part, "__dict__", {}).get("tokenizer"), "padding_side"):
                 return part
             proxy = object.__new__(part.__class__)
-            vars(proxy).update(vars(part), tokenizer=self.truncations.watch(tokenizer))
+            vars(proxy).update(vars(part), tokenizer=self._truncations.watch(tokenizer))
         elif "guider" in name or type(part) in (list, dict):
             proxy = copy.deepcopy(part) if "guider" in name else part.copy()
         else:

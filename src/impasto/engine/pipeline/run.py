@@ -24,6 +24,7 @@ from impasto.engine.pipeline.preview import PreviewDecoder, PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks, ProxyFactory
 from impasto.engine.pipeline.record_replay import Handover, Recording, RecordingHooks, current_recording
 from impasto.engine.pipeline.torch_state import TorchState
+from impasto.engine.pipeline.truncation import DIFFUSERS_LOG, Truncations
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.external import ExternalModel
 from impasto.models.devices import DTYPES, device_limit, out_of_memory
@@ -68,7 +69,7 @@ class Run(BaseRun):
         assert request.seed is not None
         super().__init__(model, request, TorchState(model, request), accelerators, previews)
         self._resolved = resolved
-        self._logs = _LogCollector()
+        self._logs, self._truncations = _LogCollector(), Truncations()
         self._generator = torch.Generator(request.generator_device or "cpu").manual_seed(request.seed)
         if "generator" in resolved.arguments:
             self._generator = resolved.arguments["generator"].clone_state()
@@ -120,7 +121,9 @@ class Run(BaseRun):
             raise self._explain(error) from error
 
     def _warnings(self) -> list[str]:
-        return self._logs.messages + super()._warnings()
+        truncated = self._truncations.warnings(self._resolved.arguments | {"prompt": self._request.prompt})
+        logged = [text for text in self._logs.messages if not (truncated and DIFFUSERS_LOG in text)]
+        return truncated + logged + super()._warnings()
 
     @contextmanager
     def _resumed(self) -> Iterator[None]:
@@ -142,7 +145,8 @@ class Run(BaseRun):
         elif self._has_previews:
             encode_hook.set(self._record_encoding)
         pipeline = self._model.pipeline_as(self._resolved.signature.pipeline_class)
-        factory = ProxyFactory(self._model, self._hooks, self._generator)
+        self._truncations.expect(pipeline, self._resolved.signature.defaults | self._resolved.arguments)
+        factory = ProxyFactory(self._model, self._hooks, self._generator, self._truncations)
         with (
             factory.external_proxy(pipeline, self._torch_state)
             if isinstance(pipeline, ExternalModel)

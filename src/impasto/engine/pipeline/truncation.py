@@ -39,7 +39,8 @@ class Truncations:
 
     def expect(self, pipeline: object, arguments: Mapping[str, Any]) -> None:
         """Note the arguments of the pipeline's call, with their defaults."""
-        self._max_sequence_length = arguments.get("max_sequence_length")
+        length = arguments.get("max_sequence_length")
+        self._max_sequence_length = length if isinstance(length, int) else None
         template = getattr(pipeline, "prompt_template_encode_start_idx", None)
         if self._max_sequence_length and isinstance(template, int) and _cuts_embeddings(type(pipeline)):
             self._later_limit = template + self._max_sequence_length
