@@ -29,6 +29,9 @@ def check_strength(draft: Draft) -> None:
     """Refuse a strength with no input to start from, which a pipeline for several tasks would take and ignore."""
     has_input = draft.values.keys() & MEDIA_FIELDS or re.search("image|video|audio|latents", " ".join(draft.extras))
     if not has_input and draft.values.get("strength") not in (None, draft.signature.defaults.get("strength")):
+        if draft.signature.parameter("video_path"):
+            require_inputs(["prompt", *draft.extras], draft.signature)
+            raise RequestError("has no effect without a video; add video_path or drop it", "strength")
         raise RequestError("has no effect without an image; add image_path or drop it", "strength")
 
 

@@ -35,7 +35,7 @@ class Clips:
         if self._fps and "fps" not in draft.asked and not is_mask:
             own = read_video(source, field, num_frames=1)
             if own.fps and own.has_more and abs(own.fps - self._fps) > 0.01:
-                change = f"its {own.fps:g} frames a second were resampled to the model's {self._fps:g}"
+                change = f"its {own.fps:g} frames a second were resampled to the output's {self._fps:g}"
                 draft.warnings.append(f"{field}: {change}; give fps to change that")
         size = draft.output_size()
         video = read_video(source, field, fps=self._fps, num_frames=limit, min_size=size, mask=is_mask)
