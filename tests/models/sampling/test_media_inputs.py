@@ -117,6 +117,18 @@ def test_a_sound_goes_in_with_its_rate(run, expected, tmp_path):
     assert not same(arrays(run("stableaudio")), reference)
 
 
+@pytest.mark.parametrize("task", ["AudioToAudio", "Inpaint"])
+def test_an_edit_of_a_sound_is_as_long_as_its_input(task, run, model, tmp_path):
+    audio = torch.from_numpy(save_sound(file := tmp_path / "tone.wav", seconds=0.512))[None]
+    masks = {"mask": (torch.arange(16) < 8).float()[None, None]} if task == "Inpaint" else {}
+    save_file(masks, mask := tmp_path / "mask.safetensors")
+    result = run("stableaudio3", audio_path=file, mask_path=mask if masks else None)
+    pipe = stock_pipeline(model("stableaudio3"), getattr(D, f"StableAudio3{task}Pipeline"))
+    call = dict(CALLS["stableaudio3"], audio=audio, duration=0.512, output_type="np", **masks)
+    assert same(arrays(result), pipe(generator=torch.Generator().manual_seed(1), **call).audios)
+    assert result.audio[0].shape == (2, 4096)
+
+
 def test_a_sound_is_resampled_to_the_models_rate_and_channels(admit, tmp_path):
     save_sound(file := tmp_path / "tone.wav", rate=16000, channels=1)
     call = admit("stableaudio", audio_path=file)
@@ -172,7 +184,7 @@ def test_a_run_may_write_into_its_tensors(admit):
         ("wan-v2v", dict(fps=4, num_frames=3), [0, 3, 6], 4, "only its first 3 frames"),
         ("anyflow", dict(num_frames=5), None, 12, "its 11 frames are more than num_frames, 5"),
         ("ltx-condition", dict(fps=12), None, 12, "only its first 9 frames are used"),
-        ("ltx-condition", {}, None, 25, "its 12 frames a second were resampled to the model's 25"),
+        ("ltx-condition", {}, None, 25, "its 12 frames a second were resampled to the output's 25"),
     ],
 )
 def test_a_videos_length_and_rate(name, changes, kept, fps, warning, admit, clip):
@@ -203,6 +215,7 @@ def test_a_list_of_image_files_is_one_video(admit, tmp_path):
         ("wan-v2v", dict(audio_path=b"sound"), "audio_path: .* does not take it"),
         ("wan-v2v", dict(video_path=5), "video_path: should be a path"),
         ("wan-v2v", dict(video_path=[]), "video_path: is an empty list"),
+        ("wan-v2v", {}, "video_path: is required by WanVideoToVideoPipeline"),
         ("wan-vace", dict(mask_path=MASK), "mask_path: needs an image or a video"),
         ("wan-vace", dict(video_path=CLIP, num_frames=13), "num_frames: is 13, but video_path has only 11 frames"),
         ("wan-vace", dict(video_path=CLIP, mask_path=[MASK] * 3), "mask_path: has 3 frames, and the video has 9"),

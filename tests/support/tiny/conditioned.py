@@ -6,12 +6,14 @@ import av
 import diffusers as D
 import numpy as np
 import torch
+import transformers as T
+from diffusers.pipelines.stable_audio_3.modeling_stable_audio_3 import StableAudio3DurationEmbedder
 from PIL import Image
 
 from .audio import stable_audio
 from .parts import flow
 from .sizes import DEPTH, HEADS, WIDTH
-from .text import t5, tokenizer
+from .text import llm, t5, tokenizer
 from .videos import ltx2, wan_dit, wan_parts
 
 _WAN = dict(in_channels=4, out_channels=4, text_dim=WIDTH, freq_dim=16, ffn_dim=32, rope_max_seq_len=64, **HEADS)
@@ -47,6 +49,30 @@ def ltx_condition():
     return D.LTXConditionPipeline(transformer=dit, vae=vae, scheduler=flow(), text_encoder=t5(), tokenizer=tokenizer())
 
 
+def stable_audio_3():
+    widths = dict(embed_dim=WIDTH, cond_token_dim=WIDTH, global_cond_dim=WIDTH)
+    dit = D.StableAudio3DiTModel(io_channels=4, local_add_cond_dim=5, depth=DEPTH, num_heads=1, **widths)
+    vae = D.AutoencoderSAME(
+        patch_size=64,
+        encoder_channels=8,
+        encoder_c_mults=[1],
+        encoder_strides=[4],
+        encoder_transformer_depths=[1],
+        latent_dim=4,
+        dim_heads=8,
+        sampling_rate=8000,
+    )
+    gemma = llm(head_dim=16)
+    return D.StableAudio3Pipeline(
+        transformer=dit,
+        vae=vae,
+        scheduler=flow(num_train_timesteps=1),
+        text_encoder=T.T5GemmaEncoderModel(T.T5GemmaConfig(encoder=gemma, decoder=gemma, is_encoder_decoder=False)),
+        tokenizer=tokenizer(),
+        duration_embedder=StableAudio3DurationEmbedder(output_dim=WIDTH),
+    )
+
+
 _TEXT = dict(prompt="a red fox", num_inference_steps=2)
 _VIDEO = dict(_TEXT, height=32, width=32, max_sequence_length=32)
 
@@ -61,6 +87,7 @@ CONDITIONED = {
         dict(_VIDEO, height=64, width=64, num_frames=17, spatio_temporal_guidance_blocks=[2]),
     ),
     "stableaudio": (stable_audio, dict(_TEXT, audio_end_in_s=1.0)),
+    "stableaudio3": (stable_audio_3, _TEXT),
 }
 CALLS = {name: call for name, (_, call) in CONDITIONED.items()}
 
