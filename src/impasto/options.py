@@ -20,7 +20,11 @@ Degree = Annotated[Int, Field(ge=1, le=256)]
 _Source = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]  # a path or a hub id
 _Files = Annotated[list[Annotated[str, BeforeValidator(path_as_text)]], Field(min_length=1), one_or_many]
 _Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1), one_or_many]
+_Sources = Annotated[list[_Source], Field(min_length=1, max_length=256), one_or_many]
 _Paths = Annotated[list[UserPath], Field(min_length=1), one_or_many]
+
+# The load options that name files to attach to the model.
+ATTACHMENTS = ("controlnet_path", "ip_adapter_path", "ip_adapter_image_encoder_path", "textual_inversion_path")
 
 # The load options that affect the output, and so go into a PNG's or MP4's record. Such a file can set these through
 # --config, so none may run code or choose where to write.
@@ -33,6 +37,8 @@ RECORDED = (
     "dit_precision",
     "vae_precision",
     "upsampler_path",
+    *ATTACHMENTS,
+    "textual_inversion_token",
     "quantization",
     "text_encoder_quantization",
     "int8_convolutions",
@@ -102,6 +108,11 @@ class ModelOptions(Schema):
     dit_precision: Precision | None = _option("of the denoiser and encoders; by default, per device")
     vae_precision: Precision | None = _option("of the VAE; by default the denoiser's")
     upsampler_path: _Source | None = _option("a latent upsampler, for LTX-2 in two stages")
+    controlnet_path: _Sources | None = _option("ControlNets or T2I-Adapters: folders, hub ids or files")
+    ip_adapter_path: _Sources | None = _option("IP-Adapters: files, or folders or hub ids that hold one each")
+    ip_adapter_image_encoder_path: _Source | None = _option("their CLIP or SigLIP model, if it is not beside them")
+    textual_inversion_path: _Sources | None = _option("embeddings that add tokens for prompts")
+    textual_inversion_token: _Names | None = _option("the token for each, in place of its own")
     quantization: Quantization | None = _option("quantize the denoiser; *-matmul also computes in low precision")
     text_encoder_quantization: Literal["int8", "fp8", "int8-matmul"] | None = _option("quantize the text encoders")
     int8_convolutions: Literal["vae", "denoiser", "all"] | None = _option("on a CPU, convolve in int8 where faster")
@@ -190,6 +201,19 @@ class ModelOptions(Schema):
             raise RequestError(f"gives {self.ranks} ranks, and the degrees need a multiple of {needed}", field)
         if self.ranks > 256:
             raise RequestError(f"the degrees come to {self.ranks} ranks, over the limit of 256; lower one", "num_gpus")
+        return self
+
+    @model_validator(mode="after")
+    def _check_attachments(self) -> Self:
+        if self.ip_adapter_image_encoder_path and not self.ip_adapter_path:
+            raise RequestError("is for an IP-Adapter; add ip_adapter_path or drop it", "ip_adapter_image_encoder_path")
+        tokens, files = self.textual_inversion_token, self.textual_inversion_path or ()
+        if tokens and len(tokens) != len(files):
+            cause = f"has {len(tokens)} tokens, and textual_inversion_path has {len(files)} files"
+            raise RequestError(f"{cause}; give one for each", "textual_inversion_token")
+        for field in ("controlnet_path", "ip_adapter_path"):
+            if getattr(self, field) and self.ranks > 1:
+                raise RequestError(f"runs on one rank, which rules out {self.parallel_fields[0]}; drop one", field)
         return self
 
     @field_validator("gpu_ids", mode="before")

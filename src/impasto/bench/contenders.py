@@ -6,15 +6,16 @@ from typing import Any
 
 from impasto.bench.options import ContenderName
 from impasto.errors import RequestError
-from impasto.options import OFFLOAD_FIELDS, ModelOptions
+from impasto.options import ATTACHMENTS, OFFLOAD_FIELDS, ModelOptions
 from impasto.request import LORA_FIELDS, PIPELINE_FIELDS, Request, storable
 
 # These say what is computed and where, so every contender gets them. Any other option is under test.
 _SHARED = {
     *("model_path", "base_model", "revision", "variant", "trust_remote_code", "code_path", "backend", "upsampler_path"),
-    *("transformer_weights_path", "text_encoder_path", "vae_path"),
+    *("transformer_weights_path", "text_encoder_path", "vae_path", *ATTACHMENTS, "textual_inversion_token"),
     *("device", "dit_precision", "vae_precision", "vae_tiling", "vae_slicing", "auto_offload", *OFFLOAD_FIELDS),
     *("batching_max_size", "warmup_request"),
+    "ip_adapter_scale",
     *("seed", "generator_device", "scheduler", "scheduler_config", "diffusers_kwargs", *PIPELINE_FIELDS, *LORA_FIELDS),
 }
 _SPEED = {"performance_mode": "speed"}

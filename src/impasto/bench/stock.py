@@ -18,6 +18,7 @@ from impasto.models.model import Model
 from impasto.models.outputs import Media, read_latents, read_output
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.run_arguments import run_arguments
+from impasto.models.transforms.attachments import AddTextualInversions, AttachControlNets, AttachIPAdapters
 from impasto.models.transforms.placement import DevicePlacement
 from impasto.models.transforms.precision import ChoosePrecision
 from impasto.models.transforms.vae import VaeOptions
@@ -26,7 +27,8 @@ from impasto.request import Request
 from impasto.utils.blocks import repeated_blocks
 
 # Offload is among these because diffusers' own moves all components or none, which would handicap it.
-_TRANSFORMS = (ChoosePrecision(), DevicePlacement(), VaeOptions(), LoadUpsampler())
+_ATTACHMENTS = (AttachControlNets(), AttachIPAdapters(), AddTextualInversions())
+_TRANSFORMS = (ChoosePrecision(), *_ATTACHMENTS, DevicePlacement(), VaeOptions(), LoadUpsampler())
 
 
 def check_stock(checkpoint: Checkpoint, request: Request) -> None:
@@ -51,6 +53,7 @@ class StockModel(Model):
             self._caller.register_to_config(**resolved.pipeline_config)
         if self._request.guidance_scale is not None and not resolved.signature.parameter("guidance_scale"):
             self._caller.guider = self._caller.guider.new(guidance_scale=self._request.guidance_scale)
+        self.ip_scales.swap(self.ip_scales.for_request(self._request.ip_adapter_scale))
         self._scheduler = getattr(self._caller, "scheduler", None)
         self._metrics = RunMetrics(self.device)
         for denoiser in self.denoisers:
@@ -65,9 +68,10 @@ class StockModel(Model):
             for transform in _TRANSFORMS:
                 transform.prepare(self)
             dtypes = dict.fromkeys(checkpoint.vae_names, DTYPES[self.vae_precision])
-            self.pipeline = load_pipeline(checkpoint, dtypes | {"default": DTYPES[self.precision]}, self.device, {})
+            dtypes["default"] = DTYPES[self.precision]
+            self.pipeline = load_pipeline(checkpoint, dtypes, self.device, self.attached_to(checkpoint.pipeline_class))
             self._load_loras()
-            loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
+            loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components} | self.attached
             self.modules = self.held = {name: m for name, m in loaded.items() if isinstance(m, torch.nn.Module)}
             for transform in _TRANSFORMS:
                 transform.apply(self)

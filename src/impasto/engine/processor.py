@@ -16,6 +16,7 @@ from impasto.engine.fewer_steps import fewer_steps_for_speedup
 from impasto.errors import RequestError
 from impasto.models.attention.settings import kernels_of
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.controls.pipelines import control_component
 from impasto.models.devices import choose_device
 from impasto.models.lora.registry import LoraRegistry
 from impasto.models.memory.planner import apply_auto_offload
@@ -134,6 +135,12 @@ class RequestProcessor:
             settings["int8_convolutions"] = "denoiser"
         if resolved.request.use_tiny_decoder:  # False is left out, as in plans that were made without the field
             settings["use_tiny_decoder"] = True
+        if "controlnet_path" in options and control_component(resolved.signature.pipeline_class):
+            settings["controlnet_path"] = self.checkpoint.attachments.controlnet_fingerprint
+        if "ip_adapter_path" in options and settings.get("ip_adapter_scale") != 0:
+            settings["ip_adapter_path"] = self.checkpoint.attachments.ip_adapter_fingerprint
+        elif "ip_adapter_path" in options:  # the request runs as on the plain model
+            del settings["ip_adapter_scale"]
         if kernels_of(self.checkpoint.options):
             settings["attention_backend"] = options["attention_backend"].lower()
         if "true_cfg_scale" in settings and not any(key.startswith("negative_prompt") for key in resolved.arguments):

@@ -26,6 +26,7 @@ from impasto.models.presets import Preset, preset_for
 from impasto.options import ModelOptions
 
 if TYPE_CHECKING:
+    from impasto.models.controls.attachments import Attachments
     from impasto.models.formats.replacements import Replacements, WeightSource
 
 INDEX = "model_index.json"
@@ -157,6 +158,19 @@ class Checkpoint:
         return find_replacements(self)
 
     @cached_property
+    def attachments(self) -> "Attachments":
+        """What the options attach to the model. Reading this downloads all of it but the weights in folders."""
+        from impasto.models.controls.attachments import Attachments
+
+        return Attachments(self)
+
+    @property
+    def component_classes(self) -> dict[str, str]:
+        """The name of each component's class, including the components that are attached."""
+        attached = {name: type(module).__name__ for name, module in self.attachments.skeletons.items()}
+        return {name: entry[1] for name, entry in self.components.items()} | attached
+
+    @cached_property
     def variant(self) -> str | None:
         """The weight variant to load: the requested one, or else that of a component with no plain weights."""
         if self.options.variant or self.is_demo:
@@ -267,7 +281,7 @@ class Checkpoint:
         if not isinstance(self.index["_class_name"], str):  # diffusers would load that code, whatever the class
             raise RequestError(f"{self.base} runs a pipeline of its own; drop it", "pipeline_class_name")
         if not self.is_modular:
-            attached = ("controlnet", "adapter") if getattr(self.options, "controlnet_path", None) else ()
+            attached = ("controlnet", "adapter") if self.options.controlnet_path else ()
             taken = pipeline_classes.components_for(named, self.index, self.components, attached)
             self.components = {name: entry for name, entry in self.components.items() if name in taken}
         self.index["_class_name"] = named.__name__

@@ -47,7 +47,8 @@ def parts_for(checkpoint: Checkpoint, role: Role) -> dict[str, type | None]:
 
 def require_role(checkpoint: Checkpoint, role: Role, field: str) -> dict[str, type | None]:
     """Return the components in a role, and refuse the load option `field` if the model has none."""
-    if not (classes := parts_for(checkpoint, role)):
+    is_attached = role == "image encoder" and checkpoint.options.ip_adapter_path
+    if not (classes := parts_for(checkpoint, role)) and not is_attached:
         raise RequestError(f"{checkpoint.name} has no {role}; drop it", field)
     return classes
 

@@ -19,6 +19,7 @@ from impasto.models.formats.matching import Match, match
 from impasto.models.formats.stored import stored_weights
 from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import holds, placeholders
+from impasto.models.transforms.attachments import AddTextualInversions, AttachControlNets, AttachIPAdapters
 from impasto.models.transforms.attention import AttentionBackend
 from impasto.models.transforms.compile import Compile
 from impasto.models.transforms.convolutions import Int8Convolutions
@@ -40,6 +41,9 @@ from impasto.options import RECORDED
 # The order matters: weights get their final format, then their device, and compiling follows all that changes a layer.
 TRANSFORMS: tuple[ModelTransform, ...] = (
     ChoosePrecision(),
+    AttachControlNets(),
+    AttachIPAdapters(),
+    AddTextualInversions(),
     Quantization(),
     DevicePlacement(),
     WeightFiles(),
@@ -78,7 +82,7 @@ class DiffusersModel(Model):
             for transform in TRANSFORMS:
                 transform.prepare(self)
             self.pipeline = self._load_pipeline(components)
-            loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components}
+            loaded = {name: getattr(self.pipeline, name, None) for name in checkpoint.components} | self.attached
             modules = self.modules = {name: m for name, m in loaded.items() if isinstance(m, torch.nn.Module)}
             self.held = {name: m for name, m in modules.items() if not part or holds(part, name, type(m))}
             for transform in TRANSFORMS:
@@ -98,7 +102,7 @@ class DiffusersModel(Model):
         checkpoint, part = self.checkpoint, self.part
         dtypes = {"default": DTYPES[self.precision]} | dict.fromkeys(checkpoint.vae_names, DTYPES[self.vae_precision])
         given = {**components, **(placeholders(checkpoint, part, dtypes["default"], self.device) if part else {})}
-        return load_pipeline(checkpoint, dtypes, self.device, given)
+        return load_pipeline(checkpoint, dtypes, self.device, given | self.attached_to(checkpoint.pipeline_class))
 
 
 def load_pipeline(

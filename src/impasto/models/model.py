@@ -22,6 +22,7 @@ from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
 from impasto.models.partial_load import Part
+from impasto.models.pipeline_classes import constructor_of
 from impasto.options import Precision
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class Model(ABC):
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.borrowed = set(components)  # the caller's own modules, whose weights must not change
+        self.attached: dict[str, object] = {}  # the components that load options add, by name
         self.unplaced: set[str] = set()  # those of them that stay on the device that they are on
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
@@ -94,11 +96,15 @@ class Model(ABC):
         """Return the components of a role whose weights this process holds, by name."""
         return {name: module for name, module in self.held.items() if role_of(name, type(module)) == role}
 
+    def attached_to(self, pipeline_class: type) -> dict[str, object]:
+        """Return the attached components that a pipeline class takes."""
+        return {name: part for name, part in self.attached.items() if name in constructor_of(pipeline_class)}
+
     def pipeline_as(self, pipeline_class: type[diffusers.DiffusionPipeline]) -> diffusers.DiffusionPipeline:
         """Return a pipeline for another task, such as image-to-image, that shares this one's weights."""
         if pipeline_class not in self._siblings:
             # from_pipe would cast the shared weights to one dtype.
-            known = dict(self.pipeline.config) | self.pipeline.components
+            known = dict(self.pipeline.config) | self.pipeline.components | self.attached
             parameters = inspect.signature(pipeline_class).parameters.values()
             arguments = {p.name: known.get(p.name) for p in parameters if p.name in known or p.default is p.empty}
             self._siblings[pipeline_class] = pipeline_class(**arguments)

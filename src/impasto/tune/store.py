@@ -82,6 +82,7 @@ def _sources(checkpoint: Checkpoint) -> list[str | Path]:
     ]
     folders = [checkpoint.folder / name for name in checkpoint.components]
     files = [source.fetch() for source in checkpoint.weight_sources]
+    files += checkpoint.attachments.files()
     return [*folders, *weights, *files, *filter(None, (options.tiny_decoder, options.upsampler_path))]
 
 

@@ -68,9 +68,10 @@ class Footprint:
         self._vae = next((modules[name] for name in VAE_NAMES if modules.get(name) is not None), None)
         self.size = activations.output_size(checkpoint, request, modules, self._vae)
         self._modules: dict[str, torch.nn.Module] = {}
+        attached = checkpoint.attachments.skeletons
         self.unknown: dict[str, Role | None] = {}  # the components that cannot be measured without loading them
-        for name, module in modules.items():
-            found = class_of(checkpoint, name)
+        for name, module in (modules | attached).items():
+            found = type(module) if name in attached else class_of(checkpoint, name)
             if (found and not issubclass(found, torch.nn.Module)) or (part and not holds(part, name, found)):
                 continue
             if module is None or (self._is_stored_quantized(name) and not checkpoint.stored_bytes(name)):
@@ -167,6 +168,8 @@ class Footprint:
             size, blocks = round(size * share), [int(block * share) for block in blocks]
         if role == "denoiser" and self.tensor_ranks > 1:
             size -= sum(blocks) - sum(blocks) // self.tensor_ranks
+        if name == checkpoint.attachments.denoiser_name:  # an IP-Adapter's layers join the denoiser's
+            size += sum(each.values for each in checkpoint.attachments.ip_adapters) * DTYPES[precision].itemsize
         # A LoRA is about as large as its file, and lies in the layers that it changes, so it is offloaded with them.
         targets = (name, None) if role == "denoiser" else (name,)
         loras = sum(lora.file.stat().st_size for lora in self._loras if lora.component in targets)

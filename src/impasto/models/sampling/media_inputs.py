@@ -89,7 +89,7 @@ class _Reader:
 
     def _several_controls(self) -> str | None:
         """Return the argument that takes one input for each ControlNet or adapter, if the model has a list of them."""
-        classes = [class_name for _, class_name in self._draft.checkpoint.components.values()]
+        classes = self._draft.checkpoint.component_classes.values()
         if not any(re.search("Multi(ControlNet|Adapter)", name) for name in classes):
             return None
         return next((name for name in _CONTROLS if name in self._draft.signature.defaults), None)

@@ -12,6 +12,7 @@ from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
 from impasto.models.sampling import checks
 from impasto.models.sampling.arguments import Draft, check_extras, pipeline_arguments
+from impasto.models.sampling.controls import fit_controls, refuse_unattached
 from impasto.models.sampling.media_inputs import read_media
 from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, choose_scheduler, named_scheduler
 from impasto.models.sampling.siblings import pipeline_for, refuse_inputs
@@ -45,6 +46,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     draft = Draft.of(request, checkpoint)
     given = [*draft.values, *(key for key, value in draft.extras.items() if value is not None)]
     draft.signature = pipeline_for(checkpoint, given)
+    refuse_unattached(draft)
     refuse_inputs(checkpoint, draft.signature, given)
     values, extras, signature = draft.values, draft.extras, draft.signature
     if path := values.pop("prompt_path", None):
@@ -62,6 +64,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     checks.check_family_rules(draft)
     scheduler = choose_scheduler(values, signature, checkpoint)
     read_media(draft)
+    fit_controls(draft)
     arguments = pipeline_arguments(draft)
     draft.warnings += fit_size(draft, arguments, filled.sources, FROM_LOAD in map(filled.sources.get, SIDES))
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:

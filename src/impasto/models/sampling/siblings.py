@@ -14,6 +14,7 @@ import diffusers
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
+from impasto.models.controls.pipelines import control_component
 from impasto.models.pipeline_classes import accepts, annotated_classes, constructor_of, required_components
 from impasto.models.sampling.signature import Signature, signature_of
 from impasto.request import FIELDS, MEDIA_FIELDS
@@ -30,8 +31,9 @@ _TASKS = {
     "ControlNet": "ControlNet",
     "Union": "Union",
     "Sparse": "Sparse",
+    "Adapter": "Adapter",
 }
-_CONTROL_TASKS = {"ControlNet", "Union", "Sparse"}
+_CONTROL_TASKS = {"ControlNet", "Union", "Sparse", "Adapter"}
 _CONTROL_INPUTS = {"control_image_path", "control_image", "conditioning_frames"}
 _INPUT = re.compile(r"(^|_)(images?|video|audio|mask|conditions)$|^conditioning_frames$")
 _NOT_AN_INPUT = re.compile(r"^ip_adapter|attention_mask$|^(sample|freeze)_audio$")
@@ -83,6 +85,17 @@ def refuse_inputs(checkpoint: Checkpoint, signature: Signature, given: Collectio
     raise RequestError(f"{signature.name} has no argument {field}; drop it, or {remedy}", "diffusers_kwargs")
 
 
+def controlled_pipelines(checkpoint: Checkpoint) -> list[type]:
+    """Return the classes that could run a checkpoint with some ControlNet attached, the simplest first."""
+    own = checkpoint.pipeline_class
+    if control_component(own):
+        return [own]
+    if checkpoint.options.pipeline_class_name or not own.__module__.startswith("diffusers.pipelines."):
+        return []
+    siblings = _classes_with_stem(_stem(own.__name__))
+    return [each for each in siblings if control_component(each) and _weights_fit(checkpoint, each)]
+
+
 def _simplest(signatures: Iterable[Signature], inputs: Collection[str]) -> list[str]:
     """Return the names of the pipelines that take the inputs with the fewest tasks."""
     counts = {each.name: len(_tasks(each.name)) for each in signatures if _takes(each, inputs)}
@@ -104,9 +117,9 @@ def _is_fed(sibling: Signature, own: Signature, given: Collection[str]) -> bool:
     tasks, own_tasks = _tasks(sibling.name), _tasks(own.name)
     if "Inpaint" in tasks - own_tasks and sibling.parameter("mask_path") and not any("mask" in n for n in given):
         return False
-    if "ControlNet" in own_tasks:
-        return "ControlNet" in tasks
-    return "ControlNet" not in tasks or not _CONTROL_INPUTS.isdisjoint(given)
+    if own_tasks & _CONTROL_TASKS:
+        return bool(tasks & _CONTROL_TASKS)
+    return not tasks & _CONTROL_TASKS or not _CONTROL_INPUTS.isdisjoint(given)
 
 
 def _siblings(checkpoint: Checkpoint) -> Iterable[Signature]:
@@ -138,11 +151,10 @@ def _relatives(checkpoint: Checkpoint) -> Iterator[Signature]:
 
 def _can_fill(checkpoint: Checkpoint, other: type) -> bool:
     """Whether the checkpoint has the components that another class requires beyond those of its own."""
-    if required_components(other) - {*constructor_of(checkpoint.pipeline_class), *checkpoint.components}:
+    classes, control = checkpoint.component_classes, control_component(other)
+    if required_components(other) - {*constructor_of(checkpoint.pipeline_class), *classes}:
         return False
-    if "controlnet" not in constructor_of(other) or "controlnet" not in checkpoint.components:
-        return True
-    return accepts(other, "controlnet", checkpoint.components["controlnet"][1])
+    return control not in classes or accepts(other, control, classes[control])
 
 
 def _weights_fit(checkpoint: Checkpoint, sibling: type) -> bool:

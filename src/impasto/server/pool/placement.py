@@ -10,7 +10,7 @@ from pathlib import Path
 from impasto.errors import RequestError
 from impasto.graph.config.plan import PlacementPlan
 from impasto.models.lora.file import peft_config_of
-from impasto.options import ModelOptions
+from impasto.options import ATTACHMENTS, ModelOptions
 from impasto.runtime.host import threads_each
 from impasto.runtime.ray.connection import connect
 from impasto.server.file_sync import FileGroup
@@ -19,7 +19,7 @@ from impasto.server.options import EXACT, ServeOptions
 from impasto.server.pool.supervisor import Launch, Placement
 from impasto.server.protocol import Data, StartMsg
 
-_WEIGHT_FILES = ("transformer_weights_path", "text_encoder_path", "vae_path", "tiny_decoder")
+_WEIGHT_FILES = ("transformer_weights_path", "text_encoder_path", "vae_path", "tiny_decoder", *ATTACHMENTS)
 # Weights are too large to send to a Ray node, and code may import other files. Every node must have these paths.
 _NEVER_SENT = ("model_path", "base_model", "code_path", "accelerator_path", "upsampler_path", *_WEIGHT_FILES)
 
