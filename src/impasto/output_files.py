@@ -12,7 +12,7 @@ from impasto.errors import OutputError, RequestError
 from impasto.media.formats import OutputKind, check_format, numbered, stem_for
 from impasto.options import OutputOptions
 from impasto.request import Request
-from impasto.result import Result, check_savable
+from impasto.result import Result, gives_latents
 from impasto.utils.files import check_writable, write_text
 
 
@@ -27,13 +27,12 @@ class OutputFiles:
         if options.perf_dump_path:
             check_writable(options.perf_dump_path)
         if options.save_output:
-            check_savable(request)
             path = options.folder / (uuid.uuid4().hex if options.file_name is None else options.file_name)
             if path.is_dir():
                 raise OutputError(f"cannot write {path}, which is a folder; give a file name, or use --output-path")
             if options.perf_dump_path and options.perf_dump_path.resolve() == path.resolve():
                 raise RequestError("is the output's own file; give another", "perf_dump_path")
-            check_format(path, kind)
+            check_format(path, "latents" if gives_latents(request) else kind)
             check_writable(numbered(path, count - 1, count))
 
     def save(self, result: Result) -> list[list[Path]]:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.errors import RequestError
 from impasto.media.formats import OutputKind, companion, numbered, with_format
+from impasto.media.tensors import write_tensors
 from impasto.media.write import Audio, Video, write_clip, write_image
 from impasto.request import Request, storable
 
@@ -53,9 +53,13 @@ class Result:
 
     def save_output(self, index: int, path: str | os.PathLike[str]) -> list[Path]:
         """Write one output. A track that the format cannot hold goes into a second file of the same stem."""
-        check_savable(self.request)
-        path = with_format(Path(os.path.expanduser(path)), self.kind)
+        is_latent = gives_latents(self.request)
+        path = with_format(Path(os.path.expanduser(path)), "latents" if is_latent else self.kind)
         record = self.model | storable(self.requests[index])
+        if is_latent:
+            tracks = {"latents": self.latents, "audio_latents": self.audio_latents}
+            write_tensors(path, {name: track[index] for name, track in tracks.items() if track}, record)
+            return [path]
         if self.kind == "picture":
             write_image(path, self.images[index], record)
             return [path]
@@ -69,7 +73,5 @@ class Result:
         return files
 
 
-def check_savable(request: Request) -> None:
-    """Refuse to save a request whose outputs are latents."""
-    if (request.diffusers_kwargs or {}).get("output_type") == "latent":
-        raise RequestError("latents have no file format; take them from the result in Python", "output_type")
+def gives_latents(request: Request) -> bool:
+    return (request.diffusers_kwargs or {}).get("output_type") == "latent"

@@ -5,12 +5,13 @@ import wave
 
 import numpy as np
 import pytest
-from clips import encoded, numbered, sound, tone, with_cover, with_sound
 
 from impasto import RequestError
 from impasto.media.audio import read_audio_input
 from impasto.media.budget import Budget
 from impasto.media.sniff import kind_of
+
+from clips import encoded, numbered, sound, tone, with_cover, with_sound
 
 NOISE = np.random.default_rng(0).uniform(-1, 1, (2, 8000)).astype(np.float32)
 
@@ -85,14 +86,15 @@ def test_limits():
 
 
 @pytest.mark.parametrize(
-    ("muxer", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame"), ("matroska", "flac")]
+    ("muxer", "codec"),
+    [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame"), ("matroska", "flac"), ("ogg", "libopus")],
 )
 def test_a_truncated_file_is_refused_unless_its_start_is_enough(muxer, codec):
     data = sound(np.tile(NOISE, 6), 16000, muxer, codec)
     assert kind_of(data) == "audio"
     with pytest.raises(RequestError, match="is cut short"):
         read_audio_input(data[: len(data) * 2 // 3])
-    assert read_audio_input(data[: len(data) * 2 // 3], seconds=0.5).samples.shape == (2, 8000)
+    assert read_audio_input(data[: len(data) * 2 // 3], rate=16000, seconds=0.5).samples.shape == (2, 8000)
 
 
 def test_a_wav_from_a_pipe_states_no_length():

@@ -117,7 +117,7 @@ def test_a_path_bytes_and_an_image_are_the_same(demo, tmp_path):
         (encoded(tiny.GRADIENT)[:80], "cannot read"),
         ("missing.png", "cannot read missing.png"),
         (encoded(Image.new("1", (9000, 9000))), "limit"),
-        (3, "a path, bytes or a PIL image"),
+        (3, "a path, bytes, a PIL image or a tensor"),
     ],
     ids=["garbage", "truncated", "missing", "huge", "number"],
 )

@@ -10,13 +10,15 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from clips import as_frame, encoded, noise, numbered, numbers, sound, tone, with_cover, with_sound
 from PIL import Image
 
 from impasto import RequestError
+from impasto.media.audio import has_audio
 from impasto.media.budget import Budget
 from impasto.media.sniff import kind_of
 from impasto.media.video import read_video
+
+from clips import as_frame, encoded, noise, numbered, numbers, sound, tone, with_cover, with_sound
 
 LOSSLESS = dict(muxer="mov", codec="png", pix_fmt="rgb24")
 NTSC = Fraction(30000, 1001)
@@ -201,6 +203,12 @@ def test_a_variable_rate_is_resampled_by_its_timestamps(muxer):
     assert numbers(read_video(data, fps=10)) == [0, 2, 2, 3, 4, 5, 7]
 
 
+def test_the_last_frame_ends_with_the_track():
+    times = [0, 0.05, 0.1, 0.15, 0.2, 0.7, 0.75, 0.8]
+    data = encoded(numbered(8), rate=20, times=times, **{"x264-params": "b-adapt=0:scenecut=0"})
+    assert numbers(read_video(data)) == [0, 1, 2, 3, *[4] * 10, 5, 6, 7]
+
+
 def test_a_phone_s_jitter_drops_no_frame():
     times = (np.arange(28) + np.random.default_rng(0).uniform(-0.1, 0.1, 28)).clip(0) / 30
     video = read_video(encoded(numbered(28), rate=30, times=list(times)))
@@ -320,9 +328,12 @@ def test_what_a_header_does_not_state_is_limited_too():
         encoded(noise(20, 32, 32)),
         encoded(noise(20, 32, 32), "matroska"),
         encoded(noise(20, 32, 32), "avi", "mjpeg", "yuvj420p"),
+        encoded(noise(20, 32, 32), "asf", "wmv2"),
+        encoded(noise(20, 32, 32), "mxf", "mpeg2video", rate=25),
+        encoded(noise(20, 32, 32), "ogg", "libvpx"),
         *(animation(noise(20, 32, 32), format, duration=100) for format in ("GIF", "PNG", "WEBP")),
     ],
-    ids=["fragmented mp4", "mp4", "mkv", "avi", "gif", "apng", "webp"],
+    ids=["fragmented mp4", "mp4", "mkv", "avi", "wmv", "mxf", "ogg", "gif", "apng", "webp"],
 )
 def test_a_truncated_file_is_never_a_silent_short_clip(data, share):
     assert not read_video(data).warnings
@@ -378,10 +389,11 @@ def test_a_playlist_cannot_name_another_file(name, text, tmp_path, monkeypatch):
     assert kind_of(text.encode()) is None
 
 
-def test_a_video_with_sound_is_a_video():
+def test_a_video_with_sound_is_a_video(tmp_path):
+    assert not any(has_audio(each, "") for each in (encoded(numbered(2)), animation(numbered(2), "GIF"), tmp_path))
     for muxer in ("mp4", "matroska", "mpegts", "flv"):
         data = with_sound(tone(44100), 44100, muxer)
-        assert (kind_of(data), numbers(read_video(data))) == ("video", [*range(10)])
+        assert (kind_of(data), numbers(read_video(data)), has_audio(data, "")) == ("video", [*range(10)], True)
 
 
 def test_the_readers_import_no_torch():

@@ -4,6 +4,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from impasto import Engine, ModelError, RequestError
 
@@ -97,8 +98,10 @@ def test_latents_out(engine, folder, tmp_path):
     result = engine("ltx2").generate(seed=1, output_type="latent", diffusers_kwargs=CALL)
     expected = stock_pipeline(folder("ltx2"))(generator=torch.Generator().manual_seed(1), output_type="latent", **CALL)
     assert torch.equal(result.latents[0], expected.frames) and torch.equal(result.audio_latents[0], expected.audio)
-    with pytest.raises(RequestError, match="latents have no file format"):
+    with pytest.raises(RequestError, match=r"cannot save latents as a.mp4; end the name in .safetensors"):
         result.save(tmp_path / "a.mp4")
+    saved = load_file(*result.save(tmp_path / "a"))
+    assert torch.equal(saved["latents"], expected.frames) and torch.equal(saved["audio_latents"], expected.audio)
 
 
 @pytest.fixture(scope="module")

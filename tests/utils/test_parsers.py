@@ -10,7 +10,10 @@ from urllib.parse import urlencode
 
 import httpx
 import hypothesis.strategies as st
+import numpy as np
+import pillow_heif
 import pytest
+import safetensors.numpy
 import yaml
 from hypothesis import example, given
 from PIL import Image, PngImagePlugin
@@ -20,8 +23,12 @@ from impasto import RequestError
 from impasto.accelerators.forecast.plan import load_plans
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.main import _parser
-from impasto.media.audio import read_audio
+from impasto.media.audio import read_audio, read_audio_input
 from impasto.media.image import read_image
+from impasto.media.opening import IMAGE_FORMATS
+from impasto.media.sniff import kind_of
+from impasto.media.tensors import read_tensor
+from impasto.media.video import read_video
 from impasto.options import ModelOptions, OutputOptions, TuneOptions
 from impasto.request import Request, read_prompts
 from impasto.server.http.forms import read_values
@@ -32,6 +39,7 @@ from impasto.server.options import ServeOptions
 from impasto.server.routes.chat import read_messages
 from impasto.utils.parsing import parse_json, parse_yaml
 
+import clips
 import tiny
 from fuzzing import NUMBERS, WORDS, any_value, corrupted, damaged, taken_or_refused
 from graph_server import recording
@@ -162,11 +170,12 @@ def test_plan_files(scratch, plan):
 
 
 def encoded(format):
+    pillow_heif.register_heif_opener()
     tiny.GRADIENT.resize((4, 4)).save(file := io.BytesIO(), format)
     return file.getvalue()
 
 
-@given(st.one_of([corrupted(encoded(format), BYTES) for format in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")]))
+@given(st.one_of([corrupted(encoded(format), BYTES) for format in IMAGE_FORMATS]))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_images(data):
     with taken_or_refused():
@@ -178,6 +187,41 @@ def test_audio(data):
     with taken_or_refused():
         audio = read_audio(data, "file", max_seconds=1)
         assert 0 < audio.samples.shape[1] <= audio.rate and abs(audio.samples).max() <= 1
+
+
+def animated(format):
+    first, second = map(Image.fromarray, clips.numbered(2))
+    first.save(file := io.BytesIO(), format, save_all=True, append_images=[second])
+    return file.getvalue()
+
+
+CLIPS = [clips.with_sound(clips.tone(8000, 0.2), 8000, muxer) for muxer in ("mp4", "matroska", "avi", "mpegts")]
+
+
+@given(st.one_of([corrupted(data, BYTES) for data in (*CLIPS, *map(animated, ("GIF", "PNG", "WEBP", "AVIF")))]))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_videos(data):
+    assert kind_of(data) != "tensor"
+    with taken_or_refused():
+        frames = read_video(data, max_frames=20, max_pixels=10_000).frames
+        assert 0 < len(frames) <= 20 and {(frame.mode, frame.size) for frame in frames} == {("RGB", frames[0].size)}
+    with taken_or_refused():
+        samples = read_audio_input(data, "audio_path", 8000, 2, max_seconds=1).samples
+        assert len(samples) == 2 and 0 < samples.shape[1] <= 8001
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@given(
+    st.one_of([corrupted(data, SYNTAX + BYTES) for data in (npy(np.eye(2)), safetensors.numpy.save({"a": np.eye(2)}))])
+)
+@pytest.mark.filterwarnings("ignore")
+def test_tensors(data):
+    with taken_or_refused():
+        assert read_tensor(data, "latents").nbytes < len(data)
 
 
 def posted(content, kind):

@@ -16,18 +16,18 @@ from impasto.batch.manifest import Entry
 from impasto.batch.names import expected_files, folded, own_name
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
-from impasto.media.formats import OutputKind
+from impasto.media.formats import SavedKind
 from impasto.models.lora.registry import Lora, lora_choices
 from impasto.request import LORA_FIELDS, MAX_OUTPUTS, MAX_SEED, SIZE_FIELDS, Request, read_prompts, storable
 from impasto.request_rows import NAME_COLUMN, Row, read_rows, row_word
-from impasto.result import check_savable
+from impasto.result import gives_latents
 
 
 @dataclass(frozen=True)
 class Shape:
     """What a row's check tells of its work."""
 
-    kind: OutputKind | None
+    kind: SavedKind | None
     outputs: int
     size: tuple[tuple[str, float], ...]  # the size fields that have a value
     loras: frozenset[Lora]
@@ -177,11 +177,11 @@ class BatchCheck:
     def _admit(self, values: Mapping[str, Any]) -> Shape:
         call = self._processor.admit(values)
         request = call.request
-        check_savable(request)
         size = tuple((name, value) for name in SIZE_FIELDS if (value := getattr(request, name)) is not None)
         loras = frozenset(choice.lora() for choice in lora_choices(request))
         outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
-        return Shape(call.signature.kind, outputs, size, loras, call.signature.name)
+        kind: SavedKind | None = "latents" if gives_latents(request) else call.signature.kind
+        return Shape(kind, outputs, size, loras, call.signature.name)
 
     def _claim_files(self, row: Row, shape: Shape, outputs: tuple[int, ...], owners: dict[str, int | None]) -> None:
         """Refuse a file that exists or that another row has. `owners` gives each file's row, or None if it is stale."""

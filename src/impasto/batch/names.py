@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from impasto.batch.folder import STATE
 from impasto.errors import RequestError
-from impasto.media.formats import OutputKind, check_format, companion, numbered, stem_for, with_format
+from impasto.media.formats import SavedKind, check_format, companion, numbered, stem_for, with_format
 from impasto.request import Request
 from impasto.request_rows import NAME_COLUMN
 
@@ -38,7 +38,7 @@ def default_name(default: str | None, request: Request, id: str) -> str:
     return f"{stem.replace('.', '-')}_{request.seed}_{id}{suffix}"
 
 
-def expected_files(name: str, index: int, count: int, kind: OutputKind | None) -> list[str]:
+def expected_files(name: str, index: int, count: int, kind: SavedKind | None) -> list[str]:
     """Return the files that one of a row's outputs will have, as far as they can be told before it is made."""
     path = numbered(Path(name), index, count)
     try:

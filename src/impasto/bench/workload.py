@@ -14,7 +14,7 @@ from impasto.errors import RequestError
 from impasto.request import read_prompts
 from impasto.utils.files import read_bytes
 
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".heic", ".avif")
 _MAX_IMAGE_BYTES = 2**27
 _SGLANG_TASKS: dict[str, Task] = {
     **{"T2V": "text-to-video", "TI2V": "text-to-video"},
@@ -65,7 +65,9 @@ class Workload:
         elif files := sorted(file for file in path.iterdir() if file.suffix.lower() in _IMAGE_SUFFIXES):
             yield from ((file.stem, (file.name, read_bytes(file, "dataset_path", _MAX_IMAGE_BYTES))) for file in files)
         else:
-            raise RequestError(f"{path} has no PNG, JPEG or WebP image; give a folder with some", "dataset_path")
+            raise RequestError(
+                f"{path} has no PNG, JPEG, WebP, HEIC or AVIF image; give a folder with some", "dataset_path"
+            )
 
     def _sizes(self) -> list[dict[str, Any]]:
         options, choices = self._options, self._options.random_request_config

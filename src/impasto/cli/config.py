@@ -1,4 +1,4 @@
-"""The `--config` file: a flat map of flag names, from JSON, from YAML, or from a PNG or MP4 that Impasto wrote."""
+"""The `--config` file: a flat map of flag names, from JSON, from YAML, or from an output that Impasto wrote."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from impasto.options import RECORDED
 from impasto.request import ACCELERATOR_FIELDS, LORA_FIELDS, NOT_STORED, Request
 from impasto.utils.files import read_data
 
-# A PNG or MP4 may come from anyone, so it may say what to generate, but never run code or choose where to write.
+# An output file may come from anyone, so it may say what to generate, but never run code or choose where to write.
 _ALLOWED_IN_MEDIA = {*Request.model_fields, *RECORDED} - {"prompt_path"}
 
 # A typed flag also overrides these related options in the file.

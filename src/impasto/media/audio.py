@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 import av
@@ -66,6 +67,13 @@ def read_audio_input(
         raise file_error(file, "has no sound during its video; check the file", field)
     kept = samples if seconds is None else samples[:, : round(seconds * audio.rate)]
     return Audio(np.ascontiguousarray(kept), audio.rate)
+
+
+def has_audio(source: object, field: str) -> bool:
+    """Say whether a video has a sound track. An animation or a folder of frames has none."""
+    with suppress(RequestError), open_file(source, field) as file, open_container(file, field, "audio") as container:
+        return bool(container.streams.audio)
+    return False
 
 
 def _track(container: InputContainer, file: BinaryIO, field: str) -> AudioStream:

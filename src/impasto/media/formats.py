@@ -11,26 +11,29 @@ from impasto.errors import RequestError
 OutputKind = Literal[
     "picture", "video", "sound", "video with sound"
 ]  # public: `Result.kind` and the model card's `output`
+SavedKind = OutputKind | Literal["latents"]
 KIND_NAMES = {"picture": "images", "video": "video", "sound": "audio", "video with sound": "video with audio"}
 
 # The first extension of each kind is its default.
-FORMATS: dict[OutputKind, tuple[str, ...]] = {
+FORMATS: dict[SavedKind, tuple[str, ...]] = {
     "picture": (".png", ".jpg", ".jpeg", ".webp", ".gif"),
     "video": (".mp4", ".gif", ".webp"),
     "sound": (".wav", ".flac"),
     "video with sound": (".mp4", ".gif", ".webp", ".wav", ".flac"),
+    "latents": (".safetensors",),
 }
 
 
-def check_format(path: Path, kind: OutputKind | None) -> None:
+def check_format(path: Path, kind: SavedKind | None) -> None:
     """Refuse an extension that cannot hold `kind`; if the kind is unknown, one that is no output format at all."""
     known = FORMATS[kind] if kind else sorted({suffix for suffixes in FORMATS.values() for suffix in suffixes})
     if path.suffix and path.suffix.lower() not in known:
-        what = KIND_NAMES[kind].removesuffix("s") if kind else "output"
-        raise RequestError(f"cannot save {what} as {path.name}; end the name in {', '.join(known)}")
+        what = KIND_NAMES[kind].removesuffix("s") if kind in KIND_NAMES else kind or "output"
+        otherwise = ', or set output_type to "latent"' if path.suffix.lower() in FORMATS["latents"] else ""
+        raise RequestError(f"cannot save {what} as {path.name}; end the name in {', '.join(known)}{otherwise}")
 
 
-def with_format(path: Path, kind: OutputKind) -> Path:
+def with_format(path: Path, kind: SavedKind) -> Path:
     """Validate the path's extension, or add the default one if it has none."""
     check_format(path, kind)
     return path if path.suffix else path.with_name(path.name + FORMATS[kind][0])

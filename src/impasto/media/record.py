@@ -1,4 +1,4 @@
-"""Reads the record of a PNG or MP4: the options that generated it, stored in its metadata as a JSON object."""
+"""Reads the record of an output file: the options that generated it, stored in its metadata as a JSON object."""
 
 from pathlib import Path
 
@@ -9,13 +9,13 @@ from impasto.utils.parsing import parse_json
 PNG_KEY = "impasto"
 SAFETENSORS_KEY = "impasto"
 MP4_TAG = "comment"
-RECORD_SUFFIXES = (".png", ".mp4")
+RECORD_SUFFIXES = (".png", ".mp4", ".safetensors")
 
 
 def read_record(path: Path) -> object:
     """Return the record of a file that was given to --config."""
     try:
-        text = _in_png(path) if path.suffix.lower() == ".png" else _in_mp4(path)
+        text = {".png": _in_png, ".mp4": _in_mp4, ".safetensors": _in_safetensors}[path.suffix.lower()](path)
     except RequestError:
         raise
     except Exception as error:  # the readers raise many types for a damaged file
@@ -35,6 +35,13 @@ def _in_png(path: Path) -> str | None:
             return image.info.get(PNG_KEY)
     except UnidentifiedImageError as error:
         raise ValueError("it is not a PNG") from error
+
+
+def _in_safetensors(path: Path) -> str | None:
+    from safetensors import safe_open
+
+    with safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get(SAFETENSORS_KEY)
 
 
 def _in_mp4(path: Path) -> str | None:

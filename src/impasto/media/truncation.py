@@ -6,11 +6,14 @@ from typing import BinaryIO
 _MAX_BOXES = 100_000
 _MP4_STARTS = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 _EBML_MAGIC = b"\x1a\x45\xdf\xa3"
+_ASF_MAGIC, _ASF_PROPERTIES = bytes.fromhex("3026b275"), bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_MXF_MAGIC = bytes.fromhex("060e2b34")
+_HEADER_BYTES = _OGG_PAGE_BYTES = 2**16
 _UNKNOWN_SIZE = 0x7F000000  # a program that writes a WAV to a pipe states about 2 or 4 GB
 
 
 def is_truncated(file: BinaryIO) -> bool:
-    """Say whether an MP4, MOV, Matroska, WebM, AVI, WAV or AIFF file is shorter than it says. Others state no size."""
+    """Say whether a file is shorter than it says. Some formats, such as MPEG-TS, state no size."""
     position, size = file.tell(), file.seek(0, os.SEEK_END)
     try:
         file.seek(0)
@@ -20,6 +23,10 @@ def is_truncated(file: BinaryIO) -> bool:
             return size < stated < _UNKNOWN_SIZE  # some writers count the first 8 bytes, which they should not
         if head[:4] == _EBML_MAGIC:
             return size < _end_of_segment(file)
+        if head[:4] == b"OggS":
+            return _ends_within_a_page(file, size)
+        if head[:4] in (_ASF_MAGIC, _MXF_MAGIC):
+            return size < _size_in_header(head + file.read(_HEADER_BYTES))
         return head[4:] in _MP4_STARTS and size < _end_of_boxes(file, size)
     finally:
         file.seek(position)
@@ -37,6 +44,23 @@ def _end_of_boxes(file: BinaryIO, size: int) -> int:
         if (end := end + length) >= size:
             break
     return end
+
+
+def _ends_within_a_page(file: BinaryIO, size: int) -> bool:
+    file.seek(max(0, size - _OGG_PAGE_BYTES))
+    _, start, rest = file.read().rpartition(b"OggS\0")
+    page = start + rest
+    lengths = page[27 : 27 + int.from_bytes(page[26:27])]  # of its segments, after a header of 27 bytes
+    return len(page) < 27 + len(lengths) + sum(lengths)
+
+
+def _size_in_header(header: bytes) -> int:
+    """Return the size that a WMV or WMA states, or the offset of an MXF's footer."""
+    if header.startswith(_ASF_MAGIC):
+        return int.from_bytes(header.partition(_ASF_PROPERTIES)[2][24:32], "little")
+    length = int.from_bytes(header[16:17])
+    start = 17 + max(0, length - 0x80)  # past the first partition's key and length
+    return int.from_bytes(header[start + 24 : start + 32])
 
 
 def _end_of_segment(file: BinaryIO) -> int:

@@ -11,7 +11,7 @@ from impasto.errors import RequestError
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import ACCELERATOR_FIELDS, MAX_SEED, Request, read_prompts
 from impasto.request_rows import read_rows, row_error
-from impasto.result import check_savable
+from impasto.result import gives_latents
 from impasto.tune.store import row_key
 
 MAX_ROWS = 384  # a third of them are enough for a long test, and each holds its decoded images
@@ -137,7 +137,8 @@ def _admit(processor: RequestProcessor, values: Mapping[str, object], has_test: 
         if getattr(request, field) is not None:
             raise RequestError("tuning chooses among the built-in accelerators by itself; drop it", field)
     resolved = processor.admit({"seed": 0} | request.given() | {"speedup": 1})
-    check_savable(resolved.request)
+    if gives_latents(resolved.request):
+        raise RequestError("tuning measures decoded outputs, not latents; drop it", "output_type")
     if len(resolved.request.prompts) > 1:
         raise RequestError("a row has one prompt; give each its own row", "prompt")
     if has_test and (fixed := resolved.arguments.keys() & {"latents", "generator"}):

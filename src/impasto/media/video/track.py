@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -106,7 +107,8 @@ def _decode(decoder: VideoCodecContext, packet: "av.Packet[Any] | None", warn: W
 def _timed(frames: Iterable[av.VideoFrame], stream: VideoStream, fps: float) -> Iterator[_TimedFrame]:
     """Give frames times that start at 0 and never go back. One with no usable timestamp follows the one before it."""
     tick = float(stream.time_base or 0)
-    longest = _MAX_BROADCAST_GAP if stream.container.format.name in ("mpegts", "mpeg") else float("inf")
+    longest = _MAX_BROADCAST_GAP if stream.container.format.name in ("mpegts", "mpeg") else math.inf
+    end = (stream.start_time or 0) + stream.duration if stream.duration else math.inf
     start, origin = -1 / fps, None
     for frame in frames:
         stamp = _stamp(frame, stream)
@@ -115,7 +117,8 @@ def _timed(frames: Iterable[av.VideoFrame], stream: VideoStream, fps: float) -> 
         else:
             start += 1 / fps
             origin = origin if stamp is None else stamp * tick - start
-        yield frame, start, (frame.duration or 0) * tick
+        # With B-frames, an MP4 may give the last frame the duration of another.
+        yield frame, start, min(frame.duration or 0, end - (stamp or 0)) * tick
 
 
 def _deinterlaced(timed: Iterable[_TimedFrame]) -> Iterator[_TimedFrame]:
