@@ -420,6 +420,16 @@ def test_a_plan_is_checked_as_for_a_request(demo, demo_pipe, pipe, wrap):
         accelerate(pipe, cache_plan=plan)
 
 
+def test_a_plan_from_its_own_engine_fits_the_same_call(fast, wrap):
+    call = dict(height=64, width=64, num_inference_steps=8, guidance_scale=4)
+    plan = quick_plan(fast.engine, **call, diffusers_kwargs=dict(eta=0.5))
+    planned = wrap(fast, cache_plan=plan)
+    planned(PROMPTS[:2], negative_prompt=["a", "b"], eta=0.5, output_type="np", **call)
+    assert planned.last_metrics["denoiser_calls_computed"] == len(plan.computed) < plan.steps
+    with pytest.warns(ImpastoWarning, match="fitted for diffusers_kwargs .*eta"):
+        planned(PROMPT, **call)
+
+
 def test_options_leave_the_pipeline_and_other_wrappers_alone(demo_pipe, wrap, tmp_path):
     call = DEMO | dict(num_inference_steps=2)
     before, plain = demo_pipe(generator=seeded(), **call), wrap(demo_pipe)

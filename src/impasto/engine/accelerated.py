@@ -34,8 +34,12 @@ def accelerate(pipeline: Any, /, **options: object) -> "AcceleratedPipeline":
     """
     for name in options:
         if name in FIELDS and name not in (*ACCELERATOR_FIELDS, *LORA_FIELDS, "use_tiny_decoder"):
-            remedy = "set the pipeline's scheduler" if name in _OF_SCHEDULER else "give the pipeline's argument to it"
-            raise RequestError(f"a call takes no default from accelerate; {remedy}", name)
+            remedy = (
+                "set the pipeline's scheduler"
+                if name in _OF_SCHEDULER
+                else "give each call the pipeline's own argument"
+            )
+            raise RequestError(f"is not an option of accelerate; {remedy}", name)
     if isinstance(pipeline, AcceleratedPipeline):
         pipeline, options = pipeline.original, _merged(pipeline._impasto.options, options)
     engine = Engine(open_model(options, pipeline=pipeline), warms_up=False)
