@@ -129,6 +129,10 @@ def test_a_column_holds_one_argument_of_the_pipeline(read, cell, value):
     assert type(row.values["diffusers_kwargs"]["some_value"]) is type(value)
 
 
+def test_a_header_may_have_no_field_but_an_argument(read):
+    assert read("diffusers_kwargs.eta;id\n0,5;a\n") == [Row(2, {"diffusers_kwargs": {"eta": 0.5}}, None, {"id": "a"})]
+
+
 def test_files_in_any_argument_start_from_the_table(read, tmp_path):
     (tmp_path / "a.mp4").touch()
     given = {"conditions": [{"frames": "b.mp4", "mode": "first"}], "guide": "a.mp4", "prompt_2": "b.mp4"}

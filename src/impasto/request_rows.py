@@ -145,13 +145,17 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[
 
 def _column_name(column: str) -> str:
     """Return a column's name in its normal form. A pipeline's argument keeps its case, if the rest is exact."""
-    if column.startswith("#") or (column.startswith(_ARGUMENT) and column.removeprefix(_ARGUMENT).isidentifier()):
+    if column.startswith("#") or _is_argument(column):
         return column
     return ".".join("_".join(re.findall(r"[^\s_-]+", part)) for part in column.lower().split("."))
 
 
+def _is_argument(name: str) -> bool:
+    return name.startswith(_ARGUMENT) and name.removeprefix(_ARGUMENT).isidentifier()
+
+
 def _is_field(name: str) -> bool:
-    return name in FIELDS or name == NAME_COLUMN or name.startswith(_ARGUMENT)
+    return name in FIELDS or name == NAME_COLUMN or _is_argument(name)
 
 
 def _is_note(name: str) -> bool:
