@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import OutputError, RequestError
-from impasto.media.formats import OutputKind, check_format, numbered, stem_for
+from impasto.media.formats import SavedKind, check_format, numbered, stem_for
 from impasto.options import OutputOptions
 from impasto.request import Request
-from impasto.result import Result, gives_latents
+from impasto.result import Result
 from impasto.utils.files import check_writable, write_text
 
 
 class OutputFiles:
     """The output files of one resolved request. Their paths are validated on construction, before any work is done."""
 
-    def __init__(self, options: OutputOptions, request: Request, kind: OutputKind | None) -> None:
+    def __init__(self, options: OutputOptions, request: Request, kind: SavedKind | None) -> None:
         count = len(request.outputs())
         self._options = options
         self._count = count
@@ -32,7 +32,7 @@ class OutputFiles:
                 raise OutputError(f"cannot write {path}, which is a folder; give a file name, or use --output-path")
             if options.perf_dump_path and options.perf_dump_path.resolve() == path.resolve():
                 raise RequestError("is the output's own file; give another", "perf_dump_path")
-            check_format(path, "latents" if gives_latents(request) else kind)
+            check_format(path, kind)
             check_writable(numbered(path, count - 1, count))
 
     def save(self, result: Result) -> list[list[Path]]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.media.formats import OutputKind, companion, numbered, with_format
+from impasto.media.formats import OutputKind, companion, numbered, saved_kind, with_format
 from impasto.media.tensors import write_tensors
 from impasto.media.write import Audio, Video, write_clip, write_image
 from impasto.request import Request, storable
@@ -27,6 +27,8 @@ class Result:
     audio: list[NDArray[np.float32]] = field(repr=False)  # channels x samples
     latents: "list[torch.Tensor]" = field(repr=False)  # in place of the media, for output_type="latent"
     audio_latents: "list[torch.Tensor]" = field(repr=False)
+    # For depth maps, HDR video and the like: the pipeline's arrays by name, of which the 8-bit media are a view.
+    floats: list[dict[str, NDArray[np.float32]]] = field(default_factory=list, repr=False)
     fps: float | None
     sample_rate: int | None
     request: Request  # resolved: defaults filled in, and the size as delivered
@@ -53,12 +55,13 @@ class Result:
 
     def save_output(self, index: int, path: str | os.PathLike[str]) -> list[Path]:
         """Write one output. A track that the format cannot hold goes into a second file of the same stem."""
-        is_latent = gives_latents(self.request)
-        path = with_format(Path(os.path.expanduser(path)), "latents" if is_latent else self.kind)
+        kind = saved_kind(self.kind, self.request, bool(self.floats)) or self.kind
+        path = with_format(Path(os.path.expanduser(path)), kind)
         record = self.model | storable(self.requests[index])
-        if is_latent:
+        if path.suffix.lower() == ".safetensors":
             tracks = {"latents": self.latents, "audio_latents": self.audio_latents}
-            write_tensors(path, {name: track[index] for name, track in tracks.items() if track}, record)
+            latents = {name: track[index] for name, track in tracks.items() if track}
+            write_tensors(path, latents or self.floats[index], record)
             return [path]
         if self.kind == "picture":
             write_image(path, self.images[index], record)
@@ -71,7 +74,3 @@ class Result:
         for file in files:
             write_clip(file, video, audio, record)
         return files
-
-
-def gives_latents(request: Request) -> bool:
-    return (request.diffusers_kwargs or {}).get("output_type") == "latent"

@@ -57,7 +57,7 @@ class DiffGenerator:
         if output.get("output_file_path"):
             defaults.pop("output_path", None)
         call = self.engine.processor.admit({key: value for key, value in values.items() if key not in output})
-        output_files = OutputFiles(OutputOptions.parse(defaults | output), call.request, call.signature.kind)
+        output_files = OutputFiles(OutputOptions.parse(defaults | output), call.request, call.saved_kind)
         job = self.engine.submit_call(call)
         try:
             result = job.result()

@@ -20,7 +20,6 @@ from impasto.media.formats import SavedKind
 from impasto.models.lora.registry import Lora, lora_choices
 from impasto.request import LORA_FIELDS, MAX_OUTPUTS, MAX_SEED, SIZE_FIELDS, Request, read_prompts, storable
 from impasto.request_rows import NAME_COLUMN, Row, read_rows, row_word
-from impasto.result import gives_latents
 
 
 @dataclass(frozen=True)
@@ -180,8 +179,7 @@ class BatchCheck:
         size = tuple((name, value) for name in SIZE_FIELDS if (value := getattr(request, name)) is not None)
         loras = frozenset(choice.lora() for choice in lora_choices(request))
         outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
-        kind: SavedKind | None = "latents" if gives_latents(request) else call.signature.kind
-        return Shape(kind, outputs, size, loras, call.signature.name)
+        return Shape(call.saved_kind, outputs, size, loras, call.signature.name)
 
     def _claim_files(self, row: Row, shape: Shape, outputs: tuple[int, ...], owners: dict[str, int | None]) -> None:
         """Refuse a file that exists or that another row has. `owners` gives each file's row, or None if it is stale."""

@@ -30,7 +30,7 @@ def run_generate(model: ModelOptions, request: Request, output: OutputOptions) -
         options = model.given() | single | {"cache_dit_config": request.cache_dit_config}
         processor = open_model(options, only_request=request)
         call = processor.admit(request.given())
-        output_files = OutputFiles(output, call.request, call.signature.kind)
+        output_files = OutputFiles(output, call.request, call.saved_kind)
         metrics = []
         if note := _describe_defaults(call):
             screen.say(note)

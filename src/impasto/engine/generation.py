@@ -113,6 +113,7 @@ class Generation:
             audio=[clip for made in media for clip in made.audio],
             latents=[latent for made in media for latent in made.latents],
             audio_latents=[latent for made in media for latent in made.audio_latents],
+            floats=[arrays for made in media for arrays in made.floats],
             fps=resolved.fps if media[-1].frames else None,
             sample_rate=media[-1].sample_rate,
             request=resolved,

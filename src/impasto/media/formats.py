@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from impasto.errors import RequestError
+from impasto.request import Request
 
 OutputKind = Literal[
     "picture", "video", "sound", "video with sound"
 ]  # public: `Result.kind` and the model card's `output`
-SavedKind = OutputKind | Literal["latents"]
+SavedKind = OutputKind | Literal["latents", "image with floats", "video with floats"]
 KIND_NAMES = {"picture": "images", "video": "video", "sound": "audio", "video with sound": "video with audio"}
 
 # The first extension of each kind is its default.
@@ -22,6 +23,23 @@ FORMATS: dict[SavedKind, tuple[str, ...]] = {
     "video with sound": (".mp4", ".gif", ".webp", ".wav", ".flac"),
     "latents": (".safetensors",),
 }
+FORMATS |= {
+    "image with floats": (*FORMATS["picture"], ".safetensors"),
+    "video with floats": (*FORMATS["video"], ".safetensors"),
+}
+
+
+def saved_kind(kind: OutputKind | None, request: Request, has_floats: bool) -> SavedKind | None:
+    """Return the key of FORMATS for a request's outputs. Some pipelines do not declare their `kind`."""
+    if gives_latents(request):
+        return "latents"
+    if kind and has_floats:
+        return "image with floats" if kind == "picture" else "video with floats"
+    return kind
+
+
+def gives_latents(request: Request) -> bool:
+    return (request.diffusers_kwargs or {}).get("output_type") == "latent"
 
 
 def check_format(path: Path, kind: SavedKind | None) -> None:

@@ -70,9 +70,11 @@ def _from_safetensors(file: BinaryIO) -> dict[str, "torch.Tensor"]:
     return load(file.read())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "torch.Tensor"], record: Mapping[str, object]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, "torch.Tensor | np.ndarray"], record: Mapping[str, object]) -> None:
+    import torch
     from safetensors.torch import save
 
-    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}  # views of one batch are refused
+    # Views of one batch would be refused.
+    copies = {name: torch.as_tensor(tensor).contiguous().clone() for name, tensor in tensors.items()}
     with atomic(path) as temporary:
         temporary.write_bytes(save(copies, {SAFETENSORS_KEY: json.dumps(record)}))

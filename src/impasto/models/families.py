@@ -1,9 +1,12 @@
 """The facts about model families that cannot be found by inspecting a pipeline. A model needs no entry to run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from impasto.options import Precision
+
+FloatRange = Literal["0 to 1", "-1 to 1", "linear HDR"]
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,24 @@ class Family:
     has_second_stage: bool = False
     timestep_per_token: bool = False  # each token has its own timestep, which multiplies the activations
     sequence_plan: SequencePlan | None = None
+    floats: FloatRange | None = None  # what its output holds, if that is more than 8 bits a channel can
 
 
 _SECOND_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}
+_LTX2 = Family(
+    "LTX2",
+    size_step=32,
+    frame_step=8,
+    min_steps=2,
+    batches_embeddings=True,
+    takes_only_sigmas=True,
+    has_second_stage=True,
+    sequence_plan=SequencePlan(
+        {"hidden_states": 3, "timestep": 2, "video_keyframes_mask": None},
+        rotations=("rope", "cross_attn_rope"),
+        attention=("attn1", "video_to_audio_attn"),
+    ),
+)
 
 
 # The first match wins.
@@ -58,22 +76,12 @@ FAMILIES = (
     Family("HunyuanVideo15", own_weights="ImageToVideo"),
     Family("Kandinsky5", edit_step=128),
     Family("Kandinsky", own_weights="Inpaint", edit_step=64),
-    Family(
-        "LTX2",
-        size_step=32,
-        frame_step=8,
-        min_steps=2,
-        batches_embeddings=True,
-        takes_only_sigmas=True,
-        has_second_stage=True,
-        sequence_plan=SequencePlan(
-            {"hidden_states": 3, "timestep": 2, "video_keyframes_mask": None},
-            rotations=("rope", "cross_attn_rope"),
-            attention=("attn1", "video_to_audio_attn"),
-        ),
-    ),
+    replace(_LTX2, prefix="LTX2HDR", floats="linear HDR"),
+    _LTX2,
     Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),
     Family("Latte", fps=8),
+    Family("MarigoldNormals", floats="-1 to 1"),
+    Family("Marigold", floats="0 to 1"),
     Family("MiniMaxH3Modular", size_step=32, min_steps=2),
     Family("Mochi", fps=30),
     *(Family(prefix, takes_bf16=False) for prefix in ("ConsistencyModel", "DDIM", "DDPM", "LDM", "PNDM")),

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from impasto.errors import GenerationError
+from impasto.models.families import FloatRange, family_of
 from impasto.models.sampling.signature import AUDIO_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
 
 # Where pipelines keep the rate of the audio that they return, the last stage first.
@@ -42,6 +43,7 @@ class Media:
     audio: list[NDArray[np.float32]] = field(default_factory=list)
     latents: list[torch.Tensor] = field(default_factory=list)
     audio_latents: list[torch.Tensor] = field(default_factory=list)
+    floats: list[dict[str, NDArray[np.float32]]] = field(default_factory=list)  # by the pipeline's output field
     sample_rate: int | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -51,20 +53,28 @@ class Media:
 
 def read_output(output: object, pipeline: object) -> Media:
     """Convert what `pipeline` returned for output_type="np"."""
-    fields = _fields(output)
+    fields, floats = _fields(output), family_of(type(pipeline).__name__, {}).floats
     entries = functools.partial(_entries, fields)
-    clips, tracks = entries(VIDEO_FIELDS), entries(AUDIO_FIELDS)
+    images, clips, tracks = entries(IMAGE_FIELDS), entries(VIDEO_FIELDS), entries(AUDIO_FIELDS)
+    if getattr(images, "ndim", 4) == 5:  # views from around a 3D object
+        clips = images
     if len(clips) and (isinstance(clips[0], Image.Image) or getattr(clips[0], "ndim", 4) == 3):  # no batch axis
         clips, tracks = [clips], [tracks] if getattr(tracks, "ndim", 3) < 3 else tracks
-    media = Media(frames=[_clip(clip) for clip in clips])
+    media = Media(frames=[_clip(clip, floats) for clip in clips])
     if not media.frames:
-        media.images = [_image(image) for image in entries(IMAGE_FIELDS)]
+        media.images = [_image(image, floats) for image in images]
     media.audio = [np.atleast_2d(_floats(track)) for track in tracks]
     if not media:
         found = ", ".join(fields) or type(output).__name__
         raise GenerationError(f"{type(pipeline).__name__} returns no image, video or audio ({found}); use another")
     if media.audio:
         media.sample_rate = int(fields.get("sampling_rate") or _sample_rate(pipeline))
+    if floats:
+        arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+        media.floats = [{name: _floats(array[i]) for name, array in arrays.items()} for i in range(len(media))]
+    if floats == "linear HDR" and (peak := max(clip.max() for clip in clips)) > 1:
+        remedy = "save it as .safetensors, or take the result's floats, for its whole range"
+        media.warnings.append(f"the video is HDR, up to {peak:.3g} times white, and 8-bit frames clip it; {remedy}")
     if any(entries(("nsfw_content_detected", "nsfw_detected"))):
         media.warnings.append("the model's safety checker blacked out an image")
     return media
@@ -92,24 +102,27 @@ def _floats(values: torch.Tensor | ArrayLike) -> NDArray[np.float32]:
     return array
 
 
-def _pixels(image: _Frame) -> NDArray[np.uint8]:
+def _pixels(image: _Frame, floats: FloatRange | None) -> NDArray[np.uint8]:
     if isinstance(image, Image.Image) or image.dtype == np.uint8:
         return np.asarray(image)
     if isinstance(image, torch.Tensor):  # from a pipeline that ignores output_type; torch puts channels first
         image = image.movedim(0, -1)
-    return np.asarray(np.rint(_floats(image).clip(0, 1) * 255), dtype=np.uint8)
+    values = ((_floats(image) + 1) / 2 if floats == "-1 to 1" else _floats(image)).clip(0, 1)
+    if floats == "linear HDR":  # sRGB's transfer curve
+        values = np.where(values <= 0.0031308, 12.92 * values, 1.055 * values ** (1 / 2.4) - 0.055)
+    return np.asarray(np.rint(values * 255), dtype=np.uint8)
 
 
-def _image(image: _Frame) -> Image.Image:
-    pixels = _pixels(image)
+def _image(image: _Frame, floats: FloatRange | None) -> Image.Image:
+    pixels = _pixels(image, floats)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _clip(frames: Sequence[_Frame]) -> NDArray[np.uint8]:
+def _clip(frames: Sequence[_Frame], floats: FloatRange | None) -> NDArray[np.uint8]:
     # A frame at a time, to hold no second copy of the clip in floats.
-    clip = np.empty((len(frames), *_pixels(frames[0]).shape[:2], 3), np.uint8)
+    clip = np.empty((len(frames), *_pixels(frames[0], floats).shape[:2], 3), np.uint8)
     for index, frame in enumerate(frames):
-        clip[index] = np.atleast_3d(_pixels(frame))[..., :3]
+        clip[index] = np.atleast_3d(_pixels(frame, floats))[..., :3]
     return clip
 
 

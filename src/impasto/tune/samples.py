@@ -8,10 +8,10 @@ from pathlib import Path
 
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
+from impasto.media.formats import gives_latents
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import ACCELERATOR_FIELDS, MAX_SEED, Request, read_prompts
 from impasto.request_rows import read_rows, row_error
-from impasto.result import gives_latents
 from impasto.tune.store import row_key
 
 MAX_ROWS = 384  # a third of them are enough for a long test, and each holds its decoded images

@@ -32,7 +32,7 @@ class Truncations:
 
     def watch(self, tokenizer: Any) -> Any:
         """Return a shallow copy of a tokenizer that reports to this object."""
-        stock = tokenizer.__class__
+        stock: Any = tokenizer.__class__
         proxy: Any = object.__new__(_tokenizer_class(stock) if hasattr(tokenizer, "model_max_length") else stock)
         vars(proxy).update(vars(tokenizer), _truncations=self)
         return proxy

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from impasto.errors import RequestError
+from impasto.media.formats import SavedKind, saved_kind
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.families import family_of
 from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
 from impasto.models.sampling import checks
@@ -39,6 +41,10 @@ class ResolvedRequest:
     runs_fewer_steps: bool = False  # the arguments have a lower step count, which serves `speedup` with no forecast
     read_tensors: frozenset[str] = frozenset()  # the arguments from files that a run moves to the model's device
     input_frames: int | None = None  # the length of an input video that sets the output's
+
+    @property
+    def saved_kind(self) -> SavedKind | None:
+        return saved_kind(self.signature.kind, self.request, family_of(self.signature.name, {}).floats is not None)
 
 
 def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, object]) -> ResolvedRequest:

@@ -14,7 +14,7 @@ from impasto.request import FIELDS
 REQUIRED = inspect.Parameter.empty
 
 # The fields of a pipeline's output that hold each medium.
-IMAGE_FIELDS = ("images", "image")
+IMAGE_FIELDS = ("images", "image", "prediction")
 VIDEO_FIELDS = ("frames", "video", "videos")
 AUDIO_FIELDS = ("audios", "audio", "sound")
 
@@ -42,7 +42,7 @@ class Signature:
     def parameter(self, field: str) -> str | None:
         """Return the pipeline's name for a request field, or None if it does not take the field."""
         names = FIELDS[field].pipeline_names
-        if field == "num_outputs_per_prompt" and "prompt" not in self.defaults:
+        if field == "num_outputs_per_prompt" and self.defaults.keys().isdisjoint(["prompt", "ensemble_size"]):
             names = (*names, "batch_size")
         if field == "control_image_path" and self._is_controlled_by_image:
             names = (*names, "image")
