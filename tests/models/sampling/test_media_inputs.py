@@ -110,6 +110,14 @@ def test_conditions_are_made_from_their_fields(run, expected, tmp_path):
     assert same(arrays(run("ltx-condition", video_path=start)), expected("ltx-condition", conditions=made[0]))
 
 
+def test_video_path_joins_the_conditions_where_there_is_no_other_way(run, expected, tmp_path):
+    CLIP[10].save(last := tmp_path / "last.png")
+    start = save_video(tmp_path / "start.mov", CLIP[:9], fps=24)
+    result = run("ltx2-condition", video_path=start, diffusers_kwargs=dict(conditions=dict(frames=last, index=-1)))
+    made = [LTX2VideoCondition(CLIP[:9]), LTX2VideoCondition(CLIP[10], index=-1)]
+    assert same(arrays(result), expected("ltx2-condition", conditions=made))
+
+
 def test_a_sound_goes_in_with_its_rate(run, expected, tmp_path):
     waveform = torch.from_numpy(save_sound(file := tmp_path / "tone.wav"))[None]
     reference = expected("stableaudio", initial_audio_waveforms=waveform, initial_audio_sampling_rate=8000)
@@ -247,6 +255,8 @@ def test_a_reference_takes_its_class_and_its_rates_from_its_file(folder, clip, t
     processor = open_model(dict(model_path=str(folder("minimax-h3")), device="cpu"))
     call = processor.admit(dict(prompt="a", audio_path=sound, diffusers_kwargs=dict(references=[CLIP[0], clip])))
     audio, image, video = call.arguments["references"]
+    both = processor.admit(dict(prompt="a", audio_path=sound, video_path=clip)).arguments["references"]
+    assert [reference.kind for reference in both] == ["video", "audio"]
     assert (audio.kind, image.kind, video.kind) == ("audio", "image", "video")
     assert np.array_equal(audio.audio, samples) and audio.sample_rate == 16000
     assert (len(video.frames), video.fps, video.audio) == (11, 12, None)

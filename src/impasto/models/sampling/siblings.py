@@ -17,7 +17,7 @@ from impasto.models.components import parts_for
 from impasto.models.controls.pipelines import control_component
 from impasto.models.pipeline_classes import accepts, annotated_classes, constructor_of, required_components
 from impasto.models.sampling.signature import Signature, signature_of
-from impasto.request import FIELDS, MEDIA_FIELDS
+from impasto.request import CONDITION_NAMES, FIELDS, MEDIA_FIELDS
 
 # In order of preference, where several siblings take the same inputs.
 _TASKS = {
@@ -107,9 +107,10 @@ def _inputs_among(given: Iterable[str]) -> list[str]:
 
 
 def _takes(signature: Signature, inputs: Collection[str]) -> bool:
-    """Whether each input has a parameter of its own."""
-    parameters = {signature.parameter(name) if name in FIELDS else name for name in inputs}
-    return len(parameters & signature.defaults.keys()) == len(inputs)
+    """Whether each input has a parameter of its own, or a place in a list of conditions."""
+    parameters = [signature.parameter(name) if name in FIELDS else name for name in inputs]
+    single = [name for name in parameters if name not in CONDITION_NAMES]
+    return signature.defaults.keys() >= set(parameters) and len(set(single)) == len(single)
 
 
 def _is_fed(sibling: Signature, own: Signature, given: Collection[str]) -> bool:
