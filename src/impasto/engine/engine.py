@@ -150,15 +150,14 @@ class Engine:
 
         If its modules have changed, this waits for the running jobs, and applies the load options again.
         """
-        checkpoint, model = self.processor.checkpoint, self._model
+        checkpoint = self.processor.checkpoint
         if not (isinstance(checkpoint, PipelineCheckpoint) and self._takes_jobs and self._close_core.alive):
             return
         if checkpoint.has_changed() or checkpoint.modules.have_changed():
             forbid_engine_thread()
             with self._switching:
                 self._follow_changes()
-            model = self._model
-        if isinstance(model, PipelineModel) and model.adapter_settings.has_changed():
+        if isinstance(model := self._model, PipelineModel) and model.adapter_settings.has_changed():
             with self._submitting:
                 if self._core.is_idle:  # or else they may be a running job's
                     self._core.add(JobState(functools.partial(_call, model.adapter_settings.restore)))
@@ -279,6 +278,8 @@ class Engine:
     def close(self) -> None:
         """Cancel what is unfinished, and free the device."""
         self._close_core()
+        if isinstance(checkpoint := self.processor.checkpoint, PipelineCheckpoint):
+            checkpoint.modules.release()
         if self._device.type != "cpu":
             release_memory(self._device)
 
@@ -293,9 +294,8 @@ class Engine:
     def _follow_changes(self) -> None:
         checkpoint, executor = self.processor.checkpoint, self._executor
         assert isinstance(checkpoint, PipelineCheckpoint) and isinstance(executor, LocalExecutor)
-        if checkpoint.modules.have_changed():
-            self._core.drain()  # a running job may be changing a module that is not copied
-        if checkpoint.modules.have_changed():
+        # Only between steps is the answer sure, since a step alters the modules that are not copied while it runs.
+        if checkpoint.modules.have_changed() and self._on_engine_thread(checkpoint.modules.have_changed):
             self._load_again(checkpoint, executor)
         elif checkpoint.has_changed() and isinstance(model := executor.model, PipelineModel):
             changed = checkpoint.read_again()
@@ -309,7 +309,8 @@ class Engine:
         processor = self.processor.for_checkpoint(checkpoint)
         warmup = self._warmup_for(processor)
         load = functools.partial(PipelineModel, checkpoint, processor.loras.initial, None, {})
-        outdated.modules.is_outdated = True
+        self._core.drain()
+        outdated.modules.release()
         with self._submitting:
             model = self._on_engine_thread(functools.partial(executor.reload, load, _batch_builder(checkpoint.options)))
         self._device = model.device

@@ -1,9 +1,11 @@
 """The checkpoint of a pipeline in memory. It reads the user's objects where another checkpoint reads files."""
 
 import copy
+import itertools
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import diffusers
@@ -75,6 +77,8 @@ class PipelineCheckpoint(Checkpoint):
         self.preset = Preset("the schedule in the pipeline's config", steps)
         families = [family_of(each.__name__, self.index) for each in type(pipeline).__mro__]  # for a user's subclass
         self.family = next((family for family in families if family.prefix), families[0])
+        if not self._asked.dit_precision:  # the pipeline's own precision is never refused
+            self.family = replace(self.family, takes_bf16=True)
         self._check_two_stages()
 
     def has_changed(self) -> bool:
@@ -124,19 +128,18 @@ class PipelineCheckpoint(Checkpoint):
 
     def changing_options(self, name: str) -> list[str]:
         """Return the options that change or move the layers of a component."""
-        role, defaults = role_of(name, type(self.objects[name])), ModelOptions.model_fields
-        fields = [field for field, roles in APPLIED.items() if role in roles]
-        changed = [f for f in fields if getattr(self.options, f) != self._own.get(f, defaults[f].default)]
-        unmoved = choose_device(self.options.device) == self.own_device
-        return [f for f in changed if getattr(self.options, f) is not False and not (f == "device" and unmoved)]
+        role = role_of(name, type(self.objects[name]))
+        return [field for field, roles in APPLIED.items() if role in roles and self._changes(name, field)]
 
     def check_own_options(self) -> None:
         for name, module in self.modules.by_name.items():
             for field in self.changing_options(name):
                 self._refuse_if_wrapped(name, field)
-                if name in self.modules.opaque and field in ("device", "dit_precision", *OFFLOAD_FIELDS):
-                    cause = f"would move or cast the quantized weights of the pipeline's own {name}"
-                    raise RequestError(f"{cause}; drop it, and do that on the pipeline", field)
+                if name in self.modules.quantized and field.endswith(("quantization", "precision")):
+                    raise RequestError(f"the pipeline's {name} is quantized already; drop it", field)
+                if name in self.modules.opaque and field in ("device", *OFFLOAD_FIELDS):
+                    cause = f"would move the quantized weights of the pipeline's own {name}"
+                    raise RequestError(f"{cause}; drop it, and move or offload the pipeline itself", field)
             role = offload_role(name, type(unwrapped(module)))
             for field in (flags[role] for flags in (FLAGS, LAYERWISE_FLAGS) if role in flags):
                 if getattr(self._asked, field) and _is_on_gpu(module) and name not in self.modules.offloaded:
@@ -159,6 +162,16 @@ class PipelineCheckpoint(Checkpoint):
             remedy = "free some memory, or offload it" if out_of_memory(error) else "check that calling it works"
             raise ModelError(f"cannot use this {self.name} ({one_line(error, 300)}); {remedy}") from error
 
+    def _changes(self, name: str, field: str) -> bool:
+        value = getattr(self.options, field)
+        if field == "device":
+            return choose_device(value) != self.own_device
+        if field.endswith("precision"):
+            is_asked = self._asked.dit_precision or value != self._own[field]
+            is_for_it = (field == "vae_precision") == (name in self.vae_names)
+            return bool(is_asked and is_for_it) and value != self._precision([name])
+        return value not in (False, self._own.get(field, ModelOptions.model_fields[field].default))
+
     def _refuse_if_wrapped(self, name: str, field: str) -> None:
         if wrapper := self.modules.wrapped.get(name):
             cause = f"would change the pipeline's own {name}, which has {wrapper} and so cannot be copied"
@@ -180,7 +193,9 @@ class PipelineCheckpoint(Checkpoint):
         return {"auto_offload": False} | ({"embedding_cache_mb": 0} if is_shared else {})
 
     def _precision(self, names: list[str]) -> Precision:
-        dtypes = (getattr(self.objects[name], "dtype", None) for name in names)
+        modules = [self.objects[name] for name in names]
+        declared = (getattr(module, "dtype", None) for module in modules)  # it leaves out layers kept in float32
+        dtypes = itertools.chain(declared, (weight.dtype for module in modules for weight in module.parameters()))
         return next((_PRECISIONS[dtype] for dtype in dtypes if dtype in _PRECISIONS), "fp32")
 
 

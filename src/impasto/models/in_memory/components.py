@@ -10,7 +10,14 @@ import torch
 from impasto.errors import ModelError
 from impasto.models.checkpoint import VAE_NAMES
 from impasto.models.formats.files import digest
-from impasto.models.in_memory.copies import diffusers_hooks, is_opaque, model_offload_hook, unwrapped, wrapper_of
+from impasto.models.in_memory.copies import (
+    diffusers_hooks,
+    is_opaque,
+    is_plain,
+    model_offload_hook,
+    unwrapped,
+    wrapper_of,
+)
 from impasto.models.in_memory.fingerprint import samples_in_memory, samples_on_disk
 from impasto.models.in_memory.snapshot import ModuleSnapshot
 
@@ -24,18 +31,24 @@ class UserModules:
         self._pipeline = pipeline
         self.by_name = modules_of(pipeline)
         self.wrapped = {name: found for name, module in self.by_name.items() if (found := wrapper_of(module))}
-        self.opaque = [name for name, module in self.by_name.items() if any(map(is_opaque, module.parameters()))]
+        self.quantized = [name for name, module in self.by_name.items() if not all(map(is_plain, module.parameters()))]
+        self.opaque = [name for name in self.quantized if any(map(is_opaque, self.by_name[name].parameters()))]
         offloaded = [name for name, module in self.by_name.items() if model_offload_hook(module)]
         if self.wrapped or self.opaque:  # the engine's offload takes the place of all of the hooks, or of none
             self.wrapped = dict.fromkeys(offloaded, "the hook of enable_model_cpu_offload") | self.wrapped
         self.offloaded = [name for name in offloaded if name not in self.wrapped]
         for name, wrapper in self.wrapped.items():
             _check_usable(name, self.by_name[name], wrapper)
-        self._snapshot = ModuleSnapshot(self.by_name.values(), [self.by_name[name] for name in self.wrapped])
-        self.is_outdated = False  # set once the engine has let go of its copies
+        wrapped = [self.by_name[name] for name in self.wrapped]
+        self._snapshot: ModuleSnapshot | None = ModuleSnapshot(self.by_name.values(), wrapped)
 
     def have_changed(self) -> bool:
-        return self.is_outdated or modules_of(self._pipeline) != self.by_name or self._snapshot.has_changed()
+        snapshot = self._snapshot
+        return snapshot is None or modules_of(self._pipeline) != self.by_name or snapshot.has_changed()
+
+    def release(self) -> None:
+        """Let go of the weights' storage, which the user may want to free. The modules then count as changed."""
+        self._snapshot = None
 
     @cached_property
     def fingerprints(self) -> list[str]:

@@ -14,7 +14,7 @@ from impasto.models import modular
 from impasto.models.devices import DTYPES
 from impasto.models.in_memory.checkpoint import PipelineCheckpoint, has_run_state
 from impasto.models.in_memory.components import Pipeline
-from impasto.models.in_memory.copies import Copier, is_plain
+from impasto.models.in_memory.copies import Copier
 from impasto.models.in_memory.snapshot import Snapshot, containers_of
 from impasto.models.loading import DiffusersModel
 from impasto.models.memory.offload import Sleep
@@ -47,7 +47,7 @@ class PipelineModel(DiffusersModel):
         for name, module in modules.by_name.items():
             options = set(checkpoint.changing_options(name))
             if name not in modules.wrapped:
-                self._copies[id(module)] = self._prepared(name, copier(module), options)
+                self._copies[id(module)] = self._prepared(copier(module), options)
             else:  # a VAE's methods are replaced, so it gets attributes of its own around the same layers
                 self._copies[id(module)] = _with_own_attributes(module) if name in checkpoint.vae_names else module
             is_on_device = all(weight.device == self.device for weight in module.parameters())
@@ -77,15 +77,12 @@ class PipelineModel(DiffusersModel):
             raise ImpastoError(f"{cause}; keep the pipeline on the CPU, and give the GPU as device")
         return super().sleep()
 
-    def _prepared(self, name: str, made: Module, options: set[str]) -> Module:
+    def _prepared(self, made: Module, options: set[str]) -> Module:
         if options & {"enable_torch_compile", "performance_mode"}:  # the engine's compiling replaces the user's
             for layer in made.modules():
                 vars(layer).pop("_compiled_call_impl", None)
-        is_vae = name in self.checkpoint.vae_names
-        if ("vae_precision" if is_vae else "dit_precision") in options | self.checkpoint.given_options.keys():
-            _cast(
-                made, DTYPES[self.vae_precision if is_vae else self.precision], name in self.checkpoint.modules.opaque
-            )
+        if options & {"dit_precision", "vae_precision"}:
+            _cast(made, DTYPES[self.vae_precision if "vae_precision" in options else self.precision])
         return made
 
     def _copy_pipeline(self) -> Any:
@@ -121,13 +118,13 @@ def _offload(hooks: Sequence[Any]) -> None:
         hook.offload()
 
 
-def _cast(module: Module, dtype: torch.dtype, is_quantized: bool) -> None:
+def _cast(module: Module, dtype: torch.dtype) -> None:
     """Cast as loading in this dtype would: the stored tensors, except those that the model keeps in float32."""
     is_strict = isinstance(module, diffusers.ModelMixin) or dtype == torch.float16
     in_fp32 = {*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())}
     in_fp32 |= {*(getattr(module, "_keep_in_fp32_modules", None) or ())} if is_strict else set()
-    for key, tensor in {} if is_quantized else module.state_dict(keep_vars=True).items():
-        if is_plain(tensor) and tensor.is_floating_point():
+    for key, tensor in module.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype if in_fp32.isdisjoint(key.split(".")) else torch.float32)
 
 

@@ -129,6 +129,8 @@ class Adapters:
                 detach(module, parameter, loaded.name)
                 attach(module, parameter, merged.name, change, self._scales)
         count, total = outcomes.pop(MERGED, 0), len(loaded.parameters)
+        if not count:
+            self._merged = None  # or a request with another scale would need another graph
         left = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.items())
         chosen = f"merged at scale {scale:g} into {count} of {total} layers" if count else "not merged"
         return chosen, f"layers left apart: {left}" if left else "every update survives rounding"
