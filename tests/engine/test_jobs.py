@@ -1,5 +1,6 @@
 """Jobs share a model and nothing else."""
 
+import asyncio
 import gc
 import shutil
 import sys
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from impasto import CancelledError, Engine, GenerationError, ImpastoError, RequestError
+from impasto import CancelledError, Engine, GenerationError, ImpastoError, ImpastoWarning, RequestError
 
 import tiny
 from helpers import QUICK, Gate, arrays, close, same, together, watching
@@ -218,3 +219,42 @@ def test_ready_means_warm(monkeypatch):
     extras = {"prompt": "a", "sigmas": [1, 0.6, 0.3]}
     with Engine.from_pretrained("demo", device="cpu", warmup_request={"diffusers_kwargs": extras, "cache_config": {}}):
         assert sizes[4:] == [64] * 6
+
+
+def test_awaiting_gives_the_result_and_its_warnings_while_the_loop_runs(demo):
+    gate = Gate(1)
+
+    async def main():
+        jobs = asyncio.gather(demo.submit(**QUICK, height=66), demo.submit(**QUICK))
+        await asyncio.to_thread(gate.reached.wait, 60)
+        gate.opened.set()  # only a loop that is not blocked gets here
+        return await jobs
+
+    with watching(demo, gate), pytest.warns(ImpastoWarning, match="height: 66"):
+        _, result = asyncio.run(main())
+    assert close(arrays(result), arrays(demo.generate(**QUICK)))
+
+
+def test_awaiting_raises_the_jobs_error_or_that_it_was_cancelled(demo):
+    async def result_of(job):
+        return await job
+
+    with watching(demo, fail_at(1, RuntimeError("broken"))), pytest.raises(GenerationError, match="broken"):
+        asyncio.run(result_of(demo.submit(**QUICK)))
+    with watching(demo, gate := Gate(1)):
+        job = demo.submit(**QUICK)
+        job.cancel(), gate.opened.set()
+    with pytest.raises(CancelledError):  # not asyncio's, which would end the task as if it had been cancelled
+        asyncio.run(result_of(job))
+
+
+def test_cancelling_the_task_that_awaits_cancels_the_job(demo):
+    async def give_up(job):
+        await asyncio.wait_for(job, 0.01)
+
+    with watching(demo, gate := Gate(1)):
+        job = demo.submit(**QUICK)
+        with pytest.raises(TimeoutError):
+            asyncio.run(give_up(job))
+        gate.opened.set()
+    assert job.state == "cancelled"

@@ -1,5 +1,6 @@
 """Streaming chunks between stages and to the client."""
 
+import asyncio
 import random
 import threading
 
@@ -50,6 +51,20 @@ def test_a_chunk_reaches_the_client_while_the_first_stage_still_runs(graph, tmp_
     (tmp_path / "go").touch()
     assert [chunk.data for chunk in chunks] == list(range(2, 100, 2))
     assert doubled(handle.result())["total"] == sum(range(50))
+
+
+def test_a_handle_can_be_awaited_and_cancelling_the_task_cancels_it(graph, tmp_path):
+    paused = graph.submit({"count": 50, "pause": str(tmp_path / "go")}, timeout=LONG)
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(paused, 0.01)
+        (tmp_path / "go").touch()
+        return await graph.submit({"count": 5}, timeout=LONG)
+
+    assert doubled(asyncio.run(main()))["total"] == sum(range(5))
+    with pytest.raises(CancelledError):
+        paused.result(0)
 
 
 @pytest.mark.parametrize("count", [0, 5])
