@@ -41,6 +41,7 @@ COMPARED = [
 ]
 TESTED_APART = {"model_path", "accelerator_path", "tiny_decoder", "upsampler_path", "image_encoder_cpu_offload"}
 COMPILING = [dict(enable_torch_compile=True), dict(performance_mode="speed")]
+GIVEN_WITH = dict(ip_adapter_image_encoder_path="ip_adapter_path", textual_inversion_token="textual_inversion_path")
 VALUES_TO_REFUSE = dict.fromkeys(PARALLEL_FIELDS, 2) | dict(enable_cfg_parallel=True, gpu_ids=[0, 1], auto_offload=True)
 
 
@@ -80,9 +81,10 @@ def test_every_load_option_is_applied_and_tested_or_refused_with_a_remedy():
 
 @pytest.mark.parametrize("field", REFUSED)
 def test_an_option_that_does_not_apply_is_refused_by_name(demo_pipe, field):
+    options = {name: VALUES_TO_REFUSE.get(name, "other") for name in (field, GIVEN_WITH.get(field, field))}
     with pytest.raises(RequestError, match="does not apply to a pipeline in memory") as error:
-        Engine.from_pipeline(demo_pipe[0], **{field: VALUES_TO_REFUSE.get(field, "other")})
-    assert error.value.field == field and REFUSED[field] in str(error.value)
+        Engine.from_pipeline(demo_pipe[0], **options)
+    assert error.value.field in options and REFUSED[field] in str(error.value)
 
 
 @pytest.mark.parametrize(
