@@ -90,7 +90,7 @@ class Request(Schema):
     image_path: list[object] | None = FieldSpec(
         "input",
         ("edit", "video"),
-        http_names=("image", "images", "input_reference"),
+        http_names=("image", "images", "input_reference", "image_reference"),
         pipeline_names=("image", "images", "control_image"),
         media="image",
         warmup=True,
@@ -316,9 +316,12 @@ SIZE_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.plan == "size"
 PLAN_FIELDS = (*SIZE_FIELDS, *(name for name, spec in FIELDS.items() if spec.plan == "score"))
 
 
-def warmup_for(given: Mapping[str, object], *, is_only_request: bool) -> dict[str, object]:
+def warmup_for(given: Mapping[str, Any], *, is_only_request: bool) -> dict[str, object]:
     """Return the warm-up request that gives a compiled model the shapes of a request's `given` fields."""
     shapes = {field: value for field, value in given.items() if FIELDS[field].warmup}
+    extras = given.get("diffusers_kwargs", {})
+    if media := {name: value for name, value in extras.items() if argument_media(name) or name in CONDITION_NAMES}:
+        shapes["diffusers_kwargs"] = media
     if not is_only_request:
         return shapes
     # The speed mode merges a lone LoRA at the warm-up's scale.

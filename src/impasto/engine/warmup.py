@@ -1,20 +1,26 @@
 """The warm-up: the requests that an engine runs before it is ready, to compile and autotune."""
 
+import dataclasses
 import functools
 import logging
+import math
 import re
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from PIL import Image
 
+from impasto.engine.made_up import made_up
 from impasto.engine.processor import RequestProcessor
-from impasto.errors import GenerationError, ImpastoWarning, RequestError
+from impasto.errors import GenerationError, ImpastoError, ImpastoWarning, RequestError
 from impasto.models.lora.registry import loras_by_stage
 from impasto.models.model import Model
+from impasto.models.sampling.checks import lacked_input
 from impasto.models.sampling.resolve import ResolvedRequest
-from impasto.models.sampling.signature import REQUIRED, signature_of
-from impasto.request import ACCELERATOR_FIELDS
+from impasto.models.sampling.siblings import pipeline_for
+from impasto.models.sampling.signature import Signature, signature_of
+from impasto.request import ACCELERATOR_FIELDS, FIELDS
 from impasto.result import Result
 
 _log = logging.getLogger(__name__)
@@ -24,34 +30,107 @@ _ALTERNATIVES = {
     "num_inference_steps": ("sigmas", "timesteps"),
     "speedup": ACCELERATOR_FIELDS,
 }
+_MAX_STEPS = 100
 _SIDE_STEP = 64  # nearly every model takes a multiple of this
 
 WarmupRun = Callable[[ResolvedRequest, int, int | None], Result | None]  # takes a batch size and a number of outputs
 
 
-def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
-    """Return the user's warm-up request with short defaults filled in, or None if no warm-up is needed."""
-    options = processor.checkpoint.options
-    if options.warmup_request is None and not options.compiling_option:
+class Warmup:
+    """The user's warm-up request, with short defaults filled in, and made-up inputs for those that the pipeline needs.
+
+    It is skipped if it lacks an input that cannot be made up, or if the user gave none and the pipeline refuses it.
+    """
+
+    def __init__(self, processor: RequestProcessor) -> None:
+        """Validate the request, which needs no weights."""
+        options = processor.checkpoint.options
+        self.needs: list[str] = []  # the request fields and arguments that the pipeline was found to require
+        self._processor = processor
+        self._values: dict[str, Any] = options.warmup_request or {}
+        self._inputs: dict[str, object] = {}  # the made-up ones
+        self._request = self._resolve() if options.warmup_request is not None or options.compiling_option else None
+
+    def run(self, attempt: Callable[[ResolvedRequest], object]) -> ResolvedRequest | None:
+        """Call `attempt` until the request has all the inputs that it needs. Return it, or None if it was skipped."""
+        while request := self._request:
+            try:
+                attempt(request)
+                return request
+            except ImpastoError as error:
+                self._request = self._resolve() if self._mend(error, request.signature) else None
         return None
-    values = options.warmup_request or {}
-    signature = signature_of(processor.checkpoint.pipeline_class)
-    short: dict[str, object] = {"prompt": "warm-up", "num_inference_steps": 2}
-    defaults = {field: value for field, value in short.items() if signature.parameter(field)}
-    image = signature.parameter("image_path")
-    if image and (signature.defaults[image] is REQUIRED or re.search("Edit|Img2Img|ImageTo", signature.name)):
-        defaults["image_path"] = Image.new("RGB", (512, 512), "grey")
-    extras = values.get("diffusers_kwargs")
-    given = {name for name, value in values.items() if value is not None} | {*(extras if type(extras) is dict else ())}
-    defaults = {
-        field: value
-        for field, value in (defaults | {"speedup": 1}).items()
-        if given.isdisjoint([signature.parameter(field), *_ALTERNATIVES.get(field, ())])
-    }
-    try:
-        return processor.admit(defaults | values)
-    except RequestError as error:
-        raise RequestError(str(error), "warmup_request") from error
+
+    def _resolve(self) -> ResolvedRequest | None:
+        checkpoint = self._processor.checkpoint
+        own = signature_of(checkpoint.pipeline_class)
+        if re.search("Edit|Img2Img|ImageTo", own.name) and own.parameter("image_path"):
+            self._make_up("image_path", own)
+        while True:
+            signature = pipeline_for(checkpoint, [*self._given(), *self._inputs])
+            try:
+                return self._processor.admit(self._with_defaults(signature))
+            except RequestError as error:
+                named = RequestError(str(error), "warmup_request")
+                if not self._mend(error, signature, named):
+                    return None
+
+    def _given(self) -> set[str]:
+        extras = self._values.get("diffusers_kwargs")
+        names = {name for name, value in self._values.items() if value is not None}
+        return names | {*(extras if type(extras) is dict else ())}
+
+    def _with_defaults(self, signature: Signature) -> dict[str, object]:
+        # A strength runs only its share of the steps, which must come to at least one.
+        sources = (self._values, self._processor.sampling, self._processor.checkpoint.defaults, signature.defaults)
+        strength = next((each["strength"] for each in sources if each.get("strength")), None)
+        has_strength = isinstance(strength, float) and strength > 0 and signature.parameter("strength")
+        steps = min(max(2, math.ceil(1 / strength)), _MAX_STEPS) if has_strength and strength else 2
+        short = {"prompt": "warm-up", "num_inference_steps": steps}
+        defaults = {field: value for field, value in short.items() if signature.parameter(field)} | {"speedup": 1}
+        values: dict[str, object] = {
+            field: value
+            for field, value in defaults.items()
+            if self._given().isdisjoint([signature.parameter(field), *_ALTERNATIVES.get(field, ())])
+        }
+        values |= self._values | {name: value for name, value in self._inputs.items() if name in FIELDS}
+        if extras := {name: value for name, value in self._inputs.items() if name not in FIELDS}:
+            values["diffusers_kwargs"] = (self._values.get("diffusers_kwargs") or {}) | extras
+        return values
+
+    def _make_up(self, name: str, signature: Signature) -> bool:
+        parameter = signature.parameter(name) if name in FIELDS else name
+        if name in self._inputs or not self._given().isdisjoint([name, parameter]):
+            return False
+        values = self._processor.sampling | self._values
+        if (value := made_up(name, signature, self._processor.checkpoint, values)) is not None:
+            self._inputs[name] = value
+        return value is not None
+
+    def _mend(self, error: ImpastoError, signature: Signature, raised: ImpastoError | None = None) -> bool:
+        """Make up the input that an error asks for, and return True. Else return False to skip, or raise to stop."""
+        if name := lacked_input(error):
+            self.needs.append(name)
+            if self._make_up(name, signature):
+                return True
+        elif self._values or not self._is_own_fault(error):
+            raise raised or error
+        _log.warning("There is no warm-up, as its request failed (%s). --warmup-request sets another", error)
+        return False
+
+    def _is_own_fault(self, error: ImpastoError) -> bool:
+        """Return whether the default request is to blame, and neither the model nor the defaults for all requests."""
+        if isinstance(error, RequestError):
+            defaults = self._processor.sampling.keys() - {"diffusers_kwargs", "num_inference_steps"}
+            return defaults.isdisjoint(re.findall(r"\w+", str(error)))
+        # Running out of memory and NaN have messages of their own.
+        is_crash = re.search(r"\w failed \(\w+: ", str(error)) is not None
+        return is_crash and (bool(self._inputs) or "NoneType" in str(error))
+
+
+def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
+    """Return the warm-up's request, or None if there is none."""
+    return Warmup(processor).run(lambda request: None)
 
 
 def warm_up(
@@ -135,6 +214,8 @@ def _cache_key(warmup: ResolvedRequest) -> object:
             return [plain(item) for item in value]
         if isinstance(value, Image.Image):
             return value.size
+        if dataclasses.is_dataclass(value):  # a condition
+            return plain(list(vars(value).values()))
         return value if isinstance(value, int | float | str | None) else getattr(value, "shape", type(value))
 
     arguments = sorted((name, plain(value)) for name, value in warmup.arguments.items())

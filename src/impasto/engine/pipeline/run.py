@@ -20,6 +20,7 @@ from impasto.engine.job_state import Work
 from impasto.engine.pipeline.base_run import BaseRun
 from impasto.engine.pipeline.decoding import RunDecoder
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
+from impasto.engine.pipeline.missing_input import missing_input
 from impasto.engine.pipeline.preview import PreviewDecoder, PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks, ProxyFactory
 from impasto.engine.pipeline.record_replay import Handover, Recording, RecordingHooks, current_recording
@@ -230,6 +231,11 @@ class Run(BaseRun):
             return GenerationError(f"{name} cannot run, as {limit}")
         if refusal := self._resolved.scheduler.refusal(error, name):
             return refusal
+        signature, arguments = self._resolved.signature, self._resolved.arguments
+        if self.steps.finished_steps <= 0 and (
+            lack := missing_input(error, signature, arguments, self.steps.index == 0)
+        ):
+            return lack
         if isinstance(error, ValueError) and self.steps.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
         given = [field for field in ("height", "width", "num_frames", *MEDIA_FIELDS) if field in self._request.given()]

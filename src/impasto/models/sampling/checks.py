@@ -58,13 +58,27 @@ def require_inputs(arguments: Collection[str], signature: Signature) -> None:
     needed = [] if has_stand_in else [name for name, each in media_arguments(signature).items() if each.is_required]
     for name, default in signature.defaults.items():
         if (default is REQUIRED or name in needed) and name not in arguments and name != "generator":
-            field = next((field for field in PIPELINE_FIELDS if signature.parameter(field) == name), None)
-            where = "give it" if field else f"give {name} there"
-            raise RequestError(f"is required by {signature.name}; {where}", field or "diffusers_kwargs")
+            raise lack_of(name, signature)
     # An image or embeddings may be enough without a prompt; the pipeline will say if not.
     inputs = ("prompt", "prompt_embeds", "image_embeds", *map(signature.parameter, MEDIA_FIELDS))
     if signature.defaults.get("prompt", "") is None and not any(key in inputs for key in arguments):
         raise RequestError(f"is required by {signature.name}; give prompt or prompt_path", "prompt")
+
+
+def lack_of(name: str, signature: Signature, evidence: str = "") -> RequestError:
+    """Return the refusal of a call without the argument `name`. It names the request field for that, if one exists."""
+    fields = ("control_image_path", *PIPELINE_FIELDS)  # image_path can stand for a control image too
+    field = next((field for field in fields if signature.parameter(field) == name), None)
+    where = "give it" if field else f"give {name} there"
+    return RequestError(f"is required by {signature.name}{evidence}; {where}", field or "diffusers_kwargs")
+
+
+def lacked_input(error: BaseException) -> str | None:
+    """Return the request field or the argument that an error from `lack_of` asks for, even in another process."""
+    if not isinstance(error, RequestError) or not error.reason.startswith("is required"):
+        return None
+    found = re.search(r"give (\w+) there$", error.reason)
+    return found[1] if found else error.field
 
 
 def check_family_rules(draft: Draft) -> None:

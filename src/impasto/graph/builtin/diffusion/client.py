@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from impasto.engine.job import Listener, Progress
 from impasto.engine.processor import RequestProcessor
-from impasto.engine.warmup import resolve_warmup
+from impasto.engine.warmup import Warmup
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.stages import request_to_payload, result_from_payload
 from impasto.graph.graph import Graph
@@ -38,8 +38,9 @@ class SplitEngine:
     def __init__(self, processor: RequestProcessor, graph: Graph) -> None:
         self.processor = processor
         self.graph = graph
-        if warmup := resolve_warmup(processor):
-            self.submit_call(warmup).result()
+        warmup = Warmup(processor)
+        warmup.run(lambda request: self.submit_call(request).result())
+        self.needed_inputs = warmup.needs
 
     def submit_call(
         self, call: ResolvedRequest, priority: int = 0, previews: int = 0, listener: Listener | None = None
