@@ -26,16 +26,23 @@ class Limits(Schema):
     max_body_mb: Float = Field(
         64, gt=0, le=1e6, description="of a request's body, and of all that it fetches (default: 64)"
     )
+    max_decoded_mb: Float = Field(
+        2048, gt=0, le=1e6, description="of a request's files together, once decoded (default: 2048)"
+    )
     max_pixels: Int = Field(4096**2, ge=1, description="of an image or frame, made or sent (default: 4096 x 4096)")
-    max_frames: Int = Field(512, ge=1, description="of a video (default: 512)")
+    max_frames: Int = Field(512, ge=1, description="of a video, made or sent (default: 512)")
     max_steps: Int = Field(1000, ge=1, description="denoising steps (default: 1000)")
     max_outputs: Int = Field(10, ge=1, description="of one request (default: 10)")
-    max_audio_length: Float = Field(600, gt=0, description="in seconds (default: 600)")
+    max_audio_length: Float = Field(600, gt=0, description="in seconds, made or sent (default: 600)")
     max_queue_size: Int = Field(256, ge=1, description="unfinished jobs, past which the answer is 429 (default: 256)")
 
     @property
     def body_bytes(self) -> int:
         return int(self.max_body_mb * 2**20)
+
+    @property
+    def decoded_bytes(self) -> int:
+        return int(self.max_decoded_mb * 2**20)
 
 
 class Replicas(Schema):

@@ -24,6 +24,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     stream: bool = False  # whether the client reads a stream, which needs `Accepted` and a graph's chunks
     progress: bool = False
     previews: int = 0
+    has_clips: bool = False  # whether `values` holds a video or audio, which can take long to decode
 
 
 class Output(msgspec.Struct, frozen=True):

@@ -111,6 +111,7 @@ def _nest(field: str, pairs: Pairs) -> object:
     """Build nested lists and objects from the bracketed parts of one form field."""
     if not any(path for path, _ in pairs):  # a name that is repeated makes a list
         return pairs[0][1] if len(pairs) == 1 else [value for _, value in pairs]
+    pairs = [part for pair in pairs for part in _members(*pair)]
     if not all(path for path, _ in pairs) or len({path[0] == "" for path, _ in pairs}) > 1:
         raise RequestError("is given in two ways; keep one", field)
     groups: dict[str | tuple[str, ...], Pairs] = {}
@@ -118,13 +119,22 @@ def _nest(field: str, pairs: Pairs) -> object:
         for path, value in pairs:
             groups.setdefault(path[0], []).append((path[1:], value))
         members = {key: _nest(field, group) for key, group in groups.items()}
-        return list(members.values()) if list(members) == [str(n) for n in range(len(members))] else members
+        numbers = [str(n) for n in range(len(members))]
+        return [members[n] for n in numbers] if members.keys() == {*numbers} else members
     # The SDK sends a list of objects key by key, so only their order says which belong together.
     for path, value in pairs:
         groups.setdefault(tuple(path), []).append((path[1:], value))
-    if len({len(group) for group in groups.values()}) > 1 or any("" in path[1:] for path in groups):
-        raise RequestError("is a list that a form cannot spell clearly; send it as JSON text", field)
+    sizes = {len(group) for group in groups.values()}
+    if sizes != {1} and (len(sizes) > 1 or any("" in path[1:] for path in groups)):
+        raise RequestError("is a list that a form cannot spell clearly; number its items, or send JSON text", field)
     return [_nest(field, list(row)) for row in zip(*groups.values(), strict=True)]
+
+
+def _members(path: list[str], value: object) -> Pairs:
+    """Spell out JSON text by one level, so that files in brackets can be added to it."""
+    if path or not value or not isinstance(value, dict | list):
+        return [(path, value)]
+    return [([str(key)], item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))]
 
 
 def _check_value(field: str, value: object) -> None:

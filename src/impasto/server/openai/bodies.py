@@ -11,21 +11,27 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, WithJsonSchema, create_model, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.request import FIELDS, LIST_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request, Route
+from impasto.request import FIELDS, LIST_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, MEDIA_FIELDS, Request, Route
+from impasto.server.http.uploads import URL_KEYS
 from impasto.server.options import AUTO
 from impasto.utils.schema import Float, Int, Schema, allowed_types, one_or_many
 
 _MAPS = [name for name, info in Request.model_fields.items() if dict in allowed_types(info.annotation)]
 # The fields that a form may give as JSON text, or spell out with brackets.
-STRUCTURED = (*(FIELDS[name].http_names[0] for name in _MAPS), "lora", "images", "input_reference", "extra_body")
+STRUCTURED = (*(name for field in (*_MAPS, *MEDIA_FIELDS) for name in FIELDS[field].http_names), "lora", "extra_body")
 
 Exclusive = tuple[tuple[str, ...], ...]  # groups of mutually exclusive fields
 B = TypeVar("B", bound="Body")
 
 _FILE = {"type": "string", "format": "binary"}
-_URL = {"type": "object", "properties": {"image_url": {"type": "string"}}, "required": ["image_url"]}
+_URL_KEYS = {key: {"type": "string"} for key in URL_KEYS}
+_URL = {"type": "object", "properties": _URL_KEYS, "minProperties": 1, "maxProperties": 1}
 Upload = Annotated[object, WithJsonSchema({"anyOf": [_FILE, {"type": "string", "format": "uri"}, _URL]})]
 Uploads = Annotated[list[Upload], one_or_many]
+_DESCRIPTIONS = {  # where the table's description is of paths
+    "video_path": "an input video, or a list of its frames",
+    "diffusers_kwargs": "any other arguments of the pipeline; media and tensors in them are uploads or URLs",
+}
 
 
 def _with_request_fields(route: Route) -> Callable[[type[B]], type[B]]:
@@ -37,7 +43,11 @@ def _with_request_fields(route: Route) -> Callable[[type[B]], type[B]]:
             if route in spec.routes and body.model_fields.keys().isdisjoint(spec.http_names):
                 info = copy.copy(Request.model_fields[name])
                 upload = Uploads | None if name in LIST_FIELDS else Upload
-                fields[spec.http_names[0]] = (upload if spec.media else info.annotation, info)
+                first, *others = spec.http_names
+                info.description = _DESCRIPTIONS.get(name, info.description)
+                fields[first] = (upload if spec.media else info.annotation, info)
+                for other in others if spec.media else ():
+                    fields[other] = (upload, Field(None, description=f"the same as {first}"))
         return create_model(body.__name__, __base__=body, __module__=__name__, **fields)
 
     return extend
@@ -212,7 +222,8 @@ class ImageEdit(ImageGeneration):
 class VideoCreation(Visual):
     """The body of /v1/videos."""
 
-    input_reference: Upload = Field(None, description="an image to start from")
+    input_reference: Upload = Field(None, description="an image or a video to start from")
+    image_reference: Upload = Field(None, description="an image to start from")
     seconds: Float | None = Field(None, gt=0, le=3600, description="the length, to the nearest that the model makes")
 
 

@@ -1,5 +1,6 @@
 """Reads an HTTP body and turns it into a `JobSpec` for the worker, for a diffusion model or for a graph."""
 
+import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,16 +10,26 @@ from starlette.requests import Request
 from starlette.requests import Request as HttpRequest
 
 from impasto.errors import RequestError, suggestion
-from impasto.request import FIELDS, MEDIA_FIELDS, argument_media
+from impasto.media.sniff import FileKind
+from impasto.request import FIELDS, MEDIA_FIELDS
 from impasto.server.http.context import Context, context
 from impasto.server.http.forms import read_values
-from impasto.server.http.uploads import Loader
+from impasto.server.http.uploads import ANY_KIND, Loader, is_file, is_image
 from impasto.server.jobs.manager import KEY_HEADER, Key
 from impasto.server.openai.bodies import STRUCTURED, B, Sampling
 from impasto.server.protocol import Data, Emit, GraphResult, JobSpec
+from impasto.server.worker.diffusion.text_arguments import is_text_argument
 
 _FOR_THE_WORKER = ("quality", "seconds")  # the worker turns these into request fields
 _MAX_KEY_LENGTH = 255
+_REFERENCE = "input_reference"  # the field of /v1/videos that takes an image or a video
+_VISUAL: tuple[FileKind, ...] = ("image", "video")
+_FILE_KINDS: dict[str, tuple[FileKind, ...]] = {
+    "image": ("image",),
+    "mask": _VISUAL,
+    "video": _VISUAL,
+    "audio": ("audio",),
+}
 DEFAULT_VOICE = "default"
 
 
@@ -57,6 +68,8 @@ async def job_spec_for(server: Context, body: Sampling, task: str, **delivery: A
             continue
         # Prefer the name that the client gave, then one that this route takes.
         name = min(spec.http_names, key=lambda name: (name not in given, name not in type(body).model_fields))
+        if others := [other for other in spec.http_names if other in given and other != name]:
+            raise RequestError(f"cannot be given with {name}; drop one", others[0])
         if name in given:
             values[field] = given[name]
         if spec.http_names != (field,):
@@ -67,23 +80,46 @@ async def job_spec_for(server: Context, body: Sampling, task: str, **delivery: A
     if "seconds" in given and "num_frames" not in given:
         names["num_frames"] = "seconds"
     values["lora"] = server.default_loras if body.lora is None else [choice.given() for choice in body.lora]
-    await _load_media(values, names, Loader(server.options))
-    return JobSpec(task, values, names, priority=body.priority, **delivery)
+    await _load_media(values, names, task, loader := Loader(server.options))
+    return JobSpec(task, values, names, priority=body.priority, has_clips=loader.has_clips, **delivery)
 
 
-async def _load_media(values: Data, names: dict[str, str], loader: Loader) -> None:
-    """Replace each upload or URL by its bytes. The engine would read text in these places as a path on the server."""
-    for field in MEDIA_FIELDS:
+async def _load_media(values: Data, names: dict[str, str], task: str, loader: Loader) -> None:
+    """Replace each upload or URL by its bytes. The engine would read text in a media field as a path on the server."""
+    for field, media in MEDIA_FIELDS.items():
         if field in values:
-            values[field] = await loader.images(values[field], names.get(field, field))
+            name = names.get(field, field)
+            kinds = _FILE_KINDS["image" if media == "mask" and task != "video" else media]
+            values[field] = await loader.files(values[field], name, _VISUAL if name == _REFERENCE else kinds)
+    if names.get("image_path") == _REFERENCE and loader.has_clips:
+        await _move_video_reference(values, names)
     if extras := values.get("diffusers_kwargs"):
-        values["diffusers_kwargs"] = extras = dict(extras)
-        for key, value in extras.items():
-            if argument_media(key) and not isinstance(value, int | float | None):
-                try:
-                    extras[key] = await loader.images(value, key)
-                except RequestError as error:
-                    raise RequestError(str(error), "diffusers_kwargs") from error
+        try:
+            values["diffusers_kwargs"] = {key: await _with_files(v, key, key, loader) for key, v in extras.items()}
+        except RequestError as error:
+            raise RequestError(str(error), "diffusers_kwargs") from error
+
+
+async def _move_video_reference(values: Data, names: dict[str, str]) -> None:
+    """Make a video in input_reference the request's video. An animated GIF stays an image."""
+    reference = values.get("image_path")
+    if isinstance(reference, bytes) and not await asyncio.to_thread(is_image, reference):
+        if "video_path" in values:
+            raise RequestError(f"is a video, and so is {names['video_path']}; drop one", _REFERENCE)
+        values["video_path"], names["video_path"] = values.pop("image_path"), _REFERENCE
+
+
+async def _with_files(value: object, key: str, place: str, loader: Loader) -> object:
+    """Load the files in a pipeline's argument, at any depth. The worker decides whether it takes them."""
+    if isinstance(value, str) and is_text_argument(key):
+        return value  # a prompt may start with a URL
+    if is_file(value):
+        return await loader.files(value, place, ANY_KIND)
+    if isinstance(value, list):
+        return [await _with_files(item, key, f"{place}[{n}]", loader) for n, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {name: await _with_files(item, name, f"{place}.{name}", loader) for name, item in value.items()}
+    return value
 
 
 async def run_graph_job(

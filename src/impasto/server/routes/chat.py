@@ -165,7 +165,7 @@ async def _part(part: object, place: str, inputs: Collection[str], loader: Loade
             raise RequestError("should be text", field)
         return {"type": "text", "text": value}
     if key == "image_url":
-        data = await loader.images(parse_nested(_ImageLink, value, field).url, field)
+        data = await loader.files(parse_nested(_ImageLink, value, field).url, field, ["image"])
     elif key == "audio_url":
         data = await loader.load(parse_nested(_Link, value, field).url, field)
     else:

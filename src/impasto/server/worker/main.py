@@ -48,6 +48,9 @@ class Worker:
         self._channel, self._start = channel, start
         self._outbox = Outbox(channel)
         self._admission = ThreadPoolExecutor(1, "impasto-admit")  # one thread, so that jobs keep their order
+        # Videos and audio take long to decode, and may wait for memory, so they hold up only each other.
+        self._clip_admission = ThreadPoolExecutor(1, "impasto-decode")
+        self._clip_validation = ThreadPoolExecutor(1, "impasto-validate")
         self._control = ThreadPoolExecutor(2, "impasto-control")  # stats are answered during a long sleep
         self._admitting: set[str] = set()  # the jobs that are in admission and not cancelled
 
@@ -74,12 +77,13 @@ class Worker:
         match message:
             case protocol.SubmitMsg(id, spec):
                 self._admitting.add(id)
-                self._admission.submit(self._submit, id, spec)
+                (self._clip_admission if spec.has_clips else self._admission).submit(self._submit, id, spec)
             case protocol.CancelMsg(id):
                 self._admitting.discard(id)
                 self._service.cancel(id)
             case protocol.AdmitMsg(id, spec):
-                self._admission.submit(self._reply, id, lambda: self._service.admit(spec))
+                thread = self._clip_validation if spec.has_clips else self._admission
+                thread.submit(self._reply, id, lambda: self._service.admit(spec))
             case protocol.StatsMsg(id):
                 self._control.submit(self._reply, id, self._service.stats)
             case protocol.SleepMsg(id):

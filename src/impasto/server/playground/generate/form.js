@@ -33,6 +33,14 @@ const SHOWN_AT = {
   cache_dit_params: "method",
 };
 
+/** Says which inputs the model needs that this form has no field for, if any. */
+function lacking({ media = {}, output, needs_image }) {
+  const offered = { image: ["image", "mask"], video: ["image"], audio: [] }[TASKS[output] ?? "image"];
+  if (needs_image && !media.image?.required) offered.push("control_image"); // the input image stands for it
+  const names = Object.keys(media).filter((name) => media[name].required && !offered.includes(name));
+  return names.length ? `This model needs ${names.join(" and ")}, which this page cannot upload. Use the API instead.` : "";
+}
+
 export class Form {
   constructor(card) {
     this.card = card;
@@ -50,6 +58,7 @@ export class Form {
     this.element = h(
       "div.settings",
       { onchange: () => this.#refresh() },
+      h("p.hint.needs", { hidden: !lacking(card) }, lacking(card)),
       h("div.fields", {}, main),
       h("div.fields.method", {}, place("method", "speedup", "threshold"), this.hint),
       h("details", {}, h("summary", {}, "More settings"), h("div.fields", {}, more, live)),

@@ -8,15 +8,19 @@ from impasto.accelerators.forecast.load_options import runnable
 from impasto.accelerators.forecast.plan import Plan, PlanSet, for_speedup, load_plans, pick, plans_in, preferred
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
+from impasto.media.budget import Budget
 from impasto.media.formats import KIND_NAMES, OutputKind
 from impasto.models.lora.registry import known_targets
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.siblings import pipeline_for
 from impasto.models.sampling.signature import Signature, signature_of
-from impasto.request import ACCELERATOR_FIELDS, MAX_PROMPT_CHARS, Request, argument_media
+from impasto.request import ACCELERATOR_FIELDS, FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
 from impasto.server.worker.diffusion.card import defaults_of
+from impasto.server.worker.diffusion.extras import check_client_extras, check_decoded, is_tensor_file, leaves
+from impasto.server.worker.diffusion.tensor_limits import TensorLimits
 
 _TASKS: dict[OutputKind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
@@ -24,19 +28,8 @@ _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
 # What OpenAI's quality names mean when the operator has registered no plan under them.
 _BEST, _LOWER = ("high", "hd", "xhigh", "max"), ("low", "medium")
 _UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LOWER, AUTO)
-_FORBIDDEN = {
-    r"(^|_)(paths?|files?|dir|folder|urls?)$": "names a place on the server",
-    r"^callback|^generator$|^output_type$|^return_dict$": "is set by the server",
-    r"(latents|embeds)$": "is a tensor, which a request cannot carry",
-    r"_per_prompt$|^batch_size$": "counts outputs, which n does",
-}
-_REQUIRED_TYPES: dict[str, tuple[type, str]] = {
-    r"^(negative_)?prompt(_\d)?$": (str, "one text"),  # a list would make a batch, past the limit on outputs
-    r"^(sigmas|timesteps)$": (list, "a list of numbers"),
-    r"_kwargs$": (dict, "an object"),
-}
+_SIZES = ("width", "height", "num_frames", "audio_length")
 _MAX_TOKENS = 2048  # a prompt is padded to its length, and the encoder's memory grows with the square of that
-_TEXT_ARGUMENT = re.compile(r"prompt|text|lyrics|caption|instruction|language|transcription|(mode|type|method)$")
 
 
 def check_task(kind: OutputKind | None, task: str) -> None:
@@ -53,6 +46,7 @@ class ServingInputs:
         self._checkpoint = processor.checkpoint
         self._signature = signature_of(self._checkpoint.pipeline_class)
         self._limits = limits
+        self._tensor_limits = TensorLimits(self._checkpoint, limits)
         check_limits(Request.parse(processor.sampling), limits, self._signature)
         defaults = options | {"accelerators": options.get("accelerators") or None}  # {} names none
         self._accelerated = any(defaults.get(field) not in (None, "none", 1) for field in ACCELERATOR_FIELDS)
@@ -75,11 +69,17 @@ class ServingInputs:
             "lora_targets": known_targets(self._checkpoint),
         }
 
-    def admit(self, spec: JobSpec) -> ResolvedRequest:
+    def budget(self) -> Budget:
+        """Return the limits on decoding one request's files."""
+        limits = self._limits
+        return Budget(limits.max_pixels, limits.max_frames, limits.max_audio_length, limits.decoded_bytes)
+
+    def admit(self, spec: JobSpec, budget: Budget | None = None) -> ResolvedRequest:
         check_task(self._signature.kind, spec.task)
         values = dict(spec.values)
         extras = values.get("diffusers_kwargs", {})
-        check_client_extras(extras, self._signature)
+        signature = pipeline_for(self._checkpoint, [*(name for name in values if name in FIELDS), *extras])
+        check_client_extras(extras, signature)
         if values.get("prompt") == "" and not self._signature.parameter("prompt"):
             del values["prompt"]  # OpenAI's SDK requires one
         quality, warnings = values.pop("quality"), []
@@ -93,8 +93,18 @@ class ServingInputs:
             frames = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
             if values.setdefault("num_frames", frames) != frames:
                 warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
-        call = self._processor.admit(values)
+        if spec.has_clips or any(
+            isinstance(leaf, bytes) for leaf in leaves(extras)
+        ):  # they may be brought to this size
+            check_limits(Request.parse({field: values.get(field) for field in _SIZES}), self._limits, signature)
+        with (budget or self.budget()).applied():
+            call = self._processor.admit(values)
+        check_decoded(call.arguments)
         check_limits(call.request, self._limits, call.signature)
+        _check_limit("video_path", call.input_frames, self._limits.max_frames, "frames")
+        for name, value in extras.items():
+            if any(map(is_tensor_file, leaves(value))):
+                self._tensor_limits.check(name, call, _max_tokens(call.signature))
         return replace(call, warnings=[*call.warnings, *warnings])
 
     def _read_plan(self, name: str, file: str) -> Plan | PlanSet:
@@ -153,26 +163,6 @@ class ServingInputs:
         return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
 
 
-def check_client_extras(extras: Data, signature: Signature) -> None:
-    """Refuse diffusers_kwargs that could reach the server's files, or bypass its limits."""
-    for key, value in extras.items():
-        for pattern, reason in _FORBIDDEN.items():
-            if re.search(pattern, key):
-                raise RequestError(f"{key[:100]} {reason}; drop it", "diffusers_kwargs")
-        for pattern, (kind, words) in _REQUIRED_TYPES.items():
-            if re.search(pattern, key) and not isinstance(value, kind | None):
-                raise RequestError(f"{key[:100]} should be {words}", "diffusers_kwargs")
-        if isinstance(value, str) and len(value) > MAX_PROMPT_CHARS:
-            message = f"{key[:100]} is over the limit of {MAX_PROMPT_CHARS} characters; shorten it"
-            raise RequestError(message, "diffusers_kwargs")
-        # Some pipelines open any text that is given for a video or audio, as a path or a URL.
-        is_text = _TEXT_ARGUMENT.search(key) or isinstance(signature.defaults.get(key), str)
-        is_media = argument_media(key)  # the HTTP process has replaced its uploads by checked bytes
-        if (not is_text and _contains(value, str)) or (not is_media and _contains(value, bytes)):
-            message = f"{key[:100]} might be read as a path, so it takes no text or file; drop it"
-            raise RequestError(message, "diffusers_kwargs")
-
-
 def check_limits(request: Request, limits: Limits, signature: Signature) -> None:
     """Refuse a request over the operator's limits. It is resolved, so its fields include those given as extras."""
     width, height = request.width or request.height or 0, request.height or request.width or 0
@@ -181,8 +171,7 @@ def check_limits(request: Request, limits: Limits, signature: Signature) -> None
     _check_limit("num_inference_steps", request.num_inference_steps, limits.max_steps, "steps")
     _check_limit("num_outputs_per_prompt", request.num_outputs_per_prompt, limits.max_outputs, "outputs")
     _check_limit("audio_length", request.audio_length, limits.max_audio_length, "seconds")
-    usual = signature.defaults.get(signature.parameter("max_sequence_length") or "")
-    max_tokens = max(_MAX_TOKENS, usual if isinstance(usual, int) else 0)
+    max_tokens = _max_tokens(signature)
     _check_limit("max_sequence_length", request.max_sequence_length, max_tokens, "tokens")
     by_name = {
         r"(^|_)steps$": (limits.max_steps, "steps"),
@@ -202,12 +191,11 @@ def check_limits(request: Request, limits: Limits, signature: Signature) -> None
             raise RequestError(f"{key} is over the limit of {limits.max_steps} steps; shorten it", "diffusers_kwargs")
 
 
+def _max_tokens(signature: Signature) -> int:
+    usual = signature.defaults.get(signature.parameter("max_sequence_length") or "")
+    return max(_MAX_TOKENS, usual if isinstance(usual, int) else 0)
+
+
 def _check_limit(field: str, amount: float | None, limit: float, unit: str) -> None:
     if amount is not None and amount > limit:
         raise RequestError(f"{amount:,.10g} {unit} is over the limit of {limit:,.10g}; lower it", field)
-
-
-def _contains(value: object, kind: type) -> bool:
-    if isinstance(value, dict | list):
-        return any(_contains(item, kind) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, kind)

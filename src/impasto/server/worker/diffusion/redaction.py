@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from impasto.models.checkpoint import Checkpoint
-from impasto.request import FIELDS, MEDIA_FIELDS, NOT_STORED, argument_media
+from impasto.models.sampling.checks import lacked_input
+from impasto.request import FIELDS, MEDIA_FIELDS, NOT_STORED, map_files
 from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.protocol import Data, JobSpec
 from impasto.utils.schema import listed
@@ -14,6 +15,7 @@ from impasto.utils.schema import listed
 _MODEL_FILES = (
     *("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path"),
     *("tiny_decoder", "accelerator_path"),
+    *("controlnet_path", "ip_adapter_path", "ip_adapter_image_encoder_path", "textual_inversion_path"),
 )
 _FILES = (*_MODEL_FILES, "lora_path", "lora_weight_name", "cache_plan")
 # For a request field that no route takes directly, the body field through which a client sets it.
@@ -29,7 +31,7 @@ class Redactor:
         default_media = options.keys() & MEDIA_FIELDS
         self._hidden = (*_FILES, *default_media, *["model_path"] * is_local, *["base_model"] * base_is_local)
         extras = options.get("diffusers_kwargs", {})
-        self._hidden_extras = [key for key in extras if argument_media(key)]
+        self._hidden_extras = [key for key, value in extras.items() if map_files(key, value, lambda _: None) != value]
         files = [file for field in _MODEL_FILES for file in listed(options.get(field, []))]
         aliases = {re.sub(r"^\w+=", "", file): "<path>" for file in files}  # NAME=FILE names the component
         aliases |= {checkpoint.base: "<path>"} if base_is_local else {}
@@ -59,7 +61,10 @@ class Redactor:
     def explain(self, error: BaseException, spec: JobSpec) -> ApiError:
         explained = explain(error)
         param = explained.param and (_CLIENT_NAMES | spec.names).get(explained.param, explained.param)
-        return ApiError(explained.status, explained.code, self._text(str(explained), spec.names), param)
+        text = self._text(str(explained), spec.names)
+        if spec.task == "image" and "image_path" not in spec.values and lacked_input(error) == "image_path":
+            text += " to /v1/images/edits"
+        return ApiError(explained.status, explained.code, text, param)
 
     @contextmanager
     def errors(self, spec: JobSpec) -> Iterator[None]:

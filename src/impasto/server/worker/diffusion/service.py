@@ -17,10 +17,12 @@ from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, device_limit, out_of_memory
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.request import MEDIA_FIELDS
 from impasto.result import Result
 from impasto.server.logs import log
 from impasto.server.options import Limits
 from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, ProgressEvent
+from impasto.server.worker.diffusion.backlog import Backlog
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
@@ -28,7 +30,7 @@ from impasto.server.worker.diffusion.redaction import Redactor
 
 _ENCODER_THREADS = 4  # several, so that images do not wait behind a long video
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
-_SHAPE_FIELDS = ("diffusers_kwargs", "width", "height", "num_frames", "image_path")
+_SHAPE_FIELDS = ("diffusers_kwargs", "width", "height", "num_frames", *MEDIA_FIELDS)
 _WARMUP_HINT = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
 
 
@@ -52,9 +54,9 @@ class DiffusionService(ABC, Generic[E]):
 
     def __init__(self, settings: Data) -> None:
         processor = open_model(settings["options"])
-        self._inputs = ServingInputs(
-            processor, settings["options"], settings["plans"], Limits.parse(settings["limits"])
-        )
+        limits = Limits.parse(settings["limits"])
+        self._inputs = ServingInputs(processor, settings["options"], settings["plans"], limits)
+        self._backlog = Backlog(limits.decoded_bytes)
         hint = "" if processor.checkpoint.options.warmup_request else f". {_WARMUP_HINT}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
         self._redactor = Redactor(settings["name"], processor.checkpoint, settings["options"])
@@ -74,14 +76,18 @@ class DiffusionService(ABC, Generic[E]):
         return {"pinned": {"seed": request.seed}, "facts": facts}
 
     def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
+        if spec.has_clips:
+            self._backlog.wait_for_room()
         with self._redactor.errors(spec):
-            call = self._inputs.admit(spec)
+            call = self._inputs.admit(spec, budget := self._inputs.budget())
             if spec.stream:
                 emit(Accepted())
             events = _EventForwarder(spec, emit, self._pool)
             listener = events.on_event if spec.progress or spec.previews else None
             job = self._engine.submit_call(call, priority=spec.priority, previews=spec.previews, listener=listener)
         self._jobs[id] = job
+        self._backlog.hold(id, int(budget.max_bytes - budget.bytes_left))
+        job.add_done_callback(lambda _: self._backlog.release(id))
         job.add_done_callback(lambda job: self._pool.submit(self._deliver, id, events, job))
 
     def cancel(self, id: str) -> None:

@@ -1,0 +1,291 @@
+"""Media of every kind in a body: what reaches the pipeline, and what the limits and guards refuse."""
+
+import functools
+import io
+import json
+import threading
+
+import numpy as np
+import openai
+import pytest
+import safetensors.torch
+import torch
+from admission import admitted, url_of
+
+from impasto.engine.engine import open_model
+from impasto.errors import ImpastoError
+from impasto.server.worker.diffusion.backlog import Backlog
+from impasto.server.worker.diffusion.card import card_of
+from impasto.server.worker.diffusion.text_arguments import is_text_argument
+
+import tiny
+from serving import data_url, png
+from tiny import conditioned
+
+VIDEOS, IMAGES, EDITS, AUDIO = "/v1/videos", "/v1/images/generations", "/v1/images/edits", "/v1/audio/generate"
+FRAMES, OTHER = conditioned.frames(9), conditioned.frames(9, seed=1)
+BASE = dict(prompt="a", size="32x32", fps=16)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, folder):
+    @functools.cache
+    def opened(name):
+        path = folder(name) if name in (*tiny.CALLS, "demo") else conditioned.build(name, tmp_path_factory.mktemp(name))
+        return open_model(dict(model_path=path, device="cpu"))
+
+    return opened
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return conditioned.save_video(tmp_path_factory.mktemp("clip") / "clip.mov", FRAMES)
+
+
+def alike(images, others):
+    return np.array_equal(np.stack(images), np.stack(others))
+
+
+def refused(*arguments, **body):
+    with pytest.raises(ImpastoError) as caught:
+        admitted(*arguments, **body)
+    return str(caught.value)
+
+
+def sent_by_sdk(**fields):
+    """Return the body that the SDK's videos.create sends, as keywords for httpx."""
+    seen = {}
+
+    class Client(openai.OpenAI):
+        def request(self, cast_to, options, **ignored):
+            request = self._build_request(options)
+            seen.update(content=request.read(), headers={"content-type": request.headers["content-type"]})
+
+    with Client(api_key="none", base_url="http://localhost/v1") as client, pytest.warns(DeprecationWarning):
+        client.videos.create(**fields)
+    return seen
+
+
+def tensor_file(*shape):
+    return safetensors.torch.save({"any": torch.ones(shape)})
+
+
+def test_every_spelling_of_a_video(model, clip):
+    data, url = clip.read_bytes(), url_of(clip)
+    for body in (
+        dict(data=BASE, files={"video": data}),
+        dict(data=BASE, files={"input_reference": data}),
+        dict(data=BASE, files={"diffusers_kwargs[video]": data}),
+        dict(data=BASE, files=[("video[]", png(frame)) for frame in FRAMES]),
+        dict(data=BASE | {"video_reference": json.dumps({"video_url": url})}),
+        dict(json=BASE | {"video": url}),
+        dict(json=BASE | {"input_reference": {"video_url": url}}),
+        sent_by_sdk(prompt="a", size="32x32", extra_body={"video": {"video_url": url}, "fps": 16}),
+    ):
+        assert alike(admitted(model("wan-v2v"), VIDEOS, **body).arguments["video"], FRAMES)
+    both = {"video": data, "input_reference": data}
+    assert refused(model("wan-v2v"), VIDEOS, data=BASE, files=both).startswith("input_reference: is a video")
+    both = {"video": data, "video_reference": data}
+    assert refused(model("wan-v2v"), VIDEOS, data=BASE, files=both).startswith("video_reference: cannot be given")
+
+
+def test_an_animation_in_input_reference_is_still_an_image(model):
+    FRAMES[0].save(file := io.BytesIO(), "PNG", save_all=True, append_images=FRAMES[1:])
+    call = admitted(model("wan22-i2v"), VIDEOS, data=BASE, files={"input_reference": file.getvalue()})
+    assert alike([call.arguments["image"]], FRAMES[:1])
+
+
+def test_conditions_in_json_and_in_forms(model, clip):
+    first, second = {"video": url_of(clip), "frame_index": 0}, {"image": data_url(OTHER[0]), "frame_index": 16}
+    extras = {"conditions": [first, second]}
+    files = {
+        "diffusers_kwargs[conditions][1][image]": png(OTHER[0]),
+        "diffusers_kwargs[conditions][0][video]": clip.read_bytes(),
+    }
+    indices = {"diffusers_kwargs[conditions][1][frame_index]": 16, "diffusers_kwargs[conditions][0][frame_index]": 0}
+    text = json.dumps({"conditions": [{"frame_index": 0}, {"frame_index": 16}]})
+    for body in (
+        dict(json=BASE | {"diffusers_kwargs": extras}),
+        dict(data=BASE | indices, files=files),
+        dict(data=BASE | {"diffusers_kwargs": text}, files=files),
+        sent_by_sdk(prompt="a", extra_body={"fps": 16, "diffusers_kwargs": json.dumps(extras)}),
+        sent_by_sdk(prompt="a", extra_body={"fps": 16, "diffusers_kwargs": {"conditions": {"0": first, "1": second}}}),
+    ):
+        video, image = admitted(model("ltx-condition"), VIDEOS, **body).arguments["conditions"]
+        assert alike(video.video, FRAMES) and alike([image.image], OTHER[:1])
+        assert (video.frame_index, image.frame_index) == (0, 16)
+
+    stills = [{"image": data_url(frame), "frame_index": 8 * n} for n, frame in enumerate(OTHER[:2])]
+    body = sent_by_sdk(prompt="a", extra_body={"diffusers_kwargs": {"conditions": stills}})
+    found = admitted(model("ltx-condition"), VIDEOS, **body).arguments["conditions"]
+    assert alike([each.image for each in found], OTHER[:2]) and [each.frame_index for each in found] == [0, 8]
+    unlike = sent_by_sdk(prompt="a", extra_body={"diffusers_kwargs": extras})  # its brackets lose which goes with which
+    assert "number its items" in refused(model("ltx-condition"), VIDEOS, **unlike)
+
+
+def test_lists_keep_their_shape(model):
+    def shape(value):
+        return [shape(item) for item in value] if isinstance(value, list) else type(value).__name__
+
+    image, name = png(tiny.GRADIENT), "diffusers_kwargs[image_reference]"
+    for parts, expected in (
+        ([""], "Image"),
+        (["[]"], ["Image"]),
+        (["[][]"], [["Image"]]),
+        (["[0][]", "[0][]", "[1][]"], [["Image", "Image"], ["Image"]]),
+    ):
+        files = [(name + brackets, image) for brackets in parts]
+        call = admitted(
+            model("demo"),
+            IMAGES,
+            data={"prompt": "a"},
+            files=[(n.replace("image_reference", "negative_ip_adapter_image"), f) for n, f in files],
+        )
+        assert shape(call.arguments["negative_ip_adapter_image"]) == expected
+
+
+@pytest.mark.parametrize("format", ["HEIF", "AVIF"])
+def test_photos_from_phones(model, format):
+    import pillow_heif
+
+    file = io.BytesIO()
+    if format == "HEIF":
+        pillow_heif.from_pillow(tiny.GRADIENT).save(file, quality=95)
+    else:
+        tiny.GRADIENT.save(file, format, quality=95)
+    image = admitted(model("demo"), EDITS, data={"prompt": "a"}, files={"image": file.getvalue()}).arguments["image"]
+    assert np.abs(np.asarray(image, int) - np.asarray(tiny.GRADIENT)).max() < 8
+
+
+def test_audio(model, tmp_path):
+    samples = conditioned.save_sound(file := tmp_path / "tone.wav")
+    for name in ("audio", "audio_reference"):
+        call = admitted(model("stableaudio"), AUDIO, data={"input": "a"}, files={name: file.read_bytes()})
+        assert np.array_equal(call.arguments["initial_audio_waveforms"][0], samples)
+    body = dict(data={"input": "a", "audio_length": 0.2}, files={"audio": file.read_bytes()})
+    assert refused(model("stableaudio"), AUDIO, {"max_audio_length": 0.3}, **body).startswith(
+        "audio: is over the limit"
+    )
+    assert "is not audio" in refused(model("stableaudio"), AUDIO, data={"input": "a"}, files={"audio": png(FRAMES[0])})
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        ({"max_frames": 8}, "8 frames"),
+        ({"max_pixels": 1000}, "1,000 pixels"),
+        ({"max_decoded_mb": 0.005}, "MB once decoded"),
+    ],
+)
+def test_the_limits_hold_for_a_video_in_any_place(model, clip, limit, words):
+    error = refused(
+        model("wan-v2v"),
+        VIDEOS,
+        limit,
+        data={"prompt": "a", "fps": 16, "size": "16x16"},
+        files={"input_reference": clip.read_bytes()},
+    )
+    assert error.startswith("input_reference: ") and words in error
+    body = {"prompt": "a", "fps": 16, "diffusers_kwargs": {"conditions": [{"video": url_of(clip)}]}}
+    error = refused(model("ltx-condition"), VIDEOS, limit, json=body)
+    assert "conditions" in error and words in error
+
+
+def test_files_are_counted_at_any_depth(model):
+    extras = {"conditions": [{"image": data_url(FRAMES[0])}] * 33}
+    assert "32 files" in refused(model("ltx-condition"), VIDEOS, json=BASE | {"diffusers_kwargs": extras})
+
+
+def test_no_text_is_opened_as_a_path(model, clip, tmp_path):
+    FRAMES[0].save(image := tmp_path / "own.png")
+    (tensor := tmp_path / "own.safetensors").write_bytes(tensor_file(1, 4))
+    clip, image, tensor = map(str, (clip, image, tensor))
+    for fields in (
+        *({name: clip} for name in ("video", "video_reference", "input_reference", "mask", "audio")),
+        *(
+            {"video": value}
+            for value in ([image], {"video_url": clip}, {"video_url": f"file://{clip}"}, {"video": clip})
+        ),
+        *({"diffusers_kwargs": {"video": value}} for value in (clip, [[image]], {"a": clip}, url_of(clip.encode()))),
+        *(
+            {"diffusers_kwargs": {"conditions": value}}
+            for value in (clip, [clip], [{"video": clip}], {"video": [image]})
+        ),
+        *({"diffusers_kwargs": {name: tensor}} for name in ("latents", "prompt_embeds", "prompt_attention_mask")),
+        {"diffusers_kwargs": {"conditions": [{"image": data_url(FRAMES[0]), "strength": image}]}},
+        {"diffusers_kwargs": {"frame_index": data_url(FRAMES[0])}},
+    ):
+        error = refused(model("ltx-condition"), VIDEOS, json=BASE | fields)
+        assert error.startswith(f"{next(iter(fields))}: "), error
+        assert any(words in error for words in ("uploaded file", "as a path", "send it as a .safe", "is not an image"))
+
+
+@pytest.mark.parametrize("name", ["prompt_2", "video_prompt", "lyrics", "task_type", "gligen_phrases", "audio_codes"])
+def test_names_of_text(name):
+    assert is_text_argument(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["text_images", "prompt_embeds", "prompt_audio", "context_video", "reference", "context"]
+)
+def test_names_that_may_be_of_files(name):
+    assert not is_text_argument(name)
+
+
+def test_a_prompt_may_be_a_url(model):
+    body = {"prompt": "a", "diffusers_kwargs": {"prompt_2": "http://localhost/a"}}
+    assert admitted(model("demo"), IMAGES, json=body).arguments["prompt_2"] == "http://localhost/a"
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "largest", "too_large", "words"),
+    [
+        ("sd", "latents", (1, 4, 16, 16), (1, 4, 16, 17), "pixels"),
+        ("sd", "latents", (2, 4, 8, 8), (3, 4, 8, 8), "3 outputs"),
+        ("sd", "prompt_embeds", (2, 77, 32), (3, 77, 32), "3 outputs"),
+        ("sd", "prompt_embeds", (1, 2048, 32), (1, 2049, 32), "tokens"),
+        ("flux", "latents", (1, 64, 16), (1, 65, 16), "pixels"),
+        ("wan21", "latents", (1, 4, 3, 16, 16), (1, 4, 4, 16, 16), "13 frames"),
+    ],
+)
+def test_a_tensor_is_held_to_the_limits(model, family, name, largest, too_large, words):
+    limits, route = {"max_pixels": 128 * 128, "max_outputs": 2, "max_frames": 9}, IMAGES
+    data = {"size": "64x64"} | ({} if name == "prompt_embeds" else {"prompt": "a"})
+    if family == "wan21":
+        route, data = VIDEOS, data | {"num_frames": 5}
+    fits, over = (dict(data=data, files={f"diffusers_kwargs[{name}]": tensor_file(*s)}) for s in (largest, too_large))
+    assert torch.equal(admitted(model(family), route, limits, **fits).arguments[name], torch.ones(largest))
+    assert words in refused(model(family), route, limits, **over)
+
+
+def test_tensors_that_cannot_be_measured_are_refused(model):
+    file = tensor_file(1, 4, 64)
+    body = dict(data={"input": "a"}, files={"diffusers_kwargs[latents]": file})
+    assert "do not say what size" in refused(model("stableaudio"), AUDIO, **body)
+    assert "takes no tensor" in refused(model("wan-v2v"), VIDEOS, data=BASE, files={"diffusers_kwargs[video]": file})
+    assert refused(model("wan-v2v"), VIDEOS, data=BASE, files={"video": file}).startswith("video: is not")
+
+
+def test_the_card_lists_media(model):
+    def media(name):
+        return card_of(model(name).checkpoint, {})["media"]
+
+    assert media("wan-v2v")["video"] == {"kind": "video", "required": True}
+    assert media("wan-vace")["mask"] == {"kind": "mask", "required": False}
+    assert media("wan-vace")["diffusers_kwargs[reference_images]"]["kind"] == "image"
+    assert media("ltx-condition")["diffusers_kwargs[conditions]"]["kind"] == "condition"
+    assert "audio" in media("stableaudio") and "video" not in media("sd")
+    assert not any(each["required"] for each in media("sd").values())
+
+
+def test_a_video_waits_while_others_hold_too_much():
+    backlog = Backlog(100)
+    backlog.hold("a", 60)
+    backlog.wait_for_room()
+    backlog.hold("b", 60)
+    (waiter := threading.Thread(target=backlog.wait_for_room, daemon=True)).start()
+    waiter.join(0.1)
+    assert waiter.is_alive()
+    backlog.release("a")
+    waiter.join(60)
+    assert not waiter.is_alive()
