@@ -46,7 +46,7 @@ BAD = [
     ({"extra_body": {"seed": 2}}, "seed", "twice"),
     ({"extra_body": {"sed": 2}}, "sed", "did you mean seed"),
     ({"extra_body": [1]}, "extra_body", "object"),
-    ({"diffusers_kwargs": {"ip_adapter_image": 3}}, "diffusers_kwargs", "cannot take it"),
+    ({"diffusers_kwargs": {"negative_ip_adapter_image": 3}}, "diffusers_kwargs", "cannot take it"),
     ({"priority": 6}, "priority", "5"),
     ({"partial_images": 2}, "partial_images", "stream"),
     ({"partial_images": 17, "stream": True}, "partial_images", "16"),
