@@ -28,7 +28,7 @@ from impasto.engine.padding_trial import decide_padding
 from impasto.engine.pipeline.record_replay import Recording, hook_components
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.scheduler import RequestScheduler
-from impasto.engine.warmup import resolve_warmup, warm_up
+from impasto.engine.warmup import Warmup, warm_up
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
@@ -108,6 +108,7 @@ class Engine:
         `warms_up`, only a `warmup_request` is run, and the caller ends the compiler's warm-up.
         """
         self.processor = processor
+        self.needed_inputs: list[str] = []  # those that the warm-up found the pipeline to require
         self._warms_up = warms_up
         warmup = None if part else self._warmup_for(processor)
         if not components and (line := processor.choose_offload(part=part)):
@@ -317,18 +318,21 @@ class Engine:
         self._warm_up(model, processor, warmup)
         self.processor = processor
 
-    def _warmup_for(self, processor: RequestProcessor) -> ResolvedRequest | None:
+    def _warmup_for(self, processor: RequestProcessor) -> Warmup | None:
         is_asked = processor.checkpoint.options.warmup_request is not None
-        return resolve_warmup(processor) if self._warms_up or is_asked else None
+        return Warmup(processor) if self._warms_up or is_asked else None
 
-    def _warm_up(self, model: Model, processor: RequestProcessor, warmup: ResolvedRequest | None) -> None:
+    def _warm_up(self, model: Model, processor: RequestProcessor, warmup: Warmup | None) -> None:
         started = time.perf_counter()
         if warmup:
-            seconds = _max_batch_seconds(model.options)
-            warm_up(model, processor, warmup, seconds, self._run_warmup, self._on_engine_thread)
-            self._on_engine_thread(functools.partial(decide_padding, model, warmup))
-            for decision in model.decisions:
-                _log.info("%s", decision)
+            seconds, run = _max_batch_seconds(model.options), self._run_warmup
+            if ran := warmup.run(lambda each: warm_up(model, processor, each, seconds, run, self._on_engine_thread)):
+                self._on_engine_thread(functools.partial(decide_padding, model, ran))
+                for decision in model.decisions:
+                    _log.info("%s", decision)
+            elif model.compiler:
+                model.compiler.end_warm_up()
+            self.needed_inputs = warmup.needs
         self._warmup_seconds = time.perf_counter() - started
 
     def _run_warmup(self, warmup: ResolvedRequest, batch_size: int, outputs: int | None) -> Result | None:

@@ -128,11 +128,6 @@ class Warmup:
         return is_crash and (bool(self._inputs) or "NoneType" in str(error))
 
 
-def resolve_warmup(processor: RequestProcessor) -> ResolvedRequest | None:
-    """Return the warm-up's request, or None if there is none."""
-    return Warmup(processor).run(lambda request: None)
-
-
 def warm_up(
     model: Model,
     processor: RequestProcessor,

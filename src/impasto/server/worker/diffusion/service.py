@@ -42,6 +42,7 @@ class _Job(Protocol):
 
 class _Engine(Protocol):
     processor: RequestProcessor
+    needed_inputs: list[str]
 
     def submit_call(self, call: ResolvedRequest, priority: int, previews: int, listener: Listener | None) -> _Job: ...
 
@@ -67,7 +68,7 @@ class DiffusionService(ABC, Generic[E]):
 
     def describe(self) -> Data:
         processor = self._engine.processor
-        return card_of(processor.checkpoint, processor.sampling) | self._inputs.describe()
+        return card_of(processor.checkpoint, processor.sampling, self._engine.needed_inputs) | self._inputs.describe()
 
     def admit(self, spec: JobSpec) -> Data:
         with self._redactor.errors(spec):
