@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from impasto import Engine
+from impasto.engine.engine import open_model
+from impasto.engine.warmup import Warmup
 from impasto.errors import GenerationError, RequestError
 
 import tiny
 from helpers import stock_pipeline
-from tiny import conditioned
+from tiny import conditioned, controls
 
 CALL = dict(prompt="a red fox", num_inference_steps=2)
 
@@ -91,3 +93,11 @@ def test_the_request_is_completed_and_a_low_strength_leaves_a_step(tmp_path, cap
     with Engine.from_pretrained(conditioned.build("wan-v2v", tmp_path), device="cpu", **options) as engine:
         assert engine.needed_inputs == ["video_path"] and "no warm-up" not in caplog.text
         assert engine.stats()["batch_sizes"]
+
+
+def test_attached_controlnets_are_warmed_up(folder, tmp_path, caplog):
+    nets = [controls.save_controlnet("sd", tmp_path / str(seed), seed) for seed in (1, 2)]
+    processor = open_model(dict(model_path=folder("sd"), device="cpu", controlnet_path=nets, warmup_request={}))
+    assert len(Warmup(processor).run(lambda request: None).arguments["image"]) == 2
+    with Engine(processor) as engine:
+        assert "no warm-up" not in caplog.text and not engine.needed_inputs

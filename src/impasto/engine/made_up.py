@@ -41,6 +41,8 @@ def made_up(name: str, signature: Signature, checkpoint: Checkpoint, values: Map
     if kind in ("mask", "mask video"):
         return Image.new("L", size, "white")
     grey = Image.new("RGB", size, "grey")
+    if name == "control_image_path":
+        return [grey] * len(checkpoint.options.controlnet_path or [None])
     return [grey] * int(number("num_frames") or _FRAMES) if kind == "video" else grey
 
 

@@ -66,6 +66,10 @@ class Warmup:
         own = signature_of(checkpoint.pipeline_class)
         if re.search("Edit|Img2Img|ImageTo", own.name) and own.parameter("image_path"):
             self._make_up("image_path", own)
+        if checkpoint.options.controlnet_path and not self._values:  # it was loaded to be used
+            controlled = pipeline_for(checkpoint, ["control_image_path"])
+            if controlled.parameter("control_image_path"):
+                self._make_up("control_image_path", controlled)
         while True:
             signature = pipeline_for(checkpoint, [*self._given(), *self._inputs])
             try:

@@ -287,6 +287,17 @@ def test_cancel_deletes_a_running_video(video_page, video_server, reload):
     video_server.idle()
 
 
+def test_the_form_says_which_needed_input_it_cannot_send(browser, video_server):
+    with visit(browser, video_server) as page:
+        expect(page.field("Prompt")).to_be_visible()
+        expect(page.tab.locator(".needs")).to_be_hidden()
+        models = video_server.http.get("/v1/models").json()
+        models["data"][0]["media"]["video"] = {"kind": "video", "required": True}
+        page.tab.route("**/v1/models", lambda route: route.fulfill(json=models))
+        page.tab.reload()
+        expect(page.tab.locator(".needs")).to_contain_text("This model needs video")
+
+
 def test_audio_behind_a_key_through_the_servers_states(browser, folder, tmp_path):
     server = Server(tmp_path, folder("stableaudio"), "--warmup-request", '{"audio_length": 1}', key=KEY).start()
     try:

@@ -17,10 +17,11 @@ from impasto.errors import ImpastoError
 from impasto.server.worker.diffusion.backlog import Backlog
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.text_arguments import is_text_argument
+from impasto.utils.schema import listed
 
 import tiny
 from serving import data_url, png
-from tiny import conditioned
+from tiny import conditioned, controls
 
 VIDEOS, IMAGES, EDITS, AUDIO = "/v1/videos", "/v1/images/generations", "/v1/images/edits", "/v1/audio/generate"
 FRAMES, OTHER = conditioned.frames(9), conditioned.frames(9, seed=1)
@@ -127,7 +128,7 @@ def test_lists_keep_their_shape(model):
     def shape(value):
         return [shape(item) for item in value] if isinstance(value, list) else type(value).__name__
 
-    image, name = png(tiny.GRADIENT), "diffusers_kwargs[image_reference]"
+    image, name = png(tiny.GRADIENT), "diffusers_kwargs[negative_ip_adapter_image]"
     for parts, expected in (
         ([""], "Image"),
         (["[]"], ["Image"]),
@@ -135,12 +136,7 @@ def test_lists_keep_their_shape(model):
         (["[0][]", "[0][]", "[1][]"], [["Image", "Image"], ["Image"]]),
     ):
         files = [(name + brackets, image) for brackets in parts]
-        call = admitted(
-            model("demo"),
-            IMAGES,
-            data={"prompt": "a"},
-            files=[(n.replace("image_reference", "negative_ip_adapter_image"), f) for n, f in files],
-        )
+        call = admitted(model("demo"), IMAGES, data={"prompt": "a"}, files=files)
         assert shape(call.arguments["negative_ip_adapter_image"]) == expected
 
 
@@ -276,6 +272,25 @@ def test_the_card_lists_media(model):
     assert media("ltx-condition")["diffusers_kwargs[conditions]"]["kind"] == "condition"
     assert "audio" in media("stableaudio") and "video" not in media("sd")
     assert not any(each["required"] for each in media("sd").values())
+
+
+def test_control_and_style_images(folder, tmp_path):
+    attached = dict(
+        controlnet_path=controls.save_controlnet("sd", tmp_path / "net"),
+        ip_adapter_path=controls.save_ip_adapter("sd", tmp_path),
+    )
+    processor = open_model(dict(model_path=folder("sd"), device="cpu", **attached))
+    card = card_of(processor.checkpoint, {})
+    assert card["media"]["control_image"] == card["media"]["ip_adapter_image"] == {"kind": "image", "required": False}
+    assert card["fields"]["ip_adapter_scale"] == 1
+    data = {"prompt": "a", "controlnet_conditioning_scale": 0.5, "ip_adapter_scale[]": 0.25}
+    files = {"control_image": png(controls.EDGES), "ip_adapter_image": png(OTHER[0])}
+    for route, more, name in ((IMAGES, {}, "image"), (EDITS, {"image": png(tiny.GRADIENT)}, "control_image")):
+        call = admitted(processor, route, data=data, files=files | more)
+        assert alike(listed(call.arguments[name]), [controls.EDGES])
+        assert alike(listed(call.arguments["ip_adapter_image"]), OTHER[:1])
+        assert listed(call.arguments["controlnet_conditioning_scale"]) == [0.5]
+        assert call.request.ip_adapter_scale == [0.25]
 
 
 def test_a_video_waits_while_others_hold_too_much():

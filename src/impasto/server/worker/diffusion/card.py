@@ -47,7 +47,7 @@ def defaults_of(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> D
             fields[field] = default if isinstance(default, str | int | float) else None
     if resizes_input(signature):
         fields |= {side: loaded.get(side) for side in ("height", "width")}
-    if _has_ip_adapter(checkpoint):
+    if checkpoint.options.ip_adapter_path:
         fields["ip_adapter_scale"] = loaded.get("ip_adapter_scale", 1.0)
     if signature.kind not in ("picture", "sound") and not fields.get("fps"):
         fields["fps"] = loaded.get("fps", checkpoint.family.fps)
@@ -71,13 +71,9 @@ def _media(plain: Signature, checkpoint: Checkpoint, required: Collection[str]) 
     for name, argument in media_arguments(plain).items():
         if name not in of_fields or argument.kind == "condition":
             found[f"diffusers_kwargs[{name}]"] = {"kind": argument.kind, "required": name in required}
-    if not _has_ip_adapter(checkpoint):
+    if not checkpoint.options.ip_adapter_path:
         return {name: entry for name, entry in found.items() if "ip_adapter" not in name}
     return found
-
-
-def _has_ip_adapter(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.options.given().get("ip_adapter_path"))
 
 
 def _offered(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> Data:
