@@ -13,6 +13,7 @@ from impasto.options import ModelOptions
 import real_size
 import tiny
 from helpers import arrays, same, stock, stock_pipeline
+from loading import load
 
 CALL = dict(prompt="a fox", num_inference_steps=2, strength=1.0)
 PORTRAIT = tiny.GRADIENT.resize((64, 96))
@@ -20,8 +21,8 @@ MASK = PORTRAIT.convert("L")
 DERIVED = dict.fromkeys(("width", "height"), "the shape of the input")
 
 
-def admitted(path, shape, loaded=None, options=None, **values):
-    processor = RequestProcessor(Checkpoint(ModelOptions(model_path=path, **options or {})), loaded or {})
+def admitted(path, shape, loaded=None, **values):
+    processor = RequestProcessor(Checkpoint(ModelOptions(model_path=path)), loaded or {})
     return processor.admit(dict(prompt="a fox", image_path=Image.new("RGB", shape), **values))
 
 
@@ -79,10 +80,25 @@ def test_a_size_given_when_loading_is_the_largest_area(flux):
     assert size_of(admitted(flux, (900, 900), loaded)) == (512, 512)
 
 
-def test_a_pipeline_that_scales_to_an_area_gets_the_size(folder):
-    options = dict(pipeline_class_name="FluxKontextPipeline")
-    resolved = admitted(folder("flux"), (512, 768), options=options)
-    assert (*size_of(resolved), resolved.arguments["max_area"]) == (512, 768, 512 * 768)
+def test_a_pipeline_that_scales_to_an_area_delivers_the_size(folder):
+    call = dict(prompt="a fox", num_inference_steps=2, width=32, _auto_resize=False)
+    with load(folder("flux"), pipeline_class_name="FluxKontextPipeline") as engine:
+        result = engine.generate(seed=1, image_path=PORTRAIT, diffusers_kwargs=call)
+    pipe = stock_pipeline(folder("flux"), D.FluxKontextPipeline)
+    assert result.images[0].size == (32, 48)
+    assert same(arrays(result), stock(pipe, 1, image=PORTRAIT, height=48, max_area=32 * 48, **call))
+
+
+def test_the_command_delivers_a_size_and_its_record_repeats_it(folder, cli):
+    PORTRAIT.save("in.png")
+    flags = "--prompt", "a fox", "--num-inference-steps", 2, "--image-path", "in.png", "--height", 48
+    named = "--pipeline-class-name", "StableDiffusionImg2ImgPipeline"
+    assert cli("generate", folder("sd"), *flags, *named, "--output-file-path", "a.png").status == 0
+    assert cli("generate", "--config", "a.png", "--output-file-path", "b.png").status == 0
+    with Image.open("a.png") as first, Image.open("b.png") as second:
+        assert first.size == (32, 48)
+        assert first.tobytes() == second.tobytes()
+        assert named[1] in second.text["impasto"]
 
 
 def test_a_portrait_gives_a_portrait_video(folder):

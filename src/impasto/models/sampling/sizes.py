@@ -96,7 +96,10 @@ def _choose(
     fits_grid = not (shape[0] % step or shape[1] % step)
     if _skew(shape, usual) <= (1e-3 if keeps_size and fits_grid else _SAME_SHAPE):
         return None
-    return _largest_within(math.prod(shape if keeps_size else usual), shape, step)
+    size = _largest_within(math.prod(shape if keeps_size else usual), shape, step)
+    if _skew(shape, size) > _SAME_SHAPE and not capped:  # the grid is too coarse for that area
+        return _largest_within(int(math.prod(usual) * _OWN_AREA[1]), shape, step)
+    return size
 
 
 def _largest_within(area: int, shape: Size, step: int) -> Size:

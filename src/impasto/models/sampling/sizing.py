@@ -84,7 +84,8 @@ def size_step(signature: Signature, checkpoint: Checkpoint) -> int:
     patch = patch[-1] if isinstance(patch, list | tuple) else patch
     steps = [ratio * patch, ratio * 2 if "vae_scale_factor * 2" in source else 1, checkpoint.family.edit_step]
     steps.append(checkpoint.family.size_step * (2 if checkpoint.two_stages else 1))
-    for rule in re.findall(r"\bheight % (\d+|\([\w. *]+\))", source):  # such as `height % (self.vae_scale_factor * 2)`
+    # Checks and roundings, such as `height % (self.vae_scale_factor * 2)` and `height // 16 * 16`.
+    for rule in re.findall(r"\bheight (?:%|//(?= \d+\)? \*)) (\d+|\([\w. *]+\))", source):
         factors = [term.strip("( )") for term in rule.split("*")]
         known = (int(f) if f.isdigit() else ratio if "vae" in f else patch if "patch" in f else 1 for f in factors)
         steps.append(math.prod(known))
