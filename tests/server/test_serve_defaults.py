@@ -95,6 +95,16 @@ def test_an_edit_gets_the_defaults_that_its_pipeline_takes(server, expected):
     assert close([np.asarray(image_of(reply.data[0]))], wanted)
 
 
+@pytest.mark.parametrize(
+    ("size", "masked", "made"), [("auto", False, (96, 64)), ("48x32", False, (48, 32)), ("auto", True, (48, 32))]
+)
+def test_an_edit_keeps_its_shape_or_has_the_size_asked_for(size, masked, made, server):
+    image = tiny.GRADIENT.resize((96, 64))
+    mask = {"mask": ("m.png", png(image.convert("L")))} if masked else {}
+    reply = server.client.images.edit(prompt="a fox", image=("a.png", png(image)), size=size, **mask)
+    assert image_of(reply.data[0]).size == made
+
+
 def test_a_scheduler_that_cannot_serve_the_model_is_a_400(server):
     with pytest.raises(openai.BadRequestError) as refused:
         server.client.images.generate(prompt="a", extra_body={"scheduler": "FlowMatchEulerDiscreteScheduler"})
@@ -127,6 +137,12 @@ def serving_inputs(limits=None, **options):
 def test_a_default_past_a_limit_stops_the_start():
     with pytest.raises(RequestError, match="num_inference_steps: 20 steps is over the limit of 10"):
         serving_inputs({"max_steps": 10}, num_inference_steps=20)
+
+
+def test_the_limit_on_pixels_sees_a_size_that_follows_the_input():
+    values = dict(prompt="a", image_path=png(tiny.GRADIENT.resize((32, 128))), width=64, quality="auto", lora=[])
+    with pytest.raises(RequestError, match="height: 16,384 pixels is over the limit of 8,192"):
+        serving_inputs({"max_pixels": 8192}).admit(JobSpec("image", values))
 
 
 def test_the_default_step_count_picks_among_the_default_plans():
