@@ -10,6 +10,7 @@ from impasto.models.transforms.compile import compiles_whole
 import tiny
 from helpers import arrays, close, psnr, same, stock_pipeline
 from loading import counting_build, load, made, write_lora
+from tiny import controls
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 
@@ -36,6 +37,20 @@ def test_real_kernels_are_ready_after_loading(folder, engine):
         ready = counters["stats"]["unique_graphs"]
         assert psnr(made(ours, "ernie"), made(engine("ernie"), "ernie")) > 50  # with a prompt of another length
     assert before < ready == counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("mode", [dict(enable_torch_compile=True), dict(performance_mode="speed")], ids=["on", "speed"])
+def test_with_a_controlnet_and_each_requests_own_ip_adapter_scale(graphs, folder, tmp_path, mode):
+    options = dict(controlnet_path=controls.save_controlnet("flux", tmp_path / "net"))
+    options |= dict(ip_adapter_path=controls.save_ip_adapter("flux", tmp_path))
+    request = tiny.SHORT | dict(seed=1, control_image_path=controls.EDGES, ip_adapter_image_path=tiny.GRADIENT)
+    with load(folder("flux"), **options) as eager:
+        expected = {scale: arrays(eager.generate(**request, ip_adapter_scale=scale)) for scale in (0.5, 0.9)}
+    assert not close(*expected.values())
+    with load(folder("flux"), **options, **mode, warmup_request=request | dict(ip_adapter_scale=0.5)) as ours:
+        for scale in (0.5, 0.9, 0.5):
+            assert close(arrays(ours.generate(**request, ip_adapter_scale=scale)), expected[scale])
+    assert graphs["run"]
 
 
 def test_with_offload_loras_and_caches(graphs, folder, tmp_path):

@@ -19,6 +19,7 @@ from tiny_decoders import taesd
 import original_names
 from helpers import GENERATE, QUICK, STANDARD_CALL, same, stock
 from loading import own_pipeline
+from tiny import controls
 from weight_files import write
 
 pytestmark = pytest.mark.long
@@ -102,6 +103,30 @@ def test_replaced_components_are_not_downloaded_and_a_variant_is_found(folder, t
         "vae/diffusion_pytorch_model.fp16.safetensors",
     ]
     assert same([Image.open(tmp_path / "x.png")], stock(pipe, **call))
+
+
+def test_of_attachments_only_the_files_that_are_used_are_downloaded(folder, tmp_path):
+    net, adapters, concept = (tmp_path / name for name in ("net", "adapters", "concept"))
+    controls.controlnet("sd").save_pretrained(net, variant="fp16")
+    controls.save_ip_adapter("sd", adapters / "models", name="other.bin")
+    (adapters / "sdxl_models").mkdir()
+    controls.save_ip_adapter("sd", adapters / "models").rename(adapters / "sdxl_models/vit-h.safetensors")
+    concept.mkdir()
+    for name in ("learned_embeds.bin", "learned_embeds.safetensors"):
+        controls.save_inversion(concept / name)
+    with hub({"someone/net": net, "someone/adapters": adapters, "someone/concept": concept}) as (address, downloaded):
+        settings = dict(HF_ENDPOINT=address, HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path / "hub"))
+        command = [sys.executable, "-m", "impasto", "generate", folder("sd"), "--prompt=a", "--num-inference-steps=2"]
+        command += ["--controlnet-path=someone/net", "--textual-inversion-path=someone/concept"]
+        command += ["--ip-adapter-path=someone/adapters/sdxl_models/vit-h.safetensors"]
+        for offline in ("0", "1"):
+            subprocess.run(command, env=os.environ | settings | {"HF_HUB_OFFLINE": offline}, cwd=tmp_path, check=True)
+    assert sorted(name for name in downloaded if not name.endswith(".json")) == [
+        "diffusion_pytorch_model.fp16.safetensors",
+        "learned_embeds.safetensors",
+        "models/image_encoder/model.safetensors",
+        "sdxl_models/vit-h.safetensors",
+    ]
 
 
 def test_of_a_tiny_decoders_repository_only_its_own_file_is_downloaded(tmp_path):
