@@ -58,6 +58,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/few_steps.py klein --rounds 1
 	$(BIN)/python benchmarks/few_steps.py video
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/batch.py speed
+	$(BIN)/python benchmarks/batch.py memory
 	$(BIN)/python benchmarks/accelerate_pipeline.py
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/int8_files.py

@@ -1,7 +1,7 @@
 """Measures `impasto generate --requests` on the demo: its memory over a long table, and its speed against a stock loop.
 
 python benchmarks/batch.py memory [--rows 10000]
-python benchmarks/batch.py speed [--rows 48] [--steps 8] [--rounds 5]
+python benchmarks/batch.py speed [--rows 32] [--steps 4] [--rounds 3]
 """
 
 import argparse
@@ -98,9 +98,9 @@ def main():
     each.add_argument("--rows", type=int, default=10_000)
     each.set_defaults(run=memory)
     each = commands.add_parser("speed")
-    each.add_argument("--rows", type=int, default=48)
-    each.add_argument("--steps", type=int, default=8)
-    each.add_argument("--rounds", type=int, default=5)
+    each.add_argument("--rows", type=int, default=32)
+    each.add_argument("--steps", type=int, default=4)
+    each.add_argument("--rounds", type=int, default=3)
     each.set_defaults(run=speed)
     args = parser.parse_args()
     print(setting("cpu"))

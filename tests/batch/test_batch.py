@@ -111,9 +111,11 @@ def test_rows_have_their_own_loras_and_each_loads_once(cli, folder, monkeypatch)
     table("lora_path,seed", *(f"{name},{seed}" for seed in (1, 2) for name in names), ",1")
     held, read = [], Adapters._read
     monkeypatch.setattr(Adapters, "_read", lambda self, *a, **k: held.append(len(self._loaded)) or read(self, *a, **k))
+    planned = []
+    monkeypatch.setattr(processor, "apply_auto_offload", lambda *args: planned.extend(args[-1]))
     call = lora_files.short_call("flux") | dict(height=32, width=32)
     assert cli("generate", folder("flux"), "--requests", "rows.csv", "--diffusers-kwargs", json.dumps(call)).status == 0
-    assert (len(held), max(held)) == (len(names), MAX_LOADED)
+    assert (len(held), max(held), len(planned)) == (len(names), MAX_LOADED, MAX_LOADED)
     *_, adapted, plain = (pixels(line["files"][0]) for line in manifest())
     assert lora_files.decibels(adapted, stock(pipe, 2, **call)) > 60
     assert close(plain, stock(stock_pipeline(folder("flux")), 1, **call))

@@ -4,6 +4,7 @@ import math
 
 from impasto.batch.check import Batch
 from impasto.engine.processor import RequestProcessor
+from impasto.models.lora.adapters import MAX_LOADED
 from impasto.models.memory.footprint import Footprint
 from impasto.request import Request, warmup_for
 
@@ -18,7 +19,9 @@ def prepare_loading(processor: RequestProcessor, batch: Batch) -> str | None:
         checkpoint.options = checkpoint.options.model_copy(update={"warmup_request": warmup})
     shapes = [group[0].shape for group in batch.groups]
     largest = _largest(processor, [dict(shape.size) for shape in shapes])
-    return processor.choose_offload(largest)
+    loras = sorted({lora for shape in shapes for lora in shape.loras}, key=lambda lora: -lora.file.stat().st_size)
+    held = loras[:MAX_LOADED]  # the most that are in memory at once, unless they are compiled in
+    return processor.choose_offload(largest, loras=list(dict.fromkeys([*processor.loras.initial, *held])))
 
 
 def _largest(processor: RequestProcessor, sizes: list[dict[str, float]]) -> Request:

@@ -1,6 +1,7 @@
 """The names of a batch's files, relative to its output folder."""
 
 import os
+import sys
 import unicodedata
 from pathlib import Path, PureWindowsPath
 
@@ -22,6 +23,8 @@ def own_name(text: str, default: str | None, folder: Path) -> str:
         raise _refusal(f"{text!r} cannot name an output; give a file name such as fox.png")
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise _refusal(f"{text!r} holds a line break or another control character; remove it")
+    if text != text.encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding):
+        raise _refusal(f"{text} cannot be a file's name in this locale ({encoding}); set LC_ALL=C.UTF-8")
     if max(len(part.encode()) for part in path.parts) > _MAX_BYTES:
         raise _refusal(f"is over the limit of {_MAX_BYTES} bytes; shorten it")
     for parent in (folder / each.as_posix() for each in path.parents[:-1]):

@@ -2,7 +2,7 @@
 
 import copy
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -18,7 +18,7 @@ from impasto.models.attention.settings import kernels_of
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.controls.pipelines import control_component
 from impasto.models.devices import choose_device
-from impasto.models.lora.registry import LoraRegistry
+from impasto.models.lora.registry import Lora, LoraRegistry
 from impasto.models.memory.planner import apply_auto_offload
 from impasto.models.partial_load import Part
 from impasto.models.sampling.arguments import as_request_fields
@@ -111,12 +111,17 @@ class RequestProcessor:
             resolved, arguments=resolved.arguments | {name: steps}, pipeline_config=resolved.pipeline_config | config
         )
 
-    def choose_offload(self, request: Request | None = None, part: Part | None = None) -> str | None:
-        """Choose the offload options for outputs like the request's, once. Return a line for the user, if any."""
+    def choose_offload(
+        self, request: Request | None = None, part: Part | None = None, loras: Sequence[Lora] | None = None
+    ) -> str | None:
+        """Choose the offload options for outputs like the request's, once. Return a line for the user, if any.
+
+        `loras` are those to leave room for, if not just the ones that load with the model.
+        """
         if self._has_chosen_offload:
             return None
         sizes = request.given() if request else {}
-        line = apply_auto_offload(self.checkpoint, sizes, part, self.dims.tensor, self.loras.initial)
+        line = apply_auto_offload(self.checkpoint, sizes, part, self.dims.tensor, loras or self.loras.initial)
         self._has_chosen_offload = True
         return line
 
