@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.media.audio import read_audio_input
+from impasto.media.audio import has_audio, read_audio_input
 from impasto.media.image import read_image, read_mask
 from impasto.media.opening import MAX_IMAGE_BYTES
 from impasto.media.sniff import kind_of
@@ -205,9 +204,8 @@ class _Reader:
                 video = read_video(source, place, fps=given.get("fps"))
                 self._draft.warnings += video.warnings
                 values |= {name: video.frames} | ({"fps": video.fps} if video.fps else {})
-                if {"audio", "sample_rate"} <= names and "audio" not in given:
-                    with suppress(RequestError):  # it has no sound track
-                        values |= _sound("audio", source, place, given.get("sample_rate"))
+                if {"audio", "sample_rate"} <= names and "audio" not in given and has_audio(source, place):
+                    values |= _sound("audio", source, place, given.get("sample_rate"))
             else:
                 values[name] = decoded = self._value(inner, source, place)
                 if is_file and Image.Image in inner.types and isinstance(decoded, list) and len(decoded) == 1:
