@@ -1,10 +1,12 @@
 """The accelerators that a model's requests can ask for: the built-in ones, and those in the user's files."""
 
+import copy
 import importlib.util
 import sys
 import traceback
 import uuid
 from pathlib import Path
+from typing import Self
 
 from impasto.accelerators.attention import ApproximateAttention
 from impasto.accelerators.base import Accelerator
@@ -31,6 +33,12 @@ class AcceleratorRegistry:
                 if found.name in (*self._custom, Forecast.name, ApproximateAttention.name, BlockCache.name):
                     raise RequestError(f"the name {found.name} in {path} is taken; choose another", "accelerator_path")
                 self._custom[found.name] = found
+
+    def for_checkpoint(self, checkpoint: Checkpoint) -> Self:
+        """Return this registry for a later state of a pipeline in memory. The users' files are not run again."""
+        registry = copy.copy(self)
+        registry._checkpoint = checkpoint
+        return registry
 
     def is_custom(self, name: str) -> bool:
         return name in self._custom

@@ -62,6 +62,7 @@ class RequestProcessor:
         """Return a processor with the same defaults for a later state of a pipeline in memory."""
         processor = copy.copy(self)
         processor.checkpoint, processor.loras = checkpoint, self.loras.for_checkpoint(checkpoint)
+        processor.accelerators = self.accelerators.for_checkpoint(checkpoint)
         processor.load_options, processor._device = checkpoint.options.given(), choose_device(checkpoint.options.device)
         return processor
 
