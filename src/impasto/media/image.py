@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -13,7 +13,7 @@ from impasto.errors import RequestError
 from impasto.media.budget import budget
 from impasto.media.color import needs_conversion, to_srgb
 from impasto.media.opening import MAX_IMAGE_BYTES, TooManyPiecesError, open_image
-from impasto.request import MAX_SIDE, MediaKind
+from impasto.request import MAX_SIDE
 from impasto.utils.files import read_bytes, reason
 
 
@@ -26,9 +26,6 @@ def read_mask(source: object, field: str = "mask_path") -> Image.Image:
     """Return a mask that is white where the image is repainted. A source with transparency marks those parts by it."""
     mask = _read(source, field).convert("RGBA")
     return mask.convert("L") if is_opaque(mask) else ImageOps.invert(mask.getchannel("A"))
-
-
-READERS: dict[MediaKind, Callable[[object, str], object]] = {"image": read_image, "mask": read_mask}
 
 
 def over_white(image: Image.Image) -> Image.Image:

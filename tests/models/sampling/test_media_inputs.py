@@ -2,6 +2,7 @@
 
 import functools
 import json
+from fractions import Fraction
 
 import av
 import diffusers as D
@@ -201,6 +202,13 @@ def test_a_videos_length_and_rate(name, changes, kept, fps, warning, admit, clip
     if kept:
         assert np.array_equal(np.stack(call.arguments["video"]), np.stack(CLIP)[kept])
         assert call.request.num_frames == len(kept)
+
+
+def test_a_recorded_rate_gives_the_same_frames_again(admit, tmp_path):
+    first = admit("wan-v2v", video_path=save_video(tmp_path / "ntsc.mov", CLIP, fps=Fraction(30000, 1001)))
+    again = admit("wan-v2v", **{f: getattr(first.request, f) for f in ("video_path", "fps", "num_frames")})
+    assert first.request.fps == pytest.approx(29.97, abs=0.001) and not again.warnings
+    assert np.array_equal(np.stack(again.arguments["video"]), np.stack(CLIP))
 
 
 def test_a_long_clip_is_cut_to_the_models_default_length(admit):

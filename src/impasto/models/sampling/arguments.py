@@ -136,14 +136,17 @@ def pipeline_arguments(draft: Draft) -> dict[str, Any]:
     arguments = {name: values[f] for f in PIPELINE_FIELDS if f in values and (name := signature.parameter(f))}
     arguments |= {k: v for k, v in (("output_type", "np"), ("return_dict", True)) if k in signature.defaults}
     arguments |= draft.extras | draft.media
-    for name, argument in media_arguments(signature).items() if draft.media else ():
-        if name in draft.media:
-            arguments[name] = in_layout(draft.media[name], argument, draft.output_size())
     if draft.extras.get("padding_mask_crop") is not None:  # pasting the crop back is done on PIL images
         arguments["output_type"] = "pil"
     if "audio_end_in_s" in arguments:  # the pipeline takes an end, where the request has a length
         arguments["audio_end_in_s"] += _audio_start(draft.extras)
     return arguments
+
+
+def laid_out(draft: Draft, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the media arguments in the layouts that the pipeline needs. The output's size must be settled by now."""
+    media = media_arguments(draft.signature) if draft.media else {}
+    return {name: in_layout(arguments[name], media[name], draft.output_size()) for name in media.keys() & arguments}
 
 
 def _audio_start(extras: Mapping[str, object]) -> float:

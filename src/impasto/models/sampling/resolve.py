@@ -13,7 +13,7 @@ from impasto.models.families import family_of
 from impasto.models.lora.registry import lora_choices
 from impasto.models.presets import few_step_values
 from impasto.models.sampling import checks
-from impasto.models.sampling.arguments import Draft, check_extras, pipeline_arguments
+from impasto.models.sampling.arguments import Draft, check_extras, laid_out, pipeline_arguments
 from impasto.models.sampling.controls import fit_controls, refuse_unattached
 from impasto.models.sampling.media_inputs import read_media
 from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, choose_scheduler, named_scheduler
@@ -69,10 +69,15 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
     filled.fill(loaded)
     checks.check_family_rules(draft)
     scheduler = choose_scheduler(values, signature, checkpoint)
+    before_media = dict(values)
     read_media(draft)
+    for field in ("num_frames", "audio_length"):
+        if values.get(field) != before_media.get(field):  # it is the input's length, and no longer a default
+            filled.sources.pop(field, None)
     fit_controls(draft)
     arguments = pipeline_arguments(draft)
     draft.warnings += fit_size(draft, arguments, filled.sources, FROM_LOAD in map(filled.sources.get, SIDES))
+    arguments |= laid_out(draft, arguments)
     if checkpoint.family.takes_only_sigmas and "timesteps" in arguments:
         if "sigmas" in arguments or "flow_shift" in values:
             raise RequestError("cannot be given with sigmas or flow_shift; drop one", "timesteps")
