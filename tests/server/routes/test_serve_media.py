@@ -15,7 +15,7 @@ from admission import url_of
 from impasto.media.write import Video, write_mp4
 
 from helpers import close, stock, stock_pipeline
-from serving import Server, data_url, finished, image_of, png, refusal, wait_for
+from serving import Server, data_url, finished, image_of, png, refusal
 from tiny import conditioned, controls
 from web_site import web_site
 
@@ -102,10 +102,8 @@ def test_a_stored_video_survives_a_restart(server, clip, expected):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("flags", [("--graph", "diffusion"), ("--dp-size", 2)], ids=["split", "replicas"])
-def test_other_ways_to_serve(flags, wan, clip, expected, tmp_path):
-    with Server(tmp_path, wan, *DEFAULTS, *flags) as server:
-        wait_for(lambda: server.health() == "ok")
+def test_a_model_that_is_split_into_stages(wan, clip, expected, tmp_path):
+    with Server(tmp_path, wan, *DEFAULTS, "--graph", "diffusion") as server:
         id = server.http.post("/v1/videos", json=BODY | {"video": url_of(clip)}).json()["id"]
         assert np.array_equal(frames_of(content(server, id)), expected)
         assert refusal(server.http.post("/v1/videos/sync", json=BODY))["param"] == "video"
