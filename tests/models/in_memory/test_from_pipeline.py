@@ -287,6 +287,16 @@ def test_a_change_that_rules_out_an_option_fails_until_it_is_undone(folder):
         assert same(ours(engine, FLUX), before)
 
 
+def test_a_component_that_was_replaced_is_freed(folder):
+    pipe = own_pipeline(folder("sd"))
+    with Engine.from_pipeline(pipe) as engine:
+        ours(engine, SD)
+        old, pipe.unet = weakref.ref(pipe.unet), copy.deepcopy(pipe.unet)
+        ours(engine, SD)
+        gc.collect()
+        assert old() is None
+
+
 def test_closing_lets_go_of_the_weights(folder):
     pipe = own_pipeline(folder("sd"))
     with Engine.from_pipeline(pipe) as engine:

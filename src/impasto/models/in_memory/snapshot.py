@@ -55,7 +55,7 @@ class ModuleSnapshot:
         self._settings = Snapshot(
             container
             for layer in layers
-            for owner in (layer, vars(layer).get("processor"))
+            for owner in (layer, vars(layer).get("processor"), vars(layer).get("config"))
             for container in containers_of(owner, without=_WEIGHT_TABLES if layer in moving else ())
         )
         weights = {module: list(filter(is_plain, weights_of(module).values())) for module in modules}
