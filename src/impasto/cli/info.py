@@ -79,7 +79,7 @@ def _parameters(checkpoint: Checkpoint) -> Iterator[str]:
 
 def _describe(argument: MediaArgument) -> str:
     shapes = " or ".join("{" + ", ".join(field_types(condition)) + "}" for condition in argument.conditions)
-    return f"{argument.kind} {shapes}".strip() + (", required" if argument.is_required else "")
+    return f"{'required' if argument.is_required else ''} {argument.kind} {shapes}".strip()
 
 
 def _memory(processor: RequestProcessor, machine: Machine, request: Request) -> Iterator[str]:
