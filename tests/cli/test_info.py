@@ -41,7 +41,13 @@ def test_info_states_the_kind_of_output_and_the_weights(family, kind, cli, witho
 
 def test_info_lists_parameters_and_defaults(cli, without_weights):
     out = cli("info", "--model-path", without_weights("wan22-i2v")).out
-    for line in ("--image-path +required", "--num-frames +81", "--fps +16", "--diffusers-kwargs: .*last_image"):
+    for line in (
+        "--image-path +required",
+        "--num-frames +81",
+        "--fps +16",
+        "last_image +image",
+        "--diffusers-kwargs: .*image_embeds",
+    ):
         assert re.search(line, out)
     assert re.search(r"--guidance-scale +ignored by these weights\n +--true-cfg-scale +3.0", cli("info", "demo").out)
 
