@@ -32,7 +32,7 @@ class Truncations:
 
     def watch(self, tokenizer: Any) -> Any:
         """Return a shallow copy of a tokenizer that reports to this object."""
-        stock: Any = tokenizer.__class__
+        stock = tokenizer.__class__
         proxy: Any = object.__new__(_tokenizer_class(stock) if hasattr(tokenizer, "model_max_length") else stock)
         vars(proxy).update(vars(tokenizer), _truncations=self)
         return proxy
@@ -42,7 +42,8 @@ class Truncations:
         length = arguments.get("max_sequence_length")
         self._max_sequence_length = length if isinstance(length, int) else None
         template = getattr(pipeline, "prompt_template_encode_start_idx", None)
-        if self._max_sequence_length and isinstance(template, int) and _cuts_embeddings(type(pipeline)):
+        pipeline_class: type = type(pipeline)
+        if self._max_sequence_length and isinstance(template, int) and _cuts_embeddings(pipeline_class):
             self._later_limit = template + self._max_sequence_length
 
     def warnings(self, arguments: Mapping[str, Any]) -> list[str]:
