@@ -34,6 +34,7 @@ class Family:
     own_weights: str | None = None  # a task, as class names spell it, whose weights suit no other task's pipeline
     size_step: int = 1  # height and width are multiples of this
     edit_step: int = 1  # other sizes are rounded or fail, so a size that follows an input is a multiple of this
+    swaps_sides: bool = False  # its image-to-image pipeline mixes up height and width, so it is right only for squares
     frame_step: int = 1  # the frame count is a multiple of this, plus 1
     min_steps: int = 1
     batches_embeddings: bool = False  # it concatenates the positive and negative, so their shapes must agree
@@ -75,7 +76,8 @@ FAMILIES = (
     Family("Helios", edit_step=64),
     Family("HunyuanVideo15", own_weights="ImageToVideo"),
     Family("Kandinsky5", edit_step=128),
-    Family("Kandinsky", own_weights="Inpaint", edit_step=64),
+    Family("Kandinsky3", edit_step=64),
+    Family("Kandinsky", own_weights="Inpaint", edit_step=64, swaps_sides=True),
     replace(_LTX2, prefix="LTX2HDR", floats="linear HDR"),
     _LTX2,
     Family("LTX", size_step=32, frame_step=8, min_steps=2, batches_embeddings=True),

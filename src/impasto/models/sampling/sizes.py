@@ -77,7 +77,7 @@ def _choose(
 ) -> Size | None:
     """Return the size to run for an input of this shape, or None to leave the size as it is."""
     signature, checkpoint, values = draft.signature, draft.checkpoint, draft.values
-    if has_fixed_size(checkpoint):
+    if has_fixed_size(signature, checkpoint):
         return None
     step, aspect = size_step(signature, checkpoint), shape[0] / shape[1]
     if "width" in asked:

@@ -73,7 +73,10 @@ def default_size(signature: Signature, checkpoint: Checkpoint) -> Size | None:
     return (width, height) if width and height else None
 
 
-def has_fixed_size(checkpoint: Checkpoint) -> bool:
+def has_fixed_size(signature: Signature, checkpoint: Checkpoint) -> bool:
+    """Whether a pipeline would fail at a size that follows its input."""
+    if checkpoint.family.swaps_sides and signature.parameter("strength"):
+        return True
     return bool(_denoiser_config(checkpoint).get("use_learned_positional_embeddings"))
 
 
