@@ -85,12 +85,7 @@ class Warmup:
         return names | {*(extras if type(extras) is dict else ())}
 
     def _with_defaults(self, signature: Signature) -> dict[str, object]:
-        # A strength runs only its share of the steps, which must come to at least one.
-        sources = (self._values, self._processor.sampling, self._processor.checkpoint.defaults, signature.defaults)
-        strength = next((each["strength"] for each in sources if each.get("strength")), None)
-        has_strength = isinstance(strength, float) and strength > 0 and signature.parameter("strength")
-        steps = min(max(2, math.ceil(1 / strength)), _MAX_STEPS) if has_strength and strength else 2
-        short = {"prompt": "warm-up", "num_inference_steps": steps}
+        short = {"prompt": "warm-up", "num_inference_steps": self._fewest_steps(signature)}
         defaults = {field: value for field, value in short.items() if signature.parameter(field)} | {"speedup": 1}
         values: dict[str, object] = {
             field: value
@@ -101,6 +96,14 @@ class Warmup:
         if extras := {name: value for name, value in self._inputs.items() if name not in FIELDS}:
             values["diffusers_kwargs"] = (self._values.get("diffusers_kwargs") or {}) | extras
         return values
+
+    def _fewest_steps(self, signature: Signature) -> int:
+        """Return 2, or more where the share of them that a strength runs would come to none."""
+        sources = (self._values, self._processor.sampling, self._processor.checkpoint.defaults, signature.defaults)
+        strength = next((each["strength"] for each in sources if each.get("strength")), None)
+        if not (signature.parameter("strength") and isinstance(strength, float) and 0 < strength < 0.5):
+            return 2
+        return math.ceil(min(1 / strength, _MAX_STEPS))
 
     def _make_up(self, name: str, signature: Signature) -> bool:
         parameter = signature.parameter(name) if name in FIELDS else name

@@ -267,6 +267,7 @@ def test_the_card_lists_media(model):
         return card_of(model(name).checkpoint, {})["media"]
 
     assert media("wan-v2v")["video"] == {"kind": "video", "required": True}
+    assert media("wan22-i2v")["input_reference"] == {"kind": "image", "required": True}
     assert media("wan-vace")["mask"] == {"kind": "mask", "required": False}
     assert media("wan-vace")["diffusers_kwargs[reference_images]"]["kind"] == "image"
     assert media("ltx-condition")["diffusers_kwargs[conditions]"]["kind"] == "condition"

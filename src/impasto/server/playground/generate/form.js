@@ -35,8 +35,8 @@ const SHOWN_AT = {
 
 /** Says which inputs the model needs that this form has no field for, if any. */
 function lacking({ media = {}, output, needs_image }) {
-  const offered = { image: ["image", "mask"], video: ["image"], audio: [] }[TASKS[output] ?? "image"];
-  if (needs_image && !media.image?.required) offered.push("control_image"); // the input image stands for it
+  const offered = { image: ["image", "mask"], video: ["input_reference"], audio: [] }[TASKS[output] ?? "image"];
+  if (needs_image && !(media.image ?? media.input_reference)?.required) offered.push("control_image"); // the input image stands for it
   const names = Object.keys(media).filter((name) => media[name].required && !offered.includes(name));
   return names.length ? `This model needs ${names.join(" and ")}, which this page cannot upload. Use the API instead.` : "";
 }

@@ -9,10 +9,11 @@ from impasto.models.sampling.media_arguments import media_arguments
 from impasto.models.sampling.siblings import pipeline_for
 from impasto.models.sampling.signature import Signature
 from impasto.models.sampling.sizing import resizes_input
-from impasto.request import FIELDS, MEDIA_FIELDS, PIPELINE_FIELDS
+from impasto.request import ALL, FIELDS, MEDIA_FIELDS, PIPELINE_FIELDS
 from impasto.server.protocol import Data
 
 _CARD_FIELDS = [name for name in PIPELINE_FIELDS if FIELDS[name].routes and FIELDS[name].on_card]
+_ROUTES = {"picture": ("image", "edit"), "video": ("video",), "video with sound": ("video",), "sound": ("audio",)}
 
 
 def card_of(checkpoint: Checkpoint, loaded: Data, needs: Collection[str] = ()) -> Data:
@@ -61,13 +62,19 @@ def defaults_of(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> D
 def _media(plain: Signature, checkpoint: Checkpoint, required: Collection[str]) -> dict[str, Data]:
     """Describe each input that takes files, under its name in a form."""
     found: dict[str, Data] = {}
-    for field, kind in MEDIA_FIELDS.items():
+    routes = _ROUTES.get(plain.kind or "", ALL)
+    fields = {field: kind for field, kind in MEDIA_FIELDS.items() if set(routes) & set(FIELDS[field].routes)}
+    for field, kind in fields.items():
         ways = [[field], ["image_path", field], ["video_path", field]] if kind == "mask" else [[field]]
         if any(pipeline_for(checkpoint, given).parameter(field) for given in ways):
             name = plain.parameter(field)
             is_required = name is not None and name in required and lack_of(name, plain).field == field
-            found[FIELDS[field].http_names[0]] = {"kind": kind, "required": is_required}
-    of_fields = set(map(plain.parameter, MEDIA_FIELDS))
+            is_reference = field == "image_path" and routes == ("video",)
+            found["input_reference" if is_reference else FIELDS[field].http_names[0]] = {
+                "kind": kind,
+                "required": is_required,
+            }
+    of_fields = set(map(plain.parameter, fields))
     for name, argument in media_arguments(plain).items():
         if name not in of_fields or argument.kind == "condition":
             found[f"diffusers_kwargs[{name}]"] = {"kind": argument.kind, "required": name in required}
