@@ -26,6 +26,7 @@ from graph_kit import pids, until, until_idle
 from helpers import QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline
 from loading import load, made, own_pipeline, write_lora
 from own_code import OWN_LOOP
+from tiny import controls
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")]
 CPU = {"device": "cpu"}
@@ -62,6 +63,18 @@ def test_the_output_matches_stock_diffusers(graph, folder):
     assert same(result["images"], stock(stock_pipeline(folder("demo")), **request))
     assert result["seeds"] == [1] and result["metrics"]["denoiser_calls_computed"] == 6
     assert len({*pids(graph).values(), os.getpid()}) == 4
+
+
+def test_with_a_controlnet_an_ip_adapter_and_a_textual_inversion(folder, tmp_path):
+    options = dict(
+        controlnet_path=str(controls.save_controlnet("sd", tmp_path / "net")),
+        ip_adapter_path=str(controls.save_ip_adapter("sd", tmp_path)),
+        textual_inversion_path=str(controls.save_inversion(tmp_path / "toy.bin")),
+    )
+    request = tiny.IMAGE | dict(prompt=controls.TOKEN, seed=1, num_inference_steps=16, speedup=2, ip_adapter_scale=0.5)
+    request |= dict(control_image_path=controls.EDGES, ip_adapter_image_path=tiny.GRADIENT)
+    with load(folder("sd"), **options) as engine:
+        assert same(through_stages(folder("sd"), request, **options)["images"], engine.generate(**request).images)
 
 
 def test_a_tiny_decoder_decodes_only_when_asked(tmp_path):

@@ -44,6 +44,15 @@ def test_latents_feed_a_refiner(engine, folder):
         assert same(arrays(refined), expected)
 
 
+def test_latents_feed_a_refiner_in_another_command(cli, folder):
+    command = ["generate", folder("sdxl"), "--device=cpu", "--prompt", tiny.BASE["prompt"], "--num-inference-steps=4"]
+    base = ["--height=64", "--width=64", "--diffusers-kwargs", '{"denoising_end": 0.5, "output_type": "latent"}']
+    assert cli(*command, *base, "--seed=1", "--output-file-path=base.safetensors").status == 0
+    refiner = ["--image-path=base.safetensors", "--diffusers-kwargs", '{"denoising_start": 0.5}']
+    assert cli(*command, *refiner, "--seed=2", "--output-file-path=refined.png").status == 0
+    assert same([Image.open("refined.png")], refined_by_stock(folder("sdxl")))
+
+
 def test_latents_start_the_next_run(engine, folder):
     first = engine("flux").generate(seed=1, **tiny.SHORT, output_type="latent")
     expected = stock(stock_pipeline(folder("flux")), 2, **tiny.SHORT, latents=first.latents[0])

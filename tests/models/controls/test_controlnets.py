@@ -1,6 +1,7 @@
 """`controlnet_path`, against stock diffusers with the same nets."""
 
 import functools
+import json
 import re
 import shutil
 
@@ -103,6 +104,16 @@ def test_union_models_take_an_image_for_each_mode(folder, net):
     assert same(
         made, theirs(folder, "flux", union, control_image=images, controlnet_conditioning_scale=scales, **modes)
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "union", "name"), [("sdxl", True, "ControlNetModel"), ("sd3", False, "ControlNetSD3")]
+)
+def test_a_config_may_name_an_earlier_class(folder, net, tmp_path, family, union, name):
+    config = shutil.copytree(net(family, 1, union), tmp_path / "net") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_class_name": name}))
+    with load(folder(family), controlnet_path=config.parent) as engine:
+        assert type(engine._model.modules["controlnet"]) is type(controlnet(family, 1, union))
 
 
 def test_a_t2i_adapter(folder, tmp_path):

@@ -68,7 +68,7 @@ class ControlNet:
         folder = (posixpath.dirname(self.source) or ".") if self._is_file else self.source
         if "config.json" in files.names_in(folder):
             config = files.read_config(folder)
-            if isinstance(found := getattr(diffusers, str(config.get("_class_name")), None), type):
+            if found := _class_in(config, pipelines):
                 return found, config
         if not self._is_file:
             remedy = f"if it holds a single file, give that, as {posixpath.join(self.source, 'FILE')}"
@@ -139,6 +139,14 @@ def joined(nets: list[Any], pipelines: Sequence[type]) -> Any:
     if (holder := next((each for each in net_classes(controlled) if holds_several(each.__name__)), None)) is None:
         raise RequestError(f"{controlled.__name__} takes one ControlNet; give one", FIELD)
     return holder(nets)
+
+
+def _class_in(config: dict[str, Any], pipelines: Sequence[type]) -> Any:
+    """Return the class that a config describes. Some were saved before diffusers had their class, or its name."""
+    name = "ControlNetUnionModel" if "num_control_type" in config else str(config.get("_class_name"))
+    if isinstance(found := getattr(diffusers, name, None), type):
+        return found
+    return net_classes(pipelines[0])[0] if "controlnet" in name.lower() else None
 
 
 def _on_meta(model_class: Any, config: dict[str, Any]) -> Any:

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import logging
 import os
 import posixpath
 import zipfile
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,21 @@ def is_local(source: str) -> bool:
 def reading(source: str) -> AbstractContextManager[None]:
     """Turn whatever the libraries raise while a source is read into a one-line ModelError."""
     return sources.loading(source, is_local(source))
+
+
+@contextmanager
+def without_log(logger_name: str, text: str) -> Iterator[None]:
+    """Drop a message that one of diffusers' loaders always causes, and that does not apply."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return text not in record.getMessage()
+
+    logger = logging.getLogger(logger_name)
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 def require(source: str, field: str) -> None:

@@ -111,12 +111,13 @@ def load_into(denoiser: torch.nn.Module, name: str, pipeline_class: Any, adapter
     before, described = _count_values(denoiser), " and ".join(each.source for each in adapters)
     remedy = "give an IP-Adapter that was made for this model"
     try:
-        pipeline_class.load_ip_adapter(
-            SimpleNamespace(**{name: denoiser}),  # a pipeline with no image encoder, so that it loads none
-            folders if takes_several else folders[0],
-            weight_name=names if takes_several else names[0],
-            subfolder="",
-        )
+        with files.without_log("diffusers.models.modeling_utils", "kept in float32: []"):
+            pipeline_class.load_ip_adapter(
+                SimpleNamespace(**{name: denoiser}),  # a pipeline with no image encoder, so that it loads none
+                folders if takes_several else folders[0],
+                weight_name=names if takes_several else names[0],
+                subfolder="",
+            )
     except (KeyError, IndexError, ValueError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error, 200)
         raise RequestError(f"{described} does not fit ({problem}); {remedy}", FIELD) from error

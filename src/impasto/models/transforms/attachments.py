@@ -8,7 +8,7 @@ import torch
 
 from impasto.errors import ImpastoWarning, RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.controls import controlnet, inversion, ip_adapter
+from impasto.models.controls import controlnet, files, inversion, ip_adapter
 from impasto.models.devices import DTYPES
 from impasto.models.memory.offload import offloads, streams
 from impasto.models.model import Model, ModelTransform
@@ -87,7 +87,8 @@ def _add_embedding(model: Model, embedding: inversion.Embedding) -> None:
         raise RequestError(f"the {name}'s embeddings are quantized, and take no more; drop one", inversion.FIELD)
     if token in tokenizer.get_vocab():
         raise RequestError(f"is needed, as {token} is a word of the model already; give another", inversion.TOKEN_FIELD)
-    with torch.random.fork_rng(devices=[]):  # the new rows are drawn at random before they are set
+    # The new rows are drawn at random before they are set.
+    with torch.random.fork_rng(devices=[]), files.without_log("transformers.modeling_utils", "new embeddings will be"):
         model.pipeline.load_textual_inversion(vectors, token=token, tokenizer=tokenizer, text_encoder=encoder)
 
 
