@@ -61,6 +61,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/batch.py speed
 	$(BIN)/python benchmarks/batch.py memory
 	$(BIN)/python benchmarks/accelerate_pipeline.py
+	$(BIN)/python benchmarks/controlnet.py
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/int8_files.py
 	$(BIN)/python benchmarks/int8_fidelity.py

@@ -141,6 +141,8 @@ class RequestProcessor:
             settings["int8_convolutions"] = "denoiser"
         if resolved.request.use_tiny_decoder:  # False is left out, as in plans that were made without the field
             settings["use_tiny_decoder"] = True
+        if settings.get("controlnet_conditioning_scale") == 1:  # as in plans that were made without the field
+            del settings["controlnet_conditioning_scale"]
         if "controlnet_path" in options and control_component(resolved.signature.pipeline_class):
             settings["controlnet_path"] = self.checkpoint.attachments.controlnet_fingerprint
         if "ip_adapter_path" in options and settings.get("ip_adapter_scale") != 0:

@@ -160,9 +160,9 @@ def test_every_kind_of_pipeline(family, folder, engine):
 def test_a_named_class_an_edits_shape_and_a_truncated_prompt(folder):
     options, image = dict(pipeline_class_name="StableDiffusion3Img2ImgPipeline"), tiny.GRADIENT.resize((128, 192))
     request = dict(prompt="a fox " * 20, image_path=image, num_inference_steps=2, strength=1, seed=1)
-    result = result_from_payload(through_stages(folder("sd3"), request, **options))
     with load(folder("sd3"), **options) as engine:
         whole = engine.generate(**request)
+    result = result_from_payload(through_stages(folder("sd3"), request, **options), whole.request)
     assert result.images[0].size == (32, 48)
     assert same(arrays(result), arrays(whole))
     assert result.warnings == whole.warnings != []

@@ -1,12 +1,13 @@
 """`textual_inversion_path`, against stock diffusers and its own loader."""
 
 import argparse
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from impasto import ImpastoWarning, ModelError, RequestError
+from impasto import ModelError, RequestError
 
 import tiny
 from helpers import arrays, same, stock
@@ -24,7 +25,7 @@ def theirs(pipe, family, prompt):
     return stock(pipe, 1, **tiny.CALLS[family] | dict(prompt=prompt))
 
 
-def test_each_form_of_file_tells_its_token(folder, tmp_path):
+def test_each_form_of_file_tells_its_token(caplog, folder, tmp_path):
     files = [
         save_inversion(tmp_path / "learned_embeds.safetensors"),
         save_inversion(tmp_path / "renamed.pt", "a1111", "inner", vectors=3, seed=2),
@@ -35,12 +36,12 @@ def test_each_form_of_file_tells_its_token(folder, tmp_path):
     without = theirs(pipe, "sd", prompt)
     for file, token in zip(files, (None, None, "easynegative", None), strict=True):
         pipe.load_textual_inversion(str(file), token=token)
-    with pytest.warns(ImpastoWarning) as told, load(folder("sd"), textual_inversion_path=files) as engine:
+    with load(folder("sd"), textual_inversion_path=files) as engine:
         made = ours(engine, "sd", prompt)
         assert same(ours(engine, "sd", prompt), made)  # from the embedding cache
     assert same(made, theirs(pipe, "sd", prompt))
     assert not same(made, without)
-    tokens = [str(each.message).split()[2] for each in told if each.category is ImpastoWarning]
+    tokens = re.findall(r"write (\S+) in a prompt", caplog.text)
     assert tokens == [TOKEN, "inner", "easynegative", "<one>"]
 
 

@@ -1,6 +1,5 @@
 """Fits a request's control images, image prompts and scales to the model's ControlNets and IP-Adapters."""
 
-from collections.abc import Collection
 from typing import Any
 
 from PIL import Image
@@ -18,7 +17,7 @@ _IP_IMAGE, _IP_SCALE = "ip_adapter_image_path", "ip_adapter_scale"
 
 
 def refuse_unattached(draft: Draft) -> None:
-    """Refuse an image or a scale whose ControlNet or IP-Adapter is not loaded, or has nothing to work on."""
+    """Refuse an image or a scale whose ControlNet or IP-Adapter is not loaded, or is not used by the request."""
     checkpoint, values = draft.checkpoint, draft.values
     for field in (_CONTROL, _CONTROL_SCALE):
         if field not in values or draft.takes(field):
@@ -31,12 +30,12 @@ def refuse_unattached(draft: Draft) -> None:
     has_adapter = checkpoint.options.ip_adapter_path or "image_encoder" in checkpoint.components
     if _IP_IMAGE in values.keys() - draft.moved and not has_adapter:
         raise RequestError("needs an IP-Adapter; load with ip_adapter_path, or drop it", _IP_IMAGE)
-    if any(listed(values.get(_IP_SCALE, 0))) and not _has_image_prompt([*values.keys() - {_IP_SCALE}, *draft.extras]):
-        raise RequestError(f"has no effect without an image; add {_IP_IMAGE} or drop it", _IP_SCALE)
 
 
 def fit_controls(draft: Draft) -> None:
     """Give each ControlNet and IP-Adapter its image and its scale. The media must have been read."""
+    if _IP_SCALE in draft.asked and any(listed(draft.values[_IP_SCALE])) and not _has_image_prompt(draft):
+        raise RequestError(f"has no effect without an image; add {_IP_IMAGE} or drop it", _IP_SCALE)
     if name := control_component(draft.signature.pipeline_class):
         _fit_controlnets(draft, name)
     if draft.checkpoint.options.ip_adapter_path:
@@ -74,7 +73,7 @@ def _fit_ip_adapters(draft: Draft) -> None:
     if (argument := draft.signature.parameter(_IP_IMAGE)) is None:
         cause = f"{draft.signature.name}, which runs this request, cannot use an IP-Adapter"
         raise RequestError(f"{cause}; load the model without it", "ip_adapter_path")
-    if not _has_image_prompt([*values.keys() - {_IP_SCALE}, *draft.extras]):
+    if not _has_image_prompt(draft):
         # The adapters' layers fail with no image, and at a scale of 0 they add nothing.
         values[_IP_SCALE], draft.media[argument] = 0.0, [Image.new("RGB", (64, 64))] * count
     elif _IP_IMAGE in values and len(values[_IP_IMAGE]) != count:
@@ -94,8 +93,10 @@ def _check_inversions(draft: Draft) -> None:
             draft.warnings.append(f"prompt: {cause}; write {token}_1 and so on after it")
 
 
-def _has_image_prompt(given: Collection[str]) -> bool:
-    return any("ip_adapter_image" in name for name in given)
+def _has_image_prompt(draft: Draft) -> bool:
+    return any(
+        "ip_adapter_image" in name and value is not None for name, value in (draft.values | draft.extras).items()
+    )
 
 
 def _could_be_controlled(checkpoint: Checkpoint) -> bool:

@@ -2,17 +2,19 @@
 
 import copy
 import inspect
-import warnings
+import logging
 
 import torch
 
-from impasto.errors import ImpastoWarning, RequestError
+from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.controls import controlnet, files, inversion, ip_adapter
 from impasto.models.devices import DTYPES
 from impasto.models.memory.offload import offloads, streams
 from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import holds
+
+_log = logging.getLogger(__name__)
 
 
 class AttachControlNets(ModelTransform):
@@ -73,8 +75,7 @@ class AddTextualInversions(ModelTransform):
                 if embedding.encoder in model.held:
                     _add_embedding(model, embedding)
             if not model.options.textual_inversion_token and model.part in (None, "encode"):
-                advice = f"write {' or '.join(each.tokens)} in a prompt to use {each.source}"
-                warnings.warn(f"{inversion.FIELD}: {advice}", ImpastoWarning, 1)
+                _log.warning("write %s in a prompt to use %s", " or ".join(each.tokens), each.source)
 
 
 def _add_embedding(model: Model, embedding: inversion.Embedding) -> None:
