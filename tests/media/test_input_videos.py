@@ -312,6 +312,13 @@ def test_frames_are_scaled_down_only_if_memory_demands_it():
     assert ({frame.size for frame in video.frames}, video.size, numbers(video)) == ({(16, 8)}, (32, 16), [*range(20)])
 
 
+def test_scaled_frames_do_not_depend_on_the_outputs_size_if_they_need_not():
+    data, room = encoded(numbered(20)), 10 * 32 * 16 * 4
+    assert read_video(data, min_size=(4, 4), max_bytes=room).frames[0].size == (16, 8)
+    assert read_video(data, min_size=(4, 4), max_bytes=room // 4).frames[0].size == (8, 4)
+    assert read_video(data, min_size=(20, 4), max_bytes=room).frames[0].size == (20, 10)
+
+
 def test_what_a_header_does_not_state_is_limited_too():
     grows = encoded(numbered(4), "h264") + encoded(numbered(2, 64, 64), "h264")
     with pytest.raises(RequestError, match="64x64 is over the limit"):

@@ -51,7 +51,7 @@ def read_video(
 ) -> InputVideo:
     """Decode a path or bytes, at `fps` or else the video's own rate, and stop after `num_frames`.
 
-    If the frames would take more than `max_bytes`, they are scaled down to just cover `min_size`, keeping their shape.
+    If the frames would take more than `max_bytes`, they are halved in size until they fit or just cover `min_size`.
     """
     warnings: list[str] = []
 
@@ -98,8 +98,8 @@ def _gather(
             own_size = size = image.size
         if image.size != own_size:
             warn(f"its size changes, so later frames were fitted into {own_size[0]}x{own_size[1]}")
-        if min_size and size == own_size and not limits.fit(len(frames) + 1, size):
-            size = _covering(own_size, min_size)
+        if min_size and (smaller := _fitting(len(frames) + 1, size, _covering(own_size, min_size), limits)) != size:
+            size = smaller
             for index, earlier in enumerate(frames):
                 frames[index] = earlier.resize(size, Image.Resampling.LANCZOS)
         limits.check_kept(len(frames) + 1, size)
@@ -111,6 +111,13 @@ def _gather(
         raise RequestError("has no frame that can be decoded; check the file", limits.field)
     limits.spend(len(frames), size)
     return frames, own_size
+
+
+def _fitting(count: int, size: _Size, least: _Size, limits: Limits) -> _Size:
+    """Halve a size until the frames fit. `least` alone would not do, as it changes once a record sets the size."""
+    while size != least and not limits.fit(count, size):
+        size = max(least[0], size[0] // 2), max(least[1], size[1] // 2)
+    return size
 
 
 def _covering(size: _Size, min_size: _Size) -> _Size:
