@@ -13,9 +13,13 @@ LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
 _NOISY_LOGGERS = (
     "torch.utils._pytree",
     "diffusers.quantizers.torchao.torchao_quantizer",
+    "diffusers.models.modeling_utils",
     "bitsandbytes.backends.cpu.ops",
 )
-_NOISE = ("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported", "CPU gemm_4bit_forward")
+_NOISE = (
+    *("register_constant()", "Unable to import `torchao`", "only bfloat16 is supported", "CPU gemm_4bit_forward"),
+    "kept in float32: [].",  # whenever a model is cast, as SDXL's VAE is in each run
+)
 _CPU_KERNEL = "kernels-community/quantization-bitsandbytes"
 _LARGE_IMPORT = 500  # modules; torch alone has about a thousand
 

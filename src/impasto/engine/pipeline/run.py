@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 
 # What these log during a run goes into the warnings of its result.
 _WARNING_LOGGERS = [logging.getLogger(name) for name in ("diffusers", "impasto.models")]
-# diffusers logs these whenever a guider is made, a scheduler changes class, or SDXL's VAE is cast.
-_ROUTINE_LOGS = ("Guiders are currently an experimental", "Scheduler, but are not expected", "kept in float32: [].")
+# diffusers logs these whenever a guider is made, or a scheduler changes class.
+_ROUTINE_LOGS = ("Guiders are currently an experimental", "Scheduler, but are not expected")
 
 
 class Run(BaseRun):
