@@ -33,7 +33,7 @@ def bench_command(words: Sequence[str]) -> tuple[Parser, Callable[[Parser, Seque
         return parser, _run_serve
     parser.usage = "%(prog)s MODEL [flags]"
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, folder, file or demo; also --model-path")
-    parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4")
+    parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from an output's record")
     parser.add_schema("comparison", ComparisonOptions)
     parser.add_schema("sampling and speed", Request)
     parser.add_schema("model", ModelOptions, without=["served_model_name", "embedding_cache_mb"])

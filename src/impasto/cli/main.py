@@ -109,7 +109,7 @@ def _parser(command: str) -> Parser:
     usage, summary = f"%(prog)s {'[MODEL]' if command == 'info' else 'MODEL'} [flags]", _COMMANDS[command]
     parser = Parser(prog=f"impasto {command}", usage=usage, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, folder, file or demo; also --model-path")
-    parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from a PNG or MP4 to make again")
+    parser.add_argument("--config", metavar="FILE", help="flags from JSON or YAML, or from an output to make again")
     if command == "generate":
         parser.add_schema("sampling and speed", Request)
         parser.add_schema("output", OutputOptions)
