@@ -20,6 +20,7 @@ from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.sizes import FROM_INPUT
 from impasto.models.transforms.compile import compiles_whole
 from impasto.request import Request
 from impasto.result import Result
@@ -67,7 +68,7 @@ class Generation:
         if self._finished < len(self._requests):
             self._report_progress()
         size = _actual_size(media, self.resolved, model)
-        warnings = _size_warnings(request, size, media) + media.warnings
+        warnings = _size_warnings(self.resolved, size, media) + media.warnings
         # Only the request as it was given is sure to make this output again, so the actual size fills only its gaps.
         return _Output(media, request.but(**size | request.given()), size, run.metrics, warnings)
 
@@ -152,10 +153,16 @@ def _actual_size(media: Media, resolved: ResolvedRequest, model: Model) -> dict[
     return found
 
 
-def _size_warnings(request: Request, size: dict[str, float], media: Media) -> list[str]:
-    slack = {"audio_length": 1.5 / (media.sample_rate or 1)}
-    return [
-        f"{field}: {asked:g} was asked for, and the model adjusted it to {value:g}"
-        for field, value in size.items()
-        if (asked := getattr(request, field)) is not None and abs(asked - value) > slack.get(field, 0)
-    ]
+def _size_warnings(resolved: ResolvedRequest, size: dict[str, float], media: Media) -> list[str]:
+    slack, warnings = {"audio_length": 1.5 / (media.sample_rate or 1)}, []
+    for field, value in size.items():
+        if (wanted := getattr(resolved.request, field)) is None or abs(wanted - value) <= slack.get(field, 0):
+            continue
+        if field == "num_frames" and resolved.input_frames and resolved.asked.num_frames is None:
+            warnings.append(
+                f"video_path: the model made {value} frames from its {wanted}, as it makes only some lengths"
+            )
+        else:
+            origin = "follows the input's shape" if resolved.sources.get(field) == FROM_INPUT else "was asked for"
+            warnings.append(f"{field}: {wanted:g} {origin}, and the model adjusted it to {value:g}")
+    return warnings

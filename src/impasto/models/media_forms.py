@@ -10,12 +10,12 @@ class Form:
     layout: str | None = None  # a tensor's axes, from Batch, Channels, Time, Height, Width and Samples
     is_list: bool = False  # even a single image or video goes in a list
     is_opaque: bool = False  # a tensor that no picture or sound can stand for, whatever its name says
-    has_output_size: bool = False  # the pipeline does not resize it
+    has_output_size: bool = False  # the pipeline does not bring it to the output's size, though it needs that
     on_vae: bool = False  # the pipeline encodes it as it is, so it needs the VAE's device and precision
     sample_rate: int | None = None  # where it is not the VAE's
-    sets_length: bool = False  # the output has a frame for each of this video's
+    sets_length: bool = False  # the output is as long as this video or sound
     frame_step: int | None = None  # a video's length is a multiple of this, plus 1, where no config says so
-    overridden_by: str | None = None  # the pipeline silently ignores it beside this other argument
+    zipped_with: str | None = None  # the pipeline zips the two lists, and takes one item from each pair
     condition: str | None = None  # the dataclass of its items
 
 
@@ -25,7 +25,7 @@ _EASY_ANIMATE = Form("BCTHW", sets_length=True, frame_step=4)
 # By the start of the pipeline's class name, and the argument.
 FORMS = {
     ("AceStep", "reference_audio"): Form("CS"),
-    ("AceStep", "src_audio"): Form("CS"),
+    ("AceStep", "src_audio"): Form("CS", sets_length=True),
     ("EasyAnimate", "control_camera_video"): Form(is_opaque=True),
     ("EasyAnimate", "control_video"): _EASY_ANIMATE,
     ("EasyAnimate", "mask_video"): _EASY_ANIMATE,
@@ -38,11 +38,13 @@ FORMS = {
     ("KandinskyV22Controlnet", "hint"): Form("BCHW", has_output_size=True),
     ("LTX2", "conditions"): Form(condition=f"{_LTX2}.pipeline_ltx2_condition:LTX2VideoCondition"),
     ("LTX2", "reference_conditions"): Form(condition=f"{_LTX2}.pipeline_ltx2_ic_lora:LTX2ReferenceCondition"),
-    ("LTXCondition", "video"): Form(is_list=True, overridden_by="image"),
+    ("LTXCondition", "video"): Form(is_list=True, zipped_with="image"),
     ("Lucy", "video"): Form(sets_length=True),
     ("OmniGen", "input_images"): Form(is_list=True),
     ("StableAudio", "initial_audio_waveforms"): Form(on_vae=True),
     ("StableDiffusionDepth2Img", "depth_map"): Form("BHW"),
+    ("Wan22Vace", "video"): Form(has_output_size=True),
+    ("WanVACE", "video"): Form(has_output_size=True),
 }
 
 

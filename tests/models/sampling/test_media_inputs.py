@@ -83,7 +83,7 @@ def test_video_to_video_plays_at_the_inputs_rate(run, expected, clip):
     result = run("wan-v2v", video_path=clip)
     assert same(arrays(result), expected("wan-v2v", video=CLIP))
     assert (result.fps, result.request.num_frames) == (12, 9)
-    assert result.warnings == ["num_frames: 11 was asked for, and the model adjusted it to 9"]
+    assert result.warnings == ["video_path: the model made 9 frames from its 11, as it makes only some lengths"]
 
 
 def test_a_still_mask_covers_every_frame_of_a_clip_that_is_cut_to_the_frame_rule(run, expected, clip):
@@ -92,6 +92,23 @@ def test_a_still_mask_covers_every_frame_of_a_clip_that_is_cut_to_the_frame_rule
     assert result.warnings == [
         "video_path: only its first 9 frames are used, as the model takes a multiple of 4, plus 1"
     ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "asked", "size"),
+    [((75, 135), dict(width=48), (48, 80)), ((16, 24), dict(width=32, height=48), (32, 48))],
+)
+def test_a_control_video_is_brought_to_the_outputs_size(shape, asked, size, model, expected):
+    """Stock keeps such a video at another size, and its tokens then control the wrong places."""
+    video, call = (
+        frames(5, shape),
+        {key: CALLS["wan-vace"][key] for key in CALLS["wan-vace"].keys() - {"width", "height"}},
+    )
+    with Engine.from_pretrained(model("wan-vace"), device="cpu") as engine:
+        result = engine.generate(seed=1, video_path=video, mask_path=MASK, diffusers_kwargs=call, **asked)
+    video = [frame.resize(size, Image.Resampling.LANCZOS) for frame in video]
+    reference = expected("wan-vace", video=video, mask=[MASK] * 5, num_frames=5, width=size[0], height=size[1])
+    assert same(arrays(result), reference)
 
 
 def test_a_pipeline_that_takes_only_tensors_gets_one(run, expected, tmp_path):
@@ -109,6 +126,16 @@ def test_conditions_are_made_from_their_fields(run, expected, tmp_path):
     assert same(arrays(run("ltx-condition", diffusers_kwargs=dict(conditions=given))), reference)
     assert same(arrays(run("ltx-condition", diffusers_kwargs=dict(conditions=made))), reference)
     assert same(arrays(run("ltx-condition", video_path=start)), expected("ltx-condition", conditions=made[0]))
+
+
+def test_lists_of_fields_are_conditions_too(run, expected):
+    lists = dict(frame_index=[0, 16], strength=[1.0, 0.5])
+    last = LTXVideoCondition(image=CLIP[10], frame_index=16, strength=0.5)
+    result = run("ltx-condition", image_path=[CLIP[0], CLIP[10]], diffusers_kwargs=lists)
+    assert same(arrays(result), expected("ltx-condition", conditions=[LTXVideoCondition(CLIP[0]), last]))
+    assert result.request.strength is None  # or its record would give it twice
+    mixed = run("ltx-condition", diffusers_kwargs=dict(lists, image=[None, CLIP[10]], video=[CLIP[:9], None]))
+    assert same(arrays(mixed), expected("ltx-condition", conditions=[LTXVideoCondition(video=CLIP[:9]), last]))
 
 
 def test_video_path_joins_the_conditions_where_there_is_no_other_way(run, expected, tmp_path):
@@ -136,6 +163,20 @@ def test_an_edit_of_a_sound_is_as_long_as_its_input(task, run, model, tmp_path):
     call = dict(CALLS["stableaudio3"], audio=audio, duration=0.512, output_type="np", **masks)
     assert same(arrays(result), pipe(generator=torch.Generator().manual_seed(1), **call).audios)
     assert result.audio[0].shape == (2, 4096)
+
+
+def test_a_source_sound_sets_the_duration_that_the_model_is_told(tmp_path):
+    """ACE-Step makes as much as its source has, and puts its default of a minute in the prompt."""
+    (tmp_path / "vae").mkdir()
+    D.AutoencoderOobleck(encoder_hidden_size=4, decoder_channels=2, sampling_rate=8000).save_pretrained(
+        tmp_path / "vae"
+    )
+    index = dict(_class_name="AceStepPipeline", vae=["diffusers", "AutoencoderOobleck"])
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    samples = save_sound(file := tmp_path / "song.wav")
+    call = open_model(dict(model_path=str(tmp_path), device="cpu")).admit(dict(prompt="a piano", audio_path=file))
+    assert np.array_equal(call.arguments["src_audio"], samples)
+    assert call.arguments["audio_duration"] == call.request.audio_length == 0.5
 
 
 def test_a_sound_is_resampled_to_the_models_rate_and_channels(admit, tmp_path):
@@ -236,6 +277,10 @@ def test_a_list_of_image_files_is_one_video(admit, tmp_path):
         ("wan-vace", dict(video_path=CLIP, num_frames=13), "num_frames: is 13, but video_path has only 11 frames"),
         ("wan-vace", dict(video_path=CLIP, mask_path=[MASK] * 3), "mask_path: has 3 frames, and the video has 9"),
         ("ltx-condition", dict(video_path=CLIP, image_path=MASK), "ignores video beside image"),
+        ("ltx-condition", dict(image_path=CLIP[:2]), "needs frame_index, with a frame for each of the 2"),
+        ("ltx-condition", dict(diffusers_kwargs=dict(video=[CLIP, CLIP])), "needs frame_index"),
+        ("ltx-condition", dict(image_path=MASK, diffusers_kwargs=dict(strength=[1, 1])), "strength: is a list of 2"),
+        ("wan-v2v", dict(video_path=CLIP, diffusers_kwargs=dict(strength=[1])), "strength: should be one number"),
     ],
 )
 def test_bad_inputs_are_refused_before_weights_load(name, changes, message, admit):

@@ -89,6 +89,21 @@ def test_a_pipeline_that_scales_to_an_area_delivers_the_size(folder):
     assert same(arrays(result), stock(pipe, 1, image=PORTRAIT, height=48, max_area=32 * 48, **call))
 
 
+@pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
+def test_a_derived_size_is_not_said_to_be_asked_for(folder):
+    call = dict(prompt="a fox", num_inference_steps=1, max_area=32 * 48, _auto_resize=False)
+    with load(folder("flux"), pipeline_class_name="FluxKontextPipeline") as engine:
+        result = engine.generate(image_path=PORTRAIT, diffusers_kwargs=call)
+    assert "width: 832 follows the input's shape, and the model adjusted it to 32" in result.warnings
+
+
+def test_the_command_shows_no_warning_of_an_edit_that_is_as_asked(folder, cli):
+    PORTRAIT.save("in.png")
+    flags = "--prompt", "a fox", "--num-inference-steps", 1, "--strength", 1, "--image-path", "in.png"
+    run = cli("generate", folder("sdxl"), *flags)  # which casts its VAE, and diffusers logs that
+    assert run.status == 0 and "warning" not in run.err
+
+
 def test_the_command_delivers_a_size_and_its_record_repeats_it(folder, cli):
     PORTRAIT.save("in.png")
     flags = "--prompt", "a fox", "--num-inference-steps", 2, "--image-path", "in.png", "--height", 48

@@ -58,6 +58,8 @@ class Draft:
                 continue  # the two go to a sibling that takes both
             if field in values:
                 raise RequestError(f"is given twice, also as {key} in diffusers_kwargs; drop one", field)
+            if field == "strength" and isinstance(extras[key], list):
+                continue  # one for each condition, which the field cannot hold
             values[field] = extras.pop(key)
             if key == "audio_end_in_s" and isinstance(values[field], int | float):
                 values[field] -= _audio_start(extras)
@@ -75,6 +77,10 @@ class Draft:
     def output_size(self) -> tuple[int, int] | None:
         width, height = self.value_or_default("width"), self.value_or_default("height")
         return (width, height) if width and height else None
+
+    def has_extra_for(self, field: str) -> bool:
+        """Return whether an extra takes a field's place, as embeddings do a prompt's. No default then applies."""
+        return f"{field}_embeds" in self.extras or (field == "strength" and field in self.extras)
 
     def takes(self, field: str) -> bool:
         """Return whether the pipeline has an argument for a field, or the engine can apply the field itself."""
@@ -116,6 +122,8 @@ def check_extras(draft: Draft) -> None:
         if key not in signature.defaults:
             hint = suggestion(key, signature.defaults, "drop it")
             raise RequestError(f"{signature.name} has no argument {key}; {hint}", "diffusers_kwargs")
+    if "strength" in extras and "conditions" not in signature.defaults:
+        raise RequestError(f"should be one number for {signature.name}, not a list", "strength")
     if extras.get("output_type", "np") not in _OUTPUT_TYPES:
         raise RequestError(f"should be one of {', '.join(_OUTPUT_TYPES)}", "output_type")
     if extras.get("output_type") != "latent":  # a result holds both images and arrays

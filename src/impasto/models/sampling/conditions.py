@@ -1,4 +1,4 @@
-"""Builds a pipeline's condition objects, which are dataclasses, from maps of their fields."""
+"""A pipeline's conditions: dataclasses that are built from maps of their fields, or else a list for each field."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from impasto.errors import RequestError, one_line, suggestion
+from impasto.models.sampling.arguments import Draft
 from impasto.models.sampling.media_arguments import field_types, is_scalar, media_fields
-from impasto.utils.schema import describe_invalid
+from impasto.utils.schema import describe_invalid, listed
 
 
 def condition_class(classes: Sequence[type], given: Mapping[str, object], field: str) -> type:
@@ -48,6 +49,28 @@ def build_condition(condition: type, values: Mapping[str, object], field: str) -
         return condition(**values)
     except (ValueError, TypeError) as error:
         raise RequestError(f"{condition.__name__} refuses it: {one_line(error).rstrip('.')}", field) from error
+
+
+def align_lists(draft: Draft, name: str, other: str) -> None:
+    """Give two media arguments a place for each condition. The pipeline zips its lists, and drops what is left over."""
+    given = {key: listed(draft.media[key]) for key in (name, other) if key in draft.media}
+    count = max(map(len, given.values()), default=0)
+    lists = {key: list(given.get(key, [None] * count)) for key in (name, other)}
+    if any(len(items) != count for items in lists.values()) or any(
+        first is not None and second is not None for first, second in zip(*lists.values(), strict=True)
+    ):
+        raise RequestError(
+            f"{draft.signature.name} ignores {name} beside {other}; drop one, or give both as conditions"
+        )
+    if count > 1 and not isinstance(draft.extras.get("frame_index"), list):
+        raise RequestError(
+            f"needs frame_index, with a frame for each of the {count} inputs; add it", "diffusers_kwargs"
+        )
+    for key in ("frame_index", "strength"):
+        if isinstance(values := draft.extras.get(key), list) and len(values) != count:
+            raise RequestError(f"is a list of {len(values)}; give one for each of the {count} images or videos", key)
+    if count > 1:
+        draft.media |= lists
 
 
 def _missing(condition: type, given: Mapping[str, object]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turns decoded images and frames into tensors, for the pipelines that take nothing else."""
+"""Resizes decoded images and frames, or turns them into tensors, for the pipelines that take nothing else."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,10 @@ _ALL_AXES = "BTHWC"
 
 
 def in_layout(value: object, argument: MediaArgument, output_size: tuple[int, int] | None) -> object:
-    """Return a value with its PIL images as tensors, if the argument needs that. Anything else stays as it is."""
-    if not argument.form.layout:
-        return value
+    """Return a value with its PIL images resized or as tensors, if the argument needs that. The rest stays as it is."""
     size = output_size if argument.form.has_output_size else None
+    if not argument.form.layout:
+        return resized(value, size) if size else value
     if isinstance(value, Image.Image):
         return _as_tensor([value], argument, size)
     if not isinstance(value, list) or not value:
@@ -25,11 +25,17 @@ def in_layout(value: object, argument: MediaArgument, output_size: tuple[int, in
     return [in_layout(item, argument, output_size) for item in value]
 
 
+def resized(value: object, size: tuple[int, int]) -> object:
+    """Resize images as diffusers' image processor does."""
+    if isinstance(value, list):
+        return [resized(item, size) for item in value]
+    return value.resize(size, Image.Resampling.LANCZOS) if isinstance(value, Image.Image) else value
+
+
 def _as_tensor(frames: Sequence[Image.Image], argument: MediaArgument, size: tuple[int, int] | None) -> torch.Tensor:
     layout, size = argument.form.layout or _ALL_AXES, size or frames[0].size
     mode = "L" if argument.kind.startswith("mask") or "C" not in layout else "RGB"
-    resized = (frame.convert(mode).resize(size, Image.Resampling.LANCZOS) for frame in frames)
-    pixels = np.stack([np.atleast_3d(np.asarray(frame)) for frame in resized])
+    pixels = np.stack([np.atleast_3d(np.asarray(resized(frame.convert(mode), size))) for frame in frames])
     axes = [_ALL_AXES.index(axis) for axis in layout]
     unused = [axis for axis in range(len(_ALL_AXES)) if axis not in axes]  # each has a length of 1
     tensor = torch.from_numpy(pixels)[None].permute(*axes, *unused).flatten(len(axes) - 1)

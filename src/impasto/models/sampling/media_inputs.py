@@ -21,7 +21,7 @@ from impasto.media.write import Audio
 from impasto.models.sampling.arguments import Draft
 from impasto.models.sampling.chaining import as_wav
 from impasto.models.sampling.clips import Clips
-from impasto.models.sampling.conditions import build_condition, condition_class, values_for
+from impasto.models.sampling.conditions import align_lists, build_condition, condition_class, values_for
 from impasto.models.sampling.media_arguments import MediaArgument, media_arguments, media_fields
 from impasto.request import LIST_FIELDS, MEDIA_FIELDS, TENSOR_SUFFIXES
 from impasto.utils.files import read_bytes
@@ -35,9 +35,10 @@ _CONTROLS = ("control_image", "conditioning_frames", "image")  # the first that 
 def read_media(draft: Draft) -> None:
     """Fill `draft.media`. The length and the rate of an input video or sound become the request's, where they apply."""
     signature, values = draft.signature, draft.values
-    if len(values.get("image_path", ())) > 1 and signature.parameter("strength"):
-        raise RequestError(f"{signature.name} starts from one image; give one", "image_path")
     arguments = media_arguments(signature)
+    zipped = {name: other for name, argument in arguments.items() if (other := argument.form.zipped_with)}
+    if len(values.get("image_path", ())) > 1 and signature.parameter("strength") and not zipped:
+        raise RequestError(f"{signature.name} starts from one image; give one", "image_path")
     reader = _Reader(draft, arguments.get(signature.parameter("video_path") or ""))
     fields = sorted((field for field in MEDIA_FIELDS if field in values), key=lambda field: field != "video_path")
     for field in fields:
@@ -46,9 +47,8 @@ def read_media(draft: Draft) -> None:
     for name, argument in arguments.items():
         if draft.extras.get(name) is not None:
             reader.add(name, argument, draft.extras[name], name)
-    for name in draft.media.keys() & arguments.keys():
-        if (other := arguments[name].form.overridden_by) in draft.media:
-            raise RequestError(f"{signature.name} ignores {name} beside {other}; drop one, or give both as conditions")
+    for name, other in zipped.items():
+        align_lists(draft, name, other)
 
 
 class _Reader:
@@ -173,11 +173,11 @@ class _Reader:
             draft.media[key] = audio.rate
         if form.on_vae:
             draft.read_tensors.add(name)
-        if name == "audio" and draft.signature.parameter("audio_length"):
+        if (name == "audio" or form.sets_length) and draft.signature.parameter("audio_length"):
             seconds = audio.samples.shape[-1] / audio.rate
             if "audio_length" not in draft.asked:
                 draft.values["audio_length"] = seconds
-            elif (asked := draft.values["audio_length"]) < seconds - 0.01:
+            elif (asked := draft.values["audio_length"]) < seconds - 0.01 and not form.sets_length:
                 draft.warnings.append(f"{field}: the output has only {asked:g} of its {seconds:g} seconds")
         return _waveform(audio, form.layout)
 

@@ -90,7 +90,7 @@ def resolve(request: Request, checkpoint: Checkpoint, loaded: Mapping[str, objec
             arguments["output_type"] = "pil"
     checks.require_inputs(arguments, signature)
 
-    defaults = {field: value for field, value in _implicit_defaults(draft).items() if f"{field}_embeds" not in extras}
+    defaults = {field: value for field, value in _implicit_defaults(draft).items() if not draft.has_extra_for(field)}
     echoed = [field for field in defaults if field in SAMPLING_FIELDS and field not in (*values, "generator_device")]
     sources = dict.fromkeys(echoed, FROM_PIPELINE) | filled.sources
     values = defaults | values | {"diffusers_kwargs": extras or None}
@@ -214,7 +214,7 @@ class _Defaults:
         sets_shift = self._values.get("scheduler_config", {}).keys() & SHIFT_SETTINGS or "timesteps" in self._extras
         if field == "flow_shift" and sets_shift:
             return False
-        return f"{field}_embeds" not in self._extras and self._draft.takes(field)
+        return not self._draft.has_extra_for(field) and self._draft.takes(field)
 
     def _add_config(self, config: Mapping[str, object], source: str) -> None:
         given = self._values.get("scheduler_config", {})

@@ -11,6 +11,7 @@ from PIL import Image
 from impasto.errors import RequestError
 from impasto.models.sampling.arguments import Draft
 from impasto.models.sampling.checks import check_multiple
+from impasto.models.sampling.layouts import resized
 from impasto.models.sampling.sizing import Size, default_size, has_fixed_size, resizes_input, size_step, sizing_of
 from impasto.request import MAX_SIDE
 
@@ -62,7 +63,7 @@ def fit_size(draft: Draft, arguments: dict[str, Any], sources: dict[str, str], i
     size = values.get("width", usual[0]), values.get("height", usual[1])
     if values.keys() >= {*SIDES}:
         if sizing.needs_resizing:
-            arguments |= {key: _resized(arguments[key], size) for key in _RESIZED if key in arguments}
+            arguments |= {key: resized(arguments[key], size) for key in _RESIZED if key in arguments}
         if "max_area" in signature.defaults:  # to which the pipeline would scale any size
             arguments.setdefault("max_area", math.prod(size))
     is_own_choice = len(asked) == len(SIDES) and not sizing.needs_resizing
@@ -139,10 +140,3 @@ def _size_of(value: object) -> Size | None:
 
 def _is_pil(value: object) -> bool:
     return all(map(_is_pil, value)) if isinstance(value, list | tuple) else isinstance(value, Image.Image)
-
-
-def _resized(value: object, size: Size) -> object:
-    """Resize images as diffusers' image processor does."""
-    if isinstance(value, list):
-        return [_resized(item, size) for item in value]
-    return value.resize(size, Image.Resampling.LANCZOS) if isinstance(value, Image.Image) else value
