@@ -63,6 +63,14 @@ def test_a_callback_changes_the_scale_of_its_own_run(folder, adapter):
         assert close(arrays(second.result()), theirs(pipe, "sd", 1.0, ip_adapter_image=EDGES))
 
 
+def test_an_image_given_when_loading_is_a_default(folder, adapter):
+    pipe = load_ip_adapter(own_pipeline(folder("sd")), adapter("sd"))
+    with load(folder("sd"), ip_adapter_path=adapter("sd"), diffusers_kwargs=dict(ip_adapter_image=EDGES)) as engine:
+        assert same(ours(engine, "sd", ip_adapter_scale=0.5), theirs(pipe, "sd", 0.5, ip_adapter_image=EDGES))
+        both = [[EDGES, tiny.GRADIENT]]
+        assert same(ours(engine, "sd", ip_adapter_image_path=both), theirs(pipe, "sd", 1, ip_adapter_image=both))
+
+
 def test_several_with_a_controlnet(folder, adapter, tmp_path):
     files, images = [adapter("sd"), adapter("sd", 2, "other.bin")], [EDGES, tiny.GRADIENT]
     pipeline = tiny.controls.PIPELINES["sd"][0].from_pretrained(folder("sd"), controlnet=controlnet("sd"))

@@ -20,7 +20,7 @@ from impasto.models.sampling.schedulers import SHIFT_SETTINGS, SchedulerChoice, 
 from impasto.models.sampling.siblings import pipeline_for, refuse_inputs
 from impasto.models.sampling.signature import Signature
 from impasto.models.sampling.sizes import SIDES, fit_size, set_aside_size
-from impasto.request import MAX_SEED, MEDIA_FIELDS, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
+from impasto.request import FIELDS, MAX_SEED, MEDIA_FIELDS, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
 
 FROM_LOAD, FROM_PIPELINE = "the options given when loading", "the pipeline"  # sources of defaults
 _SCHEDULES = ("sigmas", "timesteps")
@@ -112,6 +112,10 @@ def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any
     """Refuse the sampling options given when loading that no request could take, and return them in normal form."""
     draft = Draft.of(defaults, checkpoint)
     values, extras, signature = draft.values, draft.extras, draft.signature
+    for field in draft.moved & {"control_image_path", "ip_adapter_image_path"}:  # these may be every request's
+        del values[field]
+        name = FIELDS[field].pipeline_names[0]
+        extras[name] = (defaults.diffusers_kwargs or {})[name]
     if "generator" in extras or values.keys() - {*SAMPLING_FIELDS}:
         raise RequestError("holds an input or a count that belongs to a request; give it there", "diffusers_kwargs")
     # A default may apply only to requests with some input, which can run on a sibling pipeline.
@@ -200,10 +204,11 @@ class _Defaults:
         for field, value in defaults.items():
             if field not in (*values, "diffusers_kwargs", "scheduler_config") and self._applies(field):
                 values[field], self.sources[field] = value, source
+        given = {*extras, *map(self._signature.parameter, values)}
         has_schedule = not extras.keys().isdisjoint(_SCHEDULES)
         for key, value in defaults.get("diffusers_kwargs", {}).items():
             other_steps = key in _SCHEDULES and (has_schedule or values.get("num_inference_steps") != len(value))
-            if key in self._signature.defaults and key not in extras and not other_steps:
+            if key in self._signature.defaults and key not in given and not other_steps:
                 extras[key], self.sources[key] = value, source
 
     def _applies(self, field: str) -> bool:
