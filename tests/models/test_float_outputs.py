@@ -7,12 +7,13 @@ import safetensors.numpy
 import torch
 from diffusers.pipelines.ltx2.export_utils import encode_hdr_tensor_to_mp4
 from diffusers.pipelines.ltx2.pipeline_ltx2_hdr_lora import LTX2HDRReferenceCondition
-from diffusers.pipelines.shap_e.pipeline_shap_e import ShapEPipelineOutput
+from diffusers.pipelines.shap_e.pipeline_shap_e import ShapEPipeline, ShapEPipelineOutput
 from PIL import Image
 
 from impasto import Engine, ImpastoWarning
 from impasto.cli.main import main
 from impasto.models.outputs import read_output
+from impasto.models.sampling.signature import signature_of
 
 from helpers import stock_pipeline
 from tiny import conditioned, special
@@ -73,3 +74,4 @@ def test_the_views_of_a_3d_object_are_a_video():
     media = read_output(ShapEPipelineOutput(images=views / 255), pipeline=None)
     assert np.array_equal(media.frames, views)
     assert not media.images
+    assert signature_of(ShapEPipeline).kind == "video"

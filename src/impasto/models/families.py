@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from impasto.media.formats import OutputKind
 from impasto.options import Precision
 
 FloatRange = Literal["0 to 1", "-1 to 1", "linear HDR"]
@@ -42,6 +43,7 @@ class Family:
     has_second_stage: bool = False
     timestep_per_token: bool = False  # each token has its own timestep, which multiplies the activations
     sequence_plan: SequencePlan | None = None
+    kind: OutputKind | None = None  # what it makes, if its output's fields say otherwise
     floats: FloatRange | None = None  # what its output holds, if that is more than 8 bits a channel can
 
 
@@ -86,6 +88,7 @@ FAMILIES = (
     Family("Marigold", floats="0 to 1"),
     Family("MiniMaxH3Modular", size_step=32, min_steps=2),
     Family("Mochi", fps=30),
+    Family("ShapE", kind="video"),  # views from around a 3D object
     *(Family(prefix, takes_bf16=False) for prefix in ("ConsistencyModel", "DDIM", "DDPM", "LDM", "PNDM")),
     Family(""),
 )

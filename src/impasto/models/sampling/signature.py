@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from impasto.media.formats import OutputKind
+from impasto.models.families import family_of
 from impasto.request import FIELDS
 
 REQUIRED = inspect.Parameter.empty
@@ -26,7 +27,7 @@ class Signature:
         self.pipeline_class = pipeline_class
         self.name = pipeline_class.__name__
         self.defaults: dict[str, Any] = {}  # every parameter's default, or REQUIRED
-        self.kind: OutputKind | None = None  # None if the class does not declare it
+        self.kind = family_of(self.name, {}).kind  # None if the class does not declare it
         has_control = not {"controlnet", "adapter"}.isdisjoint(inspect.signature(pipeline_class).parameters)
         for base in pipeline_class.__mro__:
             if (call := vars(base).get("__call__")) is None:
