@@ -1,7 +1,9 @@
 """`accelerate`: a stand-in for a pipeline, compared with the pipeline itself."""
 
+import contextlib
 import contextvars
 import copy
+import gc
 import inspect
 import signal
 import subprocess
@@ -367,6 +369,35 @@ def test_calls_from_threads_share_batches(fast, pipe, monkeypatch):
     assert psnr(outputs[3].images, outputs[4].images, 1) < 40  # with no generator, each has its own noise
 
 
+def test_calls_from_threads_keep_their_own_settings(fast, pipe, tmp_path):
+    pipe.load_lora_weights(
+        write_lora(tmp_path / "ink.safetensors", pipe, 0, ("to_q", "q_proj"), ("unet", "text_encoder"))
+    )
+    halve = dict(callback_on_step_end=lambda *given: {"latents": given[-1]["latents"] / 2})
+    settings = [(0.5, {}), (0.25, {}), (0.5, halve), (1.0, dict(height=32, guidance_scale=1))]
+    calls = [SD | dict(num_inference_steps=2, cross_attention_kwargs={"scale": s}) | more for s, more in settings]
+    for call, ours in zip(calls, together(fast, [call | dict(generator=seeded()) for call in calls]), strict=True):
+        assert psnr(ours.images, pipe(generator=seeded(), **call).images, 1) > 80
+
+
+def test_a_call_waits_for_a_method_that_another_thread_is_in(pipe, wrap):
+    halfway = threading.Event()
+
+    class Slow(D.StableDiffusionPipeline):
+        def change(self):
+            self.unet.conv_in.bias.data += 1
+            halfway.set()
+            time.sleep(0.3)
+            self.unet.conv_out.register_forward_hook(lambda layer, args, output: -output)
+
+    fast = wrap(Slow(**pipe.components, requires_safety_checker=False))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fast.change)
+        assert halfway.wait(60)
+        ours = fast(generator=seeded(), **SD)
+    assert identical(ours, fast.original(generator=seeded(), **SD))
+
+
 def test_speedup_skips_forward_passes_and_stays_faithful(demo_pipe, wrap):
     passes = []
     with demo_pipe.transformer.register_forward_pre_hook(lambda *_: passes.append(1)):
@@ -442,6 +473,15 @@ def test_options_leave_the_pipeline_and_other_wrappers_alone(demo_pipe, wrap, tm
         assert identical(as_stock(plain, **call), before)
 
 
+def test_a_textual_inversion_serves_only_the_stand_in(pipe, wrap, tmp_path):
+    file, call = controls.save_inversion(tmp_path / "toy.safetensors"), SD | dict(prompt="a <own>")
+    before = pipe(generator=seeded(), **call)
+    ours = wrap(pipe, textual_inversion_path=file, textual_inversion_token="<own>")(generator=seeded(), **call)
+    assert identical(pipe(generator=seeded(), **call), before) and not identical(ours, before)
+    pipe.load_textual_inversion(str(file), token="<own>")
+    assert identical(ours, pipe(generator=seeded(), **call))
+
+
 def test_accelerating_again_adds_options(demo_pipe, wrap, tmp_path):
     lora, call = write_lora(tmp_path / "ink.safetensors", demo_pipe, 0), DEMO | dict(num_inference_steps=2)
     first = wrap(demo_pipe, lora_path=lora, speedup=3)
@@ -455,6 +495,32 @@ def test_sampling_defaults_and_unknown_options_are_refused(option, demo_pipe):
     with pytest.raises(RequestError) as caught:
         accelerate(demo_pipe, **option)
     assert caught.value.field in option
+
+
+@pytest.mark.parametrize("field", ["controlnet_path", "ip_adapter_path"])
+def test_attachments_that_calls_could_not_use_are_refused(field, pipe):
+    with pytest.raises(RequestError, match=f"{field}: is not an option of accelerate; .* the pipeline's"):
+        accelerate(pipe, **{field: "other"})
+
+
+def test_a_stand_in_is_refused_as_an_engines_pipeline(fast):
+    with pytest.raises(impasto.ModelError, match="use its engine, or give its original"):
+        impasto.Engine.from_pipeline(fast)
+
+
+def test_dropping_a_stand_in_ends_its_engine_even_after_an_error(pipe):
+    fast = accelerate(pipe)
+    thread = fast.engine._core._thread
+    fast(**SD)
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            fast(**SD | dict(height=63))
+        del fast
+        thread.join(20)
+    finally:
+        gc.enable()
+    assert not thread.is_alive()
 
 
 def test_closing_leaves_the_pipeline_usable(pipe):

@@ -6,12 +6,13 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from impasto.engine.engine import Engine, open_model
 from impasto.engine.generation import accelerators_for
-from impasto.engine.job import forbid_engine_thread
+from impasto.engine.job import forbid_engine_thread, is_engine_thread
 from impasto.engine.job_state import JobState, Work
 from impasto.engine.pipeline.direct_run import DirectCall, DirectRun, Outcome, running
 from impasto.engine.processor import RequestProcessor
@@ -24,7 +25,12 @@ from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import ACCELERATOR_FIELDS, FIELDS, LORA_FIELDS
 from impasto.utils.tensors import Args, Kwargs
 
-_OF_SCHEDULER = ("scheduler", "scheduler_config", "flow_shift")
+# What to do in place of these options. Calls of the pipeline as it is could not use or scale the attachments.
+_REMEDIES = {
+    **dict.fromkeys(("scheduler", "scheduler_config", "flow_shift"), "set the pipeline's scheduler"),
+    "controlnet_path": "give the ControlNet to the from_pipe of the pipeline's ControlNet class",
+    "ip_adapter_path": "call the pipeline's load_ip_adapter",
+}
 
 
 def accelerate(pipeline: Any, /, **options: object) -> "AcceleratedPipeline":
@@ -33,12 +39,9 @@ def accelerate(pipeline: Any, /, **options: object) -> "AcceleratedPipeline":
     `options` are the accelerator, LoRA and load flags, with underscores. With none, the output is the pipeline's own.
     """
     for name in options:
-        if name in FIELDS and name not in (*ACCELERATOR_FIELDS, *LORA_FIELDS, "use_tiny_decoder"):
-            remedy = (
-                "set the pipeline's scheduler"
-                if name in _OF_SCHEDULER
-                else "give each call the pipeline's own argument"
-            )
+        is_of_call = name in FIELDS and name not in (*ACCELERATOR_FIELDS, *LORA_FIELDS, "use_tiny_decoder")
+        if is_of_call or (name in _REMEDIES and options[name] is not None):
+            remedy = _REMEDIES.get(name, "give each call the pipeline's own argument")
             raise RequestError(f"is not an option of accelerate; {remedy}", name)
     if isinstance(pipeline, AcceleratedPipeline):
         pipeline, options = pipeline.original, _merged(pipeline._impasto.options, options)
@@ -60,6 +63,7 @@ class _State:
     engine: Engine
     left: dict[str, _Left] = field(default_factory=dict)
     last_call: threading.local = field(default_factory=threading.local)
+    in_method: threading.RLock = field(default_factory=threading.RLock)  # so that no call sees half of a change
 
     @property
     def attributes(self) -> Kwargs:
@@ -119,7 +123,8 @@ class AcceleratedPipeline:
 
         @functools.wraps(value)
         def method(*args: object, **kwargs: object) -> object:
-            result = value(*args, **kwargs)
+            with nullcontext() if is_engine_thread() else self._impasto.in_method:
+                result = value(*args, **kwargs)
             return self if result is source else result  # so that `fast = fast.to(...)` stays fast
 
         return method
@@ -175,7 +180,8 @@ def _call(state: _State, args: Args, kwargs: Kwargs) -> object:
     engine, pipeline = state.engine, state.pipeline
     if vars(pipeline).get("_interrupt"):
         pipeline._interrupt = False  # as each call of the pipeline does
-    engine.follow_pipeline()
+    with state.in_method:
+        engine.follow_pipeline()
     processor = engine.processor
     call = DirectCall(pipeline, args, kwargs, state.attributes, choose_device(processor.checkpoint.options.device))
     described = describe_call(call.arguments, processor.checkpoint)
@@ -191,7 +197,10 @@ def _call(state: _State, args: Args, kwargs: Kwargs) -> object:
             with call.in_use:
                 pass
     if outcome.error:
-        raise outcome.error
+        try:
+            raise outcome.error
+        finally:
+            outcome.error = None  # a cycle through this frame would keep the engine until a garbage collection
     state.left |= {name: _Left(value, vars(pipeline).get(name)) for name, value in outcome.attributes.items()}
     state.last_call.metrics = outcome.metrics
     for message in outcome.warnings:

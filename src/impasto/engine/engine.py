@@ -47,6 +47,7 @@ from impasto.runtime.process import peer_launchers
 from impasto.utils.schema import Int, Schema
 
 _log = logging.getLogger(__name__)
+_LOAD_DELAYS = 0, 0.1, 0.3, 1, 3  # the seconds before each attempt to copy a pipeline that has changed
 _MODEL_CLASSES: dict[type, type[Model]] = {ExternalCheckpoint: LoadedExternal, PipelineCheckpoint: PipelineModel}
 
 
@@ -144,6 +145,10 @@ class Engine:
         """
         if pipeline is None:
             raise ModelError("None is not a diffusers pipeline; give one")
+        from impasto.engine.accelerated import AcceleratedPipeline  # it is built on this class
+
+        if isinstance(pipeline, AcceleratedPipeline):
+            raise ModelError("this is a stand-in from accelerate; use its engine, or give its original")
         return cls(open_model(options, pipeline=pipeline))
 
     def follow_pipeline(self) -> None:
@@ -305,18 +310,27 @@ class Engine:
 
     def _load_again(self, outdated: PipelineCheckpoint, executor: LocalExecutor) -> None:
         """Load the pipeline's modules as they are now. If that fails, the next request tries again."""
-        checkpoint = outdated.open_again()
-        check_options(checkpoint)
-        processor = self.processor.for_checkpoint(checkpoint)
-        warmup = self._warmup_for(processor)
-        load = functools.partial(PipelineModel, checkpoint, processor.loras.initial, None, {})
         self._core.drain()
         outdated.modules.release()
         with self._submitting:
-            model = self._on_engine_thread(functools.partial(executor.reload, load, _batch_builder(checkpoint.options)))
+            model, processor = self._load_unchanging(outdated, executor)
         self._device = model.device
-        self._warm_up(model, processor, warmup)
+        self._warm_up(model, processor, self._warmup_for(processor))
         self.processor = processor
+
+    def _load_unchanging(self, outdated: PipelineCheckpoint, executor: LocalExecutor) -> tuple[Model, RequestProcessor]:
+        """Load until the modules have stayed as they are throughout, since a copy of half a change is of no use."""
+        for seconds in _LOAD_DELAYS:
+            time.sleep(seconds)
+            checkpoint = outdated.open_again()
+            check_options(checkpoint)
+            processor = self.processor.for_checkpoint(checkpoint)
+            load = functools.partial(PipelineModel, checkpoint, processor.loras.initial, None, {})
+            model = self._on_engine_thread(functools.partial(executor.reload, load, _batch_builder(checkpoint.options)))
+            if not self._on_engine_thread(checkpoint.modules.have_changed):
+                return model, processor
+            del model  # before the next one takes its memory
+        raise ModelError(f"another thread keeps changing this {outdated.name}'s modules; let it finish, and try again")
 
     def _warmup_for(self, processor: RequestProcessor) -> Warmup | None:
         is_asked = processor.checkpoint.options.warmup_request is not None

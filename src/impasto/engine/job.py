@@ -113,7 +113,11 @@ class Job(Generic[T]):
         return result
 
 
+def is_engine_thread() -> bool:
+    return threading.current_thread().name == ENGINE_THREAD
+
+
 def forbid_engine_thread() -> None:
     """Raise on the engine thread, where waiting for the engine would be a deadlock."""
-    if threading.current_thread().name == ENGINE_THREAD:
+    if is_engine_thread():
         raise ImpastoError("a listener or callback cannot wait for the engine, which waits for it; use another thread")

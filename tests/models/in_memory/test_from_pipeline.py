@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from impasto import Engine, ModelError, RequestError
 from impasto.media.record import PNG_KEY
+from impasto.models.in_memory.model import PipelineModel
 
 import tiny
 from helpers import Gate, arrays, close, same, stock, together, watching
@@ -285,6 +286,34 @@ def test_a_change_that_rules_out_an_option_fails_until_it_is_undone(folder):
                 ours(engine, FLUX)
         del pipe.transformer.forward
         assert same(ours(engine, FLUX), before)
+
+
+def change_during_loads(monkeypatch, changes):
+    """Make one of the changes after each copying of the pipeline, as another thread might."""
+    copy_modules = PipelineModel._load_pipeline
+
+    def load(model, components):
+        made = copy_modules(model, components)
+        next(changes, lambda: None)()
+        return made
+
+    monkeypatch.setattr(PipelineModel, "_load_pipeline", load)
+    monkeypatch.setattr("impasto.engine.engine._LOAD_DELAYS", [0] * 3)
+
+
+def test_a_copy_of_half_a_change_is_not_run(folder, monkeypatch):
+    pipe = own_pipeline(folder("sd"))
+    with Engine.from_pipeline(pipe) as engine:
+        pipe.enable_freeu(0.5, 0.5, 1.5, 1.5)
+        change_during_loads(monkeypatch, iter([pipe.disable_freeu]))
+        assert same(ours(engine, SD), right := stock(pipe, 1, **SD))
+
+        pipe.enable_freeu(0.5, 0.5, 1.5, 1.5)
+        change_during_loads(monkeypatch, (lambda n=n: pipe.enable_freeu(n, n, n, n) for n in range(3)))
+        with pytest.raises(ModelError, match="another thread keeps changing"):
+            ours(engine, SD)
+        pipe.disable_freeu()
+        assert same(ours(engine, SD), right)
 
 
 def test_a_component_that_was_replaced_is_freed(folder):

@@ -1,5 +1,6 @@
 """Each load option does to a pipeline in memory what it does to the model's files, or is refused by name."""
 
+import copy
 from collections import Counter
 
 import pytest
@@ -41,7 +42,8 @@ COMPARED = [
 ]
 TESTED_APART = {"model_path", "accelerator_path", "tiny_decoder", "upsampler_path", "image_encoder_cpu_offload"}
 COMPILING = [dict(enable_torch_compile=True), dict(performance_mode="speed")]
-GIVEN_WITH = dict(ip_adapter_image_encoder_path="ip_adapter_path", textual_inversion_token="textual_inversion_path")
+ATTACHING = {"controlnet_path", "ip_adapter_path", "ip_adapter_image_encoder_path"}
+ATTACHING |= {"textual_inversion_path", "textual_inversion_token"}
 VALUES_TO_REFUSE = dict.fromkeys(PARALLEL_FIELDS, 2) | dict(enable_cfg_parallel=True, gpu_ids=[0, 1], auto_offload=True)
 
 
@@ -76,15 +78,15 @@ def assert_unchanged(demo_pipe):
 def test_every_load_option_is_applied_and_tested_or_refused_with_a_remedy():
     assert sorted([*APPLIED, *REFUSED]) == sorted(ModelOptions.model_fields)
     tested = {field for options in [*(options for options, _ in COMPARED), *COMPILING] for field in options}
-    assert tested | TESTED_APART == set(APPLIED)
+    assert tested | TESTED_APART | ATTACHING == set(APPLIED)
 
 
 @pytest.mark.parametrize("field", REFUSED)
 def test_an_option_that_does_not_apply_is_refused_by_name(demo_pipe, field):
-    options = {name: VALUES_TO_REFUSE.get(name, "other") for name in (field, GIVEN_WITH.get(field, field))}
+    options = {field: VALUES_TO_REFUSE.get(field, "other")}
     with pytest.raises(RequestError, match="does not apply to a pipeline in memory") as error:
         Engine.from_pipeline(demo_pipe[0], **options)
-    assert error.value.field in options and REFUSED[field] in str(error.value)
+    assert error.value.field == field and REFUSED[field] in str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +127,40 @@ def test_a_tiny_decoder_and_a_users_accelerator_apply(demo_pipe, tmp_path):
         assert same(made := ours(engine), ours(from_files)) and not close(made, demo_pipe[1])
         assert engine.processor.accelerators.is_custom("own")
         assert_unchanged(demo_pipe)
+
+
+def configs_of(pipe):
+    configs = [pipe.config, vars(pipe.unet.config), pipe.text_encoder.config.to_dict(), pipe.tokenizer.get_vocab()]
+    return [dict(each) for each in configs]
+
+
+def test_attachments_go_to_the_engines_copy(folder, tmp_path):
+    options = dict(
+        controlnet_path=controls.save_controlnet("sd", tmp_path / "net"),
+        ip_adapter_path=controls.save_ip_adapter("sd", tmp_path),
+        ip_adapter_image_encoder_path=tmp_path / "image_encoder",
+        textual_inversion_path=controls.save_inversion(tmp_path / "toy.safetensors"),
+        textual_inversion_token="<own>",
+    )
+    pipe, call = own_pipeline(folder("sd")), short_call("sd") | dict(prompt="a <own>")
+    request = call | dict(seed=1, control_image_path=controls.EDGES, ip_adapter_image_path=tiny.GRADIENT)
+    plain, state, configs = stock(pipe, 1, **call), state_of(pipe), configs_of(pipe)
+    with load(folder("sd"), **options) as from_files:
+        right = arrays(from_files.generate(**request))
+    with Engine.from_pipeline(pipe, **options) as engine:
+        assert same(arrays(engine.generate(**request)), right) and not close(right, plain)
+        assert (state_of(pipe), configs_of(pipe)) == (state, configs) and same(stock(pipe, 1, **call), plain)
+        for name in ("scheduler", "tokenizer", "unet"):
+            setattr(pipe, name, copy.deepcopy(getattr(pipe, name)))
+            assert same(arrays(engine.generate(**request)), right)
+
+
+@pytest.mark.parametrize("field", ["controlnet_path", "ip_adapter_path"])
+def test_an_attachment_does_not_replace_the_pipelines_own(folder, tmp_path, field):
+    pipe = controls.PIPELINES["sd"][0].from_pretrained(folder("sd"), controlnet=controls.controlnet("sd"))
+    controls.load_ip_adapter(pipe, controls.save_ip_adapter("sd", tmp_path))
+    with pytest.raises(RequestError, match=f"{field}: the pipeline has an? .* already"):
+        Engine.from_pipeline(pipe, **{field: tmp_path})
 
 
 def test_an_upsampler_applies(folder, tmp_path):

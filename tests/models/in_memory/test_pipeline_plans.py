@@ -70,6 +70,7 @@ def test_attachments_keep_the_fingerprint_and_other_weights_change_it(folder, tm
     assert in_memory(pipe) == base
 
 
+@pytest.mark.long
 def test_a_plan_from_memory_runs_on_the_files_and_is_refused_for_other_weights(tmp_path):
     pipe, request = own_pipeline(FOLDER), dict(prompt=PROMPT, seed=1, **SIZE)
     with Engine.from_pipeline(pipe) as engine:
@@ -89,6 +90,7 @@ def test_a_plan_from_memory_runs_on_the_files_and_is_refused_for_other_weights(t
         assert not same(made, arrays(result))
 
 
+@pytest.mark.long
 def test_tuning_int8_leaves_the_pipeline_and_the_engine_as_they_were(monkeypatch):
     pipe, tried, get = own_pipeline(FOLDER), [], Engines.get
     right = stock(pipe, 1, prompt=PROMPT, **SIZE)

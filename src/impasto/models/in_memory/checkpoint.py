@@ -15,6 +15,7 @@ from impasto.errors import ImpastoError, ModelError, RequestError, one_line
 from impasto.models import modular
 from impasto.models.checkpoint import Checkpoint, settings_of
 from impasto.models.components import Role, role_of
+from impasto.models.controls.pipelines import control_component
 from impasto.models.devices import DTYPES, choose_device, out_of_memory
 from impasto.models.families import family_of
 from impasto.models.in_memory.components import Pipeline, UserModules, modules_of, pipelines_in
@@ -132,6 +133,7 @@ class PipelineCheckpoint(Checkpoint):
         return [field for field, roles in APPLIED.items() if role in roles and self._changes(name, field)]
 
     def check_own_options(self) -> None:
+        self._refuse_second_attachments()
         for name, module in self.modules.by_name.items():
             for field in self.changing_options(name):
                 self._refuse_if_wrapped(name, field)
@@ -171,6 +173,15 @@ class PipelineCheckpoint(Checkpoint):
             is_for_it = (field == "vae_precision") == (name in self.vae_names)
             return bool(is_asked and is_for_it) and value != self._precision([name])
         return value not in (False, self._own.get(field, ModelOptions.model_fields[field].default))
+
+    def _refuse_second_attachments(self) -> None:
+        """Refuse to attach what would replace the pipeline's own."""
+        if self.options.controlnet_path and control_component(type(self.pipeline)):
+            raise RequestError("the pipeline has a ControlNet already; give it all of them", "controlnet_path")
+        layers = (layer for module in self.modules.by_name.values() for layer in module.modules())
+        if self.options.ip_adapter_path and any("to_k_ip" in layer._modules for layer in layers):
+            cause = "the pipeline has an IP-Adapter already"
+            raise RequestError(f"{cause}; give all of them to its load_ip_adapter", "ip_adapter_path")
 
     def _refuse_if_wrapped(self, name: str, field: str) -> None:
         if wrapper := self.modules.wrapped.get(name):

@@ -29,7 +29,7 @@ class UserModules:
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
-        self.by_name = modules_of(pipeline)
+        self.by_name, self.tokenizers = modules_of(pipeline), _tokenizers_of(pipeline)
         self.wrapped = {name: found for name, module in self.by_name.items() if (found := wrapper_of(module))}
         self.quantized = [name for name, module in self.by_name.items() if not all(map(is_plain, module.parameters()))]
         self.opaque = [name for name in self.quantized if any(map(is_opaque, self.by_name[name].parameters()))]
@@ -43,8 +43,9 @@ class UserModules:
         self._snapshot: ModuleSnapshot | None = ModuleSnapshot(self.by_name.values(), wrapped)
 
     def have_changed(self) -> bool:
-        snapshot = self._snapshot
-        return snapshot is None or modules_of(self._pipeline) != self.by_name or snapshot.has_changed()
+        snapshot, pipeline = self._snapshot, self._pipeline
+        is_replaced = modules_of(pipeline) != self.by_name or _tokenizers_of(pipeline) != self.tokenizers
+        return snapshot is None or is_replaced or snapshot.has_changed()
 
     def release(self) -> None:
         """Let go of the weights' storage, which the user may want to free. The modules then count as changed."""
@@ -80,6 +81,14 @@ def pipelines_in(pipeline: Any) -> Iterator[Any]:
 def modules_of(pipeline: Any) -> dict[str, torch.nn.Module]:
     """Return a pipeline's modules by name, whether or not it has registered them."""
     return {name: part for name, part in list(vars(pipeline).items()) if isinstance(part, torch.nn.Module)}
+
+
+def _tokenizers_of(pipeline: Any) -> list[object]:
+    return [
+        part
+        for name, part in list(vars(pipeline).items())
+        if name.startswith("tokenizer") and hasattr(part, "add_tokens")
+    ]
 
 
 def _check_usable(name: str, module: torch.nn.Module, wrapper: str) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from accelerate.hooks import CpuOffload
+from diffusers.configuration_utils import FrozenDict
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn import Module, Parameter
+from transformers import PretrainedConfig
 
 _HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward", "_diffusers_hook")
 
@@ -21,8 +23,9 @@ class Copier:
     A copy has no hooks of accelerate or diffusers, so check `wrapper_of` first. It is compiled as its original is.
     """
 
-    def __init__(self, on_meta: bool = False) -> None:
-        self._on_meta = on_meta
+    def __init__(self, on_meta: bool = False, with_configs: bool = False) -> None:
+        """`with_configs` copies those too, for diffusers' loaders of attachments, which write into them."""
+        self._on_meta, self._with_configs = on_meta, with_configs or on_meta
         self._copies: dict[int, Any] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -32,6 +35,8 @@ class Copier:
             return self._module(value)
         if isinstance(value, torch.Tensor):
             return self._copies.setdefault(id(value), self._tensor(value))
+        if self._with_configs and isinstance(value, FrozenDict | PretrainedConfig):
+            return self._copies.setdefault(id(value), copy.deepcopy(value))
         if type(value) in (dict, OrderedDict):
             return type(value)((key, self(item)) for key, item in value.items())
         if type(value) in (list, tuple, set):

@@ -41,8 +41,10 @@ class PipelineModel(DiffusersModel):
         del self.record["model_path"]  # no path is sure to give this pipeline, with all that is attached to it
 
     def _load_pipeline(self, components: Mapping[str, object]) -> diffusers.DiffusionPipeline:
-        checkpoint, modules, copier = self.checkpoint, self.checkpoint.modules, Copier()
-        self._copies: dict[int, Module] = {}
+        checkpoint, modules = self.checkpoint, self.checkpoint.modules
+        adds_tokens = bool(self.options.textual_inversion_path)
+        copier = Copier(with_configs=adds_tokens or bool(self.options.ip_adapter_path))
+        self._copies: dict[int, Any] = {id(each): copy.deepcopy(each) for each in modules.tokenizers if adds_tokens}
         self.borrowed = set(modules.by_name)
         for name, module in modules.by_name.items():
             options = set(checkpoint.changing_options(name))
@@ -77,28 +79,33 @@ class PipelineModel(DiffusersModel):
             raise ImpastoError(f"{cause}; keep the pipeline on the CPU, and give the GPU as device")
         return super().sleep()
 
-    def _prepared(self, made: Module, options: set[str]) -> Module:
+    def _prepared(self, made: Any, options: set[str]) -> Any:
         if options & {"enable_torch_compile", "performance_mode"}:  # the engine's compiling replaces the user's
             for layer in made.modules():
                 vars(layer).pop("_compiled_call_impl", None)
+        if "textual_inversion_path" in options and hasattr(made, "get_input_embeddings"):
+            table = made.get_input_embeddings().weight  # one with spare rows would be written in place
+            table.data = table.data.clone()
         if options & {"dit_precision", "vae_precision"}:
             _cast(made, DTYPES[self.vae_precision if "vae_precision" in options else self.precision])
         return made
 
     def _copy_pipeline(self) -> Any:
         made = self._copy_part("", self.checkpoint.pipeline, {})
+        if attached := self.attached and self.attached_to(type(made)):
+            made.register_modules(**attached)
         if self.checkpoint.is_modular:
             made.__class__ = self.checkpoint.pipeline_class
             vars(made)["_blocks"] = modular.without_progress_bars(made.blocks)
         return made
 
     def _copy_part(self, name: str, part: Any, made: dict[int, Any]) -> Any:
-        if isinstance(part, Module):
+        if isinstance(part, Module) or id(part) in self._copies:
             return self._copies.get(id(part), part)
         if id(part) not in made and isinstance(part, Pipeline):
             pipeline = made[id(part)] = copy.copy(part)
             members = vars(pipeline)
-            members.update({key: self._copy_part(key, value, made) for key, value in vars(part).items()})
+            members.update({key: self._copy_part(key, value, made) for key, value in members.items()})
             # With these, each call would end by replacing the hooks on the modules, which other runs are using.
             if (hooks := members.pop("_all_hooks", None)) and not self.checkpoint.modules.offloaded:
                 members["maybe_free_model_hooks"] = functools.partial(_offload, hooks)

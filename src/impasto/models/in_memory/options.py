@@ -14,7 +14,9 @@ APPLIED: dict[str, tuple[Role | None, ...]] = {
     **dict.fromkeys(("device", "dit_precision", *OFFLOAD_FIELDS), EVERY_ROLE),
     **dict.fromkeys(("quantization", "attention_backend", "enable_torch_compile"), ("denoiser",)),
     **dict.fromkeys(("vae_precision", "vae_tiling", "vae_slicing"), ("VAE",)),
-    "text_encoder_quantization": ("text encoder",),
+    **dict.fromkeys(("controlnet_path", "ip_adapter_image_encoder_path", "textual_inversion_token"), ()),
+    **dict.fromkeys(("text_encoder_quantization", "textual_inversion_path"), ("text encoder",)),
+    "ip_adapter_path": ("denoiser",),
     "int8_convolutions": ("denoiser", "VAE"),
     "performance_mode": ("denoiser", "VAE", "text encoder"),
 }
@@ -28,9 +30,6 @@ REFUSED: dict[str, str] = {
         "load the file with the component's from_single_file, and put that in the pipeline",
     ),
     **dict.fromkeys(PARALLEL_FIELDS, "each rank loads the model's files, so use Engine.from_pretrained"),
-    "controlnet_path": "give the ControlNet to the from_pipe of the pipeline's ControlNet class",
-    **dict.fromkeys(("ip_adapter_path", "ip_adapter_image_encoder_path"), "call the pipeline's load_ip_adapter"),
-    **dict.fromkeys(("textual_inversion_path", "textual_inversion_token"), "call its load_textual_inversion"),
     "auto_offload": "give the offload options themselves, or call the pipeline's enable_model_cpu_offload",
     "served_model_name": "drop it, as only a model's files can be served",
 }

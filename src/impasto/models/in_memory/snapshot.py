@@ -66,10 +66,12 @@ class ModuleSnapshot:
             row = torch.atleast_1d(weight.detach())[(0,) * (weight.ndim - 1)]
             self._heads[weight.device, weight.dtype].append(row[:_SAMPLED_VALUES])
         self._places, self._values = self._read_places(), self._read_values()
+        self._missed_layers = any(layer not in layers for module in modules for layer in module.modules())
 
     def has_changed(self) -> bool:
         return (
-            self._settings.has_changed()
+            self._missed_layers  # another thread was adding them
+            or self._settings.has_changed()
             or self._read_places() != self._places
             or not all(map(torch.equal, self._read_values(), self._values))
         )

@@ -5,7 +5,6 @@ from typing import Any
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.models.checkpoint import Checkpoint
 from impasto.models.controls.ip_scales import one_for_each
 from impasto.models.controls.pipelines import control_component, holds_several
 from impasto.models.sampling.arguments import Draft
@@ -24,7 +23,7 @@ def refuse_unattached(draft: Draft) -> None:
             continue
         if field == _CONTROL_SCALE and checkpoint.options.controlnet_path:
             raise RequestError(f"has no effect without a control image; add {_CONTROL} or drop it", field)
-        if not checkpoint.options.controlnet_path and _could_be_controlled(checkpoint):
+        if not checkpoint.options.controlnet_path and controlled_pipelines(checkpoint):
             raise RequestError("needs a ControlNet; load with controlnet_path, or drop it", field)
     # A component that was given in Python may have an adapter that no config shows.
     has_adapter = checkpoint.options.ip_adapter_path or "image_encoder" in checkpoint.components
@@ -97,7 +96,3 @@ def _has_image_prompt(draft: Draft) -> bool:
     return any(
         "ip_adapter_image" in name and value is not None for name, value in (draft.values | draft.extras).items()
     )
-
-
-def _could_be_controlled(checkpoint: Checkpoint) -> bool:
-    return checkpoint.pipeline is None and bool(controlled_pipelines(checkpoint))

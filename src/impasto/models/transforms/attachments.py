@@ -104,5 +104,5 @@ def _check_offload(checkpoint: Checkpoint) -> None:
 
 
 def _refuse_borrowed(model: Model, name: str, field: str) -> None:
-    if name in model.borrowed:
+    if name in model.borrowed and model.checkpoint.pipeline is None:  # a pipeline in memory is copied
         raise RequestError(f"would change your own {name}; load it into that with diffusers, and drop it", field)
