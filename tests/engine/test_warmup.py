@@ -101,3 +101,17 @@ def test_attached_controlnets_are_warmed_up(folder, tmp_path, caplog):
     assert len(Warmup(processor).run(lambda request: None).arguments["image"]) == 2
     with Engine(processor) as engine:
         assert "no warm-up" not in caplog.text and not engine.needed_inputs
+
+
+def test_the_plain_model_is_warmed_up_if_its_controlnet_cannot_be(folder, tmp_path, caplog):
+    net = controls.save_controlnet("sd", tmp_path)
+    processor = open_model(dict(model_path=folder("sd"), device="cpu", controlnet_path=net, warmup_request={}))
+
+    def crash(request, is_broken=False):
+        if is_broken or "image" in request.arguments:
+            raise GenerationError(f"{request.signature.name} failed (RuntimeError: shapes)")
+
+    assert Warmup(processor).run(crash).signature.name == "StableDiffusionPipeline"
+    assert "ControlNets are not warmed up" in caplog.text
+    with pytest.raises(GenerationError, match="StableDiffusionPipeline failed"):
+        Warmup(processor).run(lambda request: crash(request, is_broken=True))

@@ -49,6 +49,7 @@ class Warmup:
         self._processor = processor
         self._values: dict[str, Any] = options.warmup_request or {}
         self._inputs: dict[str, object] = {}  # the made-up ones
+        self._is_controlled = bool(options.controlnet_path and not self._values)  # they were loaded to be used
         self._request = self._resolve() if options.warmup_request is not None or options.compiling_option else None
 
     def run(self, attempt: Callable[[ResolvedRequest], object]) -> ResolvedRequest | None:
@@ -66,7 +67,7 @@ class Warmup:
         own = signature_of(checkpoint.pipeline_class)
         if re.search("Edit|Img2Img|ImageTo", own.name) and own.parameter("image_path"):
             self._make_up("image_path", own)
-        if checkpoint.options.controlnet_path and not self._values:  # it was loaded to be used
+        if self._is_controlled:
             controlled = pipeline_for(checkpoint, ["control_image_path"])
             if controlled.parameter("control_image_path"):
                 self._make_up("control_image_path", controlled)
@@ -122,6 +123,10 @@ class Warmup:
                 return True
         elif self._values or not self._is_own_fault(error):
             raise raised or error
+        if self._is_controlled:  # the plain model can still be warmed up, and be found broken
+            _log.warning("The ControlNets are not warmed up, as their request failed (%s)", error)
+            self._is_controlled, self._inputs, self.needs = False, {}, []
+            return True
         _log.warning("There is no warm-up, as its request failed (%s). --warmup-request sets another", error)
         return False
 

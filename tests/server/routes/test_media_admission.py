@@ -5,6 +5,7 @@ import io
 import json
 import threading
 
+import diffusers as D
 import numpy as np
 import openai
 import pytest
@@ -14,14 +15,18 @@ from admission import admitted, url_of
 
 from impasto.engine.engine import open_model
 from impasto.errors import ImpastoError
+from impasto.models.sampling import sizes
+from impasto.models.sampling.signature import signature_of
 from impasto.server.worker.diffusion.backlog import Backlog
 from impasto.server.worker.diffusion.card import card_of
+from impasto.server.worker.diffusion.extras import check_client_extras
 from impasto.server.worker.diffusion.text_arguments import is_text_argument
 from impasto.utils.schema import listed
 
 import tiny
+from helpers import stock_pipeline
 from serving import data_url, png
-from tiny import conditioned, controls
+from tiny import conditioned, controls, special
 
 VIDEOS, IMAGES, EDITS, AUDIO = "/v1/videos", "/v1/images/generations", "/v1/images/edits", "/v1/audio/generate"
 FRAMES, OTHER = conditioned.frames(9), conditioned.frames(9, seed=1)
@@ -109,6 +114,7 @@ def test_conditions_in_json_and_in_forms(model, clip):
         dict(json=BASE | {"diffusers_kwargs": extras}),
         dict(data=BASE | indices, files=files),
         dict(data=BASE | {"diffusers_kwargs": text}, files=files),
+        dict(data=BASE | {"diffusers_kwargs": '{"conditions": [{}, {"image": null, "frame_index": 16}]}'}, files=files),
         sent_by_sdk(prompt="a", extra_body={"fps": 16, "diffusers_kwargs": json.dumps(extras)}),
         sent_by_sdk(prompt="a", extra_body={"fps": 16, "diffusers_kwargs": {"conditions": {"0": first, "1": second}}}),
     ):
@@ -120,8 +126,11 @@ def test_conditions_in_json_and_in_forms(model, clip):
     body = sent_by_sdk(prompt="a", extra_body={"diffusers_kwargs": {"conditions": stills}})
     found = admitted(model("ltx-condition"), VIDEOS, **body).arguments["conditions"]
     assert alike([each.image for each in found], OTHER[:2]) and [each.frame_index for each in found] == [0, 8]
-    unlike = sent_by_sdk(prompt="a", extra_body={"diffusers_kwargs": extras})  # its brackets lose which goes with which
-    assert "number its items" in refused(model("ltx-condition"), VIDEOS, **unlike)
+    for unlike in ([first, second], [{"video": url_of(clip)}, second]):  # the brackets lose which goes with which
+        body = sent_by_sdk(prompt="a", extra_body={"diffusers_kwargs": {"conditions": unlike}})
+        assert "number its items" in refused(model("ltx-condition"), VIDEOS, **body)
+    twice = dict(data=BASE | indices | {"diffusers_kwargs": text}, files=files)
+    assert "gives frame_index twice" in refused(model("ltx-condition"), VIDEOS, **twice)
 
 
 def test_lists_keep_their_shape(model):
@@ -214,6 +223,70 @@ def test_no_text_is_opened_as_a_path(model, clip, tmp_path):
         error = refused(model("ltx-condition"), VIDEOS, json=BASE | fields)
         assert error.startswith(f"{next(iter(fields))}: "), error
         assert any(words in error for words in ("uploaded file", "as a path", "send it as a .safe", "is not an image"))
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "extras", "words"),
+    [
+        ("BriaFibo2Pipeline", {"fonts": {"own": None}}, "takes no object"),  # it opens what a loop over fonts gives
+        ("LTX2Pipeline", {"attention_kwargs": {"a": [{"own/file.png": 1}]}}, "is not a name"),
+        ("LTX2Pipeline", {"prompt_enhancement_kwargs": {"custom_generate": "own"}}, "as a path"),
+        ("LTX2Pipeline", {"prompt_enhancement_kwargs": {"trust_remote_code": True}}, "code be loaded"),
+    ],
+)
+def test_no_key_or_setting_of_a_library_names_a_file(pipeline, extras, words):
+    with pytest.raises(ImpastoError, match=words):
+        check_client_extras(extras, signature_of(getattr(D, pipeline)))
+
+
+def test_objects_that_are_taken_and_their_limits(model):
+    check_client_extras({"prompt_template": {"template": "<a>{}"}}, signature_of(D.HunyuanVideoPipeline))
+    body = {"prompt": "a", "diffusers_kwargs": {"prompt_enhancement_kwargs": (settings := {"max_new_tokens": 512})}}
+    assert admitted(model("ltx2"), VIDEOS, json=body).arguments["prompt_enhancement_kwargs"] == settings
+    settings["max_new_tokens"] = 10**6
+    assert "max_new_tokens is over the limit" in refused(model("ltx2"), VIDEOS, json=body)
+
+
+def test_a_batch_of_images_is_held_to_the_limit_on_outputs(tmp_path):
+    depth, limit = open_model(dict(model_path=special.build("depth", tmp_path), device="cpu")), {"max_outputs": 2}
+    file = ("image[]", png(tiny.GRADIENT))
+    assert len(admitted(depth, EDITS, limit, files=[file] * 2).arguments["image"]) == 2
+    assert refused(depth, EDITS, limit, files=[file] * 3).startswith("image: 3 outputs")
+    assert "4 outputs" in refused(depth, EDITS, limit, data={"n": 2}, files=[file] * 2)
+    assert "ensemble_size" in refused(depth, EDITS, limit, data={"diffusers_kwargs[ensemble_size]": 3}, files=[file])
+
+
+def test_an_upscalers_output_is_held_to_the_limit_on_pixels(folder, tmp_path):
+    parts = stock_pipeline(folder("sd"))
+    unet = D.UNet2DConditionModel.from_config(parts.unet.config, in_channels=7)
+    pipe = D.StableDiffusionUpscalePipeline(
+        parts.vae, parts.text_encoder, parts.tokenizer, unet, D.DDPMScheduler(), parts.scheduler
+    )
+    pipe.save_pretrained(tmp_path)
+    pixels = np.prod(pipe("a", tiny.GRADIENT, num_inference_steps=1).images[0].size).item()
+    upscaler, body = open_model(dict(model_path=tmp_path, device="cpu")), dict(data={"prompt": "a"})
+    body["files"] = {"image": png(tiny.GRADIENT)}
+    assert admitted(upscaler, EDITS, {"max_pixels": pixels}, **body).arguments["image"]
+    assert "once upscaled" in refused(upscaler, EDITS, {"max_pixels": pixels - 1}, **body)
+
+
+@pytest.mark.parametrize("size", [{"size": "512x512"}, {"diffusers_kwargs": '{"width": 512, "height": 512}'}])
+def test_a_size_is_refused_before_an_image_is_brought_to_it(model, size, monkeypatch):
+    monkeypatch.setattr(sizes, "_resized", lambda *_: pytest.fail("the image was resized"))
+    body = dict(data={"prompt": "a"} | size, files={"image": png(tiny.GRADIENT)})
+    assert "262,144 pixels" in refused(model("sd"), EDITS, {"max_pixels": 128 * 128}, **body)
+
+
+def test_latents_in_place_of_an_image(model):
+    def body(*shape):
+        return dict(data={"prompt": "a"}, files={"diffusers_kwargs[image]": tensor_file(*shape)})
+
+    limits = {"max_pixels": 128 * 128, "max_outputs": 2}
+    call = admitted(model("sd"), IMAGES, limits, **body(1, 4, 16, 16))
+    assert call.signature.name == "StableDiffusionImg2ImgPipeline"
+    assert torch.equal(call.arguments["image"], torch.ones(1, 4, 16, 16))
+    for shape, words in (((1, 4, 16, 17), "pixels"), ((3, 4, 8, 8), "3 outputs"), ((1, 3, 8, 8), "only if")):
+        assert words in refused(model("sd"), IMAGES, limits, **body(*shape))
 
 
 @pytest.mark.parametrize("name", ["prompt_2", "video_prompt", "lyrics", "task_type", "gligen_phrases", "audio_codes"])

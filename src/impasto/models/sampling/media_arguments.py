@@ -96,6 +96,10 @@ def is_scalar(annotation: object) -> bool:
     return bool(leaves) and leaves <= _SCALARS
 
 
+def takes_only_scalars(signature: Signature, name: str) -> bool:
+    return is_scalar(_annotations(signature.pipeline_class).get(name))
+
+
 def _is_stock(signature: Signature) -> bool:
     return signature.pipeline_class.__module__.startswith("diffusers.")
 

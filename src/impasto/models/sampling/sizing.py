@@ -73,6 +73,15 @@ def default_size(signature: Signature, checkpoint: Checkpoint) -> Size | None:
     return (width, height) if width and height else None
 
 
+def upscale_factor(signature: Signature, checkpoint: Checkpoint) -> int:
+    """Return how many times longer an upscaler makes each side of its input, or 1 for any other pipeline."""
+    if re.search("LatentUps", signature.name):
+        return 2
+    if re.search("Upscal|SuperRes", signature.name) and not signature.parameter("height"):
+        return _vae_ratio(checkpoint) or 4  # its latents have the input's size
+    return 1
+
+
 def has_fixed_size(signature: Signature, checkpoint: Checkpoint) -> bool:
     """Whether a pipeline would fail at a size that follows its input."""
     if checkpoint.family.swaps_sides and signature.parameter("strength"):

@@ -12,6 +12,7 @@ from starlette.requests import Request
 
 from impasto.errors import RequestError, one_line
 from impasto.server.errors import ApiError
+from impasto.server.http.uploads import is_file
 from impasto.server.protocol import Data
 from impasto.utils.parsing import check_size, parse_json
 
@@ -111,7 +112,7 @@ def _nest(field: str, pairs: Pairs) -> object:
     """Build nested lists and objects from the bracketed parts of one form field."""
     if not any(path for path, _ in pairs):  # a name that is repeated makes a list
         return pairs[0][1] if len(pairs) == 1 else [value for _, value in pairs]
-    pairs = [part for pair in pairs for part in _members(*pair)]
+    pairs = _spelled_out(field, pairs)
     if not all(path for path, _ in pairs) or len({path[0] == "" for path, _ in pairs}) > 1:
         raise RequestError("is given in two ways; keep one", field)
     groups: dict[str | tuple[str, ...], Pairs] = {}
@@ -121,20 +122,28 @@ def _nest(field: str, pairs: Pairs) -> object:
         members = {key: _nest(field, group) for key, group in groups.items()}
         numbers = [str(n) for n in range(len(members))]
         return [members[n] for n in numbers] if members.keys() == {*numbers} else members
-    # The SDK sends a list of objects key by key, so only their order says which belong together.
+    # The SDK sends a list of objects key by key, so only their order says which belong together. Two keys that hold
+    # files may be of one object, or of two that have no key in common.
     for path, value in pairs:
         groups.setdefault(tuple(path), []).append((path[1:], value))
     sizes = {len(group) for group in groups.values()}
-    if sizes != {1} and (len(sizes) > 1 or any("" in path[1:] for path in groups)):
+    has_inner_lists = sizes != {1} and any("" in path[1:] for path in groups)
+    if len(sizes) > 1 or has_inner_lists or sum(is_file(group[0][1]) for group in groups.values()) > 1:
         raise RequestError("is a list that a form cannot spell clearly; number its items, or send JSON text", field)
     return [_nest(field, list(row)) for row in zip(*groups.values(), strict=True)]
 
 
-def _members(path: list[str], value: object) -> Pairs:
-    """Spell out JSON text by one level, so that files in brackets can be added to it."""
-    if path or not value or not isinstance(value, dict | list):
-        return [(path, value)]
-    return [([str(key)], item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))]
+def _spelled_out(field: str, pairs: Pairs) -> Pairs:
+    """Spell out JSON text by one level, so that parts in brackets can add to it, or take the place of a null."""
+    parts = [(path, value) for path, value in pairs if path or not isinstance(value, dict | list | None)]
+    keys, whole = {path[0] for path, _ in parts if path}, {path[0] for path, _ in parts if len(path) == 1}
+    for text in (value for path, value in pairs if not path and isinstance(value, dict | list)):
+        for key, item in text.items() if isinstance(text, dict) else enumerate(text):
+            if item is not None and str(key) in whole:
+                raise RequestError(f"gives {str(key)[:100]} twice, as JSON text and in brackets; keep one", field)
+            if item is not None or str(key) not in keys:
+                parts.append(([str(key)], item))
+    return parts
 
 
 def _check_value(field: str, value: object) -> None:

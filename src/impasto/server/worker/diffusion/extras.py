@@ -6,16 +6,25 @@ from collections.abc import Iterator, Mapping
 
 from impasto.errors import RequestError, suggestion
 from impasto.media.sniff import NPY_MAGIC, is_safetensors
-from impasto.models.sampling.media_arguments import MediaArgument, field_types, media_arguments, media_fields
+from impasto.models.sampling.media_arguments import (
+    MediaArgument,
+    field_types,
+    media_arguments,
+    media_fields,
+    takes_only_scalars,
+)
 from impasto.models.sampling.signature import Signature
 from impasto.request import MAX_PROMPT_CHARS, TENSOR_NAMES, argument_media
 from impasto.server.protocol import Data
 from impasto.server.worker.diffusion.text_arguments import is_text_argument
-from impasto.utils.schema import allowed_types
+from impasto.utils.schema import allowed_types, listed
 
-_PLACE = r"(^|_)(paths?|files?|dir|folder|urls?)$"
-_FORBIDDEN = {
-    _PLACE: "names a place on the server",
+_FORBIDDEN_AT_ANY_DEPTH = {
+    r"(^|_)(paths?|files?|dir|folder|urls?)$": "names a place on the server",
+    r"remote_code": "would let code be loaded",
+    r"\W": "is not a name, and might be read as a path",
+}
+_FORBIDDEN = _FORBIDDEN_AT_ANY_DEPTH | {
     r"^callback|^generator$|^output_type$|^return_dict$": "is set by the server",
     r"_per_prompt$|^batch_size$": "counts outputs, which n does",
 }
@@ -33,15 +42,17 @@ def check_client_extras(extras: Data, signature: Signature) -> None:
     """
     media = media_arguments(signature)
     for key, value in extras.items():
-        for pattern, reason in _FORBIDDEN.items():
-            if re.search(pattern, key):
-                raise _refusal(key, f"{reason}; drop it")
+        _check_name(key, key, _FORBIDDEN)
         for pattern, (kind, words) in _REQUIRED_TYPES.items():
             if re.search(pattern, key) and not isinstance(value, kind | None):
                 raise _refusal(key, f"should be {words}")
         if TENSOR_NAMES.search(key) and not all(isinstance(leaf, bytes | None) for leaf in leaves(value)):
             raise _refusal(key, "is a tensor; send it as a .safetensors or .npy file")
-        _check(key, value, media.get(key), is_text_argument(key) or isinstance(signature.defaults.get(key), str))
+        is_text = is_text_argument(key) or isinstance(signature.defaults.get(key), str)
+        has_object = any(isinstance(item, dict) for item in listed(value) or ())
+        if has_object and not is_text and takes_only_scalars(signature, key):  # a loop over it would get its keys
+            raise _refusal(key, "takes no object; drop it")
+        _check(key, value, media.get(key), is_text)
 
 
 def check_decoded(arguments: Mapping[str, object]) -> None:
@@ -81,15 +92,22 @@ def _check(place: str, value: object, media: MediaArgument | None, is_text: bool
             _check(f"{place}.{key}", item, inner.get(key), is_choice or is_text_argument(key))
     elif isinstance(value, dict):
         for key, item in value.items():
-            _check(place, item, media, is_text and not (argument_media(key) or re.search(_PLACE, key)))
+            _check_name(f"{place}.{key}", key, _FORBIDDEN_AT_ANY_DEPTH)
+            _check(place, item, media, is_text and not argument_media(key))
     elif isinstance(value, str) and media:
         raise _refusal(place, "should be an uploaded file, a data: URL or an http(s) URL")
     elif (isinstance(value, str) and not is_text) or (isinstance(value, bytes) and not media):
         raise _refusal(place, "might be read as a path, so it takes no text or file; drop it")
     elif isinstance(value, str) and len(value) > MAX_PROMPT_CHARS:
         raise _refusal(place, f"is over the limit of {MAX_PROMPT_CHARS} characters; shorten it")
-    elif media and is_tensor_file(value) and (media.kind != "tensor" or "." in place):
+    elif media and is_tensor_file(value) and place != "image" and (media.kind != "tensor" or "." in place):
         raise _refusal(place, "takes no tensor over HTTP, where its size could not be checked; send it as media")
+
+
+def _check_name(place: str, name: str, forbidden: Mapping[str, str]) -> None:
+    for pattern, reason in forbidden.items():
+        if re.search(pattern, name):
+            raise _refusal(place, f"{reason}; drop it")
 
 
 def _refusal(place: str, reason: str) -> RequestError:

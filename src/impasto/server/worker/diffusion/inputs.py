@@ -1,6 +1,5 @@
 """Turns a client's `JobSpec` into a resolved request: looks up plans and LoRAs by name, and applies the limits."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,13 +12,14 @@ from impasto.media.formats import KIND_NAMES, OutputKind
 from impasto.models.lora.registry import known_targets
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.siblings import pipeline_for
-from impasto.models.sampling.signature import Signature, signature_of
+from impasto.models.sampling.signature import signature_of
 from impasto.request import ACCELERATOR_FIELDS, FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
 from impasto.server.worker.diffusion.card import defaults_of
 from impasto.server.worker.diffusion.extras import check_client_extras, check_decoded, is_tensor_file, leaves
+from impasto.server.worker.diffusion.limits import check_asked_size, check_call, check_limits
 from impasto.server.worker.diffusion.tensor_limits import TensorLimits
 
 _TASKS: dict[OutputKind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
@@ -28,8 +28,6 @@ _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
 # What OpenAI's quality names mean when the operator has registered no plan under them.
 _BEST, _LOWER = ("high", "hd", "xhigh", "max"), ("low", "medium")
 _UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LOWER, AUTO)
-_SIZES = ("width", "height", "num_frames", "audio_length")
-_MAX_TOKENS = 2048  # a prompt is padded to its length, and the encoder's memory grows with the square of that
 
 
 def check_task(kind: OutputKind | None, task: str) -> None:
@@ -78,7 +76,8 @@ class ServingInputs:
         check_task(self._signature.kind, spec.task)
         values = dict(spec.values)
         extras = values.get("diffusers_kwargs", {})
-        signature = pipeline_for(self._checkpoint, [*(name for name in values if name in FIELDS), *extras])
+        given = [*(name for name in values if name in FIELDS), *(key for key in extras if extras[key] is not None)]
+        signature = pipeline_for(self._checkpoint, given)
         check_client_extras(extras, signature)
         if values.get("prompt") == "" and not self._signature.parameter("prompt"):
             del values["prompt"]  # OpenAI's SDK requires one
@@ -93,18 +92,14 @@ class ServingInputs:
             frames = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
             if values.setdefault("num_frames", frames) != frames:
                 warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
-        if spec.has_clips or any(
-            isinstance(leaf, bytes) for leaf in leaves(extras)
-        ):  # they may be brought to this size
-            check_limits(Request.parse({field: values.get(field) for field in _SIZES}), self._limits, signature)
+        check_asked_size(extras | values, self._limits, signature)
         with (budget or self.budget()).applied():
             call = self._processor.admit(values)
         check_decoded(call.arguments)
-        check_limits(call.request, self._limits, call.signature)
-        _check_limit("video_path", call.input_frames, self._limits.max_frames, "frames")
+        check_call(call, self._limits, self._checkpoint)
         for name, value in extras.items():
             if any(map(is_tensor_file, leaves(value))):
-                self._tensor_limits.check(name, call, _max_tokens(call.signature))
+                self._tensor_limits.check(name, call)
         return replace(call, warnings=[*call.warnings, *warnings])
 
     def _read_plan(self, name: str, file: str) -> Plan | PlanSet:
@@ -161,41 +156,3 @@ class ServingInputs:
         rate = fps if isinstance(fps, int | float) else defaults["fps"]
         step = self._checkpoint.family.frame_step
         return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
-
-
-def check_limits(request: Request, limits: Limits, signature: Signature) -> None:
-    """Refuse a request over the operator's limits. It is resolved, so its fields include those given as extras."""
-    width, height = request.width or request.height or 0, request.height or request.width or 0
-    _check_limit("width" if width >= height else "height", width * height, limits.max_pixels, "pixels")
-    _check_limit("num_frames", request.num_frames, limits.max_frames, "frames")
-    _check_limit("num_inference_steps", request.num_inference_steps, limits.max_steps, "steps")
-    _check_limit("num_outputs_per_prompt", request.num_outputs_per_prompt, limits.max_outputs, "outputs")
-    _check_limit("audio_length", request.audio_length, limits.max_audio_length, "seconds")
-    max_tokens = _max_tokens(signature)
-    _check_limit("max_sequence_length", request.max_sequence_length, max_tokens, "tokens")
-    by_name = {
-        r"(^|_)steps$": (limits.max_steps, "steps"),
-        r"frames$|video_length$": (limits.max_frames, "frames"),
-        r"(height|width|resolution)$": (int(limits.max_pixels**0.5), "pixels a side"),
-        r"sequence_length": (max_tokens, "tokens"),
-        r"area$|pixels$": (limits.max_pixels, "pixels"),
-        r"_in_s$|duration|seconds": (limits.max_audio_length, "seconds"),
-    }
-    for key, value in (request.diffusers_kwargs or {}).items():
-        items = value if isinstance(value, list) else [value]
-        numbers = [abs(item) for item in items if isinstance(item, int | float)]
-        for pattern, (limit, unit) in by_name.items():
-            if re.search(pattern, key) and max(numbers, default=0) > limit:
-                raise RequestError(f"{key} is over the limit of {limit:,} {unit}; lower it", "diffusers_kwargs")
-        if key.endswith(("sigmas", "timesteps")) and len(numbers) > limits.max_steps:
-            raise RequestError(f"{key} is over the limit of {limits.max_steps} steps; shorten it", "diffusers_kwargs")
-
-
-def _max_tokens(signature: Signature) -> int:
-    usual = signature.defaults.get(signature.parameter("max_sequence_length") or "")
-    return max(_MAX_TOKENS, usual if isinstance(usual, int) else 0)
-
-
-def _check_limit(field: str, amount: float | None, limit: float, unit: str) -> None:
-    if amount is not None and amount > limit:
-        raise RequestError(f"{amount:,.10g} {unit} is over the limit of {limit:,.10g}; lower it", field)

@@ -7,8 +7,8 @@ _TEXT = re.compile(
     r"|(mode|type|method|category)$"
     r"|^(action|audio_codes|domain_name|keyscale|timesignature|track_name|complete_track_classes|view_point)$"
 )
-# As in text_images, prompt_embeds and prompt_audio.
-_FILE = re.compile(r"image|video|audio|mask|frame|wav|speech|latent|embed")
+# As in text_images and prompt_embeds. Those that end in _kwargs are passed on to a library, which may take a path.
+_FILE = re.compile(r"image|video|audio|mask|frame|wav|speech|latent|embed|kwargs")
 
 
 def is_text_argument(name: str) -> bool:
