@@ -95,6 +95,14 @@ def test_every_spelling_of_a_video(model, clip):
     assert refused(model("wan-v2v"), VIDEOS, data=BASE, files=both).startswith("video_reference: cannot be given")
 
 
+def test_seconds_are_counted_at_the_rate_of_the_input_video(model, tmp_path):
+    files = {"video": conditioned.save_video(tmp_path / "slow.mov", FRAMES, fps=5).read_bytes()}
+    call = admitted(model("wan-v2v"), VIDEOS, data={"prompt": "a", "seconds": 1}, files=files)
+    assert call.request.fps == 5 and alike(call.arguments["video"], FRAMES[:5])
+    error = refused(model("wan-v2v"), VIDEOS, data={"prompt": "a", "seconds": 5}, files=files)
+    assert error.startswith("seconds: comes to 25 frames, but video has only 9")
+
+
 def test_an_animation_in_input_reference_is_still_an_image(model):
     FRAMES[0].save(file := io.BytesIO(), "PNG", save_all=True, append_images=FRAMES[1:])
     call = admitted(model("wan22-i2v"), VIDEOS, data=BASE, files={"input_reference": file.getvalue()})

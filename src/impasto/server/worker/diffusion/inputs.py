@@ -9,15 +9,15 @@ from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.media.budget import Budget
 from impasto.media.formats import KIND_NAMES, OutputKind
+from impasto.media.video import read_video
 from impasto.models.lora.registry import known_targets
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.siblings import pipeline_for
-from impasto.models.sampling.signature import signature_of
+from impasto.models.sampling.signature import Signature, signature_of
 from impasto.request import ACCELERATOR_FIELDS, FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
-from impasto.server.worker.diffusion.card import defaults_of
 from impasto.server.worker.diffusion.extras import check_client_extras, check_decoded, is_tensor_file, leaves
 from impasto.server.worker.diffusion.limits import check_asked_size, check_call, check_limits
 from impasto.server.worker.diffusion.tensor_limits import TensorLimits
@@ -89,7 +89,7 @@ class ServingInputs:
         self._choose_plan(values, quality)
         self._choose_loras(values, values.pop("lora"))
         if (seconds := values.pop("seconds", None)) is not None:
-            frames = self._frames_in(seconds, values.get("fps") or extras.get("frame_rate"))
+            frames = self._frames_in(seconds, self._frame_rate(values, extras, signature))
             if values.setdefault("num_frames", frames) != frames:
                 warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
         check_asked_size(extras | values, self._limits, signature)
@@ -150,9 +150,19 @@ class ServingInputs:
         elif self._loras:
             values["lora_path"] = []
 
-    def _frames_in(self, seconds: float, fps: object) -> int:
+    def _frame_rate(self, values: Data, extras: Data, signature: Signature) -> float:
+        """Return the output's frame rate: the request's, a stated default, the input video's, or the family's."""
+        parameter, sampling = signature.parameter("fps") or "", self._processor.sampling
+        asked = values.get("fps"), extras.get(parameter)
+        defaults = sampling.get("fps"), self._checkpoint.defaults.get("fps"), signature.defaults.get(parameter)
+        if stated := next((rate for rate in (*asked, *defaults) if isinstance(rate, int | float) and rate > 0), None):
+            return stated
+        video = values.get("video_path") or extras.get(signature.parameter("video_path") or "")
+        with self.budget().applied():
+            own = read_video(video, num_frames=1).fps if isinstance(video, bytes) else None
+        return own or self._checkpoint.family.fps
+
+    def _frames_in(self, seconds: float, rate: float) -> int:
         """Return the frame count nearest to a duration, among those that the model can make."""
-        defaults = defaults_of(self._signature, self._checkpoint, self._processor.sampling)
-        rate = fps if isinstance(fps, int | float) else defaults["fps"]
         step = self._checkpoint.family.frame_step
-        return max(0, round((seconds * min(max(float(rate), 0), 1000) - 1) / step)) * step + 1
+        return max(0, round((seconds * min(rate, 1000) - 1) / step)) * step + 1

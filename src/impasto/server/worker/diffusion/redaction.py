@@ -62,6 +62,7 @@ class Redactor:
         explained = explain(error)
         param = explained.param and (_CLIENT_NAMES | spec.names).get(explained.param, explained.param)
         text = self._text(str(explained), spec.names)
+        text = re.sub(r"^seconds: is (\d+),", r"seconds: comes to \1 frames,", text)
         if spec.task == "image" and "image_path" not in spec.values and lacked_input(error) == "image_path":
             text += " to /v1/images/edits"
         return ApiError(explained.status, explained.code, text, param)
