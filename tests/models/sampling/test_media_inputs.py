@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from impasto import Engine, RequestError
 from impasto.engine.engine import open_model
 from impasto.graph.builtin.diffusion.stages import request_to_payload
+from impasto.media.budget import Budget
 from impasto.models.sampling.layouts import in_layout
 from impasto.models.sampling.media_arguments import media_arguments
 from impasto.models.sampling.run_arguments import run_arguments
@@ -328,6 +329,12 @@ def test_a_reference_takes_its_class_and_its_rates_from_its_file(folder, clip, t
 def test_the_layout_of_a_tensor(pipeline, name, value, shape):
     tensor = in_layout(value, media_arguments(signature_of(pipeline))[name], (64, 48))
     assert (tensor.shape, tensor.min(), tensor.max()) == (shape, 0, 1)
+
+
+@pytest.mark.parametrize(("name", "side"), [("wan-vace", 64), ("anyflow", 32)])
+def test_resized_frames_and_tensors_count_as_decoded_bytes(name, side, admit):
+    with Budget(max_bytes=5 * 64 * 32 * 4).applied(), pytest.raises(RequestError, match="over the limit"):
+        admit(name, video_path=CLIP[:5], height=side, width=side)
 
 
 def test_the_paths_in_a_condition_are_told_from_its_text():

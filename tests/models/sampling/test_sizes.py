@@ -8,6 +8,8 @@ from PIL import Image
 from impasto import RequestError
 from impasto.engine.processor import RequestProcessor
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.sampling.signature import signature_of
+from impasto.models.sampling.sizing import Sizing, sizing_of
 from impasto.options import ModelOptions
 
 import real_size
@@ -114,6 +116,32 @@ def test_the_command_delivers_a_size_and_its_record_repeats_it(folder, cli):
         assert first.size == (32, 48)
         assert first.tobytes() == second.tobytes()
         assert named[1] in second.text["impasto"]
+
+
+@pytest.mark.parametrize(
+    ("names", "sizing"),
+    [
+        (
+            "FluxImg2Img FluxInpaint FluxFill QwenImageImg2Img QwenImageInpaint StableDiffusion3Img2Img "
+            "StableDiffusionXLInpaint WanImageToVideo WanVideoToVideo WanVACE LTX2ImageToVideo CogVideoXVideoToVideo",
+            Sizing(is_edit=True, stretches=True),
+        ),
+        ("StableDiffusionImg2Img StableDiffusionXLImg2Img ZImageImg2Img", Sizing(True, True, True, True)),
+        ("Flux2 Flux2Klein QwenImageEdit QwenImageEditPlus", Sizing(is_edit=True, chooses_size=True)),
+        ("Flux StableDiffusionXL Wan", Sizing()),
+    ],
+)
+def test_what_is_read_from_the_pipelines_source(names, sizing):
+    """It fails if a new diffusers words these pipelines in a way that `sizing_of` does not follow."""
+    found = {name: sizing_of(signature_of(getattr(D, f"{name}Pipeline"))) for name in names.split()}
+    assert found == dict.fromkeys(found, sizing)
+
+
+def test_a_pipeline_that_swaps_its_sides_runs_squares(tmp_path):
+    (tmp_path / "model_index.json").write_text('{"_class_name": "KandinskyImg2ImgCombinedPipeline"}')
+    assert size_of(admitted(tmp_path, (600, 900))) == (None, None)
+    resolved = admitted(tmp_path, (600, 900), width=768)
+    assert size_of(resolved) == (768, 768) and "another shape" in resolved.warnings[0]
 
 
 def test_a_portrait_gives_a_portrait_video(folder):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from impasto.media.budget import budget
 from impasto.models.sampling.media_arguments import MediaArgument
 
 _ALL_AXES = "BTHWC"
@@ -29,12 +30,16 @@ def resized(value: object, size: tuple[int, int]) -> object:
     """Resize images as diffusers' image processor does."""
     if isinstance(value, list):
         return [resized(item, size) for item in value]
-    return value.resize(size, Image.Resampling.LANCZOS) if isinstance(value, Image.Image) else value
+    if not isinstance(value, Image.Image) or value.size == size:
+        return value
+    budget().spend(4 * max(0, size[0] * size[1] - value.width * value.height), "width")  # it replaces the original
+    return value.resize(size, Image.Resampling.LANCZOS)
 
 
 def _as_tensor(frames: Sequence[Image.Image], argument: MediaArgument, size: tuple[int, int] | None) -> torch.Tensor:
     layout, size = argument.form.layout or _ALL_AXES, size or frames[0].size
     mode = "L" if argument.kind.startswith("mask") or "C" not in layout else "RGB"
+    budget().spend(4 * len(frames) * size[0] * size[1] * len(mode), "width")
     pixels = np.stack([np.atleast_3d(np.asarray(resized(frame.convert(mode), size))) for frame in frames])
     axes = [_ALL_AXES.index(axis) for axis in layout]
     unused = [axis for axis in range(len(_ALL_AXES)) if axis not in axes]  # each has a length of 1

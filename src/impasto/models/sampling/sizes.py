@@ -79,7 +79,7 @@ def _choose(
     """Return the size to run for an input of this shape, or None to leave the size as it is."""
     signature, checkpoint, values = draft.signature, draft.checkpoint, draft.values
     if has_fixed_size(signature, checkpoint):
-        return None
+        return (max(asked.values()),) * 2 if asked and checkpoint.family.swaps_sides else None
     step, aspect = size_step(signature, checkpoint), shape[0] / shape[1]
     if "width" in asked:
         return asked["width"], _on_grid(asked["width"] / aspect, step)
