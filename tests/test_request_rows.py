@@ -65,7 +65,14 @@ def test_a_single_column_keeps_its_commas_and_semicolons(read):
         ("seed", "0", 0),
         ("seed", "9223372036854775807", 2**63 - 1),
         ("use_tiny_decoder", "FALSE", False),
+        ("use_tiny_decoder", "FALSCH", False),
+        ("use_tiny_decoder", "Vrai", True),
+        ("width", "1\u202f024", 1024),
+        ("seed", "12.345.678", 12345678),
         ("negative_prompt", "1,5", "1,5"),
+        ("negative_prompt", "#nofilter!", "#nofilter!"),
+        ("lora_scale", "0,8, 0.5", [0.8, 0.5]),
+        ("lora_scale", '"0,8; 0,5"', [0.8, 0.5]),
         ("lora_scale", "0,8 1.125 -1", [0.8, 1.125, -1]),
         ("lora_scale", "0,8", [0.8]),
         ("lora_scale", "[1,0.5]", [1, 0.5]),
@@ -83,6 +90,22 @@ def test_a_single_column_keeps_its_commas_and_semicolons(read):
 )
 def test_cells_hold_what_the_flags_take(read, field, cell, value):
     assert read(f"prompt;{field}\na fox;{cell}\n") == [Row(2, {"prompt": "a fox", field: value})]
+
+
+@pytest.mark.parametrize(
+    ("cell", "names"),
+    [
+        *((f'"a b.png{mark}c.png"', ["a b.png", "c.png"]) for mark in (",", ", ", "; ", "\n")),
+        ("'a b.png' c.png", ["a b.png", "c.png"]),
+        ("c.png missing.png", ["c.png", "missing.png"]),
+        ("my missing photo.png", ["my missing photo.png"]),  # so that its error has the whole name
+    ],
+)
+def test_a_list_of_files_as_people_write_it(read, tmp_path, cell, names):
+    (tmp_path / "a b.png").touch()
+    (tmp_path / "c.png").touch()
+    (row,) = read(f"prompt;control_image_path\na fox;{cell}\n")
+    assert row.values["control_image_path"] == [str(tmp_path / name) for name in names]
 
 
 def test_paths_start_from_the_file(tmp_path, monkeypatch):
@@ -118,6 +141,9 @@ def test_paths_start_from_the_file(tmp_path, monkeypatch):
         ("2", 2),
         ("1e-3", 0.001),
         ("TRUE", True),
+        ("WAHR", True),
+        ("FAUX", False),
+        ("faux", "faux"),
         ("[1, 0.5]", [1, 0.5]),
         ('"""7"""', "7"),
         ("a fox, red", "a fox, red"),
@@ -209,7 +235,13 @@ def test_a_table_may_be_larger_than_other_text_files(read):
         ("r.csv", "prompt;seed\na;1.000", "row 2: seed: 1.000 could be thousands or a decimal; write 1000$"),
         ("r.csv", "prompt;audio_length\na;1,200", "row 2: audio_length: 1,200 could be .*; write 1200, or 1,2000"),
         ("r.csv", 'prompt,lora_scale\na,"1,1"', "row 2: lora_scale: 1,1 could be one number or two"),
-        ("r.csv", "prompt,seed\na,1.23457E+18", "row 2: seed: should be a valid integer"),
+        ("r.csv", "prompt,seed\na,1.23457E+18", "row 2: seed: 1.23457E.18 was rounded by a spreadsheet"),
+        ("r.csv", "prompt;Steps;Negative\na;4;b", "'Steps' is not .* 'Negative' is not .* mean negative_prompt"),
+        *(
+            ("r.csv", f"prompt;seed\n{cell};1", "row 2: prompt: .* is a spreadsheet's error")
+            for cell in ("#N/A", "#NV", "#NAME?", "#BEZUG!", "#DIV/0!", "#¡VALOR!", "Err:502")
+        ),
+        ("r.xlsx", "PK\3\4\0", "is a workbook; save its sheet as CSV UTF-8"),
         ("r.csv", "prompt,width\na,64\n\nb,0", "row 4: width: should be greater than or equal to 1"),
         ("r.csv", "prompt,image_path\na,Ann's.png", "row 2: image_path: .* is no file, and as a list it has an open"),
         ("r.csv", "prompt,cache_config\na,{rdt}", "row 2: cache_config: the cell is not valid JSON"),

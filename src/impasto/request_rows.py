@@ -25,8 +25,14 @@ _MAX_BYTES = 256 * 2**20
 _ARGUMENT = "diffusers_kwargs."  # starts a column that holds one argument of the pipeline
 _NOTES = ("id", "note", "notes", "comment", "comments")  # the user's own columns, as are those that start with #
 _MAX_TITLE_LINES = 50
+_MAX_UNKNOWN_SHOWN = 8
 _DELIMITERS = "\t;,"  # a tie goes to the tab, so that the cells of a table with one column may hold the other two
 _FOOTERS = ("total", "```")  # a spreadsheet's sums, and the end of a table that was pasted from Markdown
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_FORMULA_ERROR = r"#(N/[AD]|NV|[¡¿]?[A-ZÜ/0]{3,9} ?[!?])|Err:\d{3}"  # such as #N/A, #BEZUG! and #NOM?
+# A spreadsheet saves truth values in its own language.
+_TRUE = ("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
+_FALSE = ("false", "falsch", "faux", "falso", "onwaar")
 _NUMBER = r"[-+]?(\d+|\d*\.\d+)([eE][-+]?\d+)?"
 _JSON = r'\[\s*(["\d.{[-].*)?\]|\{\s*".*\}'  # and not a file name with brackets
 _TYPES = {name: allowed_types(info.annotation) for name, info in Request.model_fields.items()}
@@ -60,6 +66,8 @@ def read_rows(
     A bad row raises a RequestError once it is reached, or else goes to `on_error` with its number. A bad header, a
     stray quote and a file with no rows always raise.
     """
+    if path.suffix.lower() in _WORKBOOKS:
+        raise RequestError(f"{path} is a workbook; save its sheet as CSV UTF-8", "requests")
     text, folder = read_text(path, "requests", _MAX_BYTES), _folder_of(path)
     is_empty = True
     for number, read in _json_rows(text) if _is_json_lines(path) else _table_rows(text, path):
@@ -167,17 +175,24 @@ def _count_fields(cells: Iterable[str]) -> int:
 
 
 def _columns(columns: Iterable[str]) -> list[str]:
-    """Return the columns' names. Refuse an unknown or repeated one."""
+    """Return the columns' names. Refuse a repeated one, and the unknown ones all at once."""
     names: list[str] = []
+    unknown: list[str] = []
     for column in columns:
         if not (_is_field(name := _column_name(column)) or _is_note(name)):
-            hint = suggestion(name, [*FIELDS, NAME_COLUMN], "drop it")
-            others = f"A pipeline's argument is written {_ARGUMENT}NAME, and a column of your own starts with #"
-            raise RequestError(f"{column[:100]!r} is not a request field; {hint}{'.' * (hint[-1] != '?')} {others}")
-        if name in names:
+            unknown.append(column)
+        elif name in names:
             raise RequestError(f"{name} is given twice; keep one")
         names.append(name)
+    if unknown:
+        others = f"A pipeline's argument is written {_ARGUMENT}NAME, and a column of your own starts with #"
+        raise RequestError(" ".join([*map(_not_a_field, unknown[:_MAX_UNKNOWN_SHOWN]), others]))
     return names
+
+
+def _not_a_field(column: str) -> str:
+    hint = suggestion(_column_name(column), [*FIELDS, NAME_COLUMN], "drop it.")
+    return f"{column[:100]!r} is not a request field; {hint}"
 
 
 def _by_column(header: list[str], cells: list[str]) -> Iterator[tuple[str, str]]:
@@ -198,11 +213,15 @@ def _by_column(header: list[str], cells: list[str]) -> Iterator[tuple[str, str]]
 
 def _value(name: str, cell: str, delimiter: str, folder: str) -> object:
     """Turn a cell into what its flag would give: JSON data, a list of words, or text for `Request` to convert."""
+    if _is_field(name) and re.fullmatch(_FORMULA_ERROR, cell):
+        raise RequestError(f"{cell} is a spreadsheet's error; correct the cell's formula", name)
     if name.startswith(_ARGUMENT):
         return _argument(name, cell, delimiter)
     if name not in FIELDS:
         return cell
     types = _TYPES[name]
+    if bool in types and cell.lower() in (*_TRUE, *_FALSE):
+        return cell.lower() in _TRUE
     is_number = int in types or float in types
     is_list = name in LIST_FIELDS or (is_number and list in types)
     if dict in types or ((is_list or name in MEDIA_FIELDS) and re.fullmatch(_JSON, cell, re.DOTALL)):
@@ -210,10 +229,10 @@ def _value(name: str, cell: str, delimiter: str, folder: str) -> object:
     if not is_list:
         return _number(name, cell) if is_number else cell
     if not is_number:
-        return [cell] if os.path.exists(_beside(cell, folder)) else _words(name, cell)
+        return _names(name, cell, folder)
     if delimiter == "," and re.fullmatch(r"-?\d+,\d+", cell):
         raise RequestError(f"{cell} could be one number or two; write a decimal point or a space", name)
-    numbers = [_number(name, word) for word in cell.split()]
+    numbers = [_number(name, word) for word in re.split(r",?\s+|\s*;\s*", cell)]
     return numbers if name in LIST_FIELDS or len(numbers) > 1 else numbers[0]
 
 
@@ -226,15 +245,33 @@ def _argument(name: str, cell: str, delimiter: str) -> object:
         return int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else float(text)
     if cell.lower() in ("true", "false", "null"):
         return parse_json(cell.lower(), "the cell", name)
+    if cell.isupper() and cell.lower() in (*_TRUE, *_FALSE):  # in other cases, "faux" may be text
+        return cell.lower() in _TRUE
     return parse_json(cell, "the cell", name) if cell[0] in '[{"' else cell
 
 
 def _number(name: str, text: str) -> str:
-    """Replace a decimal comma by a point."""
+    """Replace a decimal comma by a point. Refuse a number that a spreadsheet's format has made uncertain."""
+    if float not in _TYPES[name] and re.fullmatch(r"\d([.,]\d+)?E\+\d+", text):
+        raise RequestError(f"{text} was rounded by a spreadsheet; format the column as text, and enter it again", name)
+    if re.fullmatch(r"[1-9]\d{0,2}(([.,]\d{3}){2,}|([\s']\d{3})+)", text):
+        return re.sub(r"\D", "", text)  # these marks can only separate thousands
     if name in _LARGE_FIELDS and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         remedy = f"write {re.sub('[.,]', '', text)}" + (f", or {text}0" if float in _TYPES[name] else "")
         raise RequestError(f"{text} could be thousands or a decimal; {remedy}", name)
     return text.replace(",", ".") if re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", text) else text
+
+
+def _names(name: str, cell: str, folder: str) -> list[str]:
+    """Return the items of a list. Files that exist may have spaces, and be separated by commas, semicolons or lines."""
+    for paths in ([cell], re.split(r"\s*[,;\n]\s*", cell)):
+        if all(_exists(_beside(path, folder)) for path in paths):
+            return paths
+    words = _words(name, cell)
+    is_one_missing_file = name in MEDIA_FIELDS and not all(
+        os.path.splitext(word)[1] or _exists(_beside(word, folder)) for word in words
+    )
+    return [cell] if is_one_missing_file else words
 
 
 def _words(name: str, cell: str) -> list[str]:
