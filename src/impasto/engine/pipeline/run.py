@@ -239,6 +239,7 @@ class Run(BaseRun):
         if isinstance(error, ValueError) and self.steps.index < 0:
             return RequestError(f"{name} refuses the request: {text.rstrip('.')}{_nearest_size(text, self._request)}")
         given = [field for field in ("height", "width", "num_frames", *MEDIA_FIELDS) if field in self._request.given()]
+        given += self._request.diffusers_kwargs or ()
         remedy = f"check that this model supports the {', '.join(given) or 'arguments'} given"
         remedy += _nearest_size(" ".join(self._logs.messages), self._request)  # it may have rounded a side to zero
         return GenerationError(f"{name} failed ({type(error).__name__}: {text}); {remedy}")

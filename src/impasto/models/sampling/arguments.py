@@ -122,6 +122,9 @@ def check_extras(draft: Draft) -> None:
         if key not in signature.defaults:
             hint = suggestion(key, signature.defaults, "drop it")
             raise RequestError(f"{signature.name} has no argument {key}; {hint}", "diffusers_kwargs")
+        if isinstance(default := signature.defaults[key], int | float) and isinstance(extras[key], str):
+            expected = "true or false" if isinstance(default, bool) else "a number"  # even "no" would count as true
+            raise RequestError(f"{key} should be {expected}, not {extras[key][:100]!r}", "diffusers_kwargs")
     if "strength" in extras and "conditions" not in signature.defaults:
         raise RequestError(f"should be one number for {signature.name}, not a list", "strength")
     if extras.get("output_type", "np") not in _OUTPUT_TYPES:
