@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from datetime import timedelta
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -106,6 +105,7 @@ class _Report:
         self.metrics = _summed(self.metrics, result.metrics) if self.metrics else result.metrics
         for file in files:
             self._screen.result(str(file))
+        self._shown = 0  # a result takes the bar off the screen, so draw it again at once
         self._screen.warn(*result.warnings)
 
     def on_row(self, entry: Entry) -> None:
@@ -117,10 +117,10 @@ class _Report:
 
     def on_progress(self, outputs: float) -> None:
         if self._is_due():
-            parts = [f"{self.done:,} of {self._rows:,} rows done"] + [f"{self._failed:,} failed"] * bool(self._failed)
-            if outputs:
-                parts.append(f"about {timedelta(seconds=round(self.seconds * (self._outputs / outputs - 1)))} left")
-            self._screen.progress("Generating", outputs / self._outputs, f"({', '.join(parts)})")
+            failed = f", {self._failed:,} failed" if self._failed else ""
+            detail = f"({self.done:,} of {self._rows:,} rows done{failed})"
+            seconds_left = self.seconds * (self._outputs / outputs - 1) if outputs else None
+            self._screen.progress("Generating", outputs / self._outputs, detail, seconds_left)
 
     def finish(self, folder: OutputFolder) -> None:
         made = f"Made {_count(self._made, 'output')} in {self.seconds:.2f} s"

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -36,21 +37,23 @@ class Terminal:
         if model.compiling_option:  # compiling shows no progress, and would look like a hang
             self.say("Loading and compiling, which takes minutes the first time.")
 
-    def progress(self, label: str, done: float, detail: str = "") -> None:
+    def progress(self, label: str, done: float, detail: str = "", seconds_left: float | None = None) -> None:
         """Show progress: a bar on a terminal, or else a line at intervals and whenever the label changes.
 
-        `detail` follows the label, and may change from call to call.
+        `detail` follows the label, and may change from call to call. Only a line shows `seconds_left`, since the bar
+        has its own estimate.
         """
         changed, self._label = self._label not in (None, label), label
         if self._bar.console.is_terminal:
-            self._bar.start()
             if changed or self._bar.tasks[0].completed > done:
                 self._bar.reset(self._task)
             self._bar.update(self._task, description=f"{label} {detail}".rstrip(), completed=done, visible=True)
+            self._bar.start()  # after the update, or it would first show the old state
             self._bar.refresh()
         elif changed or time.monotonic() - self._logged_at > _LOG_INTERVAL:
             self._logged_at = time.monotonic()
-            self.say(f"{label}: {done:.0%} {detail}".rstrip())
+            left = "" if seconds_left is None else f", about {timedelta(seconds=round(seconds_left))} left"
+            self.say(f"{label}: {done:.0%} {detail}".rstrip() + left)
 
     def say(self, text: str) -> None:
         self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
