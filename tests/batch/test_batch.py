@@ -11,15 +11,19 @@ import diffusers
 import pytest
 from batches import BATCH, CROSS, RING, SQUARE, assert_complete, files, is_stock, manifest, pixels, table
 from PIL import Image
+from safetensors.torch import load_file
 
 from impasto import Engine
+from impasto.batch.runner import BatchRunner
 from impasto.engine import processor
+from impasto.engine.job import Job
 from impasto.errors import GenerationError
 from impasto.models.lora.adapters import MAX_LOADED, Adapters
 
 import lora_files
 import tiny
 from helpers import ROOT, close, error_line, stock, stock_pipeline
+from tiny import conditioned, controls
 
 
 @pytest.fixture
@@ -60,6 +64,15 @@ def test_rows_equal_stock_with_the_flags_as_defaults(cli, engines):
     assert (len(dump["denoise_steps_ms"]), dump["ranks"][0]["denoiser_calls"]) == (2, 4 * 2 * 2)
 
 
+def test_rows_are_submitted_as_soon_as_the_engine_takes_more(cli, monkeypatch):
+    in_flight, wait = [], BatchRunner._save_next
+    monkeypatch.setattr(BatchRunner, "_save_next", lambda self: in_flight.append(len(self._in_flight)) or wait(self))
+    monkeypatch.setattr(Job, "state", "running")  # as if the engine started each at once
+    table("prompt,width,height", *[f"{RING},16,16"] * 20)
+    assert cli(*BATCH, "--batching-max-size", 8).status == 0
+    assert in_flight[0] == max(in_flight) == 16
+
+
 def test_the_file_name_flag_gives_the_stem_and_the_format(cli):
     table("prompt,output_file_name,height", f"{RING},,60", f"{CROSS},cross")
     assert cli(*BATCH, "--output-file-path", "web/shot.webp").status == 0
@@ -94,6 +107,59 @@ def test_a_video_with_audio_has_two_files_and_a_lost_one_is_made_alone(cli, fold
     assert cli(*command).status == 0
     assert files() | {"a.wav": before["a.wav"]} == before
     assert len(Path("outputs/a.wav").read_bytes()) == len(audio)
+
+
+def test_rows_give_each_controlnet_and_ip_adapter_its_image(cli, folder):
+    nets = [controls.save_controlnet("sd", Path(f"net{seed}"), seed) for seed in (1, 2)]
+    adapter = controls.save_ip_adapter("sd", Path("adapter"))
+    controls.EDGES.save("the edges.png")
+    tiny.GRADIENT.save("depth.png")
+    table(
+        "Control Image Path;Controlnet Conditioning Scale;IP Adapter Image Path;diffusers_kwargs.guess_mode",
+        "the edges.png, depth.png;0,8 0,5;depth.png;FALSCH",
+    )
+    call = dict(prompt="a fox", height=64, width=64, num_inference_steps=2)
+    flags = ["--controlnet-path", *nets, "--ip-adapter-path", adapter, "--diffusers-kwargs", json.dumps(call)]
+    assert cli("generate", folder("sd"), "--requests", "rows.csv", "--seed", 1, *flags).status == 0
+    theirs = [controls.controlnet("sd", seed) for seed in (1, 2)]
+    pipe = diffusers.StableDiffusionControlNetPipeline.from_pretrained(folder("sd"), controlnet=theirs)
+    call |= dict(image=[controls.EDGES, tiny.GRADIENT], controlnet_conditioning_scale=[0.8, 0.5])
+    expected = stock(controls.load_ip_adapter(pipe, adapter), 1, **call, ip_adapter_image=tiny.GRADIENT)
+    assert close(pixels(manifest()[0]["files"][0]), expected)
+
+
+def test_rows_have_their_own_videos_and_a_changed_one_runs_again(cli, tmp_path):
+    conditioned.save_video("my clip.mov", conditioned.frames(9))
+    conditioned.save_video("long.mov", conditioned.frames(13))
+    table("prompt,video_path", "a fox,my clip.mov", "an owl,long.mov")
+    command = ["generate", conditioned.build("wan-v2v", tmp_path / "model"), "--requests", "rows.csv"]
+    command += ["--num-inference-steps", 2, "--max-sequence-length", 32, "--height", 32, "--width", 32]
+    assert cli(*command).status == 0
+    conditioned.save_video("my clip.mov", conditioned.frames(5))
+    assert len(cli(*command).out.split()) == 1
+    made = []
+    for line in manifest():
+        with av.open(f"outputs/{line['files'][0]}") as video:
+            made.append((line["status"], len(list(video.decode(video=0)))))
+    assert made == [("done", 5), ("done", 13), ("stale", 9)]
+
+
+def test_one_batchs_latents_are_the_next_ones_input(cli):
+    table("prompt,seed,diffusers_kwargs.output_type,output_file_name", f"{RING},1,latent,a", f"{RING},1,,b")
+    assert cli(*BATCH, "--perf-dump-path", "perf.json").status == 0
+    assert [line["files"] for line in manifest()] == [["a.safetensors"], ["b.png"]]
+    table("prompt,seed,diffusers_kwargs.latents", f"{CROSS},1,outputs/a.safetensors")
+    assert cli(*BATCH, "--output-path", "next").status == 0
+    (latents,) = load_file("outputs/a.safetensors").values()
+    assert is_stock(manifest("next")[0]["files"][0], CROSS, 1, "next", latents=latents)
+
+
+def test_a_terminal_gets_a_bar_with_one_estimate_after_each_output(cli, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    table("prompt", RING, CROSS, SQUARE)
+    shown = cli(*BATCH).err
+    assert all(f"Generating ({done} of 3 rows done)" in shown for done in (1, 2, 3)) and "left" not in shown
 
 
 def test_an_audio_model_writes_audio(cli, folder):
@@ -240,6 +306,18 @@ def test_a_failed_row_stops_no_other_and_is_alone_tried_again(cli):
     table("prompt,height", f"{RING},", f"{CROSS},32", f"{SQUARE},")
     assert len(cli(*BATCH).out.split()) == 1
     assert_complete([1, 1, 1])
+
+
+def test_an_arguments_wrong_type_is_found_by_the_check_and_its_wrong_value_by_the_run(cli, folder):
+    command = ["generate", folder("sd"), "--requests", "rows.csv", "--prompt", "a", "--num-inference-steps", 2]
+    command += ["--controlnet-path", controls.save_controlnet("sd", Path("net"))]
+    controls.EDGES.save("e.png")
+    table("control_image_path,diffusers_kwargs.guess_mode,diffusers_kwargs.eta", "e.png,no", "e.png,,high")
+    err = cli(*command).err
+    assert "row 2: diffusers_kwargs: guess_mode should be true or false, not 'no'" in err
+    assert "row 3: diffusers_kwargs: eta should be a number, not 'high'" in err
+    table("diffusers_kwargs.clip_skip", "99")
+    assert cli(*command).status == 1 and "clip_skip given" in manifest()[0]["error"]
 
 
 def test_files_that_change_during_the_run_fail_only_their_rows(cli, monkeypatch):

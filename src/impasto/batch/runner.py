@@ -19,12 +19,13 @@ from impasto.engine.job_state import JobState, Work
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.media.formats import numbered
 from impasto.models.lora.adapters import MAX_LOADED
+from impasto.models.lora.registry import Lora
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import storable
 from impasto.result import Result
 
-_POLL_SECONDS = 0.2
+_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.01, 0.2
 _MIN_IN_FLIGHT = 4
 
 
@@ -43,7 +44,6 @@ class Observer(Protocol):
 class _Started:
     """A row that has been started."""
 
-    pending: PendingRow
     entry: Entry
     left: int  # of its outputs that have not ended
 
@@ -73,21 +73,23 @@ class BatchRunner:
         self._in_flight: dict[Job[Result], _Output] = {}
         self._ended: queue.SimpleQueue[Job[Result]] = queue.SimpleQueue()
         self._ended_outputs = self._most_running = 0
+        self._poll_seconds = _MIN_POLL_SECONDS
+        self._loras: frozenset[Lora] = frozenset()  # those used since nothing was in flight
 
     def run(self, rows: list[PendingRow]) -> None:
         for pending in rows:
+            self._wait_for_loras(pending.shape.loras)
             for output, call in self._outputs(pending):
                 job = self._engine.submit_call(call)
                 self._in_flight[job] = output
                 job.add_done_callback(self._ended.put)
-        while self._in_flight:
-            self._save_next()
+        self._save_all()
 
     def _outputs(self, pending: PendingRow) -> Iterator[tuple[_Output, ResolvedRequest]]:
         """Yield each output of a row once there is room for it. Its inputs are decoded no sooner."""
         row, earlier = pending.row, pending.earlier
         values = row.values | ({"seed": earlier.seeds[0]} if earlier and earlier.seeds else {})
-        self._wait_for_room(pending)
+        self._wait_for_room()
         try:
             call = self._engine.processor.admit(values)
         except RequestError as error:  # one of its files has changed since the check
@@ -98,9 +100,9 @@ class BatchRunner:
         # A plan is named as it was given, since its contents are long.
         shown = call.request.given() | {name: values[name] for name in ("cache_plan", "speedup") if name in values}
         entry = self._entry(pending, shown, [request.seed or 0 for request in requests])
-        started = _Started(pending, entry, len(pending.outputs))
+        started = _Started(entry, len(pending.outputs))
         for index in pending.outputs:
-            self._wait_for_room(pending)
+            self._wait_for_room()
             if row.file_name is None:
                 name = default_name(self._default_name, requests[index], pending.id)
             else:
@@ -125,21 +127,32 @@ class BatchRunner:
             flags=self._flags,
         )
 
-    def _wait_for_room(self, pending: PendingRow) -> None:
-        """Keep twice as many outputs in flight as the engine runs at once, and no more LoRAs than it holds."""
+    def _wait_for_room(self) -> None:
+        """Keep twice as many outputs in flight as the engine runs at once."""
         most = 2 * self._engine.processor.checkpoint.options.batching_max_size
-        while self._in_flight:
-            loras = pending.shape.loras.union(*(output.row.pending.shape.loras for output in self._in_flight.values()))
-            has_room = len(self._in_flight) < max(_MIN_IN_FLIGHT, min(most, 2 * self._most_running))
-            if has_room and len(loras) <= MAX_LOADED:
+        while True:
+            if (running := sum(job.state != "queued" for job in self._in_flight)) > self._most_running:
+                self._most_running, self._poll_seconds = running, _MIN_POLL_SECONDS  # it may soon take more still
+            if len(self._in_flight) < max(_MIN_IN_FLIGHT, min(most, 2 * self._most_running)):
                 return
+            self._save_next()
+
+    def _wait_for_loras(self, loras: frozenset[Lora]) -> None:
+        """Finish what is in flight before more LoRAs are used than the engine holds, or it may unload a needed one."""
+        self._loras |= loras
+        if len(self._loras) > MAX_LOADED:
+            self._save_all()
+            self._loras = loras
+
+    def _save_all(self) -> None:
+        while self._in_flight:
             self._save_next()
 
     def _save_next(self) -> None:
         """Wait a short while for a job to end, and save its output."""
-        self._most_running = max(self._most_running, sum(job.state != "queued" for job in self._in_flight))
+        timeout, self._poll_seconds = self._poll_seconds, min(_MAX_POLL_SECONDS, self._poll_seconds * 1.2)
         with suppress(queue.Empty):
-            job = self._ended.get(timeout=_POLL_SECONDS)
+            job = self._ended.get(timeout=timeout)
             self._end_output(job, self._in_flight.pop(job))
         self._observer.on_progress(self._ended_outputs + sum(job.progress.fraction for job in self._in_flight))
 
