@@ -7,10 +7,11 @@ import weakref
 
 import accelerate
 import diffusers as D
+import numpy as np
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from impasto import Engine, ModelError, RequestError
@@ -87,6 +88,28 @@ def test_a_users_own_classes_run(folder):
     parts = plain.components | dict(unet=unet, scheduler=Hasty.from_config(plain.scheduler.config))
     pipe = Styled(**parts, requires_safety_checker=False)
     assert not same(assert_as_stock(pipe, SD | dict(style=" in oil")), stock(pipe, 1, **SD))
+
+
+def test_a_users_own_call_gets_the_output_type_that_it_expects(folder):
+    class Mirrored(D.StableDiffusionPipeline):
+        def __call__(self, prompt, **kwargs):
+            output = super().__call__(prompt, **kwargs)
+            seen.append(type(output.images[0]))
+            if kwargs.get("output_type") != "np":
+                output.images = [ImageOps.mirror(image) for image in output.images]
+            return output
+
+    plain, seen = own_pipeline(folder("sd")), []
+    pipe = Mirrored(**plain.components, requires_safety_checker=False)
+    (image,) = stock(plain, 1, **SD)
+    with Engine.from_pipeline(pipe) as engine:
+        for asked, right in (
+            ({}, image[:, ::-1]),
+            ({"output_type": "pil"}, image[:, ::-1]),
+            ({"output_type": "np"}, image),
+        ):
+            assert same(ours(engine, SD | asked), [right])
+    assert seen == [Image.Image, Image.Image, np.ndarray]
 
 
 def test_a_combined_pipeline_shares_one_copy_with_the_pipelines_inside_it(folder):

@@ -129,8 +129,8 @@ def check_extras(draft: Draft) -> None:
         raise RequestError(f"should be one number for {signature.name}, not a list", "strength")
     if extras.get("output_type", "np") not in _OUTPUT_TYPES:
         raise RequestError(f"should be one of {', '.join(_OUTPUT_TYPES)}", "output_type")
-    if extras.get("output_type") != "latent":  # a result holds both images and arrays
-        extras.pop("output_type", None)
+    if extras.get("output_type") != "latent" and not _has_users_call(draft.checkpoint):
+        extras.pop("output_type", None)  # a result holds both images and arrays
     if "generator" in extras:
         _seed_from_generator(draft)
     _steps_from_schedule(draft)
@@ -146,6 +146,8 @@ def pipeline_arguments(draft: Draft) -> dict[str, Any]:
         values["fps"] = int(values["fps"])  # some pipelines index by it
     arguments = {name: values[f] for f in PIPELINE_FIELDS if f in values and (name := signature.parameter(f))}
     arguments |= {k: v for k, v in (("output_type", "np"), ("return_dict", True)) if k in signature.defaults}
+    if _has_users_call(draft.checkpoint) and signature.defaults.get("output_type") == "pil":
+        arguments["output_type"] = "pil"
     arguments |= draft.extras | draft.media
     if draft.extras.get("padding_mask_crop") is not None:  # pasting the crop back is done on PIL images
         arguments["output_type"] = "pil"
@@ -158,6 +160,13 @@ def laid_out(draft: Draft, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the media arguments in the layouts that the pipeline needs. The output's size must be settled by now."""
     media = media_arguments(draft.signature) if draft.media else {}
     return {name: in_layout(arguments[name], media[name], draft.output_size()) for name in media.keys() & arguments}
+
+
+def _has_users_call(checkpoint: Checkpoint) -> bool:
+    """Whether a pipeline in memory has its own `__call__`, which may work on the output and so depend on its type."""
+    if checkpoint.pipeline is None or checkpoint.is_modular:
+        return False
+    return not type(checkpoint.pipeline).__call__.__module__.startswith("diffusers.")
 
 
 def _audio_start(extras: Mapping[str, object]) -> float:
