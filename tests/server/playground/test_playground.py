@@ -298,6 +298,19 @@ def test_the_form_says_which_needed_input_it_cannot_send(browser, video_server):
         expect(page.tab.locator(".needs")).to_contain_text("This model needs video")
 
 
+def test_a_control_image_is_asked_for_by_that_name(page, image_server):
+    models = image_server.http.get("/v1/models").json()
+    models["data"][0] |= {"needs_image": True, "media": {"control_image": {"kind": "image", "required": True}}}
+    error = {"param": "control_image", "message": "control_image: is required"}
+    page.tab.route("**/v1/models", lambda route: route.fulfill(json=models))
+    page.tab.route("**/v1/images/generations", lambda route: route.fulfill(status=400, json={"error": error}))
+    page.refusals = "400"
+    page.tab.reload()
+    page.press("Generate")
+    expect(page.field("Control image")).to_be_focused()
+    expect(page.tab.locator(".needs")).to_be_hidden()
+
+
 def test_audio_behind_a_key_through_the_servers_states(browser, folder, tmp_path):
     server = Server(tmp_path, folder("stableaudio"), "--warmup-request", '{"audio_length": 1}', key=KEY).start()
     try:

@@ -33,10 +33,16 @@ const SHOWN_AT = {
   cache_dit_params: "method",
 };
 
+/** Says whether the model needs a control image, and takes the input image as that. */
+function takesImageAsControl({ media = {}, needs_image }) {
+  return Boolean(needs_image && media.control_image?.required && !(media.image ?? media.input_reference)?.required);
+}
+
 /** Says which inputs the model needs that this form has no field for, if any. */
-function lacking({ media = {}, output, needs_image }) {
+function lacking(card) {
+  const { media = {}, output } = card;
   const offered = { image: ["image", "mask"], video: ["input_reference"], audio: [] }[TASKS[output] ?? "image"];
-  if (needs_image && !(media.image ?? media.input_reference)?.required) offered.push("control_image"); // the input image stands for it
+  if (takesImageAsControl(card)) offered.push("control_image");
   const names = Object.keys(media).filter((name) => media[name].required && !offered.includes(name));
   return names.length ? `This model needs ${names.join(" and ")}, which this page cannot upload. Use the API instead.` : "";
 }
@@ -71,13 +77,14 @@ export class Form {
     const numbers = Object.entries({ ...MAIN, ...MORE }).map(([name, label]) => [name, field(label, numberInput())]);
     const extras = h("textarea.code", { rows: 2, spellcheck: "false", placeholder: '{"name": value}' });
     const refresh = () => this.#refresh();
+    const imageLabel = takesImageAsControl(this.card) ? "Control image" : "Input image";
     const example = this.card.example_prompt ?? "";
     return {
       ...Object.fromEntries(numbers),
       task: field("The model makes", select([["image", "Images"], ["video", "Video"], ["audio", "Audio"]])),
       prompt: field("Prompt", h("textarea.prompt", { rows: 3, placeholder: "Describe what to make" }, example)),
       negative_prompt: field("Negative prompt", h("textarea", { rows: 2 })),
-      image: imageField("Input image", TASKS[this.card.output] !== "video", refresh),
+      image: imageField(imageLabel, TASKS[this.card.output] !== "video", refresh),
       mask: imageField("Mask (white is repainted)", false, refresh),
       seed: field("Seed", numberInput({ placeholder: "random", inputmode: "numeric" })),
       n: field("Outputs", numberInput({ placeholder: 1 })),
@@ -151,7 +158,8 @@ export class Form {
 
   /** Shows an error beside the field that it names. Returns false if no such field is on the page. */
   showError({ param, message }) {
-    const named = this.fields[SHOWN_AT[param] ?? param];
+    const isImage = param === "control_image" && takesImageAsControl(this.card);
+    const named = this.fields[isImage ? "image" : (SHOWN_AT[param] ?? param)];
     if (!named || named.element.hidden) return false;
     named.setError(message.startsWith(`${param}: `) ? message.slice(param.length + 2) : message);
     named.element.closest("details")?.setAttribute("open", "");
