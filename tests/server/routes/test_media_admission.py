@@ -12,10 +12,10 @@ import pytest
 import safetensors.torch
 import torch
 from admission import admitted, url_of
+from PIL import Image
 
 from impasto.engine.engine import open_model
 from impasto.errors import ImpastoError
-from impasto.models.sampling import sizes
 from impasto.models.sampling.signature import signature_of
 from impasto.server.worker.diffusion.backlog import Backlog
 from impasto.server.worker.diffusion.card import card_of
@@ -240,9 +240,11 @@ def test_no_text_is_opened_as_a_path(model, clip, tmp_path):
         ("LTX2Pipeline", {"attention_kwargs": {"a": [{"own/file.png": 1}]}}, "is not a name"),
         ("LTX2Pipeline", {"prompt_enhancement_kwargs": {"custom_generate": "own"}}, "as a path"),
         ("LTX2Pipeline", {"prompt_enhancement_kwargs": {"trust_remote_code": True}}, "code be loaded"),
+        ("HunyuanVideoPipeline", {"prompt_template": {"template": "{:>999999}"}}, "only a plain"),
+        ("VisualClozePipeline", {"task_prompt": ["a", "b"]}, "one text"),
     ],
 )
-def test_no_key_or_setting_of_a_library_names_a_file(pipeline, extras, words):
+def test_extras_that_a_pipeline_would_open_or_expand(pipeline, extras, words):
     with pytest.raises(ImpastoError, match=words):
         check_client_extras(extras, signature_of(getattr(D, pipeline)))
 
@@ -280,7 +282,7 @@ def test_an_upscalers_output_is_held_to_the_limit_on_pixels(folder, tmp_path):
 
 @pytest.mark.parametrize("size", [{"size": "512x512"}, {"diffusers_kwargs": '{"width": 512, "height": 512}'}])
 def test_a_size_is_refused_before_an_image_is_brought_to_it(model, size, monkeypatch):
-    monkeypatch.setattr(sizes, "_resized", lambda *_: pytest.fail("the image was resized"))
+    monkeypatch.setattr(Image.Image, "resize", lambda *_: pytest.fail("the image was resized"))
     body = dict(data={"prompt": "a"} | size, files={"image": png(tiny.GRADIENT)})
     assert "262,144 pixels" in refused(model("sd"), EDITS, {"max_pixels": 128 * 128}, **body)
 

@@ -29,7 +29,7 @@ _FORBIDDEN = _FORBIDDEN_AT_ANY_DEPTH | {
     r"_per_prompt$|^batch_size$": "counts outputs, which n does",
 }
 _REQUIRED_TYPES: dict[str, tuple[type, str]] = {
-    r"^(negative_)?prompt(_\d)?$": (str, "one text"),  # a list would make a batch, past the limit on outputs
+    r"^(negative_|task_)?prompt(_\d)?$": (str, "one text"),  # a list would make a batch, past the limit on outputs
     r"^(sigmas|timesteps)$": (list, "a list of numbers"),
     r"_kwargs$": (dict, "an object"),
 }
@@ -100,6 +100,8 @@ def _check(place: str, value: object, media: MediaArgument | None, is_text: bool
         raise _refusal(place, "might be read as a path, so it takes no text or file; drop it")
     elif isinstance(value, str) and len(value) > MAX_PROMPT_CHARS:
         raise _refusal(place, f"is over the limit of {MAX_PROMPT_CHARS} characters; shorten it")
+    elif isinstance(value, str) and "template" in place and re.search(r"\{\d*[.\[:!]", value.replace("{{", "")):
+        raise _refusal(place, "is filled in by str.format, so it may hold only a plain {}; drop the rest")
     elif media and is_tensor_file(value) and place != "image" and (media.kind != "tensor" or "." in place):
         raise _refusal(place, "takes no tensor over HTTP, where its size could not be checked; send it as media")
 

@@ -34,8 +34,9 @@ def check_call(call: ResolvedRequest, limits: Limits, checkpoint: Checkpoint) ->
     _check("video_path", call.input_frames, limits.max_frames, "frames")
     field = "image_path" if request.video_path is None else "video_path"
     inputs = call.arguments.get(signature.parameter(field) or "")
-    if field == "image_path" and isinstance(inputs, list) and not signature.parameter("prompt"):  # it is the batch
-        _check(field, len(inputs) * (request.num_outputs_per_prompt or 1), limits.max_outputs, "outputs", "send fewer")
+    if field == "image_path" and isinstance(inputs, list) and not signature.parameter("prompt"):
+        batch = sum(isinstance(each, Image.Image) for each in inputs)  # a list of lists is the grid of one output
+        _check(field, batch * (request.num_outputs_per_prompt or 1), limits.max_outputs, "outputs", "send fewer")
     if (factor := upscale_factor(signature, checkpoint)) > 1:
         areas = [each.width * each.height for each in leaves(inputs) if isinstance(each, Image.Image)]
         area = request.width * request.height if request.width and request.height else max(areas, default=0)
