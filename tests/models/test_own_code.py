@@ -102,3 +102,15 @@ def test_revision_pins_the_weights(folder, tmp_path):
     assert same(
         [Image.open(tmp_path / "v1.png")], stock(stock_pipeline(folder("ddpm-variance")), 0, num_inference_steps=2)
     )
+
+
+def test_text_for_a_number_is_refused_unless_the_argument_declares_text(own_model):
+    code = OWN_LOOP.replace("low=False", "low=False, level: int | str = 1").replace(
+        "x = torch.randn", "assert level == 'auto'; x = torch.randn"
+    )
+    with Engine.from_pretrained(
+        own_model("own_text.py", code, _class_name=["own_text", "Own"]), trust_remote_code=True
+    ) as engine:
+        assert engine.generate(diffusers_kwargs={"level": "auto"}).images
+        with pytest.raises(RequestError, match="low should be true or false, not 'no'"):
+            engine.submit(diffusers_kwargs={"level": "auto", "low": "no"})

@@ -12,7 +12,7 @@ from impasto.errors import RequestError, suggestion
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.sampling.chaining import with_outputs
 from impasto.models.sampling.layouts import in_layout
-from impasto.models.sampling.media_arguments import media_arguments
+from impasto.models.sampling.media_arguments import declares_text, media_arguments
 from impasto.models.sampling.signature import Signature, signature_of
 from impasto.request import CONDITION_NAMES, FIELDS, MEDIA_FIELDS, PIPELINE_FIELDS, Request
 
@@ -122,7 +122,8 @@ def check_extras(draft: Draft) -> None:
         if key not in signature.defaults:
             hint = suggestion(key, signature.defaults, "drop it")
             raise RequestError(f"{signature.name} has no argument {key}; {hint}", "diffusers_kwargs")
-        if isinstance(default := signature.defaults[key], int | float) and isinstance(extras[key], str):
+        default = signature.defaults[key]
+        if isinstance(default, int | float) and isinstance(extras[key], str) and not declares_text(signature, key):
             expected = "true or false" if isinstance(default, bool) else "a number"  # even "no" would count as true
             raise RequestError(f"{key} should be {expected}, not {extras[key][:100]!r}", "diffusers_kwargs")
     if "strength" in extras and "conditions" not in signature.defaults:

@@ -100,6 +100,10 @@ def takes_only_scalars(signature: Signature, name: str) -> bool:
     return is_scalar(_annotations(signature.pipeline_class).get(name))
 
 
+def declares_text(signature: Signature, name: str) -> bool:
+    return str in _leaves(_annotations(signature.pipeline_class).get(name))
+
+
 def _is_stock(signature: Signature) -> bool:
     return signature.pipeline_class.__module__.startswith("diffusers.")
 
