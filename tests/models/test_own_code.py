@@ -9,7 +9,7 @@ import diffusers
 import pytest
 from PIL import Image
 
-from impasto import Engine, ImpastoWarning, ModelError
+from impasto import Engine, ImpastoWarning, ModelError, RequestError
 
 from helpers import arrays, close, error_line, same, stock, stock_pipeline
 from own_code import OWN_LOOP
