@@ -1,6 +1,8 @@
 """A skipped denoiser call skips the ControlNet too, and a computed one never gets old residuals."""
 
 import functools
+import gc
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -91,6 +93,16 @@ def test_a_skipped_step_skips_the_net_and_changes_nothing(controlled, monkeypatc
     assert same(arrays(ours), arrays(only_denoiser))
 
 
+@pytest.mark.parametrize("span", [dict(control_guidance_start=0.3), dict(control_guidance_end=0.6)])
+def test_nets_that_return_nothing_at_a_scale_of_zero(folder, tmp_path, span):
+    nets = [controls.save_controlnet("sdxl", tmp_path, union=True)] * 2
+    call = tiny.call_of("sdxl", 6) | dict(seed=1, control_image_path=[controls.EDGES] * 2)
+    call |= dict(diffusers_kwargs=span | dict(control_mode=[0, 3]))
+    with Engine.from_pretrained(folder("sdxl"), device="cpu", controlnet_path=nets) as engine:
+        deferred = engine.submit(**call, previews=1, listener=lambda event: None).result()
+        assert same(arrays(deferred), arrays(engine.generate(**call)))
+
+
 def test_previews_do_not_run_the_net(controlled):
     (engine, path), events = controlled("sd"), []
     with counting(engine) as calls:
@@ -157,3 +169,16 @@ def test_what_a_pipeline_does_to_residuals_gives_the_same_values(use, waits):
     assert (used.shape, used.dtype) == (ours.shape, ours.dtype)
     assert torch.equal(ours, use(value * 2))
     assert net.calls == 2
+
+
+def test_a_skipped_call_frees_its_inputs_without_the_garbage_collector():
+    net, control, value = Doubler(), DeferredControl(), torch.arange(4.0)
+    control.call(net, (torch.ones(4), {"scale": 2}), {})
+    (control.call(net, (torch.ones(4), {"scale": 2}), {})[0][0] * 2).half()  # torch imports its meta kernels
+    gc.disable()
+    try:
+        used, reference = (control.call(net, (value, {"scale": 2}), {})[0][0] * 2).half(), weakref.ref(value)
+        del used, value
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from impasto.engine.pipeline.denoiser_call import call_layout
 from impasto.utils.tensors import Args, Kwargs
@@ -26,7 +26,9 @@ class DeferredControl:
         self.outputs = dict(outputs or {})  # by call layout: the last output, with a _Shape in place of each tensor
 
     def call(self, net: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
-        if (layout := call_layout(net, args, kwargs)) in self.outputs:
+        # A net may return None in place of residuals whose scale is 0.
+        zeros = tuple(leaf == 0 for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, int | float))
+        if (layout := (call_layout(net, args, kwargs), zeros)) in self.outputs:
             args, kwargs = tree_map(lambda leaf: leaf, (args, kwargs))  # the pipeline may go on to change its dicts
             return _deferred(self.outputs[layout], deque(), lambda: net(*_resolved(args), **_resolved(kwargs)))
         output = net(*args, **kwargs)
@@ -58,18 +60,23 @@ class _Shape:
         self.device = device
 
 
+class _Slot:
+    """Where work leaves a placeholder's value. If it held the placeholder, skipped work would be a reference cycle."""
+
+    value: torch.Tensor
+
+
 class _Residual(torch.Tensor):
     """A placeholder for an output of a ControlNet, or for the result of an operation on one."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    like: _Shape
     work: _Work
-    computed: torch.Tensor | None
+    slot: _Slot
 
     def __new__(cls, like: _Shape, work: _Work) -> Self:
         meta = like.meta
         new = torch.Tensor._make_wrapper_subclass(cls, meta.shape, meta.stride(), dtype=meta.dtype, device=like.device)
-        new.like, new.work, new.computed = like, work, None
+        new.work, new.slot = work, _Slot()
         return new
 
     @property
@@ -77,8 +84,7 @@ class _Residual(torch.Tensor):
         # All that was noted runs, and not only what this value needs, since the caller may write into the value.
         while self.work:
             self.work.popleft()()
-        assert self.computed is not None
-        return self.computed
+        return self.slot.value
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.value.numpy(force=force)
@@ -95,25 +101,30 @@ class _Residual(torch.Tensor):
         work = residuals[0].work
         can_wait = work and all(each.work is work for each in residuals) and _is_pure(op)
         if can_wait and (shapes := _result_shapes(op, args, kwargs, residuals[0].device)) is not None:
-            return _deferred(shapes, work, lambda: op(*_so_far(args), **_so_far(kwargs)))
+            slot_args, slot_kwargs = _slots((args, kwargs))
+            return _deferred(shapes, work, lambda: op(*_values(slot_args), **_values(slot_kwargs)))
         return op(*_resolved(args), **_resolved(kwargs))
 
 
 def _deferred(shapes: object, work: _Work, compute: Callable[[], object]) -> object:
     """Return placeholders for the output of `compute`, and add it to `work`."""
     output = tree_map_only(_Shape, lambda shape: _Residual(shape, work), shapes)
-    work.append(functools.partial(_fill, tree_flatten(output)[0], compute))
+    work.append(functools.partial(_fill, tree_leaves(_slots(output)), compute))
     return output
 
 
-def _fill(placeholders: list[_Residual | None], compute: Callable[[], object]) -> None:
-    for placeholder, value in zip(placeholders, tree_leaves(compute()), strict=True):
-        if placeholder is not None:
-            placeholder.computed = value
+def _fill(slots: list[_Slot | None], compute: Callable[[], object]) -> None:
+    for slot, value in zip(slots, tree_leaves(compute()), strict=True):
+        if slot is not None:
+            slot.value = value
 
 
-def _so_far(tree: Any) -> Any:
-    return tree_map_only(_Residual, lambda residual: residual.computed, tree)
+def _slots(tree: Any) -> Any:
+    return tree_map_only(_Residual, lambda residual: residual.slot, tree)
+
+
+def _values(tree: Any) -> Any:
+    return tree_map_only(_Slot, lambda slot: slot.value, tree)
 
 
 def _is_pure(op: Any) -> bool:
