@@ -308,3 +308,9 @@ def test_a_file_name_holds_only_what_the_locale_can_encode():
     code = r"from impasto.media.formats import stem_for; print(stem_for('red \u732b ring'))"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "red-ring\n"
+
+
+def test_a_warning_from_loading_is_printed(cli):
+    run = cli(*GENERATE, "--prompt", PROMPT, "--attention-backend", "sol_attn", "--device", "cpu")
+    assert run.status == 0
+    assert run.err.count("impasto: warning: attention_backend: on cpu, sol_attn runs in its reference form") == 1

@@ -34,6 +34,7 @@ def run_info(options: ModelOptions, given: InfoOptions, request: Request) -> Non
         machine = Machine.of(checkpoint.options, given.device_memory, given.host_memory)
         memory = _memory(processor, machine, request)
         sections = (_summary(checkpoint, processor.dims), _parameters(checkpoint), memory)
+        screen.warn()
         screen.result("\n\n".join("\n".join(lines) for lines in sections))
 
 

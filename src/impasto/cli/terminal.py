@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from impasto.errors import one_line
 from impasto.options import ModelOptions
-from impasto.utils.libraries import captured_logs, disable_progress_bars
+from impasto.utils.libraries import captured_logs, disable_progress_bars, loading_warnings_in
 
 _LOG_INTERVAL = 10.0
 _MAX_WARNINGS = 100
@@ -92,7 +91,7 @@ def terminal() -> Iterator[Terminal]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
     try:
-        with captured_logs() as logs, warnings.catch_warnings(action="ignore"):
+        with captured_logs() as logs, loading_warnings_in(logs):
             yield Terminal(bar, logs)
     finally:
         if bar.live.is_started:

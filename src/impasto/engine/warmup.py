@@ -171,7 +171,7 @@ def warm_up(
         if model.options.enable_torch_compile:
             run(warmup, 2, 2)
     for message in end_warm_up(model):
-        warnings.warn(message, ImpastoWarning, 4)
+        warnings.warn(message, ImpastoWarning, 1)
 
 
 def end_warm_up(model: Model) -> list[str]:

@@ -4,9 +4,12 @@ import gc
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
+
+from impasto.errors import ImpastoWarning
 
 LIBRARIES = ("diffusers", "transformers", "huggingface_hub")
 # diffusers imports torchao and bitsandbytes wherever they are installed, and these loggers then warn at every start.
@@ -64,6 +67,15 @@ def captured_logs() -> Iterator[list[logging.LogRecord]]:
     finally:
         for logger, handlers, propagate in before:
             logger.handlers, logger.propagate = handlers, propagate
+
+
+@contextmanager
+def loading_warnings_in(records: list[logging.LogRecord]) -> Iterator[None]:
+    """Add the warnings that loading a model raises to `records`, and ignore all others. A job's are in its result."""
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("always", category=ImpastoWarning, module=r"impasto\.(models\.|engine\.warmup$)")
+        warnings.showwarning = lambda message, *_, **__: records.append(logging.makeLogRecord({"msg": str(message)}))
+        yield
 
 
 def _worth_showing(record: logging.LogRecord) -> bool:

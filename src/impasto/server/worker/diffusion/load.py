@@ -6,7 +6,14 @@ import warnings
 from impasto.errors import RequestError
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Service
-from impasto.utils.libraries import LIBRARIES, captured_logs, configure_libraries, disable_progress_bars, fast_imports
+from impasto.utils.libraries import (
+    LIBRARIES,
+    captured_logs,
+    configure_libraries,
+    disable_progress_bars,
+    fast_imports,
+    loading_warnings_in,
+)
 
 
 def load(settings: Data) -> Service:
@@ -15,7 +22,7 @@ def load(settings: Data) -> Service:
     configure_libraries()
     with fast_imports():
         disable_progress_bars()
-    with captured_logs() as captured:
+    with captured_logs() as captured, loading_warnings_in(captured):
         with fast_imports():
             from impasto.server.worker.diffusion.service import EngineService
             from impasto.server.worker.graph.split import SplitService
