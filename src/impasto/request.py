@@ -13,11 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
 
 from impasto.errors import RequestError
 from impasto.utils.files import read_text
+from impasto.utils.parsing import parse_json
 from impasto.utils.schema import Float, Int, Schema, UserPath, allowed_types, listed, path_as_text
 
 MAX_SIDE = 8192
@@ -75,6 +77,30 @@ _MEDIA_NAMES: dict[MediaKind, str] = {
     "audio": "(audio|waveforms)$",
 }
 _Scales = Annotated[list[Float], Field(min_length=1, max_length=16)]
+_ByBlock = Float | dict[Annotated[str, Field(pattern=r"^block_\d+$")], Float | _Scales]
+
+
+class BlockScales(TypedDict, total=False):
+    """An IP-Adapter's weights in the parts of a UNet, in the form of diffusers' `set_ip_adapter_scale`."""
+
+    down: _ByBlock
+    mid: Float
+    up: _ByBlock
+
+
+def _scale_form(value: object) -> str:
+    """Tell which form a scale was meant to have, so that an error describes that form."""
+    is_map = isinstance(value, Mapping) or (isinstance(value, str) and value.startswith("{"))
+    return "map" if is_map else "list" if isinstance(value, list | tuple) else "number"
+
+
+def _from_json(value: object) -> object:
+    return parse_json(value, "it", "ip_adapter_scale") if isinstance(value, str) else value  # from a flag or a form
+
+
+IPScale = Annotated[Float, Tag("number")] | Annotated[BlockScales, BeforeValidator(_from_json), Tag("map")]
+_IPScaleList = Annotated[list[Annotated[IPScale, Discriminator(_scale_form)]], Field(min_length=1, max_length=16)]
+_IPScales = Annotated[IPScale | Annotated[_IPScaleList, Tag("list")], Discriminator(_scale_form)]
 _SIDE = FieldSpec("sampling", VISUAL, plan="size", warmup=True)
 _CFG = FieldSpec("sampling", ALL, plan="score", warmup=True)
 _SAMPLING_BY_ENGINE = FieldSpec("sampling", ALL, engine=True)
@@ -138,9 +164,9 @@ class Request(Schema):
     ip_adapter_image_path: list[object] | None = FieldSpec(
         "input", VISUAL, ("ip_adapter_image",), ("ip_adapter_image",), media="image", warmup=True, on_card=False
     ).field("an image prompt: one for each IP-Adapter", min_length=1, max_length=16)
-    ip_adapter_scale: Float | _Scales | None = FieldSpec(
+    ip_adapter_scale: _IPScales | None = FieldSpec(
         "sampling", VISUAL, engine=True, plan="score", warmup=True, on_card=False
-    ).field("the IP-Adapters' weight: one for all, or one for each (default: 1)")
+    ).field("the IP-Adapters' weight: one for all, or one for each; a number, or JSON by block (default: 1)")
     strength: Float | None = FieldSpec("sampling", ("edit", "video"), plan="score").field(
         "how far to move from the input image or video, 0 to 1", ge=0, le=1
     )

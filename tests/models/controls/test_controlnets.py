@@ -125,6 +125,25 @@ def test_a_t2i_adapter(folder, tmp_path):
     assert same(made, theirs(folder, "sd", adapter, D.StableDiffusionAdapterPipeline, "adapter", **call))
 
 
+def test_a_light_t2i_adapter_lists_its_last_width_once(folder, tmp_path):
+    adapter = D.T2IAdapter(channels=[16], num_res_blocks=1, downscale_factor=8, adapter_type="light_adapter")
+    adapter.save_pretrained(tmp_path)
+    open_model(dict(model_path=folder("sd"), controlnet_path=tmp_path, device="cpu"))
+    D.T2IAdapter.from_config(adapter.config, channels=[32]).save_pretrained(tmp_path)
+    with pytest.raises(RequestError, match=r"its block_out_channels is \[32, 32\]"):
+        load(folder("sd"), controlnet_path=tmp_path)
+
+
+def test_a_second_net_in_a_folder_has_its_own_config(folder, net, tmp_path):
+    shutil.copytree(net("sdxl", 1, True), tmp_path, dirs_exist_ok=True)
+    larger = D.ControlNetUnionModel.from_config(controlnet("sdxl", 1, True).config, num_control_type=8)
+    larger.to_json_file(tmp_path / "config_promax.json")
+    save_file(larger.state_dict(), file := tmp_path / "diffusion_pytorch_model_promax.safetensors")
+    for source, modes in ((file, 8), (tmp_path, 6)):
+        with load(folder("sdxl"), controlnet_path=source) as engine:
+            assert engine._model.modules["controlnet"].config.num_control_type == modes
+
+
 def test_a_checkpoint_with_its_own_net_takes_either_spelling(sd, folder, net, tmp_path):
     pipeline = D.StableDiffusionControlNetPipeline
     pipeline.from_pretrained(folder("sd"), controlnet=controlnet("sd", 2)).save_pretrained(tmp_path)
@@ -243,3 +262,29 @@ def test_with_offload_and_sleep(device, folder, net, sd):
         request = dict(control_image_path=EDGES, speedup=2, num_inference_steps=16)
         made = ours(engine, "sd", **request, diffusers_kwargs=dict(guess_mode=True))
     assert psnr(made[0], ours(sd, "sd", **request, diffusers_kwargs=dict(guess_mode=True))[0]) > 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "count"), [("sd", 1), ("flux", 2), ("sd3", 1), ("qwenimage", 1)])
+def test_layerwise_offload_streams_the_nets_blocks_too(device, folder, net, family, count):
+    options = dict(controlnet_path=[net(family)] * count, dit_precision="fp32")
+    request = dict(control_image_path=[EDGES] * count, speedup=2, num_inference_steps=16)
+    with Engine.from_pretrained(folder(family), device=device, dit_layerwise_offload=True, **options) as engine:
+        made = ours(engine, family, **request)
+        on_host = sum(weight.nbytes for weight in engine._model.held["controlnet"].parameters() if weight.is_cpu)
+        checkpoint = engine.processor.checkpoint
+        weights = Footprint(checkpoint, None, {}).weights(checkpoint.options)
+    assert on_host == next(sum(each.blocks) for each in weights if each.name == "controlnet") > 0
+    with load(folder(family), **options) as engine:
+        assert psnr(made[0], ours(engine, family, **request)[0]) > 40
+
+
+def test_the_estimate_counts_a_streamed_nets_blocks_on_the_host(folder, net):
+    def on_host(**options):
+        checkpoint = open_model(dict(model_path=folder("flux"), dit_precision="fp32", **options)).checkpoint
+        return Footprint(checkpoint, None, {}).host_bytes(checkpoint.options)
+
+    blocks = sum(weight.nbytes for name, weight in controlnet("flux").named_parameters() if "blocks." in name)
+    streamed = dict(dit_layerwise_offload=True)
+    assert on_host(controlnet_path=net("flux"), **streamed) - on_host(**streamed) == blocks
+    assert on_host(controlnet_path=net("flux")) == 0

@@ -1,6 +1,7 @@
 """`ip_adapter_path`, against stock diffusers and its own loader."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ import transformers as T
 from diffusers.callbacks import IPAdapterScaleCutoffCallback
 from diffusers.models.attention_processor import SD3IPAdapterJointAttnProcessor2_0
 from diffusers.models.embeddings import IPAdapterTimeImageProjection
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from impasto import Engine, RequestError
@@ -51,6 +53,34 @@ def test_each_request_has_its_own_scale(folder, adapter, family, more):
         jobs = together(engine, [tiny.CALLS[family] | each | more | dict(seed=1) for each in requests * 2])
         assert all(close(arrays(job.result()), alone) for job, alone in zip(jobs, expected * 2, strict=True))
         assert engine.stats()["batch_sizes"][2] > 0
+
+
+def test_a_scale_for_each_block(cli, folder, adapter, tmp_path):
+    style = {"up": {"block_0": [0.0, 1.0]}, "mid": 0.3}
+    pipe = load_ip_adapter(own_pipeline(folder("sd")), adapter("sd"), adapter("sd"))
+    images = [EDGES, tiny.GRADIENT]
+    with load(folder("sd"), ip_adapter_path=[adapter("sd")] * 2) as engine:
+        for given, each in (([style, 0.5], [style, 0.5]), (style, [style, style]), (json.dumps(style), [style, style])):
+            made = ours(engine, "sd", ip_adapter_image_path=images, ip_adapter_scale=given)
+            assert same(made, theirs(pipe, "sd", each, ip_adapter_image=images))
+        assert not same(made, ours(engine, "sd", ip_adapter_image_path=images))
+        for wrong, message in [
+            ({"up": {"block_7": 1}}, "up.block_7"),
+            ({"up": {"block_0": [1] * 9}}, "Expected"),
+            ({"side": 1}, "side"),
+            ({"mid": float("nan")}, "finite"),
+        ]:
+            with pytest.raises(RequestError, match=f"ip_adapter_scale.*{message}"):
+                ours(engine, "sd", ip_adapter_image_path=images, ip_adapter_scale=wrong)
+    with load(folder("flux"), ip_adapter_path=adapter("flux")) as engine, pytest.raises(RequestError, match="a UNet"):
+        ours(engine, "flux", ip_adapter_image_path=EDGES, ip_adapter_scale=style)
+
+    EDGES.save(tmp_path / "style.png")
+    flags = ["--prompt", "a fox", "--num-inference-steps", 2, "--ip-adapter-path", adapter("sd")]
+    flags += ["--ip-adapter-image-path", "style.png", "--ip-adapter-scale", json.dumps(style)]
+    assert cli("generate", folder("sd"), *flags, "--output-file-path", "a.png").status == 0
+    assert cli("generate", "--config", "a.png", "--output-file-path", "b.png").status == 0
+    assert Image.open("a.png").tobytes() == Image.open("b.png").tobytes()
 
 
 def test_a_callback_changes_the_scale_of_its_own_run(folder, adapter):
@@ -100,7 +130,11 @@ def test_the_encoder_that_fits_is_found_in_a_repository_like_h94s(folder, adapte
         load(folder("sdxl"), ip_adapter_path=tmp_path)
     with pytest.raises(RequestError, match=r"ip_adapter_image_encoder_path: .* projection_dim of 24, not 40"):
         load(folder("sdxl"), ip_adapter_path=file, ip_adapter_image_encoder_path=tmp_path / "sdxl_models/image_encoder")
-    shutil.rmtree(tmp_path / "models")
+    shutil.move(tmp_path / "sdxl_models/image_encoder", tmp_path / "wider")
+    shutil.move(tmp_path / "models/image_encoder", tmp_path / "sdxl_models")
+    shutil.move(tmp_path / "wider", tmp_path / "models/image_encoder")
+    load(folder("sd"), ip_adapter_path=tmp_path / "models").close()  # as its ViT-G adapter for SD is
+    shutil.rmtree(tmp_path / "sdxl_models/image_encoder")
     with pytest.raises(RequestError, match="ip_adapter_image_encoder_path: is needed"):
         load(folder("sdxl"), ip_adapter_path=file)
 

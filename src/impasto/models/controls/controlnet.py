@@ -66,8 +66,11 @@ class ControlNet:
 
     def _identify(self, pipelines: Sequence[type], denoiser: Any) -> tuple[Any, dict[str, Any]]:
         folder = (posixpath.dirname(self.source) or ".") if self._is_file else self.source
-        if "config.json" in files.names_in(folder):
-            config = files.read_config(folder)
+        # A second net in a folder has its config under the same suffix, as in config_promax.json.
+        suffixed = [f"config_{Path(self.source).stem.rpartition('_')[2]}.json"] if self._is_file else []
+        names = files.names_in(folder)
+        if name := next((name for name in [*suffixed, "config.json"] if name in names), None):
+            config = files.read_config(folder, name)
             if found := _class_in(config, pipelines):
                 return found, config
         if not self._is_file:
@@ -117,7 +120,7 @@ class ControlNet:
     def _check_widths(self, denoiser: Any) -> None:
         ours, theirs = _settings(self.skeleton), _settings(denoiser)
         if "channels" in ours and "block_out_channels" in theirs:  # a T2I-Adapter's, which may repeat the last
-            ours["block_out_channels"] = ours["channels"][: len(theirs["block_out_channels"])]
+            ours["block_out_channels"] = [*ours["channels"], ours["channels"][-1]][: len(theirs["block_out_channels"])]
         for key in _SHARED_SETTINGS:
             if None not in (ours.get(key), theirs.get(key)) and ours[key] != theirs[key]:
                 raise self._misfit(f"its {key} is {ours[key]}, and the model's is {theirs[key]}")

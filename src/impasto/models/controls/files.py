@@ -80,8 +80,8 @@ def fetch(folder: str, name: str) -> Path:
     return sources.fetch(posixpath.join(folder, name))
 
 
-def read_config(folder: str) -> dict[str, Any]:
-    return dict(json.loads(fetch(folder, "config.json").read_bytes()))
+def read_config(folder: str, name: str = "config.json") -> dict[str, Any]:
+    return dict(json.loads(fetch(folder, name).read_bytes()))
 
 
 def fetch_weights(folder: str) -> tuple[list[Path], str | None]:

@@ -16,8 +16,8 @@ from impasto.models import sources
 from impasto.models.controls import files
 
 FIELD, ENCODER_FIELD = "ip_adapter_path", "ip_adapter_image_encoder_path"
-# Where an adapter's encoder is looked for. h94/IP-Adapter keeps that of some SDXL adapters among SD's.
-_ENCODER_FOLDERS = ("image_encoder", "../models/image_encoder", "../image_encoder")
+# Where an adapter's encoder is looked for. h94/IP-Adapter keeps some among the other model's adapters.
+_ENCODER_FOLDERS = ("image_encoder", "../models/image_encoder", "../sdxl_models/image_encoder", "../image_encoder")
 # The first layer of each kind of image projection, and the setting of the encoder that gives its input's width.
 _FIRST_LAYERS = {"proj.weight": "projection_dim", "proj_in.weight": "hidden_size", "proj.0.weight": "hidden_size"}
 

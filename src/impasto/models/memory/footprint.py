@@ -15,7 +15,7 @@ from impasto.models.formats.matching import Match, dtype_of, keeps_quantized, ti
 from impasto.models.formats.replacements import local_matches, skeleton_for, weight_sources
 from impasto.models.lora.registry import Lora
 from impasto.models.memory import activations
-from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offload_role, offloads, streams
+from impasto.models.memory.offload import BLOCKS_ON_DEVICE, offload_role, offloads, streams, streams_controlnet
 from impasto.models.partial_load import Part, holds
 from impasto.models.sources import file_size
 from impasto.models.transforms.precision import dit_precision, vae_precision
@@ -38,6 +38,10 @@ class WeightSizes:
     size: int
     blocks: tuple[int, ...]  # the size of each block that layerwise offload would stream
     loras: int  # the part of `size` that its LoRAs take
+
+    def streamed(self, options: ModelOptions) -> tuple[int, ...]:
+        """Return the sizes of the blocks that these options stream."""
+        return self.blocks if streams(options, self.role) or streams_controlnet(options, self.name) else ()
 
     @property
     def size_without_loras(self) -> int:
@@ -104,7 +108,7 @@ class Footprint:
         """Return the bytes on the device while each component runs, by component."""
         resident, added = 0, {}
         for weights in self.weights(options):
-            blocks = weights.blocks if streams(options, weights.role) else ()
+            blocks = weights.streamed(options)
             rest = weights.size - sum(blocks) if offloads(options, weights.role) else 0
             added[weights.name] = rest + BLOCKS_ON_DEVICE * max(blocks, default=0)
             added[weights.name] += self.activations(weights, estimate) or 0
@@ -135,7 +139,7 @@ class Footprint:
     def _offloaded(self, weights: WeightSizes, options: ModelOptions) -> int:
         if offloads(options, weights.role):
             return weights.size
-        return sum(weights.blocks) if streams(options, weights.role) else 0
+        return sum(weights.streamed(options))
 
     def _is_private(self, weights: WeightSizes, options: ModelOptions) -> bool:
         if weights.role == "denoiser" and (options.quantization or "").startswith("bnb"):

@@ -49,6 +49,11 @@ def streams(options: ModelOptions, role: Role | None) -> bool:
     return role in LAYERWISE_FLAGS and bool(getattr(options, LAYERWISE_FLAGS[role]))
 
 
+def streams_controlnet(options: ModelOptions, name: str) -> bool:
+    """Whether a component is an attached ControlNet whose blocks go to the device one by one, among the denoiser's."""
+    return name == "controlnet" and bool(options.controlnet_path) and streams(options, "denoiser")
+
+
 def needs_upload(module: torch.nn.Module) -> bool:
     """Whether calling the module now would first copy it to the device, in place of another component."""
     hook = getattr(module, "_hf_hook", None)
@@ -69,6 +74,8 @@ class Offload:
             weights = None
             if role and (streams(options, role) or offloads(options, role)):
                 weights = self._offload(name, module, role, options)
+            elif streams_controlnet(options, name):
+                self._stream(module, list(dict.fromkeys(all_blocks(module))), "denoiser").move()
             else:
                 module.to(device)
             if self._active:
@@ -92,16 +99,19 @@ class Offload:
         layerwise = streams(options, role)
         if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
             raise not_offloadable(name, (LAYERWISE_FLAGS if layerwise else FLAGS)[role])
-        layers = streamed_blocks(name, module, role) if layerwise else []
-        for layer in layers:
-            self._streamers[role].add(layer)
-        weights = _Weights(module, self._device, without=layers)
+        weights = self._stream(module, streamed_blocks(name, module, role) if layerwise else [], role)
         if role != "denoiser":  # some pipelines send their inputs to `encoder.device`, which is the host
             module.register_forward_pre_hook(lambda _, *inputs: send_to_device(inputs, self._device), with_kwargs=True)
         if offloads(options, role):
             return weights
         weights.move()
         return None
+
+    def _stream(self, module: torch.nn.Module, blocks: list[torch.nn.Module], role: Role) -> "_Weights":
+        """Stream these blocks of a module, and return the rest of its weights."""
+        for block in blocks:
+            self._streamers[role].add(block)
+        return _Weights(module, self._device, without=blocks)
 
     def _add_hooks(self, module: torch.nn.Module, role: Role | None, weights: "_Weights | None") -> None:
         # A helper with no role, such as a ControlNet, runs beside the denoiser and must not evict it.
