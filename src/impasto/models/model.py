@@ -107,7 +107,8 @@ class Model(ABC):
             known = dict(self.pipeline.config) | self.pipeline.components | self.attached
             parameters = inspect.signature(pipeline_class).parameters.values()
             arguments = {p.name: known.get(p.name) for p in parameters if p.name in known or p.default is p.empty}
-            self._siblings[pipeline_class] = pipeline_class(**arguments)
+            with torch.random.fork_rng(devices=[]):  # a constructor that adds a layer must not use up a run's draws
+                self._siblings[pipeline_class] = pipeline_class(**arguments)
         return self._siblings[pipeline_class]
 
     def sleep(self) -> Sleep:

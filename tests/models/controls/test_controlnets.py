@@ -116,6 +116,15 @@ def test_a_config_may_name_an_earlier_class(folder, net, tmp_path, family, union
         assert type(engine._model.modules["controlnet"]) is type(controlnet(family, 1, union))
 
 
+def test_the_first_request_matches_stock_where_the_pipeline_adds_a_layer_to_the_net(folder, tmp_path):
+    """SD 3.5's nets have no position embedding, and get a copy of the transformer's."""
+    lacking = dict(joint_attention_dim=None, caption_projection_dim=None, use_pos_embed=False, pos_embed_type=None)
+    made = without_zeros(D.SD3ControlNetModel.from_config(controlnet("sd3").config, **lacking)).eval()
+    made.save_pretrained(tmp_path)
+    with load(folder("sd3"), controlnet_path=tmp_path) as engine:
+        assert same(ours(engine, "sd3", control_image_path=EDGES), theirs(folder, "sd3", made, control_image=EDGES))
+
+
 def test_a_t2i_adapter(folder, tmp_path):
     adapter = D.T2IAdapter(in_channels=1, channels=[16, 16], downscale_factor=16, adapter_type="full_adapter_xl")
     adapter.save_pretrained(tmp_path)
