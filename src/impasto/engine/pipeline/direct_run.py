@@ -21,6 +21,7 @@ from impasto.engine.metrics import totals
 from impasto.engine.pipeline.base_run import BaseRun
 from impasto.engine.pipeline.decoding import RunDecoder
 from impasto.engine.pipeline.proxy import ProxyFactory
+from impasto.engine.pipeline.proxy_class import proxy_class
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
@@ -152,7 +153,7 @@ def _positional_names(pipeline_class: Any) -> list[str]:
 
 
 @functools.cache
-def _interruptible(proxy_class: type) -> type:
+def _interruptible(base: type) -> type:
     """Return a class that also stops when `_interrupt` is set on the user's pipeline, as a stop button does."""
 
     def read(self: object) -> object:
@@ -161,8 +162,7 @@ def _interruptible(proxy_class: type) -> type:
     def write(self: object, value: object) -> None:
         vars(self)["_interrupt"] = value
 
-    members = {"_interrupt": property(read, write), "__module__": proxy_class.__module__}
-    return type(proxy_class.__name__, (proxy_class,), members)
+    return proxy_class(base, {"_interrupt": property(read, write)})
 
 
 def _show_progress_as(pipeline: object, proxy: object) -> None:

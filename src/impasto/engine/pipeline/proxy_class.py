@@ -11,17 +11,18 @@ def proxy_class(stock: type, members: Kwargs) -> type:
 
     Pipelines check their parts by `isinstance`, by the class's name, and by `type(part) == SomeClass`.
     """
-    members = members | {"__module__": stock.__module__, "_stock_class": stock}
+    members = members | {"__module__": stock.__module__, "_stock_class": _stock_of(stock)}
     return _equal_to_stock(type(stock))(stock.__name__, (stock,), members)
+
+
+def _stock_of(cls: Any) -> Any:
+    return vars(cls).get("_stock_class", cls) if isinstance(cls, type) else cls
 
 
 @functools.cache
 def _equal_to_stock(metaclass: Any) -> type[type]:
-    def stock(cls: Any) -> Any:
-        return vars(cls).get("_stock_class", cls) if isinstance(cls, type) else cls
-
     members = {
-        "__eq__": lambda cls, other: stock(cls) is stock(other),
-        "__hash__": lambda cls: type.__hash__(stock(cls)),
+        "__eq__": lambda cls, other: _stock_of(cls) is _stock_of(other),
+        "__hash__": lambda cls: type.__hash__(_stock_of(cls)),
     }
     return type("ProxyClass", (metaclass,), members)
