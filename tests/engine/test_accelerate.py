@@ -215,7 +215,9 @@ def test_interrupt_stops_the_loop(through, fast, pipe):
     assert identical(ours, pipe(generator=seeded(), callback_on_step_end=stop, **SD))
 
 
-def test_ctrl_c_ends_the_run_before_it_is_raised(fast):
+def test_ctrl_c_ends_the_run_before_it_is_raised(fast, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     steps = []
 
     def press(pipe, step, timestep, tensors):
