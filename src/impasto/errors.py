@@ -1,7 +1,10 @@
 """The errors that a user can cause or fix. A message is one line: the cause, then the remedy."""
 
 import difflib
+import inspect
 import re
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 
 
@@ -37,6 +40,13 @@ class CancelledError(ImpastoError):
 
 class ImpastoWarning(UserWarning):
     """The job ran, but not quite as asked. The same text is in `Result.warnings`."""
+
+
+def warn_caller(message: str) -> None:
+    """Issue an ImpastoWarning at the line that called into Impasto."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((level for level, name in enumerate(modules, 1) if not name.startswith("impasto.")), 1)
+    warnings.warn(message, ImpastoWarning, level)
 
 
 def one_line(error: BaseException | str, limit: int = 400) -> str:

@@ -258,3 +258,9 @@ def test_cancelling_the_task_that_awaits_cancels_the_job(demo):
             asyncio.run(give_up(job))
         gate.opened.set()
     assert job.state == "cancelled"
+
+
+def test_a_requests_warning_points_at_the_line_that_made_it(engine):
+    with pytest.warns(ImpastoWarning, match="speedup") as warned:
+        engine("flux").generate(**tiny.CALLS["flux"], speedup=2)
+    assert {warning.filename for warning in warned if warning.category is ImpastoWarning} == {__file__}

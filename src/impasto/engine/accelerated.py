@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from impasto.engine.job_state import JobState, Work
 from impasto.engine.pipeline.direct_run import DirectCall, DirectRun, Outcome, running
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.warmup import end_warm_up
-from impasto.errors import ImpastoWarning, RequestError
+from impasto.errors import RequestError, warn_caller
 from impasto.models.devices import choose_device
 from impasto.models.model import Model
 from impasto.models.sampling.direct import describe_call
@@ -204,7 +203,7 @@ def _call(state: _State, args: Args, kwargs: Kwargs) -> object:
     state.left |= {name: _Left(value, vars(pipeline).get(name)) for name, value in outcome.attributes.items()}
     state.last_call.metrics = outcome.metrics
     for message in outcome.warnings:
-        warnings.warn(message, ImpastoWarning, stacklevel=3)
+        warn_caller(message)
     return outcome.output
 
 

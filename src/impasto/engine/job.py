@@ -3,7 +3,6 @@
 import logging
 import threading
 import uuid
-import warnings
 from collections.abc import Callable, Generator
 from concurrent import futures
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from PIL import Image
 
-from impasto.errors import CancelledError, ImpastoError, ImpastoWarning
+from impasto.errors import CancelledError, ImpastoError, warn_caller
 from impasto.utils.awaiting import until_done
 
 ENGINE_THREAD = "impasto-device"  # the name of the thread that runs EngineCore
@@ -109,7 +108,7 @@ class Job(Generic[T]):
         except futures.CancelledError:
             raise CancelledError(f"job {self.id} was cancelled") from None
         for message in self.warnings:
-            warnings.warn(message, ImpastoWarning, stacklevel=3)
+            warn_caller(message)
         return result
 
 

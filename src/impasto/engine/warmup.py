@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from PIL import Image
 
 from impasto.engine.made_up import made_up
 from impasto.engine.processor import RequestProcessor
-from impasto.errors import GenerationError, ImpastoError, ImpastoWarning, RequestError
+from impasto.errors import GenerationError, ImpastoError, RequestError, warn_caller
 from impasto.models.lora.registry import loras_by_stage
 from impasto.models.model import Model
 from impasto.models.sampling.checks import lacked_input
@@ -171,7 +170,7 @@ def warm_up(
         if model.options.enable_torch_compile:
             run(warmup, 2, 2)
     for message in end_warm_up(model):
-        warnings.warn(message, ImpastoWarning, 1)
+        warn_caller(message)
 
 
 def end_warm_up(model: Model) -> list[str]:

@@ -73,7 +73,8 @@ def captured_logs() -> Iterator[list[logging.LogRecord]]:
 def loading_warnings_in(records: list[logging.LogRecord]) -> Iterator[None]:
     """Add the warnings that loading a model raises to `records`, and ignore all others. A job's are in its result."""
     with warnings.catch_warnings(action="ignore"):
-        warnings.filterwarnings("always", category=ImpastoWarning, module=r"impasto\.(models\.|engine\.warmup$)")
+        warnings.filterwarnings("always", category=ImpastoWarning, module=r"impasto\.models\.")
+        warnings.filterwarnings("always", "performance_mode: no ", ImpastoWarning)  # the warm-up's
         warnings.showwarning = lambda message, *_, **__: records.append(logging.makeLogRecord({"msg": str(message)}))
         yield
 
