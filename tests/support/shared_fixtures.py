@@ -3,6 +3,7 @@
 import functools
 import gc
 import json
+import logging
 import os
 import shutil
 from types import SimpleNamespace
@@ -121,7 +122,11 @@ def cli(capsys, tmp_path, monkeypatch):
 
     def run(*words):
         capsys.readouterr()
-        status = main([str(word) for word in words])
+        handlers = logging.root.handlers.copy()
+        try:
+            status = main([str(word) for word in words])
+        finally:
+            logging.root.handlers[:] = handlers  # `serve` adds one that writes to this test's captured stream
         out, err = capsys.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 

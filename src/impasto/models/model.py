@@ -3,7 +3,6 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import diffusers
@@ -72,6 +71,7 @@ class Model(ABC):
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
         self._load(components)
+        self.ip_scales = IPScales(self.denoisers)
         self._siblings = {checkpoint.pipeline_class: self.pipeline}  # pipelines for other tasks, by class
 
     @abstractmethod
@@ -87,10 +87,6 @@ class Model(ABC):
     def decisions(self) -> list[Decision]:
         """What the speed mode has chosen by checks, and not by timing."""
         return [*(self.text_encoding.decisions if self.text_encoding else ()), *self.adapters.decisions]
-
-    @cached_property
-    def ip_scales(self) -> IPScales:
-        return IPScales(self.denoisers)
 
     def held_in_role(self, role: Role) -> dict[str, torch.nn.Module]:
         """Return the components of a role whose weights this process holds, by name."""
