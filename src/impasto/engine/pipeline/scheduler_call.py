@@ -73,7 +73,7 @@ class SchedulerCall:
             "sample": self.latent.to(torch.float32, copy=True),
         }
         if generator := self._bound.arguments.get("generator"):
-            changes["generator"] = tree_map_only(torch.Generator, torch.Generator.clone_state, generator)
+            changes["generator"] = tree_map_only(torch.Generator, lambda each: each.clone_state(), generator)
         return next_latent(self._run(changes))
 
     def noise_levels(self) -> list[float]:
