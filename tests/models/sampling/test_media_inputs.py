@@ -393,3 +393,20 @@ def test_a_bad_media_flag(words, message, cli):
 def test_info_lists_the_media_arguments(cli, model):
     lines = [" ".join(line.split()) for line in cli("info", model("ltx-condition")).out.splitlines()]
     assert {"--video-path video", "conditions condition {image, video, frame_index, strength}"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "media"),
+    [
+        ("wan-v2v", {"video": CLIP[:9]}),
+        ("wan-vace", {"video": CLIP[:9]}),
+        ("stableaudio", {"initial_audio_waveforms": torch.ones(1, 2, 400) / 4}),
+    ],
+)
+def test_a_video_or_a_sound_that_is_given_when_loading_is_every_requests(name, media, model):
+    call = CALLS[name] | {"wan-v2v": {"strength": 0.8}, "wan-vace": {"num_frames": 9}}.get(name, {})
+    pipe = stock_pipeline(model(name))
+    if name == "stableaudio":
+        media = media | {"initial_audio_sampling_rate": pipe.vae.config.sampling_rate}
+    with Engine.from_pretrained(model(name), device="cpu", diffusers_kwargs=media) as engine:
+        assert same(arrays(engine.generate(seed=1, diffusers_kwargs=call)), stock(pipe, 1, **call, **media))

@@ -112,10 +112,11 @@ def checked_defaults(defaults: Request, checkpoint: Checkpoint) -> dict[str, Any
     """Refuse the sampling options given when loading that no request could take, and return them in normal form."""
     draft = Draft.of(defaults, checkpoint)
     values, extras, signature = draft.values, draft.extras, draft.signature
-    for field in draft.moved & {"control_image_path", "ip_adapter_image_path"}:  # these may be every request's
-        del values[field]
-        name = FIELDS[field].pipeline_names[0]
-        extras[name] = (defaults.diffusers_kwargs or {})[name]
+    for field in draft.moved & MEDIA_FIELDS.keys():
+        name = signature.parameter(field) or FIELDS[field].pipeline_names[0]
+        if field != "image_path" and name not in ("mask", "mask_image"):  # any other input may be every request's
+            del values[field]
+            extras[name] = (defaults.diffusers_kwargs or {})[name]
     if "generator" in extras or values.keys() - {*SAMPLING_FIELDS}:
         raise RequestError("holds an input or a count that belongs to a request; give it there", "diffusers_kwargs")
     # A default may apply only to requests with some input, which can run on a sibling pipeline.
