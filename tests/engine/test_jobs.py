@@ -264,3 +264,24 @@ def test_a_requests_warning_points_at_the_line_that_made_it(engine):
     with pytest.warns(ImpastoWarning, match="speedup") as warned:
         engine("flux").generate(**tiny.CALLS["flux"], speedup=2)
     assert {warning.filename for warning in warned if warning.category is ImpastoWarning} == {__file__}
+
+
+def test_ctrl_c_while_a_job_is_being_queued_does_not_block_closing(folder, monkeypatch):
+    engine = Engine.from_pretrained(folder("flux"))
+    changed = engine._core._changed
+    notify_all = changed.notify_all
+
+    def interrupted():
+        if threading.current_thread() is not threading.main_thread():
+            return notify_all()
+        monkeypatch.setattr(changed, "notify_all", notify_all)
+        notify_all()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(changed, "notify_all", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.submit(**tiny.CALLS["flux"])
+    closing = threading.Thread(target=engine.close, daemon=True)
+    closing.start()
+    closing.join(20)
+    assert not closing.is_alive()

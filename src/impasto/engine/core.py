@@ -33,6 +33,9 @@ class EngineCore:
 
     def add(self, job: JobState[T], priority: int = 0, cost_class: Hashable = None) -> Job[T]:
         """Queue a job, and return its handle. Jobs of one priority and cost class start in the order that they came."""
+        pending = [job]  # a future keeps its callbacks, and the cycle would keep the result until a collection
+        # First, since Ctrl-C may come at any line, and a queued job whose end goes unheard would block `close`.
+        job.handle.add_done_callback(lambda _: self._on_end(pending.pop()))
         with self._changed:
             if self._closed:
                 raise ImpastoError("the engine is closed; make a new one")
@@ -41,8 +44,6 @@ class EngineCore:
             self._jobs.add(job)
             self._added.append((job, priority, cost_class))
             self._changed.notify_all()
-        pending = [job]  # a future keeps its callbacks, and the cycle would keep the result until a collection
-        job.handle.add_done_callback(lambda _: self._on_end(pending.pop()))
         return job.handle
 
     @property
