@@ -48,7 +48,7 @@ def accelerate(pipeline: Any, /, **options: object) -> "AcceleratedPipeline":
     return _class_for(pipeline.__class__)(_State(pipeline, options, engine))
 
 
-class _Left(NamedTuple):
+class _CallAttribute(NamedTuple):
     """An attribute that a call has set. It holds until the user sets the pipeline's own."""
 
     value: object
@@ -60,15 +60,15 @@ class _State:
     pipeline: Any
     options: Kwargs
     engine: Engine
-    left: dict[str, _Left] = field(default_factory=dict)
+    call_attributes: dict[str, _CallAttribute] = field(default_factory=dict)
     last_call: threading.local = field(default_factory=threading.local)
     in_method: threading.RLock = field(default_factory=threading.RLock)  # so that no call sees half of a change
 
     @property
     def attributes(self) -> Kwargs:
         """What calls of the pipeline itself would have left on it, such as `_num_timesteps`."""
-        own = vars(self.pipeline)
-        return {name: left.value for name, left in self.left.copy().items() if own.get(name) is left.shadowed}
+        own, of_calls = vars(self.pipeline), self.call_attributes.copy()
+        return {name: each.value for name, each in of_calls.items() if own.get(name) is each.shadowed}
 
 
 class AcceleratedPipeline:
@@ -103,7 +103,7 @@ class AcceleratedPipeline:
     def close(self) -> None:
         """Cancel the calls that are running, and free all that the engine holds. The pipeline stays usable."""
         self.engine.close()
-        self._impasto.left.clear()
+        self._impasto.call_attributes.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -129,11 +129,11 @@ class AcceleratedPipeline:
         return method
 
     def __setattr__(self, name: str, value: object) -> None:
-        self._impasto.left.pop(name, None)
+        self._impasto.call_attributes.pop(name, None)
         setattr(self._target(), name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._impasto.left.pop(name, None)
+        self._impasto.call_attributes.pop(name, None)
         delattr(self._target(), name)
 
     @property  # type: ignore[misc]
@@ -200,7 +200,9 @@ def _call(state: _State, args: Args, kwargs: Kwargs) -> object:
             raise outcome.error
         finally:
             outcome.error = None  # a cycle through this frame would keep the engine until a garbage collection
-    state.left |= {name: _Left(value, vars(pipeline).get(name)) for name, value in outcome.attributes.items()}
+    state.call_attributes |= {
+        name: _CallAttribute(value, vars(pipeline).get(name)) for name, value in outcome.attributes.items()
+    }
     state.last_call.metrics = outcome.metrics
     for message in outcome.warnings:
         warn_caller(message)

@@ -43,6 +43,11 @@ def to_srgb(pixels: NDArray[np.uint8] | NDArray[np.uint16], primaries: int, tran
     return Image.fromarray(result)
 
 
+def srgb_encoded(light: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Apply sRGB's transfer curve to linear light from 0 to 1."""
+    return np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
+
+
 def _highlight_gain(brightest: NDArray[np.float32]) -> NDArray[np.float32]:
     """Return the gain of Reinhard's curve above the knee, which takes the peak to 1 and keeps each pixel's hue."""
     level = np.maximum(brightest, _KNEE)
@@ -74,6 +79,4 @@ def _decoding_table(transfer: int) -> NDArray[np.float32]:
 
 @functools.cache
 def _encoding_table() -> NDArray[np.uint8]:
-    light = np.linspace(0, 1, _LEVELS)
-    signal = np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
-    return (signal * 255).round().astype(np.uint8)
+    return (srgb_encoded(np.linspace(0, 1, _LEVELS)) * 255).round().astype(np.uint8)

@@ -13,7 +13,7 @@ from impasto.errors import one_line
 from impasto.media.budget import budget
 from impasto.media.container import file_error, open_file
 from impasto.media.record import SAFETENSORS_KEY
-from impasto.media.sniff import NPY_MAGIC, is_safetensors
+from impasto.media.sniff import NPY_MAGIC, is_tensor
 from impasto.utils.files import atomic
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def read_tensor(
     """Return a CPU tensor from a path or bytes: the file's only one, or the one named `key`, by default `field`."""
     with open_file(source, field) as file:
         head = file.read(16)
-        if not (head.startswith(NPY_MAGIC) or is_safetensors(head)):
+        if not is_tensor(head):
             what = (
                 "a pickle or an archive, which is never loaded" if head.startswith(_PICKLE_STARTS) else "not a tensor"
             )

@@ -18,6 +18,7 @@ from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from impasto.errors import ImpastoError, ImpastoWarning, ModelError, RequestError
 from impasto.models import demo, modular, pipeline_classes, sources
+from impasto.models.controls.pipelines import COMPONENTS as CONTROL_COMPONENTS
 from impasto.models.denoiser_names import unwanted_denoiser
 from impasto.models.devices import choose_device
 from impasto.models.families import family_of
@@ -281,7 +282,7 @@ class Checkpoint:
         if not isinstance(self.index["_class_name"], str):  # diffusers would load that code, whatever the class
             raise RequestError(f"{self.base} runs a pipeline of its own; drop it", "pipeline_class_name")
         if not self.is_modular:
-            attached = ("controlnet", "adapter") if self.options.controlnet_path else ()
+            attached = CONTROL_COMPONENTS if self.options.controlnet_path else ()
             taken = pipeline_classes.components_for(named, self.index, self.components, attached)
             self.components = {name: entry for name, entry in self.components.items() if name in taken}
         self.index["_class_name"] = named.__name__

@@ -67,7 +67,7 @@ class Model(ABC):
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.borrowed = set(components)  # the caller's own modules, whose weights must not change
         self.attached: dict[str, object] = {}  # the components that load options add, by name
-        self.unplaced: set[str] = set()  # those of them that stay on the device that they are on
+        self.unplaced: set[str] = set()  # the components that stay on the device where the user has put them
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
         self._load(components)

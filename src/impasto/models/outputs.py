@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from impasto.errors import GenerationError
+from impasto.media.color import srgb_encoded
 from impasto.models.families import FloatRange, family_of
 from impasto.models.sampling.signature import AUDIO_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
 
@@ -108,9 +109,8 @@ def _pixels(image: _Frame, floats: FloatRange | None) -> NDArray[np.uint8]:
     if isinstance(image, torch.Tensor):  # from a pipeline that ignores output_type; torch puts channels first
         image = image.movedim(0, -1)
     values = ((_floats(image) + 1) / 2 if floats == "-1 to 1" else _floats(image)).clip(0, 1)
-    if floats == "linear HDR":  # sRGB's transfer curve
-        values = np.where(values <= 0.0031308, 12.92 * values, 1.055 * values ** (1 / 2.4) - 0.055)
-    return np.asarray(np.rint(values * 255), dtype=np.uint8)
+    shown = srgb_encoded(values) if floats == "linear HDR" else values
+    return np.asarray(np.rint(shown * 255), dtype=np.uint8)
 
 
 def _image(image: _Frame, floats: FloatRange | None) -> Image.Image:

@@ -7,13 +7,14 @@ from typing import Any
 
 import diffusers
 
+from impasto.models.pipeline_classes import constructor_of
+
 COMPONENTS = ("controlnet", "adapter")  # a pipeline's names for a ControlNet and for a T2I-Adapter
 
 
 def control_component(pipeline_class: type) -> str | None:
     """Return the name under which a pipeline takes a ControlNet or a T2I-Adapter, if it does."""
-    parameters = inspect.signature(pipeline_class).parameters
-    return next((name for name in COMPONENTS if name in parameters), None)
+    return next((name for name in COMPONENTS if name in constructor_of(pipeline_class)), None)
 
 
 def net_classes(pipeline_class: type) -> list[Any]:

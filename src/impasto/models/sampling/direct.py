@@ -8,12 +8,11 @@ from torch.utils._pytree import tree_leaves
 
 from impasto.errors import RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.resolve import SCHEDULES, ResolvedRequest
 from impasto.models.sampling.schedulers import named_scheduler
 from impasto.models.sampling.signature import signature_of
 from impasto.request import PIPELINE_FIELDS, SAMPLING_FIELDS, Request
 
-_SCHEDULES = ("sigmas", "timesteps")
 _NO_SETTINGS = ("output", "return_dict", "callback", "batch_size")  # as prefixes; they do not change the sampling
 
 
@@ -21,7 +20,7 @@ def describe_call(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Resol
     """Return a request with the settings of a call. Nothing is refused: the pipeline judges its own arguments."""
     signature = signature_of(checkpoint.pipeline_class)
     given = {name: value for name, value in arguments.items() if value is not None}
-    extras = given | {name: given[name].tolist() for name in _SCHEDULES if hasattr(given.get(name), "tolist")}
+    extras = given | {name: given[name].tolist() for name in SCHEDULES if hasattr(given.get(name), "tolist")}
     values: dict[str, object] = {}
     for field in PIPELINE_FIELDS:
         name = signature.parameter(field) or ""
@@ -32,7 +31,7 @@ def describe_call(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Resol
                 values |= Request.parse({field: value}).given()
                 extras.pop(name, None)
     extras = {name: v for name, v in extras.items() if _is_setting(name, v) and v != _default(signature.defaults, name)}
-    for name in _SCHEDULES:
+    for name in SCHEDULES:
         if isinstance(extras.get(name), list | tuple):
             values["num_inference_steps"] = len(extras[name])
     request = Request().but(**values, diffusers_kwargs=extras or None)

@@ -23,7 +23,7 @@ from impasto.models.sampling.sizes import SIDES, fit_size, set_aside_size
 from impasto.request import FIELDS, MAX_SEED, MEDIA_FIELDS, PIPELINE_FIELDS, SAMPLING_FIELDS, Request, read_prompts
 
 FROM_LOAD, FROM_PIPELINE = "the options given when loading", "the pipeline"  # sources of defaults
-_SCHEDULES = ("sigmas", "timesteps")
+SCHEDULES = ("sigmas", "timesteps")
 
 
 @dataclass(frozen=True)
@@ -206,9 +206,9 @@ class _Defaults:
             if field not in (*values, "diffusers_kwargs", "scheduler_config") and self._applies(field):
                 values[field], self.sources[field] = value, source
         given = {*extras, *map(self._signature.parameter, values)}
-        has_schedule = not extras.keys().isdisjoint(_SCHEDULES)
+        has_schedule = not extras.keys().isdisjoint(SCHEDULES)
         for key, value in defaults.get("diffusers_kwargs", {}).items():
-            other_steps = key in _SCHEDULES and (has_schedule or values.get("num_inference_steps") != len(value))
+            other_steps = key in SCHEDULES and (has_schedule or values.get("num_inference_steps") != len(value))
             if key in self._signature.defaults and key not in given and not other_steps:
                 extras[key], self.sources[key] = value, source
 

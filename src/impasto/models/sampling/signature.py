@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from impasto.media.formats import OutputKind
+from impasto.models.controls.pipelines import control_component
 from impasto.models.families import family_of
 from impasto.request import FIELDS
 
@@ -28,7 +29,6 @@ class Signature:
         self.name = pipeline_class.__name__
         self.defaults: dict[str, Any] = {}  # every parameter's default, or REQUIRED
         self.kind = family_of(self.name, {}).kind  # None if the class does not declare it
-        has_control = not {"controlnet", "adapter"}.isdisjoint(inspect.signature(pipeline_class).parameters)
         for base in pipeline_class.__mro__:
             if (call := vars(base).get("__call__")) is None:
                 continue
@@ -38,7 +38,7 @@ class Signature:
             self.kind = self.kind or _annotated_kind(call)
             if not any(p.kind is p.VAR_KEYWORD for p in parameters):
                 break  # **kwargs may be passed on to a base class, but never counts as taking anything itself
-        self._is_controlled_by_image = has_control and "strength" not in self.defaults
+        self._is_controlled_by_image = bool(control_component(pipeline_class)) and "strength" not in self.defaults
 
     def parameter(self, field: str) -> str | None:
         """Return the pipeline's name for a request field, or None if it does not take the field."""

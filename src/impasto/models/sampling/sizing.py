@@ -13,8 +13,8 @@ import diffusers
 
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for, skeleton
+from impasto.models.controls.pipelines import control_component
 from impasto.models.memory.tiling import spatial_ratio
-from impasto.models.pipeline_classes import constructor_of
 from impasto.models.sampling.signature import Signature
 
 Size = tuple[int, int]  # width and height, as in Pillow
@@ -38,7 +38,7 @@ def sizing_of(signature: Signature) -> Sizing:
     if issubclass(signature.pipeline_class, diffusers.ModularPipeline):
         return _modular_sizing(signature)
     starts_from_input = any(map(signature.parameter, ("strength", "mask_path")))
-    is_controlled = not {"controlnet", "adapter"}.isdisjoint(constructor_of(signature.pipeline_class))
+    is_controlled = control_component(signature.pipeline_class) is not None
     if not call or not (starts_from_input or is_controlled or re.search(r"(vae|movq)\.encode\(", source)):
         return Sizing()
     is_upscaler = re.search("Upscal|SuperRes", signature.name)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from impasto.errors import RequestError, suggestion
-from impasto.media.sniff import NPY_MAGIC, is_safetensors
+from impasto.media.sniff import is_tensor
 from impasto.models.sampling.media_arguments import (
     MediaArgument,
     field_types,
@@ -63,7 +63,7 @@ def check_decoded(arguments: Mapping[str, object]) -> None:
 
 
 def is_tensor_file(value: object) -> bool:
-    return isinstance(value, bytes) and (value.startswith(NPY_MAGIC) or is_safetensors(value))
+    return isinstance(value, bytes) and is_tensor(value)
 
 
 def leaves(value: object) -> Iterator[object]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.sampling.checks import lacked_input
+from impasto.options import ATTACHMENTS
 from impasto.request import FIELDS, MEDIA_FIELDS, NOT_STORED, map_files
 from impasto.server.errors import ApiError, explain, without_paths
 from impasto.server.protocol import Data, JobSpec
@@ -15,7 +16,7 @@ from impasto.utils.schema import listed
 _MODEL_FILES = (
     *("upsampler_path", "transformer_weights_path", "text_encoder_path", "vae_path"),
     *("tiny_decoder", "accelerator_path"),
-    *("controlnet_path", "ip_adapter_path", "ip_adapter_image_encoder_path", "textual_inversion_path"),
+    *ATTACHMENTS,
 )
 _FILES = (*_MODEL_FILES, "lora_path", "lora_weight_name", "cache_plan")
 # For a request field that no route takes directly, the body field through which a client sets it.
