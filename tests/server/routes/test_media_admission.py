@@ -24,7 +24,7 @@ from impasto.server.worker.diffusion.text_arguments import is_text_argument
 from impasto.utils.schema import listed
 
 import tiny
-from helpers import stock_pipeline
+from loading import own_pipeline
 from serving import data_url, png
 from tiny import conditioned, controls, special
 
@@ -267,7 +267,7 @@ def test_a_batch_of_images_is_held_to_the_limit_on_outputs(tmp_path):
 
 
 def test_an_upscalers_output_is_held_to_the_limit_on_pixels(folder, tmp_path):
-    parts = stock_pipeline(folder("sd"))
+    parts = own_pipeline(folder("sd"))  # the upscaler changes its VAE's scaling factor
     unet = D.UNet2DConditionModel.from_config(parts.unet.config, in_channels=7)
     pipe = D.StableDiffusionUpscalePipeline(
         parts.vae, parts.text_encoder, parts.tokenizer, unet, D.DDPMScheduler(), parts.scheduler
