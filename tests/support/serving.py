@@ -18,6 +18,7 @@ import openai
 import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+from video_client import VideoClient
 
 PATIENCE = 180  # seconds; nothing waits this long unless it has failed
 
@@ -80,6 +81,7 @@ class Server:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE)
+        self.videos = VideoClient(self.client)
         self.process = None
 
     def start(self, *more_words):

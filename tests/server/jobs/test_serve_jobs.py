@@ -111,16 +111,15 @@ def test_a_frozen_worker_is_replaced(echo):
     assert completes(server, create(server, "a")) and has_ended(worker)
 
 
-@pytest.mark.filterwarnings("ignore:The Sora API")
 @pytest.mark.parametrize("order", ["asc", "desc"])
 def test_deleting_each_job_while_paging(order, echo):
     server = echo().start().ready()
     ids = [create(server, "hold")["id"] for _ in range(5)]
     seen = []
-    for video in server.client.videos.list(limit=2, order=order):
-        seen.append(video.id)
+    for id in server.videos.ids(limit=2, order=order):
+        seen.append(id)
         if len(seen) > 1:
-            server.client.videos.delete(video.id)
+            server.videos.delete(id)
     assert seen == (ids if order == "asc" else ids[::-1])
     assert refusal(server.http.get("/v1/videos?after=a"))["param"] == "after"
 

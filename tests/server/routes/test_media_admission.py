@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from admission import admitted, url_of
 from PIL import Image
+from video_client import VideoClient
 
 from impasto.engine.engine import open_model
 from impasto.errors import ImpastoError
@@ -58,8 +59,8 @@ def refused(*arguments, **body):
     return str(caught.value)
 
 
-def sent_by_sdk(**fields):
-    """Return the body that the SDK's videos.create sends, as keywords for httpx."""
+def sent_by_sdk(extra_body, **fields):
+    """Return the form that the SDK makes of a video's fields, as keywords for httpx."""
     seen = {}
 
     class Client(openai.OpenAI):
@@ -67,8 +68,8 @@ def sent_by_sdk(**fields):
             request = self._build_request(options)
             seen.update(content=request.read(), headers={"content-type": request.headers["content-type"]})
 
-    with Client(api_key="none", base_url="http://localhost/v1") as client, pytest.warns(DeprecationWarning):
-        client.videos.create(**fields)
+    with Client(api_key="none", base_url="http://localhost/v1") as client:
+        VideoClient(client).create(**fields, **extra_body)
     return seen
 
 

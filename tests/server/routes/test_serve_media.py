@@ -19,7 +19,6 @@ from serving import Server, data_url, finished, image_of, png, refusal
 from tiny import conditioned, controls
 from web_site import web_site
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 FRAMES = conditioned.frames(9)
 CALL = conditioned.CALLS["wan-v2v"]
 DEFAULTS = [word for name in ("height", "width", "max_sequence_length") for word in (f"--{name}", CALL[name])]
@@ -64,8 +63,7 @@ def content(server, id):
 
 
 def test_a_video_from_the_sdk_or_a_url(server, clip, expected):
-    extra = {name: value for name, value in BODY.items() if name != "prompt"}
-    job = server.client.videos.create(prompt=BODY["prompt"], input_reference=clip, extra_body=extra)
+    job = server.videos.create(input_reference=clip, **BODY)
     data = content(server, job.id)
     assert np.array_equal(frames_of(data), expected)
     with av.open(io.BytesIO(data)) as container:
@@ -78,7 +76,7 @@ def test_a_video_from_the_sdk_or_a_url(server, clip, expected):
 def test_a_request_without_its_video_is_refused(server):
     assert "no warm-up" not in server.log
     with pytest.raises(openai.BadRequestError, match="video: is required") as caught:
-        server.client.videos.create(prompt="a")
+        server.videos.create(prompt="a")
     assert caught.value.param == "video"
     assert server.http.get("/v1/models").json()["data"][0]["media"]["video"]["required"]
 

@@ -15,7 +15,6 @@ import tiny
 from helpers import psnr, stock, stock_pipeline
 from serving import Server, finished, png, refusal, wait_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 CALL = tiny.CALLS["ltx2"]
 GUIDED = {"spatio_temporal_guidance_blocks": CALL["spatio_temporal_guidance_blocks"]}
 EXTRA = dict(seed=1, num_inference_steps=4, num_frames=9, max_sequence_length=32, diffusers_kwargs=GUIDED)
@@ -34,11 +33,11 @@ def server(folder, tmp_path_factory):
 
 def create(server, extra=None, **fields):
     fields = {"prompt": CALL["prompt"], "size": "64x64"} | fields
-    return server.client.videos.create(**fields, extra_body=EXTRA | (extra or {}))
+    return server.videos.create(**fields | EXTRA | (extra or {}))
 
 
 def done(server, video):
-    video = server.client.videos.poll(video.id, poll_interval_ms=20)
+    video = server.videos.retrieve(finished(server, video.id)["id"])
     assert (video.status, video.progress, video.error) == ("completed", 100, None)
     return video
 
@@ -62,22 +61,22 @@ def test_a_video_from_creation_to_deletion(server, folder):
     assert video.expires_at == video.completed_at + 24 * 3600
 
     one, two = (stock(stock_pipeline(folder("ltx2")), seed, **CALL)[0] for seed in (1, 2))
-    data = server.client.videos.download_content(video.id).read()
+    data = server.videos.content(video.id)
     assert shows(data, one, two) and shows(server.http.get(video.outputs[1]["url"]).content, two, one)
     with av.open(io.BytesIO(data)) as container:
         assert (container.streams.video[0].average_rate, len(container.streams.audio)) == (24, 1)
         assert json.loads(container.metadata["comment"])["seed"] == 1
     assert str(folder("ltx2").parent).encode() not in data
-    thumbnail = Image.open(io.BytesIO(server.client.videos.download_content(video.id, variant="thumbnail").read()))
+    thumbnail = Image.open(io.BytesIO(server.videos.content(video.id, variant="thumbnail")))
     assert psnr(thumbnail, one[0]) > psnr(thumbnail, two[0]) + 2
     content = f"/v1/videos/{video.id}/content"
     assert server.http.get(content, headers={"Range": "bytes=4-11"}).content == data[4:12]
     assert refusal(server.http.get(content, params={"index": 2}))["param"] == "index"
     assert refusal(server.http.get(content, params={"variant": "spritesheet"}))["param"] == "variant"
 
-    assert server.client.videos.delete(video.id).deleted
+    assert server.videos.delete(video.id).deleted
     with pytest.raises(openai.NotFoundError):
-        server.client.videos.retrieve(video.id)
+        server.videos.retrieve(video.id)
     assert not list(server.state_dir.rglob(video.id)) and not list((server.state_dir / "job-scratch").iterdir())
 
 
@@ -85,13 +84,13 @@ def test_from_an_image(server, folder):
     video = done(server, create(server, input_reference=png(tiny.GRADIENT)))
     pipe = stock_pipeline(folder("ltx2"), diffusers.LTX2ImageToVideoPipeline)
     want, other = (stock(pipe, 1, **CALL, image=image)[0] for image in (tiny.GRADIENT, Image.new("RGB", (64, 64))))
-    assert shows(server.client.videos.download_content(video.id).read(), want, other)
+    assert shows(server.videos.content(video.id), want, other)
 
 
 def test_seconds_become_the_nearest_frame_count(server):
     video = done(server, create(server, {"num_frames": None, "fps": 16}, seconds="1"))
     assert (video.num_frames, video.fps, video.seconds) == (17, 16, "1.062")
-    assert len(frames_of(server.client.videos.download_content(video.id).read())) == 17
+    assert len(frames_of(server.videos.content(video.id))) == 17
 
 
 def test_a_frame_count_beats_seconds_and_says_so(server):
@@ -102,7 +101,7 @@ def test_a_frame_count_beats_seconds_and_says_so(server):
 def test_the_folders_may_be_deleted_to_free_the_disk(server):
     for folder in server.state_dir.glob("job-*"):
         shutil.rmtree(folder)
-    assert len(frames_of(server.client.videos.download_content(done(server, create(server)).id).read())) == 9
+    assert len(frames_of(server.videos.content(done(server, create(server)).id))) == 9
 
 
 def test_waiting_for_the_mp4_and_the_default_speed(server):
@@ -119,7 +118,7 @@ def test_waiting_for_the_mp4_and_the_default_speed(server):
 
 def test_progress_previews_and_a_delete_that_stops_the_work(server):
     video = create(server, {"num_inference_steps": 400, "partial_images": 16, "quality": "exact"})
-    running = wait_for(lambda: (now := server.client.videos.retrieve(video.id)).previews and now)
+    running = wait_for(lambda: (now := server.videos.retrieve(video.id)).previews and now)
     assert (running.status, running.steps, running.progress) == (
         "in_progress",
         400,
@@ -130,16 +129,16 @@ def test_progress_previews_and_a_delete_that_stops_the_work(server):
     assert refusal(server.http.get(content, params={"variant": "preview", "index": 1}))["param"] == "index"
     assert refusal(server.http.get(content), 409)["code"] == "not_ready"
     done(server, create(server))  # a short job passes it
-    assert server.client.videos.retrieve(video.id).status == "in_progress"
+    assert server.videos.retrieve(video.id).status == "in_progress"
     calls = server.metric("batch_size_sum")
-    server.client.videos.delete(video.id)
+    server.videos.delete(video.id)
     server.idle()
     assert server.metric("batch_size_sum") < calls + 500
 
 
 def test_nan_fails_the_job_and_stores_no_video(server):
     video = create(server, {"diffusers_kwargs": GUIDED | {"stg_scale": 1e39}})
-    video = server.client.videos.poll(video.id, poll_interval_ms=20)
+    video = server.videos.retrieve(finished(server, video.id)["id"])
     assert video.status == "failed" and "NaN" in video.error.message and "precision" in video.error.message
     assert "NaN" in refusal(server.http.get(f"/v1/videos/{video.id}/content"), 409)["message"]
     assert not list(server.state_dir.rglob(f"{video.id}*"))
@@ -147,9 +146,9 @@ def test_nan_fails_the_job_and_stores_no_video(server):
 
 def test_pages_in_both_orders(server):
     ids = [done(server, create(server, {"num_inference_steps": 2})).id for _ in range(3)]
-    newest = [video.id for video in server.client.videos.list(limit=2)]
+    newest = list(server.videos.ids(limit=2))
     assert newest[:3] == ids[::-1]
-    assert [video.id for video in server.client.videos.list(limit=1, order="asc")] == newest[::-1]
+    assert list(server.videos.ids(limit=1, order="asc")) == newest[::-1]
 
 
 @pytest.mark.parametrize(
