@@ -48,6 +48,11 @@ def pytest_collection():
         return (yield)
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow") or item.config.getoption("hypothesis_profile") == "long":
+        item.add_marker(pytest.mark.timeout(3600))
+
+
 @pytest.hookimpl(trylast=True)  # after -m has deselected tests
 def pytest_collection_modifyitems(config, items):
     """Under xdist, run files with `long` tests first and small files last, so that the workers end together."""
