@@ -3,12 +3,14 @@
 Putting the package's parent folder on the path would not do: it may be a site-packages, full of clashing versions.
 """
 
+import faulthandler
 import importlib.util
 import os
 import runpy
 import sys
 
 if __name__ == "__main__":
+    faulthandler.enable(2)  # a native crash prints the Python stacks to the output that the parent passes on
     package = os.path.dirname(os.path.dirname(__file__))
     spec = importlib.util.spec_from_file_location("impasto", os.path.join(package, "__init__.py"))
     assert spec and spec.loader

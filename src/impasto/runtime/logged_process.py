@@ -25,7 +25,8 @@ class LoggedProcess(Generic[ipc.Incoming, ipc.Outgoing]):
         status = self.wait()
         ending = f"was killed ({cause_of(status)})" if status < 0 else f"exited with status {status}"
         self._log.seek(0)
-        last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        output, _, _ = self._log.read().decode(errors="replace").partition("Fatal Python error:")  # without the stacks
+        last_line = output.strip().splitlines()[-1:]
         return ": ".join([f"the process {ending}", *map(one_line, last_line)])
 
     def close(self) -> None:
