@@ -164,3 +164,15 @@ def finished(server, id):
         return job if job["status"] in ("completed", "failed") else None
 
     return wait_for(ended, f"{id} to end")
+
+
+@contextmanager
+def limited(process, kind, value):
+    """Lower one of a psutil process's resource limits during the block. Linux only."""
+    before = process.rlimit(kind)
+    process.rlimit(kind, (value, before[1]))
+    try:
+        yield
+    finally:
+        if process.is_running():
+            process.rlimit(kind, before)

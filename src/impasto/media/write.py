@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
 from impasto.errors import OutputError, one_line
+from impasto.media.faststart import faststart
 from impasto.media.record import MP4_TAG, PNG_KEY
 from impasto.utils.files import atomic
 
@@ -118,8 +119,14 @@ def write_mp4(path: Path, video: Video, audio: Audio | None, record: Mapping[str
     write_mp4_frames(path, video.frames, video.fps, audio, record)
 
 
+def encode_mp4(video: Video, audio: Audio | None, record: Mapping[str, object]) -> bytes:
+    """Return the bytes that `write_mp4` writes, using no disk and no descriptor."""
+    write_mp4_frames(file := io.BytesIO(), video.frames, video.fps, audio, record)
+    return faststart(file.getbuffer())
+
+
 def write_mp4_frames(
-    path: Path,
+    file: Path | io.BytesIO,
     frames: Iterable[NDArray[np.uint8]],
     fps: float,
     audio: Audio | None,
@@ -130,7 +137,8 @@ def write_mp4_frames(
     rest = iter(frames)
     first = next(rest)
     height, width = first.shape[:2]
-    with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
+    flags = {"movflags": "+faststart"} if isinstance(file, Path) else {}
+    with av.open(str(file) if isinstance(file, Path) else file, "w", format="mp4", options=flags) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
         # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
         options = {"crf": "17", "x264-params": "cpu-independent=1"} | x264

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from serving import Server, finished, hanging_up, has_ended, refusal, wait_for
+from serving import Server, finished, hanging_up, has_ended, limited, refusal, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -201,19 +201,10 @@ def test_leaving_or_deleting_frees_the_device(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
-@pytest.mark.parametrize("where", ["encoding", "storing"])
-def test_a_full_disk_fails_that_job_clearly(where, server):
-    process = server.worker if where == "encoding" else server.worker.parent()
-    limits = process.rlimit(resource.RLIMIT_FSIZE)
-    process.rlimit(resource.RLIMIT_FSIZE, (600_000, limits[1]))
-    try:
-        large = finished(server, create(server, "large", num_frames=400)["id"])
-        assert (large["status"], large["error"]["code"]) == ("failed", "storage_failed")
-        assert "free some space" in large["error"]["message"] and server.marks.name not in large["error"]["message"]
-        assert matches_a_rerun(server, create(server, "small"))
-        assert not list(server.state_dir.rglob(large["id"])) and not list(server.state_dir.glob("job-scratch/*"))
-    finally:
-        process.rlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_worker_needs_no_disk_to_encode_a_video(server):
+    with limited(server.worker, resource.RLIMIT_FSIZE, 100_000):
+        job = finished(server, create(server, "large", num_frames=100)["id"])
+    assert len(server.http.get(job["outputs"][0]["url"]).content) > 100_000
 
 
 def test_a_failed_warm_up_exits_with_one_line(folder, tmp_path):

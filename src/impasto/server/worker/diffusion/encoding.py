@@ -1,16 +1,13 @@
 """Encodes results and previews for the HTTP process. This runs in a thread pool, off the engine's thread."""
 
-import tempfile
 import time
-from pathlib import Path
 
 from PIL import Image
 
 from impasto.engine.job import Preview
-from impasto.media.write import Audio, Video, encode_audio, encode_image, write_mp4
+from impasto.media.write import Audio, Video, encode_audio, encode_image, encode_mp4
 from impasto.request import storable
 from impasto.result import Result
-from impasto.server.errors import cannot_write
 from impasto.server.protocol import Data, JobSpec, Outcome, Output, PreviewEvent
 from impasto.server.worker.diffusion.inputs import check_task
 from impasto.server.worker.diffusion.redaction import Redactor
@@ -22,8 +19,7 @@ _THUMBNAIL = (640, 640)
 class Encoder:
     """Turns a `Result` into encoded files and a report, with the server's paths removed."""
 
-    def __init__(self, scratch: str | None, redactor: Redactor) -> None:
-        self._scratch = Path(scratch or tempfile.gettempdir())
+    def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
 
     def outcome(self, result: Result, spec: JobSpec) -> Outcome:
@@ -58,14 +54,7 @@ class Encoder:
         return Output(spec.format, encode_audio(audio, spec.format), facts)
 
     def _video(self, video: Video, audio: Audio | None, record: Data, facts: Data) -> Output:
-        try:
-            self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)  # someone may have deleted it to free the disk
-            # A file, because FFmpeg reads an MP4 back by its name to put the index first.
-            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-                write_mp4(path := Path(folder, "video.mp4"), video, audio, record)
-                data = path.read_bytes()
-        except OSError as error:
-            raise cannot_write(error) from error
+        data = encode_mp4(video, audio, record)
         thumbnail = Image.fromarray(video.frames[0])
         thumbnail.thumbnail(_THUMBNAIL)
         facts = facts | dict(zip(("num_frames", "height", "width"), video.frames.shape, strict=False))

@@ -66,7 +66,7 @@ class Redactor:
         text = re.sub(r"^seconds: is (\d+),", r"seconds: comes to \1 frames,", text)
         if spec.task == "image" and "image_path" not in spec.values and lacked_input(error) == "image_path":
             text += " to /v1/images/edits"
-        return ApiError(explained.status, explained.code, text, param)
+        return ApiError(explained.status, explained.code, text, param, explained.retry_after)
 
     @contextmanager
     def errors(self, spec: JobSpec) -> Iterator[None]:

@@ -61,7 +61,7 @@ class DiffusionService(ABC, Generic[E]):
         hint = "" if processor.checkpoint.options.warmup_request else f". {_WARMUP_HINT}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
         self._redactor = Redactor(settings["name"], processor.checkpoint, settings["options"])
-        self._encoder = Encoder(settings["scratch"], self._redactor)
+        self._encoder = Encoder(self._redactor)
         self._engine = self._start(processor, settings)
         self._pool = ThreadPoolExecutor(_ENCODER_THREADS, "impasto-encode")
         self._jobs: dict[str, _Job] = {}
