@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from impasto.errors import ImpastoError, OutputError
 from impasto.server.errors import cannot_write
 from impasto.server.logs import log
+from impasto.server.pool.suspicion import Suspicion
 from impasto.server.protocol import Data, JobSpec, Outcome
 from impasto.utils.files import reason
 
@@ -54,7 +55,7 @@ Args = TypeVarTuple("Args")
 _RETRY_DELAY = 60  # seconds, after a failure to delete old jobs
 
 
-class Record(msgspec.Struct, kw_only=True):
+class Record(Suspicion, kw_only=True):
     """The stored state of one job. Its encoded field names are part of the database schema."""
 
     id: str
@@ -64,9 +65,6 @@ class Record(msgspec.Struct, kw_only=True):
     key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
     digest: str | None = None
     facts: Data = {}  # the prompt, and what admission knew of the outputs
-    in_worker: bool = False  # if true at start-up, the whole server died while running the job
-    deaths: int = 0  # workers that died while they had the job
-    strikes: int = msgspec.field(default=0, name="blame")  # weighted count of the deaths at which it ran alone
     ended_at: float | None = None
     outcome: Outcome | None = None  # stored without its bytes, which are in files
     error: Data | None = None
