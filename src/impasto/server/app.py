@@ -44,7 +44,9 @@ def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> F
     app.mount("/playground", pages.PlaygroundFiles(directory=pages.PLAYGROUND))
     for kind in (ImpastoError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(Guard, options=server.options, metrics=server.metrics, loopback=loopback)
+    app.add_middleware(
+        Guard, options=server.options, metrics=server.metrics, uploads=server.jobs.uploads, loopback=loopback
+    )
     return app
 
 

@@ -1,6 +1,7 @@
 """The server's entry point: it listens, supervises the workers, and drains on a signal."""
 
 import asyncio
+import functools
 import ipaddress
 import os
 import resource
@@ -14,7 +15,9 @@ from fastapi import APIRouter
 
 from impasto.errors import RequestError
 from impasto.server.app import make_app
+from impasto.server.http.connections import ACCEPTS_AT_ONCE, Connection, Connections
 from impasto.server.http.context import Context
+from impasto.server.http.metrics import HttpMetrics
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore, JobStore
 from impasto.server.logs import log, start_log
@@ -24,8 +27,11 @@ from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.placement import PlacementOf, ReplicaSpecs
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
+from impasto.server.upload_budget import UploadBudget
 from impasto.server.voices import VoiceStore
 from impasto.utils.files import reason
+
+_LISTEN_QUEUE = 2048
 
 
 def serve(
@@ -40,6 +46,7 @@ def serve(
     start_log(options.log_level)
     os.environ.pop(KEY_VARIABLE, None)  # so that workers do not inherit it
     _raise_socket_limit()
+    connections, uploads = Connections(options), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
         store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]))
         with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage:
@@ -47,13 +54,16 @@ def serve(
             specs = ReplicaSpecs(options, service, settings, placement_of, store.scratch)
             pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(pool)
-            jobs = JobManager(model, pool, storage, metrics)
+            metrics.registry.register(HttpMetrics(connections, uploads))
+            jobs = JobManager(model, pool, storage, metrics, uploads)
             context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder))
-            asyncio.run(_Server(context, routers, listener).run_until_stopped())
+            asyncio.run(_Server(context, routers, listener, connections).run_until_stopped())
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, context: Context, routers: Sequence[APIRouter], listener: socket.socket) -> None:
+    def __init__(
+        self, context: Context, routers: Sequence[APIRouter], listener: socket.socket, connections: Connections
+    ) -> None:
         self._context = context
         self._listener = listener
         self._loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
@@ -61,6 +71,8 @@ class _Server(uvicorn.Server):
         self._failure: BaseException | None = None
         config = uvicorn.Config(
             make_app(context, routers, self._loopback),
+            http=functools.partial(Connection, peers=connections),  # type: ignore[arg-type]
+            backlog=ACCEPTS_AT_ONCE,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -85,6 +97,7 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """Replace uvicorn's loop, which wakes ten times a second, with the server's own tasks."""
+        self._listener.listen(_LISTEN_QUEUE)  # asyncio has set it to the number that it accepts at once
         pool = self._context.pool
         pool.on_open = self._announce
         tasks = [

@@ -35,6 +35,21 @@ class Limits(Schema):
     max_outputs: Int = Field(10, ge=1, description="of one request (default: 10)")
     max_audio_length: Float = Field(600, gt=0, description="in seconds, made or sent (default: 600)")
     max_queue_size: Int = Field(256, ge=1, description="unfinished jobs, past which the answer is 429 (default: 256)")
+    max_connections: Int | None = Field(None, ge=8, description="open at once (default: 4096, if ulimit -n allows)")
+    max_upload_mb: Float | None = Field(
+        None, gt=0, le=1e7, description="of all uploads and queued inputs together (default: 8 x --max-body-mb, or 512)"
+    )
+    max_unsent_mb: Float = Field(1024, gt=0, le=1e7, description="of all replies that are not yet read (default: 1024)")
+    receive_timeout: Float = Field(
+        30, gt=0, le=1e6, description="seconds that a request's headers may take, or its body may stall (default: 30)"
+    )
+    send_timeout: Float = Field(60, gt=0, le=1e6, description="seconds that a client may read nothing (default: 60)")
+
+    @model_validator(mode="after")
+    def _check_upload_room(self) -> Self:
+        if self.max_upload_mb is not None and self.max_upload_mb < self.max_body_mb:
+            raise RequestError(f"is under --max-body-mb, which is {self.max_body_mb:g}; raise it", "max_upload_mb")
+        return self
 
     @property
     def body_bytes(self) -> int:
@@ -43,6 +58,14 @@ class Limits(Schema):
     @property
     def decoded_bytes(self) -> int:
         return int(self.max_decoded_mb * 2**20)
+
+    @property
+    def upload_bytes(self) -> int:
+        return int((self.max_upload_mb or max(512, 8 * self.max_body_mb)) * 2**20)
+
+    @property
+    def unsent_bytes(self) -> int:
+        return int(self.max_unsent_mb * 2**20)
 
 
 class Replicas(Schema):

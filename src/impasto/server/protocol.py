@@ -141,6 +141,11 @@ JobEvent = Accepted | ProgressEvent | PreviewEvent | ChunkEvent | Completed | Fa
 Emit = Callable[[JobEvent], None]
 
 
+def payload_size(event: JobEvent) -> int:
+    """Return roughly the bytes that a chunk, a preview or a progress event holds in memory."""
+    return 128 + sum(len(value) for value in msgspec.structs.astuple(event) if isinstance(value, bytes | str))
+
+
 class FileChunkMsg(_Tagged, frozen=True):
     """The next bytes of a file that the worker's machine lacks; see `file_sync.py`."""
 

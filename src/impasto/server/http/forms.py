@@ -38,15 +38,20 @@ async def read_values(request: Request, structured: Collection[str] = ()) -> Dat
     kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
     if kind == "multipart/form-data":
         values = _nest_form(await _multipart(request), structured)
-    elif kind == "application/json" or (await request.body()).lstrip().startswith(b"{"):  # as `curl -d` sends it
-        values = _json(await request.body() or b"{}")
+    elif re.match(rb"\s*\{", body := await _body(request)) or kind == "application/json":  # `curl -d` says it is a form
+        values = _json(body or b"{}")
     elif kind == "application/x-www-form-urlencoded":
-        values = _nest_form(_urlencoded(await request.body()), structured)
+        values = _nest_form(_urlencoded(body), structured)
     else:
         raise ApiError(415, "unsupported_media_type", "the body should be application/json or multipart/form-data")
     for field, value in values.items():
         _check_value(field, value)
     return values
+
+
+async def _body(request: Request) -> bytes:
+    """Read the body. `request.body()` would keep a copy of it while the job is queued."""
+    return b"".join([chunk async for chunk in request.stream()])
 
 
 def _json(body: bytes) -> Data:

@@ -14,9 +14,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.server.errors import ApiError, explain
+from impasto.server.http.connections import CONNECTION, REFUSAL
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
 from impasto.server.pool.metrics import Metrics
+from impasto.server.upload_budget import UploadBudget
 
 _CONTENT_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; connect-src 'self' blob: data:; "
@@ -24,6 +26,7 @@ _CONTENT_POLICY = (
     "frame-ancestors 'none'"
 )
 _HEADERS = [(b"content-security-policy", _CONTENT_POLICY.encode()), (b"x-content-type-options", b"nosniff")]
+_MONITORING = ("/health", "/metrics")
 _CLIENT_LEFT = 499  # the status that nginx logs for this
 
 
@@ -34,10 +37,13 @@ def error_response(error: ApiError) -> JSONResponse:
 class Guard:
     """Checks the API key, the origin and the body size, adds security headers, and logs and counts each reply."""
 
-    def __init__(self, app: ASGIApp, options: ServeOptions, metrics: Metrics, loopback: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, options: ServeOptions, metrics: Metrics, uploads: UploadBudget, loopback: bool
+    ) -> None:
         self._app = app
         self._options = options
         self._metrics = metrics
+        self._uploads = uploads
         self._loopback = loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,8 +52,10 @@ class Guard:
         async def receive_limited() -> Message:
             nonlocal size
             message = await receive()
-            size += len(message.get("body", b""))
-            self._check_size(size)
+            if message["type"] == "http.request":
+                _check_refusal(scope)
+                self._check_size(size := size + len(message["body"]))
+                self._uploads.add(upload, len(message["body"]), message["more_body"])
             return message
 
         async def send_with_headers(message: Message) -> None:
@@ -60,7 +68,10 @@ class Guard:
         try:
             if scope["path"] != "/health":
                 self._check(scope["method"], Headers(scope=scope))
-            await self._app(scope, receive_limited, send_with_headers)
+            if scope["path"] not in _MONITORING:
+                _check_refusal(scope)
+            with self._uploads.request(scope[CONNECTION]) as upload:
+                await self._app(scope, receive_limited, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -91,9 +102,14 @@ class Guard:
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         self._metrics.replies.labels(getattr(scope.get("route"), "path", "none"), status).inc()
         is_asset = scope["path"].startswith("/playground/") and status < 400  # dozens at each visit
-        if scope["path"] not in ("/health", "/metrics") and not is_asset:
+        if scope["path"] not in _MONITORING and not is_asset:
             user = f" user={scope['impasto.user']!r}" if "impasto.user" in scope else ""
             log.info("%s %s %d %.0f ms%s", scope["method"], quote(scope["path"][:200]), status, seconds * 1000, user)
+
+
+def _check_refusal(scope: Scope) -> None:
+    if REFUSAL in scope:
+        raise ApiError.from_event(scope[REFUSAL])
 
 
 def _password(scheme: str, credentials: str) -> bytes:

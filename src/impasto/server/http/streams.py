@@ -11,13 +11,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from impasto.server.errors import explain
+from impasto.server.errors import ApiError, explain
+from impasto.server.http.connections import CONNECTION, Connection
 from impasto.server.logs import log
-from impasto.server.protocol import Data, Emit, JobEvent, ProgressEvent
+from impasto.server.protocol import Data, Emit, JobEvent, JsonChunk, ProgressEvent, TextChunk, payload_size
 
 T = TypeVar("T")
 _KEEP_ALIVE = 15  # seconds of silence, after which a proxy might hang up
 _BACKLOG = 64  # events that a slow client may fall behind before its progress events are merged
+_STREAM_SHARE = 16  # a stream of text or JSON may fall behind by this fraction of --max-unsent-mb
 
 
 async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:
@@ -39,9 +41,14 @@ async def _wait_for_disconnect(request: Request) -> None:
 
 
 class EventStream(StreamingResponse, Generic[T]):
-    """A job's events as server-sent events. `on_event` translates each one, and `on_result` the job's result."""
+    """A job's events as server-sent events. `on_event` translates each one, and `on_result` the job's result.
+
+    A job never waits for its client, as that would hold up the others in its batch or its stages. Audio and previews
+    are limited by the request, and other chunks end the job if too many are unread.
+    """
 
     _keep_alive = b": waiting\n\n"
+    _connection: Connection
 
     def __init__(
         self,
@@ -51,6 +58,8 @@ class EventStream(StreamingResponse, Generic[T]):
         media_type: str = "text/event-stream",
     ) -> None:
         self._events: deque[JobEvent] = deque()
+        self._text_bytes = 0  # of the text and JSON in `_events`
+        self._overflow: ApiError | None = None
         self._wakeup = asyncio.Event()
         self._translate_event, self._translate_result = on_event, on_result
         self._task = asyncio.create_task(work(self._on_event))
@@ -60,12 +69,13 @@ class EventStream(StreamingResponse, Generic[T]):
 
     async def opened(self, request: Request) -> "EventStream[T]":
         """Wait until the job is accepted, so that a refusal still has its HTTP status."""
+        self._connection = request.scope[CONNECTION]
         try:
             await unless_disconnected(request, self._wakeup.wait())
         except BaseException:
             self._task.cancel()
             raise
-        if not self._events:
+        if not (self._events or self._overflow):
             self._task.result()
         return self
 
@@ -74,13 +84,36 @@ class EventStream(StreamingResponse, Generic[T]):
             await unless_disconnected(Request(scope, receive), self.stream_response(send))
         finally:
             self._task.cancel()
+            self._discard_events()
 
     def _on_event(self, event: JobEvent) -> None:
+        most = self._connection.peers.options.unsent_bytes / _STREAM_SHARE
+        if self._text_bytes > most:
+            message = f"the client fell {most / 2**20:g} MB behind the stream; read it faster"
+            self._overflow = ApiError(429, "slow_reader", message, retry_after=1)
+            self._connection.peers.dropped["unsent"] += 1
+            self._task.cancel()
+            self._discard_events()
+        if self._overflow:
+            return
         behind = len(self._events) > _BACKLOG
         if behind and isinstance(event, ProgressEvent) and isinstance(self._events[-1], ProgressEvent):
-            self._events.pop()
+            self._count(self._events.pop(), -1)
         self._events.append(event)
+        self._count(event, 1)
         self._wakeup.set()
+
+    def _count(self, event: JobEvent, sign: int) -> None:
+        self._connection.backlog += (size := sign * payload_size(event))
+        self._text_bytes += size if isinstance(event, TextChunk | JsonChunk) else 0
+
+    def _next_event(self) -> JobEvent:
+        self._count(event := self._events.popleft(), -1)
+        return event
+
+    def _discard_events(self) -> None:
+        self._events.clear()
+        self._connection.backlog = self._text_bytes = 0
 
     def _on_done(self, task: asyncio.Task[T]) -> None:
         if not task.cancelled():
@@ -96,9 +129,9 @@ class EventStream(StreamingResponse, Generic[T]):
                         await self._wakeup.wait()
                 if not self._wakeup.is_set():
                     yield self._keep_alive
-            elif event := self._translate_event(self._events.popleft()):
+            elif event := self._translate_event(self._next_event()):
                 yield self._encode(event)
-        if error := self._task.exception():
+        if error := self._overflow or self._task.exception():
             yield self._encode({"type": "error", "error": explain(error).body()})
         else:
             for event in self._translate_result(self._task.result()):

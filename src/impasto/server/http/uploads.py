@@ -15,6 +15,7 @@ from impasto.errors import RequestError
 from impasto.media.opening import TooManyPiecesError, open_image
 from impasto.media.sniff import IMAGE_FORMATS, FileKind, kind_of
 from impasto.server.options import ServeOptions
+from impasto.server.upload_budget import count_upload
 
 _MAX_FILES = 32
 _MAX_LARGE_IMAGES = 8  # limits total pixels too, since a PNG of a few kilobytes can reach --max-pixels
@@ -105,6 +106,7 @@ class Loader:
             self._bytes_left -= len(chunk)
             if self._bytes_left < 0:
                 raise RequestError(f"is over the limit of {self._options.max_body_mb:g} MB; send less", field)
+            count_upload(len(chunk))
             data += chunk
         return bytes(data)
 

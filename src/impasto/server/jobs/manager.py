@@ -27,6 +27,7 @@ from impasto.server.protocol import (
     PreviewEvent,
     ProgressEvent,
 )
+from impasto.server.upload_budget import UploadBudget
 
 KEY_HEADER = "Idempotency-Key"
 # Building a spec may fetch URLs, so it is put off until the request is known to be neither a repeat nor refused.
@@ -127,13 +128,16 @@ class EventForwarder:
 class JobManager:
     """Runs jobs on the pool for the routes, retries them when a worker dies, and stores what must be kept."""
 
-    def __init__(self, model: str, pool: ReplicaPool, storage: AsyncJobStore, metrics: Metrics) -> None:
+    def __init__(
+        self, model: str, pool: ReplicaPool, storage: AsyncJobStore, metrics: Metrics, uploads: UploadBudget
+    ) -> None:
         self.live: dict[str, LiveJob] = {}
         self._model = model
         self._pool = pool
         self._storage = storage
         self._store = storage.store
         self._metrics = metrics
+        self.uploads = uploads
         self._deduplicator = Deduplicator(storage)
 
     async def run(self, make: MakeSpec, key: Key | None, keep: bool = False, listener: Emit | None = None) -> Record:
@@ -231,6 +235,7 @@ class JobManager:
         live = self.live[record.id] = LiveJob(record)
         live.task = asyncio.create_task(self._run_stored(live, spec))
         live.task.add_done_callback(lambda _: self._pool.release_slot())
+        self.uploads.hold_until(live.task, spec.values)
 
     async def _run_stored(self, live: LiveJob, spec: JobSpec) -> None:
         try:

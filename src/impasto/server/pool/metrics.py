@@ -37,11 +37,11 @@ class Metrics(Collector):
         self._pool = pool
         self._stats: dict[Replica, Data] = {}
         prometheus.disable_created_metrics()
-        self._registry = prometheus.CollectorRegistry()
-        self._registry.register(self)
-        prometheus.ProcessCollector(registry=self._registry)
-        counter = functools.partial(prometheus.Counter, namespace="impasto", registry=self._registry)
-        timer = functools.partial(prometheus.Histogram, namespace="impasto", registry=self._registry, buckets=_SECONDS)
+        self.registry = prometheus.CollectorRegistry()
+        self.registry.register(self)
+        prometheus.ProcessCollector(registry=self.registry)
+        counter = functools.partial(prometheus.Counter, namespace="impasto", registry=self.registry)
+        timer = functools.partial(prometheus.Histogram, namespace="impasto", registry=self.registry, buckets=_SECONDS)
         self.replies = counter("http_requests", "Replies", ["route", "status"])
         self._jobs = counter("jobs", "Jobs that have ended", ["task", "outcome"])
         self._calls = counter("denoiser_calls", "Denoiser calls of completed jobs", ["how"])
@@ -74,7 +74,7 @@ class Metrics(Collector):
         replicas = list(self._pool.replicas.values())
         replies = await asyncio.gather(*(replica.stats(_STATS_TIMEOUT) for replica in replicas))
         self._stats = {replica: stats or {} for replica, stats in zip(replicas, replies, strict=True)}
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         pool = self._pool
