@@ -203,3 +203,18 @@ def test_batches_stay_under_what_ran_out_of_memory():
     usual_size(tuner, lambda n: 0.02)
     tuner.record_oom(12)
     assert usual_size(tuner, lambda n: 0.02) == 8
+
+
+def test_a_task_that_lacks_memory_is_overtaken_only_while_earlier_ones_delay_it():
+    sizes = {"long": 5, "large": 9, "small": 2, "later": 2}
+    scheduler = RequestScheduler(1, fits=lambda task, beside: sum(sizes[each] for each in (task, *beside)) <= 10)
+    for task in ("long", "large", "small"):
+        scheduler.add(task, 0, task)
+    assert set(scheduler.schedule()) == {"long", "small"}
+    scheduler.finish("long")
+    scheduler.add("later", 0, "later")
+    assert scheduler.schedule() == ["small"]
+    scheduler.finish("small")
+    assert scheduler.schedule() == ["large"]
+    scheduler.finish("large")
+    assert scheduler.schedule() == ["later"]

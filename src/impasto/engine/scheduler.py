@@ -7,7 +7,7 @@ and none starves. This module has no tensors and no threads, and has nothing to 
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -34,8 +34,15 @@ class _Queue(Generic[T]):
 class RequestScheduler(Generic[T]):
     """Weighted fair scheduling of tasks, with a limit on how many run at once."""
 
-    def __init__(self, max_batch_size: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(
+        self,
+        max_batch_size: int,
+        clock: Callable[[], float] = time.monotonic,
+        fits: Callable[[T, Collection[T]], bool] = lambda task, beside: True,
+    ) -> None:
+        """`fits` says whether there is memory for a task beside others. It must be true if there are no others."""
+        self._clock, self._fits = clock, fits
+        self._overtakers: set[T] = set()  # the running tasks that were admitted ahead of one that did not fit
         self._max_running_per_queue = max(_MIN_RUNNING_PER_QUEUE, max_batch_size)
         # The number of running tasks is limited, as each holds its embeddings and latents on the device.
         self._capacity = self._max_capacity = float(max(16, 2 * max_batch_size))
@@ -66,6 +73,7 @@ class RequestScheduler(Generic[T]):
         key = self._queue_keys.pop(task)
         queue = self._queues[key]
         self._retry_capacity.pop(task, None)
+        self._overtakers.discard(task)
         if self._virtual_time.pop(task, None) is None:
             del queue.waiting[task]
         else:
@@ -88,6 +96,7 @@ class RequestScheduler(Generic[T]):
         self._may_admit = True
         self._retry_capacity[task] = count // 2
         del self._virtual_time[task]
+        self._overtakers.discard(task)
         queue = self._queue(task)
         queue.running -= 1
         queue.waiting[task] = self._clock()
@@ -135,8 +144,17 @@ class RequestScheduler(Generic[T]):
         return self._queues[self._queue_keys[task]]
 
     def _next_queue(self) -> _Queue[T] | None:
+        """Return the queue to admit from. A task that lacks memory is overtaken, until only overtakers delay it."""
         queues = [queue for queue in self._queues.values() if queue.waiting and self._can_admit(queue)]
-        return min(queues, key=lambda queue: queue.effective_arrival, default=None)
+        running = self._virtual_time.keys()
+        for position, queue in enumerate(sorted(queues, key=lambda queue: queue.effective_arrival)):
+            if self._fits(task := next(iter(queue.waiting)), running):
+                if position:
+                    self._overtakers.add(task)
+                return queue
+            if not (earlier := running - self._overtakers) or self._fits(task, earlier):
+                break
+        return None
 
     def _can_admit(self, queue: _Queue[T]) -> bool:
         """A queue with no running task may use 1.5x the capacity, or more if its priority is above all running ones."""

@@ -54,12 +54,17 @@ class WorkerDiedError(ApiError):
             super().__init__(503, "worker_died", f"{cause}; send the request again", retry_after=_RETRY_AFTER)
 
 
+class TooLargeError(RequestError):
+    """A request would need more memory than there is, or a longer call than the server allows."""
+
+
 def explain(error: BaseException) -> ApiError:
     """Convert any exception to an `ApiError`. An unexpected one is logged, and its text is hidden from the client."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(400, "invalid_value", str(error), error.field)
+        code = "request_too_large" if isinstance(error, TooLargeError) else "invalid_value"
+        return ApiError(400, code, str(error), error.field)
     if isinstance(error, OutputError):
         return ApiError(507, "storage_failed", str(error))
     if isinstance(error, ImpastoError):

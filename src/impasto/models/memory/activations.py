@@ -4,6 +4,7 @@ A VAE's decode is measured, by running it on the meta device. A denoiser's and a
 model to model, so their activations are estimated from the widths of their layers.
 """
 
+import functools
 import inspect
 import math
 import re
@@ -167,13 +168,23 @@ def denoiser_bytes(
     latent = (1, 3, size.height, size.width) if vae is None else latent_shape(vae, size)
     if latent is None:
         return None
-    config, positions = denoiser.config, math.prod(latent) // latent[1]
-    batch = 2 if _batches_cfg(checkpoint.pipeline_class) else 1
-    if channels := getattr(config, "block_out_channels", None):  # a UNet, whose first level has the most values
-        return int(batch * positions * _UNET_TENSORS * channels[0] * dtype.itemsize)
-    tokens = positions // _patch_volume(config, latent[1]) + _PROMPT_TOKENS
+    tokens = math.prod(latent) // latent[1]
+    if not is_unet(denoiser):
+        tokens = tokens // patch_volume(denoiser.config, latent[1]) + _PROMPT_TOKENS
+    return (2 if batches_cfg(checkpoint.pipeline_class) else 1) * tokens * token_bytes(checkpoint, denoiser, dtype)
+
+
+def token_bytes(checkpoint: Checkpoint, denoiser: torch.nn.Module, dtype: torch.dtype) -> int:
+    """Estimate what a denoiser call needs for each token, which in a UNet is each position of the latent."""
+    if is_unet(denoiser):  # its first level has the most values
+        config: Any = denoiser.config
+        return int(_UNET_TENSORS * config.block_out_channels[0] * dtype.itemsize)
     hidden = _HIDDEN_TENSORS + _MODULATION_TENSORS * checkpoint.family.timestep_per_token
-    return batch * tokens * _values_per_token(denoiser, hidden) * dtype.itemsize
+    return _values_per_token(denoiser, hidden) * dtype.itemsize
+
+
+def is_unet(denoiser: torch.nn.Module) -> bool:
+    return bool(getattr(getattr(denoiser, "config", None), "block_out_channels", None))
 
 
 def encoder_bytes(encoder: torch.nn.Module, dtype: torch.dtype) -> int:
@@ -190,7 +201,8 @@ def _values_per_token(model: torch.nn.Module, hidden_tensors: int = _HIDDEN_TENS
     return hidden_tensors * statistics.median_high(widths) + _FEED_FORWARD_TENSORS * max(widths)
 
 
-def _batches_cfg(pipeline_class: type) -> bool:
+@functools.cache
+def batches_cfg(pipeline_class: type) -> bool:
     """Whether the pipeline puts both CFG branches in one call, which only its source tells before it runs."""
     try:
         source = inspect.getsource(inspect.unwrap(pipeline_class.__call__))
@@ -199,7 +211,7 @@ def _batches_cfg(pipeline_class: type) -> bool:
     return re.search(r"torch\.cat\(\[\w+\] \* ", source) is not None
 
 
-def _patch_volume(config: Any, latent_channels: int) -> int:
+def patch_volume(config: Any, latent_channels: int) -> int:
     """Return the number of latent positions in one token."""
     config = config if isinstance(config, Mapping) else vars(config)
     patch = config.get("patch_size") or (config.get("all_patch_size") or [1])[0]

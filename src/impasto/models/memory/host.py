@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -41,6 +42,17 @@ def host_memory() -> HostMemory:
     for limit, used in _cgroup_limits():
         total, available = min(total, limit), min(available, max(0, limit - used))
     return HostMemory(total, available, psutil.swap_memory().total)
+
+
+def allocatable_bytes() -> int:
+    """Return how much more this process can allocate, within the host's memory, its cgroups' and `ulimit -v`."""
+    if sys.platform != "linux":  # swap grows on demand there, and no limit on address space is enforced
+        return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+    room = min([psutil.virtual_memory().available + psutil.swap_memory().free, *(a - b for a, b in _cgroup_limits())])
+    process = psutil.Process()
+    if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        room = min(room, address_space - process.memory_info().vms)
+    return max(0, int(room))
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:

@@ -34,6 +34,12 @@ def tile_sides(vae: diffusers.ModelMixin) -> list[int]:
     return [max(each) for each in lengths if each]
 
 
+def tile_side(vae: diffusers.ModelMixin) -> int | None:
+    """Return the longer side, in pixels, of the tiles that the VAE is set to run in, or None if it runs whole."""
+    sides = [n for key, n in vars(vae).items() if _TILE_LENGTH.fullmatch(key) and "sample" in key and type(n) is int]
+    return max(sides) if sides and getattr(vae, "use_tiling", False) else None
+
+
 def spatial_ratio(vae: diffusers.ModelMixin) -> int | None:
     """Return the VAE's spatial compression: the pixels along one side of a latent."""
     if ratio := vars(vae).get("spatial_compression_ratio") or vae.config.get("spatial_compression_ratio"):

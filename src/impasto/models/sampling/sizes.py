@@ -47,7 +47,7 @@ def fit_size(draft: Draft, arguments: dict[str, Any], sources: dict[str, str], i
     if resizes_input(signature) and asked and name and not _is_pil(arguments[name]):
         cause = f"{signature.name} runs at the size of its input, and a tensor or array is not resized"
         raise RequestError(f"{cause}; resize it yourself, and drop this", next(iter(asked)))
-    shape = _size_of(arguments[name]) or draft.input_size if name else None  # a file may have become a tensor
+    shape = size_of(arguments[name]) or draft.input_size if name else None  # a file may have become a tensor
     # With a crop, the size is that of the repainted part, and the output is the whole input.
     is_settled = any(arguments.get(key) is not None for key in ("latents", "padding_mask_crop"))
     if not (shape and sizing.is_edit and (signature.parameter("height") or asked)) or (is_settled and not asked):
@@ -90,7 +90,7 @@ def _choose(
         other = usual or (values.get("height", 0), values.get("width", 0))
         usual = values.get("width", other[0]), values.get("height", other[1])
     if usual is None:  # the pipeline follows its input, and would fail on a control image of another size
-        control = _size_of(arguments.get("control_image")) or shape
+        control = size_of(arguments.get("control_image")) or shape
         return None if control == shape else (_on_grid(shape[0], step), _on_grid(shape[1], step))
     share = math.prod(shape) / math.prod(usual)
     keeps_size = _OWN_AREA[0] <= share <= (1 if capped else _OWN_AREA[1])
@@ -123,19 +123,19 @@ def _skew(one: Size, other: Size) -> float:
     return abs(math.log(one[0] * other[1] / (one[1] * other[0])))
 
 
-def _size_of(value: object) -> Size | None:
+def size_of(value: object) -> Size | None:
     """Return the size of an image, a video, a condition that holds one, or the first of a list. Latents have none."""
     if isinstance(value, Image.Image):
         return value.size
     if isinstance(value, list | tuple):
-        return _size_of(value[0]) if value else None
+        return size_of(value[0]) if value else None
     if isinstance(value, np.ndarray):
         return (value.shape[-2], value.shape[-3]) if value.ndim >= 3 and value.shape[-1] == 3 and value.size else None
     if isinstance(value, torch.Tensor):
         is_rgb = value.ndim >= 3 and value.shape[-3] == 3 and (value.ndim < 5 or value.shape[1] not in (4, 16))
         return (value.shape[-1], value.shape[-2]) if is_rgb and value.numel() else None
     held = (getattr(value, name, None) for name in ("image", "video", "frames"))
-    return next((_size_of(each) for each in held if each is not None), None)
+    return next((size_of(each) for each in held if each is not None), None)
 
 
 def _is_pil(value: object) -> bool:

@@ -1,0 +1,130 @@
+"""The arithmetic and the memory of a VAE's decode: measured on the meta device at a small size, and scaled up."""
+
+import functools
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from diffusers import ModelMixin
+from torch._ops import OpOverload
+
+from impasto.models.cost.extent import Extent
+from impasto.models.cost.work import Work
+from impasto.models.memory.activations import OutputSize, PeakMemory, latent_shape
+from impasto.models.memory.tiling import spatial_ratio, temporal_ratio
+from impasto.utils.tensors import Args, Kwargs, shape_of
+
+_SIDE = 8  # in latents
+_FRAMES = 3  # in latents: by then a causal decoder's cache is full
+# Operators that never return a view of their input.
+_ALWAYS_NEW = (
+    *("conv", "linear", "linalg", "cat", "pad", "clone", "group_norm", "upsample", "scaled_dot_product"),
+    *("add.", "mul.", "div.", "silu.", "clamp_min."),
+)
+
+_Outputs = dict[Hashable, tuple[torch.Size, torch.dtype]]  # by operator and arguments
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One decode's figures, for each pixel of a frame or each second of a sound."""
+
+    linear: float
+    attention: float  # for each pair of pixels
+    peak: float
+
+
+class DecoderWork:
+    """A decode's cost. It is linear in the area and in the frames, apart from attention within a frame."""
+
+    def __init__(self, vae: ModelMixin, first: _Sample, longer: _Sample) -> None:
+        self._first, self._longer, self._frame_step = first, longer, temporal_ratio(vae)
+        # Some VAEs always decode a long video in overlapping pieces.
+        is_framewise = getattr(vae, "use_framewise_decoding", False)
+        self._most_frames: int | None = getattr(vae, "tile_sample_min_num_frames", None) if is_framewise else None
+
+    @classmethod
+    def measure(cls, vae: ModelMixin, dtype: torch.dtype, device: torch.device, is_video: bool) -> Self | None:
+        """`vae` is on the meta device. Return None if it cannot run there, or its config tells no latent's shape."""
+        torch.nn.Module.to(vae, dtype).eval()  # diffusers' own `to` warns of every cast
+        shapes: list[tuple[int, ...] | None]
+        if (rate := latents_per_second(vae)) and (channels := vae.config.get("decoder_input_channels")):
+            shapes, units = [(1, channels, _SIDE)], _SIDE / rate
+        else:
+            side = _SIDE * (spatial_ratio(vae) or 0)
+            lengths = [1 + (n - 1) * temporal_ratio(vae) for n in (_FRAMES, _FRAMES + 1)] if is_video else [1]
+            shapes, units = [latent_shape(vae, OutputSize(side, side, frames)) for frames in lengths], side**2
+        outputs: _Outputs = {}
+        samples = [shape and _sample(vae, shape, dtype, _Meter(device, outputs), units) for shape in shapes]
+        return cls(vae, samples[0], samples[-1]) if samples[0] and samples[-1] else None
+
+    def work(self, extent: Extent, tile_area: int | None) -> Work:
+        units, first, longer = extent.seconds or extent.area, self._first, self._longer
+        pairs = units * min(units, tile_area or units)
+        linear = self._at(extent.frames, first.linear, longer.linear)
+        return Work(units * linear, pairs * self._at(extent.frames, first.attention, longer.attention))
+
+    def peak(self, extent: Extent, tile_area: int | None) -> float:
+        frames = min(extent.frames, self._most_frames or extent.frames)
+        units = extent.seconds or min(extent.area, tile_area or extent.area)
+        return units * self._at(frames, self._first.peak, self._longer.peak)
+
+    def _at(self, frames: int, first: float, longer: float) -> float:
+        """Extend the line through both samples to a length, or scale the first down to a shorter one."""
+        if self._first is self._longer:
+            return first * frames
+        if (more := (frames - 1) / self._frame_step + 1 - _FRAMES) < 0:
+            return first * min(1, (frames + 1) / ((_FRAMES - 1) * self._frame_step))
+        return first + more * max(0, longer - first)
+
+
+def latents_per_second(vae: Any) -> float | None:
+    """Return the rate of an audio VAE's latents, if it states one."""
+    rate, hop = getattr(getattr(vae, "config", None), "sampling_rate", None), getattr(vae, "hop_length", None)
+    return float(rate / hop) if rate and hop else None
+
+
+def _sample(
+    vae: ModelMixin, shape: tuple[int, ...], dtype: torch.dtype, meter: "_Meter", units: float
+) -> _Sample | None:
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(), meter:
+            vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
+    except Exception:  # as when it reads its tensors' values, or needs more arguments
+        return None
+    return _Sample(meter.linear / units, meter.attention / units**2, meter.peak / units)
+
+
+class _Meter(PeakMemory):
+    """Also counts operations. The CPU's convolutions hold a reordered copy of their input or their output."""
+
+    def __init__(self, device: torch.device, outputs: _Outputs) -> None:
+        super().__init__()
+        self.linear = self.attention = 0
+        self._copies_convolutions, self._outputs = device.type == "cpu", outputs
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        memoized: Any = functools.partial(self._call, func)
+        output: Any = super().__torch_dispatch__(memoized, types, args, kwargs)
+        given: Any = args
+        if (name := func.__name__).startswith(("conv", "linear")):
+            self.linear += 2 * (given[0] if "transpose" in name else output).numel() * given[1].shape[1:].numel()
+            if self._copies_convolutions and name.startswith("conv"):
+                self.peak = max(self.peak, self.live + max(given[0].nbytes, output.nbytes))
+        elif "scaled_dot_product" in name:
+            self.attention += 4 * given[0].numel() * given[1].shape[-2]
+        return output
+
+    def _call(self, func: OpOverload, /, *args: object, **kwargs: object) -> object:
+        """Work out each new tensor's shape only once. Meta kernels are slow, and a causal decoder repeats them."""
+        if (key := (func, shape_of((args, kwargs)))) in self._outputs:
+            shape, dtype = self._outputs[key]
+            return torch.empty(shape, dtype=dtype, device="meta")
+        output = func(*args, **kwargs)
+        if key[1] and func.__name__.startswith(_ALWAYS_NEW) and isinstance(output, torch.Tensor) and output.is_meta:
+            self._outputs[key] = output.shape, output.dtype
+        return output

@@ -1,0 +1,168 @@
+"""Estimates what a request would cost on a loaded model, from its layers, the device's speed and finished jobs."""
+
+import functools
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from impasto.models.attention.settings import kernels_of
+from impasto.models.components import skeleton
+from impasto.models.cost.decoder import DecoderWork, latents_per_second
+from impasto.models.cost.denoiser import DenoiserWork
+from impasto.models.cost.extent import Extent, extent_of, usual_extent, works_in_pieces
+from impasto.models.cost.work import Work, measure_speed
+from impasto.models.devices import DTYPES
+from impasto.models.memory.activations import batches_cfg, patch_volume, token_bytes
+from impasto.models.memory.tiling import spatial_ratio, temporal_ratio, tile_side, tile_sides
+from impasto.models.model import Model
+from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.signature import Signature, signature_of
+from impasto.models.sampling.sizing import Size
+from impasto.result import Result
+
+_REMEASURE_SECONDS = 300  # the device may have been busy with something else when its speed was measured
+_OUTPUT_BYTES, _FLOAT_BYTES = 4, 12  # of a finished pixel, and of one in float32
+_FLOAT_COPIES = 3  # of an output, while the pipeline brings it to the range and the layout that it returns
+_SAMPLE_BYTES = 2 * 48_000 * 4  # of a second of sound
+_ENCODE_SHARE = 0.5  # of a decode's time and memory
+_QUANTIZED_SPEEDUP, _SPARSE_SPEEDUP = 2, 8  # the most that 8-bit matrix products and other attention kernels bring
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one output of a request needs. Sizes are in bytes, beside the weights."""
+
+    seconds: float = 0  # of its longest call
+    denoiser: int = 0  # on the device, during a denoiser call
+    decode: int = 0  # on the device, in the smallest tiles that it can fall back on
+    floats: int = 0  # on the host, while the decoded output is converted
+    output: int = 0  # on the host, once it is finished
+
+
+class Estimator:
+    """Estimates costs in microseconds, on any thread. Make it, and call `learn`, on the engine thread.
+
+    Times are the least that the arithmetic allows, and learning only lowers them. So a size that fits stays so.
+    """
+
+    def __init__(self, model: Model) -> None:
+        checkpoint, options = model.checkpoint, model.options
+        self.signature = signature_of(checkpoint.pipeline_class)
+        self._checkpoint, self._device, self._dtype = checkpoint, model.device, DTYPES[model.precision]
+        priors = [module for name, module in model.modules.items() if "prior" in name]
+        denoiser = next((each for each in model.denoisers if each not in priors), torch.nn.Identity())
+        name = next(iter(checkpoint.vae_names), "")
+        vae: Any = model.modules.get(name)
+        self._denoiser = DenoiserWork(denoiser)
+        self._token_bytes = token_bytes(checkpoint, denoiser, self._dtype) / options.ranks
+        self.latent_side = None if vae is None else spatial_ratio(vae)
+        self.frame_step = 1 if vae is None else temporal_ratio(vae)
+        self._density = self._stated_density(denoiser, vae)
+        self._learns_density = self._density is None or self.signature.kind == "sound"
+        self._decoder = None
+        if vae is not None and (copy := skeleton(checkpoint, name)) is not None:
+            is_video = self.signature.kind in ("video", "video with sound")
+            self._decoder = DecoderWork.measure(copy, DTYPES[model.vae_precision], model.device, is_video)
+        side = None if vae is None else tile_side(vae)
+        # Only CUDA reports a lack of memory in time for the decode to be tried again in tiles.
+        least = min(tile_sides(vae), default=side) if vae is not None and model.device.type == "cuda" else side
+        self._tile_area, self._least_tile_area = side and side**2, least and least**2
+        self._linear_speedup = options.ranks * (_QUANTIZED_SPEEDUP if options.quantization else 1)
+        self._attention_speedup = options.ranks * (_SPARSE_SPEEDUP if kernels_of(options) else 1)
+        self._shares = {"denoise": 1.0, "decode": 1.0}  # the least share of its estimate that a real call has taken
+        self._seen_size: Size | None = None  # of a request that gave none
+        self.usual = functools.cache(lambda signature: usual_extent(signature, checkpoint, self._seen_size))
+        self._speed = Work()
+        self._measure_speed()
+
+    def extent_of(self, call: ResolvedRequest) -> Extent:
+        return extent_of(call, self._checkpoint, self.usual(call.signature), self.latent_side)
+
+    def cost(self, extent: Extent, call: ResolvedRequest | None = None) -> Cost:
+        """Return the cost of a request if it had this extent. With no `call`, it is that of a plain request."""
+        seconds = {stage: self._shares[stage] * each for stage, each in self._seconds(extent, call).items()}
+        denoiser = self._tokens(self._piece(extent, call)) * self._rows(call) * self._token_bytes
+        decode = self._decoder.peak(extent, self._least_tile_area) * _vae_share(call) if self._decoder else 0
+        pixels = extent.area * extent.frames
+        if self._least_tile_area:
+            decode += pixels * _FLOAT_BYTES
+        output = pixels * _OUTPUT_BYTES + extent.seconds * _SAMPLE_BYTES
+        floats = pixels * _FLOAT_BYTES * _FLOAT_COPIES
+        return Cost(max(seconds.values()), int(denoiser), int(decode), floats, int(output))
+
+    def learn(self, call: ResolvedRequest, result: Result) -> None:
+        """Lower the estimates that a finished job has shown to be too high, and take what no config tells."""
+        metrics, asked = result.metrics, call.request
+        is_usual = all(each is None for each in (asked.width, asked.height, asked.image_path, asked.video_path))
+        if is_usual and not self._seen_size and (size := _size_made(result)):
+            self._seen_size = size
+            self.usual.cache_clear()
+        extent, calls, steps = self.extent_of(call), metrics["denoiser_calls_computed"], metrics["steps"]
+        if calls and steps and not any(metrics["steps_skipped"]):
+            volume, tokens = self._volume(self._piece(extent, call)), metrics["ranks"][0]["tokens"]
+            if self._learns_density and volume and tokens:
+                density = tokens / calls / self._rows(call) / volume
+                self._density = min(density, self._density or density)
+            taken = {"denoise": max(steps) * len(steps) / calls, "decode": metrics["stages"]["decode"] / extent.outputs}
+            for stage, estimate in self._seconds(extent, call).items():
+                if estimate and taken[stage]:
+                    self._shares[stage] = min(self._shares[stage], taken[stage] / 1000 / estimate)
+        if time.monotonic() > self._measured + _REMEASURE_SECONDS:
+            self._measure_speed()
+
+    def _measure_speed(self) -> None:
+        before, now = self._speed, measure_speed(self._device, self._dtype, self._denoiser.head_size)
+        self._speed = Work(max(before.linear, now.linear), max(before.attention, now.attention))
+        self._measured = time.monotonic()
+
+    def _seconds(self, extent: Extent, call: ResolvedRequest | None) -> dict[str, float]:
+        piece = self._piece(extent, call)
+        work = self._denoiser.of(self._tokens(piece), self._latent_frames(piece), self._rows(call))
+        work = Work(work.linear / self._linear_speedup, work.attention / self._attention_speedup)
+        decode = self._decoder.work(extent, self._tile_area) if self._decoder else Work()
+        return {"denoise": work.seconds_at(self._speed), "decode": decode.seconds_at(self._speed) * _vae_share(call)}
+
+    def _piece(self, extent: Extent, call: ResolvedRequest | None) -> Extent:
+        """Return the extent of one denoiser call."""
+        signature: Signature = call.signature if call else self.signature
+        if self._denoiser.is_unet:  # it takes its input images as channels, and not as tokens
+            extent = replace(extent, reference_pixels=0)
+        return extent.within(self.usual(signature)) if works_in_pieces(signature) else extent
+
+    def _tokens(self, extent: Extent) -> float:
+        return self._volume(extent) * (self._density or 0)
+
+    def _volume(self, extent: Extent) -> float:
+        return extent.seconds or extent.area * self._latent_frames(extent) + extent.reference_pixels
+
+    def _latent_frames(self, extent: Extent) -> int:
+        return (extent.frames - 1) // self.frame_step + 1
+
+    def _rows(self, call: ResolvedRequest | None) -> int:
+        signature, scale = (call.signature, call.request.guidance_scale) if call else (self.signature, None)
+        return 2 if batches_cfg(signature.pipeline_class) and (scale is None or scale > 1) else 1
+
+    def _stated_density(self, denoiser: torch.nn.Module, vae: Any) -> float | None:
+        """Return the tokens for each pixel of a latent frame, or for each second of sound, if the configs tell."""
+        if self.signature.kind == "sound":
+            return latents_per_second(vae)
+        if not (self.latent_side and hasattr(denoiser, "config")):
+            return None
+        if not (channels := vae.config.get("latent_channels") or vae.config.get("z_dim")):
+            return None
+        return 1 / self.latent_side**2 / (1 if self._denoiser.is_unet else patch_volume(denoiser.config, channels))
+
+
+def _vae_share(call: ResolvedRequest | None) -> float:
+    """Return how much of a decode the request asks of the VAE. With no decode, it may still encode an input."""
+    if not (call and (call.request.use_tiny_decoder or call.arguments.get("output_type") == "latent")):
+        return 1
+    return _ENCODE_SHARE if call.request.image_path is not None or call.request.video_path is not None else 0
+
+
+def _size_made(result: Result) -> Size | None:
+    if result.frames:
+        return result.frames[0].shape[2], result.frames[0].shape[1]
+    return result.images[0].size if result.images else None

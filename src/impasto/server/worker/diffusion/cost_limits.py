@@ -1,0 +1,144 @@
+"""Refuses a request that would need more memory than there is, or hold the device too long in one call."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rich.filesize import decimal
+
+from impasto.engine.costs import Costs
+from impasto.engine.memory_budget import Memory
+from impasto.engine.processor import RequestProcessor
+from impasto.errors import RequestError
+from impasto.models.components import parts_for
+from impasto.models.cost.extent import Extent
+from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.sizing import size_step
+from impasto.server.errors import TooLargeError
+from impasto.server.protocol import Data
+
+_LEAST_DEFAULT_SECONDS = 60
+_DEFAULT_FACTOR = 8  # times the longest call at the default size; 720p takes about 4 times as long as 480p
+_DEFAULT_SIDE = 1024  # of a model that has not shown its own
+_EXTENT_NAMES = {"width": "width", "height": "height", "num_frames": "frames", "audio_length": "seconds"}
+_POSITION_TABLES = ("rope_max_seq_len", "pos_embed_max_size")  # config keys: the most tokens along one axis
+
+_Choices = Sequence[Extent]  # from the smallest up
+
+
+class CostLimits:
+    """The bounds on one request's memory and longest call."""
+
+    def __init__(self, processor: RequestProcessor, costs: Costs, max_seconds: float | None) -> None:
+        self._estimator = costs.estimator
+        self._checkpoint, self._budget = processor.checkpoint, costs.budget
+        self._config = next(map(self._checkpoint.config_of, parts_for(self._checkpoint, "denoiser")), {})
+        self._most_positions: float = next(filter(None, map(self._config.get, _POSITION_TABLES)), math.inf)
+        self._max_seconds, sampling = max_seconds, processor.sampling
+        self._defaults = {name: sampling[field] for field, name in _EXTENT_NAMES.items() if sampling.get(field)}
+        if max_seconds and self._defaults and (seconds := self._default_seconds(self._defaults)) > max_seconds:
+            cause = f"a call at the default size takes over {_rounded(seconds)} s"
+            raise RequestError(f"{cause}; raise it, or lower that size", "max_call_seconds")
+        self._default_bound = _LEAST_DEFAULT_SECONDS
+
+    @property
+    def max_seconds(self) -> float:
+        """The bound on one call. The default one rises if a model turns out to cost more than its configs tell."""
+        if not self._max_seconds:
+            longest = max(self._default_seconds({}), self._default_seconds(self._defaults))
+            self._default_bound = max(self._default_bound, math.ceil(_DEFAULT_FACTOR * longest))
+        return self._max_seconds or self._default_bound
+
+    def describe(self) -> Data:
+        """Return the model card's entries."""
+        most = self._budget.most_for_one()
+        return {"max_call_seconds": self.max_seconds, "max_request_mb": int((most.device or most.host) / 2**20)}
+
+    def check(self, call: ResolvedRequest) -> None:
+        extent = self._estimator.extent_of(call)
+        if self._excess(extent, call):
+            self._budget.most_for_one(look_again=True)
+        if excess := self._excess(extent, call):
+            field, remedy = self._remedy(extent, call)
+            raise TooLargeError(f"{excess}; {remedy}", field)
+
+    def _default_seconds(self, changes: Data) -> float:
+        estimator = self._estimator
+        usual = estimator.usual(estimator.signature)
+        if not usual.area and estimator.signature.kind != "sound":
+            latents = self._config.get("sample_size")
+            side = latents * (estimator.latent_side or 1) if type(latents) is int else _DEFAULT_SIDE
+            usual = replace(usual, width=side, height=side)
+        return estimator.cost(replace(usual, **changes)).seconds
+
+    def _excess(self, extent: Extent, call: ResolvedRequest) -> str | None:
+        cost = self._estimator.cost(extent, call)
+        is_operators = extent.size_field == "diffusers_kwargs" and not (
+            call.asked.diffusers_kwargs or self._max_seconds
+        )
+        if cost.seconds > (limit := self.max_seconds) and not is_operators:
+            return f"one call of the model would take over {_rounded(cost.seconds)} s, and the limit is {limit:,g} s"
+        need, most = self._budget.need([cost], cost.output * extent.outputs), self._budget.most_for_one()
+        for kind, size, room in zip(Memory._fields, need, most, strict=True):
+            if size > room:
+                return f"it would need about {decimal(int(size))} of {kind} memory, and {decimal(int(room))} is at hand"
+        return None
+
+    def _remedy(self, extent: Extent, call: ResolvedRequest) -> tuple[str, str]:
+        """Return the field to change, and the largest values that would fit."""
+
+        def largest(choices: _Choices) -> Extent | None:
+            count = bisect.bisect_left(choices, True, key=lambda each: self._excess(each, call) is not None)
+            return choices[count - 1] if count else None
+
+        ways: list[tuple[str, _Choices, Callable[[Extent], str]]] = [
+            ("num_outputs_per_prompt", _fewer(extent), lambda each: f"{each.outputs} outputs"),
+            (extent.size_field, self._smaller(extent, call), _size_text),
+            ("num_frames", self._shorter(extent), lambda each: f"{each.frames} frames"),
+            ("audio_length", _briefer(extent), lambda each: f"{each.seconds:g} seconds"),
+        ]
+        if found := [(field, text(fitting)) for field, choices, text in ways if (fitting := largest(choices))]:
+            return found[0][0], "the most that fits is " + ", or else ".join(text for _, text in found)
+        least = replace(extent, frames=min(extent.frames, 1 + self._frame_step), outputs=1)
+        if fitting := largest(self._smaller(least, call)):
+            length = f" and {least.frames} frames" if extent.frames > 1 else ""
+            return extent.size_field, f"the most that fits is {_size_text(fitting)}{length}, with one output"
+        if extent.reference_pixels:
+            return "image_path", "send fewer or smaller images"
+        return extent.size_field, "no size fits on this server"
+
+    def _smaller(self, extent: Extent, call: ResolvedRequest) -> _Choices:
+        """Return the sizes on the model's grid that have about the extent's shape."""
+        step, longer = size_step(call.signature, self._checkpoint), max(extent.width, extent.height)
+        unit = step * extent.upscale
+        counts = range(1, int(min((longer - 1) // unit, self._most_positions)) + 1)
+        sides = [[round(side * count / longer) * unit for side in (extent.width, extent.height)] for count in counts]
+        return [replace(extent, width=width, height=height) for width, height in sides if width and height]
+
+    def _shorter(self, extent: Extent) -> _Choices:
+        step = self._frame_step
+        lengths = range(1 + step, int(min(extent.frames, self._most_positions * step)), step)
+        return [replace(extent, frames=frames) for frames in lengths]
+
+    @property
+    def _frame_step(self) -> int:
+        return math.lcm(self._checkpoint.family.frame_step, self._estimator.frame_step)
+
+
+def _fewer(extent: Extent) -> _Choices:
+    return [replace(extent, outputs=count) for count in range(1, extent.outputs)]
+
+
+def _briefer(extent: Extent) -> _Choices:
+    step = max(1, int(extent.seconds) // 1000)
+    return [replace(extent, seconds=seconds) for seconds in range(step, math.ceil(extent.seconds), step)]
+
+
+def _size_text(extent: Extent) -> str:
+    is_input = extent.size_field in ("image_path", "video_path")
+    return f"{'an input of ' * is_input}{extent.width // extent.upscale}x{extent.height // extent.upscale}"
+
+
+def _rounded(seconds: float) -> str:
+    return f"{seconds:,.0f}" if seconds >= 100 else f"{seconds:.3g}"
