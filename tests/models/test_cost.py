@@ -66,12 +66,13 @@ def test_a_small_decode_scales_up_to_a_large_one(build, size):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
-def test_the_memory_at_hand_heeds_the_cgroup_and_the_address_space(monkeypatch):
+@pytest.mark.parametrize(("limit", "used"), [(resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")])
+def test_the_memory_at_hand_heeds_the_cgroup_and_ulimit(monkeypatch, limit, used):
     monkeypatch.setattr(host, "_cgroup_limits", lambda: [(2**29, 2**27), (2**40, 0)])
     assert host.allocatable_bytes() == 3 * 2**27
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, before[1]))
+    before = resource.getrlimit(limit)
+    resource.setrlimit(limit, (getattr(psutil.Process().memory_info(), used) + 2**28, before[1]))
     try:
         assert host.allocatable_bytes() == pytest.approx(2**28, rel=0.1)
     finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
+        resource.setrlimit(limit, before)

@@ -34,6 +34,9 @@ class Limits(Schema):
     max_steps: Int = Field(1000, ge=1, description="denoising steps (default: 1000)")
     max_outputs: Int = Field(10, ge=1, description="of one request (default: 10)")
     max_audio_length: Float = Field(600, gt=0, description="in seconds, made or sent (default: 600)")
+    max_call_seconds: Float | None = Field(
+        None, gt=0, le=1e6, description="of one denoiser or VAE call (default: 60, or 8 x that of the default size)"
+    )
     max_queue_size: Int = Field(256, ge=1, description="unfinished jobs, past which the answer is 429 (default: 256)")
     max_connections: Int | None = Field(None, ge=8, description="open at once (default: 4096, if ulimit -n allows)")
     max_upload_mb: Float | None = Field(

@@ -45,13 +45,15 @@ def host_memory() -> HostMemory:
 
 
 def allocatable_bytes() -> int:
-    """Return how much more this process can allocate, within the host's memory, its cgroups' and `ulimit -v`."""
+    """Return how much more this process can allocate, within the host's memory, its cgroups' and its own limits."""
     if sys.platform != "linux":  # swap grows on demand there, and no limit on address space is enforced
         return int(psutil.virtual_memory().total + psutil.swap_memory().total)
     room = min([psutil.virtual_memory().available + psutil.swap_memory().free, *(a - b for a, b in _cgroup_limits())])
     process = psutil.Process()
-    if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        room = min(room, address_space - process.memory_info().vms)
+    memory = process.memory_info()
+    for resource, used in ((psutil.RLIMIT_AS, memory.vms), (psutil.RLIMIT_DATA, memory.data)):
+        if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+            room = min(room, limit - used)
     return max(0, int(room))
 
 
