@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
@@ -22,18 +23,36 @@ class Echo:
     def describe(self):
         return {}
 
+    def track(self, activity):
+        self.activity = activity
+
     def admit(self, spec):
+        if spec.values["prompt"] == "poison":
+            os._exit(7)
         seed = spec.values.get("seed", secrets.randbelow(2**32))
         return {"pinned": {"seed": seed}, "facts": {"seed": seed, "quality": "auto", "prompt": spec.values["prompt"]}}
 
     def submit(self, id, spec, emit):
+        self.admit(spec)
         self.stops[id] = threading.Event()
-        threading.Thread(target=self.run, args=(spec.values, emit, self.stops[id]), daemon=True).start()
+        threading.Thread(target=self.work, args=(id, spec.values, emit, self.stops[id]), daemon=True).start()
+
+    def work(self, id, values, emit, stop):
+        if values["prompt"] == "hold the device":  # one call that should be short, and that hears no cancel
+            self.activity.expect(id, 0.01)
+            self.activity.on_device({id})
+            self.run(values, emit, threading.Event())
+            self.activity.on_device(())
+            return
+        with nullcontext() if "queued" in values["prompt"] else self.activity.working(id):
+            self.run(values, emit, stop)
 
     def run(self, values, emit, stop):
         prompt, seed = values["prompt"], values.get("seed", 0)
         if "queued" not in prompt:  # as if it waited in an engine's queue
-            emit(ProgressEvent(step=0, steps=1, fraction=0))
+            began = self.marks / "began hold further"  # this one gets a tenth further at each attempt
+            tenths = len(began.read_text().split()) if prompt == "hold further" and began.exists() else 0
+            emit(ProgressEvent(step=0, steps=1, fraction=tenths / 10))
         if prompt.startswith(("hold", "crash")):
             with (self.marks / f"began {prompt}").open("a") as file:
                 print(os.getpid(), file=file)

@@ -72,6 +72,15 @@ class GraphResult(msgspec.Struct, omit_defaults=True):
     json: bytes = b""  # the whole result of a graph that declares no tasks
 
 
+class DeviceStatus(msgspec.Struct):
+    """The call that a worker's device is in, if any. All figures are in seconds."""
+
+    seconds: float = 0  # since it began
+    expected: float | None = None  # how long it may take
+    abandoned: float = 0  # since the last of its jobs was cancelled
+    invested: float = 0  # the device's time that the unfinished jobs have had, and would lose with the worker
+
+
 class _Tagged(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """The base of events and messages. On the wire, each is an array that starts with its class's name."""
 
@@ -174,10 +183,17 @@ class SubmitMsg(_Tagged, frozen=True):
 
     id: str
     spec: JobSpec
+    suspect: bool = False  # it may have killed a worker, so it joins no batch, and its calls are reported exactly
 
 
 class CancelMsg(_Tagged, frozen=True):
     """The instruction to stop a job. There is no reply."""
+
+    id: str
+
+
+class ClearMsg(_Tagged, frozen=True):
+    """The news that a job is no longer a suspect. There is no reply."""
 
     id: str
 
@@ -191,6 +207,12 @@ class AdmitMsg(_Tagged, frozen=True):
 
 class StatsMsg(_Tagged, frozen=True):
     """A query for the service's counters."""
+
+    id: str
+
+
+class ProbeMsg(_Tagged, frozen=True):
+    """A query for the `DeviceStatus`, which is answered whatever the service is doing."""
 
     id: str
 
@@ -235,6 +257,12 @@ class ReplyMsg(_Tagged, frozen=True):
     error: Failed | None = None
 
 
+class RunningMsg(_Tagged, frozen=True):
+    """The jobs and queries that the worker is working on. It is sent before the work on a new one begins."""
+
+    ids: list[str]
+
+
 class StagesMsg(_Tagged, frozen=True):
     """The stages of a graph that are down. `stranded` says that the cluster has no resources for one of them."""
 
@@ -250,9 +278,9 @@ class StageDiedMsg(_Tagged, frozen=True):
     status: int
 
 
-Query = AdmitMsg | StatsMsg | SleepMsg | WakeMsg
-ToWorker = FileChunkMsg | FileEndMsg | StartMsg | SubmitMsg | CancelMsg | Query
-FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | StagesMsg | StageDiedMsg
+Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg
+ToWorker = FileChunkMsg | FileEndMsg | StartMsg | SubmitMsg | CancelMsg | ClearMsg | Query
+FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | RunningMsg | StagesMsg | StageDiedMsg
 
 
 class Service(Protocol):

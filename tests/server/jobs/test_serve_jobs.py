@@ -43,7 +43,7 @@ def test_a_job_that_is_running_each_time_the_whole_server_dies_fails_alone(echo)
     assert completes(server, create(server, "next"))
 
 
-def test_retried_jobs_run_one_at_a_time_and_finally_alone(echo, tmp_path):
+def test_retried_jobs_run_one_at_a_time_beside_new_ones(echo, tmp_path):
     server = echo().start().ready()
     first, second = create(server, "hold 1"), create(server, "hold 2")
     running(server, second)
@@ -56,10 +56,9 @@ def test_retried_jobs_run_one_at_a_time_and_finally_alone(echo, tmp_path):
     running(server, second)
     (tmp_path / "free hold 2").touch()
     running(server, first)
-    later = create(server, "later")
-    assert server.metric("held_jobs") == 1
+    assert completes(server, create(server, "later"))
     (tmp_path / "free hold 1").touch()
-    assert all(completes(server, job) for job in (first, second, later))
+    assert all(completes(server, job) for job in (first, second))
 
 
 def test_a_request_that_crashes_the_worker_is_not_to_be_retried(echo):

@@ -9,7 +9,7 @@ from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.supervisor import Placement
-from impasto.server.protocol import Completed, EventMsg, JobSpec, Outcome, ProgressEvent, Query, ReplyMsg
+from impasto.server.protocol import Completed, EventMsg, JobSpec, Outcome, ProgressEvent, Query, ReplyMsg, RunningMsg
 
 
 class FakeWorker:
@@ -19,6 +19,7 @@ class FakeWorker:
         self.owner, self.sent = owner, []
         self.ready = self.stranded = self.stopped = self.frozen = self.killed = False
         self.description, self.deaths, self.stats = None, 0, {}
+        self.load_seconds, self.unanswered = 60, []
 
     async def run(self, must_load):
         try:
@@ -28,8 +29,13 @@ class FakeWorker:
 
     def send(self, message):
         self.sent.append(message)
-        if isinstance(message, Query) and not self.frozen:
-            self.owner.on_message(ReplyMsg(message.id, self.stats))
+        if isinstance(message, Query):
+            self.unanswered.append(message)
+            self.answer()
+
+    def answer(self):
+        while self.unanswered and not self.frozen:
+            self.owner.on_message(ReplyMsg(self.unanswered.pop(0).id, self.stats))
 
     def kill(self):
         self.killed = True
@@ -109,6 +115,11 @@ class PoolDriver:
     def emit(self, attempt, event):
         (number,) = self.where(attempt)
         self.pool.replicas[number].on_message(EventMsg(attempt.id, event))
+        self.settle()
+
+    def running(self, *attempts, number=0):
+        """Let a worker report that it works on these jobs."""
+        self.pool.replicas[number].on_message(RunningMsg([attempt.id for attempt in attempts]))
         self.settle()
 
     def advance(self, attempt, fraction):

@@ -10,7 +10,10 @@ def test_the_server_opens_once_every_replica_is_ready_or_stranded(make_pool):
     driver = make_pool(dp_size=3).load(0, 1)
     assert driver.pool.state == driver.error(driver.submit()).code == "loading"
     driver.strand(2)
-    assert (driver.pool.state, driver.pool.replica_counts) == ("ok", {"ready": 2, "starting": 1, "leaving": 0})
+    assert (driver.pool.state, driver.pool.replica_counts) == (
+        "ok",
+        {"ready": 2, "starting": 1, "leaving": 0, "stuck": 0},
+    )
 
 
 def test_a_full_queue_suggests_a_retry_after_the_usual_time_between_jobs(make_pool):

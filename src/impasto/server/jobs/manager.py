@@ -16,6 +16,7 @@ from impasto.server.logs import log
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.replica import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.suspicion import Suspicion
 from impasto.server.protocol import (
     AdmitMsg,
     ChunkEvent,
@@ -32,9 +33,6 @@ from impasto.server.upload_budget import UploadBudget
 KEY_HEADER = "Idempotency-Key"
 # Building a spec may fetch URLs, so it is put off until the request is known to be neither a repeat nor refused.
 MakeSpec = Callable[[], Awaitable[JobSpec]]
-
-# A job gets strikes when its worker dies while running nothing else. It fails at the third crash, or the fifth kill.
-_MAX_STRIKES, _CRASH_STRIKES, _KILL_STRIKES = 5, 2, 1
 
 
 @dataclass(frozen=True)
@@ -180,8 +178,10 @@ class JobManager:
         unfinished = self._store.unfinished()
         # A job may take the server down with its worker: out of memory, a container is killed whole.
         interrupted = [record for record, _ in unfinished if record.in_worker]
+        candidates = [record.id for record in interrupted if record.running] or [record.id for record in interrupted]
         for record in interrupted:
-            self._count_death(record, alone=len(interrupted) == 1, crashed=False)
+            record.count_death(alone=candidates == [record.id], crashed=False)
+            self._storage.update(record)
         for record, spec in unfinished:
             self._start(record, spec)
         return len(unfinished)
@@ -210,7 +210,8 @@ class JobManager:
         await asyncio.gather(*tasks, return_exceptions=True)
         for live in self.live.values():
             if live.record.in_worker and live.record.ended_at is None:
-                self._set_in_worker(live.record, False)
+                live.record.leave_worker()
+                self._storage.update(live.record)
 
     async def _admit(self, spec: JobSpec) -> Data:
         try:
@@ -253,42 +254,32 @@ class JobManager:
         del self.live[live.record.id]
 
     async def _retry_awaited(self, spec: JobSpec, listener: Emit | None) -> Outcome:
-        if spec.previews and self._pool.specs.pooled:  # pin the seed, so that a retry matches the previews
+        if spec.previews:  # pin the seed, so that a retry matches the previews
             spec = replace(spec, values={"seed": secrets.randbelow(2**32)} | spec.values)
-        forwarder, deaths, strikes, last = EventForwarder(listener) if listener else None, 0, 0, None
-        while strikes < _MAX_STRIKES:
+        forwarder, suspicion, last = EventForwarder(listener) if listener else None, Suspicion(), None
+        while not suspicion.is_convicted:
             try:
-                return await self._run_attempt(Attempt(spec, forwarder, deaths=deaths, last_death=last))
+                return await self._run_attempt(Attempt(spec, forwarder, suspicion=suspicion, last_death=last))
             except WorkerDiedError as death:
                 if not self._pool.can_retry or (forwarder and forwarder.sent_chunks):
                     raise
-                deaths, strikes, last = deaths + 1, strikes + _strikes(death.alone, death.crashed), death
-        raise _too_many_deaths(deaths)
+                last = death
+        raise _too_many_deaths(suspicion.deaths)
 
     async def _retry_stored(self, live: LiveJob, spec: JobSpec) -> Outcome:
         record = live.record
         if record.model != self._model:
             message = f"the job was for {record.model}, and the server now runs {self._model}; send it again"
             raise ApiError(500, "model_changed", message)
-        on_sent, last = functools.partial(self._set_in_worker, record, True), None
-        while record.strikes < _MAX_STRIKES:
-            attempt = Attempt(spec, live.on_event, stored=True, deaths=record.deaths, last_death=last, on_sent=on_sent)
+        save, last = functools.partial(self._storage.update, record), None
+        while not record.is_convicted:
+            attempt = Attempt(spec, live.on_event, stored=True, suspicion=record, last_death=last, on_change=save)
             try:
                 return await self._run_attempt(attempt)
             except WorkerDiedError as death:
                 live.progress, live.preview, live.previews = None, None, 0
-                self._count_death(record, death.alone, death.crashed)
                 last = death
         raise _too_many_deaths(record.deaths)
-
-    def _count_death(self, record: Record, alone: bool, crashed: bool) -> None:
-        record.deaths += 1
-        record.strikes += _strikes(alone, crashed)
-        self._set_in_worker(record, False)
-
-    def _set_in_worker(self, record: Record, in_worker: bool) -> None:
-        record.in_worker = in_worker
-        self._storage.update(record)
 
     async def _run_attempt(self, attempt: Attempt) -> Outcome:
         outcome = await self._pool.run(attempt)
@@ -305,10 +296,6 @@ class JobManager:
         except FileNotFoundError:
             raise not_found("output", record.id) from None
         return replace(record, outcome=replace(record.outcome, outputs=outputs))
-
-
-def _strikes(alone: bool, crashed: bool) -> int:
-    return alone * (_CRASH_STRIKES if crashed else _KILL_STRIKES)
 
 
 def _too_many_deaths(deaths: int) -> ApiError:

@@ -64,7 +64,7 @@ class Record(Suspicion, kw_only=True):
     listed: bool = False  # true for an asynchronous job, false for the kept reply to a synchronous request
     key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
     digest: str | None = None
-    facts: Data = {}  # the prompt, and what admission knew of the outputs
+    facts: Data = msgspec.field(default_factory=dict)  # the prompt, and what admission knew of the outputs
     ended_at: float | None = None
     outcome: Outcome | None = None  # stored without its bytes, which are in files
     error: Data | None = None

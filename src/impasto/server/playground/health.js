@@ -7,6 +7,7 @@ const STATES = {
   ok: ["Ready"],
   loading: ["Warming up", "The model is loading. This page carries on as soon as it is warm."],
   restarting: ["Restarting", "The model's process stopped, and is starting again. Accepted videos will finish."],
+  stuck: ["Stuck", "The model's process makes no progress. If it does not recover, the server restarts it."],
   draining: ["Stopping", "The server is finishing its jobs, and takes no new ones."],
   asleep: ["Asleep", "The server is asleep, with the model's weights off the device."],
   unreachable: ["Unreachable", "The server does not answer. This page keeps trying."],

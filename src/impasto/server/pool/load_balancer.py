@@ -29,6 +29,7 @@ class _Bucket:
     size: int  # log2 of the cost of its jobs
     available: set[Replica]  # the replicas that are under their in-flight limit
     waiting: OrderedDict[Attempt, None] = field(default_factory=OrderedDict)
+    retried: OrderedDict[Attempt, None] = field(default_factory=OrderedDict)  # these have waited their turn already
     in_flight: Counter[Replica] = field(default_factory=Counter)
     denoising: Counter[Replica] = field(default_factory=Counter)
     jobs: int = 0
@@ -50,7 +51,7 @@ class LoadBalancer:
     """Gives each waiting job to the least loaded replica that is under the in-flight limit of its bucket."""
 
     def __init__(self, metered: bool, clock: Callable[[], float]) -> None:
-        """Without `metered`, there is a single bucket and no in-flight limit."""
+        """Without `metered`, there is one bucket for each priority, and no in-flight limit."""
         self.accepting: set[Replica] = set()
         self._metered, self._clock = metered, clock
         self._idle: OrderedDict[Replica, None] = OrderedDict()  # accepting replicas with no load
@@ -77,7 +78,7 @@ class LoadBalancer:
 
     def add(self, attempt: Attempt, cost: int) -> None:
         """Start tracking an attempt. It does not wait for a replica until `enqueue`."""
-        key = (attempt.spec.priority, cost.bit_length()) if self._metered else (0, 0)
+        key = attempt.spec.priority, cost.bit_length() if self._metered else 0
         if (bucket := self._buckets.get(key)) is None:
             bucket = self._buckets[key] = _Bucket(*key, available=self.accepting.copy())
         bucket.jobs += 1
@@ -85,8 +86,7 @@ class LoadBalancer:
 
     def enqueue(self, attempt: Attempt) -> None:
         bucket = self._entries[attempt].bucket
-        bucket.waiting[attempt] = None
-        bucket.waiting.move_to_end(attempt, last=not attempt.deaths)  # a retried job has already waited its turn
+        (bucket.retried if attempt.is_retry else bucket.waiting)[attempt] = None
         self._backlogged.add(bucket)
 
     def pick(self) -> tuple[Attempt, Replica] | None:
@@ -94,7 +94,7 @@ class LoadBalancer:
         buckets = (bucket for bucket in self._backlogged if bucket.available)
         if (bucket := max(buckets, key=lambda bucket: (bucket.priority, -bucket.size), default=None)) is None:
             return None
-        return next(iter(bucket.waiting)), self.least_loaded(bucket.available)
+        return next(iter(bucket.retried or bucket.waiting)), self.least_loaded(bucket.available)
 
     def least_loaded(self, replicas: set[Replica]) -> Replica:
         """Return the replica with the least load, with no search if one is idle."""
@@ -109,6 +109,9 @@ class LoadBalancer:
         entry.bucket.in_flight[replica] += 1
         self._idle.pop(replica, None)
         self._update_available(entry.bucket, replica)
+
+    def cost_of(self, attempt: Attempt) -> int:
+        return self._entries[attempt].cost
 
     def replica_of(self, attempt: Attempt) -> Replica | None:
         return entry.replica if (entry := self._entries.get(attempt)) else None
@@ -158,7 +161,8 @@ class LoadBalancer:
 
     def _dequeue(self, attempt: Attempt, bucket: _Bucket) -> None:
         bucket.waiting.pop(attempt, None)
-        if not bucket.waiting:
+        bucket.retried.pop(attempt, None)
+        if not (bucket.waiting or bucket.retried):
             self._backlogged.discard(bucket)
 
     def _update_available(self, bucket: _Bucket, replica: Replica) -> None:

@@ -82,6 +82,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("impasto_worker_up", "Whether a warm worker lives", warm)
         yield GaugeMetricFamily("impasto_asleep", "Whether the server is asleep", pool.asleep)
         yield CounterMetricFamily("impasto_worker_deaths", "Workers that have died", pool.deaths)
+        yield CounterMetricFamily("impasto_worker_replacements", "Workers killed for cancelled work", pool.replacements)
         yield GaugeMetricFamily("impasto_queue_jobs", "Jobs accepted and unfinished", pool.unfinished)
         yield GaugeMetricFamily("impasto_held_jobs", "Jobs that no worker has been given yet", pool.held)
         replica_counts = GaugeMetricFamily("impasto_replicas", "Copies of the model", labels=["state"])

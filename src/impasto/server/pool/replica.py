@@ -12,6 +12,8 @@ from impasto.server import protocol
 from impasto.server.errors import ApiError, WorkerDiedError, unavailable
 from impasto.server.logs import log
 from impasto.server.pool.supervisor import Launch, Supervisor
+from impasto.server.pool.suspicion import Suspicion
+from impasto.server.pool.watchdog import Watchdog
 from impasto.server.protocol import Accepted, CancelMsg, Completed, Data, Emit, Failed, JobSpec, Outcome, ProgressEvent
 
 T = TypeVar("T")
@@ -22,16 +24,21 @@ _POLLS = 5  # of a busy worker, in each stall timeout
 
 @dataclass(eq=False)
 class Attempt:
-    """One try at a job. If its worker dies, `JobManager` makes a new attempt with `deaths` increased."""
+    """One try at a job. If its worker dies, `JobManager` makes a new attempt with the same `suspicion`."""
 
     spec: JobSpec
     listener: Emit | None = None
     stored: bool = False  # no client is connected, so the job may wait for a worker as long as it takes
-    deaths: int = 0  # workers that died while they had this job
+    suspicion: Suspicion = field(default_factory=Suspicion)
     last_death: WorkerDiedError | None = None  # None also if the whole server died
-    on_sent: Callable[[], None] = lambda: None
+    on_change: Callable[[], None] = lambda: None  # of the suspicion, which a stored job must keep
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     future: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+
+    def __post_init__(self) -> None:
+        self.is_retry = bool(self.last_death or self.suspicion.deaths or self.suspicion.unseen_deaths)
+        self.is_suspect = self.suspicion.deaths > 0
+        self.runs_alone = self.suspicion.seconds_alone > 0
 
 
 def settle(future: asyncio.Future[T], result: T | ApiError) -> None:
@@ -57,6 +64,9 @@ class ReplicaListener(Protocol):
 
     def on_progress(self, attempt: Attempt, fraction: float) -> None: ...
 
+    def on_cleared(self, attempt: Attempt) -> None:
+        """Called when a suspect has got past the point at which its last worker died."""
+
     def on_end(self, attempt: Attempt, completed: bool) -> None: ...
 
 
@@ -66,7 +76,9 @@ class Replica:
     def __init__(self, number: int, name: str, launch: Launch, stall_timeout: float, listener: ReplicaListener) -> None:
         self.number, self.name = number, name
         self.worker = Supervisor(launch, name, self)
+        self.watchdog = Watchdog(self, stall_timeout)
         self.running: dict[str, Attempt] = {}
+        self.active: set[str] = set()  # the jobs and queries that the worker is working on, cancelled ones included
         self.load = 0  # the remaining cost of the running jobs, kept by the load balancer
         self.completed = 0
         self.leaving = False  # takes no new jobs, and is removed once it is empty
@@ -83,13 +95,19 @@ class Replica:
 
     @property
     def state(self) -> str:
+        if self.watchdog.symptom:
+            return "stuck"
         return "leaving" if self.leaving else "ready" if self.up else "starting"
 
     def submit(self, attempt: Attempt) -> None:
         self.running[attempt.id] = attempt
-        attempt.on_sent()
-        self.worker.send(protocol.SubmitMsg(attempt.id, attempt.spec))
+        attempt.suspicion.in_worker = True
+        attempt.on_change()
+        self.worker.send(protocol.SubmitMsg(attempt.id, attempt.spec, attempt.is_suspect))
         self._got_job.set()
+        self.watchdog.wake()
+        if attempt.runs_alone:
+            asyncio.get_running_loop().call_later(attempt.suspicion.seconds_alone, self._admit_others, attempt)
 
     def cancel(self, attempt: Attempt) -> None:
         if self.running.pop(attempt.id, None):
@@ -137,6 +155,7 @@ class Replica:
                 settle(attempt.future, error)
 
     def on_ready(self) -> None:
+        self.watchdog.on_ready()
         self._listener.on_ready(self)
 
     def on_change(self) -> None:
@@ -148,6 +167,8 @@ class Replica:
                 self._on_event(self.running[id], event)
             case protocol.ReplyMsg(id, result, error) if id in self._queries:
                 settle(self._queries[id], ApiError.from_event(error) if error else result)
+            case protocol.RunningMsg(ids):
+                self._on_running(set(ids))
             case protocol.StagesMsg():
                 self.stages_down, self.worker.stranded = message.down, message.stranded
                 self._listener.on_change(self)
@@ -156,9 +177,11 @@ class Replica:
 
     def on_death(self, status: int) -> None:
         self.stages_down = []
-        for future in self._queries.values():
-            settle(future, WorkerDiedError(status, alone=False))
+        self.watchdog.on_death()
+        for id, future in self._queries.items():
+            settle(future, WorkerDiedError(status, alone=self.active == {id}))
         self._lose_jobs(status, "the worker")
+        self.active = set()
         self._listener.on_loss(self, whole_worker=True)
 
     async def _query(self, make: MakeQuery) -> Data:
@@ -176,6 +199,18 @@ class Replica:
         log.error("%s has %s in %g s, the --stall-timeout", self.name.capitalize(), symptom, self._stall_timeout)
         self.worker.kill()
 
+    def _admit_others(self, attempt: Attempt) -> None:
+        attempt.runs_alone = False
+        if attempt.id in self.running:
+            self.on_change()
+
+    def _on_running(self, ids: set[str]) -> None:
+        changed, self.active = ids ^ self.active, ids
+        self.watchdog.wake()
+        for id in changed & self.running.keys():
+            self.running[id].suspicion.running = id in ids
+            self.running[id].on_change()
+
     def _on_event(self, attempt: Attempt, event: protocol.JobEvent) -> None:
         self._heartbeats += not isinstance(event, (Accepted, Failed))  # a worker whose device hangs still sends these
         if isinstance(event, (Completed, Failed)):
@@ -185,9 +220,18 @@ class Replica:
             self._listener.on_end(attempt, isinstance(event, Completed))
             return
         if isinstance(event, ProgressEvent):
-            self._listener.on_progress(attempt, event.fraction)
+            self._on_progress(attempt, event.fraction)
         if attempt.listener and (attempt.spec.progress or not isinstance(event, ProgressEvent)):
             attempt.listener(event)
+
+    def _on_progress(self, attempt: Attempt, fraction: float) -> None:
+        self._listener.on_progress(attempt, fraction)
+        if attempt.suspicion.advance(fraction) and attempt.is_retry:  # a job that has met no death is spared the writes
+            attempt.on_change()
+            if attempt.is_suspect:
+                attempt.is_suspect = attempt.runs_alone = False
+                self.worker.send(protocol.ClearMsg(attempt.id))
+                self._listener.on_cleared(attempt)
 
     def _on_stage_death(self, death: protocol.StageDiedMsg) -> None:
         """Treat the running jobs as if the whole worker had died. Stored jobs start over once the stage is back."""
@@ -202,5 +246,11 @@ class Replica:
     def _lose_jobs(self, status: int, who: str) -> None:
         running, self.running = self.running, {}
         for attempt in running.values():
-            settle(attempt.future, WorkerDiedError(status, len(running) == 1, who, self.number))
+            death = WorkerDiedError(status, (self.active or running.keys()) == {attempt.id}, who, self.number)
+            if self.watchdog.is_replacing:
+                attempt.suspicion.leave_worker()
+            else:
+                attempt.suspicion.count_death(death.alone, death.crashed)
+            attempt.on_change()
+            settle(attempt.future, death)
             self._listener.on_end(attempt, False)

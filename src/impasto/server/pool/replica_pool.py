@@ -29,6 +29,7 @@ class ReplicaPool:
         self.description: Data | None = None  # the model card, once the first replicas have loaded
         self.unfinished = 0  # accepted jobs, each of which holds a slot
         self.deaths = 0
+        self.replacements = 0  # of workers that were busy only with cancelled work
         self.asleep = False
         self.draining = False
         self.on_open: Callable[[], None] = lambda: None
@@ -53,22 +54,35 @@ class ReplicaPool:
         return "asleep" if self.asleep else "ok"
 
     @property
+    def stuck(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.watchdog.symptom]
+
+    @property
     def held(self) -> int:
         return len(self.router.held)
 
     @property
     def replica_counts(self) -> dict[str, int]:
         states = Counter(replica.state for replica in self.replicas.values())
-        return {state: states[state] for state in ("ready", "starting", "leaving")}
+        return {state: states[state] for state in ("ready", "starting", "leaving", "stuck")}
 
     @property
     def can_retry(self) -> bool:
         """Whether a job with a waiting client has a replica to be retried on, now or soon."""
         expected = self.router.up or not all(replica.worker.stranded for replica in self.replicas.values())
-        return self.specs.pooled and bool(expected) and not (self.asleep or self._closed)
+        return (self.specs.pooled or self._is_replacing) and bool(expected) and not (self.asleep or self._closed)
+
+    def health(self) -> str:
+        """Return the state, or "stuck" if every replica that is up is stuck. An idle one is probed only after this."""
+        for replica in self.replicas.values():
+            replica.watchdog.wake()
+        return "stuck" if self.state in ("ok", "asleep") and self.router.up.issubset(self.stuck) else self.state
 
     def require(self, *states: str) -> None:
-        if (state := self.state) not in states:
+        state = self.state
+        if state == "restarting" and self._is_replacing and self.can_retry:
+            state = "ok"  # one client's cancelled work must not fail the others, so they wait
+        if state not in states:
             raise unavailable(state)
 
     def acquire_slot(self, force: bool = False) -> None:
@@ -94,7 +108,7 @@ class ReplicaPool:
 
     async def run(self, attempt: Attempt) -> Outcome:
         """Run an attempt on some replica and return its outcome. Cancelling this call stops the job."""
-        if not (attempt.stored or attempt.deaths):
+        if not (attempt.stored or attempt.is_retry):
             self.require("ok")
         self.router.hold(attempt)
         try:
@@ -159,7 +173,7 @@ class ReplicaPool:
         number = next(number for number in itertools.count() if number not in self.replicas)
         name = "the worker" if self.specs.single else f"replica {number}"
         replica = self.replicas[number] = Replica(number, name, self.specs.launch(number), self._stall_timeout, self)
-        loops = replica.worker.run(must_load=lambda: self.description is None), replica.watch()
+        loops = replica.worker.run(must_load=lambda: self.description is None), replica.watch(), replica.watchdog.run()
         self._replica_tasks[replica] = [self._tasks.create_task(loop) for loop in loops]
 
     def remove_replica(self, replica: Replica) -> None:
@@ -207,9 +221,10 @@ class ReplicaPool:
     def on_loss(self, replica: Replica, whole_worker: bool) -> None:
         self.router.update(replica)
         if whole_worker:
-            self.deaths += 1
+            self.deaths += not replica.watchdog.is_replacing
+            self.replacements += replica.watchdog.is_replacing
             self.specs.clean_up(replica.number)
-        if not self.specs.pooled:
+        if not (self.specs.pooled or self.can_retry):
             self._reject_held(unavailable("restarting"))
         self._dispatch()
 
@@ -217,11 +232,19 @@ class ReplicaPool:
         if self.balancer.advance(attempt, fraction):
             self._dispatch()
 
+    def on_cleared(self, attempt: Attempt) -> None:
+        self.router.release(attempt)
+        self._dispatch()
+
     def on_end(self, attempt: Attempt, completed: bool) -> None:
         self.router.drop(attempt, completed)
         if completed:
             now = self.clock()
             self._job_interval, self._last_end = 0.8 * self._job_interval + 0.2 * (now - self._last_end), now
+
+    @property
+    def _is_replacing(self) -> bool:
+        return any(replica.watchdog.is_replacing for replica in self.replicas.values())
 
     def _ready(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.worker.ready]

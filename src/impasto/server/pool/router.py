@@ -7,14 +7,14 @@ from impasto.server.pool.load_balancer import LoadBalancer, estimate_cost
 from impasto.server.pool.replica import Attempt, Replica
 from impasto.server.protocol import Data
 
-_RUN_ALONE_AFTER = 2  # worker deaths, after which a job is retried with no other job beside it
+_QUARANTINE_AFTER = 2  # worker deaths, where there are replicas to spare
 
 
 class Router:
     """Holds every attempt until a replica has it.
 
     A job that was running when a worker died may be the cause. It is retried on a quarantine replica, which runs one
-    such retry at a time. At most half of the replicas (but at least one) are in quarantine, so the rest keep serving.
+    such retry at a time beside ordinary jobs. At most half of the replicas (but at least one) are in quarantine.
     """
 
     def __init__(self, replicas: Mapping[int, Replica], single: bool, balancer: LoadBalancer) -> None:
@@ -36,19 +36,23 @@ class Router:
         self._new[attempt] = None
 
     def drop(self, attempt: Attempt, completed: bool = False) -> None:
-        if (replica := self.balancer.replica_of(attempt)) and self._quarantine.get(replica) is attempt:
-            self._quarantine[replica] = None
+        self.release(attempt)
         self.held.discard(attempt)
         self._new.pop(attempt, None)
         self._retries.pop(attempt, None)
         self.balancer.remove(attempt, completed)
 
+    def release(self, attempt: Attempt) -> None:
+        """Free the attempt's place in quarantine, if it has one."""
+        if (replica := self.balancer.replica_of(attempt)) and self._quarantine.get(replica) is attempt:
+            self._quarantine[replica] = None
+
     def update(self, replica: Replica) -> None:
         """Recompute whether a replica takes ordinary jobs, after a change in its state."""
         (self.up.add if replica.up else self.up.discard)(replica)
-        retry = replica in self._quarantine and (self._quarantine[replica] or next(iter(self._retries), None))
+        retry = replica in self._quarantine and (self._quarantine[replica] or self._next_retry())
         # While a retry has to run alone, the replica gets no other job, so that it empties.
-        blocked = retry and retry.deaths >= _RUN_ALONE_AFTER
+        blocked = (retry and retry.runs_alone) or replica.watchdog.is_blocked
         self.balancer.set_accepting(replica, replica.up and not replica.leaving and not blocked)
 
     def forget(self, replica: Replica) -> None:
@@ -70,7 +74,7 @@ class Router:
         self.balancer.add(attempt, estimate_cost(attempt.spec, card))
         death = attempt.last_death
         risky = self._single or (death and death.crashed and len(self.up) < 2)
-        if attempt.deaths < (1 if risky else _RUN_ALONE_AFTER):
+        if attempt.suspicion.deaths < (1 if risky else _QUARANTINE_AFTER):
             self.balancer.enqueue(attempt)
             return
         self._retries[attempt] = None
@@ -84,8 +88,8 @@ class Router:
         while self._needs_quarantine() and (others := self.balancer.accepting - self._quarantine.keys()):
             self._quarantine[self.balancer.least_loaded(others)] = None
         for replica, retry in self._quarantine.items():
-            first = next(iter(self._retries), None)
-            if first and not retry and replica.up and not (first.deaths >= _RUN_ALONE_AFTER and replica.running):
+            first = None if retry else self._next_retry()
+            if first and replica.up and not (first.runs_alone and replica.running):
                 del self._retries[first]
                 self._quarantine[replica] = first
                 self._send(first, replica)
@@ -93,6 +97,14 @@ class Router:
             if not (retry or self._retries):
                 del self._quarantine[replica]
             self.update(replica)
+
+    def _next_retry(self) -> Attempt | None:
+        """Return the most urgent retry, then the shortest. One that runs alone goes first, while a worker is empty."""
+
+        def rank(attempt: Attempt) -> tuple[bool, int, int]:
+            return attempt.runs_alone, attempt.spec.priority, -self.balancer.cost_of(attempt).bit_length()
+
+        return max(self._retries, key=rank, default=None)
 
     def _needs_quarantine(self) -> bool:
         retries = len(self._retries) + sum(map(bool, self._quarantine.values()))

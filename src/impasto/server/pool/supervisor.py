@@ -1,6 +1,8 @@
 """Supervising one of the server's worker processes, from the HTTP process's event loop."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -64,6 +66,7 @@ class Supervisor:
         self._child: ProcessHandle | None = None
         self.description: Data | None = None  # from the last worker that became ready
         self.deaths = 0
+        self.load_seconds = math.inf  # of the quickest start, since the first may have downloaded or compiled
         self.stranded = False  # the cluster has no resources for the worker, or it has failed to load
 
     @property
@@ -128,12 +131,14 @@ class Supervisor:
         # A duplicate, as another thread shuts `child.sock` down, perhaps after asyncio has closed its own.
         reader, writer = await asyncio.open_connection(sock=child.sock.dup(), limit=2**22)
         first: FromWorker | None = None
+        started = time.monotonic()
         try:
             with suppress(ConnectionError):
                 await self._send_start(writer)
             first = await ipc.read_async(reader, FromWorker)
             if isinstance(first, ReadyMsg):
                 self.description, self._writer, self.stranded = first.description, writer, False
+                self.load_seconds = min(self.load_seconds, time.monotonic() - started)
                 self._listener.on_ready()
                 while True:  # no variable keeps a message, or an idle server would hold the last output
                     self._listener.on_message(await ipc.read_async(reader, FromWorker))

@@ -17,14 +17,16 @@ router = APIRouter()
 @router.api_route("/health", methods=["HEAD"], include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> JSONResponse:
-    """200 while a warm worker lives, and 503 while loading, restarting or draining. It needs no key."""
+    """200 while a warm worker lives, and 503 while loading, restarting, stuck or draining. It needs no key."""
     pool = context(request).pool
-    body: Data = {"status": pool.state}
+    body: Data = {"status": pool.health()}
     if down := [stage for replica in pool.replicas.values() for stage in replica.stages_down]:
         body["stages_down"] = list(dict.fromkeys(down))
+    if stuck := pool.stuck:
+        body["stuck"] = [f"{replica.name} {replica.watchdog.symptom}" for replica in stuck]
     if pool.specs.pooled:
         body["replicas"] = pool.replica_counts
-    return JSONResponse(body, 200 if pool.state in ("ok", "asleep") else 503)
+    return JSONResponse(body, 200 if body["status"] in ("ok", "asleep") else 503)
 
 
 @router.get("/metrics", response_class=Response, responses=response_docs("text/plain"))
