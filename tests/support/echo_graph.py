@@ -51,6 +51,8 @@ def think(folder):
     def answer(payload, context):
         request = admit(payload, fields, ("text", "image", "audio"), ("default", "low"))
         Path(folder, "request.json").write_text(json.dumps(summary(payload)))
+        if request.prompt == "bare":  # the least that the contract asks for
+            return {"text": "", "segments": []}
         if request.task == "transcribe":
             text = request.prompt or f"{pitch_of(request.audio.samples, request.audio.rate):.0f} hertz"
             segments = [{"start": 0.0, "end": 1.5, "text": text}, {"start": 3661.25, "end": 3662, "text": "end"}]

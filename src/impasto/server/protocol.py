@@ -51,11 +51,15 @@ class Usage(msgspec.Struct):
 
 
 class Segment(msgspec.Struct):
-    """A stretch of a transcript, with its times in seconds."""
+    """A stretch of a transcript, with its times in seconds. The figures are Whisper's, which a graph may leave out."""
 
     start: float
     end: float
     text: str
+    seek: int = 0
+    tokens: list[int] = []
+    avg_logprob: float = 0.0
+    no_speech_prob: float = 0.0
 
 
 class GraphResult(msgspec.Struct, omit_defaults=True):

@@ -9,6 +9,7 @@ import transformers
 
 from impasto import CancelledError, RequestError
 from impasto.graph import Graph, load_config
+from impasto.graph.builtin.audio import resample
 
 from helpers import idle_stats
 from voices import steady_voice
@@ -109,6 +110,27 @@ def test_a_long_recording_is_transcribed_whole_with_times(graph):
     assert "cold" in words(result["segments"][0]["text"]) and result["segments"][0]["start"] < 1
     assert "france" in words(result["segments"][-1]["text"]) and 61 < result["segments"][-1]["end"] < 67
     assert not [segment for segment in result["segments"] if 10 < segment["start"] < segment["end"] < 55]
+    first, last = result["segments"][0], result["segments"][-1]
+    assert first["seek"] == 0 and 100 * last["start"] - 3000 < last["seek"] <= 100 * last["start"]
+
+
+def test_a_segments_figures_are_those_of_stock_whisper(graph):
+    speech = speak(graph, QUESTION)
+    samples = resample(speech["samples"], speech["rate"], 16000)
+    (segment,) = transcribe(graph, {"samples": samples, "rate": 16000}, timestamps=True)["segments"]
+
+    name = load_config("voice").speech_to_text
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    processor = transformers.WhisperProcessor.from_pretrained(name)
+    features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
+    options = dict(language="en", task="transcribe", return_timestamps=True, force_unique_generate_call=True)
+    output = model.generate(features, **options, return_dict_in_generate=True, output_scores=True)
+    logprobs = model.compute_transition_scores(output.sequences, output.scores, normalize_logits=True)
+    first = model(features, decoder_input_ids=output.sequences[:, :1]).logits[0, 0].softmax(-1)
+    assert segment["tokens"] == output.sequences[0, 3:-1].tolist()
+    assert segment["avg_logprob"] == pytest.approx(logprobs.mean().item(), rel=0.01)
+    no_speech = first[processor.tokenizer.convert_tokens_to_ids("<|nocaptions|>")].item()
+    assert segment["no_speech_prob"] == pytest.approx(no_speech, rel=0.01)
 
 
 def test_a_prompt_is_not_part_of_the_transcript(graph):

@@ -5,6 +5,7 @@ import html
 import re
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 
 import msgspec
@@ -135,9 +136,21 @@ async def transcribe(request: Request) -> Response:
     if result.duration is not None:
         reply["usage"] = {"type": "duration", "seconds": result.duration}
     if body.timed:
-        segments = [{"id": n} | msgspec.structs.asdict(segment) for n, segment in enumerate(result.segments)]
-        reply |= {"task": "transcribe", "language": result.language, "duration": result.duration, "segments": segments}
+        reply |= _verbose(result, body.temperature or 0.0)
     return JSONResponse(reply)
+
+
+def _verbose(result: GraphResult, temperature: float) -> Data:
+    """Return what verbose_json adds. OpenAI's type requires every one of these fields."""
+    segments = []
+    for id, segment in enumerate(result.segments):
+        text = segment.text.encode()
+        derived = {"temperature": temperature, "compression_ratio": len(text) / len(zlib.compress(text))}
+        segments.append({"id": id} | msgspec.structs.asdict(segment) | derived)
+    duration = result.duration
+    if duration is None:  # in a result that an earlier version stored
+        duration = max((segment.end for segment in result.segments), default=0.0)
+    return {"task": "transcribe", "language": result.language or "unknown", "duration": duration, "segments": segments}
 
 
 async def _transcription_spec(body: Transcription) -> JobSpec:

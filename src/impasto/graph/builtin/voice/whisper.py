@@ -1,6 +1,7 @@
 """Speech to text with a Whisper model."""
 
 from threading import Event
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,12 @@ from impasto.errors import CancelledError, ModelError, RequestError
 from impasto.graph.builtin.audio import Samples, resample
 from impasto.graph.builtin.conversation import AudioPart, Conversation
 from impasto.graph.builtin.pretrained import load_model, loading, quiet_transformers
+from impasto.graph.builtin.voice.whisper_scores import WindowScores
 from impasto.options import Precision
 
 _SILENCE = 1e-3  # -60 dB. Whisper hallucinates words in silence.
 
-Segment = tuple[float, float, str]  # start and end in seconds, and text
+Segment = dict[str, Any]  # as in the conversation contract
 
 
 class Whisper:
@@ -30,6 +32,7 @@ class Whisper:
         self._model = load_model(WhisperForConditionalGeneration, name, device, precision)
         config = self._model.generation_config
         config.forced_decoder_ids = None  # each request names its language
+        config.num_beams = 1  # `WindowScores` follows one sequence
         self._multilingual = bool(getattr(config, "is_multilingual", False))
         self._languages = {id: token[2:-2] for token, id in config.lang_to_id.items()} if self._multilingual else {}
         with quiet_transformers(), torch.inference_mode():  # warm-up
@@ -44,7 +47,7 @@ class Whisper:
 
         language = self._language(request.language)
         temperature = request.temperature if request.task == "transcribe" else None
-        options: dict[str, object] = {"prompt_ids": self._prompt(request.prompt), "temperature": temperature or 0.0}
+        options: dict[str, Any] = {"prompt_ids": self._prompt(request.prompt), "temperature": temperature or 0.0}
         rate = self._extractor.sampling_rate
         samples = resample(clip.samples, clip.rate, rate)
         loud = np.abs(samples) >= _SILENCE
@@ -53,21 +56,22 @@ class Whisper:
             skipped = max(0, int(loud.argmax()) - rate // 2)
             options["stopping_criteria"] = [stop_if_cancelled]
             language, found = self._decode(samples[skipped:], language, bool(request.timestamps), options)
-            for start, end, text in found:
-                start, end = (min(edge + skipped / rate, clip.seconds) for edge in (start, end))
-                if text.strip() and loud[max(0, int((start - 1) * rate)) : int((end + 1) * rate)].any():
-                    segments.append((round(start, 3), round(end, 3), text))
+            for part in found:
+                start, end = (min(part[edge] + skipped / rate, clip.seconds) for edge in ("start", "end"))
+                if part["text"].strip() and loud[max(0, int((start - 1) * rate)) : int((end + 1) * rate)].any():
+                    seek = part["seek"] + skipped // self._extractor.hop_length
+                    segments.append(part | {"start": round(start, 3), "end": round(end, 3), "seek": seek})
         result: dict[str, object] = {
-            "text": "".join(text for *_, text in segments).strip(),
+            "text": "".join(part["text"] for part in segments).strip(),
             "language": language,
             "duration": clip.seconds,
         }
         if request.timestamps:
-            result["segments"] = [{"start": start, "end": end, "text": text.strip()} for start, end, text in segments]
+            result["segments"] = [part | {"text": part["text"].strip()} for part in segments]
         return result
 
     def _decode(
-        self, samples: Samples, language: str | None, timestamps: bool, options: dict[str, object]
+        self, samples: Samples, language: str | None, timestamps: bool, options: dict[str, Any]
     ) -> tuple[str, list[Segment]]:
         inputs = self._inputs(samples)
         in_one_pass = not timestamps and len(samples) <= self._extractor.n_samples
@@ -80,9 +84,25 @@ class Whisper:
             options = options | {"language": language, "task": "transcribe"}
         if in_one_pass:
             tokens = self._model.generate(**inputs, **options, return_timestamps=False, force_unique_generate_call=True)
-            return language, [(0.0, len(samples) / self._extractor.sampling_rate, self._text(tokens[0]))]
-        output = self._model.generate(**inputs, **options, return_timestamps=True, return_segments=True)
-        return language, [(float(s["start"]), float(s["end"]), self._text(s["tokens"])) for s in output["segments"][0]]
+            end = len(samples) / self._extractor.sampling_rate
+            return language, [{"start": 0.0, "end": end, "text": self._text(tokens[0]), "seek": 0}]
+        return language, self._timed_segments(inputs | options)
+
+    def _timed_segments(self, arguments: dict[str, Any]) -> list[Segment]:
+        scores = WindowScores(self._model.generation_config)
+        arguments = arguments | {
+            "monitor_progress": scores.on_window,
+            "logits_processor": [scores.on_scores],
+            "stopping_criteria": [*arguments["stopping_criteria"], scores.on_token],
+        }
+        with self._model.register_forward_hook(scores.on_forward, with_kwargs=True):
+            output = self._model.generate(**arguments, return_timestamps=True, return_segments=True)
+        frame_rate, segments = self._extractor.sampling_rate / self._extractor.hop_length, []
+        for part in output["segments"][0]:
+            start, end, tokens = float(part["start"]), float(part["end"]), part["tokens"]
+            segment = {"start": start, "end": end, "text": self._text(tokens), "tokens": tokens.tolist()}
+            segments.append(segment | scores.at(round(start * frame_rate)))
+        return segments
 
     def _text(self, tokens: torch.Tensor) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))

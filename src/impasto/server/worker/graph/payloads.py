@@ -81,8 +81,9 @@ class ConversationEncoder:
     A stream ends with whatever the result holds beyond the chunks, so a graph need not send any chunk.
     """
 
-    def __init__(self, spec: JobSpec, emit: Emit, limits: Limits) -> None:
+    def __init__(self, spec: JobSpec, emit: Emit, limits: Limits, recording: Data | None = None) -> None:
         self._spec, self._emit, self._limits = spec, emit, limits
+        self._duration = len(recording["samples"]) / recording["rate"] if recording else None
         self._lock = threading.Lock()
         self._ended = False
         self._chars = self._samples = 0  # how much text and audio the chunks have held
@@ -108,6 +109,8 @@ class ConversationEncoder:
             self._ended = True
         fields = result if isinstance(result, dict) else {}
         reply = self._validate(fields)
+        if reply.duration is None:
+            reply.duration = self._duration
         if self._spec.stream:
             self._send_text(reply.text[self._chars :])
         if self._spec.format:

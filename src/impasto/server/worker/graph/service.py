@@ -90,7 +90,8 @@ class GraphService(GraphHost):
             if spec.task == "graph":
                 payload, encoder = spec.values["input"], JsonEncoder(spec, emit)
             else:
-                payload, encoder = payload_of(spec, self._limits), ConversationEncoder(spec, emit, self._limits)
+                payload = payload_of(spec, self._limits)
+                encoder = ConversationEncoder(spec, emit, self._limits, payload.get("audio"))
             handle = self._graph.submit(payload, timeout=spec.values.get("timeout"), listener=encoder.on_chunk)
         except Exception as error:
             raise _explain(error, spec) from None
