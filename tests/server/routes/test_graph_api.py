@@ -215,7 +215,7 @@ def test_bad_requests_are_refused_by_name(server):
         ({"max_tokens": str(10**30)}, "max_tokens"),
         ({"stop": [""]}, "stop"),
         ({"audio": {"voice": "low"}}, "audio"),
-        ({"audio": {"voice": "alloy"}, **SPOKEN}, "audio.voice"),
+        ({"audio": {"voice": "nobody"}, **SPOKEN}, "audio.voice"),
         ({"audio": {"format": "midi"}, **SPOKEN}, "audio.format"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"messages": []}, "messages"),

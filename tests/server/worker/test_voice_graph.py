@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from openai.types.audio import TranscriptionVerbose
 
 from graph_server import asking
 from helpers import blocks
@@ -22,7 +23,7 @@ def voice(tmp_path_factory):
 
 
 def say(server, text):
-    return server.client.audio.speech.create(model="voice", voice="default", input=text, response_format="wav").content
+    return server.client.audio.speech.create(model="voice", voice="alloy", input=text, response_format="wav").content
 
 
 def test_a_spoken_question_gets_a_right_spoken_answer(voice):
@@ -42,6 +43,7 @@ def test_a_spoken_question_gets_a_right_spoken_answer(voice):
     )
     assert "paris" in heard.text.lower()
     assert 0 <= heard.segments[0].start < heard.segments[0].end
+    assert TranscriptionVerbose.model_validate(heard.to_dict(), strict=True).segments[0].avg_logprob < 0
 
 
 def test_the_docs_example_prints_an_answer(voice, capsys):

@@ -176,6 +176,12 @@ class ImageGeneration(Streamable, Visual):
     background: Literal["auto", "opaque"] = Field("auto", description="images are never transparent")
     moderation: Literal["auto"] = Field("auto", description="the model's own safety checker, if it has one")
 
+    @property
+    def wants_url(self) -> bool:
+        """A client that is written for DALL-E expects a URL unless it asks otherwise, and gets both."""
+        implied = (self.model or "").startswith("dall-e") and "response_format" not in self.model_fields_set
+        return self.response_format == "url" or (implied and not self.stream)
+
     @field_validator("output_format", mode="before")
     @classmethod
     def _accept_jpg(cls, format: object) -> object:

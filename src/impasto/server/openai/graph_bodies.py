@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 from impasto.errors import RequestError
 from impasto.request import MAX_PROMPT_CHARS, MAX_SEED
 from impasto.server.openai.bodies import Body, Exclusive
+from impasto.server.protocol import Data
 from impasto.utils.schema import Float, Int, Schema, one_or_many
 
 S = TypeVar("S", bound=Schema)
@@ -35,6 +36,7 @@ def _voice_id(value: object) -> object:
 
 Upload = Annotated[bytes, BeforeValidator(_upload), WithJsonSchema({"type": "string", "format": "binary"})]
 VoiceName = Annotated[str, Field(max_length=100), BeforeValidator(_voice_id)]
+_VOICES = "one from /v1/audio/voices; OpenAI's names stand for default"
 
 
 class SpeechOptions(Body):
@@ -53,7 +55,7 @@ class Speech(SpeechOptions):
     unsupported: ClassVar[Mapping[str, str]] = {"instructions": "the model takes none; choose a voice and a speed"}
 
     input: str = Field(min_length=1, max_length=MAX_PROMPT_CHARS, description="what to say")
-    voice: VoiceName | None = Field(None, description="default, or one from /v1/audio/voices")
+    voice: VoiceName | None = Field(None, description=_VOICES)
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = Field("mp3", description="pcm is at 24 kHz")
     stream_format: Literal["audio", "sse"] | None = Field(None, description="send the audio while it is being made")
 
@@ -61,7 +63,7 @@ class Speech(SpeechOptions):
 class ChatAudio(Schema):
     """The voice and format of a spoken reply."""
 
-    voice: VoiceName | None = Field(None, description="default, or one from /v1/audio/voices")
+    voice: VoiceName | None = Field(None, description=_VOICES)
     format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = Field(
         None, description="by default wav, and in a stream pcm16, which is at 24 kHz"
     )
@@ -81,10 +83,12 @@ _NO_SETTING = "the model has no such setting; drop it"
 # Values of unsupported fields that ask for what happens anyway. Many clients always send them.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
-    **dict.fromkeys(("logprobs", "store", "parallel_tool_calls"), (False,)),
-    **dict.fromkeys(("tool_choice", "function_call", "reasoning_effort"), ("none",)),
-    **dict.fromkeys(("tools", "functions"), ([],)),
+    **dict.fromkeys(("logprobs", "store"), (False,)),
+    **dict.fromkeys(("function_call", "reasoning_effort"), ("none",)),
     **dict.fromkeys(("logit_bias", "metadata"), ({},)),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (False, True),
     "n": (1,),
     "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
@@ -95,7 +99,7 @@ class Chat(SpeechOptions):
     """The body of /v1/chat/completions."""
 
     unsupported: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"), _NO_TOOLS),
+        **dict.fromkeys(("tool_choice", "parallel_tool_calls", "functions", "function_call"), _NO_TOOLS),
         **dict.fromkeys(("store", "metadata", "prompt_cache_key", "prompt_cache_options"), _NOT_KEPT),
         **dict.fromkeys(("logprobs", "top_logprobs"), _NO_SCORES),
         **dict.fromkeys(("frequency_penalty", "presence_penalty", "logit_bias", "prediction"), _NO_SETTING),
@@ -118,6 +122,7 @@ class Chat(SpeechOptions):
     stop: Annotated[list[str], one_or_many] | None = Field(None, description="the reply ends before the first of these")
     stream: bool = Field(False, description="answer with server-sent events")
     stream_options: StreamOptions | None = None
+    tools: list[Data] = Field([], description="may be offered, but none is ever called, and the reply warns of it")
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
@@ -126,6 +131,18 @@ class Chat(SpeechOptions):
             if values.get(key) is not None:
                 values[key] = parse_nested(schema, values[key], key)
         return super().parse(values)
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: list[Data]) -> list[Data]:
+        if not all(isinstance(kind := tool.get("type"), str) and isinstance(tool.get(kind), dict) for tool in tools):
+            raise ValueError('should be a list of {"type": "function", "function": {...}}')
+        return tools
+
+    @property
+    def warnings(self) -> list[str]:
+        """Offered tools are not refused: a reply that calls none is valid, and Open WebUI always offers some."""
+        return ["tools: the model calls no tools, and was not shown them"] if self.tools else []
 
     @property
     def speaks(self) -> bool:

@@ -31,6 +31,11 @@ _FILE_KINDS: dict[str, tuple[FileKind, ...]] = {
     "audio": ("audio",),
 }
 DEFAULT_VOICE = "default"
+# Each stands for the default voice, unless a voice of that name exists.
+_OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
 
 
 async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | None]:
@@ -154,6 +159,8 @@ async def voice_values(server: Context, given: Data, voice: str | None, field: s
     values: Data = {key: given[key] for key in ("ref_audio", "ref_text") if key in given}
     for key in values:
         require_uploads(server, key)
+    if voice in _OPENAI_VOICES and voice not in own_voices(server) and not await server.voices.find(voice):
+        voice = DEFAULT_VOICE
     if voice is not None and voice != DEFAULT_VOICE:
         if "ref_audio" in values:
             raise RequestError(f"cannot be given with a named voice; drop it, or set {field} to default", "ref_audio")

@@ -75,7 +75,7 @@ class _ChatReply:
             message["audio"] = {"id": self._audio_id, "expires_at": self._now} | audio
         choice = {"index": 0, "message": message, "finish_reason": result.finish_reason, "logprobs": None}
         completion = {"object": "chat.completion", "choices": [choice], "usage": _usage(result)}
-        return self._head | completion | _input_transcript(result)
+        return self._head | completion | self._extensions(result)
 
     def chunk(self, event: JobEvent) -> Data:
         if isinstance(event, AudioChunk):
@@ -84,9 +84,13 @@ class _ChatReply:
         return self._delta({"content": event.text} if self._has_text else {}, {"transcript": event.text})
 
     def last_chunks(self, result: GraphResult) -> Iterator[Data]:
-        yield self._delta({}, {"expires_at": self._now}, result.finish_reason) | _input_transcript(result)
+        yield self._delta({}, {"expires_at": self._now}, result.finish_reason) | self._extensions(result)
         if self._include_usage:
             yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": _usage(result)}
+
+    def _extensions(self, result: GraphResult) -> Data:
+        fields = {"input_transcript": result.transcript, "warnings": self._body.warnings or None}
+        return {name: value for name, value in fields.items() if value is not None}
 
     def _delta(self, delta: Data, audio: Data, finish_reason: str | None = None) -> Data:
         """Build a chunk. Clients concatenate the text under each key, so the role and the audio's id are sent once."""
@@ -106,10 +110,6 @@ def _usage(result: GraphResult) -> Data | None:
         return None
     prompt, completion = result.usage.prompt_tokens, result.usage.completion_tokens
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-
-
-def _input_transcript(result: GraphResult) -> Data:
-    return {} if result.transcript is None else {"input_transcript": result.transcript}
 
 
 class _Message(Schema):

@@ -50,7 +50,7 @@ async def _generate(request: Request, schema: type[ImageGeneration], family: str
     events = {"stream": body.stream, "progress": body.progress, "previews": body.partial_images}
     encoding = {"format": body.output_format, "compression": body.output_compression}
     make = functools.partial(job_spec_for, server, body, "image", **encoding, **events)
-    work = functools.partial(server.jobs.run, make, key, body.response_format == "url")
+    work = functools.partial(server.jobs.run, make, key, body.wants_url)
     if body.stream:
         common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
         each, last = functools.partial(_event, family, common), functools.partial(_completed, family, common)
@@ -72,9 +72,10 @@ def _images(request: Request, body: ImageGeneration, record: Record) -> Data:
         **record.outcome.report,
     ).model_dump(exclude_none=True)
     for index, entry in enumerate(reply["data"]):
-        if body.response_format == "url":
+        if body.wants_url:
             entry["url"] = f"{request.base_url}v1/images/{record.id}/content" + (f"?index={index}" if index else "")
-        else:  # msgspec writes bytes as base64 in one pass, where a string would be made, scanned and copied
+        if body.response_format == "b64_json":
+            # msgspec writes bytes as base64 in one pass, where a string would be made, scanned and copied.
             entry["b64_json"] = outputs[index].data
     return reply
 
