@@ -115,6 +115,21 @@ def test_a_group_spans_nodes_and_its_first_child_starts_the_rest(nodes, cluster,
         assert "from a second rank" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
+def test_a_native_crash_of_a_second_rank_leaves_its_stack_in_the_owners_log(cluster, capsys):
+    with cluster.reserve(2) as reservation:
+        assert reservation.wait(30)
+        first = start(reservation.launchers[0])
+        tell(first, "start")
+        rank = psutil.Process(ask(first, "pass", [0, ["hang", None]]))
+        rank.rlimit(psutil.RLIMIT_CORE, (0, 0))
+        rank.send_signal(signal.SIGSEGV)
+        assert ask(first, "wait", 0) == -signal.SIGSEGV
+        first.sock.close()
+        assert first.wait() == 0
+    assert 'scripted_child.py", line' in capsys.readouterr().err.split("Fatal Python error: Segmentation fault")[1]
+
+
 def test_a_child_that_cannot_start_says_why(cluster):
     with cluster.reserve(1) as reservation:
         child = reservation.launchers[0].start("scripted_child", "/no/such/python", {})
