@@ -1,5 +1,7 @@
 """Errors in the form that an HTTP client sees."""
 
+import errno
+import os
 import re
 import signal
 from collections.abc import Collection
@@ -11,6 +13,8 @@ from impasto.server.protocol import Data, Failed
 from impasto.utils.files import reason
 
 _RETRY_AFTER = 5  # seconds
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
+_MAX_CAUSES = 8
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _PATH = re.compile(r"(?<![\w:/.])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/'\"`,;()\[\]]+){2,}/?")
 
@@ -58,10 +62,20 @@ class TooLargeError(RequestError):
     """A request would need more memory than there is, or a longer call than the server allows."""
 
 
+class StorageError(ApiError):
+    """The state folder cannot take a write, for now."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, "storage_failed", message, retry_after=_RETRY_AFTER)
+
+
 def explain(error: BaseException) -> ApiError:
     """Convert any exception to an `ApiError`. An unexpected one is logged, and its text is hidden from the client."""
     if isinstance(error, ApiError):
         return error
+    if cause := _shortage_in(error):
+        message = f"the server is short of disk or descriptors ({cause}); try again later"
+        return ApiError(503, "out_of_resources", message, retry_after=_RETRY_AFTER)
     if isinstance(error, RequestError):
         code = "request_too_large" if isinstance(error, TooLargeError) else "invalid_value"
         return ApiError(400, code, str(error), error.field)
@@ -71,6 +85,21 @@ def explain(error: BaseException) -> ApiError:
         return ApiError(500, "generation_failed", str(error))
     log.error("Unexpected failure", exc_info=error)
     return ApiError(500, "internal_error", f"the server failed ({type(error).__name__}); its log has the details")
+
+
+def is_shortage(error: Exception) -> bool:
+    return isinstance(error, ApiError) and error.code == "out_of_resources"
+
+
+def _shortage_in(error: BaseException | None) -> str | None:
+    """Name the shortage behind an error, if there is one. From native code or another process, only text is left."""
+    for _ in range(_MAX_CAUSES):
+        for number in _SHORTAGES:
+            has_text = isinstance(error, RuntimeError) and os.strerror(number) in str(error)
+            if has_text or (isinstance(error, OSError) and error.errno == number):
+                return os.strerror(number)
+        error = error and error.__cause__
+    return None
 
 
 def without_paths(text: str) -> str:
@@ -88,8 +117,13 @@ def cannot_sleep() -> ApiError:
     return ApiError(400, "not_supported", "a stage graph cannot sleep; stop the server to free the device")
 
 
-def cannot_write(error: Exception) -> OutputError:
-    return OutputError(f"the server cannot write to its disk ({reason(error)}); free some space")
+def cannot_write(error: Exception) -> StorageError:
+    remedy = "try again later" if getattr(error, "errno", 0) in (errno.EMFILE, errno.ENFILE) else "free some space"
+    return StorageError(507, f"the server cannot write to its disk ({reason(error)}); {remedy}")
+
+
+def storage_failed(fault: str) -> StorageError:
+    return StorageError(503, f"the server cannot store anything, as {fault}; try again later")
 
 
 def unknown_lora(name: str, known: Collection[str], field: str) -> RequestError:

@@ -1,6 +1,7 @@
 """The server's entry point: it listens, supervises the workers, and drains on a signal."""
 
 import asyncio
+import faulthandler
 import functools
 import ipaddress
 import os
@@ -44,19 +45,21 @@ def serve(
 ) -> None:
     """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
     start_log(options.log_level)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)  # a native crash prints the Python stacks to the log
     os.environ.pop(KEY_VARIABLE, None)  # so that workers do not inherit it
     _raise_socket_limit()
     connections, uploads = Connections(options), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
-        store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]))
+        store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]), options.recover_jobs)
         with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage:
             settings = settings | {"name": model, "limits": options.limits}
-            specs = ReplicaSpecs(options, service, settings, placement_of, store.scratch)
+            specs = ReplicaSpecs(options, service, settings, placement_of)
             pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(pool)
             metrics.registry.register(HttpMetrics(connections, uploads))
             jobs = JobManager(model, pool, storage, metrics, uploads)
-            context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder))
+            context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
             asyncio.run(_Server(context, routers, listener, connections).run_until_stopped())
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -47,7 +47,9 @@ _COLUMNS = ", ".join(Voice._fields)
 class VoiceStore:
     """The database of uploaded voices. Its file is created at the first upload."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, confirm_folder: Callable[[], Awaitable[None]]) -> None:
+        """`confirm_folder` raises if the folder or this file has gone, which must not look like having no voices."""
+        self._confirm_folder = confirm_folder
         self._path = folder / "voices.sqlite"
         if self._path.exists():
             with self._open():
@@ -65,7 +67,9 @@ class VoiceStore:
         await self._rows("DELETE FROM voices WHERE id = ?", id)
 
     async def add(self, voice: Voice, sample: bytes) -> None:
+        await self._confirm_folder()
         await asyncio.to_thread(self._add, voice, sample)
+        await self._confirm_folder()  # from now on, a new file is watched too
 
     def _add(self, voice: Voice, sample: bytes) -> None:
         with suppress(OSError):  # `_open` reports the cause
@@ -83,6 +87,7 @@ class VoiceStore:
             with self._open() as db:
                 return db.execute(query, values).fetchall()
 
+        await self._confirm_folder()
         return await asyncio.to_thread(run) if self._path.exists() else []
 
     @contextmanager

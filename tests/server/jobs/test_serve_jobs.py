@@ -1,13 +1,10 @@
 """Supervision, the queue and the store, with real processes around a service that starts at once."""
 
 import os
-import resource
 import sqlite3
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import psutil
 import pytest
 
 from echo_server import SYNC, completes, create, running, status
@@ -229,20 +226,6 @@ def test_old_jobs_expire_by_size_and_by_age(echo):
     wait_for(lambda: status(server, huge) == status(server, fresh) == "gone")
     assert not list(server.state_dir.glob("job-outputs/*"))
     running(server, waiting)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
-def test_a_disk_with_no_space_even_for_a_row(echo, tmp_path):
-    server = echo().start().ready()
-    job, process = create(server, "hold"), psutil.Process(server.process.pid)
-    limits = process.rlimit(resource.RLIMIT_FSIZE)
-    process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
-    assert refusal(server.http.post("/v1/videos", json={"prompt": "a"}), 507)["code"] == "storage_failed"
-    (tmp_path / "free hold").touch()
-    assert finished(server, job["id"])["error"]["code"] == "storage_failed"
-    assert server.http.post(SYNC, json={"prompt": "a"}).status_code == 200
-    process.rlimit(resource.RLIMIT_FSIZE, limits)
-    assert completes(server, create(server, "a"))
 
 
 def test_a_state_folder_has_one_server_one_model_and_a_version(echo, cli):

@@ -44,10 +44,10 @@ class FakeWorker:
 class PoolDriver:
     """Drives a pool from a synchronous test. After each action, the event loop runs until it has settled."""
 
-    def __init__(self, loop, scratch, options):
+    def __init__(self, loop, options):
         self.loop, self.now, self.tasks = loop, 0.0, {}
         loop.time = lambda: self.now  # so that asyncio's timers follow the same clock
-        specs = ReplicaSpecs(options, "unused", {}, lambda _: Placement(), scratch)
+        specs = ReplicaSpecs(options, "unused", {}, lambda _: Placement())
         self.pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout, clock=loop.time)
         self.spawn(self.pool.supervise())
 
@@ -131,8 +131,8 @@ class PoolDriver:
 
 
 @pytest.fixture
-def make_pool(monkeypatch, tmp_path):
+def make_pool(monkeypatch):
     """Return a function that takes serving options and makes a `PoolDriver` whose replicas are still loading."""
     monkeypatch.setattr("impasto.server.pool.replica.Supervisor", FakeWorker)
     with asyncio.Runner() as runner:
-        yield lambda **options: PoolDriver(runner.get_loop(), tmp_path, ServeOptions(**options))
+        yield lambda **options: PoolDriver(runner.get_loop(), ServeOptions(**options))

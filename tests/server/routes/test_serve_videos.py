@@ -77,7 +77,7 @@ def test_a_video_from_creation_to_deletion(server, folder):
     assert server.videos.delete(video.id).deleted
     with pytest.raises(openai.NotFoundError):
         server.videos.retrieve(video.id)
-    assert not list(server.state_dir.rglob(video.id)) and not list((server.state_dir / "job-scratch").iterdir())
+    assert not list(server.state_dir.rglob(video.id))
 
 
 def test_from_an_image(server, folder):

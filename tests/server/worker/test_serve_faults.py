@@ -113,7 +113,7 @@ def test_a_killed_worker_and_then_a_killed_server(server):
     assert server.metric("worker_deaths_total") >= 1
     assert psutil.Process(server.process.pid).num_fds() <= descriptors + 1  # the waiter's connection
 
-    litter = [server.state_dir / "job-scratch/tmp1", server.state_dir / f"job-outputs/video_{'0' * 32}"]
+    litter = [server.state_dir / f"job-outputs/video_{'0' * 32}.tmp"]
     for path in litter:
         path.mkdir()
         (path / "0.mp4").touch()
@@ -205,6 +205,17 @@ def test_a_worker_needs_no_disk_to_encode_a_video(server):
     with limited(server.worker, resource.RLIMIT_FSIZE, 100_000):
         job = finished(server, create(server, "large", num_frames=100)["id"])
     assert len(server.http.get(job["outputs"][0]["url"]).content) > 100_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
+def test_a_worker_that_is_short_of_descriptors_delays_a_stored_job(server):
+    assert matches_a_rerun(server, create(server, "early"))  # which imports what a run needs
+    with limited(server.worker, resource.RLIMIT_NOFILE, 3):
+        job = create(server, "delayed")
+        reply = server.http.post(SYNC, json={"prompt": "refused"})
+        assert refusal(reply, 503)["code"] == "out_of_resources" and reply.headers["retry-after"]
+        wait_for(lambda: f"{job['id']} is delayed" in server.log)
+    assert matches_a_rerun(server, job)
 
 
 def test_a_failed_warm_up_exits_with_one_line(folder, tmp_path):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from impasto.errors import OutputError
 from impasto.server.errors import ApiError, WorkerDiedError, explain, not_found
+from impasto.server.jobs.retry import despite_shortages, until_stored
 from impasto.server.jobs.store import AsyncJobStore, Record
 from impasto.server.logs import log
 from impasto.server.pool.metrics import Metrics
@@ -142,6 +142,7 @@ class JobManager:
         """Run a synchronous job and return its record with the bytes. Only a `key` or `keep` makes it use the disk."""
 
         async def start() -> Record:
+            await self._storage.require()
             self._pool.require("ok")
             with self._pool.slot():
                 spec = await make()
@@ -161,6 +162,7 @@ class JobManager:
         """Start an asynchronous job. On return, its seed is chosen and its record is stored."""
 
         async def start() -> Record:
+            await self._storage.require()
             self._pool.require("ok", "asleep", "restarting")
             with self._pool.slot():
                 spec = await make()
@@ -199,9 +201,9 @@ class JobManager:
         return [self._latest(record) for record in records]
 
     async def delete(self, id: str) -> None:
+        await self._storage.call(self._store.delete, id)  # first, so that the job goes on if this fails
         if (live := self.live.pop(id, None)) and live.task:
             live.task.cancel()
-        await self._storage.call(self._store.delete, id)
 
     async def close(self) -> None:
         tasks = [live.task for live in self.live.values() if live.task]
@@ -241,17 +243,17 @@ class JobManager:
     async def _run_stored(self, live: LiveJob, spec: JobSpec) -> None:
         try:
             with self._metrics.job(spec.task):
-                outcome = await self._retry_stored(live, spec)
-                await self._storage.save(replace(live.record, outcome=outcome, ended_at=time.time()))
+                outcome = await despite_shortages(live.record.id, lambda: self._retry_stored(live, spec))
+                await self._save(replace(live.record, outcome=outcome, ended_at=time.time()))
         except Exception as error:
             failed = replace(live.record, error=explain(error).body(), ended_at=time.time())
             log.warning("%s failed: %s", failed.id, error)
-            try:
-                await self._storage.save(failed)
-            except OutputError:  # the disk is full, so the failure stays in memory and a restart retries the job
-                live.record, live.preview = failed, None
-                return
+            live.record, live.preview = failed, None
+            await self._save(failed)
         del self.live[live.record.id]
+
+    async def _save(self, record: Record) -> None:
+        await until_stored(record.id, lambda: self._storage.save(record))
 
     async def _retry_awaited(self, spec: JobSpec, listener: Emit | None) -> Outcome:
         if spec.previews:  # pin the seed, so that a retry matches the previews

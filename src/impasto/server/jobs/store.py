@@ -2,26 +2,25 @@
 
 import asyncio
 import copy
-import fcntl
-import os
-import re
-import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 import msgspec
-from msgspec.structs import replace
 
-from impasto.errors import ImpastoError, OutputError
-from impasto.server.errors import cannot_write
+from impasto.errors import ImpastoError
+from impasto.server.errors import StorageError, cannot_write, storage_failed
+from impasto.server.jobs import recovery
+from impasto.server.jobs.folder import StateFolder
+from impasto.server.jobs.outputs import OutputFolder
+from impasto.server.jobs.record import ID, without_bytes
+from impasto.server.jobs.record import Record as Record
 from impasto.server.logs import log
-from impasto.server.pool.suspicion import Suspicion
-from impasto.server.protocol import Data, JobSpec, Outcome
+from impasto.server.protocol import JobSpec
 from impasto.utils.files import reason
 
 VERSION = 1
@@ -49,51 +48,55 @@ _SETTINGS = (
     "wal_autocheckpoint = 64",
     "journal_size_limit = 1048576",
 )
-_ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 _RETRY_DELAY = 60  # seconds, after a failure to delete old jobs
-
-
-class Record(Suspicion, kw_only=True):
-    """The stored state of one job. Its encoded field names are part of the database schema."""
-
-    id: str
-    model: str
-    created_at: float
-    listed: bool = False  # true for an asynchronous job, false for the kept reply to a synchronous request
-    key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
-    digest: str | None = None
-    facts: Data = msgspec.field(default_factory=dict)  # the prompt, and what admission knew of the outputs
-    ended_at: float | None = None
-    outcome: Outcome | None = None  # stored without its bytes, which are in files
-    error: Data | None = None
+_CHECK_INTERVAL = 5  # seconds between looks at the state folder, when nothing else uses it
+_CHECK_WAIT = 1  # seconds for which a request waits for a look, before it takes the last one's result
+_HUNG_AFTER = 60  # seconds without an answer, after which the disk counts as failed
 
 
 class JobStore:
     """The database and the output files in a state folder. Calls block, and must come from one thread at a time."""
 
-    def __init__(self, folder: Path) -> None:
-        self.scratch = folder / "job-scratch"
-        self._outputs = folder / "job-outputs"
+    def __init__(self, folder: Path, recover: bool = False) -> None:
+        """With `recover`, a lost or damaged database is rebuilt from the outputs. Without, it is refused."""
+        self.fault: str | None = None  # what the last check found wrong
+        self._file = folder / "jobs.sqlite"
+        self._voices = folder / "voices.sqlite"
+        # The database file's size and time when it was last found right, and when it was last found wrong.
+        self._verified: tuple[int, int] | None = None
+        self._refuted: tuple[int, int] | None = None
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = _lock(folder)
-            self._db = _connect(folder / "jobs.sqlite")
-            self._outputs.mkdir(mode=0o700, exist_ok=True)
-            self.scratch.mkdir(mode=0o700, exist_ok=True)
-            for entry in self.scratch.glob("*"):
-                shutil.rmtree(entry, ignore_errors=True)
-            self._check_integrity()
-            self._remove_orphans()
-            # A running total, because `expire` runs after every job and a sum would read every row.
-            (self._bytes,) = self._db.execute("SELECT total(bytes) FROM jobs").fetchone()
+            with ExitStack() as stack:
+                self._folder = stack.enter_context(closing(StateFolder(folder)))
+                self._outputs = OutputFolder(folder / "job-outputs")
+                self._db = stack.enter_context(closing(self._open(recover)))
+                self._take_in_outputs(recover)
+                self._outputs.sweep()
+                for path in (self._outputs.path, self._file, folder / "jobs.sqlite-wal"):
+                    self._folder.watch(path)
+                # A running total, because `expire` runs after every job and a sum would read every row.
+                self._bytes = self._total_bytes()
+                self._note_own_change()
+                self.close = stack.pop_all().close
         except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
-            raise ImpastoError(f"cannot keep jobs in {folder} ({reason(error)}); give another --state-dir") from error
+            remedy = recovery.REMEDY if _is_damage(error) else "give another --state-dir"
+            raise ImpastoError(f"cannot keep jobs in {folder} ({reason(error)}); {remedy}") from error
 
-    def close(self) -> None:
-        self._db.close()
-        os.close(self._lock)
+    def check(self) -> None:
+        """Raise unless what is written now would be found by the next server. Log each change of that."""
+        with suppress(OSError):
+            if self._voices.stat().st_size:  # it is made at the first upload
+                self._folder.watch(self._voices)
+        if (fault := self._folder.fault() or self._database_fault()) != self.fault:
+            if fault:
+                log.error("Taking no jobs, as %s. Put %s back as it was, or restart", fault, self._folder.path)
+            else:
+                log.warning("The state folder works again")
+        self.fault = fault
+        if fault:
+            raise storage_failed(fault)
 
     def add(self, record: Record, spec: JobSpec) -> None:
         with self._transaction():
@@ -102,7 +105,7 @@ class JobStore:
 
     def update(self, record: Record) -> None:
         """Update an unfinished job, if it is still there and the disk has room."""
-        with suppress(OutputError, sqlite3.Error), self._unsynced(), self._transaction():
+        with suppress(StorageError, sqlite3.Error), self._unsynced(), self._transaction():
             change = "UPDATE jobs SET record = ? WHERE id = ? AND ended_at IS NULL"
             self._db.execute(change, (msgspec.msgpack.encode(record), record.id))
 
@@ -110,14 +113,14 @@ class JobStore:
         """Write an ended job's files and then its row, so that a row never promises what is not there."""
         try:
             with self._transaction():
-                size = self._write(record.id, record.outcome) if record.outcome else 0
-                if record.outcome:
-                    outputs = [replace(output, data=b"", thumbnail=b"") for output in record.outcome.outputs]
-                    record = replace(record, outcome=replace(record.outcome, outputs=outputs))
-                self._put(record, size)
-                self._db.execute("DELETE FROM orders WHERE id = ?", (record.id,))
-        except OutputError:
-            shutil.rmtree(self._outputs / record.id, ignore_errors=True)
+                if record.listed and not self._db.execute("SELECT 1 FROM orders WHERE id = ?", (record.id,)).fetchone():
+                    return  # it has been deleted
+                size = self._outputs.write(record) if record.outcome else 0
+                self._end(record, size)
+        except StorageError:
+            if not record.listed:  # its client gets the error, while a stored job is saved again
+                with suppress(OSError):
+                    self._outputs.remove(record.id)
             raise
         self._bytes += size
 
@@ -125,15 +128,15 @@ class JobStore:
         return next(iter(self._select("WHERE id = ?", id)), None)
 
     def with_key(self, key: str) -> Record | None:
+        self.check()
         return next(iter(self._select("WHERE key = ?", key)), None)
 
     def unfinished(self) -> list[tuple[Record, JobSpec]]:
-        rows = self._db.execute("SELECT record, body FROM jobs JOIN orders USING (id) ORDER BY number")
-        return [(_decode(record), msgspec.msgpack.decode(spec, type=JobSpec)) for record, spec in rows]
+        return _unfinished(self._db)
 
     def page(self, after: str | None, count: int, ascending: bool) -> list[Record] | None:
         """Return a page of listed jobs, or None if `after` is no id. Ids sort by age, so `after` may be deleted."""
-        if after is not None and not _ID.fullmatch(after):
+        if after is not None and not ID.fullmatch(after):
             return None
         row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
         column, start = ("number", row[0]) if row else ("id", after) if after else ("number", 0 if ascending else 2**62)
@@ -141,18 +144,19 @@ class JobStore:
         return self._select(f"WHERE listed AND {column} {beyond} LIMIT ?", start, count)
 
     def file(self, id: str, index: int, format: str) -> Path:
-        return self._outputs / id / f"{index}.{format}"
+        return self._outputs.file(id, index, format)
 
     def delete(self, *ids: str) -> None:
-        for id in ids:  # first, since on a full disk even deleting a row needs room
-            shutil.rmtree(self._outputs / id, ignore_errors=True)
         with self._transaction():
+            for id in ids:  # first, since on a full disk even deleting a row needs room
+                self._outputs.remove(id)
             rows = [row for id in ids for row in self._db.execute("SELECT bytes FROM jobs WHERE id = ?", (id,))]
             self._db.executemany("DELETE FROM jobs WHERE id = ?", [(id,) for id in ids])
         self._bytes -= sum(size for (size,) in rows)
 
     def expire(self, seconds: float, max_bytes: float) -> float | None:
         """Delete the oldest jobs past either limit, but never the newest for its size. Return when the next is due."""
+        self._outputs.sweep()
         total = self._bytes
         rows = self._db.execute("SELECT id, ended_at, bytes FROM jobs WHERE ended_at NOT NULL ORDER BY ended_at")
         expired, due = [], None
@@ -169,11 +173,15 @@ class JobStore:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
+        self.check()
         try:
             with self._db:
                 yield
         except (OSError, sqlite3.Error) as error:
+            if _is_damage(error):
+                self._verified = None
             raise cannot_write(error) from error
+        self._note_own_change()
 
     @contextmanager
     def _unsynced(self) -> Iterator[None]:
@@ -185,50 +193,112 @@ class JobStore:
             self._db.execute("PRAGMA synchronous = FULL")
 
     def _put(self, record: Record, size: int) -> None:
+        kept_from = record.recovered_at or record.ended_at
         self._db.execute(
             "INSERT INTO jobs (id, listed, key, ended_at, bytes, record) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
             "DO UPDATE SET ended_at = excluded.ended_at, bytes = excluded.bytes, record = excluded.record",
-            (record.id, record.listed, record.key, record.ended_at, size, msgspec.msgpack.encode(record)),
+            (record.id, record.listed, record.key, kept_from, size, msgspec.msgpack.encode(record)),
         )
+
+    def _end(self, record: Record, size: int) -> None:
+        self._put(without_bytes(record), size)
+        self._db.execute("DELETE FROM orders WHERE id = ?", (record.id,))
 
     def _select(self, clause: str, *values: object) -> list[Record]:
         return [_decode(record) for (record,) in self._db.execute(f"SELECT record FROM jobs {clause}", values)]
 
-    def _write(self, id: str, outcome: Outcome) -> int:
-        self._outputs.mkdir(mode=0o700, exist_ok=True)  # someone may have deleted it to free the disk
-        (self._outputs / id).mkdir(exist_ok=True)
-        size = 0
-        for index, output in enumerate(outcome.outputs):
-            for format, data in ((output.format, output.data), ("thumbnail", output.thumbnail)):
-                if data:
-                    size += self.file(id, index, format).write_bytes(data)
-                    _sync(self.file(id, index, format))
-        _sync(self._outputs / id)
-        _sync(self._outputs)
-        return size
+    def _open(self, recover: bool) -> sqlite3.Connection:
+        is_blank = not (self._file.exists() and self._file.stat().st_size)
+        if is_blank and not recover and any(map(ID.fullmatch, self._outputs.names())):
+            raise recovery.lost_database(self._folder.path, "is missing or empty")
+        if not is_blank:
+            try:
+                return _connect(self._file)
+            except (sqlite3.Error, msgspec.DecodeError) as error:
+                if not (recover and _is_damage(error)):
+                    raise
+        if recover:
+            recovery.set_aside(self._file)
+        return _connect(self._file)
 
-    def _check_integrity(self) -> None:
-        """Detect damage at start-up, before serving and before deciding which files are orphans."""
-        if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("jobs.sqlite is damaged")
-        self.unfinished()
+    def _take_in_outputs(self, recover: bool) -> None:
+        """Give a row to each completed job that only its folder knows of, as after a crash or a restored backup."""
+        known = {id for (id,) in self._db.execute("SELECT id FROM jobs WHERE bytes")}
+        strays = [name for name in self._outputs.names() if name not in known]
+        is_empty = not self._db.execute("SELECT 1 FROM jobs LIMIT 1").fetchone()
+        found = {name: job for name in strays if (job := recovery.recovered(self._outputs, name, recover or is_empty))}
+        # A kill can leave the files of one synchronous reply without a row. Anything more means that rows were lost.
+        if is_empty and not recover and (len(found) > 1 or any(job.listed for job in found.values())):
+            raise recovery.lost_database(self._folder.path, "has no jobs")
+        with self._db:
+            for job in found.values():
+                if self._select("WHERE key = ? AND id != ?", job.key, job.id):
+                    job.key = None
+                self._end(job, self._outputs.size(job.id))
+        if found:
+            log.warning("Recovered %d completed jobs from their files", len(found))
+        recovery.report_unknown(self._outputs, [name for name in strays if name not in found])
 
-    def _remove_orphans(self) -> None:
-        kept = {id for (id,) in self._db.execute("SELECT id FROM jobs WHERE bytes")}
-        for entry in self._outputs.iterdir():
-            if entry.name not in kept and _ID.fullmatch(entry.name):
-                shutil.rmtree(entry, ignore_errors=True)
+    def _note_own_change(self) -> None:
+        self._verified = _stamp(self._file)
+        self._last_number = self._highest_number()
+
+    def _database_fault(self) -> str | None:
+        """Check the database again if someone else has written to its file, as a copy over it does."""
+        if (stamp := _stamp(self._file)) == self._verified:
+            return None
+        if stamp != self._refuted:
+            with suppress(sqlite3.Error, msgspec.DecodeError):
+                self._db.execute("PRAGMA shrink_memory")  # or the pages in its cache would be checked
+                _check_integrity(self._db)
+                if (self._highest_number(), self._total_bytes()) == (self._last_number, self._bytes):
+                    self._verified = stamp
+                    return None
+        self._refuted = stamp
+        return "jobs.sqlite in the state folder has been overwritten or damaged"
+
+    def _highest_number(self) -> int:
+        return int(self._db.execute("SELECT total(seq) FROM sqlite_sequence").fetchone()[0])
+
+    def _total_bytes(self) -> int:
+        return int(self._db.execute("SELECT total(bytes) FROM jobs").fetchone()[0])
 
 
 class AsyncJobStore:
-    """Runs a `JobStore` on a thread of its own for the event loop, and expires old jobs."""
+    """Runs a `JobStore` on a thread of its own for the event loop, watches its folder, and expires old jobs."""
 
     def __init__(self, store: JobStore, hours: float, gigabytes: float) -> None:
         self.store = store
         self.lifetime = hours * 3600
-        self._max_bytes = gigabytes * 2**30
+        self._limits = self.lifetime, gigabytes * 2**30
         self._thread = ThreadPoolExecutor(1, "impasto-store")
         self._grown = asyncio.Event()
+        self._check: asyncio.Future[None] | None = None
+        self._check_began = 0.0
+
+    @property
+    def fault(self) -> str | None:
+        """What was wrong with the state folder at the last check."""
+        is_hung = self._check and not self._check.done() and time.monotonic() - self._check_began > _HUNG_AFTER
+        return "the state folder does not answer" if is_hung else self.store.fault
+
+    async def check(self) -> str | None:
+        """Look at the state folder now, unless the store is busy for long, and return what is wrong with it."""
+        if self._check is None or self._check.done():
+            self._check, self._check_began = self.call(self.store.check), time.monotonic()
+            self._check.add_done_callback(lambda done: done.cancelled() or done.exception())  # `fault` has it
+        await asyncio.wait([self._check], timeout=_CHECK_WAIT)
+        return self.fault
+
+    async def confirm(self) -> None:
+        """Look at the state folder, and refuse the request if it has failed."""
+        if fault := await self.check():
+            raise storage_failed(fault)
+
+    async def require(self) -> None:
+        """Like `confirm`, but trust a folder that worked at the last look, so as not to wait behind other writes."""
+        if self.fault:
+            await self.confirm()
 
     def call(self, method: Callable[[*Args], T], *arguments: *Args) -> asyncio.Future[T]:
         """Run one of the store's methods. Calls run in the order in which they are made."""
@@ -245,17 +315,19 @@ class AsyncJobStore:
             self._grown.set()
 
     async def expire_forever(self) -> None:
+        """Delete jobs as they expire, and keep `fault` up to date."""
         while True:
             self._grown.clear()
+            delay: float = _CHECK_INTERVAL
             try:
-                due = await self.call(self.store.expire, self.lifetime, self._max_bytes)
-            except OutputError as error:
+                if not await self.check() and (due := await self.call(self.store.expire, *self._limits)):
+                    delay = min(delay, due - time.time())
+            except (StorageError, sqlite3.Error) as error:
                 log.error("Old jobs were not deleted: %s", error)
-                due = time.time() + _RETRY_DELAY
-            timer = asyncio.get_running_loop().call_later(due - time.time(), self._grown.set) if due else None
-            await self._grown.wait()
-            if timer:
-                timer.cancel()
+                delay = _RETRY_DELAY
+            with suppress(TimeoutError):
+                async with asyncio.timeout(delay):
+                    await self._grown.wait()
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -265,34 +337,42 @@ class AsyncJobStore:
 _decode = msgspec.msgpack.Decoder(Record).decode
 
 
-def _lock(folder: Path) -> int:
-    lock = os.open(folder / "jobs.lock", os.O_CREAT | os.O_RDWR, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise ImpastoError(f"another server is using {folder}; stop it, or give another --state-dir") from None
-    return lock
-
-
 def _connect(path: Path) -> sqlite3.Connection:
     path.touch(mode=0o600)  # it holds prompts and images
-    db = sqlite3.connect(path, check_same_thread=False)
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        db.close()
-        found = f"{path} has schema version {version}, and this Impasto reads {VERSION}"
-        raise ImpastoError(f"{found}; upgrade, or give another --state-dir")
-    for setting in _SETTINGS:
-        db.execute(f"PRAGMA {setting}")
-    if version == 0:
-        db.executescript(_SCHEMA)
+    with ExitStack() as stack:
+        db = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            found = f"{path} has schema version {version}, and this Impasto reads {VERSION}"
+            raise ImpastoError(f"{found}; upgrade, or give another --state-dir")
+        for setting in _SETTINGS:
+            db.execute(f"PRAGMA {setting}")
+        if version == 0:
+            db.executescript(_SCHEMA)
+        _check_integrity(db)
+        stack.pop_all()
     return db
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _check_integrity(db: sqlite3.Connection) -> None:
+    if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise sqlite3.DatabaseError("jobs.sqlite is damaged")
+    _unfinished(db)
+
+
+def _unfinished(db: sqlite3.Connection) -> list[tuple[Record, JobSpec]]:
+    rows = db.execute("SELECT record, body FROM jobs JOIN orders USING (id) ORDER BY number")
+    return [(_decode(record), msgspec.msgpack.decode(spec, type=JobSpec)) for record, spec in rows]
+
+
+def _is_damage(error: Exception) -> bool:
+    """Tell a database with bad content from one that cannot be reached, for which sqlite3 raises a subclass."""
+    return type(error) is sqlite3.DatabaseError or isinstance(error, msgspec.DecodeError)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        status = path.stat()
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_mtime_ns

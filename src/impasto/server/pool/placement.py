@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -29,33 +28,19 @@ PlacementOf = Callable[[int], Placement]  # by the replica's number
 class ReplicaSpecs:
     """The number of replicas, and how to launch the worker of each."""
 
-    def __init__(
-        self, options: ServeOptions, service: str, settings: Data, placement_of: PlacementOf, scratch: Path
-    ) -> None:
+    def __init__(self, options: ServeOptions, service: str, settings: Data, placement_of: PlacementOf) -> None:
         self.min_replicas, self.max_replicas = options.replicas
         self.single = self.max_replicas == 1
         self.pooled = not self.single or options.ray_address is not None  # if so, a death is retried unseen
         # The load balancer limits in-flight jobs only for engines, as a graph does not report how many it can run.
         self.metered = not self.single and "graph" not in settings
         self._options, self._service, self._settings, self._placement_of = options, service, settings, placement_of
-        self._scratch = scratch
 
     def launch(self, number: int) -> Launch:
         placement = self._placement_of(number)
-        scratch = (
-            str(self._scratch_of(number)) if placement.reserve is None else None
-        )  # another machine has its own disk
-        settings = self._settings | placement.settings | {"scratch": scratch}
+        settings = self._settings | placement.settings
         start = StartMsg(self._service, settings, self._options.log_level, self.metered)
         return Launch(start, self._options.worker_python, placement)
-
-    def clean_up(self, number: int) -> None:
-        """Delete a dead replica's scratch files, without touching those that other replicas are writing."""
-        for entry in self._scratch_of(number).glob("*"):
-            shutil.rmtree(entry, ignore_errors=True)
-
-    def _scratch_of(self, number: int) -> Path:
-        return self._scratch if self.single else self._scratch / f"replica-{number}"
 
 
 def one_replica(model: ModelOptions, options: ServeOptions) -> ModelOptions:

@@ -223,7 +223,6 @@ class ReplicaPool:
         if whole_worker:
             self.deaths += not replica.watchdog.is_replacing
             self.replacements += replica.watchdog.is_replacing
-            self.specs.clean_up(replica.number)
         if not (self.specs.pooled or self.can_retry):
             self._reject_held(unavailable("restarting"))
         self._dispatch()

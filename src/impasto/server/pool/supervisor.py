@@ -129,7 +129,13 @@ class Supervisor:
         """Pass on a worker's messages until it ends, and return its exit status. Raises if it never became ready."""
         self._child, ended = child, _in_thread(child.wait)
         # A duplicate, as another thread shuts `child.sock` down, perhaps after asyncio has closed its own.
-        reader, writer = await asyncio.open_connection(sock=child.sock.dup(), limit=2**22)
+        try:
+            reader, writer = await asyncio.open_connection(sock=child.sock.dup(), limit=2**22)
+        except OSError:  # no descriptor is free, and the next try must not leave two workers
+            self.kill()
+            await ended
+            child.sock.close()
+            raise
         first: FromWorker | None = None
         started = time.monotonic()
         try:

@@ -17,9 +17,9 @@ router = APIRouter()
 @router.api_route("/health", methods=["HEAD"], include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> JSONResponse:
-    """200 while a warm worker lives, and 503 while loading, restarting, stuck or draining. It needs no key."""
+    """200 while a warm worker lives and jobs can be stored, and otherwise 503. It needs no key."""
     pool = context(request).pool
-    body: Data = {"status": pool.health()}
+    body: Data = {"status": "storage_failed" if await context(request).storage.check() else pool.health()}
     if down := [stage for replica in pool.replicas.values() for stage in replica.stages_down]:
         body["stages_down"] = list(dict.fromkeys(down))
     if stuck := pool.stuck:

@@ -1,0 +1,57 @@
+"""The state folder: its lock, and whether it is still the folder that the server opened."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from impasto.errors import ImpastoError
+from impasto.utils.files import reason
+
+
+class StateFolder:
+    """Locks a state folder for one server, and watches the files in it on which the server depends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._watched: dict[Path, os.stat_result] = {}
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._held = [_lock(path)]
+        self.watch(path)
+        self.watch(path / "jobs.lock")
+
+    def watch(self, path: Path) -> None:
+        """Expect the file or folder that is now at `path` to stay there."""
+        if path not in self._watched:
+            if path.is_dir():  # held open, or a new folder may get its inode number
+                self._held.append(os.open(path, os.O_RDONLY))
+            self._watched[path] = path.stat()
+
+    def fault(self) -> str | None:
+        """Say what is wrong, if anything, with no path. This opens nothing, so it works without a free descriptor."""
+        for path, known in self._watched.items():
+            name = "the state folder" if path == self.path else f"{path.name} in the state folder"
+            try:
+                found = path.stat()
+            except OSError as error:
+                return f"{name} cannot be found ({reason(error)})"
+            if not os.path.samestat(known, found):
+                return f"{name} has been replaced"
+            if path.suffix == ".sqlite" and not found.st_size:
+                return f"{name} has been emptied"
+            if not os.access(path, os.W_OK):
+                return f"{name} is read-only"
+        return None
+
+    def close(self) -> None:
+        while self._held:
+            os.close(self._held.pop())
+
+
+def _lock(folder: Path) -> int:
+    lock = os.open(folder / "jobs.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise ImpastoError(f"another server is using {folder}; stop it, or give another --state-dir") from None
+    return lock

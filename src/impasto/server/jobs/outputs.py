@@ -1,0 +1,100 @@
+"""The output files of stored jobs. Each job has a folder, with a copy of its record from which it can be recovered."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from impasto.server.jobs.record import ID, Record, without_bytes
+
+_RECORD = "record.msgpack"
+# A job's folder has this suffix while it is written or deleted. No other folder is ever removed unasked.
+_TEMPORARY = ".tmp"
+_LITTER = re.compile(ID.pattern + re.escape(_TEMPORARY))
+
+
+class OutputFolder:
+    """The folder that holds the outputs. A job's own folder appears in it whole, or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.mkdir(mode=0o700, exist_ok=True)
+        self._litter = {entry for entry in path.iterdir() if _LITTER.fullmatch(entry.name)}
+
+    def names(self) -> list[str]:
+        """List everything but the temporary folders."""
+        return sorted(name for name in os.listdir(self.path) if not _LITTER.fullmatch(name))
+
+    def file(self, id: str, index: int, format: str) -> Path:
+        return self.path / id / f"{index}.{format}"
+
+    def size(self, name: str) -> int:
+        """Return the bytes of the outputs in a job's folder, or of what can be read of any other entry."""
+        entry, total = self.path / name, 0
+        with suppress(OSError):
+            for file in entry.rglob("*") if entry.is_dir() else [entry]:
+                total += file.stat().st_size if file.is_file() and file.name != _RECORD else 0
+        return total
+
+    def record(self, id: str) -> Record | None:
+        """Return the record in a job's folder, if it has one and all the outputs that this names."""
+        with suppress(OSError, msgspec.DecodeError):
+            record = msgspec.msgpack.decode((self.path / id / _RECORD).read_bytes(), type=Record)
+            if record.id == id and record.outcome:
+                files = [self.file(id, index, output.format) for index, output in enumerate(record.outcome.outputs)]
+                return record if all(file.is_file() for file in files) else None
+        return None
+
+    def write(self, record: Record) -> int:
+        """Store a completed job's files, unless an earlier try has. Return the size of its outputs."""
+        assert record.outcome
+        files = {
+            self.file(record.id, index, format).name: data
+            for index, output in enumerate(record.outcome.outputs)
+            for format, data in ((output.format, output.data), ("thumbnail", output.thumbnail))
+            if data
+        }
+        if self.record(record.id) != (stored := without_bytes(record)):
+            self._replace(record.id, files | {_RECORD: msgspec.msgpack.encode(stored)})
+        _sync(self.path)
+        return sum(map(len, files.values()))
+
+    def remove(self, id: str) -> None:
+        """Delete a job's folder. It is renamed first, so that what a crash leaves of it is known to be unwanted."""
+        try:
+            self._litter.add((self.path / id).rename(self.path / f"{id}{_TEMPORARY}"))
+        except FileNotFoundError:
+            return
+        except OSError:  # on a full disk, even a new name may need room
+            shutil.rmtree(self.path / id)
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Delete the temporary folders. Any that cannot be deleted now is left for the next call."""
+        for folder in self._litter:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._litter = set(filter(os.path.lexists, self._litter))
+
+    def _replace(self, id: str, files: dict[str, bytes]) -> None:
+        self.remove(id)  # what an earlier run of this job left
+        self._litter.add(folder := self.path / f"{id}{_TEMPORARY}")
+        try:
+            folder.mkdir(exist_ok=True)
+            for name, data in files.items():
+                (folder / name).write_bytes(data)
+                _sync(folder / name)
+            _sync(folder)
+            folder.rename(self.path / id)
+        finally:
+            self.sweep()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,34 @@
+"""The record of a job, as the store keeps it."""
+
+import re
+
+import msgspec
+from msgspec.structs import replace
+
+from impasto.server.pool.suspicion import Suspicion
+from impasto.server.protocol import Data, Outcome
+
+ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
+
+
+class Record(Suspicion, kw_only=True):
+    """The stored state of one job. Its encoded field names are part of the database schema."""
+
+    id: str
+    model: str
+    created_at: float
+    listed: bool = False  # true for an asynchronous job, false for the kept reply to a synchronous request
+    key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
+    digest: str | None = None
+    facts: Data = msgspec.field(default_factory=dict)  # the prompt, and what admission knew of the outputs
+    ended_at: float | None = None
+    recovered_at: float | None = None  # when it was read back from its files, from which its retention counts
+    outcome: Outcome | None = None  # stored without its bytes, which are in files
+    error: Data | None = None
+
+
+def without_bytes(record: Record) -> Record:
+    if record.outcome is None:
+        return record
+    outputs = [replace(output, data=b"", thumbnail=b"") for output in record.outcome.outputs]
+    return replace(record, outcome=replace(record.outcome, outputs=outputs))
