@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import FileResponse, Response
 
 from impasto.errors import RequestError
-from impasto.server.errors import ApiError, not_found
+from impasto.server.errors import ApiError, not_found, storage_failed
 from impasto.server.http.context import Context
 from impasto.server.jobs.store import Record
 from impasto.server.protocol import Data, Outcome, ProgressEvent
@@ -156,7 +156,7 @@ def output_reply(server: Context, record: Record, index: int, thumbnail: bool = 
     try:
         status = path.stat()
     except FileNotFoundError:
-        raise not_found("output", record.id) from None
+        raise storage_failed(fault) if (fault := server.storage.fault) else not_found("output", record.id) from None
     name = f"{record.id}_{index}.{format}"
     return FileResponse(
         path, media_type=MEDIA_TYPES[format], filename=name, content_disposition_type="inline", stat_result=status

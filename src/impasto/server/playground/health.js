@@ -9,6 +9,7 @@ const STATES = {
   restarting: ["Restarting", "The model's process stopped, and is starting again. Accepted videos will finish."],
   stuck: ["Stuck", "The model's process makes no progress. If it does not recover, the server restarts it."],
   draining: ["Stopping", "The server is finishing its jobs, and takes no new ones."],
+  storage_failed: ["No storage", "The server cannot use its state folder, and takes no new jobs until it can."],
   asleep: ["Asleep", "The server is asleep, with the model's weights off the device."],
   unreachable: ["Unreachable", "The server does not answer. This page keeps trying."],
 };
