@@ -20,8 +20,9 @@ def tracking(**suspects):
 
 def test_a_job_is_reported_before_it_runs_and_not_while_it_waits():
     activity, sent = tracking(a=False, b=False)
-    with activity.working("a"), activity.waiting("a"):
-        assert sent == ["a", "flush", ""]
+    with activity.working("a"):
+        assert sent == ["a", "flush"]
+    assert sent.pop() == ""
     sent.clear()
     for ids in ("a", "b", "a", "ab", "b"):
         activity.on_device(set(ids))
@@ -51,6 +52,8 @@ def test_a_call_is_abandoned_once_all_its_jobs_are_cancelled(monkeypatch):
     activity.remove("b")
     passed += 4000
     assert activity.status() == DeviceStatus(seconds=6000, expected=3, abandoned=4000, invested=1000)
+    activity.count_blocks = lambda: 1
+    assert activity.status() == DeviceStatus(seconds=0, expected=3, abandoned=4000, invested=1000)
 
 
 def test_compiling_counts_neither_as_a_long_call_nor_as_cancelled_work():

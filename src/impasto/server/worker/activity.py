@@ -6,7 +6,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -36,6 +36,7 @@ class _Call:
     started: float = 0.0
     expected: float | None = None
     thread: int = field(default_factory=threading.get_ident)
+    last_advanced: float = 0.0  # when it was last seen to have reached another block
     last_needed: float = 0.0  # when one of its jobs last ended
 
 
@@ -49,6 +50,8 @@ class Activity:
     def __init__(
         self, send: Callable[[RunningMsg], None] = lambda _: None, flush: Callable[[], None] = lambda: None
     ) -> None:
+        self.count_blocks: Callable[[], int] = lambda: 0  # of the model, that the device has begun so far
+        self._blocks = 0
         self._send, self._flush = send, flush
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
@@ -91,13 +94,16 @@ class Activity:
             self._started |= self._jobs.keys() & {id}
             self._suspects.discard(id)
 
-    def working(self, id: str) -> AbstractContextManager[None]:
-        """Count a job as running while this thread works on it."""
-        return self._counting(id, 1)
-
-    def waiting(self, id: str) -> AbstractContextManager[None]:
-        """Suspend `working`, while this thread waits for something."""
-        return self._counting(id, -1)
+    @contextmanager
+    def working(self, id: str) -> Iterator[None]:
+        """Count a job or a query as running while this thread works on it."""
+        with self._changing():
+            self._threads[id] += 1
+        try:
+            yield
+        finally:
+            with self._changing():
+                self._threads -= Counter([id])
 
     def on_device(self, ids: Collection[str]) -> None:
         """Note that the device's last call has ended, and that this thread starts one for these jobs, if any."""
@@ -115,25 +121,13 @@ class Activity:
             if not (call := self._call).ids:
                 return DeviceStatus()
             now = time.monotonic()
+            if (blocks := self.count_blocks()) != self._blocks:
+                self._blocks, call.last_advanced = blocks, now
             if _is_compiling(call.thread):  # that may take minutes, and a new worker would only do it again
-                call.started = now
+                call.last_advanced = call.last_needed = now
             abandoned = 0 if self._jobs.keys() & call.ids else now - max(call.started, call.last_needed)
             invested = sum(self._jobs[id].device_seconds for id in self._started)
-            return DeviceStatus(now - call.started, call.expected, abandoned, invested)
-
-    @contextmanager
-    def _counting(self, id: str, change: int) -> Iterator[None]:
-        def count(change: int) -> None:
-            with self._changing():
-                self._threads[id] += change
-                if not self._threads[id]:
-                    del self._threads[id]
-
-        count(change)
-        try:
-            yield
-        finally:
-            count(-change)
+            return DeviceStatus(now - max(call.started, call.last_advanced), call.expected, abandoned, invested)
 
     @contextmanager
     def _changing(self, flush: bool = True) -> Iterator[None]:
