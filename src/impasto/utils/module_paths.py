@@ -5,7 +5,12 @@ from collections.abc import Collection, Iterable
 
 
 def matches_any(path: str, patterns: Iterable[str]) -> bool:
-    return any(f".{pattern}." in f".{path}." for pattern in patterns)
+    return any(pattern[1:-1] in path if is_partial(pattern) else f".{pattern}." in f".{path}." for pattern in patterns)
+
+
+def is_partial(pattern: str) -> bool:
+    """Return whether a pattern such as `*embed*` matches its text anywhere, even inside a name."""
+    return len(pattern) > 2 and pattern[0] == pattern[-1] == "*"
 
 
 def patterns_for(chosen: Collection[str], paths: Iterable[str]) -> list[str]:

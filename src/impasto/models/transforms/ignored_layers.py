@@ -9,7 +9,7 @@ from impasto.models.model import ModelTransform
 from impasto.models.transforms.convolutions import convolutions_for
 from impasto.models.transforms.quantization import method_for
 from impasto.options import ModelOptions
-from impasto.utils.module_paths import matches_any
+from impasto.utils.module_paths import is_partial, matches_any
 
 _FIELD = "quantization_ignored_layers"
 
@@ -32,7 +32,7 @@ class IgnoredLayers(ModelTransform):
         if not quantized:
             raise RequestError("leaves no layer of the denoiser to quantize; name fewer", _FIELD)
         for pattern in patterns:
-            if not any(matches_any(path, [pattern]) for path in paths):
+            if not is_partial(pattern) and not any(matches_any(path, [pattern]) for path in paths):
                 cause = f"{pattern[:100]!r} matches no module of the {' or '.join(denoisers)}"
                 raise RequestError(f"{cause}; give whole names from a path such as {quantized[0]}", _FIELD)
 
