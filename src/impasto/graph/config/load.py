@@ -12,6 +12,7 @@ from impasto.errors import RequestError, one_line, suggestion
 from impasto.graph.builtin import ARCHITECTURES, BUILTINS
 from impasto.graph.config.fields import Index, StageConfig
 from impasto.graph.config.graph_config import GraphConfig, merged
+from impasto.graph.config.peer_files import refuse_peer_config, refuse_peer_stages
 from impasto.graph.hooks import import_hook
 from impasto.utils.files import read_data, read_json
 from impasto.utils.parsing import check_size
@@ -104,6 +105,7 @@ def _read_source(source: Source) -> tuple[type[GraphConfig] | None, dict[str, ob
     if path.suffix.lower() in (".yaml", ".yml", ".json") or os.path.isfile(path):
         if not isinstance(values := read_data(path, "graph"), dict):
             raise RequestError(f"{path} holds a {type(values).__name__}; write a map with `stages`", "graph")
+        refuse_peer_stages(values)
         return None, values, path.absolute().parent
     if os.path.isdir(path) or "/" in text:
         return None, {"model_path": text}, None
@@ -136,6 +138,7 @@ def _named_class(name: str, folder: Path | None) -> type[GraphConfig]:
     subclass = next((cls for cls in _subclasses(GraphConfig) if cls.__name__ == name), None)
     if cls := subclass or _registered_class(name, by_name=True):
         return cls
+    refuse_peer_config(name)
     raise RequestError(f"there is no config {name}; give its import path, like my_module.{name}", "config_cls")
 
 
