@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto import DiffGenerator, ImpastoError, RequestError
+from impasto import DiffGenerator, ImpastoError, ImpastoWarning, RequestError
 from impasto.engine.job import Job
 
 import tiny
@@ -50,3 +50,29 @@ def test_an_interrupt_stops_the_job(demo, monkeypatch):
 def test_remote_mode_is_refused():
     with pytest.raises(RequestError, match="local_mode"):
         DiffGenerator.from_pretrained(model_path="demo", local_mode=False)
+
+
+def test_sglangs_arguments_and_variables(demo, monkeypatch):
+    call = QUICK | dict(num_inference_steps=8)
+    for name, value in dict(ENABLED="true", RDT="1", WARMUP="2").items():
+        monkeypatch.setenv(f"SGLANG_CACHE_DIT_{name}", value)
+    with pytest.warns(ImpastoWarning, match=r"SGLANG_CACHE_DIT_ENABLED.*the block cache is on"):
+        generator = DiffGenerator.from_pretrained("demo", device="cpu", pin_cpu_memory=True, save_output=False)
+    with generator:
+        changes = [{"return_frames": True}, {"enable_cache_dit": False}, {"cache_dit_params": {"max_warmup_steps": 5}}]
+        skipped = [generator.generate(call | change).metrics["steps_skipped"][0] for change in changes]
+        with pytest.raises(RequestError, match=r"3 things must change.*enable_teacache.*enable_upscaling.*hieght"):
+            generator.generate(call | dict(enable_teacache=True, enable_upscaling=True, hieght=8))
+        assert demo.generate(**call).metrics["steps_skipped"][0] == []  # an Engine reads no variable
+    assert skipped == [[2, 3, 4, 6, 7], [], [5, 6, 7]]
+
+
+def test_one_error_lists_all_the_load_options(monkeypatch, no_weights):
+    monkeypatch.setenv("SGLANG_DIFFUSION_CFG_GATE_STEP", "0.5")
+    with pytest.raises(RequestError) as caught:
+        DiffGenerator.from_pretrained(server_args=dict(model_path="demo", pp_size=2, nnodes=1, dit_precision="fp4"))
+    assert [error.field for error in caught.value.errors] == [
+        "pp_size",
+        "SGLANG_DIFFUSION_CFG_GATE_STEP",
+        "dit_precision",
+    ]

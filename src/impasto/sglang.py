@@ -1,16 +1,28 @@
 """A drop-in for SGLang Diffusion's Python API, built on `Engine`."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.accelerators.block_cache.settings import read_cache_file
 from impasto.engine.engine import Engine, open_model
-from impasto.errors import RequestError
-from impasto.options import OutputOptions
+from impasto.errors import RequestError, warn_caller
+from impasto.models.sampling.arguments import as_request_fields
+from impasto.options import ModelOptions, OutputOptions
 from impasto.output_files import OutputFiles
+from impasto.peers.tables import flattened, rules_for, without_idle_lora
+from impasto.peers.variables import Variables, has_block_cache, is_cache_setting, peer_variables
+from impasto.request import DEFAULT_FIELDS, Request
+from impasto.utils.problems import Problems, errors_in
+from impasto.utils.rules import describe_notes, translate
+
+_LOAD_FIELDS = (*ModelOptions.model_fields, *DEFAULT_FIELDS, *OutputOptions.model_fields)
+_REQUEST_FIELDS = (*Request.model_fields, *OutputOptions.model_fields)
+_CHECKED_LATER = (*Request.model_fields, "worker_python")  # the engine refuses those that are no load options
 
 
 @dataclass(frozen=True)
@@ -30,9 +42,17 @@ class GenerationResult:
 class DiffGenerator:
     """An engine behind SGLang Diffusion's interface. Unlike `Engine`, it saves its outputs to files by default."""
 
-    def __init__(self, engine: Engine, output: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        output: Mapping[str, object],
+        variables: Mapping[str, str] | None = None,
+        has_block_cache: bool = False,
+    ) -> None:
         self.engine = engine
         self._output = output
+        self._variables = variables or {}  # SGLang's, for the block cache of each request
+        self._has_block_cache = has_block_cache  # whether it is on for a request that does not say
 
     @classmethod
     def from_pretrained(
@@ -43,15 +63,28 @@ class DiffGenerator:
         if not isinstance(server_args, Mapping | None):
             raise RequestError("should be a dict of options", "server_args")
         options = {**(server_args or {}), **options} | ({} if model_path is None else {"model_path": model_path})
-        output = OutputOptions.pick(options)
-        OutputOptions.parse(output)
-        return cls(Engine(open_model({key: value for key, value in options.items() if key not in output})), output)
+        problems, variables = Problems(), peer_variables(os.environ)
+        given = without_idle_lora(_translated(options, _LOAD_FIELDS, problems))
+        applied = Variables(given, variables)
+        options, output = applied.values, OutputOptions.pick(given)
+        load = {key: value for key, value in options.items() if key not in (*_CHECKED_LATER, *output)}
+        problems.add(*applied.errors, *errors_in(ModelOptions, load), *errors_in(OutputOptions, output))
+        problems.add(*errors_in(Request, Request.pick(options)))
+        if options.get("cache_dit_config") is not None:
+            with problems.collecting():
+                options["cache_dit_config"] = read_cache_file(options["cache_dit_config"])
+        problems.raise_all()
+        for report in applied.reports:
+            warn_caller(report)
+        engine = Engine(open_model({key: value for key, value in options.items() if key not in output}))
+        settings = {name: value for name, value in variables.items() if is_cache_setting(name)}
+        return cls(engine, output, settings, has_block_cache(options))
 
     def generate(
         self, sampling_params_kwargs: Mapping[str, object] | None = None
     ) -> GenerationResult | list[GenerationResult]:
         """Run a request, and return one result, or a list if there are several outputs."""
-        values = sampling_params_kwargs or {}
+        values = self._request(sampling_params_kwargs or {})
         output = OutputOptions.pick(values)
         defaults = dict(self._output)
         if output.get("output_file_path"):
@@ -82,6 +115,18 @@ class DiffGenerator:
         ]
         return results[0] if len(results) == 1 else results
 
+    def _request(self, given: Mapping[str, object]) -> dict[str, Any]:
+        """Return SGLang's sampling parameters as a request's fields and output options."""
+        problems = Problems()
+        values = _translated(given, _REQUEST_FIELDS, problems)
+        if "cache_dit_params" in values and self._has_block_cache:
+            values.setdefault("cache_backend", "cache_dit")
+        applied = Variables(values, self._variables)
+        request = as_request_fields({k: v for k, v in applied.values.items() if k not in OutputOptions.model_fields})
+        problems.add(*applied.errors, *errors_in(Request, request))
+        problems.raise_all()
+        return request | OutputOptions.pick(values)
+
     def shutdown(self) -> None:
         self.engine.close()
 
@@ -90,3 +135,12 @@ class DiffGenerator:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _translated(given: Mapping[str, object], fields: Collection[str], problems: Problems) -> dict[str, Any]:
+    """Return SGLang's options in Impasto's terms, and warn of those that have no effect."""
+    found = translate(flattened(given), rules_for(fields))
+    problems.add(*found.errors)
+    for note in describe_notes(found.notes):
+        warn_caller(note)
+    return found.values

@@ -14,7 +14,8 @@ from forecasting import forecast_in
 from PIL import Image
 
 from impasto import Engine, ImpastoWarning, RequestError
-from impasto.accelerators.block_cache.settings import named_mask
+from impasto.accelerators.block_cache.settings import block_config, named_mask, read_cache_file
+from impasto.request import Request
 
 import tiny
 from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, close, error_line, psnr, same, stock
@@ -119,6 +120,23 @@ def test_cache_dits_yaml_has_its_own_defaults(nested, demo, folder, tmp_path):
     call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=14, height=32, width=32)
     oracle = with_cache_dit(folder("demo"), call, True, settings, encoder=False)
     assert_matches(demo, call, oracle, cache_dit_config=tmp_path / "c.yaml")
+
+
+def test_the_yaml_can_extrapolate_the_text_too(demo, folder):
+    settings = SERVERS | dict(enable_taylorseer=True, Bn_compute_blocks=2)  # only the last blocks read the text again
+    told = settings | dict(enable_encoder_taylorseer=True, taylorseer_cache_type="residual")
+    call = STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=14, height=32, width=32)
+    assert_matches(demo, call, with_cache_dit(folder("demo"), call, True, settings), cache_dit_config=told)
+    with_text, without = (demo.generate(seed=0, cache_dit_config=each, **call) for each in (told, settings))
+    assert not np.array_equal(with_text.images[0], without.images[0])
+
+
+def test_keys_that_are_idle_in_cache_dit_are_idle_here():
+    plain = dict(Fn_compute_blocks=1, enable_taylorseer=False)
+    idle = dict(taylorseer_cache_type="hidden_states", enable_dmd=False, dmd_history=4, enable_encoder_foca=True)
+    assert cache_dit.load_configs(plain | idle) == cache_dit.load_configs(plain)
+    ours = [block_config(Request(cache_dit_config=read_cache_file(each)), {}, {}) for each in (plain | idle, plain)]
+    assert ours[0] == ours[1] is not None
 
 
 @pytest.mark.parametrize(
@@ -277,7 +295,7 @@ def test_the_request_overrides_the_engine(folder):
         ("flux", dict(cache_dit_config={"secondary": {}}), "this model has one transformer"),
         ("flux", dict(cache_config={}, cache_backend="none"), "would do nothing"),
         ("flux", dict(cache_dit_config={"cache_config": {}, "rel_l1_thresh": 1}), "rel_l1_thresh"),
-        ("flux", dict(cache_dit_config={"enable_dmd": True}), "enable_dmd: no such option"),
+        ("flux", dict(cache_dit_config={"enable_dmd": True}), "enable_dmd: is not supported; use enable_taylorseer"),
     ],
 )
 def test_refused(family, options, message, engine):
@@ -304,7 +322,7 @@ def test_the_yamls_other_sections_are_load_options(folder, engine):
         with pytest.raises(RequestError, match="sets quantization"):
             model.submit(cache_dit_config={"quantize_config": {"quant_type": "float8_weight_only"}}, prompt="a")
     assert (record["quantization"], record["attention_backend"]) == ("int8", "native")
-    with pytest.raises(RequestError, match="sets attention_backend, a load option"):
+    with pytest.raises(RequestError, match="sets quantization, a load option"):
         engine("flux").submit(cache_dit_config=data, **tiny.CALLS["flux"])
-    with pytest.raises(RequestError, match="backend is not supported"):
+    with pytest.raises(RequestError, match=r"parallelism_config\.backend: is not supported"):
         Engine.from_pretrained(folder("flux"), cache_dit_config={"parallelism_config": {"backend": "other"}})

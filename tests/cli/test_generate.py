@@ -57,7 +57,7 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
         (["--steps", 4], "no flag --steps; did you mean --num-inference-steps?"),
         (["--output", "a.png"], "no flag --output; use --output-file-path"),
         (["--size=64x64"], "no flag --size; use --width and --height"),
-        (["--dtype", "bf16"], "no flag --dtype; use --dit-precision"),
+        (["--dtype", "int4"], "--dtype: should be 'fp32', 'fp16' or 'bf16'"),
         (["--vae-til"], "no flag --vae-til"),
         (["--width", "wide"], "--width: should be a valid integer"),
         (["--width", -32], "--width: should be greater than or equal to 1"),

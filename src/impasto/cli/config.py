@@ -14,6 +14,7 @@ from impasto.media.record import RECORD_SUFFIXES, read_record
 from impasto.options import RECORDED
 from impasto.request import ACCELERATOR_FIELDS, LORA_FIELDS, NOT_STORED, Request
 from impasto.utils.files import read_data
+from impasto.utils.problems import Problems
 
 # An output file may come from anyone, so it may say what to generate, but never run code or choose where to write.
 _ALLOWED_IN_MEDIA = {*Request.model_fields, *RECORDED} - {"prompt_path"}
@@ -44,6 +45,11 @@ class ConfigFile:
 
 def with_config(typed: dict[str, object], config: ConfigFile | None, fields: Collection[str]) -> dict[str, object]:
     """Merge the typed flags over the config file's. `fields` are the options that the command takes."""
+    return merge_config(typed, config, {} if config is None else stored_options(config, fields))
+
+
+def merge_config(typed: dict[str, object], config: ConfigFile | None, stored: dict[str, object]) -> dict[str, object]:
+    """Merge the typed flags over `stored`, the options that were read from the config file."""
     files: Any = typed.get("media", ())
     typed = {name: value for name, value in typed.items() if name != "media" and not (config and name == "config")}
     if files and (config is None or "diffusers_kwargs" in typed):
@@ -51,10 +57,9 @@ def with_config(typed: dict[str, object], config: ConfigFile | None, fields: Col
     if config is None:
         return typed
     path, is_media = config.path, config.is_media
-    stored = _options(config.data, path, _ALLOWED_IN_MEDIA & {*fields} if is_media else fields)
     if {"output_path", "output_file_name"} & typed.keys() and isinstance(file := stored.get("output_file_path"), str):
+        stored = stored | {"output_path": Path(file).parent, "output_file_name": Path(file).name}
         del stored["output_file_path"]
-        stored |= {"output_path": Path(file).parent, "output_file_name": Path(file).name}
     overridden = {*typed, *(other for name in typed for other in _OVERRIDES.get(name, ()))}
     if [typed.get(name) for name in ACCELERATOR_FIELDS if name in typed] in (["cache_dit"], ["cache-dit"]):
         overridden -= {"cache_config", "cache_dit_config"}  # typing only the backend keeps the file's settings
@@ -107,18 +112,23 @@ def _field_name(key: object) -> str:
     return str(key).strip().lstrip("-").replace("-", "_")
 
 
-def _options(data: object, path: Path, fields: Collection[str]) -> dict[str, object]:
-    if not isinstance(data, dict):
+def stored_options(config: ConfigFile, fields: Collection[str] | None) -> dict[str, object]:
+    """Return the file's options by field name. With `fields`, any other name is refused."""
+    path, problems = config.path, Problems()
+    if not isinstance(config.data, dict):
         raise RequestError(f"{path} is not a map of flag names to values; write it as one", "config")
+    if config.is_media:
+        fields = _ALLOWED_IN_MEDIA & {*(fields or ())}
     options: dict[str, object] = {}
-    for key, value in data.items():
+    for key, value in config.data.items():
         name = _field_name(key)
         if name == "no_save_output" and isinstance(value, bool):
             name, value = "save_output", not value
-        if name not in fields:
+        if fields is not None and name not in fields:
             hint = suggestion(name, fields, "drop it")
-            raise RequestError(f"{path} sets {key}, which is no option here; {hint}", "config")
-        if name in options:
-            raise RequestError(f"{path} sets {name} twice; keep one", "config")
+            problems.add(RequestError(f"{path} sets {key}, which is no option here; {hint}", "config"))
+        elif name in options:
+            problems.add(RequestError(f"{path} sets {name} twice; keep one", "config"))
         options[name] = value
+    problems.raise_all()
     return options

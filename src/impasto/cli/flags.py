@@ -1,6 +1,7 @@
 """An argument parser whose flags are generated from the option schemas."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -8,10 +9,13 @@ from impasto.errors import RequestError, suggestion
 from impasto.options import FOR_REPLICAS, ONLY_SERVED
 from impasto.request import FIELDS, Request
 from impasto.utils.parsing import parse_json
+from impasto.utils.problems import Problems
+from impasto.utils.rules import BOOLEANS, Arity, Rules, find_rule
 from impasto.utils.schema import Schema, allowed_types
 
 # Hints for other programs' flags, whose nearest spelling here means something else.
 _FOREIGN_FLAGS = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}
+_FLAG = re.compile(r"(--\w|-[A-Za-z])[\w.-]*(=|\Z)")
 _MEDIA_HELP = "a file for any other argument of the pipeline, such as last_image; repeat a name for a list"
 
 
@@ -74,16 +78,45 @@ class Parser(argparse.ArgumentParser):
         """Return the typed flags by field name. An unknown flag is refused with a suggestion."""
         typed, unknown = self.parse_known_args([_dashed(word) for word in words])
         if unknown:
-            word, see = unknown[0].partition("=")[0], f"see `{self.prog} --help`"
-            if not word.startswith("-"):
-                raise RequestError(f"{unknown[0]!r} belongs to no flag; put quotes around text, or {see}")
-            if word in map(flag, FOR_REPLICAS):
-                raise RequestError(ONLY_SERVED, word)
-            known = self._option_string_actions
-            ours = [name for name in _FOREIGN_FLAGS.get(word, ()) if name in known]
-            hint = f"use {' and '.join(ours)}" if ours else suggestion(word, known, see)
-            raise RequestError(f"there is no flag {word}; {hint}")
+            raise self._unknown(unknown[0])
+        return self._finished(vars(typed))
+
+    def parse_with_rules(self, words: Sequence[str], rules: Rules, problems: Problems) -> dict[str, Any]:
+        """Like `parse`, but add each fault to `problems` and go on. A flag that has a rule keeps its words as text."""
+        typed, foreign, loose = argparse.Namespace(), dict[str, object](), list[str]()
+        for group in _by_flag([_dashed(word) for word in words]):
+            word, equals, text = group[0].partition("=")
+            name, is_flag = word.lstrip("-").replace("-", "_"), _FLAG.match(group[0])
+            # Without a rule, argparse parses the group, unless it starts with an unknown flag.
+            rule = find_rule(rules, name) if is_flag else None
+            with problems.collecting():
+                if rule is not None:
+                    foreign[name], rest = _take(word, [text] * bool(equals) + group[1:], rule.arity)
+                elif is_flag and word not in self._option_string_actions:
+                    raise self._unknown(word)
+                else:
+                    rest = self.parse_known_args(group, typed)[1]
+                    rest = [*filter(None, [vars(typed).pop("model", None)]), *rest]
+                loose += rest[:2]
         values = vars(typed)
+        if loose and not loose[0].startswith("-") and not {"model_path", "model"} & {*values, *foreign}:
+            values["model_path"] = loose.pop(0)
+        if loose:
+            problems.add(self._unknown(loose[0]))
+        return self._finished(values) | foreign
+
+    def _unknown(self, given: str) -> RequestError:
+        word, see = given.partition("=")[0], f"see `{self.prog} --help`"
+        if not word.startswith("-"):
+            return RequestError(f"{given!r} belongs to no flag; put quotes around text, or {see}")
+        if word in map(flag, FOR_REPLICAS):
+            return RequestError(ONLY_SERVED, word)
+        known = self._option_string_actions
+        ours = [name for name in _FOREIGN_FLAGS.get(word, ()) if name in known]
+        hint = f"use {' and '.join(ours)}" if ours else suggestion(word, known, see)
+        return RequestError(f"there is no flag {word}; {hint}")
+
+    def _finished(self, values: dict[str, Any]) -> dict[str, Any]:
         if "model" in values:
             if "model_path" in values:
                 cause = f"{values['model']!r} belongs to no flag, and would give the model twice"
@@ -105,6 +138,27 @@ class Parser(argparse.ArgumentParser):
 def _dashed(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
+
+
+def _by_flag(words: Sequence[str]) -> list[list[str]]:
+    """Group the words, so that each flag starts a group. All that follows `--` is one group."""
+    groups: list[list[str]] = []
+    for word in words:
+        if not groups or ((_FLAG.match(word) or word == "--") and groups[-1][0] != "--"):
+            groups.append([])
+        groups[-1].append(word)
+    return groups
+
+
+def _take(name: str, words: list[str], arity: Arity) -> tuple[object, list[str]]:
+    """Split the words after a flag into its value and the rest."""
+    if arity == "many":
+        return words[0] if len(words) == 1 else words or True, []
+    if arity == "switch" and not (words and words[0].lower() in BOOLEANS):
+        return True, words
+    if not words:
+        raise RequestError("expected one argument", name)
+    return words[0], words[1:]
 
 
 def _named_file(text: str) -> tuple[str, str]:

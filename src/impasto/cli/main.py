@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from impasto.batch.options import BatchOptions, row_defaults
+from impasto.cli.command import CommandReader
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
 from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
@@ -17,6 +18,7 @@ from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOption
 from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts, warmup_for
 from impasto.runtime import interpreter
 from impasto.utils.libraries import configure_libraries, fast_imports
+from impasto.utils.problems import SeveralErrors
 from impasto.version import __version__
 
 _COMMANDS = {
@@ -63,13 +65,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             run_serve_graph(graph, words[1:], parser, config)
             return 0
-        values = with_config(parser.parse(words[1:]), config, parser.fields)
+        reader = CommandReader(parser)
+        if command in ("generate", "serve"):
+            values = reader.read(words[1:], config)
+        else:
+            values = with_config(parser.parse(words[1:]), config, parser.fields)
         if command != "serve":
             _exec_in_worker_python(values, words, config)
+        for note in reader.notes:
+            print(f"impasto: note: {one_line(note, limit=1000)}", file=sys.stderr, flush=True)
         _dispatch(command, values)
+    except SeveralErrors as several:
+        lines = [_describe(error, fields) for error in several.errors]
+        return _fail(f"{len(lines)} things must change:", 2, lines)
     except RequestError as error:
-        named = flag(error.field) if error.field in fields else None
-        return _fail(f"{named}: {error.reason}" if named else str(error), 2)
+        return _fail(_describe(error, fields), 2)
     except (ImpastoError, OSError) as error:
         return _fail(str(error), 1)
     except ImportError as error:
@@ -202,6 +212,11 @@ def _generate_batch(table: Path, values: dict[str, object]) -> None:
         run_batch(model, table, flags, output)
 
 
-def _fail(message: str, status: int) -> int:
-    print(f"impasto: error: {one_line(message, limit=1000)}", file=sys.stderr, flush=True)
+def _describe(error: RequestError, fields: Sequence[str]) -> str:
+    return f"{flag(error.field)}: {error.reason}" if error.field and error.field in fields else str(error)
+
+
+def _fail(message: str, status: int, items: Sequence[str] = ()) -> int:
+    lines = [one_line(text, limit=1000) for text in (message, *items)]
+    print("impasto: error: " + "\n  ".join(lines), file=sys.stderr, flush=True)
     return status

@@ -70,7 +70,7 @@ class RequestProcessor:
         """Validate a request, fill in its defaults, and map it to the pipeline's arguments."""
         request = self._read_accelerators(self._with_default_accelerators(Request.parse(as_request_fields(values))))
         if request.cache_dit_config not in (None, self._defaults.get("cache_dit_config")):
-            for option, value in load_options_in(request.cache_dit_config).items():
+            for option, value in load_options_in(request.cache_dit_config, self.checkpoint.options.given()).items():
                 if getattr(self.checkpoint.options, option) != value:
                     raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         self._check_generator(request.generator_device)

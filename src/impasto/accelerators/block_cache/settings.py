@@ -1,7 +1,7 @@
 """The block cache's settings and step masks, in the spellings of vLLM-Omni, SGLang Diffusion and cache-dit's YAML."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle, zip_longest
 from pathlib import Path
@@ -10,9 +10,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from impasto.accelerators.base import AcceleratorConfig
+from impasto.accelerators.block_cache.load_sections import SECTIONS, auto_degrees, resolve_auto, translate_sections
 from impasto.errors import RequestError
+from impasto.options import ModelOptions
 from impasto.request import MAX_STEPS, Request
 from impasto.utils.files import read_data
+from impasto.utils.problems import Problems, errors_in
+from impasto.utils.rules import Rules, each, idle_if, ignored, translate, unsupported
 from impasto.utils.schema import Float, Int
 
 Settings = Mapping[str, object]
@@ -30,10 +34,18 @@ _KEY_ALIASES = {
     "scm_steps_policy": "steps_computation_policy",
     "scm_policy": "steps_computation_policy",
 }
-_MASK_KEYS = {"steps_computation_mask", "scm_compute_bins", "scm_cache_bins"}
-_QUANT_TYPES = {"float8_weight_only": "fp8", "int8_weight_only": "int8", "bitsandbytes_4bit": "bnb-4bit"}
-_DEGREES = {"ulysses_size": "ulysses_degree", "ring_size": "ring_degree", "tp_size": "tp_size"}
-_LOAD_SECTIONS = ("attention_backend", "quantize_config", "parallelism_config")
+MASK_KEYS = {"steps_computation_mask", "scm_compute_bins", "scm_cache_bins"}
+# cache-dit's other keys. Each is accepted where it changes nothing in cache-dit.
+_OTHER_KEYS: Rules = {
+    **each("enable_dmd enable_foca", unsupported("use enable_taylorseer", False)),
+    **each("dmd_history dmd_rank dmd_ridge dmd_svd_precision enable_encoder_dmd enable_encoder_foca", ignored()),
+    **each("calibrator_cache_type force_reduce_calibrator_vram", ignored()),
+    "taylorseer_cache_type": idle_if(
+        lambda _, given: not given.get("enable_taylorseer"), unsupported("give residual", "residual")
+    ),
+    "cfg_diff_compute_separate": unsupported("each CFG branch measures its own change", True),
+}
+_SECTIONS = ("cache_config", *SECTIONS)
 MaskName = Literal["slow", "medium", "fast", "ultra"]
 Bins = tuple[tuple[int, ...], tuple[int, ...]]  # runs of computed steps, and of cached steps between them
 
@@ -72,6 +84,7 @@ class BlockSettings(AcceleratorConfig):
     max_cached_steps: Int = Field(-1, ge=-1)
     max_continuous_cached_steps: Int = Field(-1, ge=-1)
     enable_taylorseer: bool = False
+    enable_encoder_taylorseer: bool | None = None
     taylorseer_order: Int = Field(1, ge=1, le=8)
     steps_computation_mask: MaskName | list[Literal[0, 1]] | None = None
     steps_computation_policy: Literal["dynamic", "static"] = "dynamic"
@@ -110,39 +123,58 @@ class BlockConfig:
     first: BlockSettings
     second: BlockSettings  # for a second transformer
     has_secondary: bool  # whether the user gave settings for a second transformer
-    extrapolate_all: bool  # False for cache-dit's YAML, under which TaylorSeer extrapolates only the main stream
+    extrapolate_all: bool  # if not, TaylorSeer extrapolates only the main stream, as by default in cache-dit's YAML
     mask_spans_run: bool  # True for a plan's mask; otherwise each transformer and loop starts the mask afresh
 
 
 def read_cache_file(source: object) -> dict[str, Any]:
-    """Return cache-dit's YAML, from a path or from its data, with the cache's settings under `cache_config`."""
+    """Return cache-dit's YAML, from a path or its data, as `_sections` does. One error lists all its faults."""
+    data = _sections(source)
+    found = translate_sections(data)
+    options = {name: value for name, value in found.values.items() if name not in auto_degrees(found.values)}
+    invalid = errors_in(ModelOptions, {"model_path": "-"} | options)
+    errors = [
+        *cache_config_errors(data.get("cache_config", {})),
+        *(RequestError("belongs under cache_config", str(key)) for key in data if key not in _SECTIONS),
+        *found.errors,
+        *(RequestError(error.reason, found.origins.get(error.field or "", error.field)) for error in invalid),
+    ]
+    problems = Problems()
+    problems.add(*(RequestError(str(error), "cache_dit_config") for error in errors))
+    problems.raise_all()
+    return data
+
+
+def _sections(source: object) -> dict[str, Any]:
+    """Return cache-dit's YAML with the cache's settings under `cache_config`, where a flat file has them at the top."""
     data = read_data(Path(source), "cache_dit_config") if isinstance(source, str | os.PathLike) else source
-    if not isinstance(data, Mapping):
+    if not isinstance(data, Mapping) or not isinstance(data.get("cache_config", {}), Mapping):
         raise RequestError("should be a map of cache-dit's settings, or a file of one", "cache_dit_config")
-    sections = {key: value for key, value in data.items() if key in _LOAD_SECTIONS}
-    rest = {key: value for key, value in data.items() if key not in _LOAD_SECTIONS}
-    if "cache_config" not in rest:
-        return sections | ({"cache_config": rest} if rest or not sections else {})
-    if len(rest) > 1 or not isinstance(rest["cache_config"], Mapping):
-        raise RequestError(f"has {', '.join(map(str, rest))}; put every setting under cache_config", "cache_dit_config")
-    return sections | rest
+    if "cache_config" in data:
+        return dict(data)
+    sections = {key: value for key, value in data.items() if key in _SECTIONS}
+    rest = {key: value for key, value in data.items() if key not in _SECTIONS}
+    return sections | ({"cache_config": rest} if rest or not sections else {})
 
 
-def load_options_in(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the load options that the other sections of cache-dit's YAML stand for."""
-    sections = [data.get(name) or {} for name in ("quantize_config", "parallelism_config")]
-    if not all(isinstance(section, Mapping) for section in sections):
-        raise RequestError("quantize_config and parallelism_config should be maps", "cache_dit_config")
-    quantize, parallel = map(dict, sections)
-    options = {"attention_backend": data.get("attention_backend") or parallel.pop("attention_backend", None)}
-    if (method := quantize.pop("quant_type", None)) is not None:
-        if str(method) not in _QUANT_TYPES:
-            raise RequestError(f"quant_type {method} is not one of {', '.join(_QUANT_TYPES)}", "cache_dit_config")
-        options["quantization"] = _QUANT_TYPES[method]
-    options |= {name: parallel.pop(key) for key, name in _DEGREES.items() if key in parallel}
-    for key in [*quantize, *(key for key, degree in parallel.items() if not str(key).endswith("_size") or degree != 1)]:
-        raise RequestError(f"{key} is not supported; drop it", "cache_dit_config")
-    return {name: value for name, value in options.items() if value is not None}
+def load_options_in(data: Mapping[str, Any], given: Mapping[str, object] | None = None) -> dict[str, Any]:
+    """Return the load options in what `read_cache_file` returned. `given` are the other load options."""
+    return resolve_auto(translate_sections(data).values, given or {})
+
+
+def cache_config_errors(given: Settings, is_second: bool = False) -> Iterator[RequestError]:
+    """Yield an error for each fault in the block cache's settings."""
+    found = translate(given, _OTHER_KEYS)
+    yield from found.errors
+    try:
+        settings = canonical_settings(found.values)
+    except RequestError as error:
+        yield error
+        return
+    second: Any = {} if is_second else settings.pop("secondary", {})
+    yield from errors_in(BlockSettings, settings)
+    if second:
+        yield from (RequestError(str(error), "secondary") for error in cache_config_errors(second, is_second=True))
 
 
 def block_config(request: Request, family: Settings, family_second: Settings) -> BlockConfig | None:
@@ -152,37 +184,42 @@ def block_config(request: Request, family: Settings, family_second: Settings) ->
             raise RequestError("has block cache settings of its own; drop it, or the other cache options", "cache_plan")
         request = request.but(cache_config=planned)
     if request.cache_dit_config is not None:
-        field, base, given = "cache_dit_config", {}, read_cache_file(request.cache_dit_config).get("cache_config")
+        field, base, given = "cache_dit_config", {}, _sections(request.cache_dit_config).get("cache_config")
     else:
         field, base, given = "cache_config", _SERVER_DEFAULTS | dict(family), request.cache_config
     if given is None and request.cache_backend != "cache_dit":
         return None
     try:
-        first = _with_canonical_keys(given or {})
-        second = first.pop("secondary", {})
-        if not isinstance(second, Mapping):
-            raise RequestError("should be a map of settings", "secondary")
-        second = _with_canonical_keys(second)
-        shared = {key: value for key, value in first.items() if key not in _MASK_KEYS or not _MASK_KEYS & second.keys()}
+        first = canonical_settings(given or {})
+        second = canonical_settings(first.pop("secondary", {}))
+        shared = {key: value for key, value in first.items() if key not in MASK_KEYS or not MASK_KEYS & second.keys()}
+        settings = BlockSettings.parse(base | first)
+        extrapolate_all = settings.enable_encoder_taylorseer
         return BlockConfig(
-            BlockSettings.parse(base | first),
+            settings,
             BlockSettings.parse(base | dict(family_second) | shared | second),
             has_secondary="secondary" in (given or {}),
-            extrapolate_all=field == "cache_config",
+            extrapolate_all=field == "cache_config" if extrapolate_all is None else extrapolate_all,
             mask_spans_run=bool(planned),
         )
     except RequestError as error:
         raise RequestError(str(error), field) from error
 
 
-def _with_canonical_keys(given: Settings) -> dict[str, object]:
-    settings: dict[str, object] = {}
-    for key, value in given.items():
+def canonical_settings(given: Settings) -> dict[str, Any]:
+    """Return the settings in cache-dit's spelling, without the keys that change nothing."""
+    found = translate(given, _OTHER_KEYS)
+    for error in found.errors:
+        raise error
+    settings: dict[str, Any] = {}
+    for key, value in found.values.items():
         name = _KEY_ALIASES.get(key, key)
         if name in settings:
             raise RequestError(f"is another spelling of a key that is given too ({name}); keep one", key)
         if value is not None:
             settings[name] = None if name == "steps_computation_mask" and value == "none" else value
+    if not isinstance(settings.get("secondary", {}), Mapping):
+        raise RequestError("should be a map of settings", "secondary")
     return settings
 
 
