@@ -51,4 +51,6 @@ def admitted(processor, route, options=None, **body):
     sent = httpx.Request("POST", f"http://localhost{route}", **body)
     spec = spec_of(route, sent.read(), sent.headers["content-type"], **options or {})
     with Redactor("model", processor.checkpoint, {}).errors(spec):
-        return ServingInputs(processor, {}, {}, ServeOptions.parse(options or {})).admit(spec)
+        inputs = ServingInputs(processor, {}, {}, ServeOptions.parse(options or {}))
+        inputs.precheck(spec)
+        return inputs.admit(spec)

@@ -20,6 +20,10 @@ class Budget:
     _spent: int = 0
 
     @property
+    def spent(self) -> int:
+        return self._spent
+
+    @property
     def bytes_left(self) -> float:
         return self.max_bytes - self._spent
 
@@ -44,12 +48,14 @@ class Budget:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Hold the readers on this thread to these limits."""
+        """Hold the readers on this thread to these limits. What they spend also counts in an enclosing budget."""
+        outer, before = budget(), self._spent
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
+            outer._spent += self._spent - before
 
 
 _current: ContextVar[Budget | None] = ContextVar("budget", default=None)

@@ -3,7 +3,6 @@
 import functools
 import io
 import json
-import threading
 
 import diffusers as D
 import numpy as np
@@ -18,7 +17,6 @@ from video_client import VideoClient
 from impasto.engine.engine import open_model
 from impasto.errors import ImpastoError
 from impasto.models.sampling.signature import signature_of
-from impasto.server.worker.diffusion.backlog import Backlog
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.extras import check_client_extras
 from impasto.server.worker.diffusion.text_arguments import is_text_argument
@@ -376,16 +374,3 @@ def test_control_and_style_images(folder, tmp_path):
         assert alike(listed(call.arguments["ip_adapter_image"]), OTHER[:1])
         assert listed(call.arguments["controlnet_conditioning_scale"]) == [0.5]
         assert call.request.ip_adapter_scale == [0.25]
-
-
-def test_a_video_waits_while_others_hold_too_much():
-    backlog = Backlog(100)
-    backlog.hold("a", 60)
-    backlog.wait_for_room()
-    backlog.hold("b", 60)
-    (waiter := threading.Thread(target=backlog.wait_for_room, daemon=True)).start()
-    waiter.join(0.1)
-    assert waiter.is_alive()
-    backlog.release("a")
-    waiter.join(60)
-    assert not waiter.is_alive()

@@ -49,12 +49,15 @@ async def read_values(request: Request, structured: Collection[str] = ()) -> Dat
     return values
 
 
-async def _body(request: Request) -> bytes:
+async def _body(request: Request) -> bytearray:
     """Read the body. `request.body()` would keep a copy of it while the job is queued."""
-    return b"".join([chunk async for chunk in request.stream()])
+    body = bytearray()  # one block, which goes back to the system when it is freed, as many small ones may not
+    async for chunk in request.stream():
+        body += chunk
+    return body
 
 
-def _json(body: bytes) -> Data:
+def _json(body: bytes | bytearray) -> Data:
     try:
         text = body.decode(json.detect_encoding(body))
     except UnicodeError as error:
@@ -65,7 +68,7 @@ def _json(body: bytes) -> Data:
     return values
 
 
-def _urlencoded(body: bytes) -> Sequence[tuple[str, str | bytes]]:
+def _urlencoded(body: bytearray) -> Sequence[tuple[str, str | bytes]]:
     if body.count(b"%") > _MAX_ESCAPES:
         raise RequestError(f"the form is over the limit of {_MAX_ESCAPES} escapes; send JSON or multipart/form-data")
     try:

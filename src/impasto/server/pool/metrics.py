@@ -110,6 +110,9 @@ def _replica_metrics(replica: Replica, stats: Data) -> Iterator[Metric]:
         buckets = [(str(top).replace("inf", "+Inf"), sum(sizes[n] for n in sizes if n <= top)) for top in _BATCHES]
         total = sum(size * count for size, count in sizes.items())
         yield HistogramMetricFamily("impasto_batch_size", "Runs in one denoiser call", buckets, total)
+    if inputs := stats.get("decoded_inputs"):
+        yield GaugeMetricFamily("impasto_decoded_input_bytes", "Decoded inputs of unfinished jobs", inputs["bytes"])
+        yield GaugeMetricFamily("impasto_undecoded_jobs", "Jobs whose files wait to be decoded", inputs["waiting"])
     if cache := stats.get("embedding_cache"):
         for name in ("hits", "misses"):
             yield CounterMetricFamily(f"impasto_embedding_cache_{name}", f"Text embedding {name}", cache[name])

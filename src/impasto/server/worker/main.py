@@ -1,9 +1,8 @@
 """The entry point of a server's worker process. Its argument is CHANNEL_FD, and it exits when that socket closes."""
 
+import functools
 import gc
 import pkgutil
-import queue
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,42 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from impasto.errors import ImpastoError, RequestError, one_line
+from impasto.media.budget import Budget
 from impasto.runtime import child, ipc
 from impasto.server import protocol
 from impasto.server.errors import explain
 from impasto.server.file_sync import receive_files
 from impasto.server.logs import log, start_log
+from impasto.server.options import Limits
 from impasto.server.protocol import Data, EventMsg, FromWorker, JobSpec, ProgressEvent, ReplyMsg, StartMsg, ToWorker
 from impasto.server.worker.activity import Activity, Tracked
+from impasto.server.worker.decode_queue import KINDS, DecodeQueue, Prechecked, kind_of_inputs
+from impasto.server.worker.outbox import Outbox
 
 _PROGRESS_INTERVAL = 1.0  # seconds, for progress that only the load balancer needs
-_FLUSH_TIMEOUT = 0.5  # seconds
-
-
-class Outbox:
-    """Sends from a thread of its own, so that the device need not wait for the socket. Stale progress is dropped."""
-
-    def __init__(self, channel: ipc.Channel[ToWorker, FromWorker]) -> None:
-        self._channel = channel
-        self._queue: queue.SimpleQueue[FromWorker | threading.Event] = queue.SimpleQueue()
-        self.put = self._queue.put
-
-    def run(self) -> None:
-        while True:
-            self._send([self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))])
-
-    def flush(self) -> None:
-        """Wait, though not for long, until all that was put has been sent."""
-        self._queue.put(sent := threading.Event())
-        sent.wait(_FLUSH_TIMEOUT)
-
-    def _send(self, messages: list[FromWorker | threading.Event]) -> None:
-        latest = {id: message for message in messages if (id := _progress_of(message))}
-        for message in messages:
-            if isinstance(message, threading.Event):
-                message.set()
-            elif not (id := _progress_of(message)) or latest[id] is message:
-                self._channel.send(message)
 
 
 class Worker:
@@ -60,9 +36,9 @@ class Worker:
         self._activity = Activity(self._outbox.put, self._outbox.flush)
         self._is_tracked = False
         self._admission = ThreadPoolExecutor(1, "impasto-admit")  # one thread, so that jobs keep their order
-        # Videos and audio take long to decode, and may wait for memory, so they hold up only each other.
-        self._clip_admission = ThreadPoolExecutor(1, "impasto-decode")
-        self._clip_validation = ThreadPoolExecutor(1, "impasto-validate")
+        # Files take time to decode, and may wait for memory, so a job holds up only those with files like its own.
+        self._max_decoded = Limits.parse(start.settings.get("limits", {})).decoded_bytes
+        self._queues = {kind: DecodeQueue(kind, self._max_decoded) for kind in KINDS}
         self._control = ThreadPoolExecutor(2, "impasto-control")  # stats are answered during a long sleep
         self._admitting: set[str] = set()  # the jobs that are in admission and not cancelled
 
@@ -93,30 +69,77 @@ class Worker:
             case protocol.SubmitMsg(id, spec, suspect):
                 self._activity.add(id, suspect)
                 self._admitting.add(id)
-                (self._clip_admission if spec.has_clips else self._admission).submit(self._submit, id, spec)
+                self._admission.submit(self._route_job, id, spec)
             case protocol.CancelMsg(id):
                 self._admitting.discard(id)
                 self._service.cancel(id)
-                self._activity.remove(id)
+                self._forget(id)
             case protocol.ClearMsg(id):
                 self._activity.clear(id)
             case protocol.ProbeMsg(id):
                 self._reply(id, lambda: msgspec.structs.asdict(self._activity.status()))
             case protocol.AdmitMsg(id, spec):
-                thread = self._clip_validation if spec.has_clips else self._admission
-                thread.submit(self._reply, id, lambda: self._admit(id, spec))
+                self._admission.submit(self._route_query, id, spec)
             case protocol.StatsMsg(id):
-                self._control.submit(self._reply, id, self._service.stats)
+                self._control.submit(self._reply, id, self._stats)
             case protocol.SleepMsg(id):
                 self._control.submit(self._reply, id, self._service.sleep)
             case protocol.WakeMsg(id):
                 self._control.submit(self._reply, id, self._service.wake)
 
+    def _route_job(self, id: str, spec: JobSpec) -> None:
+        try:
+            queue = self._queue_for(id, spec)
+        except Exception as error:
+            self._admitting.discard(id)
+            self._outbox.put(EventMsg(id, explain(error).to_event()))
+            self._forget(id)
+            return
+        if queue is None:
+            self._submit(id, spec)
+            return
+        queue.add(id, spec.priority, functools.partial(self._submit, id, spec))
+        if id not in self._admitting:  # it may have been cancelled before it was added
+            queue.remove_waiting(id)
+
+    def _route_query(self, id: str, spec: JobSpec) -> None:
+        try:
+            queue = self._queue_for(id, spec)
+        except Exception as error:
+            self._outbox.put(ReplyMsg(id, error=explain(error).to_event()))
+            return
+        answer = functools.partial(self._reply, id, lambda: self._admit(id, spec))
+        if queue is None:
+            answer()
+        else:
+            queue.validation.submit(answer)
+
+    def _queue_for(self, id: str, spec: JobSpec) -> DecodeQueue | None:
+        """Return the queue for a job's files, if it has any. A bad job is refused first, so that it does not wait."""
+        if (kind := kind_of_inputs(spec)) is None:
+            return None
+        if isinstance(self._service, Prechecked):
+            with self._activity.working(id):
+                self._service.precheck(spec)
+        return self._queues[kind]
+
+    def _forget(self, id: str) -> None:
+        self._activity.remove(id)
+        for queue in self._queues.values():
+            queue.remove(id)
+
+    def _stats(self) -> Data:
+        queues = self._queues.values()
+        inputs = {"bytes": sum(queue.held for queue in queues), "waiting": sum(queue.waiting for queue in queues)}
+        return self._service.stats() | {"decoded_inputs": inputs}
+
     def _admit(self, id: str, spec: JobSpec) -> Data:
         with self._activity.working(id):
             return self._service.admit(spec)
 
-    def _submit(self, id: str, spec: JobSpec) -> None:
+    def _submit(self, id: str, spec: JobSpec) -> int:
+        """Start a job, and return the bytes that its files were decoded to."""
+        budget = Budget(max_bytes=self._max_decoded)
         send: Callable[[EventMsg], None] = self._outbox.put
         if self._start.metered and not spec.progress:
             spec, send = msgspec.structs.replace(spec, progress=True), _throttled(send)
@@ -124,13 +147,13 @@ class Worker:
         def emit(event: protocol.JobEvent) -> None:
             send(EventMsg(id, event))
             if isinstance(event, protocol.Completed | protocol.Failed):
-                self._activity.remove(id)
+                self._forget(id)
 
         try:
             if id in self._admitting:
                 if not self._is_tracked:
                     self._activity.start(id)
-                with self._activity.working(id):
+                with self._activity.working(id), budget.applied():
                     self._service.submit(id, spec, emit)
         except Exception as error:
             emit(explain(error).to_event())
@@ -138,17 +161,14 @@ class Worker:
             self._admitting.remove(id)
         except KeyError:  # cancelled during its admission
             self._service.cancel(id)
+            self._forget(id)
+        return budget.spent
 
     def _reply(self, id: str, method: Callable[[], Data | None]) -> None:
         try:
             self._outbox.put(ReplyMsg(id, method() or {}))
         except Exception as error:
             self._outbox.put(ReplyMsg(id, error=explain(error).to_event()))
-
-
-def _progress_of(message: object) -> str | None:
-    """Return the id of the job whose progress a message reports, if it does."""
-    return message.id if isinstance(message, EventMsg) and isinstance(message.event, ProgressEvent) else None
 
 
 def _throttled(send: Callable[[EventMsg], None]) -> Callable[[EventMsg], None]:

@@ -1,6 +1,7 @@
 """Turns a client's `JobSpec` into a resolved request: looks up plans and LoRAs by name, and applies the limits."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from impasto.accelerators.forecast.load_options import runnable
@@ -25,6 +26,7 @@ from impasto.server.worker.diffusion.tensor_limits import TensorLimits
 _TASKS: dict[OutputKind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
 _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
+_COUNTS = ("num_inference_steps", "num_outputs_per_prompt")
 # What OpenAI's quality names mean when the operator has registered no plan under them.
 _BEST, _LOWER = ("high", "hd", "xhigh", "max"), ("low", "medium")
 _UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys(_LOWER, AUTO)
@@ -34,6 +36,21 @@ def check_task(kind: OutputKind | None, task: str) -> None:
     """Refuse a job that came through the route for another kind of output."""
     if kind and _TASKS[kind] != task:
         raise RequestError(f"makes {KIND_NAMES[kind]}; use {_ROUTES[_TASKS[kind]]}", "model")
+
+
+class _DecodingBegins(BaseException):
+    """Not an Exception, which the readers would report as a damaged file."""
+
+
+class _NoDecoding(Budget):
+    """Stops an admission at its first file."""
+
+    @property
+    def bytes_left(self) -> float:
+        raise _DecodingBegins
+
+    def spend(self, size: int, field: str) -> None:
+        raise _DecodingBegins
 
 
 class ServingInputs:
@@ -71,6 +88,13 @@ class ServingInputs:
         """Return the limits on decoding one request's files."""
         limits = self._limits
         return Budget(limits.max_pixels, limits.max_frames, limits.max_audio_length, limits.decoded_bytes)
+
+    def precheck(self, spec: JobSpec) -> None:
+        """Refuse a job for all that can be told without decoding its files."""
+        with suppress(_DecodingBegins):
+            self.admit(spec, _NoDecoding(self._limits.max_pixels, max_seconds=self._limits.max_audio_length))
+        counts = Request.parse({field: spec.values.get(field) for field in _COUNTS})
+        check_limits(counts, self._limits, self._signature)
 
     def admit(self, spec: JobSpec, budget: Budget | None = None) -> ResolvedRequest:
         check_task(self._signature.kind, spec.task)

@@ -22,7 +22,6 @@ from impasto.result import Result
 from impasto.server.logs import log
 from impasto.server.options import Limits
 from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, ProgressEvent
-from impasto.server.worker.diffusion.backlog import Backlog
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
@@ -57,7 +56,6 @@ class DiffusionService(ABC, Generic[E]):
         processor = open_model(settings["options"])
         limits = Limits.parse(settings["limits"])
         self._inputs = ServingInputs(processor, settings["options"], settings["plans"], limits)
-        self._backlog = Backlog(limits.decoded_bytes)
         hint = "" if processor.checkpoint.options.warmup_request else f". {_WARMUP_HINT}"
         log.info("Loading %s and warming up%s", settings["name"], hint)
         self._redactor = Redactor(settings["name"], processor.checkpoint, settings["options"])
@@ -76,19 +74,19 @@ class DiffusionService(ABC, Generic[E]):
         facts = {name: getattr(request, name) for name in _FACTS} | {"quality": spec.values["quality"]}
         return {"pinned": {"seed": request.seed}, "facts": facts}
 
-    def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
-        if spec.has_clips:
-            self._backlog.wait_for_room()
+    def precheck(self, spec: JobSpec) -> None:
         with self._redactor.errors(spec):
-            call = self._inputs.admit(spec, budget := self._inputs.budget())
+            self._inputs.precheck(spec)
+
+    def submit(self, id: str, spec: JobSpec, emit: Emit) -> None:
+        with self._redactor.errors(spec):
+            call = self._inputs.admit(spec)
             if spec.stream:
                 emit(Accepted())
             events = _EventForwarder(spec, emit, self._pool)
             listener = events.on_event if spec.progress or spec.previews else None
             job = self._engine.submit_call(call, priority=spec.priority, previews=spec.previews, listener=listener)
         self._jobs[id] = job
-        self._backlog.hold(id, int(budget.max_bytes - budget.bytes_left))
-        job.add_done_callback(lambda _: self._backlog.release(id))
         job.add_done_callback(lambda job: self._pool.submit(self._deliver, id, events, job))
 
     def cancel(self, id: str) -> None:
