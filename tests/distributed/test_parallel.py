@@ -27,6 +27,7 @@ from helpers import (
     PROMPT,
     QUICK,
     STANDARD_CALL,
+    Gate,
     arrays,
     close,
     psnr,
@@ -237,6 +238,15 @@ class TestRing:
         expected = stock(pipe, 1, **call)
         assert close(arrays(ring.generate(seed=1, diffusers_kwargs=call)), expected)
         assert not close(stock(pipe, 1, **call | dict(prompt_embeds_mask=torch.ones(1, 99))), expected)
+
+    def test_a_cancel_leaves_no_rank_in_a_collective(self, ring):
+        expected, gate = arrays(ring.generate(seed=1, diffusers_kwargs=self.CALL)), Gate(2)
+        with watching(ring, gate):
+            job = ring.submit(seed=1, diffusers_kwargs=self.CALL)
+            assert gate.reached.wait(60)
+            job.cancel()
+            gate.opened.set()
+        assert close(arrays(ring.generate(seed=1, diffusers_kwargs=self.CALL)), expected)
 
     def test_a_class_of_the_callers_fails_only_its_job(self, ring):
         values = self.CALL | dict(attention_kwargs={"mode": enum.StrEnum("Mode", ["fast"]).fast})

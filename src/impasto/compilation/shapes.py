@@ -84,8 +84,9 @@ class ShapeTuner(ABC):
     ) -> object:
         """Answer a call in one of three ways, so that the shape's `static` variant is timed once it is compiled."""
         if shape not in self._requested:
+            output = static()  # it runs stock for now, and starts the compilation, unless it is interrupted
             self._requested.add(shape)
-            return static()  # it runs stock for now, and starts the compilation
+            return output
         return usual() if self._compiler.pending else tune()
 
     def _candidate(self, run: Callable[..., object], *args: object) -> Callable[[], object]:

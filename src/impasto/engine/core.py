@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from impasto.engine.job_state import JobState, Task, clear_frames
 from impasto.engine.scheduler import RequestScheduler
 from impasto.errors import ImpastoError
 from impasto.models.devices import out_of_memory
+from impasto.models.interruption import Interrupt, listening
 from impasto.models.memory.offload import needs_upload
 
 
@@ -26,6 +28,8 @@ class EngineCore:
         self._jobs: set[JobState[Any]] = set()
         self._added: list[tuple[JobState[Any], int, Hashable]] = []
         self._ended: list[JobState[Any]] = []
+        self._served: list[JobState[Any]] = []  # those for which the thread is computing now
+        self._interrupt = Interrupt()
         self._closed = False
         self._fatal_error: ImpastoError | None = None
         self._thread = threading.Thread(target=self._run, name=ENGINE_THREAD, daemon=True)
@@ -130,8 +134,12 @@ class EngineCore:
         candidates = (call for call in calls if call is not first.call and call.output is None)
         is_shared = len(tasks) > 1
         has_candidates = is_shared or first.call.speculative
-        batch = self._executor.batch_builder.build(first.call, candidates) if has_candidates else [first.call]
-        results = dict(zip(batch, self._executor.execute(batch, is_shared), strict=True))
+        batch = [first.call]
+        if has_candidates:
+            with self._serving([first]):  # it may run trials
+                batch = self._executor.batch_builder.build(first.call, candidates)
+        with self._serving(tasks[call] for call in batch if call in tasks):
+            results = dict(zip(batch, self._executor.execute(batch, is_shared), strict=True))
         if is_shared:
             self.scheduler.set_batch_size(first, self._executor.batch_builder.batch_size(first.call))
         for speculative in results.keys() - tasks:
@@ -144,7 +152,8 @@ class EngineCore:
             self._release(job)
             return
         try:
-            finished = task.resume(result.output, result.error)
+            with self._serving([task]):
+                finished = task.resume(result.output, result.error)
         except BaseException as error:
             del result
             if task.can_restart and out_of_memory(error.__cause__ or error) and self.scheduler.requeue_after_oom(task):
@@ -159,8 +168,24 @@ class EngineCore:
             self.scheduler.finish(task)
             job.finish_task(task)
 
+    @contextmanager
+    def _serving(self, tasks: Iterable[Task]) -> Iterator[None]:
+        """Interrupt the model at its next block once the jobs of all of these tasks have ended."""
+        with self._changed:
+            self._served = [task.job for task in tasks]
+            self._update_interrupt()
+        try:
+            with listening(self._interrupt):
+                yield
+        finally:
+            self._served = []
+
+    def _update_interrupt(self) -> None:
+        self._interrupt.is_set = all(job.handle.done() for job in self._served)
+
     def _on_end(self, job: JobState[Any]) -> None:
         with self._changed:
+            self._update_interrupt()
             self._ended.append(job)
             self._changed.notify_all()
 

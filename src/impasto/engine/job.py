@@ -80,7 +80,7 @@ class Job(Generic[T]):
         self._future.add_done_callback(call)
 
     def cancel(self) -> bool:
-        """Stop the job; the device is free within one denoiser call. Return False if it had already ended otherwise."""
+        """Stop the job at the model's next block. Return False if it had already ended otherwise."""
         return self._future.cancel()
 
     def wait(self, timeout: float | None = None) -> bool:

@@ -17,6 +17,7 @@ from impasto.models.decision import Decision
 from impasto.models.devices import choose_device, release_memory
 from impasto.models.embeddings import EmbeddingCache
 from impasto.models.encoding.encoders import TextEncoding
+from impasto.models.interruption import make_interruptible
 from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
@@ -66,16 +67,26 @@ class Model(ABC):
         self.options = checkpoint.options
         self.initial_loras, self.part, self.shard = loras, part, shard
         self.borrowed = set(components)  # the caller's own modules, whose weights must not change
+        self.uncopied = set(components)  # those of them that run as they are, and not as copies
         self.attached: dict[str, object] = {}  # the components that load options add, by name
         self.unplaced: set[str] = set()  # the components that stay on the device where the user has put them
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
         self._load(components)
+        self._make_interruptible()
         self.ip_scales = IPScales(self.denoisers)
         self._siblings = {checkpoint.pipeline_class: self.pipeline}  # pipelines for other tasks, by class
 
     @abstractmethod
     def _load(self, components: Mapping[str, object]) -> None: ...
+
+    def _make_interruptible(self) -> None:
+        names = self.held.keys() - self.uncopied
+        # A pipeline scales peft's LoRAs before it calls its text encoders, and scales them back only on success.
+        if any(hasattr(encoder, "peft_config") for encoder in self.text_encoders.values()):
+            names -= self.text_encoders.keys()
+        modules = [*(self.held[name] for name in names), *filter(None, [self.upsampler, self.tiny_decoder])]
+        make_interruptible(modules, self.device)
 
     @property
     def autotune_results(self) -> list[AutotuneResult]:

@@ -21,6 +21,7 @@ from impasto.engine.executor.worker import execute_on_rank
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
+from impasto.models.interruption import listening
 from impasto.models.loading import DiffusersModel
 from impasto.models.lora.layers import forwards_without_loras
 from impasto.models.lora.registry import Lora
@@ -69,7 +70,8 @@ class DistributedExecutor(Executor):
     def execute(self, batch: Sequence[DenoiserCall], timed: bool) -> list[CallResult]:
         (call,), started = batch, time.perf_counter()
         try:
-            output = self._execute(call, _run_of(call))
+            with listening(None):  # the other ranks would wait in a collective for one that has stopped
+                output = self._execute(call, _run_of(call))
             if timed:
                 synchronize(self._device)
                 call.seconds = time.perf_counter() - started

@@ -21,6 +21,7 @@ from impasto.models.encoding.encoders import EncoderCall, TextEncoding, encoder_
 from impasto.models.model import Model
 from impasto.models.partial_load import holds
 from impasto.models.transforms.speed import autotuned
+from impasto.models.transforms.vae import dtypes_restored_on_failure
 from impasto.request import Request
 
 
@@ -38,6 +39,7 @@ class BaseRun(ABC):
         self.metrics = RunMetrics(model.device)
         self._model, self._request, self._torch_state, self._accelerators = model, request, torch_state, accelerators
         self.steps = StepHooks(accelerators, model.modules, torch_state, self.metrics, previews)
+        self._vaes = [model.held[name] for name in model.checkpoint.vae_names if name in model.held]
         options = model.checkpoint.options
         self._distributed = DistributedRunState(self.metrics) if options.ranks > 1 else None
         speculates = model.autotuner and options.batching_max_size > 1 and not self._distributed
@@ -71,7 +73,7 @@ class BaseRun(ABC):
     @contextmanager
     def _resumed(self) -> Iterator[None]:
         """Give the thread the run's state for as long as its pipeline code runs."""
-        with self._torch_state.applied():
+        with self._torch_state.applied(), dtypes_restored_on_failure(self._vaes):
             yield
 
     def _wait_for_output(self, call: DenoiserCall) -> Work[object]:

@@ -45,7 +45,7 @@ class PipelineModel(DiffusersModel):
         adds_tokens = bool(self.options.textual_inversion_path)
         copier = Copier(with_configs=adds_tokens or bool(self.options.ip_adapter_path))
         self._copies: dict[int, Any] = {id(each): copy.deepcopy(each) for each in modules.tokenizers if adds_tokens}
-        self.borrowed = set(modules.by_name)
+        self.borrowed, self.uncopied = set(modules.by_name), set(modules.wrapped)
         for name, module in modules.by_name.items():
             options = set(checkpoint.changing_options(name))
             if name not in modules.wrapped:

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import diffusers
 import torch
@@ -85,6 +86,23 @@ class VaeWrapper:
         """Some pipelines upcast the VAE and then cast it to the denoiser's dtype, which would round it permanently."""
         kwargs.pop("dtype", None)
         return to(*(self._dtype if isinstance(arg, torch.dtype) else arg for arg in args), **kwargs)
+
+
+@contextmanager
+def dtypes_restored_on_failure(vaes: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Some pipelines upcast their VAE for one call, and cast it back only if that call returns."""
+    dtypes = {vae: _dtype_of(vae) for vae in vaes}
+    try:
+        yield
+    except BaseException:
+        for vae, dtype in dtypes.items():
+            if _dtype_of(vae) != dtype:
+                vae.to(dtype=dtype)
+        raise
+
+
+def _dtype_of(vae: torch.nn.Module) -> torch.dtype | None:
+    return next((weight.dtype for weight in vae.parameters()), None)  # diffusers' `dtype` walks every layer
 
 
 def _enable_tiling_and_slicing(vae: torch.nn.Module, options: ModelOptions) -> None:
