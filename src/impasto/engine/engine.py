@@ -27,6 +27,7 @@ from impasto.engine.job_state import JobState, Work
 from impasto.engine.padding_trial import decide_padding
 from impasto.engine.pipeline.record_replay import Recording, hook_components
 from impasto.engine.processor import RequestProcessor
+from impasto.engine.resume.job_log import JobLog
 from impasto.engine.scheduler import RequestScheduler
 from impasto.engine.warmup import Warmup, warm_up
 from impasto.errors import ImpastoError, ModelError, RequestError
@@ -199,8 +200,9 @@ class Engine:
         previews: int = 0,
         listener: Listener | None = None,
         recordings: Sequence[Recording] = (),
+        log: JobLog | None = None,
     ) -> Job[Result]:
-        """Queue a request that the processor has resolved already."""
+        """Queue a request that the processor has resolved already. With a `log`, the job keeps checkpoints."""
         _SubmitOptions.parse({"priority": priority, "previews": previews})
         if not (listener is None or callable(listener)):
             raise RequestError(f"should be a function, not {type(listener).__name__}", "listener")
@@ -210,7 +212,7 @@ class Engine:
             raise RequestError("this request makes no image to preview; drop it", "previews")
         with self._submitting:
             model = self._awake_model()
-            generation = Generation(model, self.processor.accelerators, resolved, previews, recordings)
+            generation = Generation(model, self.processor.accelerators, resolved, previews, recordings, log)
             job = self._core.add(JobState(generation.work, self, listener), priority, _cost_class(resolved.request))
         if recordings and (compiler := model.compiler):  # for a part of a model, the first job is the warm-up
             job.add_done_callback(lambda job: compiler.end_warm_up())

@@ -11,11 +11,13 @@ from impasto.accelerators.base import Accelerator
 from impasto.accelerators.registry import AcceleratorRegistry
 from impasto.engine.job import Preview, Progress
 from impasto.engine.job_state import JobState, ParallelWork, Work
-from impasto.engine.metrics import RunMetrics, totals
+from impasto.engine.metrics import RunMetrics, restored_totals, totals
 from impasto.engine.pipeline.preview import PreviewLatents
 from impasto.engine.pipeline.record_replay import Recording
 from impasto.engine.pipeline.run import Run
-from impasto.errors import GenerationError, RequestError
+from impasto.engine.resume.call_log import CallLog
+from impasto.engine.resume.job_log import JobLog
+from impasto.errors import GenerationError, ImpastoError, RequestError
 from impasto.models.devices import memory_mb
 from impasto.models.model import Model
 from impasto.models.outputs import Media
@@ -33,6 +35,7 @@ class _Output:
     actual_size: dict[str, float]
     metrics: RunMetrics
     warnings: list[str]
+    resumed_from_step: int | None
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Generation:
     resolved: ResolvedRequest
     previews: int
     recordings: Sequence[Recording]  # one for each output, if the model is split among processes
+    log: JobLog | None = None  # if the job keeps checkpoints
 
     def work(self, job: JobState[Result]) -> ParallelWork[Result]:
         self._job = job
@@ -59,18 +63,34 @@ class Generation:
     def _generate(self, number: int) -> Work[_Output]:
         model, request = self.model, self._requests[number]
         self._start = self._start or (time.perf_counter(), memory_mb(model.device))
-        accelerators = accelerators_for(model, self.accelerators, request, self.resolved.runs_fewer_steps)
-        recording = self.recordings[number] if self.recordings else None
-        run = Run(model, self.resolved, request, accelerators, previews=self.previews, recording=recording)
-        media = yield from run.work(functools.partial(self._on_step, number), functools.partial(self._preview, number))
+        run, media = yield from self._run(number)
         self._running.pop(number, None)
         self._finished, self._steps = self._finished + 1, run.steps.finished_steps
         if self._finished < len(self._requests):
             self._report_progress()
         size = _actual_size(media, self.resolved, model)
         warnings = _size_warnings(self.resolved, size, media) + media.warnings
+        if log := run.steps.log:
+            log.note_resumed(run.steps.finished_steps)
+            warnings += log.warnings
         # Only the request as it was given is sure to make this output again, so the actual size fills only its gaps.
-        return _Output(media, request.but(**size | request.given()), size, run.metrics, warnings)
+        again = request.but(**size | request.given())
+        return _Output(media, again, size, run.metrics, warnings, log.resumed_from_step if log else None)
+
+    def _run(self, number: int) -> Work[tuple[Run, Media]]:
+        """Run the pipeline for one output, and once more from its start if its checkpoints turn out not to fit."""
+        model, request, refusal = self.model, self._requests[number], None
+        recording = self.recordings[number] if self.recordings else None
+        callbacks = functools.partial(self._on_step, number), functools.partial(self._preview, number)
+        while True:
+            accelerators = accelerators_for(model, self.accelerators, request, self.resolved.runs_fewer_steps)
+            run = Run(model, self.resolved, request, accelerators, previews=self.previews, recording=recording)
+            log = run.steps.log = CallLog(self.log, number, model, refusal) if self.log else None
+            try:
+                return run, (yield from run.work(*callbacks))
+            except ImpastoError as error:
+                if not (log and (refusal := log.reason_to_start_over(error))):
+                    raise
 
     def _on_step(self, number: int, step: int, steps: int | None) -> None:
         self._running[number] = step, steps
@@ -107,6 +127,8 @@ class Generation:
         resolved = self.resolved.request.but(**outputs[-1].actual_size)
         metrics = {"request_id": job.id, "total_duration_ms": (time.perf_counter() - started) * 1000}
         metrics["memory_snapshots"] = {"before_forward": memory, "after_forward": memory_mb(self.model.device)}
+        if resumed := [output.resumed_from_step for output in outputs if output.resumed_from_step is not None]:
+            metrics |= restored_totals([output.metrics for output in outputs]) | {"resumed_from_step": max(resumed)}
         record = {key: v for key, v in self.model.record.items() if key != "tiny_decoder" or resolved.use_tiny_decoder}
         return Result(
             images=[image for made in media for image in made.images],

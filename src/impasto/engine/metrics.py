@@ -13,6 +13,7 @@ from impasto.utils.blocks import block_lists
 from impasto.utils.tensors import Args, Kwargs, tensors_in
 
 _COUNTS = ("denoiser_calls_total", "denoiser_calls_computed", "blocks_total", "blocks_computed")
+_RESTORED_COUNTS = ("denoiser_calls_restored", "blocks_restored")
 _RANK_COUNTS = ("denoiser_calls", "tokens")
 _STAGES = ("encode", "denoise", "decode")
 
@@ -24,6 +25,7 @@ class ForwardPass(NamedTuple):
 
     share: float  # of the call's rows
     skipped_blocks: int
+    is_restored: bool = False  # an earlier attempt made it, and a checkpoint had its output
 
 
 class RunMetrics:
@@ -31,6 +33,7 @@ class RunMetrics:
 
     def __init__(self, device: torch.device) -> None:
         self.counts = dict.fromkeys(_COUNTS, 0.0)
+        self.restored = dict.fromkeys(_RESTORED_COUNTS, 0.0)
         self.stages = dict.fromkeys(_STAGES, 0.0)
         self.steps: list[float] = []
         self.skipped: list[int] = []  # the steps at which a call, some of its rows or a block was skipped
@@ -57,9 +60,12 @@ class RunMetrics:
     def count_call(self, denoiser: torch.nn.Module, step: int, passes: Sequence[ForwardPass]) -> None:
         if (blocks := self._block_counts.get(id(denoiser))) is None:
             blocks = self._block_counts[id(denoiser)] = sum(map(len, block_lists(denoiser).values()))
-        computed = sum(each.share * (blocks - each.skipped_blocks) for each in passes)
-        for name, amount in zip(_COUNTS, (1, len(passes), blocks, computed), strict=True):
-            self.counts[name] += amount
+        self.counts["denoiser_calls_total"] += 1
+        self.counts["blocks_total"] += blocks
+        for each in passes:
+            counts, how = (self.restored, "restored") if each.is_restored else (self.counts, "computed")
+            counts[f"denoiser_calls_{how}"] += 1
+            counts[f"blocks_{how}"] += each.share * (blocks - each.skipped_blocks)
         is_partial = not passes or any(each.skipped_blocks or each.share < 1 for each in passes)
         if is_partial and self.skipped[-1:] != [step]:
             self.skipped.append(step)
@@ -108,6 +114,11 @@ def count_tokens(denoiser: torch.nn.Module, args: Args, kwargs: Kwargs) -> int:
 
 def _is_latent(value: object) -> bool:
     return any(tensor.ndim > 1 and tensor.numel() for tensor in tensors_in(value))
+
+
+def restored_totals(runs: Sequence[RunMetrics]) -> dict[str, int]:
+    """Sum what the runs of a resumed job took from its checkpoints."""
+    return {name: round(sum(run.restored[name] for run in runs)) for name in _RESTORED_COUNTS}
 
 
 def totals(runs: Sequence[RunMetrics], ranks: int) -> dict[str, object]:

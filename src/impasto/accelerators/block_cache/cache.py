@@ -14,6 +14,7 @@ import torch
 
 from impasto.accelerators.base import Accelerator, BatchLayout, DenoiserInput, SamplingLoop, UnbatchableError
 from impasto.accelerators.block_cache.batching import BatchedStack, UnevenRowsError
+from impasto.accelerators.block_cache.notes import CacheNote
 from impasto.accelerators.block_cache.policy import TokenShards
 from impasto.accelerators.block_cache.settings import BlockConfig, block_config
 from impasto.accelerators.block_cache.stack import BlockProxy, BlockStack
@@ -36,6 +37,12 @@ class CacheStepInfo(NamedTuple):
     branch: Hashable
     ends: tuple[int, ...]  # the step at which each transformer's part of the loop ends, once that is known
     is_controlled: bool = False  # the denoiser adds a ControlNet's residuals between its blocks
+    note: CacheNote | None = None  # what this call did before, if the run is resuming from a checkpoint
+
+    @property
+    def end(self) -> int | None:
+        """The step at which the work of this call's transformer ends, if that is known."""
+        return next((end for end in self.ends if end > self.step), None)
 
 
 class BlockCache(Accelerator):
@@ -47,6 +54,7 @@ class BlockCache(Accelerator):
         """`one_stack` joins all lists of blocks into one stack. At `boundary_ratio` a second transformer takes over."""
         self.step_info = CacheStepInfo("", 0, -1, None, ())  # of the current call
         self.skipped_on_other_ranks = 0  # blocks of the current call, if this rank did not compute it
+        self.note_from_other_ranks: CacheNote | None = None  # likewise
         self.settings = config
         self._one_stack = one_stack
         self._boundary_ratio = boundary_ratio
@@ -142,13 +150,35 @@ class BlockCache(Accelerator):
         if info.denoiser not in self._stacks:
             self._stacks[info.denoiser] = self._find_stacks(denoiser, info)
         self._current = self._stacks[info.denoiser]
-        self.step_info, self.skipped_on_other_ranks = info, 0
-        end = next((end for end in info.ends if end > info.step), None)
+        self.step_info, self.skipped_on_other_ranks, self.note_from_other_ranks = info, 0, None
         for stack in self._current:
             stack.is_controlled = info.is_controlled
-            stack.begin_call(info.branch, info.step, end)
+            stack.begin_call(info.branch, info.step, info.end)
+        if info.note:
+            self.follow(info.note)
+
+    def note(self) -> CacheNote:
+        """Describe the call that has just been computed, for a checkpoint."""
+        if self.note_from_other_ranks:
+            return self.note_from_other_ranks
+        stacks, info = self._current, self.step_info
+        depth = 1 + max(stack.taylor_order for stack in stacks)
+        skipped, skippable = sum(stack.skipped for stack in stacks), sum(stack.skippable for stack in stacks)
+        counts = [stack.history.counts() for stack in stacks]
+        return CacheNote(info.step, info.end, depth, skipped == 0, skipped == skippable, counts)
+
+    def follow(self, note: CacheNote) -> None:
+        """Make the call that has begun leave the counters as `note` has them, whether or not it is computed."""
+        self.step_info = self.step_info._replace(note=note)
+        if note.computed_all:
+            for stack in self._current:
+                stack.history.forget_signals()
 
     def end_call(self) -> None:
+        if note := self.step_info.note:
+            for stack, counts in zip(self._current, note.counts, strict=False):
+                stack.history.set_counts(counts)
+                self._has_residuals |= counts.first_step is not None
         for stack in self._current:
             self._has_residuals |= stack.end_call()
             self._mask_ran_out |= stack.mask_ran_out

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from impasto.accelerators.block_cache.notes import HistoryCounts
 from impasto.accelerators.block_cache.settings import BlockSettings
 
 
@@ -26,12 +27,12 @@ class Residual:
 
     def __init__(self, order: int, step: int) -> None:
         self._order = order
-        self._first = self._step = step
+        self.first_step = self._step = step
         self._terms: list[torch.Tensor] = []
 
     def update(self, value: torch.Tensor, step: int) -> None:
         terms = [value]
-        if step - self._first > 2:  # the first steps change too fast to give a slope
+        if step - self.first_step > 2:  # the first steps change too fast to give a slope
             for earlier in self._terms[: self._order]:
                 terms.append((terms[-1] - earlier) / (step - self._step))
         self._terms, self._step = terms, step
@@ -73,6 +74,23 @@ class BranchHistory:
         }
         return copied
 
+    def counts(self) -> HistoryCounts:
+        first_step = next((residual.first_step for residual in self._residuals()), None)
+        cached = self._cached_steps, self._cached_in_a_row, self._last_cached_step
+        return HistoryCounts(*cached, self._total_change, self._last_measured_step, first_step)
+
+    def set_counts(self, counts: HistoryCounts) -> None:
+        self._cached_steps, self._cached_in_a_row, self._last_cached_step = counts[:3]
+        self._total_change, self._last_measured_step = counts.total_change, counts.last_measured_step
+        if counts.first_step is not None:
+            for residual in self._residuals():
+                residual.first_step = counts.first_step
+
+    def forget_signals(self) -> None:
+        """Make the coming call compute every segment."""
+        for segment in self.segments.values():
+            segment.signal = None
+
     def begin_step(self, step: int) -> None:
         """Move on to `step`. Other accelerators may have hidden the steps since this branch's last one."""
         if step != self._step:
@@ -89,6 +107,9 @@ class BranchHistory:
             self._cached_steps += 1
             self._cached_in_a_row += 1
         return True
+
+    def _residuals(self) -> list[Residual]:
+        return [residual for segment in self.segments.values() for residual in segment.residuals.values()]
 
     def _allows(self, before: torch.Tensor, signal: torch.Tensor, mask: list[int] | None, shards: TokenShards) -> bool:
         settings, step = self._settings, self._step

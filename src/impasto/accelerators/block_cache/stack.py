@@ -75,7 +75,7 @@ class BlockStack:
         self.is_controlled = False  # a ControlNet's residuals are added to the main stream between blocks
         self.shards = TokenShards()
         self._settings = settings
-        self._taylor_order = settings.taylorseer_order if settings.enable_taylorseer else 0
+        self.taylor_order = settings.taylorseer_order if settings.enable_taylorseer else 0
         self._extrapolate_all = extrapolate_all
         self._returns_tensor = True  # as opposed to a tuple
         self._learns_wiring = True
@@ -100,6 +100,11 @@ class BlockStack:
     @property
     def is_skipping(self) -> bool:
         return self._call.is_skipping
+
+    @property
+    def skippable(self) -> int:
+        """The number of blocks in its segments."""
+        return sum(last - first + 1 for first, last in self.segments.items())
 
     @property
     def mask_ran_out(self) -> bool:
@@ -226,7 +231,7 @@ class BlockStack:
                 segment.signal = None
                 return
         for name, residual in residuals.items():
-            order = self._taylor_order if self._extrapolate_all or name == self.main_stream else 0
+            order = self.taylor_order if self._extrapolate_all or name == self.main_stream else 0
             segment.residuals.setdefault(name, Residual(order, self._step)).update(residual, self._step)
         segment.signal = self._call.signal
         segment.output_names = tuple(None if value is None else self.wiring[i] for i, value in enumerate(outputs))

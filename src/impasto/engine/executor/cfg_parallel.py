@@ -60,12 +60,13 @@ class CFGParallel:
             result = self._dispatch({group: GroupWork(call)})[group]
             if group and call.block_cache:
                 call.block_cache.skipped_on_other_ranks = result.skipped_blocks
+                call.block_cache.note_from_other_ranks = result.cache_note
             return result.output
         predicted, info = prediction
         results = self._dispatch({0: GroupWork(call), 1: GroupWork(predicted, speculative=info)}, optional=1)
         if 1 in results:
             predicted.output = results[1].output
-            run.record_speculation(info, results[1].skipped_blocks)
+            run.record_speculation(info, results[1])
         return results[0].output
 
     def _split_rows(self, call: DenoiserCall, batched: Set[ArgPath], purpose: Purpose) -> object:

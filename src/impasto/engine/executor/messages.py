@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from impasto.accelerators.block_cache.cache import CacheStepInfo
+from impasto.accelerators.block_cache.notes import CacheNote
 from impasto.accelerators.block_cache.settings import BlockConfig
 from impasto.engine.pipeline.torch_state import TorchModes
 from impasto.models.attention.settings import AttentionKernels
@@ -57,6 +58,7 @@ class ExecuteResult:
     output: object  # only from the first rank of a CFG group
     tokens: int = 0
     skipped_blocks: int = 0
+    cache_note: CacheNote | None = None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from impasto.accelerators.block_cache.cache import BlockCache, CacheStepInfo
 from impasto.engine.batching.speculative_cfg import SpeculativeCFG
-from impasto.engine.executor.messages import CacheSync
+from impasto.engine.executor.messages import CacheSync, ExecuteResult
 from impasto.engine.metrics import RunMetrics
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, call_layout
 
@@ -23,7 +24,7 @@ class DistributedRunState:
         self._step, self._position = -1, 0  # of the current call, and its position among its step's calls
         self._speculation = SpeculativeCFG()
         self._speculative_calls: list[DenoiserCall] = []  # for the step's calls after the first
-        self._last_speculation: tuple[CacheStepInfo | None, int] = None, 0  # with the blocks that it skipped
+        self._last_speculation: tuple[CacheStepInfo | None, ExecuteResult] = None, ExecuteResult(None)
         self._keeps_speculation = False
         self._group_of_branch: dict[Hashable, int] = {}
         self._cache_calls: list[CacheStepInfo] = []
@@ -46,11 +47,11 @@ class DistributedRunState:
             self._speculative_calls, call.speculative = list(call.speculative), ()
         if output is None or (cache := call.block_cache) is None:
             return output
-        info, skipped_blocks = self._last_speculation
+        info, result = self._last_speculation
         if info != cache.step_info:
             return None
         self._keeps_speculation, self._synced[1] = True, len(self._cache_calls)
-        cache.skipped_on_other_ranks = skipped_blocks
+        cache.skipped_on_other_ranks, cache.note_from_other_ranks = result.skipped_blocks, result.cache_note
         return output
 
     def predict_next(self, call: DenoiserCall) -> tuple[DenoiserCall, CacheStepInfo | None] | None:
@@ -60,14 +61,16 @@ class DistributedRunState:
         predicted = self._speculative_calls[self._position]
         if call.block_cache is None:
             return predicted, None
+        if call.block_cache.step_info.note:  # it is a repeat, and the next call may need none
+            return None
         layout = call_layout(predicted.denoiser, predicted.args, predicted.kwargs)
         branches = [info.branch for info in self._cache_calls[-self._position - 1 :]]
         branch = next((layout, nth) for nth in itertools.count(1) if (layout, nth) not in branches)
         info = call.block_cache.step_info._replace(branch=branch)
         return (predicted, info) if self._group_of_branch.get(branch) == 1 else None
 
-    def record_speculation(self, info: CacheStepInfo | None, skipped_blocks: int) -> None:
-        self._last_speculation = info, skipped_blocks
+    def record_speculation(self, info: CacheStepInfo | None, result: ExecuteResult) -> None:
+        self._last_speculation = info, replace(result, output=None)
 
     def cache_sync(self, cache: BlockCache, group: int, speculative: CacheStepInfo | None) -> CacheSync:
         synced, keeps = self._synced[group], group == 1 and self._keeps_speculation

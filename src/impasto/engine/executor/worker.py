@@ -43,7 +43,8 @@ def execute_on_rank(message: ExecuteMsg, call: DenoiserCall, parallel: ParallelS
             output = call.forward(args, kwargs, is_patched=bool(call.patches))
     tokens = parallel.local_tokens(call.denoiser) or count_tokens(call.denoiser, args, kwargs)
     is_first_of_group = parallel.rank % parallel.dims.group_size == 0
-    return ExecuteResult(output if is_first_of_group else None, tokens, call.skipped_blocks)
+    note = call.block_cache.note() if call.block_cache and message.purpose == "result" else None
+    return ExecuteResult(output if is_first_of_group else None, tokens, call.skipped_blocks, note)
 
 
 class ModelRunner:

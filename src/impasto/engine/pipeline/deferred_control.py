@@ -41,6 +41,11 @@ class DeferredControl:
         return (_resolved(args), _resolved(kwargs)) if self.outputs else (args, kwargs)
 
 
+def is_deferred(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a placeholder, whose values would run a ControlNet if they were read."""
+    return isinstance(tensor, _Residual)
+
+
 def _resolved(tree: Any) -> Any:
     """Replace the placeholders in nested containers by their values. Containers without any are returned as is."""
     if isinstance(tree, _Residual):

@@ -58,7 +58,7 @@ class DenoiserCall:
     attention: AttentionKernels | None = None
     seconds: float | None = None  # its share of the device's time, if that was measured
     speculative: Sequence["DenoiserCall"] = ()  # calls that are likely to follow, and may join its batch
-    output: object = None  # set on a speculative call that ran
+    output: object = None  # set on a speculative call that ran, and on a call that a checkpoint answers
     is_last: bool = False  # no later call of its step will be computed, so there is none to predict
     may_fail: bool = False  # it is a trial: the run is resumed with its error, unless that is a lack of memory
     is_pause: bool = False  # it computes nothing: an external model uses it to let other runs have the device

@@ -98,7 +98,11 @@ class Run(BaseRun):
 
         def answer(reason: Any) -> Work[object]:
             if on_progress:
-                on_progress(self.steps.finished_steps, self.steps.expected_steps)
+                on_progress(*self.steps.progress)
+            if isinstance(reason, DenoiserCall) and reason.output is not None:  # a checkpoint has answered it
+                if self._distributed:  # the other ranks' block caches must count it
+                    self._distributed.begin_call(reason, self.steps.index)
+                return reason.output
             if isinstance(reason, DenoiserCall):
                 return (yield from self._wait_for_output(reason))
             if not (on_preview and isinstance(reason, PreviewLatents)):

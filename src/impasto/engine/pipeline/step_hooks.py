@@ -17,6 +17,7 @@ from impasto.engine.pipeline.preview import PreviewLatents
 from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
 from impasto.engine.pipeline.torch_state import TorchState
+from impasto.engine.resume.call_log import CallLog
 from impasto.utils.tensors import Args, Kwargs
 
 _MAX_CALLS_PER_STEP = 64  # after this many with no scheduler step, accelerators and previews are bypassed
@@ -40,6 +41,7 @@ class StepHooks(PipelineHooks):
         self.index = -1  # of the current step, over all loops
         self.expected_steps: int | None = None  # in all the loops that have begun
         self.latent: torch.Tensor | None = None  # after the last step
+        self.log: CallLog | None = None  # set before the run starts, if it keeps checkpoints
         self._accelerators = accelerators
         self._patches = [each for each in accelerators if each.patches_forward]
         self._names = {id(module): name for name, module in components.items()}
@@ -60,11 +62,17 @@ class StepHooks(PipelineHooks):
     def finished_steps(self) -> int:
         return self.index + 1 if self._scheduler_has_stepped else self.index
 
+    @property
+    def progress(self) -> tuple[int, int | None]:
+        """The finished and the expected steps. A run that is resuming has come as far as its checkpoints."""
+        return (self.log and self.log.reached) or (self.finished_steps, self.expected_steps)
+
     def schedule_changed(self) -> None:
         self._has_new_schedule = True
 
     def control(self, name: str, net: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
-        return self._control.call(net, args, kwargs) if self._accelerators or self._previews else net(*args, **kwargs)
+        may_skip = self._accelerators or self._previews or self.log
+        return self._control.call(net, args, kwargs) if may_skip else net(*args, **kwargs)
 
     def denoise(self, denoiser: torch.nn.Module, attributes: Kwargs, args: Args, kwargs: Kwargs) -> object:
         if self._scheduler_has_stepped:
@@ -77,11 +85,14 @@ class StepHooks(PipelineHooks):
 
         def compute(call: DenoiserInput) -> object:
             patches = self._patches if is_tracked else ()
-            given = self._control.resolve(call.args, call.kwargs)
+            given = call.args, call.kwargs
             forward = DenoiserCall(call.denoiser, attributes, *given, self._torch_state, patches, call.attention)
             forward.is_last = call.is_last
-            output = pause(forward)
-            passes.append(ForwardPass(call.share, forward.skipped_blocks))
+            if self.log:
+                output, made = self.log.answer(forward, call.share, self.index, self.expected_steps, self._wait_for)
+            else:
+                output, made = self._wait_for(forward), ForwardPass(call.share, forward.skipped_blocks)
+            passes.append(made)
             return output
 
         def select(part: int, parts: int) -> DenoiserInput | None:
@@ -116,6 +127,11 @@ class StepHooks(PipelineHooks):
         self._metrics.end_step(self.index)
         return result
 
+    def _wait_for(self, call: DenoiserCall) -> object:
+        if call.output is None:
+            call.args, call.kwargs = self._control.resolve(call.args, call.kwargs)
+        return pause(call)
+
     def _begin_step(self) -> None:
         self.index += 1
         self._loop += self._has_new_schedule
@@ -125,7 +141,8 @@ class StepHooks(PipelineHooks):
         if self._preview_latents:
             latents, self._preview_latents = self._preview_latents, {}
             self._previews_taken += 1
-            pause(PreviewLatents(latents, dict(self._outputs_for_previews), residuals=self._control.outputs))
+            if not (self.log and self.log.reached):  # or else an earlier attempt has shown it
+                pause(PreviewLatents(latents, dict(self._outputs_for_previews), residuals=self._control.outputs))
 
     def _begin_loop(self, call: SchedulerCall) -> None:
         self._has_new_schedule = False

@@ -63,6 +63,13 @@ class TorchState:
         return self._processors != self._stock_processors
 
     @property
+    def own_processors(self) -> list[Any]:
+        """The attention processors that the run's pipeline has put in."""
+        if not self.swaps_processors:
+            return []
+        return [own for own, stock in zip(self._processors, self._stock_processors, strict=True) if own is not stock]
+
+    @property
     def key(self) -> Hashable:
         """Equal for runs that get the same outputs from the shared weights."""
         processors = tuple(map(id, self._processors)) if self.swaps_processors else None
