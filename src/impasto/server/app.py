@@ -6,11 +6,13 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from impasto.errors import ImpastoError, RequestError
 from impasto.server.errors import ApiError, explain
-from impasto.server.http.context import Context
+from impasto.server.http.context import Context, context
 from impasto.server.http.guard import Guard, error_response
+from impasto.server.http.root_path import StripRootPath, is_under
 from impasto.server.openai.replies import Failure
 from impasto.server.routes import audio, chat, control, graph, images, models, pages, videos
 from impasto.version import __version__
@@ -27,6 +29,7 @@ def graph_routers(tasks: Collection[str], speaks: bool) -> list[APIRouter]:
 
 
 def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> FastAPI:
+    root_path = server.options.root_path
     app = FastAPI(
         title="Impasto",
         version=__version__,
@@ -34,12 +37,13 @@ def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> F
         docs_url=None,  # FastAPI's own pages load from a CDN
         redoc_url=None,
         redirect_slashes=False,
+        servers=[{"url": root_path}] if root_path else None,
         responses={"default": {"model": Failure, "description": "An error"}},
     )
     app.state.context = server
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
     app.state.post_routes = [route.path for route in routes if "POST" in (route.methods or ())]
-    for router in (*routers, models.router, control.router, pages.router):
+    for router in (routers := (*routers, models.router, control.router, pages.router)):
         app.include_router(router)
     app.mount("/playground", pages.PlaygroundFiles(directory=pages.PLAYGROUND))
     for kind in (ImpastoError, HTTPException, RequestValidationError):
@@ -47,7 +51,20 @@ def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> F
     app.add_middleware(
         Guard, options=server.options, metrics=server.metrics, uploads=server.jobs.uploads, loopback=loopback
     )
+    if origins := server.options.allowed_origins:  # around the guard: a preflight has no key, and errors are readable
+        every = ["*"]
+        app.add_middleware(CORSMiddleware, origins, allow_methods=every, allow_headers=every, expose_headers=every)
+    if root_path:
+        _check_root_path(root_path, routers)
+        app.add_middleware(StripRootPath, root_path)
     return app
+
+
+def _check_root_path(root_path: str, routers: Sequence[APIRouter]) -> None:
+    """Refuse a prefix that the server's own paths start with, as it could not tell whether a proxy has removed it."""
+    paths = [route.path for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    if is_under(root_path, "/playground") or any(is_under(path, root_path) for path in [*paths, "/openapi.json"]):
+        raise RequestError("is the start of one of the server's own paths; choose another", "root_path")
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
@@ -56,5 +73,6 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         error = RequestError(first["msg"].removeprefix("Input "), str(first["loc"][-1]))
     elif isinstance(error, HTTPException):
         served = f"this server has POST {', '.join(request.app.state.post_routes)}, and " * (error.status_code == 404)
-        error = ApiError(error.status_code, "unknown_route", f"{error.detail}; {served}/docs lists the routes")
+        docs = f"{context(request).options.root_path}/docs"
+        error = ApiError(error.status_code, "unknown_route", f"{error.detail}; {served}{docs} lists the routes")
     return error_response(explain(error))

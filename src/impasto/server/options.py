@@ -113,6 +113,9 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     state_dir: UserPath | None = Field(None, description="for jobs and outputs (default: in ~/.local/state/impasto)")
     plan: Texts = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
     allowed_media_domains: Texts = Field([], description="HOST or HOST:PORT, from which input URLs may be fetched")
+    allowed_origins: Texts = Field([], description="SCHEME://HOST[:PORT] of web pages that may call the server, or *")
+    root_path: str = Field("", description="the path prefix, such as /images, under which a proxy serves the server")
+    model_alias: Texts = Field([], description="more names that requests may give as their model, such as dall-e-3")
     retention_hours: Float = Field(24, gt=0, le=1e6, description="how long a finished job is kept (default: 24)")
     retention_gb: Float = Field(10, gt=0, le=1e6, description="past this, the oldest outputs go first (default: 10)")
     recover_jobs: bool = Field(False, description="rebuild a lost or damaged jobs.sqlite from the stored outputs")
@@ -146,6 +149,37 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
             if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host):
                 raise ValueError(f"should be HOST or HOST:PORT, not {host!r}")
         return [host.lower() for host in hosts]
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _check_origins(cls, origins: list[str]) -> list[str]:
+        """Spell each origin as a browser does: in lower case, with no default port and no slash at the end."""
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d+)?/?", origin.lower(), re.ASCII):
+                raise ValueError(f"should be SCHEME://HOST[:PORT], such as http://localhost:3000, or *, not {origin!r}")
+        return [re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", origin.lower().rstrip("/")) for origin in origins]
+
+    @field_validator("root_path")
+    @classmethod
+    def _check_root_path(cls, path: str) -> str:
+        if not re.fullmatch(r"(/[\w~-][\w.~-]*)*/?", path, re.ASCII):
+            raise ValueError(f"should be a path such as /images, of letters, digits and ._~-, not {path!r}")
+        return path.rstrip("/")
+
+    @field_validator("model_alias")
+    @classmethod
+    def _check_aliases(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not name.strip() or not name.isprintable():
+                raise ValueError(f"should be a name, such as dall-e-3, not {name!r}")
+        return names
+
+    @model_validator(mode="after")
+    def _check_any_origin(self) -> Self:
+        if "*" in self.allowed_origins and not self.api_key:
+            cause = "* would let every site that you visit use the server"
+            raise RequestError(f"{cause}; set --api-key too, or name the origins", "allowed_origins")
+        return self
 
     @field_validator("log_level", mode="before")
     @classmethod

@@ -41,9 +41,15 @@ class Context:
             return self.chosen_loras
         return [lora for lora in self.description.get("loras", []) if lora["scale"]]
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.model):
-            raise ApiError(404, "model_not_found", f"model: is not served here; ask for {self.model}", "model")
+    @property
+    def model_names(self) -> list[str]:
+        """The model's id, then its aliases."""
+        return list(dict.fromkeys([self.model, *self.options.model_alias]))
+
+    def check_model(self, name: str) -> None:
+        if name not in self.model_names:
+            remedy = f"ask for {self.model}, or start the server with that name as a --model-alias"
+            raise ApiError(404, "model_not_found", f"model: is not served here; {remedy}", "model")
 
 
 def context(request: Request) -> Context:

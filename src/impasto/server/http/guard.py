@@ -90,8 +90,10 @@ class Guard:
         if not key and self._loopback and not _is_local(headers.get("host", "localhost")):
             raise ApiError(403, "unknown_host", "this server answers to localhost only; for other names set --api-key")
         # A browser adds a remembered Basic password to any site's request, but never a Bearer key.
-        if method not in ("GET", "HEAD") and not (key and scheme == "bearer") and _from_another_site(headers):
-            raise ApiError(403, "cross_origin", "pages of other origins may not call this server; call it directly")
+        trusted = scheme == "bearer" if key else headers.get("origin") in self._options.allowed_origins
+        if method not in ("GET", "HEAD") and not trusted and _from_another_site(headers):
+            remedy = "send the key as Authorization: Bearer KEY" if key else "add its origin to --allowed-origins"
+            raise ApiError(403, "cross_origin", f"a page of another origin may not call this server; {remedy}")
         self._check_size(int(headers.get("content-length", 0)))
 
     def _check_size(self, size: int) -> None:

@@ -41,7 +41,8 @@ _OPENAI_VOICES = (
 async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | None]:
     """Return a request's validated body, and its idempotency key if it has one."""
     body = schema.parse(_merge_extra_body(await read_values(request, STRUCTURED)))
-    context(request).check_model(body.model)
+    if body.model:  # Open WebUI sends an empty name until one is set
+        context(request).check_model(body.model)
     if user := body.user or body.safety_identifier:
         request.scope["impasto.user"] = user
     if (text := request.headers.get(KEY_HEADER)) is None:

@@ -12,8 +12,10 @@ const unreachable = () => new ApiError({ message: "The connection to the server 
 /** A seed has 63 bits, which a number would round, so it is kept as text. */
 const parse = (text) => JSON.parse(text, (key, value, raw) => (key === "seed" ? (raw?.source ?? `${value}`) : value));
 
+const rootPath = new URL("..", import.meta.url).pathname.slice(0, -1);
+
 /** Returns an absolute URL, since fetch refuses a relative one on a page whose address holds a password. */
-export const address = (path) => location.origin + path;
+export const address = (path) => location.origin + rootPath + path;
 
 export async function call(path, { body, method = body ? "POST" : "GET", signal } = {}) {
   const json = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };

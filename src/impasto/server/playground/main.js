@@ -1,6 +1,6 @@
 // The page itself, with a tab for each panel that suits the served model.
 
-import { json } from "./api.js";
+import { address, json } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as generate from "./generate/panel.js";
 import { watchHealth } from "./health.js";
@@ -22,7 +22,8 @@ function mount(card) {
   }));
   fill(document.querySelector("#tabs"), panels.map((panel) => panel.tab));
   fill(document.querySelector("main"), panels.map((panel) => panel.element));
-  if (!panels.length) fill(document.querySelector("main"), h("p", {}, NO_PANEL, h("a", { href: "/docs" }, "its routes"), "."));
+  const docs = h("a", { href: address("/docs") }, "its routes");
+  if (!panels.length) fill(document.querySelector("main"), h("p", {}, NO_PANEL, docs, "."));
   showTab();
 }
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from impasto.server.http.context import context
 from impasto.server.http.openapi import request_docs, response_docs
+from impasto.server.http.root_path import public_url
 from impasto.server.http.streams import EventStream, unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import ImageEdit, ImageGeneration
@@ -73,7 +74,7 @@ def _images(request: Request, body: ImageGeneration, record: Record) -> Data:
     ).model_dump(exclude_none=True)
     for index, entry in enumerate(reply["data"]):
         if body.wants_url:
-            entry["url"] = f"{request.base_url}v1/images/{record.id}/content" + (f"?index={index}" if index else "")
+            entry["url"] = public_url(request, f"/v1/images/{record.id}/content") + (f"?index={index}" if index else "")
         if body.response_format == "b64_json":
             # msgspec writes bytes as base64 in one pass, where a string would be made, scanned and copied.
             entry["b64_json"] = outputs[index].data

@@ -35,15 +35,16 @@ class LoraDefault(Body):
 
 @router.get("/models")
 async def list_models(request: Request) -> Data:
-    """The served model: what it makes and takes, and its plans, LoRAs and limits."""
-    return {"object": "list", "data": [_card(context(request))]}
+    """The served model: what it makes and takes, and its plans, LoRAs and limits. Its aliases follow it."""
+    server = context(request)
+    return {"object": "list", "data": [_card(server, name) for name in server.model_names]}
 
 
 @router.get("/models/{model:path}")
 async def get_model(request: Request, model: str) -> Data:
-    """The same entry, by its id."""
+    """The same entry, by its id or an alias."""
     context(request).check_model(model)
-    return _card(context(request))
+    return _card(context(request), model)
 
 
 @router.get("/model_info")
@@ -92,6 +93,8 @@ def _loras(server: Context) -> list[Data]:
     return [lora | defaults.get(lora["name"], {"scale": 0.0}) for lora in server.description.get("loras", [])]
 
 
-def _card(server: Context) -> Data:
-    openai = {"id": server.model, "object": "model", "created": server.started_at, "owned_by": "impasto"}
+def _card(server: Context, name: str) -> Data:
+    openai = {"id": name, "object": "model", "created": server.started_at, "owned_by": "impasto"}
+    if name != server.model:
+        openai["alias_of"] = server.model
     return openai | server.description | {"loras": _loras(server), "limits": server.options.limits}

@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse
+from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
 from impasto.server.http import openapi
+from impasto.server.http.context import context
 
 PLAYGROUND = Path(__file__).parents[1] / "playground"
+_INDEX = (PLAYGROUND / "index.html").read_text(encoding="utf-8")
 
 router = APIRouter(include_in_schema=False)
 
@@ -24,8 +26,10 @@ class PlaygroundFiles(StaticFiles):
 
 
 @router.get("/")
-async def playground() -> Response:
-    return FileResponse(PLAYGROUND / "index.html", headers={"Cache-Control": "no-cache"})
+async def playground(request: Request) -> Response:
+    # Relative links would be wrong at the root path itself, with no slash after it.
+    page = _INDEX.replace('="/', f'="{context(request).options.root_path}/')
+    return HTMLResponse(page, headers={"Cache-Control": "no-cache"})
 
 
 @router.get("/docs")

@@ -9,6 +9,7 @@ from impasto.errors import RequestError
 from impasto.server.errors import ApiError
 from impasto.server.http.context import context
 from impasto.server.http.openapi import request_docs, response_docs
+from impasto.server.http.root_path import public_url
 from impasto.server.http.streams import unless_disconnected
 from impasto.server.jobs.store import Record
 from impasto.server.openai.bodies import VideoCreation
@@ -108,7 +109,7 @@ def _video(request: Request, record: Record) -> Video:
         fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress.fraction))}
         fields |= {"step": live.progress.step, "steps": live.progress.steps, "previews": live.previews}
     if record.outcome:
-        url = f"{request.base_url}v1/videos/{record.id}/content"
+        url = public_url(request, f"/v1/videos/{record.id}/content")
         outputs = [{"seed": o.facts["seed"], "url": f"{url}?index={i}"} for i, o in enumerate(record.outcome.outputs)]
         fields |= record.outcome.outputs[0].facts | record.outcome.report
         fields |= {"status": "completed", "progress": 100, "outputs": outputs, "num_outputs": len(outputs)}

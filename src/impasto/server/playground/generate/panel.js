@@ -1,5 +1,6 @@
 // The panel for diffusion models: a form, a viewer for the latest run, and a gallery.
 
+import { address } from "../api.js";
 import { button, fill, h } from "../dom.js";
 import { compare } from "./compare.js";
 import { Form } from "./form.js";
@@ -111,7 +112,7 @@ function welcome({ output }) {
   return h(
     "div.welcome",
     {},
-    h("img", { src: "/playground/icon.svg", alt: "" }),
+    h("img", { src: address("/playground/icon.svg"), alt: "" }),
     h("h2", {}, output ? `This model makes ${output.replace("picture", "images").replace("sound", "audio")}` : "Nothing is made yet"),
     h("p", {}, "Generate runs it once. Compare runs it exact and accelerated, from the same seed, and times both."),
     h("p.keys", {}, h("kbd", {}, "Ctrl"), " ", h("kbd", {}, "Enter"), " generates, and ", h("kbd", {}, "Esc"), " cancels."),
