@@ -18,6 +18,7 @@ import openai
 import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+
 from video_client import VideoClient
 
 PATIENCE = 180  # seconds; nothing waits this long unless it has failed

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from admission import admitted, url_of
 from PIL import Image
-from video_client import VideoClient
 
 from impasto.engine.engine import open_model
 from impasto.errors import ImpastoError
@@ -26,6 +25,7 @@ import tiny
 from loading import own_pipeline
 from serving import data_url, png
 from tiny import conditioned, controls, special
+from video_client import VideoClient
 
 VIDEOS, IMAGES, EDITS, AUDIO = "/v1/videos", "/v1/images/generations", "/v1/images/edits", "/v1/audio/generate"
 FRAMES, OTHER = conditioned.frames(9), conditioned.frames(9, seed=1)

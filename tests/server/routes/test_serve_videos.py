@@ -57,7 +57,7 @@ def test_a_video_from_creation_to_deletion(server, folder):
     assert (created.status in ("queued", "in_progress"), created.seed, created.size) == (True, 1, "64x64")
     video = done(server, created)
     assert (video.seconds, [output["seed"] for output in video.outputs]) == ("0.375", [1, 2])
-    openai.types.Video.model_validate(video.to_dict() | {"size": "720x1280"})  # the SDK knows only Sora's sizes
+    openai.types.Video.model_validate(video.to_dict() | {"size": "720x1280"}, strict=True)  # it knows only Sora's sizes
     assert video.expires_at == video.completed_at + 24 * 3600
 
     one, two = (stock(stock_pipeline(folder("ltx2")), seed, **CALL)[0] for seed in (1, 2))
@@ -140,6 +140,7 @@ def test_nan_fails_the_job_and_stores_no_video(server):
     video = create(server, {"diffusers_kwargs": GUIDED | {"stg_scale": 1e39}})
     video = server.videos.retrieve(finished(server, video.id)["id"])
     assert video.status == "failed" and "NaN" in video.error.message and "precision" in video.error.message
+    openai.types.Video.model_validate(video.to_dict() | {"size": "720x1280"}, strict=True)
     assert "NaN" in refusal(server.http.get(f"/v1/videos/{video.id}/content"), 409)["message"]
     assert not list(server.state_dir.rglob(f"{video.id}*"))
 

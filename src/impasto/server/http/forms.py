@@ -17,6 +17,7 @@ from impasto.server.protocol import Data
 from impasto.utils.parsing import check_size, parse_json
 
 _MAX_DEPTH = 8
+_DEEPER = {"tools": 24}  # these hold JSON schemas, and never reach the worker
 _MAX_VALUES = 20_000  # in a field
 _MAX_BODY_VALUES = 5 * _MAX_VALUES
 _MAX_ESCAPES = 1_000_000  # each takes a hundred bytes to decode
@@ -157,7 +158,7 @@ def _spelled_out(field: str, pairs: Pairs) -> Pairs:
 def _check_value(field: str, value: object) -> None:
     """Refuse what could not be sent to the worker, or would take long to check."""
     name = field[:100].encode(errors="replace").decode()
-    check_size(value, name, _MAX_DEPTH, _MAX_VALUES, finite=True)
+    check_size(value, name, _DEEPER.get(field, _MAX_DEPTH), _MAX_VALUES, finite=True)
     try:
         msgspec.msgpack.encode({field: value})
     except UnicodeError:
