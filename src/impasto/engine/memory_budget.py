@@ -16,6 +16,8 @@ from impasto.models.memory.host import allocatable_bytes
 from impasto.models.memory.planner import USABLE_SHARE
 
 _PAUSED_SHARE = 1 / 8  # of a denoiser call's memory: the latents and the block cache that a paused run keeps
+# The host's allocator keeps freed blocks of up to 32 MB. That adds a multiple of a small peak, and little to a large.
+_KEPT_FACTOR, _MAX_KEPT = 1.5, 300e6
 _MAX_AGE = 1.0  # seconds, of a reading of the free memory
 _MAX_WAIT = 30.0  # seconds, for finished outputs to be encoded
 
@@ -55,7 +57,8 @@ class MemoryBudget:
         floats = max(cost.floats for cost in running)
         if self._device.type == "cuda":
             return Memory(outputs + floats, device)
-        return Memory(outputs + max(device, paused + floats), 0)
+        peak = max(device, paused + floats)
+        return Memory(outputs + peak + min(_KEPT_FACTOR * peak, _MAX_KEPT), 0)
 
     def expect(self, job: JobState[Any], cost: Cost, outputs: int) -> None:
         """Note what each output of a job costs, before it is queued. Any other job is taken to need nothing."""

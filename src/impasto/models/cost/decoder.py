@@ -18,6 +18,9 @@ from impasto.utils.tensors import Args, Kwargs, shape_of
 
 _SIDE = 8  # in latents
 _FRAMES = 3  # in latents: by then a causal decoder's cache is full
+# On the CPU, torch unfolds a 3D convolution's input 27-fold, but only if a column of it has at most 20,480 values.
+_UNFOLDED_COLUMN = 20_480 * 27 * 4
+_UNFOLDED_SHARE = 0.4  # of that, which adds to the peak: the layers that unfold are not those where it is
 # Operators that never return a view of their input.
 _ALWAYS_NEW = (
     *("conv", "linear", "linalg", "cat", "pad", "clone", "group_norm", "upsample", "scaled_dot_product"),
@@ -34,6 +37,7 @@ class _Sample:
     linear: float
     attention: float  # for each pair of pixels
     peak: float
+    unfolded: float  # the largest input of a 3D convolution on the CPU, once it is unfolded
 
 
 class DecoderWork:
@@ -69,7 +73,9 @@ class DecoderWork:
     def peak(self, extent: Extent, tile_area: int | None) -> float:
         frames = min(extent.frames, self._most_frames or extent.frames)
         units = extent.seconds or min(extent.area, tile_area or extent.area)
-        return units * self._at(frames, self._first.peak, self._longer.peak)
+        width = extent.width * min(1, (units / (extent.area or 1)) ** 0.5)
+        unfolded = _UNFOLDED_SHARE * min(units * self._first.unfolded, width * _UNFOLDED_COLUMN)
+        return float(units * self._at(frames, self._first.peak, self._longer.peak) + unfolded)
 
     def _at(self, frames: int, first: float, longer: float) -> float:
         """Extend the line through both samples to a length, or scale the first down to a shorter one."""
@@ -94,7 +100,7 @@ def _sample(
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
     except Exception:  # as when it reads its tensors' values, or needs more arguments
         return None
-    return _Sample(meter.linear / units, meter.attention / units**2, meter.peak / units)
+    return _Sample(meter.linear / units, meter.attention / units**2, meter.peak / units, meter.unfolded / units)
 
 
 class _Meter(PeakMemory):
@@ -102,7 +108,7 @@ class _Meter(PeakMemory):
 
     def __init__(self, device: torch.device, outputs: _Outputs) -> None:
         super().__init__()
-        self.linear = self.attention = 0
+        self.linear = self.attention = self.unfolded = 0
         self._copies_convolutions, self._outputs = device.type == "cpu", outputs
 
     def __torch_dispatch__(
@@ -115,6 +121,8 @@ class _Meter(PeakMemory):
             self.linear += 2 * (given[0] if "transpose" in name else output).numel() * given[1].shape[1:].numel()
             if self._copies_convolutions and name.startswith("conv"):
                 self.peak = max(self.peak, self.live + max(given[0].nbytes, output.nbytes))
+                if output.ndim == 5:
+                    self.unfolded = max(self.unfolded, output.nbytes // output.shape[1] * given[1].shape[1:].numel())
         elif "scaled_dot_product" in name:
             self.attention += 4 * given[0].numel() * given[1].shape[-2]
         return output

@@ -17,6 +17,7 @@ from impasto.models.sampling.sizing import Size, default_size, sizing_of, upscal
 
 # Arguments of pipelines that denoise a long video or a panorama piece by piece, so that no call grows with it.
 _IN_PIECES = re.compile(r"per_chunk|window_size|segment_frame|base_num_frames|tile_size|view_batch_size")
+_USUAL_AREA = 1024**2  # of a model that states none
 _RESOLUTION = re.compile(r"(^|_)resolution$")
 
 
@@ -62,10 +63,11 @@ def extent_of(call: ResolvedRequest, checkpoint: Checkpoint, usual: Extent, late
     outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
     if call.signature.kind == "sound":
         return Extent(seconds=request.audio_length or usual.seconds, outputs=outputs)
-    (width, height), field = _size(call, usual, latent_side)
-    upscale = upscale_factor(call.signature, checkpoint) if field != "diffusers_kwargs" else 1
+    factor = upscale_factor(call.signature, checkpoint)
+    (width, height), field = _size(call, usual, latent_side, is_upscaler=factor > 1)
+    upscale = 1 if field == "diffusers_kwargs" else factor
     frames = request.num_frames or call.input_frames or usual.frames
-    largest = usual.area or width * height  # pipelines scale their references down to about that
+    largest = usual.area or _USUAL_AREA  # pipelines scale their references down to about that
     references = sum(min(image.width * image.height, largest) for image in _references(call))
     return Extent(width * upscale, height * upscale, frames, 0, outputs, references, field, upscale)
 
@@ -74,7 +76,7 @@ def works_in_pieces(signature: Signature) -> bool:
     return any(map(_IN_PIECES.search, signature.defaults))
 
 
-def _size(call: ResolvedRequest, usual: Extent, latent_side: int | None) -> tuple[Size, str]:
+def _size(call: ResolvedRequest, usual: Extent, latent_side: int | None, is_upscaler: bool) -> tuple[Size, str]:
     """Return the size that the pipeline works at, and the field that sets it."""
     request, signature = call.request, call.signature
     arguments = signature.defaults | call.arguments
@@ -92,11 +94,13 @@ def _size(call: ResolvedRequest, usual: Extent, latent_side: int | None) -> tupl
     resolutions = [value for name, value in arguments.items() if _RESOLUTION.search(name)]
     if side := next((value for value in resolutions if type(value) is int and value > 0), None):
         return (side, side), "diffusers_kwargs"
-    sizing, is_own_size = sizing_of(signature), any(value != 0 for value in resolutions)
-    if not is_own_size and (sizing.needs_resizing or not signature.parameter("height")):
-        for field in ("video_path", "image_path"):
-            if shape := size_of(call.arguments.get(signature.parameter(field) or "")):
-                return shape, field
+    sizing, has_size = sizing_of(signature), bool(signature.parameter("height"))
+    follows_image = is_upscaler or sizing.needs_resizing or (sizing.stretches and not has_size)
+    follows = {"video_path": sizing.needs_resizing or not has_size, "image_path": follows_image}
+    for field, is_followed in follows.items():
+        is_followed = all(value == 0 for value in resolutions) if resolutions else is_followed  # 0 is "the input's"
+        if is_followed and (shape := size_of(call.arguments.get(signature.parameter(field) or ""))):
+            return shape, field
     return (usual.width, usual.height), "width"
 
 
