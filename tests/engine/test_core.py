@@ -10,6 +10,7 @@ from impasto import CancelledError, ImpastoError
 from impasto.engine.core import EngineCore
 from impasto.engine.executor.base import CallResult, Executor
 from impasto.engine.job_state import JobState
+from impasto.engine.monitor import Monitor
 from impasto.engine.scheduler import RequestScheduler
 
 
@@ -89,6 +90,23 @@ def test_jobs_share_batches_and_each_gets_its_own_outputs(core, executor):
     jobs = add_together(core, doubling(1, steps=2), doubling(100, steps=3))
     assert [job.result(60) for job in jobs] == [4, 800]
     assert executor.batches == [[1, 100], [2, 200], [400]]
+
+
+@pytest.mark.parametrize(("apart", "batches"), [([], [[1, 2]]), ([1], [[1], [2]]), ([2], [[1], [2]])])
+def test_a_monitor_hears_whose_call_begins_and_keeps_a_job_out_of_batches(core, executor, apart, batches):
+    states, heard = {number: doubling(number, steps=1) for number in (1, 2)}, []
+
+    class Apart(Monitor):
+        def on_call(self, jobs, count_blocks):
+            heard.append(([n for n, state in states.items() if state.handle in jobs], len(executor.batches)))
+
+        def runs_apart(self, job):
+            return any(job is states[number].handle for number in apart)
+
+    core.monitor = Apart()
+    assert [job.result(60) for job in add_together(core, *states.values())] == [2, 4]
+    assert sorted(executor.batches) == batches
+    assert all((batch, before) in heard for before, batch in enumerate(executor.batches))
 
 
 def test_an_error_reaches_only_its_own_job(core):

@@ -11,6 +11,7 @@ import torch
 from impasto.engine.executor.base import CallResult, Executor
 from impasto.engine.job import ENGINE_THREAD, Job, T
 from impasto.engine.job_state import JobState, Task, clear_frames
+from impasto.engine.monitor import Monitor
 from impasto.engine.scheduler import RequestScheduler
 from impasto.errors import ImpastoError
 from impasto.models.devices import out_of_memory
@@ -23,6 +24,7 @@ class EngineCore:
 
     def __init__(self, scheduler: RequestScheduler[Task], executor: Executor) -> None:
         self.scheduler = scheduler
+        self.monitor = Monitor()
         self._executor = executor
         self._changed = threading.Condition()
         self._jobs: set[JobState[Any]] = set()
@@ -84,6 +86,7 @@ class EngineCore:
     def step(self) -> None:
         """Schedule a task, execute its denoiser call in a batch with those that can join it, and resume them all."""
         if not (running := self.scheduler.schedule()):
+            self.monitor.on_call((), self._count_blocks)
             return
         started = time.perf_counter()
         # New tasks go first, as far as their first denoiser call, so that they can join the next batch.
@@ -130,7 +133,8 @@ class EngineCore:
             return {first: CallResult()}
         tasks = {first.call: first} | {task.call: task for task in running if task.call and not task.job.handle.done()}
         # Speculative calls come right after their own call, so that a full batch holds whole steps.
-        calls = (call for own in tasks for call in (own, *own.speculative))
+        mates = (call for call, task in tasks.items() if self._may_share(first.job, task.job))
+        calls = (call for own in mates for call in (own, *own.speculative))
         candidates = (call for call in calls if call is not first.call and call.output is None)
         is_shared = len(tasks) > 1
         has_candidates = is_shared or first.call.speculative
@@ -145,6 +149,9 @@ class EngineCore:
         for speculative in results.keys() - tasks:
             speculative.output = results.pop(speculative).output
         return {tasks[call]: result for call, result in results.items()}
+
+    def _may_share(self, one: JobState[Any], other: JobState[Any]) -> bool:
+        return one is other or not (self.monitor.runs_apart(one.handle) or self.monitor.runs_apart(other.handle))
 
     def _resume(self, task: Task, result: CallResult) -> None:
         job, started = task.job, time.perf_counter()
@@ -174,11 +181,15 @@ class EngineCore:
         with self._changed:
             self._served = [task.job for task in tasks]
             self._update_interrupt()
+        self.monitor.on_call([job.handle for job in self._served], self._count_blocks)
         try:
             with listening(self._interrupt):
                 yield
         finally:
             self._served = []
+
+    def _count_blocks(self) -> int:
+        return self._interrupt.blocks
 
     def _update_interrupt(self) -> None:
         self._interrupt.is_set = all(job.handle.done() for job in self._served)

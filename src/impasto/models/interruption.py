@@ -32,6 +32,7 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.is_set = False
+        self.blocks = 0  # those that the thread has reached
         self.queued: deque[torch.cuda.Event] = deque()  # one for each large block that a GPU may not have reached
 
 
@@ -75,6 +76,7 @@ def _call(
     block: Callable[[], Any], compiled: Callable[..., object] | None, on_gpu: bool, /, *args: object, **kwargs: object
 ) -> object:
     if not torch.compiler.is_compiling() and (interrupt := _thread.interrupt):
+        interrupt.blocks += 1
         if on_gpu:
             _keep_pace(interrupt.queued, args, kwargs)
         if interrupt.is_set and not (on_gpu and torch.cuda.is_current_stream_capturing()):

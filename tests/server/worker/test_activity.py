@@ -41,18 +41,18 @@ def test_the_calls_of_a_suspect_are_told_apart_until_it_is_cleared():
 def test_a_call_is_abandoned_once_all_its_jobs_are_cancelled(monkeypatch):
     activity, _ = tracking(a=False, b=False, other=False)
     activity.expect("a", 1), activity.expect("b", 2)
-    passed = 0
+    passed = blocks = 0
     monkeypatch.setattr("impasto.server.worker.activity.time", SimpleNamespace(monotonic=lambda: passed))
     activity.on_device({"other"})
     passed += 1000
-    activity.on_device({"a", "b"})
+    activity.on_device({"a", "b"}, lambda: blocks)
     activity.remove("a")
     passed += 2000
     assert activity.status().abandoned == 0
     activity.remove("b")
     passed += 4000
     assert activity.status() == DeviceStatus(seconds=6000, expected=3, abandoned=4000, invested=1000)
-    activity.count_blocks = lambda: 1
+    blocks += 1
     assert activity.status() == DeviceStatus(seconds=0, expected=3, abandoned=4000, invested=1000)
 
 

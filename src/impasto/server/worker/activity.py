@@ -34,6 +34,8 @@ class _Call:
 
     ids: Collection[str] = ()
     started: float = 0.0
+    count_blocks: Callable[[], int] = lambda: 0  # rises as the device gets through a model
+    blocks: int = 0
     expected: float | None = None
     thread: int = field(default_factory=threading.get_ident)
     last_advanced: float = 0.0  # when it was last seen to have reached another block
@@ -50,8 +52,6 @@ class Activity:
     def __init__(
         self, send: Callable[[RunningMsg], None] = lambda _: None, flush: Callable[[], None] = lambda: None
     ) -> None:
-        self.count_blocks: Callable[[], int] = lambda: 0  # of the model, that the device has begun so far
-        self._blocks = 0
         self._send, self._flush = send, flush
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
@@ -105,10 +105,10 @@ class Activity:
             with self._changing():
                 self._threads -= Counter([id])
 
-    def on_device(self, ids: Collection[str]) -> None:
+    def on_device(self, ids: Collection[str], count_blocks: Callable[[], int] = lambda: 0) -> None:
         """Note that the device's last call has ended, and that this thread starts one for these jobs, if any."""
         with self._changing():
-            last, call = self._call, _Call(ids, time.monotonic())
+            last, call = self._call, _Call(ids, time.monotonic(), count_blocks, count_blocks())
             for id in self._jobs.keys() & last.ids:
                 self._jobs[id].device_seconds += (call.started - last.started) / len(last.ids)
             estimates = [job.expected for id in ids if (job := self._jobs.get(id)) and job.expected is not None]
@@ -121,8 +121,8 @@ class Activity:
             if not (call := self._call).ids:
                 return DeviceStatus()
             now = time.monotonic()
-            if (blocks := self.count_blocks()) != self._blocks:
-                self._blocks, call.last_advanced = blocks, now
+            if (blocks := call.count_blocks()) != call.blocks:
+                call.blocks, call.last_advanced = blocks, now
             if _is_compiling(call.thread):  # that may take minutes, and a new worker would only do it again
                 call.last_advanced = call.last_needed = now
             abandoned = 0 if self._jobs.keys() & call.ids else now - max(call.started, call.last_needed)
