@@ -24,6 +24,7 @@ from impasto.engine.executor.local import LocalExecutor
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, forbid_engine_thread
 from impasto.engine.job_state import JobState, Work
+from impasto.engine.monitor import Monitor
 from impasto.engine.padding_trial import decide_padding
 from impasto.engine.pipeline.record_replay import Recording, hook_components
 from impasto.engine.processor import RequestProcessor
@@ -294,6 +295,10 @@ class Engine:
     def on_lost_rank(self, callback: Callable[[ImpastoError], None]) -> None:
         """Call `callback` on another thread if a rank is lost, before the jobs fail. The engine then takes no more."""
         self._executor.on_failure(callback)
+
+    def set_monitor(self, monitor: Monitor) -> None:
+        """Tell `monitor` from now on which jobs the engine thread computes for."""
+        self._core.monitor = monitor
 
     @property
     def _model(self) -> Model | None:
