@@ -18,12 +18,14 @@ from impasto.accelerators.forecast.load_options import open_for_plan
 from impasto.accelerators.forecast.plan import Plan, PlanSet, load_plans
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.core import EngineCore
+from impasto.engine.costs import Costs
 from impasto.engine.executor.base import Executor
 from impasto.engine.executor.distributed import DistributedExecutor
 from impasto.engine.executor.local import LocalExecutor
 from impasto.engine.generation import Generation
 from impasto.engine.job import Job, Listener, T, forbid_engine_thread
 from impasto.engine.job_state import JobState, Work
+from impasto.engine.memory_budget import MemoryBudget
 from impasto.engine.monitor import Monitor
 from impasto.engine.padding_trial import decide_padding
 from impasto.engine.pipeline.record_replay import Recording, hook_components
@@ -34,6 +36,7 @@ from impasto.engine.warmup import Warmup, warm_up
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
 from impasto.external.model import LoadedExternal
+from impasto.models.cost.estimator import Estimator
 from impasto.models.devices import choose_device, memory_mb, out_of_memory, release_memory
 from impasto.models.embeddings import EmbeddingCache
 from impasto.models.in_memory.checkpoint import PipelineCheckpoint
@@ -104,14 +107,17 @@ class Engine:
         part: Part | None = None,
         components: Mapping[str, torch.nn.Module] | None = None,
         warms_up: bool = True,
+        estimates_costs: bool = False,
     ) -> None:
         """With a `part`, the engine holds only those weights, needs a recording for each run, and has no warm-up.
 
         `components` are modules that are in memory already, and take the place of the checkpoint's. Without
-        `warms_up`, only a `warmup_request` is run, and the caller ends the compiler's warm-up.
+        `warms_up`, only a `warmup_request` is run, and the caller ends the compiler's warm-up. With
+        `estimates_costs`, jobs wait until there is memory for them, and a result counts until it is let go of.
         """
         self.processor = processor
         self.needed_inputs: list[str] = []  # those that the warm-up found the pipeline to require
+        self.costs: Costs | None = None
         self._warms_up = warms_up
         warmup = None if part else self._warmup_for(processor)
         if not components and (line := processor.choose_offload(part=part)):
@@ -119,7 +125,8 @@ class Engine:
         options = processor.checkpoint.options
         self._device = choose_device(options.device)
         self._executor = _create_executor(processor, part, components or {})
-        self._core = EngineCore(RequestScheduler(options.batching_max_size), self._executor)
+        budget = MemoryBudget(self._device)
+        self._core = EngineCore(RequestScheduler(options.batching_max_size, fits=budget.fits), self._executor)
         self._close_core = weakref.finalize(self, self._core.close)
         self._takes_jobs, self._is_asleep = True, False
         self._submitting, self._switching = threading.Lock(), threading.Lock()
@@ -128,7 +135,11 @@ class Engine:
             model = self._on_engine_thread(self._executor.load)
             if part:
                 hook_components(model, part)
+            if estimates_costs:
+                self.costs = Costs(self._on_engine_thread(functools.partial(Estimator, model)), budget)
             self._warm_up(model, processor, warmup)
+            if estimates_costs:
+                self._on_engine_thread(budget.measure)
         except BaseException:
             self._close_core.detach()
             self._core.close(wait=False)
@@ -214,7 +225,8 @@ class Engine:
         with self._submitting:
             model = self._awake_model()
             generation = Generation(model, self.processor.accelerators, resolved, previews, recordings, log)
-            job = self._core.add(JobState(generation.work, self, listener), priority, _cost_class(resolved.request))
+            work = self.costs.accounted(generation.work, resolved) if self.costs else generation.work
+            job = self._core.add(JobState(work, self, listener), priority, _cost_class(resolved.request))
         if recordings and (compiler := model.compiler):  # for a part of a model, the first job is the warm-up
             job.add_done_callback(lambda job: compiler.end_warm_up())
         return job

@@ -97,4 +97,5 @@ def _card(server: Context, name: str) -> Data:
     openai = {"id": name, "object": "model", "created": server.started_at, "owned_by": "impasto"}
     if name != server.model:
         openai["alias_of"] = server.model
-    return openai | server.description | {"loras": _loras(server), "limits": server.options.limits}
+    limits = server.options.limits | server.description.get("limits", {})
+    return openai | server.description | {"loras": _loras(server), "limits": limits}

@@ -19,6 +19,7 @@ from impasto.request import ACCELERATOR_FIELDS, FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
+from impasto.server.worker.diffusion.cost_limits import CostLimits
 from impasto.server.worker.diffusion.extras import check_client_extras, check_decoded, is_tensor_file, leaves
 from impasto.server.worker.diffusion.limits import check_asked_size, check_call, check_limits
 from impasto.server.worker.diffusion.tensor_limits import TensorLimits
@@ -57,6 +58,7 @@ class ServingInputs:
     """Validates and resolves clients' jobs, given the operator's plans, LoRAs and limits."""
 
     def __init__(self, processor: RequestProcessor, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
+        self.cost_limits: CostLimits | None = None  # set once the model has loaded
         self._processor = processor
         self._checkpoint = processor.checkpoint
         self._signature = signature_of(self._checkpoint.pipeline_class)
@@ -74,7 +76,7 @@ class ServingInputs:
         self._loras = dict(zip(names, scales * len(names) if len(scales) == 1 else scales, strict=True))
 
     def describe(self) -> Data:
-        """Return the model card's entries for plans and LoRAs."""
+        """Return the model card's entries for plans, LoRAs and the limits that depend on the model."""
         targets = {name: {"target": target} for name, target in self._processor.loras.targets.items()}
         return {
             "accelerated_by_default": self._accelerated,
@@ -82,6 +84,7 @@ class ServingInputs:
             "plans": [{"name": name} | self._summary(plan) for name, plan in self._plans.items()],
             "loras": [{"name": name, "scale": scale} | targets.get(name, {}) for name, scale in self._loras.items()],
             "lora_targets": known_targets(self._checkpoint),
+            "limits": self.cost_limits.describe() if self.cost_limits else {},
         }
 
     def budget(self) -> Budget:
@@ -124,6 +127,8 @@ class ServingInputs:
         for name, value in extras.items():
             if any(map(is_tensor_file, leaves(value))):
                 self._tensor_limits.check(name, call)
+        if self.cost_limits:
+            self.cost_limits.check(call)
         return replace(call, warnings=[*call.warnings, *warnings])
 
     def _read_plan(self, name: str, file: str) -> Plan | PlanSet:

@@ -28,6 +28,8 @@ class GraphHost:
     _graph: Graph
 
     def _load(self, settings: Data) -> None:
+        if settings["limits"].get("max_call_seconds"):
+            raise RequestError("the cost of a graph's requests is not estimated; drop it", "max_call_seconds")
         self._graph = Graph.load(settings["graph"], **settings["overrides"])
 
     def watch(self, send: Callable[[StagesMsg | StageDiedMsg], None]) -> None:
