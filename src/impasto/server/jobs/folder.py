@@ -22,9 +22,8 @@ class StateFolder:
     def watch(self, path: Path) -> None:
         """Expect the file or folder that is now at `path` to stay there."""
         if path not in self._watched:
-            if path.is_dir():  # held open, or a new folder may get its inode number
-                self._held.append(os.open(path, os.O_RDONLY))
-            self._watched[path] = path.stat()
+            self._held.append(os.open(path, os.O_RDONLY))  # or its inode number may go to what replaces it
+            self._watched[path] = os.fstat(self._held[-1])
 
     def fault(self) -> str | None:
         """Say what is wrong, if anything, with no path. This opens nothing, so it works without a free descriptor."""
@@ -43,6 +42,7 @@ class StateFolder:
         return None
 
     def close(self) -> None:
+        """Call this after closing the databases, since closing any descriptor of a file drops SQLite's locks."""
         while self._held:
             os.close(self._held.pop())
 

@@ -103,7 +103,8 @@ def _video(request: Request, record: Record) -> Video:
     server = context(request)
     fields: Data = {"status": "queued", "progress": 0} | record.facts
     if record.ended_at is not None:
-        ended = {"completed_at": int(record.ended_at), "expires_at": int(record.ended_at + server.storage.lifetime)}
+        expires_at = (record.recovered_at or record.ended_at) + server.storage.lifetime
+        ended = {"completed_at": int(record.ended_at), "expires_at": int(expires_at)}
         fields |= ended | {"status": "failed", "error": record.error}
     elif (live := server.jobs.live.get(record.id)) and live.progress:
         fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress.fraction))}
