@@ -11,7 +11,7 @@ from typing import Protocol
 from impasto.server.errors import ApiError
 from impasto.server.protocol import Data
 
-STALLED = 2.0  # seconds behind, after which a client gives way to others if room is short
+_STALLED = 2.0  # seconds behind, after which an upload gives way to others if room is short
 _TINY = 2**16  # bytes of a request that always has room; the limit on connections bounds their sum
 _SMALL = 2**22  # bytes of a request that may use the last eighth of the room
 
@@ -63,10 +63,10 @@ class UploadBudget:
         room = self.limit if upload.size <= _SMALL else self.limit * 7 // 8
         while upload.size > _TINY and self.held > max(room, upload.size):
             slowest = min(self._arriving, key=lambda each: each.sender.heard_at, default=None)
-            if slowest is None or slowest.sender.heard_at > time.monotonic() - STALLED:
+            if slowest is None or slowest.sender.heard_at > time.monotonic() - _STALLED:
                 self._end(upload)
                 message = f"uploads and queued inputs fill the limit of {self.limit / 2**20:g} MB; try again later"
-                raise ApiError(429, "uploads_full", message, retry_after=round(STALLED))
+                raise ApiError(429, "uploads_full", message, retry_after=round(_STALLED))
             slowest.sender.refuse(too_slow("stalled while others needed its room"))
             self._end(slowest)
         if more:

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -18,9 +18,11 @@ from impasto.errors import RequestError
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
-from impasto.server.upload_budget import STALLED, too_slow
+from impasto.server.protocol import Data, Failed
+from impasto.server.upload_budget import too_slow
 
-CONNECTION, REFUSAL = "impasto.connection", "impasto.refusal"  # keys of a request's scope
+# Keys of a request's scope. The refusals are a list, which the copies that middleware makes of the scope share.
+CONNECTION, REFUSALS = "impasto.connection", "impasto.refusals"
 ACCEPTS_AT_ONCE = 8  # these hold descriptors for a few turns of the loop, before they can be counted
 _MIN_RATE = 8192  # bytes a second, below which an upload falls behind
 _MAX_HEAD = 2**16
@@ -65,11 +67,7 @@ class Connections:
         most = self.limit - max(2, self.limit // 8)
         if len(self.open) <= most or sum(not each.awaits_client for each in self.open) <= most:
             return None
-        slowest = max(self.sending, key=lambda each: each.unread_for, default=None)
-        if slowest is None or slowest.unread_for < STALLED:
-            return self._too_many()
-        slowest.drop("limit")
-        return None
+        return self._too_many()
 
     def trim(self) -> None:
         """Drop the readers that hold the most for the longest, until the rest fit in --max-unsent-mb or one is left."""
@@ -100,6 +98,7 @@ class Connection(HttpToolsProtocol):
         self.backlog = 0  # bytes of a stream's events that wait to be written
         self.peers, self._options = peers, peers.options
         self._unanswered: deque[RequestResponseCycle] = deque()
+        self._refusals: list[Failed] = []  # of the latest request
         self._in_request = self._in_body = self._used = False
         self._keep_alive = True
         self._head_size = self._body_size = self._unread = 0
@@ -123,7 +122,7 @@ class Connection(HttpToolsProtocol):
     def refuse(self, error: ApiError) -> None:
         """End the request whose body is arriving. The guard raises `error`, and the rest of the body is discarded."""
         # Not the exception itself, whose traceback would keep the body for as long as the connection.
-        self.cycle.scope[REFUSAL] = error.to_event()  # type: ignore[literal-required]
+        self._refusals.append(error.to_event())
         self.cycle.message_event.set()
 
     def drop(self, reason: str, error: ApiError | None = None) -> None:
@@ -164,7 +163,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        self.scope[CONNECTION] = self  # type: ignore[literal-required]
+        self._refusals = []
+        cast(Data, self.scope).update({CONNECTION: self, REFUSALS: self._refusals})
         self._unanswered.append(self.cycle)
         self._in_request = self._in_body = self._used = True
         self._head_size = self._body_size = 0
@@ -233,7 +233,7 @@ class Connection(HttpToolsProtocol):
             self._wake_in(left)
         elif idle:
             self._abort()
-        elif self._unanswered and REFUSAL not in self.scope:
+        elif self._unanswered and not self._refusals:
             self.peers.dropped["receive_timeout"] += 1
             self.refuse(too_slow(f"fell {timeout:g} s behind {_MIN_RATE // 1024} kB a second"))
             self._expect()

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.server.errors import ApiError, explain
-from impasto.server.http.connections import CONNECTION, REFUSAL
+from impasto.server.http.connections import CONNECTION, REFUSALS
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
 from impasto.server.pool.metrics import Metrics
@@ -110,8 +110,8 @@ class Guard:
 
 
 def _check_refusal(scope: Scope) -> None:
-    if REFUSAL in scope:
-        raise ApiError.from_event(scope[REFUSAL])
+    if refusals := scope[REFUSALS]:
+        raise ApiError.from_event(refusals[0])
 
 
 def _password(scheme: str, credentials: str) -> bytes:

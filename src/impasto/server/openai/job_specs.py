@@ -18,6 +18,7 @@ from impasto.server.http.uploads import ANY_KIND, Loader, is_file, is_image
 from impasto.server.jobs.manager import KEY_HEADER, Key
 from impasto.server.openai.bodies import STRUCTURED, B, Sampling
 from impasto.server.protocol import Data, Emit, GraphResult, JobSpec
+from impasto.server.upload_budget import count_upload
 from impasto.server.worker.diffusion.text_arguments import is_text_argument
 
 _FOR_THE_WORKER = ("quality", "seconds")  # the worker turns these into request fields
@@ -179,6 +180,7 @@ async def _named_voice(server: Context, name: str, field: str) -> Data:
     if found := await server.voices.find(name):
         require_uploads(server, field)
         voice, sample = found
+        count_upload(len(sample))
         return {"ref_audio": sample} | ({} if voice.ref_text is None else {"ref_text": voice.ref_text})
     hint = suggestion(name, known, f"choose from {', '.join(known)}, or see /v1/audio/voices")
     raise RequestError(f"there is no voice {name!r}; {hint}", field)
