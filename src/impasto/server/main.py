@@ -19,6 +19,7 @@ from impasto.server.app import make_app
 from impasto.server.http.connections import ACCEPTS_AT_ONCE, Connection, Connections
 from impasto.server.http.context import Context
 from impasto.server.http.metrics import HttpMetrics
+from impasto.server.jobs.checkpoints import CheckpointStore
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore, JobStore
 from impasto.server.logs import log, start_log
@@ -52,13 +53,17 @@ def serve(
     connections, uploads = Connections(options), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
         store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]), options.recover_jobs)
-        with closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage:
+        with (
+            closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
+            closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
+        ):
             settings = settings | {"name": model, "limits": options.limits}
             specs = ReplicaSpecs(options, service, settings, placement_of)
             pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(pool)
             metrics.registry.register(HttpMetrics(connections, uploads))
-            jobs = JobManager(model, pool, storage, metrics, uploads)
+            metrics.registry.register(checkpoints)
+            jobs = JobManager(model, pool, storage, metrics, uploads, checkpoints)
             context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
             asyncio.run(_Server(context, routers, listener, connections).run_until_stopped())
 

@@ -119,6 +119,9 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     retention_hours: Float = Field(24, gt=0, le=1e6, description="how long a finished job is kept (default: 24)")
     retention_gb: Float = Field(10, gt=0, le=1e6, description="past this, the oldest outputs go first (default: 10)")
     recover_jobs: bool = Field(False, description="rebuild a lost or damaged jobs.sqlite from the stored outputs")
+    max_checkpoint_gb: Float = Field(
+        10, ge=0, le=1e6, description="of the checkpoints from which video jobs resume; 0 keeps none (default: 10)"
+    )
     drain_timeout: Float = Field(60, ge=0, description="seconds that SIGTERM leaves for jobs to finish (default: 60)")
     stall_timeout: Float = Field(1800, gt=0, description="seconds without a step that end a worker (default: 1800)")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="info logs each request")

@@ -25,6 +25,8 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     progress: bool = False
     previews: int = 0
     has_clips: bool = False  # whether `values` holds a video or audio, which can take long to decode
+    checkpoint_bytes: int = 0  # how much of each output's checkpoints the server may keep; 0 for none
+    resumes: bool = False  # an earlier attempt had begun, and its checkpoints have been sent ahead
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -114,6 +116,20 @@ class PreviewEvent(_Tagged, frozen=True):
     height: int
 
 
+class CheckpointEvent(_Tagged, frozen=True):
+    """The entry at `index` in an output's checkpoints. It voids any that were stored from there on."""
+
+    output: int
+    index: int
+    data: bytes
+
+
+class ResumedEvent(_Tagged, frozen=True):
+    """An output has come to the end of its earlier checkpoints, at this step."""
+
+    step: int
+
+
 class TextChunk(_Tagged, frozen=True):
     """The next piece of a graph's written reply."""
 
@@ -150,7 +166,7 @@ class Failed(_Tagged, frozen=True):
 
 
 ChunkEvent = TextChunk | AudioChunk | JsonChunk
-JobEvent = Accepted | ProgressEvent | PreviewEvent | ChunkEvent | Completed | Failed
+JobEvent = Accepted | ProgressEvent | PreviewEvent | CheckpointEvent | ResumedEvent | ChunkEvent | Completed | Failed
 Emit = Callable[[JobEvent], None]
 
 
@@ -180,6 +196,14 @@ class StartMsg(_Tagged, frozen=True):
     settings: Data
     log_level: str
     metered: bool  # the load balancer needs every job's progress, whether or not the client asked for it
+
+
+class CheckpointMsg(_Tagged, frozen=True):
+    """The next entry in the checkpoints of a job that is about to be submitted."""
+
+    id: str
+    output: int
+    data: bytes
 
 
 class SubmitMsg(_Tagged, frozen=True):
@@ -283,7 +307,7 @@ class StageDiedMsg(_Tagged, frozen=True):
 
 
 Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg
-ToWorker = FileChunkMsg | FileEndMsg | StartMsg | SubmitMsg | CancelMsg | ClearMsg | Query
+ToWorker = FileChunkMsg | FileEndMsg | StartMsg | CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | Query
 FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | RunningMsg | StagesMsg | StageDiedMsg
 
 
@@ -307,6 +331,15 @@ class Service(Protocol):
     def sleep(self) -> None: ...
 
     def wake(self) -> None: ...
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A service whose jobs can resume from checkpoints. Neither method may block."""
+
+    def add_checkpoint(self, id: str, output: int, data: bytes) -> None: ...
+
+    def drop_checkpoints(self, id: str) -> None: ...
 
 
 @runtime_checkable

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from impasto.server.errors import ApiError, WorkerDiedError, explain, not_found
+from impasto.server.jobs.checkpoints import CheckpointStore, JobCheckpoints
 from impasto.server.jobs.retry import despite_shortages, until_stored
 from impasto.server.jobs.store import AsyncJobStore, Record
 from impasto.server.logs import log
@@ -93,12 +94,14 @@ class LiveJob:
     """The in-memory state of a stored job that has not finished."""
 
     record: Record
+    checkpoints: JobCheckpoints
     task: asyncio.Task[None] | None = None
     progress: ProgressEvent | None = None
     preview: PreviewEvent | None = None
     previews: int = 0
 
     def on_event(self, event: JobEvent) -> None:
+        self.checkpoints.on_event(event)
         if isinstance(event, ProgressEvent):
             self.progress = event
         elif isinstance(event, PreviewEvent):
@@ -127,7 +130,13 @@ class JobManager:
     """Runs jobs on the pool for the routes, retries them when a worker dies, and stores what must be kept."""
 
     def __init__(
-        self, model: str, pool: ReplicaPool, storage: AsyncJobStore, metrics: Metrics, uploads: UploadBudget
+        self,
+        model: str,
+        pool: ReplicaPool,
+        storage: AsyncJobStore,
+        metrics: Metrics,
+        uploads: UploadBudget,
+        checkpoints: CheckpointStore,
     ) -> None:
         self.live: dict[str, LiveJob] = {}
         self._model = model
@@ -136,6 +145,7 @@ class JobManager:
         self._store = storage.store
         self._metrics = metrics
         self.uploads = uploads
+        self._checkpoints = checkpoints
         self._deduplicator = Deduplicator(storage)
 
     async def run(self, make: MakeSpec, key: Key | None, keep: bool = False, listener: Emit | None = None) -> Record:
@@ -178,6 +188,7 @@ class JobManager:
     def resume(self) -> int:
         """Restart the stored jobs that the last server left unfinished, and return their number."""
         unfinished = self._store.unfinished()
+        begun = self._checkpoints.keep_only({record.id for record, _ in unfinished})
         # A job may take the server down with its worker: out of memory, a container is killed whole.
         interrupted = [record for record, _ in unfinished if record.in_worker]
         candidates = [record.id for record in interrupted if record.running] or [record.id for record in interrupted]
@@ -185,7 +196,7 @@ class JobManager:
             record.count_death(alone=candidates == [record.id], crashed=False)
             self._storage.update(record)
         for record, spec in unfinished:
-            self._start(record, spec)
+            self._start(record, spec, has_begun=record.id in begun)
         return len(unfinished)
 
     async def get(self, what: str, id: str) -> Record:
@@ -204,6 +215,7 @@ class JobManager:
         await self._storage.call(self._store.delete, id)  # first, so that the job goes on if this fails
         if (live := self.live.pop(id, None)) and live.task:
             live.task.cancel()
+            live.checkpoints.remove()
 
     async def close(self) -> None:
         tasks = [live.task for live in self.live.values() if live.task]
@@ -233,9 +245,9 @@ class JobManager:
     def _latest(self, record: Record) -> Record:
         return self.live[record.id].record if record.id in self.live else record
 
-    def _start(self, record: Record, spec: JobSpec) -> None:
+    def _start(self, record: Record, spec: JobSpec, has_begun: bool = False) -> None:
         self._pool.acquire_slot(force=True)
-        live = self.live[record.id] = LiveJob(record)
+        live = self.live[record.id] = LiveJob(record, JobCheckpoints(self._checkpoints, record.id, has_begun))
         live.task = asyncio.create_task(self._run_stored(live, spec))
         live.task.add_done_callback(lambda _: self._pool.release_slot())
         self.uploads.hold_until(live.task, spec.values)
@@ -251,6 +263,7 @@ class JobManager:
             live.record, live.preview = failed, None
             await self._save(failed)
         del self.live[live.record.id]
+        live.checkpoints.remove()
 
     async def _save(self, record: Record) -> None:
         await until_stored(record.id, lambda: self._storage.save(record))
@@ -275,16 +288,21 @@ class JobManager:
             raise ApiError(500, "model_changed", message)
         save, last = functools.partial(self._storage.update, record), None
         while not record.is_convicted:
-            attempt = Attempt(spec, live.on_event, stored=True, suspicion=record, last_death=last, on_change=save)
+            spec, saved = live.checkpoints.next_attempt(spec)
+            attempt = Attempt(
+                spec, live.on_event, stored=True, suspicion=record, last_death=last, on_change=save, checkpoints=saved
+            )
             try:
-                return await self._run_attempt(attempt)
+                return await self._run_attempt(attempt, live.checkpoints.explain)
             except WorkerDiedError as death:
                 live.progress, live.preview, live.previews = None, None, 0
                 last = death
         raise _too_many_deaths(record.deaths)
 
-    async def _run_attempt(self, attempt: Attempt) -> Outcome:
-        outcome = await self._pool.run(attempt)
+    async def _run_attempt(
+        self, attempt: Attempt, amend: Callable[[Outcome], Outcome] = lambda outcome: outcome
+    ) -> Outcome:
+        outcome = amend(await self._pool.run(attempt))
         self._metrics.observe(outcome.report)
         return outcome
 

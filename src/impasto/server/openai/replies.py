@@ -86,6 +86,11 @@ class Video(Report):
     progress: int = Field(description="per cent of the steps")
     step: int | None = Field(None, description="steps finished, while in progress")
     steps: int | None = None
+    resumed_from_step: int | None = Field(None, description="if the job was interrupted; 0 if it had to start over")
+    denoiser_calls_restored: int | None = Field(
+        None, description="answered from checkpoints, and so not computed again"
+    )
+    blocks_restored: int | None = None
     previews: int = Field(0, description="how many have been made; the last is at content?variant=preview")
     created_at: int
     completed_at: int | None = None

@@ -46,6 +46,7 @@ class Metrics(Collector):
         self._jobs = counter("jobs", "Jobs that have ended", ["task", "outcome"])
         self._calls = counter("denoiser_calls", "Denoiser calls of completed jobs", ["how"])
         self._blocks = counter("blocks", "Transformer blocks of completed jobs", ["how"])
+        self._interrupted = counter("interrupted_jobs", "Completed jobs that had been interrupted", ["how"])
         self._seconds = timer("job_seconds", "From a job's acceptance to its completion", ["task"])
         self._stages = timer("stage_seconds", "Time that a job spent in a stage", ["stage"])
 
@@ -67,8 +68,14 @@ class Metrics(Collector):
             self._stages.labels(stage).observe(milliseconds / 1000)
         for counter, name in ((self._calls, "denoiser_calls"), (self._blocks, "blocks")):
             computed, total = report.get(f"{name}_computed", 0), report.get(f"{name}_total", 0)
+            restored = report.get(f"{name}_restored", 0)
             counter.labels("computed").inc(computed)
-            counter.labels("skipped").inc(total - computed)
+            counter.labels("restored").inc(restored)
+            counter.labels("skipped").inc(max(0, total - computed - restored))
+        if (step := report.get("resumed_from_step")) is not None:
+            self._interrupted.labels(
+                "resumed" if step or report.get("denoiser_calls_restored") else "started_over"
+            ).inc()
 
     async def render(self) -> bytes:
         replicas = list(self._pool.replicas.values())

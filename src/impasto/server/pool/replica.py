@@ -11,6 +11,7 @@ from impasto.runtime.process import cause_of
 from impasto.server import protocol
 from impasto.server.errors import ApiError, WorkerDiedError, unavailable
 from impasto.server.logs import log
+from impasto.server.pool.submitter import Checkpoints, Submitter
 from impasto.server.pool.supervisor import Launch, Supervisor
 from impasto.server.pool.suspicion import Suspicion
 from impasto.server.pool.watchdog import Watchdog
@@ -32,6 +33,7 @@ class Attempt:
     suspicion: Suspicion = field(default_factory=Suspicion)
     last_death: WorkerDiedError | None = None  # None also if the whole server died
     on_change: Callable[[], None] = lambda: None  # of the suspicion, which a stored job must keep
+    checkpoints: Checkpoints | None = None  # of earlier attempts
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     future: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
 
@@ -86,6 +88,7 @@ class Replica:
         self._stall_timeout = stall_timeout
         self._listener = listener
         self._queries: dict[str, asyncio.Future[Data]] = {}
+        self._submitter = Submitter(self.worker, lambda id: id in self.running)
         self._got_job = asyncio.Event()
         self._heartbeats = 0  # events that prove that the device is working
 
@@ -103,7 +106,7 @@ class Replica:
         self.running[attempt.id] = attempt
         attempt.suspicion.in_worker = True
         attempt.on_change()
-        self.worker.send(protocol.SubmitMsg(attempt.id, attempt.spec, attempt.is_suspect))
+        self._submitter.submit(protocol.SubmitMsg(attempt.id, attempt.spec, attempt.is_suspect), attempt.checkpoints)
         self._got_job.set()
         self.watchdog.wake()
         if attempt.runs_alone:

@@ -77,6 +77,12 @@ class Supervisor:
         if self._writer and not self._writer.is_closing():
             self._writer.write(ipc.frame(message))
 
+    async def drain(self) -> None:
+        """Wait until the worker has read most of what was sent, or has gone."""
+        if self._writer:
+            with suppress(ConnectionError):
+                await self._writer.drain()
+
     def kill(self) -> None:
         if self._child:
             ipc.spawn("kill", self._child.kill)

@@ -109,6 +109,7 @@ def _video(request: Request, record: Record) -> Video:
     elif (live := server.jobs.live.get(record.id)) and live.progress:
         fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress.fraction))}
         fields |= {"step": live.progress.step, "steps": live.progress.steps, "previews": live.previews}
+        fields["resumed_from_step"] = live.checkpoints.resumed_from_step
     if record.outcome:
         url = public_url(request, f"/v1/videos/{record.id}/content")
         outputs = [{"seed": o.facts["seed"], "url": f"{url}?index={i}"} for i, o in enumerate(record.outcome.outputs)]

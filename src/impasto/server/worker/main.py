@@ -35,6 +35,7 @@ class Worker:
         self._outbox = Outbox(channel)
         self._activity = Activity(self._outbox.put, self._outbox.flush)
         self._is_tracked = False
+        self._resumable: protocol.Resumable | None = None
         self._admission = ThreadPoolExecutor(1, "impasto-admit")  # one thread, so that jobs keep their order
         # Files take time to decode, and may wait for memory, so a job holds up only those with files like its own.
         self._max_decoded = Limits.parse(start.settings.get("limits", {})).decoded_bytes
@@ -51,6 +52,8 @@ class Worker:
             if isinstance(self._service, Tracked):
                 self._service.track(self._activity)
                 self._is_tracked = True
+            if isinstance(self._service, protocol.Resumable):
+                self._resumable = self._service
             gc.collect()
             gc.freeze()  # or each full collection stalls every job while it walks the libraries' objects
             self._outbox.put(protocol.ReadyMsg(self._service.describe()))
@@ -66,6 +69,8 @@ class Worker:
 
     def _on_message(self, message: ToWorker) -> None:
         match message:
+            case protocol.CheckpointMsg(id, output, data) if self._resumable:
+                self._resumable.add_checkpoint(id, output, data)
             case protocol.SubmitMsg(id, spec, suspect):
                 self._activity.add(id, suspect)
                 self._admitting.add(id)
@@ -125,6 +130,8 @@ class Worker:
 
     def _forget(self, id: str) -> None:
         self._activity.remove(id)
+        if self._resumable:
+            self._resumable.drop_checkpoints(id)
         for queue in self._queues.values():
             queue.remove(id)
 

@@ -13,6 +13,7 @@ from impasto.server.worker.diffusion.inputs import check_task
 from impasto.server.worker.diffusion.redaction import Redactor
 
 _COUNTS = ("denoiser_calls_computed", "denoiser_calls_total", "blocks_computed", "blocks_total")
+_RESUMED = ("resumed_from_step", "denoiser_calls_restored", "blocks_restored")  # only a resumed job has these
 _THUMBNAIL = (640, 640)
 
 
@@ -26,7 +27,7 @@ class Encoder:
         check_task(result.kind, spec.task)  # not every pipeline declares its kind of output
         started, metrics = time.perf_counter(), result.metrics
         outputs = [self._output(result, index, spec) for index in range(len(result.requests))]
-        report = {name: metrics[name] for name in _COUNTS} | {
+        report = {name: metrics[name] for name in (*_COUNTS, *_RESUMED) if name in metrics} | {
             "inference_time_s": round(metrics["total_duration_ms"] / 1000, 4),
             "peak_memory_mb": metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
             "num_inference_steps": result.request.num_inference_steps,

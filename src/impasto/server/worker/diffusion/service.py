@@ -25,6 +25,7 @@ from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, Pr
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
+from impasto.server.worker.diffusion.job_logs import JobLogs
 from impasto.server.worker.diffusion.redaction import Redactor
 
 _ENCODER_THREADS = 4  # several, so that images do not wait behind a long video
@@ -85,7 +86,7 @@ class DiffusionService(ABC, Generic[E]):
                 emit(Accepted())
             events = _EventForwarder(spec, emit, self._pool)
             listener = events.on_event if spec.progress or spec.previews else None
-            job = self._engine.submit_call(call, priority=spec.priority, previews=spec.previews, listener=listener)
+            job = self._submit_call(id, call, spec, emit, listener)
         self._jobs[id] = job
         job.add_done_callback(lambda job: self._pool.submit(self._deliver, id, events, job))
 
@@ -95,6 +96,11 @@ class DiffusionService(ABC, Generic[E]):
 
     @abstractmethod
     def _start(self, processor: RequestProcessor, settings: Data) -> E: ...
+
+    def _submit_call(
+        self, id: str, call: ResolvedRequest, spec: JobSpec, emit: Emit, listener: Listener | None
+    ) -> _Job:
+        return self._engine.submit_call(call, priority=spec.priority, previews=spec.previews, listener=listener)
 
     def _deliver(self, id: str, events: "_EventForwarder", job: _Job) -> None:
         events.flush()
@@ -124,10 +130,23 @@ class EngineService(DiffusionService[Engine]):
     def wake(self) -> None:
         self._engine.wake_up()
 
+    def add_checkpoint(self, id: str, output: int, data: bytes) -> None:
+        self._logs.receive(id, output, data)
+
+    def drop_checkpoints(self, id: str) -> None:
+        self._logs.drop(id)
+
+    def _submit_call(
+        self, id: str, call: ResolvedRequest, spec: JobSpec, emit: Emit, listener: Listener | None
+    ) -> _Job:
+        job_log = self._logs.log_for(id, spec, call.request, emit)
+        return self._engine.submit_call(call, spec.priority, spec.previews, listener, log=job_log)
+
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
         engine = Engine(processor)
         engine.on_lost_rank(_exit_on_lost_rank)
         self._device = choose_device(processor.checkpoint.options.device)
+        self._logs = JobLogs(processor.checkpoint)
         return engine
 
     def _exit_if_broken(self) -> None:

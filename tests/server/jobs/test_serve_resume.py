@@ -1,0 +1,89 @@
+"""One video job on a real server, through a kill of the worker, a kill of the server and a drain."""
+
+import json
+import signal
+import struct
+
+import pytest
+
+import tiny
+from serving import Server, data_url, finished, wait_for
+
+pytestmark = pytest.mark.long
+
+GATE = """
+import os, pathlib, time
+from impasto.accelerators import Accelerator
+
+class Gate(Accelerator):
+    name = "gate"
+
+    def denoise(self, call, proceed):
+        output = proceed(call)
+        while (pathlib.Path(os.environ["MARKS"]) / f"hold {call.step}").exists():
+            time.sleep(0.01)
+        return output
+"""
+STEPS = 12
+SHAPE = dict(width=64, height=64, num_frames=5, max_sequence_length=32)
+BODY = SHAPE | dict(prompt="a red fox", num_inference_steps=STEPS, accelerators={"gate": {}})
+
+
+def count_entries(file):
+    data, count = file.read_bytes() if file.exists() else b"", 0
+    while len(data) >= 12 and len(data) >= (size := 12 + struct.unpack_from("!Q", data)[0]):
+        data, count = data[size:], count + 1
+    return count
+
+
+def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
+    (tmp_path / "gate.py").write_text(GATE)
+    flags = ["--accelerator-path", tmp_path / "gate.py", "--warmup-request", json.dumps(SHAPE), "--drain-timeout", 0]
+    body = BODY | {"input_reference": data_url(tiny.GRADIENT)}
+    for step in (3, 6, 9):
+        (tmp_path / f"hold {step}").touch()
+    with Server(tmp_path, folder("wan22-i2v"), *flags, env={"MARKS": str(tmp_path)}) as server:
+        job = server.http.post("/v1/videos", json=body).raise_for_status().json()
+        url, file = f"/v1/videos/{job['id']}", server.state_dir / "checkpoints" / job["id"] / "0"
+
+        def held_at(step):
+            """Wait for the step's first call to be stored, and return the steps that the job has shown until then."""
+            shown = []
+
+            def has_arrived():
+                shown.append(server.http.get(url).json()["step"])
+                return shown[-1] == step and count_entries(file) == 2 * step + 1
+
+            wait_for(has_arrived, f"step {step}")
+            return [each for each in shown if each is not None]
+
+        def resumed_from():
+            return server.http.get(url).json()["resumed_from_step"]
+
+        held_at(3)
+        assert resumed_from() is None and server.metric("checkpoint_bytes") == file.stat().st_size
+        (worker := server.worker).suspend()
+        (tmp_path / "hold 3").unlink()
+        worker.kill()
+        assert min(held_at(6)) >= 3 and resumed_from() == 3
+
+        server.stop()
+        (tmp_path / "hold 6").unlink()
+        with file.open("ab") as torn:
+            torn.write(struct.pack("!QI", 1000, 0) + b"half an entry")
+        server.start().ready()
+        assert min(held_at(9)) >= 6 and resumed_from() == 6
+
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait()
+        (tmp_path / "hold 9").unlink()
+        ended = finished(server.start().ready(), job["id"])
+        assert (ended["status"], ended["resumed_from_step"], ended["warnings"]) == ("completed", 9, [])
+        assert (ended["denoiser_calls_restored"], ended["denoiser_calls_computed"]) == (19, 2 * STEPS - 19)
+        calls = {how: server.metric("denoiser_calls_total", how=how) for how in ("restored", "computed", "skipped")}
+        assert calls == {"restored": 19, "computed": 2 * STEPS - 19, "skipped": 0}
+        assert server.metric("interrupted_jobs_total", how="resumed") == 1
+
+        unbroken = server.http.post("/v1/videos/sync", json=body | {"seed": job["seed"]})
+        assert server.http.get(f"{url}/content").content == unbroken.content
+        wait_for(lambda: not file.parent.exists() and not server.metric("checkpoint_bytes"), "its checkpoints to go")
