@@ -72,13 +72,13 @@ class MemoryBudget:
         running = [self._jobs[job][0] for job in jobs]
         outputs = sum(cost.output * count for cost, count in map(self._jobs.__getitem__, set(jobs)))
 
-        def has_room() -> bool:
-            return self.need(running, outputs + self._held).fits_in(self._room)
+        def need() -> Memory:
+            return self.need(running, outputs + self._held)
 
         if beside:
-            return has_room()
+            return need().fits_in(self._room)
         with self._released:
-            self._released.wait_for(lambda: not self._held or has_room(), _MAX_WAIT)
+            self._released.wait_for(lambda: not self._held or need().host <= self._room.host, _MAX_WAIT)
         if not self._held and time.monotonic() > self._measured + _MAX_AGE:
             self.measure()
         return True

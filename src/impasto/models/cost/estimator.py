@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 
 from impasto.models.attention.settings import kernels_of
 from impasto.models.components import skeleton
@@ -24,7 +25,8 @@ from impasto.result import Result
 
 _REMEASURE_SECONDS = 300  # the device may have been busy with something else when its speed was measured
 _OUTPUT_BYTES, _FLOAT_BYTES = 4, 12  # of a finished pixel, and of one in float32
-_FLOAT_COPIES = 3  # of an output, while the pipeline brings it to the range and the layout that it returns
+_FLOAT_COPIES = 2  # of an output on the host, beside the decoded one, while the pipeline converts it
+_SURE_SHARE = 0.7  # of the planner's estimate for a denoiser, which errs on the high side
 _SAMPLE_BYTES = 2 * 48_000 * 4  # of a second of sound
 _ENCODE_SHARE = 0.5  # of a decode's time and memory
 _QUANTIZED_SPEEDUP, _SPARSE_SPEEDUP = 2, 8  # the most that 8-bit matrix products and other attention kernels bring
@@ -54,9 +56,9 @@ class Estimator:
         priors = [module for name, module in model.modules.items() if "prior" in name]
         denoiser = next((each for each in model.denoisers if each not in priors), torch.nn.Identity())
         name = next(iter(checkpoint.vae_names), "")
-        vae: Any = model.modules.get(name)
+        vae: Any = found if isinstance(found := model.modules.get(name), ModelMixin) else None
         self._denoiser = DenoiserWork(denoiser)
-        self._token_bytes = token_bytes(checkpoint, denoiser, self._dtype) / options.ranks
+        self._token_bytes = _SURE_SHARE * token_bytes(checkpoint, denoiser, self._dtype) / options.ranks
         self.latent_side = None if vae is None else spatial_ratio(vae)
         self.frame_step = 1 if vae is None else temporal_ratio(vae)
         self._density = self._stated_density(denoiser, vae)
@@ -89,7 +91,7 @@ class Estimator:
         if self._least_tile_area:
             decode += pixels * _FLOAT_BYTES
         output = pixels * _OUTPUT_BYTES + extent.seconds * _SAMPLE_BYTES
-        floats = pixels * _FLOAT_BYTES * _FLOAT_COPIES
+        floats = pixels * _FLOAT_BYTES * (_FLOAT_COPIES + (self._device.type != "cuda"))
         return Cost(max(seconds.values()), int(denoiser), int(decode), floats, int(output))
 
     def learn(self, call: ResolvedRequest, result: Result) -> None:
@@ -100,7 +102,7 @@ class Estimator:
             self._seen_size = size
             self.usual.cache_clear()
         extent, calls, steps = self.extent_of(call), metrics["denoiser_calls_computed"], metrics["steps"]
-        if calls and steps and not any(metrics["steps_skipped"]):
+        if calls and steps and not any(metrics["steps_skipped"]) and "resumed_from_step" not in metrics:
             volume, tokens = self._volume(self._piece(extent, call)), metrics["ranks"][0]["tokens"]
             if self._learns_density and volume and tokens:
                 density = tokens / calls / self._rows(call) / volume
