@@ -53,7 +53,8 @@ def test_a_call_is_abandoned_once_all_its_jobs_are_cancelled(monkeypatch):
     passed += 4000
     assert activity.status() == DeviceStatus(seconds=6000, expected=3, abandoned=4000, invested=1000)
     blocks += 1
-    assert activity.status() == DeviceStatus(seconds=0, expected=3, abandoned=4000, invested=1000)
+    activity.on_checkpoint("other")
+    assert activity.status() == DeviceStatus(seconds=0, expected=3, abandoned=4000, invested=0)
 
 
 def test_compiling_counts_neither_as_a_long_call_nor_as_cancelled_work():

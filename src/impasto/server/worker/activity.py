@@ -25,7 +25,7 @@ _COMPILERS = (
 @dataclass
 class _Job:
     expected: float | None = None  # the seconds of its longest call
-    device_seconds: float = 0.0
+    device_seconds: float = 0.0  # since its last checkpoint
 
 
 @dataclass
@@ -49,9 +49,7 @@ class Activity:
     report each switch among jobs would slow the device, so only the calls of a suspect are told apart from the rest.
     """
 
-    def __init__(
-        self, send: Callable[[RunningMsg], None] = lambda _: None, flush: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, send: Callable[[RunningMsg], None], flush: Callable[[], None]) -> None:
         self._send, self._flush = send, flush
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
@@ -87,6 +85,11 @@ class Activity:
         """Say how long a job's longest call should take, if that is known."""
         if job := self._jobs.get(id):
             job.expected = seconds
+
+    def on_checkpoint(self, id: str) -> None:
+        """Note that a job's work so far would outlive this worker."""
+        if job := self._jobs.get(id):
+            job.device_seconds = 0
 
     def start(self, id: str) -> None:
         """Count a job as running from now until its end, for a service that cannot tell more."""

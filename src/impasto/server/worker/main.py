@@ -155,6 +155,8 @@ class Worker:
             send(EventMsg(id, event))
             if isinstance(event, protocol.Completed | protocol.Failed):
                 self._forget(id)
+            elif isinstance(event, protocol.CheckpointEvent):
+                self._activity.on_checkpoint(id)
 
         try:
             if id in self._admitting:

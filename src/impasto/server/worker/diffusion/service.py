@@ -1,5 +1,6 @@
 """The worker's `Service` for a diffusion model: validates jobs, runs them on an engine, and encodes the results."""
 
+import functools
 import os
 import re
 import signal
@@ -22,7 +23,9 @@ from impasto.result import Result
 from impasto.server.logs import log
 from impasto.server.options import Limits
 from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, ProgressEvent
+from impasto.server.worker.activity import Activity
 from impasto.server.worker.diffusion.card import card_of
+from impasto.server.worker.diffusion.device_monitor import DeviceMonitor
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.job_logs import JobLogs
@@ -121,6 +124,10 @@ class DiffusionService(ABC, Generic[E]):
 class EngineService(DiffusionService[Engine]):
     """The service for an engine in the worker's own process."""
 
+    def track(self, activity: Activity) -> None:
+        self._monitor = DeviceMonitor(self._engine, activity)
+        self._engine.set_monitor(self._monitor)
+
     def stats(self) -> Data:
         return self._engine.stats()
 
@@ -140,7 +147,12 @@ class EngineService(DiffusionService[Engine]):
         self, id: str, call: ResolvedRequest, spec: JobSpec, emit: Emit, listener: Listener | None
     ) -> _Job:
         job_log = self._logs.log_for(id, spec, call.request, emit)
-        return self._engine.submit_call(call, spec.priority, spec.previews, listener, log=job_log)
+        submit = functools.partial(self._engine.submit_call, call, spec.priority, spec.previews, listener, log=job_log)
+        return self._monitor.submit(id, call, submit)
+
+    def _deliver(self, id: str, events: "_EventForwarder", job: _Job) -> None:
+        with self._monitor.activity.working(id):
+            super()._deliver(id, events, job)
 
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
         engine = Engine(processor)

@@ -1,0 +1,50 @@
+"""Tells a worker's `Activity` which of the server's jobs an engine is computing, and how long that may take."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from impasto.engine.engine import Engine
+from impasto.engine.job import Job
+from impasto.engine.monitor import Monitor
+from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.result import Result
+from impasto.server.worker.activity import Activity
+
+_ESTIMATE_MARGIN = 3  # an estimate is the least time that the arithmetic allows
+_WARMUP_SHARE = 0.1  # stands for what no estimate covers, such as encoding text or uploading weights
+
+
+class DeviceMonitor(Monitor):
+    """Translates an engine's jobs to the ids that the HTTP process knows."""
+
+    def __init__(self, engine: Engine, activity: Activity) -> None:
+        self.activity = activity
+        self._costs = engine.costs
+        self._warmup_seconds: float = engine.stats()["warmup_seconds"]
+        self._ids: WeakKeyDictionary[Job[Any], str] = WeakKeyDictionary()
+        self._submitting = threading.Lock()
+
+    def submit(self, id: str, call: ResolvedRequest, submit: Callable[[], Job[Result]]) -> Job[Result]:
+        """Call `submit`, which queues `call`, and give its job this id."""
+        self.activity.expect(id, self._expected_seconds(call))
+        with self._submitting:
+            job = submit()
+            self._ids[job] = id
+        return job
+
+    def on_call(self, jobs: Sequence[Job[Any]], count_blocks: Callable[[], int]) -> None:
+        if not all(job in self._ids for job in jobs):
+            with self._submitting:  # the engine may start a job before `submit` has returned
+                pass
+        self.activity.on_device({self._ids[job] for job in jobs if job in self._ids}, count_blocks)
+
+    def runs_apart(self, job: Job[Any]) -> bool:
+        return self.activity.is_suspect(self._ids.get(job, ""))
+
+    def _expected_seconds(self, call: ResolvedRequest) -> float | None:
+        if self._costs is None:
+            return None
+        least = self._costs.estimator.cost(self._costs.estimator.extent_of(call), call).seconds
+        return _ESTIMATE_MARGIN * least + _WARMUP_SHARE * self._warmup_seconds if least else None
