@@ -88,6 +88,7 @@ def assert_matches(engine, call, oracle, **cache):
         dict(force_refresh_step_hint=7, force_refresh_step_policy="repeat", **ALWAYS),
         dict(cache_type="DBPrune", residual_diff_threshold=0.15, max_warmup_steps=2, Bn_compute_blocks=1),
         dict(cache_type="DBPrune", enable_taylorseer=True, max_cached_steps=5),
+        dict(cache_type="DBPrune", non_prune_block_ids=[3, 4, 99]),
     ],
     ids=json.dumps,
 )
@@ -129,6 +130,20 @@ def test_the_yaml_can_extrapolate_the_text_too(demo, folder):
     assert_matches(demo, call, with_cache_dit(folder("demo"), call, True, settings), cache_dit_config=told)
     with_text, without = (demo.generate(seed=0, cache_dit_config=each, **call) for each in (told, settings))
     assert not np.array_equal(with_text.images[0], without.images[0])
+
+
+def test_the_dynamic_prune_threshold_matches_cache_dit(demo, folder):
+    fixed = SERVERS | dict(cache_type="DBPrune", residual_diff_threshold=0.06, max_warmup_steps=2)
+    dynamic = fixed | dict(enable_dynamic_prune_threshold=True)
+    call = dict(prompt=PROMPT, max_sequence_length=8, true_cfg_scale=1.0, num_inference_steps=20, height=32, width=32)
+    oracle = with_cache_dit(folder("demo"), call, False, dynamic)
+    assert_matches(demo, call, oracle, cache_config=dynamic)
+    assert len(oracle[1]) < demo.generate(seed=0, cache_config=fixed, **call).metrics["blocks_computed"]
+
+
+def test_settings_for_a_missing_second_transformer_warn(engine):
+    with pytest.warns(ImpastoWarning, match="secondary: this model has one transformer"):
+        engine("flux").generate(**tiny.CALLS["flux"], cache_config={"secondary": {"max_warmup_steps": 1}})
 
 
 def test_keys_that_are_idle_in_cache_dit_are_idle_here():
@@ -291,8 +306,6 @@ def test_the_request_overrides_the_engine(folder):
         ("flux", dict(cache_config={"Fn_compute_blocks": 6, "Bn_compute_blocks": 2}), "none of 8 blocks"),
         ("flux", dict(cache_config={"scm_preset": "quick"}), "'slow', 'medium', 'fast' or 'ultra'"),
         ("flux", dict(cache_config={"scm_compute_bins": [1]}), "give both"),
-        ("flux", dict(cache_config={"secondary": {}}), "this model has one transformer"),
-        ("flux", dict(cache_dit_config={"secondary": {}}), "this model has one transformer"),
         ("flux", dict(cache_config={}, cache_backend="none"), "would do nothing"),
         ("flux", dict(cache_dit_config={"cache_config": {}, "rel_l1_thresh": 1}), "rel_l1_thresh"),
         ("flux", dict(cache_dit_config={"enable_dmd": True}), "enable_dmd: is not supported; use enable_taylorseer"),

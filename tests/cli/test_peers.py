@@ -196,6 +196,7 @@ def test_other_variables_are_named_without_their_values(read):
 
 def test_a_variable_is_reported_and_recorded_and_leaves_a_record_alone(cli, monkeypatch):
     flags = [*GENERATE, "--prompt", PROMPT, "--num-inference-steps", 5, "--seed", 0, "--pin-cpu-memory"]
+    flags += ["--image-encoder-cpu-offload"]  # the demo has none
     settings = dict(residual_diff_threshold=1.0, max_warmup_steps=2)
     assert cli(*flags, "--output-file-path", "plain.png").status == 0
     assert cli(*flags, "--cache-config", json.dumps(settings), "--output-file-path", "flag.png").status == 0
@@ -222,7 +223,15 @@ def test_a_variable_is_reported_and_recorded_and_leaves_a_record_alone(cli, monk
     ],
 )
 def test_cache_dits_parallelism(parallelism, given, options):
-    assert load_options_in(read_cache_file({"parallelism_config": parallelism}), given) == options
+    assert (
+        load_options_in(read_cache_file({"parallelism_config": parallelism}), {"model_path": "demo"} | given) == options
+    )
+
+
+def test_an_auto_size_takes_the_ranks_that_cfg_parallelism_would_get():
+    file = {"parallelism_config": {"ulysses_size": "auto"}}
+    processor = open_model(dict(model_path="demo", device="cpu", num_gpus=2, cache_dit_config=file))
+    assert processor.checkpoint.options.ulysses_degree == 2
 
 
 def test_cache_dits_excluded_layers_are_parts_of_names():

@@ -79,7 +79,7 @@ def open_model(
         raise RequestError("an Engine runs in the process that makes it; start that with this Python", "worker_python")
     if defaults.get("cache_dit_config") is not None:
         defaults["cache_dit_config"] = read_cache_file(defaults["cache_dit_config"])
-        load = load_options_in(defaults["cache_dit_config"]) | {k: v for k, v in load.items() if v is not None}
+        load = load_options_in(defaults["cache_dit_config"], load) | {k: v for k, v in load.items() if v is not None}
     if defaults.get("cache_plan") is not None:
         defaults["cache_plan"] = load_plans(defaults["cache_plan"])
     request = only_request or Request.parse(defaults if defaults.get("cache_plan") else {})

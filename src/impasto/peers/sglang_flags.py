@@ -39,6 +39,7 @@ _OWN_TILES = "drop it, as diffusers' own tiles are used"
 _ONE_PRECISION = "the encoders take --dit-precision, and the VAE takes --vae-precision"
 
 _GROUPS = ("dit", "text_encoder", "image_encoder", "vae")
+_SETS = {"all": _GROUPS, "default": _GROUPS[1:], "none": ()}
 
 
 def _offload(components: object, mode: str) -> dict[str, object]:
@@ -46,11 +47,9 @@ def _offload(components: object, mode: str) -> dict[str, object]:
     options: dict[str, object] = {}
     for name in re.findall(r"[^\s,]+", " ".join(map(str, listed(components))).replace("-", "_")):
         group = re.sub(r"_\d+$", "", name).replace("transformer", "dit")
-        if group not in (*_GROUPS, "all", "default", "none"):
+        if group not in (*_GROUPS, *_SETS):
             raise RequestError(f"cannot offload {name}; name some of {', '.join(_GROUPS)}")
-        # Most models have no image encoder, so only its own name asks for it.
-        groups = {"all": ("dit", "text_encoder", "vae"), "default": ("text_encoder", "vae"), "none": ()}
-        for part in groups.get(group, [group]):
+        for part in _SETS.get(group, [group]):
             by_layer = mode == "layerwise_offload" and part in ("dit", "text_encoder")
             options[f"{part}_{'layerwise' if by_layer else 'cpu'}_offload"] = mode != "resident"
     return options

@@ -95,7 +95,6 @@ def test_an_option_that_does_not_apply_is_refused_by_name(demo_pipe, field):
         (dict(model_path="demo"), "model_path: names a model"),
         (dict(quantization="bnb-4bit"), "quantization: .* BitsAndBytesConfig"),
         (dict(pipeline_class_name="FluxImg2ImgPipeline"), r"pipeline_class_name: .* FluxImg2ImgPipeline\.from_pipe"),
-        (dict(image_encoder_cpu_offload=True), "image_encoder_cpu_offload: FluxPipeline has no image encoder"),
         (dict(seed=1), "seed: belongs to a request"),
     ],
 )

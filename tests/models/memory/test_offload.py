@@ -164,7 +164,6 @@ def test_memory_returns_after_running_out(place, folder, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "field"),
     [
-        ("flux", "image_encoder_cpu_offload"),
         ("ddpm", "text_encoder_cpu_offload"),
         ("ddpm", "text_encoder_layerwise_offload"),
         ("ddpm", "vae_cpu_offload"),

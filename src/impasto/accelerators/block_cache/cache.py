@@ -65,7 +65,7 @@ class BlockCache(Accelerator):
         self._ends: tuple[int, ...] = ()
         self._is_unbatchable = False
         self._has_residuals = False  # some stack's blocks turned out to pass their outputs straight to the next
-        self._mask_ran_out = False
+        self._mask_ran_out = self._has_idle_secondary = False
 
     @classmethod
     def from_request(cls, request: Request, checkpoint: Checkpoint) -> BlockCache | None:
@@ -74,10 +74,10 @@ class BlockCache(Accelerator):
             return None
         if "unet" in checkpoint.components:
             raise RequestError(_NO_STACK, "cache_backend")
-        if config.has_secondary and "transformer_2" not in checkpoint.components:
-            raise RequestError("this model has one transformer; drop it from the cache's settings", "secondary")
         boundary = checkpoint.index.get("boundary_ratio") if request.boundary_ratio is None else request.boundary_ratio
-        return cls(config, family.one_stack, boundary)
+        cache = cls(config, family.one_stack, boundary)
+        cache._has_idle_secondary = config.has_secondary and "transformer_2" not in checkpoint.components
+        return cache
 
     def begin_loop(self, loop: SamplingLoop) -> None:
         self._enter_loop(loop.number)
@@ -142,6 +142,8 @@ class BlockCache(Accelerator):
             return ["cache_backend: this pipeline's blocks or steps cannot be cached; try --speedup"]
         if self._mask_ran_out:
             return ["steps_computation_mask: it is shorter than the run, and being static it cached every later step"]
+        if self._has_idle_secondary:
+            return ["secondary: this model has one transformer, so these cache settings had no effect"]
         return []
 
     def begin_call(self, denoiser: torch.nn.Module, info: CacheStepInfo) -> None:

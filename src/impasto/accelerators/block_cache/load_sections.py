@@ -90,9 +90,7 @@ def resolve_auto(options: Mapping[str, Any], given: Mapping[str, object]) -> dic
     fixed = {name: value for name, value in options.items() if name not in auto}
     if not auto:
         return fixed
-    asked = ModelOptions.parse(
-        {"model_path": "-"} | fixed | {name: value for name, value in given.items() if value is not None}
-    )
+    asked = ModelOptions.parse(fixed | {name: value for name, value in given.items() if value is not None})
     if auto != ["tp_size"] and (asked.sp_degree or asked.sp_size):
         return fixed
     left = asked.ranks // (

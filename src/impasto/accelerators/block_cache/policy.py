@@ -64,6 +64,7 @@ class BranchHistory:
         self._last_cached_step: int | None = None
         self._total_change = 0.0  # the sum of the first change measured in each step
         self._last_measured_step: int | None = None
+        self._step_changes: tuple[float, ...] = ()  # those measured so far in this step, one for each segment
 
     def copy(self) -> Self:
         """Return a copy that shares the tensors, which are never written into."""
@@ -94,7 +95,7 @@ class BranchHistory:
     def begin_step(self, step: int) -> None:
         """Move on to `step`. Other accelerators may have hidden the steps since this branch's last one."""
         if step != self._step:
-            self._previous_step, self._step = self._step, step
+            self._previous_step, self._step, self._step_changes = self._step, step, ()
         if self._last_cached_step not in (self._previous_step, step):
             self._cached_in_a_row = 0
 
@@ -135,4 +136,15 @@ class BranchHistory:
         change = shards.relative_change(before, signal)
         if self._last_measured_step != step:
             self._total_change, self._last_measured_step = self._total_change + change, step
+        if settings.enable_dynamic_prune_threshold:
+            threshold = self._relaxed(threshold)
+            self._step_changes += (change,)
         return change < threshold
+
+    def _relaxed(self, threshold: float) -> float:
+        """Raise DBPrune's threshold to a multiple of the mean change in this step's first five blocks."""
+        if not (changes := [change for change in self._step_changes[:5] if change > 0]):
+            return threshold
+        relaxed = sum(changes) / len(changes) * self._settings.dynamic_prune_threshold_relax_ratio
+        most = self._settings.max_dynamic_prune_threshold
+        return relaxed if threshold < relaxed < (2 * threshold if most is None else most) else threshold

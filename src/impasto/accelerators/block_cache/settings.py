@@ -92,6 +92,11 @@ class BlockSettings(AcceleratorConfig):
     scm_cache_bins: list[NonNegativeInt] | None = None
     force_refresh_step_hint: Int | None = Field(None, ge=1)
     force_refresh_step_policy: Literal["once", "repeat"] = "once"
+    # These four apply only to DBPrune.
+    non_prune_block_ids: list[NonNegativeInt] = Field([], max_length=1000)
+    enable_dynamic_prune_threshold: bool = False
+    dynamic_prune_threshold_relax_ratio: Float = Field(1.25, ge=0)
+    max_dynamic_prune_threshold: Float | None = Field(None, ge=0)
     # cache-dit must be told these three. They are accepted, but the engine observes them itself.
     enable_separate_cfg: bool | None = None
     cfg_compute_first: bool | None = None
@@ -157,9 +162,9 @@ def _sections(source: object) -> dict[str, Any]:
     return sections | ({"cache_config": rest} if rest or not sections else {})
 
 
-def load_options_in(data: Mapping[str, Any], given: Mapping[str, object] | None = None) -> dict[str, Any]:
+def load_options_in(data: Mapping[str, Any], given: Mapping[str, object]) -> dict[str, Any]:
     """Return the load options in what `read_cache_file` returned. `given` are the other load options."""
-    return resolve_auto(translate_sections(data).values, given or {})
+    return resolve_auto(translate_sections(data).values, given)
 
 
 def cache_config_errors(given: Settings, is_second: bool = False) -> Iterator[RequestError]:

@@ -66,7 +66,8 @@ class BlockStack:
         middle = range(settings.Fn_compute_blocks, len(self.blocks) - settings.Bn_compute_blocks)
         self._prunes = settings.cache_type == "DBPrune"
         # Maps each segment's first block to its last. DBPrune decides block by block.
-        self.segments = {i: i for i in middle} if self._prunes else {middle[0]: middle[-1]} if middle else {}
+        pruned = {i: i for i in middle if i not in settings.non_prune_block_ids}
+        self.segments = pruned if self._prunes else {middle[0]: middle[-1]} if middle else {}
         names = forward_parameters(self.blocks[0])
         self.main_stream = "hidden_states" if "hidden_states" in names else names[0]
         self.wiring: dict[int, str] = {}  # maps each position in a block's output to the next block's argument

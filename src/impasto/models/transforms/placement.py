@@ -15,6 +15,9 @@ class DevicePlacement(ModelTransform):
     def check(self, checkpoint: Checkpoint) -> None:
         options = checkpoint.options
         for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]:
+            # Most models have no image encoder, and commands that were written for SGLang offload it all the same.
+            if role == "image encoder" and not parts_for(checkpoint, role):
+                continue
             for name in require_role(checkpoint, role, field) if getattr(options, field) else ():
                 stored = checkpoint.config_of(name).get("quantization_config") or {}
                 if stored.get("quant_method") == "bitsandbytes":
