@@ -25,6 +25,7 @@ from impasto.server.options import Limits
 from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, ProgressEvent
 from impasto.server.worker.activity import Activity
 from impasto.server.worker.diffusion.card import card_of
+from impasto.server.worker.diffusion.cost_limits import CostLimits
 from impasto.server.worker.diffusion.device_monitor import DeviceMonitor
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
@@ -155,7 +156,9 @@ class EngineService(DiffusionService[Engine]):
             super()._deliver(id, events, job)
 
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
-        engine = Engine(processor)
+        engine = Engine(processor, estimates_costs=True)
+        assert engine.costs is not None
+        self._inputs.cost_limits = CostLimits(processor, engine.costs, settings["limits"].get("max_call_seconds"))
         engine.on_lost_rank(_exit_on_lost_rank)
         self._device = choose_device(processor.checkpoint.options.device)
         self._logs = JobLogs(processor.checkpoint)
