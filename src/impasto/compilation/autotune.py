@@ -9,12 +9,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, _sdpa_kernel, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
@@ -246,7 +246,33 @@ def prefer_attention_kernel(kernel: str | None) -> AbstractContextManager[object
     if kernel not in _ATTENTION_KERNELS:
         return nullcontext()
     order = dict.fromkeys([_ATTENTION_KERNELS[kernel], *_ATTENTION_KERNELS.values(), SDPBackend.MATH])
-    return sdpa_kernel(list(order), set_priority=True)
+    return _KERNEL_ORDER.set(list(order))
+
+
+class _KernelOrder:
+    """The process's one order of SDPA kernels. If threads overlap in `set`, the last to leave restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._original = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def set(self, kernels: list[SDPBackend]) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._original.enter_context(sdpa_kernel(kernels, set_priority=True))
+            else:
+                _sdpa_kernel(kernels, set_priority=True)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._original.close()
+
+
+_KERNEL_ORDER = _KernelOrder()
 
 
 class _LargestAttention(TorchFunctionMode):

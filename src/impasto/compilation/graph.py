@@ -23,6 +23,7 @@ from impasto.compilation import compiler, intercept
 from impasto.compilation.autotune import AutotuneResult, kernel_results
 from impasto.compilation.cache import digest
 from impasto.compilation.example import Example, is_plain, outline, without_hooks
+from impasto.utils.generators import own_generators
 from impasto.utils.libraries import fast_imports
 from impasto.utils.tensors import Args, Kwargs
 
@@ -86,6 +87,7 @@ class CompiledGraph:
 def compile_graph(example: Example) -> bytes:
     """Trace and compile a call as a single graph. The module is not run, but a rewrite may time kernels."""
     compiler.configure()
+    from torch._dynamo.convert_frame import compile_lock  # which torch.compile takes, and `aot_compile` does not
     from torch._inductor import config as inductor_config
 
     paths = {_INTERCEPTING}
@@ -96,7 +98,8 @@ def compile_graph(example: Example) -> bytes:
     traced: Any = torch.compile(
         _call, fullgraph=True, dynamic=example.dynamic, backend=compiler.backend, options=options
     )
-    with inductor_config.patch(freezing=False):  # it would make one module's weights constants of the graph
+    # Freezing would make one module's weights constants of the graph. A trace ends by rewinding the generators.
+    with compile_lock, own_generators(), inductor_config.patch(freezing=False):
         function = traced.aot_compile(((type(example.module).forward, without_hooks(example.module), args, kwargs), {}))
     sources = _hash_sources({source.module for source in function.source_info().inlined_sources})
     function.source_info().inlined_sources.clear()  # each has its module's whole text

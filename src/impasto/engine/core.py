@@ -17,6 +17,7 @@ from impasto.errors import ImpastoError
 from impasto.models.devices import out_of_memory
 from impasto.models.interruption import Interrupt, listening
 from impasto.models.memory.offload import needs_upload
+from impasto.utils.generators import own_generators
 
 
 class EngineCore:
@@ -103,8 +104,9 @@ class EngineCore:
 
     def _run(self) -> None:
         torch.set_grad_enabled(False)
-        while self._update_jobs():
-            self.step()
+        with own_generators():
+            while self._update_jobs():
+                self.step()
 
     def _update_jobs(self) -> bool:
         """Wait for work, and tell the scheduler which jobs were added or have ended. Return False once closed."""

@@ -12,10 +12,9 @@ If the trial itself fails, as by running out of memory, the padding is kept and 
 
 import functools
 import inspect
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 import torch
@@ -36,6 +35,7 @@ from impasto.models.model import Model
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import storable
 from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_errors, shape_of, tensors_in
+from impasto.utils.this_thread import logs_dropped
 
 # Besides the warm-up's own, so that a result does not rest on one length, and covers requests with a negative prompt.
 _PROMPT, _NEGATIVE_PROMPT = "a fox in the snow", "dull"
@@ -161,7 +161,8 @@ class _Trial:
 
         run = _FirstStep(self._model, self._resolved, encode)
         try:
-            with _diffusers_silenced(), closing(run.work()) as work:
+            # It would repeat the warm-up's warnings, and a modular pipeline would log its failure.
+            with logs_dropped("diffusers"), closing(run.work()) as work:
                 next(work, None)
         except ImpastoError as error:
             # The pipeline may refuse the request, or the denoiser's made-up output. The calls until then still count.
@@ -223,18 +224,6 @@ def _named(call: DenoiserCall) -> Kwargs:
 
 def _has_mask(call: DenoiserCall) -> bool:
     return any("mask" in name and value is not None for name, value in _named(call).items())
-
-
-@contextmanager
-def _diffusers_silenced() -> Iterator[None]:
-    """Keep a trial's runs from repeating the warm-up's warnings, and a modular pipeline from logging its failure."""
-    logger = logging.getLogger("diffusers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _is_equal(ours: object, theirs: object) -> bool:

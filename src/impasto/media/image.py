@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +14,7 @@ from impasto.media.color import needs_conversion, to_srgb
 from impasto.media.opening import MAX_IMAGE_BYTES, TooManyPiecesError, open_image
 from impasto.request import MAX_SIDE
 from impasto.utils.files import read_bytes, reason
+from impasto.utils.this_thread import warnings_ignored
 
 
 def read_image(source: object, field: str = "image_path") -> Image.Image:
@@ -58,7 +58,7 @@ def decoding(source: bytes | Image.Image, name: str, field: str) -> Iterator[Ima
     try:
         with ExitStack() as stack:
             if isinstance(source, bytes):
-                with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                with warnings_ignored(Image.DecompressionBombWarning):
                     source = stack.enter_context(open_image(source))
             yield source
     except RequestError:

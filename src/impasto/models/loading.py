@@ -1,9 +1,7 @@
 """Loading a diffusers pipeline, and applying the ordered list of transforms to it."""
 
-import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import diffusers
 import torch
@@ -17,6 +15,7 @@ from impasto.models.embeddings import EmbeddingCache
 from impasto.models.formats.files import TensorFile, open_file
 from impasto.models.formats.matching import Match, match
 from impasto.models.formats.stored import stored_weights
+from impasto.models.loader_patches import parallel_loading
 from impasto.models.model import Model, ModelTransform
 from impasto.models.partial_load import holds, placeholders
 from impasto.models.transforms.attachments import AddTextualInversions, AttachControlNets, AttachIPAdapters
@@ -111,7 +110,7 @@ def load_pipeline(
     """Load all components but the `given` ones. `dtypes` has a "default", and entries for components that differ."""
     check_formats(checkpoint)
     components = dict(given) | ({checkpoint.left_out: None} if checkpoint.left_out else {})
-    with _parallel_loading(checkpoint.options.performance_mode == "speed"):
+    with parallel_loading(checkpoint.options.performance_mode == "speed"):
         for name in checkpoint.components:
             dtype = dtypes.get(name, dtypes["default"])
             if name not in given and (built := _build_component(checkpoint, name, dtype, device)):
@@ -174,17 +173,3 @@ def _from_folder(checkpoint: Checkpoint, name: str, dtype: torch.dtype, **option
     has_variant = any(f".{checkpoint.variant}" in file.name for file in checkpoint.weight_files(name))
     folder, variant = str(checkpoint.folder_of(name)), checkpoint.variant if has_variant else None
     return class_of(checkpoint, name).from_pretrained(folder, dtype=dtype, variant=variant, **options)
-
-
-@contextmanager
-def _parallel_loading(enabled: bool) -> Iterator[None]:
-    """Have diffusers read shards in threads, unless the user has set the variable, which it reads only on import."""
-    from diffusers.models import modeling_utils
-
-    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
-    if enabled and "HF_ENABLE_PARALLEL_LOADING" not in os.environ:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = True
-    try:
-        yield
-    finally:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before

@@ -14,10 +14,12 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import Role, role_of
 from impasto.models.controls.ip_scales import IPScales
 from impasto.models.decision import Decision
+from impasto.models.default_dtype import own_default_dtype
 from impasto.models.devices import choose_device, release_memory
 from impasto.models.embeddings import EmbeddingCache
 from impasto.models.encoding.encoders import TextEncoding
 from impasto.models.interruption import make_interruptible
+from impasto.models.loader_patches import confine_loader_patches
 from impasto.models.lora.adapters import Adapters
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.offload import Offload, Sleep
@@ -72,7 +74,9 @@ class Model(ABC):
         self.unplaced: set[str] = set()  # the components that stay on the device where the user has put them
         self.device = choose_device(checkpoint.options.device)
         self._kernel_results = kernel_results(reset=True)
-        self._load(components)
+        confine_loader_patches()
+        with own_default_dtype():
+            self._load(components)
         self._make_interruptible()
         self.ip_scales = IPScales(self.denoisers)
         self._siblings = {checkpoint.pipeline_class: self.pipeline}  # pipelines for other tasks, by class

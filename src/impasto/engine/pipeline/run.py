@@ -135,7 +135,7 @@ class Run(BaseRun):
         for logger in _WARNING_LOGGERS:
             logger.addHandler(self._logs)
         try:
-            with super()._resumed(), self._torch_state.global_rng():
+            with super()._resumed():
                 yield
         finally:
             for logger in _WARNING_LOGGERS:

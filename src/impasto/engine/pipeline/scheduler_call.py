@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from impasto.utils.generators import default_generator
 from impasto.utils.tensors import Args, Kwargs
 
 _signature = functools.cache(inspect.signature)
@@ -98,8 +99,7 @@ class SchedulerCall:
         """Return the generators from which the step may draw: one, one for each sample, or the global one."""
         if (given := self._bound.arguments.get("generator", ())) is not None:
             return [each for each in tree_leaves(given) if isinstance(each, torch.Generator)]
-        is_on_gpu = isinstance(self.latent, torch.Tensor) and self.latent.device.type == "cuda"
-        return [torch.cuda.default_generators[self.latent.device.index] if is_on_gpu else torch.default_generator]
+        return [default_generator(self.latent.device if isinstance(self.latent, torch.Tensor) else torch.device("cpu"))]
 
     def _run(self, changes: Kwargs) -> object:
         bound = copy.copy(self._bound)

@@ -18,6 +18,7 @@ from impasto.engine.pipeline.proxy import PipelineHooks
 from impasto.engine.pipeline.scheduler_call import SchedulerCall, next_latent
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.engine.resume.call_log import CallLog
+from impasto.utils.generators import Generators, drawing_from
 from impasto.utils.tensors import Args, Kwargs
 
 _MAX_CALLS_PER_STEP = 64  # after this many with no scheduler step, accelerators and previews are bypassed
@@ -167,7 +168,7 @@ class StepHooks(PipelineHooks):
         return result
 
     def _dry_run(self, call: SchedulerCall, output: torch.Tensor) -> torch.Tensor:
-        with self._torch_state.global_rng(keep_draws=False):
+        with drawing_from(Generators.forked()):
             return call.dry_run(output)
 
     def _is_preview_due(self) -> bool:

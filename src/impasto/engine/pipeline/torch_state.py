@@ -15,6 +15,7 @@ from impasto.models.controls.ip_scales import Scales
 from impasto.models.lora.registry import Lora, loras_by_stage, target_warnings
 from impasto.models.model import Model
 from impasto.request import Request
+from impasto.utils.generators import Generators, drawing_from
 
 _RUN_IDS = itertools.count()
 
@@ -49,14 +50,8 @@ class TorchState:
         self.warnings += [warning for lora in loras for warning in self._adapters.warnings(lora)]
         self._layers = model.attention_layers
         self._stock_processors = self._processors = [layer.processor for layer in self._layers]
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
-        self._rng_states: list[torch.Tensor] | None = None
-        if request.seed is not None:
-            # Not the seed itself, or noise from the global generator would repeat the starting noise.
-            seed = request.seed ^ 0x9E3779B9
-            self._rng_states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+        # Not the seed itself, or noise from the global generator would repeat the starting noise.
+        self._generators = None if request.seed is None else Generators.seeded(request.seed ^ 0x9E3779B9)
 
     @property
     def swaps_processors(self) -> bool:
@@ -90,11 +85,11 @@ class TorchState:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Apply the run's modes and processors, and on leaving save what the run has changed in them."""
+        """Apply the run's modes, processors and generators, and on leaving save what the run has changed in them."""
         self.use_loras()  # they are left on, since the next run most often wants the same
         device_type = self._device_type
         # Leaving inference_mode also restores the grad mode and autocast, whatever the run did to them.
-        with torch.inference_mode(self.modes.inference):
+        with torch.inference_mode(self.modes.inference), drawing_from(self._generators):
             torch.set_grad_enabled(self.modes.grad)
             torch.set_autocast_enabled(device_type, self.modes.autocast[0])
             torch.set_autocast_dtype(device_type, self.modes.autocast[1])
@@ -108,23 +103,6 @@ class TorchState:
                 self.modes = TorchModes(self.modes.loras, inference, grad, autocast, self._ip_scales.swap(stock_scales))
                 self._processors = [layer.processor for layer in self._layers]
                 self._set_processors(self._stock_processors)
-
-    @contextmanager
-    def global_rng(self, keep_draws: bool = True) -> Iterator[None]:
-        """Give the global generators the run's random state, and restore their own on leaving."""
-        outside = self._swap_rng(self._rng_states or [generator.get_state() for generator in self._generators])
-        try:
-            yield
-        finally:
-            inside = self._swap_rng(outside)
-            if keep_draws:
-                self._rng_states = inside
-
-    def _swap_rng(self, states: list[torch.Tensor]) -> list[torch.Tensor]:
-        before = [generator.get_state() for generator in self._generators]
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.set_state(state)
-        return before
 
     def _set_processors(self, processors: list[Any]) -> None:
         if self.swaps_processors:

@@ -103,7 +103,7 @@ class Bagel(ExternalModel):
         )
         # The upstream code uses the global generators, whose state the engine keeps separately for each run.
         torch.manual_seed(generator.initial_seed())
-        torch.default_generator.set_state(generator.get_state())
+        torch.set_rng_state(generator.get_state())
         outputs = inferencer.interleave_inference(
             [*images, prompt],
             think=think,

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import accelerate
 import diffusers
 import torch
 
@@ -15,6 +14,7 @@ from impasto.errors import RequestError
 from impasto.models import sources
 from impasto.models.controls import files
 from impasto.models.controls.pipelines import holds_several, net_classes, pipeline_taking
+from impasto.models.loader_patches import empty_parameters
 
 FIELD = "controlnet_path"
 # A ControlNet reads the denoiser's inputs and adds to its hidden states, so both need the same values of these.
@@ -51,7 +51,7 @@ class ControlNet:
     def load(self, dtype: torch.dtype) -> Any:
         with files.reading(self.source):
             if self._is_file:
-                with accelerate.init_empty_weights():
+                with empty_parameters():
                     net = self.model_class.from_config(self.config)
                 net.load_state_dict(self._converted(self.model_class, self.config), assign=True)
                 return torch.nn.Module.to(net, dtype).eval()  # diffusers' own `to` warns of every cast
@@ -153,7 +153,7 @@ def _class_in(config: dict[str, Any], pipelines: Sequence[type]) -> Any:
 
 
 def _on_meta(model_class: Any, config: dict[str, Any]) -> Any:
-    with accelerate.init_empty_weights():
+    with empty_parameters():
         return model_class.from_config(config)
 
 

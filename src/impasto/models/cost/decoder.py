@@ -1,7 +1,6 @@
 """The arithmetic and the memory of a VAE's decode: measured on the meta device at a small size, and scaled up."""
 
 import functools
-import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +14,7 @@ from impasto.models.cost.work import Work
 from impasto.models.memory.activations import OutputSize, PeakMemory, latent_shape
 from impasto.models.memory.tiling import spatial_ratio, temporal_ratio
 from impasto.utils.tensors import Args, Kwargs, shape_of
+from impasto.utils.this_thread import warnings_ignored
 
 _SIDE = 8  # in latents
 _FRAMES = 3  # in latents: by then a causal decoder's cache is full
@@ -96,7 +96,7 @@ def _sample(
     vae: ModelMixin, shape: tuple[int, ...], dtype: torch.dtype, meter: "_Meter", units: float
 ) -> _Sample | None:
     try:
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(), meter:
+        with warnings_ignored(), torch.inference_mode(), meter:
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
     except Exception:  # as when it reads its tensors' values, or needs more arguments
         return None

@@ -8,17 +8,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import accelerate
 import diffusers
 import torch
 
 from impasto.errors import GenerationError
+from impasto.models.default_dtype import own_default_dtype
 from impasto.models.formats.converters import Component
 from impasto.models.formats.matching import Match, dtype_of, keeps_quantized, tied_names
 from impasto.models.formats.pruned import prune_like
 from impasto.models.formats.quantized import Quantized, frozen, set_quantized
 from impasto.models.formats.stored import INT8, StoredWeight
 from impasto.models.formats.tracing import Recipe
+from impasto.models.loader_patches import empty_parameters
 
 if TYPE_CHECKING:
     from impasto.models.transforms.quantization import Method
@@ -30,15 +31,11 @@ def empty_model(model_class: type[Component], config: Mapping[str, object], dtyp
     """Build the model with its parameters on the meta device, and its buffers as `from_pretrained` computes them."""
     # The base model's quantization_config describes the weights in its folder, which are not the ones loaded here.
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    default_dtype = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with accelerate.init_empty_weights(include_buffers=False):
-            if issubclass(model_class, diffusers.ModelMixin):
-                return model_class.from_config(config).eval()
-            model = model_class._from_config(model_class.config_class.from_dict(config), dtype=dtype)
-    finally:
-        torch.set_default_dtype(default_dtype)
+    with own_default_dtype(), empty_parameters():
+        torch.set_default_dtype(dtype)
+        if issubclass(model_class, diffusers.ModelMixin):
+            return model_class.from_config(config).eval()
+        model = model_class._from_config(model_class.config_class.from_dict(config), dtype=dtype)
     model.tie_weights()
     return model.eval()
 

@@ -1,5 +1,6 @@
 """The modules of a user's pipeline as they were at one moment, and what is attached to them."""
 
+import time
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -19,9 +20,11 @@ from impasto.models.in_memory.copies import (
     wrapper_of,
 )
 from impasto.models.in_memory.fingerprint import samples_in_memory, samples_on_disk
+from impasto.models.in_memory.scaled_calls import is_in_scaled_call, lora_scales
 from impasto.models.in_memory.snapshot import ModuleSnapshot
 
 Pipeline = diffusers.DiffusionPipeline | diffusers.ModularPipeline
+_POLL_SECONDS = 0.002
 
 
 class UserModules:
@@ -40,9 +43,33 @@ class UserModules:
         for name, wrapper in self.wrapped.items():
             _check_usable(name, self.by_name[name], wrapper)
         wrapped = [self.by_name[name] for name in self.wrapped]
+        self._wait_for_scaled_calls()
         self._snapshot: ModuleSnapshot | None = ModuleSnapshot(self.by_name.values(), wrapped)
+        self._scales = {name: lora_scales(module) for name, module in self.by_name.items()}
+        if self._wait_for_scaled_calls() or self._snapshot.has_changed():
+            self.release()
 
     def have_changed(self) -> bool:
+        """Whether the user has changed them. This waits out another thread's call with a LoRA scale."""
+        while self._differ():
+            if not self._wait_for_scaled_calls():
+                return self._differ()
+        return False
+
+    def check_copy(self, name: str, made: torch.nn.Module) -> None:
+        """Count the modules as changed if a call has scaled one's LoRAs just while it was copied."""
+        if lora_scales(made) != self._scales[name]:
+            self.release()
+
+    def _wait_for_scaled_calls(self) -> bool:
+        """Return whether there was one."""
+        had_one = False
+        while is_in_scaled_call(self.by_name.values()):
+            had_one = True
+            time.sleep(_POLL_SECONDS)
+        return had_one
+
+    def _differ(self) -> bool:
         snapshot, pipeline = self._snapshot, self._pipeline
         is_replaced = modules_of(pipeline) != self.by_name or _tokenizers_of(pipeline) != self.tokenizers
         return snapshot is None or is_replaced or snapshot.has_changed()

@@ -50,6 +50,7 @@ class PipelineModel(DiffusersModel):
             options = set(checkpoint.changing_options(name))
             if name not in modules.wrapped:
                 self._copies[id(module)] = self._prepared(copier(module), options)
+                modules.check_copy(name, self._copies[id(module)])
             else:  # a VAE's methods are replaced, so it gets attributes of its own around the same layers
                 self._copies[id(module)] = _with_own_attributes(module) if name in checkpoint.vae_names else module
             is_on_device = all(weight.device == self.device for weight in module.parameters())

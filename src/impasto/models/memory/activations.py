@@ -9,7 +9,6 @@ import inspect
 import math
 import re
 import statistics
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ from impasto.models.memory.tiling import spatial_ratio, temporal_ratio, tile_sid
 from impasto.models.sampling.signature import signature_of
 from impasto.utils.blocks import all_blocks
 from impasto.utils.tensors import Args, Kwargs
+from impasto.utils.this_thread import warnings_ignored
 
 _PROMPT_TOKENS = 512
 # How many tensors are live at a block's peak: of its hidden size, and of its feed-forward size.
@@ -116,7 +116,7 @@ def decode_bytes(vae: ModelMixin, size: OutputSize, dtype: torch.dtype) -> int |
     torch.nn.Module.to(vae, dtype).eval()  # diffusers' own `to` warns of every cast
     memory = PeakMemory()
     try:
-        quiet = warnings.catch_warnings(action="ignore")  # they would be about kernels that never run
+        quiet = warnings_ignored()  # they would be about kernels that never run
         memoized = replace_forwards({vae.decoder: _memoize_by_shape(vae.decoder.forward, memory)})
         with quiet, torch.inference_mode(), memory, memoized:
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))

@@ -19,6 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint, settings_of
 from impasto.models.sampling.signature import Signature, signature_of
+from impasto.utils.generators import own_generators
 from impasto.utils.schema import describe_invalid
 
 SHIFTS = ("shift", "flow_shift")
@@ -233,7 +234,8 @@ def _incompatibility(choice: SchedulerChoice, signature: Signature, checkpoint: 
     if missing := _missing_feature(scheduler_class, getattr(diffusers, checkpoint.scheduler[0]), source, arguments):
         return f"{pipeline} needs a scheduler {missing}, and {name} is not one"
     try:
-        is_finite = _dry_run(scheduler := scheduler_class(**choice.settings), arguments)
+        with own_generators():
+            is_finite = _dry_run(scheduler := scheduler_class(**choice.settings), arguments)
     except Exception as error:
         if isinstance(error, AssertionError) and "mu" in arguments:
             return f"{name} works in {pipeline} only with use_dynamic_shifting, and an exponential time_shift_type"
