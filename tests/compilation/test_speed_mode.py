@@ -18,6 +18,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from resuming import attempt
 
 from impasto import CancelledError, ImpastoError, ImpastoWarning, RequestError
 from impasto.accelerators.forecast.plan import Plan, Score
@@ -149,6 +150,14 @@ def test_cfg_calls_share_a_batch_from_the_second_step(speed_demo, expected):
     assert close(arrays(result), expected(**CALL))
     assert result.metrics["denoiser_calls_total"] == result.metrics["denoiser_calls_computed"] == 12
     assert result.model["performance_mode"] == "speed"
+
+
+def test_a_job_resumes_between_a_call_and_its_speculative_one(speed_demo):
+    request = CALL | dict(seed=1)
+    whole = attempt(speed_demo, request)
+    again = attempt(speed_demo, request, whole.first(5))
+    assert close(arrays(again.result), arrays(whole.result))
+    assert (again.metric("denoiser_calls_restored"), len(again.entries[0])) == (5, 12)
 
 
 def test_a_dropped_cfg_branch_is_not_speculated(speed_demo, demo):

@@ -1,5 +1,7 @@
 """A job that resumes from its checkpoints gives the output of an unbroken run, and repeats few denoiser calls."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from resuming import attempt
@@ -7,6 +9,7 @@ from resuming import attempt
 from impasto import Engine
 from impasto.engine.job import Preview, Progress
 from impasto.engine.resume.packing import pack, unpack
+from impasto.engine.resume.watching import state_of
 
 import tiny
 from helpers import PROMPT, arrays, close, same, stock, stock_pipeline, watching
@@ -200,6 +203,23 @@ def test_several_outputs_resume_each_from_its_own_place(demo):
     assert not again.result.warnings
 
 
+def test_an_output_that_restarts_for_lack_of_memory_resumes_again():
+    request, failures = DEMO | dict(num_outputs_per_prompt=4, num_inference_steps=4), []
+
+    def exhaust(layer, inputs):
+        if engine.stats()["active"] > 3:
+            failures.append(None)
+            raise torch.OutOfMemoryError
+
+    with Engine.from_pretrained("demo", device="cpu") as engine:
+        whole = attempt(engine, request)
+        engine._model.pipeline.vae.decoder.register_forward_pre_hook(exhaust)
+        again = attempt(engine, request, whole.first(5))
+    assert all(close(arrays(again.result, index), arrays(whole.result, index)) for index in range(4))
+    assert failures and again.metric("denoiser_calls_restored") == 20 and not again.result.warnings
+    assert [len(entries) for entries in again.entries.values()] == [8] * 4
+
+
 def test_a_job_stops_writing_at_its_bound(demo):
     size = len(attempt(demo, DEMO | dict(num_inference_steps=2)).entries[0][-1])
     assert len(attempt(demo, DEMO, max_bytes=int(4.5 * size)).entries[0]) == 5
@@ -246,6 +266,25 @@ def test_a_pipeline_with_its_own_code_resumes_or_says_why_not(own_model, tmp_pat
         hook = engine._model.denoisers[0].conv_out.register_forward_hook
         hook(lambda module, args, output: calls.append(None) or output + len(calls))
         assert started_over(twice(prompt="chunks")[1], "output at step 5")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_any_change_to_an_argument_shows(mode):
+    changes = [
+        lambda latent, cache: latent[3].add_(1e-3),
+        lambda latent, cache: cache.keys[0][7].add_(1e-3),
+        lambda latent, cache: cache.keys.append(latent),
+        lambda latent, cache: cache.keys.__setitem__(0, latent + 1),
+        lambda latent, cache: setattr(cache, "mode", "read"),
+        lambda latent, cache: torch.rand(1, generator=cache.generator),
+    ]
+    with mode():
+        for change in changes:
+            cache = SimpleNamespace(keys=[torch.ones(4096)], mode="write", generator=torch.Generator())
+            before = state_of(arguments := (torch.ones(4096), cache))
+            assert state_of(arguments) == before
+            change(*arguments)
+            assert state_of(arguments) != before
 
 
 def test_packing_keeps_dtypes_and_strides():

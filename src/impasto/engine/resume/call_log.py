@@ -141,9 +141,9 @@ class CallLog:
         return GenerationError(reason)
 
     def _run_and_write(self, call: DenoiserCall, step: int, steps: int | None, run: RunCall) -> object:
-        watched = call.args, call.kwargs, call.attributes, *map(vars, call.torch_state.own_processors)
+        watched = *call.args, *call.kwargs.values(), call.attributes, *map(vars, call.torch_state.own_processors)
         with self._stopping_on_error():
-            samples, before = samples_of(watched[:2]), state_of(watched)
+            samples, before = samples_of((call.args, call.kwargs)), state_of(watched)
         output = run(call)
         if self._is_writing:
             with self._stopping_on_error():

@@ -32,13 +32,19 @@ def are_alike(found: object, expected: object, is_rough: bool) -> bool:
     return all(torch.equal(a, b) or next(scaled_errors(a, b, is_rough)) <= 1 for a, b in pairs)
 
 
-def state_of(value: object) -> list[object]:
-    """Return a list that differs once anything inside `value` has been changed, such as a KV cache.
+def state_of(arguments: Sequence[object]) -> list[object]:
+    """Return a list that differs once anything inside the arguments has been changed, such as a KV cache.
 
     It goes by contents, since a denoiser may extend a cache and then cut it back to what it was.
     """
     state: list[object] = []
-    parts, seen = [value], set()
+    parts, seen = [], set()
+    for argument in arguments:
+        # An argument itself cannot be replaced, so torch's count of the writes to it is enough.
+        if isinstance(argument, torch.Tensor) and not (is_deferred(argument) or argument.is_inference()):
+            state.append(argument._version)
+        else:
+            parts.append(argument)
     for part in parts:  # it grows
         if isinstance(part, int | float | str | bytes | None):
             state.append(part)
@@ -61,9 +67,8 @@ def state_of(value: object) -> list[object]:
 def _state_of_tensor(tensor: torch.Tensor) -> object:
     """The checksum sums the bits as integers, so no change is lost in rounding."""
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    integer = _INTEGERS[values.element_size()]
     writes = None if tensor.is_inference() else tensor._version
-    return tensor.shape, writes, values.view(integer).sum(dtype=integer).item()
+    return tensor.shape, writes, values.view(_INTEGERS[values.element_size()]).sum(dtype=torch.int64).item()
 
 
 def _members(value: object) -> list[object]:
