@@ -42,17 +42,11 @@ class GenerationResult:
 class DiffGenerator:
     """An engine behind SGLang Diffusion's interface. Unlike `Engine`, it saves its outputs to files by default."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        output: Mapping[str, object],
-        variables: Mapping[str, str] | None = None,
-        has_block_cache: bool = False,
-    ) -> None:
+    def __init__(self, engine: Engine, output: Mapping[str, object]) -> None:
         self.engine = engine
         self._output = output
-        self._variables = variables or {}  # SGLang's, for the block cache of each request
-        self._has_block_cache = has_block_cache  # whether it is on for a request that does not say
+        self._variables: Mapping[str, str] = {}  # SGLang's, for the block cache of each request
+        self._has_block_cache = False  # whether it is on for a request that does not say
 
     @classmethod
     def from_pretrained(
@@ -76,9 +70,10 @@ class DiffGenerator:
         problems.raise_all()
         for report in applied.reports:
             warn_caller(report)
-        engine = Engine(open_model({key: value for key, value in options.items() if key not in output}))
-        settings = {name: value for name, value in variables.items() if is_cache_setting(name)}
-        return cls(engine, output, settings, has_block_cache(options))
+        generator = cls(Engine(open_model({key: value for key, value in options.items() if key not in output})), output)
+        generator._variables = {name: value for name, value in variables.items() if is_cache_setting(name)}
+        generator._has_block_cache = has_block_cache(options)
+        return generator
 
     def generate(
         self, sampling_params_kwargs: Mapping[str, object] | None = None

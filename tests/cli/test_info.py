@@ -106,7 +106,7 @@ def test_the_table_of_extras_matches_pyproject():
 def test_errors_are_one_line(cli):
     assert "--model-path: is required" in error_line(cli("info", "--device", "cpu"))
     assert "twice" in error_line(cli("info", "demo", "--model-path", "demo"))
-    assert "--image-encoder-cpu-offload: demo has no" in error_line(cli("info", "demo", "--image-encoder-cpu-offload"))
+    assert "--attention-backend: there is no" in error_line(cli("info", "demo", "--attention-backend", "other"))
 
 
 def test_a_new_process_says_nothing_on_standard_error():
