@@ -17,7 +17,7 @@ from impasto.models.memory.planner import USABLE_SHARE
 
 _PAUSED_SHARE = 1 / 8  # of a denoiser call's memory: the latents and the block cache that a paused run keeps
 # The host's allocator keeps freed blocks of up to 32 MB. That adds a multiple of a small peak, and little to a large.
-_KEPT_FACTOR, _MAX_KEPT = 1.5, 300e6
+_KEPT_FACTOR, _MAX_KEPT = 2, 300e6
 _MAX_AGE = 1.0  # seconds, of a reading of the free memory
 _MAX_WAIT = 30.0  # seconds, for finished outputs to be encoded
 

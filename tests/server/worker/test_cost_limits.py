@@ -174,4 +174,5 @@ def test_a_server_refuses_a_huge_video_before_it_stores_it(tmp_path, folder):
         assert not server.http.get("/v1/videos").json()["data"]
         size, frames = re.search(r"fits is (\d+x\d+)(?: and (\d+) frames)?", error["message"]).groups()
         job = server.http.post("/v1/videos", json=body | {"size": size, "num_frames": int(frames or 509)}).json()
-        assert finished(server, job["id"])["status"] == "completed"
+        job = finished(server, job["id"])
+        assert job["status"] == "completed", job["error"]

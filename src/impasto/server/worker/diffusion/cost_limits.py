@@ -88,42 +88,50 @@ class CostLimits:
     def _remedy(self, extent: Extent, call: ResolvedRequest) -> tuple[str, str]:
         """Return the field to change, and the largest values that would fit."""
 
+        side_step = size_step(call.signature, self._checkpoint)
+
         def largest(choices: _Choices) -> Extent | None:
+            choices = [each for each in choices if self._has_positions(each, side_step)]
             count = bisect.bisect_left(choices, True, key=lambda each: self._excess(each, call) is not None)
             return choices[count - 1] if count else None
 
         ways: list[tuple[str, _Choices, Callable[[Extent], str]]] = [
             ("num_outputs_per_prompt", _fewer(extent), lambda each: f"{each.outputs} outputs"),
-            (extent.size_field, self._smaller(extent, call), _size_text),
-            ("num_frames", self._shorter(extent), lambda each: f"{each.frames} frames"),
+            (extent.size_field, _smaller(extent, side_step), _size_text),
+            ("num_frames", _shorter(extent, self._frame_step), lambda each: f"{each.frames} frames"),
             ("audio_length", _briefer(extent), lambda each: f"{each.seconds:g} seconds"),
         ]
         if found := [(field, text(fitting)) for field, choices, text in ways if (fitting := largest(choices))]:
             return found[0][0], "the most that fits is " + ", or else ".join(text for _, text in found)
-        least = replace(extent, frames=min(extent.frames, 1 + self._frame_step), outputs=1)
-        if fitting := largest(self._smaller(least, call)):
-            length = f" and {least.frames} frames" if extent.frames > 1 else ""
-            return extent.size_field, f"the most that fits is {_size_text(fitting)}{length}, with one output"
+        for frames in (self._estimator.usual(call.signature).frames, 1 + self._frame_step):
+            shorter = replace(extent, frames=min(extent.frames, frames), outputs=1)
+            if extent.area and (fitting := largest([*_smaller(shorter, side_step), shorter])):
+                length = f" and {fitting.frames} frames" if extent.frames > 1 else ""
+                return extent.size_field, f"the most that fits is {_size_text(fitting)}{length}, with one output"
         if extent.reference_pixels:
             return "image_path", "send fewer or smaller images"
         return extent.size_field, "no size fits on this server"
 
-    def _smaller(self, extent: Extent, call: ResolvedRequest) -> _Choices:
-        """Return the sizes on the model's grid that have about the extent's shape."""
-        step, longer = size_step(call.signature, self._checkpoint), max(extent.width, extent.height)
-        unit = step * extent.upscale
-        counts = range(1, int(min((longer - 1) // unit, self._most_positions)) + 1)
-        sides = [[round(side * count / longer) * unit for side in (extent.width, extent.height)] for count in counts]
-        return [replace(extent, width=width, height=height) for width, height in sides if width and height]
-
-    def _shorter(self, extent: Extent) -> _Choices:
-        step = self._frame_step
-        lengths = range(1 + step, int(min(extent.frames, self._most_positions * step)), step)
-        return [replace(extent, frames=frames) for frames in lengths]
+    def _has_positions(self, extent: Extent, side_step: int) -> bool:
+        """Return whether the denoiser's table of positions, if it has one, is long enough for each axis."""
+        frames = (extent.frames - 1) // self._frame_step + 1
+        return max(extent.width / side_step, extent.height / side_step, frames) <= self._most_positions
 
     @property
     def _frame_step(self) -> int:
         return math.lcm(self._checkpoint.family.frame_step, self._estimator.frame_step)
+
+
+def _smaller(extent: Extent, step: int) -> _Choices:
+    """Return the sizes on the model's grid that have about the extent's shape."""
+    unit, longer = step * extent.upscale, max(extent.width, extent.height)
+    counts = range(1, (longer - 1) // unit + 1)
+    sides = [[round(side * count / longer) * unit for side in (extent.width, extent.height)] for count in counts]
+    return [replace(extent, width=width, height=height) for width, height in sides if width and height]
+
+
+def _shorter(extent: Extent, step: int) -> _Choices:
+    return [replace(extent, frames=frames) for frames in range(1 + step, extent.frames, step)]
 
 
 def _fewer(extent: Extent) -> _Choices:
