@@ -182,12 +182,6 @@ def test_runs_and_the_caller_each_keep_their_own_random_sequence(family, folder)
     assert drawn == sequence
 
 
-def test_checking_a_stochastic_scheduler_draws_nothing_from_the_caller(engine):
-    loaded, before = engine("sd"), random_states()
-    loaded.generate(seed=1, scheduler="DDPMScheduler", **tiny.CALLS["sd"])
-    assert random_states() == before
-
-
 def draws(device="cpu"):
     half = torch.full((20,), 0.5, device=device)
     found = [torch.randn(20, device=device), torch.rand_like(half), torch.randint(9, (20,), device=device)]

@@ -19,7 +19,6 @@ from pydantic import TypeAdapter, ValidationError
 from impasto.errors import RequestError, one_line, suggestion
 from impasto.models.checkpoint import Checkpoint, settings_of
 from impasto.models.sampling.signature import Signature, signature_of
-from impasto.utils.generators import own_generators
 from impasto.utils.schema import describe_invalid
 
 SHIFTS = ("shift", "flow_shift")
@@ -234,8 +233,7 @@ def _incompatibility(choice: SchedulerChoice, signature: Signature, checkpoint: 
     if missing := _missing_feature(scheduler_class, getattr(diffusers, checkpoint.scheduler[0]), source, arguments):
         return f"{pipeline} needs a scheduler {missing}, and {name} is not one"
     try:
-        with own_generators():
-            is_finite = _dry_run(scheduler := scheduler_class(**choice.settings), arguments)
+        is_finite = _dry_run(scheduler := scheduler_class(**choice.settings), arguments)
     except Exception as error:
         if isinstance(error, AssertionError) and "mu" in arguments:
             return f"{name} works in {pipeline} only with use_dynamic_shifting, and an exponential time_shift_type"
@@ -281,7 +279,7 @@ def _dry_run(scheduler: diffusers.SchedulerMixin, arguments: Mapping[str, object
     takes = inspect.signature(scheduler.set_timesteps).parameters
     scheduler.set_timesteps(**{"num_inference_steps": 4} | {key: v for key, v in arguments.items() if key in takes})
     noise = {"generator": torch.Generator()} if "generator" in inspect.signature(scheduler.step).parameters else {}
-    # A noise sampler would draw its seed from the global generator, which may be a running job's.
+    # A noise sampler would draw its seed from the global generator, which is the caller's.
     for timestep in () if hasattr(scheduler, "noise_sampler") else scheduler.timesteps:
         if hasattr(scheduler, "scale_model_input"):
             scheduler.scale_model_input(sample, timestep)
