@@ -1,194 +1,140 @@
-"""A long run of mixed requests, with random cancels, bad input and kills. It exits with 1 if anything is lost or grows.
+"""A long run of mixed requests under a memory cap, with huge requests, stalled clients and kills among them.
 
-    python benchmarks/soak.py {images,videos} [--requests 2000] [--seed 0]
+    python benchmarks/soak.py {images,videos} [--requests 5000] [--memory-gb 3] [--seed 0]
 
-The worker is killed, and the server too, only in the first half. So the second half shows one worker's memory.
-Uncached outputs that are not streamed are compared with stock diffusers'.
+A calm run of ordinary requests comes first, to compare the latency of short requests with. The worker is killed, and
+the server too, only in the first half of the rest. So the second half shows one worker's memory. Uncached outputs that
+are not streamed are compared with stock diffusers'. The exit status is 1 if anything is lost or grows. It needs Linux.
 """
 
 import argparse
-import base64
-import io
 import json
 import random
+import resource
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import av
-import httpx
 import numpy as np
 import psutil
-from PIL import Image
 
 from contenders import SCENES, STANDARD_CALL
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-import tiny
-from helpers import psnr, stock, stock_pipeline
-from serving import Server, wait_for
+from soak_clients import Clients
 
-CLIENTS, SEEDS, WORKER_KILLS, SERVER_KILLS = 8, 6, 6, 2
+import tiny
+from serving import Server
+
+CLIENTS, WORKER_KILLS, SERVER_KILLS = 8, 6, 2
 GROWTH_MB, GROWTH_DESCRIPTORS = 30, 2
-BAD = [{"seed": 2**64}, {"size": "-32x64"}, {"n": 10**6}, {"model": "other"}, {"promt": "a"}, {"quality": "../x"}]
+MAX_DESCRIPTORS = 1024  # the usual default, which the idle sockets exceed
 
 
 class Soak:
-    """Sends one random kind of request at a time, checks its reply, and records the faults."""
+    """Sends the clients' requests from several threads, kills the server's processes, and measures them."""
 
-    def __init__(self, server, model, call, videos):
-        self.server, self.call, self.videos = server, call, videos
-        self.route = "/v1/videos/sync" if videos else "/v1/images/generations"
-        self.expected = [stock(stock_pipeline(model), seed, **call)[0] for seed in range(SEEDS)]
-        self.counts, self.faults, self.accepted = Counter(), [], {}
-        self.disturbed = True  # whether a kill may explain a failure
+    def __init__(self, server, clients, draw):
+        self.server, self.clients, self.draw = server, clients, draw
+        self.restarts = []  # the start and the end of each
+        self.killing = threading.Lock()
 
-    def one(self, draw):
-        seed = draw.randrange(SEEDS)
-        body = self.call | {"seed": seed, "priority": draw.randint(-1, 1)}
-        kinds = {self.plain: 3, self.cached: 1, self.bad: 1, self.disconnect: 1}
-        kinds |= {self.stored: 5, self.deleted: 1} if self.videos else {self.by_url: 1, self.streamed: 2}
-        kind = draw.choices(list(kinds), list(kinds.values()))[0]
-        try:
-            wait_for(lambda: self.server.process.poll() is None and self.server.health() == "ok")
-            kind(body, draw)
-            self.counts[kind.__name__] += 1
-        except (httpx.HTTPError, AssertionError) as error:
-            unavailable = isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 503
-            if self.disturbed and (unavailable or isinstance(error, httpx.TransportError) or "exited" in str(error)):
-                self.counts["cut short by a kill"] += 1
-            else:
-                self.faults.append(f"{kind.__name__}: {error!r}")
+    def run(self, count, kinds, kills=()):
+        """Send `count` requests. `kills` says, for each kill, whether it takes the whole server or only its worker."""
+        draws = [random.Random(self.draw.random()) for _ in range(count)]
+        kill_at = dict(zip(self.draw.sample(range(count), len(kills)), kills, strict=True))
 
-    def post(self, route, body):
-        return self.server.http.post(route, json=body).raise_for_status()
+        def send(index):
+            if index in kill_at:
+                self.kill(kill_at[index])
+            self.clients.one(draws[index], kinds)
 
-    def plain(self, body, draw):
-        if self.videos:
-            self.check(body["seed"], self.post(self.route, body).content)
-        else:
-            self.by_url(body, draw, "b64_json")
-
-    def by_url(self, body, draw, form="url"):
-        entry = self.post(self.route, body | {"response_format": form}).json()["data"][0]
-        data = self.server.http.get(entry["url"]).content if form == "url" else base64.b64decode(entry[form])
-        self.check(body["seed"], data)
-
-    def cached(self, body, draw):
-        kind = draw.choice([{"speedup": 2}, {"cache_dit_params": {"max_warmup_steps": 1}}])
-        self.post(self.route, body | kind | {"num_inference_steps": 16, "prompt": f"a {draw.random()} ring"})
-
-    def streamed(self, body, draw):
-        text = self.post(self.route, body | {"stream": True, "partial_images": 1, "progress": True}).text
-        assert ".completed" in text or (self.disturbed and "event: error" in text), text[-300:]
-
-    def bad(self, body, draw):
-        content = {"json": body | draw.choice(BAD)} if draw.random() < 0.8 else {"content": draw.randbytes(99)}
-        reply = self.server.http.post(self.route, **content)
-        if reply.status_code == 503:
-            reply.raise_for_status()
-        assert reply.status_code in (400, 404, 415) and reply.json()["error"]["message"], reply.text[:300]
-
-    def disconnect(self, body, draw):
-        try:
-            self.server.http.post(self.route, json=body | {"num_inference_steps": 500}, timeout=draw.random() + 0.05)
-        except httpx.TimeoutException:
-            return
-
-    def stored(self, body, draw):
-        self.accepted[self.post("/v1/videos", body).json()["id"]] = body["seed"]
-
-    def deleted(self, body, draw):
-        id = self.post("/v1/videos", body | {"num_inference_steps": 50}).json()["id"]
-        time.sleep(draw.random() / 2)
-        self.server.http.delete(f"/v1/videos/{id}").raise_for_status()
-        assert self.server.http.get(f"/v1/videos/{id}").status_code == 404
-
-    def check(self, seed, data):
-        """An MP4 is lossy, so a video need only be nearest to its own seed's."""
-        if self.videos:
-            frames = [frame.to_ndarray(format="rgb24") for frame in av.open(io.BytesIO(data)).decode(video=0)]
-            assert np.argmax([psnr(frames, expected) for expected in self.expected]) == seed, "another seed's video"
-        else:
-            assert psnr(Image.open(io.BytesIO(data)), self.expected[seed]) > 50, "not stock's image"
-
-    def collect(self):
-        for id, seed in self.accepted.items():
-            video = self.server.http.get(f"/v1/videos/{id}").json()
-            try:
-                assert (video.get("status"), video.get("seed")) == ("completed", seed), video
-                self.check(seed, self.server.http.get(f"/v1/videos/{id}/content").content)
-            except AssertionError as error:
-                self.faults.append(f"{id} is lost: {error}")
+        self.clients.kills_expected = bool(kills)
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            list(pool.map(send, range(count)))
+        self.server.ready().idle()
 
     def kill(self, whole):
-        self.server.ready()
-        if whole:
-            self.server.stop()
-            self.server.start()
-        else:
-            self.server.worker.kill()
-        self.counts["server kills" if whole else "worker kills"] += 1
+        with self.killing:
+            started = time.monotonic()
+            if whole:
+                self.server.stop()
+                self.server.start()
+            else:
+                (worker := self.server.worker).kill()
+                worker.wait()
+            self.server.ready()
+            self.restarts.append((started, time.monotonic()))
+
+    def latency(self):
+        """Describe the short requests since the last call, except those that overlap a restart. Return their p99."""
+        times, self.clients.short_times = self.clients.short_times, []
+        seconds = [end - start for start, end in times if not any(start < b and a < end for a, b in self.restarts)]
+        median, p99 = np.percentile(seconds, [50, 99])
+        print(f"{len(seconds)} short requests: median {median:.2f} s, p99 {p99:.2f} s, longest {max(seconds):.2f} s")
+        return p99
 
     def footprint(self):
         """Return each process's memory and open files when idle, not counting clients' connections."""
-        self.server.idle()
+        self.clients.close_sockets()
+        time.sleep(1)
         processes = {"server": psutil.Process(self.server.process.pid), "worker": self.server.worker}
         sockets = {name: len(process.net_connections("tcp")) for name, process in processes.items()}
         return {name: (p.memory_info().rss / 2**20, p.num_fds() - sockets[name]) for name, p in processes.items()}
 
 
-def run_part(soak, draws, kills):
-    """`kills` maps the index of a request to whether the whole server, and not only its worker, is killed there."""
-    killing = threading.Lock()
+def measure(soak, requests):
+    clients, eighth = soak.clients, requests // 8
+    print("Calm: ", end="")
+    soak.run(2 * eighth, clients.ordinary)
+    calm = soak.latency()
+    clients.counts.clear()
 
-    def send(index):
-        if index in kills:
-            with killing:
-                soak.kill(kills[index])
-        soak.one(draws[index])
+    kinds, marks = clients.ordinary | clients.harmful, []
+    soak.run(4 * eighth, kinds, [True] * SERVER_KILLS + [False] * WORKER_KILLS)
+    for _ in range(4):
+        soak.run(eighth, kinds)
+        marks.append(soak.footprint())
+    print(f"Soak of {8 * eighth} requests: ", end="")
+    print(f"The p99 is {soak.latency() / calm:.2f}x the calm one", dict(clients.counts), sep="\n")
+    print(f"Restarts took {[round(end - start) for start, end in soak.restarts]} s")
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(send, range(len(draws))))
-    soak.server.ready()
+    for name in ("server", "worker"):
+        sizes, descriptors = zip(*(mark[name] for mark in marks), strict=True)
+        print(f"{name}, at each eighth from the fifth: {[round(size) for size in sizes]} MB, {descriptors} descriptors")
+        if sizes[-1] - sizes[0] > GROWTH_MB or descriptors[-1] - descriptors[0] > GROWTH_DESCRIPTORS:
+            clients.faults.append(f"the {name} grows")
+    clients.collect()
+    print(f"{len(clients.accepted)} stored jobs were accepted and checked")
+    for pattern in ("job-outputs/*.tmp", "checkpoints/*"):
+        clients.faults += [f"left behind: {file.name}" for file in soak.server.state_dir.glob(pattern)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["images", "videos"])
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--memory-gb", type=float, default=3, help="the cap on each of the server's processes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    videos, draw, eighth = options.kind == "videos", random.Random(options.seed), options.requests // 8
+    videos = options.kind == "videos"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder:
         model, call = SCENES, STANDARD_CALL | {"prompt": "a large red ring on sand", "num_inference_steps": 3}
         if videos:
             model, call = Path(folder, "model"), tiny.WAN | {"height": 32, "width": 32, "num_inference_steps": 2}
             tiny.build("wan21", model)
         flags = ["--log-level=warning", "--embedding-cache-mb=1", "--max-queue-size=2000"]
-        with Server(folder, model, *flags, "--warmup-request", json.dumps(call)) as server:
-            soak, marks = Soak(server, model, call, videos), []
-            indexes = draw.sample(range(4 * eighth), WORKER_KILLS + SERVER_KILLS)
-            first_half = 4 * eighth, {index: i < SERVER_KILLS for i, index in enumerate(indexes)}
-            for count, kills in [first_half, *[(eighth, {})] * 4]:
-                run_part(soak, [random.Random(draw.random()) for _ in range(count)], kills)
-                marks.append(soak.footprint())
-                soak.disturbed = False
-            soak.collect()
-            soak.faults += [f"left behind: {file.name}" for file in (server.state_dir / "job-scratch").iterdir()]
-
-    print(f"{8 * eighth} requests: {dict(soak.counts)}; {len(soak.accepted)} stored jobs were accepted and kept")
-    for name in ("server", "worker"):
-        sizes, descriptors = zip(*(mark[name] for mark in marks[1:]), strict=True)
-        print(f"{name}, at each eighth from the fifth: {[round(size) for size in sizes]} MB, {descriptors} descriptors")
-        if sizes[-1] - sizes[0] > GROWTH_MB or descriptors[-1] - descriptors[0] > GROWTH_DESCRIPTORS:
-            soak.faults.append(f"the {name} grows")
-    print(f"{len(soak.faults)} faults", *soak.faults[:20], sep="\n")
-    return bool(soak.faults)
+        server = Server(folder, model, *flags, "--warmup-request", json.dumps(call))
+        server.command[:0] = ["prlimit", f"--data={int(options.memory_gb * 2**30)}", f"--nofile={MAX_DESCRIPTORS}"]
+        with server:
+            clients = Clients(server, model, call, videos)
+            measure(Soak(server, clients, random.Random(options.seed)), options.requests)
+    print(f"{len(clients.faults)} faults", *clients.faults[:20], sep="\n")
+    return bool(clients.faults)
 
 
 if __name__ == "__main__":
