@@ -168,6 +168,16 @@ def test_a_worker_is_replaced_when_it_makes_no_steps_and_not_while_it_does(folde
         assert "--stall-timeout" in server.log
 
 
+def test_a_call_that_hangs_is_stuck_and_once_it_is_cancelled_the_worker_is_replaced(folder, tmp_path):
+    with faulty_server(folder, tmp_path, "--stall-timeout", 120) as server, ThreadPoolExecutor() as pool:
+        with hanging_up(server, SYNC, {"prompt": "hang"}):
+            began(server, "hang")
+            waiter = pool.submit(server.http.post, SYNC, json={"prompt": "patient"})
+            wait_for(lambda: server.health() == "stuck")
+        assert waiter.result().status_code == 200 and server.health() == "ok"
+        assert (server.metric("worker_replacements_total"), server.metric("worker_deaths_total")) == (1, 0)
+
+
 def test_a_failure_shows_no_path(server):
     message = finished(server, create(server, "leak a path")["id"])["error"]["message"]
     assert "no file <path>" in message and server.marks.name not in message
