@@ -8,7 +8,8 @@ from impasto import DiffGenerator, ImpastoError, ImpastoWarning, RequestError
 from impasto.engine.job import Job
 
 import tiny
-from helpers import PROMPT, QUICK
+from helpers import PROMPT, QUICK, stock_pipeline
+from loading import write_lora
 
 
 def test_one_result_or_a_list(demo, tmp_path):
@@ -21,6 +22,7 @@ def test_one_result_or_a_list(demo, tmp_path):
     assert one.generation_time > 0 and one.peak_memory_mb > 0
     assert {"request_id", "stages", "total_duration_ms", "memory_snapshots"} <= set(one.metrics)
     assert [(result.seed, result.output_file_path) for result in two] == [(1, None), (2, None)]
+    assert [(result.prompt_index, result.size) for result in two] == [(n, (*expected.size[::-1], 1)) for n in (0, 1)]
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -50,6 +52,54 @@ def test_an_interrupt_stops_the_job(demo, monkeypatch):
 def test_remote_mode_is_refused():
     with pytest.raises(RequestError, match="local_mode"):
         DiffGenerator.from_pretrained(model_path="demo", local_mode=False)
+
+
+def test_what_has_no_counterpart_is_refused_or_named(demo):
+    generator = DiffGenerator(demo, {"save_output": False})
+    with pytest.raises(RequestError, match="server_args: should be a dict"):
+        DiffGenerator.from_server_args(object())
+    with pytest.raises(RequestError, match="generate_action"):
+        generator.generate_action({})
+    with pytest.raises(RequestError, match="lora_alpha"):
+        generator.set_lora("a", "a.safetensors", lora_alpha=4)
+    with pytest.warns(ImpastoWarning, match="cache_dit_params: no effect here"):
+        generator.generate(QUICK | {"cache_dit_params": {"max_warmup_steps": 1}})
+
+
+def test_the_lora_methods_choose_for_later_requests(folder, tmp_path):
+    a, b = (str(tmp_path / f"{name}.safetensors") for name in "ab")
+    for seed, file in enumerate((a, b)):
+        write_lora(file, stock_pipeline(folder("wan22")), seed)
+    call = {"diffusers_kwargs": tiny.CALLS["wan22"], "seed": 0}
+    with DiffGenerator.from_server_args(dict(model_path=folder("wan22"), lora_path=a, save_output=False)) as generator:
+        seen = set()
+
+        def check(**loras):
+            frames = np.array(generator.generate(call).frames)
+            assert np.array_equal(frames, generator.engine.generate(**call, **loras).frames[0])
+            seen.add(frames.tobytes())
+
+        experts = dict(lora_path=[a, b], lora_target=["transformer", "transformer_2"])
+        check(lora_path=a)
+        generator.set_lora("b", tmp_path / "b.safetensors", target="transformer_2", strength=0.5)
+        check(**experts, lora_scale=[1, 0.5])
+        generator.unmerge_lora_weights("transformer")
+        check(**experts, lora_scale=[0, 0.5])
+        status = generator.list_loras()
+        assert status["loaded_adapters"] == [dict(nickname="default", path=a), dict(nickname="b", path=b)]
+        assert status["active"] == {
+            "transformer_2": [dict(nickname="b", path=b, strength=0.5, nicknames=["b"], strengths=[0.5])]
+        }
+        generator.merge_lora_weights(strength=2)
+        for bad, field in (({}, "lora_nickname"), (dict(lora_path="none.safetensors"), "lora_path")):
+            with pytest.raises(RequestError, match=field):
+                generator.set_lora("c", **bad)
+        check(**experts, lora_scale=2)
+        generator.set_lora(["default", "b"])
+        check(lora_path=[a, b])
+        generator.unmerge_lora_weights()
+        check(lora_path=[])
+    assert len(seen) == 6
 
 
 def test_sglangs_arguments_and_variables(demo, monkeypatch):

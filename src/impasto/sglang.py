@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,13 @@ from impasto.errors import RequestError, warn_caller
 from impasto.models.sampling.arguments import as_request_fields
 from impasto.options import ModelOptions, OutputOptions
 from impasto.output_files import OutputFiles
-from impasto.peers.tables import flattened, rules_for, without_idle_lora
+from impasto.peers.sglang_loras import ActiveLoras
+from impasto.peers.tables import flattened, image_note, rules_for, without_idle_lora
 from impasto.peers.variables import Variables, has_block_cache, is_cache_setting, peer_variables
 from impasto.request import DEFAULT_FIELDS, Request
 from impasto.utils.problems import Problems, errors_in
 from impasto.utils.rules import describe_notes, translate
+from impasto.utils.schema import listed
 
 _LOAD_FIELDS = (*ModelOptions.model_fields, *DEFAULT_FIELDS, *OutputOptions.model_fields)
 _REQUEST_FIELDS = (*Request.model_fields, *OutputOptions.model_fields)
@@ -37,6 +39,8 @@ class GenerationResult:
     peak_memory_mb: float
     metrics: dict[str, Any] = field(repr=False)
     output_file_path: str | None
+    size: tuple[int, int, int] | None = None  # height, width and frames
+    prompt_index: int = 0  # its place among the request's outputs
 
 
 class DiffGenerator:
@@ -47,6 +51,7 @@ class DiffGenerator:
         self._output = output
         self._variables: Mapping[str, str] = {}  # SGLang's, for the block cache of each request
         self._has_block_cache = False  # whether it is on for a request that does not say
+        self._loras = ActiveLoras(engine.processor)
 
     @classmethod
     def from_pretrained(
@@ -75,10 +80,16 @@ class DiffGenerator:
         generator._has_block_cache = has_block_cache(options)
         return generator
 
+    @classmethod
+    def from_server_args(cls, server_args: Mapping[str, object], local_mode: bool = True) -> Self:
+        return cls.from_pretrained(server_args=server_args, local_mode=local_mode)
+
     def generate(
-        self, sampling_params_kwargs: Mapping[str, object] | None = None
+        self, sampling_params_kwargs: Mapping[str, object] | None = None, external_trace_header: object = None
     ) -> GenerationResult | list[GenerationResult]:
         """Run a request, and return one result, or a list if there are several outputs."""
+        if external_trace_header:
+            warn_caller("external_trace_header: no effect here; no traces are exported")
         values = self._request(sampling_params_kwargs or {})
         output = OutputOptions.pick(values)
         defaults = dict(self._output)
@@ -105,6 +116,8 @@ class DiffGenerator:
                 peak_memory_mb=result.metrics["memory_snapshots"]["after_forward"]["peak_reserved_mb"],
                 metrics=result.metrics,
                 output_file_path=str(files[index][0]) if files[index] else None,
+                size=(clips[index][0].shape[0], clips[index][0].shape[1], len(clips[index])) if clips else None,
+                prompt_index=index,
             )
             for index, request in enumerate(result.requests)
         ]
@@ -120,7 +133,38 @@ class DiffGenerator:
         request = as_request_fields({k: v for k, v in applied.values.items() if k not in OutputOptions.model_fields})
         problems.add(*applied.errors, *errors_in(Request, request))
         problems.raise_all()
-        return request | OutputOptions.pick(values)
+        for note in (*describe_notes(applied.unused), *image_note(request)):
+            warn_caller(note)
+        loras = {} if request.keys() & {"lora_path", "lora_nickname"} else self._loras.request_fields
+        return loras | request | OutputOptions.pick(values)
+
+    def generate_action(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RequestError("is not supported, as Impasto makes only images, video and audio", "generate_action")
+
+    def set_lora(
+        self,
+        lora_nickname: str | list[str],
+        lora_path: object = None,
+        target: str | list[str] = "all",
+        strength: float | list[float] = 1.0,
+        merge_mode: str | None = None,
+        lora_alpha: object = None,
+    ) -> None:
+        """Choose the LoRAs of later requests. `merge_mode` has no effect, as the engine decides when to merge."""
+        if any(alpha is not None for alpha in listed(lora_alpha) or ()):
+            raise RequestError("is not supported; multiply strength by alpha / rank", "lora_alpha")
+        self._loras.set(lora_nickname, lora_path, target, strength)
+
+    def merge_lora_weights(self, target: str = "all", strength: float = 1.0) -> None:
+        """Apply the chosen LoRAs at this strength."""
+        self._loras.scale(target, strength)
+
+    def unmerge_lora_weights(self, target: str = "all") -> None:
+        """Stop applying the chosen LoRAs, until `merge_lora_weights` or `set_lora` is called."""
+        self._loras.scale(target, 0)
+
+    def list_loras(self) -> dict[str, Any]:
+        return self._loras.status()
 
     def shutdown(self) -> None:
         self.engine.close()

@@ -52,7 +52,9 @@ def write(name, **content):
         ("generate --model demo --720p --num_outputs=2", dict(width=1280, height=720, num_outputs_per_prompt="2")),
         ("generate --prompt a --return-frames demo --prompt '-b c'", dict(prompt=["a", "-b c"])),
         ("generate --seed 1 -- demo", dict(seed="1")),
-        ("generate demo --cfg-parallel-size 2 --base-gpu-id 2", dict(enable_cfg_parallel=True, device="cuda:2")),
+        ("generate demo --cfg-parallel-size 2 --base-gpu-id 0", dict(enable_cfg_parallel=True)),
+        ("generate demo --vae-precision fp32 --vae-decode-precision fp32", dict(vae_precision="fp32")),
+        ("serve --lora-backend distill demo --lora-path a", dict(lora_path=["a"])),
         ("generate demo --vae-config.use-tiling --vae-config.tile-sample-min-height 256", dict(vae_tiling=True)),
         (
             "generate demo --attention-backend-config tau=1.5,dense_layers=0,1",
@@ -82,6 +84,27 @@ def test_a_note_names_a_flag_that_was_expected_to_do_something(read):
         "--warmup-request says with what",
         "impasto: note: --output-path: no effect here; a server keeps its outputs in --state-dir",
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("generate demo --base-gpu-id 2", "--base-gpu-id: no effect here"),
+        ("generate demo --w 512", "--width"),
+        ("generate demo --prompt a b --image-path a.png b.png", "each prompt gets all the images"),
+    ],
+)
+def test_a_note_says_what_may_have_been_meant_otherwise(line, note, read):
+    run = read(line)
+    assert run.status == 0 and note in run.err and "device" not in run.options
+
+
+def test_sglangs_fields_without_flags_are_accepted_at_their_defaults(read):
+    off = dict.fromkeys(["sp_split_auto", "comfyui_mode", "disagg_mode", "return_image_bytes"], False)
+    empty = {name: {} for name in ("component_attention_backend_roles", "model_paths", "condition_inputs")}
+    write("c.yaml", preview_interval=0, **off, **empty)
+    run = read("generate demo --config c.yaml")
+    assert (run.status, run.err, run.options) == (0, "", {})
 
 
 def test_a_config_file_of_sglangs_serves_both_commands(read):
@@ -121,6 +144,10 @@ def test_one_error_lists_everything_and_one_round_mends_it(read):
         ("serve demo --max-replicas x --min-replicas 1", "--max-replicas: should be a valid integer"),
         ("generate demo --attention-backend video_sparse_attn", "sol_attn"),
         ("generate demo --cpu-offload-components wheel", "cannot offload wheel"),
+        ("generate demo -w 512", "there is no flag -w; use --width"),
+        ("serve demo --lora-backend distill --lora-path a b", "--lora-target"),
+        ("serve demo --lora-backend distill --lora-path a --lora-scale 0.5", "--lora-backend"),
+        ("generate demo --kv-cache-quant-config int4", "is not supported"),
         ("generate --wheel demo", "there is no flag --wheel"),
         ("info demo --pin-cpu-memory", "there is no flag --pin-cpu-memory"),
     ],
@@ -155,6 +182,7 @@ ON = dict(cache_backend="cache_dit")
         ("", dict(ENABLED="True", SCM_PRESET="none", SCM_CACHE_BINS="1", DMD_RANK="3"), ON),
         ("--enable-cache-dit false", dict(ENABLED="1"), dict(cache_backend="none")),
         ("--speedup 2", dict(ENABLED="1", FN="2"), dict(speedup="2")),
+        ("--accelerators {}", dict(ENABLED="1"), ON | dict(accelerators={})),
         ("--enable-cache-dit", dict(TAYLORSEER="on"), ON | dict(cache_config={"enable_taylorseer": True})),
         (
             "",
@@ -178,6 +206,20 @@ ON = dict(cache_backend="cache_dit")
 def test_the_cache_variables_lie_beneath_the_flags(flags, variables, options, read):
     run = read(f"serve demo {flags}", **{CACHE + name: value for name, value in variables.items()})
     assert (run.status, run.options) == (0, options)
+
+
+@pytest.mark.parametrize(
+    ("line", "variable"),
+    [
+        ("tune demo --speedup 2", "ENABLED"),
+        ("info demo", "ENABLED"),
+        ("serve --graph diffusion --model-path demo --port x", "ENABLED"),
+        ("bench model demo --rounds x", "ENABLED"),
+        ("serve demo", "FN"),
+    ],
+)
+def test_a_variable_that_is_not_applied_is_named(line, variable, read):
+    assert f"note: {CACHE}{variable}: no effect here" in read(line, **{CACHE + variable: "1"}).err
 
 
 def test_bad_variables_are_named(read):

@@ -11,8 +11,8 @@ from impasto.cli.config import ConfigFile, merge_config, stored_options
 from impasto.cli.flags import Parser, flag
 from impasto.errors import RequestError, suggestion
 from impasto.options import FOR_REPLICAS, ONLY_SERVED, ModelOptions, OutputOptions
-from impasto.peers.tables import flattened, rules_for, without_idle_lora
-from impasto.peers.variables import Variables, peer_variables
+from impasto.peers.tables import flattened, image_note, rules_for, without_idle_lora
+from impasto.peers.variables import Variables, has_block_cache, is_cache_setting, peer_variables
 from impasto.request import Request
 from impasto.server.options import ServeOptions
 from impasto.utils.problems import MAX_PROBLEMS, Problems, errors_in
@@ -44,6 +44,7 @@ class CommandReader:
             self._problems.add(RequestError(error.reason, origin) if origin else error)
         self._check_cache_file(values.get("cache_dit_config"))
         self._problems.raise_all()
+        self.notes += image_note(values)
         return values
 
     def _typed(self, words: Sequence[str]) -> dict[str, object]:
@@ -89,6 +90,9 @@ class CommandReader:
         applied = Variables(values, {} if is_repeat else variables)
         self._problems.add(*applied.errors)
         self.notes += applied.reports
+        if not (is_repeat or has_block_cache(applied.values)):
+            idle = dict.fromkeys(filter(is_cache_setting, variables), "they count only with --enable-cache-dit")
+            self.notes += describe_notes(idle)
         return applied.values
 
     def _invalid(self, values: Mapping[str, object]) -> Iterator[RequestError]:

@@ -14,7 +14,12 @@ from impasto.utils.rules import BOOLEANS, Arity, Rules, find_rule
 from impasto.utils.schema import Schema, allowed_types
 
 # Hints for other programs' flags, whose nearest spelling here means something else.
-_FOREIGN_FLAGS = {"--output": ["--output-file-path"], "--size": ["--width", "--height"], "--dtype": ["--dit-precision"]}
+_FOREIGN_FLAGS = {
+    "--output": ["--output-file-path"],
+    "--size": ["--width", "--height"],
+    "--dtype": ["--dit-precision"],
+    "-w": ["--width"],
+}
 _FLAG = re.compile(r"(--\w|-[A-Za-z])[\w.-]*(=|\Z)")
 _MEDIA_HELP = "a file for any other argument of the pipeline, such as last_image; repeat a name for a list"
 
@@ -88,7 +93,7 @@ class Parser(argparse.ArgumentParser):
             word, equals, text = group[0].partition("=")
             name, is_flag = word.lstrip("-").replace("-", "_"), _FLAG.match(group[0])
             # Without a rule, argparse parses the group, unless it starts with an unknown flag.
-            rule = find_rule(rules, name) if is_flag else None
+            rule = find_rule(rules, name) if is_flag and len(word) > 2 else None  # no peer has a flag such as -w
             with problems.collecting():
                 if rule is not None:
                     foreign[name], rest = _take(word, [text] * bool(equals) + group[1:], rule.arity)

@@ -15,6 +15,7 @@ from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_o
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
+from impasto.peers.variables import unread_variables
 from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts, warmup_for
 from impasto.runtime import interpreter
 from impasto.utils.libraries import configure_libraries, fast_imports
@@ -55,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             parser, run = bench_command(words[1:])
             fields = [*parser.fields, "config"]
+            if words[1] == "model":
+                _print_notes(unread_variables(os.environ))
             with _sigterm_as_ctrl_c():
                 return run(parser, words[2:])
         parser = _parser(command)
@@ -63,17 +66,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "serve" and (graph := graph_named(words[1:], parser, config)) is not None:
             from impasto.cli.serve_graph import run_serve_graph
 
+            _print_notes(unread_variables(os.environ))
             run_serve_graph(graph, words[1:], parser, config)
             return 0
-        reader = CommandReader(parser)
         if command in ("generate", "serve"):
-            values = reader.read(words[1:], config)
+            reader = CommandReader(parser)
+            values, notes = reader.read(words[1:], config), reader.notes
         else:
-            values = with_config(parser.parse(words[1:]), config, parser.fields)
+            values, notes = with_config(parser.parse(words[1:]), config, parser.fields), unread_variables(os.environ)
         if command != "serve":
             _exec_in_worker_python(values, words, config)
-        for note in reader.notes:
-            print(f"impasto: note: {one_line(note, limit=1000)}", file=sys.stderr, flush=True)
+        _print_notes(notes)
         _dispatch(command, values)
     except SeveralErrors as several:
         lines = [_describe(error, fields) for error in several.errors]
@@ -210,6 +213,11 @@ def _generate_batch(table: Path, values: dict[str, object]) -> None:
 
     with _sigterm_as_ctrl_c():
         run_batch(model, table, flags, output)
+
+
+def _print_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        print(f"impasto: note: {one_line(note, limit=1000)}", file=sys.stderr, flush=True)
 
 
 def _describe(error: RequestError, fields: Sequence[str]) -> str:

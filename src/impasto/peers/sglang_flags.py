@@ -101,7 +101,7 @@ ATTENTION_BACKEND = by_value(
     renamed("attention_backend"),
 )
 _QUANTIZATION = by_value({"convrot_int8": sets(quantization="int8-matmul")}, renamed("quantization"))
-_OTHER_CACHES = "tea_cache mag_cache step_cache"
+_OTHER_CACHES = "tea_cache mag_cache sea_cache step_cache"
 CACHE_BACKEND = by_value(each(_OTHER_CACHES, unsupported(f"use cache_dit, or {USE_A_PLAN}")), renamed("cache_backend"))
 
 # Options that Impasto has too, and that take further values there.
@@ -152,9 +152,6 @@ _APPLIED: Rules = {
         Rule(lambda value, _: _offload(value, "layerwise_offload"), "many"),
     ),
     "component_residency": Rule(_residency, "many"),
-    "base_gpu_id": idle_if(
-        lambda value, given: equals(value, 0) or given.get("gpu_ids"), Rule(lambda n, _: {"device": f"cuda:{n}"})
-    ),
     **each(
         "cfg_parallel_size cfg_parallel_degree",
         by_value(
@@ -179,7 +176,8 @@ _ACCEPTED: Rules = {
         return_frames return_file_paths_only no_override_protected_fields suppress_logs load_diffusion_decoder
         diffusion_decoder_tiling diffusion_decoder_parallel_tiling enable_vae_conv3d_winograd quantization_act_unsigned
         kv_cache_quant_asymmetric rollout_log_prob_no_const rollout_debug_mode profile_all_stages
-        vae_config.load_encoder vae_config.load_decoder vae_config.use_parallel_* minimax_h3_adaln_online""",
+        vae_config.load_encoder vae_config.load_decoder vae_config.use_parallel_* minimax_h3_adaln_online
+        sp_split_auto return_image_bytes""",
         IDLE_SWITCH,
     ),
     **each("numa_node bcg_* log_requests_target uvicorn_access_log_exclude_prefixes data_type", IDLE_LIST),
@@ -192,15 +190,19 @@ _ACCEPTED: Rules = {
         disagg_timeout disagg_max_slots_per_instance disagg_dispatch_policy disagg_transfer_pool_size
         disagg_p2p_hostname disagg_ib_device encoder_tp denoiser_tp denoiser_sp denoiser_ulysses denoiser_ring
         decoder_sp srt_encoder_timeout srt_encoder_connect*_timeout kv_cache_quant_* quantization_precision
-        quantization_rank teacache_params spectrum_* w taylor_order history_size window_size flex_window
+        quantization_rank teacache_params spectrum_* taylor_order history_size window_size flex_window
         progressive_levels progressive_delta frame_interpolation_* upscaling_* rollout_* auto_duration_m*_seconds
-        moba_config_path sr_num_steps""",
+        moba_config_path sr_num_steps scheduler_ports model_loaded supported_resolutions""",
         IDLE,
     ),
     # Only a server reads these, there as here.
     **each("host port api_key log_level", IDLE),
     "allowed_media_domains": IDLE_LIST,
     "model_type": unsupported("serve a language model with a stage graph", "auto", "diffusion"),
+    "base_gpu_id": ignored("in SGLang it places only a role of a split model, and --gpu-ids chooses the GPUs", 0),
+    "w": ignored("it is a setting of SGLang's Spectrum, and --width is the output's"),
+    "preview_interval": ignored("`Engine.submit` and a server's requests can ask for previews", 0),
+    "allow_dynamic_batching": ignored("--batching-max-size bounds a batch, and 1 is off", True),
     "model_id": ignored("the model is known by its configs, and --served-model-name names it in the API"),
     "task_type": ignored("the pipeline is chosen from the inputs, or by --pipeline-class-name"),
     "quality": ignored(f"to trade fidelity for speed, {USE_A_PLAN}", "lossless", "exact", "extra-high"),
@@ -230,9 +232,11 @@ _REFUSED: Rules = {
     **each("step_precision quantization_overrides", unsupported("use --quantization-ignored-layers")),
     "enable_svdquant": unsupported(_USE_QUANTIZATION, False),
     **each("component_quantization* *_quantization dit_config.quant_config", unsupported(_USE_QUANTIZATION)),
-    **each("kv_cache_quant ulysses_comm_quantization", unsupported("drop it", "off")),
     **each(
-        "component_paths* component_weights_paths* *_weights_path transformer*_path text_encoder_*_path",
+        "kv_cache_quant kv_cache_quant_config nunchaku_config ulysses_comm_quantization", unsupported("drop it", "off")
+    ),
+    **each(
+        "model_paths component_paths* component_weights_paths* *_weights_path transformer*_path text_encoder_*_path",
         unsupported(_USE_FILES),
     ),
     **each("spatial_upsampler_path latent_upsampler_path", unsupported("use --upsampler-path")),
@@ -242,9 +246,11 @@ _REFUSED: Rules = {
         "text_encoder_precisions image_encoder_precision component_precisions*",
         idle_if(_has_dit_precision, unsupported(_ONE_PRECISION)),
     ),
-    "vae_decode_precision": unsupported("use --vae-precision"),
+    "vae_decode_precision": idle_if(
+        lambda value, given: value == given.get("vae_precision"), unsupported("use --vae-precision")
+    ),
     **each("allow_cudnn_tf32 allow_bf16_reduced_precision_reduction", unsupported("torch's defaults apply", True)),
-    **each("component_attention_backends* attention_backend_override", unsupported("use --attention-backend")),
+    **each("component_attention_backend* attention_backend_override", unsupported("use --attention-backend")),
     "skip_softmax_params": unsupported("sol_attn is the sparse attention here"),
     "vae_config.tile_sample_min_num_frames": unsupported(_OWN_TILES, 16),
     "vae_config.tile_sample_stride_num_frames": unsupported(_OWN_TILES, 12),
@@ -268,6 +274,9 @@ _REFUSED: Rules = {
     "nnodes": unsupported("run `impasto serve` with --ray-address", 1),
     "pp_size": unsupported("use --tp-size or --dit-layerwise-offload", 1),
     "kv_gather_degree": unsupported("use --ulysses-degree or --ring-degree", 1),
+    "disagg_mode": unsupported(USE_A_GRAPH, False),
+    "comfyui_mode": unsupported("drop it", False),
+    "lora": unsupported("give lora_path or lora_nickname, with lora_scale"),
     "disagg_role": unsupported(USE_A_GRAPH, "monolithic"),
     **each(
         "disagg_server_addr *encoder_urls denoiser_urls decoder_urls stage_deployment stage_node stage_role "
@@ -284,7 +293,7 @@ _REFUSED: Rules = {
     **each(
         """enable_cfg_renorm cfg_renorm_min enable_prompt_rewrite action action_* raw_action_dim domain_id domain_name
         translation_speed rotation_speed_deg pitch_limit_deg sr_* num_clip bot_task system_prompt resolution task
-        target conditions refiner_chunked num_frame_per_block realtime_causal_* flux3_*""",
+        target conditions condition_inputs refiner_chunked num_frame_per_block realtime_* flux3_*""",
         unsupported(USE_KWARGS),
     ),
 }

@@ -28,6 +28,14 @@ def flattened(values: Mapping[str, object]) -> dict[str, object]:
     return flat
 
 
+def image_note(values: Mapping[str, object]) -> list[str]:
+    """Return a note if SGLang would give each prompt one of the images, where each gets all of them here."""
+    prompts, images = (listed(values.get(name)) or [] for name in ("prompt", "image_path"))
+    if len(images) > 1 and (len(prompts) == len(images) or values.get("prompt_path")):
+        return ["each prompt gets all the images; to pair them as SGLang does, make a request for each prompt"]
+    return []
+
+
 def without_idle_lora(values: Mapping[str, object]) -> dict[str, object]:
     """Drop SGLang's defaults for a LoRA from the options of a model that is loaded without one."""
     if values.get("lora_path"):

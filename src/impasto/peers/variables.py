@@ -32,6 +32,7 @@ from impasto.utils.rules import (
 _PREFIXES = ("SGLANG_", "MINIMAX_H3_VAE_DECODER_", "DIFFUSION_CACHE_", "DIFFUSION_ATTENTION_BACKEND")
 _CACHE, _SECOND = "SGLANG_CACHE_DIT_", "SGLANG_CACHE_DIT_SECONDARY_"
 _ENABLED = f"{_CACHE}ENABLED"
+_OTHER_METHODS = {*ACCELERATOR_FIELDS} - {"accelerators"}  # those, such as cfg_truncation, work beside the cache
 _UNUSED = ignored("see docs/moving.md")
 
 _RULES: Rules = {
@@ -79,6 +80,11 @@ def peer_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in sorted(environment.items()) if name.startswith(_PREFIXES) and value}
 
 
+def unread_variables(environment: Mapping[str, str]) -> list[str]:
+    """Return a note on the variables that are set, for a command that reads none."""
+    return describe_notes(dict.fromkeys(peer_variables(environment), "this command reads no variables, so give flags"))
+
+
 def is_cache_setting(name: str) -> bool:
     return name.startswith(_CACHE) and name != _ENABLED
 
@@ -96,24 +102,24 @@ class Variables:
         self.values: dict[str, Any] = dict(options)
         self.errors: list[RequestError] = []
         self.reports: list[str] = []  # lines that say what the variables did
-        self._unused: dict[str, str] = {}
+        self.unused: dict[str, str] = {}  # why each of these has no effect
         self._cache_variables: list[str] = []
         self._apply({name: v for name, v in variables.items() if not is_cache_setting(name)})
         self._apply_cache_settings({name: value for name, value in variables.items() if is_cache_setting(name)})
         if self._cache_variables:
             settings = json.dumps(self.values.get("cache_config") or {}, default=str)
             self.reports.append(f"{', '.join(self._cache_variables)}: the block cache is on, with {settings}")
-        self.reports += describe_notes(self._unused)
+        self.reports += describe_notes(self.unused)
 
     def _apply(self, variables: Mapping[str, str]) -> None:
         given = {name for name, value in self.values.items() if value is not None}
         overridden = {"DIFFUSION_ATTENTION_BACKEND": given & {"attention_backend"}}
         overridden |= dict.fromkeys(
-            (_ENABLED, "DIFFUSION_CACHE_BACKEND", "DIFFUSION_CACHE_ADAPTER"), given & {*ACCELERATOR_FIELDS}
+            (_ENABLED, "DIFFUSION_CACHE_BACKEND", "DIFFUSION_CACHE_ADAPTER"), given & _OTHER_METHODS
         )
         for name, winners in overridden.items():
             if winners and name in variables and not equals(variables[name], False):
-                self._unused[name] = f"{min(winners)} is given, and overrides it"
+                self.unused[name] = f"{min(winners)} is given, and overrides it"
         found = translate({name: value for name, value in variables.items() if not overridden.get(name)}, _RULES)
         self._take(found)
         self.values |= found.values
@@ -129,7 +135,7 @@ class Variables:
         params, config = values.pop("cache_dit_params", None), values.get("cache_config")
         if not has_block_cache(values) or not isinstance(config, Mapping | None):
             if params:
-                self._unused["cache_dit_params"] = "they count only with enable_cache_dit"
+                self.unused["cache_dit_params"] = "they count only with enable_cache_dit"
             return
         second = self._settings({name: value for name, value in variables.items() if name.startswith(_SECOND)}, _SECOND)
         first = self._settings({n: v for n, v in variables.items() if not n.startswith(_SECOND)}, _CACHE)
@@ -161,7 +167,7 @@ class Variables:
 
     def _take(self, found: Translation, prefix: str = "") -> None:
         self.errors += [RequestError(error.reason, f"{prefix}{error.field}") for error in found.errors]
-        self._unused |= {prefix + name: note for name, note in found.notes.items()}
+        self.unused |= {prefix + name: note for name, note in found.notes.items()}
 
 
 def _without(settings: dict[str, object], over: Options) -> dict[str, object]:

@@ -9,9 +9,18 @@ from impasto.peers.sglang_flags import (
     USE_SPEED_MODE,
     json_value,
 )
-from impasto.utils.rules import Rules, by_value, each, ignored, renamed, switch, unsupported
+from impasto.utils.rules import Options, Rules, by_value, each, equals, idle_if, ignored, renamed, switch, unsupported
+from impasto.utils.schema import listed
 
 _USE_A_GRAPH = "serve a model of several stages with --graph (docs/moving.md)"
+
+
+def _is_plain_lora(backend: object, given: Options) -> bool:
+    """Return whether the LoRAs mean the same here. `distill` gives each transformer one file, and ignores the scale."""
+    is_one = len(listed(given.get("lora_path")) or []) < 2
+    is_unscaled = all(equals(scale, 1) for scale in listed(given.get("lora_scale")) or [])
+    return backend != "distill" or (is_one and is_unscaled)
+
 
 _APPLIED: Rules = {
     "usp": renamed("ulysses_degree"),
@@ -38,7 +47,7 @@ _ACCEPTED: Rules = {
     **each(
         """stage_init_timeout init_timeout batch_timeout shm_threshold_bytes replica_id omni_lb_policy ulysses_mode
         omni_heartbeat_timeout diffusion_compile_granularity request_batch_max_wait_ms num_weight_load_threads
-        vae_fast_path vae_parallel_mode dlo_* host_weight_runtime_* lora_backend fastvideo_vsa_topk
+        vae_fast_path vae_parallel_mode dlo_* host_weight_runtime_* fastvideo_vsa_topk
         diffusion_kv_cache_skip_* forced_aligner_* tts_max_instructions_length robot_openpi_idle_timeout
         video_output_transport""",
         IDLE,
@@ -59,6 +68,10 @@ _REFUSED: Rules = {
         """deploy_config strategy_config stage_configs_path stage_overrides stage_id omni_master_* omni_replica_address
         oma omp ora stages stage_args config_cls""",
         unsupported(_USE_A_GRAPH),
+    ),
+    "lora_backend": idle_if(
+        _is_plain_lora,
+        unsupported("drop it and --lora-scale, and give each file's transformer in --lora-target", "peft"),
     ),
     "omni_dp_size_local": unsupported("use --dp-size", 1),
     "allgather_degree": unsupported("use --ulysses-degree or --ring-degree", 1),

@@ -86,6 +86,10 @@ class LoraRegistry:
         self._defaults = self.admit(Request.parse(defaults))
 
     @property
+    def nicknames(self) -> Mapping[str, LoraChoice]:
+        return self._nicknames
+
+    @property
     def targets(self) -> dict[str, str]:
         """The target of each nickname that has one."""
         return {nickname: choice.target for nickname, choice in self._nicknames.items() if choice.target}
