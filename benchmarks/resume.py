@@ -55,7 +55,7 @@ def measure_kill(server, body, step):
     calls = int(unbroken.headers["X-denoiser-calls-computed"])
     repeated = begun + job["denoiser_calls_computed"] - calls
     print(
-        f"killed at step {step}, with {stored / 2**20:.1f} MB stored: resumed from step {job['resumed_from_step']}, "
+        f"killed after step {step}, with {stored / 2**20:.1f} MB stored: resumed from step {job['resumed_from_step']}, "
         f"repeated {repeated:.0f} of {calls} calls, and the MP4 is {'the same' if is_equal else 'DIFFERENT'}"
     )
     return is_equal

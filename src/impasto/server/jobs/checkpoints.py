@@ -72,6 +72,10 @@ class CheckpointStore(Collector):
     def remove(self, id: str) -> None:
         self._thread.submit(self._remove, self._folder / id)
 
+    async def flush(self) -> None:
+        """Wait for the writes and removals that have been asked for."""
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
     def close(self) -> None:
         """Finish writing."""
         self._thread.shutdown()

@@ -216,6 +216,7 @@ class JobManager:
         if (live := self.live.pop(id, None)) and live.task:
             live.task.cancel()
             live.checkpoints.remove()
+        await self._checkpoints.flush()
 
     async def close(self) -> None:
         tasks = [live.task for live in self.live.values() if live.task]
@@ -260,6 +261,8 @@ class JobManager:
         except Exception as error:
             failed = replace(live.record, error=explain(error).body(), ended_at=time.time())
             log.warning("%s failed: %s", failed.id, error)
+            live.checkpoints.remove()
+            await self._checkpoints.flush()
             live.record, live.preview = failed, None
             await self._save(failed)
         del self.live[live.record.id]

@@ -1,6 +1,7 @@
 """Connects a job's checkpoints in the engine with the HTTP process, which stores them."""
 
 from impasto.engine.resume.job_log import JobLog, identity_of
+from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.models.checkpoint import Checkpoint
 from impasto.request import Request
 from impasto.server.protocol import CheckpointEvent, Emit, JobSpec, ResumedEvent
@@ -11,7 +12,8 @@ class JobLogs:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        checkpoint.fingerprint  # noqa: B018 (read it while the files are those that were loaded)
+        if not isinstance(checkpoint, ExternalCheckpoint):  # whose files may have to be hashed whole
+            checkpoint.fingerprint  # noqa: B018 (read it while the files are those that were loaded)
         self._received: dict[str, dict[int, list[bytes]]] = {}
 
     def receive(self, id: str, output: int, data: bytes) -> None:
