@@ -1,6 +1,7 @@
 """Idle, slow and stalled clients hold a bounded share of a server, for a bounded time."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from sockets import connect, head, post, refusal_on, reply_on
 
 from echo_server import SYNC, completes, create, echo_server, workers_of
 from graph_server import GraphServer
-from serving import Server, refusal, wait_for
+from serving import Server, finished, refusal, wait_for
 from web_site import web_site
 
 MB = 2**20
@@ -45,7 +46,8 @@ def patient(tmp_path_factory, site):
 
 @pytest.fixture(scope="module")
 def hasty(tmp_path_factory):
-    with echo_server(tmp_path_factory.mktemp("hasty"), "--receive-timeout", 1.5, "--send-timeout", 1.5) as server:
+    flags = ("--receive-timeout", 1.5, "--send-timeout", 1.5, "--root-path", "/media")
+    with echo_server(tmp_path_factory.mktemp("hasty"), *flags) as server:
         yield server
 
 
@@ -84,6 +86,22 @@ def test_health_answers_while_every_other_connection_waits_for_a_job(patient, ke
     assert reply_on(keep(connect(patient, HEALTH))).status == 200
 
 
+def test_downloads_that_have_stalled_give_way_to_a_new_request(tmp_path, keep):
+    with echo_server(tmp_path, "--max-connections", 8, "--send-timeout", 900) as server:
+        job = finished(server, create(server, **LONG)["id"])
+        download = f"GET /v1/videos/{job['id']}/content HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+        replies = [reply_on(keep(connect(server, download, buffer=2**12))) for _ in range(6)]
+        assert {reply.status for reply in replies} == {200}
+
+        def is_served():
+            assert len(replies[0].read(2**12)) == 2**12  # this one keeps up
+            return server.http.post(SYNC, json={"prompt": "a"}).status_code == 200
+
+        wait_for(is_served)
+        assert dropped(server, "limit") == 1
+        assert replies[0].read().endswith(b" %d;" % job["seed"])
+
+
 def test_more_connections_than_descriptors_allow_are_refused_at_the_start(tmp_path):
     server = echo_server(tmp_path, "--max-connections", 200)
     command = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *server.command]
@@ -94,7 +112,7 @@ def test_more_connections_than_descriptors_allow_are_refused_at_the_start(tmp_pa
 def test_a_request_that_stalls_or_trickles_gets_408(hasty, keep):
     silent, headers = keep(connect(hasty)), keep(connect(hasty, b"GET /health HTTP/1.1\r\nA: "))
     stalled = keep(connect(hasty, head(SYNC, 9 * MB) + bytes(8 * MB)))  # a fast start earns it no time
-    trickling = keep(connect(hasty, head(SYNC)))
+    trickling = keep(connect(hasty, head(f"/media{SYNC}")))
 
     def trickle():
         trickling.sendall(b"1\r\n \r\n")
@@ -147,6 +165,17 @@ def test_endless_headers_and_pipelines_are_cut_off(patient, keep):
     sock.sendall(HEALTH * 100)
     assert sock.recv(1) == b""
     patient.idle()
+
+
+def test_one_connection_serves_a_refusal_an_expectation_and_a_pipeline(patient, keep):
+    sock = keep(connect(patient, post(SYNC, {"prompt": "a"}, size=9 * MB)))
+    assert b"body_too_large" in reply_on(sock).read()
+    sock.sendall(head(SYNC, MB, "Expect: 100-continue"))
+    assert sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    sock.sendall(b'{"prompt": "b"}'.ljust(MB) + post(SYNC, {"prompt": "c"}, size=MB))
+    sock.sendall(post(SYNC, {"prompt": "d"}, "Connection: close"))
+    with sock.makefile("rb") as replies:
+        assert re.findall(rb"\r\n\r\n(\w) 0;", replies.read()) == [b"b", b"c", b"d"]
 
 
 def test_a_declared_length_takes_no_room_and_a_stalled_upload_gives_way(patient, keep):

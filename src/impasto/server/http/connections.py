@@ -24,7 +24,8 @@ from impasto.server.upload_budget import too_slow
 # Keys of a request's scope. The refusals are a list, which the copies that middleware makes of the scope share.
 CONNECTION, REFUSALS = "impasto.connection", "impasto.refusals"
 ACCEPTS_AT_ONCE = 8  # these hold descriptors for a few turns of the loop, before they can be counted
-_MIN_RATE = 8192  # bytes a second, below which an upload falls behind
+_MIN_RATE = 8192  # bytes a second, below which a client falls behind
+_LAGGING = 5.0  # seconds behind, after which a reader gives way if connections are short
 _MAX_HEAD = 2**16
 _MAX_PIPELINED = 16
 _USUAL_LIMIT = 4096
@@ -60,14 +61,15 @@ class Connections:
         self.open.add(connection)
         if len(self.open) > self.limit:
             idlest = min((each for each in self.open if each.awaits_client), key=lambda each: each.heard_at)
-            idlest.drop("limit", self._too_many())
+            if idlest is not connection or not self._drop_lagging_reader():
+                idlest.drop("limit", self._too_many())
 
     def refusal(self) -> ApiError | None:
         """Refuse a request if seven eighths of the connections are busy, so that /health always finds one."""
         most = self.limit - max(2, self.limit // 8)
         if len(self.open) <= most or sum(not each.awaits_client for each in self.open) <= most:
             return None
-        return self._too_many()
+        return None if self._drop_lagging_reader() else self._too_many()
 
     def trim(self) -> None:
         """Drop the readers that hold the most for the longest, until the rest fit in --max-unsent-mb or one is left."""
@@ -80,6 +82,14 @@ class Connections:
                 excess -= readers[-1].unsent
                 readers.pop().drop("unsent")
 
+    def _drop_lagging_reader(self) -> bool:
+        """Make room if a reader has stalled or trickles. A few bytes now and then would evade --send-timeout."""
+        slowest = min(self.sending, key=lambda each: each.heard_at, default=None)
+        if slowest is None or slowest.heard_at > time.monotonic() - _LAGGING:
+            return False
+        slowest.drop("limit")
+        return True
+
     def _too_many(self) -> ApiError:
         message = f"the server is at its limit of {self.limit} connections; try again shortly"
         return ApiError(503, "too_many_connections", message, retry_after=1)
@@ -88,8 +98,9 @@ class Connections:
 class Connection(HttpToolsProtocol):
     """Uvicorn's HTTP connection, with deadlines for receiving and sending.
 
-    `heard_at` says how far the client has kept up. Each byte of a body moves it on as `_MIN_RATE` would, but never
-    past the present. So it falls behind when the client stalls or trickles, and a fast start earns no time for later.
+    `heard_at` says how far the client has kept up. Each byte that it sends of a body, or reads of a reply, moves it on
+    as `_MIN_RATE` would, but never past the present. So it falls behind when the client stalls or trickles, and a fast
+    start earns no time for later.
     """
 
     def __init__(self, *args: Any, peers: Connections, **kwargs: Any) -> None:
@@ -176,7 +187,7 @@ class Connection(HttpToolsProtocol):
         self._head_size = 0
         self._body_size += len(body)
         if self._body_size <= 2 * self._options.body_bytes:  # a refused body is not discarded for ever
-            self.heard_at = min(time.monotonic(), self.heard_at + len(body) / _MIN_RATE)
+            self._advance(len(body))
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -199,7 +210,8 @@ class Connection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self.peers.sending.add(self)
-        self._read_at, self._unread = time.monotonic(), self._count_unread()
+        self.heard_at = self._read_at = time.monotonic()
+        self._unread = self._count_unread()
         self._send_timer = self._send_timer or self.loop.call_later(self._send_poll, self._check_sending)
 
     def resume_writing(self) -> None:
@@ -214,6 +226,9 @@ class Connection(HttpToolsProtocol):
     @property
     def _send_poll(self) -> float:
         return min(1, self._options.send_timeout / 4)
+
+    def _advance(self, size: int) -> None:
+        self.heard_at = min(time.monotonic(), self.heard_at + size / _MIN_RATE)
 
     def _expect(self) -> None:
         """Start the time that the client has for what it must send next."""
@@ -246,6 +261,7 @@ class Connection(HttpToolsProtocol):
             return
         if (unread := self._count_unread()) < self._unread:
             self._read_at = time.monotonic()
+            self._advance(self._unread - unread)
         self._unread = unread
         if self.unread_for > self._options.send_timeout:
             self.drop("send_timeout")
