@@ -57,8 +57,10 @@ class DenoiserWork:
 def _parts(denoiser: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, float]]:
     """Yield the parts that the tokens pass through: the path of each, and the share of the tokens that it sees."""
     lists = block_lists(denoiser)
+    if not lists:
+        yield "", denoiser, 1
     if not (is_unet(denoiser) and lists.keys() >= {"down_blocks", "up_blocks"}):
-        yield from [(path, blocks, 1) for path, blocks in lists.items()] or [("", denoiser, 1)]
+        yield from ((path, blocks, 1) for path, blocks in lists.items())
         return
     last = len(lists["down_blocks"]) - 1  # each level of a UNet halves both sides
     yield from ((f"down_blocks.{i}", block, 4.0**-i) for i, block in enumerate(lists["down_blocks"]))

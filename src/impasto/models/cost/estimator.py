@@ -26,7 +26,7 @@ from impasto.result import Result
 _REMEASURE_SECONDS = 300  # the device may have been busy with something else when its speed was measured
 _OUTPUT_BYTES, _FLOAT_BYTES = 4, 12  # of a finished pixel, and of one in float32
 _FLOAT_COPIES = 2  # of an output on the host, beside the decoded one, while the pipeline converts it
-_DENOISER_SHARE = 0.7  # of the planner's estimate, which is one to two times the real peak
+DENOISER_SHARE = 0.7  # of the planner's estimate, which is one to two times the real peak
 _SAMPLE_BYTES = 2 * 48_000 * 4  # of a second of sound
 _ENCODE_SHARE = 0.5  # of a decode's time and memory
 _QUANTIZED_SPEEDUP, _SPARSE_SPEEDUP = 2, 8  # the most that 8-bit matrix products and other attention kernels bring
@@ -58,7 +58,7 @@ class Estimator:
         name = next(iter(checkpoint.vae_names), "")
         vae: Any = found if isinstance(found := model.modules.get(name), ModelMixin) else None
         self._denoiser = DenoiserWork(denoiser)
-        self._token_bytes = _DENOISER_SHARE * token_bytes(checkpoint, denoiser, self._dtype) / options.ranks
+        self._token_bytes = DENOISER_SHARE * token_bytes(checkpoint, denoiser, self._dtype) / options.ranks
         self.latent_side = None if vae is None else spatial_ratio(vae)
         self.frame_step = 1 if vae is None else temporal_ratio(vae)
         self._density = self._stated_density(denoiser, vae)

@@ -13,6 +13,7 @@ from impasto.utils.tensors import synchronize
 
 _LONG_ENOUGH = 0.003  # seconds: far above a call's overhead, and too short to be interrupted every time
 _REPEATS = 4
+_MARGIN = 1.5  # a host whose cores are all busy times about this much slower, even by a thread's own clock
 _MATRIX_SIDES = 128, 256, 512, 1024, 2048, 4096
 _TOKENS = 256, 512, 1024, 2048, 4096, 8192, 16384
 _HEADS = 4
@@ -62,7 +63,7 @@ def _best_speed(
         best = max(best, operations / max(seconds, 1e-9))
         if seconds > _LONG_ENOUGH and size > sizes[1]:
             break
-    return best
+    return _MARGIN * best
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -12,6 +12,7 @@ from impasto.engine.memory_budget import Memory
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.models.components import parts_for
+from impasto.models.cost.estimator import DENOISER_SHARE
 from impasto.models.cost.extent import Extent
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.models.sampling.sizing import size_step
@@ -72,8 +73,10 @@ class CostLimits:
             usual = replace(usual, width=side, height=side)
         return estimator.cost(replace(usual, **changes)).seconds
 
-    def _excess(self, extent: Extent, call: ResolvedRequest) -> str | None:
+    def _excess(self, extent: Extent, call: ResolvedRequest, is_offer: bool = False) -> str | None:
         cost = self._estimator.cost(extent, call)
+        if is_offer:  # a refusal needs what the call is likely to take, and an offer the most that it may
+            cost = replace(cost, denoiser=int(cost.denoiser / DENOISER_SHARE))
         is_operators = extent.size_field == "diffusers_kwargs" and not (
             call.asked.diffusers_kwargs or self._max_seconds
         )
@@ -92,7 +95,7 @@ class CostLimits:
 
         def largest(choices: _Choices) -> Extent | None:
             choices = [each for each in choices if self._has_positions(each, side_step)]
-            count = bisect.bisect_left(choices, True, key=lambda each: self._excess(each, call) is not None)
+            count = bisect.bisect_left(choices, True, key=lambda each: bool(self._excess(each, call, is_offer=True)))
             return choices[count - 1] if count else None
 
         ways: list[tuple[str, _Choices, Callable[[Extent], str]]] = [
