@@ -1,6 +1,7 @@
 """The voice graph, running in its own processes with its real default weights."""
 
 import re
+from threading import Event
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import transformers
 from impasto import CancelledError, RequestError
 from impasto.graph import Graph, load_config
 from impasto.graph.builtin.audio import resample
+from impasto.graph.builtin.conversation import AudioPart, Conversation
+from impasto.graph.builtin.voice.whisper import Whisper
 
 from helpers import idle_stats
 from voices import steady_voice
@@ -114,20 +117,29 @@ def test_a_long_recording_is_transcribed_whole_with_times(graph):
     assert first["seek"] == 0 and 100 * last["start"] - 3000 < last["seek"] <= 100 * last["start"]
 
 
-def test_a_segments_figures_are_those_of_stock_whisper(graph):
-    speech = speak(graph, QUESTION)
-    samples = resample(speech["samples"], speech["rate"], 16000)
-    (segment,) = transcribe(graph, {"samples": samples, "rate": 16000}, timestamps=True)["segments"]
-
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_segments_figures_are_those_of_stock_whisper(graph, tmp_path, beams):
     name = load_config("voice").speech_to_text
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     processor = transformers.WhisperProcessor.from_pretrained(name)
-    features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
+    model.generation_config.num_beams = beams
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    speech = speak(graph, QUESTION)
+    clip = AudioPart(samples=resample(speech["samples"], speech["rate"], 16000), rate=16000)
+    whisper, widths = Whisper(str(tmp_path)), set()
+    whisper._model.register_forward_hook(lambda _, __, output: widths.add(len(output.logits)))
+    request = Conversation(task="transcribe", audio=clip, timestamps=True, language="en")
+    (segment,) = whisper.transcribe(clip, request, Event())["segments"]
+    assert widths == {beams}
+
+    features = processor(clip.samples, sampling_rate=16000, return_tensors="pt").input_features
     options = dict(language="en", task="transcribe", return_timestamps=True, force_unique_generate_call=True)
     output = model.generate(features, **options, return_dict_in_generate=True, output_scores=True)
-    logprobs = model.compute_transition_scores(output.sequences, output.scores, normalize_logits=True)
+    chosen = output.sequences[0, 3:]
+    logprobs = torch.cat(output.scores)[: len(chosen)].log_softmax(-1).gather(1, chosen[:, None])
     first = model(features, decoder_input_ids=output.sequences[:, :1]).logits[0, 0].softmax(-1)
-    assert segment["tokens"] == output.sequences[0, 3:-1].tolist()
+    assert segment["tokens"] == chosen[:-1].tolist()
     assert segment["avg_logprob"] == pytest.approx(logprobs.mean().item(), rel=0.01)
     no_speech = first[processor.tokenizer.convert_tokens_to_ids("<|nocaptions|>")].item()
     assert segment["no_speech_prob"] == pytest.approx(no_speech, rel=0.01)

@@ -32,7 +32,6 @@ class Whisper:
         self._model = load_model(WhisperForConditionalGeneration, name, device, precision)
         config = self._model.generation_config
         config.forced_decoder_ids = None  # each request names its language
-        config.num_beams = 1  # `WindowScores` follows one sequence
         self._multilingual = bool(getattr(config, "is_multilingual", False))
         self._languages = {id: token[2:-2] for token, id in config.lang_to_id.items()} if self._multilingual else {}
         with quiet_transformers(), torch.inference_mode():  # warm-up
@@ -101,7 +100,7 @@ class Whisper:
         for part in output["segments"][0]:
             start, end, tokens = float(part["start"]), float(part["end"]), part["tokens"]
             segment = {"start": start, "end": end, "text": self._text(tokens), "tokens": tokens.tolist()}
-            segments.append(segment | scores.at(round(start * frame_rate)))
+            segments.append(segment | scores.of(part["result"], round(start * frame_rate)))
         return segments
 
     def _text(self, tokens: torch.Tensor) -> str:
