@@ -11,11 +11,19 @@ from pathlib import Path
 
 # Or LiteLLM would download its price list and tokenizers, and read any .env file.
 os.environ.update(LITELLM_OFFLINE_MODE="true", LITELLM_LOCAL_MODEL_COST_MAP="true", LITELLM_MODE="PRODUCTION")
+os.environ["LITELLM_RUST"] = "false"  # native code would not pass through the audit hook
 
 
 def stay_on_loopback(event, arguments):
-    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1"):
-        print(f"LiteLLM tried to reach {arguments[0]}", file=sys.stderr, flush=True)
+    """An audit hook. It ends the process, since LiteLLM would catch an exception."""
+    if event in ("socket.connect", "socket.sendto"):  # a numeric address needs no look-up
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
+        host = arguments[0]
+    else:
+        return
+    if host not in ("127.0.0.1", b"127.0.0.1"):
+        print(f"LiteLLM tried to reach {host}", file=sys.stderr, flush=True)
         os._exit(1)
 
 
@@ -40,10 +48,13 @@ def graph_calls(litellm, server, folder):
     chat = {"model": "openai/gpt-4o", "messages": [{"role": "user", "content": "one two"}]} | server
     with (folder / "in.wav").open("rb") as audio:
         transcript = litellm.transcription(model="openai/whisper-1", file=audio, **server)
+    answer = litellm.completion(**chat).choices[0].message
+    later = [*chat["messages"], answer, {"role": "user", "content": "three"}]
     return {
         "speech": litellm.speech(model="openai/tts-1", voice="alloy", input="a b c", **server).content,
         "transcript": transcript.text,
-        "chat": litellm.completion(**chat).choices[0].message.content,
+        "chat": answer.content,
+        "second turn": litellm.completion(**chat | {"messages": later}).choices[0].message.content,
         "stream": [chunk.choices[0].delta.content for chunk in litellm.completion(**chat, stream=True)],
     }
 
