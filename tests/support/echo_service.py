@@ -30,7 +30,8 @@ class Echo:
         if spec.values["prompt"] == "poison":
             os._exit(7)
         seed = spec.values.get("seed", secrets.randbelow(2**32))
-        return {"pinned": {"seed": seed}, "facts": {"seed": seed, "quality": "auto", "prompt": spec.values["prompt"]}}
+        facts = {name: spec.values.get(name) for name in ("prompt", "width", "height")}
+        return {"pinned": {"seed": seed}, "facts": facts | {"seed": seed, "quality": "auto"}}
 
     def submit(self, id, spec, emit):
         self.admit(spec)

@@ -19,7 +19,7 @@ import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from video_client import VideoClient
+from video_client import AnySizeVideo, VideoClient
 
 PATIENCE = 180  # seconds; nothing waits this long unless it has failed
 
@@ -158,10 +158,11 @@ def hanging_up(server, path, body, headers=None):
 
 
 def finished(server, id):
-    """Wait for a video job to complete or fail, and return it."""
+    """Wait for a video job to complete or fail, and return it. Each state on the way must have the SDK's type."""
 
     def ended():
         job = server.http.get(f"/v1/videos/{id}").json()
+        AnySizeVideo.model_validate(job, strict=True)
         return job if job["status"] in ("completed", "failed") else None
 
     return wait_for(ended, f"{id} to end")

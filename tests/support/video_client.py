@@ -1,6 +1,13 @@
 """A client of /v1/videos. OpenAI's SDK has deprecated its own methods, so this uses its generic `post` and `get`."""
 
 from openai.types import Video, VideoDeleteResponse
+from pydantic import Field
+
+
+class AnySizeVideo(Video):
+    """The SDK's type, but for `size`, where it lists only Sora's four."""
+
+    size: str = Field(pattern=r"^(auto|\d+x\d+)$")
 
 
 class VideoClient:

@@ -26,7 +26,7 @@ from impasto.server.routes.audio import _verbose
 import tiny
 from echo_server import create, echo_server, running
 from graph_server import MODEL, GraphServer, asking, listen, recording
-from serving import PATIENCE, Server, finished, png, refusal
+from serving import PATIENCE, Server, finished, png, refusal, wait_for
 
 KEY = "s3cret-key"
 GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
@@ -64,10 +64,6 @@ def valid_events(kind, reply):
     return [valid(kind, json.loads(line[6:])) for line in reply.text.splitlines() if line.startswith("data: {")]
 
 
-def valid_video(job):
-    return valid(types.Video, job | {"size": "720x1280"})  # the type allows only Sora's four sizes
-
-
 def size_of(b64_json):
     return Image.open(io.BytesIO(base64.b64decode(b64_json))).size
 
@@ -96,15 +92,26 @@ def test_image_events_have_the_sdks_types(servers, quality, format):
 
 
 def test_videos_have_the_sdks_types(servers):
-    server = servers.videos
-    held = create(server, "hold", model="sora-2")
+    server, sora = servers.videos, {"model": "sora-2", "size": "720x1280", "seconds": "4"}
+    ended = [finished(server, create(server, prompt, **sora)["id"]) for prompt in ("crash", "a")]
+    queued, held = (create(server, prompt, **sora) for prompt in ("hold queued", "hold"))
     running(server, held)
-    jobs = [held, server.http.get(f"/v1/videos/{held['id']}").json(), finished(server, create(server, "a")["id"])]
-    assert [valid_video(job).status for job in jobs[1:]] == ["in_progress", "completed"]
-    assert valid_video(held).model == "echo"
-    assert valid(types.VideoDeleteResponse, server.http.delete(f"/v1/videos/{held['id']}")).deleted
-    page = server.http.get("/v1/videos", params={"limit": 1}).json()
-    assert [valid_video(job).id for job in page["data"]] == [page["last_id"]] == [jobs[2]["id"]]
+    page = server.http.get("/v1/videos", params={"limit": 4, "order": "desc"}).json()
+    listed = [valid(types.Video, job) for job in page["data"]]
+    assert [job.status for job in listed] == ["in_progress", "queued", "completed", "failed"]
+    assert [valid(types.Video, job).id for job in (held, queued, *ended[::-1])] == [job.id for job in listed]
+    assert {(job.model, job.size) for job in listed} == {("echo", "720x1280")}
+    for job in listed:
+        assert valid(types.VideoDeleteResponse, server.http.delete(f"/v1/videos/{job.id}")).deleted
+
+
+def test_a_video_that_is_accepted_during_a_restart_has_the_sdks_type(echo, tmp_path):
+    server = echo().start().ready()
+    (tmp_path / "slow").touch()
+    server.worker.kill()
+    wait_for(lambda: server.health() != "ok")
+    job = valid(types.Video, create(server, "a", size="1280x720", num_frames=32, fps=8))
+    assert (job.status, job.size, job.seconds) == ("queued", "1280x720", "4")
 
 
 @pytest.mark.parametrize("fields", [{}, {"modalities": ["text", "audio"]}, {"modalities": ["audio"]}])
@@ -191,14 +198,14 @@ def test_litellm(servers, tmp_path):
     (tmp_path / "in.png").write_bytes(PICTURE)
     (tmp_path / "in.wav").write_bytes(recording())
     urls = [servers.images.url, servers.videos.url, servers.graph.url]
-    subprocess.run(
-        [sys.executable, find_spec("litellm_calls").origin, *urls, KEY, tmp_path], check=True, timeout=PATIENCE
-    )
+    command = [sys.executable, find_spec("litellm_calls").origin, *urls, KEY, tmp_path]
+    subprocess.run(command, check=True, timeout=PATIENCE, env={"HOME": str(tmp_path)})  # no proxy, key or callback
     got = pickle.loads((tmp_path / "results.pickle").read_bytes())
     assert {size_of(got[name]["b64_json"]) for name in ("dall-e-3", "gpt-image-1", "demo", "edit")} == {(64, 64)}
     assert got["video"].startswith(b"a fox ")
     assert listen(got["speech"])[:2] == ("mp3", 400)
     assert (got["transcript"], got["chat"]) == ("300 hertz", "one two ")
+    assert got["second turn"] == "three "
     assert [text for text in got["stream"] if text] == ["one ", "two "]
 
 

@@ -236,7 +236,8 @@ class JobManager:
                 raise
         # A new worker takes longer to load than clients keep trying, so the job is validated when it starts.
         pinned = {"seed": spec.values.get("seed", secrets.randbelow(2**32))}
-        return {"pinned": pinned, "facts": pinned | {name: spec.values.get(name) for name in ("prompt", "quality")}}
+        asked = ("prompt", "quality", "width", "height", "num_frames", "fps")
+        return {"pinned": pinned, "facts": pinned | {name: spec.values.get(name) for name in asked}}
 
     def _new_record(self, spec: JobSpec, key: Key | None) -> Record:
         id = f"{spec.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
