@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
 from impasto.errors import OutputError, one_line
-from impasto.media.faststart import faststart
 from impasto.media.record import MP4_TAG, PNG_KEY
 from impasto.utils.files import atomic
 
@@ -122,7 +121,7 @@ def write_mp4(path: Path, video: Video, audio: Audio | None, record: Mapping[str
 def encode_mp4(video: Video, audio: Audio | None, record: Mapping[str, object]) -> bytes:
     """Return the bytes that `write_mp4` writes, using no disk and no descriptor."""
     write_mp4_frames(file := io.BytesIO(), video.frames, video.fps, audio, record)
-    return faststart(file.getbuffer())
+    return file.getvalue()
 
 
 def write_mp4_frames(
@@ -137,8 +136,7 @@ def write_mp4_frames(
     rest = iter(frames)
     first = next(rest)
     height, width = first.shape[:2]
-    flags = {"movflags": "+faststart"} if isinstance(file, Path) else {}
-    with av.open(str(file) if isinstance(file, Path) else file, "w", format="mp4", options=flags) as container:
+    with _open_mp4(file) as container:
         container.metadata[MP4_TAG] = json.dumps(record)
         # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
         options = {"crf": "17", "x264-params": "cpu-independent=1"} | x264
@@ -154,6 +152,15 @@ def write_mp4_frames(
             frame = av.VideoFrame.from_ndarray(even, format="rgb24")
             container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709")))
         container.mux(stream.encode(None))
+
+
+def _open_mp4(file: Path | io.BytesIO) -> OutputContainer:
+    """Open an MP4 whose index will come first, so that it plays while it downloads."""
+    options = {"movflags": "+faststart"}
+    if isinstance(file, Path):
+        return av.open(str(file), "w", format="mp4", options=options)
+    # To move the index, FFmpeg opens what it has written a second time.
+    return av.open(file, "w", format="mp4", options=options, io_open=lambda *_: io.BytesIO(file.getvalue()))
 
 
 def _exact_rate(fps: float) -> Fraction:
