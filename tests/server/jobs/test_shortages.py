@@ -1,11 +1,17 @@
 """Stored jobs on a server that really lacks disk or descriptors for a while."""
 
+import asyncio
 import os
 import resource
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
+
+from impasto.runtime.process import LocalLauncher
+from impasto.server.pool.supervisor import Launch, Placement, Supervisor
+from impasto.server.protocol import StartMsg
 
 from echo_server import SYNC, completes, create, running, status, workers_of
 from serving import PATIENCE, finished, limited, refusal, wait_for
@@ -57,6 +63,21 @@ def test_waiting_outputs_fill_the_queue_and_the_drain_still_ends(echo):
         assert server.process.wait(PATIENCE) == 0
     url = finished(server.start().ready(), kept["id"])["outputs"][0]["url"]
     assert server.http.get(url).text == f"{PADDING} 1;" * FRAMES and status(server, deleted) == "gone"
+
+
+def test_a_worker_is_not_left_behind_if_descriptors_run_out_as_it_starts(monkeypatch):
+    def start(*arguments):
+        children.append(real_start(*arguments))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        return children[0]
+
+    children, real_start, limits = [], LocalLauncher.start, resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(LocalLauncher, "start", start)
+    supervisor = Supervisor(Launch(StartMsg("echo_service:Echo", {}, "info", False), None, Placement()), "it", None)
+    with ExitStack() as stack, pytest.raises(OSError, match="Too many open files"):
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        asyncio.run(supervisor.run(must_load=lambda: True))
+    assert not psutil.pid_exists(children[0].pid) and children[0].sock.fileno() == -1
 
 
 def test_a_new_worker_waits_for_descriptors(echo, tmp_path):

@@ -1,5 +1,6 @@
 """Accidents to the state folder, between two servers and under a running one."""
 
+import json
 import os
 import shutil
 import sqlite3
@@ -7,6 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+from impasto.media.write import encode_image
 
 from echo_server import SYNC, completes, create, running, status
 from graph_server import GraphServer, recording
@@ -107,6 +111,40 @@ def test_outputs_of_the_first_format_are_recovered_from_their_own_records(echo):
     job = server.http.get(f"/v1/videos/{file.parent.name}").json()
     assert [job[name] for name in ("status", "prompt", "seed", "size")] == ["completed", "a red fox", 1, "64x64"]
     assert server.http.get(job["outputs"][0]["url"]).content == file.read_bytes()
+
+
+def test_the_first_format_is_not_completed_from_part_of_its_files(echo):
+    server = echo()
+    shutil.copytree(STORED / "jobs-v1", server.state_dir)
+    (file,) = server.state_dir.rglob("*.mp4")
+    unfinished = json.loads((server.state_dir / "expected.json").read_text())["unfinished"]
+    cut = {"id": f"video_{'0' * 32}"}
+    for job, data in ((unfinished, file.read_bytes()), (cut, file.read_bytes()[:-10])):
+        (folder := server.state_dir / "job-outputs" / job["id"]).mkdir()
+        (folder / "0.mp4").write_bytes(data)
+    (server.state_dir / "job-scratch/tmp1").mkdir(parents=True)
+    server.start("--recover-jobs", "--served-model-name", "clips").ready()
+    assert status(server, cut) == "gone" and (folder / "0.mp4").read_bytes() == data
+    url = finished(server, unfinished["id"])["outputs"][0]["url"]
+    assert server.http.get(url).text == "a red fox 2;" * 5 and not (server.state_dir / "job-scratch").exists()
+
+
+def test_images_of_the_first_format_are_recovered_and_the_oldest_job_expires_first(echo):
+    server, images = echo(), {}
+    shutil.copytree(STORED / "jobs-v1/job-outputs", outputs := server.state_dir / "job-outputs")
+    (video,) = outputs.iterdir()
+    for number, format in enumerate(("png", "jpeg", "webp")):
+        (folder := outputs / f"image_{str(number + 1) * 32}").mkdir()  # newer than the video
+        for index, color in enumerate(("red", "blue")):
+            data = encode_image(Image.new("RGB", (8, 8), color), format, {"seed": index})
+            (folder / f"{index}.{format}").write_bytes(data)
+            images[f"/v1/images/{folder.name}/content?index={index}"] = f"image/{format}", data
+    server.start("--recover-jobs", "--retention-gb", (sum(len(data) for _, data in images.values()) + 1) / 2**30)
+    wait_for(lambda: not video.exists(), "the oldest job to expire")
+    for url, expected in images.items():
+        reply = server.ready().http.get(url)
+        assert (reply.headers["content-type"], reply.content) == expected
+    assert listing(server) == []
 
 
 def assert_failed(server, words):

@@ -25,8 +25,9 @@ class OutputFolder:
         self._litter = {entry for entry in path.iterdir() if _LITTER.fullmatch(entry.name)}
 
     def names(self) -> list[str]:
-        """List everything but the temporary folders."""
-        return sorted(name for name in os.listdir(self.path) if not _LITTER.fullmatch(name))
+        """List everything but the temporary folders. Jobs come in order of age, whatever their task."""
+        names = (name for name in os.listdir(self.path) if not _LITTER.fullmatch(name))
+        return sorted(names, key=lambda name: name.rpartition("_")[2])
 
     def file(self, id: str, index: int, format: str) -> Path:
         return self.path / id / f"{index}.{format}"
@@ -62,14 +63,17 @@ class OutputFolder:
         _sync(self.path)
         return sum(map(len, files.values()))
 
-    def remove(self, id: str) -> None:
-        """Delete a job's folder. It is renamed first, so that what a crash leaves of it is known to be unwanted."""
-        try:
-            self._litter.add((self.path / id).rename(self.path / f"{id}{_TEMPORARY}"))
-        except FileNotFoundError:
+    def remove(self, *ids: str) -> None:
+        """Delete jobs' folders. Each is renamed first, so that what a crash leaves of it is known to be unwanted."""
+        if not (folders := [self.path / id for id in ids if (self.path / id).exists()]):
             return
-        except OSError:  # on a full disk, even a new name may need room
-            shutil.rmtree(self.path / id)
+        for folder in folders:
+            try:
+                self._litter.add(folder.rename(f"{folder}{_TEMPORARY}"))
+            except OSError:  # on a full disk, even a new name may need room
+                shutil.rmtree(folder)
+        with suppress(OSError):
+            _sync(self.path)  # or a power cut could leave a folder without its row, which the next start would recover
         self.sweep()
 
     def sweep(self) -> None:

@@ -55,7 +55,7 @@ def _from_media(outputs: OutputFolder, id: str) -> Record | None:
         if (file := next((file for file in files if file.is_file()), None)) is None:
             break
         facts = _facts(file)
-        if task == "video" and "seed" not in facts:  # it is cut short, or someone else's
+        if task == "video" and not ("seed" in facts and _is_whole(file)):
             return None
         found.append(Output(file.suffix[1:], b"", facts))
     if not found:
@@ -64,6 +64,18 @@ def _from_media(outputs: OutputFolder, id: str) -> Record | None:
     record = Record(id=id, model="unknown", created_at=written, ended_at=written, listed=task == "video")
     record.facts, record.outcome = {"quality": "auto"}, Outcome(found, {"warnings": ["recovered from its files"]})
     return record
+
+
+def _is_whole(video: Path) -> bool:
+    """Return whether an MP4 has every frame in its index. One that is cut short still opens, as that comes first."""
+    import av
+
+    try:
+        with video.open("rb") as file, av.open(file, "r", format="mp4", metadata_errors="replace") as container:
+            stream = container.streams.video[0]
+            return sum(packet.size > 0 and not packet.is_corrupt for packet in container.demux(stream)) == stream.frames
+    except (OSError, av.FFmpegError, IndexError):
+        return False
 
 
 def _facts(file: Path) -> Data:

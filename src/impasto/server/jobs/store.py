@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -53,6 +54,7 @@ Args = TypeVarTuple("Args")
 _RETRY_DELAY = 60  # seconds, after a failure to delete old jobs
 _CHECK_INTERVAL = 5  # seconds between looks at the state folder, when nothing else uses it
 _CHECK_WAIT = 1  # seconds for which a request waits for a look, before it takes the last one's result
+_HEALTH_WAIT = 0.2  # the same for /health, whose callers often give up after a second
 _HUNG_AFTER = 60  # seconds without an answer, after which the disk counts as failed
 
 
@@ -74,6 +76,7 @@ class JobStore:
                 self._db = stack.enter_context(closing(self._open(recover)))
                 self._take_in_outputs(recover)
                 self._outputs.sweep()
+                shutil.rmtree(folder / "job-scratch", ignore_errors=True)  # an earlier Impasto's temporary files
                 for path in (self._outputs.path, self._file, folder / "jobs.sqlite-wal"):
                     self._folder.watch(path)
                 # A running total, because `expire` runs after every job and a sum would read every row.
@@ -148,8 +151,7 @@ class JobStore:
 
     def delete(self, *ids: str) -> None:
         with self._transaction():
-            for id in ids:  # first, since on a full disk even deleting a row needs room
-                self._outputs.remove(id)
+            self._outputs.remove(*ids)  # first, since on a full disk even deleting a row needs room
             rows = [row for id in ids for row in self._db.execute("SELECT bytes FROM jobs WHERE id = ?", (id,))]
             self._db.executemany("DELETE FROM jobs WHERE id = ?", [(id,) for id in ids])
         self._bytes -= sum(size for (size,) in rows)
@@ -223,10 +225,12 @@ class JobStore:
 
     def _take_in_outputs(self, recover: bool) -> None:
         """Give a row to each completed job that only its folder knows of, as after a crash or a restored backup."""
-        known = {id for (id,) in self._db.execute("SELECT id FROM jobs WHERE bytes")}
-        strays = [name for name in self._outputs.names() if name not in known]
-        is_empty = not self._db.execute("SELECT 1 FROM jobs LIMIT 1").fetchone()
-        found = {name: job for name in strays if (job := recovery.recovered(self._outputs, name, recover or is_empty))}
+        sizes = dict(self._db.execute("SELECT id, bytes FROM jobs"))
+        strays, is_empty, found = [name for name in self._outputs.names() if not sizes.get(name)], not sizes, {}
+        for name in strays:
+            # A job that has a row can run again, and files without a record may be only some of its outputs.
+            if job := recovery.recovered(self._outputs, name, from_media=is_empty or (recover and name not in sizes)):
+                found[name] = job
         # A kill can leave the files of one synchronous reply without a row. Anything more means that rows were lost.
         if is_empty and not recover and (len(found) > 1 or any(job.listed for job in found.values())):
             raise recovery.lost_database(self._folder.path, "has no jobs")
@@ -248,12 +252,15 @@ class JobStore:
         if (stamp := _stamp(self._file)) == self._verified:
             return None
         if stamp != self._refuted:
-            with suppress(sqlite3.Error, msgspec.DecodeError):
+            try:
                 self._db.execute("PRAGMA shrink_memory")  # or the pages in its cache would be checked
                 _check_integrity(self._db)
                 if (self._highest_number(), self._total_bytes()) == (self._last_number, self._bytes):
                     self._verified = stamp
                     return None
+            except (sqlite3.Error, msgspec.DecodeError) as error:
+                if not _is_damage(error):  # it may pass, so the next check looks again
+                    return f"jobs.sqlite in the state folder cannot be read ({reason(error)})"
         self._refuted = stamp
         return "jobs.sqlite in the state folder has been overwritten or damaged"
 
@@ -282,17 +289,17 @@ class AsyncJobStore:
         is_hung = self._check and not self._check.done() and time.monotonic() - self._check_began > _HUNG_AFTER
         return "the state folder does not answer" if is_hung else self.store.fault
 
-    async def check(self) -> str | None:
+    async def check(self, wait: float = _HEALTH_WAIT) -> str | None:
         """Look at the state folder now, unless the store is busy for long, and return what is wrong with it."""
         if self._check is None or self._check.done():
             self._check, self._check_began = self.call(self.store.check), time.monotonic()
             self._check.add_done_callback(lambda done: done.cancelled() or done.exception())  # `fault` has it
-        await asyncio.wait([self._check], timeout=_CHECK_WAIT)
+        await asyncio.wait([self._check], timeout=wait)
         return self.fault
 
     async def confirm(self) -> None:
         """Look at the state folder, and refuse the request if it has failed."""
-        if fault := await self.check():
+        if fault := await self.check(_CHECK_WAIT):
             raise storage_failed(fault)
 
     async def require(self) -> None:
@@ -320,7 +327,7 @@ class AsyncJobStore:
             self._grown.clear()
             delay: float = _CHECK_INTERVAL
             try:
-                if not await self.check() and (due := await self.call(self.store.expire, *self._limits)):
+                if not await self.check(_CHECK_WAIT) and (due := await self.call(self.store.expire, *self._limits)):
                     delay = min(delay, due - time.time())
             except (StorageError, sqlite3.Error) as error:
                 log.error("Old jobs were not deleted: %s", error)
