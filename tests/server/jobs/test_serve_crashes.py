@@ -65,6 +65,18 @@ def test_a_worker_that_is_busy_with_cancelled_work_is_replaced_and_fails_nobody(
     assert (server.metric("worker_replacements_total"), server.metric("worker_deaths_total")) == (1, 0)
 
 
+def test_a_frozen_worker_delays_no_new_video_and_is_replaced_once_its_work_is_cancelled(echo, tmp_path):
+    server = echo("--stall-timeout", 120).start().ready()
+    job = create(server, "hold")
+    running(server, job)
+    worker_of(tmp_path, "hold").suspend()
+    wait_for(lambda: server.health() == "stuck")
+    late = create(server, "late")
+    server.http.delete(f"/v1/videos/{job['id']}")
+    assert completes(server, late)
+    assert (server.metric("worker_replacements_total"), server.metric("worker_deaths_total")) == (1, 0)
+
+
 def test_health_names_a_frozen_replica_and_fails_when_the_other_hangs(echo, tmp_path):
     server = echo("--dp-size", 2, "--stall-timeout", 120).start().ready()
     (frozen := server.worker).suspend()

@@ -69,10 +69,9 @@ def test_a_worker_is_killed_when_it_makes_no_steps_and_not_while_it_does(make_po
 def test_an_idle_worker_is_killed_only_if_it_leaves_a_query_unanswered(make_pool):
     driver = make_pool(stall_timeout=5).load()
     worker = driver.worker(0)
-    worker.frozen = True
     driver.wait(20)
-    driver.spawn(driver.pool.query(WakeMsg))
-    driver.wait(4)
+    worker.frozen = True
+    driver.wait(5)
     assert not worker.killed
     driver.wait(1)
     assert worker.killed

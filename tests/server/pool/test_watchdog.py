@@ -2,7 +2,9 @@
 
 import pytest
 
+from impasto.server.errors import WorkerDiedError
 from impasto.server.pool.suspicion import Suspicion
+from impasto.server.protocol import AdmitMsg, JobSpec
 
 
 def probe(driver, number=0, **status):
@@ -64,6 +66,40 @@ def test_replacements_take_a_fifth_of_the_time_at_most(make_pool):
     assert [probe(driver, abandoned=61) for _ in range(240)] == [False] * 239 + [True]
 
 
+@pytest.mark.parametrize("has_bystander", [False, True])
+def test_a_silent_worker_is_replaced_if_it_last_ran_only_cancelled_work(make_pool, has_bystander):
+    driver = make_pool().load()
+    job, bystander = driver.submit_many(2)
+    driver.running(job, *[bystander] * has_bystander)
+    (worker := driver.worker(0)).frozen = True
+    driver.wait(100)
+    driver.tasks[job].cancel()
+    driver.wait(58)
+    assert not worker.killed
+    driver.wait(3)
+    assert worker.killed != has_bystander
+
+
+def test_a_pause_of_the_host_is_no_silence(make_pool):
+    driver = make_pool().load()
+    driver.worker(0).frozen = True
+    driver.wait(1)
+    driver.now += 600
+    driver.settle()
+    assert driver.pool.health() == "ok"
+
+
+def test_neither_a_query_nor_a_suspect_goes_to_a_silent_worker(make_pool):
+    driver = make_pool(dp_size=2).load()
+    driver.worker(0).frozen = True
+    driver.wait(31)
+    fields = {"suspicion": Suspicion(deaths=2), "last_death": WorkerDiedError(-9, False, replica=0)}
+    assert driver.where(driver.submit(stored=True, **fields)) == [1]
+    driver.worker(1).frozen = True
+    driver.wait(31)
+    assert driver.spawn(driver.pool.query(lambda id: AdmitMsg(id, JobSpec("video", {})))).exception().code == "stuck"
+
+
 def test_jobs_avoid_a_replica_that_is_busy_with_cancelled_work(make_pool):
     driver = make_pool(dp_size=2).load()
     abandon(driver)
@@ -90,8 +126,6 @@ def test_health_is_ok_while_one_replica_answers(make_pool):
     driver = make_pool(dp_size=2).load()
     for number, health in enumerate(("ok", "stuck")):
         driver.worker(number).frozen = True
-        driver.pool.health()  # nothing else probes an idle worker
-        driver.settle()
         driver.wait(31)
         assert driver.pool.health() == health and [each.number for each in driver.pool.stuck] == [*range(number + 1)]
     job = driver.submit()

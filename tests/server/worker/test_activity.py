@@ -7,6 +7,7 @@ import torch
 
 from impasto.server.protocol import DeviceStatus
 from impasto.server.worker.activity import Activity
+from impasto.server.worker.outbox import Outbox
 
 
 def tracking(**suspects):
@@ -28,6 +29,17 @@ def test_a_job_is_reported_before_it_runs_and_not_while_it_waits():
         activity.on_device(set(ids))
     activity.remove("a"), activity.remove("b")  # the second is cancelled, but still on the device
     assert sent == ["a", "flush", "ab", "flush", "b"]
+
+
+def test_the_device_waits_only_once_for_a_socket_that_is_not_read(monkeypatch):
+    timeouts = []
+    outbox = Outbox(channel=None)  # its thread never runs
+    activity = Activity(outbox.put, outbox.flush)
+    activity.add("a", suspect=False), activity.add("s", suspect=True)
+    monkeypatch.setattr(threading.Event, "wait", lambda _, timeout: timeouts.append(timeout))
+    for id in "asasas":
+        activity.on_device({id})
+    assert len(timeouts) == 1
 
 
 def test_the_calls_of_a_suspect_are_told_apart_until_it_is_cleared():

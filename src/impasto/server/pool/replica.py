@@ -102,13 +102,16 @@ class Replica:
             return "stuck"
         return "leaving" if self.leaving else "ready" if self.up else "starting"
 
+    @property
+    def runs_only_cancelled(self) -> bool:
+        return bool(self.active) and self.active.isdisjoint({*self.running, *self._queries})
+
     def submit(self, attempt: Attempt) -> None:
         self.running[attempt.id] = attempt
         attempt.suspicion.in_worker = True
         attempt.on_change()
         self._submitter.submit(protocol.SubmitMsg(attempt.id, attempt.spec, attempt.is_suspect), attempt.checkpoints)
         self._got_job.set()
-        self.watchdog.wake()
         if attempt.runs_alone:
             asyncio.get_running_loop().call_later(attempt.suspicion.seconds_alone, self._admit_others, attempt)
 
@@ -209,7 +212,6 @@ class Replica:
 
     def _on_running(self, ids: set[str]) -> None:
         changed, self.active = ids ^ self.active, ids
-        self.watchdog.wake()
         for id in changed & self.running.keys():
             self.running[id].suspicion.running = id in ids
             self.running[id].on_change()

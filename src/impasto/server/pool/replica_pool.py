@@ -73,9 +73,7 @@ class ReplicaPool:
         return (self.specs.pooled or self._is_replacing) and bool(expected) and not (self.asleep or self._closed)
 
     def health(self) -> str:
-        """Return the state, or "stuck" if every replica that is up is stuck. An idle one is probed only after this."""
-        for replica in self.replicas.values():
-            replica.watchdog.wake()
+        """Return the state, or "stuck" if every replica that is up is stuck."""
         return "stuck" if self.state in ("ok", "asleep") and self.router.up.issubset(self.stuck) else self.state
 
     def require(self, *states: str) -> None:
@@ -125,8 +123,9 @@ class ReplicaPool:
         if accepting := self.balancer.accepting:
             return await self.balancer.least_loaded(accepting).query(make)
         for replica in self._ready():
-            return await replica.query(make)
-        raise unavailable(self.state)
+            if not replica.watchdog.is_silent:
+                return await replica.query(make)
+        raise unavailable(self.health())
 
     async def sleep(self) -> None:
         """Let queued and running jobs finish, then put every replica to sleep."""

@@ -83,7 +83,7 @@ class Router:
 
     def _dispatch_retries(self) -> None:
         for replica in [replica for replica, retry in self._quarantine.items() if not retry]:
-            if replica.leaving or replica.worker.stranded:
+            if replica.leaving or replica.worker.stranded or replica.watchdog.is_blocked:
                 del self._quarantine[replica]
         while self._needs_quarantine() and (others := self.balancer.accepting - self._quarantine.keys()):
             self._quarantine[self.balancer.least_loaded(others)] = None

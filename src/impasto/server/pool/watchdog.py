@@ -1,6 +1,7 @@
 """The watchdog of a replica: it notices a stuck worker, and replaces one that is busy only with cancelled work."""
 
 import asyncio
+import itertools
 import math
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -19,10 +20,11 @@ _MIN_SECONDS = 2  # for which a worker may be silent, or busy with cancelled wor
 _PATIENCE = 1 / 60  # of the stall timeout: 30 s by default
 _SLOWDOWN = 10  # times its expected length, after which a call is stuck
 _SERVING_PER_LOADING = 4  # so that replacements take a fifth of the time at most, whatever clients cancel
+_SILENT, _LATE = "does not answer", "has been in one call for far too long"
 
 
 class Watchdog:
-    """Probes a worker once a second while it has work."""
+    """Probes a worker once a second."""
 
     def __init__(self, replica: "Replica", stall_timeout: float) -> None:
         self.symptom: str | None = None  # what shows that the worker is stuck, if it is
@@ -30,18 +32,15 @@ class Watchdog:
         self.is_replacing = False  # from the kill until a new worker is ready
         self._replica = replica
         self._patience = max(_MIN_SECONDS, _PATIENCE * stall_timeout)
-        self._wanted = asyncio.Event()
         self._next_replacement = -math.inf
 
-    def wake(self) -> None:
-        """Probe the worker soon, and from then on for as long as it has work."""
-        self._wanted.set()
+    @property
+    def is_silent(self) -> bool:
+        return self.symptom == _SILENT
 
     async def run(self) -> None:
-        while await self._wanted.wait():
+        while True:
             await asyncio.sleep(_INTERVAL)
-            if not (self._replica.running or self._replica.active):
-                self._wanted.clear()
             with suppress(ApiError):  # there is no worker, or it has died
                 await self._probe()
 
@@ -54,16 +53,30 @@ class Watchdog:
         self.symptom, self.is_blocked = None, False
 
     async def _probe(self) -> None:
-        loop, replica = asyncio.get_running_loop(), self._replica
-        timer = loop.call_later(self._patience, self._report, "does not answer", True)
+        silence = asyncio.create_task(self._count_silence())
         try:
-            status = msgspec.convert(await replica.query(ProbeMsg), DeviceStatus)
+            status = msgspec.convert(await self._replica.query(ProbeMsg), DeviceStatus)
         finally:
-            timer.cancel()
+            silence.cancel()
         is_late = status.expected is not None and status.seconds > max(self._patience, _SLOWDOWN * status.expected)
-        symptom = "has been in one call for far too long" if is_late else None
-        self._report(symptom, is_late or status.abandoned >= _MIN_SECONDS)
-        if replica.worker.ready and loop.time() >= self._next_replacement and self._is_worth_replacing(status):
+        self._act(_LATE if is_late else None, status)
+
+    async def _count_silence(self) -> None:
+        """Judge a worker that does not answer, as in a native call that holds the GIL, by what it last reported.
+
+        Intervals are counted, and not the clock's time, so that a pause of the whole host is no silence.
+        """
+        replica, abandoned = self._replica, 0
+        for silent in itertools.count(_INTERVAL, _INTERVAL):
+            await asyncio.sleep(_INTERVAL)
+            abandoned = abandoned + _INTERVAL if replica.runs_only_cancelled else 0
+            self._act(_SILENT if silent >= self._patience else self.symptom, DeviceStatus(abandoned=abandoned))
+
+    def _act(self, symptom: str | None, status: DeviceStatus) -> None:
+        replica = self._replica
+        self._report(symptom, bool(symptom) or status.abandoned >= _MIN_SECONDS)
+        is_due = asyncio.get_running_loop().time() >= self._next_replacement
+        if replica.worker.ready and not self.is_replacing and is_due and self._is_worth_replacing(status):
             log.warning("Replacing %s, which has run only cancelled work for %.0f s", replica.name, status.abandoned)
             self.is_replacing = True
             replica.worker.kill()

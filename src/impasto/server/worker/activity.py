@@ -1,5 +1,6 @@
 """Which jobs a worker is working on. From that, the HTTP process tells who caused a death or a delay."""
 
+import gc
 import sys
 import threading
 import time
@@ -155,7 +156,13 @@ class Tracked(Protocol):
 
 
 def _is_compiling(thread: int) -> bool:
-    innermost = sys._current_frames().get(thread)
+    collects = gc.isenabled()
+    gc.disable()  # a collection inside this call can deadlock Python 3.11 (python/cpython#106883)
+    try:
+        innermost = sys._current_frames().get(thread)
+    finally:
+        if collects:
+            gc.enable()
     frames = traceback.walk_stack(innermost) if innermost else ()
     return any(
         f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(_COMPILERS) for frame, _ in frames

@@ -21,6 +21,7 @@ class Outbox:
         self._channel = channel
         self._queue: queue.SimpleQueue[FromWorker | threading.Event] = queue.SimpleQueue()
         self._chunk_bytes = 0
+        self._overdue: threading.Event | None = None  # of the last flush that timed out
         self._sent = threading.Condition()
 
     def put(self, message: FromWorker) -> None:
@@ -35,9 +36,12 @@ class Outbox:
             self._send([self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))])
 
     def flush(self) -> None:
-        """Wait, though not for long, until all that was put has been sent."""
+        """Wait, though not for long, until all that was put has been sent. A backlog is waited for only once."""
+        if self._overdue and not self._overdue.is_set():
+            return
         self._queue.put(sent := threading.Event())
-        sent.wait(_FLUSH_TIMEOUT)
+        if not sent.wait(_FLUSH_TIMEOUT):
+            self._overdue = sent
 
     def _send(self, messages: list[FromWorker | threading.Event]) -> None:
         latest = {id: message for message in messages if (id := _progress_of(message))}
