@@ -158,7 +158,7 @@ def assert_failed(server, words):
 
 def test_a_part_that_goes_stops_admission_until_it_is_back(echo, tmp_path):
     server, away = echo().start().ready(), tmp_path / "away"
-    for name in ("", "jobs.sqlite", "jobs.sqlite-wal", "job-outputs"):
+    for name in ("", "jobs.sqlite", "jobs.sqlite-wal"):
         job, path = create(server, f"hold {name}"), server.state_dir / name
         running(server, job)
         path.rename(away)
@@ -176,7 +176,7 @@ def test_a_part_that_goes_stops_admission_until_it_is_back(echo, tmp_path):
         assert len((tmp_path / f"began hold {name}").read_text().split()) == 1
     listed = listing(server)
     server.stop()
-    assert listing(server.start().ready()) == listed and len(listed) == 4
+    assert listing(server.start().ready()) == listed and len(listed) == 3
 
 
 def test_a_removed_folder_is_noticed_with_no_request_and_the_drain_ends(echo):

@@ -24,6 +24,11 @@ class OutputFolder:
         path.mkdir(mode=0o700, exist_ok=True)
         self._litter = {entry for entry in path.iterdir() if _LITTER.fullmatch(entry.name)}
 
+    def fault(self) -> str | None:
+        """Say what is wrong, if anything. The folder may be missing, as deleting it is a way to free the disk."""
+        is_unwritable = os.path.lexists(self.path) and not os.access(self.path, os.W_OK)
+        return f"{self.path.name} in the state folder is read-only" if is_unwritable else None
+
     def names(self) -> list[str]:
         """List everything but the temporary folders. Jobs come in order of age, whatever their task."""
         names = (name for name in os.listdir(self.path) if not _LITTER.fullmatch(name))
@@ -86,6 +91,7 @@ class OutputFolder:
         self.remove(id)  # what an earlier run of this job left
         self._litter.add(folder := self.path / f"{id}{_TEMPORARY}")
         try:
+            self.path.mkdir(mode=0o700, exist_ok=True)
             folder.mkdir(exist_ok=True)
             for name, data in files.items():
                 (folder / name).write_bytes(data)

@@ -77,7 +77,7 @@ class JobStore:
                 self._take_in_outputs(recover)
                 self._outputs.sweep()
                 shutil.rmtree(folder / "job-scratch", ignore_errors=True)  # an earlier Impasto's temporary files
-                for path in (self._outputs.path, self._file, folder / "jobs.sqlite-wal"):
+                for path in (self._file, folder / "jobs.sqlite-wal"):
                     self._folder.watch(path)
                 # A running total, because `expire` runs after every job and a sum would read every row.
                 self._bytes = self._total_bytes()
@@ -92,7 +92,7 @@ class JobStore:
         with suppress(OSError):
             if self._voices.stat().st_size:  # it is made at the first upload
                 self._folder.watch(self._voices)
-        if (fault := self._folder.fault() or self._database_fault()) != self.fault:
+        if (fault := self._folder.fault() or self._outputs.fault() or self._database_fault()) != self.fault:
             if fault:
                 log.error("Taking no jobs, as %s. Put %s back as it was, or restart", fault, self._folder.path)
             else:
