@@ -82,6 +82,7 @@ def test_a_silent_worker_is_replaced_if_it_last_ran_only_cancelled_work(make_poo
 
 def test_a_pause_of_the_host_is_no_silence(make_pool):
     driver = make_pool().load()
+    driver.submit()
     driver.worker(0).frozen = True
     driver.wait(1)
     driver.now += 600
