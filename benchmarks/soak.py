@@ -24,10 +24,9 @@ import psutil
 from contenders import SCENES, STANDARD_CALL
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-from soak_clients import Clients
-
 import tiny
 from serving import Server
+from soak_clients import Clients
 
 CLIENTS, WORKER_KILLS, SERVER_KILLS = 8, 6, 2
 GROWTH_MB, GROWTH_DESCRIPTORS = 30, 2
