@@ -1,6 +1,7 @@
 """Engines are safe beside one another and beside the caller's own torch code. Events force each interleaving."""
 
 import logging
+import pickle
 import random
 import threading
 import warnings
@@ -214,6 +215,30 @@ def test_a_threads_own_generators_leave_the_gpus_alone(cuda):
     assert torch.equal(torch.cuda.get_rng_state(), before)
     torch.manual_seed(5)
     assert ours == draws("cuda")
+
+
+def test_the_callers_seeding_can_be_scripted_and_pickled_beside_an_engine(engine):
+    def seeded():
+        torch.manual_seed(2)
+        return torch.rand(2)
+
+    made(engine("flux"), "flux")
+    assert torch.equal(torch.jit.script(seeded)(), seeded())
+    for function in torch.seed, torch.get_rng_state, torch.cuda.manual_seed_all:
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_the_callers_compiled_code_does_not_trace_our_kernels():
+    generator = torch.Generator().manual_seed(0)  # which makes Dynamo leave the draw outside its graphs
+    noisy = torch.compile(lambda x: x + torch.randn(2, generator=generator), backend="eager")
+    traced = []
+    with pytest.MonkeyPatch.context() as patch:
+        convert = torch._dynamo.convert_frame._compile
+        patch.setattr(
+            torch._dynamo.convert_frame, "_compile", lambda code, *a, **k: traced.append(code) or convert(code, *a, **k)
+        )
+        assert torch.equal(noisy(torch.zeros(2)), torch.randn(2, generator=torch.Generator().manual_seed(0)))
+    assert {code.co_filename for code in traced} == {__file__}
 
 
 @contextmanager

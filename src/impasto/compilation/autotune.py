@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, _sdpa_kernel, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
@@ -253,15 +253,13 @@ class _KernelOrder:
     """The process's one order of SDPA kernels. If threads overlap in `set`, the last to leave restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._original = threading.Lock(), 0, ExitStack()
+        self._lock, self._users, self._first, self._latest = threading.Lock(), 0, ExitStack(), ExitStack()
 
     @contextmanager
     def set(self, kernels: list[SDPBackend]) -> Iterator[None]:
         with self._lock:
-            if not self._users:
-                self._original.enter_context(sdpa_kernel(kernels, set_priority=True))
-            else:
-                _sdpa_kernel(kernels, set_priority=True)
+            self._latest.close()
+            (self._latest if self._users else self._first).enter_context(sdpa_kernel(kernels, set_priority=True))
             self._users += 1
         try:
             yield
@@ -269,7 +267,8 @@ class _KernelOrder:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._original.close()
+                    self._latest.close()
+                    self._first.close()
 
 
 _KERNEL_ORDER = _KernelOrder()

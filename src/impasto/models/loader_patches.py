@@ -35,20 +35,23 @@ _parallel_loading = _Switch()
 
 @functools.cache
 def confine_loader_patches() -> None:
-    """Replace the libraries' context managers, for the rest of the process."""
+    """Replace the libraries' context managers, for the rest of the process. Any that has changed its form stays."""
     import transformers
     from diffusers.models import modeling_utils
 
     big_modeling.init_on_device = _init_on_device
-    modeling_utils.no_init_weights = functools.partial(_no_init_weights, list(modeling_utils.TORCH_INIT_FUNCTIONS))
-    modeling_utils.HF_ENABLE_PARALLEL_LOADING = modeling_utils.HF_ENABLE_PARALLEL_LOADING or _parallel_loading
+    if names := getattr(modeling_utils, "TORCH_INIT_FUNCTIONS", None):
+        modeling_utils.no_init_weights = functools.partial(_no_init_weights, list(names))
+    if not getattr(modeling_utils, "HF_ENABLE_PARALLEL_LOADING", True):
+        vars(modeling_utils)["HF_ENABLE_PARALLEL_LOADING"] = _parallel_loading
     model: Any = transformers.PreTrainedModel
     init: Any = sys.modules.get("transformers.initialization")
     if init is None:  # transformers 4, which only a worker for an external model has
         return
     init.no_tie_weights = functools.partial(replaced, model, "tie_weights", _skip)
     init.meta_device_safe_creation_ops = functools.partial(replaced, torch, "linspace", _on_cpu_by_default)
-    model.initialize_weights = torch.no_grad()(_guarded_init(init)(inspect.unwrap(model.initialize_weights)))
+    if hasattr(init, "TORCH_MODULES_TO_PATCH") and hasattr(init, "TORCH_INIT_FUNCTIONS"):
+        model.initialize_weights = torch.no_grad()(_guarded_init(init)(inspect.unwrap(model.initialize_weights)))
 
 
 @contextmanager

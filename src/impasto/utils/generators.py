@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
+from torch.jit._builtins import _register_builtin
 
 from impasto.utils.this_thread import replaced
 
@@ -70,10 +72,12 @@ def default_generator(device: torch.device) -> torch.Generator:
 def own_generators() -> Iterator[None]:
     """Keep this thread off the global generators, whether it draws from them or seeds, saves or restores them."""
     with ExitStack() as stack:
-        for owners, functions in ((torch, torch.random), _CPU_FUNCTIONS), ((torch.cuda,), _CUDA_FUNCTIONS):
-            for owner in owners:
+        for package, functions in (torch, _CPU_FUNCTIONS), (torch.cuda, _CUDA_FUNCTIONS):
+            for owner in package, package.random:
                 for name, function in functions.items():
                     stack.enter_context(replaced(owner, name, functools.partial(_call_on_own, function)))
+        for function in torch.manual_seed, torch.random.manual_seed:
+            _register_builtin(function, "aten::manual_seed")  # or TorchScript would try to compile the patch
         with drawing_from(Generators.seeded(0)):
             yield
 
@@ -89,6 +93,8 @@ def drawing_from(generators: Generators | None) -> Iterator[None]:
 
 
 def _global_generator(device: torch.device) -> torch.Generator:
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
@@ -142,4 +148,5 @@ def _register_kernels() -> None:
                 _LIBRARY.impl(operator, kernel, _KEY, with_keyset=True)
 
 
+skip_code(_draw.__code__)  # or torch.compile would compile it for each draw that it leaves outside a graph
 _register_kernels()

@@ -4,19 +4,21 @@ import functools
 import logging
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 _lock = threading.Lock()
 _patches: dict[tuple[object, str], "_Patch"] = {}
+_users: Counter[tuple[object, str]] = Counter()
 
 
 class _Patch:
     """Takes a function's place while any thread has replaced it, and calls each thread's own version."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
-        self.original, self.users, self.thread = original, 0, threading.local()
+        self.original, self.thread = original, threading.local()
         self.function = functools.wraps(original)(lambda *args, **kwargs: self.current(*args, **kwargs))
 
     @property
@@ -24,14 +26,18 @@ class _Patch:
         return getattr(self.thread, "function", self.original)
 
 
+# Pickle and TorchScript know a function by its identity, so it has one patch, under all of its names and for good.
+_patch_of = functools.cache(_Patch)
+
+
 @contextmanager
 def replaced(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """Replace a module's function or a class's method. `replacement` is given the former one, then its arguments."""
     with _lock:
         if (patch := _patches.get((owner, name))) is None:
-            patch = _patches[owner, name] = _Patch(getattr(owner, name))
+            patch = _patches[owner, name] = _patch_of(getattr(owner, name))
             setattr(owner, name, patch.function)
-        patch.users += 1
+        _users[owner, name] += 1
     outer = patch.current
     patch.thread.function = functools.partial(replacement, outer)
     try:
@@ -39,8 +45,8 @@ def replaced(owner: object, name: str, replacement: Callable[..., Any]) -> Itera
     finally:
         patch.thread.function = outer
         with _lock:
-            patch.users -= 1
-            if not patch.users:
+            _users[owner, name] -= 1
+            if not _users[owner, name]:
                 del _patches[owner, name]
                 if getattr(owner, name) is patch.function:  # or else other code has replaced it since
                     setattr(owner, name, patch.original)
