@@ -160,3 +160,22 @@ def test_libraries_that_clash_there_are_reported_in_a_line(tmp_path):
     run = subprocess.run(command(None, "impasto", "info", "demo", "--worker-python", python), capture_output=True)
     (line,) = run.stderr.decode().splitlines()
     assert run.returncode == 1 and "it wants another numpy" in line and f"{python} -m pip check" in line
+
+
+OLD_TORCH = """
+from impasto.utils.libraries import configure_libraries
+configure_libraries()
+import torch, torch._dynamo
+from diffusers import AutoencoderKL, DiffusionPipeline, ModularPipeline
+from torch._library.infer_schema import SUPPORTED_PARAM_TYPES as types
+from transformers import PreTrainedModel
+
+del torch.float8_e8m0fnu, torch.nn.attention._sdpa_kernel, types[list[int]]
+from impasto import Engine
+"""
+
+
+def test_the_engine_is_imported_without_what_bagels_torch_lacks():
+    """These are the parts of today's torch whose absence from 2.5.1 has stopped the import."""
+    done = subprocess.run([sys.executable, "-c", OLD_TORCH], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

@@ -86,7 +86,14 @@ def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) ->
     return output
 
 
-@torch.library.custom_op("impasto::packed_convolution", mutates_args=(), device_types="cpu")
+# Written out, since torch 2.5, which an external model's environment may have, cannot infer it from `list[int]`.
+_SCHEMA = (
+    "(Tensor codes, Tensor scales, Tensor zero_points, Tensor handle, Tensor weight_scales, SymInt[] weight_shape,"
+    " Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, ScalarType dtype) -> Tensor"
+)
+
+
+@torch.library.custom_op("impasto::packed_convolution", mutates_args=(), device_types="cpu", schema=_SCHEMA)
 def _packed_convolution(
     codes: Tensor,
     scales: Tensor,

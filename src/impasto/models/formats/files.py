@@ -19,6 +19,8 @@ import torch
 SUFFIXES = (".safetensors", ".sft", ".gguf")  # of the single files that a user may give
 _SAMPLE_VALUES, _SAMPLE_GGUF_BYTES = 8, 64  # how much of the start of each tensor goes into a fingerprint
 
+# An external model's environment may have a torch from before this dtype. It reads no weights through this code.
+E8M0: torch.dtype = getattr(torch, "float8_e8m0fnu", torch.uint8)
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -26,7 +28,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E8M0": E8M0,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from impasto.models.formats.files import FileTensor, TensorFile
+from impasto.models.formats.files import E8M0, FileTensor, TensorFile
 
 _FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 _DESCRIPTION = "comfy_quant"
@@ -53,7 +53,7 @@ _GROUPED = (
     Part("codebook", ("weight_codebook",), required=False),
 )
 _NVFP4 = (Part("scale", ("weight_scale_2",)), Part("block_scale", ("weight_scale",), 0, torch.float8_e4m3fn, block=16))
-_MXFP8 = (Part("scale", ("weight_scale",), 0, torch.float8_e8m0fnu, block=32),)
+_MXFP8 = (Part("scale", ("weight_scale",), 0, E8M0, block=32),)
 _AWQ = (_GROUP_SCALE, Part("zeros", ("weight_zeros", "weight_zero"), row_axis=1, dtype=None))
 _SVDQUANT = (
     _GROUP_SCALE,
