@@ -7,8 +7,9 @@ from collections import namedtuple
 
 import pytest
 
-from impasto.server.jobs.checkpoints import CheckpointStore
-from impasto.server.protocol import CheckpointEvent
+from impasto.server.jobs.checkpoints import CheckpointStore, JobCheckpoints
+from impasto.server.pool.submitter import Submitter
+from impasto.server.protocol import CheckpointEvent, JobSpec, ProgressEvent, SubmitMsg
 
 from echo_server import create, running, worker_of
 from serving import finished, wait_for
@@ -64,6 +65,31 @@ def test_an_earlier_index_voids_the_later_entries_of_its_output(tmp_path):
     write(store, ENTRIES, output=1)
     write(store, [b"again"], start=2)
     assert (read(store), read(store, output=1)) == ([*ENTRIES[:2], b"again"], ENTRIES)
+
+
+def test_an_attempt_whose_worker_has_died_leaves_the_next_one_writing(tmp_path):
+    """It had waited behind another job's checkpoints, while its successor began on another replica."""
+    write(store := opened(tmp_path), ENTRIES[:3])
+
+    async def send():
+        submitter = Submitter(None, is_wanted=lambda id: False)
+        submitter.submit(SubmitMsg("lost", JobSpec("video", {})), store.read(JOB))
+        await submitter._task
+
+    asyncio.run(send())
+    write(store, ENTRIES[3:], start=3)
+    assert read(store) == ENTRIES
+
+
+def test_a_new_server_knows_how_far_the_checkpoints_reach(tmp_path):
+    job = JobCheckpoints(store := opened(tmp_path), JOB, has_begun=False)
+    reached = ProgressEvent(2, 4, 0.5)
+    for event in ProgressEvent(1, 4, 0.25), CheckpointEvent(0, 0, b"a"), reached, CheckpointEvent(0, 1, b"b"):
+        job.on_event(event)
+    job.on_event(ProgressEvent(3, 4, 0.75))
+    store.close()
+    assert job.progress == JobCheckpoints(second := opened(tmp_path), JOB, has_begun=True).progress == reached
+    assert second.bytes == store.bytes
 
 
 def test_at_the_bound_a_job_keeps_what_it_has_until_it_ends(tmp_path, caplog):

@@ -55,7 +55,7 @@ def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
                 return shown[-1] == step and count_entries(file) == 2 * step + 1
 
             wait_for(has_arrived, f"step {step}")
-            return [each for each in shown if each is not None]
+            return shown
 
         def resumed_from():
             return server.http.get(url).json()["resumed_from_step"]
@@ -71,7 +71,9 @@ def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
         (tmp_path / "hold 6").unlink()
         with file.open("ab") as torn:
             torn.write(struct.pack("!QI", 1000, 0) + b"half an entry")
-        server.start().ready()
+        wait_for(server.start().health)
+        assert server.http.get(url).json()["progress"] >= 50  # while the model loads
+        server.ready()
         assert min(held_at(9)) >= 6 and resumed_from() == 6
 
         server.process.send_signal(signal.SIGTERM)

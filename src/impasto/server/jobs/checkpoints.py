@@ -1,7 +1,7 @@
 """The checkpoints of unfinished stored jobs, as files in the state folder.
 
-Each job that has begun has a folder, with a file for each output. A file is a series of entries, which only the worker
-can interpret, each after its length and checksum. Nothing is synced, as reading stops at the first damaged entry.
+Each job that has begun has a folder, with its progress and a file for each output. That is a series of entries, which
+only the worker can interpret, each after its length and checksum. Nothing is synced, as reading stops at any damage.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -22,6 +23,7 @@ from impasto.server.pool.submitter import Checkpoints
 from impasto.server.protocol import CheckpointEvent, JobEvent, JobSpec, Outcome, ProgressEvent, ResumedEvent
 from impasto.utils.files import reason
 
+_PROGRESS, _PROGRESS_BYTES = "progress", 256
 _HEADER = struct.Struct("!QI")
 _MAX_BACKLOG = 256 << 20  # bytes that wait for the disk
 _RESERVE = 256 << 20  # bytes of the disk that are left for outputs
@@ -44,7 +46,7 @@ class CheckpointStore(Collector):
         begun = {job.name for job in self._folder.glob("video_*")}
         for id in begun.difference(ids):
             shutil.rmtree(self._folder / id, ignore_errors=True)
-        for file in self._folder.glob("video_*/*"):
+        for file in self._folder.glob("video_*/[0-9]*"):
             with suppress(OSError):
                 self._set_size(file, file.stat().st_size)
         return begun.intersection(ids)
@@ -54,6 +56,16 @@ class CheckpointStore(Collector):
 
     def begin(self, id: str) -> None:
         self._thread.submit(self._make_folder, id)
+
+    def write_progress(self, id: str, progress: ProgressEvent) -> None:
+        self._thread.submit(self._write_progress, self._folder / id / _PROGRESS, progress)
+
+    def read_progress(self, id: str) -> ProgressEvent | None:
+        """This reads the disk on the caller's thread, so it is for the server's start."""
+        try:
+            return msgspec.json.decode((self._folder / id / _PROGRESS).read_bytes(), type=ProgressEvent)
+        except (OSError, msgspec.DecodeError):
+            return None
 
     def write(self, id: str, event: CheckpointEvent) -> None:
         file = self._folder / id / str(event.output)
@@ -84,6 +96,11 @@ class CheckpointStore(Collector):
         with suppress(OSError):  # the first write reports it
             self._folder.mkdir(mode=0o700, exist_ok=True)
             (self._folder / id).mkdir(exist_ok=True)
+
+    def _write_progress(self, file: Path, progress: ProgressEvent) -> None:
+        """One write in place: a kill cannot cut it short, and unlike a rename it makes no file system sync."""
+        with suppress(OSError), file.open("r+b" if file.exists() else "wb") as stream:
+            stream.write(msgspec.json.encode(progress).ljust(_PROGRESS_BYTES))
 
     def _write(self, file: Path, index: int, data: bytes) -> None:
         self._written_bytes += len(data)
@@ -142,6 +159,8 @@ class JobCheckpoints:
     def __init__(self, store: CheckpointStore, id: str, has_begun: bool) -> None:
         self.resumed_from_step: int | None = None  # in the current attempt
         self._store, self._id, self._has_begun = store, id, has_begun
+        self.progress = store.read_progress(id) if has_begun and store.max_bytes else None  # that an attempt resumes at
+        self._reported: ProgressEvent | None = None
         self._resumes = self._is_removed = False
 
     def next_attempt(self, spec: JobSpec) -> tuple[JobSpec, Checkpoints | None]:
@@ -158,6 +177,11 @@ class JobCheckpoints:
             self._store.begin(self._id)
         if isinstance(event, CheckpointEvent):
             self._store.write(self._id, event)
+            if self._reported and self._reported != self.progress:
+                self.progress = self._reported
+                self._store.write_progress(self._id, self.progress)
+        elif isinstance(event, ProgressEvent):
+            self._reported = event
         elif isinstance(event, ResumedEvent):
             self.resumed_from_step = max(event.step, self.resumed_from_step or 0)
 

@@ -36,7 +36,7 @@ class Submitter:
         try:
             while self._waiting:
                 message, checkpoints = self._waiting.popleft()
-                if checkpoints:
+                if checkpoints and self._is_wanted(message.id):  # or else another attempt may be writing them by now
                     await self._send_checkpoints(message.id, checkpoints)
                 if self._is_wanted(message.id):
                     self._worker.send(message)

@@ -106,10 +106,11 @@ def _video(request: Request, record: Record) -> Video:
         expires_at = (record.recovered_at or record.ended_at) + server.storage.lifetime
         ended = {"completed_at": int(record.ended_at), "expires_at": int(expires_at)}
         fields |= ended | {"status": "failed", "error": record.error}
-    elif (live := server.jobs.live.get(record.id)) and live.progress:
-        fields |= {"status": "in_progress", "progress": min(99, int(100 * live.progress.fraction))}
-        fields |= {"step": live.progress.step, "steps": live.progress.steps, "previews": live.previews}
-        fields["resumed_from_step"] = live.checkpoints.resumed_from_step
+    elif (live := server.jobs.live.get(record.id)) and (progress := live.progress or live.checkpoints.progress):
+        fields |= {"progress": min(99, int(100 * progress.fraction)), "step": progress.step, "steps": progress.steps}
+        if live.progress:
+            fields |= {"status": "in_progress", "previews": live.previews}
+            fields["resumed_from_step"] = live.checkpoints.resumed_from_step
     if record.outcome:
         url = public_url(request, f"/v1/videos/{record.id}/content")
         outputs = [{"seed": o.facts["seed"], "url": f"{url}?index={i}"} for i, o in enumerate(record.outcome.outputs)]
