@@ -2,12 +2,16 @@
 
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import torch
+from diffusers.hooks import HookRegistry, ModelHook
 from resuming import attempt
 
 from impasto import Engine
 from impasto.engine.job import Preview, Progress
+from impasto.engine.processor import RequestProcessor
+from impasto.engine.resume.job_log import identity_of
 from impasto.engine.resume.packing import pack, unpack
 from impasto.engine.resume.watching import state_of
 
@@ -225,6 +229,16 @@ def test_a_job_stops_writing_at_its_bound(demo):
     assert len(attempt(demo, DEMO, max_bytes=int(4.5 * size)).entries[0]) == 5
 
 
+def test_quick_calls_share_a_checkpoint_and_a_kill_repeats_under_a_tenth(demo):
+    request = DEMO | dict(num_inference_steps=50)
+    whole = attempt(demo, request, group_seconds=3600)
+    sizes = [len(msgspec.msgpack.decode(data)) for data in whole.entries[0]]
+    assert sum(sizes) == 100 and len(sizes) <= 50 and max(sizes) <= 5
+    again = attempt(demo, request, whole.first(40), group_seconds=3600)
+    assert again.metric("denoiser_calls_restored") == sum(sizes[:40]) > 60
+    assert same(arrays(again.result), arrays(whole.result)) and again.entries == whole.entries
+
+
 def started_over(again, reason):
     (warning,) = [text for text in again.result.warnings if "interrupted" in text]
     counts = again.metric("resumed_from_step"), again.metric("denoiser_calls_restored")
@@ -287,9 +301,56 @@ def test_any_change_to_an_argument_shows(mode):
             assert state_of(arguments) != before
 
 
+def test_a_denoiser_that_draws_noise_repeats_its_calls():
+    request = DEMO | dict(num_inference_steps=4)
+    with Engine.from_pretrained("demo", device="cpu") as engine:
+        layer = engine._model.denoisers[0].proj_out
+        layer.register_forward_hook(lambda module, args, output: output + torch.randn_like(output))
+        again, repeated = resumed(engine, request, attempt(engine, request), kept=5)
+    assert repeated == 5 and "repeated 5 denoiser calls" in again.result.warnings[-1]
+
+
+def test_a_cache_of_diffusers_starts_over_however_it_was_applied():
+    request = DEMO | dict(num_inference_steps=4)
+    with Engine.from_pretrained("demo", device="cpu") as engine:
+        hook = type("Cache", (ModelHook,), {"_is_stateful": True, "reset_state": lambda self, module: module})()
+        HookRegistry.check_if_exists_or_initialize(engine._model.denoisers[0].proj_out).register_hook(hook, "cache")
+        whole = attempt(engine, request)
+        assert not whole.entries and started_over(attempt(engine, request, {}), "diffusers' caches")
+
+
+def test_inputs_that_are_only_close_to_the_checkpoints_are_reported(demo):
+    whole = attempt(demo, DEMO | dict(num_inference_steps=4))
+    group = msgspec.msgpack.decode(whole.entries[0][2])
+    sample = group[0][3][0]
+    sample[-1] = (torch.frombuffer(bytearray(sample[-1]), dtype=torch.float32) * (1 + 1e-6)).numpy().tobytes()
+    again = attempt(
+        demo, DEMO | dict(num_inference_steps=4), {0: [*whole.entries[0][:2], msgspec.msgpack.encode(group)]}
+    )
+    assert again.metric("denoiser_calls_restored") == 3
+    assert "may differ slightly from an unbroken run, as step 1" in again.result.warnings[-1]
+
+
+def test_defaults_and_configs_belong_to_a_jobs_identity(demo, folder, tmp_path, monkeypatch):
+    checkpoint = demo.processor.checkpoint
+    lora = write_lora(tmp_path / "ink.safetensors", own_pipeline(folder("demo")), 0)
+
+    def identity(**defaults):
+        return identity_of(checkpoint, RequestProcessor(checkpoint, defaults).admit(DEMO).request)
+
+    assert identity() == identity()
+    seen = [identity(), identity(guidance_scale=1.5), identity(speedup=2), identity(lora_path=lora)]
+    for alpha in (4, 16):
+        (tmp_path / "adapter_config.json").write_text(f'{{"r": 4, "lora_alpha": {alpha}}}')
+        seen.append(identity(lora_path=lora))
+    monkeypatch.setitem(checkpoint.index, "boundary_ratio", 0.5)
+    assert len({*seen, identity()}) == 7
+
+
 def test_packing_keeps_dtypes_and_strides():
     values = torch.randn(4, 6, 2)
     tensors = [values.permute(2, 0, 1).bfloat16(), values[:, :3], values[0, 0, 0], values[:0], values > 0]
+    tensors.append(values[0].T.expand(3, 2, 6))
     for ours, theirs in zip(unpack(pack(tensors), values.device), tensors, strict=True):
         assert torch.equal(ours, theirs) and (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
 

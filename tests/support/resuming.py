@@ -26,9 +26,10 @@ class Attempt:
         return self.result.metrics[name]
 
 
-def attempt(engine, request, saved=None, max_bytes=2**30, previews=0):
+def attempt(engine, request, saved=None, max_bytes=2**30, previews=0, group_seconds=0):
     made = Attempt({output: list(entries) for output, entries in (saved or {}).items()})
     call = engine.processor.admit(request)
-    log = JobLog(identity_of(engine.processor.checkpoint, call.request), made.write, max_bytes, saved)
+    identity = identity_of(engine.processor.checkpoint, call.request)
+    log = JobLog(identity, made.write, max_bytes, saved, group_seconds=group_seconds)
     made.result = engine.submit_call(call, previews=previews, listener=made.events.append, log=log).result()
     return made

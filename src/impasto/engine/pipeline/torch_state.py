@@ -65,6 +65,11 @@ class TorchState:
         return [own for own, stock in zip(self._processors, self._stock_processors, strict=True) if own is not stock]
 
     @property
+    def generators(self) -> Generators | None:
+        """What the run draws from in place of torch's global generators."""
+        return self._generators
+
+    @property
     def key(self) -> Hashable:
         """Equal for runs that get the same outputs from the shared weights."""
         processors = tuple(map(id, self._processors)) if self.swaps_processors else None

@@ -76,9 +76,11 @@ def unpack_tensor(packed: PackedTensor, device: torch.device) -> torch.Tensor:
     if not packed.data.nbytes:
         return torch.empty(packed.shape, dtype=dtype, device=device)
     values = torch.frombuffer(bytearray(packed.data), dtype=dtype).view(packed.shape)
-    if 0 in packed.strides:  # it was expanded, and such a tensor cannot be written into
-        return values.to(device)
-    return torch.empty_strided(packed.shape, packed.strides, dtype=dtype, device=device).copy_(values)
+    # An expanded tensor cannot be written into, so only the first of its copies is.
+    first = tuple(slice(None) if stride else slice(1) for stride in packed.strides)
+    tensor = torch.empty_strided(packed.shape, packed.strides, dtype=dtype, device=device)
+    tensor[first] = values[first]
+    return tensor
 
 
 def _class_named(module: str, name: str) -> type | None:

@@ -23,6 +23,11 @@ def samples_of(arguments: object) -> list[torch.Tensor]:
     return [each.detach().reshape(-1)[:: each.numel() // _SAMPLED_VALUES | 1].clone() for each in tensors]
 
 
+def are_equal(found: object, expected: object) -> bool:
+    ours, theirs = list(tensors_in(found)), list(tensors_in(expected))
+    return len(ours) == len(theirs) and all(torch.equal(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True))
+
+
 def are_alike(found: object, expected: object, is_rough: bool) -> bool:
     """Return whether the tensors of two values differ by no more than another kernel's rounding."""
     ours, theirs = list(tensors_in(found)), list(tensors_in(expected))

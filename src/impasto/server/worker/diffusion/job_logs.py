@@ -6,6 +6,8 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.request import Request
 from impasto.server.protocol import CheckpointEvent, Emit, JobSpec, ResumedEvent
 
+_GROUP_SECONDS = 0.5  # a write costs the two processes about a millisecond
+
 
 class JobLogs:
     """Gathers the entries that arrive ahead of a job that resumes, and makes each job's `JobLog`."""
@@ -31,4 +33,5 @@ class JobLogs:
             max_bytes=spec.checkpoint_bytes,
             saved=self._received.get(id, {}) if spec.resumes else None,
             on_resumed=lambda step: emit(ResumedEvent(step)),
+            group_seconds=_GROUP_SECONDS,
         )
