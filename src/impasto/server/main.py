@@ -57,7 +57,7 @@ def serve(
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
         ):
-            settings = settings | {"name": model, "limits": options.limits}
+            settings = settings | {"name": model, "limits": options.limits, "stall_timeout": options.stall_timeout}
             specs = ReplicaSpecs(options, service, settings, placement_of)
             pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout)
             metrics = Metrics(pool)

@@ -35,7 +35,7 @@ class Limits(Schema):
     max_outputs: Int = Field(10, ge=1, description="of one request (default: 10)")
     max_audio_length: Float = Field(600, gt=0, description="in seconds, made or sent (default: 600)")
     max_call_seconds: Float | None = Field(
-        None, gt=0, le=1e6, description="of one denoiser or VAE call (default: 60, or 8 x that of the default size)"
+        None, gt=0, le=1e6, description="of one denoiser or VAE call (default: from 60, by the model's default size)"
     )
     max_queue_size: Int = Field(256, ge=1, description="unfinished jobs, past which the answer is 429 (default: 256)")
     max_connections: Int | None = Field(None, ge=8, description="open at once (default: 4096, if ulimit -n allows)")
@@ -182,6 +182,13 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
         if "*" in self.allowed_origins and not self.api_key:
             cause = "* would let every site that you visit use the server"
             raise RequestError(f"{cause}; set --api-key too, or name the origins", "allowed_origins")
+        return self
+
+    @model_validator(mode="after")
+    def _check_call_seconds(self) -> Self:
+        if (self.max_call_seconds or 0) > self.stall_timeout:
+            cause = f"--stall-timeout ends a call after {self.stall_timeout:g} s"
+            raise RequestError(f"{cause}; raise that too", "max_call_seconds")
         return self
 
     @field_validator("log_level", mode="before")

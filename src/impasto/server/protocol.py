@@ -27,6 +27,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     has_clips: bool = False  # whether `values` holds a video or audio, which can take long to decode
     checkpoint_bytes: int = 0  # how much of each output's checkpoints the server may keep; 0 for none
     resumes: bool = False  # an earlier attempt had begun, and its checkpoints have been sent ahead
+    is_admitted: bool = False  # a worker validated it before it was stored
 
 
 class Output(msgspec.Struct, frozen=True):

@@ -1,5 +1,7 @@
 """Admission by a request's memory and its longest call. Bounds come from estimates, so no test assumes a speed."""
 
+import io
+import math
 import re
 import threading
 from dataclasses import replace
@@ -10,8 +12,14 @@ from impasto import Engine
 from impasto.engine import memory_budget
 from impasto.engine.engine import open_model
 from impasto.errors import RequestError
+from impasto.models.cost import estimator
+from impasto.models.cost.extent import Extent
+from impasto.models.cost.work import Work
 from impasto.server.errors import TooLargeError
+from impasto.server.options import Limits, ServeOptions
+from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.cost_limits import CostLimits
+from impasto.server.worker.diffusion.inputs import ServingInputs
 
 import tiny
 from helpers import PROMPT
@@ -26,8 +34,8 @@ def start(path, device="cpu", **options):
 
 
 def cost_of(engine, **values):
-    call, estimator = engine.processor.admit(SHORT | values), engine.costs.estimator
-    return estimator.cost(estimator.extent_of(call), call)
+    call = engine.processor.admit(SHORT | values)
+    return engine.costs.estimator.cost(engine.costs.estimator.extent_of(call), call)
 
 
 def check(engine, max_seconds=None, **values):
@@ -80,6 +88,30 @@ def test_a_size_counts_wherever_it_comes_from(folder):
         assert (error.field, size_in(error)["width"]) == ("image_path", 128)
 
 
+def serving_inputs(engine, max_seconds):
+    inputs = ServingInputs(engine.processor, {}, {}, Limits())
+    inputs.cost_limits = CostLimits(engine.processor, engine.costs, max_seconds)
+    return inputs
+
+
+def test_a_stated_size_is_refused_before_the_files_are_decoded(folder):
+    with start(folder("sd")) as engine:
+        inputs = serving_inputs(engine, 1.01 * cost_of(engine, width=128, height=128).seconds)
+        tiny.GRADIENT.save(file := io.BytesIO(), "png")
+        values = SHORT | dict(quality="auto", lora=[], image_path=file.getvalue())
+        inputs.precheck(JobSpec("image", values | dict(width=128, height=128)))
+        with pytest.raises(TooLargeError, match="fits is 128x128"):
+            inputs.precheck(JobSpec("image", values | dict(width=512, height=512)))
+
+
+def test_a_stored_job_is_not_refused_by_a_later_estimate_of_time():
+    with start("demo") as engine:
+        inputs, values = serving_inputs(engine, 1e-9), SHORT | dict(quality="auto", lora=[])
+        assert inputs.admit(JobSpec("image", values, is_admitted=True))
+        with pytest.raises(TooLargeError):
+            inputs.admit(JobSpec("image", values))
+
+
 def test_reference_images_add_to_the_call(folder):
     with start(folder("flux2klein")) as engine:
         size, image = dict(width=256, height=256), tiny.GRADIENT.resize((256, 256))
@@ -94,16 +126,76 @@ def test_the_default_bound_admits_the_defaults_and_a_given_one_must_too():
             CostLimits(engine.processor, engine.costs, cost_of(engine).seconds / 2)
 
 
-def test_a_slow_job_raises_no_estimate_and_a_fast_one_lowers_it():
+def test_the_default_bound_stays_within_the_stall_timeout():
+    def bound(engine, stall_timeout):
+        return CostLimits(engine.processor, engine.costs, None, stall_timeout).max_seconds
+
+    with start("demo", width=8192, height=8192, warmup_request=SMALL) as engine:
+        seconds = cost_of(engine).seconds
+        assert bound(engine, 8 * seconds) == math.ceil(2 * seconds)
+        assert bound(engine, 2 * seconds) == math.ceil(seconds)
+        assert bound(engine, seconds / 2) == seconds / 2
+    with pytest.raises(RequestError, match="max_call_seconds: --stall-timeout ends a call after 1800 s"):
+        ServeOptions.parse({"max_call_seconds": 2000})
+
+
+def test_a_default_size_that_is_out_of_reach_does_not_set_the_bound(folder, monkeypatch):
+    with start(folder("wan21"), warmup_request=SMALL | {"num_frames": 1}) as engine:
+        monkeypatch.setattr(estimator, "measure_speed", lambda *_: Work(1e6, 1e6, 1e6))
+        costs = replace(engine.costs, estimator=estimator.Estimator(engine._model))
+        stall_timeout = costs.estimator.cost(Extent(832, 480, 81)).seconds
+        assert CostLimits(engine.processor, costs, None, stall_timeout).max_seconds < stall_timeout / 10
+
+
+@pytest.mark.parametrize(
+    ("side", "slowdowns", "factor"),
+    [
+        (2048, [[50, 3]], 3),  # the first step is cold
+        (2048, [[3]], 1),  # and so may an only one be
+        (2048, [[3, 3], [2, 2], [3, 3]], 2),
+        (2048, [[50, 50]], 4),
+        (16, [[3, 3]] * 3, 1),  # overhead
+        (16, [[0.5, 0.5]], 0.5),
+    ],
+)
+def test_long_calls_correct_the_estimate_and_short_ones_only_lower_it(monkeypatch, side, slowdowns, factor):
+    monkeypatch.setattr(estimator, "measure_speed", lambda *_: Work(1e11, 1e11, math.inf))
     with start("demo") as engine:
-        call = engine.processor.admit(SHORT)
-        result = engine.submit_call(call).result()
-        for milliseconds, share in ((1e6, 1), (1000 * cost_of(engine).seconds / 10, 0.1)):
-            metrics = result.metrics | {"steps": [2 * milliseconds] * 2}  # each step has two calls
-            before = cost_of(engine, width=1024, height=1024).seconds
-            engine.costs.estimator.learn(call, replace(result, metrics=metrics))
-            after = cost_of(engine, width=1024, height=1024).seconds
-            assert after == before if share == 1 else after < before / 2
+        result = engine.generate(**SHORT)
+        learner = estimator.Estimator(engine._model)
+        call = engine.processor.admit(SHORT | dict(width=side, height=side))
+        extent, large = learner.extent_of(call), Extent(4096, 4096)
+        before, milliseconds = learner.cost(large).seconds, 1000 * learner._seconds(extent, call)["denoise"]
+        for steps in slowdowns:
+            metrics = {"steps": [each * milliseconds for each in steps], "denoiser_calls_computed": len(steps)}
+            learner.learn(call, replace(result, metrics=result.metrics | metrics))
+        assert learner.cost(large).seconds == pytest.approx(factor * before)
+
+
+def test_a_job_that_skips_the_decode_tells_nothing_of_its_time(folder):
+    with start(folder("sd")) as engine:
+        learner, values = engine.costs.estimator, dict(image_path=tiny.GRADIENT.resize((1024, 1024)), strength=1.0)
+        result = engine.generate(**SHORT, **SMALL)
+        call = engine.processor.admit(SHORT | values | {"diffusers_kwargs": {"output_type": "latent"}})
+        before = learner._slowdowns["decode"].factor
+        learner.learn(call, replace(result, metrics=result.metrics | {"stages": {"decode": 1e-6}}))
+        assert learner._slowdowns["decode"].factor == before
+
+
+def test_a_length_that_only_the_pipeline_knows_is_learned(folder):
+    with start(folder("ltx2")) as engine:
+        values = {name: value for name, value in tiny.call_of("ltx2", 2).items() if name != "num_frames"}
+        call = engine.processor.admit({"prompt": values.pop("prompt"), "diffusers_kwargs": values})
+        frames = len(engine.submit_call(call).result().frames[0])
+        assert engine.costs.estimator.extent_of(call).frames == frames > 1
+
+
+def test_a_size_that_only_the_pipeline_knows_is_learned(folder):
+    with start(folder("hunyuanvideo15-i2v")) as engine:
+        values = tiny.call_of("hunyuanvideo15-i2v", 2)
+        call = engine.processor.admit({"prompt": values.pop("prompt"), "diffusers_kwargs": values})
+        _, height, width, _ = engine.submit_call(call).result().frames[0].shape
+        assert engine.costs.estimator.extent_of(call).area == width * height
 
 
 def test_memory_is_refused_with_fewer_outputs_or_a_smaller_size(host_bytes):

@@ -10,7 +10,7 @@ from diffusers import ModelMixin
 from torch._ops import OpOverload
 
 from impasto.models.cost.extent import Extent
-from impasto.models.cost.work import Work
+from impasto.models.cost.work import Layer, Shapes, Work
 from impasto.models.memory.activations import OutputSize, PeakMemory, latent_shape
 from impasto.models.memory.tiling import spatial_ratio, temporal_ratio
 from impasto.utils.tensors import Args, Kwargs, shape_of
@@ -36,14 +36,17 @@ class _Sample:
 
     linear: float
     attention: float  # for each pair of pixels
+    moved: float
     peak: float
     unfolded: float  # the largest input of a 3D convolution on the CPU, once it is unfolded
+    shapes: Shapes
 
 
 class DecoderWork:
     """A decode's cost. It is linear in the area and in the frames, apart from attention within a frame."""
 
     def __init__(self, vae: ModelMixin, first: _Sample, longer: _Sample) -> None:
+        self.shapes = longer.shapes
         self._first, self._longer, self._frame_step = first, longer, temporal_ratio(vae)
         # Some VAEs always decode a long video in overlapping pieces.
         is_framewise = getattr(vae, "use_framewise_decoding", False)
@@ -68,7 +71,8 @@ class DecoderWork:
         units, first, longer = extent.seconds or extent.area, self._first, self._longer
         pairs = units * min(units, tile_area or units)
         linear = self._at(extent.frames, first.linear, longer.linear)
-        return Work(units * linear, pairs * self._at(extent.frames, first.attention, longer.attention))
+        attention = self._at(extent.frames, first.attention, longer.attention)
+        return Work(units * linear, pairs * attention, units * self._at(extent.frames, first.moved, longer.moved))
 
     def peak(self, extent: Extent, tile_area: int | None) -> float:
         frames = min(extent.frames, self._most_frames or extent.frames)
@@ -100,7 +104,8 @@ def _sample(
             vae.decode(torch.empty(shape, dtype=dtype, device="meta"))
     except Exception:  # as when it reads its tensors' values, or needs more arguments
         return None
-    return _Sample(meter.linear / units, meter.attention / units**2, meter.peak / units, meter.unfolded / units)
+    linear, attention = meter.shapes.layers.total() / units, meter.shapes.head_sizes.total() / units**2
+    return _Sample(linear, attention, meter.moved / units, meter.peak / units, meter.unfolded / units, meter.shapes)
 
 
 class _Meter(PeakMemory):
@@ -108,7 +113,8 @@ class _Meter(PeakMemory):
 
     def __init__(self, device: torch.device, outputs: _Outputs) -> None:
         super().__init__()
-        self.linear = self.attention = self.unfolded = 0
+        self.shapes = Shapes()
+        self.moved = self.unfolded = 0
         self._copies_convolutions, self._outputs = device.type == "cpu", outputs
 
     def __torch_dispatch__(
@@ -118,13 +124,17 @@ class _Meter(PeakMemory):
         output: Any = super().__torch_dispatch__(memoized, types, args, kwargs)
         given: Any = args
         if (name := func.__name__).startswith(("conv", "linear")):
-            self.linear += 2 * (given[0] if "transpose" in name else output).numel() * given[1].shape[1:].numel()
+            outputs, inputs, *kernel = given[1].shape
+            count = (given[0] if "transpose" in name else output).numel() * given[1].shape[1:].numel()
+            self.shapes.layers[Layer(inputs, outputs, tuple(kernel))] += 2 * count
             if self._copies_convolutions and name.startswith("conv"):
                 self.peak = max(self.peak, self.live + max(given[0].nbytes, output.nbytes))
                 if output.ndim == 5:
                     self.unfolded = max(self.unfolded, output.nbytes // output.shape[1] * given[1].shape[1:].numel())
         elif "scaled_dot_product" in name:
-            self.attention += 4 * given[0].numel() * given[1].shape[-2]
+            self.shapes.head_sizes[given[0].shape[-1]] += 4 * given[0].numel() * given[1].shape[-2]
+        if name.startswith(_ALWAYS_NEW) and isinstance(output, torch.Tensor):
+            self.moved += output.numel()
         return output
 
     def _call(self, func: OpOverload, /, *args: object, **kwargs: object) -> object:

@@ -1,7 +1,7 @@
 """Estimates what a request would cost on a loaded model, from its layers, the device's speed and finished jobs."""
 
 import functools
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,8 @@ from impasto.models.sampling.signature import Signature, signature_of
 from impasto.models.sampling.sizing import Size
 from impasto.result import Result
 
-_REMEASURE_SECONDS = 300  # the device may have been busy with something else when its speed was measured
+_LONG_CALL = 0.05  # seconds by the arithmetic; a shorter call may be mostly overhead
+_MOST_SLOWDOWN = 4  # a call that is slower still was held up by compiling, an upload or a busy host
 _OUTPUT_BYTES, _FLOAT_BYTES = 4, 12  # of a finished pixel, and of one in float32
 _FLOAT_COPIES = 2  # of an output on the host, beside the decoded one, while the pipeline converts it
 DENOISER_SHARE = 0.7  # of the planner's estimate, which is one to two times the real peak
@@ -43,11 +44,26 @@ class Cost:
     output: int = 0  # on the host, once it is finished
 
 
-class Estimator:
-    """Estimates costs in microseconds, on any thread. Make it, and call `learn`, on the engine thread.
+class _Slowdown:
+    """How many times longer than its arithmetic a call takes: the least that has been seen."""
 
-    Times are the least that the arithmetic allows, and learning only lowers them. So a size that fits stays so.
-    """
+    def __init__(self) -> None:
+        self._least: float = _MOST_SLOWDOWN
+        self._long_calls = 0
+
+    @property
+    def factor(self) -> float:
+        """It is above 1 only after two long calls, since the first may be cold."""
+        return self._least if self._long_calls > 1 else min(self._least, 1)
+
+    def add(self, estimate: float, taken: Sequence[float]) -> None:
+        if estimate and taken and min(taken):
+            self._least = min(self._least, max(taken[1:] or taken) / estimate)
+            self._long_calls += len(taken) * (estimate >= _LONG_CALL)
+
+
+class Estimator:
+    """Estimates costs in microseconds, on any thread. Make it, and call `learn`, on the engine thread."""
 
     def __init__(self, model: Model) -> None:
         checkpoint, options = model.checkpoint, model.options
@@ -63,28 +79,32 @@ class Estimator:
         self.frame_step = 1 if vae is None else temporal_ratio(vae)
         self._density = self._stated_density(denoiser, vae)
         self._learns_density = self._density is None or self.signature.kind == "sound"
-        self._decoder = None
+        self._decoder, vae_dtype = None, DTYPES[model.vae_precision]
         if vae is not None and (copy := skeleton(checkpoint, name)) is not None:
             is_video = self.signature.kind in ("video", "video with sound")
-            self._decoder = DecoderWork.measure(copy, DTYPES[model.vae_precision], model.device, is_video)
+            self._decoder = DecoderWork.measure(copy, vae_dtype, model.device, is_video)
         side = None if vae is None else tile_side(vae)
         # Only CUDA reports a lack of memory in time for the decode to be tried again in tiles.
         least = min(tile_sides(vae), default=side) if vae is not None and model.device.type == "cuda" else side
         self._tile_area, self._least_tile_area = side and side**2, least and least**2
-        self._linear_speedup = options.ranks * (_QUANTIZED_SPEEDUP if options.quantization else 1)
-        self._attention_speedup = options.ranks * (_SPARSE_SPEEDUP if kernels_of(options) else 1)
-        self._shares = {"denoise": 1.0, "decode": 1.0}  # the least share of its estimate that a real call has taken
+        self._ranks = options.ranks
+        self._linear_speedup = _QUANTIZED_SPEEDUP if options.quantization else 1
+        self._attention_speedup = _SPARSE_SPEEDUP if kernels_of(options) else 1
+        self._slowdowns = {"denoise": _Slowdown(), "decode": _Slowdown()}
         self._seen_size: Size | None = None  # of a request that gave none
-        self.usual = functools.cache(lambda signature: usual_extent(signature, checkpoint, self._seen_size))
-        self._speed = Work()
-        self._measure_speed()
+        self._seen_frames = 0  # likewise
+        self.usual = functools.cache(
+            lambda signature: usual_extent(signature, checkpoint, self._seen_size, self._seen_frames or 1)
+        )
+        self._denoiser_speed = measure_speed(self._denoiser.shapes, model.device, self._dtype)
+        self._decoder_speed = self._decoder and measure_speed(self._decoder.shapes, model.device, vae_dtype)
 
     def extent_of(self, call: ResolvedRequest) -> Extent:
         return extent_of(call, self._checkpoint, self.usual(call.signature), self.latent_side)
 
     def cost(self, extent: Extent, call: ResolvedRequest | None = None) -> Cost:
         """Return the cost of a request if it had this extent. With no `call`, it is that of a plain request."""
-        seconds = {stage: self._shares[stage] * each for stage, each in self._seconds(extent, call).items()}
+        seconds = max(self._slowdowns[stage].factor * each for stage, each in self._seconds(extent, call).items())
         denoiser = self._tokens(self._piece(extent, call)) * self._rows(call) * self._token_bytes
         decode = self._decoder.peak(extent, self._least_tile_area) * _vae_share(call) if self._decoder else 0
         pixels = extent.area * extent.frames
@@ -92,14 +112,17 @@ class Estimator:
             decode += pixels * _FLOAT_BYTES
         output = pixels * _OUTPUT_BYTES + extent.seconds * _SAMPLE_BYTES
         floats = pixels * _FLOAT_BYTES * (_FLOAT_COPIES + (self._device.type != "cuda"))
-        return Cost(max(seconds.values()), int(denoiser), int(decode), floats, int(output))
+        return Cost(seconds, int(denoiser), int(decode), floats, int(output))
 
     def learn(self, call: ResolvedRequest, result: Result) -> None:
-        """Lower the estimates that a finished job has shown to be too high, and take what no config tells."""
+        """Correct the estimates by a finished job's times, and take from it what no config tells."""
         metrics, asked = result.metrics, call.request
         is_usual = all(each is None for each in (asked.width, asked.height, asked.image_path, asked.video_path))
-        if is_usual and not self._seen_size and (size := _size_made(result)):
+        if (is_usual or not self.extent_of(call).area) and not self._seen_size and (size := _size_made(result)):
             self._seen_size = size
+            self.usual.cache_clear()
+        if result.frames and not (self._seen_frames or call.request.num_frames or call.input_frames):
+            self._seen_frames = len(result.frames[0])
             self.usual.cache_clear()
         extent, calls, steps = self.extent_of(call), metrics["denoiser_calls_computed"], metrics["steps"]
         if calls and steps and not any(metrics["steps_skipped"]) and "resumed_from_step" not in metrics:
@@ -107,24 +130,20 @@ class Estimator:
             if self._learns_density and volume and tokens:
                 density = tokens / calls / self._rows(call) / volume
                 self._density = min(density, self._density or density)
-            taken = {"denoise": max(steps) * len(steps) / calls, "decode": metrics["stages"]["decode"] / extent.outputs}
-            for stage, estimate in self._seconds(extent, call).items():
-                if estimate and taken[stage]:
-                    self._shares[stage] = min(self._shares[stage], taken[stage] / 1000 / estimate)
-        if time.monotonic() > self._measured + _REMEASURE_SECONDS:
-            self._measure_speed()
-
-    def _measure_speed(self) -> None:
-        before, now = self._speed, measure_speed(self._device, self._dtype, self._denoiser.head_size)
-        self._speed = Work(max(before.linear, now.linear), max(before.attention, now.attention))
-        self._measured = time.monotonic()
+            seconds = self._seconds(extent, call)
+            self._slowdowns["denoise"].add(seconds["denoise"], [step / 1000 * len(steps) / calls for step in steps])
+            if _vae_share(call) == 1:
+                self._slowdowns["decode"].add(seconds["decode"], [metrics["stages"]["decode"] / 1000 / extent.outputs])
 
     def _seconds(self, extent: Extent, call: ResolvedRequest | None) -> dict[str, float]:
         piece = self._piece(extent, call)
         work = self._denoiser.of(self._tokens(piece), self._latent_frames(piece), self._rows(call))
-        work = Work(work.linear / self._linear_speedup, work.attention / self._attention_speedup)
-        decode = self._decoder.work(extent, self._tile_area) if self._decoder else Work()
-        return {"denoise": work.seconds_at(self._speed), "decode": decode.seconds_at(self._speed) * _vae_share(call)}
+        linear, attention = work.linear / self._linear_speedup, work.attention / self._attention_speedup
+        denoise = Work(linear, attention, work.moved).seconds_at(self._denoiser_speed) / self._ranks
+        if not (self._decoder and self._decoder_speed):
+            return {"denoise": denoise, "decode": 0}
+        decode = self._decoder.work(extent, self._tile_area).seconds_at(self._decoder_speed)
+        return {"denoise": denoise, "decode": decode * _vae_share(call)}
 
     def _piece(self, extent: Extent, call: ResolvedRequest | None) -> Extent:
         """Return the extent of one denoiser call."""

@@ -44,8 +44,8 @@ class Extent:
         return replace(self, width=smaller.width, height=smaller.height, frames=min(self.frames, other.frames))
 
 
-def usual_extent(signature: Signature, checkpoint: Checkpoint, size: Size | None = None) -> Extent:
-    """Return the extent of a request that leaves all to the model. `size` is its default, if that has been seen."""
+def usual_extent(signature: Signature, checkpoint: Checkpoint, size: Size | None = None, frames: int = 1) -> Extent:
+    """Return the extent of a request that leaves all to the model. `size` and `frames` are what such requests got."""
 
     def default(field: str) -> float | None:
         found = checkpoint.defaults.get(field) or signature.defaults.get(signature.parameter(field) or "")
@@ -54,7 +54,8 @@ def usual_extent(signature: Signature, checkpoint: Checkpoint, size: Size | None
     if signature.kind == "sound":
         return Extent(seconds=default("audio_length") or 0)
     width, height = default_size(signature, checkpoint) or size or (0, 0)
-    return Extent(int(default("width") or width), int(default("height") or height), int(default("num_frames") or 1))
+    frames = int(default("num_frames") or frames)
+    return Extent(int(default("width") or width), int(default("height") or height), frames)
 
 
 def extent_of(call: ResolvedRequest, checkpoint: Checkpoint, usual: Extent, latent_side: int | None) -> Extent:
@@ -74,6 +75,11 @@ def extent_of(call: ResolvedRequest, checkpoint: Checkpoint, usual: Extent, late
 
 def works_in_pieces(signature: Signature) -> bool:
     return any(map(_IN_PIECES.search, signature.defaults))
+
+
+def has_references(signature: Signature) -> bool:
+    """Return whether the denoiser attends to the input images beside the output."""
+    return signature.kind == "picture" and sizing_of(signature).is_edit and not sizing_of(signature).stretches
 
 
 def _size(call: ResolvedRequest, usual: Extent, latent_side: int | None, is_upscaler: bool) -> tuple[Size, str]:
@@ -105,9 +111,8 @@ def _size(call: ResolvedRequest, usual: Extent, latent_side: int | None, is_upsc
 
 
 def _references(call: ResolvedRequest) -> Iterator[Image.Image]:
-    signature = call.signature
-    if signature.kind == "picture" and sizing_of(signature).is_edit and not sizing_of(signature).stretches:
-        yield from _images(call.arguments.get(signature.parameter("image_path") or ""))
+    if has_references(call.signature):
+        yield from _images(call.arguments.get(call.signature.parameter("image_path") or ""))
 
 
 def _images(value: object) -> Iterator[Image.Image]:

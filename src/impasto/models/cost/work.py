@@ -1,67 +1,99 @@
 """The arithmetic of a call, and how fast the device does it."""
 
+import functools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 
-from impasto.models.devices import out_of_memory
 from impasto.utils.tensors import synchronize
 
 _LONG_ENOUGH = 0.003  # seconds: far above a call's overhead, and too short to be interrupted every time
-_REPEATS = 4
+_REPEATS = 3
 _MARGIN = 1.5  # a host whose cores are all busy times about this much slower, even by a thread's own clock
-_MATRIX_SIDES = 128, 256, 512, 1024, 2048, 4096
-_TOKENS = 256, 512, 1024, 2048, 4096, 8192, 16384
+_SCALES = 1, 2, 4, 8, 16, 32
+_WIDEST_PRODUCT, _WIDEST_CONVOLUTION = 2048, 256  # wider layers are no faster, and would take long to time
 _HEADS = 4
+_MOVED_VALUES = 2**21
+
+_Shape = TypeVar("_Shape")
+_Probe = tuple[Callable[[], object], int]  # a call, and how much work it is
 
 
 @dataclass(frozen=True)
 class Work:
-    """The floating-point operations of a call, or those that the device does in a second."""
+    """The work of a call, or what the device does in a second."""
 
-    linear: float = 0  # of matrix products and convolutions
-    attention: float = 0
+    linear: float = 0  # floating-point operations of matrix products and convolutions
+    attention: float = 0  # and those of attention
+    moved: float = 0  # values that norms, activations and copies write
 
     def seconds_at(self, speed: Self) -> float:
-        return self.linear / speed.linear + self.attention / speed.attention
+        return self.linear / speed.linear + self.attention / speed.attention + self.moved / speed.moved
 
 
-def measure_speed(device: torch.device, dtype: torch.dtype, head_size: int) -> Work:
-    """Time a matrix product and an attention, each at the smallest size that keeps the device busy.
+class Layer(NamedTuple):
+    """The shape of a convolution or, with no kernel, of a matrix product."""
 
-    A warm-up's own calls cannot tell this: small ones are mostly overhead, and the first are cold.
-    """
+    inputs: int
+    outputs: int
+    kernel: tuple[int, ...] = ()
 
-    def product(side: int) -> tuple[Callable[[], object], int]:
-        matrix = torch.full((side, side), 0.01, device=device, dtype=dtype)
-        return lambda: torch.nn.functional.linear(matrix, matrix), 2 * side**3
 
-    def attention(tokens: int) -> tuple[Callable[[], object], int]:
-        states = torch.full((1, _HEADS, tokens, head_size), 0.01, device=device, dtype=dtype)
+class Shapes:
+    """How a network's operations divide among shapes. Narrow layers and small heads reach far less of a peak speed."""
+
+    def __init__(self) -> None:
+        self.layers = Counter[Layer]()
+        self.head_sizes = Counter[int]()
+
+
+def measure_speed(shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Work:
+    """Time the layer and the attention that do most of the work, each at the smallest size that fills the device."""
+    filled = functools.partial(torch.full, fill_value=0.01, device=device, dtype=dtype)
+
+    def layer(shape: Layer, scale: int) -> _Probe:
+        kernel = shape.kernel
+        inputs, outputs = (min(width, _WIDEST_CONVOLUTION if kernel else _WIDEST_PRODUCT) for width in shape[:2])
+        weight = filled((outputs, inputs, *kernel))
+        positions = scale**2 * max(64, 2**16 // max(inputs, outputs) // (4 if kernel else 1))
+        if not kernel:
+            rows = filled((positions, inputs))
+            return lambda: torch.nn.functional.linear(rows, weight), 2 * positions * weight.numel()
+        sides = [1, positions // (8 * scale), 8 * scale][-len(kernel) :] if len(kernel) > 1 else [positions]
+        states = filled((1, inputs, *(side + size - 1 for side, size in zip(sides, kernel, strict=True))))
+        convolve = getattr(torch.nn.functional, f"conv{len(kernel)}d")
+        return lambda: convolve(states, weight), 2 * math.prod(sides) * weight.numel()
+
+    def attention(head_size: int, scale: int) -> _Probe:
+        states = filled((1, _HEADS, tokens := 256 * scale, head_size))
         attend = torch.nn.functional.scaled_dot_product_attention
         return lambda: attend(states, states, states), 4 * states.numel() * tokens
 
-    return Work(_best_speed(product, _MATRIX_SIDES, device), _best_speed(attention, _TOKENS, device))
+    def movement(scale: int) -> _Probe:
+        values = filled((scale * _MOVED_VALUES,))
+        return lambda: torch.nn.functional.silu(values), values.numel()
+
+    def speed(prepare: Callable[[_Shape, int], _Probe], counts: Counter[_Shape]) -> float:
+        return _best_speed(functools.partial(prepare, counts.most_common(1)[0][0]), device) if counts else math.inf
+
+    return Work(speed(layer, shapes.layers), speed(attention, shapes.head_sizes), _best_speed(movement, device))
 
 
-def _best_speed(
-    prepare: Callable[[int], tuple[Callable[[], object], int]], sizes: tuple[int, ...], device: torch.device
-) -> float:
+def _best_speed(prepare: Callable[[int], _Probe], device: torch.device) -> float:
     best = 0.0
-    for size in sizes:
+    for scale in _SCALES:
         try:
-            call, operations = prepare(size)
+            call, work = prepare(scale)
             seconds = min(_seconds(call, device) for _ in range(_REPEATS))
-        except RuntimeError as error:
-            if not out_of_memory(error):
-                raise
-            return math.inf  # a size that was too small to tell is no ground for a refusal
-        best = max(best, operations / max(seconds, 1e-9))
-        if seconds > _LONG_ENOUGH and size > sizes[1]:
+        except RuntimeError:  # as for a lack of memory; what could not be timed is no ground for a refusal
+            return math.inf
+        best = max(best, work / max(seconds, 1e-9))
+        if seconds > _LONG_ENOUGH and scale > 1:
             break
     return _MARGIN * best
 

@@ -177,7 +177,7 @@ class JobManager:
             with self._pool.slot():
                 spec = await make()
                 admitted = await self._admit(spec)
-                spec = replace(spec, values=spec.values | admitted["pinned"])
+                spec = replace(spec, values=spec.values | admitted["pinned"], is_admitted="unchecked" not in admitted)
                 record = replace(self._new_record(spec, key), listed=True, facts=admitted["facts"])
                 await self._storage.call(self._store.add, record, spec)
                 self._start(record, spec)
@@ -237,7 +237,7 @@ class JobManager:
         # A new worker takes longer to load than clients keep trying, so the job is validated when it starts.
         pinned = {"seed": spec.values.get("seed", secrets.randbelow(2**32))}
         asked = ("prompt", "quality", "width", "height", "num_frames", "fps")
-        return {"pinned": pinned, "facts": pinned | {name: spec.values.get(name) for name in asked}}
+        return {"pinned": pinned, "facts": pinned | {name: spec.values.get(name) for name in asked}, "unchecked": True}
 
     def _new_record(self, spec: JobSpec, key: Key | None) -> Record:
         id = f"{spec.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging

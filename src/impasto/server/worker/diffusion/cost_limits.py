@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 from rich.filesize import decimal
 
@@ -13,16 +14,22 @@ from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.models.components import parts_for
 from impasto.models.cost.estimator import DENOISER_SHARE
-from impasto.models.cost.extent import Extent
+from impasto.models.cost.extent import Extent, has_references
+from impasto.models.sampling.arguments import as_request_fields
 from impasto.models.sampling.resolve import ResolvedRequest
+from impasto.models.sampling.schedulers import named_scheduler
+from impasto.models.sampling.signature import Signature
 from impasto.models.sampling.sizing import size_step
+from impasto.request import Request
 from impasto.server.errors import TooLargeError
 from impasto.server.protocol import Data
 
 _LEAST_DEFAULT_SECONDS = 60
 _DEFAULT_FACTOR = 8  # times the longest call at the default size; 720p takes about 4 times as long as 480p
+_STALL_SHARE = 1 / 4  # of the stall timeout, since a real call can take three times its estimate
 _DEFAULT_SIDE = 1024  # of a model that has not shown its own
 _EXTENT_NAMES = {"width": "width", "height": "height", "num_frames": "frames", "audio_length": "seconds"}
+_COST_FIELDS = (*_EXTENT_NAMES, "num_outputs_per_prompt", "guidance_scale", "use_tiny_decoder")
 _POSITION_TABLES = ("rope_max_seq_len", "pos_embed_max_size")  # config keys: the most tokens along one axis
 
 _Choices = Sequence[Extent]  # from the smallest up
@@ -31,38 +38,63 @@ _Choices = Sequence[Extent]  # from the smallest up
 class CostLimits:
     """The bounds on one request's memory and longest call."""
 
-    def __init__(self, processor: RequestProcessor, costs: Costs, max_seconds: float | None) -> None:
-        self._estimator = costs.estimator
-        self._checkpoint, self._budget = processor.checkpoint, costs.budget
+    def __init__(
+        self, processor: RequestProcessor, costs: Costs, max_seconds: float | None, stall_timeout: float = math.inf
+    ) -> None:
+        self._estimator, self._budget = costs.estimator, costs.budget
+        self._checkpoint, self._sampling = processor.checkpoint, processor.sampling
         self._config = next(map(self._checkpoint.config_of, parts_for(self._checkpoint, "denoiser")), {})
         self._most_positions: float = next(filter(None, map(self._config.get, _POSITION_TABLES)), math.inf)
-        self._max_seconds, sampling = max_seconds, processor.sampling
-        self._defaults = {name: sampling[field] for field, name in _EXTENT_NAMES.items() if sampling.get(field)}
-        if max_seconds and self._defaults and (seconds := self._default_seconds(self._defaults)) > max_seconds:
+        self._max_seconds, self._stall_timeout = max_seconds, stall_timeout
+        defaults = _sizes_in(self._sampling)
+        if max_seconds and defaults and (seconds := self._default_seconds(defaults)) > max_seconds:
             cause = f"a call at the default size takes over {_rounded(seconds)} s"
             raise RequestError(f"{cause}; raise it, or lower that size", "max_call_seconds")
-        self._default_bound = _LEAST_DEFAULT_SECONDS
+        warmup = as_request_fields(self._checkpoint.options.warmup_request or {})
+        self._own_sizes = [defaults | _sizes_in(warmup), *[defaults] * bool(defaults)]
+        self._default_bound: float = 0
 
     @property
     def max_seconds(self) -> float:
         """The bound on one call. The default one rises if a model turns out to cost more than its configs tell."""
-        if not self._max_seconds:
-            longest = max(self._default_seconds({}), self._default_seconds(self._defaults))
-            self._default_bound = max(self._default_bound, math.ceil(_DEFAULT_FACTOR * longest))
-        return self._max_seconds or self._default_bound
+        if self._max_seconds:
+            return self._max_seconds
+        ceiling = _STALL_SHARE * self._stall_timeout
+        own, usual = max(map(self._default_seconds, self._own_sizes)), self._default_seconds({})
+        longest = max(own, usual) if usual <= ceiling else own  # a default that is out of reach sets no scale
+        bound = min(max(_LEAST_DEFAULT_SECONDS, _DEFAULT_FACTOR * longest), max(ceiling, own))
+        self._default_bound = max(self._default_bound, min(math.ceil(bound), self._stall_timeout))
+        return self._default_bound
 
     def describe(self) -> Data:
         """Return the model card's entries."""
         most = self._budget.most_for_one()
         return {"max_call_seconds": self.max_seconds, "max_request_mb": int((most.device or most.host) / 2**20)}
 
-    def check(self, call: ResolvedRequest) -> None:
+    def check(self, call: ResolvedRequest, is_admitted: bool = False) -> None:
+        """Refuse a request that is too large. One that was admitted earlier is not held to a later estimate of time."""
         extent = self._estimator.extent_of(call)
-        if self._excess(extent, call):
+        if not is_admitted and (excess := self._excess_time(extent, call)):
+            self._refuse(excess, extent, call)
+        if self._excess_memory(extent, call):
             self._budget.most_for_one(look_again=True)
-        if excess := self._excess(extent, call):
-            field, remedy = self._remedy(extent, call)
-            raise TooLargeError(f"{excess}; {remedy}", field)
+        if excess := self._excess_memory(extent, call):
+            self._refuse(excess, extent, call)
+
+    def precheck(self, values: Data, signature: Signature, has_clips: bool) -> None:
+        """Refuse a request before its files are decoded, if they cannot change its extent."""
+        is_stated = all(map(values.get, ("width", "height", *["num_frames"] * has_clips)))
+        extras = self._sampling["diffusers_kwargs"] or values.get("diffusers_kwargs")
+        guidance = {"guidance_scale": signature.defaults.get("guidance_scale")}
+        values = {**guidance, **self._checkpoint.defaults, **self._sampling, **values}
+        if is_stated and not (extras or has_references(signature)):
+            request = Request.parse({field: values.get(field) for field in _COST_FIELDS} | {"prompt": ""})
+            scheduler = named_scheduler(None, self._checkpoint)
+            self.check(ResolvedRequest(request, signature, {}, scheduler, [], request, {}, {}))
+
+    def _refuse(self, excess: str, extent: Extent, call: ResolvedRequest) -> NoReturn:
+        field, remedy = self._remedy(extent, call)
+        raise TooLargeError(f"{excess}; {remedy}", field)
 
     def _default_seconds(self, changes: Data) -> float:
         estimator = self._estimator
@@ -73,15 +105,17 @@ class CostLimits:
             usual = replace(usual, width=side, height=side)
         return estimator.cost(replace(usual, **changes)).seconds
 
-    def _excess(self, extent: Extent, call: ResolvedRequest, is_offer: bool = False) -> str | None:
+    def _excess_time(self, extent: Extent, call: ResolvedRequest) -> str | None:
+        is_operators = extent.size_field == "diffusers_kwargs" and not call.asked.diffusers_kwargs
+        limit = self._max_seconds or (self._stall_timeout if is_operators else self.max_seconds)
+        if (seconds := self._estimator.cost(extent, call).seconds) > limit:
+            return f"one call of the model would take over {_rounded(seconds)} s, and --max-call-seconds is {limit:,g}"
+        return None
+
+    def _excess_memory(self, extent: Extent, call: ResolvedRequest, is_offer: bool = False) -> str | None:
         cost = self._estimator.cost(extent, call)
         if is_offer:  # a refusal needs what the call is likely to take, and an offer the most that it may
             cost = replace(cost, denoiser=int(cost.denoiser / DENOISER_SHARE))
-        is_operators = extent.size_field == "diffusers_kwargs" and not (
-            call.asked.diffusers_kwargs or self._max_seconds
-        )
-        if cost.seconds > (limit := self.max_seconds) and not is_operators:
-            return f"one call of the model would take over {_rounded(cost.seconds)} s, and the limit is {limit:,g} s"
         need, most = self._budget.need([cost], cost.output * extent.outputs), self._budget.most_for_one()
         for kind, size, room in zip(Memory._fields, need, most, strict=True):
             if size > room:
@@ -90,12 +124,14 @@ class CostLimits:
 
     def _remedy(self, extent: Extent, call: ResolvedRequest) -> tuple[str, str]:
         """Return the field to change, and the largest values that would fit."""
-
         side_step = size_step(call.signature, self._checkpoint)
+
+        def is_too_large(each: Extent) -> bool:
+            return bool(self._excess_time(each, call) or self._excess_memory(each, call, is_offer=True))
 
         def largest(choices: _Choices) -> Extent | None:
             choices = [each for each in choices if self._has_positions(each, side_step)]
-            count = bisect.bisect_left(choices, True, key=lambda each: bool(self._excess(each, call, is_offer=True)))
+            count = bisect.bisect_left(choices, True, key=is_too_large)
             return choices[count - 1] if count else None
 
         ways: list[tuple[str, _Choices, Callable[[Extent], str]]] = [
@@ -123,6 +159,11 @@ class CostLimits:
     @property
     def _frame_step(self) -> int:
         return math.lcm(self._checkpoint.family.frame_step, self._estimator.frame_step)
+
+
+def _sizes_in(values: Data) -> Data:
+    sizes = Request.parse({field: values.get(field) for field in _EXTENT_NAMES}).given()
+    return {_EXTENT_NAMES[field]: value for field, value in sizes.items()}
 
 
 def _smaller(extent: Extent, step: int) -> _Choices:

@@ -120,6 +120,8 @@ class ServingInputs:
             if values.setdefault("num_frames", frames) != frames:
                 warnings.append(f"seconds: asks for {frames} frames, and gave way to the count that was given")
         check_asked_size(extras | values, self._limits, signature)
+        if self.cost_limits and isinstance(budget, _NoDecoding) and not spec.is_admitted:
+            self.cost_limits.precheck(values, signature, spec.has_clips)
         with (budget or self.budget()).applied():
             call = self._processor.admit(values)
         check_decoded(call.arguments)
@@ -128,7 +130,7 @@ class ServingInputs:
             if any(map(is_tensor_file, leaves(value))):
                 self._tensor_limits.check(name, call)
         if self.cost_limits:
-            self.cost_limits.check(call)
+            self.cost_limits.check(call, spec.is_admitted)
         return replace(call, warnings=[*call.warnings, *warnings])
 
     def _read_plan(self, name: str, file: str) -> Plan | PlanSet:

@@ -158,7 +158,8 @@ class EngineService(DiffusionService[Engine]):
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
         engine = Engine(processor, estimates_costs=True)
         assert engine.costs is not None
-        self._inputs.cost_limits = CostLimits(processor, engine.costs, settings["limits"].get("max_call_seconds"))
+        bounds = settings["limits"].get("max_call_seconds"), settings["stall_timeout"]
+        self._inputs.cost_limits = CostLimits(processor, engine.costs, *bounds)
         engine.on_lost_rank(_exit_on_lost_rank)
         self._device = choose_device(processor.checkpoint.options.device)
         self._logs = JobLogs(processor.checkpoint)
