@@ -205,6 +205,16 @@ def test_batches_stay_under_what_ran_out_of_memory():
     assert usual_size(tuner, lambda n: 0.02) == 8
 
 
+def test_a_task_starts_once_memory_is_released_though_no_other_has_ended():
+    released = []
+    scheduler = RequestScheduler(1, fits=lambda task, beside: not beside or bool(released))
+    for task in ("long", "short"):
+        scheduler.add(task, 0, task)
+    assert scheduler.schedule() == ["long"]
+    released.append("a finished output")
+    assert scheduler.schedule() == ["long", "short"]
+
+
 def test_a_task_that_lacks_memory_is_overtaken_only_while_earlier_ones_delay_it():
     sizes = {"long": 5, "large": 9, "small": 2, "later": 2}
     scheduler = RequestScheduler(1, fits=lambda task, beside: sum(sizes[each] for each in (task, *beside)) <= 10)

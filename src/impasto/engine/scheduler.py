@@ -105,11 +105,11 @@ class RequestScheduler(Generic[T]):
 
     def schedule(self) -> list[T]:
         """Admit the waiting tasks that fit, and return all running tasks, the one that is owed the most time first."""
-        while self._may_admit and (queue := self._next_queue()):
+        may_admit, self._may_admit = self._may_admit, False
+        while may_admit and (queue := self._next_queue()):
             task, _ = queue.waiting.popitem(last=False)
             queue.running += 1
             self._virtual_time[task] = self._min_virtual_time
-        self._may_admit = False
         running = sorted(self._virtual_time, key=lambda task: (self._virtual_time[task], -self._queue(task).priority))
         self._min_virtual_time = self._virtual_time[running[0]] if running else 0.0
         return running
@@ -152,6 +152,7 @@ class RequestScheduler(Generic[T]):
                 if position:
                     self._overtakers.add(task)
                 return queue
+            self._may_admit = True  # a finished output may be released at any time
             if not (earlier := running - self._overtakers) or self._fits(task, earlier):
                 break
         return None

@@ -268,3 +268,12 @@ def test_a_server_refuses_a_huge_video_before_it_stores_it(tmp_path, folder):
         job = server.http.post("/v1/videos", json=body | {"size": size, "num_frames": int(frames or 509)}).json()
         job = finished(server, job["id"])
         assert job["status"] == "completed", job["error"]
+
+
+def test_a_stored_video_survives_a_restart_with_a_lower_bound(tmp_path, folder):
+    server = Server(tmp_path, folder("wan21"), "--warmup-request", '{"width": 32, "height": 32, "num_frames": 5}')
+    with server:
+        assert server.http.post("/sleep").is_success
+        job = server.http.post("/v1/videos", json=SHORT | {"size": "32x32", "num_frames": 5}).json()
+    with Server(tmp_path, *server.command[4:7], "--max-call-seconds", 1e-9) as server:
+        assert finished(server, job["id"])["status"] == "completed"

@@ -26,7 +26,7 @@ from impasto.server.protocol import Data
 
 _LEAST_DEFAULT_SECONDS = 60
 _DEFAULT_FACTOR = 8  # times the longest call at the default size; 720p takes about 4 times as long as 480p
-_STALL_SHARE = 1 / 4  # of the stall timeout, since a real call can take three times its estimate
+_STALL_SHARE = 1 / 4  # of the stall timeout, since a real call can take four times its estimate
 _DEFAULT_SIDE = 1024  # of a model that has not shown its own
 _EXTENT_NAMES = {"width": "width", "height": "height", "num_frames": "frames", "audio_length": "seconds"}
 _COST_FIELDS = (*_EXTENT_NAMES, "num_outputs_per_prompt", "guidance_scale", "use_tiny_decoder")

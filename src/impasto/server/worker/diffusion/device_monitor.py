@@ -12,7 +12,7 @@ from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.result import Result
 from impasto.server.worker.activity import Activity
 
-_ESTIMATE_MARGIN = 3  # a real call can take this many times its estimate
+_ESTIMATE_MARGIN = 3  # a real call often takes two or three times its estimate
 _WARMUP_SHARE = 0.1  # stands for what no estimate covers, such as encoding text or uploading weights
 
 
