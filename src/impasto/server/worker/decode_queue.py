@@ -48,11 +48,12 @@ def _decoded_size(value: object) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Waiting:
     priority: int
     number: int
     start: Callable[[], int]
+    on_wait: Callable[[], None] | None
 
 
 class DecodeQueue:
@@ -80,10 +81,13 @@ class DecodeQueue:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def add(self, id: str, priority: int, start: Callable[[], int]) -> None:
-        """Queue a job. `start` decodes and submits it, and returns the decoded bytes that it holds."""
+    def add(self, id: str, priority: int, start: Callable[[], int], on_wait: Callable[[], None] | None) -> None:
+        """Queue a job. `start` decodes and submits it, and returns the decoded bytes that it holds.
+
+        `on_wait` is called once if the job has to wait for room. It must not block.
+        """
         with self._changed:
-            self._waiting[id] = _Waiting(priority, next(self._numbers), start)
+            self._waiting[id] = _Waiting(priority, next(self._numbers), start, on_wait)
             self._thread = self._thread or child.exit_after(f"decode-{self._kind}", self._run)
             self._changed.notify()
 
@@ -105,6 +109,7 @@ class DecodeQueue:
     def _start_next(self) -> None:
         with self._changed:
             while (id := self._next()) is None:
+                self._report_waiting()
                 self._changed.wait()
             job = self._waiting.pop(id)
             self._started[id] = job.priority, 0
@@ -112,6 +117,12 @@ class DecodeQueue:
         with self._changed:
             if id in self._started:
                 self._started[id] = job.priority, size
+
+    def _report_waiting(self) -> None:
+        for job in self._waiting.values():
+            if job.on_wait:
+                job.on_wait()
+                job.on_wait = None
 
     def _next(self) -> str | None:
         if not self._waiting or self.held >= self._max_bytes:

@@ -103,7 +103,10 @@ class Worker:
         if queue is None:
             self._submit(id, spec)
             return
-        queue.add(id, spec.priority, functools.partial(self._submit, id, spec))
+        # A stream that has to wait opens early, for its keep-alives. Otherwise a damaged file still gets its 400.
+        accept = functools.partial(self._outbox.put, EventMsg(id, protocol.Accepted()))
+        may_open = spec.stream and isinstance(self._service, Prechecked)
+        queue.add(id, spec.priority, functools.partial(self._submit, id, spec), accept if may_open else None)
         if id not in self._admitting:  # it may have been cancelled before it was added
             queue.remove_waiting(id)
 
