@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import platform
 import re
 import sys
 
@@ -11,6 +10,7 @@ import torch
 
 from impasto.errors import RequestError, one_line
 from impasto.options import Precision
+from impasto.utils import malloc
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WITHOUT_FLOAT64 = ("mps",)
@@ -111,8 +111,8 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
     elif device.type == "mps":
         torch.mps.empty_cache()
-    elif platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    else:
+        malloc.trim()
 
 
 def free_bytes(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Bounds the bytes that all clients have sent or had fetched, from their arrival until their job ends."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +11,10 @@ from typing import Protocol
 
 from impasto.server.errors import ApiError
 from impasto.server.protocol import Data
+from impasto.utils import malloc
 
 _STALLED = 2.0  # seconds behind, after which an upload gives way to others if room is short
+_IDLE = 1.0  # seconds in which no upload has ended, after which their memory goes back to the system
 _TINY = 2**16  # bytes of a request that always has room; the limit on connections bounds their sum
 _SMALL = 2**22  # bytes of a request that may use the last eighth of the room
 
@@ -43,6 +46,8 @@ class UploadBudget:
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
         self._arriving: set[Upload] = set()
+        self._released = 0  # bytes, since memory was last returned
+        self._idle_timer: asyncio.TimerHandle | None = None
 
     @contextmanager
     def request(self, sender: Sender) -> Iterator[Upload]:
@@ -74,17 +79,30 @@ class UploadBudget:
 
     def hold_until(self, job: asyncio.Task[None], values: Data) -> None:
         """Count the values of a stored job, which outlives its request."""
-
-        def release(_: object) -> None:
-            self.held -= size
-
         self.held += (size := _size_of(values))
-        job.add_done_callback(release)
+        job.add_done_callback(lambda _: self._release(size))
 
     def _end(self, upload: Upload) -> None:
         self._arriving.discard(upload)
-        self.held -= upload.size
+        self._release(upload.size)
         upload.size, upload.ended = 0, True
+
+    def _release(self, size: int) -> None:
+        """Free room. Memory is not returned each time, since the next upload is faster in what malloc has kept."""
+        self.held -= size
+        if size <= _TINY:
+            return
+        if self._released > self.limit / 4:  # a busy server is never idle
+            self._return_memory()
+        self._released += size
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = asyncio.get_running_loop().call_later(_IDLE, self._return_memory)
+
+    def _return_memory(self) -> None:
+        self._released = 0
+        gc.collect()  # the traceback of a failed or cancelled task can hold its request in a cycle
+        malloc.trim()
 
 
 def count_upload(size: int) -> None:

@@ -347,7 +347,8 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 def _connect(path: Path) -> sqlite3.Connection:
     path.touch(mode=0o600)  # it holds prompts and images
     with ExitStack() as stack:
-        db = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+        # A cached statement would keep a copy of its last values, which may be a job's files.
+        db = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False, cached_statements=0)))
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             found = f"{path} has schema version {version}, and this Impasto reads {VERSION}"
