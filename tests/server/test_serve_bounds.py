@@ -1,6 +1,8 @@
 """Idle, slow and stalled clients hold a bounded share of a server, for a bounded time."""
 
+import base64
 import json
+import platform
 import re
 import shutil
 import subprocess
@@ -9,16 +11,20 @@ import time
 from contextlib import ExitStack, suppress
 
 import firehose_graph
+import psutil
 import pytest
+from PIL import Image
 from sockets import connect, head, post, refusal_on, reply_on
 
 from echo_server import SYNC, completes, create, echo_server, workers_of
 from graph_server import GraphServer
-from serving import Server, finished, refusal, wait_for
+from serving import PATIENCE, Server, data_url, finished, refusal, wait_for
 from web_site import web_site
 
 MB = 2**20
 LONG = {"prompt": "x" * 50_000, "num_frames": 200}  # a reply of 10 MB, which is more than the kernel buffers
+APP = "https://app.example"
+H2C = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
@@ -38,7 +44,8 @@ def site():
 def patient(tmp_path_factory, site):
     """A server with little room and 256 descriptors, whose deadlines never pass."""
     room = ("--max-body-mb", 8, "--max-upload-mb", 16, "--max-unsent-mb", 16, "--allowed-media-domains", site.host)
-    server = echo_server(tmp_path_factory.mktemp("patient"), *room, "--receive-timeout", 900, "--send-timeout", 900)
+    flags = ("--receive-timeout", 900, "--send-timeout", 900, "--max-decoded-mb", 1, "--allowed-origins", APP)
+    server = echo_server(tmp_path_factory.mktemp("patient"), *room, *flags)
     server.command = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *server.command]
     with server:
         yield server
@@ -46,7 +53,7 @@ def patient(tmp_path_factory, site):
 
 @pytest.fixture(scope="module")
 def hasty(tmp_path_factory):
-    flags = ("--receive-timeout", 1.5, "--send-timeout", 1.5, "--root-path", "/media")
+    flags = ("--receive-timeout", 1.5, "--send-timeout", 1.5, "--root-path", "/media", "--allowed-origins", APP)
     with echo_server(tmp_path_factory.mktemp("hasty"), *flags) as server:
         yield server
 
@@ -176,6 +183,84 @@ def test_one_connection_serves_a_refusal_an_expectation_and_a_pipeline(patient, 
     sock.sendall(post(SYNC, {"prompt": "d"}, "Connection: close"))
     with sock.makefile("rb") as replies:
         assert re.findall(rb"\r\n\r\n(\w) 0;", replies.read()) == [b"b", b"c", b"d"]
+
+
+def test_an_offer_to_upgrade_is_ignored(patient, keep):
+    sock = keep(connect(patient, post(SYNC, {"prompt": "a"}, *H2C)))
+    assert reply_on(sock).read() == b"a 0;"
+    sock.sendall(head(SYNC, MB, *H2C, "Expect: 100-continue"))
+    assert sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    chunked = head(SYNC, None, *H2C) + b'f\r\n{"prompt": "c"}\r\n0\r\n\r\n'
+    closing = post(SYNC, {"prompt": "e"}, "Connection: close, upgrade", "Upgrade: websocket")
+    sock.sendall(b'{"prompt": "b"}'.ljust(MB) + chunked + post(SYNC, {"prompt": "d"}) + closing)
+    with sock.makefile("rb") as replies:
+        assert re.findall(rb"\r\n\r\n(\w) 0;", replies.read()) == [b"b", b"c", b"d", b"e"]
+    assert reply_on(keep(connect(patient, b"CONNECT /health HTTP/1.1\r\n\r\n"))).status == 400
+
+
+def test_curl_offers_http2_and_is_served_twice_on_one_connection(patient):
+    if not shutil.which("curl") or b"HTTP2" not in subprocess.check_output(["curl", "--version"]):
+        pytest.skip("needs a curl with HTTP/2")
+    flags = ["-qs", "--http2", "--noproxy", "*", "-d", '{"prompt": "a"}', "-w", "%{num_connects} "]
+    replies = subprocess.check_output(["curl", *flags, *[patient.url + SYNC] * 2], timeout=PATIENCE)
+    assert replies == b"a 0;1 a 0;0 "
+
+
+def test_only_an_allowed_origin_can_read_why_it_was_dropped(patient, hasty, keep):
+    starts = [f"GET /health HTTP/1.1\r\nOrigin: {origin}\r\nA: ".encode() for origin in (APP, f"{APP}.other")]
+    late = [keep(connect(hasty, start)) for start in starts]
+    crowded = [keep(connect(patient, start)) for start in starts]
+    assert reply_on(keep(connect(patient, HEALTH))).status == 200  # by now the server has read both
+    for _ in range(128):
+        keep(connect(patient))
+    for status, socks in ((408, late), (503, crowded)):
+        allowed, other = map(reply_on, socks)
+        assert (allowed.status, allowed.headers["Access-Control-Allow-Origin"]) == (status, APP)
+        assert allowed.headers["Access-Control-Expose-Headers"] == "*"  # for Retry-After
+        assert (other.status, other.headers["Access-Control-Allow-Origin"]) == (status, None)
+
+
+def test_a_stream_opens_while_its_files_wait_for_room(patient, keep):
+    def edit(prompt, image):
+        body = {"prompt": prompt, "images": [image], "stream": True, "progress": True}
+        return reply_on(keep(connect(patient, post("/v1/images/edits", body))))
+
+    image = data_url(Image.effect_noise((512, 512), 50))  # once decoded, it takes all the room
+    damaged = image[:1022]
+    assert edit("decoded", damaged).status == 400
+    assert edit("hold decoded", image).status == 200
+    assert edit("wrong", image).status == 400
+    sound, unsound = edit("decoded", image), edit("decoded", damaged)
+    assert (sound.status, unsound.status, patient.metric("undecoded_jobs")) == (200, 200, 2)
+    (patient.state_dir.parent / "free hold decoded").touch()
+    assert b"event: image_edit.completed" in sound.read()
+    assert json.loads(unsound.read().rpartition(b"data: ")[2])["error"]["code"] == "invalid_value"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left to themselves")
+def test_memory_returns_after_large_uploads(tmp_path):
+    url = "data:;base64," + base64.b64encode(b"\x93NUMPY".ljust(15 * MB)).decode()
+    with echo_server(tmp_path) as server:
+        process = psutil.Process(server.process.pid)
+        assert completes(server, create(server, "a"))
+        settles(server, "upload_bytes")
+        before = process.memory_info().rss
+
+        def returns(after):
+            wait_for(lambda: process.memory_info().rss < before + 8 * MB, f"the memory of {after} to return")
+
+        for size in (24 * MB, 20 * MB, 20 * MB):
+            with connect(server, head(SYNC, 60 * MB) + bytes(size)):
+                settles(server, "upload_bytes", size)
+        returns("stalled uploads")
+        assert server.http.post(SYNC, json={"prompt": "a", "input_reference": url}).status_code == 400
+        returns("a refused request")
+        streamed = {"prompt": "hold", "stream": True, "progress": True, "diffusers_kwargs": {"latents": url}}
+        with connect(server, post("/v1/images/generations", streamed)) as sock, reply_on(sock) as reply:
+            assert reply.status == 200
+        returns("a stream whose client has left")
+        assert completes(server, create(server, "a", diffusers_kwargs={"latents": url}))
+        returns("a stored job")
 
 
 def test_a_declared_length_takes_no_room_and_a_stalled_upload_gives_way(patient, keep):

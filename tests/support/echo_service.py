@@ -7,6 +7,7 @@ import threading
 from contextlib import nullcontext
 from pathlib import Path
 
+from impasto.errors import RequestError
 from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
 
 
@@ -33,8 +34,16 @@ class Echo:
         facts = {name: spec.values.get(name) for name in ("prompt", "width", "height")}
         return {"pinned": {"seed": seed}, "facts": facts | {"seed": seed, "quality": "auto"}}
 
+    def precheck(self, spec):
+        if spec.values["prompt"] == "wrong":
+            raise RequestError("is wrong", "prompt")
+
     def submit(self, id, spec, emit):
         self.admit(spec)
+        if "decoded" in spec.values["prompt"]:
+            from impasto.media.image import read_image
+
+            read_image(spec.values["image_path"][0])
         self.stops[id] = threading.Event()
         threading.Thread(target=self.work, args=(id, spec.values, emit, self.stops[id]), daemon=True).start()
 

@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import functools
+import gc
 import ipaddress
 import os
 import resource
@@ -16,7 +17,8 @@ from fastapi import APIRouter
 
 from impasto.errors import RequestError
 from impasto.server.app import make_app
-from impasto.server.http.connections import ACCEPTS_AT_ONCE, Connection, Connections
+from impasto.server.http.connection_limits import ACCEPTS_AT_ONCE, Connections
+from impasto.server.http.connections import Connection
 from impasto.server.http.context import Context
 from impasto.server.http.metrics import HttpMetrics
 from impasto.server.jobs.checkpoints import CheckpointStore
@@ -31,6 +33,7 @@ from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
 from impasto.server.upload_budget import UploadBudget
 from impasto.server.voices import VoiceStore
+from impasto.utils import malloc
 from impasto.utils.files import reason
 
 _LISTEN_QUEUE = 2048
@@ -50,6 +53,7 @@ def serve(
         faulthandler.enable(2)  # a native crash prints the Python stacks to the log
     os.environ.pop(KEY_VARIABLE, None)  # so that workers do not inherit it
     _raise_socket_limit()
+    malloc.use_one_arena()
     connections, uploads = Connections(options), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
         store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]), options.recover_jobs)
@@ -94,6 +98,7 @@ class _Server(uvicorn.Server):
     async def run_until_stopped(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        gc.freeze()  # or each collection after an upload would walk the libraries' objects
         if resumed := self._context.jobs.resume():
             log.info("Resuming %d unfinished jobs", resumed)
         await self.serve([self._listener])

@@ -1,8 +1,7 @@
-"""Bounds the number of connections, the time that a client may take, and the replies that it has not read."""
+"""One client's connection, and the time that the client may take to send and to read."""
 
 import asyncio
 import fcntl
-import resource
 import sys
 import termios
 import time
@@ -12,90 +11,23 @@ from http import HTTPStatus
 from typing import Any, cast
 
 import msgspec
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from impasto.errors import RequestError
 from impasto.server.errors import ApiError
+from impasto.server.http.connection_limits import Connections
+from impasto.server.http.upgrades import NoUpgradeProtocol
 from impasto.server.logs import log
-from impasto.server.options import ServeOptions
 from impasto.server.protocol import Data, Failed
 from impasto.server.upload_budget import too_slow
 
 # Keys of a request's scope. The refusals are a list, which the copies that middleware makes of the scope share.
 CONNECTION, REFUSALS = "impasto.connection", "impasto.refusals"
-ACCEPTS_AT_ONCE = 8  # these hold descriptors for a few turns of the loop, before they can be counted
 _MIN_RATE = 8192  # bytes a second, below which a client falls behind
-_LAGGING = 5.0  # seconds behind, after which a reader gives way if connections are short
 _MAX_HEAD = 2**16
 _MAX_PIPELINED = 16
-_USUAL_LIMIT = 4096
-_RESERVED, _RESERVED_PER_REPLICA = 64 + 4 * ACCEPTS_AT_ONCE, 6  # descriptors
 
 
-def connection_limit(options: ServeOptions) -> int:
-    """Return --max-connections, or its default. Each may hold a second descriptor, for a download or a fetch."""
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    files = sys.maxsize if files == resource.RLIM_INFINITY else files
-    most = max(8, (files - _RESERVED - _RESERVED_PER_REPLICA * options.replicas[1]) // 2)
-    if (options.max_connections or 0) > most:
-        cause = f"is over the {most} that the limit of {files} open files allows"
-        raise RequestError(f"{cause}; lower it, or raise ulimit -n", "max_connections")
-    return options.max_connections or min(most, max(_USUAL_LIMIT, 2 * options.max_queue_size))
-
-
-class Connections:
-    """All the open connections. When there are too many, or they hold too much, it chooses which to close."""
-
-    def __init__(self, options: ServeOptions) -> None:
-        self.options, self.limit = options, connection_limit(options)
-        self.open: set[Connection] = set()
-        self.sending: set[Connection] = set()  # those whose client has yet to take what was written
-        self.dropped = dict.fromkeys(("limit", "receive_timeout", "send_timeout", "unsent"), 0)
-        self._next_trim = 0.0
-
-    @property
-    def unsent(self) -> int:
-        return sum(each.unsent for each in self.sending)
-
-    def add(self, connection: "Connection") -> None:
-        self.open.add(connection)
-        if len(self.open) > self.limit:
-            idlest = min((each for each in self.open if each.awaits_client), key=lambda each: each.heard_at)
-            if idlest is not connection or not self._drop_lagging_reader():
-                idlest.drop("limit", self._too_many())
-
-    def refusal(self) -> ApiError | None:
-        """Refuse a request if seven eighths of the connections are busy, so that /health always finds one."""
-        most = self.limit - max(2, self.limit // 8)
-        if len(self.open) <= most or sum(not each.awaits_client for each in self.open) <= most:
-            return None
-        return None if self._drop_lagging_reader() else self._too_many()
-
-    def trim(self) -> None:
-        """Drop the readers that hold the most for the longest, until the rest fit in --max-unsent-mb or one is left."""
-        if (now := time.monotonic()) < self._next_trim:
-            return
-        self._next_trim, excess = now + 0.1, self.unsent - self.options.unsent_bytes
-        if excess > 0:
-            readers = sorted(self.sending, key=lambda each: each.unsent * (1 + each.unread_for))
-            while excess > 0 and len(readers) > 1:
-                excess -= readers[-1].unsent
-                readers.pop().drop("unsent")
-
-    def _drop_lagging_reader(self) -> bool:
-        """Make room if a reader has stalled or trickles. A few bytes now and then would evade --send-timeout."""
-        slowest = min(self.sending, key=lambda each: each.heard_at, default=None)
-        if slowest is None or slowest.heard_at > time.monotonic() - _LAGGING:
-            return False
-        slowest.drop("limit")
-        return True
-
-    def _too_many(self) -> ApiError:
-        message = f"the server is at its limit of {self.limit} connections; try again shortly"
-        return ApiError(503, "too_many_connections", message, retry_after=1)
-
-
-class Connection(HttpToolsProtocol):
+class Connection(NoUpgradeProtocol):
     """Uvicorn's HTTP connection, with deadlines for receiving and sending.
 
     `heard_at` says how far the client has kept up. Each byte that it sends of a body, or reads of a reply, moves it on
@@ -140,7 +72,7 @@ class Connection(HttpToolsProtocol):
         """Close at once, which cancels the request's work. A client that waits for a reply is sent `error` first."""
         answered = self._in_body and self.cycle.response_started
         if error and (self._in_request or not self._used) and not answered:
-            self.transport.write(_raw_reply(error))
+            self._write_error(error)
         if self in self.peers.sending:
             log.warning("Dropped a client that had not read for %.0f s (%s)", self.unread_for, reason)
         self.peers.dropped[reason] += 1
@@ -168,11 +100,13 @@ class Connection(HttpToolsProtocol):
         super().data_received(data)
         if self._head_size > _MAX_HEAD and not self._unanswered:
             message = f"the headers are over the limit of {_MAX_HEAD // 1024} kB; send less"
-            self.transport.write(_raw_reply(ApiError(431, "headers_too_large", message)))
+            self._write_error(ApiError(431, "headers_too_large", message))
         if self._head_size > _MAX_HEAD or len(self._unanswered) > _MAX_PIPELINED:
             self._abort()
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
         self._refusals = []
         cast(Data, self.scope).update({CONNECTION: self, REFUSALS: self._refusals})
@@ -191,6 +125,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         self._in_request = self._in_body = False
         self._head_size = 0
@@ -277,6 +213,17 @@ class Connection(HttpToolsProtocol):
             unread += int.from_bytes(queued, sys.byteorder)
         return unread
 
+    def _write_error(self, error: ApiError) -> None:
+        self.transport.write(_raw_reply(error, self._cors_headers()))
+
+    def _cors_headers(self) -> dict[str, str]:
+        """Return what the CORS middleware would add, if the request's Origin has arrived."""
+        origin, allowed = dict(self.headers or ()).get(b"origin", b"").decode("latin-1"), self._options.allowed_origins
+        if not origin or not (origin in allowed or "*" in allowed):
+            return {}
+        readers = "*" if "*" in allowed else origin
+        return {"Access-Control-Allow-Origin": readers, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+
     def _abort(self) -> None:
         self._forget()
         self.transport.abort()
@@ -288,8 +235,9 @@ class Connection(HttpToolsProtocol):
             timer.cancel()
 
 
-def _raw_reply(error: ApiError) -> bytes:
+def _raw_reply(error: ApiError, cors: dict[str, str]) -> bytes:
     body = msgspec.json.encode({"error": error.body()})
-    headers = error.headers() | {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
+    framing = {"Content-Type": "application/json", "Content-Length": str(len(body)), "Connection": "close"}
+    headers = error.headers() | cors | framing
     lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}", *(f"{k}: {v}" for k, v in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode() + body

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from impasto.server.http.connections import Connections
+from impasto.server.http.connection_limits import Connections
 from impasto.server.upload_budget import UploadBudget
 
 
