@@ -60,6 +60,9 @@ class StockModel(Model):
             denoiser.register_forward_pre_hook(lambda *_: self._metrics.begin_denoising(), prepend=True)
             denoiser.register_forward_hook(lambda *_: self._metrics.end_step(0))
 
+    def _make_interruptible(self) -> None:
+        """Stock's blocks are left as they are."""
+
     def _load(self, components: Mapping[str, object]) -> None:
         checkpoint = self.checkpoint
         with checkpoint.loading():
