@@ -30,6 +30,7 @@ from soak_clients import Clients
 
 CLIENTS, WORKER_KILLS, SERVER_KILLS = 8, 6, 2
 GROWTH_MB, GROWTH_DESCRIPTORS = 30, 2
+IDLE_SECONDS = 5  # in which both processes return the memory that they have freed
 MAX_DESCRIPTORS = 1024  # the usual default, which the idle sockets exceed
 
 
@@ -79,7 +80,7 @@ class Soak:
     def footprint(self):
         """Return each process's memory and open files when idle, not counting clients' connections."""
         self.clients.close_sockets()
-        time.sleep(1)
+        time.sleep(IDLE_SECONDS)
         processes = {"server": psutil.Process(self.server.process.pid), "worker": self.server.worker}
         sockets = {name: len(process.net_connections("tcp")) for name, process in processes.items()}
         return {name: (p.memory_info().rss / 2**20, p.num_fds() - sockets[name]) for name, p in processes.items()}

@@ -1,7 +1,6 @@
 """Bounds the bytes that all clients have sent or had fetched, from their arrival until their job ends."""
 
 import asyncio
-import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -101,8 +100,7 @@ class UploadBudget:
 
     def _return_memory(self) -> None:
         self._released = 0
-        gc.collect()  # the traceback of a failed or cancelled task can hold its request in a cycle
-        malloc.trim()
+        malloc.collect_and_trim()
 
 
 def count_upload(size: int) -> None:

@@ -1,6 +1,7 @@
-"""Controls glibc's malloc, which keeps freed memory for later use. With another C library, these do nothing."""
+"""Controls glibc's malloc, which keeps freed memory for later use. With another C library, it is left alone."""
 
 import ctypes
+import gc
 import platform
 
 _M_ARENA_MAX = -8
@@ -11,6 +12,12 @@ def trim() -> None:
     """Return freed memory to the system."""
     if _glibc:
         _glibc.malloc_trim(0)
+
+
+def collect_and_trim() -> None:
+    """Also free what is held only by cycles, as the traceback of a failed or cancelled job holds its request."""
+    gc.collect()
+    trim()
 
 
 def use_one_arena() -> None:

@@ -60,6 +60,10 @@ class Activity:
         self._call = _Call()
         self._reported: set[str] = set()
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._jobs or self._threads or self._call.ids)
+
     def add(self, id: str, suspect: bool) -> None:
         with self._lock:
             self._jobs[id] = _Job()

@@ -21,8 +21,10 @@ from impasto.server.protocol import Data, EventMsg, FromWorker, JobSpec, Progres
 from impasto.server.worker.activity import Activity, Tracked
 from impasto.server.worker.decode_queue import KINDS, DecodeQueue, Prechecked, kind_of_inputs
 from impasto.server.worker.outbox import Outbox
+from impasto.utils import malloc
 
 _PROGRESS_INTERVAL = 1.0  # seconds, for progress that only the load balancer needs
+_PROBES_BEFORE_TRIM = 3  # they come once a second
 
 
 class Worker:
@@ -42,6 +44,7 @@ class Worker:
         self._queues = {kind: DecodeQueue(kind, self._max_decoded) for kind in KINDS}
         self._control = ThreadPoolExecutor(2, "impasto-control")  # stats are answered during a long sleep
         self._admitting: set[str] = set()  # the jobs that are in admission and not cancelled
+        self._idle_probes = 0  # in a row
 
     def run(self) -> None:
         start_log(self._start.log_level)
@@ -72,6 +75,7 @@ class Worker:
             case protocol.CheckpointMsg(id, output, data) if self._resumable:
                 self._resumable.add_checkpoint(id, output, data)
             case protocol.SubmitMsg(id, spec, suspect):
+                self._idle_probes = 0
                 self._activity.add(id, suspect)
                 self._admitting.add(id)
                 self._admission.submit(self._route_job, id, spec)
@@ -83,6 +87,7 @@ class Worker:
                 self._activity.clear(id)
             case protocol.ProbeMsg(id):
                 self._reply(id, lambda: msgspec.structs.asdict(self._activity.status()))
+                self._return_memory_if_idle()
             case protocol.AdmitMsg(id, spec):
                 self._admission.submit(self._route_query, id, spec)
             case protocol.StatsMsg(id):
@@ -137,6 +142,12 @@ class Worker:
             self._resumable.drop_checkpoints(id)
         for queue in self._queues.values():
             queue.remove(id)
+
+    def _return_memory_if_idle(self) -> None:
+        """Return what malloc has kept of large jobs. A busy worker keeps it, as its next job is faster there."""
+        self._idle_probes = self._idle_probes + 1 if self._activity.is_idle else 0
+        if self._idle_probes == _PROBES_BEFORE_TRIM:
+            self._control.submit(malloc.collect_and_trim)
 
     def _stats(self) -> Data:
         queues = self._queues.values()
