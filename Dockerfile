@@ -1,4 +1,4 @@
-# Untested: this image has not been built. It serves alone, or as any node of a Ray cluster (docs/scaling.md).
+# Untested: this image has not been built. It serves alone, or as any node of a Ray cluster (docs/reference/scaling.md).
 #
 #   docker build -t impasto .
 #   docker run --gpus all --shm-size 8g -p 30000:30000 -e IMPASTO_API_KEY -v impasto:/data impasto \

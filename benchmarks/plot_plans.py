@@ -1,6 +1,6 @@
 """Plots speed against fidelity, a panel for each case that plans.py has timed.
 
-python benchmarks/plot_plans.py DIR [--output docs/speed-fidelity.png]
+python benchmarks/plot_plans.py DIR [--output docs/images/speed-fidelity.png]
 """
 
 import argparse
@@ -41,7 +41,7 @@ def draw(axes, title, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("plans", type=Path, metavar="DIR", help="as given to plans.py --plans")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs/speed-fidelity.png")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs/images/speed-fidelity.png")
     args = parser.parse_args()
     files = {title: args.plans / case / "results.json" for case, title in TITLES.items()}
     cases = {title: json.loads(file.read_text()) for title, file in files.items() if file.exists()}

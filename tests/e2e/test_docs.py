@@ -9,7 +9,7 @@ from impasto.options import RECORDED
 
 from helpers import ROOT, blocks
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def commands(page):
@@ -67,5 +67,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_recorded_options_are_listed():
-    section = (ROOT / "docs/loading.md").read_text().partition("## Reproducing an output")[2].partition("\n## ")[0]
+    section = (
+        (ROOT / "docs/reference/loading.md").read_text().partition("## Reproducing an output")[2].partition("\n## ")[0]
+    )
     assert set(re.findall(r"`(\w+)`", section)) == set(RECORDED)

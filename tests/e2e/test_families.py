@@ -1,4 +1,4 @@
-"""Keeps the table in docs/models.md true, by trying each of its cells."""
+"""Keeps the table in docs/reference/models.md true, by trying each of its cells."""
 
 import copy
 import json
@@ -16,7 +16,7 @@ from tuning import quick_plan
 
 pytestmark = pytest.mark.long
 
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text().partition("\n## ")[0]
+PAGE = (Path(__file__).parents[2] / "docs/reference/models.md").read_text().partition("\n## ")[0]
 HEAD, _, *ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in PAGE.splitlines() if line[:1] == "|")
 TABLE = {row[1]: dict(zip(HEAD, row, strict=True)) for row in ROWS}
 CACHE = dict(max_warmup_steps=1, residual_diff_threshold=1)

@@ -234,9 +234,9 @@ def test_a_failed_start_is_one_line_and_leaves_nothing(stage, error, message):
 
 def test_the_docs_show_the_example_and_their_code_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    page = (ROOT / "docs/graphs.md").read_text()
+    page = (ROOT / "docs/reference/graphs.md").read_text()
     assert (ROOT / "examples/graph/words.yaml").read_text() in page
-    parts, programs = blocks("docs/graphs.md", "py"), blocks("docs/graphs.md", "python")
+    parts, programs = blocks("docs/reference/graphs.md", "py"), blocks("docs/reference/graphs.md", "python")
     assert parts[0] in (ROOT / "examples/graph/words.py").read_text()
     for code in (*parts, programs[0]):
         exec(code, {"__name__": "__main__"})

@@ -25,7 +25,7 @@ from ray_cluster import ray_cluster  # noqa: F401
 diffusers.utils.logging.disable_progress_bar()
 transformers.logging.disable_progress_bar()
 
-TEST_DEVICE = os.environ.get("IMPASTO_TEST_DEVICE", "cuda")  # or "simulated", "cpu" or "mps": see docs/devices.md
+TEST_DEVICE = os.environ.get("IMPASTO_TEST_DEVICE", "cuda")  # or "simulated", "cpu" or "mps"
 if TEST_DEVICE == "simulated":
     gpu_simulator.install()
     gpu_simulator.install_in_children()

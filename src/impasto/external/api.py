@@ -34,7 +34,9 @@ class Pictures:
 
 
 class ExternalModel(ABC):
-    """The base class of an adapter, which runs a model's own code in the engine. docs/external.md has an example.
+    """The base class of an adapter, which runs a model's own code in the engine.
+
+    docs/reference/external.md has an example.
 
     A subclass implements `recognizes`, `__init__` and `__call__`. `__call__` makes one output. It names its arguments
     as a diffusers pipeline does (`prompt`, `generator`, `height`, ...), and is annotated to return `Pictures`.

@@ -33,7 +33,7 @@ _PREFIXES = ("SGLANG_", "MINIMAX_H3_VAE_DECODER_", "DIFFUSION_CACHE_", "DIFFUSIO
 _CACHE, _SECOND = "SGLANG_CACHE_DIT_", "SGLANG_CACHE_DIT_SECONDARY_"
 _ENABLED = f"{_CACHE}ENABLED"
 _OTHER_METHODS = {*ACCELERATOR_FIELDS} - {"accelerators"}  # those, such as cfg_truncation, work beside the cache
-_UNUSED = ignored("see docs/moving.md")
+_UNUSED = ignored("see docs/reference/moving.md")
 
 _RULES: Rules = {
     _ENABLED: Rule(lambda value, _: {"cache_backend": "cache_dit"} if as_bool(value) else {}),
@@ -47,7 +47,9 @@ _RULES: Rules = {
     ),
     "SGLANG_DIFFUSION_ENABLE_W8A8_FP8_GEMM": unsupported("use --quantization fp8-matmul", False),
     "SGLANG_DIFFUSION_PLATFORM_OVERRIDE": unsupported("use --device"),
-    "SGLANG_EXTERNAL_MODEL_PACKAGE": unsupported("a model outside diffusers needs an adapter (docs/external.md)"),
+    "SGLANG_EXTERNAL_MODEL_PACKAGE": unsupported(
+        "a model outside diffusers needs an adapter (docs/reference/external.md)"
+    ),
     "SGLANG_CLOUD_STORAGE_TYPE": unsupported("unset it, as outputs stay on disk"),
     "*": _UNUSED,  # those of its kernels, its logs and single models, and any that it gains later
 }

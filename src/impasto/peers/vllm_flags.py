@@ -12,7 +12,7 @@ from impasto.peers.sglang_flags import (
 from impasto.utils.rules import Options, Rules, by_value, each, equals, idle_if, ignored, renamed, switch, unsupported
 from impasto.utils.schema import listed
 
-_USE_A_GRAPH = "serve a model of several stages with --graph (docs/moving.md)"
+_USE_A_GRAPH = "serve a model of several stages with --graph (docs/reference/moving.md)"
 
 
 def _is_plain_lora(backend: object, given: Options) -> bool:

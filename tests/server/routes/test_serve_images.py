@@ -293,7 +293,7 @@ def test_the_model_says_what_it_takes(demo_server):
 
 
 def test_the_docs_example_prints_its_seeds(demo_server, capsys):
-    exec(blocks("docs/api.md", "py")[0].replace("http://localhost:30000", demo_server.url), {})
+    exec(blocks("docs/reference/api.md", "py")[0].replace("http://localhost:30000", demo_server.url), {})
     assert capsys.readouterr().out.startswith("[1, 2] ")
 
 

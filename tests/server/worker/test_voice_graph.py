@@ -47,7 +47,7 @@ def test_a_spoken_question_gets_a_right_spoken_answer(voice):
 
 
 def test_the_docs_example_prints_an_answer(voice, capsys):
-    (code,) = blocks("docs/serving-graphs.md", "py")
+    (code,) = blocks("docs/reference/serving-graphs.md", "py")
     exec(code.replace("http://localhost:30000", voice.url).replace("stream=True", "stream=True, max_tokens=8"), {})
     assert "sky" in capsys.readouterr().out
 

@@ -1,4 +1,4 @@
-"""The request schema shared by graphs that chat, speak or transcribe (the conversation contract of docs/voice.md)."""
+"""The request schema of graphs that chat, speak or transcribe: the contract in docs/reference/voice.md."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self

@@ -14,7 +14,7 @@ RUN_AHEAD_RELAY = {"credits": 1024}
 # A stage that consumes a stream mostly waits, and an idle thread costs little.
 STREAM_CONCURRENCY = 64
 
-Data = dict[str, Any]  # a payload, chunk or result, whose keys docs/voice.md lists
+Data = dict[str, Any]  # a payload, chunk or result, whose keys docs/reference/voice.md lists
 
 
 class Routed(TypedDict):

@@ -1,4 +1,4 @@
-"""The nested parts of a graph's schema: `StageConfig` and the small groups of settings. See docs/graphs.md."""
+"""The nested parts of a graph's schema: `StageConfig` and small groups of settings. See docs/reference/graphs.md."""
 
 import os
 import re

@@ -142,7 +142,7 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 
 
 class GraphConfig(Schema):
-    """A validated graph: its stages and its graph-wide settings. docs/graphs.md describes each field.
+    """A validated graph: its stages and its graph-wide settings. docs/reference/graphs.md describes each field.
 
     A model's own graph is a subclass whose options are further fields, from which `build` makes the stages.
     """

@@ -6,7 +6,7 @@ from impasto.errors import RequestError
 
 _REMEDY = (
     "for Qwen3-Omni use the graph qwen-omni, with --model-path and flags such as --thinker-gpu 0, "
-    "and otherwise see docs/moving.md"
+    "and otherwise see docs/reference/moving.md"
 )
 _VLLM_KEYS = ("stage_args", "async_chunk", "connectors", "base_config")
 

@@ -26,7 +26,7 @@ def _expand_ranges(value: object) -> object:
 
 
 class SparseSettings(Schema):
-    """The settings of `sol_attn`. docs/attention.md describes them."""
+    """The settings of `sol_attn`. docs/reference/attention.md describes them."""
 
     tau: Float = Field(1.0, ge=-100, le=100)
     topk_ratio: Float | None = Field(None, gt=0, lt=1)
