@@ -4,17 +4,14 @@ import base64
 import shutil
 
 import pytest
-import test_playground
+from playground_page import facts, visit
 from playwright.sync_api import expect
-from test_playground import facts, visit
 
 from chromium import FLAGS
 from graph_server import GraphServer, listen, recording
 from serving import wait_for
 
 pytestmark = pytest.mark.long
-
-browser = test_playground.browser
 
 COUNT_PLAYED = """() => {
   const { start } = AudioBufferSourceNode.prototype;

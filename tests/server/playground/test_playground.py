@@ -5,20 +5,19 @@ import io
 import json
 import re
 import wave
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from PIL import Image
+from playground_page import facts, plays, visit
 from playwright.sync_api import expect
 
 from impasto.accelerators.forecast.plan import Plan
 
 import tiny
-from chromium import launch_chromium
 from helpers import PROMPT, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
-from serving import PATIENCE, Server, png, wait_for
+from serving import Server, png, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -26,13 +25,6 @@ GUIDED = {"spatio_temporal_guidance_blocks": tiny.CALLS["ltx2"]["spatio_temporal
 CLIP = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 4, "max_sequence_length": 32}
 KEY = "s3cret-key"
 ENDLESS = 4000  # steps
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE * 1000)
-    with launch_chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -54,59 +46,6 @@ def video_server(browser, tmp_path_factory, folder):
         yield server
 
 
-class Page:
-    """A page object for the playground. `refusals` matches the failed requests that a test provokes."""
-
-    def __init__(self, tab):
-        self.tab, self.refusals = tab, None
-        self.viewer = tab.get_by_role("region", name="Output")
-        self.gallery = tab.get_by_role("region", name="Gallery")
-        self.state, self.message = tab.locator("#state"), tab.locator(".message")
-
-    def field(self, label):
-        return self.tab.get_by_label(label, exact=True)
-
-    def fill(self, values):
-        for label, value in values.items():
-            self.field(label).fill(str(value))
-
-    def press(self, name, within=None):
-        (within or self.tab.locator("form")).get_by_role("button", name=name, exact=True).click()
-
-    def more(self):
-        self.tab.get_by_text("More settings").click()
-
-    def run(self, button="Generate"):
-        self.press(button)
-        expect(self.tab.locator("form .stop")).to_be_hidden()
-        assert self.message.inner_text() == "Done.", self.tab.locator(".error:visible").all_inner_texts()
-        return self.viewer.locator(".result").all()
-
-    def download(self, result):
-        with self.tab.expect_download() as download:
-            result.get_by_role("link", name="Download").click()
-        return io.BytesIO(download.value.path().read_bytes())
-
-    def pixels(self, result):
-        return np.asarray(Image.open(self.download(result)))
-
-
-@contextmanager
-def visit(browser, server, **options):
-    """Open the playground. Fail on any console error, and on any request for another origin, which is blocked."""
-    with browser.new_context(**options) as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page, errors = Page(context.new_page()), []
-        page.tab.on("console", lambda line: line.type == "error" and errors.append(f"{line.text} {line.location}"))
-        page.tab.on("pageerror", lambda error: errors.append(str(error)))
-        elsewhere = re.compile(rf"^(?!(blob:)?{re.escape(server.url)}/|data:)")
-        context.route(elsewhere, lambda route: (errors.append(route.request.url), route.abort()))
-        page.tab.goto(server.url)
-        yield page
-    provoked = f"Failed to load resource: .*({page.refusals})"
-    assert [error for error in errors if not (page.refusals and re.match(provoked, error))] == []
-
-
 @pytest.fixture
 def page(browser, image_server):
     with visit(browser, image_server) as page:
@@ -124,19 +63,9 @@ def video_page(browser, video_server):
         yield page
 
 
-def facts(element):
-    return dict(zip(element.locator("dt").all_inner_texts(), element.locator("dd").all_inner_texts(), strict=True))
-
-
 def from_api(server, route="generations", **body):
     reply = server.http.post(f"/v1/images/{route}", json={"prompt": PROMPT} | body).raise_for_status()
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"]))))
-
-
-def plays(player):
-    """Play a media element until its clock moves and some of its audio has been decoded."""
-    player.evaluate("player => player.play()")
-    return wait_for(lambda: player.evaluate("p => p.played.length && p.webkitAudioDecodedByteCount"), "playback")
 
 
 def test_the_form_follows_the_card(page, image_server):

@@ -1,0 +1,74 @@
+"""Drives the playground in a browser."""
+
+import io
+import re
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image
+from playwright.sync_api import expect
+
+from serving import PATIENCE, wait_for
+
+
+class Page:
+    """A page object for the playground. `refusals` matches the failed requests that a test provokes."""
+
+    def __init__(self, tab):
+        self.tab, self.refusals = tab, None
+        self.viewer = tab.get_by_role("region", name="Output")
+        self.gallery = tab.get_by_role("region", name="Gallery")
+        self.state, self.message = tab.locator("#state"), tab.locator(".message")
+
+    def field(self, label):
+        return self.tab.get_by_label(label, exact=True)
+
+    def fill(self, values):
+        for label, value in values.items():
+            self.field(label).fill(str(value))
+
+    def press(self, name, within=None):
+        (within or self.tab.locator("form")).get_by_role("button", name=name, exact=True).click()
+
+    def more(self):
+        self.tab.get_by_text("More settings").click()
+
+    def run(self, button="Generate"):
+        self.press(button)
+        expect(self.tab.locator("form .stop")).to_be_hidden()
+        assert self.message.inner_text() == "Done.", self.tab.locator(".error:visible").all_inner_texts()
+        return self.viewer.locator(".result").all()
+
+    def download(self, result):
+        with self.tab.expect_download() as download:
+            result.get_by_role("link", name="Download").click()
+        return io.BytesIO(download.value.path().read_bytes())
+
+    def pixels(self, result):
+        return np.asarray(Image.open(self.download(result)))
+
+
+@contextmanager
+def visit(browser, server, **options):
+    """Open the playground. Fail on any console error, and on any request for another origin, which is blocked."""
+    with browser.new_context(**options) as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        page, errors = Page(context.new_page()), []
+        page.tab.on("console", lambda line: line.type == "error" and errors.append(f"{line.text} {line.location}"))
+        page.tab.on("pageerror", lambda error: errors.append(str(error)))
+        elsewhere = re.compile(rf"^(?!(blob:)?{re.escape(server.url)}/|data:)")
+        context.route(elsewhere, lambda route: (errors.append(route.request.url), route.abort()))
+        page.tab.goto(server.url)
+        yield page
+    provoked = f"Failed to load resource: .*({page.refusals})"
+    assert [error for error in errors if not (page.refusals and re.match(provoked, error))] == []
+
+
+def facts(element):
+    return dict(zip(element.locator("dt").all_inner_texts(), element.locator("dd").all_inner_texts(), strict=True))
+
+
+def plays(player):
+    """Play a media element until its clock moves and some of its audio has been decoded."""
+    player.evaluate("player => player.play()")
+    return wait_for(lambda: player.evaluate("p => p.played.length && p.webkitAudioDecodedByteCount"), "playback")
