@@ -28,6 +28,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     checkpoint_bytes: int = 0  # how much of each output's checkpoints the server may keep; 0 for none
     resumes: bool = False  # an earlier attempt had begun, and its checkpoints have been sent ahead
     is_admitted: bool = False  # a worker validated it before it was stored
+    owner: str = ""  # the name of the API key that sent it, for fair scheduling; it never reaches an output
 
 
 class Output(msgspec.Struct, frozen=True):

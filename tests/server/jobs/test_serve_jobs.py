@@ -240,9 +240,9 @@ def test_a_state_folder_has_one_server_one_model_and_a_version(echo, cli):
     other.stop()
 
     with closing(sqlite3.connect(server.state_dir / "jobs.sqlite")) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (1,)
-        db.execute("PRAGMA user_version = 2")
-    assert "schema version 2" in error_line(cli(*command))
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        db.execute("PRAGMA user_version = 3")
+    assert "schema version 3" in error_line(cli(*command))
 
 
 def test_by_default_each_port_has_a_state_folder_of_its_own(echo, tmp_path):

@@ -47,11 +47,16 @@ class OutputFolder:
 
     def record(self, id: str) -> Record | None:
         """Return the record in a job's folder, if it has one and all the outputs that this names."""
+        if (record := self.unchecked_record(id)) and record.outcome:
+            files = [self.file(id, index, output.format) for index, output in enumerate(record.outcome.outputs)]
+            return record if all(os.path.isfile(file) for file in files) else None
+        return None
+
+    def unchecked_record(self, id: str) -> Record | None:
+        """Return the record in a job's folder, even if some of its outputs are gone."""
         with suppress(OSError, msgspec.DecodeError):
             record = msgspec.msgpack.decode((self.path / id / _RECORD).read_bytes(), type=Record)
-            if record.id == id and record.outcome:
-                files = [self.file(id, index, output.format) for index, output in enumerate(record.outcome.outputs)]
-                return record if all(file.is_file() for file in files) else None
+            return record if record.id == id else None
         return None
 
     def write(self, record: Record) -> int:

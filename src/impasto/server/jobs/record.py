@@ -1,6 +1,7 @@
 """The record of a job, as the store keeps it."""
 
 import re
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from impasto.server.pool.suspicion import Suspicion
 from impasto.server.protocol import Data, Outcome
 
 ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
+UNKNOWN_OWNER = "(unknown)"  # of a job that was recovered without its record; no key can have this name
 
 
 class Record(Suspicion, kw_only=True):
@@ -16,6 +18,7 @@ class Record(Suspicion, kw_only=True):
 
     id: str
     model: str
+    owner: str = ""  # the name of the API key that made it; empty for a key without a name, or for none
     created_at: float
     listed: bool = False  # true for an asynchronous job, false for the kept reply to a synchronous request
     key: str | None = None  # the Idempotency-Key, and the digest of the request that came with it
@@ -25,6 +28,19 @@ class Record(Suspicion, kw_only=True):
     recovered_at: float | None = None  # when it was read back from its files, from which its retention counts
     outcome: Outcome | None = None  # stored without its bytes, which are in files
     error: Data | None = None
+
+    @property
+    def task(self) -> str:
+        return self.id.partition("_")[0]
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    """Selects the jobs of a list. Each field is a column of the store, and None matches any value."""
+
+    task: str
+    model: str | None = None
+    owner: str | None = None
 
 
 def without_bytes(record: Record) -> Record:

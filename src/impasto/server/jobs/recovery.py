@@ -7,7 +7,7 @@ from pathlib import Path
 from impasto.errors import ImpastoError, RequestError
 from impasto.media.record import read_record
 from impasto.server.jobs.outputs import OutputFolder
-from impasto.server.jobs.record import ID, Record
+from impasto.server.jobs.record import ID, UNKNOWN_OWNER, Record
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Outcome, Output
 
@@ -16,12 +16,18 @@ _FORMATS = {"video": ("mp4",), "image": ("png", "jpeg", "webp")}  # of the jobs 
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
 
 
-def recovered(outputs: OutputFolder, name: str, from_media: bool) -> Record | None:
+def recovered(outputs: OutputFolder, name: str, from_media: bool, has_named_keys: bool) -> Record | None:
     """Return the job in a folder. One from an earlier Impasto has no record, and is read only if `from_media`."""
     if not ID.fullmatch(name):
         return None
-    if record := outputs.record(name) or (_from_media(outputs, name) if from_media else None):
-        record.recovered_at = time.time()
+    if (record := outputs.record(name)) is None:
+        if not from_media or (record := _from_media(outputs, name)) is None:
+            return None
+        if known := outputs.unchecked_record(name):
+            record.owner, record.model, record.listed = known.owner, known.model, known.listed
+        elif has_named_keys:  # it may be any key's, so none is shown it
+            record.owner = UNKNOWN_OWNER
+    record.recovered_at = time.time()
     return record
 
 

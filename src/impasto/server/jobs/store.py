@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -18,29 +19,13 @@ from impasto.server.errors import StorageError, cannot_write, storage_failed
 from impasto.server.jobs import recovery
 from impasto.server.jobs.folder import StateFolder
 from impasto.server.jobs.outputs import OutputFolder
-from impasto.server.jobs.record import ID, without_bytes
+from impasto.server.jobs.record import ID, JobFilter, without_bytes
 from impasto.server.jobs.record import Record as Record
+from impasto.server.jobs.schema import VERSION, migrate
 from impasto.server.logs import log
 from impasto.server.protocol import JobSpec
 from impasto.utils.files import reason
 
-VERSION = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE jobs (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    id TEXT NOT NULL UNIQUE,
-    listed INTEGER NOT NULL,
-    key TEXT UNIQUE,
-    ended_at REAL,
-    bytes INTEGER NOT NULL,
-    record BLOB NOT NULL
-);
-CREATE INDEX by_age ON jobs (ended_at, bytes);
-CREATE TABLE orders (id TEXT PRIMARY KEY REFERENCES jobs (id) ON DELETE CASCADE, body BLOB NOT NULL);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
 _SETTINGS = (
     "auto_vacuum = FULL",
     "journal_mode = WAL",
@@ -51,6 +36,7 @@ _SETTINGS = (
 )
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+_VIDEOS = JobFilter("video")
 _RETRY_DELAY = 60  # seconds, after a failure to delete old jobs
 _CHECK_INTERVAL = 5  # seconds between looks at the state folder, when nothing else uses it
 _CHECK_WAIT = 1  # seconds for which a request waits for a look, before it takes the last one's result
@@ -61,7 +47,7 @@ _HUNG_AFTER = 60  # seconds without an answer, after which the disk counts as fa
 class JobStore:
     """The database and the output files in a state folder. Calls block, and must come from one thread at a time."""
 
-    def __init__(self, folder: Path, recover: bool = False) -> None:
+    def __init__(self, folder: Path, recover: bool = False, has_named_keys: bool = False) -> None:
         """With `recover`, a lost or damaged database is rebuilt from the outputs. Without, it is refused."""
         self.fault: str | None = None  # what the last check found wrong
         self._file = folder / "jobs.sqlite"
@@ -74,7 +60,7 @@ class JobStore:
                 self._folder = stack.enter_context(closing(StateFolder(folder)))
                 self._outputs = OutputFolder(folder / "job-outputs")
                 self._db = stack.enter_context(closing(self._open(recover)))
-                self._take_in_outputs(recover)
+                self._take_in_outputs(recover, has_named_keys)
                 self._outputs.sweep()
                 shutil.rmtree(folder / "job-scratch", ignore_errors=True)  # an earlier Impasto's temporary files
                 for path in (self._file, folder / "jobs.sqlite-wal"):
@@ -130,21 +116,23 @@ class JobStore:
     def get(self, id: str) -> Record | None:
         return next(iter(self._select("WHERE id = ?", id)), None)
 
-    def with_key(self, key: str) -> Record | None:
+    def with_key(self, key: str, owner: str = "") -> Record | None:
         self.check()
-        return next(iter(self._select("WHERE key = ?", key)), None)
+        return next(iter(self._select("WHERE owner = ? AND key = ?", owner, key)), None)
 
     def unfinished(self) -> list[tuple[Record, JobSpec]]:
         return _unfinished(self._db)
 
-    def page(self, after: str | None, count: int, ascending: bool) -> list[Record] | None:
+    def page(self, after: str | None, count: int, ascending: bool, only: JobFilter = _VIDEOS) -> list[Record] | None:
         """Return a page of listed jobs, or None if `after` is no id. Ids sort by age, so `after` may be deleted."""
         if after is not None and not ID.fullmatch(after):
             return None
         row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
         column, start = ("number", row[0]) if row else ("id", after) if after else ("number", 0 if ascending else 2**62)
         beyond = "> ? ORDER BY number" if ascending else "< ? ORDER BY number DESC"
-        return self._select(f"WHERE listed AND {column} {beyond} LIMIT ?", start, count)
+        wanted = {name: value for name, value in asdict(only).items() if value is not None}
+        matches = "".join(f" AND {name} = ?" for name in wanted)
+        return self._select(f"WHERE listed{matches} AND {column} {beyond} LIMIT ?", *wanted.values(), start, count)
 
     def file(self, id: str, index: int, format: str) -> Path:
         return self._outputs.file(id, index, format)
@@ -195,11 +183,12 @@ class JobStore:
             self._db.execute("PRAGMA synchronous = FULL")
 
     def _put(self, record: Record, size: int) -> None:
-        kept_from = record.recovered_at or record.ended_at
+        fixed = (record.id, record.task, record.model, record.owner, record.listed, record.key)
         self._db.execute(
-            "INSERT INTO jobs (id, listed, key, ended_at, bytes, record) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
+            "INSERT INTO jobs (id, task, model, owner, listed, key, ended_at, bytes, record) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
             "DO UPDATE SET ended_at = excluded.ended_at, bytes = excluded.bytes, record = excluded.record",
-            (record.id, record.listed, record.key, kept_from, size, msgspec.msgpack.encode(record)),
+            (*fixed, record.recovered_at or record.ended_at, size, msgspec.msgpack.encode(record)),
         )
 
     def _end(self, record: Record, size: int) -> None:
@@ -223,20 +212,21 @@ class JobStore:
             recovery.set_aside(self._file)
         return _connect(self._file)
 
-    def _take_in_outputs(self, recover: bool) -> None:
+    def _take_in_outputs(self, recover: bool, has_named_keys: bool) -> None:
         """Give a row to each completed job that only its folder knows of, as after a crash or a restored backup."""
         sizes = dict(self._db.execute("SELECT id, bytes FROM jobs"))
         strays, is_empty, found = [name for name in self._outputs.names() if not sizes.get(name)], not sizes, {}
         for name in strays:
             # A job that has a row can run again, and files without a record may be only some of its outputs.
-            if job := recovery.recovered(self._outputs, name, from_media=is_empty or (recover and name not in sizes)):
+            from_media = is_empty or (recover and name not in sizes)
+            if job := recovery.recovered(self._outputs, name, from_media, has_named_keys):
                 found[name] = job
         # A kill can leave the files of one synchronous reply without a row. Anything more means that rows were lost.
         if is_empty and not recover and (len(found) > 1 or any(job.listed for job in found.values())):
             raise recovery.lost_database(self._folder.path, "has no jobs")
         with self._db:
             for job in found.values():
-                if self._select("WHERE key = ? AND id != ?", job.key, job.id):
+                if self._select("WHERE owner = ? AND key = ? AND id != ?", job.owner, job.key, job.id):
                     job.key = None
                 self._end(job, self._outputs.size(job.id))
         if found:
@@ -355,9 +345,12 @@ def _connect(path: Path) -> sqlite3.Connection:
             raise ImpastoError(f"{found}; upgrade, or give another --state-dir")
         for setting in _SETTINGS:
             db.execute(f"PRAGMA {setting}")
-        if version == 0:
-            db.executescript(_SCHEMA)
-        _check_integrity(db)
+        if version:
+            _check_integrity(db)  # first, as a migration would write over what can still be saved
+        if version < VERSION:
+            migrate(db, version)
+            if version:
+                log.info("Migrated %s from format %d to %d", path, version, VERSION)
         stack.pop_all()
     return db
 
