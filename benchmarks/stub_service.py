@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
@@ -96,5 +97,7 @@ if __name__ == "__main__":
 
     profile_at_signals()
     serve = module.serve
-    module.serve = lambda options, name, _, *rest: serve(options, name, "stub_service:StubService", *rest)
+    module.serve = lambda options, specs: serve(
+        options, [replace(spec, service="stub_service:StubService") for spec in specs]
+    )
     sys.exit(main())

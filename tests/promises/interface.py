@@ -20,7 +20,7 @@ import impasto.external
 import impasto.graph
 from impasto.cli.main import main
 from impasto.options import ModelOptions
-from impasto.server.app import MEDIA_ROUTERS, graph_routers
+from impasto.server.app import TASK_ROUTERS
 from impasto.server.routes import control, models, pages
 
 FILE = Path(__file__).with_name("interface.txt")
@@ -84,8 +84,7 @@ def flags():
 
 def routes():
     app = FastAPI()
-    with_speech, plain = graph_routers(["chat", "speech", "transcribe"], speaks=True), graph_routers([], speaks=False)
-    for router in (*MEDIA_ROUTERS, *with_speech, *plain, models.router, control.router, pages.router):
+    for router in (*(router for _, router in TASK_ROUTERS), models.router, control.router, pages.router):
         app.include_router(router)
     spec = app.openapi()
 

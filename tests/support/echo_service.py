@@ -5,6 +5,7 @@ import secrets
 import sys
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from impasto.errors import RequestError
@@ -95,5 +96,5 @@ if __name__ == "__main__":
     from impasto.cli.main import main
 
     serve = module.serve
-    module.serve = lambda options, name, _, *rest: serve(options, name, "echo_service:Echo", *rest)
+    module.serve = lambda options, specs: serve(options, [replace(spec, service="echo_service:Echo") for spec in specs])
     sys.exit(main())

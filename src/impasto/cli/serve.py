@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from impasto.cli.config import ConfigFile, stored_flags
 from impasto.cli.flags import Parser
@@ -12,6 +12,10 @@ from impasto.options import ModelOptions
 from impasto.request import Request, storable
 from impasto.runtime.interpreter import ENGINE_NEEDS, Needs, check_python
 from impasto.server.options import KEY_VARIABLE, Limits, Replicas, ServeOptions
+from impasto.server.tasks import DIFFUSION_TASKS
+
+if TYPE_CHECKING:
+    from impasto.server.served_model import ModelSpec
 
 ENGINE = "impasto.server.worker.diffusion.load:load"
 
@@ -39,13 +43,19 @@ def serve_options(values: Mapping[str, object], needs: Needs = ENGINE_NEEDS) -> 
 
 
 def run_serve(model: ModelOptions, defaults: Request, options: ServeOptions) -> None:
-    from impasto.server.app import MEDIA_ROUTERS
     from impasto.server.main import serve
+
+    serve(options, [engine_spec(model, defaults, options)])
+
+
+def engine_spec(model: ModelOptions, defaults: Request, options: ServeOptions) -> "ModelSpec":
     from impasto.server.pool.placement import one_replica, place_engine
+    from impasto.server.served_model import ModelSpec
 
     name, replica = model.served_model_name or public_name(model.model_path), one_replica(model, options)
     settings = engine_settings(replica, named_loras(defaults), options)
-    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, place_engine(replica, model.gpu_ids, options, settings))
+    placement_of = place_engine(replica, model.gpu_ids, options, settings)
+    return ModelSpec(name, options, ENGINE, settings, DIFFUSION_TASKS, placement_of)
 
 
 def named_loras(defaults: Request) -> Request:

@@ -19,6 +19,8 @@ from impasto.runtime.interpreter import GRAPH_NEEDS
 from impasto.server.options import ServeOptions
 from impasto.server.pool.placement import place_graph
 from impasto.server.protocol import Data
+from impasto.server.served_model import ModelSpec
+from impasto.server.tasks import DIFFUSION_TASKS, graph_tasks
 
 _SERVICE = "impasto.server.worker.graph.service:GraphService"
 _SERVING = (*ServeOptions.model_fields, "graph", "served_model_name")
@@ -34,7 +36,10 @@ def run_serve_graph(source: str, words: Sequence[str], parser: Parser, file: Con
         return _print_help(source, cls, parser if is_split else None)
     values, overrides = _read_flags(words, parser, file, parser.fields if is_split else _SERVING)
     try:
-        (_serve_split_engine if is_split else _serve_graph)(source, values, overrides)
+        spec = (_split_engine_spec if is_split else _graph_spec)(source, values, overrides)
+        from impasto.server.main import serve
+
+        serve(spec.options, [spec])
     except RequestError as error:
         if error.field and error.field in overrides:
             raise RequestError(error.reason, flag(error.field)) from None
@@ -91,7 +96,7 @@ def _with_ray_address(config: GraphConfig, options: ServeOptions) -> ServeOption
     return options.model_copy(update={"ray_address": config.ray_address})
 
 
-def _serve_graph(source: str, values: Data, overrides: Data) -> None:
+def _graph_spec(source: str, values: Data, overrides: Data) -> ModelSpec:
     options = serve_options(values, GRAPH_NEEDS)
     for name in _FOR_MEDIA:
         if values.get(name) is not None:
@@ -99,16 +104,12 @@ def _serve_graph(source: str, values: Data, overrides: Data) -> None:
     config = _load_checked(source, overrides)
     options = _with_ray_address(config, options)
     placement_of = place_graph(make_plan(config), options)
-    from impasto.server.app import graph_routers
-    from impasto.server.main import serve
-
-    tasks, outputs = config.capabilities.tasks, config.capabilities.outputs
+    tasks = graph_tasks(config.capabilities.tasks, config.capabilities.outputs)
     name = str(values.get("served_model_name") or public_name(config.name or Path(source).stem))
-    routers = graph_routers(tasks, speaks="speech" in tasks or "audio" in outputs)
-    serve(options, name, _SERVICE, {"graph": source, "overrides": overrides}, routers, placement_of)
+    return ModelSpec(name, options, _SERVICE, {"graph": source, "overrides": overrides}, tasks, placement_of)
 
 
-def _serve_split_engine(source: str, values: Data, overrides: Data) -> None:
+def _split_engine_spec(source: str, values: Data, overrides: Data) -> ModelSpec:
     options = serve_options(values)
     if engine := {name: value for name, value in values.items() if name not in _SERVING}:
         overrides |= {"options": _merged_options(overrides, engine)}
@@ -123,12 +124,9 @@ def _serve_split_engine(source: str, values: Data, overrides: Data) -> None:
     defaults = named_loras(Request.parse(Request.pick(config.options)))
     if defaults.lora_nickname and "lora_nickname" not in config.options:
         overrides |= {"options": _merged_options(overrides, {"lora_nickname": defaults.lora_nickname})}
-    from impasto.server.app import MEDIA_ROUTERS
-    from impasto.server.main import serve
-
     name = str(values.get("served_model_name") or model.served_model_name or public_name(model.model_path))
     settings = engine_settings(model, defaults, options) | {"graph": source, "overrides": overrides}
-    serve(options, name, ENGINE, settings, MEDIA_ROUTERS, placement_of)
+    return ModelSpec(name, options, ENGINE, settings, DIFFUSION_TASKS, placement_of)
 
 
 def _merged_options(overrides: Data, engine: Data) -> Data:

@@ -1,6 +1,6 @@
 """The FastAPI application: its routes, error handlers and middleware."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -17,18 +17,22 @@ from impasto.server.openai.replies import Failure
 from impasto.server.routes import audio, chat, control, graph, images, models, pages, videos
 from impasto.version import __version__
 
-MEDIA_ROUTERS = (images.router, videos.router, audio.generate_router)
+TASK_ROUTERS = (
+    ("image", images.router),
+    ("video", videos.router),
+    ("audio", audio.generate_router),
+    ("chat", chat.router),
+    ("speech", audio.speech_router),
+    ("transcribe", audio.transcriptions_router),
+    ("voice", audio.voices_router),
+    ("graph", graph.router),
+)
 _ABOUT = "OpenAI's media API. If the server has a key, send it as Authorization: Bearer KEY."
 
 
-def graph_routers(tasks: Collection[str], speaks: bool) -> list[APIRouter]:
-    """Return the routers for the tasks that a graph declares, or /v1/graph/run if it declares none."""
-    by_task = {"chat": chat.router, "speech": audio.speech_router, "transcribe": audio.transcriptions_router}
-    routers = [router for task, router in by_task.items() if task in tasks]
-    return [*routers, *([audio.voices_router] if speaks else [])] if routers else [graph.router]
-
-
-def make_app(server: Context, routers: Sequence[APIRouter], loopback: bool) -> FastAPI:
+def make_app(server: Context, loopback: bool) -> FastAPI:
+    """Build the application, with the routes of every task that one of the server's models may serve."""
+    routers = tuple(router for task, router in TASK_ROUTERS if any(task in model.tasks for model in server.models))
     root_path = server.options.root_path
     app = FastAPI(
         title="Impasto",

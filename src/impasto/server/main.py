@@ -13,24 +13,21 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 import uvicorn
-from fastapi import APIRouter
 
 from impasto.errors import RequestError
 from impasto.server.app import make_app
 from impasto.server.http.connection_limits import ACCEPTS_AT_ONCE, Connections
 from impasto.server.http.connections import Connection
 from impasto.server.http.context import Context
-from impasto.server.http.metrics import HttpMetrics
+from impasto.server.http.metrics import HttpMetrics, ServerMetrics
 from impasto.server.jobs.checkpoints import CheckpointStore
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore, JobStore
-from impasto.server.logs import log, start_log
+from impasto.server.logs import log, logged_model, start_log
 from impasto.server.options import KEY_VARIABLE, ServeOptions
 from impasto.server.pool.autoscaler import Autoscaler
-from impasto.server.pool.metrics import Metrics
-from impasto.server.pool.placement import PlacementOf, ReplicaSpecs
 from impasto.server.pool.replica_pool import ReplicaPool
-from impasto.server.protocol import Data
+from impasto.server.served_model import ModelSpec, ServedModel, naming_errors
 from impasto.server.upload_budget import UploadBudget
 from impasto.server.voices import VoiceStore
 from impasto.utils import malloc
@@ -39,15 +36,8 @@ from impasto.utils.files import reason
 _LISTEN_QUEUE = 2048
 
 
-def serve(
-    options: ServeOptions,
-    model: str,
-    service: str,
-    settings: Data,
-    routers: Sequence[APIRouter],
-    placement_of: PlacementOf,
-) -> None:
-    """Serve `routers` until a signal. `service` is the "module:name" that the worker calls with `settings`."""
+def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
+    """Serve the models until a signal."""
     start_log(options.log_level)
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # a native crash prints the Python stacks to the log
@@ -56,33 +46,31 @@ def serve(
     malloc.use_one_arena()
     connections, uploads = Connections(options), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
-        store = JobStore(folder := options.folder_for(model, listener.getsockname()[1]), options.recover_jobs)
+        # The file's name, unlike those of its models, stays the same when it is edited.
+        folder = options.folder_for(options.models.stem if options.models else specs[0].name, listener.getsockname()[1])
+        store = JobStore(folder, options.recover_jobs)
         with (
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
         ):
-            settings = settings | {"name": model, "limits": options.limits, "stall_timeout": options.stall_timeout}
-            specs = ReplicaSpecs(options, service, settings, placement_of)
-            pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout)
-            metrics = Metrics(pool)
+            models = [ServedModel(spec) for spec in specs]
+            metrics = ServerMetrics(models)
             metrics.registry.register(HttpMetrics(connections, uploads))
             metrics.registry.register(checkpoints)
-            jobs = JobManager(model, pool, storage, metrics, uploads, checkpoints)
-            context = Context(model, options, pool, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
-            asyncio.run(_Server(context, routers, listener, connections).run_until_stopped())
+            jobs = JobManager(models, storage, uploads, checkpoints)
+            context = Context(models, options, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
+            asyncio.run(_Server(context, listener, connections).run_until_stopped())
 
 
 class _Server(uvicorn.Server):
-    def __init__(
-        self, context: Context, routers: Sequence[APIRouter], listener: socket.socket, connections: Connections
-    ) -> None:
+    def __init__(self, context: Context, listener: socket.socket, connections: Connections) -> None:
         self._context = context
         self._listener = listener
         self._loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         self._signals: asyncio.Queue[None] = asyncio.Queue()
         self._failure: BaseException | None = None
         config = uvicorn.Config(
-            make_app(context, routers, self._loopback),
+            make_app(context, self._loopback),
             http=functools.partial(Connection, peers=connections),  # type: ignore[arg-type]
             backlog=ACCEPTS_AT_ONCE,
             lifespan="off",
@@ -111,38 +99,57 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """Replace uvicorn's loop, which wakes ten times a second, with the server's own tasks."""
         self._listener.listen(_LISTEN_QUEUE)  # asyncio has set it to the number that it accepts at once
-        pool = self._context.pool
-        pool.on_open = self._announce
+        models = self._context.models
         tasks = [
-            asyncio.create_task(pool.supervise()),
+            *(asyncio.create_task(self._supervise(model)) for model in models),
+            *(asyncio.create_task(_autoscale(model)) for model in models if _has_autoscaler(model)),
             asyncio.create_task(self._context.storage.expire_forever()),
             asyncio.create_task(self._drain_on_signal()),
         ]
-        if pool.specs.min_replicas < pool.specs.max_replicas:
-            tasks.append(asyncio.create_task(Autoscaler(pool, self._context.options.scale_down_delay).run()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         self._failure = ended.pop().exception()
-        pool.close()
+        for model in models:
+            model.pool.close()
         await self._context.jobs.close()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _supervise(self, model: ServedModel) -> None:
+        logged_model.set(model.label)
+        model.pool.on_open = functools.partial(self._announce, model)
+        with naming_errors(model.label):
+            await model.pool.supervise()
+
     async def _drain_on_signal(self) -> None:
         await self._signals.get()
-        pool = self._context.pool
-        waiting = f" once the unfinished jobs ({pool.unfinished}) are done. A second signal stops at once"
-        log.info("Stopping%s", waiting if pool.unfinished else "")
-        waits = [pool.drain(self._context.options.drain_timeout), self._signals.get()]
+        pools = [model.pool for model in self._context.models]
+        unfinished = sum(pool.unfinished for pool in pools)
+        waiting = f" once the unfinished jobs ({unfinished}) are done. A second signal stops at once"
+        log.info("Stopping%s", waiting if unfinished else "")
+        waits = [_drain(pools, self._context.options.drain_timeout), self._signals.get()]
         _, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
 
-    def _announce(self) -> None:
+    def _announce(self, model: ServedModel) -> None:
         host, port = self._listener.getsockname()[:2]
-        log.info("Serving %s at http://%s:%d", self._context.model, f"[{host}]" if ":" in host else host, port)
-        if not self._loopback and not self._context.options.api_key:
+        log.info("Serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, port)
+        if model is self._context.models[0] and not self._loopback and not self._context.options.api_key:
             log.warning("Anyone who can reach this address can use the server; set --api-key")
+
+
+def _has_autoscaler(model: ServedModel) -> bool:
+    return model.pool.specs.min_replicas < model.pool.specs.max_replicas
+
+
+async def _autoscale(model: ServedModel) -> None:
+    logged_model.set(model.label)
+    await Autoscaler(model.pool, model.options.scale_down_delay).run()
+
+
+async def _drain(pools: Sequence[ReplicaPool], timeout: float) -> None:
+    await asyncio.gather(*(pool.drain(timeout) for pool in pools))
 
 
 def _raise_socket_limit() -> None:

@@ -111,6 +111,7 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
     api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")
     state_dir: UserPath | None = Field(None, description="for jobs and outputs (default: in ~/.local/state/impasto)")
+    models: UserPath | None = Field(None, description="a YAML or JSON file of several models, in place of MODEL")
     plan: Texts = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
     allowed_media_domains: Texts = Field([], description="HOST or HOST:PORT, from which input URLs may be fetched")
     allowed_origins: Texts = Field([], description="SCHEME://HOST[:PORT] of web pages that may call the server, or *")

@@ -1,17 +1,18 @@
-"""The objects that all routes share."""
+"""The objects that all routes share, and the choice of a model for a request."""
 
 import time
 from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
-from impasto.server.errors import ApiError, unavailable
+from impasto.errors import RequestError
+from impasto.server.errors import ApiError
+from impasto.server.http.metrics import MODEL_LABEL, ServerMetrics
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore
 from impasto.server.options import ServeOptions
-from impasto.server.pool.metrics import Metrics
-from impasto.server.pool.replica_pool import ReplicaPool
-from impasto.server.protocol import Data
+from impasto.server.served_model import ServedModel
+from impasto.server.tasks import MEDIA_TASKS
 from impasto.server.voices import VoiceStore
 
 
@@ -19,39 +20,61 @@ from impasto.server.voices import VoiceStore
 class Context:
     """The server's long-lived parts, which a route gets with `context(request)`."""
 
-    model: str
-    options: ServeOptions
-    pool: ReplicaPool
+    models: list[ServedModel]  # in the order of the --models file
+    options: ServeOptions  # the server's; a model's limits, plans and replicas are in its own `options`
     storage: AsyncJobStore
     jobs: JobManager
-    metrics: Metrics
+    metrics: ServerMetrics
     voices: VoiceStore
     started_at: int = field(default_factory=lambda: int(time.time()))
-    chosen_loras: list[Data] | None = None  # set by /v1/set_lora, in place of the command line's
 
-    @property
-    def description(self) -> Data:
-        if self.pool.description is None:
-            raise unavailable(self.pool.state)
-        return self.pool.description
-
-    @property
-    def default_loras(self) -> list[Data]:
-        if self.chosen_loras is not None:
-            return self.chosen_loras
-        return [lora for lora in self.description.get("loras", []) if lora["scale"]]
-
-    @property
-    def model_names(self) -> list[str]:
-        """The model's id, then its aliases."""
-        return list(dict.fromkeys([self.model, *self.options.model_alias]))
-
-    def check_model(self, name: str) -> None:
-        if name not in self.model_names:
-            remedy = f"ask for {self.model}, or start the server with that name as a --model-alias"
-            raise ApiError(404, "model_not_found", f"model: is not served here; {remedy}", "model")
+    def model_named(self, name: str) -> ServedModel:
+        """Return the model with this id or alias, or raise a 404."""
+        for model in self.models:
+            if name in model.names:
+                return model
+        where = "give a model that name as a model_alias"
+        if not self.options.models:
+            where = "start the server with that name as a --model-alias"
+        message = f"model: is not served here; ask for {_any_of(self.models)}, or {where}"
+        raise ApiError(404, "model_not_found", message, "model")
 
 
 def context(request: Request) -> Context:
     found: Context = request.app.state.context
     return found
+
+
+def named_model(request: Request, name: str | None) -> ServedModel | None:
+    """Return the model that a request names, or None if it names none. Open WebUI sends an empty name at first."""
+    return _noted(request, context(request).model_named(name)) if name else None
+
+
+def choose_model(request: Request, name: str | None, task: str | None = None) -> ServedModel:
+    """Return the model that a request names, or else the first that serves `task`. Any model serves no task."""
+    server, named = context(request), named_model(request, name)
+    if task is None or not server.options.models:  # a lone model's worker says which route to use instead
+        return named or _noted(request, server.models[0])
+    able = [model for model in server.models if task in model.tasks]
+    if named in able:
+        return named
+    if named or not able:
+        cause = f"{named.name} does not serve" if named else "none here serves"
+        remedy = f"ask for {_any_of(able)}" if able else "see /v1/models for what each model makes"
+        raise RequestError(f"{cause} {request.scope['route'].path}; {remedy}", "model")
+    return _noted(request, min(able, key=_has_undeclared_output))
+
+
+def _has_undeclared_output(model: ServedModel) -> bool:
+    """Whether a loaded pipeline does not say what it makes. One that is loading keeps its turn, so no choice varies."""
+    return model.pool.description is not None and model.tasks >= MEDIA_TASKS
+
+
+def _noted(request: Request, model: ServedModel) -> ServedModel:
+    request.scope[MODEL_LABEL] = model.label
+    return model
+
+
+def _any_of(models: list[ServedModel]) -> str:
+    *others, last = (model.name for model in models)
+    return f"{', '.join(others)} or {last}" if others else last

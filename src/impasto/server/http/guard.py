@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.server.errors import ApiError, explain
 from impasto.server.http.connections import CONNECTION, REFUSALS
+from impasto.server.http.metrics import MODEL_LABEL, ServerMetrics
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
-from impasto.server.pool.metrics import Metrics
 from impasto.server.upload_budget import UploadBudget
 
 _CONTENT_POLICY = (
@@ -38,7 +38,7 @@ class Guard:
     """Checks the API key, the origin and the body size, adds security headers, and logs and counts each reply."""
 
     def __init__(
-        self, app: ASGIApp, options: ServeOptions, metrics: Metrics, uploads: UploadBudget, loopback: bool
+        self, app: ASGIApp, options: ServeOptions, metrics: ServerMetrics, uploads: UploadBudget, loopback: bool
     ) -> None:
         self._app = app
         self._options = options
@@ -102,11 +102,13 @@ class Guard:
             raise ApiError(413, "body_too_large", message)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        self._metrics.replies.labels(getattr(scope.get("route"), "path", "none"), status).inc()
+        model = scope.get(MODEL_LABEL)
+        self._metrics.count_reply(getattr(scope.get("route"), "path", "none"), status, model)
         is_asset = scope["path"].startswith("/playground/") and status < 400  # dozens at each visit
         if scope["path"] not in _MONITORING and not is_asset:
-            user = f" user={scope['impasto.user']!r}" if "impasto.user" in scope else ""
-            log.info("%s %s %d %.0f ms%s", scope["method"], quote(scope["path"][:200]), status, seconds * 1000, user)
+            about = f" model={model}" if model else ""
+            about += f" user={scope['impasto.user']!r}" if "impasto.user" in scope else ""
+            log.info("%s %s %d %.0f ms%s", scope["method"], quote(scope["path"][:200]), status, seconds * 1000, about)
 
 
 def _check_refusal(scope: Scope) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -13,10 +13,8 @@ from impasto.server.errors import ApiError, WorkerDiedError, explain, not_found
 from impasto.server.jobs.checkpoints import CheckpointStore, JobCheckpoints
 from impasto.server.jobs.retry import despite_shortages, until_stored
 from impasto.server.jobs.store import AsyncJobStore, Record
-from impasto.server.logs import log
-from impasto.server.pool.metrics import Metrics
+from impasto.server.logs import log, logged_model
 from impasto.server.pool.replica import Attempt
-from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.suspicion import Suspicion
 from impasto.server.protocol import (
     AdmitMsg,
@@ -29,6 +27,7 @@ from impasto.server.protocol import (
     PreviewEvent,
     ProgressEvent,
 )
+from impasto.server.served_model import ServedModel
 from impasto.server.upload_budget import UploadBudget
 
 KEY_HEADER = "Idempotency-Key"
@@ -127,38 +126,32 @@ class EventForwarder:
 
 
 class JobManager:
-    """Runs jobs on the pool for the routes, retries them when a worker dies, and stores what must be kept."""
+    """Runs every model's jobs for the routes, retries them when a worker dies, and stores what must be kept."""
 
     def __init__(
-        self,
-        model: str,
-        pool: ReplicaPool,
-        storage: AsyncJobStore,
-        metrics: Metrics,
-        uploads: UploadBudget,
-        checkpoints: CheckpointStore,
+        self, models: Sequence[ServedModel], storage: AsyncJobStore, uploads: UploadBudget, checkpoints: CheckpointStore
     ) -> None:
         self.live: dict[str, LiveJob] = {}
-        self._model = model
-        self._pool = pool
+        self._models = models
         self._storage = storage
         self._store = storage.store
-        self._metrics = metrics
         self.uploads = uploads
         self._checkpoints = checkpoints
         self._deduplicator = Deduplicator(storage)
 
-    async def run(self, make: MakeSpec, key: Key | None, keep: bool = False, listener: Emit | None = None) -> Record:
+    async def run(
+        self, model: ServedModel, make: MakeSpec, key: Key | None, keep: bool = False, listener: Emit | None = None
+    ) -> Record:
         """Run a synchronous job and return its record with the bytes. Only a `key` or `keep` makes it use the disk."""
 
         async def start() -> Record:
             await self._storage.require()
-            self._pool.require("ok")
-            with self._pool.slot():
+            model.pool.require("ok")
+            with model.pool.slot():
                 spec = await make()
-                record = self._new_record(spec, key)
-                with self._metrics.job(spec.task):
-                    record.outcome = await self._retry_awaited(spec, listener)
+                record = self._new_record(model, spec, key)
+                with model.metrics.job(spec.task):
+                    record.outcome = await self._retry_awaited(model, spec, listener)
                     record.ended_at = time.time()
                     if keep or key:
                         await self._storage.save(record)
@@ -168,17 +161,17 @@ class JobManager:
         assert record.outcome
         return record if record.outcome.outputs[0].data else await asyncio.to_thread(self._read_outputs, record)
 
-    async def create(self, make: MakeSpec, key: Key | None) -> Record:
+    async def create(self, model: ServedModel, make: MakeSpec, key: Key | None) -> Record:
         """Start an asynchronous job. On return, its seed is chosen and its record is stored."""
 
         async def start() -> Record:
             await self._storage.require()
-            self._pool.require("ok", "asleep", "restarting")
-            with self._pool.slot():
+            model.pool.require("ok", "asleep", "restarting")
+            with model.pool.slot():
                 spec = await make()
-                admitted = await self._admit(spec)
+                admitted = await self._admit(model, spec)
                 spec = replace(spec, values=spec.values | admitted["pinned"], is_admitted="unchecked" not in admitted)
-                record = replace(self._new_record(spec, key), listed=True, facts=admitted["facts"])
+                record = replace(self._new_record(model, spec, key), listed=True, facts=admitted["facts"])
                 await self._storage.call(self._store.add, record, spec)
                 self._start(record, spec)
                 return record
@@ -228,9 +221,9 @@ class JobManager:
                 live.record.leave_worker()
                 self._storage.update(live.record)
 
-    async def _admit(self, spec: JobSpec) -> Data:
+    async def _admit(self, model: ServedModel, spec: JobSpec) -> Data:
         try:
-            return await self._pool.query(lambda id: AdmitMsg(id, spec))
+            return await model.pool.query(lambda id: AdmitMsg(id, spec))
         except ApiError as error:
             if error.status != 503:
                 raise
@@ -239,57 +232,69 @@ class JobManager:
         asked = ("prompt", "quality", "width", "height", "num_frames", "fps")
         return {"pinned": pinned, "facts": pinned | {name: spec.values.get(name) for name in asked}, "unchecked": True}
 
-    def _new_record(self, spec: JobSpec, key: Key | None) -> Record:
+    def _new_record(self, model: ServedModel, spec: JobSpec, key: Key | None) -> Record:
         id = f"{spec.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
-        record = Record(id=id, model=self._model, created_at=time.time())
+        record = Record(id=id, model=model.name, created_at=time.time())
         return replace(record, key=key.text, digest=key.digest) if key else record
 
     def _latest(self, record: Record) -> Record:
         return self.live[record.id].record if record.id in self.live else record
 
     def _start(self, record: Record, spec: JobSpec, has_begun: bool = False) -> None:
-        self._pool.acquire_slot(force=True)
         live = self.live[record.id] = LiveJob(record, JobCheckpoints(self._checkpoints, record.id, has_begun))
-        live.task = asyncio.create_task(self._run_stored(live, spec))
-        live.task.add_done_callback(lambda _: self._pool.release_slot())
+        # A model that was renamed keeps its jobs if its old name is one of its aliases.
+        if model := next((model for model in self._models if record.model in model.names), None):
+            model.pool.acquire_slot(force=True)
+            live.task = asyncio.create_task(self._run_stored(model, live, spec))
+            live.task.add_done_callback(lambda _: model.pool.release_slot())
+        else:
+            served = ", ".join(model.name for model in self._models)
+            message = f"the job was for {record.model}, and the server now runs {served}; send it again"
+            live.task = asyncio.create_task(self._fail(live, ApiError(500, "model_changed", message)))
         self.uploads.hold_until(live.task, spec.values)
 
-    async def _run_stored(self, live: LiveJob, spec: JobSpec) -> None:
+    async def _run_stored(self, model: ServedModel, live: LiveJob, spec: JobSpec) -> None:
+        logged_model.set(model.label)
         try:
-            with self._metrics.job(spec.task):
-                outcome = await despite_shortages(live.record.id, lambda: self._retry_stored(live, spec))
+            with model.metrics.job(spec.task):
+                outcome = await despite_shortages(live.record.id, lambda: self._retry_stored(model, live, spec))
                 await self._save(replace(live.record, outcome=outcome, ended_at=time.time()))
         except Exception as error:
-            failed = replace(live.record, error=explain(error).body(), ended_at=time.time())
-            log.warning("%s failed: %s", failed.id, error)
-            live.checkpoints.remove()
-            await self._checkpoints.flush()
-            live.record, live.preview = failed, None
-            await self._save(failed)
+            await self._fail(live, error)
+        else:
+            self._forget(live)
+
+    async def _fail(self, live: LiveJob, error: Exception) -> None:
+        failed = replace(live.record, error=explain(error).body(), ended_at=time.time())
+        log.warning("%s failed: %s", failed.id, error)
+        live.checkpoints.remove()
+        await self._checkpoints.flush()
+        live.record, live.preview = failed, None
+        await self._save(failed)
+        self._forget(live)
+
+    def _forget(self, live: LiveJob) -> None:
         del self.live[live.record.id]
         live.checkpoints.remove()
 
     async def _save(self, record: Record) -> None:
         await until_stored(record.id, lambda: self._storage.save(record))
 
-    async def _retry_awaited(self, spec: JobSpec, listener: Emit | None) -> Outcome:
+    async def _retry_awaited(self, model: ServedModel, spec: JobSpec, listener: Emit | None) -> Outcome:
         if spec.previews:  # pin the seed, so that a retry matches the previews
             spec = replace(spec, values={"seed": secrets.randbelow(2**32)} | spec.values)
         forwarder, suspicion, last = EventForwarder(listener) if listener else None, Suspicion(), None
         while not suspicion.is_convicted:
             try:
-                return await self._run_attempt(Attempt(spec, forwarder, suspicion=suspicion, last_death=last))
+                return await self._run_attempt(model, Attempt(spec, forwarder, suspicion=suspicion, last_death=last))
             except WorkerDiedError as death:
-                if not self._pool.can_retry or (forwarder and forwarder.sent_chunks):
+                if not model.pool.can_retry or (forwarder and forwarder.sent_chunks):
                     raise
                 last = death
         raise _too_many_deaths(suspicion.deaths)
 
-    async def _retry_stored(self, live: LiveJob, spec: JobSpec) -> Outcome:
+    async def _retry_stored(self, model: ServedModel, live: LiveJob, spec: JobSpec) -> Outcome:
         record = live.record
-        if record.model != self._model:
-            message = f"the job was for {record.model}, and the server now runs {self._model}; send it again"
-            raise ApiError(500, "model_changed", message)
         save, last = functools.partial(self._storage.update, record), None
         while not record.is_convicted:
             spec, saved = live.checkpoints.next_attempt(spec)
@@ -297,17 +302,17 @@ class JobManager:
                 spec, live.on_event, stored=True, suspicion=record, last_death=last, on_change=save, checkpoints=saved
             )
             try:
-                return await self._run_attempt(attempt, live.checkpoints.explain)
+                return await self._run_attempt(model, attempt, live.checkpoints.explain)
             except WorkerDiedError as death:
                 live.progress, live.preview, live.previews = None, None, 0
                 last = death
         raise _too_many_deaths(record.deaths)
 
     async def _run_attempt(
-        self, attempt: Attempt, amend: Callable[[Outcome], Outcome] = lambda outcome: outcome
+        self, model: ServedModel, attempt: Attempt, amend: Callable[[Outcome], Outcome] = lambda outcome: outcome
     ) -> Outcome:
-        outcome = amend(await self._pool.run(attempt))
-        self._metrics.observe(outcome.report)
+        outcome = amend(await model.pool.run(attempt))
+        model.metrics.observe(outcome.report)
         return outcome
 
     def _read_outputs(self, record: Record) -> Record:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -12,13 +11,15 @@ from starlette.requests import Request as HttpRequest
 from impasto.errors import RequestError, suggestion
 from impasto.media.sniff import FileKind
 from impasto.request import FIELDS, MEDIA_FIELDS
-from impasto.server.http.context import Context, context
+from impasto.server.http.context import choose_model, context
 from impasto.server.http.forms import read_values
 from impasto.server.http.uploads import ANY_KIND, Loader, is_file, is_image
-from impasto.server.jobs.manager import KEY_HEADER, Key
+from impasto.server.jobs.manager import KEY_HEADER, Key, MakeSpec
 from impasto.server.openai.bodies import STRUCTURED, B, Sampling
 from impasto.server.protocol import Data, Emit, GraphResult, JobSpec
+from impasto.server.served_model import ServedModel
 from impasto.server.upload_budget import count_upload
+from impasto.server.voices import VoiceStore
 from impasto.server.worker.diffusion.text_arguments import is_text_argument
 
 _FOR_THE_WORKER = ("quality", "seconds")  # the worker turns these into request fields
@@ -39,19 +40,27 @@ _OPENAI_VOICES = (
 )
 
 
-async def read_body(request: HttpRequest, schema: type[B]) -> tuple[B, Key | None]:
-    """Return a request's validated body, and its idempotency key if it has one."""
-    body = schema.parse(_merge_extra_body(await read_values(request, STRUCTURED)))
-    if body.model:  # Open WebUI sends an empty name until one is set
-        context(request).check_model(body.model)
+async def read_body(request: HttpRequest, schema: type[B], task: str | None) -> tuple[ServedModel, B, Key | None]:
+    """Return the model that is to serve `task`, the request's validated body, and its idempotency key if it has one."""
+    body = schema.parse(with_query_model(request, _merge_extra_body(await read_values(request, STRUCTURED))))
+    model = choose_model(request, body.model, task)
     if user := body.user or body.safety_identifier:
         request.scope["impasto.user"] = user
     if (text := request.headers.get(KEY_HEADER)) is None:
-        return body, None
+        return model, body, None
     if not 0 < len(text) <= _MAX_KEY_LENGTH:
         raise RequestError(f"should be 1 to {_MAX_KEY_LENGTH} characters long", KEY_HEADER)
     content = [request.scope["path"], body.model_dump(exclude_defaults=True)]
-    return body, Key(text, hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest())
+    return model, body, Key(text, hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest())
+
+
+def with_query_model(request: HttpRequest, values: Data) -> Data:
+    """Add the URL's ?model= to a body's values."""
+    if not (name := request.query_params.get("model")):
+        return values
+    if values.get("model") not in (None, "", name):
+        raise RequestError("is given twice, also in the URL; drop one", "model")
+    return values | {"model": name}
 
 
 def _merge_extra_body(values: Data) -> Data:
@@ -65,7 +74,7 @@ def _merge_extra_body(values: Data) -> Data:
     return values
 
 
-async def job_spec_for(server: Context, body: Sampling, task: str, **delivery: Any) -> JobSpec:
+async def job_spec_for(model: ServedModel, body: Sampling, task: str, **delivery: Any) -> JobSpec:
     """Build the job spec for a body, with its media fetched. `delivery` holds the spec's format and event options."""
     given = body.given()
     values = {name: given[name] for name in _FOR_THE_WORKER if name in given}
@@ -86,8 +95,8 @@ async def job_spec_for(server: Context, body: Sampling, task: str, **delivery: A
         names |= {"width": "size", "height": "size"}
     if "seconds" in given and "num_frames" not in given:
         names["num_frames"] = "seconds"
-    values["lora"] = server.default_loras if body.lora is None else [choice.given() for choice in body.lora]
-    await _load_media(values, names, task, loader := Loader(server.options))
+    values["lora"] = model.default_loras if body.lora is None else [choice.given() for choice in body.lora]
+    await _load_media(values, names, task, loader := Loader(model.options))
     return JobSpec(task, values, names, priority=body.priority, has_clips=loader.has_clips, **delivery)
 
 
@@ -130,43 +139,45 @@ async def _with_files(value: object, key: str, place: str, loader: Loader) -> ob
 
 
 async def run_graph_job(
-    request: Request, make: Callable[[], Awaitable[JobSpec]], key: Key | None, listener: Emit | None = None
+    request: Request, model: ServedModel, make: MakeSpec, key: Key | None, listener: Emit | None = None
 ) -> GraphResult:
     if key and listener:
         raise RequestError("cannot repeat a stream; drop it, or do not stream", KEY_HEADER)
-    record = await context(request).jobs.run(make, key, False, listener)
+    record = await context(request).jobs.run(model, make, key, False, listener)
     assert record.outcome
     return msgspec.msgpack.decode(record.outcome.outputs[0].data, type=GraphResult)
 
 
-def capabilities(server: Context) -> Data:
-    declared: Data = server.description["capabilities"]
+def capabilities(model: ServedModel) -> Data:
+    declared: Data = model.description["capabilities"]
     return declared
 
 
-def own_voices(server: Context) -> list[str]:
+def own_voices(model: ServedModel) -> list[str]:
     """Return the names of the voices that are built into the model."""
-    declared = capabilities(server)
+    declared = capabilities(model)
     return list(dict.fromkeys([DEFAULT_VOICE, *([] if declared["requires_uploaded_voice"] else declared["voices"])]))
 
 
-def require_uploads(server: Context, field: str) -> None:
-    if not capabilities(server)["takes_uploaded_voices"]:
-        remedy = f"choose one of its own: {', '.join(own_voices(server))}"
+def require_uploads(model: ServedModel, field: str) -> None:
+    if not capabilities(model)["takes_uploaded_voices"]:
+        remedy = f"choose one of its own: {', '.join(own_voices(model))}"
         raise RequestError(f"this model cannot imitate a voice; {remedy}", field)
 
 
-async def voice_values(server: Context, given: Data, voice: str | None, field: str, loader: Loader) -> Data:
+async def voice_values(
+    model: ServedModel, voices: VoiceStore, given: Data, voice: str | None, field: str, loader: Loader
+) -> Data:
     """Return the job's `voice`, or its `ref_audio` and `ref_text`. `field` is the client's name for `voice`."""
     values: Data = {key: given[key] for key in ("ref_audio", "ref_text") if key in given}
     for key in values:
-        require_uploads(server, key)
-    if voice in _OPENAI_VOICES and voice not in own_voices(server) and not await server.voices.find(voice):
+        require_uploads(model, key)
+    if voice in _OPENAI_VOICES and voice not in own_voices(model) and not await voices.find(voice):
         voice = DEFAULT_VOICE
     if voice is not None and voice != DEFAULT_VOICE:
         if "ref_audio" in values:
             raise RequestError(f"cannot be given with a named voice; drop it, or set {field} to default", "ref_audio")
-        values = await _named_voice(server, voice, field) | values
+        values = await _named_voice(model, voices, voice, field) | values
     elif "ref_audio" in values:
         values["ref_audio"] = await loader.load(values["ref_audio"], "ref_audio")
     if "ref_text" in values and "ref_audio" not in values:
@@ -174,11 +185,11 @@ async def voice_values(server: Context, given: Data, voice: str | None, field: s
     return values
 
 
-async def _named_voice(server: Context, name: str, field: str) -> Data:
-    if name in (known := own_voices(server)):
+async def _named_voice(model: ServedModel, voices: VoiceStore, name: str, field: str) -> Data:
+    if name in (known := own_voices(model)):
         return {"voice": name}
-    if found := await server.voices.find(name):
-        require_uploads(server, field)
+    if found := await voices.find(name):
+        require_uploads(model, field)
         voice, sample = found
         count_upload(len(sample))
         return {"ref_audio": sample} | ({} if voice.ref_text is None else {"ref_text": voice.ref_text})

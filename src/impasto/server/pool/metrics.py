@@ -1,9 +1,9 @@
-"""The Prometheus metrics of /metrics."""
+"""The Prometheus metrics of one model."""
 
 import asyncio
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import prometheus_client as prometheus
@@ -31,7 +31,7 @@ _STAGE_METRICS: tuple[tuple[str, type[CounterMetricFamily | GaugeMetricFamily], 
 
 
 class Metrics(Collector):
-    """Counts replies and jobs in the HTTP process, and collects the pool's and the workers' figures at each scrape."""
+    """Counts a model's jobs in the HTTP process, and collects its pool's and workers' figures at each scrape."""
 
     def __init__(self, pool: ReplicaPool) -> None:
         self._pool = pool
@@ -39,10 +39,8 @@ class Metrics(Collector):
         prometheus.disable_created_metrics()
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
-        prometheus.ProcessCollector(registry=self.registry)
         counter = functools.partial(prometheus.Counter, namespace="impasto", registry=self.registry)
         timer = functools.partial(prometheus.Histogram, namespace="impasto", registry=self.registry, buckets=_SECONDS)
-        self.replies = counter("http_requests", "Replies", ["route", "status"])
         self._jobs = counter("jobs", "Jobs that have ended", ["task", "outcome"])
         self._calls = counter("denoiser_calls", "Denoiser calls of completed jobs", ["how"])
         self._blocks = counter("blocks", "Transformer blocks of completed jobs", ["how"])
@@ -77,11 +75,11 @@ class Metrics(Collector):
                 "resumed" if step or report.get("denoiser_calls_restored") else "started_over"
             ).inc()
 
-    async def render(self) -> bytes:
+    async def refresh(self) -> None:
+        """Ask the workers for their figures, before a scrape."""
         replicas = list(self._pool.replicas.values())
         replies = await asyncio.gather(*(replica.stats(_STATS_TIMEOUT) for replica in replicas))
         self._stats = {replica: stats or {} for replica, stats in zip(replicas, replies, strict=True)}
-        return prometheus.generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         pool = self._pool
@@ -97,14 +95,21 @@ class Metrics(Collector):
             replica_counts.add_metric([state], count)
         yield replica_counts
         # These are labelled by replica and not summed, because a restarted worker's counters begin again at zero.
-        families: dict[str, Metric] = {}
-        for replica, stats in self._stats.items():
-            label = {"replica": str(replica.number)} if pool.specs.pooled else {}
-            for family in _replica_metrics(replica, stats):
-                samples, family.samples = family.samples, []
-                merged = families.setdefault(family.name, family)
-                merged.samples += [sample._replace(labels=sample.labels | label) for sample in samples]
-        yield from families.values()
+        yield from merged(
+            ({"replica": str(replica.number)} if pool.specs.pooled else {}, _replica_metrics(replica, stats))
+            for replica, stats in self._stats.items()
+        )
+
+
+def merged(sources: Iterable[tuple[Mapping[str, str], Iterable[Metric]]]) -> Iterable[Metric]:
+    """Join the families of several sources by name, and give each source's samples its labels."""
+    families: dict[str, Metric] = {}
+    for labels, source in sources:
+        for family in source:
+            samples, family.samples = family.samples, []
+            joined = families.setdefault(family.name, family)
+            joined.samples += [sample._replace(labels={**sample.labels, **labels}) for sample in samples]
+    return families.values()
 
 
 def _replica_metrics(replica: Replica, stats: Data) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""The routes under /v1/audio. Each has a router of its own, as a server has only those that its model can serve."""
+"""The routes under /v1/audio. Each has a router of its own, as a server has only those that its models can serve."""
 
 import functools
 import html
@@ -14,7 +14,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 
 from impasto.errors import RequestError
 from impasto.server.errors import not_found
-from impasto.server.http.context import Context, context
+from impasto.server.http.context import choose_model, context
 from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import AudioStream, EventStream, unless_disconnected
 from impasto.server.http.uploads import Loader
@@ -42,7 +42,8 @@ from impasto.server.protocol import (
     Segment,
     TextChunk,
 )
-from impasto.server.voices import Voice, name_taken
+from impasto.server.served_model import ServedModel
+from impasto.server.voices import Voice, VoiceStore, name_taken
 
 generate_router = APIRouter(prefix="/v1/audio")
 speech_router = APIRouter(prefix="/v1/audio")
@@ -60,10 +61,10 @@ _LONGEST_SAMPLE = 60  # seconds, of an uploaded voice
 async def generate_audio(request: Request) -> Response:
     """Make audio from a prompt."""
     server = context(request)
-    body, key = await read_body(request, AudioGeneration)
+    model, body, key = await read_body(request, AudioGeneration, "audio")
     delivery = {"format": body.response_format, "stream": body.stream, "progress": body.progress}
-    make = functools.partial(job_spec_for, server, body, "audio", **delivery)
-    work = functools.partial(server.jobs.run, make, key, False)
+    make = functools.partial(job_spec_for, model, body, "audio", **delivery)
+    work = functools.partial(server.jobs.run, model, make, key, False)
     if body.stream:
         return await EventStream(work, _generation_progress, _generation_done).opened(request)
     record = await unless_disconnected(request, work())
@@ -86,8 +87,9 @@ def _generation_done(record: Record) -> Iterator[Data]:
 @speech_router.post("/speech", response_class=Response, responses=_AUDIO, openapi_extra=request_docs(Speech))
 async def speak(request: Request) -> Response:
     """Say a text aloud."""
-    body, key = await read_body(request, Speech)
-    work = functools.partial(run_graph_job, request, functools.partial(_speech_spec, context(request), body), key)
+    model, body, key = await read_body(request, Speech, "speech")
+    make = functools.partial(_speech_spec, model, context(request).voices, body)
+    work = functools.partial(run_graph_job, request, model, make, key)
     media_type = MEDIA_TYPES[body.response_format]
     if body.stream_format == "sse":
         return await EventStream(work, _speech_delta, _speech_done).opened(request)
@@ -96,10 +98,10 @@ async def speak(request: Request) -> Response:
     return Response((await unless_disconnected(request, work())).audio, media_type=media_type)
 
 
-async def _speech_spec(server: Context, body: Speech) -> JobSpec:
+async def _speech_spec(model: ServedModel, voices: VoiceStore, body: Speech) -> JobSpec:
     given = body.given()
     values = {"text": body.input} | {name: given[name] for name in ("speed", "language", "seed") if name in given}
-    values |= await voice_values(server, given, body.voice, "voice", Loader(server.options))
+    values |= await voice_values(model, voices, given, body.voice, "voice", Loader(model.options))
     return JobSpec("speech", values, {"text": "input"}, body.response_format, stream=bool(body.stream_format))
 
 
@@ -120,8 +122,8 @@ def _speech_done(result: GraphResult) -> list[Data]:
 @transcriptions_router.post("/transcriptions", responses=_TRANSCRIPT, openapi_extra=request_docs(Transcription))
 async def transcribe(request: Request) -> Response:
     """Write down the words in a recording."""
-    body, key = await read_body(request, Transcription)
-    work = functools.partial(run_graph_job, request, functools.partial(_transcription_spec, body), key)
+    model, body, key = await read_body(request, Transcription, "transcribe")
+    work = functools.partial(run_graph_job, request, model, functools.partial(_transcription_spec, body), key)
     if body.stream:
         return await EventStream(work, _transcript_delta, _transcript_done).opened(request)
     result = await unless_disconnected(request, work())
@@ -194,26 +196,26 @@ def _clock(seconds: float, mark: str) -> str:
 
 
 @voices_router.get("")
-async def list_voices(request: Request) -> Data:
+async def list_voices(request: Request, model: str | None = None) -> Data:
     """The names that a request can give as its voice, and the uploaded voices in full."""
-    server = context(request)
-    uploaded = await server.voices.all()
-    usable = [voice.name for voice in uploaded] if capabilities(server)["takes_uploaded_voices"] else []
-    return {"voices": [*own_voices(server), *usable], "uploaded_voices": [_voice_entry(voice) for voice in uploaded]}
+    served = choose_model(request, model, "voice")
+    uploaded = await context(request).voices.all()
+    usable = [voice.name for voice in uploaded] if capabilities(served)["takes_uploaded_voices"] else []
+    return {"voices": [*own_voices(served), *usable], "uploaded_voices": [_voice_entry(voice) for voice in uploaded]}
 
 
 @voices_router.post("", openapi_extra=request_docs(VoiceUpload, keyed=False))
 async def upload_voice(request: Request) -> Data:
     """Keep a recording as a voice, for a model that can imitate one."""
     server = context(request)
-    body, _ = await read_body(request, VoiceUpload)
-    require_uploads(server, "audio_sample")
-    if body.name in own_voices(server):
+    model, body, _ = await read_body(request, VoiceUpload, "voice")
+    require_uploads(model, "audio_sample")
+    if body.name in own_voices(model):
         raise name_taken()
-    server.pool.require("ok")
-    values = {"audio_sample": body.audio_sample, "max_seconds": min(_LONGEST_SAMPLE, server.options.max_audio_length)}
-    with server.pool.slot():
-        read = await server.pool.query(lambda id: AdmitMsg(id, JobSpec("voice", values)))
+    model.pool.require("ok")
+    values = {"audio_sample": body.audio_sample, "max_seconds": min(_LONGEST_SAMPLE, model.options.max_audio_length)}
+    with model.pool.slot():
+        read = await model.pool.query(lambda id: AdmitMsg(id, JobSpec("voice", values)))
         id = f"voice_{uuid.uuid4().hex}"
         voice = Voice(id, body.name, body.consent, body.ref_text, int(time.time()), read["duration"])
         await server.voices.add(voice, read["sample"])
@@ -221,13 +223,13 @@ async def upload_voice(request: Request) -> Data:
 
 
 @voices_router.delete("/{voice:path}")
-async def delete_voice(request: Request, voice: str) -> Data:
+async def delete_voice(request: Request, voice: str, model: str | None = None) -> Data:
     """Delete an uploaded voice, by its id or its name."""
-    server = context(request)
+    server, served = context(request), choose_model(request, model, "voice")
     if found := await server.voices.find(voice):
         await server.voices.remove(found[0].id)
         return {"id": found[0].id, "object": "audio.voice.deleted", "deleted": True}
-    if voice in own_voices(server):
+    if voice in own_voices(served):
         raise RequestError("is the model's own; only an uploaded voice can be deleted", "voice")
     raise not_found("voice", voice)
 

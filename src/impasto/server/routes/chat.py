@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from impasto.errors import RequestError
-from impasto.server.http.context import Context, context
+from impasto.server.http.context import context
 from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import ChatStream, unless_disconnected
 from impasto.server.http.uploads import Loader, from_base64
@@ -18,6 +18,8 @@ from impasto.server.openai.graph_bodies import Chat, ChatAudio, parse_nested
 from impasto.server.openai.job_specs import capabilities, read_body, run_graph_job, voice_values
 from impasto.server.openai.replies import b64
 from impasto.server.protocol import AudioChunk, Data, GraphResult, JobEvent, JobSpec, TextChunk
+from impasto.server.served_model import ServedModel
+from impasto.server.voices import VoiceStore
 from impasto.utils.schema import Schema
 
 router = APIRouter(prefix="/v1/chat")
@@ -28,17 +30,17 @@ _KINDS = {"text": "text", "image_url": "image", "input_audio": "audio", "audio_u
 @router.post("/completions", responses=response_docs("text/event-stream"), openapi_extra=request_docs(Chat))
 async def chat(request: Request) -> Response:
     """Answer a conversation in writing, and in speech if asked."""
-    server = context(request)
-    body, key = await read_body(request, Chat)
-    work = functools.partial(run_graph_job, request, functools.partial(_job_spec, server, body), key)
-    reply = _ChatReply(server.model, body)
+    model, body, key = await read_body(request, Chat, "chat")
+    make = functools.partial(_job_spec, model, context(request).voices, body)
+    work = functools.partial(run_graph_job, request, model, make, key)
+    reply = _ChatReply(model.name, body)
     if body.stream:
         return await ChatStream(work, reply.chunk, reply.last_chunks).opened(request)
     return JSONResponse(reply.whole(await unless_disconnected(request, work())))
 
 
-async def _job_spec(server: Context, body: Chat) -> JobSpec:
-    declared, given, loader = capabilities(server), body.given(), Loader(server.options)
+async def _job_spec(model: ServedModel, voices: VoiceStore, body: Chat) -> JobSpec:
+    declared, given, loader = capabilities(model), body.given(), Loader(model.options)
     if body.speaks and "audio" not in declared["outputs"]:
         raise RequestError("this model makes no audio; ask for text alone", "modalities")
     values = {name: given[name] for name in _PASSED if name in given}
@@ -51,7 +53,7 @@ async def _job_spec(server: Context, body: Chat) -> JobSpec:
         audio = body.audio or ChatAudio()
         format = (audio.format or ("pcm16" if body.stream else "wav")).removesuffix("16")
         values["modalities"] = body.modalities
-        values |= await voice_values(server, given, audio.voice, "audio.voice", loader)
+        values |= await voice_values(model, voices, given, audio.voice, "audio.voice", loader)
     values["messages"] = await read_messages(body.messages, declared["inputs"], loader)
     return JobSpec("chat", values, names, format, stream=body.stream)
 

@@ -17,8 +17,8 @@ router = APIRouter(prefix="/v1/graph")
 @router.post("/run", responses=response_docs("text/event-stream"), openapi_extra=request_docs(GraphRun))
 async def run_graph(request: Request) -> Response:
     """Give the graph any JSON, and get its result as output."""
-    body, key = await read_body(request, GraphRun)
-    work = functools.partial(run_graph_job, request, functools.partial(_job_spec, body), key)
+    model, body, key = await read_body(request, GraphRun, "graph")
+    work = functools.partial(run_graph_job, request, model, functools.partial(_job_spec, body), key)
     if body.stream:
         return await EventStream(work, _chunk, _completed).opened(request)
     result = await unless_disconnected(request, work())

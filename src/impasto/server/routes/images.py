@@ -47,13 +47,13 @@ async def image_content(request: Request, id: str, index: int = 0) -> Response:
 
 async def _generate(request: Request, schema: type[ImageGeneration], family: str) -> Response:
     server = context(request)
-    body, key = await read_body(request, schema)
+    model, body, key = await read_body(request, schema, "image")
     events = {"stream": body.stream, "progress": body.progress, "previews": body.partial_images}
     encoding = {"format": body.output_format, "compression": body.output_compression}
-    make = functools.partial(job_spec_for, server, body, "image", **encoding, **events)
-    work = functools.partial(server.jobs.run, make, key, body.wants_url)
+    make = functools.partial(job_spec_for, model, body, "image", **encoding, **events)
+    work = functools.partial(server.jobs.run, model, make, key, body.wants_url)
     if body.stream:
-        common = {"model": server.model, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
+        common = {"model": model.name, "background": "opaque", "quality": _QUALITIES.get(body.quality, AUTO)}
         each, last = functools.partial(_event, family, common), functools.partial(_completed, family, common)
         return await EventStream(work, each, last).opened(request)
     reply = _images(request, body, await unless_disconnected(request, work()))

@@ -32,10 +32,10 @@ router = APIRouter(prefix="/v1/videos")
 async def create_video(request: Request) -> Video:
     """Start a video. Once this has answered, the job survives a crash."""
     server = context(request)
-    body, key = await read_body(request, VideoCreation)
+    model, body, key = await read_body(request, VideoCreation, "video")
     delivery = {"format": "mp4", "progress": True, "previews": body.partial_images}
-    make = functools.partial(job_spec_for, server, body, "video", **delivery)
-    return _video(request, await server.jobs.create(make, key))
+    make = functools.partial(job_spec_for, model, body, "video", **delivery)
+    return _video(request, await server.jobs.create(model, make, key))
 
 
 @router.post(
@@ -44,12 +44,12 @@ async def create_video(request: Request) -> Video:
 async def create_video_and_wait(request: Request) -> Response:
     """Make one video, and answer with it."""
     server = context(request)
-    body, key = await read_body(request, VideoCreation)
+    model, body, key = await read_body(request, VideoCreation, "video")
     for field, most in (("n", 1), ("num_outputs_per_prompt", 1), ("partial_images", 0)):
         if (getattr(body, field) or 0) > most:
             raise RequestError("this route answers with one MP4 and nothing else; use /v1/videos", field)
-    make = functools.partial(job_spec_for, server, body, "video", format="mp4")
-    record = await unless_disconnected(request, server.jobs.run(make, key))
+    make = functools.partial(job_spec_for, model, body, "video", format="mp4")
+    record = await unless_disconnected(request, server.jobs.run(model, make, key))
     assert record.outcome
     return media_reply(record.outcome)
 

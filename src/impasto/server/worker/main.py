@@ -47,7 +47,7 @@ class Worker:
         self._idle_probes = 0  # in a row
 
     def run(self) -> None:
-        start_log(self._start.log_level)
+        start_log(self._start.log_level, self._start.settings.get("label"))
         child.exit_after("send", self._outbox.run)  # a worker that can no longer send must not look alive
         receiver = child.exit_after("receive", lambda: self._channel.dispatch(self._on_message))
         try:

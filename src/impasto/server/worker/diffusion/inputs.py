@@ -19,12 +19,12 @@ from impasto.request import ACCELERATOR_FIELDS, FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
 from impasto.server.protocol import Data, JobSpec
+from impasto.server.tasks import TASK_OF_OUTPUT
 from impasto.server.worker.diffusion.cost_limits import CostLimits
 from impasto.server.worker.diffusion.extras import check_client_extras, check_decoded, is_tensor_file, leaves
 from impasto.server.worker.diffusion.limits import check_asked_size, check_call, check_limits
 from impasto.server.worker.diffusion.tensor_limits import TensorLimits
 
-_TASKS: dict[OutputKind, str] = {"picture": "image", "video": "video", "video with sound": "video", "sound": "audio"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos", "audio": "/v1/audio/generate"}
 _SCHEDULES = {"num_inference_steps", "sigmas", "timesteps"}
 _COUNTS = ("num_inference_steps", "num_outputs_per_prompt")
@@ -35,8 +35,8 @@ _UNREGISTERED = {"standard": AUTO} | dict.fromkeys(_BEST, EXACT) | dict.fromkeys
 
 def check_task(kind: OutputKind | None, task: str) -> None:
     """Refuse a job that came through the route for another kind of output."""
-    if kind and _TASKS[kind] != task:
-        raise RequestError(f"makes {KIND_NAMES[kind]}; use {_ROUTES[_TASKS[kind]]}", "model")
+    if kind and TASK_OF_OUTPUT[kind] != task:
+        raise RequestError(f"makes {KIND_NAMES[kind]}; use {_ROUTES[TASK_OF_OUTPUT[kind]]}", "model")
 
 
 class _DecodingBegins(BaseException):
