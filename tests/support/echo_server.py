@@ -1,5 +1,6 @@
 """Helpers that start servers of the service in echo_service.py, and follow their jobs."""
 
+import json
 import os
 from pathlib import Path
 
@@ -19,6 +20,13 @@ def echo_server(folder, *flags, model="echo", **settings):
     server = Server(folder, model, *flags, env=echo_env(folder), **settings)
     server.command[2] = "echo_service"
     return server
+
+
+def echo_models_server(folder, models, *flags, **settings):
+    """Return a server with --models. `models` maps each name to its options, in which model_path may be left out."""
+    file = Path(folder) / "models.json"
+    file.write_text(json.dumps({"models": {name: {"model_path": "echo"} | each for name, each in models.items()}}))
+    return echo_server(folder, *flags, model=f"--models={file}", **settings)
 
 
 def workers_of(marks, prompt, count=1):

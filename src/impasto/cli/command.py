@@ -13,10 +13,17 @@ from impasto.errors import RequestError, suggestion
 from impasto.options import FOR_REPLICAS, ONLY_SERVED, ModelOptions, OutputOptions
 from impasto.peers.tables import flattened, image_note, rules_for, without_idle_lora
 from impasto.peers.variables import Variables, has_block_cache, is_cache_setting, peer_variables
-from impasto.request import Request
+from impasto.request import Request, warmup_for
 from impasto.server.options import ServeOptions
 from impasto.utils.problems import MAX_PROBLEMS, Problems, errors_in
 from impasto.utils.rules import Translation, describe_notes, translate
+
+
+def with_warmup(model: ModelOptions, request: Request, is_only_request: bool) -> ModelOptions:
+    """Make a compiled model warm up with the shapes of the request that is known, and not with its own defaults."""
+    if not model.compiling_option or model.warmup_request is not None:
+        return model
+    return model.model_copy(update={"warmup_request": warmup_for(request.given(), is_only_request=is_only_request)})
 
 
 class CommandReader:
@@ -30,22 +37,50 @@ class CommandReader:
 
     def read(self, words: Sequence[str], config: ConfigFile | None) -> dict[str, object]:
         """Return the options by field name, or raise one error with all that can be told without the model."""
+        return self.checked(self._given(words, config), is_repeat=bool(config and config.is_media))
+
+    def read_shared(self, words: Sequence[str], config: ConfigFile | None) -> dict[str, object]:
+        """Return the options beside --models. The environment's variables are left for each model to apply."""
+        values = self._given(words, config)
+        self._check_values(values)
+        return values
+
+    def translated(self, entry: Mapping[str, object]) -> dict[str, object]:
+        """Return the options of a model in a --models file by field name. `checked` raises their faults."""
+        found = translate(flattened(entry), rules_for(self._fields, is_file=True))
+        self._problems.add(*found.errors)
+        for name in self._take_foreign(found):
+            cause = f"no such option; {suggestion(name, self._fields, 'drop it')}"
+            origin = found.origins.get(name)
+            self._problems.add(RequestError(self._not_here(name), origin) if origin else RequestError(cause, name))
+        self.notes += describe_notes(found.notes)
+        self._origins |= found.origins
+        return found.values
+
+    def checked(self, values: Mapping[str, object], is_repeat: bool = False) -> dict[str, object]:
+        """Apply the environment's variables to one model's options, and raise every fault found so far."""
+        values = self._with_variables(without_idle_lora(values), is_repeat)
+        if "model_path" not in values and not self._problems.errors:  # else a refused flag may have taken the model
+            self._problems.add(RequestError("is required; give it a value", "model_path"))
+        self._check_values(values)
+        self.notes += image_note(values)
+        return values
+
+    def _given(self, words: Sequence[str], config: ConfigFile | None) -> dict[str, object]:
         values, stored = self._typed(words), dict[str, object]()
         if config is not None:
             with self._problems.collecting():
                 stored = self._stored(config)
         with self._problems.collecting():
             values = merge_config(values, config, stored)
-        values = self._with_variables(without_idle_lora(values), is_repeat=bool(config and config.is_media))
-        if "model_path" not in values and not self._problems.errors:  # else a refused flag may have taken the model
-            self._problems.add(RequestError("is required; give it a value", "model_path"))
+        return values
+
+    def _check_values(self, values: Mapping[str, object]) -> None:
         for error in self._invalid(values):
             origin = self._origins.get(error.field or "")
             self._problems.add(RequestError(error.reason, origin) if origin else error)
         self._check_cache_file(values.get("cache_dit_config"))
         self._problems.raise_all()
-        self.notes += image_note(values)
-        return values
 
     def _typed(self, words: Sequence[str]) -> dict[str, object]:
         rules = rules_for(self._fields)

@@ -60,7 +60,7 @@ def merge_config(typed: dict[str, object], config: ConfigFile | None, stored: di
     if {"output_path", "output_file_name"} & typed.keys() and isinstance(file := stored.get("output_file_path"), str):
         stored = stored | {"output_path": Path(file).parent, "output_file_name": Path(file).name}
         del stored["output_file_path"]
-    overridden = {*typed, *(other for name in typed for other in _OVERRIDES.get(name, ()))}
+    overridden = overridden_by(typed)
     if [typed.get(name) for name in ACCELERATOR_FIELDS if name in typed] in (["cache_dit"], ["cache-dit"]):
         overridden -= {"cache_config", "cache_dit_config"}  # typing only the backend keeps the file's settings
     if not is_media and _picks_a_plan(typed, stored.get("cache_plan")):
@@ -74,11 +74,16 @@ def merge_config(typed: dict[str, object], config: ConfigFile | None, stored: di
     return (_keep_cfg_off(kept, typed) if is_media else kept) | typed
 
 
+def overridden_by(names: Collection[str]) -> set[str]:
+    """Return the options that must not be inherited beside `names`: those themselves, and the related ones."""
+    return {*names, *(other for name in names for other in _OVERRIDES.get(name, ()))}
+
+
 def stored_flags(config: ConfigFile | None) -> dict[str, object]:
     """Return all that a JSON or YAML config file sets, without checking the names."""
     if config is None or config.is_media or not isinstance(config.data, dict):
         return {}
-    return {_field_name(key): value for key, value in config.data.items()}
+    return {field_name(key): value for key, value in config.data.items()}
 
 
 def _with_files(values: dict[str, object], files: Sequence[tuple[str, str]], replaces: bool) -> dict[str, object]:
@@ -108,7 +113,7 @@ def _picks_a_plan(typed: dict[str, object], plans: object) -> bool:
     return False
 
 
-def _field_name(key: object) -> str:
+def field_name(key: object) -> str:
     return str(key).strip().lstrip("-").replace("-", "_")
 
 
@@ -121,7 +126,7 @@ def stored_options(config: ConfigFile, fields: Collection[str] | None) -> dict[s
         fields = _ALLOWED_IN_MEDIA & {*(fields or ())}
     options: dict[str, object] = {}
     for key, value in config.data.items():
-        name = _field_name(key)
+        name = field_name(key)
         if name == "no_save_output" and isinstance(value, bool):
             name, value = "save_output", not value
         if fields is not None and name not in fields:

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from impasto.batch.options import BatchOptions, row_defaults
-from impasto.cli.command import CommandReader
+from impasto.cli.command import CommandReader, with_warmup
 from impasto.cli.config import ConfigFile, with_config
 from impasto.cli.flags import Parser, flag
-from impasto.cli.serve import add_serving_flags, graph_named, run_serve, serve_options
+from impasto.cli.serve import add_serving_flags, graph_named, has_models, run_serve, serve_options
 from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.media.formats import check_format
 from impasto.options import InfoOptions, ModelOptions, OutputOptions, TuneOptions, WorkerOptions
 from impasto.peers.variables import unread_variables
-from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts, warmup_for
+from impasto.request import ACCELERATOR_FIELDS, DEFAULT_FIELDS, LORA_FIELDS, Request, read_prompts
 from impasto.runtime import interpreter
 from impasto.utils.libraries import configure_libraries, fast_imports
 from impasto.utils.problems import SeveralErrors
@@ -25,7 +25,7 @@ from impasto.version import __version__
 _COMMANDS = {
     "generate": "make images, video or audio with any diffusers pipeline",
     "tune": "search for a plan that runs a model faster, and measure its fidelity",
-    "serve": "serve a model or a stage graph over OpenAI's media API",
+    "serve": "serve models or stage graphs over OpenAI's media API",
     "info": "say what a model makes, takes and needs; with no model, what this machine has",
     "graph": "check or draw a stage graph",
     "check": "try each device feature on the bundled model, against stock diffusers",
@@ -63,6 +63,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser = _parser(command)
         fields = [*parser.fields, "config"]
         config = None if (file := parser.peek(words[1:], "config")) is None else ConfigFile(file)
+        if command == "serve" and has_models(words[1:], parser, config):
+            from impasto.cli.serve_models import read_models
+            from impasto.server.main import serve
+
+            models = read_models(words[1:], parser, config)
+            _print_notes(models.notes)
+            serve(models.options, models.specs)
+            return 0
         if command == "serve" and (graph := graph_named(words[1:], parser, config)) is not None:
             from impasto.cli.serve_graph import run_serve_graph
 
@@ -170,10 +178,7 @@ def _dispatch(command: str, values: dict[str, object]) -> None:
     model = ModelOptions.parse(ModelOptions.pick(values))
     if request.prompt_path is not None:
         request = request.but(prompt_path=None, prompt=read_prompts(request.prompt_path))
-    if model.compiling_option and model.warmup_request is None:
-        # The request is known, so a compiled model warms up with its shapes and not with the model's defaults.
-        warmup = warmup_for(request.given(), is_only_request=command == "generate")
-        model = model.model_copy(update={"warmup_request": warmup})
+    model = with_warmup(model, request, is_only_request=command == "generate")
     configure_libraries()
     if command == "info":
         with fast_imports():

@@ -33,6 +33,13 @@ def graph_named(words: Sequence[str], parser: Parser, config: ConfigFile | None)
     return None if graph is None else str(graph)
 
 
+def has_models(words: Sequence[str], parser: Parser, config: ConfigFile | None) -> bool:
+    """Return whether --models is given, as a flag or in the config file."""
+    if isinstance(stored := stored_flags(config).get("models"), dict):
+        raise RequestError("lists models, which need a file of their own; give that with --models", "config")
+    return stored is not None or parser.peek(words, "models") is not None
+
+
 def serve_options(values: Mapping[str, object], needs: Needs = ENGINE_NEEDS) -> ServeOptions:
     """Parse the serving options, and check that --worker-python has `needs`, which the worker imports."""
     given = {name: value for name, value in ServeOptions.pick(values).items() if value is not None}

@@ -26,6 +26,7 @@ _SERVICE = "impasto.server.worker.graph.service:GraphService"
 _SERVING = (*ServeOptions.model_fields, "graph", "served_model_name")
 _FOR_RAY = ("ray_address", "ray_cpus")  # the graph's own fields, which its file may give too
 _FOR_MEDIA = ("plan", "max_frames", "max_steps", "max_outputs")
+_FOR_ENGINES = ("min_replicas", "max_replicas", "scale_down_delay", "max_call_seconds")
 
 
 def run_serve_graph(source: str, words: Sequence[str], parser: Parser, file: ConfigFile | None) -> None:
@@ -34,16 +35,32 @@ def run_serve_graph(source: str, words: Sequence[str], parser: Parser, file: Con
     is_split = issubclass(cls, DiffusionConfig)
     if {"-h", "--help"} & {*words}:
         return _print_help(source, cls, parser if is_split else None)
-    values, overrides = _read_flags(words, parser, file, parser.fields if is_split else _SERVING)
-    try:
-        spec = (_split_engine_spec if is_split else _graph_spec)(source, values, overrides)
-        from impasto.server.main import serve
+    values = _read_flags(words, parser, file, parser.fields if is_split else _SERVING)
+    from impasto.server.main import serve
 
+    try:
+        spec = graph_spec(source, values, parser)
         serve(spec.options, [spec])
     except RequestError as error:
-        if error.field and error.field in overrides:
+        if error.field and error.field in (*values, *(["options"] if is_split else [])):
             raise RequestError(error.reason, flag(error.field)) from None
         raise
+
+
+def graph_spec(source: str, given: Data, parser: Parser) -> ModelSpec:
+    """Validate a graph. What is `given` and is no flag of `impasto serve` for it overrides the graph's config."""
+    is_split = issubclass(config_class(source), DiffusionConfig)
+    known = {*(parser.fields if is_split else _SERVING)} - {"model_path", *_FOR_RAY}
+    values = {name: value for name, value in given.items() if name in known}
+    overrides = {name: value for name, value in given.items() if name not in known}
+    return (_split_engine_spec if is_split else _stage_graph_spec)(source, values, overrides)
+
+
+def defaults_for_graph(source: str, flags: Data) -> Data:
+    """Return those of the flags beside --models that a graph takes."""
+    is_split = issubclass(config_class(source), DiffusionConfig)
+    taken = (flags.keys() if is_split else {*_SERVING} - {*_FOR_MEDIA}) - {*_FOR_ENGINES}
+    return {name: value for name, value in flags.items() if name in taken}
 
 
 def _print_help(source: str, cls: type[GraphConfig], parser: Parser | None) -> None:
@@ -53,17 +70,15 @@ def _print_help(source: str, cls: type[GraphConfig], parser: Parser | None) -> N
         for name, field in cls.model_fields.items():
             if field.description and name not in _SERVING:
                 group.add_argument(flag(name), metavar="VALUE", help=field.description.replace("%", "%%"))
-        add_serving_flags(parser, without=_FOR_MEDIA)
+        add_serving_flags(parser, without=(*_FOR_MEDIA, "models"))
     settings = ", ".join(flag(f"ROLE_{name}") for name in RoleSettings.model_fields)
     role = f"one of {', '.join(cls.roles)}" if cls.roles else "a stage's name"
     parser.epilog = f"The graph's fields are flags too, and so are {settings}, where ROLE is {role}."
     parser.print_help()
 
 
-def _read_flags(
-    words: Sequence[str], parser: Parser, file: ConfigFile | None, known: Sequence[str]
-) -> tuple[Data, Data]:
-    """Return the values of the `known` flags, and the other flags as overrides of the graph's config."""
+def _read_flags(words: Sequence[str], parser: Parser, file: ConfigFile | None, known: Sequence[str]) -> Data:
+    """Return the values of all flags: the `known` ones, and the others, which are the graph's."""
     known_words: list[str] = []
     graph_words = [] if words[0].startswith("--") else ["--model-path"]
     current = graph_words
@@ -77,10 +92,7 @@ def _read_flags(
         graph_words = ["--model-path", typed.pop("model_path"), *graph_words]
     if graph_words.count("--model-path") > 1:
         raise RequestError("is given twice; drop one", "model_path")
-    values = with_config(typed | parse_overrides(graph_words), file, [*known, *stored_flags(file)])
-    of_graph = [name for name in values if name not in known or name in ("model_path", *_FOR_RAY)]
-    overrides = {name: values.pop(name) for name in of_graph}
-    return values, overrides
+    return with_config(typed | parse_overrides(graph_words), file, [*known, *stored_flags(file)])
 
 
 def _load_checked(source: str, overrides: Data) -> GraphConfig:
@@ -96,7 +108,7 @@ def _with_ray_address(config: GraphConfig, options: ServeOptions) -> ServeOption
     return options.model_copy(update={"ray_address": config.ray_address})
 
 
-def _graph_spec(source: str, values: Data, overrides: Data) -> ModelSpec:
+def _stage_graph_spec(source: str, values: Data, overrides: Data) -> ModelSpec:
     options = serve_options(values, GRAPH_NEEDS)
     for name in _FOR_MEDIA:
         if values.get(name) is not None:

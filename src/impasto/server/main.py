@@ -44,7 +44,7 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
     os.environ.pop(KEY_VARIABLE, None)  # so that workers do not inherit it
     _raise_socket_limit()
     malloc.use_one_arena()
-    connections, uploads = Connections(options), UploadBudget(options.upload_bytes)
+    connections, uploads = Connections(options, [spec.options for spec in specs]), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
         # The file's name, unlike those of its models, stays the same when it is edited.
         folder = options.folder_for(options.models.stem if options.models else specs[0].name, listener.getsockname()[1])

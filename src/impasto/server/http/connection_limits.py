@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from impasto.errors import RequestError
@@ -18,22 +19,23 @@ _USUAL_LIMIT = 4096
 _RESERVED, _RESERVED_PER_REPLICA = 64 + 4 * ACCEPTS_AT_ONCE, 6  # descriptors
 
 
-def connection_limit(options: ServeOptions) -> int:
+def connection_limit(options: ServeOptions, models: Sequence[ServeOptions]) -> int:
     """Return --max-connections, or its default. Each may hold a second descriptor, for a download or a fetch."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     files = sys.maxsize if files == resource.RLIM_INFINITY else files
-    most = max(8, (files - _RESERVED - _RESERVED_PER_REPLICA * options.replicas[1]) // 2)
+    replicas, jobs = sum(model.replicas[1] for model in models), sum(model.max_queue_size for model in models)
+    most = max(8, (files - _RESERVED - _RESERVED_PER_REPLICA * replicas) // 2)
     if (options.max_connections or 0) > most:
         cause = f"is over the {most} that the limit of {files} open files allows"
         raise RequestError(f"{cause}; lower it, or raise ulimit -n", "max_connections")
-    return options.max_connections or min(most, max(_USUAL_LIMIT, 2 * options.max_queue_size))
+    return options.max_connections or min(most, max(_USUAL_LIMIT, 2 * jobs))
 
 
 class Connections:
     """All the open connections. When there are too many, or they hold too much, it chooses which to close."""
 
-    def __init__(self, options: ServeOptions) -> None:
-        self.options, self.limit = options, connection_limit(options)
+    def __init__(self, options: ServeOptions, models: Sequence[ServeOptions]) -> None:
+        self.options, self.limit = options, connection_limit(options, models)
         self.open: set[Connection] = set()
         self.sending: set[Connection] = set()  # those whose client has yet to take what was written
         self.dropped = dict.fromkeys(("limit", "receive_timeout", "send_timeout", "unsent"), 0)
