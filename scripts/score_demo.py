@@ -3,6 +3,8 @@
     python scripts/score_demo.py src/impasto/models/demo-flux sheet.png
 
 The outlines are tried at every size and place, so the score knows nothing of where a model was taught to draw.
+A shape is correct if the requested outline fits it better than any other, with an IoU of at least MIN_IOU. The
+bundled demo gets 392 of its 400 prompts correct, with one seed each.
 """
 
 import argparse

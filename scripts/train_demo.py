@@ -3,9 +3,9 @@
     python scripts/train_demo.py benchmarks/scenes-flux CENTRED --places 1 --minutes 6
     python scripts/train_demo.py CENTRED OUT --places 3 --minutes 60
 
-scenes-flux was shown shapes of any size anywhere, and draws them rough. Here each size has one radius, and a shape
-lies on a grid of whole tokens: first in the middle alone, and then in one of nine places. The VAE is left alone, as
-it reconstructs scenes at about 38 dB. score_demo.py judges the result.
+scenes-flux, from train_scenes.py, draws rough shapes of any size and position. To make them easier to learn, each size
+here has one radius, and shapes lie on a grid of whole tokens: in the middle, or in one of nine places.
+The VAE is not trained, as it already reconstructs scenes at about 38 dB. score_demo.py judges the result.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 It has real values, CUDA's rules against mixing devices, a capacity, and counts of copies and synchronizations. Code
 sees `device.type == "cuda"` and takes its CUDA branches. That proves placement and memory, never speed or kernels:
-see docs/reference/devices.md. `IMPASTO_TEST_DEVICE=simulated` turns it on, and the `simulated_gpu` fixture
+see docs/internals/testing.md. `IMPASTO_TEST_DEVICE=simulated` turns it on, and the `simulated_gpu` fixture
 gives its `State`.
 """
 
