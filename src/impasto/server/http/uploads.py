@@ -2,8 +2,6 @@
 
 import asyncio
 import base64
-import functools
-import ssl
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +12,7 @@ from PIL import Image
 from impasto.errors import RequestError
 from impasto.media.opening import TooManyPiecesError, open_image
 from impasto.media.sniff import IMAGE_FORMATS, FileKind, kind_of
+from impasto.server.http.outbound import is_allowed, outbound_client
 from impasto.server.options import ServeOptions
 from impasto.server.upload_budget import count_upload
 
@@ -80,9 +79,7 @@ class Loader:
 
     async def _fetch(self, url: httpx.URL, field: str) -> bytes:
         self._check_host(url, field)
-        # Not compressed, so that the bytes counted are the bytes held.
-        headers = {"Accept-Encoding": "identity"}
-        async with httpx.AsyncClient(verify=_certificates(), trust_env=False, timeout=None, headers=headers) as client:
+        async with outbound_client() as client:
             for _ in range(_MAX_REDIRECTS + 1):
                 async with client.stream("GET", url) as reply:
                     if reply.next_request is None:
@@ -92,9 +89,7 @@ class Loader:
         raise RequestError(f"redirects more than {_MAX_REDIRECTS} times; give the last URL", field)
 
     def _check_host(self, url: httpx.URL, field: str) -> None:
-        host = f"[{url.host}]" if ":" in url.host else url.host
-        spellings = {f"{host}:{url.port}"} if url.port else {host, f"{host}:{443 if url.scheme == 'https' else 80}"}
-        if url.scheme not in ("http", "https") or spellings.isdisjoint(self._options.allowed_media_domains):
+        if not is_allowed(url, self._options.allowed_media_domains):
             remedy = "upload it, or ask the operator for --allowed-media-domains"
             raise RequestError(f"leads to a host that this server does not fetch from; {remedy}", field)
 
@@ -174,8 +169,3 @@ def _decode(url: str, field: str) -> bytes:
 def from_base64(text: str) -> bytes:
     """Decode base64, allowing only whitespace. Python would skip any stray character and give the wrong bytes."""
     return base64.b64decode(text.encode().translate(None, b" \t\r\n"), validate=True)
-
-
-@functools.cache
-def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()

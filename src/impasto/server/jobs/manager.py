@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from impasto.server.errors import ApiError, WorkerDiedError, explain, not_found
 from impasto.server.jobs.checkpoints import CheckpointStore, JobCheckpoints
+from impasto.server.jobs.record import JobFilter, SavedRequest, Webhook
 from impasto.server.jobs.retry import despite_shortages, until_stored
 from impasto.server.jobs.store import AsyncJobStore, Record
 from impasto.server.logs import log, logged_model
@@ -161,7 +162,14 @@ class JobManager:
         assert record.outcome
         return record if record.outcome.outputs[0].data else await asyncio.to_thread(self._read_outputs, record)
 
-    async def create(self, model: ServedModel, make: MakeSpec, key: Key | None) -> Record:
+    async def create(
+        self,
+        model: ServedModel,
+        make: MakeSpec,
+        key: Key | None,
+        saved_request: Callable[[JobSpec], SavedRequest],
+        webhook_url: str | None,
+    ) -> Record:
         """Start an asynchronous job. On return, its seed is chosen and its record is stored."""
 
         async def start() -> Record:
@@ -172,6 +180,7 @@ class JobManager:
                 admitted = await self._admit(model, spec)
                 spec = replace(spec, values=spec.values | admitted["pinned"], is_admitted="unchecked" not in admitted)
                 record = replace(self._new_record(model, spec, key), listed=True, facts=admitted["facts"])
+                record.request, record.webhook = saved_request(spec), Webhook(webhook_url) if webhook_url else None
                 await self._storage.call(self._store.add, record, spec)
                 self._start(record, spec)
                 return record
@@ -198,8 +207,8 @@ class JobManager:
             raise not_found(what, id)
         return record
 
-    async def page(self, after: str | None, count: int, ascending: bool) -> list[Record]:
-        records = await self._storage.call(self._store.page, after, count, ascending)
+    async def page(self, after: str | None, count: int, ascending: bool, only: JobFilter) -> list[Record]:
+        records = await self._storage.call(self._store.page, after, count, ascending, only)
         if records is None:
             raise ApiError(400, "invalid_value", "after: names no job; start the list again", "after")
         return [self._latest(record) for record in records]

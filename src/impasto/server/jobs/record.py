@@ -1,7 +1,9 @@
 """The record of a job, as the store keeps it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -11,6 +13,22 @@ from impasto.server.protocol import Data, Outcome
 
 ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
 UNKNOWN_OWNER = "(unknown)"  # of a job that was recovered without its record; no key can have this name
+
+
+class SavedRequest(msgspec.Struct, frozen=True):
+    """The body that repeats a job. Its files are not kept, and `files` names the fields that held them."""
+
+    fields: Data
+    files: list[str]
+
+
+class Webhook(msgspec.Struct, frozen=True):
+    """Where a job's end is announced, and how far that has got."""
+
+    url: str
+    status: Literal["pending", "delivered", "failed"] = "pending"
+    attempts: int = 0
+    last_error: str | None = None
 
 
 class Record(Suspicion, kw_only=True):
@@ -28,6 +46,8 @@ class Record(Suspicion, kw_only=True):
     recovered_at: float | None = None  # when it was read back from its files, from which its retention counts
     outcome: Outcome | None = None  # stored without its bytes, which are in files
     error: Data | None = None
+    request: SavedRequest | None = None  # of an asynchronous job, unless it is from format 1
+    webhook: Webhook | None = None
 
     @property
     def task(self) -> str:
@@ -36,10 +56,10 @@ class Record(Suspicion, kw_only=True):
 
 @dataclass(frozen=True)
 class JobFilter:
-    """Selects the jobs of a list. Each field is a column of the store, and None matches any value."""
+    """Selects the jobs of a list. None matches any value."""
 
     task: str
-    model: str | None = None
+    models: Sequence[str] | None = None  # a model's names, since one that was renamed has jobs under its old one
     owner: str | None = None
 
 

@@ -4,6 +4,8 @@ import itertools
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from impasto.errors import ImpastoError, RequestError
 from impasto.media.record import read_record
 from impasto.server.jobs.outputs import OutputFolder
@@ -23,8 +25,9 @@ def recovered(outputs: OutputFolder, name: str, from_media: bool, has_named_keys
     if (record := outputs.record(name)) is None:
         if not from_media or (record := _from_media(outputs, name)) is None:
             return None
-        if known := outputs.unchecked_record(name):
-            record.owner, record.model, record.listed = known.owner, known.model, known.listed
+        if (known := outputs.unchecked_record(name)) and known.outcome and record.outcome:  # its last outputs are lost
+            left = known.outcome.outputs[: len(record.outcome.outputs)]
+            record = replace(known, outcome=Outcome(left, known.outcome.report | record.outcome.report))
         elif has_named_keys:  # it may be any key's, so none is shown it
             record.owner = UNKNOWN_OWNER
     record.recovered_at = time.time()

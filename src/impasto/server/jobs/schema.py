@@ -51,7 +51,15 @@ def _to_version_2(db: sqlite3.Connection) -> None:
     db.execute("CREATE INDEX by_task ON jobs (task) WHERE listed")
     db.execute("CREATE INDEX by_owner ON jobs (owner, task) WHERE listed")
     # `job` is no foreign key, since a delivery outlives its job.
-    db.execute("CREATE TABLE outbox (job TEXT PRIMARY KEY, delivery BLOB NOT NULL)")
+    db.execute(
+        """CREATE TABLE outbox (
+            job TEXT PRIMARY KEY,
+            receiver TEXT NOT NULL,
+            due_at REAL NOT NULL,
+            delivery BLOB NOT NULL
+        )"""
+    )
+    db.execute("CREATE INDEX by_receiver ON outbox (receiver, due_at)")
 
 
 _STEPS = (_to_version_1, _to_version_2)

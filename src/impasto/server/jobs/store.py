@@ -2,13 +2,13 @@
 
 import asyncio
 import copy
+import itertools
 import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -17,6 +17,7 @@ import msgspec
 from impasto.errors import ImpastoError
 from impasto.server.errors import StorageError, cannot_write, storage_failed
 from impasto.server.jobs import recovery
+from impasto.server.jobs.deliveries import Delivery, Outbox
 from impasto.server.jobs.folder import StateFolder
 from impasto.server.jobs.outputs import OutputFolder
 from impasto.server.jobs.record import ID, JobFilter, without_bytes
@@ -36,7 +37,6 @@ _SETTINGS = (
 )
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-_VIDEOS = JobFilter("video")
 _RETRY_DELAY = 60  # seconds, after a failure to delete old jobs
 _CHECK_INTERVAL = 5  # seconds between looks at the state folder, when nothing else uses it
 _CHECK_WAIT = 1  # seconds for which a request waits for a look, before it takes the last one's result
@@ -60,6 +60,7 @@ class JobStore:
                 self._folder = stack.enter_context(closing(StateFolder(folder)))
                 self._outputs = OutputFolder(folder / "job-outputs")
                 self._db = stack.enter_context(closing(self._open(recover)))
+                self.outbox = Outbox(self._db)
                 self._take_in_outputs(recover, has_named_keys)
                 self._outputs.sweep()
                 shutil.rmtree(folder / "job-scratch", ignore_errors=True)  # an earlier Impasto's temporary files
@@ -113,6 +114,14 @@ class JobStore:
             raise
         self._bytes += size
 
+    def update_delivery(self, delivery: Delivery) -> None:
+        """Store the result of an attempt to send a webhook, also in its job's record if that is still kept."""
+        with self._transaction():
+            self.outbox.put(delivery)
+            if record := self.get(delivery.job):
+                record.webhook = delivery.webhook
+                self._db.execute("UPDATE jobs SET record = ? WHERE id = ?", (msgspec.msgpack.encode(record), record.id))
+
     def get(self, id: str) -> Record | None:
         return next(iter(self._select("WHERE id = ?", id)), None)
 
@@ -123,16 +132,18 @@ class JobStore:
     def unfinished(self) -> list[tuple[Record, JobSpec]]:
         return _unfinished(self._db)
 
-    def page(self, after: str | None, count: int, ascending: bool, only: JobFilter = _VIDEOS) -> list[Record] | None:
+    def page(self, after: str | None, count: int, ascending: bool, only: JobFilter) -> list[Record] | None:
         """Return a page of listed jobs, or None if `after` is no id. Ids sort by age, so `after` may be deleted."""
         if after is not None and not ID.fullmatch(after):
             return None
         row = self._db.execute("SELECT number FROM jobs WHERE id = ?", (after,)).fetchone()
         column, start = ("number", row[0]) if row else ("id", after) if after else ("number", 0 if ascending else 2**62)
         beyond = "> ? ORDER BY number" if ascending else "< ? ORDER BY number DESC"
-        wanted = {name: value for name, value in asdict(only).items() if value is not None}
-        matches = "".join(f" AND {name} = ?" for name in wanted)
-        return self._select(f"WHERE listed{matches} AND {column} {beyond} LIMIT ?", *wanted.values(), start, count)
+        allowed = {"task": [only.task], "model": only.models, "owner": None if only.owner is None else [only.owner]}
+        wanted = {name: values for name, values in allowed.items() if values is not None}
+        matches = "".join(f" AND {name} IN ({', '.join('?' * len(values))})" for name, values in wanted.items())
+        clause = f"WHERE listed{matches} AND {column} {beyond} LIMIT ?"
+        return self._select(clause, *itertools.chain(*wanted.values()), start, count)
 
     def file(self, id: str, index: int, format: str) -> Path:
         return self._outputs.file(id, index, format)
@@ -194,6 +205,8 @@ class JobStore:
     def _end(self, record: Record, size: int) -> None:
         self._put(without_bytes(record), size)
         self._db.execute("DELETE FROM orders WHERE id = ?", (record.id,))
+        if record.webhook:
+            self.outbox.put(Delivery.of(record))
 
     def _select(self, clause: str, *values: object) -> list[Record]:
         return [_decode(record) for (record,) in self._db.execute(f"SELECT record FROM jobs {clause}", values)]
@@ -269,6 +282,7 @@ class AsyncJobStore:
         self.lifetime = hours * 3600
         self._limits = self.lifetime, gigabytes * 2**30
         self._thread = ThreadPoolExecutor(1, "impasto-store")
+        self.outbox_changed = asyncio.Event()
         self._grown = asyncio.Event()
         self._check: asyncio.Future[None] | None = None
         self._check_began = 0.0
@@ -310,6 +324,8 @@ class AsyncJobStore:
             await self.call(self.store.save, record)
         finally:
             self._grown.set()
+            if record.webhook:
+                self.outbox_changed.set()
 
     async def expire_forever(self) -> None:
         """Delete jobs as they expire, and keep `fault` up to date."""

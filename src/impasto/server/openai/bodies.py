@@ -143,17 +143,28 @@ class Visual(Sampling):
 class Streamable(Schema):
     """The fields of a route that can answer with server-sent events."""
 
+    stream_only: ClassVar[tuple[str, ...]] = ("progress", "partial_images")
+
     stream: bool = Field(False, description="answer with server-sent events")
     progress: bool = Field(False, description="in a stream, send an event for each step")
 
     @model_validator(mode="after")
     def _require_stream(self) -> Self:
-        for field in ("progress", "partial_images"):
+        for field in self.stream_only:
             if getattr(self, field, None) and not self.stream:
                 raise RequestError("arrives only in a stream; add stream=true", field)
         return self
 
 
+class Stored(Schema):
+    """The fields of a route that stores a job and answers before it has run."""
+
+    webhook_url: str | None = Field(
+        None, max_length=2048, description="gets a signed event when the job ends; the server must allow its host"
+    )
+
+
+_NO_WEBHOOK = "this route answers with the result; use {}"
 _STILL = "this route makes still images; use /v1/videos"
 _PIXELS = "the model makes pixels, not SVG; drop it"
 _STATELESS = "an edit keeps no state; send the image again"
@@ -167,6 +178,7 @@ class ImageGeneration(Streamable, Visual):
         "style": "the model has no styles; describe it in the prompt",
         **dict.fromkeys(("complexity", "svg"), _PIXELS),
         **dict.fromkeys(("frame_count", "frame_duration_ms"), _STILL),
+        "webhook_url": _NO_WEBHOOK.format("/v1/images/jobs"),
     }
     neutral: ClassVar[Mapping[str, str]] = {"style": "vivid", "input_fidelity": "low"}
 
@@ -208,6 +220,7 @@ class ImageEdit(ImageGeneration):
         "markup": "the model reads no markup; give mask",
     }
     exclusive: ClassVar[Exclusive] = (*Visual.exclusive, ("image", "images"), ("mask", "mask_image"))
+    needs_image: ClassVar[bool] = True
 
     image: Uploads | None = Field(None, description="the images to start from")
     images: Uploads | None = Field(None, description="the same as image")
@@ -219,18 +232,45 @@ class ImageEdit(ImageGeneration):
     def _check_edit(self) -> Self:
         if self.store:
             raise RequestError(f"is not supported, as {_STATELESS}", "store")
-        if not (self.image or self.images):
+        if self.needs_image and not (self.image or self.images):
             raise RequestError("is required; upload an image, or use /v1/images/generations", "image")
         return self
 
 
+class ImageJobCreation(Stored, ImageEdit):
+    """The body of /v1/images/jobs: that of an edit if it has an image, and otherwise that of a generation."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {k: v for k, v in ImageEdit.unsupported.items() if k != "webhook_url"}
+    stream_only: ClassVar[tuple[str, ...]] = ()
+    needs_image: ClassVar[bool] = False
+
+    stream: bool = Field(False, description="only false: a job is polled")
+    progress: bool = Field(True, description="a job always shows its progress")
+    response_format: Literal["url"] = Field("url", description="only url: a job's outputs are fetched")
+
+    @field_validator("stream")
+    @classmethod
+    def _refuse_stream(cls, stream: bool) -> bool:
+        if stream:
+            raise ValueError("does not apply to a job; poll it, or use /v1/images/generations or /v1/images/edits")
+        return stream
+
+
 @_with_request_fields("video")
 class VideoCreation(Visual):
-    """The body of /v1/videos."""
+    """The body of /v1/videos/sync."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {"webhook_url": _NO_WEBHOOK.format("/v1/videos")}
 
     input_reference: Upload = Field(None, description="an image or a video to start from")
     image_reference: Upload = Field(None, description="an image to start from")
     seconds: Float | None = Field(None, gt=0, le=3600, description="the length, to the nearest that the model makes")
+
+
+class VideoJobCreation(Stored, VideoCreation):
+    """The body of /v1/videos."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {}
 
 
 @_with_request_fields("audio")

@@ -54,8 +54,8 @@ class Images(Report):
     background: Literal["opaque"] = "opaque"
 
 
-class VideoEntry(BaseModel):
-    """One output of a video job."""
+class JobOutput(BaseModel):
+    """One output of a stored job."""
 
     seed: int
     url: str
@@ -76,11 +76,19 @@ class Failure(BaseModel):
     error: Problem
 
 
-class Video(Report):
-    """A video job."""
+class WebhookState(BaseModel):
+    """How far the delivery of a job's webhook has got."""
+
+    url: str
+    status: Literal["pending", "delivered", "failed"]
+    attempts: int
+    last_error: str | None
+
+
+class StoredJob(Report):
+    """The fields that a video and an image job share."""
 
     id: str
-    object: Literal["video"] = "video"
     model: str
     status: Literal["queued", "in_progress", "completed", "failed"]
     progress: int = Field(description="per cent of the steps")
@@ -97,25 +105,52 @@ class Video(Report):
     expires_at: int | None = None
     prompt: str | None = None
     size: str = Field(description="WIDTHxHEIGHT, or auto until the model has chosen")
+    quality: str
+    seed: int = Field(description="of the first output")
+    outputs: list[JobOutput] = []
+    num_outputs: int | None = Field(None, description="how many there are, once the job is completed")
+    error: Problem | None = None
+    request: Data | None = Field(None, description="a body that repeats the job: with its seed and LoRAs, and no files")
+    request_files: list[str] = Field([], description="the fields that request leaves out, since they held files")
+    webhook: WebhookState | None = None
+
+
+class Video(StoredJob):
+    """A video job."""
+
+    object: Literal["video"] = "video"
     seconds: str
     num_frames: int | None = None
     fps: float | None = None
-    quality: str
-    seed: int = Field(description="of the first output")
-    outputs: list[VideoEntry] = []
-    num_outputs: int | None = Field(None, description="how many there are, once the job is completed")
-    error: Problem | None = None
     remixed_from_video_id: None = None
 
 
-class VideoList(BaseModel):
-    """A page of video jobs."""
+class ImageJob(StoredJob):
+    """An image job."""
+
+    object: Literal["image.job"] = "image.job"
+    output_format: str
+
+
+class JobList(BaseModel):
+    """The fields of any page of jobs."""
 
     object: Literal["list"] = "list"
-    data: list[Video]
     first_id: str | None
     last_id: str | None
     has_more: bool
+
+
+class VideoList(JobList):
+    """A page of video jobs."""
+
+    data: list[Video]
+
+
+class ImageJobList(JobList):
+    """A page of image jobs."""
+
+    data: list[ImageJob]
 
 
 class VideoDeleted(BaseModel):
@@ -123,6 +158,14 @@ class VideoDeleted(BaseModel):
 
     id: str
     object: Literal["video.deleted"] = "video.deleted"
+    deleted: bool = True
+
+
+class ImageJobDeleted(BaseModel):
+    """The reply to the deletion of an image job."""
+
+    id: str
+    object: Literal["image.job.deleted"] = "image.job.deleted"
     deleted: bool = True
 
 

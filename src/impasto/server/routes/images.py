@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -17,6 +18,7 @@ from impasto.server.openai.job_specs import job_spec_for, read_body
 from impasto.server.openai.replies import ImageEntry, Images, Report, b64, output_reply, progress_event, size_of
 from impasto.server.options import AUTO
 from impasto.server.protocol import Data, JobEvent, PreviewEvent, ProgressEvent
+from impasto.server.routes.stored_jobs import preview_reply
 
 router = APIRouter(prefix="/v1/images")
 _EVENTS = response_docs("text/event-stream")
@@ -39,10 +41,13 @@ async def edit_images(request: Request) -> Response:
 
 
 @router.get("/{id}/content", response_class=Response, responses=response_docs("image/*"))
-async def image_content(request: Request, id: str, index: int = 0) -> Response:
-    """The image behind a url in a reply."""
+async def image_content(
+    request: Request, id: str, variant: Literal["image", "preview"] = "image", index: int = 0
+) -> Response:
+    """The image behind a url in a reply or a job, or the latest preview of a job that is running."""
     server = context(request)
-    return output_reply(server, await server.jobs.get("image", id), index)
+    record = await server.jobs.get("image", id)
+    return preview_reply(request, record) if variant == "preview" else output_reply(server, record, index)
 
 
 async def _generate(request: Request, schema: type[ImageGeneration], family: str) -> Response:
