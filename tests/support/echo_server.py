@@ -25,7 +25,8 @@ def echo_server(folder, *flags, model="echo", **settings):
 def echo_models_server(folder, models, *flags, **settings):
     """Return a server with --models. `models` maps each name to its options, in which model_path may be left out."""
     file = Path(folder) / "models.json"
-    file.write_text(json.dumps({"models": {name: {"model_path": "echo"} | each for name, each in models.items()}}))
+    entries = {name: each if "graph" in each else {"model_path": "echo"} | each for name, each in models.items()}
+    file.write_text(json.dumps({"models": entries}))
     return echo_server(folder, *flags, model=f"--models={file}", **settings)
 
 

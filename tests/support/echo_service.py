@@ -17,13 +17,16 @@ class Echo:
 
     def __init__(self, settings):
         self.marks, self.stops = Path(os.environ["MARKS"]), {}
+        self.path = settings["options"]["model_path"]
+        if self.path == "refused":
+            raise RequestError("cannot be loaded", "vae_path")
         if (self.marks / "slow").exists():
             threading.Event().wait()
         if (self.marks / "unloadable").exists():
             raise OSError("the weights have gone")
 
     def describe(self):
-        return {}
+        return {"output": self.path} if self.path in ("picture", "video") else {}
 
     def track(self, activity):
         self.activity = activity
@@ -96,5 +99,7 @@ if __name__ == "__main__":
     from impasto.cli.main import main
 
     serve = module.serve
-    module.serve = lambda options, specs: serve(options, [replace(spec, service="echo_service:Echo") for spec in specs])
+    module.serve = lambda options, specs: serve(
+        options, [spec if "graph" in spec.settings else replace(spec, service="echo_service:Echo") for spec in specs]
+    )
     sys.exit(main())
