@@ -139,7 +139,7 @@ def test_one_error_lists_everything_and_one_round_mends_it(read):
         ("serve demo --usp 2 --ulysses-degree 4", "--usp: disagrees with ulysses_degree"),
         ("serve demo --usp", "--usp: expected one argument"),
         ("serve demo --num-outputs 2", "--num-outputs: is not for `impasto serve`"),
-        ("serve demo --admin-api-key secret", "--admin-api-key: is not supported; --api-key"),
+        ("serve demo --admin-api-key clé", "--admin-api-key: should be one or more ASCII characters"),
         ("serve demo --cache-backend tea_cache", "--speedup"),
         ("serve demo --max-replicas x --min-replicas 1", "--max-replicas: should be a valid integer"),
         ("generate demo --attention-backend video_sparse_attn", "sol_attn"),

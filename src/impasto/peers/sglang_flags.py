@@ -284,8 +284,8 @@ _REFUSED: Rules = {
         unsupported(USE_A_GRAPH),
     ),
     **each("srt_encoder_url pe_server_url prompt_enhancer_config", unsupported("the pipeline's own encoders run")),
-    "admin_api_key": unsupported("--api-key guards every route"),
-    "media_gateway_key_file": unsupported("use --api-key"),
+    "admin_api_key": renamed("admin_key"),
+    "media_gateway_key_file": unsupported("use --api-key or --api-keys"),
     "request_time_limit": unsupported("bound requests with --max-steps, --max-pixels and --max-frames"),
     # The arguments of single models.
     "cfg_normalization": unsupported(USE_KWARGS, 0),

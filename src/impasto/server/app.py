@@ -52,9 +52,7 @@ def make_app(server: Context, loopback: bool) -> FastAPI:
     app.mount("/playground", pages.PlaygroundFiles(directory=pages.PLAYGROUND))
     for kind in (ImpastoError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(
-        Guard, options=server.options, metrics=server.metrics, uploads=server.jobs.uploads, loopback=loopback
-    )
+    app.add_middleware(Guard, server.options, server.keys, server.metrics, server.jobs.uploads, loopback)
     if origins := server.options.allowed_origins:  # around the guard: a preflight has no key, and errors are readable
         every = ["*"]
         app.add_middleware(CORSMiddleware, origins, allow_methods=every, allow_headers=every, expose_headers=every)

@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import gc
 import ipaddress
-import os
 import resource
 import signal
 import socket
@@ -23,8 +22,9 @@ from impasto.server.http.metrics import HttpMetrics, ServerMetrics
 from impasto.server.jobs.checkpoints import CheckpointStore
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore, JobStore
+from impasto.server.keys import Keys
 from impasto.server.logs import log, logged_model, start_log
-from impasto.server.options import KEY_VARIABLE, ServeOptions
+from impasto.server.options import ServeOptions
 from impasto.server.pool.autoscaler import Autoscaler
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.served_model import ModelSpec, ServedModel, naming_errors
@@ -41,14 +41,14 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
     start_log(options.log_level)
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # a native crash prints the Python stacks to the log
-    os.environ.pop(KEY_VARIABLE, None)  # so that workers do not inherit it
+    keys = Keys(options)
     _raise_socket_limit()
     malloc.use_one_arena()
     connections, uploads = Connections(options, [spec.options for spec in specs]), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
         # The file's name, unlike those of its models, stays the same when it is edited.
         folder = options.folder_for(options.models.stem if options.models else specs[0].name, listener.getsockname()[1])
-        store = JobStore(folder, options.recover_jobs)
+        store = JobStore(folder, options.recover_jobs, has_named_keys=options.api_keys is not None)
         with (
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
@@ -58,7 +58,7 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             metrics.registry.register(HttpMetrics(connections, uploads))
             metrics.registry.register(checkpoints)
             jobs = JobManager(models, storage, uploads, checkpoints)
-            context = Context(models, options, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
+            context = Context(models, options, keys, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
             asyncio.run(_Server(context, listener, connections).run_until_stopped())
 
 
@@ -86,6 +86,8 @@ class _Server(uvicorn.Server):
     async def run_until_stopped(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        if self._context.options.api_keys:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._context.keys.reload)
         gc.freeze()  # or each collection after an upload would walk the libraries' objects
         if resumed := self._context.jobs.resume():
             log.info("Resuming %d unfinished jobs", resumed)
@@ -135,7 +137,7 @@ class _Server(uvicorn.Server):
     def _announce(self, model: ServedModel) -> None:
         host, port = self._listener.getsockname()[:2]
         log.info("Serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, port)
-        if model is self._context.models[0] and not self._loopback and not self._context.options.api_key:
+        if model is self._context.models[0] and not self._loopback and not self._context.options.needs_key:
             log.warning("Anyone who can reach this address can use the server; set --api-key")
 
 

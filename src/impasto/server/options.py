@@ -14,10 +14,20 @@ from impasto.server.protocol import Data
 from impasto.utils.schema import Float, Int, Schema, Texts, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
+ADMIN_KEY_VARIABLE = "IMPASTO_ADMIN_KEY"
 AUTO, EXACT = "auto", "exact"  # the qualities that need no plan
 _NEEDS = {"min_replicas": "max_replicas", "scale_down_delay": "max_replicas", "ray_cpus": "ray_address"}
 
 Count = Annotated[Int, Field(ge=1, le=4096)]
+
+
+def check_key(key: object) -> str:
+    """Return a valid API key, or raise a ValueError that does not quote it."""
+    if not isinstance(key, str):
+        raise ValueError("should be text; put the key in quotes")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("should be one or more ASCII characters, with no spaces")
+    return key
 
 
 class Limits(Schema):
@@ -110,6 +120,10 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
     port: Int = Field(30000, ge=0, le=65535, description="0 takes any free one (default: 30000)")
     api_key: str | None = Field(None, description=f"needed for all but /health (default: ${KEY_VARIABLE})")
+    api_keys: UserPath | None = Field(None, description="a YAML file of named keys, each of which sees only its jobs")
+    admin_key: str | None = Field(
+        None, description=f"needed to sleep, wake, or change LoRAs and plans (default: ${ADMIN_KEY_VARIABLE})"
+    )
     state_dir: UserPath | None = Field(None, description="for jobs and outputs (default: in ~/.local/state/impasto)")
     models: UserPath | None = Field(None, description="a YAML or JSON file of several models, in place of MODEL")
     plan: Texts = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
@@ -127,12 +141,17 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     stall_timeout: Float = Field(1800, gt=0, description="seconds without a step that end a worker (default: 1800)")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="info logs each request")
 
-    @field_validator("api_key")
+    @field_validator("api_key", "admin_key", mode="before")
     @classmethod
-    def _check_api_key(cls, key: str) -> str:
-        if not re.fullmatch(r"[!-~]+", key):
-            raise ValueError("should be one or more ASCII characters, with no spaces")
-        return key
+    def _check_key(cls, key: object) -> str | None:
+        return None if key is None else check_key(key)
+
+    @field_validator("api_keys", mode="before")
+    @classmethod
+    def _check_keys_file(cls, path: object) -> object:
+        if not isinstance(path, str | Path | None):  # pydantic's own error would quote the keys
+            raise ValueError("should be the path of a file; move the keys into one")
+        return path
 
     @field_validator("plan")
     @classmethod
@@ -180,7 +199,7 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
 
     @model_validator(mode="after")
     def _check_any_origin(self) -> Self:
-        if "*" in self.allowed_origins and not self.api_key:
+        if "*" in self.allowed_origins and not self.needs_key:
             cause = "* would let every site that you visit use the server"
             raise RequestError(f"{cause}; set --api-key too, or name the origins", "allowed_origins")
         return self
@@ -196,6 +215,11 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     @classmethod
     def _lowercase(cls, level: object) -> object:
         return level.lower() if isinstance(level, str) else level
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether every caller needs a key. By itself, --admin-key guards only the admin's routes."""
+        return bool(self.api_key or self.api_keys)
 
     @property
     def limits(self) -> Data:

@@ -10,6 +10,7 @@ from impasto.server.errors import ApiError
 from impasto.server.http.metrics import MODEL_LABEL, ServerMetrics
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore
+from impasto.server.keys import Keys
 from impasto.server.options import ServeOptions
 from impasto.server.served_model import ServedModel
 from impasto.server.tasks import MEDIA_TASKS
@@ -22,6 +23,7 @@ class Context:
 
     models: list[ServedModel]  # in the order of the --models file
     options: ServeOptions  # the server's; a model's limits, plans and replicas are in its own `options`
+    keys: Keys
     storage: AsyncJobStore
     jobs: JobManager
     metrics: ServerMetrics

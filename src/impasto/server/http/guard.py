@@ -1,7 +1,6 @@
 """The middleware that every request passes through."""
 
 import base64
-import hmac
 import ipaddress
 import time
 from contextlib import suppress
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from impasto.server.errors import ApiError, explain
 from impasto.server.http.connections import CONNECTION, REFUSALS
 from impasto.server.http.metrics import MODEL_LABEL, ServerMetrics
+from impasto.server.keys import CALLER, Caller, Keys, current_owner
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
 from impasto.server.upload_budget import UploadBudget
@@ -38,10 +38,17 @@ class Guard:
     """Checks the API key, the origin and the body size, adds security headers, and logs and counts each reply."""
 
     def __init__(
-        self, app: ASGIApp, options: ServeOptions, metrics: ServerMetrics, uploads: UploadBudget, loopback: bool
+        self,
+        app: ASGIApp,
+        options: ServeOptions,
+        keys: Keys,
+        metrics: ServerMetrics,
+        uploads: UploadBudget,
+        loopback: bool,
     ) -> None:
         self._app = app
         self._options = options
+        self._keys = keys
         self._metrics = metrics
         self._uploads = uploads
         self._loopback = loopback
@@ -67,7 +74,10 @@ class Guard:
 
         try:
             if scope["path"] != "/health":
-                self._check(scope["method"], Headers(scope=scope))
+                headers = Headers(scope=scope)
+                scope[CALLER] = caller = self._authenticate(scope["method"], headers)
+                current_owner.set(caller.name)
+                self._check_size(int(headers.get("content-length", 0)))
             if scope["path"] not in _MONITORING:
                 _check_refusal(scope)
             with self._uploads.request(scope[CONNECTION]) as upload:
@@ -81,20 +91,21 @@ class Guard:
         finally:
             self._record(scope, status, time.monotonic() - started)
 
-    def _check(self, method: str, headers: Headers) -> None:
+    def _authenticate(self, method: str, headers: Headers) -> Caller:
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
-        scheme, key = scheme.lower(), self._options.api_key
-        if key and not hmac.compare_digest(_password(scheme, credentials.strip()), key.encode()):
+        scheme = scheme.lower()
+        holder = self._keys.find(_password(scheme, credentials.strip()))
+        if not (caller := holder or self._keys.anonymous):
             raise ApiError(401, "invalid_api_key", "the API key is missing or wrong; send Authorization: Bearer KEY")
         # DNS rebinding: a site can point its own name at 127.0.0.1, and its pages then count as this server's own.
-        if not key and self._loopback and not _is_local(headers.get("host", "localhost")):
+        if not holder and self._loopback and not _is_local(headers.get("host", "localhost")):
             raise ApiError(403, "unknown_host", "this server answers to localhost only; for other names set --api-key")
         # A browser adds a remembered Basic password to any site's request, but never a Bearer key.
-        trusted = scheme == "bearer" if key else headers.get("origin") in self._options.allowed_origins
+        trusted = scheme == "bearer" if holder else headers.get("origin") in self._options.allowed_origins
         if method not in ("GET", "HEAD") and not trusted and _from_another_site(headers):
-            remedy = "send the key as Authorization: Bearer KEY" if key else "add its origin to --allowed-origins"
+            remedy = "send the key as Authorization: Bearer KEY" if holder else "add its origin to --allowed-origins"
             raise ApiError(403, "cross_origin", f"a page of another origin may not call this server; {remedy}")
-        self._check_size(int(headers.get("content-length", 0)))
+        return caller
 
     def _check_size(self, size: int) -> None:
         if size > self._options.body_bytes:
@@ -107,6 +118,7 @@ class Guard:
         is_asset = scope["path"].startswith("/playground/") and status < 400  # dozens at each visit
         if scope["path"] not in _MONITORING and not is_asset:
             about = f" model={model}" if model else ""
+            about += f" key={name}" if (name := scope.get(CALLER, Caller()).name) else ""
             about += f" user={scope['impasto.user']!r}" if "impasto.user" in scope else ""
             log.info("%s %s %d %.0f ms%s", scope["method"], quote(scope["path"][:200]), status, seconds * 1000, about)
 

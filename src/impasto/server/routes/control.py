@@ -1,4 +1,4 @@
-"""The operator's routes: health, metrics, sleep and wake-up."""
+"""The operator's routes: health, metrics, sleep and wake-up, and the caller's key."""
 
 import asyncio
 from collections.abc import Awaitable, Collection
@@ -12,6 +12,7 @@ from impasto.server.errors import cannot_sleep
 from impasto.server.http.context import context, named_model
 from impasto.server.http.forms import read_values
 from impasto.server.http.openapi import response_docs
+from impasto.server.keys import caller, require_admin
 from impasto.server.openai.job_specs import with_query_model
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.protocol import Data
@@ -70,9 +71,17 @@ async def metrics(request: Request) -> Response:
     return Response(await context(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
+@router.get("/v1/key")
+async def get_key(request: Request) -> Data:
+    """The name of the key that sent this request, if it has one, and whether it is an admin's."""
+    holder = caller(request)
+    return {"object": "key", "name": holder.name or None, "admin": holder.is_admin, "weight": holder.weight}
+
+
 @router.post("/sleep")
 async def sleep(request: Request, model: str | None = None) -> JSONResponse:
     """Let accepted jobs finish, then move the weights off the device: of one model, or of all that can sleep."""
+    require_admin(request)
     named = await _read_model(request)
     if not (models := [each for each in ([named] if named else context(request).models) if not each.is_graph]):
         raise cannot_sleep()  # now, as `pool.sleep` would reject other requests meanwhile
@@ -83,6 +92,7 @@ async def sleep(request: Request, model: str | None = None) -> JSONResponse:
 @router.post("/wake_up")
 async def wake_up(request: Request, model: str | None = None) -> JSONResponse:
     """Move the weights back, and run the jobs that have waited: of one model, or of all."""
+    require_admin(request)
     named = await _read_model(request)
     await _finish_all(
         [each.pool.wake() for each in ([named] if named else context(request).models) if not each.is_graph]

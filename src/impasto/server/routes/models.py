@@ -10,6 +10,7 @@ from impasto.errors import RequestError
 from impasto.server.errors import unknown_lora
 from impasto.server.http.context import Context, choose_model, context
 from impasto.server.http.openapi import request_docs
+from impasto.server.keys import require_admin
 from impasto.server.openai.bodies import Body
 from impasto.server.openai.job_specs import read_body
 from impasto.server.protocol import Data
@@ -62,6 +63,7 @@ async def list_loras(request: Request, model: str | None = None) -> Data:
 @router.post("/set_lora", openapi_extra=request_docs(LoraDefault, keyed=False))
 async def set_lora(request: Request) -> Data:
     """Set the LoRAs of later requests that choose none, until the server stops."""
+    require_admin(request)
     model, body, _ = await read_body(request, LoraDefault, "lora")
     names, known = body.lora_nickname, [lora["name"] for lora in _loras(model)]
     for name in names:
