@@ -92,6 +92,11 @@ class Graph:
             if not handle.done():  # Ctrl-C
                 handle.cancel()
 
+    @property
+    def concurrency(self) -> int:
+        """The most requests that one stage works on at once. A stage that follows another's stream is not counted."""
+        return max(process.concurrency for process in self._coordinator.processes)
+
     def stats(self) -> dict[str, dict[str, Any]]:
         """Return each stage's counters and gauges, by stage name."""
         deadline = time.monotonic() + _STATS_TIMEOUT

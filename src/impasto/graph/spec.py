@@ -106,6 +106,7 @@ class ReadyMsg(Message):
     """Every stage of the process is built. Those in `wants_request` need the client's payload, for their `context`."""
 
     wants_request: list[str]
+    concurrency: int  # the most requests that one of the stages takes at once, apart from those that follow a stream
 
 
 class PassedMsg(Message):

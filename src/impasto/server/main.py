@@ -53,7 +53,7 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
         ):
-            models = [ServedModel(spec) for spec in specs]
+            models = [ServedModel(spec, keys) for spec in specs]
             metrics = ServerMetrics(models)
             metrics.registry.register(HttpMetrics(connections, uploads))
             metrics.registry.register(checkpoints)

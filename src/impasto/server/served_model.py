@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from impasto.errors import ImpastoError, RequestError
 from impasto.server.errors import unavailable
+from impasto.server.keys import Keys
 from impasto.server.options import ServeOptions
+from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.placement import PlacementOf, ReplicaSpecs
 from impasto.server.pool.replica_pool import ReplicaPool
@@ -35,7 +37,7 @@ class ModelSpec:
 class ServedModel:
     """A model of a running server, with its own replicas, queue, metrics and default LoRAs."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, keys: Keys) -> None:
         self.spec = spec
         self.name, self.names, self.options = spec.name, spec.names, spec.options
         self.label = (
@@ -48,7 +50,10 @@ class ServedModel:
             "stall_timeout": self.options.stall_timeout,
         }
         replicas = ReplicaSpecs(self.options, spec.service, settings, spec.placement_of)
-        self.pool = ReplicaPool(replicas, self.options.max_queue_size, self.options.stall_timeout)
+        fair_share = FairShare(keys.named) if self.options.api_keys else None
+        self.pool = ReplicaPool(
+            replicas, self.options.max_queue_size, self.options.stall_timeout, fair_share=fair_share
+        )
         self.metrics = Metrics(self.pool)
         self.chosen_loras: list[Data] | None = None  # set by /v1/set_lora, in place of the command line's
 

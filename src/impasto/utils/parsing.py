@@ -158,7 +158,8 @@ def _describe_yaml_error(error: Any, text: str) -> str:
     mark = (error.context_mark if "simple key" in (error.context or "") else None) or error.problem_mark
     start = text.rfind("\n", 0, mark.index) + 1
     line = text[start : start + 80].partition("\n")[0]
-    return f"{one_line(error.problem)} at line {mark.line + 1}, {line!r}"
+    quote = "" if re.search(r"[-_](key|secret)", line) else f", {line!r}"  # such as api-key, which must not be shown
+    return f"{one_line(error.problem)} at line {mark.line + 1}{quote}"
 
 
 def _integer(text: str) -> int:

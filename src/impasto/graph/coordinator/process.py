@@ -48,6 +48,7 @@ class StageProcess:
         self.ready = False
         self.shortage: str | None = None  # set from when the cluster cannot place the process until it is ready
         self.wants_request: list[str] = []
+        self.concurrency = 1
         self._name = f"stage {', '.join(self.stages)}"
         self._restarts = 0
         self._child: ProcessHandle | None = None
@@ -186,10 +187,11 @@ class StageProcess:
                     self._coordinator.passed(number, stage)
             case messages.FailedMsg(number, failure):
                 self._coordinator.fail(number, _to_error(failure, GenerationError))
-            case messages.ReadyMsg(wants_request):
+            case messages.ReadyMsg(wants_request, concurrency):
                 with self._changed:
                     settled.set()
                     self.shortage = None
+                self.concurrency = concurrency
                 self.wants_request, self._was_ready, self.ready = wants_request, True, True
                 self._coordinator.process_ready()
             case Fatal(failure):

@@ -50,7 +50,10 @@ class StageWorker:
                 ipc.spawn(stage.name, runner.work)
         self._runners = runners
         EdgeListener(self._listener, runners)
-        self._channel.send(messages.ReadyMsg([name for name, runner in runners.items() if runner.built.takes_context]))
+        wants_request = [name for name, runner in runners.items() if runner.built.takes_context]
+        leading = [runner.built.settings for runner in runners.values() if not runner.built.takes_chunks]
+        concurrency = max((each.concurrency * (each.batch or 1) for each in leading), default=1)
+        self._channel.send(messages.ReadyMsg(wants_request, concurrency))
 
     def serve_coordinator(self) -> None:
         """Answer the coordinator until it shuts the channel down or dies."""

@@ -1,6 +1,7 @@
 """The life of a job: synchronous, with a client waiting, or asynchronous, stored first so that it survives a crash."""
 
 import asyncio
+import dataclasses
 import functools
 import secrets
 import time
@@ -14,6 +15,7 @@ from impasto.server.jobs.checkpoints import CheckpointStore, JobCheckpoints
 from impasto.server.jobs.record import JobFilter, SavedRequest, Webhook
 from impasto.server.jobs.retry import despite_shortages, until_stored
 from impasto.server.jobs.store import AsyncJobStore, Record
+from impasto.server.keys import current_owner
 from impasto.server.logs import log, logged_model
 from impasto.server.pool.replica import Attempt
 from impasto.server.pool.suspicion import Suspicion
@@ -52,19 +54,20 @@ class _InFlight:
 
 
 class Deduplicator:
-    """Runs at most one job for each key, and gives its record to every request with that key."""
+    """Runs at most one job for each owner's key, and gives its record to every request with that key."""
 
     def __init__(self, storage: AsyncJobStore) -> None:
         self._storage = storage
-        self._in_flight: dict[str, _InFlight] = {}
+        self._in_flight: dict[tuple[str, str], _InFlight] = {}
 
     async def once(self, key: Key | None, start: Callable[[], Awaitable[Record]]) -> Record:
         """Return the key's record, calling `start` to make and store it if needed. The last waiter to go cancels it."""
         if key is None:
             return await start()
-        if (shared := self._in_flight.get(key.text)) is None:
+        owned = current_owner.get(), key.text
+        if (shared := self._in_flight.get(owned)) is None:
             task = asyncio.create_task(self._find_or_start(key, start))
-            shared = self._in_flight[key.text] = _InFlight(key.digest, task)
+            shared = self._in_flight[owned] = _InFlight(key.digest, task)
         _check(key, shared.digest)
         shared.waiters += 1
         try:
@@ -73,10 +76,10 @@ class Deduplicator:
             shared.waiters -= 1
             if not shared.waiters:
                 shared.task.cancel()
-                del self._in_flight[key.text]
+                del self._in_flight[owned]
 
     async def _find_or_start(self, key: Key, start: Callable[[], Awaitable[Record]]) -> Record:
-        if record := await self._storage.call(self._storage.store.with_key, key.text):
+        if record := await self._storage.call(self._storage.store.with_key, key.text, current_owner.get()):
             _check(key, record.digest)
             return record
         return await start()
@@ -127,7 +130,10 @@ class EventForwarder:
 
 
 class JobManager:
-    """Runs every model's jobs for the routes, retries them when a worker dies, and stores what must be kept."""
+    """Runs every model's jobs for the routes, retries them when a worker dies, and stores what must be kept.
+
+    Ownership is enforced here: a job belongs to the `current_owner` that made it, and does not exist for any other.
+    """
 
     def __init__(
         self, models: Sequence[ServedModel], storage: AsyncJobStore, uploads: UploadBudget, checkpoints: CheckpointStore
@@ -148,8 +154,8 @@ class JobManager:
         async def start() -> Record:
             await self._storage.require()
             model.pool.require("ok")
-            with model.pool.slot():
-                spec = await make()
+            with model.pool.slot(owner := current_owner.get()):
+                spec = replace(await make(), owner=owner)
                 record = self._new_record(model, spec, key)
                 with model.metrics.job(spec.task):
                     record.outcome = await self._retry_awaited(model, spec, listener)
@@ -175,8 +181,8 @@ class JobManager:
         async def start() -> Record:
             await self._storage.require()
             model.pool.require("ok", "asleep", "restarting")
-            with model.pool.slot():
-                spec = await make()
+            with model.pool.slot(owner := current_owner.get()):
+                spec = replace(await make(), owner=owner)
                 admitted = await self._admit(model, spec)
                 spec = replace(spec, values=spec.values | admitted["pinned"], is_admitted="unchecked" not in admitted)
                 record = replace(self._new_record(model, spec, key), listed=True, facts=admitted["facts"])
@@ -203,17 +209,19 @@ class JobManager:
 
     async def get(self, what: str, id: str) -> Record:
         record = live.record if (live := self.live.get(id)) else await self._storage.call(self._store.get, id)
-        if record is None or not id.startswith(f"{what}_"):
+        if record is None or record.task != what or record.owner != current_owner.get():
             raise not_found(what, id)
         return record
 
     async def page(self, after: str | None, count: int, ascending: bool, only: JobFilter) -> list[Record]:
+        only = dataclasses.replace(only, owner=current_owner.get())
         records = await self._storage.call(self._store.page, after, count, ascending, only)
         if records is None:
             raise ApiError(400, "invalid_value", "after: names no job; start the list again", "after")
         return [self._latest(record) for record in records]
 
     async def delete(self, id: str) -> None:
+        await self.get(id.partition("_")[0], id)
         await self._storage.call(self._store.delete, id)  # first, so that the job goes on if this fails
         if (live := self.live.pop(id, None)) and live.task:
             live.task.cancel()
@@ -243,7 +251,7 @@ class JobManager:
 
     def _new_record(self, model: ServedModel, spec: JobSpec, key: Key | None) -> Record:
         id = f"{spec.task}_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"  # in order of age, for paging
-        record = Record(id=id, model=model.name, created_at=time.time())
+        record = Record(id=id, model=model.name, owner=spec.owner, created_at=time.time())
         return replace(record, key=key.text, digest=key.digest) if key else record
 
     def _latest(self, record: Record) -> Record:
@@ -253,9 +261,9 @@ class JobManager:
         live = self.live[record.id] = LiveJob(record, JobCheckpoints(self._checkpoints, record.id, has_begun))
         # A model that was renamed keeps its jobs if its old name is one of its aliases.
         if model := next((model for model in self._models if record.model in model.names), None):
-            model.pool.acquire_slot(force=True)
+            model.pool.acquire_slot(record.owner, force=True)
             live.task = asyncio.create_task(self._run_stored(model, live, spec))
-            live.task.add_done_callback(lambda _: model.pool.release_slot())
+            live.task.add_done_callback(lambda _: model.pool.release_slot(record.owner))
         else:
             served = ", ".join(model.name for model in self._models)
             message = f"the job was for {record.model}, and the server now runs {served}; send it again"

@@ -3,19 +3,24 @@
 Jobs of one priority and similar cost share a bucket, as they do in the engine's scheduler. A replica gets a few more of
 a bucket's jobs than it runs at once, and the rest wait here, where any replica can take them. Each bucket has its own
 limit, so a short or urgent job never waits here behind others: it goes to an engine, which schedules it first.
+
+Where several keys share the server, each has buckets of its own, and only the least served keys may send jobs. The
+workers know nothing of keys. They need not, as the in-flight limits leave them little to choose from.
 """
 
 import math
-from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.replica import Attempt, Replica
 from impasto.server.protocol import Data, JobSpec
 
 _MIN_CONCURRENCY = 2  # an engine interleaves this many similar jobs, even if it cannot batch them
 _QUICK = 1.0  # seconds; if a job finishes this fast, all that were in flight with it count as concurrent
+_FIRST_JOB_PRIORITY = 1  # in a worker, of an owner's only job there, which then starts at once beside others' jobs
 _LOAD = attrgetter("load")
 # The values assumed when neither the job nor the model card gives one.
 _TYPICAL = {"width": 1024, "height": 1024, "num_inference_steps": 30, "num_frames": 49, "fps": 16, "audio_length": 10}
@@ -23,8 +28,9 @@ _TYPICAL = {"width": 1024, "height": 1024, "num_inference_steps": 30, "num_frame
 
 @dataclass(eq=False)
 class _Bucket:
-    """The jobs that have one priority and similar cost."""
+    """The jobs that have one owner, one priority and similar cost."""
 
+    owner: str  # "" for all, if the server is not shared
     priority: int
     size: int  # log2 of the cost of its jobs
     available: set[Replica]  # the replicas that are under their in-flight limit
@@ -47,18 +53,39 @@ class _Entry:
     denoising: bool = False
 
 
+@dataclass
+class _GraphLoad:
+    """Measures the work that a graph does for each owner, in seconds, since its jobs have no estimate of cost."""
+
+    concurrency: int  # the jobs that its widest stage runs at once
+    limit: int  # the jobs that fill that stage, and keep the others busy
+    measured_at: float
+    in_flight: dict[Attempt, Replica] = field(default_factory=dict)  # in the order in which they were sent
+
+    def measure(self, now: float) -> dict[str, float]:
+        """Return each owner's work since the last call. Each replica is taken to have run its oldest jobs."""
+        seconds, self.measured_at = now - self.measured_at, now
+        work, seen = defaultdict[str, float](float), Counter[Replica]()
+        for attempt, replica in self.in_flight.items():
+            seen[replica] += 1
+            if seen[replica] <= self.concurrency:
+                work[attempt.spec.owner] += seconds
+        return work
+
+
 class LoadBalancer:
     """Gives each waiting job to the least loaded replica that is under the in-flight limit of its bucket."""
 
-    def __init__(self, metered: bool, clock: Callable[[], float]) -> None:
+    def __init__(self, metered: bool, clock: Callable[[], float], fair_share: FairShare | None = None) -> None:
         """Without `metered`, there is one bucket for each priority, and no in-flight limit."""
         self.accepting: set[Replica] = set()
-        self._metered, self._clock = metered, clock
+        self._metered, self._clock, self._fair_share = metered, clock, fair_share
         self._idle: OrderedDict[Replica, None] = OrderedDict()  # accepting replicas with no load
-        self._buckets: dict[tuple[int, int], _Bucket] = {}
+        self._buckets: dict[tuple[str, int, int], _Bucket] = {}
         self._backlogged: set[_Bucket] = set()  # the buckets that have a waiting job
         self._entries: dict[Attempt, _Entry] = {}
         self._concurrency: dict[int, int] = {}  # by size, the most jobs seen denoising at once on one replica
+        self._graph: _GraphLoad | None = None  # for a shared graph, whose jobs report no progress
 
     @property
     def has_backlog(self) -> bool:
@@ -76,9 +103,12 @@ class LoadBalancer:
             for bucket in self._buckets.values():
                 self._update_available(bucket, replica)
 
-    def add(self, attempt: Attempt, cost: int) -> None:
+    def add(self, attempt: Attempt, card: Data) -> None:
         """Start tracking an attempt. It does not wait for a replica until `enqueue`."""
-        key = attempt.spec.priority, cost.bit_length() if self._metered else 0
+        if self._fair_share and not self._graph and (concurrency := card.get("concurrency")):
+            self._graph = _GraphLoad(concurrency, concurrency + len(card["stages"]), self._clock())
+        spec, cost = attempt.spec, estimate_cost(attempt.spec, card)
+        key = spec.owner if self._fair_share else "", spec.priority, cost.bit_length() if self._metered else 0
         if (bucket := self._buckets.get(key)) is None:
             bucket = self._buckets[key] = _Bucket(*key, available=self.accepting.copy())
         bucket.jobs += 1
@@ -91,7 +121,7 @@ class LoadBalancer:
 
     def pick(self) -> tuple[Attempt, Replica] | None:
         """Return the next attempt to send and its replica, if any: highest priority first, then lowest cost."""
-        buckets = (bucket for bucket in self._backlogged if bucket.available)
+        buckets = (bucket for bucket in self._in_turn() if bucket.available)
         if (bucket := max(buckets, key=lambda bucket: (bucket.priority, -bucket.size), default=None)) is None:
             return None
         return next(iter(bucket.retried or bucket.waiting)), self.least_loaded(bucket.available)
@@ -101,8 +131,18 @@ class LoadBalancer:
         idle = next(iter(self._idle), None)
         return idle if idle and idle in replicas else min(replicas, key=_LOAD)
 
+    def worker_priority(self, attempt: Attempt, replica: Replica) -> int:
+        """Return the priority to send a job with. On a shared server, a key's own would put it ahead of other keys."""
+        if not self._fair_share or self._is_urgent(bucket := self._entries[attempt].bucket):
+            return attempt.spec.priority
+        owners = {running.spec.owner for running in replica.running.values()}
+        return _FIRST_JOB_PRIORITY if owners and bucket.owner not in owners else 0
+
     def assign(self, attempt: Attempt, replica: Replica) -> None:
         entry = self._entries[attempt]
+        if self._graph:
+            self._charge(self._graph.measure(self._clock()))
+            self._graph.in_flight[attempt] = replica
         self._dequeue(attempt, entry.bucket)
         entry.replica, entry.sent_at, entry.remaining = replica, self._clock(), entry.cost
         replica.load += entry.cost
@@ -117,15 +157,17 @@ class LoadBalancer:
         return entry.replica if (entry := self._entries.get(attempt)) else None
 
     def advance(self, attempt: Attempt, fraction: float) -> bool:
-        """Record a job's progress. Return whether that raised the in-flight limit."""
+        """Record a job's progress. Return whether another job may now be sent."""
         entry = self._entries[attempt]
         bucket, replica, remaining = entry.bucket, entry.replica, max(1, int(entry.cost * (1 - fraction)))
         assert replica
+        self._charge({bucket.owner: entry.remaining - remaining})
         replica.load, entry.remaining = replica.load - entry.remaining + remaining, remaining
         denoising = fraction < 1  # after its last step, a job leaves the device to another
         bucket.denoising[replica] += denoising - entry.denoising
         entry.denoising = denoising
-        return self._raise_concurrency(bucket.size, bucket.denoising[replica])
+        may_pass_turn = self._fair_share is not None and self.has_backlog
+        return self._raise_concurrency(bucket.size, bucket.denoising[replica]) or may_pass_turn
 
     def remove(self, attempt: Attempt, completed: bool = False) -> None:
         if (entry := self._entries.pop(attempt, None)) is None:
@@ -133,6 +175,11 @@ class LoadBalancer:
         bucket = entry.bucket
         self._dequeue(attempt, bucket)
         if replica := entry.replica:
+            if self._graph:
+                self._charge(self._graph.measure(self._clock()))
+                del self._graph.in_flight[attempt]
+            elif completed:
+                self._charge({bucket.owner: entry.remaining})
             if completed and self._clock() - entry.sent_at < _QUICK:
                 self._raise_concurrency(bucket.size, bucket.in_flight[replica])
             replica.load -= entry.remaining
@@ -144,10 +191,32 @@ class LoadBalancer:
             self._update_available(bucket, replica)
         bucket.jobs -= 1
         if not bucket.jobs:
-            del self._buckets[bucket.priority, bucket.size]
+            del self._buckets[bucket.owner, bucket.priority, bucket.size]
+
+    def _in_turn(self) -> Iterable[_Bucket]:
+        """Return the buckets that may send a job: of each least served owner, those of its highest priority."""
+        if not self._fair_share:
+            return self._backlogged
+        highest: dict[str, int] = {}
+        for bucket in self._backlogged:
+            highest[bucket.owner] = max(bucket.priority, highest.get(bucket.owner, bucket.priority))
+        owners = self._fair_share.least_served(highest)
+        tops = (bucket for bucket in self._backlogged if bucket.priority == highest[bucket.owner])
+        return [bucket for bucket in tops if bucket.owner in owners or self._is_urgent(bucket)]
+
+    def _is_urgent(self, bucket: _Bucket) -> bool:
+        """Return whether these jobs go ahead of other owners' jobs, as only an admin's may."""
+        assert self._fair_share
+        return bucket.priority > 0 and self._fair_share.caller_named(bucket.owner).is_admin
+
+    def _charge(self, work: Mapping[str, float]) -> None:
+        if self._fair_share:
+            self._fair_share.charge(work, {bucket.owner for bucket in self._backlogged})
 
     def _limit(self, bucket: _Bucket) -> float:
         """Return the in-flight limit per replica: 1.5x the highest concurrency seen, so that batches can grow."""
+        if self._graph:
+            return self._graph.limit
         return self._concurrency.get(bucket.size, _MIN_CONCURRENCY) * 3 // 2 if self._metered else math.inf
 
     def _raise_concurrency(self, size: int, concurrency: int) -> bool:

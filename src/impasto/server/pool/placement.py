@@ -32,8 +32,8 @@ class ReplicaSpecs:
         self.min_replicas, self.max_replicas = options.replicas
         self.single = self.max_replicas == 1
         self.pooled = not self.single or options.ray_address is not None  # if so, a death is retried unseen
-        # The load balancer limits in-flight jobs only for engines, as a graph does not report how many it can run.
-        self.metered = not self.single and "graph" not in settings
+        # The load balancer limits in-flight jobs to share them among engines, or to share any worker among keys.
+        self.metered = (not self.single and "graph" not in settings) or options.api_keys is not None
         self._options, self._service, self._settings, self._placement_of = options, service, settings, placement_of
 
     def launch(self, number: int) -> Launch:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from impasto.runtime.process import cause_of
 from impasto.server import protocol
 from impasto.server.errors import ApiError, WorkerDiedError, unavailable
@@ -106,11 +108,12 @@ class Replica:
     def runs_only_cancelled(self) -> bool:
         return bool(self.active) and self.active.isdisjoint({*self.running, *self._queries})
 
-    def submit(self, attempt: Attempt) -> None:
+    def submit(self, attempt: Attempt, priority: int) -> None:
         self.running[attempt.id] = attempt
         attempt.suspicion.in_worker = True
         attempt.on_change()
-        self._submitter.submit(protocol.SubmitMsg(attempt.id, attempt.spec, attempt.is_suspect), attempt.checkpoints)
+        spec = replace(attempt.spec, priority=priority)
+        self._submitter.submit(protocol.SubmitMsg(attempt.id, spec, attempt.is_suspect), attempt.checkpoints)
         self._got_job.set()
         if attempt.runs_alone:
             asyncio.get_running_loop().call_later(attempt.suspicion.seconds_alone, self._admit_others, attempt)

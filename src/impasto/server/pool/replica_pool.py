@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from impasto.server.errors import ApiError, unavailable
 from impasto.server.logs import log
+from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.load_balancer import LoadBalancer
 from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt, MakeQuery, Replica, settle
@@ -20,11 +21,16 @@ class ReplicaPool:
     """Owns the replicas and the server's state: the bounded queue, sleep and wake-up, and draining."""
 
     def __init__(
-        self, specs: ReplicaSpecs, capacity: int, stall_timeout: float, clock: Callable[[], float] = time.monotonic
+        self,
+        specs: ReplicaSpecs,
+        capacity: int,
+        stall_timeout: float,
+        clock: Callable[[], float] = time.monotonic,
+        fair_share: FairShare | None = None,
     ) -> None:
         self.specs, self.clock = specs, clock
         self.replicas: dict[int, Replica] = {}
-        self.balancer = LoadBalancer(specs.metered, clock)
+        self.balancer = LoadBalancer(specs.metered, clock, fair_share)
         self.router = Router(self.replicas, specs.single, self.balancer)
         self.description: Data | None = None  # the model card, once the first replicas have loaded
         self.unfinished = 0  # accepted jobs, each of which holds a slot
@@ -34,6 +40,7 @@ class ReplicaPool:
         self.draining = False
         self.on_open: Callable[[], None] = lambda: None
         self._capacity, self._stall_timeout = capacity, stall_timeout
+        self._fair_share = fair_share
         self._tasks: asyncio.TaskGroup | None = None
         self._replica_tasks: dict[Replica, list[asyncio.Task[None]]] = {}
         self._changed = asyncio.Event()
@@ -83,26 +90,29 @@ class ReplicaPool:
         if state not in states:
             raise unavailable(state)
 
-    def acquire_slot(self, force: bool = False) -> None:
+    def acquire_slot(self, owner: str = "", force: bool = False) -> None:
         """Count a new job, or refuse it with 429 if the queue is full. `force` is for a job that is already stored."""
-        if self.unfinished >= self._capacity and not force:
-            message = f"the queue is full, at its limit of {self._capacity} jobs; try again later"
-            raise ApiError(429, "queue_full", message, retry_after=min(60, max(1, round(self._job_interval))))
+        if not force:
+            self._require_slot(owner)
+        if self._fair_share:
+            self._fair_share.count_places(owner, 1)
         if not self.unfinished:
             self._last_end = self.clock()
         self.unfinished += 1
 
-    def release_slot(self) -> None:
+    def release_slot(self, owner: str = "") -> None:
+        if self._fair_share:
+            self._fair_share.count_places(owner, -1)
         self.unfinished -= 1
         self._changed.set()
 
     @contextmanager
-    def slot(self) -> Iterator[None]:
-        self.acquire_slot()
+    def slot(self, owner: str = "") -> Iterator[None]:
+        self.acquire_slot(owner)
         try:
             yield
         finally:
-            self.release_slot()
+            self.release_slot(owner)
 
     async def run(self, attempt: Attempt) -> Outcome:
         """Run an attempt on some replica and return its outcome. Cancelling this call stops the job."""
@@ -243,6 +253,16 @@ class ReplicaPool:
     @property
     def _is_replacing(self) -> bool:
         return any(replica.watchdog.is_replacing for replica in self.replicas.values())
+
+    def _require_slot(self, owner: str) -> None:
+        if (free := self._capacity - self.unfinished) <= 0:
+            cause = f"the queue is full, at its limit of {self._capacity} jobs"
+        elif self._fair_share and not self._fair_share.has_place(owner, free):
+            cause = f"this key has its share of the queue, whose limit is {self._capacity} jobs for all keys"
+        else:
+            return
+        retry_after = min(60, max(1, round(self._job_interval)))
+        raise ApiError(429, "queue_full", f"{cause}; try again later", retry_after=retry_after)
 
     def _ready(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.worker.ready]

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from impasto.server.pool.load_balancer import LoadBalancer, estimate_cost
+from impasto.server.pool.load_balancer import LoadBalancer
 from impasto.server.pool.replica import Attempt, Replica
 from impasto.server.protocol import Data
 
@@ -71,7 +71,7 @@ class Router:
 
     def _classify(self, attempt: Attempt, card: Data) -> None:
         """Queue or quarantine an attempt. After one death it is just queued, unless a repeat would leave no replica."""
-        self.balancer.add(attempt, estimate_cost(attempt.spec, card))
+        self.balancer.add(attempt, card)
         death = attempt.last_death
         risky = self._single or (death and death.crashed and len(self.up) < 2)
         if attempt.suspicion.deaths < (1 if risky else _QUARANTINE_AFTER):
@@ -113,4 +113,4 @@ class Router:
     def _send(self, attempt: Attempt, replica: Replica) -> None:
         self.held.remove(attempt)
         self.balancer.assign(attempt, replica)
-        replica.submit(attempt)
+        replica.submit(attempt, self.balancer.worker_priority(attempt, replica))

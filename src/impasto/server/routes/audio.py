@@ -19,6 +19,7 @@ from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import AudioStream, EventStream, unless_disconnected
 from impasto.server.http.uploads import Loader
 from impasto.server.jobs.store import Record
+from impasto.server.keys import caller
 from impasto.server.openai.bodies import AudioGeneration
 from impasto.server.openai.graph_bodies import Speech, Transcription, VoiceUpload
 from impasto.server.openai.job_specs import (
@@ -214,7 +215,7 @@ async def upload_voice(request: Request) -> Data:
         raise name_taken()
     model.pool.require("ok")
     values = {"audio_sample": body.audio_sample, "max_seconds": min(_LONGEST_SAMPLE, model.options.max_audio_length)}
-    with model.pool.slot():
+    with model.pool.slot(caller(request).name):
         read = await model.pool.query(lambda id: AdmitMsg(id, JobSpec("voice", values)))
         id = f"voice_{uuid.uuid4().hex}"
         voice = Voice(id, body.name, body.consent, body.ref_text, int(time.time()), read["duration"])

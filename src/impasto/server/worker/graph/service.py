@@ -79,7 +79,8 @@ class GraphService(GraphHost):
     def describe(self) -> Data:
         declared = self._graph.config.capabilities
         sets = {name: sorted(getattr(declared, name)) for name in ("tasks", "inputs", "outputs")}
-        return self._card() | {"capabilities": declared.model_dump(mode="json") | sets}
+        capabilities = declared.model_dump(mode="json") | sets
+        return self._card() | {"concurrency": self._graph.concurrency, "capabilities": capabilities}
 
     def admit(self, spec: JobSpec) -> Data:
         """Decode an uploaded voice sample, which is the only input of a graph that is stored for later."""
