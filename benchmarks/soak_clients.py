@@ -27,6 +27,7 @@ class Clients:
     def __init__(self, server, model, call, videos):
         self.server, self.call, self.videos = server, call, videos
         self.route = "/v1/videos/sync" if videos else "/v1/images/generations"
+        self.jobs_route = "/v1/videos" if videos else "/v1/images/jobs"
         self.expected = [stock(stock_pipeline(model), seed, **call)[0] for seed in range(SEEDS)]
         self.large_png = png(Image.new("RGB", (4096, 4096)))
         self.counts, self.faults, self.accepted = Counter(), [], {}
@@ -35,7 +36,8 @@ class Clients:
         self.kills_expected = False
         # The share of each kind, in a thousand requests or so.
         self.ordinary = {self.short: 300, self.cached: 50, self.bad: 100, self.disconnect: 20}
-        self.ordinary |= {self.stored: 400, self.deleted: 50} if videos else {self.by_url: 250, self.streamed: 200}
+        self.ordinary |= {self.stored: 400 if videos else 150, self.deleted: 50}
+        self.ordinary |= {} if videos else {self.by_url: 125, self.streamed: 125}
         self.harmful = {self.huge: 50, self.largest_allowed: 2, self.large_input: 10}
         self.harmful |= {self.stalled_upload: 15, self.stalled_reader: 10, self.idle_sockets: 2}
 
@@ -91,13 +93,13 @@ class Clients:
             self.server.http.post(self.route, json=body | {"num_inference_steps": 500}, timeout=draw.random() + 0.05)
 
     def stored(self, body, draw):
-        self.accepted[self.post("/v1/videos", body).json()["id"]] = body["seed"]
+        self.accepted[self.post(self.jobs_route, body).json()["id"]] = body["seed"]
 
     def deleted(self, body, draw):
-        id = self.post("/v1/videos", body | {"num_inference_steps": 50}).json()["id"]
+        id = self.post(self.jobs_route, body | {"num_inference_steps": 50}).json()["id"]
         time.sleep(draw.random() / 2)
-        self.server.http.delete(f"/v1/videos/{id}").raise_for_status()
-        assert self.server.http.get(f"/v1/videos/{id}").status_code == 404
+        self.server.http.delete(f"{self.jobs_route}/{id}").raise_for_status()
+        assert self.server.http.get(f"{self.jobs_route}/{id}").status_code == 404
 
     def huge(self, body, draw):
         """Ask for a size that is within --max-pixels, and far beyond the machine. Return the refusal."""
@@ -160,9 +162,9 @@ class Clients:
 
     def collect(self):
         for id, seed in self.accepted.items():
-            video = self.server.http.get(f"/v1/videos/{id}").json()
+            job = self.server.http.get(f"{self.jobs_route}/{id}").json()
             try:
-                assert (video.get("status"), video.get("seed")) == ("completed", seed), video
-                self.check(seed, self.server.http.get(f"/v1/videos/{id}/content").content)
+                assert (job.get("status"), job.get("seed")) == ("completed", seed), job
+                self.check(seed, self.server.http.get(job["outputs"][0]["url"]).content)
             except AssertionError as error:
                 self.faults.append(f"{id} is lost: {error}")

@@ -160,12 +160,18 @@ def hanging_up(server, path, body, headers=None):
 def finished(server, id):
     """Wait for a video job to complete or fail, and return it. Each state on the way must have the SDK's type."""
 
-    def ended():
+    def once_ended():
         job = server.http.get(f"/v1/videos/{id}").json()
         AnySizeVideo.model_validate(job, strict=True)
         return job if job["status"] in ("completed", "failed") else None
 
-    return wait_for(ended, f"{id} to end")
+    return wait_for(once_ended, f"{id} to end")
+
+
+def ended(server, job):
+    """Wait for a video or an image job to complete or fail, and return it."""
+    url = f"/v1/videos/{job['id']}" if job["object"] == "video" else f"/v1/images/jobs/{job['id']}"
+    return wait_for(lambda: (now := server.http.get(url).json())["completed_at"] and now, f"{job['id']} to end")
 
 
 @contextmanager

@@ -11,7 +11,14 @@ from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.request import Request, storable
 from impasto.runtime.interpreter import ENGINE_NEEDS, Needs, check_python
-from impasto.server.options import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Limits, Replicas, ServeOptions
+from impasto.server.options import (
+    ADMIN_KEY_VARIABLE,
+    KEY_VARIABLE,
+    WEBHOOK_SECRET_VARIABLE,
+    Limits,
+    Replicas,
+    ServeOptions,
+)
 from impasto.server.tasks import DIFFUSION_TASKS
 
 if TYPE_CHECKING:
@@ -43,8 +50,8 @@ def has_models(words: Sequence[str], parser: Parser, config: ConfigFile | None) 
 def serve_options(values: Mapping[str, object], needs: Needs = ENGINE_NEEDS) -> ServeOptions:
     """Parse the serving options, and check that --worker-python has `needs`, which the worker imports."""
     given = {name: value for name, value in ServeOptions.pick(values).items() if value is not None}
-    keys = {"api_key": os.environ.get(KEY_VARIABLE), "admin_key": os.environ.get(ADMIN_KEY_VARIABLE)}
-    options = ServeOptions.parse(keys | given)
+    secrets = {"api_key": KEY_VARIABLE, "admin_key": ADMIN_KEY_VARIABLE, "webhook_secret": WEBHOOK_SECRET_VARIABLE}
+    options = ServeOptions.parse({name: os.environ.get(variable) for name, variable in secrets.items()} | given)
     if options.worker_python:
         check_python(options.worker_python, needs)
     return options

@@ -14,11 +14,12 @@ from impasto.server.http.context import Context, context
 from impasto.server.http.guard import Guard, error_response
 from impasto.server.http.root_path import StripRootPath, is_under
 from impasto.server.openai.replies import Failure
-from impasto.server.routes import audio, chat, control, graph, images, models, pages, videos
+from impasto.server.routes import audio, chat, control, graph, image_jobs, images, models, pages, videos
 from impasto.version import __version__
 
 TASK_ROUTERS = (
     ("image", images.router),
+    ("image", image_jobs.router),
     ("video", videos.router),
     ("audio", audio.generate_router),
     ("chat", chat.router),

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from starlette.requests import Request
@@ -13,7 +13,14 @@ from starlette.requests import Request
 from impasto.errors import RequestError
 from impasto.server.errors import ApiError
 from impasto.server.logs import log
-from impasto.server.options import ADMIN_KEY_VARIABLE, KEY_VARIABLE, ServeOptions, check_key
+from impasto.server.options import (
+    ADMIN_KEY_VARIABLE,
+    KEY_VARIABLE,
+    WEBHOOK_SECRET_VARIABLE,
+    ServeOptions,
+    check_key,
+    check_webhook_secret,
+)
 from impasto.utils.files import reason
 from impasto.utils.parsing import parse_yaml
 
@@ -21,7 +28,7 @@ CALLER = "impasto.caller"  # the entry of a request's scope that the guard sets
 # The caller's name, which the guard also sets. The stores of jobs and voices read it, so no route can leave it out.
 current_owner: ContextVar[str] = ContextVar("owner")
 _ADMIN = "admin"  # the name of --admin-key
-_FIELDS = ("key", "key_env", "admin", "weight")
+_FIELDS = ("key", "key_env", "admin", "weight", "webhook_secret", "webhook_secret_env")
 _MIN_WEIGHT, _MAX_WEIGHT = 0.01, 100
 
 
@@ -32,6 +39,7 @@ class Caller:
     name: str = ""
     is_admin: bool = False
     weight: float = 1.0
+    webhook_secret: str | None = field(default=None, repr=False)  # its own, in place of the server's
 
 
 def caller(request: Request) -> Caller:
@@ -53,7 +61,7 @@ class Keys:
         self._variables: dict[str, str] = {}
         # Without the flags for a team, the one caller is also the operator.
         self._unnamed = Caller(is_admin=not (options.api_keys or options.admin_key))
-        for name in (KEY_VARIABLE, ADMIN_KEY_VARIABLE):
+        for name in (KEY_VARIABLE, ADMIN_KEY_VARIABLE, WEBHOOK_SECRET_VARIABLE):
             os.environ.pop(name, None)
         self._load()
 
@@ -68,6 +76,10 @@ class Keys:
     def named(self, name: str) -> Caller:
         """Return the owner of a job. One whose key has been removed since is an ordinary caller."""
         return self._by_name.get(name) or Caller(name)
+
+    def webhook_secret(self, name: str) -> str | None:
+        """Return the secret that signs the webhooks of this owner's jobs."""
+        return self.named(name).webhook_secret or self._options.webhook_secret
 
     def reload(self) -> None:
         """Read --api-keys again. A file with a fault changes nothing."""
@@ -113,14 +125,23 @@ class Keys:
             raise ValueError("admin should be true or false")
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not _MIN_WEIGHT <= weight <= _MAX_WEIGHT:
             raise ValueError(f"weight should be a number from {_MIN_WEIGHT} to {_MAX_WEIGHT}")
-        key = entry["key"] if "key" in entry else self._take_variable(str(entry["key_env"]))
-        return check_key(key), Caller(name, is_admin, float(weight))
+        key, secret = check_key(self._secret(entry, "key")), self._secret(entry, "webhook_secret")
+        try:
+            return key, Caller(name, is_admin, float(weight), None if secret is None else check_webhook_secret(secret))
+        except ValueError as error:
+            raise ValueError(f"webhook_secret {error}") from None
 
-    def _take_variable(self, name: str) -> str:
+    def _secret(self, entry: dict[object, object], kind: str) -> object:
+        """Return an entry's field `kind`, or the value of the variable that its field KIND_env names."""
+        if f"{kind}_env" not in entry:
+            return entry.get(kind)
+        if kind in entry:
+            raise ValueError(f"should have either {kind} or {kind}_env")
+        name = str(entry[f"{kind}_env"])
         if name in os.environ:
             self._variables[name] = os.environ.pop(name)  # kept for a reload
         if name not in self._variables:
-            raise ValueError("the variable that key_env names is not set; set it")
+            raise ValueError(f"the variable that {kind}_env names is not set; set it")
         return self._variables[name]
 
 

@@ -30,6 +30,7 @@ from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.served_model import ModelSpec, ServedModel, naming_errors
 from impasto.server.upload_budget import UploadBudget
 from impasto.server.voices import VoiceStore
+from impasto.server.webhooks import WebhookSender
 from impasto.utils import malloc
 from impasto.utils.files import reason
 
@@ -48,7 +49,7 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
     with _listen(options.host, options.port) as listener:
         # The file's name, unlike those of its models, stays the same when it is edited.
         folder = options.folder_for(options.models.stem if options.models else specs[0].name, listener.getsockname()[1])
-        store = JobStore(folder, options.recover_jobs, has_named_keys=options.api_keys is not None)
+        store = JobStore(folder, options.recover_jobs, has_named_keys=bool(options.api_keys or options.admin_key))
         with (
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
@@ -57,8 +58,11 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             metrics = ServerMetrics(models)
             metrics.registry.register(HttpMetrics(connections, uploads))
             metrics.registry.register(checkpoints)
+            hosts, hours = options.allowed_webhook_hosts, options.webhook_retry_hours
+            metrics.registry.register(webhooks := WebhookSender(storage, hosts, keys.webhook_secret, hours))
+            voices = VoiceStore(folder, storage.confirm)
             jobs = JobManager(models, storage, uploads, checkpoints)
-            context = Context(models, options, keys, storage, jobs, metrics, VoiceStore(folder, storage.confirm))
+            context = Context(models, options, keys, storage, jobs, metrics, voices, webhooks)
             asyncio.run(_Server(context, listener, connections).run_until_stopped())
 
 
@@ -106,6 +110,7 @@ class _Server(uvicorn.Server):
             *(asyncio.create_task(self._supervise(model)) for model in models),
             *(asyncio.create_task(_autoscale(model)) for model in models if _has_autoscaler(model)),
             asyncio.create_task(self._context.storage.expire_forever()),
+            asyncio.create_task(self._context.webhooks.run()),
             asyncio.create_task(self._drain_on_signal()),
         ]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

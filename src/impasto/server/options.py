@@ -1,7 +1,9 @@
 """The options of `impasto serve` that concern the server and not the model."""
 
+import base64
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -15,6 +17,7 @@ from impasto.utils.schema import Float, Int, Schema, Texts, UserPath
 
 KEY_VARIABLE = "IMPASTO_API_KEY"
 ADMIN_KEY_VARIABLE = "IMPASTO_ADMIN_KEY"
+WEBHOOK_SECRET_VARIABLE = "IMPASTO_WEBHOOK_SECRET"
 AUTO, EXACT = "auto", "exact"  # the qualities that need no plan
 _NEEDS = {"min_replicas": "max_replicas", "scale_down_delay": "max_replicas", "ray_cpus": "ray_address"}
 
@@ -28,6 +31,15 @@ def check_key(key: object) -> str:
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("should be one or more ASCII characters, with no spaces")
     return key
+
+
+def check_webhook_secret(secret: object) -> str:
+    """Return a secret that every verifier reads as the same bytes, or raise a ValueError that does not quote it."""
+    if isinstance(secret, str) and secret.startswith("whsec_"):
+        with suppress(ValueError):
+            if len(base64.b64decode(secret.removeprefix("whsec_"), validate=True)) >= 24:
+                return secret
+    raise ValueError("should be whsec_ and 24 or more bytes in base64, such as whsec_$(openssl rand -base64 32)")
 
 
 class Limits(Schema):
@@ -128,6 +140,13 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     models: UserPath | None = Field(None, description="a YAML or JSON file of several models, in place of MODEL")
     plan: Texts = Field([], description=f"NAME=FILE or NAME={EXACT}, which a request picks with quality=NAME")
     allowed_media_domains: Texts = Field([], description="HOST or HOST:PORT, from which input URLs may be fetched")
+    allowed_webhook_hosts: Texts = Field([], description="HOST or HOST:PORT, to which jobs' webhooks may be sent")
+    webhook_secret: str | None = Field(
+        None, description=f"whsec_BASE64, which signs webhooks (default: ${WEBHOOK_SECRET_VARIABLE})"
+    )
+    webhook_retry_hours: Float = Field(
+        72, ge=0, le=1e6, description="how long after a job's end its webhook is retried (default: 72)"
+    )
     allowed_origins: Texts = Field([], description="SCHEME://HOST[:PORT] of web pages that may call the server, or *")
     root_path: str = Field("", description="the path prefix, such as /images, under which a proxy serves the server")
     model_alias: Texts = Field([], description="more names that requests may give as their model, such as dall-e-3")
@@ -135,7 +154,7 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     retention_gb: Float = Field(10, gt=0, le=1e6, description="past this, the oldest outputs go first (default: 10)")
     recover_jobs: bool = Field(False, description="rebuild a lost or damaged jobs.sqlite from the stored outputs")
     max_checkpoint_gb: Float = Field(
-        10, ge=0, le=1e6, description="of the checkpoints from which video jobs resume; 0 keeps none (default: 10)"
+        10, ge=0, le=1e6, description="of the checkpoints from which stored jobs resume; 0 keeps none (default: 10)"
     )
     drain_timeout: Float = Field(60, ge=0, description="seconds that SIGTERM leaves for jobs to finish (default: 60)")
     stall_timeout: Float = Field(1800, gt=0, description="seconds without a step that end a worker (default: 1800)")
@@ -145,6 +164,11 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
     @classmethod
     def _check_key(cls, key: object) -> str | None:
         return None if key is None else check_key(key)
+
+    @field_validator("webhook_secret", mode="before")
+    @classmethod
+    def _check_webhook_secret(cls, secret: object) -> str | None:
+        return None if secret is None else check_webhook_secret(secret)
 
     @field_validator("api_keys", mode="before")
     @classmethod
@@ -165,7 +189,7 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
             taken.add(found[1])
         return entries
 
-    @field_validator("allowed_media_domains")
+    @field_validator("allowed_media_domains", "allowed_webhook_hosts")
     @classmethod
     def _check_hosts(cls, hosts: list[str]) -> list[str]:
         for host in hosts:
@@ -202,6 +226,13 @@ class ServeOptions(Replicas, WorkerOptions, Limits):
         if "*" in self.allowed_origins and not self.needs_key:
             cause = "* would let every site that you visit use the server"
             raise RequestError(f"{cause}; set --api-key too, or name the origins", "allowed_origins")
+        return self
+
+    @model_validator(mode="after")
+    def _check_webhooks(self) -> Self:
+        if self.allowed_webhook_hosts and not (self.webhook_secret or self.api_keys):  # each key may have its own
+            remedy = f"give --webhook-secret, or set ${WEBHOOK_SECRET_VARIABLE}"
+            raise RequestError(f"needs a secret to sign with; {remedy}", "allowed_webhook_hosts")
         return self
 
     @model_validator(mode="after")

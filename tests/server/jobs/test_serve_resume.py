@@ -1,13 +1,16 @@
-"""One video job on a real server, through a kill of the worker, a kill of the server and a drain."""
+"""Stored jobs on a real server, through a kill of the worker, a kill of the server and a drain."""
 
+import base64
+import io
 import json
 import signal
 import struct
 
 import pytest
+from PIL import Image
 
 import tiny
-from serving import Server, data_url, finished, wait_for
+from serving import Server, data_url, ended, finished, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -79,9 +82,9 @@ def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
         server.process.send_signal(signal.SIGTERM)
         server.process.wait()
         (tmp_path / "hold 9").unlink()
-        ended = finished(server.start().ready(), job["id"])
-        assert (ended["status"], ended["resumed_from_step"], ended["warnings"]) == ("completed", 9, [])
-        assert (ended["denoiser_calls_restored"], ended["denoiser_calls_computed"]) == (19, 2 * STEPS - 19)
+        done = finished(server.start().ready(), job["id"])
+        assert (done["status"], done["resumed_from_step"], done["warnings"]) == ("completed", 9, [])
+        assert (done["denoiser_calls_restored"], done["denoiser_calls_computed"]) == (19, 2 * STEPS - 19)
         calls = {how: server.metric("denoiser_calls_total", how=how) for how in ("restored", "computed", "skipped")}
         assert calls == {"restored": 19, "computed": 2 * STEPS - 19, "skipped": 0}
         assert server.metric("interrupted_jobs_total", how="resumed") == 1
@@ -89,3 +92,28 @@ def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
         unbroken = server.http.post("/v1/videos/sync", json=body | {"seed": job["seed"]})
         assert server.http.get(f"{url}/content").content == unbroken.content
         wait_for(lambda: not file.parent.exists() and not server.metric("checkpoint_bytes"), "its checkpoints to go")
+
+
+def test_an_image_job_goes_on_after_a_kill_and_names_no_owner(tmp_path):
+    (tmp_path / "gate.py").write_text(GATE)
+    (tmp_path / "hold 5").touch()
+    (keys := tmp_path / "keys.yaml").write_text("keys: {web-app: w, ops: o}")
+    body = dict(prompt="a red ring", num_inference_steps=STEPS, accelerators={"gate": {}})
+    flags = ["--accelerator-path", tmp_path / "gate.py", "--api-keys", keys]
+    server = Server(tmp_path, "demo", *flags, env={"MARKS": str(tmp_path)})
+    server.http.headers["Authorization"] = "Bearer w"
+    with server:
+        job = server.http.post("/v1/images/jobs", json=body).raise_for_status().json()
+        url, file = f"/v1/images/jobs/{job['id']}", server.state_dir / "checkpoints" / job["id"] / "0"
+        wait_for(lambda: server.http.get(url).json()["step"] == 5 and count_entries(file) >= 6, "step 5")
+        server.stop()
+        (tmp_path / "hold 5").unlink()
+        job = ended(server.start().ready(), job)
+        assert (job["status"], job["warnings"]) == ("completed", []) and job["resumed_from_step"] in (5, 6)
+        image = server.http.get(job["outputs"][0]["url"]).content
+        assert "web-app" not in str(job) + str(Image.open(io.BytesIO(image)).text)
+
+        server.http.headers["Authorization"] = "Bearer o"
+        assert server.http.get(url).status_code == server.http.get(job["outputs"][0]["url"]).status_code == 404
+        unbroken = server.http.post("/v1/images/generations", json=job["request"]).json()
+        assert base64.b64decode(unbroken["data"][0]["b64_json"]) == image

@@ -15,6 +15,7 @@ from impasto.server.options import ServeOptions
 from impasto.server.served_model import ServedModel
 from impasto.server.tasks import MEDIA_TASKS
 from impasto.server.voices import VoiceStore
+from impasto.server.webhooks import WebhookSender
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Context:
     jobs: JobManager
     metrics: ServerMetrics
     voices: VoiceStore
+    webhooks: WebhookSender
     started_at: int = field(default_factory=lambda: int(time.time()))
 
     def model_named(self, name: str) -> ServedModel:

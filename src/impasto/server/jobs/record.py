@@ -12,7 +12,6 @@ from impasto.server.pool.suspicion import Suspicion
 from impasto.server.protocol import Data, Outcome
 
 ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
-UNKNOWN_OWNER = "(unknown)"  # of a job that was recovered without its record; no key can have this name
 
 
 class SavedRequest(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from impasto.errors import ImpastoError, RequestError
 from impasto.media.record import read_record
 from impasto.server.jobs.outputs import OutputFolder
-from impasto.server.jobs.record import ID, UNKNOWN_OWNER, Record
+from impasto.server.jobs.record import ID, Record
 from impasto.server.logs import log
 from impasto.server.protocol import Data, Outcome, Output
 
@@ -28,8 +28,9 @@ def recovered(outputs: OutputFolder, name: str, from_media: bool, has_named_keys
         if (known := outputs.unchecked_record(name)) and known.outcome and record.outcome:  # its last outputs are lost
             left = known.outcome.outputs[: len(record.outcome.outputs)]
             record = replace(known, outcome=Outcome(left, known.outcome.report | record.outcome.report))
-        elif has_named_keys:  # it may be any key's, so none is shown it
-            record.owner = UNKNOWN_OWNER
+        elif has_named_keys:
+            log.warning("%s is not recovered: without its record, nothing tells which key it belongs to", name)
+            return None
     record.recovered_at = time.time()
     return record
 

@@ -13,6 +13,7 @@ from impasto.server.http.context import context, named_model
 from impasto.server.http.root_path import public_url
 from impasto.server.jobs.manager import Key
 from impasto.server.jobs.record import JobFilter, Record
+from impasto.server.keys import caller
 from impasto.server.openai.bodies import ImageJobCreation, VideoJobCreation
 from impasto.server.openai.job_specs import job_spec_for
 from impasto.server.openai.replies import MEDIA_TYPES, StoredJob, size_of
@@ -36,6 +37,8 @@ async def create(
     server = context(request)
 
     async def make() -> JobSpec:
+        if body.webhook_url is not None:
+            server.webhooks.check(body.webhook_url, caller(request).name)
         return await job_spec_for(model, body, task, progress=True, previews=body.partial_images, **encoding)
 
     saved = functools.partial(saved_request, body, model.name)
