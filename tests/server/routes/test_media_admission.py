@@ -366,6 +366,9 @@ def test_control_and_style_images(folder, tmp_path):
     card = card_of(processor.checkpoint, {})
     assert card["media"]["control_image"] == card["media"]["ip_adapter_image"] == {"kind": "image", "required": False}
     assert card["fields"]["ip_adapter_scale"] == 1
+    assert "controlnet_conditioning_scale" not in card["fields"] | card["input_fields"]["image"]
+    assert card["input_fields"]["control_image"]["controlnet_conditioning_scale"] == 1
+    assert "ddim" in card["schedulers"] and not card["takes_flow_shift"]
     data = {"prompt": "a", "controlnet_conditioning_scale": 0.5, "ip_adapter_scale[]": 0.25}
     files = {"control_image": png(controls.EDGES), "ip_adapter_image": png(OTHER[0])}
     for route, more, name in ((IMAGES, {}, "image"), (EDITS, {"image": png(tiny.GRADIENT)}, "control_image")):

@@ -298,8 +298,8 @@ def _source_of(pipeline_class: type) -> str:
     return ""
 
 
-def _alternatives(checkpoint: Checkpoint, signature: Signature | None = None) -> str:
-    """Return the hint of an error message: the samplers that work with this model."""
+def usable_samplers(checkpoint: Checkpoint, signature: Signature | None = None) -> list[str]:
+    """Return the names in SAMPLERS that work with this model."""
     names = []
     for name, (classes, _) in SAMPLERS.items():
         with suppress(RequestError):
@@ -308,4 +308,10 @@ def _alternatives(checkpoint: Checkpoint, signature: Signature | None = None) ->
             choice = named_scheduler(name, checkpoint)
             if not _incompatibility(choice, signature or signature_of(checkpoint.pipeline_class), checkpoint):
                 names.append(name)
+    return names
+
+
+def _alternatives(checkpoint: Checkpoint, signature: Signature | None = None) -> str:
+    """Return the hint of an error message about a scheduler."""
+    names = usable_samplers(checkpoint, signature)
     return f"choose from {', '.join(names)}" if names else "drop it"

@@ -32,6 +32,8 @@ _DESCRIPTIONS = {  # where the table's description is of paths
     "video_path": "an input video, or a list of its frames",
     "diffusers_kwargs": "any other arguments of the pipeline; media and tensors in them are uploads or URLs",
 }
+# The worker bounds these by the server's limits. The table's looser bounds would give a client a second, wrong limit.
+_LIMITED = ("width", "height", "num_frames", "num_inference_steps", "audio_length", "max_sequence_length")
 
 
 def _with_request_fields(route: Route) -> Callable[[type[B]], type[B]]:
@@ -42,6 +44,8 @@ def _with_request_fields(route: Route) -> Callable[[type[B]], type[B]]:
         for name, spec in FIELDS.items():
             if route in spec.routes and body.model_fields.keys().isdisjoint(spec.http_names):
                 info = copy.copy(Request.model_fields[name])
+                if name in _LIMITED:
+                    info.metadata = [rule for rule in info.metadata if not hasattr(rule, "le")]
                 upload = Uploads | None if name in LIST_FIELDS else Upload
                 first, *others = spec.http_names
                 info.description = _DESCRIPTIONS.get(name, info.description)

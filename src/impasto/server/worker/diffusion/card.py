@@ -1,11 +1,13 @@
 """The model card in /v1/models: a model's kind of output, its fields and their defaults, for clients' forms."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
+from impasto.errors import RequestError
 from impasto.models import demo
 from impasto.models.checkpoint import Checkpoint
 from impasto.models.sampling.checks import ignored_fields, lack_of
 from impasto.models.sampling.media_arguments import media_arguments
+from impasto.models.sampling.schedulers import choose_scheduler, usable_samplers
 from impasto.models.sampling.siblings import pipeline_for
 from impasto.models.sampling.signature import Signature
 from impasto.models.sampling.sizing import resizes_input
@@ -28,11 +30,14 @@ def card_of(checkpoint: Checkpoint, loaded: Data, needs: Collection[str] = ()) -
         "pipeline": plain.name,
         "fields": _offered(plain, checkpoint, loaded),
         "edit_fields": _offered(edit, checkpoint, loaded) if edit.parameter("image_path") else None,
+        "input_fields": _input_fields(plain, checkpoint, loaded),
         "takes_image": bool(edit.parameter("image_path")),
         "needs_image": plain.parameter("image_path") in required,
         "takes_mask": bool(masked.parameter("mask_path")),
         "media": _media(plain, checkpoint, required),
         "takes_block_cache": "unet" not in checkpoint.components,
+        "takes_flow_shift": _takes_flow_shift(plain, checkpoint),
+        "schedulers": usable_samplers(checkpoint, plain),
         "example_prompt": demo.PROMPT if checkpoint.is_demo else None,
         "size_step": checkpoint.family.size_step * (2 if checkpoint.two_stages else 1),
         "frame_step": checkpoint.family.frame_step,
@@ -62,25 +67,48 @@ def defaults_of(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> D
 def _media(plain: Signature, checkpoint: Checkpoint, required: Collection[str]) -> dict[str, Data]:
     """Describe each input that takes files, under its name in a form."""
     found: dict[str, Data] = {}
-    routes = _ROUTES.get(plain.kind or "", ALL)
-    fields = {field: kind for field, kind in MEDIA_FIELDS.items() if set(routes) & set(FIELDS[field].routes)}
-    for field, kind in fields.items():
-        ways = [[field], ["image_path", field], ["video_path", field]] if kind == "mask" else [[field]]
-        if any(pipeline_for(checkpoint, given).parameter(field) for given in ways):
-            name = plain.parameter(field)
-            is_required = name is not None and name in required and lack_of(name, plain).field == field
-            is_reference = field == "image_path" and routes == ("video",)
-            found["input_reference" if is_reference else FIELDS[field].http_names[0]] = {
-                "kind": kind,
-                "required": is_required,
-            }
-    of_fields = set(map(plain.parameter, fields))
+    for form_name, field, _ in _inputs(plain, checkpoint):
+        name = plain.parameter(field)
+        is_required = name is not None and name in required and lack_of(name, plain).field == field
+        found[form_name] = {"kind": MEDIA_FIELDS[field], "required": is_required}
+    of_fields = set(map(plain.parameter, _media_fields(plain)))
     for name, argument in media_arguments(plain).items():
         if name not in of_fields or argument.kind == "condition":
             found[f"diffusers_kwargs[{name}]"] = {"kind": argument.kind, "required": name in required}
     if not checkpoint.options.ip_adapter_path:
         return {name: entry for name, entry in found.items() if "ip_adapter" not in name}
     return found
+
+
+def _media_fields(plain: Signature) -> list[str]:
+    """Return the request fields for files that the routes for this kind of output have."""
+    routes = _ROUTES.get(plain.kind or "", ALL)
+    return [field for field in MEDIA_FIELDS if set(routes) & set(FIELDS[field].routes)]
+
+
+def _inputs(plain: Signature, checkpoint: Checkpoint) -> Iterator[tuple[str, str, Signature]]:
+    """Yield each file input that the model takes: its name in a form, its request field, and the pipeline it runs."""
+    for field in _media_fields(plain):
+        is_mask = MEDIA_FIELDS[field] == "mask"
+        ways = [[field], ["image_path", field], ["video_path", field]] if is_mask else [[field]]
+        pipelines = (pipeline_for(checkpoint, given) for given in ways)
+        if pipeline := next((each for each in pipelines if each.parameter(field)), None):
+            is_reference = field == "image_path" and _ROUTES.get(plain.kind or "") == ("video",)
+            yield "input_reference" if is_reference else FIELDS[field].http_names[0], field, pipeline
+
+
+def _input_fields(plain: Signature, checkpoint: Checkpoint, loaded: Data) -> dict[str, Data]:
+    """Return the fields and defaults for each input that selects another pipeline."""
+    others = {name: pipeline for name, _, pipeline in _inputs(plain, checkpoint) if pipeline.name != plain.name}
+    return {name: _offered(pipeline, checkpoint, loaded) for name, pipeline in others.items()}
+
+
+def _takes_flow_shift(plain: Signature, checkpoint: Checkpoint) -> bool:
+    try:
+        choose_scheduler({"flow_shift": 1.0}, plain, checkpoint)
+    except RequestError:
+        return False
+    return True
 
 
 def _offered(signature: Signature, checkpoint: Checkpoint, loaded: Data) -> Data:

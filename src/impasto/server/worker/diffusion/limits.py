@@ -23,6 +23,8 @@ _MAX_NEW_TOKENS = 16_384  # of a language model that rewrites a prompt
 def check_asked_size(values: Data, limits: Limits, signature: Signature) -> None:
     """Refuse a size before the inputs are decoded and brought to it. A missing side may yet follow an input's shape."""
     sides = ["width", "height"] if values.get("width") and values.get("height") else []
+    # First, or `Request` would refuse a very large value with its own limit, and the next try would meet the server's.
+    _check_amounts({k: v for k, v in values.items() if k in sides or k not in ("width", "height")}, limits, signature)
     asked = Request.parse({field: values.get(field) for field in (*sides, "num_frames", "audio_length")})
     check_limits(asked, limits, signature)
 
@@ -45,13 +47,7 @@ def check_call(call: ResolvedRequest, limits: Limits, checkpoint: Checkpoint) ->
 
 def check_limits(request: Request, limits: Limits, signature: Signature) -> None:
     """Refuse a request over the operator's limits. It is resolved, so its fields include those given as extras."""
-    width, height = request.width or request.height or 0, request.height or request.width or 0
-    _check("width" if width >= height else "height", width * height, limits.max_pixels, "pixels")
-    _check("num_frames", request.num_frames, limits.max_frames, "frames")
-    _check("num_inference_steps", request.num_inference_steps, limits.max_steps, "steps")
-    _check("num_outputs_per_prompt", request.num_outputs_per_prompt, limits.max_outputs, "outputs")
-    _check("audio_length", request.audio_length, limits.max_audio_length, "seconds")
-    _check("max_sequence_length", request.max_sequence_length, max_tokens(signature), "tokens")
+    _check_amounts(request.given(), limits, signature)
     by_name = {
         r"(^|_)steps(_list)?$": (limits.max_steps, "steps"),
         r"frames$|video_length$": (limits.max_frames, "frames"),
@@ -69,6 +65,22 @@ def check_limits(request: Request, limits: Limits, signature: Signature) -> None
                 raise RequestError(f"{key} is over the limit of {limit:,} {unit}; lower it", "diffusers_kwargs")
         if key.endswith(("sigmas", "timesteps")) and len(numbers) > limits.max_steps:
             raise RequestError(f"{key} is over the limit of {limits.max_steps} steps; shorten it", "diffusers_kwargs")
+
+
+def _check_amounts(values: Data, limits: Limits, signature: Signature) -> None:
+    """Refuse a size or a count over the lower of the operator's limit and the field's own."""
+    numbers = {field: value for field, value in values.items() if isinstance(value, int | float)}
+    width, height = numbers.get("width") or numbers.get("height", 0), numbers.get("height") or numbers.get("width", 0)
+    _check("width" if width >= height else "height", width * height, limits.max_pixels, "pixels")
+    for field, limit, unit in (
+        ("num_frames", limits.max_frames, "frames"),
+        ("num_inference_steps", limits.max_steps, "steps"),
+        ("num_outputs_per_prompt", limits.max_outputs, "outputs"),
+        ("audio_length", limits.max_audio_length, "seconds"),
+        ("max_sequence_length", max_tokens(signature), "tokens"),
+    ):
+        own = next(rule.le for rule in Request.model_fields[field].metadata if hasattr(rule, "le"))
+        _check(field, numbers.get(field), min(limit, own), unit)
 
 
 def max_tokens(signature: Signature) -> int:

@@ -195,9 +195,10 @@ def _attribute_to_request(error: BaseException, spec: JobSpec) -> BaseException:
         candidates = ("diffusers_kwargs",)
     elif isinstance(cause, RuntimeError) and re.search(r"\b(sizes?|shapes?)\b", str(cause), re.IGNORECASE):
         candidates = _SHAPE_FIELDS
-    if field := next((field for field in candidates if spec.values.get(field)), None):
+    field = next((field for field in candidates if spec.values.get(field)), None)
+    if field == "diffusers_kwargs":  # only the library's words tell which argument it was
         return RequestError(f"the model cannot take it ({type(cause).__name__}: {one_line(cause)}); change it", field)
-    return error
+    return RequestError("the model cannot take this size; try one nearer to its default", field) if field else error
 
 
 class _EventForwarder:
