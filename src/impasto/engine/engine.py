@@ -237,6 +237,12 @@ class Engine:
             job: JobState[T] = JobState(functools.partial(work, self._awake_model()), self)
             return self._core.add(job, cost_class=None if request is None else _cost_class(request))
 
+    def submit_between_steps(self, function: Callable[[Model], T]) -> Job[T]:
+        """Call `function` on the engine thread, ahead of the queued jobs, even while the model sleeps."""
+        assert self._model
+        job: JobState[T] = JobState(functools.partial(_call, functools.partial(function, self._model)))
+        return self._core.add(job, MAX_PRIORITY)
+
     def tune(self, prompt: Any = None, **options: Any) -> Plan | PlanSet:
         """Search for the best way to speed up requests like these, and return it as a value for `cache_plan`.
 

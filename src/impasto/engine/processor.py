@@ -74,9 +74,13 @@ class RequestProcessor:
                 if getattr(self.checkpoint.options, option) != value:
                     raise RequestError(f"sets {option}, a load option; give the file when loading", "cache_dit_config")
         self._check_generator(request.generator_device)
+        return self._with_accelerators(resolve(self.admit_loras(request), self.checkpoint, self.sampling), request)
+
+    def admit_loras(self, request: Request) -> Request:
+        """Validate a request's LoRA options, and return it with each LoRA's file, scale and target spelled out."""
         if request.lora_path and self.dims.tensor > 1:
             raise RequestError("the weights are sharded by tp_size, and take no LoRA; drop one", "lora_path")
-        return self._with_accelerators(resolve(self.loras.admit(request), self.checkpoint, self.sampling), request)
+        return self.loras.admit(request)
 
     def admit_direct(self, described: ResolvedRequest) -> ResolvedRequest:
         """Apply the options given when loading to a direct call of the pipeline, whose arguments are not checked."""

@@ -34,26 +34,55 @@ class FileGroup(NamedTuple):
         yield FileEndMsg(os.path.relpath(self.path, self.root), list(self.keys))
 
 
-def receive_files(messages: Iterator[ToWorker]) -> StartMsg:
-    """Store the files that precede `StartMsg`, and return that message with their new paths in its settings.
+class FileReceiver:
+    """Stores the groups of files that precede a message.
 
     A group's folder is named after its content, so that a machine keeps one copy however many workers it has run.
     """
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "received")
-    paths: list[tuple[Sequence[str | int], Path]] = []
-    folder, digest = None, hashlib.sha256()
-    while isinstance(message := next(messages), FileChunkMsg | FileEndMsg):
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = folder or Path(tempfile.mkdtemp(prefix="partial-", dir=home))
-        digest.update(message.name.encode())
+
+    def __init__(self) -> None:
+        self._home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "received")
+        self._paths: list[tuple[Sequence[str | int], Path]] = []
+        self._partial: Path | None = None
+        self._digest = hashlib.sha256()
+        self._error: OSError | None = None
+
+    def receive(self, message: FileChunkMsg | FileEndMsg) -> None:
+        """Store the next piece. An error waits for `finish`, since it must not end a worker that has jobs."""
+        try:
+            if self._error is None:
+                self._store(message)
+        except OSError as error:
+            self._error = error
+
+    def finish(self) -> list[tuple[Sequence[str | int], Path]]:
+        """Return the keys and the new path of each complete group, and drop one that the sender could not read."""
+        if self._partial:
+            shutil.rmtree(self._partial, ignore_errors=True)
+        if self._error:
+            raise self._error
+        return self._paths
+
+    def _store(self, message: FileChunkMsg | FileEndMsg) -> None:
+        self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._partial = self._partial or Path(tempfile.mkdtemp(prefix="partial-", dir=self._home))
+        self._digest.update(message.name.encode())
         if isinstance(message, FileChunkMsg):
-            _append(folder / message.name, message.data)
-            digest.update(message.data)
+            _append(self._partial / message.name, message.data)
+            self._digest.update(message.data)
         else:
-            paths.append((message.keys, _keep(folder, home / digest.hexdigest()[:32]) / message.name))
-            folder, digest = None, hashlib.sha256()
+            folder = _keep(self._partial, self._home / self._digest.hexdigest()[:32])
+            self._paths.append((message.keys, folder / message.name))
+            self._partial, self._digest = None, hashlib.sha256()
+
+
+def receive_files(messages: Iterator[ToWorker]) -> StartMsg:
+    """Store the files that precede `StartMsg`, and return that message with their new paths in its settings."""
+    receiver = FileReceiver()
+    while isinstance(message := next(messages), FileChunkMsg | FileEndMsg):
+        receiver.receive(message)
     assert isinstance(message, StartMsg)
-    for (*keys, last), path in paths:
+    for (*keys, last), path in receiver.finish():
         holder: Data = functools.reduce(operator.getitem, keys, message.settings)  # type: ignore[arg-type]
         holder[last] = str(path)  # type: ignore[index]
     return message

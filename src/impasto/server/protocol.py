@@ -1,7 +1,8 @@
 """The messages between the HTTP process and its worker, and the interface of what a worker serves.
 
 Each message is a tagged struct in a frame of `runtime/ipc.py`. The HTTP process sends any files that the worker lacks,
-then `StartMsg`. The worker answers with `ReadyMsg` or `LoadFailedMsg`, and after that takes jobs and queries.
+then `StartMsg`. The worker answers with `ReadyMsg` or `LoadFailedMsg`, and after that takes jobs and queries. Its first
+queries are an `AddMsg` for each LoRA and plan that an admin has added.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,19 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     resumes: bool = False  # an earlier attempt had begun, and its checkpoints have been sent ahead
     is_admitted: bool = False  # a worker validated it before it was stored
     owner: str = ""  # the name of the API key that sent it, for fair scheduling; it never reaches an output
+    additions: list[str] = []  # the ids of the added LoRAs and plan that `values` names
+
+
+class Addition(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A LoRA or a plan that an admin has added to a running server. It is stored, so fields may only be added."""
+
+    id: str
+    kind: Literal["lora", "plan"]
+    name: str
+    source: str  # a file, or for a LoRA also a folder or a hub id
+    weight_name: str = ""
+    target: str = ""
+    scale: float = 0.0  # in a request that chooses no LoRA
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -259,6 +273,20 @@ class WakeMsg(_Tagged, frozen=True):
     id: str
 
 
+class AddMsg(_Tagged, frozen=True):
+    """A query that validates an addition and keeps it for the jobs that name it. Its files may precede it."""
+
+    id: str
+    addition: Addition
+    is_checked: bool  # another worker has read its weights already
+
+
+class RemoveMsg(_Tagged, frozen=True):
+    """The instruction to forget the addition with this id. There is no reply."""
+
+    id: str
+
+
 class ReadyMsg(_Tagged, frozen=True):
     """The worker's first message, once its model is warm."""
 
@@ -308,8 +336,8 @@ class StageDiedMsg(_Tagged, frozen=True):
     status: int
 
 
-Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg
-ToWorker = FileChunkMsg | FileEndMsg | StartMsg | CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | Query
+Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg | AddMsg
+ToWorker = FileChunkMsg | FileEndMsg | StartMsg | CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | RemoveMsg | Query
 FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | RunningMsg | StagesMsg | StageDiedMsg
 
 
@@ -342,6 +370,17 @@ class Resumable(Protocol):
     def add_checkpoint(self, id: str, output: int, data: bytes) -> None: ...
 
     def drop_checkpoints(self, id: str) -> None: ...
+
+
+@runtime_checkable
+class Extensible(Protocol):
+    """A service that takes LoRAs and plans while it runs. One thread calls these methods, and they may block."""
+
+    def add(self, addition: Addition, is_checked: bool) -> Data:
+        """Validate an addition, and return its entry for the model card."""
+
+    def remove(self, id: str) -> None:
+        """Forget an addition, if it exists."""
 
 
 @runtime_checkable

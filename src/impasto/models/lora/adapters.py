@@ -8,6 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import diffusers
 import safetensors
@@ -83,6 +84,18 @@ class Adapters:
         for lora in loras:
             self._loaded[lora] = self._loaded.pop(lora) if lora in self._loaded else self._read(lora, keep=loras)
 
+    def check(self, lora: Lora) -> None:
+        """Refuse a LoRA as `load` would, but keep nothing of it. So this works on a sleeping model too."""
+        if lora not in self._loaded:
+            self._changes_of(lora)
+
+    def unload(self, file: Path) -> None:
+        """Free the LoRAs from a file, unless they are compiled in. A run that still uses one loads it again."""
+        for lora in [lora for lora in self._loaded if lora.file == file and lora not in self._compiled_in]:
+            self._offload.release()
+            self._active = None
+            self._evict(lora)
+
     def use(self, scales: Mapping[Lora, float]) -> None:
         """Switch on exactly these LoRAs at these scales. This costs nothing if they are on already."""
         if (wanted := list(scales.items())) != self._active:
@@ -138,23 +151,30 @@ class Adapters:
     def _read(self, lora: Lora, keep: Collection[Lora]) -> _LoadedLora:
         if self._compiled_in:
             raise RequestError(f"{lora.file} changed after it was compiled in; load again", "lora_path")
-        self._offload.release()  # move offloaded weights to the host, where the LoRA's must join them
+        self._offload.release()  # or the device would keep its copies of an evicted LoRA
         self._active = None
         evictable = [old for old in self._loaded if old not in keep]
-        for old in map(self._loaded.pop, evictable[: max(0, len(self._loaded) + 1 - MAX_LOADED)]):
-            for module, parameter in old.parameters:
-                detach(module, parameter, old.name)
+        for old in evictable[: max(0, len(self._loaded) + 1 - MAX_LOADED)]:
+            self._evict(old)
+        changes, name = self._changes_of(lora), next(self._names)
+        for module, parameter, change in changes:
+            attach(module, parameter, name, change, self._scales)
+        return _LoadedLora(name, [(module, parameter) for module, parameter, _ in changes], sorted(changes.left_out))
+
+    def _evict(self, lora: Lora) -> None:
+        loaded = self._loaded.pop(lora)
+        for module, parameter in loaded.parameters:
+            detach(module, parameter, loaded.name)
+
+    def _changes_of(self, lora: Lora) -> LoraChanges:
+        self._offload.release()  # move offloaded weights to the host, where the LoRA's must join them
         file = read_header(lora.file)
         try:
             with torch.inference_mode(False), torch.no_grad():  # the next run may be in another mode
-                changes = LoraChanges(file, lora.component, self._pipeline, self._modules, self._held)
+                return LoraChanges(file, lora.component, self._pipeline, self._modules, self._held)
         except (ValueError, OSError, RuntimeError, safetensors.SafetensorError) as error:
             if out_of_memory(error):
                 remedy = "give it when loading, so that VRAM is reserved for it, or load with --dit-layerwise-offload"
                 raise GenerationError(f"{self._device} ran out of memory for {lora.file}; {remedy}") from error
             cause = f"{lora.file} does not fit this model ({one_line(error, 400)})"
             raise RequestError(f"{cause}; give a LoRA that was made for it", "lora_path") from error
-        name = next(self._names)
-        for module, parameter, change in changes:
-            attach(module, parameter, name, change, self._scales)
-        return _LoadedLora(name, [(module, parameter) for module, parameter, _ in changes], sorted(changes.left_out))

@@ -104,6 +104,9 @@ class LoraRegistry:
         self._closed = True
         return self.initial
 
+    def forget(self, nickname: str) -> None:
+        self._nicknames.pop(nickname, None)
+
     def for_checkpoint(self, checkpoint: Checkpoint) -> Self:
         """Return this registry, with its nicknames, for a later state of a pipeline in memory."""
         registry = copy.copy(self)

@@ -1,9 +1,10 @@
 """Supervising one of the server's worker processes, from the HTTP process's event loop."""
 
 import asyncio
+import functools
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,14 +13,19 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from impasto.errors import ImpastoError, ModelError, RequestError, one_line
 from impasto.runtime import ipc
 from impasto.runtime.process import EXIT_GRACE_SECONDS, Launcher, LocalLauncher, ProcessHandle, cause_of, restart_delay
+from impasto.server.errors import ApiError
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
-from impasto.server.protocol import Data, FromWorker, LoadFailedMsg, ReadyMsg, StartMsg, ToWorker
+from impasto.server.protocol import Data, FromWorker, LoadFailedMsg, Query, ReadyMsg, ReplyMsg, StartMsg, ToWorker
+from impasto.utils.files import reason
 
 if TYPE_CHECKING:
     from impasto.runtime.ray.placement import Reservation
 
 T = TypeVar("T")
+MakeQuery = Callable[[str], Query]  # from the id that its reply will carry
+Ask = Callable[[Sequence[FileGroup], MakeQuery], Awaitable[Data]]  # sends files and then a query, and gives its reply
+Prepare = Callable[[Ask], Awaitable[None]]
 
 _WORKER = "impasto.server.worker.main"
 _PLACEMENT_TIMEOUT = 10  # seconds without resources on the cluster, after which the worker counts as stranded
@@ -42,6 +48,7 @@ class Launch:
     start: StartMsg
     python: str | None
     placement: Placement
+    prepare: Prepare | None = None  # runs once the worker has loaded, and before it counts as ready
 
 
 class WorkerListener(Protocol):
@@ -82,6 +89,10 @@ class Supervisor:
         if self._writer:
             with suppress(ConnectionError):
                 await self._writer.drain()
+
+    async def send_files(self, groups: Sequence[FileGroup]) -> None:
+        if self._writer:
+            await _send_ahead(self._writer, groups)
 
     def kill(self) -> None:
         if self._child:
@@ -146,9 +157,12 @@ class Supervisor:
         started = time.monotonic()
         try:
             with suppress(ConnectionError):
-                await self._send_start(writer)
+                await _send_files(writer, self._launch.placement.files)
+                writer.write(ipc.frame(self._launch.start))
             first = await ipc.read_async(reader, FromWorker)
             if isinstance(first, ReadyMsg):
+                if self._launch.prepare:
+                    await self._launch.prepare(functools.partial(_ask_before_ready, reader, writer))
                 self.description, self._writer, self.stranded = first.description, writer, False
                 self.load_seconds = min(self.load_seconds, time.monotonic() - started)
                 self._listener.on_ready()
@@ -174,14 +188,6 @@ class Supervisor:
             raise RequestError(first.message, first.field) if first.field else ModelError(first.message)
         return status
 
-    async def _send_start(self, writer: asyncio.StreamWriter) -> None:
-        for group in self._launch.placement.files:
-            messages = group.messages()
-            while message := await asyncio.to_thread(next, messages, None):
-                writer.write(ipc.frame(message))
-                await writer.drain()
-        writer.write(ipc.frame(self._launch.start))
-
     def _on_placement_timeout(self) -> None:
         log.warning("%s is waiting for room in the cluster", self._name.capitalize())
         self._strand()
@@ -189,6 +195,35 @@ class Supervisor:
     def _strand(self) -> None:
         self.stranded = True
         self._listener.on_change()
+
+
+async def _send_files(writer: asyncio.StreamWriter, groups: Sequence[FileGroup]) -> None:
+    for group in groups:
+        messages = group.messages()
+        while message := await asyncio.to_thread(next, messages, None):
+            writer.write(ipc.frame(message))
+            await writer.drain()
+
+
+async def _send_ahead(writer: asyncio.StreamWriter, groups: Sequence[FileGroup]) -> None:
+    """Send the files of a query. If that fails, the query reports it, as the worker then lacks them or has gone."""
+    try:
+        await _send_files(writer, groups)
+    except OSError as error:
+        log.warning("Cannot send %s to a worker (%s)", groups[0].path, reason(error))
+
+
+async def _ask_before_ready(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, groups: Sequence[FileGroup], make: MakeQuery
+) -> Data:
+    """Query a worker that has been sent nothing else since it loaded. This raises EOFError if it dies."""
+    await _send_ahead(writer, groups)
+    writer.write(ipc.frame(make("prepare")))
+    while not isinstance(reply := await ipc.read_async(reader, FromWorker), ReplyMsg):
+        pass  # it reports what it is working on
+    if reply.error:
+        raise ApiError.from_event(reply.error)
+    return reply.result
 
 
 def _in_thread(call: Callable[[], T], undo: Callable[[T], object] | None = None) -> asyncio.Future[T]:

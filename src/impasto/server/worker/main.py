@@ -14,7 +14,7 @@ from impasto.media.budget import Budget
 from impasto.runtime import child, ipc
 from impasto.server import protocol
 from impasto.server.errors import explain
-from impasto.server.file_sync import receive_files
+from impasto.server.file_sync import FileReceiver, receive_files
 from impasto.server.logs import log, start_log
 from impasto.server.options import Limits
 from impasto.server.protocol import Data, EventMsg, FromWorker, JobSpec, ProgressEvent, ReplyMsg, StartMsg, ToWorker
@@ -43,6 +43,8 @@ class Worker:
         self._max_decoded = Limits.parse(start.settings.get("limits", {})).decoded_bytes
         self._queues = {kind: DecodeQueue(kind, self._max_decoded) for kind in KINDS}
         self._control = ThreadPoolExecutor(2, "impasto-control")  # stats are answered during a long sleep
+        self._additions = ThreadPoolExecutor(1, "impasto-add")  # a download or a large file holds up nothing else
+        self._files = FileReceiver()  # for the next addition
         self._admitting: set[str] = set()  # the jobs that are in admission and not cancelled
         self._idle_probes = 0  # in a row
 
@@ -96,6 +98,21 @@ class Worker:
                 self._control.submit(self._reply, id, self._service.sleep)
             case protocol.WakeMsg(id):
                 self._control.submit(self._reply, id, self._service.wake)
+            case protocol.FileChunkMsg() | protocol.FileEndMsg():
+                self._files.receive(message)
+            case protocol.AddMsg(id):
+                files, self._files = self._files, FileReceiver()
+                self._additions.submit(self._reply, id, functools.partial(self._add, message, files))
+            case protocol.RemoveMsg(id) if isinstance(self._service, protocol.Extensible):
+                self._additions.submit(self._service.remove, id)
+
+    def _add(self, message: protocol.AddMsg, files: FileReceiver) -> Data:
+        assert isinstance(self._service, protocol.Extensible)
+        addition = message.addition
+        for _, path in files.finish():
+            addition = msgspec.structs.replace(addition, source=str(path))
+        with self._activity.working(message.id):
+            return self._service.add(addition, message.is_checked)
 
     def _route_job(self, id: str, spec: JobSpec) -> None:
         try:

@@ -38,7 +38,13 @@ class Redactor:
         aliases |= {checkpoint.base: "<path>"} if base_is_local else {}
         aliases |= dict(zip(options.get("lora_path", []), options.get("lora_nickname", []), strict=True))
         aliases |= {checkpoint.name: name} if is_local else {}
-        aliases |= {os.path.abspath(os.path.expanduser(path)): alias for path, alias in aliases.items()}
+        self._aliases: list[tuple[str, str]] = []
+        self.add_aliases(aliases)
+
+    def add_aliases(self, aliases: dict[str, str]) -> None:
+        """Show these names in place of these paths."""
+        absolute = {os.path.abspath(os.path.expanduser(path)): alias for path, alias in aliases.items()}
+        aliases = dict(self._aliases) | aliases | absolute
         # Known paths are matched whole, even with spaces. The longest goes first, as one may contain another.
         self._aliases = sorted(((p, a) for p, a in aliases.items() if "/" in p.strip("./")), key=lambda e: -len(e[0]))
 
