@@ -7,7 +7,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from impasto import Graph
-from impasto.server.jobs.store import Record
+from impasto.server.jobs.deliveries import Delivery
+from impasto.server.jobs.record import Record, SavedRequest, Webhook
 from impasto.server.protocol import GraphResult, JobSpec, Outcome, Output, Segment, Usage
 
 from graph_server import GraphServer
@@ -15,8 +16,11 @@ from helpers import PROMPT, QUICK, ROOT
 from serving import Server
 
 STORED_FIELDS = {
-    JobSpec: "task values names format compression priority stream progress previews",
-    Record: "id model created_at listed key digest facts in_worker deaths blame ended_at outcome error",
+    JobSpec: "task values names format compression priority stream progress previews owner",
+    Record: "id model created_at listed key digest facts in_worker deaths blame ended_at outcome error owner request webhook",
+    SavedRequest: "fields files",
+    Webhook: "url status attempts last_error",
+    Delivery: "job owner event_type ended_at webhook due_at",
     Outcome: "outputs report",
     Output: "format data facts thumbnail",
     GraphResult: "text audio finish_reason usage transcript language duration segments json",
@@ -35,7 +39,7 @@ PATHS_IN_SAVED_GRAPHS = {
 }
 METRICS_OF_ANY_SERVER = """
     http_requests jobs denoiser_calls blocks job_seconds stage_seconds worker_up asleep worker_deaths queue_jobs
-    held_jobs replicas replica_jobs replica_completed memory_bytes
+    held_jobs replicas replica_jobs replica_completed memory_bytes webhooks_pending webhook_attempts
 """
 
 

@@ -7,6 +7,7 @@ again: a new version of a format gets a new sample.
 import io
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import av
@@ -89,6 +90,17 @@ def test_stored_jobs_are_served_and_finished(version, folder, tmp_path):
         resumed = server.http.get(finished(server, unfinished["id"])["outputs"][0]["url"])
         fresh = server.http.post("/v1/videos/sync", json=request | {"seed": unfinished["seed"]})
         assert frames(resumed.content) == frames(fresh.content) != frames(file.read_bytes())
+
+
+def test_stored_owners_and_webhooks_are_kept(tmp_path):
+    """The sample's pending delivery is of a job that was deleted."""
+    expected = json.loads((STORED / "jobs-v2/expected.json").read_text())
+    with closing(store.JobStore(shutil.copytree(STORED / "jobs-v2", tmp_path / "state"))) as jobs:
+        job, owned = jobs.with_key("first", "design"), expected["owned"]
+        assert (job.id, job.request.fields, job.webhook.url) == (owned["id"], owned["request"], owned["webhook"]["url"])
+        (delivery,), _ = jobs.outbox.earliest(9)
+        assert {name: getattr(delivery, name) for name in expected["delivery"]} == expected["delivery"]
+        assert (delivery.webhook.url, delivery.webhook.last_error) == (job.webhook.url, "the receiver answered 503")
 
 
 @versions(voices)

@@ -4,11 +4,11 @@ import base64
 import shutil
 
 import pytest
-from playground_page import facts, visit
 from playwright.sync_api import expect
 
 from chromium import FLAGS
 from graph_server import GraphServer, listen, recording
+from playground_page import facts, visit
 from serving import wait_for
 
 pytestmark = pytest.mark.long

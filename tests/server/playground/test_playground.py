@@ -9,7 +9,6 @@ import wave
 import numpy as np
 import pytest
 from PIL import Image
-from playground_page import facts, plays, visit
 from playwright.sync_api import expect
 
 from impasto.accelerators.forecast.plan import Plan
@@ -17,6 +16,7 @@ from impasto.accelerators.forecast.plan import Plan
 import tiny
 from helpers import PROMPT, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
+from playground_page import facts, plays, visit
 from serving import Server, png, wait_for
 
 pytestmark = pytest.mark.long
