@@ -81,6 +81,19 @@ class Echo:
     def cancel(self, id):
         self.stops.pop(id, threading.Event()).set()
 
+    def add(self, addition, is_checked):
+        """Refuse a file that holds "bad" or this process's id, and die of one that holds "crash"."""
+        text = Path(addition.source).read_text() if Path(addition.source).exists() else "bad"
+        if text == "crash":
+            os._exit(7)
+        if text in ("bad", str(os.getpid())):
+            raise RequestError("does not fit this model", "path")
+        (self.marks / f"added {addition.id} {os.getpid()}").write_text(f"{addition.name} {addition.source}")
+        return {"name": addition.name, "scale": addition.scale}
+
+    def remove(self, id):
+        (self.marks / f"added {id} {os.getpid()}").unlink(missing_ok=True)
+
     def stats(self):
         return {}
 

@@ -14,7 +14,7 @@ from impasto.server.http.context import Context, context
 from impasto.server.http.guard import Guard, error_response
 from impasto.server.http.root_path import StripRootPath, is_under
 from impasto.server.openai.replies import Failure
-from impasto.server.routes import audio, chat, control, graph, image_jobs, images, models, pages, videos
+from impasto.server.routes import admin, audio, chat, control, graph, image_jobs, images, models, pages, videos
 from impasto.version import __version__
 
 TASK_ROUTERS = (
@@ -22,6 +22,7 @@ TASK_ROUTERS = (
     ("image", image_jobs.router),
     ("video", videos.router),
     ("audio", audio.generate_router),
+    ("lora", admin.router),
     ("chat", chat.router),
     ("speech", audio.speech_router),
     ("transcribe", audio.transcriptions_router),

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import signal
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
 from impasto.runtime.process import cause_of
@@ -85,6 +85,15 @@ def explain(error: BaseException) -> ApiError:
         return ApiError(500, "generation_failed", str(error))
     log.error("Unexpected failure", exc_info=error)
     return ApiError(500, "internal_error", f"the server failed ({type(error).__name__}); its log has the details")
+
+
+def renamed(error: Exception, names: Mapping[str, str]) -> ApiError:
+    """Return the error for a route that has other names for some of the fields."""
+    found = explain(error)
+    if found.param not in names:
+        return found
+    message = names[found.param] + ": " + str(found).removeprefix(f"{found.param}: ")
+    return ApiError(found.status, found.code, message, names[found.param], found.retry_after)
 
 
 def is_shortage(error: Exception) -> bool:

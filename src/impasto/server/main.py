@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 import uvicorn
 
 from impasto.errors import RequestError
+from impasto.server.additions.store import AdditionStore
 from impasto.server.app import make_app
 from impasto.server.http.connection_limits import ACCEPTS_AT_ONCE, Connections
 from impasto.server.http.connections import Connection
@@ -54,7 +55,8 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
         ):
-            models = [ServedModel(spec, keys) for spec in specs]
+            additions = AdditionStore(folder, [name for spec in specs for name in spec.names])
+            models = [ServedModel(spec, keys, additions) for spec in specs]
             metrics = ServerMetrics(models)
             metrics.registry.register(HttpMetrics(connections, uploads))
             metrics.registry.register(checkpoints)

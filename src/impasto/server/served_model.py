@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from impasto.errors import ImpastoError, RequestError
+from impasto.server.additions.catalog import Catalog
+from impasto.server.additions.store import AdditionStore
 from impasto.server.errors import unavailable
 from impasto.server.keys import Keys
 from impasto.server.options import ServeOptions
@@ -35,9 +37,9 @@ class ModelSpec:
 
 
 class ServedModel:
-    """A model of a running server, with its own replicas, queue, metrics and default LoRAs."""
+    """A model of a running server, with its own replicas, queue, metrics, additions and default LoRAs."""
 
-    def __init__(self, spec: ModelSpec, keys: Keys) -> None:
+    def __init__(self, spec: ModelSpec, keys: Keys, additions: AdditionStore) -> None:
         self.spec = spec
         self.name, self.names, self.options = spec.name, spec.names, spec.options
         self.label = (
@@ -49,7 +51,8 @@ class ServedModel:
             "limits": self.options.limits,
             "stall_timeout": self.options.stall_timeout,
         }
-        replicas = ReplicaSpecs(self.options, spec.service, settings, spec.placement_of)
+        self.additions = Catalog(self.names, self.options, settings, additions)
+        replicas = ReplicaSpecs(self.options, spec.service, settings, spec.placement_of, self.additions.prepare)
         fair_share = FairShare(keys.named) if self.options.api_keys else None
         self.pool = ReplicaPool(
             replicas, self.options.max_queue_size, self.options.stall_timeout, fair_share=fair_share
@@ -59,10 +62,11 @@ class ServedModel:
 
     @property
     def description(self) -> Data:
-        """The worker's part of the model card. It raises a 503 until the model has loaded."""
-        if self.pool.description is None:
+        """The worker's part of the model card, with the additions. It raises a 503 until the model has loaded."""
+        if (card := self.pool.description) is None:
             raise unavailable(self.pool.state)
-        return self.pool.description
+        added = {"loras": self.additions.cards("lora"), "plans": self.additions.cards("plan")}
+        return card | {key: [*card.get(key, ()), *entries] for key, entries in added.items() if entries}
 
     @property
     def default_loras(self) -> list[Data]:

@@ -263,6 +263,7 @@ class JobManager:
         if model := next((model for model in self._models if record.model in model.names), None):
             model.pool.acquire_slot(record.owner, force=True)
             live.task = asyncio.create_task(self._run_stored(model, live, spec))
+            model.additions.hold_until(live.task, spec.additions)
             live.task.add_done_callback(lambda _: model.pool.release_slot(record.owner))
         else:
             served = ", ".join(model.name for model in self._models)

@@ -96,8 +96,11 @@ async def job_spec_for(model: ServedModel, body: Sampling, task: str, **delivery
     if "seconds" in given and "num_frames" not in given:
         names["num_frames"] = "seconds"
     values["lora"] = model.default_loras if body.lora is None else [choice.given() for choice in body.lora]
+    added, request_task = model.additions.ids_for(values), asyncio.current_task()
+    assert request_task
+    model.additions.hold_until(request_task, added)
     await _load_media(values, names, task, loader := Loader(model.options))
-    return JobSpec(task, values, names, priority=body.priority, has_clips=loader.has_clips, **delivery)
+    return JobSpec(task, values, names, priority=body.priority, has_clips=loader.has_clips, additions=added, **delivery)
 
 
 async def _load_media(values: Data, names: dict[str, str], task: str, loader: Loader) -> None:

@@ -15,8 +15,8 @@ from impasto.runtime.ray.connection import connect
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
-from impasto.server.pool.supervisor import Launch, Placement
-from impasto.server.protocol import Data, StartMsg
+from impasto.server.pool.supervisor import Launch, Placement, Prepare
+from impasto.server.protocol import Addition, Data, StartMsg
 
 _WEIGHT_FILES = ("transformer_weights_path", "text_encoder_path", "vae_path", "tiny_decoder", *ATTACHMENTS)
 # Weights are too large to send to a Ray node, and code may import other files. Every node must have these paths.
@@ -28,19 +28,27 @@ PlacementOf = Callable[[int], Placement]  # by the replica's number
 class ReplicaSpecs:
     """The number of replicas, and how to launch the worker of each."""
 
-    def __init__(self, options: ServeOptions, service: str, settings: Data, placement_of: PlacementOf) -> None:
+    def __init__(
+        self,
+        options: ServeOptions,
+        service: str,
+        settings: Data,
+        placement_of: PlacementOf,
+        prepare: Prepare | None = None,
+    ) -> None:
         self.min_replicas, self.max_replicas = options.replicas
         self.single = self.max_replicas == 1
         self.pooled = not self.single or options.ray_address is not None  # if so, a death is retried unseen
         # The load balancer limits in-flight jobs to share them among engines, or to share any worker among keys.
         self.metered = (not self.single and "graph" not in settings) or options.api_keys is not None
         self._options, self._service, self._settings, self._placement_of = options, service, settings, placement_of
+        self._prepare = prepare
 
     def launch(self, number: int) -> Launch:
         placement = self._placement_of(number)
         settings = self._settings | placement.settings
         start = StartMsg(self._service, settings, self._options.log_level, self.metered)
-        return Launch(start, self._options.worker_python, placement)
+        return Launch(start, self._options.worker_python, placement, self._prepare)
 
 
 def one_replica(model: ModelOptions, options: ServeOptions) -> ModelOptions:
@@ -111,6 +119,14 @@ def _absolute(name: str) -> str:
     if not os.path.exists(name) and (pair := re.fullmatch(r"(\w+)=(.+)", name)):  # a component and its file
         return f"{pair[1]}={_absolute(pair[2])}"
     return os.path.abspath(name) if name != "demo" and os.path.exists(name) else name
+
+
+def file_groups_of(addition: Addition) -> list[FileGroup]:
+    """Return what a worker on Ray must be sent for an addition, which is the same as if a flag had named it."""
+    if addition.kind == "plan":
+        return list(_file_groups({"options": {}, "plans": {addition.name: addition.source}}))
+    load = {"lora_path": [addition.source], "lora_weight_name": [addition.weight_name]}
+    return list(_file_groups({"options": load, "plans": {}}))
 
 
 def _file_groups(settings: Data) -> Iterator[FileGroup]:

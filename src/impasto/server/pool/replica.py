@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from impasto.runtime.process import cause_of
 from impasto.server import protocol
 from impasto.server.errors import ApiError, WorkerDiedError, unavailable
+from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
 from impasto.server.pool.submitter import Checkpoints, Submitter
 from impasto.server.pool.supervisor import Launch, Supervisor
@@ -130,6 +131,11 @@ class Replica:
             return await self._query(make)
         finally:
             timer.cancel()
+
+    async def ask(self, files: Sequence[FileGroup], make: MakeQuery) -> Data:
+        """Send files and then a query. It has no time limit, since it may download; the watchdog still probes."""
+        await self.worker.send_files(files)
+        return await self._query(make)
 
     async def stats(self, timeout: float) -> Data | None:
         with suppress(ApiError, TimeoutError):

@@ -18,8 +18,9 @@ from impasto.models.sampling.signature import Signature, signature_of
 from impasto.request import ACCELERATOR_FIELDS, FIELDS, Request
 from impasto.server.errors import unknown_lora
 from impasto.server.options import AUTO, EXACT, Limits
-from impasto.server.protocol import Data, JobSpec
+from impasto.server.protocol import Addition, Data, JobSpec
 from impasto.server.tasks import TASK_OF_OUTPUT
+from impasto.server.worker.diffusion.additions import Additions
 from impasto.server.worker.diffusion.cost_limits import CostLimits
 from impasto.server.worker.diffusion.extras import check_client_extras, check_decoded, is_tensor_file, leaves
 from impasto.server.worker.diffusion.limits import check_asked_size, check_call, check_limits
@@ -59,6 +60,7 @@ class ServingInputs:
 
     def __init__(self, processor: RequestProcessor, options: Data, plans: Mapping[str, str], limits: Limits) -> None:
         self.cost_limits: CostLimits | None = None  # set once the model has loaded
+        self.additions = Additions(processor)
         self._processor = processor
         self._checkpoint = processor.checkpoint
         self._signature = signature_of(self._checkpoint.pipeline_class)
@@ -87,6 +89,13 @@ class ServingInputs:
             "limits": self.cost_limits.describe() if self.cost_limits else {},
         }
 
+    def add_plan(self, addition: Addition) -> Data:
+        """Validate a plan as one from a flag is, keep it, and return its entry for the model card."""
+        plan = self._read_plan(addition.name, addition.source)
+        card = {"name": addition.name} | self._summary(plan)
+        self.additions.add_plan(addition, plan)
+        return card
+
     def budget(self) -> Budget:
         """Return the limits on decoding one request's files."""
         limits = self._limits
@@ -109,12 +118,13 @@ class ServingInputs:
         if values.get("prompt") == "" and not self._signature.parameter("prompt"):
             del values["prompt"]  # OpenAI's SDK requires one
         quality, warnings = values.pop("quality"), []
-        if quality not in self._plans:
+        plans = self._plans | self.additions.plans_for(spec)
+        if quality not in plans:
             if quality in _LOWER:
                 warnings.append(f"quality: this server has no plan named {quality}, so it ran as {AUTO}")
             quality = _UNREGISTERED.get(quality, quality)
-        self._choose_plan(values, quality)
-        self._choose_loras(values, values.pop("lora"))
+        self._choose_plan(values, quality, plans)
+        self._choose_loras(values, values.pop("lora"), self.additions.nicknames_for(spec))
         if (seconds := values.pop("seconds", None)) is not None:
             frames = self._frames_in(seconds, self._frame_rate(values, extras, signature))
             if values.setdefault("num_frames", frames) != frames:
@@ -150,32 +160,32 @@ class ServingInputs:
         steps = plan.fitted_for.num_inference_steps
         return {"exact": False, "steps": steps, "score": plan.score and plan.score.given()}
 
-    def _choose_plan(self, values: Data, quality: str) -> None:
+    def _choose_plan(self, values: Data, quality: str, plans: Mapping[str, Plan | PlanSet | None]) -> None:
         """Apply the plan that `quality` names, and the plan's step count unless the request sets one."""
         asked = [field for field in ACCELERATOR_FIELDS if field in values]
         if quality == AUTO:
             plan = None if asked else self._default_plan  # a request's own accelerators replace the defaults
             if isinstance(self._default_plans, PlanSet) and values.get("speedup") not in (None, 1):
                 plan = for_speedup(self._default_plans, values["speedup"])[0]
-        elif quality == EXACT or quality in self._plans:
-            plan = self._plans.get(quality)
+        elif quality == EXACT or quality in plans:
+            plan = plans.get(quality)
             if asked and not plan:
                 raise RequestError("cannot be given with quality; drop one", asked[0])
             values |= {"cache_plan": plan} if plan else {"cache_backend": "none"}
         else:
-            choices = ", ".join([AUTO, EXACT, *self._plans])
+            choices = ", ".join(dict.fromkeys([AUTO, EXACT, *self._plans, *self.additions.names("plan")]))
             raise RequestError(f"this server has no plan named {quality!r}; choose from {choices}", "quality")
         if plan and _SCHEDULES.isdisjoint([*values, *values.get("diffusers_kwargs", {})]):
             counts = [each.fitted_for.num_inference_steps for each in plans_in(plan)]
             if self._processor.sampling.get("num_inference_steps", 0) not in counts:
                 values["num_inference_steps"] = counts[0]
 
-    def _choose_loras(self, values: Data, chosen: list[Data]) -> None:
+    def _choose_loras(self, values: Data, chosen: list[Data], added: Mapping[str, str]) -> None:
         for name in (lora["name"] for lora in chosen):
-            if name not in self._loras:
-                raise unknown_lora(name, self._loras, "lora")
+            if name not in self._loras and name not in added:
+                raise unknown_lora(name, {*self._loras, *self.additions.names("lora")} - {name}, "lora")
         if chosen:
-            values["lora_nickname"] = [lora["name"] for lora in chosen]
+            values["lora_nickname"] = [added.get(lora["name"], lora["name"]) for lora in chosen]
             values["lora_scale"] = [lora["scale"] for lora in chosen]
             values["lora_target"] = [lora.get("target", "") for lora in chosen]
         elif self._loras:

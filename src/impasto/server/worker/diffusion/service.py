@@ -17,12 +17,14 @@ from impasto.engine.job import Listener, Preview, Progress
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, device_limit, out_of_memory
+from impasto.models.lora.registry import Lora
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.request import MEDIA_FIELDS
 from impasto.result import Result
+from impasto.runtime.process import peer_launchers
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import Accepted, Completed, Data, Emit, JobSpec, ProgressEvent
+from impasto.server.protocol import Accepted, Addition, Completed, Data, Emit, JobSpec, ProgressEvent
 from impasto.server.worker.activity import Activity
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.cost_limits import CostLimits
@@ -35,6 +37,13 @@ from impasto.server.worker.diffusion.redaction import Redactor
 _ENCODER_THREADS = 4  # several, so that images do not wait behind a long video
 _FACTS = ("prompt", "seed", "width", "height", "num_frames", "fps", "num_inference_steps")
 _SHAPE_FIELDS = ("diffusers_kwargs", "width", "height", "num_frames", *MEDIA_FIELDS)
+# Stands for the request that adds a LoRA or a plan, so that errors have the names of its fields.
+_ADDING = JobSpec(
+    "add",
+    {},
+    dict.fromkeys(("lora_path", "plan", "cache_plan"), "path")
+    | {"lora_weight_name": "weight_name", "lora_target": "target"},
+)
 _WARMUP_HINT = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
 
 
@@ -138,6 +147,20 @@ class EngineService(DiffusionService[Engine]):
     def wake(self) -> None:
         self._engine.wake_up()
 
+    def add(self, addition: Addition, is_checked: bool) -> Data:
+        if os.path.isabs(addition.source):
+            self._redactor.add_aliases({addition.source: addition.name})
+        with self._redactor.errors(_ADDING):
+            if addition.kind == "plan":
+                return self._inputs.add_plan(addition)
+            if self._engine.processor.dims.ranks > 1 and peer_launchers() is not None:
+                raise RequestError("on Ray, it would reach only the first rank; give --lora-path at the start", "path")
+            return self._inputs.additions.add_lora(addition, lambda lora: is_checked or self._check_lora(lora))
+
+    def remove(self, id: str) -> None:
+        if lora := self._inputs.additions.remove(id):
+            self._engine.submit_between_steps(lambda model: model.adapters.unload(lora.file)).result()
+
     def add_checkpoint(self, id: str, output: int, data: bytes) -> None:
         self._logs.receive(id, output, data)
 
@@ -154,6 +177,9 @@ class EngineService(DiffusionService[Engine]):
     def _deliver(self, id: str, events: "_EventForwarder", job: _Job) -> None:
         with self._monitor.activity.working(id):
             super()._deliver(id, events, job)
+
+    def _check_lora(self, lora: Lora) -> None:
+        self._engine.submit_between_steps(lambda model: model.adapters.check(lora)).result()
 
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
         engine = Engine(processor, estimates_costs=True)

@@ -1,0 +1,1 @@
+"""The LoRAs and plans that an admin adds while the server runs."""
