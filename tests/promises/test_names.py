@@ -17,7 +17,9 @@ from serving import Server
 
 STORED_FIELDS = {
     JobSpec: "task values names format compression priority stream progress previews owner",
-    Record: "id model created_at listed key digest facts in_worker deaths blame ended_at outcome error owner request webhook",
+    Record: """
+        id model created_at listed key digest facts in_worker deaths blame ended_at outcome error owner request webhook
+    """,
     SavedRequest: "fields files",
     Webhook: "url status attempts last_error",
     Delivery: "job owner event_type ended_at webhook due_at",

@@ -14,7 +14,7 @@ from impasto.options import FOR_REPLICAS, ONLY_SERVED, ModelOptions, OutputOptio
 from impasto.peers.tables import flattened, image_note, rules_for, without_idle_lora
 from impasto.peers.variables import Variables, has_block_cache, is_cache_setting, peer_variables
 from impasto.request import Request, warmup_for
-from impasto.server.options import ServeOptions
+from impasto.server.options import ADMIN_KEY_VARIABLE, KEY_VARIABLE, WEBHOOK_SECRET_VARIABLE, ServeOptions
 from impasto.utils.problems import MAX_PROBLEMS, Problems, errors_in
 from impasto.utils.rules import Translation, describe_notes, translate
 
@@ -24,6 +24,13 @@ def with_warmup(model: ModelOptions, request: Request, is_only_request: bool) ->
     if not model.compiling_option or model.warmup_request is not None:
         return model
     return model.model_copy(update={"warmup_request": warmup_for(request.given(), is_only_request=is_only_request)})
+
+
+def with_secrets(values: Mapping[str, object]) -> dict[str, object]:
+    """Return a server's options, with each secret that they leave out taken from its environment variable."""
+    variables = {"api_key": KEY_VARIABLE, "admin_key": ADMIN_KEY_VARIABLE, "webhook_secret": WEBHOOK_SECRET_VARIABLE}
+    given = {name: value for name, value in values.items() if value is not None}
+    return {name: os.environ.get(variable) for name, variable in variables.items()} | given
 
 
 class CommandReader:
@@ -137,6 +144,8 @@ class CommandReader:
             with self._problems.collecting():
                 row_defaults(Request.pick(values))
         yield from errors_in(ModelOptions, {"model_path": "-"} | ModelOptions.pick(values))
+        if "api_key" in self._fields:  # some of a server's options need a secret
+            values = with_secrets(values)
         for schema in (OutputOptions, BatchOptions, ServeOptions):
             yield from errors_in(schema, schema.pick(values))
         if isinstance(settings := values.get("cache_config"), Mapping):

@@ -5,20 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from impasto.cli.command import with_secrets
 from impasto.cli.config import ConfigFile, stored_flags
 from impasto.cli.flags import Parser
 from impasto.errors import RequestError
 from impasto.options import ModelOptions
 from impasto.request import Request, storable
 from impasto.runtime.interpreter import ENGINE_NEEDS, Needs, check_python
-from impasto.server.options import (
-    ADMIN_KEY_VARIABLE,
-    KEY_VARIABLE,
-    WEBHOOK_SECRET_VARIABLE,
-    Limits,
-    Replicas,
-    ServeOptions,
-)
+from impasto.server.options import Limits, Replicas, ServeOptions
 from impasto.server.tasks import DIFFUSION_TASKS
 
 if TYPE_CHECKING:
@@ -49,9 +43,7 @@ def has_models(words: Sequence[str], parser: Parser, config: ConfigFile | None) 
 
 def serve_options(values: Mapping[str, object], needs: Needs = ENGINE_NEEDS) -> ServeOptions:
     """Parse the serving options, and check that --worker-python has `needs`, which the worker imports."""
-    given = {name: value for name, value in ServeOptions.pick(values).items() if value is not None}
-    secrets = {"api_key": KEY_VARIABLE, "admin_key": ADMIN_KEY_VARIABLE, "webhook_secret": WEBHOOK_SECRET_VARIABLE}
-    options = ServeOptions.parse({name: os.environ.get(variable) for name, variable in secrets.items()} | given)
+    options = ServeOptions.parse(with_secrets(ServeOptions.pick(values)))
     if options.worker_python:
         check_python(options.worker_python, needs)
     return options

@@ -51,7 +51,8 @@ def webhook_of(server, job, **wanted):
 
 
 def test_each_end_of_a_job_is_signed_for_both_libraries(tmp_path, receiver):
-    server = echo_server(tmp_path, "--allowed-webhook-hosts", receiver.host, "--log-level", "debug")
+    flags = ["--allowed-webhook-hosts", receiver.host, "--allowed-origins", "*", "--log-level", "debug"]
+    server = echo_server(tmp_path, *flags, key="k")  # both flags need a secret, which here is in the environment
     server.env["IMPASTO_WEBHOOK_SECRET"] = SECRET
     url = f"{receiver.url}/hook?token=private"
     with server:
@@ -105,6 +106,7 @@ def test_only_allowed_hosts_are_accepted_and_called(echo, receiver, other):
     assert len(receiver.calls) == calls and not other.calls
 
 
+@pytest.mark.long
 def test_a_delivery_outlives_kills_and_its_job(echo, receiver, tmp_path):
     receiver.answers["/"] = 503
     server = echo(*allowing(receiver), "--retention-hours", 1e-6).start().ready()
@@ -126,6 +128,7 @@ def test_a_delivery_outlives_kills_and_its_job(echo, receiver, tmp_path):
     assert first["data"] == {"id": job["id"]} and repeats == [first] * (calls + 1)
 
 
+@pytest.mark.long
 def test_a_silent_receiver_holds_up_no_other_and_no_shutdown(echo, receiver, other, tmp_path):
     receiver.answers["/"] = lambda reply: receiver.closed.wait()
     server = echo(*allowing(receiver, other)).start().ready()

@@ -61,7 +61,7 @@ def test_an_edit_is_a_form_or_json_and_its_files_are_named(demo_server):
 
 
 def test_a_running_job_has_progress_and_a_preview_and_can_be_deleted(demo_server):
-    server, body = demo_server, BODY | {"num_inference_steps": 500, "partial_images": 3, "n": 4}
+    server, body = demo_server, BODY | {"num_inference_steps": 500, "partial_images": 16}
     id = server.http.post(JOBS, json=body).json()["id"]
     job = wait_for(lambda: (job := server.http.get(f"{JOBS}/{id}").json())["previews"] and job, "a preview")
     assert (job["status"], job["steps"], job["expires_at"]) == ("in_progress", 500, None) and 0 < job["progress"] < 100
@@ -80,7 +80,7 @@ def test_a_running_job_has_progress_and_a_preview_and_can_be_deleted(demo_server
         ({"response_format": "b64_json"}, "response_format"),
         ({"store": True}, "store"),
         ({"num_inference_steps": 501}, "num_inference_steps"),
-        ({"mask": data_url(tiny.GRADIENT)}, "image"),
+        ({"mask": data_url(tiny.GRADIENT)}, "mask"),
         ({"size": "64x64", "width": 32}, "width"),
     ],
 )
