@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from impasto.server.keys import Caller
 from impasto.server.options import ServeOptions
+from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt
 from impasto.server.pool.replica_pool import ReplicaPool
@@ -44,11 +46,12 @@ class FakeWorker:
 class PoolDriver:
     """Drives a pool from a synchronous test. After each action, the event loop runs until it has settled."""
 
-    def __init__(self, loop, options):
+    def __init__(self, loop, options, callers=None):
         self.loop, self.now, self.tasks = loop, 0.0, {}
         loop.time = lambda: self.now  # so that asyncio's timers follow the same clock
         specs = ReplicaSpecs(options, "unused", {}, lambda _: Placement())
-        self.pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout, clock=loop.time)
+        share = FairShare(lambda name: callers.get(name, Caller(name))) if options.api_keys else None
+        self.pool = ReplicaPool(specs, options.max_queue_size, options.stall_timeout, clock=loop.time, fair_share=share)
         self.spawn(self.pool.supervise())
 
     def settle(self):
@@ -90,12 +93,12 @@ class PoolDriver:
         self.worker(number).owner.on_change()
         self.settle()
 
-    def submit(self, steps=30, priority=0, **fields):
+    def submit(self, steps=30, priority=0, owner="", **fields):
         """Run an attempt at an image job, whose cost is proportional to `steps`."""
-        attempt = Attempt(JobSpec("image", {"num_inference_steps": steps}, priority=priority), **fields)
+        attempt = Attempt(JobSpec("image", {"num_inference_steps": steps}, priority=priority, owner=owner), **fields)
 
         async def run():
-            with self.pool.slot():
+            with self.pool.slot(owner):
                 return await self.pool.run(attempt)
 
         self.tasks[attempt] = self.spawn(run())
@@ -135,4 +138,4 @@ def make_pool(monkeypatch):
     """Return a function that takes serving options and makes a `PoolDriver` whose replicas are still loading."""
     monkeypatch.setattr("impasto.server.pool.replica.Supervisor", FakeWorker)
     with asyncio.Runner() as runner:
-        yield lambda **options: PoolDriver(runner.get_loop(), ServeOptions(**options))
+        yield lambda callers=None, **options: PoolDriver(runner.get_loop(), ServeOptions(**options), callers)
