@@ -2,13 +2,17 @@
 
 import io
 import re
+import time
 from contextlib import contextmanager
 
+import av
 import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
 from serving import PATIENCE, wait_for
+
+PHONE = {"width": 360, "height": 740}
 
 
 class Page:
@@ -18,6 +22,7 @@ class Page:
         self.tab, self.refusals = tab, None
         self.viewer = tab.get_by_role("region", name="Output")
         self.gallery = tab.get_by_role("region", name="Gallery")
+        self.tiles = self.gallery.locator(".result")
         self.state, self.message = tab.locator("#state"), tab.locator(".message")
 
     def field(self, label):
@@ -29,6 +34,21 @@ class Page:
 
     def press(self, name, within=None):
         (within or self.tab.locator("form")).get_by_role("button", name=name, exact=True).click()
+
+    def choose(self, label, data, kind="image/png"):
+        self.field(label).set_input_files({"name": f"file.{kind.split('/')[1]}", "mimeType": kind, "buffer": data})
+
+    def double_click(self, button, touch=False):
+        """Click or tap twice near a button's right edge. Taps state their times, which load cannot stretch."""
+        button.scroll_into_view_if_needed()
+        box = button.bounding_box()
+        point = {"x": box["x"] + box["width"] - 10, "y": box["y"] + box["height"] / 2}
+        if not touch:
+            return self.tab.mouse.dblclick(**point)
+        session, start = self.tab.context.new_cdp_session(self.tab), time.time()
+        for index, (kind, points) in enumerate([("touchStart", [point]), ("touchEnd", [])] * 2):
+            event = {"type": kind, "touchPoints": points, "timestamp": start + 0.06 * index}
+            session.send("Input.dispatchTouchEvent", event)
 
     def more(self):
         self.tab.get_by_text("More settings").click()
@@ -66,6 +86,11 @@ def visit(browser, server, **options):
 
 def facts(element):
     return dict(zip(element.locator("dt").all_inner_texts(), element.locator("dd").all_inner_texts(), strict=True))
+
+
+def frames_of(file):
+    with av.open(file) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
 def plays(player):

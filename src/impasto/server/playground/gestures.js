@@ -30,7 +30,7 @@ function dropSecondClick(event) {
   }
 }
 
-/** A browser may count each tap as a first click, so a quick one that finds something else in the same place counts too. */
+/** A browser may count each tap as a first click, so a quick one on something new in the same place counts too. */
 function isRepeat({ detail, timeStamp, clientX, clientY }, target) {
   const isQuick = timeStamp - first.event.timeStamp < DOUBLE_CLICK_MS;
   const isNear = Math.hypot(clientX - first.event.clientX, clientY - first.event.clientY) < DOUBLE_CLICK_PIXELS;

@@ -65,7 +65,7 @@ export class Store {
         return surplus.length;
       });
       const limits = `${MAX_ENTRIES} items and ${MAX_BYTES / 1e6} MB`;
-      if (dropped) this.#tell(`This browser keeps up to ${limits} for a model. The oldest will be gone after a reload.`);
+      if (dropped) this.#tell(`This browser keeps up to ${limits} for a model. A reload will drop the oldest.`);
       return true;
     } catch (error) {
       this.#tell(`This browser cannot keep your latest work, because ${causeOf(error)}. It will be lost on a reload.`);

@@ -1,40 +1,34 @@
 // Compares an exact run with an accelerated one, from the same seed, one after the other.
 
 import { h } from "../dom.js";
-import { runJob } from "./jobs.js";
 import { EXACT } from "./methods.js";
-import { progressOf } from "./progress.js";
-import { psnr } from "./psnr.js";
-import { fact, resultOf, seconds, workOf } from "./result.js";
+import { psnr } from "./pixels.js";
+import { fact, seconds, workOf } from "./result.js";
 
-/** `studio` has `show(...elements)`, `keep(outputs)` and `actions`. */
-export async function compare(given, method, studio, signal) {
-  // Previews would add to both times.
-  const settings = { ...given, n: undefined, previews: false };
-  const left = progressOf(settings.task, EXACT.label, "Runs next");
-  const right = progressOf(settings.task, method.label);
-  studio.show(h("div.outputs", {}, left.element, right.element));
-
+/** `run(settings, method, links)` runs one job to its end, and returns it. */
+export async function compare(given, method, run) {
+  // Previews would add to both times. A plan brings its own step count, which the exact run must share.
+  const steps = given.num_inference_steps?.trim() || String(method.steps ?? "");
+  const settings = { ...given, n: "", previews: false, num_inference_steps: steps };
   // The accelerated run goes first, so that whatever the server caches can only favour the exact one.
-  const [fast] = await runJob(settings, method, right, signal);
-  const fastResult = resultOf(fast, studio.actions);
-  right.element.replaceWith(fastResult);
-  studio.keep([fast]);
-
-  // A plan brings its own step count, which the exact run must share.
-  const same = { seed: fast.seed, num_inference_steps: settings.num_inference_steps ?? method.steps };
-  const [exact] = await runJob({ ...settings, ...same }, EXACT, left, signal);
-  studio.keep([exact]);
-  studio.show(await verdict(exact, fast), h("div.outputs", {}, resultOf(exact, studio.actions), fastResult));
+  await finishComparison(await run(settings, method, { isCompared: true }), run);
 }
 
-async function verdict(exact, fast) {
+/** Runs the exact half of a comparison whose accelerated job has been completed. */
+export async function finishComparison(fast, run) {
+  const exact = await run(fast.settingsFor(fast.outputs[0]), EXACT, { comparedWith: fast.record.id });
+  if (exact.record.task !== "image" || fast.status !== "completed") return;
+  exact.record.psnr = await psnr(exact.outputs[0].blob, fast.outputs[0].blob);
+  exact.change({});
+}
+
+/** Shows the figures of a comparison, from the records of its two jobs. */
+export function verdictOf(exact, fast) {
   const [before, after] = [exact, fast].map(({ report }) => report.inference_time_s);
   const work = workOf(fast.report);
-  const decibels = exact.task === "image" ? await psnr(exact.url, fast.url) : null;
   const figures = [
     fact("Speed-up", `${(before / after).toFixed(1)}×`),
-    decibels !== null && fact("PSNR", decibels === Infinity ? "Identical" : `${decibels.toFixed(1)} dB`),
+    "psnr" in exact && fact("PSNR", exact.psnr === Infinity ? "Identical" : `${exact.psnr.toFixed(1)} dB`),
     fact(`${work.unit} computed`, work.amount),
   ];
   const bars = [bar("Exact", before, Math.max(before, after)), bar("Accelerated", after, Math.max(before, after))];

@@ -1,53 +1,48 @@
-// A labelled control, with a place for its error.
+// A labelled control, with a place for its error. Every field has `get()` and `set(value)`; undefined resets it.
 
-import { button, fill, h } from "../dom.js";
+import { fill, h } from "../dom.js";
 
 let count = 0;
 
-export function field(label, control, ...extras) {
+/** `content` is what stands under the label, if that is more than the control. */
+export function field(label, control, content = control) {
   control.id = `field-${++count}`;
   const error = h("p.error", { id: `${control.id}-error`, role: "alert" });
   control.setAttribute("aria-describedby", error.id);
-  const element = h("div.field", {}, h("label", { for: control.id }, label), control, ...extras, error);
+  const element = h("div.field", {}, h("label", { for: control.id }, label), content, error);
   const setError = (message) => {
     fill(error, message);
     control.setAttribute("aria-invalid", Boolean(message));
   };
+  const set = (value) => {
+    control.value = value ?? control.defaultValue;
+    if (control.selectedIndex === -1) control.selectedIndex = 0;
+  };
   control.addEventListener("input", () => setError(null));
-  return { element, control, setError };
+  return { element, control, setError, get: () => control.value, set };
+}
+
+/** Makes a field as wide as the form. */
+export function wide(field) {
+  field.element.classList.add("wide");
+  return field;
 }
 
 /** A text input, since a number input reports a mistyped value as empty, which would run with the default. */
 export const numberInput = (attributes) => h("input", { inputmode: "decimal", autocomplete: "off", ...attributes });
 
-/** Returns undefined when blank. Text that is not a number is sent as typed, so that the server names the error. */
-export function numberIn(control) {
-  const text = control.value.trim();
-  if (text) return Number.isFinite(Number(text)) ? Number(text) : text;
-}
+export const jsonInput = (placeholder) => h("textarea.code", { rows: 2, spellcheck: "false", placeholder });
 
-/** A field for image files. */
-export function imageField(label, multiple, onChange) {
-  const control = h("input", { type: "file", accept: "image/*", multiple, onchange: () => set([...control.files]) });
-  const thumbnails = h("div.thumbnails");
-  const self = { ...field(label, control, thumbnails), files: [], set };
+/** `entries` are pairs of a value and its label. */
+export const select = (entries) => h("select", {}, entries.map(([value, label]) => h("option", { value }, label)));
 
-  function set(files) {
-    const transfer = new DataTransfer();
-    for (const file of files) transfer.items.add(file);
-    control.files = transfer.files;
-    self.files = files;
-    for (const image of thumbnails.querySelectorAll("img")) URL.revokeObjectURL(image.src);
-    const images = files.map((file) => h("img", { src: URL.createObjectURL(file), alt: file.name }));
-    fill(thumbnails, images, files.length > 0 && button("Remove", remove, { "aria-label": `Remove ${label}` }));
-    onChange();
-  }
-
-  function remove() {
-    set([]);
-    self.setError(null);
-    control.focus();
-  }
-
-  return self;
+export function checkField(label, checked) {
+  const control = h("input", { type: "checkbox", checked });
+  return {
+    element: h("label.check.wide", {}, control, label),
+    control,
+    setError() {},
+    get: () => control.checked,
+    set: (value) => (control.checked = value ?? checked),
+  };
 }

@@ -1,154 +1,190 @@
 // The settings, built from the model's card. A blank field is not sent, and shows the default that then applies.
 
 import { fill, h } from "../dom.js";
-import { field, numberIn, numberInput, imageField } from "./field.js";
+import { allDefaultsOf, defaultsOf, takesSeveral, taskOf, typeOf } from "./card.js";
+import { checkField, field, jsonInput, numberInput, select, wide } from "./field.js";
+import { filesField } from "./files.js";
 import { loraField } from "./loras.js";
-import { isExact, methodsOf } from "./methods.js";
+import { ACCELERATION_FIELDS, isExact, methodsOf } from "./methods.js";
+import { textOf } from "./values.js";
+import { argumentOf, inPlainWords, labelOf } from "./words.js";
 
-const MAIN = {
-  width: "Width",
-  height: "Height",
-  num_frames: "Frames",
-  fps: "Frames a second",
-  audio_length: "Seconds",
-  num_inference_steps: "Steps",
-  guidance_scale: "Guidance",
-  true_cfg_scale: "True CFG scale",
-  strength: "Strength",
-};
-const MORE = {
-  guidance_scale_2: "Second guidance",
-  guidance_rescale: "Guidance rescale",
-  max_sequence_length: "Prompt tokens",
-};
-export const MODEL_FIELDS = ["prompt", "negative_prompt", ...Object.keys({ ...MAIN, ...MORE })];
-
-const TASKS = { picture: "image", video: "video", "video with sound": "video", sound: "audio" };
-// The field that shows an error, where the server has another name for it.
+// These are always in view, in this order. The card's other settings go under "More settings".
+const MAIN = [
+  ...["strength", "controlnet_conditioning_scale", "ip_adapter_scale", "width", "height", "num_frames", "fps"],
+  ...["audio_length", "num_inference_steps", "guidance_scale", "true_cfg_scale", "seed", "n", "lora"],
+];
+const ACCELERATION = ["method", "speedup", "threshold", "custom"];
+// The fields that may show an error, where the server has another name for them.
 const SHOWN_AT = {
-  input: "prompt",
-  size: "width",
-  input_reference: "image",
-  quality: "method",
-  cache_dit_params: "method",
+  input: ["prompt"],
+  size: ["width"],
+  image: ["input_reference"],
+  cache_dit_params: ["threshold"],
 };
-
-/** Says whether the model needs a control image, and takes the input image as that. */
-function takesImageAsControl({ media = {}, needs_image }) {
-  return Boolean(needs_image && media.control_image?.required && !(media.image ?? media.input_reference)?.required);
-}
-
-/** Says which inputs the model needs that this form has no field for, if any. */
-function lacking(card) {
-  const { media = {}, output } = card;
-  const offered = { image: ["image", "mask"], video: ["input_reference"], audio: [] }[TASKS[output] ?? "image"];
-  if (takesImageAsControl(card)) offered.push("control_image");
-  const names = Object.keys(media).filter((name) => media[name].required && !offered.includes(name));
-  return names.length ? `This model needs ${names.join(" and ")}, which this page cannot upload. Use the API instead.` : "";
-}
+const NOT_FOR = { image: /^(video|audio)$/, audio: /^(?!audio$|diffusers_kwargs)/ }; // inputs that a task's route lacks
 
 export class Form {
-  constructor(card) {
+  /** `onChange(name, files)` hears each edit by the user. It gets arguments only if the edit was of input files. */
+  constructor(card, onChange) {
     this.card = card;
     this.methods = methodsOf(card);
     this.hint = h("p.hint");
-    this.previews = h("input", { type: "checkbox", checked: !card.stages }); // a model that is split into stages has no previews
-    this.fields = this.#fields();
-    const place = (...names) => names.map((name) => this.fields[name].element);
-    for (const element of place("prompt", "negative_prompt", "image", "mask", "diffusers_kwargs", "task")) {
-      element.classList.add("wide");
-    }
-    const main = place("task", "prompt", "image", "mask", ...Object.keys(MAIN), "seed", "n", "lora");
-    const more = place("negative_prompt", ...Object.keys(MORE), "diffusers_kwargs");
-    const live = h("label.check.wide", { hidden: Boolean(card.stages) }, this.previews, "Live preview, which takes some time");
+    const changed = (...what) => {
+      this.#refresh();
+      onChange(...what);
+    };
+    this.inputs = this.#inputs(changed);
+    this.fields = { ...this.inputs, ...this.#modelFields(), ...this.#ownFields() };
+
+    const unplaced = new Set(Object.keys(this.fields));
+    const place = (names) => names.filter((name) => unplaced.delete(name)).map((name) => this.fields[name].element);
+    const isRare = (name) => card.media[name].kind === "tensor" && !card.media[name].required;
+    const tensors = place(Object.keys(this.inputs).filter(isRare));
+    const [inputs, start] = [place(Object.keys(this.inputs)), place(["task", "prompt"])];
+    const [main, acceleration] = [place(MAIN), place(ACCELERATION)];
+    const fold = (title, fields) => h("details", {}, h("summary", {}, title), h("div.fields", {}, fields));
     this.element = h(
       "div.settings",
-      { onchange: () => this.#refresh() },
-      h("p.hint.needs", { hidden: !lacking(card) }, lacking(card)),
+      { oninput: () => changed() },
+      h("div.fields", {}, start),
+      h("div.fields.inputs", {}, inputs),
       h("div.fields", {}, main),
-      h("div.fields.method", {}, place("method", "speedup", "threshold"), this.hint),
-      h("details", {}, h("summary", {}, "More settings"), h("div.fields", {}, more, live)),
+      h("div.fields.method", {}, acceleration, this.hint),
+      fold("More settings", place([...unplaced])),
+      tensors.length > 0 && fold("Tensor inputs", tensors),
     );
     this.#refresh();
   }
 
-  #fields() {
-    const select = (entries) => h("select", {}, entries.map(([value, label]) => h("option", { value }, label)));
-    const numbers = Object.entries({ ...MAIN, ...MORE }).map(([name, label]) => [name, field(label, numberInput())]);
-    const extras = h("textarea.code", { rows: 2, spellcheck: "false", placeholder: '{"name": value}' });
-    const refresh = () => this.#refresh();
-    const imageLabel = takesImageAsControl(this.card) ? "Control image" : "Input image";
-    const example = this.card.example_prompt ?? "";
+  #inputs(onChange) {
+    const { card } = this;
+    const maxBytes = 0.75 * card.limits.max_body_mb * 2 ** 20; // files travel as base64
+    const inputs = Object.entries(card.media).map(([name, entry]) => {
+      const input = { ...entry, several: takesSeveral(card, name), maxBytes, ofVideo: taskOf(card) === "video" };
+      return [name, filesField(labelOf(name), input, (files) => onChange(name, files))];
+    });
+    return Object.fromEntries(inputs);
+  }
+
+  #modelFields() {
+    const controlOf = (name, usual) => {
+      if (name === "prompt") return h("textarea.prompt", { rows: 3 }, this.card.example_prompt ?? "");
+      if (name === "scheduler") return select([["", "Default"], ...this.card.schedulers.map((name) => [name, name])]);
+      return {
+        text: () => h("textarea", { rows: 2 }),
+        boolean: () => select([["", `Default (${usual ? "on" : "off"})`], ["true", "On"], ["false", "Off"]]),
+        scales: () => numberInput({ inputmode: "text", title: "One for all, or one for each with spaces between" }),
+        number: numberInput,
+      }[typeOf(name, usual)]();
+    };
+    const fields = Object.entries(allDefaultsOf(this.card)).map(([name, usual]) => {
+      const made = field(labelOf(name), controlOf(name, usual));
+      return [name, made.control.type === "textarea" ? wide(made) : made];
+    });
+    return Object.fromEntries(fields);
+  }
+
+  #ownFields() {
     return {
-      ...Object.fromEntries(numbers),
-      task: field("The model makes", select([["image", "Images"], ["video", "Video"], ["audio", "Audio"]])),
-      prompt: field("Prompt", h("textarea.prompt", { rows: 3, placeholder: "Describe what to make" }, example)),
-      negative_prompt: field("Negative prompt", h("textarea", { rows: 2 })),
-      image: imageField(imageLabel, TASKS[this.card.output] !== "video", refresh),
-      mask: imageField("Mask (white is repainted)", false, refresh),
+      task: wide(field("The model makes", select([["image", "Images"], ["video", "Video"], ["audio", "Audio"]]))),
       seed: field("Seed", numberInput({ placeholder: "random", inputmode: "numeric" })),
       n: field("Outputs", numberInput({ placeholder: 1 })),
       lora: loraField(this.card.loras),
       method: field("Acceleration", select(this.methods.map(({ id, label }) => [id, label]))),
       speedup: field("N", numberInput({ value: 3 })),
       threshold: field("Threshold", numberInput({ placeholder: "auto" })),
-      diffusers_kwargs: field("Other pipeline arguments (JSON)", extras),
+      custom: wide(field("Acceleration fields (JSON)", jsonInput('{"accelerators": {...}}'))),
+      diffusers_kwargs: wide(field("Other pipeline arguments (JSON)", jsonInput('{"name": value}'))),
+      other: wide(field("Other request fields (JSON)", jsonInput('{"scheduler_config": {...}}'))),
+      previews: checkField("Live preview, which takes some time", true),
     };
   }
 
   get task() {
-    return TASKS[this.card.output] ?? this.fields.task.control.value; // not every pipeline says what it makes
+    return taskOf(this.card) ?? this.fields.task.get();
   }
 
   get method() {
-    return this.methods.find(({ id }) => id === this.fields.method.control.value);
+    return this.methods.find(({ id }) => id === this.fields.method.get());
   }
 
-  /** Shows the fields that apply: an input image selects another pipeline, and a plan has its own step count. */
+  /** Resolves once every file that has been chosen is ready to send. */
+  get settled() {
+    return Promise.all(Object.values(this.inputs).map((input) => input.settled));
+  }
+
+  /** Shows the fields that apply: an input file selects another pipeline, and a plan has its own step count. */
   #refresh() {
-    const { card, fields, method, task } = this;
-    const editing = fields.image.files.length > 0;
-    const defaults = { ...(editing ? card.edit_fields : card.fields) };
+    const { card, fields, inputs, method, task } = this;
+    const [underlay] = ["video", "image", "input_reference"].flatMap((name) => inputs[name]?.get() ?? []);
+    for (const [name, input] of Object.entries(inputs)) {
+      const isIdleMask = name === "mask" && !underlay && !card.media.mask.required;
+      input.element.hidden = isIdleMask || Boolean(NOT_FOR[task]?.test(name));
+      if (card.media[name].kind.startsWith("mask")) input.setUnderlay(underlay);
+    }
+    const given = Object.keys(inputs).filter((name) => !inputs[name].element.hidden && inputs[name].get().length);
+    const defaults = defaultsOf(card, given);
     if (method.steps) defaults.num_inference_steps = method.steps;
+    for (const [name, usual] of Object.entries(allDefaultsOf(card))) {
+      const blank = name === "prompt" ? "Describe what to make" : typeOf(name, usual) === "text" ? "" : "auto";
+      fields[name].element.hidden = !(name in defaults);
+      fields[name].control.placeholder = textOf(defaults[name]) || blank;
+    }
     const shown = {
-      ...Object.fromEntries(MODEL_FIELDS.map((name) => [name, name in defaults])),
-      task: !TASKS[card.output],
-      image: card.takes_image && task !== "audio",
-      mask: card.takes_mask && editing && task === "image",
+      task: !taskOf(card),
       n: task !== "audio",
-      speedup: method.setting === "speedup",
-      threshold: method.setting === "threshold",
+      lora: card.loras.length > 0,
+      previews: task !== "audio" && !card.stages, // a model that is split into stages has no previews
+      ...Object.fromEntries(ACCELERATION.slice(1).map((name) => [name, method.setting === name])),
     };
     for (const [name, visible] of Object.entries(shown)) fields[name].element.hidden = !visible;
-    for (const name of Object.keys({ ...MAIN, ...MORE })) fields[name].control.placeholder = defaults[name] ?? "auto";
-    fields.negative_prompt.control.placeholder = defaults.negative_prompt ?? "";
     fill(this.hint, method.hint);
   }
 
-  /** Returns the settings as plain data, which `write` accepts. */
+  /** Returns the settings that apply, which `write` accepts. They are text as typed, and lists of files. */
   read() {
-    const settings = { task: this.task, method: this.method.id, previews: this.previews.checked };
-    for (const [name, { element, control, files, get }] of Object.entries(this.fields)) {
-      if (element.hidden || name in settings) continue;
-      const isText = control.type === "textarea" || name === "seed";
-      settings[name] = files ?? get?.() ?? (isText ? control.value || undefined : numberIn(control));
-    }
-    return settings;
+    return { ...this.#values(({ element }) => !element.hidden), task: this.task };
   }
 
+  /** Returns all that is in the form, including fields that are hidden for now. */
+  readAll() {
+    return this.#values(() => true);
+  }
+
+  #values(isWanted) {
+    const wanted = Object.entries(this.fields).filter(([, field]) => isWanted(field));
+    return Object.fromEntries(wanted.map(([name, field]) => [name, field.get()]));
+  }
+
+  /** Fills in the form, and returns the names of the choices that the server no longer offers. */
   write(settings) {
-    for (const [name, { control, set }] of Object.entries(this.fields)) {
-      if (set) set(settings[name] ?? []);
-      else control.value = settings[name] ?? control.defaultValue;
-      if (control?.selectedIndex === -1) control.selectedIndex = 0; // a stored video's plan may be gone
-    }
+    for (const [name, field] of Object.entries(this.fields)) field.set(settings[name]);
     this.clearErrors();
     this.#refresh();
+    const isLost = (name) => settings[name] && settings[name] !== this.fields[name]?.get();
+    const loras = (settings.lora ?? []).filter(({ name }) => !this.card.loras.some((lora) => lora.name === name));
+    return [
+      isLost("method") && `the ${settings.method.replace(":", " ")}`,
+      isLost("scheduler") && `the scheduler ${settings.scheduler}`,
+      ...loras.map(({ name }) => `the LoRA ${name}`),
+    ].filter(Boolean);
+  }
+
+  /** Puts files in one input, and leaves the other fields as they are. */
+  writeFiles(name, files) {
+    this.inputs[name].set(files);
+    this.#refresh();
+  }
+
+  /** Says beside these inputs that their files must be chosen again. */
+  showMissing(names) {
+    for (const name of names) this.#showAt(this.inputs[name], "The file is no longer at hand. Choose it again.");
   }
 
   /** Selects an accelerated method if Exact is chosen, since a comparison needs one. */
   accelerate() {
-    if (isExact(this.method)) this.fields.method.control.value = this.methods.find((method) => !isExact(method)).id;
+    if (isExact(this.method)) this.fields.method.set(this.methods.find((method) => !isExact(method)).id);
     this.#refresh();
   }
 
@@ -156,14 +192,37 @@ export class Form {
     for (const { setError } of Object.values(this.fields)) setError(null);
   }
 
-  /** Shows an error beside the field that it names. Returns false if no such field is on the page. */
-  showError({ param, message }) {
-    const isImage = param === "control_image" && takesImageAsControl(this.card);
-    const named = this.fields[isImage ? "image" : (SHOWN_AT[param] ?? param)];
-    if (!named || named.element.hidden) return false;
-    named.setError(message.startsWith(`${param}: `) ? message.slice(param.length + 2) : message);
-    named.element.closest("details")?.setAttribute("open", "");
-    named.control.focus();
+  /** Returns a message of the server's in the form's words. */
+  explain(message) {
+    return inPlainWords(message, Object.keys(this.fields));
+  }
+
+  /** Shows an error beside the field that it is about. Returns false if no such field is on the page. */
+  showError(error) {
+    const place = this.#placesOf(error).find((name) => this.fields[name]?.element.hidden === false);
+    if (!place) return false;
+    this.#showAt(this.fields[place], inPlainWords(error.message, Object.keys(this.fields), place));
+    this.fields[place].control.focus();
     return true;
+  }
+
+  /** Returns the fields that an error may be about, the likeliest first. */
+  #placesOf({ param, message, code }) {
+    // A pipeline's own refusal has no param, but may quote its arguments.
+    if (!param) return code === "invalid_value" ? [...message.matchAll(/`(\w+)`/g)].map((match) => match[1]) : [];
+    const isNamed = (argument) => argument && (param === argument || new RegExp(`\\b${argument}\\b`).test(message));
+    const isTyped = (name) => this.fields[name].get().includes(`"${param}"`);
+    return [
+      ...["other", "custom", "diffusers_kwargs"].filter(isTyped),
+      ...Object.keys(this.inputs).filter((name) => isNamed(argumentOf(name))),
+      param,
+      ...(SHOWN_AT[param] ?? []),
+      ...(ACCELERATION_FIELDS.includes(param) ? ["method"] : []),
+    ];
+  }
+
+  #showAt(field, message) {
+    field?.setError(message);
+    field?.element.closest("details")?.setAttribute("open", "");
   }
 }

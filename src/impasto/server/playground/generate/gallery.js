@@ -1,53 +1,45 @@
-// Everything made on this page, newest first, and then the videos that the server has kept.
+// A tile for each output of each job, newest first.
 
 import { button, fill, h } from "../dom.js";
-import { progressOf } from "./progress.js";
-import { resultOf } from "./result.js";
-import { followVideo, outputsOf, storedVideos } from "./videos.js";
+import { resultsOf } from "./result.js";
 
 export class Gallery {
-  constructor(actions) {
+  #groups = new Map(); // each job's tiles
+
+  constructor(library, actions) {
+    this.library = library;
     this.actions = actions;
     this.tiles = h("div.tiles");
     this.more = h("div.more");
-    this.element = h("section.gallery", { "aria-label": "Gallery" }, h("h2", {}, "Gallery"), this.tiles, this.more);
+    const heading = h("h2", {}, "Gallery");
+    this.element = h("section.gallery", { "aria-label": "Gallery", tabindex: -1 }, heading, this.tiles, this.more);
   }
 
-  add(outputs) {
-    this.tiles.prepend(...this.#results(outputs));
+  /** Adds, redraws or removes one job's tiles. The others stay, so that whatever is playing plays on. */
+  update(job) {
+    const { jobs } = this.library;
+    const group = this.#groups.get(job) ?? h("div.job");
+    const hadFocus = group.contains(document.activeElement);
+    if (job.status === "gone") {
+      this.#groups.delete(job);
+      group.remove();
+    } else {
+      if (!this.#groups.has(job)) this.tiles.insertBefore(group, this.#groups.get(jobs[jobs.indexOf(job) + 1]) ?? null);
+      this.#groups.set(job, fill(group, resultsOf(job, this.actions)));
+      if (this.library.partnerOf(job)) group.querySelector(".frame").append(h("span.badge.paired", {}, "Compared"));
+    }
+    if (hadFocus) this.element.focus({ preventScroll: true });
   }
 
-  async loadVideos(after) {
+  /** Adds a page of the server's videos, and offers the next one. */
+  async listVideos(after) {
     fill(this.more);
     try {
-      const page = await storedVideos(after);
-      this.tiles.append(...page.data.flatMap((video) => this.#stored(video)));
-      if (page.has_more) fill(this.more, button("Show older", () => this.loadVideos(page.last_id)));
+      const next = await this.library.listVideos(after);
+      if (next) fill(this.more, button("Show older", () => this.listVideos(next)));
     } catch (error) {
-      const again = button("Try again", () => this.loadVideos(after));
+      const again = button("Try again", () => this.listVideos(after));
       fill(this.more, h("p.error", {}, `The stored videos cannot be listed. ${error.message}`), again);
     }
-  }
-
-  #results(outputs) {
-    return outputs.map((output) => resultOf(output, this.actions));
-  }
-
-  #stored(video) {
-    if (video.status === "completed") return this.#results(outputsOf(video));
-    const [watcher, control] = [progressOf("video"), new AbortController()];
-    const words = h("p.words", { title: video.prompt }, video.prompt);
-    const caption = watcher.element.querySelector("figcaption");
-    caption.prepend(words);
-    caption.append(h("div.actions", {}, button("Cancel", () => control.abort())));
-    followVideo(video, watcher, control.signal).then(
-      (outputs) => watcher.element.replaceWith(...this.#results(outputs)),
-      (error) => {
-        if (error === control.signal.reason) return watcher.element.remove();
-        watcher.element.classList.remove("running");
-        fill(caption, words, h("p.error", {}, error.message));
-      },
-    );
-    return watcher.element;
   }
 }

@@ -1,7 +1,9 @@
 // The server's LoRAs, each with a switch and a scale.
 
 import { fill, h } from "../dom.js";
-import { numberIn, numberInput } from "./field.js";
+import { numberInput } from "./field.js";
+
+const choiceIn = ({ name, scale, target }) => ({ name, scale: scale.value, target });
 
 export function loraField(loras) {
   const rows = loras.map(({ name }) => ({
@@ -10,20 +12,22 @@ export function loraField(loras) {
     scale: numberInput({ "aria-label": `Scale of ${name}`, placeholder: 1 }),
   }));
   const error = h("p.error", { role: "alert" });
+  const setError = (message) => fill(error, message);
   const lines = rows.map(({ name, on, scale }) => h("div.lora", {}, h("label.check", {}, on, name), scale));
-  const set = (chosen) => {
-    for (const { name, on, scale } of rows) {
-      const lora = chosen.find((lora) => lora.name === name);
-      on.checked = Boolean(lora);
-      scale.value = lora?.scale ?? "";
+  const set = (chosen = loras.filter((lora) => lora.scale)) => {
+    for (const row of rows) {
+      const lora = chosen.find(({ name }) => name === row.name);
+      row.on.checked = Boolean(lora);
+      row.scale.value = lora?.scale ?? "";
+      row.target = lora?.target;
     }
   };
-  set(loras.filter((lora) => lora.scale));
+  set();
   return {
-    element: h("fieldset.field.wide", { hidden: !rows.length }, h("legend", {}, "LoRAs"), lines, error),
+    element: h("fieldset.field.wide", { oninput: () => setError(null) }, h("legend", {}, "LoRAs"), lines, error),
     control: rows[0]?.on,
-    setError: (message) => fill(error, message),
-    get: () => rows.filter(({ on }) => on.checked).map(({ name, scale }) => ({ name, scale: numberIn(scale) })),
+    setError,
+    get: () => rows.filter(({ on }) => on.checked).map(choiceIn),
     set,
   };
 }

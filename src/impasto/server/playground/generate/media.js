@@ -9,16 +9,25 @@ export function imageOf(src, alt) {
   return h("img", { src, alt, onload: ({ target }) => target.classList.toggle("small", target.naturalWidth <= SMALL) });
 }
 
-export function mediaOf({ task, url, poster, settings }) {
-  const name = settings.prompt ?? "The output";
+export function mediaOf(task, { url, poster }, name) {
   if (task === "image") return imageOf(url, name);
   const player = { src: url, controls: true, "aria-label": name };
   if (task === "video") return h("video", { ...player, poster, loop: true, playsinline: true, preload: "none" });
-  return h("div.clip", {}, waveform(url), h("audio", player));
+  return h("div.clip", {}, waveform(url), h("audio", { ...player, preload: "metadata" }));
 }
 
+/** It is drawn once it comes into view, since a gallery may hold hundreds of clips. */
 function waveform(url) {
   const element = h("div.waveform", { "aria-hidden": "true" });
+  new IntersectionObserver((entries, observer) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    observer.disconnect();
+    draw(element, url);
+  }).observe(element);
+  return element;
+}
+
+function draw(element, url) {
   peaksOf(url).then(
     (peaks) => {
       const top = Math.max(...peaks) || 1;
@@ -26,7 +35,6 @@ function waveform(url) {
     },
     () => element.remove(), // the player may still manage a file that Web Audio cannot decode
   );
-  return element;
 }
 
 async function peaksOf(url) {

@@ -1,6 +1,14 @@
 // The acceleration methods that this server offers, and Exact, which skips no work.
 
-export const EXACT = { id: "exact", label: "Exact", hint: "Every step is computed.", body: () => ({ quality: "exact" }) };
+import { numberIn, objectIn, textOf } from "./values.js";
+
+export const ACCELERATION_FIELDS = ["quality", "speedup", "cache_dit_params", "accelerators"];
+export const EXACT = {
+  id: "exact",
+  label: "Exact",
+  hint: "Every step is computed.",
+  body: () => ({ quality: "exact" }),
+};
 
 /** Each has `body(settings)`, its part of a request. `steps` is the count that a plan was fitted for. */
 export function methodsOf(card) {
@@ -16,17 +24,24 @@ export function methodsOf(card) {
     label: "Speedup",
     hint: "Computes one step in N; forecasts the rest.",
     setting: "speedup",
-    body: ({ speedup }) => ({ speedup: speedup ?? "" }),
+    body: ({ speedup }) => ({ speedup: numberIn(speedup) ?? "" }),
   };
   const cache = {
     id: "cache",
     label: "Block cache",
     hint: "Skips a transformer's middle blocks while little changes.",
     setting: "threshold",
-    body: ({ threshold }) => ({ cache_dit_params: { residual_diff_threshold: threshold } }),
+    body: ({ threshold }) => ({ cache_dit_params: { residual_diff_threshold: numberIn(threshold) } }),
+  };
+  const custom = {
+    id: "custom",
+    label: "Custom",
+    hint: "Any acceleration that the API takes.",
+    setting: "custom",
+    body: ({ custom }) => objectIn(custom, "custom"),
   };
   const first = card.accelerated_by_default ? [standard] : [];
-  return [...first, EXACT, ...card.plans.map(planMethod), speedup, ...(card.takes_block_cache ? [cache] : [])];
+  return [...first, EXACT, ...card.plans.map(planMethod), speedup, ...(card.takes_block_cache ? [cache] : []), custom];
 }
 
 function planMethod({ name, exact, steps, score }) {
@@ -36,3 +51,21 @@ function planMethod({ name, exact, steps, score }) {
 }
 
 export const isExact = (method) => method === EXACT || method.exact;
+
+/** Returns the method's name on a result. */
+export const badgeOf = ({ setting, label }, { speedup }) => (setting === "speedup" ? `${label} ${speedup}` : label);
+
+/** Returns the settings that select the acceleration of a request which the server has kept. */
+export function methodIn(request, card) {
+  const given = ACCELERATION_FIELDS.filter((name) => request[name] != null && request[name] !== "auto");
+  const { quality, speedup, cache_dit_params: cache } = request;
+  const only = given.length === 1 && given[0];
+  if (!given.length) return { method: card.accelerated_by_default ? "auto" : EXACT.id };
+  if (only === "quality" && quality === EXACT.id) return { method: EXACT.id };
+  if (only === "quality" && card.plans.some(({ name }) => name === quality)) return { method: `plan:${quality}` };
+  if (only === "speedup") return { method: "speedup", speedup: textOf(speedup) };
+  if (only === "cache_dit_params" && Object.keys(cache).every((key) => key === "residual_diff_threshold")) {
+    return { method: "cache", threshold: textOf(cache.residual_diff_threshold) };
+  }
+  return { method: "custom", custom: textOf(Object.fromEntries(given.map((name) => [name, request[name]]))) };
+}

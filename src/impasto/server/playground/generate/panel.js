@@ -1,85 +1,147 @@
-// The panel for diffusion models: a form, a viewer for the latest run, and a gallery.
+// The panel for diffusion models: a form, a viewer for one job, and a gallery.
 
-import { address } from "../api.js";
 import { button, fill, h } from "../dom.js";
-import { compare } from "./compare.js";
+import { addShortcuts } from "../gestures.js";
+import { bodyOf } from "./body.js";
+import { taskOf } from "./card.js";
+import { compare, finishComparison } from "./compare.js";
+import { Draft } from "./draft.js";
 import { Form } from "./form.js";
 import { Gallery } from "./gallery.js";
-import { runJob } from "./jobs.js";
-import { progressOf } from "./progress.js";
-import { resultOf } from "./result.js";
+import { Library } from "./library.js";
+import { Viewer } from "./viewer.js";
+import { labelOf, listOf } from "./words.js";
 
 export const title = "Generate";
 export const suits = (card) => "fields" in card;
 export const mount = (card) => new Studio(card).handle;
 
 class Studio {
-  #ready = false;
-  #control = null; // aborts the run in progress
+  #ready = null; // until the page has said
+  #isBusy = false;
+  #job = null; // the one that Cancel stops
 
   constructor(card) {
-    this.form = new Form(card);
-    this.actions = { reuse: (output) => this.#reuse(output) };
-    this.gallery = new Gallery({ ...this.actions, open: (output) => this.#open(output) });
-    this.viewer = h("section.viewer", { "aria-label": "Output" }, welcome(card));
+    const notice = h("p.warning.storage", { role: "status" });
+    const tell = (sentence) => fill(notice, sentence);
+    const actions = {
+      reuse: (settings) => this.#reuse(settings),
+      cancel: (job) => this.#cancel(job),
+      delete: (job, output) => this.#delete(job, output),
+      explain: (message) => this.form.explain(message),
+    };
+    this.draft = new Draft(card.id, tell);
+    this.form = this.#formFor(card);
+    this.library = new Library(card, tell, (job) => [this.gallery, this.viewer].forEach((view) => view.update(job)));
+    this.viewer = new Viewer(this.library, actions);
+    this.gallery = new Gallery(this.library, { ...actions, open: (job) => this.#open(job) });
+
     this.message = h("p.message", { role: "status" });
     this.starters = [h("button.primary", {}, "Generate"), button("Compare", () => this.#start(compare))];
-    this.cancel = button("Cancel", () => this.#control?.abort(), { hidden: true, class: "stop" });
+    this.cancel = button("Cancel", () => this.#cancel(this.#job), { hidden: true, class: "stop" });
+    const submit = () => this.#start((settings, method, run) => run(settings, method));
     const onsubmit = (event) => {
       event.preventDefault();
-      this.#start(generate);
+      submit();
     };
     const controls = h("div.controls", {}, h("div.actions", {}, this.starters, this.cancel), this.message);
-    const form = h("form", { onsubmit }, this.form.element, controls);
-    const onkeydown = ({ key, ctrlKey, metaKey }) => {
-      if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
-      if (key === "Escape") this.#control?.abort();
-    };
-    this.handle = {
-      element: h("div.studio", { onkeydown }, form, h("div.work", {}, this.viewer, this.gallery.element)),
-      setReady: (ready) => {
-        this.#ready = ready;
-        this.#refresh();
-      },
-    };
-    if (this.form.task === "video" || !card.output) this.gallery.loadVideos();
+    const work = h("div.work", {}, notice, this.viewer.element, this.gallery.element);
+    const element = h("div.studio", {}, h("form", { onsubmit }, this.form.element, controls), work);
+    addShortcuts(element, { submit, cancel: () => this.#cancel(this.#job) });
+    this.handle = { element, setReady: (ready) => this.#setReady(ready), update: (card) => this.#update(card) };
+    this.draftRestored = this.draft.restore(this.form).then((lost) => this.#sayLost(lost));
+    this.jobsRestored = this.#restoreJobs();
   }
 
-  show(...elements) {
-    fill(this.viewer, elements);
+  #formFor(card) {
+    return new Form(card, (input) => this.draft.save(this.form, [input]));
   }
 
-  keep(outputs) {
-    this.gallery.add(outputs);
+  /** Takes a new card of the same model, such as after a LoRA has been added, and keeps what the form holds. */
+  async #update(card) {
+    await this.draftRestored;
+    await this.form.settled;
+    const old = this.form;
+    if (JSON.stringify({ ...card, created: 0 }) === JSON.stringify({ ...old.card, created: 0 })) return;
+    this.library.card = card;
+    this.form = this.#formFor(card);
+    this.#sayLost(this.form.write(old.readAll()));
+    old.element.replaceWith(this.form.element);
   }
 
-  async #start(work) {
-    if (!this.#ready || this.#control) return;
-    const before = [...this.viewer.children];
-    const { signal } = (this.#control = new AbortController());
-    if (work === compare) this.form.accelerate();
-    this.form.clearErrors();
+  /** Shows the latest work again. A video that is still running takes its place as the current run. */
+  async #restoreJobs() {
+    await this.library.restore();
+    await this.#listVideos();
+    const { jobs } = this.library;
+    if (this.viewer.job || !jobs.length) return;
+    const running = jobs.filter(({ status }) => status === "running");
+    const own = running.find(({ isOwn }) => isOwn);
+    this.viewer.open(own ?? running[0] ?? jobs[0]);
+    if (running.length) this.viewer.scrollIntoView();
+    if (!own || this.#isBusy) return;
+    this.#busyWith(async () => {
+      await (this.#job = own).ended;
+      if (own.record.isCompared) await finishComparison(own, this.#run);
+    });
+  }
+
+  async #listVideos() {
+    if ((taskOf(this.library.card) ?? "video") === "video") await this.gallery.listVideos();
+  }
+
+  #setReady(ready) {
+    if (ready && this.#ready === false) {
+      if (this.message.classList.contains("error")) this.#say("");
+      this.jobsRestored.then(() => this.#listVideos());
+    }
+    this.#ready = ready;
+    this.#refresh();
+  }
+
+  /** Runs `work(settings, method, run)` on what the form holds. */
+  #start(work) {
+    if (this.#isBusy) return;
+    if (!this.#ready) return this.#say("The model is not ready yet.", true);
+    this.#busyWith(async () => {
+      await this.draftRestored;
+      await this.form.settled;
+      if (work === compare) this.form.accelerate();
+      this.form.clearErrors();
+      this.draft.save(this.form);
+      await work(this.form.read(), this.form.method, this.#run);
+    });
+  }
+
+  #run = async (settings, method, links) => {
+    const job = (this.#job = this.library.create(settings, method, links));
+    this.viewer.open(job);
+    if (!job.record.comparedWith) this.viewer.scrollIntoView();
+    await job.run(bodyOf(settings, method, this.form.card));
+    return job;
+  };
+
+  async #busyWith(work) {
+    this.#isBusy = true;
     this.#say("");
     this.#refresh();
     try {
-      const done = work(this.form.read(), this.form.method, this, signal);
-      this.viewer.scrollIntoView({ block: "nearest" });
-      await done;
+      await work();
+      await this.library.saved;
       this.#say("Done.");
     } catch (error) {
-      this.show(...before);
-      if (signal.aborted && error.code !== "not_cancelled") this.#say("Cancelled.");
-      else if (!this.form.showError(error)) this.#say(error.message, true);
+      if (error.code === "cancelled") this.#say(error.message);
+      else if (!this.form.showError(error)) this.#say(this.form.explain(error.message), true);
     }
-    this.#control = null;
+    [this.#isBusy, this.#job] = [false, null];
     if (document.activeElement === this.cancel) this.starters[0].focus();
     this.#refresh();
   }
 
   /** Updates the buttons. They use aria-disabled, since a disabled button would lose the keyboard's focus. */
   #refresh() {
-    for (const starter of this.starters) starter.setAttribute("aria-disabled", !this.#ready || Boolean(this.#control));
-    this.cancel.hidden = !this.#control;
+    for (const starter of this.starters) starter.setAttribute("aria-disabled", !this.#ready || this.#isBusy);
+    this.cancel.hidden = !this.#isBusy;
   }
 
   #say(text, failed = false) {
@@ -87,34 +149,37 @@ class Studio {
     if (failed) this.message.scrollIntoView({ block: "nearest" });
   }
 
-  #reuse({ settings }) {
-    this.form.write(settings);
-    this.form.fields.prompt.control.focus();
-    this.#say("Its settings are in the form.");
+  #sayLost(choices) {
+    if (choices.length) this.#say(`The server no longer has ${listOf(choices)}, so the form has been changed.`);
   }
 
-  #open(output) {
-    if (this.#control) return this.#say("A job is on show; wait for it, or cancel it.");
-    this.show(h("div.outputs", {}, resultOf(output, this.actions)));
-    this.viewer.scrollIntoView({ block: "nearest" });
+  #cancel(job) {
+    job?.cancel().catch((error) => this.#say(error.message, true));
   }
-}
 
-async function generate(settings, method, studio, signal) {
-  const watcher = progressOf(settings.task, method.label);
-  studio.show(h("div.outputs", {}, watcher.element));
-  const outputs = await runJob(settings, method, watcher, signal);
-  studio.show(h("div.outputs", {}, outputs.map((output) => resultOf(output, studio.actions))));
-  studio.keep(outputs);
-}
+  #delete(job, output) {
+    const count = job.record.task === "video" ? job.outputs.length : 1; // the server deletes a job whole
+    const what = count > 1 ? `all ${count} videos of this job` : `this ${job.record.task}`;
+    if (output && !confirm(`Delete ${what}? This cannot be undone.`)) return;
+    job.delete(output).catch((error) => this.#say(error.message, true));
+  }
 
-function welcome({ output }) {
-  return h(
-    "div.welcome",
-    {},
-    h("img", { src: address("/playground/icon.svg"), alt: "" }),
-    h("h2", {}, output ? `This model makes ${output.replace("picture", "images").replace("sound", "audio")}` : "Nothing is made yet"),
-    h("p", {}, "Generate runs it once. Compare runs it exact and accelerated, from the same seed, and times both."),
-    h("p.keys", {}, h("kbd", {}, "Ctrl"), " ", h("kbd", {}, "Enter"), " generates, and ", h("kbd", {}, "Esc"), " cancels."),
-  );
+  #open(job) {
+    this.viewer.open(job);
+    this.viewer.element.focus({ preventScroll: true });
+    this.viewer.scrollIntoView();
+  }
+
+  #reuse({ missing = [], isPartial, ...settings }) {
+    const lost = this.form.write(settings);
+    this.form.showMissing(missing);
+    this.draft.save(this.form, Object.keys(this.form.inputs));
+    this.form.element.querySelector(".field:not([hidden]) :is(textarea, input)").focus();
+    const gaps = [
+      missing.length > 0 && `This browser does not have the files for ${listOf(missing.map(labelOf))}.`,
+      lost.length > 0 && `The server no longer has ${listOf(lost)}.`,
+      isPartial && "The server kept only the prompt, size, length, steps, seed and plan of this video.",
+    ].filter(Boolean);
+    this.#say([`${gaps.length ? "Not all its" : "Its"} settings are in the form.`, ...gaps].join(" "));
+  }
 }
