@@ -217,7 +217,7 @@ class Request(Schema):
         "any other arguments of the pipeline"
     )
     lora_path: list[str] | None = replace(_LORA, plan="score", allow_empty=True).field(
-        "LoRAs: files, folders or hub ids", max_length=16
+        "LoRAs: files, folders, hub ids or OWNER/REPOSITORY/FILE", max_length=16
     )
     lora_scale: list[Float] | None = replace(_LORA, plan="score").field("one for all, or one for each (default: 1)")
     lora_weight_name: list[str] | None = _LORA.field("the file within each folder or hub id")

@@ -16,7 +16,7 @@ from impasto.models.checkpoint import Checkpoint
 from impasto.models.components import parts_for
 from impasto.models.denoiser_names import EXPERTS, expert_of, may_name_an_expert
 from impasto.models.lora.file import PEFT_CONFIG, PEFT_WEIGHTS, LoraFile, peft_config_of
-from impasto.models.sources import is_hub_id
+from impasto.models.sources import hub_file, is_hub_id
 from impasto.request import LORA_FIELDS, Request
 
 T = TypeVar("T")
@@ -239,7 +239,9 @@ def _refuse_second_scale(request: Request) -> None:
 
 def _resolve_source(source: str, name: str) -> LoraChoice:
     """Resolve a source to a local file, or to a hub id and a file name. Download the file, and validate its header."""
-    path = Path(os.path.expanduser(source))
+    given, path = source, Path(os.path.expanduser(source))
+    if not name and source.endswith(_SUFFIX):
+        source, name = hub_file(source) or (source, name)
     if os.path.isfile(path):
         if name:
             raise RequestError(f"is for a folder or hub id, and {source} is a file; leave it empty", "lora_weight_name")
@@ -258,7 +260,7 @@ def _resolve_source(source: str, name: str) -> LoraChoice:
             raise
         except Exception as error:
             remedy = "give a file, a folder, or a hub id that you can reach"
-            raise RequestError(f"cannot get {source} ({one_line(error, 200)}); {remedy}", "lora_path") from error
+            raise RequestError(f"cannot get {given} ({one_line(error, 200)}); {remedy}", "lora_path") from error
     else:
         raise RequestError(f"{source!r} is not a file, folder or hub id; check the path", "lora_path")
     if not (name or source).endswith(_SUFFIX):
