@@ -20,10 +20,10 @@ from impasto.models.cost.decoder import DecoderWork
 from impasto.models.cost.denoiser import DenoiserWork
 from impasto.models.cost.extent import Extent
 from impasto.models.cost.work import Layer, Shapes, Work, measure_speed
-from impasto.models.memory import host
 from impasto.models.memory.activations import OutputSize, decode_bytes, latent_shape
 from impasto.server.errors import TooLargeError
 from impasto.server.worker.diffusion.cost_limits import CostLimits
+from impasto.utils import host_memory as host
 
 import real_size
 

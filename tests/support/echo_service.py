@@ -9,7 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from impasto.errors import RequestError
-from impasto.server.protocol import Completed, Outcome, Output, ProgressEvent
+from impasto.server.protocol import Completed, MemoryUse, Outcome, Output, ProgressEvent, Returned, Survey
+
+GB = 2**30
+
+
+def memory_of(settings):
+    """A model whose path is like "6gb" has such weights, and needs 1 GB to work in. Any other needs next to nothing."""
+    path = settings["options"]["model_path"]
+    weights, working = (int(path[:-2]) * GB, GB) if path.endswith("gb") else (1, 1)
+    return MemoryUse([weights], working, working, asleep=0, host_asleep=weights)
+
+
+def survey(replicas):
+    """Put each replica on an imaginary GPU of 24 GB."""
+    devices = [
+        [device if ":" in (device := each["options"].get("device", "")) else f"cuda:{number}"]
+        for number, each in enumerate(replicas)
+    ]
+    return Survey(devices, memory_of(replicas[0]), {device: 24 * GB for (device,) in devices})
 
 
 class Echo:
@@ -18,15 +36,22 @@ class Echo:
     def __init__(self, settings):
         self.marks, self.stops = Path(os.environ["MARKS"]), {}
         self.path = settings["options"]["model_path"]
+        self.name, self.memory, self.working = settings["name"], memory_of(settings), 0
         if self.path == "refused":
             raise RequestError("cannot be loaded", "vae_path")
         if (self.marks / "slow").exists():
             threading.Event().wait()
-        if (self.marks / "unloadable").exists():
+        if (self.marks / "unloadable").exists() or (self.marks / f"unloadable {self.name}").exists():
             raise OSError("the weights have gone")
 
     def describe(self):
         return {"output": self.path} if self.path in ("picture", "video") else {}
+
+    def memory_use(self):
+        return self.memory
+
+    def set_share(self, working, device_bytes):
+        self.working = working
 
     def track(self, activity):
         self.activity = activity
@@ -44,6 +69,8 @@ class Echo:
 
     def submit(self, id, spec, emit):
         self.admit(spec)
+        if "needs 10gb" in spec.values["prompt"] and self.working < 10 * GB:
+            return emit(Returned(10 * GB))
         if "decoded" in spec.values["prompt"]:
             from impasto.media.image import read_image
 
@@ -104,6 +131,9 @@ class Echo:
         (self.marks / f"asleep {os.getpid()}").touch()
 
     def wake(self):
+        if (mark := self.marks / "crash at wake").exists():
+            mark.unlink()
+            os._exit(7)
         (self.marks / f"asleep {os.getpid()}").unlink(missing_ok=True)
 
 

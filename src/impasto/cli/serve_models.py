@@ -23,7 +23,7 @@ from impasto.utils.problems import Problems
 _MODEL_KEYS = {
     *Replicas.model_fields,
     *WorkerOptions.model_fields,
-    *("plan", "model_alias", "stall_timeout", "max_queue_size", "max_call_seconds"),
+    *("plan", "model_alias", "stall_timeout", "max_queue_size", "max_call_seconds", "pinned"),
     *("max_decoded_mb", "max_pixels", "max_frames", "max_steps", "max_outputs", "max_audio_length"),
 }
 _SERVER_KEYS = ServeOptions.model_fields.keys() - _MODEL_KEYS

@@ -1,5 +1,6 @@
 """The memory that jobs may use, and whether several of them fit in it together."""
 
+import math
 import threading
 import time
 import weakref
@@ -12,8 +13,8 @@ import torch
 from impasto.engine.job_state import JobState, Task
 from impasto.models.cost.estimator import Cost
 from impasto.models.devices import free_bytes
-from impasto.models.memory.host import allocatable_bytes
 from impasto.models.memory.planner import USABLE_SHARE
+from impasto.utils.host_memory import allocatable_bytes
 
 _PAUSED_SHARE = 1 / 8  # of a denoiser call's memory: the latents and the block cache that a paused run keeps
 # The host's allocator keeps freed blocks of up to 32 MB. That adds a multiple of a small peak, and little to a large.
@@ -42,12 +43,19 @@ class MemoryBudget:
         self._held = 0  # by the results that callers have not let go of
         self._room = self._most_room = self._proven = Memory(0, 0)
         self._measured = -_MAX_AGE
+        self._share = Memory(math.inf, math.inf)
+        self._most: float | None = None
+
+    def limit(self, now: float, most: float) -> None:
+        """Keep to `now` bytes of a device that other models use too. They leave for a job that needs up to `most`."""
+        self._share, self._most = self._on_device(self._share, now), most
 
     def most_for_one(self, look_again: bool = False) -> Memory:
         """Return what one job may need. It is the most that has been free, as a shortage may pass."""
         if look_again:
             self._free_now()
-        return Memory(*map(max, self._proven, (USABLE_SHARE * size for size in self._most_room)))
+        most = self._most_room if self._most is None else self._on_device(self._most_room, self._most)
+        return Memory(*map(max, self._proven, (USABLE_SHARE * size for size in most)))
 
     def need(self, running: Collection[Cost], outputs: float) -> Memory:
         """Return the peak of these runs side by side, while finished outputs take `outputs` bytes."""
@@ -76,7 +84,7 @@ class MemoryBudget:
             return self.need(running, outputs + self._held)
 
         if beside:
-            return need().fits_in(self._room)
+            return need().fits_in(Memory(*map(min, self._room, self._share)))
         with self._released:
             self._released.wait_for(lambda: not self._held or need().host <= self._room.host, _MAX_WAIT)
         if not self._held and time.monotonic() > self._measured + _MAX_AGE:
@@ -93,6 +101,10 @@ class MemoryBudget:
     def measure(self) -> None:
         """Read the free memory, while no job holds any."""
         self._room, self._measured = self._free_now(), time.monotonic()
+
+    def _on_device(self, memory: Memory, size: float) -> Memory:
+        """Return `memory` with this size for the kind that the device computes in."""
+        return memory._replace(device=size) if self._device.type == "cuda" else memory._replace(host=size)
 
     def _hold(self, size: int) -> None:
         with self._released:

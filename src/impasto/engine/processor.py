@@ -117,16 +117,22 @@ class RequestProcessor:
         )
 
     def choose_offload(
-        self, request: Request | None = None, part: Part | None = None, loras: Sequence[Lora] | None = None
+        self,
+        request: Request | None = None,
+        part: Part | None = None,
+        loras: Sequence[Lora] | None = None,
+        device_bytes: int | None = None,
     ) -> str | None:
         """Choose the offload options for outputs like the request's, once. Return a line for the user, if any.
 
-        `loras` are those to leave room for, if not just the ones that load with the model.
+        `loras` are those to leave room for, if not just the ones that load with the model. `device_bytes` is the
+        VRAM to plan for, if not what is free now.
         """
         if self._has_chosen_offload:
             return None
         sizes = request.given() if request else {}
-        line = apply_auto_offload(self.checkpoint, sizes, part, self.dims.tensor, loras or self.loras.initial)
+        loras = loras or self.loras.initial
+        line = apply_auto_offload(self.checkpoint, sizes, part, self.dims.tensor, loras, device_bytes)
         self._has_chosen_offload = True
         return line
 

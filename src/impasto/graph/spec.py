@@ -8,6 +8,7 @@ from impasto.runtime.ipc import Message
 CLIENT = ""  # stands for the client wherever a stage's name is expected
 COUNTERS = ("count", "errors", "seconds", "queue_seconds")  # these are summed over restarts
 GAUGES = ("queue", "running", "held")
+VRAM = "vram_bytes"  # the most that the process of a stage on a GPU has reserved
 
 
 class RelaySpec(Struct, frozen=True):

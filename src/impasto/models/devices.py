@@ -14,6 +14,7 @@ from impasto.utils import malloc
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WITHOUT_FLOAT64 = ("mps",)
+CUDA_CONTEXT = 2**29  # roughly the VRAM that a process takes before it allocates any
 _LARGE_MODEL_BYTES = 2**30
 # Only CUDA's caching allocator raises OutOfMemoryError. These are the messages of CPU, MPS, driver and cuBLAS.
 _OUT_OF_MEMORY = re.compile(
@@ -124,6 +125,15 @@ def free_bytes(device: torch.device) -> int:
         if out_of_memory(error):  # other processes have left too little VRAM even for a context
             return 0
         raise
+
+
+def context_bytes(device: torch.device) -> int:
+    return min(CUDA_CONTEXT, int(torch.cuda.get_device_properties(device).total_memory) // 16)
+
+
+def usable_bytes(device: torch.device) -> int:
+    """Return the VRAM that will be free once this process, which has allocated none, has ended."""
+    return min(free_bytes(device) + context_bytes(device), int(torch.cuda.get_device_properties(device).total_memory))
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:

@@ -6,10 +6,10 @@ import re
 import signal
 from collections.abc import Collection, Mapping
 
-from impasto.errors import ImpastoError, OutputError, RequestError, suggestion
+from impasto.errors import ImpastoError, ModelError, OutputError, RequestError, one_line, suggestion
 from impasto.runtime.process import cause_of
 from impasto.server.logs import log
-from impasto.server.protocol import Data, Failed
+from impasto.server.protocol import Data, Failed, LoadFailedMsg
 from impasto.utils.files import reason
 
 _RETRY_AFTER = 5  # seconds
@@ -94,6 +94,20 @@ def renamed(error: Exception, names: Mapping[str, str]) -> ApiError:
         return found
     message = names[found.param] + ": " + str(found).removeprefix(f"{found.param}: ")
     return ApiError(found.status, found.code, message, names[found.param], found.retry_after)
+
+
+def load_failure(error: Exception) -> LoadFailedMsg:
+    """Put a worker's failure to load into a message, which `load_error` turns back into an error."""
+    if isinstance(error, RequestError):
+        return LoadFailedMsg(error.reason, error.field)
+    if isinstance(error, ImpastoError):
+        return LoadFailedMsg(str(error), None)
+    cause = f"{type(error).__name__}: {one_line(error)}"
+    return LoadFailedMsg(f"cannot load the model ({cause}); try --log-level debug", None)
+
+
+def load_error(failure: LoadFailedMsg) -> ImpastoError:
+    return RequestError(failure.message, failure.field) if failure.field else ModelError(failure.message)
 
 
 def is_shortage(error: Exception) -> bool:

@@ -126,7 +126,23 @@ class Replicas(Schema):
         return "max_replicas" if self.max_replicas else "dp_size"
 
 
-class ServeOptions(Replicas, WorkerOptions, Limits):
+class Sharing(Schema):
+    """The options that set how models share devices."""
+
+    max_device_memory_gb: Float | None = Field(
+        None, gt=0, le=1e6, description="of each device, for all models together (default: what is free at the start)"
+    )
+    max_host_memory_gb: Float | None = Field(
+        None, ge=0, le=1e6, description="for models that sleep, offload or run on the CPU (default: what is free)"
+    )
+    pinned: bool = Field(False, description="never swap the model out for another; set it in the --models file")
+
+    @property
+    def caps_memory(self) -> bool:
+        return self.max_device_memory_gb is not None or self.max_host_memory_gb is not None
+
+
+class ServeOptions(Replicas, Sharing, WorkerOptions, Limits):
     """All the serving options."""
 
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import msgspec
 
 Data = dict[str, Any]  # a JSON-like object whose keys depend on the model or the client
+RAY_CPUS, RAY_GPUS = "CPUs", "GPUs"
 
 
 class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -103,6 +104,25 @@ class DeviceStatus(msgspec.Struct):
     invested: float = 0  # the device's time that the unfinished jobs have had, and would lose with the worker
 
 
+class MemoryUse(msgspec.Struct):
+    """What one replica needs, in bytes. On Ray, its devices are the cluster's CPUs and GPUs, and `weights` counts."""
+
+    weights: list[int | None]  # on each of its devices, with the process's own overhead; None if that is not known yet
+    working: int = 0  # on each device, for one request of the default size
+    batch: int = 0  # likewise, for a full batch of them
+    host: int = 0  # beside devices that have memory of their own
+    asleep: int | None = None  # what stays on each device while it sleeps; None if sleep would free nothing
+    host_asleep: int = 0
+
+
+class Survey(msgspec.Struct):
+    """What is known of a model's needs before it loads."""
+
+    devices: list[list[str]]  # of each replica
+    use: MemoryUse
+    capacity: dict[str, int] = {}  # of those devices that have memory of their own
+
+
 class _Tagged(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """The base of events and messages. On the wire, each is an array that starts with its class's name."""
 
@@ -181,8 +201,15 @@ class Failed(_Tagged, frozen=True):
     retry_after: int | None = None
 
 
+class Returned(_Tagged, frozen=True):
+    """The last event of a job that has not begun, as it needs this much working memory and the model has less."""
+
+    working: int
+
+
 ChunkEvent = TextChunk | AudioChunk | JsonChunk
-JobEvent = Accepted | ProgressEvent | PreviewEvent | CheckpointEvent | ResumedEvent | ChunkEvent | Completed | Failed
+LastEvent = Completed | Failed | Returned
+JobEvent = Accepted | ProgressEvent | PreviewEvent | CheckpointEvent | ResumedEvent | ChunkEvent | LastEvent
 Emit = Callable[[JobEvent], None]
 
 
@@ -242,6 +269,13 @@ class ClearMsg(_Tagged, frozen=True):
     id: str
 
 
+class ShareMsg(_Tagged, frozen=True):
+    """The working memory that the model may use now, and the most that it can have of a device. There is no reply."""
+
+    working: int
+    device_bytes: int
+
+
 class AdmitMsg(_Tagged, frozen=True):
     """A query that validates a job without running it."""
 
@@ -291,6 +325,7 @@ class ReadyMsg(_Tagged, frozen=True):
     """The worker's first message, once its model is warm."""
 
     description: Data
+    memory: MemoryUse | None = None  # if its settings have `device_bytes`
 
 
 class LoadFailedMsg(_Tagged, frozen=True):
@@ -337,7 +372,8 @@ class StageDiedMsg(_Tagged, frozen=True):
 
 
 Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg | AddMsg
-ToWorker = FileChunkMsg | FileEndMsg | StartMsg | CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | RemoveMsg | Query
+Instruction = CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | RemoveMsg | ShareMsg
+ToWorker = FileChunkMsg | FileEndMsg | StartMsg | Instruction | Query
 FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | RunningMsg | StagesMsg | StageDiedMsg
 
 
@@ -381,6 +417,15 @@ class Extensible(Protocol):
 
     def remove(self, id: str) -> None:
         """Forget an addition, if it exists."""
+
+
+@runtime_checkable
+class Sharing(Protocol):
+    """A service that says how much memory it needs, and keeps to its share of a device that other models use too."""
+
+    def memory_use(self) -> MemoryUse: ...
+
+    def set_share(self, working: int, device_bytes: int) -> None: ...
 
 
 @runtime_checkable

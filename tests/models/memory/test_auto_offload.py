@@ -11,9 +11,10 @@ from impasto import ModelError
 from impasto.engine.engine import open_model
 from impasto.models import sources
 from impasto.models.components import skeleton
-from impasto.models.memory import activations, host
+from impasto.models.memory import activations
 from impasto.models.memory.footprint import Footprint
 from impasto.models.memory.planner import Machine, Planner
+from impasto.utils import host_memory as host
 
 import real_size
 from helpers import QUICK, error_line, stock_pipeline

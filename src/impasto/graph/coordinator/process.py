@@ -11,7 +11,7 @@ import msgspec
 from impasto.errors import GenerationError, ImpastoError, ModelError, RequestError, one_line
 from impasto.graph import spec as messages
 from impasto.graph.coordinator.launcher import GraphLauncher
-from impasto.graph.spec import COUNTERS, GAUGES, FromStage, ProcessSpec, StageStats, ToStage
+from impasto.graph.spec import COUNTERS, GAUGES, VRAM, FromStage, ProcessSpec, StageStats, ToStage
 from impasto.runtime import ipc
 from impasto.runtime.child import Failure, Fatal
 from impasto.runtime.process import EXIT_GRACE_SECONDS, ProcessHandle, restart_delay, watch
@@ -104,6 +104,8 @@ class StageProcess:
     def _stage_stats(self, name: str) -> dict[str, object]:
         totals = {key: self._total(name, key) for key in (*COUNTERS, *GAUGES)}
         stats: dict[str, object] = {key: n if key.endswith("seconds") else int(n) for key, n in totals.items()}
+        if vram := self._total(name, VRAM):
+            stats[VRAM] = int(vram)
         own = self._stats.get(name, StageStats()).own
         return stats if own is msgspec.UNSET else stats | {"own": own}
 

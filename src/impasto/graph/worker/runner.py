@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
@@ -13,7 +14,7 @@ import msgspec
 from impasto.errors import GenerationError, one_line
 from impasto.graph.api import Context
 from impasto.graph.hooks import selected_stages
-from impasto.graph.spec import CLIENT, COUNTERS, StageSpec, StageStats
+from impasto.graph.spec import CLIENT, COUNTERS, VRAM, StageSpec, StageStats
 from impasto.graph.transport.codec import Packed, pack
 from impasto.graph.transport.edge import PAYLOAD_FLOW, Ack, EdgeSender, Header, Kind
 from impasto.graph.worker.factory import BuiltStage, StageCode
@@ -114,6 +115,8 @@ class StageRunner:
 
     def stats(self) -> StageStats:
         stats = StageStats({**self._counters, **self._inbox.gauges()})
+        if (torch := sys.modules.get("torch")) and (self.spec.gpu is not None or torch.cuda.is_initialized()):
+            stats.numbers[VRAM] = sum(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
         if self.built.stats:
             try:
                 stats.own = msgspec.Raw(msgspec.msgpack.encode(self.built.stats()))

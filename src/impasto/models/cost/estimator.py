@@ -114,6 +114,12 @@ class Estimator:
         floats = pixels * _FLOAT_BYTES * (_FLOAT_COPIES + (self._device.type != "cuda"))
         return Cost(seconds, int(denoiser), int(decode), floats, int(output))
 
+    def whole_decode(self, extent: Extent) -> int:
+        """Return the bytes that a decode needs so as not to fall back on smaller tiles."""
+        if self._decoder is None:
+            return 0
+        return int(self._decoder.peak(extent, self._tile_area) + extent.area * extent.frames * _FLOAT_BYTES)
+
     def learn(self, call: ResolvedRequest, result: Result) -> None:
         """Correct the estimates by a finished job's times, and take from it what no config tells."""
         metrics, asked = result.metrics, call.request

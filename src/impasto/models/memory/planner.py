@@ -4,7 +4,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -13,18 +13,17 @@ from rich.filesize import decimal
 
 from impasto.errors import ModelError, RequestError
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.devices import choose_device, free_bytes
+from impasto.models.devices import CUDA_CONTEXT, choose_device, context_bytes, free_bytes
 from impasto.models.loading import check_options
 from impasto.models.lora.registry import Lora
 from impasto.models.memory.footprint import Estimate, Footprint
-from impasto.models.memory.host import HostMemory, host_memory
 from impasto.models.memory.offload import FLAGS, LAYERWISE_FLAGS
 from impasto.models.partial_load import Part
 from impasto.options import OFFLOAD_FIELDS, ModelOptions
+from impasto.utils.host_memory import HostMemory, host_memory
 
 USABLE_SHARE = 0.9  # of the free memory; the rest is for fragmentation, the kernels' workspaces and later LoRAs
 _GIB = 2**30
-_CUDA_CONTEXT = _GIB // 2
 _ROLES = {field: role for role, field in [*FLAGS.items(), *LAYERWISE_FLAGS.items()]}
 
 
@@ -43,7 +42,7 @@ class Machine:
         host = HostMemory(int(host_gib * _GIB), int(host_gib * _GIB)) if host_gib else host_memory()
         if device_gib:
             total = int(device_gib * _GIB)
-            return cls(f"a GPU of {device_gib:g} GiB", None, total - min(_CUDA_CONTEXT, total // 8), host)
+            return cls(f"a GPU of {device_gib:g} GiB", None, total - min(CUDA_CONTEXT, total // 8), host)
         device = choose_device(options.device)
         if device.type != "cuda":
             return cls(str(device), device, host.available, host)
@@ -89,6 +88,10 @@ class Planner:
         estimate = "tiled" if loadable else "weights"
         chosen = min(loadable or placements, key=lambda chosen: footprint.peak(placements[chosen], estimate))
         return self._make_plan(placements[chosen], chosen, "weights" if loadable else None)
+
+    def refusal(self, plan: MemoryPlan) -> ModelError:
+        remedy = f"`impasto info {self._checkpoint.name}` gives flags that need less"
+        return ModelError(f"{plan.refusal}; {remedy}, and --auto-offload false skips this check")
 
     def _drawbacks(self, options: ModelOptions) -> tuple[bool, bool]:
         """Return a sort key that outranks a placement's speed: first a decode that must be tiled, then paging."""
@@ -176,8 +179,30 @@ class Planner:
         return f"{self._checkpoint.name} does not fit in host memory: {text}{' with swap' if host.swap else ''}"
 
 
+def planner_for(
+    checkpoint: Checkpoint,
+    request: Mapping[str, object],
+    part: Part | None,
+    tensor_ranks: int,
+    loras: Sequence[Lora],
+    device_bytes: int | None = None,
+) -> Planner:
+    """Return the planner for this machine. With `device_bytes`, it plans for so much of a GPU, whatever is free now."""
+    machine = Machine.of(checkpoint.options)
+    if device_bytes is not None and machine.device and machine.device.type == "cuda":
+        machine = replace(machine, free=max(0, device_bytes - context_bytes(machine.device)))
+    if any(source.component is None for source in checkpoint.weight_sources):
+        checkpoint.replacements  # noqa: B018 (only a file's own header tells which components it replaces)
+    return Planner(Footprint(checkpoint, machine.device, request, part, tensor_ranks, loras), machine)
+
+
 def apply_auto_offload(
-    checkpoint: Checkpoint, request: Mapping[str, object], part: Part | None, tensor_ranks: int, loras: Sequence[Lora]
+    checkpoint: Checkpoint,
+    request: Mapping[str, object],
+    part: Part | None,
+    tensor_ranks: int,
+    loras: Sequence[Lora],
+    device_bytes: int | None = None,
 ) -> str | None:
     """Turn on the offload that the model needs here, in the checkpoint's options, or raise ModelError.
 
@@ -190,12 +215,9 @@ def apply_auto_offload(
         files = sum(checkpoint.stored_bytes(name) for name in checkpoint.components)
         if 0 < 4 * files <= machine.free:  # there is no offload to choose, and it fits even after a cast
             return None
-    if any(source.component is None for source in sources):
-        checkpoint.replacements  # noqa: B018 (only a file's own header tells which components it replaces)
-    plan = Planner(Footprint(checkpoint, machine.device, request, part, tensor_ranks, loras), machine).plan()
-    if plan.refusal:
-        remedy = f"`impasto info {checkpoint.name}` gives flags that need less"
-        raise ModelError(f"{plan.refusal}; {remedy}, and --auto-offload false skips this check")
+    planner = planner_for(checkpoint, request, part, tensor_ranks, loras, device_bytes)
+    if (plan := planner.plan()).refusal:
+        raise planner.refusal(plan)
     checkpoint.options = plan.options
     return plan.summary if plan.chosen or plan.host_is_short or plan.fits not in ("whole", "bound") else None
 

@@ -26,6 +26,10 @@ class Cluster:
         """Return each living node's total resources, by Ray's names: CPU, GPU and so on."""
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
+    def pending_groups(self) -> set[str]:
+        """Return the ids of the placement groups, of any program, that wait for room."""
+        return {id for id, group in placement_group_table().items() if group["state"] == "PENDING"}
+
 
 class Reservation:
     """A placement group and the children in it. Ray grants it whole; until then, its autoscaler sees it as demand."""

@@ -8,7 +8,7 @@ import asyncio
 import shutil
 import struct
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -75,7 +75,7 @@ class CheckpointStore(Collector):
             self._queued_bytes += len(event.data)
             self._thread.submit(self._write, file, event.index, event.data)
 
-    async def read(self, id: str) -> Checkpoints:
+    async def read(self, id: str) -> AsyncIterator[tuple[int, bytes]]:
         """Yield a job's whole entries in order, each with its output."""
         entries = self._read(id)
         while entry := await asyncio.wrap_future(self._thread.submit(next, entries, None)):
@@ -166,8 +166,12 @@ class JobCheckpoints:
     def next_attempt(self, spec: JobSpec) -> tuple[JobSpec, Checkpoints | None]:
         """Return the spec with what the worker must know of checkpoints, and the entries to send ahead of it."""
         self._resumes, self.resumed_from_step = self._has_begun, None
-        saved = self._store.read(self._id) if self._resumes and self._store.max_bytes else None
+        saved = self if self._resumes and self._store.max_bytes else None
         return replace(spec, checkpoint_bytes=self._store.max_bytes, resumes=self._resumes), saved
+
+    def __aiter__(self) -> AsyncIterator[tuple[int, bytes]]:
+        """Read the entries from the start, as an attempt that a swap took back is sent again."""
+        return self._store.read(self._id)
 
     def on_event(self, event: JobEvent) -> None:
         if self._is_removed:

@@ -65,7 +65,7 @@ class Autoscaler:
     def _add(self) -> None:
         if warm := next((replica for replica in self._pool.replicas.values() if replica.leaving), None):
             self._mark(warm, leaving=False)
-        else:
+        elif self._pool.make_room_for_replica():
             log.info("Adding a replica, as %d jobs wait", self._pool.held)
             self._pool.add_replica()
 

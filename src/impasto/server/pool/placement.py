@@ -16,7 +16,7 @@ from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log, start_log
 from impasto.server.options import EXACT, ServeOptions
 from impasto.server.pool.supervisor import Launch, Placement, Prepare
-from impasto.server.protocol import Addition, Data, StartMsg
+from impasto.server.protocol import RAY_CPUS, RAY_GPUS, Addition, Data, StartMsg
 
 _WEIGHT_FILES = ("transformer_weights_path", "text_encoder_path", "vae_path", "tiny_decoder", *ATTACHMENTS)
 # Weights are too large to send to a Ray node, and code may import other files. Every node must have these paths.
@@ -112,7 +112,8 @@ def _on_ray(address: str, model: ModelOptions, options: ServeOptions, settings: 
         load[name] = [*map(_absolute, load[name])] if isinstance(load[name], list) else _absolute(load[name])
     reserve = functools.partial(cluster.reserve, model.ranks, cpus, int(device == "cuda"))
     sent = settings | {"options": {name: value for name, value in load.items() if name not in unsent}}
-    return Placement({"options": load}, reserve=reserve, files=list(_file_groups(sent)))
+    resources = {RAY_CPUS: model.ranks * cpus, RAY_GPUS: model.ranks * (device == "cuda")}
+    return Placement({"options": load}, reserve=reserve, resources=resources, files=list(_file_groups(sent)))
 
 
 def _absolute(name: str) -> str:

@@ -15,15 +15,21 @@ from impasto.server.errors import ApiError, WorkerDiedError, unavailable
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
 from impasto.server.pool.submitter import Checkpoints, Submitter
-from impasto.server.pool.supervisor import Launch, Supervisor
+from impasto.server.pool.supervisor import Launch, MakeQuery, Supervisor
 from impasto.server.pool.suspicion import Suspicion
 from impasto.server.pool.watchdog import Watchdog
 from impasto.server.protocol import Accepted, CancelMsg, Completed, Data, Emit, Failed, JobSpec, Outcome, ProgressEvent
 
 T = TypeVar("T")
-MakeQuery = Callable[[str], protocol.Query]  # from the id that its reply will carry
 
 _POLLS = 5  # of a busy worker, in each stall timeout
+
+
+class JobReturnedError(Exception):
+    """A job that had not begun is back in the HTTP process: its model is leaving, or it needs more `working` memory."""
+
+    def __init__(self, working: int = 0) -> None:
+        self.working = working
 
 
 @dataclass(eq=False)
@@ -45,12 +51,19 @@ class Attempt:
         self.is_suspect = self.suspicion.deaths > 0
         self.runs_alone = self.suspicion.seconds_alone > 0
 
+    def renew(self) -> None:
+        """Get ready to be sent again after a `JobReturnedError`, under an id that no late event carries."""
+        self.id, self.future = uuid.uuid4().hex, asyncio.Future()
+        if self.suspicion.in_worker:
+            self.suspicion.leave_worker()
+            self.on_change()
 
-def settle(future: asyncio.Future[T], result: T | ApiError) -> None:
+
+def settle(future: asyncio.Future[T], result: T | Exception) -> None:
     """Give a future its result or its error, unless it is done already."""
     if future.done():
         return
-    if isinstance(result, ApiError):
+    if isinstance(result, Exception):
         future.set_exception(result)
     else:
         future.set_result(result)
@@ -227,10 +240,10 @@ class Replica:
 
     def _on_event(self, attempt: Attempt, event: protocol.JobEvent) -> None:
         self._heartbeats += not isinstance(event, (Accepted, Failed))  # a worker whose device hangs still sends these
-        if isinstance(event, (Completed, Failed)):
+        if isinstance(event, protocol.LastEvent):
             del self.running[attempt.id]
             self.completed += isinstance(event, Completed)
-            settle(attempt.future, event.outcome if isinstance(event, Completed) else ApiError.from_event(event))
+            settle(attempt.future, _result_of(event))
             self._listener.on_end(attempt, isinstance(event, Completed))
             return
         if isinstance(event, ProgressEvent):
@@ -268,3 +281,9 @@ class Replica:
             attempt.on_change()
             settle(attempt.future, death)
             self._listener.on_end(attempt, False)
+
+
+def _result_of(event: protocol.LastEvent) -> Outcome | Exception:
+    if isinstance(event, Completed):
+        return event.outcome
+    return ApiError.from_event(event) if isinstance(event, Failed) else JobReturnedError(event.working)

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from impasto.server.errors import ApiError, unavailable
 from impasto.server.logs import log
@@ -14,6 +14,7 @@ from impasto.server.pool.load_balancer import LoadBalancer
 from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt, MakeQuery, Replica, settle
 from impasto.server.pool.router import Router
+from impasto.server.pool.supervisor import Launch
 from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg
 
 
@@ -118,15 +119,12 @@ class ReplicaPool:
         """Run an attempt on some replica and return its outcome. Cancelling this call stops the job."""
         if not (attempt.stored or attempt.is_retry):
             self.require("ok")
-        self.router.hold(attempt)
-        try:
-            self._dispatch()
-            return await attempt.future
-        finally:
-            if replica := self.balancer.replica_of(attempt):
-                replica.cancel(attempt)
-            self.router.drop(attempt)
-            self._dispatch()
+        return await self._run(attempt)
+
+    @asynccontextmanager
+    async def resident(self) -> AsyncIterator[None]:
+        """Keep the model loaded during the block, and first wait for that. Only one that shares devices is swapped."""
+        yield
 
     async def query(self, make: MakeQuery) -> Data:
         """Send a query to any one ready replica, the least loaded if possible."""
@@ -171,17 +169,19 @@ class ReplicaPool:
         """Start the replicas and keep them alive. Raise if one of the initial replicas cannot load."""
         try:
             async with asyncio.TaskGroup() as self._tasks:
-                for _ in range(self.specs.min_replicas):
-                    self.add_replica()
-                await asyncio.Future()
+                await self._manage_replicas()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
+    def make_room_for_replica(self) -> bool:
+        """Return whether another replica may be added now."""
+        return True
+
     def add_replica(self) -> None:
         assert self._tasks
-        number = next(number for number in itertools.count() if number not in self.replicas)
+        number = self._next_number()
         name = "the worker" if self.specs.single else f"replica {number}"
-        replica = self.replicas[number] = Replica(number, name, self.specs.launch(number), self._stall_timeout, self)
+        replica = self.replicas[number] = Replica(number, name, self._launch(number), self._stall_timeout, self)
         loops = replica.worker.run(must_load=lambda: self.description is None), replica.watch(), replica.watchdog.run()
         self._replica_tasks[replica] = [self._tasks.create_task(loop) for loop in loops]
 
@@ -263,6 +263,28 @@ class ReplicaPool:
             return
         retry_after = min(60, max(1, round(self._job_interval)))
         raise ApiError(429, "queue_full", f"{cause}; try again later", retry_after=retry_after)
+
+    async def _manage_replicas(self) -> None:
+        for _ in range(self.specs.min_replicas):
+            self.add_replica()
+        await asyncio.Future()
+
+    def _next_number(self) -> int:
+        return next(number for number in itertools.count() if number not in self.replicas)
+
+    def _launch(self, number: int) -> Launch:
+        return self.specs.launch(number)
+
+    async def _run(self, attempt: Attempt) -> Outcome:
+        self.router.hold(attempt)
+        try:
+            self._dispatch()
+            return await attempt.future
+        finally:
+            if replica := self.balancer.replica_of(attempt):
+                replica.cancel(attempt)
+            self.router.drop(attempt)
+            self._dispatch()
 
     def _ready(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.worker.ready]

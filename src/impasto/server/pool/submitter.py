@@ -2,13 +2,13 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, Callable
 from typing import NamedTuple
 
 from impasto.server.pool.supervisor import Supervisor
 from impasto.server.protocol import CheckpointMsg, SubmitMsg
 
-Checkpoints = AsyncIterator[tuple[int, bytes]]  # entries, each with its output
+Checkpoints = AsyncIterable[tuple[int, bytes]]  # entries, each with its output
 
 
 class _Submission(NamedTuple):

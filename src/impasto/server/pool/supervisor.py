@@ -10,13 +10,23 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from impasto.errors import ImpastoError, ModelError, RequestError, one_line
+from impasto.errors import ImpastoError, ModelError, one_line
 from impasto.runtime import ipc
 from impasto.runtime.process import EXIT_GRACE_SECONDS, Launcher, LocalLauncher, ProcessHandle, cause_of, restart_delay
-from impasto.server.errors import ApiError
+from impasto.server.errors import ApiError, load_error
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
-from impasto.server.protocol import Data, FromWorker, LoadFailedMsg, Query, ReadyMsg, ReplyMsg, StartMsg, ToWorker
+from impasto.server.protocol import (
+    Data,
+    FromWorker,
+    LoadFailedMsg,
+    MemoryUse,
+    Query,
+    ReadyMsg,
+    ReplyMsg,
+    StartMsg,
+    ToWorker,
+)
 from impasto.utils.files import reason
 
 if TYPE_CHECKING:
@@ -39,6 +49,7 @@ class Placement:
     env: Mapping[str, str] = field(default_factory=dict)
     reserve: Callable[[], "Reservation"] | None = None  # None for this machine
     files: Sequence[FileGroup] = ()
+    resources: Mapping[str, int] = field(default_factory=dict)  # the totals that `reserve` asks for
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,7 @@ class Supervisor:
         self._writer: asyncio.StreamWriter | None = None
         self._child: ProcessHandle | None = None
         self.description: Data | None = None  # from the last worker that became ready
+        self.memory: MemoryUse | None = None  # likewise
         self.deaths = 0
         self.load_seconds = math.inf  # of the quickest start, since the first may have downloaded or compiled
         self.stranded = False  # the cluster has no resources for the worker, or it has failed to load
@@ -164,6 +176,7 @@ class Supervisor:
                 if self._launch.prepare:
                     await self._launch.prepare(functools.partial(_ask_before_ready, reader, writer))
                 self.description, self._writer, self.stranded = first.description, writer, False
+                self.memory = first.memory
                 self.load_seconds = min(self.load_seconds, time.monotonic() - started)
                 self._listener.on_ready()
                 while True:  # no variable keeps a message, or an idle server would hold the last output
@@ -185,7 +198,7 @@ class Supervisor:
         if first is None:
             raise ModelError(f"the worker died while loading ({cause_of(status)}); check that the model fits in memory")
         if isinstance(first, LoadFailedMsg):
-            raise RequestError(first.message, first.field) if first.field else ModelError(first.message)
+            raise load_error(first)
         return status
 
     def _on_placement_timeout(self) -> None:

@@ -216,7 +216,8 @@ async def upload_voice(request: Request) -> Data:
     model.pool.require("ok")
     values = {"audio_sample": body.audio_sample, "max_seconds": min(_LONGEST_SAMPLE, model.options.max_audio_length)}
     with model.pool.slot(caller(request).name):
-        read = await model.pool.query(lambda id: AdmitMsg(id, JobSpec("voice", values)))
+        async with model.pool.resident():
+            read = await model.pool.query(lambda id: AdmitMsg(id, JobSpec("voice", values)))
         id = f"voice_{uuid.uuid4().hex}"
         voice = Voice(id, body.name, body.consent, body.ref_text, int(time.time()), read["duration"])
         await server.voices.add(voice, read["sample"])

@@ -15,6 +15,7 @@ from impasto.server.http.openapi import response_docs
 from impasto.server.keys import caller, require_admin
 from impasto.server.openai.job_specs import with_query_model
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.residency.pool import SwappablePool
 from impasto.server.protocol import Data
 from impasto.server.served_model import ServedModel
 
@@ -39,6 +40,8 @@ async def health(request: Request, model: str | None = None) -> JSONResponse:
 
 def _model_health(pool: ReplicaPool) -> Data:
     body: Data = {"status": pool.health()}
+    if isinstance(pool, SwappablePool):
+        body["residency"] = pool.residency
     if down := [stage for replica in pool.replicas.values() for stage in replica.stages_down]:
         body["stages_down"] = list(dict.fromkeys(down))
     if stuck := pool.stuck:

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from impasto.errors import ImpastoError, RequestError, one_line
 from impasto.media.budget import Budget
 from impasto.runtime import child, ipc
 from impasto.server import protocol
-from impasto.server.errors import explain
+from impasto.server.errors import explain, load_failure
 from impasto.server.file_sync import FileReceiver, receive_files
 from impasto.server.logs import log, start_log
 from impasto.server.options import Limits
@@ -38,6 +37,7 @@ class Worker:
         self._activity = Activity(self._outbox.put, self._outbox.flush)
         self._is_tracked = False
         self._resumable: protocol.Resumable | None = None
+        self._sharing: protocol.Sharing | None = None
         self._admission = ThreadPoolExecutor(1, "impasto-admit")  # one thread, so that jobs keep their order
         # Files take time to decode, and may wait for memory, so a job holds up only those with files like its own.
         self._max_decoded = Limits.parse(start.settings.get("limits", {})).decoded_bytes
@@ -61,15 +61,14 @@ class Worker:
                 self._resumable = self._service
             gc.collect()
             gc.freeze()  # or each full collection stalls every job while it walks the libraries' objects
-            self._outbox.put(protocol.ReadyMsg(self._service.describe()))
+            if isinstance(self._service, protocol.Sharing) and "device_bytes" in self._start.settings:
+                self._sharing = self._service
+            self._outbox.put(protocol.ReadyMsg(self._service.describe(), self._sharing and self._sharing.memory_use()))
             if isinstance(self._service, protocol.Staged):
                 self._service.watch(self._outbox.put)
         except Exception as error:
             log.debug("Loading failed", exc_info=error)
-            field, text = (error.field, error.reason) if isinstance(error, RequestError) else (None, str(error))
-            if not isinstance(error, ImpastoError):
-                text = f"cannot load the model ({type(error).__name__}: {one_line(error)}); try --log-level debug"
-            self._outbox.put(protocol.LoadFailedMsg(text, field))
+            self._outbox.put(load_failure(error))
         receiver.join()
 
     def _on_message(self, message: ToWorker) -> None:
@@ -87,6 +86,8 @@ class Worker:
                 self._forget(id)
             case protocol.ClearMsg(id):
                 self._activity.clear(id)
+            case protocol.ShareMsg(working, device_bytes) if self._sharing:
+                self._sharing.set_share(working, device_bytes)
             case protocol.ProbeMsg(id):
                 self._reply(id, lambda: msgspec.structs.asdict(self._activity.status()))
                 self._return_memory_if_idle()
@@ -184,7 +185,7 @@ class Worker:
 
         def emit(event: protocol.JobEvent) -> None:
             send(EventMsg(id, event))
-            if isinstance(event, protocol.Completed | protocol.Failed):
+            if isinstance(event, protocol.LastEvent):
                 self._forget(id)
             elif isinstance(event, protocol.CheckpointEvent):
                 self._activity.on_checkpoint(id)

@@ -66,6 +66,11 @@ class CostLimits:
         self._default_bound = max(self._default_bound, min(math.ceil(bound), self._stall_timeout))
         return self._default_bound
 
+    @property
+    def default_extent(self) -> Extent:
+        """The size of a request that gives none."""
+        return self._usual_extent(_sizes_in(self._sampling))
+
     def describe(self) -> Data:
         """Return the model card's entries."""
         most = self._budget.most_for_one()
@@ -97,13 +102,16 @@ class CostLimits:
         raise TooLargeError(f"{excess}; {remedy}", field)
 
     def _default_seconds(self, changes: Data) -> float:
+        return self._estimator.cost(self._usual_extent(changes)).seconds
+
+    def _usual_extent(self, changes: Data) -> Extent:
         estimator = self._estimator
         usual = estimator.usual(estimator.signature)
         if not usual.area and estimator.signature.kind != "sound":
             latents = self._config.get("sample_size")
             side = latents * (estimator.latent_side or 1) if type(latents) is int else _DEFAULT_SIDE
             usual = replace(usual, width=side, height=side)
-        return estimator.cost(replace(usual, **changes)).seconds
+        return replace(usual, **changes)
 
     def _excess_time(self, extent: Extent, call: ResolvedRequest) -> str | None:
         is_operators = extent.size_field == "diffusers_kwargs" and not call.asked.diffusers_kwargs

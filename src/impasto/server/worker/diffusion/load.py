@@ -5,7 +5,8 @@ import warnings
 
 from impasto.errors import RequestError
 from impasto.server.logs import log
-from impasto.server.protocol import Data, Service
+from impasto.server.options import Limits
+from impasto.server.protocol import Data, Service, Survey
 from impasto.utils.libraries import (
     LIBRARIES,
     captured_logs,
@@ -18,17 +19,13 @@ from impasto.utils.libraries import (
 
 def load(settings: Data) -> Service:
     """Build the service. Library logs are held back until the model is warm, so that a failure is one line."""
-    warnings.simplefilter("ignore")  # a job's warnings go in its reply
-    configure_libraries()
-    with fast_imports():
-        disable_progress_bars()
+    _prepare_libraries()
     with captured_logs() as captured, loading_warnings_in(captured):
         with fast_imports():
             from impasto.server.worker.diffusion.service import EngineService
             from impasto.server.worker.graph.split import SplitService
 
-        if "gpus" in settings:
-            settings["options"] |= replica_gpu_options(settings["options"].get("device", "auto"), **settings["gpus"])
+        settings["options"] = _own_options(settings)
         service = (SplitService if "graph" in settings else EngineService)(settings)
     for message in dict.fromkeys(record.getMessage() for record in captured):
         log.warning("%s", message)
@@ -36,6 +33,39 @@ def load(settings: Data) -> Service:
         logging.getLogger(name).handlers = [logging.NullHandler()]
         logging.getLogger(name).propagate = log.isEnabledFor(logging.DEBUG)
     return service
+
+
+def survey(replicas: list[Data]) -> Survey:
+    """Check a model's options against its configs, and estimate its needs. No weights are loaded."""
+    _prepare_libraries()
+    settings, options = replicas[0], [*map(_own_options, replicas)]
+    with captured_logs():  # the worker that loads the model reports them
+        with fast_imports():
+            from impasto.engine.engine import open_model
+            from impasto.server.worker.diffusion.inputs import ServingInputs
+            from impasto.server.worker.diffusion.memory import survey_engine
+            from impasto.server.worker.graph.memory import survey_graph
+            from impasto.server.worker.graph.split import default_gpu
+
+        processor = open_model(options[0])
+        ServingInputs(processor, options[0], settings["plans"], Limits.parse(settings["limits"]))
+        if "graph" in settings:
+            return survey_graph(replicas, default_gpu(processor))
+        return survey_engine(processor, options, settings["device_bytes"])
+
+
+def _prepare_libraries() -> None:
+    warnings.simplefilter("ignore")  # a job's warnings go in its reply
+    configure_libraries()
+    with fast_imports():
+        disable_progress_bars()
+
+
+def _own_options(settings: Data) -> Data:
+    options: Data = settings["options"]
+    if "gpus" in settings:
+        return options | replica_gpu_options(options.get("device", "auto"), **settings["gpus"])
+    return options
 
 
 def replica_gpu_options(device: str, own: list[int], needed: int, field: str) -> Data:

@@ -24,7 +24,17 @@ from impasto.result import Result
 from impasto.runtime.process import peer_launchers
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import Accepted, Addition, Completed, Data, Emit, JobSpec, ProgressEvent
+from impasto.server.protocol import (
+    Accepted,
+    Addition,
+    Completed,
+    Data,
+    Emit,
+    JobSpec,
+    MemoryUse,
+    ProgressEvent,
+    Returned,
+)
 from impasto.server.worker.activity import Activity
 from impasto.server.worker.diffusion.card import card_of
 from impasto.server.worker.diffusion.cost_limits import CostLimits
@@ -32,6 +42,7 @@ from impasto.server.worker.diffusion.device_monitor import DeviceMonitor
 from impasto.server.worker.diffusion.encoding import Encoder, preview_of
 from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.job_logs import JobLogs
+from impasto.server.worker.diffusion.memory import EngineMemory
 from impasto.server.worker.diffusion.redaction import Redactor
 
 _ENCODER_THREADS = 4  # several, so that images do not wait behind a long video
@@ -66,6 +77,8 @@ E = TypeVar("E", bound=_Engine)
 class DiffusionService(ABC, Generic[E]):
     """The base of the services for an engine, and for a stage graph that has an engine's interface."""
 
+    _memory: EngineMemory | None = None  # for an engine that shares its device with other models
+
     def __init__(self, settings: Data) -> None:
         processor = open_model(settings["options"])
         limits = Limits.parse(settings["limits"])
@@ -97,6 +110,8 @@ class DiffusionService(ABC, Generic[E]):
             call = self._inputs.admit(spec)
             if spec.stream:
                 emit(Accepted())
+            if self._memory and (working := self._memory.lacking(call)):
+                return emit(Returned(working))
             events = _EventForwarder(spec, emit, self._pool)
             listener = events.on_event if spec.progress or spec.previews else None
             job = self._submit_call(id, call, spec, emit, listener)
@@ -147,6 +162,14 @@ class EngineService(DiffusionService[Engine]):
     def wake(self) -> None:
         self._engine.wake_up()
 
+    def memory_use(self) -> MemoryUse:
+        assert self._memory
+        return self._memory.use
+
+    def set_share(self, working: int, device_bytes: int) -> None:
+        assert self._memory
+        self._memory.set_share(working, device_bytes)
+
     def add(self, addition: Addition, is_checked: bool) -> Data:
         if os.path.isabs(addition.source):
             self._redactor.add_aliases({addition.source: addition.name})
@@ -182,10 +205,14 @@ class EngineService(DiffusionService[Engine]):
         self._engine.submit_between_steps(lambda model: model.adapters.check(lora)).result()
 
     def _start(self, processor: RequestProcessor, settings: Data) -> Engine:
+        if "device_bytes" in settings and (line := processor.choose_offload(device_bytes=settings["device_bytes"])):
+            log.warning("%s", line)
         engine = Engine(processor, estimates_costs=True)
         assert engine.costs is not None
         bounds = settings["limits"].get("max_call_seconds"), settings["stall_timeout"]
-        self._inputs.cost_limits = CostLimits(processor, engine.costs, *bounds)
+        limits = self._inputs.cost_limits = CostLimits(processor, engine.costs, *bounds)
+        if "device_bytes" in settings:
+            self._memory = EngineMemory(processor, engine.costs, limits.default_extent, settings["device_bytes"])
         engine.on_lost_rank(_exit_on_lost_rank)
         self._device = choose_device(processor.checkpoint.options.device)
         self._logs = JobLogs(processor.checkpoint)

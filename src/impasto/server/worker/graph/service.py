@@ -16,10 +16,26 @@ from impasto.media.write import encode_audio
 from impasto.server.errors import ApiError, cannot_sleep, explain, without_paths
 from impasto.server.logs import log
 from impasto.server.options import Limits
-from impasto.server.protocol import Completed, Data, Emit, JobSpec, Outcome, Output, StageDiedMsg, StagesMsg
+from impasto.server.protocol import (
+    Completed,
+    Data,
+    Emit,
+    JobSpec,
+    MemoryUse,
+    Outcome,
+    Output,
+    StageDiedMsg,
+    StagesMsg,
+    Survey,
+)
+from impasto.server.worker.graph.memory import measure_graph, survey_graph
 from impasto.server.worker.graph.payloads import ConversationEncoder, JsonEncoder, payload_of
 
 _ENCODERS = 4  # threads, so that a short reply does not wait for a long one
+
+
+def survey(replicas: list[Data]) -> Survey:
+    return survey_graph(replicas)
 
 
 class GraphHost:
@@ -53,6 +69,12 @@ class GraphHost:
 
     def wake(self) -> None:
         """Do nothing, since a graph never sleeps."""
+
+    def memory_use(self) -> MemoryUse:
+        return measure_graph(self._graph)
+
+    def set_share(self, working: int, device_bytes: int) -> None:
+        """Do nothing, since only a stage's own memory fraction limits it."""
 
     def _card(self) -> Data:
         return {"stages": list(self._graph.plan.stages)}

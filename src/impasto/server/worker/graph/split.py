@@ -3,9 +3,17 @@
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.graph.builtin.diffusion.client import SplitEngine
-from impasto.server.protocol import Data, Emit, JobSpec
+from impasto.models.devices import choose_device
+from impasto.server.protocol import Data, Emit, JobSpec, MemoryUse
 from impasto.server.worker.diffusion.service import DiffusionService
+from impasto.server.worker.graph.memory import measure_graph
 from impasto.server.worker.graph.service import GraphHost
+
+
+def default_gpu(processor: RequestProcessor) -> int | None:
+    """Return the GPU of the stages that are given none, or None if they run on the CPU."""
+    device = choose_device(processor.checkpoint.options.device)
+    return device.index if device.type == "cuda" else None
 
 
 class SplitService(GraphHost, DiffusionService[SplitEngine]):
@@ -20,6 +28,9 @@ class SplitService(GraphHost, DiffusionService[SplitEngine]):
 
     def stats(self) -> Data:
         return self._engine.stats() | super().stats()
+
+    def memory_use(self) -> MemoryUse:
+        return measure_graph(self._graph, default_gpu(self._engine.processor))
 
     def admit(self, spec: JobSpec) -> Data:
         _refuse_previews(spec)
