@@ -7,16 +7,19 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from impasto import Graph
+from impasto.server.additions.store import Stored
 from impasto.server.jobs.deliveries import Delivery
 from impasto.server.jobs.record import Record, SavedRequest, Webhook
-from impasto.server.protocol import GraphResult, JobSpec, Outcome, Output, Segment, Usage
+from impasto.server.protocol import Addition, GraphResult, JobSpec, Outcome, Output, Segment, Usage
 
 from graph_server import GraphServer
 from helpers import PROMPT, QUICK, ROOT
 from serving import Server
 
 STORED_FIELDS = {
-    JobSpec: "task values names format compression priority stream progress previews owner",
+    JobSpec: "task values names format compression priority stream progress previews owner additions",
+    Addition: "id kind name source weight_name target scale",
+    Stored: "version model created_at addition is_copy",
     Record: """
         id model created_at listed key digest facts in_worker deaths blame ended_at outcome error owner request webhook
     """,

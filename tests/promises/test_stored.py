@@ -18,11 +18,13 @@ from impasto import Engine
 from impasto.accelerators.forecast import plan
 from impasto.batch import manifest
 from impasto.server import voices
+from impasto.server.additions import store as additions
 from impasto.server.jobs import store
 
 from graph_server import GraphServer
-from helpers import PROMPT, STANDARD_CALL, psnr
-from serving import Server, finished
+from helpers import PROMPT, STANDARD_CALL, psnr, stock
+from loading import own_pipeline
+from serving import Server, finished, image_of
 
 STORED = Path(__file__).with_name("stored")
 SCENES = Path(__file__).parents[2] / "benchmarks/scenes-flux"  # the weights that the plans were fitted for
@@ -101,6 +103,21 @@ def test_stored_owners_and_webhooks_are_kept(tmp_path):
         (delivery,), _ = jobs.outbox.earliest(9)
         assert {name: getattr(delivery, name) for name in expected["delivery"]} == expected["delivery"]
         assert (delivery.webhook.url, delivery.webhook.last_error) == (job.webhook.url, "the receiver answered 503")
+
+
+@versions(additions)
+def test_an_added_lora_and_plan_are_served(version, tmp_path):
+    def generate(**fields):
+        return image_of(server.client.images.generate(prompt=PROMPT, extra_body=call | {"seed": 1} | fields).data[0])
+
+    server, call = Server(tmp_path, SCENES, "--dit-precision", "fp32"), STANDARD_CALL | {"num_inference_steps": 12}
+    expected = restore(f"additions-v{version}", server)
+    pipe = own_pipeline(SCENES)
+    pipe.load_lora_weights(next(server.state_dir.rglob("*.safetensors")))
+    with server:
+        assert expected.items() <= server.http.get("/v1/models").json()["data"][0].items()
+        assert psnr(generate(lora="ink"), stock(pipe, 1, prompt=PROMPT, **call)[0]) > 60
+        assert psnr(generate(quality="low", lora=[]), Image.open(STORED / "plan-v3.png")) > 65
 
 
 @versions(voices)

@@ -59,6 +59,8 @@ class Echo:
     def admit(self, spec):
         if spec.values["prompt"] == "poison":
             os._exit(7)
+        if not all((self.marks / f"added {id} {os.getpid()}").exists() for id in spec.additions):
+            raise RequestError("this worker lacks it", "lora")
         seed = spec.values.get("seed", secrets.randbelow(2**32))
         facts = {name: spec.values.get(name) for name in ("prompt", "width", "height")}
         return {"pinned": {"seed": seed}, "facts": facts | {"seed": seed, "quality": "auto"}}

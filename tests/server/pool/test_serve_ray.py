@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from admin_client import ADMIN_FLAGS, add, added, holders
 
 import tiny
 from echo_server import SYNC, completes, create, echo_env, echo_server, replica_counts, worker_of, workers_of
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from ray_cluster import RayCluster
-from serving import PATIENCE, Server, has_ended, image_of, png, wait_for
+from serving import PATIENCE, Server, has_ended, image_of, png, refusal, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -122,6 +123,21 @@ def test_a_job_goes_to_the_node_with_the_least_work_left(cluster, tmp_path):
     wait_for(lambda: not any(map(workers_on, cluster.nodes)))
 
 
+def test_an_added_lora_is_sent_to_each_node(cluster, tmp_path):
+    (folder := tmp_path / "trained").mkdir()
+    (folder / "adapter_model.safetensors").write_text(weights := "weights" * 2**20)  # several chunks
+    (folder / "adapter_config.json").write_text("{}")
+    with echo_server(tmp_path, "--ray-address", cluster.address, "--dp-size", 2, *ADMIN_FLAGS) as server:
+        wait_for(lambda: replica_counts(server) == {"ready": 2})
+        added(server, "loras", "ink", folder / "adapter_model.safetensors")
+        psutil.Process(min(holders(cluster.marks, "ink"))).kill()
+        wait_for(lambda: len(holders(cluster.marks, "ink")) == 3, "a new worker")
+        for file in holders(cluster.marks, "ink").values():
+            assert file.is_relative_to(cluster.marks) and file.read_text() == weights
+            assert file.with_name("adapter_config.json").exists()
+    wait_for(lambda: not any(map(workers_on, cluster.nodes)))
+
+
 def test_a_rank_group_spans_the_nodes_and_outlives_one(cluster, tmp_path, folder):
     head, doomed = cluster.nodes[0], cluster.nodes[-1]
     call = STANDARD_CALL | {"prompt": PROMPT, "num_inference_steps": STEPS}
@@ -133,11 +149,12 @@ def test_a_rank_group_spans_the_nodes_and_outlives_one(cluster, tmp_path, folder
         reply = server.client.images.generate(prompt=PROMPT, extra_body={"seed": 1, "num_inference_steps": STEPS})
         return psnr(np.asarray(image_of(reply.data[0])), expected) > 50
 
-    flags = ["--ray-address", cluster.address, "--ulysses-degree", 2, "--lora-path", lora]
+    flags = ["--ray-address", cluster.address, "--ulysses-degree", 2, "--lora-path", lora, *ADMIN_FLAGS]
     with Server(tmp_path, "demo", *flags) as server, ThreadPoolExecutor() as pool:
         (survivor,), (victim,) = ranks_on(head), ranks_on(doomed)
         assert matches_stock()
         assert not list(cluster.marks.rglob(lora.name))  # a copy would be on one rank's node only
+        assert "first rank" in refusal(add(server, "loras", "ink", lora))["message"]
         victim.suspend()
         waiter = pool.submit(matches_stock)
         wait_for(lambda: server.metric("replica_jobs"))

@@ -1,0 +1,47 @@
+"""What adding and removing a LoRA does to a worker's model, and the load options that refuse one."""
+
+import pytest
+
+from impasto import Engine
+from impasto.engine.engine import open_model
+from impasto.errors import RequestError
+from impasto.server.protocol import Addition
+from impasto.server.worker.diffusion.additions import Additions
+
+from helpers import QUICK, arrays, same
+from loading import own_pipeline, write_lora
+
+
+@pytest.fixture(scope="module")
+def ink(tmp_path_factory, folder):
+    file = write_lora(tmp_path_factory.mktemp("loras") / "ink.safetensors", own_pipeline(folder("demo")), 0)
+    return Addition("id", "lora", "ink", str(file))
+
+
+@pytest.mark.parametrize("option", [{"enable_torch_compile": True}, {"performance_mode": "speed"}, {"tp_size": 2}])
+def test_a_load_option_that_takes_no_new_lora_is_named(ink, option):
+    processor = open_model({"model_path": "demo", "device": "cpu"} | option)
+    processor.loras.close()  # as loading does
+    with pytest.raises(RequestError, match=next(iter(option))):
+        Additions(processor).add_lora(ink, lambda lora: None)
+    assert not processor.loras.nicknames
+
+
+@pytest.mark.parametrize("options", [{}, {"dit_layerwise_offload": True}])
+def test_checking_keeps_no_weights_and_unloading_frees_them(ink, device, options):
+    def on_model(function):
+        return engine.submit_between_steps(function).result()
+
+    def weights():
+        return on_model(lambda model: sum(weight.numel() for weight in model.denoisers[0].parameters()))
+
+    with Engine.from_pretrained("demo", device=device, **options) as engine:
+        plain, base, additions = arrays(engine.generate(**QUICK)), weights(), Additions(engine.processor)
+        engine.sleep()
+        additions.add_lora(ink, lambda lora: on_model(lambda model: model.adapters.check(lora)))
+        assert weights() == base
+        engine.wake_up()
+        assert not same(arrays(engine.generate(**QUICK, lora_nickname=ink.id)), plain) and weights() > base
+        lora = additions.remove(ink.id)
+        on_model(lambda model: model.adapters.unload(lora.file))
+        assert weights() == base and same(arrays(engine.generate(**QUICK)), plain)
