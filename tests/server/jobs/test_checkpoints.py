@@ -14,7 +14,7 @@ from impasto.server.protocol import CheckpointEvent, JobSpec, ProgressEvent, Sub
 from echo_server import create, running, worker_of
 from serving import finished, wait_for
 
-JOB, OTHER = "video_1", "video_2"
+JOB, OTHER = f"video_{'1' * 32}", f"image_{'2' * 32}"
 ENTRIES = [bytes([number]) * 1000 for number in range(5)]
 
 
@@ -128,7 +128,7 @@ def test_a_state_folder_that_is_gone_is_not_made_again(tmp_path, caplog):
 @pytest.mark.long
 def test_without_checkpoints_a_job_starts_over_and_says_so(echo, tmp_path):
     server = echo("--max-checkpoint-gb", 0)
-    (orphan := server.state_dir / "checkpoints" / "video_0").mkdir(parents=True)
+    (orphan := server.state_dir / "checkpoints" / f"image_{'0' * 32}").mkdir(parents=True)
     server.start().ready()
     job, deleted = create(server, "hold 1"), create(server, "hold 2")
     running(server, job), running(server, deleted)

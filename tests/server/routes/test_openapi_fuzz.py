@@ -1,6 +1,6 @@
 """Requests that schemathesis makes from the servers' own descriptions. None may be the server's fault.
 
-These servers allow no media domain, so they fetch no URL that a request names.
+These servers allow no media domain or webhook host, so they call no URL that a request names.
 """
 
 import hypothesis
@@ -21,6 +21,7 @@ AUDIO = recording(seconds=0.1)
 WORKING = {
     "/v1/images/generations": QUICK,
     "/v1/images/edits": QUICK | {"image": data_url(tiny.GRADIENT)},
+    "/v1/images/jobs": QUICK,
     "/v1/chat/completions": {"messages": asking("hello"), "modalities": ["text", "audio"]},
     "/v1/audio/speech": {"input": "hello"},
     "/v1/audio/transcriptions": {"file": AUDIO},

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from impasto.server.jobs.record import ID
 from impasto.server.logs import log
 from impasto.server.pool.submitter import Checkpoints
 from impasto.server.protocol import CheckpointEvent, JobEvent, JobSpec, Outcome, ProgressEvent, ResumedEvent
@@ -43,10 +44,10 @@ class CheckpointStore(Collector):
 
     def keep_only(self, ids: Collection[str]) -> set[str]:
         """At the start, delete the checkpoints of all other jobs. Return the ids of those that had begun."""
-        begun = {job.name for job in self._folder.glob("video_*")}
+        begun = {job.name for job in self._folder.glob("*") if ID.fullmatch(job.name)}
         for id in begun.difference(ids):
             shutil.rmtree(self._folder / id, ignore_errors=True)
-        for file in self._folder.glob("video_*/[0-9]*"):
+        for file in (file for id in begun for file in self._folder.glob(f"{id}/[0-9]*")):
             with suppress(OSError):
                 self._set_size(file, file.stat().st_size)
         return begun.intersection(ids)
