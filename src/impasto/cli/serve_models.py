@@ -1,5 +1,6 @@
 """`impasto serve --models`, which reads a file of several models and starts one server for them all."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +47,6 @@ class ModelsFile:
 
     def __init__(self, parser: Parser, flags: Data, notes: list[str]) -> None:
         self.notes = notes  # for the user: options that have no effect
-        self.specs: list[ModelSpec] = []
         self._parser = parser
         self._server = {name: value for name, value in flags.items() if name in _SERVER_KEYS}
         self._defaults = {name: value for name, value in flags.items() if name not in _SERVER_KEYS}
@@ -54,10 +54,11 @@ class ModelsFile:
         self.options = serve_options(self._server)
         assert self.options.models
         configure_libraries()
-        problems = Problems()
+        problems, specs = Problems(), dict[str, ModelSpec]()
         for name, entry in _entries(self.options.models).items():
             with problems.collecting(), naming_errors(name):
-                self.specs.append(replace(self._spec(name, _options_in(entry)), name=name))
+                specs[name] = self._spec(name, _options_in(entry))
+        self.specs = _renamed(specs)
         problems.add(*_shared_names(self.specs))
         problems.raise_all()
         for name in sorted(self._untaken):
@@ -116,6 +117,15 @@ def _options_in(entry: object) -> Data:
     if isinstance(plans := options.get("plan"), Mapping):
         options["plan"] = [f"{name}={file or ''}" for name, file in plans.items()]
     return options
+
+
+def _renamed(specs: Mapping[str, ModelSpec]) -> list[ModelSpec]:
+    """Give the specs their names in the file. Each remembers its default name, unless that could mean another model."""
+    uses = Counter(each for name, spec in specs.items() for each in {name, *spec.names})
+    return [
+        replace(spec, name=name, own_server_name=spec.name if uses[spec.name] == 1 else None)
+        for name, spec in specs.items()
+    ]
 
 
 def _shared_names(specs: Collection[ModelSpec]) -> Iterator[RequestError]:

@@ -9,9 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from impasto.errors import ImpastoError, RequestError
-from impasto.server.errors import ApiError, explain
+from impasto.server.errors import ApiError, UnavailableError, explain
 from impasto.server.http.context import Context, context
 from impasto.server.http.guard import Guard, error_response
+from impasto.server.http.metrics import MODEL_LABEL
 from impasto.server.http.root_path import StripRootPath, is_under
 from impasto.server.openai.replies import Failure
 from impasto.server.routes import admin, audio, chat, control, graph, image_jobs, images, models, pages, videos
@@ -75,6 +76,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = RequestError(first["msg"].removeprefix("Input "), str(first["loc"][-1]))
+    elif isinstance(error, UnavailableError):
+        error = UnavailableError(error.code, request.scope.get(MODEL_LABEL))
     elif isinstance(error, HTTPException):
         served = f"this server has POST {', '.join(request.app.state.post_routes)}, and " * (error.status_code == 404)
         docs = f"{context(request).options.root_path}/docs"

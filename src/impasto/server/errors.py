@@ -58,6 +58,17 @@ class WorkerDiedError(ApiError):
             super().__init__(503, "worker_died", f"{cause}; send the request again", retry_after=_RETRY_AFTER)
 
 
+class UnavailableError(ApiError):
+    """The server takes no requests for now, or one `model` of several takes none."""
+
+    def __init__(self, state: str, model: str | None = None) -> None:
+        cause = f"the model {model} is {state}" if model else f"the server is {state}"
+        if state == "asleep":
+            super().__init__(503, state, f"{cause}; POST /wake_up first")
+        else:
+            super().__init__(503, state, f"{cause}; try again shortly", retry_after=_RETRY_AFTER)
+
+
 class TooLargeError(RequestError):
     """A request would need more memory than there is, or a longer call than the server allows."""
 
@@ -130,10 +141,8 @@ def without_paths(text: str) -> str:
 
 
 def unavailable(state: str) -> ApiError:
-    """Return the 503 for a server that is in this `ReplicaPool.state`."""
-    if state == "asleep":
-        return ApiError(503, state, "the server is asleep; POST /wake_up first")
-    return ApiError(503, state, f"the server is {state}; try again shortly", retry_after=_RETRY_AFTER)
+    """Return the 503 for a pool that is in this `ReplicaPool.state`."""
+    return UnavailableError(state)
 
 
 def cannot_sleep() -> ApiError:

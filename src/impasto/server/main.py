@@ -5,11 +5,13 @@ import faulthandler
 import functools
 import gc
 import ipaddress
+import os
 import resource
 import signal
 import socket
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from pathlib import Path
 
 import uvicorn
 
@@ -48,8 +50,7 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
     malloc.use_one_arena()
     connections, uploads = Connections(options, [spec.options for spec in specs]), UploadBudget(options.upload_bytes)
     with _listen(options.host, options.port) as listener:
-        # The file's name, unlike those of its models, stays the same when it is edited.
-        folder = options.folder_for(options.models.stem if options.models else specs[0].name, listener.getsockname()[1])
+        folder = _state_folder(options, specs, listener.getsockname()[1])
         store = JobStore(folder, options.recover_jobs, has_named_keys=bool(options.api_keys or options.admin_key))
         with (
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
@@ -146,6 +147,16 @@ class _Server(uvicorn.Server):
         log.info("Serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, port)
         if model is self._context.models[0] and not self._loopback and not self._context.options.needs_key:
             log.warning("Anyone who can reach this address can use the server; set --api-key")
+
+
+def _state_folder(options: ServeOptions, specs: Sequence[ModelSpec], port: int) -> Path:
+    """Return the state folder. With --models its default is named for the file, which an edit does not change."""
+    folder = options.folder_for(options.models.stem if options.models else specs[0].name, port)
+    if not os.path.exists(folder):
+        earlier = {options.folder_for(name, port) for spec in specs for name in spec.stored_names}
+        for each in filter(os.path.isdir, sorted(earlier) if options.models else ()):
+            log.warning("One of these models was served alone before; to keep its jobs, give --state-dir %s", each)
+    return folder
 
 
 def _has_autoscaler(model: ServedModel) -> bool:

@@ -29,11 +29,17 @@ class ModelSpec:
     settings: Data
     tasks: frozenset[str]  # that it may serve; a diffusion model's card narrows them once it has loaded
     placement_of: PlacementOf
+    own_server_name: str | None = None  # with --models, what a server of this model alone would call it
 
     @property
     def names(self) -> list[str]:
         """The model's id, then its aliases."""
         return list(dict.fromkeys([self.name, *self.options.model_alias]))
+
+    @property
+    def stored_names(self) -> list[str]:
+        """The names under which the model's jobs may be stored, as it may have been renamed or served alone."""
+        return [*self.names, *filter(None, [self.own_server_name])]
 
 
 class ServedModel:
@@ -42,16 +48,14 @@ class ServedModel:
     def __init__(self, spec: ModelSpec, keys: Keys, additions: AdditionStore) -> None:
         self.spec = spec
         self.name, self.names, self.options = spec.name, spec.names, spec.options
-        self.label = (
-            spec.name if spec.options.models else None
-        )  # for logs and metrics, which name it only with --models
+        self.label = spec.name if spec.options.models else None  # logs and metrics name it only with --models
         settings = spec.settings | {
             "name": self.name,
             "label": self.label,
             "limits": self.options.limits,
             "stall_timeout": self.options.stall_timeout,
         }
-        self.additions = Catalog(self.names, self.options, settings, additions)
+        self.additions = Catalog(spec.stored_names, self.options, settings, additions)
         replicas = ReplicaSpecs(self.options, spec.service, settings, spec.placement_of, self.additions.prepare)
         fair_share = FairShare(keys.named) if self.options.api_keys else None
         self.pool = ReplicaPool(

@@ -8,7 +8,17 @@ import pytest
 from admin_client import ADMIN_FLAGS, add, added, holders
 
 import tiny
-from echo_server import SYNC, completes, create, echo_env, echo_server, replica_counts, worker_of, workers_of
+from echo_server import (
+    SYNC,
+    completes,
+    create,
+    echo_env,
+    echo_models_server,
+    echo_server,
+    replica_counts,
+    worker_of,
+    workers_of,
+)
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from ray_cluster import RayCluster
@@ -110,6 +120,25 @@ def test_replicas_follow_the_queue_and_the_nodes(cluster, tmp_path):
         wait_for(lambda: replica_counts(server) == {"ready": 1} and len(workers_on(head) + workers_on(new)) == 1)
     # The server was killed, and Ray ends what it had started.
     wait_for(lambda: not workers_on(head) + workers_on(new))
+
+
+def test_two_models_share_the_cluster_and_only_one_goes_down_with_a_node(cluster, tmp_path):
+    models = {"a": {}, "b": {}, "here": {"ray_address": None}}
+    with echo_models_server(tmp_path, models, "--ray-address", cluster.address) as server:
+        jobs = [create(server, f"hold model {name}", model=name) for name in models]
+        a, b, here = (worker_of(cluster.marks if name != "here" else tmp_path, f"hold model {name}") for name in models)
+        assert cluster.node_of(a.pid) != cluster.node_of(b.pid) and here.ppid() == server.process.pid
+        lost = "a" if cluster.nodes[-1].holds(a.pid) else "b"
+        cluster.nodes[-1].kill()
+        wait_for(lambda: server.health() == "degraded")
+        codes = {name: server.http.get("/health", params={"model": name}).status_code for name in models}
+        assert codes == dict.fromkeys(models, 200) | {lost: 503}
+        new = cluster.add_node(1)
+        assert new.holds(worker_of(cluster.marks, f"hold model {lost}", 2).pid)
+        for name in models:
+            ((cluster.marks if name != "here" else tmp_path) / f"free hold model {name}").touch()
+        assert all(completes(server, job) for job in jobs) and server.health() == "ok"
+    wait_for(lambda: not any(map(workers_on, cluster.nodes)))
 
 
 def test_a_job_goes_to_the_node_with_the_least_work_left(cluster, tmp_path):

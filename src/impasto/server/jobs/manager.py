@@ -259,8 +259,7 @@ class JobManager:
 
     def _start(self, record: Record, spec: JobSpec, has_begun: bool = False) -> None:
         live = self.live[record.id] = LiveJob(record, JobCheckpoints(self._checkpoints, record.id, has_begun))
-        # A model that was renamed keeps its jobs if its old name is one of its aliases.
-        if model := next((model for model in self._models if record.model in model.names), None):
+        if model := next((model for model in self._models if record.model in model.spec.stored_names), None):
             model.pool.acquire_slot(record.owner, force=True)
             live.task = asyncio.create_task(self._run_stored(model, live, spec))
             model.additions.hold_until(live.task, spec.additions)

@@ -64,7 +64,7 @@ async def page(
 ) -> Data:
     """Return the fields of a page of jobs."""
     named = named_model(request, model)
-    only = JobFilter(task, named.names if named else None)
+    only = JobFilter(task, named.spec.stored_names if named else None)
     records = await context(request).jobs.page(after, limit + 1, order == "asc", only)
     data = [describe(request, record) for record in records[:limit]]
     first, last = (data[0].id, data[-1].id) if data else (None, None)
