@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from impasto.graph import stage
-from impasto.graph.builtin.conversation import Conversation, admit
+from impasto.graph.builtin.conversation import AudioPart, Conversation, admit
 
 RATE = 16000
+WAITING_PITCH = 730  # the reply to a recording of this tone holds the word "wait"
 FIELDS = {
     "chat": ("modalities", "voice", "speed", "language", "max_tokens", "temperature", "top_p", "stop", "seed"),
     "speech": ("voice", "speed", "language", "seed"),
@@ -57,7 +58,9 @@ def think(folder):
             text = request.prompt or f"{pitch_of(request.audio.samples, request.audio.rate):.0f} hertz"
             segments = [{"start": 0.0, "end": 1.5, "text": text}, {"start": 3661.25, "end": 3662, "text": "end"}]
             return {"text": text, "language": "en", "duration": request.audio.seconds, "segments": segments}
-        words = (request.text or getattr(request.parts[-1], "text", "I see")).split()
+        heard = [f"{pitch_of(part.samples, part.rate):.0f} hertz" for part in request.parts if type(part) is AudioPart]
+        unread = "I wait" if heard[-1:] == [f"{WAITING_PITCH} hertz"] else "I see"
+        words = (request.text or getattr(request.parts[-1], "text", unread)).split()
         for word in words[: request.max_tokens]:
             while word == "wait" and not Path(folder, "go").exists() and not context.cancelled.wait(0.02):
                 pass
@@ -69,7 +72,8 @@ def think(folder):
         said = words[: request.max_tokens]
         usage = {"prompt_tokens": len(request.parts), "completion_tokens": len(said)}
         reason = "stop" if said == words else "length"
-        return {"text": "".join(word + " " for word in said), "usage": usage, "finish_reason": reason}
+        result = {"text": "".join(word + " " for word in said), "usage": usage, "finish_reason": reason}
+        return result | ({"transcript": heard[-1]} if heard else {})  # of the last recording, as the voice graph's is
 
     return answer
 

@@ -80,6 +80,7 @@ def visit(browser, server, **options):
         context.route(elsewhere, lambda route: (errors.append(route.request.url), route.abort()))
         page.tab.goto(server.url)
         yield page
+    errors = [error for error in errors if not re.search("net::ERR_.*/playground/session", error)]  # as a server stops
     provoked = f"Failed to load resource: .*({page.refusals})"
     assert [error for error in errors if not (page.refusals and re.match(provoked, error))] == []
 

@@ -9,12 +9,13 @@ from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.server.errors import ApiError, explain
 from impasto.server.http.connections import CONNECTION, REFUSALS
 from impasto.server.http.metrics import MODEL_LABEL, ServerMetrics
+from impasto.server.http.sign_in import OPEN_PATHS, sign_in_page, wants_page
 from impasto.server.keys import CALLER, Caller, Keys, current_owner
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
@@ -73,7 +74,7 @@ class Guard:
             await send(message)
 
         try:
-            if scope["path"] != "/health":
+            if scope["path"] not in ("/health", *OPEN_PATHS):
                 headers = Headers(scope=scope)
                 scope[CALLER] = caller = self._authenticate(scope["method"], headers)
                 current_owner.set(caller.name)
@@ -87,7 +88,7 @@ class Guard:
         except Exception as error:
             if status != _CLIENT_LEFT:
                 raise
-            await error_response(explain(error))(scope, receive, send_with_headers)
+            await self._refusal(explain(error), Headers(scope=scope))(scope, receive, send_with_headers)
         finally:
             self._record(scope, status, time.monotonic() - started)
 
@@ -106,6 +107,11 @@ class Guard:
             remedy = "send the key as Authorization: Bearer KEY" if holder else "add its origin to --allowed-origins"
             raise ApiError(403, "cross_origin", f"a page of another origin may not call this server; {remedy}")
         return caller
+
+    def _refusal(self, error: ApiError, headers: Headers) -> Response:
+        if error.status == 401 and wants_page(headers):
+            return sign_in_page(error, self._options.root_path)
+        return error_response(error)
 
     def _check_size(self, size: int) -> None:
         if size > self._options.body_bytes:

@@ -1,47 +1,109 @@
-// The page itself, with a tab for each panel that suits the served model.
+// The page itself. It polls the server, and shows the chosen model's state and panel.
 
-import { address, json } from "./api.js";
-import { fill, h } from "./dom.js";
-import * as generate from "./generate/panel.js";
-import { watchHealth } from "./health.js";
-import * as voice from "./voice/panel.js";
+import { call, json, pause, query, sentence } from "./api.js";
+import { button, fill, h } from "./dom.js";
+import { readHealth, stateOf } from "./health.js";
+import { Panels } from "./panels.js";
+import { Picker } from "./picker.js";
+import { keyRefusal, readSession, showAccount } from "./session.js";
+import { setKeyName } from "./storage.js";
 
-// A panel is a module that exports `title`, `suits(card)` and `mount(card)`, which returns `{element, setReady(bool)}`.
-const PANELS = [generate, voice];
-const NO_PANEL = "This page has no panel for this model. Call it through ";
+const part = (id) => document.getElementById(id);
 
-let panels = [];
-let mounted;
+class Page {
+  #panels = new Panels();
+  #picker = null; // made once the key's name is known, as each key has its own choice
+  #health;
+  #session = null;
+  #cards = [];
+  #syncing = null;
+  #fault = ""; // why the cards could not be read
+  #shown = {}; // what the header and the notice say, so that a screen reader hears only changes
+  #isClosed = false;
 
-function mount(card) {
-  document.title = `${card.id} · Impasto`;
-  fill(document.querySelector("#model"), h("strong", {}, card.id), h("span", {}, card.pipeline));
-  panels = PANELS.filter((panel) => panel.suits(card)).map((panel) => ({
-    tab: h("a", { href: `#${panel.title.toLowerCase()}` }, panel.title),
-    ...panel.mount(card),
-  }));
-  fill(document.querySelector("#tabs"), panels.map((panel) => panel.tab));
-  fill(document.querySelector("main"), panels.map((panel) => panel.element));
-  const docs = h("a", { href: address("/docs") }, "its routes");
-  if (!panels.length) fill(document.querySelector("main"), h("p", {}, NO_PANEL, docs, "."));
-  showTab();
-}
+  async run() {
+    while (!this.#isClosed) {
+      this.#health = await readHealth();
+      this.#render();
+      // Not awaited, since it lasts for as long as the browser shows its sign-in dialog.
+      if (this.#health.status !== "unreachable") this.#syncing ??= this.#sync().finally(() => (this.#syncing = null));
+      await pause(this.#health.status === "ok" ? 2000 : 1000);
+    }
+  }
 
-function showTab() {
-  const chosen = panels.find(({ tab }) => tab.hash === location.hash) ?? panels[0];
-  for (const panel of panels) {
-    panel.element.hidden = panel !== chosen;
-    panel.tab.setAttribute("aria-current", panel === chosen);
+  async #sync() {
+    try {
+      await this.#follow(await readSession());
+      this.#fault = "";
+    } catch (error) {
+      if (error.code === "invalid_api_key") this.#close(keyRefusal());
+      else if (error.code !== "unreachable") this.#fault = sentence(error.message);
+    }
+    this.#render();
+  }
+
+  /** Catches up with another key, a restart, or a change to the cards. */
+  async #follow(session) {
+    const before = this.#session;
+    if (before && session.name !== before.name) {
+      this.#close(h("div"));
+      return location.reload();
+    }
+    if (!this.#picker) {
+      setKeyName(session.name);
+      this.#picker = new Picker(() => this.#render());
+    }
+    if (session.needs_key !== before?.needs_key) showAccount(session, () => this.#close(h("div")));
+    if (session.started_at !== before?.started_at) this.#panels.setReady(() => false); // the polls may have missed it
+    this.#session = { ...session, cards: before?.cards };
+    if (!session.cards || session.cards === before?.cards) return;
+    this.#cards = (await json("/v1/models")).data.filter((card) => !card.alias_of);
+    this.#panels.update(this.#cards);
+    this.#picker.list(this.#cards);
+    this.#session = session;
+  }
+
+  #render() {
+    if (this.#isClosed) return;
+    const card = this.#cards.find(({ id }) => id === this.#picker.chosen);
+    if (card) this.#showModel(card);
+    this.#picker?.show(this.#health);
+    this.#panels.setReady((model) => stateOf(this.#health, model).accepts);
+    this.#showState(stateOf(this.#health, card?.id), card?.id);
+  }
+
+  #showModel(card) {
+    const title = this.#panels.show(card);
+    if (!this.#isNew("model", [card.id, card.pipeline, title])) return;
+    document.title = `${card.id} · Impasto`;
+    fill(part("here"), title);
+    fill(part("model"), h("strong", {}, card.id), h("span", {}, card.pipeline));
+  }
+
+  #showState({ name, label, tone, text }, model) {
+    const canWake = name === "asleep" && Boolean(model && this.#session.admin);
+    if (!this.#isNew("state", [name, model, canWake, this.#fault])) return;
+    Object.assign(fill(part("state"), label).dataset, { state: name, tone });
+    const words = h("p", {}, text ?? this.#fault, name === "asleep" && !canWake && " An admin can wake it.");
+    const wake = () => call(`/wake_up${query(model)}`, { method: "POST" }).catch((error) => fill(words, sentence(error.message)));
+    fill(part("notice"), words.textContent !== "" && words, canWake && button("Wake it", wake));
+  }
+
+  #isNew(name, facts) {
+    const before = this.#shown[name];
+    this.#shown[name] = JSON.stringify(facts);
+    return this.#shown[name] !== before;
+  }
+
+  /** Takes all of this key's work off the page, until it is reloaded. */
+  #close(element) {
+    this.#isClosed = true;
+    this.#panels.setReady(() => false);
+    this.#panels.cover(element);
+    for (const id of ["model", "account", "notice"]) fill(part(id));
+    part("picker").hidden = true;
+    Object.assign(fill(part("state"), "Signed out").dataset, { state: "signed_out", tone: "idle" });
   }
 }
 
-addEventListener("hashchange", showTab);
-watchHealth(async (state) => {
-  if (state === "ok" || state === "asleep") {
-    const [card] = (await json("/v1/models")).data;
-    const identity = JSON.stringify({ ...card, created: null }); // a mere restart leaves the user's work in place
-    if (identity !== mounted) mount(card);
-    mounted = identity;
-  }
-  for (const panel of panels) panel.setReady(state === "ok");
-});
+new Page().run();

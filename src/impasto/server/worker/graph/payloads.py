@@ -75,6 +75,12 @@ def _json(value: object) -> bytes:
     return msgspec.json.encode(value, enc_hook=lambda array: array.tolist())
 
 
+def _is_spoken(messages: list[Data]) -> bool:
+    """Whether the user's last message holds audio."""
+    questions = [message["content"] for message in messages if message["role"] == "user"]
+    return bool(questions) and any(part["type"] == "audio" for part in questions[-1])
+
+
 class ConversationEncoder:
     """Checks one request's text and audio against the conversation contract, and encodes them as events and a result.
 
@@ -111,6 +117,8 @@ class ConversationEncoder:
         reply = self._validate(fields)
         if reply.duration is None:
             reply.duration = self._duration
+        if self._spec.task == "chat" and not _is_spoken(self._spec.values["messages"]):
+            reply.transcript = None  # it is that of an earlier question
         if self._spec.stream:
             self._send_text(reply.text[self._chars :])
         if self._spec.format:
