@@ -31,6 +31,7 @@ class Clients:
         self.expected = [stock(stock_pipeline(model), seed, **call)[0] for seed in range(SEEDS)]
         self.large_png = png(Image.new("RGB", (4096, 4096)))
         self.counts, self.faults, self.accepted = Counter(), [], {}
+        self.invalid = []  # the ids of stored jobs that must fail
         self.short_times = []  # the start and the end of each short request
         self.sockets = []  # of the stalled clients
         self.kills_expected = False
@@ -118,7 +119,11 @@ class Clients:
     def large_input(self, body, draw):
         """Upload a small file that decodes to 50 MB. The video model takes no image, and must refuse it."""
         if self.videos:
-            self.refused(self.server.http.post("/v1/videos", data=body, files={"input_reference": self.large_png}))
+            reply = self.server.http.post("/v1/videos", data=body, files={"input_reference": self.large_png})
+            if reply.is_success and self.kills_expected:  # with no worker, a stored job is validated when it starts
+                self.invalid.append(reply.json()["id"])
+            else:
+                self.refused(reply)
         else:
             self.server.http.post("/v1/images/edits", data=body, files={"image": self.large_png}).raise_for_status()
 
@@ -168,3 +173,7 @@ class Clients:
                 self.check(seed, self.server.http.get(job["outputs"][0]["url"]).content)
             except AssertionError as error:
                 self.faults.append(f"{id} is lost: {error}")
+        for id in self.invalid:
+            job = self.server.http.get(f"{self.jobs_route}/{id}").json()
+            if job.get("status") != "failed" or "input_reference" not in job["error"]["message"]:
+                self.faults.append(f"{id} was not refused for its image: {job}")
