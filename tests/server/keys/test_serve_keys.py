@@ -36,7 +36,11 @@ ACCESS = {
         *("GET /v1/audio/voices", "POST /v1/audio/voices", "DELETE /v1/audio/voices/{voice}"),
         *("POST /v1/chat/completions", "POST /v1/graph/run"),
     },
-    "admin": {"POST /sleep", "POST /wake_up", "POST /v1/set_lora"},
+    "admin": {
+        *("POST /sleep", "POST /wake_up", "POST /v1/set_lora"),
+        *("GET /v1/loras", "POST /v1/loras", "DELETE /v1/loras/{name}"),
+        *("GET /v1/plans", "POST /v1/plans", "DELETE /v1/plans/{name}"),
+    },
 }
 
 
@@ -87,7 +91,7 @@ def test_each_route_lets_in_only_its_class(team, access):
         stranger = call(team, "", route, {"Authorization": "Bearer sk-wrong"})
         assert stranger.status_code == (200 if access == "public" else 401), route
         for name in ("design", "", "ops", "admin"):
-            status = call(team, name, route, json={"no_such_option": 1}).status_code  # so that nothing is done
+            status = call(team, name, route, json={"no_such_option": 1}).status_code  # the body stops any change
             assert status != 401 and (status == 403) == (access == "admin" and name in ("design", "")), (route, name)
 
 

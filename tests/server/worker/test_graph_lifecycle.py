@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from impasto.cli.main import main
+from impasto.server.voices import VERSION
 
 from graph_server import GraphServer, asking, listen, recording, write_graph
 from serving import PATIENCE, Server, has_ended, refusal, wait_for
@@ -65,7 +66,7 @@ def test_uploaded_voices_are_used_kept_and_deleted(tmp_path):
         refusal(server.http.post("/v1/audio/transcriptions"), 404)
 
     with closing(sqlite3.connect(server.state_dir / "voices.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute(f"PRAGMA user_version = {VERSION + 1}")
     assert server.start().process.wait(PATIENCE) == 1
     assert "a newer Impasto" in server.log
 
