@@ -5,6 +5,13 @@ import { address } from "./api.js";
 // `accepts` is whether a model in that state takes requests. `tone` is the colour of its dot.
 const STATES = {
   ok: { label: "Ready", tone: "good", accepts: true },
+  on_demand: {
+    label: "On demand",
+    tone: "idle",
+    accepts: true,
+    text: "This model is swapped out, to leave room for others. It takes requests, and the first one waits while it loads.",
+  },
+  swapping_in: { label: "Loading", accepts: true, text: "This model is being swapped in. Requests wait until it is ready." },
   loading: { label: "Warming up", text: "The model is loading. This page carries on as soon as it is warm." },
   restarting: { label: "Restarting", text: "The model's process stopped, and is starting again. Stored jobs will finish." },
   stuck: { label: "Stuck", text: "The model's process makes no progress. If it does not recover, the server restarts it." },
@@ -27,7 +34,8 @@ export async function readHealth() {
 
 /** Returns a model's entry of STATES, with its `name`. Only a fault of the storage is common to all models. */
 export function stateOf(health, model) {
-  const own = health.status === "storage_failed" ? null : health.models?.[model]?.status;
-  const name = own ?? (health.status === "degraded" ? "ok" : health.status);
+  const { status, residency = "resident" } = (health.status !== "storage_failed" && health.models?.[model]) || health;
+  let name = status === "degraded" ? "ok" : status;
+  if (name === "ok" && residency !== "resident") name = residency === "swapping_in" ? residency : "on_demand";
   return { name, label: name, tone: "warn", accepts: false, ...STATES[name] };
 }

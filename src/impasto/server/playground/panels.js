@@ -6,7 +6,7 @@ import * as generate from "./generate/panel.js";
 import * as voice from "./voice/panel.js";
 
 // A panel is a module that exports `title`, `suits(card)` and `mount(card)`. That returns a handle,
-// `{element, setReady(ready), update(card), hide()}`, whose last two are optional.
+// `{element, setReady(ready), update(card), show(), hide()}`, whose last three are optional.
 const KINDS = [generate, voice];
 
 export class Panels {
@@ -26,7 +26,7 @@ export class Panels {
     this.#replace({ handle: { element } });
   }
 
-  /** Passes on new LoRAs and plans. Any other change to a card drops its panel, which `show` then mounts again. */
+  /** Passes on new LoRAs, plans and limits. Any other change to a card drops its panel, which `show` then mounts again. */
   update(cards) {
     for (const [id, panel] of this.#mounted) {
       const card = cards.find((card) => card.id === id);
@@ -51,11 +51,12 @@ export class Panels {
     this.#shown?.handle.hide?.();
     this.#shown = panel;
     document.querySelector("main").replaceChildren(panel.handle.element);
+    panel.handle.show?.();
   }
 }
 
 const contentOf = (card) => JSON.stringify({ ...card, created: null, status: null });
-const formOf = (card) => contentOf({ ...card, loras: null, plans: null, lora_targets: null });
+const formOf = (card) => contentOf({ ...card, loras: null, plans: null, lora_targets: null, limits: null });
 
 function mount(card) {
   const kind = KINDS.find((kind) => kind.suits(card));

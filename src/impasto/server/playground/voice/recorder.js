@@ -1,17 +1,42 @@
 // Records from the microphone.
 
-/** Starts recording. Returns a function that stops, frees the microphone and returns the recording. */
-export async function record() {
-  if (!navigator.mediaDevices) throw new Error("A browser records only on localhost or HTTPS; upload a file instead.");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
-    throw new Error(`The microphone cannot be used (${error.message}); allow it, or upload a file.`);
-  });
-  const recorder = new MediaRecorder(stream);
-  const recording = new Promise((resolve) => (recorder.ondataavailable = ({ data }) => resolve(data)));
-  recorder.start();
-  return () => {
-    if (recorder.state !== "inactive") recorder.stop();
-    for (const track of stream.getTracks()) track.stop();
-    return recording;
-  };
+const REFUSALS = {
+  NotAllowedError: "This page may not use the microphone. Allow it in the browser, or upload a file.",
+  NotFoundError: "No microphone was found. Connect one, or upload a file.",
+};
+
+/** One recording, which starts as soon as the browser allows it. */
+export class Recorder {
+  #recorder = null;
+  #result = Promise.withResolvers();
+  #isEnded = false;
+
+  constructor() {
+    this.#start().catch(this.#result.reject);
+  }
+
+  /** A promise of the audio, or of null if there is none. It also settles if the microphone is unplugged. */
+  get audio() {
+    return this.#result.promise;
+  }
+
+  /** Ends the recording, even while the browser is still asking for permission. */
+  end() {
+    this.#isEnded = true;
+    if (!this.#recorder) this.#result.resolve(null);
+    else if (this.#recorder.state !== "inactive") this.#recorder.stop();
+  }
+
+  async #start() {
+    if (!navigator.mediaDevices) throw new Error("A browser records only on localhost or HTTPS. Upload a file instead.");
+    const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch(({ name, message }) => {
+      throw new Error(REFUSALS[name] ?? `The microphone cannot be used (${message}). Upload a file instead.`);
+    });
+    const release = () => stream.getTracks().forEach((track) => track.stop());
+    this.audio.then(release, release);
+    if (this.#isEnded) return;
+    this.#recorder = new MediaRecorder(stream);
+    this.#recorder.ondataavailable = ({ data }) => this.#result.resolve(data.size ? data : null);
+    this.#recorder.start();
+  }
 }
