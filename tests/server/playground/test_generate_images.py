@@ -93,9 +93,12 @@ def test_a_plan_and_a_lora_are_applied_and_reused_after_a_reload(page, image_ser
     (result,) = page.run()
     expected = from_api(image_server, seed=1, quality="low", lora={"name": "ink", "scale": 0.5})
     assert np.array_equal(page.pixels(result), expected) and facts(result)["Calls"] == "8 of 24"
+    expect(result.locator(".warning")).to_contain_text("fidelity may be lower")  # it was fitted without the LoRA
 
     page.field("ink").uncheck()
-    assert not np.array_equal(page.pixels(page.run()[0]), expected)
+    (result,) = page.run()
+    assert not np.array_equal(page.pixels(result), expected)
+    expect(result.locator(".warning")).to_have_count(0)
     page.field("Acceleration").select_option(label="Exact")
     page.tab.reload()
     page.press("Reuse", page.tiles.last)

@@ -49,7 +49,9 @@ def listed(server):
 def from_api(server, **fields):
     """Make a video as another client would, and return its frames."""
     body = CLIP | {"prompt": "a fox", "diffusers_kwargs": GUIDED} | fields
-    video = finished(server, server.http.post("/v1/videos", json=body).raise_for_status().json()["id"])
+    reply = server.http.post("/v1/videos", json=body)
+    assert reply.is_success, reply.text
+    video = finished(server, reply.json()["id"])
     return frames_of(io.BytesIO(server.http.get(video["outputs"][0]["url"]).content))
 
 
@@ -80,7 +82,7 @@ def test_a_video_is_kept_with_its_settings_and_input_until_it_is_deleted(page, s
 
 def test_the_video_of_another_client_is_made_again(page, server):
     unusual = dict(negative_prompt="blur", guidance_scale=2, scheduler_config={"shift_terminal": 0.2}, speedup=2)
-    expected = from_api(server, image=data_url(tiny.GRADIENT), seed=2**62 + 1, fps=12, **unusual)
+    expected = from_api(server, input_reference=data_url(tiny.GRADIENT), seed=2**62 + 1, fps=12, **unusual)
     page.tab.reload()
     page.press("Reuse", page.tiles)
     expect(page.message).to_have_text(re.compile("^Not all .* does not have the files for Input image"))

@@ -15,7 +15,7 @@ const READERS = {
 };
 // The card's names for inputs that have several.
 const INPUT_NAMES = {
-  ...Object.fromEntries(["image", "images", "image_reference"].map((name) => [name, "input_reference"])),
+  image_reference: "input_reference",
   video_reference: "video",
   audio_reference: "audio",
   mask_image: "mask",
@@ -36,7 +36,9 @@ export async function bodyOf(settings, method, card) {
   const extras = objectIn(settings.diffusers_kwargs, "diffusers_kwargs");
   for (const name of Object.keys(card.media).filter((name) => settings[name]?.length)) {
     const urls = await Promise.all(settings[name].map(dataUrl));
-    (argumentOf(name) ? extras : body)[argumentOf(name) ?? name] = takesSeveral(card, name) ? urls : urls[0];
+    const value = takesSeveral(card, name) ? urls : urls[0];
+    if (argumentOf(name)) extras[argumentOf(name)] = value;
+    else body[name === "image" && settings.task === "video" ? "input_reference" : name] = value;
   }
   if (Object.keys(extras).length) body.diffusers_kwargs = extras;
   Object.assign(body, method.body(settings));
@@ -89,6 +91,7 @@ function factsOf({ prompt, size, num_frames, fps, num_inference_steps, seed, qua
 }
 
 function inputNamed(name, card) {
-  const known = name in card.media ? name : (INPUT_NAMES[name] ?? name.replace(/^(diffusers_kwargs)\.(.+)/, "$1[$2]"));
-  return known === "input_reference" && !(known in card.media) ? "video" : known; // that field takes a video too
+  const known = INPUT_NAMES[name] ?? name.replace(/^(diffusers_kwargs)\.(.+)/, "$1[$2]");
+  const candidates = known === "input_reference" ? [known, "image", "video"] : []; // it takes a video too
+  return candidates.find((each) => each in card.media) ?? known;
 }

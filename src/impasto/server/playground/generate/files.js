@@ -58,9 +58,10 @@ export function filesField(label, input, onChange) {
     files = value;
     for (const url of urls.splice(0)) URL.revokeObjectURL(url);
     fill(list, files.map(itemOf));
-    const first = `Choose ${input.several ? "files" : "a file"}${input.required ? " (needed)" : ""}`;
+    const what = isMask ? "a file: white is repainted" : input.several ? "files" : "a file";
+    const first = `Choose ${what}${input.required ? " (needed)" : ""}`;
     fill(invitation, !files.length ? first : input.several ? "Add another" : "Replace");
-    self.element.classList.toggle("wide", files.length > 0);
+    self.element.classList.toggle("wide", isMask || files.length > 0);
   }
 
   /** Gives a mask the image or the video that it is shown over. */

@@ -19,7 +19,7 @@ const ACCELERATION = ["method", "speedup", "threshold", "custom"];
 const SHOWN_AT = {
   input: ["prompt"],
   size: ["width"],
-  image: ["input_reference"],
+  input_reference: ["image"],
   cache_dit_params: ["threshold"],
 };
 const NOT_FOR = { image: /^(video|audio)$/, audio: /^(?!audio$|diffusers_kwargs)/ }; // inputs that a task's route lacks

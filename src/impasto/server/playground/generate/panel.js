@@ -62,7 +62,8 @@ class Studio {
     await this.draftRestored;
     await this.form.settled;
     const old = this.form;
-    if (JSON.stringify({ ...card, created: 0 }) === JSON.stringify({ ...old.card, created: 0 })) return;
+    const offerIn = ({ created, status, ...offer }) => JSON.stringify(offer);
+    if (offerIn(card) === offerIn(old.card)) return;
     this.library.card = card;
     this.form = this.#formFor(card);
     this.#sayLost(this.form.write(old.readAll()));

@@ -42,7 +42,7 @@ const PHRASES = [
   [/^is required by this model.*/, "this model needs it"],
   [/has (\d+) images?, and (\w+) has (\d+)/, "needs as many images as the server has $2, which is $3, not $1"],
   [/^is not /, "this is not "],
-  [/^(?=(?:is|has|needs|cannot|holds|takes|applies) )/, "this "],
+  [/^(?=(?:is|was|has|needs|cannot|holds|takes|applies) )/, "this "],
   [/\bdrop (it|one)\b/g, "clear $1"],
   [/`/g, ""],
 ];
