@@ -239,7 +239,7 @@ def _compare_targets(plan: Plan, asked: Target) -> list[str]:
             raise _misfit(f"a scheduler with {key} {reprlib.repr(before)}, not {reprlib.repr(value)}", "match it")
     planned = {*plan.load_options, *(["use_tiny_decoder"] if plan.use_tiny_decoder else [])}
     now, then, *others = (
-        {field: value for field, value in each.items() if field not in planned}
+        {field: value for field, value in each.items() if field not in planned and value != []}  # [] is no LoRAs
         for each in (asked.settings, fitted.settings, *fitted.others)
     )
     changes = [

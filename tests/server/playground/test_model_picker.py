@@ -4,9 +4,9 @@ import re
 
 import pytest
 import yaml
+from chat_page import Chat
 from playwright.sync_api import expect
 
-from chat_page import Chat
 from echo_server import echo_models_server
 from graph_server import GraphServer
 from playground_page import PHONE, visit

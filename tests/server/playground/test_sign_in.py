@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
+from chat_page import Chat
 from playwright.sync_api import Error, expect
 
-from chat_page import Chat
 from graph_server import GraphServer
 from playground_page import plays
 from proxy import proxy

@@ -5,9 +5,9 @@ import re
 import shutil
 
 import pytest
+from chat_page import MICROPHONE, Chat
 from playwright.sync_api import expect
 
-from chat_page import MICROPHONE, Chat
 from chromium import FLAGS
 from echo_graph import WAITING_PITCH
 from graph_server import GraphServer, listen, recording
