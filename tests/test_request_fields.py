@@ -43,13 +43,14 @@ assert (card["prompt_2"], card["style"]) == ("the default", None)
 
 Image.new("L", (3, 2)).save(upload := io.BytesIO(), "PNG")
 body = ImageGeneration.parse({"prompt": "a", "prompt_2": "b", "look": upload.getvalue()})
-server = types.SimpleNamespace(options=ServeOptions(), default_loras=[])
-spec = asyncio.run(job_spec_for(server, body, "image"))
-arguments = ServingInputs(processor, {}, {}, server.options).admit(spec).arguments
+additions = types.SimpleNamespace(ids_for=lambda values: [], hold_until=lambda task, ids: None)
+model = types.SimpleNamespace(options=ServeOptions(), default_loras=[], additions=additions)
+spec = asyncio.run(job_spec_for(model, body, "image"))
+arguments = ServingInputs(processor, {}, {}, model.options).admit(spec).arguments
 assert (arguments["prompt_2"], arguments["ip_adapter_image"].mode) == ("b", "RGB")
 
 try:
-    asyncio.run(job_spec_for(server, ImageGeneration.parse({"look": "c.png"}), "image"))
+    asyncio.run(job_spec_for(model, ImageGeneration.parse({"look": "c.png"}), "image"))
 except ValueError as error:
     print(error)
 """

@@ -3,12 +3,12 @@
 import asyncio
 import copy
 import json
-from types import SimpleNamespace
 
 import diffusers as D
 import numpy as np
 import openai
 import pytest
+from admission import plain_model
 
 from impasto import RequestError
 from impasto.engine.engine import open_model
@@ -16,7 +16,7 @@ from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
 from impasto.server.openai.bodies import ImageGeneration
 from impasto.server.openai.job_specs import job_spec_for
-from impasto.server.options import Limits, ServeOptions
+from impasto.server.options import Limits
 from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.inputs import ServingInputs
 from impasto.server.worker.diffusion.redaction import Redactor
@@ -176,8 +176,7 @@ def to_engine(monkeypatch):
     monkeypatch.setattr(processor, "admit", lambda values: seen.append(values) or resolved)
 
     def convert(**body):
-        server = SimpleNamespace(options=ServeOptions(), default_loras=[])
-        inputs.admit(asyncio.run(job_spec_for(server, ImageGeneration.parse(body), "image")))
+        inputs.admit(asyncio.run(job_spec_for(plain_model(), ImageGeneration.parse(body), "image")))
         return seen.pop()
 
     return convert

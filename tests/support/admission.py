@@ -30,18 +30,26 @@ def url_of(file):
     return "data:application/octet-stream;base64," + base64.b64encode(data).decode()
 
 
+def plain_model(**options):
+    """Return what `job_spec_for` needs of a served model that has no LoRAs and no additions."""
+    additions = SimpleNamespace(ids_for=lambda values: [], hold_until=lambda task, ids: None)
+    return SimpleNamespace(options=ServeOptions.parse(options), label=None, default_loras=[], additions=additions)
+
+
 def spec_of(route, content, kind, **options):
     """Return the job that the HTTP process makes of a body, as the worker receives it."""
-    server = SimpleNamespace(options=ServeOptions.parse(options), default_loras=[], check_model=lambda name: None)
+    model = plain_model(**options)
+    server = SimpleNamespace(options=model.options, models=[model], model_named=lambda name: model)
     app = SimpleNamespace(state=SimpleNamespace(context=server))
-    scope = {"type": "http", "path": route, "headers": [(b"content-type", kind.encode())], "app": app}
+    headers = [(b"content-type", kind.encode())]
+    scope = {"type": "http", "path": route, "query_string": b"", "headers": headers, "app": app}
 
     async def receive():
         return {"type": "http.request", "body": content}
 
     async def make():
-        body, _ = await read_body(Request(scope, receive), ROUTES[route][0])
-        return await job_spec_for(server, body, ROUTES[route][1])
+        _, body, _ = await read_body(Request(scope, receive), *ROUTES[route])
+        return await job_spec_for(model, body, ROUTES[route][1])
 
     return msgspec.msgpack.decode(msgspec.msgpack.encode(asyncio.run(make())), type=JobSpec)
 
