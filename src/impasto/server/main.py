@@ -25,6 +25,7 @@ from impasto.server.http.metrics import HttpMetrics, ServerMetrics
 from impasto.server.jobs.checkpoints import CheckpointStore
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore, JobStore
+from impasto.server.jobs.webhooks import WebhookSender
 from impasto.server.keys import Keys
 from impasto.server.logs import log, logged_model, start_log
 from impasto.server.options import ServeOptions
@@ -33,7 +34,6 @@ from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.served_model import ModelSpec, ServedModel, naming_errors
 from impasto.server.upload_budget import UploadBudget
 from impasto.server.voices import VoiceStore
-from impasto.server.webhooks import WebhookSender
 from impasto.utils import malloc
 from impasto.utils.files import reason
 

@@ -12,8 +12,8 @@ import standardwebhooks
 from msgspec.structs import replace
 from webhook_receiver import SECRET, webhook_receiver
 
-from impasto.server import webhooks
 from impasto.server.errors import StorageError
+from impasto.server.jobs import webhooks
 from impasto.server.jobs.record import Record, Webhook
 from impasto.server.jobs.store import AsyncJobStore, JobStore
 from impasto.server.protocol import JobSpec, Outcome, Output

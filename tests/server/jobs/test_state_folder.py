@@ -181,7 +181,8 @@ def test_a_part_that_goes_stops_admission_until_it_is_back(echo, tmp_path):
 
 def test_a_removed_folder_is_noticed_with_no_request_and_the_drain_ends(echo):
     server = echo("--drain-timeout", 0.5).start().ready()
-    create(server, "hold")
+    job = create(server, "hold")
+    wait_for((server.state_dir / "checkpoints" / job["id"]).exists)  # or it may appear during the removal
     shutil.rmtree(server.state_dir)
     wait_for(lambda: "Taking no jobs" in server.log)
     assert_failed(server, "cannot be found")

@@ -10,12 +10,12 @@ from impasto.server.errors import ApiError
 from impasto.server.http.metrics import MODEL_LABEL, ServerMetrics
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore
+from impasto.server.jobs.webhooks import WebhookSender
 from impasto.server.keys import Keys
 from impasto.server.options import ServeOptions
 from impasto.server.served_model import ServedModel
 from impasto.server.tasks import MEDIA_TASKS
 from impasto.server.voices import VoiceStore
-from impasto.server.webhooks import WebhookSender
 
 
 @dataclass

@@ -12,8 +12,8 @@ from PIL import Image
 from impasto.errors import RequestError
 from impasto.media.opening import TooManyPiecesError, open_image
 from impasto.media.sniff import IMAGE_FORMATS, FileKind, kind_of
-from impasto.server.http.outbound import is_allowed, outbound_client
 from impasto.server.options import ServeOptions
+from impasto.server.outbound import is_allowed, outbound_client
 from impasto.server.upload_budget import count_upload
 
 _MAX_FILES = 32

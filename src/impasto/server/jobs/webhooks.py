@@ -16,11 +16,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from impasto.errors import RequestError
-from impasto.server.http.outbound import is_allowed, outbound_client
 from impasto.server.jobs.deliveries import Delivery
 from impasto.server.jobs.retry import until_stored
 from impasto.server.jobs.store import AsyncJobStore
 from impasto.server.logs import log
+from impasto.server.outbound import is_allowed, outbound_client
 from impasto.version import __version__
 
 _TIMEOUT = 15  # seconds for a whole attempt
