@@ -144,10 +144,11 @@ def test_later_workers_have_it_before_their_first_job(echo, tmp_path):
         worker_of(tmp_path, "hold first").kill()
         assert worker_of(tmp_path, "hold first", attempt=2).pid in holders(tmp_path, "ink")
 
-        jobs = [job, *(create(server, "hold first", lora="ink") for _ in range(12))]
+        jobs = [job, *(create(server, "hold queued", lora="ink") for _ in range(12))]
         wait_for(lambda: replica_counts(server) == {"ready": 2}, "the autoscaler")
         assert workers(server) <= holders(tmp_path, "ink").keys()
-        (tmp_path / "free hold first").touch()
+        for prompt in ("hold first", "hold queued"):
+            (tmp_path / f"free {prompt}").touch()
         assert all(completes(server, each) for each in jobs)
 
 
@@ -171,10 +172,9 @@ def test_a_restart_keeps_what_loads_and_reports_the_rest(echo, tmp_path):
             assert words in server.log
         assert damaged.exists() and not interrupted.exists()
         assert "no longer loads" in refusal(server.http.post(SYNC, json={"prompt": "a", "lora": "gone"}))["message"]
-        assert finished(server, lost["id"])["status"] == "failed"
         refusal(delete(server, "plans", "low"), 409)  # the stored job keeps the plan that it named
         (tmp_path / "free hold").touch()
-        assert completes(server, resumed)
+        assert completes(server, resumed) and finished(server, lost["id"])["status"] == "failed"
         assert delete(server, "plans", "low").status_code == delete(server, "loras", "deadly").status_code == 200
 
     lora_file(tmp_path, "gone")
