@@ -19,8 +19,8 @@ def ink(tmp_path_factory, folder):
 
 
 @pytest.mark.parametrize("option", [{"enable_torch_compile": True}, {"performance_mode": "speed"}, {"tp_size": 2}])
-def test_a_load_option_that_takes_no_new_lora_is_named(ink, option):
-    processor = open_model({"model_path": "demo", "device": "cpu"} | option)
+def test_a_load_option_that_takes_no_new_lora_is_named(ink, folder, option):
+    processor = open_model({"model_path": folder("flux"), "device": "cpu"} | option)
     processor.loras.close()  # as loading does
     with pytest.raises(RequestError, match=next(iter(option))):
         Additions(processor).add_lora(ink, lambda lora: None)

@@ -172,6 +172,8 @@ class EngineService(DiffusionService[Engine]):
 
     def add(self, addition: Addition, is_checked: bool) -> Data:
         if os.path.isabs(addition.source):
+            if not os.path.exists(addition.source):
+                raise RequestError("the worker finds no such file or folder", "path")
             self._redactor.add_aliases({addition.source: addition.name})
         with self._redactor.errors(_ADDING):
             if addition.kind == "plan":
