@@ -31,6 +31,8 @@ from impasto.server.logs import log, logged_model, start_log
 from impasto.server.options import ServeOptions
 from impasto.server.pool.autoscaler import Autoscaler
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.residency.manager import ResidencyManager
+from impasto.server.pool.residency.pool import SwappablePool
 from impasto.server.served_model import ModelSpec, ServedModel, naming_errors
 from impasto.server.upload_budget import UploadBudget
 from impasto.server.voices import VoiceStore
@@ -57,7 +59,7 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
         ):
             additions = AdditionStore(folder, [name for spec in specs for name in spec.names])
-            models = [ServedModel(spec, keys, additions) for spec in specs]
+            models = [ServedModel(spec, keys, additions, len(specs) > 1 or options.caps_memory) for spec in specs]
             metrics = ServerMetrics(models)
             metrics.registry.register(HttpMetrics(connections, uploads))
             metrics.registry.register(checkpoints)
@@ -116,6 +118,8 @@ class _Server(uvicorn.Server):
             asyncio.create_task(self._context.webhooks.run()),
             asyncio.create_task(self._drain_on_signal()),
         ]
+        if pools := {model.pool: model.options for model in models if isinstance(model.pool, SwappablePool)}:
+            tasks.append(asyncio.create_task(ResidencyManager(self._context.options, pools).run()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         self._failure = ended.pop().exception()
         for model in models:

@@ -14,6 +14,8 @@ from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.metrics import Metrics
 from impasto.server.pool.placement import PlacementOf, ReplicaSpecs
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.residency.metrics import ResidencyMetrics
+from impasto.server.pool.residency.pool import SwappablePool
 from impasto.server.protocol import Data
 from impasto.server.tasks import MEDIA_TASKS, TASK_OF_OUTPUT
 from impasto.utils.problems import Problems
@@ -45,7 +47,7 @@ class ModelSpec:
 class ServedModel:
     """A model of a running server, with its own replicas, queue, metrics, additions and default LoRAs."""
 
-    def __init__(self, spec: ModelSpec, keys: Keys, additions: AdditionStore) -> None:
+    def __init__(self, spec: ModelSpec, keys: Keys, additions: AdditionStore, shares_devices: bool) -> None:
         self.spec = spec
         self.name, self.names, self.options = spec.name, spec.names, spec.options
         self.label = spec.name if spec.options.models else None  # logs and metrics name it only with --models
@@ -58,10 +60,13 @@ class ServedModel:
         self.additions = Catalog(spec.stored_names, self.options, settings, additions)
         replicas = ReplicaSpecs(self.options, spec.service, settings, spec.placement_of, self.additions.prepare)
         fair_share = FairShare(keys.named) if self.options.api_keys else None
-        self.pool = ReplicaPool(
-            replicas, self.options.max_queue_size, self.options.stall_timeout, fair_share=fair_share
-        )
+        if shares_devices and self.is_graph and spec.tasks & MEDIA_TASKS:
+            replicas.metered = True  # a swap cannot take a backlog back from a graph, which begins every job at once
+        pool_class = SwappablePool if shares_devices else ReplicaPool
+        self.pool = pool_class(replicas, self.options.max_queue_size, self.options.stall_timeout, fair_share=fair_share)
         self.metrics = Metrics(self.pool)
+        if isinstance(self.pool, SwappablePool):
+            self.metrics.registry.register(ResidencyMetrics(self.pool))
         self.chosen_loras: list[Data] | None = None  # set by /v1/set_lora, in place of the command line's
 
     @property

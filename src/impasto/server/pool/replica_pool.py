@@ -12,9 +12,9 @@ from impasto.server.logs import log
 from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.load_balancer import LoadBalancer
 from impasto.server.pool.placement import ReplicaSpecs
-from impasto.server.pool.replica import Attempt, MakeQuery, Replica, settle
+from impasto.server.pool.replica import Attempt, Replica, settle
 from impasto.server.pool.router import Router
-from impasto.server.pool.supervisor import Launch
+from impasto.server.pool.supervisor import Launch, MakeQuery
 from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg
 
 

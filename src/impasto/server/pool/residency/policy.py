@@ -146,7 +146,7 @@ class ResidencyPolicy:
         extra = amount - tenant.held
         if not (excess := self._excess(promised + extra, extra)):
             if tenant.target is None and (extra or not tenant.is_in_place):
-                self._admit(tenant, amount)
+                self._admit(tenant, amount, passes_another=bool(contested))
             return promised + extra
         if not contested.isdisjoint(excess):
             return promised
@@ -158,11 +158,11 @@ class ResidencyPolicy:
         self._evict(victims, tenant, after)
         return promised | after
 
-    def _admit(self, tenant: Tenant, amount: Resources) -> None:
+    def _admit(self, tenant: Tenant, amount: Resources, passes_another: bool) -> None:
         tenant.held |= amount
         if not tenant.is_in_place:
             self._move(tenant, "resident")
-        elif tenant.waiting_since is not None:  # the job that needed more gets a turn to start in
+        elif tenant.waiting_since is not None and not passes_another:  # the job that needed more gets a turn
             tenant.turn_began = self._now
         tenant.waiting_since = None
 
