@@ -28,7 +28,8 @@ ACCESS = {
         *("GET /v1/models", "GET /v1/models/{model}", "GET /v1/model_info", "GET /v1/list_loras"),
     },
     "own": {
-        *("GET /v1/key", "POST /v1/images/generations", "POST /v1/images/edits", "GET /v1/images/{id}/content"),
+        *("GET /v1/key", "GET /playground/session"),
+        *("POST /v1/images/generations", "POST /v1/images/edits", "GET /v1/images/{id}/content"),
         *("POST /v1/images/jobs", "GET /v1/images/jobs", "GET /v1/images/jobs/{id}", "DELETE /v1/images/jobs/{id}"),
         *("POST /v1/videos", "POST /v1/videos/sync", "GET /v1/videos", "GET /v1/videos/{id}"),
         *("GET /v1/videos/{id}/content", "DELETE /v1/videos/{id}"),
@@ -36,6 +37,7 @@ ACCESS = {
         *("GET /v1/audio/voices", "POST /v1/audio/voices", "DELETE /v1/audio/voices/{voice}"),
         *("POST /v1/chat/completions", "POST /v1/graph/run"),
     },
+    "none": {"GET /playground/sign-out"},  # it refuses every key, so that a browser forgets its own
     "admin": {
         *("POST /sleep", "POST /wake_up", "POST /v1/set_lora"),
         *("GET /v1/loras", "POST /v1/loras", "DELETE /v1/loras/{name}"),
@@ -92,7 +94,8 @@ def test_each_route_lets_in_only_its_class(team, access):
         assert stranger.status_code == (200 if access == "public" else 401), route
         for name in ("design", "", "ops", "admin"):
             status = call(team, name, route, json={"no_such_option": 1}).status_code  # the body stops any change
-            assert status != 401 and (status == 403) == (access == "admin" and name in ("design", "")), (route, name)
+            assert (status == 401) == (access == "none"), (route, name)
+            assert (status == 403) == (access == "admin" and name in ("design", "")), (route, name)
 
 
 def test_an_admin_sleeps_and_wakes_the_server(team):
