@@ -109,6 +109,7 @@ def test_a_lone_model_has_no_picker_and_its_card_is_read_again_after_a_restart(b
         page.refusals = "/health"
         expect(page.tab.locator("#model")).to_have_text("echo_graph")
         expect(page.tab.locator("#picker, #account").filter(visible=True)).to_have_count(0)
+        expect(page.tab.get_by_role("option")).to_have_text(["default", "low"])
         server.stop()
         server.start("--served-model-name", "renamed")
         expect(page.tab.locator("#model")).to_have_text("renamed")

@@ -1,18 +1,20 @@
 """Signing in to the playground and out of it, in headless Chromium."""
 
+import json
 import signal
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
 import yaml
+import tiny
 from chat_page import Chat
 from playwright.sync_api import Error, expect
 
 from graph_server import GraphServer
-from playground_page import plays
+from playground_page import Page, frames_of, plays
 from proxy import proxy
-from serving import PATIENCE, wait_for
+from serving import PATIENCE, Server, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -140,3 +142,30 @@ def test_a_revoked_key_takes_the_work_off_the_page(browser, server):
         expect(tab.locator("#account strong")).to_have_text("ops")
         expect(chat.button("Send")).to_be_enabled()
         expect(chat.turns).to_have_count(0)
+
+
+def test_a_stored_video_plays_and_downloads_for_its_own_key_alone(browser, folder, tmp_path):
+    guided = {"spatio_temporal_guidance_blocks": tiny.CALLS["ltx2"]["spatio_temporal_guidance_blocks"]}
+    clip = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 2, "max_sequence_length": 32}
+    clip["diffusers_kwargs"] = guided
+    write_keys(tmp_path / "keys.yaml", KEYS)
+    flags = ["--api-keys", tmp_path / "keys.yaml", "--root-path", PREFIX, "--warmup-request", json.dumps(clip)]
+    with (
+        Server(tmp_path, folder("ltx2"), *flags) as server,
+        proxy(server, PREFIX, strips=False) as outside,
+        tab_for(browser, outside.url) as (tab, dialog),
+    ):
+        for name, key in KEYS.items():
+            headers = {"Authorization": f"Bearer {key}"}
+            server.http.post("/v1/videos", json=clip | {"prompt": f"by {name}"}, headers=headers).raise_for_status()
+        page, dialog.keys = Page(tab), list(KEYS.values())
+        tab.goto(outside.url)
+        for name in KEYS:
+            expect(tab.locator("#account strong")).to_have_text(name)
+            expect(page.tiles).to_contain_text([f"by {name}"])
+            expect(page.tiles).to_have_count(1)
+            assert plays(page.tiles.locator("video"))
+            assert frames_of(page.download(page.tiles)).shape == (9, 64, 64, 3)
+            page.press("Sign out", tab)
+        expect(tab.get_by_role("link", name="Sign in")).to_be_visible()
+        assert (dialog.shown, outside.lost) == (3, [])

@@ -49,6 +49,10 @@ def chat(browser, server):
     (server.folder / "go").unlink(missing_ok=True)
 
 
+def thinking(server):
+    wait_for(lambda: server.metric("graph_stage_running", stage="think") == 1, "the question to reach the graph")
+
+
 def sent(server):
     """Return the parts of each message that the graph was last given, as texts and the pitches of recordings."""
     messages = server.request["messages"]
@@ -58,7 +62,7 @@ def sent(server):
 def test_audio_plays_before_the_reply_is_finished(chat, server):
     tab = chat.tab
     tab.evaluate(WATCH_AUDIO)
-    tab.get_by_label("Voice").select_option("low")
+    tab.get_by_label("Voice", exact=True).select_option("low")
     chat.ask("<b>one</b> wait two")
     wait_for(lambda: tab.evaluate("played"), "the first piece to have played")
     assert chat.words.text_content() == "<b>one</b> "
@@ -70,7 +74,7 @@ def test_audio_plays_before_the_reply_is_finished(chat, server):
 
 def test_the_conversation_and_the_draft_outlast_a_reload_and_the_api_page(chat, server):
     tab = chat.tab
-    tab.get_by_label("Voice").select_option("low")
+    tab.get_by_label("Voice", exact=True).select_option("low")
     chat.upload(question := recording(500))
     chat.answered(1)
     chat.ask("so wait")
@@ -86,7 +90,7 @@ def test_the_conversation_and_the_draft_outlast_a_reload_and_the_api_page(chat, 
     expect(chat.words).to_have_text(["I see", "so"])
     expect(chat.marks).to_contain_text(["Not finished."])
     expect(chat.text).to_have_value("a draft\nof two lines")
-    expect(tab.get_by_label("Voice")).to_have_value("low")
+    expect(tab.get_by_label("Voice", exact=True)).to_have_value("low")
     expect(tab.get_by_label("Speak the reply")).not_to_be_checked()
     assert base64.b64decode(tab.get_by_label("Your question").evaluate(READ))[:44] == question[:44]
     assert listen(base64.b64decode(tab.get_by_label("The reply", exact=True).first.evaluate(READ)))[1:] == (200, 0.2)
@@ -128,7 +132,7 @@ def test_shortcuts_work_after_a_click_on_the_page_and_unanswered_turns_are_marke
     chat.text.fill("wait here")
     tab.get_by_role("heading", name="Impasto").click()
     tab.keyboard.press("Control+Enter")
-    server.running(1)
+    thinking(server)
     tab.keyboard.press("Escape")
     expect(chat.marks).to_have_text(["Not answered. You stopped it."])
     server.running(0)
@@ -136,7 +140,7 @@ def test_shortcuts_work_after_a_click_on_the_page_and_unanswered_turns_are_marke
     chat.ask("fail")
     expect(chat.marks.last).to_contain_text("cannot read")
     chat.ask("wait again")
-    server.running(1)
+    wait_for(lambda: '"wait again"' in (server.folder / "request.json").read_text(), "the question to arrive")
     assert sent(server) == [["wait again"]]
     chat.press("Stop")
     expect(chat.button("Send")).to_be_focused()
@@ -250,7 +254,7 @@ def test_a_recording_and_a_reply_through_a_restart(browser, tmp_path):
         tab.keyboard.press("Escape")
         microphone_is_off()
         chat.ask("wait")
-        server.running(1)
+        thinking(server)
         server.stop()
         expect(chat.marks).to_have_text(["Not answered. The connection to the server was lost."])
         expect(page.state).to_have_text("Unreachable")

@@ -12,11 +12,13 @@ const part = (id) => document.getElementById(id);
 
 class Page {
   #panels = new Panels();
+  #keyName;
   #picker = null; // made once the key's name is known, as each key has its own choice
   #health;
   #session = null;
   #cards = [];
   #syncing = null;
+  #isCurrent = false; // whether the cards have been checked since the server was last out of reach
   #fault = ""; // why the cards could not be read
   #shown = {}; // what the header and the notice say, so that a screen reader hears only changes
   #isClosed = false;
@@ -24,9 +26,11 @@ class Page {
   async run() {
     while (!this.#isClosed) {
       this.#health = await readHealth();
+      const isUp = this.#health.status !== "unreachable";
+      this.#isCurrent &&= isUp;
       this.#render();
       // Not awaited, since it lasts for as long as the browser shows its sign-in dialog.
-      if (this.#health.status !== "unreachable") this.#syncing ??= this.#sync().finally(() => (this.#syncing = null));
+      if (isUp) this.#syncing ??= this.#sync().finally(() => (this.#syncing = null));
       await pause(this.#health.status === "ok" ? 2000 : 1000);
     }
   }
@@ -34,6 +38,7 @@ class Page {
   async #sync() {
     try {
       await this.#follow(await readSession());
+      this.#isCurrent = Boolean(this.#session?.cards);
       this.#fault = "";
     } catch (error) {
       if (error.code === "invalid_api_key") this.#close(keyRefusal());
@@ -45,21 +50,21 @@ class Page {
   /** Catches up with another key, a restart, or a change to the cards. */
   async #follow(session) {
     const before = this.#session;
-    if (before && session.name !== before.name) {
+    if (this.#picker && session.name !== this.#keyName) {
       this.#close(h("div"));
       return location.reload();
     }
     if (!this.#picker) {
-      setKeyName(session.name);
+      setKeyName((this.#keyName = session.name));
       this.#picker = new Picker(() => this.#render());
     }
     if (session.needs_key !== before?.needs_key) showAccount(session, () => this.#close(h("div")));
     if (session.started_at !== before?.started_at) this.#panels.setReady(() => false); // the polls may have missed it
-    this.#session = { ...session, cards: before?.cards };
-    if (!session.cards || session.cards === before?.cards) return;
-    this.#cards = (await json("/v1/models")).data.filter((card) => !card.alias_of);
-    this.#panels.update(this.#cards);
-    this.#picker.list(this.#cards);
+    if (session.cards && session.cards !== before?.cards) {
+      this.#cards = (await json("/v1/models")).data.filter((card) => !card.alias_of);
+      this.#panels.update(this.#cards);
+      this.#picker.list(this.#cards);
+    }
     this.#session = session;
   }
 
@@ -68,7 +73,7 @@ class Page {
     const card = this.#cards.find(({ id }) => id === this.#picker.chosen);
     if (card) this.#showModel(card);
     this.#picker?.show(this.#health);
-    this.#panels.setReady((model) => stateOf(this.#health, model).accepts);
+    this.#panels.setReady((model) => this.#isCurrent && stateOf(this.#health, model).accepts);
     this.#showState(stateOf(this.#health, card?.id), card?.id);
   }
 
@@ -81,7 +86,7 @@ class Page {
   }
 
   #showState({ name, label, tone, text }, model) {
-    const canWake = name === "asleep" && Boolean(model && this.#session.admin);
+    const canWake = name === "asleep" && Boolean(model && this.#session?.admin);
     if (!this.#isNew("state", [name, model, canWake, this.#fault])) return;
     Object.assign(fill(part("state"), label).dataset, { state: name, tone });
     const words = h("p", {}, text ?? this.#fault, name === "asleep" && !canWake && " An admin can wake it.");

@@ -36,6 +36,7 @@ export class Picker {
       fill(this.#element, [...this.#rows.values()].map((row) => row.element));
     }
     this.#element.hidden = cards.length < 2;
+    if (this.#element.hidden) fill(this.#element);
     if (cards.length > 1 && !location.hash) location.replace(hashOf(this.chosen));
   }
 
