@@ -7,7 +7,7 @@ import yaml
 from chat_page import Chat
 from playwright.sync_api import expect
 
-from echo_server import echo_models_server
+from echo_server import SYNC, echo_models_server
 from graph_server import GraphServer
 from playground_page import PHONE, visit
 
@@ -102,6 +102,14 @@ def test_a_swapped_out_model_takes_requests_and_says_why_they_wait(browser, serv
             expect(page.state).to_have_text(label)
             expect(page.tab.locator("#notice")).to_have_text(re.compile("swapped.*wait"))
             expect(Chat(page.tab).button("Send")).to_be_enabled()
+
+
+def test_the_picker_follows_real_swaps(browser, tmp_path):
+    models = {"first": {"model_path": "14gb"}, "second": {"model_path": "14gb"}}  # which do not fit together
+    with echo_models_server(tmp_path, models) as server, visit(browser, server) as page:
+        for name, rows in {"first": ["Ready", "On demand"], "second": ["On demand", "Ready"]}.items():
+            server.http.post(SYNC, json={"model": name, "prompt": "a"}).raise_for_status()
+            expect(page.tab.locator("#picker [data-tone]")).to_have_text(rows)
 
 
 def test_a_lone_model_has_no_picker_and_its_card_is_read_again_after_a_restart(browser, tmp_path):

@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
-import tiny
 from chat_page import Chat
 from playwright.sync_api import Error, expect
 
+import tiny
 from graph_server import GraphServer
 from playground_page import Page, frames_of, plays
 from proxy import proxy

@@ -43,7 +43,7 @@ def server(browser, tmp_path_factory):
 @pytest.fixture
 def chat(browser, server):
     with visit(browser, server) as page:
-        page.refusals = "400"
+        page.refusals = "400|500"
         expect(Chat(page.tab).button("Send")).to_be_enabled()
         yield Chat(page.tab)
     (server.folder / "go").unlink(missing_ok=True)
@@ -75,7 +75,7 @@ def test_audio_plays_before_the_reply_is_finished(chat, server):
 def test_the_conversation_and_the_draft_outlast_a_reload_and_the_api_page(chat, server):
     tab = chat.tab
     tab.get_by_label("Voice", exact=True).select_option("low")
-    chat.upload(question := recording(500))
+    chat.upload(question := recording(500, rate=8000))
     chat.answered(1)
     chat.ask("so wait")
     expect(chat.words.last).to_have_text("so")
@@ -92,7 +92,7 @@ def test_the_conversation_and_the_draft_outlast_a_reload_and_the_api_page(chat, 
     expect(chat.text).to_have_value("a draft\nof two lines")
     expect(tab.get_by_label("Voice", exact=True)).to_have_value("low")
     expect(tab.get_by_label("Speak the reply")).not_to_be_checked()
-    assert base64.b64decode(tab.get_by_label("Your question").evaluate(READ))[:44] == question[:44]
+    assert base64.b64decode(tab.get_by_label("Your question").evaluate(READ)) == question
     assert listen(base64.b64decode(tab.get_by_label("The reply", exact=True).first.evaluate(READ)))[1:] == (200, 0.2)
     chat.press("Send")
     chat.answered(2)
@@ -161,6 +161,8 @@ def test_a_double_tap_on_a_phone_sends_once(browser, server):
         expect(chat.words).to_contain_text("long")
         for name in ("Record", "Upload", "Stop", "Send", "Clear"):
             expect(chat.button(name)).to_be_in_viewport(ratio=1)
+        send, text = chat.button("Send").bounding_box(), chat.text.bounding_box()
+        assert send["x"] + send["width"] == pytest.approx(text["x"] + text["width"], abs=1)
         (server.folder / "go").touch()
         chat.answered(1)
         (server.folder / "go").unlink()
