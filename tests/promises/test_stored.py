@@ -116,7 +116,8 @@ def test_an_added_lora_and_plan_are_served(version, tmp_path):
     pipe.load_lora_weights(next(server.state_dir.rglob("*.safetensors")))
     with server:
         assert expected.items() <= server.http.get("/v1/models").json()["data"][0].items()
-        assert psnr(generate(lora="ink"), stock(pipe, 1, prompt=PROMPT, **call)[0]) > 60
+        inked = stock(pipe, 1, prompt=PROMPT, **call)[0]
+        assert psnr(generate(lora="ink"), inked) > 60 > psnr(generate(lora=[]), inked)
         assert psnr(generate(quality="low", lora=[]), Image.open(STORED / "plan-v3.png")) > 65
 
 
