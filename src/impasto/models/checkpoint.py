@@ -190,7 +190,13 @@ class Checkpoint:
             if self._needs_remote_code or self.is_modular:
                 return self._download("*.json", "*.py", *(f"{n}/*" for n in self.components if n not in replaced))
             passed = dict.fromkeys(replaced)  # diffusers leaves out the components that it is given
-            folder = self.pipeline_class.download(self.base, revision=self._revision, variant=self.variant, **passed)
+            folder = self.pipeline_class.download(
+                self.base,
+                revision=self._revision,
+                variant=self.variant,
+                local_files_only=hub.constants.HF_HUB_OFFLINE,  # or diffusers warns that it cannot reach the hub
+                **passed,
+            )
         return Path(folder)
 
     def folder_of(self, component: str) -> Path:
