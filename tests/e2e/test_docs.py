@@ -1,20 +1,28 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The reference's examples run, and every page's links lead somewhere. test_recipes.py follows the other pages."""
 
 import re
 import shlex
+import subprocess
 
 import pytest
+from manual import GUIDES
 
 from impasto.options import RECORDED
 
 from helpers import ROOT, blocks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+REFERENCE = [page for page in PAGES if page not in GUIDES]
 
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("impasto ")]
+
+
+def exported_variables(page):
+    lines = re.findall(r"(?m)^export (\w+)=(.*)", "".join(blocks(page, "sh")))
+    return {name: subprocess.check_output(["sh", "-c", f"printf %s {value}"], text=True) for name, value in lines}
 
 
 def needs_no_download(words):
@@ -32,7 +40,7 @@ def checkout(cli, tmp_path):
 
 @pytest.mark.parametrize(
     "code",
-    [pytest.param(code, id=f"{page.name}-{n}") for page in PAGES for n, code in enumerate(blocks(page, "python"))],
+    [pytest.param(code, id=f"{page.name}-{n}") for page in REFERENCE for n, code in enumerate(blocks(page, "python"))],
 )
 @pytest.mark.long
 def test_a_program_runs_and_prints_or_writes(code, checkout, tmp_path, capsys):
@@ -41,10 +49,12 @@ def test_a_program_runs_and_prints_or_writes(code, checkout, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("only_quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "all"])
-@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, REFERENCE)], ids=lambda page: page.name)
 def test_commands_run_or_at_least_have_their_flags(page, only_quick, checkout, cli, monkeypatch):
     for words in commands(page):
         with monkeypatch.context() as patch:
+            for name, value in exported_variables(page).items():
+                patch.setenv(name, value)
             if not needs_no_download(words) or (only_quick and not is_quick(words)):
                 words = ["demo" if word == "MODEL" else word for word in words]
                 for name in ("cli.main._dispatch", "cli.main._exec_in_worker_python", "server.main.serve"):
@@ -64,6 +74,12 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.+)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], path
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / path for path in re.findall(r"\]\(([\w/-]+\.md)\)", index.read_text())}
+    assert listed == set(ROOT.glob("docs/**/*.md")) - {index}
 
 
 def test_the_recorded_options_are_listed():
