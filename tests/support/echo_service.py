@@ -45,6 +45,8 @@ class Echo:
             raise OSError("the weights have gone")
 
     def describe(self):
+        if self.path == "experts":
+            return {"lora_targets": ["all", "transformer", "transformer_2"]}
         return {"output": self.path} if self.path in ("picture", "video") else {}
 
     def memory_use(self):

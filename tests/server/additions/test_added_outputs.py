@@ -11,7 +11,7 @@ from admin_client import ADMIN, ADMIN_FLAGS, add, added, delete, statuses
 
 from impasto.accelerators.forecast.plan import Plan
 
-from helpers import PROMPT, STANDARD_CALL, psnr, same, stock
+from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
 from serving import Server, image_of, refusal, wait_for
 
@@ -99,7 +99,7 @@ def test_an_added_plan_runs_as_one_from_a_flag(server, files):
     assert low == flag | {"name": "low"}
     ours, theirs = (generate(server, quality=name, num_inference_steps=None) for name in ("low", "flag"))
     assert (ours.denoiser_calls_computed, ours.denoiser_calls_total, ours.warnings) == (8, 24, [])
-    assert same(*([np.asarray(image_of(reply.data[0]))] for reply in (ours, theirs)))
+    assert psnr(image_of(ours.data[0]), image_of(theirs.data[0])) > 60  # CFG may be batched in only one of them
     assert "low" in refusal(server.http.post(ROUTE, json={"prompt": PROMPT, "quality": "lo"}))["message"]
     assert delete(server, "plans", "low").status_code == 200
     assert generate(server, quality="low").denoiser_calls_computed == 6

@@ -197,3 +197,26 @@ def test_each_model_has_its_own(tmp_path):
         assert statuses(server, "loras") == {} and "ink is for b, which is not served" in server.log
     with echo_models_server(tmp_path, {"c": {"model_alias": ["b"]}}, *ADMIN_FLAGS, key="client") as server:
         assert offered(server, model="c") == {"ink": 0}
+
+
+def test_a_model_that_is_unloaded_takes_one_and_has_it_after_a_reload(tmp_path):
+    def unload_a():
+        assert server.http.post(SYNC, json={"model": "b", "prompt": "word"}).status_code == 200
+        assert server.http.get("/health?model=a").json()["residency"] == "unloaded"
+
+    models = {"a": {"model_path": "14gb"}, "b": {"model_path": "14gb"}}  # one fits at a time, and none in host memory
+    with echo_models_server(tmp_path, models, *ADMIN_FLAGS, "--max-host-memory-gb", 1) as server:
+        unload_a()
+        added(server, "loras", "ink", b"weights", model="a")
+        unload_a()
+        assert offered(server, model="a") == {"ink": 0}
+        assert server.http.post(SYNC, json={"model": "a", "prompt": "word", "lora": "ink"}).status_code == 200
+        assert len(holders(tmp_path, "ink")) == 2
+        unload_a()
+        assert delete(server, "loras", "ink", model="a").status_code == 200
+
+
+def test_an_upload_for_two_experts_needs_its_target(echo):
+    with echo(*ADMIN_FLAGS, model="experts") as server:
+        assert refusal(add(server, "loras", "ink", b"weights"))["param"] == "target"
+        added(server, "loras", "ink", b"weights", target="transformer_2")

@@ -1,10 +1,16 @@
 """What adding and removing a LoRA does to a worker's model, and the load options that refuse one."""
 
+import asyncio
+
 import pytest
 
 from impasto import Engine
 from impasto.engine.engine import open_model
 from impasto.errors import RequestError
+from impasto.server.additions.catalog import Catalog
+from impasto.server.additions.store import AdditionStore
+from impasto.server.errors import ApiError
+from impasto.server.options import ServeOptions
 from impasto.server.protocol import Addition
 from impasto.server.worker.diffusion.additions import Additions
 
@@ -25,6 +31,13 @@ def test_a_load_option_that_takes_no_new_lora_is_named(ink, folder, option):
     with pytest.raises(RequestError, match=next(iter(option))):
         Additions(processor).add_lora(ink, lambda lora: None)
     assert not processor.loras.nicknames
+
+
+def test_a_graph_takes_none(ink, tmp_path):
+    catalog = Catalog(["split"], ServeOptions(), {"graph": "diffusion"}, AdditionStore(tmp_path, ["split"]))
+    with pytest.raises(ApiError, match="stage graph"):
+        asyncio.run(catalog.add(None, ink, b"weights"))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("options", [{}, {"dit_layerwise_offload": True}])

@@ -10,7 +10,6 @@ from fastapi import APIRouter, Request
 from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
 from impasto.errors import RequestError
-from impasto.models.denoiser_names import EXPERTS
 from impasto.server.additions.catalog import Entry
 from impasto.server.errors import ApiError, renamed
 from impasto.server.http.context import choose_model, context
@@ -119,9 +118,9 @@ def has_admin_key(request: Request) -> bool:
 
 
 async def add_lora(model: ServedModel, body: NewLora) -> Entry:
-    if body.file is not None and not body.target and EXPERTS["low"] in model.description.get("lora_targets", ()):
-        choices = f"{', '.join(EXPERTS.values())} or all"
-        raise RequestError(f"is needed for an upload, as this model has two experts; give {choices}", "target")
+    if body.file is not None and not body.target and "transformer_2" in model.description.get("lora_targets", ()):
+        cause = "is needed, as this model has two experts, and an upload has no file name to tell which it is for"
+        raise RequestError(f"{cause}; give transformer, transformer_2 or all", "target")
     source = "" if body.path is None else await asyncio.to_thread(lora_source, body.path)
     addition = Addition(uuid.uuid4().hex, "lora", body.name, source, body.weight_name, body.target, body.scale)
     entry = await _add(model, addition, body, body.file)
