@@ -115,8 +115,9 @@ class StageRunner:
 
     def stats(self) -> StageStats:
         stats = StageStats({**self._counters, **self._inbox.gauges()})
-        if (torch := sys.modules.get("torch")) and (self.spec.gpu is not None or torch.cuda.is_initialized()):
-            stats.numbers[VRAM] = sum(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
+        cuda: Any = sys.modules.get("torch.cuda")  # another thread may be halfway through importing it
+        if self.spec.gpu is not None or (hasattr(cuda, "is_initialized") and cuda.is_initialized()):
+            stats.numbers[VRAM] = sum(map(cuda.max_memory_reserved, range(cuda.device_count())))
         if self.built.stats:
             try:
                 stats.own = msgspec.Raw(msgspec.msgpack.encode(self.built.stats()))

@@ -122,11 +122,13 @@ class ResidencyManager:
                     pool.moves.put_nowait(error)
 
     def _on_moved(self, pool: SwappablePool, reached: Residency) -> None:
-        is_swap, direction = pool in self._has_loaded, "in" if pool.tenant.target == "resident" else "out"
-        seconds = self._policy.finish(pool.tenant, reached, is_swap)
-        if is_swap:
+        is_swap, tenant = pool in self._has_loaded, pool.tenant
+        direction = "in" if reached == "resident" else "out" if tenant.residency == "resident" else None
+        seconds = self._policy.finish(tenant, reached, is_swap)
+        if is_swap and direction:
             pool.swaps[direction] += 1
             pool.swap_seconds[direction] += seconds
+        if is_swap:
             log.info("%s in %.1f s", _DONE[reached], seconds)
         if pool.description is not None:
             self._has_loaded.add(pool)

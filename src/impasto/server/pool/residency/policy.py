@@ -170,7 +170,7 @@ class ResidencyPolicy:
         return +Counter({name: usage[name] - self.capacity[name] for name in among if name in self.capacity})
 
     def _choose_victims(self, excess: Resources, candidates: Sequence[Tenant]) -> list[Tenant] | None:
-        """Return those that must leave to free `excess`, besides any that are leaving already. None if all are few."""
+        """Return those that must leave to free `excess`, besides those that are leaving, or None if none can."""
         leaving = _leaving(candidates)
         excess = excess - _reclaimable(leaving)
         victims = sorted((each for each in candidates if each not in leaving), key=_eviction_order)

@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -52,7 +53,7 @@ class SwappablePool(ReplicaPool):
         self.swap_seconds = {"in": 0.0, "out": 0.0}
         self._requests: dict[_Request, None] = {}  # in order of arrival
         self._working = 0  # the working memory that its workers may use
-        self._told: dict[Replica, ShareMsg] = {}
+        self._told: WeakKeyDictionary[Replica, ShareMsg] = WeakKeyDictionary()
         self._stopping: list[asyncio.Task[None]] = []
         self._is_moving = self._is_off_device = self._lacks_room = False
         self._wish_until = -math.inf
@@ -344,7 +345,6 @@ class SwappablePool(ReplicaPool):
         return "unloaded"
 
     def _stop_replicas(self) -> None:
-        self._told.clear()
         for replica in list(self.replicas.values()):
             self._stopping += self._replica_tasks[replica]
             self.remove_replica(replica)

@@ -1,0 +1,71 @@
+"""Real models that are swapped: unloaded on the CPU, asleep on the simulated GPU, and taking turns on Ray."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import gpu_simulator
+from echo_server import SYNC, echo_env, echo_models_server
+from helpers import PROMPT, STANDARD_CALL, stock, stock_pipeline
+from ray_cluster import RayCluster
+from serving import Server, image_of
+
+pytestmark = pytest.mark.long
+
+MB = 2**20
+
+
+def demo_server(folder, *flags, **settings):
+    (file := folder / "models.json").write_text(json.dumps({"models": {"a": "demo", "b": "demo"}}))
+    return Server(folder, "--models", file, "--num-inference-steps", 3, *flags, **settings)
+
+
+def generate(server, model, **fields):
+    reply = server.client.images.generate(model=model, prompt=PROMPT, extra_body={"seed": 1} | fields)
+    return np.asarray(image_of(reply.data[0]))
+
+
+def places(server):
+    return [each["residency"] for each in server.http.get("/health").json()["models"].values()]
+
+
+def test_a_model_that_is_loaded_again_gives_the_image_of_stock_diffusers(tmp_path, folder):
+    (expected,) = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **STANDARD_CALL | {"num_inference_steps": 3})
+    refused = demo_server(tmp_path, "--max-device-memory-gb", 0.01).start()
+    assert refused.process.wait() != 0 and "Loading" not in refused.log
+    size, unit = re.search(r"models.a: the model can never fit, as it needs ([\d.]+) (.)B of cpu", refused.log).groups()
+    with demo_server(tmp_path, "--max-device-memory-gb", 1.5 * float(size) / {"G": 1, "M": 1000}[unit]) as server:
+        assert places(server) == ["unloaded", "resident"]
+        assert np.array_equal(generate(server, "a"), expected)
+        assert places(server) == ["resident", "unloaded"] and len(psutil.Process(server.process.pid).children()) == 1
+        assert server.metric("worker_deaths_total") == 0
+
+
+def test_a_neighbour_sleeps_in_host_memory_for_a_large_request_and_then_gives_the_same_image(tmp_path):
+    startup = str(Path(gpu_simulator.__file__).with_name("startup"))
+    paths = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    env = {"PYTHONPATH": paths, gpu_simulator.CAPACITY_VARIABLE: str(200 * MB)}
+    with demo_server(tmp_path, env=env, device="cuda") as server:
+        before = generate(server, "b")
+        assert places(server) == ["resident", "resident"]
+        generate(server, "a", size="512x512", num_inference_steps=1)
+        assert places(server) == ["resident", "asleep"]
+        assert server.metric("memory_bytes", model="b", kind="allocated") < MB
+        assert np.array_equal(generate(server, "b"), before) and places(server) == ["resident", "resident"]
+        assert "Chose" not in server.log and server.log.count("Loading b") == 1
+
+
+def test_models_on_ray_take_turns_even_where_only_the_nodes_are_too_small(tmp_path):
+    """The cluster has 4 CPUs, and no node but the first can hold a replica of 2."""
+    with RayCluster((2, 1, 1), env=echo_env(tmp_path)) as cluster:
+        flags = ["--ray-address", cluster.address, "--ray-cpus", 2]
+        with echo_models_server(tmp_path, {"a": {}, "b": {}}, *flags) as server:
+            for model, expected in ("a", ["resident", "unloaded"]), ("b", ["unloaded", "resident"]):
+                assert server.http.post(SYNC, json={"model": model, "prompt": model}).text == f"{model} 0;"
+                assert places(server) == expected
+            assert server.metric("worker_deaths_total") == 0
