@@ -21,6 +21,7 @@ pytestmark = pytest.mark.long
 
 ENDLESS = 3000  # steps, which is this server's limit, and under the limit of any request
 PLAN = "Plan: low"
+ADMIN_KEY = "the-admin-key-of-this-test"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,8 @@ def image_server(browser, tmp_path_factory, folder, demo):
     target = demo.processor.target(demo.processor.admit({"prompt": PROMPT, "num_inference_steps": 12}))
     Plan(fitted_for=target, steps=12, first_loop=12, computed=[0, 1, 5, 9]).save(files / "plan.json")
     flags = ["--lora-path", lora, "--lora-scale", 0, "--plan", f"low={files / 'plan.json'}", "--max-steps", ENDLESS]
-    with Server(files, "demo", *flags) as server:
+    with Server(files, "demo", *flags, "--admin-key", ADMIN_KEY) as server:
+        server.files = files
         yield server
 
 
@@ -105,16 +107,43 @@ def test_a_plan_and_a_lora_are_applied_and_reused_after_a_reload(page, image_ser
     assert np.array_equal(page.pixels(page.run()[0]), expected)
 
 
-def test_reuse_names_a_plan_and_a_lora_that_have_gone(page, image_server):
-    page.field("Acceleration").select_option(label=PLAN)
-    page.field("ink").check()
-    page.run()
+def test_a_lora_and_a_plan_can_come_and_go_while_the_page_is_open(page, image_server):
+    page.fill({"Seed": 1})
+    admin = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    added = {"loras": ("oil", "ink.safetensors"), "plans": ("draft", "plan.json")}
+    for route, (name, file) in added.items():
+        upload = {"file": (image_server.files / file).read_bytes()}
+        image_server.http.post(f"/v1/{route}", data={"name": name}, files=upload, headers=admin).raise_for_status()
+    page.field("Acceleration").select_option(label="Plan: draft")
+    page.field("oil").check()
+    assert np.array_equal(page.pixels(page.run()[0]), from_api(image_server, seed=1, quality="low", lora="ink"))
+
+    for route, (name, _) in added.items():
+        image_server.http.delete(f"/v1/{route}/{name}", headers=admin).raise_for_status()
+    expect(page.field("Acceleration")).to_have_value("exact")
+    expect(page.message).to_contain_text("no longer has the plan draft")
+    page.press("Reuse", page.gallery)
+    expect(page.message).to_have_text(re.compile("^Not all .* no longer has the plan draft and the LoRA oil"))
+
+
+def test_a_run_goes_on_behind_another_model_which_has_its_own_work(page, image_server):
     models = image_server.http.get("/v1/models").json()
-    models["data"][0] |= {"plans": [], "loras": []}
+    models["data"].append(models["data"][0] | {"id": "other"})
     page.tab.route("**/v1/models", lambda route: route.fulfill(json=models))
     page.tab.reload()
-    page.press("Reuse", page.gallery)
-    expect(page.message).to_have_text(re.compile("^Not all .* no longer has the plan low and the LoRA ink"))
+    page.fill({"Steps": ENDLESS})
+    with page.tab.expect_request("**/generations") as sent:
+        page.press("Generate")
+    assert sent.value.post_data_json["model"] == "demo"
+    page.tab.get_by_title("other").click()
+    expect(page.field("Steps")).to_have_value("")
+    expect(page.gallery).to_be_hidden()
+    page.tab.keyboard.press("Escape")  # which is for the panel on show
+    page.tab.get_by_title("demo").click()
+    reached = page.viewer.get_by_text(re.compile(f"of {ENDLESS}$"))
+    expect(reached).not_to_have_text(reached.inner_text())
+    page.tab.keyboard.press("Escape")
+    expect(page.message).to_have_text("Cancelled.")
 
 
 def test_results_settings_and_inputs_are_kept_until_they_are_deleted(page):

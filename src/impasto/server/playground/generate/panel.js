@@ -62,8 +62,6 @@ class Studio {
     await this.draftRestored;
     await this.form.settled;
     const old = this.form;
-    const offerIn = ({ created, status, ...offer }) => JSON.stringify(offer);
-    if (offerIn(card) === offerIn(old.card)) return;
     this.library.card = card;
     this.form = this.#formFor(card);
     this.#sayLost(this.form.write(old.readAll()));
