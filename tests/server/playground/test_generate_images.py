@@ -320,6 +320,7 @@ BAD_VALUES = [  # the first field is the one that shows the error
     ({"Negative prompt": "a", "True CFG scale": 1}, "This has no effect at True CFG scale 1. Raise that above 1."),
     ({JSON_FIELDS[0]: "{"}, re.compile("^This is not JSON")),
     ({JSON_FIELDS[0]: '{"negative_ip_adapter_image": 3}'}, "The model cannot take it. Change it."),
+    ({JSON_FIELDS[0]: '{"width": 1.5}'}, "width: Must be a whole number."),
     ({JSON_FIELDS[1]: '{"priority": 6}'}, "priority: Must be at most 5, not 6."),
 ]
 

@@ -59,7 +59,7 @@ export function filesField(label, input, onChange) {
     for (const url of urls.splice(0)) URL.revokeObjectURL(url);
     fill(list, files.map(itemOf));
     const what = isMask ? "a file: white is repainted" : input.several ? "files" : "a file";
-    const first = `Choose ${what}${input.required ? " (needed)" : ""}`;
+    const first = input.required && !isMask ? "Choose (required)" : `Choose ${what}`;
     fill(invitation, !files.length ? first : input.several ? "Add another" : "Replace");
     self.element.classList.toggle("wide", isMask || files.length > 0);
   }

@@ -7,7 +7,7 @@ import { filesField } from "./files.js";
 import { loraField } from "./loras.js";
 import { ACCELERATION_FIELDS, isExact, methodsOf } from "./methods.js";
 import { textOf } from "./values.js";
-import { argumentOf, inPlainWords, labelOf } from "./words.js";
+import { argumentOf, inPlainWords, JSON_FIELDS, labelOf } from "./words.js";
 
 // These are always in view, in this order. The card's other settings go under "More settings".
 const MAIN = [
@@ -213,7 +213,7 @@ export class Form {
     const isNamed = (argument) => argument && (param === argument || new RegExp(`\\b${argument}\\b`).test(message));
     const isTyped = (name) => this.fields[name].get().includes(`"${param}"`);
     return [
-      ...["other", "custom", "diffusers_kwargs"].filter(isTyped),
+      ...JSON_FIELDS.filter(isTyped),
       ...Object.keys(this.inputs).filter((name) => isNamed(argumentOf(name))),
       param,
       ...(SHOWN_AT[param] ?? []),

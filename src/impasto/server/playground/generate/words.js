@@ -30,6 +30,8 @@ const LABELS = {
   diffusers_kwargs: "Other pipeline arguments",
 };
 
+export const JSON_FIELDS = ["other", "custom", "diffusers_kwargs"];
+
 const PHRASES = [
   [/ \(\w*(?:Error|Exception): .*\)(?=;|$)/, ""], // a library's own words, which the server's log keeps
   [/\b\w+Pipeline\b/g, "this model"],
@@ -68,9 +70,14 @@ export function inPlainWords(message, names, place) {
   for (const [pattern, words] of PHRASES) text = text.replace(pattern, words);
   text = text.replace(/\b[a-z]+(?:_[a-z0-9]+)+\b/g, (word) => (isKnown(word) ? labelOf(word) : word));
   const sentences = text.split("; ").map((part) => (/^\w+_/.test(part) ? part : capital(part)));
-  const isImplied = !subject || (place && (isKnown(subject) || subject === "size"));
-  const lead = isImplied ? "" : `${isKnown(subject) ? labelOf(subject) : subject}: `;
-  return lead + sentences.join(". ").replace(/(?<![.?])$/, ".");
+  return leadOf(subject, place) + sentences.join(". ").replace(/(?<![.?])$/, ".");
+}
+
+/** Says what a message is about, unless its place says so. A JSON field holds several things, each under a key. */
+function leadOf(subject, place) {
+  if (!subject || subject === place) return "";
+  if (JSON_FIELDS.includes(place)) return `${subject}: `;
+  return place ? "" : `${labelOf(subject)}: `;
 }
 
 export const listOf = (words) => new Intl.ListFormat("en").format(words);
