@@ -99,11 +99,11 @@ def test_diffusers_script(reader, hub, folder):
     changes = {
         '"cuda"': '"cpu"',
         "bfloat16": "float32",
-        "num_inference_steps=28": "num_inference_steps=28, max_sequence_length=16",
+        "num_inference_steps=28": "num_inference_steps=28, max_sequence_length=32",
         'output="plan.json"': 'output="plan.json", num_outputs_per_prompt=1',
     }
     reader.follow("docs/recipes/diffusers-script.md", SMALL | changes)
-    call = dict(prompt="a fox in snow", height=64, width=64, num_inference_steps=28, max_sequence_length=16)
+    call = dict(prompt="a fox in snow", height=64, width=64, num_inference_steps=28, max_sequence_length=32)
     (exact,) = stock(stock_pipeline(folder("flux")), 1, **call)
     assert same([pixels("exact.png")], [exact])
     assert 30 < psnr(pixels("fast.png"), exact) < psnr(pixels("tuned.png"), exact) < 100
