@@ -101,7 +101,7 @@ def explain(error: BaseException) -> ApiError:
 def renamed(error: Exception, names: Mapping[str, str]) -> ApiError:
     """Return the error for a route that has other names for some of the fields."""
     found = explain(error)
-    if found.param not in names:
+    if found.param is None or found.param not in names:
         return found
     message = names[found.param] + ": " + str(found).removeprefix(f"{found.param}: ")
     return ApiError(found.status, found.code, message, names[found.param], found.retry_after)

@@ -232,6 +232,7 @@ async def _ask_before_ready(
     """Query a worker that has been sent nothing else since it loaded. This raises EOFError if it dies."""
     await _send_ahead(writer, groups)
     writer.write(ipc.frame(make("prepare")))
+    reply: FromWorker
     while not isinstance(reply := await ipc.read_async(reader, FromWorker), ReplyMsg):
         pass  # it reports what it is working on
     if reply.error:

@@ -30,13 +30,15 @@ class Additions:
     def add_plan(self, addition: Addition, plan: Plan | PlanSet) -> None:
         self._loaded[addition.id] = addition, plan
 
-    def add_lora(self, addition: Addition, check: Callable[[Lora], object]) -> Data:
-        """Register a LoRA if `check` accepts its weights, and return its entry for the model card."""
+    def add_lora(self, addition: Addition, check: Callable[[Lora], None] | None) -> Data:
+        """Register a LoRA unless `check` refuses its weights, and return its entry for the model card."""
         fields = {"lora_path": addition.source, "lora_weight_name": addition.weight_name or None}
         request = Request.parse(fields | {"lora_target": addition.target, "lora_nickname": addition.id})
         (choice,) = lora_choices(self._processor.admit_loras(request))
         try:
-            check(lora := choice.lora())
+            lora = choice.lora()
+            if check:
+                check(lora)
         except BaseException:
             self._processor.loras.forget(addition.id)
             raise

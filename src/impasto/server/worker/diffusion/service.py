@@ -180,7 +180,7 @@ class EngineService(DiffusionService[Engine]):
                 return self._inputs.add_plan(addition)
             if self._engine.processor.dims.ranks > 1 and peer_launchers() is not None:
                 raise RequestError("on Ray, it would reach only the first rank; give --lora-path at the start", "path")
-            return self._inputs.additions.add_lora(addition, lambda lora: is_checked or self._check_lora(lora))
+            return self._inputs.additions.add_lora(addition, None if is_checked else self._check_lora)
 
     def remove(self, id: str) -> None:
         if lora := self._inputs.additions.remove(id):
