@@ -72,9 +72,9 @@ class ModelsFile:
         reader = CommandReader(self._parser)
         values = reader.checked(self._with_defaults(reader.translated(entry), self._defaults))
         self.notes += [f"models.{name}: {note}" for note in reader.notes]
-        defaults = Request.parse(Request.pick(values))
-        model = with_warmup(ModelOptions.parse(ModelOptions.pick(values)), defaults, is_only_request=False)
-        return engine_spec(model, defaults, serve_options(values))
+        sampling = Request.parse(Request.pick(values))
+        model = with_warmup(ModelOptions.parse(ModelOptions.pick(values)), sampling, is_only_request=False)
+        return engine_spec(model, sampling, serve_options(values))
 
     def _with_defaults(self, entry: Data, defaults: Data) -> Data:
         """Lay a model's own options over the flags. A null takes a default away."""
