@@ -18,12 +18,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+from plans import psnr
+
 from contenders import setting
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-from serving import Server
+from serving import Server, image_of
 
 MODELS = ("a", "b")
+SAME = 50  # dB; batches differ in rounding
 
 
 def start(folder, names, gigabytes, steps):
@@ -35,7 +39,7 @@ def request(server, model):
     """Return a request's seconds and its image."""
     started = time.perf_counter()
     reply = server.client.images.generate(model=model, prompt="a large red ring on sand", extra_body={"seed": 1})
-    return time.perf_counter() - started, reply.data[0].b64_json
+    return time.perf_counter() - started, np.asarray(image_of(reply.data[0]))
 
 
 def in_arrival_order(models, interval, swap, service):
@@ -80,7 +84,7 @@ def main():
     changes = sum(first != second for first, second in itertools.pairwise([MODELS[-1], *models]))
     row("arrival order, worked out", changes, in_arrival_order(models, options.interval, swap, service))
     row("grouped, measured", swaps, seconds)
-    if len(set(images)) > 1:
+    if min(psnr(images[0], image) for image in images) < SAME:
         sys.exit("a model gave another image after a swap")
 
 

@@ -227,5 +227,5 @@ def test_replicas_on_one_device_divide_it_and_may_be_too_many_for_it():
     model = needs_of(600, [["cpu"]] * 2)
     divide({"cpu": 1000, "host": 4000}, [model])
     assert model.device_bytes(0) == 500
-    with pytest.raises(ModelError, match="needs 1.2 kB of cpu memory, and has 1.0 kB; raise --cap"):
+    with pytest.raises(ModelError, match=r"needs 1\.2 kB of cpu memory, and has 1\.0 kB; raise --cap"):
         model.check(model.ceiling, {"cpu": "--cap"})

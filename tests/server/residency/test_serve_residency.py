@@ -10,6 +10,8 @@ from echo_server import SYNC, completes, create, echo_models_server, running, st
 from graph_server import GraphServer, recording
 from serving import hanging_up, refusal, wait_for
 
+pytestmark = pytest.mark.long
+
 LARGE, SMALL = {"model_path": "14gb"}, {"model_path": "2gb"}
 
 
@@ -191,7 +193,7 @@ def test_a_model_that_can_never_fit_is_an_error_by_name(tmp_path, other, flags, 
 def test_an_unloaded_graph_comes_back_for_a_voice_upload(tmp_path):
     graph = GraphServer(tmp_path).command[5]
     with echo_models_server(tmp_path, {"a": {"graph": graph}, "b": {"graph": graph}}, device=None) as server:
-        settles(server, a="resident", b="resident")  # each had the CPU to itself for its first load
+        assert places(server) == {"a": "resident", "b": "resident"} and server.metric("swaps_total") == 0
         size = server.metric("reserved_bytes", model="a", device="cpu")
         server.stop()
         server.start("--max-device-memory-gb", 1.5 * size / 2**30).ready()

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from typing import Never, TypeVar, TypeVarTuple
+from typing import Any, Never, TypeVar, TypeVarTuple
 
 import msgspec
 

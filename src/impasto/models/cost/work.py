@@ -19,6 +19,7 @@ _SCALES = 1, 2, 4, 8, 16, 32
 _WIDEST_PRODUCT, _WIDEST_CONVOLUTION = 2048, 256  # wider layers are no faster, and would take long to time
 _HEADS = 4
 _MOVED_VALUES = 2**21
+PROBE_BYTES = 2 * 4 * _SCALES[-1] * _MOVED_VALUES  # about the most that timing takes, if so much is free
 
 _Shape = TypeVar("_Shape")
 _Probe = tuple[Callable[[], object], int]  # a call, and how much work it is

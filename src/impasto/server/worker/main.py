@@ -63,7 +63,8 @@ class Worker:
             gc.freeze()  # or each full collection stalls every job while it walks the libraries' objects
             if isinstance(self._service, protocol.Sharing) and "device_bytes" in self._start.settings:
                 self._sharing = self._service
-            self._outbox.put(protocol.ReadyMsg(self._service.describe(), self._sharing and self._sharing.memory_use()))
+            memory = self._sharing.memory_use() if self._sharing else None
+            self._outbox.put(protocol.ReadyMsg(self._service.describe(), memory))
             if isinstance(self._service, protocol.Staged):
                 self._service.watch(self._outbox.put)
         except Exception as error:

@@ -62,7 +62,8 @@ class ResidencyManager:
             try:
                 if isinstance(survey, ImpastoError):
                     raise survey
-                pool.needs = ModelNeeds(survey, pool.specs.min_replicas, self._model_options[pool].pinned)
+                is_pinned, is_host_capped = self._model_options[pool].pinned, HOST in self._flags
+                pool.needs = ModelNeeds(survey, pool.specs.min_replicas, is_pinned, is_host_capped)
                 pool.needs.check(self._policy.capacity, self._flags)
             except ImpastoError as error:
                 pool.moves.put_nowait(error)

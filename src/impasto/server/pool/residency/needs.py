@@ -18,10 +18,11 @@ _MAX_COMBINATIONS = 2**12
 class ModelNeeds:
     """One model's needs, estimated at first and measured once it has loaded."""
 
-    def __init__(self, survey: Survey, min_replicas: int, is_pinned: bool) -> None:
+    def __init__(self, survey: Survey, min_replicas: int, is_pinned: bool, is_host_capped: bool = False) -> None:
         self.use: MemoryUse = survey.use
         self.is_pinned = is_pinned
         self.is_measured = False
+        self._is_host_capped = is_host_capped
         self.needs_whole_cluster = False  # its bundles found no node beside the other models'
         self.ceiling: dict[str, int] = {}  # the most that it can have: the capacity, less that of pinned models
         self.share = survey.use.working  # the working memory that it has whenever it is resident
@@ -45,6 +46,8 @@ class ModelNeeds:
     def resident(self, replicas: Iterable[int], working: int) -> Resources:
         """Return the room to give these replicas. A model that may need more than there is gets all of it."""
         total = self.total(replicas, working, unknown=_UNLIMITED)
+        if None in self.use.weights and not self._is_host_capped:  # the host can page, so small neighbours may stay
+            total[HOST] = min(total[HOST], self.ceiling[HOST] // 2)
         if self.needs_whole_cluster:
             total |= Counter(dict.fromkeys((RAY_CPUS, RAY_GPUS), _UNLIMITED))
         return +Counter({name: min(size, self.ceiling.get(name, size)) for name, size in total.items()})

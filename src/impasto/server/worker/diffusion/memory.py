@@ -10,6 +10,7 @@ from impasto.distributed.dims import device_of
 from impasto.engine.costs import Costs
 from impasto.engine.processor import RequestProcessor
 from impasto.models.cost.extent import Extent
+from impasto.models.cost.work import PROBE_BYTES
 from impasto.models.devices import choose_device, context_bytes, release_memory, usable_bytes
 from impasto.models.memory.footprint import Footprint
 from impasto.models.memory.planner import USABLE_SHARE, planner_for
@@ -54,7 +55,8 @@ class EngineMemory:
         if device.type == "cuda" and any(getattr(options, field) for field in OFFLOAD_FIELDS):
             footprint = Footprint(processor.checkpoint, device, {}, None, processor.dims.tensor)
         self._weights, peak = _measure(device, footprint.peak(options, "weights") if footprint else 0)
-        working = max(peak - self._weights, self._working_for(default, runs=1))
+        measured = peak - self._weights  # a small peak may be that of timing the device, and not of the warm-up
+        working = max(measured if measured > PROBE_BYTES else 0, self._working_for(default, runs=1))
         batch = max(working, self._working_for(default, runs=max(2, options.batching_max_size)))
         self.use = _use_of(self._weights, working, batch, footprint, options, processor.dims.ranks)
         self._share = self._most = 0
