@@ -1,8 +1,8 @@
 """The outbox in jobs.sqlite: the webhooks of ended jobs that are still to be delivered."""
 
 import sqlite3
-from urllib.parse import urlsplit
 
+import httpx
 import msgspec
 
 from impasto.server.jobs.record import Record, Webhook
@@ -27,7 +27,7 @@ class Delivery(msgspec.Struct, frozen=True):
     @property
     def host(self) -> str:
         """The part of the URL that may be logged, as the rest may hold a token."""
-        return urlsplit(self.webhook.url).netloc.rpartition("@")[2].lower()
+        return httpx.URL(self.webhook.url).netloc.decode()  # the parser that accepted it; urlsplit refuses more
 
     @property
     def receiver(self) -> str:
