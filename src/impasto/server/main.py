@@ -29,6 +29,7 @@ from impasto.server.jobs.webhooks import WebhookSender
 from impasto.server.keys import Keys
 from impasto.server.logs import log, logged_model, start_log
 from impasto.server.options import ServeOptions
+from impasto.server.outbound import LookupLoop
 from impasto.server.pool.autoscaler import Autoscaler
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.residency.manager import ResidencyManager
@@ -68,7 +69,8 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             voices = VoiceStore(folder, storage.confirm)
             jobs = JobManager(models, storage, uploads, checkpoints)
             context = Context(models, options, keys, storage, jobs, metrics, voices, webhooks)
-            asyncio.run(_Server(context, listener, connections).run_until_stopped())
+            with asyncio.Runner(loop_factory=LookupLoop) as runner:
+                runner.run(_Server(context, listener, connections).run_until_stopped())
 
 
 class _Server(uvicorn.Server):

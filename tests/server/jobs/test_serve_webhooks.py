@@ -5,12 +5,13 @@ import base64
 import json
 import time
 from contextlib import closing
+from email.utils import formatdate
 
 import openai
 import pytest
 import standardwebhooks
 from msgspec.structs import replace
-from webhook_receiver import SECRET, webhook_receiver
+from webhook_receiver import SECRET, self_signed, webhook_receiver
 
 from impasto.server.errors import StorageError
 from impasto.server.jobs import webhooks
@@ -18,9 +19,10 @@ from impasto.server.jobs.record import Record, Webhook
 from impasto.server.jobs.store import AsyncJobStore, JobStore
 from impasto.server.protocol import JobSpec, Outcome, Output
 
+import tiny
 from echo_server import SYNC, create, echo_server, status, worker_of
 from helpers import error_line
-from serving import PATIENCE, ended, refusal, wait_for
+from serving import PATIENCE, data_url, ended, refusal, wait_for
 
 OTHER_SECRET = "whsec_" + base64.b64encode(bytes(32)).decode()
 
@@ -106,6 +108,59 @@ def test_only_allowed_hosts_are_accepted_and_called(echo, receiver, other):
     assert len(receiver.calls) == calls and not other.calls
 
 
+def test_a_password_may_hold_what_other_url_parsers_refuse(echo, receiver):
+    server = echo(*allowing(receiver)).start().ready()
+    for password in ("a[b", "a\N{ACCOUNT OF}b"):
+        webhook_of(
+            server, create(server, "a", webhook_url=f"http://ops:{password}@{receiver.host}"), status="delivered"
+        )
+        assert base64.b64decode(receiver.calls[-1].headers["Authorization"].split()[1]).decode() == f"ops:{password}"
+
+
+def test_an_https_receiver_is_called_once_its_certificate_is_trusted(echo, tmp_path):
+    certificate, key = self_signed(tmp_path)
+    with webhook_receiver(certificate, key) as receiver:
+        server = echo(*allowing(receiver)).start().ready()
+        job = create(server, "a", webhook_url=receiver.url)
+        error = wait_for(lambda: ended(server, job)["webhook"]["last_error"])
+        assert "certificate is not trusted (self" in error and not receiver.calls
+        server.stop()
+        server.env["SSL_CERT_FILE"] = str(certificate)
+        webhook_of(server.start().ready(), job, status="delivered")
+        assert event_of(receiver.calls[0])["data"] == {"id": job["id"]}
+
+
+# Stands in for a resolver that never answers for one name, and notes each time that it is asked.
+HUNG_LOOKUPS = """
+import os, runpy, socket, threading
+
+def getaddrinfo(host, *arguments, real=socket.getaddrinfo, **options):
+    if host not in ("hung.invalid", b"hung.invalid"):
+        return real(host, *arguments, **options)
+    with open(os.environ["MARKS"] + "/lookups", "a") as file:
+        file.write("x")
+    threading.Event().wait()
+
+socket.getaddrinfo = getaddrinfo
+from impasto.server.jobs import webhooks
+webhooks._TIMEOUT, webhooks._FIRST_DELAY = 0.02, 0
+runpy.run_module("echo_service", run_name="__main__")
+"""
+
+
+def test_a_lookup_that_hangs_holds_up_no_upload_and_no_shutdown(echo, receiver, tmp_path):
+    by_name = receiver.host.replace("127.0.0.1", "localhost")
+    server = echo(*allowing(receiver), "hung.invalid", by_name)
+    server.command[1:3] = "-c", HUNG_LOOKUPS
+    job = create(server.start().ready(), "a", webhook_url="http://hung.invalid")
+    wait_for(lambda: ended(server, job)["webhook"]["attempts"] > 32, "more attempts than asyncio ever has threads")
+    assert (tmp_path / "lookups").read_text() == "x"
+    upload = create(server, "b", input_reference=data_url(tiny.GRADIENT), webhook_url=f"http://{by_name}")
+    webhook_of(server, upload, status="delivered")
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.log
+
+
 @pytest.mark.long
 def test_a_delivery_outlives_kills_and_its_job(echo, receiver, tmp_path):
     receiver.answers["/"] = 503
@@ -175,8 +230,8 @@ JOB = Record(id=f"video_{'1' * 32}", model="m", created_at=1, listed=True)
 OUTCOME = Outcome([Output("mp4", b"clip", {})], {})
 
 
-def deliver(folder, receiver, retry_hours):
-    """End a job, run a sender until its webhook is delivered or given up, and return the webhook."""
+def deliver(folder, receiver, retry_hours, until=lambda webhook: webhook.status != "pending"):
+    """End a job and run a sender `until` its webhook is in some state. Return that, and the deliveries left."""
 
     async def main():
         job = replace(JOB, webhook=Webhook(receiver.url))
@@ -186,12 +241,11 @@ def deliver(folder, receiver, retry_hours):
             sender = webhooks.WebhookSender(storage, [receiver.host], lambda _: SECRET, retry_hours)
             task = asyncio.create_task(sender.run())
             async with asyncio.timeout(PATIENCE):
-                while (webhook := (await storage.call(storage.store.get, job.id)).webhook).status == "pending":
+                while not until(webhook := (await storage.call(storage.store.get, job.id)).webhook):
                     await asyncio.sleep(0.01)
             task.cancel()
             await asyncio.wait([task])
-            assert storage.store.outbox.earliest(1) == ([], 0)
-            return webhook
+            return webhook, storage.store.outbox.earliest(1)[0]
 
     return asyncio.run(main())
 
@@ -219,15 +273,35 @@ def without_end(start, piece, pause):
 def test_one_attempt_ends_whatever_the_reply(tmp_path, receiver, monkeypatch, answer, retry_hours, state, error):
     monkeypatch.setattr(webhooks, "_TIMEOUT", 2)
     receiver.answers["/"] = answer
-    webhook = deliver(tmp_path, receiver, retry_hours)
-    assert (webhook.status, webhook.attempts) == (state, 1) and error in str(webhook.last_error)
+    webhook, left = deliver(tmp_path, receiver, retry_hours)
+    assert (webhook.status, webhook.attempts, left) == (state, 1, []) and error in str(webhook.last_error)
 
 
 def test_retries_back_off_and_end(tmp_path, receiver):
     assert [webhooks.retry_delay(count) for count in (1, 2, 3, 6, 7, 10**4)] == [1, 4, 16, 1024, 3600, 3600]
     receiver.answers["/"] = 500
-    webhook = deliver(tmp_path, receiver, retry_hours=2 / 3600)
-    assert webhook.status == "failed" and 2 <= webhook.attempts == len(receiver.calls) <= 3
+    webhook, left = deliver(tmp_path, receiver, retry_hours=2 / 3600)
+    assert (webhook.status, left) == ("failed", []) and 2 <= webhook.attempts == len(receiver.calls) <= 3
+
+
+@pytest.mark.parametrize(
+    ("header", "delay"),
+    [
+        (lambda: "600", 600),
+        (lambda: formatdate(time.time() + 900, usegmt=True), 900),
+        (lambda: "9" * 5000, 3600),  # the last attempt is at the deadline
+        (lambda: "0", 100),
+        (lambda: "soon", 100),
+        (lambda: "1 Jan 99999999999 00:00 GMT", 100),
+    ],
+)
+def test_retry_after_can_only_put_off_the_next_attempt(tmp_path, receiver, monkeypatch, header, delay):
+    monkeypatch.setattr(webhooks, "_FIRST_DELAY", 100)
+    receiver.answers["/"] = lambda reply: reply.write(f"HTTP/1.1 429 Busy\r\nRetry-After: {header()}\r\n\r\n".encode())
+    began = time.time()
+    webhook, (delivery,) = deliver(tmp_path, receiver, 1, until=lambda webhook: webhook.attempts)
+    assert webhook.last_error == "the receiver answered 429"
+    assert began - 1 <= delivery.due_at - delay <= time.time()
 
 
 def test_a_job_ends_only_together_with_its_delivery(tmp_path, receiver):

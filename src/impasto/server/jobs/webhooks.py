@@ -2,11 +2,13 @@
 
 import asyncio
 import sqlite3
+import ssl
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from email.utils import mktime_tz, parsedate_tz
 
 import httpx
 import msgspec
@@ -107,16 +109,17 @@ class WebhookSender(Collector):
 
     async def _attempt(self, delivery: Delivery) -> None:
         """Send a delivery once, and store what came of it."""
-        status = None
+        status, asked_delay = None, 0.0
         try:
-            status = await self._post(delivery)
+            reply = await self._post(delivery)
+            status, asked_delay = reply.status_code, _retry_after(reply)
             problem = None if httpx.codes.is_success(status) else f"the receiver answered {status}"
         except RequestError as error:  # it is retried, since the operator may restart with the flags that it needs
             problem = str(error)
         except TimeoutError:
             problem = f"the receiver did not answer within {_TIMEOUT} s"
-        except Exception as error:  # its text may quote the URL or the reply
-            problem = f"the receiver cannot be reached ({type(error).__name__})"
+        except Exception as error:
+            problem = _connection_problem(error)
         webhook = replace(delivery.webhook, attempts=delivery.webhook.attempts + 1, last_error=problem)
         now, deadline = time.time(), delivery.ended_at + self._retry_seconds
         if problem is None:
@@ -126,12 +129,13 @@ class WebhookSender(Collector):
             log.warning("Gave up the webhook of %s to %s: %s", delivery.job, delivery.host, problem)
         else:
             log.info("The webhook of %s to %s will be retried: %s", delivery.job, delivery.host, problem)
-        updated = replace(delivery, webhook=webhook, due_at=min(now + retry_delay(webhook.attempts), deadline))
+        delay = max(retry_delay(webhook.attempts), asked_delay)
+        updated = replace(delivery, webhook=webhook, due_at=min(now + delay, deadline))
         await until_stored(delivery.job, lambda: self._storage.call(self._storage.store.update_delivery, updated))
         self._attempts["retried" if webhook.status == "pending" else webhook.status] += 1
 
-    async def _post(self, delivery: Delivery) -> int:
-        """Return the status of the receiver's reply, whose body is never read."""
+    async def _post(self, delivery: Delivery) -> httpx.Response:
+        """Return the receiver's reply, whose body is never read."""
         self.check(delivery.webhook.url, delivery.owner)
         id = f"evt_{delivery.job.partition('_')[2]}"  # the same at each attempt, so that a receiver can drop repeats
         event = {"id": id, "object": "event", "type": delivery.event_type, "created_at": int(delivery.ended_at)}
@@ -148,9 +152,30 @@ class WebhookSender(Collector):
             outbound_client() as client,
             client.stream("POST", delivery.webhook.url, content=body, headers=headers) as reply,
         ):
-            return reply.status_code
+            return reply
 
 
 def retry_delay(attempts: int) -> float:
     """Return the seconds to wait after this many failed attempts."""
     return float(min(_FIRST_DELAY * _GROWTH ** (attempts - 1), _MAX_DELAY))
+
+
+def _retry_after(reply: httpx.Response) -> float:
+    """Return the seconds that a reply's Retry-After asks for, as a number or a date, or 0 if it has neither."""
+    text = reply.headers.get("Retry-After", "")
+    if text.isdecimal():
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(text):
+            return mktime_tz(date) - time.time()
+    return 0
+
+
+def _connection_problem(error: Exception) -> str:
+    """Describe a failed attempt without the error's own text, which may quote the URL or the reply."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return f"the receiver's certificate is not trusted ({cause.verify_message})"
+        cause = cause.__cause__ or cause.__context__
+    return f"the receiver cannot be reached ({type(error).__name__})"
