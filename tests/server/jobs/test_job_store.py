@@ -1,6 +1,7 @@
 """The job store, in the states that a server cannot be put in from outside."""
 
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -62,3 +63,25 @@ def test_a_check_that_is_interrupted_is_made_again(store, tmp_path):
     store._db.set_progress_handler(None, 1)
     store.check()
     assert store.fault is None
+
+
+@pytest.mark.parametrize(
+    ("jobs", "limit", "kept"),
+    [
+        ("a1 b1 a4 a4 a4", 10, "b1 a4 a4"),
+        ("b1 b1 a4 a4 a4 b1", 8, "b1 b1 a4 b1"),
+        ("a3 a3 a3 b3 b3 b3", 12, "a3 a3 b3 b3"),
+        ("a1 a1 b9", 10, "a1 b9"),
+        ("c0 a1 b9 b0", 5, "c0 b9 b0"),
+        ("a0 a2 a2 a2", 4, "a2 a2"),
+    ],
+)
+def test_the_owner_that_stores_the_most_loses_its_oldest_jobs_but_the_newest_stays(tmp_path, jobs, limit, kept):
+    """Each word is a job's owner and its size in units of 100 kB, oldest first. A job of no size has failed."""
+    words, now = {f"video_{number:032}": word for number, word in enumerate(jobs.split())}, time.time()
+    with closing(JobStore(tmp_path)) as store:
+        for number, (id, (owner, size)) in enumerate(words.items()):
+            outcome = Outcome([Output("mp4", bytes(int(size) * 100_000), {})], {}) if int(size) else None
+            store.save(Record(id=id, model="m", owner=owner, created_at=1, ended_at=now + number, outcome=outcome))
+        store.expire(3600, (limit + 0.5) * 100_000)
+        assert [word for id, word in words.items() if store.get(id)] == kept.split()

@@ -48,6 +48,7 @@ def _to_version_2(db: sqlite3.Connection) -> None:
     db.execute("DROP TABLE jobs")
     db.execute("ALTER TABLE new_jobs RENAME TO jobs")
     db.execute("CREATE INDEX by_age ON jobs (ended_at, bytes)")
+    db.execute("CREATE INDEX by_owner_and_age ON jobs (owner, ended_at, bytes)")
     db.execute("CREATE INDEX by_task ON jobs (task) WHERE listed")
     db.execute("CREATE INDEX by_owner ON jobs (owner, task) WHERE listed")
     # `job` is no foreign key, since a delivery outlives its job.

@@ -156,21 +156,36 @@ class JobStore:
         self._bytes -= sum(size for (size,) in rows)
 
     def expire(self, seconds: float, max_bytes: float) -> float | None:
-        """Delete the oldest jobs past either limit, but never the newest for its size. Return when the next is due."""
+        """Delete the jobs that are past either limit. Return when the next is due for its age."""
         self._outputs.sweep()
-        total = self._bytes
-        rows = self._db.execute("SELECT id, ended_at, bytes FROM jobs WHERE ended_at NOT NULL ORDER BY ended_at")
-        expired, due = [], None
-        for id, ended_at, size in rows:
-            if ended_at + seconds > time.time() and (total <= max_bytes or total == size):
-                due = ended_at + seconds
-                break
-            expired.append(id)
-            total -= size
-        rows.close()
-        if expired:
-            self.delete(*expired)
-        return due
+        if aged := self._db.execute("SELECT id FROM jobs WHERE ended_at <= ?", (time.time() - seconds,)).fetchall():
+            self.delete(*(id for (id,) in aged))
+        if self._bytes > max_bytes and (surplus := self._surplus(self._bytes - max_bytes)):
+            self.delete(*surplus)
+        (oldest,) = self._db.execute("SELECT min(ended_at) FROM jobs").fetchone()
+        return None if oldest is None else oldest + seconds
+
+    def _surplus(self, excess: float) -> list[str]:
+        """Choose jobs that free `excess` bytes: each time the oldest of the owner that stores the most.
+
+        The newest job with outputs is spared, however large, as its client has yet to fetch them.
+        """
+        (newest,) = self._db.execute("SELECT max(ended_at) FROM jobs WHERE bytes").fetchone()
+        stored = dict(self._db.execute("SELECT owner, sum(bytes) FROM jobs GROUP BY owner"))
+        query = "SELECT id, bytes FROM jobs WHERE owner = ? AND ended_at < ? ORDER BY ended_at"
+        chosen = []
+        with ExitStack() as stack:
+            oldest = {each: stack.enter_context(closing(self._db.execute(query, (each, newest)))) for each in stored}
+            while excess > 0 and oldest:
+                owner = max(oldest, key=stored.__getitem__)
+                if stored[owner] and (row := oldest[owner].fetchone()):
+                    id, size = row
+                    chosen.append(id)
+                    stored[owner] -= size
+                    excess -= size
+                else:
+                    del oldest[owner]
+        return chosen
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
