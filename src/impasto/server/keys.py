@@ -21,7 +21,7 @@ from impasto.server.options import (
     check_key,
     check_webhook_secret,
 )
-from impasto.utils.files import reason
+from impasto.utils.files import read_text
 from impasto.utils.parsing import parse_yaml
 
 CALLER = "impasto.caller"  # the entry of a request's scope that the guard sets
@@ -153,9 +153,11 @@ def _digest(key: bytes) -> bytes:
 def _read_file(path: Path) -> dict[str, object]:
     """Return the file's entries by name. No error quotes the file, or its path, which may be a key given by mistake."""
     try:
-        data = parse_yaml(path.read_text(encoding="utf-8-sig", errors="replace"), "it")
-    except OSError as error:
-        raise RequestError(f"cannot read the file ({reason(error)}); give a YAML file of keys", "api_keys") from None
+        text = read_text(path, "api_keys")
+    except RequestError as error:
+        raise RequestError(f" {error.reason}".replace(f" {path} ", " the file ", 1).lstrip(), "api_keys") from None
+    try:
+        data = parse_yaml(text, "it")
     except RequestError as error:
         fault = "repeats a name in the map" if " twice in " in error.reason else "is not valid YAML"
         line = re.search(r" at line \d+", error.reason)

@@ -20,6 +20,12 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
+    (path := tmp_path / "keys.yaml").write_text("keys:\n  café: one\n", encoding, newline="\r\n")
+    assert Keys(ServeOptions.parse({"api_keys": path})).find(b"one") == Caller("café")
+
+
 def test_a_key_is_given_in_place_or_by_a_variable_that_workers_do_not_inherit(load, monkeypatch):
     monkeypatch.setenv("OPS_KEY", "three")
     keys = load("keys: {design: one, web-app: {key: two, weight: 2.5}, ops: {key_env: OPS_KEY, admin: true}}")
