@@ -100,8 +100,8 @@ def test_a_monitor_hears_whose_call_begins_and_keeps_a_job_out_of_batches(core, 
         def on_call(self, jobs, count_blocks):
             heard.append(([n for n, state in states.items() if state.handle in jobs], len(executor.batches)))
 
-        def runs_apart(self, job):
-            return any(job is states[number].handle for number in apart)
+        def may_share(self, one, other):
+            return not any(states[number].handle in (one, other) for number in apart)
 
     core.monitor = Apart()
     assert [job.result(60) for job in add_together(core, *states.values())] == [2, 4]

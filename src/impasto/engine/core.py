@@ -153,7 +153,7 @@ class EngineCore:
         return {tasks[call]: result for call, result in results.items()}
 
     def _may_share(self, one: JobState[Any], other: JobState[Any]) -> bool:
-        return one is other or not (self.monitor.runs_apart(one.handle) or self.monitor.runs_apart(other.handle))
+        return one is other or self.monitor.may_share(one.handle, other.handle)
 
     def _resume(self, task: Task, result: CallResult) -> None:
         job, started = task.job, time.perf_counter()

@@ -15,6 +15,6 @@ class Monitor:
         `count_blocks`, which any thread may call, rises for as long as the models get from block to block.
         """
 
-    def runs_apart(self, job: Job[Any]) -> bool:
-        """Return whether a job must share no batch with another."""
-        return False
+    def may_share(self, one: Job[Any], other: Job[Any]) -> bool:
+        """Return whether two different jobs may share a batch."""
+        return True

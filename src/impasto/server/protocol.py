@@ -23,6 +23,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     format: str = ""
     compression: int | None = None
     priority: int = 0
+    batch_group: int = 0  # an engine batches only jobs of one group; the load balancer sets it, so it is never stored
     stream: bool = False  # whether the client reads a stream, which needs `Accepted` and a graph's chunks
     progress: bool = False
     previews: int = 0

@@ -255,3 +255,12 @@ def test_an_engine_finishes_one_keys_image_ahead_of_anothers_backlog(tmp_path):
         assert call(server, "ops", "POST /wake_up").status_code == 200
         wait_for(lambda: completed("web-app"), "the one image")
         assert completed("design") <= 10
+
+        def small_batches():
+            return server.metric("batch_size_bucket", le="2")  # a step with CFG has two calls
+
+        wait_for(lambda: server.metric("active_runs") >= 8, "a large batch")
+        before = small_batches()
+        submit("web-app")
+        wait_for(lambda: completed("web-app") == 2, "the second image")
+        assert small_batches() - before >= 20

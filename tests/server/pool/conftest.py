@@ -93,9 +93,9 @@ class PoolDriver:
         self.worker(number).owner.on_change()
         self.settle()
 
-    def submit(self, steps=30, priority=0, owner="", **fields):
-        """Run an attempt at an image job, whose cost is proportional to `steps`."""
-        attempt = Attempt(JobSpec("image", {"num_inference_steps": steps}, priority=priority, owner=owner), **fields)
+    def submit(self, steps=30, priority=0, owner="", task="image", **fields):
+        """Run an attempt at a job. The cost of an image is proportional to `steps`."""
+        attempt = Attempt(JobSpec(task, {"num_inference_steps": steps}, priority=priority, owner=owner), **fields)
 
         async def run():
             with self.pool.slot(owner):

@@ -51,6 +51,24 @@ def test_one_job_passes_another_keys_two_hundred(shared, replicas):
     assert sent(driver, number) == [("batch", 0)] * 3 + [("design", 1)]
 
 
+def test_keys_with_few_jobs_stay_out_of_the_batch_of_a_key_with_many(shared):
+    driver = shared()
+    for job in driver.submit_many(40, owner="batch")[:8]:  # they are seen to run at once, so twelve are sent
+        driver.advance(job, 0.1)
+    driver.submit_many(4, owner="design")
+    driver.submit(owner="web-app")
+    specs = [message.spec for message in driver.worker(0).sent if isinstance(message, SubmitMsg)]
+    found = Counter((spec.owner, spec.priority, spec.batch_group) for spec in specs)
+    assert found == {("batch", 0, 0): 12, ("design", 1, 1): 3, ("design", 0, 0): 1, ("web-app", 1, 1): 1}
+
+
+def test_many_keys_with_a_job_each_share_a_batch(shared):
+    driver = shared()
+    for number in range(10):
+        driver.submit(owner=f"app-{number}")
+    assert [each.spec.batch_group for each in driver.worker(0).sent if isinstance(each, SubmitMsg)] == [0] * 10
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize(("other", "steps", "ratio"), [("design", 10, 1), ("design", 40, 1), ("web-app", 20, 3)])
 def test_keys_get_work_done_in_proportion_to_their_weights(shared, replicas, other, steps, ratio):
@@ -76,6 +94,13 @@ def test_a_graph_gets_enough_jobs_to_fill_its_widest_stage(shared):
     driver.pool.description = {"concurrency": 16, "stages": ["chat", "speak"]}
     driver.submit_many(30, owner="batch")
     assert len(sent(driver)) == 18
+
+
+def test_a_keys_backlog_of_chats_does_not_hold_up_its_transcription(shared):
+    driver = shared()
+    driver.pool.description = {"concurrency": 16, "stages": ["listen", "chat"]}
+    driver.submit_many(30, owner="web-app", task="chat")
+    assert driver.where(driver.submit(owner="web-app", task="transcribe")) == [0]
 
 
 def test_a_key_saves_up_nothing_while_it_is_idle(shared):

@@ -28,6 +28,9 @@ class FairShare:
         share = self._weight(owner) / max(map(self._weight, self._places))
         return self._places[owner] < _PLACES_PER_FREE_PLACE * (free - 1) * share
 
+    def places_of(self, owner: str) -> int:
+        return self._places[owner]
+
     def count_places(self, owner: str, change: int) -> None:
         self._places[owner] += change
         if not self._places[owner]:

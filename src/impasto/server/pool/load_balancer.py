@@ -5,7 +5,7 @@ a bucket's jobs than it runs at once, and the rest wait here, where any replica 
 limit, so a short or urgent job never waits here behind others: it goes to an engine, which schedules it first.
 
 Where several keys share the server, each has buckets of its own, and only the least served keys may send jobs. The
-workers know nothing of keys. They need not, as the in-flight limits leave them little to choose from.
+workers do not schedule by key. They need not, as the in-flight limits leave them little to choose from.
 """
 
 import math
@@ -14,13 +14,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.replica import Attempt, Replica
 from impasto.server.protocol import Data, JobSpec
 
 _MIN_CONCURRENCY = 2  # an engine interleaves this many similar jobs, even if it cannot batch them
 _QUICK = 1.0  # seconds; if a job finishes this fast, all that were in flight with it count as concurrent
-_FIRST_JOB_PRIORITY = 1  # in a worker, of an owner's only job there, which then starts at once beside others' jobs
+_START_AT_ONCE = 1  # in a worker, it gives a job a queue of its own, so that it starts at once beside others' jobs
+_MANY_TIMES = 4  # an owner has few jobs if another has this many times more on a replica
 _LOAD = attrgetter("load")
 # The values assumed when neither the job nor the model card gives one.
 _TYPICAL = {"width": 1024, "height": 1024, "num_inference_steps": 30, "num_frames": 49, "fps": 16, "audio_length": 10}
@@ -28,9 +31,10 @@ _TYPICAL = {"width": 1024, "height": 1024, "num_inference_steps": 30, "num_frame
 
 @dataclass(eq=False)
 class _Bucket:
-    """The jobs that have one owner, one priority and similar cost."""
+    """The jobs that have one owner, one priority and similar cost, and on a shared graph one task."""
 
     owner: str  # "" for all, if the server is not shared
+    task: str  # only on a shared graph, where a backlog for one stage must not keep jobs from the others
     priority: int
     size: int  # log2 of the cost of its jobs
     available: set[Replica]  # the replicas that are under their in-flight limit
@@ -81,7 +85,7 @@ class LoadBalancer:
         self.accepting: set[Replica] = set()
         self._metered, self._clock, self._fair_share = metered, clock, fair_share
         self._idle: OrderedDict[Replica, None] = OrderedDict()  # accepting replicas with no load
-        self._buckets: dict[tuple[str, int, int], _Bucket] = {}
+        self._buckets: dict[tuple[str, str, int, int], _Bucket] = {}
         self._backlogged: set[_Bucket] = set()  # the buckets that have a waiting job
         self._entries: dict[Attempt, _Entry] = {}
         self._concurrency: dict[int, int] = {}  # by size, the most jobs seen denoising at once on one replica
@@ -108,7 +112,8 @@ class LoadBalancer:
         if self._fair_share and not self._graph and (concurrency := card.get("concurrency")):
             self._graph = _GraphLoad(concurrency, concurrency + len(card["stages"]), self._clock())
         spec, cost = attempt.spec, estimate_cost(attempt.spec, card)
-        key = spec.owner if self._fair_share else "", spec.priority, cost.bit_length() if self._metered else 0
+        owner, task = spec.owner if self._fair_share else "", spec.task if self._graph else ""
+        key = owner, task, spec.priority, cost.bit_length() if self._metered else 0
         if (bucket := self._buckets.get(key)) is None:
             bucket = self._buckets[key] = _Bucket(*key, available=self.accepting.copy())
         bucket.jobs += 1
@@ -131,12 +136,21 @@ class LoadBalancer:
         idle = next(iter(self._idle), None)
         return idle if idle and idle in replicas else min(replicas, key=_LOAD)
 
-    def worker_priority(self, attempt: Attempt, replica: Replica) -> int:
-        """Return the priority to send a job with. On a shared server, a key's own would put it ahead of other keys."""
-        if not self._fair_share or self._is_urgent(bucket := self._entries[attempt].bucket):
-            return attempt.spec.priority
-        owners = {running.spec.owner for running in replica.running.values()}
-        return _FIRST_JOB_PRIORITY if owners and bucket.owner not in owners else 0
+    def worker_spec(self, attempt: Attempt, replica: Replica) -> JobSpec:
+        """Return the spec to send. On a shared server, a key's own priority would put it ahead of other keys.
+
+        A job in a batch takes as long as the whole batch. So an owner that has few jobs, beside one that has many, is
+        batched only with owners like itself.
+        """
+        spec = attempt.spec
+        if not self._fair_share:
+            return spec
+        running = Counter(each.spec.owner for each in replica.running.values())
+        is_first = bool(running) and not running.pop(spec.owner, 0)
+        has_few = max(running.values(), default=0) >= _MANY_TIMES * max(1, self._fair_share.places_of(spec.owner))
+        if not self._is_urgent(self._entries[attempt].bucket):
+            spec = replace(spec, priority=_START_AT_ONCE if is_first or has_few else 0)
+        return replace(spec, batch_group=int(has_few))
 
     def assign(self, attempt: Attempt, replica: Replica) -> None:
         entry = self._entries[attempt]
@@ -191,7 +205,7 @@ class LoadBalancer:
             self._update_available(bucket, replica)
         bucket.jobs -= 1
         if not bucket.jobs:
-            del self._buckets[bucket.owner, bucket.priority, bucket.size]
+            del self._buckets[bucket.owner, bucket.task, bucket.priority, bucket.size]
 
     def _in_turn(self) -> Iterable[_Bucket]:
         """Return the buckets that may send a job: of each least served owner, those of its highest priority."""

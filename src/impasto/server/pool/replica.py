@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from msgspec.structs import replace
-
 from impasto.runtime.process import cause_of
 from impasto.server import protocol
 from impasto.server.errors import ApiError, WorkerDiedError, unavailable
@@ -122,11 +120,11 @@ class Replica:
     def runs_only_cancelled(self) -> bool:
         return bool(self.active) and self.active.isdisjoint({*self.running, *self._queries})
 
-    def submit(self, attempt: Attempt, priority: int) -> None:
+    def submit(self, attempt: Attempt, spec: JobSpec) -> None:
+        """Send an attempt. `spec` is its own, as the load balancer has adjusted it for this replica."""
         self.running[attempt.id] = attempt
         attempt.suspicion.in_worker = True
         attempt.on_change()
-        spec = replace(attempt.spec, priority=priority)
         self._submitter.submit(protocol.SubmitMsg(attempt.id, spec, attempt.is_suspect), attempt.checkpoints)
         self._got_job.set()
         if attempt.runs_alone:

@@ -113,4 +113,4 @@ class Router:
     def _send(self, attempt: Attempt, replica: Replica) -> None:
         self.held.remove(attempt)
         self.balancer.assign(attempt, replica)
-        replica.submit(attempt, self.balancer.worker_priority(attempt, replica))
+        replica.submit(attempt, self.balancer.worker_spec(attempt, replica))

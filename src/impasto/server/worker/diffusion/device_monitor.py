@@ -24,14 +24,17 @@ class DeviceMonitor(Monitor):
         self._costs = engine.costs
         self._warmup_seconds: float = engine.stats()["warmup_seconds"]
         self._ids: WeakKeyDictionary[Job[Any], str] = WeakKeyDictionary()
+        self._batch_groups: WeakKeyDictionary[Job[Any], int] = WeakKeyDictionary()
         self._submitting = threading.Lock()
 
-    def submit(self, id: str, call: ResolvedRequest, submit: Callable[[], Job[Result]]) -> Job[Result]:
-        """Call `submit`, which queues `call`, and give its job this id."""
+    def submit(
+        self, id: str, batch_group: int, call: ResolvedRequest, submit: Callable[[], Job[Result]]
+    ) -> Job[Result]:
+        """Call `submit`, which queues `call`, and give its job this id and this group."""
         self.activity.expect(id, self._expected_seconds(call))
         with self._submitting:
             job = submit()
-            self._ids[job] = id
+            self._batch_groups[job], self._ids[job] = batch_group, id
         return job
 
     def on_call(self, jobs: Sequence[Job[Any]], count_blocks: Callable[[], int]) -> None:
@@ -40,8 +43,9 @@ class DeviceMonitor(Monitor):
                 pass
         self.activity.on_device({self._ids[job] for job in jobs if job in self._ids}, count_blocks)
 
-    def runs_apart(self, job: Job[Any]) -> bool:
-        return self.activity.is_suspect(self._ids.get(job, ""))
+    def may_share(self, one: Job[Any], other: Job[Any]) -> bool:
+        has_suspect = any(self.activity.is_suspect(self._ids.get(job, "")) for job in (one, other))
+        return not has_suspect and self._batch_groups.get(one, 0) == self._batch_groups.get(other, 0)
 
     def _expected_seconds(self, call: ResolvedRequest) -> float | None:
         if self._costs is None:

@@ -197,7 +197,7 @@ class EngineService(DiffusionService[Engine]):
     ) -> _Job:
         job_log = self._logs.log_for(id, spec, call.request, emit)
         submit = functools.partial(self._engine.submit_call, call, spec.priority, spec.previews, listener, log=job_log)
-        return self._monitor.submit(id, call, submit)
+        return self._monitor.submit(id, spec.batch_group, call, submit)
 
     def _deliver(self, id: str, events: "_EventForwarder", job: _Job) -> None:
         with self._monitor.activity.working(id):
