@@ -72,7 +72,7 @@ def test_a_name_with_no_stand_in_fails(reader):
 
 
 def test_readme(reader, short_tuning, folder):
-    reader.follow("README.md", short_tuning | {"impasto generate demo": "impasto generate demo --seed 1"})
+    reader.follow("README.md", short_tuning)
     exact = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **STANDARD_CALL)
     assert pixels("ring.png").shape == (64, 64, 3)
     assert same([pixels("image.png")], exact)

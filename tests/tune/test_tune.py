@@ -76,6 +76,7 @@ def test_the_printout_and_the_report(tuned):
     out, page = (tuned / "out.txt").read_text(), (tuned / "r.html").read_text()
     for text in ("4 of 16 steps", "simply 4 steps", "not among the techniques given"):
         assert text in out and text in page
+    assert out.count("not among the techniques given") == 1  # one line names all such techniques
     assert "(chosen)" in out and "Measured speed" in out
 
 

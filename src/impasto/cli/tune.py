@@ -41,6 +41,9 @@ def _show(tuning: Tuning, screen: Terminal) -> None:
         ]
         chosen = " (chosen)" if candidate.label == tuning.best.label else ""
         rows.append([candidate.label + chosen, *figures, str(score.samples)])
-    unused = [f"  {technique}: {reason}" for technique, reason in tuning.not_used.items()]
+    by_reason: dict[str, list[str]] = {}
+    for technique, reason in tuning.not_used.items():
+        by_reason.setdefault(reason, []).append(technique)
+    unused = [f"  {', '.join(techniques)}: {reason}" for reason, techniques in by_reason.items()]
     for line in (f"{tuning.title}:", *table(rows), "Not used:", *unused, *tuning.summary):
         screen.result(line)

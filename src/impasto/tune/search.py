@@ -31,7 +31,7 @@ class Search:
         self.measured: dict[Stack, Trial] = {}
         self.effects: dict[Setting, Effect] = {}
         self.obstacles: dict[str, str] = {  # why each technique cannot be used
-            name: "it is not among the techniques given" for name in TECHNIQUES if name not in techniques
+            name: "not among the techniques given" for name in TECHNIQUES if name not in techniques
         }
         self._tried: set[Stack] = set()
         self._needs_loading: set[Setting] = set()

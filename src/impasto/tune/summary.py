@@ -30,7 +30,7 @@ def summarize(search: Search, chosen: Trial, claim: Claim | None, test_rows: int
     best = replace(best, plan=best.plan.model_copy(update={"fallback": fallback and fallback.plan}))
     steps = chosen.plan.fitted_for.num_inference_steps or search.trials.steps
     aim = f"{goal.speedup:g}x" if goal.speedup else f"{goal.metric.text(goal.floor or 0)} in {goal.metric.title}"
-    unused = "no combination with it was found to meet the goal better"
+    unused = "no gain was found in any combination"
     return Tuning(
         title=f"{steps} steps at {aim}",
         metric=goal.metric,
@@ -86,10 +86,10 @@ def _claim_sentences(goal: Goal, score: Score, claim: Claim, test_rows: int) -> 
     ]
     if claim.attempt:
         plans = "One faster plan" if claim.attempt == 1 else f"{claim.attempt} faster plans"
-        sentences.append(f"{plans} failed on other test runs first, which the confidence allows for.")
+        sentences.append(f"{plans} failed on other test runs first. The confidence takes that into account.")
     if repeats_rows:
         more = f"; give {3 * score.samples} for that" if 3 * score.samples <= MAX_ROWS else ""
-        sentences.append(f"That is too few to speak for other prompts, which takes one for each test run{more}.")
+        sentences.append(f"The claim does not cover other prompts, since that takes a prompt for each test run{more}.")
     elif test_rows:
         sentences.append("Each test run had its own prompt, so the claim holds for other prompts like yours.")
     return sentences
@@ -99,14 +99,15 @@ def _mean_sentences(goal: Goal, best: Candidate) -> list[str]:
     metric, scores = goal.metric, best.scores
     sentences = [
         f"Its mean {metric.title} is {metric.text(statistics.fmean(scores))}, and the worst is "
-        f"{metric.text(min(scores))}, on {len(scores)} validation {'run' if len(scores) == 1 else 'runs'}. It was not "
-        "fitted on these, but they chose it, so expect a little less, and a far lower worst among many outputs."
+        f"{metric.text(min(scores))}, on {len(scores)} validation {'run' if len(scores) == 1 else 'runs'}.",
+        "The validation runs were used to choose the plan, so expect a slightly lower mean on other prompts. Among "
+        "many outputs, a few may be far below this worst one.",
     ]
     if goal.floor is not None:
         below = best.score.below or 0
         sentences.append(
-            f"{below} of the {len(scores)} ({below / len(scores):.0%}) fell below {metric.text(goal.floor)}. The goal "
-            "was the mean; give a coverage for a floor that single outputs reach."
+            f"{below} of the {len(scores)} ({below / len(scores):.0%}) fell below {metric.text(goal.floor)}. The floor "
+            "applies to the mean. To make most single outputs reach it, also give a coverage, such as 0.9."
         )
     return sentences
 

@@ -83,9 +83,7 @@ class Tuner:
             tasks = [(rows, first, goal) for rows, first in zip(self.rows, firsts, strict=True) for goal in self._goals]
             say(self._estimate(evaluator, tasks))
             if store.is_lasting:
-                say(
-                    f"Its runs are kept in {store.folder}, so that it resumes after a stop, and other goals reuse them."
-                )
+                say(f"If you stop it, the same command resumes from the results that it keeps in {store.folder}.")
             tunings = [self._tune(evaluator, *task, len(tasks) - done) for done, task in enumerate(tasks)]
             if self._saves_plan:
                 plans_of(tunings).save(self._options.output)

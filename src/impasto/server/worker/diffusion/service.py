@@ -55,7 +55,7 @@ _ADDING = JobSpec(
     dict.fromkeys(("lora_path", "plan", "cache_plan"), "path")
     | {"lora_weight_name": "weight_name", "lora_target": "target"},
 )
-_WARMUP_HINT = "At the model's own size that can take minutes; --warmup-request JSON sets a smaller one"
+_WARMUP_HINT = "A large model can take minutes; to warm up at a smaller size, give --warmup-request"
 
 
 class _Job(Protocol):
