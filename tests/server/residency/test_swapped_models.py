@@ -11,6 +11,7 @@ import pytest
 
 import gpu_simulator
 from echo_server import SYNC, echo_env, echo_models_server
+from graph_server import write_graph
 from helpers import PROMPT, STANDARD_CALL, stock, stock_pipeline
 from ray_cluster import RayCluster
 from serving import Server, image_of
@@ -49,11 +50,11 @@ def test_a_model_that_is_loaded_again_gives_the_image_of_stock_diffusers(tmp_pat
 def test_a_neighbour_sleeps_in_host_memory_for_a_large_request_and_then_gives_the_same_image(tmp_path):
     startup = str(Path(gpu_simulator.__file__).with_name("startup"))
     paths = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    env = {"PYTHONPATH": paths, gpu_simulator.CAPACITY_VARIABLE: str(200 * MB)}
+    env = {"PYTHONPATH": paths, gpu_simulator.CAPACITY_VARIABLE: str(64 * MB)}
     with demo_server(tmp_path, env=env, device="cuda") as server:
         before = generate(server, "b")
         assert places(server) == ["resident", "resident"]
-        generate(server, "a", size="512x512", num_inference_steps=1)
+        generate(server, "a", size="304x304", num_inference_steps=1)
         assert places(server) == ["resident", "asleep"]
         assert server.metric("memory_bytes", model="b", kind="allocated") < MB
         assert np.array_equal(generate(server, "b"), before) and places(server) == ["resident", "resident"]
@@ -61,11 +62,13 @@ def test_a_neighbour_sleeps_in_host_memory_for_a_large_request_and_then_gives_th
 
 
 def test_models_on_ray_take_turns_even_where_only_the_nodes_are_too_small(tmp_path):
-    """The cluster has 4 CPUs, and no node but the first can hold a replica of 2."""
+    """The cluster has 4 CPUs, and no node but the first can hold the replica or the graph, which take 2 each."""
+    graph = write_graph(tmp_path, {"stages": [{"name": "echo", "factory": "echo_graph.echo", "terminal": True}]})
     with RayCluster((2, 1, 1), env=echo_env(tmp_path)) as cluster:
         flags = ["--ray-address", cluster.address, "--ray-cpus", 2]
-        with echo_models_server(tmp_path, {"a": {}, "b": {}}, *flags) as server:
-            for model, expected in ("a", ["resident", "unloaded"]), ("b", ["unloaded", "resident"]):
-                assert server.http.post(SYNC, json={"model": model, "prompt": model}).text == f"{model} 0;"
-                assert places(server) == expected
+        with echo_models_server(tmp_path, {"a": {}, "b": {"graph": str(graph)}}, *flags) as server:
+            assert server.http.post(SYNC, json={"model": "a", "prompt": "word"}).text == "word 0;"
+            assert places(server) == ["resident", "unloaded"]
+            assert "word" in server.http.post("/v1/graph/run", json={"model": "b", "input": "word"}).text
+            assert places(server) == ["unloaded", "resident"]
             assert server.metric("worker_deaths_total") == 0
