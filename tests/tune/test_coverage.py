@@ -73,7 +73,7 @@ def test_the_claim_rests_on_runs_that_neither_fitted_nor_chose(engine, runs, cap
     assert score.worst == pytest.approx(min(scores), abs=0.3)
     assert binom.cdf(score.below, score.samples, 0.3) <= 0.2 and (score.coverage, score.confidence) == (0.7, 0.8)
     assert "At least 70% of its outputs for the 2 tested prompts reach 40.0 dB, with 80% confidence" in caplog.text
-    assert f"other prompts, which takes one for each test run; give {3 * score.samples} for that" in caplog.text
+    assert f"since that takes a prompt for each test run; give {3 * score.samples} for that" in caplog.text
 
 
 def test_the_claim_is_for_other_prompts_only_if_no_prompt_is_tested_twice(engine, runs, caplog):

@@ -127,7 +127,7 @@ class Evaluator:
     def output(self, plan: Plan | None, sample: Sample) -> Tracks:
         key = "output", sample.key, _name(plan)
         if (data := self._store.read(*key)) is None:
-            (result,) = self._generate("Making an output again", plan, [sample])
+            (result,) = self._generate("Generating an output to compare", plan, [sample])
             self._store.write(data := safetensors.numpy.save(tracks_of(result)), *key)
         return safetensors.numpy.load(data)
 
