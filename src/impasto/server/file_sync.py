@@ -22,6 +22,7 @@ class FileGroup(NamedTuple):
     path: Path
     files: Sequence[Path]  # a file with its companion files, or the needed files of a folder
     root: Path  # the worker keeps each name relative to this folder
+    addition_id: str = ""  # of the addition that the files are for
 
     def messages(self) -> Iterator[FileChunkMsg | FileEndMsg]:
         for file in self.files:
@@ -31,7 +32,7 @@ class FileGroup(NamedTuple):
                     yield FileChunkMsg(name, chunk := source.read(_CHUNK))
                     if len(chunk) < _CHUNK:
                         break
-        yield FileEndMsg(os.path.relpath(self.path, self.root), list(self.keys))
+        yield FileEndMsg(os.path.relpath(self.path, self.root), list(self.keys), self.addition_id)
 
 
 class FileReceiver:
@@ -41,7 +42,7 @@ class FileReceiver:
     """
 
     def __init__(self) -> None:
-        self._home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "received")
+        self._home = _home()
         self._paths: list[tuple[Sequence[str | int], Path]] = []
         self._partial: Path | None = None
         self._digest = hashlib.sha256()
@@ -71,7 +72,9 @@ class FileReceiver:
             _append(self._partial / message.name, message.data)
             self._digest.update(message.data)
         else:
-            folder = _keep(self._partial, self._home / self._digest.hexdigest()[:32])
+            parent = _folder_of(message.addition_id) if message.addition_id else self._home
+            parent.mkdir(exist_ok=True)
+            folder = _keep(self._partial, parent / self._digest.hexdigest()[:32])
             self._paths.append((message.keys, folder / message.name))
             self._partial, self._digest = None, hashlib.sha256()
 
@@ -86,6 +89,19 @@ def receive_files(messages: Iterator[ToWorker]) -> StartMsg:
         holder: Data = functools.reduce(operator.getitem, keys, message.settings)  # type: ignore[arg-type]
         holder[last] = str(path)  # type: ignore[index]
     return message
+
+
+def delete_received(addition_id: str) -> None:
+    """Delete this machine's copies of an addition's files, if it has any."""
+    shutil.rmtree(_folder_of(addition_id), ignore_errors=True)
+
+
+def _home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "impasto", "received")
+
+
+def _folder_of(addition_id: str) -> Path:
+    return _home() / f"added-{addition_id}"
 
 
 def _append(path: Path, data: bytes) -> None:

@@ -231,6 +231,7 @@ class FileEndMsg(_Tagged, frozen=True):
 
     name: str
     keys: list[str | int]
+    addition_id: str = ""  # of the addition that the files are for, and are deleted with
 
 
 class StartMsg(_Tagged, frozen=True):

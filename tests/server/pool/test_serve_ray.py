@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from admin_client import ADMIN_FLAGS, add, added, holders
+from admin_client import ADMIN_FLAGS, add, added, delete, holders
 
 import tiny
 from echo_server import (
@@ -152,7 +152,7 @@ def test_a_job_goes_to_the_node_with_the_least_work_left(cluster, tmp_path):
     wait_for(lambda: not any(map(workers_on, cluster.nodes)))
 
 
-def test_an_added_lora_is_sent_to_each_node(cluster, tmp_path):
+def test_an_added_lora_is_on_each_node_until_it_is_deleted(cluster, tmp_path):
     (folder := tmp_path / "trained").mkdir()
     (folder / "adapter_model.safetensors").write_text(weights := "weights" * 2**20)  # several chunks
     (folder / "adapter_config.json").write_text("{}")
@@ -161,9 +161,14 @@ def test_an_added_lora_is_sent_to_each_node(cluster, tmp_path):
         added(server, "loras", "ink", folder / "adapter_model.safetensors")
         psutil.Process(min(holders(cluster.marks, "ink"))).kill()
         wait_for(lambda: len(holders(cluster.marks, "ink")) == 3, "a new worker")
-        for file in holders(cluster.marks, "ink").values():
+        for file in (copies := holders(cluster.marks, "ink").values()):
             assert file.is_relative_to(cluster.marks) and file.read_text() == weights
             assert file.with_name("adapter_config.json").exists()
+        added(server, "loras", "twin", folder / "adapter_model.safetensors")
+        wait_for(lambda: replica_counts(server) == {"ready": 2})
+        assert delete(server, "loras", "ink").status_code == 200
+        wait_for(lambda: not any(file.parent.exists() for file in copies), "the copies to be deleted")
+        assert {file.read_text() for file in holders(cluster.marks, "twin").values()} == {weights}
     wait_for(lambda: not any(map(workers_on, cluster.nodes)))
 
 

@@ -125,9 +125,11 @@ def _absolute(name: str) -> str:
 def file_groups_of(addition: Addition) -> list[FileGroup]:
     """Return what a worker on Ray must be sent for an addition, which is the same as if a flag had named it."""
     if addition.kind == "plan":
-        return list(_file_groups({"options": {}, "plans": {addition.name: addition.source}}))
-    load = {"lora_path": [addition.source], "lora_weight_name": [addition.weight_name]}
-    return list(_file_groups({"options": load, "plans": {}}))
+        groups = _file_groups({"options": {}, "plans": {addition.name: addition.source}})
+    else:
+        load = {"lora_path": [addition.source], "lora_weight_name": [addition.weight_name]}
+        groups = _file_groups({"options": load, "plans": {}})
+    return [group._replace(addition_id=addition.id) for group in groups]
 
 
 def _file_groups(settings: Data) -> Iterator[FileGroup]:

@@ -13,7 +13,7 @@ from impasto.media.budget import Budget
 from impasto.runtime import child, ipc
 from impasto.server import protocol
 from impasto.server.errors import explain, load_failure
-from impasto.server.file_sync import FileReceiver, receive_files
+from impasto.server.file_sync import FileReceiver, delete_received, receive_files
 from impasto.server.logs import log, start_log
 from impasto.server.options import Limits
 from impasto.server.protocol import Data, EventMsg, FromWorker, JobSpec, ProgressEvent, ReplyMsg, StartMsg, ToWorker
@@ -107,6 +107,7 @@ class Worker:
                 self._additions.submit(self._reply, id, functools.partial(self._add, message, files))
             case protocol.RemoveMsg(id) if isinstance(self._service, protocol.Extensible):
                 self._additions.submit(self._service.remove, id)
+                self._additions.submit(delete_received, id)
 
     def _add(self, message: protocol.AddMsg, files: FileReceiver) -> Data:
         assert isinstance(self._service, protocol.Extensible)
