@@ -13,7 +13,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from admin_client import ADMIN_FLAGS, add
 from packaging.requirements import Requirement
 from PIL import Image
 
@@ -22,7 +24,7 @@ from impasto.external import Setup
 from impasto.runtime.interpreter import GRAPH_NEEDS, command
 
 from helpers import error_line
-from serving import Server, hanging_up, image_of
+from serving import Server, hanging_up, image_of, refusal
 from toy_model import ToyModel, build, run_alone
 
 pytestmark = pytest.mark.long
@@ -80,7 +82,7 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
     build(folder, "cache")
     expected = run_alone(ToyModel(Setup(folder, torch.device("cpu"), torch.float32, "cpu")), "a fox", 3)
     assert subprocess.run([python, "-P", "-c", "import impasto"], capture_output=True).returncode
-    server = Server(tmp_path, folder, "--worker-python", python, "--stall-timeout", 3)
+    server = Server(tmp_path, folder, "--worker-python", python, "--stall-timeout", 3, *ADMIN_FLAGS)
     server.command[:3] = command(None, "impasto")
     with server.start():
         assert server.worker.cmdline()[0] == str(python)
@@ -90,6 +92,9 @@ def test_a_model_that_only_the_other_environment_has_is_served_and_generated(pyt
         fields = {"prompt": "a fox", "cache_dit_params": {"residual_diff_threshold": 1}}
         report = server.http.post("/v1/images/generations", json=fields).json()
         assert report["blocks_computed"] < report["blocks_total"]
+        lora = safetensors.torch.save({f"layer.lora_{side}.weight": torch.ones(2, 2) for side in "AB"})
+        message = refusal(add(server, "loras", "ink", lora))["message"]
+        assert "no denoiser that takes a LoRA" in message and str(tmp_path) not in message
         endless = {"prompt": "a fox", "diffusers_kwargs": {"thoughts": 10**9}}
         with hanging_up(server, "/v1/images/generations", endless):
             time.sleep(5)  # longer than --stall-timeout: a text phase has no steps, but is not a stall

@@ -1,19 +1,24 @@
 """LoRAs and plans that are added to a real model, against stock diffusers."""
 
+import io
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
 from admin_client import ADMIN, ADMIN_FLAGS, add, added, delete, statuses
+from PIL import Image
+from stand_ins import OfflineHub
 
 from impasto.accelerators.forecast.plan import Plan
 
 from helpers import PROMPT, STANDARD_CALL, psnr, stock
 from loading import own_pipeline, write_lora
-from serving import Server, image_of, refusal, wait_for
+from serving import Server, ended, image_of, refusal, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -50,8 +55,11 @@ def expected(files, folder):
 
 @pytest.fixture(scope="module")
 def server(files):
+    with pytest.MonkeyPatch.context() as patch:
+        shutil.copy(files / "oil.safetensors", OfflineHub(files / "hub", patch).repository("studio/styles"))
+    env = {"HF_HUB_CACHE": str(files / "hub"), "HF_HUB_OFFLINE": "1"}
     flags = ["--lora-path", files / "flag.safetensors", "--lora-scale", 0, "--plan", f"flag={files / 'plan.json'}"]
-    with Server(files, "demo", *flags, *ADMIN_FLAGS, key="client") as server:
+    with Server(files, "demo", *flags, *ADMIN_FLAGS, key="client", env=env) as server:
         yield server
 
 
@@ -90,6 +98,15 @@ def test_added_loras_match_stock_and_leave_a_running_job_alone(server, files, ex
     delete(server, "loras", "ink")
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"), [("studio/styles", {"weight_name": "oil.safetensors"}), ("studio/styles/oil.safetensors", {})]
+)
+def test_a_lora_from_the_hub_matches_stock(server, expected, path, fields):
+    added(server, "loras", "hub", path, **fields)
+    assert psnr(image(server, lora="hub"), expected(oil=1)) > 60
+    assert delete(server, "loras", "hub").status_code == 200
+
+
 def test_an_added_plan_runs_as_one_from_a_flag(server, files):
     copy = files / "copy.json"
     copy.write_bytes((files / "plan.json").read_bytes())
@@ -99,7 +116,7 @@ def test_an_added_plan_runs_as_one_from_a_flag(server, files):
     assert low == flag | {"name": "low"}
     ours, theirs = (generate(server, quality=name, num_inference_steps=None) for name in ("low", "flag"))
     assert (ours.denoiser_calls_computed, ours.denoiser_calls_total, ours.warnings) == (8, 24, [])
-    assert psnr(image_of(ours.data[0]), image_of(theirs.data[0])) > 60  # CFG may be batched in only one of them
+    assert np.array_equal(image_of(ours.data[0]), image_of(theirs.data[0]))
     assert "low" in refusal(server.http.post(ROUTE, json={"prompt": PROMPT, "quality": "lo"}))["message"]
     assert delete(server, "plans", "low").status_code == 200
     assert generate(server, quality="low").denoiser_calls_computed == 6
@@ -129,6 +146,8 @@ def test_a_file_that_does_not_fit_changes_nothing(server, files, expected):
     for kind, source, fields, param, words in [
         ("loras", files / "stray.safetensors", {}, "path", "no layer transformer.nowhere"),
         ("loras", b"not tensors", {}, "file", "cannot read"),
+        ("loras", "missing.safetensors", {}, "path", "not a file, folder or hub id"),
+        ("loras", "studio/styles/missing.safetensors", {}, "path", "cannot get"),
         ("loras", files, {}, "weight_name", "name one"),
         ("loras", files / "plan.json", {}, "path", "not a .safetensors"),
         ("loras", files / "ink.safetensors", {"target": "vae"}, "target", "no 'vae'"),
@@ -155,6 +174,32 @@ def test_one_that_is_added_during_sleep_outlives_the_worker(server, files, expec
     wait_for(lambda: server.metric("worker_deaths_total"))
     assert psnr(image(server.ready(), lora="ink"), expected(ink=1)) > 60
     assert statuses(server, "loras") == {"ink": "ready", "doomed": "failed"}
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads a process's memory maps")
+def test_only_the_worker_has_loaded_torch(server, files):
+    def has_torch(process):
+        return any("libtorch" in mapped.path for mapped in process.memory_maps())
+
+    for kind, file in ("loras", files / "ink.safetensors"), ("plans", files / "plan.json"):
+        for source in (file, file.read_bytes()):
+            added(server, kind, "new", source)
+            assert statuses(server, kind)["new"] == "ready" and delete(server, kind, "new").status_code == 200
+    assert has_torch(server.worker) and not has_torch(psutil.Process(server.process.pid))
+
+
+def test_a_stored_job_keeps_its_added_lora_through_a_kill(server, files, expected):
+    added(server, "loras", "kept", (files / "oil.safetensors").read_bytes())
+    server.http.post("/sleep", headers=ADMIN)
+    body = {"prompt": PROMPT, "seed": 1, "num_inference_steps": 3, "lora": "kept"}
+    job = server.http.post("/v1/images/jobs", json=body).json()
+    server.stop()
+    server.start()
+    wait_for(server.health)
+    refusal(delete(server, "loras", "kept"), 409)
+    assert ended(server, job)["status"] == "completed"
+    ours = Image.open(io.BytesIO(server.http.get(f"/v1/images/{job['id']}/content").content))
+    assert psnr(np.asarray(ours), expected(oil=1)) > 60
 
 
 def test_several_ranks_take_one(files, expected, tmp_path):

@@ -24,11 +24,18 @@ def ink(tmp_path_factory, folder):
     return Addition("id", "lora", "ink", str(file))
 
 
-@pytest.mark.parametrize("option", [{"enable_torch_compile": True}, {"performance_mode": "speed"}, {"tp_size": 2}])
-def test_a_load_option_that_takes_no_new_lora_is_named(ink, folder, option):
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ({"enable_torch_compile": True}, "with it in --lora-path, or without --enable-torch-compile"),
+        ({"performance_mode": "speed"}, "with it in --lora-path, or without --performance-mode"),
+        ({"tp_size": 2}, "tp_size"),
+    ],
+)
+def test_a_load_option_that_takes_no_new_lora_is_named(ink, folder, option, words):
     processor = open_model({"model_path": folder("flux"), "device": "cpu"} | option)
     processor.loras.close()  # as loading does
-    with pytest.raises(RequestError, match=next(iter(option))):
+    with pytest.raises(RequestError, match=words):
         Additions(processor).add_lora(ink, lambda lora: None)
     assert not processor.loras.nicknames
 

@@ -180,9 +180,10 @@ class LoraRegistry:
             if not self._closed:
                 self._initial[lora] = None
             elif (option := self._checkpoint.options.compiling_option) and lora not in self._initial:
-                remedy = f"give it when loading, or drop {option}"
+                remedy = f"start again with it in --lora-path, or without --{option.replace('_', '-')}"
                 which = f"{lora.file} for {lora.component}" if lora.component else lora.file
-                raise RequestError(f"{which} is not among the LoRAs that were compiled in; {remedy}", "lora_path")
+                cause = f"{which} was not compiled in, and a compiled model takes no new LoRA"
+                raise RequestError(f"{cause}; {remedy}", "lora_path")
 
 
 def known_targets(checkpoint: Checkpoint) -> list[str]:

@@ -130,10 +130,10 @@ async def add_lora(model: ServedModel, body: NewLora) -> Entry:
 
 
 def lora_source(path: str) -> str:
-    """Return a path that holds in any working directory, or a hub id as it is."""
+    """Return a path that holds in any working directory. A hub id, with or without a file, stays as it is."""
     if os.path.exists(absolute := os.path.abspath(os.path.expanduser(path))):
         return absolute
-    if path.startswith(("/", "~", ".")) or path.endswith(".safetensors"):
+    if path.startswith(("/", "~", ".")):
         raise RequestError("the server has no such file or folder; check it", "path")
     return path
 
