@@ -159,9 +159,11 @@ def _read_file(path: Path) -> dict[str, object]:
     try:
         data = parse_yaml(text, "it")
     except RequestError as error:
-        fault = "repeats a name in the map" if " twice in " in error.reason else "is not valid YAML"
+        fault, remedy = "is not valid YAML", "look for a tab, a no-break space, or a key that needs quotes"
+        if " twice in " in error.reason:
+            fault, remedy = "repeats a name in the map", "give each name once"
         line = re.search(r" at line \d+", error.reason)
-        raise RequestError(f"the file {fault}{line[0] if line else ''}; correct it", "api_keys") from None
+        raise RequestError(f"the file {fault}{line[0] if line else ''}; {remedy}", "api_keys") from None
     entries = data["keys"] if isinstance(data, dict) and data.keys() == {"keys"} else None
     if not entries or not isinstance(entries, dict):
         raise RequestError("the file should have only keys:, and under it a line of NAME: KEY for each", "api_keys")

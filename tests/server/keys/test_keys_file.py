@@ -58,6 +58,7 @@ def test_the_unnamed_caller_is_an_admin_until_there_is_an_admin_key(flags, holde
         ("keys: [SECRET]", "should have only keys:"),
         ("keys:\n  design:SECRET", "should have only keys:"),
         ("keys:\n  ops: one\n  design: SECRET: x", "is not valid YAML at line 3"),
+        ("keys:\n\tdesign: SECRET", "at line 2; look for a tab"),
         ("keys:\n  design: *SECRET", "is not valid YAML at line 2"),
         ("keys:\n  design: !SECRET", "is not valid YAML at line 2"),
         ("keys:\n  design: SECRET\n  design: two", "repeats a name in the map at line 2"),
