@@ -61,6 +61,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
     outputs: list[Output]
     report: Data  # timings, counts and warnings
+    default_values: Data = {}  # of the body's fields that the client left out, so that a repeat can give them
 
 
 class Usage(msgspec.Struct):

@@ -8,7 +8,7 @@ from PIL import Image
 import tiny
 from echo_server import create, echo_models_server, worker_of
 from helpers import PROMPT
-from serving import data_url, ended, png, refusal, wait_for
+from serving import Server, data_url, ended, png, refusal, wait_for
 
 JOBS = "/v1/images/jobs"
 BODY = {"prompt": PROMPT, "num_inference_steps": 2}
@@ -36,7 +36,8 @@ def test_a_job_makes_what_a_generation_does_and_its_request_repeats_it(demo_serv
     finally:
         server.http.post("/v1/set_lora", json={"lora_nickname": []}).raise_for_status()
     chosen = {"model": "demo", "seed": job["seed"], "lora": [{"name": "ink", "scale": 0.5}]}
-    assert (job["request"], job["request_files"]) == (body | chosen, [])
+    assert job["request"].items() > (body | chosen).items() and job["request_files"] == []
+    assert job["request"].keys() - body.keys() - chosen.keys() == {*job["defaults"], "width", "height"}
     assert (job["object"], job["output_format"], job["progress"], job["num_outputs"]) == ("image.job", "webp", 100, 2)
     assert job["expires_at"] - job["completed_at"] == 24 * 3600
     files = files_of(server, job)
@@ -57,7 +58,22 @@ def test_an_edit_is_a_form_or_json_and_its_files_are_named(demo_server):
     urls = {"image": data_url(tiny.GRADIENT), "mask": data_url(mask)}
     for job in (run(server, data=body, files=files), run(server, json=body | urls)):
         assert files_of(server, job) == expected
-        assert (job["request"], job["request_files"]) == (body | {"model": "demo", "lora": []}, ["image", "mask"])
+        assert job["request_files"] == ["image", "mask"] and job["request"].keys().isdisjoint(files)
+        assert files_of(server, run(server, json=job["request"] | urls)) == expected
+
+
+@pytest.mark.long
+def test_a_request_repeats_its_job_under_other_defaults(tmp_path):
+    def pixels(job):
+        return Image.open(io.BytesIO(files_of(server, job)[0])).tobytes()
+
+    with Server(tmp_path, "demo") as server:
+        first = run(server, json={"prompt": PROMPT, "seed": 1})
+        server.stop()
+        server.start("--num-inference-steps", 3, "--true-cfg-scale", 2, "--width", 32, "--height", 48).ready()
+        second = run(server, json={"prompt": PROMPT, "seed": 1})
+        assert pixels(run(server, json=first["request"])) == pixels(first) != pixels(second)
+        assert second["request"].items() >= dict(num_inference_steps=3, true_cfg_scale=2, width=32, height=48).items()
 
 
 def test_a_running_job_has_progress_and_a_preview_and_can_be_deleted(demo_server):

@@ -27,7 +27,8 @@ def recovered(outputs: OutputFolder, name: str, from_media: bool, has_named_keys
             return None
         if (known := outputs.unchecked_record(name)) and known.outcome and record.outcome:  # its last outputs are lost
             left = known.outcome.outputs[: len(record.outcome.outputs)]
-            record = replace(known, outcome=Outcome(left, known.outcome.report | record.outcome.report))
+            report = known.outcome.report | record.outcome.report
+            record = replace(known, outcome=replace(known.outcome, outputs=left, report=report))
         elif has_named_keys:
             log.warning("%s is not recovered: without its record, nothing tells which key it belongs to", name)
             return None

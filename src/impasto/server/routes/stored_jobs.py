@@ -104,7 +104,9 @@ def reply_fields(request: Request, record: Record) -> Data:
         fields |= record.outcome.outputs[0].facts | record.outcome.report
         fields |= {"status": "completed", "progress": 100, "outputs": outputs, "num_outputs": len(outputs)}
     if record.request:
-        fields |= {"request": record.request.fields, "request_files": record.request.files}
+        # The defaults come with the outcome, as a restart may change them between a job's admission and its run.
+        defaults = record.outcome.default_values if record.outcome else {}
+        fields |= {"request": record.request.fields | defaults, "request_files": record.request.files}
     if record.webhook:
         fields["webhook"] = asdict(record.webhook)
     identity = {"id": record.id, "model": record.model, "created_at": int(record.created_at)}

@@ -6,7 +6,8 @@ from PIL import Image
 
 from impasto.engine.job import Preview
 from impasto.media.write import Audio, Video, encode_audio, encode_image, encode_mp4
-from impasto.request import storable
+from impasto.models.sampling.sizes import SIDES
+from impasto.request import FIELDS, SAMPLING_FIELDS, storable
 from impasto.result import Result
 from impasto.server.protocol import Data, JobSpec, Outcome, Output, PreviewEvent
 from impasto.server.worker.diffusion.inputs import check_task
@@ -35,7 +36,7 @@ class Encoder:
             "warnings": [self._redactor.warning(warning, spec) for warning in result.warnings],
             "stages": metrics["stages"] | {"media": (time.perf_counter() - started) * 1000},
         }
-        return Outcome(outputs, report)
+        return Outcome(outputs, report, _default_values(result, spec))
 
     def _output(self, result: Result, index: int, spec: JobSpec) -> Output:
         request = result.requests[index]
@@ -60,6 +61,17 @@ class Encoder:
         thumbnail.thumbnail(_THUMBNAIL)
         facts = facts | dict(zip(("num_frames", "height", "width"), video.frames.shape, strict=False))
         return Output("mp4", data, facts | {"fps": video.fps}, encode_image(thumbnail, "webp"))
+
+
+def _default_values(result: Result, spec: JobSpec) -> Data:
+    """Return the defaults that applied and that the job's route takes, and any size that the pipeline chose."""
+    asked = {*spec.values, *spec.values.get("diffusers_kwargs", {})}
+    defaulted, route = {*result.defaults, *SIDES} - asked, "edit" if spec.task == "image" else spec.task
+    return {
+        field: storable(value)
+        for field, value in result.requests[0].given().items()
+        if field in defaulted and field in SAMPLING_FIELDS and route in FIELDS[field].routes
+    }
 
 
 def preview_of(preview: Preview, spec: JobSpec) -> PreviewEvent:
