@@ -29,6 +29,7 @@ MAX_PROMPT_CHARS = 100_000
 MAX_OUTPUTS = 100_000  # over all prompts
 MAX_SEED = 2**63 - 1
 MAX_PRIORITY = 5
+MAX_LORAS = 16
 MAX_PREVIEWS = 16
 MIN_FPS, MAX_FPS = 0.1, 240
 NOT_STORED = "<not stored>"
@@ -217,7 +218,7 @@ class Request(Schema):
         "any other arguments of the pipeline"
     )
     lora_path: list[str] | None = replace(_LORA, plan="score", allow_empty=True).field(
-        "LoRAs: files, folders, hub ids or OWNER/REPOSITORY/FILE", max_length=16
+        "LoRAs: files, folders, hub ids or OWNER/REPOSITORY/FILE", max_length=MAX_LORAS
     )
     lora_scale: list[Float] | None = replace(_LORA, plan="score").field("one for all, or one for each (default: 1)")
     lora_weight_name: list[str] | None = _LORA.field("the file within each folder or hub id")

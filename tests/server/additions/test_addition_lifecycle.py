@@ -101,6 +101,15 @@ def test_a_name_is_given_once(pair):
     refusal(delete(pair, "plans", "low"), 404)
 
 
+def test_no_more_are_on_by_default_than_a_request_can_use(pair):
+    names = [f"style{number}" for number in range(17)]
+    for name in names[:16]:
+        added(pair, "loras", name, b"weights", scale=1)
+    assert refusal(add(pair, "loras", names[16], b"weights", scale=1))["param"] == "scale"
+    added(pair, "loras", names[16], b"weights")
+    assert all(delete(pair, "loras", name).status_code == 200 for name in names)
+
+
 def test_it_is_not_deleted_under_an_unfinished_job(pair):
     added(pair, "loras", "ink", b"weights")
     added(pair, "plans", "fast", b"plan")

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
 from impasto.errors import RequestError
+from impasto.request import MAX_LORAS
 from impasto.server.additions.catalog import Entry
 from impasto.server.errors import ApiError, renamed
 from impasto.server.http.context import choose_model, context
@@ -121,6 +122,8 @@ async def add_lora(model: ServedModel, body: NewLora) -> Entry:
     if body.file is not None and not body.target and "transformer_2" in model.description.get("lora_targets", ()):
         cause = "is needed, as this model has two experts, and an upload has no file name to tell which it is for"
         raise RequestError(f"{cause}; give transformer, transformer_2 or all", "target")
+    if body.scale and len(model.default_loras) >= MAX_LORAS:  # or every request that chooses none would be refused
+        raise RequestError(f"{MAX_LORAS} LoRAs are on by default already, which is the most; leave it at 0", "scale")
     source = "" if body.path is None else await asyncio.to_thread(lora_source, body.path)
     addition = Addition(uuid.uuid4().hex, "lora", body.name, source, body.weight_name, body.target, body.scale)
     entry = await _add(model, addition, body, body.file)
