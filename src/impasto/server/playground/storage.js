@@ -28,21 +28,25 @@ export class Store {
     this.#tell = tell;
   }
 
-  /** The draft is in localStorage, which is synchronous, so even the last keystroke before a reload is kept. */
+  /**
+   * The draft is in localStorage, which is synchronous, so even the last keystroke before a reload is kept.
+   * Each tab also has a copy of its own, so a new tab starts from the latest draft, and then goes its own way.
+   */
   get draft() {
-    try {
-      return JSON.parse(localStorage.getItem(this.#draftKey));
-    } catch {
-      return null;
-    }
+    return this.#read("sessionStorage", "draft") ?? this.#read("localStorage", "draft");
   }
 
   set draft(value) {
-    try {
-      localStorage.setItem(this.#draftKey, JSON.stringify(value));
-    } catch (error) {
-      this.#tell(`This browser cannot keep your draft, because ${causeOf(error)}. It will be lost on a reload.`);
-    }
+    for (const area of ["sessionStorage", "localStorage"]) this.#write(area, "draft", value);
+  }
+
+  /** A value in JSON that lasts over a reload, and that no other tab sees. */
+  get note() {
+    return this.#read("sessionStorage", "note");
+  }
+
+  set note(value) {
+    this.#write("sessionStorage", "note", value);
   }
 
   /** Returns each entry as `{id, value}`, in the order in which they were first put. */
@@ -82,8 +86,25 @@ export class Store {
     return this.#delete(this.#range);
   }
 
-  get #draftKey() {
-    return JSON.stringify([DATABASE, ...this.#scope]);
+  /** `area` is a name, since a browser that has its storage turned off throws at the mere mention of it. */
+  #read(area, name) {
+    try {
+      return JSON.parse(window[area].getItem(this.#keyOf(name)));
+    } catch {
+      return null;
+    }
+  }
+
+  #write(area, name, value) {
+    try {
+      window[area].setItem(this.#keyOf(name), JSON.stringify(value));
+    } catch (error) {
+      this.#tell(`This browser cannot keep your draft, because ${causeOf(error)}. It will be lost on a reload.`);
+    }
+  }
+
+  #keyOf(name) {
+    return JSON.stringify([DATABASE, ...this.#scope, name]);
   }
 
   /** An array sorts after any string or number, so this covers every id in the scope. */

@@ -1,6 +1,6 @@
 // Compares an exact run with an accelerated one, from the same seed, one after the other.
 
-import { h } from "../dom.js";
+import { fill, h } from "../dom.js";
 import { EXACT } from "./methods.js";
 import { psnr } from "./pixels.js";
 import { fact, seconds, workOf } from "./result.js";
@@ -15,24 +15,30 @@ export async function compare(given, method, run) {
 }
 
 /** Runs the exact half of a comparison whose accelerated job has been completed. */
-export async function finishComparison(fast, run) {
-  const exact = await run(fast.settingsFor(fast.outputs[0]), EXACT, { comparedWith: fast.record.id });
-  if (exact.record.task !== "image" || fast.status !== "completed") return;
-  exact.record.psnr = await psnr(exact.outputs[0].blob, fast.outputs[0].blob);
-  exact.change({});
+export function finishComparison(fast, run) {
+  return run(fast.settingsFor(fast.outputs[0]), EXACT, { comparedWith: fast.record.id });
 }
 
-/** Shows the figures of a comparison, from the records of its two jobs. */
+/** Shows the figures of a comparison whose two jobs have been completed. */
 export function verdictOf(exact, fast) {
-  const [before, after] = [exact, fast].map(({ report }) => report.inference_time_s);
-  const work = workOf(fast.report);
+  const [before, after] = [exact, fast].map(({ record }) => record.report.inference_time_s);
+  const work = workOf(fast.record.report);
   const figures = [
     fact("Speed-up", `${(before / after).toFixed(1)}×`),
-    "psnr" in exact && fact("PSNR", exact.psnr === Infinity ? "Identical" : `${exact.psnr.toFixed(1)} dB`),
+    exact.record.task === "image" && fact("PSNR", psnrOf(exact, fast)),
     fact(`${work.unit} computed`, work.amount),
   ];
   const bars = [bar("Exact", before, Math.max(before, after)), bar("Accelerated", after, Math.max(before, after))];
   return h("div.verdict", {}, h("dl", {}, figures), h("div.timings", {}, bars.flat()));
+}
+
+/** Returns an element that shows the PSNR once it has been measured. */
+function psnrOf(exact, fast) {
+  const value = h("span", {}, "–");
+  psnr(exact.outputs[0].blob, fast.outputs[0].blob).then((decibels) => {
+    fill(value, decibels === Infinity ? "Identical" : `${decibels.toFixed(1)} dB`);
+  });
+  return value;
 }
 
 function bar(label, time, longest) {

@@ -2,6 +2,9 @@
 
 import { Store } from "../storage.js";
 
+/** All tabs share the entries, so this tells whether an entry still holds the files of this tab's draft. */
+const summaryOf = (files) => JSON.stringify(files.map(({ name, size }) => [name, size]));
+
 export class Draft {
   #store;
   #awaited = {}; // the inputs whose files are still being read back
@@ -16,7 +19,7 @@ export class Draft {
     for (const name of Object.keys(form.inputs)) {
       const files = settings[name];
       delete settings[name];
-      if (files.length) inputs[name] = true;
+      if (files.length) inputs[name] = summaryOf(files);
       if (changed.includes(name)) files.length ? this.#store.put(name, files) : this.#store.remove(name);
     }
     this.#store.draft = { settings, inputs };
@@ -31,7 +34,7 @@ export class Draft {
     const kept = await this.#store.all();
     for (const name of Object.keys(draft.inputs).filter((name) => form.inputs[name]?.get().length === 0)) {
       const entry = kept.find(({ id }) => id === name);
-      if (entry) form.writeFiles(name, entry.value);
+      if (entry && summaryOf(entry.value) === draft.inputs[name]) form.writeFiles(name, entry.value);
       else form.showMissing([name]);
     }
     this.#awaited = {};

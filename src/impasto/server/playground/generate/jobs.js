@@ -4,15 +4,18 @@ import { ApiError, events } from "../api.js";
 import { newId } from "../storage.js";
 
 export class Job extends EventTarget {
-  status = "running"; // then "completed", "failed", or "gone" once it has been cancelled, refused or deleted
+  status = "running"; // then "completed", "failed", or "gone" once it has been cancelled, refused, deleted or has expired
   progress = null; // the latest of {fraction, step, steps, outputs}, or {waiting} with words for the user
   preview = null; // a URL
   outputs = []; // each has a seed, a format and a url
   error = null;
+  expiresAt = null;
+  isOwn = true; // whether this browser started it
+  isDiscarded = false; // whether the user has cancelled or deleted it
 
   /**
    * `record` is what the browser keeps: the id, task, created, settings, label and report. In a comparison, the
-   * accelerated job has `isCompared`, and the exact one has `comparedWith`, which is the other's id, and `psnr`.
+   * accelerated job has `isCompared`, and the exact one has `comparedWith`, which is the other's id.
    */
   constructor(record) {
     super();
@@ -22,6 +25,25 @@ export class Job extends EventTarget {
   /** Returns the settings that make one of the outputs again, alone, or else the whole job. */
   settingsFor(output) {
     return output ? { ...this.record.settings, seed: output.seed, n: "" } : this.record.settings;
+  }
+
+  /** Puts outputs that have a `blob` in the record. Returns the changes that show them. */
+  keep(outputs) {
+    this.record.outputs = outputs;
+    return { status: "completed", outputs: outputs.map((output) => ({ ...output, url: URL.createObjectURL(output.blob) })) };
+  }
+
+  /** Deletes one of the outputs that the browser keeps. The job goes with the last one. */
+  async delete(output) {
+    if (output) URL.revokeObjectURL(output.url);
+    this.outputs = this.outputs.filter((other) => other !== output);
+    if (!this.outputs.length) return this.discard();
+    this.record.outputs = this.record.outputs.filter(({ blob }) => blob !== output.blob);
+    this.change({});
+  }
+
+  discard() {
+    this.change({ status: "gone", isDiscarded: true });
   }
 
   advance(changes) {
@@ -35,14 +57,9 @@ export class Job extends EventTarget {
 
 export const cancelled = () => new ApiError({ message: "Cancelled.", code: "cancelled" });
 
-/** An image or audio job. It runs in a stream, so it ends with the page, and the browser keeps its outputs. */
-export class StreamedJob extends Job {
+/** The server stores no audio jobs. One runs in a stream, so it ends with the page. */
+export class AudioJob extends Job {
   #control = new AbortController();
-
-  static restore(record) {
-    const job = new StreamedJob(record);
-    return Object.assign(job, { status: "completed", outputs: record.outputs.map(withUrl) });
-  }
 
   /** `body` is a promise of the request's body. */
   async run(body) {
@@ -50,8 +67,7 @@ export class StreamedJob extends Job {
     this.record.id = newId();
     addEventListener("beforeunload", warn);
     try {
-      this.record.outputs = await this.#stream(await body);
-      this.change({ status: "completed", outputs: this.record.outputs.map(withUrl) });
+      this.change(this.keep(await this.#stream(await body)));
     } catch (error) {
       this.change({ status: "gone" });
       throw this.#control.signal.aborted ? cancelled() : error;
@@ -64,34 +80,17 @@ export class StreamedJob extends Job {
     this.#control.abort();
   }
 
-  async delete(output) {
-    URL.revokeObjectURL(output.url);
-    this.record.outputs = this.record.outputs.filter(({ blob }) => blob !== output.blob);
-    const outputs = this.outputs.filter((other) => other !== output);
-    this.change({ outputs, status: outputs.length ? "completed" : "gone" });
-  }
-
   async #stream(body) {
-    const { task } = this.record;
-    const path = task === "audio" ? "/v1/audio/generate" : body.image ? "/v1/images/edits" : "/v1/images/generations";
-    const outputs = [];
-    for await (const event of events(path, { ...body, stream: true, progress: true }, this.#control.signal)) {
+    for await (const event of events("/v1/audio/generate", { ...body, stream: true, progress: true }, this.#control.signal)) {
       const { b64_json: data, ...report } = event;
-      const format = event.output_format ?? event.response_format;
-      const kind = event.type.split(".").pop();
-      if (kind === "progress") this.advance({ progress: event });
-      if (kind === "partial_image") this.advance({ preview: `data:image/${format};base64,${data}` });
-      if (kind === "completed") {
-        outputs.push({ blob: blobOf(data, `${task}/${format}`), format, seed: event.seed });
-        this.record.report = report;
-      }
+      if (event.type.endsWith(".progress")) this.advance({ progress: event });
+      if (!event.type.endsWith(".completed")) continue;
+      this.record.report = report;
+      return [{ blob: blobOf(data, `audio/${event.response_format}`), format: event.response_format, seed: event.seed }];
     }
-    if (!outputs.length) throw new ApiError({ message: "The server hung up before the job was done." });
-    return outputs;
+    throw new ApiError({ message: "The server hung up before the job was done." });
   }
 }
-
-const withUrl = (output) => ({ ...output, url: URL.createObjectURL(output.blob) });
 
 function blobOf(base64, type) {
   return new Blob([Uint8Array.from(atob(base64), (character) => character.charCodeAt(0))], { type });

@@ -2,9 +2,11 @@
 
 import { Store } from "../storage.js";
 import { settingsOf } from "./body.js";
-import { StreamedJob } from "./jobs.js";
+import { AudioJob } from "./jobs.js";
 import { badgeOf, methodsOf } from "./methods.js";
-import { storedVideos, VideoJob } from "./videos.js";
+import { ImageJob, storedVideos, VideoJob } from "./stored.js";
+
+const JOBS = { image: ImageJob, video: VideoJob, audio: AudioJob };
 
 export class Library {
   jobs = [];
@@ -21,17 +23,29 @@ export class Library {
   }
 
   async restore() {
+    const restoring = [];
     for (const { id, value } of await this.#store.all()) {
       if (value.task === "video") this.#videoRecords.set(id, value);
-      else this.#add(StreamedJob.restore(value));
+      else restoring.push(this.#restoreKept(value));
     }
+    await Promise.all(restoring);
+  }
+
+  /** The job that this tab is running. After a reload, it is the one that the tab was running. */
+  get current() {
+    return this.#store.note && this.#find(this.#store.note);
+  }
+
+  set current(job) {
+    this.#store.note = job?.record.id ?? null;
   }
 
   /** Adds the videos in one page of the server's list. Returns the `after` of the next page, if there is one. */
   async listVideos(after) {
     const { data, has_more, last_id } = await storedVideos(this.card.id, after);
     await Promise.allSettled(this.jobs.map((job) => job.accepted)); // or a video that is just starting would show twice
-    for (const video of data) if (!this.#find(video.id)) this.#add(this.#jobOf(video));
+    const added = data.filter(({ id }) => !this.#find(id)).map((video) => this.#add(this.#jobOf(video)).resume(video));
+    await Promise.all(added);
     if (!has_more) for (const id of this.#videoRecords.keys()) if (!this.#find(id)) this.#store.remove(id); // expired
     return has_more ? last_id : null;
   }
@@ -40,7 +54,7 @@ export class Library {
   create(settings, method, links) {
     const created = Math.max(Date.now(), (this.jobs[0]?.record.created ?? 0) + 1); // the server's clock may be ahead
     const record = { task: settings.task, created, settings, label: badgeOf(method, settings), ...links };
-    return this.#add(new (settings.task === "video" ? VideoJob : StreamedJob)(record));
+    return this.#add(new JOBS[settings.task](record));
   }
 
   /** Returns the other job of a comparison, if this one is part of one. */
@@ -52,14 +66,22 @@ export class Library {
     return this.jobs.find(({ record }) => record.id === id);
   }
 
+  /** A record with no outputs is of an image job that was still running, or had failed, when it was last seen. */
+  async #restoreKept(record) {
+    const job = new JOBS[record.task](record);
+    if (record.outputs) return this.#add(Object.assign(job, job.keep(record.outputs)));
+    await this.#add(job).resume();
+    if (job.status === "gone") this.#store.remove(record.id);
+  }
+
   #jobOf(video) {
     const kept = this.#videoRecords.get(video.id);
-    if (kept) return VideoJob.restore(kept, video, true);
+    if (kept) return new VideoJob(kept);
     const settings = settingsOf(video, this.card);
     const method = methodsOf(this.card).find(({ id }) => id === settings.method);
     const label = method && badgeOf(method, settings);
     const record = { id: video.id, task: "video", created: 1000 * video.created_at, settings, label };
-    return VideoJob.restore(record, video, false);
+    return Object.assign(new VideoJob(record), { isOwn: false });
   }
 
   #add(job) {
@@ -74,8 +96,9 @@ export class Library {
     const { record } = job;
     if (job.status === "gone") {
       this.jobs = this.jobs.filter((other) => other !== job);
-      if (record.id) this.saved = this.#store.remove(record.id);
-    } else if (job.isOwn !== false) {
+      // If the server has merely lost the job, another tab may have put its images in the record by now.
+      if (job.isDiscarded) this.saved = this.#store.remove(record.id);
+    } else if (job.isOwn) {
       this.saved = this.#store.put(record.id, record);
     }
     this.#announce(job);

@@ -68,20 +68,20 @@ class Studio {
     old.element.replaceWith(this.form.element);
   }
 
-  /** Shows the latest work again. A video that is still running takes its place as the current run. */
+  /** Shows the latest work again. A run that a reload has interrupted carries on. */
   async #restoreJobs() {
     await this.library.restore();
     await this.#listVideos();
     const { jobs } = this.library;
     if (this.viewer.job || !jobs.length) return;
     const running = jobs.filter(({ status }) => status === "running");
-    const own = running.find(({ isOwn }) => isOwn);
-    this.viewer.open(own ?? running[0] ?? jobs[0]);
-    if (running.length) this.viewer.scrollIntoView();
-    if (!own || this.#isBusy) return;
+    const { current } = this.library;
+    this.viewer.open(current || running[0] || jobs[0]);
+    if (current || running.length) this.viewer.scrollIntoView();
+    if (!current || this.#isBusy) return;
     this.#busyWith(async () => {
-      await (this.#job = own).ended;
-      if (own.record.isCompared) await finishComparison(own, this.#run);
+      await (this.#job = current).ended;
+      if (current.record.isCompared && !this.library.partnerOf(current)) await finishComparison(current, this.#run);
     });
   }
 
@@ -114,6 +114,7 @@ class Studio {
 
   #run = async (settings, method, links) => {
     const job = (this.#job = this.library.create(settings, method, links));
+    job.addEventListener("change", () => (this.library.current = job), { once: true }); // by when it has its id
     this.viewer.open(job);
     if (!job.record.comparedWith) this.viewer.scrollIntoView();
     await job.run(bodyOf(settings, method, this.form.card));
@@ -132,7 +133,7 @@ class Studio {
       if (error.code === "cancelled") this.#say(error.message);
       else if (!this.form.showError(error)) this.#say(this.form.explain(error.message), true);
     }
-    [this.#isBusy, this.#job] = [false, null];
+    [this.#isBusy, this.#job, this.library.current] = [false, null, null];
     if (document.activeElement === this.cancel) this.starters[0].focus();
     this.#refresh();
   }

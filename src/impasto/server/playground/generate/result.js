@@ -39,7 +39,7 @@ function running(job, actions) {
 
 function failed(job, actions) {
   const reason = h("p", {}, actions.explain(job.error.message));
-  const failure = h("div.failure", {}, h("strong", {}, "This video failed"), reason);
+  const failure = h("div.failure", {}, h("strong", {}, `This ${job.record.task} failed`), reason);
   return figure(job, failure, [expiryOf(job)], [reuseButton(job, null, actions), deleteButton(job, null, actions)]);
 }
 

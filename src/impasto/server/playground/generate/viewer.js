@@ -48,7 +48,7 @@ export class Viewer {
     const isWhole = partner && jobs.every(({ status }) => status === "completed");
     const results = jobs.flatMap((each) => resultsOf(each, this.actions));
     return [
-      isWhole && verdictOf(...jobs.map(({ record }) => record)),
+      isWhole && verdictOf(...jobs),
       h("div.outputs", {}, isFirstHalf && placeholderOf(job.record.task, EXACT.label), results),
     ];
   }
