@@ -14,7 +14,7 @@ import tiny
 from graph_server import GraphServer
 from playground_page import Page, frames_of, plays
 from proxy import proxy
-from serving import PATIENCE, Server, wait_for
+from serving import PATIENCE, Server, refusal, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -93,6 +93,14 @@ def test_a_wrong_key_can_be_tried_again_and_then_everything_works(browser, serve
         assert (dialog.shown, outside.lost) == (3, [])
         chat.press("Sign out")
         expect(tab.get_by_role("link", name="Sign in")).to_be_visible()
+
+
+def test_only_a_page_answers_with_the_sign_in_page(server):
+    java = {"Accept": "text/html, image/gif, image/jpeg, */*; q=0.2"}  # the default of HttpURLConnection
+    assert refusal(server.http.get("/v1/models", headers=java), 401)["code"] == "invalid_api_key"
+    assert refusal(server.http.get("/"), 401)["code"] == "invalid_api_key"
+    for path in ("/", "/docs", PREFIX, f"{PREFIX}/docs"):
+        assert "This server needs a key" in server.http.get(path, headers=java).text
 
 
 def test_each_key_sees_only_its_own_work(browser, server):

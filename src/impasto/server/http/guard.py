@@ -88,7 +88,7 @@ class Guard:
         except Exception as error:
             if status != _CLIENT_LEFT:
                 raise
-            await self._refusal(explain(error), Headers(scope=scope))(scope, receive, send_with_headers)
+            await self._refusal(explain(error), scope)(scope, receive, send_with_headers)
         finally:
             self._record(scope, status, time.monotonic() - started)
 
@@ -108,8 +108,8 @@ class Guard:
             raise ApiError(403, "cross_origin", f"a page of another origin may not call this server; {remedy}")
         return caller
 
-    def _refusal(self, error: ApiError, headers: Headers) -> Response:
-        if error.status == 401 and wants_page(headers):
+    def _refusal(self, error: ApiError, scope: Scope) -> Response:
+        if error.status == 401 and wants_page(scope["path"], Headers(scope=scope)):
             return sign_in_page(error, self._options.root_path)
         return error_response(error)
 

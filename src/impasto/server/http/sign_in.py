@@ -19,8 +19,9 @@ def under_root_path(page: str, root_path: str) -> str:
     return page.replace('="/', f'="{root_path}/')
 
 
-def wants_page(headers: Headers) -> bool:
-    return headers.get("accept", "").startswith("text/html")
+def wants_page(path: str, headers: Headers) -> bool:
+    """The header alone cannot tell, since Java's HttpURLConnection asks for HTML first unless told otherwise."""
+    return path in ("/", "/docs") and headers.get("accept", "").startswith("text/html")
 
 
 def sign_in_page(error: ApiError, root_path: str) -> HTMLResponse:
