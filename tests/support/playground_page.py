@@ -13,6 +13,8 @@ from playwright.sync_api import expect
 from serving import PATIENCE, wait_for
 
 PHONE = {"width": 360, "height": 740}
+# A server may stop, and a job may end or be cancelled, while the page is asking about it.
+_HARMLESS = r"net::ERR_.*/playground/session|404.*(variant=preview|/v1/(videos|images/jobs)/\w+')"
 
 
 class Page:
@@ -59,6 +61,11 @@ class Page:
         assert self.message.inner_text() == "Done.", self.tab.locator(".error:visible").all_inner_texts()
         return self.viewer.locator(".result").all()
 
+    def verdict(self):
+        """Return the figures of a comparison of images, once its PSNR has been measured."""
+        expect(self.viewer.locator(".verdict")).to_contain_text(re.compile("dB|Identical"))
+        return facts(self.viewer.locator(".verdict"))
+
     def download(self, result):
         with self.tab.expect_download() as download:
             result.get_by_role("link", name="Download").click()
@@ -80,7 +87,7 @@ def visit(browser, server, **options):
         context.route(elsewhere, lambda route: (errors.append(route.request.url), route.abort()))
         page.tab.goto(server.url)
         yield page
-    errors = [error for error in errors if not re.search("net::ERR_.*/playground/session", error)]  # as a server stops
+    errors = [error for error in errors if not re.search(_HARMLESS, error)]
     provoked = f"Failed to load resource: .*({page.refusals})"
     assert [error for error in errors if not (page.refusals and re.match(provoked, error))] == []
 

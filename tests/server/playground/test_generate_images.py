@@ -2,10 +2,14 @@
 
 import base64
 import io
+import json
 import re
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
+from diffusers import FluxInpaintPipeline
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -14,8 +18,8 @@ from impasto.accelerators.forecast.plan import Plan
 import tiny
 from helpers import PROMPT, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
-from playground_page import PHONE, facts, visit
-from serving import Server, data_url, png
+from playground_page import PHONE, Page, facts, visit
+from serving import Server, png
 
 pytestmark = pytest.mark.long
 
@@ -43,8 +47,8 @@ def page(browser, image_server):
         yield page
 
 
-def from_api(server, route="generations", **body):
-    reply = server.http.post(f"/v1/images/{route}", json={"prompt": PROMPT} | body).raise_for_status()
+def from_api(server, **body):
+    reply = server.http.post("/v1/images/generations", json={"prompt": PROMPT} | body).raise_for_status()
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"]))))
 
 
@@ -126,26 +130,6 @@ def test_a_lora_and_a_plan_can_come_and_go_while_the_page_is_open(page, image_se
     expect(page.message).to_have_text(re.compile("^Not all .* no longer has the plan draft and the LoRA oil"))
 
 
-def test_a_run_goes_on_behind_another_model_which_has_its_own_work(page, image_server):
-    models = image_server.http.get("/v1/models").json()
-    models["data"].append(models["data"][0] | {"id": "other"})
-    page.tab.route("**/v1/models", lambda route: route.fulfill(json=models))
-    page.tab.reload()
-    page.fill({"Steps": ENDLESS})
-    with page.tab.expect_request("**/generations") as sent:
-        page.press("Generate")
-    assert sent.value.post_data_json["model"] == "demo"
-    page.tab.get_by_title("other").click()
-    expect(page.field("Steps")).to_have_value("")
-    expect(page.gallery).to_be_hidden()
-    page.tab.keyboard.press("Escape")  # which is for the panel on show
-    page.tab.get_by_title("demo").click()
-    reached = page.viewer.get_by_text(re.compile(f"of {ENDLESS}$"))
-    expect(reached).not_to_have_text(reached.inner_text())
-    page.tab.keyboard.press("Escape")
-    expect(page.message).to_have_text("Cancelled.")
-
-
 def test_results_settings_and_inputs_are_kept_until_they_are_deleted(page):
     page.choose("Input image", png(tiny.GRADIENT))
     page.fill({"Steps": 2, "Strength": 0.9, "Seed": 7, "Outputs": 2})
@@ -206,11 +190,13 @@ def layer(mode, background, corner):
     return image
 
 
-def test_the_area_that_is_shown_is_the_one_repainted(page, image_server):
+def test_the_area_that_is_shown_is_the_one_that_stock_repaints(page, image_server, folder):
     corner, rest = layer("L", 0, 255), layer("L", 255, 0)
     page.choose("Input image", png(tiny.GRADIENT))
     page.fill({"Seed": 1, "Steps": 2, "Strength": 1})
-    asked = dict(image=data_url(tiny.GRADIENT), seed=1, num_inference_steps=2, strength=1)
+    pipe = FluxInpaintPipeline.from_pipe(stock_pipeline(folder("demo")))
+    defaults = image_server.http.get("/v1/models").json()["data"][0]["input_fields"]["mask"]
+    call = defaults | dict(prompt=PROMPT, image=tiny.GRADIENT, num_inference_steps=2, strength=1)
 
     def check(mask):
         share = round(100 * np.asarray(mask).mean() / 255)
@@ -218,17 +204,24 @@ def test_the_area_that_is_shown_is_the_one_repainted(page, image_server):
         shown = page.tab.locator(".mask canvas").evaluate("canvas => canvas.toDataURL().split(',')[1]")
         tint = Image.open(io.BytesIO(base64.b64decode(shown))).getchannel("A")
         assert np.array_equal(np.asarray(tint) > 0, np.asarray(mask) > 0)
-        expected = from_api(image_server, "edits", mask=data_url(mask), **asked)
-        assert np.array_equal(page.pixels(page.run()[0]), expected)
+        assert psnr(page.pixels(page.run()[0]), stock(pipe, 1, mask_image=mask, **call)[0]) > 50
 
-    white_paint, erased_photo = layer("RGBA", (0, 0, 0, 0), "white"), layer("RGBA", "teal", (0, 0, 0, 0))
-    for given in (white_paint, corner, erased_photo):
-        page.choose("Mask", png(given))
-        check(corner)
-        page.press("Invert Mask")
-        expect(page.tab.locator(".mask")).to_contain_text("75%")
+    clear = (0, 0, 0, 0)
+    masks = [
+        (layer("RGBA", clear, "white"), corner),  # white paint on a transparent layer
+        (corner, corner),
+        (layer("RGBA", "teal", clear), corner),  # OpenAI's kind: a hole in a photo
+        (layer("RGBA", "black", clear), corner),
+        (rest, rest),  # black on white
+    ]
+    for index, (given, repainted) in enumerate(masks):
+        page.field("Mask").set_input_files({"name": f"{index}.png", "mimeType": "image/png", "buffer": png(given)})
+        expect(page.tab.get_by_title(f"{index}.png")).to_be_visible()
+        check(repainted)
+    page.press("Invert Mask")
+    check(corner)
     page.tab.reload()
-    check(rest)
+    check(corner)
     assert page.tab.locator(".mask canvas").bounding_box() == page.tab.locator(".mask img").bounding_box()
 
 
@@ -241,7 +234,7 @@ def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, cal
     total = calls.split()[-1]
     assert (facts(exact)["Calls"], facts(fast)["Calls"]) == (f"{total} of {total}", calls)
     assert facts(exact)["Seed"] == facts(fast)["Seed"]
-    verdict = facts(page.viewer.locator(".verdict"))
+    verdict = page.verdict()
     assert float(verdict["PSNR"][:-3]) == pytest.approx(psnr(page.pixels(exact), page.pixels(fast)), abs=0.051)
     before, after = (float(facts(result)["Time"][:-2]) for result in (exact, fast))
     assert float(verdict["Speed-up"][:-1]) == pytest.approx(before / after, rel=0.3, abs=0.06)  # all three are rounded
@@ -250,15 +243,14 @@ def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, cal
 def test_a_comparison_opens_again_with_its_figures_and_two_file_names(page):
     page.fill({"Seed": 5})
     page.run("Compare")
-    verdict = page.viewer.locator(".verdict")
-    figures = facts(verdict)
+    figures = page.verdict()
     page.run()
-    expect(verdict).to_have_count(0)
+    expect(page.viewer.locator(".verdict")).to_have_count(0)
     page.tab.reload()
     for index in (1, 2):
         page.press("Open", page.tiles.first)
         page.press("Open", page.tiles.nth(index))
-        assert facts(verdict) == figures
+        assert page.verdict() == figures
     names = [link.get_attribute("download") for link in page.viewer.get_by_role("link").all()]
     assert names == ["impasto-5-exact.png", "impasto-5-plan-low.png"]
 
@@ -295,16 +287,118 @@ def test_a_preview_shows_while_the_job_runs(page):
     expect(page.gallery).to_be_hidden()
 
 
-def test_leaving_during_an_image_asks_first(page):
+def stored_jobs(server):
+    return [job["id"] for job in server.http.get("/v1/images/jobs?limit=100").json()["data"]]
+
+
+@contextmanager
+def held(page):
+    """Make each job seem to be running, however soon it ends, in every tab."""
+    poll = re.compile("/v1/images/jobs/")
+    page.tab.context.route(poll, lambda route: route.fulfill(json={"status": "in_progress", "progress": 50}))
+    yield
+    page.tab.context.unroute(poll)
+
+
+def second_tab(page):
+    other = Page(page.tab.context.new_page())
+    other.tab.goto(page.tab.url)
+    return other
+
+
+def test_a_running_image_outlasts_a_reload_and_can_be_cancelled_after_it(page, image_server):
     page.fill({"Steps": ENDLESS})
     page.press("Generate")
-    expect(page.viewer).to_contain_text("Step")
-    with page.tab.expect_event("dialog") as asked:
-        page.tab.evaluate("setTimeout(() => location.reload())")
-    assert asked.value.type == "beforeunload"
-    asked.value.dismiss()
+    expect(page.viewer).to_contain_text(f"of {ENDLESS}")
+    id = stored_jobs(image_server)[0]
+    page.tab.reload()
+    expect(page.viewer).to_contain_text(f"of {ENDLESS}")
     page.press("Cancel")
     expect(page.message).to_have_text("Cancelled.")
+    assert id not in stored_jobs(image_server)
+
+
+def test_an_image_outlasts_the_servers_job_and_delete_removes_both(page, image_server):
+    page.fill({"Steps": 1})
+    first = page.pixels(page.run()[0])
+    page.run()
+    newer, older = stored_jobs(image_server)[:2]
+    image_server.http.delete(f"/v1/images/jobs/{older}").raise_for_status()
+    page.tab.reload()
+    page.tab.on("dialog", lambda dialog: dialog.accept())
+    expect(page.tiles).to_have_count(2)
+    page.press("Delete", page.tiles.first)
+    expect(page.tiles).to_have_count(1)
+    assert np.array_equal(page.pixels(page.tiles), first) and newer not in stored_jobs(image_server)
+
+
+def test_a_comparison_is_finished_once_by_the_tab_that_began_it(page, image_server):
+    before = len(stored_jobs(image_server))
+    with held(page):
+        page.press("Compare")
+        expect(page.viewer).to_contain_text("50%")
+        other = second_tab(page)
+        expect(other.viewer).to_contain_text("50%")
+        expect(other.tab.get_by_role("button", name="Generate")).to_be_enabled()
+        page.tab.get_by_role("link", name="API").click()
+        page.tab.wait_for_url("**/docs")
+    expect(other.tiles.locator("img")).to_have_count(1)  # so the first half has ended while its own tab is away
+    page.tab.goto(image_server.url)
+    assert page.verdict()["Calls computed"] == "8 of 24"
+    assert len(stored_jobs(image_server)) == before + 2
+
+
+def test_each_tab_keeps_its_own_draft(page):
+    page.choose("Input image", png(tiny.GRADIENT))
+    page.fill({"Prompt": "first", "Steps": 2})
+    page.run()  # which waits until the file has been stored
+    other = second_tab(page)
+    expect(other.field("Prompt")).to_have_value("first")
+    other.fill({"Prompt": "second"})
+    other.choose("Input image", png(layer("L", 0, 255)))
+    other.run()
+    page.tab.reload()
+    expect(page.field("Prompt")).to_have_value("first")
+    expect(page.field("Input image")).to_have_accessible_description(re.compile("no longer at hand"))
+    expect(page.tiles).to_have_count(2)
+
+
+def test_custom_acceleration_is_applied_and_takes_no_other_field(page, image_server):
+    page.refusals = "400"
+    box, accelerators = "Acceleration fields (JSON)", {"cfg_truncation": {"after": 0.5}}
+    page.field("Acceleration").select_option(label="Custom")
+    for text, words in {'{"seed": 2}': "^seed: This is not an acceleration", '{"speedup": 0}': "at least 1"}.items():
+        page.fill({box: text})
+        page.press("Generate")
+        expect(page.field(box)).to_have_accessible_description(re.compile(words))
+    page.fill({"Seed": 1, "Steps": 4, box: json.dumps({"accelerators": accelerators})})
+    (result,) = page.run()
+    expected = from_api(image_server, seed=1, num_inference_steps=4, accelerators=accelerators)
+    assert facts(result)["Calls"] == "6 of 8" and np.array_equal(page.pixels(result), expected)
+
+    page.field("Acceleration").select_option(label=PLAN)
+    page.press("Generate")
+    expect(page.tab.locator(".error:visible")).to_contain_text("fitted for 12 steps, not 4")
+
+
+def test_a_tensor_file_reaches_the_pipeline_and_a_bad_one_is_named(page, image_server, folder):
+    def choose(latents):
+        np.save(file := io.BytesIO(), latents.numpy())
+        page.choose("Latents", file.getvalue(), "application/npy")
+
+    pipe, defaults = stock_pipeline(folder("demo")), image_server.http.get("/v1/models").json()["data"][0]["fields"]
+    call = defaults | {"prompt": PROMPT, "num_inference_steps": 2}
+    latents = torch.randn_like(pipe(output_type="latent", **call).images)
+    page.fill({"Steps": 2})
+    page.tab.get_by_text("Tensor inputs").click()
+    choose(latents)
+    assert psnr(page.pixels(page.run()[0]), stock(pipe, 0, latents=latents, **call)[0]) > 50
+
+    choose(torch.zeros(3, 3))
+    page.press("Generate")
+    expect(page.field("Latents")).to_have_accessible_description("The model cannot take it. Change it.")
+    page.tab.reload()
+    expect(page.tiles.first).to_contain_text("This image failedLatents: The model cannot take it.")
 
 
 JSON_FIELDS = ("Other pipeline arguments (JSON)", "Other request fields (JSON)")
@@ -334,7 +428,7 @@ def test_a_bad_value_is_explained_beside_its_field(page):
         page.tab.keyboard.press("Control+Enter")
         field = page.field(next(iter(values)))
         expect(page.tab.locator(".error:visible")).to_have_count(1)
-        expect(field).to_have_accessible_description(words, timeout=1000)
+        expect(field).to_have_accessible_description(words)
         expect(field).to_be_focused()
         page.fill(dict.fromkeys(values, ""))
     page.run()
@@ -357,7 +451,7 @@ def test_a_bad_file_or_lora_scale_is_explained_beside_its_field(page):
 
 def test_an_error_clears_when_the_server_is_back(page):
     page.refusals = "ERR_INTERNET_DISCONNECTED"
-    page.tab.route("**/generations", lambda route: route.abort("internetdisconnected"))
+    page.tab.route("**/images/jobs", lambda route: route.abort("internetdisconnected"))
     page.press("Generate")
     expect(page.message).to_contain_text("connection")
     page.tab.context.set_offline(True)

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import tiny
 from helpers import PROMPT
 from playground_page import PHONE, facts, frames_of, plays, visit
-from serving import Server, data_url, finished, png
+from serving import Server, data_url, finished, png, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -33,7 +33,6 @@ def server(browser, tmp_path_factory, folder):
 @pytest.fixture
 def page(browser, server):
     with visit(browser, server, viewport=PHONE) as page:
-        page.refusals = "404.*(variant=preview|/v1/videos/)"  # a job may end while it is being asked about
         page.more()
         page.fill({"Prompt": PROMPT, "Width": 64, "Height": 64, "Frames": 9, "Steps": 4, "Prompt tokens": 32})
         page.fill({EXTRAS: json.dumps(GUIDED)})
@@ -104,8 +103,20 @@ def test_a_failed_video_says_why_and_can_be_deleted(page, server):
     assert listed(server) == []
 
 
+def test_a_tile_goes_when_its_video_expires(page, server):
+    page.tab.clock.install()
+    page.run()
+    (video,) = listed(server)
+    with page.tab.expect_response(f"**/{video['id']}"):  # by a clock that is ahead of the server's
+        page.tab.clock.fast_forward("25:00:00")
+    expect(page.tiles).to_have_count(1)
+    server.http.delete(f"/v1/videos/{video['id']}").raise_for_status()
+    wait_for(lambda: page.tab.clock.fast_forward("01:00:00") or not page.tiles.count(), "the tile to go")
+    expect(page.viewer).to_contain_text("This model makes video")
+
+
 def test_a_running_video_stays_in_view_until_it_has_been_cancelled(page, server):
-    page.refusals += "|ERR_INTERNET_DISCONNECTED"
+    page.refusals = "ERR_INTERNET_DISCONNECTED"
     page.fill({"Steps": ENDLESS})
     page.press("Generate")
     running = page.viewer.locator(".running")

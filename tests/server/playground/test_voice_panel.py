@@ -29,6 +29,7 @@ WATCH_MICROPHONE = """() => {
   const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
   navigator.mediaDevices.getUserMedia = async (wanted) => (window.microphone = await open(wanted));
 }"""
+MILLISECONDS_RECORDED = "microphone.getAudioTracks()[0].stats.deliveredFramesDuration"
 READ = """async ({ src }) => btoa(String.fromCharCode(...new Uint8Array(await (await fetch(src)).arrayBuffer())))"""
 TO_THE_END = "box => box.scrollHeight - box.clientHeight - box.scrollTop"
 NEXT_FRAMES = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
@@ -262,7 +263,7 @@ def test_a_recording_and_a_reply_through_a_restart(browser, tmp_path):
         expect(page.state).to_have_text("Unreachable")
 
         record()
-        tab.wait_for_timeout(1500)  # the length of the recording
+        wait_for(lambda: tab.evaluate(MILLISECONDS_RECORDED) > 1000, "a second of audio")
         chat.press("Done")
         microphone_is_off()
         expect(chat.error).to_contain_text("Yours is kept here")

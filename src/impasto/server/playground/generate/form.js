@@ -7,7 +7,7 @@ import { filesField } from "./files.js";
 import { loraField } from "./loras.js";
 import { ACCELERATION_FIELDS, isExact, methodsOf } from "./methods.js";
 import { textOf } from "./values.js";
-import { argumentOf, inPlainWords, JSON_FIELDS, labelOf } from "./words.js";
+import { argumentOf, attributed, inPlainWords, JSON_FIELDS, labelOf } from "./words.js";
 
 // These are always in view, in this order. The card's other settings go under "More settings".
 const MAIN = [
@@ -198,7 +198,8 @@ export class Form {
   }
 
   /** Shows an error beside the field that it is about. Returns false if no such field is on the page. */
-  showError(error) {
+  showError(given) {
+    const error = attributed(given, this.read());
     const place = this.#placesOf(error).find((name) => this.fields[name]?.element.hidden === false);
     if (!place) return false;
     this.#showAt(this.fields[place], inPlainWords(error.message, Object.keys(this.fields), place));

@@ -1,5 +1,6 @@
 // The acceleration methods that this server offers, and Exact, which skips no work.
 
+import { ApiError } from "../api.js";
 import { numberIn, objectIn, textOf } from "./values.js";
 
 export const ACCELERATION_FIELDS = ["quality", "speedup", "cache_dit_params", "accelerators"];
@@ -38,10 +39,18 @@ export function methodsOf(card) {
     label: "Custom",
     hint: "Any acceleration that the API takes.",
     setting: "custom",
-    body: ({ custom }) => objectIn(custom, "custom"),
+    body: ({ custom }) => accelerationIn(custom),
   };
   const first = card.accelerated_by_default ? [standard] : [];
   return [...first, EXACT, ...card.plans.map(planMethod), speedup, ...(card.takes_block_cache ? [cache] : []), custom];
+}
+
+/** Any other field would override the form's own, and would apply to only one half of a comparison. */
+function accelerationIn(text) {
+  const fields = objectIn(text, "custom");
+  const other = Object.keys(fields).find((name) => !ACCELERATION_FIELDS.includes(name));
+  if (!other) return fields;
+  throw new ApiError({ message: `${other}: is not an acceleration field; set it elsewhere in the form`, param: "custom" });
 }
 
 function planMethod({ name, exact, steps, score }) {

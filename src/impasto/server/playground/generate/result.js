@@ -3,6 +3,7 @@
 import { button, h } from "../dom.js";
 import { mediaOf } from "./media.js";
 import { progressOf } from "./progress.js";
+import { attributed } from "./words.js";
 
 const DATE = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
 
@@ -38,7 +39,7 @@ function running(job, actions) {
 }
 
 function failed(job, actions) {
-  const reason = h("p", {}, actions.explain(job.error.message));
+  const reason = h("p", {}, actions.explain(attributed(job.error, job.record.settings).message));
   const failure = h("div.failure", {}, h("strong", {}, `This ${job.record.task} failed`), reason);
   return figure(job, failure, [expiryOf(job)], [reuseButton(job, null, actions), deleteButton(job, null, actions)]);
 }

@@ -43,6 +43,7 @@ const PHRASES = [
   [/, not '([^']*)'$/, ", not $1"],
   [/^is required by this model.*/, "this model needs it"],
   [/has (\d+) images?, and (\w+) has (\d+)/, "needs as many images as the server has $2, which is $3, not $1"],
+  [/fitted for num_inference_steps (\d+)/, "fitted for $1 steps"],
   [/^is not /, "this is not "],
   [/^(?=(?:is|was|has|needs|cannot|holds|takes|applies) )/, "this "],
   [/\bdrop (it|one)\b/g, "clear $1"],
@@ -51,6 +52,14 @@ const PHRASES = [
 
 /** Returns NAME for the card's `diffusers_kwargs[NAME]`, and undefined for a field of the request itself. */
 export const argumentOf = (name) => name.match(/^diffusers_kwargs\[(.+)\]$/)?.[1];
+
+/** The server may not know which pipeline argument was at fault. If the only one was a file, this names it. */
+export function attributed(error, settings) {
+  const uploaded = Object.keys(settings).filter((name) => argumentOf(name) && settings[name].length);
+  if (error.param !== "diffusers_kwargs" || settings.diffusers_kwargs?.trim() || uploaded.length !== 1) return error;
+  const message = error.message.replace(/^diffusers_kwargs: (?=the model cannot)/, `$&${argumentOf(uploaded[0])}: `);
+  return { ...error, message };
+}
 
 /** A field that the page has never heard of gets a label from its name. */
 export function labelOf(name) {
