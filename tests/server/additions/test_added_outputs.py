@@ -107,6 +107,14 @@ def test_a_lora_from_the_hub_matches_stock(server, expected, path, fields):
     assert delete(server, "loras", "hub").status_code == 200
 
 
+def test_a_second_name_for_a_lora_cannot_be_on_by_default(server, files, expected):
+    added(server, "loras", "first", files / "ink.safetensors", scale=0.5)
+    for name in ("ink", "flag"):
+        assert refusal(add(server, "loras", "second", files / f"{name}.safetensors", scale=1))["param"] == "scale"
+    assert psnr(image(server), expected(ink=0.5)) > 60
+    assert delete(server, "loras", "first").status_code == 200
+
+
 def test_an_added_plan_runs_as_one_from_a_flag(server, files):
     copy = files / "copy.json"
     copy.write_bytes((files / "plan.json").read_bytes())

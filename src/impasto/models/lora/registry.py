@@ -104,6 +104,12 @@ class LoraRegistry:
         self._closed = True
         return self.initial
 
+    def has_other_nickname(self, nickname: str) -> bool:
+        """Tell whether the same LoRA is registered twice for one target, so that no request can take both."""
+        same = (choice := self._nicknames[nickname]).lora(), choice.target or ALL
+        others = (other for name, other in list(self._nicknames.items()) if name != nickname)
+        return any(other.source == choice.source and (other.lora(), other.target or ALL) == same for other in others)
+
     def forget(self, nickname: str) -> None:
         self._nicknames.pop(nickname, None)
 

@@ -38,6 +38,9 @@ class Additions:
         try:
             lora = choice.lora()
             if check:
+                if addition.scale and self._processor.loras.has_other_nickname(addition.id):
+                    cause = "this LoRA has another name already, and a request cannot take it twice"
+                    raise RequestError(f"{cause}; turn that one on with /v1/set_lora, or leave this at 0", "scale")
                 check(lora)
         except BaseException:
             self._processor.loras.forget(addition.id)
