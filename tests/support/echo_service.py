@@ -22,12 +22,12 @@ def memory_of(settings):
 
 
 def survey(replicas):
-    """Put each replica on an imaginary GPU of 24 GB."""
+    """Put each replica on one of four imaginary GPUs of 24 GB."""
     devices = [
         [device if ":" in (device := each["options"].get("device", "")) else f"cuda:{number}"]
         for number, each in enumerate(replicas)
     ]
-    return Survey(devices, memory_of(replicas[0]), {device: 24 * GB for (device,) in devices})
+    return Survey(devices, memory_of(replicas[0]), {device: 24 * GB for (device,) in devices}, gpus=4)
 
 
 class Echo:

@@ -123,6 +123,7 @@ class Survey(msgspec.Struct):
     devices: list[list[str]]  # of each replica
     use: MemoryUse
     capacity: dict[str, int] = {}  # of those devices that have memory of their own
+    gpus: int = 0  # that the machine has
 
 
 class _Tagged(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -68,6 +68,10 @@ def test_a_sleeping_model_is_healthy_and_wakes_for_a_request(server):
     assert server.metric("swap_seconds_total", model="a") > 0 == server.metric("worker_deaths_total")
 
 
+def test_models_that_take_turns_are_told_of_an_unused_gpu(shared):
+    assert "The models on cuda:0 do not fit together" in shared.log and "`device: cuda:2`" in shared.log
+
+
 def test_a_backlog_in_the_worker_is_taken_back_and_the_job_that_began_finishes(server):
     running(server, begun := create(server, "hold first", model="b"))
     backlog = [create(server, "hold queued", model="b") for _ in range(20)]
@@ -134,6 +138,7 @@ def test_a_large_request_evicts_a_neighbour_and_a_failed_reload_leaves_the_other
     models = {"a": {"model_path": "10gb"}, "b": {"model_path": "10gb"}}
     with echo_models_server(tmp_path, models, "--max-host-memory-gb", 0) as server:
         assert places(server) == {"a": "resident", "b": "resident"}
+        assert "take turns" not in server.log
         assert echoes(server, "a", "needs 10gb") and places(server)["b"] == "unloaded"
         assert len(psutil.Process(server.process.pid).children()) == 1
 
@@ -164,6 +169,18 @@ def test_stored_jobs_of_replicated_models_survive_a_kill_and_a_drain_swaps(tmp_p
             wait_for(lambda: server.health() == "draining")
             (tmp_path / "free hold last").touch()
             assert waiting.result() and server.process.wait() == 0
+
+
+def test_resumed_jobs_do_not_hold_up_the_first_load_of_another_model(tmp_path):
+    with echo_models_server(tmp_path, {"a": LARGE, "b": LARGE}, "--max-host-memory-gb", 64) as server:
+        job = create(server, "hold long", model="a")
+        worker_of(tmp_path, "hold long")
+        server.stop()
+        server.start()
+        worker_of(tmp_path, "hold long", attempt=2)
+        assert server.health() == "ok"
+        (tmp_path / "free hold long").touch()
+        assert completes(server, job)
 
 
 def test_the_autoscaler_takes_another_gpu_from_an_idle_model(tmp_path):

@@ -14,7 +14,7 @@ from echo_server import SYNC, echo_env, echo_models_server
 from graph_server import write_graph
 from helpers import PROMPT, STANDARD_CALL, stock, stock_pipeline
 from ray_cluster import RayCluster
-from serving import Server, image_of
+from serving import Server, image_of, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -72,3 +72,18 @@ def test_models_on_ray_take_turns_even_where_only_the_nodes_are_too_small(tmp_pa
             assert "word" in server.http.post("/v1/graph/run", json={"model": "b", "input": "word"}).text
             assert places(server) == ["unloaded", "resident"]
             assert server.metric("worker_deaths_total") == 0
+
+
+def test_a_model_that_is_larger_than_the_cluster_waits_for_a_node_while_the_others_serve(tmp_path):
+    with RayCluster((1,), env=echo_env(tmp_path)) as cluster:
+        server = echo_models_server(tmp_path, {"large": {"ray_cpus": 2}, "small": {}}, "--ray-address", cluster.address)
+        try:
+            server.start()
+            wait_for(lambda: server.health() and server.http.get("/health?model=small").status_code == 200)
+            assert server.http.post(SYNC, json={"model": "small", "prompt": "word"}).text == "word 0;"
+            assert server.health() == "loading" and "waits for more nodes" in server.log
+            cluster.add_node(2)
+            assert server.ready().http.post(SYNC, json={"model": "large", "prompt": "word"}).text == "word 0;"
+            assert "take turns" not in server.log
+        finally:
+            server.stop()

@@ -12,7 +12,7 @@ from impasto.errors import ImpastoError, RequestError
 from impasto.runtime.ray.connection import connect
 from impasto.server.logs import log
 from impasto.server.options import ServeOptions
-from impasto.server.pool.residency.needs import HOST, IN_HOST_MEMORY, ModelNeeds, divide
+from impasto.server.pool.residency.needs import HOST, IN_HOST_MEMORY, ModelNeeds, divide, oversubscribed
 from impasto.server.pool.residency.policy import Residency, ResidencyPolicy
 from impasto.server.pool.residency.pool import SwappablePool
 from impasto.server.pool.residency.survey import survey_models
@@ -40,6 +40,7 @@ class ResidencyManager:
         self._changed = asyncio.Event()
         self._has_loaded: set[SwappablePool] = set()
         self._is_starting = True
+        self._unused_gpus: list[str] = []  # of this machine, by any model
 
     async def run(self) -> None:
         if self._options.caps_memory and all(options.ray_address for options in self._model_options.values()):
@@ -80,6 +81,8 @@ class ResidencyManager:
         capacity = self._policy.capacity
         for survey in surveys:
             capacity |= survey.capacity
+        gpus = (f"cuda:{number}" for number in range(max((survey.gpus for survey in surveys), default=0)))
+        self._unused_gpus = [gpu for gpu in gpus if gpu not in capacity]
         for device in [*capacity, *IN_HOST_MEMORY]:
             if cap is not None and cap < capacity.get(device, math.inf):
                 capacity[device], self._flags[device] = cap, "--max-device-memory-gb"
@@ -100,17 +103,31 @@ class ResidencyManager:
                     await self._changed.wait()
 
     def _plan(self) -> float:
-        next_to_load = next((pool for pool in self._pools if pool.description is None), None)
-        if self._is_starting and not (next_to_load or any(pool.tenant.target for pool in self._pools)):
-            self._is_starting = False
-            for pool in self._pools:  # those that left for another's first load may fit after all
-                pool.preloads = True
+        new = (pool for pool in self._pools if pool.description is None)
+        next_to_load = next((pool for pool in new if not (pool.needs.awaits_nodes and pool.tenant.is_in_place)), None)
+        if self._is_starting:
+            self._plan_startup(is_over=not (next_to_load or any(pool.tenant.target for pool in self._pools)))
         for pool in self._pools:
             pool.report(is_next_to_load=pool is next_to_load)
         next_plan = self._policy.plan()
         for pool in self._pools:
             pool.obey()
         return next_plan
+
+    def _plan_startup(self, is_over: bool) -> None:
+        """Keep stored jobs from beginning on a model that may have to leave for another's first load."""
+        scarce = oversubscribed(self._policy.capacity, [pool.needs for pool in self._pools])
+        for pool in self._pools:
+            may_leave = not (pool.needs.is_pinned or scarce.isdisjoint(pool.tenant.needs))
+            pool.defers_stored_jobs = may_leave and not is_over
+        if not is_over:
+            return
+        self._is_starting = False
+        for pool in self._pools:  # those that left for another's first load may fit after all
+            pool.preloads = True
+        if self._unused_gpus and (shared := sorted(name for name in scarce if name.startswith("cuda:"))):
+            advice = f"To keep them resident, give one of them `device: {self._unused_gpus[0]}`, which no model uses"
+            log.warning("The models on %s do not fit together, and will take turns. %s", ", ".join(shared), advice)
 
     def _on_measured(self, measured: SwappablePool) -> None:
         self._divide()
@@ -141,18 +158,19 @@ class ResidencyManager:
         older, last = await asyncio.to_thread(cluster.pending_groups), set[str]()
         while True:
             await asyncio.sleep(_CLUSTER_INTERVAL)
-            if not any(pool.unfinished or pool.tenant.target for pool in pools):
+            if not any(pool.unfinished or pool.tenant.target or pool.description is None for pool in pools):
                 continue
             pending = await asyncio.to_thread(cluster.pending_groups)
             loading = [pool for pool in pools if pool.awaits_first_replica]
-            for pool in loading if (pending & last) - older else ():
+            unplaced = (pending & last) - older
+            for pool in loading if unplaced else ():
                 pool.on_no_room()
-            older, last = older if loading else pending, pending
+            older, last = older | unplaced if loading else pending, pending
             capacity = await asyncio.to_thread(_capacity_of, cluster)
             if not capacity.items() <= self._policy.capacity.items():
                 self._policy.capacity |= capacity
                 for pool in pools:
-                    pool.needs.needs_whole_cluster = False
+                    pool.needs.needs_whole_cluster = pool.needs.found_no_node = False
                 self._divide()
                 self._changed.set()
 

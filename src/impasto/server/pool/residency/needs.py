@@ -24,6 +24,7 @@ class ModelNeeds:
         self.is_measured = False
         self._is_host_capped = is_host_capped
         self.needs_whole_cluster = False  # its bundles found no node beside the other models'
+        self.found_no_node = False  # even with the whole cluster
         self.ceiling: dict[str, int] = {}  # the most that it can have: the capacity, less that of pinned models
         self.share = survey.use.working  # the working memory that it has whenever it is resident
         self.devices = survey.devices  # by replica
@@ -32,6 +33,13 @@ class ModelNeeds:
     @property
     def is_on_ray(self) -> bool:
         return RAY_CPUS in self.devices[0]
+
+    @property
+    def awaits_nodes(self) -> bool:
+        """Whether its first load must wait for the cluster to grow. It keeps nothing from other models meanwhile."""
+        if not self.is_on_ray or self.is_measured:
+            return False
+        return self.found_no_node or not self.total([0], 0) <= Counter(self.ceiling)
 
     def total(self, replicas: Iterable[int], working: int, unknown: int = 0) -> Resources:
         """Return what these replicas take with so much working memory. `unknown` stands for unmeasured weights."""
@@ -45,6 +53,8 @@ class ModelNeeds:
 
     def resident(self, replicas: Iterable[int], working: int) -> Resources:
         """Return the room to give these replicas. A model that may need more than there is gets all of it."""
+        if self.awaits_nodes:
+            return Counter()
         total = self.total(replicas, working, unknown=_UNLIMITED)
         if None in self.use.weights and not self._is_host_capped:  # the host can page, so small neighbours may stay
             total[HOST] = min(total[HOST], self.ceiling[HOST] // 2)
@@ -75,15 +85,14 @@ class ModelNeeds:
 
     def check(self, limits: Mapping[str, int], flags: Mapping[str, str], has_pinned_neighbours: bool = False) -> None:
         """Raise if the weights alone exceed the limits. `flags` names the option that set each limit, if one did."""
-        for name, size in self.total([0] if self.is_on_ray else self.first_replicas, 0).items():
+        if self.is_on_ray:  # the cluster may grow
+            return
+        for name, size in self.total(self.first_replicas, 0).items():
             # Weights that exceed the host's memory are paged from the disk, as they are for a single model.
             if size > (limit := limits.get(name, size)) and (name != HOST or name in flags):
                 beside = " beside the pinned models" if has_pinned_neighbours else ""
-                if self.is_on_ray:
-                    cause = f"a replica needs {size} {name}, and the cluster has {limit}{beside}; add a node"
-                else:
-                    remedy = f"raise {flags[name]}" if name in flags else "quantize it, or give it another device"
-                    cause = f"it needs {decimal(size)} of {name} memory, and has {decimal(limit)}{beside}; {remedy}"
+                remedy = f"raise {flags[name]}" if name in flags else "quantize it, or give it another device"
+                cause = f"it needs {decimal(size)} of {name} memory, and has {decimal(limit)}{beside}; {remedy}"
                 raise ModelError(f"the model can never fit, as {cause}")
 
 
@@ -101,6 +110,12 @@ def divide(capacity: Mapping[str, int], models: Sequence[ModelNeeds]) -> None:
         spare = min((_spare(model, name, capacity, least) for name in least[model] if name in capacity), default=0)
         model.share = max(model.share, min(model.use.batch, model.share + spare))
     _set_ceilings(capacity, models)
+
+
+def oversubscribed(capacity: Mapping[str, int], models: Iterable[ModelNeeds]) -> set[str]:
+    """Return the resources that are too small for all the models to be resident at once."""
+    total: Resources = sum((model.resident(model.first_replicas, model.share) for model in models), Counter())
+    return {name for name, size in total.items() if size > capacity.get(name, size)}
 
 
 def _set_ceilings(capacity: Mapping[str, int], models: Collection[ModelNeeds]) -> None:

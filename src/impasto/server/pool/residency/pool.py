@@ -29,6 +29,7 @@ class _Request:
 
     attempt: Attempt | None
     is_late: bool  # it came after the operator's /sleep
+    is_admitted: bool = False  # it has passed the gate once
     working: int = 0  # the working memory that a worker has found it to need
     gate: asyncio.Future[None] | None = None  # while it waits for the model
 
@@ -49,6 +50,7 @@ class SwappablePool(ReplicaPool):
         self.on_moved: Callable[[Residency], None] = lambda _: None
         self.on_measured: Callable[[], None] = lambda: None
         self.preloads = False  # it becomes resident at the next plan, if that evicts nothing
+        self.defers_stored_jobs = False  # as one that began would hold up another model's first load
         self.swaps = {"in": 0, "out": 0}
         self.swap_seconds = {"in": 0.0, "out": 0.0}
         self._requests: dict[_Request, None] = {}  # in order of arrival
@@ -183,6 +185,7 @@ class SwappablePool(ReplicaPool):
 
     def on_ready(self, replica: Replica) -> None:
         self._told.pop(replica, None)
+        self._lacks_room = False
         if not self.needs.is_measured:
             self.needs.use, self.needs.is_measured = replica.worker.memory or self.needs.use, True
             self.on_measured()
@@ -234,7 +237,11 @@ class SwappablePool(ReplicaPool):
         return self.replicas.keys() or self.needs.first_replicas
 
     def _due_requests(self) -> list[_Request]:
-        return [request for request in self._requests if not (self.asleep and request.is_late)]
+        return [request for request in self._requests if not self._is_deferred(request)]
+
+    def _is_deferred(self, request: _Request) -> bool:
+        is_stored = bool(request.attempt and request.attempt.stored)
+        return (self.asleep and request.is_late) or (self.defers_stored_jobs and is_stored and not request.is_admitted)
 
     def _priority_of(self, attempt: Attempt) -> int:
         """Among named keys, only an admin's priority passes the jobs of others."""
@@ -253,7 +260,7 @@ class SwappablePool(ReplicaPool):
         return None
 
     def _admits(self, request: _Request) -> bool:
-        return self._is_open and not (self.asleep and request.is_late) and request.working <= self._working
+        return self._is_open and not self._is_deferred(request) and request.working <= self._working
 
     @contextmanager
     def _track(self, attempt: Attempt | None) -> Iterator[_Request]:
@@ -276,6 +283,7 @@ class SwappablePool(ReplicaPool):
             request.gate = asyncio.Future()
             self.notify()
             await request.gate
+        request.is_admitted = True
         if is_awaited and self._is_stranded:
             raise unavailable("restarting")
         self.notify()
@@ -317,10 +325,13 @@ class SwappablePool(ReplicaPool):
             self.add_replica()
         workers = [replica.worker for replica in self.replicas.values()]
         await self.wait_until(lambda: self._lacks_room or all(each.ready or each.stranded for each in workers))
-        if self._lacks_room and not self.needs.needs_whole_cluster:
+        if self._lacks_room and not (self.needs.needs_whole_cluster or self.needs.awaits_nodes):
             log.warning("No node has room for the model beside the others, so it will take turns with all of them")
             self.needs.needs_whole_cluster = True
             return await self._unload()
+        self.needs.found_no_node = self._lacks_room
+        if self.needs.awaits_nodes:
+            log.warning("The cluster has no room for the model, which waits for more nodes")
         return "resident"  # even if it has failed to load, which is then retried as after a crash
 
     async def _go_to_sleep(self) -> Residency:

@@ -26,7 +26,7 @@ def survey_engine(processor: RequestProcessor, replicas: list[Data], cap: int | 
     devices = [_devices_of(processor, options) for options in replicas]
     capacity = {str(device): usable_bytes(device) for each in devices for device in each if device.type == "cuda"}
     names, first = [[*map(str, each)] for each in devices], devices[0][0]
-    unknown = Survey(names, MemoryUse([None] * len(devices[0])), capacity)
+    unknown = Survey(names, MemoryUse([None] * len(devices[0])), capacity, torch.cuda.device_count())
     if not processor.checkpoint.components:
         return unknown
     most = min(capacity[str(first)], cap or capacity[str(first)]) if capacity else None
@@ -40,7 +40,7 @@ def survey_engine(processor: RequestProcessor, replicas: list[Data], cap: int | 
     working = int((plan.device_bytes - weights) / USABLE_SHARE)
     overhead = context_bytes(first) if capacity else _LIBRARIES
     use = _use_of(weights + overhead, working, working, planner.footprint, plan.options, len(devices[0]))
-    return Survey(names, use, capacity)
+    return Survey(names, use, capacity, unknown.gpus)
 
 
 class EngineMemory:
