@@ -106,6 +106,18 @@ def test_a_route_that_no_model_serves_and_a_model_given_twice_are_refused(mixed)
     assert "given twice" in refusal(twice)["message"]
 
 
+def test_a_server_of_one_model_ignores_a_model_in_the_url(echo):
+    server, other = echo().start().ready(), {"model": "sora-2"}
+    job = create(server, "a", key="k", model="echo")
+    body = {"prompt": "a", "model": "echo"}
+    again = server.http.post("/v1/videos", json=body, params=other, headers={"Idempotency-Key": "k"})
+    assert again.json()["id"] == job["id"] and completes(server, job)
+    for path in ("/health", "/v1/videos", "/v1/images/jobs", "/v1/model_info", "/v1/list_loras"):
+        assert server.http.get(path, params=other).json() == server.http.get(path).json()
+    refusal(server.http.post("/sleep", params=other), 404)  # this route has never ignored an option
+    assert refusal(server.http.get("/v1/models/"), 404)["code"] == "model_not_found"
+
+
 def test_an_idempotency_key_is_not_shared_by_two_models(mixed):
     def ask(model):
         return mixed.http.post(IMAGES, json={"prompt": "a"}, params={"model": model}, headers={"Idempotency-Key": "k"})

@@ -2,8 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from starlette.requests import Request
+from fastapi import Depends, Request
 
 from impasto.errors import RequestError
 from impasto.server.errors import ApiError
@@ -47,6 +48,14 @@ class Context:
 def context(request: Request) -> Context:
     found: Context = request.app.state.context
     return found
+
+
+async def model_in_url(request: Request, model: str | None = None) -> str | None:
+    """Return the URL's ?model=. Without --models it is ignored, as a client or a proxy may always have sent one."""
+    return model if context(request).options.models else None
+
+
+ModelInUrl = Annotated[str | None, Depends(model_in_url)]
 
 
 def named_model(request: Request, name: str | None) -> ServedModel | None:

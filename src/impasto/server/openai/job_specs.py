@@ -11,7 +11,7 @@ from starlette.requests import Request as HttpRequest
 from impasto.errors import RequestError, suggestion
 from impasto.media.sniff import FileKind
 from impasto.request import FIELDS, MEDIA_FIELDS
-from impasto.server.http.context import choose_model, context
+from impasto.server.http.context import choose_model, context, model_in_url
 from impasto.server.http.forms import read_values
 from impasto.server.http.uploads import ANY_KIND, Loader, is_file, is_image
 from impasto.server.jobs.manager import KEY_HEADER, Key, MakeSpec
@@ -42,7 +42,8 @@ _OPENAI_VOICES = (
 
 async def read_body(request: HttpRequest, schema: type[B], task: str | None) -> tuple[ServedModel, B, Key | None]:
     """Return the model that is to serve `task`, the request's validated body, and its idempotency key if it has one."""
-    body = schema.parse(with_query_model(request, _merge_extra_body(await read_values(request, STRUCTURED))))
+    values = _merge_extra_body(await read_values(request, STRUCTURED))
+    body = schema.parse(with_model(values, await model_in_url(request, request.query_params.get("model"))))
     model = choose_model(request, body.model, task)
     if user := body.user or body.safety_identifier:
         request.scope["impasto.user"] = user
@@ -54,9 +55,9 @@ async def read_body(request: HttpRequest, schema: type[B], task: str | None) -> 
     return model, body, Key(text, hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest())
 
 
-def with_query_model(request: HttpRequest, values: Data) -> Data:
+def with_model(values: Data, name: str | None) -> Data:
     """Add the URL's ?model= to a body's values."""
-    if not (name := request.query_params.get("model")):
+    if not name:
         return values
     if values.get("model") not in (None, "", name):
         raise RequestError("is given twice, also in the URL; drop one", "model")

@@ -14,7 +14,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 
 from impasto.errors import RequestError
 from impasto.server.errors import not_found
-from impasto.server.http.context import choose_model, context
+from impasto.server.http.context import ModelInUrl, choose_model, context
 from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import AudioStream, EventStream, unless_disconnected
 from impasto.server.http.uploads import Loader
@@ -197,7 +197,7 @@ def _clock(seconds: float, mark: str) -> str:
 
 
 @voices_router.get("")
-async def list_voices(request: Request, model: str | None = None) -> Data:
+async def list_voices(request: Request, model: ModelInUrl) -> Data:
     """The names that a request can give as its voice, and the uploaded voices in full."""
     served = choose_model(request, model, "voice")
     uploaded = await context(request).voices.all()
@@ -225,7 +225,7 @@ async def upload_voice(request: Request) -> Data:
 
 
 @voices_router.delete("/{voice:path}")
-async def delete_voice(request: Request, voice: str, model: str | None = None) -> Data:
+async def delete_voice(request: Request, voice: str, model: ModelInUrl) -> Data:
     """Delete an uploaded voice, by its id or its name."""
     server, served = context(request), choose_model(request, model, "voice")
     if found := await server.voices.find(voice):

@@ -9,11 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from impasto.errors import RequestError
 from impasto.server.errors import cannot_sleep
-from impasto.server.http.context import context, named_model
+from impasto.server.http.context import ModelInUrl, context, named_model
 from impasto.server.http.forms import read_values
 from impasto.server.http.openapi import response_docs
 from impasto.server.keys import caller, require_admin
-from impasto.server.openai.job_specs import with_query_model
+from impasto.server.openai.job_specs import with_model
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.residency.pool import SwappablePool
 from impasto.server.protocol import Data
@@ -25,7 +25,7 @@ _IN_SERVICE = ("ok", "asleep", "degraded")
 
 @router.api_route("/health", methods=["HEAD"], include_in_schema=False)
 @router.get("/health")
-async def health(request: Request, model: str | None = None) -> JSONResponse:
+async def health(request: Request, model: ModelInUrl) -> JSONResponse:
     """200 while a warm worker lives and jobs can be stored, and otherwise 503. It needs no key."""
     server, named = context(request), named_model(request, model)
     if named or not server.options.models:
@@ -105,7 +105,7 @@ async def wake_up(request: Request, model: str | None = None) -> JSONResponse:
 
 async def _read_model(request: Request) -> ServedModel | None:
     """Return the model that the URL or the body names, and refuse any other option."""
-    values = with_query_model(request, await read_values(request))
+    values = with_model(await read_values(request), request.query_params.get("model"))
     for name in [*request.query_params, *values]:
         if name != "model":
             raise RequestError("no such option; this route takes only model", name[:100])

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request
 
+from impasto.server.http.context import ModelInUrl
 from impasto.server.http.openapi import request_docs
 from impasto.server.jobs.record import Record
 from impasto.server.openai.bodies import ImageJobCreation
@@ -23,7 +24,7 @@ async def create_image_job(request: Request) -> ImageJob:
 
 @router.get("")
 async def list_image_jobs(
-    request: Request, after: str | None = None, limit: PageSize = 20, order: Order = "desc", model: str | None = None
+    request: Request, model: ModelInUrl, after: str | None = None, limit: PageSize = 20, order: Order = "desc"
 ) -> ImageJobList:
     """A page of the jobs that are kept."""
     page = await stored_jobs.page(request, "image", _image_job, after=after, limit=limit, order=order, model=model)

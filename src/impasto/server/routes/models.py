@@ -8,7 +8,7 @@ from pydantic import Field
 
 from impasto.errors import RequestError
 from impasto.server.errors import ApiError, renamed, unknown_lora
-from impasto.server.http.context import Context, choose_model, context
+from impasto.server.http.context import Context, ModelInUrl, choose_model, context
 from impasto.server.http.openapi import request_docs
 from impasto.server.keys import require_admin
 from impasto.server.openai.bodies import Body
@@ -47,17 +47,18 @@ async def list_models(request: Request) -> Data:
 @router.get("/models/{model:path}")
 async def get_model(request: Request, model: str) -> Data:
     """One model's entry, by its id or an alias."""
-    return _card(context(request), choose_model(request, model), model)
+    server = context(request)
+    return _card(server, server.model_named(model), model)
 
 
 @router.get("/model_info")
-async def model_info(request: Request, model: str | None = None) -> Data:
+async def model_info(request: Request, model: ModelInUrl) -> Data:
     """A model's id, under the name that SGLang's clients read."""
     return {"model_path": choose_model(request, model).name}
 
 
 @router.get("/list_loras")
-async def list_loras(request: Request, model: str | None = None) -> Data:
+async def list_loras(request: Request, model: ModelInUrl) -> Data:
     """The registered LoRAs, each with its scale in a request that chooses none."""
     return {"object": "list", "data": _loras(choose_model(request, model, "lora"))}
 

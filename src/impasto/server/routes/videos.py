@@ -6,7 +6,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 
 from impasto.errors import RequestError
-from impasto.server.http.context import context
+from impasto.server.http.context import ModelInUrl, context
 from impasto.server.http.openapi import request_docs, response_docs
 from impasto.server.http.streams import unless_disconnected
 from impasto.server.jobs.store import Record
@@ -44,7 +44,7 @@ async def create_video_and_wait(request: Request) -> Response:
 
 @router.get("")
 async def list_videos(
-    request: Request, after: str | None = None, limit: PageSize = 20, order: Order = "desc", model: str | None = None
+    request: Request, model: ModelInUrl, after: str | None = None, limit: PageSize = 20, order: Order = "desc"
 ) -> VideoList:
     """A page of the jobs that are kept."""
     page = await stored_jobs.page(request, "video", _video, after=after, limit=limit, order=order, model=model)
