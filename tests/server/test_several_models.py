@@ -3,14 +3,18 @@
 import os
 import re
 import signal
+from contextlib import closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from impasto.errors import ImpastoError
+from impasto.server.jobs.folder import StateFolder, take_over_latest
+
 from echo_server import SYNC, completes, create, echo_models_server, running, status, worker_of
 from graph_server import GraphServer, asking, recording
 from helpers import ROOT
-from serving import PATIENCE, finished, refusal, wait_for
+from serving import PATIENCE, refusal, wait_for
 
 IMAGES = "/v1/images/generations"
 
@@ -233,7 +237,8 @@ def test_each_model_has_its_own_replicas_and_is_drained(serve, tmp_path):
 
 def test_stored_jobs_follow_their_models_through_a_kill_and_an_edit(serve, tmp_path):
     server = serve({"kept": {}, "old": {}, "dropped": {}}).start().ready()
-    kept, renamed, dropped = jobs = [create(server, "hold", model=name) for name in ("kept", "old", "dropped")]
+    jobs = [create(server, "hold", model=name) for name in ("kept", "old", "dropped", "dropped")]
+    kept, renamed, dropped, deleted = jobs
     for job in jobs:
         running(server, job)
     server.stop()
@@ -242,9 +247,26 @@ def test_stored_jobs_follow_their_models_through_a_kill_and_an_edit(serve, tmp_p
     server = serve({"new": {"model_alias": "old"}, "kept": {}}).start().ready()
     assert completes(server, kept) and completes(server, renamed)
     assert [server.metric("jobs_total", model=name, outcome="completed") for name in ("new", "kept")] == [1, 1]
-    error = finished(server, dropped["id"])["error"]
-    assert error["code"] == "model_changed" and re.search(f"{dropped['id']} failed: .* for dropped", server.log)
     assert [job["id"] for job in server.http.get("/v1/videos?model=new").json()["data"]] == [renamed["id"]]
+    waiting = server.http.get(f"/v1/videos/{dropped['id']}").json()
+    assert waiting["status"] == "queued" and "its model, dropped, is not served" in waiting["warnings"][0]
+    assert f"{dropped['id']} waits" in server.log
+    assert server.http.delete(f"/v1/videos/{deleted['id']}").status_code == 200
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 0
+
+    assert serve({"dropped": {"model_path": "refused"}}).start().process.wait(PATIENCE) == 2
+    server = serve({"dropped": {}}).start().ready()
+    assert completes(server, dropped) and status(server, deleted) == "gone"
+
+
+def test_a_job_fails_when_its_model_has_been_gone_for_the_time_of_retention(serve):
+    server = serve({"dropped": {}}).start().ready()
+    job = create(server, "hold")
+    server.stop()
+    server = serve({"other": {}}, "--retention-hours", 1e-4).start().ready()
+    wait_for(lambda: re.search(f"{job['id']} failed: the job was for dropped", server.log))
+    wait_for(lambda: status(server, job) == "gone")
 
 
 def test_the_state_folder_of_one_model_opens_with_its_jobs_and_keys(serve, echo, tmp_path):
@@ -260,18 +282,31 @@ def test_the_state_folder_of_one_model_opens_with_its_jobs_and_keys(serve, echo,
     assert len(server.http.get("/v1/videos?model=mine").json()["data"]) == 2
 
 
-def test_the_default_state_folder_is_named_for_the_file(serve, tmp_path):
-    def start(models):
-        server = serve(models)
+def test_the_default_state_folder_of_the_last_single_model_moves_with_it_into_a_file(serve, echo, tmp_path):
+    older, last = echo(model="older"), echo(model="org/last")
+    port = older.port
+
+    def start(server):
+        """Start it on the common port, with no --state-dir."""
         flag = server.command.index("--state-dir")
         server.command[flag : flag + 2] = ["--port", str(port)]
         server.env["XDG_STATE_HOME"] = str(tmp_path)
-        (earlier := tmp_path / "impasto" / f"echo-{port}").mkdir(parents=True, exist_ok=True)
-        server.start()
-        wait_for(lambda: "Serving" in server.log)
-        server.stop()
-        return f"--state-dir {earlier}" in server.log
+        server.http.base_url = older.url
+        return server.start().ready()
 
-    port = serve({"a": {}}).port
-    assert start({"a": {}}) and not start({"b": {}})  # the first start points to a single model's earlier folder
-    assert sorted(os.listdir(tmp_path / "impasto")) == [f"echo-{port}", f"models-{port}"]
+    start(older).stop()
+    job = create(start(last), "hold")
+    last.stop()
+    (tmp_path / "free hold").touch()
+
+    server = start(serve({"older": {}, "mine": {"model_path": "org/last"}}))
+    assert completes(server, job) and f"older-{port}, which was used before" in server.log
+    server.stop()
+    assert completes(start(serve({"older": {}})), job)  # an edit of the file keeps the folder
+    assert sorted(os.listdir(tmp_path / "impasto")) == [f"models-{port}", f"older-{port}"]
+
+
+def test_a_state_folder_in_use_is_not_moved(tmp_path):
+    with closing(StateFolder(tmp_path / "old")), pytest.raises(ImpastoError, match="another server is using"):
+        take_over_latest([tmp_path / "old"], tmp_path / "new")
+    assert os.listdir(tmp_path) == ["old"]

@@ -23,6 +23,7 @@ from impasto.server.http.connections import Connection
 from impasto.server.http.context import Context
 from impasto.server.http.metrics import HttpMetrics, ServerMetrics
 from impasto.server.jobs.checkpoints import CheckpointStore
+from impasto.server.jobs.folder import take_over_latest
 from impasto.server.jobs.manager import JobManager
 from impasto.server.jobs.store import AsyncJobStore, JobStore
 from impasto.server.jobs.webhooks import WebhookSender
@@ -158,10 +159,8 @@ class _Server(uvicorn.Server):
 def _state_folder(options: ServeOptions, specs: Sequence[ModelSpec], port: int) -> Path:
     """Return the state folder. With --models its default is named for the file, which an edit does not change."""
     folder = options.folder_for(options.models.stem if options.models else specs[0].name, port)
-    if not os.path.exists(folder):
-        earlier = {options.folder_for(name, port) for spec in specs for name in spec.stored_names}
-        for each in filter(os.path.isdir, sorted(earlier) if options.models else ()):
-            log.warning("One of these models was served alone before; to keep its jobs, give --state-dir %s", each)
+    if options.models and not os.path.exists(folder):  # one of its models may have been served alone on this port
+        take_over_latest((options.folder_for(name, port) for spec in specs for name in spec.stored_names), folder)
     return folder
 
 

@@ -1,10 +1,12 @@
-"""The state folder: its lock, and whether it is still the folder that the server opened."""
+"""The state folder: its lock, its move to a new name, and whether it is still the folder that the server opened."""
 
 import fcntl
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from impasto.errors import ImpastoError
+from impasto.server.logs import log
 from impasto.utils.files import reason
 
 
@@ -45,6 +47,27 @@ class StateFolder:
         """Call this after closing the databases, since closing any descriptor of a file drops SQLite's locks."""
         while self._held:
             os.close(self._held.pop())
+
+
+def take_over_latest(earlier: Iterable[Path], folder: Path) -> None:
+    """Rename to `folder` the one of these state folders that was used last, if any exists."""
+    try:
+        if not (found := sorted({each for each in earlier if each.is_dir()}, key=_last_change, reverse=True)):
+            return
+        lock = _lock(found[0])
+        try:
+            found[0].rename(folder)
+        finally:
+            os.close(lock)
+    except OSError as error:
+        raise ImpastoError(f"cannot move the earlier jobs to {folder} ({reason(error)}); give --state-dir") from error
+    log.warning("Moved the state folder %s to %s, with its jobs", found[0], folder)
+    for other in found[1:]:
+        log.warning("The jobs in %s, which was used before that, are left there", other)
+
+
+def _last_change(folder: Path) -> float:
+    return max(path.stat().st_mtime for path in [folder, *folder.glob("jobs.sqlite*")])
 
 
 def _lock(folder: Path) -> int:

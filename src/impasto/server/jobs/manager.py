@@ -102,6 +102,7 @@ class LiveJob:
     progress: ProgressEvent | None = None
     preview: PreviewEvent | None = None
     previews: int = 0
+    warning: str | None = None  # for the client: why the job cannot start
 
     def on_event(self, event: JobEvent) -> None:
         self.checkpoints.on_event(event)
@@ -264,11 +265,21 @@ class JobManager:
             live.task = asyncio.create_task(self._run_stored(model, live, spec))
             model.additions.hold_until(live.task, spec.additions)
             live.task.add_done_callback(lambda _: model.pool.release_slot(record.owner))
+            self.uploads.hold_until(live.task, spec.values)
         else:
-            served = ", ".join(model.name for model in self._models)
-            message = f"the job was for {record.model}, and the server now runs {served}; send it again"
-            live.task = asyncio.create_task(self._fail(live, ApiError(500, "model_changed", message)))
-        self.uploads.hold_until(live.task, spec.values)
+            live.task = asyncio.create_task(self._fail_without_model(live))
+
+    async def _fail_without_model(self, live: LiveJob) -> None:
+        """Fail a job whose model is not served. With --models it first waits, as an edit of the file may be undone."""
+        record, served = live.record, ", ".join(model.name for model in self._models)
+        if self._models[0].options.models:
+            hours = self._storage.lifetime / 3600
+            live.warning = f"its model, {record.model}, is not served; it fails unless that is back in {hours:g} hours"
+            log.warning("%s waits, as %s", record.id, live.warning)
+            await asyncio.sleep(self._storage.lifetime)
+            live.warning = None
+        message = f"the job was for {record.model}, and the server now runs {served}; send it again"
+        await self._fail(live, ApiError(500, "model_changed", message))
 
     async def _run_stored(self, model: ServedModel, live: LiveJob, spec: JobSpec) -> None:
         logged_model.set(model.label)

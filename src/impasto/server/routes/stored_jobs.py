@@ -93,8 +93,12 @@ def reply_fields(request: Request, record: Record) -> Data:
         expires_at = (record.recovered_at or record.ended_at) + server.storage.lifetime
         ended = {"completed_at": int(record.ended_at), "expires_at": int(expires_at)}
         fields |= ended | {"status": "failed", "error": record.error}
-    elif (live := server.jobs.live.get(record.id)) and (progress := live.progress or live.checkpoints.progress):
-        fields |= {"progress": min(99, int(100 * progress.fraction)), "step": progress.step, "steps": progress.steps}
+    elif live := server.jobs.live.get(record.id):
+        if live.warning:
+            fields["warnings"] = [live.warning]
+        if progress := live.progress or live.checkpoints.progress:
+            percent = min(99, int(100 * progress.fraction))
+            fields |= {"progress": percent, "step": progress.step, "steps": progress.steps}
         if live.progress:
             fields |= {"status": "in_progress", "previews": live.previews}
             fields["resumed_from_step"] = live.checkpoints.resumed_from_step
