@@ -48,6 +48,30 @@ def test_a_flag_is_a_default_for_each_model_that_takes_it(read):
     assert split.settings["overrides"]["options"]["guidance_scale"] == 2 and words.settings["overrides"] == {}
 
 
+@pytest.mark.parametrize(
+    ("entry", "flags", "replicas", "delay"),
+    [
+        ({"min_replicas": 2}, ["--max-replicas", 4], (2, 4), None),
+        ({"scale_down_delay": 9}, ["--max-replicas", 4], (1, 4), 9),
+        ({"max_replicas": 3}, ["--min-replicas", 2, "--max-replicas", 4, "--scale-down-delay", 5], (2, 3), 5),
+        ({"max_replicas": 3}, ["--dp-size", 2], (1, 3), None),
+        ({"max_replicas": None}, ["--min-replicas", 2, "--max-replicas", 4], (1, 1), None),
+        ({"dp_size": 2}, ["--max-replicas", 4, "--scale-down-delay", 5], (2, 2), None),
+        ({"ray_address": None}, ["--ray-address", "auto", "--ray-cpus", 2], (1, 1), None),
+    ],
+)
+def test_a_model_keeps_the_replica_flags_that_agree_with_its_own(read, entry, flags, replicas, delay):
+    options = read({"a": {"model_path": "demo"} | entry}, *flags).specs["a"].options
+    assert (options.replicas, options.scale_down_delay) == (replicas, delay)
+
+
+def test_models_share_options_through_an_anchor(read):
+    models = "models:\n  a: {<<: *shared}\n  b: {<<: *shared, height: 32}"
+    specs = read("x-shared: &shared {model_path: demo, height: 64}\n" + models).specs
+    assert [spec.settings["options"]["height"] for spec in specs.values()] == [64, 32]
+    assert "call it x-shared" in error_line(read("shared: &shared {model_path: demo}\n" + models))
+
+
 def test_plans_are_a_map_or_a_list(read):
     plans = {"a": {"low": "low.json", "high": "exact"}, "b": ["low=low.json", "high=exact"]}
     run = read({name: {"model_path": "demo", "plan": plan} for name, plan in plans.items()})

@@ -29,7 +29,8 @@ _MODEL_KEYS = {
 }
 _SERVER_KEYS = ServeOptions.model_fields.keys() - _MODEL_KEYS
 _NOT_SHARED = ("model_path", "graph", "served_model_name", "model_alias")
-_REPLICA_COUNTS = {"dp_size", "min_replicas", "max_replicas", "scale_down_delay"}
+_AUTOSCALING = {"min_replicas", "max_replicas", "scale_down_delay"}
+_IGNORED_PREFIX = "x-"  # of a key beside `models` that only holds YAML anchors, as in Docker Compose
 
 
 def read_models(words: Sequence[str], parser: Parser, config: ConfigFile | None) -> "ModelsFile":
@@ -84,9 +85,22 @@ class ModelsFile:
         if "served_model_name" in entry:
             raise RequestError("a model's key in the file is its name; for more, give model_alias", "served_model_name")
         self._untaken -= defaults.keys()
-        dropped = overridden_by(entry) | (_REPLICA_COUNTS if entry.keys() & _REPLICA_COUNTS else set())
+        dropped = overridden_by(entry) | _replica_flags_overridden_by(entry)
         values = {name: value for name, value in defaults.items() if name not in dropped} | entry
         return self._server | {name: value for name, value in values.items() if value is not None}
+
+
+def _replica_flags_overridden_by(entry: Data) -> set[str]:
+    """Return the flags that contradict a model's own options, or that need one which it takes away."""
+    given = {name for name, value in entry.items() if value is not None}
+    removed, overridden = entry.keys() - given, set[str]()
+    if "dp_size" in given or "max_replicas" in removed:
+        overridden |= _AUTOSCALING
+    if "max_replicas" in given:
+        overridden.add("dp_size")
+    if "ray_address" in removed:
+        overridden.add("ray_cpus")
+    return overridden
 
 
 def _entries(path: Path) -> dict[str, object]:
@@ -95,8 +109,9 @@ def _entries(path: Path) -> dict[str, object]:
     if not isinstance(entries, dict) or not entries:
         raise RequestError(f"{path} should map each model's name to its options, under `models:`", "models")
     for key in data:
-        if key != "models":
-            raise RequestError(f"{path} sets {key} beside `models`; give it as a flag, or in --config", "models")
+        if key != "models" and not str(key).startswith(_IGNORED_PREFIX):
+            remedy = f"give it as a flag, or in --config, or call it {_IGNORED_PREFIX}{key} if it only holds an anchor"
+            raise RequestError(f"{path} sets {key} beside `models`; {remedy}", "models")
     for name in entries:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise RequestError(f"{path} names a model {name!r}; write its name as text, in quotes", "models")
