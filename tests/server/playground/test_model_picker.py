@@ -42,6 +42,7 @@ def test_each_model_has_its_own_panel_whose_run_goes_on(browser, server):
         rows = ["written Chat Ready", "team/spoken Voice chat Ready", "stills Images Ready"]
         expect(tab.locator("#picker label")).to_have_text(rows)
         assert tab.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+        expect(page.state).to_be_hidden()  # or a long state would wrap, and move the picker under the finger
         chat.ask(f"{'x' * 2000} first wait last")
         expect(chat.words).to_contain_text("first")
         tab.locator(".scroller").evaluate("box => box.scrollTop = 100")
