@@ -197,7 +197,8 @@ class TestCFGParallel:
         first, second = (calls for calls, _ in shares(result))
         assert first == STEPS + 2 and second >= STEPS - 2  # a guess may have been in vain
 
-    def test_it_sleeps_and_wakes(self, pair, demo):
+    def test_it_releases_memory_sleeps_and_wakes(self, pair, demo):
+        pair.release_memory()
         pair.sleep()
         pair.wake_up()
         assert alike(arrays(pair.generate(**QUICK)), arrays(demo.generate(**QUICK)))

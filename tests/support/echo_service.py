@@ -35,6 +35,7 @@ class Echo:
 
     def __init__(self, settings):
         self.marks, self.stops = Path(os.environ["MARKS"]), {}
+        self.device = threading.Lock()
         self.path = settings["options"]["model_path"]
         self.name, self.memory, self.working = settings["name"], memory_of(settings), 0
         if self.path == "refused":
@@ -54,6 +55,10 @@ class Echo:
 
     def set_share(self, working, device_bytes):
         self.working = working
+
+    def release_memory(self):
+        with self.device:
+            pass
 
     def track(self, activity):
         self.activity = activity
@@ -83,10 +88,11 @@ class Echo:
         threading.Thread(target=self.work, args=(id, spec.values, emit, self.stops[id]), daemon=True).start()
 
     def work(self, id, values, emit, stop):
-        if values["prompt"] == "hold the device":  # one call that should be short, and that hears no cancel
+        if values["prompt"].startswith("hold the device"):  # one call that should be short, and that hears no cancel
             self.activity.expect(id, 0.01)
             self.activity.on_device({id})
-            self.run(values, emit, threading.Event())
+            with self.device:
+                self.run(values, emit, threading.Event())
             self.activity.on_device(())
             return
         with nullcontext() if "queued" in values["prompt"] else self.activity.working(id):

@@ -284,6 +284,11 @@ class Engine:
                 raise ModelError(f"the weights no longer fit on {self._device}; free it, and wake up again") from None
             self._takes_jobs, self._is_asleep = True, False
 
+    def release_memory(self) -> None:
+        """Wait for the call that is on the device, and return the memory that ended jobs have left in the allocator."""
+        forbid_engine_thread()
+        self.submit_between_steps(lambda _: self._executor.release_memory()).result()
+
     def stats(self) -> dict[str, Any]:
         """Return counters since loading, and the current queue, cache and memory figures."""
         cache = self._model.embeddings if self._model else EmbeddingCache(0)

@@ -280,6 +280,12 @@ class ShareMsg(_Tagged, frozen=True):
     device_bytes: int
 
 
+class ReleaseMsg(_Tagged, frozen=True):
+    """A query that is answered once the worker has given back the memory of its ended jobs, cancelled ones included."""
+
+    id: str
+
+
 class AdmitMsg(_Tagged, frozen=True):
     """A query that validates a job without running it."""
 
@@ -375,7 +381,7 @@ class StageDiedMsg(_Tagged, frozen=True):
     status: int
 
 
-Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg | AddMsg
+Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg | ReleaseMsg | AddMsg
 Instruction = CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | RemoveMsg | ShareMsg
 ToWorker = FileChunkMsg | FileEndMsg | StartMsg | Instruction | Query
 FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | RunningMsg | StagesMsg | StageDiedMsg
@@ -430,6 +436,9 @@ class Sharing(Protocol):
     def memory_use(self) -> MemoryUse: ...
 
     def set_share(self, working: int, device_bytes: int) -> None: ...
+
+    def release_memory(self) -> None:
+        """Return what ended jobs have left on the device. It waits for a cancelled job that is still computing."""
 
 
 @runtime_checkable

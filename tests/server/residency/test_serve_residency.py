@@ -150,6 +150,20 @@ def test_a_large_request_evicts_a_neighbour_and_a_failed_reload_leaves_the_other
         assert completes(server, stored) and server.metric("worker_deaths_total") == 0
 
 
+def test_a_cancelled_large_job_keeps_its_memory_until_it_is_off_the_device(tmp_path):
+    models, prompt = {"a": {"model_path": "10gb"}, "b": {"model_path": "10gb"}}, "hold the device, which needs 10gb"
+    with echo_models_server(tmp_path, models, "--max-host-memory-gb", 64) as server:
+        large = create(server, prompt, model="a")
+        worker_of(tmp_path, prompt)
+        waiting = create(server, "word", model="b")
+        assert server.http.delete(f"/v1/videos/{large['id']}").status_code == 200
+        wait_for(lambda: server.metric("queue_jobs", model="a") == 0)
+        assert server.metric("reserved_bytes", model="a", device="cuda:0") == 20 * 2**30
+        assert places(server)["b"] == "asleep"
+        (tmp_path / f"free {prompt}").touch()
+        assert completes(server, waiting) and places(server) == {"a": "resident", "b": "resident"}
+
+
 def test_stored_jobs_of_replicated_models_survive_a_kill_and_a_drain_swaps(tmp_path):
     models = {"a": LARGE | {"dp_size": 2}, "b": LARGE | {"dp_size": 2}}
     with echo_models_server(tmp_path, models, "--max-host-memory-gb", 0) as server:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.errors import ImpastoError
+from impasto.models.devices import release_memory
 from impasto.models.memory.offload import Sleep
 from impasto.models.model import Model
 
@@ -47,6 +48,11 @@ class Executor(ABC):
         assert self._sleep is not None
         self._sleep.wake()
         self._sleep = None
+
+    def release_memory(self) -> None:
+        """Return the memory that the allocator has cached, on each device."""
+        assert self.model is not None
+        release_memory(self.model.device)
 
     def on_failure(self, callback: Callable[[ImpastoError], None]) -> None:  # noqa: B027 (a local one never fails so)
         """Call `callback`, on another thread, if the executor breaks for good. The last one added is called first."""

@@ -15,7 +15,15 @@ from impasto.distributed.worker_group import WorkerGroup
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.executor.base import CallResult, Executor
 from impasto.engine.executor.cfg_parallel import CFGParallel, GroupWork
-from impasto.engine.executor.messages import ExecuteMsg, ExecuteResult, FreeRunMsg, ModelInit, Purpose, SleepMsg
+from impasto.engine.executor.messages import (
+    ExecuteMsg,
+    ExecuteResult,
+    FreeRunMsg,
+    ModelInit,
+    Purpose,
+    ReleaseMsg,
+    SleepMsg,
+)
 from impasto.engine.executor.run_state import DistributedRunState
 from impasto.engine.executor.worker import execute_on_rank
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
@@ -80,12 +88,18 @@ class DistributedExecutor(Executor):
         return [CallResult(output)]
 
     def sleep(self) -> None:
+        if self._dims.tensor > 1:
+            raise ImpastoError("sharded weights cannot sleep; close the engine instead, or drop tp_size")
         self._ask_workers(SleepMsg(asleep=True))
         super().sleep()
 
     def wake_up(self) -> None:
         self._ask_workers(SleepMsg(asleep=False))
         super().wake_up()
+
+    def release_memory(self) -> None:
+        self._ask_workers(ReleaseMsg())
+        super().release_memory()
 
     def on_failure(self, callback: Callable[[ImpastoError], None]) -> None:
         self._workers.on_failure(callback)
@@ -171,9 +185,7 @@ class DistributedExecutor(Executor):
             return f"this pipeline passes the denoiser a {type(objects[0]).__name__}"
         return None
 
-    def _ask_workers(self, message: SleepMsg) -> None:
-        if self._dims.tensor > 1:
-            raise ImpastoError("sharded weights cannot sleep; close the engine instead, or drop tp_size")
+    def _ask_workers(self, message: SleepMsg | ReleaseMsg) -> None:
         for reply in self._workers.ask(dict.fromkeys(range(1, self._dims.ranks), message), None).values():
             if isinstance(reply, Exception):
                 raise reply

@@ -73,3 +73,8 @@ class SleepMsg:
     """Asks a rank to move its weights to host memory, or back."""
 
     asleep: bool
+
+
+@dataclass(frozen=True)
+class ReleaseMsg:
+    """Asks a rank to return the memory that its allocator has cached."""

@@ -11,13 +11,21 @@ from impasto.distributed.message import RankMessage, open_message
 from impasto.distributed.process_group import join_group, open_store
 from impasto.distributed.state import ParallelState
 from impasto.distributed.worker_group import WorkerInit
-from impasto.engine.executor.messages import CacheSync, ExecuteMsg, ExecuteResult, FreeRunMsg, ModelInit, SleepMsg
+from impasto.engine.executor.messages import (
+    CacheSync,
+    ExecuteMsg,
+    ExecuteResult,
+    FreeRunMsg,
+    ModelInit,
+    ReleaseMsg,
+    SleepMsg,
+)
 from impasto.engine.metrics import count_tokens
 from impasto.engine.pipeline.denoiser_call import DenoiserCall, patched_forward
 from impasto.engine.pipeline.torch_state import TorchState
 from impasto.errors import one_line
 from impasto.models.checkpoint import Checkpoint
-from impasto.models.devices import out_of_memory
+from impasto.models.devices import out_of_memory, release_memory
 from impasto.models.loading import DiffusersModel
 from impasto.models.memory.offload import Sleep
 from impasto.models.model import Model
@@ -122,7 +130,7 @@ class DenoiserWorker:
         while True:
             self._on_command(open_message(self._commands.get().data, 0, self._device))
 
-    def _on_command(self, command: ExecuteMsg | FreeRunMsg | SleepMsg) -> None:
+    def _on_command(self, command: ExecuteMsg | FreeRunMsg | ReleaseMsg | SleepMsg) -> None:
         if isinstance(command, FreeRunMsg):
             self._runner.free_run(command)
             return
@@ -130,6 +138,8 @@ class DenoiserWorker:
         try:
             if isinstance(command, ExecuteMsg):
                 result = self._runner.execute(command)
+            elif isinstance(command, ReleaseMsg):
+                release_memory(self._device)
             else:
                 self._runner.sleep(command)
         except Exception as error:

@@ -42,7 +42,7 @@ class Worker:
         # Files take time to decode, and may wait for memory, so a job holds up only those with files like its own.
         self._max_decoded = Limits.parse(start.settings.get("limits", {})).decoded_bytes
         self._queues = {kind: DecodeQueue(kind, self._max_decoded) for kind in KINDS}
-        self._control = ThreadPoolExecutor(2, "impasto-control")  # stats are answered during a long sleep
+        self._control = ThreadPoolExecutor(3, "impasto-control")  # stats are answered during a long sleep
         self._additions = ThreadPoolExecutor(1, "impasto-add")  # a download or a large file holds up nothing else
         self._files = FileReceiver()  # for the next addition
         self._admitting: set[str] = set()  # the jobs that are in admission and not cancelled
@@ -89,6 +89,8 @@ class Worker:
                 self._activity.clear(id)
             case protocol.ShareMsg(working, device_bytes) if self._sharing:
                 self._sharing.set_share(working, device_bytes)
+            case protocol.ReleaseMsg(id):
+                self._control.submit(self._reply, id, self._sharing.release_memory if self._sharing else dict)
             case protocol.ProbeMsg(id):
                 self._reply(id, lambda: msgspec.structs.asdict(self._activity.status()))
                 self._return_memory_if_idle()

@@ -133,7 +133,7 @@ class ResidencyManager:
         self._divide()
         for pool in self._pools:
             # Until it has loaded, a model on a GPU may still choose offload that fits beside the pinned ones.
-            if pool is measured or (measured.needs.is_pinned and pool.needs.use.asleep is None):
+            if pool is measured or (measured.needs.is_pinned and pool.needs.devices[0][0] in IN_HOST_MEMORY):
                 try:
                     pool.needs.check(pool.needs.ceiling, self._flags, pool.needs.ceiling != self._policy.capacity)
                 except ImpastoError as error:

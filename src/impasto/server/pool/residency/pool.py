@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,7 @@ from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.residency.needs import ModelNeeds
 from impasto.server.pool.residency.policy import Residency, Resources, Tenant
 from impasto.server.pool.supervisor import Launch, MakeQuery
-from impasto.server.protocol import Accepted, Outcome, ShareMsg, SleepMsg, WakeMsg
+from impasto.server.protocol import Accepted, Outcome, ReleaseMsg, ShareMsg, SleepMsg, WakeMsg
 
 _WISH_SECONDS = 1.0  # for which room is kept for another replica; the autoscaler asks again sooner
 
@@ -55,6 +55,7 @@ class SwappablePool(ReplicaPool):
         self.swap_seconds = {"in": 0.0, "out": 0.0}
         self._requests: dict[_Request, None] = {}  # in order of arrival
         self._working = 0  # the working memory that its workers may use
+        self._releases: dict[asyncio.Task[None], int] = {}  # each with the working memory that may still be in use
         self._told: WeakKeyDictionary[Replica, ShareMsg] = WeakKeyDictionary()
         self._stopping: list[asyncio.Task[None]] = []
         self._is_moving = self._is_off_device = self._lacks_room = False
@@ -152,12 +153,15 @@ class SwappablePool(ReplicaPool):
                 request.is_late = True
         tenant, needs, replicas = self.tenant, self.needs, self._numbers()
         requests = self._due_requests() if self.description is not None else []
-        tenant.needs = needs.resident(replicas, self._wanted_working())
+        wanted = self._wanted_working()
+        if tenant.is_in_place and wanted < self._working:
+            self._set_working(wanted)
+        tenant.needs = needs.resident(replicas, max([wanted, *self._releases.values()]))
         tenant.needs_asleep = needs.asleep(replicas) if self._can_sleep else None
         tenant.pinned = needs.resident(replicas, needs.share) if needs.is_pinned else None
         tenant.wish = self._wish()
         tenant.has_jobs = bool(requests) and not (tenant.is_in_place and self._is_stranded)
-        tenant.is_running = any(request.gate is None for request in self._requests)
+        tenant.is_running = bool(self._releases) or any(request.gate is None for request in self._requests)
         tenant.priority = max((self._priority_of(each.attempt) for each in requests if each.attempt), default=0)
         tenant.must_load = is_next_to_load or (needs.is_pinned and self.description is not None and not self.asleep)
         tenant.must_leave = self.asleep and not requests
@@ -304,9 +308,24 @@ class SwappablePool(ReplicaPool):
         for working in (self._wanted_working(), self._working, self.needs.share):
             if self.needs.resident(self._numbers(), working) <= self.tenant.held:
                 break
+        self._set_working(working)
+
+    def _set_working(self, working: int) -> None:
+        if working < self._working:
+            self._releases[task := asyncio.create_task(self._release())] = self._working
+            task.add_done_callback(self._on_released)
         self._working = working
         for replica in self._ready():
             self._tell_share(replica)
+
+    async def _release(self) -> None:
+        """Wait for the workers to give memory back, as a large job that was cancelled may still be computing."""
+        with suppress(ApiError):  # a worker that has died holds nothing
+            await self._broadcast(ReleaseMsg)
+
+    def _on_released(self, task: asyncio.Task[None]) -> None:
+        del self._releases[task]
+        self.notify()
 
     def _tell_share(self, replica: Replica) -> None:
         share = ShareMsg(max(self._working, self.needs.share), self.needs.device_bytes(replica.number))
@@ -335,7 +354,7 @@ class SwappablePool(ReplicaPool):
         return "resident"  # even if it has failed to load, which is then retried as after a crash
 
     async def _go_to_sleep(self) -> Residency:
-        self._is_off_device = True
+        self._is_off_device, self._working = True, 0
         return "asleep" if self._can_sleep and await self._ask_all(SleepMsg, "go to sleep") else await self._unload()
 
     async def _ask_all(self, make: MakeQuery, what: str) -> bool:

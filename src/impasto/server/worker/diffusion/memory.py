@@ -6,7 +6,7 @@ from dataclasses import replace
 import psutil
 import torch
 
-from impasto.distributed.dims import device_of
+from impasto.distributed.dims import ParallelDims, device_of
 from impasto.engine.costs import Costs
 from impasto.engine.processor import RequestProcessor
 from impasto.models.cost.extent import Extent
@@ -39,7 +39,7 @@ def survey_engine(processor: RequestProcessor, replicas: list[Data], cap: int | 
     weights = planner.footprint.peak(plan.options, "weights")
     working = int((plan.device_bytes - weights) / USABLE_SHARE)
     overhead = context_bytes(first) if capacity else _LIBRARIES
-    use = _use_of(weights + overhead, working, working, planner.footprint, plan.options, len(devices[0]))
+    use = _use_of(weights + overhead, working, working, planner.footprint, plan.options, processor.dims)
     return Survey(names, use, capacity, unknown.gpus)
 
 
@@ -58,16 +58,12 @@ class EngineMemory:
         measured = peak - self._weights  # a small peak may be that of timing the device, and not of the warm-up
         working = max(measured if measured > PROBE_BYTES else 0, self._working_for(default, runs=1))
         batch = max(working, self._working_for(default, runs=max(2, options.batching_max_size)))
-        self.use = _use_of(self._weights, working, batch, footprint, options, processor.dims.ranks)
-        self._share = self._most = 0
+        self.use = _use_of(self._weights, working, batch, footprint, options, processor.dims)
         self.set_share(working, device_bytes)
 
     def set_share(self, working: int, device_bytes: int) -> None:
-        has_shrunk = working < self._share
         self._share, self._most = working, max(0, device_bytes - self._weights)
         self._budget.limit(now=min(working, self._most), most=self._most)
-        if has_shrunk:
-            release_memory(self._device)
 
     def lacking(self, call: ResolvedRequest) -> int | None:
         """Return the working memory that a request needs, if that is more than the share."""
@@ -102,12 +98,14 @@ def _measure(device: torch.device, uploaded: int) -> tuple[int, int]:
 
 
 def _use_of(
-    weights: int, working: int, batch: int, footprint: Footprint | None, options: ModelOptions, ranks: int
+    weights: int, working: int, batch: int, footprint: Footprint | None, options: ModelOptions, dims: ParallelDims
 ) -> MemoryUse:
     """Describe a replica by its first rank, which holds the most."""
-    make = functools.partial(MemoryUse, [weights] * ranks, working, batch)
+    make = functools.partial(MemoryUse, [weights] * dims.ranks, working, batch)
     if (device := choose_device(options.device)).type != "cuda":
         return make()
     context, offloaded = context_bytes(device), footprint.host_bytes(options) if footprint else 0
+    if dims.tensor > 1:  # sharded weights cannot sleep
+        return make(host=offloaded * dims.ranks)
     whole = sum(each.size for each in footprint.weights(options)) if footprint else weights - context
-    return make(host=offloaded * ranks, asleep=context, host_asleep=whole * ranks)
+    return make(host=offloaded * dims.ranks, asleep=context, host_asleep=whole * dims.ranks)

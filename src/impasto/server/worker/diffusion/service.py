@@ -170,6 +170,9 @@ class EngineService(DiffusionService[Engine]):
         assert self._memory
         self._memory.set_share(working, device_bytes)
 
+    def release_memory(self) -> None:
+        self._engine.release_memory()
+
     def add(self, addition: Addition, is_checked: bool) -> Data:
         if os.path.isabs(addition.source):
             if not os.path.exists(addition.source):

@@ -76,6 +76,9 @@ class GraphHost:
     def set_share(self, working: int, device_bytes: int) -> None:
         """Do nothing, since only a stage's own memory fraction limits it."""
 
+    def release_memory(self) -> None:
+        """Do nothing, since a graph's share never shrinks."""
+
     def _card(self) -> Data:
         return {"stages": list(self._graph.plan.stages)}
 
