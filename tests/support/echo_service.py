@@ -37,7 +37,7 @@ class Echo:
         self.marks, self.stops = Path(os.environ["MARKS"]), {}
         self.device = threading.Lock()
         self.path = settings["options"]["model_path"]
-        self.name, self.memory, self.working = settings["name"], memory_of(settings), 0
+        self.name, self.memory = settings["name"], memory_of(settings)
         if self.path == "refused":
             raise RequestError("cannot be loaded", "vae_path")
         if (self.marks / "slow").exists():
@@ -54,7 +54,7 @@ class Echo:
         return self.memory
 
     def set_share(self, working, device_bytes):
-        self.working = working
+        pass
 
     def release_memory(self):
         with self.device:
@@ -78,7 +78,7 @@ class Echo:
 
     def submit(self, id, spec, emit):
         self.admit(spec)
-        if "needs 10gb" in spec.values["prompt"] and self.working < 10 * GB:
+        if "needs 10gb" in spec.values["prompt"] and spec.working < 10 * GB:
             return emit(Returned(10 * GB))
         if "decoded" in spec.values["prompt"]:
             from impasto.media.image import read_image

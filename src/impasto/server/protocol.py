@@ -33,6 +33,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     is_admitted: bool = False  # a worker validated it before it was stored
     owner: str = ""  # the name of the API key that sent it, for fair scheduling; it never reaches an output
     additions: list[str] = []  # the ids of the added LoRAs and plan that `values` names
+    working: int = 0  # the working memory that is reserved for it on a shared device; it is never stored
 
 
 class Addition(msgspec.Struct, frozen=True, omit_defaults=True):

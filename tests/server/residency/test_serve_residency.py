@@ -150,11 +150,14 @@ def test_a_large_request_evicts_a_neighbour_and_a_failed_reload_leaves_the_other
         assert completes(server, stored) and server.metric("worker_deaths_total") == 0
 
 
-def test_a_cancelled_large_job_keeps_its_memory_until_it_is_off_the_device(tmp_path):
+def test_a_large_job_keeps_its_memory_when_an_earlier_one_ends_and_while_it_is_cancelled(tmp_path):
     models, prompt = {"a": {"model_path": "10gb"}, "b": {"model_path": "10gb"}}, "hold the device, which needs 10gb"
     with echo_models_server(tmp_path, models, "--max-host-memory-gb", 64) as server:
+        running(server, earlier := create(server, "hold, as it needs 10gb", model="a"))
         large = create(server, prompt, model="a")
         worker_of(tmp_path, prompt)
+        (tmp_path / "free hold, as it needs 10gb").touch()
+        assert completes(server, earlier)
         waiting = create(server, "word", model="b")
         assert server.http.delete(f"/v1/videos/{large['id']}").status_code == 200
         wait_for(lambda: server.metric("queue_jobs", model="a") == 0)

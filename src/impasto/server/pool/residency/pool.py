@@ -91,6 +91,7 @@ class SwappablePool(ReplicaPool):
         with self._track(attempt) as request:
             while True:
                 await self._pass_gate(request)
+                attempt.spec = msgspec.structs.replace(attempt.spec, working=max(request.working, self.needs.share))
                 try:
                     return await self._run(attempt)
                 except JobReturnedError as returned:

@@ -62,13 +62,16 @@ class EngineMemory:
         self.set_share(working, device_bytes)
 
     def set_share(self, working: int, device_bytes: int) -> None:
-        self._share, self._most = working, max(0, device_bytes - self._weights)
+        self._most = max(0, device_bytes - self._weights)
         self._budget.limit(now=min(working, self._most), most=self._most)
 
-    def lacking(self, call: ResolvedRequest) -> int | None:
-        """Return the working memory that a request needs, if that is more than the share."""
+    def lacking(self, call: ResolvedRequest, reserved: int) -> int | None:
+        """Return the working memory that a request needs, if that is more than is reserved for it.
+
+        The share may be larger for another job's sake, but it shrinks when that job ends.
+        """
         working = min(self._working_for(self._estimator.extent_of(call), 1, call), self._most)
-        return working if working > self._share else None
+        return working if working > reserved else None
 
     def _working_for(self, extent: Extent, runs: int, call: ResolvedRequest | None = None) -> int:
         """A decode counts whole, since one that falls back on tiles for a neighbour's sake gives another output."""

@@ -110,7 +110,7 @@ class DiffusionService(ABC, Generic[E]):
             call = self._inputs.admit(spec)
             if spec.stream:
                 emit(Accepted())
-            if self._memory and (working := self._memory.lacking(call)):
+            if self._memory and (working := self._memory.lacking(call, spec.working)):
                 return emit(Returned(working))
             events = _EventForwarder(spec, emit, self._pool)
             listener = events.on_event if spec.progress or spec.previews else None
