@@ -90,3 +90,12 @@ def write_text(path: Path, text: str) -> None:
 def reason(error: Exception) -> str:
     """Return an error's cause for a message, without the errno and path that an OSError adds."""
     return getattr(error, "strerror", None) or one_line(error)
+
+
+def sync(path: Path) -> None:
+    """Flush a file's bytes, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,6 +1,5 @@
 """Keeps additions in the state folder. Each has a folder in added/, with its record and any copy of its file."""
 
-import os
 import re
 import shutil
 from collections.abc import Collection, Iterator
@@ -14,7 +13,7 @@ from impasto.errors import ImpastoError, OutputError
 from impasto.server.errors import cannot_write
 from impasto.server.logs import log
 from impasto.server.protocol import Addition
-from impasto.utils.files import atomic, reason
+from impasto.utils.files import atomic, reason, sync
 
 VERSION = 1
 _RECORD = "record.json"
@@ -67,7 +66,7 @@ class AdditionStore:
         with _writing():
             if (record := self._folder / id / _RECORD).exists():
                 record.unlink()
-                _sync(record.parent)
+                sync(record.parent)
         shutil.rmtree(record.parent, ignore_errors=True)  # or else the next start does
 
     def _write(self, id: str, name: str, data: bytes) -> None:
@@ -76,7 +75,7 @@ class AdditionStore:
             with atomic(self._folder / id / name) as temporary:
                 temporary.write_bytes(data)
             for folder in (self._folder / id, self._folder, self._folder.parent):
-                _sync(folder)
+                sync(folder)
 
 
 def kind_name(addition: Addition) -> str:
@@ -108,11 +107,3 @@ def _writing() -> Iterator[None]:
         raise cannot_write(error) from error
     except OutputError as error:
         raise cannot_write(error.__cause__ if isinstance(error.__cause__, OSError) else OSError("no file")) from error
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

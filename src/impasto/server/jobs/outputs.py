@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from impasto.server.jobs.record import ID, Record, without_bytes
+from impasto.utils.files import sync
 
 _RECORD = "record.msgpack"
 # A job's folder has this suffix while it is written or deleted. No other folder is ever removed unasked.
@@ -70,7 +71,7 @@ class OutputFolder:
         }
         if self.record(record.id) != (stored := without_bytes(record)):
             self._replace(record.id, files | {_RECORD: msgspec.msgpack.encode(stored)})
-        _sync(self.path)
+        sync(self.path)
         return sum(map(len, files.values()))
 
     def remove(self, *ids: str) -> None:
@@ -83,7 +84,7 @@ class OutputFolder:
             except OSError:  # on a full disk, even a new name may need room
                 shutil.rmtree(folder)
         with suppress(OSError):
-            _sync(self.path)  # or a power cut could leave a folder without its row, which the next start would recover
+            sync(self.path)  # or a power cut could leave a folder without its row, which the next start would recover
         self.sweep()
 
     def sweep(self) -> None:
@@ -100,16 +101,8 @@ class OutputFolder:
             folder.mkdir(exist_ok=True)
             for name, data in files.items():
                 (folder / name).write_bytes(data)
-                _sync(folder / name)
-            _sync(folder)
+                sync(folder / name)
+            sync(folder)
             folder.rename(self.path / id)
         finally:
             self.sweep()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
