@@ -178,7 +178,7 @@ def test_rows_have_their_own_loras_and_each_loads_once(cli, folder, monkeypatch)
     held, read = [], Adapters._read
     monkeypatch.setattr(Adapters, "_read", lambda self, *a, **k: held.append(len(self._loaded)) or read(self, *a, **k))
     planned = []
-    monkeypatch.setattr(processor, "apply_auto_offload", lambda *args: planned.extend(args[-1]))
+    monkeypatch.setattr(processor, "apply_auto_offload", lambda *args: planned.extend(args[4]))
     call = lora_files.short_call("flux") | dict(height=32, width=32)
     assert cli("generate", folder("flux"), "--requests", "rows.csv", "--diffusers-kwargs", json.dumps(call)).status == 0
     assert (len(held), max(held), len(planned)) == (len(names), MAX_LOADED, MAX_LOADED)
