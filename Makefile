@@ -70,7 +70,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/voice.py
 	$(BIN)/python benchmarks/load.py
 	$(BIN)/python benchmarks/replicas.py
-	$(BIN)/python benchmarks/resume.py
+	$(BIN)/python benchmarks/resume.py --size 128 --rounds 5
+	$(BIN)/python benchmarks/several_models.py
 	$(BIN)/python benchmarks/http_throughput.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large.py wide --device cpu
