@@ -27,7 +27,7 @@ FILE = Path(__file__).with_name("interface.txt")
 # Members that serve Impasto's other modules. They are in no doc, and no promise covers them.
 INNER = {
     *("processor", "as_given", "on_lost_rank", "submit_call", "submit_work", "follow_pipeline", "needed_inputs"),
-    *("costs", "set_monitor", "submit_between_steps", "concurrency"),
+    *("costs", "set_monitor", "submit_between_steps", "release_memory", "concurrency"),
     *("but", "given", "parse", "pick", "model_config", "model_post_init", "targets", "topology"),
 }
 

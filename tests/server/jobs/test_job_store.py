@@ -49,7 +49,7 @@ def test_no_space_for_a_row(store):
 def test_a_deletion_reaches_the_disk_before_its_row_goes(store, tmp_path, monkeypatch):
     store.save(DONE)
     syncs = []
-    monkeypatch.setattr(outputs, "_sync", lambda path: syncs.append(((path / JOB.id).exists(), store.get(JOB.id).id)))
+    monkeypatch.setattr(outputs, "sync", lambda path: syncs.append(((path / JOB.id).exists(), store.get(JOB.id).id)))
     store.delete(JOB.id)
     assert syncs == [(False, JOB.id)] and store.get(JOB.id) is None
 
