@@ -101,6 +101,21 @@ def test_comfy_kitchen_takes_a_bare_rotation_and_a_modulated_rms_norm(rewritten,
     assert "comfy_kitchen.rms_adaln" in code and "comfy_kitchen.apply_rope1" in code
 
 
+@pytest.mark.parametrize(
+    ("casts", "table_dtype", "is_fused"),
+    [(True, torch.float32, True), (False, torch.float32, True), (False, torch.bfloat16, False)],
+    ids=["cast", "promoted", "in bfloat16"],
+)
+def test_a_rotation_in_float32_gets_a_kernel_however_it_is_written(casts, table_dtype, is_fused, rewritten, kitchen):
+    def function(x, cos, sin):
+        a, b = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+        rotated = torch.stack([-b, a], dim=-1).flatten(3)
+        return (x.float() * cos + rotated.float() * sin if casts else x * cos + rotated * sin).to(x.dtype)
+
+    call = torch.randn(2, 5, 3, 8).bfloat16(), *torch.randn(2, 1, 5, 1, 8).to(table_dtype)
+    assert ("comfy_kitchen.apply_rope1" in rewritten("cuda", function, call, tolerance=0.05)) == is_fused
+
+
 @pytest.mark.parametrize("fault", ["wrong", "raises", "slow"])
 def test_a_pattern_is_left_to_inductor_unless_a_kernel_is_right_and_faster(fault, rewritten, kitchen, monkeypatch):
     adaln = kitchen_kernels.adaln

@@ -130,17 +130,19 @@ def stack_as_flip(node: Node) -> None:
 
 
 def _rotation(node: Node) -> tuple[Node, Node, Node] | None:
-    """Return (x, cos, sin) if `node` is (x.float() * cos + rotated.float() * sin).to(x.dtype) for a 4D x."""
+    """Return (x, cos, sin) if `node` is (x * cos + rotated * sin).to(x.dtype), in float32 or wider, for a 4D x."""
     try:
         total, dtype = arguments(node, "to")
         (straight, cos), (across, sin) = (arguments(term, operator.mul) for term in arguments(total, operator.add))
-        (x,), (rotated,) = arguments(straight, "float"), arguments(across, "float")
+        # diffusers 0.43 calls float() on both, and later versions leave that to type promotion.
+        (x,), (rotated,) = (arguments(factor, "float") or (factor,) for factor in (straight, across))
         stacked, start = arguments(rotated, "flatten")
         source, *_ = arguments(_rotate_half(stacked), "reshape", "view", "unflatten")
     except ValueError:
         return None
     same = source is x and start in (3, -2) and example(stacked).ndim == 5 and dtype == example(x).dtype
-    return (x, cos, sin) if same and example(stacked).shape[:3] == example(x).shape[:-1] else None
+    is_wide = all(example(term).dtype.itemsize >= 4 for term in total.all_input_nodes)
+    return (x, cos, sin) if same and is_wide and example(stacked).shape[:3] == example(x).shape[:-1] else None
 
 
 def _rotate_half(node: Node) -> Node | None:
