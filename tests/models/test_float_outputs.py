@@ -1,13 +1,15 @@
 """Outputs that are no ordinary images: depth, normals, intrinsics, HDR video, and views of a 3D object."""
 
+import inspect
+
 import av
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from diffusers import ShapEPipeline
 from diffusers.pipelines.ltx2.export_utils import encode_hdr_tensor_to_mp4
 from diffusers.pipelines.ltx2.pipeline_ltx2_hdr_lora import LTX2HDRReferenceCondition
-from diffusers.pipelines.shap_e.pipeline_shap_e import ShapEPipeline, ShapEPipelineOutput
 from PIL import Image
 
 from impasto import Engine, ImpastoWarning
@@ -71,7 +73,8 @@ def test_hdr_video_keeps_its_range_and_its_clipping_is_reported(tmp_path):
 
 def test_the_views_of_a_3d_object_are_a_video():
     views = np.random.default_rng(0).integers(256, size=(1, 20, 4, 4, 3))
-    media = read_output(ShapEPipelineOutput(images=views / 255), pipeline=None)
+    output = inspect.getmodule(ShapEPipeline).ShapEPipelineOutput(images=views / 255)  # its module moved in 0.44
+    media = read_output(output, pipeline=None)
     assert np.array_equal(media.frames, views)
     assert not media.images
     assert signature_of(ShapEPipeline).kind == "video"
