@@ -84,6 +84,7 @@ gpu-report: .venv/.installed-dev
 
 soak: .venv/.installed-dev
 	$(BIN)/python benchmarks/soak.py images
+	$(BIN)/python benchmarks/soak.py images --max-call-seconds 1
 	$(BIN)/python benchmarks/soak.py videos
 
 .venv/.installed: pyproject.toml constraints.txt

@@ -1,6 +1,6 @@
 """A long run of mixed requests under a memory cap, with huge requests, stalled clients and kills among them.
 
-    python benchmarks/soak.py {images,videos} [--requests 5000] [--memory-gb 3] [--seed 0]
+    python benchmarks/soak.py {images,videos} [--requests 5000] [--memory-gb 3] [--max-call-seconds S] [--seed 0]
 
 A calm run of ordinary requests comes first, to compare the latency of short requests with. The worker is killed, and
 the server too, only in the first half of the rest. So the second half shows one worker's memory. Uncached outputs that
@@ -118,6 +118,7 @@ def main():
     parser.add_argument("kind", choices=["images", "videos"])
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--memory-gb", type=float, default=3, help="the cap on each of the server's processes")
+    parser.add_argument("--max-call-seconds", help="the server's bound on one call (default: its own)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     videos = options.kind == "videos"
@@ -128,6 +129,7 @@ def main():
             model, call = Path(folder, "model"), tiny.WAN | {"height": 32, "width": 32, "num_inference_steps": 2}
             tiny.build("wan21", model)
         flags = ["--log-level=warning", "--embedding-cache-mb=1", "--max-queue-size=2000"]
+        flags += ["--max-call-seconds", options.max_call_seconds] if options.max_call_seconds else []
         server = Server(folder, model, *flags, "--warmup-request", json.dumps(call))
         server.command[:0] = ["prlimit", f"--data={int(options.memory_gb * 2**30)}", f"--nofile={MAX_DESCRIPTORS}"]
         with server:
