@@ -27,8 +27,8 @@ def ink(tmp_path_factory, folder):
 @pytest.mark.parametrize(
     ("option", "words"),
     [
-        ({"enable_torch_compile": True}, "with it in --lora-path, or without --enable-torch-compile"),
-        ({"performance_mode": "speed"}, "with it in --lora-path, or without --performance-mode"),
+        ({"enable_torch_compile": True}, "with it in lora_path, or drop enable_torch_compile"),
+        ({"performance_mode": "speed"}, "with it in lora_path, or drop performance_mode"),
         ({"tp_size": 2}, "tp_size"),
     ],
 )

@@ -186,7 +186,7 @@ class LoraRegistry:
             if not self._closed:
                 self._initial[lora] = None
             elif (option := self._checkpoint.options.compiling_option) and lora not in self._initial:
-                remedy = f"start again with it in --lora-path, or without --{option.replace('_', '-')}"
+                remedy = f"load the model again with it in lora_path, or drop {option}"
                 which = f"{lora.file} for {lora.component}" if lora.component else lora.file
                 cause = f"{which} was not compiled in, and a compiled model takes no new LoRA"
                 raise RequestError(f"{cause}; {remedy}", "lora_path")
