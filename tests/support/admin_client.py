@@ -1,5 +1,6 @@
 """Requests with which an admin adds LoRAs and plans to a server that was started with `ADMIN_FLAGS`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 ADMIN_FLAGS = ("--admin-key", "ops-key")
@@ -30,9 +31,10 @@ def statuses(server, kind, **query):
 
 def holders(marks, name):
     """Return the file of each echo worker that has been given an addition and has kept it, by the worker's id."""
-    return {
-        int(mark.name.split()[-1]): Path(source)
-        for mark in marks.glob("added *")
-        for held, _, source in [mark.read_text().partition(" ")]
-        if held == name
-    }
+    found = {}
+    for mark in marks.glob("added *"):
+        with suppress(FileNotFoundError):  # its worker has just dropped the addition
+            held, _, source = mark.read_text().partition(" ")
+            if held == name:
+                found[int(mark.name.split()[-1])] = Path(source)
+    return found

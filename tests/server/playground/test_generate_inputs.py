@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from helpers import psnr, stock, stock_pipeline
+from helpers import psnr, stock
+from loading import own_pipeline
 from playground_page import frames_of, visit
 from serving import Server, png
 from tiny import conditioned, controls
@@ -41,7 +42,7 @@ def test_control_and_ip_adapter_images_with_their_scales_and_a_scheduler(browser
         found = page.pixels(page.run()[0])
 
     loaded = [controls.controlnet("sd", seed) for seed in (1, 2)]
-    pipe = D.StableDiffusionControlNetPipeline.from_pipe(stock_pipeline(folder("sd")), controlnet=loaded)
+    pipe = D.StableDiffusionControlNetPipeline.from_pipe(own_pipeline(folder("sd")), controlnet=loaded)
     controls.load_ip_adapter(pipe, adapter).set_ip_adapter_scale(0.5)
     pipe.scheduler = D.HeunDiscreteScheduler.from_config(pipe.scheduler.config)
     media = dict(image=hints, ip_adapter_image=PICTURES[0], controlnet_conditioning_scale=[0.8, 0.3])
