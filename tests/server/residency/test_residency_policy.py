@@ -43,7 +43,7 @@ class Machine:
                 self.advance(model)
             self.policy.plan()
             for model in self.models:
-                self.obey(model)
+                self.apply_plan(model)
             used = sum((model.on_device for model in self.models), Counter())
             assert all(used[name] <= size for name, size in self.capacity.items()), used
             self.now += TICK
@@ -64,7 +64,7 @@ class Machine:
         tenant.has_jobs, tenant.is_running = bool(model.jobs), model.ends_at is not None
         tenant.needs = model.needs_for(max((extra for _, extra in model.jobs), default=0))
 
-    def obey(self, model):
+    def apply_plan(self, model):
         """Start a move or a job, and work out what the model really takes, apart from the policy's own accounts."""
         tenant = model.tenant
         if tenant.target and model.moved_at is None:
@@ -157,10 +157,10 @@ def test_a_job_that_is_cancelled_while_the_other_model_empties_causes_no_swap():
     assert (machine.places, len(a.waits), a.swaps) == (["resident", "unloaded"], 6, 1)
 
 
-def test_a_wish_for_another_replica_takes_room_only_from_an_idle_model():
+def test_another_replica_takes_room_only_from_an_idle_model():
     machine = Machine(a := Model(1), b := Model(1), gpu=2)
     machine.serve(a, b)
-    a.tenant.wish = Counter(gpu=2)
+    a.tenant.optional_needs = Counter(gpu=2)
     machine.submit(b, 20)
     machine.run(19)
     assert a.tenant.held["gpu"] == 1

@@ -64,7 +64,7 @@ def named_model(request: Request, name: str | None) -> ServedModel | None:
 
 
 def choose_model(request: Request, name: str | None, task: str | None = None) -> ServedModel:
-    """Return the model that a request names, or else the first that serves `task`. Any model serves no task."""
+    """Return the model that a request names, or else the first that serves `task`, if one is given."""
     server, named = context(request), named_model(request, name)
     if task is None or not server.options.models:  # a lone model's worker says which route to use instead
         return named or _noted(request, server.models[0])

@@ -111,7 +111,7 @@ class ResidencyManager:
             pool.report(is_next_to_load=pool is next_to_load)
         next_plan = self._policy.plan()
         for pool in self._pools:
-            pool.obey()
+            pool.apply_plan()
         return next_plan
 
     def _plan_startup(self, is_over: bool) -> None:

@@ -28,7 +28,7 @@ class Tenant:
     needs: Resources = field(default_factory=Counter)  # to be resident, and to run all its jobs
     needs_asleep: Resources | None = None  # None if it cannot sleep
     pinned: Resources | None = None  # the part of its needs that is never taken from it
-    wish: Resources | None = None  # what it could use, if that keeps no other model from its jobs
+    optional_needs: Resources | None = None  # what it could use, if that keeps no other model from its jobs
     has_jobs: bool = False  # waiting or running
     is_running: bool = False  # it has jobs that must end before it leaves
     priority: int = 0  # of its most urgent job
@@ -90,8 +90,10 @@ class ResidencyPolicy:
             promised = self._provide(tenant, tenant.needs, promised, contested, self.tenants)
         idle = [tenant for tenant in self.tenants if not (tenant.has_jobs or tenant.must_load)]
         for tenant in self.tenants:
-            if tenant.wish and tenant.waiting_since is None:
-                promised = self._provide(tenant, tenant.wish, promised, contested, idle if tenant.is_in_place else ())
+            if tenant.optional_needs and tenant.waiting_since is None:
+                promised = self._provide(
+                    tenant, tenant.optional_needs, promised, contested, idle if tenant.is_in_place else ()
+                )
         for tenant in self.tenants:
             tenant.is_closed = tenant in self._closing and tenant.is_in_place
         return self._next_plan
@@ -117,7 +119,7 @@ class ResidencyPolicy:
             tenant.last_used = self._now
         (self._in_use.add if tenant.has_jobs else self._in_use.discard)(tenant)
         if tenant.is_in_place:
-            tenant.held &= tenant.needs | (tenant.wish or Counter())
+            tenant.held &= tenant.needs | (tenant.optional_needs or Counter())
         elif tenant.residency == "asleep" and tenant.target is None:
             if tenant.needs_asleep is None:  # its worker has died
                 self._move(tenant, "unloaded")

@@ -20,7 +20,7 @@ from impasto.server.pool.residency.policy import Residency, Resources, Tenant
 from impasto.server.pool.supervisor import Launch, MakeQuery
 from impasto.server.protocol import Accepted, Outcome, ReleaseMsg, ShareMsg, SleepMsg, WakeMsg
 
-_WISH_SECONDS = 1.0  # for which room is kept for another replica; the autoscaler asks again sooner
+_SCALE_UP_SECONDS = 1.0  # for which room is kept for another replica; the autoscaler asks again sooner
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class _Request:
 class SwappablePool(ReplicaPool):
     """Keeps jobs waiting, ahead of the router, while its model is swapped out, and makes the moves that it is told to.
 
-    `ResidencyManager` calls `report` before each plan, and `obey` after it.
+    `ResidencyManager` calls `report` before each plan, and `apply_plan` after it.
     """
 
     needs: ModelNeeds  # set by the manager, once it has surveyed the models
@@ -59,7 +59,7 @@ class SwappablePool(ReplicaPool):
         self._told: WeakKeyDictionary[Replica, ShareMsg] = WeakKeyDictionary()
         self._stopping: list[asyncio.Task[None]] = []
         self._is_moving = self._is_off_device = self._lacks_room = False
-        self._wish_until = -math.inf
+        self._scale_up_until = -math.inf
 
     @property
     def residency(self) -> str:
@@ -142,10 +142,10 @@ class SwappablePool(ReplicaPool):
     def make_room_for_replica(self) -> bool:
         if not self._is_open:
             return False
-        self._wish_until = self.clock() + _WISH_SECONDS
+        self._scale_up_until = self.clock() + _SCALE_UP_SECONDS
         self.notify()
-        wish = self._wish()
-        return wish is not None and wish <= self.tenant.held
+        optional_needs = self._optional_needs()
+        return optional_needs is not None and optional_needs <= self.tenant.held
 
     def report(self, is_next_to_load: bool) -> None:
         """Describe the model to the policy. Models make their first load one at a time."""
@@ -160,14 +160,14 @@ class SwappablePool(ReplicaPool):
         tenant.needs = needs.resident(replicas, max([wanted, *self._releases.values()]))
         tenant.needs_asleep = needs.asleep(replicas) if self._can_sleep else None
         tenant.pinned = needs.resident(replicas, needs.share) if needs.is_pinned else None
-        tenant.wish = self._wish()
+        tenant.optional_needs = self._optional_needs()
         tenant.has_jobs = bool(requests) and not (tenant.is_in_place and self._is_stranded)
         tenant.is_running = bool(self._releases) or any(request.gate is None for request in self._requests)
         tenant.priority = max((self._priority_of(each.attempt) for each in requests if each.attempt), default=0)
         tenant.must_load = is_next_to_load or (needs.is_pinned and self.description is not None and not self.asleep)
         tenant.must_leave = self.asleep and not requests
 
-    def obey(self) -> None:
+    def apply_plan(self) -> None:
         """Act on the policy's plan."""
         self.preloads = False
         if self.tenant.target and not self._is_moving:
@@ -256,11 +256,11 @@ class SwappablePool(ReplicaPool):
     def _wanted_working(self) -> int:
         return max([self.needs.share, *(request.working for request in self._due_requests())])
 
-    def _wish(self) -> Resources | None:
+    def _optional_needs(self) -> Resources | None:
         if self.preloads and not self.tenant.is_in_place and not self.asleep:
             return self.tenant.needs
         more = [*self.replicas, self._next_number()]
-        if self.clock() < self._wish_until and self._is_open and len(more) <= self.specs.max_replicas:
+        if self.clock() < self._scale_up_until and self._is_open and len(more) <= self.specs.max_replicas:
             return self.needs.resident(more, self._working) if self.needs.has_room_for(more) else None
         return None
 
