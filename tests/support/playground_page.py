@@ -15,6 +15,20 @@ from serving import PATIENCE, wait_for
 PHONE = {"width": 360, "height": 740}
 # A server may stop, and a job may end or be cancelled, while the page is asking about it.
 _HARMLESS = r"net::ERR_.*/playground/session|404.*(variant=preview|/v1/(videos|images/jobs)/\w+')"
+_HOLD_STORAGE = """async () => {
+  const [{ name }] = await indexedDB.databases();
+  const database = await new Promise((done) => (indexedDB.open(name).onsuccess = ({ target }) => done(target.result)));
+  const table = database.transaction("entries", "readwrite").objectStore("entries");
+  const keepOpen = () => window.isStorageHeld && (table.count().onsuccess = keepOpen);
+  Object.assign(window, { isStorageHeld: true, waitingWrites: 0 });
+  keepOpen();
+  const { transaction } = Object.getPrototypeOf(database);
+  IDBDatabase.prototype.transaction = function (...given) {
+    window.waitingWrites++;
+    return transaction.apply(this, given);
+  };
+}"""
+_WARNS_ON_LEAVING = """() => !dispatchEvent(new Event("beforeunload", { cancelable: true }))"""
 
 
 class Page:
@@ -90,6 +104,21 @@ def visit(browser, server, **options):
     errors = [error for error in errors if not re.search(_HARMLESS, error)]
     provoked = f"Failed to load resource: .*({page.refusals})"
     assert [error for error in errors if not (page.refusals and re.match(provoked, error))] == []
+
+
+@contextmanager
+def unsaved(tab, action):
+    """Run `action`, and keep its write to the browser's storage waiting until the block ends, as a slow disk would."""
+    wait_for(lambda: not warns_on_leaving(tab), "earlier writes")
+    tab.evaluate(_HOLD_STORAGE)
+    action()
+    wait_for(lambda: tab.evaluate("waitingWrites"), "the page to write")
+    yield
+    tab.evaluate("isStorageHeld = false")
+
+
+def warns_on_leaving(tab):
+    return tab.evaluate(_WARNS_ON_LEAVING)
 
 
 def facts(element):

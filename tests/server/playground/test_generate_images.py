@@ -18,8 +18,8 @@ from impasto.accelerators.forecast.plan import Plan
 import tiny
 from helpers import PROMPT, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
-from playground_page import PHONE, Page, facts, visit
-from serving import Server, png
+from playground_page import PHONE, Page, facts, unsaved, visit, warns_on_leaving
+from serving import Server, png, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -152,6 +152,47 @@ def test_results_settings_and_inputs_are_kept_until_they_are_deleted(page):
     page.tab.reload()
     expect(page.tiles).to_have_count(3)
     assert [facts(tile)["Seed"] for tile in page.tiles.all()] == ["8", "7", "8"]
+
+
+def delay(page, url, action):
+    """Run `action`, and return the route of its request for `url`, which waits until it is continued."""
+    routes = []
+    page.tab.route(url, lambda route: routes.append(route))
+    action()
+    return wait_for(lambda: page.tab.title() and routes, "the request")[0]  # routes arrive only during a call
+
+
+def test_a_tile_stays_until_its_deletion_is_stored(page):
+    page.fill({"Steps": 1, "Outputs": 2})
+    page.run()
+    page.tab.on("dialog", lambda dialog: dialog.accept())
+    for count in (2, 1):  # the job goes with its last output
+        with unsaved(page.tab, lambda: page.press("Delete", page.tiles.first)):
+            assert page.tiles.count() == count
+        expect(page.tiles).to_have_count(count - 1)
+
+
+def test_an_image_is_shown_only_once_it_is_stored(page):
+    page.fill({"Steps": 1})
+    download = delay(page, re.compile("index=0"), lambda: page.press("Generate"))
+    with unsaved(page.tab, download.continue_):
+        assert page.tab.locator(".completed").count() == 0
+    expect(page.gallery.locator(".completed")).to_have_count(1)
+
+
+def test_the_page_warns_on_leaving_while_a_request_or_a_file_would_be_lost(page):
+    with unsaved(page.tab, lambda: page.choose("Input image", png(tiny.GRADIENT))):
+        assert warns_on_leaving(page.tab)
+    wait_for(lambda: not warns_on_leaving(page.tab), "the file to be stored")
+
+    page.fill({"Steps": ENDLESS})
+    request = delay(page, "**/v1/images/jobs", lambda: page.press("Generate"))
+    assert warns_on_leaving(page.tab)
+    request.continue_()
+    expect(page.viewer).to_contain_text("Step ")
+    assert not warns_on_leaving(page.tab)
+    page.press("Cancel")
+    expect(page.message).to_have_text("Cancelled.")
 
 
 USE_STORES = """async () => {

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from chromium import FLAGS
 from echo_graph import WAITING_PITCH
 from graph_server import GraphServer, listen, recording
-from playground_page import PHONE, facts, plays, visit
+from playground_page import PHONE, facts, plays, unsaved, visit, warns_on_leaving
 from serving import wait_for
 
 pytestmark = pytest.mark.long
@@ -105,6 +105,30 @@ def test_the_conversation_and_the_draft_outlast_a_reload_and_the_api_page(chat, 
     tab.reload()
     expect(chat.words).to_have_text(["anew"])
     expect(chat.text).to_have_value("")
+
+
+def test_a_reply_begins_and_a_conversation_is_cleared_only_once_that_is_stored(chat):
+    requests = []
+    chat.tab.on("request", lambda request: request.method == "POST" and requests.append(request))
+    with unsaved(chat.tab, lambda: chat.ask("hello")):
+        chat.tab.evaluate(NEXT_FRAMES)
+        assert warns_on_leaving(chat.tab) and not requests
+    chat.answered(1)
+    with unsaved(chat.tab, lambda: chat.press("Clear")):
+        assert chat.turns.count() == 1
+    expect(chat.turns).to_have_count(0)
+
+
+def test_a_recording_is_shown_and_removed_only_once_that_is_stored(chat):
+    chat.ask("so wait")  # a recording waits in the composer while a reply is under way
+    expect(chat.words).to_have_text("so")
+    kept = chat.tab.get_by_label("Your recording")
+    with unsaved(chat.tab, lambda: chat.upload(recording())):
+        assert kept.count() == 0
+    expect(kept).to_have_count(1)
+    with unsaved(chat.tab, lambda: chat.press("Remove")):
+        assert kept.count() == 1
+    expect(kept).to_have_count(0)
 
 
 def test_a_typed_question_after_a_stopped_spoken_one_stays_as_typed(chat, server):

@@ -18,6 +18,7 @@ export function setKeyName(name) {
 /**
  * A list of entries, which may hold blobs at any depth, and one draft, which is JSON.
  * No method throws. When something cannot be kept, `tell(sentence)` is called with words for the user.
+ * A reload aborts a write that is under way, so await `put`, `remove` or `clear` before showing it as done.
  */
 export class Store {
   #scope;
@@ -60,7 +61,7 @@ export class Store {
     const bytes = bytesIn(value);
     try {
       if (bytes > MAX_BYTES) throw new RangeError(`it is over ${MAX_BYTES / 1e6} MB`);
-      const dropped = await this.#transact(async (table) => {
+      const dropped = await this.#change(async (table) => {
         const entries = await this.#entries(table);
         const order = entries.find((entry) => entry.id === id)?.order ?? (entries.at(-1)?.order ?? 0) + 1;
         const surplus = surplusOf(entries.filter((entry) => entry.id !== id), bytes);
@@ -117,9 +118,13 @@ export class Store {
   }
 
   async #delete(keys) {
-    await this.#transact((table) => void table.delete(keys)).catch((error) => {
+    await this.#change((table) => void table.delete(keys)).catch((error) => {
       this.#tell(`This browser cannot delete its copy, because ${causeOf(error)}.`);
     });
+  }
+
+  #change(work) {
+    return warnOnLeaving(this.#transact(work));
   }
 
   /** Runs `work(table)` in a transaction, and returns its result once that has been committed. */
@@ -132,6 +137,13 @@ export class Store {
     const [result] = await Promise.all([work(transaction.objectStore(TABLE)), committed]);
     return result;
   }
+}
+
+/** Returns the result of `work`, a promise. Until it settles, the browser asks before it leaves or reloads the page. */
+export function warnOnLeaving(work) {
+  const warn = (event) => event.preventDefault();
+  addEventListener("beforeunload", warn);
+  return work.finally(() => removeEventListener("beforeunload", warn));
 }
 
 /** Returns a unique id. `crypto.randomUUID` is missing from a page that is served over plain HTTP. */

@@ -1,7 +1,7 @@
 // A job is one request and its outputs. It fires "progress" while it runs, and "change" when its status changes.
 
 import { ApiError, events } from "../api.js";
-import { newId } from "../storage.js";
+import { newId, warnOnLeaving } from "../storage.js";
 
 export class Job extends EventTarget {
   status = "running"; // then "completed", "failed", or "gone" once it has been cancelled, refused, deleted or has expired
@@ -12,6 +12,7 @@ export class Job extends EventTarget {
   expiresAt = null;
   isOwn = true; // whether this browser started it
   isDiscarded = false; // whether the user has cancelled or deleted it
+  save = async () => {}; // brings the browser's copy up to date. The library sets it
 
   /**
    * `record` is what the browser keeps: the id, task, created, settings, label and report. In a comparison, the
@@ -35,23 +36,24 @@ export class Job extends EventTarget {
 
   /** Deletes one of the outputs that the browser keeps. The job goes with the last one. */
   async delete(output) {
-    if (output) URL.revokeObjectURL(output.url);
     this.outputs = this.outputs.filter((other) => other !== output);
-    if (!this.outputs.length) return this.discard();
-    this.record.outputs = this.record.outputs.filter(({ blob }) => blob !== output.blob);
-    this.change({});
+    this.record.outputs &&= this.record.outputs.filter(({ blob }) => blob !== output.blob);
+    await (this.outputs.length ? this.change({}) : this.discard());
+    if (output) URL.revokeObjectURL(output.url);
   }
 
   discard() {
-    this.change({ status: "gone", isDiscarded: true });
+    return this.change({ status: "gone", isDiscarded: true });
   }
 
   advance(changes) {
     Object.assign(this, changes).dispatchEvent(new Event("progress"));
   }
 
-  change(changes) {
-    Object.assign(this, changes).dispatchEvent(new Event("change"));
+  /** Stores a change before it is shown, so that a reload never undoes what the user has seen. */
+  async change(changes) {
+    await Object.assign(this, changes).save();
+    this.dispatchEvent(new Event("change"));
   }
 }
 
@@ -63,16 +65,12 @@ export class AudioJob extends Job {
 
   /** `body` is a promise of the request's body. */
   async run(body) {
-    const warn = (event) => event.preventDefault();
     this.record.id = newId();
-    addEventListener("beforeunload", warn);
     try {
-      this.change(this.keep(await this.#stream(await body)));
+      await this.change(this.keep(await warnOnLeaving(body.then((body) => this.#stream(body)))));
     } catch (error) {
-      this.change({ status: "gone" });
+      await this.change({ status: "gone" });
       throw this.#control.signal.aborted ? cancelled() : error;
-    } finally {
-      removeEventListener("beforeunload", warn);
     }
   }
 

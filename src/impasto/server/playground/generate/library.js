@@ -10,7 +10,6 @@ const JOBS = { image: ImageJob, video: VideoJob, audio: AudioJob };
 
 export class Library {
   jobs = [];
-  saved = Promise.resolve(); // settles once the latest change has been stored
   #store;
   #onChange;
   #videoRecords = new Map(); // by id. They hold what the server does not keep, such as the input files
@@ -87,20 +86,20 @@ export class Library {
   #add(job) {
     this.jobs.push(job);
     this.jobs.sort((a, b) => b.record.created - a.record.created);
+    job.save = () => this.#save(job);
     job.addEventListener("change", () => this.#changed(job));
     this.#announce(job);
     return job;
   }
 
+  /** If the server has merely lost a job, its record stays, as another tab may have put its images there by now. */
+  async #save({ record, status, isOwn, isDiscarded }) {
+    if (isDiscarded) await this.#store.remove(record.id);
+    else if (isOwn && status !== "gone") await this.#store.put(record.id, record);
+  }
+
   #changed(job) {
-    const { record } = job;
-    if (job.status === "gone") {
-      this.jobs = this.jobs.filter((other) => other !== job);
-      // If the server has merely lost the job, another tab may have put its images in the record by now.
-      if (job.isDiscarded) this.saved = this.#store.remove(record.id);
-    } else if (job.isOwn) {
-      this.saved = this.#store.put(record.id, record);
-    }
+    if (job.status === "gone") this.jobs = this.jobs.filter((other) => other !== job);
     this.#announce(job);
   }
 

@@ -127,7 +127,6 @@ class Studio {
     this.#refresh();
     try {
       await work();
-      await this.library.saved;
       this.#say("Done.");
     } catch (error) {
       if (error.code === "cancelled") this.#say(error.message);

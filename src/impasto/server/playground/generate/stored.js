@@ -1,6 +1,7 @@
 // Images and videos are jobs that the server stores, so they outlive this page and are followed by polling.
 
 import { address, ApiError, call, json, pause } from "../api.js";
+import { warnOnLeaving } from "../storage.js";
 import { cancelled, Job } from "./jobs.js";
 
 const ROUTES = { image: "/v1/images/jobs", video: "/v1/videos" };
@@ -20,14 +21,14 @@ class StoredJob extends Job {
 
   /** `body` is a promise of the request's body. The POST is never aborted, as only its answer names the job. */
   async run(body) {
+    this.accepted = warnOnLeaving(body.then((body) => json(ROUTES[this.record.task], { body })));
     try {
-      const reply = await (this.accepted = body.then((body) => json(ROUTES[this.record.task], { body })));
-      this.record.id = reply.id;
+      this.record.id = (await this.accepted).id;
     } catch (error) {
-      this.change({ status: "gone" });
+      await this.change({ status: "gone" });
       throw error;
     }
-    this.change({});
+    await this.change({});
     await this.#follow();
   }
 
@@ -42,7 +43,7 @@ class StoredJob extends Job {
     await this.accepted?.catch(() => {});
     if (this.status !== "running") return;
     await this.deleteOnServer("was not cancelled, and may still be running");
-    this.discard();
+    await this.discard();
   }
 
   async deleteOnServer(failure = "was not deleted") {
@@ -85,7 +86,7 @@ class StoredJob extends Job {
     try {
       await this.#take(reply ?? (await json(this.#path)));
     } catch (error) {
-      if (error.code === "not_found") this.change({ status: "gone" });
+      if (error.code === "not_found") await this.change({ status: "gone" });
       else this.advance({ progress: { waiting: "Waiting for the server, which keeps the job" } });
     }
   }
@@ -120,7 +121,7 @@ export class VideoJob extends StoredJob {
 
   async delete() {
     await this.deleteOnServer();
-    this.discard();
+    await this.discard();
   }
 }
 
@@ -133,6 +134,6 @@ export class ImageJob extends StoredJob {
 
   async delete(output) {
     await this.deleteOnServer();
-    super.delete(output);
+    await super.delete(output);
   }
 }

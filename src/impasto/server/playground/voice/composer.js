@@ -31,7 +31,8 @@ export class Composer {
 
   async load() {
     const [entry] = await this.#store.all();
-    if (entry && !this.#recording) this.#show(entry.value);
+    this.#recording ??= entry?.value ?? null;
+    this.#show();
   }
 
   async listVoices() {
@@ -40,11 +41,11 @@ export class Composer {
   }
 
   /** Holds a recording until it can be sent, or drops it if given null. */
-  attach(recording) {
+  async attach(recording) {
     if (!recording && !this.#recording) return;
-    this.#show(recording);
-    if (recording) this.#store.put("recording", recording);
-    else this.#store.clear();
+    this.#recording = recording;
+    await (recording ? this.#store.put("recording", recording) : this.#store.clear());
+    this.#show();
   }
 
   /** Empties the composer, and returns its `{text, recording}`. Returns null if it holds no question. */
@@ -63,8 +64,8 @@ export class Composer {
     this.#saveDraft();
   }
 
-  #show(recording) {
-    this.#recording = recording;
+  #show() {
+    const recording = this.#recording;
     releaseAudio(this.attachment);
     const remove = button("Remove", () => {
       this.attach(null);

@@ -47,7 +47,7 @@ export class Conversation {
   add(turn) {
     this.#append(turn);
     this.#showEnd();
-    this.save(turn);
+    return this.save(turn);
   }
 
   has(turn) {
@@ -58,19 +58,22 @@ export class Conversation {
     return this.#store.put(turn.id, turn.data);
   }
 
-  remove(turn) {
+  async remove(turn) {
     this.#turns = this.#turns.filter((each) => each !== turn);
-    releaseAudio(turn.element);
-    turn.element.remove();
-    return this.#store.remove(turn.id);
+    await this.#store.remove(turn.id);
+    this.#detach(turn);
   }
 
-  clear() {
-    this.#turns = [];
-    releaseAudio(this.#list);
-    this.#list.replaceChildren();
+  async clear() {
+    const turns = this.#turns.splice(0);
     this.#store.draft = null;
-    return this.#store.clear();
+    await this.#store.clear();
+    for (const turn of turns) this.#detach(turn);
+  }
+
+  #detach({ element }) {
+    releaseAudio(element);
+    element.remove();
   }
 
   #append(turn) {

@@ -143,13 +143,13 @@ class ChatPanel {
     silence();
     const player = (this.#player = speak.checked ? new Player() : null);
     const spoken = player && { modalities: ["text", "audio"], audio: { voice: voices.value, format: "pcm16" } };
-    const [turn, reading] = [new Turn(question), this.conversation.history()];
+    const turn = new Turn(question);
     let [history, refusal] = [[], null];
-    this.conversation.add(turn);
     this.#say("");
     this.#refresh();
     try {
-      await turn.run({ model: this.#card.id, ...spoken }, (history = await reading), player, signal);
+      [history] = await Promise.all([this.conversation.history(), this.conversation.add(turn)]);
+      await turn.run({ model: this.#card.id, ...spoken }, history, player, signal);
     } catch (error) {
       refusal = signal.aborted ? null : refusalOf(error, question.recording, history);
       turn.data.cutBy &&= signal.aborted ? "You stopped it." : (refusal ?? failureOf(error));
@@ -186,6 +186,7 @@ class ChatPanel {
   }
 
   #clear() {
+    if (!this.#isLoaded) return;
     this.#stop();
     this.conversation.clear();
     this.#say("");
