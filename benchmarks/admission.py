@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from impasto import Engine
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.devices import release_memory
 
 
@@ -47,7 +47,7 @@ def main():
         for size in args.sizes:
             call = engine.processor.admit({"prompt": "a red ring", "num_inference_steps": 1} | sized(size))
             started = time.perf_counter()
-            cost = estimator.cost(estimator.extent_of(call), call)
+            cost = estimator.cost(estimator.dimensions_of(call), call)
             rows.append(
                 (size, call, cost.seconds, budget.need([cost], cost.output).host, time.perf_counter() - started)
             )

@@ -77,7 +77,8 @@ class ContenderGroup:
         return lambda **call: pipe(PROMPT, generator=torch.Generator().manual_seed(1), **call)
 
     def impasto(self, request=None, **options):
-        from impasto.engine.engine import Engine, open_model
+        from impasto.engine.engine import Engine
+        from impasto.engine.open_model import open_model
 
         if (key := str(options)) not in self._engines:
             warmup = self._request(self.recipe.call | {"num_inference_steps": 2})

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import impasto
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.request import FIELDS, PLAN_FIELDS, SIZE_FIELDS, argument_media
 from impasto.server.openai.bodies import AudioGeneration, ImageEdit, ImageGeneration, VideoCreation
 
@@ -26,7 +26,7 @@ import asyncio, io, types
 from impasto import Engine
 from PIL import Image
 from impasto.cli.main import _parser
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.server.openai.bodies import AudioGeneration, ImageGeneration
 from impasto.server.openai.job_specs import job_spec_for
 from impasto.server.options import ServeOptions

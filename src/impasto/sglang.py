@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.accelerators.block_cache.settings import read_cache_file
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.errors import RequestError, warn_caller
 from impasto.models.sampling.arguments import as_request_fields
 from impasto.options import ModelOptions, OutputOptions

@@ -12,7 +12,7 @@ from PIL import Image
 
 from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
 from impasto.cli.main import _parser
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.errors import RequestError
 from impasto.models.components import skeleton
 from impasto.models.transforms.ignored_layers import layers_to_quantize

@@ -19,7 +19,7 @@ from impasto import Engine, GenerationError, ImpastoError, Request, RequestError
 from impasto.distributed import worker_group
 from impasto.distributed.diffusers_patches import _attend
 from impasto.distributed.message import NotDataError, RankMessage, open_message
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 
 import tiny
 from helpers import (

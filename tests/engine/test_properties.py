@@ -15,8 +15,8 @@ from impasto import RequestError
 from impasto.accelerators.block_cache.settings import BlockSettings
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.batching.size_tuner import BatchSizeTuner
-from impasto.engine.engine import open_model
 from impasto.engine.executor.local import LocalExecutor
+from impasto.engine.open_model import open_model
 from impasto.engine.pipeline.denoiser_call import DenoiserCall
 from impasto.engine.scheduler import RequestScheduler
 from impasto.request import Request, storable

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from impasto import Engine
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.engine.warmup import Warmup
 from impasto.errors import GenerationError, RequestError
 

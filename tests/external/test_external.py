@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from impasto import CancelledError, Engine, ModelError, Preview, Progress, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.external import Setup
 from impasto.external.builtin.bagel import Bagel
 from impasto.external.builtin.hunyuan_image_3 import HunyuanImage3

@@ -12,13 +12,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from impasto.engine.costs import Costs
-from impasto.engine.engine import open_model
 from impasto.engine.memory_budget import Memory, MemoryBudget
+from impasto.engine.open_model import open_model
 from impasto.models.components import skeleton
 from impasto.models.cost import estimator
 from impasto.models.cost.decoder import DecoderWork
 from impasto.models.cost.denoiser import DenoiserWork
-from impasto.models.cost.extent import Extent
+from impasto.models.cost.dimensions import Dimensions
 from impasto.models.cost.work import Layer, Shapes, Work, measure_speed
 from impasto.models.memory.activations import OutputSize, decode_bytes, latent_shape
 from impasto.server.errors import TooLargeError
@@ -68,13 +68,13 @@ def test_a_small_decode_scales_up_to_a_large_one(build, size):
     with torch.device("meta"):
         vae = build()
     decoder = DecoderWork.measure(vae, torch.float32, torch.device("cuda"), is_video=size.frames > 1)
-    extent = Extent(size.width, size.height, size.frames)
+    dimensions = Dimensions(size.width, size.height, size.frames)
     work, expected = (
-        decoder.work(extent, None),
+        decoder.work(dimensions, None),
         operations(vae.decode, torch.empty(latent_shape(vae, size), device="meta")),
     )
     assert work.linear + work.attention == pytest.approx(expected, rel=0.05)
-    assert decoder.peak(extent, None) == pytest.approx(decode_bytes(vae, size, torch.float32), rel=0.1)
+    assert decoder.peak(dimensions, None) == pytest.approx(decode_bytes(vae, size, torch.float32), rel=0.1)
 
 
 def test_the_speed_is_timed_at_the_shapes_that_do_most_of_the_work(monkeypatch):

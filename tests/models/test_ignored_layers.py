@@ -6,7 +6,7 @@ import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from impasto import RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.memory.footprint import Footprint
 from impasto.models.transforms.quantization import method_for
 from impasto.options import ModelOptions

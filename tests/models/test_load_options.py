@@ -10,7 +10,7 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 
 from impasto import ModelError, RequestError
 from impasto.accelerators.forecast.plan import Plan
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 
 import tiny
 from helpers import QUICK, arrays, psnr, same, stock, stock_pipeline

@@ -12,7 +12,7 @@ import transformers
 
 from impasto import Engine
 from impasto.compilation import autotune, cache
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.encoding.padding import Padding
 
 import tiny

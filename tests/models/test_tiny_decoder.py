@@ -15,7 +15,7 @@ from tiny_decoders import as_diffusers, run_taehv, run_taesd, taehv, taesd, writ
 from impasto import Engine, GenerationError, Preview, RequestError
 from impasto.accelerators.forecast.plan import Plan
 from impasto.compilation import compiler, denoiser
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.media.record import PNG_KEY
 from impasto.models.memory.activations import PeakMemory
 from impasto.models.tiny_decoder.file import TinyDecoderFile

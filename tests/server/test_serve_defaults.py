@@ -11,7 +11,7 @@ import pytest
 from admission import plain_model
 
 from impasto import RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
 from impasto.server.openai.bodies import ImageGeneration

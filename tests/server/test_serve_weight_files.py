@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.media.record import PNG_KEY
 from impasto.request import NOT_STORED
 from impasto.server.protocol import JobSpec

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from impasto import Engine, OutputError, Plan, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.tune.metrics import SSIM
 from impasto.tune.store import Store
 

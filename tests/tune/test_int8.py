@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from impasto import Engine, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.tune import int8
 from impasto.tune.int8 import choose_layers, int8_options, sensitive_layers
 from impasto.utils.module_paths import matches_any

@@ -12,8 +12,8 @@ from PIL import Image
 
 from impasto import Engine, ImpastoError, ImpastoWarning, Plan, RequestError
 from impasto.accelerators.forecast.plan import PlanSet
-from impasto.engine.engine import open_model
 from impasto.engine.metrics import RunMetrics
+from impasto.engine.open_model import open_model
 from impasto.server.options import Limits
 from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.inputs import ServingInputs

@@ -14,7 +14,8 @@ from impasto.bench.contenders import Contender
 from impasto.bench.messages import Admitted, Loaded, Round
 from impasto.bench.stock import StockModel, check_stock
 from impasto.check.machine import describe
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.models import demo
 from impasto.models.devices import choose_device, memory_mb
 from impasto.models.outputs import Media

@@ -13,7 +13,8 @@ import torch
 from PIL.Image import Image
 
 from impasto.check.features import Feature, TrialResult
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.errors import GenerationError, ImpastoError, RequestError, one_line
 from impasto.models import demo
 from impasto.models.attention.settings import SPARSE, SparseSettings

@@ -14,7 +14,8 @@ from impasto.batch.loading import prepare_loading
 from impasto.batch.manifest import Entry
 from impasto.batch.runner import BatchRunner
 from impasto.cli.terminal import Terminal, terminal
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.errors import GenerationError, RequestError
 from impasto.options import ModelOptions, OutputOptions
 from impasto.output_files import OutputFiles

@@ -10,7 +10,8 @@ from itertools import islice
 from impasto.accelerators.forecast.plan import load_plans
 from impasto.cli.flags import flag
 from impasto.cli.terminal import Terminal, terminal
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.models import demo
 from impasto.models.sampling.resolve import FROM_PIPELINE, ResolvedRequest
 from impasto.options import ModelOptions, OutputOptions

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from impasto.cli.flags import flag
 from impasto.cli.terminal import table, terminal
 from impasto.distributed.dims import ParallelDims
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.engine.processor import RequestProcessor
 from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.media.formats import KIND_NAMES

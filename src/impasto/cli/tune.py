@@ -1,7 +1,7 @@
 """`impasto tune`, which searches for plans and reports their fidelity."""
 
 from impasto.cli.terminal import Terminal, table, terminal
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.options import ModelOptions, TuneOptions
 from impasto.request import Request
 from impasto.tune.results import Tuning

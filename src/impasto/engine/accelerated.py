@@ -9,10 +9,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
 from impasto.engine.generation import accelerators_for
 from impasto.engine.job import forbid_engine_thread, is_engine_thread
 from impasto.engine.job_state import JobState, Work
+from impasto.engine.open_model import open_model
 from impasto.engine.pipeline.direct_run import DirectCall, DirectRun, Outcome, running
 from impasto.engine.processor import RequestProcessor
 from impasto.engine.warmup import end_warm_up

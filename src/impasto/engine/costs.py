@@ -24,8 +24,8 @@ class Costs:
         """Wrap what makes a generation's work."""
 
         def make(job: JobState[Result]) -> ParallelWork[Result]:
-            work, extent = make_work(job), self.estimator.extent_of(call)
-            self.budget.expect(job, self.estimator.cost(extent, call), extent.outputs)
+            work, dimensions = make_work(job), self.estimator.dimensions_of(call)
+            self.budget.expect(job, self.estimator.cost(dimensions, call), dimensions.outputs)
 
             def gather(outputs: list[Any]) -> Result:
                 result = work.gather(outputs)

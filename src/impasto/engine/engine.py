@@ -13,9 +13,7 @@ from typing import Any, Self
 import torch
 from pydantic import Field
 
-from impasto.accelerators.block_cache.settings import load_options_in, read_cache_file
-from impasto.accelerators.forecast.load_options import open_for_plan
-from impasto.accelerators.forecast.plan import Plan, PlanSet, load_plans
+from impasto.accelerators.forecast.plan import Plan, PlanSet
 from impasto.engine.batching.builder import BatchBuilder
 from impasto.engine.core import EngineCore
 from impasto.engine.costs import Costs
@@ -27,6 +25,7 @@ from impasto.engine.job import Job, Listener, T, forbid_engine_thread
 from impasto.engine.job_state import JobState, Work
 from impasto.engine.memory_budget import MemoryBudget
 from impasto.engine.monitor import Monitor
+from impasto.engine.open_model import open_model
 from impasto.engine.padding_trial import decide_padding
 from impasto.engine.pipeline.record_replay import Recording, hook_components
 from impasto.engine.processor import RequestProcessor
@@ -34,7 +33,7 @@ from impasto.engine.resume.job_log import JobLog
 from impasto.engine.scheduler import RequestScheduler
 from impasto.engine.warmup import Warmup, warm_up
 from impasto.errors import ImpastoError, ModelError, RequestError
-from impasto.external.checkpoint import ExternalCheckpoint, open_checkpoint
+from impasto.external.checkpoint import ExternalCheckpoint
 from impasto.external.model import LoadedExternal
 from impasto.models.cost.estimator import Estimator
 from impasto.models.devices import choose_device, memory_mb, out_of_memory, release_memory
@@ -46,56 +45,13 @@ from impasto.models.model import Model
 from impasto.models.partial_load import Part
 from impasto.models.sampling.resolve import ResolvedRequest
 from impasto.options import ModelOptions
-from impasto.request import DEFAULT_FIELDS, MAX_PREVIEWS, MAX_PRIORITY, Request
+from impasto.request import MAX_PREVIEWS, MAX_PRIORITY, Request
 from impasto.result import Result
-from impasto.runtime.process import peer_launchers
 from impasto.utils.schema import Int, Schema
 
 _log = logging.getLogger(__name__)
 _LOAD_DELAYS = 0, 0.1, 0.3, 1, 3  # the seconds before each attempt to copy a pipeline that has changed
 _MODEL_CLASSES: dict[type, type[Model]] = {ExternalCheckpoint: LoadedExternal, PipelineCheckpoint: PipelineModel}
-
-
-def open_model(
-    options: Mapping[str, object],
-    for_another_gpu: bool = False,
-    only_request: Request | None = None,
-    pipeline: object = None,
-) -> RequestProcessor:
-    """Validate load options and defaults for requests, and read the model's configs. No weights are loaded.
-
-    The plan of `only_request`, or else the default plan, adds the load options that it needs. A `pipeline` in
-    memory takes the place of `model_path`.
-    """
-    defaults: dict[str, Any] = {key: value for key, value in options.items() if key in DEFAULT_FIELDS}
-    load = {key: value for key, value in options.items() if key not in defaults}
-    if misplaced := Request.pick(load):
-        raise RequestError("belongs to a request; give it to generate", next(iter(misplaced)))
-    if pipeline is not None:
-        if load.get("model_path") is not None:
-            raise RequestError("names a model, and so does the pipeline; drop it, or use from_pretrained", "model_path")
-        load["model_path"] = type(pipeline).__name__
-    if "worker_python" in load:
-        raise RequestError("an Engine runs in the process that makes it; start that with this Python", "worker_python")
-    if defaults.get("cache_dit_config") is not None:
-        defaults["cache_dit_config"] = read_cache_file(defaults["cache_dit_config"])
-        load = load_options_in(defaults["cache_dit_config"], load) | {k: v for k, v in load.items() if v is not None}
-    if defaults.get("cache_plan") is not None:
-        defaults["cache_plan"] = load_plans(defaults["cache_plan"])
-    request = only_request or Request.parse(defaults if defaults.get("cache_plan") else {})
-    return open_for_plan(functools.partial(_open_model, defaults, for_another_gpu, pipeline), load, request)
-
-
-def _open_model(
-    defaults: Mapping[str, object], for_another_gpu: bool, pipeline: object, load: Mapping[str, object]
-) -> RequestProcessor:
-    parsed = ModelOptions.parse(load)
-    if parsed.gpu_ids and peer_launchers() is None:
-        parsed = parsed.model_copy(update={"device": f"cuda:{parsed.gpu_ids[0]}"})
-    checkpoint = open_checkpoint(parsed) if pipeline is None else PipelineCheckpoint(parsed, pipeline)
-    checkpoint.is_for_another_gpu = for_another_gpu
-    check_options(checkpoint)
-    return RequestProcessor(checkpoint, defaults)
 
 
 class Engine:

@@ -6,7 +6,8 @@ import psutil
 
 from impasto.accelerators.forecast.load_options import missing_options
 from impasto.accelerators.forecast.plan import Plan
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import RequestError
 from impasto.models.devices import choose_device

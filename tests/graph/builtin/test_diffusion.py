@@ -13,7 +13,7 @@ import torch
 from tiny_decoders import taesd, write
 
 from impasto import Engine, GenerationError, Graph, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.graph import Context, load_config
 from impasto.graph.builtin.diffusion.client import SplitEngine
 from impasto.graph.builtin.diffusion.config import PARTS

@@ -8,7 +8,7 @@ from diffusers.modular_pipelines.minimax_h3 import MiniMaxH3ImageReference
 from PIL import Image
 
 from impasto import ModelError, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.memory.footprint import Footprint
 
 import original_names

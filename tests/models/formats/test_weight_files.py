@@ -12,7 +12,7 @@ import transformers
 from safetensors import safe_open
 
 from impasto import GenerationError, ImpastoWarning, ModelError, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 
 import original_names
 import tiny

@@ -10,7 +10,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from impasto import Engine, ImpastoError, RequestError
 from impasto.compilation import autotune, background, compiler
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.demo import FOLDER
 from impasto.models.in_memory.options import APPLIED, REFUSED
 from impasto.options import OFFLOAD_FIELDS, PARALLEL_FIELDS, ModelOptions

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from impasto import Engine, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.demo import FOLDER
 from impasto.tune.engines import Engines
 from impasto.tune.samples import Rows

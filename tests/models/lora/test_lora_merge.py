@@ -12,7 +12,7 @@ from impasto import Engine
 from impasto.bench.contenders import Contender
 from impasto.bench.runner import Runner
 from impasto.compilation import autotune, background, compiler
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models.lora.updates import LowRank
 
 import tiny

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from impasto import ModelError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.models import sources
 from impasto.models.components import skeleton
 from impasto.models.memory import activations

@@ -12,7 +12,7 @@ from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 from PIL import Image
 
 from impasto import Engine, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.media.write import write_image
 from impasto.models.presets import preset_for
 

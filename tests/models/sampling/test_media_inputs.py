@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from impasto import Engine, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.graph.builtin.diffusion.stages import request_to_payload
 from impasto.media.budget import Budget
 from impasto.models.sampling.layouts import in_layout

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from impasto import Engine, RequestError
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.media.record import PNG_KEY
 from impasto.models.sampling.schedulers import SAMPLERS
 

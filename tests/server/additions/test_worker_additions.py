@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from impasto import Engine
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.errors import RequestError
 from impasto.server.additions.catalog import Catalog
 from impasto.server.additions.store import AdditionStore

@@ -117,7 +117,7 @@ def test_after_three_shared_deaths_a_job_runs_alone_for_a_while(make_pool, death
 
 
 @pytest.mark.parametrize("status", [KILLED, CRASHED])
-def test_a_job_that_kills_before_it_is_reported_as_running_is_convicted_all_the_same(make_pool, status):
+def test_a_job_that_kills_before_it_is_reported_as_running_is_found_at_fault_all_the_same(make_pool, status):
     driver = make_pool().load()
     poison = driver.submit(stored=True)
     for _ in range(20):
@@ -126,11 +126,11 @@ def test_a_job_that_kills_before_it_is_reported_as_running_is_convicted_all_the_
             driver.running(bystander)
         driver.kill(0, status)
         driver.tasks[bystander].cancel()
-        if poison.suspicion.is_convicted:
+        if poison.suspicion.is_at_fault:
             break
         poison = again(driver, poison)
         driver.load()
-    assert poison.suspicion.is_convicted
+    assert poison.suspicion.is_at_fault
 
 
 def test_at_most_half_of_the_replicas_are_in_quarantine(make_pool):

@@ -8,7 +8,7 @@ import pytest
 
 from impasto.errors import ModelError
 from impasto.server.pool.residency.needs import ModelNeeds, divide
-from impasto.server.pool.residency.policy import ResidencyPolicy, Tenant
+from impasto.server.pool.residency.policy import ModelState, ResidencyPolicy
 from impasto.server.protocol import MemoryUse, Survey
 
 TICK = 0.25
@@ -20,7 +20,7 @@ class Model:
     def __init__(self, size, devices=("gpu",), sleeps=False, pinned=False, load=4, host=None):
         self.base, self.load = Counter(dict.fromkeys(devices, size)), load
         asleep = Counter(host=host or size) if sleeps else None
-        self.tenant = Tenant(self.base, asleep, self.base if pinned else None, must_load=pinned)
+        self.state = ModelState(self.base, asleep, self.base if pinned else None, must_load=pinned)
         self.jobs, self.ends_at, self.moved_at = deque(), None, None  # each job is its arrival and its extra memory
         self.waits, self.swaps, self.on_device = [], 0, Counter()
 
@@ -31,7 +31,7 @@ class Model:
 class Machine:
     def __init__(self, *models, **capacity):
         self.models, self.capacity, self.now = models, capacity, 0.0
-        self.policy = ResidencyPolicy([model.tenant for model in models], capacity, lambda: self.now)
+        self.policy = ResidencyPolicy([model.state for model in models], capacity, lambda: self.now)
 
     def submit(self, model, count=1, extra=0):
         model.jobs.extend([(self.now, extra)] * count)
@@ -54,35 +54,35 @@ class Machine:
             self.run(60)
 
     def advance(self, model):
-        tenant = model.tenant
+        state = model.state
         if model.ends_at is not None and model.ends_at <= self.now:
             model.ends_at = None
             model.jobs.popleft()
-        if tenant.target and model.moved_at <= self.now:
+        if state.target and model.moved_at <= self.now:
             model.moved_at = None
-            self.policy.finish(tenant, tenant.target)
-        tenant.has_jobs, tenant.is_running = bool(model.jobs), model.ends_at is not None
-        tenant.needs = model.needs_for(max((extra for _, extra in model.jobs), default=0))
+            self.policy.finish(state, state.target)
+        state.has_jobs, state.is_running = bool(model.jobs), model.ends_at is not None
+        state.needs = model.needs_for(max((extra for _, extra in model.jobs), default=0))
 
     def apply_plan(self, model):
         """Start a move or a job, and work out what the model really takes, apart from the policy's own accounts."""
-        tenant = model.tenant
-        if tenant.target and model.moved_at is None:
+        state = model.state
+        if state.target and model.moved_at is None:
             assert model.ends_at is None
-            model.moved_at = self.now + (model.load if tenant.target == "resident" else 0.5)
-            model.swaps += tenant.target == "resident"
-        is_open = tenant.is_in_place and not tenant.is_closed and model.ends_at is None
-        if is_open and model.jobs and model.needs_for(model.jobs[0][1]) <= tenant.held:
+            model.moved_at = self.now + (model.load if state.target == "resident" else 0.5)
+            model.swaps += state.target == "resident"
+        is_open = state.is_in_place and not state.is_closed and model.ends_at is None
+        if is_open and model.jobs and model.needs_for(model.jobs[0][1]) <= state.held:
             model.ends_at = self.now + 1
             model.waits.append(self.now - model.jobs[0][0])
-        places = {tenant.residency, tenant.target}
+        places = {state.residency, state.target}
         resident = model.needs_for(model.jobs[0][1] if model.ends_at else 0)
         model.on_device = resident if "resident" in places else Counter()
-        model.on_device |= tenant.needs_asleep if "asleep" in places else Counter()
+        model.on_device |= state.needs_asleep if "asleep" in places else Counter()
 
     @property
     def places(self):
-        return [model.tenant.residency for model in self.models]
+        return [model.state.residency for model in self.models]
 
 
 def test_the_least_recently_used_leaves_and_those_that_fit_stay():
@@ -133,7 +133,7 @@ def test_a_more_urgent_job_shortens_the_turn_and_goes_first():
     machine.run(5)
     machine.submit(b)
     machine.run(1)
-    urgent.tenant.priority = 1
+    urgent.state.priority = 1
     machine.serve(urgent)
     assert urgent.waits[-1] <= 18 / 4 + 1 + 4.5 < b.waits[-1]
 
@@ -151,7 +151,7 @@ def test_a_job_that_is_cancelled_while_the_other_model_empties_causes_no_swap():
     machine.run(TICK)
     machine.submit(b)
     machine.run(TICK)
-    assert a.tenant.is_closed
+    assert a.state.is_closed
     b.jobs.clear()
     machine.run(10)
     assert (machine.places, len(a.waits), a.swaps) == (["resident", "unloaded"], 6, 1)
@@ -160,12 +160,12 @@ def test_a_job_that_is_cancelled_while_the_other_model_empties_causes_no_swap():
 def test_another_replica_takes_room_only_from_an_idle_model():
     machine = Machine(a := Model(1), b := Model(1), gpu=2)
     machine.serve(a, b)
-    a.tenant.optional_needs = Counter(gpu=2)
+    a.state.optional_needs = Counter(gpu=2)
     machine.submit(b, 20)
     machine.run(19)
-    assert a.tenant.held["gpu"] == 1
+    assert a.state.held["gpu"] == 1
     machine.run(10)
-    assert (a.tenant.held["gpu"], machine.places) == (2, ["resident", "unloaded"])
+    assert (a.state.held["gpu"], machine.places) == (2, ["resident", "unloaded"])
 
 
 @pytest.mark.parametrize("seed", range(20))

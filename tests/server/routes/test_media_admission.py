@@ -13,7 +13,7 @@ import torch
 from admission import admitted, url_of
 from PIL import Image
 
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.errors import ImpastoError
 from impasto.models.sampling.signature import signature_of
 from impasto.server.worker.diffusion.card import card_of

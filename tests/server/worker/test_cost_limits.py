@@ -10,10 +10,10 @@ import pytest
 
 from impasto import Engine
 from impasto.engine import memory_budget
-from impasto.engine.engine import open_model
+from impasto.engine.open_model import open_model
 from impasto.errors import RequestError
 from impasto.models.cost import estimator
-from impasto.models.cost.extent import Extent
+from impasto.models.cost.dimensions import Dimensions
 from impasto.models.cost.work import Work
 from impasto.server.errors import TooLargeError
 from impasto.server.options import Limits, ServeOptions
@@ -35,7 +35,7 @@ def start(path, device="cpu", **options):
 
 def cost_of(engine, **values):
     call = engine.processor.admit(SHORT | values)
-    return engine.costs.estimator.cost(engine.costs.estimator.extent_of(call), call)
+    return engine.costs.estimator.cost(engine.costs.estimator.dimensions_of(call), call)
 
 
 def check(engine, max_seconds=None, **values):
@@ -143,7 +143,7 @@ def test_a_default_size_that_is_out_of_reach_does_not_set_the_bound(folder, monk
     with start(folder("wan21"), warmup_request=SMALL | {"num_frames": 1}) as engine:
         monkeypatch.setattr(estimator, "measure_speed", lambda *_: Work(1e6, 1e6, 1e6))
         costs = replace(engine.costs, estimator=estimator.Estimator(engine._model))
-        stall_timeout = costs.estimator.cost(Extent(832, 480, 81)).seconds
+        stall_timeout = costs.estimator.cost(Dimensions(832, 480, 81)).seconds
         assert CostLimits(engine.processor, costs, None, stall_timeout).max_seconds < stall_timeout / 10
 
 
@@ -164,8 +164,8 @@ def test_long_calls_correct_the_estimate_and_short_ones_only_lower_it(monkeypatc
         result = engine.generate(**SHORT)
         learner = estimator.Estimator(engine._model)
         call = engine.processor.admit(SHORT | dict(width=side, height=side))
-        extent, large = learner.extent_of(call), Extent(4096, 4096)
-        before, milliseconds = learner.cost(large).seconds, 1000 * learner._seconds(extent, call)["denoise"]
+        dimensions, large = learner.dimensions_of(call), Dimensions(4096, 4096)
+        before, milliseconds = learner.cost(large).seconds, 1000 * learner._seconds(dimensions, call)["denoise"]
         for steps in slowdowns:
             metrics = {"steps": [each * milliseconds for each in steps], "denoiser_calls_computed": len(steps)}
             learner.learn(call, replace(result, metrics=result.metrics | metrics))
@@ -187,7 +187,7 @@ def test_a_length_that_only_the_pipeline_knows_is_learned(folder):
         values = {name: value for name, value in tiny.call_of("ltx2", 2).items() if name != "num_frames"}
         call = engine.processor.admit({"prompt": values.pop("prompt"), "diffusers_kwargs": values})
         frames = len(engine.submit_call(call).result().frames[0])
-        assert engine.costs.estimator.extent_of(call).frames == frames > 1
+        assert engine.costs.estimator.dimensions_of(call).frames == frames > 1
 
 
 def test_a_size_that_only_the_pipeline_knows_is_learned(folder):
@@ -195,7 +195,7 @@ def test_a_size_that_only_the_pipeline_knows_is_learned(folder):
         values = tiny.call_of("hunyuanvideo15-i2v", 2)
         call = engine.processor.admit({"prompt": values.pop("prompt"), "diffusers_kwargs": values})
         _, height, width, _ = engine.submit_call(call).result().frames[0].shape
-        assert engine.costs.estimator.extent_of(call).area == width * height
+        assert engine.costs.estimator.dimensions_of(call).area == width * height
 
 
 def test_memory_is_refused_with_fewer_outputs_or_a_smaller_size(host_bytes):

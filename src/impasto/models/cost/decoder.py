@@ -9,7 +9,7 @@ import torch
 from diffusers import ModelMixin
 from torch._ops import OpOverload
 
-from impasto.models.cost.extent import Extent
+from impasto.models.cost.dimensions import Dimensions
 from impasto.models.cost.work import Layer, Shapes, Work
 from impasto.models.memory.activations import OutputSize, PeakMemory, latent_shape
 from impasto.models.memory.tiling import spatial_ratio, temporal_ratio
@@ -67,17 +67,17 @@ class DecoderWork:
         samples = [shape and _sample(vae, shape, dtype, _Meter(device, outputs), units) for shape in shapes]
         return cls(vae, samples[0], samples[-1]) if samples[0] and samples[-1] else None
 
-    def work(self, extent: Extent, tile_area: int | None) -> Work:
-        units, first, longer = extent.seconds or extent.area, self._first, self._longer
+    def work(self, dimensions: Dimensions, tile_area: int | None) -> Work:
+        units, first, longer = dimensions.seconds or dimensions.area, self._first, self._longer
         pairs = units * min(units, tile_area or units)
-        linear = self._at(extent.frames, first.linear, longer.linear)
-        attention = self._at(extent.frames, first.attention, longer.attention)
-        return Work(units * linear, pairs * attention, units * self._at(extent.frames, first.moved, longer.moved))
+        linear = self._at(dimensions.frames, first.linear, longer.linear)
+        attention = self._at(dimensions.frames, first.attention, longer.attention)
+        return Work(units * linear, pairs * attention, units * self._at(dimensions.frames, first.moved, longer.moved))
 
-    def peak(self, extent: Extent, tile_area: int | None) -> float:
-        frames = min(extent.frames, self._most_frames or extent.frames)
-        units = extent.seconds or min(extent.area, tile_area or extent.area)
-        width = extent.width * min(1, (units / (extent.area or 1)) ** 0.5)
+    def peak(self, dimensions: Dimensions, tile_area: int | None) -> float:
+        frames = min(dimensions.frames, self._most_frames or dimensions.frames)
+        units = dimensions.seconds or min(dimensions.area, tile_area or dimensions.area)
+        width = dimensions.width * min(1, (units / (dimensions.area or 1)) ** 0.5)
         unfolded = _UNFOLDED_SHARE * min(units * self._first.unfolded, width * _UNFOLDED_COLUMN)
         return float(units * self._at(frames, self._first.peak, self._longer.peak) + unfolded)
 

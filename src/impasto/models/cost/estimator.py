@@ -12,7 +12,7 @@ from impasto.models.attention.settings import kernels_of
 from impasto.models.components import skeleton
 from impasto.models.cost.decoder import DecoderWork, latents_per_second
 from impasto.models.cost.denoiser import DenoiserWork
-from impasto.models.cost.extent import Extent, extent_of, usual_extent, works_in_pieces
+from impasto.models.cost.dimensions import Dimensions, dimensions_of, usual_dimensions, works_in_pieces
 from impasto.models.cost.work import Work, measure_speed
 from impasto.models.devices import DTYPES
 from impasto.models.memory.activations import batches_cfg, patch_volume, token_bytes
@@ -94,78 +94,80 @@ class Estimator:
         self._seen_size: Size | None = None  # of a request that gave none
         self._seen_frames = 0  # likewise
         self.usual = functools.cache(
-            lambda signature: usual_extent(signature, checkpoint, self._seen_size, self._seen_frames or 1)
+            lambda signature: usual_dimensions(signature, checkpoint, self._seen_size, self._seen_frames or 1)
         )
         self._denoiser_speed = measure_speed(self._denoiser.shapes, model.device, self._dtype)
         self._decoder_speed = self._decoder and measure_speed(self._decoder.shapes, model.device, vae_dtype)
 
-    def extent_of(self, call: ResolvedRequest) -> Extent:
-        return extent_of(call, self._checkpoint, self.usual(call.signature), self.latent_side)
+    def dimensions_of(self, call: ResolvedRequest) -> Dimensions:
+        return dimensions_of(call, self._checkpoint, self.usual(call.signature), self.latent_side)
 
-    def cost(self, extent: Extent, call: ResolvedRequest | None = None) -> Cost:
-        """Return the cost of a request if it had this extent. With no `call`, it is that of a plain request."""
-        seconds = max(self._slowdowns[stage].factor * each for stage, each in self._seconds(extent, call).items())
-        denoiser = self._tokens(self._piece(extent, call)) * self._rows(call) * self._token_bytes
-        decode = self._decoder.peak(extent, self._least_tile_area) * _vae_share(call) if self._decoder else 0
-        pixels = extent.area * extent.frames
+    def cost(self, dimensions: Dimensions, call: ResolvedRequest | None = None) -> Cost:
+        """Return the cost of a request if it had these dimensions. With no `call`, it is that of a plain request."""
+        seconds = max(self._slowdowns[stage].factor * each for stage, each in self._seconds(dimensions, call).items())
+        denoiser = self._tokens(self._piece(dimensions, call)) * self._rows(call) * self._token_bytes
+        decode = self._decoder.peak(dimensions, self._least_tile_area) * _vae_share(call) if self._decoder else 0
+        pixels = dimensions.area * dimensions.frames
         if self._least_tile_area:
             decode += pixels * _FLOAT_BYTES
-        output = pixels * _OUTPUT_BYTES + extent.seconds * _SAMPLE_BYTES
+        output = pixels * _OUTPUT_BYTES + dimensions.seconds * _SAMPLE_BYTES
         floats = pixels * _FLOAT_BYTES * (_FLOAT_COPIES + (self._device.type != "cuda"))
         return Cost(seconds, int(denoiser), int(decode), floats, int(output))
 
-    def whole_decode(self, extent: Extent) -> int:
+    def whole_decode(self, dimensions: Dimensions) -> int:
         """Return the bytes that a decode needs so as not to fall back on smaller tiles."""
         if self._decoder is None:
             return 0
-        return int(self._decoder.peak(extent, self._tile_area) + extent.area * extent.frames * _FLOAT_BYTES)
+        return int(self._decoder.peak(dimensions, self._tile_area) + dimensions.area * dimensions.frames * _FLOAT_BYTES)
 
     def learn(self, call: ResolvedRequest, result: Result) -> None:
         """Correct the estimates by a finished job's times, and take from it what no config tells."""
         metrics, asked = result.metrics, call.request
         is_usual = all(each is None for each in (asked.width, asked.height, asked.image_path, asked.video_path))
-        if (is_usual or not self.extent_of(call).area) and not self._seen_size and (size := _size_made(result)):
+        if (is_usual or not self.dimensions_of(call).area) and not self._seen_size and (size := _size_made(result)):
             self._seen_size = size
             self.usual.cache_clear()
         if result.frames and not (self._seen_frames or call.request.num_frames or call.input_frames):
             self._seen_frames = len(result.frames[0])
             self.usual.cache_clear()
-        extent, calls, steps = self.extent_of(call), metrics["denoiser_calls_computed"], metrics["steps"]
+        dimensions, calls, steps = self.dimensions_of(call), metrics["denoiser_calls_computed"], metrics["steps"]
         if calls and steps and not any(metrics["steps_skipped"]) and "resumed_from_step" not in metrics:
-            volume, tokens = self._volume(self._piece(extent, call)), metrics["ranks"][0]["tokens"]
+            volume, tokens = self._volume(self._piece(dimensions, call)), metrics["ranks"][0]["tokens"]
             if self._learns_density and volume and tokens:
                 density = tokens / calls / self._rows(call) / volume
                 self._density = min(density, self._density or density)
-            seconds = self._seconds(extent, call)
+            seconds = self._seconds(dimensions, call)
             self._slowdowns["denoise"].add(seconds["denoise"], [step / 1000 * len(steps) / calls for step in steps])
             if _vae_share(call) == 1:
-                self._slowdowns["decode"].add(seconds["decode"], [metrics["stages"]["decode"] / 1000 / extent.outputs])
+                self._slowdowns["decode"].add(
+                    seconds["decode"], [metrics["stages"]["decode"] / 1000 / dimensions.outputs]
+                )
 
-    def _seconds(self, extent: Extent, call: ResolvedRequest | None) -> dict[str, float]:
-        piece = self._piece(extent, call)
+    def _seconds(self, dimensions: Dimensions, call: ResolvedRequest | None) -> dict[str, float]:
+        piece = self._piece(dimensions, call)
         work = self._denoiser.of(self._tokens(piece), self._latent_frames(piece), self._rows(call))
         linear, attention = work.linear / self._linear_speedup, work.attention / self._attention_speedup
         denoise = Work(linear, attention, work.moved).seconds_at(self._denoiser_speed) / self._ranks
         if not (self._decoder and self._decoder_speed):
             return {"denoise": denoise, "decode": 0}
-        decode = self._decoder.work(extent, self._tile_area).seconds_at(self._decoder_speed)
+        decode = self._decoder.work(dimensions, self._tile_area).seconds_at(self._decoder_speed)
         return {"denoise": denoise, "decode": decode * _vae_share(call)}
 
-    def _piece(self, extent: Extent, call: ResolvedRequest | None) -> Extent:
-        """Return the extent of one denoiser call."""
+    def _piece(self, dimensions: Dimensions, call: ResolvedRequest | None) -> Dimensions:
+        """Return the dimensions of one denoiser call."""
         signature: Signature = call.signature if call else self.signature
         if self._denoiser.is_unet:  # it takes its input images as channels, and not as tokens
-            extent = replace(extent, reference_pixels=0)
-        return extent.within(self.usual(signature)) if works_in_pieces(signature) else extent
+            dimensions = replace(dimensions, reference_pixels=0)
+        return dimensions.within(self.usual(signature)) if works_in_pieces(signature) else dimensions
 
-    def _tokens(self, extent: Extent) -> float:
-        return self._volume(extent) * (self._density or 0)
+    def _tokens(self, dimensions: Dimensions) -> float:
+        return self._volume(dimensions) * (self._density or 0)
 
-    def _volume(self, extent: Extent) -> float:
-        return extent.seconds or extent.area * self._latent_frames(extent) + extent.reference_pixels
+    def _volume(self, dimensions: Dimensions) -> float:
+        return dimensions.seconds or dimensions.area * self._latent_frames(dimensions) + dimensions.reference_pixels
 
-    def _latent_frames(self, extent: Extent) -> int:
-        return (extent.frames - 1) // self.frame_step + 1
+    def _latent_frames(self, dimensions: Dimensions) -> int:
+        return (dimensions.frames - 1) // self.frame_step + 1
 
     def _rows(self, call: ResolvedRequest | None) -> int:
         signature, scale = (call.signature, call.request.guidance_scale) if call else (self.signature, None)

@@ -312,7 +312,7 @@ class JobManager:
         if spec.previews:  # pin the seed, so that a retry matches the previews
             spec = replace(spec, values={"seed": secrets.randbelow(2**32)} | spec.values)
         forwarder, suspicion, last = EventForwarder(listener) if listener else None, Suspicion(), None
-        while not suspicion.is_convicted:
+        while not suspicion.is_at_fault:
             try:
                 return await self._run_attempt(model, Attempt(spec, forwarder, suspicion=suspicion, last_death=last))
             except WorkerDiedError as death:
@@ -324,7 +324,7 @@ class JobManager:
     async def _retry_stored(self, model: ServedModel, live: LiveJob, spec: JobSpec) -> Outcome:
         record = live.record
         save, last = functools.partial(self._storage.update, record), None
-        while not record.is_convicted:
+        while not record.is_at_fault:
             spec, saved = live.checkpoints.next_attempt(spec)
             attempt = Attempt(
                 spec, live.on_event, stored=True, suspicion=record, last_death=last, on_change=save, checkpoints=saved

@@ -23,7 +23,7 @@ class Suspicion(msgspec.Struct, kw_only=True):
     furthest: float = 0.0  # the largest fraction of the job that an attempt has reported
 
     @property
-    def is_convicted(self) -> bool:
+    def is_at_fault(self) -> bool:
         return self.strikes >= _MAX_STRIKES
 
     @property

@@ -16,7 +16,8 @@ import torch
 import transformers
 from PIL import Image
 
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
+from impasto.engine.open_model import open_model
 from impasto.engine.pipeline.record_replay import Recording
 from impasto.errors import RequestError
 from impasto.graph.api import Context, stage

@@ -35,7 +35,7 @@ class ResidencyManager:
         """`pools` has each model's own options."""
         self._options, self._model_options = options, pools
         self._pools = sorted(pools, key=lambda pool: not pools[pool].pinned)  # in the order of their first loads
-        self._policy = ResidencyPolicy([pool.tenant for pool in self._pools], {}, time.monotonic)
+        self._policy = ResidencyPolicy([pool.model_state for pool in self._pools], {}, time.monotonic)
         self._flags: dict[str, str] = {}  # by resource, the option that caps it
         self._changed = asyncio.Event()
         self._has_loaded: set[SwappablePool] = set()
@@ -104,9 +104,11 @@ class ResidencyManager:
 
     def _plan(self) -> float:
         new = (pool for pool in self._pools if pool.description is None)
-        next_to_load = next((pool for pool in new if not (pool.needs.awaits_nodes and pool.tenant.is_in_place)), None)
+        next_to_load = next(
+            (pool for pool in new if not (pool.needs.awaits_nodes and pool.model_state.is_in_place)), None
+        )
         if self._is_starting:
-            self._plan_startup(is_over=not (next_to_load or any(pool.tenant.target for pool in self._pools)))
+            self._plan_startup(is_over=not (next_to_load or any(pool.model_state.target for pool in self._pools)))
         for pool in self._pools:
             pool.report(is_next_to_load=pool is next_to_load)
         next_plan = self._policy.plan()
@@ -118,7 +120,7 @@ class ResidencyManager:
         """Keep stored jobs from beginning on a model that may have to leave for another's first load."""
         scarce = oversubscribed(self._policy.capacity, [pool.needs for pool in self._pools])
         for pool in self._pools:
-            may_leave = not (pool.needs.is_pinned or scarce.isdisjoint(pool.tenant.needs))
+            may_leave = not (pool.needs.is_pinned or scarce.isdisjoint(pool.model_state.needs))
             pool.defers_stored_jobs = may_leave and not is_over
         if not is_over:
             return
@@ -140,9 +142,9 @@ class ResidencyManager:
                     pool.moves.put_nowait(error)
 
     def _on_moved(self, pool: SwappablePool, reached: Residency) -> None:
-        is_swap, tenant = pool in self._has_loaded, pool.tenant
-        direction = "in" if reached == "resident" else "out" if tenant.residency == "resident" else None
-        seconds = self._policy.finish(tenant, reached, is_swap)
+        is_swap, model = pool in self._has_loaded, pool.model_state
+        direction = "in" if reached == "resident" else "out" if model.residency == "resident" else None
+        seconds = self._policy.finish(model, reached, is_swap)
         if is_swap and direction:
             pool.swaps[direction] += 1
             pool.swap_seconds[direction] += seconds
@@ -158,7 +160,7 @@ class ResidencyManager:
         older, last = await asyncio.to_thread(cluster.pending_groups), set[str]()
         while True:
             await asyncio.sleep(_CLUSTER_INTERVAL)
-            if not any(pool.unfinished or pool.tenant.target or pool.description is None for pool in pools):
+            if not any(pool.unfinished or pool.model_state.target or pool.description is None for pool in pools):
                 continue
             pending = await asyncio.to_thread(cluster.pending_groups)
             loading = [pool for pool in pools if pool.awaits_first_replica]

@@ -23,7 +23,7 @@ class ResidencyMetrics(Collector):
         for state in _STATES:
             residency.add_metric([state], state == pool.residency)
         reserved = GaugeMetricFamily("impasto_reserved_bytes", "Memory that is set aside for it", labels=["device"])
-        for device, size in pool.tenant.held.items():
+        for device, size in pool.model_state.held.items():
             if device not in (RAY_CPUS, RAY_GPUS):
                 reserved.add_metric([device], size)
         swaps = CounterMetricFamily("impasto_swaps", "Moves onto its devices, and off them", labels=["direction"])

@@ -22,7 +22,7 @@ _OVERDUE = 300.0  # seconds of waiting, after which priorities no longer pass a 
 
 
 @dataclass(eq=False)
-class Tenant:
+class ModelState:
     """A model as the policy sees it. Its pool keeps the first group of fields up to date, and the policy the second."""
 
     needs: Resources = field(default_factory=Counter)  # to be resident, and to run all its jobs
@@ -62,128 +62,133 @@ class Tenant:
 
 
 class ResidencyPolicy:
-    """Shares `capacity` among tenants. A resource that it does not list is unlimited."""
+    """Shares `capacity` among models. A resource that it does not list is unlimited."""
 
-    def __init__(self, tenants: Sequence[Tenant], capacity: dict[str, int], clock: Callable[[], float]) -> None:
-        self.tenants, self.capacity = tenants, capacity
+    def __init__(self, models: Sequence[ModelState], capacity: dict[str, int], clock: Callable[[], float]) -> None:
+        self.models, self.capacity = models, capacity
         self._clock = clock
         self._now = self._next_plan = 0.0
-        self._closing: set[Tenant] = set()
-        self._in_use: set[Tenant] = set()
+        self._closing: set[ModelState] = set()
+        self._in_use: set[ModelState] = set()
 
     @property
     def used(self) -> Resources:
-        return sum((tenant.held for tenant in self.tenants), Counter())
+        return sum((model.held for model in self.models), Counter())
 
     def plan(self) -> float:
-        """Set each tenant's `target`, `held` and `is_closed`. Return when to plan again if nothing changes sooner."""
+        """Set each model's `target`, `held` and `is_closed`. Return when to plan again if nothing changes sooner."""
         self._now, self._next_plan, self._closing = self._clock(), math.inf, set()
-        for tenant in self.tenants:
-            self._refresh(tenant)
-        for tenant in self.tenants:
-            if tenant.must_leave and tenant.is_in_place and not tenant.is_running:
-                self._swap_out(tenant, self.used - tenant.held)
-        promised = self.used  # with what is set aside for the tenants that are further ahead
+        for model in self.models:
+            self._refresh(model)
+        for model in self.models:
+            if model.must_leave and model.is_in_place and not model.is_running:
+                self._swap_out(model, self.used - model.held)
+        promised = self.used  # with what is set aside for the models that are further ahead
         contested: set[str] = set()
-        waiting = [tenant for tenant in self.tenants if tenant.waiting_since is not None]
-        for tenant in sorted(waiting, key=self._place_in_line):
-            promised = self._provide(tenant, tenant.needs, promised, contested, self.tenants)
-        idle = [tenant for tenant in self.tenants if not (tenant.has_jobs or tenant.must_load)]
-        for tenant in self.tenants:
-            if tenant.optional_needs and tenant.waiting_since is None:
+        waiting = [model for model in self.models if model.waiting_since is not None]
+        for model in sorted(waiting, key=self._place_in_line):
+            promised = self._provide(model, model.needs, promised, contested, self.models)
+        idle = [model for model in self.models if not (model.has_jobs or model.must_load)]
+        for model in self.models:
+            if model.optional_needs and model.waiting_since is None:
                 promised = self._provide(
-                    tenant, tenant.optional_needs, promised, contested, idle if tenant.is_in_place else ()
+                    model, model.optional_needs, promised, contested, idle if model.is_in_place else ()
                 )
-        for tenant in self.tenants:
-            tenant.is_closed = tenant in self._closing and tenant.is_in_place
+        for model in self.models:
+            model.is_closed = model in self._closing and model.is_in_place
         return self._next_plan
 
-    def finish(self, tenant: Tenant, residency: Residency, is_swap: bool = True) -> float:
-        """End a tenant's move, which may have missed its target, and return its seconds. A first load is no swap."""
+    def finish(self, model: ModelState, residency: Residency, is_swap: bool = True) -> float:
+        """End a model's move, which may have missed its target, and return its seconds. A first load is no swap."""
         now = self._clock()
-        seconds = now - tenant.move_began
-        if is_swap and tenant.target == "resident":
-            tenant.seconds_in = seconds
-        elif is_swap and tenant.residency == "resident":
-            tenant.seconds_out = seconds
-        tenant.residency, tenant.target = residency, None
+        seconds = now - model.move_began
+        if is_swap and model.target == "resident":
+            model.seconds_in = seconds
+        elif is_swap and model.residency == "resident":
+            model.seconds_out = seconds
+        model.residency, model.target = residency, None
         if residency == "resident":
-            tenant.turn_began = now
+            model.turn_began = now
         elif residency == "unloaded":
-            tenant.held = Counter()
+            model.held = Counter()
         return seconds
 
-    def _refresh(self, tenant: Tenant) -> None:
-        """Take back what a tenant no longer needs, and note whether it is in use and whether it waits."""
-        if tenant.has_jobs or tenant in self._in_use:
-            tenant.last_used = self._now
-        (self._in_use.add if tenant.has_jobs else self._in_use.discard)(tenant)
-        if tenant.is_in_place:
-            tenant.held &= tenant.needs | (tenant.optional_needs or Counter())
-        elif tenant.residency == "asleep" and tenant.target is None:
-            if tenant.needs_asleep is None:  # its worker has died
-                self._move(tenant, "unloaded")
+    def _refresh(self, model: ModelState) -> None:
+        """Take back what a model no longer needs, and note whether it is in use and whether it waits."""
+        if model.has_jobs or model in self._in_use:
+            model.last_used = self._now
+        (self._in_use.add if model.has_jobs else self._in_use.discard)(model)
+        if model.is_in_place:
+            model.held &= model.needs | (model.optional_needs or Counter())
+        elif model.residency == "asleep" and model.target is None:
+            if model.needs_asleep is None:  # its worker has died
+                self._move(model, "unloaded")
             else:
-                tenant.held &= tenant.needs_asleep
-        if tenant.is_in_place:
-            waits = not tenant.needs <= tenant.held
+                model.held &= model.needs_asleep
+        if model.is_in_place:
+            waits = not model.needs <= model.held
         else:
-            waits = (tenant.has_jobs or tenant.must_load) and tenant.target != "resident"
+            waits = (model.has_jobs or model.must_load) and model.target != "resident"
         if not waits:
-            tenant.waiting_since = None
-        elif tenant.waiting_since is None:
-            tenant.waiting_since = self._now
+            model.waiting_since = None
+        elif model.waiting_since is None:
+            model.waiting_since = self._now
 
-    def _place_in_line(self, tenant: Tenant) -> tuple[float, float]:
-        assert tenant.waiting_since is not None
-        is_overdue = self._now - tenant.waiting_since >= _OVERDUE
-        return -math.inf if is_overdue else -tenant.priority, tenant.waiting_since
+    def _place_in_line(self, model: ModelState) -> tuple[float, float]:
+        assert model.waiting_since is not None
+        is_overdue = self._now - model.waiting_since >= _OVERDUE
+        return -math.inf if is_overdue else -model.priority, model.waiting_since
 
     def _provide(
-        self, tenant: Tenant, amount: Resources, promised: Resources, contested: set[str], evictable: Iterable[Tenant]
+        self,
+        model: ModelState,
+        amount: Resources,
+        promised: Resources,
+        contested: set[str],
+        evictable: Iterable[ModelState],
     ) -> Resources:
-        """Give a tenant this amount, or make room for it. Return `promised` with its part."""
-        if tenant in self._closing:
+        """Give a model this amount, or make room for it. Return `promised` with its part."""
+        if model in self._closing:
             return promised
-        extra = amount - tenant.held
+        extra = amount - model.held
         if not (excess := self._excess(promised + extra, extra)):
-            if tenant.target is None and (extra or not tenant.is_in_place):
-                self._admit(tenant, amount, passes_another=bool(contested))
+            if model.target is None and (extra or not model.is_in_place):
+                self._admit(model, amount, passes_another=bool(contested))
             return promised + extra
         if not contested.isdisjoint(excess):
             return promised
         contested.update(excess)
-        others = [other for other in evictable if other is not tenant]
+        others = [other for other in evictable if other is not model]
         if (victims := self._choose_victims(excess, others)) is None:
             return promised
         after = promised + extra - _reclaimable([*victims, *_leaving(others)])
-        self._evict(victims, tenant, after)
+        self._evict(victims, model, after)
         return promised | after
 
-    def _admit(self, tenant: Tenant, amount: Resources, passes_another: bool) -> None:
-        tenant.held |= amount
-        if not tenant.is_in_place:
-            self._move(tenant, "resident")
-        elif tenant.waiting_since is not None and not passes_another:  # the job that needed more gets a turn
-            tenant.turn_began = self._now
-        tenant.waiting_since = None
+    def _admit(self, model: ModelState, amount: Resources, passes_another: bool) -> None:
+        model.held |= amount
+        if not model.is_in_place:
+            self._move(model, "resident")
+        elif model.waiting_since is not None and not passes_another:  # the job that needed more gets a turn
+            model.turn_began = self._now
+        model.waiting_since = None
 
     def _excess(self, usage: Resources, among: Iterable[str]) -> Resources:
         return +Counter({name: usage[name] - self.capacity[name] for name in among if name in self.capacity})
 
-    def _choose_victims(self, excess: Resources, candidates: Sequence[Tenant]) -> list[Tenant] | None:
+    def _choose_victims(self, excess: Resources, candidates: Sequence[ModelState]) -> list[ModelState] | None:
         """Return those that must leave to free `excess`, besides those that are leaving, or None if none can."""
         leaving = _leaving(candidates)
         excess = excess - _reclaimable(leaving)
         victims = sorted((each for each in candidates if each not in leaving), key=_eviction_order)
         if not excess <= _reclaimable(victims):
             return None
-        for tenant in victims[::-1]:  # spare each that can be spared, the most recently used first
-            if excess <= _reclaimable(rest := [each for each in victims if each is not tenant]):
+        for model in victims[::-1]:  # spare each that can be spared, the most recently used first
+            if excess <= _reclaimable(rest := [each for each in victims if each is not model]):
                 victims = rest
         return victims
 
-    def _evict(self, victims: Sequence[Tenant], waiter: Tenant, after: Resources) -> None:
+    def _evict(self, victims: Sequence[ModelState], waiter: ModelState, after: Resources) -> None:
         """Close the victims when all their turns are over, and move them out when all are empty."""
         if (due := max((self._turn_end(each, waiter) for each in victims), default=-math.inf)) > self._now:
             self._next_plan = min(self._next_plan, due)
@@ -202,46 +207,46 @@ class ResidencyPolicy:
                 victim.held &= victim.pinned
                 self._next_plan = self._now
 
-    def _turn_end(self, tenant: Tenant, waiter: Tenant) -> float:
-        if tenant.target == "resident":
+    def _turn_end(self, model: ModelState, waiter: ModelState) -> float:
+        if model.target == "resident":
             return math.inf
-        if tenant.is_closed or not tenant.is_in_place:
+        if model.is_closed or not model.is_in_place:
             return -math.inf
-        cost = tenant.swap_seconds + waiter.swap_seconds
+        cost = model.swap_seconds + waiter.swap_seconds
         turn = min(max(TURN_PER_SWAP * cost, MIN_TURN), MAX_TURN)
-        end = tenant.turn_began + turn * (URGENT_TURN_SHARE if waiter.priority > tenant.priority else 1)
-        return end if tenant.has_jobs else min(end, tenant.last_used + _LINGER_PER_SWAP * cost)
+        end = model.turn_began + turn * (URGENT_TURN_SHARE if waiter.priority > model.priority else 1)
+        return end if model.has_jobs else min(end, model.last_used + _LINGER_PER_SWAP * cost)
 
-    def _swap_out(self, tenant: Tenant, after: Resources) -> Resources:
-        """Put a tenant to sleep if there is room both now and `after` the swap, or else unload it. Return `after`."""
-        if (asleep := tenant.needs_asleep) is None:
-            self._move(tenant, "unloaded")
+    def _swap_out(self, model: ModelState, after: Resources) -> Resources:
+        """Put a model to sleep if there is room both now and `after` the swap, or else unload it. Return `after`."""
+        if (asleep := model.needs_asleep) is None:
+            self._move(model, "unloaded")
             return after
-        if not (excess := self._excess((self.used + (asleep - tenant.held)) | (after + asleep), asleep)):
-            tenant.held |= asleep
-            self._move(tenant, "asleep")
+        if not (excess := self._excess((self.used + (asleep - model.held)) | (after + asleep), asleep)):
+            model.held |= asleep
+            self._move(model, "asleep")
             return after + asleep
-        sleepers = [each for each in self.tenants if each.residency == "asleep" and each.target != "resident"]
-        older = [each for each in sleepers if each.last_used <= tenant.last_used and each.waiting_since is None]
+        sleepers = [each for each in self.models if each.residency == "asleep" and each.target != "resident"]
+        older = [each for each in sleepers if each.last_used <= model.last_used and each.waiting_since is None]
         unloaded = self._choose_victims(excess, older)
-        for each in [tenant] if unloaded is None else unloaded:  # the tenant sleeps once the older ones have gone
+        for each in [model] if unloaded is None else unloaded:  # the model sleeps once the older ones have gone
             self._move(each, "unloaded")
         return after
 
-    def _move(self, tenant: Tenant, target: Residency) -> None:
-        tenant.target, tenant.move_began = target, self._now
+    def _move(self, model: ModelState, target: Residency) -> None:
+        model.target, model.move_began = target, self._now
 
 
-def _leaving(tenants: Iterable[Tenant]) -> list[Tenant]:
-    return [tenant for tenant in tenants if tenant.target in ("asleep", "unloaded")]
+def _leaving(models: Iterable[ModelState]) -> list[ModelState]:
+    return [model for model in models if model.target in ("asleep", "unloaded")]
 
 
-def _reclaimable(tenants: Iterable[Tenant]) -> Resources:
-    return sum((tenant.reclaimable for tenant in tenants), Counter())
+def _reclaimable(models: Iterable[ModelState]) -> Resources:
+    return sum((model.reclaimable for model in models), Counter())
 
 
-def _eviction_order(tenant: Tenant) -> tuple[bool, bool, float, float]:
-    """Tenants with jobs go last and in the order of their turns, which stays the same while one of them empties."""
-    if tenant.target == "resident":
+def _eviction_order(model: ModelState) -> tuple[bool, bool, float, float]:
+    """Models with jobs go last and in the order of their turns, which stays the same while one of them empties."""
+    if model.target == "resident":
         return True, True, math.inf, math.inf
-    return not tenant.is_closed, tenant.has_jobs, tenant.last_used, tenant.turn_began
+    return not model.is_closed, model.has_jobs, model.last_used, model.turn_began

@@ -16,7 +16,7 @@ from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt, JobReturnedError, Replica, settle
 from impasto.server.pool.replica_pool import ReplicaPool
 from impasto.server.pool.residency.needs import ModelNeeds
-from impasto.server.pool.residency.policy import Residency, Resources, Tenant
+from impasto.server.pool.residency.policy import ModelState, Residency, Resources
 from impasto.server.pool.supervisor import Launch, MakeQuery
 from impasto.server.protocol import Accepted, Outcome, ReleaseMsg, ShareMsg, SleepMsg, WakeMsg
 
@@ -44,7 +44,7 @@ class SwappablePool(ReplicaPool):
 
     def __init__(self, specs: ReplicaSpecs, capacity: int, stall_timeout: float, fair_share: FairShare | None) -> None:
         super().__init__(specs, capacity, stall_timeout, fair_share=fair_share)
-        self.tenant = Tenant()
+        self.model_state = ModelState()
         self.moves: asyncio.Queue[Residency | Exception] = asyncio.Queue()  # an exception ends the server
         self.notify: Callable[[], None] = lambda: None  # asks for a new plan
         self.on_moved: Callable[[Residency], None] = lambda _: None
@@ -64,13 +64,13 @@ class SwappablePool(ReplicaPool):
     @property
     def residency(self) -> str:
         """Where the model is, or which way it is moving."""
-        if (target := self.tenant.target) is None:
-            return self.tenant.residency
+        if (target := self.model_state.target) is None:
+            return self.model_state.residency
         return "swapping_in" if target == "resident" else "swapping_out"
 
     @property
     def state(self) -> str:
-        if (state := super().state) == "restarting" and not self.tenant.is_in_place:
+        if (state := super().state) == "restarting" and not self.model_state.is_in_place:
             return "asleep" if self.asleep else "ok"
         return state
 
@@ -80,7 +80,7 @@ class SwappablePool(ReplicaPool):
 
     @property
     def awaits_first_replica(self) -> bool:
-        return self.tenant.target == "resident" and not self._ready()
+        return self.model_state.target == "resident" and not self._ready()
 
     def health(self) -> str:
         return super().health() if self.router.up else self.state
@@ -131,7 +131,7 @@ class SwappablePool(ReplicaPool):
             for request in self._requests:
                 request.is_late = False
             self.notify()
-            await self.wait_until(lambda: not (self.preloads or self.tenant.target))
+            await self.wait_until(lambda: not (self.preloads or self.model_state.target))
 
     def close(self) -> None:
         super().close()
@@ -145,37 +145,37 @@ class SwappablePool(ReplicaPool):
         self._scale_up_until = self.clock() + _SCALE_UP_SECONDS
         self.notify()
         optional_needs = self._optional_needs()
-        return optional_needs is not None and optional_needs <= self.tenant.held
+        return optional_needs is not None and optional_needs <= self.model_state.held
 
     def report(self, is_next_to_load: bool) -> None:
         """Describe the model to the policy. Models make their first load one at a time."""
-        if self.asleep and self.tenant.is_in_place and self._is_stranded:  # or /sleep would wait for ever
+        if self.asleep and self.model_state.is_in_place and self._is_stranded:  # or /sleep would wait for ever
             for request in self._requests:
                 request.is_late = True
-        tenant, needs, replicas = self.tenant, self.needs, self._numbers()
+        model, needs, replicas = self.model_state, self.needs, self._numbers()
         requests = self._due_requests() if self.description is not None else []
         wanted = self._wanted_working()
-        if tenant.is_in_place and wanted < self._working:
+        if model.is_in_place and wanted < self._working:
             self._set_working(wanted)
-        tenant.needs = needs.resident(replicas, max([wanted, *self._releases.values()]))
-        tenant.needs_asleep = needs.asleep(replicas) if self._can_sleep else None
-        tenant.pinned = needs.resident(replicas, needs.share) if needs.is_pinned else None
-        tenant.optional_needs = self._optional_needs()
-        tenant.has_jobs = bool(requests) and not (tenant.is_in_place and self._is_stranded)
-        tenant.is_running = bool(self._releases) or any(request.gate is None for request in self._requests)
-        tenant.priority = max((self._priority_of(each.attempt) for each in requests if each.attempt), default=0)
-        tenant.must_load = is_next_to_load or (needs.is_pinned and self.description is not None and not self.asleep)
-        tenant.must_leave = self.asleep and not requests
+        model.needs = needs.resident(replicas, max([wanted, *self._releases.values()]))
+        model.needs_asleep = needs.asleep(replicas) if self._can_sleep else None
+        model.pinned = needs.resident(replicas, needs.share) if needs.is_pinned else None
+        model.optional_needs = self._optional_needs()
+        model.has_jobs = bool(requests) and not (model.is_in_place and self._is_stranded)
+        model.is_running = bool(self._releases) or any(request.gate is None for request in self._requests)
+        model.priority = max((self._priority_of(each.attempt) for each in requests if each.attempt), default=0)
+        model.must_load = is_next_to_load or (needs.is_pinned and self.description is not None and not self.asleep)
+        model.must_leave = self.asleep and not requests
 
     def apply_plan(self) -> None:
         """Act on the policy's plan."""
         self.preloads = False
-        if self.tenant.target and not self._is_moving:
+        if self.model_state.target and not self._is_moving:
             self._is_moving = True
-            self.moves.put_nowait(self.tenant.target)
-        if self.tenant.is_in_place:
+            self.moves.put_nowait(self.model_state.target)
+        if self.model_state.is_in_place:
             self._update_working()
-        if self.tenant.is_closed or self.tenant.must_leave:
+        if self.model_state.is_closed or self.model_state.must_leave:
             self._take_back_jobs()
         for request in self._requests:
             if request.gate and self._admits(request):
@@ -228,7 +228,7 @@ class SwappablePool(ReplicaPool):
 
     @property
     def _is_open(self) -> bool:
-        return self.tenant.is_in_place and not self.tenant.is_closed and self.description is not None
+        return self.model_state.is_in_place and not self.model_state.is_closed and self.description is not None
 
     @property
     def _is_stranded(self) -> bool:
@@ -257,8 +257,8 @@ class SwappablePool(ReplicaPool):
         return max([self.needs.share, *(request.working for request in self._due_requests())])
 
     def _optional_needs(self) -> Resources | None:
-        if self.preloads and not self.tenant.is_in_place and not self.asleep:
-            return self.tenant.needs
+        if self.preloads and not self.model_state.is_in_place and not self.asleep:
+            return self.model_state.needs
         more = [*self.replicas, self._next_number()]
         if self.clock() < self._scale_up_until and self._is_open and len(more) <= self.specs.max_replicas:
             return self.needs.resident(more, self._working) if self.needs.has_room_for(more) else None
@@ -307,7 +307,7 @@ class SwappablePool(ReplicaPool):
     def _update_working(self) -> None:
         """Let the workers use all the working memory that the policy has given."""
         for working in (self._wanted_working(), self._working, self.needs.share):
-            if self.needs.resident(self._numbers(), working) <= self.tenant.held:
+            if self.needs.resident(self._numbers(), working) <= self.model_state.held:
                 break
         self._set_working(working)
 

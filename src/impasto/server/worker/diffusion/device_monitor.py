@@ -50,5 +50,5 @@ class DeviceMonitor(Monitor):
     def _expected_seconds(self, call: ResolvedRequest) -> float | None:
         if self._costs is None:
             return None
-        least = self._costs.estimator.cost(self._costs.estimator.extent_of(call), call).seconds
+        least = self._costs.estimator.cost(self._costs.estimator.dimensions_of(call), call).seconds
         return _ESTIMATE_MARGIN * least + _WARMUP_SHARE * self._warmup_seconds if least else None

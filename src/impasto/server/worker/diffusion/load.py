@@ -41,7 +41,7 @@ def survey(replicas: list[Data]) -> Survey:
     settings, options = replicas[0], [*map(_own_options, replicas)]
     with captured_logs():  # the worker that loads the model reports them
         with fast_imports():
-            from impasto.engine.engine import open_model
+            from impasto.engine.open_model import open_model
             from impasto.server.worker.diffusion.inputs import ServingInputs
             from impasto.server.worker.diffusion.memory import survey_engine
             from impasto.server.worker.graph.memory import survey_graph

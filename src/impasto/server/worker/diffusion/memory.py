@@ -9,7 +9,7 @@ import torch
 from impasto.distributed.dims import ParallelDims, device_of
 from impasto.engine.costs import Costs
 from impasto.engine.processor import RequestProcessor
-from impasto.models.cost.extent import Extent
+from impasto.models.cost.dimensions import Dimensions
 from impasto.models.cost.work import PROBE_BYTES
 from impasto.models.devices import choose_device, context_bytes, release_memory, usable_bytes
 from impasto.models.memory.footprint import Footprint
@@ -46,7 +46,7 @@ def survey_engine(processor: RequestProcessor, replicas: list[Data], cap: int | 
 class EngineMemory:
     """Measures a loaded engine, and keeps it within the share of its device that the server gives it."""
 
-    def __init__(self, processor: RequestProcessor, costs: Costs, default: Extent, device_bytes: int) -> None:
+    def __init__(self, processor: RequestProcessor, costs: Costs, default: Dimensions, device_bytes: int) -> None:
         """`default` is the size of a request that gives none, and `device_bytes` the most that the model can have."""
         self._estimator, self._budget = costs.estimator, costs.budget
         options = processor.checkpoint.options
@@ -70,14 +70,14 @@ class EngineMemory:
 
         The share may be larger for another job's sake, but it shrinks when that job ends.
         """
-        working = min(self._working_for(self._estimator.extent_of(call), 1, call), self._most)
+        working = min(self._working_for(self._estimator.dimensions_of(call), 1, call), self._most)
         return working if working > reserved else None
 
-    def _working_for(self, extent: Extent, runs: int, call: ResolvedRequest | None = None) -> int:
+    def _working_for(self, dimensions: Dimensions, runs: int, call: ResolvedRequest | None = None) -> int:
         """A decode counts whole, since one that falls back on tiles for a neighbour's sake gives another output."""
-        cost = self._estimator.cost(extent, call)
-        cost = replace(cost, decode=max(cost.decode, self._estimator.whole_decode(extent)))
-        need = self._budget.need([cost] * runs, cost.output * max(runs, extent.outputs))
+        cost = self._estimator.cost(dimensions, call)
+        cost = replace(cost, decode=max(cost.decode, self._estimator.whole_decode(dimensions)))
+        need = self._budget.need([cost] * runs, cost.output * max(runs, dimensions.outputs))
         return int((need.device if self._device.type == "cuda" else need.host) / USABLE_SHARE)
 
 

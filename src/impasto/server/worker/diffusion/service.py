@@ -12,8 +12,9 @@ from typing import Generic, Protocol, Self, TypeVar
 import torch
 
 from impasto.distributed.worker_group import CutOffError
-from impasto.engine.engine import Engine, open_model
+from impasto.engine.engine import Engine
 from impasto.engine.job import Listener, Preview, Progress
+from impasto.engine.open_model import open_model
 from impasto.engine.processor import RequestProcessor
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.models.devices import choose_device, device_limit, out_of_memory
@@ -217,7 +218,7 @@ class EngineService(DiffusionService[Engine]):
         bounds = settings["limits"].get("max_call_seconds"), settings["stall_timeout"]
         limits = self._inputs.cost_limits = CostLimits(processor, engine.costs, *bounds)
         if "device_bytes" in settings:
-            self._memory = EngineMemory(processor, engine.costs, limits.default_extent, settings["device_bytes"])
+            self._memory = EngineMemory(processor, engine.costs, limits.default_dimensions, settings["device_bytes"])
         engine.on_lost_rank(_exit_on_lost_rank)
         self._device = choose_device(processor.checkpoint.options.device)
         self._logs = JobLogs(processor.checkpoint)

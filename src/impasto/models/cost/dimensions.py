@@ -1,4 +1,4 @@
-"""The extent of a request: the sizes that its cost follows, whether it states them or its inputs imply them."""
+"""The dimensions of a request: the sizes that its cost follows, whether it states them or its inputs imply them."""
 
 import math
 import re
@@ -22,13 +22,13 @@ _RESOLUTION = re.compile(r"(^|_)resolution$")
 
 
 @dataclass(frozen=True)
-class Extent:
+class Dimensions:
     """The size of each of a request's outputs. What it does not have, or what cannot be known, is 0."""
 
     width: int = 0
     height: int = 0
     frames: int = 1
-    seconds: float = 0  # of a sound
+    seconds: float = 0  # of audio
     outputs: int = 1
     reference_pixels: int = 0  # of the input images that the denoiser attends to beside the output
     size_field: str = "width"  # the request field that has set the width and the height
@@ -39,38 +39,42 @@ class Extent:
         return self.width * self.height
 
     def within(self, other: Self) -> Self:
-        """Return this extent, cut to the other's area and frames."""
+        """Return these dimensions, cut to the other's area and frames."""
         smaller = min(self, other, key=lambda each: each.area) if other.area else self
         return replace(self, width=smaller.width, height=smaller.height, frames=min(self.frames, other.frames))
 
 
-def usual_extent(signature: Signature, checkpoint: Checkpoint, size: Size | None = None, frames: int = 1) -> Extent:
-    """Return the extent of a request that leaves all to the model. `size` and `frames` are what such requests got."""
+def usual_dimensions(
+    signature: Signature, checkpoint: Checkpoint, size: Size | None = None, frames: int = 1
+) -> Dimensions:
+    """Return the dimensions of a request that states none. `size` and `frames` are what such requests got."""
 
     def default(field: str) -> float | None:
         found = checkpoint.defaults.get(field) or signature.defaults.get(signature.parameter(field) or "")
         return found if isinstance(found, int | float) and found > 0 else None
 
     if signature.kind == "sound":
-        return Extent(seconds=default("audio_length") or 0)
+        return Dimensions(seconds=default("audio_length") or 0)
     width, height = default_size(signature, checkpoint) or size or (0, 0)
     frames = int(default("num_frames") or frames)
-    return Extent(int(default("width") or width), int(default("height") or height), frames)
+    return Dimensions(int(default("width") or width), int(default("height") or height), frames)
 
 
-def extent_of(call: ResolvedRequest, checkpoint: Checkpoint, usual: Extent, latent_side: int | None) -> Extent:
-    """Return a request's extent. `latent_side` is the pixels along one side of a latent."""
+def dimensions_of(
+    call: ResolvedRequest, checkpoint: Checkpoint, usual: Dimensions, latent_side: int | None
+) -> Dimensions:
+    """Return a request's dimensions. `latent_side` is the pixels along one side of a latent."""
     request = call.request
     outputs = len(request.prompts) * (request.num_outputs_per_prompt or 1)
     if call.signature.kind == "sound":
-        return Extent(seconds=request.audio_length or usual.seconds, outputs=outputs)
+        return Dimensions(seconds=request.audio_length or usual.seconds, outputs=outputs)
     factor = upscale_factor(call.signature, checkpoint)
     (width, height), field = _size(call, usual, latent_side, is_upscaler=factor > 1)
     upscale = 1 if field == "diffusers_kwargs" else factor
     frames = request.num_frames or call.input_frames or usual.frames
     largest = usual.area or _USUAL_AREA  # pipelines scale their references down to about that
     references = sum(min(image.width * image.height, largest) for image in _references(call))
-    return Extent(width * upscale, height * upscale, frames, 0, outputs, references, field, upscale)
+    return Dimensions(width * upscale, height * upscale, frames, 0, outputs, references, field, upscale)
 
 
 def works_in_pieces(signature: Signature) -> bool:
@@ -82,7 +86,7 @@ def has_references(signature: Signature) -> bool:
     return signature.kind == "picture" and sizing_of(signature).is_edit and not sizing_of(signature).stretches
 
 
-def _size(call: ResolvedRequest, usual: Extent, latent_side: int | None, is_upscaler: bool) -> tuple[Size, str]:
+def _size(call: ResolvedRequest, usual: Dimensions, latent_side: int | None, is_upscaler: bool) -> tuple[Size, str]:
     """Return the size that the pipeline works at, and the field that sets it."""
     request, signature = call.request, call.signature
     arguments = signature.defaults | call.arguments
