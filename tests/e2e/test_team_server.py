@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 import yaml
+from gate_accelerator import GATE_FLAGS, GATED
 from PIL import Image
 
 from impasto.media.write import Video, encode_mp4
@@ -41,7 +42,8 @@ def server(tmp_path, folder):
     }
     (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": models}, sort_keys=False))
     (tmp_path / "keys.yaml").write_text(yaml.safe_dump({"keys": KEYS}))
-    with Server(tmp_path, "--models", tmp_path / "models.yaml", "--api-keys", tmp_path / "keys.yaml") as server:
+    flags = ["--models", tmp_path / "models.yaml", "--api-keys", tmp_path / "keys.yaml", *GATE_FLAGS]
+    with Server(tmp_path, *flags, env={"MARKS": str(tmp_path)}) as server:
         yield server
 
 
@@ -52,10 +54,10 @@ class Team:
         self.server = server
         self.jobs = []  # each with its owner and its kind
 
-    def create_jobs(self):
+    def create_jobs(self, **video_fields):
         for kind, prompt in (("image", PROMPT), ("video", VIDEO_CALL["prompt"])):
             for owner in KEYS:
-                body = {"prompt": prompt, "seed": len(self.jobs)}
+                body = {"prompt": prompt, "seed": len(self.jobs)} | (video_fields if kind == "video" else {})
                 reply = self.server.http.post(ROUTES[kind], json=body, headers=as_key(owner))
                 assert reply.status_code == 200, reply.text
                 self.jobs.append((owner, kind, reply.json()))
@@ -87,7 +89,7 @@ def frames_of(data):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def test_a_mixed_load_of_two_keys_passes_through_the_death_of_a_worker_and_of_the_server(server, folder):
+def test_a_mixed_load_of_two_keys_passes_through_the_death_of_a_worker_and_of_the_server(server, folder, tmp_path):
     team, http = Team(server), server.http
     http.headers.update(as_key("design"))
     with ThreadPoolExecutor(9) as pool:
@@ -103,8 +105,10 @@ def test_a_mixed_load_of_two_keys_passes_through_the_death_of_a_worker_and_of_th
         assert server.metric("worker_deaths_total") == server.metric("worker_deaths_total", model="clips") == 1
 
         answers.append(team.ask(pool, seed=2))
-        team.create_jobs()
+        (hold := tmp_path / "hold 6").touch()
+        team.create_jobs(**GATED)
         server.stop()
+        hold.unlink()
         server.start().ready()
         assert "unfinished jobs" in server.log
         answers = [[answer.result() for answer in each] for each in answers]

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from admin_client import ADMIN, ADMIN_FLAGS, add, added, delete, statuses
+from gate_accelerator import GATE_FLAGS
 from PIL import Image
 from stand_ins import OfflineHub
 
@@ -46,9 +47,9 @@ def expected(files, folder):
     for name in ("flag", "ink", "oil"):
         pipe.load_lora_weights(files / f"{name}.safetensors", adapter_name=name)
 
-    def run(steps=3, **scales):
+    def run(**scales):
         pipe.set_adapters(list(scales or ["ink"]), list(scales.values()) or [0])
-        return stock(pipe, 1, **STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=steps))[0]
+        return stock(pipe, 1, **STANDARD_CALL | dict(prompt=PROMPT, num_inference_steps=3))[0]
 
     return run
 
@@ -57,9 +58,9 @@ def expected(files, folder):
 def server(files):
     with pytest.MonkeyPatch.context() as patch:
         shutil.copy(files / "oil.safetensors", OfflineHub(files / "hub", patch).repository("studio/styles"))
-    env = {"HF_HUB_CACHE": str(files / "hub"), "HF_HUB_OFFLINE": "1"}
+    env = {"HF_HUB_CACHE": str(files / "hub"), "HF_HUB_OFFLINE": "1", "MARKS": str(files)}
     flags = ["--lora-path", files / "flag.safetensors", "--lora-scale", 0, "--plan", f"flag={files / 'plan.json'}"]
-    with Server(files, "demo", *flags, *ADMIN_FLAGS, key="client", env=env) as server:
+    with Server(files, "demo", *flags, *ADMIN_FLAGS, *GATE_FLAGS, key="client", env=env) as server:
         yield server
 
 
@@ -76,13 +77,17 @@ def card(server):
 
 
 def test_added_loras_match_stock_and_leave_a_running_job_alone(server, files, expected):
+    (hold := files / "hold 0").touch()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(image, server, num_inference_steps=60)
-        wait_for(lambda: server.metric("active_runs"))
-        added(server, "loras", "ink", (files / "ink.safetensors").read_bytes(), scale=0.5)
-        added(server, "loras", "oil", files, weight_name="oil.safetensors", target="transformer")
-        assert not running.done()
-        assert psnr(running.result(), expected(steps=60)) > 60
+        running = pool.submit(image, server, accelerators={"gate": {"repeats": True}})
+        try:
+            wait_for(lambda: server.metric("active_runs"))
+            added(server, "loras", "ink", (files / "ink.safetensors").read_bytes(), scale=0.5)
+            added(server, "loras", "oil", files, weight_name="oil.safetensors", target="transformer")
+            assert not running.done()
+        finally:
+            hold.unlink()
+        assert psnr(running.result(), expected()) > 60
     loras = [{"name": "ink", "scale": 0.5}, {"name": "oil", "scale": 0, "target": "transformer"}]
     assert card(server)["loras"][1:] == server.http.get("/v1/list_loras").json()["data"][1:] == loras
     assert psnr(expected(ink=0.5), expected()) < 45 and psnr(image(server), expected(ink=0.5)) > 60
@@ -124,7 +129,7 @@ def test_an_added_plan_runs_as_one_from_a_flag(server, files):
     assert low == flag | {"name": "low"}
     ours, theirs = (generate(server, quality=name, num_inference_steps=None) for name in ("low", "flag"))
     assert (ours.denoiser_calls_computed, ours.denoiser_calls_total, ours.warnings) == (8, 24, [])
-    assert np.array_equal(image_of(ours.data[0]), image_of(theirs.data[0]))
+    np.testing.assert_array_equal(*(np.asarray(image_of(reply.data[0])) for reply in (ours, theirs)))
     assert "low" in refusal(server.http.post(ROUTE, json={"prompt": PROMPT, "quality": "lo"}))["message"]
     assert delete(server, "plans", "low").status_code == 200
     assert generate(server, quality="low").denoiser_calls_computed == 6

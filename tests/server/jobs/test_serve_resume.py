@@ -7,6 +7,7 @@ import signal
 import struct
 
 import pytest
+from gate_accelerator import GATE_FLAGS, GATED
 from PIL import Image
 
 import tiny
@@ -14,22 +15,9 @@ from serving import Server, data_url, ended, finished, wait_for
 
 pytestmark = pytest.mark.long
 
-GATE = """
-import os, pathlib, time
-from impasto.accelerators import Accelerator
-
-class Gate(Accelerator):
-    name = "gate"
-
-    def denoise(self, call, proceed):
-        output = proceed(call)
-        while (pathlib.Path(os.environ["MARKS"]) / f"hold {call.step}").exists():
-            time.sleep(0.01)
-        return output
-"""
 STEPS = 12
 SHAPE = dict(width=64, height=64, num_frames=5, max_sequence_length=32)
-BODY = SHAPE | dict(prompt="a red fox", num_inference_steps=STEPS, accelerators={"gate": {}})
+BODY = SHAPE | dict(prompt="a red fox", num_inference_steps=STEPS) | GATED
 
 
 def count_entries(file):
@@ -40,8 +28,7 @@ def count_entries(file):
 
 
 def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
-    (tmp_path / "gate.py").write_text(GATE)
-    flags = ["--accelerator-path", tmp_path / "gate.py", "--warmup-request", json.dumps(SHAPE), "--drain-timeout", 0]
+    flags = [*GATE_FLAGS, "--warmup-request", json.dumps(SHAPE), "--drain-timeout", 0]
     body = BODY | {"input_reference": data_url(tiny.GRADIENT)}
     for step in (3, 6, 9):
         (tmp_path / f"hold {step}").touch()
@@ -95,11 +82,10 @@ def test_a_job_goes_on_after_each_interruption(folder, tmp_path):
 
 
 def test_an_image_job_goes_on_after_a_kill_and_names_no_owner(tmp_path):
-    (tmp_path / "gate.py").write_text(GATE)
     (tmp_path / "hold 5").touch()
     (keys := tmp_path / "keys.yaml").write_text("keys: {web-app: w, ops: o}")
-    body = dict(prompt="a red ring", num_inference_steps=STEPS, accelerators={"gate": {}})
-    flags = ["--accelerator-path", tmp_path / "gate.py", "--api-keys", keys]
+    body = dict(prompt="a red ring", num_inference_steps=STEPS) | GATED
+    flags = [*GATE_FLAGS, "--api-keys", keys]
     server = Server(tmp_path, "demo", *flags, env={"MARKS": str(tmp_path)})
     server.http.headers["Authorization"] = "Bearer w"
     with server:
