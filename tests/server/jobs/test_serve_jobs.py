@@ -43,7 +43,7 @@ def test_a_job_that_is_running_each_time_the_whole_server_dies_fails_alone(echo)
 def test_retried_jobs_run_one_at_a_time_beside_new_ones(echo, tmp_path):
     server = echo().start().ready()
     first, second = create(server, "hold 1"), create(server, "hold 2")
-    running(server, second)
+    running(server, first), running(server, second)
     kill_worker(server)
     running(server, first)
     assert completes(server, create(server, "new"))

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from gate_accelerator import GATE_FLAGS, GATED
 
 from echo_server import SYNC, completes, create, replica_counts, worker_of, workers_of
 from graph_server import GraphServer, asking, listen, recording
@@ -32,8 +33,9 @@ def test_two_replicas_match_stock_through_a_worker_death(tmp_path, folder):
     def generate(seed):
         return server.client.images.generate(prompt=PROMPT, extra_body={"seed": seed, "num_inference_steps": 8}).data[0]
 
-    flags = ["--dp-size", 2, "--num-gpus", 2, "--lora-path", lora, "--lora-scale", 0]
-    with Server(tmp_path, "demo", *flags, key="secret") as server, ThreadPoolExecutor(8) as pool:
+    flags = ["--dp-size", 2, "--num-gpus", 2, "--lora-path", lora, "--lora-scale", 0, *GATE_FLAGS]
+    env = {"MARKS": str(tmp_path)}
+    with Server(tmp_path, "demo", *flags, key="secret", env=env) as server, ThreadPoolExecutor(8) as pool:
         workers = psutil.Process(server.process.pid).children()
         assert len(workers) == 2 and not any("IMPASTO_API_KEY" in worker.environ() for worker in workers)
         server.http.post("/v1/set_lora", json={"lora_nickname": "ink"})
@@ -41,16 +43,16 @@ def test_two_replicas_match_stock_through_a_worker_death(tmp_path, folder):
         assert all(matches_stock(entry, 8) for entry in pool.map(generate, range(8)))
         assert all(server.metric("batch_size_count", replica=number) for number in "01")
 
-        fields = {"stream": True, "partial_images": 2, "extra_body": {"num_inference_steps": 180}}
+        (hold := tmp_path / "hold 15").touch()  # between the two previews
+        fields = {"stream": True, "partial_images": 2, "extra_body": {"num_inference_steps": 30} | GATED}
         events = iter(server.client.images.generate(prompt=PROMPT, **fields))
         first = next(events)
-        for worker in workers:
-            worker.suspend()
         assert server.metric("replica_jobs") == 1  # the job is unfinished, so the kills interrupt it
         for worker in workers:
             worker.kill()
+        hold.unlink()
         second, last = events
-        assert (first.partial_image_index, second.partial_image_index) == (0, 1) and matches_stock(last, 180)
+        assert (first.partial_image_index, second.partial_image_index) == (0, 1) and matches_stock(last, 30)
         assert psnr(image_of(first), image_of(second)) > 15
         assert server.metric("worker_deaths_total") == 2
 
@@ -116,7 +118,9 @@ def test_a_job_that_crashes_its_replica_fails_alone(echo, tmp_path):
 def test_replicas_come_and_go_with_the_queue(echo, tmp_path):
     server = echo("--max-replicas", 3, "--scale-down-delay", 0).start().ready()
     assert replica_counts(server) == {"ready": 1}
-    prompts = [f"hold queued {number}" for number in range(30)]
+    # Enough for a fourth replica. A longer backlog would end quickly and so raise the in-flight limit, after which
+    # replicas would be chosen for removal before the test has emptied one.
+    prompts = [f"hold queued {number}" for number in range(10)]
     jobs = [create(server, prompt) for prompt in prompts]
     wait_for(lambda: replica_counts(server) == {"ready": 3})
     by_worker = {worker_of(tmp_path, prompt): prompt for prompt in prompts[:9]}
