@@ -99,6 +99,11 @@ def speak():
 def count():
     def run(payload):
         time.sleep(payload.get("pause", 0))
+        if log := payload.get("log"):  # wait for this file, and add the request's name to it
+            while not Path(log).exists():
+                time.sleep(0.02)
+            with open(log, "a") as file:
+                print(payload["name"], file=file)
         yield from range(payload["to"])
         return {"squares": np.arange(payload["to"]) ** 2, "bytes": b"abc"}
 

@@ -195,13 +195,19 @@ def test_a_graph_serves_a_second_key_ahead_of_the_first_keys_backlog(team):
     assert (cards["voice"]["concurrency"], cards["counter"]["concurrency"]) == (8, 1)
 
     def count(name):
-        return call(team, name, "POST /v1/graph/run", json={"input": {"to": 1, "pause": 0.2}}).status_code
+        payload = {"to": 1, "name": name, "log": str(log)}
+        return call(team, name, "POST /v1/graph/run", json={"input": payload}).status_code
 
-    with ThreadPoolExecutor(20) as threads:
-        backlog = [threads.submit(count, "design") for _ in range(20)]
-        wait_for(lambda: team.metric("queue_jobs", model="counter") >= 15, "a backlog")
-        assert count("ops") == 200 and sum(not each.done() for each in backlog) >= 5
-        assert {each.result() for each in backlog} == {200}
+    log, replies = team.folder / "counted", []
+    with ThreadPoolExecutor(21) as threads:
+        try:
+            for names in (["design"] * 20, ["ops"]):
+                replies.extend(threads.submit(count, name) for name in names)
+                wait_for(lambda: team.metric("queue_jobs", model="counter") == len(replies), "the jobs to be queued")
+        finally:
+            log.touch()
+        assert {each.result() for each in replies} == {200}
+    assert log.read_text().split().index("ops") <= 2  # the graph had been sent two of the backlog
 
 
 def test_keys_are_added_and_revoked_without_a_restart(team):
@@ -245,7 +251,10 @@ def test_an_engine_finishes_one_keys_image_ahead_of_anothers_backlog(tmp_path):
 
     def completed(name):
         jobs = call(server, name, "GET /v1/images/jobs", params={"limit": 100}).json()["data"]
-        return sum(job["status"] == "completed" for job in jobs)
+        return [job["id"] for job in jobs if job["status"] == "completed"]
+
+    def stored_at(id):
+        return (server.state_dir / "job-outputs" / id / "0.png").stat().st_mtime_ns
 
     with with_keys(Server(tmp_path, "demo", key=KEYS[""]), tmp_path) as server:
         assert call(server, "ops", "POST /sleep").status_code == 200  # so that the backlog is whole before any runs
@@ -253,8 +262,8 @@ def test_an_engine_finishes_one_keys_image_ahead_of_anothers_backlog(tmp_path):
             submit("design", priority=5)
         submit("web-app")
         assert call(server, "ops", "POST /wake_up").status_code == 200
-        wait_for(lambda: completed("web-app"), "the one image")
-        assert completed("design") <= 10
+        (image,) = wait_for(lambda: completed("web-app"), "the one image")
+        assert sum(stored_at(id) <= stored_at(image) for id in completed("design")) <= 10
 
         def small_batches():
             return server.metric("batch_size_bucket", le="2")  # a step with CFG has two calls
@@ -262,5 +271,5 @@ def test_an_engine_finishes_one_keys_image_ahead_of_anothers_backlog(tmp_path):
         wait_for(lambda: server.metric("active_runs") >= 8, "a large batch")
         before = small_batches()
         submit("web-app")
-        wait_for(lambda: completed("web-app") == 2, "the second image")
+        wait_for(lambda: len(completed("web-app")) == 2, "the second image")
         assert small_batches() - before >= 20
