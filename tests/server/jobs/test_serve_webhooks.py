@@ -6,6 +6,7 @@ import json
 import time
 from contextlib import closing
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -135,6 +136,8 @@ HUNG_LOOKUPS = """
 import os, runpy, socket, threading
 
 def getaddrinfo(host, *arguments, real=socket.getaddrinfo, **options):
+    if host in ("localhost", b"localhost"):  # the receiver gets the usual time from its second attempt on
+        webhooks._TIMEOUT = usual
     if host not in ("hung.invalid", b"hung.invalid"):
         return real(host, *arguments, **options)
     with open(os.environ["MARKS"] + "/lookups", "a") as file:
@@ -143,7 +146,7 @@ def getaddrinfo(host, *arguments, real=socket.getaddrinfo, **options):
 
 socket.getaddrinfo = getaddrinfo
 from impasto.server.jobs import webhooks
-webhooks._TIMEOUT, webhooks._FIRST_DELAY = 0.02, 0
+usual, webhooks._TIMEOUT, webhooks._FIRST_DELAY = webhooks._TIMEOUT, 0.02, 0
 runpy.run_module("echo_service", run_name="__main__")
 """
 
@@ -230,14 +233,14 @@ JOB = Record(id=f"video_{'1' * 32}", model="m", created_at=1, listed=True)
 OUTCOME = Outcome([Output("mp4", b"clip", {})], {})
 
 
-def deliver(folder, receiver, retry_hours, until=lambda webhook: webhook.status != "pending"):
+def deliver(folder, receiver, retry_hours, until=lambda webhook: webhook.status != "pending", clock=time.time):
     """End a job and run a sender `until` its webhook is in some state. Return that, and the deliveries left."""
 
     async def main():
         job = replace(JOB, webhook=Webhook(receiver.url))
         with closing(AsyncJobStore(JobStore(folder), 1, 1)) as storage:
             storage.store.add(job, JobSpec("video", {}))
-            await storage.save(replace(job, outcome=OUTCOME, ended_at=time.time()))
+            await storage.save(replace(job, outcome=OUTCOME, ended_at=clock()))
             sender = webhooks.WebhookSender(storage, [receiver.host], lambda _: SECRET, retry_hours)
             task = asyncio.create_task(sender.run())
             async with asyncio.timeout(PATIENCE):
@@ -271,17 +274,26 @@ def without_end(start, piece, pause):
     ids=["gone", "an endless body", "a trickle of headers", "a flood of headers"],
 )
 def test_one_attempt_ends_whatever_the_reply(tmp_path, receiver, monkeypatch, answer, retry_hours, state, error):
-    monkeypatch.setattr(webhooks, "_TIMEOUT", 2)
+    if "within" in error:  # the other replies must end by themselves, however slow the machine is
+        monkeypatch.setattr(webhooks, "_TIMEOUT", 2)
     receiver.answers["/"] = answer
     webhook, left = deliver(tmp_path, receiver, retry_hours)
     assert (webhook.status, webhook.attempts, left) == (state, 1, []) and error in str(webhook.last_error)
 
 
-def test_retries_back_off_and_end(tmp_path, receiver):
+def test_retries_back_off_and_end(tmp_path, receiver, monkeypatch):
+    def has_ended(webhook):
+        """Move the clock on a second for each stored attempt, so that the time which they take does not count."""
+        nonlocal now
+        now = 100 + webhook.attempts
+        return webhook.status != "pending"
+
+    now = 100
+    monkeypatch.setattr(webhooks, "time", clock := SimpleNamespace(time=lambda: now))
     assert [webhooks.retry_delay(count) for count in (1, 2, 3, 6, 7, 10**4)] == [1, 4, 16, 1024, 3600, 3600]
     receiver.answers["/"] = 500
-    webhook, left = deliver(tmp_path, receiver, retry_hours=2 / 3600)
-    assert (webhook.status, left) == ("failed", []) and 2 <= webhook.attempts == len(receiver.calls) <= 3
+    webhook, left = deliver(tmp_path, receiver, 2 / 3600, has_ended, clock.time)
+    assert (webhook.status, left) == ("failed", []) and webhook.attempts == len(receiver.calls) == 3
 
 
 @pytest.mark.parametrize(
