@@ -4,6 +4,7 @@ import functools
 import gc
 import json
 import logging
+import math
 import os
 import shutil
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ import gpu_simulator
 import tiny
 from own_code import own_model  # noqa: F401
 from ray_cluster import ray_cluster  # noqa: F401
+from tuning import assumed_run_times
 
 diffusers.utils.logging.disable_progress_bar()
 transformers.logging.disable_progress_bar()
@@ -32,6 +34,7 @@ if TEST_DEVICE == "simulated":
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(12345)  # so that a test's random tensors are the same in every run and in any order
     if TEST_DEVICE == "simulated" and (marker := item.get_closest_marker("real_gpu")):
         pytest.skip(f"needs a real GPU: {marker.args[0]}")
 
@@ -53,7 +56,8 @@ def folder(tmp_path_factory):
             return FOLDER
         path = tmp_path_factory.mktemp(family)
         if scheduler is None:
-            tiny.build(family, path)
+            with torch.random.fork_rng(devices=[]):  # or the first test to ask would draw other numbers
+                tiny.build(family, path)
             return path
         shutil.copytree(build(family), path, dirs_exist_ok=True)
         index = json.loads((path / "model_index.json").read_text())
@@ -119,6 +123,7 @@ def simulated_gpu():
 def cli(capsys, tmp_path, monkeypatch):
     """Return a function that runs an `impasto` command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("impasto.cli.terminal._LOG_INTERVAL", math.inf)  # or a slow run would print more lines
 
     def run(*words):
         capsys.readouterr()
@@ -131,6 +136,13 @@ def cli(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def assumed_times():
+    """Make a tuning's choices independent of this machine's speed and load."""
+    with assumed_run_times():
+        yield
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def stored():
 @pytest.mark.parametrize(
     ("steps", "goal"), [(20, dict(speedup=5)), (10, dict(speedup=1.5)), (20, dict(min_psnr=55)), (4, dict(min_psnr=25))]
 )
-def test_a_default_tuning_computes_at_most_sixty_full_runs(steps, goal, counted):
+def test_a_default_tuning_computes_at_most_sixty_full_runs(steps, goal, counted, assumed_times):
     engine, rows = counted
     techniques = ["forecast", "fewer-steps", "block-cache", "cfg-truncation"]  # int8 runs on another engine
     engine.tune(PROMPTS, **CALL | dict(num_inference_steps=steps), techniques=techniques, **goal)
@@ -60,7 +60,7 @@ def test_a_default_tuning_computes_at_most_sixty_full_runs(steps, goal, counted)
 
 
 @pytest.mark.long
-def test_a_floor_that_only_the_most_faithful_plan_reaches_is_not_refused(demo):
+def test_a_floor_that_only_the_most_faithful_plan_reaches_is_not_refused(demo, assumed_times):
     """On a trained model, fidelity rises more slowly than the first guesses predict, and they use up the budget."""
     prompts = (Path(__file__).parents[2] / "examples/prompts.txt").read_text().splitlines()
     techniques = ["forecast", "fewer-steps", "block-cache", "cfg-truncation"]
@@ -68,7 +68,7 @@ def test_a_floor_that_only_the_most_faithful_plan_reaches_is_not_refused(demo):
     assert plan.score.mean_psnr >= 40 and plan.score.cut > 1
 
 
-def test_the_same_goal_runs_nothing_again_and_another_reuses_the_full_runs(counted):
+def test_the_same_goal_runs_nothing_again_and_another_reuses_the_full_runs(counted, assumed_times):
     engine, rows = counted
     first = engine.tune(PROMPTS, speedup=5, **SMALL)
     rows.taken()
@@ -77,7 +77,7 @@ def test_the_same_goal_runs_nothing_again_and_another_reuses_the_full_runs(count
     assert rows.taken() == 2 * 2  # two validation runs of two steps
 
 
-def test_a_damaged_result_is_made_again(counted):
+def test_a_damaged_result_is_made_again(counted, assumed_times):
     engine, _ = counted
     first = engine.tune(PROMPTS, speedup=5, **SMALL | dict(techniques="forecast"))
     for file in stored():
@@ -85,7 +85,7 @@ def test_a_damaged_result_is_made_again(counted):
     assert engine.tune(PROMPTS, speedup=5, **SMALL | dict(techniques="forecast")).weights == first.weights
 
 
-def test_a_changed_image_or_decoder_is_not_taken_for_the_stored_one(folder, tmp_path):
+def test_a_changed_image_or_decoder_is_not_taken_for_the_stored_one(folder, tmp_path, assumed_times):
     model, image = shutil.copytree(folder("flux"), tmp_path / "model"), tmp_path / "in.png"
 
     def rows_computed():

@@ -15,6 +15,8 @@ from impasto.tune.samples import admit_rows, read_requests
 
 from helpers import psnr
 
+pytestmark = pytest.mark.usefixtures("assumed_times")
+
 PROMPTS = ["a fox", "two boats", "a tree", "a hill", "a cat", "rain"]
 CALL = dict(height=32, width=32, max_sequence_length=8, num_inference_steps=10)
 OPTIONS = CALL | dict(coverage=0.7, confidence=0.8, num_outputs_per_prompt=2, techniques=["fewer-steps"])

@@ -17,10 +17,11 @@ from impasto.engine.open_model import open_model
 from impasto.server.options import Limits
 from impasto.server.protocol import JobSpec
 from impasto.server.worker.diffusion.inputs import ServingInputs
-from impasto.tune.evaluate import Measurement
 
 import tiny
 from helpers import PROMPT, STANDARD_CALL, arrays, psnr, same, stock, stock_pipeline
+
+pytestmark = pytest.mark.usefixtures("assumed_times")
 
 PROMPTS = [PROMPT, "a small blue cross on grass", "a large white square on water"]
 INT8 = {"quantization": "int8-matmul"}
@@ -36,20 +37,6 @@ def plan_for(engine, steps=4, **fields):
 @pytest.fixture
 def decoder(tmp_path):
     return str(tiny_decoders.write(tiny_decoders.taesd(8, width=8, levels=2), tmp_path / "tiny.safetensors"))
-
-
-@pytest.fixture
-def assumed_times(monkeypatch):
-    """Time runs by their work, with int8 and a tiny decoder twice as fast, so that the choice is certain."""
-    of = Measurement.of
-
-    def timed(result):
-        run, plan = of(result), result.request.cache_plan
-        denoise = run.work / (2 if plan and "quantization" in plan.load_options else 1)
-        decode = result.metrics["blocks_total"] / run.steps * (1 if result.request.use_tiny_decoder else 2)
-        return run.model_copy(update=dict(encode=0, denoise=denoise, decode=decode))
-
-    monkeypatch.setattr(Measurement, "of", timed)
 
 
 def test_a_plan_of_fewer_steps_is_stock_with_that_count(demo, folder, cli):
@@ -99,7 +86,7 @@ def test_an_engine_without_the_load_options_names_them(demo, tmp_path):
     assert served.request.cache_plan == plan.fallback and "its fallback" in served.warnings[0]
 
 
-def test_a_four_step_model_gets_a_plan(demo, assumed_times):
+def test_a_four_step_model_gets_a_plan(demo):
     plan = demo.tune(PROMPTS, min_psnr=36, num_inference_steps=4, num_outputs_per_prompt=1, techniques=["int8"])
     assert plan.load_options["quantization"] == "int8-matmul" and plan.fallback is None
     assert plan.score.speed == pytest.approx(6 / 4)
@@ -110,7 +97,7 @@ def test_a_four_step_model_gets_a_plan(demo, assumed_times):
 
 
 @pytest.mark.long
-def test_the_stack_beats_its_parts_and_keeps_a_fallback(demo, assumed_times, caplog):
+def test_the_stack_beats_its_parts_and_keeps_a_fallback(demo, caplog):
     options = dict(min_psnr=28, num_inference_steps=12, num_outputs_per_prompt=2, height=32, width=32)
     alone = [demo.tune(PROMPTS, techniques=name, **options).score.speed for name in ("forecast", "fewer-steps", "int8")]
     with caplog.at_level(logging.INFO, "impasto.tune"):
@@ -120,7 +107,7 @@ def test_the_stack_beats_its_parts_and_keeps_a_fallback(demo, assumed_times, cap
     assert "It needs load options: quantization int8-matmul" in caplog.text
 
 
-def test_the_tiny_decoder_is_used_only_if_the_floor_allows(decoder, assumed_times):
+def test_the_tiny_decoder_is_used_only_if_the_floor_allows(decoder):
     """It has random weights, so its images are far from the VAE's."""
     options = dict(num_inference_steps=4, num_outputs_per_prompt=1, techniques=["tiny-decoder", "fewer-steps"])
     with Engine.from_pretrained("demo", device="cpu", tiny_decoder=decoder) as engine:
@@ -180,7 +167,7 @@ def test_stereo_audio_is_scored_as_it_is_delivered(engine):
     assert plan.score.mean_psnr == pytest.approx(10 * np.log10(np.abs(full).max() ** 2 / np.square(ours - full).mean()))
 
 
-def test_a_modular_pipeline_runs_on_each_engine_that_is_loaded(cli, folder, assumed_times):
+def test_a_modular_pipeline_runs_on_each_engine_that_is_loaded(cli, folder):
     flags = ["--num-inference-steps=2", "--num-frames=1", "--height=32", "--width=32", "--max-sequence-length=8"]
     flags += ["--min-psnr=1", "--num-outputs-per-prompt=1", "--techniques=int8", "--prompt", "a", "b"]
     assert cli("tune", folder("wan21-modular"), "--device=cpu", *flags).status == 0
@@ -195,7 +182,7 @@ def test_an_engine_with_several_ranks_is_tuned_without_load_options(folder):
         assert not plan.load_options and engine.generate(PROMPT, cache_plan=plan, **call).images
 
 
-def test_a_fallback_is_sought_when_the_best_plan_keeps_every_step(demo, assumed_times):
+def test_a_fallback_is_sought_when_the_best_plan_keeps_every_step(demo):
     """int8 alone is the fastest, and three steps of four reach the floor too."""
     call = dict(num_inference_steps=4, num_outputs_per_prompt=1)
     scores = [
@@ -206,7 +193,7 @@ def test_a_fallback_is_sought_when_the_best_plan_keeps_every_step(demo, assumed_
     assert plan.load_options and plan.fallback.num_inference_steps == 3
 
 
-def test_a_plans_tiny_decoder_is_found_from_another_folder(decoder, assumed_times, monkeypatch):
+def test_a_plans_tiny_decoder_is_found_from_another_folder(decoder, monkeypatch):
     monkeypatch.chdir(Path(decoder).parent)
     with Engine.from_pretrained("demo", device="cpu", tiny_decoder=Path(decoder).name) as engine:
         plan = engine.tune(
@@ -232,7 +219,7 @@ def test_an_engine_that_was_asleep_stays_so(folder):
 
 
 @pytest.mark.gpu
-def test_the_callers_engine_sleeps_while_another_is_measured(cuda, assumed_times, monkeypatch):
+def test_the_callers_engine_sleeps_while_another_is_measured(cuda, monkeypatch):
     with Engine.from_pretrained("demo", device="cuda") as engine:
         devices, begin = set(), RunMetrics.begin_run
         weight = lambda: next(engine._model.denoisers[0].parameters())  # noqa: E731

@@ -19,7 +19,9 @@ from impasto.tune.samples import admit_rows, read_requests
 import tiny
 from helpers import GENERATE, PROMPT, STANDARD_CALL, arrays, error_line, psnr, same, stock, stock_pipeline
 from loading import as_offloaded
-from tuning import ONE_SEED
+from tuning import ONE_SEED, assumed_run_times
+
+pytestmark = pytest.mark.usefixtures("assumed_times")
 
 PROMPTS = (Path(__file__).parents[2] / "examples/prompts.txt").read_text().splitlines()
 STEPS = dict(num_inference_steps=16)
@@ -34,7 +36,7 @@ def tuned(tmp_path_factory):
     (folder / "prompts.txt").write_text("\n".join(PROMPTS[:12]))
     flags = f"demo --device cpu --num-inference-steps 16 --speedup 4 --prompt-path {folder}/prompts.txt"
     flags += " --num-outputs-per-prompt 1 --techniques forecast fewer-steps"
-    with redirect_stdout(StringIO()) as out:
+    with assumed_run_times(), redirect_stdout(StringIO()) as out:
         assert main(["tune", *flags.split(), "--output", f"{folder}/plan.json", "--report", f"{folder}/r.html"]) == 0
     (folder / "out.txt").write_text(out.getvalue())
     return folder

@@ -42,7 +42,7 @@ def reference(name):
 
 @pytest.mark.parametrize("source", ["files", "int8-matmul"])
 @pytest.mark.parametrize("name", MODELS)
-def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, tmp_path, cli):
+def test_int8_stays_near_float32_alone_in_a_batch_and_with_a_plan(name, source, tmp_path, cli, assumed_times):
     (naming, call, prompts), path = MODELS[name], ROOT / "benchmarks" / name
     pipe, requests, expected = reference(name)
     options = dict(quantization="int8-matmul", text_encoder_quantization="int8-matmul")

@@ -91,7 +91,7 @@ def test_a_plan_from_memory_runs_on_the_files_and_is_refused_for_other_weights(t
 
 
 @pytest.mark.long
-def test_tuning_int8_leaves_the_pipeline_and_the_engine_as_they_were(monkeypatch):
+def test_tuning_int8_leaves_the_pipeline_and_the_engine_as_they_were(assumed_times, monkeypatch):
     pipe, tried, get = own_pipeline(FOLDER), [], Engines.get
     right = stock(pipe, 1, prompt=PROMPT, **SIZE)
 
