@@ -191,7 +191,8 @@ def test_health_tells_the_truth_when_a_stage_cannot_restart(base, tmp_path):
                 graph.run({}, timeout=LONG)
 
 
-def test_a_frozen_stage_blocks_neither_cancel_nor_stats_nor_close(base):
+def test_a_frozen_stage_blocks_neither_cancel_nor_stats_nor_close(base, monkeypatch):
+    monkeypatch.undo()  # the long wait for stats that conftest.py sets
     with load(base) as graph:
         frozen = pids(graph)["a"]
         os.kill(frozen, signal.SIGSTOP)
