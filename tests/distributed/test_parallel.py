@@ -29,6 +29,7 @@ from helpers import (
     STANDARD_CALL,
     Gate,
     arrays,
+    blocked,
     close,
     psnr,
     stock,
@@ -213,7 +214,8 @@ class TestCFGParallel:
         pair.on_lost_rank(lambda error: heard.append([job.done() for job in jobs]))
         (follower,) = followers(pair)
         with watching(pair, lambda count: count == 3 and follower.send_signal(signal.SIGKILL)):
-            jobs = together(pair, [dict(ODD, seed=seed) for seed in range(4)])
+            with blocked(pair):  # until the callback can read `jobs`
+                jobs = [pair.submit(**ODD, seed=seed) for seed in range(4)]
             for job in jobs:
                 with pytest.raises(GenerationError, match=r"rank 1 died \(Killed\)"):
                     job.result(60)
@@ -256,10 +258,10 @@ class TestRing:
         assert ring.generate(**self.CALL).images
 
     def test_an_error_in_every_rank_fails_one_job_and_an_error_in_one_stops_all(self, ring, monkeypatch):
-        monkeypatch.setattr(worker_group, "_GRACE", 3)
         with pytest.raises(GenerationError, match="Cannot shard"):
             ring.generate(**self.CALL | dict(height=16, width=16))  # one token
         assert ring.generate(**self.CALL).images
+        monkeypatch.setattr(worker_group, "_GRACE", 3)  # only now, as a slow rank must have time to raise too
         with watching(ring, lambda count: 1 / 0), pytest.raises(GenerationError, match="left the others waiting"):
             ring.submit(**self.CALL).result(60)
 

@@ -4,10 +4,23 @@ import pytest
 import torch
 
 from impasto import GenerationError, RequestError
+from impasto.engine.scheduler import RequestScheduler
 
 import tiny
 from batch_times import assume_large_batches_pay
-from helpers import PROMPT, QUICK, STANDARD_CALL, arrays, close, same, stock, stock_pipeline, together, watching
+from helpers import (
+    PROMPT,
+    QUICK,
+    STANDARD_CALL,
+    arrays,
+    blocked,
+    close,
+    same,
+    stock,
+    stock_pipeline,
+    together,
+    watching,
+)
 from loading import load, write_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::impasto.ImpastoWarning")
@@ -226,12 +239,14 @@ def test_it_can_be_turned_off(folder):
     assert same(arrays(results[2]), stock(stock_pipeline(folder("demo")), **STANDARD_CALL | QUICK))
 
 
-def test_priority_overtakes_a_queue():
-    ended = []
+def test_priority_overtakes_a_queue(monkeypatch):
+    ended, charge = [], RequestScheduler.charge
+    monkeypatch.setattr(RequestScheduler, "charge", lambda self, tasks, _: charge(self, tasks, 1))  # equally long steps
     with load("demo", batching_max_size=1) as engine:
-        jobs = together(engine, [QUICK] * 10 + [QUICK | dict(priority=2)])
-        for job in jobs:
-            job.add_done_callback(ended.append)
+        with blocked(engine):
+            jobs = [engine.submit(**QUICK, priority=priority) for priority in [0] * 10 + [2]]
+            for job in jobs:
+                job.add_done_callback(ended.append)
         assert all(job.wait(60) for job in jobs)
         assert ended.index(jobs[-1]) < 5
         with pytest.raises(RequestError, match=r"priority: .* 5"):

@@ -16,6 +16,7 @@ from impasto.engine.resume.packing import pack, unpack
 from impasto.engine.resume.watching import state_of
 
 import tiny
+from batch_times import assume_large_batches_pay
 from helpers import PROMPT, arrays, close, same, stock, stock_pipeline, watching
 from loading import own_pipeline, write_lora
 from tiny import controls
@@ -207,7 +208,8 @@ def test_several_outputs_resume_each_from_its_own_place(demo):
     assert not again.result.warnings
 
 
-def test_an_output_that_restarts_for_lack_of_memory_resumes_again():
+def test_an_output_that_restarts_for_lack_of_memory_resumes_again(monkeypatch):
+    assume_large_batches_pay(monkeypatch)  # or only two outputs run at once
     request, failures = DEMO | dict(num_outputs_per_prompt=4, num_inference_steps=4), []
 
     def exhaust(layer, inputs):

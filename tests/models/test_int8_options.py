@@ -13,6 +13,7 @@ from impasto.compilation.int8.linear import FUSED, INT_MM, PACKED
 from impasto.models.transforms.convolutions import convolutions_for
 
 import tiny
+from batch_times import assume_large_batches_pay
 from helpers import CIFAR, QUICK, ROOT, arrays, psnr, same, stock, together
 from kernel_times import assume_gain
 from loading import load, made, own_pipeline, write_lora
@@ -96,7 +97,8 @@ def test_a_tiny_decoder_runs_in_int8_too(last_is_fastest, tmp_path):
 
 @needs_vnni
 @pytest.mark.long
-def test_a_pretrained_unet_runs_in_int8_alone_and_in_a_batch(last_is_fastest):
+def test_a_pretrained_unet_runs_in_int8_alone_and_in_a_batch(last_is_fastest, monkeypatch):
+    assume_large_batches_pay(monkeypatch)
     pipe = own_pipeline(CIFAR["model_path"], revision=CIFAR["revision"])
     requests = [dict(seed=seed, num_inference_steps=5) for seed in (5, 6)]
     with Engine.from_pretrained(**CIFAR, device="cpu", int8_convolutions="denoiser") as engine:

@@ -91,19 +91,26 @@ def watching(engine, on_call=None):
             handle.remove()
 
 
-def together(engine, requests):
-    """Submit requests while the engine is blocked, so that they are all queued when it next schedules."""
-    submitted = threading.Event()
+@contextmanager
+def blocked(engine):
+    """Keep the engine from running the jobs that are submitted in the block, until it ends."""
+    ended = threading.Event()
 
     def hold(model, job):
         yield from ()
-        submitted.wait(60)
+        ended.wait(60)
 
     engine.submit_work(hold)
     try:
-        return [engine.submit(**request) for request in requests]
+        yield
     finally:
-        submitted.set()
+        ended.set()
+
+
+def together(engine, requests):
+    """Submit requests while the engine is blocked, so that they are all queued when it next schedules."""
+    with blocked(engine):
+        return [engine.submit(**request) for request in requests]
 
 
 class Gate:

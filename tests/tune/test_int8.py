@@ -16,7 +16,7 @@ from impasto.utils.module_paths import matches_any
 from impasto.utils.tensors import tensors_in
 
 import tiny
-from helpers import CIFAR, QUICK, ROOT, arrays, same
+from helpers import CIFAR, QUICK, ROOT, arrays, blocked, same
 from loading import load, made, own_pipeline, write_lora
 from weight_files import write_quantized
 
@@ -39,10 +39,14 @@ def options_for(path, **options):
     return int8_options(open_model({"model_path": path, "device": "cpu", **options}).checkpoint)
 
 
-def proposed(engine, family="flux", steps=4):
+def measuring(engine, family="flux", steps=4):
     call = tiny.CALLS[family] | dict(num_inference_steps=steps)
     resolved = engine.processor.admit(dict(seed=1, diffusers_kwargs=call))
-    return engine.submit_work(functools.partial(sensitive_layers, resolved)).result()
+    return engine.submit_work(functools.partial(sensitive_layers, resolved))
+
+
+def proposed(engine, family="flux", steps=4):
+    return measuring(engine, family, steps).result()
 
 
 def latent(engine):
@@ -94,11 +98,13 @@ def test_leaving_out_a_planted_outlier_removes_most_of_the_error(with_outlier):
 def test_measuring_leaves_the_model_and_other_jobs_as_they_were(options, with_outlier, tmp_path):
     lora = dict(lora_path=write_lora(tmp_path / "lora.safetensors", own_pipeline(with_outlier), 1))
     options = options | lora | dict(warmup_request=dict(diffusers_kwargs=tiny.CALLS["flux"]))
+    options["batching_max_size"] = 1  # a shared batch would round differently
     with torch.compiler.set_stance("force_eager"), load(with_outlier, **options) as engine:
         expected = made(engine, "flux")
         before = state_of(engine._model.pipeline.transformer)
-        other = engine.submit(seed=1, diffusers_kwargs=tiny.CALLS["flux"])
-        assert matches_any(OUTLIER, proposed(engine)[0])
+        with blocked(engine):
+            other, measurement = engine.submit(seed=1, diffusers_kwargs=tiny.CALLS["flux"]), measuring(engine)
+        assert matches_any(OUTLIER, measurement.result()[0])
         assert same(arrays(other.result()), expected)
         assert same(made(engine, "flux"), expected)
         assert state_of(engine._model.pipeline.transformer) == before

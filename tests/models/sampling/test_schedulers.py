@@ -16,6 +16,7 @@ from impasto.media.record import PNG_KEY
 from impasto.models.sampling.schedulers import SAMPLERS
 
 import tiny
+from batch_times import assume_large_batches_pay
 from helpers import CIFAR, PROMPT, QUICK, arrays, close, error_line, psnr, same, stock, stock_pipeline, together
 from tuning import quick_plan
 
@@ -138,7 +139,8 @@ def test_flow_shift_goes_to_the_chosen_scheduler(engine, folder):
     assert same(arrays(ours), stock(pipe, 0, **call))
 
 
-def test_requests_with_different_schedulers_share_batches(engine):
+def test_requests_with_different_schedulers_share_batches(engine, monkeypatch):
+    assume_large_batches_pay(monkeypatch)
     model = engine("sd")
     requests = [dict(tiny.CALLS["sd"], seed=0, scheduler=name) for name in ("euler", "euler_karras", "euler_ancestral")]
     alone = [arrays(model.generate(**request)) for request in requests]
