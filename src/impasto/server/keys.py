@@ -29,6 +29,7 @@ CALLER = "impasto.caller"  # the entry of a request's scope that the guard sets
 current_owner: ContextVar[str] = ContextVar("owner")
 _ADMIN = "admin"  # the name of --admin-key
 _FIELDS = ("key", "key_env", "admin", "weight", "webhook_secret", "webhook_secret_env")
+_VARIABLE = re.compile(r"\$\{.*\}|\$[A-Z_][A-Z0-9_]*")  # as a shell or Docker Compose would expand it
 _MIN_WEIGHT, _MAX_WEIGHT = 0.01, 100
 
 
@@ -126,6 +127,8 @@ class Keys:
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not _MIN_WEIGHT <= weight <= _MAX_WEIGHT:
             raise ValueError(f"weight should be a number from {_MIN_WEIGHT} to {_MAX_WEIGHT}")
         key, secret = check_key(self._secret(entry, "key")), self._secret(entry, "webhook_secret")
+        if _VARIABLE.fullmatch(key):  # or the variable's name would be a key, which anyone can guess
+            raise ValueError("looks like a variable, and the file does not expand those; write {key_env: NAME}")
         try:
             return key, Caller(name, is_admin, float(weight), None if secret is None else check_webhook_secret(secret))
         except ValueError as error:
@@ -171,4 +174,6 @@ def _read_file(path: Path) -> dict[str, object]:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.@-]{1,64}", name):
             cause = f"the name of entry {number} should be text of up to 64 letters, digits and ._@-"
             raise RequestError(f"{cause}; change it", "api_keys")
+        if name in _FIELDS and (name != _ADMIN or isinstance(entries[name], bool)):  # or its value would be a key
+            raise RequestError(f"{name} is a field, and not a key's name; indent it under a name", "api_keys")
     return entries
