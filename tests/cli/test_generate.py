@@ -54,7 +54,7 @@ def test_any_prompt_gives_a_safe_distinct_name(cli):
     ("flags", "message"),
     [
         (["--hieght", 64], "no flag --hieght; did you mean --height?"),
-        (["--steps", 4], "no flag --steps; did you mean --num-inference-steps?"),
+        (["--steps", 4], "no flag --steps; use --num-inference-steps"),
         (["--output", "a.png"], "no flag --output; use --output-file-path"),
         (["--size=64x64"], "no flag --size; use --width and --height"),
         (["--dtype", "int4"], "--dtype: should be 'fp32', 'fp16' or 'bf16'"),

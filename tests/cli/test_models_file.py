@@ -91,6 +91,10 @@ def test_a_config_file_may_name_the_models_file_and_give_defaults(read, cli, tmp
     [
         ({"a": {"model_path": "demo", "guidance_scal": 2}}, [], "models.a.guidance_scal: no such option; did you mean"),
         ({"a": {"model_path": "demo", "height": "tall"}}, [], "models.a.height: "),
+        ({"a": {"model_path": "demo", "steps": 4}}, [], "models.a.steps: no such option; use num_inference_steps"),
+        ({"a": {"model_path": "demo", "size": "64x64"}}, [], "models.a.size: no such option; use width and height"),
+        ({"a": {"model_path": "demo", "replicas": 2}}, [], "models.a.replicas: no such option; use dp_size"),
+        ({"a": {"model_path": "demo", "sampling": {"width": 64}}}, [], "options are not grouped"),
         ({"a": {"height": 64}}, [], "models.a.model_path: is required"),
         ({"a": None}, [], "models.a: should be a map of options"),
         ({"a": {"model_path": "demo", "model-path": "demo"}}, [], "models.a.model_path: is set twice"),

@@ -8,8 +8,8 @@ from impasto.accelerators.block_cache.load_sections import translate_sections
 from impasto.accelerators.block_cache.settings import cache_config_errors, read_cache_file
 from impasto.batch.options import BatchOptions, row_defaults
 from impasto.cli.config import ConfigFile, merge_config, stored_options
-from impasto.cli.flags import Parser, flag
-from impasto.errors import RequestError, suggestion
+from impasto.cli.flags import Parser, flag, hint_for_key
+from impasto.errors import RequestError
 from impasto.options import FOR_REPLICAS, ONLY_SERVED, ModelOptions, OutputOptions
 from impasto.peers.tables import flattened, image_note, rules_for, without_idle_lora
 from impasto.peers.variables import Variables, has_block_cache, is_cache_setting, peer_variables
@@ -57,7 +57,7 @@ class CommandReader:
         found = translate(flattened(entry), rules_for(self._fields, is_file=True))
         self._problems.add(*found.errors)
         for name in self._take_foreign(found):
-            cause = f"no such option; {suggestion(name, self._fields, 'drop it')}"
+            cause = f"no such option; {hint_for_key(name, entry.get(name), self._fields)}"
             origin = found.origins.get(name)
             self._problems.add(RequestError(self._not_here(name), origin) if origin else RequestError(cause, name))
         self.notes += describe_notes(found.notes)
@@ -109,7 +109,7 @@ class CommandReader:
             if name in found.origins or name in FOR_REPLICAS:
                 faults.append(f"{found.origins.get(name, name)}, which {self._not_here(name)}")
             else:
-                faults.append(f"{name}, which is no option here; {suggestion(name, self._fields, 'drop it')}")
+                faults.append(f"{name}, which is no option here; {hint_for_key(name, given.get(name), self._fields)}")
         self._problems.add(*(RequestError(f"{config.path} sets {fault}", "config") for fault in faults))
         self.notes += describe_notes(found.notes)
         return found.values

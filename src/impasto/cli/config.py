@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from impasto.accelerators.forecast.plan import PlanSet, load_plans
-from impasto.errors import RequestError, suggestion
+from impasto.cli.flags import hint_for_key
+from impasto.errors import RequestError
 from impasto.media.record import RECORD_SUFFIXES, read_record
 from impasto.options import RECORDED
 from impasto.request import ACCELERATOR_FIELDS, LORA_FIELDS, NOT_STORED, Request
@@ -130,7 +131,7 @@ def stored_options(config: ConfigFile, fields: Collection[str] | None) -> dict[s
         if name == "no_save_output" and isinstance(value, bool):
             name, value = "save_output", not value
         if fields is not None and name not in fields:
-            hint = suggestion(name, fields, "drop it")
+            hint = hint_for_key(name, value, fields)
             problems.add(RequestError(f"{path} sets {key}, which is no option here; {hint}", "config"))
         elif name in options:
             problems.add(RequestError(f"{path} sets {name} twice; keep one", "config"))

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from impasto.errors import RequestError, suggestion
@@ -17,6 +17,8 @@ from impasto.utils.schema import Schema, allowed_types
 _FOREIGN_FLAGS = {
     "--output": ["--output-file-path"],
     "--size": ["--width", "--height"],
+    "--steps": ["--num-inference-steps"],
+    "--replicas": ["--dp-size"],
     "--dtype": ["--dit-precision"],
     "-w": ["--width"],
 }
@@ -26,6 +28,16 @@ _MEDIA_HELP = "a file for any other argument of the pipeline, such as last_image
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def hint_for_key(name: str, value: object, fields: Collection[str]) -> str:
+    """Say what to write in a file of options, in place of a key that is none of `fields`."""
+    known = {flag(field): field for field in fields}
+    if ours := [known[each] for each in _FOREIGN_FLAGS.get(flag(name), ()) if each in known]:
+        return f"use {' and '.join(ours)}"
+    if isinstance(value, Mapping) and any(flag(str(key)) in known for key in value):
+        return "options are not grouped, so move those in it up one level"
+    return suggestion(name, fields, "drop it")
 
 
 class Parser(argparse.ArgumentParser):
