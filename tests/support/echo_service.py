@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import subprocess
 import sys
 import threading
 from contextlib import nullcontext
@@ -44,6 +45,9 @@ class Echo:
             threading.Event().wait()
         if (self.marks / "unloadable").exists() or (self.marks / f"unloadable {self.name}").exists():
             raise OSError("the weights have gone")
+        if (mark := self.marks / f"ranks of {self.name}").exists():  # each lives on for as long as the file does
+            with mark.open("a") as file:
+                print(subprocess.Popen(["sh", "-c", 'while [ -e "$0" ]; do sleep 0.2; done', mark]).pid, file=file)
 
     def describe(self):
         if self.path == "experts":

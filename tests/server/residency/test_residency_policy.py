@@ -223,6 +223,30 @@ def test_a_model_that_is_always_alone_batches_in_all_that_a_pinned_one_leaves():
     assert a.share == 100 + math.floor(700 * 1300 / 1700)
 
 
+def test_a_pinned_model_does_not_batch_in_what_a_neighbour_has_saved_by_offloading():
+    pinned, other = needs_of(1000, pinned=True, working=100, batch=10**6), needs_of(2000, working=100)
+    other.use = MemoryUse([300], working=100, host=1700)
+    divide({"cuda:0": 2400}, [pinned, other])
+    assert (pinned.share, other.device_bytes(0)) == (100, 1300)
+
+
+def test_a_pinned_model_batches_beside_a_graph_once_that_is_measured():
+    pinned, graph = needs_of(1000, pinned=True, working=100, batch=500), needs_of(None)
+    divide(capacity := {"cuda:0": 2400, "host": 4000}, [pinned, graph])
+    assert pinned.share == 100
+    graph.use = MemoryUse([200])
+    divide(capacity, [pinned, graph])
+    assert pinned.share == 500
+
+
+def test_every_replica_and_every_load_chooses_offload_for_the_same_memory():
+    pinned, model = needs_of(1000, [["cuda:1"]], pinned=True), needs_of(2000, [["cuda:0"], ["cuda:1"]])
+    divide(capacity := {"cuda:0": 2400, "cuda:1": 2400}, [pinned, model])
+    assert model.offload_bytes == 1400
+    divide(capacity, [model])
+    assert (model.offload_bytes, model.device_bytes(1)) == (1400, 2400)
+
+
 def test_replicas_on_one_device_divide_it_and_may_be_too_many_for_it():
     model = needs_of(600, [["cpu"]] * 2)
     divide({"cpu": 1000, "host": 4000}, [model])

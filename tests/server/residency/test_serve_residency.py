@@ -8,7 +8,7 @@ import pytest
 
 from echo_server import SYNC, completes, create, echo_models_server, running, status, worker_of
 from graph_server import GraphServer, recording
-from serving import hanging_up, refusal, wait_for
+from serving import hanging_up, has_ended, refusal, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -208,6 +208,24 @@ def test_the_autoscaler_takes_another_gpu_from_an_idle_model(tmp_path):
         assert places(server) == {"a": "resident", "b": "asleep"}
         (tmp_path / "free hold queued").touch()
         assert all(completes(server, job) for job in jobs) and echoes(server, "b")
+
+
+def test_a_replica_keeps_its_memory_until_all_its_processes_have_ended(tmp_path):
+    models = {"a": LARGE | {"max_replicas": 2, "scale_down_delay": 0}}
+    (mark := tmp_path / "ranks of a").touch()
+    with echo_models_server(tmp_path, models, "--max-host-memory-gb", 0) as server:
+        try:
+            jobs = [create(server, "hold queued", model="a") for _ in range(6)]
+            wait_for(lambda: server.metric("replicas", model="a", state="ready") == 2)
+            ranks = [psutil.Process(int(pid)) for pid in mark.read_text().split()]
+            (tmp_path / "free hold queued").touch()
+            assert all(completes(server, job) for job in jobs)
+            wait_for(lambda: server.metric("reserved_bytes", model="a") == 15 * 2**30, "a replica to be removed")
+            assert sorted(map(has_ended, ranks)) == [False, True]
+            assert server.http.post("/sleep?model=a").json()["residency"] == "unloaded"
+            assert all(map(has_ended, ranks))
+        finally:
+            mark.unlink()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +13,31 @@ import pytest
 import gpu_simulator
 from echo_server import SYNC, echo_env, echo_models_server
 from graph_server import write_graph
-from helpers import PROMPT, STANDARD_CALL, stock, stock_pipeline
+from helpers import PROMPT, STANDARD_CALL, psnr, stock, stock_pipeline
 from ray_cluster import RayCluster
-from serving import Server, image_of, wait_for
+from serving import Server, has_ended, image_of, wait_for
 
 pytestmark = pytest.mark.long
 
 MB = 2**20
 
 
-def demo_server(folder, *flags, **settings):
-    (file := folder / "models.json").write_text(json.dumps({"models": {"a": "demo", "b": "demo"}}))
+def demo_server(folder, *flags, models=None, **settings):
+    """Return a server of several demo models. `models` maps each name to its options."""
+    entries = {name: {"model_path": "demo"} | each for name, each in (models or {"a": {}, "b": {}}).items()}
+    (file := folder / "models.json").write_text(json.dumps({"models": entries}))
     return Server(folder, "--models", file, "--num-inference-steps", 3, *flags, **settings)
+
+
+def on_simulated_gpu(capacity):
+    startup = str(Path(gpu_simulator.__file__).with_name("startup"))
+    paths = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    return {"env": {"PYTHONPATH": paths, gpu_simulator.CAPACITY_VARIABLE: str(capacity)}, "device": "cuda"}
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    return stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **STANDARD_CALL | {"num_inference_steps": 3})[0]
 
 
 def generate(server, model, **fields):
@@ -35,8 +49,7 @@ def places(server):
     return [each["residency"] for each in server.http.get("/health").json()["models"].values()]
 
 
-def test_a_model_that_is_loaded_again_gives_the_image_of_stock_diffusers(tmp_path, folder):
-    (expected,) = stock(stock_pipeline(folder("demo")), 1, prompt=PROMPT, **STANDARD_CALL | {"num_inference_steps": 3})
+def test_a_model_that_is_loaded_again_gives_the_image_of_stock_diffusers(tmp_path, expected):
     refused = demo_server(tmp_path, "--max-device-memory-gb", 0.01).start()
     assert refused.process.wait() != 0 and "Loading" not in refused.log
     size, unit = re.search(r"models.a: the model can never fit, as it needs ([\d.]+) (.)B of cpu", refused.log).groups()
@@ -47,11 +60,33 @@ def test_a_model_that_is_loaded_again_gives_the_image_of_stock_diffusers(tmp_pat
         assert server.metric("worker_deaths_total") == 0
 
 
+def test_a_model_with_two_ranks_leaves_with_both_and_comes_back(tmp_path, expected):
+    with demo_server(tmp_path, "--max-host-memory-gb", 64, models={"a": {"num_gpus": 2}}) as server:
+        ranks = [server.worker, *server.worker.children()]
+        ranks[1].suspend()  # so that it cannot follow its leader
+        try:
+            assert server.http.post("/sleep?model=a").json()["residency"] == "unloaded"
+            assert [*map(has_ended, ranks)] == [True, True]
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                ranks[1].kill()
+        assert server.http.post("/wake_up?model=a").json()["residency"] == "resident"
+        assert psnr(generate(server, "a"), expected) > 50 and len(server.worker.children()) == 1
+        assert server.metric("worker_deaths_total") == 0 and "Traceback" not in server.log
+
+
+def test_a_model_offloads_to_fit_beside_a_pinned_one_and_keeps_the_room_that_it_chose_for(tmp_path):
+    """Each has 13 MB of weights, and either would fit by itself."""
+    with demo_server(tmp_path, models={"a": {}, "b": {"pinned": True}}, **on_simulated_gpu(30 * MB)) as server:
+        assert re.findall(r"\[(.)\] Chose (.*?)\. ", server.log) == [("a", "--dit-layerwise-offload")]
+        assert np.array_equal(generate(server, "a"), generate(server, "b"))
+        assert server.metric("reserved_bytes", device="cuda:0") <= 30 * MB
+        assert generate(server, "a", size="224x224", num_inference_steps=1).shape == (224, 224, 3)
+        assert places(server) == ["resident", "resident"] and server.metric("swaps_total") == 0
+
+
 def test_a_neighbour_sleeps_in_host_memory_for_a_large_request_and_then_gives_the_same_image(tmp_path):
-    startup = str(Path(gpu_simulator.__file__).with_name("startup"))
-    paths = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    env = {"PYTHONPATH": paths, gpu_simulator.CAPACITY_VARIABLE: str(64 * MB)}
-    with demo_server(tmp_path, env=env, device="cuda") as server:
+    with demo_server(tmp_path, **on_simulated_gpu(64 * MB)) as server:
         before = generate(server, "b")
         assert places(server) == ["resident", "resident"]
         generate(server, "a", size="304x304", num_inference_steps=1)

@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from impasto.errors import ImpastoError, ModelError, one_line
 from impasto.runtime import ipc
-from impasto.runtime.process import EXIT_GRACE_SECONDS, Launcher, LocalLauncher, ProcessHandle, cause_of, restart_delay
+from impasto.runtime.process import (
+    EXIT_GRACE_SECONDS,
+    Launcher,
+    LocalLauncher,
+    LocalProcess,
+    ProcessHandle,
+    cause_of,
+    restart_delay,
+)
 from impasto.server.errors import ApiError, load_error
 from impasto.server.file_sync import FileGroup
 from impasto.server.logs import log
@@ -91,6 +99,11 @@ class Supervisor:
     @property
     def ready(self) -> bool:
         return self._writer is not None
+
+    @property
+    def local_pid(self) -> int | None:
+        """The worker's process id, while it runs on this machine."""
+        return self._child.pid if isinstance(self._child, LocalProcess) else None
 
     def send(self, message: ToWorker) -> None:
         if self._writer and not self._writer.is_closing():

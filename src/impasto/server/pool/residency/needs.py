@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 
 from rich.filesize import decimal
 
@@ -29,6 +30,7 @@ class ModelNeeds:
         self.share = survey.use.working  # the working memory that it has whenever it is resident
         self.devices = survey.devices  # by replica
         self.first_replicas, self.all_replicas = range(min_replicas), range(len(survey.devices))
+        self.estimate = self.total(self.first_replicas, self.share)  # with the offload for a device of its own
 
     @property
     def is_on_ray(self) -> bool:
@@ -83,6 +85,11 @@ class ModelNeeds:
         own = [name for device in self.devices[replica] for name in _resources_of(device)]
         return min((self.ceiling.get(name, _UNLIMITED) // ranks[name] for name in own), default=_UNLIMITED)
 
+    @cached_property
+    def offload_bytes(self) -> int:
+        """The device memory for which offload is chosen. Only one load is measured, so all must choose the same."""
+        return min(map(self.device_bytes, self.first_replicas))
+
     def check(self, limits: Mapping[str, int], flags: Mapping[str, str], has_pinned_neighbours: bool = False) -> None:
         """Raise if the weights alone exceed the limits. `flags` names the option that set each limit, if one did."""
         if self.is_on_ray:  # the cluster may grow
@@ -106,8 +113,12 @@ def divide(capacity: Mapping[str, int], models: Sequence[ModelNeeds]) -> None:
         model.share = model.use.working
     _set_ceilings(capacity, models)
     least = {model: _least(model) for model in models}
+    # A pinned model's share is lost to the others for good, so it must not take what they have saved by offloading.
+    estimated = {model: least[model] | (model.estimate & Counter(model.ceiling)) for model in models}
     for model in models:
-        spare = min((_spare(model, name, capacity, least) for name in least[model] if name in capacity), default=0)
+        cases = [least, estimated | {model: least[model]}] if model.is_pinned else [least]
+        names = least[model].keys() & capacity.keys()
+        spare = min((_spare(model, name, capacity, sizes) for name in names for sizes in cases), default=0)
         model.share = max(model.share, min(model.use.batch, model.share + spare))
     _set_ceilings(capacity, models)
 

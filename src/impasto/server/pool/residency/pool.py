@@ -15,6 +15,7 @@ from impasto.server.pool.fair_share import FairShare
 from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt, JobReturnedError, Replica, settle
 from impasto.server.pool.replica_pool import ReplicaPool
+from impasto.server.pool.residency.exits import descendants_of, wait_for_exits
 from impasto.server.pool.residency.needs import ModelNeeds
 from impasto.server.pool.residency.policy import ModelState, Residency, Resources
 from impasto.server.pool.supervisor import Launch, MakeQuery
@@ -57,7 +58,7 @@ class SwappablePool(ReplicaPool):
         self._working = 0  # the working memory that its workers may use
         self._releases: dict[asyncio.Task[None], int] = {}  # each with the working memory that may still be in use
         self._told: WeakKeyDictionary[Replica, ShareMsg] = WeakKeyDictionary()
-        self._stopping: list[asyncio.Task[None]] = []
+        self._exits: dict[asyncio.Task[None], int] = {}  # each with the number of the replica that is being stopped
         self._is_moving = self._is_off_device = self._lacks_room = False
         self._scale_up_until = -math.inf
 
@@ -147,6 +148,12 @@ class SwappablePool(ReplicaPool):
         optional_needs = self._optional_needs()
         return optional_needs is not None and optional_needs <= self.model_state.held
 
+    def remove_replica(self, replica: Replica) -> None:
+        exits = wait_for_exits(self._replica_tasks[replica], descendants_of(replica.worker.local_pid))
+        self._exits[task := asyncio.create_task(exits)] = replica.number
+        task.add_done_callback(self._on_exited)
+        super().remove_replica(replica)
+
     def report(self, is_next_to_load: bool) -> None:
         """Describe the model to the policy. Models make their first load one at a time."""
         if self.asleep and self.model_state.is_in_place and self._is_stranded:  # or /sleep would wait for ever
@@ -213,7 +220,7 @@ class SwappablePool(ReplicaPool):
         launch = super()._launch(number)
         if self.needs.is_on_ray:  # it has whole GPUs to itself
             return launch
-        settings = launch.start.settings | {"device_bytes": self.needs.device_bytes(number)}
+        settings = launch.start.settings | {"device_bytes": self.needs.offload_bytes}
         return replace(launch, start=msgspec.structs.replace(launch.start, settings=settings))
 
     def _dispatch(self) -> None:
@@ -239,7 +246,8 @@ class SwappablePool(ReplicaPool):
         return bool(self.replicas) and len(self._ready()) == len(self.replicas)
 
     def _numbers(self) -> Collection[int]:
-        return self.replicas.keys() or self.needs.first_replicas
+        """Return the replicas that take memory, or else those that the next load will start."""
+        return {*self.replicas, *self._exits.values()} if self.replicas else self.needs.first_replicas
 
     def _due_requests(self) -> list[_Request]:
         return [request for request in self._requests if not self._is_deferred(request)]
@@ -368,14 +376,16 @@ class SwappablePool(ReplicaPool):
 
     async def _unload(self) -> Residency:
         self._stop_replicas()
-        stopping, self._stopping = self._stopping, []
-        if stopping:
-            await asyncio.wait(stopping)
+        if self._exits:
+            await asyncio.wait([*self._exits])
         self._is_off_device = self._lacks_room = False
         self._working = 0
         return "unloaded"
 
     def _stop_replicas(self) -> None:
         for replica in list(self.replicas.values()):
-            self._stopping += self._replica_tasks[replica]
             self.remove_replica(replica)
+
+    def _on_exited(self, task: asyncio.Task[None]) -> None:
+        del self._exits[task]
+        self.notify()
