@@ -16,15 +16,17 @@ PHONE = {"width": 360, "height": 740}
 # A server may stop, and a job may end or be cancelled, while the page is asking about it.
 _HARMLESS = r"net::ERR_.*/playground/session|404.*(variant=preview|/v1/(videos|images/jobs)/\w+')"
 _HOLD_STORAGE = """async () => {
+  const { Store } = await import(new URL("storage.js", document.querySelector("script").src));
+  await new Store("", "").all(); // so that the database exists, and the page's own reads are over
   const [{ name }] = await indexedDB.databases();
   const database = await new Promise((done) => (indexedDB.open(name).onsuccess = ({ target }) => done(target.result)));
   const table = database.transaction("entries", "readwrite").objectStore("entries");
   const keepOpen = () => window.isStorageHeld && (table.count().onsuccess = keepOpen);
-  Object.assign(window, { isStorageHeld: true, waitingWrites: 0 });
+  window.isStorageHeld = true;
   keepOpen();
   const { transaction } = Object.getPrototypeOf(database);
   IDBDatabase.prototype.transaction = function (...given) {
-    window.waitingWrites++;
+    window.isWriting = true;
     return transaction.apply(this, given);
   };
 }"""
@@ -49,7 +51,12 @@ class Page:
             self.field(label).fill(str(value))
 
     def press(self, name, within=None):
-        (within or self.tab.locator("form")).get_by_role("button", name=name, exact=True).click()
+        self._click((within or self.tab.locator("form")).get_by_role("button", name=name, exact=True))
+
+    def _click(self, target):
+        """Click elsewhere first, as the page takes a quick click where a button has just been for a double click."""
+        self.tab.dispatch_event("body", "click", {"detail": 1, "clientX": -100})
+        target.click()
 
     def choose(self, label, data, kind="image/png"):
         self.field(label).set_input_files({"name": f"file.{kind.split('/')[1]}", "mimeType": kind, "buffer": data})
@@ -82,7 +89,7 @@ class Page:
 
     def download(self, result):
         with self.tab.expect_download() as download:
-            result.get_by_role("link", name="Download").click()
+            self._click(result.get_by_role("link", name="Download"))
         return io.BytesIO(download.value.path().read_bytes())
 
     def pixels(self, result):
@@ -107,12 +114,14 @@ def visit(browser, server, **options):
 
 
 @contextmanager
-def unsaved(tab, action):
-    """Run `action`, and keep its write to the browser's storage waiting until the block ends, as a slow disk would."""
+def unsaved(tab, *actions):
+    """Run each action, and keep its write to the browser's storage waiting until the block ends, like a slow disk."""
     wait_for(lambda: not warns_on_leaving(tab), "earlier writes")
     tab.evaluate(_HOLD_STORAGE)
-    action()
-    wait_for(lambda: tab.evaluate("waitingWrites"), "the page to write")
+    for action in actions:
+        tab.evaluate("isWriting = false")
+        action()
+        wait_for(lambda: tab.evaluate("isWriting"), "the page to write")
     yield
     tab.evaluate("isStorageHeld = false")
 

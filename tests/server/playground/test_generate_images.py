@@ -52,6 +52,14 @@ def from_api(server, **body):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"]))))
 
 
+def listed(server):
+    return server.http.get("/v1/images/jobs?limit=100").json()["data"]
+
+
+def stored_jobs(server):
+    return [job["id"] for job in listed(server)]
+
+
 def test_the_form_follows_the_card(page, image_server):
     defaults = image_server.http.get("/v1/models").json()["data"][0]["fields"]
     expect(page.field("Steps")).to_have_attribute("placeholder", str(defaults["num_inference_steps"]))
@@ -75,6 +83,7 @@ def test_outputs_match_stock_and_can_be_made_again(page, image_server, folder):
     page.press("Reuse", page.gallery.locator(".result").nth(1))
     (again,) = page.run()
     assert psnr(page.pixels(again), expected) > 50
+    expect(again.locator("img")).to_have_class("small")  # once it has loaded
     assert again.locator("img").bounding_box()["width"] >= 400
     expect(page.gallery.locator("img")).to_have_count(3)
 
@@ -154,10 +163,10 @@ def test_results_settings_and_inputs_are_kept_until_they_are_deleted(page):
     assert [facts(tile)["Seed"] for tile in page.tiles.all()] == ["8", "7", "8"]
 
 
-def delay(page, url, action):
+def delay(page, method, url, action):
     """Run `action`, and return the route of its request for `url`, which waits until it is continued."""
     routes = []
-    page.tab.route(url, lambda route: routes.append(route))
+    page.tab.route(url, lambda route: routes.append(route) if route.request.method == method else route.continue_())
     action()
     return wait_for(lambda: page.tab.title() and routes, "the request")[0]  # routes arrive only during a call
 
@@ -172,12 +181,42 @@ def test_a_tile_stays_until_its_deletion_is_stored(page):
         expect(page.tiles).to_have_count(count - 1)
 
 
+def test_the_viewer_drops_a_job_that_is_deleted_while_another_change_is_being_stored(page):
+    page.fill({"Steps": 1})
+    page.run()
+    page.run()
+    page.tab.on("dialog", lambda dialog: dialog.accept())
+    with unsaved(page.tab, lambda: page.press("Delete", page.tiles.last), lambda: page.press("Delete", page.viewer)):
+        assert page.tiles.count() == 2
+    expect(page.tiles).to_have_count(0)
+    expect(page.viewer).to_contain_text("This model makes images")
+
+
 def test_an_image_is_shown_only_once_it_is_stored(page):
     page.fill({"Steps": 1})
-    download = delay(page, re.compile("index=0"), lambda: page.press("Generate"))
+    download = delay(page, "GET", re.compile("index=0"), lambda: page.press("Generate"))
     with unsaved(page.tab, download.continue_):
         assert page.tab.locator(".completed").count() == 0
     expect(page.gallery.locator(".completed")).to_have_count(1)
+
+
+def test_cancel_ends_a_comparison_whose_first_half_is_being_stored(page):
+    download = delay(page, "GET", re.compile("index=0"), lambda: page.press("Compare"))
+    with unsaved(page.tab, download.continue_):
+        page.press("Cancel")
+    expect(page.message).to_have_text("Cancelled.")
+    expect(page.tiles).to_have_count(1)
+
+
+def test_a_job_counts_as_cancelled_when_a_poll_finds_it_gone_before_the_deletion_is_answered(page, image_server):
+    page.fill({"Steps": ENDLESS})
+    page.press("Generate")
+    expect(page.viewer).to_contain_text(f"of {ENDLESS}")
+    deletion = delay(page, "DELETE", "**/v1/images/jobs/*", lambda: page.press("Cancel"))
+    image_server.http.delete(deletion.request.url).raise_for_status()
+    expect(page.tiles).to_have_count(0)
+    deletion.fulfill(json={"deleted": True})
+    expect(page.message).to_have_text("Cancelled.")
 
 
 def test_the_page_warns_on_leaving_while_a_request_or_a_file_would_be_lost(page):
@@ -186,7 +225,7 @@ def test_the_page_warns_on_leaving_while_a_request_or_a_file_would_be_lost(page)
     wait_for(lambda: not warns_on_leaving(page.tab), "the file to be stored")
 
     page.fill({"Steps": ENDLESS})
-    request = delay(page, "**/v1/images/jobs", lambda: page.press("Generate"))
+    request = delay(page, "POST", "**/v1/images/jobs", lambda: page.press("Generate"))
     assert warns_on_leaving(page.tab)
     request.continue_()
     expect(page.viewer).to_contain_text("Step ")
@@ -267,7 +306,7 @@ def test_the_area_that_is_shown_is_the_one_that_stock_repaints(page, image_serve
 
 
 @pytest.mark.parametrize(("method", "steps", "calls"), [("Speedup", 24, "16 of 48"), ("Exact", "", "8 of 24")])
-def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, calls):
+def test_compare_shares_the_seed_and_steps_and_measures(page, image_server, method, steps, calls):
     """With Exact chosen, Compare takes the first accelerated method, which is the plan."""
     page.field("Acceleration").select_option(label=method)
     page.fill({"Steps": steps})
@@ -277,8 +316,10 @@ def test_compare_shares_the_seed_and_steps_and_measures(page, method, steps, cal
     assert facts(exact)["Seed"] == facts(fast)["Seed"]
     verdict = page.verdict()
     assert float(verdict["PSNR"][:-3]) == pytest.approx(psnr(page.pixels(exact), page.pixels(fast)), abs=0.051)
-    before, after = (float(facts(result)["Time"][:-2]) for result in (exact, fast))
-    assert float(verdict["Speed-up"][:-1]) == pytest.approx(before / after, rel=0.3, abs=0.06)  # all three are rounded
+    before, after = (job["inference_time_s"] for job in listed(image_server)[:2])
+    for result, time in ((exact, before), (fast, after)):
+        assert float(facts(result)["Time"][:-2]) == pytest.approx(time, abs=0.0051 if time < 10 else 0.051)
+    assert float(verdict["Speed-up"][:-1]) == pytest.approx(before / after, abs=0.051)
 
 
 def test_a_comparison_opens_again_with_its_figures_and_two_file_names(page):
@@ -319,17 +360,20 @@ def test_the_keyboard_starts_a_job_and_stops_its_work(page, image_server):
     assert image_server.metric("jobs_total", outcome="cancelled") == cancelled + 1
 
 
-def test_a_preview_shows_while_the_job_runs(page):
+def test_a_preview_shows_while_the_job_runs(page, image_server):
     page.fill({"Steps": 600})  # the first preview comes after a ninth of them
-    page.press("Generate")
-    page.viewer.get_by_alt_text("Preview").wait_for()
-    page.press("Cancel")
-    expect(page.message).to_have_text("Cancelled.")
+    with page.tab.expect_response("**/v1/images/jobs") as accepted:
+        page.press("Generate")
+    path, worker = f"/v1/images/jobs/{accepted.value.json()['id']}", image_server.worker
+    wait_for(lambda: image_server.http.get(path).json().get("previews"), "a preview")
+    worker.suspend()  # so that the job is still running, however slow the browser is
+    try:
+        page.viewer.get_by_alt_text("Preview").wait_for()
+        page.press("Cancel")
+        expect(page.message).to_have_text("Cancelled.")
+    finally:
+        worker.resume()
     expect(page.gallery).to_be_hidden()
-
-
-def stored_jobs(server):
-    return [job["id"] for job in server.http.get("/v1/images/jobs?limit=100").json()["data"]]
 
 
 @contextmanager
@@ -387,6 +431,24 @@ def test_a_comparison_is_finished_once_by_the_tab_that_began_it(page, image_serv
     page.tab.goto(image_server.url)
     assert page.verdict()["Calls computed"] == "8 of 24"
     assert len(stored_jobs(image_server)) == before + 2
+
+
+def test_an_output_that_one_tab_has_deleted_stays_deleted_when_another_deletes_one(page):
+    page.fill({"Steps": 1, "Seed": 1, "Outputs": 3})
+    page.run()
+    page.run()
+    other = second_tab(page)
+    expect(other.tiles).to_have_count(6)
+    page.tab.context.on("dialog", lambda dialog: dialog.accept())
+    # Each tab deletes one output of the older job. The newer job is gone by the time that the second tab turns to it.
+    for each, indices in ((page, [3, 0, 0, 0]), (other, [5, 0])):
+        for index in indices:
+            count = each.tiles.count()
+            each.press("Delete", each.tiles.nth(index))
+            expect(each.tiles).to_have_count(count - 1)
+    page.tab.reload()
+    expect(page.tiles).to_have_count(1)
+    assert facts(page.tiles)["Seed"] == "2"
 
 
 def test_each_tab_keeps_its_own_draft(page):

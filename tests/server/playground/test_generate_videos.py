@@ -20,6 +20,14 @@ GUIDED = {"spatio_temporal_guidance_blocks": tiny.CALLS["ltx2"]["spatio_temporal
 CLIP = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 4, "max_sequence_length": 32}
 EXTRAS = "Other pipeline arguments (JSON)"
 ENDLESS = 4000  # steps
+COUNT_WRITES = """{
+  const { put } = IDBObjectStore.prototype;
+  window.writes = 0;
+  IDBObjectStore.prototype.put = function (...given) {
+    window.writes++;
+    return put.apply(this, given);
+  };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +66,11 @@ def test_a_video_is_kept_with_its_settings_and_input_until_it_is_deleted(page, s
     page.choose("Input image", png(tiny.GRADIENT))
     page.fill({"Guidance": 2, "Negative prompt": "blur"})
     first = frames_of(page.download(page.run()[0]))
+    page.tab.add_init_script(COUNT_WRITES)
     page.tab.reload()
     expect(page.field("Frames")).to_have_value("9")
     assert plays(page.tiles.locator("video"))
+    assert page.tab.evaluate("writes") == 0  # or the tile would seem to be running until its input was stored again
     (video,) = listed(server)
     assert facts(page.tiles)["Seed"] == str(video["seed"])
     assert (

@@ -45,7 +45,7 @@ def test_each_model_has_its_own_panel_whose_run_goes_on(browser, server):
         expect(page.state).to_be_hidden()  # or a long state would wrap, and move the picker under the finger
         chat.ask(f"{'x' * 2000} first wait last")
         expect(chat.words).to_contain_text("first")
-        tab.locator(".scroller").evaluate("box => box.scrollTop = 100")
+        chat.scroll_up(100)
         expect(chat.button("Jump to the latest")).to_be_visible()
 
         tab.get_by_role("radio", name="written").press("ArrowRight")
@@ -59,7 +59,7 @@ def test_each_model_has_its_own_panel_whose_run_goes_on(browser, server):
         (server.folder / "go").touch()
         choose(tab, "written")
         expect(chat.words).to_contain_text("first wait last")
-        assert tab.locator(".scroller").evaluate("box => box.scrollTop") == 100
+        assert chat.scroller.evaluate("box => box.scrollTop") == 100
 
         choose(tab, "team/spoken")
         for again in (tab.reload, lambda: tab.goto(server.url)):

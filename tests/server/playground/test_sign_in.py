@@ -12,7 +12,7 @@ from playwright.sync_api import Error, expect
 
 import tiny
 from graph_server import GraphServer
-from playground_page import Page, frames_of, plays
+from playground_page import Page, frames_of, plays, unsaved, warns_on_leaving
 from proxy import proxy
 from serving import PATIENCE, Server, refusal, wait_for
 
@@ -20,6 +20,16 @@ pytestmark = pytest.mark.long
 
 KEYS = {"design": "design-key-0123456789", "ops": "ops-key-0123456789"}
 PREFIX = "/studio"
+HOLD_HEALTH = """() => new Promise((done) => {
+  const send = fetch;
+  window.fetch = (url, options) => {
+    if (!url.endsWith("/health")) return send(url, options);
+    window.asked = [];
+    window.fetch = (url) => new Promise(() => asked.push(url));
+    done();
+    return new Promise((answer) => (window.answerHealth = () => answer({ json: async () => ({ status: "ok" }) })));
+  };
+})"""
 
 
 class Dialog:
@@ -124,6 +134,25 @@ def test_each_key_sees_only_its_own_work(browser, server):
         assert dialog.shown == 3
 
 
+def test_a_user_who_signs_out_and_stays_keeps_the_work_and_can_sign_in_again(browser, server):
+    with tab_for(browser, server.url) as (tab, dialog):
+        chat, dialog.keys = Chat(tab), [KEYS["design"]] * 2
+        tab.goto(server.url + PREFIX)
+        chat.ask("old")
+        chat.answered(1)
+        tab.evaluate(HOLD_HEALTH)
+        with unsaved(tab, lambda: chat.press("Clear")):
+            tab.once("dialog", lambda warning: warning.dismiss())
+            with tab.expect_event("dialog"):
+                chat.press("Sign out")
+        tab.evaluate("answerHealth()")
+        assert tab.evaluate("asked") == []  # a call without the key would bring up the dialog
+        wait_for(lambda: not warns_on_leaving(tab), "the clearing to be stored")
+        chat.press("Sign in again")
+        expect(chat.button("Send")).to_be_enabled()
+        assert (chat.turns.count(), dialog.shown) == (0, 2)
+
+
 def test_a_revoked_key_takes_the_work_off_the_page(browser, server):
     def reload_keys(**more):
         count = server.log.count("Read --api-keys again")
@@ -143,6 +172,7 @@ def test_a_revoked_key_takes_the_work_off_the_page(browser, server):
         dialog.keys = ["second-key-0123456789"]
         chat.press("Sign in again")
         expect(chat.words).to_have_text(["private"])
+        expect(tab.get_by_role("option")).to_have_count(2)  # the voices, after which only the poll needs the key
         assert dialog.shown == 3
 
         dialog.keys = [KEYS["ops"]]  # typed into the dialog that the page's next poll brings up

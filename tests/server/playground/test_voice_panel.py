@@ -31,7 +31,6 @@ WATCH_MICROPHONE = """() => {
 }"""
 MILLISECONDS_RECORDED = "microphone.getAudioTracks()[0].stats.deliveredFramesDuration"
 READ = """async ({ src }) => btoa(String.fromCharCode(...new Uint8Array(await (await fetch(src)).arrayBuffer())))"""
-TO_THE_END = "box => box.scrollHeight - box.clientHeight - box.scrollTop"
 NEXT_FRAMES = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
@@ -120,15 +119,36 @@ def test_a_reply_begins_and_a_conversation_is_cleared_only_once_that_is_stored(c
 
 
 def test_a_recording_is_shown_and_removed_only_once_that_is_stored(chat):
-    chat.ask("so wait")  # a recording waits in the composer while a reply is under way
-    expect(chat.words).to_have_text("so")
+    chat.tab.route("**/health", lambda route: route.fulfill(json={"status": "loading"}))
+    expect(chat.button("Send")).to_be_disabled()  # so a recording waits in the composer
     kept = chat.tab.get_by_label("Your recording")
     with unsaved(chat.tab, lambda: chat.upload(recording())):
-        assert kept.count() == 0
+        assert (kept.count(), chat.error.text_content()) == (0, "")
     expect(kept).to_have_count(1)
+    expect(chat.error).to_contain_text("Yours is kept here")
     with unsaved(chat.tab, lambda: chat.press("Remove")):
         assert kept.count() == 1
     expect(kept).to_have_count(0)
+
+
+def test_a_recording_waits_in_the_composer_during_a_reply(chat):
+    chat.ask("so wait")
+    expect(chat.words).to_have_text("so")
+    chat.upload(recording())
+    expect(chat.tab.get_by_label("Your recording")).to_be_visible()
+    expect(chat.turns).to_have_count(1)
+
+
+def test_a_question_that_is_sent_before_a_clearing_is_stored_starts_the_new_conversation(chat, server):
+    chat.ask("old")
+    chat.answered(1)
+    with unsaved(chat.tab, lambda: chat.press("Clear"), lambda: chat.ask("new")):
+        assert chat.turns.count() == 2
+    expect(chat.words).to_have_text(["new"])
+    chat.answered(1)
+    assert sent(server) == [["new"]]
+    chat.tab.reload()
+    expect(chat.words).to_have_text(["new"])
 
 
 def test_a_typed_question_after_a_stopped_spoken_one_stays_as_typed(chat, server):
@@ -221,19 +241,18 @@ def test_bad_input_is_explained_and_the_text_is_given_back(chat):
 
 
 def test_the_scroll_follows_a_reply_until_the_user_moves_it(chat, server):
-    tab, scroller = chat.tab, chat.tab.locator(".scroller")
+    tab = chat.tab
     tab.get_by_label("Speak the reply").uncheck()
     half = f"{'x' * 300} " * 15
     chat.ask(f"{half}half wait {half}")
     expect(chat.words).to_contain_text("half")
-    wait_for(lambda: scroller.evaluate(TO_THE_END) < 2, "the view to follow")
-    scroller.evaluate("box => box.scrollTop = 100")
+    chat.scroll_up(100)
     (server.folder / "go").touch()
     chat.answered(1)
     tab.evaluate(NEXT_FRAMES)
-    assert scroller.evaluate("box => box.scrollTop") == 100
+    assert chat.scroller.evaluate("box => box.scrollTop") == 100
     chat.press("Jump to the latest")
-    assert scroller.evaluate(TO_THE_END) < 2
+    assert chat.is_at_end()
 
 
 def test_one_reply_plays_at_a_time(chat, server):

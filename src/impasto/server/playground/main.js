@@ -5,7 +5,7 @@ import { button, fill, h } from "./dom.js";
 import { readHealth, stateOf } from "./health.js";
 import { Panels } from "./panels.js";
 import { Picker } from "./picker.js";
-import { keyRefusal, readSession, showAccount } from "./session.js";
+import { keyRefusal, readSession, reloadSignedOut, showAccount } from "./session.js";
 import { setKeyName } from "./storage.js";
 
 const part = (id) => document.getElementById(id);
@@ -30,7 +30,7 @@ class Page {
       this.#isCurrent &&= isUp;
       this.#render();
       // Not awaited, since it lasts for as long as the browser shows its sign-in dialog.
-      if (isUp) this.#syncing ??= this.#sync().finally(() => (this.#syncing = null));
+      if (isUp && !this.#isClosed) this.#syncing ??= this.#sync().finally(() => (this.#syncing = null));
       await pause(this.#health.status === "ok" ? 2000 : 1000);
     }
   }
@@ -52,7 +52,7 @@ class Page {
     const before = this.#session;
     if (this.#picker && session.name !== this.#keyName) {
       this.#close(h("div"));
-      return location.reload();
+      return reloadSignedOut();
     }
     if (!this.#picker) {
       setKeyName((this.#keyName = session.name));

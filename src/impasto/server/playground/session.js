@@ -19,16 +19,24 @@ export function showAccount({ name, needs_key }, beforeSignOut) {
 function signOut() {
   const request = new XMLHttpRequest();
   request.open("GET", address("/playground/sign-out"), true, "signed-out", "-");
-  request.onloadend = () => location.reload();
+  request.onloadend = reloadSignedOut;
   request.send();
 }
 
-export function keyRefusal() {
+/** The browser asks first if work would be lost, so a user who chooses to stay needs a way to go on later. */
+export function reloadSignedOut() {
+  fill(document.querySelector("main"), signInAgain("You are signed out"));
+  location.reload();
+}
+
+export const keyRefusal = () => signInAgain("Your key is no longer accepted", "It may have been changed or revoked. ");
+
+function signInAgain(heading, cause) {
   return h(
     "div.placeholder",
     { role: "alert" },
-    h("h2", {}, "Your key is no longer accepted"),
-    h("p", {}, "It may have been changed or revoked. Your work is kept, and returns when you sign in with a key of the same name."),
+    h("h2", {}, heading),
+    h("p", {}, cause, "Your work is kept, and returns when you sign in with a key of the same name."),
     button("Sign in again", () => location.reload(), { class: "primary" }),
   );
 }

@@ -18,7 +18,7 @@ export function setKeyName(name) {
 /**
  * A list of entries, which may hold blobs at any depth, and one draft, which is JSON.
  * No method throws. When something cannot be kept, `tell(sentence)` is called with words for the user.
- * A reload aborts a write that is under way, so await `put`, `remove` or `clear` before showing it as done.
+ * A reload aborts a write that is under way, so await each change before showing it as done.
  */
 export class Store {
   #scope;
@@ -79,12 +79,23 @@ export class Store {
   }
 
   remove(id) {
-    return this.#delete([...this.#scope, id]);
+    return this.#delete((table) => void table.delete([...this.#scope, id]));
+  }
+
+  /** Removes part of an entry, as it is stored now. `rest(value)` returns what stays, or null if nothing does. */
+  removePart(id, rest) {
+    const key = [...this.#scope, id];
+    return this.#delete(async (table) => {
+      const entry = await answerTo(table.get(key));
+      const value = entry && rest(entry.value);
+      if (value) table.put({ ...entry, value, bytes: bytesIn(value) }, key);
+      else table.delete(key);
+    });
   }
 
   /** Removes every entry, and leaves the draft. */
   clear() {
-    return this.#delete(this.#range);
+    return this.#delete((table) => void table.delete(this.#range));
   }
 
   /** `area` is a name, since a browser that has its storage turned off throws at the mere mention of it. */
@@ -117,8 +128,8 @@ export class Store {
     return (await answerTo(table.getAll(this.#range))).sort((a, b) => a.order - b.order);
   }
 
-  async #delete(keys) {
-    await this.#change((table) => void table.delete(keys)).catch((error) => {
+  async #delete(work) {
+    await this.#change(work).catch((error) => {
       this.#tell(`This browser cannot delete its copy, because ${causeOf(error)}.`);
     });
   }

@@ -12,6 +12,7 @@ export class Job extends EventTarget {
   expiresAt = null;
   isOwn = true; // whether this browser started it
   isDiscarded = false; // whether the user has cancelled or deleted it
+  deletedSeeds = []; // of the outputs that the user has deleted
   save = async () => {}; // brings the browser's copy up to date. The library sets it
 
   /**
@@ -38,6 +39,7 @@ export class Job extends EventTarget {
   async delete(output) {
     this.outputs = this.outputs.filter((other) => other !== output);
     this.record.outputs &&= this.record.outputs.filter(({ blob }) => blob !== output.blob);
+    if (output) this.deletedSeeds.push(output.seed);
     await (this.outputs.length ? this.change({}) : this.discard());
     if (output) URL.revokeObjectURL(output.url);
   }

@@ -92,10 +92,14 @@ export class Library {
     return job;
   }
 
-  /** If the server has merely lost a job, its record stays, as another tab may have put its images there by now. */
-  async #save({ record, status, isOwn, isDiscarded }) {
+  /**
+   * A record is written when its job starts, and when it gets outputs. Another tab may change it too, by adding the
+   * outputs or deleting some, so a deletion starts from what is stored, and a job that the server has lost is left there.
+   */
+  async #save({ record, status, isDiscarded, deletedSeeds }) {
     if (isDiscarded) await this.#store.remove(record.id);
-    else if (isOwn && status !== "gone") await this.#store.put(record.id, record);
+    else if (deletedSeeds.length) await this.#store.removePart(record.id, (kept) => without(kept, deletedSeeds));
+    else if (status === "running" || record.outputs) await this.#store.put(record.id, record);
   }
 
   #changed(job) {
@@ -106,4 +110,10 @@ export class Library {
   #announce(job) {
     for (const each of [job, this.partnerOf(job)]) if (each) this.#onChange(each);
   }
+}
+
+/** Returns a record without the outputs of these seeds, or null if it has no others. */
+function without(record, seeds) {
+  const outputs = (record.outputs ?? []).filter(({ seed }) => !seeds.includes(seed));
+  return outputs.length ? { ...record, outputs } : null;
 }

@@ -8,6 +8,7 @@ import { compare, finishComparison } from "./compare.js";
 import { Draft } from "./draft.js";
 import { Form } from "./form.js";
 import { Gallery } from "./gallery.js";
+import { cancelled } from "./jobs.js";
 import { Library } from "./library.js";
 import { Viewer } from "./viewer.js";
 import { labelOf, listOf } from "./words.js";
@@ -20,6 +21,7 @@ class Studio {
   #ready = null; // until the page has said
   #isBusy = false;
   #job = null; // the one that Cancel stops
+  #isCancelled = false; // so that no further job starts, if Cancel came before the first or too late for it
 
   constructor(card) {
     const notice = h("p.warning.storage", { role: "status" });
@@ -113,6 +115,7 @@ class Studio {
   }
 
   #run = async (settings, method, links) => {
+    if (this.#isCancelled) throw cancelled();
     const job = (this.#job = this.library.create(settings, method, links));
     job.addEventListener("change", () => (this.library.current = job), { once: true }); // by when it has its id
     this.viewer.open(job);
@@ -122,7 +125,7 @@ class Studio {
   };
 
   async #busyWith(work) {
-    this.#isBusy = true;
+    [this.#isBusy, this.#isCancelled] = [true, false];
     this.#say("");
     this.#refresh();
     try {
@@ -153,6 +156,7 @@ class Studio {
   }
 
   #cancel(job) {
+    if (job === this.#job) this.#isCancelled = true;
     job?.cancel().catch((error) => this.#say(error.message, true));
   }
 

@@ -18,6 +18,7 @@ export function storedVideos(model, after) {
 class StoredJob extends Job {
   accepted = null; // settles once the server has answered the request
   #previews = 0;
+  #cancels = []; // a promise for each attempt to cancel it
 
   /** `body` is a promise of the request's body. The POST is never aborted, as only its answer names the job. */
   async run(body) {
@@ -39,7 +40,12 @@ class StoredJob extends Job {
     this.ended.catch(() => {}); // its tile shows how it ended, even if nothing waits for it
   }
 
-  async cancel() {
+  cancel() {
+    this.#cancels.push(this.#cancel());
+    return this.#cancels.at(-1);
+  }
+
+  async #cancel() {
     await this.accepted?.catch(() => {});
     if (this.status !== "running") return;
     await this.deleteOnServer("was not cancelled, and may still be running");
@@ -67,6 +73,7 @@ class StoredJob extends Job {
       await pause(this.isOwn ? POLL_MS : SLOW_POLL_MS);
       if (this.status === "running") await this.#update();
     }
+    await Promise.allSettled(this.#cancels); // a poll may find the job gone, or ended, before the DELETE is answered
     if (this.isDiscarded) throw cancelled();
     if (this.status === "gone") throw new ApiError({ message: `The ${this.record.task} was deleted on the server.` });
     this.#awaitExpiry();

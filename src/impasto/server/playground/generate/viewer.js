@@ -31,7 +31,7 @@ export class Viewer {
 
   update(job) {
     const wasShown = job === this.job;
-    this.#opened = this.#opened.filter(({ status }) => status !== "gone");
+    if (job.status === "gone") this.#opened = this.#opened.filter((other) => other !== job);
     if (wasShown) this.#draw();
   }
 

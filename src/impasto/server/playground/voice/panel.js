@@ -85,12 +85,12 @@ class ChatPanel {
   }
 
   /** Sends what the composer holds, with `recording` if there is one. If it cannot be sent now, it stays there. */
-  #offer(recording) {
+  async #offer(recording) {
     if (this.#isFree) {
       const question = this.composer.take(recording);
       return question && this.#ask(question);
     }
-    if (recording) this.composer.attach(recording);
+    if (recording) await this.composer.attach(recording);
     if (!this.#ready) this.#say(NOT_READY);
   }
 
