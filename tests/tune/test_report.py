@@ -240,7 +240,7 @@ def test_an_audio_player_takes_over_at_the_same_moment(visit):
     tab.locator("h1").click()  # a page may play only after a gesture
     taken_at = tab.evaluate("""async () => {
         const [first, second] = document.querySelectorAll("audio");
-        first.currentTime = 1;
+        Object.assign(first, { currentTime: 1, playbackRate: 1 / 16 }); // so that it cannot end first
         await first.play();
         await second.play();
         return first.paused && second.currentTime;

@@ -357,7 +357,7 @@ def test_the_keyboard_starts_a_job_and_stops_its_work(page, image_server):
     page.tab.keyboard.press("Escape")
     expect(page.message).to_have_text("Cancelled.")
     image_server.idle()
-    assert image_server.metric("jobs_total", outcome="cancelled") == cancelled + 1
+    assert wait_for(lambda: image_server.metric("jobs_total", outcome="cancelled") - cancelled, "the count") == 1
 
 
 def test_a_preview_shows_while_the_job_runs(page, image_server):
