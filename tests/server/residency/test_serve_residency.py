@@ -75,6 +75,7 @@ def test_models_that_take_turns_are_told_of_an_unused_gpu(shared):
 def test_a_backlog_in_the_worker_is_taken_back_and_the_job_that_began_finishes(server):
     running(server, begun := create(server, "hold first", model="b"))
     backlog = [create(server, "hold queued", model="b") for _ in range(20)]
+    assert echoes(server, "b")  # the worker has now admitted the backlog; a job in admission counts as begun
     waiting = create(server, "word", model="a")
     held(server, "b", 20)
     assert (status(server, waiting), places(server)["b"]) == ("queued", "resident")

@@ -116,7 +116,9 @@ def test_a_model_that_is_larger_than_the_cluster_waits_for_a_node_while_the_othe
             server.start()
             wait_for(lambda: server.health() and server.http.get("/health?model=small").status_code == 200)
             assert server.http.post(SYNC, json={"model": "small", "prompt": "word"}).text == "word 0;"
-            assert server.health() == "loading" and "waits for more nodes" in server.log
+            wait_for(lambda: server.health() == "degraded")  # it is "loading" for the first ten seconds
+            assert server.http.get("/health?model=large").json()["status"] == "loading"
+            assert "waits for more nodes" in server.log
             cluster.add_node(2)
             assert server.ready().http.post(SYNC, json={"model": "large", "prompt": "word"}).text == "word 0;"
             assert "take turns" not in server.log
