@@ -60,7 +60,8 @@ def serve(options: ServeOptions, specs: Sequence[ModelSpec]) -> None:
             closing(AsyncJobStore(store, options.retention_hours, options.retention_gb)) as storage,
             closing(CheckpointStore(folder, options.max_checkpoint_gb)) as checkpoints,
         ):
-            additions = AdditionStore(folder, [name for spec in specs for name in spec.stored_names])
+            names = [name for spec in specs for name in spec.stored_names]
+            additions = AdditionStore(folder, names, storage.confirm)
             models = [ServedModel(spec, keys, additions, len(specs) > 1 or options.caps_memory) for spec in specs]
             metrics = ServerMetrics(models)
             metrics.registry.register(HttpMetrics(connections, uploads))

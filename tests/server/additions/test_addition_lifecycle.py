@@ -197,6 +197,21 @@ def test_a_restart_keeps_what_loads_and_reports_the_rest(echo, tmp_path):
     assert server.process.wait(PATIENCE) and "version 99" in server.log and "upgrade" in server.log
 
 
+def test_a_job_and_a_new_worker_wait_for_a_state_folder_that_has_gone_with_an_upload(echo, tmp_path):
+    with echo(*ADMIN_FLAGS, key="client") as server:
+        added(server, "loras", "ink", b"weights")
+        server.http.post("/sleep", headers=ADMIN).raise_for_status()
+        job = create(server, "word", lora="ink")
+        away = server.state_dir.rename(tmp_path / "away")
+        next(tmp_path.glob("added *")).unlink()  # so that the worker refuses the job, as one that reads the file does
+        server.http.post("/wake_up", headers=ADMIN)
+        wait_for(lambda: f"{job['id']} is delayed" in server.log, "the job to wait")
+        server.worker.kill()
+        wait_for(lambda: "did not start" in server.log or "is not served" in server.log, "a worker to miss the file")
+        away.rename(server.state_dir)
+        assert completes(server, job) and statuses(server, "loras") == {"ink": "ready"}
+
+
 def test_each_model_has_its_own(tmp_path):
     with echo_models_server(tmp_path, {"a": {}, "b": {}}, *ADMIN_FLAGS, key="client") as server:
         assert added(server, "loras", "ink", b"weights", model="b")["model"] == "b"

@@ -120,6 +120,13 @@ def test_a_slow_disk_costs_checkpoints_and_not_memory(tmp_path, monkeypatch):
     assert read(store) == ENTRIES[:3]
 
 
+def test_a_job_that_was_stored_unchecked_counts_as_admitted_once_it_has_begun(tmp_path):
+    job, unchecked = JobCheckpoints(opened(tmp_path), JOB, has_begun=False), JobSpec("video", {})
+    assert not job.next_attempt(unchecked)[0].is_admitted
+    job.on_event(ProgressEvent(1, 4, 0.25))
+    assert job.next_attempt(unchecked)[0].is_admitted
+
+
 def test_a_state_folder_that_is_gone_is_not_made_again(tmp_path, caplog):
     write(store := opened(tmp_path / "gone"), ENTRIES)
     assert read(store) == [] and not (tmp_path / "gone").exists() and "cannot be written" in caplog.text

@@ -3,7 +3,7 @@
 import pytest
 
 from impasto.server.errors import WorkerDiedError
-from impasto.server.pool.suspicion import Suspicion
+from impasto.server.pool.suspicion import Suspicion, count_server_death
 from impasto.server.protocol import ClearMsg, SubmitMsg
 
 KILLED, CRASHED = -9, 7  # exit statuses
@@ -131,6 +131,18 @@ def test_a_job_that_kills_before_it_is_reported_as_running_is_found_at_fault_all
         poison = again(driver, poison)
         driver.load()
     assert poison.suspicion.is_at_fault
+
+
+@pytest.mark.parametrize("bystander_gets_further", [True, False])
+def test_a_job_that_kills_the_whole_server_is_found_beside_the_jobs_of_other_workers(bystander_gets_further):
+    poison, bystander = Suspicion(), Suspicion()
+    for death in range(1, 9):  # three shared deaths, and then five kills
+        assert not poison.is_at_fault
+        poison.running = bystander.running = True
+        bystander.advance(death / 10 * bystander_gets_further)
+        count_server_death([poison, bystander, waiting := Suspicion()])
+        assert (bystander.strikes, waiting.deaths) == (0, 0)
+    assert poison.is_at_fault == bystander_gets_further
 
 
 def test_at_most_half_of_the_replicas_are_in_quarantine(make_pool):

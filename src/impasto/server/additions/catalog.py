@@ -94,13 +94,18 @@ class Catalog:
             task.add_done_callback(entry.jobs.discard)
 
     async def prepare(self, ask: Ask) -> None:
-        """Give a new worker every addition, including those that arrive meanwhile. One that it refuses is left out."""
+        """Give a new worker every addition, including those that arrive meanwhile. One that it refuses is left out.
+
+        While the state folder has failed, a file may be missing only for now. This then raises, and fails the load.
+        """
         sent: set[Entry] = set()
         while entry := next((each for each in self._entries.values() if not (each in sent or each.fault)), None):
             sent.add(entry)
+            await self._store.confirm()
             try:
                 entry.card = await self._send(entry, ask)
             except ApiError as error:
+                await self._store.confirm()  # it may have failed meanwhile
                 self._fail(entry, str(error).removeprefix(f"{error.param}: "))
             except EOFError:
                 entry.deaths += 1

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,8 +36,9 @@ class Stored(_Versioned, frozen=True):
 class AdditionStore:
     """Reads and writes the records. Each is written last and deleted first, so a crash leaves no half of one."""
 
-    def __init__(self, state_folder: Path, models: Collection[str]) -> None:
+    def __init__(self, state_folder: Path, models: Collection[str], confirm: Callable[[], Awaitable[None]]) -> None:
         """`models` has every name that is served. The additions of other models stay on disk."""
+        self.confirm = confirm  # raises while the state folder has failed
         self._folder = state_folder / "added"
         found = filter(None, map(_read, self._folder.glob("*/")))
         self.found = sorted(found, key=lambda stored: stored.created_at)  # at the start

@@ -168,6 +168,7 @@ class JobCheckpoints:
         """Return the spec with what the worker must know of checkpoints, and the entries to send ahead of it."""
         self._resumes, self.resumed_from_step = self._has_begun, None
         saved = self if self._resumes and self._store.max_bytes else None
+        spec = replace(spec, is_admitted=spec.is_admitted or self._has_begun)  # it may have been stored unchecked
         return replace(spec, checkpoint_bytes=self._store.max_bytes, resumes=self._resumes), saved
 
     def __aiter__(self) -> AsyncIterator[tuple[int, bytes]]:

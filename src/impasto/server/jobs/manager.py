@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from impasto.server.errors import ApiError, WorkerDiedError, explain, not_found
 from impasto.server.jobs.checkpoints import CheckpointStore, JobCheckpoints
 from impasto.server.jobs.record import JobFilter, SavedRequest, Webhook
-from impasto.server.jobs.retry import despite_shortages, until_stored
+from impasto.server.jobs.retry import despite_shortages, until_stored, waited_for_folder
 from impasto.server.jobs.store import AsyncJobStore, Record
 from impasto.server.keys import current_owner
 from impasto.server.logs import log, logged_model
 from impasto.server.pool.replica import Attempt
-from impasto.server.pool.suspicion import Suspicion
+from impasto.server.pool.suspicion import Suspicion, count_server_death
 from impasto.server.protocol import (
     AdmitMsg,
     ChunkEvent,
@@ -198,11 +198,9 @@ class JobManager:
         """Restart the stored jobs that the last server left unfinished, and return their number."""
         unfinished = self._store.unfinished()
         begun = self._checkpoints.keep_only({record.id for record, _ in unfinished})
-        # A job may take the server down with its worker: out of memory, a container is killed whole.
         interrupted = [record for record, _ in unfinished if record.in_worker]
-        candidates = [record.id for record in interrupted if record.running] or [record.id for record in interrupted]
+        count_server_death(interrupted)
         for record in interrupted:
-            record.count_death(alone=candidates == [record.id], crashed=False)
             self._storage.update(record)
         for record, spec in unfinished:
             self._start(record, spec, has_begun=record.id in begun)
@@ -334,6 +332,9 @@ class JobManager:
             except WorkerDiedError as death:
                 live.progress, live.preview, live.previews = None, None, 0
                 last = death
+            except ApiError:  # its uploaded LoRA is a file in the state folder
+                if not (spec.additions and await waited_for_folder(record.id, self._storage.confirm)):
+                    raise
         raise _too_many_deaths(record.deaths)
 
     async def _run_attempt(

@@ -20,6 +20,16 @@ async def until_stored(id: str, save: Callable[[], Awaitable[None]]) -> None:
     await _retry(id, save, lambda error, _: isinstance(error, StorageError), max_delay=10)
 
 
+async def waited_for_folder(id: str, confirm: Callable[[], Awaitable[None]]) -> bool:
+    """If the state folder has failed, as `confirm` tells by raising, wait until it is back and return True."""
+    try:
+        await confirm()
+    except StorageError:
+        await until_stored(id, confirm)
+        return True
+    return False
+
+
 async def despite_shortages(id: str, run: Callable[[], Awaitable[T]]) -> T:
     """Run a job again while its worker lacks disk or descriptors."""
     return await _retry(id, run, lambda error, tries: is_shortage(error) and tries < _MAX_RUNS, max_delay=60)

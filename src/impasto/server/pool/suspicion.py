@@ -1,5 +1,7 @@
 """What the deaths of workers say about a job: whether it is a suspect, must run alone, or has been proved at fault."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 # A job gets strikes when its worker dies while running nothing else. It fails at the third crash, or the fifth kill.
@@ -52,3 +54,14 @@ class Suspicion(msgspec.Struct, kw_only=True):
         self.furthest = fraction
         self.deaths = self.shared_deaths = self.unseen_deaths = self.strikes = 0
         return True
+
+
+def count_server_death(jobs: Sequence[Suspicion]) -> None:
+    """Count a death of the whole server for the jobs that its workers had. Out of memory, a container is killed whole.
+
+    A job with a worker to itself is never alone in a busy server, so it also counts as alone among newer suspects.
+    """
+    running = [job for job in jobs if job.running]
+    candidates = [job for job in running if job.seconds_alone] or running or jobs
+    for job in jobs:
+        job.count_death(alone=len(candidates) == 1 and job is candidates[0], crashed=False)
