@@ -30,7 +30,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     has_clips: bool = False  # whether `values` holds a video or audio, which can take long to decode
     checkpoint_bytes: int = 0  # how much of each output's checkpoints the server may keep; 0 for none
     resumes: bool = False  # an earlier attempt had begun, and its checkpoints have been sent ahead
-    is_admitted: bool = False  # a worker validated it before it was stored
+    is_admitted: bool = False  # a worker validated it before it was stored, or for an earlier attempt
     owner: str = ""  # the name of the API key that sent it, for fair scheduling; it never reaches an output
     additions: list[str] = []  # the ids of the added LoRAs and plan that `values` names
     working: int = 0  # the working memory that is reserved for it on a shared device; it is never stored
@@ -294,6 +294,13 @@ class AdmitMsg(_Tagged, frozen=True):
     spec: JobSpec
 
 
+class PrecheckMsg(_Tagged, frozen=True):
+    """A query that refuses a job for all that can be told without decoding its files."""
+
+    id: str
+    spec: JobSpec
+
+
 class StatsMsg(_Tagged, frozen=True):
     """A query for the service's counters."""
 
@@ -382,7 +389,7 @@ class StageDiedMsg(_Tagged, frozen=True):
     status: int
 
 
-Query = AdmitMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg | ReleaseMsg | AddMsg
+Query = AdmitMsg | PrecheckMsg | StatsMsg | ProbeMsg | SleepMsg | WakeMsg | ReleaseMsg | AddMsg
 Instruction = CheckpointMsg | SubmitMsg | CancelMsg | ClearMsg | RemoveMsg | ShareMsg
 ToWorker = FileChunkMsg | FileEndMsg | StartMsg | Instruction | Query
 FromWorker = ReadyMsg | LoadFailedMsg | EventMsg | ReplyMsg | RunningMsg | StagesMsg | StageDiedMsg

@@ -18,6 +18,8 @@ from impasto.server.protocol import (
     JobSpec,
     JsonChunk,
     Outcome,
+    PrecheckMsg,
+    ReplyMsg,
     StartMsg,
     SubmitMsg,
 )
@@ -55,6 +57,18 @@ def test_only_videos_wait_for_a_video():
     assert {done.get(timeout=60), done.get(timeout=60)} == {"text", "validation"}
     decoded.set()
     assert [done.get(timeout=60), done.get(timeout=60)] == ["first video", "second video"]
+
+
+@pytest.mark.parametrize(("has_clips", "check"), [(False, "admit"), (True, "precheck")])
+def test_a_precheck_is_a_whole_admission_unless_that_would_decode_a_file(has_clips, check):
+    def refuse(spec):
+        raise RequestError("is wrong", "lora")
+
+    worker, sent = worker_of(**{"admit": lambda spec: {}, "precheck": lambda spec: None} | {check: refuse})
+    worker._on_message(PrecheckMsg("query", JobSpec("video", {}, has_clips=has_clips)))
+    while not isinstance(reply := sent.get(timeout=60), ReplyMsg):
+        pass
+    assert (reply.error.status, reply.error.param) == (400, "lora")
 
 
 def test_images_wait_for_room_in_order_of_priority():

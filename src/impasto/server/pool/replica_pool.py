@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TypeVar
 
 from impasto.server.errors import ApiError, unavailable
 from impasto.server.logs import log
@@ -15,7 +16,11 @@ from impasto.server.pool.placement import ReplicaSpecs
 from impasto.server.pool.replica import Attempt, Replica, settle
 from impasto.server.pool.router import Router
 from impasto.server.pool.supervisor import Launch, MakeQuery
-from impasto.server.protocol import Data, Outcome, SleepMsg, WakeMsg
+from impasto.server.protocol import Data, Outcome, PrecheckMsg, SleepMsg, WakeMsg
+
+T = TypeVar("T")
+
+_PRECHECK_DELAY = 0.25  # seconds; a job that reaches a worker this soon is checked only once
 
 
 class ReplicaPool:
@@ -64,6 +69,11 @@ class ReplicaPool:
     @property
     def stuck(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.watchdog.symptom]
+
+    @property
+    def symptoms(self) -> list[str]:
+        """What shows that the model, or some of its replicas, are stuck."""
+        return [f"{replica.name} {replica.watchdog.symptom}" for replica in self.stuck]
 
     @property
     def held(self) -> int:
@@ -279,12 +289,31 @@ class ReplicaPool:
         self.router.hold(attempt)
         try:
             self._dispatch()
-            return await attempt.future
+            return await self._unless_refused(attempt, attempt.future)
         finally:
             if replica := self.balancer.replica_of(attempt):
                 replica.cancel(attempt)
             self.router.drop(attempt)
             self._dispatch()
+
+    async def _unless_refused(self, attempt: Attempt, awaited: asyncio.Future[T]) -> T:
+        """Await a job's turn or its outcome. If its client has to wait for the turn, a worker checks it meanwhile."""
+        if attempt.stored or attempt.is_retry or self.balancer.replica_of(attempt):
+            return await awaited
+        precheck = asyncio.create_task(self._precheck(attempt, awaited))
+        try:
+            return await awaited
+        finally:
+            precheck.cancel()
+
+    async def _precheck(self, attempt: Attempt, awaited: asyncio.Future[T]) -> None:
+        await asyncio.sleep(_PRECHECK_DELAY)
+        try:
+            if not self.balancer.replica_of(attempt):
+                await self.query(lambda id: PrecheckMsg(id, attempt.spec))
+        except ApiError as error:
+            if error.status != 503:  # which says that no worker could check it
+                settle(awaited, error)
 
     def _ready(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.worker.ready]

@@ -44,8 +44,8 @@ def _model_health(pool: ReplicaPool) -> Data:
         body["residency"] = pool.residency
     if down := [stage for replica in pool.replicas.values() for stage in replica.stages_down]:
         body["stages_down"] = list(dict.fromkeys(down))
-    if stuck := pool.stuck:
-        body["stuck"] = [f"{replica.name} {replica.watchdog.symptom}" for replica in stuck]
+    if symptoms := pool.symptoms:
+        body["stuck"] = symptoms
     if pool.specs.pooled:
         body["replicas"] = pool.replica_counts
     return body

@@ -96,6 +96,8 @@ class Worker:
                 self._return_memory_if_idle()
             case protocol.AdmitMsg(id, spec):
                 self._admission.submit(self._route_query, id, spec)
+            case protocol.PrecheckMsg(id, spec):
+                self._admission.submit(self._reply, id, functools.partial(self._precheck, id, spec))
             case protocol.StatsMsg(id):
                 self._control.submit(self._reply, id, self._stats)
             case protocol.SleepMsg(id):
@@ -148,6 +150,11 @@ class Worker:
             answer()
         else:
             queue.validation.submit(answer)
+
+    def _precheck(self, id: str, spec: JobSpec) -> None:
+        """Check a job as its submission would, up to the decoding of its files."""
+        if isinstance(self._service, Prechecked) and self._queue_for(id, spec) is None:
+            self._admit(id, spec)
 
     def _queue_for(self, id: str, spec: JobSpec) -> DecodeQueue | None:
         """Return the queue for a job's files, if it has any. A bad job is refused first, so that it does not wait."""

@@ -113,6 +113,13 @@ class ResidencyPolicy:
             model.held = Counter()
         return seconds
 
+    def is_kept_out(self, model: ModelState, holders: Sequence[ModelState]) -> bool:
+        """Return whether a model cannot become resident until one of `holders` has left."""
+        if not holders or "resident" in (model.residency, model.target):
+            return False
+        kept = (each.held if each in holders else each.pinned for each in self.models if each is not model)
+        return bool(self._excess(sum(filter(None, kept), model.needs), model.needs - model.held))
+
     def _refresh(self, model: ModelState) -> None:
         """Take back what a model no longer needs, and note whether it is in use and whether it waits."""
         if model.has_jobs or model in self._in_use:

@@ -50,6 +50,7 @@ class SwappablePool(ReplicaPool):
         self.notify: Callable[[], None] = lambda: None  # asks for a new plan
         self.on_moved: Callable[[Residency], None] = lambda _: None
         self.on_measured: Callable[[], None] = lambda: None
+        self.is_kept_out: Callable[[], bool] = lambda: False  # a stuck model holds the room that it needs
         self.preloads = False  # it becomes resident at the next plan, if that evicts nothing
         self.defers_stored_jobs = False  # as one that began would hold up another model's first load
         self.swaps = {"in": 0, "out": 0}
@@ -83,8 +84,13 @@ class SwappablePool(ReplicaPool):
     def awaits_first_replica(self) -> bool:
         return self.model_state.target == "resident" and not self._ready()
 
+    @property
+    def symptoms(self) -> list[str]:
+        return super().symptoms + ["a stuck model holds the device"] * self.is_kept_out()
+
     def health(self) -> str:
-        return super().health() if self.router.up else self.state
+        status = super().health() if self.router.up else self.state
+        return "stuck" if status == "ok" and self.is_kept_out() else status
 
     async def run(self, attempt: Attempt) -> Outcome:
         if not (attempt.stored or attempt.is_retry):
@@ -295,7 +301,7 @@ class SwappablePool(ReplicaPool):
                 attempt.listener(Accepted())  # so that the stream opens, and its keep-alives begin
             request.gate = asyncio.Future()
             self.notify()
-            await request.gate
+            await (self._unless_refused(attempt, request.gate) if attempt else request.gate)
         request.is_admitted = True
         if is_awaited and self._is_stranded:
             raise unavailable("restarting")
@@ -367,12 +373,21 @@ class SwappablePool(ReplicaPool):
         return "asleep" if self._can_sleep and await self._ask_all(SleepMsg, "go to sleep") else await self._unload()
 
     async def _ask_all(self, make: MakeQuery, what: str) -> bool:
+        """Return whether every worker has done it. They have no jobs, so one that is stuck is not waited for."""
+        asking = asyncio.create_task(self._broadcast(make))
+        asking.add_done_callback(lambda _: self._changed.set())
         try:
-            await self._broadcast(make)
+            await self.wait_until(lambda: asking.done() or self.stuck)
+            if asking.done():
+                asking.result()
+                return self._can_sleep
+            cause = ", and ".join(self.symptoms)
         except ApiError as error:
-            log.error("The model did not %s, and is unloaded: %s", what, error)
-            return False
-        return self._can_sleep
+            cause = str(error)
+        finally:
+            asking.cancel()
+        log.error("The model did not %s, and is unloaded: %s", what, cause)
+        return False
 
     async def _unload(self) -> Residency:
         self._stop_replicas()
