@@ -1,5 +1,6 @@
 """A service with no model, so that the tests of supervision can afford many workers. Run it in place of `impasto`."""
 
+import errno
 import os
 import secrets
 import subprocess
@@ -124,6 +125,9 @@ class Echo:
 
     def add(self, addition, is_checked):
         """Refuse a file that holds "bad" or this process's id, and die of one that holds "crash"."""
+        if (mark := self.marks / "no descriptors at add").exists():
+            mark.unlink()
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         text = Path(addition.source).read_text() if Path(addition.source).exists() else "bad"
         if text == "crash":
             os._exit(7)

@@ -212,6 +212,16 @@ def test_a_job_and_a_new_worker_wait_for_a_state_folder_that_has_gone_with_an_up
         assert completes(server, job) and statuses(server, "loras") == {"ink": "ready"}
 
 
+def test_a_passing_shortage_in_a_new_worker_does_not_fail_an_addition(echo, tmp_path):
+    with echo(*ADMIN_FLAGS, key="client") as server:
+        added(server, "loras", "ink", b"weights")
+        (shortage := tmp_path / "no descriptors at add").touch()
+        server.worker.kill()
+        wait_for(lambda: not shortage.exists(), "a new worker to meet the shortage")
+        assert completes(server, create(server, "word", lora="ink"))
+        assert statuses(server, "loras") == {"ink": "ready"}
+
+
 def test_each_model_has_its_own(tmp_path):
     with echo_models_server(tmp_path, {"a": {}, "b": {}}, *ADMIN_FLAGS, key="client") as server:
         assert added(server, "loras", "ink", b"weights", model="b")["model"] == "b"

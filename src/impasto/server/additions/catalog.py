@@ -14,7 +14,7 @@ from typing import Any
 
 from impasto.errors import RequestError
 from impasto.server.additions.store import VERSION, AdditionStore, Stored, kind_name
-from impasto.server.errors import ApiError, unavailable
+from impasto.server.errors import ApiError, is_shortage, unavailable
 from impasto.server.logs import log
 from impasto.server.options import AUTO, EXACT, ServeOptions
 from impasto.server.pool.placement import file_groups_of
@@ -96,7 +96,7 @@ class Catalog:
     async def prepare(self, ask: Ask) -> None:
         """Give a new worker every addition, including those that arrive meanwhile. One that it refuses is left out.
 
-        While the state folder has failed, a file may be missing only for now. This then raises, and fails the load.
+        A failed state folder, or a shortage of disk or descriptors, may pass. Those raise, so the load is tried again.
         """
         sent: set[Entry] = set()
         while entry := next((each for each in self._entries.values() if not (each in sent or each.fault)), None):
@@ -105,6 +105,8 @@ class Catalog:
             try:
                 entry.card = await self._send(entry, ask)
             except ApiError as error:
+                if is_shortage(error):
+                    raise
                 await self._store.confirm()  # it may have failed meanwhile
                 self._fail(entry, str(error).removeprefix(f"{error.param}: "))
             except EOFError:

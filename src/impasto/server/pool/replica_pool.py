@@ -312,7 +312,7 @@ class ReplicaPool:
             if not self.balancer.replica_of(attempt):
                 await self.query(lambda id: PrecheckMsg(id, attempt.spec))
         except ApiError as error:
-            if error.status != 503:  # which says that no worker could check it
+            if error.status < 500:  # any other error is the worker's, and may have passed by the job's turn
                 settle(awaited, error)
 
     def _ready(self) -> list[Replica]:
