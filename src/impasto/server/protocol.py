@@ -295,7 +295,7 @@ class AdmitMsg(_Tagged, frozen=True):
 
 
 class PrecheckMsg(_Tagged, frozen=True):
-    """A query that refuses a job for all that can be told without decoding its files."""
+    """A query that validates a waiting job, as far as that is possible without decoding its files."""
 
     id: str
     spec: JobSpec

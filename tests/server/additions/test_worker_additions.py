@@ -41,7 +41,7 @@ def test_a_load_option_that_takes_no_new_lora_is_named(ink, folder, option, word
 
 
 def test_a_graph_takes_none(ink, tmp_path):
-    store = AdditionStore(tmp_path, ["split"], confirm=None)
+    store = AdditionStore(tmp_path, ["split"], check_folder=None)
     catalog = Catalog(["split"], ServeOptions(), {"graph": "diffusion"}, store)
     with pytest.raises(ApiError, match="stage graph"):
         asyncio.run(catalog.add(None, ink, b"weights"))

@@ -96,18 +96,18 @@ class Catalog:
     async def prepare(self, ask: Ask) -> None:
         """Give a new worker every addition, including those that arrive meanwhile. One that it refuses is left out.
 
-        A failed state folder, or a shortage of disk or descriptors, may pass. Those raise, so the load is tried again.
+        A temporary fault raises, so that the load is retried: a failed state folder, or no free disk or descriptors.
         """
         sent: set[Entry] = set()
         while entry := next((each for each in self._entries.values() if not (each in sent or each.fault)), None):
             sent.add(entry)
-            await self._store.confirm()
+            await self._store.check_folder()
             try:
                 entry.card = await self._send(entry, ask)
             except ApiError as error:
                 if is_shortage(error):
                     raise
-                await self._store.confirm()  # it may have failed meanwhile
+                await self._store.check_folder()  # it may have failed meanwhile
                 self._fail(entry, str(error).removeprefix(f"{error.param}: "))
             except EOFError:
                 entry.deaths += 1

@@ -36,9 +36,11 @@ class Stored(_Versioned, frozen=True):
 class AdditionStore:
     """Reads and writes the records. Each is written last and deleted first, so a crash leaves no half of one."""
 
-    def __init__(self, state_folder: Path, models: Collection[str], confirm: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, state_folder: Path, models: Collection[str], check_folder: Callable[[], Awaitable[None]]
+    ) -> None:
         """`models` has every name that is served. The additions of other models stay on disk."""
-        self.confirm = confirm  # raises while the state folder has failed
+        self.check_folder = check_folder  # raises while the state folder has failed
         self._folder = state_folder / "added"
         found = filter(None, map(_read, self._folder.glob("*/")))
         self.found = sorted(found, key=lambda stored: stored.created_at)  # at the start

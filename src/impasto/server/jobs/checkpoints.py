@@ -168,8 +168,8 @@ class JobCheckpoints:
         """Return the spec with what the worker must know of checkpoints, and the entries to send ahead of it."""
         self._resumes, self.resumed_from_step = self._has_begun, None
         saved = self if self._resumes and self._store.max_bytes else None
-        spec = replace(spec, is_admitted=spec.is_admitted or self._has_begun)  # it may have been stored unchecked
-        return replace(spec, checkpoint_bytes=self._store.max_bytes, resumes=self._resumes), saved
+        admitted = spec.is_admitted or self._has_begun  # a job that was stored unvalidated is validated when it begins
+        return replace(spec, checkpoint_bytes=self._store.max_bytes, resumes=self._resumes, is_admitted=admitted), saved
 
     def __aiter__(self) -> AsyncIterator[tuple[int, bytes]]:
         """Read the entries from the start, as an attempt that a swap took back is sent again."""

@@ -72,7 +72,7 @@ class ReplicaPool:
 
     @property
     def symptoms(self) -> list[str]:
-        """What shows that the model, or some of its replicas, are stuck."""
+        """The reasons that /health gives for a stuck model or stuck replicas."""
         return [f"{replica.name} {replica.watchdog.symptom}" for replica in self.stuck]
 
     @property
@@ -297,7 +297,7 @@ class ReplicaPool:
             self._dispatch()
 
     async def _unless_refused(self, attempt: Attempt, awaited: asyncio.Future[T]) -> T:
-        """Await a job's turn or its outcome. If its client has to wait for the turn, a worker checks it meanwhile."""
+        """Return the result of `awaited`. While a synchronous request is queued, validate it, so that it fails fast."""
         if attempt.stored or attempt.is_retry or self.balancer.replica_of(attempt):
             return await awaited
         precheck = asyncio.create_task(self._precheck(attempt, awaited))

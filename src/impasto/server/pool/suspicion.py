@@ -57,9 +57,10 @@ class Suspicion(msgspec.Struct, kw_only=True):
 
 
 def count_server_death(jobs: Sequence[Suspicion]) -> None:
-    """Count a death of the whole server for the jobs that its workers had. Out of memory, a container is killed whole.
+    """Count a death of the whole server against the jobs that its workers had, as an OOM kill takes a whole container.
 
-    A job with a worker to itself is never alone in a busy server, so it also counts as alone among newer suspects.
+    A job gets a strike only if it is the sole candidate. Other workers are often busy too, so the jobs that have
+    already been isolated after repeated deaths are the candidates, if any of them was running.
     """
     running = [job for job in jobs if job.running]
     candidates = [job for job in running if job.seconds_alone] or running or jobs

@@ -21,7 +21,7 @@ class Studio {
   #ready = null; // until the page has said
   #isBusy = false;
   #job = null; // the one that Cancel stops
-  #isCancelled = false; // so that no further job starts, if Cancel came before the first or too late for it
+  #isCancelled = false; // Cancel was pressed during this run, so it starts no further job
 
   constructor(card) {
     const notice = h("p.warning.storage", { role: "status" });

@@ -72,7 +72,7 @@ class ResidencyManager:
             pool.notify = self._changed.set
             pool.on_moved = functools.partial(self._on_moved, pool)
             pool.on_measured = functools.partial(self._on_measured, pool)
-            pool.is_kept_out = functools.partial(self._is_kept_out, pool)
+            pool.waits_for_stuck_model = functools.partial(self._waits_for_stuck_model, pool)
         self._divide()
         # A model with no estimate has its devices to itself while it first loads, so it goes before the others.
         self._pools.sort(key=lambda pool: (not pool.needs.is_pinned, None not in pool.needs.use.weights))
@@ -132,9 +132,9 @@ class ResidencyManager:
             advice = f"To keep them resident, give one of them `device: {self._unused_gpus[0]}`, which no model uses"
             log.warning("The models on %s do not fit together, and will take turns. %s", ", ".join(shared), advice)
 
-    def _is_kept_out(self, pool: SwappablePool) -> bool:
+    def _waits_for_stuck_model(self, pool: SwappablePool) -> bool:
         stuck = [each.model_state for each in self._pools if each.stuck and each.model_state.is_running]
-        return self._policy.is_kept_out(pool.model_state, stuck)
+        return self._policy.must_wait_for(pool.model_state, stuck)
 
     def _on_measured(self, measured: SwappablePool) -> None:
         self._divide()

@@ -30,7 +30,7 @@ class ModelNeeds:
         self.share = survey.use.working  # the working memory that it has whenever it is resident
         self.devices = survey.devices  # by replica
         self.first_replicas, self.all_replicas = range(min_replicas), range(len(survey.devices))
-        self.estimate = self.total(self.first_replicas, self.share)  # with the offload for a device of its own
+        self.estimate = self.total(self.first_replicas, self.share)  # before any load, as if it had its devices alone
 
     @property
     def is_on_ray(self) -> bool:
@@ -87,7 +87,7 @@ class ModelNeeds:
 
     @cached_property
     def offload_bytes(self) -> int:
-        """The device memory for which offload is chosen. Only one load is measured, so all must choose the same."""
+        """The memory budget from which workers choose offload. It is fixed, since only the first load is measured."""
         return min(map(self.device_bytes, self.first_replicas))
 
     def check(self, limits: Mapping[str, int], flags: Mapping[str, str], has_pinned_neighbours: bool = False) -> None:

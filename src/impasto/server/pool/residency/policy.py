@@ -113,7 +113,7 @@ class ResidencyPolicy:
             model.held = Counter()
         return seconds
 
-    def is_kept_out(self, model: ModelState, holders: Sequence[ModelState]) -> bool:
+    def must_wait_for(self, model: ModelState, holders: Sequence[ModelState]) -> bool:
         """Return whether a model cannot become resident until one of `holders` has left."""
         if not holders or "resident" in (model.residency, model.target):
             return False

@@ -50,7 +50,7 @@ class SwappablePool(ReplicaPool):
         self.notify: Callable[[], None] = lambda: None  # asks for a new plan
         self.on_moved: Callable[[Residency], None] = lambda _: None
         self.on_measured: Callable[[], None] = lambda: None
-        self.is_kept_out: Callable[[], bool] = lambda: False  # a stuck model holds the room that it needs
+        self.waits_for_stuck_model: Callable[[], bool] = lambda: False  # which holds the memory that it needs
         self.preloads = False  # it becomes resident at the next plan, if that evicts nothing
         self.defers_stored_jobs = False  # as one that began would hold up another model's first load
         self.swaps = {"in": 0, "out": 0}
@@ -86,11 +86,11 @@ class SwappablePool(ReplicaPool):
 
     @property
     def symptoms(self) -> list[str]:
-        return super().symptoms + ["a stuck model holds the device"] * self.is_kept_out()
+        return super().symptoms + ["a stuck model holds the device"] * self.waits_for_stuck_model()
 
     def health(self) -> str:
         status = super().health() if self.router.up else self.state
-        return "stuck" if status == "ok" and self.is_kept_out() else status
+        return "stuck" if status == "ok" and self.waits_for_stuck_model() else status
 
     async def run(self, attempt: Attempt) -> Outcome:
         if not (attempt.stored or attempt.is_retry):
