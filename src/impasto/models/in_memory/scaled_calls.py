@@ -4,20 +4,18 @@ Diffusers multiplies the scale into the LoRA layers for the length of a module's
 from a setting of the user's, so only the other thread's stack can.
 """
 
-import sys
-import threading
-import traceback
 from collections.abc import Collection
 from types import FrameType
 
 from torch.nn import Module
 
+from impasto.utils.stacks import locals_of, other_stacks
+
 
 def is_in_scaled_call(modules: Collection[Module]) -> bool:
     """Whether another thread has scaled the LoRAs of one of these modules, and will scale them back."""
-    owned, this = set(map(id, modules)), threading.get_ident()
-    stacks = (traceback.walk_stack(top) for thread, top in sys._current_frames().items() if thread != this)
-    return any(_scales(frame, owned) for stack in stacks for frame, _ in stack)
+    owned = set(map(id, modules))
+    return any(_scales(frame, owned) for stack in other_stacks().values() for frame in stack)
 
 
 def lora_scales(module: Module) -> list[dict[str, float]]:
@@ -31,7 +29,7 @@ def _scales(frame: FrameType, owned: set[int]) -> bool:
         return False
     if not frame.f_globals.get("__name__", "").startswith("diffusers."):
         return False
-    names = frame.f_locals.copy()
+    names = locals_of(frame)
     owner = names.get("self", names.get("components"))  # a module, or a pipeline that is encoding a prompt
     parts = owner, *getattr(owner, "__dict__", {}).copy().values()
     return names.get("lora_scale") not in (None, 1) and not owned.isdisjoint(map(id, parts))

@@ -1,10 +1,7 @@
 """Which jobs a worker is working on. From that, the HTTP process tells who caused a death or a delay."""
 
-import gc
-import sys
 import threading
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -12,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from impasto.server.protocol import DeviceStatus, RunningMsg
+from impasto.utils.stacks import other_stacks
 
 # A thread that is inside one of these modules or functions is doing what is done only once for a shape.
 _COMPILERS = (
@@ -160,14 +158,5 @@ class Tracked(Protocol):
 
 
 def _is_compiling(thread: int) -> bool:
-    collects = gc.isenabled()
-    gc.disable()  # a collection inside this call can deadlock Python 3.11 (python/cpython#106883)
-    try:
-        innermost = sys._current_frames().get(thread)
-    finally:
-        if collects:
-            gc.enable()
-    frames = traceback.walk_stack(innermost) if innermost else ()
-    return any(
-        f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(_COMPILERS) for frame, _ in frames
-    )
+    frames = other_stacks().get(thread, ())
+    return any(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(_COMPILERS) for frame in frames)
