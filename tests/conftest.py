@@ -12,6 +12,8 @@ import pytest
 
 from impasto.utils.libraries import configure_libraries, fast_imports
 
+pytest_plugins = ["crash_reports"]
+
 configure_libraries()  # before any test imports diffusers, or bitsandbytes asks the hub for a kernel
 
 # "quick" runs the same few examples every time. `--hypothesis-profile long` looks for new faults.
