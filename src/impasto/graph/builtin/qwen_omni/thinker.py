@@ -50,6 +50,8 @@ class Thinker:
         with loading(model_path):
             self._processor = Qwen3OmniMoeProcessor.from_pretrained(model_path)
         self.model, self._config = load_submodel("thinker", model_path, device, precision)
+        # A long prompt's logits would take gigabytes, and the model has no `logits_to_keep`.
+        self.model.lm_head.register_forward_pre_hook(lambda _, args: args[0][:, -1:])
         text = self.model.config.text_config
         if (max_seq_len or 0) > (context := text.max_position_embeddings):
             raise RequestError(f"is over the {context} tokens that {model_path} can read; lower it", "max_seq_len")
@@ -106,8 +108,9 @@ class Thinker:
     @torch.inference_mode()
     def _forward(self, cache: DynamicCache, **inputs: object) -> tuple[torch.Tensor, list[torch.Tensor]]:
         with self._lock:
-            output = self.model.model(**inputs, **{self._cache_keyword: cache}, use_cache=True)
-            return self.model.lm_head(output[0][0, -1]), output.hidden_states
+            # Not `model.model`, which in transformers 5.17 is the text model alone and ignores the media.
+            output = self.model(**inputs, **{self._cache_keyword: cache}, use_cache=True)
+            return output.logits[0, -1], output.hidden_states
 
     def _talker_prompt(self, inputs: dict[str, torch.Tensor], hidden: list[torch.Tensor]) -> TalkerPrompt:
         config, tokens = self._config, inputs["input_ids"][0]
