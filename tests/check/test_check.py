@@ -72,6 +72,18 @@ def test_an_option_that_is_ignored_fails(name, ignored, note, tmp_path, monkeypa
     assert outcome.result == "FAILED" and note in outcome.note
 
 
+def test_the_stock_row_does_not_depend_on_the_precision_in_which_noise_is_drawn(tmp_path, monkeypatch):
+    def as_in_torch_2_11(*args, **kwargs):
+        noise = randn(*args, **kwargs)
+        return noise if noise.dtype == torch.float32 else randn(*args, **kwargs)
+
+    trials, randn = Trials(torch.device("cpu"), tmp_path), torch.randn
+    trials.precision = "bf16"
+    monkeypatch.setattr(torch, "randn", as_in_torch_2_11)
+    outcome = trials.run(FEATURES["stock"])
+    assert outcome.result == "ok" and outcome.psnr < 100, outcome  # rounded, so the two were computed apart
+
+
 def test_a_usage_error_is_one_line(cli):
     assert "did you mean int8-matmul?" in error_line(cli("check", "int8-matmull"))
     assert "drop one" in error_line(cli("check", "sleep", "--quick"))

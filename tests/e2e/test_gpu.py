@@ -194,7 +194,9 @@ def test_quantized_files_agree_with_the_cpu_in_batches_with_a_lora_and_offloaded
     )
     files = {key: write_quantized(tmp_path / f"{key}.sft", s, layout, input_scale=False) for key, s in states.items()}
     lora = write_lora(tmp_path / "lora.safetensors", pipe, 1)
-    requests = [QUICK | dict(seed=seed, lora_path=lora, lora_scale=0.1) for seed in range(2)]
+    # The noise is given, as in torch 2.11 a seed gives other noise in 16 bits than in 32.
+    noises = torch.randn(2, 1, (32 // pipe.vae_scale_factor) ** 2, pipe.transformer.config.in_channels)
+    requests = [QUICK | dict(lora_path=lora, lora_scale=0.1, diffusers_kwargs=dict(latents=each)) for each in noises]
     with load("demo", **files) as engine:
         expected = [arrays(engine.generate(**request)) for request in requests]
     for options in ({}, dict(dit_layerwise_offload=True, text_encoder_layerwise_offload=True)):

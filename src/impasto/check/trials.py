@@ -71,7 +71,12 @@ class Trials:
 
     def stock_against_cpu(self, feature: Feature) -> float:
         """Compare stock diffusers on the device and on the CPU. A failure is in torch, diffusers or the driver."""
-        return _psnr([self._stock(feature)], [_image(_pipeline(torch.device("cpu"), "fp32"), _CALL)])
+        exact = _pipeline(torch.device("cpu"), "fp32")
+        # Both get one noise, as in torch 2.11 a seed gives other noise in 16 bits than in 32.
+        shape = 1, exact.transformer.config.in_channels // 4, _CALL["height"], _CALL["width"]
+        noise, _ = exact.prepare_latents(*shape, exact.dtype, exact.device, torch.Generator().manual_seed(_SEED))
+        call = _CALL | {"latents": noise}
+        return _psnr([_image(self._pipeline(), call)], [_image(exact, call)])
 
     def generate(self, feature: Feature) -> float:
         with self._engine(feature) as engine:
