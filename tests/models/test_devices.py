@@ -156,6 +156,7 @@ def test_a_pipeline_that_needs_float64_is_told_where_it_runs(like_mps, folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", [family for family in tiny.ALL_CALLS if family != "longcat-edit"])
-def test_without_float64_a_family_agrees_with_the_cpu(family, like_mps, folder, engine):
+def test_without_float64_a_family_agrees_with_the_cpu(family, like_mps, simulated_gpu, folder, engine):
+    simulated_gpu.seed_mask = 0  # GLM samples its tokens on the device
     expected = engine(family).generate(seed=1, diffusers_kwargs=tiny.ALL_CALLS[family])
     assert psnr(arrays(on_the_gpu(family, folder))[0], arrays(expected)[0]) > 50

@@ -111,11 +111,11 @@ def simulated_gpu():
     if TEST_DEVICE != "simulated":
         pytest.skip("needs the simulated GPU; run `make test-simulated-gpu`")
     state = gpu_simulator.state
-    settings = state.capacity, state.capability, state.has_float64
+    settings = state.capacity, state.capability, state.has_float64, state.seed_mask
     gc.collect()
     state.reset_counts()
     yield state
-    state.capacity, state.capability, state.has_float64 = settings
+    state.capacity, state.capability, state.has_float64, state.seed_mask = settings
     state.broken = False
 
 

@@ -284,7 +284,8 @@ def test_layerwise_offload_streams_the_nets_blocks_too(device, folder, net, fami
         checkpoint = engine.processor.checkpoint
         weights = Footprint(checkpoint, None, {}).weights(checkpoint.options)
     assert on_host == next(sum(each.blocks) for each in weights if each.name == "controlnet") > 0
-    with load(folder(family), **options) as engine:
+    # Also on the device, as SD3 samples its control image from the device's generator.
+    with Engine.from_pretrained(folder(family), device=device, **options) as engine:
         assert psnr(made[0], ours(engine, family, **request)[0]) > 40
 
 

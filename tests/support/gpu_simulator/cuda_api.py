@@ -22,9 +22,15 @@ def is_cuda(device):
 
 
 class CudaGenerator(_TorchGenerator):
-    """A generator that only the GPU may draw from. Its numbers are the CPU's."""
+    """A generator that only the GPU may draw from. As with CUDA, a seed gives other numbers than on the CPU."""
 
     device = GPU
+
+    def manual_seed(self, seed):
+        return super().manual_seed(seed ^ state.seed_mask)
+
+    def initial_seed(self):
+        return super().initial_seed() ^ state.seed_mask
 
 
 class _AnyGenerator(type):

@@ -19,6 +19,7 @@ class State:
     capacity: int = int(os.environ.get(CAPACITY_VARIABLE, 24 * 2**30))
     capability: tuple[int, int] = (8, 9)
     has_float64: bool = True  # MPS has not
+    seed_mask: int = 0x5A5A5A5A  # flips bits of the GPU's seeds; with 0, it draws the CPU's numbers
     used: int = 0
     peak: int = 0
     uploaded: int = 0
