@@ -99,6 +99,10 @@ def test_a_family_runs_in_cuda_graphs(family, folder, monkeypatch):
         for _ in range(3):
             assert psnr(made(fast, family)[0], made(plain, family)[0]) > 45
         tuned = [entry for entry in fast.stats()["speed"] if "compiled blocks" in entry["ms"] | entry["failed"]]
+        if family == "qwenimage":  # its batch of two prompts has a mask, for which diffusers uploads the text's length
+            (masked,) = [entry for entry in tuned if entry["what"].startswith("transformer on 2 x")]
+            assert masked["failed"] == {"CUDA graph": "the model copies between the host and the device"}
+            tuned.remove(masked)
         assert {entry["chosen"] for entry in tuned} == {"CUDA graph"}, tuned
 
 
