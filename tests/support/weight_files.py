@@ -59,7 +59,8 @@ def write_quantized(file, state, layout, prefix="", **settings):
     plain = write(file.with_name(f"plain-{file.name}"), state, prefix)
     settings = dict(simple=True, device="cpu", calib_samples=8, manual_seed=0) | LAYOUTS[layout] | settings
     quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
-    with quiet[0], quiet[1], mock.patch("gc.collect"):  # convert-to-quant calls gc.collect for each tensor
+    no_gpu = mock.patch("torch.cuda.is_available", return_value=False)  # for nvfp4 and mxfp8, it ignores `device`
+    with quiet[0], quiet[1], no_gpu, mock.patch("gc.collect"):  # convert-to-quant calls gc.collect for each tensor
         convert_to_quant.quantize(str(plain), str(file), comfy_quant=True, **settings)
     plain.unlink()
     return file
