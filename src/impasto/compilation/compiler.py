@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -62,6 +63,8 @@ def configure() -> None:
     import torch.fx.experimental._config as shapes
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+    if torch.__version__ < "2.14" and not torch.cuda.is_available():
+        _keep_fake_cuda_guard()
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_GRAPHS)
     torch._dynamo.config.specialize_float = True  # otherwise each norm's epsilon becomes a tensor at every call
     shapes.use_duck_shape = False  # otherwise sizes that happen to be equal in the warm-up must stay equal
@@ -70,6 +73,25 @@ def configure() -> None:
         folder = cache_folder() / "compiled"
         if os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK):
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+
+
+@functools.cache
+def _keep_fake_cuda_guard() -> None:
+    """Have a thread that never ends make the CUDA device guard with which torch traces where there is no GPU.
+
+    Older torch frees it with the first thread that traced, so the next engine's trace crashes (pytorch/pytorch#178950).
+    """
+    made = threading.Event()
+
+    def make_and_stay() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            made.set()
+        threading.Event().wait()
+
+    threading.Thread(target=make_and_stay, name="impasto-cuda-guard", daemon=True).start()
+    made.wait()
 
 
 def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor], **_: object) -> object:
