@@ -13,10 +13,11 @@ import torch
 import torch._inductor.config
 
 from impasto.compilation import background, compiler, forwards
-from impasto.compilation.autotune import AutotuneResult, Tolerance, kernel_results, timed, untimed
+from impasto.compilation.autotune import AutotuneResult, Tolerance, kernel_results
 from impasto.compilation.example import Example, Modes
 from impasto.compilation.forwards import CompileError, Compiler
 from impasto.compilation.intercept import intercept_attention
+from impasto.compilation.timing import timed, untimed
 from impasto.models.lora.layers import Change, attach
 from impasto.models.lora.updates import Dense
 

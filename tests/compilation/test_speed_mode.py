@@ -360,7 +360,7 @@ def test_choices_that_were_timed_on_a_busy_machine_are_not_kept(untraced, monkey
 
     monkeypatch.setattr(shapes, "_MAX_SLOWDOWN", 3)
     with monkeypatch.context() as patch:
-        patch.setattr(autotune, "_clock", functools.partial(next, itertools.count(step=1000)))
+        patch.setattr("impasto.compilation.timing._clock", functools.partial(next, itertools.count(step=1000)))
         assert are_cached() == {False} and "autotuned on a busy machine" in caplog.text
     monkeypatch.setattr(shapes, "_MAX_SLOWDOWN", math.inf)
     assert [are_cached(), are_cached()] == [{False}, {True}]

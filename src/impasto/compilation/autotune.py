@@ -6,6 +6,7 @@ Attention kernels are autotuned here. `denoiser.py` and `decoder.py` use `autotu
 import functools
 import json
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,8 +20,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from impasto.compilation.cache import CacheEntry
+from impasto.compilation.timing import Timed, time_call, time_cuda_kernels, time_cuda_loop, timed, untimed
 from impasto.errors import one_line
-from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_errors, synchronize, tensors_in
+from impasto.utils.tensors import Args, Kwargs, quantizes_activations, scaled_errors, tensors_in
 
 _log = logging.getLogger(__name__)
 _MIN_SPEEDUP = 1.01  # below this, the simpler candidate is kept
@@ -59,13 +61,6 @@ class Tolerance(NamedTuple):
 
     def allows(self, found: object, expected: object) -> bool:
         return all(error <= self.factor for error in scaled_errors(found, expected, self.quantized))
-
-
-class Timed(NamedTuple):
-    """A call's output, and the time that it took."""
-
-    output: object
-    seconds: float
 
 
 @dataclass
@@ -147,7 +142,7 @@ def autotune_once(
         with untimed():
             result = AutotuneResult.load(entry)
             if result is None or _can_run_now(result, candidates):
-                result = autotune(label, candidates(), device, tolerance, quantized)
+                result = autotune(label, candidates(), device, tolerance, quantized, is_kernel=True)
                 if result.was_busy:
                     _log.warning("the %s was autotuned on a busy machine; the next start will tune it again", label)
                 else:
@@ -182,11 +177,13 @@ def autotune(
     quantized: bool = False,
     reference: Timed | None = None,
     is_brief: bool = False,
+    is_kernel: bool = False,
 ) -> AutotuneResult:
     """Check each candidate's output against that of the first, the stock one, and time those that agree.
 
     Only the stock candidate's exceptions propagate. `tolerance` and `quantized` activations widen the allowed error.
-    `reference` is the stock candidate's call, if that has been made already.
+    `reference` is the stock candidate's call, if that has been made already. `is_brief` says that jobs are waiting.
+    `is_kernel` says that the candidates are small parts of a model's call.
     """
     stock, *others = candidates
     was_busy = _watch_core(device)
@@ -206,15 +203,27 @@ def autotune(
         result.was_busy = was_busy()
         return result  # on a GPU, a first call also loads and tunes kernels
     was_busy = _watch_core(device)  # anew, since a first call may have waited for a compiler
-    # Interleave the candidates and keep the minimum of each, since other load can only slow a call down.
-    for done in range(_ROUNDS.stop):
-        budget = _BRIEF_SECONDS if is_brief else _BUDGET_SECONDS if done in _ROUNDS else _SINGLE_ROUND_SECONDS
-        if done and done * result.seconds[stock] > budget:
-            break
-        for name, best in result.seconds.items():
-            result.seconds[name] = min(best, time_call(candidates[name], device))
+    _time_in_rounds(result, candidates, device, is_brief, is_kernel)
     result.was_busy = was_busy()
     return result
+
+
+def _time_in_rounds(
+    result: AutotuneResult, candidates: Candidates, device: torch.device, is_brief: bool, is_kernel: bool
+) -> None:
+    """Interleave the result's candidates and keep the minimum of each, since other load can only slow a call down."""
+    stock, measure, calls_per_round = next(iter(candidates)), time_call, 1
+    if device.type == "cuda" and is_kernel:
+        measure = time_cuda_kernels
+    elif device.type == "cuda" and not is_brief and min(result.seconds.values()) < _SINGLE_ROUND_SECONDS:
+        measure, calls_per_round = time_cuda_loop, 2
+        result.seconds = dict.fromkeys(result.seconds, math.inf)  # the times of the single calls are biased
+    for done in range(_ROUNDS.stop):
+        budget = _BRIEF_SECONDS if is_brief else _BUDGET_SECONDS if done in _ROUNDS else _SINGLE_ROUND_SECONDS
+        if done and done * calls_per_round * result.seconds[stock] > budget:
+            break
+        for name, best in result.seconds.items():
+            result.seconds[name] = min(best, measure(candidates[name], device))
 
 
 def _watch_core(device: torch.device) -> Callable[[], bool]:
@@ -238,7 +247,7 @@ def autotune_attention(name: str, call: Callable[[], object], device: torch.devi
             return scaled_dot_product_attention(*found[0], **found[1])
 
     candidates = {kernel: functools.partial(attend, kernel) for kernel in (_DEFAULT_KERNEL, *_ATTENTION_KERNELS)}
-    return autotune(f"{name}'s attention on {shape_label(*found)}", candidates, device)
+    return autotune(f"{name}'s attention on {shape_label(*found)}", candidates, device, is_kernel=True)
 
 
 def prefer_attention_kernel(kernel: str | None) -> AbstractContextManager[object]:
@@ -293,29 +302,3 @@ class _LargestAttention(TorchFunctionMode):
 def shape_label(args: Args, kwargs: Kwargs) -> str:
     """Return the shape of a call's first tensor that has several axes, such as "1 x 4096 x 64"."""
     return " x ".join(map(str, next((t.shape for t in tensors_in((args, kwargs)) if t.ndim > 1), ())))
-
-
-def timed(function: Callable[[], object], device: torch.device) -> Timed:
-    synchronize(device)
-    started = _clock()
-    output = function()
-    synchronize(device)
-    return Timed(output, _clock() - started)
-
-
-def time_call(function: Callable[[], object], device: torch.device) -> float:
-    return timed(function, device).seconds
-
-
-@contextmanager
-def untimed() -> Iterator[None]:
-    """Leave work that is done only once, such as compiling, out of the times that `timed` measures around it."""
-    started = _clock()
-    try:
-        yield
-    finally:
-        _THREAD.untimed = time.perf_counter() - started
-
-
-def _clock() -> float:
-    return time.perf_counter() - float(getattr(_THREAD, "untimed", 0))

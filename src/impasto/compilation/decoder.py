@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterable
 import diffusers
 import torch
 
-from impasto.compilation.autotune import AutotuneResult, Tolerance, autotune, shape_label, timed
+from impasto.compilation.autotune import AutotuneResult, Tolerance, autotune, shape_label
 from impasto.compilation.compiler import replace_forwards
 from impasto.compilation.forwards import Compiler, Graphs
 from impasto.compilation.shapes import ShapeTuner
+from impasto.compilation.timing import timed
 from impasto.utils.tensors import Args, Kwargs, shape_of
 
 STOCK, CHANNELS_LAST, COMPILED = "stock", "channels last", "compiled"

@@ -15,13 +15,12 @@ from impasto.compilation.autotune import (
     autotune_attention,
     prefer_attention_kernel,
     shape_label,
-    time_call,
-    timed,
 )
 from impasto.compilation.compiler import replace_forwards
 from impasto.compilation.cuda_graph import Call, CudaGraph
 from impasto.compilation.forwards import Compiler, Graphs
 from impasto.compilation.shapes import ShapeTuner
+from impasto.compilation.timing import time_call, timed
 from impasto.errors import ModelError
 from impasto.utils.blocks import repeated_blocks
 from impasto.utils.tensors import Args, Kwargs, shape_of

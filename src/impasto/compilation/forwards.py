@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from impasto.compilation.autotune import DIFFERS, AutotuneResult, Tolerance, shape_label, untimed
+from impasto.compilation.autotune import DIFFERS, AutotuneResult, Tolerance, shape_label
 from impasto.compilation.background import BackgroundCompiler, CompiledMsg, CompileMsg
 from impasto.compilation.cache import CacheEntry, digest
 from impasto.compilation.compiler import compile_forward, configure, is_disabled
 from impasto.compilation.example import Example, Modes, outline, without_hooks
 from impasto.compilation.graph import CAN_STORE, OLDEST_TORCH, CompiledGraph, compile_graph, read_globals
 from impasto.compilation.intercept import has_handler, without_handler
+from impasto.compilation.timing import untimed
 from impasto.errors import one_line
 from impasto.utils.tensors import Args, Kwargs, tensors_in
 

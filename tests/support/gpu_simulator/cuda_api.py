@@ -127,6 +127,7 @@ def install():
         cudart=lambda: SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=_unregister),
         # Order and time.
         Event=Event,
+        _sleep=_nothing,
         Stream=Stream,
         current_stream=Stream,
         stream=lambda _: contextlib.nullcontext(),
