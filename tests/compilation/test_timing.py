@@ -7,7 +7,7 @@ import torch
 
 from impasto.compilation.autotune import autotune
 
-CUDA = torch.device("cuda")
+CUDA = torch.device("cuda:1")  # not the current one
 MS = 1e-3
 
 
@@ -39,12 +39,19 @@ class Event:
 
 @pytest.fixture
 def stream(monkeypatch):
-    stream = Stream()
+    def exchange_device(index):
+        current.append(index)
+        return current[-2]
+
+    stream, current = Stream(), [0]
+    streams = [Stream(), stream]
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange_device)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange_device)
     monkeypatch.setattr(time, "perf_counter", lambda: stream.now)
     monkeypatch.setattr(torch.accelerator, "synchronize", stream.synchronize)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     monkeypatch.setattr(torch.cuda, "Event", dict)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: stream.launch(0, cycles / 2e9))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: streams[current[-1]].launch(0, cycles / 2e9))
     return stream
 
 

@@ -38,7 +38,8 @@ def time_cuda_kernels(function: Callable[[], object], device: torch.device) -> f
 
     Inside a model the host is ahead of the GPU, so here the GPU is kept waiting until the kernels are queued.
     """
-    torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device):  # in the background compiler's process, the current GPU is the first
+        torch.cuda._sleep(_HEAD_START_CYCLES)
     return _time_in_stream(function, device)
 
 

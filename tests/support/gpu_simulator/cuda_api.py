@@ -109,6 +109,8 @@ def install():
         device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=is_cuda,
+        _exchange_device=lambda _: 0,  # `torch.cuda.device` calls these two
+        _maybe_exchange_device=lambda _: 0,
         get_device_properties=_properties,
         get_device_name=lambda *_: NAME,
         get_device_capability=lambda *_, **__: state.capability,
