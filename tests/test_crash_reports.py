@@ -17,13 +17,22 @@ def test_kill():
 """
 
 
-def test_the_summary_has_a_crashed_workers_signal_and_stack(tmp_path, pytestconfig):
-    assert pytestconfig.pluginmanager.has_plugin("crash_reports")
-    (tmp_path / "test_crashes.py").write_text(CRASHES)
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "xdist", "-p", "crash_reports", "-n1"]
+def run_pytest(folder, source, *flags):
+    (folder / "test_crashes.py").write_text(source)
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "crash_reports", *flags]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     env |= {"CI": "1", "PYTHONPATH": str(Path(__file__).parent / "support")}
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+def test_tests_run_without_xdist(tmp_path):
+    done = run_pytest(tmp_path, "def test_nothing(): pass")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_summary_has_a_crashed_workers_signal_and_stack(tmp_path, pytestconfig):
+    assert pytestconfig.pluginmanager.has_plugin("crash_reports")
+    done = run_pytest(tmp_path, CRASHES, "-p", "xdist", "-n1")
     summary = done.stdout.partition("short test summary info")[2]
     assert "test_fault - SIGSEGV: worker 'gw0' crashed" in summary, done.stdout + done.stderr
     assert 'test_crashes.py", line 6 in test_fault' in summary

@@ -6,9 +6,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 _STACK_LINES = 15
 
 
+@pytest.hookimpl(optionalhook=True)  # the GPU report runs pytest without xdist
 def pytest_configure_node(node):
     trace = tempfile.NamedTemporaryFile(prefix="impasto-test-crash-")  # noqa: SIM115
     node.config.add_cleanup(trace.close)
@@ -20,11 +23,13 @@ def pytest_sessionstart(session):
         faulthandler.enable(open(path, "w"))  # noqa: SIM115
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node, error):
     if error:  # all threads' stacks, also of a worker that crashed between tests
         node.config.get_terminal_writer().write(f"\n{_trace_of(node)}")
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_handlecrashitem(report):
     trace = _trace_of(report.node)
     stack = trace[max(trace.find("Current thread"), 0) :].split("\n\n")[0].splitlines()
