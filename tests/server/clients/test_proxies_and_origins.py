@@ -134,14 +134,15 @@ def test_in_a_browser(tmp_path):
         with Server(tmp_path, "demo", *flags, key=KEY) as server, proxy(server, PREFIX, strips=True) as outside:
             tab, failed = browser.new_page(http_credentials={"username": "anyone", "password": KEY}), []
             tab.set_default_timeout(PATIENCE * 1000)
-            tab.on("response", lambda reply: reply.ok or failed.append(reply.url))
+            tab.on("response", lambda reply: reply.ok or failed.append(f"{reply.status} {reply.url}"))
             tab.goto(outside.url)
             tab.get_by_label("Prompt", exact=True).fill("a red ring")
             tab.locator("form").get_by_role("button", name="Generate", exact=True).click()
             expect(tab.locator(".message")).to_have_text("Done.", timeout=PATIENCE * 1000)
             tab.get_by_role("link", name="API", exact=True).click()
             tab.wait_for_url(f"{outside.url}/docs")
-            assert (failed, outside.lost) == ([], [])
+            late_preview = rf"404 {re.escape(outside.url)}/.*variant=preview"  # the job may end before it is fetched
+            assert ([each for each in failed if not re.match(late_preview, each)], outside.lost) == ([], [])
 
             tab, route = browser.new_page(), f"{server.url}{PREFIX}/v1/images/generations"
             tab.goto(app.url)
