@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 from impasto.accelerators.forecast.plan import Plan
 
 import tiny
-from helpers import PROMPT, psnr, stock, stock_pipeline
+from helpers import PROMPT, close, psnr, stock, stock_pipeline
 from loading import own_pipeline, write_lora
 from playground_page import PHONE, Page, facts, unsaved, visit, warns_on_leaving
 from serving import Server, png, wait_for
@@ -153,7 +153,7 @@ def test_results_settings_and_inputs_are_kept_until_they_are_deleted(page):
         for label, value in {"Prompt": "a draft", "Strength": "0.9", "Outputs": "2"}.items():
             expect(page.field(label)).to_have_value(value)
     page.fill({"Prompt": PROMPT})
-    assert np.array_equal(page.pixels(page.run()[0]), first)
+    assert close([page.pixels(page.run()[0])], [first])  # timing decides whether the two outputs share a batch
 
     page.tab.on("dialog", lambda dialog: dialog.accept())
     page.tiles.first.get_by_role("button", name="Delete").dblclick()

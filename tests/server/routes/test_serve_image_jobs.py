@@ -2,12 +2,13 @@
 
 import io
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import tiny
 from echo_server import create, echo_models_server, worker_of
-from helpers import PROMPT
+from helpers import PROMPT, close, same
 from serving import Server, data_url, ended, png, refusal, wait_for
 
 JOBS = "/v1/images/jobs"
@@ -28,8 +29,14 @@ def files_at_once(server, route, **content):
     return [server.http.get(entry["url"]).content for entry in reply["data"]]
 
 
-def test_a_job_makes_what_a_generation_does_and_its_request_repeats_it(demo_server):
-    server, body = demo_server, BODY | {"n": 2, "output_format": "webp", "quality": "high"}
+def decoded(files):
+    return [np.asarray(Image.open(io.BytesIO(file))) for file in files]
+
+
+# Timing decides whether two outputs share a batch, whose rounding a lossy format would amplify.
+@pytest.mark.parametrize(("n", "format", "alike"), [(1, "webp", same), (2, "png", close)])
+def test_a_job_makes_what_a_generation_does_and_its_request_repeats_it(n, format, alike, demo_server):
+    server, body = demo_server, BODY | {"n": n, "output_format": format, "quality": "high"}
     server.http.post("/v1/set_lora", json={"lora_nickname": "ink", "strength": 0.5}).raise_for_status()
     try:
         job = run(server, json=body)
@@ -38,16 +45,17 @@ def test_a_job_makes_what_a_generation_does_and_its_request_repeats_it(demo_serv
     chosen = {"model": "demo", "seed": job["seed"], "lora": [{"name": "ink", "scale": 0.5}]}
     assert job["request"].items() > (body | chosen).items() and job["request_files"] == []
     assert job["request"].keys() - body.keys() - chosen.keys() == {*job["defaults"], "width", "height"}
-    assert (job["object"], job["output_format"], job["progress"], job["num_outputs"]) == ("image.job", "webp", 100, 2)
+    assert (job["object"], job["output_format"], job["progress"], job["num_outputs"]) == ("image.job", format, 100, n)
     assert job["expires_at"] - job["completed_at"] == 24 * 3600
     files = files_of(server, job)
     assert {"{0.format} {0.width}x{0.height}".format(Image.open(io.BytesIO(file))) for file in files} == {
-        f"WEBP {job['size']}"
+        f"{format.upper()} {job['size']}"
     }
-    assert files == files_of(server, run(server, json=job["request"]))
+    images = decoded(files)
+    assert alike(images, decoded(files_of(server, run(server, json=job["request"]))))
     at_once = body | {"response_format": "url"}
-    assert files == files_at_once(server, "generations", json=at_once | chosen)
-    assert files != files_at_once(server, "generations", json=at_once | {"seed": job["seed"]})
+    assert alike(images, decoded(files_at_once(server, "generations", json=at_once | chosen)))
+    assert not close(images, decoded(files_at_once(server, "generations", json=at_once | {"seed": job["seed"]})))
 
 
 def test_an_edit_is_a_form_or_json_and_its_files_are_named(demo_server):
