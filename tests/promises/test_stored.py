@@ -80,7 +80,7 @@ def test_stored_jobs_are_served_and_finished(version, folder, tmp_path):
     server = Server(tmp_path, folder("wan21"), "--served-model-name", "clips", "--retention-hours", 1e6)
     expected = restore(f"jobs-v{version}", server)
     request, completed, unfinished = expected["request"], expected["completed"], expected["unfinished"]
-    with server.start("--warmup-request", json.dumps(request)):
+    with server.start("--warmup-request", json.dumps(request), "--batching-max-size", 1):  # so that it is bit for bit
         job = server.http.get(f"/v1/videos/{completed['id']}").json()
         for key in completed.keys() - {"expires_at", "outputs"}:  # which follow the flags and the port
             assert job[key] == completed[key]
